@@ -1,0 +1,31 @@
+"""omni runs stock diffusers and transformers models, faster, on whatever hardware is present."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from omni_core.integrations.explain import explain
+    from omni_core.integrations.optimize import optimize
+    from omni_core.kernels.attention import attend
+    from omni_core.runtime.omni import Omni
+
+__all__ = ["Omni", "attend", "explain", "optimize"]
+
+# Loaded on first use, so that the command line and backend records start without torch.
+_HOMES = {
+    "Omni": "runtime.omni",
+    "attend": "kernels.attention",
+    "explain": "integrations.explain",
+    "optimize": "integrations.optimize",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,58 @@
+"""The kernel contract: an implementation of one operator, and what it can take."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Problem(NamedTuple):
+    """All that selection may depend on. Read it by name: later versions may add fields."""
+
+    operator: str
+    device_type: str
+    dtype: torch.dtype
+    features: frozenset[str]
+    """What the call needs beyond the operator's plain form. Each operator lists its own, and any
+    may have "gradients", "autocast", "mixed_tensors" (differing dtypes or devices) and "tracing"
+    (tensor subclasses, or a tracer that records torch operations)."""
+    shape: Any
+    """The operator's shape type: `AttentionShape` or `ConvolutionShape`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """A dtype or feature that is not declared here is not supported."""
+
+    dtypes: Collection[torch.dtype]
+    features: Collection[str] = ()
+    architectures: Collection[str] | None = None
+    """None for every architecture of the platform."""
+    max_head_dim: int = 0
+    """An attention kernel must declare it."""
+    head_dim_multiple: int = 1
+    strided: bool = False
+    """An attention kernel takes views whose last dimension is dense. Otherwise the core makes
+    its inputs contiguous."""
+    alignment: int = 1
+    """Bytes. The core copies attention inputs whose address or strides are not multiples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    operator: str
+    """Its function takes an `Attention` for "attention", a `Convolution` for "convolution"."""
+    load: Callable[[], Callable[[Any], torch.Tensor]]
+    """Returns the function. It leaves its inputs alone, and its output outlives later calls."""
+    limits: Limits
+    declines: Callable[[Problem], str | None] | None = None
+    """Gives a reason to refuse a problem that `limits` cannot express."""
+    slower: Callable[[Problem], str | None] | None = None
+    """Gives a reason why the next kernel is faster. Ignored when this one is chosen by name."""
+    approximate: bool = False
+    """Runs only when chosen by name."""
+    proven: bool = False
+    """It has passed its tests on this kind of hardware. Otherwise the core compares it with the
+    reference on first use, and stops using it if they differ."""

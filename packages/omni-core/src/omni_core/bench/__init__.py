@@ -1,0 +1,1 @@
+"""Measures omni beside its peers, interleaved in one run."""

@@ -1,0 +1,33 @@
+"""The `omni` command. Each subcommand is imported only when it runs, so that help is instant."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from omni_core.cli.parser import build_parser
+from omni_core.plugin.errors import InputError, OmniError, summarize
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    # Unwinding, as for Ctrl-C, removes partial files and ends child processes.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        status: int = import_module(f"omni_core.cli.{arguments.command}").run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("omni: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader left, as `head` does. Python would complain at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if arguments.debug:
+            traceback.print_exc()
+        hint = "" if isinstance(error, OmniError) or arguments.debug else " (--debug shows where)"
+        print(f"omni: error: {summarize(error)}{hint}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return status

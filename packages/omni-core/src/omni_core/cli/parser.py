@@ -1,0 +1,80 @@
+"""The command line's flags."""
+
+import argparse
+from typing import Any, NoReturn
+
+from omni_core.config.settings import DTYPES
+from omni_core.plugin import Host
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"omni: error: {message}. See `{self.prog} --help`.\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="omni",
+        description="Runs stock diffusers models, faster, on whatever hardware is present.",
+        epilog="Exit codes: 0 done, 1 failed, 2 bad input.",
+    )
+    parser.add_argument("--version", action="version", version=Host().version("omni-core") or "?")
+    parser.set_defaults(platform=None, debug=False)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_flags in (
+        ("generate", "make pictures, video or sound with a diffusers pipeline", _generate),
+        ("doctor", "show and test each backend", _doctor),
+        ("bench", "measure omni beside its peers", _bench),
+    ):
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        add_flags(command.add_argument)
+        _common(command.add_argument)
+    _common(parser.add_argument)
+    return parser
+
+
+def _common(add: Any) -> None:
+    unset = argparse.SUPPRESS  # These may come before or after the command.
+    add("--platform", default=unset, metavar="NAME", help="the backend (or set OMNI_PLATFORM)")
+    add("--debug", default=unset, action="store_true", help="show tracebacks and library warnings")
+
+
+def _generate(add: Any) -> None:
+    add("model", metavar="MODEL", help="a Hugging Face id or a folder")
+    add("--prompt", metavar="TEXT")
+    add("--input", metavar="FILE", help="a picture to start from")
+    add("-n", type=int, default=1, metavar="N", help="how many samples (default: 1)")
+    add("--steps", type=int, metavar="N", help="denoising steps (default: the pipeline's)")
+    add("--size", metavar="WxH")
+    add("--frames", type=int, metavar="N")
+    add("--scheduler", metavar="NAME", help="ddim, euler, dpm++, unipc, ... or a diffusers class")
+    add("--seed", type=int, metavar="S", help="sample i uses S + i (default: random)")
+    add("-o", "--output", default="out/", metavar="PATH", help="a file or folder (default: out/)")
+    add(
+        "--option",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any other argument of the pipeline, as JSON or text: guidance_scale=5",
+    )
+    add("--dtype", choices=DTYPES, help="default: the platform's")
+    add("--attention", metavar="KERNEL", help="use this attention kernel, or fail")
+    add("--explain", action="store_true", help="show which kernels ran, and why others refused")
+    add("--trust-remote-code", action="store_true", help="let the model run code of its own")
+    add("--allow-pickle", action="store_true", help="load pickled weights, which can run code")
+
+
+def _doctor(add: Any) -> None:
+    add("--json", action="store_true", help="print JSON")
+    add("--timeout", type=float, default=120, metavar="SECONDS", help="for each self-test")
+
+
+def _bench(add: Any) -> None:
+    add("suite", nargs="?", default="all", metavar="SUITE", help="all, unet, vae, wan or attention")
+    add("--rounds", type=int, metavar="N", help="timed runs of each (default: by case)")
+    add("--peers", metavar="A,B", help="of compile, openvino, onnxruntime, or none (default: all)")
+    add("--json", action="store_true", help="print JSON, with the table on stderr")

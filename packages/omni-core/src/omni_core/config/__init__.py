@@ -1,0 +1,1 @@
+"""One schema and one resolver for settings."""

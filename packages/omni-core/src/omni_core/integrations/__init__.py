@@ -1,0 +1,1 @@
+"""How the operators meet stock diffusers and transformers classes."""

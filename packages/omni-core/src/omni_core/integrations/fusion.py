@@ -1,0 +1,147 @@
+"""Patches that do a block's work through the convolution operator, when that is safe."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as global_hooks
+
+from omni_core.api import Convolution, GroupNorm, Problem
+from omni_core.integrations.patch import Patch
+from omni_core.kernels.convolution import convolution_problem
+from omni_core.kernels.limits import circumstances
+from omni_core.kernels.selection import difference
+from omni_core.plugin import Host
+
+# Fusions restate the arithmetic of these releases' blocks. With any other, each block is compared
+# with its stock forward on first use.
+TESTED_DIFFUSERS = ("0.43.",)
+
+
+class UnfusableError(Exception):
+    """Raised by `fused`, before it changes anything, to have the stock forward run."""
+
+
+class Fusion(Patch):
+    operator = "convolution"
+    trusted: bool | None = None
+
+    def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Takes the stock forward's arguments."""
+        raise NotImplementedError
+
+    def unfused(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stock(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if not args or not isinstance(args[0], Tensor):
+                raise UnfusableError("its input was not passed first")
+            if self._has_kernel(args[0]):
+                if self.trusted is None:
+                    self.trusted = _is_tested() or self._matches_stock(args, kwargs)
+                if not self.trusted:
+                    raise UnfusableError("this release of diffusers computes the block differently")
+                return self.fused(*args, **kwargs)
+        except UnfusableError as reason:
+            self.not_routed(str(reason), "convolution")
+        return self.unfused(*args, **kwargs)
+
+    def convolve(self, call: Convolution) -> Tensor:
+        selector = self.routing.selector(call.input)
+        output, choice = selector.run(convolution_problem(call), None, lambda kernel: call)
+        self.ran(choice)
+        return output
+
+    def _has_kernel(self, x: Tensor) -> bool:
+        """Where only torch would run, the stock forward does, and gives exactly its own result."""
+        weight = next(self.module.parameters(), None) if torch.is_grad_enabled() else None
+        features = frozenset(circumstances(x, (weight,)))
+        problem = Problem("convolution", x.device.type, x.dtype, features, None)
+        choice = self.routing.selector(x).choose(problem, None)
+        if choice.is_reference:
+            self.ran(choice)
+        return not choice.is_reference
+
+    def _matches_stock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        def trial(forward: Any) -> Any:
+            # Video blocks write to the lists that they are given.
+            copies = {name: _copy(value) for name, value in kwargs.items()}
+            return forward(*map(_copy, args), **copies)
+
+        try:
+            output = trial(self.fused)
+        except (AttributeError, TypeError):
+            return False
+        return difference(output, trial(self.stock)) is None
+
+
+@cache
+def _is_tested() -> bool:
+    return (Host().version("diffusers") or "").startswith(TESTED_DIFFUSERS)
+
+
+def _copy(value: object) -> object:
+    return list(value) if isinstance(value, list) else value
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnfusableError(reason)
+
+
+def bypass(layer: Any, *class_names: str) -> Any:
+    """Returns a layer whose forward may be skipped: one of these stock classes, and unhooked."""
+    kind = type(layer)
+    if kind.__name__ not in class_names or not kind.__module__.startswith(
+        ("torch.nn.modules.", "diffusers.")
+    ):
+        raise UnfusableError(f"it holds a {kind.__module__}.{kind.__name__}")
+    forward = vars(layer).get("forward")
+    if (
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or global_hooks._global_forward_hooks
+        or global_hooks._global_forward_pre_hooks
+        or not (forward is None or isinstance(forward, Patch))
+    ):
+        raise UnfusableError("one of its layers has a hook")
+    return layer
+
+
+def bypass_dropout(layer: Any) -> None:
+    require(not (bypass(layer, "Dropout").training and layer.p), "its dropout is active")
+
+
+def group_norm(layer: Any) -> GroupNorm:
+    bypass(layer, "GroupNorm")
+    return GroupNorm(
+        groups=layer.num_groups, epsilon=layer.eps, weight=layer.weight, bias=layer.bias
+    )
+
+
+def check_input(x: Tensor, weight: Tensor) -> None:
+    """Leaves it to torch to handle, or to report, anything but an ordinary batch."""
+    ordinary = x.dim() == weight.dim() and x.shape[1] == weight.shape[1] and x.numel()
+    require(ordinary, "its input is not a batch with the expected channels")
+
+
+def conv2d(layer: Any, x: Tensor, **fused: Any) -> Convolution:
+    """The call that a stock Conv2d would make."""
+    require(is_ordinary(layer), "its convolution is grouped, dilated or not padded with zeros")
+    weight = layer.weight
+    check_input(x, weight)
+    rows, columns = layer.padding
+    fused.setdefault("padding", (columns, columns, rows, rows))
+    return Convolution(input=x, weight=weight, bias=layer.bias, stride=layer.stride[0], **fused)
+
+
+def is_ordinary(layer: nn.Conv2d | nn.Conv3d) -> bool:
+    return (
+        layer.groups == 1
+        and set(layer.dilation) == {1}
+        and layer.stride[-2] == layer.stride[-1]
+        and layer.padding_mode == "zeros"
+        and not isinstance(layer.padding, str)
+    )

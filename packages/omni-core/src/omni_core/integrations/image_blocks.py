@@ -1,0 +1,145 @@
+"""Fusions for the blocks of diffusers' image UNets and VAEs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from omni_core.api import Convolution
+from omni_core.integrations.fusion import (
+    Fusion,
+    bypass,
+    bypass_dropout,
+    check_input,
+    conv2d,
+    group_norm,
+    require,
+)
+from omni_core.integrations.sdpa import AttentionScope, routed_attention
+from omni_core.kernels.attention import AttentionRequest
+from omni_core.kernels.convolution import convolution_problem
+
+_UNKNOWN_ARGUMENTS = "it was called with arguments that the fusion does not know"
+
+
+class LoneConvolution(Fusion):
+    """A convolution outside any fused block, or inside one that had to run unfused."""
+
+    def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        call = self.describe(x, *args, **kwargs)
+        choice = self.routing.selector(x).choose(convolution_problem(call), None)
+        if choice.is_reference:
+            self.ran(choice)
+            output: Tensor = self.stock(x, *args, **kwargs)
+        else:
+            output = self.convolve(call)
+        # Blocks pass channels-last tensors along, but a model's output keeps the stock layout.
+        if self.name in ("conv_in", "time_conv") or (self.name != "conv_out" and x.stride(1) == 1):
+            return output
+        return output.contiguous()
+
+    def describe(self, x: Tensor) -> Convolution:
+        return conv2d(self.module, x)
+
+
+class ResnetBlock(Fusion):
+    def fused(self, x: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+        block = self.module
+        require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
+        require(block.upsample is None and block.downsample is None, "it resamples")
+        bypass(block.nonlinearity, "SiLU")
+        bypass_dropout(block.dropout)
+        conv1, conv2 = bypass(block.conv1, "Conv2d"), bypass(block.conv2, "Conv2d")
+        norm1, norm2 = group_norm(block.norm1), group_norm(block.norm2)
+        first = conv2d(conv1, x, norm=norm1, silu=True)
+        shortcut = block.conv_shortcut
+        if shortcut is not None:
+            shortcut = conv2d(bypass(shortcut, "Conv2d"), x)
+
+        kind, projection = block.time_embedding_norm, block.time_emb_proj
+        if projection is None:  # VAEs name this kind "group".
+            plain = temb is None and kind in ("default", "group")
+            require(plain, "its time embedding has no projection")
+        else:
+            require(kind in ("default", "scale_shift"), f"its time embedding is {kind!r}")
+            require(temb is not None and temb.shape[:-1] in ((1,), x.shape[:1]), _UNKNOWN_ARGUMENTS)
+            assert temb is not None
+            embedding = projection(temb if block.skip_time_act else functional.silu(temb))
+            if kind == "default":
+                first.sample_bias = embedding
+            else:
+                scale, shift = embedding.chunk(2, dim=1)
+                norm2.weight = block.norm2.weight * (1 + scale)
+                norm2.bias = block.norm2.bias * (1 + scale) + shift
+
+        second = conv2d(conv2, self.convolve(first), norm=norm2, silu=True)
+        second.residual = x if shortcut is None else self.convolve(shortcut)
+        second.output_scale = 1 / block.output_scale_factor
+        return self.convolve(second)
+
+
+class Upsample(Fusion):
+    def fused(self, x: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        block = self.module
+        require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
+        doubles = output_size is None or tuple(output_size) == tuple(2 * n for n in x.shape[2:])
+        plain = block.use_conv and not block.use_conv_transpose and block.norm is None
+        require(plain and block.interpolate and doubles, "it is not a doubling and a convolution")
+        layer = block.conv if block.name == "conv" else block.Conv2d_0
+        return self.convolve(conv2d(bypass(layer, "Conv2d"), x, upsample=True))
+
+
+class Downsample(Fusion):
+    def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        block = self.module
+        require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
+        require(block.use_conv and block.norm is None, "it is not a plain convolution")
+        call = conv2d(bypass(block.conv, "Conv2d"), x)
+        if block.padding == 0:
+            call.padding = (0, 1, 0, 1)
+        return self.convolve(call)
+
+
+class PixelAttention(Fusion, AttentionScope):
+    """Self-attention over an image's pixels, with its projections as 1x1 convolutions."""
+
+    operator = "attention"
+
+    def unfused(self, *args: Any, **kwargs: Any) -> Any:
+        return AttentionScope.forward(self, *args, **kwargs)
+
+    def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        block = self.module
+        kwargs.pop("temb", None)  # Only a spatial norm reads it.
+        require(all(v is None for v in (*args, *kwargs.values())), _UNKNOWN_ARGUMENTS)
+        processor = type(block.processor)
+        stock = processor.__name__ == "AttnProcessor2_0" and processor.__module__.startswith(
+            "diffusers."
+        )
+        require(stock, f"its processor is {processor.__name__}")
+        extras = (block.spatial_norm, block.norm_q, block.norm_k)
+        require(all(extra is None for extra in extras), "it has more norms than a group norm")
+        bypass_dropout(block.to_out[1])
+        norm = group_norm(block.group_norm)
+        *inputs, out = (
+            bypass(layer, "Linear")
+            for layer in (block.to_q, block.to_k, block.to_v, block.to_out[0])
+        )
+
+        def project(layer: torch.nn.Linear, image: Tensor, **fused: Any) -> Tensor:
+            weight = layer.weight[:, :, None, None]
+            check_input(image, weight)
+            return self.convolve(Convolution(input=image, weight=weight, bias=layer.bias, **fused))
+
+        query, key, value = (
+            project(layer, x, norm=norm).flatten(2).mT.unflatten(2, (block.heads, -1))
+            for layer in inputs
+        )
+        attended = routed_attention(self, AttentionRequest(query, key, value))
+        return project(
+            out,
+            attended.flatten(2).mT.unflatten(2, x.shape[2:]),
+            residual=x if block.residual_connection else None,
+            output_scale=1 / block.rescale_output_factor,
+        )

@@ -1,0 +1,120 @@
+"""`optimize`: finds the modules that our operators can serve, and patches those instances."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from omni_core.api import InputError
+from omni_core.config.settings import resolve
+from omni_core.integrations import image_blocks, video_blocks
+from omni_core.integrations.fusion import is_ordinary
+from omni_core.integrations.patch import Patch, Routing, patch_of
+from omni_core.integrations.sdpa import AttentionScope
+from omni_core.integrations.transformers_attention import InterfaceAttention, uses_interface
+from omni_core.kernels.platforms import open_platform
+
+T = TypeVar("T")
+
+ROUTING = "_omni_routing"
+
+# By exact class name, so that subclasses keep their own forward and diffusers need not be imported.
+_DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
+    "ResnetBlock2D": image_blocks.ResnetBlock,
+    "Upsample2D": image_blocks.Upsample,
+    "Downsample2D": image_blocks.Downsample,
+    **{f"{name}ResidualBlock": video_blocks.CausalResidualBlock for name in video_blocks.FAMILIES},
+    **{f"{name}CausalConv3d": video_blocks.CausalConvolution for name in video_blocks.FAMILIES},
+}
+_RESAMPLERS = [f"{name}Resample" for name in video_blocks.FAMILIES]
+
+
+def optimize(
+    obj: T,
+    *,
+    platform: str | None = None,
+    attention: str | None = None,
+    offload: Any = None,
+    vae_tiling: Any = None,
+    lora: Any = None,
+    cache: Any = None,
+) -> T:
+    """Speeds up a diffusers pipeline, or a diffusers or transformers model, in place.
+
+    It changes no weight and moves no tensor. A second call changes only what it names.
+
+    Args:
+        platform: The backend whose kernels run. By default, the best one for the tensors' device.
+        attention: An attention kernel's name. A call that the kernel refuses is then an error.
+        offload, vae_tiling, lora, cache: Not available in this release, and refused.
+    """
+    unavailable = {"offload": offload, "vae_tiling": vae_tiling, "lora": lora, "cache": cache}
+    for name, value in unavailable.items():
+        if value is not None and value is not False:
+            raise InputError(
+                f"`{name}` is not available in this release. Leave it out, and use diffusers' "
+                "own method after `optimize`."
+            )
+    settings = resolve({"platform": platform, "attention": attention})
+    plans = []
+    for component in components(obj).values():
+        earlier = vars(component).get(ROUTING, Routing())
+        routing = Routing(
+            platform or earlier.platform or settings.platform, attention or earlier.attention
+        )
+        selector = open_platform(routing.platform)
+        if routing.attention is not None:
+            selector.named("attention", routing.attention)
+        plans.append((component, routing))
+    for component, routing in plans:
+        vars(component)[ROUTING] = routing
+        _patch_tree(component, "", None, routing)
+    return obj
+
+
+def components(obj: object) -> dict[str, nn.Module]:
+    if isinstance(obj, nn.Module):
+        return {type(obj).__name__: obj}
+    parts = getattr(obj, "components", None)
+    if not isinstance(parts, dict):
+        raise InputError(
+            f"Expected a diffusers pipeline or a torch model, not a {type(obj).__name__}."
+        )
+    return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+
+
+def _patch_tree(module: nn.Module, name: str, parent: nn.Module | None, routing: Routing) -> bool:
+    """Returns whether the module is, or holds, an attention module."""
+    inner = [_patch_tree(child, own, module, routing) for own, child in module.named_children()]
+    patch = patch_of(module)
+    if patch is not None:
+        patch.routing = routing
+    elif kind := _pattern(module, parent, holds_attention=any(inner)):
+        patch = kind(module, name, routing)
+        patch.install()
+    return any(inner) or isinstance(patch, AttentionScope)
+
+
+def _pattern(module: Any, parent: nn.Module | None, holds_attention: bool) -> type[Patch] | None:
+    kind = type(module)
+    if kind is nn.Conv2d:
+        wanted = module.kernel_size == (3, 3) and is_ordinary(module)
+        return image_blocks.LoneConvolution if wanted else None
+    if kind is nn.Sequential and _diffusers_class(parent) in _RESAMPLERS:
+        return video_blocks.FrameResample
+    if (name := _diffusers_class(module)) in _DIFFUSERS_BLOCKS:
+        return _DIFFUSERS_BLOCKS[name]
+    if name == "Attention" and getattr(module, "group_norm", None) is not None:
+        return image_blocks.PixelAttention
+    if kind.__module__.startswith("torch.") or (
+        holds_attention and not hasattr(module, "processor")
+    ):
+        return None
+    if kind.__name__.endswith(("Attention", "AttentionBlock", "Attn", "AttnBlock")) or (
+        hasattr(module, "processor") and hasattr(module, "set_processor")
+    ):
+        return InterfaceAttention if uses_interface(module) else AttentionScope
+    return None
+
+
+def _diffusers_class(module: object) -> str:
+    return type(module).__name__ if type(module).__module__.startswith("diffusers.") else ""

@@ -1,0 +1,84 @@
+"""A stand-in for one module instance's `forward`, which counts where its work ran."""
+
+import inspect
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import nn
+
+from omni_core.kernels.platforms import selector_for
+from omni_core.kernels.selection import Choice, Selector
+
+ATTRIBUTE = "_omni_patch"
+_MAX_ROUTES = 64
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What `optimize` was asked for. Names only, so that models still copy and pickle."""
+
+    platform: str | None = None
+    attention: str | None = None
+
+    def selector(self, tensor: torch.Tensor) -> Selector:
+        return selector_for(self.platform, tensor.device.type)
+
+
+class Route(NamedTuple):
+    operator: str
+    kernel: str | None
+    """None when the call never reached kernel selection."""
+    reasons: tuple[tuple[str, str], ...]
+
+
+class Patch:
+    operator: ClassVar[str]
+
+    def __init__(self, module: nn.Module, name: str, routing: Routing) -> None:
+        self.module: Any = module
+        self.name = name
+        self.routing = routing
+        self.routes: Counter[Route] = Counter()
+
+    def install(self) -> None:
+        vars(self.module)[ATTRIBUTE] = self
+        if "forward" in vars(self.module):
+            self.not_routed("another library had already replaced the module's forward", calls=0)
+        else:
+            self.module.forward = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.compiled(*args, **kwargs)
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def compiled(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stock(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # Libraries choose which arguments to pass by reading `forward`'s signature.
+        return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    def ran(self, choice: Choice) -> None:
+        self._count(Route(choice.kernel.operator, choice.kernel.name, choice.refusals), 1)
+
+    def not_routed(self, reason: str, operator: str | None = None, calls: int = 1) -> None:
+        self._count(Route(operator or self.operator, None, (("", reason),)), calls)
+
+    def _count(self, route: Route, calls: int) -> None:
+        if len(self.routes) >= _MAX_ROUTES and route not in self.routes:
+            route = route._replace(reasons=())  # Reasons that quote sizes could grow without end.
+        self.routes[route] += calls
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    return vars(module).get(ATTRIBUTE)

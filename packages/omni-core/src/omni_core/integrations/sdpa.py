@@ -1,0 +1,103 @@
+"""Catches a model's calls to scaled_dot_product_attention, and offers them to our kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from omni_core.api import InputError
+from omni_core.integrations.patch import Patch
+from omni_core.kernels.attention import AttentionRequest
+
+
+class AttentionScope(Patch):
+    """The catch costs microseconds for every torch call, so it covers attention modules only."""
+
+    operator = "attention"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.catching(self.stock, *args, **kwargs)
+
+    def compiled(self, *args: Any, **kwargs: Any) -> Any:
+        self.cannot_route("torch.compile is tracing it", count=False)
+        return self.stock(*args, **kwargs)
+
+    def catching(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with _Catcher(self) as catcher:
+            output = function(*args, **kwargs)
+        if not catcher.caught:
+            self.cannot_route("it does not call scaled_dot_product_attention")
+        return output
+
+    def cannot_route(self, reason: str, count: bool = True) -> None:
+        if self.routing.attention not in (None, "reference"):
+            raise InputError(
+                f"{type(self.module).__name__} cannot use the attention kernel "
+                f"{self.routing.attention!r}: {reason}. Leave the kernel unnamed."
+            )
+        if count:
+            self.not_routed(reason, "attention")
+
+
+def routed_attention(patch: Patch, call: AttentionRequest) -> Tensor:
+    selector = patch.routing.selector(call.query)
+    output, choice = selector.run(call.problem(), patch.routing.attention, call.prepare)
+    patch.ran(choice)
+    return output
+
+
+class _Catcher(TorchFunctionMode):
+    def __init__(self, scope: AttentionScope) -> None:
+        super().__init__()
+        self.scope = scope
+        self.caught = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is not functional.scaled_dot_product_attention:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        self.caught = True
+        routing, kwargs = self.scope.routing, kwargs or {}
+        try:
+            call = _translate(*args, **kwargs)
+        except (InputError, TypeError) as reason:
+            self.scope.cannot_route(str(reason))
+            return func(*args, **kwargs)
+        choice = routing.selector(call.query).choose(call.problem(), routing.attention)
+        if choice.is_reference:  # The model's own call is the same thing, at no further cost.
+            self.scope.ran(choice)
+            return func(*args, **kwargs)
+        return routed_attention(self.scope, call).transpose(1, 2)
+
+
+def _translate(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> AttentionRequest:
+    """Raises for a call that `attend` cannot express, and for one that torch should reject."""
+    if dropout_p:
+        raise InputError("it uses dropout")
+    if any(x.is_nested or x.dim() != 4 or not x.numel() for x in (query, key, value)):
+        raise InputError("its tensors are empty, nested or not 4-D")
+    if query.shape[1] != key.shape[1] and not enable_gqa:
+        raise InputError("it broadcasts over heads")
+    if attn_mask is not None:
+        if is_causal or type(attn_mask) not in (Tensor, torch.nn.Parameter):
+            raise InputError("its mask is combined with a causal flag, or is not a plain tensor")
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())]
+    if is_causal and (queries := query.shape[2]) != key.shape[2]:
+        if queries > key.shape[2]:
+            raise InputError("it is causal from the top left, with more queries than keys")
+        key, value = key[:, :, :queries], value[:, :, :queries]  # torch aligns to the top left.
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return AttentionRequest(query, key, value, causal=is_causal, mask=attn_mask, scale=scale)

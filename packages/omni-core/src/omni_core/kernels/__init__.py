@@ -1,0 +1,1 @@
+"""Kernel selection, and the pure-torch reference that every selection ends in."""

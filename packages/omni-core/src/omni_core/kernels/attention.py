@@ -1,0 +1,215 @@
+"""`attend`: checks a call, reduces its masks to what kernels understand, and runs it."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from omni_core.api import Attention, AttentionShape, InputError, Kernel, Limits, Problem
+from omni_core.config.settings import requested_platform
+from omni_core.kernels import reference
+from omni_core.kernels.intervals import Spans, check_spans, key_intervals, skip_padding
+from omni_core.kernels.limits import circumstances
+from omni_core.kernels.platforms import selector_for
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    full_attn_spans: Spans | None = None,
+    key_padding: Tensor | None = None,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """Attention over [batch, sequence, heads, dim] tensors, on the best kernel that takes it.
+
+    Query i sits at position i + Sk - Sq. A row that sees no key gives zeros.
+
+    Args:
+        causal: A query sees keys up to its position.
+        full_attn_spans: For each sample, sorted, disjoint [a, b) pairs. A query inside one sees
+            every key below b, and any other is causal. Replaces `causal` and `mask`.
+        key_padding: Boolean [batch, Sk]; True keeps. Always applies.
+        mask: Broadcasts to [batch, heads, Sq, Sk]. Boolean (True keeps) or added to the scores.
+        scale: Multiplies the scores; 1 / sqrt(dim) by default.
+        kernel: Runs this kernel, or raises with its reason for refusing.
+    """
+    run = torch.compiler.disable(_attend) if torch.compiler.is_compiling() else _attend
+    output: Tensor = run(q, k, v, causal, full_attn_spans, key_padding, mask, scale, kernel)
+    return output
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    spans: Spans | None,
+    padding: Tensor | None,
+    mask: Tensor | None,
+    scale: float | None,
+    kernel: str | None,
+) -> Tensor:
+    call = AttentionRequest(q, k, v, causal, spans, padding, mask, scale)
+    selector = selector_for(requested_platform(None), q.device.type)
+    if kernel is not None:
+        selector.named("attention", kernel)
+    if 0 in call.shape:
+        return q.new_zeros(*q.shape[:3], v.shape[3])
+    return selector.run(call.problem(), kernel, call.prepare)[0]
+
+
+@dataclass
+class AttentionRequest:
+    """A valid call. It does no work on its tensors until a kernel has been chosen."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    causal: bool = False
+    spans: Spans | None = None
+    padding: Tensor | None = None
+    mask: Tensor | None = None
+    scale: float | None = None
+
+    def __post_init__(self) -> None:
+        self.shape = shape = _check_tensors(self.query, self.key, self.value)
+        if self.scale is not None and not (
+            isinstance(self.scale, Real) and math.isfinite(self.scale)
+        ):
+            raise InputError(f"`scale` must be a finite number, not {self.scale!r}.")
+        if self.padding is not None:
+            _check_padding(self.padding, shape)
+            self.padding = self.padding.to(self.key.device)
+        if self.mask is not None:
+            _check_mask(self.mask, shape)
+        if self.spans is not None:
+            self.spans = check_spans(self.spans, shape)
+            self.causal, self.mask = True, None
+        if shape.queries == 1:  # It is the last, so it sees every key.
+            self.causal, self.spans = False, None
+        mask = self.mask
+        if mask is not None and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1):
+            keep = mask[:, 0, 0].to(self.key.device).expand(shape.batch, shape.keys)
+            self.padding, self.mask = keep if self.padding is None else keep & self.padding, None
+
+    @property
+    def _plainly_causal(self) -> bool:
+        padded = self.padding is not None and self.mask is None
+        return bool(self.causal) and not padded and not any(self.spans or ())
+
+    def problem(self) -> Problem:
+        features = circumstances(self.query, (self.key, self.value))
+        if self.mask is not None:
+            features.add("bool_mask" if self.mask.dtype == torch.bool else "additive_mask")
+            features |= circumstances(self.mask, ())
+        if self._plainly_causal:
+            features.add("causal")
+        elif self.causal or (self.padding is not None and self.mask is None):
+            features.add("intervals")
+        if self.shape.heads != self.shape.key_heads:
+            features.add("grouped_heads")
+        if self.shape.head_dim != self.shape.value_dim:
+            features.add("value_dim")
+        device_type, dtype = self.query.device.type, self.query.dtype
+        return Problem("attention", device_type, dtype, frozenset(features), self.shape)
+
+    def prepare(self, kernel: Kernel) -> Attention:
+        key, value, mask, keep = self.key, self.value, self.mask, self.padding
+        intervals = None
+        if self.causal or (keep is not None and mask is None):
+            intervals = key_intervals(self.shape, self.causal, self.spans, key.device)
+        if mask is not None:
+            mask = mask.to(key.device)
+            if mask.dtype not in (torch.bool, self.query.dtype):  # SDPA also takes float32.
+                mask = mask.to(torch.promote_types(self.query.dtype, torch.float32))
+            if keep is not None:
+                mask = reference.restrict(mask, keep[:, None, None])
+            keep = reference.visible(mask).any(2).any(1)
+        if keep is not None:
+            # A weight of zero does not cancel a NaN, and padded slots may hold anything.
+            key, value = (x.masked_fill(~keep[:, :, None, None], 0.0) for x in (key, value))
+            if mask is None and intervals is not None:
+                key, value, intervals = skip_padding(key, value, intervals, keep)
+        return Attention(
+            query=_laid_out(self.query, kernel.limits),
+            key=_laid_out(key, kernel.limits),
+            value=_laid_out(value, kernel.limits),
+            scale=self.shape.head_dim**-0.5 if self.scale is None else float(self.scale),
+            intervals=intervals,
+            causal=self._plainly_causal,
+            mask=mask,
+        )
+
+
+def _laid_out(tensor: Tensor, limits: Limits) -> Tensor:
+    # `is_contiguous` ignores the strides of dimensions of size one; kernels may not.
+    *outer, last = strides = tensor.stride()
+    _, length, heads, dim = tensor.shape
+    fits = last == 1 if limits.strided else strides == (length * heads * dim, heads * dim, dim, 1)
+    if fits and limits.alignment > 1:
+        offsets = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in outer))
+        fits = not any(offset % limits.alignment for offset in offsets)
+    return tensor if fits else tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> AttentionShape:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(tensor, Tensor) or tensor.dim() != 4 or not tensor.is_floating_point():
+            raise InputError(
+                f"`{name}` must be a floating-point tensor of [batch, sequence, heads, dim], "
+                f"not {_describe(tensor)}."
+            )
+    (batch, queries, heads, dim), (key_batch, keys, key_heads, key_dim) = q.shape, k.shape
+    if (key_batch, key_dim) != (batch, dim) or v.shape[:3] != k.shape[:3]:
+        raise InputError(
+            f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not match. All are "
+            "[batch, sequence, heads, dim]; q and k share dim, and k and v sequence and heads."
+        )
+    if key_heads == 0 or heads % key_heads:
+        raise InputError(
+            f"{heads} query heads are not a multiple of {key_heads} key heads. "
+            "Tensors are [batch, sequence, heads, dim]."
+        )
+    same_dtype = q.dtype == k.dtype == v.dtype
+    if not q.device == k.device == v.device or not (
+        same_dtype or torch.is_autocast_enabled(q.device.type)
+    ):
+        found = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
+        raise InputError(f"q, k and v need one dtype and device, not {found}.")
+    return AttentionShape(batch, queries, keys, heads, key_heads, dim, v.shape[3])
+
+
+def _check_padding(padding: Tensor, shape: AttentionShape) -> None:
+    wanted = (shape.batch, shape.keys)
+    if not isinstance(padding, Tensor) or padding.dtype != torch.bool or padding.shape != wanted:
+        raise InputError(
+            f"`key_padding` must be a boolean tensor of {list(wanted)} in which True keeps, not "
+            f"{_describe(padding)}. Call .bool() on a tokenizer's attention mask."
+        )
+
+
+def _check_mask(mask: Tensor, shape: AttentionShape) -> None:
+    wanted = (shape.batch, shape.heads, shape.queries, shape.keys)
+    if not (
+        isinstance(mask, Tensor)
+        and (mask.dtype == torch.bool or mask.is_floating_point())
+        and mask.dim() == 4
+        and all(size in (1, full) for size, full in zip(mask.shape, wanted, strict=True))
+    ):
+        raise InputError(
+            f"`mask` must be a 4-D tensor that broadcasts to {list(wanted)}, boolean (True keeps) "
+            f"or floating-point (added to the scores), not {_describe(mask)}."
+        )
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)}"
+    return type(value).__name__

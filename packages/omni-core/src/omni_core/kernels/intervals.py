@@ -1,0 +1,64 @@
+"""Causal attention, spans and padding, all as "each query sees one interval of keys"."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from omni_core.api import AttentionShape, InputError, KeyIntervals
+
+Spans = Sequence[Sequence[Sequence[int]]]
+
+
+def check_spans(spans: Spans, shape: AttentionShape) -> Spans:
+    try:
+        samples = [[(operator.index(a), operator.index(b)) for a, b in own] for own in spans]
+    except (TypeError, ValueError):
+        raise InputError(
+            "`full_attn_spans` needs a list of integer (start, end) pairs for each sample, "
+            "such as [[(1, 4)]]."
+        ) from None
+    if samples == [[]]:
+        return samples
+    if len(samples) != shape.batch:
+        raise InputError(
+            f"`full_attn_spans` has {len(samples)} lists for a batch of {shape.batch}. "
+            "Give one for each sample; an empty one is causal."
+        )
+    for sample, own in enumerate(samples):
+        previous_end = 0
+        for start, end in own:
+            if not previous_end <= start <= end <= shape.keys:
+                raise InputError(
+                    f"`full_attn_spans` has [{start}, {end}) for sample {sample}. Spans must be "
+                    f"sorted, disjoint and within the {shape.keys} keys."
+                )
+            previous_end = end
+    return samples
+
+
+def key_intervals(
+    shape: AttentionShape, causal: bool, spans: Spans | None, device: torch.device
+) -> KeyIntervals:
+    stop = torch.full((shape.batch, shape.queries), shape.keys, dtype=torch.int32, device="cpu")
+    if causal:
+        offset = shape.keys - shape.queries
+        stop[:] = torch.arange(offset + 1, shape.keys + 1, device="cpu").clamp(min=0)
+        for sample, own in enumerate(spans or ()):
+            for start, end in own:
+                stop[sample, max(start - offset, 0) : max(end - offset, 0)] = end
+    stop = stop.to(device)
+    return KeyIntervals(torch.zeros_like(stop), stop)
+
+
+def skip_padding(
+    key: Tensor, value: Tensor, intervals: KeyIntervals, keep: Tensor
+) -> tuple[Tensor, Tensor, KeyIntervals]:
+    """Moves the kept keys to the front, so that padding anywhere leaves intervals whole."""
+    order = torch.argsort(~keep, dim=1, stable=True)
+    samples = torch.arange(len(keep), device=keep.device)[:, None]
+    kept_before = functional.pad(keep.cumsum(1, dtype=torch.int32), (1, 0))
+    start, stop = (kept_before.gather(1, x.long()) for x in (intervals.start, intervals.stop))
+    return key[samples, order], value[samples, order], KeyIntervals(start, stop)

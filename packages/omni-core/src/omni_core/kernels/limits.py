@@ -1,0 +1,67 @@
+"""Describes what a call needs, and words why a kernel's declared limits do not cover it."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from omni_core.api import AttentionShape, Kernel, Problem
+
+_PLAIN = (Tensor, nn.Parameter)
+_EXPLANATIONS = {
+    "gradients": "gradients (call the model under torch.no_grad())",
+    "mixed_tensors": "tensors of differing dtypes or devices",
+    "tracing": "tracing or tensor subclasses",
+}
+
+
+def circumstances(first: Tensor, others: Iterable[Tensor | None]) -> set[str]:
+    """The features that any operator can have."""
+    found = set()
+    dtype, device, recording = first.dtype, first.device, torch.is_grad_enabled()
+    for tensor in (first, *others):
+        if tensor is None:
+            continue
+        if recording and tensor.requires_grad:
+            found.add("gradients")
+        if tensor.dtype != dtype or tensor.device != device:
+            found.add("mixed_tensors")
+        if type(tensor) not in _PLAIN:
+            found.add("tracing")
+    if forward_ad._current_level >= 0:
+        found.add("gradients")
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        found.add("autocast")
+    if (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    ):
+        found.add("tracing")
+    return found
+
+
+def refusal(kernel: Kernel, problem: Problem, architecture: str) -> str | None:
+    """A problem with no shape is judged on everything else."""
+    limits = kernel.limits
+    if limits.architectures is not None and architecture not in limits.architectures:
+        return f"the architecture is {architecture}; it supports {_list(limits.architectures)}"
+    if problem.dtype not in limits.dtypes:
+        return f"the dtype is {_list([problem.dtype])}; it supports {_list(limits.dtypes)}"
+    missing = problem.features.difference(limits.features)
+    if "intervals" in limits.features:
+        missing -= {"causal"}
+    if missing:
+        return f"it does not support {_list(_EXPLANATIONS.get(name, name) for name in missing)}"
+    if isinstance(problem.shape, AttentionShape):
+        for size in (problem.shape.head_dim, problem.shape.value_dim):
+            if size > limits.max_head_dim:
+                return f"the head size is {size}; it supports up to {limits.max_head_dim}"
+            if size % limits.head_dim_multiple:
+                return f"the head size is {size}; it needs a multiple of {limits.head_dim_multiple}"
+    return kernel.declines(problem) if kernel.declines and problem.shape else None
+
+
+def _list(values: Iterable[object]) -> str:
+    return ", ".join(sorted(str(value).removeprefix("torch.") for value in values)) or "none"

@@ -1,0 +1,81 @@
+"""Opens a chosen backend in this process. A process opens each backend once."""
+
+import logging
+from functools import cache
+
+from omni_core.api import OmniError, Platform
+from omni_core.kernels.selection import Selector
+from omni_core.plugin import Backend, Host
+from omni_core.plugin.choice import best, choose, notices, without_it
+from omni_core.plugin.discovery import Candidate, discover
+from omni_core.plugin.errors import summarize
+
+log = logging.getLogger("omni_core")
+
+
+@cache
+def open_platform(requested: str | None) -> Selector:
+    """The platform of that name, or else the best one here."""
+    chosen = choose(_candidates(), Host(), requested)
+    if requested is not None:
+        return _open(chosen.name)
+    for notice in notices(_candidates(), Host()):
+        log.warning(notice)
+    assert chosen.record is not None
+    if chosen.record.device_type == "cpu":
+        return _best_for("cpu")
+    try:
+        return _open(chosen.name)
+    except OmniError as error:
+        raise OmniError(f"{error} {without_it(_candidates(), chosen)}") from error
+
+
+def selector_for(requested: str | None, device_type: str) -> Selector:
+    """Unless a platform was requested, kernels follow the tensors."""
+    selector = open_platform(requested)
+    if requested is None and selector.backend.device_type != device_type:
+        return _best_for(device_type)
+    return selector
+
+
+def start(backend: Backend) -> Selector:
+    platform = backend.factory()
+    if not isinstance(platform, Platform):
+        raise OmniError(f"its factory returned {platform!r}, not an omni_core.api.Platform")
+    platform.confirm()
+    return Selector(backend, platform)
+
+
+@cache
+def _candidates() -> list[Candidate]:
+    return discover(Host())
+
+
+@cache
+def _best_for(device_type: str) -> Selector:
+    usable = [
+        c for c in _candidates() if c.available and c.record and c.record.device_type == device_type
+    ]
+    while usable:
+        chosen = best(usable)
+        try:
+            return _open(chosen.name)
+        except OmniError as error:
+            if device_type != "cpu":
+                raise
+            log.warning("%s", error)  # No hardware is left idle: the next one runs on it too.
+            usable.remove(chosen)
+    return _open("reference")
+
+
+@cache
+def _open(name: str) -> Selector:
+    candidate = choose(_candidates(), Host(), name)
+    assert candidate.record is not None
+    try:
+        return start(candidate.record)
+    except (Exception, SystemExit) as error:
+        raise OmniError(
+            f"Backend {name!r} ({candidate.package} {candidate.version}) failed to start: "
+            f"{summarize(error).rstrip('.')}."
+        ) from error

@@ -1,0 +1,117 @@
+"""Each operator in plain torch. These take every call, and define what the others must return."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from omni_core.api import Attention, Convolution, GroupNorm, Kernel, Limits, Platform, RmsNorm
+
+# Masks are built for this many query-key pairs at a time, so memory stays linear.
+_MASK_ELEMENTS = 1 << 22
+
+
+class ReferencePlatform(Platform):
+    device_type = "cpu"
+
+
+def attention(call: Attention) -> Tensor:
+    query, key, value = (x.transpose(1, 2) for x in (call.query, call.key, call.value))
+    batch, heads, queries, _ = query.shape
+    keys, grouped = key.shape[2], key.shape[1] != heads
+    square_causal = call.causal and queries == keys  # torch aligns causal to the top left.
+    if call.mask is None and (call.intervals is None or square_causal):
+        return functional.scaled_dot_product_attention(
+            query, key, value, is_causal=square_causal, scale=call.scale, enable_gqa=grouped
+        ).transpose(1, 2)
+
+    mask_heads = 1 if call.mask is None else call.mask.shape[1]
+    step = max(64, _MASK_ELEMENTS // (batch * mask_heads * keys))
+    output = query.new_empty(0)
+    for first in range(0, queries, step):
+        rows = slice(first, first + step)
+        mask = _dense_mask(call, rows)
+        blind = ~visible(mask).any(-1, keepdim=True)
+        # Some devices give NaN for a row that sees nothing, so such rows see all and are zeroed.
+        mask = mask.masked_fill(blind, True if mask.dtype == torch.bool else 0.0)
+        part = functional.scaled_dot_product_attention(
+            query[:, :, rows], key, value, mask, scale=call.scale, enable_gqa=grouped
+        )
+        if first == 0:  # Its dtype, under autocast, is not the query's.
+            output = part.new_empty(batch, queries, heads, part.shape[-1])
+        output[:, rows] = part.masked_fill(blind, 0.0).transpose(1, 2)
+    return output
+
+
+def visible(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask != -torch.inf
+
+
+def restrict(mask: Tensor, keep: Tensor) -> Tensor:
+    """Hides more keys, and keeps the mask's kind."""
+    return mask & keep if mask.dtype == torch.bool else torch.where(keep, mask, -torch.inf)
+
+
+def _dense_mask(call: Attention, rows: slice) -> Tensor:
+    mask = call.mask
+    if mask is not None:
+        mask = mask.expand(-1, -1, call.query.shape[1], call.key.shape[1])[:, :, rows]
+    if call.intervals is None:
+        assert mask is not None
+        return mask
+    position = torch.arange(call.key.shape[1], device=call.key.device, dtype=torch.int32)
+    start, stop = (x[:, None, rows, None] for x in (call.intervals.start, call.intervals.stop))
+    inside = (position >= start) & (position < stop)
+    return inside if mask is None else restrict(mask, inside)
+
+
+def convolution(call: Convolution) -> Tensor:
+    x, video = call.input, call.input.dim() == 5
+    if call.history is not None:
+        x = torch.cat([call.history, x], dim=2)
+    if call.norm is not None:
+        x = _normalize(x, call.norm)
+    if call.silu:
+        x = functional.silu(x)
+    if call.upsample:
+        x = functional.interpolate(x, scale_factor=(1.0, 2.0, 2.0) if video else 2.0)
+    if video:
+        lead = call.input.shape[2] + call.weight.shape[2] - 1 - x.shape[2]
+        x = functional.pad(x, (*call.padding, lead, 0))
+        x = functional.conv3d(x, call.weight, call.bias, (1, call.stride, call.stride))
+    elif len(set(call.padding)) == 1:
+        x = functional.conv2d(x, call.weight, call.bias, call.stride, call.padding[0])
+    else:
+        x = functional.conv2d(functional.pad(x, call.padding), call.weight, call.bias, call.stride)
+    if call.sample_bias is not None:
+        x = x + _per_channel(call.sample_bias, x)
+    if call.residual is not None:
+        x = x + call.residual
+    return x if call.output_scale == 1 else x * call.output_scale
+
+
+def _normalize(x: Tensor, norm: GroupNorm | RmsNorm) -> Tensor:
+    if isinstance(norm, GroupNorm):
+        x = functional.group_norm(x.contiguous(), norm.groups, eps=norm.epsilon)
+    else:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = (wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + norm.epsilon)).to(x.dtype)
+    if norm.weight is not None:
+        x = x * _per_channel(norm.weight, x)
+    return x if norm.bias is None else x + _per_channel(norm.bias, x)
+
+
+def _per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.reshape(-1, like.shape[1], *[1] * (like.dim() - 2))
+
+
+def _kernel(operator: str, function: Callable[[Any], Tensor]) -> Kernel:
+    anything = Limits(dtypes=(), strided=True)  # Selection does not consult these.
+    return Kernel(
+        name="reference", operator=operator, load=lambda: function, limits=anything, proven=True
+    )
+
+
+KERNELS = {f.__name__: _kernel(f.__name__, f) for f in (attention, convolution)}

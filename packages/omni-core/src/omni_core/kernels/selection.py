@@ -1,0 +1,150 @@
+"""Picks a kernel for each problem, and keeps the reasons why better-ranked ones refused."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_core.api import InputError, Kernel, Platform, Problem
+from omni_core.kernels import reference
+from omni_core.kernels.limits import refusal
+from omni_core.plugin import Backend
+from omni_core.plugin.errors import summarize, unknown
+
+log = logging.getLogger("omni_core")
+
+FAILED_FIRST_USE = "on first use it"
+
+# Relative L2 error that an unproven kernel may show against the reference.
+_TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_FULL_PRECISION_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel
+    function: Callable[[Any], Tensor]
+    refusals: tuple[tuple[str, str], ...]
+    """Kernel names and their reasons, in ranking order."""
+
+    @property
+    def is_reference(self) -> bool:
+        return self.kernel is reference.KERNELS[self.kernel.operator]
+
+
+class Selector:
+    """One confirmed platform's kernels."""
+
+    def __init__(self, backend: Backend, platform: Platform) -> None:
+        self.backend = backend
+        self.platform = platform
+        self.architecture = platform.architecture()
+        self._kernels = (*platform.kernels(), *reference.KERNELS.values())
+        self._functions: dict[tuple[str, str], Callable[[Any], Tensor]] = {}
+        self._faults: dict[tuple[str, str], str] = {}
+        self._checked: set[object] = set()
+        self.choose = lru_cache(maxsize=4096)(self._choose)
+
+    def ranking(self, operator: str) -> list[Kernel]:
+        return [kernel for kernel in self._kernels if kernel.operator == operator]
+
+    def named(self, operator: str, name: str) -> Kernel:
+        kernels = {kernel.name: kernel for kernel in self.ranking(operator)}
+        if name not in kernels:
+            raise unknown(f"{operator} kernel for platform {self.backend.name!r}:", name, kernels)
+        return kernels[name]
+
+    def run(
+        self, problem: Problem, wanted: str | None, prepare: Callable[[Kernel], object]
+    ) -> tuple[Tensor, Choice]:
+        """`prepare` builds the call in the layout that the chosen kernel needs."""
+        while True:
+            choice = self.choose(problem, wanted)
+            kernel = choice.kernel
+            call = prepare(kernel)
+            if kernel.proven or kernel.approximate:
+                return choice.function(call), choice
+            trial = (kernel.name, _size_class(problem))
+            if trial in self._checked:
+                return choice.function(call), choice
+            if (output := self._check(choice, call, trial)) is not None:
+                return output, choice
+
+    def _choose(self, problem: Problem, wanted: str | None) -> Choice:
+        refusals: list[tuple[str, str]] = []
+        operator = problem.operator
+        for kernel in [self.named(operator, wanted)] if wanted else self.ranking(operator):
+            reason = self._refusal(kernel, problem, by_name=bool(wanted)) or self._load(kernel)
+            if reason is None:
+                return Choice(kernel, self._functions[operator, kernel.name], tuple(refusals))
+            refusals.append((kernel.name, reason))
+        raise InputError(
+            f"The {operator} kernel {wanted!r} refuses this call: {reason}. "
+            "Leave the kernel unnamed to have one chosen."
+        )
+
+    def _refusal(self, kernel: Kernel, problem: Problem, by_name: bool) -> str | None:
+        if kernel is reference.KERNELS[problem.operator]:
+            return None
+        if problem.device_type != self.backend.device_type:
+            return f"the tensors are on {problem.device_type}, not {self.backend.device_type}"
+        if kernel.approximate and not by_name:
+            return "it is approximate, so it runs only when chosen by name"
+        reason = refusal(kernel, problem, self.architecture)
+        if reason or by_name or not (kernel.slower and problem.shape):
+            return reason
+        return kernel.slower(problem)
+
+    def _load(self, kernel: Kernel) -> str | None:
+        key = (kernel.operator, kernel.name)
+        if key not in self._functions and key not in self._faults:
+            try:
+                self._functions[key] = kernel.load()
+            except Exception as error:
+                self._faults[key] = f"it failed to load ({summarize(error)})"
+        return self._faults.get(key)
+
+    def _check(self, choice: Choice, call: object, trial: object) -> Tensor | None:
+        """The kernel's output if it equals the reference's. Otherwise retires the kernel."""
+        kernel = choice.kernel
+        expected = reference.KERNELS[kernel.operator].load()(call)
+        try:
+            output = choice.function(call)
+            if not expected.isfinite().all():
+                return expected  # This call can prove nothing.
+            fault = difference(output, expected)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            fault = f"raised {summarize(error)}"
+        if fault is None:
+            if expected.any():  # Nor can a warm-up on zeros.
+                self._checked.add(trial)
+            return output
+        self._faults[kernel.operator, kernel.name] = f"{FAILED_FIRST_USE} {fault}"
+        self.choose.cache_clear()
+        log.warning("Kernel %s %s, and will not be used.", kernel.name, fault)
+        return None
+
+
+def difference(output: Tensor, expected: Tensor) -> str | None:
+    """How an output differs from the reference's by more than rounding, if it does."""
+    if (output.shape, output.dtype) != (expected.shape, expected.dtype):
+        return (
+            f"gave {output.dtype} {list(output.shape)} for {expected.dtype} {list(expected.shape)}"
+        )
+    output, wide = output.detach().float(), expected.detach().float()
+    error = float((output - wide).norm() / wide.norm().clamp(min=1e-30))
+    if error <= _TOLERANCE.get(expected.dtype, _FULL_PRECISION_TOLERANCE):
+        return None
+    return f"differed from the reference (relative error {error:.1e})"
+
+
+def _size_class(problem: Problem) -> Problem:
+    # Kernels change path with size, but checking every length would double the cost of decoding.
+    sizes = tuple(n.bit_length() if isinstance(n, int) else n for n in problem.shape)
+    return problem._replace(shape=sizes)

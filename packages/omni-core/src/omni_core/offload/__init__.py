@@ -1,0 +1,1 @@
+"""Strategies for where weights live."""

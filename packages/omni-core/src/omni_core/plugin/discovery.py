@@ -1,0 +1,94 @@
+"""Finds the installed backends and probes each. Nothing here imports an implementation."""
+
+import tomllib
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module, metadata, resources
+from typing import Any
+
+from omni_core.plugin.errors import OmniError, summarize
+from omni_core.plugin.host import Host
+from omni_core.plugin.record import Backend, Default, Finding, check_contract
+
+GROUP = "omni.backends"
+
+REFERENCE = Backend(
+    name="reference",
+    contract="1.0",
+    device_type="cpu",
+    priority=0,
+    probe=lambda host: Finding(present=True, reason="pure torch, built into omni-core"),
+    factory=lambda: import_module("omni_core.kernels.reference").ReferencePlatform(),
+    defaults={"dtype": Default("float32", "half precision is slow on most processors")},
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An installed backend. Its record is None if the plugin is broken."""
+
+    name: str
+    package: str
+    version: str
+    record: Backend | None
+    finding: Finding
+
+    @property
+    def available(self) -> bool:
+        return self.record is not None and self.finding.present and self.finding.ready
+
+    @property
+    def problem(self) -> str:
+        why = f"{self.finding.reason}. {self.finding.remedy}".strip()
+        return f"Backend {self.name!r} ({self.package} {self.version}) is not usable: {why}"
+
+
+@cache
+def known_backends() -> dict[str, Any]:
+    return tomllib.loads(resources.files(__package__).joinpath("known.toml").read_text())
+
+
+def detected_hardware(host: Host) -> dict[str, str]:
+    """What each known backend would drive here, whether or not it is installed."""
+    return {
+        name: known["hardware"]
+        for name, known in known_backends().items()
+        if any(host.glob(pattern) for pattern in known["device_files"])
+    }
+
+
+def discover(host: Host) -> list[Candidate]:
+    found = [_examine(entry, host) for entry in metadata.entry_points(group=GROUP)]
+    version = Host().version("omni-core") or "unknown"
+    built_in = Candidate(REFERENCE.name, "omni-core", version, REFERENCE, REFERENCE.probe(host))
+    claims = Counter(candidate.name for candidate in [*found, built_in])
+    clash = Finding(
+        present=False,
+        reason="another package registers the same name",
+        remedy="Uninstall one of them.",
+    )
+    found = [c if claims[c.name] == 1 else replace(c, record=None, finding=clash) for c in found]
+    return [*sorted(found, key=lambda candidate: candidate.name), built_in]
+
+
+def _examine(entry: metadata.EntryPoint, host: Host) -> Candidate:
+    package, version = (entry.dist.name, entry.dist.version) if entry.dist else ("unknown", "")
+    try:
+        record = entry.load()
+        if hasattr(record, "contract"):
+            check_contract(record.contract)
+        if not isinstance(record, Backend):
+            raise OmniError(f"{entry.value} is not an omni_core.plugin.Backend")
+        if record.name != entry.name:
+            raise OmniError(f"its record is named {record.name!r}, unlike its entry point")
+        if not isinstance(record.priority, int):
+            raise OmniError(f"its priority is {record.priority!r}, not an integer")
+        finding = record.probe(host)
+        if not isinstance(finding, Finding):
+            raise OmniError(f"its probe returned {finding!r}, not a Finding")
+    except (Exception, SystemExit) as error:  # Some vendor libraries exit when they are unhappy.
+        remedy = f"Reinstall, upgrade or uninstall {package}."
+        broken = Finding(present=False, reason=summarize(error), remedy=remedy)
+        return Candidate(entry.name, package, version, None, broken)
+    return Candidate(entry.name, package, version, record, finding)

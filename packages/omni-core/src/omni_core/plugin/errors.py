@@ -1,0 +1,27 @@
+"""Errors whose message is written for the user: it names the cause and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class OmniError(RuntimeError):
+    """The work failed. The command line exits with 1."""
+
+
+class InputError(OmniError, ValueError):
+    """The request cannot be honoured as given. The command line exits with 2."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    choices = sorted(known)
+    near = get_close_matches(str(name).lower(), choices, n=1)
+    guess = f" Did you mean {near[0]!r}?" if near else ""
+    return InputError(f"Unknown {kind} {name!r}.{guess} Choose from: {', '.join(choices)}.")
+
+
+def summarize(error: BaseException) -> str:
+    """One line about any exception."""
+    text = " ".join(str(error).split())
+    if isinstance(error, OmniError):
+        return text
+    return f"{type(error).__name__}: {text[:500]}" if text else type(error).__name__

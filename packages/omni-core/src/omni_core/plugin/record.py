@@ -1,0 +1,71 @@
+"""The frozen record that an `omni.backends` entry point resolves to."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Self
+
+from omni_core.plugin.errors import OmniError
+from omni_core.plugin.host import Host
+
+CONTRACT = (1, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A probe's answer."""
+
+    present: bool
+    """The hardware is here, and not hidden by the user."""
+    reason: str
+    remedy: str = ""
+    ready: bool = True
+    """False when the hardware is present but software that it needs is not."""
+
+
+@dataclass(frozen=True)
+class Default:
+    """A platform's choice for one setting, and why."""
+
+    value: object
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """Creating one registers nothing, and must import neither torch nor a vendor library."""
+
+    name: str
+    contract: str
+    """The "major.minor" it was written for. A literal, never imported from the core."""
+    device_type: str
+    """torch's name for its devices. Several backends may share one."""
+    priority: int
+    """The highest wins. Any accelerator outranks any backend whose device type is "cpu"."""
+    probe: Callable[[Host], Finding]
+    factory: Callable[[], object]
+    """Imports the implementation and returns an `omni_core.api.Platform`."""
+    defaults: Mapping[str, Default] = field(default_factory=dict)
+
+    def __new__(cls, **fields: object) -> Self:
+        # Another contract may have other fields. Name the versions, not the first such field.
+        if "contract" in fields:
+            check_contract(fields["contract"])
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "defaults", MappingProxyType(dict(self.defaults)))
+
+
+def check_contract(version: object) -> None:
+    match = re.fullmatch(r"(\d+)\.(\d+)", version) if isinstance(version, str) else None
+    if not match:
+        raise OmniError(f'its contract version is {version!r}, not a string such as "1.0"')
+    major, minor = map(int, match.groups())
+    if major != CONTRACT[0] or minor > CONTRACT[1]:
+        older = "omni-core" if (major, minor) > CONTRACT else "the backend"
+        raise OmniError(
+            f"it was written for plugin contract {version}, and this omni-core implements "
+            f"{CONTRACT[0]}.{CONTRACT[1]}; upgrade {older}"
+        )

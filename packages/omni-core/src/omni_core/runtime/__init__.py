@@ -1,0 +1,1 @@
+"""Drives stages, and saves what they make."""

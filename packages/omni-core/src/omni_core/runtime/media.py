@@ -1,0 +1,69 @@
+"""Encodes pictures, video and sound."""
+
+import math
+import wave
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from omni_core.api import Audio, Video
+
+_SHEET_CELL = 128
+_SHEET_SIDE = 4096
+_GAP = 4
+
+
+def write_image(image: Image.Image, path: Path) -> None:
+    jpeg = path.suffix.lower() in (".jpg", ".jpeg")
+    (image.convert("RGB") if jpeg else image).save(path, quality=95)
+
+
+def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
+    """A grid. Tiny pictures are enlarged by a whole factor, and a huge grid is shrunk."""
+    columns = math.ceil(math.sqrt(len(images)))
+    rows, side = math.ceil(len(images) / columns), max(images[0].size)
+    zoom = min(max(_SHEET_CELL // side, 1), _SHEET_SIDE / (columns * side))
+    width, height = (max(int(length * zoom), 1) for length in images[0].size)
+    method = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.LANCZOS
+    size = (columns * (width + _GAP) + _GAP, rows * (height + _GAP) + _GAP)
+    sheet = Image.new("RGB", size, "white")
+    for index, image in enumerate(images):
+        row, column = divmod(index, columns)
+        corner = (_GAP + column * (width + _GAP), _GAP + row * (height + _GAP))
+        sheet.paste(image.resize((width, height), method), corner)
+    return sheet
+
+
+def write_audio(audio: Audio, path: Path) -> None:
+    samples = (audio.waveform.clip(-1, 1) * 32767).round().astype("<i2")
+    with wave.open(str(path), "wb") as file:
+        file.setnchannels(len(samples))
+        file.setsampwidth(2)
+        file.setframerate(audio.sample_rate)
+        file.writeframes(samples.T.tobytes())
+
+
+def write_video(video: Video, audio: Audio | None, path: Path) -> None:
+    """H.264, with AAC if there is sound."""
+    import av
+
+    with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
+        pictures = container.add_stream("h264", Fraction(video.fps).limit_denominator(1001))
+        pictures.width, pictures.height = width, height = video.frames[0].size
+        pictures.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
+        pictures.options = {"crf": "18"}
+        if audio is not None:
+            layout = {1: "mono", 2: "stereo"}.get(len(audio.waveform), f"{len(audio.waveform)}c")
+            sound = container.add_stream("aac", audio.sample_rate, layout=layout)
+            samples = np.ascontiguousarray(audio.waveform)
+            block = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+            block.sample_rate, block.pts = audio.sample_rate, 0
+            container.mux([*sound.encode(block), *sound.encode(None)])
+        for frame in video.frames:
+            container.mux(
+                pictures.encode(av.VideoFrame.from_ndarray(np.asarray(frame.convert("RGB"))))
+            )
+        container.mux(pictures.encode(None))

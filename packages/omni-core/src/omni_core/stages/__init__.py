@@ -1,0 +1,1 @@
+"""Loaded models behind the stage contract."""

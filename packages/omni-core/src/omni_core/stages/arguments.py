@@ -1,0 +1,121 @@
+"""Turns a request into one pipeline's keyword arguments. Each part is honoured or refused."""
+
+import inspect
+import math
+import os
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from omni_core.api import InputError, Request
+from omni_core.config.options import MAX_SIDE
+from omni_core.plugin.errors import summarize, unknown
+from omni_core.vae.geometry import check_frames, check_size, geometry_of
+
+COUNT_ARGUMENTS = (
+    "num_images_per_prompt",
+    "num_videos_per_prompt",
+    "num_waveforms_per_prompt",
+    "batch_size",
+)
+_SET_BY_THE_STAGE = {*COUNT_ARGUMENTS, "prompt", "image", "generator", "output_type", "return_dict"}
+
+
+def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
+    found = inspect.signature(pipeline.__call__).parameters
+    return {n: p for n, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
+def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
+    parameters, title = parameters_of(pipeline), type(pipeline).__name__
+    arguments = {name: value for name, value in request.options.items() if name != "scheduler"}
+    if "num_frames" in parameters and "fps" not in parameters:
+        fps = arguments.pop("fps", None)  # The file's frame rate, whatever the pipeline knows.
+        if fps and "frame_rate" in parameters:
+            arguments["frame_rate"] = fps
+    _check_dimensions(pipeline, parameters, arguments)
+    options = (parameters.keys() - _SET_BY_THE_STAGE) | {"scheduler", "size"}
+    for name in arguments.keys() - options:
+        raise unknown(f"option for {title}:", name, options)
+
+    if request.prompt is not None:
+        if "prompt" not in parameters:
+            raise InputError(f"{title} takes no prompt. Leave it out.")
+        arguments["prompt"] = request.prompt
+    elif "prompt" in parameters and "prompt_embeds" not in arguments:
+        raise InputError(f"{title} needs a prompt. Give one with --prompt.")
+    if request.input is not None:
+        arguments["image"] = open_picture(request.input)
+    if "mask_image" in arguments:
+        arguments["mask_image"] = open_picture(arguments["mask_image"])
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            how = "--input FILE" if name == "image" else f"--option {name}=VALUE"
+            raise InputError(f"{title} needs `{name}`. Give it with {how}.")
+    return arguments
+
+
+def denoiser_config(pipeline: Any) -> Any:
+    denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
+    return getattr(denoiser, "config", {})
+
+
+def native_size(pipeline: Any) -> tuple[int, int] | None:
+    """The width and height that the denoiser was trained for, if it says."""
+    size = denoiser_config(pipeline).get("sample_size")
+    if not size:
+        return None
+    vae = getattr(getattr(pipeline, "vae", None), "config", {})
+    scale = max(geometry_of(pipeline).spatial, 2 ** (len(vae.get("block_out_channels", [1])) - 1))
+    height, width = (size, size) if isinstance(size, int) else size[-2:]
+    return width * scale, height * scale
+
+
+def _check_dimensions(pipeline: Any, parameters: dict[str, Any], arguments: dict[str, Any]) -> None:
+    geometry, title = geometry_of(pipeline), type(pipeline).__name__
+    width, height = arguments.get("width"), arguments.get("height")
+    if "width" in parameters:
+        patch = denoiser_config(pipeline).get("patch_size") or 1
+        processor = getattr(getattr(pipeline, "image_processor", None), "config", {})
+        packed = (processor.get("vae_scale_factor") or 1) // geometry.spatial or 1
+        patch = math.lcm(patch if isinstance(patch, int) else patch[-1], packed)
+        check_size(geometry, patch, width, height)
+    elif width or height:
+        if "image" in parameters:
+            raise InputError(f"{title} takes its size from its input. Leave the size out.")
+        native = native_size(pipeline)
+        if not native or (width or native[0], height or native[1]) != native:
+            only = "makes only {}x{}".format(*native) if native else "has no choice of size"
+            raise InputError(f"This model {only}. Leave the size out.")
+        arguments.pop("width", None)
+        arguments.pop("height", None)
+    if "num_frames" in arguments and "num_frames" in parameters:
+        check_frames(geometry, arguments["num_frames"])
+
+
+def open_picture(source: object) -> Image.Image:
+    """An upright RGB picture from a PIL image or a file. Never a URL."""
+    if not isinstance(source, Image.Image | str | os.PathLike):
+        raise InputError(f"Give a picture as a path or a PIL image, not a {type(source).__name__}.")
+    try:
+        if isinstance(source, Image.Image):
+            return _to_rgb(source)
+        with Image.open(source) as picture:
+            return _to_rgb(picture)
+    except InputError:
+        raise
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"Could not read the picture {source} ({summarize(error)}). Give a PNG, JPEG or WebP."
+        ) from error
+
+
+def _to_rgb(picture: Image.Image) -> Image.Image:
+    if max(picture.size) > MAX_SIDE:
+        raise InputError(f"The input picture is {picture.size}. Shrink it to {MAX_SIDE} a side.")
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I;16"):  # Pillow's conversion clips these to white.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    white = Image.new("RGBA", picture.size, "white")
+    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")

@@ -1,0 +1,146 @@
+"""The diffusion stage: any diffusers pipeline, optimized, with a seed for each sample."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from omni_core.api import (
+    Audio,
+    Chunk,
+    InputError,
+    Picture,
+    Platform,
+    Progress,
+    Request,
+    Stage,
+    Video,
+)
+from omni_core.config.settings import Settings
+from omni_core.integrations.optimize import components, optimize
+from omni_core.offload.resident import Resident
+from omni_core.plugin.errors import summarize
+from omni_core.stages.arguments import (
+    COUNT_ARGUMENTS,
+    native_size,
+    parameters_of,
+    pipeline_arguments,
+)
+from omni_core.stages.checkpoint import load_pipeline
+from omni_core.stages.outputs import DEFAULT_FPS, chunks_of
+from omni_core.stages.progress import StepBar
+
+# Small pictures are faster in batches. Large ones gain nothing, and would run out of memory.
+_BATCH_PIXELS = 512 * 512
+_MAX_BATCH = 16
+
+
+class DiffusionStage(Stage):
+    def __init__(self, model: str, settings: Settings, platform: Platform) -> None:
+        self.pipeline = load_pipeline(model, settings)
+        self._editor: Any = None
+        optimize(self.pipeline, platform=settings.platform, attention=settings.attention)
+        Resident().install(components(self.pipeline), platform)
+
+    @property
+    def makes(self) -> type[Chunk]:
+        parameters = parameters_of(self.pipeline)
+        if "num_frames" in parameters:
+            return Video
+        return Audio if any(name.startswith("audio_") for name in parameters) else Picture
+
+    def check(self, request: Request) -> None:
+        self._plan(request)
+
+    def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        pipeline, arguments, scheduler = self._plan(request)
+        parameters = parameters_of(pipeline)
+        count = next((name for name in COUNT_ARGUMENTS if name in parameters), None)
+        size = self._batch_size(request) if count else 1
+        firsts = range(0, request.n, size)
+        if "output_type" in parameters:
+            arguments["output_type"] = "np"  # A PIL image would hide NaNs.
+        fps = _frame_rate(request, parameters)
+        stepped = False
+
+        def report(batch: int, step: int, total: int) -> None:
+            nonlocal stepped
+            stepped = stepped or step > 0
+            emit(Progress(step=batch * total + step, total=len(firsts) * total))
+
+        own_scheduler = getattr(pipeline, "scheduler", None)
+        try:
+            if scheduler is not None:
+                pipeline.scheduler = scheduler
+            for batch, first in enumerate(firsts):
+                seeds = range(request.seed + first, request.seed + min(first + size, request.n))
+                if count:
+                    arguments[count] = len(seeds)
+                pipeline.progress_bar = partial(StepBar, partial(report, batch))
+                output = _call(pipeline, arguments, seeds)
+                for chunk in chunks_of(output, pipeline, first, request.options, fps):
+                    emit(chunk)
+        except ValueError as error:
+            if stepped or isinstance(error, InputError):
+                raise
+            # Pipelines check their arguments before their first step.
+            name = type(pipeline).__name__
+            raise InputError(f"{name} refused the request: {summarize(error)}") from error
+        finally:
+            vars(pipeline).pop("progress_bar", None)
+            if scheduler is not None:
+                pipeline.scheduler = own_scheduler
+
+    def close(self) -> None:
+        self.pipeline = self._editor = None
+
+    def _plan(self, request: Request) -> tuple[Any, dict[str, Any], Any]:
+        pipeline = self.pipeline if request.input is None else self._picture_taker()
+        arguments = pipeline_arguments(pipeline, request)
+        if (name := request.options.get("scheduler")) is None:
+            return pipeline, arguments, None
+        from omni_core.stages.schedulers import make_scheduler
+
+        steps = arguments.get("num_inference_steps")
+        return pipeline, arguments, make_scheduler(pipeline, str(name), steps)
+
+    def _picture_taker(self) -> Any:
+        """The pipeline itself, or its image-to-image sibling on the same weights."""
+        if "image" in parameters_of(self.pipeline):
+            return self.pipeline
+        if self._editor is None:
+            from diffusers import AutoPipelineForImage2Image
+
+            try:
+                self._editor = AutoPipelineForImage2Image.from_pipe(self.pipeline)
+            except ValueError:
+                name = type(self.pipeline).__name__
+                raise InputError(f"{name} takes no input picture. Leave it out.") from None
+        return self._editor
+
+    def _batch_size(self, request: Request) -> int:
+        # Pipelines differ in how they pair one input picture with several generators.
+        native = native_size(self.pipeline)
+        if self.makes is not Picture or request.input is not None or native is None:
+            return 1
+        options: Any = request.options
+        pixels = options.get("width", native[0]) * options.get("height", native[1])
+        return int(min(max(_BATCH_PIXELS // pixels, 1), _MAX_BATCH))
+
+
+def _call(pipeline: Any, arguments: dict[str, Any], seeds: range) -> Any:
+    generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
+    if "generator" in parameters_of(pipeline):
+        arguments = dict(arguments, generator=generators if len(seeds) > 1 else generators[0])
+    # Some pipelines also draw from the global generator, which the caller still owns.
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seeds[0])
+        return pipeline(**arguments)
+
+
+def _frame_rate(request: Request, parameters: dict[str, Any]) -> float:
+    names = ("fps", "frame_rate")
+    rates = [request.options.get(name) for name in names]
+    rates += [parameters[name].default for name in names if name in parameters]
+    return next((rate for rate in rates if isinstance(rate, int | float)), DEFAULT_FPS)

@@ -1,0 +1,80 @@
+"""Turns a pipeline's output into typed chunks, after checking that it is what was asked for."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from omni_core.api import Audio, Chunk, InputError, OmniError, Picture, Video
+
+DEFAULT_FPS = 16
+
+
+def chunks_of(
+    output: Any, pipeline: Any, first: int, options: Mapping[str, Any], fps: float
+) -> list[Chunk]:
+    """`first` is the number of the batch's first sample."""
+    chunks: list[Chunk] = []
+    for sample, pixels in enumerate(_field(output, "images"), first):
+        chunks.append(Picture(sample=sample, image=_picture(pixels, options)))
+    for sample, clip in enumerate(_field(output, "frames", "videos", "video"), first):
+        frames = [_picture(pixels, options) for pixels in clip]
+        if options.get("num_frames", len(frames)) != len(frames):
+            raise InputError(
+                f"This model made {len(frames)} frames in place of {options['num_frames']}. "
+                "Ask for that many."
+            )
+        chunks.append(Video(sample=sample, frames=frames, fps=fps))
+    for sample, sound in enumerate(_field(output, "audios", "audio", "sound"), first):
+        waveform = np.atleast_2d(_finite(sound))
+        chunks.append(Audio(sample=sample, waveform=waveform, sample_rate=_sample_rate(pipeline)))
+    if not chunks:
+        raise InputError(
+            f"{type(pipeline).__name__} makes no pictures, video or sound. Call it directly, "
+            "after optimize()."
+        )
+    return chunks
+
+
+def _field(output: Any, *names: str) -> Iterator[Any]:
+    values = (getattr(output, name, None) for name in names)
+    return iter(next((value for value in values if value is not None), ()))
+
+
+def _finite(values: Any) -> NDArray[np.float32]:
+    array = np.asarray(values.float().cpu() if torch.is_tensor(values) else values, np.float32)
+    if not np.isfinite(array).all():
+        raise OmniError(
+            "The model's output has NaNs or infinities. Try --dtype float32, and check the weights."
+        )
+    return array
+
+
+def _picture(pixels: Any, options: Mapping[str, Any]) -> Image.Image:
+    if isinstance(pixels, Image.Image):
+        image = pixels
+    else:
+        array = (_finite(pixels).clip(0, 1) * 255).round().astype(np.uint8)
+        image = Image.fromarray(array[..., 0] if array.shape[-1] == 1 else array)
+    asked = options.get("width", image.width), options.get("height", image.height)
+    if image.size != asked:
+        raise InputError(
+            f"This model made {image.width}x{image.height} in place of {asked[0]}x{asked[1]}. "
+            "Ask for that size."
+        )
+    return image
+
+
+def _sample_rate(pipeline: Any) -> int:
+    for part in ("vocoder", "sound_tokenizer", "audio_vae", "vae", "unet"):
+        config = getattr(getattr(pipeline, part, None), "config", None)
+        for name in ("output_sampling_rate", "sampling_rate", "sample_rate"):
+            if rate := getattr(config, name, None):
+                return int(rate)
+    raise OmniError(
+        f"{type(pipeline).__name__} does not state its sample rate. Call it directly, after "
+        "optimize()."
+    )

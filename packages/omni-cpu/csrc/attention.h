@@ -1,0 +1,176 @@
+// Streaming-softmax attention in which each query sees one interval of keys.
+//
+// Queries lie along the vector lanes, so the softmax needs no reduction across lanes. Memory does
+// not grow with the sequence, and keys that no query of a panel sees are skipped.
+
+constexpr int kKeyBlock = 96;
+constexpr int kDimBlock = 64;                   // the scores' row length for keys
+constexpr int kValueBlock = 48;                 // and for values
+constexpr Index kMaxPanels = 256 / kPanel;      // that share one copy of a key block
+
+// Up to kPanel queries of one head, and their running softmax.
+struct QueryPanel {
+  Index first, count, vectors;
+  Index begin, end;                // keys that some query sees
+  Index common_begin, common_end;  // keys that every query sees
+  IntVec start[kPanelVectors], stop[kPanelVectors];
+  Vec peak[kPanelVectors], total[kPanelVectors];
+  float* query;   // [dim][kPanel]
+  float* output;  // [value_dim][kPanel]
+};
+
+void open_panel(const Attention& call, Index sample, Index head, QueryPanel& panel) {
+  panel.vectors = ceil_div(panel.count, kLanes);
+  panel.begin = panel.common_end = call.keys;
+  panel.end = panel.common_begin = 0;
+  for (int v = 0; v < kPanelVectors; ++v) {
+    panel.start[v] = panel.stop[v] = IntVec{};
+    panel.peak[v] = splat(std::numeric_limits<float>::lowest());
+    panel.total[v] = Vec{};
+  }
+  for (Index i = 0; i < panel.count; ++i) {
+    const Index row = sample * call.queries + panel.first + i;
+    const Index start = call.start ? call.start[row] : 0;
+    const Index stop = call.stop ? call.stop[row] : call.keys;
+    panel.start[i / kLanes][i % kLanes] = start;
+    panel.stop[i / kLanes][i % kLanes] = stop;
+    panel.common_begin = std::max(panel.common_begin, start);
+    panel.common_end = std::min(panel.common_end, stop);
+    if (start < stop) {
+      panel.begin = std::min(panel.begin, start);
+      panel.end = std::max(panel.end, stop);
+    }
+  }
+  transpose(call.query.token(sample, panel.first, head), call.query.token_stride, panel.count,
+            call.dim, panel.query, kPanel);
+  std::fill_n(panel.output, call.value_dim * kPanel, 0.0f);
+}
+
+// Turns the scores of keys [begin, end) into weights, and rescales what the panel has so far.
+void softmax_step(const Attention& call, QueryPanel& panel, float* scores, Index begin, Index end) {
+  const bool masked = begin < panel.common_begin || end > panel.common_end;
+  for (Index v = 0; v < panel.vectors; ++v) {
+    float* column = scores + v * kLanes;
+    Vec peak = panel.peak[v];
+    for (Index key = begin; key < end; ++key) {
+      Vec score = load(column + (key - begin) * kPanel) * call.scale;
+      if (masked) {
+        const IntVec position = IntVec{} + static_cast<std::int32_t>(key);
+        score = position >= panel.start[v] ? score : splat(-kInfinity);
+        score = position < panel.stop[v] ? score : splat(-kInfinity);
+      }
+      store(column + (key - begin) * kPanel, score);
+      peak = max(score, peak);
+    }
+    Vec total{};
+    for (Index key = 0; key < end - begin; ++key) {
+      // Weights under 2^-100 become zero: subnormal products are slow on many processors.
+      const Vec exponent = (load(column + key * kPanel) - peak) * kLog2E;
+      const Vec weight = exponent < -100.0f ? Vec{} : exp2(exponent);
+      store(column + key * kPanel, weight);
+      total += weight;
+    }
+    const Vec fade = exp2((panel.peak[v] - peak) * kLog2E);
+    panel.peak[v] = peak;
+    panel.total[v] = panel.total[v] * fade + total;
+    for (Index d = 0; d < call.value_dim; ++d) {
+      float* output = panel.output + d * kPanel + v * kLanes;
+      store(output, load(output) * fade);
+    }
+  }
+}
+
+void close_panel(const Attention& call, Index sample, Index head, QueryPanel& panel) {
+  for (Index v = 0; v < panel.vectors; ++v) {
+    const Vec inverse = 1.0f / panel.total[v];
+    for (Index d = 0; d < call.value_dim; ++d) {
+      float* output = panel.output + d * kPanel + v * kLanes;
+      store(output, panel.total[v] == 0.0f ? Vec{} : load(output) * inverse);
+    }
+  }
+  const Index token_stride = call.heads * call.value_dim;
+  float* to = call.output + (sample * call.queries + panel.first) * token_stride;
+  transpose(panel.output, kPanel, call.value_dim, panel.count, to + head * call.value_dim,
+            token_stride, /*exact=*/true);
+}
+
+// Copies tokens to [dim / Block][kKeyBlock][Block]. In place they are often 4 KiB apart, and
+// would evict each other from the cache.
+template <int Block>
+void copy_tokens(const float* from, Index stride, Index count, Index dim, float* to) {
+  for (Index token = 0; token < count; ++token, from += stride)
+    for (Index d = 0; d < dim; d += kLanes)
+      store(to + (d / Block * kKeyBlock + token) * Block + d % Block, load(from + d, dim - d));
+}
+
+void attend_queries(const Attention& call, Index sample, Index head, Index first, Index count) {
+  const Index panel_count = ceil_div(count, kPanel);
+  const Index panel_floats = (call.dim + call.value_dim) * kPanel;
+  const Index key_floats = round_up(call.dim, kDimBlock) * kKeyBlock;
+  const Index value_floats = round_up(call.value_dim, kValueBlock) * kKeyBlock;
+  float* keys = scratch(
+      Use::panel, key_floats + value_floats + kKeyBlock * kPanel + panel_count * panel_floats);
+  float* values = keys + key_floats;
+  float* scores = values + value_floats;
+
+  QueryPanel panels[kMaxPanels];
+  Index begin = call.keys, end = 0;
+  for (Index i = 0; i < panel_count; ++i) {
+    QueryPanel& panel = panels[i];
+    panel.first = first + i * kPanel;
+    panel.count = std::min<Index>(kPanel, count - i * kPanel);
+    panel.query = scores + kKeyBlock * kPanel + i * panel_floats;
+    panel.output = panel.query + call.dim * kPanel;
+    open_panel(call, sample, head, panel);
+    begin = std::min(begin, panel.begin);
+    end = std::max(end, panel.end);
+  }
+
+  const Index key_head = head / (call.heads / call.key_heads);
+  for (Index block = begin; block < end; block += kKeyBlock) {
+    const Index block_end = std::min(block + kKeyBlock, end);
+    copy_tokens<kDimBlock>(call.key.token(sample, block, key_head), call.key.token_stride,
+                           block_end - block, call.dim, keys);
+    copy_tokens<kValueBlock>(call.value.token(sample, block, key_head), call.value.token_stride,
+                             block_end - block, call.value_dim, values);
+    const Index next = std::min<Index>(kKeyBlock, end - block_end);
+    Lookahead next_keys, next_values;
+    if (next > 0) {
+      next_keys = {call.key.token(sample, block_end, key_head), next, call.key.token_stride,
+                   call.dim, 8};
+      next_values = {call.value.token(sample, block_end, key_head), next, call.value.token_stride,
+                     call.value_dim, 12};
+    }
+    for (Index i = 0; i < panel_count; ++i) {
+      QueryPanel& panel = panels[i];
+      const Index from = std::max(block, panel.begin), to = std::min(block_end, panel.end);
+      if (from >= to) continue;
+      for (Index d = 0; d < call.dim; d += kDimBlock)
+        multiply<kDimBlock, 1>(
+            {keys + d * kKeyBlock + (from - block) * kDimBlock, panel.query + d * kPanel, kPanel,
+             scores, to - from, std::min<Index>(kDimBlock, call.dim - d), panel.vectors, d > 0},
+            next_keys);
+      softmax_step(call, panel, scores, from, to);
+      for (Index d = 0; d < call.value_dim; d += kValueBlock)
+        multiply<1, kValueBlock>(
+            {values + d * kKeyBlock + (from - block) * kValueBlock, scores, kPanel,
+             panel.output + d * kPanel, std::min<Index>(kValueBlock, call.value_dim - d), to - from,
+             panel.vectors, true},
+            next_values);
+    }
+  }
+  for (Index i = 0; i < panel_count; ++i) close_panel(call, sample, head, panels[i]);
+}
+
+void attend(const Attention& call, int threads) {
+  const Index heads = call.batch * call.heads;
+  Index span = kMaxPanels * kPanel;
+  while (span > kPanel && heads * ceil_div(call.queries, span) < 2 * threads) span /= 2;
+  const Index spans = ceil_div(call.queries, span);
+  parallel_for(heads * spans, threads, [&](Index task) {
+    // Late queries usually see the most keys, so they go first.
+    const Index first = (spans - 1 - task % spans) * span, head = task / spans;
+    attend_queries(call, head / call.heads, head % call.heads, first,
+                   std::min(span, call.queries - first));
+  });
+}

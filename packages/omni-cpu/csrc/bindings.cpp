@@ -1,0 +1,192 @@
+// The Python module. It takes buffers and never links libtorch, so one build serves every torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <deque>
+#include <limits>
+#include <optional>
+
+#include "buffers.h"
+#include "memory.h"
+#include "threads.h"
+
+namespace py = pybind11;
+
+namespace omni {
+namespace {
+
+using Optional = std::optional<py::buffer>;
+
+const std::vector<Kernels>& available() {
+  static const std::vector<Kernels> kernels = supported_kernels();
+  return kernels;
+}
+
+const Kernels& find_kernels(const std::string& isa, int threads) {
+  require(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096");
+  for (const Kernels& kernels : available())
+    if (isa == kernels.name) return kernels;
+  throw py::value_error("this processor cannot run '" + isa + "'");
+}
+
+// Holds a call's inputs, so that their memory stays put while the GIL is released.
+class Inputs {
+ public:
+  explicit Inputs(const Array<float>& output) : output_(output) {}
+
+  const Array<float>& add(const char* name, const py::buffer& buffer,
+                          std::initializer_list<Index> shape) {
+    arrays_.emplace_back(name, buffer, shape).check_apart_from(output_);
+    return arrays_.back();
+  }
+
+  static Video video(const Array<float>& array) {
+    array.check(array.dense({1}), "must have adjacent channels");
+    return {array.data(),    array.size(2),   array.stride(0),
+            array.stride(2), array.stride(3), array.stride(4)};
+  }
+
+  static Sequence sequence(const Array<float>& array) {
+    array.check(array.dense({3}), "must have an adjacent last dimension");
+    return {array.data(), array.stride(0), array.stride(1), array.stride(2)};
+  }
+
+  PerChannel per_channel(const char* name, const Optional& buffer, Index batch, Index channels) {
+    if (!buffer) return {};
+    const Array<float>& array = add(name, *buffer, {kAny, channels});
+    array.check(array.size(0) == 1 || array.size(0) == batch, "needs one row, or one a sample");
+    array.check(array.dense({1}), "must have adjacent channels");
+    return {array.data(), array.stride(0)};
+  }
+
+ private:
+  const Array<float>& output_;
+  std::deque<Array<float>> arrays_;
+};
+
+void convolve(const std::string& isa, int threads, const py::buffer& output_buffer,
+              const py::buffer& input_buffer, const py::buffer& weight_buffer, Index stride,
+              Index pad_top, Index pad_left, bool upsample, Norm norm, Index groups, float epsilon,
+              const Optional& norm_weight, const Optional& norm_bias, bool silu,
+              const Optional& history, const Optional& bias, const Optional& sample_bias,
+              const Optional& residual, float output_scale) {
+  const Kernels& kernels = find_kernels(isa, threads);
+  const Array<float> output("output", output_buffer, {kAny, kAny, kAny, kAny, kAny}, true);
+  output.check(output.dense({0, 2, 3, 4, 1}), "must be dense, with channels last");
+  const Index batch = output.size(0), outs = output.size(1), frames = output.size(2);
+  Inputs inputs(output);
+  const auto& input = inputs.add("input", input_buffer, {batch, kAny, frames, kAny, kAny});
+  const Index ins = input.size(1);
+  const auto& weight = inputs.add("weight", weight_buffer, {outs, ins, kAny, kAny, kAny});
+
+  Convolution call{};
+  call.input = Inputs::video(input);
+  call.output = output.data();
+  call.batch = batch, call.in_channels = ins, call.out_channels = outs;
+  call.height = input.size(3), call.width = input.size(4);
+  call.out_height = output.size(3), call.out_width = output.size(4);
+  call.weight = weight.data(), call.depth = weight.size(2), call.size = weight.size(3);
+  call.weight_channels_last = !weight.dense({0, 1, 2, 3, 4});
+  call.stride = stride, call.pad_top = pad_top, call.pad_left = pad_left, call.upsample = upsample;
+  call.norm = norm, call.groups = groups, call.epsilon = epsilon, call.silu = silu;
+  call.norm_weight = inputs.per_channel("norm_weight", norm_weight, batch, ins);
+  call.norm_bias = inputs.per_channel("norm_bias", norm_bias, batch, ins);
+  call.bias = inputs.per_channel("bias", bias, 1, outs);
+  call.sample_bias = inputs.per_channel("sample_bias", sample_bias, batch, outs);
+  call.output_scale = output_scale;
+  if (history)
+    call.history =
+        Inputs::video(inputs.add("history", *history, {batch, ins, kAny, call.height, call.width}));
+  if (residual)
+    call.residual = Inputs::video(
+        inputs.add("residual", *residual, {batch, outs, frames, call.out_height, call.out_width}));
+
+  weight.check(!call.weight_channels_last || weight.dense({0, 2, 3, 4, 1}), "must be dense");
+  weight.check(call.depth <= 3 && (call.size == 1 || call.size == 3) && weight.size(4) == call.size,
+               "must be 1x1 or 3x3, and at most 3 frames deep");
+  require(ins <= kMaxChannels, "input has too many channels");
+  require(stride == 1 || stride == 2, "stride must be 1 or 2");
+  require(pad_top >= 0 && pad_left >= 0 && pad_top < call.size && pad_left < call.size,
+          "padding must be less than the filter's size");
+  // The padding below and to the right follows from the output's size.
+  require((call.out_height - 1) * stride - pad_top < call.height << upsample &&
+              (call.out_width - 1) * stride - pad_left < call.width << upsample,
+          "output is too large for the input");
+  require(norm != Norm::group || (groups > 0 && ins % groups == 0 && frames == 1 && !history),
+          "a group norm needs groups that divide the channels, and a single frame");
+
+  py::gil_scoped_release unlocked;
+  prefer_huge_pages(output.data(), output.bytes());
+  kernels.convolve(call, threads);
+}
+
+void attend(const std::string& isa, int threads, const py::buffer& output_buffer,
+            const py::buffer& query_buffer, const py::buffer& key_buffer,
+            const py::buffer& value_buffer, const Optional& start, const Optional& stop,
+            float scale) {
+  const Kernels& kernels = find_kernels(isa, threads);
+  const Array<float> output("output", output_buffer, {kAny, kAny, kAny, kAny}, true);
+  output.check(output.dense({0, 1, 2, 3}), "must be dense");
+  Attention call{};
+  call.output = output.data(), call.scale = scale;
+  call.batch = output.size(0), call.queries = output.size(1);
+  call.heads = output.size(2), call.value_dim = output.size(3);
+  Inputs inputs(output);
+  const auto& query = inputs.add("query", query_buffer, {call.batch, call.queries, call.heads, kAny});
+  call.dim = query.size(3);
+  const auto& key = inputs.add("key", key_buffer, {call.batch, kAny, kAny, call.dim});
+  call.keys = key.size(1), call.key_heads = key.size(2);
+  const auto& value =
+      inputs.add("value", value_buffer, {call.batch, call.keys, call.key_heads, call.value_dim});
+  call.query = Inputs::sequence(query);
+  call.key = Inputs::sequence(key);
+  call.value = Inputs::sequence(value);
+  require(call.heads % call.key_heads == 0, "key heads must divide query heads");
+  require(call.dim <= kMaxHeadDim && call.value_dim <= kMaxHeadDim, "heads are too large");
+  require(call.keys <= std::numeric_limits<std::int32_t>::max(), "there are too many keys");
+  require(start.has_value() == stop.has_value(), "start and stop come together");
+
+  std::deque<Array<std::int32_t>> bounds;
+  const auto read_bounds = [&](const char* name, const py::buffer& buffer) {
+    const auto& array =
+        bounds.emplace_back(name, buffer, std::initializer_list<Index>{call.batch, call.queries});
+    array.check(array.dense({0, 1}), "must be dense");
+    array.check_apart_from(output);
+    for (Index i = 0; i < call.batch * call.queries; ++i)
+      array.check(array.data()[i] >= 0 && array.data()[i] <= call.keys, "is outside the keys");
+    return array.data();
+  };
+  if (start) call.start = read_bounds("start", *start), call.stop = read_bounds("stop", *stop);
+
+  py::gil_scoped_release unlocked;
+  prefer_huge_pages(output.data(), output.bytes());
+  kernels.attend(call, threads);
+}
+
+}  // namespace
+}  // namespace omni
+
+PYBIND11_MODULE(_native, module) {
+  using namespace omni;
+  using namespace pybind11::literals;
+  py::enum_<Norm>(module, "Norm")
+      .value("none", Norm::none)
+      .value("group", Norm::group)
+      .value("rms", Norm::rms);
+  py::list names;
+  for (const Kernels& kernels : available()) names.append(kernels.name);
+  module.attr("INSTRUCTION_SETS") = py::tuple(names);
+  module.attr("THREADED") = kThreaded;
+  module.attr("MAX_CHANNELS") = kMaxChannels;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("SCRATCH_CAP_BYTES") = kScratchCapBytes;
+  module.def("scratch_bytes", &scratch_bytes);
+  module.def("convolve", &convolve, "isa"_a, "threads"_a, "output"_a, "input"_a, "weight"_a,
+             "stride"_a = 1, "pad_top"_a = 0, "pad_left"_a = 0, "upsample"_a = false,
+             "norm"_a = Norm::none, "groups"_a = 1, "epsilon"_a = 0.0f,
+             "norm_weight"_a = py::none(), "norm_bias"_a = py::none(), "silu"_a = false,
+             "history"_a = py::none(), "bias"_a = py::none(), "sample_bias"_a = py::none(),
+             "residual"_a = py::none(), "output_scale"_a = 1.0f);
+  module.def("attend", &attend, "isa"_a, "threads"_a, "output"_a, "query"_a, "key"_a, "value"_a,
+             "start"_a = py::none(), "stop"_a = py::none(), "scale"_a = 1.0f);
+}

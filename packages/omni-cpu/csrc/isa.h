@@ -1,0 +1,42 @@
+// Compiles the kernels once for the instruction set that the including file describes.
+//
+// Shared headers come before the target pragma: an inline function compiled for AVX-512 could
+// otherwise be the copy that the linker keeps for every processor.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <utility>
+#include <vector>
+
+#include "kernels.h"
+#include "memory.h"
+#include "threads.h"
+
+#define OMNI_QUOTE_(text) #text
+#define OMNI_QUOTE(text) OMNI_QUOTE_(text)
+#define OMNI_PRAGMA(text) _Pragma(OMNI_QUOTE(text))
+
+#if defined(OMNI_TARGET) && defined(__clang__)
+OMNI_PRAGMA(clang attribute push(__attribute__((target(OMNI_TARGET))), apply_to = function))
+#elif defined(OMNI_TARGET)
+OMNI_PRAGMA(GCC target(OMNI_TARGET))
+#endif
+
+namespace omni::OMNI_ISA {
+namespace {
+// In dependency order.
+#include "simd.h"
+#include "matmul.h"
+#include "attention.h"
+#include "activation.h"
+#include "schemes.h"
+#include "convolution.h"
+}  // namespace
+
+extern const Kernels kernels = {OMNI_QUOTE(OMNI_ISA), convolve, attend};
+}  // namespace omni::OMNI_ISA
+
+#if defined(OMNI_TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif

@@ -1,0 +1,20 @@
+"""The CPU backend's record. Importing it loads neither torch nor the compiled kernels."""
+
+from omni_core.plugin import Backend, Default, Finding
+
+
+def _platform() -> object:
+    from omni_cpu.platform import CpuPlatform
+
+    return CpuPlatform()
+
+
+BACKEND = Backend(
+    name="cpu",
+    contract="1.0",
+    device_type="cpu",
+    priority=10,
+    probe=lambda host: Finding(present=True, reason="every machine has a processor"),
+    factory=_platform,
+    defaults={"dtype": Default("float32", "the kernels are float32")},
+)

@@ -1,0 +1,1 @@
+"""One file for each kernel: its limits, and how tensors become buffers."""

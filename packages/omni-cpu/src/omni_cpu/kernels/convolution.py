@@ -1,0 +1,116 @@
+"""Winograd and direct convolution, with the norm, SiLU, biases and residual fused around it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from omni_core.api import Convolution, ConvolutionShape, GroupNorm, Kernel, Limits, Problem
+from omni_cpu import _native
+
+_FEATURES = {
+    "video",
+    "history",
+    "group_norm",
+    "rms_norm",
+    "silu",
+    "upsample",
+    "strided",
+    "sample_bias",
+    "residual",
+    "output_scale",
+}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def kernel(isa: str, proven: bool) -> Kernel:
+    return Kernel(
+        name="cpu.convolution",
+        operator="convolution",
+        load=lambda: partial(convolve, isa),
+        limits=Limits(dtypes={torch.float32}, features=_FEATURES),
+        declines=_declines,
+        slower=_slower,
+        proven=proven,
+    )
+
+
+def _declines(problem: Problem) -> str | None:
+    shape: ConvolutionShape = problem.shape
+    depth, height, width = shape.filter
+    if depth > 3 or (height, width) not in ((1, 1), (3, 3)):
+        return f"the filter is {depth}x{height}x{width}; it supports 1x1 and 3x3, up to 3 deep"
+    if shape.stride > 2:
+        return f"the stride is {shape.stride}; it supports 1 and 2"
+    if not all(0 <= side < height for side in shape.padding):
+        return f"the padding is {shape.padding}; it supports less than the filter's size"
+    if shape.in_channels > _native.MAX_CHANNELS:
+        return f"there are {shape.in_channels} channels; it supports {_native.MAX_CHANNELS}"
+    if min(shape[:6]) < 1:
+        return "the input or the output is empty"
+    return None
+
+
+def _slower(problem: Problem) -> str | None:
+    shape: ConvolutionShape = problem.shape
+    return None
+
+
+def convolve(isa: str, call: Convolution) -> Tensor:
+    shape, norm, rank = call.shape, call.norm, call.input.dim()
+    frames = (shape.frames,) if rank == 5 else ()
+    output = torch.empty(
+        (shape.batch, shape.out_channels, *frames, shape.out_height, shape.out_width),
+        dtype=torch.float32,
+        device="cpu",
+        memory_format=_CHANNELS_LAST[rank],
+    )
+    weight = call.weight
+    if not weight.is_contiguous() and not weight.is_contiguous(memory_format=_CHANNELS_LAST[rank]):
+        weight = weight.contiguous()
+    kind, groups = _native.Norm.none if norm is None else _native.Norm.rms, 1
+    if isinstance(norm, GroupNorm):
+        kind, groups = _native.Norm.group, norm.groups
+    _native.convolve(
+        isa,
+        torch.get_num_threads(),
+        _five_dimensions(output),
+        _video(call.input),
+        _five_dimensions(weight),
+        call.stride,
+        call.padding[2],
+        call.padding[0],
+        call.upsample,
+        kind,
+        groups,
+        norm.epsilon if norm else 0.0,
+        _rows(norm.weight) if norm else None,
+        _rows(norm.bias) if norm else None,
+        call.silu,
+        None if call.history is None else _video(call.history),
+        _rows(call.bias),
+        _rows(call.sample_bias),
+        None if call.residual is None else _video(call.residual),
+        call.output_scale,
+    )
+    return output
+
+
+def _five_dimensions(tensor: Tensor) -> NDArray[Any]:
+    array = tensor.numpy(force=True)
+    return array if array.ndim == 5 else array[:, :, None]
+
+
+def _video(tensor: Tensor) -> NDArray[Any]:
+    if tensor.stride(1) != 1:
+        tensor = tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
+    return _five_dimensions(tensor)
+
+
+def _rows(tensor: Tensor | None) -> NDArray[Any] | None:
+    if tensor is None:
+        return None
+    array = tensor.contiguous().numpy(force=True)
+    return array if array.ndim == 2 else array[None]

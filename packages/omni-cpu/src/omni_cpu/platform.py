@@ -1,0 +1,40 @@
+"""The CPU platform: picks an instruction set, and offers the kernels compiled for it."""
+
+import os
+import platform
+from collections.abc import Sequence
+
+import torch  # Before the kernels, so that they share the OpenMP runtime that it ships.
+
+from omni_core.api import Kernel, OmniError, Platform
+from omni_cpu import _native
+from omni_cpu.kernels import attention, convolution
+
+
+class CpuPlatform(Platform):
+    device_type = "cpu"
+
+    def __init__(self) -> None:
+        self._isa = os.environ.get("OMNI_CPU_ISA") or _native.INSTRUCTION_SETS[0]
+
+    def confirm(self) -> None:
+        if self._isa not in _native.INSTRUCTION_SETS:
+            raise OmniError(
+                f"OMNI_CPU_ISA is {self._isa!r}, but this processor runs "
+                f"{', '.join(_native.INSTRUCTION_SETS)}; set it to one of those, or unset it"
+            )
+        if not _native.THREADED and torch.get_num_threads() > 1:
+            raise OmniError(
+                "it was built without OpenMP, so torch is faster; rebuild it with a compiler "
+                "that takes -fopenmp"
+            )
+
+    def architecture(self) -> str:
+        return self._isa
+
+    def kernels(self) -> Sequence[Kernel]:
+        proven = platform.machine() == "x86_64"  # Arm has run only under emulation.
+        return attention.kernel(self._isa, proven), convolution.kernel(self._isa, proven)
+
+    def kernel_memory(self) -> tuple[int, int]:
+        return _native.scratch_bytes(), _native.SCRATCH_CAP_BYTES * torch.get_num_threads()

@@ -1,0 +1,23 @@
+"""Ascend NPUs, through torch_npu."""
+
+import torch
+
+from omni_core.api import OmniError, Platform
+from omni_npu.probe import INSTALL
+
+
+class NpuPlatform(Platform):
+    device_type = "npu"
+
+    def confirm(self) -> None:
+        try:
+            import torch_npu  # noqa: F401  (it adds the device type to torch)
+        except (ImportError, OSError, RuntimeError) as error:
+            raise OmniError(
+                f"torch_npu does not load ({error}). {INSTALL} Then source CANN's set_env.sh."
+            ) from error
+        if self.device_count() == 0:
+            raise OmniError("torch sees no NPU. Check that `npu-smi info` works.")
+
+    def architecture(self) -> str:
+        return str(torch.get_device_module("npu").get_device_name())

@@ -1,0 +1,23 @@
+"""AMD GPUs. torch drives them through torch.cuda."""
+
+import torch
+
+from omni_core.api import OmniError, Platform
+from omni_rocm.probe import INSTALL_TORCH
+
+
+class RocmPlatform(Platform):
+    device_type = "cuda"
+
+    def confirm(self) -> None:
+        if torch.version.hip is None:
+            raise OmniError(f"torch {torch.__version__} was built without ROCm. {INSTALL_TORCH}")
+        if self.device_count() == 0:
+            raise OmniError(
+                "torch sees no GPU. Check that `rocminfo` works, and that you are in the groups "
+                "`render` and `video`."
+            )
+
+    def architecture(self) -> str:
+        name: str = torch.cuda.get_device_properties(torch.cuda.current_device()).gcnArchName
+        return name.partition(":")[0]  # Features follow, as in "gfx942:sramecc+:xnack-".

@@ -1,0 +1,22 @@
+"""Intel GPUs, through torch.xpu."""
+
+import torch
+
+from omni_core.api import OmniError, Platform
+from omni_xpu.probe import INSTALL_TORCH
+
+
+class XpuPlatform(Platform):
+    device_type = "xpu"
+
+    def confirm(self) -> None:
+        if torch.version.xpu is None:  # torch.xpu exists in every build.
+            raise OmniError(f"torch {torch.__version__} was built without XPU. {INSTALL_TORCH}")
+        if self.device_count() == 0:
+            raise OmniError(
+                "torch sees no GPU. Check ZE_AFFINITY_MASK, that the Level Zero driver is "
+                "installed, and that you are in the group `render`."
+            )
+
+    def architecture(self) -> str:
+        return str(torch.xpu.get_device_name())
