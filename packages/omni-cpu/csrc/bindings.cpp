@@ -1,8 +1,7 @@
-// The Python module. It takes buffers and never links libtorch, so one build serves every torch.
+// The Python module. It takes DLPack capsules and never links libtorch, so one build serves every torch.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <deque>
 #include <limits>
 #include <optional>
 
@@ -15,7 +14,7 @@ namespace py = pybind11;
 namespace omni {
 namespace {
 
-using Optional = std::optional<py::buffer>;
+using Optional = std::optional<py::capsule>;
 
 const std::vector<Kernels>& available() {
   static const std::vector<Kernels> kernels = supported_kernels();
@@ -29,58 +28,47 @@ const Kernels& find_kernels(const std::string& isa, int threads) {
   throw py::value_error("this processor cannot run '" + isa + "'");
 }
 
-// Holds a call's inputs, so that their memory stays put while the GIL is released.
-class Inputs {
- public:
-  explicit Inputs(const Array<float>& output) : output_(output) {}
+// Images are video without this axis: [batch, channels, frames, height, width].
+constexpr int kFrames = 2;
 
-  const Array<float>& add(const char* name, const py::buffer& buffer,
-                          std::initializer_list<Index> shape) {
-    arrays_.emplace_back(name, buffer, shape).check_apart_from(output_);
-    return arrays_.back();
-  }
+Video video(const Array<float>& array) {
+  array.check(array.dense({1}), "must have adjacent channels");
+  return {array.data(),    array.size(2),   array.stride(0),
+          array.stride(2), array.stride(3), array.stride(4)};
+}
 
-  static Video video(const Array<float>& array) {
-    array.check(array.dense({1}), "must have adjacent channels");
-    return {array.data(),    array.size(2),   array.stride(0),
-            array.stride(2), array.stride(3), array.stride(4)};
-  }
+Sequence sequence(const Array<float>& array) {
+  array.check(array.dense({3}), "must have an adjacent last dimension");
+  return {array.data(), array.stride(0), array.stride(1), array.stride(2)};
+}
 
-  static Sequence sequence(const Array<float>& array) {
-    array.check(array.dense({3}), "must have an adjacent last dimension");
-    return {array.data(), array.stride(0), array.stride(1), array.stride(2)};
-  }
-
-  PerChannel per_channel(const char* name, const Optional& buffer, Index batch, Index channels) {
-    if (!buffer) return {};
-    const Array<float>& array = add(name, *buffer, {kAny, channels});
-    array.check(array.size(0) == 1 || array.size(0) == batch, "needs one row, or one a sample");
-    array.check(array.dense({1}), "must have adjacent channels");
-    return {array.data(), array.stride(0)};
-  }
-
- private:
-  const Array<float>& output_;
-  std::deque<Array<float>> arrays_;
-};
-
-void convolve(const std::string& isa, int threads, const py::buffer& output_buffer,
-              const py::buffer& input_buffer, const py::buffer& weight_buffer, Index stride,
+void convolve(const std::string& isa, int threads, const py::capsule& output_capsule,
+              const py::capsule& input_capsule, const py::capsule& weight_capsule, Index stride,
               Index pad_top, Index pad_left, bool upsample, Norm norm, Index groups, float epsilon,
               const Optional& norm_weight, const Optional& norm_bias, bool silu,
               const Optional& history, const Optional& bias, const Optional& sample_bias,
               const Optional& residual, float output_scale) {
   const Kernels& kernels = find_kernels(isa, threads);
-  const Array<float> output("output", output_buffer, {kAny, kAny, kAny, kAny, kAny}, true);
+  const Array<float> output("output", output_capsule, {kAny, kAny, kAny, kAny, kAny}, kFrames);
   output.check(output.dense({0, 2, 3, 4, 1}), "must be dense, with channels last");
   const Index batch = output.size(0), outs = output.size(1), frames = output.size(2);
-  Inputs inputs(output);
-  const auto& input = inputs.add("input", input_buffer, {batch, kAny, frames, kAny, kAny});
+  const auto read = [&](const char* name, const py::capsule& capsule,
+                        std::initializer_list<Index> shape) {
+    return Array<float>(name, capsule, shape, kFrames).apart_from(output);
+  };
+  const auto per_channel = [&](const char* name, const Optional& capsule, Index rows, Index size) {
+    if (!capsule) return PerChannel{};
+    const Array<float> array(name, *capsule, {kAny, size}, 0);
+    array.check(array.size(0) == 1 || array.size(0) == rows, "needs one row, or one a sample");
+    array.check(array.dense({1}), "must have adjacent channels");
+    return PerChannel{array.apart_from(output).data(), array.stride(0)};
+  };
+  const auto input = read("input", input_capsule, {batch, kAny, frames, kAny, kAny});
   const Index ins = input.size(1);
-  const auto& weight = inputs.add("weight", weight_buffer, {outs, ins, kAny, kAny, kAny});
+  const auto weight = read("weight", weight_capsule, {outs, ins, kAny, kAny, kAny});
 
   Convolution call{};
-  call.input = Inputs::video(input);
+  call.input = video(input);
   call.output = output.data();
   call.batch = batch, call.in_channels = ins, call.out_channels = outs;
   call.height = input.size(3), call.width = input.size(4);
@@ -89,17 +77,17 @@ void convolve(const std::string& isa, int threads, const py::buffer& output_buff
   call.weight_channels_last = !weight.dense({0, 1, 2, 3, 4});
   call.stride = stride, call.pad_top = pad_top, call.pad_left = pad_left, call.upsample = upsample;
   call.norm = norm, call.groups = groups, call.epsilon = epsilon, call.silu = silu;
-  call.norm_weight = inputs.per_channel("norm_weight", norm_weight, batch, ins);
-  call.norm_bias = inputs.per_channel("norm_bias", norm_bias, batch, ins);
-  call.bias = inputs.per_channel("bias", bias, 1, outs);
-  call.sample_bias = inputs.per_channel("sample_bias", sample_bias, batch, outs);
+  call.norm_weight = per_channel("norm_weight", norm_weight, batch, ins);
+  call.norm_bias = per_channel("norm_bias", norm_bias, batch, ins);
+  call.bias = per_channel("bias", bias, 1, outs);
+  call.sample_bias = per_channel("sample_bias", sample_bias, batch, outs);
   call.output_scale = output_scale;
   if (history)
     call.history =
-        Inputs::video(inputs.add("history", *history, {batch, ins, kAny, call.height, call.width}));
+        video(read("history", *history, {batch, ins, kAny, call.height, call.width}));
   if (residual)
-    call.residual = Inputs::video(
-        inputs.add("residual", *residual, {batch, outs, frames, call.out_height, call.out_width}));
+    call.residual = video(
+        read("residual", *residual, {batch, outs, frames, call.out_height, call.out_width}));
 
   weight.check(!call.weight_channels_last || weight.dense({0, 2, 3, 4, 1}), "must be dense");
   weight.check(call.depth <= 3 && (call.size == 1 || call.size == 3) && weight.size(4) == call.size,
@@ -120,38 +108,39 @@ void convolve(const std::string& isa, int threads, const py::buffer& output_buff
   kernels.convolve(call, threads);
 }
 
-void attend(const std::string& isa, int threads, const py::buffer& output_buffer,
-            const py::buffer& query_buffer, const py::buffer& key_buffer,
-            const py::buffer& value_buffer, const Optional& start, const Optional& stop,
+void attend(const std::string& isa, int threads, const py::capsule& output_capsule,
+            const py::capsule& query_capsule, const py::capsule& key_capsule,
+            const py::capsule& value_capsule, const Optional& start, const Optional& stop,
             float scale) {
   const Kernels& kernels = find_kernels(isa, threads);
-  const Array<float> output("output", output_buffer, {kAny, kAny, kAny, kAny}, true);
+  const Array<float> output("output", output_capsule, {kAny, kAny, kAny, kAny});
   output.check(output.dense({0, 1, 2, 3}), "must be dense");
   Attention call{};
   call.output = output.data(), call.scale = scale;
   call.batch = output.size(0), call.queries = output.size(1);
   call.heads = output.size(2), call.value_dim = output.size(3);
-  Inputs inputs(output);
-  const auto& query = inputs.add("query", query_buffer, {call.batch, call.queries, call.heads, kAny});
+  const auto read = [&](const char* name, const py::capsule& capsule,
+                        std::initializer_list<Index> shape) {
+    return Array<float>(name, capsule, shape).apart_from(output);
+  };
+  const auto query = read("query", query_capsule, {call.batch, call.queries, call.heads, kAny});
   call.dim = query.size(3);
-  const auto& key = inputs.add("key", key_buffer, {call.batch, kAny, kAny, call.dim});
+  const auto key = read("key", key_capsule, {call.batch, kAny, kAny, call.dim});
   call.keys = key.size(1), call.key_heads = key.size(2);
-  const auto& value =
-      inputs.add("value", value_buffer, {call.batch, call.keys, call.key_heads, call.value_dim});
-  call.query = Inputs::sequence(query);
-  call.key = Inputs::sequence(key);
-  call.value = Inputs::sequence(value);
+  const auto value =
+      read("value", value_capsule, {call.batch, call.keys, call.key_heads, call.value_dim});
+  call.query = sequence(query);
+  call.key = sequence(key);
+  call.value = sequence(value);
   require(call.heads % call.key_heads == 0, "key heads must divide query heads");
   require(call.dim <= kMaxHeadDim && call.value_dim <= kMaxHeadDim, "heads are too large");
   require(call.keys <= std::numeric_limits<std::int32_t>::max(), "there are too many keys");
   require(start.has_value() == stop.has_value(), "start and stop come together");
 
-  std::deque<Array<std::int32_t>> bounds;
-  const auto read_bounds = [&](const char* name, const py::buffer& buffer) {
-    const auto& array =
-        bounds.emplace_back(name, buffer, std::initializer_list<Index>{call.batch, call.queries});
+  const auto read_bounds = [&](const char* name, const py::capsule& capsule) {
+    const Array<std::int32_t> array(name, capsule, {call.batch, call.queries});
     array.check(array.dense({0, 1}), "must be dense");
-    array.check_apart_from(output);
+    array.apart_from(output);
     for (Index i = 0; i < call.batch * call.queries; ++i)
       array.check(array.data()[i] >= 0 && array.data()[i] <= call.keys, "is outside the keys");
     return array.data();

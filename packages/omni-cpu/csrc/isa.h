@@ -4,8 +4,8 @@
 // otherwise be the copy that the linker keeps for every processor.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -31,6 +31,11 @@ namespace {
 #include "attention.h"
 #include "activation.h"
 #include "schemes.h"
+#include "tiling.h"
+#include "patches.h"
+#include "products.h"
+#include "few_products.h"
+#include "tiles.h"
 #include "convolution.h"
 }  // namespace
 

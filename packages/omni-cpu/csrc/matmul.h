@@ -20,6 +20,16 @@ struct Lookahead {
   }
 };
 
+template <int RowStride, int Rows, int Vectors>
+OMNI_INLINE void add_outer_product(const float* a, const float* b, Vec (&sums)[Rows][Vectors]) {
+  Vec row[Vectors];
+  OMNI_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = load(b + v * kLanes);
+  OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
+    const Vec factor = splat(a[r * RowStride]);
+    OMNI_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * row[v];
+  }
+}
+
 // A's element (row, k) is a[row * RowStride + k * KStride].
 template <int RowStride, int KStride, int Rows, int Vectors>
 OMNI_INLINE void multiply_tile(const float* a, const float* b, Index b_stride, Index depth,
@@ -28,14 +38,16 @@ OMNI_INLINE void multiply_tile(const float* a, const float* b, Index b_stride, I
   OMNI_UNROLL for (int r = 0; r < Rows; ++r)
     OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
       sums[r][v] = accumulate ? load(c + r * kPanel + v * kLanes) : Vec{};
-  _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k, a += KStride, b += b_stride) {
-    Vec row[Vectors];
-    OMNI_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = load(b + v * kLanes);
-    OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(a[r * RowStride]);
-      OMNI_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * row[v];
+  Index k = 0;
+  for (; k + 1 < depth; k += 2, a += 2 * KStride, b += 2 * b_stride) {
+    if constexpr (KStride == 1) {  // Later tiles' rows, a little at each step.
+      __builtin_prefetch(a + 4 * Rows * RowStride + k * (Rows - 1));
+      __builtin_prefetch(c + Rows * kPanel + k * Rows * kPanel / RowStride);
     }
+    add_outer_product<RowStride>(a, b, sums);
+    add_outer_product<RowStride>(a + KStride, b + b_stride, sums);
   }
+  if (k < depth) add_outer_product<RowStride>(a, b, sums);
   OMNI_UNROLL for (int r = 0; r < Rows; ++r)
     OMNI_UNROLL for (int v = 0; v < Vectors; ++v) store(c + r * kPanel + v * kLanes, sums[r][v]);
 }

@@ -6,7 +6,7 @@
 template <int Size>
 struct Direct {
   static constexpr bool kWinograd = false;
-  static constexpr int kSize = Size, kIn = Size, kOut = 1;
+  static constexpr int kIn = Size, kOut = 1;
 
   static OMNI_INLINE void input(const Vec (&d)[kIn], Vec (&r)[kIn]) {
     OMNI_UNROLL for (int i = 0; i < kIn; ++i) r[i] = d[i];
@@ -20,7 +20,7 @@ constexpr int kCancelledPoint = 2;
 // Points 0, 1, -1, 2, -2 and infinity.
 struct Winograd4 {
   static constexpr bool kWinograd = true;
-  static constexpr int kSize = 3, kIn = 6, kOut = 4;
+  static constexpr int kIn = 6, kOut = 4;
   static constexpr float kFilter[kIn][3] = {{1, 0, 0}, {1, 1, 1},  {1, -1, 1},
                                             {1, 2, 4}, {1, -2, 4}, {0, 0, 1}};
 
@@ -52,7 +52,7 @@ struct Winograd4 {
 // Points 0, 1, -1, 2, -2, 1/2, -1/2 and infinity.
 struct Winograd6 {
   static constexpr bool kWinograd = true;
-  static constexpr int kSize = 3, kIn = 8, kOut = 6;
+  static constexpr int kIn = 8, kOut = 6;
   static constexpr float kFilter[kIn][3] = {{1, 0, 0},  {1, 1, 1}, {1, -1, 1}, {1, 2, 4},
                                             {1, -2, 4}, {4, 2, 1}, {4, -2, 1}, {0, 0, 1}};
 

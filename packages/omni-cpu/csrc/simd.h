@@ -1,6 +1,7 @@
 // Vectors of OMNI_LANES floats, in the vector extension that GCC and Clang share.
 
 #define OMNI_INLINE inline __attribute__((always_inline))
+#define OMNI_NOINLINE __attribute__((noinline))
 #define OMNI_UNROLL _Pragma("GCC unroll 32")
 
 constexpr int kLanes = OMNI_LANES;
@@ -19,13 +20,13 @@ OMNI_INLINE Vec splat(float value) { return value - Vec{}; }
 OMNI_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 OMNI_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 
-__attribute__((noinline)) Vec load_short(const float* from, Index count) {
+OMNI_NOINLINE Vec load_short(const float* from, Index count) {
   Vec value{};
   for (Index i = 0; i < count; ++i) value[i] = from[i];
   return value;
 }
 
-__attribute__((noinline)) void store_short(float* to, Vec value, Index count) {
+OMNI_NOINLINE void store_short(float* to, Vec value, Index count) {
   for (Index i = 0; i < count; ++i) to[i] = value[i];
 }
 

@@ -5,12 +5,17 @@
 #include <atomic>
 #include <exception>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 namespace omni {
 
 #ifdef _OPENMP
 const bool kThreaded = true;
 #else
 const bool kThreaded = false;
+static int omp_get_thread_num() { return 0; }
 #endif
 
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context) {
@@ -18,15 +23,24 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index), const
     for (Index i = 0; i < count; ++i) task(context, i);
     return;
   }
-  std::atomic<Index> next{0};
+  // Each thread starts on its own share, which the last kernel most likely left in its cache, and
+  // then helps with the others'.
+  struct alignas(64) Share {
+    std::atomic<Index> taken{0};
+  };
+  std::vector<Share> shares(threads);
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
   // Always the whole team: libgomp ends and restarts threads when a team's size changes.
 #pragma omp parallel num_threads(threads)
   try {
-    for (Index i = next++; i < count; i = next++) task(context, i);
+    for (int turn = 0; turn < threads; ++turn) {
+      const int owner = (omp_get_thread_num() + turn) % threads;
+      const Index first = count * owner / threads, size = count * (owner + 1) / threads - first;
+      std::atomic<Index>& taken = shares[owner].taken;
+      for (Index i; taken < size && (i = taken++) < size;) task(context, first + i);
+    }
   } catch (...) {
-    next = count;
     if (!failed.exchange(true)) failure = std::current_exception();
   }
   if (failure) std::rethrow_exception(failure);

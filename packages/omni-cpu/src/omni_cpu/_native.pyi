@@ -1,7 +1,7 @@
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
-from numpy.typing import NDArray
+Capsule: TypeAlias = Any  # from torch.utils.dlpack.to_dlpack
 
 INSTRUCTION_SETS: tuple[str, ...]
 THREADED: bool
@@ -18,9 +18,9 @@ def scratch_bytes() -> int: ...
 def convolve(
     isa: str,
     threads: int,
-    output: NDArray[Any],
-    input: NDArray[Any],
-    weight: NDArray[Any],
+    output: Capsule,
+    input: Capsule,
+    weight: Capsule,
     stride: int = ...,
     pad_top: int = ...,
     pad_left: int = ...,
@@ -28,23 +28,23 @@ def convolve(
     norm: Norm = ...,
     groups: int = ...,
     epsilon: float = ...,
-    norm_weight: NDArray[Any] | None = ...,
-    norm_bias: NDArray[Any] | None = ...,
+    norm_weight: Capsule | None = ...,
+    norm_bias: Capsule | None = ...,
     silu: bool = ...,
-    history: NDArray[Any] | None = ...,
-    bias: NDArray[Any] | None = ...,
-    sample_bias: NDArray[Any] | None = ...,
-    residual: NDArray[Any] | None = ...,
+    history: Capsule | None = ...,
+    bias: Capsule | None = ...,
+    sample_bias: Capsule | None = ...,
+    residual: Capsule | None = ...,
     output_scale: float = ...,
 ) -> None: ...
 def attend(
     isa: str,
     threads: int,
-    output: NDArray[Any],
-    query: NDArray[Any],
-    key: NDArray[Any],
-    value: NDArray[Any],
-    start: NDArray[Any] | None = ...,
-    stop: NDArray[Any] | None = ...,
+    output: Capsule,
+    query: Capsule,
+    key: Capsule,
+    value: Capsule,
+    start: Capsule | None = ...,
+    stop: Capsule | None = ...,
     scale: float = ...,
 ) -> None: ...

@@ -31,6 +31,8 @@ class LoneConvolution(Fusion):
         choice = self.routing.selector(x).choose(convolution_problem(call), None)
         if choice.is_reference:
             self.ran(choice)
+            if self.name == "conv_in" and x.dim() == 4:  # Cheaper here than on its wide output.
+                x = x.contiguous(memory_format=torch.channels_last)
             output: Tensor = self.stock(x, *args, **kwargs)
         else:
             output = self.convolve(call)
@@ -127,19 +129,24 @@ class PixelAttention(Fusion, AttentionScope):
             for layer in (block.to_q, block.to_k, block.to_v, block.to_out[0])
         )
 
-        def project(layer: torch.nn.Linear, image: Tensor, **fused: Any) -> Tensor:
-            weight = layer.weight[:, :, None, None]
-            check_input(image, weight)
-            return self.convolve(Convolution(input=image, weight=weight, bias=layer.bias, **fused))
+        weights, biases = [layer.weight for layer in inputs], [layer.bias for layer in inputs]
+        require(len({weight.shape for weight in weights}) == 1, "its projections differ in size")
+        require(len({bias is None for bias in biases}) == 1, "only some projections have a bias")
+        weight = torch.cat(weights)[:, :, None, None]
+        check_input(x, weight)
+        bias = None if biases[0] is None else torch.cat(biases)
+        projected = self.convolve(Convolution(input=x, weight=weight, bias=bias, norm=norm))
 
-        query, key, value = (
-            project(layer, x, norm=norm).flatten(2).mT.unflatten(2, (block.heads, -1))
-            for layer in inputs
-        )
+        batch, _, height, width = x.shape
+        tokens = projected.permute(0, 2, 3, 1).reshape(batch, height * width, 3, block.heads, -1)
+        query, key, value = tokens.unbind(2)
         attended = routed_attention(self, AttentionRequest(query, key, value))
-        return project(
-            out,
-            attended.flatten(2).mT.unflatten(2, x.shape[2:]),
-            residual=x if block.residual_connection else None,
-            output_scale=1 / block.rescale_output_factor,
+        return self.convolve(
+            Convolution(
+                input=attended.reshape(batch, height, width, -1).permute(0, 3, 1, 2),
+                weight=out.weight[:, :, None, None],
+                bias=out.bias,
+                residual=x if block.residual_connection else None,
+                output_scale=1 / block.rescale_output_factor,
+            )
         )

@@ -97,7 +97,7 @@ def _patch_tree(module: nn.Module, name: str, parent: nn.Module | None, routing:
 def _pattern(module: Any, parent: nn.Module | None, holds_attention: bool) -> type[Patch] | None:
     kind = type(module)
     if kind is nn.Conv2d:
-        wanted = module.kernel_size == (3, 3) and is_ordinary(module)
+        wanted = module.kernel_size == (3, 3) and module.stride == (1, 1) and is_ordinary(module)
         return image_blocks.LoneConvolution if wanted else None
     if kind is nn.Sequential and _diffusers_class(parent) in _RESAMPLERS:
         return video_blocks.FrameResample

@@ -27,7 +27,7 @@ def circumstances(first: Tensor, others: Iterable[Tensor | None]) -> set[str]:
             found.add("gradients")
         if tensor.dtype != dtype or tensor.device != device:
             found.add("mixed_tensors")
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in _PLAIN or tensor.is_neg():  # Its memory does not hold its values.
             found.add("tracing")
     if forward_ad._current_level >= 0:
         found.add("gradients")

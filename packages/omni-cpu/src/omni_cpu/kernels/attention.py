@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from omni_core.api import Attention, AttentionShape, Kernel, Limits, Problem
 from omni_cpu import _native
@@ -27,6 +28,10 @@ def kernel(isa: str, proven: bool) -> Kernel:
 
 def _slower(problem: Problem) -> str | None:
     shape: AttentionShape = problem.shape
+    if shape.queries < 16:  # Queries fill the vector lanes.
+        return "torch is faster for fewer than 16 queries"
+    if shape.head_dim > 256 and shape.batch * shape.heads * shape.queries < 128:
+        return "torch is faster for a few queries on one wide head"
     return None
 
 
@@ -36,12 +41,12 @@ def attend(isa: str, call: Attention) -> Tensor:
     _native.attend(
         isa,
         torch.get_num_threads(),
-        output.numpy(),
-        call.query.numpy(force=True),
-        call.key.numpy(force=True),
-        call.value.numpy(force=True),
-        intervals.start.numpy() if intervals else None,
-        intervals.stop.numpy() if intervals else None,
+        to_dlpack(output),
+        to_dlpack(call.query),
+        to_dlpack(call.key),
+        to_dlpack(call.value),
+        to_dlpack(intervals.start) if intervals else None,
+        to_dlpack(intervals.stop) if intervals else None,
         call.scale,
     )
     return output

@@ -1,11 +1,10 @@
 """Winograd and direct convolution, with the norm, SiLU, biases and residual fused around it."""
 
 from functools import partial
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from omni_core.api import Convolution, ConvolutionShape, GroupNorm, Kernel, Limits, Problem
 from omni_cpu import _native
@@ -55,6 +54,11 @@ def _declines(problem: Problem) -> str | None:
 
 def _slower(problem: Problem) -> str | None:
     shape: ConvolutionShape = problem.shape
+    if problem.features - {"strided"}:  # Fusion saves passes over memory at any size.
+        return None
+    winograd = shape.filter[-1] == 3 and shape.stride == 1
+    if shape.in_channels < (48 if winograd else 128):
+        return "torch is faster for a bare convolution with so few input channels"
     return None
 
 
@@ -76,9 +80,9 @@ def convolve(isa: str, call: Convolution) -> Tensor:
     _native.convolve(
         isa,
         torch.get_num_threads(),
-        _five_dimensions(output),
-        _video(call.input),
-        _five_dimensions(weight),
+        to_dlpack(output),
+        _pixels(call.input),
+        to_dlpack(weight),
         call.stride,
         call.padding[2],
         call.padding[0],
@@ -89,28 +93,20 @@ def convolve(isa: str, call: Convolution) -> Tensor:
         _rows(norm.weight) if norm else None,
         _rows(norm.bias) if norm else None,
         call.silu,
-        None if call.history is None else _video(call.history),
+        _pixels(call.history),
         _rows(call.bias),
         _rows(call.sample_bias),
-        None if call.residual is None else _video(call.residual),
+        _pixels(call.residual),
         call.output_scale,
     )
     return output
 
 
-def _five_dimensions(tensor: Tensor) -> NDArray[Any]:
-    array = tensor.numpy(force=True)
-    return array if array.ndim == 5 else array[:, :, None]
-
-
-def _video(tensor: Tensor) -> NDArray[Any]:
-    if tensor.stride(1) != 1:
+def _pixels(tensor: Tensor | None) -> object:
+    if tensor is not None and tensor.stride(1) != 1:
         tensor = tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
-    return _five_dimensions(tensor)
+    return None if tensor is None else to_dlpack(tensor)
 
 
-def _rows(tensor: Tensor | None) -> NDArray[Any] | None:
-    if tensor is None:
-        return None
-    array = tensor.contiguous().numpy(force=True)
-    return array if array.ndim == 2 else array[None]
+def _rows(tensor: Tensor | None) -> object:
+    return None if tensor is None else to_dlpack(tensor.contiguous())
