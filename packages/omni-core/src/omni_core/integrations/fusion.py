@@ -49,8 +49,8 @@ class Fusion(Patch):
         return self.unfused(*args, **kwargs)
 
     def convolve(self, call: Convolution) -> Tensor:
-        selector = self.routing.selector(call.input)
-        output, choice = selector.run(convolution_problem(call), None, lambda kernel: call)
+        problem = convolution_problem(call)
+        output, choice = self.routing.selector(problem).run(problem, None, lambda kernel: call)
         self.ran(choice)
         return output
 
@@ -59,7 +59,7 @@ class Fusion(Patch):
         weight = next(self.module.parameters(), None) if torch.is_grad_enabled() else None
         features = frozenset(circumstances(x, (weight,)))
         problem = Problem("convolution", x.device.type, x.dtype, features, None)
-        choice = self.routing.selector(x).choose(problem, None)
+        choice = self.routing.selector(problem).choose(problem, None)
         if choice.is_reference:
             self.ran(choice)
         return not choice.is_reference
@@ -114,11 +114,17 @@ def bypass_dropout(layer: Any) -> None:
     require(not (bypass(layer, "Dropout").training and layer.p), "its dropout is active")
 
 
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    try:  # A module's attribute lookup is slow enough to show in a small model's step.
+        return layer._parameters["weight"], layer._parameters["bias"]
+    except KeyError:
+        return layer.weight, layer.bias
+
+
 def group_norm(layer: Any) -> GroupNorm:
     bypass(layer, "GroupNorm")
-    return GroupNorm(
-        groups=layer.num_groups, epsilon=layer.eps, weight=layer.weight, bias=layer.bias
-    )
+    weight, bias = weight_and_bias(layer)
+    return GroupNorm(groups=layer.num_groups, epsilon=layer.eps, weight=weight, bias=bias)
 
 
 def check_input(x: Tensor, weight: Tensor) -> None:
@@ -130,11 +136,18 @@ def check_input(x: Tensor, weight: Tensor) -> None:
 def conv2d(layer: Any, x: Tensor, **fused: Any) -> Convolution:
     """The call that a stock Conv2d would make."""
     require(is_ordinary(layer), "its convolution is grouped, dilated or not padded with zeros")
-    weight = layer.weight
+    weight, bias = weight_and_bias(layer)
     check_input(x, weight)
     rows, columns = layer.padding
     fused.setdefault("padding", (columns, columns, rows, rows))
-    return Convolution(input=x, weight=weight, bias=layer.bias, stride=layer.stride[0], **fused)
+    return Convolution(input=x, weight=weight, bias=bias, stride=layer.stride[0], **fused)
+
+
+def pointwise(weight: Tensor, bias: Tensor | None, x: Tensor, **fused: Any) -> Convolution:
+    """A linear layer, as a 1x1 convolution."""
+    weight = weight.view(*weight.shape, 1, 1)
+    check_input(x, weight)
+    return Convolution(input=x, weight=weight, bias=bias, **fused)
 
 
 def is_ordinary(layer: nn.Conv2d | nn.Conv3d) -> bool:

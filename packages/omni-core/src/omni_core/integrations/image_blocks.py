@@ -4,17 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from omni_core.api import Convolution
 from omni_core.integrations.fusion import (
     Fusion,
+    UnfusableError,
     bypass,
     bypass_dropout,
-    check_input,
     conv2d,
     group_norm,
+    pointwise,
     require,
+    weight_and_bias,
 )
 from omni_core.integrations.sdpa import AttentionScope, routed_attention
 from omni_core.kernels.attention import AttentionRequest
@@ -28,7 +29,8 @@ class LoneConvolution(Fusion):
 
     def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         call = self.describe(x, *args, **kwargs)
-        choice = self.routing.selector(x).choose(convolution_problem(call), None)
+        problem = convolution_problem(call)
+        choice = self.routing.selector(problem).choose(problem, None)
         if choice.is_reference:
             self.ran(choice)
             if self.name == "conv_in" and x.dim() == 4:  # Cheaper here than on its wide output.
@@ -47,38 +49,41 @@ class LoneConvolution(Fusion):
 
 class ResnetBlock(Fusion):
     def fused(self, x: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
-        block = self.module
+        block, layers = self.module, self.module._modules
         require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
         require(block.upsample is None and block.downsample is None, "it resamples")
-        bypass(block.nonlinearity, "SiLU")
-        bypass_dropout(block.dropout)
-        conv1, conv2 = bypass(block.conv1, "Conv2d"), bypass(block.conv2, "Conv2d")
-        norm1, norm2 = group_norm(block.norm1), group_norm(block.norm2)
+        bypass(layers["nonlinearity"], "SiLU")
+        bypass_dropout(layers["dropout"])
+        conv1, conv2 = bypass(layers["conv1"], "Conv2d"), bypass(layers["conv2"], "Conv2d")
+        norm1, norm2 = group_norm(layers["norm1"]), group_norm(layers["norm2"])
         first = conv2d(conv1, x, norm=norm1, silu=True)
-        shortcut = block.conv_shortcut
+        shortcut = layers.get("conv_shortcut")
         if shortcut is not None:
             shortcut = conv2d(bypass(shortcut, "Conv2d"), x)
 
-        kind, projection = block.time_embedding_norm, block.time_emb_proj
+        kind, projection = block.time_embedding_norm, layers.get("time_emb_proj")
         if projection is None:  # VAEs name this kind "group".
             plain = temb is None and kind in ("default", "group")
             require(plain, "its time embedding has no projection")
+        elif kind == "default":
+            first.sample_bias = self._embed(projection, temb, x)
         else:
-            require(kind in ("default", "scale_shift"), f"its time embedding is {kind!r}")
-            require(temb is not None and temb.shape[:-1] in ((1,), x.shape[:1]), _UNKNOWN_ARGUMENTS)
-            assert temb is not None
-            embedding = projection(temb if block.skip_time_act else functional.silu(temb))
-            if kind == "default":
-                first.sample_bias = embedding
-            else:
-                scale, shift = embedding.chunk(2, dim=1)
-                norm2.weight = block.norm2.weight * (1 + scale)
-                norm2.bias = block.norm2.bias * (1 + scale) + shift
+            require(kind == "scale_shift", f"its time embedding is {kind!r}")
+            scale, shift = self._embed(projection, temb, x).chunk(2, dim=1)
+            norm2.weight = block.norm2.weight * (1 + scale)
+            norm2.bias = block.norm2.bias * (1 + scale) + shift
 
         second = conv2d(conv2, self.convolve(first), norm=norm2, silu=True)
         second.residual = x if shortcut is None else self.convolve(shortcut)
         second.output_scale = 1 / block.output_scale_factor
         return self.convolve(second)
+
+    def _embed(self, projection: Any, temb: Tensor | None, x: Tensor) -> Tensor:
+        if temb is None or temb.shape[:-1] not in ((1,), x.shape[:1]):
+            raise UnfusableError("its time embedding is not one row a sample")
+        weight, bias = weight_and_bias(bypass(projection, "Linear"))
+        pixel, silu = temb.view(*temb.shape, 1, 1), not self.module.skip_time_act
+        return self.convolve(pointwise(weight, bias, pixel, silu=silu)).view(len(temb), -1)
 
 
 class Upsample(Fusion):
@@ -129,24 +134,17 @@ class PixelAttention(Fusion, AttentionScope):
             for layer in (block.to_q, block.to_k, block.to_v, block.to_out[0])
         )
 
-        weights, biases = [layer.weight for layer in inputs], [layer.bias for layer in inputs]
+        weights, biases = zip(*map(weight_and_bias, inputs), strict=True)
         require(len({weight.shape for weight in weights}) == 1, "its projections differ in size")
         require(len({bias is None for bias in biases}) == 1, "only some projections have a bias")
-        weight = torch.cat(weights)[:, :, None, None]
-        check_input(x, weight)
         bias = None if biases[0] is None else torch.cat(biases)
-        projected = self.convolve(Convolution(input=x, weight=weight, bias=bias, norm=norm))
+        projected = self.convolve(pointwise(torch.cat(weights), bias, x, norm=norm))
 
         batch, _, height, width = x.shape
         tokens = projected.permute(0, 2, 3, 1).reshape(batch, height * width, 3, block.heads, -1)
         query, key, value = tokens.unbind(2)
         attended = routed_attention(self, AttentionRequest(query, key, value))
-        return self.convolve(
-            Convolution(
-                input=attended.reshape(batch, height, width, -1).permute(0, 3, 1, 2),
-                weight=out.weight[:, :, None, None],
-                bias=out.bias,
-                residual=x if block.residual_connection else None,
-                output_scale=1 / block.rescale_output_factor,
-            )
-        )
+        image = attended.reshape(batch, height, width, -1).permute(0, 3, 1, 2)
+        call = pointwise(*weight_and_bias(out), image, output_scale=1 / block.rescale_output_factor)
+        call.residual = x if block.residual_connection else None
+        return self.convolve(call)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import nn
 
+from omni_core.api import Problem
 from omni_core.kernels.platforms import selector_for
 from omni_core.kernels.selection import Choice, Selector
 
@@ -22,8 +23,8 @@ class Routing:
     platform: str | None = None
     attention: str | None = None
 
-    def selector(self, tensor: torch.Tensor) -> Selector:
-        return selector_for(self.platform, tensor.device.type)
+    def selector(self, problem: Problem) -> Selector:
+        return selector_for(self.platform, problem.device_type)
 
 
 class Route(NamedTuple):

@@ -43,8 +43,8 @@ class AttentionScope(Patch):
 
 
 def routed_attention(patch: Patch, call: AttentionRequest) -> Tensor:
-    selector = patch.routing.selector(call.query)
-    output, choice = selector.run(call.problem(), patch.routing.attention, call.prepare)
+    problem, routing = call.problem(), patch.routing
+    output, choice = routing.selector(problem).run(problem, routing.attention, call.prepare)
     patch.ran(choice)
     return output
 
@@ -67,7 +67,8 @@ class _Catcher(TorchFunctionMode):
         except (InputError, TypeError) as reason:
             self.scope.cannot_route(str(reason))
             return func(*args, **kwargs)
-        choice = routing.selector(call.query).choose(call.problem(), routing.attention)
+        problem = call.problem()
+        choice = routing.selector(problem).choose(problem, routing.attention)
         if choice.is_reference:  # The model's own call is the same thing, at no further cost.
             self.scope.ran(choice)
             return func(*args, **kwargs)

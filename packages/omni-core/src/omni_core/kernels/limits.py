@@ -8,7 +8,6 @@ from torch.autograd import forward_ad
 
 from omni_core.api import AttentionShape, Kernel, Problem
 
-_PLAIN = (Tensor, nn.Parameter)
 _EXPLANATIONS = {
     "gradients": "gradients (call the model under torch.no_grad())",
     "mixed_tensors": "tensors of differing dtypes or devices",
@@ -19,19 +18,20 @@ _EXPLANATIONS = {
 def circumstances(first: Tensor, others: Iterable[Tensor | None]) -> set[str]:
     """The features that any operator can have."""
     found = set()
-    dtype, device, recording = first.dtype, first.device, torch.is_grad_enabled()
+    dtype, index, recording = first.dtype, first.get_device(), torch.is_grad_enabled()
     for tensor in (first, *others):
         if tensor is None:
             continue
         if recording and tensor.requires_grad:
             found.add("gradients")
-        if tensor.dtype != dtype or tensor.device != device:
+        if tensor.dtype is not dtype or tensor.get_device() != index:
             found.add("mixed_tensors")
-        if type(tensor) not in _PLAIN or tensor.is_neg():  # Its memory does not hold its values.
-            found.add("tracing")
+        kind = type(tensor)
+        if kind is not nn.Parameter and (kind is not Tensor or tensor.is_neg()):
+            found.add("tracing")  # Its memory may not hold its values.
     if forward_ad._current_level >= 0:
         found.add("gradients")
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+    if torch.is_autocast_enabled("cpu" if index < 0 else first.device.type):
         found.add("autocast")
     if (
         torch._C._is_tracing()

@@ -30,6 +30,7 @@ def open_platform(requested: str | None) -> Selector:
         raise OmniError(f"{error} {without_it(_candidates(), chosen)}") from error
 
 
+@cache
 def selector_for(requested: str | None, device_type: str) -> Selector:
     """Unless a platform was requested, kernels follow the tensors."""
     selector = open_platform(requested)
