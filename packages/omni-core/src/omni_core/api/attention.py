@@ -44,6 +44,7 @@ class Attention:
     key: Tensor
     value: Tensor
     scale: float
+    """Positive."""
     intervals: KeyIntervals | None = None
     causal: bool = False
     """The intervals are exactly causal, so a kernel may use its own flag in their place."""

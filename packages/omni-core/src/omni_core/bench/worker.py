@@ -75,10 +75,10 @@ class _Session:
         return time.perf_counter() - started
 
     def finish(self) -> dict[str, Any]:
-        return {"peak_memory_bytes": _peak_memory(), **self.contender.notes()}
+        return {"peak_memory_bytes": peak_memory(), **self.contender.notes()}
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     with suppress(OSError):
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024

@@ -39,6 +39,7 @@ class Patch:
 
     def __init__(self, module: nn.Module, name: str, routing: Routing) -> None:
         self.module: Any = module
+        self._stock: Any = type(module).forward
         self.name = name
         self.routing = routing
         self.routes: Counter[Route] = Counter()
@@ -59,7 +60,7 @@ class Patch:
         raise NotImplementedError
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.module).forward(self.module, *args, **kwargs)
+        return self._stock(self.module, *args, **kwargs)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
         return self.stock(*args, **kwargs)
@@ -67,7 +68,7 @@ class Patch:
     @property
     def __signature__(self) -> inspect.Signature:
         # Libraries choose which arguments to pass by reading `forward`'s signature.
-        return inspect.signature(type(self.module).forward.__get__(self.module))
+        return inspect.signature(self._stock.__get__(self.module))
 
     def ran(self, choice: Choice) -> None:
         self._count(Route(choice.kernel.operator, choice.kernel.name, choice.refusals), 1)

@@ -137,11 +137,15 @@ class AttentionRequest:
             key, value = (x.masked_fill(~keep[:, :, None, None], 0.0) for x in (key, value))
             if mask is None and intervals is not None:
                 key, value, intervals = skip_padding(key, value, intervals, keep)
+        query = self.query
+        scale = self.shape.head_dim**-0.5 if self.scale is None else float(self.scale)
+        if scale <= 0:  # Kernels that mask before they scale, as torch's does, would give NaN.
+            query, scale = query * scale, 1.0
         return Attention(
-            query=_laid_out(self.query, kernel.limits),
+            query=_laid_out(query, kernel.limits),
             key=_laid_out(key, kernel.limits),
             value=_laid_out(value, kernel.limits),
-            scale=self.shape.head_dim**-0.5 if self.scale is None else float(self.scale),
+            scale=scale,
             intervals=intervals,
             causal=self._plainly_causal,
             mask=mask,

@@ -145,7 +145,8 @@ def _refuse_foreign_code(model: str, index: dict[str, Any], libraries: dict[str,
 
 def _check_weights(home: Path, settings: Settings) -> str | None:
     """Returns the variant to load, such as "fp16", when the folder has no plain weights."""
-    files = sorted(home.glob("*.safetensors"))
+    stems = ("diffusion_pytorch_model", "model")
+    files = sorted(file for stem in stems for file in home.glob(f"{stem}*.safetensors"))
     if not files and not settings.allow_pickle and (pickled := next(home.glob("*.bin"), None)):
         raise InputError(f"{pickled} is a pickle, with no safetensors beside it. {_PICKLE_REMEDY}")
     variants = {file: file.stem.partition(".")[2].partition("-")[0] for file in files}

@@ -1,0 +1,56 @@
+"""Fixtures for every package's tests."""
+
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from support import forget_platforms
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.pop("OMNI_CPU_ISA", None)
+
+
+@pytest.fixture(autouse=True)
+def seeded_inference(monkeypatch):
+    monkeypatch.setenv("OMNI_PLATFORM", "cpu")  # The same tests, whatever else the machine has.
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def install_plugin(tmp_path, monkeypatch):
+    """Installs a one-module distribution, for this process and its children."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.delenv("OMNI_PLATFORM")
+    modules = []
+
+    def install(name, source, package=None):
+        module = (package or f"omni-{name}-plugin").replace("-", "_")
+        info = site / f"{module}-3.1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {module.replace('_', '-')}\nVersion: 3.1\n")
+        (info / "entry_points.txt").write_text(f"[omni.backends]\n{name} = {module}:BACKEND\n")
+        (site / f"{module}.py").write_text(source)
+        modules.append(module)
+        forget_platforms()
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
+    forget_platforms()

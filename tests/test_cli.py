@@ -1,0 +1,139 @@
+"""The `omni` command, as a real process."""
+
+import json
+import signal
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from support import OMNI, omni, python
+
+MODEL = "google/ddpm-cifar10-32"
+
+
+def assert_refused(done, status, message):
+    assert (done.returncode, done.stdout) == (status, ""), done.stderr
+    assert message in done.stderr
+    assert done.stderr.startswith("omni: error: ")
+    assert done.stderr.count("\n") == 1
+
+
+def test_help_imports_no_heavy_library():
+    output = python("""
+import contextlib, sys
+from omni_core.cli import main
+for arguments in (["--help"], ["generate", "--help"]):
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+print(sys.modules.keys() & {"torch", "numpy", "diffusers", "PIL"})
+""")
+    assert "--allow-pickle" in output
+    assert output.endswith("set()\n")
+
+
+def test_real_weights_give_diffusers_own_pictures(tmp_path):
+    flags = ["-n", 2, "--steps", 5, "--scheduler", "ddim", "--seed", 3, "--size", "32x32"]
+    done = omni("generate", MODEL, *flags, "-o", "out/", "--explain", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    paths = done.stdout.split()
+    assert paths == ["out/image-0003.png", "out/image-0004.png", "out/contact-sheet.png"]
+    assert "5/5" in done.stderr
+    assert "cpu.convolution: 490 calls" in done.stderr
+
+    pipeline = diffusers.DDPMPipeline.from_pretrained(MODEL, use_safetensors=True)
+    pipeline.scheduler = diffusers.DDIMScheduler.from_config(pipeline.scheduler.config)
+    expected = pipeline(2, [torch.Generator().manual_seed(seed) for seed in (3, 4)], 5).images
+    ours = [Image.open(tmp_path / path) for path in paths[:2]]
+    assert np.abs(np.array(ours, dtype=int) - np.array(expected, dtype=int)).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--platform", "cdua"], "Did you mean 'cuda'"),
+        (["-o", "file/out/"], "Cannot write to file/out"),
+        (["-o", "cat.txt"], "as .txt"),
+        (["-n", "0"], "`n` must be"),
+        (["--steps", "many"], "invalid int"),
+        (["--size", "0x0"], "`width` must be"),
+        (["--input", "absent.png"], "not a file"),
+        (["--option", "eta"], "NAME=VALUE"),
+        (["--lora", "style.safetensors"], "--lora"),
+    ],
+)
+def test_bad_flags_are_refused_before_the_model_is_looked_for(tmp_path, arguments, message):
+    (tmp_path / "file").touch()
+    assert_refused(omni("generate", "./absent", *arguments, cwd=tmp_path), 2, message)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_traceback_comes_only_when_asked_for(tmp_path):
+    assert_refused(omni("generate", "x", cwd=tmp_path, OMNI_PLATFORM="tpu"), 2, "platform 'tpu'")
+    assert "Traceback" in omni("generate", "x", "--debug", cwd=tmp_path, OMNI_PLATFORM="tpu").stderr
+
+
+class EmptyHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+def test_an_unknown_model(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        done = omni("generate", "nobody/nothing", cwd=tmp_path, HF_ENDPOINT=endpoint)
+        hub.shutdown()
+    assert_refused(done, 2, "no such model")
+
+
+def test_without_a_network_only_a_cached_model_runs(tmp_path):
+    diffusers.DiffusionPipeline.download(MODEL, use_safetensors=True)
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        offline = {"HF_ENDPOINT": f"http://127.0.0.1:{refusing.getsockname()[1]}", "cwd": tmp_path}
+        empty = {"HF_HUB_CACHE": str(tmp_path / "cache")}
+        assert_refused(omni("generate", MODEL, **offline, **empty), 1, "cannot be reached")
+        done = omni("generate", MODEL, "--steps", 1, "-o", "one.png", **offline)
+    assert done.stdout == "one.png\n", done.stderr
+
+
+def test_ctrl_c_leaves_nothing_behind(checkpoint, tmp_path):
+    command = [*OMNI, "generate", checkpoint("ddpm"), "-n", "64", "-o", "out/"]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # CI may ignore it.
+    ) as process:
+        next(line for line in process.stderr if "Generating" in line)
+        process.send_signal(signal.SIGINT)
+        rest = process.stderr.read()
+    assert process.returncode == 130
+    assert rest.endswith("omni: interrupted\n")
+    assert "Traceback" not in rest
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_bench_reports_a_table_and_json():
+    done = omni("bench", "attention", "--rounds", 2, "--peers", "none", "--json")
+    case = json.loads(done.stdout)["cases"]["attention"]
+    eager, ours = case["contenders"]["eager"], case["contenders"]["omni"]
+    assert ours["kernels"] == ["cpu.attention"]
+    assert eager["error"] == 0 < ours["error"] < 1e-4
+    assert len(ours["times_s"]) == len(eager["times_s"]) == 2
+    assert case["against_eager"] == pytest.approx(eager["median_s"] / ours["median_s"])
+    assert ours["peak_memory_bytes"] > 3 * 4096 * 1024 * 4
+    assert "spread" in done.stderr
