@@ -55,7 +55,7 @@ def run(selector, wanted=None, tensors=None, **options):
 def test_a_refusal_is_kept_or_raised(kernel, reason):
     selector = selector_with(kernel, planted(name="next"))
     choice = run(selector)
-    assert (choice.kernel.name, choice.refusals) == ("next", (("planted", reason),))
+    assert (choice.kernel.name, choice.route.refusals) == ("next", (("planted", reason),))
     with pytest.raises(InputError) as raised:
         run(selector, "planted")
     assert reason in str(raised.value)
@@ -70,7 +70,7 @@ def test_approximate_and_slower_kernels_run_only_by_name(changes):
 
 def test_a_causal_kernel_is_not_given_spans():
     choice = run(selector_with(planted()), spans=[[(2, 7)]])
-    assert choice.refusals == (("planted", "it does not support intervals"),)
+    assert choice.route.refusals == (("planted", "it does not support intervals"),)
 
 
 def test_selection_is_cached_by_problem():
@@ -108,7 +108,7 @@ def test_an_unproven_kernel_that_is_wrong_is_retired(wrong, caplog):
     run(selector, tensors=torch.zeros(3, 1, 12, 2, 8))  # A warm-up must not earn it trust.
     choice = run(selector)
     assert choice.is_reference
-    assert choice.refusals[0][1].startswith("on first use it")
+    assert choice.route.refusals[0][1].startswith("on first use it")
     assert "will not be used" in caplog.text
     with pytest.raises(InputError, match="on first use"):
         run(selector, "planted")

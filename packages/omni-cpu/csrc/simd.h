@@ -111,6 +111,25 @@ OMNI_INLINE void transpose(Vec (&rows)[kLanes]) {
   exchange_blocks<8>(rows);
 }
 
+// These two stay out of line: inlined in a loop, their 32 addresses are kept in memory.
+OMNI_NOINLINE void transpose_square(const float* from, Index from_stride, float* to,
+                                    Index to_stride) {
+  Vec block[kLanes];
+  OMNI_UNROLL for (int i = 0; i < kLanes; ++i, from += from_stride) block[i] = load(from);
+  transpose(block);
+  OMNI_UNROLL for (int i = 0; i < kLanes; ++i, to += to_stride) store(to, block[i]);
+}
+
+OMNI_NOINLINE void transpose_edge(const float* from, Index from_stride, Index rows, Index columns,
+                                  float* to, Index to_stride, bool exact) {
+  Vec block[kLanes] = {};
+  for (Index i = 0; i < std::min<Index>(kLanes, rows); ++i)
+    block[i] = load(from + i * from_stride, columns);
+  transpose(block);
+  for (Index i = 0; i < std::min<Index>(kLanes, columns); ++i)
+    store(to + i * to_stride, block[i], exact ? rows : kLanes);
+}
+
 // to[column][row] = from[row][column]. Each row of `to` is filled with zeros to a whole vector,
 // unless `exact`.
 void transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
@@ -119,18 +138,9 @@ void transpose(const float* from, Index from_stride, Index rows, Index columns, 
     for (Index column = 0; column < columns; column += kLanes) {
       const float* source = from + row * from_stride + column;
       float* target = to + column * to_stride + row;
-      if (row + kLanes <= rows && column + kLanes <= columns) {
-        Vec block[kLanes];
-        OMNI_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = load(source + i * from_stride);
-        transpose(block);
-        OMNI_UNROLL for (int i = 0; i < kLanes; ++i) store(target + i * to_stride, block[i]);
-      } else {
-        Vec block[kLanes] = {};
-        for (Index i = 0; i < std::min<Index>(kLanes, rows - row); ++i)
-          block[i] = load(source + i * from_stride, columns - column);
-        transpose(block);
-        for (Index i = 0; i < std::min<Index>(kLanes, columns - column); ++i)
-          store(target + i * to_stride, block[i], exact ? rows - row : kLanes);
-      }
+      if (row + kLanes <= rows && column + kLanes <= columns)
+        transpose_square(source, from_stride, target, to_stride);
+      else
+        transpose_edge(source, from_stride, rows - row, columns - column, target, to_stride, exact);
     }
 }

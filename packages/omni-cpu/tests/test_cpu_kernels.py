@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 from omni_core.api import Attention, Convolution, GroupNorm, KeyIntervals, OmniError, RmsNorm
 from omni_core.kernels import reference
 from omni_core.kernels.convolution import convolution_problem
+from omni_core.kernels.limits import outline
 from omni_core.kernels.platforms import open_platform, start
 from omni_cpu import BACKEND, _native
 from omni_cpu.kernels.attention import attend
@@ -136,9 +137,11 @@ def test_the_widest_input_stays_under_the_memory_cap():
 )
 def test_other_shapes_are_declined(weight, changes, reason):
     call = Convolution(input=torch.ones(1, weight[1], 6, 6), weight=torch.ones(weight), **changes)
-    choice = open_platform("cpu").choose(convolution_problem(call), None)
+    choice = open_platform("cpu").choose(
+        convolution_problem(call, outline("convolution", call.input)), None
+    )
     assert choice.is_reference
-    assert reason in choice.refusals[0][1]
+    assert reason in choice.route.refusals[0][1]
 
 
 @every_isa

@@ -8,9 +8,10 @@ Features: "video" (5-D tensors), "group_norm", "rms_norm", "strided", and "silu"
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 
 
 class ConvolutionShape(NamedTuple):
@@ -71,18 +72,25 @@ class Convolution:
 
     @property
     def shape(self) -> ConvolutionShape:
-        batch, channels, *frames, height, width = self.input.shape
-        out_channels, _, *size = self.weight.shape
-        left, right, top, bottom = self.padding
-        zoom = 2 if self.upsample else 1
-        return ConvolutionShape(
-            batch,
-            channels,
-            out_channels,
-            frames[0] if frames else 1,
-            (height * zoom + top + bottom - size[-2]) // self.stride + 1,
-            (width * zoom + left + right - size[-1]) // self.stride + 1,
-            tuple(size) if frames else (1, *size),
-            self.stride,
-            self.padding,
-        )
+        return _shape(self.input.shape, self.weight.shape, self.stride, self.padding, self.upsample)
+
+
+@lru_cache(maxsize=4096)
+def _shape(
+    input: Size, weight: Size, stride: int, padding: tuple[int, int, int, int], upsample: bool
+) -> ConvolutionShape:
+    batch, channels, *frames, height, width = input
+    out_channels, _, *size = weight
+    left, right, top, bottom = padding
+    zoom = 2 if upsample else 1
+    return ConvolutionShape(
+        batch,
+        channels,
+        out_channels,
+        frames[0] if frames else 1,
+        (height * zoom + top + bottom - size[-2]) // stride + 1,
+        (width * zoom + left + right - size[-1]) // stride + 1,
+        tuple(size) if frames else (1, *size),
+        stride,
+        padding,
+    )

@@ -15,8 +15,8 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     features: frozenset[str]
     """What the call needs beyond the operator's plain form. Each operator lists its own, and any
-    may have "gradients", "autocast", "mixed_tensors" (differing dtypes or devices) and "tracing"
-    (tensor subclasses, or a tracer that records torch operations)."""
+    may have "gradients", "autocast", "mixed_dtypes" and "tracing" (tensor subclasses, or a tracer
+    that records torch operations)."""
     shape: Any
     """The operator's shape type: `AttentionShape` or `ConvolutionShape`."""
 

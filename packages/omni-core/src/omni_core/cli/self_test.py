@@ -11,6 +11,7 @@ from omni_core.config.settings import resolve
 from omni_core.kernels import reference
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.convolution import convolution_problem
+from omni_core.kernels.limits import outline
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import FAILED_FIRST_USE, difference
 from omni_core.plugin.errors import summarize
@@ -32,9 +33,10 @@ def self_test(name: str) -> str:
 
     attention, convolution = calls(*(tensor.to(device) for tensor in tensors))
     exact_attention, exact_convolution = calls(*(tensor.double() for tensor in tensors))
+    problem = convolution_problem(convolution, outline("convolution", convolution.input))
     runs = [
         selector.run(attention.problem(), None, attention.prepare),
-        selector.run(convolution_problem(convolution), None, lambda kernel: convolution),
+        selector.run(problem, None, lambda kernel: convolution),
     ]
     platform.synchronize()
     exact = [
@@ -46,7 +48,7 @@ def self_test(name: str) -> str:
         judged = torch.float16 if dtype == torch.float32 and device.type != "cpu" else dtype
         if fault := difference(output.cpu().to(judged), expected.to(judged)):
             raise OmniError(f"the {choice.kernel.operator} kernel {choice.kernel.name} {fault}")
-        for kernel, reason in choice.refusals:
+        for kernel, reason in choice.route.refusals:
             if reason.startswith(FAILED_FIRST_USE):
                 raise OmniError(f"{kernel}: {reason}")
     kernels = ", ".join(f"{c.kernel.operator} on {c.kernel.name}" for _, c in runs)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from torch import nn
 
 from omni_core.integrations.optimize import ROUTING, components
-from omni_core.integrations.patch import Patch, Route, patch_of
+from omni_core.integrations.patch import Patch, patch_of
 from omni_core.kernels.platforms import open_platform, selector_for
-from omni_core.kernels.selection import Selector
+from omni_core.kernels.selection import Route, Selector
 
 
 def explain(obj: object) -> str:
@@ -73,5 +73,5 @@ def _operators(patches: list[Patch], counts: Counter[Route], selector: Selector)
         for route, count in own:
             calls = f": {count} call{'s' * (count != 1)}" if count else ""
             yield f"    {route.kernel or 'not routed'}{calls}"
-            for kernel, reason in route.reasons:
+            for kernel, reason in route.refusals:
                 yield f"      {kernel} refused: {reason}" if kernel else f"      {reason}"

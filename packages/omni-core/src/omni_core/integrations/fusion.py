@@ -1,16 +1,16 @@
 """Patches that do a block's work through the convolution operator, when that is safe."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
 
-from omni_core.api import Convolution, GroupNorm, Problem
+from omni_core.api import Convolution, GroupNorm
 from omni_core.integrations.patch import Patch
 from omni_core.kernels.convolution import convolution_problem
-from omni_core.kernels.limits import circumstances
+from omni_core.kernels.limits import outline
 from omni_core.kernels.selection import difference
 from omni_core.plugin import Host
 
@@ -23,12 +23,38 @@ class UnfusableError(Exception):
     """Raised by `fused`, before it changes anything, to have the stock forward run."""
 
 
+class Operators:
+    """Runs the convolutions of one call to a block, and counts them."""
+
+    __slots__ = ("block", "patch", "selector")
+
+    def __init__(self, patch: Patch, x: Tensor) -> None:
+        weight = next(patch.module.parameters(), None) if torch.is_grad_enabled() else None
+        self.patch = patch
+        self.block = outline("convolution", x, weight)
+        self.selector = patch.routing.selector(self.block)
+
+    def only_torch(self, call: Convolution | None = None) -> bool:
+        """Whether the call, or any on this input, would go to torch. If so it is counted."""
+        problem = self.block if call is None else convolution_problem(call, self.block)
+        choice = self.selector.choose(problem, None)
+        if choice.is_reference:
+            self.patch.count(choice.route)
+        return choice.is_reference
+
+    def convolve(self, call: Convolution) -> Tensor:
+        problem = convolution_problem(call, self.block)
+        output, choice = self.selector.run(problem, None, lambda kernel: call)
+        self.patch.count(choice.route)
+        return output
+
+
 class Fusion(Patch):
     operator = "convolution"
     trusted: bool | None = None
 
-    def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Takes the stock forward's arguments."""
+    def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Takes the stock forward's arguments, after `run`."""
         raise NotImplementedError
 
     def unfused(self, *args: Any, **kwargs: Any) -> Any:
@@ -38,41 +64,27 @@ class Fusion(Patch):
         try:
             if not args or not isinstance(args[0], Tensor):
                 raise UnfusableError("its input was not passed first")
-            if self._has_kernel(args[0]):
+            run = Operators(self, args[0])
+            # Where only torch would run, the stock forward does, and gives exactly its own result.
+            if not run.only_torch():
                 if self.trusted is None:
-                    self.trusted = _is_tested() or self._matches_stock(args, kwargs)
+                    self.trusted = _is_tested() or self._matches_stock(run, args, kwargs)
                 if not self.trusted:
                     raise UnfusableError("this release of diffusers computes the block differently")
-                return self.fused(*args, **kwargs)
+                return self.fused(run, *args, **kwargs)
         except UnfusableError as reason:
             self.not_routed(str(reason), "convolution")
         return self.unfused(*args, **kwargs)
 
-    def convolve(self, call: Convolution) -> Tensor:
-        problem = convolution_problem(call)
-        output, choice = self.routing.selector(problem).run(problem, None, lambda kernel: call)
-        self.ran(choice)
-        return output
-
-    def _has_kernel(self, x: Tensor) -> bool:
-        """Where only torch would run, the stock forward does, and gives exactly its own result."""
-        weight = next(self.module.parameters(), None) if torch.is_grad_enabled() else None
-        features = frozenset(circumstances(x, (weight,)))
-        problem = Problem("convolution", x.device.type, x.dtype, features, None)
-        choice = self.routing.selector(problem).choose(problem, None)
-        if choice.is_reference:
-            self.ran(choice)
-        return not choice.is_reference
-
-    def _matches_stock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _matches_stock(self, run: Operators, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         def trial(forward: Any) -> Any:
             # Video blocks write to the lists that they are given.
             copies = {name: _copy(value) for name, value in kwargs.items()}
             return forward(*map(_copy, args), **copies)
 
         try:
-            output = trial(self.fused)
-        except (AttributeError, TypeError):
+            output = trial(partial(self.fused, run))
+        except (AttributeError, KeyError, TypeError):
             return False
         return difference(output, trial(self.stock)) is None
 
@@ -91,20 +103,24 @@ def require(condition: object, reason: str) -> None:
         raise UnfusableError(reason)
 
 
+@cache
+def _stock_name(kind: type) -> str | None:
+    stock = kind.__module__.startswith(("torch.nn.modules.", "diffusers."))
+    return kind.__name__ if stock else None
+
+
 def bypass(layer: Any, *class_names: str) -> Any:
     """Returns a layer whose forward may be skipped: one of these stock classes, and unhooked."""
-    kind = type(layer)
-    if kind.__name__ not in class_names or not kind.__module__.startswith(
-        ("torch.nn.modules.", "diffusers.")
-    ):
+    kind: Any = type(layer)
+    if _stock_name(kind) not in class_names:
         raise UnfusableError(f"it holds a {kind.__module__}.{kind.__name__}")
-    forward = vars(layer).get("forward")
+    own = layer.__dict__
     if (
-        layer._forward_hooks
-        or layer._forward_pre_hooks
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
         or global_hooks._global_forward_hooks
         or global_hooks._global_forward_pre_hooks
-        or not (forward is None or isinstance(forward, Patch))
+        or ("forward" in own and not isinstance(own["forward"], Patch))
     ):
         raise UnfusableError("one of its layers has a hook")
     return layer
@@ -129,8 +145,9 @@ def group_norm(layer: Any) -> GroupNorm:
 
 def check_input(x: Tensor, weight: Tensor) -> None:
     """Leaves it to torch to handle, or to report, anything but an ordinary batch."""
-    ordinary = x.dim() == weight.dim() and x.shape[1] == weight.shape[1] and x.numel()
-    require(ordinary, "its input is not a batch with the expected channels")
+    given, expected = x.shape, weight.shape
+    if len(given) != len(expected) or given[1] != expected[1] or 0 in given:
+        raise UnfusableError("its input is not a batch with the expected channels")
 
 
 def conv2d(layer: Any, x: Tensor, **fused: Any) -> Convolution:

@@ -8,6 +8,7 @@ from torch import Tensor
 from omni_core.api import Convolution
 from omni_core.integrations.fusion import (
     Fusion,
+    Operators,
     UnfusableError,
     bypass,
     bypass_dropout,
@@ -19,7 +20,6 @@ from omni_core.integrations.fusion import (
 )
 from omni_core.integrations.sdpa import AttentionScope, routed_attention
 from omni_core.kernels.attention import AttentionRequest
-from omni_core.kernels.convolution import convolution_problem
 
 _UNKNOWN_ARGUMENTS = "it was called with arguments that the fusion does not know"
 
@@ -27,17 +27,14 @@ _UNKNOWN_ARGUMENTS = "it was called with arguments that the fusion does not know
 class LoneConvolution(Fusion):
     """A convolution outside any fused block, or inside one that had to run unfused."""
 
-    def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         call = self.describe(x, *args, **kwargs)
-        problem = convolution_problem(call)
-        choice = self.routing.selector(problem).choose(problem, None)
-        if choice.is_reference:
-            self.ran(choice)
+        if run.only_torch(call):
             if self.name == "conv_in" and x.dim() == 4:  # Cheaper here than on its wide output.
                 x = x.contiguous(memory_format=torch.channels_last)
             output: Tensor = self.stock(x, *args, **kwargs)
         else:
-            output = self.convolve(call)
+            output = run.convolve(call)
         # Blocks pass channels-last tensors along, but a model's output keeps the stock layout.
         if self.name in ("conv_in", "time_conv") or (self.name != "conv_out" and x.stride(1) == 1):
             return output
@@ -48,7 +45,9 @@ class LoneConvolution(Fusion):
 
 
 class ResnetBlock(Fusion):
-    def fused(self, x: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(
+        self, run: Operators, x: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
         block, layers = self.module, self.module._modules
         require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
         require(block.upsample is None and block.downsample is None, "it resamples")
@@ -66,46 +65,48 @@ class ResnetBlock(Fusion):
             plain = temb is None and kind in ("default", "group")
             require(plain, "its time embedding has no projection")
         elif kind == "default":
-            first.sample_bias = self._embed(projection, temb, x)
+            first.sample_bias = self._embed(run, projection, temb, x)
         else:
             require(kind == "scale_shift", f"its time embedding is {kind!r}")
-            scale, shift = self._embed(projection, temb, x).chunk(2, dim=1)
+            scale, shift = self._embed(run, projection, temb, x).chunk(2, dim=1)
             norm2.weight = block.norm2.weight * (1 + scale)
             norm2.bias = block.norm2.bias * (1 + scale) + shift
 
-        second = conv2d(conv2, self.convolve(first), norm=norm2, silu=True)
-        second.residual = x if shortcut is None else self.convolve(shortcut)
+        second = conv2d(conv2, run.convolve(first), norm=norm2, silu=True)
+        second.residual = x if shortcut is None else run.convolve(shortcut)
         second.output_scale = 1 / block.output_scale_factor
-        return self.convolve(second)
+        return run.convolve(second)
 
-    def _embed(self, projection: Any, temb: Tensor | None, x: Tensor) -> Tensor:
+    def _embed(self, run: Operators, projection: Any, temb: Tensor | None, x: Tensor) -> Tensor:
         if temb is None or temb.shape[:-1] not in ((1,), x.shape[:1]):
             raise UnfusableError("its time embedding is not one row a sample")
         weight, bias = weight_and_bias(bypass(projection, "Linear"))
         pixel, silu = temb.view(*temb.shape, 1, 1), not self.module.skip_time_act
-        return self.convolve(pointwise(weight, bias, pixel, silu=silu)).view(len(temb), -1)
+        return run.convolve(pointwise(weight, bias, pixel, silu=silu)).flatten(1)
 
 
 class Upsample(Fusion):
-    def fused(self, x: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(
+        self, run: Operators, x: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
         block = self.module
         require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
         doubles = output_size is None or tuple(output_size) == tuple(2 * n for n in x.shape[2:])
         plain = block.use_conv and not block.use_conv_transpose and block.norm is None
         require(plain and block.interpolate and doubles, "it is not a doubling and a convolution")
         layer = block.conv if block.name == "conv" else block.Conv2d_0
-        return self.convolve(conv2d(bypass(layer, "Conv2d"), x, upsample=True))
+        return run.convolve(conv2d(bypass(layer, "Conv2d"), x, upsample=True))
 
 
 class Downsample(Fusion):
-    def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         block = self.module
         require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
         require(block.use_conv and block.norm is None, "it is not a plain convolution")
         call = conv2d(bypass(block.conv, "Conv2d"), x)
         if block.padding == 0:
             call.padding = (0, 1, 0, 1)
-        return self.convolve(call)
+        return run.convolve(call)
 
 
 class PixelAttention(Fusion, AttentionScope):
@@ -116,7 +117,7 @@ class PixelAttention(Fusion, AttentionScope):
     def unfused(self, *args: Any, **kwargs: Any) -> Any:
         return AttentionScope.forward(self, *args, **kwargs)
 
-    def fused(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         block = self.module
         kwargs.pop("temb", None)  # Only a spatial norm reads it.
         require(all(v is None for v in (*args, *kwargs.values())), _UNKNOWN_ARGUMENTS)
@@ -127,18 +128,18 @@ class PixelAttention(Fusion, AttentionScope):
         require(stock, f"its processor is {processor.__name__}")
         extras = (block.spatial_norm, block.norm_q, block.norm_k)
         require(all(extra is None for extra in extras), "it has more norms than a group norm")
-        bypass_dropout(block.to_out[1])
-        norm = group_norm(block.group_norm)
-        *inputs, out = (
-            bypass(layer, "Linear")
-            for layer in (block.to_q, block.to_k, block.to_v, block.to_out[0])
-        )
+        layers = block._modules
+        out, dropout = layers["to_out"]
+        bypass_dropout(dropout)
+        norm = group_norm(layers["group_norm"])
+        inputs = [bypass(layers[name], "Linear") for name in ("to_q", "to_k", "to_v")]
+        bypass(out, "Linear")
 
         weights, biases = zip(*map(weight_and_bias, inputs), strict=True)
         require(len({weight.shape for weight in weights}) == 1, "its projections differ in size")
         require(len({bias is None for bias in biases}) == 1, "only some projections have a bias")
         bias = None if biases[0] is None else torch.cat(biases)
-        projected = self.convolve(pointwise(torch.cat(weights), bias, x, norm=norm))
+        projected = run.convolve(pointwise(torch.cat(weights), bias, x, norm=norm))
 
         batch, _, height, width = x.shape
         tokens = projected.permute(0, 2, 3, 1).reshape(batch, height * width, 3, block.heads, -1)
@@ -147,4 +148,4 @@ class PixelAttention(Fusion, AttentionScope):
         image = attended.reshape(batch, height, width, -1).permute(0, 3, 1, 2)
         call = pointwise(*weight_and_bias(out), image, output_scale=1 / block.rescale_output_factor)
         call.residual = x if block.residual_connection else None
-        return self.convolve(call)
+        return run.convolve(call)

@@ -3,14 +3,14 @@
 import inspect
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from omni_core.api import Problem
 from omni_core.kernels.platforms import selector_for
-from omni_core.kernels.selection import Choice, Selector
+from omni_core.kernels.selection import Route, Selector
 
 ATTRIBUTE = "_omni_patch"
 _MAX_ROUTES = 64
@@ -25,13 +25,6 @@ class Routing:
 
     def selector(self, problem: Problem) -> Selector:
         return selector_for(self.platform, problem.device_type)
-
-
-class Route(NamedTuple):
-    operator: str
-    kernel: str | None
-    """None when the call never reached kernel selection."""
-    reasons: tuple[tuple[str, str], ...]
 
 
 class Patch:
@@ -70,16 +63,13 @@ class Patch:
         # Libraries choose which arguments to pass by reading `forward`'s signature.
         return inspect.signature(self._stock.__get__(self.module))
 
-    def ran(self, choice: Choice) -> None:
-        self._count(Route(choice.kernel.operator, choice.kernel.name, choice.refusals), 1)
+    def count(self, route: Route, calls: int = 1) -> None:
+        if len(self.routes) >= _MAX_ROUTES and route not in self.routes:
+            route = route._replace(refusals=())  # Reasons that quote sizes could grow without end.
+        self.routes[route] += calls
 
     def not_routed(self, reason: str, operator: str | None = None, calls: int = 1) -> None:
-        self._count(Route(operator or self.operator, None, (("", reason),)), calls)
-
-    def _count(self, route: Route, calls: int) -> None:
-        if len(self.routes) >= _MAX_ROUTES and route not in self.routes:
-            route = route._replace(reasons=())  # Reasons that quote sizes could grow without end.
-        self.routes[route] += calls
+        self.count(Route(operator or self.operator, None, (("", reason),)), calls)
 
 
 def patch_of(module: nn.Module) -> Patch | None:

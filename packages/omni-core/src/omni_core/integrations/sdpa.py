@@ -45,7 +45,7 @@ class AttentionScope(Patch):
 def routed_attention(patch: Patch, call: AttentionRequest) -> Tensor:
     problem, routing = call.problem(), patch.routing
     output, choice = routing.selector(problem).run(problem, routing.attention, call.prepare)
-    patch.ran(choice)
+    patch.count(choice.route)
     return output
 
 
@@ -70,7 +70,7 @@ class _Catcher(TorchFunctionMode):
         problem = call.problem()
         choice = routing.selector(problem).choose(problem, routing.attention)
         if choice.is_reference:  # The model's own call is the same thing, at no further cost.
-            self.scope.ran(choice)
+            self.scope.count(choice.route)
             return func(*args, **kwargs)
         return routed_attention(self.scope, call).transpose(1, 2)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from omni_core.api import Convolution, RmsNorm
 from omni_core.integrations.fusion import (
     Fusion,
+    Operators,
     bypass,
     bypass_dropout,
     check_input,
@@ -63,7 +64,11 @@ class CausalConvolution(LoneConvolution):
 
 class CausalResidualBlock(Fusion):
     def fused(
-        self, x: Tensor, feat_cache: list[Any] | None = None, feat_idx: list[int] | None = None
+        self,
+        run: Operators,
+        x: Tensor,
+        feat_cache: list[Any] | None = None,
+        feat_idx: list[int] | None = None,
     ) -> Tensor:
         block = self.module
         bypass(block.nonlinearity, "SiLU")
@@ -76,10 +81,10 @@ class CausalResidualBlock(Fusion):
         require(not any(isinstance(e, Tensor) for e in entries), "earlier frames ran unfused")
         history1, history2 = (entry and entry.frames for entry in entries)
 
-        hidden = self.convolve(causal_conv3d(conv1, x, norm=norm1, silu=True, history=history1))
+        hidden = run.convolve(causal_conv3d(conv1, x, norm=norm1, silu=True, history=history1))
         second = causal_conv3d(conv2, hidden, norm=norm2, silu=True, history=history2)
         second.residual = block.conv_shortcut(x)
-        output = self.convolve(second)
+        output = run.convolve(second)
         if feat_cache is not None and feat_idx:
             feat_cache[slot : slot + 2] = _latest(history1, x), _latest(history2, hidden)
             feat_idx[0] += 2
@@ -107,7 +112,7 @@ def _latest(history: Tensor | None, frames: Tensor) -> RawFrames:
 class FrameResample(Fusion):
     """The Sequential that doubles or halves each frame."""
 
-    def fused(self, x: Tensor) -> Tensor:
+    def fused(self, run: Operators, x: Tensor) -> Tensor:
         require(len(self.module) == 2, "it is not a resampling and a convolution")
         first = bypass(self.module[0], "ZeroPad2d", *_UPSAMPLES)
         call = conv2d(bypass(self.module[1], "Conv2d"), x)
@@ -118,4 +123,4 @@ class FrameResample(Fusion):
             doubles = first.scale_factor == (2, 2) and first.mode.startswith("nearest")
             require(doubles, "it is not a doubling")
             call.upsample = True
-        return self.convolve(call)
+        return run.convolve(call)

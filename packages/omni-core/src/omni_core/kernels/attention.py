@@ -11,7 +11,7 @@ from omni_core.api import Attention, AttentionShape, InputError, Kernel, Limits,
 from omni_core.config.settings import requested_platform
 from omni_core.kernels import reference
 from omni_core.kernels.intervals import Spans, check_spans, key_intervals, skip_padding
-from omni_core.kernels.limits import circumstances
+from omni_core.kernels.limits import outline, tensor_features
 from omni_core.kernels.platforms import selector_for
 
 
@@ -105,10 +105,11 @@ class AttentionRequest:
         return bool(self.causal) and not padded and not any(self.spans or ())
 
     def problem(self) -> Problem:
-        features = circumstances(self.query, (self.key, self.value))
+        general = outline("attention", self.query, self.key, self.value)
+        features = set(general.features)
         if self.mask is not None:
             features.add("bool_mask" if self.mask.dtype == torch.bool else "additive_mask")
-            features |= circumstances(self.mask, ())
+            features |= tensor_features(self.mask.dtype, (self.mask,))
         if self._plainly_causal:
             features.add("causal")
         elif self.causal or (self.padding is not None and self.mask is None):
@@ -117,8 +118,7 @@ class AttentionRequest:
             features.add("grouped_heads")
         if self.shape.head_dim != self.shape.value_dim:
             features.add("value_dim")
-        device_type, dtype = self.query.device.type, self.query.dtype
-        return Problem("attention", device_type, dtype, frozenset(features), self.shape)
+        return general._replace(features=frozenset(features), shape=self.shape)
 
     def prepare(self, kernel: Kernel) -> Attention:
         key, value, mask, keep = self.key, self.value, self.mask, self.padding

@@ -1,26 +1,47 @@
-"""Describes a convolution for kernel selection."""
+"""Describes a convolution for kernel selection. A small model's step does this a hundred times."""
 
-from omni_core.api import Convolution, GroupNorm, Problem
-from omni_core.kernels.limits import circumstances
+from functools import cache
+from itertools import compress
+
+from omni_core.api import Convolution, GroupNorm, Problem, RmsNorm
+from omni_core.kernels.limits import tensor_features
+
+_FEATURES = (
+    "video",
+    "group_norm",
+    "rms_norm",
+    "silu",
+    "upsample",
+    "strided",
+    "history",
+    "sample_bias",
+    "residual",
+    "output_scale",
+)
 
 
-def convolution_problem(call: Convolution) -> Problem:
+def convolution_problem(call: Convolution, block: Problem) -> Problem:
+    """`block` is the `outline` of the input, or of the input of the block that makes the call."""
     x, norm = call.input, call.norm
-    tensors = [call.weight, call.bias, call.history, call.sample_bias, call.residual]
+    tensors = [x, call.weight, call.bias, call.history, call.sample_bias, call.residual]
     if norm is not None:
-        tensors += [norm.weight, norm.bias]
-    features = circumstances(x, tensors)
-    for name, used in (
-        ("video", x.dim() == 5),
-        ("group_norm" if isinstance(norm, GroupNorm) else "rms_norm", norm is not None),
-        ("silu", call.silu),
-        ("upsample", call.upsample),
-        ("strided", call.stride != 1),
-        ("history", call.history is not None),
-        ("sample_bias", call.sample_bias is not None),
-        ("residual", call.residual is not None),
-        ("output_scale", call.output_scale != 1),
-    ):
-        if used:
-            features.add(name)
-    return Problem("convolution", x.device.type, x.dtype, frozenset(features), call.shape)
+        tensors += norm.weight, norm.bias
+    features = _features(
+        block.features | tensor_features(block.dtype, tensors),
+        x.ndim == 5,
+        type(norm) is GroupNorm,
+        type(norm) is RmsNorm,
+        call.silu,
+        call.upsample,
+        call.stride != 1,
+        call.history is not None,
+        call.sample_bias is not None,
+        call.residual is not None,
+        call.output_scale != 1,
+    )
+    return Problem("convolution", block.device_type, block.dtype, features, call.shape)
+
+
+@cache
+def _features(general: frozenset[str], *used: bool) -> frozenset[str]:
+    return general.union(compress(_FEATURES, used))

@@ -8,37 +8,43 @@ from torch.autograd import forward_ad
 
 from omni_core.api import AttentionShape, Kernel, Problem
 
+_PLAIN = {Tensor, nn.Parameter}
 _EXPLANATIONS = {
     "gradients": "gradients (call the model under torch.no_grad())",
-    "mixed_tensors": "tensors of differing dtypes or devices",
     "tracing": "tracing or tensor subclasses",
 }
 
 
-def circumstances(first: Tensor, others: Iterable[Tensor | None]) -> set[str]:
-    """The features that any operator can have."""
-    found = set()
-    dtype, index, recording = first.dtype, first.get_device(), torch.is_grad_enabled()
-    for tensor in (first, *others):
-        if tensor is None:
-            continue
-        if recording and tensor.requires_grad:
-            found.add("gradients")
-        if tensor.dtype is not dtype or tensor.get_device() != index:
-            found.add("mixed_tensors")
-        kind = type(tensor)
-        if kind is not nn.Parameter and (kind is not Tensor or tensor.is_neg()):
-            found.add("tracing")  # Its memory may not hold its values.
+def outline(operator: str, first: Tensor, *others: Tensor | None) -> Problem:
+    """A problem with no shape, and only the features that any operator can have."""
+    found = tensor_features(first.dtype, (first, *others))
+    device_type = "cpu" if first.is_cpu else first.device.type
     if forward_ad._current_level >= 0:
         found.add("gradients")
-    if torch.is_autocast_enabled("cpu" if index < 0 else first.device.type):
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
         found.add("autocast")
     if (
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
+        or any(x is not None and x.is_neg() for x in (first, *others))  # Negated lazily.
     ):
         found.add("tracing")
+    return Problem(operator, device_type, first.dtype, frozenset(found), None)
+
+
+def tensor_features(dtype: torch.dtype, tensors: Iterable[Tensor | None]) -> set[str]:
+    found = set()
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if recording and tensor.requires_grad:
+            found.add("gradients")
+        if tensor.dtype is not dtype:
+            found.add("mixed_dtypes")
+        if type(tensor) not in _PLAIN:
+            found.add("tracing")
     return found
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,16 +24,22 @@ _TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _FULL_PRECISION_TOLERANCE = 1e-4
 
 
+class Route(NamedTuple):
+    """Where a call went, in names only."""
+
+    operator: str
+    kernel: str | None
+    """None when the call never reached kernel selection."""
+    refusals: tuple[tuple[str, str], ...]
+    """Kernel names and their reasons, in ranking order."""
+
+
 @dataclass(frozen=True)
 class Choice:
     kernel: Kernel
     function: Callable[[Any], Tensor]
-    refusals: tuple[tuple[str, str], ...]
-    """Kernel names and their reasons, in ranking order."""
-
-    @property
-    def is_reference(self) -> bool:
-        return self.kernel is reference.KERNELS[self.kernel.operator]
+    route: Route
+    is_reference: bool
 
 
 class Selector:
@@ -80,7 +86,9 @@ class Selector:
         for kernel in [self.named(operator, wanted)] if wanted else self.ranking(operator):
             reason = self._refusal(kernel, problem, by_name=bool(wanted)) or self._load(kernel)
             if reason is None:
-                return Choice(kernel, self._functions[operator, kernel.name], tuple(refusals))
+                route = Route(operator, kernel.name, tuple(refusals))
+                function = self._functions[operator, kernel.name]
+                return Choice(kernel, function, route, kernel is reference.KERNELS[operator])
             refusals.append((kernel.name, reason))
         raise InputError(
             f"The {operator} kernel {wanted!r} refuses this call: {reason}. "

@@ -1,12 +1,12 @@
 """Winograd and direct convolution, with the norm, SiLU, biases and residual fused around it."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from omni_core.api import Convolution, ConvolutionShape, GroupNorm, Kernel, Limits, Problem
+from omni_core.api import Convolution, ConvolutionShape, GroupNorm, Kernel, Limits, Problem, RmsNorm
 from omni_cpu import _native
 
 _FEATURES = {
@@ -21,6 +21,8 @@ _FEATURES = {
     "residual",
     "output_scale",
 }
+_CPU = torch.device("cpu")
+_NORMS = {type(None): _native.Norm.none, GroupNorm: _native.Norm.group, RmsNorm: _native.Norm.rms}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -63,32 +65,22 @@ def _slower(problem: Problem) -> str | None:
 
 
 def convolve(isa: str, call: Convolution) -> Tensor:
-    shape, norm, rank = call.shape, call.norm, call.input.dim()
-    frames = (shape.frames,) if rank == 5 else ()
-    output = torch.empty(
-        (shape.batch, shape.out_channels, *frames, shape.out_height, shape.out_width),
-        dtype=torch.float32,
-        device="cpu",
-        memory_format=_CHANNELS_LAST[rank],
-    )
-    weight = call.weight
-    if not weight.is_contiguous() and not weight.is_contiguous(memory_format=_CHANNELS_LAST[rank]):
-        weight = weight.contiguous()
-    kind, groups = _native.Norm.none if norm is None else _native.Norm.rms, 1
-    if isinstance(norm, GroupNorm):
-        kind, groups = _native.Norm.group, norm.groups
+    x, weight, norm = call.input, call.weight, call.norm
+    output = torch.empty_strided(*_output_layout(call.shape, x.ndim), dtype=x.dtype, device=_CPU)
+    if not weight.is_contiguous():
+        weight = weight.contiguous(memory_format=_CHANNELS_LAST[x.ndim])
     _native.convolve(
         isa,
         torch.get_num_threads(),
         to_dlpack(output),
-        _pixels(call.input),
+        _pixels(x),
         to_dlpack(weight),
         call.stride,
         call.padding[2],
         call.padding[0],
         call.upsample,
-        kind,
-        groups,
+        _NORMS[type(norm)],
+        norm.groups if isinstance(norm, GroupNorm) else 1,
         norm.epsilon if norm else 0.0,
         _rows(norm.weight) if norm else None,
         _rows(norm.bias) if norm else None,
@@ -100,6 +92,14 @@ def convolve(isa: str, call: Convolution) -> Tensor:
         call.output_scale,
     )
     return output
+
+
+@lru_cache(maxsize=4096)
+def _output_layout(shape: ConvolutionShape, rank: int) -> tuple[torch.Size, tuple[int, ...]]:
+    frames = (shape.frames,) if rank == 5 else ()
+    size = (shape.batch, shape.out_channels, *frames, shape.out_height, shape.out_width)
+    model = torch.empty(size, device="meta", memory_format=_CHANNELS_LAST[rank])
+    return model.shape, model.stride()
 
 
 def _pixels(tensor: Tensor | None) -> object:
