@@ -153,10 +153,16 @@ def test_gradients_flow():
     assert error(ours, expected) < 1e-5
 
 
-def test_it_runs_inside_a_compiled_function():
+@pytest.mark.parametrize("kernel", [None, "cpu.attention"])
+def test_it_runs_inside_a_compiled_function(kernel):
     q, k, v = torch.randn(3, 1, 20, 2, 8)
-    compiled = torch.compile(lambda q: attend(q * 2, k, v, causal=True), backend="eager")
-    assert error(compiled(q), oracle.attention(q * 2, k, v, causal=True)) < 1e-5
+    options = {"full_attn_spans": [[(3, 9)]], "key_padding": torch.arange(20)[None] > 1}
+    compiled = torch.compile(
+        lambda q: attend(q * 2, k, v, **options, kernel=kernel),
+        backend="eager",
+        fullgraph=not kernel,
+    )
+    assert error(compiled(q), oracle.attention(q * 2, k, v, **options)) < 1e-5
 
 
 def test_no_keys_gives_zeros():
@@ -195,6 +201,7 @@ print(peak_memory() - before)
         ({"key_padding": torch.ones(1, 4, dtype=torch.long)}, r"\.bool\(\)"),
         ({"mask": torch.ones(4, 4)}, "4-D"),
         ({"mask": torch.ones(1, 1, 4, 4, dtype=torch.long)}, "boolean"),
+        ({"causal": "no"}, "True or False"),
         ({"scale": float("nan")}, "finite"),
         ({"kernel": "cpu.atention"}, "Did you mean 'cpu.attention'"),
         ({"kernel": "cpu.attention", "mask": torch.ones(1, 1, 4, 4)}, "refuses.*additive_mask"),

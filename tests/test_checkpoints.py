@@ -56,6 +56,12 @@ def test_other_damage(folder, file, text, message):
         Omni(folder)
 
 
+def test_a_missing_component_is_named(folder):
+    shutil.rmtree(folder / "unet")
+    with pytest.raises(InputError, match="lacks its folder 'unet'"):
+        Omni(folder)
+
+
 def test_a_variant_alone_and_finder_litter_load_like_a_clean_folder(folder):
     expected = picture(folder)
     (folder / WEIGHTS).rename(folder / WEIGHTS.replace(".safe", ".fp16.safe"))

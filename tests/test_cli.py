@@ -1,6 +1,7 @@
 """The `omni` command, as a real process."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,8 @@ import pytest
 import torch
 from PIL import Image
 
+from omni_core.cli.generate import _options
+from omni_core.cli.parser import build_parser
 from support import OMNI, omni, python
 
 MODEL = "google/ddpm-cifar10-32"
@@ -74,6 +77,12 @@ def test_bad_flags_are_refused_before_the_model_is_looked_for(tmp_path, argument
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
+def test_options_keep_their_types():
+    given = ["guess_mode=False", "enable_prompt_rewrite=false", "negative-prompt=1984", "eta=0.5"]
+    arguments = build_parser().parse_args(["generate", "x", *(f"--option={o}" for o in given)])
+    assert list(_options(arguments).values())[-4:] == [False, False, "1984", 0.5]
+
+
 def test_a_traceback_comes_only_when_asked_for(tmp_path):
     assert_refused(omni("generate", "x", cwd=tmp_path, OMNI_PLATFORM="tpu"), 2, "platform 'tpu'")
     assert "Traceback" in omni("generate", "x", "--debug", cwd=tmp_path, OMNI_PLATFORM="tpu").stderr
@@ -109,8 +118,8 @@ def test_without_a_network_only_a_cached_model_runs(tmp_path):
     assert done.stdout == "one.png\n", done.stderr
 
 
-def test_ctrl_c_leaves_nothing_behind(checkpoint, tmp_path):
-    command = [*OMNI, "generate", checkpoint("ddpm"), "-n", "64", "-o", "out/"]
+def test_ctrl_c_keeps_the_finished_pictures_and_nothing_else(checkpoint, tmp_path):
+    command = [*OMNI, "generate", checkpoint("ddpm"), "-n", "1024", "--steps", "2", "-o", "."]
     with subprocess.Popen(
         command,
         cwd=tmp_path,
@@ -118,13 +127,18 @@ def test_ctrl_c_leaves_nothing_behind(checkpoint, tmp_path):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # CI may ignore it.
     ) as process:
-        next(line for line in process.stderr if "Generating" in line)
+        steps = (re.search(r"(\d+)/128", line) for line in process.stderr)
+        next(step for step in steps if step and int(step[1]) > 2)  # The first batch is done.
         process.send_signal(signal.SIGINT)
         rest = process.stderr.read()
     assert process.returncode == 130
     assert rest.endswith("omni: interrupted\n")
     assert "Traceback" not in rest
-    assert list(tmp_path.iterdir()) == []
+    files = list(tmp_path.iterdir())
+    assert 16 < len(files) < 1024
+    for file in files:
+        assert file.name.startswith(("image-", "contact-sheet"))
+        Image.open(file).verify()
 
 
 def test_bench_reports_a_table_and_json():

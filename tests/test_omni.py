@@ -10,11 +10,15 @@ import pytest
 import torch
 from PIL import Image
 
-from omni_core import Omni
+from omni_core import Omni, explain
 from omni_core.api import Audio, InputError, OmniError, Picture, Progress, Video
+from omni_core.config.settings import resolve
+from omni_core.plugin import Default
 from omni_core.runtime.result import Result
 from omni_core.stages.arguments import open_picture
+from omni_core.stages.checkpoint import load_pipeline
 
+RED = Image.new("RGB", (8, 8), "red")
 FAST = {"num_inference_steps": 2}
 
 
@@ -97,6 +101,40 @@ def test_a_pipelines_own_required_argument(load, stock):
     )
 
 
+def test_a_scheduler_is_seeded_even_if_the_pipeline_forgets(load):
+    options = {"class_labels": 3, "seed": 1, "scheduler": "ddpm", "num_inference_steps": 4}
+    assert load("dit").generate(**options)[0].images == load("dit").generate(**options)[0].images
+    assert "cpu.attention" in explain(load("dit"))
+
+
+def test_more_pictures_as_options(stock, tmp_path):
+    parts = stock("stable_diffusion").components
+    parts["controlnet"] = diffusers.ControlNetModel.from_unet(
+        parts["unet"], conditioning_embedding_out_channels=(4, 8, 8)
+    )
+    pipeline = diffusers.StableDiffusionControlNetImg2ImgPipeline(**parts)
+    pipeline.save_pretrained(tmp_path)
+    picture = RED.resize((32, 32))
+    picture.save(tmp_path / "edges.png")
+    with Omni(tmp_path) as omni:
+        with pytest.raises(InputError, match="may need --option control_image"):
+            omni.generate("cat", input=picture)
+        edges = str(tmp_path / "edges.png")
+        (result,) = omni.generate("cat", input=picture, control_image=edges, seed=1, **FAST)
+    expected = pipeline("cat", picture, picture, generator=generators(1)[0], **FAST)
+    assert_same_pictures(result.images, expected.images)
+
+
+def test_bfloat16_gives_way_only_as_a_platforms_default(checkpoint):
+    with pytest.raises(InputError, match="cannot run in bfloat16"):
+        Omni(checkpoint("ddpm"), dtype="bfloat16")
+    default = resolve({}, {"dtype": Default("bfloat16", "it is fast")})
+    assert load_pipeline(str(checkpoint("ddpm")), default).dtype == torch.float32
+    with Omni(checkpoint("stable_diffusion"), dtype="bfloat16") as omni:
+        assert omni.generate("cat", **FAST)[0].images[0].size == (32, 32)
+        assert "the dtype is bfloat16" in explain(omni)
+
+
 def test_video(load, stock, tmp_path):
     options = {"num_frames": 5, "width": 32, "height": 16, "max_sequence_length": 8, **FAST}
     (result,) = load("wan").generate("a cat", seed=3, fps=8, **options)
@@ -146,7 +184,7 @@ def test_a_stream_reports_steps_and_stops_when_closed(load):
         ("ddpm", {"seed": -1}, "`seed` must be"),
         ("ddpm", {"num_frames": 5}, "'num_frames'"),
         ("ddpm", {"inference_steps": 5}, "Did you mean 'num_inference_steps'"),
-        ("ddpm", {"num_inference_steps": 1001}, "refused the request.*1001"),
+        ("ddpm", {"num_inference_steps": 1001}, "only 1000 timesteps"),
         ("ddpm", {"scheduler": "dim"}, "Did you mean 'ddim'"),
         ("ddpm", {"scheduler": "euler"}, "input scaled.*Choose from: ddim"),
         ("ddpm", {"scheduler": "pndm"}, "passes it generator"),
@@ -159,7 +197,16 @@ def test_a_stream_reports_steps_and_stops_when_closed(load):
         ("wan", {"prompt": "a", "size": "24x32"}, "multiples of 16. Try 16 or 32"),
         ("wan", {"prompt": "a", "num_frames": 7}, "Try 5 or 9"),
         ("wan", {"prompt": "a", "scheduler": "ddim"}, "another kind"),
-        ("dit", {}, "needs `class_labels`"),
+        ("dit", {}, "needs --option class_labels"),
+        ("dit", {"class_labels": [1, 2]}, "one class label"),
+        ("stable_diffusion", {"prompt": "a", "clip_skip": "two"}, "takes int.*not the text"),
+        ("stable_diffusion", {"prompt": "a", "num_inference_steps": 1000}, "only 999"),
+        (
+            "stable_diffusion",
+            {"prompt": "a", "negative_prompt": "b", "guidance_scale": 1},
+            "no effect",
+        ),
+        ("stable_diffusion", {"prompt": "a", "input": RED, "num_inference_steps": 1}, "leave none"),
     ],
 )
 def test_bad_requests_are_refused_before_the_first_step(load, model, arguments, message):
@@ -187,9 +234,6 @@ def test_pictures_as_cameras_and_editors_save_them(tmp_path):
     assert open_picture(tmp_path / "turned.jpg").size == (2, 4)
     assert open_picture(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
     assert open_picture(tmp_path / "deep.png").getpixel((0, 0)) == (128, 128, 128)
-
-
-RED = Image.new("RGB", (8, 8), "red")
 
 
 @pytest.mark.parametrize(

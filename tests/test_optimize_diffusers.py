@@ -136,6 +136,18 @@ def test_a_model_with_nothing_to_speed_up():
     assert "not optimized" in explain(stock)
 
 
+def test_callers_get_the_stock_layout():
+    controlnet = optimize(diffusers.ControlNetModel.from_unet(models.conditional_unet()))
+    output = controlnet(
+        torch.randn(1, 4, 8, 8), 1, torch.randn(1, 4, 32), torch.randn(1, 3, 64, 64)
+    )
+    assert all(x.is_contiguous() for x in (*output.down_block_res_samples, output[1]))
+
+    own = optimize(torch.nn.ModuleDict({"conv_in": torch.nn.Conv2d(64, 8, 3)}))
+    assert own.conv_in(torch.randn(1, 64, 8, 8)).is_contiguous()
+    assert kernel_calls(own) == {"cpu.convolution": 1}
+
+
 def test_twice_is_once():
     _, once = pair(models.unet(), attention="reference")
     twice = copy.deepcopy(once)
@@ -170,6 +182,10 @@ def add_lora(unet):
     return peft.get_peft_model(unet, config)
 
 
+def wrap_around(x, weight, bias):
+    return functional.conv2d(functional.pad(x, (1, 1, 1, 1), mode="circular"), weight, bias)
+
+
 def block(unet):
     return unet.mid_block.resnets[0]
 
@@ -181,6 +197,8 @@ CHANGES = {
     "channels last": lambda m: (m.to(memory_format=torch.channels_last), m.conv_out.bias.add_(1)),
     "a hook": lambda m: block(m).norm2.register_forward_hook(lambda _, inputs, out: out * 3),
     "a replaced forward": lambda m: setattr(block(m).conv1, "forward", torch.tanh),
+    "seamless padding": lambda m: setattr(block(m).conv1, "_conv_forward", wrap_around),
+    "circular padding": lambda m: setattr(block(m).conv1, "padding_mode", "circular"),
     "lora": add_lora,
     "fused lora": lambda m: add_lora(m).merge_and_unload(),
 }

@@ -66,6 +66,13 @@ def test_a_model_that_shares_the_config_is_unharmed():
     assert torch.equal(second(tokens, attention_mask=keep).last_hidden_state, expected)
 
 
+def test_a_second_optimize_routes_a_model_that_was_switched_back():
+    model = optimize(build("grouped heads"))
+    model.set_attn_implementation("sdpa")
+    optimize(model)(torch.ones(1, 20).long())
+    assert kernel_calls(model) == {"cpu.attention": 2}
+
+
 def test_a_saved_model_does_not_mention_us(tmp_path):
     optimize(build("grouped heads")).save_pretrained(tmp_path)
     assert "omni" not in (tmp_path / "config.json").read_text()

@@ -81,8 +81,8 @@ def test_selection_is_cached_by_problem():
     assert [problem.shape.keys for problem in asked] == [12, 13]
 
 
-@pytest.mark.parametrize("strided", [False, True])
-def test_views_are_realigned(strided):
+@pytest.mark.parametrize("views", [False, True])
+def test_views_are_realigned(views):
     def picky(call):
         for tensor in (call.query, call.key, call.value):
             assert tensor.data_ptr() % 32 == 0
@@ -90,7 +90,7 @@ def test_views_are_realigned(strided):
         return reference.attention(call)
 
     tensors = torch.randn(1, 1, 1, 25)[..., 1:].chunk(3, dim=-1)
-    kernel = planted(picky, {"alignment": 32, "strided": strided})
+    kernel = planted(picky, {"alignment": 32, "views": views})
     assert run(selector_with(kernel), tensors=tensors).kernel is kernel
 
 

@@ -32,7 +32,7 @@ class Limits:
     max_head_dim: int = 0
     """An attention kernel must declare it."""
     head_dim_multiple: int = 1
-    strided: bool = False
+    views: bool = False
     """An attention kernel takes views whose last dimension is dense. Otherwise the core makes
     its inputs contiguous."""
     alignment: int = 1

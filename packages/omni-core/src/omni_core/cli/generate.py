@@ -3,11 +3,12 @@
 import json
 import logging
 import os
+import re
 import sys
 import warnings
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, whole_number
 from omni_core.config.settings import requested_platform
@@ -16,11 +17,17 @@ from omni_core.plugin.choice import choose
 from omni_core.plugin.discovery import discover
 from omni_core.runtime.files import Destination
 
+if TYPE_CHECKING:
+    from omni_core.api import Chunk, Request
+    from omni_core.runtime.omni import Omni
+
 _SETTINGS = ("platform", "dtype", "attention", "trust_remote_code", "allow_pickle")
 
 
 def run(arguments: Namespace) -> int:
     # Whatever can be refused without torch is refused first.
+    if arguments.lora is not None:
+        raise InputError("--lora is not available in this release. Fuse it into the model first.")
     options = clean_options(_options(arguments))
     whole_number("n", arguments.n, 1, MAX_SAMPLES)
     whole_number("seed", arguments.seed or 0, 0, MAX_SEED)
@@ -32,44 +39,52 @@ def run(arguments: Namespace) -> int:
     if not arguments.debug:
         quiet_libraries()
 
-    from tqdm import tqdm
-
-    from omni_core.api import Audio, Chunk, Progress, Video
+    from omni_core.api import Audio, Video
     from omni_core.integrations.explain import explain, kernel_calls
     from omni_core.runtime.omni import Omni
 
     with Omni(arguments.model, **{name: getattr(arguments, name) for name in _SETTINGS}) as omni:
-        stage, selector = omni._stage, omni._selector
-        destination.check({Video: "video", Audio: "audio"}.get(stage.makes, "image"))
-        requests = omni._requests(
+        destination.check({Video: "video", Audio: "audio"}.get(omni._stage.makes, "image"))
+        (request,) = omni._requests(
             arguments.prompt, arguments.input, arguments.n, arguments.seed, options
         )
-        bar: Any = None
-
-        def show(chunk: Chunk) -> None:
-            nonlocal bar
-            if isinstance(chunk, Progress):
-                if bar is None:
-                    bar = tqdm(desc="Generating", total=chunk.total, unit="step")
-                bar.total = chunk.total
-                bar.update(chunk.step - bar.n)
-
-        try:
-            (result,) = omni._run(requests, show)
-        finally:
-            if bar is not None:
-                bar.close()
-        for path in result.save(arguments.output):
-            print(path)
-        calls = ", ".join(f"{name} {n}" for name, n in kernel_calls(stage.pipeline).most_common())
-        print(
-            f"Seed {result.seed}, {result.timings['total']:.1f} s on {selector.backend.name} "
-            f"({selector.architecture}). Kernel calls: {calls or 'none'}.",
-            file=sys.stderr,
-        )
+        seconds = _generate(omni, request, arguments.output)
+        calls = ", ".join(f"{name} {n}" for name, n in kernel_calls(omni).most_common())
+        platform = f"{omni._selector.backend.name} ({omni._selector.architecture})"
+        print(f"{seconds:.1f} s on {platform}. Kernel calls: {calls or 'none'}.", file=sys.stderr)
         if arguments.explain:
-            print(explain(stage.pipeline), file=sys.stderr)
+            print(explain(omni), file=sys.stderr)
     return 0
+
+
+def _generate(omni: "Omni", request: "Request", output: str) -> float:
+    """Shows progress, and saves the finished samples even if a later one fails or is stopped."""
+    from tqdm import tqdm
+
+    from omni_core.api import Progress
+    from omni_core.runtime.result import Result
+
+    finished = Result(seed=request.seed)
+    bar: Any = None
+
+    def show(chunk: "Chunk") -> None:
+        nonlocal bar
+        finished._add(chunk)
+        if isinstance(chunk, Progress):
+            if bar is None:
+                bar = tqdm(
+                    desc=f"Generating from seed {request.seed}", total=chunk.total, unit="step"
+                )
+            bar.total = chunk.total
+            bar.update(chunk.step - bar.n)
+
+    try:
+        return omni._run([request], show)[0].timings["total"]
+    finally:
+        if bar is not None:
+            bar.close()
+        if finished.images or finished.videos or finished.audios:
+            print(*finished.save(output), sep="\n")
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
@@ -86,11 +101,15 @@ def _options(arguments: Namespace) -> dict[str, Any]:
             raise InputError(f"--option takes NAME=VALUE, not {option!r}.")
         if options.get(name) is not None:
             raise InputError(f"`{name}` is given twice. Give it once.")
-        try:
-            options[name] = value if "prompt" in name else json.loads(value)
-        except (ValueError, RecursionError):
-            options[name] = value
+        options[name] = value if re.fullmatch(r"(negative_)?prompt(_\d)?", name) else _parse(value)
     return options
+
+
+def _parse(value: str) -> Any:
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except (ValueError, RecursionError):
+        return value
 
 
 def quiet_libraries() -> None:

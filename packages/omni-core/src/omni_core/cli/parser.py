@@ -61,6 +61,7 @@ def _generate(add: Any) -> None:
         metavar="NAME=VALUE",
         help="any other argument of the pipeline, as JSON or text: guidance_scale=5",
     )
+    add("--lora", metavar="PATH", help="not available in this release")
     add("--dtype", choices=DTYPES, help="default: the platform's")
     add("--attention", metavar="KERNEL", help="use this attention kernel, or fail")
     add("--explain", action="store_true", help="show which kernels ran, and why others refused")

@@ -17,6 +17,8 @@ _TYPES = {
     "trust_remote_code": bool,
     "allow_pickle": bool,
 }
+_ARGUMENT = "an argument"
+_BY_PLATFORM = ("dtype",)
 _VARIABLES = {"platform": "OMNI_PLATFORM"}
 
 
@@ -30,17 +32,20 @@ class Settings:
     sources: Mapping[str, str] = field(default_factory=dict)
     """Where each value that is not the core's default came from."""
 
+    def was_given(self, name: str) -> bool:
+        return self.sources.get(name) in (_ARGUMENT, _VARIABLES.get(name, _ARGUMENT))
+
 
 def resolve(
     arguments: Mapping[str, object], defaults: Mapping[str, Default] | None = None
 ) -> Settings:
     """Low to high: the core, the backend's defaults, the environment, arguments."""
     # A backend may carry defaults for settings that only a newer core has.
-    offered = {name: default for name, default in (defaults or {}).items() if name in _TYPES}
+    offered = {name: default for name, default in (defaults or {}).items() if name in _BY_PLATFORM}
     layers: list[tuple[str, object, str]] = [
         *((name, d.value, f"the platform's default: {d.reason}") for name, d in offered.items()),
         *((name, _variable(variable), variable) for name, variable in _VARIABLES.items()),
-        *((name, value, "an argument") for name, value in arguments.items()),
+        *((name, value, _ARGUMENT) for name, value in arguments.items()),
     ]
     values: dict[str, Any] = {}
     sources = {}

@@ -12,7 +12,7 @@ from omni_core.kernels.selection import Route, Selector
 
 
 def explain(obj: object) -> str:
-    """A report for people on an optimized pipeline or model. It counts every call so far."""
+    """A report for people on an optimized pipeline, model or `Omni`. It counts calls so far."""
     lines: list[str] = []
     selectors: list[Selector] = []
     for name, component in components(obj).items():

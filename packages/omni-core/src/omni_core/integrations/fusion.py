@@ -152,7 +152,7 @@ def check_input(x: Tensor, weight: Tensor) -> None:
 
 def conv2d(layer: Any, x: Tensor, **fused: Any) -> Convolution:
     """The call that a stock Conv2d would make."""
-    require(is_ordinary(layer), "its convolution is grouped, dilated or not padded with zeros")
+    require(is_ordinary(layer), "its convolution is grouped, dilated or not zero-padded")
     weight, bias = weight_and_bias(layer)
     check_input(x, weight)
     rows, columns = layer.padding
@@ -174,4 +174,5 @@ def is_ordinary(layer: nn.Conv2d | nn.Conv3d) -> bool:
         and layer.stride[-2] == layer.stride[-1]
         and layer.padding_mode == "zeros"
         and not isinstance(layer.padding, str)
+        and "_conv_forward" not in vars(layer)  # Recipes for seamless textures replace it.
     )

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from omni_core.api import Convolution
 from omni_core.integrations.fusion import (
@@ -30,15 +31,17 @@ class LoneConvolution(Fusion):
     def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         call = self.describe(x, *args, **kwargs)
         if run.only_torch(call):
-            if self.name == "conv_in" and x.dim() == 4:  # Cheaper here than on its wide output.
+            if self.role == "conv_in" and x.ndim == 4:  # Cheaper here than on its wide output.
                 x = x.contiguous(memory_format=torch.channels_last)
             output: Tensor = self.stock(x, *args, **kwargs)
-        else:
-            output = run.convolve(call)
-        # Blocks pass channels-last tensors along, but a model's output keeps the stock layout.
-        if self.name in ("conv_in", "time_conv") or (self.name != "conv_out" and x.stride(1) == 1):
+            return output.contiguous() if self.role == "conv_out" else output
+        output = run.convolve(call)
+        # Fused blocks pass channels-last tensors along. Any other caller gets torch's layout.
+        if self.role in ("conv_in", "time_conv"):
             return output
-        return output.contiguous()
+        layouts = {suggest_memory_format(x), suggest_memory_format(call.weight)}
+        plain = self.role == "conv_out" or layouts == {torch.contiguous_format}
+        return output.contiguous() if plain else output
 
     def describe(self, x: Tensor) -> Convolution:
         return conv2d(self.module, x)

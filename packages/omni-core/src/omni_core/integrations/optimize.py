@@ -2,12 +2,14 @@
 
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from omni_core.api import InputError
 from omni_core.config.settings import resolve
 from omni_core.integrations import image_blocks, video_blocks
-from omni_core.integrations.fusion import is_ordinary
+from omni_core.integrations.fusion import Fusion, is_ordinary
 from omni_core.integrations.patch import Patch, Routing, patch_of
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.integrations.transformers_attention import InterfaceAttention, uses_interface
@@ -66,15 +68,30 @@ def optimize(
             selector.named("attention", routing.attention)
         plans.append((component, routing))
     for component, routing in plans:
-        vars(component)[ROUTING] = routing
         _patch_tree(component, "", None, routing)
+        fused = any(_passes_channels_last(module) for module in component.modules())
+        if fused and _restore_layout not in component._forward_hooks.values():
+            component.register_forward_hook(_restore_layout)
+        vars(component)[ROUTING] = routing
     return obj
+
+
+def _passes_channels_last(module: nn.Module) -> bool:
+    patch = patch_of(module)
+    return isinstance(patch, Fusion) and bool(patch.role or _diffusers_class(module))
+
+
+def _restore_layout(module: nn.Module, inputs: object, output: Any) -> Any:
+    """Callers may `.view` what a model returns."""
+    if torch.compiler.is_compiling():
+        return output
+    return tree_map_only(Tensor, lambda x: x.contiguous() if x.ndim >= 4 else x, output)
 
 
 def components(obj: object) -> dict[str, nn.Module]:
     if isinstance(obj, nn.Module):
         return {type(obj).__name__: obj}
-    parts = getattr(obj, "components", None)
+    parts = getattr(getattr(obj, "_pipeline", obj), "components", None)  # An Omni has one.
     if not isinstance(parts, dict):
         raise InputError(
             f"Expected a diffusers pipeline or a torch model, not a {type(obj).__name__}."
@@ -87,9 +104,9 @@ def _patch_tree(module: nn.Module, name: str, parent: nn.Module | None, routing:
     inner = [_patch_tree(child, own, module, routing) for own, child in module.named_children()]
     patch = patch_of(module)
     if patch is not None:
-        patch.routing = routing
+        patch.refresh(routing)
     elif kind := _pattern(module, parent, holds_attention=any(inner)):
-        patch = kind(module, name, routing)
+        patch = kind(module, name if _diffusers_class(parent) else "", routing)
         patch.install()
     return any(inner) or isinstance(patch, AttentionScope)
 

@@ -30,10 +30,10 @@ class Routing:
 class Patch:
     operator: ClassVar[str]
 
-    def __init__(self, module: nn.Module, name: str, routing: Routing) -> None:
+    def __init__(self, module: nn.Module, role: str, routing: Routing) -> None:
         self.module: Any = module
         self._stock: Any = type(module).forward
-        self.name = name
+        self.role = role  # Its name within a stock diffusers module, or empty.
         self.routing = routing
         self.routes: Counter[Route] = Counter()
 
@@ -43,6 +43,10 @@ class Patch:
             self.not_routed("another library had already replaced the module's forward", calls=0)
         else:
             self.module.forward = self
+
+    def refresh(self, routing: Routing) -> None:
+        """Called by each later `optimize`."""
+        self.routing = routing
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

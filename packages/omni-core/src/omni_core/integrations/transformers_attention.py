@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from omni_core.integrations.patch import ATTRIBUTE, patch_of
+from omni_core.integrations.patch import ATTRIBUTE, Routing, patch_of
 from omni_core.integrations.sdpa import AttentionScope
 
 IMPLEMENTATION = "omni_sdpa"
@@ -26,6 +26,13 @@ class InterfaceAttention(AttentionScope):
         vars(self.module)[ATTRIBUTE] = self
         # The public setter would also switch sub-configs, whose models may not be ready for it.
         self.module.config._attn_implementation_internal = IMPLEMENTATION
+
+    def refresh(self, routing: Routing) -> None:
+        super().refresh(routing)
+        if uses_interface(self.module):
+            self.install()
+        else:
+            self.cannot_route("its attention implementation was changed after optimize()")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _register()  # An unpickled model names our entry.

@@ -37,7 +37,7 @@ def causal_conv3d(layer: Any, x: Tensor, **fused: Any) -> Convolution:
     weight = layer.weight
     left, right, top, bottom, lead, _ = layer._padding
     causal = is_ordinary(layer) and layer.stride[0] == 1 and lead == weight.shape[2] - 1
-    require(causal, "its convolution changes the number of frames")
+    require(causal, "its convolution is unusual, or changes the number of frames")
     check_input(x, weight)
     padding = (left, right, top, bottom)
     return Convolution(

@@ -40,28 +40,19 @@ def attend(
         scale: Multiplies the scores; 1 / sqrt(dim) by default.
         kernel: Runs this kernel, or raises with its reason for refusing.
     """
-    run = torch.compiler.disable(_attend) if torch.compiler.is_compiling() else _attend
-    output: Tensor = run(q, k, v, causal, full_attn_spans, key_padding, mask, scale, kernel)
+    call = AttentionRequest(q, k, v, causal, full_attn_spans, key_padding, mask, scale)
+    if 0 in call.shape:
+        return q.new_zeros(*q.shape[:3], v.shape[3])
+    if not torch.compiler.is_compiling():
+        return _run(call, kernel)
+    if kernel in (None, "reference"):  # The compiler can see into torch's operations only.
+        return reference.attention(call.prepare(reference.KERNELS["attention"]))
+    output: Tensor = torch.compiler.disable(_run)(call, kernel)
     return output
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool,
-    spans: Spans | None,
-    padding: Tensor | None,
-    mask: Tensor | None,
-    scale: float | None,
-    kernel: str | None,
-) -> Tensor:
-    call = AttentionRequest(q, k, v, causal, spans, padding, mask, scale)
-    selector = selector_for(requested_platform(None), q.device.type)
-    if kernel is not None:
-        selector.named("attention", kernel)
-    if 0 in call.shape:
-        return q.new_zeros(*q.shape[:3], v.shape[3])
+def _run(call: "AttentionRequest", kernel: str | None) -> Tensor:
+    selector = selector_for(requested_platform(None), call.query.device.type)
     return selector.run(call.problem(), kernel, call.prepare)[0]
 
 
@@ -84,6 +75,8 @@ class AttentionRequest:
             isinstance(self.scale, Real) and math.isfinite(self.scale)
         ):
             raise InputError(f"`scale` must be a finite number, not {self.scale!r}.")
+        if isinstance(self.causal, Tensor) or self.causal not in (True, False):
+            raise InputError(f"`causal` must be True or False, not a {_describe(self.causal)}.")
         if self.padding is not None:
             _check_padding(self.padding, shape)
             self.padding = self.padding.to(self.key.device)
@@ -156,7 +149,7 @@ def _laid_out(tensor: Tensor, limits: Limits) -> Tensor:
     # `is_contiguous` ignores the strides of dimensions of size one; kernels may not.
     *outer, last = strides = tensor.stride()
     _, length, heads, dim = tensor.shape
-    fits = last == 1 if limits.strided else strides == (length * heads * dim, heads * dim, dim, 1)
+    fits = last == 1 if limits.views else strides == (length * heads * dim, heads * dim, dim, 1)
     if fits and limits.alignment > 1:
         offsets = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in outer))
         fits = not any(offset % limits.alignment for offset in offsets)

@@ -108,7 +108,7 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _kernel(operator: str, function: Callable[[Any], Tensor]) -> Kernel:
-    anything = Limits(dtypes=(), strided=True)  # Selection does not consult these.
+    anything = Limits(dtypes=(), views=True)  # Selection does not consult these.
     return Kernel(
         name="reference", operator=operator, load=lambda: function, limits=anything, proven=True
     )

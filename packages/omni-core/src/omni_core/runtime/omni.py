@@ -87,6 +87,11 @@ class Omni:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _pipeline(self) -> Any:
+        self._check_open()
+        return self._stage.pipeline
+
     def _check_open(self) -> None:
         if self._closed:
             raise OmniError("This Omni is closed. Create a new one.")

@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -45,15 +46,51 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
         arguments["prompt"] = request.prompt
     elif "prompt" in parameters and "prompt_embeds" not in arguments:
         raise InputError(f"{title} needs a prompt. Give one with --prompt.")
+    for name, value in arguments.items():
+        arguments[name] = _converted(parameters[name], value)
     if request.input is not None:
-        arguments["image"] = open_picture(request.input)
-    if "mask_image" in arguments:
-        arguments["mask_image"] = open_picture(arguments["mask_image"])
+        arguments[next(iter(picture_inputs(pipeline)))] = open_picture(request.input)
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
-            how = "--input FILE" if name == "image" else f"--option {name}=VALUE"
-            raise InputError(f"{title} needs `{name}`. Give it with {how}.")
+            raise InputError(f"{title} needs {how_to_give(name)}.")
+    _check_effect({name: p.default for name, p in parameters.items()} | arguments, request)
     return arguments
+
+
+def picture_inputs(pipeline: Any) -> list[str]:
+    """The arguments that could take the request's input, best first."""
+    return [name for name in ("image", "control_image") if name in parameters_of(pipeline)]
+
+
+def how_to_give(name: str) -> str:
+    return "--input FILE" if name == "image" else f"--option {name}=VALUE"
+
+
+def _converted(parameter: inspect.Parameter, value: Any) -> Any:
+    name = parameter.name
+    if name.endswith("_image") and isinstance(value, str | os.PathLike | Image.Image):
+        return open_picture(value)
+    if name == "class_labels":  # Its length would set the batch, and so break the seeds.
+        labels = value if isinstance(value, list) else [value]
+        if len(labels) != 1:
+            raise InputError("Give one class label, and use `n` for more samples of it.")
+        return labels if "list" in str(parameter.annotation).lower() else value
+    typed = parameter.annotation is not parameter.empty and "Any" not in str(parameter.annotation)
+    if isinstance(value, str) and typed and not re.search("str|Literal", str(parameter.annotation)):
+        wanted = inspect.formatannotation(parameter.annotation)
+        raise InputError(f"`{name}` takes {wanted}, not the text {value!r}.")
+    return value
+
+
+def _check_effect(values: dict[str, Any], request: Request) -> None:
+    """Refuses what the pipeline would accept and then ignore."""
+    scale = "true_cfg_scale" if "true_cfg_scale" in values else "guidance_scale"
+    unguided = isinstance(values.get(scale), int | float) and values[scale] <= 1
+    if request.options.get("negative_prompt") and unguided:
+        raise InputError(f"A negative prompt has no effect unless `{scale}` is over 1. Raise it.")
+    steps, strength = values.get("num_inference_steps"), values.get("strength")
+    if isinstance(steps, int) and isinstance(strength, int | float) and 0 <= steps * strength < 1:
+        raise InputError(f"{steps} steps at a strength of {strength} leave none. Raise either.")
 
 
 def denoiser_config(pipeline: Any) -> Any:

@@ -1,6 +1,7 @@
 """Finds a diffusers checkpoint, by folder or id, and loads it or says what is wrong."""
 
 import importlib
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -34,12 +35,15 @@ def load_pipeline(model: str, settings: Settings) -> Any:
     if not settings.trust_remote_code:
         _refuse_foreign_code(model, index, libraries)
     homes = {name: folder / name if (folder / name).is_dir() else folder for name in libraries}
+    for name, entry in libraries.items():
+        if homes[name] == folder and _model_class(*entry) and not (folder / "config.json").exists():
+            raise InputError(f"{folder} lacks its folder {name!r}. Download or copy it again.")
     variants = {home: _check_weights(home, settings) for home in set(homes.values())}
 
     from diffusers import DiffusionPipeline
 
     options = {
-        "torch_dtype": getattr(torch, settings.dtype),
+        "torch_dtype": _dtype(index["_class_name"], settings),
         "use_safetensors": None if settings.allow_pickle else True,
     }
     try:
@@ -58,6 +62,19 @@ def load_pipeline(model: str, settings: Settings) -> Any:
             f"Could not load {model!r} ({summarize(error)}). Check that it is complete, and made "
             "for the installed diffusers."
         ) from error
+
+
+def _dtype(class_name: object, settings: Settings) -> Any:
+    """Some pipelines hand their last tensor straight to numpy, which has no bfloat16."""
+    import diffusers
+
+    kind = getattr(diffusers, str(class_name), None)
+    source = inspect.getsource(kind.__call__) if kind and settings.dtype == "bfloat16" else ""
+    if ".numpy()" not in source or ".float()" in source:
+        return getattr(torch, settings.dtype)
+    if settings.was_given("dtype"):
+        raise InputError(f"{class_name} cannot run in bfloat16. Choose float32 or float16.")
+    return torch.float32
 
 
 def _locate(model: str, settings: Settings) -> Path:
@@ -169,7 +186,7 @@ def _model_class(library: str, name: str) -> Any:
     if library in ("diffusers", "transformers"):
         kind = getattr(importlib.import_module(library), name, None)
     else:
-        kind = getattr(getattr(pipelines, library, None), name, None)
+        kind = getattr(getattr(pipelines, str(library), None), name, None)
     # Containers, such as MultiControlNetModel, have loaders of their own.
     loader = getattr(getattr(kind, "from_pretrained", None), "__qualname__", "")
     return kind if loader.startswith(("ModelMixin.", "PreTrainedModel.")) else None

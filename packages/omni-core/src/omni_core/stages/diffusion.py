@@ -1,6 +1,8 @@
 """The diffusion stage: any diffusers pipeline, optimized, with a seed for each sample."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -23,8 +25,10 @@ from omni_core.offload.resident import Resident
 from omni_core.plugin.errors import summarize
 from omni_core.stages.arguments import (
     COUNT_ARGUMENTS,
+    how_to_give,
     native_size,
     parameters_of,
+    picture_inputs,
     pipeline_arguments,
 )
 from omni_core.stages.checkpoint import load_pipeline
@@ -79,14 +83,14 @@ class DiffusionStage(Stage):
                     arguments[count] = len(seeds)
                 pipeline.progress_bar = partial(StepBar, partial(report, batch))
                 output = _call(pipeline, arguments, seeds)
-                for chunk in chunks_of(output, pipeline, first, request.options, fps):
+                samples = range(first, first + len(seeds))
+                for chunk in chunks_of(output, pipeline, samples, request.options, fps):
                     emit(chunk)
-        except ValueError as error:
+        except (ValueError, TypeError, IndexError) as error:
             if stepped or isinstance(error, InputError):
                 raise
             # Pipelines check their arguments before their first step.
-            name = type(pipeline).__name__
-            raise InputError(f"{name} refused the request: {summarize(error)}") from error
+            raise _refusal(pipeline, arguments, error) from error
         finally:
             vars(pipeline).pop("progress_bar", None)
             if scheduler is not None:
@@ -98,6 +102,10 @@ class DiffusionStage(Stage):
     def _plan(self, request: Request) -> tuple[Any, dict[str, Any], Any]:
         pipeline = self.pipeline if request.input is None else self._picture_taker()
         arguments = pipeline_arguments(pipeline, request)
+        own = getattr(getattr(pipeline, "scheduler", None), "config", {})
+        most = own.get("num_train_timesteps", 1000) - own.get("steps_offset", 0)
+        if "beta_start" in own and arguments.get("num_inference_steps", 0) > most:
+            raise InputError(f"This model has only {most} timesteps. Ask for no more steps.")
         if (name := request.options.get("scheduler")) is None:
             return pipeline, arguments, None
         from omni_core.stages.schedulers import make_scheduler
@@ -107,7 +115,7 @@ class DiffusionStage(Stage):
 
     def _picture_taker(self) -> Any:
         """The pipeline itself, or its image-to-image sibling on the same weights."""
-        if "image" in parameters_of(self.pipeline):
+        if picture_inputs(self.pipeline):
             return self.pipeline
         if self._editor is None:
             from diffusers import AutoPipelineForImage2Image
@@ -131,12 +139,26 @@ class DiffusionStage(Stage):
 
 def _call(pipeline: Any, arguments: dict[str, Any], seeds: range) -> Any:
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
-    if "generator" in parameters_of(pipeline):
-        arguments = dict(arguments, generator=generators if len(seeds) > 1 else generators[0])
-    # Some pipelines also draw from the global generator, which the caller still owns.
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seeds[0])
+    generator = generators if len(seeds) > 1 else generators[0]
+    with torch.no_grad(), ExitStack() as stack:
+        if "generator" in parameters_of(pipeline):
+            arguments = dict(arguments, generator=generator)
+        else:  # The only way to seed it.
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seeds[0])
+        scheduler = getattr(pipeline, "scheduler", None)
+        if scheduler is not None and "generator" in inspect.signature(scheduler.step).parameters:
+            # Some pipelines do not pass theirs on, and a scheduler's own noise would be unseeded.
+            scheduler.step = partial(scheduler.step, generator=generator)
+            stack.callback(delattr, scheduler, "step")
         return pipeline(**arguments)
+
+
+def _refusal(pipeline: Any, arguments: dict[str, Any], error: Exception) -> InputError:
+    pictures = {"image", "control_image", "mask_image"} & parameters_of(pipeline).keys()
+    absent = ", ".join(map(how_to_give, sorted(pictures - arguments.keys())))
+    hint = f" It may need {absent}." if absent else ""
+    return InputError(f"{type(pipeline).__name__} refused the request ({summarize(error)}).{hint}")
 
 
 def _frame_rate(request: Request, parameters: dict[str, Any]) -> float:

@@ -14,13 +14,12 @@ DEFAULT_FPS = 16
 
 
 def chunks_of(
-    output: Any, pipeline: Any, first: int, options: Mapping[str, Any], fps: float
+    output: Any, pipeline: Any, samples: range, options: Mapping[str, Any], fps: float
 ) -> list[Chunk]:
-    """`first` is the number of the batch's first sample."""
     chunks: list[Chunk] = []
-    for sample, pixels in enumerate(_field(output, "images"), first):
+    for sample, pixels in _field(output, samples, "images"):
         chunks.append(Picture(sample=sample, image=_picture(pixels, options)))
-    for sample, clip in enumerate(_field(output, "frames", "videos", "video"), first):
+    for sample, clip in _field(output, samples, "frames", "videos", "video"):
         frames = [_picture(pixels, options) for pixels in clip]
         if options.get("num_frames", len(frames)) != len(frames):
             raise InputError(
@@ -28,7 +27,7 @@ def chunks_of(
                 "Ask for that many."
             )
         chunks.append(Video(sample=sample, frames=frames, fps=fps))
-    for sample, sound in enumerate(_field(output, "audios", "audio", "sound"), first):
+    for sample, sound in _field(output, samples, "audios", "audio", "sound"):
         waveform = np.atleast_2d(_finite(sound))
         chunks.append(Audio(sample=sample, waveform=waveform, sample_rate=_sample_rate(pipeline)))
     if not chunks:
@@ -39,9 +38,15 @@ def chunks_of(
     return chunks
 
 
-def _field(output: Any, *names: str) -> Iterator[Any]:
+def _field(output: Any, samples: range, *names: str) -> Iterator[tuple[int, Any]]:
     values = (getattr(output, name, None) for name in names)
-    return iter(next((value for value in values if value is not None), ()))
+    batch = next((value for value in values if value is not None), ())
+    if len(batch) not in (0, len(samples)):
+        raise InputError(
+            f"The pipeline made {len(batch)} samples for {len(samples)} seeds. Give each option "
+            "one value, and use `n` for more samples."
+        )
+    return zip(samples, batch, strict=False)
 
 
 def _finite(values: Any) -> NDArray[np.float32]:

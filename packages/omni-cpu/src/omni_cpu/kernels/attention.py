@@ -3,8 +3,7 @@
 from functools import partial
 
 import torch
-from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch import Tensor, to_dlpack
 
 from omni_core.api import Attention, AttentionShape, Kernel, Limits, Problem
 from omni_cpu import _native
@@ -19,7 +18,7 @@ def kernel(isa: str, proven: bool) -> Kernel:
             dtypes={torch.float32},
             features={"intervals", "grouped_heads", "value_dim"},
             max_head_dim=_native.MAX_HEAD_DIM,
-            strided=True,
+            views=True,
         ),
         slower=_slower,
         proven=proven,

@@ -3,8 +3,7 @@
 from functools import lru_cache, partial
 
 import torch
-from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch import Tensor, to_dlpack
 
 from omni_core.api import Convolution, ConvolutionShape, GroupNorm, Kernel, Limits, Problem, RmsNorm
 from omni_cpu import _native
@@ -49,7 +48,7 @@ def _declines(problem: Problem) -> str | None:
         return f"the padding is {shape.padding}; it supports less than the filter's size"
     if shape.in_channels > _native.MAX_CHANNELS:
         return f"there are {shape.in_channels} channels; it supports {_native.MAX_CHANNELS}"
-    if min(shape[:6]) < 1:
+    if min(shape.in_channels, shape.out_channels, shape.out_height, shape.out_width) < 1:
         return "the input or the output is empty"
     return None
 
