@@ -3,7 +3,8 @@
 from functools import lru_cache, partial
 
 import torch
-from torch import Tensor, to_dlpack
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from omni_core.api import Convolution, ConvolutionShape, GroupNorm, Kernel, Limits, Problem, RmsNorm
 from omni_cpu import _native
