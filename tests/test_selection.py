@@ -116,10 +116,9 @@ def test_an_unproven_kernel_that_is_wrong_is_retired(wrong, caplog):
 
 def test_an_unproven_kernel_that_is_right_is_checked_once(monkeypatch):
     checks = []
-    counting = replace(
-        reference.KERNELS["attention"], load=lambda: checks.append(1) or reference.attention
+    monkeypatch.setitem(
+        reference.JUDGES, "attention", lambda call: checks.append(1) or reference.attention(call)
     )
-    monkeypatch.setitem(reference.KERNELS, "attention", counting)
     selector = selector_with(planted(proven=False))
     assert [run(selector).kernel.name for _ in range(3)] == ["planted"] * 3
     assert len(checks) == 1

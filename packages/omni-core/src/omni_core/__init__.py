@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from omni_core.integrations.explain import explain
     from omni_core.integrations.optimize import optimize
-    from omni_core.kernels.attention import attend
+    from omni_core.kernels.attend import attend
     from omni_core.runtime.omni import Omni
 
 __all__ = ["Omni", "attend", "explain", "optimize"]
@@ -14,7 +14,7 @@ __all__ = ["Omni", "attend", "explain", "optimize"]
 # Loaded on first use, so that the command line and backend records start without torch.
 _HOMES = {
     "Omni": "runtime.omni",
-    "attend": "kernels.attention",
+    "attend": "kernels.attend",
     "explain": "integrations.explain",
     "optimize": "integrations.optimize",
 }

@@ -1,7 +1,8 @@
 """The CUDA backend's record. Importing it loads neither torch nor a vendor library."""
 
-from omni_core.plugin import Backend, Default
-from omni_cuda.probe import probe
+from omni_core.plugin import Backend
+from omni_cuda.defaults import DEFAULTS
+from omni_cuda.probe import VISIBILITY, probe
 
 
 def _platform() -> object:
@@ -12,10 +13,12 @@ def _platform() -> object:
 
 BACKEND = Backend(
     name="cuda",
-    contract="1.0",
+    contract="1.1",
     device_type="cuda",
     priority=100,
     probe=probe,
     factory=_platform,
-    defaults={"dtype": Default("bfloat16", "it runs on tensor cores, and keeps float32's range")},
+    defaults=DEFAULTS,
+    visibility_variable=VISIBILITY,
+    collective_backend="nccl",
 )

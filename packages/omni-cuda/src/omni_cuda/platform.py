@@ -1,13 +1,19 @@
 """NVIDIA GPUs, through torch.cuda."""
 
+from collections.abc import Sequence
+
 import torch
 
-from omni_core.api import OmniError, Platform
+import omni_triton
+from omni_core.api import Kernel, OmniError, Platform
+from omni_cuda.architectures import AMPERE_AND_LATER, LARGE_SHARED_MEMORY
+from omni_cuda.kernels import cudnn, fa3, flash
 from omni_cuda.probe import INSTALL_TORCH
 
 
 class CudaPlatform(Platform):
     device_type = "cuda"
+    graph_class = "CUDAGraph"
 
     def confirm(self) -> None:
         if torch.version.cuda is None:  # A ROCm build also answers to torch.cuda.
@@ -21,3 +27,10 @@ class CudaPlatform(Platform):
     def architecture(self) -> str:
         major, minor = torch.cuda.get_device_capability()
         return f"sm_{major}{minor}"
+
+    def kernels(self) -> Sequence[Kernel]:
+        def stages() -> int:
+            return 3 if self.architecture() in LARGE_SHARED_MEMORY else 2
+
+        shared = omni_triton.kernels(AMPERE_AND_LATER, stages)
+        return fa3.KERNEL, cudnn.KERNEL, flash.KERNEL, *shared

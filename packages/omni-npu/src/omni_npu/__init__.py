@@ -1,7 +1,8 @@
 """The Ascend NPU backend's record. Importing it loads neither torch nor a vendor library."""
 
-from omni_core.plugin import Backend, Default
-from omni_npu.probe import probe
+from omni_core.plugin import Backend
+from omni_npu.defaults import DEFAULTS
+from omni_npu.probe import VISIBILITY, probe
 
 
 def _platform() -> object:
@@ -12,10 +13,12 @@ def _platform() -> object:
 
 BACKEND = Backend(
     name="npu",
-    contract="1.0",
+    contract="1.1",
     device_type="npu",
     priority=100,
     probe=probe,
     factory=_platform,
-    defaults={"dtype": Default("bfloat16", "it runs on the cube units, and keeps float32's range")},
+    defaults=DEFAULTS,
+    visibility_variable=VISIBILITY,
+    collective_backend="hccl",
 )

@@ -1,13 +1,17 @@
 """Ascend NPUs, through torch_npu."""
 
+from collections.abc import Sequence
+
 import torch
 
-from omni_core.api import OmniError, Platform
+from omni_core.api import Kernel, OmniError, Platform
+from omni_npu.kernels import attention, fused
 from omni_npu.probe import INSTALL
 
 
 class NpuPlatform(Platform):
     device_type = "npu"
+    graph_class = "NPUGraph"
 
     def confirm(self) -> None:
         try:
@@ -21,3 +25,6 @@ class NpuPlatform(Platform):
 
     def architecture(self) -> str:
         return str(torch.get_device_module("npu").get_device_name())
+
+    def kernels(self) -> Sequence[Kernel]:
+        return attention.KERNEL, *fused.KERNELS

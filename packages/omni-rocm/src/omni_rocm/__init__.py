@@ -1,6 +1,7 @@
 """The ROCm backend's record. Importing it loads neither torch nor a vendor library."""
 
-from omni_core.plugin import Backend, Default
+from omni_core.plugin import Backend
+from omni_rocm.defaults import DEFAULTS
 from omni_rocm.probe import probe
 
 
@@ -12,10 +13,12 @@ def _platform() -> object:
 
 BACKEND = Backend(
     name="rocm",
-    contract="1.0",
+    contract="1.1",
     device_type="cuda",
     priority=100,
     probe=probe,
     factory=_platform,
-    defaults={"dtype": Default("bfloat16", "it runs on matrix cores, and keeps float32's range")},
+    defaults=DEFAULTS,
+    visibility_variable="HIP_VISIBLE_DEVICES",
+    collective_backend="nccl",
 )

@@ -1,13 +1,19 @@
 """AMD GPUs. torch drives them through torch.cuda."""
 
+from collections.abc import Sequence
+
 import torch
 
-from omni_core.api import OmniError, Platform
+import omni_triton
+from omni_core.api import Kernel, OmniError, Platform
+from omni_rocm.architectures import FUSED
+from omni_rocm.kernels import flash, math, sdpa
 from omni_rocm.probe import INSTALL_TORCH
 
 
 class RocmPlatform(Platform):
     device_type = "cuda"
+    graph_class = "CUDAGraph"
 
     def confirm(self) -> None:
         if torch.version.hip is None:
@@ -21,3 +27,7 @@ class RocmPlatform(Platform):
     def architecture(self) -> str:
         name: str = torch.cuda.get_device_properties(torch.cuda.current_device()).gcnArchName
         return name.partition(":")[0]  # Features follow, as in "gfx942:sramecc+:xnack-".
+
+    def kernels(self) -> Sequence[Kernel]:
+        shared = omni_triton.kernels(FUSED, stages=lambda: 1)  # There are 64 KiB of shared memory.
+        return flash.AITER, flash.FLASH_ATTN, sdpa.kernel(self.architecture), math.KERNEL, *shared

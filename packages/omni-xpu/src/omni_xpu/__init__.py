@@ -1,6 +1,7 @@
 """The Intel GPU backend's record. Importing it loads neither torch nor a vendor library."""
 
-from omni_core.plugin import Backend, Default
+from omni_core.plugin import Backend
+from omni_xpu.defaults import DEFAULTS
 from omni_xpu.probe import probe
 
 
@@ -12,12 +13,12 @@ def _platform() -> object:
 
 BACKEND = Backend(
     name="xpu",
-    contract="1.0",
+    contract="1.1",
     device_type="xpu",
     priority=100,
     probe=probe,
     factory=_platform,
-    defaults={
-        "dtype": Default("bfloat16", "it runs on the matrix engines, and keeps float32's range")
-    },
+    defaults=DEFAULTS,
+    visibility_variable="ZE_AFFINITY_MASK",
+    collective_backend="xccl",
 )

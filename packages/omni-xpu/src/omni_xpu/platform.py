@@ -1,13 +1,17 @@
 """Intel GPUs, through torch.xpu."""
 
+from collections.abc import Sequence
+
 import torch
 
-from omni_core.api import OmniError, Platform
+from omni_core.api import Kernel, OmniError, Platform
+from omni_xpu.kernels import flash, ipex, sdpa
 from omni_xpu.probe import INSTALL_TORCH
 
 
 class XpuPlatform(Platform):
     device_type = "xpu"
+    graph_class = "XPUGraph"
 
     def confirm(self) -> None:
         if torch.version.xpu is None:  # torch.xpu exists in every build.
@@ -20,3 +24,11 @@ class XpuPlatform(Platform):
 
     def architecture(self) -> str:
         return str(torch.xpu.get_device_name())
+
+    def event(self) -> torch.Event:
+        event = torch.Event("xpu")  # A torch.Stream silently does not wait for a torch.xpu.Event.
+        event.record()
+        return event
+
+    def kernels(self) -> Sequence[Kernel]:
+        return flash.kernel(self.architecture), sdpa.KERNEL, ipex.KERNEL

@@ -1,7 +1,9 @@
 """The contracts between the core and its backends. The names below are public."""
 
-from omni_core.api.attention import Attention, AttentionShape, KeyIntervals
+from omni_core.api.attention import Attention, AttentionShape, KeyIntervals, Packing
 from omni_core.api.convolution import Convolution, ConvolutionShape, GroupNorm, RmsNorm
+from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
+from omni_core.api.graphs import Captured, compiled
 from omni_core.api.kernel import Kernel, Limits, Problem
 from omni_core.api.offload import OffloadStrategy
 from omni_core.api.platform import Platform
@@ -13,23 +15,31 @@ __all__ = [
     "Attention",
     "AttentionShape",
     "Audio",
+    "Captured",
     "Chunk",
     "Convolution",
     "ConvolutionShape",
     "GroupNorm",
+    "GroupNormSilu",
     "InputError",
     "Kernel",
     "KeyIntervals",
     "Limits",
     "OffloadStrategy",
     "OmniError",
+    "Packing",
     "Picture",
     "Platform",
     "Problem",
     "Progress",
     "Request",
     "RmsNorm",
+    "RmsNormalization",
+    "Rope",
+    "ScaledResidual",
     "Stage",
+    "SwiGlu",
     "VaeGeometry",
     "Video",
+    "compiled",
 ]

@@ -34,6 +34,19 @@ class KeyIntervals:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Packing:
+    """Up to 512 sequences lie end to end in a batch of one. Each attends only within itself."""
+
+    query_ends: tuple[int, ...]
+    key_ends: tuple[int, ...]
+    query_offsets: Tensor
+    """A zero and then the ends, as int32 on the device. So is `key_offsets`."""
+    key_offsets: Tensor
+    longest_query: int
+    longest_key: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attention:
     """Tensors are [batch, sequence, heads, dim], none empty. A row that sees no key gives zeros.
 
@@ -50,3 +63,5 @@ class Attention:
     """The intervals are exactly causal, so a kernel may use its own flag in their place."""
     mask: Tensor | None = None
     """Broadcasts to [batch, heads, queries, keys], and applies together with the intervals."""
+    packing: Packing | None = None
+    """Only for a kernel that declares `packed`."""

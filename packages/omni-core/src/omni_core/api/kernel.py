@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     may have "gradients", "autocast", "mixed_dtypes" and "tracing" (tensor subclasses, or a tracer
     that records torch operations)."""
     shape: Any
-    """The operator's shape type: `AttentionShape` or `ConvolutionShape`."""
+    """An `AttentionShape`, a `ConvolutionShape`, or the shape of a fused operator's input."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +37,20 @@ class Limits:
     its inputs contiguous."""
     alignment: int = 1
     """Bytes. The core copies attention inputs whose address or strides are not multiples."""
+    segments: bool = False
+    """An attention kernel is given no `intervals`: a call is full, causal from the bottom right,
+    or masked, and every row sees a key. If it declares "intervals", the core cuts spans and padding
+    into such calls."""
+    packed: bool = False
+    """A segment kernel also takes a `Packing`, so samples that differ share a launch."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
     name: str
     operator: str
-    """Its function takes an `Attention` for "attention", a `Convolution` for "convolution"."""
+    """Its function takes an `Attention` for "attention", a `Convolution` for "convolution", or
+    the fused operator's class that has this `operator`."""
     load: Callable[[], Callable[[Any], torch.Tensor]]
     """Returns the function. It leaves its inputs alone, and its output outlives later calls."""
     limits: Limits

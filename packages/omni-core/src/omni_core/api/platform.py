@@ -1,6 +1,7 @@
 """The platform contract: one kind of device, and the kernels for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ class Platform:
     """Each method has a default built on torch's module for `device_type`."""
 
     device_type: str
+    graph_class: str | None = None
+    """The name of that module's graph class, if it has one."""
 
     def confirm(self) -> None:
         """Raises, with the remedy, unless this process can use the device that the probe saw."""
@@ -44,8 +47,33 @@ class Platform:
         """Waits for the work queued on the current device."""
         self._module.synchronize()
 
+    def stream(self) -> AbstractContextManager[Any]:
+        """A new stream. Work is queued on it inside `with`, which may be entered again."""
+        return _Stream(self._module)
+
+    def event(self) -> Any:
+        """Marks the work queued so far on the current stream. The event's `wait()` makes the then
+        current stream wait for that work, and its `synchronize()` makes the host wait."""
+        event = self._module.Event()
+        event.record()
+        return event
+
+    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The host tensor, in memory from which the device can copy without blocking."""
+        return tensor if self.device_type == "cpu" else tensor.pin_memory()
+
+    def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Records the work. Returns what replays it, and the output that each replay overwrites."""
+        if not hasattr(self._module, self.graph_class or ""):
+            raise OmniError(f"torch {torch.__version__} has no graphs for {self.device_type}")
+        graph = getattr(self._module, self.graph_class or "")()
+        with self._module.graph(graph):
+            output = work()
+        return graph.replay, output
+
     def kernels(self) -> Sequence[Kernel]:
-        """Best first. The core puts its reference kernels after them."""
+        """Best first, unless the backend's defaults give an order. The core puts its reference
+        kernels after them. Listing them must not need the device."""
         return ()
 
     def kernel_memory(self) -> tuple[int, int]:
@@ -55,3 +83,17 @@ class Platform:
     @property
     def _module(self) -> Any:
         return torch.get_device_module(self.device_type)
+
+
+class _Stream(AbstractContextManager[Any]):
+    def __init__(self, module: Any) -> None:
+        self._module, self._stream = module, module.Stream()
+        self._entered: list[AbstractContextManager[Any]] = []
+
+    def __enter__(self) -> Any:
+        self._entered.append(self._module.stream(self._stream))
+        self._entered[-1].__enter__()
+        return self._stream
+
+    def __exit__(self, *error: Any) -> None:
+        self._entered.pop().__exit__(*error)

@@ -46,7 +46,7 @@ class SpanAttention(Workload):
     def with_omni(self, platform: str) -> Callable[..., Tensor]:
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
             request = AttentionRequest(q, k, v, spans=[[self.span]])
-            output, choice = open_platform(platform).run(request.problem(), None, request.prepare)
+            output, choice = request.run(open_platform(platform), None)
             self.ran.add(choice.kernel.name)
             return output
 

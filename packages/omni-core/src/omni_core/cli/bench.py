@@ -28,17 +28,24 @@ def run(arguments: Namespace) -> int:
 
     import torch
 
+    from omni_core.bench import device, device_cases
     from omni_core.bench.cases import CASES
     from omni_core.bench.run import MAX_ERROR, run_case
     from omni_core.kernels.platforms import open_platform
 
     suites = {name: ("all", name, name.partition("-")[0]) for name in CASES}
     names = [name for name in CASES if arguments.suite in suites[name]]
-    if not names:
-        raise unknown("suite", arguments.suite, {s for own in suites.values() for s in own})
+    on_device = [name for name in device_cases.SUITES if arguments.suite in ("device", name)]
+    if not names and not on_device:
+        known = {"device", *device_cases.SUITES, *(s for own in suites.values() for s in own)}
+        raise unknown("suite", arguments.suite, known)
     selector = open_platform(requested_platform(arguments.platform))
-    if selector.backend.device_type != "cpu":
-        raise InputError("These benchmarks measure CPU backends. Pass --platform cpu.")
+    if names and selector.backend.device_type != "cpu":
+        if arguments.suite != "all":
+            raise InputError("This suite measures CPU backends. Pass --platform cpu.")
+        names, on_device = [], list(device_cases.SUITES)
+    if on_device and named is not None:
+        raise InputError("The device suites have fixed peers. Leave --peers out.")
     threads, host = torch.get_num_threads(), Host()
     libraries = ("omni-core", "diffusers", *PEERS.values())
     report: dict[str, Any] = {
@@ -62,11 +69,16 @@ def run(arguments: Namespace) -> int:
         result = run_case(name, peers, rounds, selector.backend.name, threads, say)
         report["cases"][name] = {"title": CASES[name].title, "rounds": rounds, **result}
         print(_table(report["cases"][name]), file=table, flush=True)
+    for suite in on_device:
+        for comparison in device_cases.SUITES[suite](selector):
+            result = device.compare(comparison, selector.platform, arguments.rounds or 11)
+            report["cases"][f"{suite}: {comparison.title}"] = result
+            print(device.table(result), file=table, flush=True)
     if arguments.json:
         print(json.dumps(report, indent=2))
     for name, case in report["cases"].items():
-        if not case["contenders"]["omni"]["error"] < MAX_ERROR:
-            raise OmniError(f"omni's error on {name} is over {MAX_ERROR}, so its time is void.")
+        if not case["contenders"]["omni"]["error"] < (limit := case.get("max_error", MAX_ERROR)):
+            raise OmniError(f"omni's error on {name} is over {limit}, so its time is void.")
     return 0
 
 

@@ -28,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary, add_flags in (
         ("generate", "make pictures, video or sound with a diffusers pipeline", _generate),
         ("doctor", "show and test each backend", _doctor),
+        ("conform", "check a backend against the conformance suite", _conform),
         ("bench", "measure omni beside its peers", _bench),
     ):
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
@@ -74,8 +75,21 @@ def _doctor(add: Any) -> None:
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for each self-test")
 
 
+def _conform(add: Any) -> None:
+    add("backend", metavar="BACKEND")
+    add("--stand-in", action="store_true", help="use the stand-in in its tests, not its device")
+    add("--stand-in-file", metavar="FILE", help="use this stand-in")
+    add("--json", action="store_true", help="print JSON, with the table on stderr")
+
+
 def _bench(add: Any) -> None:
-    add("suite", nargs="?", default="all", metavar="SUITE", help="all, unet, vae, wan or attention")
+    add(
+        "suite",
+        nargs="?",
+        default="all",
+        metavar="SUITE",
+        help="all, unet, vae, wan, attention or device",
+    )
     add("--rounds", type=int, metavar="N", help="timed runs of each (default: by case)")
     add("--peers", metavar="A,B", help="of compile, openvino, onnxruntime, or none (default: all)")
     add("--json", action="store_true", help="print JSON, with the table on stderr")

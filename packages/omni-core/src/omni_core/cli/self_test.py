@@ -35,7 +35,7 @@ def self_test(name: str) -> str:
     exact_attention, exact_convolution = calls(*(tensor.double() for tensor in tensors))
     problem = convolution_problem(convolution, outline("convolution", convolution.input))
     runs = [
-        selector.run(attention.problem(), None, attention.prepare),
+        attention.run(selector, None),
         selector.run(problem, None, lambda kernel: convolution),
     ]
     platform.synchronize()

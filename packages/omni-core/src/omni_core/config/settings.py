@@ -14,12 +14,14 @@ _TYPES = {
     "platform": str,
     "dtype": str,
     "attention": str,
+    "graph_capture": bool,
     "trust_remote_code": bool,
     "allow_pickle": bool,
 }
 _ARGUMENT = "an argument"
-_BY_PLATFORM = ("dtype",)
-_VARIABLES = {"platform": "OMNI_PLATFORM"}
+_BY_PLATFORM = ("dtype", "graph_capture")
+_VARIABLES = {"platform": "OMNI_PLATFORM", "graph_capture": "OMNI_GRAPH_CAPTURE"}
+_SWITCHES = {"0": False, "false": False, "1": True, "true": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +29,14 @@ class Settings:
     platform: str | None = None
     dtype: str = "float32"
     attention: str | None = None
+    graph_capture: bool = False
     trust_remote_code: bool = False
     allow_pickle: bool = False
     sources: Mapping[str, str] = field(default_factory=dict)
     """Where each value that is not the core's default came from."""
+
+    def was_argument(self, name: str) -> bool:
+        return self.sources.get(name) == _ARGUMENT
 
     def was_given(self, name: str) -> bool:
         return self.sources.get(name) in (_ARGUMENT, _VARIABLES.get(name, _ARGUMENT))
@@ -72,6 +78,10 @@ def _clean(name: str, value: object) -> object:
         value = str(value).removeprefix("torch.")
         if value not in DTYPES:
             raise unknown("dtype", value, DTYPES)
+    if name == "graph_capture" and isinstance(value, str):
+        if value.lower() not in _SWITCHES:
+            raise InputError(f"{_VARIABLES[name]} (`{name}`) must be 0 or 1, not {value!r}.")
+        value = _SWITCHES[value.lower()]
     if not isinstance(value, _TYPES[name]):
         raise InputError(f"`{name}` must be a {_TYPES[name].__name__}, not {value!r}.")
     return value

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from omni_core.integrations.cast_weights import held_bytes
 from omni_core.integrations.optimize import ROUTING, components
 from omni_core.integrations.patch import Patch, patch_of
 from omni_core.kernels.platforms import open_platform, selector_for
@@ -30,7 +31,12 @@ def explain(obj: object) -> str:
             selectors.append(selector)
         lines.append(f"{name}: platform {selector.backend.name} ({selector.architecture})")
         lines += _operators(patches, routes(component), selector)
+    if cast := held_bytes():
+        lines.append(f"Weights cast for autocast, in this process: {cast / 2**20:.0f} MiB")
     for selector in selectors:
+        if selector.compiled_routes:
+            lines.append(f"Under torch.compile, in this process: platform {selector.backend.name}")
+            lines += _operators([], selector.compiled_routes, selector)
         held, cap = selector.platform.kernel_memory()
         if cap:
             lines.append(
@@ -61,9 +67,10 @@ def _patches(component: nn.Module) -> list[Patch]:
 
 
 def _operators(patches: list[Patch], counts: Counter[Route], selector: Selector) -> Iterator[str]:
-    if not patches:
+    operators = {p.operator for p in patches if not p.quiet} | {r.operator for r in counts}
+    if not operators:
         yield "  nothing here can be routed, so it runs unchanged"
-    for operator in sorted({p.operator for p in patches} | {route.operator for route in counts}):
+    for operator in sorted(operators):
         yield f"  {operator}"
         own = [(route, n) for route, n in counts.most_common() if route.operator == operator]
         if not any(count for _, count in own):

@@ -1,59 +1,38 @@
-"""Patches that do a block's work through the convolution operator, when that is safe."""
+"""Patches that do a block's work through our operators, when that is safe."""
 
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
+from torch.utils._pytree import tree_leaves
 
 from omni_core.api import Convolution, GroupNorm
+from omni_core.integrations.operators import CompiledOperators, Operators
 from omni_core.integrations.patch import Patch
-from omni_core.kernels.convolution import convolution_problem
-from omni_core.kernels.limits import outline
+from omni_core.kernels import custom_ops
 from omni_core.kernels.selection import difference
 from omni_core.plugin import Host
 
 # Fusions restate the arithmetic of these releases' blocks. With any other, each block is compared
 # with its stock forward on first use.
 TESTED_DIFFUSERS = ("0.43.",)
+_DIFFUSERS_IS_TESTED = (Host().version("diffusers") or "").startswith(TESTED_DIFFUSERS)
+
+UNKNOWN_ARGUMENTS = "it was called with arguments that the fusion does not know"
 
 
 class UnfusableError(Exception):
     """Raised by `fused`, before it changes anything, to have the stock forward run."""
 
 
-class Operators:
-    """Runs the convolutions of one call to a block, and counts them."""
-
-    __slots__ = ("block", "patch", "selector")
-
-    def __init__(self, patch: Patch, x: Tensor) -> None:
-        weight = next(patch.module.parameters(), None) if torch.is_grad_enabled() else None
-        self.patch = patch
-        self.block = outline("convolution", x, weight)
-        self.selector = patch.routing.selector(self.block)
-
-    def only_torch(self, call: Convolution | None = None) -> bool:
-        """Whether the call, or any on this input, would go to torch. If so it is counted."""
-        problem = self.block if call is None else convolution_problem(call, self.block)
-        choice = self.selector.choose(problem, None)
-        if choice.is_reference:
-            self.patch.count(choice.route)
-        return choice.is_reference
-
-    def convolve(self, call: Convolution) -> Tensor:
-        problem = convolution_problem(call, self.block)
-        output, choice = self.selector.run(problem, None, lambda kernel: call)
-        self.patch.count(choice.route)
-        return output
-
-
 class Fusion(Patch):
     operator = "convolution"
+    uses: ClassVar[tuple[str, ...]] = ("convolution",)
+    """It runs if the platform has a kernel for any of these operators."""
     trusted: bool | None = None
 
-    def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Takes the stock forward's arguments, after `run`."""
         raise NotImplementedError
 
@@ -66,15 +45,31 @@ class Fusion(Patch):
                 raise UnfusableError("its input was not passed first")
             run = Operators(self, args[0])
             # Where only torch would run, the stock forward does, and gives exactly its own result.
-            if not run.only_torch():
+            if run.serves_any(self.uses):
                 if self.trusted is None:
-                    self.trusted = _is_tested() or self._matches_stock(run, args, kwargs)
+                    self.trusted = _DIFFUSERS_IS_TESTED or self._matches_stock(run, args, kwargs)
                 if not self.trusted:
                     raise UnfusableError("this release of diffusers computes the block differently")
                 return self.fused(run, *args, **kwargs)
         except UnfusableError as reason:
-            self.not_routed(str(reason), "convolution")
+            self.not_routed(str(reason), self.uses[0])
         return self.unfused(*args, **kwargs)
+
+    def compiled(self, *args: Any, **kwargs: Any) -> Any:
+        """The compiler fuses the other operators itself, so only convolutions are kept."""
+        x = args[0] if args else None
+        if (
+            self.uses[0] == "convolution"
+            and isinstance(x, Tensor)
+            and (_DIFFUSERS_IS_TESTED or self.trusted)
+            and custom_ops.applies(x, *self.module.parameters())
+            and self.routing.serves("convolution", x)
+        ):
+            try:
+                return self.fused(CompiledOperators(self), *args, **kwargs)
+            except UnfusableError:
+                pass
+        return super().compiled(*args, **kwargs)
 
     def _matches_stock(self, run: Operators, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         def trial(forward: Any) -> Any:
@@ -86,12 +81,8 @@ class Fusion(Patch):
             output = trial(partial(self.fused, run))
         except (AttributeError, KeyError, TypeError):
             return False
-        return difference(output, trial(self.stock)) is None
-
-
-@cache
-def _is_tested() -> bool:
-    return (Host().version("diffusers") or "").startswith(TESTED_DIFFUSERS)
+        pairs = zip(tree_leaves(output), tree_leaves(trial(self.unfused)), strict=True)
+        return not any(difference(*pair) for pair in pairs)
 
 
 def _copy(value: object) -> object:
@@ -103,8 +94,7 @@ def require(condition: object, reason: str) -> None:
         raise UnfusableError(reason)
 
 
-@cache
-def _stock_name(kind: type) -> str | None:
+def stock_name(kind: type) -> str | None:
     stock = kind.__module__.startswith(("torch.nn.modules.", "diffusers."))
     return kind.__name__ if stock else None
 
@@ -112,18 +102,22 @@ def _stock_name(kind: type) -> str | None:
 def bypass(layer: Any, *class_names: str) -> Any:
     """Returns a layer whose forward may be skipped: one of these stock classes, and unhooked."""
     kind: Any = type(layer)
-    if _stock_name(kind) not in class_names:
+    if stock_name(kind) not in class_names:
         raise UnfusableError(f"it holds a {kind.__module__}.{kind.__name__}")
+    if is_hooked(layer):
+        raise UnfusableError("one of its layers has a hook")
+    return layer
+
+
+def is_hooked(layer: nn.Module) -> bool:
     own = layer.__dict__
-    if (
+    return bool(
         own["_forward_hooks"]
         or own["_forward_pre_hooks"]
         or global_hooks._global_forward_hooks
         or global_hooks._global_forward_pre_hooks
         or ("forward" in own and not isinstance(own["forward"], Patch))
-    ):
-        raise UnfusableError("one of its layers has a hook")
-    return layer
+    )
 
 
 def bypass_dropout(layer: Any) -> None:

@@ -8,8 +8,8 @@ from torch._prims_common import suggest_memory_format
 
 from omni_core.api import Convolution
 from omni_core.integrations.fusion import (
+    UNKNOWN_ARGUMENTS,
     Fusion,
-    Operators,
     UnfusableError,
     bypass,
     bypass_dropout,
@@ -19,10 +19,9 @@ from omni_core.integrations.fusion import (
     require,
     weight_and_bias,
 )
+from omni_core.integrations.operators import Operators
 from omni_core.integrations.sdpa import AttentionScope, routed_attention
 from omni_core.kernels.attention import AttentionRequest
-
-_UNKNOWN_ARGUMENTS = "it was called with arguments that the fusion does not know"
 
 
 class LoneConvolution(Fusion):
@@ -48,11 +47,13 @@ class LoneConvolution(Fusion):
 
 
 class ResnetBlock(Fusion):
+    uses = ("convolution", "group_norm_silu")
+
     def fused(
         self, run: Operators, x: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         block, layers = self.module, self.module._modules
-        require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
+        require(not args and not kwargs, UNKNOWN_ARGUMENTS)
         require(block.upsample is None and block.downsample is None, "it resamples")
         bypass(layers["nonlinearity"], "SiLU")
         bypass_dropout(layers["dropout"])
@@ -93,7 +94,7 @@ class Upsample(Fusion):
         self, run: Operators, x: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         block = self.module
-        require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
+        require(not args and not kwargs, UNKNOWN_ARGUMENTS)
         doubles = output_size is None or tuple(output_size) == tuple(2 * n for n in x.shape[2:])
         plain = block.use_conv and not block.use_conv_transpose and block.norm is None
         require(plain and block.interpolate and doubles, "it is not a doubling and a convolution")
@@ -104,7 +105,7 @@ class Upsample(Fusion):
 class Downsample(Fusion):
     def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         block = self.module
-        require(not args and not kwargs, _UNKNOWN_ARGUMENTS)
+        require(not args and not kwargs, UNKNOWN_ARGUMENTS)
         require(block.use_conv and block.norm is None, "it is not a plain convolution")
         call = conv2d(bypass(block.conv, "Conv2d"), x)
         if block.padding == 0:
@@ -123,7 +124,7 @@ class PixelAttention(Fusion, AttentionScope):
     def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         block = self.module
         kwargs.pop("temb", None)  # Only a spatial norm reads it.
-        require(all(v is None for v in (*args, *kwargs.values())), _UNKNOWN_ARGUMENTS)
+        require(all(v is None for v in (*args, *kwargs.values())), UNKNOWN_ARGUMENTS)
         processor = type(block.processor)
         stock = processor.__name__ == "AttnProcessor2_0" and processor.__module__.startswith(
             "diffusers."

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from omni_core.api import Problem
+from omni_core.kernels.limits import autocast_dtype
 from omni_core.kernels.platforms import selector_for
 from omni_core.kernels.selection import Route, Selector
 
@@ -22,13 +23,27 @@ class Routing:
 
     platform: str | None = None
     attention: str | None = None
+    graph_capture: bool | None = None
+    """None leaves it to the platform."""
 
-    def selector(self, problem: Problem) -> Selector:
-        return selector_for(self.platform, problem.device_type)
+    def selector(self, x: Tensor) -> Selector:
+        return selector_for(self.platform, "cpu" if x.is_cpu else x.device.type)
+
+    def serves(self, operator: str, x: Tensor) -> bool:
+        """For torch.compile: whether any kernel could take such a tensor."""
+        return bool(_serves(self.platform, operator, x.device.type, autocast_dtype(x)))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _serves(platform: str | None, operator: str, device_type: str, dtype: torch.dtype) -> bool:
+    problem = Problem(operator, device_type, dtype, frozenset(), None)
+    return not selector_for(platform, device_type).choose(problem, None).is_reference
 
 
 class Patch:
     operator: ClassVar[str]
+    quiet: ClassVar[bool] = False
+    """`explain` mentions it only once it has counted a call."""
 
     def __init__(self, module: nn.Module, role: str, routing: Routing) -> None:
         self.module: Any = module

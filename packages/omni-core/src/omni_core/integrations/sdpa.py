@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from omni_core.api import InputError
 from omni_core.integrations.patch import Patch
+from omni_core.kernels import custom_ops
 from omni_core.kernels.attention import AttentionRequest
 
 
@@ -22,8 +23,11 @@ class AttentionScope(Patch):
         return self.catching(self.stock, *args, **kwargs)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
-        self.cannot_route("torch.compile is tracing it", count=False)
-        return self.stock(*args, **kwargs)
+        return self.rewriting(self.stock, *args, **kwargs)
+
+    def rewriting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with _Rewriter(self):
+            return function(*args, **kwargs)
 
     def catching(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with _Catcher(self) as catcher:
@@ -43,8 +47,10 @@ class AttentionScope(Patch):
 
 
 def routed_attention(patch: Patch, call: AttentionRequest) -> Tensor:
-    problem, routing = call.problem(), patch.routing
-    output, choice = routing.selector(problem).run(problem, routing.attention, call.prepare)
+    routing = patch.routing
+    if torch.compiler.is_compiling():
+        return custom_ops.attention(call, routing.platform, routing.attention)
+    output, choice = call.run(routing.selector(call.query), routing.attention)
     patch.count(choice.route)
     return output
 
@@ -68,11 +74,37 @@ class _Catcher(TorchFunctionMode):
             self.scope.cannot_route(str(reason))
             return func(*args, **kwargs)
         problem = call.problem()
-        choice = routing.selector(problem).choose(problem, routing.attention)
+        choice = routing.selector(call.query).choose(problem, routing.attention)
         if choice.is_reference:  # The model's own call is the same thing, at no further cost.
             self.scope.count(choice.route)
             return func(*args, **kwargs)
         return routed_attention(self.scope, call).transpose(1, 2)
+
+
+class _Rewriter(TorchFunctionMode):
+    """What torch.compile traces instead. It keeps no state, so it needs no graph break."""
+
+    def __init__(self, scope: AttentionScope) -> None:
+        super().__init__()
+        self.scope = scope
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not functional.scaled_dot_product_attention:
+            return func(*args, **kwargs)
+        routing = self.scope.routing
+        try:
+            call = _translate(*args, **kwargs)
+        except InputError:
+            self.scope.cannot_route("its call is not one that `attend` takes", count=False)
+            return func(*args, **kwargs)
+        if not custom_ops.applies(call.query, call.key, call.value, call.mask):
+            self.scope.cannot_route("it is being exported or trained", count=False)
+        elif routing.attention or routing.serves("attention", call.query):
+            return routed_attention(self.scope, call).transpose(1, 2)
+        return func(*args, **kwargs)
 
 
 def _translate(

@@ -67,8 +67,7 @@ def _register() -> None:
         if not isinstance(patch, InterfaceAttention):  # It only shares an optimized one's config.
             return stock(module, *args, **kwargs)
         if torch.compiler.is_compiling():
-            patch.cannot_route("torch.compile is tracing it", count=False)
-            return stock(module, *args, **kwargs)
+            return patch.rewriting(stock, module, *args, **kwargs)
         return patch.catching(stock, module, *args, **kwargs)
 
     AttentionInterface.register(IMPLEMENTATION, attention)

@@ -9,7 +9,6 @@ from torch import Tensor
 from omni_core.api import Convolution, RmsNorm
 from omni_core.integrations.fusion import (
     Fusion,
-    Operators,
     bypass,
     bypass_dropout,
     check_input,
@@ -18,6 +17,7 @@ from omni_core.integrations.fusion import (
     require,
 )
 from omni_core.integrations.image_blocks import LoneConvolution
+from omni_core.integrations.operators import Operators
 
 FAMILIES = ("Wan", "QwenImage")
 _CONVOLUTIONS = [f"{family}CausalConv3d" for family in FAMILIES]

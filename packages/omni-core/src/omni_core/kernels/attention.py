@@ -1,4 +1,4 @@
-"""`attend`: checks a call, reduces its masks to what kernels understand, and runs it."""
+"""Checks an attention call, and reduces its masks to what kernels understand."""
 
 import math
 from dataclasses import dataclass
@@ -7,53 +7,12 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from omni_core.api import Attention, AttentionShape, InputError, Kernel, Limits, Problem
-from omni_core.config.settings import requested_platform
+from omni_core.api import Attention, AttentionShape, InputError, Kernel, Problem
 from omni_core.kernels import reference
 from omni_core.kernels.intervals import Spans, check_spans, key_intervals, skip_padding
-from omni_core.kernels.limits import outline, tensor_features
-from omni_core.kernels.platforms import selector_for
-
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = False,
-    full_attn_spans: Spans | None = None,
-    key_padding: Tensor | None = None,
-    mask: Tensor | None = None,
-    scale: float | None = None,
-    kernel: str | None = None,
-) -> Tensor:
-    """Attention over [batch, sequence, heads, dim] tensors, on the best kernel that takes it.
-
-    Query i sits at position i + Sk - Sq. A row that sees no key gives zeros.
-
-    Args:
-        causal: A query sees keys up to its position.
-        full_attn_spans: For each sample, sorted, disjoint [a, b) pairs. A query inside one sees
-            every key below b, and any other is causal. Replaces `causal` and `mask`.
-        key_padding: Boolean [batch, Sk]; True keeps. Always applies.
-        mask: Broadcasts to [batch, heads, Sq, Sk]. Boolean (True keeps) or added to the scores.
-        scale: Multiplies the scores; 1 / sqrt(dim) by default.
-        kernel: Runs this kernel, or raises with its reason for refusing.
-    """
-    call = AttentionRequest(q, k, v, causal, full_attn_spans, key_padding, mask, scale)
-    if 0 in call.shape:
-        return q.new_zeros(*q.shape[:3], v.shape[3])
-    if not torch.compiler.is_compiling():
-        return _run(call, kernel)
-    if kernel in (None, "reference"):  # The compiler can see into torch's operations only.
-        return reference.attention(call.prepare(reference.KERNELS["attention"]))
-    output: Tensor = torch.compiler.disable(_run)(call, kernel)
-    return output
-
-
-def _run(call: "AttentionRequest", kernel: str | None) -> Tensor:
-    selector = selector_for(requested_platform(None), call.query.device.type)
-    return selector.run(call.problem(), kernel, call.prepare)[0]
+from omni_core.kernels.layout import laid_out
+from omni_core.kernels.limits import autocast_dtype, outline, tensor_features
+from omni_core.kernels.selection import Choice, Selector
 
 
 @dataclass
@@ -71,6 +30,10 @@ class AttentionRequest:
 
     def __post_init__(self) -> None:
         self.shape = shape = _check_tensors(self.query, self.key, self.value)
+        self.dtype = autocast_dtype(self.query)
+        self._autocast = not self.query.is_meta and torch.is_autocast_enabled(
+            self.query.device.type
+        )
         if self.scale is not None and not (
             isinstance(self.scale, Real) and math.isfinite(self.scale)
         ):
@@ -97,9 +60,18 @@ class AttentionRequest:
         padded = self.padding is not None and self.mask is None
         return bool(self.causal) and not padded and not any(self.spans or ())
 
+    def run(self, selector: Selector, kernel: str | None) -> tuple[Tensor, Choice]:
+        problem = self.problem()
+        if not self._autocast:
+            return selector.run(problem, kernel, self.prepare)
+        with torch.autocast(problem.device_type, enabled=False):
+            return selector.run(problem, kernel, self.prepare)
+
     def problem(self) -> Problem:
         general = outline("attention", self.query, self.key, self.value)
         features = set(general.features)
+        if self._autocast:  # `prepare` casts, as torch's attention would.
+            features -= {"autocast", "mixed_dtypes"}
         if self.mask is not None:
             features.add("bool_mask" if self.mask.dtype == torch.bool else "additive_mask")
             features |= tensor_features(self.mask.dtype, (self.mask,))
@@ -111,17 +83,22 @@ class AttentionRequest:
             features.add("grouped_heads")
         if self.shape.head_dim != self.shape.value_dim:
             features.add("value_dim")
-        return general._replace(features=frozenset(features), shape=self.shape)
+        return general._replace(dtype=self.dtype, features=frozenset(features), shape=self.shape)
 
     def prepare(self, kernel: Kernel) -> Attention:
-        key, value, mask, keep = self.key, self.value, self.mask, self.padding
-        intervals = None
-        if self.causal or (keep is not None and mask is None):
-            intervals = key_intervals(self.shape, self.causal, self.spans, key.device)
+        query, key, value, mask, keep = self.query, self.key, self.value, self.mask, self.padding
+        if self._autocast:
+            query, key, value = (x.to(self.dtype) for x in (query, key, value))
+        intervals, cuts = None, kernel.limits.segments
+        flag_suffices = cuts and self._plainly_causal and self.shape.queries <= self.shape.keys
+        if (self.causal and not flag_suffices) or (keep is not None and mask is None):
+            # Segments are cut on the host, which then need not wait for the device.
+            device = torch.device("cpu") if cuts and keep is None else key.device
+            intervals = key_intervals(self.shape, self.causal, self.spans, device)
         if mask is not None:
             mask = mask.to(key.device)
-            if mask.dtype not in (torch.bool, self.query.dtype):  # SDPA also takes float32.
-                mask = mask.to(torch.promote_types(self.query.dtype, torch.float32))
+            if mask.dtype not in (torch.bool, self.dtype):  # SDPA also takes float32.
+                mask = mask.to(torch.promote_types(self.dtype, torch.float32))
             if keep is not None:
                 mask = reference.restrict(mask, keep[:, None, None])
             keep = reference.visible(mask).any(2).any(1)
@@ -130,30 +107,18 @@ class AttentionRequest:
             key, value = (x.masked_fill(~keep[:, :, None, None], 0.0) for x in (key, value))
             if mask is None and intervals is not None:
                 key, value, intervals = skip_padding(key, value, intervals, keep)
-        query = self.query
         scale = self.shape.head_dim**-0.5 if self.scale is None else float(self.scale)
         if scale <= 0:  # Kernels that mask before they scale, as torch's does, would give NaN.
             query, scale = query * scale, 1.0
         return Attention(
-            query=_laid_out(query, kernel.limits),
-            key=_laid_out(key, kernel.limits),
-            value=_laid_out(value, kernel.limits),
+            query=laid_out(query, kernel.limits),
+            key=laid_out(key, kernel.limits),
+            value=laid_out(value, kernel.limits),
             scale=scale,
             intervals=intervals,
             causal=self._plainly_causal,
             mask=mask,
         )
-
-
-def _laid_out(tensor: Tensor, limits: Limits) -> Tensor:
-    # `is_contiguous` ignores the strides of dimensions of size one; kernels may not.
-    *outer, last = strides = tensor.stride()
-    _, length, heads, dim = tensor.shape
-    fits = last == 1 if limits.views else strides == (length * heads * dim, heads * dim, dim, 1)
-    if fits and limits.alignment > 1:
-        offsets = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in outer))
-        fits = not any(offset % limits.alignment for offset in offsets)
-    return tensor if fits else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> AttentionShape:

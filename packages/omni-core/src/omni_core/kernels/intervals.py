@@ -42,14 +42,13 @@ def check_spans(spans: Spans, shape: AttentionShape) -> Spans:
 def key_intervals(
     shape: AttentionShape, causal: bool, spans: Spans | None, device: torch.device
 ) -> KeyIntervals:
-    stop = torch.full((shape.batch, shape.queries), shape.keys, dtype=torch.int32, device="cpu")
+    stop = torch.full((shape.batch, shape.queries), shape.keys, dtype=torch.int32, device=device)
     if causal:
         offset = shape.keys - shape.queries
-        stop[:] = torch.arange(offset + 1, shape.keys + 1, device="cpu").clamp(min=0)
+        stop[:] = torch.arange(offset + 1, shape.keys + 1, device=device).clamp(min=0)
         for sample, own in enumerate(spans or ()):
             for start, end in own:
-                stop[sample, max(start - offset, 0) : max(end - offset, 0)] = end
-    stop = stop.to(device)
+                stop[sample, max(start - offset, 0) : max(end - offset, 0)].fill_(end)
     return KeyIntervals(torch.zeros_like(stop), stop)
 
 

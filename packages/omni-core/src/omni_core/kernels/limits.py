@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 from omni_core.api import AttentionShape, Kernel, Problem
 
 _PLAIN = {Tensor, nn.Parameter}
+_MASKS = {"bool_mask", "additive_mask"}
+_INTERVALS = {"causal", "intervals"}
 _EXPLANATIONS = {
     "gradients": "gradients (call the model under torch.no_grad())",
     "tracing": "tracing or tensor subclasses",
@@ -33,6 +35,13 @@ def outline(operator: str, first: Tensor, *others: Tensor | None) -> Problem:
     return Problem(operator, device_type, first.dtype, frozenset(found), None)
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take this tensor."""
+    kind = "cpu" if x.is_cpu else x.device.type
+    casts = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if casts else x.dtype
+
+
 def tensor_features(dtype: torch.dtype, tensors: Iterable[Tensor | None]) -> set[str]:
     found = set()
     recording = torch.is_grad_enabled()
@@ -51,8 +60,8 @@ def tensor_features(dtype: torch.dtype, tensors: Iterable[Tensor | None]) -> set
 def refusal(kernel: Kernel, problem: Problem, architecture: str) -> str | None:
     """A problem with no shape is judged on everything else."""
     limits = kernel.limits
-    if limits.architectures is not None and architecture not in limits.architectures:
-        return f"the architecture is {architecture}; it supports {_list(limits.architectures)}"
+    if reason := wrong_architecture(kernel, architecture):
+        return reason
     if problem.dtype not in limits.dtypes:
         return f"the dtype is {_list([problem.dtype])}; it supports {_list(limits.dtypes)}"
     missing = problem.features.difference(limits.features)
@@ -60,6 +69,8 @@ def refusal(kernel: Kernel, problem: Problem, architecture: str) -> str | None:
         missing -= {"causal"}
     if missing:
         return f"it does not support {_list(_EXPLANATIONS.get(name, name) for name in missing)}"
+    if limits.segments and all(problem.features & kind for kind in (_MASKS, _INTERVALS)):
+        return "it takes a mask, or causal attention, but not both"
     if isinstance(problem.shape, AttentionShape):
         for size in (problem.shape.head_dim, problem.shape.value_dim):
             if size > limits.max_head_dim:
@@ -67,6 +78,13 @@ def refusal(kernel: Kernel, problem: Problem, architecture: str) -> str | None:
             if size % limits.head_dim_multiple:
                 return f"the head size is {size}; it needs a multiple of {limits.head_dim_multiple}"
     return kernel.declines(problem) if kernel.declines and problem.shape else None
+
+
+def wrong_architecture(kernel: Kernel, architecture: str) -> str | None:
+    supported = kernel.limits.architectures
+    if supported is None or architecture in supported:
+        return None
+    return f"the architecture is {architecture}; it supports {_list(supported)}"
 
 
 def _list(values: Iterable[object]) -> str:

@@ -1,6 +1,8 @@
 """Opens a chosen backend in this process. A process opens each backend once."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from omni_core.api import OmniError, Platform
@@ -12,10 +14,14 @@ from omni_core.plugin.errors import summarize
 
 log = logging.getLogger("omni_core")
 
+_substitutes: dict[str | None, Selector] = {}
+
 
 @cache
 def open_platform(requested: str | None) -> Selector:
     """The platform of that name, or else the best one here."""
+    if requested in _substitutes:
+        return _substitutes[requested]
     chosen = choose(_candidates(), Host(), requested)
     if requested is not None:
         return _open(chosen.name)
@@ -37,6 +43,20 @@ def selector_for(requested: str | None, device_type: str) -> Selector:
     if requested is None and selector.backend.device_type != device_type:
         return _best_for(device_type)
     return selector
+
+
+@contextmanager
+def substitute(selector: Selector) -> Iterator[None]:
+    """Has this selector serve whatever asks for its backend by name. For tests."""
+    _substitutes[selector.backend.name] = selector
+    try:
+        open_platform.cache_clear()
+        selector_for.cache_clear()
+        yield
+    finally:
+        del _substitutes[selector.backend.name]
+        open_platform.cache_clear()
+        selector_for.cache_clear()
 
 
 def start(backend: Backend) -> Selector:

@@ -7,10 +7,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.api import Attention, Convolution, GroupNorm, Kernel, Limits, Platform, RmsNorm
+from omni_core.api import (
+    Attention,
+    Convolution,
+    GroupNorm,
+    GroupNormSilu,
+    Kernel,
+    Limits,
+    Platform,
+    RmsNorm,
+    RmsNormalization,
+    Rope,
+    ScaledResidual,
+    SwiGlu,
+)
 
 # Masks are built for this many query-key pairs at a time, so memory stays linear.
 _MASK_ELEMENTS = 1 << 22
+_SCORE_ELEMENTS = 1 << 26
 
 
 class ReferencePlatform(Platform):
@@ -32,10 +46,7 @@ def attention(call: Attention) -> Tensor:
     output = query.new_empty(0)
     for first in range(0, queries, step):
         rows = slice(first, first + step)
-        mask = _dense_mask(call, rows)
-        blind = ~visible(mask).any(-1, keepdim=True)
-        # Some devices give NaN for a row that sees nothing, so such rows see all and are zeroed.
-        mask = mask.masked_fill(blind, True if mask.dtype == torch.bool else 0.0)
+        mask, blind = open_blind_rows(_dense_mask(call, rows))
         part = functional.scaled_dot_product_attention(
             query[:, :, rows], key, value, mask, scale=call.scale, enable_gqa=grouped
         )
@@ -43,6 +54,31 @@ def attention(call: Attention) -> Tensor:
             output = part.new_empty(batch, queries, heads, part.shape[-1])
         output[:, rows] = part.masked_fill(blind, 0.0).transpose(1, 2)
     return output
+
+
+def math_attention(call: Attention) -> Tensor:
+    """Judges other kernels. It avoids torch's fused ones, which are wrong on some devices."""
+    query, key, value = (_wide(x).transpose(1, 2) for x in (call.query, call.key, call.value))
+    batch, heads, queries, _ = query.shape
+    key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
+    step = max(1, _SCORE_ELEMENTS // (batch * heads * key.shape[2]))
+    parts = []
+    for first in range(0, queries, step):
+        rows = slice(first, first + step)
+        scores = query[:, :, rows] * call.scale @ key.mT
+        if call.mask is None and call.intervals is None:
+            parts.append(scores.softmax(-1) @ value)
+            continue
+        mask, blind = open_blind_rows(_dense_mask(call, rows))
+        scores = restrict(scores, mask) if mask.dtype == torch.bool else scores + mask
+        parts.append((scores.softmax(-1) @ value).masked_fill(blind, 0.0))
+    return torch.cat(parts, dim=2).transpose(1, 2).to(call.query.dtype)
+
+
+def open_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Some devices give NaN for a row that sees nothing, so such rows see all, to be zeroed."""
+    blind = ~visible(mask).any(-1, keepdim=True)
+    return mask.masked_fill(blind, True if mask.dtype == torch.bool else 0.0), blind
 
 
 def visible(mask: Tensor) -> Tensor:
@@ -96,7 +132,7 @@ def _normalize(x: Tensor, norm: GroupNorm | RmsNorm) -> Tensor:
     if isinstance(norm, GroupNorm):
         x = functional.group_norm(x.contiguous(), norm.groups, eps=norm.epsilon)
     else:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        wide = _wide(x)
         x = (wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + norm.epsilon)).to(x.dtype)
     if norm.weight is not None:
         x = x * _per_channel(norm.weight, x)
@@ -107,6 +143,41 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, like.shape[1], *[1] * (like.dim() - 2))
 
 
+def rms_norm(call: RmsNormalization) -> Tensor:
+    x = _wide(call.input)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + call.epsilon)
+    return (x if call.weight is None else x * call.weight).to(call.dtype)
+
+
+def rope(call: Rope) -> Tensor:
+    x = _wide(call.input)
+    if call.epsilon is not None:
+        norm = RmsNormalization(input=x, epsilon=call.epsilon, weight=call.weight, dtype=x.dtype)
+        x = rms_norm(norm)
+    rotated, rest = x.tensor_split([call.cos.shape[2]], dim=-1)
+    side = -1 if call.interleaved else -2
+    first, second = rotated.unflatten(-1, (-1, 2) if call.interleaved else (2, -1)).unbind(side)
+    turned = torch.stack([-second, first], dim=side).flatten(-2)
+    rotated = rotated * call.cos[:, :, None] + turned * call.sin[:, :, None]
+    return torch.cat([rotated.to(call.input.dtype), rest.to(call.input.dtype)], dim=-1)
+
+
+def swiglu(call: SwiGlu) -> Tensor:
+    return (call.input * functional.silu(_wide(call.gate))).to(call.input.dtype)
+
+
+def scaled_residual(call: ScaledResidual) -> Tensor:
+    return (call.residual + _wide(call.input) * call.scale).to(call.dtype)
+
+
+def group_norm_silu(call: GroupNormSilu) -> Tensor:
+    return functional.silu(_normalize(_wide(call.input), call.norm)).to(call.dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _kernel(operator: str, function: Callable[[Any], Tensor]) -> Kernel:
     anything = Limits(dtypes=(), views=True)  # Selection does not consult these.
     return Kernel(
@@ -114,4 +185,7 @@ def _kernel(operator: str, function: Callable[[Any], Tensor]) -> Kernel:
     )
 
 
-KERNELS = {f.__name__: _kernel(f.__name__, f) for f in (attention, convolution)}
+_FUNCTIONS = (attention, convolution, rms_norm, rope, swiglu, scaled_residual, group_norm_silu)
+KERNELS = {f.__name__: _kernel(f.__name__, f) for f in _FUNCTIONS}
+JUDGES: dict[str, Callable[[Any], Tensor]] = {f.__name__: f for f in _FUNCTIONS}
+JUDGES["attention"] = math_attention

@@ -1,27 +1,24 @@
 """Picks a kernel for each problem, and keeps the reasons why better-ranked ones refused."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from omni_core.api import InputError, Kernel, Platform, Problem
-from omni_core.kernels import reference
-from omni_core.kernels.limits import refusal
+from omni_core.kernels import reference, segments
+from omni_core.kernels.limits import refusal, wrong_architecture
 from omni_core.plugin import Backend
 from omni_core.plugin.errors import summarize, unknown
 
 log = logging.getLogger("omni_core")
 
 FAILED_FIRST_USE = "on first use it"
-
-# Relative L2 error that an unproven kernel may show against the reference.
-_TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_FULL_PRECISION_TOLERANCE = 1e-4
 
 
 class Route(NamedTuple):
@@ -45,15 +42,24 @@ class Choice:
 class Selector:
     """One confirmed platform's kernels."""
 
-    def __init__(self, backend: Backend, platform: Platform) -> None:
+    def __init__(self, backend: Backend, platform: Platform, checks_first_use: bool = True) -> None:
+        self._checks_first_use = checks_first_use
         self.backend = backend
         self.platform = platform
         self.architecture = platform.architecture()
-        self._kernels = (*platform.kernels(), *reference.KERNELS.values())
+        self.compiled_routes: Counter[Route] = Counter()
+        self._kernels = (*self._ranked(), *reference.KERNELS.values())
         self._functions: dict[tuple[str, str], Callable[[Any], Tensor]] = {}
         self._faults: dict[tuple[str, str], str] = {}
         self._checked: set[object] = set()
         self.choose = lru_cache(maxsize=4096)(self._choose)
+
+    def _ranked(self) -> list[Kernel]:
+        defaults = self.backend.defaults
+        order = defaults.get(f"kernel_order.{self.architecture}") or defaults.get("kernel_order")
+        names: Any = order.value if order else ()
+        place = {name: index for index, name in enumerate(names)}
+        return sorted(self.platform.kernels(), key=lambda k: place.get(k.name, len(place)))
 
     def ranking(self, operator: str) -> list[Kernel]:
         return [kernel for kernel in self._kernels if kernel.operator == operator]
@@ -72,12 +78,12 @@ class Selector:
             choice = self.choose(problem, wanted)
             kernel = choice.kernel
             call = prepare(kernel)
-            if kernel.proven or kernel.approximate:
+            if kernel.proven or kernel.approximate or not self._checks_first_use:
                 return choice.function(call), choice
             trial = (kernel.name, _size_class(problem))
             if trial in self._checked:
                 return choice.function(call), choice
-            if (output := self._check(choice, call, trial)) is not None:
+            if (output := self._check(choice, call, prepare, trial)) is not None:
                 return output, choice
 
     def _choose(self, problem: Problem, wanted: str | None) -> Choice:
@@ -107,19 +113,28 @@ class Selector:
             return reason
         return kernel.slower(problem)
 
+    def unavailable(self, kernel: Kernel) -> str | None:
+        """Why the kernel takes no call at all here."""
+        return wrong_architecture(kernel, self.architecture) or self._load(kernel)
+
     def _load(self, kernel: Kernel) -> str | None:
         key = (kernel.operator, kernel.name)
         if key not in self._functions and key not in self._faults:
             try:
-                self._functions[key] = kernel.load()
+                function = kernel.load()
+                if kernel.limits.segments:
+                    function = partial(segments.run, function, kernel.limits)
+                self._functions[key] = function
             except Exception as error:
                 self._faults[key] = f"it failed to load ({summarize(error)})"
         return self._faults.get(key)
 
-    def _check(self, choice: Choice, call: object, trial: object) -> Tensor | None:
+    def _check(
+        self, choice: Choice, call: object, prepare: Callable[[Kernel], object], trial: object
+    ) -> Tensor | None:
         """The kernel's output if it equals the reference's. Otherwise retires the kernel."""
         kernel = choice.kernel
-        expected = reference.KERNELS[kernel.operator].load()(call)
+        expected = reference.JUDGES[kernel.operator](prepare(reference.KERNELS[kernel.operator]))
         try:
             output = choice.function(call)
             if not expected.isfinite().all():
@@ -139,6 +154,11 @@ class Selector:
         return None
 
 
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative L2 error that rounding explains."""
+    return {torch.float16: 5e-3, torch.bfloat16: 3e-2}.get(dtype, 1e-4)
+
+
 def difference(output: Tensor, expected: Tensor) -> str | None:
     """How an output differs from the reference's by more than rounding, if it does."""
     if (output.shape, output.dtype) != (expected.shape, expected.dtype):
@@ -147,7 +167,7 @@ def difference(output: Tensor, expected: Tensor) -> str | None:
         )
     output, wide = output.detach().float(), expected.detach().float()
     error = float((output - wide).norm() / wide.norm().clamp(min=1e-30))
-    if error <= _TOLERANCE.get(expected.dtype, _FULL_PRECISION_TOLERANCE):
+    if error <= tolerance(expected.dtype):
         return None
     return f"differed from the reference (relative error {error:.1e})"
 

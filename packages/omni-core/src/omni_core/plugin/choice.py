@@ -12,7 +12,10 @@ HOW_TO_CHOOSE = "--platform (or OMNI_PLATFORM, or the `platform` argument)"
 def choose(candidates: Sequence[Candidate], host: Host, requested: str | None) -> Candidate:
     """Raises rather than leave detected hardware unused, or pick between equals."""
     if requested is not None:
-        return _named(candidates, requested)
+        candidate = installed(candidates, requested)
+        if not candidate.available:
+            raise OmniError(candidate.problem)
+        return candidate
     usable = [candidate for candidate in candidates if candidate.available]
     accelerated = any(_rank(candidate)[0] for candidate in usable)
     hardware = detected_hardware(host)
@@ -55,13 +58,14 @@ def missing_backends(candidates: Sequence[Candidate], host: Host) -> list[str]:
     ]
 
 
-def _named(candidates: Sequence[Candidate], name: str) -> Candidate:
+def installed(candidates: Sequence[Candidate], name: str) -> Candidate:
+    """The backend of that name, whose record loads. Its hardware may be absent."""
     candidate = {candidate.name: candidate for candidate in candidates}.get(name)
     if candidate is None and name in known_backends():
         raise InputError(f"Platform {name!r} is not installed. Install `omni-core[{name}]`.")
     if candidate is None:
         raise unknown("platform", name, (candidate.name for candidate in candidates))
-    if not candidate.available:
+    if candidate.record is None:
         raise OmniError(candidate.problem)
     return candidate
 

@@ -9,7 +9,7 @@ from typing import Self
 from omni_core.plugin.errors import OmniError
 from omni_core.plugin.host import Host
 
-CONTRACT = (1, 0)
+CONTRACT = (1, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,12 @@ class Backend:
     factory: Callable[[], object]
     """Imports the implementation and returns an `omni_core.api.Platform`."""
     defaults: Mapping[str, Default] = field(default_factory=dict)
+    """By setting: "dtype", "enable_prefix_caching", "graph_capture", and "kernel_order" (names,
+    best first). "kernel_order.ARCHITECTURE" replaces the last on that architecture."""
+    visibility_variable: str = ""
+    """The environment variable that limits a process to some of the devices."""
+    collective_backend: str = "gloo"
+    """Its name in torch.distributed."""
 
     def __new__(cls, **fields: object) -> Self:
         # Another contract may have other fields. Name the versions, not the first such field.

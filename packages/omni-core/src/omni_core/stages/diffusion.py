@@ -20,7 +20,7 @@ from omni_core.api import (
     Video,
 )
 from omni_core.config.settings import Settings
-from omni_core.integrations.optimize import components, optimize
+from omni_core.integrations.optimize import components, route
 from omni_core.offload.resident import Resident
 from omni_core.plugin.errors import summarize
 from omni_core.stages.arguments import (
@@ -44,7 +44,7 @@ class DiffusionStage(Stage):
     def __init__(self, model: str, settings: Settings, platform: Platform) -> None:
         self.pipeline = load_pipeline(model, settings)
         self._editor: Any = None
-        optimize(self.pipeline, platform=settings.platform, attention=settings.attention)
+        route(self.pipeline, settings)
         Resident().install(components(self.pipeline), platform)
 
     @property

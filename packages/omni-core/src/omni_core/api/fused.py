@@ -1,0 +1,77 @@
+"""The operators that save passes over memory. Each computes in float32 or better.
+
+A problem's shape is that of `input`. Tensors are not empty, and may have any strides. A kernel that
+declares "mixed_dtypes" takes other tensors, and a `dtype`, unlike the input's. Autocast has no
+effect on these operators.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from omni_core.api.convolution import GroupNorm
+
+
+@dataclass(slots=True, kw_only=True)
+class RmsNormalization:
+    """input / sqrt(mean(input^2) + epsilon) * weight, over the last dimension."""
+
+    operator: ClassVar[str] = "rms_norm"
+    input: Tensor
+    epsilon: float
+    weight: Tensor | None = None
+    dtype: torch.dtype
+    """The output's."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Rope:
+    """x * cos + turn(x) * sin on the first channels of each head, where turn(a, b) = (-b, a).
+
+    Features: "norm", "interleaved", "partial" (the tables are narrower than a head) and
+    "sample_tables" (they have a batch of more than one).
+    """
+
+    operator: ClassVar[str] = "rope"
+    input: Tensor
+    """[batch, sequence, heads, dim]"""
+    cos: Tensor
+    """[batch or 1, sequence, rotated channels], as is `sin`."""
+    sin: Tensor
+    interleaved: bool = False
+    """Neighbouring channels are a pair. Otherwise the two halves of the rotated channels are."""
+    epsilon: float | None = None
+    """When set, each whole head is RMS-normalized first, and multiplied by `weight`."""
+    weight: Tensor | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class SwiGlu:
+    """input * silu(gate). The two have one shape and dtype."""
+
+    operator: ClassVar[str] = "swiglu"
+    input: Tensor
+    gate: Tensor
+
+
+@dataclass(slots=True, kw_only=True)
+class ScaledResidual:
+    """residual + input * scale. All are [batch, sequence, channels]; `scale` may be expanded."""
+
+    operator: ClassVar[str] = "scaled_residual"
+    input: Tensor
+    scale: Tensor
+    residual: Tensor
+    dtype: torch.dtype
+
+
+@dataclass(slots=True, kw_only=True)
+class GroupNormSilu:
+    """silu(norm(input)) for [batch, channels, height, width]. The kernel chooses the strides."""
+
+    operator: ClassVar[str] = "group_norm_silu"
+    input: Tensor
+    norm: GroupNorm
+    dtype: torch.dtype

@@ -1,0 +1,123 @@
+"""Wrappers that replay a function's device work, and whose outputs outlive the next call."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from omni_core.api.platform import Platform
+from omni_core.plugin.errors import OmniError, summarize
+
+log = logging.getLogger("omni_core")
+
+_MAX_GRAPHS = 8  # Each holds its activations' memory.
+_MAX_SIGNATURES = 256
+_TOLERANCE = 1e-2
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`torch.compile`. Where the options let it reuse its output buffers, they are copied."""
+    inner: Callable[..., Any] = torch.compile(function, **options)
+    if not options.keys() & {"mode", "backend", "options"}:
+        return inner
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        output = inner(*args, **kwargs)
+        return output if torch.compiler.is_compiling() else _copy(output)
+
+    return call
+
+
+@dataclass(frozen=True)
+class _Graph:
+    inputs: list[Any]
+    replay: Callable[[], None]
+    output: Any
+
+    def run(self, leaves: list[Any]) -> Any:
+        for buffer, leaf in zip(self.inputs, leaves, strict=True):
+            if isinstance(buffer, Tensor):
+                buffer.copy_(leaf)
+        self.replay()
+        return _copy(self.output)
+
+
+class Captured:
+    """Calls `function`, and from the second call with the same shapes replays it as a graph.
+
+    The function must be pure, and its arguments tensors or hashable. Other tensors that it reads
+    must stay where they are; make a new wrapper if they move. It runs eagerly while gradients are
+    on, beyond eight graphs, and for good once a capture fails or gives another result.
+    """
+
+    def __init__(self, function: Callable[..., Any], platform: Platform) -> None:
+        self.replays = 0
+        self.failure: str | None = None
+        """Why it no longer captures."""
+        self._function = function
+        self._platform = platform
+        self._seen: set[Hashable] = set()
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or self.failure:
+            return self._function(*args, **kwargs)
+        leaves, structure = tree_flatten((args, kwargs))
+        signature = (repr(structure), *map(_describe, leaves), *self._modes())
+        with self._lock:  # A graph has one set of buffers.
+            if graph := self._graphs.get(signature):
+                self.replays += 1
+                return graph.run(leaves)
+            output = self._function(*args, **kwargs)
+            if signature not in self._seen:
+                if len(self._seen) >= _MAX_SIGNATURES:
+                    self._seen.clear()
+                self._seen.add(signature)
+            elif len(self._graphs) < _MAX_GRAPHS:
+                try:
+                    self._graphs[signature] = self._capture(leaves, structure, output)
+                except RuntimeError as error:
+                    self.failure = summarize(error)
+                    self._graphs.clear()
+                    log.warning("Graph capture failed, so this runs eagerly: %s", self.failure)
+            return output
+
+    def _modes(self) -> tuple[object, ...]:
+        kind = self._platform.device_type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        return autocast, torch.is_inference_mode_enabled()
+
+    def _capture(self, leaves: list[Any], structure: Any, expected: Any) -> _Graph:
+        # Zeros, so that the comparison fails if the graph has kept a value of its first input.
+        inputs = [torch.zeros_like(x) if isinstance(x, Tensor) else x for x in leaves]
+        args, kwargs = tree_unflatten(inputs, structure)
+        caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # The graph would outlive the cached weights.
+        try:
+            graph = _Graph(inputs, *self._platform.capture(lambda: self._function(*args, **kwargs)))
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+        for ours, eager in zip(tree_leaves(graph.run(leaves)), tree_leaves(expected), strict=True):
+            if isinstance(eager, Tensor) and not _close(ours, eager):
+                raise OmniError("its replay differed from an eager call")
+        return graph
+
+
+def _describe(leaf: Any) -> tuple[Any, ...]:
+    if isinstance(leaf, Tensor):
+        return type(leaf), leaf.shape, leaf.stride(), leaf.dtype, leaf.device
+    return type(leaf), leaf
+
+
+def _close(ours: Tensor, eager: Tensor) -> bool:
+    return bool((ours.float() - eager.float()).norm() <= _TOLERANCE * eager.float().norm())
+
+
+def _copy(output: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, output)

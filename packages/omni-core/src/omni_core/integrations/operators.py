@@ -1,0 +1,82 @@
+"""Runs the operators of one call to a fused block, and counts them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from omni_core.api import Convolution, GroupNorm, GroupNormSilu
+from omni_core.integrations.patch import Patch
+from omni_core.kernels import custom_ops
+from omni_core.kernels.convolution import convolution_problem
+from omni_core.kernels.fused import Fused, fused_problem
+from omni_core.kernels.limits import autocast_dtype, outline
+from omni_core.kernels.selection import Choice
+
+
+class Operators:
+    __slots__ = ("block", "patch", "selector")
+
+    def __init__(self, patch: Patch, x: Tensor) -> None:
+        weight = next(patch.module.parameters(), None) if torch.is_grad_enabled() else None
+        self.patch = patch
+        self.block = outline("convolution", x, weight)
+        self.selector = patch.routing.selector(x)
+
+    def serves_any(self, operators: tuple[str, ...]) -> bool:
+        """Whether a kernel could take such an input. If none could, the refusals are counted."""
+        for operator in operators:
+            if not self._choose(operator).is_reference:
+                return True
+        for operator in operators:
+            route = self._choose(operator).route
+            if route.refusals or operator == "convolution":  # Else there is no kernel to explain.
+                self.patch.count(route)
+        return False
+
+    def only_torch(self, call: Convolution) -> bool:
+        """Whether the call would go to torch. If so it is counted."""
+        choice = self.selector.choose(convolution_problem(call, self.block), None)
+        if choice.is_reference:
+            self.patch.count(choice.route)
+        return choice.is_reference
+
+    def convolve(self, call: Convolution) -> Tensor:
+        problem = convolution_problem(call, self.block)
+        if (
+            type(call.norm) is GroupNorm
+            and call.silu
+            and self.selector.choose(problem, None).is_reference
+            and not self._choose("group_norm_silu").is_reference
+        ):
+            x = call.input
+            x = self.apply(GroupNormSilu(input=x, norm=call.norm, dtype=autocast_dtype(x)))
+            return self.convolve(replace(call, input=x, norm=None, silu=False))
+        output, choice = self.selector.run(problem, None, lambda kernel: call)
+        self.patch.count(choice.route)
+        return output
+
+    def apply(self, call: Fused) -> Tensor:
+        output, choice = self.selector.run(fused_problem(call), None, lambda kernel: call)
+        self.patch.count(choice.route)
+        return output
+
+    def _choose(self, operator: str) -> Choice:
+        problem = self.block
+        if operator != "convolution":
+            features = problem.features - {"autocast", "mixed_dtypes"}
+            problem = problem._replace(operator=operator, features=features)
+        return self.selector.choose(problem, None)
+
+
+class CompiledOperators(Operators):
+    """What torch.compile traces instead."""
+
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+
+    def only_torch(self, call: Convolution) -> bool:
+        return False
+
+    def convolve(self, call: Convolution) -> Tensor:
+        return custom_ops.convolution(call, self.patch.routing.platform)

@@ -1,0 +1,33 @@
+"""Describes a call to a fused operator for kernel selection."""
+
+from omni_core.api import GroupNormSilu, Problem, RmsNormalization, Rope, ScaledResidual, SwiGlu
+from omni_core.kernels.limits import outline
+
+Fused = RmsNormalization | Rope | SwiGlu | ScaledResidual | GroupNormSilu
+
+
+def fused_problem(call: Fused) -> Problem:
+    x, features = call.input, set[str]()
+    match call:
+        case RmsNormalization():
+            others = [call.weight]
+        case Rope():
+            others = [call.cos, call.sin, call.weight]
+            used = {
+                "norm": call.epsilon is not None,
+                "interleaved": call.interleaved,
+                "partial": call.cos.shape[2] < x.shape[3],
+                "sample_tables": call.cos.shape[0] > 1,
+            }
+            features = {name for name in used if used[name]}
+        case SwiGlu():
+            others = [call.gate]
+        case ScaledResidual():
+            others = [call.scale, call.residual]
+        case GroupNormSilu():
+            others = [call.norm.weight, call.norm.bias]
+    if getattr(call, "dtype", x.dtype) != x.dtype:
+        features.add("mixed_dtypes")
+    general = outline(call.operator, x, *others)
+    features |= general.features - {"autocast"}
+    return general._replace(features=frozenset(features), shape=tuple(x.shape))

@@ -1,0 +1,19 @@
+"""Gives attention inputs the strides and alignment that a kernel declares."""
+
+from torch import Tensor
+
+from omni_core.api import Limits
+
+
+def laid_out(tensor: Tensor, limits: Limits) -> Tensor:
+    # `is_contiguous` ignores the strides of dimensions of size one; kernels may not.
+    *outer, last = strides = tensor.stride()
+    _, length, heads, dim = tensor.shape
+    fits = last == 1 if limits.views else strides == (length * heads * dim, heads * dim, dim, 1)
+    if fits and limits.segments:  # Vendors' copy engines refuse a stride of zero.
+        fits = 0 not in outer
+    if fits and limits.alignment > 1:
+        size = tensor.element_size()
+        offsets = (tensor.data_ptr(), *(stride * size for stride in outer))
+        fits = not any(offset % limits.alignment for offset in offsets)
+    return tensor if fits else tensor.new_empty(tensor.shape).copy_(tensor)

@@ -1,0 +1,166 @@
+"""Cases for convolution and the fused operators. The reference, in float64, gives the answer."""
+
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_core.api import (
+    Convolution,
+    GroupNorm,
+    GroupNormSilu,
+    Problem,
+    RmsNorm,
+    RmsNormalization,
+    Rope,
+    ScaledResidual,
+    SwiGlu,
+)
+from omni_core.kernels import reference
+from omni_core.kernels.convolution import convolution_problem
+from omni_core.kernels.fused import Fused, fused_problem
+from omni_core.kernels.limits import outline
+from omni_core.kernels.selection import Choice, Selector
+from omni_core.testing.case import Draw, Scenarios
+
+
+@dataclass
+class OperatorCase:
+    call: Convolution | Fused
+
+    def problem(self) -> Problem:
+        if isinstance(self.call, Convolution):
+            return convolution_problem(self.call, outline("convolution", self.call.input))
+        return fused_problem(self.call)
+
+    def run(self, selector: Selector, kernel: str | None) -> tuple[Tensor, Choice]:
+        return selector.run(self.problem(), kernel, lambda kernel: self.call)
+
+    def expected(self) -> tuple[Tensor, torch.dtype]:
+        exact = reference.JUDGES[self.problem().operator](_exactly(self.call))
+        return exact, getattr(self.call, "dtype", self.call.input.dtype)
+
+
+def _exactly(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{f.name: _exactly(getattr(value, f.name)) for f in fields(value)})
+    if isinstance(value, Tensor):
+        return value.cpu().double()
+    return torch.float64 if isinstance(value, torch.dtype) else value
+
+
+def _weight(draw: Draw, *shape: int) -> Tensor | None:
+    return draw.pick(None, *[draw.tensor(*shape, dtype=draw.other_dtype())] * 2)
+
+
+def _rows(draw: Draw, large: bool) -> tuple[int, int, int]:
+    if large:
+        return draw.pick((1, 3, 5120), (2, 601, 24))
+    return draw.pick(1, 3), draw.pick(1, 7, 33), draw.pick(2, 31, 64, 520)
+
+
+def _rms_norm(draw: Draw, large: bool) -> OperatorCase:
+    shape = _rows(draw, large)
+    x = draw.tensor(*shape, gain=draw.pick(1e-2, 1.0, 300.0))  # Its squares overflow float16.
+    weight = _weight(draw, shape[2])
+    return OperatorCase(
+        RmsNormalization(input=x, epsilon=1e-4, weight=weight, dtype=draw.other_dtype())
+    )
+
+
+def _rope(draw: Draw, large: bool) -> OperatorCase:
+    batch, length = draw.pick(1, 2), 19 if large else draw.pick(1, 3)
+    heads, dim = draw.pick(1, 3, 40), draw.pick(8, 64, 96, 128)
+    rotated = dim * 3 // 4 if draw.maybe("partial") else dim
+    tables = batch if draw.maybe("sample_tables") else 1
+    cos, sin = draw.tensor(2, tables, length, rotated, dtype=draw.other_dtype()).clamp_(-1, 1)
+    x = draw.tensor(batch, length, heads, dim, gain=3.0)
+    call = Rope(input=x, cos=cos, sin=sin, interleaved=draw.maybe("interleaved"))
+    if draw.maybe("norm"):
+        call.epsilon, call.weight = 0.5, _weight(draw, dim)
+    return OperatorCase(call)
+
+
+def _swiglu(draw: Draw, large: bool) -> OperatorCase:
+    *rows, width = _rows(draw, large)
+    halves = draw.tensor(*rows, 2 * width, gain=draw.pick(1.0, 40.0)).chunk(2, dim=-1)
+    x, gate = draw.pick(halves, halves[::-1], (draw.tensor(*rows, width), halves[0]))
+    return OperatorCase(SwiGlu(input=x, gate=gate))
+
+
+def _scaled_residual(draw: Draw, large: bool) -> OperatorCase:
+    shape = batch, length, width = _rows(draw, large)
+    scale, residual = (
+        draw.tensor(draw.pick(1, batch), draw.pick(1, length), width, dtype=draw.other_dtype())
+        for _ in range(2)
+    )
+    return OperatorCase(
+        ScaledResidual(
+            input=draw.tensor(*shape),
+            scale=scale.expand(shape),
+            residual=residual.expand(shape),
+            dtype=draw.other_dtype(),
+        )
+    )
+
+
+def _image(draw: Draw, *shape: int) -> Tensor:
+    if draw.pick(False, True):
+        return draw.tensor(*shape)
+    batch, channels, *pixels = shape
+    return draw.keep(torch.randn(batch, *pixels, channels).to(draw.dtype)).movedim(-1, 1)
+
+
+def _group_norm(draw: Draw, batch: int, groups: int, channels: int) -> GroupNorm:
+    shape = draw.pick((channels,), (batch, channels))
+    weight, bias = _weight(draw, *shape), _weight(draw, *shape)
+    return GroupNorm(groups=groups, epsilon=1e-2, weight=weight, bias=bias)
+
+
+def _group_norm_silu(draw: Draw, large: bool) -> OperatorCase:
+    batch, groups = draw.pick(1, 2), draw.pick(1, 3) if large else draw.pick(1, 4, 13)
+    channels = groups * draw.pick(2, 3, 10)
+    x = _image(draw, batch, channels, *((47, 53) if large else draw.pick((1, 3), (5, 7), (8, 8))))
+    x += draw.pick(0.0, 30.0)  # A mean far above the spread.
+    norm = _group_norm(draw, batch, groups, channels)
+    return OperatorCase(GroupNormSilu(input=x, norm=norm, dtype=draw.other_dtype()))
+
+
+def _convolution(draw: Draw, large: bool) -> OperatorCase:
+    batch, channels, size = draw.pick(1, 2), draw.pick(4, 12, 68), draw.pick(1, 3, 3)
+    pixels = (37, 41) if large else (draw.pick(3, 8, 13), draw.pick(3, 6, 11))
+    frames, depth = ((draw.pick(1, 5),), (3,)) if draw.maybe("video") else ((), ())
+    outputs = draw.pick(3, 16, 70)
+    weight = draw.tensor(outputs, channels, *depth, size, size, gain=channels**-0.5)
+    call = Convolution(
+        input=_image(draw, batch, channels, *frames, *pixels),
+        weight=weight,
+        bias=draw.pick(None, draw.tensor(outputs)),
+        stride=2 if draw.maybe("strided") else 1,
+        padding=draw.pick((1, 1, 1, 1), (0, 1, 0, 1)) if size == 3 else (0, 0, 0, 0),
+        silu=draw.maybe("silu"),
+        upsample=draw.maybe("upsample"),
+        output_scale=0.5 if draw.maybe("output_scale") else 1.0,
+    )
+    if not frames and draw.maybe("group_norm"):
+        call.norm = _group_norm(draw, batch, 2, channels)
+    elif draw.maybe("rms_norm"):
+        call.norm = RmsNorm(epsilon=1e-2, weight=_weight(draw, channels))
+    if frames and draw.maybe("history"):
+        call.history = _image(draw, batch, channels, draw.pick(1, 2), *pixels)
+    if draw.maybe("sample_bias"):
+        call.sample_bias = draw.tensor(draw.pick(1, batch), outputs)
+    if draw.maybe("residual"):
+        call.residual = _image(draw, batch, outputs, *frames, *call.shape[4:6])
+    return OperatorCase(call)
+
+
+SCENARIOS: dict[str, Scenarios] = {
+    make.__name__[1:]: [
+        *((f"small {number}", partial(make, large=False)) for number in range(10)),
+        *((f"large {number}", partial(make, large=True)) for number in range(2)),
+    ]
+    for make in (_convolution, _rms_norm, _rope, _swiglu, _scaled_residual, _group_norm_silu)
+}

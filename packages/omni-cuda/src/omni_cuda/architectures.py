@@ -1,0 +1,4 @@
+"""The GPUs that have bfloat16 tensor cores, which every kernel here needs."""
+
+AMPERE_AND_LATER = {f"sm_{n}" for n in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)}
+LARGE_SHARED_MEMORY = {f"sm_{n}" for n in (80, 87, 90, 100, 103)}  # The others have 99 KiB.

@@ -1,0 +1,111 @@
+"""Stands in for an Ascend NPU. torch itself enforces torch_npu's schemas."""
+
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+sys.path.append(str(Path(__file__).parents[3] / "tests"))
+from support import stand_ins
+from support.stand_ins import require
+
+SCHEMAS = [
+    "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, "
+    "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., "
+    "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
+    "int inner_precise=0, int[]? prefix=None, int[]? actual_seq_qlen=None, "
+    "int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, "
+    'bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, '
+    "int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
+    "npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    "npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half', "
+    "Tensor? rotate=None) -> Tensor",
+    "npu_swiglu(Tensor input, int dim=-1) -> Tensor",
+]
+DTYPES = (*stand_ins.HALF, torch.float32)
+
+
+# fmt: off
+def npu_fusion_attention(
+    query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None,
+    scale=1.0, keep_prob=1.0, pre_tockens=None, next_tockens=None, inner_precise=0, prefix=None,
+    actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0,
+):
+    require(query.dtype in DTYPES and query.shape[-1] <= 768, "unsupported dtype or head size")
+    require(head_num == query.shape[-2] <= 256 and key.shape == value.shape, "unsupported heads")
+    require(pse is padding_mask is prefix is None and keep_prob == 1, "not modelled")
+    options = {}
+    if atten_mask is not None:  # Without a mask the mode is ignored.
+        require(atten_mask.dtype in (torch.bool, torch.uint8), "the mask must be boolean")
+        if sparse_mode in (2, 3):
+            compressed = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+            require(torch.equal(atten_mask.bool(), compressed), "this mode needs the fixed mask")
+            options = {"causal": True, "top_left": sparse_mode == 2}
+        else:
+            batch, queries, heads, _ = query.shape
+            allowed = [(), (1, 1), (batch, 1), (batch, heads)]
+            shapes = [(*lead, queries, key.shape[1]) for lead in allowed]
+            require(sparse_mode == 1 and atten_mask.shape in shapes, "unsupported mask shape")
+            options = {"blocked": atten_mask.bool()}
+
+    def one(q, k, v):
+        return stand_ins.attention(q, k, v, scale, **options)
+
+    if input_layout == "TND":
+        require(0 < len(actual_seq_qlen) <= 1024, "too many sequences")
+        require(actual_seq_qlen[0] and actual_seq_kvlen[0], "the ends have no leading zero")
+        offsets = [0, *actual_seq_qlen], [0, *actual_seq_kvlen]
+        output = stand_ins.by_sequence(one, query, key, value, *offsets)
+    else:
+        require(input_layout == "BSND", "not modelled")
+        output = one(query, key, value)
+    return output, torch.empty(0), torch.empty(0), torch.empty(0), 0, 0, 0
+# fmt: on
+
+
+def npu_rms_norm(input, gamma, epsilon=1e-6):
+    require(input.dtype == gamma.dtype in DTYPES, "gamma must have the input's dtype")
+    require(2 <= input.ndim <= 8 and gamma.shape == input.shape[-1:], "unsupported shape")
+    inverse = (input.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (input * inverse * gamma).to(input.dtype), inverse
+
+
+def npu_rotary_mul(input, r1, r2, rotary_mode="half"):
+    batch, length, heads, dim = input.shape
+    require(input.dtype == r1.dtype == r2.dtype in DTYPES, "the tables must have the input's dtype")
+    require(dim < 896 and dim % 2 == 0 and max(batch, heads) < 1000, "unsupported shape")
+    shared, x = (1, length, 1, dim), input.float()
+    if rotary_mode == "half":
+        shapes = [shared, (batch, length, 1, dim), input.shape]
+        turned = torch.cat([-x[..., dim // 2 :], x[..., : dim // 2]], -1)
+    else:
+        require(rotary_mode == "interleave" and batch * heads < 1000, "unsupported mode")
+        shapes, turned = [shared], torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    require(r1.shape == r2.shape and r1.shape in shapes, "unsupported table shape")
+    return (x * r1 + turned * r2).to(input.dtype)
+
+
+def npu_swiglu(input, dim=-1):
+    require(input.dtype in DTYPES, "unsupported dtype")
+    first, second = input.float().chunk(2, dim)
+    return (first * first.sigmoid() * second).to(input.dtype)
+
+
+@contextmanager
+def stand_in():
+    # Both look for torch_npu when they are imported, and would then drive a real device.
+    import diffusers.utils  # noqa: F401
+    from transformers.utils import is_torch_npu_available
+
+    from omni_npu.platform import NpuPlatform
+
+    is_torch_npu_available()
+    with torch.library._scoped_library("npu_stand_in", "DEF") as library:
+        operators = {}
+        for function in (npu_fusion_attention, npu_rms_norm, npu_rotary_mul, npu_swiglu):
+            name = library.define(next(s for s in SCHEMAS if s.startswith(function.__name__)))
+            library.impl(name, function, "CPU")
+            operators[name] = getattr(torch.ops.npu_stand_in, name)
+        with stand_ins.installed(torch_npu=operators):
+            yield stand_ins.on_the_host(NpuPlatform, "Ascend910B3")

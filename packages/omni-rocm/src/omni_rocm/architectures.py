@@ -1,0 +1,9 @@
+"""Which AMD GPUs each kind of kernel is right on."""
+
+INSTINCT = {"gfx90a", "gfx942", "gfx950"}
+RADEON = {"gfx1100", "gfx1101", "gfx1200", "gfx1201"}
+FUSED = INSTINCT | RADEON
+"""Every other GPU gets the math kernel."""
+
+MAX_RADEON_HEAD_DIM = 256
+"""On gfx1100, fused SDPA silently corrupts the Wan VAE's one head of 384."""

@@ -1,0 +1,57 @@
+"""Attention as two float32 products, a chunk of queries at a time, so its memory is bounded.
+
+It takes every call, since the core's reference would use the fused kernel that this avoids.
+"""
+
+import torch
+from torch import Tensor
+
+from omni_core.api import Attention, Kernel, Limits
+
+_SCORES = 1 << 26  # 256 MiB
+
+
+def _attend(call: Attention) -> Tensor:
+    batch, queries, heads, _ = call.query.shape
+    keys, key_heads = call.key.shape[1:3]
+    wide = torch.promote_types(call.query.dtype, torch.float32)
+    key, value = call.key.to(wide), call.value.to(wide)
+    position = torch.arange(keys, device=key.device)
+    output = call.query.new_empty(batch, queries, heads, value.shape[3])
+    step = max(1, _SCORES // (batch * heads * keys))
+    for first in range(0, queries, step):
+        rows = slice(first, first + step)
+        query = (call.query[:, rows].to(wide) * call.scale).unflatten(2, (key_heads, -1))
+        scores = torch.einsum("bqhgd,bkhd->bhgqk", query, key).flatten(1, 2)
+        if call.mask is not None:
+            mask = call.mask.expand(-1, -1, queries, -1)[:, :, rows]
+            scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        if call.intervals is not None:
+            start, stop = call.intervals.start[:, None, rows], call.intervals.stop[:, None, rows]
+            inside = (position >= start[..., None]) & (position < stop[..., None])
+            scores = scores.where(inside, -torch.inf)
+        blind = scores.amax(-1, keepdim=True) == -torch.inf
+        weights = scores.masked_fill(blind, 0.0).softmax(-1).to(wide).unflatten(1, (key_heads, -1))
+        part = torch.einsum("bhgqk,bkhd->bqhgd", weights, value).flatten(2, 3)
+        output[:, rows] = part.masked_fill(blind.transpose(1, 2), 0.0)
+    return output
+
+
+KERNEL = Kernel(
+    name="rocm.math",
+    operator="attention",
+    load=lambda: _attend,
+    limits=Limits(
+        dtypes={torch.float16, torch.bfloat16, torch.float32, torch.float64},
+        features={
+            "intervals",
+            "bool_mask",
+            "additive_mask",
+            "grouped_heads",
+            "value_dim",
+            "gradients",
+        },
+        max_head_dim=1 << 16,
+        views=True,
+    ),
+)

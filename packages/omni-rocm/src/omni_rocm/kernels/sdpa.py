@@ -1,0 +1,47 @@
+"""torch's fused SDPA, on the GPUs and head sizes where it is right."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from omni_core.api import Attention, AttentionShape, Kernel, Limits, Problem
+from omni_rocm.architectures import FUSED, MAX_RADEON_HEAD_DIM, RADEON
+
+
+def kernel(architecture: Callable[[], str]) -> Kernel:
+    return Kernel(
+        name="rocm.sdpa",
+        operator="attention",
+        load=lambda: _attend,
+        limits=Limits(
+            dtypes={torch.float16, torch.bfloat16, torch.float32},
+            features={"causal", "bool_mask", "additive_mask", "grouped_heads", "gradients"},
+            architectures=FUSED,
+            max_head_dim=512,
+            views=True,
+            alignment=16,
+            segments=True,
+        ),
+        declines=partial(_declines, architecture),
+    )
+
+
+def _attend(call: Attention) -> Tensor:
+    query, key, value = (x.transpose(1, 2) for x in (call.query, call.key, call.value))
+    if (group := query.shape[1] // key.shape[1]) > 1:  # With a mask, torch would fall to math.
+        key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
+    return functional.scaled_dot_product_attention(
+        query, key, value, call.mask, is_causal=call.causal, scale=call.scale
+    ).transpose(1, 2)
+
+
+def _declines(architecture: Callable[[], str], problem: Problem) -> str | None:
+    shape: AttentionShape = problem.shape
+    if "causal" in problem.features and shape.queries != shape.keys:
+        return "it aligns causal attention to the top left, so it needs as many queries as keys"
+    if shape.head_dim > MAX_RADEON_HEAD_DIM and architecture() in RADEON:
+        return f"on {architecture()} it can be wrong for heads over {MAX_RADEON_HEAD_DIM}"
+    return None

@@ -1,0 +1,181 @@
+"""GroupNorm and SiLU, channels first or last.
+
+A picture has too few groups to fill a GPU, so the sums are split by channel and by pixels. They are
+taken about each channel's first pixel, so that a large mean does not cancel the variance.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omni_core.api import GroupNormSilu
+from omni_triton.launch import TILE, blocks, launch, power_of_two
+
+_PROGRAMS = 1024  # A few for each multiprocessor.
+
+
+def group_norm_silu(call: GroupNormSilu) -> Tensor:
+    x, norm = call.input, call.norm
+    batch, channels, height, width = x.shape
+    pixels = height * width
+    if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
+        x, strides = x.contiguous(), (pixels, 1)
+        pixel_block = min(power_of_two(pixels), 1024)
+        channel_block = min(power_of_two(channels), TILE // pixel_block)
+    else:
+        strides = (1, channels)
+        channel_block = min(power_of_two(channels), 128)
+        pixel_block = min(power_of_two(pixels), TILE // channel_block)
+    tile = {"CHANNELS": channel_block, "PIXELS": pixel_block, "num_warps": 8}
+    columns, tiles = batch * blocks(channels, channel_block), blocks(pixels, pixel_block)
+    splits = min(tiles, blocks(_PROGRAMS, columns))
+    layout = (channels, pixels, *strides)
+
+    sums = x.new_empty(batch, splits, 2, channels, dtype=torch.float32)
+    launch(_sum, (columns * splits,), sums, x, *layout, splits, **tile)
+    weight, bias = (
+        None if values is None else values.expand(batch, channels)
+        for values in (norm.weight, norm.bias)
+    )
+    group_size = channels // norm.groups
+    affine = x.new_empty(batch, 3, channels, dtype=torch.float32)
+    launch(
+        _affine,
+        (batch * norm.groups,),
+        affine,
+        sums,
+        x,
+        weight,
+        bias,
+        *((0, 0) if weight is None else weight.stride()),
+        *((0, 0) if bias is None else bias.stride()),
+        *layout[:3],
+        splits,
+        norm.epsilon,
+        GROUP=group_size,
+        PADDED=power_of_two(group_size),
+        SPLITS=max(1, TILE // 4 // power_of_two(group_size)),
+    )
+    output = torch.empty_like(x, dtype=call.dtype)
+    launch(_apply, (columns * tiles,), output, x, affine, *layout, tiles, **tile)
+    return output
+
+
+@triton.jit
+def _locate(
+    channels: tl.tensor, parts: tl.tensor, CHANNELS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The program's sample, its part of the pixels, and its channels."""
+    across = tl.cdiv(channels, CHANNELS)
+    program = tl.program_id(0)
+    channel = program % across * CHANNELS + tl.arange(0, CHANNELS)
+    return (program // across // parts).to(tl.int64), program // across % parts, channel
+
+
+@triton.jit
+def _sum(
+    sums: tl.tensor,
+    source: tl.tensor,
+    channels: tl.tensor,
+    pixels: tl.tensor,
+    channel_stride: tl.tensor,
+    pixel_stride: tl.tensor,
+    splits: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    sample, split, channel = _locate(channels, splits, CHANNELS)
+    source += sample * channels * pixels + channel.to(tl.int64) * channel_stride
+    pivot = tl.load(source, channel < channels, 0.0).to(tl.float32)
+    total = tl.zeros([CHANNELS, PIXELS], tl.float32)
+    squares = tl.zeros([CHANNELS, PIXELS], tl.float32)
+    for first in range(split * PIXELS, pixels, splits * PIXELS):
+        pixel = tl.multiple_of(first + tl.arange(0, PIXELS), PIXELS)[None, :]
+        real = (channel[:, None] < channels) & (pixel < pixels)
+        x = tl.load(source[:, None] + pixel.to(tl.int64) * pixel_stride, real, 0.0)
+        offset = tl.where(real, x.to(tl.float32) - pivot[:, None], 0.0)
+        total += offset
+        squares += offset * offset
+    sums += (sample * splits + split) * 2 * channels + channel
+    tl.store(sums, tl.sum(total, 1), channel < channels)
+    tl.store(sums + channels, tl.sum(squares, 1), channel < channels)
+
+
+@triton.jit
+def _affine(
+    affine: tl.tensor,
+    sums: tl.tensor,
+    source: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    weight_sample: tl.tensor,
+    weight_channel: tl.tensor,
+    bias_sample: tl.tensor,
+    bias_channel: tl.tensor,
+    channels: tl.tensor,
+    pixels: tl.tensor,
+    channel_stride: tl.tensor,
+    splits: tl.tensor,
+    epsilon: tl.tensor,
+    GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Writes each channel's mean, scale and shift."""
+    groups = channels // GROUP
+    sample = (tl.program_id(0) // groups).to(tl.int64)
+    channel = (tl.program_id(0) % groups * GROUP + tl.arange(0, PADDED)).to(tl.int64)
+    real = tl.arange(0, PADDED) < GROUP
+    total = tl.zeros([PADDED], tl.float32)
+    squares = tl.zeros([PADDED], tl.float32)
+    for first in range(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)[:, None]
+        parts = sums + (sample * splits + split) * 2 * channels + channel[None, :]
+        total += tl.sum(tl.load(parts, (split < splits) & real[None, :], 0.0), 0)
+        squares += tl.sum(tl.load(parts + channels, (split < splits) & real[None, :], 0.0), 0)
+    pivot = tl.load(source + sample * channels * pixels + channel * channel_stride, real, 0.0)
+    offset = total / pixels
+    own_mean = pivot.to(tl.float32) + offset
+    mean = tl.sum(own_mean) / GROUP
+    apart = tl.where(real, own_mean - mean, 0.0)
+    variance = tl.sum(tl.maximum(squares / pixels - offset * offset, 0.0) + apart * apart) / GROUP
+
+    shift = tl.zeros([PADDED], tl.float32)
+    scale = shift + tl.rsqrt(variance + epsilon)
+    affine += sample * 3 * channels + channel
+    tl.store(affine, shift + mean, real)
+    if weight is not None:
+        weight += sample * weight_sample + channel * weight_channel
+        scale *= tl.load(weight, real, 0.0).to(tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + sample * bias_sample + channel * bias_channel, real, 0.0)
+    tl.store(affine + channels, scale, real)
+    tl.store(affine + 2 * channels, shift.to(tl.float32), real)
+
+
+@triton.jit
+def _apply(
+    output: tl.tensor,
+    source: tl.tensor,
+    affine: tl.tensor,
+    channels: tl.tensor,
+    pixels: tl.tensor,
+    channel_stride: tl.tensor,
+    pixel_stride: tl.tensor,
+    tiles: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    sample, tile, channel = _locate(channels, tiles, CHANNELS)
+    channel = channel[:, None]
+    pixel = tile * PIXELS + tl.arange(0, PIXELS)[None, :]
+    affine += sample * 3 * channels + channel
+    mean = tl.load(affine, channel < channels, 0.0)
+    scale = tl.load(affine + channels, channel < channels, 0.0)
+    shift = tl.load(affine + 2 * channels, channel < channels, 0.0)
+    real = (channel < channels) & (pixel < pixels)
+    offset = sample * channels * pixels
+    offset += channel.to(tl.int64) * channel_stride + pixel.to(tl.int64) * pixel_stride
+    x = (tl.load(source + offset, real, 0.0).to(tl.float32) - mean) * scale + shift
+    tl.store(output + offset, (x * tl.sigmoid(x)).to(output.dtype.element_ty), real)

@@ -1,0 +1,25 @@
+"""What every kernel's launch shares."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TILE = 4096  # Elements in one program: enough loads in flight to hide their latency.
+
+
+def launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *args: Any, **options: Any) -> None:
+    with torch.cuda.device_of(output):  # Triton would use the current device.
+        kernel[grid](output, *args, **options)
+
+
+def power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def blocks(n: int, size: int) -> int:
+    return -(-n // size)
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()

@@ -1,0 +1,129 @@
+"""RMSNorm and RoPE in one pass. A program takes one token, so its heads share the tables."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omni_core.api import Rope
+from omni_triton.launch import TILE, blocks, dense_rows, launch, power_of_two
+
+
+def rope(call: Rope) -> Tensor:
+    x = dense_rows(call.input)
+    batch, length, heads, dim = x.shape
+    cos, sin = (dense_rows(table).expand(batch, -1, -1) for table in (call.cos, call.sin))
+    rotated = cos.shape[2]
+    output = x.new_empty(x.shape)
+    head_block = min(power_of_two(heads), max(1, TILE // power_of_two(dim)))
+    launch(
+        _rope,
+        (batch * length, blocks(heads, head_block)),
+        output,
+        x,
+        cos,
+        sin,
+        None if call.weight is None else call.weight.contiguous(),
+        call.epsilon,
+        *x.stride()[:3],
+        *cos.stride()[:2],
+        *sin.stride()[:2],
+        length,
+        heads,
+        DIM=dim,
+        ROTATED=rotated,
+        PAIRS=power_of_two(rotated // 2),
+        REST=power_of_two(max(dim - rotated, 1)),
+        HEADS=head_block,
+        INTERLEAVED=call.interleaved,
+        num_warps=4,
+    )
+    return output
+
+
+@triton.jit
+def _load_pairs(
+    rows: tl.tensor,
+    real: tl.tensor,
+    ROTATED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    if INTERLEAVED:  # One dense load, since a strided one could not use vectors.
+        column = tl.arange(0, 2 * PAIRS)[None, :]
+        both = tl.load(rows + column, real & (column < ROTATED), 0.0).to(tl.float32)
+        first, second = tl.split(tl.reshape(both, (rows.shape[0], PAIRS, 2)))
+    else:
+        column = tl.arange(0, PAIRS)[None, :]
+        real = real & (column < ROTATED // 2)
+        first = tl.load(rows + column, real, 0.0).to(tl.float32)
+        second = tl.load(rows + ROTATED // 2 + column, real, 0.0).to(tl.float32)
+    return first, second
+
+
+@triton.jit
+def _rope(
+    output: tl.tensor,
+    source: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    source_sample: tl.tensor,
+    source_token: tl.tensor,
+    source_head: tl.tensor,
+    cos_sample: tl.tensor,
+    cos_token: tl.tensor,
+    sin_sample: tl.tensor,
+    sin_token: tl.tensor,
+    length: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    REST: tl.constexpr,
+    HEADS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    sample, token = program // length, program % length
+    head = tl.program_id(1).to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
+    real = head < heads
+    one_row = tl.zeros([1, 1], tl.int32)
+    always = one_row == 0
+    source += sample * source_sample + token * source_token + head * source_head
+    output += (program * heads + head) * DIM
+
+    first, second = _load_pairs(source, real, ROTATED, PAIRS, INTERLEAVED)
+    squares = tl.sum(first * first + second * second, 1)
+    tail = ROTATED + tl.arange(0, REST)[None, :]
+    if ROTATED < DIM:
+        rest = tl.load(source + tail, real & (tail < DIM), 0.0).to(tl.float32)
+        squares += tl.sum(rest * rest, 1)
+    if epsilon is not None:
+        factor = tl.rsqrt(squares / DIM + epsilon)[:, None]
+        first, second = first * factor, second * factor
+        if ROTATED < DIM:
+            rest *= factor
+        if weight is not None:
+            gain, second_gain = _load_pairs(weight + one_row, always, ROTATED, PAIRS, INTERLEAVED)
+            first, second = first * gain, second * second_gain
+            if ROTATED < DIM:
+                rest *= tl.load(weight + tail, tail < DIM, 0.0).to(tl.float32)
+
+    cos += sample * cos_sample + token * cos_token + one_row
+    sin += sample * sin_sample + token * sin_token + one_row
+    first_cos, second_cos = _load_pairs(cos, always, ROTATED, PAIRS, INTERLEAVED)
+    first_sin, second_sin = _load_pairs(sin, always, ROTATED, PAIRS, INTERLEAVED)
+    narrow = output.dtype.element_ty
+    new_first = (first * first_cos - second * first_sin).to(narrow)
+    new_second = (second * second_cos + first * second_sin).to(narrow)
+    if INTERLEAVED:
+        column = tl.arange(0, 2 * PAIRS)[None, :]
+        both = tl.reshape(tl.join(new_first, new_second), (HEADS, 2 * PAIRS))
+        tl.store(output + column, both, real & (column < ROTATED))
+    else:
+        column = tl.arange(0, PAIRS)[None, :]
+        tl.store(output + column, new_first, real & (column < ROTATED // 2))
+        tl.store(output + ROTATED // 2 + column, new_second, real & (column < ROTATED // 2))
+    if ROTATED < DIM:
+        tl.store(output + tail, rest.to(narrow), real & (tail < DIM))

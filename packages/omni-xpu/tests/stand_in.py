@@ -1,0 +1,57 @@
+"""Stands in for an Intel GPU: vllm-xpu-kernels, SDPA, and IPEX."""
+
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+sys.path.append(str(Path(__file__).parents[3] / "tests"))
+from support import stand_ins
+from support.stand_ins import modelled, require
+
+
+# fmt: off
+def flash_attn_varlen_func(
+    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None, q_v=None,
+    dropout_p=0.0, softmax_scale=None, causal=False, window_size=None, softcap=0.0,
+    alibi_slopes=None, deterministic=False, return_attn_probs=False, block_table=None,
+    return_softmax_lse=False, out=None, scheduler_metadata=None, q_descale=None, k_descale=None,
+    v_descale=None, num_splits=0, fa_version=2, s_aux=None, num_splits_kv=None, is_mix_batch=True,
+    host_kv_lens=None,
+):
+    modelled(flash_attn_varlen_func, locals(), "cu_seqlens_k", "softmax_scale", "causal")
+    require(q.shape[-1] in (64, 96, 128, 192, 256, 512, 576), "no kernel for this head size")
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return stand_ins.flash_varlen(q, k, v, *lengths, softmax_scale, causal, max_head_dim=576)
+
+
+def varlen_attention(
+    query, key, value, out, seqlen_q, seqlen_k, alibi_slopes, max_seqlen_q, max_seqlen_k, pdropout,
+    softmax_scale, zero_tensors, is_causal, return_softmax, gen_, window_size_left=-1,
+    window_size_right=-1, softcap=-1.0,
+):
+    """As the CPU wheel behaves: it ignores the scale, and is causal from the top left."""
+    modelled(varlen_attention, locals())
+    require(not (zero_tensors or return_softmax or gen_ or alibi_slopes), "not supported")
+    lengths = seqlen_q, seqlen_k, max_seqlen_q, max_seqlen_k
+    result = stand_ins.flash_varlen(query, key, value, *lengths, None, is_causal, top_left=True)
+    return out.copy_(result)
+# fmt: on
+
+
+@contextmanager
+def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=True):
+    from omni_xpu.kernels import sdpa
+    from omni_xpu.platform import XpuPlatform
+
+    interface = SimpleNamespace(
+        flash_attn_varlen_func=flash_attn_varlen_func,
+        FA2_AVAILABLE=flash,
+        FA2_UNAVAILABLE_REASON=None if flash else "libsycl.so.8 is missing",
+    )
+    modules = {"vllm_xpu_kernels": {"flash_attn_interface": interface}}
+    if ipex:
+        functional = SimpleNamespace(varlen_attention=varlen_attention)
+        modules["intel_extension_for_pytorch"] = {"llm": SimpleNamespace(functional=functional)}
+    with stand_ins.installed(**modules), stand_ins.strict_sdpa(sdpa):
+        yield stand_ins.on_the_host(XpuPlatform, architecture)
