@@ -2,12 +2,13 @@
 
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import forget_platforms
+from support import forget_platforms, stand_ins
 
 settings.register_profile(
     "seeded",
@@ -20,6 +21,8 @@ settings.load_profile("seeded")
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.pop("OMNI_CPU_ISA", None)
+if "OMNI_LANE_DEVICES" not in os.environ and find_spec("triton"):
+    stand_ins.interpret_triton()
 
 
 @pytest.fixture(autouse=True)

@@ -2,19 +2,19 @@
 
 from omni_core.plugin import Default
 
-_CUDNN_FIRST = ("cuda.cudnn", "triton.attention", "cuda.flash", "cuda.fa3")
+# FlashAttention-3 leads on every GPU, so that `explain` says why it did not run.
+_CUDNN_FIRST = ("cuda.fa3", "cuda.cudnn", "triton.attention", "cuda.flash")
 
 DEFAULTS = {
     "dtype": Default("bfloat16", "it runs on tensor cores, and keeps float32's range"),
     "enable_prefix_caching": Default(True, "vLLM's CUDA kernels support it"),
     "graph_capture": Default(True, "short kernels finish faster than Python can launch them"),
     "kernel_order": Default(
-        ("triton.attention", "cuda.flash", "cuda.cudnn", "cuda.fa3"),
+        ("cuda.fa3", "triton.attention", "cuda.flash", "cuda.cudnn"),
         "before Hopper, and on desktop GPUs, cuDNN gains little and is slow to plan each new shape",
     ),
     "kernel_order.sm_90": Default(
-        ("cuda.fa3", "cuda.cudnn", "triton.attention", "cuda.flash"),
-        "FlashAttention-3 and cuDNN use Hopper's instructions, and flash SDPA does not",
+        _CUDNN_FIRST, "FlashAttention-3 and cuDNN use Hopper's instructions; flash SDPA does not"
     ),
     **{
         f"kernel_order.{blackwell}": Default(_CUDNN_FIRST, "only cuDNN is tuned for Blackwell")

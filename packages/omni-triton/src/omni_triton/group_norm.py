@@ -168,12 +168,12 @@ def _apply(
     PIXELS: tl.constexpr,
 ) -> None:
     sample, tile, channel = _locate(channels, tiles, CHANNELS)
-    channel = channel[:, None]
     pixel = tile * PIXELS + tl.arange(0, PIXELS)[None, :]
     affine += sample * 3 * channels + channel
-    mean = tl.load(affine, channel < channels, 0.0)
-    scale = tl.load(affine + channels, channel < channels, 0.0)
-    shift = tl.load(affine + 2 * channels, channel < channels, 0.0)
+    mean = tl.load(affine, channel < channels, 0.0)[:, None]
+    scale = tl.load(affine + channels, channel < channels, 0.0)[:, None]
+    shift = tl.load(affine + 2 * channels, channel < channels, 0.0)[:, None]
+    channel = channel[:, None]
     real = (channel < channels) & (pixel < pixels)
     offset = sample * channels * pixels
     offset += channel.to(tl.int64) * channel_stride + pixel.to(tl.int64) * pixel_stride

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from omni_core.api import Convolution, GroupNorm
 from omni_core.integrations.operators import CompiledOperators, Operators
-from omni_core.integrations.patch import Patch
+from omni_core.integrations.patch import Patch, is_ours
 from omni_core.kernels import custom_ops
 from omni_core.kernels.selection import difference
 from omni_core.plugin import Host
@@ -116,7 +116,7 @@ def is_hooked(layer: nn.Module) -> bool:
         or own["_forward_pre_hooks"]
         or global_hooks._global_forward_hooks
         or global_hooks._global_forward_pre_hooks
-        or ("forward" in own and not isinstance(own["forward"], Patch))
+        or ("forward" in own and not is_ours(own["forward"]))
     )
 
 

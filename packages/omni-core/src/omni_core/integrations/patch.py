@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -57,7 +58,9 @@ class Patch:
         if "forward" in vars(self.module):
             self.not_routed("another library had already replaced the module's forward", calls=0)
         else:
-            self.module.forward = self
+            # torch.compile would guard on the identity of `self`, and compile each block anew.
+            self.module.forward = partial(Patch.__call__, self)
+            self.module.forward.__wrapped__ = self
 
     def refresh(self, routing: Routing) -> None:
         """Called by each later `optimize`."""
@@ -89,6 +92,10 @@ class Patch:
 
     def not_routed(self, reason: str, operator: str | None = None, calls: int = 1) -> None:
         self.count(Route(operator or self.operator, None, (("", reason),)), calls)
+
+
+def is_ours(forward: object) -> bool:
+    return isinstance(forward, partial) and forward.func is Patch.__call__
 
 
 def patch_of(module: nn.Module) -> Patch | None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from omni_core.api import OmniError, Rope
 from omni_core.integrations.fusion import Fusion, UnfusableError, bypass, require, stock_name
 from omni_core.integrations.operators import Operators
-from omni_core.integrations.patch import patch_of
+from omni_core.integrations.patch import is_ours
 from omni_core.integrations.sdpa import AttentionScope
 
 
@@ -154,8 +154,7 @@ class RotaryAttention(Fusion, AttentionScope):
 
 def _norm(layer: Any) -> tuple[nn.Module, int]:
     bypass(layer, "RMSNorm")
-    patch = patch_of(layer)
-    require(patch and vars(layer).get("forward") is patch, "its QK norms are not optimized")
+    require(is_ours(layer.forward), "its QK norms are not optimized")
     plain = layer.eps is not None and getattr(layer, "bias", None) is None
     require(plain, "its norm has a bias, or no epsilon")
     return layer, (layer.normalized_shape if isinstance(layer, nn.RMSNorm) else layer.dim)[-1]

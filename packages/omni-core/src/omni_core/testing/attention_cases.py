@@ -64,7 +64,7 @@ class AttentionCase:
 
 def _head_dims(draw: Draw) -> list[int]:
     step, most = draw.limits.head_dim_multiple, draw.limits.max_head_dim
-    sizes = {-(-size // step) * step for size in (1, 24, 40, 64, 72, 96, 128)}
+    sizes = {-(-size // step) * step for size in (3, 24, 40, 64, 72, 96, 128)}
     return sorted(size for size in sizes if size <= most) or [most]
 
 

@@ -1,0 +1,5 @@
+from omni_core.testing import BackendConformance
+
+
+class TestConformance(BackendConformance):
+    backend = "cpu"

@@ -1,0 +1,107 @@
+"""Which kernel runs, on a stand-in, and that the stand-in is like the real binding."""
+
+import sys
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from omni_core import explain, optimize
+from omni_core.api import InputError
+from omni_cuda import BACKEND
+from support import error, models, vendors
+from support.vendors import route
+
+gpu = partial(vendors.standing_in, BACKEND, __file__)
+SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "call", "kernel", "why_not_fa3"),
+    [
+        ("sm_90", {}, "cuda.fa3", None),
+        ("sm_90", {"causal": True, "keys": 50}, "cuda.fa3", None),
+        ("sm_90", {"queries": 1, "keys": 50, "dim": 128}, "cuda.fa3", None),
+        ("sm_90", {"dim": 128}, "cuda.cudnn", "cuDNN is faster"),
+        ("sm_90", {"dtype": torch.float16}, "cuda.cudnn", "the dtype is float16"),
+        ("sm_90", {"dtype": torch.float16, "causal": True, "keys": 50}, "cuda.flash", "float16"),
+        ("sm_90", SPANS, "triton.attention", "one launch is faster"),
+        ("sm_90", {"keys": 2050, "spans": [[(2020, 2030)], []]}, "cuda.fa3", None),
+        ("sm_90", {"dtype": torch.float32}, "reference", "the dtype is float32"),
+        ("sm_90", {"dim": 384}, "reference", "the head size is 384"),
+        ("sm_100", {}, "cuda.cudnn", "the architecture is sm_100"),
+        ("sm_120", {}, "cuda.flash", "the architecture is sm_120"),
+        ("sm_80", {}, "cuda.flash", "the architecture is sm_80"),
+        ("sm_80", SPANS, "triton.attention", "the architecture is sm_80"),
+        ("sm_75", {"dtype": torch.float16}, "reference", "the architecture is sm_75"),
+    ],
+)
+def test_selection(architecture, call, kernel, why_not_fa3):
+    with gpu(architecture) as selector:
+        ran, refusals = route(selector, **call)
+    assert ran == kernel
+    assert why_not_fa3 in refusals["cuda.fa3"] if why_not_fa3 else not refusals
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (None, "install `omni-cuda[fa3]`"),
+        ("raise ImportError('libcudart.so.13: cannot open')", "libcudart.so.13"),
+        ("def flash_attn_func(q, **options): return q", "on first use it differed"),
+    ],
+)
+def test_a_binding_that_is_absent_or_broken_is_explained(source, reason, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fa3_fwd_interface", None)
+    if source:
+        (tmp_path / "fa3_fwd_interface.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        del sys.modules["fa3_fwd_interface"]
+    with gpu(fa3=False) as selector:
+        block = models.unet().mid_block.attentions[0].bfloat16()
+        x = torch.randn(1, 64, 3, 3).bfloat16()
+        expected = block(x)
+        assert error(optimize(block, platform="cuda")(x), expected) < 2e-2
+        assert "cuda.cudnn: 1 call" in explain(block)
+        assert reason in explain(block)
+        with pytest.raises(InputError, match="refuses this call"):
+            route(selector, kernel="cuda.fa3")
+
+
+def test_streams_events_and_graphs_use_torch_cuda(monkeypatch):
+    log = []
+
+    @contextmanager
+    def scope(name):
+        log.append(f"enter {name}")
+        yield
+        log.append(f"leave {name}")
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: "side")
+    monkeypatch.setattr(torch.cuda, "stream", scope)
+    monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=lambda: log.append(1)))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay="replay"))
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph: scope("graph"))
+    platform = BACKEND.factory()
+    stream = platform.stream()
+    for _ in range(2):
+        with stream:
+            platform.event()
+    assert platform.capture(lambda: log.append(2) or "output") == ("replay", "output")
+    assert log == [*["enter side", 1, "leave side"] * 2, "enter graph", 2, "leave graph"]
+
+
+@pytest.mark.lane
+@pytest.mark.filterwarnings("ignore")
+def test_the_stand_in_is_like_the_wheel():
+    wheel = vendors.wheel("fa3-fwd==0.0.3")
+    for function in vendors.stand_in_of(__file__)["FA3"].values():
+        vendors.assert_same_signature(function, wheel.read("fa3_fwd_interface.py"))
+    built = {}
+    exec(wheel.read("fa3_fwd_config.py"), built)
+    flags = built["CONFIG"]["build_flags"]
+    assert flags["FLASHATTENTION_DISABLE_FP16"]
+    needed = ("VARLEN", "HDIM64", "HDIM96", "HDIM128", "HDIM192", "HDIM256")
+    assert not any(flags[f"FLASHATTENTION_DISABLE_{name}"] for name in needed)

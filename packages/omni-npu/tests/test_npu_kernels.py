@@ -1,0 +1,54 @@
+"""Which kernel runs, on a stand-in, and that the stand-in is like the real binding."""
+
+import pytest
+import torch
+
+from omni_npu import BACKEND
+from support import vendors
+from support.vendors import route
+
+SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
+
+
+@pytest.fixture
+def selector():
+    with vendors.standing_in(BACKEND, __file__) as selector:
+        yield selector
+
+
+@pytest.mark.parametrize("kernel", [None, "npu.fusion_attention"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        {},
+        {"queries": 2, "keys": 4, "causal": True},
+        {"queries": 3, "keys": 2500, "causal": True},
+        SPANS,
+        {"queries": 25, "keys": 40, "mask": torch.ones(1, 1, 25, 40).bool(), **SPANS},
+        {"mask": torch.arange(40 * 40).view(1, 1, 40, 40) % 47 > 41},
+        {"padding": torch.arange(40) < torch.tensor([[7], [0]])},
+    ],
+)
+def test_fusion_attention_takes_it(selector, kernel, call):
+    assert route(selector, torch.float32, kernel=kernel, **call) == ("npu.fusion_attention", {})
+
+
+def test_an_additive_mask_is_never_read_as_a_boolean_one(selector):
+    mask = torch.tensor([0.0, 0.0, -1e4, -1e4]).view(1, 1, 1, 4)
+    refusal = {"npu.fusion_attention": "it does not support additive_mask"}
+    assert route(selector, torch.float32, 4, mask=mask) == ("reference", refusal)
+
+
+@pytest.mark.parametrize("wrong", [{"pre_tokens": 1}, {"attn_mask": None}, {"scale": None}])
+def test_the_stand_in_rejects_what_the_real_schema_does(selector, wrong):
+    import torch_npu
+
+    with pytest.raises(RuntimeError, match="npu_fusion_attention"):
+        torch_npu.npu_fusion_attention(*torch.randn(3, 1, 4, 1, 8), 1, "BSND", **wrong)
+
+
+@pytest.mark.lane
+def test_the_stand_in_has_the_wheels_schemas():
+    library = vendors.wheel("torch-npu==2.14.0").read("torch_npu/lib/libtorch_npu.so")
+    for schema in vendors.stand_in_of(__file__)["SCHEMAS"]:
+        assert library.count(schema.encode() + b"\0"), schema

@@ -1,0 +1,82 @@
+"""Which kernel runs, on a stand-in. AMD publishes no wheel to compare the stand-in with."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanAttentionBlock
+from torch.profiler import profile
+
+from omni_core import explain, optimize
+from omni_core.kernels.attention import AttentionRequest
+from omni_rocm import BACKEND
+from omni_rocm.kernels import math, sdpa
+from support import error, models, vendors
+from support.vendors import route
+
+gpu = partial(vendors.standing_in, BACKEND, __file__)
+SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "call", "kernel"),
+    [
+        ("gfx942", {}, "rocm.aiter"),
+        ("gfx942", SPANS, "rocm.aiter"),
+        ("gfx942", {"dim": 384}, "rocm.sdpa"),
+        ("gfx942", {"dtype": torch.float32, **SPANS}, "rocm.math"),
+        ("gfx90a", {}, "rocm.flash_attn"),
+        ("gfx1100", {}, "rocm.sdpa"),
+        ("gfx1100", SPANS, "triton.attention"),
+        ("gfx1100", {"dim": 384}, "rocm.math"),
+        ("gfx1030", {}, "rocm.math"),
+        ("gfx908", {"mask": torch.randn(2, 1, 40, 40)}, "rocm.math"),
+    ],
+)
+def test_selection(architecture, call, kernel):
+    with gpu(architecture) as selector:
+        assert route(selector, **call)[0] == kernel
+
+
+def test_an_unrelated_aiter_is_refused():
+    with gpu(libraries={"aiter": {}}) as selector:
+        kernel, refusals = route(selector)
+    assert kernel == "rocm.sdpa"
+    assert "has no attention" in refusals["rocm.aiter"]
+    assert "No module named 'flash_attn'" in refusals["rocm.flash_attn"]
+
+
+@pytest.mark.parametrize("pixels", [1, 4])
+@pytest.mark.parametrize("known", [True, False])
+def test_the_wan_vae_head_avoids_a_corrupting_kernel(pixels, known, monkeypatch):
+    if not known:
+        monkeypatch.setattr(sdpa, "RADEON", set())
+    stock, x = models.shaken(WanAttentionBlock(384)), torch.randn(1, 384, 1, pixels, pixels)
+    with gpu("gfx1100"):
+        fast = optimize(copy.deepcopy(stock), platform="rocm")
+        assert error(fast(x), stock(x)) < 1e-5
+        assert "rocm.math: 1 call" in explain(fast)
+        assert ("can be wrong" if known else "on first use it differed") in explain(fast)
+
+
+def test_math_goes_in_chunks(monkeypatch):
+    monkeypatch.setattr(math, "_SCORES", 1 << 14)
+    with gpu("gfx1030") as selector:
+        options = {"spans": [[(100, 300)], []]}
+        assert route(selector, torch.float32, 512, dim=8, **options)[0] == "rocm.math"
+        request = AttentionRequest(*torch.randn(3, 2, 512, 1, 8), **options)
+        with profile(profile_memory=True) as recorded:
+            request.run(selector, None)
+    assert 0 < max(event.self_cpu_memory_usage for event in recorded.events()) <= 4 << 14
+
+
+def test_math_has_gradients():
+    tensors = torch.randn(3, 1, 9, 2, 8, requires_grad=True)
+    with gpu("gfx1030") as selector, torch.enable_grad():
+        q, k, v = tensors
+        runs = [AttentionRequest(q, k, v, True).run(selector, name) for name in (None, "reference")]
+        losses = [output.square().sum() for output, _ in runs]
+        ours, exact = (torch.autograd.grad(loss, tensors, retain_graph=True) for loss in losses)
+    assert runs[0][1].kernel.name == "rocm.math"
+    assert error(ours[0], exact[0]) < 1e-5

@@ -1,0 +1,76 @@
+"""Compiles each kernel's usual launches for the architecture in argv, with no device."""
+
+import json
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import omni_triton.launch
+from omni_core import api
+from omni_cuda.platform import CudaPlatform
+from omni_rocm.platform import RocmPlatform
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def calls():
+    tokens, weight, dtype = empty(2, 300, 2048), empty(2048), torch.bfloat16
+    intervals = api.KeyIntervals(*empty(2, 2, 300, dtype=torch.int32))
+    for dim, half in ((64, torch.float16), (128, dtype), (256, dtype)):
+        x = empty(2, 300, 8, dim, dtype=half)
+        yield "attention", api.Attention(query=x, key=x, value=x, scale=1.0, intervals=intervals)
+    yield "rms_norm", api.RmsNormalization(input=tokens, epsilon=1e-5, weight=weight, dtype=dtype)
+    for width, interleaved in ((96, False), (128, True)):
+        cos, sin = empty(2, 1, 300, width, dtype=torch.float32)
+        x, norm = tokens.view(2, 300, 16, 128), {"epsilon": 1e-5, "weight": weight[:128]}
+        yield "rope", api.Rope(input=x, cos=cos, sin=sin, interleaved=interleaved, **norm)
+    yield "swiglu", api.SwiGlu(input=tokens[..., :1024], gate=tokens[..., 1024:])
+    parts = {"input": tokens, "scale": weight.expand_as(tokens), "residual": tokens.float()}
+    yield "scaled_residual", api.ScaledResidual(**parts, dtype=torch.float32)
+    norm = api.GroupNorm(groups=32, epsilon=1e-5, weight=weight[:128], bias=weight[:128])
+    for image in (empty(1, 128, 64, 64), empty(1, 64, 64, 128).movedim(3, 1)):
+        yield "group_norm_silu", api.GroupNormSilu(input=image, norm=norm, dtype=dtype)
+
+
+def main(architecture):
+    if architecture.startswith("gfx"):
+        platform, target = RocmPlatform(), GPUTarget("hip", architecture, 64)
+    else:
+        platform, target = CudaPlatform(), GPUTarget("cuda", int(architecture[3:]), 32)
+    platform.architecture = lambda: architecture
+    # With a driver that only names its target, Triton specializes arguments as a launch would.
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    found = {}
+
+    def build(kernel, grid, *args, **options):
+        binary = kernel.warmup(*args, grid=grid, **options)
+        found[name].append(
+            {
+                "bytes": len(binary.kernel),
+                "shared": binary.metadata.shared,
+                "assembly": binary.asm["amdgcn" if target.backend == "hip" else "ptx"],
+            }
+        )
+
+    kernels = {kernel.name: kernel for kernel in platform.kernels()}
+    with mock.patch.object(omni_triton.launch, "launch", build):
+        for operator, call in calls():
+            found.setdefault(name := f"triton.{operator}", [])
+            kernels[name].load()(call)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,70 @@
+"""What conformance does not reach. Numbers come from Triton's interpreter, not from a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from omni_core.api import Attention, KeyIntervals
+from omni_core.kernels import reference
+from support import error
+
+
+def attend(q, k, v, start, stop):
+    from omni_triton.attention import attention
+
+    intervals = KeyIntervals(start.int()[None], stop.int()[None])
+    call = Attention(query=q, key=k, value=v, scale=0.3, intervals=intervals)
+    return attention(call, stages=1), call
+
+
+def test_intervals_may_start_anywhere():
+    q, k, v = torch.randn(3, 1, 300, 1, 16).half()
+    rows = torch.arange(300)
+    sequences = (rows // 150 * 150, rows // 150 * 150 + 150)
+    window, scattered = ((rows - 200).clamp(min=0), rows + 1), torch.randint(301, (2, 300))
+    for start, stop in (sequences, window, scattered):
+        output, call = attend(q, k, v, start, stop)
+        assert error(output, reference.math_attention(call)) < 2e-3
+
+
+def test_hidden_blocks_are_never_loaded():
+    q, (k, v) = torch.randn(1, 20, 1, 16).half(), torch.randn(2, 1, 500, 1, 16).half()
+    start, stop = torch.full((20,), 130), torch.arange(280, 300)
+    expected, _ = attend(q, k, v, start, stop)
+    v[:, :128] = v[:, 299:] = torch.nan  # A weight of zero would not cancel these.
+    assert torch.equal(attend(q, k, v, start, stop)[0], expected)
+
+
+@pytest.mark.lane
+@pytest.mark.parametrize(
+    ("architecture", "instruction", "shared_kib"),
+    [
+        ("sm_80", "mma.sync", 163),
+        ("sm_89", "mma.sync", 99),
+        ("sm_90", "wgmma", 227),
+        ("gfx942", "v_mfma", 64),
+    ],
+)
+def test_every_kernel_compiles(architecture, instruction, shared_kib, record_property):
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), architecture]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    binaries = json.loads(done.stdout)
+    assert len(binaries) == 6
+    for kernel, launches in binaries.items():
+        for launch in launches:
+            assert launch["bytes"] > 0
+            assert launch["shared"] <= shared_kib * 1024
+            assert (instruction in launch["assembly"]) == (kernel == "triton.attention")
+        # Without 16-byte loads a kernel cannot approach the memory's bandwidth.
+        wide = ("dwordx4",) if architecture.startswith("gfx") else (".v4.", "cp.async")
+        assert any(load in launch["assembly"] for launch in launches for load in wide)
+        record_property("kernel", kernel)
+    record_property("evidence", "compiled")
+    record_property("architecture", architecture)

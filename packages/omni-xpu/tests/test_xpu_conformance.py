@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+
+from omni_core.testing import BackendConformance
+
+
+@pytest.mark.lane
+class TestOnAStandIn(BackendConformance):
+    backend = "xpu"
+    stand_in = Path(__file__).with_name("stand_in.py")
+
+
+@pytest.mark.xpu
+class TestOnHardware(BackendConformance):
+    backend = "xpu"
+    optional_kernels = ("xpu.flash", "xpu.ipex")
+
+
+@pytest.mark.ipex
+class TestOnTheIpexCpuWheel(BackendConformance):
+    backend = "xpu"
+    stand_in = Path(__file__).with_name("ipex_cpu_wheel.py")
+    optional_kernels = ("xpu.flash",)
