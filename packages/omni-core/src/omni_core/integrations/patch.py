@@ -59,7 +59,7 @@ class Patch:
             self.not_routed("another library had already replaced the module's forward", calls=0)
         else:
             # torch.compile would guard on the identity of `self`, and compile each block anew.
-            self.module.forward = partial(Patch.__call__, self)
+            self.module.forward = partial(_forward, self.module)
             self.module.forward.__wrapped__ = self
 
     def refresh(self, routing: Routing) -> None:
@@ -94,8 +94,12 @@ class Patch:
         self.count(Route(operator or self.operator, None, (("", reason),)), calls)
 
 
+def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module._omni_patch(*args, **kwargs)
+
+
 def is_ours(forward: object) -> bool:
-    return isinstance(forward, partial) and forward.func is Patch.__call__
+    return isinstance(forward, partial) and forward.func is _forward
 
 
 def patch_of(module: nn.Module) -> Patch | None:
