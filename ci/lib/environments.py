@@ -11,7 +11,8 @@ from lanes import ROOT, Lane
 
 # What a device's machine needs beside its own torch, transformers and pytest.
 _WHEELS = """accelerate certifi charset-normalizer diffusers execnet hypothesis idna
-importlib-metadata pillow psutil pytest-xdist requests setuptools sortedcontainers urllib3 zipp"""
+importlib-metadata pillow pip psutil pytest-xdist requests setuptools sortedcontainers urllib3
+zipp"""
 _MAX_BUNDLE_BYTES = 60 * 2**20  # With the checkout, under the 64 MiB that an offline host takes.
 _PINS = ROOT / "ci/pins.txt"
 
@@ -33,8 +34,9 @@ def locked(lane: Lane, folder: Path) -> list[str]:
 def over(python: str, lane: Lane, site: Path) -> list[str]:
     """Puts this checkout and the bundle on the path of a Python that has the vendor's torch."""
     version = _call(python, "-c", "import sys; print(*sys.version_info[:2], sep='.')").strip()
-    wheels = bundle(lane, version).glob("*.whl")
-    install = [python, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
+    wheels = sorted(bundle(lane, version).glob("*.whl"))
+    (pip,) = (f"{wheel}/pip" for wheel in wheels if wheel.name.startswith("pip-"))
+    install = [python, pip, "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
     _call(*install, "--target", site, *wheels)
     os.environ["PYTHONPATH"] = os.pathsep.join(
         filter(None, [str(site), os.environ.get("PYTHONPATH")])  # CANN is on the inherited one.
@@ -55,7 +57,7 @@ def bundle(lane: Lane, version: str) -> Path:
         platforms = [f"--platform=manylinux_2_{n}_{os.uname().machine}" for n in range(12, 29)]
         options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--python-version={version}"]
         with tempfile.TemporaryDirectory() as partial:
-            download = [sys.executable, "-m", "pip", "download", *options, *platforms]
+            download = ["ci/pip", "download", *options, *platforms]
             _call(*download, "-c", _PINS, "-d", partial, *_WHEELS.split(), *lane.wheels)
             if sum(path.stat().st_size for path in Path(partial).iterdir()) > _MAX_BUNDLE_BYTES:
                 sys.exit(f"The bundle is over {_MAX_BUNDLE_BYTES >> 20} MiB. Take a wheel out.")

@@ -4,7 +4,6 @@ import ast
 import inspect
 import runpy
 import subprocess
-import sys
 import zipfile
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +17,7 @@ from omni_core.kernels.platforms import substitute
 from omni_core.kernels.selection import Selector
 from support import error, oracle
 
-WHEELS = Path(__file__).parents[2] / ".tools" / "wheels"
+ROOT = Path(__file__).parents[2]
 
 
 @cache
@@ -48,11 +47,11 @@ def route(selector, dtype=torch.bfloat16, queries=40, keys=None, dim=64, kernel=
 
 def wheel(requirement):
     """The vendor's published wheel, downloaded and never installed."""
-    folder = WHEELS / requirement
+    folder = ROOT / ".tools/wheels" / requirement
     if not any(folder.glob("*.whl")):
         platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 24, 28)]
         options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12"]
-        pip = [sys._base_executable, "-m", "pip", "download", *options, *platforms]
+        pip = [ROOT / "ci/pip", "download", *options, *platforms]
         subprocess.run([*pip, "--dest", folder, requirement], check=True)
     return zipfile.ZipFile(next(folder.glob("*.whl")))
 
