@@ -86,3 +86,16 @@ def test_nothing_is_kept_when_memory_is_short(monkeypatch):
     model = optimize(FeedForward(16))
     assert [casts(model), casts(model)] == [4, 4]
     assert "memory is short" in explain(model)
+
+
+def test_weights_that_cannot_be_watched_cost_no_more_than_stock():
+    model = optimize(FeedForward(16).share_memory())
+    run(model)
+    assert casts(model) == 4
+
+
+def test_autocasts_own_switch_turns_it_off():
+    model = optimize(FeedForward(16))
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        model(X)
+    assert "cast once" not in explain(model)

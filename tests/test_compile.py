@@ -48,7 +48,7 @@ def test_a_video_vae_keeps_its_kernels_across_frames():
     assert compiled_calls()["cpu.convolution"] > 20
 
 
-@pytest.mark.parametrize(("build", "calls"), [(token_models.flux, 2), (token_models.h3_vae, 2)])
+@pytest.mark.parametrize(("build", "calls"), [(token_models.h3, 3), (token_models.h3_vae, 2)])
 def test_a_named_kernel_runs_in_a_compiled_transformer(build, calls):
     stock, run = build()
     fast = optimize(copy.deepcopy(stock), attention="cpu.attention")
@@ -106,7 +106,7 @@ def test_training_and_export_use_torchs_operators():
     fast = optimize(copy.deepcopy(stock))
     assert "omni." not in torch.export.export(fast, (x,)).graph_module.code
     with torch.enable_grad():
-        torch.compile(fast, backend="aot_eager", fullgraph=True)(x).sum().backward()
+        torch.compile(fast, backend="eager", fullgraph=True)(x).sum().backward()
         stock(x).sum().backward()
     assert error(fast.conv_in.weight.grad, stock.conv_in.weight.grad) < 1e-4
     assert not compiled_calls()

@@ -73,7 +73,7 @@ def attention(function):
 
 
 def test_a_right_kernel_passes():
-    assert check(attention(right)) == "20 cases"
+    assert check(attention(right)) == "21 cases"
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,12 @@ def test_the_command_fails_a_wrong_backend(install_plugin):
     assert done.returncode == 1
     assert statuses["attention/toy.zeros"] == statuses["pipeline/flux"] == "failed"
     assert (statuses["attention/toy.absent"], statuses["contract/record"]) == ("not run", "passed")
+
+
+def test_the_command_fails_when_no_kernel_could_be_checked(install_plugin):
+    install_plugin("toy", plugin_source("toy", WRONG_BACKEND.replace("=zeros", "=lambda: 1 / 0")))
+    done = omni("conform", "toy")
+    assert (done.returncode, "0 failed, 2 not run" in done.stdout) == (1, True)
 
 
 def test_the_subclass_has_strict_expected_failures(install_plugin, tmp_path):

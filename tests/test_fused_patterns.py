@@ -8,6 +8,7 @@ import pytest
 import torch
 from diffusers.models.normalization import RMSNorm
 from diffusers.models.resnet import ResnetBlock2D
+from diffusers.pipelines.kolors.text_encoder import RMSNorm as KolorsNorm
 
 from omni_core import explain, optimize
 from omni_core.integrations import fusion
@@ -142,3 +143,10 @@ def test_group_norm_on_float16_with_bfloat16_weights_under_autocast():
     assert output.dtype == expected.dtype
     assert error(output, expected) < 1e-2
     assert fused_calls(fast) == {"group_norm_silu": 2}
+
+
+def test_another_class_named_rms_norm_is_left_alone():
+    stock = KolorsNorm(8)
+    stock.weight.normal_()
+    x = torch.randn(2, 8)
+    assert torch.equal(optimized(stock)(x), stock(x))

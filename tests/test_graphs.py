@@ -1,8 +1,11 @@
 """Graph capture, on a stand-in that records torch's operations. It is not a device's graph."""
 
 import copy
+import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -44,7 +47,7 @@ def test_shapes_and_other_arguments_each_get_a_graph_up_to_a_limit():
         for size, factor in [(n, f) for n in range(1, 6) for f in (2, 3)]:
             x = torch.randn(size)
             assert torch.equal(captured(x, factor)["y"], x * factor)
-    assert captured.replays == 8
+    assert captured.replays == 4
 
 
 def test_threads_share_a_graph_safely():
@@ -61,13 +64,14 @@ def test_threads_share_a_graph_safely():
     [
         (lambda x: x * x.sum().item(), PlantedPlatform(), "not permitted"),
         (lambda x: torch.from_numpy(x.numpy() * 2), PlantedPlatform(), "differed"),
+        (lambda x: SimpleNamespace(y=x * 2), PlantedPlatform(), "returns a SimpleNamespace"),
         (torch.sin, type("Plain", (Platform,), {"device_type": "cpu"})(), "no graphs for cpu"),
     ],
 )
 def test_what_cannot_be_captured_stays_eager(function, platform, reason, caplog):
     captured = Captured(function, platform)
-    for x in torch.randn(4, 3):
-        assert torch.equal(captured(x), function(x))
+    inputs = torch.randn(4, 3)
+    assert str([captured(x) for x in inputs]) == str([function(x) for x in inputs])
     assert reason in captured.failure
     assert reason in caplog.text
 
@@ -116,6 +120,7 @@ def add_lora(unet):
         (lambda unet: setattr(unet.conv_norm_out, "eps", 1.0), 4),
         (lambda unet: setattr(unet, "conv_act", torch.nn.GELU().eval()), 4),
         (lambda unet: unet.conv_in.register_forward_hook(lambda *call: call[2] * 2), 2),
+        (lambda unet: unet.register_to_config(center_input_sample=True), 4),
         (add_lora, 2),
     ],
 )
@@ -132,16 +137,27 @@ def test_a_replayed_model_copies_and_pickles(unets):
     check(stock, pickle.loads(pickle.dumps(copy.deepcopy(fast))))
 
 
-def test_a_graph_follows_weights_that_were_cast_once():
-    stock, run = token_models.h3_vae()
-    with planted(graph_capture=True), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+def test_graphs_are_freed_when_the_weights_move(unets):
+    fast = unets[1]
+    graphs = weakref.ref(fast._omni_patch._captured[1])
+    fast.double()
+    gc.collect()
+    assert graphs() is None
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_graph_follows_weights_that_were_cast_once(ours):
+    stock, latents = token_models.h3_vae()[0].decoder, torch.randn(1, 24, 2, 2, 3)
+    with planted(graph_capture=ours) as selector:
         fast = optimize(copy.deepcopy(stock), platform="planted")
+        run = fast if ours else Captured(fast, selector.platform)
         for _ in range(2):
-            for _ in range(3):
-                assert torch.equal(run(fast), run(stock))
+            with torch.autocast("cpu", torch.bfloat16):
+                assert all(torch.equal(run(latents), stock(latents)) for _ in range(3))
             for model in (stock, fast):
-                model.decoder.proj_out.weight.data.mul_(2)
-        assert kernel_calls(fast)["replayed"] >= 2
+                model.proj_out.weight.data.mul_(2)
+    assert (kernel_calls(fast)["replayed"] if ours else run.replays) >= 2
+    assert kernel_calls(fast)["cast once"]
 
 
 @pytest.mark.parametrize(("default", "variable"), [(True, "0"), (False, "1"), (False, "")])

@@ -26,8 +26,8 @@ def run(q, k, v, packed, **options):
         offsets = call.packing.query_offsets.tolist(), call.packing.key_offsets.tolist()
         return stand_ins.by_sequence(one, call.query[0], call.key[0], call.value[0], *offsets)[None]
 
-    features = {"intervals", "bool_mask"}
-    with planted(attention_kernel(simple, features=features, segments=True, packed=packed)) as on:
+    limits = {"features": {"intervals", "bool_mask"}, "segments": True, "views": True}
+    with planted(attention_kernel(simple, **limits, packed=packed)) as on:
         return AttentionRequest(q, k, v, **options).run(on, "planted")[0], launches
 
 
@@ -67,3 +67,9 @@ def test_a_large_batch_is_packed_in_parts():
 def test_a_mask_with_causal_is_refused():
     with pytest.raises(InputError, match="not both"):
         run(*torch.randn(3, 1, 4, 1, 4), True, causal=True, mask=torch.ones(1, 1, 4, 4).bool())
+
+
+def test_padding_on_the_right_copies_no_key():
+    q, k, v = torch.randn(3, 1, 16, 1, 4)
+    _, (launch,) = run(q, k, v, False, padding=torch.arange(16)[None] < 9)
+    assert (launch.key.data_ptr(), launch.key.shape[1]) == (k.data_ptr(), 9)

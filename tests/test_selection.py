@@ -141,3 +141,17 @@ def test_resident_placement_moves_weights_or_refuses_first():
     assert not small.weight.is_meta
     Resident().install({"small": small}, SmallDevice())
     assert small.weight.is_meta
+
+
+def test_autocast_casts_the_inputs_and_the_mask_and_is_then_off():
+    def half(call):
+        assert {x.dtype for x in (call.query, call.key, call.value, call.mask)} == {torch.bfloat16}
+        assert not torch.is_autocast_enabled("cpu")
+        return reference.attention(call)
+
+    kernel = planted(half, {"dtypes": {torch.bfloat16}, "features": {"additive_mask"}})
+    (q, k, v), mask = torch.randn(3, 1, 12, 2, 8), torch.randn(1, 1, 12, 12)
+    with torch.autocast("cpu", torch.bfloat16):
+        output, choice = AttentionRequest(q, k, v, mask=mask).run(selector_with(kernel), None)
+    assert choice.kernel is kernel
+    assert error(output, oracle.attention(q, k, v, mask=mask)) < 2e-2

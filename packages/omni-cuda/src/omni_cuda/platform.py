@@ -1,6 +1,7 @@
 """NVIDIA GPUs, through torch.cuda."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 
 import torch
 
@@ -14,6 +15,8 @@ from omni_cuda.probe import INSTALL_TORCH
 class CudaPlatform(Platform):
     device_type = "cuda"
     graph_class = "CUDAGraph"
+    # By default, another thread's allocation would break a capture.
+    graph_options = MappingProxyType({"capture_error_mode": "thread_local"})
 
     def confirm(self) -> None:
         if torch.version.cuda is None:  # A ROCm build also answers to torch.cuda.

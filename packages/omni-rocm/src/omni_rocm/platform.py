@@ -1,6 +1,7 @@
 """AMD GPUs. torch drives them through torch.cuda."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 
 import torch
 
@@ -14,6 +15,8 @@ from omni_rocm.probe import INSTALL_TORCH
 class RocmPlatform(Platform):
     device_type = "cuda"
     graph_class = "CUDAGraph"
+    # By default, another thread's allocation would break a capture.
+    graph_options = MappingProxyType({"capture_error_mode": "thread_local"})
 
     def confirm(self) -> None:
         if torch.version.hip is None:

@@ -1,23 +1,26 @@
 """Wrappers that replay a function's device work, and whose outputs outlive the next call."""
 
+import copy
 import logging
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from omni_core.api.platform import Platform
 from omni_core.plugin.errors import OmniError, summarize
 
 log = logging.getLogger("omni_core")
 
-_MAX_GRAPHS = 8  # Each holds its activations' memory.
+_MAX_GRAPHS = 4  # Each holds its activations' memory.
 _MAX_SIGNATURES = 256
 _TOLERANCE = 1e-2
+_COMPARABLE = Tensor | int | float | str | None
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -52,7 +55,7 @@ class Captured:
 
     The function must be pure, and its arguments tensors or hashable. Other tensors that it reads
     must stay where they are; make a new wrapper if they move. It runs eagerly while gradients are
-    on, beyond eight graphs, and for good once a capture fails or gives another result.
+    on, beyond four graphs, and for good once a capture fails or gives another result.
     """
 
     def __init__(self, function: Callable[..., Any], platform: Platform) -> None:
@@ -66,11 +69,14 @@ class Captured:
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or self.failure:
+        if torch.compiler.is_compiling() or self._must_run_eagerly():
             return self._function(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
         signature = (repr(structure), *map(_describe, leaves), *self._modes())
-        with self._lock:  # A graph has one set of buffers.
+        devices = (x.device for x in leaves if isinstance(x, Tensor))
+        index = next((device.index for device in devices if device.index is not None), None)
+        on_device = nullcontext() if index is None else torch.accelerator.device_index(index)
+        with self._lock, on_device:  # A graph has one set of buffers.
             if graph := self._graphs.get(signature):
                 self.replays += 1
                 return graph.run(leaves)
@@ -88,12 +94,20 @@ class Captured:
                     log.warning("Graph capture failed, so this runs eagerly: %s", self.failure)
             return output
 
+    def _must_run_eagerly(self) -> bool:
+        module = torch.get_device_module(self._platform.device_type)
+        inside_a_capture = getattr(module, "is_current_stream_capturing", bool)
+        return bool(torch.is_grad_enabled() or self.failure or inside_a_capture())
+
     def _modes(self) -> tuple[object, ...]:
         kind = self._platform.device_type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         return autocast, torch.is_inference_mode_enabled()
 
     def _capture(self, leaves: list[Any], structure: Any, expected: Any) -> _Graph:
+        for leaf in tree_leaves(expected):
+            if not isinstance(leaf, _COMPARABLE):
+                raise OmniError(f"it returns a {type(leaf).__name__}; return tuples or dicts")
         # Zeros, so that the comparison fails if the graph has kept a value of its first input.
         inputs = [torch.zeros_like(x) if isinstance(x, Tensor) else x for x in leaves]
         args, kwargs = tree_unflatten(inputs, structure)
@@ -120,4 +134,4 @@ def _close(ours: Tensor, eager: Tensor) -> bool:
 
 
 def _copy(output: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.clone, output)
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x), output)

@@ -1,7 +1,8 @@
 """The platform contract: one kind of device, and the kernels for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ class Platform:
     device_type: str
     graph_class: str | None = None
     """The name of that module's graph class, if it has one."""
+    graph_options: Mapping[str, object] = MappingProxyType({})
+    """Keywords for that module's `graph` context."""
 
     def confirm(self) -> None:
         """Raises, with the remedy, unless this process can use the device that the probe saw."""
@@ -66,9 +69,13 @@ class Platform:
         """Records the work. Returns what replays it, and the output that each replay overwrites."""
         if not hasattr(self._module, self.graph_class or ""):
             raise OmniError(f"torch {torch.__version__} has no graphs for {self.device_type}")
-        graph = getattr(self._module, self.graph_class or "")()
-        with self._module.graph(graph):
-            output = work()
+        module = self._module
+        graph, current = getattr(module, self.graph_class or "")(), module.current_stream()
+        try:
+            with module.graph(graph, stream=module.Stream(), **self.graph_options):
+                output = work()
+        finally:
+            module.set_stream(current)  # torch stays on the capture's stream if it fails.
         return graph.replay, output
 
     def kernels(self) -> Sequence[Kernel]:

@@ -14,7 +14,7 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from omni_core.cli.generate import quiet_libraries
-from omni_core.plugin import Host, InputError
+from omni_core.plugin import Host, InputError, OmniError
 from omni_core.plugin.choice import choose, installed
 from omni_core.plugin.discovery import Candidate, discover
 from omni_core.plugin.errors import summarize
@@ -39,6 +39,9 @@ def run(arguments: Namespace) -> int:
     print(f"{candidate.name}: {summary}. Evidence: {report['evidence']}.", file=table)
     if arguments.json:
         print(json.dumps(report, indent=2))
+    kernels = {check["status"] for check in report["checks"] if check["kernel"]}
+    if kernels == {"not run"}:
+        raise OmniError("None of its kernels could run, so none was checked. See their reasons.")
     return 1 if counts["failed"] else 0
 
 

@@ -29,7 +29,6 @@ _DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
     "Downsample2D": image_blocks.Downsample,
     **{f"{name}ResidualBlock": video_blocks.CausalResidualBlock for name in video_blocks.FAMILIES},
     **{f"{name}CausalConv3d": video_blocks.CausalConvolution for name in video_blocks.FAMILIES},
-    "RMSNorm": layers.RmsNormLayer,
     "SwiGLU": layers.ProjectedSwiGlu,
     "Flux2SwiGLU": layers.SplitSwiGlu,
     "MiniMaxH3VideoAttention": transformer_blocks.H3DecoderAttention,
@@ -150,6 +149,8 @@ def _pattern(module: Any, parent: nn.Module | None, holds_attention: bool) -> ty
         return video_blocks.FrameResample
     if (name := _diffusers_class(module)) in _DIFFUSERS_BLOCKS:
         return _DIFFUSERS_BLOCKS[name]
+    if name == "RMSNorm" and kind.__module__ == "diffusers.models.normalization":
+        return layers.RmsNormLayer
     if name == "FeedForward" and hasattr(module, "_forward_silu_gating"):
         return layers.GatedFeedForward
     if name and _diffusers_class(getattr(module, "processor", None)) in FAMILIES:

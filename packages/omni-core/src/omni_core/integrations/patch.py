@@ -3,7 +3,8 @@
 import inspect
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
+from types import MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -58,9 +59,12 @@ class Patch:
         if "forward" in vars(self.module):
             self.not_routed("another library had already replaced the module's forward", calls=0)
         else:
-            # torch.compile would guard on the identity of `self`, and compile each block anew.
-            self.module.forward = partial(_forward, self.module)
-            self.module.forward.__wrapped__ = self
+            self.module.forward = self.entry
+
+    @property
+    def entry(self) -> MethodType:
+        """A bound method, since torch.compile would compile any other callable's block anew."""
+        return MethodType(_entry(self._stock), self)
 
     def refresh(self, routing: Routing) -> None:
         """Called by each later `optimize`."""
@@ -80,11 +84,6 @@ class Patch:
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
         return self.stock(*args, **kwargs)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        # Libraries choose which arguments to pass by reading `forward`'s signature.
-        return inspect.signature(self._stock.__get__(self.module))
-
     def count(self, route: Route, calls: int = 1) -> None:
         if len(self.routes) >= _MAX_ROUTES and route not in self.routes:
             route = route._replace(refusals=())  # Reasons that quote sizes could grow without end.
@@ -94,12 +93,20 @@ class Patch:
         self.count(Route(operator or self.operator, None, (("", reason),)), calls)
 
 
-def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return module._omni_patch(*args, **kwargs)
+@cache
+def _entry(stock: Any) -> Any:
+    def entry(owner: Any, /, *args: Any, **kwargs: Any) -> Any:  # pickle finds it by this name.
+        # accelerate binds a forward's function to the module again.
+        patch = owner if isinstance(owner, Patch) else getattr(owner, ATTRIBUTE)
+        return patch(*args, **kwargs)
+
+    # Libraries choose which arguments to pass by reading `forward`'s signature.
+    entry.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    return entry
 
 
 def is_ours(forward: object) -> bool:
-    return isinstance(forward, partial) and forward.func is _forward
+    return isinstance(forward, MethodType) and isinstance(forward.__self__, Patch)
 
 
 def patch_of(module: nn.Module) -> Patch | None:

@@ -1,5 +1,6 @@
 """Replays a model's forward as a captured graph, for as long as nothing in the model changes."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from omni_core.api import Captured, Platform
 from omni_core.config.settings import resolve
-from omni_core.integrations.cast_weights import CastOnce, cast_once
+from omni_core.integrations.cast_weights import WATCHED, CastOnce, cast_once
 from omni_core.integrations.fusion import UnfusableError, is_hooked, require, stock_name
 from omni_core.integrations.patch import Patch, patch_of
 from omni_core.kernels.limits import outline
@@ -19,7 +20,7 @@ _REPLAYED, _EAGER = Route("graph", "replayed", ()), Route("graph", "eager", ())
 
 class Replay(Patch):
     operator, quiet = "graph", True
-    _captured: tuple[list[object], Captured] | None = None
+    _captured: tuple[list[object], Captured, object] | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else None
@@ -37,11 +38,19 @@ class Replay(Patch):
             self._captured = None
             self.not_routed(str(reason))
             return self.stock(*args, **kwargs)
-        if self._captured is None or self._captured[0] != state:
-            self._captured = state, Captured(self.stock, platform)
-        captured = self._captured[1]
+        kept = self._captured
+        if kept is None or kept[0] != state:
+            # Moving the weights away frees this storage, and should free the graphs too.
+            storage = next(self.module.parameters()).untyped_storage()
+            watch = weakref.ref(storage, lambda _: setattr(self, "_captured", None))
+            kept = self._captured = state, Captured(self.stock, platform), watch
+        captured = kept[1]
         replays = captured.replays
-        output = captured(*args, **kwargs)
+        watching = WATCHED.set(torch.is_autocast_cache_enabled())
+        try:
+            output = captured(*args, **kwargs)
+        finally:
+            WATCHED.reset(watching)
         if captured.failure:
             self.not_routed(f"its capture failed ({captured.failure})")
         else:
@@ -58,7 +67,7 @@ class Replay(Patch):
 
     def _state(self, platform: Platform) -> list[object]:
         """All that a graph has built in: addresses, and the settings that Python read."""
-        state: list[object] = [platform, self.routing]
+        state: list[object] = [platform, self.routing, dict(getattr(self.module, "config", {}))]
         for module in self.module.modules():
             require(not module.training, "it is in training mode")
             if module is not self.module:

@@ -92,6 +92,8 @@ class _Rewriter(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.unflatten:  # Older compilers cannot trace the method from here.
+            return torch.unflatten(*args, **kwargs)
         if func is not functional.scaled_dot_product_attention:
             return func(*args, **kwargs)
         routing = self.scope.routing

@@ -10,8 +10,7 @@ from omni_core.integrations.fusion import Fusion, bypass, require, stock_name
 from omni_core.integrations.layers import rms_norm
 from omni_core.integrations.operators import Operators
 from omni_core.integrations.rotary import Tables
-from omni_core.integrations.sdpa import AttentionScope, routed_attention
-from omni_core.kernels.attention import AttentionRequest
+from omni_core.integrations.sdpa import AttentionScope
 from omni_core.kernels.limits import autocast_dtype
 
 
@@ -53,10 +52,11 @@ class H3DecoderAttention(Fusion, AttentionScope):
         return AttentionScope.forward(self, *args, **kwargs)
 
     def fused(self, run: Operators, x: Tensor, rotary_emb: Any = None) -> Any:
+        from diffusers.models.attention_dispatch import dispatch_attention_fn
+
         block, processor = self.module, self.module.processor
         stock = stock_name(type(processor)) == "MiniMaxH3VideoAttnProcessor"
-        plain = stock and processor._attention_backend is processor._parallel_config is None
-        require(plain and rotary_emb is not None, "it has another processor, or no rotary tables")
+        require(stock and rotary_emb is not None, "it has another processor, or no rotary tables")
         norms = bypass(block.norm_q, "RMSNorm"), bypass(block.norm_k, "RMSNorm")
         tables = Tables(rotary_emb[0].squeeze(2), rotary_emb[1].squeeze(2), interleaved=False)
         tables.check(x, block.dim_head)
@@ -65,7 +65,11 @@ class H3DecoderAttention(Fusion, AttentionScope):
             for layer in (block.to_q, block.to_k, block.to_v)
         )
         query, key = run.apply(tables.rope(query, norms[0])), run.apply(tables.rope(key, norms[1]))
-        attended = routed_attention(self, AttentionRequest(query, key, value))
+        chosen = {
+            "backend": processor._attention_backend,
+            "parallel_config": processor._parallel_config,
+        }
+        attended = self.catching(dispatch_attention_fn, query, key, value, **chosen)
         return block.to_out[0](attended.flatten(2))
 
 

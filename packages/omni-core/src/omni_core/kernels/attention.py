@@ -9,7 +9,13 @@ from torch import Tensor
 
 from omni_core.api import Attention, AttentionShape, InputError, Kernel, Problem
 from omni_core.kernels import reference
-from omni_core.kernels.intervals import Spans, check_spans, key_intervals, skip_padding
+from omni_core.kernels.intervals import (
+    Spans,
+    check_spans,
+    kept_first,
+    key_intervals,
+    without_padding,
+)
 from omni_core.kernels.layout import laid_out
 from omni_core.kernels.limits import autocast_dtype, outline, tensor_features
 from omni_core.kernels.selection import Choice, Selector
@@ -85,28 +91,35 @@ class AttentionRequest:
             features.add("value_dim")
         return general._replace(dtype=self.dtype, features=frozenset(features), shape=self.shape)
 
+    def usable_mask(self) -> Tensor | None:
+        if self.mask is None:
+            return None
+        mask = self.mask.to(self.key.device)
+        if mask.dtype in (torch.bool, self.dtype):
+            return mask
+        wide = mask.is_cpu and not self._autocast  # Only there does SDPA also take float32.
+        return mask.to(torch.promote_types(self.dtype, torch.float32) if wide else self.dtype)
+
     def prepare(self, kernel: Kernel) -> Attention:
-        query, key, value, mask, keep = self.query, self.key, self.value, self.mask, self.padding
+        query, key, value = self.query, self.key, self.value
         if self._autocast:
             query, key, value = (x.to(self.dtype) for x in (query, key, value))
-        intervals, cuts = None, kernel.limits.segments
+        mask, keep, intervals, cuts = self.usable_mask(), self.padding, None, kernel.limits.segments
         flag_suffices = cuts and self._plainly_causal and self.shape.queries <= self.shape.keys
         if (self.causal and not flag_suffices) or (keep is not None and mask is None):
-            # Segments are cut on the host, which then need not wait for the device.
-            device = torch.device("cpu") if cuts and keep is None else key.device
+            device = torch.device("cpu") if cuts else key.device  # Segments are cut on the host.
             intervals = key_intervals(self.shape, self.causal, self.spans, device)
         if mask is not None:
-            mask = mask.to(key.device)
-            if mask.dtype not in (torch.bool, self.dtype):  # SDPA also takes float32.
-                mask = mask.to(torch.promote_types(self.dtype, torch.float32))
             if keep is not None:
                 mask = reference.restrict(mask, keep[:, None, None])
-            keep = reference.visible(mask).any(2).any(1)
-        if keep is not None:
-            # A weight of zero does not cancel a NaN, and padded slots may hold anything.
-            key, value = (x.masked_fill(~keep[:, :, None, None], 0.0) for x in (key, value))
-            if mask is None and intervals is not None:
-                key, value, intervals = skip_padding(key, value, intervals, keep)
+            key, value = _zero_padding(key, value, reference.visible(mask).any(2).any(1))
+        elif keep is not None and intervals is not None:
+            seen = keep.cpu() if cuts else keep
+            intervals = without_padding(intervals, seen)
+            if not cuts:
+                key, value = kept_first(*_zero_padding(key, value, keep), keep)
+            elif (seen[:, 1:] > seen[:, :-1]).any():  # No segment reaches padding on the right.
+                key, value = kept_first(key, value, keep)
         scale = self.shape.head_dim**-0.5 if self.scale is None else float(self.scale)
         if scale <= 0:  # Kernels that mask before they scale, as torch's does, would give NaN.
             query, scale = query * scale, 1.0
@@ -119,6 +132,12 @@ class AttentionRequest:
             causal=self._plainly_causal,
             mask=mask,
         )
+
+
+def _zero_padding(key: Tensor, value: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    """A weight of zero does not cancel a NaN, and padded slots may hold anything."""
+    padded = ~keep[:, :, None, None]
+    return key.masked_fill(padded, 0.0), value.masked_fill(padded, 0.0)
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> AttentionShape:
@@ -163,7 +182,9 @@ def _check_mask(mask: Tensor, shape: AttentionShape) -> None:
         isinstance(mask, Tensor)
         and (mask.dtype == torch.bool or mask.is_floating_point())
         and mask.dim() == 4
-        and all(size in (1, full) for size, full in zip(mask.shape, wanted, strict=True))
+        and not any(
+            size != 1 and size != full for size, full in zip(mask.shape, wanted, strict=True)
+        )
     ):
         raise InputError(
             f"`mask` must be a 4-D tensor that broadcasts to {list(wanted)}, boolean (True keeps) "

@@ -25,13 +25,15 @@ def applies(*tensors: Tensor | None) -> bool:
     present = [x for x in tensors if x is not None]
     trained = torch.is_grad_enabled() and any(x.requires_grad for x in present)
     plain = all(type(x) in (Tensor, nn.Parameter) for x in present)
-    return plain and not trained and not torch.compiler.is_exporting()
+    # In torch 2.8 to 2.11, at least, `is_exporting()` is true under torch.compile too.
+    return plain and not trained and not torch.compiler._is_exporting_flag
 
 
 def attention(call: AttentionRequest, platform: str | None, kernel: str | None) -> Tensor:
     spans = [n for i, own in enumerate(call.spans or ()) for span in own for n in (i, *span)]
     query, key, value = (x.to(call.dtype) for x in (call.query, call.key, call.value))
     scale = None if call.scale is None else float(call.scale)
+    mask = call.usable_mask()
     output: Tensor = _attention(
         query,
         key,
@@ -39,7 +41,7 @@ def attention(call: AttentionRequest, platform: str | None, kernel: str | None) 
         bool(call.causal),
         spans,
         call.padding,
-        call.mask,
+        mask,
         scale,
         platform,
         kernel,

@@ -52,12 +52,15 @@ def key_intervals(
     return KeyIntervals(torch.zeros_like(stop), stop)
 
 
-def skip_padding(
-    key: Tensor, value: Tensor, intervals: KeyIntervals, keep: Tensor
-) -> tuple[Tensor, Tensor, KeyIntervals]:
+def kept_first(key: Tensor, value: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
     """Moves the kept keys to the front, so that padding anywhere leaves intervals whole."""
-    order = torch.argsort(~keep, dim=1, stable=True)
+    order = torch.argsort((~keep).int(), dim=1, stable=True)
     samples = torch.arange(len(keep), device=keep.device)[:, None]
+    return key[samples, order], value[samples, order]
+
+
+def without_padding(intervals: KeyIntervals, keep: Tensor) -> KeyIntervals:
+    """The same intervals, once the kept keys are first."""
     kept_before = functional.pad(keep.cumsum(1, dtype=torch.int32), (1, 0))
     start, stop = (kept_before.gather(1, x.long()) for x in (intervals.start, intervals.stop))
-    return key[samples, order], value[samples, order], KeyIntervals(start, stop)
+    return KeyIntervals(start, stop)

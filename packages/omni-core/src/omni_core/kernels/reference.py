@@ -58,21 +58,25 @@ def attention(call: Attention) -> Tensor:
 
 def math_attention(call: Attention) -> Tensor:
     """Judges other kernels. It avoids torch's fused ones, which are wrong on some devices."""
-    query, key, value = (_wide(x).transpose(1, 2) for x in (call.query, call.key, call.value))
-    batch, heads, queries, _ = query.shape
-    key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
-    step = max(1, _SCORE_ELEMENTS // (batch * heads * key.shape[2]))
-    parts = []
+    batch, queries, heads, _ = call.query.shape
+    keys, key_heads = call.key.shape[1:3]
+    output = call.query.new_empty(batch, queries, heads, call.value.shape[3])
+    step = max(1, _SCORE_ELEMENTS // (batch * keys))
     for first in range(0, queries, step):
         rows = slice(first, first + step)
-        scores = query[:, :, rows] * call.scale @ key.mT
-        if call.mask is None and call.intervals is None:
-            parts.append(scores.softmax(-1) @ value)
-            continue
-        mask, blind = open_blind_rows(_dense_mask(call, rows))
-        scores = restrict(scores, mask) if mask.dtype == torch.bool else scores + mask
-        parts.append((scores.softmax(-1) @ value).masked_fill(blind, 0.0))
-    return torch.cat(parts, dim=2).transpose(1, 2).to(call.query.dtype)
+        masked = call.mask is not None or call.intervals is not None
+        mask, blind = open_blind_rows(_dense_mask(call, rows)) if masked else (None, None)
+        for head in range(heads):  # One at a time, so that the float32 copies are small.
+            shared = head // (heads // key_heads)
+            key, value = _wide(call.key[:, :, shared]), _wide(call.value[:, :, shared])
+            scores = _wide(call.query[:, rows, head]) * call.scale @ key.mT
+            if mask is not None:
+                own = mask[:, head % mask.shape[1]]
+                scores = restrict(scores, own) if own.dtype == torch.bool else scores + own
+            output[:, rows, head] = scores.softmax(-1) @ value
+        if blind is not None:
+            output[:, rows].masked_fill_(blind.transpose(1, 2), 0.0)
+    return output
 
 
 def open_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:

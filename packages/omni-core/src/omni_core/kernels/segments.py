@@ -59,7 +59,7 @@ def run(function: Callable[[Attention], Tensor], limits: Limits, call: Attention
         rows, keys = slice(segment.first, segment.last), slice(segment.keys)
         return call.query[samples, rows], call.key[samples, keys], call.value[samples, keys]
 
-    plans = [cut(stops) for stops in call.intervals.stop.cpu().numpy()]
+    plans = [cut(stops) for stops in call.intervals.stop.numpy()]
     output = call.query.new_empty(*call.query.shape[:3], call.value.shape[3])
     for group in _launches(plans, limits.packed):
         causal = group[0][1].causal

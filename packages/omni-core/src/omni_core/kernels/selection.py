@@ -165,8 +165,11 @@ def difference(output: Tensor, expected: Tensor) -> str | None:
         return (
             f"gave {output.dtype} {list(output.shape)} for {expected.dtype} {list(expected.shape)}"
         )
-    output, wide = output.detach().float(), expected.detach().float()
-    error = float((output - wide).norm() / wide.norm().clamp(min=1e-30))
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    gap, size = (
+        torch.linalg.vector_norm(x.detach(), dtype=wide) for x in (output - expected, expected)
+    )
+    error = float(gap / size.clamp(min=1e-30))
     if error <= tolerance(expected.dtype):
         return None
     return f"differed from the reference (relative error {error:.1e})"

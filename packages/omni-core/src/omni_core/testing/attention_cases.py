@@ -118,7 +118,8 @@ def _padded(draw: Draw, kind: str) -> AttentionCase:
     return case
 
 
-def _masked(draw: Draw, additive: bool, causal: bool = False) -> AttentionCase:
+def _masked(draw: Draw, kind: str, causal: bool = False) -> AttentionCase:
+    additive = {"boolean": None, "additive": draw.dtype, "float32": torch.float32}[kind]
     case = _plain(draw, batch=2, causal=causal)
     batch, queries, heads, _ = case.query.shape
     shape = draw.pick(1, batch), draw.pick(1, heads), queries, case.key.shape[1]
@@ -127,7 +128,7 @@ def _masked(draw: Draw, additive: bool, causal: bool = False) -> AttentionCase:
     if additive:
         hidden = torch.where(torch.rand(shape) < 0.5, -1e4, -torch.inf)
         mask[:, :, 1:, 0], hidden[:, :, 0] = True, -torch.inf
-        mask = torch.where(mask, torch.randn(shape), hidden).to(draw.dtype)
+        mask = torch.where(mask, torch.randn(shape), hidden).to(additive)
     case.options["mask"] = draw.keep(mask)
     return case
 
@@ -155,9 +156,10 @@ SCENARIOS: Scenarios = [
     ("spans, fewer queries", partial(_spans, lengths="fewer queries")),
     ("spans beside a mask", partial(_spans, lengths="any", with_mask=True)),
     *((f"padding, {kind}", partial(_padded, kind=kind)) for kind in ("full", "causal", "spans")),
-    ("boolean mask", partial(_masked, additive=False)),
-    ("boolean mask, causal", partial(_masked, additive=False, causal=True)),
-    ("additive mask", partial(_masked, additive=True)),
+    ("boolean mask", partial(_masked, kind="boolean")),
+    ("boolean mask, causal", partial(_masked, kind="boolean", causal=True)),
+    ("additive mask", partial(_masked, kind="additive")),
+    ("additive mask, float32", partial(_masked, kind="float32")),
     ("one token", _one_token),
     ("a head of 384", partial(_wide, dim=384)),
     ("the widest head", partial(_wide, dim=1024)),
