@@ -1,5 +1,6 @@
 """The CI scripts: which lanes run, who gets which device, and what counts as a broken API."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 import devices
 import lanes
 import releases
-from support import run
+from support import plugin_source, run
 
 EVERY = ["cpu", "cuda", "ipex", "npu", "rocm", "xpu"]
 
@@ -37,6 +38,14 @@ def test_a_hardware_lane_with_no_device_fails(monkeypatch, capfd):
     with pytest.raises(SystemExit, match="1"), devices.leased("cuda", [sys.executable]):
         pass
     assert "This lane needs its device" in capfd.readouterr().err
+
+
+def test_a_lane_masks_all_but_its_devices(install_plugin, monkeypatch, tmp_path):
+    install_plugin("toy", plugin_source("toy", visibility_variable='"TOY_MASK"'))
+    for name, value in {"OMNI_LANE_LOCKS": tmp_path, "TOY_MASK": "5,6", devices.MASK: ""}.items():
+        monkeypatch.setenv(name, str(value))
+    with devices.leased("toy", [sys.executable]) as count:
+        assert (count, os.environ["TOY_MASK"], os.environ[devices.MASK]) == (1, "5", "TOY_MASK")
 
 
 HOLD = """

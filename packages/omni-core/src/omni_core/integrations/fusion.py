@@ -168,5 +168,5 @@ def is_ordinary(layer: nn.Conv2d | nn.Conv3d) -> bool:
         and layer.stride[-2] == layer.stride[-1]
         and layer.padding_mode == "zeros"
         and not isinstance(layer.padding, str)
-        and "_conv_forward" not in vars(layer)  # Recipes for seamless textures replace it.
+        and "_conv_forward" not in layer.__dict__  # Recipes for seamless textures replace it.
     )

@@ -110,4 +110,4 @@ def is_ours(forward: object) -> bool:
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    return vars(module).get(ATTRIBUTE)
+    return module.__dict__.get(ATTRIBUTE)  # torch 2.8 cannot compile `vars`.
