@@ -1,0 +1,1 @@
+"""Reads LoRA files, and turns them into edits of weights."""
