@@ -19,11 +19,17 @@ _SPELLINGS = (
     ("lora_unet_", "_", "lora_down", "lora_up"),
     ("diffusion_model.", ".", "lora_A", "lora_B"),
 )
+# DiffSynth's files, known by the adapter's name in their keys, order fused rows differently.
+_NAMED = ("diffusion_model.", ".", "lora_A.default", "lora_B.default")
 _SPAN = 2**24  # Row numbers set aside for each layer.
 
 
 def convert(
-    sizes: Mapping[str, tuple[int, int]], model: nn.Module, layout: Layout, converter: Any
+    sizes: Mapping[str, tuple[int, int]],
+    model: nn.Module,
+    layout: Layout,
+    converter: Any,
+    named: bool,
 ) -> dict[str, Route]:
     """The routes of those layers, given with their rows and columns, that diffusers knows."""
     if not hasattr(converter, "lora_state_dict"):
@@ -37,7 +43,7 @@ def convert(
     layers = [layer for layer in sizes if converter and not re.search(r"\d{4}", layer)]
     # Some need whole blocks, and others give up on all layers for the sake of one.
     for batch in (layers, *([layer] for layer in layers)):
-        for spelling in _SPELLINGS:
+        for spelling in (_NAMED, *_SPELLINGS) if named else _SPELLINGS:
             if left := {layer: sizes[layer] for layer in batch if layer not in routes}:
                 routes |= _probe(left, spelling, model, layout, converter)
     return routes

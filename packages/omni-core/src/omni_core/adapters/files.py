@@ -1,5 +1,6 @@
 """Reads an adapter into memory, under the file's own names for layers."""
 
+import json
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from omni_core.plugin.errors import InputError, summarize
 
 MAX_BYTES = 8 * 2**30
 MAX_TENSORS = 20_000
+MAX_GAIN = 1e6
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _DAMAGED = "It is truncated or damaged ({}). Download or copy it again."
 
@@ -37,9 +39,12 @@ def read(file: Path, config: Path | None, allow_pickle: bool) -> list[Change]:
         return _changes(file, tensors, tensors.__getitem__, settings)
     try:
         with safe_open(file, "pt") as opened:
-            settings = settings or (opened.metadata() or {}).get("lora_adapter_metadata", "")
-            return _changes(file, opened.keys(), opened.get_tensor, settings)
-    except SafetensorError as error:
+            names, metadata = opened.keys(), opened.metadata() or {}
+            settings = settings or metadata.get("lora_adapter_metadata", "")
+            if "alpha" in metadata and not any(name.endswith(".alpha") for name in names):
+                settings = settings or json.dumps({"lora_alpha": metadata["alpha"]})
+            return _changes(file, names, opened.get_tensor, settings)
+    except (SafetensorError, NotImplementedError) as error:
         raise InputError(_DAMAGED.format(error)) from error
 
 
@@ -51,7 +56,7 @@ def _unpickle(file: Path, allowed: bool) -> dict[str, Tensor]:
         )
     try:
         loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-        return {str(key): torch.as_tensor(value).detach() for key, value in loaded.items()}
+        return {str(k): torch.as_tensor(v).detach().to_dense().cpu() for k, v in loaded.items()}
     except Exception as error:
         raise InputError(
             f"It is not a pickle of plain tensors ({summarize(error)}). Save it as safetensors."
@@ -106,6 +111,8 @@ def _low_rank(layer: str, tensors: Mapping[str, Tensor], configs: Any) -> dict[s
         gain = float(tensors["alpha"]) / len(down)
     else:
         gain = peft_config.gain(configs, layer, len(down))
+    if not abs(gain) <= MAX_GAIN:
+        raise InputError(f"The alpha of {layer} is {gain:g} times its rank. Save it again.")
     if up_part == "embedding_up":
         up, down = down.flatten(1).T, up.flatten(1).T
     bias = {"up_bias": Term(gain, tensors["up_bias"])} if "up_bias" in tensors else {}

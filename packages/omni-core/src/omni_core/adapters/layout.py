@@ -29,6 +29,14 @@ _RENAMES = [
         ),
     ),
     *(
+        (rf"{theirs}_norm_(?:(q)uery|(k)ey)_norm(?:_scale)?", rf"{ours}\2\3")
+        for theirs, ours in (
+            (r"double_blocks_(\d+)_img_attn", r"transformer_blocks_\1_attn_norm_"),
+            (r"double_blocks_(\d+)_txt_attn", r"transformer_blocks_\1_attn_norm_added_"),
+            (r"single_blocks_(\d+)", r"single_transformer_blocks_\1_attn_norm_"),
+        )
+    ),
+    *(
         (rf"(blocks_\d+)_{theirs}_{old}", rf"\1_{ours}_{new}")
         for theirs, ours in (("self_attn", "attn1"), ("cross_attn", "attn2"))
         for old, new in (
@@ -72,7 +80,7 @@ class Layout:
         for path, parameter in component.named_parameters(remove_duplicate=False):
             owner = path.rpartition(".")[0]
             name = path.replace("_orig_mod.", "").replace(".base_layer.", ".")
-            obstacle = None
+            name, obstacle = name.removeprefix("base_model.model."), None
             if ".base_layer." in path:
                 obstacle = "is wrapped by PEFT. Call unload_lora_weights() or unload() first"
             elif parameter.dtype not in _FLOATS or type(parameter) is not nn.Parameter:
@@ -88,7 +96,7 @@ class Layout:
 
     def find(self, layer: str) -> list[str]:
         """The parameters that a file means by `layer`: none, one, or the parts of a fused one."""
-        if f"{layer}.weight" in self.slots:
+        if "." in layer and f"{layer}.weight" in self.slots:
             return [f"{layer}.weight"]
         flat = _flatten(layer)
         for pattern, template in [(".+", r"\g<0>"), *_RENAMES]:

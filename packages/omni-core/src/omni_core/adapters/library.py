@@ -71,7 +71,7 @@ class Library:
 
     def _load(self, lora: Lora) -> Placed:
         key = _identity(lora)
-        placed, size = self._recent.pop(key, None) or self._read(lora)
+        placed, size = self._recent.pop(key) if key in self._recent else self._read(lora)
         if size <= self._max_bytes:
             self._recent[key] = placed, size
         while len(self._recent) > MAX_ADAPTERS or (

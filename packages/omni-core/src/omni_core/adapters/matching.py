@@ -37,7 +37,8 @@ def place(
         raise unknown("component", chosen, layouts)
     main = chosen or _main({change.layer for change in changes}, layouts)
     routes: dict[str, tuple[str, Route]] = {}
-    foreign, sizes = {}, {}
+    foreign: dict[str, str] = {}
+    sizes: dict[str, tuple[int, int]] = {}
     for _, layer, _, (_, up, down) in changes:
         homes, rest = _address(layer, main, layouts)
         # A model may have a part of its own that is called `transformer`.
@@ -50,17 +51,21 @@ def place(
         else:
             if homes == [main] and up.dim():
                 foreign[layer] = rest
-                sizes[rest] = len(up), (up if down is None else down).shape[1:].numel()
+                size = len(up), (up if down is None else down).shape[1:].numel()
+                if sizes.setdefault(rest, size)[0] != len(up):
+                    raise InputError(f"The tensors of {layer} differ in rows. Save it again.")
     if sizes:
         model = getattr(components[main], "_orig_mod", components[main])
-        known = convert(sizes, model, layouts[main], converter)
+        named = any(change.key.endswith(".default.weight") for change in changes)
+        known = convert(sizes, model, layouts[main], converter, named)
         routes |= {layer: (main, known[rest]) for layer, rest in foreign.items() if rest in known}
     if lost := {change.layer for change in changes} - routes.keys():
         raise InputError(
             f"{len(lost)} of its {len(lost) + len(routes)} layers match no layer of the model, "
             f"with keys such as {some(c.key for c in changes if c.layer in lost)}. {_REMEDY}"
         )
-    placed, sources = [], dict[tuple[str, str], str]()
+    placed: Placed = []
+    sources: dict[tuple[str, str], str] = {}
     for change in changes:
         home, route = routes[change.layer]
         for name, rows in route:

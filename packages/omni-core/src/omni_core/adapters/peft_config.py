@@ -50,15 +50,15 @@ def parse(text: str | bytes) -> dict[str, dict[str, Any]]:
 def gain(configs: Mapping[str, Mapping[str, Any]], layer: str, rank: int) -> float:
     """What PEFT multiplies this layer's factors by."""
     component, _, rest = layer.partition(".")
+    if component == "diffusion_model":
+        component = "unet" if "unet" in configs else "transformer"
     config, layer = (configs[component], rest) if component in configs else (configs.get(""), layer)
     if config is None:
         return 1.0
     layer = layer.removeprefix("base_model.model.")
     try:
         stated = _look_up(config.get("rank_pattern"), layer, config.get("r", rank))
-        alpha = _look_up(config.get("alpha_pattern"), layer, config["lora_alpha"])
-        if not math.isfinite(alpha):
-            raise ValueError(f"alpha is {alpha}")
+        alpha = float(_look_up(config.get("alpha_pattern"), layer, config["lora_alpha"]))
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, re.error) as error:
         raise _damaged(error) from error
     if stated != rank:
@@ -66,16 +66,18 @@ def gain(configs: Mapping[str, Mapping[str, Any]], layer: str, rank: int) -> flo
             f"{layer} has rank {rank}, but the configuration says {stated!r}. Use the "
             "configuration that was saved with these weights."
         )
-    return float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _look_up(patterns: Any, layer: str, default: Any) -> Any:
     """The first pattern that matches the end of the name wins."""
     for pattern, value in (patterns or {}).items():
         # Some files list each of a thousand layers, which is more than `re` keeps compiled.
-        if pattern.replace(".", "_").isidentifier():
-            if f".{layer}".endswith(f".{pattern}"):
+        if pattern.removeprefix("^").replace(".", "_").isidentifier():
+            if pattern == f"^{layer}" or f".{layer}".endswith(f".{pattern}"):
                 return value
+        elif re.search(r"\)[*+{]", pattern) or sum(map(pattern.count, "*+{")) > 4:
+            raise ValueError(f"the pattern {pattern} repeats too much to be matched quickly")
         elif re.search(rf"(^|\.)({pattern})$", layer):
             return value
     return default

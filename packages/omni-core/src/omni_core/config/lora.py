@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from omni_core.plugin.errors import InputError, unknown
 
@@ -30,7 +31,7 @@ def parse_loras(value: object) -> tuple[Lora, ...]:
 
 def _parse(item: object) -> Lora:
     item = vars(item) if isinstance(item, Lora) else item
-    given = item if isinstance(item, Mapping) else {"path": item}
+    given: Mapping[str, Any] = item if isinstance(item, Mapping) else {"path": item}
     known = [field.name for field in fields(Lora)]
     for key, value in given.items():
         if key not in known:
@@ -41,7 +42,8 @@ def _parse(item: object) -> Lora:
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(path, str) or not path:
         raise InputError(f"A LoRA must be a path, or a mapping with `path`, not {item!r:.200}.")
-    if isinstance(scale, bool) or not isinstance(scale, Real) or not abs(scale) <= MAX_SCALE:
+    number = isinstance(scale, Real) and not isinstance(scale, bool)
+    if not (number and abs(scale) <= MAX_SCALE):
         raise InputError(
             f"A LoRA's `scale` must be a number from -{MAX_SCALE} to {MAX_SCALE}, not {scale!r}."
         )
