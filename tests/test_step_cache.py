@@ -25,7 +25,7 @@ SEA = StepCache("sea_cache", {"threshold": 2.0})
 TAYLOR = StepCache("taylorseer_cache", {"disable_cache_before_step": 1, "cache_interval": 3})
 WAN_TAYLOR = StepCache(TAYLOR.backend, {**TAYLOR.options, "cache_identifiers": [r".*\.attn1"]})
 ON_FLUX = [FIRST_BLOCK, MAG, BROADCAST, TAYLOR]
-CASES = [("flux", cache) for cache in ON_FLUX]
+CASES = [("flux", cache) for cache in (FIRST_BLOCK, TAYLOR)]
 CASES += [("wan21", MAG), *(("wan22", one) for one in (FIRST_BLOCK, BROADCAST, SEA, WAN_TAYLOR))]
 
 
@@ -34,6 +34,7 @@ def label(value):
 
 
 each_case = pytest.mark.parametrize(("family", "cache"), CASES, ids=label)
+each_backend = pytest.mark.parametrize(("family", "cache"), CASES[1:-1], ids=label)
 each_on_flux = pytest.mark.parametrize("cache", ON_FLUX, ids=label)
 
 
@@ -113,7 +114,7 @@ def test_equals_diffusers_and_skips_work(family, cache):
     assert f"in {calls - done} of {calls} denoiser calls" in step_cache.describe(pipeline)
 
 
-@each_case
+@each_backend
 def test_requests_do_not_affect_each_other(family, cache):
     pipeline = build(family, cache)
     run(pipeline)
@@ -125,7 +126,7 @@ def test_requests_do_not_affect_each_other(family, cache):
         assert torch.equal(run(pipeline, guided=True), expected)
 
 
-@each_case
+@each_backend
 def test_works_on_an_optimized_pipeline_and_leaves_no_trace(family, cache):
     def attributes():
         return [
@@ -223,6 +224,7 @@ def test_text_keys_and_values_are_computed_once():
         attention_head_dim=16,
         joint_attention_dim=12,
         axes_dims_rope=(4, 6, 6),
+        mlp_ratio=12.0,
         moe_enabled=False,
     ).eval()
     image, text, work = torch.randn(1, 4, 8), torch.randn(1, 3, 12), []
@@ -263,6 +265,47 @@ def test_other_wrappers_are_kept():
         put(pipeline, None)
 
 
+def test_compiled_blocks():
+    pipeline = build("wan21", StepCache("first_block_cache", {"threshold": 1e9}))
+    expected = run(pipeline, num_inference_steps=2)
+    # Tracing every block would take long. The last one both records and skips.
+    pipeline.transformer.blocks[-1].compile(backend="eager")
+    try:
+        assert torch.equal(run(pipeline, num_inference_steps=2), expected)
+    finally:
+        torch.compiler.reset()
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_compilation_that_cannot_work_is_refused(whole):
+    pipeline = build("wan21")
+    if whole:
+        pipeline.transformer = torch.compile(pipeline.transformer, backend="eager", fullgraph=True)
+    else:
+        pipeline.transformer.compile_repeated_blocks(backend="eager", fullgraph=True)
+    with pytest.raises(InputError, match="without `fullgraph`"):
+        put(pipeline, FIRST_BLOCK)
+    with pytest.raises(InputError, match=r"switch torch\.compile off"):
+        put(pipeline, MAG)
+
+
+def test_a_copy_is_refused():
+    pipeline = build("wan21", FIRST_BLOCK)
+    with pytest.raises(InputError, match="cannot be copied"):
+        copy.deepcopy(pipeline.transformer)
+    copy.deepcopy(put(pipeline, None).transformer)
+
+
+def test_accelerates_offload():
+    pipeline = build("wan21")
+    pipeline.enable_model_cpu_offload(device="cpu")
+    with pytest.raises(InputError, match="accelerate"):
+        put(pipeline, SEA)
+    run(put(pipeline, FIRST_BLOCK))
+    interrupt(pipeline, 2)
+    assert torch.equal(run(pipeline), run(build("wan21", FIRST_BLOCK)))
+
+
 def test_a_cache_switched_by_hand():
     pipeline = build("wan21", FIRST_BLOCK)
     pipeline.transformer.disable_cache()
@@ -290,8 +333,8 @@ def vace():
     return pipelines.wan_transformer("WanVACETransformer3DModel", vace_layers=[0])
 
 
-def chroma():
-    return diffusers.ChromaTransformer2DModel(num_layers=1, num_single_layers=1)
+def ovis():
+    return diffusers.OvisImageTransformer2DModel(num_layers=1, num_single_layers=1)
 
 
 def wan_cache(backend, **options):
@@ -302,7 +345,7 @@ def wan_cache(backend, **options):
     ("cache", "kind", "make", "message"),
     [
         (FIRST_BLOCK, None, models.unet, "no step cache for a UNet2DModel. Or leave"),
-        (FIRST_BLOCK, None, chroma, "how to skip Chroma.*takes taylorseer_cache"),
+        (FIRST_BLOCK, None, ovis, "how to skip Ovis.*takes taylorseer_cache"),
         (FIRST_BLOCK, None, flux2, "what Flux2Transformer2DModel's blocks take"),
         (MAG, None, vace, "`vace_blocks` changes"),
         (MAG, None, lambda: pipelines.wan_transformer(num_layers=1), "two or more"),

@@ -122,7 +122,8 @@ def parse_cache(value: object, config: object = None) -> StepCache | None:
         raise InputError(f'`cache_config` must be like {{"threshold": 0.1}}, not {config!r}.')
     options: dict[str, object] = {}
     if isinstance(value, StepCache):
-        value, options = value.backend, dict(value.options)
+        options = dict(value.options)
+        value = value.backend
     elif isinstance(value, Mapping):
         options = dict(value)
         value = options.pop("backend", None)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -96,6 +96,10 @@ class _Attached:
         self._handles: list[Any] = []
         self._timestep = 0.0
         self.reset()
+
+    def __reduce__(self) -> NoReturn:
+        """diffusers' hooks are closures, through which a copy would run the original's weights."""
+        raise InputError('A model with a step cache cannot be copied. Set `cache="none"` first.')
 
     def enable(self) -> None:
         from diffusers.hooks.hooks import StateManager
@@ -279,8 +283,8 @@ def _calling_pipeline() -> Any:
 
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "__call__":
-            caller = frame.f_locals.get("self")
+        if (code := frame.f_code).co_name == "__call__" and code.co_argcount:
+            caller = frame.f_locals.get(code.co_varnames[0])
             if isinstance(caller, DiffusionPipeline | ModularPipeline):
                 return caller
         frame = frame.f_back

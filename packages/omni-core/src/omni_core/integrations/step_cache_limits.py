@@ -1,5 +1,6 @@
 """The models on which each of diffusers' caches works. Reads their structure, never a weight."""
 
+import inspect
 import json
 import re
 from collections.abc import Mapping
@@ -109,7 +110,7 @@ def _obstacle(
             reason = None if fits else "it serves only Nucleus-Image"
         else:
             reason = _block_stack(cache.backend, model, components)
-        if reason:
+        if reason := reason or _wrapped(cache.backend, model, components):
             return reason
     if cache.backend == "pyramid_attention_broadcast" and pipeline_class is None:
         return "it reads the timestep from a pipeline. Give the pipeline, not its model"
@@ -124,6 +125,26 @@ def _obstacle(
             "`MagCacheConfig(calibrate=True)` prints them"
         )
     return None
+
+
+def _wrapped(backend: str, model: nn.Module, components: Mapping[str, nn.Module]) -> str | None:
+    if backend in ("sea_cache", "text_kv_cache") and hasattr(model, "_hf_hook"):
+        return "accelerate's offload would undo it after one request. Use `offload` instead"
+    outer = next(part for part in components.values() if unwrapped(part) is model)
+    contexts = [_compile_context(module) for module in outer.modules()]
+    if backend == "mag_cache" and any(contexts):
+        return "it would switch torch.compile off for every block. Do not compile the model"
+    whole = any(getattr(context, "fullgraph", False) for context in contexts)
+    if whole and (backend != "pyramid_attention_broadcast" or contexts[0]):
+        return "it makes choices that no graph can hold. Compile without `fullgraph`"
+    return None
+
+
+def _compile_context(module: nn.Module) -> object:
+    """torch's private record of how the module was compiled, or else whether it was."""
+    if (call := vars(module).get("_compiled_call_impl")) is None:
+        return vars(module).get("dynamo_ctx")
+    return not inspect.isfunction(call) or inspect.getclosurevars(call).nonlocals.get("self", True)
 
 
 def _block_stack(backend: str, model: Any, components: Mapping[str, nn.Module]) -> str | None:
