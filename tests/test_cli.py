@@ -68,7 +68,7 @@ def test_real_weights_give_diffusers_own_pictures(tmp_path):
         (["--size", "0x0"], "`width` must be"),
         (["--input", "absent.png"], "not a file"),
         (["--option", "eta"], "NAME=VALUE"),
-        (["--lora", "style.safetensors"], "--lora"),
+        (["--lora", "style.safetensors"], "Cannot open the LoRA"),
     ],
 )
 def test_bad_flags_are_refused_before_the_model_is_looked_for(tmp_path, arguments, message):

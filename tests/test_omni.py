@@ -16,7 +16,7 @@ from omni_core.config.settings import resolve
 from omni_core.plugin import Default
 from omni_core.runtime.result import Result
 from omni_core.stages.arguments import open_picture
-from omni_core.stages.checkpoint import load_pipeline
+from omni_core.stages.checkpoint import Checkpoint
 
 RED = Image.new("RGB", (8, 8), "red")
 FAST = {"num_inference_steps": 2}
@@ -129,7 +129,7 @@ def test_bfloat16_gives_way_only_as_a_platforms_default(checkpoint):
     with pytest.raises(InputError, match="cannot run in bfloat16"):
         Omni(checkpoint("ddpm"), dtype="bfloat16")
     default = resolve({}, {"dtype": Default("bfloat16", "it is fast")})
-    assert load_pipeline(str(checkpoint("ddpm")), default).dtype == torch.float32
+    assert Checkpoint(str(checkpoint("ddpm")), default).load().dtype == torch.float32
     with Omni(checkpoint("stable_diffusion"), dtype="bfloat16") as omni:
         assert omni.generate("cat", **FAST)[0].images[0].size == (32, 32)
         assert "the dtype is bfloat16" in explain(omni)

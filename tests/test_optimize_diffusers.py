@@ -314,7 +314,7 @@ def test_explain_before_and_after_a_call():
 )
 def test_what_cannot_be_honoured_is_refused_before_any_change(option):
     unet = models.unet()
-    with pytest.raises(InputError, match=option):
+    with pytest.raises(InputError, match=f"(?i){option}"):
         optimize(unet, **{option: "nonsense"})
     assert "not optimized" in explain(unet)
 

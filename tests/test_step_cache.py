@@ -11,9 +11,9 @@ from PIL import Image
 
 from omni_core import optimize
 from omni_core.api import InputError
-from omni_core.config.cache import StepCache, parse_cache
+from omni_core.config.cache import StepCache, held_copies, parse_cache
 from omni_core.integrations import step_cache
-from omni_core.integrations.optimize import components
+from omni_core.integrations.routing import components
 from support import models, pipelines
 
 STEPS = 8
@@ -414,6 +414,6 @@ def test_bad_spellings(value, config, message):
 
 
 def test_held_copies():
-    assert step_cache.held_copies(FIRST_BLOCK, 40) == step_cache.held_copies(FIRST_BLOCK, 4)
-    assert step_cache.held_copies(BROADCAST, 40) == 40
-    assert step_cache.held_copies(StepCache(TAYLOR.backend, {"max_order": 2}), 40) == 120
+    assert held_copies(FIRST_BLOCK, 40) == held_copies(FIRST_BLOCK, 4)
+    assert held_copies(BROADCAST, 40) == 40
+    assert held_copies(StepCache(TAYLOR.backend, {"max_order": 2}), 40) == 120

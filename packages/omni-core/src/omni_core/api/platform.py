@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from omni_core.api.kernel import Kernel
-from omni_core.plugin import OmniError
+from omni_core.plugin import Host, OmniError
+from omni_core.plugin.container import within_limits
 
 
 class Platform:
@@ -37,12 +38,12 @@ class Platform:
         return "generic"
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes on the current device."""
+        """Free and total bytes on the current device. On a CPU, a container's limit counts."""
         if self.device_type == "cpu":
             import psutil
 
             host = psutil.virtual_memory()
-            return host.available, host.total
+            return within_limits(Host(), host.available, host.total)
         free, total = self._module.mem_get_info()
         return free, total
 

@@ -10,24 +10,23 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omni_core.cli.settings import settings_of
 from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, whole_number
 from omni_core.config.settings import requested_platform
+from omni_core.config.values import in_bytes
 from omni_core.plugin import Host, InputError
 from omni_core.plugin.choice import choose
 from omni_core.plugin.discovery import discover
 from omni_core.runtime.files import Destination
 
 if TYPE_CHECKING:
-    from omni_core.api import Chunk, Request
+    from omni_core import api
     from omni_core.runtime.omni import Omni
-
-_SETTINGS = ("platform", "dtype", "attention", "trust_remote_code", "allow_pickle")
 
 
 def run(arguments: Namespace) -> int:
     # Whatever can be refused without torch is refused first.
-    if arguments.lora is not None:
-        raise InputError("--lora is not available in this release. Fuse it into the model first.")
+    settings = settings_of(arguments)
     options = clean_options(_options(arguments))
     whole_number("n", arguments.n, 1, MAX_SAMPLES)
     whole_number("seed", arguments.seed or 0, 0, MAX_SEED)
@@ -39,11 +38,13 @@ def run(arguments: Namespace) -> int:
     if not arguments.debug:
         quiet_libraries()
 
-    from omni_core.api import Audio, Video
+    from omni_core.api import Audio, Request, Video
     from omni_core.integrations.explain import explain, kernel_calls
     from omni_core.runtime.omni import Omni
 
-    with Omni(arguments.model, **{name: getattr(arguments, name) for name in _SETTINGS}) as omni:
+    expected = Request(seed=0, n=arguments.n, input=arguments.input, options=options)
+    with Omni._for_command(arguments.model, settings, expected) as omni:
+        _announce(omni)
         destination.check({Video: "video", Audio: "audio"}.get(omni._stage.makes, "image"))
         (request,) = omni._requests(
             arguments.prompt, arguments.input, arguments.n, arguments.seed, options
@@ -57,7 +58,15 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _generate(omni: "Omni", request: "Request", output: str) -> float:
+def _announce(omni: "Omni") -> None:
+    plan = omni._stage.plan
+    if plan is not None and (plan.offload.mode != "none" or plan.tile):
+        tiles = f", VAE tiles of {plan.tile}" if plan.tile else ""
+        peak = in_bytes(plan.peak)
+        print(f"Offload: {plan.offload.mode}{tiles}. Expected peak: {peak}.", file=sys.stderr)
+
+
+def _generate(omni: "Omni", request: "api.Request", output: str) -> float:
     """Shows progress, and saves the finished samples even if a later one fails or is stopped."""
     from tqdm import tqdm
 
@@ -67,7 +76,7 @@ def _generate(omni: "Omni", request: "Request", output: str) -> float:
     finished = Result(seed=request.seed)
     bar: Any = None
 
-    def show(chunk: "Chunk") -> None:
+    def show(chunk: "api.Chunk") -> None:
         nonlocal bar
         finished._add(chunk)
         if isinstance(chunk, Progress):

@@ -27,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_flags in (
         ("generate", "make pictures, video or sound with a diffusers pipeline", _generate),
+        ("plan", "show how a model would use memory, without loading it", _plan),
         ("doctor", "show and test each backend", _doctor),
         ("conform", "check a backend against the conformance suite", _conform),
         ("bench", "measure omni beside its peers", _bench),
@@ -48,10 +49,8 @@ def _generate(add: Any) -> None:
     add("model", metavar="MODEL", help="a Hugging Face id or a folder")
     add("--prompt", metavar="TEXT")
     add("--input", metavar="FILE", help="a picture to start from")
-    add("-n", type=int, default=1, metavar="N", help="how many samples (default: 1)")
+    _size(add)
     add("--steps", type=int, metavar="N", help="denoising steps (default: the pipeline's)")
-    add("--size", metavar="WxH")
-    add("--frames", type=int, metavar="N")
     add("--scheduler", metavar="NAME", help="ddim, euler, dpm++, unipc, ... or a diffusers class")
     add("--seed", type=int, metavar="S", help="sample i uses S + i (default: random)")
     add("-o", "--output", default="out/", metavar="PATH", help="a file or folder (default: out/)")
@@ -62,10 +61,46 @@ def _generate(add: Any) -> None:
         metavar="NAME=VALUE",
         help="any other argument of the pipeline, as JSON or text: guidance_scale=5",
     )
-    add("--lora", metavar="PATH", help="not available in this release")
+    add("--explain", action="store_true", help="show which kernels ran, and why others refused")
+    _settings(add)
+
+
+def _plan(add: Any) -> None:
+    add("model", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder")
+    add("--deploy", metavar="FILE", help="not available in this release")
+    _size(add)
+    add("--json", action="store_true", help="print JSON")
+    _settings(add)
+
+
+def _size(add: Any) -> None:
+    add("-n", type=int, default=1, metavar="N", help="how many samples (default: 1)")
+    add("--size", metavar="WxH")
+    add("--frames", type=int, metavar="N")
+
+
+def _settings(add: Any) -> None:
+    """Each is None unless it was typed."""
+    switch = {"action": "store_true", "default": None}
+    add("--offload", metavar="MODE", help="auto (default), none, module or layer")
+    add("--max-memory", metavar="SIZE", help="such as 8GiB (default: the free memory)")
+    add(
+        "--diffusion-offload-config",
+        metavar="JSON",
+        help='{"mode": "layer", "components": ["dit"]}',
+    )
+    add("--enable-cpu-offload", **switch, help="module offload, of the VAE too")
+    add("--enable-layerwise-offload", **switch, help="layer offload")
+    add("--enable-distributed-layerwise-offload", **switch, help="layer offload, on one rank")
+    add("--vae-tiling", metavar="VALUE", help='on, off, pixels, or {"tile": 512, "overlap": 32}')
+    add("--vae-use-tiling", **switch, help="the same as --vae-tiling on")
+    add("--vae-use-slicing", **switch, help="decode one sample at a time")
+    add("--lora", "--lora-path", action="append", metavar="PATH", help="repeat it to stack several")
+    add("--lora-scale", action="append", type=float, metavar="X", help="once, or for each --lora")
+    add("--cache-backend", metavar="NAME", help="a step cache, such as first_block_cache")
+    add("--cache-config", metavar="JSON", help='its options, such as {"threshold": 0.1}')
     add("--dtype", choices=DTYPES, help="default: the platform's")
     add("--attention", metavar="KERNEL", help="use this attention kernel, or fail")
-    add("--explain", action="store_true", help="show which kernels ran, and why others refused")
     add("--trust-remote-code", action="store_true", help="let the model run code of its own")
     add("--allow-pickle", action="store_true", help="load pickled weights, which can run code")
 

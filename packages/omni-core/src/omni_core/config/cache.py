@@ -166,3 +166,24 @@ def check_options(cache: StepCache) -> None:
         wanted, accepts = rules[name]
         if not accepts(value):
             raise InputError(f"{cache.backend}'s `{name}` must be {wanted}, not {value!r}.")
+
+
+def broadcast_kinds(cache: StepCache) -> list[str]:
+    return [k for k in ATTENTION_KINDS if f"{k}_attention_block_skip_range" in cache.options]
+
+
+def held_copies(cache: StepCache, blocks: int) -> int:
+    """About how many tensors of the hidden states' size are kept for one guidance pass."""
+    options: Any = cache.options
+    layers = blocks * len(options.get("cache_identifiers", ["attention"]))
+    if options.get("use_lite_mode"):
+        layers = 1
+    copies: dict[str, int] = {
+        "first_block_cache": 3,
+        "mag_cache": 2,
+        "pyramid_attention_broadcast": blocks * (len(broadcast_kinds(cache)) or 1),
+        "sea_cache": options.get("residual_order", 1) + 2,
+        "taylorseer_cache": layers * (options.get("max_order", 1) + 1),
+        "text_kv_cache": blocks,  # Keys and values, of a prompt half as long as the picture.
+    }
+    return copies[cache.backend]

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from torch import nn
 
 from omni_core.integrations.cast_weights import held_bytes
-from omni_core.integrations.optimize import ROUTING, components
+from omni_core.integrations.features import describe
+from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.patch import Patch, patch_of
+from omni_core.integrations.routing import ROUTING, components
 from omni_core.kernels.platforms import open_platform, selector_for
 from omni_core.kernels.selection import Route, Selector
 
@@ -31,6 +33,8 @@ def explain(obj: object) -> str:
             selectors.append(selector)
         lines.append(f"{name}: platform {selector.backend.name} ({selector.architecture})")
         lines += _operators(patches, routes(component), selector)
+    owner = getattr(obj, "_pipeline", obj)
+    lines += describe(owner, components(obj), vars(owner).get(ADAPTERS))
     if cast := held_bytes():
         lines.append(f"Weights cast for autocast, in this process: {cast / 2**20:.0f} MiB")
     for selector in selectors:

@@ -12,6 +12,7 @@ from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.limits import autocast_dtype, outline
 from omni_core.kernels.selection import Choice
+from omni_core.vae.statistics import NORMALIZER
 
 
 class Operators:
@@ -42,6 +43,8 @@ class Operators:
         return choice.is_reference
 
     def convolve(self, call: Convolution) -> Tensor:
+        if type(call.norm) is GroupNorm and (normalize := NORMALIZER.get()):
+            call = replace(call, input=normalize(call.input, call.norm), norm=None)
         problem = convolution_problem(call, self.block)
         if (
             type(call.norm) is GroupNorm

@@ -1,46 +1,24 @@
-"""`optimize`: finds the modules that our operators can serve, and patches those instances."""
+"""`optimize`: the one line that a user adds."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
-from omni_core.api import InputError
+from omni_core.api import InputError, Platform
 from omni_core.config.settings import Settings, resolve
-from omni_core.integrations import image_blocks, layers, transformer_blocks, video_blocks
-from omni_core.integrations.cast_weights import CastOnce
-from omni_core.integrations.fusion import Fusion, is_ordinary
-from omni_core.integrations.patch import Patch, Routing, patch_of
-from omni_core.integrations.replay import Replay
-from omni_core.integrations.rotary import FAMILIES, RotaryAttention
-from omni_core.integrations.sdpa import AttentionScope
-from omni_core.integrations.transformers_attention import InterfaceAttention, uses_interface
+from omni_core.integrations import features, step_cache
+from omni_core.integrations.routing import ROUTING, components, route
 from omni_core.kernels.platforms import open_platform
+from omni_core.memory.free import free_on_device
+from omni_core.memory.pages import is_mapped
+from omni_core.offload.strategies import strategy_of
+from omni_core.offload.structure import declared_by
+from omni_core.planning.planner import Plan, Planner
 
 T = TypeVar("T")
 
-ROUTING = "_omni_routing"
-
-# By exact class name, so that subclasses keep their own forward and diffusers need not be imported.
-_DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
-    "ResnetBlock2D": image_blocks.ResnetBlock,
-    "Upsample2D": image_blocks.Upsample,
-    "Downsample2D": image_blocks.Downsample,
-    **{f"{name}ResidualBlock": video_blocks.CausalResidualBlock for name in video_blocks.FAMILIES},
-    **{f"{name}CausalConv3d": video_blocks.CausalConvolution for name in video_blocks.FAMILIES},
-    "SwiGLU": layers.ProjectedSwiGlu,
-    "Flux2SwiGLU": layers.SplitSwiGlu,
-    "MiniMaxH3VideoAttention": transformer_blocks.H3DecoderAttention,
-    "MiniMaxH3VideoTransformerBlock": transformer_blocks.H3DecoderBlock,
-    "MiniMaxH3TransformerBlock": transformer_blocks.H3Block,
-    "WanTransformerBlock": transformer_blocks.WanBlock,
-    # Short calls, repeated with the same shapes, that never wait for the device.
-    "MiniMaxH3VideoViTDecoder3d": Replay,
-    "UNet2DModel": Replay,
-}
-_TORCH_LAYERS: dict[type, type[Patch]] = {nn.RMSNorm: layers.RmsNormLayer, nn.Linear: CastOnce}
-_RESAMPLERS = [f"{name}Resample" for name in video_blocks.FAMILIES]
+ADAPTERS = "_omni_adapters"
 
 
 def optimize(
@@ -55,118 +33,60 @@ def optimize(
 ) -> T:
     """Speeds up a diffusers pipeline, or a diffusers or transformers model, in place.
 
-    It changes no weight and moves no tensor. A second call changes only what it names.
+    Only `lora` changes weights, and only `offload` moves them. A second call changes only what it
+    names, and False turns a feature off.
 
     Args:
         platform: The backend whose kernels run. By default, the best one for the tensors' device.
         attention: An attention kernel's name. A call that the kernel refuses is then an error.
-        offload, vae_tiling, lora, cache: Not available in this release, and refused.
+        offload: "auto", "module", "layer", or a mapping such as {"mode": "layer"}.
+        vae_tiling: True to follow free memory, or {"tile": pixels, "overlap": pixels}.
+        lora: A path, a mapping with "path" and "scale", or a list of them.
+        cache: A step cache's name, or a mapping with "backend" and its options.
     """
-    unavailable = {"offload": offload, "vae_tiling": vae_tiling, "lora": lora, "cache": cache}
-    for name, value in unavailable.items():
-        if value is not None and value is not False:
-            raise InputError(
-                f"`{name}` is not available in this release. Leave it out, and use diffusers' "
-                "own method after `optimize`."
-            )
-    route(obj, resolve({"platform": platform, "attention": attention}))
+    wanted = {"offload": offload, "vae_tiling": vae_tiling, "lora": lora, "cache": cache}
+    wanted = {name: value for name, value in wanted.items() if value is not None}
+    settings = resolve({"platform": platform, "attention": attention, "offload": False, **wanted})
+    parts = components(obj)
+    if not wanted:
+        route(obj, settings)
+        return obj
+    if hasattr(obj, "_stage") and any(value is not False for value in wanted.values()):
+        raise InputError(f"Give `{min(wanted)}` to Omni itself, when you create it.")
+
+    kind = None if isinstance(obj, nn.Module) else type(obj)
+    features.check(settings, kind, parts, declared_by(obj))
+    adapters = vars(obj).get(ADAPTERS)
+    if adapters is None or adapters.parts != parts:
+        adapters = features.Adapters(parts, kind, allow_pickle=False)
+    adapters.forget()
+    adapters.edits(settings.lora)
+    earlier = (vars(part)[ROUTING].platform for part in parts.values() if ROUTING in vars(part))
+    device = open_platform(platform or next(earlier, None) or settings.platform).platform
+    plan = _plan(obj, kind, parts, settings, device) if settings.offload.mode == "auto" else None
+
+    route(obj, settings)
+    if "lora" in wanted:
+        adapters.switch(settings.lora)
+        vars(obj)[ADAPTERS] = adapters
+    current = next(filter(None, map(strategy_of, parts.values())), None)
+    cached = bool(settings.cache if "cache" in wanted else step_cache.installed(obj))
+    if "offload" in wanted and (current or settings.offload.mode != "none"):
+        features.place(obj, parts, (plan or settings).offload, device, cached)
+    elif current and cached and not current.resident_layers:
+        features.place(obj, parts, current.offload, current.platform, cached)
+    if "vae_tiling" in wanted or plan:
+        features.tile(parts, settings, device, plan)
+    if "cache" in wanted:
+        step_cache.install(obj, parts, settings.cache)
     return obj
 
 
-def route(obj: object, settings: Settings) -> None:
-    plans = []
-    for component in components(obj).values():
-        earlier = vars(component).get(ROUTING, Routing())
-        named = settings.platform if settings.was_argument("platform") else None
-        routing = Routing(
-            named or earlier.platform or settings.platform,
-            settings.attention or earlier.attention,
-            settings.graph_capture
-            if settings.was_given("graph_capture")
-            else earlier.graph_capture,
-        )
-        selector = open_platform(routing.platform)
-        if routing.attention is not None:
-            selector.named("attention", routing.attention)
-        plans.append((component, routing))
-    for component, routing in plans:
-        _patch_tree(component, "", None, routing, in_diffusers=False)
-        fused = any(_passes_channels_last(module) for module in component.modules())
-        if fused and _restore_layout not in component._forward_hooks.values():
-            component.register_forward_hook(_restore_layout)
-        vars(component)[ROUTING] = routing
-
-
-def _passes_channels_last(module: nn.Module) -> bool:
-    patch = patch_of(module)
-    convolves = isinstance(patch, Fusion) and "convolution" in patch.uses
-    return bool(patch and convolves and (patch.role or _diffusers_class(module)))
-
-
-def _restore_layout(module: nn.Module, inputs: object, output: Any) -> Any:
-    """Callers may `.view` what a model returns."""
-    if torch.compiler.is_compiling():
-        return output
-    return tree_map_only(Tensor, lambda x: x.contiguous() if x.ndim >= 4 else x, output)
-
-
-def components(obj: object) -> dict[str, nn.Module]:
-    if isinstance(obj, nn.Module):
-        return {type(obj).__name__: obj}
-    parts = getattr(getattr(obj, "_pipeline", obj), "components", None)  # An Omni has one.
-    if not isinstance(parts, dict):
-        raise InputError(
-            f"Expected a diffusers pipeline or a torch model, not a {type(obj).__name__}."
-        )
-    return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
-
-
-def _patch_tree(
-    module: nn.Module, name: str, parent: nn.Module | None, routing: Routing, in_diffusers: bool
-) -> bool:
-    """Returns whether the module is, or holds, an attention module."""
-    in_diffusers = in_diffusers or bool(_diffusers_class(module))
-    inner = [
-        _patch_tree(child, own, module, routing, in_diffusers)
-        for own, child in module.named_children()
-    ]
-    layer = _TORCH_LAYERS.get(type(module)) if in_diffusers else None
-    patch = patch_of(module)
-    if patch is not None:
-        patch.refresh(routing)
-    elif kind := layer or _pattern(module, parent, holds_attention=any(inner)):
-        patch = kind(module, name if _diffusers_class(parent) else "", routing)
-        patch.install()
-    return any(inner) or isinstance(patch, AttentionScope)
-
-
-def _pattern(module: Any, parent: nn.Module | None, holds_attention: bool) -> type[Patch] | None:
-    kind = type(module)
-    if kind is nn.Conv2d:
-        wanted = module.kernel_size == (3, 3) and module.stride == (1, 1) and is_ordinary(module)
-        return image_blocks.LoneConvolution if wanted else None
-    if kind is nn.Sequential and _diffusers_class(parent) in _RESAMPLERS:
-        return video_blocks.FrameResample
-    if (name := _diffusers_class(module)) in _DIFFUSERS_BLOCKS:
-        return _DIFFUSERS_BLOCKS[name]
-    if name == "RMSNorm" and kind.__module__ == "diffusers.models.normalization":
-        return layers.RmsNormLayer
-    if name == "FeedForward" and hasattr(module, "_forward_silu_gating"):
-        return layers.GatedFeedForward
-    if name and _diffusers_class(getattr(module, "processor", None)) in FAMILIES:
-        return RotaryAttention
-    if name == "Attention" and getattr(module, "group_norm", None) is not None:
-        return image_blocks.PixelAttention
-    if kind.__module__.startswith("torch.") or (
-        holds_attention and not hasattr(module, "processor")
-    ):
-        return None
-    if kind.__name__.endswith(("Attention", "AttentionBlock", "Attn", "AttnBlock")) or (
-        hasattr(module, "processor") and hasattr(module, "set_processor")
-    ):
-        return InterfaceAttention if uses_interface(module) else AttentionScope
-    return None
-
-
-def _diffusers_class(module: object) -> str:
-    return type(module).__name__ if type(module).__module__.startswith("diffusers.") else ""
+def _plan(
+    obj: object, kind: type | None, parts: Mapping[str, nn.Module], settings: Settings, on: Platform
+) -> Plan:
+    weights = {weight for part in parts.values() for weight in part.parameters()}
+    held = sum(w.nbytes for w in weights if w.device.type == on.device_type and not is_mapped(w))
+    available = settings.max_memory or free_on_device(on) + held
+    planner = Planner(kind, parts, settings, on, available, declared=declared_by(obj), copied=parts)
+    return planner.for_any_request()

@@ -9,15 +9,10 @@ from torch import Tensor, nn
 
 from omni_core.api import InputError
 from omni_core.config.cache import StepCache
-from omni_core.integrations.step_cache_limits import (
-    check,
-    denoisers,
-    diffusers_config,
-    held_copies,
-    unwrapped,
-)
+from omni_core.integrations.step_cache_limits import check, denoisers, diffusers_config
+from omni_core.offload.structure import unwrapped
 
-__all__ = ["check", "describe", "held_copies", "install", "installed", "reset"]
+__all__ = ["check", "describe", "install", "installed", "reset"]
 
 _ATTRIBUTE = "_omni_step_cache"
 _RESTORED = ("forward", "_diffusers_hook", "_cache_config", "_reset_stateful_cache", _ATTRIBUTE)

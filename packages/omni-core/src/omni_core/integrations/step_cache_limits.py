@@ -10,7 +10,14 @@ import torch
 from torch import nn
 
 from omni_core.api import InputError
-from omni_core.config.cache import ATTENTION_KINDS, OPTIONS, StepCache, check_options
+from omni_core.config.cache import (
+    ATTENTION_KINDS,
+    OPTIONS,
+    StepCache,
+    broadcast_kinds,
+    check_options,
+)
+from omni_core.offload.structure import unwrapped
 
 _CONFIGS = {
     "first_block_cache": "FirstBlockCacheConfig",
@@ -24,10 +31,6 @@ _CONFIGS = {
 _BETWEEN_BLOCKS = {"controlnet", "vace_blocks", "face_adapter", "temporal_transformer_blocks"}
 # They put the step and its noise level in the cache context.
 _SEA_PIPELINES = {"WanPipeline", "Cosmos3OmniPipeline"}
-
-
-def unwrapped(module: Any) -> Any:
-    return getattr(module, "_orig_mod", module)
 
 
 def denoisers(pipeline_class: type | None, components: Mapping[str, nn.Module]) -> list[Any]:
@@ -47,30 +50,9 @@ def diffusers_config(cache: StepCache) -> Any:
         options["taylor_factors_dtype"] = getattr(torch, options["taylor_factors_dtype"])
     if "mag_ratios" in options:
         options["num_inference_steps"] = len(options["mag_ratios"])
-    if cache.backend == "pyramid_attention_broadcast" and not _broadcast_kinds(cache):
+    if cache.backend == "pyramid_attention_broadcast" and not broadcast_kinds(cache):
         options["spatial_attention_block_skip_range"] = 2
     return getattr(hooks, _CONFIGS[cache.backend])(**options)
-
-
-def _broadcast_kinds(cache: StepCache) -> list[str]:
-    return [k for k in ATTENTION_KINDS if f"{k}_attention_block_skip_range" in cache.options]
-
-
-def held_copies(cache: StepCache, blocks: int) -> int:
-    """About how many tensors of the hidden states' size are kept for one guidance pass."""
-    options: Any = cache.options
-    layers = blocks * len(options.get("cache_identifiers", ["attention"]))
-    if options.get("use_lite_mode"):
-        layers = 1
-    copies: dict[str, int] = {
-        "first_block_cache": 3,
-        "mag_cache": 2,
-        "pyramid_attention_broadcast": blocks * (len(_broadcast_kinds(cache)) or 1),
-        "sea_cache": options.get("residual_order", 1) + 2,
-        "taylorseer_cache": layers * (options.get("max_order", 1) + 1),
-        "text_kv_cache": blocks,  # Keys and values, of a prompt half as long as the picture.
-    }
-    return copies[cache.backend]
 
 
 def check(

@@ -27,7 +27,8 @@ class _CancelledError(Exception):
 class Omni:
     """Loads a diffusers pipeline, by Hugging Face id or folder, on the best platform here.
 
-    Settings: `platform`, `dtype`, `attention`, `trust_remote_code` and `allow_pickle`.
+    Settings: `platform`, `dtype`, `attention`, `graph_capture`, `offload`, `max_memory`,
+    `vae_tiling`, `lora`, `cache`, `trust_remote_code` and `allow_pickle`.
     Requests from several threads run one after another.
     """
 
@@ -38,11 +39,21 @@ class Omni:
             raise InputError("`deploy` is not available in this release. Give a model instead.")
         if not isinstance(model, str | os.PathLike):
             raise InputError("Give a model: a Hugging Face id or a folder.")
+        self._open(os.fspath(model), settings)
+
+    @classmethod
+    def _for_command(cls, model: str, settings: dict[str, Any], expected: Request) -> Self:
+        omni = cls.__new__(cls)
+        omni._open(model, settings, expected)
+        return omni
+
+    def _open(self, model: str, settings: dict[str, Any], expected: Request | None = None) -> None:
         self._selector = open_platform(resolve(settings).platform)
-        resolved = resolve(settings, self._selector.backend.defaults)
+        defaults = self._selector.backend.defaults
+        resolved = resolve(settings, defaults, command_line=expected is not None)
         if resolved.attention is not None:
             self._selector.named("attention", resolved.attention)
-        self._stage = DiffusionStage(os.fspath(model), resolved, self._selector.platform)
+        self._stage = DiffusionStage(model, resolved, self._selector.platform, expected)
         self._lock = threading.RLock()
         self._closed = False
 
@@ -58,7 +69,7 @@ class Omni:
         """Returns a list with one result for each prompt, each holding `n` samples.
 
         Sample i draws from `torch.Generator("cpu").manual_seed(seed + i)`. Options are `size`,
-        `scheduler`, `fps` and the pipeline's own arguments, such as `num_inference_steps`.
+        `scheduler`, `fps`, `lora` and the pipeline's own arguments, such as `num_inference_steps`.
         """
         return self._run(self._requests(prompt, input, n, seed, options), lambda chunk: None)
 

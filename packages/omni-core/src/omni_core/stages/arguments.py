@@ -21,6 +21,7 @@ COUNT_ARGUMENTS = (
     "batch_size",
 )
 _SET_BY_THE_STAGE = {*COUNT_ARGUMENTS, "prompt", "image", "generator", "output_type", "return_dict"}
+_OURS = ("scheduler", "lora")
 
 
 def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
@@ -30,13 +31,13 @@ def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
 
 def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     parameters, title = parameters_of(pipeline), type(pipeline).__name__
-    arguments = {name: value for name, value in request.options.items() if name != "scheduler"}
+    arguments = {name: value for name, value in request.options.items() if name not in _OURS}
     if "num_frames" in parameters and "fps" not in parameters:
         fps = arguments.pop("fps", None)  # The file's frame rate, whatever the pipeline knows.
         if fps and "frame_rate" in parameters:
             arguments["frame_rate"] = fps
     _check_dimensions(pipeline, parameters, arguments)
-    options = (parameters.keys() - _SET_BY_THE_STAGE) | {"scheduler", "size"}
+    options = (parameters.keys() - _SET_BY_THE_STAGE) | {*_OURS, "size"}
     for name in arguments.keys() - options:
         raise unknown(f"option for {title}:", name, options)
 

@@ -20,8 +20,8 @@ from omni_core.api import (
     Video,
 )
 from omni_core.config.settings import Settings
-from omni_core.integrations.optimize import components, route
-from omni_core.offload.resident import Resident
+from omni_core.planning.planner import Plan
+from omni_core.planning.work import batch_for
 from omni_core.plugin.errors import summarize
 from omni_core.stages.arguments import (
     COUNT_ARGUMENTS,
@@ -31,21 +31,26 @@ from omni_core.stages.arguments import (
     picture_inputs,
     pipeline_arguments,
 )
-from omni_core.stages.checkpoint import load_pipeline
-from omni_core.stages.outputs import DEFAULT_FPS, chunks_of
+from omni_core.stages.frames import FINAL, frame_by_frame
+from omni_core.stages.model import LoadedModel
+from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
 from omni_core.stages.progress import StepBar
-
-# Small pictures are faster in batches. Large ones gain nothing, and would run out of memory.
-_BATCH_PIXELS = 512 * 512
-_MAX_BATCH = 16
 
 
 class DiffusionStage(Stage):
-    def __init__(self, model: str, settings: Settings, platform: Platform) -> None:
-        self.pipeline = load_pipeline(model, settings)
+    def __init__(
+        self, model: str, settings: Settings, platform: Platform, expected: Request | None = None
+    ) -> None:
+        """Memory is planned for the expected request, or else for the pipeline's defaults."""
+        self._model: Any = LoadedModel(model, settings, platform, expected)
+        self.pipeline = self._model.pipeline
         self._editor: Any = None
-        route(self.pipeline, settings)
-        Resident().install(components(self.pipeline), platform)
+
+    @property
+    def plan(self) -> Plan | None:
+        """The one in force, if memory is planned."""
+        plan: Plan | None = self._model.plan
+        return plan
 
     @property
     def makes(self) -> type[Chunk]:
@@ -55,23 +60,36 @@ class DiffusionStage(Stage):
         return Audio if any(name.startswith("audio_") for name in parameters) else Picture
 
     def check(self, request: Request) -> None:
-        self._plan(request)
+        self._prepare(request)
+        self._model.check(request)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        pipeline, arguments, scheduler = self._plan(request)
+        prepared = self._prepare(request)
+        with self._model.serving(request) as room:
+            self._run(request, emit, room, *prepared)
+
+    def _run(
+        self,
+        request: Request,
+        emit: Callable[[Chunk], None],
+        room: int,
+        pipeline: Any,
+        arguments: dict[str, Any],
+        scheduler: Any,
+    ) -> None:
         parameters = parameters_of(pipeline)
         count = next((name for name in COUNT_ARGUMENTS if name in parameters), None)
-        size = self._batch_size(request) if count else 1
+        size = min(self._batch_size(request), room) if count else 1
         firsts = range(0, request.n, size)
         if "output_type" in parameters:
-            arguments["output_type"] = "np"  # A PIL image would hide NaNs.
+            arguments["output_type"] = FINAL  # A PIL image would hide NaNs.
         fps = _frame_rate(request, parameters)
-        stepped = False
+        stepped, latest = False, Progress(step=0, total=0)
 
         def report(batch: int, step: int, total: int) -> None:
-            nonlocal stepped
+            nonlocal stepped, latest
             stepped = stepped or step > 0
-            emit(Progress(step=batch * total + step, total=len(firsts) * total))
+            emit(latest := Progress(step=batch * total + step, total=len(firsts) * total))
 
         own_scheduler = getattr(pipeline, "scheduler", None)
         try:
@@ -82,7 +100,9 @@ class DiffusionStage(Stage):
                 if count:
                     arguments[count] = len(seeds)
                 pipeline.progress_bar = partial(StepBar, partial(report, batch))
-                output = _call(pipeline, arguments, seeds)
+                convert = partial(picture, options=request.options)
+                with frame_by_frame(pipeline, convert, lambda: emit(latest)):
+                    output = _call(pipeline, arguments, seeds)
                 samples = range(first, first + len(seeds))
                 for chunk in chunks_of(output, pipeline, samples, request.options, fps):
                     emit(chunk)
@@ -97,9 +117,9 @@ class DiffusionStage(Stage):
                 pipeline.scheduler = own_scheduler
 
     def close(self) -> None:
-        self.pipeline = self._editor = None
+        self.pipeline = self._editor = self._model = None
 
-    def _plan(self, request: Request) -> tuple[Any, dict[str, Any], Any]:
+    def _prepare(self, request: Request) -> tuple[Any, dict[str, Any], Any]:
         pipeline = self.pipeline if request.input is None else self._picture_taker()
         arguments = pipeline_arguments(pipeline, request)
         own = getattr(getattr(pipeline, "scheduler", None), "config", {})
@@ -133,8 +153,7 @@ class DiffusionStage(Stage):
         if self.makes is not Picture or request.input is not None or native is None:
             return 1
         options: Any = request.options
-        pixels = options.get("width", native[0]) * options.get("height", native[1])
-        return int(min(max(_BATCH_PIXELS // pixels, 1), _MAX_BATCH))
+        return batch_for(options.get("width", native[0]), options.get("height", native[1]))
 
 
 def _call(pipeline: Any, arguments: dict[str, Any], seeds: range) -> Any:

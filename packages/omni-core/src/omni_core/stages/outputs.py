@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from omni_core.api import Audio, Chunk, InputError, OmniError, Picture, Video
+from omni_core.stages.frames import Frames
 
 DEFAULT_FPS = 16
 
@@ -18,9 +19,9 @@ def chunks_of(
 ) -> list[Chunk]:
     chunks: list[Chunk] = []
     for sample, pixels in _field(output, samples, "images"):
-        chunks.append(Picture(sample=sample, image=_picture(pixels, options)))
+        chunks.append(Picture(sample=sample, image=picture(pixels, options)))
     for sample, clip in _field(output, samples, "frames", "videos", "video"):
-        frames = [_picture(pixels, options) for pixels in clip]
+        frames = clip if isinstance(clip, Frames) else [picture(own, options) for own in clip]
         if options.get("num_frames", len(frames)) != len(frames):
             raise InputError(
                 f"This model made {len(frames)} frames in place of {options['num_frames']}. "
@@ -58,7 +59,7 @@ def _finite(values: Any) -> NDArray[np.float32]:
     return array
 
 
-def _picture(pixels: Any, options: Mapping[str, Any]) -> Image.Image:
+def picture(pixels: Any, options: Mapping[str, Any]) -> Image.Image:
     if isinstance(pixels, Image.Image):
         image = pixels
     else:

@@ -1,0 +1,1 @@
+"""How much memory there is, and tensors that live in files."""

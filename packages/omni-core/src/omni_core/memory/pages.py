@@ -1,0 +1,98 @@
+"""Host tensors that are mapped from files. Their pages can be dropped, and return when read."""
+
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_core.api import OmniError
+
+_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether a file holds all of the tensor's values."""
+    if tensor.untyped_storage().resizable():  # Then torch allocated it.
+        return False
+    return _has_own_pages(tensor) is not True
+
+
+def release(tensor: Tensor) -> None:
+    """Drops the tensor's pages from this process, unless that would lose a write."""
+    if not tensor.untyped_storage().resizable() and _has_own_pages(tensor) is False:
+        _advise(tensor, mmap.MADV_DONTNEED)
+
+
+def read_ahead(tensor: Tensor) -> None:
+    """Has the kernel start to read the tensor's file, without waiting."""
+    if sys.platform == "linux":
+        _advise(tensor, mmap.MADV_WILLNEED)
+
+
+def zeros_on_disk(count: int, dtype: torch.dtype) -> Tensor:
+    """A flat tensor in a temporary file, which has no name and goes when the tensor does."""
+    size = max(count, 1) * dtype.itemsize
+    try:
+        with tempfile.TemporaryFile(dir=scratch_folder()) as file:
+            if hasattr(os, "posix_fallocate"):  # Otherwise a full disk kills the process.
+                os.posix_fallocate(file.fileno(), 0, size)
+            file.truncate(size)
+            return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype)[:count]
+    except OSError as error:
+        raise no_scratch(error) from error
+
+
+def scratch_folder() -> str:
+    """/tmp is often memory, which would defeat the purpose."""
+    usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return "/var/tmp" if usable else tempfile.gettempdir()
+
+
+def no_scratch(error: OSError) -> OmniError:
+    return OmniError(
+        f"Could not write a temporary file in {scratch_folder()} ({error.strerror}). Free some "
+        "disk space, or set TMPDIR to another folder."
+    )
+
+
+def _has_own_pages(tensor: Tensor) -> bool | None:
+    """Whether any page has been written to memory that no file backs. None if that is unknown."""
+    first, count = _pages(tensor)
+    with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as table:
+        entries = os.pread(table.fileno(), 8 * count, 8 * first)
+        if len(entries) == 8 * count:
+            flags = np.frombuffer(entries, np.uint64)
+            return bool(
+                (((flags & (_PRESENT | _SWAPPED)) != 0) & ((flags & _OF_A_FILE) == 0)).any()
+            )
+    return None
+
+
+def _pages(tensor: Tensor) -> tuple[int, int]:
+    """The first page that holds nothing but this tensor, and how many do."""
+    if not tensor.is_contiguous():
+        return 0, 0
+    first = -(-tensor.data_ptr() // mmap.PAGESIZE)
+    return first, max((tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE - first, 0)
+
+
+def _advise(tensor: Tensor, advice: int) -> None:
+    first, count = _pages(tensor)
+    if count:
+        _madvise()(first * mmap.PAGESIZE, count * mmap.PAGESIZE, advice)
+
+
+@cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function

@@ -1,0 +1,1 @@
+"""Estimates memory from a model's structure, and picks the fastest plan that fits."""

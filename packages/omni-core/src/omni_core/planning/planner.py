@@ -1,0 +1,229 @@
+"""Picks the fastest offload and tiling whose expected peak fits the memory that there is."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from omni_core.api import InputError, Platform
+from omni_core.config.cache import held_copies
+from omni_core.config.offload import ROLES, Offload
+from omni_core.config.settings import Settings
+from omni_core.config.values import in_bytes
+from omni_core.offload import structure
+from omni_core.offload.group import is_separate
+from omni_core.planning.work import Shapes, Work
+from omni_core.vae import families, h3
+from omni_core.vae.tiled import costs_of
+
+_OVERHEAD = 96 * 2**20  # Code and scratch that libraries take on first use.
+_FILL = 0.9  # Optional uses of memory stop here, since the figures are estimates.
+_GOOD_TILES = (512, 256, 0)  # Smaller tiles cost more time than offload does.
+_FASTEST_FIRST = (
+    Offload(),
+    Offload(mode="layer", components=("text_encoder",)),
+    Offload(mode="module", components=ROLES),
+    Offload(mode="module", components=(*ROLES, "vae")),
+    Offload(mode="layer", components=ROLES),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    offload: Offload
+    work: Work
+    peak: int
+    """Bytes on the device, beyond what the process holds before it loads the model."""
+    available: float
+    vae_room: float
+    tile: int | None
+    """In pixels. None if the VAE runs whole."""
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.available
+
+
+class _Part(NamedTuple):
+    role: str | None
+    module: nn.Module
+    size: int
+    blocks: list[int]
+    itemsize: int
+
+
+class Planner:
+    """The components may be on the meta device."""
+
+    def __init__(
+        self,
+        pipeline_class: type | None,
+        components: Mapping[str, nn.Module],
+        settings: Settings,
+        platform: Platform,
+        available: float,
+        *,
+        declared: Collection[str],
+        fixed: int = 0,
+        copied: Collection[str] = (),
+    ) -> None:
+        """`fixed` counts other bytes that stay on the device. `copied` names the components whose
+        weights cannot be used where the file maps them."""
+        self.shapes = Shapes(pipeline_class, components)
+        self.available = available
+        self._components, self._declared = components, declared
+        self._settings, self._platform, self._fixed = settings, platform, fixed + _OVERHEAD
+        self._copied = set(components if is_separate(platform) else copied)
+        self._parts = {
+            name: self._part(name, module)
+            for module, name in {module: name for name, module in components.items()}.items()
+        }
+        self.weights = fixed + sum(map(structure.size_of, set(components.values())))
+
+    def choose(self, work: Work) -> Plan:
+        """The leanest plan if none fits."""
+        options = list(self._options())
+        for tile in _GOOD_TILES:
+            for offload in options:
+                plan = self.estimate(offload, work)
+                given = self._settings.vae_tiling.tile
+                if plan.fits and (given or plan.tile is None or plan.tile >= tile):
+                    return self._with_resident_layers(plan)
+        return min((self.estimate(offload, work) for offload in options), key=lambda p: p.peak)
+
+    def for_request(self, options: Mapping[str, Any], n: int, current: Plan | None = None) -> Plan:
+        """Keeps the current offload while it serves. Batches only what there is room for."""
+        work = self.shapes.work(options)
+        plan = current and self.estimate(current.offload, work)
+        if not plan or not plan.fits or (plan.tile or math.inf) < _GOOD_TILES[1]:
+            plan = self.choose(work)
+        if not plan.fits:
+            raise self._refusal(plan)
+        for batch in range(min(n, self.shapes.best_batch(work)), 1, -1):
+            batched = self.estimate(plan.offload, replace(work, batch=batch))
+            if batched.peak <= _FILL * self.available and batched.tile == plan.tile:
+                return batched
+        return plan
+
+    def for_any_request(self) -> Plan:
+        """For the pipeline's default size, or if that cannot fit, for the smallest."""
+        plan = self.choose(self.shapes.work({}))
+        if not plan.fits:
+            plan = self.estimate(plan.offload, Work(width=1, height=1))
+        if not plan.fits:
+            raise self._refusal(plan)
+        return plan
+
+    def _refusal(self, plan: Plan) -> InputError:
+        chosen = "" if self._settings.offload.mode == "auto" else "--offload auto, "
+        size = plan.work if plan.work.width > 1 else "any size"
+        given = "--max-memory allows" if self._settings.max_memory else "there are"
+        return InputError(
+            f"At {size} this model needs {in_bytes(plan.peak, exactly=True)} with offload "
+            f"{plan.offload.mode!r}, and {given} {in_bytes(int(plan.available), exactly=True)}. "
+            f"Try {chosen}a smaller size or dtype, or more memory (--max-memory overrides the "
+            "free memory)."
+        )
+
+    def estimate(self, offload: Offload, work: Work) -> Plan:
+        placed = {name: self._placed(name, offload) for name in self._parts}
+        resident = sum(kept for kept, _ in placed.values())
+        peak, room, tile = 0, math.inf, None
+        for name, part in self._parts.items():
+            held = self._fixed + resident + placed[name][1]
+            if part.module is not self.shapes.vae and part.role != "vae":
+                held += self._activations(part, work)
+            elif structure.unwrapped(part.module) is self.shapes.vae:
+                held += self._output(work)
+                room = _FILL * self.available - held
+                working, tile = self._decode(part, work, room)
+                held += working
+            peak = max(peak, held)
+        return Plan(
+            offload=offload,
+            work=work,
+            peak=peak or self._fixed,
+            available=self.available,
+            vae_room=room,
+            tile=tile,
+        )
+
+    def _options(self) -> Iterator[Offload]:
+        wanted = self._settings.offload
+        if wanted.mode != "auto":
+            yield wanted
+            return
+        for offload in _FASTEST_FIRST:
+            if not structure.obstacle(offload, self._components, self._declared):
+                yield offload
+
+    def _with_resident_layers(self, plan: Plan) -> Plan:
+        if self._settings.offload.mode != "auto" or plan.offload != _FASTEST_FIRST[-1]:
+            return plan
+        while True:
+            more = replace(plan.offload, resident_layers=plan.offload.resident_layers + 1)
+            if structure.obstacle(more, self._components, self._declared):
+                return plan
+            fuller = self.estimate(more, plan.work)
+            if fuller.peak > _FILL * self.available or fuller.tile != plan.tile:
+                return plan
+            plan = fuller
+
+    def _part(self, name: str, module: nn.Module) -> _Part:
+        role, size = structure.role_of(name, module), structure.size_of(module)
+        if name not in self._copied:  # Then only the pages that are read take memory.
+            unread = [m for m in module.modules() if isinstance(m, nn.Embedding)]
+            unread += [module.encoder] if role == "vae" and hasattr(module, "encoder") else []  # type: ignore[list-item]
+            size -= structure.size_of(nn.ModuleList(unread))
+        size += sum(buffer.nbytes for buffer in module.buffers())
+        largest = max(module.parameters(), key=torch.numel, default=torch.empty(0))
+        blocks = list(map(structure.size_of, structure.blocks_of(module)))
+        return _Part(role, module, size, blocks, largest.itemsize)
+
+    def _placed(self, name: str, offload: Offload) -> tuple[int, int]:
+        """The bytes that stay on the device, and those that are added while it runs."""
+        part = self._parts[name]
+        if part.role not in offload.components:
+            return part.size, 0
+        if offload.mode == "module":
+            return 0, part.size
+        kept = max(offload.resident_layers, bool(self._settings.cache)) * (part.role == "dit")
+        streamed = part.blocks[kept:]
+        at_once = 2 if is_separate(self._platform) else 1.25 if name in self._copied else 1
+        return max(part.size - sum(streamed), 0), int(at_once * max(streamed, default=0))
+
+    def _activations(self, part: _Part, work: Work) -> int:
+        values = self.shapes.values(part.role, part.module, work)
+        if part.role == "dit" and self._settings.cache:  # For both guidance passes.
+            copies = 2 * held_copies(self._settings.cache, len(part.blocks))
+            values += copies * self.shapes.hidden_values(part.module, work)
+        return values * part.itemsize
+
+    def _output(self, work: Work) -> int:
+        """The decoded pixels, and the copies that a pipeline makes of them."""
+        streams = self._settings.vae_tiling.tiles and families.streams(self.shapes.vae)
+        frames = min(work.frames, self.shapes.geometry.temporal) if streams else work.frames
+        return 3 * 12 * work.batch * frames * work.height * work.width
+
+    def _decode(self, part: _Part, work: Work, room: float) -> tuple[int, int | None]:
+        vae: Any = self.shapes.vae
+        tiling, family = self._settings.vae_tiling, families.family(vae)
+        if family == families.H3:
+            return h3.working_memory(vae, work.height, work.width, part.itemsize), None
+        if family is None:  # A guess, from the VAEs that declare their steps.
+            pixel = 640 * part.itemsize * min(work.frames, 8)
+            whole, side = pixel * work.height * work.width, 512
+            tiles = (
+                tiling.tiles and hasattr(vae, "use_tiling") and whole > max(room, pixel * side**2)
+            )
+            return (pixel * side**2, side) if tiles else (whole, None)
+        dtype = next(vae.decoder.parameters()).dtype
+        chain = families.chain_of(vae, True)
+        costs = costs_of(chain, self.shapes.latents(work), dtype, self._platform)
+        if layout := costs.choose(tiling, room):
+            return costs.tiled(layout), layout.tile * chain.geometry.spatial
+        sliced = tiling.slices or (tiling.tiles and costs.whole() * work.batch > room)
+        return costs.whole() * (1 if sliced else work.batch), None

@@ -1,0 +1,82 @@
+"""A loaded pipeline, with its adapters and its use of memory set for each request."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from omni_core.api import Platform, Request
+from omni_core.config.lora import Lora, parse_loras
+from omni_core.config.settings import Settings
+from omni_core.integrations import features, step_cache
+from omni_core.integrations.optimize import ADAPTERS
+from omni_core.integrations.routing import components, route
+from omni_core.planning.planner import Plan
+from omni_core.stages.arguments import open_picture
+from omni_core.stages.checkpoint import Checkpoint
+from omni_core.stages.planning import available_memory, prepare
+
+
+class LoadedModel:
+    def __init__(
+        self, model: str, settings: Settings, platform: Platform, expected: Request | None
+    ) -> None:
+        self._settings, self._platform = settings, platform
+        self._is_planned = "offload" in settings.sources
+        self.plan: Plan | None = None
+        checkpoint, available = Checkpoint(model, settings), available_memory(settings, platform)
+        wanted = settings.sources.keys() & {"offload", "vae_tiling", "lora", "cache"}
+        # Whatever can be refused is refused before weights load, unless a model hides its shape.
+        early = wanted and checkpoint.skeletons.keys() == checkpoint.models.keys()
+        if early:
+            self._planner = prepare(checkpoint, checkpoint.skeletons, settings, platform, available)
+            self.plan = self._plan_for(expected)
+        self.pipeline = checkpoint.load(defer_casts=self._is_planned)
+        self._parts = parts = components(self.pipeline)
+        if wanted and not early:
+            self._planner = prepare(checkpoint, parts, settings, platform, available)
+            self.plan = self._plan_for(expected)
+        route(self.pipeline, settings)
+        self._adapters = features.Adapters(parts, type(self.pipeline), settings.allow_pickle)
+        vars(self.pipeline)[ADAPTERS] = self._adapters
+        self._adapters.switch(settings.lora, apply=False)
+        self._place(self.plan)
+        features.tile(parts, settings, platform, self.plan)
+        step_cache.install(self.pipeline, parts, settings.cache)
+
+    def check(self, request: Request) -> None:
+        self._adapters.edits(self._loras(request))
+        self._plan_for(request)
+
+    @contextmanager
+    def serving(self, request: Request) -> Iterator[int]:
+        """Gives how many samples there is room for at once."""
+        if plan := self._plan_for(request):
+            if self.plan is None or plan.offload != self.plan.offload:
+                self.plan = None  # Unknown, should this be interrupted.
+                self._place(plan)
+            self.plan = plan
+            features.tile(self._parts, self._settings, self._platform, plan)
+        try:
+            with self._adapters.trying(self._loras(request)):
+                yield plan.work.batch if plan else request.n
+        finally:
+            step_cache.reset(self.pipeline)
+
+    def _loras(self, request: Request) -> Sequence[Lora]:
+        own = request.options.get("lora")
+        return self._settings.lora if own is None else parse_loras(own)
+
+    def _plan_for(self, request: Request | None) -> Plan | None:
+        if not self._is_planned:
+            return None
+        if request is None:
+            return self._planner.for_any_request()
+        options: dict[str, Any] = dict(request.options)
+        if request.input is not None and self._planner.shapes.follows_its_input:
+            width, height = open_picture(request.input).size
+            options = {"width": width, "height": height} | options
+        return self._planner.for_request(options, request.n, self.plan)
+
+    def _place(self, plan: Plan | None) -> None:
+        offload, cached = (plan or self._settings).offload, self._settings.cache is not None
+        features.place(self.pipeline, self._parts, offload, self._platform, cached)

@@ -1,0 +1,47 @@
+"""Checks and plans a checkpoint before its weights load."""
+
+import math
+from collections.abc import Mapping
+
+from torch import nn
+
+from omni_core.api import Platform
+from omni_core.config.settings import Settings
+from omni_core.integrations import features
+from omni_core.memory.free import free_on_device
+from omni_core.offload.structure import declared_by
+from omni_core.planning.planner import Planner
+from omni_core.stages.checkpoint import Checkpoint
+
+
+def available_memory(settings: Settings, platform: Platform | None) -> float:
+    """Infinite for a device that is not here."""
+    return settings.max_memory or (math.inf if platform is None else free_on_device(platform))
+
+
+def prepare(
+    checkpoint: Checkpoint,
+    parts: Mapping[str, nn.Module],
+    settings: Settings,
+    platform: Platform,
+    available: float,
+) -> Planner:
+    """Refuses the settings that these components, loaded or not, cannot honour."""
+    kind = checkpoint.pipeline_class
+    declared = declared_by(kind, checkpoint.index)
+    features.check(settings, kind, parts, declared)
+    edits = features.Adapters(parts, kind, settings.allow_pickle).edits(settings.lora)
+    models = checkpoint.models
+    fixed = sum(edit.nbytes for own in edits.values() for edit in own.values())
+    fixed += sum(own.size(checkpoint.dtype) for name, own in models.items() if name not in parts)
+    cast = {name for name, own in models.items() if own.dtype not in (None, checkpoint.dtype)}
+    return Planner(
+        kind,
+        parts,
+        settings,
+        platform,
+        available,
+        declared=declared,
+        fixed=fixed + sum(file.stat().st_size for file in checkpoint.others),
+        copied=cast | edits.keys(),
+    )

@@ -1,0 +1,130 @@
+"""Gives every tile's GroupNorms the statistics of the whole picture.
+
+Exact ones would need each layer's whole output. So a survey runs a sample of small patches through
+the layers together, and the tiles reuse what it measured.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import dropwhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from omni_core.api import GroupNorm
+from omni_core.vae.chain import Step, aligned
+from omni_core.vae.sampling import representatives
+
+Moments = tuple[Tensor, Tensor]
+"""Each group's mean and variance."""
+Normalizer = Callable[[Tensor, GroupNorm], Tensor]
+
+NORMALIZER: ContextVar[Normalizer | None] = ContextVar("normalizer", default=None)
+"""While set, it computes each GroupNorm in place of a kernel."""
+
+_MARGIN = 3  # Pixels of context around a patch, at each layer.
+
+
+def margins_of(steps: Sequence[Step]) -> list[int]:
+    """Around a patch, before each step up to the last that normalizes, and after that one."""
+    margins = [0]
+    for step in dropwhile(lambda step: not step.normalizes, reversed(steps)):
+        margins.insert(0, aligned(step, max(_MARGIN, math.ceil(margins[0] / step.zoom))))
+    return margins
+
+
+def survey(steps: Sequence[Step], x: Tensor, side: int, count: int) -> list[Moments]:
+    """The moments for each GroupNorm in order, from `count` patches of one picture."""
+    margins = margins_of(steps)
+    found: list[Moments] = []
+    if len(margins) == 1:
+        return found
+    corners, shares = representatives(x, side, count)
+    margin, shares = margins[0], shares.to(x.device)
+    x, inside = _patches(x, corners - margin, side + 2 * margin)
+
+    def normalize(x: Tensor, norm: GroupNorm) -> Tensor:
+        centre = (..., slice(margin, -margin), slice(margin, -margin))
+        found.append(_moments(x[centre], norm.groups, shares))
+        return _normalized(x, norm, found[-1]).mul_(inside)
+
+    for step, following in zip(steps, margins[1:], strict=False):
+        with _normalizing(normalize):
+            # Zeros beyond the picture's edge stand for the convolutions' padding.
+            x = step.start()(x if step.normalizes else x * inside)
+        inside = functional.interpolate(inside, x.shape[-2:])
+        extra, margin = int(margin * step.zoom) - following, following
+        x, inside = (
+            t[..., extra : t.shape[-2] - extra, extra : t.shape[-1] - extra] for t in (x, inside)
+        )
+    return found
+
+
+@contextmanager
+def shared(moments: Sequence[Moments]) -> Iterator[None]:
+    """For one tile, whose GroupNorms run in the survey's order."""
+    remaining = iter(moments)
+    if not moments:
+        yield
+        return
+    with _normalizing(lambda x, norm: _normalized(x, norm, next(remaining))):
+        yield
+
+
+def _patches(x: Tensor, corners: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """The patches as a batch, and which of their pixels lie inside the picture."""
+    lines = corners.to(x.device)[:, :, None] + torch.arange(side, device=x.device)
+    wanted = lines[:, 0, :, None], lines[:, 1, None, :]
+    rows, columns = (
+        line.clamp(0, size - 1) for line, size in zip(wanted, x.shape[2:], strict=True)
+    )
+    inside = (rows == wanted[0]) & (columns == wanted[1])
+    return x[0].permute(1, 2, 0)[rows, columns].permute(0, 3, 1, 2), inside[:, None].to(x.dtype)
+
+
+def _moments(x: Tensor, groups: int, shares: Tensor) -> Moments:
+    x = x.float()
+    means = x.mean((2, 3))
+    variances = (x - means[..., None, None]).square().mean((2, 3))
+    means, variances = (t.unflatten(1, (groups, -1)) for t in (means, variances))
+    mean = (means.mean(2) * shares[:, None]).sum(0)
+    spread = (variances + (means - mean[:, None]).square()).mean(2)
+    return mean, (spread * shares[:, None]).sum(0)
+
+
+def _normalized(x: Tensor, norm: GroupNorm, moments: Moments) -> Tensor:
+    mean, variance = (t.repeat_interleave(x.shape[1] // norm.groups) for t in moments)
+    scale = (variance + norm.epsilon).rsqrt() * (1 if norm.weight is None else norm.weight)
+    shift = (0 if norm.bias is None else norm.bias) - mean * scale
+    factors = shift[:, None, None], x, scale[:, None, None]
+    if x.dtype == scale.dtype or torch.is_grad_enabled():
+        return torch.addcmul(*factors).to(x.dtype)
+    return torch.addcmul(*factors, out=torch.empty_like(x))  # With no float32 copy.
+
+
+@contextmanager
+def _normalizing(normalizer: Normalizer) -> Iterator[None]:
+    token = NORMALIZER.set(normalizer)
+    try:
+        with _StockGroupNorms():
+            yield
+    finally:
+        NORMALIZER.reset(token)
+
+
+class _StockGroupNorms(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (_group_norm if func is functional.group_norm else func)(*args, **kwargs or {})
+
+
+def _group_norm(input: Tensor, num_groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    normalizer = NORMALIZER.get()
+    assert normalizer is not None
+    return normalizer(input, GroupNorm(groups=num_groups, epsilon=eps, weight=weight, bias=bias))
