@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 import torch
 
-from support import models
+from support import models, pipelines
 
 
 @pytest.fixture(scope="session")
@@ -11,10 +11,11 @@ def checkpoint(tmp_path_factory):
     """The folder of a tiny pipeline, saved as a user's is."""
 
     @cache
-    def save(name):
+    def save(name, dtype=torch.float32):
         torch.manual_seed(0)
         folder = tmp_path_factory.mktemp(name)
-        getattr(models, f"{name}_pipeline")().save_pretrained(folder)
+        make = getattr(models, f"{name}_pipeline", None) or getattr(pipelines, f"{name}_pipeline")
+        make().to(dtype, silence_dtype_warnings=True).save_pretrained(folder)
         return folder
 
     return save

@@ -19,6 +19,7 @@ from omni_core.api import (
     ScaledResidual,
     SwiGlu,
 )
+from omni_core.bench import memory_cases
 from omni_core.bench.device import Comparison
 from omni_core.config.settings import resolve
 from omni_core.integrations.explain import kernel_calls
@@ -149,9 +150,30 @@ def _h3_vae(selector: Selector) -> Iterator[Comparison]:
     )
 
 
+def _layer_offload(selector: Selector) -> Iterator[Comparison]:
+    on, name = _Setting(selector), selector.backend.name
+    # Long enough, by arithmetic, for a block's compute to outlast its copy on an H100.
+    heads, layers, lengths = (1, 3, [64]) if on.shrink > 1 else (24, 10, [16_384, 32_761])
+    with on.device:
+        model = torch.nn.Module.to(memory_cases.transformer(heads, layers), on.dtype)
+    ours = optimize(copy.deepcopy(model), platform=name, offload="layer")
+    theirs = copy.deepcopy(model).cpu()
+    theirs.enable_group_offload(on.device, num_blocks_per_group=1, use_stream=on.shrink == 1)
+    peers = {"resident": optimize(model, platform=name), "diffusers' groups": theirs}
+    for tokens in lengths:
+        yield Comparison(
+            f"layer offload, {layers} blocks of {heads} heads, {tokens:,} tokens",
+            memory_cases.step(ours, tokens, on.device),
+            lambda: sorted(kernel_calls(ours)),
+            {title: memory_cases.step(peer, tokens, on.device) for title, peer in peers.items()},
+            on.dtype,
+        )
+
+
 SUITES: dict[str, Callable[[Selector], Iterator[Comparison]]] = {
     "device-attention": _dense_attention,
     "device-spans": _spans,
     "device-operators": _operators,
     "device-vae": _h3_vae,
+    "device-offload": _layer_offload,
 }

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from omni_core.bench.contenders import EXPORTED, PEERS, Job
-from omni_core.bench.worker import Worker
+from omni_core.bench.worker import Session, Worker
 from omni_core.plugin import Host, OmniError
 
 MAX_ERROR = 1e-4
@@ -35,7 +35,8 @@ def run_case(
             say(f"setting up {name}")
             try:
                 _prepare(name, job)
-                worker = stack.enter_context(closing(Worker(replace(job, contender=name))))
+                session = Session(replace(job, contender=name))
+                worker = stack.enter_context(closing(Worker(session)))
                 row["setup_s"], row["first_call_s"], outputs[name] = worker.ask("start")
                 workers[name] = worker
             except OmniError as error:
@@ -79,5 +80,5 @@ def _prepare(name: str, job: Job) -> None:
     if missing := [d for d in (PEERS[name], "onnx", "onnxscript") if not Host().version(d)]:
         raise OmniError(f"needs {', '.join(missing)}: run `uv sync --group bench`")
     if not (job.folder / "model.onnx").exists():
-        with closing(Worker(job)) as exporter:
+        with closing(Worker(Session(job))) as exporter:
             exporter.ask("export")

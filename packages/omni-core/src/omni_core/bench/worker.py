@@ -21,10 +21,11 @@ _DEADLINE_SECONDS = 1800
 
 
 class Worker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, session: object) -> None:
+        """The session's methods are its commands."""
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(job, far_end))
+        self._process = context.Process(target=_serve, args=(session, far_end))
         self._process.start()
         far_end.close()
 
@@ -47,8 +48,8 @@ class Worker:
         self._process.join()
 
 
-class _Session:
-    """A worker's commands."""
+class Session:
+    """The commands of a contender for speed."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -85,10 +86,9 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Bytes, on macOS.
 
 
-def _serve(job: Job, pipe: Connection) -> None:
+def _serve(session: object, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Only results go to stdout.
-    session = _Session(job)
     with suppress(EOFError, BrokenPipeError):
         while True:
             command = pipe.recv()

@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
 
     import torch
 
-    from omni_core.bench import device, device_cases
+    from omni_core.bench import device, device_cases, memory
     from omni_core.bench.cases import CASES
     from omni_core.bench.run import MAX_ERROR, run_case
     from omni_core.kernels.platforms import open_platform
@@ -36,16 +36,18 @@ def run(arguments: Namespace) -> int:
     suites = {name: ("all", name, name.partition("-")[0]) for name in CASES}
     names = [name for name in CASES if arguments.suite in suites[name]]
     on_device = [name for name in device_cases.SUITES if arguments.suite in ("device", name)]
-    if not names and not on_device:
+    of_memory = [name for name in memory.SUITES if arguments.suite in ("memory", name)]
+    if not names and not on_device and not of_memory:
         known = {"device", *device_cases.SUITES, *(s for own in suites.values() for s in own)}
+        known |= {"memory", *memory.SUITES}
         raise unknown("suite", arguments.suite, known)
     selector = open_platform(requested_platform(arguments.platform))
-    if names and selector.backend.device_type != "cpu":
+    if (names or of_memory) and selector.backend.device_type != "cpu":
         if arguments.suite != "all":
             raise InputError("This suite measures CPU backends. Pass --platform cpu.")
-        names, on_device = [], list(device_cases.SUITES)
-    if on_device and named is not None:
-        raise InputError("The device suites have fixed peers. Leave --peers out.")
+        names, of_memory, on_device = [], [], list(device_cases.SUITES)
+    if not names and named is not None:
+        raise InputError("The device and memory suites have fixed peers. Leave --peers out.")
     threads, host = torch.get_num_threads(), Host()
     libraries = ("omni-core", "diffusers", *PEERS.values())
     report: dict[str, Any] = {
@@ -69,6 +71,11 @@ def run(arguments: Namespace) -> int:
         result = run_case(name, peers, rounds, selector.backend.name, threads, say)
         report["cases"][name] = {"title": CASES[name].title, "rounds": rounds, **result}
         print(_table(report["cases"][name]), file=table, flush=True)
+    for suite in of_memory:
+        print(f"[{suite}] running", file=sys.stderr)
+        for result in memory.run_suite(suite, selector.backend.name, threads, arguments.rounds):
+            report["cases"][f"{suite}: {result['title']}"] = result
+            print(memory.table(result), file=table, flush=True)
     for suite in on_device:
         for comparison in device_cases.SUITES[suite](selector):
             result = device.compare(comparison, selector.platform, arguments.rounds or 11)
@@ -77,7 +84,8 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps(report, indent=2))
     for name, case in report["cases"].items():
-        if not case["contenders"]["omni"]["error"] < (limit := case.get("max_error", MAX_ERROR)):
+        limit = case.get("max_error", MAX_ERROR)
+        if "contenders" in case and not case["contenders"]["omni"]["error"] < limit:
             raise OmniError(f"omni's error on {name} is over {limit}, so its time is void.")
     return 0
 

@@ -123,7 +123,7 @@ def _bench(add: Any) -> None:
         nargs="?",
         default="all",
         metavar="SUITE",
-        help="all (default), unet, vae, wan, attention, device",
+        help="all (default), unet, vae, wan, attention, device, memory, offload, tiling, plan",
     )
     add("--rounds", type=int, metavar="N", help="timed runs of each (default: by case)")
     add("--peers", metavar="A,B", help="of compile, openvino, onnxruntime, or none (default: all)")

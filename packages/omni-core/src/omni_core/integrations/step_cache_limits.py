@@ -17,6 +17,7 @@ from omni_core.config.cache import (
     broadcast_kinds,
     check_options,
 )
+from omni_core.offload.strategies import strategy_of
 from omni_core.offload.structure import unwrapped
 
 _CONFIGS = {
@@ -110,7 +111,8 @@ def _obstacle(
 
 
 def _wrapped(backend: str, model: nn.Module, components: Mapping[str, nn.Module]) -> str | None:
-    if backend in ("sea_cache", "text_kv_cache") and hasattr(model, "_hf_hook"):
+    accelerated = hasattr(model, "_hf_hook") and not strategy_of(model)
+    if backend in ("sea_cache", "text_kv_cache") and accelerated:
         return "accelerate's offload would undo it after one request. Use `offload` instead"
     outer = next(part for part in components.values() if unwrapped(part) is model)
     contexts = [_compile_context(module) for module in outer.modules()]

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.offload import Offload
+from omni_core.memory.heap import trim
 from omni_core.offload.gate import Gate
 from omni_core.offload.group import Group, is_separate, ordinary_tensors
 from omni_core.offload.host import keep_on_host
@@ -19,6 +20,7 @@ from omni_core.offload.structure import role_of, units_of, unwrapped
 from omni_core.offload.weight import tracked, weight_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_TRIM_EVERY = 16
 
 
 class Offloading(OffloadStrategy):
@@ -99,6 +101,7 @@ class LayerOffload(Offloading):
 
     def install(self, components: Mapping[str, nn.Module], platform: Platform) -> None:
         self._stream = platform.stream() if is_separate(platform) else None
+        self._blocks_run = 0
         self._after: dict[Group, Group] = {}
         self._last: Group | None = None
         self._coming: Group | None = None
@@ -126,6 +129,9 @@ class LayerOffload(Offloading):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self, group: Group) -> None:
         group.evict()
+        self._blocks_run += 1
+        if self._stream is None and self._blocks_run % _TRIM_EVERY == 0:
+            trim()
 
     def before_vae(self, vae: nn.Module) -> None:
         self._expect(None)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from omni_core.api import InputError
 from omni_core.memory.free import HOST
+from omni_core.memory.heap import short_lived_like
 from omni_core.memory.pages import release
 
 _ATTRIBUTE = "_omni_weight"
@@ -51,8 +52,11 @@ class Weight:
 
     def made_on(self, device: torch.device) -> Tensor:
         """The values that the model computes with."""
-        base = self.base
-        value = base.to(device, self.parameter.dtype, self.pinned, copy=self.edit is not None)
+        base, dtype, edited = self.base, self.parameter.dtype, self.edit is not None
+        if self.group and device == HOST and (edited or base.dtype != dtype):
+            value = short_lived_like(base, dtype).copy_(base)
+        else:
+            value = base.to(device, dtype, self.pinned, copy=edited)
         if value is not base:
             self.release()
         return self.edited(value)

@@ -83,7 +83,7 @@ class Shapes:
         return self.geometry.latent_frames(work.frames), next(sides), next(sides)
 
     def values(self, role: str | None, model: nn.Module, work: Work) -> int:
-        """How many activations are alive at the peak of one call. The factors are measured."""
+        """Activations at the peak of one call, with the allocator's slack as measured on a CPU."""
         config: Any = getattr(unwrapped(model), "config", None)
         if role == "text_encoder":
             scores = 3 * getattr(config, "num_heads", 0) * self._words  # T5 adds a bias to them.
@@ -93,7 +93,7 @@ class Shapes:
         if channels := getattr(config, "block_out_channels", None):
             attends = "CrossAttn" in str(getattr(config, "down_block_types", [""])[0])
             pixels = work.batch * self._passes * math.prod(self.latents(work))
-            return int(pixels * channels[0] * (22 if attends else 12))
+            return int(pixels * channels[0] * (36 if attends else 12))
         return self._tokens(work) * _values_of_a_token(model)
 
     def hidden_values(self, model: nn.Module, work: Work) -> int:
@@ -134,7 +134,7 @@ def _widths(model: nn.Module) -> tuple[int, int]:
 
 def _values_of_a_token(model: nn.Module) -> int:
     hidden, widest = _widths(model)
-    return 7 * hidden + 2 * widest
+    return 12 * hidden + 3 * widest
 
 
 def _geometry(vae: Any) -> VaeGeometry:

@@ -51,7 +51,9 @@ class Checkpoint:
 
         import diffusers
 
-        self.pipeline_class: Any = getattr(diffusers, str(index["_class_name"]), None)
+        kind = getattr(diffusers, str(index["_class_name"]), None)
+        is_pipeline = isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)
+        self.pipeline_class: Any = kind if is_pipeline else None
         self.dtype = _dtype(self.pipeline_class, settings)
 
     @cached_property
@@ -74,7 +76,8 @@ class Checkpoint:
                 for name, stored in self.models.items()
             }
             trusted = self._settings.trust_remote_code
-            return DiffusionPipeline.from_pretrained(
+            # The base class would load optional components again, such as Wan's transformer.
+            return (self.pipeline_class or DiffusionPipeline).from_pretrained(
                 str(self.folder), trust_remote_code=trusted, **options, **models
             )
         except (OmniError, MemoryError):

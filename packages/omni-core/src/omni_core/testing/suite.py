@@ -1,11 +1,11 @@
-"""The checks, in order: the contract, every kernel, automatic selection, then tiny pipelines."""
+"""In order: the contract, every kernel, automatic selection, tiny pipelines, offload."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from omni_core.testing import contract, kernels, pipelines
+from omni_core.testing import contract, kernels, offload, pipelines
 from omni_core.testing.subject import Subject, record_of
 
 
@@ -30,4 +30,5 @@ def checks(backend: str) -> list[Check]:
             Check(f"pipeline/{name}", partial(pipelines.check, build))
             for name, build in pipelines.PIPELINES.items()
         ),
+        *(Check(f"offload/{mode}", partial(offload.check, mode)) for mode in ("module", "layer")),
     ]

@@ -12,6 +12,7 @@ from omni_core.vae.statistics import margins_of
 
 SIZES = (4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 192, 128)
 """Few, so that a little more or less free memory seldom changes the result."""
+_SLACK = 1.25  # What the allocator holds beyond the live tensors, as measured on a CPU.
 _KEPT_SHARE = 1 / 8  # Of a tile's memory, for the untiled steps' result.
 
 
@@ -135,7 +136,7 @@ class Costs:
                 peak, float(area * (read + step.copies * written + spare * max(read, written)))
             )
             history += float(area * step.history) / (2 if self.latents[0] == 1 else 1)
-        return int((peak + history) * self.itemsize)
+        return int((peak + history) * self.itemsize * _SLACK)
 
 
 def in_latents(tiling: Tiling, spatial: int) -> tuple[int | None, int | None]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from omni_core.api import InputError, Platform
 from omni_core.config.tiling import Tiling
 from omni_core.memory.free import free_on_device, free_on_host
+from omni_core.memory.heap import trim
 from omni_core.vae import families, h3
 from omni_core.vae.chain import Chain, start_whole
 from omni_core.vae.layout import Costs, Layout, in_latents
@@ -149,6 +150,7 @@ class Tiled:
         if not chain.decodes:
             frames = map(geometry.latent_frames, size[:-2])
             size = (*frames, *(side // geometry.spatial for side in size[-2:]))
+        trim()  # What the denoiser has freed.
         room = self.room
         if room is None:
             free = free_on_host() if x.is_cpu else free_on_device(self.platform)

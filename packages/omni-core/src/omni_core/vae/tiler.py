@@ -7,6 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from omni_core.memory.heap import trim
 from omni_core.memory.pages import release, zeros_on_disk
 from omni_core.vae.chain import Chain, start_tile, start_whole, zoom_of
 from omni_core.vae.grid import Blender, Span, spans
@@ -56,11 +57,13 @@ def _in_tiles(
     first = 1 if chain.decodes else chain.geometry.spatial
     read, written = (int(first * zoom_of(chain.steps[:n])) for n in (layout.first, layout.last))
     blender = Blender(*(_line(n * written // read, written, layout) for n in size))
+    _tidy(x)
     side, count = patches(chain, layout)
     moments = survey(steps, chunks[0], min(side, min(size) // read) * read, count)
     picture = None
     for row, column in product(range(len(blender.rows)), range(len(blender.columns))):
         run = start_tile(steps, size, blender.rows[row], blender.columns[column])
+        _tidy(x)
         with shared(moments):
             tile = torch.cat([run(chunk) for chunk in chunks], dim=2)
         if picture is None:
@@ -70,6 +73,11 @@ def _in_tiles(
             release(picture.transpose(1, 2))
     assert picture is not None
     return picture
+
+
+def _tidy(x: Tensor) -> None:
+    if x.is_cpu:
+        trim()
 
 
 def _line(length: int, scale: int, layout: Layout) -> list[Span]:

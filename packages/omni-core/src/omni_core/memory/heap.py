@@ -1,0 +1,37 @@
+"""Keeps freed host memory from piling up. glibc holds on to freed blocks of up to 32 MiB, and
+seldom fits aligned tensors into them again."""
+
+import ctypes
+import mmap
+import sys
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SMALL = 2**16
+
+
+def short_lived_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uninitialized, and returned to the system as soon as it is freed."""
+    size = tensor.numel() * dtype.itemsize
+    if size < _SMALL or sys.platform != "linux":
+        return torch.empty_like(tensor, dtype=dtype)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    layout = torch.empty_like(tensor, device="meta")
+    return torch.frombuffer(pages, dtype=dtype).as_strided(layout.shape, layout.stride())
+
+
+def trim() -> None:
+    """Returns the heap's free pages to the system."""
+    if function := _malloc_trim():
+        function(0)
+
+
+@cache
+def _malloc_trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
