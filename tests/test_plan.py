@@ -1,5 +1,6 @@
 """`--offload auto` and `omni plan`."""
 
+import copy
 import json
 import re
 import shutil
@@ -48,16 +49,17 @@ def planner(parts, available, declared=None, **settings):
 
 
 def test_less_memory_gives_a_leaner_plan(wan_14b):
-    plans = [planner(wan_14b, gib * GIB).for_request({}, 1) for gib in (80, 42, 36, 24, 12)]
+    plans = [planner(wan_14b, gib * GIB).for_request({}, 1) for gib in (80, 42, 24, 12)]
     chosen = [(plan.offload.mode, *plan.offload.components) for plan in plans]
     both = "dit", "text_encoder"
     assert chosen == [
         ("none",),
         ("layer", "text_encoder"),
-        ("module", *both),
         *[("layer", *both)] * 2,
     ]
-    assert plans[3].offload.resident_layers > plans[4].offload.resident_layers
+    assert plans[2].offload.resident_layers > plans[3].offload.resident_layers
+    experts = wan_14b | {"transformer_2": copy.deepcopy(wan_14b["transformer"])}
+    assert planner(experts, 42 * GIB).for_request({}, 1).offload.mode == "module"
     assert all(plan.fits and str(plan.work) == "832x480, 81 frames" for plan in plans)
 
 
@@ -168,8 +170,7 @@ print(json.dumps([plan.offload.mode, plan.peak, peak_memory() - before, digest])
 
 
 def test_a_larger_request_is_planned_again_or_refused(heavy):
-    with Omni(heavy, max_memory="620MiB") as engine:
-        engine._stage._model.plan = None
+    with Omni(heavy, max_memory="540MiB") as engine:
         options = {"num_inference_steps": 1, "guidance_scale": 1, "max_sequence_length": 8}
         engine.generate("a", **SMALL, **options)
         assert "offload" not in explain(engine)

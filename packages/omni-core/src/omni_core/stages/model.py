@@ -23,6 +23,7 @@ class LoadedModel:
         self._settings, self._platform = settings, platform
         self._is_planned = "offload" in settings.sources
         self.plan: Plan | None = None
+        self._served = False  # Until then, the plan is for a guess.
         checkpoint, available = Checkpoint(model, settings), available_memory(settings, platform)
         wanted = settings.sources.keys() & {"offload", "vae_tiling", "lora", "cache"}
         # Whatever can be refused is refused before weights load, unless a model hides its shape.
@@ -54,7 +55,7 @@ class LoadedModel:
             if self.plan is None or plan.offload != self.plan.offload:
                 self.plan = None  # Unknown, should this be interrupted.
                 self._place(plan)
-            self.plan = plan
+            self.plan, self._served = plan, True
             features.tile(self._parts, self._settings, self._platform, plan)
         try:
             with self._adapters.trying(self._loras(request)):
@@ -75,7 +76,7 @@ class LoadedModel:
         if request.input is not None and self._planner.shapes.follows_its_input:
             width, height = open_picture(request.input).size
             options = {"width": width, "height": height} | options
-        return self._planner.for_request(options, request.n, self.plan)
+        return self._planner.for_request(options, request.n, self.plan if self._served else None)
 
     def _place(self, plan: Plan | None) -> None:
         offload, cached = (plan or self._settings).offload, self._settings.cache is not None
