@@ -1,13 +1,26 @@
 """The contracts between the core and its backends. The names below are public."""
 
 from omni_core.api.attention import Attention, AttentionShape, KeyIntervals, Packing
+from omni_core.api.connector import Connector
 from omni_core.api.convolution import Convolution, ConvolutionShape, GroupNorm, RmsNorm
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
 from omni_core.api.graphs import Captured, compiled
 from omni_core.api.kernel import Kernel, Limits, Problem
 from omni_core.api.offload import OffloadStrategy
 from omni_core.api.platform import Platform
-from omni_core.api.stage import Audio, Chunk, Picture, Progress, Request, Stage, Video
+from omni_core.api.stage import (
+    Audio,
+    Chunk,
+    Picture,
+    Progress,
+    Request,
+    Stage,
+    StageSetup,
+    Tensors,
+    Text,
+    Transcript,
+    Video,
+)
 from omni_core.api.vae import VaeGeometry
 from omni_core.plugin import InputError, OmniError
 
@@ -17,6 +30,7 @@ __all__ = [
     "Audio",
     "Captured",
     "Chunk",
+    "Connector",
     "Convolution",
     "ConvolutionShape",
     "GroupNorm",
@@ -38,7 +52,11 @@ __all__ = [
     "Rope",
     "ScaledResidual",
     "Stage",
+    "StageSetup",
     "SwiGlu",
+    "Tensors",
+    "Text",
+    "Transcript",
     "VaeGeometry",
     "Video",
     "compiled",

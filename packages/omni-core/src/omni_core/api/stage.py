@@ -1,12 +1,16 @@
 """The stage contract: a loaded model that turns a request into typed chunks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
+from torch import Tensor
+
+from omni_core.api.platform import Platform
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +21,8 @@ class Request:
     prompt: str | None = None
     input: object = None
     options: Mapping[str, object] = field(default_factory=dict)
+    upstream: "Iterable[Chunk] | None" = None
+    """What the stages before this one made. `check` is given an empty one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +31,41 @@ class Chunk:
 
     request: int = 0
     """The position of its prompt in the call."""
+    stage: int = 0
+    """The id of the stage that made it. The runtime sets both."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress(Chunk):
     step: int
     total: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Chunk):
+    """The next piece of a sample's text."""
+
+    sample: int
+    text: str
+    tokens: tuple[int, ...] = ()
+    finish_reason: str | None = None
+    """On the last piece: "stop" or "length"."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of the prompt that came from the prefix cache. Both are on the last piece."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcript(Chunk):
+    """The next piece of what was heard, in a pipeline that goes on to answer it."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tensors(Chunk):
+    sample: int
+    tensors: Mapping[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +83,36 @@ class Video(Chunk):
 
 @dataclass(frozen=True, kw_only=True)
 class Audio(Chunk):
+    """A sample's sound, or the next piece of it."""
+
     sample: int
     waveform: NDArray[np.float32]
     """[channels, samples], from -1 to 1."""
     sample_rate: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class StageSetup:
+    """What an `omni.stages` entry point is called with. It returns a `Stage`."""
+
+    stage_id: int
+    model: str | None
+    settings: Mapping[str, Any]
+    """Resolved, by the deploy file's key names. A kind's own keys are in "engine_extras"."""
+    platform: Platform
+
+
 class Stage(ABC):
+    takes: tuple[type[Chunk], ...] = (Chunk,)
+    """The kinds that it reads from the stages before it. Those must each make one of them."""
+    streams_input: bool = False
+    """It starts on the first chunk, and reads `upstream` as it arrives. Otherwise it starts after
+    the last, with the text joined as `prompt`, and a picture or the joined sound as `input`."""
+    options: Collection[str] | None = None
+    """The request options that it reads. None takes whichever no other stage names."""
+    concurrency: int = 1
+    """How many threads may be in `run` at once. `check` may be called beside them."""
+
     @property
     @abstractmethod
     def makes(self) -> type[Chunk]:
@@ -66,7 +124,15 @@ class Stage(ABC):
 
     @abstractmethod
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        """Calls `emit` at least once a step. If that raises, the stage stops and stays usable."""
+        """Calls `emit` at least once a step. If that raises, the stage stops and stays usable.
+
+        `emit` blocks while the reader is behind. A bare `Chunk()` goes nowhere, and gives a request
+        that is waiting the chance to be cancelled.
+        """
+
+    def effective(self) -> Mapping[str, Any]:
+        """The settings in force, read from its engine, by the deploy file's key names."""
+        return {}
 
     @abstractmethod
     def close(self) -> None:

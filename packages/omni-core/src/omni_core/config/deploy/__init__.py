@@ -1,0 +1,1 @@
+"""Deploy files: one schema, one resolver."""

@@ -1,0 +1,66 @@
+"""What the resolver gives. Guards and workers read only this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni_core.config.settings import Settings
+
+SHARED_MEMORY = "SharedMemoryConnector"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConnectorConfig:
+    name: str = SHARED_MEMORY
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supervision:
+    """Times are in seconds."""
+
+    stage_init_timeout: float = 1800
+    step_timeout: float = 1800
+    """A replica that has work and makes nothing for this long has hung."""
+    heartbeat_timeout: float = 30
+    max_restarts: int = 3
+    """In a row, with no request served between them."""
+    breaker_failures: int = 5
+    breaker_cooldown: float = 10
+    max_queued_requests: int = 256
+    max_queued_chunks: int = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageConfig:
+    stage_id: int = 0
+    kind: str | None = None
+    """None if nothing states the topology. Such a stage can be planned, but not run."""
+    model: str | None = None
+    inputs: Mapping[int, ConnectorConfig] = field(default_factory=dict)
+    """By the id of each stage that it reads."""
+    replicas: tuple[tuple[int, ...], ...] = ((),)
+    """Each one's devices, as indices into the visible ones. On a CPU they are cores. An empty
+    tuple is not confined."""
+    in_process: bool = True
+    env: Mapping[str, str] = field(default_factory=dict)
+    supervision: Supervision = field(default_factory=Supervision)
+    settings: Settings = field(default_factory=Settings)
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Every key that applies to its kind, by the deploy file's names. None is the engine's choice.
+    The fields above are typed views of these."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """Where each of `values` came from."""
+    not_applying: tuple[str, ...] = ()
+    """Keys that were given, and that its engine has no use for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    platform: str
+    stages: tuple[StageConfig, ...]
+    """Each comes after those that it reads."""
+    async_chunk: bool = True
+    """Otherwise no stage starts before those that it reads have ended."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """The other keys of the top level, such as `session_mode`."""

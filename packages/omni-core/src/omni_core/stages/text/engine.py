@@ -1,0 +1,65 @@
+"""What the text stage asks of an engine. Templates, text and stop strings are the stage's work."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from omni_core.api import OmniError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Checked, and with the model's defaults filled in."""
+
+    seed: int
+    max_tokens: int
+    """It fits in `max_model_len` after the prompt."""
+    min_tokens: int = 0
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 keeps all."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop_token_ids: frozenset[int] = frozenset()
+    """The only tokens that end it: the model's own are among them unless they are to be ignored."""
+
+
+class Tokens(NamedTuple):
+    ids: tuple[int, ...]
+    """New since the last delivery. A stop token is delivered too."""
+    finish_reason: str | None = None
+    """"stop" or "length", on the last delivery."""
+    cached: int = 0
+    """How many of the prompt's tokens came from the prefix cache, on the last delivery."""
+
+
+Deliver = Callable[[Tokens | BaseException], None]
+"""Called on the engine's thread, and does not block. An exception is the last delivery."""
+
+
+class NotReplayableError(OmniError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The KV cache ran out, and this stage cannot replay a request (`replayable: false`), "
+            "so this one was stopped. Raise `kv_cache_memory_bytes`, or lower `max_num_seqs`."
+        )
+
+
+class Engine(Protocol):
+    """Built from a `StageConfig`, the model's folder and a `Selector`. Any thread may call it."""
+
+    def submit(
+        self, prompt: Sequence[int], sampling: Sampling, deliver: Deliver
+    ) -> Callable[[], None]:
+        """Returns what aborts it, which may be called more than once, and after the end."""
+
+    def effective(self) -> Mapping[str, Any]:
+        """Read from the running engine. It has "engine", "dtype", "max_model_len", "max_num_seqs",
+        "max_num_batched_tokens", "enable_prefix_caching", "enable_chunked_prefill",
+        "enforce_eager", "tensor_parallel_size", "kv_cache_memory_bytes" and "replayable"."""
+
+    def close(self) -> None: ...
