@@ -1,0 +1,214 @@
+"""Reads sound in any common format as mono blocks at one rate, in bounded memory."""
+
+import io
+import os
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_core.api import Audio, InputError
+from omni_core.plugin.errors import summarize
+
+MAX_HOURS = 12
+MIN_RATE, MAX_RATE = 4000, 384000
+MAX_CHANNELS = 32
+MAX_PEAK = 16
+"""Full scale is 1. Lossy codecs and float recorders overshoot it."""
+
+Samples = NDArray[np.float32]
+_Piece = tuple[Samples, int]
+"""[channels, samples], and their rate."""
+
+# Formats that hold their own data. Playlists and scripts would open other files, or URLs.
+_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,"
+    "ogg,w64,wav,wv"
+)
+_REMEDY = "Give a whole WAV, MP3, FLAC, Ogg, M4A or WebM file, or a video with sound."
+
+
+def check_audio(source: object) -> None:
+    """Refuses what the header alone shows to be wrong. A pipe can be read only once, so passes."""
+    if not _is_pipe(source):
+        with _opened(source):
+            pass
+
+
+def read_audio(source: object, rate: int) -> Generator[Samples, None, None]:
+    """Blocks of about a second. A file object is read from its position, and left there."""
+    import soxr
+
+    seconds = 0.0
+    with _opened(source) as pieces:
+        # Joined files and broadcasts change their rate and channels on the way.
+        for (own, channels), run in groupby(pieces, lambda piece: (piece[1], len(piece[0]))):
+            _check_limits(own, channels, seconds)
+            resampler = soxr.ResampleStream(own, rate, 1) if own != rate else None
+            for block in _mixed(_gathered((samples for samples, _ in run), own), channels):
+                seconds += len(block) / own
+                _check_limits(own, channels, seconds)
+                yield resampler.resample_chunk(block) if resampler else block
+            if resampler:
+                yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    if not seconds:
+        raise InputError(f"{_title(source)} has no samples. {_REMEDY}")
+
+
+def _gathered(pieces: Iterable[Samples], length: int) -> Iterator[Samples]:
+    held: list[Samples] = []
+    count = 0
+    for piece in pieces:
+        held.append(piece)
+        if (count := count + piece.shape[1]) >= length:
+            yield np.concatenate(held, axis=1)
+            held, count = [], 0
+    if count:
+        yield np.concatenate(held, axis=1)
+
+
+def _mixed(blocks: Iterable[Samples], channels: int) -> Iterator[Samples]:
+    """The mean of the channels, with those that would cancel the loudest turned over."""
+    signs = np.ones((channels, 1), np.float32)
+    for block in blocks:
+        if not (peak := np.abs(block).max()) <= MAX_PEAK:
+            found = f"reach {peak:g}" if np.isfinite(peak) else "include NaN or infinity"
+            raise InputError(f"The sound's samples {found}. Give finite ones, from -1 to 1.")
+        power = np.square(block).sum(axis=1)
+        if np.square((block * signs).sum(axis=0)).sum() < power.sum() / 4:
+            agreement = (block * block[power.argmax()]).sum(axis=1, keepdims=True)
+            signs = np.where(agreement < 0, -1, 1).astype(np.float32)
+        yield (block * signs).mean(axis=0)
+
+
+@contextmanager
+def _opened(source: object) -> Iterator[Iterator[_Piece]]:
+    if isinstance(source, Audio):
+        yield _array(source.waveform, source.sample_rate, channels_first=True)
+    elif isinstance(source, tuple) and len(source) == 2:
+        yield _array(*source, channels_first=False)
+    else:
+        with _file(source) as file, _container(file, _title(source)) as pieces:
+            yield pieces
+
+
+def _array(values: Any, rate: Any, channels_first: bool) -> Iterator[_Piece]:
+    if not isinstance(rate, Real) or rate % 1:
+        raise InputError("Give sound as (samples, rate), with the rate a whole number of hertz.")
+    try:
+        samples = np.atleast_2d(np.asarray(values))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"The samples are not an array ({summarize(error)}). Give one.") from error
+    if not samples.size or samples.ndim > 2:
+        raise InputError(
+            f"The samples have the shape {np.shape(values)}. Give at least one, as [samples] or "
+            "[channels, samples]."
+        )
+    if not channels_first and len(samples) > samples.shape[1]:
+        samples = samples.T
+    hertz = int(float(rate))
+    _check_limits(hertz, len(samples), samples.shape[1] / max(hertz, 1))
+    _scaled(samples[:, :1])
+    starts = range(0, samples.shape[1], hertz)
+    return ((_scaled(samples[:, start : start + hertz]), hertz) for start in starts)
+
+
+def _scaled(samples: NDArray[Any]) -> Samples:
+    kind, bits = samples.dtype.kind, samples.dtype.itemsize * 8
+    if kind == "f":
+        with np.errstate(over="ignore"):  # Infinity is refused later.
+            return samples.astype(np.float32)
+    if kind not in "iu" or bits > 32:
+        raise InputError(
+            f"Samples of {samples.dtype} have no known full scale. Give floats from -1 to 1, or "
+            "integers of 8, 16 or 32 bits."
+        )
+    return samples.astype(np.float32) / np.float32(2 ** (bits - 1)) - np.float32(kind == "u")
+
+
+@contextmanager
+def _file(source: Any) -> Iterator[Any]:
+    """FFmpeg never gets a name, which it could take for a URL."""
+    with ExitStack() as stack:
+        if isinstance(source, bytes | bytearray | memoryview):
+            source = io.BytesIO(source)
+        elif isinstance(source, str | os.PathLike):
+            try:
+                source = stack.enter_context(Path(source).expanduser().open("rb"))
+            except (OSError, ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"Could not open the sound ({summarize(error)}). Give a local file's path."
+                ) from error
+        elif hasattr(source, "__array__") or isinstance(source, list):
+            raise InputError("An array does not say its sample rate. Give (samples, rate).")
+        elif not hasattr(source, "read") or isinstance(source, io.TextIOBase):
+            raise InputError(
+                "Give sound as a path, bytes, a binary file, an Audio or (samples, rate), not a "
+                f"{type(source).__name__}."
+            )
+        elif getattr(source, "closed", False):
+            raise InputError("The sound's file is closed. Keep it open until the request ends.")
+        elif not _is_pipe(source):
+            stack.callback(source.seek, source.tell())
+        yield source
+
+
+@contextmanager
+def _container(file: Any, title: str) -> Iterator[Iterator[_Piece]]:
+    import av
+
+    options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+    try:
+        container = av.open(file, "r", container_options=options, metadata_errors="ignore")
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise InputError(f"{title} is empty, damaged or not a sound file. {_REMEDY}") from error
+    with container:
+        if not container.streams.audio:
+            raise InputError(f"{title} has no sound track. {_REMEDY}")
+        stream: Any = container.streams.best("audio") or container.streams.audio[0]
+        if stream.codec_context is None or not stream.rate:
+            raise InputError(f"{title} is damaged, or its codec is unknown. {_REMEDY}")
+        _check_limits(stream.rate, stream.channels, (container.duration or 0) / av.time_base)
+        yield _decoded(container, stream, title)
+
+
+def _decoded(container: Any, stream: Any, title: str) -> Iterator[_Piece]:
+    import av
+
+    seconds = 0.0
+    try:
+        for frame in container.decode(stream):
+            samples = frame.to_ndarray()
+            if not frame.format.is_planar:
+                samples = samples.reshape(-1, frame.layout.nb_channels).T
+            seconds += frame.samples / frame.sample_rate
+            yield _scaled(samples), frame.sample_rate
+    except (av.FFmpegError, OSError) as error:
+        raise InputError(
+            f"{title} is truncated or damaged after {seconds:.1f} s ({error.strerror}). {_REMEDY}"
+        ) from error
+
+
+def _check_limits(rate: int, channels: int, seconds: float) -> None:
+    if not MIN_RATE <= rate <= MAX_RATE:
+        raise InputError(f"The sound's rate is {rate} Hz. Give {MIN_RATE} to {MAX_RATE} Hz.")
+    if not 1 <= channels <= MAX_CHANNELS:
+        raise InputError(f"The sound has {channels} channels. Give 1 to {MAX_CHANNELS}.")
+    if seconds > MAX_HOURS * 3600:
+        raise InputError(f"The sound is over {MAX_HOURS} hours long. Cut it into parts.")
+
+
+def _is_pipe(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).is_fifo()
+    is_open = hasattr(source, "read") and not getattr(source, "closed", False)
+    return is_open and not getattr(source, "seekable", bool)()
+
+
+def _title(source: object) -> str:
+    return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "The input"

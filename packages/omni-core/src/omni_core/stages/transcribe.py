@@ -1,0 +1,94 @@
+"""The transcription stage: stock Whisper, one window at a time, with windows cut at pauses."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from omni_core.api import Audio, Chunk, InputError, Request, Stage, Text
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.kernels.selection import Selector
+from omni_core.plugin.errors import unknown
+from omni_core.stages.audio import Samples, check_audio, read_audio
+from omni_core.stages.cores import Cores
+from omni_core.stages.whisper import Start, Whisper
+
+_PAUSE_SECONDS = 0.3
+
+
+class TranscribeStage(Stage):
+    takes = (Audio,)
+    options = ("language", "task")
+
+    def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
+        self._cores = cores
+        self._whisper = Whisper(config.model or "", config.settings, selector.platform.device())
+        self._language = config.values.get("language")
+        self._whisper.start(self._language, None, None)
+
+    @property
+    def makes(self) -> type[Chunk]:
+        return Text
+
+    def check(self, request: Request) -> None:
+        self._start(request)
+        if request.upstream is None:
+            check_audio(request.input)
+
+    def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        whisper, start = self._whisper, self._start(request)
+        begun, reason = False, "stop"
+
+        def pause() -> None:
+            with self._cores.aside():
+                emit(Chunk())
+
+        with closing(read_audio(request.input, whisper.rate)) as blocks:
+            for window, is_last in windows(blocks, whisper.window, whisper.rate):
+                emit(Chunk())
+                with self._cores.turn():
+                    heard = whisper.hear(window, start, pause)
+                if heard.tokens:
+                    start = replace(start, language=heard.language)
+                text = heard.text if begun else heard.text.lstrip()
+                begun, reason = begun or bool(text), "length" if heard.is_cut else reason
+                if text or is_last:
+                    piece = Text(sample=0, text=text, tokens=heard.tokens)
+                    piece = replace(piece, finish_reason=reason if is_last else None)
+                    for sample in range(request.n):  # Decoding is greedy, so they are alike.
+                        emit(replace(piece, sample=sample))
+
+    def effective(self) -> Mapping[str, Any]:
+        model = self._whisper.model
+        return {
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "device": model.device.type,
+            "language": self._language,
+            "max_num_seqs": self.concurrency,
+        }
+
+    def close(self) -> None:
+        self._whisper.model = None
+
+    def _start(self, request: Request) -> Start:
+        for name in request.options.keys() - set(self.options):
+            raise unknown("option for transcription:", name, self.options)
+        if request.upstream is None and request.input is None:
+            raise InputError("There is no sound to transcribe. Give it with --input FILE.")
+        language = request.options.get("language", self._language)
+        return self._whisper.start(language, request.options.get("task"), request.prompt)
+
+
+def windows(blocks: Iterable[Samples], length: int, rate: int) -> Iterator[tuple[Samples, bool]]:
+    """Each sample is in exactly one window. Gives each, and whether it is the last."""
+    held, width = np.zeros(0, np.float32), int(_PAUSE_SECONDS * rate)
+    for block in blocks:
+        held = np.concatenate([held, block])
+        while len(held) > length:
+            energy = np.square(held[length // 2 : length], dtype=np.float64).cumsum()
+            end = length - width // 2 - int((energy[width:] - energy[:-width])[::-1].argmin())
+            yield held[:end], False
+            held = held[end:]
+    yield held, True

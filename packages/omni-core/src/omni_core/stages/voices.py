@@ -1,0 +1,205 @@
+"""Finds and runs Piper's voices. piper-tts is GPL, so it is optional and imported on first use."""
+
+import json
+import os
+import re
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omni_core.plugin.errors import InputError, OmniError, summarize, unknown
+
+if TYPE_CHECKING:
+    from torch import Generator
+
+    from omni_core.stages.audio import Samples
+
+HUB_VOICES = "rhasspy/piper-voices"
+DEFAULT_VOICE = "en_US-ljspeech-medium"
+MAX_PHONEMES = 400
+"""In one call of the model. Numbers and symbols can make many from a short sentence."""
+
+_HUB_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w{1,64})-(x_low|low|medium|high)")
+_NOISE_LENGTH = 262139  # A prime, so that no two channels line up when it is read round again.
+_ESPEAK = threading.Lock()
+
+
+def is_voice_model(model: str) -> bool:
+    """Whether it is Piper's collection, a voice's .onnx file or a folder of those."""
+    return model == HUB_VOICES or model.endswith(".onnx") or bool(_local_voices(model))
+
+
+def _local_voices(model: str) -> dict[str, Path]:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111  Path's own raises for an unknown user.
+    try:
+        if path.is_file():
+            return {path.stem: path} if path.suffix == ".onnx" else {}
+        patterns = ("*.onnx.json", "*/*_*/*/*/*.onnx.json") if model else ()
+        files = [config.with_suffix("") for pattern in patterns for config in path.glob(pattern)]
+    except (OSError, ValueError):
+        return {}
+    return {file.stem: file for file in sorted(files)}
+
+
+class Catalog:
+    """The voices of one model, by name."""
+
+    def __init__(self, model: str) -> None:
+        self._model, self._local = model, _local_voices(model)
+        is_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not model.endswith(".onnx")
+        if not self._local and (not is_id or Path(model).exists()):
+            raise InputError(
+                f"{model!r} holds no Piper voice. Give {HUB_VOICES}, a voice's .onnx file with its "
+                ".onnx.json beside it, or a folder of those."
+            )
+        self.default = DEFAULT_VOICE
+        if self._local and DEFAULT_VOICE not in self._local:
+            self.default = next(iter(self._local))
+
+    def check(self, name: object) -> str:
+        if self._local and (not isinstance(name, str) or name not in self._local):
+            raise unknown("voice", name, self._local)
+        if not isinstance(name, str) or not (self._local or _HUB_NAME.fullmatch(name)):
+            raise InputError(f"{name!r} is not a voice's name. Give one such as {DEFAULT_VOICE}.")
+        return name
+
+    def files(self, name: str) -> tuple[Path, Path]:
+        """The graph and its configuration."""
+        if file := self._local.get(self.check(name)):
+            return file, Path(f"{file}.json")
+        from huggingface_hub import errors, hf_hub_download
+
+        locale, language, speaker, quality = next(_HUB_NAME.finditer(name)).groups()
+        path = f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"
+        try:
+            config = hf_hub_download(self._model, f"{path}.json")
+            return Path(hf_hub_download(self._model, path)), Path(config)
+        except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError) as error:
+            raise InputError(
+                f"{self._model} has no voice {name!r}. Choose one from "
+                f"https://huggingface.co/{HUB_VOICES}, such as {DEFAULT_VOICE}."
+            ) from error
+        except Exception as error:
+            raise OmniError(
+                f"Could not download the voice {name!r} ({summarize(error)}). Check its name, the "
+                "network and HF_HUB_OFFLINE, or give a local folder."
+            ) from error
+
+
+def require_piper() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
+    try:
+        import onnx  # noqa: F401
+        import onnxruntime
+        import piper  # noqa: F401
+    except ImportError as error:
+        raise OmniError(
+            f"Speech needs piper-tts, which is GPL-3.0 and so optional ({summarize(error)}). "
+            "Install `omni-core[piper]`."
+        ) from error
+    onnxruntime.disable_telemetry_events()
+
+
+class Voice:
+    def __init__(self, graph: Path, config: Path) -> None:
+        require_piper()
+        import onnx
+        import onnxruntime
+        import torch
+        from piper import PiperConfig, PiperVoice
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._config = PiperConfig.from_dict(json.loads(config.read_bytes()))
+            model = onnx.load_model_from_string(graph.read_bytes())
+            self._noises = _take_noise_as_input(model.graph)
+            self.session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:
+            raise InputError(
+                f"Could not load the voice {graph} ({summarize(error)}). Download or copy it "
+                "again, with its .onnx.json."
+            ) from error
+        self._piper = PiperVoice(session=self.session, config=self._config)
+        self.sample_rate: int = self._config.sample_rate
+
+    def phrases(self, sentence: str) -> list[list[int]]:
+        """Phoneme ids, for each call of the model. None for text with nothing to say."""
+        # Piper reads "[[" as markup. espeak stops at a NUL, and takes \x01 for a command.
+        text = re.sub(r"[\x00-\x1f\x7f\ud800-\udfff]", " ", sentence)
+        text = re.sub(r"\[(?=\[)|\](?=\])", r"\g<0> ", text)
+        with _ESPEAK:
+            groups = self._piper.phonemize(text)
+        return [
+            self._piper.phonemes_to_ids(part)
+            for group in groups
+            for part in _within_limit(group)
+            if any(map(str.isalpha, part))
+        ]
+
+    def say(self, ids: list[int], speed: float, generator: "Generator") -> "Samples":
+        import numpy as np
+        import torch
+
+        config = self._config
+        scales = [config.noise_scale, config.length_scale / speed, config.noise_w_scale]
+        inputs: dict[str, Any] = {
+            "input": np.array([ids], np.int64),
+            "input_lengths": np.array([len(ids)], np.int64),
+            "scales": np.array(scales, np.float32),
+        }
+        if config.num_speakers > 1:
+            inputs["sid"] = np.array([getattr(config, "default_speaker_id", 0)], np.int64)
+        for name in self._noises:
+            noise = torch.randn(_NOISE_LENGTH, generator=generator, dtype=torch.float32)
+            inputs[name] = noise.numpy()
+        sound: Samples = self.session.run(None, inputs)[0].reshape(-1)
+        if not np.isfinite(peak := np.abs(sound).max()):
+            raise OmniError("The voice made NaN or infinity. Download or copy it again.")
+        return sound / np.float32(max(peak, 1e-3))  # Piper's own level.
+
+
+def _within_limit(phonemes: list[str]) -> Iterator[list[str]]:
+    while len(phonemes) > MAX_PHONEMES:
+        end = next((i for i in range(MAX_PHONEMES, 0, -1) if phonemes[i] == " "), MAX_PHONEMES)
+        yield phonemes[:end]
+        phonemes = phonemes[end:]
+    yield phonemes
+
+
+def _take_noise_as_input(graph: Any) -> list[str]:
+    """Makes each random node read a new input, and returns their names.
+
+    ONNX Runtime seeds such a node once for each session. How much noise it needs is known only in
+    the middle of a run, so it takes that much from the start of the input, going round if it must.
+    """
+    from onnx import TensorProto, helper
+
+    make, names = helper.make_node, []
+    for index, node in reversed(list(enumerate(graph.node))):
+        if not node.op_type.startswith("Random"):
+            continue
+        if node.op_type != "RandomNormalLike" or any(a.name != "dtype" for a in node.attribute):
+            raise InputError(f"its node {node.name} draws noise in a way that cannot be seeded")
+        name, like, output = f"noise{len(names)}", node.input[0], node.output[0]
+        names.append(name)
+        graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [_NOISE_LENGTH]))
+        del graph.node[index]
+        steps = [
+            make("Constant", [], [f"{name}.0"], value_int=0),
+            make("Constant", [], [f"{name}.1"], value_int=1),
+            make("Constant", [], [f"{name}.length"], value_int=_NOISE_LENGTH),
+            make("Size", [like], [f"{name}.size"]),
+            make("Shape", [like], [f"{name}.shape"]),
+            make("Range", [f"{name}.0", f"{name}.size", f"{name}.1"], [f"{name}.count"]),
+            make("Mod", [f"{name}.count", f"{name}.length"], [f"{name}.places"]),
+            make("Gather", [name, f"{name}.places"], [f"{name}.flat"]),
+            make("Reshape", [f"{name}.flat", f"{name}.shape"], [output]),
+        ]
+        for step in reversed(steps):
+            graph.node.insert(index, step)
+    return names

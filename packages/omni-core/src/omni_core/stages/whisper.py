@@ -1,0 +1,166 @@
+"""Loads a stock Whisper model, and decodes one window of sound as its `generate` would."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_core.api import InputError, OmniError
+from omni_core.config.settings import Settings
+from omni_core.integrations.routing import route
+from omni_core.plugin.errors import summarize, unknown
+from omni_core.stages.audio import Samples
+from omni_core.stages.hub import PICKLE_REMEDY
+
+_SILENCE = 1e-4
+_NO_SPEECH = 0.6
+_UNSURE = -1.0
+
+
+@dataclass(frozen=True)
+class Start:
+    """The tokens that decoding starts from."""
+
+    prompt: tuple[int, ...]
+    language: int | None
+    """None is detected."""
+    task: int | None
+    """None for a model that knows only English, and takes neither."""
+
+
+@dataclass(frozen=True)
+class Heard:
+    text: str = ""
+    tokens: tuple[int, ...] = ()
+    language: int | None = None
+    is_cut: bool = False
+
+
+class Whisper:
+    def __init__(self, name: str, settings: Settings, device: torch.device) -> None:
+        model, processor = _load(name, settings)
+        self.model: Any = model.to(device)
+        route(self.model, settings)
+        self._features, self._tokenizer = processor.feature_extractor, processor.tokenizer
+        self._config = model.generation_config
+        self.rate: int = self._features.sampling_rate
+        self.window: int = self._features.n_samples
+        self._languages: dict[str, int] = {
+            token.strip("<|>"): index
+            for token, index in (getattr(self._config, "lang_to_id", None) or {}).items()
+        }
+
+    def start(self, language: object, task: object, prompt: str | None) -> Start:
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        code = str(language).lower()
+        code = TO_LANGUAGE_CODE.get(code, code.replace("_", "-").partition("-")[0])
+        detects = language is None or code == "auto"
+        if not detects and code not in (self._languages or ["en"]):
+            raise unknown("language", language, self._languages or ["en"])
+        tasks = self._config.task_to_id if self._languages else {"transcribe": None}
+        if (name := "transcribe" if task is None else str(task)) not in tasks:
+            raise unknown("task", task, tasks)
+        return Start(
+            self._prompt(prompt), None if detects else self._languages.get(code), tasks[name]
+        )
+
+    def _prompt(self, prompt: str | None) -> tuple[int, ...]:
+        if not prompt or not prompt.strip():
+            return ()
+        most = self.model.config.max_target_positions // 2 - 1
+        text = " " + prompt.strip()[: most * 64].encode(errors="replace").decode()
+        ids = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        if len(ids) > most:
+            raise InputError(f"Whisper's prompt can have at most {most} tokens. Shorten it.")
+        return (self._tokenizer.convert_tokens_to_ids("<|startofprev|>"), *ids)
+
+    @torch.inference_mode()
+    def hear(self, sound: Samples, start: Start, pause: Callable[[], None]) -> Heard:
+        """Calls `pause` between steps.
+
+        `generate` runs the encoder and its projections twice to detect the language.
+        """
+        from transformers import DynamicCache, EncoderDecoderCache
+
+        if not len(sound) or np.ptp(sound) < _SILENCE:
+            return Heard()
+        model, config = self.model, self._config
+        features = self._features(sound, sampling_rate=self.rate, return_tensors="pt")
+        encoded = model.model.encoder(features.input_features.to(model.device, model.dtype))[0]
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+
+        def step(tokens: list[int]) -> Tensor:
+            pause()
+            ids = torch.tensor([tokens], device=model.device)
+            states = model.model.decoder(ids, None, encoded, cache, use_cache=True)[0]
+            logits: Tensor = model.proj_out(states[:, -1])[0].float()
+            return logits
+
+        logits = step([config.decoder_start_token_id])
+        no_speech = float(logits.softmax(0)[config.no_timestamps_token_id - 1])
+        if np.isnan(no_speech):
+            raise OmniError(f"Whisper made NaN in {model.dtype}. Choose the dtype float32.")
+        language, known = start.language, list(self._languages.values())
+        if language is None and known:
+            language = known[int(logits[known].argmax())]
+        fed = [t for t in (language, start.task, config.no_timestamps_token_id) if t is not None]
+        room = model.config.max_target_positions - len(start.prompt) - 1 - len(fed)
+        if start.prompt:
+            cache = EncoderDecoderCache(DynamicCache(), cache.cross_attention_cache)
+            fed = [*start.prompt, config.decoder_start_token_id, *fed]
+        banned = torch.zeros_like(logits)
+        banned[config.suppress_tokens or []] = -torch.inf
+        tokens: list[int] = []
+        score = 0.0
+        while len(tokens) < room:
+            logits = step(fed) + banned
+            if not tokens:
+                logits[config.begin_suppress_tokens or []] = -torch.inf
+            best, token = logits.log_softmax(0).max(0)
+            score += float(best)
+            if (fed := [int(token)]) == [config.eos_token_id]:
+                break
+            tokens += fed
+        self.debug = (no_speech, score / (len(tokens) + 1))
+        if no_speech > _NO_SPEECH and score / (len(tokens) + 1) < _UNSURE:
+            return Heard()
+        text = self._tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return Heard(text, tuple(tokens), language, len(tokens) == room)
+
+
+def _load(name: str, settings: Settings) -> tuple[Any, Any]:
+    from transformers import PreTrainedConfig, WhisperForConditionalGeneration, WhisperProcessor
+
+    source = str(Path(name).expanduser()) if name.startswith("~/") else name
+    try:
+        kind = PreTrainedConfig.get_config_dict(source)[0].get("model_type")
+        if kind != "whisper":
+            raise InputError(f"{name!r} is not a Whisper model. Give one: openai/whisper-tiny.")
+        model, report = WhisperForConditionalGeneration.from_pretrained(
+            source,
+            dtype=getattr(torch, settings.dtype),
+            use_safetensors=None if settings.allow_pickle else True,
+            output_loading_info=True,
+        )
+        processor = WhisperProcessor.from_pretrained(source)
+    except (OmniError, MemoryError):
+        raise
+    except Exception as error:
+        if "model.safetensors" in str(error) and not settings.allow_pickle:
+            raise InputError(f"{name!r} lacks safetensors weights. {PICKLE_REMEDY}") from error
+        raise InputError(
+            f"Could not load {name!r} ({summarize(error)}). Check its name and the network, or "
+            "give a complete local folder."
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name!r} lacks tensors, such as {missing[0]}. Download it again.")
+    if not hasattr(model.generation_config, "no_timestamps_token_id"):
+        raise InputError(f"{name!r} lacks Whisper's generation_config.json. Copy its base model's.")
+    return model, processor

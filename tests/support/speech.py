@@ -1,0 +1,69 @@
+"""Real speech for tests: Piper says it, and Whisper hears it."""
+
+import io
+import re
+from functools import cache
+
+import av
+import numpy as np
+import soxr
+
+from omni_core.api import Audio, Request
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.settings import Settings
+from omni_core.kernels.platforms import open_platform
+from omni_core.stages.cores import Cores
+from omni_core.stages.speech import SpeechStage
+from omni_core.stages.transcribe import TranscribeStage
+
+WHISPER, VOICES = "openai/whisper-tiny", "rhasspy/piper-voices"
+
+
+def build(kind, model, cores=None, settings=None, **values):
+    config = StageConfig(model=str(model), values=values, settings=settings or Settings())
+    return kind(config, open_platform("cpu"), cores or Cores())
+
+
+@cache
+def speaker():
+    return build(SpeechStage, VOICES)
+
+
+@cache
+def listener():
+    return build(TranscribeStage, WHISPER)
+
+
+def outputs(stage, seed=0, **request):
+    chunks = []
+    stage.run(Request(seed=seed, **request), chunks.append)
+    return [chunk for chunk in chunks if isinstance(chunk, stage.makes)]
+
+
+@cache
+def spoken(text, voice=None):
+    chunks = outputs(speaker(), prompt=text, options={"voice": voice})
+    waveform = np.concatenate([chunk.waveform for chunk in chunks], axis=1)
+    return Audio(sample=0, waveform=waveform, sample_rate=chunks[0].sample_rate)
+
+
+def heard(source, **request):
+    return "".join(chunk.text for chunk in outputs(listener(), input=source, **request))
+
+
+def words(text):
+    return re.findall(r"[\w']+", text.lower())
+
+
+def encoded(audio, container="wav", codec="pcm_s16le", rate=None, layout="mono", **options):
+    """The bytes of a file, with the sound in every channel."""
+    rate = rate or audio.sample_rate
+    samples = soxr.resample(audio.waveform[0], audio.sample_rate, rate)
+    packed = np.repeat(samples, av.AudioLayout(layout).nb_channels)[None]
+    frame = av.AudioFrame.from_ndarray(packed, format="flt", layout=layout)
+    frame.sample_rate, frame.pts = rate, 0
+    file = io.BytesIO()
+    with av.open(file, "w", format=container, container_options=options) as output:
+        stream = output.add_stream(codec, rate, layout=layout)
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
