@@ -311,3 +311,23 @@ def test_placement_has_one_owner():
         pipeline.enable_model_cpu_offload(device="cpu")
     with pytest.raises(InputError, match="cannot be copied"):
         copy.deepcopy(pipeline.transformer)
+
+
+def test_a_part_called_directly_loads_its_component(gpu):
+    pipeline = optimize(build(), platform="device", offload="module")
+    with Strict(gpu):
+        pipeline.text_encoder.encoder.embed_tokens(torch.tensor([[1]]))
+    assert gpu.holds(pipeline.text_encoder)
+
+
+def test_weights_written_while_loaded_outlast_offload(gpu):
+    model, call = token_models.wan()
+    call(optimize(model, platform="device", offload="module"))
+    model.load_state_dict({name: value * 1.5 for name, value in model.state_dict().items()})
+    written = call(model)
+    assert torch.equal(call(optimize(model, offload=False)), written)
+
+
+def test_a_later_plan_keeps_the_given_tile_size():
+    pipeline = optimize(optimize(build(), vae_tiling={"tile": 64}), offload="auto")
+    assert pipeline.vae._omni_tiled.tiling.tile == 64

@@ -15,6 +15,7 @@ from omni_core.api import InputError
 from omni_core.config.settings import resolve
 from omni_core.offload.structure import declared_by
 from omni_core.planning.planner import Planner
+from omni_core.planning.work import Shapes
 from omni_core.plugin.container import within_limits
 from omni_core.stages.checkpoint import Checkpoint
 from support import made_up_host, omni, pipelines, python
@@ -214,3 +215,15 @@ def test_another_platform_is_planned_without_its_hardware_or_the_weights(tmp_pat
         r"platform +rocm\n.*weights +136 MiB.*available +unknown", done.stdout, re.DOTALL
     )
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_sizes_are_read_as_each_pipeline_reads_them():
+    with torch.device("meta"):
+        video = {"transformer": diffusers.CogVideoXTransformer3DModel(num_layers=1)}
+        video["vae"] = diffusers.AutoencoderKLCogVideoX()
+        masked = {"transformer": diffusers.UVit2DModel(num_hidden_layers=1)}
+    assert str(Shapes(diffusers.CogVideoXPipeline, video).work({})) == "720x480, 49 frames"
+    shapes = Shapes(diffusers.AmusedPipeline, masked)
+    assert shapes.values("dit", masked["transformer"], shapes.work({})) > 0
+    assert Shapes(diffusers.StableDiffusionPipeline, {}).follows_its_input
+    assert not Shapes(diffusers.FluxPipeline, {}).follows_its_input

@@ -264,3 +264,40 @@ def test_a_vae_that_wraps_around_is_not_tiled_wrongly():
     vae.decoder.conv_out.padding_mode = "circular"
     with pytest.raises(InputError, match="wraps around"):
         tiled(vae, tile=16).decode(torch.randn(1, 4, 8, 8))
+
+
+def test_a_flat_background_is_encoded_with_its_edges_told_apart():
+    vae, x = models.image_vae(), torch.ones(1, 3, 400, 400)
+    x[..., 150:190, 140:200] = -1
+    ours, norms = tiled(vae, tile=64), []
+    ours.encoder.down_blocks[0].resnets[0].register_forward_hook(lambda *_: norms.append(1))
+    means = [m.encode(x).latent_dist.mean for m in (ours, stock_tiled(vae, 16), vae)]
+    assert len(norms) > 49, "the GroupNorms did not run in tiles"
+    assert error(means[0], means[2]) < error(means[1], means[2]) / 2
+
+
+def test_a_users_changes_are_honoured_or_refused():
+    z = torch.randn(1, 4, 12, 12)
+    scaled, wrapped, compiled = (models.image_vae() for _ in range(3))
+    scaled.decoder = nn.Sequential(scaled.decoder, nn.Upsample(scale_factor=2))
+    with pytest.raises(InputError, match="scale is not its configuration's"):
+        tiled(scaled, tile=32).decode(z)
+
+    stock = wrapped._decode
+    wrapped._decode = lambda z, return_dict=True: type(out := stock(z))(out.sample + 100)
+    assert optimize(wrapped, vae_tiling=True).decode(z).sample.mean() > 90
+    with pytest.raises(InputError, match="`_decode` was replaced"):
+        optimize(wrapped, vae_tiling={"tile": 32}).decode(z)
+
+    compiled.decoder = torch.compile(compiled.decoder, backend="eager", disable=False)
+    compiled.decoder.register_forward_hook(lambda *args: args[2] + 100)
+    assert families.chain_of(compiled, decodes=True).is_opaque
+
+
+def test_diffusers_tiler_does_not_come_back_and_float64_is_stock():
+    vae, z = models.image_vae().double(), scene(4, 40).double()
+    ours = tiled(vae)
+    ours.use_tiling, ours.tile_latent_min_size = True, 8
+    assert error(ours.decode(z).sample, vae.decode(z).sample) < 1e-9
+    optimize(ours, vae_tiling={"tile": 96}).decode(z)
+    assert "blended" not in explain(ours)

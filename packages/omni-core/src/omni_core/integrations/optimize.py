@@ -1,6 +1,7 @@
 """`optimize`: the one line that a user adds."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -15,6 +16,7 @@ from omni_core.memory.pages import is_mapped
 from omni_core.offload.strategies import strategy_of
 from omni_core.offload.structure import declared_by
 from omni_core.planning.planner import Plan, Planner
+from omni_core.vae.tiled import tiled_of
 
 T = TypeVar("T")
 
@@ -63,7 +65,13 @@ def optimize(
     adapters.edits(settings.lora)
     earlier = (vars(part)[ROUTING].platform for part in parts.values() if ROUTING in vars(part))
     device = open_platform(platform or next(earlier, None) or settings.platform).platform
-    plan = _plan(obj, kind, parts, settings, device) if settings.offload.mode == "auto" else None
+    plan = None
+    if settings.offload.mode == "auto":
+        tiled = next(filter(None, map(tiled_of, parts.values())), None)
+        if tiled and "vae_tiling" not in wanted:
+            settings = replace(settings, vae_tiling=replace(tiled.tiling, tiles=True))
+        cache = settings.cache if "cache" in wanted else step_cache.installed(obj)
+        plan = _plan(obj, kind, parts, replace(settings, cache=cache), device)
 
     route(obj, settings)
     if "lora" in wanted:

@@ -69,10 +69,12 @@ class Group:
         self.loaded, self.loads = True, self.loads + 1
 
     def evict(self) -> None:
-        self.loaded = False
+        was_loaded, self.loaded = self.loaded, False
         self._arrivals()
         with ordinary_tensors():
             for weight in self.weights:
+                if was_loaded:
+                    weight.keep_writes()
                 weight.rest()
                 weight.release()
         torch.clear_autocast_cache()  # It would keep a cast copy of every block.

@@ -16,7 +16,7 @@ from omni_core.offload.gate import Gate
 from omni_core.offload.group import Group, is_separate, ordinary_tensors
 from omni_core.offload.host import keep_on_host
 from omni_core.offload.resident import check_room, settle
-from omni_core.offload.structure import role_of, units_of, unwrapped
+from omni_core.offload.structure import blocks_of, role_of, units_of, unwrapped
 from omni_core.offload.weight import tracked, weight_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -70,11 +70,9 @@ class ModuleOffload(Offloading):
             return
         group = groups.get(module) or Group([], self.platform)
         self.groups[module] = [group]
-        if role != "vae":
-            # Pipelines also call a model's parts, such as a text encoder's `model`.
-            parts = unwrapped(module).children() if group.weights else ()
-            for gated in (module, *(part for part in parts if list(part.parameters()))):
-                Gate.put(gated, self, group)
+        gated = [] if role == "vae" else [module]
+        for part in (*gated, *(_entrances(unwrapped(module), role) if group.weights else ())):
+            Gate.put(part, self, group)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self, group: Group, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -94,6 +92,16 @@ class ModuleOffload(Offloading):
 
     def before_vae(self, vae: nn.Module) -> None:
         self.enter(self.groups[vae][0], (), {})
+
+
+def _entrances(model: nn.Module, role: str) -> list[nn.Module]:
+    """Pipelines also call a model's parts, such as a text encoder's layers or a VAE's `_encode`."""
+    if role == "vae":
+        first = ("post_quant_conv", "encoder.conv_in", "decoder.conv_in")
+        return [part for name, part in model.named_modules() if name in first]
+    embeddings = [part for part in model.modules() if isinstance(part, nn.Embedding)]
+    children = [part for part in model.children() if list(part.parameters())]
+    return [*children, *embeddings, *(blocks_of(model) if role == "text_encoder" else ())]
 
 
 class LayerOffload(Offloading):

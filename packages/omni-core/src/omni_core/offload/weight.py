@@ -50,6 +50,11 @@ class Weight:
                 "Load the model again, and next time pass `lora=[]` before changing its weights."
             )
 
+    def keep_writes(self) -> None:
+        """Takes what its user wrote to the loaded copy, as by `load_state_dict`, as the base."""
+        if self.edit is None and self._base is not None and self._writes() != self._version:
+            self._base, self.pinned, self.from_file = self.parameter.data.to(HOST), False, False
+
     def made_on(self, device: torch.device) -> Tensor:
         """The values that the model computes with."""
         base, dtype, edited = self.base, self.parameter.dtype, self.edit is not None

@@ -53,13 +53,21 @@ class Shapes:
             with suppress(OSError, TypeError):
                 source = inspect.getsource(pipeline_class.__call__)
         self._passes = 2 if re.search(r"cat\(\[\w+\] \* 2", source) else 1  # Guidance in one batch.
-        self.follows_its_input = not isinstance(self._defaults.get("width"), int)
+        self._class = pipeline_class
         self._packs = hasattr(pipeline_class, "_pack_latents") and self.geometry.temporal == 1
+
+    @property
+    def follows_its_input(self) -> bool:
+        return self._class is not None and _follows_its_input(self._class)
 
     def work(self, options: Mapping[str, Any]) -> Work:
         """What the options leave out takes the pipeline's default."""
         size = self._config.get("sample_size") or _USUAL_SIDE // self.geometry.spatial
         height, width = (size, size) if isinstance(size, int) else (1, *size)[-2:]
+        height, width = (
+            self._config.get(f"sample_{name}") or side
+            for name, side in (("height", height), ("width", width))
+        )
         if "num_frames" not in self._defaults and any("audio_" in n for n in self._defaults):
             return Work(width=width, height=1)
 
@@ -67,10 +75,11 @@ class Shapes:
             values = (options.get(name), self._defaults.get(name), otherwise)
             return next(value for value in values if isinstance(value, int))
 
+        frames = self._config.get("sample_frames") or self._config.get("num_frames") or 1
         return Work(
             width=number("width", width * self.geometry.spatial),
             height=number("height", height * self.geometry.spatial),
-            frames=number("num_frames", 1),
+            frames=number("num_frames", number("frames", frames)),
         )
 
     def best_batch(self, work: Work) -> int:
@@ -93,7 +102,8 @@ class Shapes:
         if channels := getattr(config, "block_out_channels", None):
             attends = "CrossAttn" in str(getattr(config, "down_block_types", [""])[0])
             pixels = work.batch * self._passes * math.prod(self.latents(work))
-            return int(pixels * channels[0] * (36 if attends else 12))
+            first = channels if isinstance(channels, int) else channels[0]
+            return int(pixels * first * (36 if attends else 12))
         return self._tokens(work) * _values_of_a_token(model)
 
     def hidden_values(self, model: nn.Module, work: Work) -> int:
@@ -116,6 +126,16 @@ class Shapes:
         tokens = math.prod(self.latents(work)) // max(latents, 4 if self._packs else 1)
         joint = any(key in self._config for key in ("joint_attention_dim", "cap_feat_dim"))
         return work.batch * self._passes * (tokens + self._words * joint)
+
+
+def _follows_its_input(kind: type) -> bool:
+    """Whether the pipeline that takes a picture, this or its sibling, has no size of its own."""
+    from diffusers.pipelines import auto_pipeline as auto
+
+    for name, own in auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.items():
+        if own is kind:
+            kind = auto.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING.get(name, own)
+    return "width" not in inspect.signature(kind.__call__).parameters
 
 
 def _widths(model: nn.Module) -> tuple[int, int]:
@@ -148,7 +168,8 @@ def _geometry(vae: Any) -> VaeGeometry:
         values = (vars(vae).get(name), getattr(config, name, None), otherwise)
         return next(value for value in values if isinstance(value, int))
 
-    levels = len(getattr(config, "block_out_channels", None) or [0] * 4)
+    channels = getattr(config, "block_out_channels", None)
+    levels = len(channels) if isinstance(channels, list | tuple) else 4
     return VaeGeometry(
         spatial=ratio("spatial_compression_ratio", 2 ** (levels - 1)),
         temporal=ratio("temporal_compression_ratio", 1),

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from omni_core.memory.pages import no_scratch, scratch_folder
-from omni_core.vae import families
 from omni_core.vae.tiled import tiled_of
 
 
@@ -79,7 +78,7 @@ def frame_by_frame(
     """`convert` makes a picture of one frame, and `pause` may raise to stop the work."""
     vae, processor = (getattr(pipeline, name, None) for name in ("vae", "video_processor"))
     tiled = tiled_of(vae)
-    if not (tiled and tiled.tiling.tiles and families.streams(vae) and processor):
+    if not (tiled and tiled.streams() and processor):
         yield
         return
     stock_decode, stock_finish = tiled.vae.decode, processor.postprocess_video

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from omni_core.api import VaeGeometry
+from omni_core.api import InputError, VaeGeometry
 from omni_core.vae.chain import Chain, Function, Step
 
 IMAGE, H3 = "AutoencoderKL", "AutoencoderKLMiniMaxH3"
@@ -50,12 +50,12 @@ def geometry(vae: Any) -> VaeGeometry:
 def chain_of(vae: Any, decodes: bool, opaque: bool = False) -> Chain:
     """For `IMAGE` and `CAUSAL`. A network that is not the stock one becomes a single step."""
     is_video, network = family(vae) != IMAGE, vae.decoder if decodes else vae.encoder
-    network = getattr(network, "_orig_mod", network)
-    opaque = opaque or not all(map(_is_stock, _containers(network)))
+    stock = getattr(network, "_orig_mod", network)
+    opaque = opaque or _is_hooked(network) or not all(map(_is_stock, _containers(stock)))
     if opaque:
         inner = [_opaque(vae, network, decodes, is_video)]
     else:
-        inner = list((_causal_steps if is_video else _image_steps)(network, decodes))
+        inner = list((_causal_steps if is_video else _image_steps)(stock, decodes))
     quantizer = vae.post_quant_conv if decodes else vae.quant_conv
     outer = [] if quantizer is None else [_step(quantizer)]
     steps = [*outer, *inner] if decodes else [*inner, *outer]
@@ -85,8 +85,12 @@ def _is_stock(module: nn.Module) -> bool:
     return (
         kind.__module__.startswith("diffusers.")
         and (kind.__name__ in names or kind.__name__.startswith(("Wan", "QwenImage")))
-        and not ("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
+        and not ("forward" in vars(module) or _is_hooked(module))
     )
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _layers(module: nn.Module) -> list[Any]:
@@ -213,8 +217,15 @@ def _opaque(vae: Any, network: Any, decodes: bool, is_video: bool) -> Step:
     zoom = (_DOUBLE if decodes else _HALF) ** (len(levels) - 1)
     widest = 8 * (config.base_dim if is_video else levels[0])
     marks_first = decodes and family(vae) == CAUSAL[0]
+
+    def run(function: Function, x: Tensor) -> Tensor:
+        output = function(x)
+        if abs(output.shape[-1] - x.shape[-1] * zoom) >= 1:
+            raise InputError("This VAE's scale is not its configuration's. Turn tiling off.")
+        return output
+
     return Step(
-        start=partial(_remembering, network, marks_first) if is_video else lambda: network,
+        start=lambda: partial(run, _remembering(network, marks_first) if is_video else network),
         channels=(1, widest) if decodes else (widest, 1),
         zoom=zoom,
         time_zoom=Fraction(4) ** (1 if decodes else -1) if is_video else Fraction(1),

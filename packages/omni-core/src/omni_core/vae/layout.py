@@ -55,12 +55,12 @@ class Costs:
         """As many low-resolution steps as memory allows see the whole picture, so are exact."""
         steps = self.chain.steps
         wide = [index for index, step in enumerate(steps) if step.reach is None]
-        if self.chain.decodes:
-            firsts = range(max(wide, default=-1) + 1, len(steps))
-            options = [Layout(tile, overlap, first, len(steps)) for first in firsts]
-        else:
-            lasts = range(min(wide, default=len(steps)), 0, -1)
-            options = [Layout(tile, overlap, 0, last) for last in lasts]
+        if not self.chain.decodes:  # Each level that is tiled doubles the survey's margins.
+            lasts = range(1, min(wide, default=len(steps)) + 1)
+            costs = {o: self.tiled(o) for o in (Layout(tile, overlap, 0, last) for last in lasts)}
+            return next(o for o in costs if costs[o] <= (1 + _KEPT_SHARE) * min(costs.values()))
+        firsts = range(max(wide, default=-1) + 1, len(steps))
+        options = [Layout(tile, overlap, first, len(steps)) for first in firsts]
         room, chosen = self._tile(options[0]), options[0]
         for option in options[1:]:
             untiled = max(self.whole(0, option.first), self.whole(option.last))
@@ -83,7 +83,7 @@ class Costs:
                 layout = self.layout(size, shared)
                 if self.tiled(layout) <= room:
                     break
-        return layout
+        return layout if tile or not layout or self.tiled(layout) < self.whole() else None
 
     def _side(self, index: int) -> Fraction:
         """Pixels along each side of a latent, at that step's input."""

@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 _SWEEPS = 3
+_EDGE = 0.25  # How unlike the others a cell at the picture's edge counts as.
 
 
 @torch.no_grad()
-def representatives(x: Tensor, side: int, count: int) -> tuple[Tensor, Tensor]:
-    """The patches' top left corners [count, 2], and their shares of the picture, on the host."""
+def representatives(x: Tensor, side: int, count: int, raw: bool) -> tuple[Tensor, Tensor]:
+    """The patches' top left corners [count, 2], and their shares of the picture, on the host.
+    `raw` says that no layer has yet mixed its pixels."""
     height, width = x.shape[-2:]
     rows, columns = math.ceil(height / side), math.ceil(width / side)
     tops = (torch.arange(rows, device="cpu") * height // rows).clamp(max=height - side)
@@ -23,6 +25,8 @@ def representatives(x: Tensor, side: int, count: int) -> tuple[Tensor, Tensor]:
     bands = [_describe(x[0, :, top : top + side], columns) for top in tops.tolist()]
     features = torch.cat(bands).cpu().nan_to_num_()
     with torch.autocast("cpu", enabled=False):
+        if raw:
+            features = _with_surroundings(features, rows, columns)
         order = _loudness(features, rows, columns).argsort(descending=True, stable=True)
         alone, rest = order.tensor_split([min(count // 3, len(order) - 1)])
         groups = [*alone[:, None], *_cluster(features, rest, count - len(alone))]
@@ -36,6 +40,16 @@ def _describe(band: Tensor, columns: int) -> Tensor:
     band = band.float()
     mean, square = (functional.adaptive_avg_pool2d(t, (1, columns))[:, 0] for t in (band, band**2))
     return torch.cat([mean, (square - mean**2).clamp(min=0).sqrt()]).T
+
+
+def _with_surroundings(features: Tensor, rows: int, columns: int) -> Tensor:
+    """On a flat background, only these tell a cell at an edge, or beside the subject, from others."""
+    mean, deviation = features.T.unflatten(1, (rows, columns)).chunk(2)
+    mean = mean - mean.flatten(1).median(dim=1).values[:, None, None]
+    edges = mean.new_zeros(4, rows, columns)
+    edges[0, 0] = edges[1, -1] = edges[2, :, 0] = edges[3, :, -1] = _EDGE
+    around = functional.avg_pool2d(torch.cat([mean, deviation]), 3, 1, 1).chunk(2)
+    return torch.cat([mean, around[0], edges, deviation, around[1], 0 * edges]).flatten(1).T.clone()
 
 
 def _loudness(features: Tensor, rows: int, columns: int) -> Tensor:

@@ -38,13 +38,13 @@ def margins_of(steps: Sequence[Step]) -> list[int]:
     return margins
 
 
-def survey(steps: Sequence[Step], x: Tensor, side: int, count: int) -> list[Moments]:
+def survey(steps: Sequence[Step], x: Tensor, side: int, count: int, raw: bool) -> list[Moments]:
     """The moments for each GroupNorm in order, from `count` patches of one picture."""
     margins = margins_of(steps)
     found: list[Moments] = []
     if len(margins) == 1:
         return found
-    corners, shares = representatives(x, side, count)
+    corners, shares = representatives(x, side, count, raw)
     margin, shares = margins[0], shares.to(x.device)
     x, inside = _patches(x, corners - margin, side + 2 * margin)
 

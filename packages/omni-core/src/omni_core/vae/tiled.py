@@ -1,8 +1,9 @@
 """Puts the tiler behind one VAE instance's `encode` and `decode`."""
 
-import math
+import logging
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,12 @@ from omni_core.vae.chain import Chain, start_whole
 from omni_core.vae.layout import Costs, Layout, in_latents
 from omni_core.vae.tiler import decode_frames, run_tiled
 
+log = logging.getLogger("omni_core")
+
 ATTRIBUTE = "_omni_tiled"
+_TOLERANCE = 0.02  # Wide enough for TF32. Code that differs is wrong by far more.
 _USABLE = 0.8  # Of free memory, since the costs are estimates.
+_NOT_ONE_GRAPH = "`vae_tiling` reads free memory. Compile `vae.decoder`, or drop `fullgraph`."
 _METHODS = ("_encode", "_decode", "_stitch_tiles")
 _H3_SIZES = [f"tile_sample_min_{k}{side}" for k in ("", "overlap_") for side in ("height", "width")]
 
@@ -102,13 +107,13 @@ class Tiled:
 
     def encode(self, x: Tensor) -> Any:
         output = self._run(x, False)
-        return type(self.vae)._encode(self.vae, x) if output is None else output
+        return self._own("_encode")(x) if output is None else output
 
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:
         from diffusers.models.autoencoders.vae import DecoderOutput
 
         if (output := self._run(z, True)) is None:
-            return type(self.vae)._decode(self.vae, z, return_dict)
+            return self._own("_decode")(z, return_dict=return_dict)
         return DecoderOutput(sample=output) if return_dict else (output,)
 
     def frames(self, z: Tensor) -> Iterator[Tensor]:
@@ -122,7 +127,7 @@ class Tiled:
         self._count("decoded frame by frame", chain, layout)
         return decode_frames(chain, layout, z)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(reason=_NOT_ONE_GRAPH)  # type: ignore[untyped-decorator]
     def _run(self, x: Tensor, decodes: bool) -> Tensor | None:
         """None if the stock method is to run."""
         chain, verb = families.chain_of(self.vae, decodes), "decoded" if decodes else "encoded"
@@ -161,11 +166,23 @@ class Tiled:
         return len(x) == 1 or fits or not self.tiling.tiles, layout
 
     def _stock(self, x: Tensor, decodes: bool) -> Any:
-        kind: Any = type(self.vae)
-        return kind._decode(self.vae, x).sample if decodes else kind._encode(self.vae, x)
+        return self._own("_decode")(x).sample if decodes else self._own("_encode")(x)
+
+    def _own(self, name: str) -> Any:
+        """The method that the instance had."""
+        self.vae.use_tiling &= not self.tiling.tiles  # Its user may have enabled it since.
+        return self._before.get(name) or partial(getattr(type(self.vae), name), self.vae)
+
+    def streams(self) -> bool:
+        """Whether `frames` gives what the instance's `decode` would."""
+        stock = type(self.vae).decode.__module__.startswith("diffusers.")
+        replaced = "decode" in vars(self.vae) or "_decode" in self._before
+        return self.tiling.tiles and families.streams(self.vae) and stock and not replaced
 
     def _checked(self, chain: Chain, x: Tensor) -> Chain:
         """The steps restate stock code, so they are first compared with it on a corner."""
+        if (name := "_decode" if chain.decodes else "_encode") in self._before:
+            raise InputError(f"This VAE's `{name}` was replaced, so it cannot be tiled.")
         if chain.is_opaque:
             return chain
         if chain.decodes not in self._verified:
@@ -174,9 +191,9 @@ class Tiled:
             corner = (x[:1, :, :frames] if chain.is_video else x[:1])[
                 ..., :side, :side
             ].contiguous()
-            expected = self._stock(corner, chain.decodes).float()
+            expected = self._stock(corner, chain.decodes)
             ours = torch.cat(list(map(start_whole(chain.steps), chain.chunks(corner))), dim=2)
-            limit = math.sqrt(torch.finfo(ours.dtype).eps) * expected.norm()
+            limit = max(torch.finfo(ours.dtype).eps ** 0.5, _TOLERANCE) * expected.float().norm()
             same = ours.shape == expected.shape and not (ours - expected).norm() > limit
             self._verified[chain.decodes] = same
         return (
@@ -193,4 +210,6 @@ class Tiled:
             if getattr(layer, "padding_mode", "") == "circular" or "_conv_forward" in vars(layer):
                 raise InputError("This VAE wraps around, which tiles cannot. Turn tiling off.")
         note = ", blended, since its network is not the stock one" if chain.is_opaque else ""
+        if note and not any(note in how for how in self.calls):
+            log.warning("The VAE's network is hooked or replaced, so its tiles are less exact.")
         self.calls[f"{verb} in tiles of {layout.tile * chain.geometry.spatial}{note}"] += 1

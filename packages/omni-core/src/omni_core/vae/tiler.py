@@ -59,7 +59,9 @@ def _in_tiles(
     blender = Blender(*(_line(n * written // read, written, layout) for n in size))
     _tidy(x)
     side, count = patches(chain, layout)
-    moments = survey(steps, chunks[0], min(side, min(size) // read) * read, count)
+    moments = survey(
+        steps, chunks[0], min(side, min(size) // read) * read, count, not chain.decodes
+    )
     picture = None
     for row, column in product(range(len(blender.rows)), range(len(blender.columns))):
         run = start_tile(steps, size, blender.rows[row], blender.columns[column])
