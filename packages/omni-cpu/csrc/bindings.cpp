@@ -1,22 +1,13 @@
 // The Python module. It takes DLPack capsules and never links libtorch, so one build serves every torch.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include <limits>
-#include <optional>
 
-#include "buffers.h"
+#include "binding.h"
 #include "memory.h"
 #include "threads.h"
 
-namespace py = pybind11;
-
 namespace omni {
-namespace {
 
-using Optional = std::optional<py::capsule>;
-
-const std::vector<Kernels>& available() {
+static const std::vector<Kernels>& available() {
   static const std::vector<Kernels> kernels = supported_kernels();
   return kernels;
 }
@@ -27,6 +18,8 @@ const Kernels& find_kernels(const std::string& isa, int threads) {
     if (isa == kernels.name) return kernels;
   throw py::value_error("this processor cannot run '" + isa + "'");
 }
+
+namespace {
 
 // Images are video without this axis: [batch, channels, frames, height, width].
 constexpr int kFrames = 2;
@@ -169,6 +162,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MAX_CHANNELS") = kMaxChannels;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("SCRATCH_CAP_BYTES") = kScratchCapBytes;
+  bind_recordable(module);
   module.def("scratch_bytes", &scratch_bytes);
   module.def("convolve", &convolve, "isa"_a, "threads"_a, "output"_a, "input"_a, "weight"_a,
              "stride"_a = 1, "pad_top"_a = 0, "pad_left"_a = 0, "upsample"_a = false,

@@ -38,7 +38,8 @@ class Array {
       : name_(name), rank_(shape.size()) {
     check(PyCapsule_IsValid(capsule.ptr(), "dltensor"), "is not an unused DLPack capsule");
     const DlTensor& tensor = *capsule.get_pointer<DlTensor>();
-    constexpr int kHost = 1, kPinnedHost = 3, kTypeCode = std::is_floating_point_v<Item> ? 2 : 0;
+    constexpr int kHost = 1, kPinnedHost = 3, kInt = 0, kFloat = 2, kBfloat = 4;
+    constexpr int kTypeCode = std::is_floating_point_v<Item> ? kFloat : sizeof(Item) == 2 ? kBfloat : kInt;
     check(tensor.device_type == kHost || tensor.device_type == kPinnedHost, "is not on the CPU");
     check(tensor.type_code == kTypeCode && tensor.type_bits == 8 * sizeof(Item) &&
               tensor.type_lanes == 1,

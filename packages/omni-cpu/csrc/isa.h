@@ -37,9 +37,13 @@ namespace {
 #include "few_products.h"
 #include "tiles.h"
 #include "convolution.h"
+#include "linear.h"
+#include "rows.h"
+#include "paged_attention.h"
 }  // namespace
 
-extern const Kernels kernels = {OMNI_QUOTE(OMNI_ISA), convolve, attend};
+extern const Kernels kernels = {
+    OMNI_QUOTE(OMNI_ISA), convolve, attend, linear, rms_norm, swiglu, rope, attend_paged};
 }  // namespace omni::OMNI_ISA
 
 #if defined(OMNI_TARGET) && defined(__clang__)

@@ -70,14 +70,74 @@ struct Attention {
   float scale;
 };
 
+// A matrix with adjacent columns.
+struct Rows {
+  const float* data = nullptr;
+  Index stride = 0;
+
+  const float* row(Index index) const { return data + index * stride; }
+};
+
+// Outputs are dense, here and below. Weights, biases and residuals that are optional may be null.
+struct Linear {
+  Rows input, residual;
+  const void* weight;  // dense [outputs, inputs]
+  bool bfloat16;
+  const float* bias;
+  float* output;
+  Index rows, inputs, outputs;
+};
+
+struct RmsNorm {
+  Rows input;
+  const float* weight;
+  float* output;
+  Index rows, width;
+  float epsilon;
+};
+
+struct SwiGlu {
+  Rows input, gate;
+  float* output;
+  Index rows, width;
+};
+
+struct Rope {
+  Sequence input, cos, sin;
+  const float* weight;
+  float* output;
+  Index batch, tokens, heads, dim, rotated;
+  bool interleaved, norm;
+  float epsilon;
+};
+
+constexpr Index kBlockTokens = 16;
+
+struct PagedAttention {
+  Sequence query, key, value;  // a batch of one
+  float* key_cache;            // [blocks, key_heads, dim, kBlockTokens]
+  float* value_cache;          // [blocks, key_heads, kBlockTokens, dim]
+  float* output;
+  const std::int32_t *blocks, *sequences, *positions;
+  Index tokens, heads, key_heads, dim, table_width;
+  Index window;  // 0 for none
+  float scale;
+};
+
 // Limits that bound each thread's scratch memory.
 constexpr Index kMaxChannels = 4096;
 constexpr Index kMaxHeadDim = 1024;
+constexpr Index kMaxLinearInputs = 32768;
 
 struct Kernels {
   const char* name;
   void (*convolve)(const Convolution&, int threads);
   void (*attend)(const Attention&, int threads);
+  void (*linear)(const Linear&, int threads);
+  void (*rms_norm)(const RmsNorm&, int threads);
+  void (*swiglu)(const SwiGlu&, int threads);
+  void (*rope)(const Rope&, int threads);
+  void (*attend_paged)(const PagedAttention&, int threads);
 };
 
 // What this processor can run, fastest first.

@@ -2,13 +2,14 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch  # Before the kernels, so that they share the OpenMP runtime that it ships.
 
 from omni_core.api import Kernel, OmniError, Platform
-from omni_cpu import _native
-from omni_cpu.kernels import attention, convolution
+from omni_cpu import _native, recording
+from omni_cpu.kernels import attention, convolution, decoding, fused
 
 
 class CpuPlatform(Platform):
@@ -34,7 +35,15 @@ class CpuPlatform(Platform):
 
     def kernels(self) -> Sequence[Kernel]:
         proven = platform.machine() == "x86_64"  # Arm has run only under emulation.
-        return attention.kernel(self._isa, proven), convolution.kernel(self._isa, proven)
+        return (
+            attention.kernel(self._isa, proven),
+            convolution.kernel(self._isa, proven),
+            *fused.kernels(self._isa, proven),
+            *decoding.kernels(self._isa, proven),
+        )
+
+    def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        return recording.capture(work)
 
     def kernel_memory(self) -> tuple[int, int]:
         return _native.scratch_bytes(), _native.SCRATCH_CAP_BYTES * torch.get_num_threads()

@@ -3,6 +3,7 @@
 from omni_core.api.attention import Attention, AttentionShape, KeyIntervals, Packing
 from omni_core.api.connector import Connector
 from omni_core.api.convolution import Convolution, ConvolutionShape, GroupNorm, RmsNorm
+from omni_core.api.decoding import Linear, PagedAttention
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
 from omni_core.api.graphs import Captured, compiled
 from omni_core.api.kernel import Kernel, Limits, Problem
@@ -39,9 +40,11 @@ __all__ = [
     "Kernel",
     "KeyIntervals",
     "Limits",
+    "Linear",
     "OffloadStrategy",
     "OmniError",
     "Packing",
+    "PagedAttention",
     "Picture",
     "Platform",
     "Problem",

@@ -1,13 +1,25 @@
 """Describes a call to a fused operator for kernel selection."""
 
-from omni_core.api import GroupNormSilu, Problem, RmsNormalization, Rope, ScaledResidual, SwiGlu
+import torch
+
+from omni_core.api import (
+    GroupNormSilu,
+    Linear,
+    PagedAttention,
+    Problem,
+    RmsNormalization,
+    Rope,
+    ScaledResidual,
+    SwiGlu,
+)
 from omni_core.kernels.limits import outline
 
-Fused = RmsNormalization | Rope | SwiGlu | ScaledResidual | GroupNormSilu
+Fused = RmsNormalization | Rope | SwiGlu | ScaledResidual | GroupNormSilu | Linear | PagedAttention
 
 
 def fused_problem(call: Fused) -> Problem:
     x, features = call.input, set[str]()
+    shape = tuple(x.shape)
     match call:
         case RmsNormalization():
             others = [call.weight]
@@ -26,8 +38,17 @@ def fused_problem(call: Fused) -> Problem:
             others = [call.scale, call.residual]
         case GroupNormSilu():
             others = [call.norm.weight, call.norm.bias]
+        case Linear():
+            others, shape = [call.bias, call.residual], (*shape, len(call.weight))
+            if (x.dtype, call.weight.dtype) == (torch.float32, torch.bfloat16):
+                features = {"bfloat16_weight"}
+            else:
+                others.append(call.weight)
+        case PagedAttention():
+            others = [call.key, call.value, call.key_cache, call.value_cache]
+            features = {name for name in ("window", "softcap") if getattr(call, name)}
     if getattr(call, "dtype", x.dtype) != x.dtype:
         features.add("mixed_dtypes")
     general = outline(call.operator, x, *others)
     features |= general.features - {"autocast"}
-    return general._replace(features=frozenset(features), shape=tuple(x.shape))
+    return general._replace(features=frozenset(features), shape=shape)

@@ -21,6 +21,7 @@ from omni_core.api import (
     ScaledResidual,
     SwiGlu,
 )
+from omni_core.kernels.decoding import linear, paged_attention
 
 # Masks are built for this many query-key pairs at a time, so memory stays linear.
 _MASK_ELEMENTS = 1 << 22
@@ -189,7 +190,10 @@ def _kernel(operator: str, function: Callable[[Any], Tensor]) -> Kernel:
     )
 
 
-_FUNCTIONS = (attention, convolution, rms_norm, rope, swiglu, scaled_residual, group_norm_silu)
+_FUNCTIONS = (
+    *(attention, convolution, linear, paged_attention),
+    *(rms_norm, rope, swiglu, scaled_residual, group_norm_silu),
+)
 KERNELS = {f.__name__: _kernel(f.__name__, f) for f in _FUNCTIONS}
 JUDGES: dict[str, Callable[[Any], Tensor]] = {f.__name__: f for f in _FUNCTIONS}
 JUDGES["attention"] = math_attention

@@ -89,6 +89,8 @@ def _try(
     expect(found == (exact.shape, dtype, subject.device.type), f"its output is {found}")
     first = output.to("cpu", copy=True)
     limit = max(map(tolerance, (dtype, *(tensor.dtype for tensor in inputs))))
+    if choice.kernel.operator == "linear":  # A narrow weight is widened exactly.
+        limit = tolerance(dtype)
     _compare(first, exact, _APPROXIMATE_TOLERANCE if choice.kernel.approximate else limit)
     expect(all(map(_same, inputs, before)), "it changed an input")
     if twice:

@@ -11,6 +11,8 @@ from omni_core.api import (
     Convolution,
     GroupNorm,
     GroupNormSilu,
+    Linear,
+    PagedAttention,
     Problem,
     RmsNorm,
     RmsNormalization,
@@ -47,7 +49,7 @@ def _exactly(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{f.name: _exactly(getattr(value, f.name)) for f in fields(value)})
     if isinstance(value, Tensor):
-        return value.cpu().double()
+        return value.to("cpu", torch.float64 if value.is_floating_point() else None, copy=True)
     return torch.float64 if isinstance(value, torch.dtype) else value
 
 
@@ -102,6 +104,53 @@ def _scaled_residual(draw: Draw, large: bool) -> OperatorCase:
             scale=scale.expand(shape),
             residual=residual.expand(shape),
             dtype=draw.other_dtype(),
+        )
+    )
+
+
+def _linear(draw: Draw, large: bool) -> OperatorCase:
+    rows = draw.pick(50, 131) if large else draw.pick(1, 2, 3, 5, 8)
+    inputs, outputs = draw.pick(7, 64, 203, 1536), draw.pick(1, 37, 96)
+    narrow = draw.dtype == torch.float32 and draw.maybe("bfloat16_weight")
+    return OperatorCase(
+        Linear(
+            input=draw.tensor(rows, inputs),
+            weight=draw.tensor(outputs, inputs, dtype=torch.bfloat16 if narrow else None, gain=0.1),
+            bias=draw.pick(None, draw.tensor(outputs)),
+            residual=draw.pick(None, draw.tensor(rows, outputs)),
+        )
+    )
+
+
+def _paged_attention(draw: Draw, large: bool) -> OperatorCase:
+    """Slots that are not yet written hold NaN."""
+    block, width, dim = PagedAttention.BLOCK, 24 if large else 4, draw.pick(16, 64, 80)
+    key_heads, group = draw.pick((1, 1), (3, 3), (2, 7))
+    known = [draw.pick(0, 1, 15, 16, block * width - 40) for _ in range(3)]
+    new = [draw.pick(1, 1, 2, 40) for _ in known]
+    blocks = torch.tensor(draw.shapes.sample(range(3 * width), 3 * width)).view(3, width)
+    written = torch.zeros(3 * width, block, dtype=torch.bool)
+    written[blocks] = torch.arange(width * block).view(-1, block) < torch.tensor(known).view(
+        3, 1, 1
+    )
+    keys, values = torch.randn(2, 3 * width, key_heads, block, dim).where(
+        written[:, None, :, None], torch.nan
+    )
+    tokens = [(s, known[s] + i) for s in (2, 0, 1) for i in range(new[s])]
+    sequences, positions = draw.keep(torch.tensor(tokens, dtype=torch.int32).T.contiguous())
+    return OperatorCase(
+        PagedAttention(
+            input=draw.tensor(len(tokens), key_heads * group, dim),
+            key=draw.tensor(len(tokens), key_heads, dim),
+            value=draw.tensor(len(tokens), key_heads, dim),
+            key_cache=keys.mT.contiguous().to(draw.device, draw.dtype),
+            value_cache=values.to(draw.device, draw.dtype),
+            blocks=draw.keep(blocks.int()),
+            sequences=sequences,
+            positions=positions,
+            scale=dim**-0.5,
+            window=draw.pick(1, 20) if draw.maybe("window") else None,
+            softcap=2.0 if draw.maybe("softcap") else None,
         )
     )
 
@@ -162,5 +211,8 @@ SCENARIOS: dict[str, Scenarios] = {
         *((f"small {number}", partial(make, large=False)) for number in range(10)),
         *((f"large {number}", partial(make, large=True)) for number in range(2)),
     ]
-    for make in (_convolution, _rms_norm, _rope, _swiglu, _scaled_residual, _group_norm_silu)
+    for make in (
+        *(_convolution, _linear, _paged_attention),
+        *(_rms_norm, _rope, _swiglu, _scaled_residual, _group_norm_silu),
+    )
 }

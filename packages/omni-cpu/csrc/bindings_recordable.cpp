@@ -1,0 +1,181 @@
+// Bindings for the operators of a decoding step. Given a tape, each records its call and returns.
+#include <functional>
+
+#include "binding.h"
+#include "memory.h"
+
+namespace omni {
+namespace {
+
+// It holds addresses: Python keeps their memory alive.
+struct Tape {
+  std::vector<std::function<void()>> calls;
+
+  void replay() const {
+    for (const auto& call : calls) call();
+  }
+};
+
+template <class Work>
+void run(Tape* tape, const Array<float>& output, const Work& work) {
+  if (tape) return tape->calls.push_back(work);
+  py::gil_scoped_release unlocked;
+  prefer_huge_pages(output.data(), output.bytes());
+  work();
+}
+
+Rows rows(const char* name, const py::capsule& capsule, Index width, const Array<float>& output) {
+  const Array<float> array(name, capsule, {output.size(0), width});
+  array.check(array.dense({1}), "must have an adjacent last dimension");
+  return {array.apart_from(output).data(), array.stride(0)};
+}
+
+const float* vector(const char* name, const Optional& capsule, Index size,
+                    const Array<float>& output) {
+  if (!capsule) return nullptr;
+  const Array<float> array(name, *capsule, {size});
+  array.check(array.dense({0}), "must be dense");
+  return array.apart_from(output).data();
+}
+
+Array<float> matrix_output(const py::capsule& capsule) {
+  const Array<float> output("output", capsule, {kAny, kAny});
+  output.check(output.dense({0, 1}), "must be dense");
+  return output;
+}
+
+// `lacking` is the axis that the tensor may leave out.
+Sequence sequence(const char* name, const py::capsule& capsule, std::initializer_list<Index> shape,
+                  int lacking, const Array<float>& output) {
+  const Array<float> array(name, capsule, shape, lacking);
+  array.check(array.dense({3}), "must have an adjacent last dimension");
+  return {array.apart_from(output).data(), array.stride(0), array.stride(1), array.stride(2)};
+}
+
+template <class Item>
+void read_weight(const py::capsule& capsule, const Array<float>& output, Linear& call) {
+  const Array<Item> weight("weight", capsule, {call.outputs, kAny});
+  weight.check(weight.dense({0, 1}), "must be dense");
+  weight.check(weight.size(1) <= kMaxLinearInputs, "has too many inputs");
+  call.weight = weight.apart_from(output).data(), call.inputs = weight.size(1);
+}
+
+void linear(const std::string& isa, int threads, Tape* tape, const py::capsule& output_capsule,
+            const py::capsule& input, const py::capsule& weight, bool bfloat16,
+            const Optional& bias, const Optional& residual) {
+  const auto kernel = find_kernels(isa, threads).linear;
+  const auto output = matrix_output(output_capsule);
+  Linear call{};
+  call.output = output.data(), call.rows = output.size(0), call.outputs = output.size(1);
+  call.bfloat16 = bfloat16;
+  (bfloat16 ? read_weight<std::uint16_t> : read_weight<float>)(weight, output, call);
+  call.input = rows("input", input, call.inputs, output);
+  call.bias = vector("bias", bias, call.outputs, output);
+  if (residual) call.residual = rows("residual", *residual, call.outputs, output);
+  run(tape, output, [=] { kernel(call, threads); });
+}
+
+void rms_norm(const std::string& isa, int threads, Tape* tape, const py::capsule& output_capsule,
+              const py::capsule& input, const Optional& weight, float epsilon) {
+  const auto kernel = find_kernels(isa, threads).rms_norm;
+  const auto output = matrix_output(output_capsule);
+  const Index width = output.size(1);
+  const RmsNorm call{rows("input", input, width, output), vector("weight", weight, width, output),
+                     output.data(), output.size(0), width, epsilon};
+  run(tape, output, [=] { kernel(call, threads); });
+}
+
+void swiglu(const std::string& isa, int threads, Tape* tape, const py::capsule& output_capsule,
+            const py::capsule& input, const py::capsule& gate) {
+  const auto kernel = find_kernels(isa, threads).swiglu;
+  const auto output = matrix_output(output_capsule);
+  const Index width = output.size(1);
+  const SwiGlu call{rows("input", input, width, output), rows("gate", gate, width, output),
+                    output.data(), output.size(0), width};
+  run(tape, output, [=] { kernel(call, threads); });
+}
+
+void rope(const std::string& isa, int threads, Tape* tape, const py::capsule& output_capsule,
+          const py::capsule& input, const py::capsule& cos, const py::capsule& sin, Index rotated,
+          bool interleaved, std::optional<float> epsilon, const Optional& weight) {
+  const auto kernel = find_kernels(isa, threads).rope;
+  const Array<float> output("output", output_capsule, {kAny, kAny, kAny, kAny});
+  output.check(output.dense({0, 1, 2, 3}), "must be dense");
+  Rope call{};
+  call.output = output.data(), call.batch = output.size(0), call.tokens = output.size(1);
+  call.heads = output.size(2), call.dim = output.size(3), call.rotated = rotated;
+  require(rotated > 0 && rotated % 2 == 0 && rotated <= call.dim, "the tables do not fit a head");
+  call.input =
+      sequence("input", input, {call.batch, call.tokens, call.heads, call.dim}, kNoAxis, output);
+  call.cos = sequence("cos", cos, {call.batch, call.tokens, 1, rotated}, 2, output);
+  call.sin = sequence("sin", sin, {call.batch, call.tokens, 1, rotated}, 2, output);
+  call.interleaved = interleaved, call.norm = epsilon.has_value();
+  call.epsilon = epsilon.value_or(0), call.weight = vector("weight", weight, call.dim, output);
+  run(tape, output, [=] { kernel(call, threads); });
+}
+
+// Run with each call, since the tables change between replays.
+void check_tables(const PagedAttention& call, Index sequences, Index blocks) {
+  for (Index token = 0; token < call.tokens; ++token) {
+    const Index sequence = call.sequences[token], position = call.positions[token];
+    require(sequence >= 0 && sequence < sequences, "a token's sequence is outside the table");
+    require(position >= 0 && position / kBlockTokens < call.table_width,
+            "a token's position is outside the table");
+    for (Index i = 0; i <= position / kBlockTokens; ++i) {
+      const Index block = call.blocks[sequence * call.table_width + i];
+      require(block >= 0 && block < blocks, "a block is outside the cache");
+    }
+  }
+}
+
+void attend_paged(const std::string& isa, int threads, Tape* tape,
+                  const py::capsule& output_capsule, const py::capsule& query,
+                  const py::capsule& key, const py::capsule& value, const py::capsule& key_capsule,
+                  const py::capsule& value_capsule, const py::capsule& block_capsule,
+                  const py::capsule& sequence_capsule, const py::capsule& position_capsule,
+                  float scale, Index window) {
+  const auto kernel = find_kernels(isa, threads).attend_paged;
+  const Array<float> output("output", output_capsule, {1, kAny, kAny, kAny}, 0);
+  PagedAttention call{};
+  call.output = output.data(), call.scale = scale, call.window = window;
+  call.tokens = output.size(1), call.heads = output.size(2), call.dim = output.size(3);
+  const Array<float> keys("key_cache", key_capsule, {kAny, kAny, call.dim, kBlockTokens});
+  call.key_heads = keys.size(1);
+  const Array<float> values("value_cache", value_capsule,
+                            {keys.size(0), call.key_heads, kBlockTokens, call.dim});
+  for (const Array<float>* array : {&output, &keys, &values})
+    array->check(array->dense({0, 1, 2, 3}), "must be dense");
+  call.key_cache = keys.apart_from(output).data();
+  call.value_cache = values.apart_from(output).apart_from(keys).data();
+  require(call.heads % call.key_heads == 0, "key heads must divide query heads");
+  require(call.dim % 16 == 0 && window >= 0, "heads must be multiples of 16, in a window from 0");
+  call.query = sequence("query", query, {1, call.tokens, call.heads, call.dim}, 0, output);
+  call.key = sequence("key", key, {1, call.tokens, call.key_heads, call.dim}, 0, output);
+  call.value = sequence("value", value, {1, call.tokens, call.key_heads, call.dim}, 0, output);
+
+  const Array<std::int32_t> table("blocks", block_capsule, {kAny, kAny});
+  const Array<std::int32_t> sequences("sequences", sequence_capsule, {1, call.tokens}, 0);
+  const Array<std::int32_t> positions("positions", position_capsule, {1, call.tokens}, 0);
+  for (const auto* array : {&table, &sequences, &positions})
+    array->apart_from(output).apart_from(keys).apart_from(values).check(array->dense({0, 1}),
+                                                                        "must be dense");
+  call.blocks = table.data(), call.table_width = table.size(1);
+  call.sequences = sequences.data(), call.positions = positions.data();
+  run(tape, output, [=, count = table.size(0), blocks = keys.size(0)] {
+    check_tables(call, count, blocks);
+    kernel(call, threads);
+  });
+}
+
+}  // namespace
+
+void bind_recordable(py::module_& module) {
+  py::class_<Tape>(module, "Tape")
+      .def(py::init<>())
+      .def("replay", &Tape::replay, py::call_guard<py::gil_scoped_release>());
+  module.attr("MAX_LINEAR_INPUTS") = kMaxLinearInputs;
+  module.def("linear", &linear).def("rms_norm", &rms_norm).def("swiglu", &swiglu);
+  module.def("rope", &rope).def("attend_paged", &attend_paged);
+}
+
+}  // namespace omni

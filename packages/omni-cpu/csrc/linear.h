@@ -1,0 +1,116 @@
+// Linear layers, for weights read once from memory, where they lie, in float32 or bfloat16.
+//
+// Each output is summed in one order whatever the number of rows, so a request is rounded alike
+// alone, in a batch, and however its prompt was cut.
+
+constexpr int kStep = 2 * kLanes;  // weights in one vector of bfloat16
+constexpr int kMostRows = 6;
+constexpr Index kOutputsPerTask = 32;
+constexpr Index kFloatsPerPass = 64 * 1024;  // of input, to stay in the L2 cache
+
+typedef std::uint32_t UnalignedBits __attribute__((vector_size(4 * kLanes), aligned(2), may_alias));
+
+// A bfloat16 is the top of a float, so the even and the odd ones each take one instruction.
+OMNI_INLINE Vec half_step(const std::uint16_t* weight, int half) {
+  const BitVec pairs = *reinterpret_cast<const UnalignedBits*>(weight);
+  return (Vec)(half ? pairs & 0xffff0000u : pairs << 16);
+}
+OMNI_INLINE Vec half_step(const float* weight, int half) { return load(weight + half * kLanes); }
+
+OMNI_INLINE float widen(float weight) { return weight; }
+OMNI_INLINE float widen(std::uint16_t weight) {
+  const std::uint32_t bits = std::uint32_t{weight} << 16;
+  float value;
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// to[step][row][kStep], in the order in which half_step gives the weights.
+template <class Weight>
+void pack_rows(const Linear& call, Index first, Index rows, float* to) {
+  for (Index row = 0; row < rows; ++row) {
+    const float* from = call.input.row(first + row);
+    for (Index step = 0; step < call.inputs / kStep; ++step, from += kStep) {
+      float* target = to + (step * rows + row) * kStep;
+      OMNI_UNROLL for (int i = 0; i < kStep; ++i)
+        target[i] = from[sizeof(Weight) == 4 ? i : i % kLanes * 2 + i / kLanes];
+    }
+  }
+}
+
+template <class Weight, int Rows, int Outputs>
+OMNI_INLINE void linear_tile(const Linear& call, const float* packed, Index row, Index out) {
+  const Index inputs = call.inputs, whole = inputs / kStep * kStep;
+  const Weight* weight = static_cast<const Weight*>(call.weight) + out * inputs;
+  // The tile's rows are short, so the processor would not see a stream in them.
+  auto ahead = reinterpret_cast<std::uintptr_t>(weight + Outputs * inputs) + 2048;
+  constexpr int kBytes = Outputs * kStep * sizeof(Weight);
+  Vec sums[Rows][Outputs] = {};
+  for (Index k = 0; k < whole; k += kStep, packed += Rows * kStep, ahead += kBytes) {
+    OMNI_UNROLL for (int line = 0; line < kBytes; line += 64)
+      prefetch(reinterpret_cast<const float*>(ahead + line));
+    OMNI_UNROLL for (int half = 0; half < 2; ++half) {
+      Vec weights[Outputs];
+      OMNI_UNROLL for (int o = 0; o < Outputs; ++o)
+        weights[o] = half_step(weight + o * inputs + k, half);
+      OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec x = load(packed + r * kStep + half * kLanes);
+        OMNI_UNROLL for (int o = 0; o < Outputs; ++o) sums[r][o] += x * weights[o];
+      }
+      asm volatile("" ::: "memory");  // Reloading the weights is cheaper than spilling a sum.
+    }
+  }
+  OMNI_UNROLL for (int r = 0; r < Rows; ++r)
+    OMNI_UNROLL for (int o = 0; o < Outputs; ++o)
+      call.output[(row + r) * call.outputs + out + o] = sum(sums[r][o]);
+}
+
+template <class Weight, int Rows = kMostRows>
+OMNI_NOINLINE void linear_group(const Linear& call, const float* packed, Index row, Index rows,
+                                Index out, Index end) {
+  if constexpr (Rows > 1)
+    if (rows < Rows) return linear_group<Weight, Rows - 1>(call, packed, row, rows, out, end);
+  constexpr int kOutputs = Rows <= 2 || OMNI_REGISTERS > 16 ? 4 : 2;
+  for (; out + kOutputs <= end; out += kOutputs)
+    linear_tile<Weight, Rows, kOutputs>(call, packed, row, out);
+  for (; out < end; ++out) linear_tile<Weight, Rows, 1>(call, packed, row, out);
+}
+
+// The inputs that fill no step, the bias and the residual.
+template <class Weight>
+OMNI_NOINLINE void finish_row(const Linear& call, Index row, Index first, Index end) {
+  float* output = call.output + row * call.outputs;
+  const Weight* weight = static_cast<const Weight*>(call.weight);
+  for (Index k = call.inputs / kStep * kStep; k < call.inputs; ++k)
+    for (Index out = first; out < end; ++out)
+      output[out] += call.input.row(row)[k] * widen(weight[out * call.inputs + k]);
+  for (const float* added : {call.bias, call.residual.data ? call.residual.row(row) : nullptr})
+    if (added)
+      for (Index out = first; out < end; ++out) output[out] += added[out];
+}
+
+template <class Weight>
+void linear_as(const Linear& call, int threads) {
+  const Index most = std::max<Index>(kFloatsPerPass / call.inputs, 4 * kMostRows);
+  const Index per_pass = ceil_div(call.rows, ceil_div(call.rows, most));
+  const Index width = round_up(call.inputs, kLine);
+  float* packed = scratch(Use::tiles, per_pass * width);
+  for (Index first = 0; first < call.rows; first += per_pass) {
+    const Index rows = std::min(per_pass, call.rows - first), groups = ceil_div(rows, kMostRows);
+    const auto edge = [&](Index group) { return rows * group / groups; };
+    parallel_for(groups, groups > 2 ? threads : 1, [&](Index g) {
+      pack_rows<Weight>(call, first + edge(g), edge(g + 1) - edge(g), packed + edge(g) * width);
+    });
+    parallel_for(ceil_div(call.outputs, kOutputsPerTask), threads, [&](Index task) {
+      const Index out = task * kOutputsPerTask, end = std::min(out + kOutputsPerTask, call.outputs);
+      for (Index g = 0; g < groups; ++g)
+        linear_group<Weight>(call, packed + edge(g) * width, first + edge(g),
+                             edge(g + 1) - edge(g), out, end);
+      for (Index row = first; row < first + rows; ++row) finish_row<Weight>(call, row, out, end);
+    });
+  }
+}
+
+void linear(const Linear& call, int threads) {
+  call.bfloat16 ? linear_as<std::uint16_t>(call, threads) : linear_as<float>(call, threads);
+}

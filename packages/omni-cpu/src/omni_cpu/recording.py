@@ -1,0 +1,79 @@
+"""Graphs for a CPU: a tape of calls to our kernels, replayed with no Python between them."""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.dlpack import to_dlpack
+
+from omni_core.api import OmniError
+from omni_cpu import _native
+
+_RECORDING: ContextVar["_Recording | None"] = ContextVar("recording", default=None)
+
+
+class _Recording:
+    def __init__(self) -> None:
+        self.tape = _native.Tape()
+        self._own: dict[int, Tensor] = {}
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._borrowed: list[Any] = []
+
+    def output(self, shape: tuple[int, ...]) -> Tensor:
+        """Reuses the memory of outputs that are no longer referred to, so it stays in cache."""
+        free = self._free[math.prod(shape)]
+        memory = free.pop() if free else torch.from_numpy(np.empty(math.prod(shape), np.float32))
+        self._own[memory.data_ptr()] = memory
+        lent = memory.numpy().reshape(shape)
+        weakref.finalize(lent, free.append, memory).atexit = False  # type: ignore[misc]
+        return torch.from_numpy(lent)
+
+    def keep_alive(self, tensor: Tensor) -> None:
+        if (storage := tensor.untyped_storage()).data_ptr() not in self._own:
+            self._borrowed.append(storage)
+
+    def replay(self) -> None:
+        self.tape.replay()
+
+
+class _OnlyViews(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view:
+            raise OmniError(f"cpu has no graphs for torch's operations, such as {func}")
+        return func(*args, **(kwargs or {}))
+
+
+def capture(work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+    recording = _Recording()
+    token = _RECORDING.set(recording)
+    try:
+        with _OnlyViews():
+            return recording.replay, work()
+    finally:
+        _RECORDING.reset(token)
+
+
+def launch(function: Any, isa: str, shape: tuple[int, ...], *arguments: object) -> Tensor:
+    """Calls a native operator on a new float32 output, or records the call."""
+    if (recording := _RECORDING.get()) is None:
+        output, tape = torch.empty(shape, dtype=torch.float32, device="cpu"), None
+    else:
+        output, tape = recording.output(shape), recording.tape
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                recording.keep_alive(argument)
+    passed = [to_dlpack(x) if isinstance(x, Tensor) else x for x in arguments]
+    function(isa, torch.get_num_threads(), tape, to_dlpack(output), *passed)
+    return output
+
+
+def adjacent(x: Tensor | None) -> Any:
+    """With a dense last dimension."""
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
