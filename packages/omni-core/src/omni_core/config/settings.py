@@ -1,17 +1,17 @@
 """Turns every spelling of a setting into one immutable value that knows where it came from."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import MappingProxyType
 from typing import Any
 
 from omni_core.config import offload, tiling
 from omni_core.config.cache import StepCache, check_options, parse_cache
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.config.offload import Offload
+from omni_core.config.table import Table
 from omni_core.config.tiling import Tiling
-from omni_core.config.values import byte_count
+from omni_core.config.values import Frozen, byte_count
 from omni_core.plugin import Default, InputError
 from omni_core.plugin.errors import unknown
 
@@ -31,8 +31,12 @@ _GROUPS = {
     "lora": ("lora", "lora_path", "lora_scale"),
     "cache": ("cache", "cache_backend", "cache_config"),
 }
-SPELLINGS = (*_TYPES, *(name for group in _GROUPS.values() for name in group))
-_ARGUMENT = "an argument"
+_SETTING_OF = {name: name for name in _TYPES} | {
+    name: setting for setting, group in _GROUPS.items() for name in group
+}
+SPELLINGS = tuple(_SETTING_OF)
+ARGUMENT = "an argument"
+_COMMAND_LINE = "the command line's default"
 _BY_PLATFORM = ("dtype", "graph_capture")
 _VARIABLES = {
     "platform": "OMNI_PLATFORM",
@@ -59,11 +63,14 @@ class Settings:
     sources: Mapping[str, str] = field(default_factory=dict)
     """Where each value that is not the core's default came from."""
 
+    stated: frozenset[str] = frozenset()
+    """Those that an argument or a deploy file asked for."""
+
     def was_argument(self, name: str) -> bool:
-        return self.sources.get(name) == _ARGUMENT
+        return name in self.stated
 
     def was_given(self, name: str) -> bool:
-        return self.sources.get(name) in (_ARGUMENT, _VARIABLES.get(name, _ARGUMENT))
+        return name in self.stated or self.sources.get(name, "") in _VARIABLES.values()
 
 
 def resolve(
@@ -71,48 +78,99 @@ def resolve(
     defaults: Mapping[str, Default] | None = None,
     *,
     command_line: bool = False,
+    files: Sequence[Table] = (),
+    overrides: Sequence[Table] = (),
+    skipping: Collection[str] = (),
 ) -> Settings:
-    """Low to high: the core, the backend's defaults, the environment, arguments."""
+    """Low to high: the core, the backend's defaults, files, the environment, arguments, overrides.
+
+    The environment is not read for the settings in `skipping`.
+    """
+    for name in arguments.keys() - SPELLINGS:
+        raise unknown("setting", name, SPELLINGS)
     # A backend may carry defaults for settings that only a newer core has.
     offered = {name: default for name, default in (defaults or {}).items() if name in _BY_PLATFORM}
-    layers: list[tuple[Mapping[str, object], str]] = [
-        ({"offload": "auto"} if command_line else {}, "the command line's default"),
-        *(({name: d.value}, f"the platform's default: {d.reason}") for name, d in offered.items()),
-        *(({name: _variable(variable)}, variable) for name, variable in _VARIABLES.items()),
-        (arguments, _ARGUMENT),
+    variables = {name: variable for name, variable in _VARIABLES.items() if name not in skipping}
+    layers = [
+        (Table.of({"offload": "auto"} if command_line else {}, _COMMAND_LINE), False),
+        *((Table.of({name: d.value}, by_platform(d)), False) for name, d in offered.items()),
+        *((layer, True) for layer in files),
+        *((Table.of({name: variable(v)}, v), False) for name, v in variables.items()),
+        *((layer, True) for layer in (Table.of(arguments, ARGUMENT), *overrides)),
     ]
-    settings = Settings()
+    settings, spelled = Settings(), False
     sources: dict[str, str] = {}
-    for layer, source in layers:
-        try:
-            values = _read(layer, settings)
-        except InputError as error:
-            if source in _VARIABLES.values() and source not in str(error):
-                raise InputError(f"{source} is wrong. {error}") from None
-            raise
-        settings = replace(settings, **values)
-        sources |= dict.fromkeys(values, source)
+    stated: dict[str, bool] = {}
+    held: dict[str, object] = {}
+    for layer, is_stated in layers:
+        for setting, given in _by_setting(layer).items():
+            source = layer.places[next(iter(given))]
+            try:
+                values = _read(_completed(setting, given, held, settings), settings)
+            except InputError as error:
+                raise _blamed(error, layer.only(given), source) from None
+            settings = replace(settings, **values)
+            sources |= dict.fromkeys(values, source)
+            stated |= dict.fromkeys(values, is_stated)
+            spelled |= bool(given.keys() & tiling.SPELLINGS[:2])
     if settings.max_memory and "offload" not in sources:
         settings = replace(settings, offload=Offload(mode="auto"))
         sources["offload"] = "implied by max_memory"
-    spelled = any(arguments.get(name) is not None for name in tiling.SPELLINGS[:2])
     if (settings.offload.mode == "auto" or settings.max_memory or command_line) and not spelled:
         settings = replace(settings, vae_tiling=replace(settings.vae_tiling, tiles=True))
-        sources["vae_tiling"] = "the plan, as memory demands"
-    return replace(settings, sources=MappingProxyType(sources))
+        sources["vae_tiling"], stated["vae_tiling"] = "the plan, as memory demands", False
+    return replace(settings, sources=Frozen(sources), stated=frozenset(filter(stated.get, stated)))
+
+
+def by_platform(default: Default) -> str:
+    return f"the platform's default: {default.reason}"
 
 
 def requested_platform(argument: str | None) -> str | None:
     """The platform alone, which must be known before its defaults are."""
-    name = _variable(_VARIABLES["platform"]) if argument is None else argument
+    name = variable(_VARIABLES["platform"]) if argument is None else argument
     return None if name is None else str(_clean("platform", name))
 
 
-def _read(layer: Mapping[str, object], earlier: Settings) -> dict[str, Any]:
-    """The settings that one layer gives, under their own names."""
-    for name in layer.keys() - SPELLINGS:
-        raise unknown("setting", name, SPELLINGS)
-    given = {name: value for name, value in layer.items() if value is not None}
+def _by_setting(layer: Table) -> dict[str, dict[str, object]]:
+    found: dict[str, dict[str, object]] = {}
+    for name, value in layer.items():
+        if name in _SETTING_OF and value is not None:
+            found.setdefault(_SETTING_OF[name], {})[name] = value
+    return found
+
+
+def _completed(
+    setting: str, given: dict[str, object], held: dict[str, Any], earlier: Settings
+) -> dict[str, object]:
+    """A layer may give half of a pair. `held` has the pairs as the layers below it left them."""
+    if setting == "offload":
+        undone = any(
+            v is False and offload.LEGACY.get(n) == earlier.offload for n, v in given.items()
+        )
+        return {"offload": "none"} if undone and not offload.parse_offload(given) else given
+    if setting not in ("cache", "lora"):
+        return given
+    main, alias, detail = _GROUPS[setting]
+    below, named = held.get(setting, {}), given.get(main, given.get(alias))
+    if named is None:
+        given = below | given
+    elif detail in below and isinstance(named, str):
+        same_cache = setting == "cache" and earlier.cache and named == earlier.cache.backend
+        if same_cache or (setting == "lora" and isinstance(below[detail], int | float)):
+            given = {detail: below[detail]} | given
+    held[setting] = given
+    return given
+
+
+def _blamed(error: InputError, given: Table, source: str) -> InputError:
+    if source in _VARIABLES.values():
+        return error if source in str(error) else InputError(f"{source} is wrong. {error}")
+    return error if source == ARGUMENT else InputError(f"{given.blame(error) or source}: {error}")
+
+
+def _read(given: Mapping[str, object], earlier: Settings) -> dict[str, Any]:
+    """The settings that these spellings give, under their own names."""
     values = {name: _clean(name, given[name]) for name in _TYPES if name in given}
     own = {key: {n: given[n] for n in group if n in given} for key, group in _GROUPS.items()}
     if value := offload.parse_offload(own["offload"]):
@@ -153,7 +211,7 @@ def _loras(given: Mapping[str, object]) -> tuple[Lora, ...]:
     return parse_loras([vars(x) | {"scale": s} for x, s in zip(loras, scales, strict=True)])
 
 
-def _variable(name: str) -> str | None:
+def variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 

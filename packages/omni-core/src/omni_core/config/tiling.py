@@ -47,6 +47,8 @@ def parse_tiling(given: Mapping[str, object], earlier: Tiling) -> Tiling | None:
 def _parse(value: object) -> Tiling:
     if isinstance(value, str) and value.isdecimal() and len(value) < 10:
         value = {"tile": int(value)}
+    elif type(value) is int:
+        value = {"tile": value}
     elif isinstance(value, str):
         value = _WORDS.get(value.lower(), value)
     if isinstance(value, bool):

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 from omni_core.plugin.errors import InputError, unknown
 
@@ -12,8 +12,21 @@ _MAX_JSON = 100_000
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def table(name: str, value: object, keys: Iterable[str], example: str) -> Mapping[str, Any]:
-    """A mapping, or JSON text for one, that has only these keys."""
+class Frozen(dict[Any, Any]):
+    """A read-only mapping that, unlike `MappingProxyType`, can be pickled for a worker."""
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("Resolved settings cannot be changed.")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frozen, (dict(self),)
+
+
+def table(name: str, value: object, keys: Iterable[str] | None, example: str) -> Mapping[str, Any]:
+    """A mapping, or JSON text for one, that has only these keys. None allows any."""
     if isinstance(value, str):
         if len(value) > _MAX_JSON:
             raise InputError(f"`{name}` has {len(value)} characters. Write it like {example}.")
@@ -24,7 +37,7 @@ def table(name: str, value: object, keys: Iterable[str], example: str) -> Mappin
     if not isinstance(value, Mapping):
         raise InputError(f"`{name}` must be like {example}, not {value!r:.200}.")
     for key in value:
-        if key not in keys:
+        if keys is not None and key not in keys:
             raise unknown(f"key in `{name}`:", key, keys)
     return value
 

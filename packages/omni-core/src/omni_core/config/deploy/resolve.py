@@ -1,0 +1,132 @@
+"""From a model, a deploy file and arguments to the one value that the runtime reads."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import cache
+from importlib import metadata
+
+from omni_core.config.deploy import devices, documents, layers, schema, topology
+from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
+from omni_core.config.deploy.runnable import refuse_unrunnable
+from omni_core.config.deploy.stage_settings import CORE
+from omni_core.config.deploy.stage_values import keys_of, resolve_values
+from omni_core.config.settings import ARGUMENT
+from omni_core.config.table import Table, plain
+from omni_core.config.values import Frozen
+from omni_core.plugin import Backend
+from omni_core.plugin.errors import InputError, unknown
+
+__all__ = ["refuse_unrunnable", "resolve_deployment"]
+
+_TOP_LEVEL = ("pipeline", "async_chunk", "session_mode", "duplex_session")
+
+
+def resolve_deployment(
+    model: str | None,
+    deploy: str | os.PathLike[str] | None,
+    arguments: Mapping[str, object],
+    backend: Backend,
+    *,
+    kind_of: Callable[[str], str],
+    device_count: int | None,
+    command_line: bool = False,
+) -> Deployment:
+    """`device_count` is None for hardware that is absent. `kind_of` may reach the network."""
+    if not isinstance(deploy, str | os.PathLike | None):
+        raise InputError(f"`deploy` must be the path of a deploy file, not {deploy!r:.80}.")
+    if model is None and deploy is None:
+        raise InputError(
+            "Give a model (a Hugging Face id or a folder), a deploy file, or a recipe: "
+            f"{', '.join(documents.recipes())}."
+        )
+    chains, model = documents.load(model, None if deploy is None else os.fspath(deploy))
+    top, ids = documents.top_level(chains), layers.stage_ids(chains)
+    shared, overrides = layers.from_arguments(arguments, ids)
+    stacks = {
+        n: layers.without_nulls(
+            [*layers.from_files(chains, n, backend.name), shared, *overrides.get(n, [])]
+        )
+        for n in ids
+    }
+    said = {number: layers.flattened(stack) for number, stack in stacks.items()}
+    inputs = topology.connect(said, top)
+    # A topology that we do not know gives its stages their kinds; the model does not.
+    foreign = top.get("pipeline") not in (None, *documents.recipes())
+    identities = _identities(said, model, None if foreign else cache(kind_of))
+    taken = frozenset().union(*(keys_of(own.get("kind")) for own in identities.values()))
+    on_cpu, stages = backend.device_type == "cpu", []
+    for number, reads in inputs.items():
+        identity, kind = identities[number], identities[number].get("kind")
+        own, settings, idle = resolve_values(stacks[number], kind, backend, taken, command_line)
+        values = Table.of({"stage_id": number}, _declared(chains, number))
+        values = values.merged(own).merged(identity).merged(_edges(reads))
+        replicas = devices.assign(values, on_cpu, device_count)
+        stage = StageConfig(
+            stage_id=number,
+            kind=kind,
+            model=values["model"],
+            inputs=Frozen(reads),
+            replicas=replicas,
+            in_process=devices.shares_process(values, replicas, on_cpu),
+            env=Frozen(values["env"]),
+            supervision=Supervision(**values.only(schema.SUPERVISION)),
+            settings=settings,
+            values=Frozen(values),
+            sources=Frozen(values.places),
+            not_applying=tuple(idle),
+        )
+        stages.append(stage)
+    own = _top_level(top, arguments.get("async_chunk"))
+    return Deployment(
+        platform=backend.name,
+        stages=tuple(stages),
+        async_chunk=own.pop("async_chunk"),
+        values=Frozen(plain(own), sources=Frozen(own.places)),
+    )
+
+
+def _identities(
+    said: Mapping[int, Table], model: str | None, kind_of: Callable[[str], str] | None
+) -> dict[int, Table]:
+    """Each stage's model and kind."""
+    found = {number: stage.only(["model", "kind"]) for number, stage in said.items()}
+    if model is not None:
+        takers = [own for own in found.values() if "model" not in own or len(found) == 1]
+        if not takers:
+            raise InputError(
+                f"Every stage has a model of its own, so none takes {model!r}. Leave it out, or "
+                """say which: --stage-overrides '{"1": {"model": "..."}}'."""
+            )
+        for own in takers:
+            own.put("model", model, ARGUMENT)
+    for own in found.values():
+        if "kind" in own and own["kind"] not in schema.KINDS:
+            known = {*schema.KINDS, *metadata.entry_points(group="omni.stages").names}
+            if own["kind"] not in known:
+                raise InputError(f"{own.places['kind']}: {unknown('kind', own['kind'], known)}")
+    for own in found.values():
+        if "kind" not in own and "model" in own and kind_of:
+            own.put("kind", kind_of(own["model"]), "the model's files")
+    return found
+
+
+def _declared(chains: list[documents.Chain], number: int) -> str:
+    entries = (entry for chain in chains for file in chain for entry in documents.entries(file))
+    return next((e.places["stage_id"] for e in entries if e["stage_id"] == number), CORE)
+
+
+def _edges(reads: Table) -> Table:
+    connectors = {f"from_stage_{source}": asdict(connector) for source, connector in reads.items()}
+    place = ", ".join(dict.fromkeys(filter(None, reads.places.values()))) or CORE
+    return Table.of({"inputs": list(reads), "input_connectors": connectors}, place)
+
+
+def _top_level(top: Table, async_chunk: object) -> Table:
+    values = Table.of(
+        {key: schema.DeployFile.model_fields[key].default for key in _TOP_LEVEL}, CORE
+    )
+    values = values.merged(top.only([key for key in _TOP_LEVEL if top.get(key) is not None]))
+    if async_chunk is not None:
+        values.put("async_chunk", async_chunk, ARGUMENT)
+    return values

@@ -1,0 +1,57 @@
+"""What resolves, and can be planned, but cannot run in this release."""
+
+from collections.abc import Iterator
+
+from omni_core.config.deploy.documents import recipes
+from omni_core.config.deploy.resolved import Deployment, StageConfig
+from omni_core.config.deploy.schema import KINDS
+from omni_core.config.deploy.topology import installed_connectors
+from omni_core.plugin.errors import InputError
+
+_LATER = "is not available in this release"
+
+
+def refuse_unrunnable(deployment: Deployment) -> None:
+    for obstacle in obstacles(deployment):
+        raise InputError(obstacle)
+
+
+def obstacles(deployment: Deployment) -> Iterator[str]:
+    values = deployment.values
+    sources = values.get("sources", {})
+    if (pipeline := values.get("pipeline")) and pipeline not in recipes():
+        yield (
+            f"{sources['pipeline']}: `pipeline: {pipeline}` {_LATER}. Choose from "
+            f"{', '.join(recipes())}, or remove it and give each stage a `kind` and a `model`."
+        )
+    if values.get("session_mode") == "duplex":
+        yield f"{sources['session_mode']}: `session_mode: duplex` {_LATER}. Use `turn`."
+    elif values.get("duplex_session"):
+        yield f"{sources['duplex_session']}: `duplex_session` {_LATER}. Remove it."
+    for stage in deployment.stages:
+        for key, problem in _of_stage(stage):
+            yield f"{stage.sources.get(key, 'the deployment')}: {problem}"
+
+
+def _of_stage(stage: StageConfig) -> Iterator[tuple[str, str]]:
+    values, name = stage.values, f"Stage {stage.stage_id}"
+    if stage.model is None and (stage.kind is None or stage.kind in KINDS):
+        yield "stage_id", f"{name} has no `model`. Give MODEL, or state it in the file."
+    elif stage.kind is None:
+        yield "stage_id", f"{name} has no `kind`. Choose from: {', '.join(KINDS)}."
+    if values.get(key := "distributed_executor_backend") == "ray":
+        yield key, f"`{key}: ray` {_LATER}. Use `mp`."
+    for degree, value in values.get("parallel_config", {}).items():
+        if value is True or (value or 1) > 1:
+            yield "parallel_config", f"`parallel_config.{degree}` {_LATER}. Remove it."
+    if stage.kind is not None and values.get("engine") != "vllm":
+        remedy = "Remove it" + ", or use `engine: vllm` (`omni-core[vllm]`)" * (
+            stage.kind == "text"
+        )
+        where = "the embedded engine" if stage.kind == "text" else f"a {stage.kind} stage"
+        for key in ("tensor_parallel_size", "quantization"):
+            if values.get(key) not in (None, 1):
+                yield key, f"`{key}: {values[key]}` is not available on {where}. {remedy}."
+    for connector in stage.inputs.values():
+        if connector.name not in installed_connectors():
+            yield "inputs", f"{connector.name} {_LATER}. Use SharedMemoryConnector."
