@@ -19,6 +19,16 @@ from omni_core.stages.transcribe import TranscribeStage
 WHISPER, VOICES = "openai/whisper-tiny", "rhasspy/piper-voices"
 
 
+class Watched(Cores):
+    held = False
+
+    def _take(self):
+        self.held = True
+
+    def _give(self):
+        self.held = False
+
+
 def build(kind, model, cores=None, settings=None, **values):
     config = StageConfig(model=str(model), values=values, settings=settings or Settings())
     return kind(config, open_platform("cpu"), cores or Cores())

@@ -2,8 +2,9 @@
 
 import io
 import os
+import threading
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby
 from numbers import Real
 from pathlib import Path
@@ -30,6 +31,9 @@ _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,"
     "ogg,w64,wav,wv"
 )
+_UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe put this or more in the header.
+_SLACK_BYTES, _SLACK_SECONDS = 64, 0.5
+_SEEKING = threading.Lock()
 _REMEDY = "Give a whole WAV, MP3, FLAC, Ogg, M4A or WebM file, or a video with sound."
 
 
@@ -41,7 +45,7 @@ def check_audio(source: object) -> None:
 
 
 def read_audio(source: object, rate: int) -> Generator[Samples, None, None]:
-    """Blocks of about a second. A file object is read from its position, and left there."""
+    """Blocks of about a second. A file object is read from its start, if it can seek."""
     import soxr
 
     seconds = 0.0
@@ -153,15 +157,44 @@ def _file(source: Any) -> Iterator[Any]:
             )
         elif getattr(source, "closed", False):
             raise InputError("The sound's file is closed. Keep it open until the request ends.")
-        elif not _is_pipe(source):
-            stack.callback(source.seek, source.tell())
-        yield source
+        yield _View(source)
+
+
+class _View:
+    """A file with no name, and a position of its own: several requests may be reading it."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._position = file, 0
+        self.is_pipe = _is_pipe(file)
+
+    def seekable(self) -> bool:
+        return not self.is_pipe
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with _SEEKING:
+            end = self._file.seek(0, os.SEEK_END) if whence == os.SEEK_END else 0
+        self._position = max(offset + (self._position if whence == os.SEEK_CUR else end), 0)
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        if self.is_pipe:
+            return bytes(self._file.read(size))
+        with _SEEKING:
+            self._file.seek(self._position)
+            data = bytes(self._file.read(size))
+        self._position += len(data)
+        return data
 
 
 @contextmanager
 def _container(file: Any, title: str) -> Iterator[Iterator[_Piece]]:
     import av
 
+    if not file.is_pipe:
+        _check_size(file, title)
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     try:
         container = av.open(file, "r", container_options=options, metadata_errors="ignore")
@@ -173,25 +206,48 @@ def _container(file: Any, title: str) -> Iterator[Iterator[_Piece]]:
         stream: Any = container.streams.best("audio") or container.streams.audio[0]
         if stream.codec_context is None or not stream.rate:
             raise InputError(f"{title} is damaged, or its codec is unknown. {_REMEDY}")
-        _check_limits(stream.rate, stream.channels, (container.duration or 0) / av.time_base)
-        yield _decoded(container, stream, title)
+        stated = float((stream.duration or 0) * stream.time_base)
+        stated = 0 if file.is_pipe else stated or (container.duration or 0) / av.time_base
+        _check_limits(stream.rate, stream.channels, stated)
+        yield _decoded(container, stream, stated, title)
 
 
-def _decoded(container: Any, stream: Any, title: str) -> Iterator[_Piece]:
+def _check_size(file: _View, title: str) -> None:
+    """FFmpeg takes a WAV, AVI or AIFF file that was cut short for a shorter one."""
+    head, size = file.read(8), file.seek(0, os.SEEK_END)
+    file.seek(0)
+    stated = int.from_bytes(head[4:], "little" if head[:4] == b"RIFF" else "big")
+    if head[:4] in (b"RIFF", b"FORM") and size + _SLACK_BYTES < stated < _UNKNOWN_SIZE:
+        raise InputError(f"{title} is truncated: it has {size} of {stated + 8} bytes. {_REMEDY}")
+
+
+def _decoded(container: Any, stream: Any, stated: float, title: str) -> Iterator[_Piece]:
     import av
 
-    seconds = 0.0
+    seconds = reached = 0.0
     try:
-        for frame in container.decode(stream):
-            samples = frame.to_ndarray()
-            if not frame.format.is_planar:
-                samples = samples.reshape(-1, frame.layout.nb_channels).T
-            seconds += frame.samples / frame.sample_rate
-            yield _scaled(samples), frame.sample_rate
+        for packet in container.demux():
+            if packet.pts is not None:
+                end = (packet.pts + (packet.duration or 0)) * packet.time_base
+                reached = max(reached, float(end))
+            for frame in packet.decode() if packet.stream is stream else ():
+                samples = frame.to_ndarray()
+                if not frame.format.is_planar:
+                    samples = samples.reshape(-1, frame.layout.nb_channels).T
+                seconds += frame.samples / frame.sample_rate
+                yield _scaled(samples), frame.sample_rate
     except (av.FFmpegError, OSError) as error:
         raise InputError(
             f"{title} is truncated or damaged after {seconds:.1f} s ({error.strerror}). {_REMEDY}"
         ) from error
+    # Other formats only estimate their length. So does an MP3 whose encoder noted no delay.
+    kind = container.format.name.partition(",")[0]
+    is_gapless = kind in ("flac", "ogg") or (kind == "mp3" and stream.start_time)
+    found = seconds if is_gapless else reached if kind in ("mov", "matroska") else stated
+    if found < stated - _SLACK_SECONDS:
+        raise InputError(
+            f"{title} is truncated or damaged: it has {found:.1f} of {stated:.1f} s. {_REMEDY}"
+        )
 
 
 def _check_limits(rate: int, channels: int, seconds: float) -> None:
@@ -205,7 +261,8 @@ def _check_limits(rate: int, channels: int, seconds: float) -> None:
 
 def _is_pipe(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
-        return Path(source).is_fifo()
+        with suppress(OSError):
+            return Path(source).is_fifo()
     is_open = hasattr(source, "read") and not getattr(source, "closed", False)
     return is_open and not getattr(source, "seekable", bool)()
 

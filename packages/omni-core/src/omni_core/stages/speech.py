@@ -100,10 +100,11 @@ class SpeechStage(Stage):
             raise InputError("There is no text to say. Give it with --prompt.")
         voice, speed = request.options.get("voice"), request.options.get("speed")
         speed = 1.0 if speed is None else speed
-        is_number = isinstance(speed, int | float) and not isinstance(speed, bool)
-        if not is_number or not MIN_SPEED <= speed <= MAX_SPEED:  # type: ignore[operator]
+        if speed is True or not (
+            isinstance(speed, int | float) and MIN_SPEED <= speed <= MAX_SPEED
+        ):
             raise InputError(f"`speed` must be from {MIN_SPEED} to {MAX_SPEED}, not {speed!r}.")
-        return self._catalog.check(self._default if voice is None else voice), float(speed)  # type: ignore[arg-type]
+        return self._catalog.check(self._default if voice is None else voice), speed
 
 
 def _sentences(request: Request) -> Iterator[tuple[int, str]]:

@@ -128,7 +128,7 @@ class Voice:
         self.sample_rate: int = self._config.sample_rate
 
     def phrases(self, sentence: str) -> list[list[int]]:
-        """Phoneme ids, for each call of the model. None for text with nothing to say."""
+        """Phoneme ids, for each call of the model. Text with nothing to say needs no call."""
         # Piper reads "[[" as markup. espeak stops at a NUL, and takes \x01 for a command.
         text = re.sub(r"[\x00-\x1f\x7f\ud800-\udfff]", " ", sentence)
         text = re.sub(r"\[(?=\[)|\](?=\])", r"\g<0> ", text)

@@ -1,5 +1,7 @@
 """Loads a stock Whisper model, and decodes one window of sound as its `generate` would."""
 
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,7 @@ from omni_core.stages.hub import PICKLE_REMEDY
 _SILENCE = 1e-4
 _NO_SPEECH = 0.6
 _UNSURE = -1.0
+_FEW_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,8 @@ class Whisper:
             return ()
         most = self.model.config.max_target_positions // 2 - 1
         text = " " + prompt.strip()[: most * 64].encode(errors="replace").decode()
-        ids = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        parts = re.split(r"(?<=<\|)", text)  # So that "<|de|>" is not a control token.
+        ids = [t for part in parts for t in self._tokenizer.encode(part, add_special_tokens=False)]
         if len(ids) > most:
             raise InputError(f"Whisper's prompt can have at most {most} tokens. Shorten it.")
         return (self._tokenizer.convert_tokens_to_ids("<|startofprev|>"), *ids)
@@ -126,13 +130,18 @@ class Whisper:
             if (fed := [int(token)]) == [config.eos_token_id]:
                 break
             tokens += fed
-        self.debug = (no_speech, score / (len(tokens) + 1))
-        if no_speech > _NO_SPEECH and score / (len(tokens) + 1) < _UNSURE:
+        if _is_imagined(no_speech, score / (len(tokens) + 1), len(tokens)):
             return Heard()
         text = self._tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return Heard(text, tuple(tokens), language, len(tokens) == room)
+
+
+def _is_imagined(no_speech: float, mean_score: float, length: int) -> bool:
+    """Whisper's usual test lets through the few words, such as "you", that it hears in a hiss."""
+    is_doubted = length <= _FEW_TOKENS and no_speech > math.exp(mean_score)
+    return no_speech > _NO_SPEECH and (mean_score < _UNSURE or is_doubted)
 
 
 def _load(name: str, settings: Settings) -> tuple[Any, Any]:
