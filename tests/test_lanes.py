@@ -13,7 +13,7 @@ import lanes
 import releases
 from support import plugin_source, run
 
-EVERY = ["cpu", "cuda", "ipex", "npu", "rocm", "xpu"]
+EVERY = ["cpu", "cuda", "ipex", "npu", "rocm", "vllm", "xpu"]
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,7 @@ EVERY = ["cpu", "cuda", "ipex", "npu", "rocm", "xpu"]
         (["packages/omni-xpu/pyproject.toml", "ci/arm"], ["cpu", "ipex", "xpu"]),
         (["ci/lanes/cuda.toml", "ci/reports/cuda.json"], ["cuda"]),
         (["packages/omni-core/src/omni_core/api/kernel.py"], EVERY),
+        (["ci/vllm_platform/pyproject.toml"], ["vllm"]),
         (["pyproject.toml"], EVERY),
         (["README.md"], []),
         (None, EVERY),

@@ -10,14 +10,16 @@ from pathlib import Path
 from lanes import ROOT, Lane
 
 # What a device's machine needs beside its own torch, transformers and pytest.
-_WHEELS = """accelerate certifi charset-normalizer diffusers execnet hypothesis idna
-importlib-metadata pillow pip psutil pytest-xdist requests setuptools sortedcontainers urllib3
-zipp"""
+_WHEELS = """accelerate annotated-types certifi charset-normalizer diffusers execnet hypothesis idna
+importlib-metadata pillow pip psutil pydantic pydantic-core pytest-xdist requests setuptools
+sortedcontainers soxr typing-extensions typing-inspection urllib3 zipp"""
 _MAX_BUNDLE_BYTES = 60 * 2**20  # With the checkout, under the 64 MiB that an offline host takes.
 _PINS = ROOT / "ci/pins.txt"
 
 
 def locked(lane: Lane, folder: Path) -> list[str]:
+    if lane.extra:
+        return _with_extra(lane, folder)
     if not lane.environment:
         return ["ci/uv", "run", "python"]
     ours = [f"--editable=packages/{name}" for name in ("omni-core", *lane.packages)]
@@ -28,6 +30,14 @@ def locked(lane: Lane, folder: Path) -> list[str]:
     install = ["ci/uv", "pip", "install", "--no-config", "--quiet", "--python", str(folder)]
     _call("ci/uv", "venv", "--quiet", "--python", sys.executable, folder)
     _call(*install, *ours, *tools, *libraries, *lane.environment)
+    return [str(folder / "bin/python")]
+
+
+def _with_extra(lane: Lane, folder: Path) -> list[str]:
+    sync = ["ci/uv", "sync", "--quiet", "--all-packages", "--extra", lane.extra]
+    _call("env", f"UV_PROJECT_ENVIRONMENT={folder}", *sync)
+    for plugin in lane.plugins:
+        _call("ci/uv", "pip", "install", "--quiet", "--no-deps", "--python", folder, "-e", plugin)
     return [str(folder / "bin/python")]
 
 

@@ -1,0 +1,130 @@
+"""vLLM's CPU worker, with torch in place of its compiled operators.
+
+They serve plain causal decoders, without speculation. `slots` gives each batch row's place in the
+tables of request state, and `starts` where its tokens begin in the flattened batch.
+"""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from vllm import _cpu_ops
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class TorchWorker(CPUWorker):
+    def determine_available_memory(self):
+        return self.cache_config.kv_cache_memory_bytes or 2**29  # Not most of the machine's.
+
+
+CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [16])
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+
+
+def operator(function):
+    assert hasattr(_cpu_ops, function.__name__)
+    setattr(_cpu_ops, function.__name__, function)
+
+
+def rows(slots, starts):
+    bounds = starts.tolist()
+    return [(slot, bounds[row], bounds[row + 1]) for row, slot in enumerate(slots.tolist())]
+
+
+@operator
+def gather_block_table_cpu(table, output, slots, counts, padded):
+    for row, slot in enumerate(slots.tolist()):
+        output[row, : counts[slot]] = table[slot, : counts[slot]]
+
+
+@operator
+def compute_slot_mapping_cpu(table, mapping, slots, starts, positions, size, enabled, pad):
+    mapping.fill_(pad)
+    for slot, a, b in rows(slots, starts):
+        mapping[a:b] = table[slot, positions[a:b] // size] * size + positions[a:b] % size
+
+
+@operator
+def prepare_prefill_inputs_cpu(ids, lookahead, slots, starts, tokens, prefill, computed):
+    for slot, a, b in rows(slots, starts):
+        if (done := int(computed[slot])) < prefill[slot]:
+            ids[a:b] = tokens[slot, done : done + b - a]
+
+
+@operator
+def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
+    lengths.zero_()
+    for row, (slot, a, b) in enumerate(rows(slots, starts)):
+        positions[a:b] = torch.arange(b - a) + computed[slot]
+        lengths[row] = computed[slot] + b - a
+
+
+@operator
+def combine_sampled_and_draft_tokens_cpu(ids, slots, last, starts, lengths, prefill, *_):
+    for row, (slot, _, b) in enumerate(rows(slots, starts)):
+        if lengths[row] > prefill[slot]:
+            ids[b - 1] = int(last[slot])
+    return starts[1 : len(slots) + 1].long() - 1
+
+
+@operator
+def post_update_cpu(slots, computed, last, bins, sampled, counts, rejected, starts, tokens, total):
+    for row, (slot, a, b) in enumerate(rows(slots, starts)):
+        if slot < 0:
+            continue
+        if counts[row]:
+            last[slot] = tokens[slot, total[slot]] = token = int(sampled[row, 0])
+            total[slot] += 1
+            if bins is not None:
+                bins[slot, token] += 1
+        computed[slot] += b - a - rejected[row]
+
+
+@operator
+def apply_logit_bias_cpu(logits, slots, positions, *tables):
+    *_, min_lengths, stop_counts, _, stops, _ = tables  # Only min_tokens is used.
+    for row, slot in enumerate(slots.tolist()):
+        if positions[row] + 1 < min_lengths[slot]:
+            logits[row, stops[slot, : stop_counts[slot]].long()] = -torch.inf
+
+
+@operator
+def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, apply_temperature, *_):
+    scores = logits.double()
+    for row, slot in enumerate(slots.tolist()):
+        if temperature := float(temperatures[slot]):
+            seed = hash((int(seeds[slot]), int(positions[row])))
+            noise = torch.empty_like(scores[row]).exponential_(
+                generator=torch.Generator().manual_seed(seed)
+            )
+            scores[row] = scores[row] / (temperature if apply_temperature else 1) - noise.log()
+    return scores.argmax(-1)
+
+
+@operator
+def cpu_attn_get_scheduler_metadata(**_):
+    return None
+
+
+@operator
+def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, mapping, *_, **__):
+    size, (kept,) = key_cache.shape[2], torch.where(mapping >= 0)
+    for new, cache in (key, key_cache), (value, value_cache):
+        cache[mapping[kept] // size, :, mapping[kept] % size] = new[kept]
+
+
+@operator
+def cpu_attention_with_kv_cache(
+    *, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **_
+):
+    size = key_cache.shape[2]
+    for row, a, b in rows(torch.arange(len(query_start_loc) - 1), query_start_loc):
+        length = int(seq_lens[row])
+        blocks = block_table[row, : -(-length // size)]
+        key, value = (
+            cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
+            for cache in (key_cache, value_cache)
+        )
+        sees = torch.ones(b - a, length, dtype=torch.bool).tril(length - (b - a))
+        output[a:b] = scaled_dot_product_attention(
+            query[None, a:b].transpose(1, 2), key, value, sees, scale=scale, enable_gqa=True
+        )[0].transpose(0, 1)
