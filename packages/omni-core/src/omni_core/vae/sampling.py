@@ -43,7 +43,7 @@ def _describe(band: Tensor, columns: int) -> Tensor:
 
 
 def _with_surroundings(features: Tensor, rows: int, columns: int) -> Tensor:
-    """On a flat background, only these tell a cell at an edge, or beside the subject, from others."""
+    """On a flat background, only these mark a cell at an edge, or beside the subject."""
     mean, deviation = features.T.unflatten(1, (rows, columns)).chunk(2)
     mean = mean - mean.flatten(1).median(dim=1).values[:, None, None]
     edges = mean.new_zeros(4, rows, columns)

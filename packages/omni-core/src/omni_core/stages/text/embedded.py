@@ -1,0 +1,136 @@
+"""The embedded engine: a stock transformers model, stepped by one thread for every request."""
+
+import math
+import threading
+from collections.abc import Callable, Mapping
+from collections.abc import Sequence as Ids
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from omni_core.api import InputError, OmniError
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.values import byte_count, in_bytes
+from omni_core.integrations.decoder import BLOCK, Piece, Step
+from omni_core.kernels.selection import Selector
+from omni_core.memory.free import free_on_device
+from omni_core.stages.cores import Cores
+from omni_core.stages.text.engine import Deliver, Sampling, Tokens
+from omni_core.stages.text.loading import load_decoder, longest_sequence
+from omni_core.stages.text.sampler import Sampler
+from omni_core.stages.text.scheduler import Policy, Scheduler, Sequence
+
+_SEQUENCES = 16
+_STEP_TOKENS = 256  # Under a second on a processor, which is how long a cancellation then waits.
+_USUAL_CACHE_BYTES = 2**30
+
+
+class EmbeddedEngine:
+    def __init__(self, config: StageConfig, folder: Path, selector: Selector, cores: Cores) -> None:
+        given = {name: value for name, value in config.values.items() if value is not None}
+        if config.settings.attention is not None:
+            raise InputError("The embedded engine has one attention kernel. Leave its name out.")
+        self._eager = given.get("enforce_eager", False)
+        self.decoder = load_decoder(folder, config.settings, selector, replays=not self._eager)
+        policy = Policy(
+            max_num_seqs=given.get("max_num_seqs", _SEQUENCES),
+            max_num_batched_tokens=given.get("max_num_batched_tokens", _STEP_TOKENS),
+            enable_chunked_prefill=given.get("enable_chunked_prefill", True),
+            enable_prefix_caching=given.get("enable_prefix_caching", True),
+            replayable=given.get("replayable", True),
+        )
+        blocks, self._longest = self._size(given, policy.max_num_seqs)
+        self.decoder.allocate(blocks)
+        self.scheduler = Scheduler(policy, blocks)
+        self._cores, self._wake, self._closed = cores, threading.Event(), False
+        self._thread = threading.Thread(target=self._serve, name="omni-text", daemon=True)
+        self._thread.start()
+
+    def submit(self, prompt: Ids[int], sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
+        sequence = Sequence(list(prompt), len(prompt), Sampler(sampling), deliver)
+        self.scheduler.waiting.append(sequence)
+        self._wake.set()
+        return lambda: setattr(sequence, "ended", True)
+
+    def effective(self) -> Mapping[str, Any]:
+        caches = self.decoder.caches
+        return asdict(self.scheduler.policy) | {
+            "engine": "embedded",
+            "dtype": str(caches[0][0].dtype).removeprefix("torch."),
+            "max_model_len": self._longest,
+            "enforce_eager": self._eager,
+            "tensor_parallel_size": 1,
+            "kv_cache_memory_bytes": sum(x.nbytes for pair in caches for x in pair),
+        }
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        self._thread.join()
+
+    def _size(self, given: Mapping[str, Any], sequences: int) -> tuple[int, int]:
+        """The cache's blocks, and the longest sequence."""
+        decoder, most = self.decoder, longest_sequence(self.decoder)
+        longest = given.get("max_model_len", most)
+        if longest > most:
+            raise InputError(f"`max_model_len` is {longest}. Lower it to this model's {most}.")
+        one, platform = math.ceil(longest / BLOCK) * decoder.block_bytes, decoder.selector.platform
+        if "kv_cache_memory_bytes" in given:
+            size = byte_count("kv_cache_memory_bytes", given["kv_cache_memory_bytes"])
+        elif "gpu_memory_utilization" in given and decoder.device.type != "cpu":
+            weights = sum(parameter.nbytes for parameter in decoder.model.parameters())
+            size = int(platform.memory()[1] * given["gpu_memory_utilization"]) - weights
+        else:
+            size = min(max(one, _USUAL_CACHE_BYTES), one * sequences, free_on_device(platform) // 2)
+        needed = one if "max_model_len" in given else decoder.block_bytes
+        if size < needed:
+            raise InputError(
+                f"The KV cache has {in_bytes(max(size, 0), True)}, and a sequence needs "
+                f"{in_bytes(needed, True)}. Raise `kv_cache_memory_bytes` or lower `max_model_len`."
+            )
+        blocks = int(size // decoder.block_bytes)
+        return blocks, min(longest, blocks * BLOCK)
+
+    @torch.no_grad()
+    def _serve(self) -> None:
+        while True:
+            self._wake.clear()
+            if self._closed:
+                return
+            with self._cores.turn():
+                if batch := self.scheduler.schedule():
+                    self._step(batch)
+            if not (batch or self.scheduler.waiting):
+                self._cores.rest()
+                self._wake.wait()
+
+    def _step(self, batch: dict[Sequence, Piece]) -> None:
+        try:
+            logits = self.decoder(Step.of(list(batch.values()), self.decoder.device)).float().cpu()
+        except BaseException as error:
+            self.scheduler.blocks.forget_prefixes()  # This step's were never written.
+            for sequence in batch:
+                sequence.ended = True
+                sequence.deliver(error)
+            return
+        finished = (sequence for sequence, piece in batch.items() if piece.is_last)
+        deliveries = [(own, _next(own, row)) for own, row in zip(finished, logits, strict=True)]
+        for sequence, delivery in deliveries:
+            sequence.deliver(delivery)
+
+
+def _next(sequence: Sequence, logits: torch.Tensor) -> Tokens | BaseException:
+    try:
+        token = sequence.sampler(logits, sequence.tokens, sequence.generated)
+    except Exception as error:
+        sequence.ended = True
+        return error if isinstance(error, OmniError) else OmniError(f"Sampling failed: {error}")
+    sequence.tokens.append(token)
+    sampling = sequence.sampler.sampling
+    stops = token in sampling.stop_token_ids
+    if not stops and sequence.generated < sampling.max_tokens:
+        return Tokens((token,))
+    sequence.ended = True
+    return Tokens((token,), "stop" if stops else "length", sequence.cached)

@@ -1,0 +1,97 @@
+"""Checks a text request's options, and fills in the model's defaults."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from omni_core.api import InputError
+from omni_core.config.options import text, whole_number
+from omni_core.config.values import switch
+from omni_core.stages.text.engine import Sampling
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256
+MAX_MESSAGES = 4096
+_GREEDY_BELOW = 1e-5
+_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+OPTIONS = frozenset(
+    {*_RANGES, "top_k", "max_tokens", "max_completion_tokens", "min_tokens", "messages"}
+    | {"stop", "stop_token_ids", "ignore_eos", "detokenize", "chat_template_kwargs"}
+)
+
+
+def model_defaults(generation: Any) -> dict[str, Any]:
+    """From a `GenerationConfig`."""
+    found = {name: getattr(generation, name, None) for name in (*_RANGES, "top_k")}
+    found["max_tokens"] = generation.max_new_tokens
+    if not generation.do_sample:
+        found["temperature"] = 0
+    return {"temperature": 1} | {name: value for name, value in found.items() if value is not None}
+
+
+def sampling_of(
+    options: Mapping[str, Any], seed: int, room: int, ends: frozenset[int], vocabulary: int
+) -> Sampling:
+    """`room` is how many tokens fit after the prompt, and `ends` are the model's stop tokens."""
+    numbers = {name: _number(name, options[name]) for name in _RANGES if name in options}
+    if numbers["temperature"] < _GREEDY_BELOW:
+        numbers["temperature"] = 0
+    name = "max_completion_tokens" if "max_completion_tokens" in options else "max_tokens"
+    most = min(whole_number(name, options.get(name, room), 1, 2**31), room)
+    ids = _list("stop_token_ids", options.get("stop_token_ids", []), MAX_STOPS)
+    stops = frozenset(whole_number("stop_token_ids", own, 0, vocabulary - 1) for own in ids)
+    return Sampling(
+        seed=seed,
+        max_tokens=most,
+        min_tokens=whole_number("min_tokens", options.get("min_tokens", 0), 0, most),
+        top_k=max(whole_number("top_k", options.get("top_k", 0), -1, 2**31), 0),
+        stop_token_ids=stops
+        if switch("ignore_eos", options.get("ignore_eos", False))
+        else stops | ends,
+        **numbers,
+    )
+
+
+def stops_of(options: Mapping[str, Any]) -> list[str]:
+    given = options.get("stop", [])
+    stops = [given] if isinstance(given, str) else _list("stop", given, MAX_STOPS)
+    if not all(0 < len(text("stop", stop)) <= MAX_STOP_LENGTH for stop in stops):
+        raise InputError(f"Each `stop` must have 1 to {MAX_STOP_LENGTH} characters.")
+    return stops
+
+
+def messages_of(options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Content that is a list of text parts is joined."""
+    messages = []
+    for message in _list("messages", options.get("messages", []), MAX_MESSAGES):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError('Each of `messages` must be like {"role": "user", "content": "Hi"}.')
+        content = message.get("content")
+        if isinstance(content, list):
+            if not all(isinstance(p, Mapping) and p.get("type") == "text" for p in content):
+                raise InputError("This model reads only text. Leave the other content out.")
+            content = "\n".join(text("content", part.get("text")) for part in content)
+        messages.append({**message, "content": text("content", content)})
+    return messages
+
+
+def _number(name: str, value: Any) -> float:
+    low, high = _RANGES[name]
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high:
+        raise InputError(f"`{name}` must be a number from {low} to {high}, not {value!r:.50}.")
+    return number
+
+
+def _list(name: str, value: object, most: int) -> list[Any]:
+    if not isinstance(value, list | tuple) or len(value) > most:
+        raise InputError(f"`{name}` must be a list of up to {most} items.")
+    return list(value)

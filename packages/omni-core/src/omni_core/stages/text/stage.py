@@ -1,0 +1,150 @@
+"""The text stage: a chat template in, text out as it is made, on either engine."""
+
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from omni_core.api import Chunk, InputError, Request, Stage, Text
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.values import switch
+from omni_core.kernels.selection import Selector
+from omni_core.plugin.errors import summarize
+from omni_core.stages.cores import Cores
+from omni_core.stages.text import options
+from omni_core.stages.text.embedded import EmbeddedEngine
+from omni_core.stages.text.engine import Engine, Sampling, Tokens
+from omni_core.stages.text.files import open_text_model
+from omni_core.stages.text.writer import Writer
+
+_POLL_SECONDS = 0.05
+
+
+class TextStage(Stage):
+    takes, options = (Text,), options.OPTIONS
+
+    def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
+        self._model = model = open_text_model(config.model or "", config.settings)
+        self._system_prompt = config.values.get("system_prompt")
+        self._tokenizing = threading.Lock()
+        self.engine: Engine
+        if config.values.get("engine") == "vllm":
+            from omni_core.stages.text.vllm_engine import VllmEngine
+
+            self.engine = VllmEngine(config, model.folder, selector)
+            self.components = {}
+        else:
+            self.engine = EmbeddedEngine(config, model.folder, selector, cores)
+            self.components = {"model": self.engine.decoder.model}
+        effective = self.engine.effective()
+        self.concurrency, self._longest = effective["max_num_seqs"], effective["max_model_len"]
+
+    @property
+    def makes(self) -> type[Chunk]:
+        return Text
+
+    @property
+    def alive(self) -> bool:
+        return getattr(self.engine, "alive", True)
+
+    def effective(self) -> Mapping[str, Any]:
+        return {**self.engine.effective(), "system_prompt": self._system_prompt}
+
+    def check(self, request: Request) -> None:
+        self._prepare(request if request.upstream is None else replace(request, prompt="a"))
+
+    def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        if request.upstream is not None and not (request.prompt or "").strip():
+            raise InputError("No words were heard, so there is nothing to answer. Check the input.")
+        prompt, sampling, new_writer = self._prepare(request)
+        arrivals: queue.SimpleQueue[tuple[int, Tokens | BaseException]] = queue.SimpleQueue()
+        writers, aborts = {sample: new_writer() for sample in range(request.n)}, {}
+
+        def deliver(sample: int, delivery: Tokens | BaseException) -> None:
+            arrivals.put((sample, delivery))
+
+        with ExitStack() as stack:
+            for sample in writers:
+                own = replace(sampling, seed=request.seed + sample)
+                aborts[sample] = self.engine.submit(prompt, own, partial(deliver, sample))
+                stack.callback(aborts[sample])
+            while writers:
+                try:
+                    sample, delivery = arrivals.get(timeout=_POLL_SECONDS)
+                except queue.Empty:
+                    emit(Chunk())
+                    continue
+                if sample not in writers:
+                    continue
+                if isinstance(delivery, BaseException):
+                    raise delivery
+                chunk = _written(sample, writers[sample], delivery)
+                if chunk.finish_reason:
+                    del writers[sample]
+                    aborts[sample]()
+                    chunk = replace(chunk, prompt_tokens=len(prompt), cached_tokens=delivery.cached)
+                emit(chunk)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _prepare(self, request: Request) -> tuple[list[int], Sampling, Callable[[], Writer]]:
+        if request.input is not None:
+            raise InputError("This model reads only text. Leave the input out, and give a prompt.")
+        model, prompt = self._model, self._encode(request)
+        if (room := self._longest - len(prompt)) < 1:
+            raise InputError(
+                f"The prompt has {len(prompt)} tokens, and it must leave room for an answer within "
+                f"{self._longest} (`max_model_len`). Shorten it."
+            )
+        own = {**options.model_defaults(model.generation), **request.options}
+        sampling = options.sampling_of(own, request.seed, room, model.ends, model.vocabulary)
+        decode = partial(
+            model.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        shown = decode if switch("detokenize", own.get("detokenize", True)) else lambda ids: ""
+        before = () if model.tokenizer.chat_template else prompt
+        return prompt, sampling, partial(Writer, shown, options.stops_of(own), before)
+
+    def _encode(self, request: Request) -> list[int]:
+        tokenizer, messages = self._model.tokenizer, options.messages_of(request.options)
+        if self._system_prompt and not any(own["role"] == "system" for own in messages):
+            messages.insert(0, {"role": "system", "content": self._system_prompt})
+        if not request.prompt and not request.options.get("messages"):
+            raise InputError("This model needs a prompt. Give one with --prompt.")
+        extra: Any = request.options.get("chat_template_kwargs", {})
+        if not tokenizer.chat_template and (messages or extra):
+            raise InputError("This model has no chat template. Give it a plain prompt alone.")
+        if not isinstance(extra, Mapping) or extra.keys() & {"chat_template", "conversation"}:
+            raise InputError("`chat_template_kwargs` must map the template's variables to values.")
+        if request.prompt:
+            messages.append({"role": "user", "content": request.prompt})
+        try:
+            text = request.prompt
+            if tokenizer.chat_template:
+                arguments = {"add_generation_prompt": True, **extra, "tokenize": False}
+                text = tokenizer.apply_chat_template(messages, **arguments)
+            with self._tokenizing:
+                special = not tokenizer.chat_template
+                ids: list[int] = tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        except Exception as error:
+            raise InputError(f"The model's tokenizer refused this ({summarize(error)}).") from error
+        if not ids or max(ids) >= self._model.vocabulary:
+            raise InputError("The prompt has no tokens, or one that the model lacks. Reword it.")
+        return ids
+
+
+def _written(sample: int, writer: Writer, delivery: Tokens) -> Text:
+    text, reason, count = "", delivery.finish_reason, 0
+    for count, token in enumerate(delivery.ids, 1):
+        if reason != "stop" or count < len(delivery.ids):  # A stop token is not part of the text.
+            text += writer.add(token)
+        if writer.stopped:
+            break
+    if reason:
+        text += writer.finish()
+    reason = "stop" if writer.stopped else reason
+    return Text(sample=sample, text=text, tokens=delivery.ids[:count], finish_reason=reason)

@@ -1,0 +1,46 @@
+"""Turns tokens into text as they come, and ends it at a stop string."""
+
+from collections.abc import Callable, Sequence
+
+_CONTEXT = 4  # Tokens. Whether a token brings a space can depend on those before it.
+
+
+class Writer:
+    def __init__(
+        self, decode: Callable[[list[int]], str], stops: Sequence[str], before: Sequence[int] = ()
+    ) -> None:
+        self.stopped = False
+        self._decode, self._stops = decode, stops
+        self._tokens = list(before[-_CONTEXT:])
+        self._written = len(self._tokens)
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        """Holds back half a character, and whatever could be the start of a stop string."""
+        self._tokens.append(token)
+        if not (new := self._unwritten()) or new.endswith("\ufffd"):
+            return ""
+        self._tokens = self._tokens[self._written :]
+        self._written = len(self._tokens)
+        return self._release(self._held + new)
+
+    def finish(self) -> str:
+        if self.stopped:
+            return ""
+        last = self._release(self._held + self._unwritten())
+        return last if self.stopped else last + self._held
+
+    def _unwritten(self) -> str:
+        return self._decode(self._tokens)[len(self._decode(self._tokens[: self._written])) :]
+
+    def _release(self, text: str) -> str:
+        found = [(text.find(stop) + len(stop), -len(stop)) for stop in self._stops if stop in text]
+        if found:
+            self.stopped = True
+            return text[: sum(min(found))]
+        doubtful = (
+            n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n])
+        )
+        cut = len(text) - max(doubtful, default=0)
+        self._held = text[cut:]
+        return text[:cut]
