@@ -121,9 +121,9 @@ def test_video(container):
         check_audio(video(container, with_sound=False))
 
 
-def test_a_stream_that_changes_its_rate_and_channels():
-    joined = encoded(TONE, "adts", "aac", 48000, "stereo") + encoded(TONE, "adts", "aac", 32000)
-    samples = read(joined)
+@pytest.mark.parametrize("form", [("adts", "aac"), ("mp3", "mp3")])
+def test_joined_files_that_differ_in_rate_and_channels(form):
+    samples = read(encoded(TONE, *form, 48000, "stereo") + encoded(TONE, *form, 32000))
     assert_is_tone(samples[:48000])
     assert_is_tone(samples[48000:])
 

@@ -92,7 +92,7 @@ def test_one_quiet_word_is_heard_for_each_sample():
 def test_it_computes_in_its_turn_and_stops_within_a_step():
     stage = build(TranscribeStage, WHISPER, cores := Watched(), language="en")
     model, steps, encodings = stage._whisper.model, [], []
-    model.proj_out.register_forward_hook(lambda *_: steps.append(cores.held))
+    model.model.decoder.register_forward_hook(lambda *_: steps.append(cores.held))
     model.model.encoder.register_forward_hook(lambda *_: encodings.append(cores.held))
 
     def emit(chunk):

@@ -230,7 +230,7 @@ def _decoded(container: Any, stream: Any, stated: float, title: str) -> Iterator
             if packet.pts is not None:
                 end = (packet.pts + (packet.duration or 0)) * packet.time_base
                 reached = max(reached, float(end))
-            for frame in packet.decode() if packet.stream is stream else ():
+            for frame in _frames(packet) if packet.stream is stream else ():
                 samples = frame.to_ndarray()
                 if not frame.format.is_planar:
                     samples = samples.reshape(-1, frame.layout.nb_channels).T
@@ -248,6 +248,15 @@ def _decoded(container: Any, stream: Any, stated: float, title: str) -> Iterator
         raise InputError(
             f"{title} is truncated or damaged: it has {found:.1f} of {stated:.1f} s. {_REMEDY}"
         )
+
+
+def _frames(packet: Any) -> Any:
+    try:
+        return packet.decode()
+    except ValueError:
+        if bytes(packet).startswith((b"ID3", b"TAG", b"APETAGEX")):  # Where MP3 files were joined.
+            return ()
+        raise
 
 
 def _check_limits(rate: int, channels: int, seconds: float) -> None:

@@ -114,12 +114,11 @@ def _sentences(request: Request) -> Iterator[tuple[int, str]]:
         for sentence in splitter.feed(request.prompt or "") + splitter.finish():
             yield from ((sample, sentence) for sample in range(request.n))
         return
-    splitters: defaultdict[int, Sentences] = defaultdict(Sentences)
+    splitters: defaultdict[tuple[int, int], Sentences] = defaultdict(Sentences)
     for chunk in request.upstream:
         if isinstance(chunk, Text):
-            found = splitters[chunk.sample].feed(chunk.text)
-            if chunk.finish_reason:
-                found += splitters[chunk.sample].finish()
+            splitter = splitters[chunk.stage, chunk.sample]
+            found = splitter.feed(chunk.text) + (splitter.finish() if chunk.finish_reason else [])
             yield from ((chunk.sample, sentence) for sentence in found)
-    for sample, splitter in splitters.items():
+    for (_, sample), splitter in splitters.items():
         yield from ((sample, sentence) for sentence in splitter.finish())

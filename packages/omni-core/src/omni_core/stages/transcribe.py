@@ -24,7 +24,8 @@ class TranscribeStage(Stage):
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
         self._cores = cores
-        self._whisper = Whisper(config.model or "", config.settings, selector.platform.device())
+        self._whisper = Whisper(config.model or "", config.settings, selector)
+        self.concurrency = config.values.get("max_num_seqs") or 4
         self._language = config.values.get("language")
         self._whisper.start(self._language, None, None)
 

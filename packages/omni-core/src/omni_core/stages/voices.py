@@ -124,6 +124,8 @@ class Voice:
                 f"Could not load the voice {graph} ({summarize(error)}). Download or copy it "
                 "again, with its .onnx.json."
             ) from error
+        if self._config.phoneme_type == "pinyin":  # Piper would fetch one to the current folder.
+            raise InputError(f"{graph.stem} needs a pinyin model. Choose another voice.")
         self._piper = PiperVoice(session=self.session, config=self._config)
         self.sample_rate: int = self._config.sample_rate
 
@@ -179,7 +181,8 @@ def _take_noise_as_input(graph: Any) -> list[str]:
     """
     from onnx import TensorProto, helper
 
-    make, names = helper.make_node, []
+    make = helper.make_node
+    names: list[str] = []
     for index, node in reversed(list(enumerate(graph.node))):
         if not node.op_type.startswith("Random"):
             continue

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_core.api import InputError, OmniError
+from omni_core.api import InputError, Linear, OmniError, Problem
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
+from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import summarize, unknown
 from omni_core.stages.audio import Samples
 from omni_core.stages.hub import PICKLE_REMEDY
@@ -44,9 +45,10 @@ class Heard:
 
 
 class Whisper:
-    def __init__(self, name: str, settings: Settings, device: torch.device) -> None:
+    def __init__(self, name: str, settings: Settings, selector: Selector) -> None:
         model, processor = _load(name, settings)
-        self.model: Any = model.to(device)
+        self.model: Any = model.to(selector.platform.device())
+        self._selector = selector
         route(self.model, settings)
         self._features, self._tokenizer = processor.feature_extractor, processor.tokenizer
         self._config = model.generation_config
@@ -102,8 +104,7 @@ class Whisper:
             pause()
             ids = torch.tensor([tokens], device=model.device)
             states = model.model.decoder(ids, None, encoded, cache, use_cache=True)[0]
-            logits: Tensor = model.proj_out(states[:, -1])[0].float()
-            return logits
+            return self._logits(states[0, -1:])[0].float()
 
         logits = step([config.decoder_start_token_id])
         no_speech = float(logits.softmax(0)[config.no_timestamps_token_id - 1])
@@ -136,6 +137,14 @@ class Whisper:
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return Heard(text, tuple(tokens), language, len(tokens) == room)
+
+    def _logits(self, state: Tensor) -> Tensor:
+        """Half of a small model's step goes on reading this one matrix."""
+        weight = self.model.proj_out.weight
+        shape = (*state.shape, len(weight))
+        problem = Problem("linear", state.device.type, state.dtype, frozenset(), shape)
+        call = Linear(input=state, weight=weight)
+        return self._selector.run(problem, None, lambda _: call)[0]
 
 
 def _is_imagined(no_speech: float, mean_score: float, length: int) -> bool:
