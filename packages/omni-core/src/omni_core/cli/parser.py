@@ -6,6 +6,15 @@ from typing import Any, NoReturn
 from omni_core.config.settings import DTYPES
 from omni_core.plugin import Host
 
+_MODEL = "a Hugging Face id, a folder, or a recipe such as voice-chat"
+_LATER = (
+    "--ulysses-degree",
+    "--cfg-parallel-size",
+    "--vae-patch-parallel-size",
+    "--task-type",
+    "--ray-address",
+)
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -16,18 +25,23 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"omni: error: {message}. See `{self.prog} --help`.\n")
 
 
+class _Later(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        parser.error(f"{flag} is not available in this release; leave it out")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="omni",
-        description="Runs stock diffusers models, faster, on whatever hardware is present.",
+        description="Runs stock models, alone or in pipelines, on whatever hardware is present.",
         epilog="Exit codes: 0 done, 1 failed, 2 bad input.",
     )
     parser.add_argument("--version", action="version", version=Host().version("omni-core") or "?")
     parser.set_defaults(platform=None, debug=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_flags in (
-        ("generate", "make pictures, video or sound with a diffusers pipeline", _generate),
-        ("plan", "show how a model would use memory, without loading it", _plan),
+        ("generate", "make text, speech, pictures or video with a model or a pipeline", _generate),
+        ("plan", "show what would run, and with which settings, without loading it", _plan),
         ("doctor", "show and test each backend", _doctor),
         ("conform", "check a backend against the conformance suite", _conform),
         ("bench", "measure omni beside its peers", _bench),
@@ -46,14 +60,18 @@ def _common(add: Any) -> None:
 
 
 def _generate(add: Any) -> None:
-    add("model", metavar="MODEL", help="a Hugging Face id or a folder")
+    add("model", nargs="?", metavar="MODEL", help=_MODEL)
     add("--prompt", metavar="TEXT")
-    add("--input", metavar="FILE", help="a picture to start from")
+    add("--input", metavar="FILE", help="a recording, or a picture to start from")
     _size(add)
     add("--steps", type=int, metavar="N", help="denoising steps (default: the pipeline's)")
     add("--scheduler", metavar="NAME", help="ddim, euler, dpm++, unipc, ... or a diffusers class")
     add("--seed", type=int, metavar="S", help="sample i uses S + i (default: random)")
-    add("-o", "--output", default="out/", metavar="PATH", help="a file or folder (default: out/)")
+    add("--max-tokens", type=int, metavar="N", help="the longest answer")
+    add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
+    add("--voice", dest="request_voice", metavar="NAME", help="the voice that speaks")
+    add("--language", dest="request_language", metavar="CODE", help="the recording's language")
+    add("-o", "--output", metavar="PATH", help="a file or folder (default: out/)")
     add(
         "--option",
         action="append",
@@ -66,8 +84,7 @@ def _generate(add: Any) -> None:
 
 
 def _plan(add: Any) -> None:
-    add("model", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder")
-    add("--deploy", metavar="FILE", help="not available in this release")
+    add("model", nargs="?", metavar="MODEL", help=_MODEL)
     _size(add)
     add("--json", action="store_true", help="print JSON")
     _settings(add)
@@ -82,6 +99,9 @@ def _size(add: Any) -> None:
 def _settings(add: Any) -> None:
     """Each is None unless it was typed."""
     switch = {"action": "store_true", "default": None}
+    add("--deploy", "--deploy-config", metavar="FILE", help="a deploy file")
+    add("--stage-overrides", metavar="JSON", help='{"1": {"max_num_seqs": 4}}')
+    add("--stage-init-timeout", type=float, metavar="SECONDS", help="for each stage to start")
     add("--offload", metavar="MODE", help="auto (default), none, module or layer")
     add("--max-memory", metavar="SIZE", help="such as 8GiB (default: the free memory)")
     add(
@@ -101,8 +121,12 @@ def _settings(add: Any) -> None:
     add("--cache-config", metavar="JSON", help='its options, such as {"threshold": 0.1}')
     add("--dtype", choices=DTYPES, help="default: the platform's")
     add("--attention", metavar="KERNEL", help="use this attention kernel, or fail")
-    add("--trust-remote-code", action="store_true", help="let the model run code of its own")
-    add("--allow-pickle", action="store_true", help="load pickled weights, which can run code")
+    add("--diffusion-attention-backend", metavar="NAME", help="FLASH_ATTN, TORCH_SDPA, CUDNN_ATTN")
+    add("--trust-remote-code", **switch, help="let the model run code of its own")
+    add("--allow-pickle", **switch, help="load pickled weights, which can run code")
+    add("--omni", **switch, help="vLLM-Omni's flag; it is always so here")
+    for flag in _LATER:
+        add(flag, action=_Later, nargs="?", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def _doctor(add: Any) -> None:

@@ -2,80 +2,145 @@
 
 import json
 import math
+import textwrap
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import asdict
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from omni_core.cli.generate import quiet_libraries
 from omni_core.cli.settings import settings_of
+from omni_core.config.deploy.devices import width_of
+from omni_core.config.deploy.resolve import resolve_deployment
+from omni_core.config.deploy.resolved import Deployment, StageConfig
+from omni_core.config.deploy.runnable import obstacles
+from omni_core.config.deploy.stage_settings import CORE
 from omni_core.config.options import MAX_SAMPLES, clean_options, whole_number
-from omni_core.config.settings import Settings, requested_platform, resolve
+from omni_core.config.settings import Settings, requested_platform
 from omni_core.config.values import in_bytes
-from omni_core.plugin import Host, InputError, OmniError
+from omni_core.plugin import Host, InputError
 from omni_core.plugin.choice import choose, installed
-from omni_core.plugin.discovery import discover
+from omni_core.plugin.discovery import Candidate, discover
 
 if TYPE_CHECKING:
     from omni_core.planning.planner import Plan
 
 
 def run(arguments: Namespace) -> int:
-    if arguments.deploy is not None:
-        raise InputError("--deploy is not available in this release. Give a model instead.")
-    if arguments.model is None:
-        raise InputError("Give a model: a Hugging Face id or a folder.")
     given = settings_of(arguments)
     options = clean_options({"size": arguments.size, "num_frames": arguments.frames})
     whole_number("n", arguments.n, 1, MAX_SAMPLES)
     candidates, name = discover(Host()), requested_platform(arguments.platform)
     backend = choose(candidates, Host(), None) if name is None else installed(candidates, name)
-    if backend.record is None:
-        raise OmniError(backend.problem)
-    settings = resolve(given, backend.record.defaults, command_line=True)
     if not arguments.debug:
         quiet_libraries()
+    deployment = _resolve(arguments, given, backend)
+    planned = [stage for stage in deployment.stages if stage.kind == "diffusion" and stage.model]
+    if not planned and (options or arguments.n != 1):
+        raise InputError("-n, --size and --frames size a diffusion model, and there is none here.")
+    own = {key: value for key, value in deployment.values.items() if key != "sources"}
+    own, sources = {"async_chunk": deployment.async_chunk, **own}, deployment.values["sources"]
+    reports, tables = [], [_rows(f"{'platform':15}{backend.name}", own, sources)]
+    for stage in deployment.stages:
+        report = {
+            **stage.values,
+            "replicas": stage.replicas,
+            "in_process": stage.in_process,
+            "not_applying": stage.not_applying,
+        }
+        tables.append(_rows(f"stage {stage.stage_id}", report, stage.sources))
+        if stage in planned:
+            plan, memory = _memory(stage, backend, options, arguments.n)
+            report |= memory
+            tables.append(_table(backend.name, report, plan, stage.settings))
+        reports.append(report | {"sources": {**stage.settings.sources, **stage.sources}})
+    blocked = list(obstacles(deployment))
+    if arguments.json:
+        whole = {"platform": backend.name, "stages": reports, **own, "sources": sources}
+        print(json.dumps(whole | {"cannot_run": blocked}, indent=2))
+    else:
+        tables += ["\n  ".join(["cannot run as it is", *blocked])] if blocked else []
+        print(*tables, sep="\n\n")
+    return 0
 
+
+def _resolve(arguments: Namespace, given: dict[str, Any], backend: Candidate) -> Deployment:
+    assert backend.record is not None
+    resolve = partial(
+        resolve_deployment,
+        arguments.model,
+        arguments.deploy,
+        given,
+        backend.record,
+        kind_of=cache(_kind_of),
+        command_line=True,
+    )
+    if backend.record.device_type == "cpu":
+        process = psutil.Process()
+        confined = hasattr(process, "cpu_affinity")  # macOS has no masks.
+        return resolve(device_count=len(process.cpu_affinity()) if confined else psutil.cpu_count())
+    deployment = resolve(device_count=None)
+    # Counting imports torch, so it waits for a stage that needs more than the first device.
+    if backend.available and any(
+        width_of(stage.values) > 1 or any(map(any, stage.replicas)) for stage in deployment.stages
+    ):
+        from omni_core.kernels.platforms import open_platform
+
+        return resolve(device_count=open_platform(backend.name).platform.device_count())
+    return deployment
+
+
+def _kind_of(model: str) -> str:
+    from omni_core.stages.kinds import kind_of
+
+    return kind_of(model)
+
+
+def _memory(
+    stage: StageConfig, backend: Candidate, options: dict[str, Any], n: int
+) -> tuple["Plan", dict[str, Any]]:
     from omni_core.kernels.platforms import open_platform
     from omni_core.stages.checkpoint import Checkpoint
     from omni_core.stages.planning import available_memory, prepare
 
+    assert backend.record is not None
+    assert stage.model is not None
+    settings = stage.settings
     here = open_platform(backend.name).platform if backend.available else None
-    checkpoint = Checkpoint(arguments.model, settings, weights=False)
+    checkpoint = Checkpoint(stage.model, settings, weights=False)
     available = available_memory(settings, here)
     platform: Any = here or backend.record.factory()
     planner = prepare(checkpoint, checkpoint.skeletons, settings, platform, available)
-    plan = planner.for_request(options, arguments.n)
-    dtype = str(checkpoint.dtype).removeprefix("torch.")
-    stage = {"model": arguments.model, "dtype": dtype, **_stage(settings, plan, planner.weights)}
-    if arguments.json:
-        print(json.dumps({"platform": backend.name, "stages": [stage]}, indent=2))
-    else:
-        print(_table(backend.name, stage, plan, settings))
-    return 0
-
-
-def _stage(settings: Settings, plan: "Plan", weights: int) -> dict[str, Any]:
-    cache, tiling = settings.cache, settings.vae_tiling
-    return {
-        "stage_id": 0,
-        "kind": "diffusion",
-        "attention_backend": settings.attention,
+    plan = planner.for_request(stage.values["default_sampling_params"] | options, n)
+    return plan, {
+        "dtype": str(checkpoint.dtype).removeprefix("torch."),
         "offload": plan.offload.mode,
         "offload_components": list(plan.offload.components),
         "diffusion_offload_config": plan.offload.compact(),
-        "vae_use_tiling": bool(plan.tile or (tiling.tiles and settings.was_argument("vae_tiling"))),
-        "vae_use_slicing": tiling.slices,
-        "vae_tiling": tiling.compact(),
+        "vae_use_tiling": bool(plan.tile or stage.values["vae_use_tiling"]),
         "vae_tile": plan.tile,
-        "lora": [asdict(lora) for lora in settings.lora],
-        "cache_backend": cache.backend if cache else "none",
-        "cache_config": dict(cache.options) if cache else {},
         "request": asdict(plan.work),
-        "weight_bytes": weights,
+        "weight_bytes": planner.weights,
         "expected_peak_bytes": plan.peak,
         "available_bytes": None if math.isinf(plan.available) else int(plan.available),
-        "sources": dict(settings.sources),
     }
+
+
+def _rows(title: str, values: dict[str, Any], sources: Mapping[str, str]) -> str:
+    """A row for each value that something chose, and then the core's defaults together."""
+    rows, defaults = [title], []
+    for key, value in values.items():
+        text = value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+        if sources.get(key) == CORE:
+            defaults.append(f"{key}={text}".replace(" ", ""))
+        else:
+            rows.append(f"  {key:28} {text:20}  {sources.get(key, '')}".rstrip())
+    rest = f"{CORE}s: {', '.join(defaults)}" if defaults else ""
+    indents: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "    "}
+    return "\n".join(rows + textwrap.wrap(rest, 100, break_long_words=False, **indents))
 
 
 def _table(platform: str, stage: dict[str, Any], plan: "Plan", settings: Settings) -> str:

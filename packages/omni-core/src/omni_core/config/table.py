@@ -1,5 +1,6 @@
 """A mapping that knows where each of its keys was written."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -59,7 +60,7 @@ def placed(value: Any, place: str, depth: int = 0) -> Any:
         return Table.of({k: placed(v, place, depth + 1) for k, v in value.items()}, place)
     if isinstance(value, list | tuple):
         return [placed(item, place, depth + 1) for item in value]
-    return value
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def plain(value: Any) -> Any:

@@ -12,6 +12,8 @@ from omni_core.plugin.errors import InputError
 Replicas = tuple[tuple[int, ...], ...]
 
 MAX_DEVICES = 65_536
+# An error points at the first of these that was given.
+_CAUSES = ("devices", "num_replicas", "tensor_parallel_size", "parallel_config", "engine_args")
 
 
 def parse_devices(value: object) -> list[int]:
@@ -42,10 +44,9 @@ def assign(values: Table, on_cpu: bool, visible: int | None) -> Replicas:
     count, width, devices = values["num_replicas"], width_of(values), values["devices"]
     if devices is None and (on_cpu or count * width == 1):
         return ((),) * int(count)
-    wide = "parallel_config" if values["parallel_config"] else "tensor_parallel_size"
-    cause = "devices" if devices else "num_replicas" if count > 1 else wide
-    with at(values.places.get(cause) or values.places["engine_args"]):
-        if count * max(width, len(devices or ())) > MAX_DEVICES * (count if devices else 1):
+    cause = next(key for key in _CAUSES if values.get(key) not in (None, 1, {}))
+    with at(values.places[cause]):
+        if count * width > MAX_DEVICES:
             raise InputError(f"{count} replicas, each {width} wide, need too many devices.")
         listed = devices or list(range(width))
         # A replica takes any number of cores, and one alone may see more devices than it spans.

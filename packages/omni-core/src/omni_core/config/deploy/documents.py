@@ -56,7 +56,7 @@ def top_level(chains: list[Chain]) -> Table:
 
 def entries(section: Table | None) -> list[Table]:
     """The stages of a file, or of one of its overlays."""
-    return (section or {}).get("stages") or []
+    return (section or Table()).get("stages") or []
 
 
 def overlays(file: Table) -> Table:

@@ -110,5 +110,8 @@ def without_nulls(layers: list[Layer]) -> list[Layer]:
 def flattened(layers: list[Layer]) -> Table:
     values = Table()
     for layer in layers:
-        values = values.merged(layer.values, layer.deep)
+        below, values = values, values.merged(layer.values, layer.deep)
+        for key, value in layer.values.items():
+            if values[key] is not value:  # It was merged, so it has both sources.
+                values.places[key] = f"{layer.values.places[key]} over {below.places[key]}"
     return values

@@ -12,6 +12,8 @@ from omni_core.plugin.errors import InputError
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 20_000
 MAX_CHARACTERS = 4 * MAX_BYTES
+_MAX_NUMBER = 100
+_AS_WRITTEN = ("language", "voice", "env")  # Norwegian is `no`, and 1.10 is not 1.1.
 _MERGE = object()
 _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # YAML 1.1 takes 1e-5 for text.
@@ -62,14 +64,14 @@ class _Reader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
-        self._count(self._depth, self.get_mark())  # type: ignore[no-untyped-call]
+        self._count(self._depth, self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
     def fetch_flow_collection_start(self, token: Any) -> None:
-        self._count(self.flow_level, self.get_mark())  # type: ignore[no-untyped-call]
-        super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
+        self._count(self.flow_level, self.get_mark())
+        super().fetch_flow_collection_start(token)
 
     def _count(self, depth: int, mark: Any) -> None:
         self._values += 1
@@ -82,16 +84,16 @@ class _Reader(yaml.SafeLoader):
                 f"{MAX_CHARACTERS:,} characters. Shorten it.",
             )
 
-    def _build(self, node: yaml.Node) -> Any:
+    def _build(self, node: yaml.Node, as_written: bool = False) -> Any:
         if node in self._open:
             raise self._refusal(node.start_mark, "An alias refers to the value that holds it.")
         self._count(len(self._open), node.start_mark)
         self._open.append(node)
         value: Any
         if isinstance(node, yaml.ScalarNode):
-            value = self._scalar(node)
+            value = self._scalar(node, as_written)
         elif isinstance(node, yaml.MappingNode) and node.tag == f"{_TAG}map":
-            value = self._table(node)
+            value = self._table(node, as_written)
         elif isinstance(node, yaml.SequenceNode) and node.tag == f"{_TAG}seq":
             value = [self._build(item) for item in node.value]
         else:
@@ -99,9 +101,11 @@ class _Reader(yaml.SafeLoader):
         self._open.pop()
         return value
 
-    def _scalar(self, node: yaml.ScalarNode) -> object:
+    def _scalar(self, node: yaml.ScalarNode, as_written: bool) -> object:
         text, tag = node.value, node.tag.removeprefix(_TAG)
         self._characters += len(text)
+        if tag in ("bool", "int", "float", "str") and (as_written or len(text) > _MAX_NUMBER):
+            return text
         if node.style is None and _EXPONENT.fullmatch(text):
             return float(text)
         # YAML 1.1 would read 0:1 in base 60, and 010 in base 8.
@@ -116,7 +120,7 @@ class _Reader(yaml.SafeLoader):
         except (ValueError, LookupError):
             raise self._refusal(node.start_mark, f"{text!r:.80} is not a valid {tag}.") from None
 
-    def _table(self, node: yaml.MappingNode) -> Table:
+    def _table(self, node: yaml.MappingNode, as_written: bool) -> Table:
         own = Table(self._place(node.start_mark))
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
@@ -125,9 +129,10 @@ class _Reader(yaml.SafeLoader):
             if key in own:
                 raise self._refusal(
                     key_node.start_mark,
-                    f"Duplicate key {key_node.value!r}, first given at {own.places[key]}. Keep one.",
+                    f"Duplicate key {key_node.value!r}, first given at {own.places[key]}.",
                 )
-            own.put(key, self._build(value_node), self._place(key_node.start_mark))
+            value = self._build(value_node, as_written or key in _AS_WRITTEN)
+            own.put(key, value, self._place(key_node.start_mark))
         bases, table = own.pop(_MERGE, []), Table(own.place)
         for base in reversed(bases) if isinstance(bases, list) else [bases]:
             if not isinstance(base, Table):

@@ -1,6 +1,7 @@
 """Every key of a deploy file. Running this module prints `schema.json`."""
 
 import json
+import re
 from dataclasses import fields
 from importlib import resources
 from typing import Annotated, Any, ClassVar, Literal
@@ -163,6 +164,7 @@ class Diffusion(Large):
 class Unclaimed(Section):
     """Keys of vLLM-Omni's stages that no kind here reads."""
 
+    model_runner: Literal["v1", "v2"] | None = None
     default_pooling_params: Options | None = None
     subtalker_sampling_params: Options | None = None
 
@@ -196,6 +198,7 @@ class Overlay(Shared):
     enable_prefix_caching: bool | None = None
     enable_chunked_prefill: bool | None = None
     quantization: Name | None = None
+    model_runner: Literal["v1", "v2"] | None = None
 
 
 class Connector(Section):
@@ -241,7 +244,8 @@ SUPERVISION = tuple(field.name for field in fields(Supervision))
 
 def json_schema() -> str:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return json.dumps(dialect | DeployFile.model_json_schema(), indent=1) + "\n"
+    text = json.dumps(dialect | DeployFile.model_json_schema(), indent=1)
+    return re.sub(r"\n {5,}|\n {4}(?=})", " ", text) + "\n"  # One line for each key.
 
 
 if __name__ == "__main__":

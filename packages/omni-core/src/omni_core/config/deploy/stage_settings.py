@@ -33,6 +33,9 @@ def resolve_settings(
         place = attention.places["attention"]
         attention.put("attention", _kernel(attention["attention"], backend, place), place)
         said["override"].append(attention)
+    skipping = [] if diffusion else ["offload", "max_memory"]
+    if any("enforce_eager" in table for table in (*said["argument"], *said["override"])):
+        skipping.append("graph_capture")
     eager = _take_eager(tables)
     for index, table in enumerate(tables):
         if isinstance(table.get("dtype"), str) and table["dtype"] == "auto":
@@ -44,7 +47,7 @@ def resolve_settings(
         command_line=command_line and diffusion,
         files=said["file"],
         overrides=said["override"],
-        skipping=() if diffusion else ("offload", "max_memory"),
+        skipping=skipping,
     )
     if settings.was_given("graph_capture"):
         eager = Table.of({"eager": not settings.graph_capture}, settings.sources["graph_capture"])
@@ -98,7 +101,8 @@ def _take_eager(tables: list[Table]) -> Table:
                 f"{found.place}: `enforce_eager` and `graph_capture` disagree. Give only one."
             )
         for lower in tables[:index]:
-            lower.pop("graph_capture", None)
+            if lower.get("graph_capture") is False:
+                del lower["graph_capture"]
         if eager:
             table.put("graph_capture", False, found.place)
     return found

@@ -10,6 +10,7 @@ from omni_core.config.deploy.check import near_miss
 from omni_core.config.deploy.devices import parse_devices
 from omni_core.config.deploy.layers import Layer, flattened
 from omni_core.config.deploy.stage_settings import CORE, READ, resolve_settings
+from omni_core.config.options import clean_options
 from omni_core.config.settings import Settings, by_platform
 from omni_core.config.table import Table, at, plain
 from omni_core.config.values import byte_count
@@ -53,6 +54,9 @@ def resolve_values(
     passed = given.only(_VLLMS_OWN)
     if kind is None or kind in schema.KINDS:
         _check_options(given.get("default_sampling_params") or Table())
+    if kind == "diffusion":
+        with at(values.places["default_sampling_params"]):
+            values["default_sampling_params"] = clean_options(values["default_sampling_params"])
     if kind in schema.KINDS:
         extras = given.get("engine_extras") or Table()
         forwarded = extras.only(_VLLMS_OWN if engine == "vllm" else ())

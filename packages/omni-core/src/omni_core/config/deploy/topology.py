@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from importlib import metadata
+from itertools import pairwise
 
 from omni_core.config.deploy.layers import existing
 from omni_core.config.deploy.resolved import SHARED_MEMORY, ConnectorConfig
@@ -42,14 +43,14 @@ def connect(stages: Mapping[int, Table], top: Table) -> dict[int, Table]:
                 f"{named[source, target]} and {alias}. Use one at both ends."
             )
         inputs[target].put(source, connectors[alias], place)
-    for before, number in zip(stages, list(stages)[1:], strict=False):
+    for before, number in pairwise(stages):
         if not inputs[number] and "inputs" not in stages[number] and number not in inputs[before]:
             inputs[number].put(before, ConnectorConfig(), "")
     try:
         return {number: inputs[number] for number in TopologicalSorter(inputs).static_order()}
     except CycleError as error:
         cycle = error.args[1]
-        place = max(inputs[b].places[a] for a, b in zip(cycle, cycle[1:], strict=False))
+        place = max(inputs[b].places[a] for a, b in pairwise(cycle))
         raise InputError(
             f"{place}: The stages make a cycle: {' -> '.join(map(str, cycle))}. Remove an edge. "
             "A stage reads the one before it unless it has `inputs`."
