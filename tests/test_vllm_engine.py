@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, suppress
+from ipaddress import ip_address
 from pathlib import Path
 from queue import Queue
 
@@ -123,6 +124,16 @@ def test_a_request_that_vllm_refuses_fails_alone(engine):
     assert isinstance(ask(engine, [10**6])[1], InputError)
     assert "temperature" in str(ask(engine, PROMPTS[1], temperature=3)[1])
     assert len(drain(good)[0]) == 8
+
+
+def test_extreme_values_do_not_stop_the_core(engine):
+    extremes = {"top_k": 2**31, "temperature": 1e-4, "repetition_penalty": 100, "top_p": 1e-30}
+    assert len(ask(engine, PROMPTS[0], max_tokens=2, **extremes)[0]) == 2
+
+
+def test_it_listens_only_on_loopback(engine):
+    sockets = [socket for process in family() for socket in process.net_connections()]
+    assert {ip_address(socket.laddr.ip).is_loopback for socket in sockets} <= {True}
 
 
 def test_an_aborted_request_frees_its_blocks(engine):

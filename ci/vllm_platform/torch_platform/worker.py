@@ -18,6 +18,7 @@ class TorchWorker(CPUWorker):
 
 CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [16])
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.compiler.set_stance("force_eager")
 
 
 def operator(function):
