@@ -63,7 +63,7 @@ class Settings:
     sources: Mapping[str, str] = field(default_factory=dict)
     """Where each value that is not the core's default came from."""
 
-    stated: frozenset[str] = frozenset()
+    stated: frozenset[str] = field(default=frozenset(), compare=False)
     """Those that an argument or a deploy file asked for."""
 
     def was_argument(self, name: str) -> bool:
