@@ -3,7 +3,8 @@ from functools import cache
 import pytest
 import torch
 
-from support import models, pipelines
+from support import models, pipelines, text
+from support.runtime import deploy_file, start  # noqa: F401
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +15,8 @@ def checkpoint(tmp_path_factory):
     def save(name, dtype=torch.float32):
         torch.manual_seed(0)
         folder = tmp_path_factory.mktemp(name)
+        if name == "llama":
+            return text.save_model(folder, name)
         make = getattr(models, f"{name}_pipeline", None) or getattr(pipelines, f"{name}_pipeline")
         make().to(dtype, silence_dtype_warnings=True).save_pretrained(folder)
         return folder

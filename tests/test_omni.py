@@ -1,6 +1,5 @@
 """`Omni`, on tiny checkpoints of real architectures, against diffusers itself."""
 
-import threading
 import wave
 
 import av
@@ -168,7 +167,7 @@ def test_a_stream_reports_steps_and_stops_when_closed(load):
     stream.close()
     hook.remove()
     assert len(calls) < 1000
-    assert "omni-stream" not in [thread.name for thread in threading.enumerate()]
+    assert omni.status()["stages"][0]["requests"] == 0
     assert len(omni.generate(**FAST)[0].images) == 1
 
 

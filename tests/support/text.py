@@ -1,4 +1,9 @@
-"""A text stage with no runtime around it."""
+"""Tiny language models, and a text stage with no runtime around it."""
+
+from functools import cache
+
+import torch
+import transformers
 
 from omni_core.api import Request, Text
 from omni_core.config.deploy.resolved import StageConfig
@@ -7,10 +12,29 @@ from omni_core.stages.cores import Cores
 from omni_core.stages.text.stage import TextStage
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIZES = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
 
 
 class StopError(Exception):
     pass
+
+
+@cache
+def tokenizer():
+    own = transformers.AutoTokenizer.from_pretrained(SMOL)
+    own.chat_template = None
+    return own
+
+
+def save_model(folder, name, dtype=torch.bfloat16, **changes):
+    """A tiny seeded model of that architecture."""
+    torch.manual_seed(0)
+    own = {"vocab_size": 49152, "initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(name, **SIZES | own | changes)
+    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
 
 
 def text_stage(model, platform="cpu", **values):

@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from omni_core.integrations.explain import explain
     from omni_core.integrations.optimize import optimize
     from omni_core.kernels.attend import attend
+    from omni_core.runtime.async_omni import AsyncOmni
     from omni_core.runtime.omni import Omni
 
-__all__ = ["Omni", "attend", "explain", "optimize"]
+__all__ = ["AsyncOmni", "Omni", "attend", "explain", "optimize"]
 
 # Loaded on first use, so that the command line and backend records start without torch.
 _HOMES = {
+    "AsyncOmni": "runtime.async_omni",
     "Omni": "runtime.omni",
     "attend": "kernels.attend",
     "explain": "integrations.explain",

@@ -32,7 +32,7 @@ class _Recording:
         memory = free.pop() if free else torch.from_numpy(np.empty(math.prod(shape), np.float32))
         self._own[memory.data_ptr()] = memory
         lent = memory.numpy().reshape(shape)
-        weakref.finalize(lent, free.append, memory).atexit = False  # type: ignore[misc]
+        weakref.finalize(lent, free.append, memory).atexit = False
         return torch.from_numpy(lent)
 
     def keep_alive(self, tensor: Tensor) -> None:
@@ -54,7 +54,7 @@ def capture(work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
     recording = _Recording()
     token = _RECORDING.set(recording)
     try:
-        with _OnlyViews():
+        with _OnlyViews():  # type: ignore[no-untyped-call]
             return recording.replay, work()
     finally:
         _RECORDING.reset(token)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_core.cli.settings import settings_of
+from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, whole_number
 from omni_core.config.settings import requested_platform
 from omni_core.config.values import in_bytes
@@ -18,10 +19,12 @@ from omni_core.plugin import Host, InputError
 from omni_core.plugin.choice import choose
 from omni_core.plugin.discovery import discover
 from omni_core.runtime.files import Destination
+from omni_core.stages.kinds import kind_of
 
 if TYPE_CHECKING:
-    from omni_core import api
     from omni_core.runtime.omni import Omni
+
+_KINDS = {"Picture": "image", "Video": "video", "Audio": "audio", "Text": "text"}
 
 
 def run(arguments: Namespace) -> int:
@@ -32,68 +35,70 @@ def run(arguments: Namespace) -> int:
     whole_number("seed", arguments.seed or 0, 0, MAX_SEED)
     if arguments.input is not None and not Path(arguments.input).is_file():
         raise InputError(f"The input {arguments.input!r} is not a file. Check its path.")
-    destination = Destination(arguments.output)
+    destination = Destination(arguments.output or "out/")
     destination.check()
-    choose(discover(Host()), Host(), requested_platform(arguments.platform))
+    backend = choose(discover(Host()), Host(), requested_platform(arguments.platform)).record
+    if backend is not None and arguments.model is None:
+        resolve_deployment(
+            None, arguments.deploy, settings, backend, kind_of=kind_of, device_count=None
+        )
     if not arguments.debug:
         quiet_libraries()
 
-    from omni_core.api import Audio, Request, Video
+    from omni_core.api import Request
     from omni_core.integrations.explain import explain, kernel_calls
     from omni_core.runtime.omni import Omni
 
     expected = Request(seed=0, n=arguments.n, input=arguments.input, options=options)
-    with Omni._for_command(arguments.model, settings, expected) as omni:
+    with Omni._for_command(arguments.model, settings, expected, arguments.deploy) as omni:
         _announce(omni)
-        destination.check({Video: "video", Audio: "audio"}.get(omni._stage.makes, "image"))
-        (request,) = omni._requests(
-            arguments.prompt, arguments.input, arguments.n, arguments.seed, options
-        )
-        seconds = _generate(omni, request, arguments.output)
+        kind = _KINDS.get(list(omni._runtime.pools.values())[-1].about.makes.__name__)
+        destination.check(kind)
+        output = arguments.output or (None if kind == "text" else "out/")
+        request = arguments.prompt, arguments.input, arguments.n, arguments.seed, options
+        timings = _generate(omni, request, output)
         calls = ", ".join(f"{name} {n}" for name, n in kernel_calls(omni).most_common())
         platform = f"{omni._selector.backend.name} ({omni._selector.architecture})"
-        print(f"{seconds:.1f} s on {platform}. Kernel calls: {calls or 'none'}.", file=sys.stderr)
+        speaks = timings.keys() >= {"first_text", "first_audio"}
+        first = f", first audio at {timings['first_audio']:.1f} s" if speaks else ""
+        counted = f" Kernel calls: {calls or 'none'}." if omni._stages else ""
+        print(f"{timings['total']:.1f} s on {platform}{first}.{counted}", file=sys.stderr)
         if arguments.explain:
-            print(explain(omni), file=sys.stderr)
+            print(explain(omni) or "Its stages run elsewhere, or use no kernels.", file=sys.stderr)
     return 0
 
 
 def _announce(omni: "Omni") -> None:
-    plan = omni._stage.plan
-    if plan is not None and (plan.offload.mode != "none" or plan.tile):
-        tiles = f", VAE tiles of {plan.tile}" if plan.tile else ""
-        peak = in_bytes(plan.peak)
-        print(f"Offload: {plan.offload.mode}{tiles}. Expected peak: {peak}.", file=sys.stderr)
+    for stage in omni._stages.values():
+        plan = getattr(stage, "plan", None)
+        if plan is not None and (plan.offload.mode != "none" or plan.tile):
+            tiles = f", VAE tiles of {plan.tile}" if plan.tile else ""
+            peak = in_bytes(plan.peak)
+            print(f"Offload: {plan.offload.mode}{tiles}. Expected peak: {peak}.", file=sys.stderr)
 
 
-def _generate(omni: "Omni", request: "api.Request", output: str) -> float:
+def _generate(omni: "Omni", request: tuple[Any, ...], output: str | None) -> dict[str, float]:
     """Shows progress, and saves the finished samples even if a later one fails or is stopped."""
-    from tqdm import tqdm
+    from omni_core.cli.display import Display
+    from omni_core.runtime.result import collect
 
-    from omni_core.api import Progress
-    from omni_core.runtime.result import Result
-
-    finished = Result(seed=request.seed)
-    bar: Any = None
-
-    def show(chunk: "api.Chunk") -> None:
-        nonlocal bar
-        finished._add(chunk)
-        if isinstance(chunk, Progress):
-            if bar is None:
-                bar = tqdm(
-                    desc=f"Generating from seed {request.seed}", total=chunk.total, unit="step"
-                )
-            bar.total = chunk.total
-            bar.update(chunk.step - bar.n)
-
+    seed, jobs = omni._prepare(*request)
+    call, display, chunks = omni._runtime.begin(jobs), Display(seed, request[2]), []
+    is_whole = False
     try:
-        return omni._run([request], show)[0].timings["total"]
+        for chunk in iter(call.take, None):
+            chunks.append(chunk)
+            display.show(chunk)
+        is_whole = True
     finally:
-        if bar is not None:
-            bar.close()
-        if finished.images or finished.videos or finished.audios:
-            print(*finished.save(output), sep="\n")
+        (result,) = collect(chunks, seed, call.timings)
+        display.close(result)
+        # Text and speech come in pieces, and half an answer must not pass for a whole one.
+        in_pieces = any(pool.config.kind != "diffusion" for pool in omni._runtime.pools.values())
+        made = result.images or result.videos or (result.audios and not in_pieces)
+        if output and (made or is_whole):
+            print(*result.save(output), sep="\n")
+    return result.timings
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
@@ -102,6 +107,10 @@ def _options(arguments: Namespace) -> dict[str, Any]:
         "size": arguments.size,
         "num_frames": arguments.frames,
         "scheduler": arguments.scheduler,
+        "max_tokens": arguments.max_tokens,
+        "temperature": arguments.temperature,
+        "voice": arguments.request_voice,
+        "language": arguments.request_language,
     }
     for option in arguments.option:
         name, equals, value = option.partition("=")

@@ -51,4 +51,4 @@ def _attend(
     scores = (scores * (call.scale / call.softcap)).tanh() * call.softcap
     if keep is not None:
         scores = scores.masked_fill(~keep, -torch.inf)
-    return (scores.softmax(-1).to(value.dtype) @ value[:, None]).flatten(0, 1)
+    return torch.flatten(scores.softmax(-1).to(value.dtype) @ value[:, None], 0, 1)

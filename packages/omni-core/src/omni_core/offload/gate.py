@@ -36,12 +36,15 @@ class Gate:
         """One that another library has wrapped since stays, and does nothing."""
         if _ATTRIBUTE not in vars(module):
             return
-        gate = vars(module)[_ATTRIBUTE]
+        gate: Any = vars(module)[_ATTRIBUTE]
         gate.strategy = gate.group = None
-        if getattr(module.forward, "__self__", None) is gate:
-            del module.forward, module.compile, vars(module)[_ATTRIBUTE]
-            if gate._had_forward:
-                module.forward = gate._inner
+        if isinstance(getattr(module.forward, "__self__", None), Gate):
+            gate._leave()
+
+    def _leave(self) -> None:
+        del self.module.forward, self.module.compile, vars(self.module)[_ATTRIBUTE]
+        if self._had_forward:
+            self.module.forward = self._inner
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         type(self.module).compile(self.module, *args, **kwargs)

@@ -8,7 +8,12 @@ from pathlib import Path
 
 from omni_core.plugin import InputError, OmniError
 
-FORMATS = {"image": (".png", ".jpg", ".jpeg", ".webp"), "video": (".mp4",), "audio": (".wav",)}
+FORMATS = {
+    "image": (".png", ".jpg", ".jpeg", ".webp"),
+    "video": (".mp4",),
+    "audio": (".wav",),
+    "text": (".txt",),
+}
 _MAX_NAME_BYTES = 220  # Leaves room for a seed within the usual 255.
 
 

@@ -1,61 +1,72 @@
-"""`Omni`: a loaded model that answers requests."""
+"""`Omni`: a running model or pipeline that answers requests."""
 
 import gc
 import os
-import queue
-import secrets
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, Self
 
 from omni_core.api import Chunk, InputError, OmniError, Request
-from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
-from omni_core.config.settings import resolve
+from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deployment
+from omni_core.config.options import MAX_SAMPLES, clean_options, text, whole_number
+from omni_core.config.settings import requested_platform
 from omni_core.kernels.platforms import open_platform
-from omni_core.runtime.result import Result
-from omni_core.stages.diffusion import DiffusionStage
+from omni_core.runtime.call import Call, Job
+from omni_core.runtime.pipeline import Pipeline
+from omni_core.runtime.placement import visible_cores
+from omni_core.runtime.result import Result, collect
+from omni_core.stages.kinds import kind_of
 
 Prompts = str | Sequence[str] | None
-
-
-class _CancelledError(Exception):
-    pass
+Location = str | os.PathLike[str] | None
 
 
 class Omni:
-    """Loads a diffusers pipeline, by Hugging Face id or folder, on the best platform here.
+    """Starts a model (a Hugging Face id or a folder), a recipe, or a deploy file's stages.
 
-    Settings: `platform`, `dtype`, `attention`, `graph_capture`, `offload`, `max_memory`,
-    `vae_tiling`, `lora`, `cache`, `trust_remote_code` and `allow_pickle`.
-    Requests from several threads run one after another.
+    Settings are `platform`, `dtype`, `attention`, `graph_capture`, `offload`, `max_memory`,
+    `vae_tiling`, `lora`, `cache`, `trust_remote_code`, `allow_pickle`, `stage_overrides`, and any
+    key of a stage in a deploy file. Requests from several threads are batched where they can be.
     """
 
-    def __init__(
-        self, model: str | os.PathLike[str] | None = None, *, deploy: Any = None, **settings: Any
-    ) -> None:
-        if deploy is not None:
-            raise InputError("`deploy` is not available in this release. Give a model instead.")
-        if not isinstance(model, str | os.PathLike):
-            raise InputError("Give a model: a Hugging Face id or a folder.")
-        self._open(os.fspath(model), settings)
+    def __init__(self, model: Location = None, *, deploy: Any = None, **settings: Any) -> None:
+        self._open(model, deploy, settings)
 
     @classmethod
-    def _for_command(cls, model: str, settings: dict[str, Any], expected: Request) -> Self:
+    def _for_command(
+        cls, model: str | None, settings: dict[str, Any], expected: Request, deploy: Any = None
+    ) -> Self:
         omni = cls.__new__(cls)
-        omni._open(model, settings, expected)
+        omni._open(model, deploy, settings, expected)
         return omni
 
-    def _open(self, model: str, settings: dict[str, Any], expected: Request | None = None) -> None:
-        self._selector = open_platform(resolve(settings).platform)
-        defaults = self._selector.backend.defaults
-        resolved = resolve(settings, defaults, command_line=expected is not None)
-        if resolved.attention is not None:
-            self._selector.named("attention", resolved.attention)
-        self._stage = DiffusionStage(model, resolved, self._selector.platform, expected)
-        self._lock = threading.RLock()
-        self._closed = False
+    def _open(
+        self,
+        model: Location,
+        deploy: Any,
+        settings: dict[str, Any],
+        expected: Request | None = None,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike | None):
+            raise InputError("Give a model: a Hugging Face id or a folder.")
+        self._selector = selector = open_platform(requested_platform(settings.get("platform")))
+        on_cpu = selector.backend.device_type == "cpu"
+        deployment = resolve_deployment(
+            None if model is None else os.fspath(model),
+            deploy,
+            settings,
+            selector.backend,
+            kind_of=cache(kind_of),
+            device_count=len(visible_cores()) if on_cpu else selector.platform.device_count(),
+            command_line=expected is not None,
+        )
+        refuse_unrunnable(deployment)
+        self._runtime = Pipeline(deployment, selector.backend, expected)
+        weakref.finalize(self, _dropped, self._runtime).atexit = False
 
     def generate(
         self,
@@ -68,10 +79,12 @@ class Omni:
     ) -> list[Result]:
         """Returns a list with one result for each prompt, each holding `n` samples.
 
-        Sample i draws from `torch.Generator("cpu").manual_seed(seed + i)`. Options are `size`,
-        `scheduler`, `fps`, `lora` and the pipeline's own arguments, such as `num_inference_steps`.
+        Sample i draws from `torch.Generator("cpu").manual_seed(seed + i)`. Each option, such as
+        `max_tokens`, `voice` or `num_inference_steps`, goes to the stages that read it.
         """
-        return self._run(self._requests(prompt, input, n, seed, options), lambda chunk: None)
+        seed, jobs = self._prepare(prompt, input, n, seed, options)
+        with closing(_chunks(call := self._runtime.begin(jobs))) as chunks:
+            return collect(chunks, seed, call.timings)
 
     def stream(
         self,
@@ -83,13 +96,15 @@ class Omni:
         **options: Any,
     ) -> Iterator[Chunk]:
         """Like `generate`, but yields chunks as they come. Closing it stops within a step."""
-        return self._stream(self._requests(prompt, input, n, seed, options))
+        return self._stream(self._prepare(prompt, input, n, seed, options)[1])
+
+    def status(self) -> dict[str, Any]:
+        """Whether it is healthy, and each stage's replicas and effective settings."""
+        return self._runtime.status()
 
     def close(self) -> None:
-        """Stops any request at its next step, and releases the model."""
-        self._closed = True
-        with self._lock:
-            self._stage.close()
+        """Stops any request at its next step, ends the workers, and releases the models."""
+        self._runtime.close()
         gc.collect()  # A patched module and its patch refer to each other.
 
     def __enter__(self) -> Self:
@@ -99,73 +114,59 @@ class Omni:
         self.close()
 
     @property
+    def _stages(self) -> dict[int, Any]:
+        """Those in this process."""
+        self._runtime.check_open()
+        owners = self._runtime.supervisors
+        found = {own.pool.config.stage_id: getattr(own.executor, "stage", None) for own in owners}
+        return {stage_id: stage for stage_id, stage in found.items() if stage is not None}
+
+    @property
+    def _stage(self) -> Any:
+        return next(iter(self._stages.values()), None)
+
+    @property
     def _pipeline(self) -> Any:
-        self._check_open()
-        return self._stage.pipeline
+        """What `explain` reads."""
+        if len(self._runtime.pools) == 1 and hasattr(self._stage, "pipeline"):
+            return self._stage.pipeline
+        parts = {
+            f"stage {stage_id} {name}": part
+            for stage_id, stage in self._stages.items()
+            for name, part in getattr(stage, "components", {}).items()
+        }
+        return SimpleNamespace(components=parts)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise OmniError("This Omni is closed. Create a new one.")
-
-    def _requests(
+    def _prepare(
         self, prompt: Prompts, input: Any, n: int, seed: int | None, options: dict[str, Any]
-    ) -> list[Request]:
+    ) -> tuple[int, list[Job]]:
         """All are checked before any runs."""
         prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        n = whole_number("n", n, 1, MAX_SAMPLES)
-        seed = secrets.randbelow(2**31) if seed is None else whole_number("seed", seed, 0, MAX_SEED)
-        options = clean_options(options)
+        n, seed = whole_number("n", n, 1, MAX_SAMPLES), self._runtime.seed(seed)
+        request = partial(Request, input=input, n=n, seed=seed, options=clean_options(options))
         texts = [None if own is None else text("prompt", own) for own in prompts]
-        requests = [
-            Request(prompt=own, input=input, n=n, seed=seed, options=options) for own in texts
-        ]
-        with self._lock:
-            self._check_open()
-            for request in requests:
-                self._stage.check(request)
-        return requests
+        return seed, self._runtime.prepare([request(prompt=own) for own in texts])
 
-    def _run(self, requests: list[Request], listener: Callable[[Chunk], None]) -> list[Result]:
-        results: list[Result] = []
+    def _stream(self, jobs: list[Job]) -> Iterator[Chunk]:
+        yield from _chunks(self._runtime.begin(jobs))
 
-        def emit(chunk: Chunk) -> None:
-            self._check_open()
-            results[-1]._add(chunk)
-            listener(replace(chunk, request=len(results) - 1))
 
-        for request in requests:
-            with self._lock:
-                self._check_open()
-                started = time.perf_counter()
-                results.append(Result(seed=request.seed))
-                self._stage.run(request, emit)
-                results[-1].timings["total"] = time.perf_counter() - started
-        return results
+def _chunks(call: Call) -> Any:
+    try:
+        yield from iter(call.take, None)
+    finally:
+        call.stop(OmniError("The request was cancelled."))
+        if not _on_our_thread():
+            call.ended.wait()
 
-    def _stream(self, requests: list[Request]) -> Iterator[Chunk]:
-        # Unbounded, so that a reader who pauses or starts another request never holds the model.
-        chunks: queue.SimpleQueue[Chunk | BaseException | None] = queue.SimpleQueue()
-        cancelled = threading.Event()
 
-        def send(chunk: Chunk) -> None:
-            if cancelled.is_set() or not threading.main_thread().is_alive():
-                raise _CancelledError
-            chunks.put(chunk)
+def _dropped(runtime: Pipeline) -> None:
+    if _on_our_thread():
+        threading.Thread(target=runtime.close).start()
+    else:
+        runtime.close()
 
-        def work() -> None:
-            try:
-                self._run(requests, send)
-                chunks.put(None)
-            except BaseException as error:
-                chunks.put(error)
 
-        worker = threading.Thread(target=work, name="omni-stream")
-        worker.start()
-        try:
-            while (item := chunks.get()) is not None:
-                if isinstance(item, BaseException):
-                    raise item
-                yield item
-        finally:
-            cancelled.set()
-            worker.join()
+def _on_our_thread() -> bool:
+    """Garbage may be collected on the very thread that would have to be waited for."""
+    return threading.current_thread().name.startswith("omni-")

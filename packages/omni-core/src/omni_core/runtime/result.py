@@ -1,15 +1,16 @@
 """What one prompt produced."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 
-from omni_core.api import Audio, Chunk, Picture, Video
+from omni_core.api import Audio, Chunk, InputError, Picture, Tensors, Text, Transcript, Video
 from omni_core.runtime import media
 from omni_core.runtime.files import Destination, write_atomically
 
@@ -19,12 +20,19 @@ class Result:
     seed: int
     """Sample i used seed + i."""
     text: str | None = None
+    """The first of `texts`."""
+    texts: list[str] = field(default_factory=list)
+    finish_reason: str | None = None
+    """Of the first text: "stop", or "length" if it was cut short."""
+    transcript: str | None = None
+    """What was heard, in a pipeline that answers it."""
     images: list[Image] = field(default_factory=list)
     videos: list[Video] = field(default_factory=list)
     audios: list[Audio] = field(default_factory=list)
+    tensors: list[Tensors] = field(default_factory=list)
     actions: Any = None
     timings: dict[str, float] = field(default_factory=dict)
-    """Seconds."""
+    """Seconds: "total", and where they apply, "first_text" and "first_audio"."""
 
     @property
     def video(self) -> Video | None:
@@ -43,7 +51,13 @@ class Result:
         """
         destination = Destination(path)
         writers: list[Callable[[Path], None]]
-        if self.videos:
+        texts = self.texts or ([] if self.text is None else [self.text])
+        has_media = self.videos or self.images or self.audios
+        if texts and (destination.suffix.lower() == ".txt" or not has_media):
+            kind, writers = "text", [partial(_write_text, text) for text in texts]
+        elif self.tensors and not has_media:
+            raise InputError("This result has only tensors. Read them from its `tensors`.")
+        elif self.videos:
             sounds = {audio.sample: audio for audio in self.audios}
             kind = "video"
             writers = [partial(media.write_video, v, sounds.get(v.sample)) for v in self.videos]
@@ -63,10 +77,50 @@ class Result:
             write_atomically(file, writer)
         return list(files)
 
-    def _add(self, chunk: Chunk) -> None:
-        if isinstance(chunk, Picture):
-            self.images.append(chunk.image)
-        elif isinstance(chunk, Video):
-            self.videos.append(chunk)
-        elif isinstance(chunk, Audio):
-            self.audios.append(chunk)
+
+def collect(
+    chunks: Iterable[Chunk], seed: int, timings: Mapping[int, dict[str, float]]
+) -> list[Result]:
+    """One result for each of the timings' positions."""
+    by_request: dict[int, list[Chunk]] = {position: [] for position in timings}
+    for chunk in chunks:
+        by_request[chunk.request].append(chunk)
+    return [_result(own, seed, timings[position]) for position, own in by_request.items()]
+
+
+def joined(pieces: Sequence[Audio]) -> Audio:
+    if len(pieces) == 1:
+        return pieces[0]
+    if len({(piece.sample_rate, len(piece.waveform)) for piece in pieces}) > 1:
+        raise InputError("Sounds of different rates or channels cannot be joined into one.")
+    return replace(pieces[0], waveform=np.concatenate([piece.waveform for piece in pieces], axis=1))
+
+
+def _result(chunks: Sequence[Chunk], seed: int, timings: dict[str, float]) -> Result:
+    def samples(kind: type) -> list[list[Any]]:
+        """Each one's pieces. Where several stages make this kind, they follow one another."""
+        found: dict[tuple[int, int], list[Any]] = {}
+        for chunk in chunks:
+            if isinstance(chunk, kind):
+                found.setdefault((chunk.stage, vars(chunk)["sample"]), []).append(chunk)
+        return [found[key] for key in sorted(found)]
+
+    written = samples(Text)
+    texts = ["".join(piece.text for piece in pieces) for pieces in written]
+    heard = [chunk.text for chunk in chunks if isinstance(chunk, Transcript)]
+    return Result(
+        seed=seed,
+        text=texts[0] if texts else None,
+        texts=texts,
+        finish_reason=written[0][-1].finish_reason if written else None,
+        transcript="".join(heard) if heard else None,
+        images=[piece.image for pieces in samples(Picture) for piece in pieces],
+        videos=[piece for pieces in samples(Video) for piece in pieces],
+        audios=list(map(joined, samples(Audio))),
+        tensors=[piece for pieces in samples(Tensors) for piece in pieces],
+        timings=timings,
+    )
+
+
+def _write_text(text: str, path: Path) -> None:
+    path.write_text(f"{text}\n", encoding="utf-8")

@@ -1,8 +1,9 @@
 """The diffusion stage: any diffusers pipeline, optimized, with a seed for each sample."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,18 @@ from omni_core.api import (
     Chunk,
     InputError,
     Picture,
-    Platform,
     Progress,
     Request,
     Stage,
+    Text,
     Video,
 )
-from omni_core.config.settings import Settings
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.tiling import Tiling
+from omni_core.integrations import step_cache
+from omni_core.integrations.routing import ROUTING, components
+from omni_core.kernels.selection import Selector
+from omni_core.offload.strategies import strategy_of
 from omni_core.planning.planner import Plan
 from omni_core.planning.work import batch_for
 from omni_core.plugin.errors import summarize
@@ -31,20 +37,34 @@ from omni_core.stages.arguments import (
     picture_inputs,
     pipeline_arguments,
 )
+from omni_core.stages.batching import Batch, Batcher, Member
+from omni_core.stages.cores import Cores
 from omni_core.stages.frames import FINAL, frame_by_frame
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
 from omni_core.stages.progress import StepBar
+from omni_core.vae.tiled import tiled_of
+
+_REQUESTS = 16
 
 
 class DiffusionStage(Stage):
+    takes = (Text, Picture)
+
     def __init__(
-        self, model: str, settings: Settings, platform: Platform, expected: Request | None = None
+        self, config: StageConfig, selector: Selector, cores: Cores, expected: Request | None = None
     ) -> None:
         """Memory is planned for the expected request, or else for the pipeline's defaults."""
-        self._model: Any = LoadedModel(model, settings, platform, expected)
+        if stated := config.values.get("default_sampling_params"):
+            expected = expected or Request(seed=0)
+            expected = replace(expected, options={**stated, **expected.options})
+        model, self._settings = config.model or "", config.settings
+        self._model: Any = LoadedModel(model, config.settings, selector.platform, expected)
         self.pipeline = self._model.pipeline
+        self.components = self.pipeline.components
+        self.concurrency = config.values.get("max_num_seqs") or _REQUESTS
         self._editor: Any = None
+        self._batcher = Batcher(self._serve, cores)
 
     @property
     def plan(self) -> Plan | None:
@@ -59,19 +79,54 @@ class DiffusionStage(Stage):
             return Video
         return Audio if any(name.startswith("audio_") for name in parameters) else Picture
 
+    def effective(self) -> Mapping[str, Any]:
+        parts = components(self.pipeline).values()
+        strategy, tiled = (next(filter(None, map(f, parts)), None) for f in (strategy_of, tiled_of))
+        cache = step_cache.installed(self.pipeline)
+        return {
+            "dtype": str(self.pipeline.dtype).removeprefix("torch."),
+            "attention_backend": next((vars(part)[ROUTING].attention for part in parts), None),
+            "offload": getattr(getattr(strategy, "offload", None), "mode", "none"),
+            "vae_tiling": getattr(tiled, "tiling", Tiling()).compact(),
+            "cache_backend": cache.backend if cache else "none",
+            "max_num_seqs": self.concurrency,
+        }
+
     def check(self, request: Request) -> None:
-        self._prepare(request)
-        self._model.check(request)
+        if request.upstream is not None:  # What it is given decides which options it has.
+            return
+        if self._batcher.busy.acquire(blocking=False):
+            try:
+                self._prepare(request)
+                self._model.check(request)
+            finally:
+                self._batcher.busy.release()
+        elif request.input is None:  # The rest touches the model, so waits for the request's turn.
+            pipeline_arguments(self.pipeline, request)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        parameters, options = parameters_of(self.pipeline), dict(request.options)
+        plain = all(isinstance(value, str | int | float) for value in options.values())
+        seeded = "generator" in parameters and parameters.keys() & COUNT_ARGUMENTS
+        # A step cache decides for a whole batch, so one request would change another's result.
+        shares = plain and seeded and self.concurrency > 1 and not self._settings.cache
+        likeness = (options, request.prompt is None) if shares else None
+        self._batcher.run(
+            Member(request, emit, likeness, self._batch_size(request) if shares else 1)
+        )
+
+    def _serve(self, batch: Batch) -> None:
+        samples = [(member, i) for member in batch.members for i in range(member.request.n)]
+        request = replace(batch.members[0].request, n=len(samples))
         prepared = self._prepare(request)
-        with self._model.serving(request) as room:
-            self._run(request, emit, room, *prepared)
+        with torch.no_grad(), self._model.serving(request) as room:
+            self._run(request, batch, samples, room, *prepared)
 
     def _run(
         self,
         request: Request,
-        emit: Callable[[Chunk], None],
+        batch: Batch,
+        samples: list[tuple[Member, int]],
         room: int,
         pipeline: Any,
         arguments: dict[str, Any],
@@ -86,26 +141,27 @@ class DiffusionStage(Stage):
         fps = _frame_rate(request, parameters)
         stepped, latest = False, Progress(step=0, total=0)
 
-        def report(batch: int, step: int, total: int) -> None:
+        def report(turn: int, step: int, total: int) -> None:
             nonlocal stepped, latest
             stepped = stepped or step > 0
-            emit(latest := Progress(step=batch * total + step, total=len(firsts) * total))
+            batch.send(latest := Progress(step=turn * total + step, total=len(firsts) * total))
 
         own_scheduler = getattr(pipeline, "scheduler", None)
         try:
             if scheduler is not None:
                 pipeline.scheduler = scheduler
-            for batch, first in enumerate(firsts):
-                seeds = range(request.seed + first, request.seed + min(first + size, request.n))
-                if count:
-                    arguments[count] = len(seeds)
-                pipeline.progress_bar = partial(StepBar, partial(report, batch))
+            for turn, first in enumerate(firsts):
+                own = samples[first : first + size]
+                seeds = [member.request.seed + sample for member, sample in own]
+                prompts = [member.request.prompt for member, _ in own]
+                pipeline.progress_bar = partial(StepBar, partial(report, turn))
                 convert = partial(picture, options=request.options)
-                with frame_by_frame(pipeline, convert, lambda: emit(latest)):
-                    output = _call(pipeline, arguments, seeds)
-                samples = range(first, first + len(seeds))
-                for chunk in chunks_of(output, pipeline, samples, request.options, fps):
-                    emit(chunk)
+                with frame_by_frame(pipeline, convert, lambda: batch.send(latest)):
+                    output = _call(pipeline, _for_prompts(arguments, prompts, count), seeds)
+                chunks: Any = chunks_of(output, pipeline, range(len(own)), request.options, fps)
+                for chunk in chunks:
+                    member, sample = own[chunk.sample]
+                    batch.send(replace(chunk, sample=sample), member)
         except (ValueError, TypeError, IndexError) as error:
             if stepped or isinstance(error, InputError):
                 raise
@@ -117,7 +173,8 @@ class DiffusionStage(Stage):
                 pipeline.scheduler = own_scheduler
 
     def close(self) -> None:
-        self.pipeline = self._editor = self._model = None
+        self._batcher.close()
+        self.pipeline = self.components = self._editor = self._model = None
 
     def _prepare(self, request: Request) -> tuple[Any, dict[str, Any], Any]:
         pipeline = self.pipeline if request.input is None else self._picture_taker()
@@ -156,7 +213,19 @@ class DiffusionStage(Stage):
         return batch_for(options.get("width", native[0]), options.get("height", native[1]))
 
 
-def _call(pipeline: Any, arguments: dict[str, Any], seeds: range) -> Any:
+def _for_prompts(
+    arguments: dict[str, Any], prompts: list[str | None], count: str | None
+) -> dict[str, Any]:
+    """With a prompt for each sample, a pipeline wants its other prompts as lists too."""
+    if len(set(prompts)) == 1:
+        own = {} if prompts[0] is None else {"prompt": prompts[0]}
+        return arguments | own | ({count: len(prompts)} if count else {})
+    texts = (name for name in arguments if "prompt" in name and isinstance(arguments[name], str))
+    lists = {name: [arguments[name]] * len(prompts) for name in texts}
+    return arguments | lists | {"prompt": prompts, str(count): 1}
+
+
+def _call(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     generator = generators if len(seeds) > 1 else generators[0]
     with torch.no_grad(), ExitStack() as stack:

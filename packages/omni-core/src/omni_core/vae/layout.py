@@ -28,6 +28,8 @@ class Layout(NamedTuple):
 def patches(chain: Chain, layout: Layout) -> tuple[int, int]:
     """The side in latents of the survey's patches, and their number: about one tile's worth."""
     spatial = chain.geometry.spatial
+    if not chain.decodes:  # Pixels say less about a patch than a decoder's features do.
+        return max(16 // spatial, 2), 204
     return max(16 // spatial, 2), min(max((layout.tile * spatial) ** 2 // 640, 96), 512)
 
 

@@ -122,4 +122,4 @@ class _Widened(TorchFunctionMode):
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         call = Linear(input=x.flatten(0, -2), weight=weight, bias=bias)
-        return self._decoder.apply(call, len(weight)).unflatten(0, x.shape[:-1])
+        return self._decoder.apply(call, len(weight)).view(*x.shape[:-1], -1)

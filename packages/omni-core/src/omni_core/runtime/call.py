@@ -1,0 +1,213 @@
+"""One call's requests, on their way through the stages. Any failure or cancellation stops all."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from omni_core.api import Audio, Chunk, OmniError, Progress, Text, Transcript
+from omni_core.plugin.errors import summarize
+from omni_core.runtime.executor import CancelledError, Parcel, StageError
+from omni_core.runtime.graph import Leg
+from omni_core.runtime.pipe import Pipe
+from omni_core.runtime.replica import Replica
+
+_FIRSTS = {Text: "first_text", Audio: "first_audio"}
+
+
+class Job(NamedTuple):
+    """One pass through the stages."""
+
+    position: int
+    first_sample: int
+    legs: Sequence[Leg]
+
+
+class Call:
+    def __init__(self, jobs: Sequence[Job], async_chunk: bool, crowded: Callable[[], bool]) -> None:
+        """`crowded` says whether other calls are running, whom a paused reader must not hold up."""
+        self.timings: dict[int, dict[str, float]] = {job.position: {} for job in jobs}
+        self.on_change: Callable[[], object] = bool
+        self.ended = threading.Event()
+        pools = [leg.pool for job in jobs[:1] for leg in job.legs]
+        size = min((pool.config.supervision.max_queued_chunks for pool in pools), default=1)
+        self._outlet, self._crowded = Pipe(size, 1, crowded), crowded
+        self._pending, self._async_chunk = deque(jobs), async_chunk
+        # Enough to fill the widest stage, and too few to overfill any stage's queue.
+        widest = max((pool.capacity for pool in pools), default=1)
+        self._width = min([widest + 1, *(pool.most_admitted for pool in pools)])
+        self._lock = threading.RLock()
+        self._running: dict[int, set[int]] = {}
+        self._pipes: dict[int, dict[int, Pipe]] = {}
+        self._started: dict[int, float] = {}
+        self._error: BaseException | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            try:
+                while self._pending and len(self._running) < self._width and not self._error:
+                    self._launch(self._pending.popleft())
+            except OmniError as refusal:
+                self.stop(refusal)
+            if not self._running and not self.ended.is_set():
+                self.ended.set()
+                self._outlet.end()
+        self.on_change()
+
+    def stop(self, error: BaseException) -> None:
+        """Each stage stops at its next step. The first error is the one that is raised."""
+        with self._lock:
+            if self._error is None and not self.ended.is_set():
+                self._error = error
+                for pipes in self._pipes.values():
+                    for pipe in pipes.values():
+                        pipe.stop()
+                self._outlet.stop()
+        self.on_change()
+
+    def is_ready(self) -> bool:
+        """Whether `take` would return at once."""
+        return self._outlet.is_ready()
+
+    def take(self) -> Chunk | None:
+        """None at the end."""
+        if (chunk := self._outlet.take()) is None and self._error is not None:
+            raise self._error
+        return chunk
+
+    def _still_wanted(self) -> None:
+        if self._error is not None:
+            raise CancelledError
+
+    def _launch(self, job: Job) -> None:
+        for admitted, leg in enumerate(job.legs):
+            try:
+                leg.pool.admit()
+            except OmniError:
+                for earlier in job.legs[:admitted]:
+                    earlier.pool.dismiss()
+                raise
+        branches = any(len(leg.inputs) > 1 or len(leg.readers) > 1 for leg in job.legs)
+
+        def overflows() -> bool:
+            """Requests could otherwise wait in a ring, each holding a stage that the next needs."""
+            return branches and (len(self._running) > 1 or self._crowded())
+
+        self._pipes[id(job)] = {
+            leg.pool.config.stage_id: Pipe(
+                leg.pool.config.supervision.max_queued_chunks, len(leg.inputs), overflows
+            )
+            for leg in job.legs
+        }
+        self._running[id(job)] = set(map(id, job.legs))
+        self._started.setdefault(job.position, time.perf_counter())
+        for leg in job.legs:
+            work = partial(self._travel, job, leg, self._pipes[id(job)])
+            threading.Thread(target=work, name="omni-request", daemon=True).start()
+
+    def _travel(self, job: Job, leg: Leg, pipes: dict[int, Pipe]) -> None:
+        inbox, pool = pipes[leg.pool.config.stage_id], leg.pool
+        try:
+            upstream = iter(inbox) if leg.inputs else None
+            if upstream and not (self._async_chunk and pool.about.streams_input):
+                upstream = iter(list(upstream))
+            inbox.wait()
+            with pool.place(self._still_wanted) as replica:
+                self._run(job, leg, pipes, replica, upstream)
+            inbox.discard()
+            for reader in leg.readers:
+                pipes[reader.config.stage_id].end()
+        except BaseException as error:
+            self.stop(error)
+        self._leave(job, leg)
+
+    def _run(
+        self,
+        job: Job,
+        leg: Leg,
+        pipes: dict[int, Pipe],
+        replica: Replica,
+        upstream: Iterator[Chunk] | None,
+    ) -> None:
+        def emit(chunk: Chunk) -> None:
+            self._still_wanted()
+            if type(chunk) is not Chunk:
+                replica.progressed()
+                with replica.working(-1):
+                    self._forward(job, leg, pipes, chunk)
+
+        def mourn(reason: str) -> None:
+            leg.pool.record(reason)
+            self.stop(StageError(f"{leg.pool.title} failed: {reason}. Try the request again."))
+            self._leave(job, leg)  # This thread may never come back.
+
+        replica.mourners.add(mourn)
+        try:
+            with replica.working(), torch.no_grad():
+                replica.executor.run(leg.task, upstream and _watched(upstream, replica), emit)
+        except Exception as error:
+            replica.tick(0)
+            is_fault = isinstance(error, StageError) or not isinstance(error, OmniError)
+            if replica.loss is not None:
+                replica.over.wait()  # By then, the mourners have been told.
+            elif is_fault and self._error is None:
+                leg.pool.record(summarize(error).rstrip("."))
+            if isinstance(error, StageError):
+                raise StageError(f"{leg.pool.title} failed: {error}") from error
+            if is_fault and self._error is None:
+                error.add_note(f"In {leg.pool.title.lower()}.")
+            raise
+        finally:
+            replica.mourners.discard(mourn)
+        replica.progressed()
+        replica.served += 1
+        leg.pool.record(None)
+
+    def _forward(self, job: Job, leg: Leg, pipes: dict[int, Pipe], chunk: Any) -> None:
+        chunk = replace(chunk, request=job.position, stage=leg.pool.config.stage_id)
+        if isinstance(chunk, Parcel):
+            return pipes[chunk.to].put(chunk)
+        for reader in () if isinstance(chunk, Progress) else leg.readers:
+            reader_id = reader.config.stage_id
+            if isinstance(chunk, reader.about.takes) and reader_id not in leg.task.parcels:
+                pipes[reader_id].put(chunk)
+        if leg.hears and isinstance(chunk, Text) and chunk.text and not job.first_sample:
+            chunk = Transcript(request=chunk.request, stage=chunk.stage, text=chunk.text)
+        elif not (leg.shows or isinstance(chunk, Progress)):
+            return None
+        elif job.first_sample and hasattr(chunk, "sample"):
+            chunk = replace(chunk, sample=chunk.sample + job.first_sample)
+        if first := _FIRSTS.get(type(chunk)):
+            self.timings[job.position].setdefault(first, self._elapsed(job))
+        self._outlet.put(chunk)
+        self.on_change()
+        return None
+
+    def _leave(self, job: Job, leg: Leg) -> None:
+        with self._lock:
+            if id(leg) not in (legs := self._running.get(id(job), set())):
+                return
+            legs.remove(id(leg))
+            leg.pool.dismiss()
+            if not legs:
+                del self._running[id(job)], self._pipes[id(job)]
+                self.timings[job.position]["total"] = self._elapsed(job)
+                self.start()
+
+    def _elapsed(self, job: Job) -> float:
+        return time.perf_counter() - self._started[job.position]
+
+
+def _watched(upstream: Iterator[Chunk], replica: Replica) -> Iterator[Chunk]:
+    while True:
+        with replica.working(-1):
+            chunk = next(upstream, None)
+        replica.progressed()
+        if chunk is None:
+            return
+        yield chunk

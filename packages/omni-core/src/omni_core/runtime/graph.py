@@ -1,0 +1,97 @@
+"""The stage graph: checks that its edges fit, and gives each stage its part of a request."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omni_core.api import Audio, Chunk, InputError, Request, Tensors, Text
+from omni_core.config.deploy.resolved import SHARED_MEMORY
+from omni_core.config.options import clean_options
+from omni_core.plugin.errors import unknown
+from omni_core.runtime.executor import Task
+from omni_core.runtime.pool import Pool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leg:
+    """One stage's part in one request."""
+
+    pool: Pool
+    task: Task
+    inputs: Sequence[int]
+    readers: Sequence[Pool]
+    shows: bool
+    """Its chunks are part of the result."""
+    hears: bool
+    """Its text is a transcript that a later stage answers."""
+
+
+def check_edges(pools: Mapping[int, Pool]) -> None:
+    for pool in pools.values():
+        for source in (pools[stage_id] for stage_id in pool.config.inputs):
+            if not issubclass(source.about.makes, pool.about.takes):
+                takes = " or ".join(kind.__name__ for kind in pool.about.takes)
+                raise InputError(
+                    f"{pool.title} takes {takes}, but its input, {source.title}, makes "
+                    f"{source.about.makes.__name__}. Change its `inputs`."
+                )
+        if (known := pool.about.options) is not None:
+            for name in _defaults(pool).keys() - known:
+                raise unknown(f"key in the `default_sampling_params` of {pool.title}:", name, known)
+
+
+def default_seed(pools: Mapping[int, Pool]) -> Any:
+    seeds = (_stated(pool).get("seed") for pool in pools.values())
+    return next((seed for seed in seeds if seed is not None), None)
+
+
+def legs_of(everyone: Mapping[int, Pool], request: Request) -> list[Leg]:
+    """A request with no input skips a first stage that only listens."""
+    pools, skipped = dict(everyone), next(iter(everyone))
+    if request.input is None and len(pools) > 1 and pools[skipped].about.takes == (Audio,):
+        del pools[skipped]
+    options, legs = _share(list(pools.values()), request.options), []
+    for position, (stage_id, pool) in enumerate(pools.items()):
+        inputs = [own for own in pool.config.inputs if own in pools]
+        readers = [other for other in pools.values() if stage_id in other.config.inputs]
+        own, makes = replace(request, options=_defaults(pool) | options[pool]), pool.about.makes
+        if inputs:
+            is_told = any(pools[source].about.makes is Text for source in inputs)
+            prompt = None if is_told or not issubclass(Text, pool.about.takes) else request.prompt
+            own = replace(own, prompt=prompt, input=None, upstream=())
+        is_last = all(
+            later.about.makes is not makes for later in list(pools.values())[position + 1 :]
+        )
+        shows = not readers or (is_last and makes not in (Tensors, Chunk))
+        hears = not shows and makes is Text and pool.about.takes == (Audio,)
+        parcels = {
+            reader.config.stage_id: reader.about.takes
+            for reader in readers
+            if reader.config.inputs[stage_id].name != SHARED_MEMORY
+        }
+        task = Task(
+            request=own, parcels=parcels, plain=shows or hears or len(parcels) < len(readers)
+        )
+        legs.append(
+            Leg(pool=pool, task=task, inputs=inputs, readers=readers, shows=shows, hears=hears)
+        )
+    return legs
+
+
+def _share(pools: Sequence[Pool], options: Mapping[str, object]) -> dict[Pool, dict[str, object]]:
+    shares: dict[Pool, dict[str, object]] = {pool: {} for pool in pools}
+    for name, value in options.items():
+        takers = [pool for pool in pools if name in (pool.about.options or ())]
+        if not (takers := takers or [pool for pool in pools if pool.about.options is None]):
+            raise unknown("option", name, {n for pool in pools for n in pool.about.options or ()})
+        for pool in takers:
+            shares[pool][name] = value
+    return shares
+
+
+def _stated(pool: Pool) -> Mapping[str, Any]:
+    return pool.config.values.get("default_sampling_params") or {}
+
+
+def _defaults(pool: Pool) -> dict[str, Any]:
+    return clean_options({**_stated(pool), "seed": None})

@@ -1,0 +1,197 @@
+"""A running deployment: starts its stages, takes calls, and has one way to end."""
+
+import atexit
+import logging
+import math
+import secrets
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from omni_core.api import OmniError, Request
+from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
+from omni_core.config.options import MAX_SEED, whole_number
+from omni_core.plugin import Backend
+from omni_core.runtime.call import Call, Job
+from omni_core.runtime.coordinator import Coordinator
+from omni_core.runtime.executor import Executor, StageError
+from omni_core.runtime.graph import Leg, check_edges, default_seed, legs_of
+from omni_core.runtime.local import LocalExecutor
+from omni_core.runtime.placement import Placement, place
+from omni_core.runtime.pool import Pool
+from omni_core.runtime.process import ProcessExecutor
+from omni_core.runtime.replica import Replica
+from omni_core.runtime.shared_memory import SharedMemory
+from omni_core.runtime.supervisor import Supervisor
+from omni_core.stages.cores import Cores, release_thread_pool
+
+log = logging.getLogger("omni_core")
+
+CLOSED = "This Omni is closed. Create a new one."
+
+
+class Pipeline:
+    def __init__(
+        self, deployment: Deployment, backend: Backend, expected: Request | None = None
+    ) -> None:
+        """A lone stage plans its memory for the expected request."""
+        self.deployment, stages = deployment, deployment.stages
+        self.pools = {stage.stage_id: Pool(stage) for stage in stages}
+        self.supervisors: list[Supervisor] = []
+        self._expected = expected if len(stages) == 1 else None
+        neighbours = sum(stage.in_process for stage in stages)
+        self._cores = Cores(shared=neighbours > 1 and backend.device_type == "cpu")
+        self._memory, self._held = SharedMemory(), ExitStack()
+        self._calls: set[Call] = set()
+        self._lock, self._closed = threading.RLock(), False
+        atexit.register(self.close)
+        try:
+            self._start(backend)
+        except BaseException:
+            self.close()
+            raise
+
+    def seed(self, given: int | None) -> int:
+        given = default_seed(self.pools) if given is None else given
+        return (
+            secrets.randbelow(2**31) if given is None else whole_number("seed", given, 0, MAX_SEED)
+        )
+
+    def prepare(self, requests: Sequence[Request]) -> list[Job]:
+        """Checks them all. Through several stages, each sample goes by itself."""
+        self.check_open()
+        jobs = []
+        for position, request in enumerate(requests):
+            is_chain = len(legs_of(self.pools, request)) > 1
+            for sample in range(request.n if is_chain else 1):
+                own = replace(request, n=1, seed=request.seed + sample) if is_chain else request
+                jobs.append(Job(position, sample, legs_of(self.pools, own)))
+                for leg in () if sample else jobs[-1].legs:
+                    self._check(leg)
+        return jobs
+
+    def begin(self, jobs: Sequence[Job]) -> Call:
+        release_thread_pool()
+        call = Call(jobs, self.deployment.async_chunk, self._is_crowded)
+        with self._lock:
+            self.check_open()
+            self._calls = {call, *(own for own in self._calls if not own.ended.is_set())}
+            call.start()
+        return call
+
+    def status(self) -> dict[str, Any]:
+        stages = [self._status(pool) for pool in self.pools.values()]
+        healthy = not self._closed and all(stage["healthy"] for stage in stages)
+        return {"healthy": healthy, "platform": self.deployment.platform, "stages": stages}
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise OmniError(CLOSED)
+
+    def close(self) -> None:
+        """For every ending: a failed start, `close`, garbage collection and the process's exit."""
+        with self._lock:
+            self._closed, calls, held = True, self._calls, self._held.pop_all()
+        atexit.unregister(self.close)
+        with held:
+            for call in calls:
+                call.stop(OmniError(CLOSED))
+            for supervisor in self.supervisors:
+                if not supervisor.pool.config.in_process:
+                    supervisor.close()
+            for call in calls:
+                call.ended.wait()  # A step at most, or until the stage is found to have hung.
+
+    def _check(self, leg: Leg) -> None:
+        replica = leg.pool.any_replica(self.check_open)
+        try:
+            with replica.working():
+                replica.executor.check(leg.task.request)
+        except StageError as error:
+            replica.tick(0)
+            self.check_open()
+            raise StageError(f"{leg.pool.title} failed: {replica.loss or error}") from error
+
+    def _start(self, backend: Backend) -> None:
+        stages, threads = self.deployment.stages, torch.get_num_threads()
+        placements, own_threads = place(stages, backend, threads)
+        if own_threads != threads and any(stage.in_process for stage in stages):
+            torch.set_num_threads(own_threads)
+            self._held.callback(torch.set_num_threads, threads)
+        self._held.callback(self._memory.clear)
+        coordinator = Coordinator(self._publish)
+        self._held.callback(coordinator.close)
+        for stage in stages:
+            if stage.not_applying:
+                names = ", ".join(stage.not_applying)
+                log.warning("Stage %d: its engine has no use for %s.", stage.stage_id, names)
+            for index in range(len(stage.replicas)):
+                make = partial(self._executor, stage, placements.get((stage.stage_id, index)))
+                own = Supervisor(
+                    self.pools[stage.stage_id], index, make, coordinator, self._limits(stage)
+                )
+                self.supervisors.append(own)
+                self._held.callback(own.close)
+                own.launch()
+        for supervisor in self.supervisors:
+            supervisor.start()
+        check_edges(self.pools)
+        while any(len(p.live) < len(p.config.replicas) for p in self.pools.values()):
+            if any(own.replica and own.replica.loss for own in self.supervisors):
+                break
+            time.sleep(0.001)  # The roster is on its way.
+
+    def _limits(self, stage: StageConfig) -> Supervision:
+        """A lone model in its user's own process has only the deadlines that were asked for."""
+        if len(self.pools) > 1 or not stage.in_process:
+            return stage.supervision
+        given, usual = vars(stage.supervision), vars(Supervision())
+        names = ("stage_init_timeout", "step_timeout")
+        unlimited: Mapping[str, Any] = {n: math.inf for n in names if given[n] == usual[n]}
+        return replace(stage.supervision, **unlimited)
+
+    def _executor(self, stage: StageConfig, placement: Placement | None) -> Executor:
+        stages, platform = self.deployment.stages, self.deployment.platform
+        readers = {
+            s.stage_id: s.inputs[stage.stage_id] for s in stages if stage.stage_id in s.inputs
+        }
+        if placement is None:
+            return LocalExecutor(stage, readers, platform, self._cores, self._expected)
+        return ProcessExecutor(stage, readers, platform, placement, self._memory, self._expected)
+
+    def _publish(self, roster: Sequence[Replica]) -> None:
+        for stage_id, pool in self.pools.items():
+            pool.publish([replica for replica in roster if replica.stage_id == stage_id])
+
+    def _is_crowded(self) -> bool:
+        return sum(not call.ended.is_set() for call in self._calls) > 1
+
+    def _status(self, pool: Pool) -> dict[str, Any]:
+        replicas = []
+        for own in (supervisor for supervisor in self.supervisors if supervisor.pool is pool):
+            replica = own.replica if own.replica and not own.replica.loss else None
+            state = "down" if own.index in pool.given_up else "ready" if replica else "starting"
+            replicas.append(
+                {
+                    "state": "down" if self._closed else state,
+                    "pid": replica and replica.executor.pid,
+                    "devices": list(pool.config.replicas[own.index]),
+                    "load": replica.load if replica else 0,
+                    "restarts": own.restarts,
+                }
+            )
+        return {
+            "stage_id": pool.config.stage_id,
+            "kind": pool.config.kind,
+            "model": pool.config.model,
+            "healthy": not self._closed and bool(pool.live) and not pool.refusal(),
+            "requests": pool.admitted,
+            "replicas": replicas,
+            "effective": dict(pool.about.effective),
+        }

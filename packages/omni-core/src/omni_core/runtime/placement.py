@@ -1,0 +1,60 @@
+"""Gives each worker its devices, and shares the processor's cores out among the processes."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from omni_core.api import InputError
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.plugin import Backend
+
+
+class Placement(NamedTuple):
+    environment: Mapping[str, str]
+    cores: tuple[int, ...]
+    """The system's numbers for those that it is confined to, if it is."""
+
+
+def visible_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def place(
+    stages: Sequence[StageConfig], backend: Backend, threads: int
+) -> tuple[dict[tuple[int, int], Placement], int]:
+    """By stage and replica, and how many of `threads` are left to the stages in this process."""
+    on_cpu = backend.device_type == "cpu"
+    workers = {
+        (stage.stage_id, index): (stage, devices)
+        for stage in stages
+        if not stage.in_process
+        for index, devices in enumerate(stage.replicas)
+    }
+    claims = Counter(core for _, devices in workers.values() for core in devices if on_cpu)
+    loose = sum(not (on_cpu and devices) for _, devices in workers.values())
+    loose += any(stage.in_process for stage in stages)
+    share = max((threads - len(claims)) // max(loose, 1), 1)
+    placements = {}
+    for key, (stage, devices) in workers.items():
+        cores = tuple(visible_cores()[core] for core in devices if on_cpu)
+        own = max(int(sum(1 / claims[core] for core in devices)), 1) if cores else share
+        environment = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(own))
+        environment |= stage.env
+        if devices and not on_cpu:
+            environment |= _showing(backend, devices, os.environ | environment)
+        placements[key] = Placement(environment, cores)
+    return placements, share if on_cpu else threads
+
+
+def _showing(
+    backend: Backend, devices: Sequence[int], environment: Mapping[str, str]
+) -> dict[str, str]:
+    if not (variable := backend.visibility_variable):
+        raise InputError(f"Backend {backend.name!r} cannot confine a worker. Leave `devices` out.")
+    visible = [name.strip() for name in environment.get(variable, "").split(",") if name.strip()]
+    if visible and max(devices) >= len(visible):
+        raise InputError(f"{variable} shows {len(visible)} devices, so there is no {max(devices)}.")
+    return {variable: ",".join(visible[index] if visible else str(index) for index in devices)}

@@ -1,0 +1,113 @@
+"""Routes one stage's requests to its least-loaded replica, behind a circuit breaker."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.runtime.executor import About, BusyError, UnavailableError
+from omni_core.runtime.replica import Replica
+
+_POLL_SECONDS = 0.05
+
+
+class Pool:
+    about: About
+
+    def __init__(self, config: StageConfig) -> None:
+        self.config, self.title = config, f"Stage {config.stage_id} ({config.kind})"
+        self.admitted = 0
+        self.given_up: dict[int, str] = {}
+        """Why, for each replica that is past its restarts."""
+        self._roster: Sequence[Replica] = ()
+        self._line: deque[object] = deque()
+        self._changed, self._uses = threading.Condition(), count(1)
+        self._failures, self._open_until, self._last_failure = 0, 0.0, ""
+
+    @property
+    def capacity(self) -> int:
+        return self.about.concurrency * len(self.config.replicas)
+
+    @property
+    def most_admitted(self) -> int:
+        return self.capacity + self.config.supervision.max_queued_requests
+
+    @property
+    def live(self) -> list[Replica]:
+        return [replica for replica in self._roster if replica.loss is None]
+
+    def publish(self, roster: Sequence[Replica]) -> None:
+        with self._changed:
+            self._roster = roster
+            self._changed.notify_all()
+
+    def refusal(self) -> str | None:
+        if len(given_up := list(self.given_up.values())) == len(self.config.replicas):
+            return f"{self.title} is down, and past its restarts: {given_up[0]}. Try again later."
+        if (seconds := self._open_until - time.monotonic()) > 0:
+            return (
+                f"{self.title} failed {self._failures} times in a row, last with: "
+                f"{self._last_failure}. Try again in {seconds + 0.5:.0f} s."
+            )
+        return None
+
+    def admit(self) -> None:
+        with self._changed:
+            self._refuse_if_down()
+            if self.admitted >= self.most_admitted:
+                raise BusyError(f"{self.title} is full (`max_queued_requests`). Try again later.")
+            self.admitted += 1
+
+    def dismiss(self) -> None:
+        with self._changed:
+            self.admitted -= 1
+
+    def any_replica(self, still_wanted: Callable[[], None]) -> Replica:
+        with self._changed:
+            while True:
+                still_wanted()
+                self._refuse_if_down()
+                if live := self.live:
+                    return min(live, key=lambda replica: replica.load)
+                self._changed.wait(_POLL_SECONDS)
+
+    @contextmanager
+    def place(self, still_wanted: Callable[[], None]) -> Iterator[Replica]:
+        """First come, first served. `still_wanted` raises to leave the line."""
+        with self._changed:
+            self._line.append(me := object())
+            try:
+                while True:
+                    replica = self.any_replica(still_wanted) if self._line[0] is me else None
+                    if replica and replica.load < replica.about.concurrency:
+                        break
+                    self._changed.wait(_POLL_SECONDS)
+                    still_wanted()
+            finally:
+                self._line.remove(me)
+                self._changed.notify_all()
+            replica = min(self.live or [replica], key=lambda own: (own.load, own.last_used))
+            replica.load, replica.last_used = replica.load + 1, next(self._uses)
+        try:
+            yield replica
+        finally:
+            with self._changed:
+                replica.load -= 1
+                self._changed.notify_all()
+
+    def record(self, failure: str | None) -> None:
+        """After the cool-down, one success closes the breaker, and one failure opens it again."""
+        limits = self.config.supervision
+        with self._changed:
+            self._failures, self._last_failure = (
+                (self._failures + 1, failure) if failure else (0, "")
+            )
+            tripped = self._failures >= limits.breaker_failures
+            self._open_until = time.monotonic() + limits.breaker_cooldown if tripped else 0
+
+    def _refuse_if_down(self) -> None:
+        if reason := self.refusal():
+            raise UnavailableError(reason)

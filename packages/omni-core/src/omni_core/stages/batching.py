@@ -1,0 +1,127 @@
+"""Runs waiting requests that are alike as one batch, on one thread."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from omni_core.api import Chunk, Progress, Request
+from omni_core.stages.cores import Cores
+
+_POLL_SECONDS = 0.05
+_GATHER_SECONDS = 0.01  # Requests that are sent together arrive a little apart.
+
+
+@dataclass(eq=False)
+class Member:
+    request: Request
+    emit: Callable[[Chunk], None]
+    likeness: object
+    """Equal for requests that can share a batch. None for one that runs alone."""
+    room: int
+    """How many samples a batch of such requests may have."""
+    error: BaseException | None = None
+    done: threading.Event = field(default_factory=threading.Event)
+    sent: set[tuple[type, int]] = field(default_factory=set)
+
+
+class _AllLeftError(BaseException):
+    pass
+
+
+class Batch:
+    def __init__(self, members: Sequence[Member], cores: Cores) -> None:
+        self.members, self._cores = members, cores
+
+    def send(self, chunk: Chunk, to: Member | None = None) -> None:
+        """To one member, or to all. Raises once none is left."""
+        with self._cores.aside():
+            for member in self.members if to is None else [to]:
+                name = type(chunk), getattr(chunk, "sample", 0)
+                try:
+                    if member.error is None and name not in member.sent:
+                        member.emit(chunk)
+                        member.sent |= set() if isinstance(chunk, Progress) else {name}
+                except BaseException as error:
+                    member.error = error
+                    if all(other.error for other in self.members):
+                        raise _AllLeftError from None
+                    member.done.set()
+
+
+class Batcher:
+    def __init__(self, work: Callable[[Batch], None], cores: Cores) -> None:
+        self.busy = threading.Lock()
+        """Held while a batch runs."""
+        self._work, self._cores = work, cores
+        self._waiting: list[Member] = []
+        self._changed, self._closed = threading.Condition(), False
+        self._thread = threading.Thread(target=self._serve, name="omni-batcher", daemon=True)
+        self._thread.start()
+
+    def run(self, member: Member) -> None:
+        with self._changed:
+            self._waiting.append(member)
+            self._changed.notify()
+        while not member.done.wait(_POLL_SECONDS):
+            with self._changed:
+                if member in self._waiting:
+                    try:
+                        member.emit(Chunk())
+                    except BaseException:
+                        self._waiting.remove(member)
+                        raise
+        if member.error is not None:
+            raise member.error
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while members := self._next():
+            with self.busy, self._cores.turn():
+                self._attempt(members)
+            self._cores.rest()
+            while members:
+                members.pop().done.set()
+
+    def _next(self) -> list[Member]:
+        with self._changed:
+            members: list[Member] = []
+            while not members and not self._closed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                deadline = time.monotonic() + 5 * _GATHER_SECONDS
+                while self._has_room() and time.monotonic() < deadline:
+                    if not self._changed.wait(_GATHER_SECONDS):
+                        break
+                members = self._alike()
+            self._waiting = [member for member in self._waiting if member not in members]
+            return members
+
+    def _alike(self) -> list[Member]:
+        members = self._waiting[:1]
+        for other in self._waiting[1:]:
+            fits = sum(member.request.n for member in (*members, other)) <= other.room
+            if fits and other.likeness is not None and other.likeness == members[0].likeness:
+                members.append(other)
+        return members
+
+    def _has_room(self) -> bool:
+        members = self._alike()
+        return bool(members) and sum(own.request.n for own in members) < members[0].room
+
+    def _attempt(self, members: Sequence[Member]) -> None:
+        try:
+            return self._work(Batch(members, self._cores))
+        except _AllLeftError:
+            return None
+        except BaseException as error:
+            if len(members) == 1:
+                members[0].error = error
+        for member in members:  # Alone, only the one at fault fails.
+            if member.error is None:
+                self._attempt([member])
+        return None

@@ -1,0 +1,112 @@
+"""Tells a model's kind from its files, and opens stages and connectors by name."""
+
+import json
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
+from omni_core.plugin.errors import InputError, OmniError, summarize, unknown
+
+if TYPE_CHECKING:
+    from omni_core.api import Connector, Request, Stage
+    from omni_core.kernels.selection import Selector
+    from omni_core.stages.cores import Cores
+
+
+def kind_of(model: str) -> str:
+    """What is nothing else counts as diffusion, whose loader says what is wrong with it."""
+    from omni_core.stages.voices import is_voice_model
+
+    if _file(model, "model_index.json", fetch=False):
+        return "diffusion"
+    if is_voice_model(model):
+        return "speech"
+    config: Any = None
+    with suppress(OSError, ValueError, RecursionError):
+        path = _file(model, "config.json", fetch=False) or _file(model, "config.json", fetch=True)
+        config = path and json.loads(path.read_bytes())
+    if not isinstance(config, dict) or "model_type" not in config:
+        return "diffusion"
+    if config["model_type"] == "whisper":
+        return "transcribe"
+    names = config.get("architectures") or ["ForCausalLM"]
+    if str(names[0]).endswith(("ForCausalLM", "LMHeadModel")):
+        return "text"
+    if _file(model, "model_index.json", fetch=True):
+        return "diffusion"
+    raise InputError(
+        f"{model!r} is a {names[0]}. omni runs diffusers pipelines, causal language models, "
+        "Whisper and Piper voices. State its `kind` in a deploy file, or use optimize()."
+    )
+
+
+def _file(model: str, name: str, fetch: bool) -> Path | None:
+    from huggingface_hub import hf_hub_download
+
+    with suppress(Exception):
+        if (folder := Path(model).expanduser()).is_dir():
+            return folder / name if (folder / name).is_file() else None
+        return Path(hf_hub_download(model, name, local_files_only=not fetch))
+    return None
+
+
+def open_stage(
+    config: StageConfig, selector: "Selector", cores: "Cores", expected: "Request | None"
+) -> "Stage":
+    from omni_core.api import Stage, StageSetup
+
+    if config.settings.attention is not None and config.values.get("engine") != "vllm":
+        selector.named("attention", config.settings.attention)
+    match config.kind:
+        case "diffusion":
+            from omni_core.stages.diffusion import DiffusionStage
+
+            return DiffusionStage(config, selector, cores, expected)
+        case "text":
+            from omni_core.stages.text.stage import TextStage
+
+            return TextStage(config, selector, cores)
+        case "transcribe":
+            from omni_core.stages.transcribe import TranscribeStage
+
+            return TranscribeStage(config, selector, cores)
+        case "speech":
+            from omni_core.stages.speech import SpeechStage
+
+            return SpeechStage(config, selector, cores)
+    setup = StageSetup(
+        stage_id=config.stage_id,
+        model=config.model,
+        settings=config.values,
+        platform=selector.platform,
+    )
+    stage: Stage = _plugin("omni.stages", str(config.kind), setup, Stage)
+    return stage
+
+
+def open_connector(config: ConnectorConfig) -> "Connector":
+    from omni_core.api import Connector
+
+    connector: Connector = _plugin("omni.connectors", config.name, config.extra, Connector)
+    return connector
+
+
+def _plugin(group: str, name: str, argument: object, kind: type) -> Any:
+    """Imported only now, so that a broken one fails only its own use."""
+    entries = metadata.entry_points(group=group)
+    if name not in entries.names:
+        raise unknown(f"entry in {group}:", name, entries.names)
+    entry = entries[name]
+    package = entry.dist.name if entry.dist else entry.module
+    try:
+        factory = entry.load()
+    except (Exception, SystemExit) as error:
+        raise OmniError(
+            f"{name!r}, of the package {package}, cannot be imported ({summarize(error)}). "
+            "Install what it needs, or use another."
+        ) from error
+    if not isinstance(made := factory(argument), kind):
+        raise OmniError(f"{name!r}, of the package {package}, did not return a {kind.__name__}.")
+    return made

@@ -1,0 +1,108 @@
+"""Stage kinds and a connector, as another package would add them. Light, and told what to do."""
+
+import os
+import pickle
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from omni_core.api import Chunk, Connector, InputError, Progress, Stage, Tensors, Text
+
+ENTRY_POINTS = """
+[omni.stages]
+words = support.scripted:Words
+tensors = support.scripted:MakesTensors
+double = support.scripted:Doubles
+[omni.connectors]
+Files = support.scripted:Files
+Broken = a_library_that_is_missing:Connector
+"""
+
+
+class Words(Stage):
+    """Says each word of its input, with its `mark`. A word `N:action` makes stage N do that."""
+
+    takes, options, makes = (Text,), ("repeat",), Text
+
+    def __init__(self, setup):
+        self.id, self.extras = setup.stage_id, setup.settings["engine_extras"]
+        self.streams_input = self.extras.get("streams", True)
+        self.concurrency = setup.settings["max_num_seqs"] or 1
+        self.said, self.closed = [], False
+        if Path(self.extras.get("broken_while", "/nowhere")).exists():
+            raise RuntimeError("its weights are gone")
+        time.sleep(self.extras.get("start_seconds", 0))
+
+    def check(self, request):
+        if request.prompt == "refuse":
+            raise InputError("Say something else.")
+
+    def run(self, request, emit):
+        if request.upstream is not None and self.streams_input:
+            words = (word for chunk in request.upstream for word in chunk.text.split())
+        else:
+            words = request.prompt.split() * request.options.get("repeat", 1)
+        for word in words:
+            action, _, argument = word.rstrip("ab").removeprefix(f"{self.id}:").partition("=")
+            if word.startswith(f"{self.id}:"):
+                word = self.act(action, argument, request, emit)
+            self.said.append(word)
+            emit(Text(sample=0, text=f"{word}{self.extras.get('mark', '')} "))
+
+    def act(self, action, argument, request, emit):
+        if action == "raise":
+            raise ZeroDivisionError("it broke")
+        if action == "reject":
+            raise InputError("That word is bad.")
+        if action == "exit":
+            os._exit(3)
+        while action in ("hang", "wait") and not Path(argument).exists():
+            time.sleep(0.01)
+            if action == "wait":
+                emit(Progress(step=0, total=1))
+        return {"pid": str(os.getpid()), "seed": str(request.seed)}.get(action, "done")
+
+    def effective(self):
+        environment = {name: os.environ.get(name) for name in ("TEST_DEVICES", "GREETING")}
+        cores = sorted(os.sched_getaffinity(0))
+        return {"threads": torch.get_num_threads(), "cores": cores, **environment}
+
+    def close(self):
+        self.closed = True
+
+
+class MakesTensors(Words):
+    makes = Tensors
+
+    def run(self, request, emit):
+        for number in range(request.options.get("repeat", 1)):
+            large = torch.full((512, 256), float(number), dtype=torch.bfloat16).T
+            emit(Tensors(sample=0, tensors={"large": large, "small": torch.tensor(number)}))
+
+
+class Doubles(MakesTensors):
+    takes = (Tensors,)
+
+    def run(self, request, emit):
+        for chunk in request.upstream:
+            emit(Tensors(sample=0, tensors={k: 2 * v for k, v in chunk.tensors.items()}))
+            emit(Chunk())
+
+
+class Files(Connector):
+    def __init__(self, extra):
+        self.folder = extra["folder"]
+
+    def put(self, chunk):
+        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+            pickle.dump(chunk, file)
+        return file.name
+
+    def get(self, ticket):
+        return pickle.loads(Path(ticket).read_bytes())
+
+    def close(self):
+        print("closed", file=sys.stderr)

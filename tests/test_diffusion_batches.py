@@ -1,0 +1,124 @@
+"""The diffusion stage with several requests at once."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from omni_core import Omni
+from omni_core.api import Picture, Progress
+from support.runtime import eventually
+
+OPTIONS = {"num_inference_steps": 3, "negative_prompt": "dog"}
+
+
+@pytest.fixture(scope="module")
+def omni(checkpoint):
+    with Omni(checkpoint("stable_diffusion"), platform="cpu") as omni:
+        yield omni
+
+
+@pytest.fixture
+def batches(omni):
+    """How many samples each step had."""
+    seen = []
+    unet = omni._stage.pipeline.unet
+    with unet.register_forward_pre_hook(lambda _, args: seen.append(len(args[0]) // 2)):
+        yield seen
+
+
+@contextmanager
+def gathering(omni, count):
+    """Lets that many requests queue up before any runs."""
+    batcher = omni._stage._batcher
+    take = batcher._next
+    with ThreadPoolExecutor(count + 1) as threads:
+        batcher._next = lambda: eventually(lambda: len(batcher._waiting) == count) and restore()
+
+        def restore():
+            del batcher._next
+            return take()
+
+        omni.generate("cat", num_inference_steps=1)
+        yield threads
+
+
+def pixels(omni, prompt, seed, **changes):
+    return np.asarray(omni.generate(prompt, seed=seed, **OPTIONS | changes)[0].images, int)
+
+
+def test_alike_requests_share_a_batch_and_keep_their_own_pictures(omni, batches):
+    asked = [
+        ("cat", 1, {}),
+        ("a dog", 1, {}),
+        ("cat", 7, {"n": 2}),
+        ("cat", 1, {"guidance_scale": 3}),
+    ]
+    alone = [pixels(omni, prompt, seed, **own) for prompt, seed, own in asked]
+    with gathering(omni, 4) as threads:
+        batches.clear()
+        sent = [threads.submit(pixels, omni, prompt, seed, **own) for prompt, seed, own in asked]
+    assert sorted(batches) == [1, 1, 1, 4, 4, 4]
+    assert all(abs(own.result() - other).max() <= 1 for own, other in zip(sent, alone, strict=True))
+    assert abs(alone[0] - alone[1]).max() > 1
+
+
+def test_one_bad_request_in_a_batch_fails_alone(omni, monkeypatch):
+    expected, encode = pixels(omni, "cat", 1), omni._stage.pipeline.encode_prompt
+
+    def fussy(prompt, *args, **kwargs):
+        assert "bad" not in prompt
+        return encode(prompt, *args, **kwargs)
+
+    monkeypatch.setattr(omni._stage.pipeline, "encode_prompt", fussy)
+    with gathering(omni, 2) as threads:
+        good, bad = (threads.submit(pixels, omni, prompt, 1) for prompt in ("cat", "bad"))
+    assert isinstance(bad.exception(), AssertionError)
+    assert np.array_equal(good.result(), expected)
+
+
+def test_a_cancelled_member_leaves_and_the_others_finish(omni, batches):
+    def leave():
+        stream = omni.stream("cat", num_inference_steps=40)
+        next(stream)
+        stream.close()
+
+    with gathering(omni, 2) as threads:
+        threads.submit(leave)
+        chunks = threads.submit(lambda: list(omni.stream("dog", num_inference_steps=40)))
+    assert [c.step for c in chunks.result() if isinstance(c, Progress)] == list(range(41))
+    assert isinstance(chunks.result()[-1], Picture)
+    assert batches[-40:] == [2] * 40
+
+
+@pytest.mark.parametrize(("part", "steps"), [("text_encoder", 0), ("unet", 1)])
+def test_cancelling_while_queued_preprocessing_or_denoising(omni, batches, part, steps):
+    reached, go = threading.Event(), threading.Event()
+
+    def hold(*_):
+        reached.set()
+        go.wait()
+
+    def begin(steps):
+        return omni._runtime.begin(
+            omni._prepare("cat", None, 1, 0, {"num_inference_steps": steps})[1]
+        )
+
+    with getattr(omni._stage.pipeline, part).register_forward_hook(hold):
+        running = begin(50)
+        reached.wait()
+        queued = begin(60)
+        queued.stop(KeyboardInterrupt())
+        queued.ended.wait()
+        running.stop(KeyboardInterrupt())
+        go.set()
+        running.ended.wait()
+    assert len(batches) == steps
+    assert len(pixels(omni, "cat", 0)) == 1
+
+
+def test_a_worker_process_makes_the_same_picture(omni, checkpoint):
+    with Omni(checkpoint("stable_diffusion"), distributed_executor_backend="mp") as worker:
+        assert abs(pixels(worker, "cat", 3) - pixels(omni, "cat", 3)).max() <= 1

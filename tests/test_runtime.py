@@ -1,0 +1,215 @@
+"""The stage graph, on stages in this process."""
+
+import asyncio
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from omni_core import AsyncOmni, Omni
+from omni_core.api import InputError, OmniError, Progress, Text
+from omni_core.runtime.coordinator import Coordinator
+from omni_core.stages.cores import Cores
+from support.runtime import eventually, extras, replicas, say
+
+
+def test_stages_share_this_process_and_pass_chunks_on(start):
+    omni = start(extras(mark="a"), extras(mark="b", streams=False))
+    assert [result.text for result in omni.generate(["x y", "z"], repeat=1)] == ["xab yab ", "zab "]
+    assert {chunk.stage for chunk in omni.stream("x")} == {1}
+    assert len({replicas(omni, stage)[0]["pid"] for stage in (0, 1)}) == 1
+
+
+def test_each_sample_goes_through_with_its_own_seed(start):
+    omni = start({}, {"default_sampling_params": {"seed": 40}})
+    assert omni.generate("0:seed 1:seed", n=3, seed=5)[0].texts == ["5 5 ", "6 6 ", "7 7 "]
+    assert say(omni, "0:seed") == ["40"]
+
+
+@pytest.mark.parametrize("async_chunk", [True, False])
+def test_a_stage_starts_on_the_first_chunk_unless_told_not_to(start, tmp_path, async_chunk):
+    omni = start({}, {}, async_chunk=async_chunk)
+    stream = omni.stream(f"first 0:wait={tmp_path}/go")
+    for _ in range(10):
+        assert next(stream).stage in (0, 1)
+    if async_chunk:
+        eventually(lambda: omni._stages[1].said)
+    assert omni._stages[1].said == ["first"] * async_chunk
+    (tmp_path / "go").touch()
+    list(stream)
+    assert omni._stages[1].said == ["first", "done"]
+
+
+def test_branches_part_and_join_under_load(start):
+    join = {"inputs": [1, 2], **extras(streams=False)}
+    omni = start(
+        {}, extras(mark="a"), {"inputs": [0], **extras(mark="b")}, join, max_queued_chunks=1
+    )
+    with ThreadPoolExecutor(6) as threads:
+        answers = list(threads.map(lambda i: say(omni, f"{i} " * 8), range(12)))
+    assert answers == [[f"{i}a"] * 8 + [f"{i}b"] * 8 for i in range(12)]
+
+
+def test_a_slow_reader_holds_the_stages_back_but_not_another_request(start):
+    omni = start({}, {}, max_queued_chunks=2)
+    stream, first = omni.stream("x", repeat=500), omni._stages[0]
+    next(stream)
+    eventually(lambda: len(first.said) >= 7)  # Two queues, one read, and one in each stage's hand.
+    threading.Event().wait(0.2)
+    assert len(first.said) == 7
+    assert say(omni, "y") == ["y"]
+    assert len(list(stream)) == 499
+
+
+def test_a_full_stage_refuses_and_a_long_list_still_runs(start, tmp_path):
+    omni = start({}, max_queued_requests=1)
+    with ThreadPoolExecutor(2) as threads:
+        held = [threads.submit(say, omni, f"0:wait={tmp_path}/go") for _ in range(2)]
+        eventually(lambda: omni.status()["stages"][0]["requests"] == 2)
+        with pytest.raises(OmniError, match=r"full \(`max_queued_requests`\)"):
+            omni.generate("x")
+        (tmp_path / "go").touch()
+    assert [own.result() for own in held] == [["done"]] * 2
+    assert [r.text for r in omni.generate(list("abcdefgh"))] == [f"{c} " for c in "abcdefgh"]
+
+
+def test_bad_requests_fail_alone_and_never_open_the_breaker(start):
+    omni = start({"max_num_seqs": 4}, {"max_num_seqs": 4}, breaker_failures=1)
+    with ThreadPoolExecutor(4) as threads:
+        sent = [threads.submit(say, omni, p, repeat=20) for p in ("x", "1:reject", "refuse", "y")]
+    assert [type(own.exception()) for own in sent[1:3]] == [InputError] * 2
+    assert (sent[0].result(), sent[3].result()) == (["x"] * 20, ["y"] * 20)
+    with pytest.raises(InputError, match="Unknown option 'repaet'. Did you mean 'repeat'"):
+        omni.stream("x", repaet=2)
+    assert omni.status()["healthy"]
+
+
+def test_the_breaker_refuses_after_repeated_failures_and_recovers(start):
+    omni = start({}, {}, {}, breaker_failures=2, breaker_cooldown=1000)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            omni.generate("1:raise")
+    with pytest.raises(OmniError, match=r"Stage 1 \(words\) failed 2 times in a row.*it broke"):
+        omni.generate("never")
+    assert "never" not in omni._stages[0].said
+    assert [stage["healthy"] for stage in omni.status()["stages"]] == [True, False, True]
+    omni._runtime.pools[1]._open_until -= 1000
+    assert say(omni, "x") == ["x"]
+    assert omni.status()["healthy"]
+
+
+def test_a_stage_that_hangs_is_replaced_a_limited_number_of_times(start, tmp_path):
+    broken = tmp_path / "broken"
+    limits = {"step_timeout": 1, "max_restarts": 2, "breaker_cooldown": 0.2}
+    omni = start({}, {**limits, **extras(broken_while=str(broken))}, {})
+    broken.touch()
+    with pytest.raises(OmniError, match=r"Stage 1 .* made nothing for 1 s"):
+        omni.generate(f"x 1:hang={tmp_path}/go")
+    eventually(lambda: replicas(omni, 1)[0]["state"] == "down")
+    assert replicas(omni, 1)[0]["restarts"] >= 2
+    assert not omni.status()["healthy"]
+    with pytest.raises(OmniError, match="past its restarts.*its weights are gone"):
+        omni.generate("x")
+    broken.unlink()
+    (tmp_path / "go").touch()
+    eventually(lambda: omni.status()["healthy"])
+    assert say(omni, "x") == ["x"]
+
+
+def test_a_slow_start_ends_at_its_deadline(start):
+    with pytest.raises(OmniError, match=r"Stage 1 .* took over 0.2 s. Raise --stage-init-timeout"):
+        start({}, {"stage_init_timeout": 0.2, **extras(start_seconds=2)})
+
+
+def test_an_edge_whose_kinds_do_not_fit_is_refused_at_start_up(start):
+    with pytest.raises(InputError, match=r"Stage 1 \(words\) takes Text, but .* makes Tensors"):
+        start({"kind": "tensors"}, {})
+
+
+def test_another_packages_connector_carries_an_edge_and_a_broken_one_fails_alone(start, tmp_path):
+    (folder := tmp_path / "carried").mkdir()
+    known = {
+        "files": {"name": "Files", "extra": {"folder": str(folder)}},
+        "bad": {"name": "Broken"},
+    }
+    omni = start({}, {"input_connectors": {"from_stage_0": "files"}}, connectors=known)
+    assert say(omni, "x y z") == ["x", "y", "z"]
+    assert len(list(folder.iterdir())) == 3
+    with pytest.raises(OmniError, match="'Broken', of the package scripted, cannot be imported"):
+        start({}, {"input_connectors": {"from_stage_0": "bad"}}, connectors=known)
+
+
+def test_every_ending_releases_the_stages_and_their_threads(deploy_file, tmp_path):
+    before, file = set(threading.enumerate()), deploy_file({}, {})
+    omni = Omni(deploy=file)
+    stream, stages = omni.stream(f"1:wait={tmp_path}/never"), omni._stages
+    next(stream)
+    omni.close()
+    with pytest.raises(OmniError, match="closed"):
+        list(stream)
+    dropped = Omni(deploy=file)._stages
+    gc.collect()
+    assert all(stage.closed for stage in (*stages.values(), *dropped.values()))
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_async_requests_run_together_and_are_aborted_queued_or_running(deploy_file, tmp_path):
+    async def main():
+        async with AsyncOmni(deploy=deploy_file({}, extras(mark="b"))) as omni:
+            running = omni.stream(f"0:wait={tmp_path}/never", request_id="running")
+            assert isinstance(await anext(running), Progress)
+            queued = asyncio.ensure_future(omni.generate("queued", request_id="queued"))
+            cancelled = asyncio.ensure_future(omni.generate("cancelled"))
+            while (await omni.status())["stages"][0]["requests"] < 3:
+                await asyncio.sleep(0.01)
+            with pytest.raises(InputError, match="is running"):
+                await omni.generate("x", request_id="queued")
+            cancelled.cancel()
+            await omni.abort("queued")
+            await asyncio.wait([queued, cancelled])
+            assert "aborted" in str(queued.exception())
+            await omni.abort("running")
+            with pytest.raises(OmniError, match="aborted"):
+                [chunk async for chunk in running]
+            assert (await omni._started())._stages[0].said == []
+            results = await asyncio.gather(*(omni.generate(str(i)) for i in range(20)))
+            assert [own.text for (own,) in results] == [f"{i}b " for i in range(20)]
+            assert [c async for c in omni.stream("x")] == [Text(sample=0, text="xb ", stage=1)]
+
+    asyncio.run(main())
+
+
+def test_a_replica_that_registers_during_a_publication_is_published_next():
+    class Member:
+        def tick(self, seconds):
+            pass
+
+    first, late, published = Member(), Member(), []
+
+    def publish(roster):
+        if not published:
+            coordinator.register(late)
+        published.append(roster)
+
+    coordinator = Coordinator(publish)
+    coordinator.register(first)
+    eventually(lambda: len(published) == 2)
+    coordinator.close()
+    assert published[:2] == [(first,), (first, late)]
+
+
+def test_stages_take_turns_on_the_cores():
+    cores, inside, most = Cores(shared=True), [], []
+
+    def work(_):
+        for _ in range(20):
+            with cores.turn():
+                inside.append(1)
+                threading.Event().wait(0.001)
+                most.append(len(inside))
+                inside.pop()
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(work, range(3)))
+    assert most == [1] * 60
