@@ -43,8 +43,8 @@ def stock(checkpoint):
 
 
 def test_each_sample_has_its_own_seed_in_any_batch(load, stock):
-    state = torch.get_rng_state()
-    (result,) = load("ddpm").generate(n=18, seed=5, **FAST)
+    omni, state = load("ddpm"), torch.get_rng_state()
+    (result,) = omni.generate(n=18, seed=5, **FAST)
     assert torch.equal(torch.get_rng_state(), state)
     expected = stock("ddpm")(18, generators(*range(5, 23)), **FAST).images
     assert_same_pictures(result.images, expected)

@@ -80,7 +80,7 @@ def test_bad_requests_fail_alone_and_never_open_the_breaker(start):
         sent = [threads.submit(say, omni, p, repeat=20) for p in ("x", "1:reject", "refuse", "y")]
     assert [type(own.exception()) for own in sent[1:3]] == [InputError] * 2
     assert (sent[0].result(), sent[3].result()) == (["x"] * 20, ["y"] * 20)
-    with pytest.raises(InputError, match="Unknown option 'repaet'. Did you mean 'repeat'"):
+    with pytest.raises(InputError, match=r"Unknown option 'repaet'. Did you mean 'repeat'"):
         omni.stream("x", repaet=2)
     assert omni.status()["healthy"]
 
@@ -109,7 +109,7 @@ def test_a_stage_that_hangs_is_replaced_a_limited_number_of_times(start, tmp_pat
     eventually(lambda: replicas(omni, 1)[0]["state"] == "down")
     assert replicas(omni, 1)[0]["restarts"] >= 2
     assert not omni.status()["healthy"]
-    with pytest.raises(OmniError, match="past its restarts.*its weights are gone"):
+    with pytest.raises(OmniError, match=r"past its restarts.*its weights are gone"):
         omni.generate("x")
     broken.unlink()
     (tmp_path / "go").touch()

@@ -1,6 +1,7 @@
 // Checks the kernels against plain loops with no Python, so that an emulator can run it.
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 #include <random>
 
 #include "kernels.h"
@@ -75,13 +76,35 @@ double attention_error(const Kernels& kernels) {
   return error.relative();
 }
 
+double linear_error(const Kernels& kernels) {
+  const Index rows = 7, ins = 70, outs = 21;
+  const Floats input = noise(rows * ins);
+  Floats weight = noise(outs * ins), output(rows * outs);
+  std::vector<std::uint16_t> narrow;
+  for (float& value : weight) {
+    std::uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    narrow.push_back(bits >> 16), bits &= 0xffff0000;
+    std::memcpy(&value, &bits, sizeof bits);
+  }
+  kernels.linear({{input.data(), ins}, {}, narrow.data(), true, nullptr, output.data(), rows, ins, outs}, 2);
+
+  Error error;
+  for (Index i = 0; i < rows * outs; ++i) {
+    double expected = 0;
+    for (Index k = 0; k < ins; ++k) expected += input[i / outs * ins + k] * weight[i % outs * ins + k];
+    error.add(output[i], expected);
+  }
+  return error.relative();
+}
+
 int main() {
   bool right = true;
   for (const Kernels& kernels : supported_kernels())
     // Sides that choose the direct, few-tile, 4x4 and 6x6 paths.
     for (const double error : {convolution_error(kernels, 2), convolution_error(kernels, 7),
                                convolution_error(kernels, 15), convolution_error(kernels, 17),
-                               attention_error(kernels)}) {
+                               attention_error(kernels), linear_error(kernels)}) {
       std::printf("%s: relative error %.1e\n", kernels.name, error);
       right = right && error < 3e-5;
     }

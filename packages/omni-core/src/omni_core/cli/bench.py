@@ -25,10 +25,11 @@ def run(arguments: Namespace) -> int:
     if not arguments.debug:
         quiet_libraries()
         os.environ.setdefault("PYTHONWARNINGS", "ignore")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
     import torch
 
-    from omni_core.bench import device, device_cases, memory
+    from omni_core.bench import device, device_cases, memory, pipelines
     from omni_core.bench.cases import CASES
     from omni_core.bench.run import MAX_ERROR, run_case
     from omni_core.kernels.platforms import open_platform
@@ -36,20 +37,21 @@ def run(arguments: Namespace) -> int:
     suites = {name: ("all", name, name.partition("-")[0]) for name in CASES}
     names = [name for name in CASES if arguments.suite in suites[name]]
     on_device = [name for name in device_cases.SUITES if arguments.suite in ("device", name)]
-    of_memory = [name for name in memory.SUITES if arguments.suite in ("memory", name)]
-    if not names and not on_device and not of_memory:
+    groups: dict[str, Any] = {"memory": memory, "pipelines": pipelines}
+    others = {n: own for g, own in groups.items() for n in own.SUITES if arguments.suite in (g, n)}
+    if not names and not on_device and not others:
         known = {"device", *device_cases.SUITES, *(s for own in suites.values() for s in own)}
-        known |= {"memory", *memory.SUITES}
+        known |= {*groups, *memory.SUITES, *pipelines.SUITES}
         raise unknown("suite", arguments.suite, known)
     selector = open_platform(requested_platform(arguments.platform))
-    if (names or of_memory) and selector.backend.device_type != "cpu":
+    if (names or others) and selector.backend.device_type != "cpu":
         if arguments.suite != "all":
             raise InputError("This suite measures CPU backends. Pass --platform cpu.")
-        names, of_memory, on_device = [], [], list(device_cases.SUITES)
+        names, on_device = [], list(device_cases.SUITES)
     if not names and named is not None:
-        raise InputError("The device and memory suites have fixed peers. Leave --peers out.")
+        raise InputError("This suite has fixed peers. Leave --peers out.")
     threads, host = torch.get_num_threads(), Host()
-    libraries = ("omni-core", "diffusers", *PEERS.values())
+    libraries = ("omni-core", "diffusers", "transformers", "llama-cpp-python", *PEERS.values())
     report: dict[str, Any] = {
         "platform": selector.backend.name,
         "architecture": selector.architecture,
@@ -71,11 +73,11 @@ def run(arguments: Namespace) -> int:
         result = run_case(name, peers, rounds, selector.backend.name, threads, say)
         report["cases"][name] = {"title": CASES[name].title, "rounds": rounds, **result}
         print(_table(report["cases"][name]), file=table, flush=True)
-    for suite in of_memory:
+    for suite, group in others.items():
         print(f"[{suite}] running", file=sys.stderr)
-        for result in memory.run_suite(suite, selector.backend.name, threads, arguments.rounds):
+        for result in group.run_suite(suite, selector.backend.name, threads, arguments.rounds):
             report["cases"][f"{suite}: {result['title']}"] = result
-            print(memory.table(result), file=table, flush=True)
+            print(group.table(result), file=table, flush=True)
     for suite in on_device:
         for comparison in device_cases.SUITES[suite](selector):
             result = device.compare(comparison, selector.platform, arguments.rounds or 11)

@@ -147,7 +147,8 @@ def _bench(add: Any) -> None:
         nargs="?",
         default="all",
         metavar="SUITE",
-        help="all (default), unet, vae, wan, attention, device, memory, offload, tiling, plan",
+        help="all (default): unet, vae, wan, attention; device; memory: offload, tiling, plan; "
+        "pipelines: text, voice, batching, hand-off",
     )
     add("--rounds", type=int, metavar="N", help="timed runs of each (default: by case)")
     add("--peers", metavar="A,B", help="of compile, openvino, onnxruntime, or none (default: all)")

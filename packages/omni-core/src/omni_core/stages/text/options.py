@@ -15,7 +15,7 @@ MAX_STOP_LENGTH = 256
 MAX_MESSAGES = 4096
 _GREEDY_BELOW = 1e-5
 _RANGES = {
-    "temperature": (0, 100),
+    "temperature": (0, 2),
     "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),

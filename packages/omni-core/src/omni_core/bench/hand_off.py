@@ -1,0 +1,78 @@
+"""Times a tensor's way from one worker process to the next, through the whole runtime."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from omni_core.api import Chunk, Request, Stage, StageSetup, Tensors, Text
+from omni_core.bench.pipeline_cases import Run
+from omni_core.runtime.omni import Omni
+
+BYTES = 64 * 2**20
+
+
+def payload() -> torch.Tensor:
+    return torch.arange(BYTES // 4, dtype=torch.int32)
+
+
+class Sender(Stage):
+    def __init__(self, setup: StageSetup) -> None:
+        self._payload = payload()
+
+    @property
+    def makes(self) -> type[Chunk]:
+        return Tensors
+
+    def check(self, request: Request) -> None:
+        pass
+
+    def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        sent = torch.tensor(time.monotonic_ns())
+        emit(Tensors(sample=0, tensors={"payload": self._payload, "sent": sent}))
+
+    def close(self) -> None:
+        pass
+
+
+class Receiver(Sender):
+    streams_input = True
+
+    @property
+    def makes(self) -> type[Chunk]:
+        return Text
+
+    def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        chunk: Any = next(iter(request.upstream or ()))
+        seconds = (time.monotonic_ns() - int(chunk.tensors["sent"])) / 1e9
+        intact = torch.equal(chunk.tensors["payload"], self._payload)
+        emit(Text(sample=0, text=json.dumps({"seconds": seconds, "output": intact})))
+
+
+def between_workers(folder: Path, platform: str) -> Run:
+    (info := folder / "hand_off-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: hand-off\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        f"[omni.stages]\nsender = {__name__}:Sender\nreceiver = {__name__}:Receiver\n"
+    )
+    sys.path.append(str(folder))
+    stages = [{"stage_id": 0, "kind": "sender"}, {"stage_id": 1, "kind": "receiver"}]
+    (file := folder / "deploy.yaml").write_text(json.dumps({"stages": stages}))
+    omni = Omni(deploy=file, platform=platform, distributed_executor_backend="mp")
+    return lambda: dict(json.loads(omni.generate()[0].text or ""))
+
+
+def memory_copy() -> Run:
+    source, target = payload().numpy(), payload().numpy()
+
+    def run() -> dict[str, Any]:
+        started = time.perf_counter()
+        np.copyto(target, source)
+        return {"seconds": time.perf_counter() - started, "output": np.array_equal(source, target)}
+
+    return run
