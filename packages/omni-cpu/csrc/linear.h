@@ -5,7 +5,10 @@
 
 constexpr int kStep = 2 * kLanes;  // weights in one vector of bfloat16
 constexpr int kMostRows = 6;
-constexpr Index kOutputsPerTask = 32;
+// A core reads four distant parts of memory about half again as fast as one.
+constexpr Index kStreams = 4;
+constexpr Index kOutputsPerTask = 8;  // of each stream
+constexpr Index kAhead = 1024;        // weights
 constexpr Index kFloatsPerPass = 64 * 1024;  // of input, to stay in the L2 cache
 
 typedef std::uint32_t UnalignedBits __attribute__((vector_size(4 * kLanes), aligned(2), may_alias));
@@ -25,6 +28,29 @@ OMNI_INLINE float widen(std::uint16_t weight) {
   return value;
 }
 
+// Otherwise the compiler loads it again for each product.
+OMNI_INLINE Vec in_register(Vec x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+typedef float Quad __attribute__((vector_size(16)));
+
+OMNI_INLINE Vec fold(Vec a, Vec b) {
+  exchange<1>(a, b, a, b);
+  return a + b;
+}
+
+OMNI_INLINE Quad sum_each(const Vec (&four)[4]) {
+  const Vec folded = fold(fold(four[0], four[2]), fold(four[1], four[3]));
+  Quad parts[kLanes / 4];
+  __builtin_memcpy(parts, &folded, sizeof folded);
+  OMNI_UNROLL for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return parts[0];
+}
+
 // to[step][row][kStep], in the order in which half_step gives the weights.
 template <class Weight>
 void pack_rows(const Linear& call, Index first, Index rows, float* to) {
@@ -38,42 +64,51 @@ void pack_rows(const Linear& call, Index first, Index rows, float* to) {
   }
 }
 
+// Outputs `out`, `out + gap` and so on.
 template <class Weight, int Rows, int Outputs>
-OMNI_INLINE void linear_tile(const Linear& call, const float* packed, Index row, Index out) {
+OMNI_INLINE void linear_tile(const Linear& call, const float* packed, Index row, Index out,
+                             Index gap) {
   const Index inputs = call.inputs, whole = inputs / kStep * kStep;
   const Weight* weight = static_cast<const Weight*>(call.weight) + out * inputs;
-  // The tile's rows are short, so the processor would not see a stream in them.
-  auto ahead = reinterpret_cast<std::uintptr_t>(weight + Outputs * inputs) + 2048;
-  constexpr int kBytes = Outputs * kStep * sizeof(Weight);
   Vec sums[Rows][Outputs] = {};
-  for (Index k = 0; k < whole; k += kStep, packed += Rows * kStep, ahead += kBytes) {
-    OMNI_UNROLL for (int line = 0; line < kBytes; line += 64)
-      prefetch(reinterpret_cast<const float*>(ahead + line));
+  for (Index k = 0; k < whole; k += kStep, packed += Rows * kStep) {
     OMNI_UNROLL for (int half = 0; half < 2; ++half) {
       Vec weights[Outputs];
-      OMNI_UNROLL for (int o = 0; o < Outputs; ++o)
-        weights[o] = half_step(weight + o * inputs + k, half);
+      OMNI_UNROLL for (int o = 0; o < Outputs; ++o) {
+        const Weight* own = weight + o * gap * inputs + k;
+        weights[o] = half_step(own, half);
+        if (Rows > 2 && half) __builtin_prefetch(own + kAhead, 0, 2);
+      }
       OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec x = load(packed + r * kStep + half * kLanes);
+        const Vec x = in_register(load(packed + r * kStep + half * kLanes));
         OMNI_UNROLL for (int o = 0; o < Outputs; ++o) sums[r][o] += x * weights[o];
       }
       asm volatile("" ::: "memory");  // Reloading the weights is cheaper than spilling a sum.
     }
   }
-  OMNI_UNROLL for (int r = 0; r < Rows; ++r)
-    OMNI_UNROLL for (int o = 0; o < Outputs; ++o)
-      call.output[(row + r) * call.outputs + out + o] = sum(sums[r][o]);
+  OMNI_UNROLL for (int first = 0; first < Rows * Outputs; first += 4) {
+    Vec four[4];
+    OMNI_UNROLL for (int i = 0; i < 4; ++i)
+      four[i] = sums[std::min((first + i) / Outputs, Rows - 1)][i % Outputs];
+    const Quad totals = sum_each(four);
+    OMNI_UNROLL for (int i = 0; i < 4; ++i)
+      if (const int r = (first + i) / Outputs; r < Rows)
+        call.output[(row + r) * call.outputs + out + i % Outputs * gap] = totals[i];
+  }
 }
 
+// Outputs [out, end) of each stream. With no gap, just those.
 template <class Weight, int Rows = kMostRows>
 OMNI_NOINLINE void linear_group(const Linear& call, const float* packed, Index row, Index rows,
-                                Index out, Index end) {
+                                Index out, Index end, Index gap) {
   if constexpr (Rows > 1)
-    if (rows < Rows) return linear_group<Weight, Rows - 1>(call, packed, row, rows, out, end);
+    if (rows < Rows) return linear_group<Weight, Rows - 1>(call, packed, row, rows, out, end, gap);
   constexpr int kOutputs = Rows <= 2 || OMNI_REGISTERS > 16 ? 4 : 2;
-  for (; out + kOutputs <= end; out += kOutputs)
-    linear_tile<Weight, Rows, kOutputs>(call, packed, row, out);
-  for (; out < end; ++out) linear_tile<Weight, Rows, 1>(call, packed, row, out);
+  for (; out < end; ++out)
+    if (!gap) linear_tile<Weight, Rows, 1>(call, packed, row, out, 0);
+    else
+      for (Index stream = 0; stream < kStreams; stream += kOutputs)
+        linear_tile<Weight, Rows, kOutputs>(call, packed, row, out + stream * gap, gap);
 }
 
 // The inputs that fill no step, the bias and the residual.
@@ -101,13 +136,20 @@ void linear_as(const Linear& call, int threads) {
     parallel_for(groups, groups > 2 ? threads : 1, [&](Index g) {
       pack_rows<Weight>(call, first + edge(g), edge(g + 1) - edge(g), packed + edge(g) * width);
     });
-    parallel_for(ceil_div(call.outputs, kOutputsPerTask), threads, [&](Index task) {
-      const Index out = task * kOutputsPerTask, end = std::min(out + kOutputsPerTask, call.outputs);
+    const auto compute = [&](Index out, Index end, Index gap) {
       for (Index g = 0; g < groups; ++g)
         linear_group<Weight>(call, packed + edge(g) * width, first + edge(g),
-                             edge(g + 1) - edge(g), out, end);
-      for (Index row = first; row < first + rows; ++row) finish_row<Weight>(call, row, out, end);
+                             edge(g + 1) - edge(g), out, end, gap);
+      if (call.bias || call.residual.data || call.inputs % kStep)
+        for (Index row = first; row < first + rows; ++row)
+          for (Index stream = 0; stream < (gap ? kStreams : 1); ++stream)
+            finish_row<Weight>(call, row, out + stream * gap, end + stream * gap);
+    };
+    const Index gap = call.outputs / kStreams;
+    parallel_for(ceil_div(gap, kOutputsPerTask), threads, [&](Index task) {
+      compute(task * kOutputsPerTask, std::min((task + 1) * kOutputsPerTask, gap), gap);
     });
+    compute(gap * kStreams, call.outputs, 0);
   }
 }
 
