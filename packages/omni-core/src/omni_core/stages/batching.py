@@ -93,9 +93,10 @@ class Batcher:
             members: list[Member] = []
             while not members and not self._closed:
                 self._changed.wait_for(lambda: self._waiting or self._closed)
-                deadline = time.monotonic() + 5 * _GATHER_SECONDS
+                deadline = time.monotonic() + 10 * _GATHER_SECONDS
                 while self._has_room() and time.monotonic() < deadline:
-                    if not self._changed.wait(_GATHER_SECONDS):
+                    # Two in quick succession are a sign of more.
+                    if not self._changed.wait(_GATHER_SECONDS * min(len(self._waiting), 2)):
                         break
                 members = self._alike()
             self._waiting = [member for member in self._waiting if member not in members]
