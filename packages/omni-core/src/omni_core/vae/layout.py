@@ -8,6 +8,7 @@ from typing import NamedTuple
 from omni_core.api import InputError
 from omni_core.config.tiling import Tiling
 from omni_core.vae.chain import Chain, windows, zoom_of
+from omni_core.vae.grid import spans
 from omni_core.vae.statistics import margins_of
 
 SIZES = (4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 192, 128)
@@ -102,7 +103,7 @@ class Costs:
     def _tile(self, layout: Layout) -> int:
         steps, lengths = self.chain.steps[layout.first : layout.last], []
         for whole in self.latents[1:]:
-            tile = min(layout.tile, whole)
+            tile = max(end - start for start, end in spans(whole, layout.tile, layout.overlap))
             start = (whole - tile) // 2
             wanted = (
                 int(start * self._side(layout.last)),
