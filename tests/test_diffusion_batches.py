@@ -6,9 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 from omni_core import Omni
 from omni_core.api import Picture, Progress
+from support import python
 from support.runtime import eventually
 
 OPTIONS = {"num_inference_steps": 3, "negative_prompt": "dog"}
@@ -33,6 +36,8 @@ def batches(omni):
 def gathering(omni, count):
     """Lets that many requests queue up before any runs."""
     batcher = omni._stage._batcher
+    omni.generate("cat", num_inference_steps=1)  # Its thread starts.
+    eventually(lambda: batcher._changed._waiters)
     take = batcher._next
     with ThreadPoolExecutor(count + 1) as threads:
         batcher._next = lambda: eventually(lambda: len(batcher._waiting) == count) and restore()
@@ -102,14 +107,17 @@ def test_cancelling_while_queued_preprocessing_or_denoising(omni, batches, part,
         go.wait()
 
     def begin(steps):
-        return omni._runtime.begin(
+        call = omni._runtime.call(
             omni._prepare("cat", None, 1, 0, {"num_inference_steps": steps})[1]
         )
+        call.start()
+        return call
 
     with getattr(omni._stage.pipeline, part).register_forward_hook(hold):
         running = begin(50)
         reached.wait()
         queued = begin(60)
+        eventually(lambda: omni._stage._batcher._waiting)
         queued.stop(KeyboardInterrupt())
         queued.ended.wait()
         running.stop(KeyboardInterrupt())
@@ -122,3 +130,39 @@ def test_cancelling_while_queued_preprocessing_or_denoising(omni, batches, part,
 def test_a_worker_process_makes_the_same_picture(omni, checkpoint):
     with Omni(checkpoint("stable_diffusion"), distributed_executor_backend="mp") as worker:
         assert abs(pixels(worker, "cat", 3) - pixels(omni, "cat", 3)).max() <= 1
+
+
+def test_an_input_picture_is_never_shared(omni):
+    alone = pixels(omni, "cat", 1)
+    with gathering(omni, 2) as threads:
+        threads.submit(pixels, omni, "dog", 1, input=Image.new("RGB", (48, 48), "red"))
+        eventually(lambda: omni._stage._batcher._waiting)
+        plain = threads.submit(pixels, omni, "cat", 1)
+    assert np.array_equal(plain.result(), alone)
+
+
+def test_the_callers_autocast_follows_its_request(omni):
+    seen = []
+    with omni._stage.pipeline.unet.register_forward_hook(
+        lambda *_: seen.append(torch.is_autocast_enabled("cpu"))
+    ):
+        with torch.autocast("cpu"):
+            omni.generate("cat", num_inference_steps=1)
+        omni.generate("cat", num_inference_steps=1)
+    assert seen == [True, False]
+
+
+def test_a_lone_model_has_no_breaker_and_survives_a_fork(checkpoint):
+    source = f"""
+import os, contextlib, torch
+from omni_core import Omni
+omni = Omni({str(checkpoint("stable_diffusion"))!r})
+for _ in range(6):
+    with contextlib.suppress(RuntimeError):
+        omni.generate("cat", latents=torch.zeros(1, 3, 8, 8))
+if not os.fork():
+    print(len(omni.generate("cat", num_inference_steps=1)[0].images), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert python(source, OMP_NUM_THREADS="1") == "1\n"

@@ -150,7 +150,7 @@ def test_every_ending_releases_the_stages_and_their_threads(deploy_file, tmp_pat
         list(stream)
     dropped = Omni(deploy=file)._stages
     gc.collect()
-    assert all(stage.closed for stage in (*stages.values(), *dropped.values()))
+    eventually(lambda: all(stage.closed for stage in (*stages.values(), *dropped.values())))
     eventually(lambda: set(threading.enumerate()) <= before)
 
 
@@ -213,3 +213,33 @@ def test_stages_take_turns_on_the_cores():
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(work, range(3)))
     assert most == [1] * 60
+
+
+def test_a_paused_reader_stays_bounded_beside_others_whom_it_does_not_hold_up(start):
+    omni = start({"max_num_seqs": 4}, max_queued_chunks=2)
+    streams = [omni.stream(word, repeat=500) for word in "xy"]
+    for stream in streams:
+        next(stream)
+    assert len(say(omni, "z", repeat=200)) == 200
+    assert len(omni._stages[0].said) <= 200 + 2 * 4
+
+
+def test_a_stream_that_is_collected_under_a_lock_is_cancelled(start):
+    omni = start({})
+    stream = omni.stream("0:wait=/never")
+    next(stream)
+    with omni._runtime.pools[0]._changed:
+        del stream
+    assert say(omni, "x") == ["x"]
+
+
+def test_a_lost_replica_counts_once_and_later_requests_wait_for_its_restart(start, tmp_path):
+    omni = start({"max_num_seqs": 4, **extras(start_seconds=0.3)}, breaker_failures=2)
+    with ThreadPoolExecutor(4) as threads:
+        sent = [threads.submit(say, omni, "0:wait=/never") for _ in range(4)]
+        eventually(lambda: replicas(omni)[0]["load"] == 4)
+        omni._runtime.supervisors[0].replica.lose("a test says so")
+    assert all("a test says so" in str(own.exception()) for own in sent)
+    with pytest.raises(InputError, match="Say something else"):
+        omni.generate("refuse")
+    assert say(omni, "x") == ["x"]

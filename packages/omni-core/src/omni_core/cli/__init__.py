@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,6 +13,15 @@ from omni_core.plugin.errors import InputError, OmniError, summarize
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = _run(argv)
+    # A stage that hung or was interrupted may be in native code, where a normal exit would abort.
+    if argv is None and status and any(t.name.startswith("omni-") for t in threading.enumerate()):
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
     arguments = build_parser().parse_args(argv)
     # Unwinding, as for Ctrl-C, removes partial files and ends child processes.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -83,9 +83,10 @@ def _generate(omni: "Omni", request: tuple[Any, ...], output: str | None) -> dic
     from omni_core.runtime.result import collect
 
     seed, jobs = omni._prepare(*request)
-    call, display, chunks = omni._runtime.begin(jobs), Display(seed, request[2]), []
+    call, display, chunks = omni._runtime.call(jobs), Display(seed, request[2]), []
     is_whole = False
     try:
+        call.start()
         for chunk in iter(call.take, None):
             chunks.append(chunk)
             display.show(chunk)

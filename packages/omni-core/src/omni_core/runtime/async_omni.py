@@ -10,6 +10,7 @@ from omni_core.runtime.call import Call
 from omni_core.runtime.omni import Location, Omni, Prompts
 from omni_core.runtime.pipeline import CLOSED
 from omni_core.runtime.result import Result, collect
+from omni_core.runtime.supervisor import in_background
 
 
 class _Flight:
@@ -24,7 +25,9 @@ class _Flight:
         self.abortion = OmniError("The request was aborted.")
         if self.call is not None and not self.call.ended.is_set():
             self.call.stop(self.abortion)
-            await asyncio.to_thread(self.call.ended.wait)
+            while not self.call.ended.is_set():
+                self.changed.clear()
+                await self.changed.wait()
 
 
 class AsyncOmni:
@@ -32,7 +35,7 @@ class AsyncOmni:
     the event loop. Cancelling a task cancels its request."""
 
     def __init__(self, model: Location = None, *, deploy: Any = None, **settings: Any) -> None:
-        self._arguments = {"model": model, "deploy": deploy, **settings}
+        self._arguments: dict[str, Any] = {"model": model, "deploy": deploy, **settings}
         self._starting: asyncio.Future[Omni] | None = None
         self._flights: dict[object, _Flight] = {}
         self._closed = False
@@ -83,17 +86,27 @@ class AsyncOmni:
                 await asyncio.to_thread(self._starting.result().close)
 
     async def __aenter__(self) -> Self:
-        await self._started()
+        try:
+            await self._started()
+        except asyncio.CancelledError:
+            self._closed = True
+            raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    def _open(self) -> Omni:
+        omni = Omni(**self._arguments)
+        if self._closed:  # Loading cannot be interrupted, so it is undone when it ends.
+            omni.close()
+        return omni
+
     async def _started(self) -> Omni:
         if self._starting is None:
             if self._closed:
                 raise OmniError(CLOSED)
-            self._starting = asyncio.ensure_future(asyncio.to_thread(Omni, **self._arguments))
+            self._starting = asyncio.wrap_future(in_background(self._open, "start", daemon=False))
         return await asyncio.shield(self._starting)
 
     async def _fly(
@@ -112,8 +125,9 @@ class AsyncOmni:
             flight.seed, jobs = await asyncio.to_thread(omni._prepare, *request)
             if flight.abortion is not None:
                 raise flight.abortion
-            flight.call = call = omni._runtime.begin(jobs)
+            flight.call = call = omni._runtime.call(jobs)
             call.on_change = wake
+            call.start()
             while True:
                 flight.changed.clear()
                 if not call.is_ready():

@@ -8,14 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 from omni_core.api import Audio, Chunk, OmniError, Progress, Text, Transcript
 from omni_core.plugin.errors import summarize
 from omni_core.runtime.executor import CancelledError, Parcel, StageError
 from omni_core.runtime.graph import Leg
 from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.replica import Replica
+from omni_core.stages.cores import ThreadState, release_thread_pool
 
 _FIRSTS = {Text: "first_text", Audio: "first_audio"}
 
@@ -36,7 +35,10 @@ class Call:
         self.ended = threading.Event()
         pools = [leg.pool for job in jobs[:1] for leg in job.legs]
         size = min((pool.config.supervision.max_queued_chunks for pool in pools), default=1)
-        self._outlet, self._crowded = Pipe(size, 1, crowded), crowded
+        self._pools, self._state = pools, ThreadState.here()
+        # Diffusion's batches move in step, so one reader would hold up the others in its batch.
+        in_step = any(pool.config.kind == "diffusion" for pool in pools)
+        self._outlet = Pipe(size, 1, lambda: (in_step or self._is_awaited()) and crowded())
         self._pending, self._async_chunk = deque(jobs), async_chunk
         # Enough to fill the widest stage, and too few to overfill any stage's queue.
         widest = max((pool.capacity for pool in pools), default=1)
@@ -48,11 +50,16 @@ class Call:
         self._error: BaseException | None = None
 
     def start(self) -> None:
+        """On another thread, where no Ctrl-C can leave it half started."""
+        release_thread_pool()
+        threading.Thread(target=self._advance, name="omni-request", daemon=True).start()
+
+    def _advance(self) -> None:
         with self._lock:
             try:
                 while self._pending and len(self._running) < self._width and not self._error:
                     self._launch(self._pending.popleft())
-            except OmniError as refusal:
+            except Exception as refusal:
                 self.stop(refusal)
             if not self._running and not self.ended.is_set():
                 self.ended.set()
@@ -68,7 +75,7 @@ class Call:
                     for pipe in pipes.values():
                         pipe.stop()
                 self._outlet.stop()
-        self.on_change()
+                self._advance()
 
     def is_ready(self) -> bool:
         """Whether `take` would return at once."""
@@ -79,6 +86,9 @@ class Call:
         if (chunk := self._outlet.take()) is None and self._error is not None:
             raise self._error
         return chunk
+
+    def _is_awaited(self) -> bool:
+        return any(pool.has_line for pool in self._pools)
 
     def _still_wanted(self) -> None:
         if self._error is not None:
@@ -96,7 +106,7 @@ class Call:
 
         def overflows() -> bool:
             """Requests could otherwise wait in a ring, each holding a stage that the next needs."""
-            return branches and (len(self._running) > 1 or self._crowded())
+            return branches and self._is_awaited()
 
         self._pipes[id(job)] = {
             leg.pool.config.stage_id: Pipe(
@@ -108,7 +118,11 @@ class Call:
         self._started.setdefault(job.position, time.perf_counter())
         for leg in job.legs:
             work = partial(self._travel, job, leg, self._pipes[id(job)])
-            threading.Thread(target=work, name="omni-request", daemon=True).start()
+            try:
+                threading.Thread(target=work, name="omni-request", daemon=True).start()
+            except RuntimeError as error:
+                self.stop(error)
+                self._leave(job, leg)
 
     def _travel(self, job: Job, leg: Leg, pipes: dict[int, Pipe]) -> None:
         inbox, pool = pipes[leg.pool.config.stage_id], leg.pool
@@ -138,17 +152,16 @@ class Call:
             self._still_wanted()
             if type(chunk) is not Chunk:
                 replica.progressed()
-                with replica.working(-1):
+                with replica.working(-replica.about.concurrency):  # Its whole batch may wait too.
                     self._forward(job, leg, pipes, chunk)
 
         def mourn(reason: str) -> None:
-            leg.pool.record(reason)
             self.stop(StageError(f"{leg.pool.title} failed: {reason}. Try the request again."))
             self._leave(job, leg)  # This thread may never come back.
 
         replica.mourners.add(mourn)
         try:
-            with replica.working(), torch.no_grad():
+            with replica.working(), self._state.applied():
                 replica.executor.run(leg.task, upstream and _watched(upstream, replica), emit)
         except Exception as error:
             replica.tick(0)
@@ -197,7 +210,7 @@ class Call:
             if not legs:
                 del self._running[id(job)], self._pipes[id(job)]
                 self.timings[job.position]["total"] = self._elapsed(job)
-                self.start()
+                self._advance()
 
     def _elapsed(self, job: Job) -> float:
         return time.perf_counter() - self._started[job.position]

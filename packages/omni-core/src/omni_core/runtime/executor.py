@@ -51,6 +51,7 @@ class Task:
     request: Request
     parcels: Mapping[int, Kinds] = field(default_factory=dict)
     """The stages that read it through a connector of their own, and what they take."""
+    is_checked: bool = True
     plain: bool = True
     """Whether any reader wants the chunks themselves."""
 

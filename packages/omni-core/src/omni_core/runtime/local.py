@@ -69,6 +69,8 @@ class LocalExecutor:
             if task.plain or is_signal:
                 emit(chunk)
 
+        if not task.is_checked:
+            stage.check(request)
         if upstream is not None:
             request = replace(request, upstream=(chunks := map(self._unpacked, upstream)))
             if not stage.streams_input:

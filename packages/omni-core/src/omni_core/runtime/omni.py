@@ -2,10 +2,11 @@
 
 import gc
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, Self
@@ -23,6 +24,8 @@ from omni_core.stages.kinds import kind_of
 
 Prompts = str | Sequence[str] | None
 Location = str | os.PathLike[str] | None
+
+_CANCELLED = "The request was cancelled."
 
 
 class Omni:
@@ -66,7 +69,7 @@ class Omni:
         )
         refuse_unrunnable(deployment)
         self._runtime = Pipeline(deployment, selector.backend, expected)
-        weakref.finalize(self, _dropped, self._runtime).atexit = False
+        weakref.finalize(self, _later, self._runtime.close).atexit = False
 
     def generate(
         self,
@@ -83,8 +86,10 @@ class Omni:
         `max_tokens`, `voice` or `num_inference_steps`, goes to the stages that read it.
         """
         seed, jobs = self._prepare(prompt, input, n, seed, options)
-        with closing(_chunks(call := self._runtime.begin(jobs))) as chunks:
-            return collect(chunks, seed, call.timings)
+        with closing(Stream(self, jobs)) as stream:
+            chunks = list(stream)
+        assert stream.call is not None
+        return collect(chunks, seed, stream.call.timings)
 
     def stream(
         self,
@@ -96,7 +101,7 @@ class Omni:
         **options: Any,
     ) -> Iterator[Chunk]:
         """Like `generate`, but yields chunks as they come. Closing it stops within a step."""
-        return self._stream(self._prepare(prompt, input, n, seed, options)[1])
+        return Stream(self, self._prepare(prompt, input, n, seed, options)[1])
 
     def status(self) -> dict[str, Any]:
         """Whether it is healthy, and each stage's replicas and effective settings."""
@@ -147,26 +152,43 @@ class Omni:
         texts = [None if own is None else text("prompt", own) for own in prompts]
         return seed, self._runtime.prepare([request(prompt=own) for own in texts])
 
-    def _stream(self, jobs: list[Job]) -> Iterator[Chunk]:
-        yield from _chunks(self._runtime.begin(jobs))
+
+class Stream(Generator[Chunk, None, None]):
+    """It starts on the first read. Unlike a generator's, its finalizer waits for nothing: garbage
+    is collected at any moment, even under a lock that the request needs in order to end."""
+
+    def __init__(self, omni: Omni, jobs: list[Job]) -> None:
+        self.call: Call | None = None
+        self._omni, self._jobs, self._is_over = omni, jobs, False
+
+    def send(self, value: None) -> Chunk:
+        try:
+            if self.call is None and not self._is_over:
+                self.call = self._omni._runtime.call(self._jobs)
+                self.call.start()
+            if self._is_over or self.call is None or (chunk := self.call.take()) is None:
+                raise StopIteration
+        except BaseException:
+            self.close()
+            raise
+        return chunk
+
+    def throw(self, error: Any, *details: Any) -> Chunk:
+        self.close()
+        raise error
+
+    def close(self) -> None:
+        self._is_over = True
+        if self.call is not None:
+            self.call.stop(OmniError(_CANCELLED))
+            self.call.ended.wait()
+
+    def __del__(self) -> None:
+        if self.call is not None and not self.call.ended.is_set():
+            _later(partial(self.call.stop, OmniError(_CANCELLED)))
 
 
-def _chunks(call: Call) -> Any:
-    try:
-        yield from iter(call.take, None)
-    finally:
-        call.stop(OmniError("The request was cancelled."))
-        if not _on_our_thread():
-            call.ended.wait()
-
-
-def _dropped(runtime: Pipeline) -> None:
-    if _on_our_thread():
-        threading.Thread(target=runtime.close).start()
-    else:
-        runtime.close()
-
-
-def _on_our_thread() -> bool:
-    """Garbage may be collected on the very thread that would have to be waited for."""
-    return threading.current_thread().name.startswith("omni-")
+def _later(work: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # The process is ending, which closes everything.
+        if not sys.is_finalizing():
+            threading.Thread(target=work, daemon=False).start()

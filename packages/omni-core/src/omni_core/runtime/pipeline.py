@@ -3,10 +3,12 @@
 import atexit
 import logging
 import math
+import os
 import secrets
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -16,6 +18,7 @@ import torch
 
 from omni_core.api import OmniError, Request
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
+from omni_core.config.deploy.stage_settings import CORE
 from omni_core.config.options import MAX_SEED, whole_number
 from omni_core.plugin import Backend
 from omni_core.runtime.call import Call, Job
@@ -28,8 +31,8 @@ from omni_core.runtime.pool import Pool
 from omni_core.runtime.process import ProcessExecutor
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.shared_memory import SharedMemory
-from omni_core.runtime.supervisor import Supervisor
-from omni_core.stages.cores import Cores, release_thread_pool
+from omni_core.runtime.supervisor import Supervisor, in_background
+from omni_core.stages.cores import Cores
 
 log = logging.getLogger("omni_core")
 
@@ -42,7 +45,9 @@ class Pipeline:
     ) -> None:
         """A lone stage plans its memory for the expected request."""
         self.deployment, stages = deployment, deployment.stages
-        self.pools = {stage.stage_id: Pool(stage) for stage in stages}
+        self.pools = {
+            stage.stage_id: Pool(stage, _limits(stage, len(stages) == 1)) for stage in stages
+        }
         self.supervisors: list[Supervisor] = []
         self._expected = expected if len(stages) == 1 else None
         neighbours = sum(stage.in_process for stage in stages)
@@ -50,6 +55,7 @@ class Pipeline:
         self._memory, self._held = SharedMemory(), ExitStack()
         self._calls: set[Call] = set()
         self._lock, self._closed = threading.RLock(), False
+        self._pid = os.getpid()
         atexit.register(self.close)
         try:
             self._start(backend)
@@ -68,21 +74,23 @@ class Pipeline:
         self.check_open()
         jobs = []
         for position, request in enumerate(requests):
-            is_chain = len(legs_of(self.pools, request)) > 1
+            checked = [self._check(leg) for leg in legs_of(self.pools, request)]
+            is_chain = len(checked) > 1
             for sample in range(request.n if is_chain else 1):
                 own = replace(request, n=1, seed=request.seed + sample) if is_chain else request
-                jobs.append(Job(position, sample, legs_of(self.pools, own)))
-                for leg in () if sample else jobs[-1].legs:
-                    self._check(leg)
+                legs = [
+                    replace(leg, task=replace(leg.task, is_checked=is_checked))
+                    for leg, is_checked in zip(legs_of(self.pools, own), checked, strict=True)
+                ]
+                jobs.append(Job(position, sample, legs))
         return jobs
 
-    def begin(self, jobs: Sequence[Job]) -> Call:
-        release_thread_pool()
+    def call(self, jobs: Sequence[Job]) -> Call:
+        """It must be started, or stopped."""
         call = Call(jobs, self.deployment.async_chunk, self._is_crowded)
         with self._lock:
             self.check_open()
             self._calls = {call, *(own for own in self._calls if not own.ended.is_set())}
-            call.start()
         return call
 
     def status(self) -> dict[str, Any]:
@@ -93,9 +101,16 @@ class Pipeline:
     def check_open(self) -> None:
         if self._closed:
             raise OmniError(CLOSED)
+        if os.getpid() != self._pid and not all(
+            stage.in_process and stage.kind == "diffusion" for stage in self.deployment.stages
+        ):
+            raise OmniError("This Omni belongs to the process that was forked. Create one here.")
 
     def close(self) -> None:
         """For every ending: a failed start, `close`, garbage collection and the process's exit."""
+        if os.getpid() != self._pid:  # The workers and the calls are the parent's.
+            self._closed = True
+            return
         with self._lock:
             self._closed, calls, held = True, self._calls, self._held.pop_all()
         atexit.unregister(self.close)
@@ -108,15 +123,26 @@ class Pipeline:
             for call in calls:
                 call.ended.wait()  # A step at most, or until the stage is found to have hung.
 
-    def _check(self, leg: Leg) -> None:
-        replica = leg.pool.any_replica(self.check_open)
+    def _check(self, leg: Leg) -> bool:
+        """False if it must wait until the stage has started again."""
+        if (replica := leg.pool.least_loaded()) is None:
+            return False
+        check = partial(replica.executor.check, leg.task.request)
         try:
             with replica.working():
-                replica.executor.check(leg.task.request)
+                if not math.isfinite(leg.pool.limits.step_timeout):
+                    check()
+                else:
+                    checking = in_background(check, "omni-check")
+                    while not wait([checking], 0.05).done:
+                        if replica.over.is_set():
+                            raise StageError("it has been closed")
+                    checking.result()
         except StageError as error:
             replica.tick(0)
             self.check_open()
             raise StageError(f"{leg.pool.title} failed: {replica.loss or error}") from error
+        return True
 
     def _start(self, backend: Backend) -> None:
         stages, threads = self.deployment.stages, torch.get_num_threads()
@@ -133,28 +159,19 @@ class Pipeline:
                 log.warning("Stage %d: its engine has no use for %s.", stage.stage_id, names)
             for index in range(len(stage.replicas)):
                 make = partial(self._executor, stage, placements.get((stage.stage_id, index)))
-                own = Supervisor(
-                    self.pools[stage.stage_id], index, make, coordinator, self._limits(stage)
-                )
+                own = Supervisor(self.pools[stage.stage_id], index, make, coordinator)
                 self.supervisors.append(own)
                 self._held.callback(own.close)
                 own.launch()
         for supervisor in self.supervisors:
-            supervisor.start()
+            # Loading on the caller's own thread lets Ctrl-C stop it.
+            stage = supervisor.pool.config
+            supervisor.start(not stage.in_process or _was_given(stage, "stage_init_timeout"))
         check_edges(self.pools)
         while any(len(p.live) < len(p.config.replicas) for p in self.pools.values()):
             if any(own.replica and own.replica.loss for own in self.supervisors):
                 break
             time.sleep(0.001)  # The roster is on its way.
-
-    def _limits(self, stage: StageConfig) -> Supervision:
-        """A lone model in its user's own process has only the deadlines that were asked for."""
-        if len(self.pools) > 1 or not stage.in_process:
-            return stage.supervision
-        given, usual = vars(stage.supervision), vars(Supervision())
-        names = ("stage_init_timeout", "step_timeout")
-        unlimited: Mapping[str, Any] = {n: math.inf for n in names if given[n] == usual[n]}
-        return replace(stage.supervision, **unlimited)
 
     def _executor(self, stage: StageConfig, placement: Placement | None) -> Executor:
         stages, platform = self.deployment.stages, self.deployment.platform
@@ -195,3 +212,14 @@ class Pipeline:
             "replicas": replicas,
             "effective": dict(pool.about.effective),
         }
+
+
+def _limits(stage: StageConfig, alone: bool) -> Supervision:
+    """A lone model in its user's own process has only the limits that were asked for."""
+    names = ("step_timeout", "breaker_failures", "max_queued_requests")
+    lifted: dict[str, Any] = {name: math.inf for name in names if not _was_given(stage, name)}
+    return replace(stage.supervision, **lifted) if alone and stage.in_process else stage.supervision
+
+
+def _was_given(stage: StageConfig, name: str) -> bool:
+    return stage.sources.get(name, CORE) != CORE

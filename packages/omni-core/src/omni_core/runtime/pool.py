@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 
-from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.deploy.resolved import StageConfig, Supervision
 from omni_core.runtime.executor import About, BusyError, UnavailableError
 from omni_core.runtime.replica import Replica
 
@@ -17,7 +17,8 @@ _POLL_SECONDS = 0.05
 class Pool:
     about: About
 
-    def __init__(self, config: StageConfig) -> None:
+    def __init__(self, config: StageConfig, limits: Supervision) -> None:
+        self.limits = limits
         self.config, self.title = config, f"Stage {config.stage_id} ({config.kind})"
         self.admitted = 0
         self.given_up: dict[int, str] = {}
@@ -33,7 +34,11 @@ class Pool:
 
     @property
     def most_admitted(self) -> int:
-        return self.capacity + self.config.supervision.max_queued_requests
+        return self.capacity + self.limits.max_queued_requests
+
+    @property
+    def has_line(self) -> bool:
+        return bool(self._line)
 
     @property
     def live(self) -> list[Replica]:
@@ -65,14 +70,10 @@ class Pool:
         with self._changed:
             self.admitted -= 1
 
-    def any_replica(self, still_wanted: Callable[[], None]) -> Replica:
-        with self._changed:
-            while True:
-                still_wanted()
-                self._refuse_if_down()
-                if live := self.live:
-                    return min(live, key=lambda replica: replica.load)
-                self._changed.wait(_POLL_SECONDS)
+    def least_loaded(self) -> Replica | None:
+        """None while all are starting again."""
+        self._refuse_if_down()
+        return min(self.live, key=lambda own: (own.load, own.last_used), default=None)
 
     @contextmanager
     def place(self, still_wanted: Callable[[], None]) -> Iterator[Replica]:
@@ -81,15 +82,14 @@ class Pool:
             self._line.append(me := object())
             try:
                 while True:
-                    replica = self.any_replica(still_wanted) if self._line[0] is me else None
+                    still_wanted()
+                    replica = self.least_loaded() if self._line[0] is me else None
                     if replica and replica.load < replica.about.concurrency:
                         break
                     self._changed.wait(_POLL_SECONDS)
-                    still_wanted()
             finally:
                 self._line.remove(me)
                 self._changed.notify_all()
-            replica = min(self.live or [replica], key=lambda own: (own.load, own.last_used))
             replica.load, replica.last_used = replica.load + 1, next(self._uses)
         try:
             yield replica
@@ -100,7 +100,7 @@ class Pool:
 
     def record(self, failure: str | None) -> None:
         """After the cool-down, one success closes the breaker, and one failure opens it again."""
-        limits = self.config.supervision
+        limits = self.limits
         with self._changed:
             self._failures, self._last_failure = (
                 (self._failures + 1, failure) if failure else (0, "")

@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 from pickle import PicklingError
 from typing import Any
 
@@ -70,10 +72,11 @@ class ProcessExecutor:
         return about
 
     def check(self, request: Request) -> None:
-        with self._call(request) as call:
+        with self._call(_anchored(request)) as call:
             _unless_error(call.receive())
 
     def run(self, task: Task, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
+        task = replace(task, request=_anchored(task.request))
         with self._call((task, upstream is not None)) as call:
             failures: list[BaseException] = []
             if upstream is not None:
@@ -136,6 +139,13 @@ class ProcessExecutor:
                 self._process.wait(1)
             self._death = f"its process {_ending(self._process.returncode)}"
             raise StageError(self._death) from None
+
+
+def _anchored(request: Request) -> Request:
+    """The caller may have changed folder since the worker started."""
+    if isinstance(path := request.input, str | Path) and os.path.isfile(path):  # noqa: PTH113
+        return replace(request, input=type(path)(Path(path).absolute()))
+    return request
 
 
 def _feed(feed: Channel, upstream: Iterator[Chunk], failures: list[BaseException]) -> None:

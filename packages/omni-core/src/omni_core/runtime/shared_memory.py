@@ -51,7 +51,7 @@ class SharedMemory:
         self._lock = threading.RLock()  # A finalizer may run inside it.
         self._own: list[_Segment] = []
         self._mapped: OrderedDict[int, Bytes] = OrderedDict()
-        self._borrowed: dict[tuple[int, int], range] = {}
+        self._borrowed: dict[tuple[int, int], weakref.ref[Bytes]] = {}
 
     def lend(
         self, buffers: Sequence[PickleBuffer], sent: ExitStack
@@ -59,7 +59,9 @@ class SharedMemory:
         """Descriptors in pairs, and each buffer's place. A borrowed one is passed on as it is."""
         arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
         with self._lock:
-            borrowed = list(self._borrowed.copy().items())
+            held = [(pair, reference()) for pair, reference in self._borrowed.copy().items()]
+        sent.callback(held.clear)  # Until then, none of their descriptors is closed.
+        borrowed = [(pair, _addresses(whole)) for pair, whole in held if whole is not None]
         pairs: dict[tuple[int, int] | None, int] = {}
         places, copies, size = [], [], 0
         for array in arrays:
@@ -78,7 +80,7 @@ class SharedMemory:
         for pair in zip(descriptors[::2], descriptors[1::2], strict=True):
             whole = np.frombuffer(self._map(pair[0]).data, np.uint8)
             with self._lock:
-                self._borrowed[pair] = range(whole.ctypes.data, whole.ctypes.data + len(whole))
+                self._borrowed[pair] = weakref.ref(whole)
             weakref.finalize(whole, self._give_back, pair)
             segments.append(whole)
         views = [segments[index][start : start + length] for index, start, length in places]
@@ -124,6 +126,10 @@ class SharedMemory:
             del self._borrowed[pair]
         for descriptor in pair:
             os.close(descriptor)
+
+
+def _addresses(memory: Bytes) -> range:
+    return range(memory.ctypes.data, memory.ctypes.data + len(memory))
 
 
 def _new_segment(size: int) -> _Segment:

@@ -1,14 +1,12 @@
 """Starts one replica within a deadline, and starts it again when it is lost."""
 
 import logging
-import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, TypeVar
 
 from omni_core.api import OmniError
-from omni_core.config.deploy.resolved import Supervision
 from omni_core.plugin.errors import summarize
 from omni_core.runtime.coordinator import Coordinator
 from omni_core.runtime.executor import About, Executor, StageError
@@ -17,7 +15,24 @@ from omni_core.runtime.replica import Replica
 
 log = logging.getLogger("omni_core")
 
+T = TypeVar("T")
+
 _LONGEST_PAUSE = 600
+
+
+def in_background(work: Callable[[], T], name: str, daemon: bool = True) -> Future[T]:
+    """Unlike a pool's, its thread can be left behind if it hangs."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=daemon).start()
+    return future
 
 
 class Supervisor:
@@ -27,12 +42,11 @@ class Supervisor:
         index: int,
         make: Callable[[], Executor],
         coordinator: Coordinator[Replica],
-        limits: Supervision,
     ) -> None:
         self.pool, self.index, self.restarts = pool, index, 0
         self.executor: Executor | None = None
         self.replica: Replica | None = None
-        self._make, self._coordinator, self._limits = make, coordinator, limits
+        self._make, self._coordinator, self._limits = make, coordinator, pool.limits
         self._closed: Future[Any] = Future()
         self._lock = threading.Lock()
 
@@ -43,8 +57,8 @@ class Supervisor:
                 raise OmniError("It has been closed.")
             self.executor = self._make()
 
-    def start(self) -> None:
-        self._bring_up()
+    def start(self, has_deadline: bool) -> None:
+        self._bring_up(has_deadline)
         threading.Thread(target=self._watch, name="omni-supervisor", daemon=True).start()
 
     def close(self) -> None:
@@ -57,11 +71,11 @@ class Supervisor:
         if executor is not None:
             executor.close(hung=bool(replica and (replica.hung or replica.load)))
 
-    def _bring_up(self) -> None:
+    def _bring_up(self, has_deadline: bool = True) -> None:
         if (executor := self.executor) is None:
             raise OmniError("It has been closed.")
         try:
-            about = self._within_deadline(executor.start)
+            about = self._within_deadline(executor.start) if has_deadline else executor.start()
         except StageError as error:
             raise StageError(f"{self.pool.title} could not start: {error}.") from error
         self.pool.about = about
@@ -69,17 +83,8 @@ class Supervisor:
         self._coordinator.register(self.replica)
 
     def _within_deadline(self, start: Callable[[], About]) -> About:
-        if math.isinf(seconds := self._limits.stage_init_timeout):
-            return start()
-        started: Future[About] = Future()
-
-        def work() -> None:
-            try:
-                started.set_result(start())
-            except BaseException as error:
-                started.set_exception(error)
-
-        threading.Thread(target=work, name="omni-start", daemon=True).start()
+        seconds = self._limits.stage_init_timeout
+        started = in_background(start, "omni-start")
         wait([started, self._closed], seconds, "FIRST_COMPLETED")
         if not started.done():
             raise StageError(f"it took over {seconds:g} s. Raise --stage-init-timeout")
@@ -90,6 +95,8 @@ class Supervisor:
         while (replica := self.replica) and not self._closed.done():
             replica.over.wait()
             self._coordinator.withdraw(replica)
+            if replica.loss:
+                self.pool.record(replica.loss)
             attempts, reason, hung = 0 if replica.served else attempts, replica.loss, replica.hung
             while reason and (executor := self.executor) and not self._closed.done():
                 log.warning("%s lost replica %d: %s.", self.pool.title, self.index, reason)

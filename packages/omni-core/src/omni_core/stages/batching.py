@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from omni_core.api import Chunk, Progress, Request
-from omni_core.stages.cores import Cores
+from omni_core.stages.cores import Cores, ThreadState
 
 _POLL_SECONDS = 0.05
 _GATHER_SECONDS = 0.01  # Requests that are sent together arrive a little apart.
@@ -20,6 +20,7 @@ class Member:
     """Equal for requests that can share a batch. None for one that runs alone."""
     room: int
     """How many samples a batch of such requests may have."""
+    state: ThreadState = field(default_factory=ThreadState.here)
     error: BaseException | None = None
     done: threading.Event = field(default_factory=threading.Event)
     sent: set[tuple[type, int]] = field(default_factory=set)
@@ -56,11 +57,15 @@ class Batcher:
         self._work, self._cores = work, cores
         self._waiting: list[Member] = []
         self._changed, self._closed = threading.Condition(), False
-        self._thread = threading.Thread(target=self._serve, name="omni-batcher", daemon=True)
-        self._thread.start()
+        self._thread: threading.Thread | None = None
 
     def run(self, member: Member) -> None:
         with self._changed:
+            if self._thread is None or not self._thread.is_alive():  # As after a fork.
+                self._thread = threading.Thread(
+                    target=self._serve, name="omni-batcher", daemon=True
+                )
+                self._thread.start()
             self._waiting.append(member)
             self._changed.notify()
         while not member.done.wait(_POLL_SECONDS):
@@ -78,11 +83,12 @@ class Batcher:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._thread.join()
+        if self._thread is not None:
+            self._thread.join()
 
     def _serve(self) -> None:
         while members := self._next():
-            with self.busy, self._cores.turn():
+            with self.busy, self._cores.turn(), members[0].state.applied():
                 self._attempt(members)
             self._cores.rest()
             while members:

@@ -4,8 +4,11 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import NamedTuple
+
+import torch
 
 _SOFT_PAUSE = 1
 
@@ -65,6 +68,30 @@ class Cores:
                 self._changed.notify_all()
 
 
+class ThreadState(NamedTuple):
+    """What torch keeps for each thread, and so must follow a request from one to the next."""
+
+    threads: int
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+    @classmethod
+    def here(cls) -> "ThreadState":
+        kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+        casting = filter(torch.is_autocast_enabled, sorted(kinds))
+        return cls(
+            torch.get_num_threads(), tuple((k, torch.get_autocast_dtype(k)) for k in casting)
+        )
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        if torch.get_num_threads() != self.threads:
+            torch.set_num_threads(self.threads)
+        with ExitStack() as stack, torch.no_grad():
+            for kind, dtype in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
+
+
 def release_thread_pool() -> None:
     """Ends this thread's idle OpenMP workers; its next operation starts others.
 
@@ -77,6 +104,4 @@ def release_thread_pool() -> None:
 
 @cache
 def _pause() -> Callable[[int], int] | None:
-    import torch  # noqa: F401  It loads the OpenMP runtime.
-
     return getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)

@@ -38,7 +38,7 @@ from omni_core.stages.arguments import (
     pipeline_arguments,
 )
 from omni_core.stages.batching import Batch, Batcher, Member
-from omni_core.stages.cores import Cores
+from omni_core.stages.cores import Cores, ThreadState
 from omni_core.stages.frames import FINAL, frame_by_frame
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
@@ -107,10 +107,11 @@ class DiffusionStage(Stage):
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         parameters, options = parameters_of(self.pipeline), dict(request.options)
         plain = all(isinstance(value, str | int | float) for value in options.values())
+        plain &= request.input is None
         seeded = "generator" in parameters and parameters.keys() & COUNT_ARGUMENTS
         # A step cache decides for a whole batch, so one request would change another's result.
         shares = plain and seeded and self.concurrency > 1 and not self._settings.cache
-        likeness = (options, request.prompt is None) if shares else None
+        likeness = (options, request.prompt is None, ThreadState.here()) if shares else None
         self._batcher.run(
             Member(request, emit, likeness, self._batch_size(request) if shares else 1)
         )
@@ -119,7 +120,7 @@ class DiffusionStage(Stage):
         samples = [(member, i) for member in batch.members for i in range(member.request.n)]
         request = replace(batch.members[0].request, n=len(samples))
         prepared = self._prepare(request)
-        with torch.no_grad(), self._model.serving(request) as room:
+        with self._model.serving(request) as room:
             self._run(request, batch, samples, room, *prepared)
 
     def _run(
