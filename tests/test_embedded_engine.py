@@ -9,6 +9,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omni_core import Omni
 from omni_core.api import InputError, OmniError
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.fused_decoder import FusedDecoder
@@ -178,3 +179,34 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop(text, stops):
     ends = [(text.find(stop) + len(stop), -len(stop)) for stop in stops if stop in text]
     assert "".join(shown) + writer.finish() == text[: sum(min(ends)) if ends else None]
     assert "\ufffd" not in "".join(shown)
+
+
+def test_the_models_own_generation_settings_are_applied_or_named(tmp_path, open_stage, caplog):
+    folder = save_model(tmp_path, "llama")
+    own = transformers.GenerationConfig(do_sample=True, temperature=1.5, eos_token_id=2)
+    own.save_pretrained(folder)
+    assert answer(open_stage(folder), PROMPT, seed=3, max_tokens=20)[0] == stock(folder)
+    own.num_beams = 4
+    own.save_pretrained(folder)
+    open_stage(folder)
+    assert "does not apply its generation_config's num_beams" in caplog.text
+
+
+def test_a_request_beats_its_stages_defaults(saved):
+    defaults = {"max_completion_tokens": 12, "min_tokens": 8, "detokenize": False}
+    with Omni(saved("llama"), default_sampling_params=defaults) as omni:
+        short = list(omni.stream(PROMPT, max_tokens=2))
+        assert [len(chunk.tokens) for chunk in short] == [1, 1]
+        assert len(list(omni.stream(PROMPT, stop=short[1].text))) > 8
+    with pytest.raises(InputError, match=r"defaults fail every request\. `temperature` must"):
+        Omni(saved("llama"), default_sampling_params={"temperature": 5})
+
+
+def test_an_engine_whose_steps_keep_failing_is_started_again(saved):
+    with Omni(saved("llama")) as omni:
+        omni._stage.engine.decoder._layers = lambda *_: 1 / 0
+        for _ in range(3):
+            with pytest.raises((ZeroDivisionError, OmniError)):
+                omni.generate("Hi")
+        assert omni.generate("Hi", max_tokens=1)[0].finish_reason == "length"
+        assert omni.status()["stages"][0]["replicas"][0]["restarts"] == 1

@@ -22,9 +22,9 @@ def test_stages_share_this_process_and_pass_chunks_on(start):
 
 
 def test_each_sample_goes_through_with_its_own_seed(start):
-    omni = start({}, {"default_sampling_params": {"seed": 40}})
+    omni = start(*({"default_sampling_params": {"seed": seed}} for seed in (40, 50)))
     assert omni.generate("0:seed 1:seed", n=3, seed=5)[0].texts == ["5 5 ", "6 6 ", "7 7 "]
-    assert say(omni, "0:seed") == ["40"]
+    assert say(omni, "0:seed 1:seed") == ["40", "50"]
 
 
 @pytest.mark.parametrize("async_chunk", [True, False])

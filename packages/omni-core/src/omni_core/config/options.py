@@ -37,8 +37,14 @@ def text(name: str, value: object) -> str:
 
 
 def clean_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops the options that are None, and turns `size` into `width` and `height`."""
+    """Drops the options that are None, and gives each of the others one spelling."""
     options = {name: value for name, value in given.items() if value is not None}
+    if (most := options.pop("max_completion_tokens", None)) is not None and (
+        options.setdefault("max_tokens", most) != most
+    ):
+        raise InputError(
+            "`max_tokens` and `max_completion_tokens` disagree. Give only one of them."
+        )
     if "size" in options:
         size = options.pop("size")
         match = re.fullmatch(r"\s*(\d{1,9})\s*[xX\u00d7*]\s*(\d{1,9})\s*", str(size))

@@ -6,7 +6,7 @@ from typing import Any
 
 from omni_core.api import Audio, Chunk, InputError, Request, Tensors, Text
 from omni_core.config.deploy.resolved import SHARED_MEMORY
-from omni_core.config.options import clean_options
+from omni_core.config.options import MAX_SEED, clean_options, whole_number
 from omni_core.plugin.errors import unknown
 from omni_core.runtime.executor import Task
 from omni_core.runtime.pool import Pool
@@ -40,9 +40,10 @@ def check_edges(pools: Mapping[int, Pool]) -> None:
                 raise unknown(f"key in the `default_sampling_params` of {pool.title}:", name, known)
 
 
-def default_seed(pools: Mapping[int, Pool]) -> Any:
-    seeds = (_stated(pool).get("seed") for pool in pools.values())
-    return next((seed for seed in seeds if seed is not None), None)
+def default_seeds(pools: Mapping[int, Pool]) -> dict[Pool, int]:
+    """Of the stages that state one."""
+    seeds = {pool: _stated(pool).get("seed") for pool in pools.values()}
+    return {p: whole_number("seed", s, 0, MAX_SEED) for p, s in seeds.items() if s is not None}
 
 
 def legs_of(everyone: Mapping[int, Pool], request: Request) -> list[Leg]:

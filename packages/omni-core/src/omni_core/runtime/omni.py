@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from omni_core.api import Chunk, InputError, OmniError, Request
 from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deployment
-from omni_core.config.options import MAX_SAMPLES, clean_options, text, whole_number
+from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
 from omni_core.config.settings import requested_platform
 from omni_core.kernels.platforms import open_platform
 from omni_core.runtime.call import Call, Job
@@ -147,10 +147,11 @@ class Omni:
     ) -> tuple[int, list[Job]]:
         """All are checked before any runs."""
         prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        n, seed = whole_number("n", n, 1, MAX_SAMPLES), self._runtime.seed(seed)
-        request = partial(Request, input=input, n=n, seed=seed, options=clean_options(options))
+        n = whole_number("n", n, 1, MAX_SAMPLES)
+        seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
+        request = partial(Request, input=input, n=n, seed=0, options=clean_options(options))
         texts = [None if own is None else text("prompt", own) for own in prompts]
-        return seed, self._runtime.prepare([request(prompt=own) for own in texts])
+        return self._runtime.prepare([request(prompt=own) for own in texts], seed)
 
 
 class Stream(Generator[Chunk, None, None]):

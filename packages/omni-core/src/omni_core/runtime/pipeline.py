@@ -19,12 +19,11 @@ import torch
 from omni_core.api import OmniError, Request
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.config.deploy.stage_settings import CORE
-from omni_core.config.options import MAX_SEED, whole_number
 from omni_core.plugin import Backend
 from omni_core.runtime.call import Call, Job
 from omni_core.runtime.coordinator import Coordinator
 from omni_core.runtime.executor import Executor, StageError
-from omni_core.runtime.graph import Leg, check_edges, default_seed, legs_of
+from omni_core.runtime.graph import Leg, check_edges, default_seeds, legs_of
 from omni_core.runtime.local import LocalExecutor
 from omni_core.runtime.placement import Placement, place
 from omni_core.runtime.pool import Pool
@@ -63,27 +62,24 @@ class Pipeline:
             self.close()
             raise
 
-    def seed(self, given: int | None) -> int:
-        given = default_seed(self.pools) if given is None else given
-        return (
-            secrets.randbelow(2**31) if given is None else whole_number("seed", given, 0, MAX_SEED)
-        )
-
-    def prepare(self, requests: Sequence[Request]) -> list[Job]:
-        """Checks them all. Through several stages, each sample goes by itself."""
+    def prepare(self, requests: Sequence[Request], seed: int | None) -> tuple[int, list[Job]]:
+        """Checks them all, and seeds them. Through several stages, each sample goes by itself."""
         self.check_open()
+        stated = default_seeds(self.pools) if seed is None else {}
+        seed = next(iter(stated.values()), secrets.randbelow(2**31)) if seed is None else seed
+
+        def for_sample(leg: Leg, sample: int, n: int, is_checked: bool) -> Leg:
+            own = replace(leg.task.request, n=n, seed=stated.get(leg.pool, seed) + sample)
+            return replace(leg, task=replace(leg.task, request=own, is_checked=is_checked))
+
         jobs = []
         for position, request in enumerate(requests):
-            checked = [self._check(leg) for leg in legs_of(self.pools, request)]
-            is_chain = len(checked) > 1
-            for sample in range(request.n if is_chain else 1):
-                own = replace(request, n=1, seed=request.seed + sample) if is_chain else request
-                legs = [
-                    replace(leg, task=replace(leg.task, is_checked=is_checked))
-                    for leg, is_checked in zip(legs_of(self.pools, own), checked, strict=True)
-                ]
-                jobs.append(Job(position, sample, legs))
-        return jobs
+            legs = legs_of(self.pools, request)
+            checked = [(leg, self._check(leg)) for leg in legs]
+            passes, n = (request.n, 1) if len(legs) > 1 else (1, request.n)
+            for i in range(passes):
+                jobs.append(Job(position, i, [for_sample(leg, i, n, ok) for leg, ok in checked]))
+        return seed, jobs
 
     def call(self, jobs: Sequence[Job]) -> Call:
         """It must be started, or stopped."""

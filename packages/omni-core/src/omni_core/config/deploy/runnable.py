@@ -52,6 +52,8 @@ def _of_stage(stage: StageConfig) -> Iterator[tuple[str, str]]:
         for key in ("tensor_parallel_size", "quantization"):
             if values.get(key) not in (None, 1):
                 yield key, f"`{key}: {values[key]}` is not available on {where}. {remedy}."
+    if values.get("engine") == "embedded" and stage.settings.attention is not None:
+        yield "attention_backend", "The embedded engine has one attention kernel. Name none."
     for connector in stage.inputs.values():
         if connector.name not in installed_connectors():
             yield "inputs", f"{connector.name} {_LATER}. Use SharedMemoryConnector."

@@ -24,14 +24,13 @@ from omni_core.stages.text.scheduler import Policy, Scheduler, Sequence
 
 _SEQUENCES = 16
 _STEP_TOKENS = 256  # Under a second on a processor, which is how long a cancellation then waits.
+_MAX_FAILED_STEPS = 3
 _USUAL_CACHE_BYTES = 2**30
 
 
 class EmbeddedEngine:
     def __init__(self, config: StageConfig, folder: Path, selector: Selector, cores: Cores) -> None:
         given = {name: value for name, value in config.values.items() if value is not None}
-        if config.settings.attention is not None:
-            raise InputError("The embedded engine has one attention kernel. Leave its name out.")
         self._eager = given.get("enforce_eager", False)
         self.decoder = load_decoder(folder, config.settings, selector, replays=not self._eager)
         policy = Policy(
@@ -45,6 +44,7 @@ class EmbeddedEngine:
         self.decoder.allocate(blocks)
         self.scheduler = Scheduler(policy, blocks)
         self._cores, self._wake, self._closed = cores, threading.Event(), False
+        self._failed_steps = 0
         self._thread = threading.Thread(target=self._serve, name="omni-text", daemon=True)
         self._thread.start()
 
@@ -53,6 +53,11 @@ class EmbeddedEngine:
         self.scheduler.waiting.append(sequence)
         self._wake.set()
         return lambda: setattr(sequence, "ended", True)
+
+    @property
+    def alive(self) -> bool:
+        """Some errors of a device last until it is opened again."""
+        return self._thread.is_alive() and self._failed_steps < _MAX_FAILED_STEPS
 
     def effective(self) -> Mapping[str, Any]:
         caches = self.decoder.caches
@@ -82,6 +87,7 @@ class EmbeddedEngine:
         elif "gpu_memory_utilization" in given and decoder.device.type != "cpu":
             weights = sum(parameter.nbytes for parameter in decoder.model.parameters())
             size = int(platform.memory()[1] * given["gpu_memory_utilization"]) - weights
+            size = min(size, one * sequences, int(0.9 * free_on_device(platform)))
         else:
             size = min(max(one, _USUAL_CACHE_BYTES), one * sequences, free_on_device(platform) // 2)
         needed = one if "max_model_len" in given else decoder.block_bytes
@@ -110,11 +116,13 @@ class EmbeddedEngine:
         try:
             logits = self.decoder(Step.of(list(batch.values()), self.decoder.device)).float().cpu()
         except BaseException as error:
+            self._failed_steps += 1
             self.scheduler.blocks.forget_prefixes()  # This step's were never written.
             for sequence in batch:
                 sequence.ended = True
                 sequence.deliver(error)
             return
+        self._failed_steps = 0
         finished = (sequence for sequence, piece in batch.items() if piece.is_last)
         deliveries = [(own, _next(own, row)) for own, row in zip(finished, logits, strict=True)]
         for sequence, delivery in deliveries:

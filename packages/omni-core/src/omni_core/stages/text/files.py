@@ -24,6 +24,7 @@ class TextModel(NamedTuple):
 
 def open_text_model(model: str, settings: Settings) -> TextModel:
     from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     local, trusted = Path(model).expanduser(), settings.trust_remote_code
     source = local if local.is_dir() else model
@@ -33,6 +34,8 @@ def open_text_model(model: str, settings: Settings) -> TextModel:
         generation = GenerationConfig.from_model_config(config)
         with suppress(OSError):
             generation = GenerationConfig.from_pretrained(source)
+        if trusted and (code := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
+            get_class_from_dynamic_module(code, source)  # Downloads it beside the weights.
         folder = _weights(source, settings.allow_pickle)
     except InputError:
         raise

@@ -28,6 +28,8 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
         raise unsupported(f"it has {min(others)} layers")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise unsupported("it takes a token's place in the batch for its position")
     fused = is_fusable(config)
     narrow = fused and dtype == torch.float32 and reads_bfloat16(selector) and _is_bfloat16(folder)
     model = _load(folder, config, settings, torch.bfloat16 if narrow else dtype)

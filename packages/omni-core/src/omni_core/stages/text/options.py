@@ -22,19 +22,38 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
+_UNAPPLIED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), (None, 1)),
+    **dict.fromkeys(
+        ("no_repeat_ngram_size", "min_length", "epsilon_cutoff", "eta_cutoff"), (None, 0)
+    ),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), (None, [])),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias"), (None,)),
+}
 OPTIONS = frozenset(
-    {*_RANGES, "top_k", "max_tokens", "max_completion_tokens", "min_tokens", "messages"}
+    {*_RANGES, "top_k", "max_tokens", "min_tokens", "messages"}
     | {"stop", "stop_token_ids", "ignore_eos", "detokenize", "chat_template_kwargs"}
+    | {"skip_special_tokens", "include_stop_str_in_output"}
 )
 
 
 def model_defaults(generation: Any) -> dict[str, Any]:
     """From a `GenerationConfig`."""
     found = {name: getattr(generation, name, None) for name in (*_RANGES, "top_k")}
-    found["max_tokens"] = generation.max_new_tokens
+    found |= {"max_tokens": generation.max_new_tokens, "min_tokens": generation.min_new_tokens}
+    found["stop"] = generation.stop_strings
     if not generation.do_sample:
         found["temperature"] = 0
+    elif found["top_k"] is None:
+        found["top_k"] = 50  # As transformers has it.
     return {"temperature": 1} | {name: value for name, value in found.items() if value is not None}
+
+
+def unapplied(generation: Any) -> list[str]:
+    """The fields that would change transformers' tokens, and that no engine is given."""
+    return [
+        name for name, idle in _UNAPPLIED.items() if getattr(generation, name, None) not in idle
+    ]
 
 
 def sampling_of(
@@ -44,14 +63,13 @@ def sampling_of(
     numbers = {name: _number(name, options[name]) for name in _RANGES if name in options}
     if numbers["temperature"] < _GREEDY_BELOW:
         numbers["temperature"] = 0
-    name = "max_completion_tokens" if "max_completion_tokens" in options else "max_tokens"
-    most = min(whole_number(name, options.get(name, room), 1, 2**31), room)
+    most = min(whole_number("max_tokens", options.get("max_tokens", room), 1, 2**31), room)
     ids = _list("stop_token_ids", options.get("stop_token_ids", []), MAX_STOPS)
     stops = frozenset(whole_number("stop_token_ids", own, 0, vocabulary - 1) for own in ids)
     return Sampling(
         seed=seed,
         max_tokens=most,
-        min_tokens=whole_number("min_tokens", options.get("min_tokens", 0), 0, most),
+        min_tokens=min(whole_number("min_tokens", options.get("min_tokens", 0), 0, 2**31), most),
         top_k=max(whole_number("top_k", options.get("top_k", 0), -1, 2**31), 0),
         stop_token_ids=stops
         if switch("ignore_eos", options.get("ignore_eos", False))

@@ -1,5 +1,6 @@
 """The text stage: a chat template in, text out as it is made, on either engine."""
 
+import logging
 import queue
 import threading
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 from omni_core.api import Chunk, InputError, Request, Stage, Text
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.options import clean_options
 from omni_core.config.values import switch
 from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import summarize
@@ -19,6 +21,8 @@ from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Engine, Sampling, Tokens
 from omni_core.stages.text.files import open_text_model
 from omni_core.stages.text.writer import Writer
+
+log = logging.getLogger("omni_core")
 
 _POLL_SECONDS = 0.05
 
@@ -41,6 +45,16 @@ class TextStage(Stage):
             self.components = {"model": self.engine.decoder.model}
         effective = self.engine.effective()
         self.concurrency, self._longest = effective["max_num_seqs"], effective["max_model_len"]
+        if names := ", ".join(options.unapplied(model.generation)):
+            log.warning("%s: omni does not apply its generation_config's %s.", config.model, names)
+        try:
+            stated = clean_options(config.values.get("default_sampling_params") or {})
+            self.check(Request(seed=0, prompt="a", options=stated))
+        except InputError as error:
+            self.close()
+            raise InputError(
+                f"Stage {config.stage_id}'s defaults fail every request. {error}"
+            ) from None
 
     @property
     def makes(self) -> type[Chunk]:
@@ -103,11 +117,17 @@ class TextStage(Stage):
         own = {**options.model_defaults(model.generation), **request.options}
         sampling = options.sampling_of(own, request.seed, room, model.ends, model.vocabulary)
         decode = partial(
-            model.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            model.tokenizer.decode,
+            skip_special_tokens=switch("skip_special_tokens", own.get("skip_special_tokens", True)),
+            clean_up_tokenization_spaces=False,
         )
-        shown = decode if switch("detokenize", own.get("detokenize", True)) else lambda ids: ""
+        keeps = switch(name := "include_stop_str_in_output", own.get(name, False))
         before = () if model.tokenizer.chat_template else prompt
-        return prompt, sampling, partial(Writer, shown, options.stops_of(own), before)
+        return (
+            prompt,
+            sampling,
+            partial(Writer, decode, options.stops_of(own), before, sampling.min_tokens, keeps),
+        )
 
     def _encode(self, request: Request) -> list[int]:
         tokenizer, messages = self._model.tokenizer, options.messages_of(request.options)
@@ -117,7 +137,9 @@ class TextStage(Stage):
             raise InputError("This model needs a prompt. Give one with --prompt.")
         extra: Any = request.options.get("chat_template_kwargs", {})
         if not tokenizer.chat_template and (messages or extra):
-            raise InputError("This model has no chat template. Give it a plain prompt alone.")
+            raise InputError(
+                "This model has no chat template, so no `messages` or `system_prompt`."
+            )
         if not isinstance(extra, Mapping) or extra.keys() & {"chat_template", "conversation"}:
             raise InputError("`chat_template_kwargs` must map the template's variables to values.")
         if request.prompt:

@@ -7,17 +7,25 @@ _CONTEXT = 4  # Tokens. Whether a token brings a space can depend on those befor
 
 class Writer:
     def __init__(
-        self, decode: Callable[[list[int]], str], stops: Sequence[str], before: Sequence[int] = ()
+        self,
+        decode: Callable[[list[int]], str],
+        stops: Sequence[str],
+        before: Sequence[int] = (),
+        min_tokens: int = 0,
+        keeps_stop: bool = False,
     ) -> None:
         self.stopped = False
         self._decode, self._stops = decode, stops
         self._tokens = list(before[-_CONTEXT:])
+        while self._tokens and decode(self._tokens).startswith("\ufffd"):  # Half a character.
+            del self._tokens[0]
         self._written = len(self._tokens)
-        self._held = ""
+        self._held, self._owed, self._keeps_stop = "", min_tokens, keeps_stop
 
     def add(self, token: int) -> str:
         """Holds back half a character, and whatever could be the start of a stop string."""
         self._tokens.append(token)
+        self._owed -= 1
         if not (new := self._unwritten()) or new.endswith("\ufffd"):
             return ""
         self._tokens = self._tokens[self._written :]
@@ -35,9 +43,9 @@ class Writer:
 
     def _release(self, text: str) -> str:
         found = [(text.find(stop) + len(stop), -len(stop)) for stop in self._stops if stop in text]
-        if found:
+        if found and self._owed < 0:
             self.stopped = True
-            return text[: sum(min(found))]
+            return text[: min(found)[0] if self._keeps_stop else sum(min(found))]
         doubtful = (
             n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n])
         )
