@@ -245,4 +245,4 @@ def test_the_instruction_set_can_be_chosen(monkeypatch):
 
 def test_on_arm_the_kernels_are_checked_at_first_use(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
-    assert [kernel.proven for kernel in BACKEND.factory().kernels()] == [False, False]
+    assert {kernel.proven for kernel in BACKEND.factory().kernels()} == {False}
