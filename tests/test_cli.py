@@ -62,7 +62,7 @@ def test_real_weights_give_diffusers_own_pictures(tmp_path):
     [
         (["--platform", "cdua"], "Did you mean 'cuda'"),
         (["-o", "file/out/"], "Cannot write to file/out"),
-        (["-o", "cat.txt"], "as .txt"),
+        (["-o", "cat.doc"], "as .doc"),
         (["-n", "0"], "`n` must be"),
         (["--steps", "many"], "invalid int"),
         (["--size", "0x0"], "`width` must be"),

@@ -97,7 +97,7 @@ def test_a_transformer_behind_the_private_dispatcher_is_routed():
     stock, fast = pair(models.wan_transformer())
     inputs = torch.randn(1, 16, 2, 8, 8), torch.tensor([5]), torch.randn(1, 7, 32)
     assert error(fast(*inputs).sample, stock(*inputs).sample) < 1e-5
-    assert kernel_calls(fast) == {"cpu.attention": 4}
+    assert kernel_calls(fast) == {"cpu.attention": 4, "cpu.rms_norm": 8, "cpu.rope": 4}
 
 
 def test_a_one_pixel_latent():

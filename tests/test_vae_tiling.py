@@ -251,7 +251,7 @@ def test_another_vae_uses_its_own_tiling_and_takes_no_sizes():
         ({"tiles": 64}, "Did you mean 'tile'"),
         ({"tile": 0}, "whole number from 1"),
         ({"blend": "soft"}, "Unknown blend"),
-        (512, "must be like"),
+        ([512], "must be like"),
     ],
 )
 def test_bad_tilings_are_refused(tiling, message):
