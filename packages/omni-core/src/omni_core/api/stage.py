@@ -63,6 +63,16 @@ class Transcript(Chunk):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Segment(Chunk):
+    """A stretch of a recording, in seconds from its start, and what was said in it."""
+
+    start: float
+    end: float
+    text: str
+    language: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tensors(Chunk):
     sample: int
     tensors: Mapping[str, Tensor]

@@ -1,8 +1,10 @@
 """The command line's flags."""
 
 import argparse
+from dataclasses import fields
 from typing import Any, NoReturn
 
+from omni_core.config.server import ServerSettings, flag_of
 from omni_core.config.settings import DTYPES
 from omni_core.plugin import Host
 
@@ -41,12 +43,15 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_flags in (
         ("generate", "make text, speech, pictures or video with a model or a pipeline", _generate),
+        ("serve", "answer OpenAI's clients over HTTP and WebSocket, with a playground", _serve),
         ("plan", "show what would run, and with which settings, without loading it", _plan),
         ("doctor", "show and test each backend", _doctor),
         ("conform", "check a backend against the conformance suite", _conform),
         ("bench", "measure omni beside its peers", _bench),
     ):
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
         add_flags(command.add_argument)
         _common(command.add_argument)
     _common(parser.add_argument)
@@ -80,6 +85,17 @@ def _generate(add: Any) -> None:
         help="any other argument of the pipeline, as JSON or text: guidance_scale=5",
     )
     add("--explain", action="store_true", help="show which kernels ran, and why others refused")
+    _settings(add)
+
+
+def _serve(add: Any) -> None:
+    add("model", nargs="?", metavar="MODEL", help=_MODEL)
+    for own in fields(ServerSettings):
+        is_list, summary = own.default == (), own.metadata["help"]
+        note = " (may be repeated)" if is_list else f" (default: {own.default})" * bool(own.default)
+        action, metavar = "append" if is_list else "store", own.metadata["metavar"]
+        add(flag_of(own.name), action=action, metavar=metavar, help=summary + note)
+    add("--max-queued-requests", type=int, metavar="N", help="waiting for a stage (default: 256)")
     _settings(add)
 
 

@@ -1,4 +1,4 @@
-"""The flags that `generate` and `plan` share, checked before torch is imported."""
+"""The flags that `generate`, `serve` and `plan` share, checked before torch is imported."""
 
 from argparse import Namespace
 from typing import Any
@@ -7,7 +7,12 @@ from omni_core.config.deploy.documents import names_deployment
 from omni_core.config.lora import locate
 from omni_core.config.settings import SPELLINGS, resolve
 
-_STAGE_FLAGS = ("stage_overrides", "stage_init_timeout", "diffusion_attention_backend")
+_STAGE_FLAGS = (
+    "stage_overrides",
+    "stage_init_timeout",
+    "diffusion_attention_backend",
+    "max_queued_requests",
+)
 
 
 def settings_of(arguments: Namespace) -> dict[str, Any]:

@@ -41,10 +41,15 @@ class Omni:
 
     @classmethod
     def _for_command(
-        cls, model: str | None, settings: dict[str, Any], expected: Request, deploy: Any = None
+        cls,
+        model: str | None,
+        settings: dict[str, Any],
+        expected: Request,
+        deploy: Any = None,
+        served: bool = False,
     ) -> Self:
         omni = cls.__new__(cls)
-        omni._open(model, deploy, settings, expected)
+        omni._open(model, deploy, settings, expected, served)
         return omni
 
     def _open(
@@ -53,6 +58,7 @@ class Omni:
         deploy: Any,
         settings: dict[str, Any],
         expected: Request | None = None,
+        served: bool = False,
     ) -> None:
         if not isinstance(model, str | os.PathLike | None):
             raise InputError("Give a model: a Hugging Face id or a folder.")
@@ -68,7 +74,7 @@ class Omni:
             command_line=expected is not None,
         )
         refuse_unrunnable(deployment)
-        self._runtime = Pipeline(deployment, selector.backend, expected)
+        self._runtime = Pipeline(deployment, selector.backend, expected, served)
         weakref.finalize(self, _later, self._runtime.close).atexit = False
 
     def generate(
@@ -143,7 +149,13 @@ class Omni:
         return SimpleNamespace(components=parts)
 
     def _prepare(
-        self, prompt: Prompts, input: Any, n: int, seed: int | None, options: dict[str, Any]
+        self,
+        prompt: Prompts,
+        input: Any,
+        n: int,
+        seed: int | None,
+        options: dict[str, Any],
+        through: Sequence[int] | None = None,
     ) -> tuple[int, list[Job]]:
         """All are checked before any runs."""
         prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
@@ -151,7 +163,7 @@ class Omni:
         seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
         request = partial(Request, input=input, n=n, seed=0, options=clean_options(options))
         texts = [None if own is None else text("prompt", own) for own in prompts]
-        return self._runtime.prepare([request(prompt=own) for own in texts], seed)
+        return self._runtime.prepare([request(prompt=own) for own in texts], seed, through)
 
 
 class Stream(Generator[Chunk, None, None]):

@@ -40,13 +40,16 @@ CLOSED = "This Omni is closed. Create a new one."
 
 class Pipeline:
     def __init__(
-        self, deployment: Deployment, backend: Backend, expected: Request | None = None
+        self,
+        deployment: Deployment,
+        backend: Backend,
+        expected: Request | None = None,
+        served: bool = False,
     ) -> None:
         """A lone stage plans its memory for the expected request."""
         self.deployment, stages = deployment, deployment.stages
-        self.pools = {
-            stage.stage_id: Pool(stage, _limits(stage, len(stages) == 1)) for stage in stages
-        }
+        alone = len(stages) == 1 and not served
+        self.pools = {stage.stage_id: Pool(stage, _limits(stage, alone)) for stage in stages}
         self.supervisors: list[Supervisor] = []
         self._expected = expected if len(stages) == 1 else None
         neighbours = sum(stage.in_process for stage in stages)
@@ -62,10 +65,16 @@ class Pipeline:
             self.close()
             raise
 
-    def prepare(self, requests: Sequence[Request], seed: int | None) -> tuple[int, list[Job]]:
-        """Checks them all, and seeds them. Through several stages, each sample goes by itself."""
+    def prepare(
+        self, requests: Sequence[Request], seed: int | None, through: Sequence[int] | None = None
+    ) -> tuple[int, list[Job]]:
+        """Checks them all, and seeds them. Through several stages, each sample goes by itself.
+
+        `through` names the only stages that they pass.
+        """
         self.check_open()
-        stated = default_seeds(self.pools) if seed is None else {}
+        pools = self.pools if through is None else {own: self.pools[own] for own in through}
+        stated = default_seeds(pools) if seed is None else {}
         seed = next(iter(stated.values()), secrets.randbelow(2**31)) if seed is None else seed
 
         def for_sample(leg: Leg, sample: int, n: int, is_checked: bool) -> Leg:
@@ -74,7 +83,7 @@ class Pipeline:
 
         jobs = []
         for position, request in enumerate(requests):
-            legs = legs_of(self.pools, request)
+            legs = legs_of(pools, request)
             checked = [(leg, self._check(leg)) for leg in legs]
             passes, n = (request.n, 1) if len(legs) > 1 else (1, request.n)
             for i in range(passes):
@@ -88,6 +97,10 @@ class Pipeline:
             self.check_open()
             self._calls = {call, *(own for own in self._calls if not own.ended.is_set())}
         return call
+
+    def stop_calls(self, error: OmniError) -> None:
+        for call in self._calls:
+            call.stop(error)
 
     def status(self) -> dict[str, Any]:
         stages = [self._status(pool) for pool in self.pools.values()]
@@ -108,15 +121,14 @@ class Pipeline:
             self._closed = True
             return
         with self._lock:
-            self._closed, calls, held = True, self._calls, self._held.pop_all()
+            self._closed, held = True, self._held.pop_all()
         atexit.unregister(self.close)
         with held:
-            for call in calls:
-                call.stop(OmniError(CLOSED))
+            self.stop_calls(OmniError(CLOSED))
             for supervisor in self.supervisors:
                 if not supervisor.pool.config.in_process:
                     supervisor.close()
-            for call in calls:
+            for call in self._calls:
                 call.ended.wait()  # A step at most, or until the stage is found to have hung.
 
     def _check(self, leg: Leg) -> bool:

@@ -21,6 +21,8 @@ class Pool:
         self.limits = limits
         self.config, self.title = config, f"Stage {config.stage_id} ({config.kind})"
         self.admitted = 0
+        self.on_served: Callable[[float], object] = bool
+        """Given the seconds that each finished request spent in the stage."""
         self.given_up: dict[int, str] = {}
         """Why, for each replica that is past its restarts."""
         self._roster: Sequence[Replica] = ()
@@ -59,11 +61,14 @@ class Pool:
             )
         return None
 
+    def check_room(self) -> None:
+        self._refuse_if_down()
+        if self.admitted >= self.most_admitted:
+            raise BusyError(f"{self.title} is full (`max_queued_requests`). Try again later.")
+
     def admit(self) -> None:
         with self._changed:
-            self._refuse_if_down()
-            if self.admitted >= self.most_admitted:
-                raise BusyError(f"{self.title} is full (`max_queued_requests`). Try again later.")
+            self.check_room()
             self.admitted += 1
 
     def dismiss(self) -> None:
@@ -91,8 +96,10 @@ class Pool:
                 self._line.remove(me)
                 self._changed.notify_all()
             replica.load, replica.last_used = replica.load + 1, next(self._uses)
+        started = time.perf_counter()
         try:
             yield replica
+            self.on_served(time.perf_counter() - started)
         finally:
             with self._changed:
                 replica.load -= 1

@@ -1,0 +1,5 @@
+"""Chat completions."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

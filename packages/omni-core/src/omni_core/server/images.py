@@ -1,0 +1,5 @@
+"""Image generations and edits."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

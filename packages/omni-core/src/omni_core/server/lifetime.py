@@ -1,0 +1,114 @@
+"""Runs the app on uvicorn, and drains it on SIGTERM or Ctrl-C."""
+
+import asyncio
+import resource
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from omni_core.api import OmniError
+from omni_core.server.app import build_app
+from omni_core.server.errors import shutting_down
+from omni_core.server.logs import log
+from omni_core.server.service import Service
+from omni_core.server.sockets import cannot_listen, is_loopback, url_of
+from omni_core.stages.cores import release_thread_pool
+
+IDLE_SECONDS = 30
+"""For a connection to send its next request's headers."""
+_LAST_SECONDS = 3
+_THREADS = 32
+
+
+def serve(service: Service, listener: socket.socket) -> None:
+    settings = service.settings
+    try:
+        listener.listen()
+    except OSError as error:  # Another server took the port while the model loaded.
+        raise cannot_listen(settings, error) from None
+    if not is_loopback(listener) and settings.api_key is None:
+        log.warning("Anyone who can reach %s can use this server. Set --api-key.", url_of(listener))
+    with suppress(ValueError, OSError):  # Each request to a worker takes two files or more.
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
+        )
+    release_thread_pool()
+    config = uvicorn.Config(
+        build_app(service),
+        http=_Connection,
+        ws="websockets-sansio",
+        ws_max_size=settings.max_body_size,
+        ws_per_message_deflate=False,
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=_LAST_SECONDS,
+    )
+    server = _Server(config, service)
+    server.run([listener])
+    if not server.started:
+        raise OmniError("The server could not start. Its log says why.")
+
+
+class _Server(uvicorn.Server):
+    """It keeps listening while it drains, so that /health can say so."""
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+        self._deadline: float | None = None
+
+    async def startup(self, sockets: Any = None) -> None:
+        # The default of a few threads would let slow decoding hold up every check.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "omni-http"))
+        await super().startup(sockets)
+        if self.started:
+            log.info("Serving %s: %s.", self._service.name, ", ".join(self._service.routes))
+            print(url_of(sockets[0]), flush=True)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the wait."""
+        patience = self._service.settings.drain_timeout if self._deadline is None else 0
+        self._deadline = time.monotonic() + patience
+
+    async def on_tick(self, counter: int) -> bool:
+        service = self._service
+        if self._deadline is not None:
+            if not service.draining.is_set():
+                log.info("Draining. A second signal stops what is running.")
+                service.draining.set()
+            elif not service.work or time.monotonic() > self._deadline:
+                service.pipeline.stop_calls(shutting_down())
+                self.should_exit = True
+        return await super().on_tick(counter)
+
+
+class _Connection(H11Protocol):
+    """uvicorn waits for ever for a request that has not begun, or whose headers trickle in."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._watch(False)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _watch(self, ended: object) -> None:
+        """`ended` is the last request that had ended at the look before."""
+        is_idle = self.cycle is None or self.cycle.response_complete
+        if self not in self.connections:  # It has become a WebSocket.
+            return
+        if is_idle and ended is self.cycle:
+            self.transport.close()
+        else:
+            latest = self.cycle if is_idle else False
+            self._timer = self.loop.call_later(IDLE_SECONDS, self._watch, latest)

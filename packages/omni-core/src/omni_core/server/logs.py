@@ -1,0 +1,34 @@
+"""One line for each record, with its request's id. No client's text can start a line of its own."""
+
+import logging
+from contextvars import ContextVar
+
+log = logging.getLogger("omni_core.server")
+request_id: ContextVar[str] = ContextVar("request_id", default="-")
+
+_LONGEST = 2000
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = _printable(record.getMessage())
+        lines = [f"{self.formatTime(record)} {record.levelname} [{request_id.get()}] {message}"]
+        if record.exc_info:
+            lines += map(_printable, self.formatException(record.exc_info).split("\n"))
+        return "\n    ".join(lines)
+
+
+def _printable(text: str) -> str:
+    text = text[:_LONGEST]
+    return text if text.isprintable() else "".join(ascii(own)[1:-1] for own in text)
+
+
+def configure(debug: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    for name, level in (("omni_core", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO if debug else level)
+        logger.propagate = False
+    logging.getLogger("python_multipart").setLevel(logging.ERROR)  # The client is told instead.

@@ -1,0 +1,45 @@
+"""Models, health and metrics."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from omni_core.server.access import has_key
+from omni_core.server.replies import Json
+from omni_core.server.service import Served, Service
+
+router = APIRouter()
+
+
+@router.get("/v1/models")
+async def list_models(service: Served) -> Json:
+    return Json({"object": "list", "data": [_model(service, name) for name in service.names]})
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(service: Served, model: str) -> Json:
+    service.check_model(model)
+    return Json(_model(service, model or service.name))
+
+
+@router.get("/health")
+async def health(service: Served, request: Request) -> Json:
+    """503 while a stage is down or the server drains. The details need the key, if there is one."""
+    status = service.pipeline.status()
+    state = "draining" if service.draining.is_set() else "ok" if status["healthy"] else "down"
+    details = {"platform": status["platform"], "stages": status["stages"]}
+    shown = details if has_key(request, service.settings) else {}
+    return Json({"status": state, **shown}, 200 if state == "ok" else 503)
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(service: Served) -> Response:
+    text = await asyncio.to_thread(generate_latest, service.metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+def _model(service: Service, name: str) -> dict[str, Any]:
+    own = {"id": name, "object": "model", "created": service.started, "owned_by": "omni"}
+    return own | {"abilities": list(service.routes)}

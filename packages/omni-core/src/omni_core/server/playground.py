@@ -1,0 +1,5 @@
+"""The playground."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

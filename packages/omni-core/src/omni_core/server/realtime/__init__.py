@@ -1,0 +1,1 @@
+"""Live voice, in the events of OpenAI's Realtime API."""

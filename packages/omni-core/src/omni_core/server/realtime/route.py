@@ -1,0 +1,5 @@
+"""The WebSocket route."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

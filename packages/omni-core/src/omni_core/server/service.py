@@ -1,0 +1,120 @@
+"""What every route is given: the running pipeline, its names and abilities, and the settings."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import Depends
+from starlette.requests import HTTPConnection
+
+from omni_core.config.server import ServerSettings, flag_of
+from omni_core.runtime.omni import Omni
+from omni_core.server.abilities import PATHS, Ability, Route, routes_of
+from omni_core.server.errors import ApiError
+from omni_core.server.flight import Flight
+from omni_core.server.metrics import Metrics
+
+
+class Service:
+    def __init__(
+        self, omni: Omni, settings: ServerSettings, model: str | None, deploy: str | None
+    ) -> None:
+        self.pipeline, self.settings, self._omni = omni._runtime, settings, omni
+        self.routes = routes_of(self.pipeline.pools)
+        self.metrics = Metrics(self.pipeline, omni._selector.platform)
+        models = [pool.config.model for pool in self.pipeline.pools.values() if pool.config.model]
+        lone = models[0] if models and len(self.pipeline.pools) == 1 else None
+        self.names = settings.served_model_name or (model or lone or Path(deploy or "").stem,)
+        self.name, self._known = self.names[0], {*self.names, *models}
+        self.started = int(time.time())
+        self.draining = asyncio.Event()
+        """Set on SIGTERM. No new work may start."""
+        self.work = 0
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Draining waits for this, up to --drain-timeout. Requests and sockets are counted."""
+        self.work += 1
+        try:
+            yield
+        finally:
+            self.work -= 1
+
+    def require(self, *abilities: Ability) -> Ability:
+        """The first of these that it has."""
+        for ability in abilities:
+            if ability in self.routes:
+                return ability
+        able = "; ".join(f"{ability}, at {PATHS[ability]}" for ability in self.routes)
+        raise ApiError(
+            f"{self.name} cannot do {abilities[0]}. It can do: {able or 'nothing over HTTP'}.",
+            code="unsupported_route",
+        )
+
+    def route(self, ability: Ability, model: str | None = None) -> Route:
+        """Refuses a full queue or a stage that is down, so call it before decoding any media."""
+        route = self.routes[self.require(ability)]
+        self.check_model(model)
+        for pool in route:
+            pool.check_room()
+        return route
+
+    def check_model(self, model: str | None) -> None:
+        if model and model not in self._known:
+            raise ApiError(
+                f"The model {model!r:.300} is not served here. Ask for {self.name!r}, or start "
+                "the server with that --served-model-name.",
+                404,
+                "model_not_found",
+                "model",
+            )
+
+    def check_limit(self, limit: str, value: float, param: str) -> None:
+        """`limit` is a field of the settings, such as "max_steps"."""
+        if value > (most := getattr(self.settings, limit)):
+            amount = f"{value:.1f}" if isinstance(value, float) else f"{value}"[:40]
+            raise ApiError(
+                f"`{param}` comes to {amount}, over this server's {flag_of(limit)} of "
+                f"{most:.12g}. Ask for less.",
+                code="limit_exceeded",
+                param=param,
+            )
+
+    async def prepare(
+        self,
+        route: Route,
+        prompt: str | None = None,
+        *,
+        input: object = None,
+        n: int = 1,
+        seed: int | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Flight:
+        """Has each stage check the request. Stages take a string for a path, so a client's media
+        must be decoded or bytes by now, in `input` and in the options."""
+        assert not isinstance(input, str)
+        self.check_limit("max_n", n, "n")
+        since, through = time.perf_counter(), [pool.config.stage_id for pool in route]
+        request = prompt, input, n, seed, dict(options or {})
+        seed, jobs = await asyncio.to_thread(self._omni._prepare, *request, through)
+        return Flight(self.pipeline, self.metrics, seed, jobs, since)
+
+
+async def _service(connection: HTTPConnection) -> Service:
+    service: Service = connection.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+
+def needs(*abilities: Ability) -> Any:
+    """A route's dependency. It answers before the body's own faults do."""
+
+    async def check(service: Served) -> None:
+        service.require(*abilities)
+
+    return Depends(check)

@@ -1,0 +1,39 @@
+"""Takes the server's address before the model loads, so that a busy port is refused at once."""
+
+import ipaddress
+import socket
+
+from omni_core.config.server import ServerSettings
+from omni_core.plugin import InputError
+
+
+def bind(settings: ServerSettings) -> socket.socket:
+    """It does not listen yet: until the model is ready, a connection is refused."""
+    host, listener = settings.host.strip("[]"), None
+    try:
+        found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda own: own[0])  # IPv4 first.
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener is not None:
+            listener.close()
+        raise cannot_listen(settings, error) from None
+    return listener
+
+
+def cannot_listen(settings: ServerSettings, error: Exception) -> InputError:
+    cause = getattr(error, "strerror", error)
+    return InputError(
+        f"Cannot listen on {settings.host}:{settings.port} ({cause}). Change --host or --port."
+    )
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback

@@ -1,0 +1,5 @@
+"""Speech and voices."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

@@ -1,0 +1,5 @@
+"""Transcriptions."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

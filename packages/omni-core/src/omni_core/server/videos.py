@@ -1,0 +1,5 @@
+"""Video jobs."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
