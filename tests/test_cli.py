@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -107,15 +108,33 @@ def test_an_unknown_model(tmp_path):
     assert_refused(done, 2, "no such model")
 
 
-def test_without_a_network_only_a_cached_model_runs(tmp_path):
-    diffusers.DiffusionPipeline.download(MODEL, use_safetensors=True)
+@pytest.mark.parametrize(
+    ("indexes", "wholes", "notice"),
+    [
+        ("", "", None),
+        ("b", "", None),
+        ("", "b", ""),
+        ("b", "a", "revision aaaaaaa is used"),
+    ],
+    ids=["nothing", "only its index", "all of it", "all of an earlier revision"],
+)
+def test_without_a_network_only_a_cached_model_runs(checkpoint, tmp_path, indexes, wholes, notice):
+    cached = tmp_path / "cache/models--some--model"
+    for revision in indexes + wholes:
+        left_out = shutil.ignore_patterns("unet", "scheduler") if revision in indexes else None
+        shutil.copytree(checkpoint("ddpm"), cached / "snapshots" / (revision * 40), ignore=left_out)
+        (cached / "refs").mkdir(exist_ok=True)
+        (cached / "refs/main").write_text("b" * 40)
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         offline = {"HF_ENDPOINT": f"http://127.0.0.1:{refusing.getsockname()[1]}", "cwd": tmp_path}
-        empty = {"HF_HUB_CACHE": str(tmp_path / "cache")}
-        assert_refused(omni("generate", MODEL, **offline, **empty), 1, "cannot be reached")
-        done = omni("generate", MODEL, "--steps", 1, "-o", "one.png", **offline)
-    assert done.stdout == "one.png\n", done.stderr
+        arguments = "generate", "some/model", "--steps", 1, "-o", "one.png"
+        done = omni(*arguments, **offline, HF_HUB_CACHE=str(cached.parent))
+    if notice is None:
+        assert_refused(done, 1, "cannot be reached")
+    else:
+        assert done.stdout == "one.png\n", done.stderr
+        assert notice in done.stderr
 
 
 def test_ctrl_c_keeps_the_finished_pictures_and_nothing_else(checkpoint, tmp_path):

@@ -1,5 +1,6 @@
 """Finds a checkpoint's folder, and downloads it if it is named by id."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from omni_core.api import InputError, OmniError
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import summarize
+
+log = logging.getLogger("omni_core")
 
 INDEX = "model_index.json"
 PICKLE_REMEDY = (
@@ -45,12 +48,28 @@ def locate(model: str, settings: Settings, weights: bool) -> Path:
         "trust_remote_code": settings.trust_remote_code,
     }
     try:
-        return Path(DiffusionPipeline.download(model, **options))
+        return _with_weights(model, Path(DiffusionPipeline.download(model, **options)))
     except Exception as error:
         try:  # diffusers tries the cache after some network errors, but not after a time-out.
-            return Path(DiffusionPipeline.download(model, local_files_only=True, **options))
+            cached = DiffusionPipeline.download(model, local_files_only=True, **options)
+            return _with_weights(model, Path(cached))
         except Exception:
             raise _download_error(model, error) from error
+
+
+def _with_weights(model: str, snapshot: Path) -> Path:
+    """The cache's latest revision may be only an index, as after `omni plan` or a cut download."""
+
+    def has_weights(folder: Path) -> bool:
+        return any(file.suffix in (".safetensors", ".bin") for file in folder.rglob("*"))
+
+    if has_weights(snapshot):
+        return snapshot
+    if not (earlier := list(filter(has_weights, snapshot.parent.iterdir()))):
+        raise FileNotFoundError("it has no weights")
+    folder = max(earlier, key=lambda own: own.stat().st_mtime)
+    log.warning("The latest %s is not downloaded, so revision %.7s is used.", model, folder.name)
+    return folder
 
 
 def fetch_config(model: str, component: str) -> None:
