@@ -1,5 +1,0 @@
-"""The playground."""
-
-from fastapi import APIRouter
-
-router = APIRouter()

@@ -1,0 +1,91 @@
+// The panels that turn one form into one result: pictures, video, speech and transcription.
+
+import { element, onSubmit } from "./parts.js";
+import { call, events, fromBase64, json } from "./server.js";
+
+const POLL_MS = 500;
+const KEPT_RESULTS = 12;
+
+export function pictures(panel, model) {
+  makes(panel, model, async (fields, signal, report) => {
+    const isEdit = "image" in fields;
+    const [path, body] = isEdit ? ["edits", multipart] : ["generations", (own) => own];
+    for await (const event of events(`v1/images/${path}`, { body: body({ ...fields, stream: true }), signal })) {
+      if (event.total) report(`Step ${event.step} of ${event.total}`, event.step / event.total);
+      if (!event.type.endsWith(".completed")) continue;
+      const file = new Blob([fromBase64(event.b64_json)], { type: "image/png" });
+      const picture = element("img", { alt: fields.prompt ?? "The model's picture" });
+      return figure(picture, file, "picture.png", fields.prompt, event.seed);
+    }
+    throw new Error("The answer ended without a picture. Try again.");
+  });
+}
+
+export function video(panel, model) {
+  makes(panel, model, async (fields, signal, report) => {
+    let job = await json("v1/videos", { body: multipart(fields) }); // Not aborted: cancelling needs its id.
+    const path = `v1/videos/${encodeURIComponent(job.id)}`;
+    while (job.status !== "completed") {
+      if (job.status === "failed") throw new Error(job.error.message);
+      if (job.status === "queued") report("Queued");
+      else report(`${job.progress}%`, job.progress / 100);
+      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+      if (signal.aborted) await call(path, { method: "DELETE" });
+      signal.throwIfAborted();
+      job = await json(path);
+    }
+    const file = await (await call(`${path}/content`, { signal })).blob();
+    const player = element("video", { controls: true, autoplay: true, playsInline: true, ariaLabel: "The video" });
+    return figure(player, file, "video.mp4", fields.prompt, job.seed);
+  });
+}
+
+export function speak(panel, model) {
+  makes(panel, model, async (fields, signal) => {
+    const body = { ...fields, voice: "alloy", response_format: "wav" }; // The stage's default voice.
+    const file = await (await call("v1/audio/speech", { body, signal })).blob();
+    const player = element("audio", { controls: true, autoplay: true, ariaLabel: "The speech" });
+    return figure(player, file, "speech.wav", fields.input);
+  });
+}
+
+export function transcribe(panel, model) {
+  makes(panel, model, async (fields, signal) => {
+    const { text } = await json("v1/audio/transcriptions", { body: multipart(fields), signal });
+    const name = element("figcaption", {}, fields.file.name);
+    return element("figure", {}, element("p", {}, text.trim() || "No words were heard."), name);
+  });
+}
+
+/** `make` gets the fields that were filled in, so that the rest take the model's defaults. */
+function makes(panel, model, make) {
+  const [form, results] = [panel.querySelector("form"), panel.querySelector(".results")];
+  form.querySelector("[name=remove]")?.addEventListener("click", () => {
+    for (const input of form.querySelectorAll("details input")) input.value = "";
+  });
+  onSubmit(form, async (signal, report) => {
+    const fields = { model: model.id };
+    for (const { name, type, value, files } of form.querySelectorAll("input, textarea")) {
+      if (value) fields[name] = files?.[0] ?? (type === "number" ? Number(value) : value);
+    }
+    report("Working");
+    results.prepend(await make(fields, signal, report));
+    for (const old of [...results.children].slice(KEPT_RESULTS)) {
+      URL.revokeObjectURL(old.firstChild.src);
+      old.remove();
+    }
+  });
+}
+
+function multipart(fields) {
+  const body = new FormData();
+  for (const [name, value] of Object.entries(fields)) body.append(name, value);
+  return body;
+}
+
+function figure(media, file, name, prompt, seed) {
+  media.src = URL.createObjectURL(file);
+  const save = element("a", { href: media.src, download: name }, "Save");
+  const facts = [prompt, seed !== undefined && `seed ${seed}`].filter(Boolean);
+  return element("figure", {}, media, element("figcaption", {}, ...facts.map((own) => `${own} · `), save));
+}
