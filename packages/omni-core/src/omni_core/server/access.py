@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 import socket
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.requests import HTTPConnection
 
@@ -54,8 +54,9 @@ def has_key(connection: HTTPConnection, settings: ServerSettings) -> bool:
     scheme, _, token = connection.headers.get("authorization", "").partition(" ")
     protocols = connection.scope.get("subprotocols", ())
     keys = [own.removeprefix(KEY_PROTOCOL) for own in protocols if own.startswith(KEY_PROTOCOL)]
+    keys = [*keys[:1], *map(unquote, keys[:1])]  # A subprotocol has no "=" or "/", unless escaped.
     keys += [token.strip()] if scheme.lower() == "bearer" else []
-    return any(hmac.compare_digest(key.encode(), settings.api_key.encode()) for key in keys[:2])
+    return any(hmac.compare_digest(key.encode(), settings.api_key.encode()) for key in keys)
 
 
 def _is_ours(host: str, settings: ServerSettings) -> bool:
