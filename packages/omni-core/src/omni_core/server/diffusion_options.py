@@ -1,0 +1,145 @@
+"""Vets a client's options for a diffusion stage, and encodes its pictures.
+
+Any argument of any diffusers pipeline is an option, so they are told apart by their names.
+"""
+
+import asyncio
+import io
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from PIL import Image
+from starlette.datastructures import UploadFile
+
+from omni_core.api import Picture, Video
+from omni_core.config.options import clean_options
+from omni_core.runtime.pool import Pool
+from omni_core.server.abilities import Route
+from omni_core.server.errors import ApiError
+from omni_core.server.inputs import picture
+from omni_core.server.lora_folder import loras_in
+from omni_core.server.service import Service
+from omni_core.stages.outputs import DEFAULT_FPS
+
+MAX_PICTURES = 4
+"""Among the options of one request."""
+MAX_TOKENS = 2048
+MAX_NUMBER = 10_000
+"""For an option that no other limit covers."""
+
+_RANGES = {
+    "guidance_scale": (-100, 100),
+    "true_cfg_scale": (-100, 100),
+    "strength": (0, 1),
+    "max_sequence_length": (1, MAX_TOKENS),
+}
+_OBJECTS = re.compile(r"callback|_kwargs$|embeds|(^|_)latents$")
+_MEDIA = re.compile(r"(^|_)(image|video|audio|mask|frame|font|path|file|url|dir)s?(_|$)")
+_SECONDS = re.compile(r"seconds|duration$|_s$")
+_TOKENS = re.compile(r"max_\w*(length|tokens)$")
+_SIDES = re.compile(r"resolution$|_(width|height)$|image_size$")
+_LIMITS = {
+    "max_steps": re.compile(r"(^|_)steps(_|$)"),
+    "max_frames": re.compile(r"(^|_)frames(_|$)|(video|frame)_length$"),
+    "max_pixels": re.compile(r"_area$"),
+    "max_n": re.compile(r"_per_prompt$|^(layers|ensemble_size|prompt_reps)$"),
+}
+
+
+async def diffusion_options(
+    service: Service, route: Route, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Options that another stage of the route names, such as a text stage's, pass as they are."""
+    others = {name for pool in route if not _paints(pool) for name in pool.about.options or ()}
+    options = {name: value for name, value in given.items() if value is not None}
+    if options.get("size") == "auto":
+        del options["size"]
+    pictures = [n for n, v in options.items() if n.endswith("_image") and not isinstance(v, bool)]
+    if len(pictures) > MAX_PICTURES:
+        raise ApiError(f"Give at most {MAX_PICTURES} pictures as options.", param=pictures[-1])
+    for name, value in options.items():
+        if name not in {*others, *pictures, "lora"}:
+            _check_option(service, route, name, value)
+    options = clean_options(options)
+    check_pixels(service, options, defaults_of(route))
+    if "lora" in options:
+        folder = service.settings.lora_dir
+        options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
+    for name in pictures:
+        options[name] = await given_picture(service, options[name], name)
+    return options
+
+
+def defaults_of(route: Route) -> dict[str, Any]:
+    """The size, frames and frame rate of a request that states none, as far as they are known."""
+    pool = next(filter(_paints, reversed(route)), route[-1])
+    stated = clean_options(pool.config.values.get("default_sampling_params") or {})
+    return {"fps": DEFAULT_FPS, **pool.about.effective.get("default_sampling_params", {}), **stated}
+
+
+def check_pixels(service: Service, options: Mapping[str, Any], rest: Mapping[str, Any]) -> None:
+    """A side that is left out comes from `rest`, or else counts as equal to the other."""
+    if asked := [name for name in ("width", "height") if name in options]:
+        sides = {**dict.fromkeys(("width", "height"), options[asked[0]]), **rest, **options}
+        param = "size" if asked[1:] else asked[0]
+        service.check_limit("max_pixels", sides["width"] * sides["height"], param)
+
+
+async def given_picture(service: Service, source: object, param: str) -> Image.Image:
+    """From an upload's bytes, a data URI or URL, or OpenAI's {"image_url": ...}."""
+    for key in ("image_url", "url"):
+        if isinstance(source, dict) and source.keys() == {key}:
+            source = source[key]
+    if isinstance(source, bytes):
+        source = UploadFile(io.BytesIO(source))
+    if not isinstance(source, str | UploadFile):
+        message = f"`{param}` must be one picture: an upload, a data URI, or an `image_url`."
+        raise ApiError(message, param=param)
+    return await picture(service, source, param)
+
+
+def encoded_picture(image: Image.Image, format: str = "png", quality: int = 100) -> bytes:
+    """Blocks. `format` is png, jpeg or webp."""
+    file, settings = (
+        io.BytesIO(),
+        {"compress_level": 3} if format == "png" else {"quality": quality},
+    )
+    (image.convert("RGB") if format == "jpeg" else image).save(file, format, **settings)
+    return file.getvalue()
+
+
+def _paints(pool: Pool) -> bool:
+    return pool.config.kind == "diffusion" or issubclass(pool.about.makes, Picture | Video)
+
+
+def _check_option(service: Service, route: Route, name: str, value: Any) -> None:
+    if _OBJECTS.search(name) or (isinstance(value, str) and _MEDIA.search(name)):
+        message = f"`{name}` cannot be given like this over HTTP. Leave it out."
+        raise ApiError(message, code="unsupported_parameter", param=name)
+    if isinstance(value, str):
+        if _TOKENS.search(name) or _limit_of(route, name, 0):
+            raise ApiError(f"`{name}` must be a number, not text.", param=name)
+        return
+    numbers = value if isinstance(value, list) and 0 < len(value) <= MAX_NUMBER else [value]
+    if not all(isinstance(own, int | float) and abs(own) < 2**63 for own in numbers):
+        message = f"`{name}` must be text, true or false, a finite number or a list of numbers."
+        raise ApiError(message, param=name)
+    if re.search("timesteps|sigmas|schedule", name):  # These have one number for each step.
+        service.check_limit("max_steps", len(numbers), name)
+    most = MAX_TOKENS if _TOKENS.search(name) else MAX_NUMBER
+    low, high = _RANGES.get(name, (-most, most))
+    if limit := _limit_of(route, name, sum(map(abs, numbers))):
+        service.check_limit(*limit, name)
+    elif not low <= min(numbers) <= max(numbers) <= high:
+        raise ApiError(f"`{name}` must be from {low} to {high}.", param=name)
+
+
+def _limit_of(route: Route, name: str, amount: float) -> tuple[str, float] | None:
+    if _SIDES.search(name):
+        return "max_pixels", amount * amount
+    if _SECONDS.search(name):
+        if issubclass(route[-1].about.makes, Video):
+            return "max_frames", amount * defaults_of(route)["fps"]
+        return "max_audio_seconds", amount
+    return next(((limit, amount) for limit, own in _LIMITS.items() if own.search(name)), None)
