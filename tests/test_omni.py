@@ -116,7 +116,7 @@ def test_more_pictures_as_options(stock, tmp_path):
     picture = RED.resize((32, 32))
     picture.save(tmp_path / "edges.png")
     with Omni(tmp_path) as omni:
-        with pytest.raises(InputError, match="may need --option control_image"):
+        with pytest.raises(InputError, match="may need the option `control_image`"):
             omni.generate("cat", input=picture)
         edges = str(tmp_path / "edges.png")
         (result,) = omni.generate("cat", input=picture, control_image=edges, seed=1, **FAST)
@@ -196,7 +196,7 @@ def test_a_stream_reports_steps_and_stops_when_closed(load):
         ("wan", {"prompt": "a", "size": "24x32"}, "multiples of 16. Try 16 or 32"),
         ("wan", {"prompt": "a", "num_frames": 7}, "Try 5 or 9"),
         ("wan", {"prompt": "a", "scheduler": "ddim"}, "another kind"),
-        ("dit", {}, "needs --option class_labels"),
+        ("dit", {}, "needs the option `class_labels`"),
         ("dit", {"class_labels": [1, 2]}, "one class label"),
         ("stable_diffusion", {"prompt": "a", "clip_skip": "two"}, "takes int.*not the text"),
         ("stable_diffusion", {"prompt": "a", "num_inference_steps": 1000}, "only 999"),

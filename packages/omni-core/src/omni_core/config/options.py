@@ -18,7 +18,7 @@ _COUNTS = {
     "width": MAX_SIDE,
     "height": MAX_SIDE,
 }
-_NUMBERS = ("guidance_scale", "true_cfg_scale", "strength", "fps")
+_NUMBERS = ("guidance_scale", "true_cfg_scale", "strength", "fps", "flow_shift")
 _TEXTS = ("negative_prompt", "scheduler")
 
 

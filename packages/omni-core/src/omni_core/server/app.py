@@ -28,7 +28,7 @@ def build_app(service: Service) -> FastAPI:
         responses={"default": _ERROR},
         exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
-    app.state.service = service
+    app.state.service, app.state.jobs = service, videos.open_jobs(service)
     for part in (chat, images, videos, speech, transcriptions, realtime, operations, playground):
         app.include_router(part.router)
     app.add_middleware(Traffic, service=service)

@@ -1,5 +1,208 @@
-"""Video jobs."""
+"""Videos: as jobs, or in one request."""
 
-from fastapi import APIRouter
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, ClassVar, Literal
 
-router = APIRouter()
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
+from fastapi.responses import FileResponse
+from PIL import Image
+from pydantic import Field
+
+from omni_core.runtime.media import contact_sheet, read_frames
+from omni_core.server.abilities import Route
+from omni_core.server.bodies import MAX_EXTRAS, MAX_NAME, Count
+from omni_core.server.diffusion_bodies import DiffusionBody, Media, documented, read_body
+from omni_core.server.diffusion_options import (
+    defaults_of,
+    diffusion_options,
+    encoded_picture,
+    given_picture,
+)
+from omni_core.server.errors import ApiError
+from omni_core.server.flight import Flight
+from omni_core.server.jobs.database import ID
+from omni_core.server.jobs.runner import INPUT, Runner, stored
+from omni_core.server.jobs.store import Order, Shown
+from omni_core.server.replies import Json
+from omni_core.server.service import Served, Service, needs
+from omni_core.stages.arguments import open_picture
+
+_SHEET_FRAMES = 16
+_SHEET_CELL = 256
+_THUMBNAIL_SIDE = 1024
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    if (jobs := app.state.jobs) is None:
+        yield
+        return
+    work = asyncio.create_task(jobs.work())
+    try:
+        yield
+    finally:
+        work.cancel()
+        await asyncio.wait([work])
+        jobs.store.close()
+
+
+def open_jobs(service: Service) -> Runner | None:
+    """Before the app starts, so that a refused store ends the command with its own message."""
+    return Runner(service) if "videos" in service.routes else None
+
+
+async def _jobs(request: Request) -> Runner:
+    jobs: Runner = request.app.state.jobs
+    return jobs
+
+
+Jobs = Annotated[Runner, Depends(_jobs)]
+router = APIRouter(dependencies=[needs("videos")], lifespan=_lifespan)
+
+
+class VideoBody(DiffusionBody):
+    idle: ClassVar[Mapping[str, tuple[object, ...] | None]] = {"n": (1,)}
+
+    seconds: Annotated[float, Field(gt=0, le=10**6, strict=False)] | None = None
+    num_frames: Count | None = None
+    fps: int | float | None = None
+    input_reference: Media = None
+    extra_params: dict[str, Any] | None = Field(None, max_length=MAX_EXTRAS)
+
+
+@router.post("/v1/videos", openapi_extra=documented(VideoBody))
+async def create_video(service: Served, jobs: Jobs, request: Request) -> Json:
+    message = f"{jobs.most_unfinished} videos are unfinished (`max_queued_requests`)."
+    full = ApiError(f"{message} Try again later.", 429, "queue_full")
+    body = await read_body(service, request, VideoBody)
+    if await stored(jobs.store.unfinished) >= jobs.most_unfinished:
+        raise full
+    flight, options = await _checked(service, body)
+    known = defaults_of(service.routes["videos"]) | options
+    seconds = body.seconds or known.get("num_frames", 0) / known["fps"]
+    video = {
+        "model": body.model or service.name,
+        "created_at": int(time.time()),
+        "prompt": body.prompt,
+        "seed": flight.seed,
+        "size": "{width}x{height}".format_map(known) if {"width", "height"} <= {*known} else "",
+        "seconds": f"{seconds:g}" if seconds else "",
+    }
+
+    def add() -> Shown | None:
+        names = [name for name, own in options.items() if isinstance(own, Image.Image)]
+        pictures = {name: encoded_picture(open_picture(options.pop(name))) for name in names}
+        return jobs.store.add(Order(video, options, pictures), jobs.most_unfinished)
+
+    if (accepted := await stored(add)) is None:
+        raise full
+    jobs.wake.set()
+    return Json(accepted)
+
+
+@router.post("/v1/videos/sync", openapi_extra=documented(VideoBody), response_class=Response)
+async def create_video_now(service: Served, jobs: Jobs, request: Request) -> Response:
+    """Answers with the MP4, and keeps nothing."""
+    flight, _ = await _checked(service, await read_body(service, request, VideoBody))
+    result = await flight.result()
+
+    def content() -> bytes:
+        with jobs.encoded(result) as (path, _):
+            return path.read_bytes()
+
+    headers = {"X-Seed": str(flight.seed)}
+    return Response(await stored(content), headers=headers, media_type="video/mp4")
+
+
+@router.get("/v1/videos")
+async def list_videos(
+    jobs: Jobs,
+    after: Annotated[str | None, Query(pattern=f"^{ID}$")] = None,
+    limit: Annotated[int, Query(ge=0, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> Json:
+    found = await stored(jobs.store.page, after, limit + 1, order == "desc")
+    data = [jobs.current(video) for video in found[:limit]]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    page = {"data": data, "first_id": first, "last_id": last, "has_more": len(found) > limit}
+    return await asyncio.to_thread(Json, {"object": "list", **page})
+
+
+@router.get("/v1/videos/{video_id}")
+async def retrieve_video(jobs: Jobs, video_id: str) -> Json:
+    return Json(await _found(jobs, video_id))
+
+
+@router.delete("/v1/videos/{video_id}")
+async def delete_video(jobs: Jobs, video_id: str) -> Json:
+    """Cancels it too."""
+    await _found(jobs, video_id)
+    await asyncio.shield(jobs.delete(video_id))  # Both halves happen, even if the client leaves.
+    return Json({"id": video_id, "object": "video.deleted", "deleted": True})
+
+
+@router.get("/v1/videos/{video_id}/content", response_class=Response)
+async def download_video(
+    jobs: Jobs, video_id: str, variant: Literal["video", "thumbnail", "spritesheet"] = "video"
+) -> Response:
+    video, path = await _found(jobs, video_id), jobs.store.file(video_id)
+    if video["status"] == "failed":
+        raise ApiError(f"This video failed: {video['error']['message']}", code="video_failed")
+    if video["status"] != "completed":
+        message = f"This video is {video['status']}. Ask again when it is completed."
+        raise ApiError(message, code="video_not_ready")
+
+    def answer() -> Response:
+        if variant == "video":
+            return FileResponse(path, media_type="video/mp4", stat_result=path.stat())
+        if variant == "thumbnail":
+            image, format = read_frames(path, 1, _THUMBNAIL_SIDE)[0], "webp"
+        else:
+            image, format = contact_sheet(read_frames(path, _SHEET_FRAMES, _SHEET_CELL)), "jpeg"
+        return Response(encoded_picture(image, format, 90), media_type=f"image/{format}")
+
+    try:
+        return await asyncio.to_thread(answer)
+    except FileNotFoundError:
+        message = "This video's file has been removed. Create it again."
+        raise ApiError(message, 404, "video_not_found") from None
+
+
+async def _found(jobs: Runner, id: str) -> Shown:
+    if (video := await stored(jobs.store.get, id)) is None:
+        message = f"There is no video {id!r:.100}. It may have expired, or been deleted."
+        raise ApiError(message, 404, "video_not_found", "video_id")
+    return jobs.current(video)
+
+
+async def _checked(service: Service, body: VideoBody) -> tuple[Flight, dict[str, Any]]:
+    """Also gives the options, with the input among them."""
+    route, given = service.route("videos", body.model), body.options("num_frames", "fps")
+    for name, value in (body.extra_params or {}).items():
+        if name == INPUT or len(name) > MAX_NAME or given.setdefault(name, value) != value:
+            message = f"`extra_params` cannot have `{name:.300}` here. Give it once, as a field."
+            raise ApiError(message, param="extra_params")
+    options = await diffusion_options(service, route, given)
+    if body.seconds is not None:
+        frames = _frames_for(body.seconds, options, route)
+        service.check_limit("max_frames", frames, "seconds")
+        if options.setdefault("num_frames", frames) != frames:
+            message = f"`seconds` comes to {frames} frames, unlike `num_frames`. Give only one."
+            raise ApiError(message, param="seconds")
+    picture = None
+    if body.input_reference is not None:
+        picture = await given_picture(service, body.input_reference, INPUT)
+    flight = await service.prepare(
+        route, body.prompt, input=picture, seed=body.seed, options=options
+    )
+    return flight, options | ({INPUT: picture} if picture else {})
+
+
+def _frames_for(seconds: float, options: Mapping[str, Any], route: Route) -> int:
+    """The nearest number that the model can make: one, and then whole steps."""
+    step: int = route[-1].about.effective.get("frame_step", 1)
+    frames: float = seconds * (defaults_of(route) | dict(options))["fps"]
+    return max(round((frames - 1) / step), 0) * step + 1

@@ -21,7 +21,7 @@ COUNT_ARGUMENTS = (
     "batch_size",
 )
 _SET_BY_THE_STAGE = {*COUNT_ARGUMENTS, "prompt", "image", "generator", "output_type", "return_dict"}
-_OURS = ("scheduler", "lora")
+_OURS = ("scheduler", "flow_shift", "lora")
 
 
 def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
@@ -36,21 +36,30 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
         fps = arguments.pop("fps", None)  # The file's frame rate, whatever the pipeline knows.
         if fps and "frame_rate" in parameters:
             arguments["frame_rate"] = fps
-    _check_dimensions(pipeline, parameters, arguments)
+    # Image-to-image keeps its input's size, so the input is brought to the one that is asked for.
+    resizes = request.input is not None and "strength" in parameters and "width" not in parameters
+    _check_dimensions(pipeline, parameters, arguments, resizes)
+    size = [arguments.pop(name, None) for name in ("width", "height") if resizes]
     options = (parameters.keys() - _SET_BY_THE_STAGE) | {*_OURS, "size"}
     for name in arguments.keys() - options:
         raise unknown(f"option for {title}:", name, options)
 
-    if request.prompt is not None:
-        if "prompt" not in parameters:
-            raise InputError(f"{title} takes no prompt. Leave it out.")
+    if "prompt" not in parameters:
+        if request.prompt:
+            raise InputError(f"{title} takes no prompt. Leave it out, or empty.")
+    elif request.prompt is not None:
         arguments["prompt"] = request.prompt
-    elif "prompt" in parameters and "prompt_embeds" not in arguments:
-        raise InputError(f"{title} needs a prompt. Give one with --prompt.")
+    elif "prompt_embeds" not in arguments:
+        raise InputError(f"{title} needs a prompt. Give one.")
     for name, value in arguments.items():
         arguments[name] = _converted(parameters[name], value)
     if request.input is not None:
-        arguments[next(iter(picture_inputs(pipeline)))] = open_picture(request.input)
+        picture = open_picture(request.input)
+        if any(size):
+            sides = size[0] or picture.width, size[1] or picture.height
+            picture = picture.resize(sides, Image.Resampling.LANCZOS)
+        arguments[next(iter(picture_inputs(pipeline)))] = picture
+    _check_label(pipeline, arguments.get("class_labels"))
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{title} needs {how_to_give(name)}.")
@@ -64,7 +73,7 @@ def picture_inputs(pipeline: Any) -> list[str]:
 
 
 def how_to_give(name: str) -> str:
-    return "--input FILE" if name == "image" else f"--option {name}=VALUE"
+    return "an input picture" if name == "image" else f"the option `{name}`"
 
 
 def _converted(parameter: inspect.Parameter, value: Any) -> Any:
@@ -83,15 +92,41 @@ def _converted(parameter: inspect.Parameter, value: Any) -> Any:
     return value
 
 
+def _check_label(pipeline: Any, labels: Any) -> None:
+    """On an accelerator, an index past the end of a table would break the whole process."""
+    count = denoiser_config(pipeline).get("num_embeds_ada_norm")
+    label = labels[0] if isinstance(labels, list) else labels
+    if count and isinstance(label, int | float) and not 0 <= label <= count:
+        raise InputError(f"`class_labels` must be from 0 to {count - 1}, not {label}.")
+
+
 def _check_effect(values: dict[str, Any], request: Request) -> None:
     """Refuses what the pipeline would accept and then ignore."""
     scale = "true_cfg_scale" if "true_cfg_scale" in values else "guidance_scale"
     unguided = isinstance(values.get(scale), int | float) and values[scale] <= 1
     if request.options.get("negative_prompt") and unguided:
         raise InputError(f"A negative prompt has no effect unless `{scale}` is over 1. Raise it.")
+    if "true_cfg_scale" in request.options and not unguided and _lacks_negative(values):
+        raise InputError("`true_cfg_scale` has no effect without a `negative_prompt`. Give one.")
     steps, strength = values.get("num_inference_steps"), values.get("strength")
     if isinstance(steps, int) and isinstance(strength, int | float) and 0 <= steps * strength < 1:
         raise InputError(f"{steps} steps at a strength of {strength} leave none. Raise either.")
+
+
+def _lacks_negative(values: dict[str, Any]) -> bool:
+    negatives = [value for name, value in values.items() if name.startswith("negative_prompt")]
+    return bool(negatives) and all(value is None for value in negatives)
+
+
+def default_options(pipeline: Any) -> dict[str, Any]:
+    """The size, frames and frame rate that it makes unless asked, as far as it says."""
+    stated = {name: parameter.default for name, parameter in parameters_of(pipeline).items()}
+    stated["fps"] = stated.get("fps", stated.get("frame_rate"))
+    side = getattr(pipeline, "default_sample_size", None)
+    usual = [side * geometry_of(pipeline).spatial] * 2 if isinstance(side, int) else ()
+    found = dict(zip(("width", "height"), native_size(pipeline) or usual, strict=False))
+    names = ("width", "height", "num_frames", "fps")
+    return found | {n: stated[n] for n in names if isinstance(stated.get(n), int | float)}
 
 
 def denoiser_config(pipeline: Any) -> Any:
@@ -110,10 +145,12 @@ def native_size(pipeline: Any) -> tuple[int, int] | None:
     return width * scale, height * scale
 
 
-def _check_dimensions(pipeline: Any, parameters: dict[str, Any], arguments: dict[str, Any]) -> None:
+def _check_dimensions(
+    pipeline: Any, parameters: dict[str, Any], arguments: dict[str, Any], resizes: bool
+) -> None:
     geometry, title = geometry_of(pipeline), type(pipeline).__name__
     width, height = arguments.get("width"), arguments.get("height")
-    if "width" in parameters:
+    if "width" in parameters or resizes:
         patch = denoiser_config(pipeline).get("patch_size") or 1
         processor = getattr(getattr(pipeline, "image_processor", None), "config", {})
         packed = (processor.get("vae_scale_factor") or 1) // geometry.spatial or 1

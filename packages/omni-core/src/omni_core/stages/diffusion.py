@@ -21,6 +21,7 @@ from omni_core.api import (
     Video,
 )
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.options import clean_options
 from omni_core.config.tiling import Tiling
 from omni_core.integrations import step_cache
 from omni_core.integrations.routing import ROUTING, components
@@ -28,21 +29,22 @@ from omni_core.kernels.selection import Selector
 from omni_core.offload.strategies import strategy_of
 from omni_core.planning.planner import Plan
 from omni_core.planning.work import batch_for
-from omni_core.plugin.errors import summarize
 from omni_core.stages.arguments import (
     COUNT_ARGUMENTS,
-    how_to_give,
+    default_options,
     native_size,
     parameters_of,
     picture_inputs,
     pipeline_arguments,
 )
 from omni_core.stages.batching import Batch, Batcher, Member
+from omni_core.stages.blame import refusal
 from omni_core.stages.cores import Cores, ThreadState
 from omni_core.stages.frames import FINAL, frame_by_frame
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
 from omni_core.stages.progress import StepBar
+from omni_core.vae.geometry import geometry_of
 from omni_core.vae.tiled import tiled_of
 
 _REQUESTS = 16
@@ -55,6 +57,7 @@ class DiffusionStage(Stage):
         self, config: StageConfig, selector: Selector, cores: Cores, expected: Request | None = None
     ) -> None:
         """Memory is planned for the expected request, or else for the pipeline's defaults."""
+        self._stated = clean_options(config.values.get("default_sampling_params") or {})
         if stated := config.values.get("default_sampling_params"):
             expected = expected or Request(seed=0)
             expected = replace(expected, options={**stated, **expected.options})
@@ -63,7 +66,8 @@ class DiffusionStage(Stage):
         self.pipeline = self._model.pipeline
         self.components = self.pipeline.components
         self.concurrency = config.values.get("max_num_seqs") or _REQUESTS
-        self._editor: Any = None
+        self._scheduler = getattr(self.pipeline, "scheduler", None)
+        self._siblings: dict[bool, Any] = {}
         self._batcher = Batcher(self._serve, cores)
 
     @property
@@ -90,6 +94,8 @@ class DiffusionStage(Stage):
             "vae_tiling": getattr(tiled, "tiling", Tiling()).compact(),
             "cache_backend": cache.backend if cache else "none",
             "max_num_seqs": self.concurrency,
+            "default_sampling_params": default_options(self.pipeline) | self._stated,
+            "frame_step": geometry_of(self.pipeline).temporal,
         }
 
     def check(self, request: Request) -> None:
@@ -101,8 +107,11 @@ class DiffusionStage(Stage):
                 self._model.check(request)
             finally:
                 self._batcher.busy.release()
-        elif request.input is None:  # The rest touches the model, so waits for the request's turn.
-            pipeline_arguments(self.pipeline, request)
+        elif (pipeline := self._taker(request, may_build=False)) is not None:
+            # The rest touches the model, so waits for the request's turn. So does the trial of a
+            # scheduler, if the running request draws from torch's own generator.
+            is_seeded = "generator" in parameters_of(pipeline)
+            self._prepare(request) if is_seeded else pipeline_arguments(pipeline, request)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         parameters, options = parameters_of(self.pipeline), dict(request.options)
@@ -154,7 +163,7 @@ class DiffusionStage(Stage):
             for turn, first in enumerate(firsts):
                 own = samples[first : first + size]
                 seeds = [member.request.seed + sample for member, sample in own]
-                prompts = [member.request.prompt for member, _ in own]
+                prompts = [m.request.prompt if "prompt" in parameters else None for m, _ in own]
                 pipeline.progress_bar = partial(StepBar, partial(report, turn))
                 convert = partial(picture, options=request.options)
                 with frame_by_frame(pipeline, convert, lambda: batch.send(latest)):
@@ -163,11 +172,12 @@ class DiffusionStage(Stage):
                 for chunk in chunks:
                     member, sample = own[chunk.sample]
                     batch.send(replace(chunk, sample=sample), member)
-        except (ValueError, TypeError, IndexError) as error:
-            if stepped or isinstance(error, InputError):
-                raise
-            # Pipelines check their arguments before their first step.
-            raise _refusal(pipeline, arguments, error) from error
+        except Exception as error:
+            chosen = {n: v for n, v in request.options.items() if not self._is_stated(n, v)}
+            own_part = replace(request, options=chosen)
+            if refused := refusal(error, own_part, pipeline, arguments, stepped):
+                raise refused from error
+            raise
         finally:
             vars(pipeline).pop("progress_bar", None)
             if scheduler is not None:
@@ -175,35 +185,50 @@ class DiffusionStage(Stage):
 
     def close(self) -> None:
         self._batcher.close()
-        self.pipeline = self.components = self._editor = self._model = None
+        self.pipeline = self.components = self._model = None
+        self._siblings.clear()
+
+    def _is_stated(self, name: str, value: object) -> bool:
+        return isinstance(value, str | int | float) and self._stated.get(name) == value
 
     def _prepare(self, request: Request) -> tuple[Any, dict[str, Any], Any]:
-        pipeline = self.pipeline if request.input is None else self._picture_taker()
+        """The scheduler is None unless the request needs one of its own."""
+        pipeline, options = self._taker(request), dict[str, Any](request.options)
         arguments = pipeline_arguments(pipeline, request)
-        own = getattr(getattr(pipeline, "scheduler", None), "config", {})
+        own, steps = getattr(self._scheduler, "config", {}), arguments.get("num_inference_steps")
         most = own.get("num_train_timesteps", 1000) - own.get("steps_offset", 0)
-        if "beta_start" in own and arguments.get("num_inference_steps", 0) > most:
+        if "beta_start" in own and (steps or 0) > most:
             raise InputError(f"This model has only {most} timesteps. Ask for no more steps.")
-        if (name := request.options.get("scheduler")) is None:
+        if not options.keys() & {"scheduler", "flow_shift"}:
             return pipeline, arguments, None
-        from omni_core.stages.schedulers import make_scheduler
+        from omni_core.stages.schedulers import make_scheduler, shifted
 
-        steps = arguments.get("num_inference_steps")
-        return pipeline, arguments, make_scheduler(pipeline, str(name), steps)
+        scheduler = self._scheduler
+        if "scheduler" in options:
+            scheduler = make_scheduler(pipeline, scheduler, str(options["scheduler"]), steps)
+        if "flow_shift" in options:
+            scheduler = shifted(scheduler, options["flow_shift"])
+        return pipeline, arguments, scheduler
 
-    def _picture_taker(self) -> Any:
-        """The pipeline itself, or its image-to-image sibling on the same weights."""
-        if picture_inputs(self.pipeline):
-            return self.pipeline
-        if self._editor is None:
-            from diffusers import AutoPipelineForImage2Image
+    def _taker(self, request: Request, may_build: bool = True) -> Any:
+        """The pipeline itself, or its image-to-image or inpainting sibling on the same weights."""
+        pipeline, is_masked = self.pipeline, "mask_image" in request.options
+        fits = "mask_image" in parameters_of(pipeline) if is_masked else picture_inputs(pipeline)
+        if request.input is None or fits:
+            return pipeline
+        what = "mask" if is_masked else "input picture"
+        lacking = InputError(f"{type(pipeline).__name__} takes no {what}. Leave it out.")
+        if self.makes is not Picture:
+            raise lacking
+        if may_build and is_masked not in self._siblings:
+            from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting
 
+            kind = AutoPipelineForInpainting if is_masked else AutoPipelineForImage2Image
             try:
-                self._editor = AutoPipelineForImage2Image.from_pipe(self.pipeline)
-            except ValueError:
-                name = type(self.pipeline).__name__
-                raise InputError(f"{name} takes no input picture. Leave it out.") from None
-        return self._editor
+                self._siblings[is_masked] = kind.from_pipe(pipeline)
+            except (ValueError, TypeError):
+                raise lacking from None
+        return self._siblings.get(is_masked)
 
     def _batch_size(self, request: Request) -> int:
         # Pipelines differ in how they pair one input picture with several generators.
@@ -241,13 +266,6 @@ def _call(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
             scheduler.step = partial(scheduler.step, generator=generator)
             stack.callback(delattr, scheduler, "step")
         return pipeline(**arguments)
-
-
-def _refusal(pipeline: Any, arguments: dict[str, Any], error: Exception) -> InputError:
-    pictures = {"image", "control_image", "mask_image"} & parameters_of(pipeline).keys()
-    absent = ", ".join(map(how_to_give, sorted(pictures - arguments.keys())))
-    hint = f" It may need {absent}." if absent else ""
-    return InputError(f"{type(pipeline).__name__} refused the request ({summarize(error)}).{hint}")
 
 
 def _frame_rate(request: Request, parameters: dict[str, Any]) -> float:

@@ -14,6 +14,10 @@ from omni_core.stages.frames import Frames
 DEFAULT_FPS = 16
 
 
+class NotFiniteError(OmniError):
+    pass
+
+
 def chunks_of(
     output: Any, pipeline: Any, samples: range, options: Mapping[str, Any], fps: float
 ) -> list[Chunk]:
@@ -53,7 +57,7 @@ def _field(output: Any, samples: range, *names: str) -> Iterator[tuple[int, Any]
 def _finite(values: Any) -> NDArray[np.float32]:
     array = np.asarray(values.float().cpu() if torch.is_tensor(values) else values, np.float32)
     if not np.isfinite(array).all():
-        raise OmniError(
+        raise NotFiniteError(
             "The model's output has NaNs or infinities. Try --dtype float32, and check the weights."
         )
     return array

@@ -1,8 +1,9 @@
-"""Swaps a pipeline's scheduler by name, unless the pair would fail or give noise."""
+"""Makes a request's own scheduler, unless it would fail or give noise with this pipeline."""
 
 import ast
 import inspect
 import textwrap
+from collections.abc import Collection
 from typing import Any
 
 import diffusers
@@ -27,20 +28,37 @@ SHORT_NAMES = {
 _FLOW = {"FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"}
 
 
-def make_scheduler(pipeline: Any, name: str, steps: int | None) -> Any:
-    """`name` is a short name or a diffusers class name."""
+def make_scheduler(pipeline: Any, own: Any, name: str, steps: int | None) -> Any:
+    """`own` is the one that it came with. `name` is a short name or a diffusers class name."""
     class_name = SHORT_NAMES.get(name.lower(), name)
     if not class_name.endswith("Scheduler") or not hasattr(diffusers, class_name):
         raise unknown("scheduler", name, SHORT_NAMES)
-    if getattr(pipeline, "scheduler", None) is None:
+    if own is None:
         raise InputError(f"{type(pipeline).__name__} has no scheduler to replace. Leave it out.")
-    if reason := _objection(pipeline, class_name, steps):
-        others = [n for n, kind in SHORT_NAMES.items() if not _objection(pipeline, kind, steps)]
+    if reason := _objection(pipeline, own, class_name, steps):
+        others = [n for n, to in SHORT_NAMES.items() if not _objection(pipeline, own, to, steps)]
         remedy = f"Choose from: {', '.join(others)}." if others else "Leave it out."
         raise InputError(
             f"{type(pipeline).__name__} cannot use the scheduler {name!r}: {reason}. {remedy}"
         )
-    return _build(pipeline.scheduler, class_name)
+    return _build(own, class_name)
+
+
+def shifted(scheduler: Any, shift: float) -> Any:
+    """A copy with this shift, also in place of one that follows the picture's size."""
+    if not 0.01 <= shift <= 100:
+        raise InputError(f"`flow_shift` must be from 0.01 to 100, not {shift!r}.")
+    config = getattr(scheduler, "config", {})
+    key = next((key for key in ("flow_shift", "shift") if key in _parameters(scheduler)), None)
+    if not (config and key and _is_flow(scheduler)):
+        raise InputError("`flow_shift` is for flow-matching models only. Leave it out.")
+    fixed = {"use_dynamic_shifting": False} if config.get("use_dynamic_shifting") else {}
+    return type(scheduler).from_config(config, **{key: shift}, **fixed)
+
+
+def _parameters(scheduler: Any) -> Collection[str]:
+    """Its config may also have keys that it ignores, left by a scheduler of another kind."""
+    return inspect.signature(type(scheduler).__init__).parameters
 
 
 def _is_flow(scheduler: Any) -> bool:
@@ -62,8 +80,7 @@ def _build(own: Any, class_name: str) -> Any:
     return getattr(diffusers, class_name).from_config(own.config, **changes)
 
 
-def _objection(pipeline: Any, class_name: str, steps: int | None) -> str | None:
-    own = pipeline.scheduler
+def _objection(pipeline: Any, own: Any, class_name: str, steps: int | None) -> str | None:
     if class_name == type(own).__name__:
         return None
     family = _FLOW if _is_flow(own) else {kind.__name__ for kind in own.compatibles}

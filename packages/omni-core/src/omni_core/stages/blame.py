@@ -1,0 +1,42 @@
+"""Decides whether a pipeline's failure is the request's fault, or the stage's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from omni_core.api import InputError, OmniError, Request
+from omni_core.plugin.errors import summarize
+from omni_core.stages.arguments import how_to_give, parameters_of
+from omni_core.stages.outputs import NotFiniteError
+
+_SIZES = {"width", "height", "num_frames", "max_sequence_length"}
+_CHECKED = {
+    *_SIZES,
+    *("num_inference_steps", "fps", "negative_prompt", "mask_image"),
+    *("guidance_scale", "true_cfg_scale", "strength"),
+}
+# The machine's own failures, which a restart may cure.
+_FAULTS = (OSError, getattr(torch, "AcceleratorError", OSError))
+
+
+def refusal(
+    error: Exception, request: Request, pipeline: Any, arguments: Mapping[str, Any], stepped: bool
+) -> InputError | None:
+    """None if the stage is at fault. `request` has only the options that its sender chose."""
+    if isinstance(error, (OmniError, *_FAULTS)) and not isinstance(error, NotFiniteError):
+        return None
+    suspects = [f"`{name}`" for name in sorted(request.options.keys() - _CHECKED)]
+    # A size that does not suit the model fails in the first step, and one too large at any time.
+    if not stepped or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        suspects += [f"`{name}`" for name in sorted(request.options.keys() & _SIZES)]
+        suspects += ["the input's size"] * (request.input is not None)
+    # Pipelines check their arguments before their first step.
+    is_checking = not stepped and isinstance(error, ValueError | TypeError | IndexError)
+    if not (suspects or is_checking):
+        return None
+    pictures = {"image", "control_image", "mask_image"} & parameters_of(pipeline).keys()
+    absent = ", ".join(map(how_to_give, sorted(pictures - arguments.keys())))
+    hints = f" It may need {absent}." if absent and not stepped else ""
+    hints += f" Check {', '.join(suspects)}." if suspects else ""
+    return InputError(f"{type(pipeline).__name__} refused the request ({summarize(error)}).{hints}")
