@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
+
 from omni_core.api import OmniError
 
 
@@ -26,6 +28,35 @@ class Sampling:
     frequency_penalty: float = 0.0
     stop_token_ids: frozenset[int] = frozenset()
     """The only tokens that end it: the model's own are among them unless they are to be ignored."""
+    suppressed: tuple[int, ...] = ()
+    """Never drawn. For the embedded engine only."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    """More than tokens, for an embedded engine that was handed a `Backbone`. Tensors may be on any
+    device. Prompts share cached blocks only as far as all of this is the same."""
+
+    tokens: Sequence[int]
+    """One for each position. `repetition_penalty` counts them, apart from negative ones."""
+    embeddings: Tensor | None = None
+    """[rows, width]: the input, in place of those tokens' own."""
+    rows: Sequence[int] | None = None
+    """The positions that `embeddings` are for, ascending. None is all of them."""
+    deepstack: Tensor | None = None
+    """[rows, layers, width]: added to the output of each of the first layers."""
+    positions: Tensor | None = None
+    """[3, tokens], for multimodal rope. The answer counts on from the last."""
+    wants_hidden: bool = False
+    is_fed: bool = False
+    """After each token but the last, it sits out until `Running.feed` gives its next input. Other
+    sequences go on. It cannot be replayed, whatever the stage's `replayable` says."""
+
+
+class Running(NamedTuple):
+    abort: Callable[[], None]
+    feed: Callable[[Tensor], None]
+    """Takes the next input, [width]. Any thread may call it, once for each token delivered."""
 
 
 class Tokens(NamedTuple):
@@ -35,6 +66,10 @@ class Tokens(NamedTuple):
     """"stop" or "length", on the last delivery."""
     cached: int = 0
     """How many of the prompt's tokens came from the prefix cache, on the last delivery."""
+    hidden: Tensor | None = None
+    """If wanted: [rows, width] on the engine's device, from the backbone's `hidden_layer`. The
+    first delivery has the whole prompt's, cached or not. Each later one has a row for the token
+    before its own. So the last row is always that of the position that gave this token."""
 
 
 Deliver = Callable[[Tokens | BaseException], None]

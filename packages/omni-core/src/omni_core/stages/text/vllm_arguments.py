@@ -66,7 +66,8 @@ def effective_settings(vllm_config: Any) -> dict[str, Any]:
 
 def sampling_arguments(sampling: Sampling) -> dict[str, Any]:
     """For `SamplingParams`."""
-    return asdict(sampling) | {
+    shared = {name: value for name, value in asdict(sampling).items() if name != "suppressed"}
+    return shared | {
         "seed": sampling.seed % 2**63,  # It keeps an int64, and reads -1 as no seed.
         "stop_token_ids": sorted(sampling.stop_token_ids),
         "ignore_eos": True,  # Otherwise it adds the model's own stop tokens.
