@@ -85,10 +85,10 @@ SUITES = {"text": _text, "voice": _voice, "batching": _batching, "hand-off": _ha
 def run_suite(name: str, platform: str, threads: int, rounds: int | None) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         for title, contenders, usual in SUITES[name](Path(folder), platform):
-            yield {"title": title, "contenders": _race(contenders, threads, rounds or usual)}
+            yield {"title": title, "contenders": race(contenders, threads, rounds or usual)}
 
 
-def _race(contenders: Contenders, threads: int, rounds: int) -> dict[str, Result]:
+def race(contenders: Contenders, threads: int, rounds: int) -> dict[str, Result]:
     found: dict[str, list[Result]] = {name: [] for name in contenders}
     with ExitStack() as stack:
         workers, order = {}, list(contenders)
@@ -108,16 +108,24 @@ def _race(contenders: Contenders, threads: int, rounds: int) -> dict[str, Result
 def _summary(runs: list[Result], expected: Any) -> Result:
     times = [run["seconds"] for run in runs]
     row = {"median_s": statistics.median(times), "times_s": times}
-    if "first_audio_s" in runs[0]:
-        row["first_audio_s"] = statistics.median(run["first_audio_s"] for run in runs)
+    for name in runs[0].keys() & {"first_audio_s", "overhead"}:
+        row[name] = statistics.median(run[name] for run in runs)
+    if "least_sound_ahead_s" in runs[0]:
         row["least_sound_ahead_s"] = float(min(run["least_sound_ahead_s"] for run in runs))
     return row | {"error": float(not all(_same(run["output"], expected) for run in runs))}
 
 
 def _same(output: Any, expected: Any) -> bool:
-    if isinstance(output, np.ndarray):  # Pictures, which may be rounded differently.
+    if isinstance(output, list) and isinstance(expected, list):
+        return len(output) == len(expected) and all(map(_same, output, expected))
+    output, expected = np.asarray(output), np.asarray(expected)
+    if output.shape != expected.shape:
+        return False
+    if output.dtype == np.uint8:  # Pictures, which may be rounded differently.
         return bool(abs(output.astype(int) - expected).max() <= 1)
-    return bool(output == expected)
+    if output.dtype.kind == "f":
+        return bool(np.linalg.norm(output - expected) <= 1e-3 * np.linalg.norm(expected))
+    return bool((output == expected).all())
 
 
 def table(result: Result) -> str:
@@ -130,8 +138,8 @@ def table(result: Result) -> str:
             f"  {'differs' if row['error'] else 'the same'}"
         )
     if first := ours.get("first_audio_s"):
-        lines.append(
-            f"  omni's first audio: {first:.2f} s, {first / reference['median_s']:.0%} of the "
-            f"script's time. Playback's least lead: {ours['least_sound_ahead_s']:.2f} s"
-        )
+        share = first / reference["median_s"]
+        lines.append(f"  omni's first audio: {first:.2f} s, {share:.0%} of the first row's time")
+    if "least_sound_ahead_s" in ours:
+        lines.append(f"  playback's least lead: {ours['least_sound_ahead_s']:.2f} s")
     return "\n".join(lines)

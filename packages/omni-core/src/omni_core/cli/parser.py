@@ -164,6 +164,7 @@ def _bench(add: Any) -> None:
         default="all",
         metavar="SUITE",
         help="all (default): unet, vae, wan, attention; device; memory: offload, tiling, plan; "
+        "families: family-wan, family-z-image and so on; "
         "pipelines: text, voice, batching, hand-off",
     )
     add("--rounds", type=int, metavar="N", help="timed runs of each (default: by case)")
