@@ -40,6 +40,12 @@ class Step:
     sequences: Tensor
     blocks: Tensor
     wanted: Tensor
+    embeddings: Tensor | None = None
+    """In place of the tokens' own. This and the next two are for a `Backbone`."""
+    rope: Tensor | None = None
+    """[3, 1, tokens]"""
+    deepstack: tuple[Tensor, Sequence[Tensor]] | None = None
+    """A mask of tokens, and what is added to them after each of the first layers."""
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], device: torch.device) -> "Step":
@@ -53,7 +59,10 @@ class Step:
             row[: len(piece.blocks)] = piece.blocks
         ends = np.cumsum([len(piece.tokens) for piece in pieces]) - 1
         arrays = (*np.array(columns, np.int32).T.copy(), table, ends[[p.is_last for p in pieces]])
-        return cls(*(torch.from_numpy(array).to(device) for array in arrays))
+        tokens, positions, sequences, blocks, wanted = (
+            torch.from_numpy(array).to(device) for array in arrays
+        )
+        return cls(tokens, positions, sequences, blocks, wanted)
 
 
 class Decoder:
@@ -63,6 +72,9 @@ class Decoder:
         _register()
         self.model, self.selector, self.dtype = model, selector, dtype
         self.device = selector.platform.device()
+        self.hidden_layer: int | None = getattr(model, "hidden_layer", None)
+        self.hidden: Any = None
+        """That layer's states in the last step, [tokens, width]."""
         self.caches: list[tuple[Tensor, Tensor]] = []
         self.patch = vars(model)[ATTRIBUTE] = _Counts(model, "", Routing(selector.backend.name))
         self._choices: dict[object, Choice] = {}
@@ -71,7 +83,12 @@ class Decoder:
 
     @property
     def block_bytes(self) -> int:
-        return sum(2 * heads * dim * BLOCK * self.dtype.itemsize for heads, dim, _ in self.layers)
+        values = sum(2 * heads * dim for heads, dim, _ in self.layers) + self._hidden_width
+        return values * BLOCK * self.dtype.itemsize
+
+    @property
+    def _hidden_width(self) -> int:
+        return 0 if self.hidden_layer is None else int(self.model.config.hidden_size)
 
     def allocate(self, blocks: int) -> None:
         """On a CPU, a block takes memory only once it is used."""
@@ -80,6 +97,17 @@ class Decoder:
             (like.new_empty(blocks, heads, dim, BLOCK), like.new_empty(blocks, heads, BLOCK, dim))
             for heads, dim, _ in self.layers
         ]
+        self.hidden_cache = like.new_empty(blocks, BLOCK, self._hidden_width)
+
+    def keep_hidden(self, step: Step) -> None:
+        """Puts the last step's beside its keys, where a later prompt may find both."""
+        blocks = step.blocks[step.sequences, step.positions // BLOCK]
+        self.hidden_cache[blocks, step.positions % BLOCK] = self.hidden
+
+    def kept_hidden(self, blocks: Sequence[int], start: int, stop: int) -> Tensor:
+        """A copy, for those positions of a sequence."""
+        own = self.hidden_cache[list(blocks[start // BLOCK : -(-stop // BLOCK)])]
+        return own.flatten(0, 1)[start % BLOCK :][: stop - start].clone()
 
     def __call__(self, step: Step) -> Tensor:
         """The logits of the wanted tokens."""
@@ -123,18 +151,25 @@ class Decoder:
         return output
 
     def _forward(self, step: Step, attend: Callable[..., Tensor]) -> Tensor:
+        inputs: dict[str, Any] = {
+            "position_ids": step.positions[None].long() if step.rope is None else step.rope
+        }
+        if step.embeddings is None:
+            inputs["input_ids"] = step.tokens[None].long()
+        else:
+            inputs["inputs_embeds"] = step.embeddings[None]
+        if step.deepstack:
+            mask, added = step.deepstack
+            inputs |= {"visual_pos_masks": mask[None], "deepstack_visual_embeds": added}
         config, token = self.model.config, _ATTEND.set(attend)
         earlier, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
         try:
-            logits: Tensor = self.model(
-                input_ids=step.tokens[None].long(),
-                position_ids=step.positions[None].long(),
-                use_cache=False,
-                logits_to_keep=step.wanted,
-            ).logits[0]
+            output = self.model(**inputs, use_cache=False, logits_to_keep=step.wanted)
         finally:
             config._attn_implementation = earlier
             _ATTEND.reset(token)
+        self.hidden = getattr(output, "hidden", None)
+        logits: Tensor = output.logits[0]
         return logits
 
     def _measure(self) -> list[tuple[int, int, int | None]]:

@@ -38,12 +38,15 @@ class _Graph(NamedTuple):
     inputs: list[Tensor]
     replay: Callable[[], None]
     logits: Tensor
+    hidden: Tensor | None
     routes: Counter[Route]
 
 
 class FusedDecoder(Decoder):
     def __init__(self, model: Any, selector: Selector, dtype: torch.dtype, replays: bool) -> None:
-        self.replays = replays
+        self._is_dense = [hasattr(layer.mlp, "gate_proj") for layer in model.model.layers]
+        self.replays = replays and all(self._is_dense)  # Experts are chosen in Python.
+        self._embed = model.get_input_embeddings()
         self._graphs: dict[int, _Graph] = {}
         super().__init__(model, selector, dtype)
 
@@ -54,9 +57,10 @@ class FusedDecoder(Decoder):
     def __call__(self, step: Step) -> Tensor:
         """The result lasts until the next call."""
         body, rows = self.model.model, len(step.tokens)
-        x = body.embed_tokens(step.tokens).to(self.dtype)
-        inputs = [x, *body.rotary_emb(x, step.positions[None])]
-        decodes = len(step.wanted) == rows
+        if (x := step.embeddings) is None:
+            x = self._embed(step.tokens).to(self.dtype)
+        inputs = [x, *body.rotary_emb(x, step.positions[None] if step.rope is None else step.rope)]
+        decodes = len(step.wanted) == rows and not step.deepstack
         if decodes and (graph := self._graphs.get(rows)):
             buffers = (
                 *graph.inputs,
@@ -67,6 +71,7 @@ class FusedDecoder(Decoder):
                 buffer.copy_(value)
             graph.replay()
             self.patch.routes.update(graph.routes)
+            self.hidden = graph.hidden
             return graph.logits
         before = self.patch.routes.copy()
         x = self._layers(step, *inputs)
@@ -82,7 +87,7 @@ class FusedDecoder(Decoder):
             self.model.config.max_position_embeddings // BLOCK + 1, len(self.caches[0][0])
         )
         step = replace(step, blocks=step.blocks.new_zeros(len(step.blocks), longest))
-        inputs = [x.clone() for x in inputs]
+        inputs, hidden = [x.clone() for x in inputs], self.hidden
         try:
             replay, logits = self.selector.platform.capture(
                 lambda: self._head(self._layers(step, *inputs))
@@ -91,9 +96,11 @@ class FusedDecoder(Decoder):
             self.replays = False
             log.warning("Graph capture failed, so this runs eagerly: %s", summarize(error))
             return
+        finally:
+            hidden, self.hidden = self.hidden, hidden  # The graph's are not computed yet.
         self.patch.routes -= routes
         counted = routes + Counter([Route("graph", "replayed", ())])
-        self._graphs[len(step.tokens)] = _Graph(step, inputs, replay, logits, counted)
+        self._graphs[len(step.tokens)] = _Graph(step, inputs, replay, logits, hidden, counted)
 
     def _layers(self, step: Step, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         caches, rows = iter(self.caches), len(x)
@@ -104,7 +111,12 @@ class FusedDecoder(Decoder):
                 call.epsilon, call.weight = norm.variance_epsilon, norm.weight
             return self.apply(call)[0]
 
-        for layer, (_, dim, window) in zip(self.model.model.layers, self.layers, strict=True):
+        body, (mask, added) = self.model.model, step.deepstack or (None, ())
+        if self.hidden_layer == 0:
+            self.hidden = x
+        for index, (layer, (_, dim, window)) in enumerate(
+            zip(body.layers, self.layers, strict=True)
+        ):
             own, mlp, y = layer.self_attn, layer.mlp, self._norm(layer.input_layernorm, x)
             query = rotated(self._linear(own.q_proj, y), dim, own._modules.get("q_norm"))
             key = rotated(self._linear(own.k_proj, y), dim, own._modules.get("k_norm"))
@@ -112,8 +124,17 @@ class FusedDecoder(Decoder):
             y = self.attend(step, caches, query, key, value, scale=own.scaling, window=window)
             x = self._linear(own.o_proj, y.flatten(1), x)
             y = self._norm(layer.post_attention_layernorm, x)
-            gate, up = self._linear(mlp.gate_proj, y), self._linear(mlp.up_proj, y)
-            x = self._linear(mlp.down_proj, self.apply(SwiGlu(input=up, gate=gate)), x)
+            if self._is_dense[index]:
+                gate, up = self._linear(mlp.gate_proj, y), self._linear(mlp.up_proj, y)
+                x = self._linear(mlp.down_proj, self.apply(SwiGlu(input=up, gate=gate)), x)
+            else:
+                x = x + mlp(y[None])[0]
+            if index + 1 == self.hidden_layer:
+                self.hidden = x
+            if mask is not None and index < len(added):
+                x = x.index_put((mask,), x[mask] + added[index])
+        if self.hidden_layer == len(self.layers):
+            self.hidden = self._norm(body.norm, x)
         return x
 
     def _head(self, x: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 
-def digest(before: bytes, tokens: Sequence[int]) -> bytes:
+def digest(before: bytes, tokens: Sequence[int], salt: bytes = b"") -> bytes:
     """Names a block by its tokens and all that came before. A collision would be a wrong result."""
-    return blake2b(before + array("i", tokens).tobytes(), digest_size=20).digest()
+    return blake2b(before + array("i", tokens).tobytes() + salt, digest_size=20).digest()
 
 
 class Blocks:

@@ -13,12 +13,14 @@ import torch
 from omni_core.api import InputError, OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.values import byte_count, in_bytes
+from omni_core.integrations.backbone import Backbone
 from omni_core.integrations.decoder import BLOCK, Piece, Step
 from omni_core.kernels.selection import Selector
 from omni_core.memory.free import free_on_device
 from omni_core.stages.cores import Cores
-from omni_core.stages.text.engine import Deliver, Sampling, Tokens
-from omni_core.stages.text.loading import load_decoder, longest_sequence
+from omni_core.stages.text.engine import Deliver, Prompt, Running, Sampling, Tokens
+from omni_core.stages.text.inputs import salts_of, with_inputs
+from omni_core.stages.text.loading import decoder_of, load_decoder, longest_sequence
 from omni_core.stages.text.sampler import Sampler
 from omni_core.stages.text.scheduler import Policy, Scheduler, Sequence
 
@@ -29,10 +31,17 @@ _USUAL_CACHE_BYTES = 2**30
 
 
 class EmbeddedEngine:
-    def __init__(self, config: StageConfig, folder: Path, selector: Selector, cores: Cores) -> None:
+    def __init__(
+        self, config: StageConfig, model: Path | Backbone, selector: Selector, cores: Cores
+    ) -> None:
+        """A backbone is already on the device, in the stage's dtype."""
         given = {name: value for name, value in config.values.items() if value is not None}
         self._eager = given.get("enforce_eager", False)
-        self.decoder = load_decoder(folder, config.settings, selector, replays=not self._eager)
+        self._takes_inputs = isinstance(model, Backbone)
+        if isinstance(model, Backbone):
+            self.decoder = decoder_of(model, config.settings, selector, replays=not self._eager)
+        else:
+            self.decoder = load_decoder(model, config.settings, selector, replays=not self._eager)
         policy = Policy(
             max_num_seqs=given.get("max_num_seqs", _SEQUENCES),
             max_num_batched_tokens=given.get("max_num_batched_tokens", _STEP_TOKENS),
@@ -49,10 +58,28 @@ class EmbeddedEngine:
         self._thread.start()
 
     def submit(self, prompt: Ids[int], sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
-        sequence = Sequence(list(prompt), len(prompt), Sampler(sampling), deliver)
+        return self.start(Prompt(tokens=prompt), sampling, deliver).abort
+
+    def start(
+        self, prompt: Prompt, sampling: Sampling, deliver: Deliver, sampler: Sampler | None = None
+    ) -> Running:
+        """A caller that passes its own sampler may draw from it while the sequence sits out."""
+        salts = salts_of(prompt) if self.scheduler.policy.enable_prefix_caching else {}
+        tokens, sampler = list(prompt.tokens), sampler or Sampler(sampling)
+        sequence = Sequence(tokens, len(tokens), sampler, deliver, prompt, salts)
+
+        def abort() -> None:
+            sequence.ended = True
+            self._wake.set()
+
+        def feed(embedding: torch.Tensor) -> None:
+            sequence.fed = embedding
+            sequence.sits_out = False
+            self._wake.set()
+
         self.scheduler.waiting.append(sequence)
         self._wake.set()
-        return lambda: setattr(sequence, "ended", True)
+        return Running(abort, feed)
 
     @property
     def alive(self) -> bool:
@@ -67,7 +94,7 @@ class EmbeddedEngine:
             "max_model_len": self._longest,
             "enforce_eager": self._eager,
             "tensor_parallel_size": 1,
-            "kv_cache_memory_bytes": sum(x.nbytes for pair in caches for x in pair),
+            "kv_cache_memory_bytes": len(caches[0][0]) * self.decoder.block_bytes,
         }
 
     def close(self) -> None:
@@ -106,15 +133,23 @@ class EmbeddedEngine:
             if self._closed:
                 return
             with self._cores.turn():
+                preemptions = self.scheduler.preemptions
                 if batch := self.scheduler.schedule():
                     self._step(batch)
-            if not (batch or self.scheduler.waiting):
+            if not batch and self.scheduler.preemptions == preemptions:
                 self._cores.rest()
                 self._wake.wait()
 
     def _step(self, batch: dict[Sequence, Piece]) -> None:
+        finished = [sequence for sequence, piece in batch.items() if piece.is_last]
         try:
-            logits = self.decoder(Step.of(list(batch.values()), self.decoder.device)).float().cpu()
+            step = Step.of(list(batch.values()), self.decoder.device)
+            if self._takes_inputs:
+                step = with_inputs(step, self.decoder, batch)
+            logits = self.decoder(step).float().cpu()
+            if self.decoder.hidden_layer is not None:
+                self.decoder.keep_hidden(step)
+            hidden = [self._new_hidden(sequence) for sequence in finished]
         except BaseException as error:
             self._failed_steps += 1
             self.scheduler.blocks.forget_prefixes()  # This step's were never written.
@@ -123,13 +158,20 @@ class EmbeddedEngine:
                 sequence.deliver(error)
             return
         self._failed_steps = 0
-        finished = (sequence for sequence, piece in batch.items() if piece.is_last)
-        deliveries = [(own, _next(own, row)) for own, row in zip(finished, logits, strict=True)]
-        for sequence, delivery in deliveries:
+        deliveries = [_next(*own) for own in zip(finished, logits, hidden, strict=True)]
+        for sequence, delivery in zip(finished, deliveries, strict=True):
             sequence.deliver(delivery)
 
+    def _new_hidden(self, sequence: Sequence) -> torch.Tensor | None:
+        if not sequence.prompt.wants_hidden:
+            return None
+        start, sequence.hidden_delivered = sequence.hidden_delivered, sequence.computed
+        return self.decoder.kept_hidden(sequence.blocks, start, sequence.computed)
 
-def _next(sequence: Sequence, logits: torch.Tensor) -> Tokens | BaseException:
+
+def _next(
+    sequence: Sequence, logits: torch.Tensor, hidden: torch.Tensor | None
+) -> Tokens | BaseException:
     try:
         token = sequence.sampler(logits, sequence.tokens, sequence.generated)
     except Exception as error:
@@ -139,6 +181,7 @@ def _next(sequence: Sequence, logits: torch.Tensor) -> Tokens | BaseException:
     sampling = sequence.sampler.sampling
     stops = token in sampling.stop_token_ids
     if not stops and sequence.generated < sampling.max_tokens:
-        return Tokens((token,))
+        sequence.sits_out = sequence.prompt.is_fed
+        return Tokens((token,), hidden=hidden)
     sequence.ended = True
-    return Tokens((token,), "stop" if stops else "length", sequence.cached)
+    return Tokens((token,), "stop" if stops else "length", sequence.cached, hidden)

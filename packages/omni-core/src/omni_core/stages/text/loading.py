@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from omni_core.api import InputError, Linear, OmniError
 from omni_core.config.settings import Settings
+from omni_core.integrations.backbone import Backbone
 from omni_core.integrations.decoder import Decoder, Piece, Step, unsupported
 from omni_core.integrations.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
 from omni_core.kernels.selection import Selector
@@ -39,6 +40,18 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
     for parameter in model.parameters():
         if narrow and parameter.ndim == 1:
             parameter.data = parameter.data.float()
+    return _proven(model, selector, dtype, replays, fused, narrow)
+
+
+@torch.no_grad()
+def decoder_of(model: Backbone, settings: Settings, selector: Selector, replays: bool) -> Decoder:
+    fused = model.config.hidden_act == "silu"
+    return _proven(model, selector, getattr(torch, settings.dtype), replays, fused, narrow=False)
+
+
+def _proven(
+    model: Any, selector: Selector, dtype: torch.dtype, replays: bool, fused: bool, narrow: bool
+) -> Decoder:
     if fused and _matches_stock(decoder := FusedDecoder(model, selector, dtype, replays)):
         return decoder
     if _matches_stock(stock := Decoder(model.float() if narrow else model, selector, dtype)):
@@ -103,10 +116,13 @@ def _matches_stock(decoder: Decoder) -> bool:
     with _Widened(decoder):
         output = decoder.model(torch.tensor([tokens], device=decoder.device), use_cache=False)
     expected = output.logits[0, -1].float()
+    pairs = [(ours, expected)]
+    if decoder.hidden_layer is not None:
+        pairs.append((decoder.hidden[-1].float(), output.hidden[-1].float()))
     decoder.patch.routes.clear()
     if not expected.isfinite().all():
         raise OmniError("The model's output has NaNs. Try --dtype float32, and check the weights.")
-    return bool((ours - expected).norm() <= _TOLERANCE[decoder.dtype] * expected.norm())
+    return all((x - y).norm() <= _TOLERANCE[decoder.dtype] * y.norm() for x, y in pairs)
 
 
 class _Widened(TorchFunctionMode):

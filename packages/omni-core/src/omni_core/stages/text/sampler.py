@@ -17,13 +17,14 @@ class Sampler:
 
     def __init__(self, sampling: Sampling) -> None:
         self.sampling = sampling
-        self._generator = torch.Generator("cpu").manual_seed(sampling.seed)
+        self.generator = torch.Generator("cpu").manual_seed(sampling.seed)
+        self._suppressed = torch.tensor(sampling.suppressed, dtype=torch.long)
 
     def __call__(self, logits: Tensor, tokens: Sequence[int], generated: int) -> int:
         """It changes `logits`, which are float32."""
         own = self.sampling
         if own.repetition_penalty != 1:
-            seen = torch.tensor(list(set(tokens)))
+            seen = torch.tensor([token for token in set(tokens) if token >= 0], dtype=torch.long)
             scores, penalty = logits[seen], own.repetition_penalty
             logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
         if generated and (own.presence_penalty or own.frequency_penalty):
@@ -31,6 +32,8 @@ class Sampler:
             logits[said] -= own.presence_penalty + own.frequency_penalty * counts
         if generated < own.min_tokens:
             logits[list(own.stop_token_ids)] = -math.inf
+        if own.suppressed:
+            logits[self._suppressed] = -math.inf
         values = logits.numpy()
         best = int(values.argmax())  # A NaN wins.
         if not math.isfinite(values[best]):
@@ -45,7 +48,7 @@ class Sampler:
             chances[chances < _nucleus_floor(chances, own.top_p)] = 0
         if own.min_p:
             chances[chances < own.min_p * chances[best]] = 0
-        return int(torch.multinomial(chances, 1, generator=self._generator))
+        return int(torch.multinomial(chances, 1, generator=self.generator))
 
 
 def _nucleus_floor(chances: Tensor, share: float) -> Tensor:

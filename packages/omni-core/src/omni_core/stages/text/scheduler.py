@@ -1,12 +1,13 @@
-"""Continuous batching: decides which tokens each step computes. It holds no tensors."""
+"""Continuous batching: decides which tokens each step computes. It touches no tensors."""
 
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from omni_core.integrations.decoder import BLOCK, Piece
 from omni_core.stages.text.blocks import Blocks, digest
-from omni_core.stages.text.engine import Deliver, NotReplayableError
+from omni_core.stages.text.engine import Deliver, NotReplayableError, Prompt
 from omni_core.stages.text.sampler import Sampler
 
 
@@ -25,6 +26,13 @@ class Sequence:
     prompt_length: int
     sampler: Sampler
     deliver: Deliver
+    prompt: Prompt = field(default_factory=lambda: Prompt(tokens=()))
+    salts: dict[int, bytes] = field(default_factory=dict)
+    """By block: what tells it from another with the same tokens."""
+    fed: Any = None
+    """The input in place of its last token."""
+    sits_out: bool = False
+    hidden_delivered: int = 0
     ended: bool = False
     computed: int = 0
     cached: int = 0
@@ -38,7 +46,8 @@ class Sequence:
     def digest(self, block: int) -> bytes:
         for own in range(len(self.digests), block + 1):
             before = self.digests[-1] if own else b""
-            self.digests.append(digest(before, self.tokens[own * BLOCK : (own + 1) * BLOCK]))
+            tokens = self.tokens[own * BLOCK : (own + 1) * BLOCK]
+            self.digests.append(digest(before, tokens, self.salts.get(own, b"")))
         return self.digests[block]
 
 
@@ -56,13 +65,17 @@ class Scheduler:
             self._stop(sequence)
         budget, preemptions = self.policy.max_num_batched_tokens, self.preemptions
         batch: dict[Sequence, Piece] = {}
+        seen = 0
         while budget > 0:
-            if len(batch) == len(self.running) and (
+            if seen == len(self.running) and (
                 self.preemptions > preemptions or not self._admit(budget, alone=not batch)
             ):
                 break
-            sequence = self.running[len(batch)]
-            if self._make_room(sequence):
+            sequence = self.running[seen]
+            if sequence.sits_out:
+                seen += 1
+            elif self._make_room(sequence):
+                seen += 1
                 batch[sequence] = self._advance(sequence, budget)
                 budget -= len(batch[sequence].tokens)
         return batch
@@ -98,7 +111,7 @@ class Scheduler:
             latest = self.running[-1]
             self._stop(latest)
             self.preemptions += 1
-            if self.policy.replayable or not latest.generated:
+            if (self.policy.replayable and not latest.prompt.is_fed) or not latest.generated:
                 self.waiting.appendleft(latest)
             else:
                 latest.ended = True
@@ -113,7 +126,8 @@ class Scheduler:
         sequence.computed = stop
         if self.policy.enable_prefix_caching:
             # Others in this same step may share them: a layer writes every key before it attends.
-            for index in range(start // BLOCK, stop // BLOCK):
+            known = min(stop, sequence.prompt_length) if sequence.prompt.is_fed else stop
+            for index in range(start // BLOCK, known // BLOCK):
                 self.blocks.publish(sequence.blocks[index], sequence.digest(index))
         return Piece(sequence.tokens[start:stop], start, sequence.blocks, stop == length)
 
