@@ -31,6 +31,7 @@ _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,"
     "ogg,w64,wav,wv"
 )
+_GUESSED = ("aac", "ac3", "amr", "eac3", "mp3", "mpeg", "mpegts")  # FFmpeg estimates their length.
 _UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe put this or more in the header.
 _SLACK_BYTES, _SLACK_SECONDS = 64, 0.5
 _SEEKING = threading.Lock()
@@ -62,6 +63,18 @@ def read_audio(source: object, rate: int) -> Generator[Samples, None, None]:
                 yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
     if not seconds:
         raise InputError(f"{_title(source)} has no samples. {_REMEDY}")
+
+
+def measure_audio(data: bytes) -> Iterator[float]:
+    """The seconds that a file's header states, or 0, and then those decoded so far."""
+    seconds, title = 0.0, "The file"
+    with _file(data) as file, _container(file, title) as (pieces, stated):
+        yield stated
+        for samples, rate in pieces:
+            _check_limits(rate, len(samples), seconds := seconds + samples.shape[1] / rate)
+            yield seconds
+    if not seconds:
+        raise InputError(f"{title} has no samples. {_REMEDY}")
 
 
 def _gathered(pieces: Iterable[Samples], length: int) -> Iterator[Samples]:
@@ -97,7 +110,7 @@ def _opened(source: object) -> Iterator[Iterator[_Piece]]:
     elif isinstance(source, tuple) and len(source) == 2:
         yield _array(*source, channels_first=False)
     else:
-        with _file(source) as file, _container(file, _title(source)) as pieces:
+        with _file(source) as file, _container(file, _title(source)) as (pieces, _):
             yield pieces
 
 
@@ -190,7 +203,8 @@ class _View:
 
 
 @contextmanager
-def _container(file: Any, title: str) -> Iterator[Iterator[_Piece]]:
+def _container(file: Any, title: str) -> Iterator[tuple[Iterator[_Piece], float]]:
+    """Also gives the seconds that the header states, or 0."""
     import av
 
     if not file.is_pipe:
@@ -209,7 +223,9 @@ def _container(file: Any, title: str) -> Iterator[Iterator[_Piece]]:
         stated = float((stream.duration or 0) * stream.time_base)
         stated = 0 if file.is_pipe else stated or (container.duration or 0) / av.time_base
         _check_limits(stream.rate, stream.channels, stated)
-        yield _decoded(container, stream, stated, title)
+        kind = container.format.name
+        is_guess = kind in _GUESSED and not (kind == "mp3" and stream.start_time)
+        yield _decoded(container, stream, stated, title), 0.0 if is_guess else stated
 
 
 def _check_size(file: _View, title: str) -> None:

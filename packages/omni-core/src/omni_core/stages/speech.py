@@ -72,6 +72,7 @@ class SpeechStage(Stage):
         session = self._own.session
         return {
             "voice": self._default,
+            "voices": self._catalog.at_hand(),
             "dtype": {"tensor(float)": "float32"}.get(session.get_outputs()[0].type),
             "device": session.get_providers()[0].removesuffix("ExecutionProvider").lower(),
             "threads": session.get_session_options().intra_op_num_threads,

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,27 @@ def _local_voices(model: str) -> dict[str, Path]:
     return {file.stem: file for file in sorted(files)}
 
 
+def _downloaded_voices(model: str) -> dict[str, Path]:
+    """Of any revision, since a voice stays in the one that was the latest when it was fetched."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshots = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots")
+    graphs = snapshots.glob("*/*/*_*/*/*/*.onnx")
+    whole = [file for file in graphs if file.is_file() and Path(f"{file}.json").is_file()]
+    whole.sort(key=lambda file: file.lstat().st_mtime)
+    return {file.stem: file for file in whole if _HUB_NAME.fullmatch(file.stem)}
+
+
+def _language(graph: Path) -> list[str]:
+    """Its code, and its English name if the voice gives one."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        config = json.loads(Path(f"{graph}.json").read_bytes())
+        if "language" in config:
+            return [config["language"][key] for key in ("code", "name_english")]
+        return [config["espeak"]["voice"]]
+    return []
+
+
 class Catalog:
     """The voices of one model, by name."""
 
@@ -64,9 +86,14 @@ class Catalog:
             raise InputError(f"{name!r} is not a voice's name. Give one such as {DEFAULT_VOICE}.")
         return name
 
+    def at_hand(self) -> dict[str, list[str]]:
+        """The voices that need no download, each with the names of its language."""
+        files = self._local or _downloaded_voices(self._model)
+        return {name: _language(files[name]) for name in sorted(files)}
+
     def files(self, name: str) -> tuple[Path, Path]:
         """The graph and its configuration."""
-        if file := self._local.get(self.check(name)):
+        if file := (self._local or _downloaded_voices(self._model)).get(self.check(name)):
             return file, Path(f"{file}.json")
         from huggingface_hub import errors, hf_hub_download
 
