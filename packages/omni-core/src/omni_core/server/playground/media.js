@@ -8,9 +8,9 @@ const KEPT_RESULTS = 12;
 
 export function pictures(panel, model) {
   makes(panel, model, async (fields, signal, report) => {
-    const isEdit = "image" in fields;
-    const [path, body] = isEdit ? ["edits", multipart] : ["generations", (own) => own];
-    for await (const event of events(`v1/images/${path}`, { body: body({ ...fields, stream: true }), signal })) {
+    const asked = { ...fields, stream: true, progress: true };
+    const [path, body] = fields.image ? ["edits", multipart(asked)] : ["generations", asked];
+    for await (const event of events(`v1/images/${path}`, { body, signal })) {
       if (event.total) report(`Step ${event.step} of ${event.total}`, event.step / event.total);
       if (!event.type.endsWith(".completed")) continue;
       const file = new Blob([fromBase64(event.b64_json)], { type: "image/png" });

@@ -9,7 +9,7 @@ import { talk } from "./talk.js";
 const POLL_MS = 2000;
 const PANELS = [ // A section's id, what runs it, and the abilities that it needs.
   ["chat", chat, "chat"],
-  ["talk", talk, "spoken chat", "transcription"],
+  ["talk", talk, "chat", "transcription"],
   ["pictures", pictures, "images"],
   ["video", video, "videos"],
   ["speak", speak, "speech"],
@@ -83,8 +83,9 @@ async function showHealth() {
 }
 
 async function watch() {
+  const isAsking = !unlock.hidden; // Read first: the key may be given while this poll is out.
   const { status, stages } = await showHealth();
-  if (status && !stages && unlock.hidden) { // Without its key, a server tells only its status.
+  if (status && !stages && !isAsking) { // Without its key, a server tells only its status.
     unlock.hidden = false;
     unlock.elements.key.focus();
   }
