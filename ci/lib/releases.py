@@ -8,6 +8,7 @@ import tarfile
 import tempfile
 import tomllib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,10 @@ def main() -> None:
             print(f"{package} {_version(new)}: compared with {_version(old)} ({commit[:9]})")
         cores = [ROOT / "packages/omni-core"]
         cores += [_export("omni-core", commit, Path(folder)) for commit in _core_releases()]
-        for project in sorted(ROOT.glob("packages/*/pyproject.toml")):
-            faults += _on_the_oldest_core(project.parent, cores)
+        packages = sorted(project.parent for project in ROOT.glob("packages/*/pyproject.toml"))
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            for found in threads.map(lambda own: list(_on_the_oldest_core(own, cores)), packages):
+                faults += found
     if faults:
         sys.exit("\n".join(faults))
 
@@ -80,7 +83,7 @@ def _on_the_oldest_core(package: Path, cores: list[Path]) -> Iterator[str]:
             command = ["doctor", "--platform", backend]
         done = subprocess.run(
             [sys.executable, "-P", "-m", "omni_core", *command],
-            env=os.environ | {"PYTHONPATH": str(oldest / "src")},
+            env=os.environ | {"PYTHONPATH": str(oldest / "src"), "OMP_WAIT_POLICY": "passive"},
             capture_output=True,
             text=True,
         )

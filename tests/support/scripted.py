@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
-from omni_core.api import Chunk, Connector, InputError, Progress, Stage, Tensors, Text
+from omni_core.api import Chunk, Connector, InputError, Picture, Progress, Stage, Tensors, Text
 
 ENTRY_POINTS = """
 [omni.stages]
 words = support.scripted:Words
 tensors = support.scripted:MakesTensors
+looks = support.scripted:Looks
 double = support.scripted:Doubles
 [omni.connectors]
 Files = support.scripted:Files
@@ -72,6 +73,15 @@ class Words(Stage):
 
     def close(self):
         self.closed = True
+
+
+class Looks(Words):
+    """A stand-in for a model that sees: it says its picture's size."""
+
+    takes = (Text, Picture)
+
+    def run(self, request, emit):
+        emit(Text(sample=0, text="{}x{}".format(*request.input.size)))
 
 
 class MakesTensors(Words):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from omni_core.api import Chunk, Request, Stage, StageSetup, Tensors, Text
+from omni_core.bench.light_stages import deploy_file
 from omni_core.bench.pipeline_cases import Run
 from omni_core.runtime.omni import Omni
 
@@ -55,14 +56,8 @@ class Receiver(Sender):
 
 
 def between_workers(folder: Path, platform: str) -> Run:
-    (info := folder / "hand_off-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: hand-off\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(
-        f"[omni.stages]\nsender = {__name__}:Sender\nreceiver = {__name__}:Receiver\n"
-    )
+    file = deploy_file(folder, Sender, Receiver)
     sys.path.append(str(folder))
-    stages = [{"stage_id": 0, "kind": "sender"}, {"stage_id": 1, "kind": "receiver"}]
-    (file := folder / "deploy.yaml").write_text(json.dumps({"stages": stages}))
     omni = Omni(deploy=file, platform=platform, distributed_executor_backend="mp")
     return lambda: dict(json.loads(omni.generate()[0].text or ""))
 

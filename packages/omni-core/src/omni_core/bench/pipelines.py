@@ -85,10 +85,10 @@ SUITES = {"text": _text, "voice": _voice, "batching": _batching, "hand-off": _ha
 def run_suite(name: str, platform: str, threads: int, rounds: int | None) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         for title, contenders, usual in SUITES[name](Path(folder), platform):
-            yield {"title": title, "contenders": _race(contenders, threads, rounds or usual)}
+            yield {"title": title, "contenders": race(contenders, threads, rounds or usual)}
 
 
-def _race(contenders: Contenders, threads: int, rounds: int) -> dict[str, Result]:
+def race(contenders: Contenders, threads: int, rounds: int) -> dict[str, Result]:
     found: dict[str, list[Result]] = {name: [] for name in contenders}
     with ExitStack() as stack:
         workers, order = {}, list(contenders)

@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
 
     import torch
 
-    from omni_core.bench import device, device_cases, memory, pipelines
+    from omni_core.bench import device, device_cases, load, memory, pipelines, serving
     from omni_core.bench.cases import CASES
     from omni_core.bench.run import MAX_ERROR, run_case
     from omni_core.kernels.platforms import open_platform
@@ -37,11 +37,11 @@ def run(arguments: Namespace) -> int:
     suites = {name: ("all", name, name.partition("-")[0]) for name in CASES}
     names = [name for name in CASES if arguments.suite in suites[name]]
     on_device = [name for name in device_cases.SUITES if arguments.suite in ("device", name)]
-    groups: dict[str, Any] = {"memory": memory, "pipelines": pipelines}
+    groups: dict[str, Any] = {"memory": memory, "pipelines": pipelines, "serving": serving}
     others = {n: own for g, own in groups.items() for n in own.SUITES if arguments.suite in (g, n)}
     if not names and not on_device and not others:
         known = {"device", *device_cases.SUITES, *(s for own in suites.values() for s in own)}
-        known |= {*groups, *memory.SUITES, *pipelines.SUITES}
+        known |= {*groups, *(suite for group in groups.values() for suite in group.SUITES)}
         raise unknown("suite", arguments.suite, known)
     selector = open_platform(requested_platform(arguments.platform))
     if (names or others) and selector.backend.device_type != "cpu":
@@ -89,6 +89,8 @@ def run(arguments: Namespace) -> int:
         limit = case.get("max_error", MAX_ERROR)
         if "contenders" in case and not case["contenders"]["omni"]["error"] < limit:
             raise OmniError(f"omni's error on {name} is over {limit}, so its time is void.")
+        if faults := case.get("outcomes", {}).keys() & load.FAULTS:
+            raise OmniError(f"In {name}, some requests were: {', '.join(sorted(faults))}.")
     return 0
 
 

@@ -164,7 +164,7 @@ def _bench(add: Any) -> None:
         default="all",
         metavar="SUITE",
         help="all (default): unet, vae, wan, attention; device; memory: offload, tiling, plan; "
-        "pipelines: text, voice, batching, hand-off",
+        "pipelines: text, voice, batching, hand-off; serving: served, crowd, soak",
     )
     add("--rounds", type=int, metavar="N", help="timed runs of each (default: by case)")
     add("--peers", metavar="A,B", help="of compile, openvino, onnxruntime, or none (default: all)")

@@ -77,8 +77,9 @@ class ProcessExecutor:
 
     def run(self, task: Task, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
         task = replace(task, request=_anchored(task.request))
-        with self._call((task, upstream is not None)) as call:
-            failures: list[BaseException] = []
+        failures: list[BaseException] = []
+        with self._call((task, upstream is not None)) as call, ExitStack() as stack:
+            stack.callback(failures.clear)  # Their tracebacks hold this frame, and chunks.
             if upstream is not None:
                 feeding = call.open(), upstream, failures
                 threading.Thread(target=_feed, args=feeding, name="omni-feed", daemon=True).start()
@@ -113,6 +114,7 @@ class ProcessExecutor:
             with self._watching():
                 while True:
                     self._beats = _unless_error(self._control.receive())
+                    self._memory.rest()
         except StageError as error:
             self._death = str(error)
 
@@ -157,14 +159,17 @@ def _feed(feed: Channel, upstream: Iterator[Chunk], failures: list[BaseException
             except ClosedError:
                 return
             except BaseException as error:
-                failures.append(error)
+                failures.append(error.with_traceback(None))
                 feed.send(False)
 
 
 def _unless_error(message: Any) -> Any:
-    if isinstance(message, BaseException):
+    if not isinstance(message, BaseException):
+        return message
+    try:
         raise message
-    return message
+    finally:
+        del message  # Its traceback holds this frame.
 
 
 def _ending(status: int | None) -> str:

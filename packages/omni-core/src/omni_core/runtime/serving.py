@@ -22,14 +22,15 @@ _BEAT_SECONDS = 0.25
 
 
 def serve(descriptor: int) -> NoReturn:
-    control, status = Channel(socket.socket(fileno=descriptor), SharedMemory()), 0
+    memory = SharedMemory()
+    control, status = Channel(socket.socket(fileno=descriptor), memory), 0
     try:
         config, readers, platform, expected = control.receive()
         executor = LocalExecutor(config, readers, platform, Cores(), expected)
         try:
             control.send(executor.start())
             release_thread_pool()
-            threading.Thread(target=_beat, args=(control, executor), daemon=True).start()
+            threading.Thread(target=_beat, args=(control, executor, memory), daemon=True).start()
             while True:
                 threading.Thread(target=_answer, args=(control.accept(), executor)).start()
         except ClosedError:
@@ -43,11 +44,12 @@ def serve(descriptor: int) -> NoReturn:
     os._exit(status)  # Whatever its threads are doing.
 
 
-def _beat(control: Channel, executor: LocalExecutor) -> None:
+def _beat(control: Channel, executor: LocalExecutor, memory: SharedMemory) -> None:
     with suppress(ClosedError):
         try:
             while True:
                 control.send(executor.pulse())
+                memory.rest()
                 time.sleep(_BEAT_SECONDS)
         except StageError as error:
             control.send(error)

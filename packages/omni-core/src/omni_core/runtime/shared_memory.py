@@ -9,6 +9,7 @@ import os
 import select
 import tempfile
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ Place = tuple[int, int, int]
 _ALIGNMENT = 64
 _MAX_IDLE = 8
 _MAX_IDLE_BYTES = 512 * 2**20
+REST_SECONDS = 5
 _MAX_BORROWED = 32  # Each holds descriptors. Later ones are copied out.
 
 
@@ -52,6 +54,7 @@ class SharedMemory:
         self._own: list[_Segment] = []
         self._mapped: OrderedDict[int, Bytes] = OrderedDict()
         self._borrowed: dict[tuple[int, int], weakref.ref[Bytes]] = {}
+        self._used = 0.0
 
     def lend(
         self, buffers: Sequence[PickleBuffer], sent: ExitStack
@@ -93,8 +96,18 @@ class SharedMemory:
             while self._own:
                 self._own.pop().close()
 
+    def rest(self) -> None:
+        """For each heartbeat: gives back what was kept for reuse, once hand-offs have paused."""
+        with self._lock:
+            if time.monotonic() - self._used > REST_SECONDS:
+                self._mapped.clear()
+                for segment in list(filter(_Segment.is_free, self._own)):
+                    self._own.remove(segment)
+                    segment.close()
+
     def _fill(self, copies: list[tuple[int, Bytes]], size: int, sent: ExitStack) -> tuple[int, int]:
         with self._lock:
+            self._used = time.monotonic()
             free = sorted((s for s in self._own if s.is_free()), key=lambda s: len(s.memory))
             if segment := next((s for s in free if len(s.memory) >= size), None):
                 free.remove(segment)
@@ -113,7 +126,7 @@ class SharedMemory:
     def _map(self, file: int) -> Bytes:
         identity = os.fstat(file).st_ino
         with self._lock:
-            memory = self._mapped.pop(identity, None)
+            self._used, memory = time.monotonic(), self._mapped.pop(identity, None)
             memory = self._mapped[identity] = _mapping(file) if memory is None else memory
             while len(self._mapped) > _MAX_IDLE or (
                 sum(map(len, self._mapped.values())) > _MAX_IDLE_BYTES

@@ -1,5 +1,224 @@
-"""Chat completions."""
+"""Chat completions: text, recordings and a picture in; text, speech or pictures out."""
 
-from fastapi import APIRouter
+import asyncio
+import base64
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any, ClassVar, Literal
 
-router = APIRouter()
+from fastapi import APIRouter, Response
+from PIL.Image import Image
+from pydantic import Field
+
+from omni_core.api import Audio, Chunk, Picture, Text
+from omni_core.runtime.result import joined
+from omni_core.server.abilities import Ability, Route
+from omni_core.server.bodies import HINT, Body, Count, Part, Seed
+from omni_core.server.diffusion_options import diffusion_options, encoded_picture
+from omni_core.server.errors import ApiError
+from omni_core.server.flight import Flight
+from omni_core.server.messages import SPOKEN, Message, conversation, new_audio_id
+from omni_core.server.replies import Events, Json
+from omni_core.server.service import Served, Service, needs
+from omni_core.server.sounds import Encoder, encoded
+from omni_core.server.voices import Voice, voice_options
+from omni_core.stages.text.options import MAX_MESSAGES
+
+router = APIRouter(dependencies=[needs("chat", "spoken chat", "images")])
+
+_SAMPLING = {"max_tokens", "max_completion_tokens", "temperature", "top_p", "stop"}
+_SAMPLING |= {"frequency_penalty", "presence_penalty"}
+
+
+class AudioOutput(Part):
+    voice: Voice | None = None
+    format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] | None = None
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class ChatRequest(Body):
+    idle: ClassVar = {
+        **dict.fromkeys(("metadata", "safety_identifier", "service_tier", "prediction"), HINT),
+        **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention"), HINT),
+        **dict.fromkeys(("prompt_cache_options", "parallel_tool_calls"), HINT),
+        **dict.fromkeys(("tools", "functions"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("store", "logprobs", "top_logprobs"), (False,)),
+        **dict.fromkeys(("web_search_options", "moderation", "voice", "ref_audio"), ()),
+        "logit_bias": ({},),
+        "response_format": ({"type": "text"},),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+    }
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    modalities: Annotated[list[Literal["text", "audio", "image"]], Field(min_length=1)] | None = (
+        None
+    )
+    audio: AudioOutput | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Count | None = None
+    seed: Seed | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    stop: str | list[str] | None = None
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(service: Served, body: ChatRequest) -> Response:
+    modalities = body.modalities or ["text" if "chat" in service.routes else "image"]
+    route, n = service.route(_ability(body, set(modalities)), body.model), body.n or 1
+    service.check_limit("max_n", n, "n")
+    options = body.extras() | body.model_dump(include=_SAMPLING, exclude_none=True)
+    hearing = {name: options.pop(name) for name in options.keys() & {"language"}}
+    options = await _vetted(service, route, options)
+    if "audio" in modalities:
+        options |= voice_options(route, body.audio.voice if body.audio else None)
+    said = await conversation(service, route, body.messages, hearing)
+    options |= {"messages": said.history} if said.history else {}
+    flight = await service.prepare(
+        route, said.prompt, input=said.picture, n=n, seed=body.seed, options=options
+    )
+    answer = _Answer(service, body, flight, "text" in modalities, "audio" in modalities)
+    return Events(answer.events()) if body.stream else Json(await answer.whole())
+
+
+def _ability(body: ChatRequest, modalities: set[Any]) -> Ability:
+    if body.audio and "audio" not in modalities:
+        raise ApiError('`audio` has no effect unless `modalities` has "audio".', param="audio")
+    if modalities >= {"audio", "image"}:
+        raise ApiError("Ask for audio or for pictures, not both.", param="modalities")
+    return "spoken chat" if "audio" in modalities else "images" if "image" in modalities else "chat"
+
+
+async def _vetted(service: Service, route: Route, options: dict[str, Any]) -> dict[str, Any]:
+    """A diffusion stage takes whichever options no other stage names."""
+    if all(pool.config.kind != "diffusion" for pool in route):
+        return options
+    named = {name for pool in route for name in pool.about.options or ()}
+    others = {name: value for name, value in options.items() if name not in named}
+    vetted = await diffusion_options(service, route, others)
+    return {name: value for name, value in options.items() if name in named} | vetted
+
+
+class _Answer:
+    def __init__(
+        self, service: Service, body: ChatRequest, flight: Flight, writes: bool, speaks: bool
+    ) -> None:
+        self._flight, self._samples = flight, range(body.n or 1)
+        self._writes, self._speaks = writes, speaks
+        self._counts = bool(body.stream_options and body.stream_options.include_usage)
+        asked = (body.audio and body.audio.format) or ("pcm16" if body.stream else "wav")
+        self._format: Any = asked.removesuffix("16")
+        self._texts: defaultdict[int, list[Text]] = defaultdict(list)
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": service.name,
+            "seed": flight.seed,
+        }
+
+    async def whole(self) -> dict[str, Any]:
+        media: defaultdict[int, list[Chunk]] = defaultdict(list)
+        with self._flight as flight:
+            async for chunk in flight:
+                if isinstance(chunk, Text):
+                    self._texts[chunk.sample].append(chunk)
+                elif isinstance(chunk, Audio | Picture):
+                    media[chunk.sample].append(chunk)
+        choices = [
+            self._choice(sample, self._reason(sample), message=await self._message(sample, own))
+            for sample, own in ((sample, media[sample]) for sample in self._samples)
+        ]
+        return {**self._head, "object": "chat.completion", "choices": choices, **self._usage()}
+
+    async def _message(self, sample: int, media: list[Chunk]) -> dict[str, Any]:
+        text = self._text(sample)
+        message: dict[str, Any] = {"role": "assistant", "content": text if self._writes else None}
+        if parts := [await _image_part(own.image) for own in media if isinstance(own, Picture)]:
+            message["content"] = [{"type": "text", "text": text}] * bool(message["content"]) + parts
+        if self._speaks and (sounds := [own for own in media if isinstance(own, Audio)]):
+            data = await asyncio.to_thread(lambda: _base64(encoded(joined(sounds), self._format)))
+            expiry = SPOKEN.keep(name := new_audio_id(), text)
+            message["audio"] = {"id": name, "data": data, "transcript": text, "expires_at": expiry}
+        return message
+
+    async def events(self) -> AsyncGenerator[object, None]:
+        names = [new_audio_id() for _ in self._samples if self._speaks]
+        encoders = [Encoder(self._format) for _ in names]
+        has_begun = False
+        with self._flight as flight:
+            async for chunk in flight:
+                if not has_begun:
+                    has_begun = True
+                    for sample in self._samples:
+                        audio = {"audio": {"id": names[sample]}} if names else {}
+                        yield self._event(sample, {"role": "assistant", **audio})
+                if isinstance(chunk, Text | Audio | Picture) and (
+                    delta := await self._delta(chunk, encoders)
+                ):
+                    yield self._event(chunk.sample, delta)
+        for sample in self._samples:
+            if self._speaks:
+                if rest := await asyncio.to_thread(encoders[sample].finish):
+                    yield self._event(sample, {"audio": {"data": _base64(rest)}})
+                expiry = SPOKEN.keep(names[sample], self._text(sample))
+                yield self._event(sample, {"audio": {"expires_at": expiry}})
+            yield self._event(sample, {}, self._reason(sample))
+        if self._counts:
+            yield {**self._event(0, {}), "choices": [], **self._usage()}
+        yield "[DONE]"
+
+    async def _delta(
+        self, chunk: Text | Audio | Picture, encoders: list[Encoder]
+    ) -> dict[str, Any]:
+        if isinstance(chunk, Picture):
+            return {"content": [await _image_part(chunk.image)]}
+        if isinstance(chunk, Audio):
+            data = encoders and await asyncio.to_thread(encoders[chunk.sample].feed, chunk)
+            return {"audio": {"data": _base64(data)}} if data else {}
+        self._texts[chunk.sample].append(chunk)
+        delta: dict[str, Any] = {"content": chunk.text} if self._writes else {}
+        delta |= {"audio": {"transcript": chunk.text}} if self._speaks else {}
+        return delta if chunk.text else {}
+
+    def _event(self, sample: int, delta: object, reason: str | None = None) -> dict[str, Any]:
+        choices = [self._choice(sample, reason, delta=delta)]
+        return {**self._head, "object": "chat.completion.chunk", "choices": choices}
+
+    def _choice(self, sample: int, reason: str | None, **content: object) -> dict[str, Any]:
+        return {"index": sample, **content, "finish_reason": reason, "logprobs": None}
+
+    def _text(self, sample: int) -> str:
+        return "".join(piece.text for piece in self._texts[sample])
+
+    def _reason(self, sample: int) -> str:
+        pieces = self._texts[sample]
+        return (pieces[-1].finish_reason if pieces else None) or "stop"
+
+    def _usage(self) -> dict[str, Any]:
+        last = self._texts[0][-1] if self._texts[0] else Text(sample=0, text="")
+        made = sum(len(piece.tokens) for pieces in self._texts.values() for piece in pieces)
+        counts = {"prompt_tokens": last.prompt_tokens, "completion_tokens": made}
+        details = {"prompt_tokens_details": {"cached_tokens": last.cached_tokens}}
+        return {"usage": {**counts, "total_tokens": sum(counts.values()), **details}}
+
+
+async def _image_part(image: Image) -> dict[str, Any]:
+    data = await asyncio.to_thread(lambda: _base64(encoded_picture(image)))
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

@@ -1,8 +1,10 @@
 """Runs the app on uvicorn, and drains it on SIGTERM or Ctrl-C."""
 
 import asyncio
+import os
 import resource
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,12 +19,13 @@ from omni_core.server.app import build_app
 from omni_core.server.errors import shutting_down
 from omni_core.server.logs import log
 from omni_core.server.service import Service
-from omni_core.server.sockets import cannot_listen, is_loopback, url_of
+from omni_core.server.sockets import cannot_listen, url_of
 from omni_core.stages.cores import release_thread_pool
 
 IDLE_SECONDS = 30
 """For a connection to send its next request's headers."""
 _LAST_SECONDS = 3
+_LEAVING_SECONDS = 10
 _THREADS = 32
 
 
@@ -32,8 +35,6 @@ def serve(service: Service, listener: socket.socket) -> None:
         listener.listen()
     except OSError as error:  # Another server took the port while the model loaded.
         raise cannot_listen(settings, error) from None
-    if not is_loopback(listener) and settings.api_key is None:
-        log.warning("Anyone who can reach %s can use this server. Set --api-key.", url_of(listener))
     with suppress(ValueError, OSError):  # Each request to a worker takes two files or more.
         resource.setrlimit(
             resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
@@ -67,8 +68,11 @@ class _Server(uvicorn.Server):
         self._deadline: float | None = None
 
     async def startup(self, sockets: Any = None) -> None:
-        # The default of a few threads would let slow decoding hold up every check.
+        # The default of a few threads would let slow decoding hold up every check. Starting them
+        # now spares the loop from waiting for each under load.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "omni-http"))
+        started = threading.Barrier(_THREADS)
+        await asyncio.gather(*(asyncio.to_thread(started.wait) for _ in range(_THREADS)))
         await super().startup(sockets)
         if self.started:
             log.info("Serving %s: %s.", self._service.name, ", ".join(self._service.routes))
@@ -87,8 +91,20 @@ class _Server(uvicorn.Server):
                 service.draining.set()
             elif not service.work or time.monotonic() > self._deadline:
                 service.pipeline.stop_calls(shutting_down())
+                # A live session needs a moment to end its response, before uvicorn cuts it off.
+                for _ in range(100):
+                    await asyncio.sleep(0.01 * bool(service.work))
                 self.should_exit = True
+                last_resort = threading.Timer(_LEAVING_SECONDS, _leave)
+                last_resort.daemon = True
+                last_resort.start()
         return await super().on_tick(counter)
+
+
+def _leave() -> None:
+    """Workers and shared memory end with this process, and jobs are stored as they change."""
+    log.warning("A stage is still in its step. Leaving without it.")
+    os._exit(0)
 
 
 class _Connection(H11Protocol):
