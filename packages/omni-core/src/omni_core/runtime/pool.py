@@ -26,8 +26,9 @@ class Pool:
         self.given_up: dict[int, str] = {}
         """Why, for each replica that is past its restarts."""
         self._roster: Sequence[Replica] = ()
-        self._line: deque[object] = deque()
-        self._changed, self._uses = threading.Condition(), count(1)
+        # Each has a condition of its own, so that a change wakes one thread and not hundreds.
+        self._line: deque[tuple[threading.Condition, Callable[[], None]]] = deque()
+        self._lock, self._uses = threading.RLock(), count(1)
         self._failures, self._open_until, self._last_failure = 0, 0.0, ""
 
     @property
@@ -47,9 +48,9 @@ class Pool:
         return [replica for replica in self._roster if replica.loss is None]
 
     def publish(self, roster: Sequence[Replica]) -> None:
-        with self._changed:
+        with self._lock:
             self._roster = roster
-            self._changed.notify_all()
+            self._wake_first()
 
     def refusal(self) -> str | None:
         if len(given_up := list(self.given_up.values())) == len(self.config.replicas):
@@ -67,12 +68,12 @@ class Pool:
             raise BusyError(f"{self.title} is full (`max_queued_requests`). Try again later.")
 
     def admit(self) -> None:
-        with self._changed:
+        with self._lock:
             self.check_room()
             self.admitted += 1
 
     def dismiss(self) -> None:
-        with self._changed:
+        with self._lock:
             self.admitted -= 1
 
     def least_loaded(self) -> Replica | None:
@@ -82,38 +83,48 @@ class Pool:
 
     @contextmanager
     def place(self, still_wanted: Callable[[], None]) -> Iterator[Replica]:
-        """First come, first served. `still_wanted` raises to leave the line."""
-        with self._changed:
-            self._line.append(me := object())
+        """First come, first served. `still_wanted` raises to leave the line, after `wake`."""
+        with self._lock:
+            self._line.append(me := (turn := threading.Condition(self._lock), still_wanted))
             try:
                 while True:
                     still_wanted()
                     replica = self.least_loaded() if self._line[0] is me else None
                     if replica and replica.load < replica.about.concurrency:
                         break
-                    self._changed.wait(_POLL_SECONDS)
+                    turn.wait(_POLL_SECONDS if self._line[0] is me else None)
             finally:
                 self._line.remove(me)
-                self._changed.notify_all()
+                self._wake_first()
             replica.load, replica.last_used = replica.load + 1, next(self._uses)
         started = time.perf_counter()
         try:
             yield replica
             self.on_served(time.perf_counter() - started)
         finally:
-            with self._changed:
+            with self._lock:
                 replica.load -= 1
-                self._changed.notify_all()
+                self._wake_first()
+
+    def wake(self, still_wanted: Callable[[], None]) -> None:
+        with self._lock:
+            for turn, own in self._line:
+                if own == still_wanted:
+                    turn.notify()
 
     def record(self, failure: str | None) -> None:
         """After the cool-down, one success closes the breaker, and one failure opens it again."""
         limits = self.limits
-        with self._changed:
+        with self._lock:
             self._failures, self._last_failure = (
                 (self._failures + 1, failure) if failure else (0, "")
             )
             tripped = self._failures >= limits.breaker_failures
             self._open_until = time.monotonic() + limits.breaker_cooldown if tripped else 0
+
+    def _wake_first(self) -> None:
+        if self._line:
+            self._line[0][0].notify()
 
     def _refuse_if_down(self) -> None:
         if reason := self.refusal():

@@ -1,5 +1,6 @@
 """Starts one replica within a deadline, and starts it again when it is lost."""
 
+import gc
 import logging
 import threading
 from collections.abc import Callable
@@ -109,6 +110,9 @@ class Supervisor:
             if (excess := attempt - self._limits.max_restarts) > 0:
                 self.pool.given_up[self.index] = reason
             lost.close(hung)
+            if self.pool.config.in_process:  # The old model must go first. A server has frozen it.
+                gc.unfreeze()
+                gc.collect()
             if excess > 0:
                 pause = self._limits.breaker_cooldown * 2 ** min(excess - 1, 20)
                 wait([self._closed], min(pause, _LONGEST_PAUSE))

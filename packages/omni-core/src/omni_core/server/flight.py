@@ -34,7 +34,7 @@ class Flight:
 
         self.call = self._pipeline.call(self._jobs)
         self.call.on_change = wake
-        self.call.start()
+        loop.run_in_executor(None, self.call.start)  # Starting a thread waits for it to run.
         return self
 
     def __exit__(self, *exception: object) -> None:

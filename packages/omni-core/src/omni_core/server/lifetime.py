@@ -1,6 +1,7 @@
 """Runs the app on uvicorn, and drains it on SIGTERM or Ctrl-C."""
 
 import asyncio
+import gc
 import os
 import resource
 import socket
@@ -75,6 +76,8 @@ class _Server(uvicorn.Server):
         await asyncio.gather(*(asyncio.to_thread(started.wait) for _ in range(_THREADS)))
         await super().startup(sockets)
         if self.started:
+            gc.collect()
+            gc.freeze()  # A full collection of the libraries' objects would stall every request.
             log.info("Serving %s: %s.", self._service.name, ", ".join(self._service.routes))
             print(url_of(sockets[0]), flush=True)
 

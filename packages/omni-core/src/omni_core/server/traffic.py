@@ -33,6 +33,7 @@ class Traffic:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service, self._settings = app, service, service.settings
         self._connections = self._body_bytes = 0
+        self._turnstile = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -42,6 +43,9 @@ class Traffic:
         try:
             with ExitStack() as held:
                 self._admit(visit, held)
+                if path not in _PROBES:
+                    async with self._turnstile:  # A burst enters one at a time, between probes.
+                        await asyncio.sleep(0)
                 if scope["type"] == "http":
                     await self._answer(visit, receive, held)
                 else:
