@@ -197,6 +197,25 @@ def test_local_voices(tmp_path, monkeypatch):
     assert loaded == ["anna", "bert", "cleo", "bert"]
 
 
+def test_downloaded_voices_are_listed_and_found_without_the_hub(tmp_path, monkeypatch):
+    graph, config = Catalog(VOICES).files(DEFAULT_VOICE)
+    for revision, speaker_name, is_whole in (
+        ("a", "old", True),
+        ("b", "new", True),
+        ("b", "cut", False),
+    ):
+        folder = tmp_path / f"models--me--voices/snapshots/{revision}/en/en_US/{speaker_name}/low"
+        folder.mkdir(parents=True)
+        (folder / f"en_US-{speaker_name}-low.onnx.json").symlink_to(config)
+        if is_whole:
+            (folder / f"en_US-{speaker_name}-low.onnx").symlink_to(graph)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
+    catalog, english = Catalog("me/voices"), ["en_US", "English"]
+    assert catalog.at_hand() == {"en_US-new-low": english, "en_US-old-low": english}
+    assert catalog.files("en_US-old-low")[0].samefile(graph)
+
+
 def test_a_missing_piper_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "piper", None)
     with pytest.raises(OmniError, match=r"omni-core\[piper\]"):

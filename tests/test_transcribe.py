@@ -7,8 +7,9 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from omni_core import explain
-from omni_core.api import InputError, Request, Text
+from omni_core.api import InputError, Request, Segment, Text
 from omni_core.config.settings import Settings
+from omni_core.stages.timestamps import spans_of
 from omni_core.stages.transcribe import TranscribeStage, windows
 from support.speech import WHISPER, Watched, build, encoded, heard, listener, outputs, spoken, words
 
@@ -47,6 +48,45 @@ def test_the_tokens_are_those_of_stock_generate(stock, options, prompt):
     assert list(text.tokens) == expected
     assert text.text == processor.decode(expected, skip_special_tokens=True).strip()
     assert text.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(("seconds", "prompt"), [(9, "a farm"), (29.9, None)])
+def test_the_segments_are_those_of_stock_generate(stock, seconds, prompt):
+    model, processor = stock
+    samples = soxr.resample(spoken(STORY).waveform[0], 22050, 16000)[: int(seconds * 16000)]
+    features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features
+    prompt_ids = processor.get_prompt_ids(prompt, return_tensors="pt") if prompt else None
+    asked = {"prompt_ids": prompt_ids, "return_timestamps": True, "return_segments": True}
+    expected = model.generate(features, **asked)["segments"][0]
+    chunks, options = [], {"timestamps": True}
+    request = Request(seed=0, input=(samples, 16000), prompt=prompt, options=options)
+    listener().run(request, chunks.append)
+    found = [chunk for chunk in chunks if isinstance(chunk, Segment)]
+    assert len(found) > 1
+    assert [(own.start, own.end, own.text) for own in found] == [
+        (
+            pytest.approx(float(own["start"])),
+            pytest.approx(min(float(own["end"]), seconds)),
+            processor.decode(own["tokens"], skip_special_tokens=True),
+        )
+        for own in expected
+        if own["start"] < seconds  # It goes on to listen to its own padding.
+    ]
+    assert chunks[-1].text == "".join(own.text for own in found).strip()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "spans", "resume"),
+    [
+        ([100, 1, 2, 110, 115, 3, 120], [(0, [1, 2], 10), (15, [3], 20)], None),
+        ([105, 1, 110, 110], [(5, [1], 10)], 10),
+        ([100, 1, 110, 112, 2], [(0, [1], 10)], 10),
+        ([105, 1, 2], [(5, [1, 2], 1500)], None),
+        ([100], [], None),
+    ],
+)
+def test_an_unfinished_segment_is_heard_again(tokens, spans, resume):
+    assert spans_of(tokens, 100) == (spans, resume)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +155,9 @@ def test_it_computes_in_its_turn_and_stops_within_a_step():
         ({"options": {"language": "klingon"}}, "Unknown language"),
         ({"options": {"task": "translat"}}, "Did you mean 'translate'"),
         ({"options": {"temperature": 1}}, "temperature"),
+        ({"options": {"timestamps": "word"}}, "true or false"),
+        ({"options": {"transcript_temperature": 2}}, "from 0 to 1"),
+        ({"options": {"transcript_temperature": 1}, "n": 2}, "one sample"),
         ({"prompt": "word " * 300}, "223 tokens"),
     ],
 )

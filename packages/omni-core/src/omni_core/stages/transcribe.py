@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from omni_core.api import Audio, Chunk, InputError, Request, Stage, Text
 from omni_core.config.deploy.resolved import StageConfig
@@ -20,7 +21,8 @@ _PAUSE_SECONDS = 0.3
 
 class TranscribeStage(Stage):
     takes = (Audio,)
-    options = ("language", "task")
+    # A pipeline gives an option to every stage that names it, and `temperature` is the answer's.
+    options = ("language", "task", "timestamps", "transcript_temperature")
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
         self._cores = cores
@@ -40,7 +42,7 @@ class TranscribeStage(Stage):
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         whisper, start = self._whisper, self._start(request)
-        begun, reason = False, "stop"
+        begun, reason, passed = False, "stop", 0
 
         def pause() -> None:
             with self._cores.aside():
@@ -53,6 +55,10 @@ class TranscribeStage(Stage):
                     heard = whisper.hear(window, start, pause)
                 if heard.tokens:
                     start = replace(start, language=heard.language)
+                for segment in heard.segments:
+                    offset = passed / whisper.rate
+                    emit(replace(segment, start=offset + segment.start, end=offset + segment.end))
+                passed += len(window)
                 text = heard.text if begun else heard.text.lstrip()
                 begun, reason = begun or bool(text), "length" if heard.is_cut else reason
                 if text or is_last:
@@ -79,7 +85,20 @@ class TranscribeStage(Stage):
         if request.upstream is None and request.input is None:
             raise InputError("There is no sound to transcribe. Give it with --input FILE.")
         language = request.options.get("language", self._language)
-        return self._whisper.start(language, request.options.get("task"), request.prompt)
+        timestamps = request.options.get("timestamps", False)
+        if not isinstance(timestamps, bool):
+            raise InputError(f"`timestamps` must be true or false, not {timestamps!r}.")
+        heat = request.options.get("transcript_temperature", 0)
+        if heat is True or not (isinstance(heat, int | float) and 0 <= heat <= 1):
+            raise InputError(f"`transcript_temperature` must be from 0 to 1, not {heat!r}.")
+        if heat and request.n > 1:
+            raise InputError("`transcript_temperature` gives one sample at a time. Leave out `n`.")
+        return replace(
+            self._whisper.start(language, request.options.get("task"), request.prompt),
+            timestamps=timestamps,
+            temperature=heat,
+            generator=torch.Generator().manual_seed(request.seed),
+        )
 
 
 def windows(blocks: Iterable[Samples], length: int, rate: int) -> Iterator[tuple[Samples, bool]]:

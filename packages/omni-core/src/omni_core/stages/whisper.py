@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_core.api import InputError, Linear, OmniError, Problem
+from omni_core.api import InputError, Linear, OmniError, Problem, Segment
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import summarize, unknown
 from omni_core.stages.audio import Samples
 from omni_core.stages.hub import PICKLE_REMEDY
+from omni_core.stages.timestamps import spans_of
 
 _SILENCE = 1e-4
 _NO_SPEECH = 0.6
@@ -34,6 +35,9 @@ class Start:
     """None is detected."""
     task: int | None
     """None for a model that knows only English, and takes neither."""
+    timestamps: bool = False
+    temperature: float = 0
+    generator: torch.Generator | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Heard:
     tokens: tuple[int, ...] = ()
     language: int | None = None
     is_cut: bool = False
+    segments: tuple[Segment, ...] = ()
+    """In seconds from the start of the window."""
 
 
 class Whisper:
@@ -87,17 +93,58 @@ class Whisper:
 
     @torch.inference_mode()
     def hear(self, sound: Samples, start: Start, pause: Callable[[], None]) -> Heard:
-        """Calls `pause` between steps.
+        """Calls `pause` between steps."""
+        if _is_silent(sound):
+            return Heard()
+        features = self._features(sound, sampling_rate=self.rate, return_tensors="pt")
+        features = features.input_features.to(self.model.device, self.model.dtype)
+        if start.timestamps:
+            return self._hear_segments(sound, features, start, pause)
+        tokens, language, is_cut = self._decode(features, start, pause)
+        return Heard(self._text(tokens), tuple(tokens), language, is_cut)
+
+    def _hear_segments(
+        self, sound: Samples, features: Tensor, start: Start, pause: Callable[[], None]
+    ) -> Heard:
+        """Whisper may stop after any segment, and must then be started again from its end."""
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+        zero, length = self._config.no_timestamps_token_id + 1, len(sound) / self.rate
+        tick = 2 * self._features.hop_length  # The samples from one timestamp to the next.
+        codes = {token: code for code, token in self._languages.items()}
+        segments: list[Segment] = []
+        said: list[int] = []
+        seek, was_cut = 0, False
+        while len(rest := sound[seek * tick :]) > tick and not _is_silent(rest):
+            shifted = torch.nn.functional.pad(features[..., 2 * seek :], (0, 2 * seek))
+            tokens, language, is_cut = self._decode(shifted, start, pause)
+            if not tokens:
+                break
+            start, code = replace(start, language=language), codes.get(language or -1, "en")
+            spans, resume = spans_of(tokens, zero)
+            for first, words, last in spans:
+                begin, end = (min((seek + own) * tick / self.rate, length) for own in (first, last))
+                text, name = self._text(words), LANGUAGES.get(code, code)
+                segments.append(Segment(start=begin, end=end, text=text, language=name))
+                said += words
+            if resume is None:
+                was_cut = is_cut
+                break
+            seek += resume
+        text = "".join(segment.text for segment in segments)
+        return Heard(text, tuple(said), start.language, was_cut, tuple(segments))
+
+    def _decode(
+        self, features: Tensor, start: Start, pause: Callable[[], None]
+    ) -> tuple[list[int], int | None, bool]:
+        """The tokens, their language, and whether they used up the room.
 
         `generate` runs the encoder and its projections twice to detect the language.
         """
-        from transformers import DynamicCache, EncoderDecoderCache
+        from transformers import DynamicCache, EncoderDecoderCache, WhisperTimeStampLogitsProcessor
 
-        if not len(sound) or np.ptp(sound) < _SILENCE:
-            return Heard()
         model, config = self.model, self._config
-        features = self._features(sound, sampling_rate=self.rate, return_tensors="pt")
-        encoded = model.model.encoder(features.input_features.to(model.device, model.dtype))[0]
+        encoded = model.model.encoder(features)[0]
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
 
         def step(tokens: list[int]) -> Tensor:
@@ -113,30 +160,39 @@ class Whisper:
         language, known = start.language, list(self._languages.values())
         if language is None and known:
             language = known[int(logits[known].argmax())]
-        fed = [t for t in (language, start.task, config.no_timestamps_token_id) if t is not None]
+        untimed = None if start.timestamps else config.no_timestamps_token_id
+        fed = [t for t in (language, start.task, untimed) if t is not None]
         room = model.config.max_target_positions - len(start.prompt) - 1 - len(fed)
         if start.prompt:
             cache = EncoderDecoderCache(DynamicCache(), cache.cross_attention_cache)
             fed = [*start.prompt, config.decoder_start_token_id, *fed]
         banned = torch.zeros_like(logits)
         banned[config.suppress_tokens or []] = -torch.inf
+        timing = WhisperTimeStampLogitsProcessor(config, begin_index=0)
         tokens: list[int] = []
         score = 0.0
         while len(tokens) < room:
             logits = step(fed) + banned
             if not tokens:
                 logits[config.begin_suppress_tokens or []] = -torch.inf
-            best, token = logits.log_softmax(0).max(0)
-            score += float(best)
-            if (fed := [int(token)]) == [config.eos_token_id]:
+            if start.timestamps:
+                so_far: Any = torch.tensor([tokens], dtype=torch.long)
+                logits = timing(so_far, logits[None])[0]
+            token, chance = _choose(logits.log_softmax(0), start)
+            score += chance
+            if (fed := [token]) == [config.eos_token_id]:
                 break
             tokens += fed
-        if _is_imagined(no_speech, score / (len(tokens) + 1), len(tokens)):
-            return Heard()
-        text = self._tokenizer.decode(
+        times = sum(start.timestamps and own > config.no_timestamps_token_id for own in tokens)
+        if _is_imagined(no_speech, score / (len(tokens) + 1), len(tokens) - times):
+            return [], None, False
+        return tokens, language, len(tokens) == room
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        return Heard(text, tuple(tokens), language, len(tokens) == room)
+        return text
 
     def _logits(self, state: Tensor) -> Tensor:
         """Half of a small model's step goes on reading this one matrix."""
@@ -145,6 +201,20 @@ class Whisper:
         problem = Problem("linear", state.device.type, state.dtype, frozenset(), shape)
         call = Linear(input=state, weight=weight)
         return self._selector.run(problem, None, lambda _: call)[0]
+
+
+def _is_silent(sound: Samples) -> bool:
+    return not len(sound) or bool(np.ptp(sound) < _SILENCE)
+
+
+def _choose(scores: Tensor, start: Start) -> tuple[int, float]:
+    """Samples by adding Gumbel noise, since dividing by a tiny temperature would overflow."""
+    ranks = scores
+    if start.temperature:
+        noise = torch.empty(len(scores)).exponential_(generator=start.generator).clamp_min(1e-30)
+        ranks = scores - start.temperature * noise.log().to(scores.device)
+    token = int(ranks.argmax())
+    return token, float(scores[token])
 
 
 def _is_imagined(no_speech: float, mean_score: float, length: int) -> bool:
