@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import FileResponse
 from PIL import Image
 from pydantic import Field
+from starlette.types import Receive, Scope, Send
 
 from omni_core.runtime.media import contact_sheet, read_frames
 from omni_core.server.abilities import Route
@@ -157,7 +159,7 @@ async def download_video(
 
     def answer() -> Response:
         if variant == "video":
-            return FileResponse(path, media_type="video/mp4", stat_result=path.stat())
+            return _Download(path, media_type="video/mp4", stat_result=path.stat())
         if variant == "thumbnail":
             image, format = read_frames(path, 1, _THUMBNAIL_SIDE)[0], "webp"
         else:
@@ -167,8 +169,21 @@ async def download_video(
     try:
         return await asyncio.to_thread(answer)
     except FileNotFoundError:
-        message = "This video's file has been removed. Create it again."
-        raise ApiError(message, 404, "video_not_found") from None
+        raise _removed() from None
+
+
+class _Download(FileResponse):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        except (FileNotFoundError, RuntimeError):
+            if await asyncio.to_thread(Path(self.path).exists):
+                raise
+            raise _removed() from None  # It was deleted, or expired, a moment ago.
+
+
+def _removed() -> ApiError:
+    return ApiError("This video's file has been removed. Create it again.", 404, "video_not_found")
 
 
 async def _found(jobs: Runner, id: str) -> Shown:

@@ -15,6 +15,7 @@ ID = r"video_[0-9a-f]{32}"
 
 _SCHEMA = f"""
 BEGIN;
+PRAGMA auto_vacuum = FULL;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
 CREATE TABLE jobs (
@@ -65,7 +66,7 @@ def open_database(folder: Path) -> sqlite3.Connection:
                 raise _refusal(folder, "is damaged")
             # Asked only now, since SQLite may just have undone a creation that was cut short.
             if database.execute("PRAGMA user_version").fetchone() == (0,):
-                database.executescript(f"PRAGMA auto_vacuum = FULL; {_SCHEMA}")
+                database.executescript(_SCHEMA)
             database.execute(_COLUMNS)
             database.executescript(_SETTINGS)
         except sqlite3.DatabaseError as error:
