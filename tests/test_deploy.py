@@ -279,7 +279,7 @@ def test_refused_devices(keys, message):
 @pytest.mark.parametrize(
     ("top", "keys", "message"),
     [
-        ("session_mode: duplex", "", "1: `session_mode: duplex`"),
+        ("duplex_session: {max_sessions: 1, warmup_frames: 0}", "", "1: `.*warmup_frames` is not"),
         ("pipeline: later", "", "1: `pipeline: later`"),
         ("distributed_executor_backend: ray", "", "1: `distributed_executor_backend: ray`"),
         ("quantization: fp8", "", "1: `quantization: fp8` is not available on the embedded"),

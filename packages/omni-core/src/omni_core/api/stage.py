@@ -118,6 +118,11 @@ class Stage(ABC):
     streams_input: bool = False
     """It starts on the first chunk, and reads `upstream` as it arrives. Otherwise it starts after
     the last, with the text joined as `prompt`, and a picture or the joined sound as `input`."""
+    full_duplex: bool = False
+    """It listens while it speaks, as a pipeline's only stage. A live session is one `run`, whose
+    `upstream` is the microphone's mono `Audio`. An answer is the `Text` and `Audio` that it emits,
+    up to a `Text` with a `finish_reason`. On a `Text` from `upstream` whose `finish_reason` is
+    "cancelled", it drops any answer and then emits that chunk. It returns when `upstream` ends."""
     options: Collection[str] | None = None
     """The request options that it reads. None takes whichever no other stage names."""
     concurrency: int = 1

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from omni_core.api import Audio, Chunk, OmniError, Progress, Text, Transcript
@@ -75,6 +76,8 @@ class Call:
                     for pipe in pipes.values():
                         pipe.stop()
                 self._outlet.stop()
+                for pool in self._pools:
+                    pool.wake(self._still_wanted)
                 self._advance()
 
     def is_ready(self) -> bool:
@@ -109,9 +112,8 @@ class Call:
             return branches and self._is_awaited()
 
         self._pipes[id(job)] = {
-            leg.pool.config.stage_id: Pipe(
-                leg.pool.config.supervision.max_queued_chunks, len(leg.inputs), overflows
-            )
+            leg.pool.config.stage_id: leg.feed
+            or Pipe(leg.pool.config.supervision.max_queued_chunks, len(leg.inputs), overflows)
             for leg in job.legs
         }
         self._running[id(job)] = set(map(id, job.legs))
@@ -127,8 +129,8 @@ class Call:
     def _travel(self, job: Job, leg: Leg, pipes: dict[int, Pipe]) -> None:
         inbox, pool = pipes[leg.pool.config.stage_id], leg.pool
         try:
-            upstream = iter(inbox) if leg.inputs else None
-            if upstream and not (self._async_chunk and pool.about.streams_input):
+            upstream = iter(inbox) if leg.inputs or leg.feed else None
+            if upstream and leg.inputs and not (self._async_chunk and pool.about.streams_input):
                 upstream = iter(list(upstream))
             inbox.wait()
             with pool.place(self._still_wanted) as replica:
@@ -208,7 +210,10 @@ class Call:
             legs.remove(id(leg))
             leg.pool.dismiss()
             if not legs:
-                del self._running[id(job)], self._pipes[id(job)]
+                del self._running[id(job)]
+                # An error's traceback keeps the pipes, and their chunks may hold shared memory.
+                for pipe in self._pipes.pop(id(job)).values():
+                    pipe.discard()
                 self.timings[job.position]["total"] = self._elapsed(job)
                 self._advance()
 
@@ -219,8 +224,8 @@ class Call:
 def _watched(upstream: Iterator[Chunk], replica: Replica) -> Iterator[Chunk]:
     while True:
         with replica.working(-1):
-            chunk = next(upstream, None)
+            taken = list(islice(upstream, 1))
         replica.progressed()
-        if chunk is None:
+        if not taken:
             return
-        yield chunk
+        yield taken.pop()  # So that this frame does not keep it.

@@ -36,6 +36,7 @@ class About:
     options: Collection[str] | None
     concurrency: int
     effective: Mapping[str, Any]
+    full_duplex: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

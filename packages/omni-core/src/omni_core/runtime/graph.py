@@ -9,6 +9,7 @@ from omni_core.config.deploy.resolved import SHARED_MEMORY
 from omni_core.config.options import MAX_SEED, clean_options, whole_number
 from omni_core.plugin.errors import unknown
 from omni_core.runtime.executor import Task
+from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.pool import Pool
 
 
@@ -24,10 +25,14 @@ class Leg:
     """Its chunks are part of the result."""
     hears: bool
     """Its text is a transcript that a later stage answers."""
+    feed: Pipe | None = None
+    """The caller's live input, for a full-duplex stage."""
 
 
 def check_edges(pools: Mapping[int, Pool]) -> None:
     for pool in pools.values():
+        if pool.about.full_duplex and len(pools) > 1:
+            raise InputError(f"{pool.title} is full-duplex, so runs alone. Remove the others.")
         for source in (pools[stage_id] for stage_id in pool.config.inputs):
             if not issubclass(source.about.makes, pool.about.takes):
                 takes = " or ".join(kind.__name__ for kind in pool.about.takes)

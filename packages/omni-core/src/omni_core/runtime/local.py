@@ -50,6 +50,7 @@ class LocalExecutor:
             options=None if stage.options is None else frozenset(stage.options),
             concurrency=stage.concurrency,
             effective=dict(stage.effective()),
+            full_duplex=stage.full_duplex,
         )
         if self._closed:  # Its deadline has passed.
             self.close()
@@ -73,7 +74,7 @@ class LocalExecutor:
             stage.check(request)
         if upstream is not None:
             request = replace(request, upstream=(chunks := map(self._unpacked, upstream)))
-            if not stage.streams_input:
+            if not (stage.streams_input or stage.full_duplex):
                 request = _gathered(request, tuple(chunks))
         stage.run(request, send)
 

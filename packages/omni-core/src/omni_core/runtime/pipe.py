@@ -46,6 +46,16 @@ class Pipe:
             self._chunks.clear()
             self._changed.notify_all()
 
+    def waiting(self) -> list[Chunk]:
+        with self._changed:
+            return list(self._chunks)
+
+    def withdraw(self, chunk: Chunk) -> None:
+        """Takes this very chunk back, unless it has been read."""
+        with self._changed:
+            self._chunks = deque(own for own in self._chunks if own is not chunk)
+            self._changed.notify_all()
+
     def is_ready(self) -> bool:
         return bool(self._chunks or not self._writers or self._stopped)
 
@@ -62,7 +72,8 @@ class Pipe:
 
     def __iter__(self) -> Iterator[Chunk]:
         """For a stage, which must not take a stop for the end of its input."""
-        while (chunk := self.take()) is not None and not self._stopped:
-            yield chunk
+        while (taken := [self.take()])[0] is not None and not self._stopped:
+            yield taken.pop()  # So that this frame does not keep it.
+        del taken
         if self._stopped:
             raise CancelledError

@@ -32,6 +32,21 @@ class Supervision:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SessionLimits:
+    """The keys of `duplex_session` that live voice honours."""
+
+    idle_ttl_s: float = 300
+    cold_open_timeout_s: float = 300
+    """For an open whose stages have answered no earlier one since they started."""
+    open_timeout_s: float = 30
+    max_sessions: int = 16
+    max_pending_input_bytes_per_session: int = 16 * 2**20
+    max_pending_turns_per_session: int = 8
+    max_silence_s: int = 30
+    """How much a full-duplex stage is given for one answer."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class StageConfig:
     stage_id: int = 0
     kind: str | None = None
@@ -64,3 +79,9 @@ class Deployment:
     """Otherwise no stage starts before those that it reads have ended."""
     values: Mapping[str, Any] = field(default_factory=dict)
     """The other keys of the top level, such as `session_mode`."""
+
+    @property
+    def sessions(self) -> SessionLimits:
+        """Of a deployment that can run."""
+        given = self.values.get("duplex_session") or {}
+        return SessionLimits(**{key: own for key, own in given.items() if own is not None})

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from omni_core.config.deploy.documents import recipes
-from omni_core.config.deploy.resolved import Deployment, StageConfig
+from omni_core.config.deploy.resolved import Deployment, SessionLimits, StageConfig
 from omni_core.config.deploy.schema import KINDS
 from omni_core.config.deploy.topology import installed_connectors
 from omni_core.plugin.errors import InputError
@@ -24,10 +24,9 @@ def obstacles(deployment: Deployment) -> Iterator[str]:
             f"{sources['pipeline']}: `pipeline: {pipeline}` {_LATER}. Choose from "
             f"{', '.join(recipes())}, or remove it and give each stage a `kind` and a `model`."
         )
-    if values.get("session_mode") == "duplex":
-        yield f"{sources['session_mode']}: `session_mode: duplex` {_LATER}. Use `turn`."
-    elif values.get("duplex_session"):
-        yield f"{sources['duplex_session']}: `duplex_session` {_LATER}. Remove it."
+    for key, value in (values.get("duplex_session") or {}).items():
+        if value is not None and not hasattr(SessionLimits, key):
+            yield f"{sources['duplex_session']}: `duplex_session.{key}` {_LATER}. Remove it."
     for stage in deployment.stages:
         for key, problem in _of_stage(stage):
             yield f"{stage.sources.get(key, 'the deployment')}: {problem}"

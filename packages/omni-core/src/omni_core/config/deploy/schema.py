@@ -223,6 +223,9 @@ class DuplexSession(Section):
     completed_append_cache_size: Count | None = None
     server_vad_model_path: Name | None = None
     warmup_frames: int | None = None
+    cold_open_timeout_s: Seconds | None = None
+    open_timeout_s: Seconds | None = None
+    max_silence_s: Index | None = None
 
 
 class DeployFile(Overlay):
