@@ -1,0 +1,396 @@
+"""The playground in real headless Chromium, against real servers."""
+
+import base64
+import io
+import json
+import threading
+from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from omni_core.api import Audio
+from support.browser import check_layout, chromium, tab, until
+from support.runtime import eventually
+from support.server import serving
+from support.speech import encoded, heard, spoken, words
+
+KEY = "a/key+with=signs"  # Which no WebSocket subprotocol may have.
+QUESTION = "What is the capital of France?"
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+# Keeps what the page plays, and stops the player's clock 250 ms into the first piece.
+WATCH_SOUND = """() => {
+    window.played = [];
+    const { start } = AudioBufferSourceNode.prototype, { connect } = AudioNode.prototype;
+    AudioBufferSourceNode.prototype.start = function (when) {
+        if (!played.length) {
+            this.context.suspend();
+            Object.defineProperty(this.context, "currentTime", { value: when + 0.2505 });
+        }
+        played.push(this);
+        start.call(this, when);
+    };
+    AudioBufferSourceNode.prototype.stop = function () { this.isStopped = true; };
+    AudioNode.prototype.connect = function (to) {
+        if (to instanceof AudioWorkletNode) window.recorder = to;
+        return connect.call(this, to);
+    };
+}"""
+SAY_MORE = """async (base64) => {
+    const bytes = Uint8Array.from(atob(base64), (sign) => sign.charCodeAt(0));
+    const buffer = await recorder.context.decodeAudioData(bytes.buffer);
+    const source = new AudioBufferSourceNode(recorder.context, { buffer });
+    source.connect(recorder);
+    AudioScheduledSourceNode.prototype.start.call(source);
+}"""
+
+
+def recording(text):
+    audio = spoken(text)
+    padded = np.pad(audio.waveform, ((0, 0), (audio.sample_rate, audio.sample_rate // 2)))
+    return encoded(replace(audio, waveform=padded), rate=48000)
+
+
+@pytest.fixture(scope="module")
+def question(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("sound") / "question.wav").write_bytes(recording(QUESTION))
+    return path
+
+
+@pytest.fixture(scope="module")
+def browser(question):
+    with chromium(microphone=question) as own:
+        yield own
+
+
+@pytest.fixture
+def page(browser):
+    with tab(browser) as own:
+        yield own
+
+
+@pytest.fixture(scope="module")
+def voice():
+    with serving("voice-chat", "--platform", "cpu", "--api-key", KEY) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def painter(checkpoint):
+    name = ("--served-model-name", MARKUP)
+    with serving(checkpoint("stable_diffusion"), "--platform", "cpu", *name) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def animator(checkpoint):
+    with serving(checkpoint("wan"), "--platform", "cpu") as server:
+        yield server
+
+
+def unlock(page, server, panel):
+    page.goto(server.url)
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    page.get_by_role("tab", name=panel).click()
+    return page.get_by_role("tabpanel")
+
+
+def fill(panel, **fields):
+    for label, value in fields.items():
+        panel.get_by_label(label, exact=True).fill(str(value))
+
+
+def press(panel, name):
+    panel.get_by_role("button", name=name).click()
+
+
+def wait_until_idle(panel):
+    expect(panel.locator("[aria-disabled=true]")).to_have_count(0)
+
+
+def played(page):
+    text = page.evaluate("played.map((own) => own.buffer.getChannelData(0).join()).join()")
+    return Audio(sample=0, waveform=np.array([text.split(",")], np.float32), sample_rate=24000)
+
+
+def test_it_asks_for_the_key_and_then_shows_what_the_model_can_do(page, voice):
+    addresses = []
+    page.on("request", lambda request: addresses.append(request.url))
+    page.goto(voice.url)
+    expect(page.get_by_label("API key")).to_be_focused()
+    assert "whisper" not in page.content()
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_role("alert")).to_contain_text("The API key is missing or wrong.")
+    page.expected = "status of 401"
+    check_layout(page, "key")
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Message")).to_be_focused()
+    expect(page.get_by_role("tab")).to_have_text(["Chat", "Talk", "Speak", "Transcribe"])
+    expect(page.locator("#backend")).to_have_text("cpu")
+    expect(page.locator("#stages b")).to_have_text(["transcribe", "text", "speech"])
+    expect(page.locator("#stages .state")).to_have_text(["ready"] * 3)
+    page.get_by_role("tab", name="Chat").press("ArrowLeft")
+    expect(page.get_by_role("tabpanel")).to_have_id("transcribe")
+    assert all(own.startswith(voice.url) and "signs" not in own for own in addresses)
+
+
+def test_chat_keeps_its_history_and_markup_stays_text(page, voice):
+    panel = unlock(page, voice, "Chat")
+    turns = panel.locator(".turn p")
+    panel.get_by_label("Message").fill(QUESTION)
+    page.keyboard.press("Enter")
+    expect(turns).to_contain_text([QUESTION, "Paris"])
+    wait_until_idle(panel)
+    with page.expect_request("**/completions") as sent:
+        page.keyboard.type(f"Repeat this: {MARKUP}\n")
+    wait_until_idle(panel)
+    history = [own["content"] for own in sent.value.post_data_json["messages"]]
+    assert history == [QUESTION, turns.nth(1).text_content(), f"Repeat this: {MARKUP}"]
+    assert (turns.nth(2).text_content(), turns.locator("*").count()) == (history[2], 0)
+    check_layout(page, "chat")
+    press(panel, "New chat")
+    with page.expect_request("**/completions") as sent:
+        page.keyboard.type("Hello\n")
+    assert len(sent.value.post_data_json["messages"]) == 1
+
+
+def test_a_message_that_gets_no_answer_goes_back_in_the_box(page, voice):
+    panel = unlock(page, voice, "Chat")
+    box = panel.get_by_label("Message")
+    box.fill(too_long := "7" * 9000)
+    press(panel, "Send")
+    expect(panel.get_by_role("alert")).to_contain_text("max_model_len")
+    page.expected = "status of 400"
+    expect(box).to_have_value(too_long)
+    page.route("**/completions", lambda route: None)  # Held for ever.
+    box.fill("Hello")
+    press(panel, "Send")
+    press(panel, "Stop")
+    expect(box).to_have_value("Hello")
+    assert (panel.locator(".turn").count(), panel.get_by_role("alert").count()) == (0, 0)
+
+
+def test_an_answer_is_read_aloud_until_it_is_stopped(page, voice):
+    def seeded(route):  # Whisper must hear it.
+        route.continue_(post_data=route.request.post_data_json | {"seed": 0})
+
+    panel = unlock(page, voice, "Chat")
+    page.route("**/completions", seeded)
+    page.evaluate(WATCH_SOUND)
+    panel.get_by_label("Read aloud").check()
+    panel.get_by_label("Message").fill(QUESTION)
+    with page.expect_event("requestfinished", lambda own: own.url.endswith("/completions")):
+        press(panel, "Send")
+    expect(panel.locator(".assistant p")).to_contain_text("Paris")
+    until(page, "played.length")
+    press(panel, "Stop")
+    wait_until_idle(panel)
+    assert page.evaluate("played.every((own) => own.isStopped)")
+    assert "paris" in words(heard(played(page)))
+
+
+def test_a_spoken_question_is_answered_aloud_and_can_be_talked_over(page, voice):
+    calls, start = [], len(voice.log)
+
+    def watch(socket):
+        calls.append(frames := [])
+        socket.on("framesent", lambda frame: frames.append(json.loads(frame)))
+        socket.on("framereceived", lambda frame: frames.append(json.loads(frame)))
+
+    def events(kind):
+        return [event for event in calls[-1] if event["type"] == kind]
+
+    def hang_up():
+        press(panel, "Hang up")
+        eventually(lambda: voice.log.count("WS /v1/realtime 101", start) == len(calls))
+
+    page.on("websocket", watch)
+    panel = unlock(page, voice, "Talk")
+    page.evaluate(WATCH_SOUND)
+    questions, answer = panel.locator(".user p:not(:empty)"), panel.locator(".assistant").first
+    transcripts = panel.locator(".user :is(p, small):not(:empty)")
+    for _ in range(8):  # The microphone runs in real time, so a busy machine drops some sound.
+        with page.expect_websocket():
+            press(panel, "Start talking")
+        if transcripts.first.text_content().strip() == QUESTION:
+            break
+        hang_up()
+        page.evaluate("played.length = 0")
+    assert questions.all_text_contents() == [QUESTION]
+    expect(answer).to_contain_text("Paris")
+    until(page, "played.some((own) => own.buffer.getChannelData(0).some((level) => level > 0.1))")
+
+    page.evaluate(SAY_MORE, base64.b64encode(recording("Tell me about cats.")).decode())
+    expect(answer).to_contain_text("Interrupted")
+    assert page.evaluate("played[0].isStopped")
+    questions.nth(1).wait_for()
+    item = events("response.output_audio.delta")[0]["item_id"]
+    for kind in ("truncate", "truncated"):
+        cut = events(f"conversation.item.{kind}")[0]
+        assert (cut["item_id"], cut["audio_end_ms"]) == (item, 250)
+    assert not events("error")
+    check_layout(page, "talk")
+    hang_up()
+
+
+def test_it_speaks_a_text_and_transcribes_a_file(page, voice, question):
+    panel = unlock(page, voice, "Speak")
+    panel.get_by_label("Text to say").fill("Good morning.")
+    press(panel, "Say it")
+    until(page, "document.querySelector('audio')?.currentTime > 0")
+    check_layout(page, "speak")
+    page.get_by_role("tab", name="Transcribe").click()
+    panel.get_by_label("Recording").set_input_files(question)
+    press(panel, "Write it down")
+    expect(panel.locator("figure p")).to_have_text(QUESTION)
+    check_layout(page, "transcribe")
+
+
+def saved(page, panel):
+    with page.expect_download() as download:
+        panel.get_by_role("link", name="Save").first.click()
+    return download.value.path()
+
+
+def test_it_makes_and_edits_the_picture_that_the_sdk_gets(page, painter):
+    def same(path, answer):
+        theirs = Image.open(io.BytesIO(base64.b64decode(answer.data[0].b64_json)))
+        return np.array_equal(Image.open(path), theirs)
+
+    page.goto(painter.url)
+    panel, options = page.get_by_role("tabpanel"), {"seed": 7, "num_inference_steps": 4}
+    fill(panel, Prompt=MARKUP, Size="32x32", Steps=4, Seed=7)
+    assert page.get_by_role("tab", include_hidden=True).all_text_contents() == ["Pictures"]
+    press(panel, "Make picture")
+    until(page, "document.querySelector('figure img')?.naturalWidth === 32")
+    expect(panel.locator("figcaption")).to_have_text(f"{MARKUP} · seed 7 · Save")
+    expect(page.locator("#model")).to_have_text(MARKUP)
+    images, first = painter.client.images, saved(page, panel)
+    assert same(first, images.generate(prompt=MARKUP, size="32x32", extra_body=options))
+
+    panel.get_by_text("Edit a picture").click()
+    panel.get_by_label("Picture to edit").set_input_files(first)
+    fill(panel, Prompt="a red cat", Strength=0.5, Size="")
+    press(panel, "Make picture")
+    expect(panel.locator("figure")).to_have_count(2)
+    edited = images.edit(image=first, prompt="a red cat", extra_body=options | {"strength": 0.5})
+    assert same(saved(page, panel), edited)
+    check_layout(page, "pictures")
+
+
+def test_a_picture_shows_its_steps_and_cancel_stops_the_stage(page, painter):
+    page.goto(painter.url)
+    panel = page.get_by_role("tabpanel")
+    fill(panel, Prompt="a cat", Size="256x256", Steps=999)  # Many minutes of work.
+    press(panel, "Make picture")
+    until(page, "document.querySelector('#pictures progress').value > 0")
+    expect(panel.get_by_role("status")).to_contain_text("of 999")
+    expect(page.locator("#stages")).to_contain_text("1 request")
+    check_layout(page, "progress")
+    press(panel, "Cancel")
+    expect(panel.get_by_role("status")).to_have_text("Cancelled")
+    expect(page.locator("#stages")).to_contain_text("idle")
+
+
+def test_it_shows_a_refusal_in_the_servers_words_and_a_server_that_is_gone(page, painter):
+    page.goto(painter.url)
+    panel = page.get_by_role("tabpanel")
+    fill(panel, Prompt="a cat", Steps=5000)
+    with page.expect_response("**/generations") as answer:
+        press(panel, "Make picture")
+    body = answer.value.request.post_data_json
+    message = painter.http.post("/v1/images/generations", json=body).json()["error"]["message"]
+    expect(panel.get_by_role("alert")).to_have_text(message)
+    page.expected = "status of 400|ERR_INTERNET_DISCONNECTED"
+    expect(page.locator("#health")).to_have_text("Healthy")
+    page.context.set_offline(True)
+    expect(page.locator("#health")).to_have_text("No answer")
+    page.context.set_offline(False)
+    expect(page.locator("#health")).to_have_text("Healthy")
+
+
+def test_it_shows_a_stage_that_is_down(page, painter):
+    """The report is a stand-in: the real one, changed."""
+    (stage,) = (report := painter.http.get("/health").json())["stages"]
+    stage["healthy"] = False
+    stage["replicas"][0] |= {"state": "down", "restarts": 5}
+    page.expected = "status of 503"
+    page.route("**/health", lambda own: own.fulfill(status=503, json=report | {"status": "down"}))
+    page.goto(painter.url)
+    expect(page.locator("#health")).to_have_text("A stage is down")
+    expect(page.locator("#stages .state")).to_have_text("down")
+    expect(page.locator("#stages")).to_contain_text("5 restarts")
+
+
+def test_a_video_shows_progress_can_be_cancelled_and_plays(page, animator):
+    page.goto(animator.url)
+    panel = page.get_by_role("tabpanel")
+    fill(panel, Prompt="a cat", Size="128x128", Frames=33, Steps=1000)
+    with page.expect_response("**/v1/videos") as created:
+        press(panel, "Make video")
+    until(page, "document.querySelector('#video progress').value > 0")
+    press(panel, "Cancel")
+    expect(panel.get_by_role("status")).to_have_text("Cancelled")
+    assert animator.http.get(f"/v1/videos/{created.value.json()['id']}").status_code == 404
+    fill(panel, Size="48x32", Frames=9, Steps=2)
+    press(panel, "Make video")
+    until(page, "document.querySelector('video')?.ended")
+    assert panel.locator("video").evaluate("(own) => [own.videoWidth, own.videoHeight]") == [48, 32]
+    check_layout(page, "video")
+
+
+def test_only_the_pages_own_files_are_served(painter):
+    assert "default-src 'none'" in painter.http.get("/").headers["content-security-policy"]
+    for name in ("__init__.py", "..%2faccess.py", "missing.js"):
+        assert painter.http.get(f"/playground/{name}").status_code == 404
+
+
+@pytest.fixture
+def other_port(tmp_path):
+    """Of a second server, with an empty page."""
+    (tmp_path / "index.html").write_text("<!doctype html><title>Another site</title><body>")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield server.server_port
+        server.shutdown()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"], ids=["same site", "cross site"])
+def test_another_origins_page_cannot_drive_a_server_with_no_key(page, animator, other_port, host):
+    def was_refused(request):
+        """By the server: a browser that only hid the answer would have let the work start."""
+        lines = animator.log[start:].splitlines()
+        return sum(f"{request} 403" in line and "Another site" in line for line in lines)
+
+    jobs, start = animator.http.get("/v1/videos").json()["data"], len(animator.log)
+    page.expected = "403|404|frame-ancestors"  # 404: the other site has no icon.
+    page.goto(f"http://{host}:{other_port}")
+    page.set_content(f"""<form method=post enctype=multipart/form-data
+        action={animator.url}/v1/videos><input name=prompt value=cat><button>Send</button>""")
+    page.evaluate("""() => {
+        const [form] = document.forms;
+        return fetch(form.action, { method: "POST", mode: "no-cors", body: new FormData(form) });
+    }""")
+    eventually(lambda: was_refused("POST /v1/videos"))
+
+    opens = """(url) => new Promise((resolve) => Object.assign(new WebSocket(url), {
+        onopen: () => resolve(true), onclose: () => resolve(false) }))"""
+    assert not page.evaluate(opens, f"{animator.url.replace('http', 'ws')}/v1/realtime")
+    eventually(lambda: was_refused("WS /v1/realtime"))
+
+    frame = "(src) => document.body.append(Object.assign(document.createElement('iframe'), {src}))"
+    with page.expect_event("requestfailed", lambda own: own.url == f"{animator.url}/") as framed:
+        page.evaluate(frame, animator.url)
+    assert framed.value.failure == "net::ERR_BLOCKED_BY_RESPONSE"
+
+    press(page, "Send")
+    expect(page.locator("body")).to_contain_text("origin_not_allowed")
+    assert animator.http.get("/v1/videos").json()["data"] == jobs
