@@ -86,7 +86,8 @@ class FusedDecoder(Decoder):
         longest = min(
             self.model.config.max_position_embeddings // BLOCK + 1, len(self.caches[0][0])
         )
-        step = replace(step, blocks=step.blocks.new_zeros(len(step.blocks), longest))
+        blocks = step.blocks.new_zeros(len(step.blocks), longest)
+        step = replace(step, positions=step.positions.clone(), blocks=blocks)  # Replays write them.
         inputs, hidden = [x.clone() for x in inputs], self.hidden
         try:
             replay, logits = self.selector.platform.capture(
