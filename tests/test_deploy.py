@@ -175,7 +175,7 @@ def test_an_argument_goes_to_the_kinds_that_it_applies_to(monkeypatch):
         ({"stage_overrides": "{"}, "not JSON"),
         ({"stage_overrides": {"5": {}}}, "There is no stage 5"),
         ({"stage_overrides": {1: {"voise": "a"}}}, "--stage-overrides: .*'voice'"),
-        ({"stage_overrides": {1: {"voice": "a"}}}, "is for speech stages, and this is a text"),
+        ({"stage_overrides": {1: {"voice": "a"}}}, "is for speech and talker stages, and this"),
         ({"enforce_eager": True, "graph_capture": True}, "disagree"),
         ({"attention_backend": "FLASHINFER"}, "FLASHINFER has no kernel on cuda"),
     ],

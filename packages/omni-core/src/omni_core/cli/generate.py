@@ -33,8 +33,10 @@ def run(arguments: Namespace) -> int:
     options = clean_options(_options(arguments))
     whole_number("n", arguments.n, 1, MAX_SAMPLES)
     whole_number("seed", arguments.seed or 0, 0, MAX_SEED)
-    if arguments.input is not None and not Path(arguments.input).is_file():
-        raise InputError(f"The input {arguments.input!r} is not a file. Check its path.")
+    for path in arguments.input or ():
+        if not Path(path).is_file():
+            raise InputError(f"The input {path!r} is not a file. Check its path.")
+    given = arguments.input[0] if len(arguments.input or ()) == 1 else arguments.input
     destination = Destination(arguments.output or "out/")
     destination.check()
     backend = choose(discover(Host()), Host(), requested_platform(arguments.platform)).record
@@ -49,13 +51,18 @@ def run(arguments: Namespace) -> int:
     from omni_core.integrations.explain import explain, kernel_calls
     from omni_core.runtime.omni import Omni
 
-    expected = Request(seed=0, n=arguments.n, input=arguments.input, options=options)
+    expected = Request(seed=0, n=arguments.n, input=given, options=options)
     with Omni._for_command(arguments.model, settings, expected, arguments.deploy) as omni:
         _announce(omni)
-        kind = _KINDS.get(list(omni._runtime.pools.values())[-1].about.makes.__name__)
+        kinds = [_KINDS.get(pool.about.makes.__name__) for pool in omni._runtime.pools.values()]
+        if "text" in kinds and destination.suffix.lower() == ".txt":
+            options.setdefault("modalities", ["text"])
+        kind = "text" if options.get("modalities") in ("text", ["text"]) else kinds[-1]
+        if kind == "video" and options.get("num_frames") == 1 and destination.is_picture:
+            kind = "image"
         destination.check(kind)
         output = arguments.output or (None if kind == "text" else "out/")
-        request = arguments.prompt, arguments.input, arguments.n, arguments.seed, options
+        request = arguments.prompt, given, arguments.n, arguments.seed, options
         timings = _generate(omni, request, output)
         calls = ", ".join(f"{name} {n}" for name, n in kernel_calls(omni).most_common())
         platform = f"{omni._selector.backend.name} ({omni._selector.architecture})"

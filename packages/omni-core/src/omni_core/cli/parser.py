@@ -13,7 +13,6 @@ _LATER = (
     "--ulysses-degree",
     "--cfg-parallel-size",
     "--vae-patch-parallel-size",
-    "--task-type",
     "--ray-address",
 )
 
@@ -45,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("generate", "make text, speech, pictures or video with a model or a pipeline", _generate),
         ("serve", "answer OpenAI's clients over HTTP and WebSocket, with a playground", _serve),
         ("plan", "show what would run, and with which settings, without loading it", _plan),
+        ("models", "list the model families and their recipes", _models),
         ("doctor", "show and test each backend", _doctor),
         ("conform", "check a backend against the conformance suite", _conform),
         ("bench", "measure omni beside its peers", _bench),
@@ -67,7 +67,7 @@ def _common(add: Any) -> None:
 def _generate(add: Any) -> None:
     add("model", nargs="?", metavar="MODEL", help=_MODEL)
     add("--prompt", metavar="TEXT")
-    add("--input", metavar="FILE", help="a recording, or a picture to start from")
+    add("--input", action="append", metavar="FILE", help="a recording or a picture; repeatable")
     _size(add)
     add("--steps", type=int, metavar="N", help="denoising steps (default: the pipeline's)")
     add("--scheduler", metavar="NAME", help="ddim, euler, dpm++, unipc, ... or a diffusers class")
@@ -106,6 +106,10 @@ def _plan(add: Any) -> None:
     _settings(add)
 
 
+def _models(add: Any) -> None:
+    add("--json", action="store_true", help="print JSON")
+
+
 def _size(add: Any) -> None:
     add("-n", type=int, default=1, metavar="N", help="how many samples (default: 1)")
     add("--size", metavar="WxH")
@@ -133,6 +137,7 @@ def _settings(add: Any) -> None:
     add("--vae-use-slicing", **switch, help="decode one sample at a time")
     add("--lora", "--lora-path", action="append", metavar="PATH", help="repeat it to stack several")
     add("--lora-scale", action="append", type=float, metavar="X", help="once, or for each --lora")
+    add("--task-type", metavar="NAME", help="MiniMax-H3's denoiser: fl2va, ref2va or combined")
     add("--cache-backend", metavar="NAME", help="a step cache, such as first_block_cache")
     add("--cache-config", metavar="JSON", help='its options, such as {"threshold": 0.1}')
     add("--dtype", choices=DTYPES, help="default: the platform's")

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from omni_core.api import Audio, Chunk, OmniError, Progress, Text, Transcript
+from omni_core.api import Audio, Chunk, OmniError, Progress, Tensors, Text, Transcript
 from omni_core.plugin.errors import summarize
 from omni_core.runtime.executor import CancelledError, Parcel, StageError
 from omni_core.runtime.graph import Leg
@@ -195,6 +195,8 @@ class Call:
             chunk = Transcript(request=chunk.request, stage=chunk.stage, text=chunk.text)
         elif not (leg.shows or isinstance(chunk, Progress)):
             return None
+        elif isinstance(chunk, Tensors) and leg.readers:
+            return None  # A Thinker's, for its Talker.
         elif job.first_sample and hasattr(chunk, "sample"):
             chunk = replace(chunk, sample=chunk.sample + job.first_sample)
         if first := _FIRSTS.get(type(chunk)):

@@ -34,7 +34,7 @@ def check_edges(pools: Mapping[int, Pool]) -> None:
         if pool.about.full_duplex and len(pools) > 1:
             raise InputError(f"{pool.title} is full-duplex, so runs alone. Remove the others.")
         for source in (pools[stage_id] for stage_id in pool.config.inputs):
-            if not issubclass(source.about.makes, pool.about.takes):
+            if not (issubclass(source.about.makes, pool.about.takes) or _thinks_for(source, pool)):
                 takes = " or ".join(kind.__name__ for kind in pool.about.takes)
                 raise InputError(
                     f"{pool.title} takes {takes}, but its input, {source.title}, makes "
@@ -56,10 +56,15 @@ def legs_of(everyone: Mapping[int, Pool], request: Request) -> list[Leg]:
     pools, skipped = dict(everyone), next(iter(everyone))
     if request.input is None and len(pools) > 1 and pools[skipped].about.takes == (Audio,):
         del pools[skipped]
-    options, legs = _share(list(pools.values()), request.options), []
+    given = dict(request.options)
+    if any(pool.about.makes is Text for pool in pools.values()) and "modalities" in given:
+        pools = _making(pools, given.pop("modalities"))
+    options, legs = _share(list(pools.values()), given), []
     for position, (stage_id, pool) in enumerate(pools.items()):
         inputs = [own for own in pool.config.inputs if own in pools]
         readers = [other for other in pools.values() if stage_id in other.config.inputs]
+        if any(_thinks_for(pool, reader) for reader in readers):
+            options[pool]["modalities"] = ("text", "audio")
         own, makes = replace(request, options=_defaults(pool) | options[pool]), pool.about.makes
         if inputs:
             is_told = any(pools[source].about.makes is Text for source in inputs)
@@ -84,6 +89,23 @@ def legs_of(everyone: Mapping[int, Pool], request: Request) -> list[Leg]:
     return legs
 
 
+def _making(pools: dict[int, Pool], modalities: object) -> dict[int, Pool]:
+    """For text alone, the stages as far as the last that writes."""
+    asked = [modalities] if isinstance(modalities, str) else modalities
+    made = [pool.about.makes for pool in pools.values()]
+    known = ["text", "audio"] if Audio in made else ["text"]
+    if not (isinstance(asked, list | tuple) and asked and all(own in known for own in asked)):
+        raise InputError(f"`modalities` must be a list from {known}, not {modalities!r:.80}.")
+    if "audio" in asked:
+        return pools
+    return dict(list(pools.items())[: len(made) - made[::-1].index(Text)])
+
+
+def _thinks_for(source: Pool, reader: Pool) -> bool:
+    """A stage that reads `modalities` also makes `Tensors`, when it is asked for audio."""
+    return "modalities" in (source.about.options or ()) and reader.about.takes == (Tensors,)
+
+
 def _share(pools: Sequence[Pool], options: Mapping[str, object]) -> dict[Pool, dict[str, object]]:
     shares: dict[Pool, dict[str, object]] = {pool: {} for pool in pools}
     for name, value in options.items():
@@ -100,4 +122,6 @@ def _stated(pool: Pool) -> Mapping[str, Any]:
 
 
 def _defaults(pool: Pool) -> dict[str, Any]:
+    if pool.config.kind == "talker":  # It reads its own, since a request's are for the text.
+        return {}
     return clean_options({**_stated(pool), "seed": None})

@@ -42,6 +42,12 @@ def routes_of(pools: Mapping[int, Pool]) -> dict[Ability, Route]:
     return {ability: route for ability, route in routes.items() if route}
 
 
+def perceives(route: Route) -> bool:
+    """Its first stage reads the pictures and recordings in `messages` itself."""
+    about = route[0].about
+    return {Picture, Audio} <= set(about.takes) and "messages" in (about.options or ())
+
+
 def _writes(pool: Pool) -> bool:
     return issubclass(pool.about.makes, Text)
 

@@ -1,4 +1,4 @@
-"""Turns a chat's messages into a prompt, the turns before it, and an input picture."""
+"""Turns a chat's messages into a prompt, the turns before it, and decoded media."""
 
 import secrets
 import time
@@ -11,15 +11,17 @@ from pydantic import Field
 
 from omni_core.api import Picture
 from omni_core.server import inputs
-from omni_core.server.abilities import Route
+from omni_core.server.abilities import Route, perceives
 from omni_core.server.bodies import Name, Part
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 from omni_core.server.sounds import sound_seconds
 
 MAX_RECORDINGS = 16
+MAX_PICTURES = 16
 MAX_KEPT_ANSWERS = 1024
 KEPT_SECONDS = 3600
+_EMPTY = "The last message has no words in it. Give some."
 
 
 class TextPart(Part):
@@ -76,6 +78,13 @@ class Message(Part):
             return [TextPart(type="text", text=self.content)]
         return self.content or []
 
+    def turn(self, content: object) -> dict[str, Any]:
+        """As a text stage reads it."""
+        if self.audio and not content:
+            content = SPOKEN.words(self.audio)
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+
 
 class SpokenAnswers:
     """The words of recent spoken answers, which a later request may name by id."""
@@ -108,14 +117,16 @@ def new_audio_id() -> str:
 @dataclass(frozen=True)
 class Conversation:
     prompt: str | None
-    history: list[dict[str, str]]
+    history: list[dict[str, Any]]
     picture: Image | None
 
 
 async def conversation(
     service: Service, route: Route, messages: list[Message], hearing: dict[str, Any]
 ) -> Conversation:
-    """Recordings become their transcripts, made with the options in `hearing`."""
+    """Unless the model hears them, recordings become transcripts, with `hearing` as options."""
+    if perceives(route):
+        return await _perceived(service, messages, hearing)
     if route[0].config.kind == "diffusion":
         if messages[-1].role != "user" or any(m.role in ("system", "developer") for m in messages):
             raise ApiError(
@@ -130,19 +141,43 @@ async def conversation(
     for message in messages:
         parts = [own for own in message.parts() if not isinstance(own, ImagePart)]
         texts = [own.text if isinstance(own, TextPart) else next(heard) for own in parts]
-        if message.audio and not texts:
-            texts = [SPOKEN.words(message.audio)]
-        role = "system" if message.role == "developer" else message.role
-        name = {"name": message.name} if message.name else {}
-        turns.append({"role": role, "content": "\n".join(texts), **name})
+        turns.append(message.turn("\n".join(texts)))
     last = turns[-1]
     if route[0].config.kind == "diffusion":
         return Conversation(last["content"] or None, [], picture)
     if last["role"] == "user" and not last["content"].strip() and picture is None:
-        raise ApiError("The last message has no words in it. Give some.", param="messages")
+        raise ApiError(_EMPTY, param="messages")
     if last["role"] == "user" and "name" not in last:  # Any stage can read a prompt.
         return Conversation(last["content"], turns[:-1], picture)
     return Conversation(None, turns, picture)
+
+
+async def _perceived(
+    service: Service, messages: list[Message], hearing: dict[str, Any]
+) -> Conversation:
+    """Each picture and recording stays in its place, as a PIL image or bytes."""
+    if hearing:
+        raise ApiError("This model takes no `language`. Leave it out.", param="language")
+    pictures = [part for own in messages for part in own.parts() if isinstance(part, ImagePart)]
+    if len(pictures) > MAX_PICTURES:
+        raise ApiError(f"Give {MAX_PICTURES} pictures at most.", param="messages")
+    if any(part.image_url.detail == "low" for part in pictures):
+        raise ApiError('`detail` cannot be "low". Send a smaller picture.', param="messages")
+    last = messages[-1]
+    if last.role == "user" and all(p.type == "text" and not p.text.strip() for p in last.parts()):
+        raise ApiError(_EMPTY, param="messages")
+    recordings = iter(await _recordings(service, messages))
+
+    async def decoded(part: Content) -> dict[str, Any]:
+        if isinstance(part, ImagePart):
+            picture = await inputs.picture(service, part.image_url.url, "image_url")
+            return {"type": part.type, part.type: {"url": picture}}
+        if isinstance(part, AudioPart):
+            return {"type": part.type, part.type: {"data": next(recordings)}}
+        return part.model_dump()
+
+    turns = [own.turn([await decoded(part) for part in own.parts()]) for own in messages]
+    return Conversation(None, turns, None)
 
 
 async def _picture(service: Service, route: Route, messages: list[Message]) -> Image | None:
@@ -159,14 +194,21 @@ async def _picture(service: Service, route: Route, messages: list[Message]) -> I
 async def _transcripts(
     service: Service, messages: list[Message], options: dict[str, Any]
 ) -> list[str]:
-    found = [part for own in messages for part in own.parts() if isinstance(part, AudioPart)]
-    if options and not found:
-        raise ApiError("`language` is for `input_audio`, and there is none. Leave it out.")
-    if not found:
+    if not any(isinstance(part, AudioPart) for own in messages for part in own.parts()):
+        if options:
+            raise ApiError("`language` is for `input_audio`, and there is none. Leave it out.")
         return []
+    route = service.route("transcription")
+    recordings = await _recordings(service, messages)
+    flights = [await service.prepare(route, input=own, options=options) for own in recordings]
+    return [(await flight.result()).text or "" for flight in flights]
+
+
+async def _recordings(service: Service, messages: list[Message]) -> list[bytes]:
+    found = [part for own in messages for part in own.parts() if isinstance(part, AudioPart)]
     if len(found) > MAX_RECORDINGS:
         raise ApiError(f"Give {MAX_RECORDINGS} recordings at most.", param="messages")
-    route, recordings, seconds = service.route("transcription"), [], 0.0
+    recordings, seconds = [], 0.0
     for data in (part.input_audio.data for part in found):
         if ":" in data[:8]:
             recordings.append(await inputs.media_bytes(service, data, "input_audio"))
@@ -174,5 +216,4 @@ async def _transcripts(
             recordings.append(await inputs.from_base64(data, "input_audio"))
         seconds += await sound_seconds(service, recordings[-1], "input_audio")
         service.check_limit("max_audio_seconds", seconds, "input_audio")
-    flights = [await service.prepare(route, input=own, options=options) for own in recordings]
-    return [(await flight.result()).text or "" for flight in flights]
+    return recordings

@@ -27,7 +27,7 @@ _Piece = tuple[Samples, int]
 """[channels, samples], and their rate."""
 
 # Formats that hold their own data. Playlists and scripts would open other files, or URLs.
-_FORMATS = (
+FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,"
     "ogg,w64,wav,wv"
 )
@@ -41,8 +41,24 @@ _REMEDY = "Give a whole WAV, MP3, FLAC, Ogg, M4A or WebM file, or a video with s
 def check_audio(source: object) -> None:
     """Refuses what the header alone shows to be wrong. A pipe can be read only once, so passes."""
     if not _is_pipe(source):
-        with _opened(source):
+        with opened(source):
             pass
+
+
+def is_video(source: object) -> bool:
+    """Whether a file has moving pictures, which a cover is not. A pipe is left unread."""
+    import av
+
+    options = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
+    if not _is_pipe(source):
+        with (
+            suppress(av.FFmpegError, OSError, ValueError),  # Reading it says what is wrong.
+            _file(source) as file,
+            av.open(file, "r", container_options=options, metadata_errors="ignore") as own,
+        ):
+            cover = av.stream.Disposition.attached_pic
+            return any(not stream.disposition & cover for stream in own.streams.video)
+    return False
 
 
 def read_audio(source: object, rate: int) -> Generator[Samples, None, None]:
@@ -50,7 +66,7 @@ def read_audio(source: object, rate: int) -> Generator[Samples, None, None]:
     import soxr
 
     seconds = 0.0
-    with _opened(source) as pieces:
+    with opened(source) as pieces:
         # Joined files and broadcasts change their rate and channels on the way.
         for (own, channels), run in groupby(pieces, lambda piece: (piece[1], len(piece[0]))):
             _check_limits(own, channels, seconds)
@@ -104,7 +120,7 @@ def _mixed(blocks: Iterable[Samples], channels: int) -> Iterator[Samples]:
 
 
 @contextmanager
-def _opened(source: object) -> Iterator[Iterator[_Piece]]:
+def opened(source: object) -> Iterator[Iterator[_Piece]]:
     if isinstance(source, Audio):
         yield _array(source.waveform, source.sample_rate, channels_first=True)
     elif isinstance(source, tuple) and len(source) == 2:
@@ -209,7 +225,7 @@ def _container(file: Any, title: str) -> Iterator[tuple[Iterator[_Piece], float]
 
     if not file.is_pipe:
         _check_size(file, title)
-    options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+    options = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
     try:
         container = av.open(file, "r", container_options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError) as error:

@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omni_core.config.deploy.documents import THREE_STAGES
 from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
 from omni_core.plugin.errors import InputError, OmniError, summarize, unknown
 
@@ -14,27 +15,27 @@ if TYPE_CHECKING:
     from omni_core.kernels.selection import Selector
     from omni_core.stages.cores import Cores
 
+QWEN_OMNI = ("qwen3_omni_moe", "qwen2_5_omni")
+
 
 def kind_of(model: str) -> str:
     """What is nothing else counts as diffusion, whose loader says what is wrong with it."""
     from omni_core.stages.voices import is_voice_model
 
-    if _file(model, "model_index.json", fetch=False):
+    if model_file(model, "model_index.json", fetch=False):
         return "diffusion"
     if is_voice_model(model):
         return "speech"
-    config: Any = None
-    with suppress(OSError, ValueError, RecursionError):
-        path = _file(model, "config.json", fetch=False) or _file(model, "config.json", fetch=True)
-        config = path and json.loads(path.read_bytes())
-    if not isinstance(config, dict) or "model_type" not in config:
+    if "model_type" not in (config := _config(model)):
         return "diffusion"
+    if config["model_type"] in QWEN_OMNI:
+        return THREE_STAGES if config.get("enable_audio_output", True) else "text"
     if config["model_type"] == "whisper":
         return "transcribe"
     names = config.get("architectures") or ["ForCausalLM"]
     if str(names[0]).endswith(("ForCausalLM", "LMHeadModel")):
         return "text"
-    if _file(model, "model_index.json", fetch=True):
+    if model_file(model, "model_index.json", fetch=True):
         return "diffusion"
     raise InputError(
         f"{model!r} is a {names[0]}. omni runs diffusers pipelines, causal language models, "
@@ -42,7 +43,17 @@ def kind_of(model: str) -> str:
     )
 
 
-def _file(model: str, name: str, fetch: bool) -> Path | None:
+def _config(model: str) -> dict[str, Any]:
+    config: Any = None
+    with suppress(OSError, ValueError, RecursionError):
+        path = model_file(model, "config.json", fetch=False) or model_file(
+            model, "config.json", fetch=True
+        )
+        config = path and json.loads(path.read_bytes())
+    return config if isinstance(config, dict) else {}
+
+
+def model_file(model: str, name: str, fetch: bool) -> Path | None:
     from huggingface_hub import hf_hub_download
 
     with suppress(Exception):
@@ -50,6 +61,16 @@ def _file(model: str, name: str, fetch: bool) -> Path | None:
             return folder / name if (folder / name).is_file() else None
         return Path(hf_hub_download(model, name, local_files_only=not fetch))
     return None
+
+
+def is_h3(config: StageConfig) -> bool:
+    """Refuses MiniMax-H3's keys for another diffusion model."""
+    from omni_core.stages.h3 import layout
+
+    if (found := layout.is_h3(config.model or "")) is False:
+        for key in filter(config.values.get, ("task_type", "model_stage")):
+            raise InputError(f"{config.sources[key]}: `{key}` is only for MiniMax-H3. Remove it.")
+    return bool(found)
 
 
 def open_stage(
@@ -60,14 +81,30 @@ def open_stage(
     if config.settings.attention is not None and config.values.get("engine") != "vllm":
         selector.named("attention", config.settings.attention)
     match config.kind:
+        case "diffusion" if is_h3(config):
+            from omni_core.stages.h3.stage import H3Stage
+
+            return H3Stage(config, selector, cores, expected)
         case "diffusion":
             from omni_core.stages.diffusion import DiffusionStage
 
             return DiffusionStage(config, selector, cores, expected)
+        case "text" if _config(config.model or "").get("model_type") in QWEN_OMNI:
+            from omni_core.stages.qwen_omni.thinker import ThinkerStage
+
+            return ThinkerStage(config, selector, cores)
         case "text":
             from omni_core.stages.text.stage import TextStage
 
             return TextStage(config, selector, cores)
+        case "talker":
+            from omni_core.stages.qwen_omni.talker import TalkerStage
+
+            return TalkerStage(config, selector, cores)
+        case "vocoder":
+            from omni_core.stages.qwen_omni.vocoder import VocoderStage
+
+            return VocoderStage(config, selector, cores)
         case "transcribe":
             from omni_core.stages.transcribe import TranscribeStage
 

@@ -13,6 +13,12 @@ from omni_core.plugin.errors import InputError
 
 MAX_BASES = 16
 _RECIPES = Path(__file__).parents[2] / "recipes"
+THREE_STAGES = "text+talker+vocoder"
+TOPOLOGIES = {
+    **dict.fromkeys(("qwen3_omni_moe", "qwen2_5_omni"), THREE_STAGES),
+    **dict.fromkeys(("qwen3_omni_moe_thinker_only", "qwen2_5_omni_thinker_only"), "text"),
+}
+"""vLLM-Omni's names for a `pipeline`, and its stages' kinds. They bring no other setting."""
 
 Chain = list[Table]
 """A file after the files that it inherits from."""
@@ -35,7 +41,7 @@ def load(model: str | None, deploy: str | None) -> tuple[list[Chain], str | None
         names, model = [model, *names], None
     chains = [_chain(name) for name in names]
     top = top_level(chains)
-    if pipeline := top.get("pipeline"):
+    if (pipeline := top.get("pipeline")) and pipeline not in TOPOLOGIES:
         place = top.places["pipeline"]
         if near := near_miss(pipeline, recipes(), 0.8):
             raise InputError(f"{place}: Unknown pipeline {pipeline!r}. Did you mean {near!r}?")

@@ -7,6 +7,7 @@ from functools import cache
 from importlib import metadata
 
 from omni_core.config.deploy import devices, documents, layers, schema, topology
+from omni_core.config.deploy.parts import implied_stages
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.config.deploy.runnable import refuse_unrunnable
 from omni_core.config.deploy.stage_settings import CORE
@@ -20,6 +21,9 @@ from omni_core.plugin.errors import InputError, unknown
 __all__ = ["refuse_unrunnable", "resolve_deployment"]
 
 _TOP_LEVEL = ("pipeline", "async_chunk", "session_mode", "duplex_session")
+_FOR_TALKER = layers.Layer(
+    Table.of({"engine": "embedded"}, "the only one that gives a Talker its hidden states"), "stage"
+)
 
 
 def resolve_deployment(
@@ -32,7 +36,8 @@ def resolve_deployment(
     device_count: int | None,
     command_line: bool = False,
 ) -> Deployment:
-    """`device_count` is None for hardware that is absent. `kind_of` may reach the network."""
+    """`device_count` is None for hardware that is absent. `kind_of` may reach the network, and
+    joins the kinds of a model's several stages with "+"."""
     if not isinstance(deploy, str | os.PathLike | None):
         raise InputError(f"`deploy` must be the path of a deploy file, not {deploy!r:.80}.")
     if model is None and deploy is None:
@@ -41,6 +46,8 @@ def resolve_deployment(
             f"{', '.join(documents.recipes())}."
         )
     chains, model = documents.load(model, None if deploy is None else os.fspath(deploy))
+    kind_of = cache(kind_of)
+    chains = [*implied_stages(chains, model, arguments, kind_of), *chains]
     top, ids = documents.top_level(chains), layers.stage_ids(chains)
     shared, overrides = layers.from_arguments(arguments, ids)
     stacks = {
@@ -52,8 +59,12 @@ def resolve_deployment(
     said = {number: layers.flattened(stack) for number, stack in stacks.items()}
     inputs = topology.connect(said, top)
     # A topology that we do not know gives its stages their kinds; the model does not.
-    foreign = top.get("pipeline") not in (None, *documents.recipes())
-    identities = _identities(said, model, None if foreign else cache(kind_of))
+    foreign = top.get("pipeline") not in (None, *documents.recipes(), *documents.TOPOLOGIES)
+    identities = _identities(said, model, None if foreign else kind_of)
+    for talker in (n for n, own in identities.items() if own.get("kind") == "talker"):
+        for source in inputs[talker]:
+            if identities[source].get("kind") == "text":
+                stacks[source].insert(0, _FOR_TALKER)
     taken = frozenset().union(*(keys_of(own.get("kind")) for own in identities.values()))
     on_cpu, stages = backend.device_type == "cpu", []
     for number, reads in inputs.items():
@@ -92,7 +103,8 @@ def _identities(
     """Each stage's model and kind."""
     found = {number: stage.only(["model", "kind"]) for number, stage in said.items()}
     if model is not None:
-        takers = [own for own in found.values() if "model" not in own or len(found) == 1]
+        is_one = len({own.get("model") for own in found.values()}) == 1
+        takers = [own for own in found.values() if "model" not in own or is_one]
         if not takers:
             raise InputError(
                 f"Every stage has a model of its own, so none takes {model!r}. Leave it out, or "
@@ -105,9 +117,12 @@ def _identities(
             known = {*schema.KINDS, *metadata.entry_points(group="omni.stages").names}
             if own["kind"] not in known:
                 raise InputError(f"{own.places['kind']}: {unknown('kind', own['kind'], known)}")
+    earlier: list[str | None] = []
     for own in found.values():
         if "kind" not in own and "model" in own and kind_of:
-            own.put("kind", kind_of(own["model"]), "the model's files")
+            kinds = kind_of(own["model"]).split("+")
+            own.put("kind", kinds[earlier.count(own["model"]) % len(kinds)], "the model's files")
+        earlier.append(own.get("model"))
     return found
 
 

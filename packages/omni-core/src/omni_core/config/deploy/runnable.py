@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from omni_core.config.deploy.documents import recipes
+from omni_core.config.deploy.documents import TOPOLOGIES, recipes
 from omni_core.config.deploy.resolved import Deployment, SessionLimits, StageConfig
 from omni_core.config.deploy.schema import KINDS
 from omni_core.config.deploy.topology import installed_connectors
 from omni_core.plugin.errors import InputError
 
 _LATER = "is not available in this release"
+_TEXT_ALONE = "run the Thinker alone on vLLM, with no speech, as one stage of `kind: text`"
 
 
 def refuse_unrunnable(deployment: Deployment) -> None:
@@ -19,7 +20,7 @@ def refuse_unrunnable(deployment: Deployment) -> None:
 def obstacles(deployment: Deployment) -> Iterator[str]:
     values = deployment.values
     sources = values.get("sources", {})
-    if (pipeline := values.get("pipeline")) and pipeline not in recipes():
+    if (pipeline := values.get("pipeline")) and pipeline not in (*recipes(), *TOPOLOGIES):
         yield (
             f"{sources['pipeline']}: `pipeline: {pipeline}` {_LATER}. Choose from "
             f"{', '.join(recipes())}, or remove it and give each stage a `kind` and a `model`."
@@ -27,12 +28,13 @@ def obstacles(deployment: Deployment) -> Iterator[str]:
     for key, value in (values.get("duplex_session") or {}).items():
         if value is not None and not hasattr(SessionLimits, key):
             yield f"{sources['duplex_session']}: `duplex_session.{key}` {_LATER}. Remove it."
+    thinkers = {n for stage in deployment.stages if stage.kind == "talker" for n in stage.inputs}
     for stage in deployment.stages:
-        for key, problem in _of_stage(stage):
+        for key, problem in _of_stage(stage, stage.stage_id in thinkers):
             yield f"{stage.sources.get(key, 'the deployment')}: {problem}"
 
 
-def _of_stage(stage: StageConfig) -> Iterator[tuple[str, str]]:
+def _of_stage(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[str, str]]:
     values, name = stage.values, f"Stage {stage.stage_id}"
     if stage.model is None and (stage.kind is None or stage.kind in KINDS):
         yield "stage_id", f"{name} has no `model`. Give MODEL, or state it in the file."
@@ -43,11 +45,18 @@ def _of_stage(stage: StageConfig) -> Iterator[tuple[str, str]]:
     for degree, value in values.get("parallel_config", {}).items():
         if value is True or (value or 1) > 1:
             yield "parallel_config", f"`parallel_config.{degree}` {_LATER}. Remove it."
+    if feeds_talker and values.get("engine") == "vllm":
+        yield (
+            "engine",
+            f"`engine: vllm` gives a Talker no hidden states. Remove it, or {_TEXT_ALONE}.",
+        )
     if stage.kind is not None and values.get("engine") != "vllm":
         remedy = "Remove it" + ", or use `engine: vllm` (`omni-core[vllm]`)" * (
             stage.kind == "text"
         )
         where = "the embedded engine" if stage.kind == "text" else f"a {stage.kind} stage"
+        if feeds_talker:
+            where, remedy = f"{where}, which speech needs", f"Remove it, or {_TEXT_ALONE}"
         for key in ("tensor_parallel_size", "quantization"):
             if values.get(key) not in (None, 1):
                 yield key, f"`{key}: {values[key]}` is not available on {where}. {remedy}."

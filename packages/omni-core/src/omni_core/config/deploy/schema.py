@@ -119,9 +119,7 @@ class Large(Section):
     quantization: Name | None = None
 
 
-class Text(Large):
-    passed = VLLM_ARGUMENTS
-    engine: Literal["embedded", "vllm"] | None = None
+class Decoding(Large):
     max_model_len: Count | None = None
     max_num_batched_tokens: Count | None = None
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -129,6 +127,11 @@ class Text(Large):
     enable_prefix_caching: bool | None = True
     enable_chunked_prefill: bool | None = None
     replayable: bool | None = True
+
+
+class Text(Decoding):
+    passed = VLLM_ARGUMENTS
+    engine: Literal["embedded", "vllm"] | None = None
     system_prompt: str | None = None
 
 
@@ -138,6 +141,14 @@ class Transcribe(Section):
 
 class Speech(Section):
     voice: Name | None = None
+
+
+class Talker(Speech, Decoding):
+    pass
+
+
+class Vocoder(Section):
+    enable_prefix_caching: bool | None = None
 
 
 class Diffusion(Large):
@@ -159,6 +170,8 @@ class Diffusion(Large):
     cache_backend: str | None = None
     cache_config: str | Options | None = None
     diffusion_attention_backend: Name | None = None
+    task_type: Literal["t2va", "fl2va", "ref2va", "combined"] | None = None
+    model_stage: Literal["encoder", "denoiser", "decoder"] | None = None
 
 
 class Unclaimed(Section):
@@ -173,6 +186,8 @@ KINDS: dict[str, type[Section]] = {
     "text": Text,
     "transcribe": Transcribe,
     "speech": Speech,
+    "talker": Talker,
+    "vocoder": Vocoder,
     "diffusion": Diffusion,
 }
 

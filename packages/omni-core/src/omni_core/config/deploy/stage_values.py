@@ -20,6 +20,11 @@ from omni_core.plugin.errors import InputError
 _VLLMS_OWN = schema.VLLM_ARGUMENTS - set(schema.Values.names())
 # vLLM-Omni's files carry these on stages of any kind.
 _TOLERATED = schema.VLLM_ARGUMENTS.union(schema.Unclaimed.names())
+# A Talker's input comes from elsewhere at each step, so it can be neither named nor made again.
+_ALWAYS_OFF = {
+    "talker": ("enable_prefix_caching", "replayable"),
+    "vocoder": ("enable_prefix_caching",),
+}
 _OPTIONS = (
     "temperature top_k top_p min_p max_tokens min_tokens repetition_penalty presence_penalty "
     "frequency_penalty stop stop_token_ids ignore_eos seed num_inference_steps guidance_scale "
@@ -67,7 +72,16 @@ def resolve_values(
     if kind in ("text", None):
         places = "; ".join(f"{key}: {place}" for key, place in passed.places.items())
         values.put("engine_args", plain(passed), places or CORE)
-    if kind == "text" and backend.device_type == "cpu" and "gpu_memory_utilization" in given:
+    for key in _ALWAYS_OFF.get(kind or "", ()):
+        if given.get(key) is not False:
+            idle += [key] * (key in given)
+            values.put(key, False, f"always, for a {kind}")
+    if kind == "vocoder":  # vLLM-Omni's files give it a language model's.
+        stated = values["default_sampling_params"]
+        idle += [f"default_sampling_params.{key}" for key in stated if key != "seed"]
+        values["default_sampling_params"] = {key: stated[key] for key in stated.keys() & {"seed"}}
+    on_cpu = backend.device_type == "cpu"
+    if kind in ("text", "talker") and on_cpu and "gpu_memory_utilization" in given:
         idle.append("gpu_memory_utilization")
         values.put("gpu_memory_utilization", None, CORE)
     return values, settings, list(dict.fromkeys(idle))

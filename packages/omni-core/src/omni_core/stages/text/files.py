@@ -36,7 +36,7 @@ def open_text_model(model: str, settings: Settings) -> TextModel:
             generation = GenerationConfig.from_pretrained(source)
         if trusted and (code := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
             get_class_from_dynamic_module(code, source)  # Downloads it beside the weights.
-        folder = _weights(source, settings.allow_pickle)
+        folder = weights_folder(source, settings.allow_pickle)
     except InputError:
         raise
     except Exception as error:
@@ -55,7 +55,7 @@ def open_text_model(model: str, settings: Settings) -> TextModel:
     return TextModel(folder, tokenizer, generation, known, vocabulary)
 
 
-def _weights(source: Path | str, allow_pickle: bool) -> Path:
+def weights_folder(source: Path | str, allow_pickle: bool) -> Path:
     def find(name: str) -> Path | None:
         if isinstance(source, Path):
             return source / name if (source / name).is_file() else None

@@ -23,7 +23,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 @torch.no_grad()
 def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: bool) -> Decoder:
-    from transformers import AutoConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     dtype = getattr(torch, settings.dtype)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
@@ -33,7 +33,8 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
         raise unsupported("it takes a token's place in the batch for its position")
     fused = is_fusable(config)
     narrow = fused and dtype == torch.float32 and reads_bfloat16(selector) and _is_bfloat16(folder)
-    model = _load(folder, config, settings, torch.bfloat16 if narrow else dtype)
+    stored = torch.bfloat16 if narrow else dtype
+    model = load_weights(AutoModelForCausalLM, folder, config, settings, stored)
     model.to(selector.platform.device())
     if not model.is_backend_compatible():
         raise unsupported("it does not use transformers' attention interface")
@@ -81,15 +82,20 @@ def _is_bfloat16(folder: Path) -> bool:
     return found == {"BF16"}
 
 
-def _load(folder: Path, config: Any, settings: Settings, dtype: torch.dtype) -> Any:
-    from transformers import AutoModelForCausalLM
-
+def load_weights(
+    kind: Any,
+    folder: Path,
+    config: Any,
+    settings: Settings,
+    dtype: torch.dtype,
+    attention: str = "eager",
+) -> Any:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             folder,
             config=config,
             dtype=dtype,
-            attn_implementation="eager",
+            attn_implementation=attention,
             use_safetensors=None if settings.allow_pickle else True,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,

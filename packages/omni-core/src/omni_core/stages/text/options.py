@@ -1,7 +1,7 @@
 """Checks a text request's options, and fills in the model's defaults."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -86,8 +86,10 @@ def stops_of(options: Mapping[str, Any]) -> list[str]:
     return stops
 
 
-def messages_of(options: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Content that is a list of text parts is joined."""
+def messages_of(
+    options: Mapping[str, Any], read_part: Callable[[Any], object] | None = None
+) -> list[dict[str, Any]]:
+    """Content that is a list of text parts is joined. Any other list's go through `read_part`."""
     messages = []
     for message in _list("messages", options.get("messages", []), MAX_MESSAGES):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -95,7 +97,10 @@ def messages_of(options: Mapping[str, Any]) -> list[dict[str, Any]]:
         content = message.get("content")
         if isinstance(content, list):
             if not all(isinstance(p, Mapping) and p.get("type") == "text" for p in content):
-                raise InputError("This model reads only text. Leave the other content out.")
+                if read_part is None:
+                    raise InputError("This model reads only text. Leave the other content out.")
+                messages.append({**message, "content": list(map(read_part, content))})
+                continue
             content = "\n".join(text("content", part.get("text")) for part in content)
         messages.append({**message, "content": text("content", content)})
     return messages

@@ -7,19 +7,21 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from omni_core.api import Chunk, InputError, Request, Stage, Text
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.options import clean_options
 from omni_core.config.values import switch
+from omni_core.integrations.backbone import Backbone
 from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import summarize
 from omni_core.stages.cores import Cores
 from omni_core.stages.text import options
 from omni_core.stages.text.embedded import EmbeddedEngine
-from omni_core.stages.text.engine import Engine, Sampling, Tokens
-from omni_core.stages.text.files import open_text_model
+from omni_core.stages.text.engine import Deliver, Engine, Sampling, Tokens
+from omni_core.stages.text.files import TextModel, open_text_model
 from omni_core.stages.text.writer import Writer
 
 log = logging.getLogger("omni_core")
@@ -28,10 +30,11 @@ _POLL_SECONDS = 0.05
 
 
 class TextStage(Stage):
-    takes, options = (Text,), options.OPTIONS
+    takes: tuple[type[Chunk], ...] = (Text,)
+    options = options.OPTIONS
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
-        self._model = model = open_text_model(config.model or "", config.settings)
+        self._model = model = self._open(config)
         self._system_prompt = config.values.get("system_prompt")
         self._tokenizing = threading.Lock()
         self.engine: Engine
@@ -41,7 +44,7 @@ class TextStage(Stage):
             self.engine = VllmEngine(config, model.folder, selector)
             self.components = {}
         else:
-            self.engine = EmbeddedEngine(config, model.folder, selector, cores)
+            self.engine = EmbeddedEngine(config, self._load(config, selector), selector, cores)
             self.components = {"model": self.engine.decoder.model}
         effective = self.engine.effective()
         self.concurrency, self._longest = effective["max_num_seqs"], effective["max_model_len"]
@@ -68,12 +71,38 @@ class TextStage(Stage):
         return {**self.engine.effective(), "system_prompt": self._system_prompt}
 
     def check(self, request: Request) -> None:
-        self._prepare(request if request.upstream is None else replace(request, prompt="a"))
+        request = request if request.upstream is None else replace(request, prompt="a")
+        self._prepare(request, self._encode(request))
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        self._check_heard(request)
+        prompt = self._encode(request)
+        self._answer(request, prompt, partial(self.engine.submit, prompt), emit)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _check_heard(self, request: Request) -> None:
         if request.upstream is not None and not (request.prompt or "").strip():
             raise InputError("No words were heard, so there is nothing to answer. Check the input.")
-        prompt, sampling, new_writer = self._prepare(request)
+
+    def _open(self, config: StageConfig) -> TextModel:
+        return open_text_model(config.model or "", config.settings)
+
+    def _load(self, config: StageConfig, selector: Selector) -> Path | Backbone:
+        """What the embedded engine runs."""
+        return self._model.folder
+
+    def _answer(
+        self,
+        request: Request,
+        prompt: list[int],
+        submit: Callable[[Sampling, Deliver], Callable[[], None]],
+        emit: Callable[[Chunk], None],
+        also: Callable[[Tokens, Writer, bool], None] | None = None,
+    ) -> None:
+        """`also` is given each delivery after its text is emitted, and whether more are waiting."""
+        sampling, new_writer = self._prepare(request, prompt)
         arrivals: queue.SimpleQueue[tuple[int, Tokens | BaseException]] = queue.SimpleQueue()
         writers, aborts = {sample: new_writer() for sample in range(request.n)}, {}
 
@@ -83,7 +112,7 @@ class TextStage(Stage):
         with ExitStack() as stack:
             for sample in writers:
                 own = replace(sampling, seed=request.seed + sample)
-                aborts[sample] = self.engine.submit(prompt, own, partial(deliver, sample))
+                aborts[sample] = submit(own, partial(deliver, sample))
                 stack.callback(aborts[sample])
             while writers:
                 try:
@@ -95,20 +124,19 @@ class TextStage(Stage):
                     continue
                 if isinstance(delivery, BaseException):
                     raise delivery
-                chunk = _written(sample, writers[sample], delivery)
+                chunk = _written(sample, writer := writers[sample], delivery)
                 if chunk.finish_reason:
                     del writers[sample]
                     aborts[sample]()
                     chunk = replace(chunk, prompt_tokens=len(prompt), cached_tokens=delivery.cached)
                 emit(chunk)
+                if also:
+                    also(delivery, writer, not (chunk.finish_reason or arrivals.empty()))
 
-    def close(self) -> None:
-        self.engine.close()
-
-    def _prepare(self, request: Request) -> tuple[list[int], Sampling, Callable[[], Writer]]:
-        if request.input is not None:
-            raise InputError("This model reads only text. Leave the input out, and give a prompt.")
-        model, prompt = self._model, self._encode(request)
+    def _prepare(
+        self, request: Request, prompt: list[int]
+    ) -> tuple[Sampling, Callable[[], Writer]]:
+        model = self._model
         if (room := self._longest - len(prompt)) < 1:
             raise InputError(
                 f"The prompt has {len(prompt)} tokens, and it must leave room for an answer within "
@@ -123,17 +151,20 @@ class TextStage(Stage):
         )
         keeps = switch(name := "include_stop_str_in_output", own.get(name, False))
         before = () if model.tokenizer.chat_template else prompt
-        return (
-            prompt,
-            sampling,
-            partial(Writer, decode, options.stops_of(own), before, sampling.min_tokens, keeps),
-        )
+        stops = options.stops_of(own)
+        return sampling, partial(Writer, decode, stops, before, sampling.min_tokens, keeps)
 
     def _encode(self, request: Request) -> list[int]:
-        tokenizer, messages = self._model.tokenizer, options.messages_of(request.options)
+        if request.input is not None:
+            raise InputError("This model reads only text. Leave the input out, and give a prompt.")
+        return self._tokens(request, options.messages_of(request.options), request.prompt)
+
+    def _tokens(self, request: Request, messages: list[dict[str, Any]], said: Any) -> list[int]:
+        """`said` is the content of the user's last turn, if that is not among the messages."""
+        tokenizer = self._model.tokenizer
         if self._system_prompt and not any(own["role"] == "system" for own in messages):
             messages.insert(0, {"role": "system", "content": self._system_prompt})
-        if not request.prompt and not request.options.get("messages"):
+        if not said and not request.options.get("messages"):
             raise InputError("This model needs a prompt. Give one with --prompt.")
         extra: Any = request.options.get("chat_template_kwargs", {})
         if not tokenizer.chat_template and (messages or extra):
@@ -142,10 +173,10 @@ class TextStage(Stage):
             )
         if not isinstance(extra, Mapping) or extra.keys() & {"chat_template", "conversation"}:
             raise InputError("`chat_template_kwargs` must map the template's variables to values.")
-        if request.prompt:
-            messages.append({"role": "user", "content": request.prompt})
+        if said:
+            messages.append({"role": "user", "content": said})
         try:
-            text = request.prompt
+            text = said
             if tokenizer.chat_template:
                 arguments = {"add_generation_prompt": True, **extra, "tokenize": False}
                 text = tokenizer.apply_chat_template(messages, **arguments)

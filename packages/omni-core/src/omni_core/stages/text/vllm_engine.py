@@ -73,11 +73,16 @@ class VllmEngine:
         return not self._stopped
 
     def submit(
-        self, prompt: Sequence[int], sampling: Sampling, deliver: Deliver
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        deliver: Deliver,
+        media: Mapping[str, Any] | None = None,
     ) -> Callable[[], None]:
+        """`media` is vLLM's `multi_modal_data`. The prompt has one placeholder for each item."""
         number = next(self._numbers)
         self._requests[number] = deliver
-        self._send((number, (list(prompt), sampling)))
+        self._send((number, (list(prompt), sampling, media)))
         if self._stopped:
             self._fail(number)
 

@@ -94,14 +94,14 @@ class _Host:
                     return
                 yield message
 
-    def _take(self, number: int, request: tuple[list[int], Sampling] | None) -> None:
+    def _take(self, number: int, request: tuple[list[int], Sampling, Any] | None) -> None:
         if request:
             self._tasks[number] = asyncio.create_task(self._answer(number, *request))
             self._tasks[number].add_done_callback(lambda _: self._tasks.pop(number))
         elif task := self._tasks.get(number):
             task.cancel()  # vLLM aborts a request whose reader has gone.
 
-    async def _answer(self, number: int, prompt: list[int], sampling: Sampling) -> None:
+    async def _answer(self, number: int, prompt: list[int], sampling: Sampling, media: Any) -> None:
         from vllm import SamplingParams, TokensPrompt
         from vllm.exceptions import VLLMClientError
         from vllm.sampling_params import RequestOutputKind
@@ -116,6 +116,8 @@ class _Host:
                 **sampling_arguments(sampling), output_kind=RequestOutputKind.DELTA
             )
             given = TokensPrompt(prompt_token_ids=prompt)
+            if media:
+                given["multi_modal_data"] = media
             (rendered,) = await self._llm.renderer.render_cmpl_async([given])
             async with aclosing(self._llm.generate(rendered, how, str(number))) as outputs:
                 async for output in outputs:

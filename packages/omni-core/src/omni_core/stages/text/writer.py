@@ -32,6 +32,11 @@ class Writer:
         self._written = len(self._tokens)
         return self._release(self._held + new)
 
+    @property
+    def holds_back(self) -> bool:
+        """Its last tokens may yet turn out to be part of a stop string."""
+        return bool(self._held)
+
     def finish(self) -> str:
         if self.stopped:
             return ""

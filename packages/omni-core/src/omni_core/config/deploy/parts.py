@@ -1,0 +1,36 @@
+"""Gives a model of several parts a stage for each, where nothing else states a topology."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from omni_core.config.deploy import documents, layers
+from omni_core.config.table import Table, placed
+from omni_core.config.values import table
+
+
+def implied_stages(
+    chains: list[documents.Chain],
+    model: str | None,
+    arguments: Mapping[str, Any],
+    kind_of: Callable[[str], str],
+) -> list[documents.Chain]:
+    """A file to go below the others, or none."""
+    top = documents.top_level(chains)
+    if (pipeline := top.get("pipeline")) in documents.TOPOLOGIES:
+        kinds, place = documents.TOPOLOGIES[pipeline], top.places["pipeline"]
+    elif pipeline or model is None or _states_topology(chains, arguments):
+        return []
+    else:
+        layers.from_arguments({**arguments, "stage_overrides": None}, ())  # Before any download.
+        kinds, place = kind_of(model), "the model's files"
+        if "+" not in kinds:
+            return []
+    stages = [{"stage_id": n, "kind": kind} for n, kind in enumerate(kinds.split("+"))]
+    return [[Table.of({"stages": [placed(stage, place) for stage in stages]}, place)]]
+
+
+def _states_topology(chains: list[documents.Chain], arguments: Mapping[str, Any]) -> bool:
+    overrides = table("stage_overrides", arguments.get("stage_overrides") or {}, None, "{}")
+    said = [entry for chain in chains for file in chain for entry in documents.entries(file)]
+    said += [own for own in (arguments, *overrides.values()) if isinstance(own, Mapping)]
+    return any(own.get("kind") or own.get("model") for own in said)

@@ -1,0 +1,193 @@
+"""The part of a MiniMax-H3 checkpoint that one stage loads, in either layout."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+
+from omni_core.adapters import fasth3
+from omni_core.api import InputError, OmniError
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.settings import ARGUMENT, Settings
+from omni_core.offload.structure import DECLARATION
+from omni_core.plugin.errors import summarize
+from omni_core.stages.checkpoint import Checkpoint, check_weights, load_model
+from omni_core.stages.h3 import layout, native
+from omni_core.stages.h3.options import DENOISERS
+from omni_core.stages.h3.pipeline import MiniMaxH3Pipeline
+from omni_core.stages.skeleton import Stored
+
+_CLASSES = {
+    "text_encoder": (transformers, "Qwen3VLForConditionalGeneration"),
+    "vae": (diffusers, "AutoencoderKLMiniMaxH3"),
+    "audio_vae": (diffusers, "AutoencoderKLMiniMaxH3Audio"),
+    **dict.fromkeys(layout.PARTITIONS, (diffusers, "MiniMaxH3Transformer3DModel")),
+}
+_NEEDS = {
+    "encoder": ("text_encoder", "tokenizer", "processor", "vae", "audio_vae"),
+    "denoiser": (*layout.PARTITIONS, "scheduler", "audio_scheduler"),
+    "decoder": ("vae", "audio_vae"),
+}
+_ENCODER_LAYERS = 51  # The model reads the input of the last of these.
+
+
+class H3Checkpoint(Checkpoint):
+    def __init__(self, stage: StageConfig, weights: bool = True) -> None:
+        self.name, part = stage.model or "", stage.values.get("model_stage")
+        self.parts = tuple(_NEEDS) if part is None else (part,)
+        self.folder = folder = layout.fetch(self.name)
+        self._partitions = layout.partitions(folder)
+        self.denoisers = self._denoisers(stage.values.get("task_type"))
+        self.fasth3 = fasth3.find(stage.settings.lora)
+        if self.fasth3:
+            self.fasth3.check_use(stage.settings.offload, "transformer_ref" in self.denoisers)
+        settings = _share(stage.settings, self.parts)
+        self.settings = self._settings = replace(settings, lora=()) if self.fasth3 else settings
+        self.dtype, self.others = getattr(torch, settings.dtype), []
+        if weights and "encoder" in self.parts and not find_spec("torchvision"):
+            raise InputError("MiniMax-H3's encoder needs torchvision. Install `omni-core[vision]`.")
+
+        unused = layout.PARTITIONS.keys() - self.denoisers
+        self._names = [n for own in self.parts for n in _NEEDS[own] if n not in unused]
+        if weights:
+            layout.fetch(self.name, [self._home(name).relative_to(folder) for name in self._names])
+        stored = {name: self._stored(name, weights) for name in _CLASSES if name not in unused}
+        self.models = {name: own for name, own in stored.items() if name in self._names}
+        self._shapes = {
+            name: self._skeleton(own)
+            for name, own in stored.items()
+            if name != "text_encoder" or name in self.models
+        }
+        home = self._partitions.get(self.denoisers[0], folder)
+        names = (layout.INDEX,) if self._partitions else (layout.MODULAR_INDEX, layout.INDEX)
+        self.index = layout.read_json(next((home / n for n in names if (home / n).exists()), home))
+        self._refuse_students()
+        self.pipeline_class = MiniMaxH3Pipeline.shaped_like(self._shapes, self.index)
+        if self.fasth3:
+            self.fasth3.check_fit(self._shapes["transformer"])
+            self.index[DECLARATION] = fasth3.STRATEGIES
+
+    @cached_property
+    def skeletons(self) -> dict[str, nn.Module]:
+        return {name: _trimmed(name, self._shapes[name]) for name in self.models}
+
+    def load(self, defer_casts: bool = False) -> Any:
+        try:
+            loaded = {name: self._load(name, defer_casts) for name in dict.fromkeys(self._names)}
+        except (OmniError, MemoryError):
+            raise
+        except Exception as error:
+            raise InputError(
+                f"Could not load {self.name!r} ({summarize(error)}). Check that it is complete."
+            ) from error
+        pipeline = self.pipeline_class()
+        pipeline.update_components(**loaded)
+        return pipeline
+
+    def _load(self, name: str, defer_casts: bool) -> Any:
+        home = self._home(name)
+        if name == "tokenizer":
+            return transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False)
+        if name == "processor":
+            return transformers.Qwen3VLProcessor.from_pretrained(home, trust_remote_code=False)
+        if name not in self.models:
+            if not self._partitions:
+                return diffusers.MiniMaxH3Scheduler.from_pretrained(home)
+            shifts = self.index[layout.NATIVE_KEY]["sigma_shift_scales"]
+            return diffusers.MiniMaxH3Scheduler(shifts["video" if name == "scheduler" else "audio"])
+        stored, adapter = self.models[name], self.fasth3 if name == "transformer" else None
+        if stored.config is not None:
+            model = native.fill(name, self._skeleton(stored), stored.files, home)
+        else:
+            skeleton = self._skeleton(stored) if defer_casts and not adapter else None
+            safe = None if self.settings.allow_pickle else True
+            options = {"torch_dtype": self.dtype, "use_safetensors": safe}
+            model = load_model(stored, skeleton, options)
+        if adapter:
+            adapter.fuse(model)
+        return _trimmed(name, model)
+
+    def _refuse_students(self) -> None:
+        """Whole checkpoints that were distilled from this one load, but would run wrongly."""
+        if any(fasth3.GATE in key for own in self.models.values() for key in own.header):
+            raise InputError(f"{self.name} {fasth3.NO_SPARSE_KERNEL}")
+        stated = self.index.get(layout.NATIVE_KEY)
+        if isinstance(stated, dict) and stated.get("base_schedule"):
+            raise InputError(
+                f"{self.name} has a `base_schedule` of its own, which is not available in this "
+                "release. Use MiniMax-H3 itself, with the dense FastH3 adapter for four steps."
+            )
+
+    def _denoisers(self, task_type: str | None) -> list[str]:
+        folders = [name for name in layout.PARTITIONS if (self.folder / name).is_dir()]
+        present = list(self._partitions) or folders
+        if task_type is None:
+            return present[:1] or ["transformer"]
+        wanted = list(layout.PARTITIONS) if task_type == "combined" else [DENOISERS[task_type]]
+        for name in wanted:
+            if name not in present:
+                own = layout.PARTITIONS[name] if self._partitions else name
+                raise InputError(
+                    f"{self.name} has no folder {own}, which --task-type {task_type} needs. "
+                    "Download it, or choose another task type."
+                )
+        return wanted
+
+    def _home(self, name: str) -> Path:
+        if not self._partitions:
+            return self.folder / name
+        partition = self._partitions[name if name in self.denoisers else self.denoisers[0]]
+        return partition / {"vae": "video_vae", "transformer_ref": "transformer"}.get(name, name)
+
+    def _stored(self, name: str, weights: bool) -> Stored:
+        home, config = self._home(name), None
+        if not home.is_dir():
+            raise InputError(f"{home} is missing. Download or copy the checkpoint again.")
+        if self._partitions and name != "text_encoder":
+            home, config = native.describe(name, home)
+        files = check_weights(home, self.settings) if name in self._names else []
+        if weights and config and name in self._names and not files:
+            raise InputError(f"{home} has no safetensors. Download or copy it again.")
+        return Stored(getattr(*_CLASSES[name]), home, files, config)
+
+    def _skeleton(self, stored: Stored) -> nn.Module:
+        if (skeleton := stored.skeleton(self.dtype)) is None:
+            raise InputError(
+                f"{stored.home} is quantized, or its config.json is not that of a "
+                f"{stored.kind.__name__}. Use the makers' own checkpoint."
+            )
+        return skeleton
+
+
+def _trimmed(name: str, model: Any) -> nn.Module:
+    """Drops the fifth of the text encoder whose results are never read."""
+    if name == "text_encoder":
+        del model.model.language_model.layers[_ENCODER_LAYERS:]
+        model.lm_head = nn.Identity()
+    trimmed: nn.Module = model
+    return trimmed
+
+
+def _share(settings: Settings, parts: tuple[str, ...]) -> Settings:
+    """A flag speaks to every stage, so it is left to those that have what it concerns."""
+    roles = {"encoder": {"text_encoder", "vae"}, "denoiser": {"dit"}, "decoder": {"vae"}}
+    own, offloaded = set().union(*map(roles.__getitem__, parts)), settings.offload.components
+    idle: Mapping[str, object] = {
+        "lora": "dit" not in own and settings.lora,
+        "cache": "dit" not in own and settings.cache,
+        "offload": offloaded and own.isdisjoint(offloaded),
+        "vae_tiling": "vae" not in own and settings.was_argument("vae_tiling"),
+    }
+    unset: dict[str, Any] = vars(Settings())
+    for name in filter(idle.get, idle):
+        if (source := settings.sources[name]) not in (ARGUMENT, "OMNI_OFFLOAD"):
+            raise InputError(f"{source}: The {parts[0]} has no use for this `{name}`. Remove it.")
+        settings = replace(settings, **{name: unset[name]})
+    return settings

@@ -1,0 +1,120 @@
+"""Loads the makers' own files into diffusers' classes. None of the snapshot's code is run."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from omni_core.api import InputError
+from omni_core.stages.h3.layout import read_json
+
+_TRANSFORMER = {
+    "token_refiner_num_layers": "num_refiner_layers",
+    "ffn_hidden_size": "ffn_dim",
+    "latents_dim": "in_channels",
+    "audio_latents_dim": "audio_in_channels",
+    "timestep_input_dim": "freq_dim",
+    "time_embed_hidden_size": "time_embed_hidden_dim",
+    "rope_inv_freq_len": "rope_freq_dim",
+}
+_DERIVED = ("adaln_out_features", "final_adaln_out_features")
+_VAE_NAMES = {
+    r"^encoder\.down\.(\d+)\.block\.": r"encoder.down_blocks.\1.resnets.",
+    r"^encoder\.down\.(\d+)\.downsample\.": r"encoder.down_blocks.\1.downsamplers.0.",
+    r"\.nin_shortcut\.": ".conv_shortcut.",
+    r"\.x_embedder\.": ".proj_in.",
+    r"\.to_out\.": ".to_out.0.",
+    r"\.ff\.w1\.": ".ff.net.0.proj.",
+    r"\.ff\.w2\.": ".ff.net.2.",
+}
+
+
+def describe(name: str, home: Path) -> tuple[Path, dict[str, Any]]:
+    """The folder of a component's weights, and its configuration in diffusers' terms."""
+    own = read_json(home / "config.json")
+    try:
+        if name == "vae":
+            return home / "source", _vae(own, read_json(home / "source/config.json"))
+        if name == "audio_vae":
+            return home, _audio_vae(own, read_json(home / "metadata.json")["metadata"]["kwargs"])
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"The configuration in {home} is not MiniMax-H3's ({error!r}). Download it again."
+        ) from error
+    stated = (key for key in own if not key.startswith("_") and key not in _DERIVED)
+    return home, {_TRANSFORMER.get(key, key): own[key] for key in stated}
+
+
+def _vae(wrapper: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    decoder = own["vit_decoder_kwargs"]
+    return {
+        "latent_channels": own["z_channels"],
+        "block_out_channels": [own["ch"] * factor for factor in own["ch_mult"]],
+        "layers_per_block": own["num_res_blocks"],
+        "spatial_downsample_factors": own["space_down"],
+        "temporal_downsample_factors": own["time_down"],
+        "spatial_padding_mode": own["padding_mode"],
+        "decoder_num_layers": decoder["num_layers"],
+        "decoder_num_attention_heads": decoder["heads"],
+        "decoder_attention_head_dim": decoder["dim_head"],
+        "decoder_rope_theta": decoder["rope_theta"],
+        "decoder_rope_dim_ratio": decoder["rope_dim_ratio"],
+        "clip_length": wrapper["vae_clip_length"],
+        "token_drop": wrapper["vae_token_drop"],
+        **{key: wrapper[key] for key in ("latents_mean", "latents_std")},
+    }
+
+
+def _audio_vae(wrapper: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    same = ("encoder_dim", "encoder_rates", "latent_dim", "decoder_dim", "decoder_rates")
+    return {
+        **{key: own[key] for key in same if own.get(key)},  # The defaults are the release's.
+        "latent_channels": own["vae_latent_channels"],
+        "decoder_kernel_sizes": [2 * rate - rate % 2 for rate in own["decoder_rates"]],
+        "sampling_rate": own["sample_rate"],
+        **{key: wrapper[key] for key in ("latents_mean", "latents_std")},
+    }
+
+
+def fill(name: str, skeleton: Any, files: list[Path], home: Path) -> nn.Module:
+    """Tensors that need no new order or dtype stay mapped from their files."""
+    from diffusers.loaders.single_file_utils import (
+        convert_minimax_h3_transformer_checkpoint_to_diffusers as convert,
+    )
+
+    wanted, state = skeleton.state_dict(), {}
+    try:
+        for file in files:
+            tensors = load_file(file)
+            if name == "vae":
+                tensors = dict(_vae_tensors(tensors, skeleton.config.decoder_num_attention_heads))
+            elif name != "audio_vae":
+                tensors = convert(tensors, skeleton.config, qkv_layout="interleaved")
+            state |= {k: v.to(wanted.get(k, v).dtype).contiguous() for k, v in tensors.items()}
+        if odd := sorted(state.keys() ^ wanted.keys()):
+            raise ValueError(f"{len(odd)} tensors are missing or unknown, such as {odd[0]}")
+        skeleton.load_state_dict(state, assign=True)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"The weights in {home} do not fit its configuration ({error!s:.300}). Download them "
+            "again."
+        ) from error
+    model: nn.Module = skeleton
+    return model
+
+
+def _vae_tensors(tensors: Mapping[str, Tensor], heads: int) -> Iterator[tuple[str, Tensor]]:
+    for key, tensor in tensors.items():
+        if ".ff.w1." in key:  # The gate comes first here, and last in diffusers.
+            tensor = torch.cat(tensor.chunk(2)[::-1])
+        for pattern, replacement in _VAE_NAMES.items():
+            key = re.sub(pattern, replacement, key)
+        if ".to_qkv." in key:  # Each head's query, key and value lie together.
+            for own, rows in zip("qkv", tensor.unflatten(0, (heads, 3, -1)).unbind(1), strict=True):
+                yield key.replace("to_qkv", f"to_{own}"), rows.flatten(0, 1)
+        elif key != "decoder.mask_token":  # Only training reads it.
+            yield key, tensor

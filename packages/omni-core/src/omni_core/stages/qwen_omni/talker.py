@@ -1,0 +1,164 @@
+"""The Talker stage: the Thinker's states in, codec frames out, both as they are made.
+
+Each `Tensors` chunk has `codes`, [frames, codes]. The first also has the speaker's timbre, if the
+vocoder needs it.
+"""
+
+import logging
+import queue
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from omni_core.api import Chunk, InputError, Request, Stage, Tensors
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.integrations.backbone import Backbone
+from omni_core.kernels.selection import Selector
+from omni_core.plugin.errors import unknown
+from omni_core.stages.cores import Cores
+from omni_core.stages.qwen_omni.code_predictor import CodePredictor
+from omni_core.stages.qwen_omni.handoff import HIDDEN
+from omni_core.stages.qwen_omni.parts import Parts
+from omni_core.stages.qwen_omni.scripts import Qwen3Script, Qwen25Script, Rows
+from omni_core.stages.text.embedded import EmbeddedEngine
+from omni_core.stages.text.engine import Prompt, Sampling, Tokens
+from omni_core.stages.text.options import sampling_of
+from omni_core.stages.text.sampler import Sampler
+
+log = logging.getLogger("omni_core")
+
+CODES = "codes"
+_POLL_SECONDS = 0.05
+_DEFAULTS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens"}
+_DEFAULTS |= {"min_tokens", "stop_token_ids", "seed", "voice", "detokenize"}
+
+
+class _Fed(Backbone):
+    """Every input is given as an embedding, and Qwen2.5-Omni's own table has another width. So the
+    head stands in for it, where the engine checks itself at start-up."""
+
+    def get_input_embeddings(self) -> Any:
+        return partial(embedding, weight=self.lm_head.weight)
+
+
+class TalkerStage(Stage):
+    takes, streams_input, options = (Tensors,), True, ("voice",)
+
+    @torch.no_grad()
+    def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
+        stated = config.values.get("default_sampling_params") or {}
+        for name in stated.keys() - _DEFAULTS:
+            raise unknown("key in a talker's `default_sampling_params`:", name, _DEFAULTS)
+        parts, self._cores = Parts(config.model or "", config.settings), cores
+        talker = parts.load("talker", selector.platform.device())
+        self.components: dict[str, Any] = {}
+        self._script: Qwen3Script | Qwen25Script
+        if parts.is_qwen3:
+            predictor = CodePredictor(talker.code_predictor, config, selector)
+            self._script = script = Qwen3Script(parts, talker, predictor)
+            self.components["code_predictor"] = predictor.decoder.model
+        else:
+            self._script = script = Qwen25Script(parts, talker)
+        usual = script.voice if script.voice in script.voices else next(iter(script.voices))
+        self._default = self._voice(stated.get("voice") or config.values.get("voice") or usual)
+        vocabulary = talker.codec_head.out_features
+        sampling = sampling_of({**script.sampling, **stated}, 0, 2**31, script.ends, vocabulary)
+        soundless = set(range(script.codes, vocabulary)) - script.ends
+        self._sampling = replace(sampling, suppressed=tuple(soundless))
+        backbone = _Fed(talker.model, talker.codec_head, -1 if parts.is_qwen3 else None)
+        self.engine = EmbeddedEngine(config, backbone, selector, cores)
+        self.components["talker"] = backbone
+        effective = self.engine.effective()
+        self.concurrency, self._longest = effective["max_num_seqs"], effective["max_model_len"]
+
+    @property
+    def makes(self) -> type[Chunk]:
+        return Tensors
+
+    @property
+    def alive(self) -> bool:
+        return self.engine.alive
+
+    def effective(self) -> Mapping[str, Any]:
+        voices = {"voice": self._default, "voices": sorted(self._script.voices)}
+        return {**self.engine.effective(), **voices}
+
+    def check(self, request: Request) -> None:
+        if request.upstream is None:
+            raise InputError("A talker reads a Qwen Omni Thinker. Put a `text` stage before it.")
+        self._voice(request.options.get("voice", self._default))
+
+    def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        script, voice = self._script, self._voice(request.options.get("voice", self._default))
+        chunks = (chunk.tensors for chunk in request.upstream or () if isinstance(chunk, Tensors))
+        if HIDDEN not in (heard := next(chunks, {})):
+            raise InputError("A talker reads a Qwen Omni Thinker. Change its `inputs`.")
+        text = self._text(heard, chunks)
+        if (first := next(text, None)) is None:
+            return
+        with self._cores.turn():
+            prompt = script.prompt(heard, first, voice)
+        timbre, text = script.timbre(voice), chain(text, [script.end], repeat(script.pad))
+        sampler = Sampler(self._sampling_for(prompt, request.seed))
+        arrivals: queue.SimpleQueue[Tokens | BaseException] = queue.SimpleQueue()
+        running = self.engine.start(prompt, sampler.sampling, arrivals.put, sampler)
+        try:
+            while (reason := (delivery := _awaited(arrivals, emit)).finish_reason) != "stop":
+                if not reason or script.speaks_last_code:
+                    with self._cores.turn():
+                        codes, frame = script.frame(delivery, sampler)
+                    emit(Tensors(sample=0, tensors={CODES: torch.tensor([codes]), **timbre}))
+                if reason:
+                    log.warning("Speech was cut at the talker's `max_tokens` or `max_model_len`.")
+                    break
+                timbre = {}
+                running.feed(script.next_input(frame, next(text)))
+        finally:
+            running.abort()
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _text(self, heard: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
+        """Waits for the Thinker only when the next frame needs its next token."""
+        with self._cores.turn():
+            rows = self._script.begun(heard)
+        yield from rows
+        for chunk in chunks:
+            with self._cores.turn():
+                rows = self._script.text(chunk)
+            yield from rows
+
+    def _sampling_for(self, prompt: Prompt, seed: int) -> Sampling:
+        if (room := self._longest - len(prompt.tokens)) < 1:
+            raise InputError(
+                f"The talker's prompt has {len(prompt.tokens)} tokens, and it must leave room for "
+                f"speech within {self._longest} (its `max_model_len`). Shorten it."
+            )
+        return replace(self._sampling, seed=seed, max_tokens=min(self._sampling.max_tokens, room))
+
+    def _voice(self, name: object) -> str:
+        names = {own.lower(): own for own in self._script.voices}
+        if not isinstance(name, str) or name.lower() not in names:
+            raise unknown("voice", name, names.values())
+        return names[name.lower()]
+
+
+def _awaited(
+    arrivals: queue.SimpleQueue[Tokens | BaseException], emit: Callable[[Chunk], None]
+) -> Tokens:
+    while True:
+        try:
+            delivery = arrivals.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            emit(Chunk())
+            continue
+        if isinstance(delivery, BaseException):
+            raise delivery
+        return delivery

@@ -1,0 +1,150 @@
+"""Qwen3-Omni's three stages through the server, `Omni` and the command, on a tiny checkpoint."""
+
+import base64
+import io
+import wave
+
+import numpy as np
+import openai
+import pytest
+
+from omni_core import Omni
+from omni_core.api import Audio, InputError, Text
+from omni_core.cli import main
+from support.deploy import FIXTURES
+from support.qwen import LENGTH, QUESTION, StockThinker, picture, sound
+from support.server import serving
+
+SHORT = '{"1": {"default_sampling_params": {"max_tokens": 6}}}'
+LATER = [{"role": "assistant", "content": "Noise."}, {"role": "user", "content": "Are you sure?"}]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return StockThinker("qwen3_omni", tmp_path_factory.mktemp("omni"))
+
+
+@pytest.fixture(scope="module")
+def omni(model):
+    with Omni(model.folder, stage_overrides=SHORT) as omni:
+        yield omni
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    arguments = "--deploy", "qwen3-omni", "--stage-overrides", SHORT, "--max-pixels", 10_000
+    with serving(model.folder, *arguments) as server:
+        yield server
+
+
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def wav(samples, rate):
+    with wave.open(file := io.BytesIO(), "wb") as own:
+        own.setparams((1, 2, rate, 0, "NONE", ""))
+        own.writeframes((samples * 2**15).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+def part(media, **more):
+    if isinstance(media, tuple):
+        data = base64.b64encode(wav(*media)).decode()
+        return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+    url = f"data:image/png;base64,{base64.b64encode(png(media)).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, **more}}
+
+
+def chat(server, parts, later=(), **options):
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": QUESTION}]}, *later]
+    return server.client.chat.completions.create(
+        model=server.model, messages=messages, max_tokens=LENGTH, **options
+    )
+
+
+def served(server):
+    labels = (f'kind="{own["kind"]}",stage="{own["stage_id"]}"' for own in server.stages())
+    return [server.metric(f"omni_stage_seconds_count{{{own}}}") for own in labels]
+
+
+def test_chat_sees_and_hears_in_any_turn_and_text_alone_skips_the_audio_stages(server, model):
+    media, before = [picture(0), sound(0), picture(1)], served(server)
+    first, second = (chat(server, map(part, media), later) for later in ((), LATER))
+    assert first.choices[0].message.content == model.text(media)
+    assert first.choices[0].message.audio is None
+    assert first.usage.prompt_tokens == len(model.expected(media)[1]["ids"]) - LENGTH + 1
+    assert second.choices[0].message.content == model.text(media, later=LATER)
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens // 16 * 16
+    assert np.subtract(served(server), before).tolist() == [2, 0, 0]
+
+
+def test_chat_speaks_as_python_does_whole_and_streamed(server, omni, model):
+    media, before = [sound(3), picture(3)], served(server)
+    asked = {"modalities": ["text", "audio"], "audio": {"voice": "aiden", "format": "pcm16"}}
+    (own,) = omni.generate(QUESTION, input=media, max_tokens=LENGTH, voice="aiden", seed=5)
+    whole = chat(server, map(part, media), seed=5, **asked).choices[0].message
+    assert whole.content == whole.audio.transcript == own.text == model.text(media)
+    samples = np.frombuffer(base64.b64decode(whole.audio.data), "<i2") / 32767
+    assert np.abs(samples).max() > 0.01
+    np.testing.assert_allclose(samples, own.audio.waveform[0], atol=1e-3)
+
+    events = chat(server, map(part, media), seed=5, stream=True, **asked)
+    pieces = [event.to_dict()["choices"][0]["delta"].get("audio", {}) for event in events]
+    assert "".join(piece.get("transcript", "") for piece in pieces) == own.text
+    data = b"".join(base64.b64decode(piece.get("data", "")) for piece in pieces)
+    np.testing.assert_allclose(np.frombuffer(data, "<i2") / 32767, samples, atol=1e-3)
+    assert np.subtract(served(server), before).tolist() == [2, 2, 2]
+
+
+def test_chat_refuses_what_it_would_not_honour(server, tmp_path):
+    picture(0).save(path := tmp_path / "picture.png")
+    for message, (parts, options) in {
+        "data URI": ([{"type": "image_url", "image_url": {"url": str(path)}}], {}),
+        "--max-pixels": ([part(picture(0, (101, 100)))], {}),
+        "16 pictures": ([part(picture(0, (8, 8)))] * 17, {}),
+        "`detail`": ([part(picture(0), detail="low")], {}),
+        "too short": ([part(sound(0, 0.01))], {}),
+        "`language`": ([part(sound(0))], {"extra_body": {"language": "en"}}),
+        "no words": ([], {"later": [{"role": "user", "content": " "}]}),
+        "chelsie": ([], {"modalities": ["audio"], "audio": {"voice": "x", "format": "wav"}}),
+    }.items():
+        with pytest.raises(openai.BadRequestError, match=message):
+            chat(server, parts, **options)
+    assert server.client.models.list().data[0].abilities == ["chat", "spoken chat"]
+
+
+def test_python_asks_for_text_alone_with_modalities(omni, model):
+    def kinds(**options):
+        chunks = omni.stream(QUESTION, input=picture(0), max_tokens=LENGTH, **options)
+        return {(type(chunk), chunk.stage) for chunk in chunks}
+
+    assert kinds() == kinds(modalities=["text", "audio"]) == {(Text, 0), (Audio, 2)}
+    assert kinds(modalities=["text"]) == {(Text, 0)}
+    (result,) = omni.generate(QUESTION, max_tokens=LENGTH, modalities=["text"])
+    assert (result.text, result.audio) == (model.text([]), None)
+    for options in ({"modalities": ["image"]}, {"modalities": []}):
+        with pytest.raises(InputError, match="`modalities` must be"):
+            kinds(**options)
+    with pytest.raises(InputError, match="voice"):
+        kinds(modalities=["text"], voice="aiden")
+
+
+def test_the_command_runs_vllm_omnis_keys_and_its_output_decides_on_speech(model, tmp_path):
+    (seen := tmp_path / "seen.png").write_bytes(png(picture(0)))
+    (heard := tmp_path / "heard.wav").write_bytes(wav(*sound(0)))
+    command = ["generate", model.folder, "--omni", "--deploy-config", FIXTURES / "qwen-omni.yaml"]
+    command += ["--input", seen, "--input", heard, "--prompt", QUESTION, "--debug", "-o"]
+    for name in ("answer.txt", "answer.wav"):
+        assert main([*map(str, command), str(tmp_path / name)]) == 0
+    written = (tmp_path / "answer.txt").read_bytes().decode()
+    assert written.removesuffix("\n") == model.text([picture(0), sound(0)])
+    with wave.open(str(tmp_path / "answer.wav")) as spoken:
+        assert spoken.getframerate() == 24000
+        assert 4 * 1920 < spoken.getnframes() <= 6 * 1920  # The Talker's own `max_tokens`.
+
+
+def test_tensor_parallelism_is_refused_at_start_up(model):
+    with pytest.raises(InputError, match=r"`tensor_parallel_size: 2`.*which speech needs"):
+        Omni(model.folder, tensor_parallel_size=2)
