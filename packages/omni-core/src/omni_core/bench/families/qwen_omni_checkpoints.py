@@ -22,12 +22,14 @@ def save_qwen3_omni(folder: Path, size: int = 1) -> Path:
     number, media = processor.tokenizer.convert_tokens_to_ids, _media(processor, 13)
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width // 2}
     experts |= {"norm_topk_prob": True}
-    thinker = {
+    thinker: dict[str, Any] = {
         "text_config": _decoder(width, 3 * size) | experts | {"vocab_size": _VOCABULARY},
         "audio_config": _ears(width) | {"downsample_hidden_size": 8},
         "vision_config": _eyes(width)
-        | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
+        | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
+        | {"image_size": 64, "apply_vit_abs_pos_embed": True},  # Only vLLM reads these.
     }
+    thinker["text_config"]["rope_parameters"]["mrope_interleaved"] = True  # And this.
     talker = {
         "text_config": _decoder(48 * size, 2 * size)
         | experts
@@ -179,7 +181,8 @@ def _seeded(kind: Any, config: Any) -> Any:
 
 def _save(folder: Path, model: Any, processor: Any) -> Path:
     model.thinker.lm_head.weight[processor.tokenizer.pad_token_id :] = 0
-    model.save_pretrained(folder, max_shard_size="2MB")
+    third = sum(weight.nbytes for weight in model.parameters()) // 3
+    model.save_pretrained(folder, max_shard_size=third)
     processor.save_pretrained(folder)
     return folder
 
@@ -194,10 +197,21 @@ def load_stock(folder: Path) -> Any:
     return model
 
 
+def stock_inputs(processor: Any, messages: list[Any], **media: list[Any]) -> Any:
+    """`media` may have `images`, and `audio` at 16 kHz."""
+    text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return processor(text=text, return_tensors="pt", **media)
+
+
 def stock_generate(model: Any, inputs: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The answer's tokens and its waveform, given what the processor made."""
     named = dict(inputs)
     if "pixel_values" in named:  # Qwen2.5's would pass them to its Talker, which refuses.
         named["thinker_pixel_values"] = named.pop("pixel_values")
+    if hasattr(model, "token2wav"):
+        # transformers 5.25 drops a mask with no padding, and Qwen2.5's Talker then leaves out the
+        # codec's start marks and the pictures' positions. One masked token keeps them.
+        for name in ("input_ids", "attention_mask"):
+            named[name] = torch.nn.functional.pad(named[name], (1, 0))
     tokens, waveform = model.generate(**named, **options)
     return tokens[0, named["input_ids"].shape[1] :], waveform.flatten()

@@ -60,7 +60,7 @@ class _Span:
     def more(self, frames: Tensor) -> Tensor:
         model, new = self._codec.model, frames[self.frames][self._states.shape[2] :]
         if not len(new):
-            return self._states.new_empty(0)
+            return frames.new_empty(0, dtype=model.dtype)
         x = model.code_embedding(new.T[None] + model.code_offset).mean(1)
         # By position, as the cache has had two names.
         x = model.pre_transformer(None, None, None, self._cache, x, use_cache=True)[0]

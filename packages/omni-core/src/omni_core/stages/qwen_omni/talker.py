@@ -37,6 +37,7 @@ CODES = "codes"
 _POLL_SECONDS = 0.05
 _DEFAULTS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens"}
 _DEFAULTS |= {"min_tokens", "stop_token_ids", "seed", "voice", "detokenize"}
+_NO_THINKER = "A talker reads a Qwen Omni Thinker. Give it that `text` stage as its one input."
 
 
 class _Fed(Backbone):
@@ -44,7 +45,7 @@ class _Fed(Backbone):
     head stands in for it, where the engine checks itself at start-up."""
 
     def get_input_embeddings(self) -> Any:
-        return partial(embedding, weight=self.lm_head.weight)
+        return partial(embedding, weight=self.lm_head.get_parameter("weight"))
 
 
 class TalkerStage(Stage):
@@ -52,19 +53,22 @@ class TalkerStage(Stage):
 
     @torch.no_grad()
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
+        if len(config.inputs) != 1:
+            raise InputError(_NO_THINKER)
         stated = config.values.get("default_sampling_params") or {}
         for name in stated.keys() - _DEFAULTS:
             raise unknown("key in a talker's `default_sampling_params`:", name, _DEFAULTS)
         parts, self._cores = Parts(config.model or "", config.settings), cores
         talker = parts.load("talker", selector.platform.device())
         self.components: dict[str, Any] = {}
-        self._script: Qwen3Script | Qwen25Script
+        script: Qwen3Script | Qwen25Script
         if parts.is_qwen3:
             predictor = CodePredictor(talker.code_predictor, config, selector)
-            self._script = script = Qwen3Script(parts, talker, predictor)
+            script = Qwen3Script(parts, talker, predictor)
             self.components["code_predictor"] = predictor.decoder.model
         else:
-            self._script = script = Qwen25Script(parts, talker)
+            script = Qwen25Script(parts, talker)
+        self._script = script
         usual = script.voice if script.voice in script.voices else next(iter(script.voices))
         self._default = self._voice(stated.get("voice") or config.values.get("voice") or usual)
         vocabulary = talker.codec_head.out_features
@@ -90,15 +94,13 @@ class TalkerStage(Stage):
         return {**self.engine.effective(), **voices}
 
     def check(self, request: Request) -> None:
-        if request.upstream is None:
-            raise InputError("A talker reads a Qwen Omni Thinker. Put a `text` stage before it.")
         self._voice(request.options.get("voice", self._default))
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         script, voice = self._script, self._voice(request.options.get("voice", self._default))
         chunks = (chunk.tensors for chunk in request.upstream or () if isinstance(chunk, Tensors))
         if HIDDEN not in (heard := next(chunks, {})):
-            raise InputError("A talker reads a Qwen Omni Thinker. Change its `inputs`.")
+            raise InputError(_NO_THINKER)
         text = self._text(heard, chunks)
         if (first := next(text, None)) is None:
             return
