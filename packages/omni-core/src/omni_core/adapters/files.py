@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from omni_core.adapters import keys, peft_config
+from omni_core.adapters import fasth3, keys, peft_config
 from omni_core.adapters.edit import Term
 from omni_core.plugin.errors import InputError, summarize
 
@@ -40,6 +40,8 @@ def read(file: Path, config: Path | None, allow_pickle: bool) -> list[Change]:
     try:
         with safe_open(file, "pt") as opened:
             names, metadata = opened.keys(), opened.metadata() or {}
+            if fasth3.is_fasth3(metadata):
+                raise InputError(fasth3.NOT_A_LORA)
             settings = settings or metadata.get("lora_adapter_metadata", "")
             if "alpha" in metadata and not any(name.endswith(".alpha") for name in names):
                 settings = settings or json.dumps({"lora_alpha": metadata["alpha"]})

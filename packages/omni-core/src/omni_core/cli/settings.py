@@ -12,6 +12,7 @@ _STAGE_FLAGS = (
     "stage_init_timeout",
     "diffusion_attention_backend",
     "max_queued_requests",
+    "task_type",
 )
 
 

@@ -12,18 +12,19 @@ from typing import Any
 from PIL import Image
 from starlette.datastructures import UploadFile
 
-from omni_core.api import Picture, Video
+from omni_core.api import Picture, Tensors, Video
 from omni_core.config.options import clean_options
 from omni_core.runtime.pool import Pool
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError
-from omni_core.server.inputs import picture
+from omni_core.server.inputs import picture, reference
 from omni_core.server.lora_folder import loras_in
 from omni_core.server.service import Service
 from omni_core.stages.outputs import DEFAULT_FPS
 
 MAX_PICTURES = 4
 """Among the options of one request."""
+MAX_REFERENCES = 12
 MAX_TOKENS = 2048
 MAX_NUMBER = 10_000
 """For an option that no other limit covers."""
@@ -59,7 +60,7 @@ async def diffusion_options(
     if len(pictures) > MAX_PICTURES:
         raise ApiError(f"Give at most {MAX_PICTURES} pictures as options.", param=pictures[-1])
     for name, value in options.items():
-        if name not in {*others, *pictures, "lora"}:
+        if name not in {*others, *pictures, "lora", "references"}:
             _check_option(service, route, name, value)
     options = clean_options(options)
     check_pixels(service, options, defaults_of(route))
@@ -68,14 +69,23 @@ async def diffusion_options(
         options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
     for name in pictures:
         options[name] = await given_picture(service, options[name], name)
+    if (sources := options.get(name := "references")) is not None:
+        sources = sources if isinstance(sources, list) else [sources]
+        if len(sources) > MAX_REFERENCES:
+            raise ApiError(f"Give at most {MAX_REFERENCES} references.", param=name)
+        options[name] = [await reference(service, _source(own, name), name) for own in sources]
     return options
 
 
 def defaults_of(route: Route) -> dict[str, Any]:
     """The size, frames and frame rate of a request that states none, as far as they are known."""
-    pool = next(filter(_paints, reversed(route)), route[-1])
-    stated = clean_options(pool.config.values.get("default_sampling_params") or {})
-    return {"fps": DEFAULT_FPS, **pool.about.effective.get("default_sampling_params", {}), **stated}
+    last = next(filter(_paints, reversed(route)), route[-1])
+    parts = [pool for pool in route if _paints(pool) and pool.about.makes is Tensors]
+    known: dict[str, Any] = {"fps": DEFAULT_FPS}
+    for pool in (*parts, last):
+        known |= pool.about.effective.get("default_sampling_params", {})
+        known |= clean_options(pool.config.values.get("default_sampling_params") or {})
+    return known
 
 
 def check_pixels(service: Service, options: Mapping[str, Any], rest: Mapping[str, Any]) -> None:
@@ -88,15 +98,19 @@ def check_pixels(service: Service, options: Mapping[str, Any], rest: Mapping[str
 
 async def given_picture(service: Service, source: object, param: str) -> Image.Image:
     """From an upload's bytes, a data URI or URL, or OpenAI's {"image_url": ...}."""
+    return await picture(service, _source(source, param), param)
+
+
+def _source(source: object, param: str) -> UploadFile | str:
     for key in ("image_url", "url"):
         if isinstance(source, dict) and source.keys() == {key}:
             source = source[key]
     if isinstance(source, bytes):
         source = UploadFile(io.BytesIO(source))
     if not isinstance(source, str | UploadFile):
-        message = f"`{param}` must be one picture: an upload, a data URI, or an `image_url`."
+        message = f"`{param}` must be one picture or file: an upload, a data URI or an `image_url`."
         raise ApiError(message, param=param)
-    return await picture(service, source, param)
+    return source
 
 
 def encoded_picture(image: Image.Image, format: str = "png", quality: int = 100) -> bytes:
@@ -114,7 +128,8 @@ def _paints(pool: Pool) -> bool:
 
 
 def _check_option(service: Service, route: Route, name: str, value: Any) -> None:
-    if _OBJECTS.search(name) or (isinstance(value, str) and _MEDIA.search(name)):
+    is_guard = "safety" in name  # The operator's to turn off, and not a client's.
+    if is_guard or _OBJECTS.search(name) or (isinstance(value, str) and _MEDIA.search(name)):
         message = f"`{name}` cannot be given like this over HTTP. Leave it out."
         raise ApiError(message, code="unsupported_parameter", param=name)
     if isinstance(value, str):

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 import httpx2
@@ -73,6 +74,20 @@ async def picture(service: Service, source: UploadFile | str, param: str) -> Ima
     except Exception as error:  # Pillow raises many kinds for a damaged file.
         message = f"`{param}` is damaged, or not a picture. Send a PNG, JPEG or WebP."
         raise ApiError(message, param=param) from error
+
+
+async def reference(service: Service, source: UploadFile | str, param: str) -> bytes:
+    """A picture, a video or a sound, which its stage decodes. A picture's size is checked here."""
+    data = await media_bytes(service, source, param)
+
+    def check() -> None:
+        kinds = ("PNG", "JPEG", "WEBP", "BMP")
+        unread = suppress(OSError, ValueError, Image.DecompressionBombError)  # The stage says why.
+        with unread, Image.open(io.BytesIO(data), formats=kinds) as own:
+            service.check_limit("max_pixels", own.width * own.height, param)
+
+    await asyncio.to_thread(check)
+    return data
 
 
 async def _fetch(settings: ServerSettings, address: str, param: str) -> bytes:

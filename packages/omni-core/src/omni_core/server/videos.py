@@ -26,7 +26,7 @@ from omni_core.server.diffusion_options import (
 from omni_core.server.errors import ApiError
 from omni_core.server.flight import Flight
 from omni_core.server.jobs.database import ID
-from omni_core.server.jobs.runner import INPUT, Runner, stored
+from omni_core.server.jobs.runner import INPUT, REFERENCE, Runner, stored
 from omni_core.server.jobs.store import Order, Shown
 from omni_core.server.replies import Json
 from omni_core.server.service import Served, Service, needs
@@ -97,6 +97,7 @@ async def create_video(service: Served, jobs: Jobs, request: Request) -> Json:
     def add() -> Shown | None:
         names = [name for name, own in options.items() if isinstance(own, Image.Image)]
         pictures = {name: encoded_picture(open_picture(options.pop(name))) for name in names}
+        pictures |= {f"{REFERENCE}{i:02}": x for i, x in enumerate(options.pop("references", ()))}
         return jobs.store.add(Order(video, options, pictures), jobs.most_unfinished)
 
     if (accepted := await stored(add)) is None:
@@ -217,7 +218,8 @@ async def _checked(service: Service, body: VideoBody) -> tuple[Flight, dict[str,
 
 
 def _frames_for(seconds: float, options: Mapping[str, Any], route: Route) -> int:
-    """The nearest number that the model can make: one, and then whole steps."""
+    """The nearest number that the model can make: its first few, and then whole steps."""
     step: int = route[-1].about.effective.get("frame_step", 1)
+    first: int = route[-1].about.effective.get("frame_offset", 1)
     frames: float = seconds * (defaults_of(route) | dict(options))["fps"]
-    return max(round((frames - 1) / step), 0) * step + 1
+    return max(round((frames - first) / step), 0) * step + first

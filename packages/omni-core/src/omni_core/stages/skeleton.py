@@ -25,6 +25,8 @@ class Stored:
     kind: Any
     home: Path
     files: list[Path]
+    config: dict[str, Any] | None = None
+    """In place of its folder's, which is in another library's terms."""
 
     @property
     def is_transformers(self) -> bool:
@@ -65,7 +67,7 @@ class Stored:
                     config = self.kind.config_class.from_pretrained(self.home)
                     model = self.kind._from_config(config, dtype=dtype)
                 else:
-                    model = self.kind.from_config(self.kind.load_config(self.home))
+                    model = self.kind.from_config(self.config or self.kind.load_config(self.home))
             if self.is_transformers:
                 model.tie_weights()
         except Exception:  # Loading it will say what is wrong.

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from PIL import Image
 
-from omni_core.api import OmniError, Progress, Video
+from omni_core.api import OmniError, Progress, Tensors, Video
 from omni_core.runtime.executor import UnavailableError
 from omni_core.runtime.media import write_video
 from omni_core.runtime.result import Result, collect
@@ -26,6 +26,8 @@ from omni_core.server.service import Service
 
 INPUT = "input_reference"
 """Among an order's pictures, the one that is not an option."""
+REFERENCE = "references/"
+"""Begins the name of each file in that option, which is kept as it came."""
 
 _TICK_SECONDS = 1
 _Value = TypeVar("_Value")
@@ -128,8 +130,11 @@ class Runner:
         if "lora" in options:  # The folder may have changed since.
             folder = service.settings.lora_dir
             options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
-        for name, png in order.pictures.items():
-            options[name] = await asyncio.to_thread(_decoded, png)
+        for name, file in sorted(order.pictures.items()):
+            if name.startswith(REFERENCE):
+                options.setdefault("references", []).append(file)
+            else:
+                options[name] = await asyncio.to_thread(_decoded, file)
         prompt, seed, picture = order.video["prompt"], order.video["seed"], options.pop(INPUT, None)
         flight = await service.prepare(
             self._route, prompt, input=picture, seed=seed, options=options
@@ -137,11 +142,13 @@ class Runner:
         if service.draining.is_set():
             raise shutting_down()
         chunks = []
+        counted = {pool.config.stage_id for pool in self._route if pool.about.makes is Tensors}
+        counted.add(self._route[-1].config.stage_id)
         with flight:
             async for chunk in flight:
                 if not isinstance(chunk, Progress):
                     chunks.append(chunk)
-                elif chunk.stage == self._route[-1].config.stage_id and chunk.total:
+                elif chunk.stage in counted and chunk.total:
                     # The last point is for decoding and encoding.
                     done = min(99 * chunk.step // chunk.total, 99)
                     self._progress[id] = max(done, self._progress.get(id, 0))

@@ -86,7 +86,7 @@ def fill(name: str, skeleton: Any, files: list[Path], home: Path) -> nn.Module:
         convert_minimax_h3_transformer_checkpoint_to_diffusers as convert,
     )
 
-    wanted, state = skeleton.state_dict(), {}
+    wanted, state = skeleton.state_dict(), dict[str, Tensor]()
     try:
         for file in files:
             tensors = load_file(file)

@@ -153,6 +153,11 @@ class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
         made = {name: state.get(name).cpu() for name in ("latents", "audio_latents")}
         return made | {"size": given["size"], "steps": torch.tensor(len(state.get("timesteps")))}
 
+    @property
+    def _current_timestep(self) -> float:
+        """Step caches expect one that falls from 1000, where this model's rises to 1."""
+        return 1000 * float(self.scheduler.sigmas[self.scheduler.step_index or 0])
+
     def frames(self, given: Tensors, pause: Callable[[], None]) -> Iterator[Tensor]:
         """[height, width, 3], from 0 to 1. The stock block would hold the whole video in floats."""
         vae, device = self.vae, self._execution_device
