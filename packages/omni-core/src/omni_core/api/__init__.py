@@ -10,6 +10,7 @@ from omni_core.api.kernel import Kernel, Limits, Problem
 from omni_core.api.offload import OffloadStrategy
 from omni_core.api.platform import Platform
 from omni_core.api.stage import (
+    Actions,
     Audio,
     Chunk,
     Picture,
@@ -27,6 +28,7 @@ from omni_core.api.vae import VaeGeometry
 from omni_core.plugin import InputError, OmniError
 
 __all__ = [
+    "Actions",
     "Attention",
     "AttentionShape",
     "Audio",

@@ -102,6 +102,15 @@ class Audio(Chunk):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Actions(Chunk):
+    """A sample's plan for a robot."""
+
+    sample: int
+    values: NDArray[np.float32]
+    """[steps, the numbers in one action]."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class StageSetup:
     """What an `omni.stages` entry point is called with. It returns a `Stage`."""
 

@@ -24,7 +24,13 @@ from omni_core.stages.kinds import kind_of
 if TYPE_CHECKING:
     from omni_core.runtime.omni import Omni
 
-_KINDS = {"Picture": "image", "Video": "video", "Audio": "audio", "Text": "text"}
+_KINDS = {
+    "Picture": "image",
+    "Video": "video",
+    "Audio": "audio",
+    "Text": "text",
+    "Actions": "actions",
+}
 
 
 def run(arguments: Namespace) -> int:
@@ -127,7 +133,9 @@ def _options(arguments: Namespace) -> dict[str, Any]:
             raise InputError(f"--option takes NAME=VALUE, not {option!r}.")
         if options.get(name) is not None:
             raise InputError(f"`{name}` is given twice. Give it once.")
-        options[name] = value if re.fullmatch(r"(negative_)?prompt(_\d)?", name) else _parse(value)
+        options[name] = (
+            value if re.fullmatch(r"(negative_)?prompt(_\d)?|ref_text", name) else _parse(value)
+        )
     return options
 
 

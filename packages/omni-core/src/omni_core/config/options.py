@@ -1,7 +1,7 @@
 """Checks what can be known about a request without a model, so that refusals are quick."""
 
-import math
 import re
+import sys
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -19,6 +19,7 @@ _COUNTS = {
     "height": MAX_SIDE,
 }
 _NUMBERS = ("guidance_scale", "true_cfg_scale", "strength", "fps", "flow_shift")
+_LARGEST: Any = sys.float_info.max  # `isfinite` raises for a larger integer.
 _TEXTS = ("negative_prompt", "scheduler")
 
 
@@ -58,7 +59,7 @@ def clean_options(given: Mapping[str, Any]) -> dict[str, Any]:
             options[name] = whole_number(name, value, 1, _COUNTS[name])
         elif name in _TEXTS:
             text(name, value)
-        elif name in _NUMBERS and not (isinstance(value, Real) and math.isfinite(value)):
+        elif name in _NUMBERS and not (isinstance(value, Real) and abs(value) <= _LARGEST):
             raise InputError(f"`{name}` must be a finite number, not {value!r}.")
     if not 0.01 <= options.get("fps", 1) <= 1000:
         raise InputError(f"`fps` must be from 0.01 to 1000, not {options['fps']!r}.")

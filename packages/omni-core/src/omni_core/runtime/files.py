@@ -13,6 +13,7 @@ FORMATS = {
     "video": (".mp4",),
     "audio": (".wav",),
     "text": (".txt",),
+    "actions": (".json", ".npy"),
 }
 _MAX_NAME_BYTES = 220  # Leaves room for a seed within the usual 255.
 
@@ -28,6 +29,7 @@ class Destination:
         extension = self.path.suffix if self.path.suffix[1:2].isalpha() else ""  # Not "run-1.5".
         is_folder = spelled.endswith(("/", os.sep)) or os.path.isdir(self.path)  # noqa: PTH112
         self.suffix = "" if is_folder else extension
+        self.is_picture = self.suffix.lower() in FORMATS["image"]
         self.folder = self.path.parent if self.suffix else self.path
 
     def check(self, kind: str | None = None) -> None:

@@ -1,5 +1,6 @@
 """What one prompt produced."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,17 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from omni_core.api import Audio, Chunk, InputError, Picture, Tensors, Text, Transcript, Video
+from omni_core.api import (
+    Actions,
+    Audio,
+    Chunk,
+    InputError,
+    Picture,
+    Tensors,
+    Text,
+    Transcript,
+    Video,
+)
 from omni_core.runtime import media
 from omni_core.runtime.files import Destination, write_atomically
 
@@ -31,6 +42,7 @@ class Result:
     audios: list[Audio] = field(default_factory=list)
     tensors: list[Tensors] = field(default_factory=list)
     actions: Any = None
+    """A float32 array: [samples, steps, the numbers in one action]."""
     timings: dict[str, float] = field(default_factory=dict)
     """Seconds: "total", and where they apply, "first_text" and "first_audio"."""
 
@@ -50,10 +62,15 @@ class Result:
         Several samples are named by their seeds, and several pictures also get a contact sheet.
         """
         destination = Destination(path)
+        stills = [video.frames[0] for video in self.videos if len(video.frames) == 1]
+        if stills and destination.is_picture and not self.audios:
+            return replace(self, images=stills, videos=[]).save(path)
         writers: list[Callable[[Path], None]]
         texts = self.texts or ([] if self.text is None else [self.text])
         has_media = self.videos or self.images or self.audios
-        if texts and (destination.suffix.lower() == ".txt" or not has_media):
+        if self.actions is not None and not (texts and destination.suffix.lower() == ".txt"):
+            kind, writers = "actions", [partial(_write_actions, own) for own in self.actions]
+        elif texts and (destination.suffix.lower() == ".txt" or not has_media):
             kind, writers = "text", [partial(_write_text, text) for text in texts]
         elif self.tensors and not has_media:
             raise InputError("This result has only tensors. Read them from its `tensors`.")
@@ -108,6 +125,7 @@ def _result(chunks: Sequence[Chunk], seed: int, timings: dict[str, float]) -> Re
     written = samples(Text)
     texts = ["".join(piece.text for piece in pieces) for pieces in written]
     heard = [chunk.text for chunk in chunks if isinstance(chunk, Transcript)]
+    plans = [np.concatenate([piece.values for piece in pieces]) for pieces in samples(Actions)]
     return Result(
         seed=seed,
         text=texts[0] if texts else None,
@@ -118,8 +136,17 @@ def _result(chunks: Sequence[Chunk], seed: int, timings: dict[str, float]) -> Re
         videos=[piece for pieces in samples(Video) for piece in pieces],
         audios=list(map(joined, samples(Audio))),
         tensors=[piece for pieces in samples(Tensors) for piece in pieces],
+        actions=np.stack(plans) if plans else None,
         timings=timings,
     )
+
+
+def _write_actions(values: Any, path: Path) -> None:
+    with path.open("wb") as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, values)
+        else:
+            file.write(json.dumps(values.tolist()).encode())
 
 
 def _write_text(text: str, path: Path) -> None:

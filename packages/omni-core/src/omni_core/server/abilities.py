@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from omni_core.api import Audio, Chunk, Picture, Text, Video
+from omni_core.api import Actions, Audio, Chunk, Picture, Text, Video
 from omni_core.runtime.pool import Pool
 
-Ability = Literal["chat", "spoken chat", "transcription", "speech", "images", "videos"]
+Ability = Literal["chat", "spoken chat", "transcription", "speech", "images", "videos", "actions"]
 Route = tuple[Pool, ...]
 """In the pipeline's order."""
 
@@ -17,6 +17,7 @@ PATHS: Mapping[Ability, str] = {
     "speech": "/v1/audio/speech",
     "images": "/v1/images/generations",
     "videos": "/v1/videos",
+    "actions": "/v1/actions",
 }
 
 
@@ -38,6 +39,7 @@ def routes_of(pools: Mapping[int, Pool]) -> dict[Ability, Route]:
         "speech": last(Audio, _writes),
         "images": last(Picture, _listens),
         "videos": last(Video, _listens),
+        "actions": last(Actions, _writes),
     }
     return {ability: route for ability, route in routes.items() if route}
 

@@ -8,7 +8,16 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from omni_core.server import chat, images, operations, playground, speech, transcriptions, videos
+from omni_core.server import (
+    actions,
+    chat,
+    images,
+    operations,
+    playground,
+    speech,
+    transcriptions,
+    videos,
+)
 from omni_core.server.realtime import route as realtime
 from omni_core.server.replies import Json
 from omni_core.server.service import Service
@@ -29,7 +38,8 @@ def build_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
     app.state.service, app.state.jobs = service, videos.open_jobs(service)
-    for part in (chat, images, videos, speech, transcriptions, realtime, operations, playground):
+    models = chat, images, videos, speech, transcriptions, actions, realtime
+    for part in (*models, operations, playground):
         app.include_router(part.router)
     app.add_middleware(Traffic, service=service)
     if origins := service.settings.allow_origin:

@@ -96,6 +96,8 @@ async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[
     given |= body.extras()
     if diffuses:
         given = await diffusion_options(service, route, given)
+    elif isinstance(steps := given.get("num_inference_steps"), int):
+        service.check_limit("max_steps", steps, "num_inference_steps")
     if "ref_audio" in given:
         given["ref_audio"] = await media_bytes(service, given["ref_audio"], "ref_audio")
         await sound_seconds(service, given["ref_audio"], "ref_audio")

@@ -61,6 +61,14 @@ def is_video(source: object) -> bool:
     return False
 
 
+def first_rate(source: object) -> int | None:
+    """None for a pipe, which is left unread."""
+    if _is_pipe(source):
+        return None
+    with opened(source) as pieces:
+        return next((rate for _, rate in pieces), None)
+
+
 def read_audio(source: object, rate: int) -> Generator[Samples, None, None]:
     """Blocks of about a second. A file object is read from its start, if it can seek."""
     import soxr

@@ -26,8 +26,12 @@ def kind_of(model: str) -> str:
         return "diffusion"
     if is_voice_model(model):
         return "speech"
-    if "model_type" not in (config := _config(model)):
+    if "pi05" in ((config := _config(model)).get("type"), config.get("model_type")):
+        return "action"
+    if "model_type" not in config:
         return "diffusion"
+    if config["model_type"] == "omnivoice":
+        return "speech"
     if config["model_type"] in QWEN_OMNI:
         return THREE_STAGES if config.get("enable_audio_output", True) else "text"
     if config["model_type"] == "whisper":
@@ -73,6 +77,18 @@ def is_h3(config: StageConfig) -> bool:
     return bool(found)
 
 
+def _clones(config: StageConfig) -> bool:
+    """Whether a speech stage is OmniVoice. Refuses its key for Piper."""
+    from omni_core.stages.voices import is_voice_model
+
+    model, key = config.model or "", "transcribe_model"
+    if not is_voice_model(model):
+        return bool(config.values.get(key)) or _config(model).get("model_type") == "omnivoice"
+    if config.values.get(key):
+        raise InputError(f"{config.sources[key]}: `{key}` is only for OmniVoice. Remove it.")
+    return False
+
+
 def open_stage(
     config: StageConfig, selector: "Selector", cores: "Cores", expected: "Request | None"
 ) -> "Stage":
@@ -109,6 +125,14 @@ def open_stage(
             from omni_core.stages.transcribe import TranscribeStage
 
             return TranscribeStage(config, selector, cores)
+        case "action":
+            from omni_core.stages.action import ActionStage
+
+            return ActionStage(config, selector, cores)
+        case "speech" if _clones(config):
+            from omni_core.stages.omnivoice import OmniVoiceStage
+
+            return OmniVoiceStage(config, selector, cores)
         case "speech":
             from omni_core.stages.speech import SpeechStage
 

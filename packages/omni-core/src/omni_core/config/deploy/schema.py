@@ -141,10 +141,11 @@ class Transcribe(Section):
 
 class Speech(Section):
     voice: Name | None = None
+    transcribe_model: Name | None = None
 
 
-class Talker(Speech, Decoding):
-    pass
+class Talker(Decoding):
+    voice: Name | None = None
 
 
 class Vocoder(Section):
@@ -189,6 +190,7 @@ KINDS: dict[str, type[Section]] = {
     "talker": Talker,
     "vocoder": Vocoder,
     "diffusion": Diffusion,
+    "action": Section,
 }
 
 

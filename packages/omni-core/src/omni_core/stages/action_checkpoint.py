@@ -1,0 +1,131 @@
+"""Loads Pi0.5, from LeRobot's layout or transformers', with its robot's statistics."""
+
+import json
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from omni_core.api import InputError, OmniError
+from omni_core.config.settings import Settings
+from omni_core.plugin.errors import summarize
+from omni_core.stages.snapshot import folder_of
+from omni_core.stages.text.loading import load_weights
+
+_BACKBONE = "google/paligemma-3b-pt-224"
+# LeRobot's ways to normalise, and the statistics of each. All but the first are ranges.
+_STATISTICS = {
+    "MEAN_STD": ("mean", "std"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
+    "MIN_MAX": ("min", "max"),
+}
+_FEATURES = {"state": ("observation.state", "STATE"), "actions": ("action", "ACTION")}
+_STEPS = {
+    *("rename_observations_processor", "to_batch_processor", "device_processor"),
+    *("normalizer_processor", "unnormalizer_processor", "tokenizer_processor"),
+    "pi05_prepare_state_tokenizer_processor_step",
+}
+
+
+class Policy:
+    def __init__(self, name: str, settings: Settings) -> None:
+        import transformers
+
+        stock: Any = transformers
+        if not find_spec("torchvision"):
+            raise InputError("Pi0.5 needs torchvision. Install `omni-core[vision]`.")
+        if not hasattr(stock, "PI05Config"):
+            raise InputError("Pi0.5 needs a newer transformers. Install 5.25 or later.")
+        folder = folder_of(name, settings)
+        try:
+            stated = json.loads((folder / "config.json").read_bytes())
+            if "pi05" not in (stated.get("type"), stated.get("model_type")):
+                raise InputError(f"{name!r} is not a Pi0.5 model. Give one: lerobot/pi05_base.")
+            config = stock.PI05Config.from_dict(stated | {"model_type": "pi05"})
+            steps = dict(_steps(folder))
+            self.processor = _processor(stock.PI05Processor, folder, steps)
+            for feature, kind in (("state", "normalizer"), ("actions", "unnormalizer")):
+                _add_statistics(self.processor, feature, folder, steps.get(f"{kind}_processor"))
+            inputs = stated.get("input_features") or {}
+            self.cameras = [key for key, own in inputs.items() if own["type"] == "VISUAL"]
+            shape = (stated.get("output_features") or {}).get("action", {}).get("shape")
+        except OmniError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"Could not load {name!r} ({summarize(error)}). Check that it is complete."
+            ) from error
+        self.max_tokens: int = stated.get("tokenizer_max_length", 200)
+        self.state_size, self.action_size = self._size("state"), self._size("actions")
+        """None where it has no statistics, and so takes or gives normalised values."""
+        self.width: int = self.action_size or (shape[0] if shape else config.max_action_dim)
+        if self.state_size is None:
+            self.processor.state_mean, self.processor.state_std = [0.0], [1.0]
+        kind, dtype = stock.PI05ForConditionalGeneration, getattr(torch, settings.dtype)
+        self.model = load_weights(kind, folder, config, settings, dtype, "sdpa")
+        # The expert reads only the backbone's keys and values, and none comes after this layer.
+        self.model.model.vlm.language_model.layers[-1].mlp = torch.nn.Identity()
+
+    def in_robot_units(self, actions: Tensor) -> Tensor:
+        """The inverse of the processor's `normalize`, which transformers leaves to its caller."""
+        actions, own = actions[..., : self.width], self.processor
+        if own.actions_q01 is not None and own.actions_q99 is not None:
+            low, high = torch.tensor(own.actions_q01), torch.tensor(own.actions_q99)
+            return (actions + 1) / 2 * (high - low) + low
+        if self.action_size is None:
+            return actions
+        return actions * torch.tensor(own.actions_std) + torch.tensor(own.actions_mean)
+
+    def _size(self, feature: str) -> int | None:
+        for pair in (("q01", "q99"), ("mean", "std")):
+            first, second = (getattr(self.processor, f"{feature}_{name}") for name in pair)
+            if first is not None and second is not None:
+                return len(first)
+        return None
+
+
+def _steps(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """What LeRobot does around the model. Skipping a step would move the robot wrongly."""
+    for file in sorted(folder.glob("policy_p*processor.json")):
+        for step in json.loads(file.read_bytes())["steps"]:
+            name = step.get("registry_name") or step.get("class")
+            if name not in _STEPS and step.get("config", {}).get("enabled", True):
+                raise InputError(
+                    f"{file} has the step {name}, which omni lacks. Remove it from the file, and "
+                    "do its work in the client."
+                )
+            yield name, step
+
+
+def _processor(kind: Any, folder: Path, steps: dict[str, Any]) -> Any:
+    """LeRobot's checkpoints have none, and name their backbone's."""
+    source = steps.get("tokenizer_processor", {}).get("config", {}).get("tokenizer_name")
+    source = folder if (folder / "tokenizer_config.json").is_file() else source or _BACKBONE
+    try:
+        return kind.from_pretrained(folder / source if (folder / source).is_dir() else source)
+    except Exception as error:
+        raise InputError(
+            f"Could not load the processor of {source} ({summarize(error)}). {_BACKBONE} is gated: "
+            "accept its terms and run `hf auth login`, or save a PI05Processor beside the weights."
+        ) from error
+
+
+def _add_statistics(processor: Any, feature: str, folder: Path, step: Any) -> None:
+    if not (step and step.get("state_file")):
+        return
+    modes, (key, group) = step["config"]["norm_map"], _FEATURES[feature]
+    if modes.get("VISUAL", "IDENTITY") != "IDENTITY":
+        raise InputError(f"{folder} normalises pictures by {modes['VISUAL']}, which omni cannot.")
+    if (mode := modes.get(group, "IDENTITY")) == "IDENTITY":
+        return
+    tensors = load_file(folder / step["state_file"])
+    if any(name.startswith(f"{key}.") for name in tensors):
+        names = ("mean", "std") if mode == "MEAN_STD" else ("q01", "q99")
+        setattr(processor, f"{feature}_q01", None)  # A range would win over a mean.
+        for ours, theirs in zip(names, _STATISTICS[mode], strict=True):
+            setattr(processor, f"{feature}_{ours}", tensors[f"{key}.{theirs}"].flatten().tolist())
