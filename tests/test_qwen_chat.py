@@ -12,6 +12,7 @@ from omni_core import Omni
 from omni_core.api import Audio, InputError, Text
 from omni_core.cli import main
 from support.deploy import FIXTURES
+from support.live import calling
 from support.qwen import LENGTH, QUESTION, StockThinker, picture, sound
 from support.server import serving
 
@@ -113,6 +114,13 @@ def test_chat_refuses_what_it_would_not_honour(server, tmp_path):
         with pytest.raises(openai.BadRequestError, match=message):
             chat(server, parts, **options)
     assert server.client.models.list().data[0].abilities == ["chat", "spoken chat"]
+
+
+def test_a_live_session_has_its_typed_turn_answered_aloud(server, model):
+    with calling(server) as call:
+        (item,) = call.answer(QUESTION, max_output_tokens=LENGTH)["output"]
+    assert item["content"][0]["transcript"] == model.text([])
+    assert call.sound()
 
 
 def test_python_asks_for_text_alone_with_modalities(omni, model):

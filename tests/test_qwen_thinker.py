@@ -1,6 +1,7 @@
 """The Thinker of both Qwen Omni models, on tiny seeded checkpoints, against transformers."""
 
 import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -14,8 +15,9 @@ from omni_core.integrations.fused_decoder import FusedDecoder
 from omni_core.kernels.platforms import open_platform
 from omni_core.stages.cores import Cores
 from omni_core.stages.kinds import open_stage
+from omni_core.stages.qwen_omni import thinker
 from omni_core.stages.text import loading
-from omni_core.stages.text.engine import NotReplayableError, Prompt, Sampling
+from omni_core.stages.text.engine import NotReplayableError, Prompt, Running, Sampling
 from support.qwen import LENGTH, QUESTION, StockThinker, picture, sound
 
 MEDIA = {
@@ -114,15 +116,18 @@ def test_a_request_that_is_recomputed_hands_on_each_row_once(model):
     stage, asked = model.open(kv_cache_memory_bytes=size), [[picture(20)], [picture(21)]]
     start, started = stage.engine.start, []
 
+    def start_both():
+        with stage.engine._cores.turn():
+            for own in started:
+                start(*own)
+
     def together(*arguments):
         """The engine sees neither until it has both."""
         started.append(arguments)
-        if len(started) == 2:
-            with stage.engine._cores.turn():
-                for own in started:
-                    start(*own)
-        return type("Running", (), {"abort": bool})
+        both.wait()
+        return Running(bool, bool)
 
+    both = threading.Barrier(2, start_both, timeout=120)
     stage.engine.start, stage.engine._cores = together, Cores(shared=True)
     stage.engine.scheduler.blocks.forget_prefixes()
     question = "?" * (60 - len(model.expected(asked[0], "", 1)[1]["ids"]))
@@ -183,6 +188,15 @@ def test_what_it_would_not_honour_is_refused(model, tmp_path):
     if model.layer == -1:
         with pytest.raises(InputError, match="Cut it to 30 seconds"):
             ask(model.stage, sound(0, 31))
+    else:
+        with pytest.raises(InputError, match="beside one so long"):
+            ask(model.stage, [sound(0, 160), *[sound(0, 0.1)] * 63])
+
+
+def test_without_torchvision_the_error_names_the_extra(model, monkeypatch):
+    monkeypatch.setattr(thinker, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"omni-core\[vision\]"):
+        model.open()
 
 
 def test_a_sequence_that_waits_for_its_input_holds_up_no_other_and_is_not_replayed(model):

@@ -1,11 +1,11 @@
 """vLLM's CPU worker, with torch in place of its compiled operators.
 
-They serve plain causal decoders, without speculation. `slots` gives each batch row's place in the
+They serve causal decoders, without speculation. `slots` gives each batch row's place in the
 tables of request state, and `starts` where its tokens begin in the flattened batch.
 """
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 from vllm import _cpu_ops
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -57,6 +57,14 @@ def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
     for row, (slot, a, b) in enumerate(rows(slots, starts)):
         positions[a:b] = torch.arange(b - a) + computed[slot]
         lengths[row] = computed[slot] + b - a
+
+
+@operator
+def prepare_mrope_positions_cpu(positions, prompts, deltas, slots, starts, prefill, computed):
+    for slot, a, b in rows(slots, starts):
+        done, own = int(computed[slot]), prompts[3 * slot : 3 * slot + 3]
+        later = torch.arange(done, done + b - a) + deltas[slot]
+        positions[:, a:b] = own[:, done : done + b - a] if done < prefill[slot] else later
 
 
 @operator
@@ -129,3 +137,14 @@ def cpu_attention_with_kv_cache(
         output[a:b] = scaled_dot_product_attention(
             query[None, a:b].transpose(1, 2), key, value, sees, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
+
+
+@operator
+def cpu_prepack_moe_weight(weight, isa):
+    return weight
+
+
+@operator
+def cpu_fused_moe(output, x, first, second, first_bias, second_bias, weights, experts, *_):
+    gate, up = torch.einsum("th,tkih->tki", x, first[experts]).chunk(2, -1)
+    output[:] = torch.einsum("tk,tki,tkhi->th", weights, silu(gate) * up, second[experts])

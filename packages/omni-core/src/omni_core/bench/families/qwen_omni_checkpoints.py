@@ -20,6 +20,7 @@ def save_qwen3_omni(folder: Path, size: int = 1) -> Path:
 
     processor, width = processor_of("3"), 64 * size
     number, media = processor.tokenizer.convert_tokens_to_ids, _media(processor, 13)
+    codes = min(4 * size, 16)  # In a frame. The real model has 16.
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width // 2}
     experts |= {"norm_topk_prob": True}
     thinker: dict[str, Any] = {
@@ -34,8 +35,9 @@ def save_qwen3_omni(folder: Path, size: int = 1) -> Path:
         "text_config": _decoder(48 * size, 2 * size)
         | experts
         | {"shared_expert_intermediate_size": width},
-        "code_predictor_config": _decoder(48 * size, 2, sections=False) | {"num_code_groups": 4},
-        "num_code_groups": 4,
+        "code_predictor_config": _decoder(48 * size, 2, sections=False)
+        | {"num_code_groups": codes},
+        "num_code_groups": codes,
         "thinker_hidden_size": width,
         "accept_hidden_layer": 2,
         "spatial_merge_size": 2,
@@ -52,7 +54,7 @@ def save_qwen3_omni(folder: Path, size: int = 1) -> Path:
     settings: dict[str, Any] = {
         "thinker_config": thinker | media,
         "talker_config": talker | media,
-        "code2wav_config": vocoder | {"num_quantizers": 4},
+        "code2wav_config": vocoder | {"num_quantizers": codes},
         "im_start_token_id": number("<|im_start|>"),
         "im_end_token_id": number("<|im_end|>"),
         "tts_pad_token_id": number("<tts_pad>"),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from omni_core.config.deploy import documents, layers
-from omni_core.config.table import Table, placed
+from omni_core.config.table import placed
 from omni_core.config.values import table
 
 
@@ -26,7 +26,7 @@ def implied_stages(
         if "+" not in kinds:
             return []
     stages = [{"stage_id": n, "kind": kind} for n, kind in enumerate(kinds.split("+"))]
-    return [[Table.of({"stages": [placed(stage, place) for stage in stages]}, place)]]
+    return [[placed({"stages": stages}, place)]]
 
 
 def _states_topology(chains: list[documents.Chain], arguments: Mapping[str, Any]) -> bool:

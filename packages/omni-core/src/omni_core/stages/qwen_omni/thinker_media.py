@@ -79,7 +79,10 @@ class Media:
         return inputs
 
     def _check_room(self) -> None:
-        """Before the processor runs, since its output for many pictures would fill the memory."""
+        """Before the processor runs, since its output could otherwise fill the memory."""
+        padded = len(self.sounds) * max(map(len, self.sounds), default=0)  # To the longest.
+        if padded > 4 * MAX_SECONDS * self.rate:
+            raise InputError("There are too many sounds beside one so long. Cut it, or give fewer.")
         own = self._processor.image_processor
         patches = sum(own.get_number_of_image_patches(p.height, p.width, {}) for p in self.pictures)
         if (count := patches // own.merge_size**2) >= self._longest:
