@@ -205,6 +205,7 @@ class Planner:
     def _output(self, work: Work) -> int:
         """The decoded pixels, and the copies that a pipeline makes of them."""
         streams = self._settings.vae_tiling.tiles and families.streams(self.shapes.vae)
+        streams = streams and not self.shapes.decodes_whole
         frames = min(work.frames, self.shapes.geometry.temporal) if streams else work.frames
         return 3 * 12 * work.batch * frames * work.height * work.width
 

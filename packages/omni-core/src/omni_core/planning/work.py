@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -19,6 +20,7 @@ _USUAL_SIDE = 1024  # Of the pipelines that state none.
 _BATCH_PIXELS = 512 * 512
 _MAX_BATCH = 16
 _MODULATION = re.compile("norm|mod|ada", re.IGNORECASE)  # These layers see one row a sample.
+_FILLED_IN = re.compile(r"^ +(width|height|num_frames) = (?:\1 or )?(\d+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,8 @@ class Work:
     height: int
     frames: int = 1
     batch: int = 1
+    tokens: ClassVar[int] = 0
+    """The denoiser's, in the work of a pipeline that counts its own."""
 
     def __str__(self) -> str:
         frames = f", {self.frames} frames" if self.frames > 1 else ""
@@ -38,21 +42,34 @@ def batch_for(width: int, height: int) -> int:
     return min(max(_BATCH_PIXELS // (width * height), 1), _MAX_BATCH)
 
 
+@lru_cache(64)
+def source_of(pipeline_class: type) -> str:
+    """Of its `__call__`. Empty if that cannot be read."""
+    with suppress(OSError, TypeError):
+        return inspect.getsource(pipeline_class.__call__)
+    return ""
+
+
+def defaults_of(pipeline_class: type) -> dict[str, Any]:
+    """Its arguments' defaults, with the sizes that its first lines put in place of None."""
+    parameters = inspect.signature(pipeline_class.__call__).parameters
+    found = {name: parameter.default for name, parameter in parameters.items()}
+    filled = _FILLED_IN.findall(source_of(pipeline_class))
+    return found | {name: int(number) for name, number in filled if found.get(name, 0) is None}
+
+
 class Shapes:
     """Reads a pipeline's class and its components' configurations, and never a weight."""
 
     def __init__(self, pipeline_class: type | None, components: Mapping[str, nn.Module]) -> None:
-        roles = {role_of(name, m): unwrapped(m) for name, m in reversed(list(components.items()))}
+        names = sorted(components, key="vae".__ne__)  # Another may be listed first, for sound.
+        roles = {role_of(n, components[n]): unwrapped(components[n]) for n in reversed(names)}
         self.vae, self._dit = roles.get("vae"), roles.get("dit")
         self.geometry = _geometry(self.vae)
-        self._defaults: dict[str, Any] = {}
-        source = ""
-        if pipeline_class is not None:
-            found = inspect.signature(pipeline_class.__call__).parameters
-            self._defaults = {name: parameter.default for name, parameter in found.items()}
-            with suppress(OSError, TypeError):
-                source = inspect.getsource(pipeline_class.__call__)
+        self._defaults = defaults_of(pipeline_class) if pipeline_class else {}
+        source = source_of(pipeline_class) if pipeline_class else ""
         self._passes = 2 if re.search(r"cat\(\[\w+\] \* 2", source) else 1  # Guidance in one batch.
+        self.decodes_whole = bool(re.search(r"vae\.decode\(\w+\)\.sample", source))
         self._class = pipeline_class
         self._packs = hasattr(pipeline_class, "_pack_latents") and self.geometry.temporal == 1
 
@@ -62,6 +79,9 @@ class Shapes:
 
     def work(self, options: Mapping[str, Any]) -> Work:
         """What the options leave out takes the pipeline's default."""
+        if own := getattr(self._class, "work_for", None):
+            work: Work = own(options)
+            return work
         size = self._config.get("sample_size") or _USUAL_SIDE // self.geometry.spatial
         height, width = (size, size) if isinstance(size, int) else (1, *size)[-2:]
         height, width = (
@@ -84,7 +104,7 @@ class Shapes:
 
     def best_batch(self, work: Work) -> int:
         """Small pictures are faster in batches. Large ones gain nothing."""
-        pictures = "num_frames" not in self._defaults and work.height > 1
+        pictures = "num_frames" not in self._defaults and work.height > 1 and not work.tokens
         return batch_for(work.width, work.height) if pictures else 1
 
     def latents(self, work: Work) -> tuple[int, int, int]:
@@ -121,7 +141,10 @@ class Shapes:
         return length if isinstance(length, int) else 77
 
     def _tokens(self, work: Work) -> int:
-        patch = self._config.get("patch_size") or self._config.get("all_patch_size", [1])[0]
+        if work.tokens:
+            return work.tokens
+        patch = self._config.get("patch_size") or self._config.get("latent_patch_size")
+        patch = patch or self._config.get("all_patch_size", [1])[0]
         latents = patch**2 if isinstance(patch, int) else math.prod(patch)
         tokens = math.prod(self.latents(work)) // max(latents, 4 if self._packs else 1)
         joint = any(key in self._config for key in ("joint_attention_dim", "cap_feat_dim"))

@@ -15,6 +15,7 @@ from omni_core.server.abilities import Route
 from omni_core.server.bodies import HINT, Count
 from omni_core.server.diffusion_bodies import DiffusionBody, Media, documented, read_body
 from omni_core.server.diffusion_options import (
+    MAX_PICTURES,
     check_pixels,
     diffusion_options,
     encoded_picture,
@@ -73,13 +74,14 @@ async def edit_image(service: Served, request: Request) -> Response:
     body = await read_body(service, request, Edit)
     route = _route(service, body)
     sources = body.image if isinstance(body.image, list) else [body.image]
-    if len(sources) != 1:
-        raise ApiError(f"`image` has {len(sources)} pictures. Send one.", param="image")
+    if not 1 <= len(sources) <= MAX_PICTURES:
+        message = f"`image` has {len(sources)} pictures. Send from 1 to {MAX_PICTURES}."
+        raise ApiError(message, param="image")
     if body.mask is not None and body.mask_image is not None:
         raise ApiError("Give `mask` or `mask_image`, not both.", param="mask")
     given = body.options("strength") | {"mask_image": body.mask_image}
     options = await diffusion_options(service, route, given)
-    image = await given_picture(service, sources[0], "image")
+    image, *others = [await given_picture(service, source, "image") for source in sources]
     check_pixels(service, options, {"width": image.width, "height": image.height})
     if body.mask is not None:
         mask = await given_picture(service, body.mask, "mask")
@@ -88,8 +90,9 @@ async def edit_image(service: Served, request: Request) -> Response:
         param = "mask_image" if body.mask is None else "mask"
         message = f"`{param}` must have the size of `image`, {image.width}x{image.height}."
         raise ApiError(message, param=param)
+    pictures = [image, *others] if others else image
     flight = await service.prepare(
-        route, body.prompt, input=image, n=body.n or 1, seed=body.seed, options=options
+        route, body.prompt, input=pictures, n=body.n or 1, seed=body.seed, options=options
     )
     return await _answer(flight, body, route, "image_edit")
 

@@ -11,7 +11,9 @@ from PIL import Image, ImageOps
 
 from omni_core.api import InputError, Request
 from omni_core.config.options import MAX_SIDE
+from omni_core.planning.work import defaults_of
 from omni_core.plugin.errors import summarize, unknown
+from omni_core.stages import quirks
 from omni_core.vae.geometry import check_frames, check_size, geometry_of
 
 COUNT_ARGUMENTS = (
@@ -53,8 +55,12 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
         raise InputError(f"{title} needs a prompt. Give one.")
     for name, value in arguments.items():
         arguments[name] = _converted(parameters[name], value)
-    if request.input is not None:
-        picture = open_picture(request.input)
+    if isinstance(request.input, list | tuple) and len(request.input) > 1:
+        if not quirks.combines_pictures(pipeline):
+            raise InputError(f"{title} cannot combine {len(request.input)} pictures. Send one.")
+        arguments["image"] = list(map(open_picture, request.input))
+    elif request.input is not None:
+        picture = first_picture(request.input)
         if any(size):
             sides = size[0] or picture.width, size[1] or picture.height
             picture = picture.resize(sides, Image.Resampling.LANCZOS)
@@ -64,6 +70,13 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{title} needs {how_to_give(name)}.")
     _check_effect({name: p.default for name, p in parameters.items()} | arguments, request)
+    # Such a pipeline only warns. 0 is what the makers' examples pass to turn guidance off.
+    is_plain = denoiser_config(pipeline).get("guidance_embeds") is False
+    if is_plain and "true_cfg_scale" in parameters and arguments.get("guidance_scale", 0) > 1:
+        raise InputError(
+            "This model ignores `guidance_scale`. Use `true_cfg_scale` and a `negative_prompt`."
+        )
+    quirks.check_ignored(pipeline, arguments)
     return arguments
 
 
@@ -104,7 +117,7 @@ def _check_effect(values: dict[str, Any], request: Request) -> None:
     """Refuses what the pipeline would accept and then ignore."""
     scale = "true_cfg_scale" if "true_cfg_scale" in values else "guidance_scale"
     unguided = isinstance(values.get(scale), int | float) and values[scale] <= 1
-    if request.options.get("negative_prompt") and unguided:
+    if str(request.options.get("negative_prompt", "")).strip() and unguided:
         raise InputError(f"A negative prompt has no effect unless `{scale}` is over 1. Raise it.")
     if "true_cfg_scale" in request.options and not unguided and _lacks_negative(values):
         raise InputError("`true_cfg_scale` has no effect without a `negative_prompt`. Give one.")
@@ -120,7 +133,7 @@ def _lacks_negative(values: dict[str, Any]) -> bool:
 
 def default_options(pipeline: Any) -> dict[str, Any]:
     """The size, frames and frame rate that it makes unless asked, as far as it says."""
-    stated = {name: parameter.default for name, parameter in parameters_of(pipeline).items()}
+    stated = defaults_of(type(pipeline))
     stated["fps"] = stated.get("fps", stated.get("frame_rate"))
     side = getattr(pipeline, "default_sample_size", None)
     usual = [side * geometry_of(pipeline).spatial] * 2 if isinstance(side, int) else ()
@@ -167,6 +180,10 @@ def _check_dimensions(
         arguments.pop("height", None)
     if "num_frames" in arguments and "num_frames" in parameters:
         check_frames(geometry, arguments["num_frames"])
+
+
+def first_picture(given: object) -> Image.Image:
+    return open_picture(given[0] if isinstance(given, list | tuple) and given else given)
 
 
 def open_picture(source: object) -> Image.Image:

@@ -26,17 +26,20 @@ def refusal(
     """None if the stage is at fault. `request` has only the options that its sender chose."""
     if isinstance(error, (OmniError, *_FAULTS)) and not isinstance(error, NotFiniteError):
         return None
+    if isinstance(error, ValueError) and "unsafe" in str(error):  # A guardrail, at either end.
+        return InputError(f"{type(pipeline).__name__} refused the request ({summarize(error)}).")
     suspects = [f"`{name}`" for name in sorted(request.options.keys() - _CHECKED)]
     # A size that does not suit the model fails in the first step, and one too large at any time.
     if not stepped or isinstance(error, torch.OutOfMemoryError | MemoryError):
         suspects += [f"`{name}`" for name in sorted(request.options.keys() & _SIZES)]
         suspects += ["the input's size"] * (request.input is not None)
-    # Pipelines check their arguments before their first step.
-    is_checking = not stepped and isinstance(error, ValueError | TypeError | IndexError)
-    if not (suspects or is_checking):
-        return None
     pictures = {"image", "control_image", "mask_image"} & parameters_of(pipeline).keys()
     absent = ", ".join(map(how_to_give, sorted(pictures - arguments.keys())))
+    # Pipelines check their arguments before their first step, or trip over a picture of None.
+    is_checking = isinstance(error, ValueError | TypeError | IndexError)
+    is_checking |= isinstance(error, AttributeError) and error.obj is None and bool(absent)
+    if not (suspects or (is_checking and not stepped)):
+        return None
     hints = f" It may need {absent}." if absent and not stepped else ""
     hints += f" Check {', '.join(suspects)}." if suspects else ""
     return InputError(f"{type(pipeline).__name__} refused the request ({summarize(error)}).{hints}")

@@ -15,7 +15,8 @@ from torch import nn
 from omni_core.api import InputError, OmniError
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import summarize
-from omni_core.stages.hub import CODE_REMEDY, INDEX, PICKLE_REMEDY, fetch_config, locate
+from omni_core.stages import quirks
+from omni_core.stages.hub import CODE_REMEDY, INDEX, PICKLE_REMEDY, download, fetch_config, locate
 from omni_core.stages.skeleton import Stored
 
 
@@ -24,8 +25,14 @@ class Checkpoint:
 
     def __init__(self, model: str, settings: Settings, weights: bool = True) -> None:
         self.name, self._settings = model, settings
-        self.folder = folder = locate(model, settings, weights)
+        self.folder = folder = locate(model)
         self.index = index = _read_index(folder)
+        self.pipeline_class: Any = quirks.pipeline_class(index)
+        if weights:
+            quirks.check_extras(index)
+            if folder != Path(model).expanduser():
+                self.folder = folder = download(model, settings, self.pipeline_class)
+                self.index = index = _read_index(folder)
         libraries = {
             name: entry
             for name, entry in index.items()
@@ -36,24 +43,22 @@ class Checkpoint:
         self.models: dict[str, Stored] = {}
         self.others: list[Path] = []
         """The weight files of components that load themselves."""
+        # An index may also list parts for other libraries, such as Cosmos3's vision encoder.
+        taken = inspect.signature(self.pipeline_class).parameters if self.pipeline_class else index
         for name, entry in libraries.items():
+            if name not in taken:
+                continue
             kind = _model_class(*entry)
             if kind and not weights and folder != Path(model).expanduser():
                 fetch_config(model, name)
             home = folder / name if (folder / name).is_dir() else folder
             if home == folder and kind and not (folder / "config.json").exists():
                 raise InputError(f"{folder} lacks its folder {name!r}. Download or copy it again.")
-            files = _check_weights(home, settings)
+            files = check_weights(home, settings)
             if kind:
                 self.models[name] = Stored(kind, home, files)
             elif home != folder:
                 self.others += files
-
-        import diffusers
-
-        kind = getattr(diffusers, str(index["_class_name"]), None)
-        is_pipeline = isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)
-        self.pipeline_class: Any = kind if is_pipeline else None
         self.dtype = _dtype(self.pipeline_class, settings)
 
     @cached_property
@@ -72,7 +77,7 @@ class Checkpoint:
         skeletons = self.skeletons if defer_casts else {}
         try:
             models = {
-                name: _load_model(stored, skeletons.get(name), options)
+                name: load_model(stored, skeletons.get(name), options)
                 for name, stored in self.models.items()
             }
             trusted = self._settings.trust_remote_code
@@ -83,9 +88,11 @@ class Checkpoint:
         except (OmniError, MemoryError):
             raise
         except Exception as error:
+            remedy = "Check that it is complete, and made for the installed diffusers"
+            if "torchvision" in str(error).lower():
+                remedy = "Install `omni-core[vision]`"
             raise InputError(
-                f"Could not load {self.name!r} ({summarize(error)}). Check that it is complete, "
-                "and made for the installed diffusers."
+                f"Could not load {self.name!r} ({summarize(error)}). {remedy}."
             ) from error
 
 
@@ -129,7 +136,7 @@ def _refuse_foreign_code(model: str, index: dict[str, Any], libraries: dict[str,
         raise InputError(f"{model!r} runs code of its own ({', '.join(foreign)}). {CODE_REMEDY}")
 
 
-def _check_weights(home: Path, settings: Settings) -> list[Path]:
+def check_weights(home: Path, settings: Settings) -> list[Path]:
     """Returns the files to load: the plain ones, or else those of one variant, such as "fp16"."""
     stems = ("diffusion_pytorch_model", "model")
     files = sorted(file for stem in stems for file in home.glob(f"{stem}*.safetensors"))
@@ -164,7 +171,7 @@ def _model_class(library: str, name: str) -> Any:
     return kind if loader.startswith(("ModelMixin.", "PreTrainedModel.")) else None
 
 
-def _load_model(stored: Stored, skeleton: nn.Module | None, options: Mapping[str, Any]) -> Any:
+def load_model(stored: Stored, skeleton: nn.Module | None, options: Mapping[str, Any]) -> Any:
     """The pipeline's own loader would fill missing tensors with noise, and only warn."""
     kind, home = stored.kind, stored.home
     variant = next(map(_variant, stored.files), None) or None

@@ -39,11 +39,13 @@ from omni_core.stages.arguments import (
 )
 from omni_core.stages.batching import Batch, Batcher, Member
 from omni_core.stages.blame import refusal
+from omni_core.stages.checkpoint import Checkpoint
 from omni_core.stages.cores import Cores, ThreadState
 from omni_core.stages.frames import FINAL, frame_by_frame
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
 from omni_core.stages.progress import StepBar
+from omni_core.stages.quirks import from_first_frame
 from omni_core.vae.geometry import geometry_of
 from omni_core.vae.tiled import tiled_of
 
@@ -54,14 +56,19 @@ class DiffusionStage(Stage):
     takes = (Text, Picture)
 
     def __init__(
-        self, config: StageConfig, selector: Selector, cores: Cores, expected: Request | None = None
+        self,
+        config: StageConfig,
+        selector: Selector,
+        cores: Cores,
+        expected: Request | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         """Memory is planned for the expected request, or else for the pipeline's defaults."""
         self._stated = clean_options(config.values.get("default_sampling_params") or {})
         if stated := config.values.get("default_sampling_params"):
             expected = expected or Request(seed=0)
             expected = replace(expected, options={**stated, **expected.options})
-        model, self._settings = config.model or "", config.settings
+        model, self._settings = checkpoint or config.model or "", config.settings
         self._model: Any = LoadedModel(model, config.settings, selector.platform, expected)
         self.pipeline = self._model.pipeline
         self.components = self.pipeline.components
@@ -211,23 +218,19 @@ class DiffusionStage(Stage):
         return pipeline, arguments, scheduler
 
     def _taker(self, request: Request, may_build: bool = True) -> Any:
-        """The pipeline itself, or its image-to-image or inpainting sibling on the same weights."""
+        """The pipeline itself, or a sibling on the same weights that takes this picture or mask."""
         pipeline, is_masked = self.pipeline, "mask_image" in request.options
         fits = "mask_image" in parameters_of(pipeline) if is_masked else picture_inputs(pipeline)
         if request.input is None or fits:
             return pipeline
         what = "mask" if is_masked else "input picture"
         lacking = InputError(f"{type(pipeline).__name__} takes no {what}. Leave it out.")
-        if self.makes is not Picture:
+        if self.makes is Audio or (self.makes is Video and is_masked):
             raise lacking
         if may_build and is_masked not in self._siblings:
-            from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting
-
-            kind = AutoPipelineForInpainting if is_masked else AutoPipelineForImage2Image
-            try:
-                self._siblings[is_masked] = kind.from_pipe(pipeline)
-            except (ValueError, TypeError):
-                raise lacking from None
+            if (sibling := _sibling(pipeline, self.makes, is_masked)) is None:
+                raise lacking
+            self._siblings[is_masked] = sibling
         return self._siblings.get(is_masked)
 
     def _batch_size(self, request: Request) -> int:
@@ -237,6 +240,16 @@ class DiffusionStage(Stage):
             return 1
         options: Any = request.options
         return batch_for(options.get("width", native[0]), options.get("height", native[1]))
+
+
+def _sibling(pipeline: Any, makes: type[Chunk], is_masked: bool) -> Any:
+    from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting
+
+    kind = AutoPipelineForInpainting if is_masked else AutoPipelineForImage2Image
+    try:
+        return from_first_frame(pipeline) if makes is Video else kind.from_pipe(pipeline)
+    except (ValueError, TypeError):
+        return None
 
 
 def _for_prompts(

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, model_info
@@ -22,8 +23,8 @@ PICKLE_REMEDY = (
 CODE_REMEDY = "If you trust it, pass --trust-remote-code (trust_remote_code=True)."
 
 
-def locate(model: str, settings: Settings, weights: bool) -> Path:
-    """Without `weights`, only the index is fetched."""
+def locate(model: str) -> Path:
+    """Of an id, only the index is fetched."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         return path
@@ -35,23 +36,25 @@ def locate(model: str, settings: Settings, weights: bool) -> Path:
         raise InputError(
             f"{model!r} is neither a folder nor a Hugging Face id such as google/ddpm-cifar10-32."
         ) from None
-    if not weights:
-        try:
-            return Path(hf_hub_download(model, INDEX)).parent
-        except Exception as error:
-            raise _download_error(model, error) from error
+    try:
+        return Path(hf_hub_download(model, INDEX)).parent
+    except Exception as error:
+        raise _download_error(model, error) from error
 
+
+def download(model: str, settings: Settings, pipeline_class: Any) -> Path:
     from diffusers import DiffusionPipeline
 
+    fetch = (pipeline_class or DiffusionPipeline).download
     options = {
         "use_safetensors": None if settings.allow_pickle else True,
         "trust_remote_code": settings.trust_remote_code,
     }
     try:
-        return _with_weights(model, Path(DiffusionPipeline.download(model, **options)))
+        return _with_weights(model, Path(fetch(model, **options)))
     except Exception as error:
         try:  # diffusers tries the cache after some network errors, but not after a time-out.
-            cached = DiffusionPipeline.download(model, local_files_only=True, **options)
+            cached = fetch(model, local_files_only=True, **options)
             return _with_weights(model, Path(cached))
         except Exception:
             raise _download_error(model, error) from error

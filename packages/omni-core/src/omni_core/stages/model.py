@@ -11,20 +11,25 @@ from omni_core.integrations import features, step_cache
 from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.routing import components, route
 from omni_core.planning.planner import Plan
-from omni_core.stages.arguments import open_picture
+from omni_core.stages.arguments import first_picture
 from omni_core.stages.checkpoint import Checkpoint
 from omni_core.stages.planning import available_memory, prepare
 
 
 class LoadedModel:
     def __init__(
-        self, model: str, settings: Settings, platform: Platform, expected: Request | None
+        self,
+        model: str | Checkpoint,
+        settings: Settings,
+        platform: Platform,
+        expected: Request | None,
     ) -> None:
         self._settings, self._platform = settings, platform
         self._is_planned = "offload" in settings.sources
         self.plan: Plan | None = None
         self._served = False  # Until then, the plan is for a guess.
-        checkpoint, available = Checkpoint(model, settings), available_memory(settings, platform)
+        checkpoint = Checkpoint(model, settings) if isinstance(model, str) else model
+        available = available_memory(settings, platform)
         wanted = settings.sources.keys() & {"offload", "vae_tiling", "lora", "cache"}
         # Whatever can be refused is refused before weights load, unless a model hides its shape.
         early = wanted and checkpoint.skeletons.keys() == checkpoint.models.keys()
@@ -74,7 +79,7 @@ class LoadedModel:
             return self._planner.for_any_request()
         options: dict[str, Any] = dict(request.options)
         if request.input is not None and self._planner.shapes.follows_its_input:
-            width, height = open_picture(request.input).size
+            width, height = first_picture(request.input).size
             options = {"width": width, "height": height} | options
         return self._planner.for_request(options, request.n, self.plan if self._served else None)
 

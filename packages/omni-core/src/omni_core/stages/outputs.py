@@ -1,6 +1,7 @@
 """Turns a pipeline's output into typed chunks, after checking that it is what was asked for."""
 
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ def chunks_of(
     output: Any, pipeline: Any, samples: range, options: Mapping[str, Any], fps: float
 ) -> list[Chunk]:
     chunks: list[Chunk] = []
+    if getattr(video := getattr(output, "video", None), "ndim", 0) == 4:  # One sample, unbatched.
+        sound = getattr(output, "sound", None)
+        output = SimpleNamespace(video=[video], sound=None if sound is None else [sound])
     for sample, pixels in _field(output, samples, "images"):
         chunks.append(Picture(sample=sample, image=picture(pixels, options)))
     for sample, clip in _field(output, samples, "frames", "videos", "video"):
@@ -33,7 +37,7 @@ def chunks_of(
             )
         chunks.append(Video(sample=sample, frames=frames, fps=fps))
     for sample, sound in _field(output, samples, "audios", "audio", "sound"):
-        waveform = np.atleast_2d(_finite(sound))
+        waveform = np.atleast_2d(finite(sound))
         chunks.append(Audio(sample=sample, waveform=waveform, sample_rate=_sample_rate(pipeline)))
     if not chunks:
         raise InputError(
@@ -54,7 +58,7 @@ def _field(output: Any, samples: range, *names: str) -> Iterator[tuple[int, Any]
     return zip(samples, batch, strict=False)
 
 
-def _finite(values: Any) -> NDArray[np.float32]:
+def finite(values: Any) -> NDArray[np.float32]:
     array = np.asarray(values.float().cpu() if torch.is_tensor(values) else values, np.float32)
     if not np.isfinite(array).all():
         raise NotFiniteError(
@@ -67,7 +71,7 @@ def picture(pixels: Any, options: Mapping[str, Any]) -> Image.Image:
     if isinstance(pixels, Image.Image):
         image = pixels
     else:
-        array = (_finite(pixels).clip(0, 1) * 255).round().astype(np.uint8)
+        array = (finite(pixels).clip(0, 1) * 255).round().astype(np.uint8)
         image = Image.fromarray(array[..., 0] if array.shape[-1] == 1 else array)
     asked = options.get("width", image.width), options.get("height", image.height)
     if image.size != asked:

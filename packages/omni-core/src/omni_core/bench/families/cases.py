@@ -5,12 +5,12 @@ Both come from the same run, so the machine's noise all but cancels.
 """
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ class Clock:
 
     def _enter(self, is_stock: bool) -> bool:
         with self._lock:
-            now, thread = time.perf_counter(), threading.get_ident()
+            now, thread = perf_counter(), threading.get_ident()
             self.seconds += now - self._since if self._inside else 0
             self._since, was_stock = now, thread in self._inside
             (self._inside.add if is_stock else self._inside.discard)(thread)
@@ -111,9 +111,9 @@ def omni_contender(module: str, position: int, folder: Path, platform: str) -> R
 
 
 def _timed(request: Callable[[], Any]) -> dict[str, Any]:
-    started = time.perf_counter()
+    started = perf_counter()
     answer = request()
-    seconds = time.perf_counter() - started
+    seconds = perf_counter() - started
     found = dict(answer) if isinstance(answer, Mapping) else {"output": answer}
     return found | {"output": _plain(found["output"]), "seconds": seconds}
 

@@ -1,0 +1,88 @@
+"""Wan: text to video, image to video, and 2.2's two layouts."""
+
+from typing import Any
+
+import diffusers
+import transformers
+
+from omni_core.bench.families import diffusers_parts as parts
+
+
+def text_to_video(size: int) -> Any:
+    return diffusers.WanPipeline(**_shared(size), transformer=_transformer(size))
+
+
+def image_to_video(size: int) -> Any:
+    eyes = transformers.CLIPVisionConfig(**parts.ENCODER, image_size=32, patch_size=8)
+    return diffusers.WanImageToVideoPipeline(
+        **_shared(size),
+        image_processor=transformers.CLIPImageProcessorPil(size=32, crop_size=32),
+        image_encoder=transformers.CLIPVisionModel(eyes),
+        transformer=_transformer(
+            size, in_channels=36, image_dim=parts.TEXT_WIDTH, added_kv_proj_dim=32 * size
+        ),
+    )
+
+
+def two_transformers(size: int) -> Any:
+    first, second = _transformer(size), _transformer(size)
+    return diffusers.WanPipeline(
+        **_shared(size), transformer=first, transformer_2=second, boundary_ratio=0.875
+    )
+
+
+def text_or_image_to_video(size: int) -> Any:
+    """2.2's smaller model, whose index names only the pipeline for text."""
+    return diffusers.WanPipeline(
+        **_shared(size) | {"vae": patched_vae(size)},
+        transformer=_transformer(size, in_channels=48, out_channels=48),
+        expand_timesteps=True,
+    )
+
+
+def patched_vae(size: int) -> Any:
+    """2.2's, which Cosmos3 has too."""
+    return diffusers.AutoencoderKLWan(
+        base_dim=8 * size,
+        z_dim=48,
+        num_res_blocks=1,
+        in_channels=12,
+        out_channels=12,
+        is_residual=True,
+        patch_size=2,
+        scale_factor_spatial=16,
+        latents_mean=[0.1] * 48,
+        latents_std=[1.5] * 48,
+    )
+
+
+def scheduler() -> Any:
+    return diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+    )
+
+
+def _shared(size: int) -> dict[str, Any]:
+    encoder, tokenizer = parts.t5("UMT5")
+    vae = diffusers.AutoencoderKLWan(base_dim=8 * size, num_res_blocks=1)
+    return {"text_encoder": encoder, "tokenizer": tokenizer, "vae": vae, "scheduler": scheduler()}
+
+
+def _transformer(size: int, **changes: int) -> Any:
+    return diffusers.WanTransformer3DModel(
+        num_attention_heads=size,
+        attention_head_dim=32,
+        text_dim=parts.TEXT_WIDTH,
+        ffn_dim=128 * size,
+        num_layers=2,
+        **changes,
+    )
+
+
+_REQUEST = {"width": 128, "height": 128, "num_frames": 9, "num_inference_steps": 8}
+
+CASES = (
+    parts.case("Wan 2.1, text to video", text_to_video, 4, _REQUEST),
+    parts.case("Wan 2.1, image to video", image_to_video, 4, _REQUEST | {"input": parts.picture()}),
+    parts.case("Wan 2.2, two transformers", two_transformers, 4, _REQUEST),
+)

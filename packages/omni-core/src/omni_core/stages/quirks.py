@@ -1,0 +1,65 @@
+"""What a diffusers pipeline's signature does not say about it."""
+
+import inspect
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from omni_core.api import InputError
+from omni_core.planning.work import source_of
+
+_RENAMED = {"Cosmos3OmniDiffusersPipeline": "Cosmos3OmniPipeline"}
+"""Published checkpoints name these classes, which no release of diffusers has."""
+
+
+def pipeline_class(index: Mapping[str, Any]) -> Any:
+    """None unless it is one of diffusers' own."""
+    import diffusers
+
+    name = str(index.get("_class_name"))
+    kind = getattr(diffusers, _RENAMED.get(name, name), None)
+    is_pipeline = isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)
+    return kind if is_pipeline else None
+
+
+def check_extras(index: Mapping[str, Any]) -> None:
+    """Before the weights are downloaded. diffusers would find out after loading them."""
+    name = str(index.get("_class_name"))
+    guarded = name.startswith("Cosmos") and index.get("enable_safety_checker", True)
+    guarded = guarded and index.get("safety_checker") in (None, [None, None])
+    for is_needed, module, extra in (
+        (guarded, "cosmos_guardrail", "cosmos"),
+        (name.startswith("QwenImageEdit"), "torchvision", "vision"),
+    ):
+        if is_needed and not find_spec(module):
+            raise InputError(f"{name} needs {module}. Install `omni-core[{extra}]`.")
+
+
+def combines_pictures(pipeline: Any) -> bool:
+    """Whether a list of pictures goes into each sample. Most take a list for a batch."""
+    return "condition_images" in source_of(type(pipeline))
+
+
+def from_first_frame(pipeline: Any) -> Any:
+    """Its image-to-video sibling, if that runs on the same weights, or else None.
+
+    Those hold the first frame still with a mask. The others need a denoiser with more inputs.
+    """
+    import diffusers
+
+    name = type(pipeline).__name__.replace("Pipeline", "ImageToVideoPipeline")
+    kind, config = getattr(diffusers, name, None), pipeline.config
+    if not (kind and (config.get("expand_timesteps") or "conditioning_mask" in source_of(kind))):
+        return None
+    # `from_pipe` would cast the weights, which the two share.
+    known = {**config, **pipeline.components}
+    return kind(**{own: known[own] for own in inspect.signature(kind).parameters if own in known})
+
+
+def check_ignored(pipeline: Any, arguments: Mapping[str, Any]) -> None:
+    """Refuses what these pipelines accept and then leave unused."""
+    is_still = arguments.get("num_frames") == 1
+    if is_still and "image" in arguments and type(pipeline).__name__.startswith("Cosmos3"):
+        raise InputError("This model ignores its input for one frame. Ask for more frames.")
+    if "last_image" in arguments and pipeline.config.get("expand_timesteps"):
+        raise InputError("This model takes only a first frame. Leave `last_image` out.")
