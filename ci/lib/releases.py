@@ -37,6 +37,7 @@ def main() -> None:
             print(f"{package} {_version(new)}: compared with {_version(old)} ({commit[:9]})")
         cores = [ROOT / "packages/omni-core"]
         cores += [_export("omni-core", commit, Path(folder)) for commit in _core_releases()]
+        faults += sorted({fault for old in cores[1:] for fault in lost_models(old, cores[0])})
         packages = sorted(project.parent for project in ROOT.glob("packages/*/pyproject.toml"))
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             for found in threads.map(lambda own: list(_on_the_oldest_core(own, cores)), packages):
@@ -50,6 +51,20 @@ def api_breaks(old: Path, new: Path) -> Iterator[str]:
         # A record is data: its contract and defaults change.
         if breakage.kind is not griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:
             yield breakage.explain()
+
+
+def lost_models(old: Path, new: Path) -> Iterator[str]:
+    for lost in sorted(_models(old) - _models(new)):
+        yield f"omni-core {_version(old)} had the {lost}, which is gone. Put it back."
+
+
+def _models(core: Path) -> set[str]:
+    """A family is there only while it has a recipe to run."""
+    folder = core / "src/omni_core/recipes"
+    recipes, listed = {file.stem for file in folder.glob("*.yaml")}, folder / "families.toml"
+    families = tomllib.loads(listed.read_text())["families"] if listed.exists() else {}
+    runnable = (name for name, own in families.items() if recipes & own["recipes"].keys())
+    return {f"recipe {name}" for name in recipes} | {f"family {name}" for name in runnable}
 
 
 def _public_api(package: Path) -> Any:

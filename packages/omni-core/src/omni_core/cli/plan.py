@@ -52,7 +52,10 @@ def run(arguments: Namespace) -> int:
             "not_applying": stage.not_applying,
         }
         tables.append(_rows(f"stage {stage.stage_id}", report, stage.sources))
-        if stage in planned:
+        if stage in planned and _is_out_of_reach(stage):
+            report["memory"] = f"not planned, since {stage.model} is not cached or within reach"
+            tables.append(f"{'memory':15}{report['memory']}")
+        elif stage in planned:
             plan, memory = _memory(stage, backend, options, arguments.n)
             report |= memory
             tables.append(_table(backend.name, report, plan, stage.settings))
@@ -99,18 +102,32 @@ def _kind_of(model: str) -> str:
     return kind_of(model)
 
 
+def _is_out_of_reach(stage: StageConfig) -> bool:
+    """A recipe's own model is known to exist, so its settings are worth showing without it."""
+    from omni_core.stages.h3.layout import is_h3
+
+    return stage.sources["model"].startswith("recipes/") and is_h3(stage.model or "") is None
+
+
 def _memory(
     stage: StageConfig, backend: Candidate, options: dict[str, Any], n: int
 ) -> tuple["Plan", dict[str, Any]]:
     from omni_core.kernels.platforms import open_platform
     from omni_core.stages.checkpoint import Checkpoint
+    from omni_core.stages.kinds import is_h3
     from omni_core.stages.planning import available_memory, prepare
 
     assert backend.record is not None
     assert stage.model is not None
     settings = stage.settings
     here = open_platform(backend.name).platform if backend.available else None
-    checkpoint = Checkpoint(stage.model, settings, weights=False)
+    if is_h3(stage):
+        from omni_core.stages.h3.checkpoint import H3Checkpoint
+
+        checkpoint: Checkpoint = (own := H3Checkpoint(stage, weights=False))
+        settings = own.settings
+    else:
+        checkpoint = Checkpoint(stage.model, settings, weights=False)
     available = available_memory(settings, here)
     platform: Any = here or backend.record.factory()
     planner = prepare(checkpoint, checkpoint.skeletons, settings, platform, available)
