@@ -91,15 +91,14 @@ def wav(samples, rate=RATE):
 def test_each_clone_matches_the_makers(omni, stock, tmp_path):
     (path := tmp_path / "voice.wav").write_bytes(wav(hum(1, 44100), 44100))
     options = {"ref_audio": path, "ref_text": SAID, "num_inference_steps": 4}
-    (result,) = omni.generate(TEXT, n=2, seed=5, **options)
+    before, (result,) = kernel_calls(omni), omni.generate(TEXT, n=2, seed=5, **options)
+    # The codec's one layer; then for each sample, two rows in two layers in four steps.
+    assert kernel_calls(omni) - before == {"cpu.attention": 1 + 2 * 2 * 2 * 4}
     for i, audio in enumerate(result.audios):
         assert audio.sample_rate == RATE
         assert same(audio.waveform[0], stock(5 + i, str(path)))
     assert not same(result.audios[0].waveform, result.audios[1].waveform)
     assert not same(say(omni, input=(hum(1, pitch=900), RATE), ref_text=SAID), stock(5, str(path)))
-    calls = kernel_calls(omni)
-    assert calls.total() >= 2 * 4 * 2
-    assert "not routed" not in calls
 
 
 def test_a_described_voice_matches_the_makers(omni, stock):

@@ -67,13 +67,12 @@ def edit(file, change):
 
 
 def test_each_sample_matches_transformers(omni, stock):
-    actions = act(omni, n=2)
+    before, actions = kernel_calls(omni), act(omni, n=2)
     assert (actions.shape, actions.dtype) == ((2, 50, 4), np.float32)
     for i in range(2):
         assert close(actions[i], in_robot_units(stock(views(), TASK, STATE, 3 + i))[0])
-    calls = kernel_calls(omni)
-    assert calls.total() >= 2 * (2 + 2 + 10 * 2)  # Pictures, the prompt, and each step.
-    assert "not routed" not in calls
+    # In each of two layers: the pictures, the prompt, and ten steps.
+    assert kernel_calls(omni) - before == {"cpu.attention": 2 * 2 * (1 + 1 + 10)}
 
 
 def test_one_camera_as_an_array_in_fewer_steps(omni, stock):

@@ -133,9 +133,8 @@ def _options(arguments: Namespace) -> dict[str, Any]:
             raise InputError(f"--option takes NAME=VALUE, not {option!r}.")
         if options.get(name) is not None:
             raise InputError(f"`{name}` is given twice. Give it once.")
-        options[name] = (
-            value if re.fullmatch(r"(negative_)?prompt(_\d)?|ref_text", name) else _parse(value)
-        )
+        is_text = re.fullmatch(r"(negative_)?prompt(_\d)?|ref_text", name)
+        options[name] = value if is_text else _parse(value)
     return options
 
 
@@ -153,4 +152,5 @@ def quiet_libraries() -> None:
         os.environ.setdefault(variable, "error")
     logging.getLogger("diffusers.pipelines").setLevel(logging.WARNING)
     logging.getLogger("diffusers.pipelines.pipeline_utils").setLevel(logging.ERROR)
-    logging.getLogger("diffusers.models").setLevel(logging.CRITICAL)  # Its errors are also raised.
+    for name in ("models", "modular_pipelines"):  # Their errors are also raised.
+        logging.getLogger(f"diffusers.{name}").setLevel(logging.CRITICAL)

@@ -69,7 +69,9 @@ class Policy:
         kind, dtype = stock.PI05ForConditionalGeneration, getattr(torch, settings.dtype)
         self.model = load_weights(kind, folder, config, settings, dtype, "sdpa")
         # The expert reads only the backbone's keys and values, and none comes after this layer.
-        self.model.model.vlm.language_model.layers[-1].mlp = torch.nn.Identity()
+        (backbone := self.model.model.vlm.language_model).layers[-1].mlp = torch.nn.Identity()
+        for layer in (*backbone.layers, *self.model.model.dit.layers):
+            layer.self_attn.register_forward_pre_hook(_unmasked, with_kwargs=True)
 
     def in_robot_units(self, actions: Tensor) -> Tensor:
         """The inverse of the processor's `normalize`, which transformers leaves to its caller."""
@@ -87,6 +89,11 @@ class Policy:
             if first is not None and second is not None:
                 return len(first)
         return None
+
+
+def _unmasked(module: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a lone, unpadded observation every query sees every key. Fast kernels refuse a mask."""
+    return args, kwargs | {"attention_mask": None, "is_causal": False}
 
 
 def _steps(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:

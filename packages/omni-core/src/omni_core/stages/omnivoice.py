@@ -11,7 +11,6 @@ import numpy as np
 from omni_core.api import Audio, Chunk, InputError, Progress, Request, Stage, Text
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.options import text
-from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import unknown
 from omni_core.stages.audio import check_audio
@@ -40,7 +39,6 @@ class OmniVoiceStage(Stage):
         self._model = load_omnivoice(
             config.model or "", config.settings, selector.platform.device()
         )
-        route(self._model, config.settings)
         self.components, self._references = {"model": self._model}, References(self._model)
         self._defaults = values.get("default_sampling_params") or {}
         self._whisper_name = values.get("transcribe_model") or WHISPER

@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from omni_core.api import InputError, OmniError
 from omni_core.config.settings import Settings
+from omni_core.integrations.routing import route
+from omni_core.integrations.transformers_attention import IMPLEMENTATION
 from omni_core.plugin.errors import summarize
 from omni_core.stages.audio import Samples
 from omni_core.stages.snapshot import folder_of
@@ -22,6 +24,7 @@ MAX_MINUTES = 30
 MAX_TOKENS = 4096
 """In one pass: a piece of the text, the reference, and the sound that is being made."""
 
+_TWO_ROWS = "omni_two_rows"
 _CODEC = "eustlb/higgs-audio-v2-tokenizer"  # The makers' choice for a checkpoint that has none.
 
 
@@ -50,7 +53,10 @@ def load_omnivoice(name: str, settings: Settings, device: torch.device) -> Any:
     model.sampling_rate = model.audio_tokenizer.config.sample_rate
     model.duration_estimator = makers.RuleDurationEstimator()
     model.audio_tokenizer.semantic_model.set_attn_implementation("sdpa")
-    return model.to(device)
+    route(model.to(device), settings)
+    makers.AttentionInterface.register(_TWO_ROWS, _attend_apart)
+    model.llm.config._attn_implementation_internal = _TWO_ROWS
+    return model
 
 
 def speak(model: Any, seed: int, on_step: Callable[[], None], **arguments: Any) -> Samples:
@@ -106,11 +112,10 @@ def _unpadded(forward: Callable[..., Any], ids: Tensor, is_audio: Tensor, frames
     the length of the first, which also has the text and the reference. Here they go end to end."""
     length = ids.shape[-1]
     places = torch.arange(length + frames, device=ids.device)
-    is_second = places >= length
     logits: Tensor = forward(
         input_ids=torch.cat([ids[:1], ids[1:, :, :frames]], dim=-1),
         audio_mask=torch.cat([is_audio[:1], is_audio[1:, :frames]], dim=-1),
-        attention_mask=(is_second[:, None] == is_second)[None, None],
+        attention_mask={"full_attention": [length, frames]},  # It reaches `_attend_apart` as it is.
         position_ids=(places % length)[None],
     ).logits[0]
     if logits.isnan().any():
@@ -118,6 +123,18 @@ def _unpadded(forward: Callable[..., Any], ids: Tensor, is_audio: Tensor, frames
     rows = logits.new_zeros(2, len(logits), length, logits.shape[-1])
     rows[0], rows[1, :, :frames] = logits[:, :length], logits[:, length:]
     return rows
+
+
+def _attend_apart(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], **others: Any
+) -> tuple[Tensor, None]:
+    """Each row sees all of itself, so no mask is needed, which fast kernels would refuse."""
+    from transformers import AttentionInterface
+
+    known, others = AttentionInterface(), others | {"is_causal": False}
+    attend = known.get(IMPLEMENTATION) or known["sdpa"]
+    rows = zip(*(own.split_with_sizes(lengths, 2) for own in (query, key, value)), strict=True)
+    return torch.cat([attend(module, *row, None, **others)[0] for row in rows], dim=1), None
 
 
 class _Noise(TorchFunctionMode):

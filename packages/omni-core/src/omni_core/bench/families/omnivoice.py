@@ -11,6 +11,7 @@ import torch
 
 from omni_core.bench.families.cases import Case, Functions
 from omni_core.runtime.omni import Omni
+from omni_core.stages import omnivoice_model
 
 _MARKS = "denoise lang_start lang_end instruct_start instruct_end text_start text_end"
 _TEXT, _SAID, _STEPS = "The ferry leaves at nine, so do not be late.", "It was a fine day.", 16
@@ -112,7 +113,13 @@ def _ask(omni: Omni) -> Any:
 
 
 def _inside(omni: Omni) -> Functions:
-    return [(omni._stage.components["model"], "generate")]
+    model = omni._stage.components["model"]
+    layers = model.llm, model.audio_heads
+    return [
+        (model, "generate"),
+        (model, "_prepare_embed_inputs"),
+        *((x, "forward") for x in layers),
+    ]
 
 
 CASES = (
@@ -123,6 +130,6 @@ CASES = (
         stock=_stock,
         ask=_ask,
         inside=_inside,
-        outside=lambda omni: [(omni._stage, "_report")],
+        outside=lambda omni: [(omni._stage, "_report"), (omnivoice_model, "_unpadded")],
     ),
 )
