@@ -33,7 +33,7 @@ def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
 
 def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     parameters, title = parameters_of(pipeline), type(pipeline).__name__
-    arguments = {name: value for name, value in request.options.items() if name not in _OURS}
+    arguments: dict[str, Any] = {n: v for n, v in request.options.items() if n not in _OURS}
     if "num_frames" in parameters and "fps" not in parameters:
         fps = arguments.pop("fps", None)  # The file's frame rate, whatever the pipeline knows.
         if fps and "frame_rate" in parameters:

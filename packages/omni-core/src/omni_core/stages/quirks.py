@@ -37,7 +37,7 @@ def check_extras(index: Mapping[str, Any]) -> None:
 
 def combines_pictures(pipeline: Any) -> bool:
     """Whether a list of pictures goes into each sample. Most take a list for a batch."""
-    return "condition_images" in source_of(type(pipeline))
+    return "condition_images" in source_of(pipeline.__class__)
 
 
 def from_first_frame(pipeline: Any) -> Any:
