@@ -54,7 +54,7 @@ def _model_work(omni: Omni) -> Functions:
     yield from ((own, "__call__") for own in (FusedDecoder, Sampler, token2wav._Stream))
     yield code2wav._Span, "more"
     for script in (scripts.Qwen3Script, scripts.Qwen25Script):
-        yield from ((script, name) for name in ("text", "prompt", "frame", "next_input"))
+        yield from ((script, name) for name in ("text", "prompt", "frame"))
 
 
 def _case(name: str, save: Callable[[Path, int], Path], frames: int) -> Case:

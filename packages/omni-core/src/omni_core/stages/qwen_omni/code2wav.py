@@ -60,14 +60,14 @@ class _Span:
     def more(self, frames: Tensor) -> Tensor:
         model, new = self._codec.model, frames[self.frames][self._states.shape[2] :]
         if not len(new):
-            return frames.new_empty(0, dtype=model.dtype)
+            return frames.new_empty(0, dtype=self._states.dtype)
         x = model.code_embedding(new.T[None] + model.code_offset).mean(1)
         # By position, as the cache has had two names.
         x = model.pre_transformer(None, None, None, self._cache, x, use_cache=True)[0]
         self._states = torch.cat([self._states, x.transpose(1, 2)], 2)
         # A frame's last samples depend on the next frame, and so come with the next chunk.
         first = max(self._sent // self._rate - self._context, 0)
-        sound = self._codec.convolve(self._states[..., first:].contiguous())
+        sound: Tensor = self._codec.convolve(self._states[..., first:].contiguous())
         sound = sound[0, 0, self._sent - first * self._rate :].clamp(-1, 1)
         self._sent += len(sound)
         return sound

@@ -1,4 +1,4 @@
-"""What each model's Talker reads: its prompt, and then a row of text beside each codec frame."""
+"""What each model's Talker reads: its prompt, and then each codec frame plus a row of text."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -77,9 +77,6 @@ class Qwen3Script:
         others, embedding = self._predictor(delivery.hidden[-1], first, sampler)
         return [*delivery.ids, *others], embedding
 
-    def next_input(self, frame: Tensor, text: Tensor) -> Tensor:
-        return frame + text
-
     def timbre(self, voice: str) -> Rows:
         """What the vocoder needs to know of the speaker."""
         return {}
@@ -103,11 +100,15 @@ class Qwen25Script:
         self.codes: int = parts.config.token2wav_config.dit_config.num_embeds + 1
         marks = [talker.text_eos_token, talker.text_pad_token]
         marks += [int(speaker["bos_token"]) for speaker in self.voices.values()]
-        self.end, self.pad, *begins = _for(talker, parts.text_embeddings(marks))
+        self._project = project = talker.thinker_to_talker_proj
+        self.end, self.pad, *begins = project(_for(talker, parts.text_embeddings(marks)))
+        # transformers projects the sum of a code and its text. Apart, a frame needs no product.
+        self._table = talker.get_input_embeddings().weight @ project.weight.T
         self._begins = dict(zip(self.voices, begins, strict=True))
 
     def text(self, rows: Rows) -> Tensor:
-        return _for(self._talker, rows[HIDDEN] + rows[EMBEDDINGS])
+        projected: Tensor = self._project(_for(self._talker, rows[HIDDEN] + rows[EMBEDDINGS]))
+        return projected
 
     def begun(self, heard: Rows) -> Tensor:
         return heard[HIDDEN][:0]
@@ -116,22 +117,17 @@ class Qwen25Script:
         talker, ids = self._talker, heard[IDS]
         words = heard[EMBEDDINGS].masked_fill(_is_media(self._config, ids)[:, None], 0)
         codes = [talker.codec_pad_token, talker.codec_bos_token]
-        opening = torch.stack([self._begins[voice], first]) + _embed(talker, codes)
-        rows = torch.cat([self.text({**heard, EMBEDDINGS: words}), opening])
+        opening = torch.stack([self._begins[voice], first]) + self._table[codes]
         padding = torch.full([len(codes)], talker.text_pad_token)
         return Prompt(
             tokens=[talker.codec_mask_token] * len(ids) + codes,
-            embeddings=talker.thinker_to_talker_proj(rows),
+            embeddings=torch.cat([self.text({**heard, EMBEDDINGS: words}), opening]),
             positions=_positions(talker, torch.cat([ids, padding]), heard),
             is_fed=True,
         )
 
     def frame(self, delivery: Tokens, sampler: Sampler) -> tuple[list[int], Tensor]:
-        return list(delivery.ids), self._talker.get_input_embeddings().weight[delivery.ids[0]]
-
-    def next_input(self, frame: Tensor, text: Tensor) -> Tensor:
-        projected: Tensor = self._talker.thinker_to_talker_proj(frame + text)
-        return projected
+        return list(delivery.ids), self._table[delivery.ids[0]]
 
     def timbre(self, voice: str) -> Rows:
         return {key: self.voices[voice][key].float() for key in ("cond", "ref_mel")}

@@ -120,7 +120,7 @@ class TalkerStage(Stage):
                     log.warning("Speech was cut at the talker's `max_tokens` or `max_model_len`.")
                     break
                 timbre = {}
-                running.feed(script.next_input(frame, next(text)))
+                running.feed(frame + next(text))
         finally:
             running.abort()
 

@@ -36,6 +36,8 @@ def salts_of(prompt: Prompt) -> dict[int, bytes]:
 
 def with_inputs(step: Step, decoder: Decoder, batch: Mapping[Any, Piece]) -> Step:
     """`batch` has the scheduler's sequences."""
+    if all(own.fed is not None and own.prompt.positions is not None for own in batch):
+        return _fed(step, decoder, batch)
     x = decoder.model.get_input_embeddings()(step.tokens.clamp(min=0)).to(decoder.dtype)
     rope, first = step.positions.float().repeat(3, 1), 0
     deep_rows, deep = list[int](), list[Tensor]()
@@ -63,6 +65,17 @@ def with_inputs(step: Step, decoder: Decoder, batch: Mapping[Any, Piece]) -> Ste
         mask[deep_rows] = True
         step.deepstack = mask, torch.cat(deep).unbind(1)
     return step
+
+
+def _fed(step: Step, decoder: Decoder, batch: Mapping[Any, Piece]) -> Step:
+    """A Talker's usual step, in a third of the operations."""
+    places = []
+    for own, piece in batch.items():
+        since = piece.position + 1 - own.prompt_length
+        places.append([last + since for last in own.prompt.positions[:, -1].tolist()])
+    rope = torch.tensor(places, dtype=torch.float32, device=decoder.device).T[:, None]
+    x = torch.stack([own.fed.to(decoder.device, decoder.dtype) for own in batch])
+    return replace(step, embeddings=x, rope=rope)
 
 
 def _rows(prompt: Prompt) -> Any:
