@@ -1,5 +1,6 @@
 """Qwen3-Omni and Qwen2.5-Omni: a long spoken answer, beside transformers' `generate`."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,8 @@ def _stock(frames: int, folder: Path) -> Callable[[], Any]:
 
 
 def _open(frames: int, folder: Path, platform: str) -> Omni:
+    # Seeded weights never stop, so each answer would bring the warning that it was cut.
+    logging.getLogger("omni_core").addFilter(lambda record: record.module != "talker")
     talker = {"default_sampling_params": {"temperature": 0, "max_tokens": frames}}
     return Omni(folder, platform=platform, dtype="float32", stage_overrides={"1": talker})
 
