@@ -151,6 +151,7 @@ def quiet_libraries() -> None:
     for variable in ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(variable, "error")
     logging.getLogger("diffusers.pipelines").setLevel(logging.WARNING)
-    logging.getLogger("diffusers.pipelines.pipeline_utils").setLevel(logging.ERROR)
+    for name in ("pipeline_utils", "pipeline_loading_utils"):
+        logging.getLogger(f"diffusers.pipelines.{name}").setLevel(logging.ERROR)
     for name in ("models", "modular_pipelines"):  # Their errors are also raised.
         logging.getLogger(f"diffusers.{name}").setLevel(logging.CRITICAL)
