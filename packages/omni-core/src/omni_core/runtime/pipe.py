@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from omni_core.api import Chunk
 from omni_core.runtime.executor import CancelledError
@@ -72,8 +73,7 @@ class Pipe:
 
     def __iter__(self) -> Iterator[Chunk]:
         """For a stage, which must not take a stop for the end of its input."""
-        while (taken := [self.take()])[0] is not None and not self._stopped:
-            yield taken.pop()  # So that this frame does not keep it.
-        del taken
+        # Without a loop variable, this frame keeps no chunk, nor its shared memory.
+        yield from takewhile(lambda _: not self._stopped, iter(self.take, None))
         if self._stopped:
             raise CancelledError

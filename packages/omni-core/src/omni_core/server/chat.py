@@ -186,7 +186,7 @@ class _Answer:
         if isinstance(chunk, Picture):
             return {"content": [await _image_part(chunk.image)]}
         if isinstance(chunk, Audio):
-            data = encoders and await asyncio.to_thread(encoders[chunk.sample].feed, chunk)
+            data = await asyncio.to_thread(encoders[chunk.sample].feed, chunk) if encoders else b""
             return {"audio": {"data": _base64(data)}} if data else {}
         self._texts[chunk.sample].append(chunk)
         delta: dict[str, Any] = {"content": chunk.text} if self._writes else {}

@@ -39,7 +39,7 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     # Image-to-image keeps its input's size, so the input is brought to the one that is asked for.
     resizes = request.input is not None and "strength" in parameters and "width" not in parameters
     _check_dimensions(pipeline, parameters, arguments, resizes)
-    size = [arguments.pop(name, None) for name in ("width", "height") if resizes]
+    size: list[Any] = [arguments.pop(name, None) for name in ("width", "height") if resizes]
     options = (parameters.keys() - _SET_BY_THE_STAGE) | {*_OURS, "size"}
     for name in arguments.keys() - options:
         raise unknown(f"option for {title}:", name, options)
