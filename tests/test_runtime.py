@@ -228,7 +228,7 @@ def test_a_stream_that_is_collected_under_a_lock_is_cancelled(start):
     omni = start({})
     stream = omni.stream("0:wait=/never")
     next(stream)
-    with omni._runtime.pools[0]._changed:
+    with omni._runtime.pools[0]._lock:
         del stream
     assert say(omni, "x") == ["x"]
 

@@ -191,8 +191,10 @@ def test_jobs_survive_a_kill(checkpoint, tmp_path):
 
 def test_sound_is_aac_and_the_reference_arrives_in_each_form(stand_in):
     uri = f"data:image/png;base64,{base64.b64encode(png('red')).decode()}"
-    for reference in (png("red"), {"image_url": uri}):
-        data = content(stand_in, made(stand_in, input_reference=reference))
+    as_url = {"prompt": "a cat", "input_reference": {"image_url": uri}}  # The SDK takes only files.
+    posted = stand_in.client.post("/videos", body=as_url, cast_to=openai.types.Video)
+    for video in (made(stand_in, input_reference=png("red")), ended(stand_in, posted)):
+        data = content(stand_in, video)
         assert np.abs(frames_of(data) - (255, 0, 0)).max() < 8
     with av.open(io.BytesIO(data)) as container:
         assert [stream.codec_context.name for stream in container.streams] == ["h264", "aac"]
