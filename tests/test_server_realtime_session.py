@@ -14,6 +14,9 @@ from omni_core.config.server import ServerSettings
 from omni_core.runtime.pipe import Pipe
 from omni_core.server.errors import ApiError
 from omni_core.server.realtime import conversation, duplex, wire
+from omni_core.server.realtime.events import TurnDetection
+from omni_core.server.realtime.formats import FORMATS
+from omni_core.server.realtime.listener import Listener
 from omni_core.server.realtime.route import Sessions
 from omni_core.server.service import Service
 from support.live import (
@@ -48,10 +51,10 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(duplex, "PACE_SECONDS", 0.03)
     with ExitStack() as stack:
 
-        def start(*kinds, **settings):
+        def start(*kinds, server=None, **settings):
             omni = Omni(deploy=deploy(tmp_path, *kinds, **settings))
             stack.callback(omni._runtime.close)  # `Omni.close` also collects garbage, slowly.
-            return Sessions(Service(omni, ServerSettings(), "stand-in", None))
+            return Sessions(Service(omni, server or ServerSettings(), "stand-in", None))
 
         yield start
 
@@ -176,6 +179,31 @@ async def test_failures_and_wordless_sound_end_their_response_only(start):
         for text, status in [("a fail", "failed"), ("b", "completed")]:
             line.ask(text)
             assert (await line.done())["status"] == status
+
+
+@in_a_loop
+async def test_a_question_is_answered_though_wordless_sound_follows_it(start):
+    async with connected(start(*TURNS)) as line:
+        line.commit(100)
+        for expected in ("100 samples ", ""):
+            line.commit(WORDLESS_SAMPLES)
+            line.send("response.create")
+            assert (await line.done())["output"][0]["content"][0]["transcript"] == expected
+
+
+@in_a_loop
+async def test_a_low_limit_on_seconds_ends_turns_and_leaves_the_session_hearing(start):
+    async with connected(start("ears", server=ServerSettings(max_audio_seconds=1))) as line:
+        sound = quiet(2) + pcm(speech("What is the capital of France?")) + quiet(1)
+        for at in range(0, len(sound), 4800):
+            line.append(sound[at : at + 4800])
+        for _ in range(2):
+            assert (await line.until("transcription.completed"))["usage"]["seconds"] < 1.04
+        await line.update(BY_HAND)
+        line.send("input_audio_buffer.clear")
+        for _ in range(2):
+            line.append(quiet(0.6))
+        assert "--max-audio-seconds" in (await line.error())["message"]
 
 
 @in_a_loop
@@ -329,6 +357,13 @@ async def test_each_response_ends_exactly_once_whatever_races(start, kinds, seed
     await soon(lambda: is_idle(sessions))
 
 
+def turn():
+    """It is cut where the turn ends. Sound after that would race with the server's silence."""
+    data = word() + quiet(0.9)
+    _, stop = Listener(form := FORMATS["audio/pcm"], 2**23).feed(data, TurnDetection())[1]
+    return data[: stop.ms * form.bytes_per_ms]
+
+
 def given(folder):
     """What the stand-in has taken since the warm-up, without the sound."""
     return [note for note in notes(folder, "duplex")[3:] if note != "sound"]
@@ -338,7 +373,7 @@ def given(folder):
 async def test_silence_planned_before_an_answer_opens_goes_to_it(start, tmp_path):
     async with connected(start("duplex", words=3, limits={"max_silence_s": 100})) as line:
         await line.update({"instructions": "Be brief."})
-        line.append(word() + quiet(0.9))
+        line.append(turn())
         response = await line.done()
         assert response["output"][0]["content"][0]["transcript"] == "word word word "
         assert (response["status"], len(line.sound())) == ("completed", 3 * 4800)
@@ -361,7 +396,7 @@ async def test_silence_is_paced_and_capped_and_what_came_before_the_answer_count
             lambda self: moments.append(duplex.time.monotonic()) or second(self),
         )
         (hold := tmp_path / "hold-duplex").touch()
-        line.append(word() + quiet(0.9))
+        line.append(turn())
         line.send("response.create")
         await line.until("response.created")
         hold.unlink()
@@ -378,7 +413,7 @@ async def test_silence_never_survives_a_barge_in(start, tmp_path, monkeypatch, h
     monkeypatch.setattr(duplex, "_new_feed", lambda: feeds.append(Pipe(999, 1)) or feeds[-1])
     sessions = start("duplex", words=10**6 * has_opened, limits={"max_silence_s": 9999})
     async with connected(sessions) as line:
-        line.append(word() + quiet(0.9))
+        line.append(turn())
         await line.until("transcript.delta" if has_opened else "committed")
         await soon(lambda: "silence" in given(tmp_path))
         hold.touch()

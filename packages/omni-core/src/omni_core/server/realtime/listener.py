@@ -1,6 +1,7 @@
 """The input buffer, and where turns start and stop in it. All is counted in the sound's own time,
 in fixed frames, so how it was cut into appends makes no difference."""
 
+import math
 from dataclasses import dataclass
 
 from omni_core.api import Audio
@@ -25,10 +26,10 @@ class Stopped:
 
 
 class Listener:
-    def __init__(self, form: Format, longest: int) -> None:
-        """A turn that reaches `longest` bytes is ended there."""
+    def __init__(self, form: Format, longest: int, seconds: float = math.inf) -> None:
+        """A turn that reaches `longest` bytes, or `seconds`, is ended there."""
         self.format, self.held = form, bytearray()
-        self._longest, self._model = longest, Silero()
+        self._most_bytes, self._most_seconds, self._model = longest, seconds, Silero()
         self._origin_ms = 0.0
         self._judged = 0
         """Bytes of `held`. While someone speaks, the turn starts at its start."""
@@ -79,6 +80,10 @@ class Listener:
         self._keep(self._run * FRAME_MS + vad.prefix_padding_ms)
         self._is_speaking, self._run = True, 0
         return Started(round(self._origin_ms))
+
+    @property
+    def _longest(self) -> int:
+        return int(min(self._most_bytes, self._most_seconds * 1000 * self.format.bytes_per_ms))
 
     def _whole(self) -> int:
         return len(self.held) - len(self.held) % self.format.width

@@ -66,7 +66,7 @@ class Sessions:
         async def watch() -> NoReturn:
             nonlocal idle_since
             while not speaker.failure:
-                if speaker.response or speaker.pending():
+                if speaker.response or speaker.pending() or wire.has_unread:
                     idle_since = max(idle_since, time.monotonic())
                 elif time.monotonic() - idle_since > (limit := self._limits.idle_ttl_s):
                     message = f"The session was idle for {limit:g} s (`idle_ttl_s`). Open another."

@@ -31,7 +31,7 @@ class Session:
         self.speaker = Duplex(service, talk, pool) if pool else Turns(service, talk)
         self._settings = self.speaker.defaults()
         longest = self._limits.max_pending_input_bytes_per_session // 2
-        self._listener = Listener(FORMATS["audio/pcm"], longest)
+        self._listener = Listener(FORMATS["audio/pcm"], longest, service.settings.max_audio_seconds)
         self._turn_id = new_id("item")
         self._handlers: dict[str, tuple[type[events.Event], Callable[[Any], Awaitable[None]]]] = {
             "session.update": (events.Update, self._update),
@@ -190,11 +190,13 @@ class Session:
             raise ApiError(f"{message} Send sound.", code="unsupported_event", param="type")
 
     def _check_room(self, size: int, joins_buffer: bool) -> None:
-        size += len(self._listener.held) * joins_buffer
-        seconds = size / self._listener.format.bytes_per_ms / 1000
+        held = len(self._listener.held) * joins_buffer
+        # Detection ends a turn at the limit. Refusing its sound would leave the session deaf.
+        turn = size if self._settings.audio.input.turn_detection else size + held
+        seconds = turn / self._listener.format.bytes_per_ms / 1000
         self._service.check_limit("max_audio_seconds", seconds, "audio")
         most = self._limits.max_pending_input_bytes_per_session
-        if size + sum(self.speaker.pending()) > most:
+        if size + held + sum(self.speaker.pending()) > most:
             raise ApiError(
                 f"Over {most} bytes of sound would be waiting (`max_pending_input_bytes_per_"
                 "session`). Send less at once, or commit or clear the buffer.",

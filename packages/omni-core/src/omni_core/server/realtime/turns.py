@@ -135,7 +135,8 @@ class Turns(Speaker):
             last = items[-1].hearing if items else None
             if last and (failure := last.result()):
                 raise failure
-            if not last or items[-1].text.strip():  # A sound with no words gets an empty answer.
+            # A sound with no words gets an empty answer, unless a question before it has none.
+            if not last or [item.role for item in items if item.text.strip()][-1:] == ["user"]:
                 with await self._fitted(response.settings, items) as flight:
                     async for chunk in flight:
                         await response.add(chunk)

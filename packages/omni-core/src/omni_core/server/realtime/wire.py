@@ -29,6 +29,9 @@ class _Queue:
         self._messages: deque[str | bytes] = deque()
         self._size, self._changed = 0, asyncio.Event()
 
+    def __len__(self) -> int:
+        return len(self._messages)
+
     def put(self, message: str | bytes) -> None:
         self._messages.append(message)
         self._size += len(message) + _OVERHEAD
@@ -53,6 +56,10 @@ class _Queue:
 class Wire:
     def __init__(self, socket: WebSocket) -> None:
         self._socket, self._in, self._out = socket, _Queue(), _Queue()
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._in)
 
     def send(self, kind: str, **fields: object) -> None:
         self._out.put(dumps({"type": kind, "event_id": new_id("event"), **fields}))
