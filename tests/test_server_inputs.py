@@ -1,5 +1,6 @@
 """Media from clients: data URIs, and URLs on the allow-list, against hosts started here."""
 
+import asyncio
 import base64
 import gzip
 import io
@@ -15,6 +16,10 @@ import openai
 import pytest
 from PIL import Image
 
+from omni_core.config.server import ServerSettings
+from omni_core.server.errors import ApiError
+from omni_core.server.inputs import picture
+from omni_core.server.service import Service
 from support.server import serving
 
 
@@ -107,6 +112,23 @@ def test_pictures_as_people_send_them(look):
 def test_a_bad_picture_is_refused(look, url, message):
     with pytest.raises(openai.BadRequestError, match=message):
         look(url)
+
+
+def test_the_pictures_of_open_requests_are_bounded():
+    service = Service.__new__(Service)
+    service.settings, service._pixels = ServerSettings(), 0
+    large = uri(claiming(4096, 4096))
+
+    async def request(count):
+        for _ in range(count):
+            with pytest.raises(ApiError) as refusal:
+                await picture(service, large, "image")
+        return refusal.value.status
+
+    async def in_turn():
+        return [await asyncio.create_task(request(count)) for count in (17, 16)]
+
+    assert asyncio.run(in_turn()) == [429, 400]  # 400: it got as far as being decoded.
 
 
 def test_a_path_is_never_opened(look, tmp_path):

@@ -1,14 +1,18 @@
 """Health, limits, access, logs and draining, on real servers with scripted stages."""
 
+import asyncio
 import json
 import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx2
 import openai
 import pytest
+import uvicorn
+from fastapi import Response
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -16,6 +20,7 @@ from websockets.sync.client import connect
 from omni_core.bench import load
 from omni_core.config.server import server_settings
 from omni_core.plugin import InputError
+from omni_core.server import lifetime
 from support import omni
 from support.runtime import WORKER, eventually, extras, is_gone
 from support.server import serving
@@ -110,6 +115,7 @@ def test_models_are_listed_by_their_served_names(keyed):
     assert [own.id for own in keyed.client.models.list()] == ["first", "org/second"]
     assert keyed.client.models.retrieve("org/second").abilities == ["chat"]
     assert say(keyed, "a b", model="org/second") == ["a", "b"]
+    assert say(keyed, "a b", model="words") == ["a", "b"]
     with pytest.raises(openai.NotFoundError, match="Ask for 'first'"):
         say(keyed, "a", model="gpt-4o")
 
@@ -192,6 +198,14 @@ def test_a_bad_body_gets_an_error_in_openais_shape(server, content, status, mess
     assert answer.status_code == status
     assert answer.json()["error"].keys() == {"message", "type", "param", "code"}
     assert message in answer.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "status"), [("multipart/mixed", 413), ("Multipart/Form-Data", 400)]
+)
+def test_only_a_form_may_have_any_number_of_commas(server, kind, status):
+    answer = server.http.post(CHAT, content=b"," * 300_000, headers={"Content-Type": kind})
+    assert answer.status_code == status
 
 
 def test_a_body_that_is_too_large_is_refused_before_it_is_sent(server):
@@ -294,13 +308,47 @@ def test_health_is_503_while_a_stage_is_down_and_sigterm_drains(tmp_path):
 @pytest.mark.parametrize("action", ["wait", "hang"])
 def test_work_that_outlasts_the_drain_gets_an_error_and_the_server_ends(tmp_path, action):
     arguments = "--deploy", words_file(tmp_path), "--drain-timeout", 0.5
-    with serving(*arguments) as server, ThreadPoolExecutor() as run:
+    with (
+        serving(*arguments) as server,
+        ThreadPoolExecutor() as run,
+        raw(server, posted("{", 100)) as upload,
+    ):
         answer = run.submit(say, server, f"a 0:{action}={tmp_path}/never", stream=True)
         eventually(lambda: server.metric("omni_first_token_seconds_count"))
         server.process.send_signal(signal.SIGTERM)
         with pytest.raises(openai.APIError, match="shutting down"):
             answer.result()
+        assert upload.recv(12) == b"HTTP/1.1 503"
         assert server.process.wait(120) == 0
+
+
+def test_draining_waits_for_a_slow_reader(tmp_path):
+    large = posted(json.dumps(body("c" * 50_000, repeat=400)))
+    with serving("--deploy", words_file(tmp_path), "--drain-timeout", 600) as server:
+        with raw(server, large) as reader:
+            eventually(lambda: f"POST {CHAT} 200" in server.log)
+            server.process.terminate()
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.process.wait(5)  # uvicorn alone would wait for 3 s.
+            content = reader.makefile("rb").read().partition(b"\r\n\r\n")[2]
+        assert len(json.loads(content)["choices"][0]["message"]["content"].split()) == 400
+        assert server.process.wait(120) == 0
+
+
+def test_an_answer_that_is_never_read_is_let_go(monkeypatch):
+    monkeypatch.setattr(lifetime, "IDLE_SECONDS", 0.05)
+    server_end, client = socket.socketpair()
+    client.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+
+    async def serve():
+        config = uvicorn.Config(Response(bytes(2**24)), interface="asgi3", log_config=None)
+        connection = lifetime._Connection(config, state := uvicorn.server.ServerState(), {})
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, server_end)
+        await asyncio.to_thread(eventually, lambda: not state.connections)
+
+    with client:
+        asyncio.run(serve())
+        assert client.recv(12) == b"HTTP/1.1 200"
 
 
 def test_each_of_a_crowd_gets_its_own_answer_or_429(tmp_path):

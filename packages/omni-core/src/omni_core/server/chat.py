@@ -104,9 +104,10 @@ def _ability(body: ChatRequest, modalities: set[Any]) -> Ability:
 
 async def _vetted(service: Service, route: Route, options: dict[str, Any]) -> dict[str, Any]:
     """A diffusion stage takes whichever options no other stage names."""
-    if all(pool.config.kind != "diffusion" for pool in route):
+    rest = [p for p in route if p.config.kind != "diffusion" and p.about.makes is not Picture]
+    if len(rest) == len(route):
         return options
-    named = {name for pool in route for name in pool.about.options or ()}
+    named = {name for pool in rest for name in pool.about.options or ()}
     others = {name: value for name, value in options.items() if name not in named}
     vetted = await diffusion_options(service, route, others)
     return {name: value for name, value in options.items() if name in named} | vetted

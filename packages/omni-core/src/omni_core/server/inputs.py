@@ -27,7 +27,7 @@ async def media_bytes(service: Service, source: UploadFile | str, param: str) ->
         kind, _, payload = source.partition(",")
         if kind.lower().endswith(";base64"):
             return await from_base64(payload, param)
-        return unquote_to_bytes(payload.encode(errors="replace"))
+        return await asyncio.to_thread(unquote_to_bytes, payload.encode(errors="replace"))
     if scheme not in ("http", "https"):
         raise ApiError(f"`{param}` must be an upload, a data URI or a URL.", param=param)
     try:
@@ -57,14 +57,15 @@ async def picture(service: Service, source: UploadFile | str, param: str) -> Ima
     """Upright, with its transparency. Its size is checked from its header."""
     data = await media_bytes(service, source, param)
 
-    def decode() -> Image.Image:
+    def header() -> Image.Image:
         Image.init()
-        with Image.open(io.BytesIO(data), formats=[f for f in _PICTURES if f in Image.OPEN]) as own:
-            service.check_limit("max_pixels", own.width * own.height, param)
-            return ImageOps.exif_transpose(own)
+        return Image.open(io.BytesIO(data), formats=[f for f in _PICTURES if f in Image.OPEN])
 
     try:
-        return await asyncio.to_thread(decode)
+        own = await asyncio.to_thread(header)
+        service.check_limit("max_pixels", own.width * own.height, param)
+        service.hold_pixels(own.width * own.height)
+        return await asyncio.to_thread(ImageOps.exif_transpose, own)
     except ApiError:
         raise
     except Image.DecompressionBombError:

@@ -92,7 +92,7 @@ class _Server(uvicorn.Server):
             if not service.draining.is_set():
                 log.info("Draining. A second signal stops what is running.")
                 service.draining.set()
-            elif not service.work or time.monotonic() > self._deadline:
+            elif not self._is_busy() or time.monotonic() > self._deadline:
                 service.pipeline.stop_calls(shutting_down())
                 # A live session needs a moment to end its response, before uvicorn cuts it off.
                 for _ in range(100):
@@ -102,6 +102,11 @@ class _Server(uvicorn.Server):
                 last_resort.daemon = True
                 last_resort.start()
         return await super().on_tick(counter)
+
+    def _is_busy(self) -> bool:
+        """A request ends when its answer is buffered, which a slow client has yet to read."""
+        unsent = (own.transport.get_write_buffer_size() for own in self.server_state.connections)
+        return bool(self._service.work) or any(unsent)
 
 
 def _leave() -> None:
@@ -121,13 +126,15 @@ class _Connection(H11Protocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def _watch(self, ended: object) -> None:
+    def _watch(self, ended: object, was_unsent: int = 0) -> None:
         """`ended` is the last request that had ended at the look before."""
         is_idle = self.cycle is None or self.cycle.response_complete
         if self not in self.connections:  # It has become a WebSocket.
             return
-        if is_idle and ended is self.cycle:
+        unsent = self.transport.get_write_buffer_size()
+        if self.transport.is_closing() and unsent == was_unsent:
+            self.transport.abort()  # `close` keeps the answer in memory until it is read.
+        elif is_idle and ended is self.cycle:
             self.transport.close()
-        else:
-            latest = self.cycle if is_idle else False
-            self._timer = self.loop.call_later(IDLE_SECONDS, self._watch, latest)
+        latest = self.cycle if is_idle else False
+        self._timer = self.loop.call_later(IDLE_SECONDS, self._watch, latest, unsent)

@@ -17,6 +17,9 @@ from omni_core.server.errors import ApiError
 from omni_core.server.flight import Flight
 from omni_core.server.metrics import Metrics
 
+PICTURES_AT_ONCE = 16
+"""Open requests' pictures may come to this many times --max-pixels, or its default if more."""
+
 
 class Service:
     def __init__(
@@ -27,12 +30,13 @@ class Service:
         self.metrics = Metrics(self.pipeline, omni._selector.platform)
         models = [pool.config.model for pool in self.pipeline.pools.values() if pool.config.model]
         lone = models[0] if models and len(self.pipeline.pools) == 1 else None
-        self.names = settings.served_model_name or (model or lone or Path(deploy or "").stem,)
-        self.name, self._known = self.names[0], {*self.names, *models}
+        stem = Path(deploy or "").stem
+        self.names = settings.served_model_name or (model or lone or stem,)
+        self.name, self._known = self.names[0], {*self.names, *models, model, stem}
         self.started = int(time.time())
         self.draining = asyncio.Event()
         """Set on SIGTERM. No new work may start."""
-        self.work = 0
+        self.work = self._pixels = 0
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -82,6 +86,19 @@ class Service:
                 code="limit_exceeded",
                 param=param,
             )
+
+    def hold_pixels(self, count: int) -> None:
+        """Until the request's task ends. A few KiB of PNG can decode to 64 MiB, and then wait."""
+        most = PICTURES_AT_ONCE * max(self.settings.max_pixels, ServerSettings.max_pixels)
+        if self._pixels + count > most:
+            raise ApiError("Too many large pictures are open. Try again later.", 429, "queue_full")
+
+        def release(_: object) -> None:
+            self._pixels -= count
+
+        if request := asyncio.current_task():
+            self._pixels += count
+            request.add_done_callback(release)
 
     async def prepare(
         self,

@@ -52,6 +52,10 @@ class Traffic:
                     await self._app(scope, receive, visit.send)
         except Exception as error:
             await visit.fail(api_error(error), receive)
+        except asyncio.CancelledError:  # uvicorn ends what outlasts the drain, and would say 500.
+            if not self._service.draining.is_set():
+                raise
+            await visit.fail(shutting_down(), receive)
         finally:
             seconds = time.perf_counter() - visit.arrival
             route = getattr(scope.get("route"), "path", "other")
@@ -106,7 +110,8 @@ class Traffic:
         self, visit: "_Visit", receive: Receive, inbox: asyncio.Queue[Message], held: ExitStack
     ) -> None:
         """Passes the body on, and ends when the client leaves."""
-        is_form = visit.connection.headers.get("content-type", "").startswith("multipart/")
+        kind = visit.connection.headers.get("content-type", "")
+        is_form = kind.lower().startswith("multipart/form-data")
         size, marks, has_more = 0, 0, True
         held.callback(lambda: self._count(0, -size))
         while has_more:
