@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import resource
+from contextlib import closing
 from pathlib import Path
 
 import av
@@ -17,7 +18,7 @@ from PIL import Image
 
 from omni_core.api import OmniError, Video
 from omni_core.runtime.media import write_video
-from omni_core.server.jobs.store import Store
+from omni_core.server.jobs.store import Order, Store
 from support import film
 from support.runtime import eventually
 from support.server import serving
@@ -142,6 +143,8 @@ def test_each_field_reaches_diffusers_and_the_shift_does_not_stay(wan, checkpoin
         ({"extra_params": {"attention_kwargs": 1}}, "attention_kwargs"),
         ({"flow_shift": 0}, "`flow_shift` must be"),
         ({"fps": 0}, "`fps` must be"),
+        ({"seconds": "1", "frame_rate": 49}, "`seconds` comes to 49"),
+        ({"fps": 8, "frame_rate": 9}, "disagree"),
         ({"lora": {"name": "any"}}, "--lora-dir"),
         ({"input_reference": {"file_id": "a"}}, "must be one picture"),
         ({"input_reference": __file__}, "must be an upload"),
@@ -181,7 +184,11 @@ def test_jobs_survive_a_kill(checkpoint, tmp_path):
         queued = server.client.videos.create(prompt="a cat", extra_body={"seed": done.seed})
         eventually(lambda: server.client.videos.retrieve(running.id).progress)
         server.process.kill()
+    with closing(Store(tmp_path, 0)) as store:
+        foreign = store.add(Order({"model": "another", "prompt": "a", "seed": 0}, {}, {}), 9)["id"]
     with serving_wan(checkpoint, "--job-dir", tmp_path) as server:
+        refused = server.client.videos.poll(foreign, poll_interval_ms=10)
+        assert (refused.status, refused.error.code) == ("failed", "model_not_found")
         assert server.client.videos.retrieve(done.id) == done
         assert [ended(server, own).status for own in (running, queued)] == ["completed"] * 2
         assert content(server, done) == before
@@ -209,6 +216,7 @@ def test_progress_the_queues_bound_and_cancelling(stand_in, tmp_path):
     first, second = (videos.create(prompt="a") for _ in range(2))
     states = [videos.retrieve(own.id) for own in (running, first)]
     assert [(own.status, own.progress) for own in states] == [("in_progress", 24), ("queued", 0)]
+    assert stand_in.metric('omni_queue_depth{kind="film",stage="0"}') == 2
     with pytest.raises(openai.RateLimitError, match="max_queued_requests"):
         videos.create(prompt="a")
     with pytest.raises(openai.BadRequestError, match="in_progress"):

@@ -1,6 +1,6 @@
 """Prometheus's metrics. Labels come from routes and stages, never from a client."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import psutil
@@ -18,6 +18,8 @@ _STAGE = ("stage", "kind")
 class Metrics(Collector):
     def __init__(self, pipeline: Pipeline, platform: Platform) -> None:
         self._pipeline, self._platform = pipeline, platform
+        self.backlogs: dict[int, Callable[[], int]] = {}
+        """By stage, counts the stored jobs that have yet to enter its queue."""
         self.registry = registry = CollectorRegistry()
 
         def times(name: str, summary: str, *labels: str) -> Histogram:
@@ -59,7 +61,8 @@ class Metrics(Collector):
         for stage in self._pipeline.status()["stages"]:
             labels = str(stage["stage_id"]), str(stage["kind"])
             load = sum(replica["load"] for replica in stage["replicas"])
-            queued.add_metric(labels, max(stage["requests"] - load, 0))
+            backlog = self.backlogs.get(stage["stage_id"], int)()
+            queued.add_metric(labels, max(stage["requests"] - load, 0) + backlog)
             running.add_metric(labels, load)
             healthy.add_metric(labels, stage["healthy"])
             restarts.add_metric(labels, sum(replica["restarts"] for replica in stage["replicas"]))

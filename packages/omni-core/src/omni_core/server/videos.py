@@ -200,6 +200,11 @@ async def _checked(service: Service, body: VideoBody) -> tuple[Flight, dict[str,
         if name == INPUT or len(name) > MAX_NAME or given.setdefault(name, value) != value:
             message = f"`extra_params` cannot have `{name:.300}` here. Give it once, as a field."
             raise ApiError(message, param="extra_params")
+    # Some pipelines' name for `fps`, from which `seconds` and the frame limit are worked out.
+    if (rate := given.pop("frame_rate", None)) is not None and given.setdefault(
+        "fps", rate
+    ) != rate:
+        raise ApiError("`fps` and `frame_rate` disagree. Give only one.", param="frame_rate")
     options = await diffusion_options(service, route, given)
     if body.seconds is not None:
         frames = _frames_for(body.seconds, options, route)

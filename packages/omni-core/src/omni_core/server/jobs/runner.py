@@ -42,6 +42,13 @@ class Runner:
         self._progress: dict[str, int] = {}
         self._failures: dict[str, dict[str, str]] = {}
         """Those that the store has not taken yet."""
+        service.metrics.backlogs[self._route[0].config.stage_id] = self._backlog
+
+    def _backlog(self) -> int:
+        """Blocks."""
+        with suppress(sqlite3.Error):  # The other metrics matter most when the disk fails.
+            return len(self.store.waiting(self.most_unfinished))
+        return 0
 
     def current(self, video: Shown) -> Shown:
         if video["status"] in ("completed", "failed"):
@@ -115,7 +122,10 @@ class Runner:
                 refusal = api_error(error)
                 is_passing = isinstance(error, UnavailableError) and not self._is_lost()
                 if is_passing or refusal.code == "shutting_down":
-                    return await stored(self.store.put_back, id)
+                    with suppress(ApiError):  # Left `in_progress`, it would wait for a restart.
+                        return await stored(self.store.put_back, id)
+                    if self._service.draining.is_set():
+                        return None
                 log.info("The video failed: %s", refusal)
                 code = refusal.code or (
                     "invalid_request" if refusal.status < 500 else "server_error"
@@ -125,6 +135,8 @@ class Runner:
 
     async def _make(self, id: str, order: Order) -> Result:
         service, options = self._service, dict(order.options)
+        if default_folder(order.video["model"]) != default_folder(service.name):
+            service.check_model(order.video["model"])  # Another model's server may have stored it.
         if "lora" in options:  # The folder may have changed since.
             folder = service.settings.lora_dir
             options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
