@@ -23,8 +23,15 @@ KEY = "a/key+with=signs"  # Which no WebSocket subprotocol may have.
 QUESTION = "What is the capital of France?"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
-# Keeps what the page plays, and stops the player's clock 250 ms into the first piece.
-WATCH_SOUND = """() => {
+# Keeps what the page plays, and stops the player's clock 250 ms into the first piece. The
+# microphone runs in real time, so a busy machine drops some of its sound. It is unplugged, and SAY
+# stands in for it.
+WATCH_SOUND = """async () => {
+    const { Player } = await import("/playground/player.js"), { finished } = Player.prototype;
+    Player.prototype.finished = function () {
+        window.hasAllSound = true;
+        return finished.call(this);
+    };
     window.played = [];
     const { start } = AudioBufferSourceNode.prototype, { connect } = AudioNode.prototype;
     AudioBufferSourceNode.prototype.start = function (when) {
@@ -37,11 +44,11 @@ WATCH_SOUND = """() => {
     };
     AudioBufferSourceNode.prototype.stop = function () { this.isStopped = true; };
     AudioNode.prototype.connect = function (to) {
-        if (to instanceof AudioWorkletNode) window.recorder = to;
-        return connect.call(this, to);
+        if (this instanceof MediaStreamAudioSourceNode) window.recorder = to;
+        else connect.call(this, to);
     };
 }"""
-SAY_MORE = """async (base64) => {
+SAY = """async (base64) => {
     const bytes = Uint8Array.from(atob(base64), (sign) => sign.charCodeAt(0));
     const buffer = await recorder.context.decodeAudioData(bytes.buffer);
     const source = new AudioBufferSourceNode(recorder.context, { buffer });
@@ -52,7 +59,7 @@ SAY_MORE = """async (base64) => {
 
 def recording(text):
     audio = spoken(text)
-    padded = np.pad(audio.waveform, ((0, 0), (audio.sample_rate, audio.sample_rate // 2)))
+    padded = np.pad(audio.waveform, ((0, 0), (audio.sample_rate, audio.sample_rate)))
     return encoded(replace(audio, waveform=padded), rate=48000)
 
 
@@ -97,6 +104,7 @@ def unlock(page, server, panel):
     page.goto(server.url)
     page.get_by_label("API key").fill(KEY)
     page.keyboard.press("Enter")
+    expect(page.get_by_label("API key")).to_be_hidden()  # Its going moves the page and the focus.
     page.get_by_role("tab", name=panel).click()
     return page.get_by_role("tabpanel")
 
@@ -112,6 +120,11 @@ def press(panel, name):
 
 def wait_until_idle(panel):
     expect(panel.locator("[aria-disabled=true]")).to_have_count(0)
+
+
+def short_and_seeded(route):
+    """A busy machine must finish the answer, and Whisper must hear it."""
+    route.continue_(post_data=route.request.post_data_json | {"seed": 0, "max_tokens": 16})
 
 
 def played(page):
@@ -143,6 +156,7 @@ def test_it_asks_for_the_key_and_then_shows_what_the_model_can_do(page, voice):
 
 def test_chat_keeps_its_history_and_markup_stays_text(page, voice):
     panel = unlock(page, voice, "Chat")
+    page.route("**/completions", short_and_seeded)
     turns = panel.locator(".turn p")
     panel.get_by_label("Message").fill(QUESTION)
     page.keyboard.press("Enter")
@@ -178,18 +192,14 @@ def test_a_message_that_gets_no_answer_goes_back_in_the_box(page, voice):
 
 
 def test_an_answer_is_read_aloud_until_it_is_stopped(page, voice):
-    def seeded(route):  # Whisper must hear it.
-        route.continue_(post_data=route.request.post_data_json | {"seed": 0})
-
     panel = unlock(page, voice, "Chat")
-    page.route("**/completions", seeded)
+    page.route("**/completions", short_and_seeded)
     page.evaluate(WATCH_SOUND)
     panel.get_by_label("Read aloud").check()
     panel.get_by_label("Message").fill(QUESTION)
-    with page.expect_event("requestfinished", lambda own: own.url.endswith("/completions")):
-        press(panel, "Send")
+    press(panel, "Send")
     expect(panel.locator(".assistant p")).to_contain_text("Paris")
-    until(page, "played.length")
+    until(page, "window.hasAllSound")
     press(panel, "Stop")
     wait_until_idle(panel)
     assert page.evaluate("played.every((own) => own.isStopped)")
@@ -207,30 +217,34 @@ def test_a_spoken_question_is_answered_aloud_and_can_be_talked_over(page, voice)
     def events(kind):
         return [event for event in calls[-1] if event["type"] == kind]
 
+    def say(text):
+        page.evaluate(SAY, base64.b64encode(recording(text)).decode())
+
     def hang_up():
         press(panel, "Hang up")
+        wait_until_idle(panel)
         eventually(lambda: voice.log.count("WS /v1/realtime 101", start) == len(calls))
 
     page.on("websocket", watch)
     panel = unlock(page, voice, "Talk")
+    press(panel, "Start talking")
+    panel.locator(".user").first.wait_for(state="attached")  # The microphone was heard.
+    hang_up()
+
     page.evaluate(WATCH_SOUND)
     questions, answer = panel.locator(".user p:not(:empty)"), panel.locator(".assistant").first
-    transcripts = panel.locator(".user :is(p, small):not(:empty)")
-    for _ in range(8):  # The microphone runs in real time, so a busy machine drops some sound.
-        with page.expect_websocket():
-            press(panel, "Start talking")
-        if transcripts.first.text_content().strip() == QUESTION:
-            break
-        hang_up()
-        page.evaluate("played.length = 0")
-    assert questions.all_text_contents() == [QUESTION]
+    press(panel, "Start talking")
+    expect(panel.get_by_role("status")).to_have_text("Listening")
+    say(QUESTION)
+    expect(questions).to_have_text([QUESTION])
     expect(answer).to_contain_text("Paris")
     until(page, "played.some((own) => own.buffer.getChannelData(0).some((level) => level > 0.1))")
 
-    page.evaluate(SAY_MORE, base64.b64encode(recording("Tell me about cats.")).decode())
+    say("Tell me about cats.")
     expect(answer).to_contain_text("Interrupted")
     assert page.evaluate("played[0].isStopped")
     questions.nth(1).wait_for()
+    eventually(lambda: page.title() and events("conversation.item.truncated"))  # Takes in frames.
     item = events("response.output_audio.delta")[0]["item_id"]
     for kind in ("truncate", "truncated"):
         cut = events(f"conversation.item.{kind}")[0]

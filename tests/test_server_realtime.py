@@ -8,7 +8,18 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from support.live import BY_HAND, RATE, calling, deploy, message, notes, pcm, quiet, speech
+from support.live import (
+    BY_HAND,
+    PATIENCE,
+    RATE,
+    calling,
+    deploy,
+    message,
+    notes,
+    pcm,
+    quiet,
+    speech,
+)
 from support.live_stages import ENTRY_POINTS
 from support.runtime import WORKER, eventually
 from support.server import serving
@@ -110,7 +121,7 @@ def test_the_handshake_checks_the_key_and_the_model_and_suits_a_browser(server):
     offered = ["realtime", "openai-insecure-api-key.k"]
     with connect(url, subprotocols=offered, proxy=None) as socket:
         assert socket.subprotocol == "realtime"
-        assert json.loads(socket.recv())["type"] == "session.created"
+        assert json.loads(socket.recv(PATIENCE))["type"] == "session.created"
     for query, protocols, code in [
         ("", None, "invalid_api_key"),
         ("x", offered, "model_not_found"),
@@ -128,7 +139,7 @@ def closing_code(call):
 
 
 def test_a_full_duplex_stand_in_in_a_worker_and_a_drain_that_runs_out(tmp_path):
-    path = deploy(tmp_path, "duplex", stage=WORKER, words=2)
+    path = deploy(tmp_path, "duplex", limits={"max_silence_s": 9999}, stage=WORKER, words=2)
     with serving("--deploy", path, "--drain-timeout", 600, entry_points=ENTRY_POINTS) as server:
         with calling(server) as busy, calling(server) as idle:
             with pytest.raises(InvalidStatus, match="429"), calling(server):
@@ -137,7 +148,8 @@ def test_a_full_duplex_stand_in_in_a_worker_and_a_drain_that_runs_out(tmp_path):
             busy.append(quiet(0.1))
             busy.sdk.response.create()
             assert said(busy.until("response.done")["response"]) == "word word "
-            assert notes(tmp_path, "duplex")[-3:] == ["sound", "silence", "silence"]
+            given = notes(tmp_path, "duplex")  # A slow worker may have been sent more by now.
+            assert given[given.index("sound") :][:3] == ["sound", "silence", "silence"]
             (tmp_path / "hold-duplex").touch()
             busy.sdk.response.create()
             busy.until("response.created")

@@ -5,13 +5,13 @@ from importlib import metadata
 
 import av
 import numpy as np
-import onnxruntime
 import pytest
 
 from omni_core.server.realtime.events import TurnDetection
 from omni_core.server.realtime.formats import FORMATS, Encoder
 from omni_core.server.realtime.listener import Listener, Started
 from omni_core.server.realtime.silero import Silero
+from omni_core.stages.voices import require_piper
 from support.live import RATE, pcm, speech
 from support.live_stages import tone
 
@@ -97,6 +97,9 @@ def test_neither_silence_nor_endless_speech_fills_the_buffer():
 
 
 def test_the_detector_matches_its_makers_own_export_without_importing_their_package():
+    require_piper()  # It turns off the telemetry that importing onnxruntime would start.
+    import onnxruntime
+
     path = metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")
     theirs, ours = onnxruntime.InferenceSession(str(path)), Silero()
     sound = np.pad(speech(FIRST, 16000), (64, 8000))

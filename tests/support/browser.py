@@ -28,11 +28,11 @@ addEventListener("securitypolicyviolation", (event) => console.error(event.viola
 
 @contextmanager
 def chromium(microphone):
-    """Its microphone plays that WAV file once, each time it is opened."""
+    """Its microphone plays that WAV file over and over."""
     path = shutil.which("chromium")
     assert path, "These tests need `chromium` on PATH. Install it: apt-get install chromium."
     expect.set_options(timeout=PATIENCE_MS)
-    flags = [*_FLAGS, f"--use-file-for-fake-audio-capture={microphone}%noloop"]
+    flags = [*_FLAGS, f"--use-file-for-fake-audio-capture={microphone}"]
     with sync_playwright() as own, own.chromium.launch(executable_path=path, args=flags) as browser:
         yield browser
 
