@@ -107,7 +107,7 @@ platforms:
             omni._runtime.deployment.stages, omni.status()["stages"], strict=True
         ):
             for key, value in running["effective"].items():
-                if stage.values.get(key) is not None:
+                if stage.values.get(key) not in (None, {}):
                     assert value == stage.values[key], f"stage {stage.stage_id}: {key}"
                     compared.add(key)
     assert compared >= {"dtype", "enable_prefix_caching", "max_num_batched_tokens", "offload"}

@@ -31,6 +31,6 @@ def implied_stages(
 
 def _states_topology(chains: list[documents.Chain], arguments: Mapping[str, Any]) -> bool:
     overrides = table("stage_overrides", arguments.get("stage_overrides") or {}, None, "{}")
-    said = [entry for chain in chains for file in chain for entry in documents.entries(file)]
-    said += [own for own in (arguments, *overrides.values()) if isinstance(own, Mapping)]
+    entries = [entry for chain in chains for file in chain for entry in documents.entries(file)]
+    said = [own for own in (*entries, arguments, *overrides.values()) if isinstance(own, Mapping)]
     return any(own.get("kind") or own.get("model") for own in said)

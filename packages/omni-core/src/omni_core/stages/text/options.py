@@ -60,7 +60,7 @@ def sampling_of(
     options: Mapping[str, Any], seed: int, room: int, ends: frozenset[int], vocabulary: int
 ) -> Sampling:
     """`room` is how many tokens fit after the prompt, and `ends` are the model's stop tokens."""
-    numbers = {name: _number(name, options[name]) for name in _RANGES if name in options}
+    numbers: dict[str, Any] = {n: _number(n, options[n]) for n in _RANGES if n in options}
     if numbers["temperature"] < _GREEDY_BELOW:
         numbers["temperature"] = 0
     most = min(whole_number("max_tokens", options.get("max_tokens", room), 1, 2**31), room)
