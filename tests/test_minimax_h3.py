@@ -11,7 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from omni_core import Omni, explain
-from omni_core.api import InputError, Progress
+from omni_core.api import InputError, OmniError, Progress
 from omni_core.bench.families import minimax_h3
 from omni_core.integrations.explain import kernel_calls
 from support import h3
@@ -227,6 +227,13 @@ def test_bfloat16_is_close_in_both_layouts(folder, native, tasks):
         with Omni(model, dtype="bfloat16", offload="auto") as omni:
             frames, _ = made(ask(omni, input=FIRST))
             assert np.abs(frames.astype(int) - tasks["first"][1][0]).mean() < 2
+
+
+def test_a_video_with_nans_is_an_error(whole):
+    layer = whole._stage.pipeline.vae.post_quant_conv
+    spoil = layer.register_forward_hook(lambda module, inputs, output: output * torch.nan)
+    with spoil, pytest.raises(OmniError, match="NaNs"):
+        ask(whole)
 
 
 def test_checkpoints_that_would_run_wrongly_are_refused(folder, native, tmp_path):

@@ -22,12 +22,26 @@ def is_h3(model: str) -> bool | None:
     from omni_core.stages.kinds import model_file
 
     for fetch in (False, True):
+        if fetch and not _hub_answers(model):
+            break
         for path in filter(None, (model_file(model, name, fetch) for name in _INDEXES)):
             with suppress(InputError):
                 index = read_json(path)
                 return index.get("_class_name") in ("MiniMaxH3ModularPipeline", "MiniMaxH3Pipeline")
             return None
     return None
+
+
+def _hub_answers(model: str) -> bool:
+    """Asked once, since each download would try for half a minute."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    if not Path(model).expanduser().is_dir():
+        try:
+            get_hf_file_metadata(hf_hub_url(model, INDEX), timeout=10)
+        except Exception as error:
+            return isinstance(error, errors.HfHubHTTPError)
+    return True
 
 
 def read_json(path: Path) -> dict[str, Any]:

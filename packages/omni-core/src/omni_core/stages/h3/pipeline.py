@@ -13,10 +13,12 @@ import torch
 from diffusers import MiniMaxH3Blocks, MiniMaxH3ModularPipeline
 from diffusers.modular_pipelines import PipelineState
 from diffusers.modular_pipelines.minimax_h3 import modular_pipeline as stock
+from PIL import Image
 from torch import Tensor, nn
 
 from omni_core.api import InputError, VaeGeometry
 from omni_core.planning.work import Work
+from omni_core.stages.outputs import finite
 from omni_core.stages.progress import StepBar
 from omni_core.vae import h3
 from omni_core.vae.geometry import check_size
@@ -52,6 +54,7 @@ class Clip(Work):
 class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
     min_duration = 0.0  # diffusers refuses under 5 seconds, though 107 frames is in real use.
     canvas: ClassVar[Mapping[str, int]] = CANVAS
+    _execution_device = torch.device("cpu")  # The stock property walks every module at each use.
 
     @classmethod
     def shaped_like(cls, models: Mapping[str, nn.Module], index: Mapping[str, Any]) -> Any:
@@ -158,8 +161,8 @@ class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
         """Step caches expect one that falls from 1000, where this model's rises to 1."""
         return 1000 * float(self.scheduler.sigmas[self.scheduler.step_index or 0])
 
-    def frames(self, given: Tensors, pause: Callable[[], None]) -> Iterator[Tensor]:
-        """[height, width, 3], from 0 to 1. The stock block would hold the whole video in floats."""
+    def frames(self, given: Tensors, pause: Callable[[], None]) -> Iterator[Image.Image]:
+        """A clip at a time. The stock block would hold the whole video in floats."""
         vae, device = self.vae, self._execution_device
 
         def by_channel(values: Any) -> Tensor:
@@ -171,8 +174,13 @@ class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
         latents += by_channel(vae.config.latents_mean)
         for clip in h3.decode_frames(vae, latents.to(vae.post_quant_conv.weight.dtype)):
             pause()
-            pixels = clip.float() * by_channel(self.pixel_std) + by_channel(self.pixel_mean)
-            yield from pixels[0].permute(1, 2, 3, 0).contiguous().cpu()
+            pixels = (clip * by_channel(self.pixel_std)).add_(by_channel(self.pixel_mean))
+            finite(pixels.sum())
+            # Each line's colours lie one after another, since interleaving them is slow in torch.
+            levels = pixels[0].clamp_(0, 1).mul_(255).round_().byte().permute(1, 2, 0, 3)
+            size = clip.shape[-1], clip.shape[-2]
+            for lines in levels.contiguous().cpu().numpy():
+                yield Image.frombytes("RGB", size, lines.data, "raw", "RGB;L")
 
     def sound(self, given: Tensors) -> Tensor:
         """[1, channels, samples]."""

@@ -44,6 +44,10 @@ def decode(source: Any, frames: int, rate: int) -> Any:
     kind = _kind(source)
     if kind == "image":
         with _picture(source) as picture:
+            try:
+                picture.load()
+            except (OSError, ValueError, SyntaxError) as error:
+                raise _unreadable(error) from error
             return stock.MiniMaxH3ImageReference(image=open_picture(picture))
     if kind == "audio":
         return stock.MiniMaxH3AudioReference(audio=_sound(source, frames / FPS, rate))
@@ -98,7 +102,11 @@ def _container(source: Any) -> Iterator[Any]:
     except InputError:
         raise
     except (av.FFmpegError, OSError, ValueError) as error:
-        raise InputError(f"Could not read a reference ({summarize(error)}). {_REMEDY}") from error
+        raise _unreadable(error) from error
+
+
+def _unreadable(error: Exception) -> InputError:
+    return InputError(f"Could not read a reference ({summarize(error)}). {_REMEDY}")
 
 
 def _moving(container: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from omni_core.stages.frames import Frames
 from omni_core.stages.h3 import options, references
 from omni_core.stages.h3.checkpoint import H3Checkpoint
 from omni_core.stages.h3.pipeline import FPS, size_of, task_of
-from omni_core.stages.outputs import chunks_of, picture
+from omni_core.stages.outputs import chunks_of
 
 _SCHEDULERS = {"scheduler": "flow_shift", "audio_scheduler": "audio_flow_shift"}
 _HANDED = {"denoiser": ("encoder", "prompt_embeds"), "decoder": ("denoiser", "audio_latents")}
@@ -40,6 +40,7 @@ class H3Stage(DiffusionStage):
         self.options = {name for part in self._parts for name in options.OPTIONS[part]}
         config, expected = replace(config, settings=checkpoint.settings), _sized(expected)
         super().__init__(config, selector, cores, expected, checkpoint)
+        self.pipeline._execution_device = selector.platform.device()
 
     @property
     def makes(self) -> type[Chunk]:
@@ -127,7 +128,7 @@ class H3Stage(DiffusionStage):
     def _decode(self, request: Request, given: Any, sample: int, pause: Any) -> list[Chunk]:
         size = size_of(given)
         with self._model.serving(_sized(request, size)):
-            frames = Frames(picture(own, size) for own in self.pipeline.frames(given, pause))
+            frames = Frames(self.pipeline.frames(given, pause))
             pause()
             output = SimpleNamespace(videos=[frames], audio=self.pipeline.sound(given))
         return chunks_of(output, self.pipeline, range(sample, sample + 1), size, FPS)
