@@ -175,7 +175,7 @@ def test_what_it_would_not_honour_is_refused(model, tmp_path):
     for message, arguments in {
         "string is not opened": saying({"type": "image_url", "image_url": {"url": str(path)}}),
         "Each part": saying({"type": "video_url"}),
-        "do not match": {"prompt": model.processor.image_token},
+        "cannot name": {"prompt": model.processor.image_token, "media": picture(0)},
         "too short": {"media": sound(0, 0.01)},
         "at most": {"media": [picture(0)] * 65},
         "refused this": {"media": picture(0, (1, 900))},

@@ -59,15 +59,22 @@ class Media:
         for name, count in counts.items():
             if tokens.count(own.tokenizer.convert_tokens_to_ids(name)) != count:
                 raise InputError(
-                    f"The prompt's {name} tokens do not match its pictures and sounds. Take them "
-                    "out of the text, and put pictures and sounds only in the user's messages."
+                    f"The prompt's {name} tokens do not match its pictures and sounds. Put "
+                    "pictures and sounds only in the user's messages."
                 )
         if not (self.pictures or self.sounds):
             return {"input_ids": torch.tensor([tokens])}
+        # The processor takes only text, in which it would read a token's name as that token.
+        prompt = own.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        if own.tokenizer.encode(prompt, add_special_tokens=False, verbose=False) != tokens:
+            raise InputError(
+                "Beside pictures or sounds, the text cannot name a control token of the model, "
+                f"such as {own.tokenizer.eos_token}. Take it out."
+            )
         try:
             self._check_room()
             inputs: Mapping[str, Any] = own(
-                text=own.tokenizer.decode(tokens, clean_up_tokenization_spaces=False),
+                text=prompt,
                 images=self.pictures or None,
                 audio=self.sounds or None,
                 return_tensors="pt",

@@ -22,6 +22,7 @@ from omni_core.stages.text import options
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Engine, Sampling, Tokens
 from omni_core.stages.text.files import TextModel, open_text_model
+from omni_core.stages.text.template import Template
 from omni_core.stages.text.writer import Writer
 
 log = logging.getLogger("omni_core")
@@ -36,7 +37,7 @@ class TextStage(Stage):
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
         self._model = model = self._open(config)
         self._system_prompt = config.values.get("system_prompt")
-        self._tokenizing = threading.Lock()
+        self._template, self._tokenizing = Template(model.tokenizer), threading.Lock()
         self.engine: Engine
         if config.values.get("engine") == "vllm":
             from omni_core.stages.text.vllm_engine import VllmEngine
@@ -176,13 +177,11 @@ class TextStage(Stage):
         if said:
             messages.append({"role": "user", "content": said})
         try:
-            text = said
-            if tokenizer.chat_template:
-                arguments = {"add_generation_prompt": True, **extra, "tokenize": False}
-                text = tokenizer.apply_chat_template(messages, **arguments)
             with self._tokenizing:
-                special = not tokenizer.chat_template
-                ids: list[int] = tokenizer.encode(text, add_special_tokens=special, verbose=False)
+                if tokenizer.chat_template:
+                    ids = self._template.tokens(messages, extra)
+                else:
+                    ids = tokenizer.encode(said, verbose=False)
         except Exception as error:
             raise InputError(f"The model's tokenizer refused this ({summarize(error)}).") from error
         if not ids or max(ids) >= self._model.vocabulary:
