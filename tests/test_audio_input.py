@@ -63,6 +63,13 @@ def test_formats(container, codec, rate, layout):
     assert_is_tone(read(encoded(TONE, container, codec, rate, layout)))
 
 
+@pytest.mark.parametrize("container", ["ogg", "webm", "mp4"])
+def test_a_recording_that_starts_hours_into_a_broadcast(container):
+    data = encoded(TONE, container, "libopus", 48000, start=50_000)
+    assert_is_tone(read(data))
+    assert max(audio.measure_audio(data)) == pytest.approx(3, abs=0.1)
+
+
 def test_every_kind_of_source_gives_the_same_samples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = "concat:take 1.mp3"  # Neither a protocol nor an MP3.

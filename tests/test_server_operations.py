@@ -131,6 +131,7 @@ def test_the_key_guards_every_route_but_the_page_and_the_bare_health(keyed):
                     answer = stranger.request(method, path)
                     assert answer.json()["error"]["code"] == "invalid_api_key", path
             assert stranger.get("/health").json() == {"status": "ok"}
+            assert stranger.head("/health").status_code == 200
     assert keyed.http.get("/health").json()["platform"] == "cpu"
     assert "sk-" not in keyed.log
 

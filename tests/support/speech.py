@@ -65,13 +65,15 @@ def words(text):
     return re.findall(r"[\w']+", text.lower())
 
 
-def encoded(audio, container="wav", codec="pcm_s16le", rate=None, layout="mono", **options):
+def encoded(
+    audio, container="wav", codec="pcm_s16le", rate=None, layout="mono", start=0, **options
+):
     """The bytes of a file, with the sound in every channel."""
     rate = rate or audio.sample_rate
     samples = soxr.resample(audio.waveform[0], audio.sample_rate, rate)
     packed = np.repeat(samples, av.AudioLayout(layout).nb_channels)[None]
     frame = av.AudioFrame.from_ndarray(packed, format="flt", layout=layout)
-    frame.sample_rate, frame.pts = rate, 0
+    frame.sample_rate, frame.pts = rate, start * rate
     file = io.BytesIO()
     with av.open(file, "w", format=container, container_options=options) as output:
         stream = output.add_stream(codec, rate, layout=layout)

@@ -1,5 +1,6 @@
 """Turns any failure into a status and an error in OpenAI's shape."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from omni_core.runtime.executor import BusyError, StageError, UnavailableError
 from omni_core.server.logs import log, request_id
 
 _LONGEST = 2000
+_MEMBER = re.compile(r"\[|^(str|int|float|bool|constrained-\w+)$")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -73,7 +75,7 @@ def api_error(error: BaseException) -> ApiError:
 def _invalid(problems: Sequence[Mapping[str, Any]]) -> ApiError:
     problem = max(problems, key=lambda own: len(own["loc"]))  # Of a union, the nearest fit.
     # A union's members add their own names to the place.
-    parts = [str(own) for own in problem["loc"] if "[" not in str(own) and own != "str"]
+    parts = [str(own) for own in problem["loc"] if not _MEMBER.search(str(own))]
     if problem["type"] == "json_invalid":
         return ApiError(f"The body is not JSON ({problem['ctx']['error']}). Send one JSON object.")
     if not parts:

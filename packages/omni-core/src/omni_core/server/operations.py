@@ -24,6 +24,7 @@ async def retrieve_model(service: Served, model: str) -> Json:
     return Json(_model(service, model or service.name))
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Served, request: Request) -> Json:
     """503 while a stage is down or the server drains. The details need the key, if there is one."""

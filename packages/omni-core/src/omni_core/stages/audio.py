@@ -32,6 +32,7 @@ FORMATS = (
     "ogg,w64,wav,wv"
 )
 _GUESSED = ("aac", "ac3", "amr", "eac3", "mp3", "mpeg", "mpegts")  # FFmpeg estimates their length.
+_TIMED_FROM_ZERO = ("asf", "matroska", "ogg")  # Their header states the end, not the length.
 _UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe put this or more in the header.
 _SLACK_BYTES, _SLACK_SECONDS = 64, 0.5
 _SEEKING = threading.Lock()
@@ -246,10 +247,17 @@ def _container(file: Any, title: str) -> Iterator[tuple[Iterator[_Piece], float]
             raise InputError(f"{title} is damaged, or its codec is unknown. {_REMEDY}")
         stated = float((stream.duration or 0) * stream.time_base)
         stated = 0 if file.is_pipe else stated or (container.duration or 0) / av.time_base
+        kind = container.format.name.partition(",")[0]
+        if kind in _TIMED_FROM_ZERO:
+            stated = max(stated - _start(container), 0)
         _check_limits(stream.rate, stream.channels, stated)
-        kind = container.format.name
         is_guess = kind in _GUESSED and not (kind == "mp3" and stream.start_time)
         yield _decoded(container, stream, stated, title), 0.0 if is_guess else stated
+
+
+def _start(container: Any) -> float:
+    """A recording of a broadcast may begin hours in."""
+    return max(float(container.start_time or 0), 0) / 1e6
 
 
 def _check_size(file: _View, title: str) -> None:
@@ -269,7 +277,7 @@ def _decoded(container: Any, stream: Any, stated: float, title: str) -> Iterator
         for packet in container.demux():
             if packet.pts is not None:
                 end = (packet.pts + (packet.duration or 0)) * packet.time_base
-                reached = max(reached, float(end))
+                reached = max(reached, float(end) - _start(container))
             for frame in _frames(packet) if packet.stream is stream else ():
                 samples = frame.to_ndarray()
                 if not frame.format.is_planar:
