@@ -1,5 +1,6 @@
 """MiniMax-H3 on tiny seeded weights, beside diffusers' own pipeline."""
 
+import ctypes
 import json
 import shutil
 
@@ -118,6 +119,17 @@ def test_the_same_seed_gives_the_same_bytes(whole, tmp_path):
     assert first == again != other
     assert h3.described(first) == (64, 32, 22)
     assert ask(whole, seed=0, n=3).save(tmp_path / "three/")[1].read_bytes() == first
+
+
+def test_the_bytes_do_not_depend_on_what_was_in_memory(whole, tmp_path):
+    result, files, libc, perturb = ask(whole, width=96, height=64), set(), ctypes.CDLL(None), -6
+    try:
+        for filler in (1, 77, 128, 200):
+            libc.mallopt(perturb, filler)
+            files.add(h3.mp4_of(result, tmp_path))
+    finally:
+        libc.mallopt(perturb, 0)
+    assert len(files) == 1
 
 
 def test_a_video_of_several_tiles_and_clips_matches_diffusers(whole, stock):

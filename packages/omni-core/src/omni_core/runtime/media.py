@@ -58,6 +58,8 @@ def write_video(video: Video, audio: Audio | None, path: Path) -> None:
         pictures.width, pictures.height = width, height = video.frames[0].size
         pictures.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
         pictures.options = {"crf": "18", "colorspace": "smpte170m"}  # As `av` converts RGB.
+        # Or, with AVX-512, the bytes vary with whatever was in the encoder's memory.
+        pictures.options["x264-params"] = "cpu-independent=1"
         if audio is not None:
             layout = {1: "mono", 2: "stereo"}.get(len(audio.waveform), f"{len(audio.waveform)}c")
             is_usual = audio.sample_rate in (av.Codec("aac", "w").audio_rates or ())
