@@ -14,13 +14,14 @@ import torch
 from PIL import Image
 
 import omni_core
-from omni_core import Omni, explain
+from omni_core import Omni, explain, optimize
 from omni_core.api import InputError
 from omni_core.bench.families import cosmos3, other_diffusers, qwen_image, wan, z_image
 from omni_core.bench.families.diffusers_parts import PROMPT, picture, save
 from omni_core.cli import main
 from omni_core.integrations.routing import components
 from omni_core.planning.work import Shapes
+from support import error
 from support.families import (
     distance,
     http,
@@ -141,6 +142,15 @@ def test_a_family_equals_diffusers_everywhere(name, saved, tmp_path):
         if rate:
             wanted = expected[9].numpy()
             assert correlation(sound[:, : wanted.shape[1]], wanted) > 0.7
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate"])
+@pytest.mark.parametrize(("frames", "padding"), [(3, (0, 1, 1)), (6, (0, 1, 0)), (4, (0, 0, 0))])
+def test_a_video_convolution_that_its_caller_pads_is_routed(mode, frames, padding):
+    model = torch.nn.Sequential(torch.nn.Conv3d(20, 12, 3, padding=padding, padding_mode=mode))
+    expected = model(x := torch.randn(2, 20, frames, 9, 14))
+    assert error(optimize(model)(x), expected) < 1e-4
+    assert "cpu.convolution: 1 call" in explain(model)
 
 
 def test_the_other_pipelines_have_no_code_of_their_own():

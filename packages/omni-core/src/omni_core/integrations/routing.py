@@ -113,6 +113,8 @@ def _pattern(module: Any, parent: nn.Module | None, holds_attention: bool) -> ty
     if kind is nn.Conv2d:
         wanted = module.kernel_size == (3, 3) and module.stride == (1, 1) and is_ordinary(module)
         return image_blocks.LoneConvolution if wanted else None
+    if kind is nn.Conv3d and video_blocks.PrepaddedConvolution.fits(module):
+        return video_blocks.PrepaddedConvolution
     if kind is nn.Sequential and _diffusers_class(parent) in _RESAMPLERS:
         return video_blocks.FrameResample
     if (name := _diffusers_class(module)) in _DIFFUSERS_BLOCKS:

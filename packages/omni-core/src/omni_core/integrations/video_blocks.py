@@ -1,10 +1,11 @@
-"""Fusions for the causal video VAEs of Wan and Qwen-Image, which share one design."""
+"""Fusions for causal video VAEs, mostly for Wan's and Qwen-Image's, which share one design."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from omni_core.api import Convolution, RmsNorm
 from omni_core.integrations.fusion import (
@@ -60,6 +61,29 @@ class CausalConvolution(LoneConvolution):
         if cache_x is not None and call.weight.shape[2] > 1:
             call.history = cache_x.to(x.device)
         return call
+
+
+class PrepaddedConvolution(LoneConvolution):
+    """A 3x3x3 Conv3d whose caller pads it in time, so that the first two frames are history."""
+
+    @staticmethod
+    def fits(layer: Any) -> bool:
+        shape = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.padding[0]
+        return shape == ((3, 3, 3), (1, 1, 1), (1, 1, 1), 1, 0)
+
+    def describe(self, x: Tensor) -> Convolution:
+        layer = self.module
+        check_input(x, layer.weight)
+        plain = self.fits(layer) and "_conv_forward" not in vars(layer)
+        require(plain and x.shape[2] > _HISTORY, "its convolution or its input is unusual")
+        _, rows, columns = layer.padding
+        padding = (columns, columns, rows, rows)
+        if layer.padding_mode != "zeros":
+            x, padding = functional.pad(x, (*padding, 0, 0), layer.padding_mode), (0, 0, 0, 0)
+        history, x = x[:, :, :_HISTORY], x[:, :, _HISTORY:]
+        return Convolution(
+            input=x, history=history, weight=layer.weight, bias=layer.bias, padding=padding
+        )
 
 
 class CausalResidualBlock(Fusion):

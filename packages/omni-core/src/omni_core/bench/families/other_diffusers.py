@@ -136,11 +136,11 @@ def _encoders(*pairs: tuple[Any, Any]) -> dict[str, Any]:
     }
 
 
-_REQUEST = {"width": 256, "height": 256, "num_inference_steps": 8}
+_REQUEST = {"width": 384, "height": 384, "num_inference_steps": 8}
 
 CASES = (
     parts.case("Stable Diffusion XL", sdxl, 2, _REQUEST),
     parts.case("Flux", flux, 6, _REQUEST),
     parts.case("Stable Diffusion 3", sd3, 6, _REQUEST),
-    parts.case("LTX-2, with sound", ltx2, 4, _REQUEST | {"num_frames": 17}),
+    parts.case("LTX-2, with sound", ltx2, 8, _REQUEST | {"num_frames": 17}),
 )
