@@ -12,6 +12,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from omni_core.api import InputError, OmniError
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import summarize
+from omni_core.stages.kinds import is_within_reach
 
 log = logging.getLogger("omni_core")
 
@@ -36,8 +37,9 @@ def locate(model: str) -> Path:
         raise InputError(
             f"{model!r} is neither a folder nor a Hugging Face id such as google/ddpm-cifar10-32."
         ) from None
+    is_offline = not is_within_reach(model)
     try:
-        return Path(hf_hub_download(model, INDEX)).parent
+        return Path(hf_hub_download(model, INDEX, local_files_only=is_offline)).parent
     except Exception as error:
         raise _download_error(model, error) from error
 

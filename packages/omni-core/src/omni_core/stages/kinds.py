@@ -67,6 +67,18 @@ def model_file(model: str, name: str, fetch: bool) -> Path | None:
     return None
 
 
+def is_within_reach(model: str) -> bool:
+    """Whether it is a folder or the hub answers. A download would keep trying for half a minute."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        if not Path(model).expanduser().is_dir():
+            get_hf_file_metadata(hf_hub_url(model, "model_index.json"), timeout=10)
+    except Exception as error:
+        return isinstance(error, errors.HfHubHTTPError)
+    return True
+
+
 def is_h3(config: StageConfig) -> bool:
     """Refuses MiniMax-H3's keys for another diffusion model."""
     from omni_core.stages.h3 import layout

@@ -19,10 +19,10 @@ _DESCRIPTIONS = ["*model_index.json", "*config.json", "*metadata.json"]
 
 def is_h3(model: str) -> bool | None:
     """The first index decides, so another family costs only its own. None if there is none."""
-    from omni_core.stages.kinds import model_file
+    from omni_core.stages.kinds import is_within_reach, model_file
 
     for fetch in (False, True):
-        if fetch and not _hub_answers(model):
+        if fetch and not is_within_reach(model):
             break
         for path in filter(None, (model_file(model, name, fetch) for name in _INDEXES)):
             with suppress(InputError):
@@ -30,18 +30,6 @@ def is_h3(model: str) -> bool | None:
                 return index.get("_class_name") in ("MiniMaxH3ModularPipeline", "MiniMaxH3Pipeline")
             return None
     return None
-
-
-def _hub_answers(model: str) -> bool:
-    """Asked once, since each download would try for half a minute."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-
-    if not Path(model).expanduser().is_dir():
-        try:
-            get_hf_file_metadata(hf_hub_url(model, INDEX), timeout=10)
-        except Exception as error:
-            return isinstance(error, errors.HfHubHTTPError)
-    return True
 
 
 def read_json(path: Path) -> dict[str, Any]:
