@@ -13,6 +13,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.backbone import Backbone
 from omni_core.integrations.decoder import BLOCK, Piece, Step
 from omni_core.kernels.selection import Selector
+from omni_core.stages.cores import Cores
 from omni_core.stages.text.engine import Sampling
 from omni_core.stages.text.loading import decoder_of
 from omni_core.stages.text.sampler import Sampler
@@ -35,7 +36,7 @@ class _Headless(Backbone):
 
 
 class CodePredictor:
-    def __init__(self, stock: Any, config: StageConfig, selector: Selector) -> None:
+    def __init__(self, stock: Any, config: StageConfig, selector: Selector, cores: Cores) -> None:
         replays = not config.values.get("enforce_eager")
         self.decoder = decoder_of(_Headless(stock.model), config.settings, selector, replays)
         heads, tables = stock.lm_head, stock.model.get_input_embeddings()
@@ -47,7 +48,7 @@ class CodePredictor:
             (Step.of([piece], self.decoder.device), head.weight, table.weight)
             for piece, head, table in zip(pieces, heads, tables, strict=True)
         ]
-        self._lock = threading.Lock()  # There is one cache.
+        self._cores, self._lock = cores, threading.Lock()  # There is one cache.
 
     def __call__(self, hidden: Tensor, first: Tensor, talkers: Sampler) -> tuple[list[int], Tensor]:
         """Given the Talker's state and its code's embedding: the other codes, and the sum of all
@@ -55,11 +56,11 @@ class CodePredictor:
         sampler = Sampler(_RANDOM if talkers.sampling.temperature else _GREEDY)
         sampler.generator = talkers.generator
         codes, rows, x = [], [first], torch.stack([hidden, first])
-        with self._lock:
+        with self._cores.turn(), self._lock:
             for step, head, table in self._steps:
                 state = self.decoder(replace(step, embeddings=x))
                 logits = self.decoder.apply(Linear(input=state, weight=head), len(head))
                 codes.append(sampler(logits[0].float().cpu(), (), 0))
                 rows.append(table[codes[-1]])
                 x = rows[-1][None]
-        return codes, torch.stack(rows).sum(0)
+            return codes, torch.stack(rows).sum(0)

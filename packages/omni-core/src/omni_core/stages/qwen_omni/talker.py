@@ -63,7 +63,7 @@ class TalkerStage(Stage):
         self.components: dict[str, Any] = {}
         script: Qwen3Script | Qwen25Script
         if parts.is_qwen3:
-            predictor = CodePredictor(talker.code_predictor, config, selector)
+            predictor = CodePredictor(talker.code_predictor, config, selector, cores)
             script = Qwen3Script(parts, talker, predictor)
             self.components["code_predictor"] = predictor.decoder.model
         else:
@@ -113,8 +113,7 @@ class TalkerStage(Stage):
         try:
             while (reason := (delivery := _awaited(arrivals, emit)).finish_reason) != "stop":
                 if not reason or script.speaks_last_code:
-                    with self._cores.turn():
-                        codes, frame = script.frame(delivery, sampler)
+                    codes, frame = script.frame(delivery, sampler)
                     emit(Tensors(sample=0, tensors={CODES: torch.tensor([codes]), **timbre}))
                 if reason:
                     log.warning("Speech was cut at the talker's `max_tokens` or `max_model_len`.")

@@ -27,6 +27,7 @@ from omni_core.stages.text.scheduler import Policy, Scheduler, Sequence
 _SEQUENCES = 16
 _STEP_TOKENS = 256  # Under a second on a processor, which is how long a cancellation then waits.
 _MAX_FAILED_STEPS = 3
+_FEED_SECONDS = 0.001  # A sequence that is fed this soon finds the threads still there.
 _USUAL_CACHE_BYTES = 2**30
 
 
@@ -136,7 +137,9 @@ class EmbeddedEngine:
                 preemptions = self.scheduler.preemptions
                 if batch := self.scheduler.schedule():
                     self._step(batch)
-            if not batch and self.scheduler.preemptions == preemptions:
+            if batch or self.scheduler.preemptions > preemptions:
+                continue
+            if not (self.scheduler.running and self._wake.wait(_FEED_SECONDS)):
                 self._cores.rest()
                 self._wake.wait()
 
