@@ -45,7 +45,7 @@ from omni_core.stages.frames import FINAL, frame_by_frame
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
 from omni_core.stages.progress import StepBar
-from omni_core.stages.quirks import from_first_frame
+from omni_core.stages.quirks import first_frame_class, from_first_frame
 from omni_core.vae.geometry import geometry_of
 from omni_core.vae.tiled import tiled_of
 
@@ -225,7 +225,9 @@ class DiffusionStage(Stage):
             return pipeline
         what = "mask" if is_masked else "input picture"
         lacking = InputError(f"{type(pipeline).__name__} takes no {what}. Leave it out.")
-        if self.makes is Audio or (self.makes is Video and is_masked):
+        if self.makes is Audio:
+            raise lacking
+        if self.makes is Video and (is_masked or not first_frame_class(pipeline)):
             raise lacking
         if may_build and is_masked not in self._siblings:
             if (sibling := _sibling(pipeline, self.makes, is_masked)) is None:

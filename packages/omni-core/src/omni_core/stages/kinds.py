@@ -43,7 +43,8 @@ def kind_of(model: str) -> str:
         return "diffusion"
     raise InputError(
         f"{model!r} is a {names[0]}. omni runs diffusers pipelines, causal language models, "
-        "Whisper and Piper voices. State its `kind` in a deploy file, or use optimize()."
+        "Whisper, Piper voices and the families in `omni models`. State its `kind` in a deploy "
+        "file, or use optimize()."
     )
 
 

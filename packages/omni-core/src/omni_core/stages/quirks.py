@@ -40,8 +40,8 @@ def combines_pictures(pipeline: Any) -> bool:
     return "condition_images" in source_of(pipeline.__class__)
 
 
-def from_first_frame(pipeline: Any) -> Any:
-    """Its image-to-video sibling, if that runs on the same weights, or else None.
+def first_frame_class(pipeline: Any) -> Any:
+    """Its image-to-video sibling's, if that runs on the same weights, or else None.
 
     Those hold the first frame still with a mask. The others need a denoiser with more inputs.
     """
@@ -49,10 +49,13 @@ def from_first_frame(pipeline: Any) -> Any:
 
     name = type(pipeline).__name__.replace("Pipeline", "ImageToVideoPipeline")
     kind, config = getattr(diffusers, name, None), pipeline.config
-    if not (kind and (config.get("expand_timesteps") or "conditioning_mask" in source_of(kind))):
-        return None
-    # `from_pipe` would cast the weights, which the two share.
-    known = {**config, **pipeline.components}
+    shares = kind and (config.get("expand_timesteps") or "conditioning_mask" in source_of(kind))
+    return kind if shares else None
+
+
+def from_first_frame(pipeline: Any) -> Any:
+    """That sibling. `from_pipe` would cast the weights, which the two share."""
+    kind, known = first_frame_class(pipeline), {**pipeline.config, **pipeline.components}
     return kind(**{own: known[own] for own in inspect.signature(kind).parameters if own in known})
 
 
