@@ -17,7 +17,7 @@ from omni_core.stages.qwen_omni import code2wav, scripts, token2wav
 from omni_core.stages.text.sampler import Sampler
 
 _QUESTION = "Tell me a long story."
-_SIZE, _TOKENS = 8, 64
+_TOKENS = 64
 
 
 def _stock(frames: int, folder: Path) -> Callable[[], Any]:
@@ -60,11 +60,11 @@ def _model_work(omni: Omni) -> Functions:
         yield from ((script, name) for name in ("text", "prompt", "frame"))
 
 
-def _case(name: str, save: Callable[[Path, int], Path], frames: int) -> Case:
+def _case(name: str, save: Callable[[Path, int], Path], size: int, frames: int) -> Case:
     return Case(
         title=f"{name}, {_TOKENS} tokens spoken in {frames} frames",
         library="transformers",
-        save=lambda folder: save(folder, _SIZE),
+        save=lambda folder: save(folder, size),
         stock=partial(_stock, frames),
         open=partial(_open, frames),
         ask=_ask,
@@ -75,6 +75,6 @@ def _case(name: str, save: Callable[[Path, int], Path], frames: int) -> Case:
 
 
 CASES = (
-    _case("Qwen3-Omni", checkpoints.save_qwen3_omni, 128),
-    _case("Qwen2.5-Omni", checkpoints.save_qwen2_5_omni, 256),
+    _case("Qwen3-Omni", checkpoints.save_qwen3_omni, size=8, frames=128),
+    _case("Qwen2.5-Omni", checkpoints.save_qwen2_5_omni, size=10, frames=192),
 )

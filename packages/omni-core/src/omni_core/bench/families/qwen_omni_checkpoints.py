@@ -108,7 +108,7 @@ def save_qwen2_5_omni(folder: Path, size: int = 1) -> Path:
     }
     model = _seeded(Qwen2_5OmniForConditionalGeneration, Qwen2_5OmniConfig(**settings))
     model.talker.codec_head.weight[8192:] = 0
-    model.token2wav.code2wav_bigvgan_model.conv_post.weight *= 0.02
+    model.token2wav.code2wav_bigvgan_model.conv_post.weight *= 0.02 / size
     _save(folder, model, processor)
     generator = torch.Generator().manual_seed(1)
     speakers = {

@@ -10,6 +10,7 @@ from omni_core.api import InputError
 from omni_core.stages.qwen_omni.code_predictor import CodePredictor
 from omni_core.stages.qwen_omni.handoff import AUDIO_LENGTHS, EMBEDDINGS, GRIDS, HIDDEN, IDS
 from omni_core.stages.qwen_omni.parts import Parts
+from omni_core.stages.qwen_omni.token2wav import block_of
 from omni_core.stages.text.engine import Prompt, Tokens
 from omni_core.stages.text.sampler import Sampler
 
@@ -24,6 +25,8 @@ class Qwen3Script:
     voice, sampling = "ethan", _SAMPLING | {"top_k": 50}
     """The defaults of transformers' `generate`."""
     speaks_last_code = False
+    block = 1
+    """How many frames go on together. The vocoder has no use for fewer."""
 
     def __init__(self, parts: Parts, talker: Any, predictor: CodePredictor) -> None:
         self._config = config = parts.config
@@ -97,7 +100,9 @@ class Qwen25Script:
         self._config, self._talker = parts.config, talker
         self.voices: Mapping[str, Any] = parts.speakers()
         self.ends = frozenset([talker.codec_pad_token, talker.codec_eos_token])
-        self.codes: int = parts.config.token2wav_config.dit_config.num_embeds + 1
+        flow = parts.config.token2wav_config.dit_config
+        self.codes: int = flow.num_embeds + 1
+        self.block = block_of(flow)
         marks = [talker.text_eos_token, talker.text_pad_token]
         marks += [int(speaker["bos_token"]) for speaker in self.voices.values()]
         self._project = project = talker.thinker_to_talker_proj

@@ -110,18 +110,25 @@ class TalkerStage(Stage):
         sampler = Sampler(self._sampling_for(prompt, request.seed))
         arrivals: queue.SimpleQueue[Tokens | BaseException] = queue.SimpleQueue()
         running = self.engine.start(prompt, sampler.sampling, arrivals.put, sampler)
+        unsent: list[list[int]] = []
         try:
-            while (reason := (delivery := _awaited(arrivals, emit)).finish_reason) != "stop":
-                if not reason or script.speaks_last_code:
+            while True:
+                reason = (delivery := _awaited(arrivals, emit)).finish_reason
+                if not reason or (reason == "length" and script.speaks_last_code):
                     codes, frame = script.frame(delivery, sampler)
-                    emit(Tensors(sample=0, tensors={CODES: torch.tensor([codes]), **timbre}))
+                    unsent.append(codes)
+                if unsent and (reason or len(unsent) == script.block):
+                    emit(Tensors(sample=0, tensors={CODES: torch.tensor(unsent), **timbre}))
+                    unsent, timbre = [], {}
+                else:
+                    emit(Chunk())
                 if reason:
-                    log.warning("Speech was cut at the talker's `max_tokens` or `max_model_len`.")
                     break
-                timbre = {}
                 running.feed(frame + next(text))
         finally:
             running.abort()
+        if reason == "length":
+            log.warning("Speech was cut at the talker's `max_tokens` or `max_model_len`.")
 
     def close(self) -> None:
         self.engine.close()

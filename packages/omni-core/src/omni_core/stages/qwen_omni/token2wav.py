@@ -20,6 +20,11 @@ _STEPS, _GUIDANCE = 10, 0.5  # transformers' defaults, as is the schedule.
 _BLOCKS_AHEAD = 2
 
 
+def block_of(config: Any) -> int:
+    """The fewest frames that fill whole blocks of the flow's attention."""
+    return int(math.lcm(config.block_size, config.repeats) // config.repeats)
+
+
 class Token2Wav:
     part, dtype, sizes = "token2wav", "float32", (48, 96, 24)
     codes = 1
@@ -27,7 +32,7 @@ class Token2Wav:
     def __init__(self, model: Any, captured: Wrap) -> None:
         self.model, flow = model, model.code2wav_dit_model
         self.velocity = captured(flow)
-        self.block: int = math.lcm(flow.block_size, flow.repeats) // flow.repeats
+        self.block = block_of(flow.config)
         self.ahead = _BLOCKS_AHEAD * self.block
         self.reach: int = len(flow.config.look_backward_layers) * self.block
 
