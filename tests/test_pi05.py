@@ -141,14 +141,38 @@ def test_a_mean_and_deviation_undo_the_actions(copy, stock):
         assert close(act(omni), stock(views(), TASK, STATE, 3)[..., :2] * [2, 3] + [5, 6])
 
 
-def test_transformers_own_layout_loads(copy, omni):
+def test_transformers_own_layout_keeps_its_processors_stretch(copy, omni, stock):
     for file in copy.glob("policy_*"):
         file.unlink()
     edit(copy / "config.json", lambda content: content.update(model_type=content.pop("type")))
     ranges = {"state_q01": LOW, "state_q99": HIGH, "actions_q01": LOW, "actions_q99": HIGH}
     PI05Processor.from_pretrained(copy / "backbone", **ranges).save_pretrained(copy)
     with Omni(copy) as other:
-        assert close(act(other), act(omni))
+        assert close(act(other), in_robot_units(stock(views(), TASK, STATE, 3, border=None)))
+        assert not close(act(other), act(omni))
+
+
+def test_a_checkpoint_from_an_early_lerobot_gets_its_padding(copy, omni):
+    (file := copy / "train_config.json").write_text('{"policy": {}}')
+    stock = load_stock(copy, LOW + [-1.0] * 28, HIGH + [1.0] * 28)
+    with Omni(copy) as early:
+        expected = stock(views(), TASK, STATE + [0] * 28, 3, border=-1)
+        assert close(act(early), in_robot_units(expected))
+    edit(file, lambda content: content.update(cudnn_deterministic=False))
+    with Omni(copy) as later:
+        assert close(act(later), act(omni))
+
+
+@pytest.mark.parametrize("key", ["use_visual_memory", "image_resolution", "paligemma_variant"])
+def test_a_variant_that_transformers_would_overlook_is_refused(copy, key):
+    edit(copy / "config.json", lambda content: content.update({key: True}))
+    with pytest.raises(InputError, match=key):
+        Omni(copy)
+
+
+def test_bfloat16_gives_nearly_the_same_actions(folder, omni):
+    with Omni(folder, dtype="bfloat16") as narrow:
+        assert np.corrcoef(act(narrow).ravel(), act(omni).ravel())[0, 1] > 0.95
 
 
 def test_a_step_that_omni_lacks_is_refused_unless_it_is_off(copy):

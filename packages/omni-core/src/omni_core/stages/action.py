@@ -68,7 +68,7 @@ class ActionStage(Stage):
         with model.register_forward_pre_hook(pause):
             for sample in range(request.n):
                 generator = torch.Generator("cpu").manual_seed(request.seed + sample)
-                noise = torch.randn(shape, generator=generator).to(model.device, model.dtype)
+                noise = torch.randn(shape, generator=generator).to(model.device)
                 with self._cores.turn(), torch.inference_mode():
                     made = model.sample_actions(**inputs, noise=noise, num_steps=steps)
                 values = self._policy.in_robot_units(made[0].float().cpu())
@@ -99,8 +99,7 @@ class ActionStage(Stage):
         pictures = list(map(_picture, self._cameras(request.input)))
         text, state = self._instruction(request.prompt), self._state(request.options.get("state"))
         with self._tokenizing:
-            inputs = self._policy.processor([pictures], [text], state=state, padding="longest")
-        return inputs.to(self._policy.model.device).to(self._policy.model.dtype)
+            return self._policy.inputs(pictures, text, state)
 
     def _cameras(self, given: object) -> list[object]:
         sources = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)

@@ -6,9 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import functional
 
 from omni_core.api import InputError, OmniError
 from omni_core.config.settings import Settings
@@ -30,6 +33,7 @@ _STEPS = {
     *("normalizer_processor", "unnormalizer_processor", "tokenizer_processor"),
     "pi05_prepare_state_tokenizer_processor_step",
 }
+_UNSUPPORTED = ("use_visual_memory", "use_proprioceptive_memory", "use_relative_actions")
 
 
 class Policy:
@@ -47,7 +51,11 @@ class Policy:
             if "pi05" not in (stated.get("type"), stated.get("model_type")):
                 raise InputError(f"{name!r} is not a Pi0.5 model. Give one: lerobot/pi05_base.")
             config = stock.PI05Config.from_dict(stated | {"model_type": "pi05"})
+            self._side: int = config.vlm_config.vision_config.image_size
+            _check_variant(name, stated, self._side)
             steps = dict(_steps(folder))
+            self._is_lerobot = bool(steps) or "model_type" not in stated
+            self._is_early = _tuned_before_0_5(folder, stated)
             self.processor = _processor(stock.PI05Processor, folder, steps)
             for feature, kind in (("state", "normalizer"), ("actions", "unnormalizer")):
                 _add_statistics(self.processor, feature, folder, steps.get(f"{kind}_processor"))
@@ -66,12 +74,27 @@ class Policy:
         self.width: int = self.action_size or (shape[0] if shape else config.max_action_dim)
         if self.state_size is None:
             self.processor.state_mean, self.processor.state_std = [0.0], [1.0]
+        if self._is_early:
+            self._pad_the_state(stated.get("max_state_dim", 32))
         kind, dtype = stock.PI05ForConditionalGeneration, getattr(torch, settings.dtype)
         self.model = load_weights(kind, folder, config, settings, dtype, "sdpa")
         # The expert reads only the backbone's keys and values, and none comes after this layer.
         (backbone := self.model.model.vlm.language_model).layers[-1].mlp = torch.nn.Identity()
         for layer in (*backbone.layers, *self.model.model.dit.layers):
             layer.self_attn.register_forward_pre_hook(_unmasked, with_kwargs=True)
+        # The actions add up in float32, as the makers' do. bfloat16 would round them at each step.
+        projection = self.model.embed_action_time.action_in_proj
+        projection.register_forward_pre_hook(lambda _, given: given[0].to(dtype))
+
+    def inputs(self, pictures: list[Image.Image], text: str, state: Tensor) -> Any:
+        """As the checkpoint saw them in training. PaliGemma's processor would stretch a picture."""
+        images: list[Any] = pictures
+        options = {}
+        if self._is_lerobot:
+            images = [_letterbox(own, self._side, -1 if self._is_early else 0) for own in pictures]
+            options = {"do_resize": False, "do_rescale": False}
+        made = self.processor([images], [text], state=state, padding="longest", **options)
+        return made.to(self.model.device).to(self.model.dtype)
 
     def in_robot_units(self, actions: Tensor) -> Tensor:
         """The inverse of the processor's `normalize`, which transformers leaves to its caller."""
@@ -83,12 +106,52 @@ class Policy:
             return actions
         return actions * torch.tensor(own.actions_std) + torch.tensor(own.actions_mean)
 
+    def _pad_the_state(self, size: int) -> None:
+        build = self.processor.build_prompts
+        self.processor.build_prompts = lambda text, images, state: build(
+            text, images, functional.pad(state, (0, max(size - state.shape[-1], 0)))
+        )
+
     def _size(self, feature: str) -> int | None:
         for pair in (("q01", "q99"), ("mean", "std")):
             first, second = (getattr(self.processor, f"{feature}_{name}") for name in pair)
             if first is not None and second is not None:
                 return len(first)
         return None
+
+
+def _check_variant(name: str, stated: dict[str, Any], side: int) -> None:
+    """transformers reads none of these keys, and some would load and then run wrongly."""
+    usual: dict[str, Any] = dict.fromkeys(_UNSUPPORTED, False) | {"image_resolution": [side, side]}
+    usual |= {"paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m"}
+    for key, value in usual.items():
+        if stated.get(key, value) != value:
+            raise InputError(
+                f"{name!r} has `{key}: {stated[key]}`, which omni lacks. Run it with LeRobot."
+            )
+
+
+def _tuned_before_0_5(folder: Path, stated: dict[str, Any]) -> bool:
+    """Until then, LeRobot padded the prompt's state with zeros, and pictures with less than black.
+
+    No file names its version, but 0.5.0 added the first of these keys, and 0.5.1 the second.
+    """
+    if not (file := folder / "train_config.json").is_file():
+        return False
+    keys = json.loads(file.read_bytes()).keys() | stated.keys()
+    return "policy" in keys and not keys & {"cudnn_deterministic", "use_relative_actions"}
+
+
+def _letterbox(picture: Image.Image, side: int, border: float) -> Tensor:
+    """Centred in a square, from 0 to 1. LeRobot shrinks with no antialiasing."""
+    pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 255
+    scale = max(picture.size) / side
+    width, height = (max(int(own / scale), 1) for own in picture.size)
+    left, top = (side - width) // 2, (side - height) // 2
+    square = torch.full((3, side, side), float(border))
+    shrunk = functional.interpolate(pixels, (height, width), mode="bilinear")
+    square[:, top : top + height, left : left + width] = shrunk[0]
+    return square
 
 
 def _unmasked(module: object, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -85,18 +85,33 @@ def views(seed: int = 0) -> list[Image.Image]:
     return [Image.fromarray(own).resize((320, 240)) for own in pixels]
 
 
-def load_stock(folder: Path) -> Callable[..., Any]:
-    """As transformers' manual does it. The actions are normalised, and padded."""
+def load_stock(folder: Path, low: Any = LOW, high: Any = HIGH) -> Callable[..., Any]:
+    """As transformers' manual does it, but a wide picture gets LeRobot's `border`, unless that is
+    None. The actions are normalised, and padded."""
     import transformers
+    from torchvision.transforms.v2 import functional  # type: ignore[import-untyped]
 
     stock: Any = transformers
     model = stock.PI05ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     processor = stock.PI05Processor.from_pretrained(
-        folder / "backbone", state_q01=LOW, state_q99=HIGH
+        folder / "backbone", state_q01=low, state_q99=high
     )
 
-    def act(pictures: Any, task: str, state: Any, seed: int, steps: int | None = None) -> Any:
-        inputs = processor([pictures], task, state=[state], return_tensors="pt")
+    side = model.config.vlm_config.vision_config.image_size
+
+    def square(picture: Image.Image, border: float) -> Any:
+        height = side * picture.height // picture.width
+        pixels = functional.resize(
+            functional.to_image(picture) / 255, [height, side], antialias=False
+        )
+        return functional.pad(pixels, [0, (side - height) // 2], border)
+
+    def act(
+        pictures: Any, task: str, state: Any, seed: int, steps: Any = None, border: Any = 0
+    ) -> Any:
+        options = {} if border is None else {"do_resize": False, "do_rescale": False}
+        pictures = [square(own, border) for own in pictures] if options else pictures
+        inputs = processor([pictures], task, state=[state], return_tensors="pt", **options)
         torch.manual_seed(seed)
         return model.sample_actions(**inputs, num_steps=steps).numpy()
 
