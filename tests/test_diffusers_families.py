@@ -38,6 +38,7 @@ STILL = {"width": 96, "height": 64, "num_inference_steps": 2}
 CLIP = STILL | {"num_frames": 9}
 GUIDED = {"negative_prompt": " "}
 TURBO = {"guidance_scale": 0}
+SHIFTED = {"flow_shift": 10}
 
 # A builder, its recipe, the request, and what the recipe adds to that.
 FAMILIES = {
@@ -57,7 +58,7 @@ FAMILIES = {
         GUIDED,
     ),
     "z-image": (z_image.generation, "z-image", STILL, TURBO),
-    "cosmos3": (cosmos3.generation, "cosmos3", CLIP | {"enable_sound": True}, {}),
+    "cosmos3": (cosmos3.generation, "cosmos3", CLIP | {"enable_sound": True}, SHIFTED),
     "sdxl": (other_diffusers.sdxl, None, STILL, {}),
     "flux": (other_diffusers.flux, None, STILL, {}),
     "sd3": (other_diffusers.sd3, None, STILL, {}),
@@ -147,6 +148,7 @@ def test_a_family_equals_diffusers_everywhere(name, saved, tmp_path):
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate"])
 @pytest.mark.parametrize(("frames", "padding"), [(3, (0, 1, 1)), (6, (0, 1, 0)), (4, (0, 0, 0))])
 def test_a_video_convolution_that_its_caller_pads_is_routed(mode, frames, padding):
+    torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv3d(20, 12, 3, padding=padding, padding_mode=mode))
     expected = model(x := torch.randn(2, 20, frames, 9, 14))
     assert error(optimize(model)(x), expected) < 1e-4
@@ -214,13 +216,27 @@ def test_an_edit_combines_several_pictures(saved, tmp_path):
         (wan.image_to_video, CLIP | {"input": [picture()] * 2}, "cannot combine 2"),
         (wan.text_or_image_to_video, {"input": picture(), "last_image": picture()}, "`last_image`"),
         (qwen_image.editing, {}, "may need an input picture"),
-        (qwen_image.generation, STILL | {"guidance_scale": 7}, "ignores `guidance_scale`"),
         (cosmos3.generation, STILL | {"input": picture(), "num_frames": 1}, "ignores its input"),
     ],
 )
 def test_what_a_pipeline_would_drop_or_trip_over_is_refused(build, options, message, saved):
     with Omni(saved(build)) as omni, pytest.raises(InputError, match=message):
         ours(omni, **options)
+
+
+def test_a_guidance_scale_that_the_model_ignores_only_warns(saved, monkeypatch):
+    monkeypatch.setattr("omni_core.stages.quirks.log.warning", (warnings := []).append)
+    with Omni(saved(qwen_image.generation)) as omni:
+        plain = ours(omni, guidance_scale=1, **STILL)
+        assert not warnings
+        assert distance(ours(omni, guidance_scale=7, **STILL), plain) <= 1
+    assert "ignores `guidance_scale`" in warnings[0]
+
+
+def test_z_image_is_guided_at_a_scale_of_one(saved):
+    options = STILL | {"guidance_scale": 1, "negative_prompt": "the big blue sky"}
+    with Omni(folder := saved(z_image.generation)) as omni:
+        assert distance(ours(omni, **options), stock(folder, **options)) <= 1
 
 
 def test_the_recipes_blank_negative_prompt_lets_guidance_be_turned_off(saved):
@@ -261,13 +277,19 @@ def test_offload_changes_nothing_in_an_accelerators_dtype(name, saved):
 
 @pytest.fixture
 def published_cosmos(saved, tmp_path):
-    """With the index that its makers publish: another class name, and a part that is not used."""
+    """With the index that its makers publish: another class name, and a part that is not used.
+    Its scheduler has Karras sigmas, and its sound tokenizer no weights for its encoder."""
     folder = shutil.copytree(saved(cosmos3.generation), tmp_path / "cosmos")
     index = json.loads((folder / "model_index.json").read_text())
     index = {name: own for name, own in index.items() if "safety" not in name}
     index["_class_name"] = "Cosmos3OmniDiffusersPipeline"
     index["vision_encoder"] = ["transformers", "Qwen3VLVisionModel"]
     (folder / "model_index.json").write_text(json.dumps(index))
+    for name, change in [
+        ("scheduler/scheduler_config.json", {"use_karras_sigmas": True}),
+        ("sound_tokenizer/config.json", {"encoder_enabled": True, "enc_dim": 4}),
+    ]:
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
     return folder
 
 
@@ -287,7 +309,8 @@ def test_cosmos3_as_published_runs_its_guardrail(published_cosmos, saved, tmp_pa
     module = sys.modules[diffusers.Cosmos3OmniPipeline.__module__]
     monkeypatch.setattr(module, "CosmosSafetyChecker", Guardrail)
     monkeypatch.setattr("omni_core.stages.quirks.find_spec", lambda name: True)
-    expected = [own.point(lambda x: x // 2) for own in stock(saved(cosmos3.generation), **CLIP)]
+    frames = stock(saved(cosmos3.generation), **CLIP, **SHIFTED)
+    expected = [own.point(lambda x: x // 2) for own in frames]
     with Omni(published_cosmos, deploy="cosmos3") as omni, http(omni, tmp_path) as client:
         for change, message in [
             ({"prompt": "forbidden"}, "unsafe text"),
@@ -297,6 +320,8 @@ def test_cosmos3_as_published_runs_its_guardrail(published_cosmos, saved, tmp_pa
             answer = client.post("/v1/videos/sync", json={"prompt": PROMPT, **CLIP, **change})
             assert (answer.status_code, message in answer.text) == (400, True), answer.text
         assert distance(ours(omni, **CLIP), expected) <= 1
+    with Omni(published_cosmos, offload="layer", dtype="bfloat16") as omni:
+        assert len(ours(omni, enable_sound=True, **CLIP)) == 10
 
 
 def test_one_frame_can_be_saved_as_a_picture(saved, tmp_path):

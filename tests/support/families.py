@@ -16,8 +16,12 @@ from omni_core.server.app import build_app
 from omni_core.server.service import Service
 
 
-def stock(folder, seed=3, kind=diffusers.DiffusionPipeline, **options):
-    return parts.stock_output(kind.from_pretrained(folder), parts.PROMPT, seed, **options)
+def stock(folder, seed=3, kind=diffusers.DiffusionPipeline, flow_shift=None, **options):
+    pipeline = kind.from_pretrained(folder)
+    if flow_shift:
+        own = pipeline.scheduler
+        pipeline.scheduler = own.from_config(own.config, flow_shift=flow_shift)
+    return parts.stock_output(pipeline, parts.PROMPT, seed, **options)
 
 
 def ours(omni, seed=3, prompt=parts.PROMPT, **options):

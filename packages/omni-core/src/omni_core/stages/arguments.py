@@ -69,13 +69,8 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{title} needs {how_to_give(name)}.")
-    _check_effect({name: p.default for name, p in parameters.items()} | arguments, request)
-    # Such a pipeline only warns. 0 is what the makers' examples pass to turn guidance off.
-    is_plain = denoiser_config(pipeline).get("guidance_embeds") is False
-    if is_plain and "true_cfg_scale" in parameters and arguments.get("guidance_scale", 0) > 1:
-        raise InputError(
-            "This model ignores `guidance_scale`. Use `true_cfg_scale` and a `negative_prompt`."
-        )
+    values = {name: p.default for name, p in parameters.items()} | arguments
+    _check_effect(values, request, quirks.guides_above(pipeline))
     quirks.check_ignored(pipeline, arguments)
     return arguments
 
@@ -113,12 +108,14 @@ def _check_label(pipeline: Any, labels: Any) -> None:
         raise InputError(f"`class_labels` must be from 0 to {count - 1}, not {label}.")
 
 
-def _check_effect(values: dict[str, Any], request: Request) -> None:
+def _check_effect(values: dict[str, Any], request: Request, floor: int) -> None:
     """Refuses what the pipeline would accept and then ignore."""
     scale = "true_cfg_scale" if "true_cfg_scale" in values else "guidance_scale"
-    unguided = isinstance(values.get(scale), int | float) and values[scale] <= 1
+    unguided = isinstance(values.get(scale), int | float) and values[scale] <= floor
     if str(request.options.get("negative_prompt", "")).strip() and unguided:
-        raise InputError(f"A negative prompt has no effect unless `{scale}` is over 1. Raise it.")
+        raise InputError(
+            f"A negative prompt has no effect unless `{scale}` is over {floor}. Raise it."
+        )
     if "true_cfg_scale" in request.options and not unguided and _lacks_negative(values):
         raise InputError("`true_cfg_scale` has no effect without a `negative_prompt`. Give one.")
     steps, strength = values.get("num_inference_steps"), values.get("strength")

@@ -45,7 +45,12 @@ from omni_core.stages.frames import FINAL, frame_by_frame
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
 from omni_core.stages.progress import StepBar
-from omni_core.stages.quirks import first_frame_class, from_first_frame
+from omni_core.stages.quirks import (
+    first_frame_class,
+    from_first_frame,
+    warn_of_ignored,
+    without_karras,
+)
 from omni_core.vae.geometry import geometry_of
 from omni_core.vae.tiled import tiled_of
 
@@ -136,6 +141,7 @@ class DiffusionStage(Stage):
         samples = [(member, i) for member in batch.members for i in range(member.request.n)]
         request = replace(batch.members[0].request, n=len(samples))
         prepared = self._prepare(request)
+        warn_of_ignored(*prepared[:2])
         with self._model.serving(request) as room:
             self._run(request, batch, samples, room, *prepared)
 
@@ -214,7 +220,7 @@ class DiffusionStage(Stage):
         if "scheduler" in options:
             scheduler = make_scheduler(pipeline, scheduler, str(options["scheduler"]), steps)
         if "flow_shift" in options:
-            scheduler = shifted(scheduler, options["flow_shift"])
+            scheduler = shifted(without_karras(scheduler), options["flow_shift"])
         return pipeline, arguments, scheduler
 
     def _taker(self, request: Request, may_build: bool = True) -> Any:

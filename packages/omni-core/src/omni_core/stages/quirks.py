@@ -1,12 +1,15 @@
 """What a diffusers pipeline's signature does not say about it."""
 
 import inspect
+import logging
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
 from omni_core.api import InputError
 from omni_core.planning.work import source_of
+
+log = logging.getLogger("omni_core")
 
 _RENAMED = {"Cosmos3OmniDiffusersPipeline": "Cosmos3OmniPipeline"}
 """Published checkpoints name these classes, which no release of diffusers has."""
@@ -57,6 +60,28 @@ def from_first_frame(pipeline: Any) -> Any:
     """That sibling. `from_pipe` would cast the weights, which the two share."""
     kind, known = first_frame_class(pipeline), {**pipeline.config, **pipeline.components}
     return kind(**{own: known[own] for own in inspect.signature(kind).parameters if own in known})
+
+
+def guides_above(pipeline: Any) -> int:
+    """The scale that turns guidance off. Z-Image counts from 0."""
+    return 0 if type(pipeline).__name__.startswith("ZImage") else 1
+
+
+def without_karras(scheduler: Any) -> Any:
+    """Karras sigmas, which Cosmos3 is published with, would silently win over a flow shift."""
+    config = getattr(scheduler, "config", {})
+    if config.get("use_karras_sigmas") and config.get("use_flow_sigmas"):
+        return type(scheduler).from_config(config, use_karras_sigmas=False)
+    return scheduler
+
+
+def warn_of_ignored(pipeline: Any, arguments: Mapping[str, Any]) -> None:
+    """Not a refusal: scripts pass one scale to every model, and the result is the model's own."""
+    config = getattr(getattr(pipeline, "transformer", None), "config", {})
+    is_plain = config.get("guidance_embeds") is False
+    is_plain &= "true_cfg_scale * " in source_of(pipeline.__class__)
+    if is_plain and arguments.get("guidance_scale", 0) > 1:
+        log.warning("This model ignores `guidance_scale`. Use `true_cfg_scale` instead.")
 
 
 def check_ignored(pipeline: Any, arguments: Mapping[str, Any]) -> None:
