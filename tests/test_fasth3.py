@@ -62,7 +62,7 @@ def theirs(folder, dense):
 
 @pytest.fixture(scope="module")
 def fast(folder, dense):
-    with Omni(folder, lora=dense.parent) as omni:
+    with Omni(folder, lora=dense.parent, offload="auto") as omni:
         yield omni
 
 
@@ -93,9 +93,8 @@ def test_the_vsa_row(folder, column, settings, tmp_path):
         Omni(folder, lora_path=sparse, **settings)
 
 
-def test_a_plan_never_chooses_layer_offload_for_it(folder, dense):
-    with Omni(folder, offload="auto", lora=dense) as omni:
-        assert {own.mode for own in omni._stage._model._planner._options()} == {"none", "module"}
+def test_a_plan_never_chooses_layer_offload_for_it(fast):
+    assert {own.mode for own in fast._stage._model._planner._options()} == {"none", "module"}
 
 
 def test_from_a_native_snapshot_through_module_offload_to_mp4(folder, dense, theirs, tmp_path):
@@ -205,4 +204,11 @@ def test_a_damaged_adapter_is_refused(folder, added, dropped, metadata, message,
     tensors = {k: v for k, v in adapter_tensors(folder).items() if not dropped or dropped not in k}
     file = save_adapter(tmp_path / "a.safetensors", tensors | added, **metadata)
     with pytest.raises(InputError, match=message):
-        Omni(folder, lora=file)
+        fasth3.FastH3(file).fuse(denoiser(folder))
+
+
+def test_one_that_does_not_fit_is_refused_before_weights_load(folder, tmp_path, monkeypatch):
+    tensors = adapter_tensors(folder) | {f"{QUERY}.diff": torch.ones(1, 32)}
+    monkeypatch.setattr("omni_core.stages.h3.checkpoint.load_model", None)
+    with pytest.raises(InputError, match="wrong shape"):
+        Omni(folder, lora=save_adapter(tmp_path / "a.safetensors", tensors))

@@ -15,6 +15,7 @@ from omni_core import Omni, explain
 from omni_core.api import InputError, OmniError, Progress
 from omni_core.bench.families import minimax_h3
 from omni_core.integrations.explain import kernel_calls
+from omni_core.integrations.routing import components
 from support import h3
 from support.device import device
 from support.h3 import PROMPT, agree, expected, made, picture
@@ -145,16 +146,20 @@ def test_what_is_left_out_takes_the_models_default(whole, stock):
         assert (result.video.frames[0].size, len(result.video.frames)) == (size, 39)
 
 
-def test_shifts_last_for_one_request(folder, whole, tasks):
-    shifted = minimax_h3.stock(folder)
-    shifted.scheduler.set_shift(5)
-    shifted.audio_scheduler.set_shift(7)
-    assert agree(made(ask(whole, flow_shift=5, audio_flow_shift=7)), expected(shifted, **SMALL))
+def test_the_longest_duration_is_not_cut_short(whole):
+    options = {"width": 32, "height": 32, "num_inference_steps": 2, "references": [FIRST]}
+    assert len(whole.generate(PROMPT, duration=15, **options)[0].video.frames) == 362
+
+
+def test_shifts_last_for_one_request(stock, whole, tasks, monkeypatch):
+    monkeypatch.setattr(stock.scheduler, "_shift", 5)
+    monkeypatch.setattr(stock.audio_scheduler, "_shift", 7)
+    assert agree(made(ask(whole, flow_shift=5, audio_flow_shift=7)), expected(stock, **SMALL))
     assert agree(made(ask(whole)), tasks["text"][1])
 
 
 def test_a_cancelled_request_leaves_nothing_behind(whole, tasks):
-    stream = whole.stream(PROMPT, **SMALL | {"num_inference_steps": 5000, "flow_shift": 2})
+    stream = whole.stream(PROMPT, **SMALL | {"num_inference_steps": 500, "flow_shift": 2})
     next(chunk for chunk in stream if isinstance(chunk, Progress) and chunk.step)
     stream.close()
     assert agree(made(ask(whole)), tasks["text"][1])
@@ -187,17 +192,22 @@ def test_bad_requests_are_refused(whole, options, message):
         ask(whole, **options)
 
 
-@pytest.mark.parametrize("offload", [{"enable_cpu_offload": True}, {"offload": "layer"}])
-def test_offload_and_loras_work_together(folder, tasks, offload, tmp_path):
-    edited, wanted = minimax_h3.stock(folder), []
+@pytest.fixture(scope="module")
+def loras(folder, tmp_path_factory):
+    edited, wanted, home = minimax_h3.stock(folder), [], tmp_path_factory.mktemp("loras")
     base = {name: weight.clone() for name, weight in edited.transformer.state_dict().items()}
     for seed in (1, 2):
         parts = {"transformer": edited.transformer}
-        deltas = save_lora(file := tmp_path / f"{seed}.safetensors", parts, seed)["transformer"]
+        deltas = save_lora(file := home / f"{seed}.safetensors", parts, seed)["transformer"]
         edited.transformer.load_state_dict({n: w + deltas.get(n, 0) for n, w in base.items()})
         wanted.append(({"lora": file}, expected(edited, **SMALL)))
+    return wanted
+
+
+@pytest.mark.parametrize("offload", [{"enable_cpu_offload": True}, {"offload": "layer"}])
+def test_offload_and_loras_work_together(folder, tasks, loras, offload):
     with device(), Omni(folder, platform="device", task_type="combined", **offload) as omni:
-        for options, theirs in (*wanted, tasks["text"], tasks["references"]):
+        for options, theirs in (*loras, tasks["text"], tasks["references"]):
             assert agree(made(ask(omni, **options)), theirs)
         assert "transformer_ref: " in explain(omni).partition(" offload")[2]
 
@@ -206,7 +216,7 @@ def test_offload_and_loras_work_together(folder, tasks, offload, tmp_path):
 def test_a_step_cache_acts_and_starts_afresh_for_each_request(folder, whole, cache):
     options = {"num_inference_steps": 8, "flow_shift": 1}
     with Omni(folder, cache=cache) as omni:
-        first, _, again = (made(ask(omni, width=width, **options)) for width in (64, 96, 64))
+        first, _, again = (made(ask(omni, width=width, **options)) for width in (64, 32, 64))
     assert agree(first, again)
     assert not agree(first, made(ask(whole, **options)))
 
@@ -233,12 +243,26 @@ def test_an_id_downloads_only_what_is_loaded(folder, native, tasks, tmp_path, mo
     assert {file.relative_to(cache).parts[0] for file in cache.rglob("*.safetensors")} == {"FL2VA"}
     assert not [*cache.rglob("*.py")]
 
+    shutil.rmtree(cache)
+    (hub / "fastvideo_inference.json").write_text("{}")
+    with pytest.raises(InputError, match="is distilled"):
+        Omni("minimax-h3")
+    assert not [*cache.rglob("*.safetensors")]
+
 
 def test_bfloat16_is_close_in_both_layouts(folder, native, tasks):
+    dtypes = []
     for model in (folder, native):
         with Omni(model, dtype="bfloat16", offload="auto") as omni:
             frames, _ = made(ask(omni, input=FIRST))
             assert np.abs(frames.astype(int) - tasks["first"][1][0]).mean() < 2
+            parts = torch.nn.ModuleDict(components(omni._stage.pipeline))
+            dtypes.append(
+                {n: t.dtype for n, t in (*parts.named_parameters(), *parts.named_buffers())}
+            )
+    assert dtypes[0] == dtypes[1]
+    assert dtypes[1]["transformer.proj_in.weight"] == torch.float32
+    assert dtypes[1]["transformer.context_embedder.weight"] == torch.bfloat16
 
 
 def test_a_video_with_nans_is_an_error(whole):
@@ -254,6 +278,9 @@ def test_checkpoints_that_would_run_wrongly_are_refused(folder, native, tmp_path
     gate = {"transformer_blocks.0.attn.to_gate_compress.weight": torch.ones(32, 32)}
     save_file({name: own.clone() for name, own in load_file(file).items()} | gate, file)
     with pytest.raises(InputError, match="is VSA FastH3"):
+        Omni(sparse)
+    save_file({"second_clock.weight": torch.ones(1)}, file)
+    with pytest.raises(InputError, match="such as second_clock"):
         Omni(sparse)
 
     shutil.copytree(native / "FL2VA", partition)

@@ -3,14 +3,14 @@
 import json
 
 import pytest
+import torch
 
 from omni_core import Omni
 from omni_core.api import InputError
 from omni_core.bench.families import minimax_h3
 from omni_core.bench.families.minimax_h3 import adapter_tensors, save_adapter
-from omni_core.cli import plan
-from omni_core.cli.parser import build_parser
-from support import h3, omni
+from omni_core.cli import main
+from support import h3
 from support.h3 import PROMPT
 from support.server import serving
 
@@ -62,7 +62,10 @@ def test_jobs_take_frames_and_references_through_three_stages(folder, whole, tmp
         video = videos.poll(answer.json()["id"], poll_interval_ms=20)
         return videos.download_content(video.id).read()
 
-    with serving(folder, "--deploy", "minimax-h3-stages", "--task-type", "combined") as server:
+    # The bytes depend on the number of threads, which an earlier test may have changed here.
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(torch.get_num_threads()))
+    flags = "--deploy", "minimax-h3-stages", "--task-type", "combined"
+    with serving(folder, *flags, **threads) as server:
         videos = server.client.videos
         uploads = [("references", own) for own in (picture, *others)]
         assert job(uploads) == h3.mp4_of(whole(references=files), tmp_path)
@@ -71,9 +74,10 @@ def test_jobs_take_frames_and_references_through_three_stages(folder, whole, tmp
         wanted = whole(input=first, last_image=files[0], audio_flow_shift=2)
         assert job(uploads, extra_params=extra) == h3.mp4_of(wanted, tmp_path)
 
-        video = videos.create_and_poll(prompt=PROMPT, seconds="4", poll_interval_ms=20)
+        brief = {"extra_body": {"num_inference_steps": 2}, "poll_interval_ms": 20}
+        video = videos.create_and_poll(prompt=PROMPT, seconds="15", **brief)
         assert (video.status, video.size) == ("completed", "64x32")
-        assert h3.described(videos.download_content(video.id).read()) == (64, 32, 90)
+        assert h3.described(videos.download_content(video.id).read()) == (64, 32, 362)
         for references in ([str(files[0])], ["data:video/mp4;base64,AAAA"], [7]):
             body = {"prompt": PROMPT, "references": references}
             assert server.http.post("/v1/videos", json=body).status_code == 400
@@ -83,14 +87,13 @@ def test_the_command_gives_pythons_bytes(folder, whole, tmp_path):
     files = h3.save_references(tmp_path)
     flags = ["--deploy", "minimax-h3", "--task-type", "ref2va", "--prompt", PROMPT, "--seed", 1]
     flags += ["--size", "64x32", "--frames", 22, "--steps", 3, "-o", tmp_path / "out.mp4"]
-    done = omni("generate", folder, *flags, *(f"--input={file}" for file in files))
-    assert done.returncode == 0, done.stderr
+    assert main(["generate", *map(str, [folder, *flags]), *(f"--input={f}" for f in files)]) == 0
     assert (tmp_path / "out.mp4").read_bytes() == h3.mp4_of(whole(references=files), tmp_path)
 
 
 def test_plan_sizes_each_stage(folder, capsys):
     flags = ["--deploy", "minimax-h3-stages", "--frames", "107", "--json", "--debug"]
-    plan.run(build_parser().parse_args(["plan", str(folder), *flags]))
+    assert main(["plan", str(folder), *flags]) == 0
     stages = json.loads(capsys.readouterr().out)["stages"]
     assert [stage["request"]["frames"] for stage in stages] == [107] * 3
     assert len({stage["weight_bytes"] for stage in stages}) == 3

@@ -56,6 +56,10 @@ class H3Checkpoint(Checkpoint):
 
         unused = layout.PARTITIONS.keys() - self.denoisers
         self._names = [n for own in self.parts for n in _NEEDS[own] if n not in unused]
+        home = self._partitions.get(self.denoisers[0], folder)
+        names = (layout.INDEX,) if self._partitions else (layout.MODULAR_INDEX, layout.INDEX)
+        self.index = layout.read_json(next((home / n for n in names if (home / n).exists()), home))
+        self._refuse_students()
         if weights:
             layout.fetch(self.name, [self._home(name).relative_to(folder) for name in self._names])
         stored = {name: self._stored(name, weights) for name in _CLASSES if name not in unused}
@@ -65,10 +69,7 @@ class H3Checkpoint(Checkpoint):
             for name, own in stored.items()
             if name != "text_encoder" or name in self.models
         }
-        home = self._partitions.get(self.denoisers[0], folder)
-        names = (layout.INDEX,) if self._partitions else (layout.MODULAR_INDEX, layout.INDEX)
-        self.index = layout.read_json(next((home / n for n in names if (home / n).exists()), home))
-        self._refuse_students()
+        self._refuse_additions()
         self.pipeline_class = MiniMaxH3Pipeline.shaped_like(self._shapes, self.index)
         if self.fasth3:
             self.fasth3.check_fit(self._shapes["transformer"])
@@ -116,14 +117,27 @@ class H3Checkpoint(Checkpoint):
 
     def _refuse_students(self) -> None:
         """Whole checkpoints that were distilled from this one load, but would run wrongly."""
-        if any(fasth3.GATE in key for own in self.models.values() for key in own.header):
-            raise InputError(f"{self.name} {fasth3.NO_SPARSE_KERNEL}")
         stated = self.index.get(layout.NATIVE_KEY)
-        if isinstance(stated, dict) and stated.get("base_schedule"):
+        is_native = isinstance(stated, dict) and stated.get("base_schedule")
+        if is_native or (self.folder / layout.STUDENT).exists():
             raise InputError(
-                f"{self.name} has a `base_schedule` of its own, which is not available in this "
-                "release. Use MiniMax-H3 itself, with the dense FastH3 adapter for four steps."
+                f"{self.name} is distilled, with a schedule of its own in "
+                f"{'`base_schedule`' if is_native else layout.STUDENT}, which is not available in "
+                "this release. Use MiniMax-H3 itself, with the dense FastH3 adapter for four steps."
             )
+
+    def _refuse_additions(self) -> None:
+        """diffusers would drop the layers that a variant adds, and only warn."""
+        for name in self.models.keys() & self.denoisers:
+            stored = self.models[name]
+            if any(fasth3.GATE in key for key in stored.header):
+                raise InputError(f"{self.name} {fasth3.NO_SPARSE_KERNEL}")
+            added = stored.header.keys() - {*self._shapes[name].state_dict(), "rope.inv_freq"}
+            if added and not self._partitions:  # Native names are checked as they are converted.
+                raise InputError(
+                    f"{stored.home} has tensors that MiniMax-H3 has not, such as {min(added)}. "
+                    "Use the makers' own checkpoint."
+                )
 
     def _denoisers(self, task_type: str | None) -> list[str]:
         folders = [name for name in layout.PARTITIONS if (self.folder / name).is_dir()]

@@ -12,9 +12,11 @@ PARTITIONS = {"transformer": "FL2VA", "transformer_ref": "Ref2VA"}
 """A native snapshot has a whole pipeline for each denoiser."""
 NATIVE_KEY = "_minimax_h3"
 INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+STUDENT = "fastvideo_inference.json"
+"""Marks FastVideo's whole checkpoints, which are otherwise laid out as the base model is."""
 
 _INDEXES = (INDEX, MODULAR_INDEX, *(f"{name}/{INDEX}" for name in PARTITIONS.values()))
-_DESCRIPTIONS = ["*model_index.json", "*config.json", "*metadata.json"]
+_DESCRIPTIONS = ["*model_index.json", "*config.json", "*metadata.json", STUDENT]
 
 
 def is_h3(model: str) -> bool | None:

@@ -24,7 +24,7 @@ from omni_core.vae import h3
 from omni_core.vae.geometry import check_size
 
 FPS = 24
-DEFAULT_FRAMES = 124
+DEFAULT_FRAMES, MAX_FRAMES = 124, 362
 CANVAS = {
     "canvas_short_edge": 768,
     "canvas_max_pixels": 768 * 1344,
@@ -52,7 +52,8 @@ class Clip(Work):
 
 
 class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
-    min_duration = 0.0  # diffusers refuses under 5 seconds, though 107 frames is in real use.
+    # diffusers refuses both ends of the makers' 4 to 15 seconds, which are 107 and 362 frames.
+    min_duration, max_duration = 0.0, MAX_FRAMES / FPS
     canvas: ClassVar[Mapping[str, int]] = CANVAS
     _execution_device = torch.device("cpu")  # The stock property walks every module at each use.
 
@@ -98,13 +99,13 @@ class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
     @classmethod
     def _frames(cls, options: Mapping[str, Any]) -> int:
         step, first = cls.vae_frames_per_chunk, cls.vae_latents_per_chunk
-        possible = range(step + first, 15 * FPS + 1, step)
+        possible = range(step + first, MAX_FRAMES + 1, step)
         frames: int = options.get("num_frames", DEFAULT_FRAMES)
         if (seconds := options.get("duration")) is not None:
             if not isinstance(seconds, Real) or not 0 < float(seconds) <= 15:
                 raise InputError(f"`duration` must be up to 15 seconds, not {seconds!r:.40}.")
             least = round(float(seconds) * FPS)
-            frames = next((count for count in possible if count >= least), possible[-1])
+            frames = next((count for count in possible if count >= least), least)
         if frames not in possible:
             near = sorted(sorted(possible, key=lambda count: abs(count - frames))[:2])
             raise InputError(
