@@ -239,6 +239,13 @@ def test_z_image_is_guided_at_a_scale_of_one(saved):
         assert distance(ours(omni, **options), stock(folder, **options)) <= 1
 
 
+def test_z_image_brings_its_input_to_the_size(saved):
+    given, mask = picture(1, 32, 48), Image.new("L", (32, 48), 255)
+    with Omni(saved(z_image.generation), deploy="z-image") as omni:
+        for options in ({}, {"mask_image": mask}):
+            assert ours(omni, input=given, **STILL, **options)[0].size == (96, 64)
+
+
 def test_the_recipes_blank_negative_prompt_lets_guidance_be_turned_off(saved):
     with Omni(folder := saved(qwen_image.generation), deploy="qwen-image") as omni:
         assert distance(ours(omni, true_cfg_scale=1, **STILL), stock(folder, **STILL)) <= 1

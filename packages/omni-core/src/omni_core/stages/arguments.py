@@ -42,6 +42,8 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     resizes = request.input is not None and "strength" in parameters and "width" not in parameters
     _check_dimensions(pipeline, parameters, arguments, resizes)
     size: list[Any] = [arguments.pop(name, None) for name in ("width", "height") if resizes]
+    if quirks.leaves_its_input_unresized(pipeline):
+        size = [arguments.get("width"), arguments.get("height")]
     options = (parameters.keys() - _SET_BY_THE_STAGE) | {*_OURS, "size"}
     for name in arguments.keys() - options:
         raise unknown(f"option for {title}:", name, options)

@@ -62,6 +62,11 @@ def from_first_frame(pipeline: Any) -> Any:
     return kind(**{own: known[own] for own in inspect.signature(kind).parameters if own in known})
 
 
+def leaves_its_input_unresized(pipeline: Any) -> bool:
+    """These take a size, and then fail unless their input already has it."""
+    return type(pipeline).__name__ in ("ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
+
+
 def guides_above(pipeline: Any) -> int:
     """The scale that turns guidance off. Z-Image counts from 0."""
     return 0 if type(pipeline).__name__.startswith("ZImage") else 1
