@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 
 from omni_core import Omni
-from omni_core.api import InputError
 from support.loras import save_lora
 from support.server import serving
 
@@ -235,15 +234,16 @@ def test_a_malformed_edit_is_a_400(server, request_):
     assert server.http.post("/v1/images/edits", **request_).status_code == 400
 
 
-def test_true_cfg_and_a_fixed_shift_in_place_of_a_dynamic_one(checkpoint, tmp_path):
+def test_true_cfg_and_a_fixed_shift_in_place_of_a_dynamic_one(checkpoint, tmp_path, caplog):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint("flux"))
     pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
     pipeline.save_pretrained(tmp_path)
     pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=7)
     fields = {"width": 32, "height": 32, "max_sequence_length": 8, "true_cfg_scale": 3, **FAST}
     with Omni(tmp_path) as omni:
-        with pytest.raises(InputError, match="without a `negative_prompt`"):
-            omni.generate("a cat", **fields)
         (result,) = omni.generate("a cat", negative_prompt="dog", flow_shift=7, seed=1, **fields)
+        assert "has no effect" not in caplog.text
+        omni.generate("a cat", **fields)
+        assert "no effect without a `negative_prompt`" in caplog.text
     expected = pipeline("a cat", negative_prompt="dog", **fields, **seeded(1)).images
     assert distance(result.images, expected) <= 1

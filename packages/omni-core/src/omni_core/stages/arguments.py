@@ -118,16 +118,9 @@ def _check_effect(values: dict[str, Any], request: Request, floor: int) -> None:
         raise InputError(
             f"A negative prompt has no effect unless `{scale}` is over {floor}. Raise it."
         )
-    if "true_cfg_scale" in request.options and not unguided and _lacks_negative(values):
-        raise InputError("`true_cfg_scale` has no effect without a `negative_prompt`. Give one.")
     steps, strength = values.get("num_inference_steps"), values.get("strength")
     if isinstance(steps, int) and isinstance(strength, int | float) and 0 <= steps * strength < 1:
         raise InputError(f"{steps} steps at a strength of {strength} leave none. Raise either.")
-
-
-def _lacks_negative(values: dict[str, Any]) -> bool:
-    negatives = [value for name, value in values.items() if name.startswith("negative_prompt")]
-    return bool(negatives) and all(value is None for value in negatives)
 
 
 def default_options(pipeline: Any) -> dict[str, Any]:

@@ -87,6 +87,14 @@ def warn_of_ignored(pipeline: Any, arguments: Mapping[str, Any]) -> None:
     is_plain &= "true_cfg_scale * " in source_of(pipeline.__class__)
     if is_plain and arguments.get("guidance_scale", 0) > 1:
         log.warning("This model ignores `guidance_scale`. Use `true_cfg_scale` instead.")
+    if arguments.get("true_cfg_scale", 0) > 1 and _lacks_negative(pipeline, arguments):
+        log.warning("`true_cfg_scale` has no effect without a `negative_prompt`. Give one.")
+
+
+def _lacks_negative(pipeline: Any, arguments: Mapping[str, Any]) -> bool:
+    parameters = inspect.signature(pipeline.__call__).parameters.items()
+    own = [arguments.get(n, p.default) for n, p in parameters if n.startswith("negative_prompt")]
+    return bool(own) and all(value is None for value in own)
 
 
 def check_ignored(pipeline: Any, arguments: Mapping[str, Any]) -> None:
