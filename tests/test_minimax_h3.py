@@ -212,6 +212,15 @@ def test_offload_and_loras_work_together(folder, tasks, loras, offload):
         assert "transformer_ref: " in explain(omni).partition(" offload")[2]
 
 
+def test_a_lora_goes_to_the_denoiser_that_runs(folder, whole, tasks, loras):
+    (options, plain), file = tasks["picture"], loras[0][0]["lora"]
+    wanted = made(ask(whole, **options, lora={"path": file, "component": "transformer_ref"}))
+    assert not agree(wanted, plain)
+    assert agree(made(ask(whole, **options, lora=file)), wanted)
+    with Omni(folder, task_type="ref2va", lora=file) as omni:
+        assert agree(made(ask(omni, **options)), wanted)
+
+
 @pytest.mark.parametrize("cache", ["taylorseer_cache", "pyramid_attention_broadcast"])
 def test_a_step_cache_acts_and_starts_afresh_for_each_request(folder, whole, cache):
     options = {"num_inference_steps": 8, "flow_shift": 1}

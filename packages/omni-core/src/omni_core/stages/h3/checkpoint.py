@@ -20,7 +20,7 @@ from omni_core.offload.structure import DECLARATION
 from omni_core.plugin.errors import summarize
 from omni_core.stages.checkpoint import Checkpoint, check_weights, load_model
 from omni_core.stages.h3 import layout, native
-from omni_core.stages.h3.options import DENOISERS
+from omni_core.stages.h3.options import DENOISERS, for_references
 from omni_core.stages.h3.pipeline import MiniMaxH3Pipeline
 from omni_core.stages.skeleton import Stored
 
@@ -49,6 +49,8 @@ class H3Checkpoint(Checkpoint):
         if self.fasth3:
             self.fasth3.check_use(stage.settings.offload, "transformer_ref" in self.denoisers)
         settings = _share(stage.settings, self.parts)
+        if "transformer" not in self.denoisers:
+            settings = replace(settings, lora=for_references(settings.lora))
         self.settings = self._settings = replace(settings, lora=()) if self.fasth3 else settings
         self.dtype, self.others = getattr(torch, settings.dtype), []
         if weights and "encoder" in self.parts and not find_spec("torchvision"):

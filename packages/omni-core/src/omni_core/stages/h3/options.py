@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from omni_core.adapters import fasth3
 from omni_core.api import InputError, Request
+from omni_core.config.lora import Lora, parse_loras
 from omni_core.stages.arguments import open_picture
 from omni_core.stages.h3 import references
 from omni_core.stages.h3.pipeline import FPS
@@ -72,6 +74,12 @@ def check_task(task: str, denoisers: Collection[str], is_fast: bool) -> None:
         raise InputError(
             f"The denoiser for {task} is not loaded. {other}, or start with --task-type {task}."
         )
+
+
+def for_references(loras: object) -> tuple[Lora, ...]:
+    """Both denoisers have the same layers, so a LoRA's keys do not say which one it is for."""
+    named = parse_loras(loras)
+    return tuple(replace(own, component=own.component or DENOISERS["ref2va"]) for own in named)
 
 
 def steps_of(options: Mapping[str, Any], is_fast: bool) -> int:

@@ -63,7 +63,8 @@ class H3Stage(DiffusionStage):
         if "denoiser" in self._parts:
             options.steps_of(request.options, self._is_fast)
         if request.upstream is None:
-            planned = _sized(request, self._inputs(request))
+            inputs = self._inputs(request)
+            planned = _sized(_aimed(request, inputs), inputs)
             if self._batcher.busy.acquire(blocking=False):
                 try:
                     self._model.check(planned)
@@ -90,6 +91,7 @@ class H3Stage(DiffusionStage):
             batch.send(latest)
 
         encoded = self._encode(request, pause) if "encoder" in self._parts else self._given(request)
+        request = _aimed(request, encoded)
         for sample in range(request.n):
             tensors = encoded
             if "denoiser" in self._parts:
@@ -114,7 +116,7 @@ class H3Stage(DiffusionStage):
             inputs["references"] = [
                 references.decode(s, inputs["num_frames"], rate) for s in sources
             ]
-        with self._model.serving(_sized(request, inputs)):
+        with self._model.serving(_sized(_aimed(request, inputs), inputs)):
             return self.pipeline.encode(inputs, pause)
 
     def _denoise(self, request: Request, given: Any, sample: int, report: Any) -> Any:
@@ -152,6 +154,13 @@ class H3Stage(DiffusionStage):
             yield
         finally:
             vars(self.pipeline).update(earlier)
+
+
+def _aimed(request: Request, inputs: Mapping[str, Any]) -> Request:
+    """Gives its LoRAs to the denoiser that will run."""
+    if inputs.get("references") is None or (loras := request.options.get("lora")) is None:
+        return request
+    return replace(request, options={**request.options, "lora": options.for_references(loras)})
 
 
 def _sized(request: Request | None, size: Mapping[str, Any] | None = None) -> Any:
