@@ -323,9 +323,23 @@ def test_voices_are_listed_and_a_stage_may_have_its_own_in_bfloat16(model):
     with model.open(talker={"voice": names[1]}, dtype="bfloat16") as omni:
         dtypes = [own["effective"]["dtype"] for own in omni.status()["stages"]]
         assert dtypes[1:] == ["bfloat16", "bfloat16" if model.is_qwen3 else "float32"]
-        own = say(omni)
-        assert np.array_equal(own, say(omni, voice=names[1]))
-        assert not np.array_equal(own, say(omni, voice=names[0]))
+        script = omni._stages[1]._script
+        with mock.patch.object(script, "prompt", wraps=script.prompt) as prompt:
+            assert not np.array_equal(say(omni), say(omni, voice=names[0]))
+        assert [call.args[2] for call in prompt.call_args_list] == [names[1], names[0]]
+
+
+@BOTH
+def test_how_the_thinkers_rows_are_grouped_changes_no_bit(model):
+    hidden = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
+    talker, rows = model.omni._stages[1], {"embeddings": hidden.flip(0), "hidden": hidden}
+
+    def text(size):
+        chunks = ({n: x[at : at + size] for n, x in rows.items()} for at in range(0, 9, size))
+        with mock.patch.object(talker._script, "begun", return_value=[]):
+            return torch.stack(list(talker._text({}, chunks)))
+
+    assert text(1).equal(text(9))
 
 
 @QWEN2_5

@@ -3,10 +3,13 @@
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from unittest import mock
 
 import av
 import pytest
 import torch
+import yaml
 
 from omni_core.api import InputError, Request, Tensors, Text
 from omni_core.config.deploy.resolved import StageConfig
@@ -15,7 +18,7 @@ from omni_core.integrations.fused_decoder import FusedDecoder
 from omni_core.kernels.platforms import open_platform
 from omni_core.stages.cores import Cores
 from omni_core.stages.kinds import open_stage
-from omni_core.stages.qwen_omni import thinker
+from omni_core.stages.qwen_omni import parts, thinker
 from omni_core.stages.text import loading
 from omni_core.stages.text.engine import NotReplayableError, Prompt, Running, Sampling
 from support.qwen import LENGTH, QUESTION, StockThinker, picture, sound
@@ -80,11 +83,11 @@ def test_tokens_and_hidden_states_are_transformers_own_in_chunks_and_batches(mod
     for own, media in zip(found, MEDIA.values(), strict=True):
         assert_same(own, model.expected(media))
     assert len({tuple(own[0]) for own in found}) == len(MEDIA)
-    parts = model.stage.components
+    own = model.stage.components
     assert isinstance(model.stage.engine.decoder, FusedDecoder)
-    assert {"cpu.paged_attention", "cpu.linear", "cpu.rope"} <= kernel_calls(parts["model"]).keys()
-    assert kernel_calls(parts["visual"])
-    assert kernel_calls(parts["audio_tower"])
+    assert {"cpu.paged_attention", "cpu.linear", "cpu.rope"} <= kernel_calls(own["model"]).keys()
+    assert kernel_calls(own["visual"])
+    assert kernel_calls(own["audio_tower"])
     assert not hasattr(model.stage._thinker, "talker")
 
 
@@ -197,6 +200,25 @@ def test_without_torchvision_the_error_names_the_extra(model, monkeypatch):
     monkeypatch.setattr(thinker, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"omni-core\[vision\]"):
         model.open()
+
+
+def test_an_older_transformers_is_refused_before_the_weights_load(model, monkeypatch):
+    monkeypatch.setattr(parts, "version", lambda name: "5.17.0")
+    with pytest.raises(InputError, match=r"transformers 5\.25 or later, not 5\.17"):
+        model.open()
+
+
+def test_speech_without_the_system_prompt_that_it_needs_warns_once(model, monkeypatch):
+    monkeypatch.setattr(thinker.log, "warning", warning := mock.Mock())
+    recipe = resources.files("omni_core") / "recipes/qwen2.5-omni.yaml"
+    stage = model.open(
+        system_prompt=yaml.safe_load(recipe.read_text())["stages"][0]["system_prompt"]
+    )
+    other = [{"role": "system", "content": "Be brief."}]
+    ask(stage), ask(stage, speaks=False, messages=other)
+    assert not warning.called
+    ask(stage, messages=other), ask(stage, messages=other)
+    assert warning.call_count == (model.layer == -1)
 
 
 def test_a_sequence_that_waits_for_its_input_holds_up_no_other_and_is_not_replayed(model):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,17 @@ _EMBEDDINGS = "thinker.model.embed_tokens.weight"
 _SPEAKERS = "spk_dict.pt"
 
 
+def check_transformers() -> None:
+    """Earlier releases nest the Thinker's modules otherwise, and take other rope positions."""
+    if tuple(map(int, (found := version("transformers")).split(".")[:2])) < (5, 25):
+        raise InputError(f"Qwen Omni needs transformers 5.25 or later, not {found}. Upgrade it.")
+
+
 class Parts:
     def __init__(self, model: str, settings: Settings) -> None:
         from transformers import AutoConfig
 
+        check_transformers()
         local = Path(model).expanduser()
         self._source = local if local.is_dir() else model
         try:

@@ -134,14 +134,18 @@ class TalkerStage(Stage):
         self.engine.close()
 
     def _text(self, heard: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
-        """Waits for the Thinker only when the next frame needs its next token."""
+        """Waits for the Thinker only when the next frame needs its next token. Each row is
+        projected alone: how many share a chunk depends on timing, and would change the rounding."""
         with self._cores.turn():
             rows = self._script.begun(heard)
         yield from rows
         for chunk in chunks:
             with self._cores.turn():
-                rows = self._script.text(chunk)
-            yield from rows
+                apart = [
+                    self._script.text({name: x[row : row + 1] for name, x in chunk.items()})[0]
+                    for row in range(len(chunk[HIDDEN]))
+                ]
+            yield from apart
 
     def _sampling_for(self, prompt: Prompt, seed: int) -> Sampling:
         if (room := self._longest - len(prompt.tokens)) < 1:

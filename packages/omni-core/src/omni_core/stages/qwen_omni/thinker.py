@@ -1,5 +1,6 @@
 """The Thinker: a text stage that also reads pictures and sounds, and can feed a Talker."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -18,6 +19,7 @@ from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import summarize
 from omni_core.stages.cores import Cores
 from omni_core.stages.qwen_omni import handoff
+from omni_core.stages.qwen_omni.parts import check_transformers
 from omni_core.stages.qwen_omni.thinker_media import Media, audio_lengths, embedded
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Prompt, Tokens
@@ -27,6 +29,9 @@ from omni_core.stages.text.options import OPTIONS, messages_of
 from omni_core.stages.text.stage import TextStage
 from omni_core.stages.text.writer import Writer
 
+log = logging.getLogger("omni_core")
+
+_SPEAKER = "You are Qwen, a virtual human"  # How Qwen2.5-Omni's system prompt for speech begins.
 _CLASSES = {
     "qwen3_omni_moe": "Qwen3OmniMoeThinkerForConditionalGeneration",
     "qwen2_5_omni": "Qwen2_5OmniThinkerForConditionalGeneration",
@@ -61,15 +66,25 @@ class ThinkerStage(TextStage):
                 prompt = embedded(self._thinker, inputs)
         relay = None
         if "audio" in request.options.get("modalities", ()):  # type: ignore[operator]
+            self._check_system_prompt(tokens)
             prompt = replace(prompt, wants_hidden=True)
             relay = _Relay(self._thinker.get_input_embeddings(), prompt, inputs, emit)
         return self._answer(
             request, list(prompt.tokens), lambda *own: engine.start(prompt, *own).abort, emit, relay
         )
 
+    def _check_system_prompt(self, tokens: list[int]) -> None:
+        if self._warns and _SPEAKER not in self._model.tokenizer.decode(tokens[:64]):
+            self._warns = False
+            log.warning(
+                "Qwen2.5-Omni's speech may be poor without its makers' system prompt. Use "
+                "--deploy qwen2.5-omni, which has it, and send no system message."
+            )
+
     def _open(self, config: StageConfig) -> TextModel:
         from transformers import AutoProcessor
 
+        check_transformers()
         if not find_spec("torchvision"):
             raise InputError("Qwen Omni needs torchvision. Install `omni-core[vision]`.")
         model, name = super()._open(config), config.model or ""
@@ -97,6 +112,7 @@ class ThinkerStage(TextStage):
         self._encoders = {name: getattr(thinker.model, name) for name in ("visual", "audio_tower")}
         for encoder in self._encoders.values():
             route(encoder, settings)
+        self._warns = whole.model_type == "qwen2_5_omni"
         layer = handoff.hidden_layer(whole) if whole.enable_audio_output else None
         return Backbone(thinker.model.language_model, thinker.lm_head, layer)
 
