@@ -41,6 +41,7 @@ _CLASSES = {
 class ThinkerStage(TextStage):
     takes = (Text, Picture, Audio)
     options = OPTIONS | {"modalities"}
+    _warns = False
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
         if "modalities" in (config.values.get("default_sampling_params") or {}):
