@@ -30,15 +30,17 @@ def whole(folder):
         yield lambda **options: own.generate(PROMPT, seed=1, **SMALL | options)[0]
 
 
-def test_the_a100_recipe_answers_its_pages_request(folder, tmp_path):
+def test_the_a100_recipe_serves_an_mp4_with_module_offload(folder, tmp_path):
     dense = save_adapter(tmp_path / "dense.safetensors", adapter_tensors(folder))
-    fields = {"prompt": PROMPT, "size": "672x384", "num_frames": 107, "seed": 1101}
+    fields = {"prompt": PROMPT, "size": "96x64", "seed": 1101}
     with serving(folder, "--deploy", "fasth3-a100", "--lora-path", dense) as server:
         form = {name: (None, str(value)) for name, value in fields.items()}
         answer = server.http.post("/v1/videos/sync", files=form)
         assert answer.status_code == 200, answer.text
-        assert h3.described(answer.content) == (672, 384, 107)
-        assert server.stages()[0]["effective"]["offload"] == "module"
+        assert h3.described(answer.content) == (96, 64, 107)
+        effective = server.stages()[0]["effective"]
+        usual = effective["default_sampling_params"]
+        assert (effective["offload"], usual["width"], usual["height"]) == ("module", 672, 384)
         refused = server.http.post("/v1/videos", json={"prompt": "x", "num_inference_steps": 50})
         assert (refused.status_code, "exactly 4 steps" in refused.text) == (400, True)
 
