@@ -24,7 +24,7 @@ from omni_core.runtime.shared_memory import REST_SECONDS
 
 FAULTS = ("wrong", "hung", "cut off")
 _WORDS = 8
-_QUEUE = 32  # Fewer than the crowd, so that some are refused.
+_QUEUE = 32  # Fewer than the crowd, so that a backlog gets 429s.
 _SOAK_CLIENTS = 16
 
 
