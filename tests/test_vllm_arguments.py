@@ -134,6 +134,7 @@ class TestWithVllm:
         penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.4}
         given = {"seed": 5, "max_tokens": 9, "min_tokens": 2, "temperature": 0.7, **penalties}
         given |= {"top_k": 4, "top_p": 0.8, "min_p": 0.1, "stop_token_ids": [7]}
-        assert given.keys() == {field.name for field in fields(Sampling)}
+        only_a_talkers = {"suppressed"}  # It never runs on vLLM.
+        assert given.keys() == {field.name for field in fields(Sampling)} - only_a_talkers
         theirs = SamplingParams(**sampling_arguments(Sampling(**given)))
         assert {name: getattr(theirs, name) for name in given} == given
