@@ -2,7 +2,9 @@
 
 import os
 import sys
+import tempfile
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +23,9 @@ settings.load_profile("seeded")
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.pop("OMNI_CPU_ISA", None)
+# Inductor reuses code that it wrote for another vector width, which then overruns its buffers.
+_cache = f"torchinductor-{os.getuid()}-{torch.backends.cpu.get_cpu_capability()}"
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(tempfile.gettempdir(), _cache))
 if "OMNI_LANE_DEVICES" not in os.environ and find_spec("triton"):
     stand_ins.interpret_triton()
 
