@@ -1,6 +1,7 @@
 """Offload, LoRA, tiling, step caches and compile, in every combination and through `Omni`."""
 
 import copy
+import pickle
 from functools import cache
 from itertools import product
 
@@ -190,6 +191,17 @@ def test_a_failure_leaves_the_weights_as_they_were(
             generate(omni, name, lora=b)
         assert torch.equal(state(omni), before)
         assert (pixels(generate(omni, name)) == expected).all()
+
+
+def test_a_size_too_large_for_the_device_is_bad_input_and_still_torchs_error(checkpoint):
+    def overflow(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    with Omni(checkpoint("flux")) as omni:
+        omni._stages[0].pipeline.transformer.register_forward_pre_hook(overflow)
+        with pytest.raises(torch.OutOfMemoryError, match="`width`") as caught:
+            generate(omni, "flux")
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), InputError)
 
 
 @each_strategy

@@ -20,6 +20,15 @@ _CHECKED = {
 _FAULTS = (OSError, getattr(torch, "AcceleratorError", OSError))
 
 
+# Callers that catch a lack of memory, to ask for less, must still be able to.
+class _OverHostMemoryError(InputError, MemoryError):
+    pass
+
+
+class _OverDeviceMemoryError(InputError, torch.OutOfMemoryError):
+    pass
+
+
 def refusal(
     error: Exception, request: Request, pipeline: Any, arguments: Mapping[str, Any], stepped: bool
 ) -> InputError | None:
@@ -42,4 +51,6 @@ def refusal(
         return None
     hints = f" It may need {absent}." if absent and not stepped else ""
     hints += f" Check {', '.join(suspects)}." if suspects else ""
-    return InputError(f"{type(pipeline).__name__} refused the request ({summarize(error)}).{hints}")
+    kind = _OverHostMemoryError if isinstance(error, MemoryError) else InputError
+    kind = _OverDeviceMemoryError if isinstance(error, torch.OutOfMemoryError) else kind
+    return kind(f"{type(pipeline).__name__} refused the request ({summarize(error)}).{hints}")
