@@ -1,12 +1,14 @@
 """`Omni`, on tiny checkpoints of real architectures, against diffusers itself."""
 
 import wave
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import diffusers
 import numpy as np
 import pytest
 import torch
+import tqdm
 from PIL import Image
 
 from omni_core import Omni, explain
@@ -272,3 +274,9 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch, fault, 
     with pytest.raises(raised):
         Result(seed=0, images=[RED]).save(tmp_path / "cat.png")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"cat.png": b"old"}
+
+
+def test_a_request_runs_while_tqdms_lock_is_held_as_ctrl_c_can_leave_it(checkpoint):
+    with Omni(checkpoint("ddpm")) as omni, ThreadPoolExecutor(1) as thread, tqdm.tqdm.get_lock():
+        (result,) = thread.submit(omni.generate, num_inference_steps=2).result(120)
+    assert len(result.images) == 1

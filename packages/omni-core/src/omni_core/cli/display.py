@@ -3,10 +3,14 @@
 import sys
 from typing import Any
 
-from tqdm import tqdm
-
 from omni_core.api import Chunk, Progress, Text, Transcript
 from omni_core.runtime.result import Result
+from omni_core.stages.progress import LoneBar
+
+
+class _Bar(LoneBar):
+    pass
+
 
 # A model's text must not drive the terminal.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10}, "\ufffd")
@@ -25,7 +29,7 @@ class Display:
         elif isinstance(chunk, Progress):
             if self._bar is None:
                 title = f"Generating from seed {self._seed}"
-                self._bar = tqdm(desc=title, total=chunk.total, unit="step")
+                self._bar = _Bar(desc=title, total=chunk.total, unit="step", miniters=1)
             self._bar.total = chunk.total
             self._bar.update(chunk.step - self._bar.n)
 
