@@ -29,7 +29,16 @@ def run(arguments: Namespace) -> int:
 
     import torch
 
-    from omni_core.bench import device, device_cases, families, load, memory, pipelines, serving
+    from omni_core.bench import (
+        device,
+        device_cases,
+        families,
+        load,
+        memory,
+        pipelines,
+        scaling,
+        serving,
+    )
     from omni_core.bench.cases import CASES
     from omni_core.bench.run import MAX_ERROR, run_case
     from omni_core.kernels.platforms import open_platform
@@ -38,7 +47,7 @@ def run(arguments: Namespace) -> int:
     names = [name for name in CASES if arguments.suite in suites[name]]
     on_device = [name for name in device_cases.SUITES if arguments.suite in ("device", name)]
     groups: dict[str, Any] = {"memory": memory, "pipelines": pipelines}
-    groups |= {"serving": serving, "families": families}
+    groups |= {"serving": serving, "families": families, "scaling": scaling}
     others = {n: own for g, own in groups.items() for n in own.SUITES if arguments.suite in (g, n)}
     if not names and not on_device and not others:
         known = {"device", *device_cases.SUITES, *(s for own in suites.values() for s in own)}
@@ -90,6 +99,8 @@ def run(arguments: Namespace) -> int:
         limit = case.get("max_error", MAX_ERROR)
         if "contenders" in case and not case["contenders"]["omni"]["error"] < limit:
             raise OmniError(f"omni's error on {name} is over {limit}, so its time is void.")
+        if "measurements" in case and scaling.is_void(case):
+            raise OmniError(f"The error on {name} is over {limit}, so its figures are void.")
         if faults := case.get("outcomes", {}).keys() & load.FAULTS:
             raise OmniError(f"In {name}, some requests were: {', '.join(sorted(faults))}.")
     return 0
