@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support import models, pipelines, text
+from support.ranks import two_ranks  # noqa: F401
 from support.runtime import deploy_file, start  # noqa: F401
 
 

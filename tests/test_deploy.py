@@ -327,8 +327,8 @@ def test_flags(capsys):
     assert (arguments.deploy, arguments.request_voice, arguments.output) == ("a.yaml", "v", None)
     assert settings_of(arguments) == {"cache_config": "{}", "stage_init_timeout": 5}
     with pytest.raises(SystemExit, match="2"):
-        parse(["plan", "model", "--ulysses-degree", "2"])
-    assert "--ulysses-degree is not available" in capsys.readouterr().err
+        parse(["plan", "model", "--ray-address", "x"])
+    assert "--ray-address is not available" in capsys.readouterr().err
 
 
 def test_plan_shows_another_platform_without_torch():

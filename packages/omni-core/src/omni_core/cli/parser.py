@@ -9,12 +9,7 @@ from omni_core.config.settings import DTYPES
 from omni_core.plugin import Host
 
 _MODEL = "a Hugging Face id, a folder, or a recipe such as voice-chat"
-_LATER = (
-    "--ulysses-degree",
-    "--cfg-parallel-size",
-    "--vae-patch-parallel-size",
-    "--ray-address",
-)
+_LATER = ("--ray-address",)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -131,7 +126,15 @@ def _settings(add: Any) -> None:
     )
     add("--enable-cpu-offload", **switch, help="module offload, of the VAE too")
     add("--enable-layerwise-offload", **switch, help="layer offload")
-    add("--enable-distributed-layerwise-offload", **switch, help="layer offload, on one rank")
+    add(
+        "--enable-distributed-layerwise-offload",
+        **switch,
+        help="layer offload, shared by the ranks",
+    )
+    add("--ulysses-degree", type=int, metavar="N", help="ranks that share a denoiser's tokens")
+    add("--cfg-parallel-size", type=int, metavar="N", help="2: a rank for each guidance branch")
+    add("--pipeline-parallel-size", type=int, metavar="N", help="ranks that share its blocks")
+    add("--vae-patch-parallel-size", type=int, metavar="N", help="ranks that share the VAE's tiles")
     add("--vae-tiling", metavar="VALUE", help='on, off, pixels, or {"tile": 512, "overlap": 32}')
     add("--vae-use-tiling", **switch, help="the same as --vae-tiling on")
     add("--vae-use-slicing", **switch, help="decode one sample at a time")

@@ -128,9 +128,11 @@ def _memory(
         settings = own.settings
     else:
         checkpoint = Checkpoint(stage.model, settings, weights=False)
-    available = available_memory(settings, here)
+    available = available_memory(settings, here, stage.parallel)
     platform: Any = here or backend.record.factory()
-    planner = prepare(checkpoint, checkpoint.skeletons, settings, platform, available)
+    planner = prepare(
+        checkpoint, checkpoint.skeletons, settings, platform, available, stage.parallel
+    )
     plan = planner.for_request(stage.values["default_sampling_params"] | options, n)
     return plan, {
         "dtype": str(checkpoint.dtype).removeprefix("torch."),

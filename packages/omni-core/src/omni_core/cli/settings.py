@@ -5,6 +5,7 @@ from typing import Any
 
 from omni_core.config.deploy.documents import names_deployment
 from omni_core.config.lora import locate
+from omni_core.config.parallel import KEYS
 from omni_core.config.settings import SPELLINGS, resolve
 
 _STAGE_FLAGS = (
@@ -13,6 +14,7 @@ _STAGE_FLAGS = (
     "diffusion_attention_backend",
     "max_queued_requests",
     "task_type",
+    *KEYS.values(),
 )
 
 

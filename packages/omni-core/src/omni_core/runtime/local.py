@@ -81,6 +81,8 @@ class LocalExecutor:
     def pulse(self) -> int:
         if not getattr(self._live(), "alive", True):
             raise StageError("its engine has died")
+        if death := getattr(self.stage, "death", None):
+            raise StageError(death)
         return next(self._beats)
 
     def close(self, hung: bool = False) -> None:

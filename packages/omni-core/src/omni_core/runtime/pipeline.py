@@ -28,6 +28,7 @@ from omni_core.runtime.local import LocalExecutor
 from omni_core.runtime.placement import Placement, place
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.process import ProcessExecutor
+from omni_core.runtime.ranks import RanksExecutor
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.shared_memory import SharedMemory
 from omni_core.runtime.supervisor import Supervisor, in_background
@@ -166,7 +167,9 @@ class Pipeline:
                 names = ", ".join(stage.not_applying)
                 log.warning("Stage %d: its engine has no use for %s.", stage.stage_id, names)
             for index in range(len(stage.replicas)):
-                make = partial(self._executor, stage, placements.get((stage.stage_id, index)))
+                seats = range(stage.parallel.size)
+                places = [placements.get((stage.stage_id, index, rank)) for rank in seats]
+                make = partial(self._replica, stage, places)
                 own = Supervisor(self.pools[stage.stage_id], index, make, coordinator)
                 self.supervisors.append(own)
                 self._held.callback(own.close)
@@ -180,6 +183,11 @@ class Pipeline:
             if any(own.replica and own.replica.loss for own in self.supervisors):
                 break
             time.sleep(0.001)  # The roster is on its way.
+
+    def _replica(self, stage: StageConfig, places: Sequence[Placement | None]) -> Executor:
+        if len(places) == 1:
+            return self._executor(stage, places[0])
+        return RanksExecutor(stage, lambda own, rank: self._executor(own, places[rank]))
 
     def _executor(self, stage: StageConfig, placement: Placement | None) -> Executor:
         stages, platform = self.deployment.stages, self.deployment.platform

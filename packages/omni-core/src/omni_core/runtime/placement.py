@@ -24,14 +24,15 @@ def visible_cores() -> list[int]:
 
 def place(
     stages: Sequence[StageConfig], backend: Backend, threads: int
-) -> tuple[dict[tuple[int, int], Placement], int]:
-    """By stage and replica, and how many of `threads` are left to the stages in this process."""
+) -> tuple[dict[tuple[int, int, int], Placement], int]:
+    """By stage, replica and rank, and how many of `threads` are left to this process."""
     on_cpu = backend.device_type == "cpu"
     workers = {
-        (stage.stage_id, index): (stage, devices)
+        (stage.stage_id, index, rank): (stage, own)
         for stage in stages
         if not stage.in_process
         for index, devices in enumerate(stage.replicas)
+        for rank, own in enumerate(_by_rank(devices, stage.parallel.size, on_cpu))
     }
     claims = Counter(core for _, devices in workers.values() for core in devices if on_cpu)
     loose = sum(not (on_cpu and devices) for _, devices in workers.values())
@@ -47,6 +48,16 @@ def place(
             environment |= _showing(backend, devices, os.environ | environment)
         placements[key] = Placement(environment, cores)
     return placements, share if on_cpu else threads
+
+
+def _by_rank(devices: Sequence[int], ranks: int, on_cpu: bool) -> list[Sequence[int]]:
+    if ranks == 1:
+        return [devices]
+    if not on_cpu:
+        return [(device,) for device in devices[:ranks] or range(ranks)]
+    return [
+        devices[len(devices) * n // ranks : len(devices) * (n + 1) // ranks] for n in range(ranks)
+    ]
 
 
 def _showing(

@@ -26,7 +26,7 @@ class Member:
     sent: set[tuple[type, int]] = field(default_factory=set)
 
 
-class _AllLeftError(BaseException):
+class AllLeftError(BaseException):
     pass
 
 
@@ -46,7 +46,7 @@ class Batch:
                 except BaseException as error:
                     member.error = error
                     if all(other.error for other in self.members):
-                        raise _AllLeftError from None
+                        raise AllLeftError from None
                     member.done.set()
 
 
@@ -123,7 +123,7 @@ class Batcher:
     def _attempt(self, members: Sequence[Member]) -> None:
         try:
             return self._work(Batch(members, self._cores))
-        except _AllLeftError:
+        except AllLeftError:
             return None
         except BaseException as error:
             if len(members) == 1:

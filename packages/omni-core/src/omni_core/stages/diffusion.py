@@ -29,6 +29,7 @@ from omni_core.kernels.selection import Selector
 from omni_core.offload.strategies import strategy_of
 from omni_core.planning.planner import Plan
 from omni_core.planning.work import batch_for
+from omni_core.ranks.world import join
 from omni_core.stages.arguments import (
     COUNT_ARGUMENTS,
     default_options,
@@ -42,6 +43,7 @@ from omni_core.stages.blame import refusal
 from omni_core.stages.checkpoint import Checkpoint
 from omni_core.stages.cores import Cores, ThreadState
 from omni_core.stages.frames import FINAL, frame_by_frame
+from omni_core.stages.lockstep import Lockstep
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
 from omni_core.stages.progress import StepBar
@@ -74,13 +76,20 @@ class DiffusionStage(Stage):
             expected = expected or Request(seed=0)
             expected = replace(expected, options={**stated, **expected.options})
         model, self._settings = checkpoint or config.model or "", config.settings
-        self._model: Any = LoadedModel(model, config.settings, selector.platform, expected)
+        ranks = join(config.parallel, config.seat, selector.backend.collective_backend)
+        self._model: Any = LoadedModel(model, config.settings, selector.platform, expected, ranks)
         self.pipeline = self._model.pipeline
         self.components = self.pipeline.components
         self.concurrency = config.values.get("max_num_seqs") or _REQUESTS
         self._scheduler = getattr(self.pipeline, "scheduler", None)
         self._siblings: dict[bool, Any] = {}
-        self._batcher = Batcher(self._serve, cores)
+        patience = config.supervision.heartbeat_timeout
+        self._lockstep = config.seat and Lockstep(ranks, self._serve, patience)
+        self._batcher = Batcher(self._lockstep.lead if self._lockstep else self._serve, cores)
+
+    @property
+    def death(self) -> str | None:
+        return self._lockstep.death if self._lockstep else None
 
     @property
     def plan(self) -> Plan | None:
@@ -106,6 +115,7 @@ class DiffusionStage(Stage):
             "vae_tiling": getattr(tiled, "tiling", Tiling()).compact(),
             "cache_backend": cache.backend if cache else "none",
             "max_num_seqs": self.concurrency,
+            "parallel_config": self._model.ranks.degrees,
             "default_sampling_params": default_options(self.pipeline) | self._stated,
             "frame_step": geometry_of(self.pipeline).temporal,
         }

@@ -7,10 +7,11 @@ from typing import Any
 from omni_core.api import Platform, Request
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.config.settings import Settings
-from omni_core.integrations import features, step_cache
+from omni_core.integrations import features, parallel, step_cache
 from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.routing import components, route
 from omni_core.planning.planner import Plan
+from omni_core.ranks.world import Ranks
 from omni_core.stages.arguments import first_picture
 from omni_core.stages.checkpoint import Checkpoint
 from omni_core.stages.planning import available_memory, prepare
@@ -23,25 +24,30 @@ class LoadedModel:
         settings: Settings,
         platform: Platform,
         expected: Request | None,
+        ranks: Ranks,
     ) -> None:
-        self._settings, self._platform = settings, platform
+        self._settings, self._platform, self.ranks = settings, platform, ranks
         self._is_planned = "offload" in settings.sources
         self.plan: Plan | None = None
         self._served = False  # Until then, the plan is for a guess.
         checkpoint = Checkpoint(model, settings) if isinstance(model, str) else model
-        available = available_memory(settings, platform)
+        # Every rank must make the same plan.
+        available = min(ranks.control.each(available_memory(settings, platform, ranks.parallel)))
         wanted = settings.sources.keys() & {"offload", "vae_tiling", "lora", "cache"}
         # Whatever can be refused is refused before weights load, unless a model hides its shape.
+        wanted |= ranks.degrees.keys()
         early = wanted and checkpoint.skeletons.keys() == checkpoint.models.keys()
+        on = settings, platform, available, ranks.parallel
         if early:
-            self._planner = prepare(checkpoint, checkpoint.skeletons, settings, platform, available)
+            self._planner = prepare(checkpoint, checkpoint.skeletons, *on)
             self.plan = self._plan_for(expected)
         self.pipeline = checkpoint.load(defer_casts=self._is_planned)
         self._parts = parts = components(self.pipeline)
         if wanted and not early:
-            self._planner = prepare(checkpoint, parts, settings, platform, available)
+            self._planner = prepare(checkpoint, parts, *on)
             self.plan = self._plan_for(expected)
         route(self.pipeline, settings)
+        parallel.install(self.pipeline, parts, ranks)
         self._adapters = features.Adapters(parts, type(self.pipeline), settings.allow_pickle)
         vars(self.pipeline)[ADAPTERS] = self._adapters
         self._adapters.switch(settings.lora, apply=False)

@@ -6,17 +6,21 @@ from collections.abc import Mapping
 from torch import nn
 
 from omni_core.api import Platform
+from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
-from omni_core.integrations import features
+from omni_core.integrations import features, parallel
 from omni_core.memory.free import free_on_device
+from omni_core.offload.group import is_separate
 from omni_core.offload.structure import declared_by
 from omni_core.planning.planner import Planner
 from omni_core.stages.checkpoint import Checkpoint
 
 
-def available_memory(settings: Settings, platform: Platform | None) -> float:
-    """Infinite for a device that is not here."""
-    return settings.max_memory or (math.inf if platform is None else free_on_device(platform))
+def available_memory(settings: Settings, platform: Platform | None, degrees: Parallel) -> float:
+    """For each rank. Infinite for a device that is not here."""
+    if settings.max_memory or platform is None:
+        return settings.max_memory or math.inf
+    return free_on_device(platform) // (1 if is_separate(platform) else degrees.size)
 
 
 def prepare(
@@ -25,11 +29,13 @@ def prepare(
     settings: Settings,
     platform: Platform,
     available: float,
+    degrees: Parallel,
 ) -> Planner:
     """Refuses the settings that these components, loaded or not, cannot honour."""
     kind = checkpoint.pipeline_class
     declared = declared_by(kind, checkpoint.index)
     features.check(settings, kind, parts, declared)
+    parallel.check(degrees, settings, kind, parts)
     edits = features.Adapters(parts, kind, settings.allow_pickle).edits(settings.lora)
     models = checkpoint.models
     fixed = sum(edit.nbytes for own in edits.values() for edit in own.values())

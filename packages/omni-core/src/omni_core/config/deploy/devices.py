@@ -37,10 +37,11 @@ def width_of(values: Mapping[str, Any]) -> int:
         product("ulysses_degree", "ring_degree", "allgather_degree"),
     )
     others = product(*(f"{name}_parallel_size" for name in ("tensor", "pipeline", "data", "cfg")))
-    return max(sequence * others, product("hsdp_shard_size", "hsdp_replicate_size"))
+    shards = product("hsdp_shard_size", "hsdp_replicate_size")
+    return max(sequence * others, shards, product("vae_patch_parallel_size"))
 
 
-def assign(values: Table, on_cpu: bool, visible: int | None) -> Replicas:
+def assign(values: Table, on_cpu: bool, visible: int | None, ranks: int) -> Replicas:
     count, width, devices = values["num_replicas"], width_of(values), values["devices"]
     if devices is None and (on_cpu or count * width == 1):
         return ((),) * int(count)
@@ -50,7 +51,9 @@ def assign(values: Table, on_cpu: bool, visible: int | None) -> Replicas:
             raise InputError(f"{count} replicas, each {width} wide, need too many devices.")
         listed = devices or list(range(width))
         # A replica takes any number of cores, and one alone may see more devices than it spans.
-        if (on_cpu and len(listed) % count == 0) or (count == 1 and len(listed) > width):
+        if (on_cpu and len(listed) % count == 0 and len(listed) >= count * ranks) or (
+            count == 1 and len(listed) > width
+        ):
             width = len(listed) // count
         if len(listed) == width:
             listed = [device + width * replica for replica in range(count) for device in listed]
@@ -72,8 +75,9 @@ def assign(values: Table, on_cpu: bool, visible: int | None) -> Replicas:
     return tuple(tuple(listed[start : start + width]) for start in range(0, len(listed), width))
 
 
-def shares_process(values: Table, replicas: Replicas, on_cpu: bool) -> bool:
+def shares_process(values: Table, replicas: Replicas, on_cpu: bool, ranks: int) -> bool:
     needs = {
+        "parallel_config": ranks > 1,
         "num_replicas": len(replicas) > 1,
         "env": bool(values["env"]),
         "devices": bool(replicas[0]) and (on_cpu or replicas[0] != (0,)),

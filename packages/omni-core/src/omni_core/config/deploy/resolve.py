@@ -12,6 +12,7 @@ from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervisio
 from omni_core.config.deploy.runnable import refuse_unrunnable
 from omni_core.config.deploy.stage_settings import CORE
 from omni_core.config.deploy.stage_values import keys_of, resolve_values
+from omni_core.config.parallel import Parallel
 from omni_core.config.settings import ARGUMENT
 from omni_core.config.table import Table, plain
 from omni_core.config.values import Frozen
@@ -72,14 +73,16 @@ def resolve_deployment(
         own, settings, idle = resolve_values(stacks[number], kind, backend, taken, command_line)
         values = Table.of({"stage_id": number}, _declared(chains, number))
         values = values.merged(own).merged(identity).merged(_edges(reads))
-        replicas = devices.assign(values, on_cpu, device_count)
+        parallel = Parallel.of(values["parallel_config"] if kind == "diffusion" else {})
+        replicas = devices.assign(values, on_cpu, device_count, parallel.size)
         stage = StageConfig(
             stage_id=number,
             kind=kind,
             model=values["model"],
             inputs=Frozen(reads),
             replicas=replicas,
-            in_process=devices.shares_process(values, replicas, on_cpu),
+            parallel=parallel,
+            in_process=devices.shares_process(values, replicas, on_cpu, parallel.size),
             env=Frozen(values["env"]),
             supervision=Supervision(**values.only(schema.SUPERVISION)),
             settings=settings,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from omni_core.config.parallel import Parallel, Seat
 from omni_core.config.settings import Settings
 
 SHARED_MEMORY = "SharedMemoryConnector"
@@ -57,6 +58,9 @@ class StageConfig:
     replicas: tuple[tuple[int, ...], ...] = ((),)
     """Each one's devices, as indices into the visible ones. On a CPU they are cores. An empty
     tuple is not confined."""
+    parallel: Parallel = field(default_factory=Parallel)
+    seat: Seat | None = None
+    """Set by the runtime, in the copy that each of several ranks is given."""
     in_process: bool = True
     env: Mapping[str, str] = field(default_factory=dict)
     supervision: Supervision = field(default_factory=Supervision)

@@ -6,9 +6,16 @@ from omni_core.config.deploy.documents import TOPOLOGIES, recipes
 from omni_core.config.deploy.resolved import Deployment, SessionLimits, StageConfig
 from omni_core.config.deploy.schema import KINDS
 from omni_core.config.deploy.topology import installed_connectors
+from omni_core.config.parallel import KEYS
 from omni_core.plugin.errors import InputError
 
 _LATER = "is not available in this release"
+MAX_RANKS = 64
+_INSTEAD = {
+    "data_parallel_size": "Use `num_replicas`",
+    "ring_degree": "Use `ulysses_degree`",
+    "allgather_degree": "Use `ulysses_degree`",
+}
 _TEXT_ALONE = "run the Thinker alone on vLLM, with no speech, as one stage of `kind: text`"
 
 
@@ -42,9 +49,8 @@ def _of_stage(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[str, str
         yield "stage_id", f"{name} has no `kind`. Choose from: {', '.join(KINDS)}."
     if values.get(key := "distributed_executor_backend") == "ray":
         yield key, f"`{key}: ray` {_LATER}. Use `mp`."
-    for degree, value in values.get("parallel_config", {}).items():
-        if value is True or (value or 1) > 1:
-            yield "parallel_config", f"`parallel_config.{degree}` {_LATER}. Remove it."
+    for problem in _of_degrees(stage):
+        yield "parallel_config", problem
     if feeds_talker and values.get("engine") == "vllm":
         yield (
             "engine",
@@ -65,3 +71,28 @@ def _of_stage(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[str, str
     for connector in stage.inputs.values():
         if connector.name not in installed_connectors():
             yield "inputs", f"{connector.name} {_LATER}. Use SharedMemoryConnector."
+
+
+def _of_degrees(stage: StageConfig) -> Iterator[str]:
+    given, parallel = stage.values.get("parallel_config", {}), stage.parallel
+    for key, value in given.items():
+        name = f"`parallel_config.{key}`"
+        if not (value is True or (value or 1) > 1):
+            continue
+        if key not in (*KEYS.values(), "sequence_parallel_size"):
+            yield f"{name} {_LATER}. {_INSTEAD.get(key, 'Remove it')}."
+        elif stage.kind not in ("diffusion", None):
+            yield f"{name} is only for diffusion stages. Remove it."
+    if stage.kind != "diffusion":
+        return
+    if given.get("sequence_parallel_size") not in (None, parallel.ulysses):
+        yield "`sequence_parallel_size` and `ulysses_degree` disagree. Give only one of them."
+    if parallel.cfg > 2:
+        yield f"`cfg_parallel_size` is {parallel.cfg}, and guidance has two branches. Use 2."
+    if parallel.denoisers > 1 and parallel.denoisers % parallel.vae:
+        yield (
+            f"The VAE uses the denoiser's {parallel.denoisers} ranks. Choose a "
+            f"`vae_patch_parallel_size` that divides that, not {parallel.vae}."
+        )
+    if parallel.size > MAX_RANKS:
+        yield f"A replica may have {MAX_RANKS} ranks, not {parallel.size}. Use `num_replicas`."

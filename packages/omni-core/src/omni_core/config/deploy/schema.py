@@ -153,8 +153,12 @@ class Vocoder(Section):
 
 
 class Diffusion(Large):
-    """`config.settings` reads these, and checks what is inside them."""
+    """`config.settings` reads most of these, and checks what is inside them."""
 
+    passed = frozenset({"pipeline_parallel_size"})  # A text stage gives it to vLLM.
+    ulysses_degree: Count | None = None
+    cfg_parallel_size: Count | None = None
+    vae_patch_parallel_size: Count | None = None
     offload: bool | str | Options | None = None
     diffusion_offload_config: str | Options | None = None
     enable_cpu_offload: bool | None = None

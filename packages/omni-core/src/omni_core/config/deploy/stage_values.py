@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from omni_core.config import parallel
 from omni_core.config.deploy import schema, topology
 from omni_core.config.deploy.check import near_miss
 from omni_core.config.deploy.devices import parse_devices
 from omni_core.config.deploy.layers import Layer, flattened
 from omni_core.config.deploy.stage_settings import CORE, READ, resolve_settings
-from omni_core.config.options import clean_options
+from omni_core.config.options import clean_options, whole_number
 from omni_core.config.settings import Settings, by_platform
 from omni_core.config.table import Table, at, plain
 from omni_core.config.values import byte_count
@@ -49,6 +50,7 @@ def resolve_values(
     """Also returns the keys that do not apply. `taken` has those that apply to some stage."""
     idle = [key for layer in layers for key in _not_applying(layer, kind, taken)]
     layers = [replace(layer, values=layer.values.only(keys_of(kind))) for layer in layers]
+    layers = _with_degrees_folded(layers, kind)
     given, values = flattened(layers), _defaults(kind, backend)
     for key in [key for key in given if key in values]:
         with at(given.places[key]):
@@ -87,6 +89,22 @@ def resolve_values(
     return values, settings, list(dict.fromkeys(idle))
 
 
+def _with_degrees_folded(layers: list[Layer], kind: str | None) -> list[Layer]:
+    """A degree that is a key or a flag of its own joins the `parallel_config` below it."""
+    keys = set(parallel.KEYS.values()) - (set() if kind == "diffusion" else _VLLMS_OWN)
+    folded, degrees = [], Table()
+    for layer in layers:
+        values, own = layer.values.only(layer.values.keys() - keys), layer.values.only(keys)
+        degrees = values.get("parallel_config", degrees)
+        for key, degree in own.items():
+            with at(own.places[key]):
+                whole_number(key, degree, 1, 2**31)
+            degrees = degrees.merged(own)
+            values.put("parallel_config", degrees, own.places[key])
+        folded.append(replace(layer, values=values))
+    return folded
+
+
 def _not_applying(layer: Layer, kind: str | None, taken: Collection[str]) -> list[str]:
     keys = [key for key in layer.values if key not in keys_of(kind)]
     if layer.scope in ("top", "argument"):
@@ -104,7 +122,7 @@ def _defaults(kind: str | None, backend: Backend) -> Table:
     values = Table()
     for section in (schema.AnyKind, schema.Values):  # The common keys come first.
         for name, field in section.model_fields.items():
-            if name in keys_of(kind) and name not in READ:
+            if name in keys_of(kind) and name not in (*READ, *parallel.KEYS.values()):
                 values.put(name, field.get_default(), CORE)
     if (default := backend.defaults.get("enable_prefix_caching")) and kind in ("text", None):
         values.put("enable_prefix_caching", default.value, by_platform(default))

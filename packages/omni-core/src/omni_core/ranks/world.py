@@ -1,0 +1,89 @@
+"""Joins a replica's ranks, and forms their teams."""
+
+import os
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from omni_core.config.parallel import KEYS, Parallel, Seat
+from omni_core.ranks.team import Team
+
+# A rank waits as long as the pipeline is idle. Its supervisor is what notices a hang.
+_FOR_EVER = timedelta(days=3650)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranks:
+    """By default, a rank that is alone."""
+
+    parallel: Parallel = field(default_factory=Parallel)
+    control: Team = field(default_factory=Team)
+    """All of them, for Python values and tensors on the host."""
+    ulysses: Team = field(default_factory=Team)
+    pipeline: Team = field(default_factory=Team)
+    cfg: Team = field(default_factory=Team)
+    vae: Team = field(default_factory=Team)
+    weights: Team = field(default_factory=Team)
+    """Those that run the same blocks at the same time, and so can hold a share of each."""
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """Those over 1, by their keys."""
+        return {key: n for name, key in KEYS.items() if (n := getattr(self, name).size) > 1}
+
+    @property
+    def teams(self) -> tuple[Team, ...]:
+        return self.control, self.ulysses, self.pipeline, self.cfg, self.vae, self.weights
+
+
+def join(parallel: Parallel, seat: Seat | None, backend: str) -> Ranks:
+    """`backend` is the platform's, by its name in torch.distributed."""
+    if seat is None:
+        return Ranks()
+    size, rank = parallel.size, seat.rank
+    store = _store(seat.rendezvous)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
+    return form_teams(parallel, backend)
+
+
+def form_teams(parallel: Parallel, backend: str) -> Ranks:
+    size, rank = parallel.size, dist.get_rank()
+
+    def team(*rows: list[int]) -> Team:
+        groups = [dist.new_group(row, _FOR_EVER, backend) if len(row) > 1 else None for row in rows]
+        return next(
+            Team(row, rank, own) for row, own in zip(rows, groups, strict=True) if rank in row
+        )
+
+    def along(*axes: int) -> Team:
+        moved = grid.movedim(axes, tuple(range(-len(axes), 0)))
+        return team(*moved.flatten(-len(axes)).flatten(0, -2).tolist())
+
+    # Ranks that only the VAE needs each run the whole denoiser, and make the first axis.
+    grid = torch.arange(size).view(-1, parallel.cfg, parallel.pipeline, parallel.ulysses)
+    return Ranks(
+        parallel=parallel,
+        control=Team(range(size), rank, dist.group.WORLD),
+        ulysses=along(3),
+        pipeline=along(2),
+        cfg=along(1),
+        vae=team(*torch.arange(size).view(-1, parallel.vae).tolist()),
+        weights=along(0, 1, 3),
+    )
+
+
+def _store(rendezvous: str) -> Any:
+    """Also keeps gloo on the loopback interface when the ranks meet there."""
+    where = urlsplit(rendezvous)
+    if where.scheme == "file" or where.hostname == "127.0.0.1":
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(own.address == "127.0.0.1" for own in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    if where.scheme == "file":
+        return dist.FileStore(rendezvous.removeprefix("file://"), -1)
+    return dist.TCPStore(str(where.hostname), int(where.port or 0))

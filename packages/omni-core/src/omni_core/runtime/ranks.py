@@ -1,0 +1,94 @@
+"""A replica of several ranks. Requests go to the first, and the loss of any is the replica's."""
+
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from omni_core.api import Chunk, InputError, Request
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.parallel import Seat
+from omni_core.runtime.executor import About, Emit, Executor, StageError, Task
+from omni_core.runtime.supervisor import in_background
+
+_GRACE_SECONDS = 2
+
+
+class RanksExecutor:
+    def __init__(
+        self,
+        config: StageConfig,
+        make: Callable[[StageConfig, int], Executor],
+        host: str | None = None,
+    ) -> None:
+        """`host` is this machine's address for ranks on others. Without it they meet in a file."""
+        self.ranks: list[Executor] = []
+        self._held, self._rounds = ExitStack(), 0
+        self._pulses = [0] * config.parallel.size
+        try:
+            rendezvous = self._listen(host) if host else self._file()
+            for rank in range(config.parallel.size):
+                seat = Seat(rank=rank, rendezvous=rendezvous)
+                self.ranks.append(make(replace(config, seat=seat), rank))
+        except BaseException:
+            self.close()
+            raise
+        self.pid = self.ranks[0].pid
+
+    def start(self) -> About:
+        starts = [in_background(rank.start, "omni-start") for rank in self.ranks]
+        wait(starts, return_when="FIRST_EXCEPTION")
+        ended = wait(starts, _GRACE_SECONDS).done
+        errors = [error for own in starts if own in ended and (error := own.exception())]
+        # One rank's refusal makes the others lose their connections.
+        for error in sorted(errors, key=lambda own: not isinstance(own, InputError)):
+            raise error
+        self.pid = self.ranks[0].pid
+        return starts[0].result()
+
+    def check(self, request: Request) -> None:
+        self.ranks[0].check(request)
+
+    def run(self, task: Task, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
+        self.ranks[0].run(task, upstream, emit)
+
+    def pulse(self) -> int:
+        pulses, deaths = [], []
+        for number, rank in enumerate(self.ranks):
+            try:
+                pulses.append(rank.pulse())
+            except StageError as death:
+                deaths.append(f"on rank {number}, {death}")
+        if deaths:
+            raise StageError("; ".join(deaths))
+        if all(new != old for new, old in zip(pulses, self._pulses, strict=True)):
+            self._pulses, self._rounds = pulses, self._rounds + 1
+        return self._rounds
+
+    def close(self, hung: bool = False) -> None:
+        with self._held.pop_all():  # Together, since one may be waiting for another.
+            wait([in_background(partial(rank.close, hung), "omni-close") for rank in self.ranks])
+
+    def _file(self) -> str:
+        folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="omni-ranks-"))
+        return f"file://{folder}/store"
+
+    def _listen(self, host: str) -> str:
+        from torch.distributed import TCPStore
+
+        listener = socket.create_server((host, 0))  # The store itself would take every interface.
+        port = listener.getsockname()[1]
+        stores = [
+            TCPStore(
+                host,
+                port,
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+        ]
+        self._held.callback(stores.clear)
+        return f"tcp://{host}:{port}"

@@ -1,0 +1,114 @@
+"""Keeps a replica's ranks on the same batch and the same step. Only the first hears requests."""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from enum import IntEnum
+
+import torch
+
+from omni_core.api import Chunk, InputError, Progress
+from omni_core.plugin.errors import summarize
+from omni_core.ranks.team import all_gather
+from omni_core.ranks.world import Ranks
+from omni_core.stages.batching import AllLeftError, Batch, Member
+from omni_core.stages.cores import Cores
+
+
+class _State(IntEnum):
+    STEPPING = 0
+    CANCELLED = 1
+    DONE = 2
+    FAILED = 3
+
+
+class _OverError(BaseException):
+    """Unwinds a rank's pipeline. All the ranks know by then that the batch has ended."""
+
+
+class Lockstep:
+    def __init__(self, ranks: Ranks, serve: Callable[[Batch], None], patience: float) -> None:
+        """A rank that has failed waits `patience` seconds for the others to learn of it."""
+        self.death: str | None = None
+        """Set once the ranks cannot be brought back into step."""
+        self._ranks, self._serve, self._patience = ranks, serve, timedelta(seconds=patience)
+        if ranks.control.rank:
+            threading.Thread(target=self._follow, name="omni-rank", daemon=True).start()
+
+    def lead(self, batch: Batch) -> None:
+        if self.death:
+            raise RuntimeError(self.death)
+        self._attempt(batch)
+
+    def _follow(self) -> None:
+        with torch.no_grad():
+            while not self.death:
+                try:
+                    self._attempt(None)
+                except BaseException:  # The first rank reports it.
+                    continue
+
+    def _attempt(self, batch: Batch | None) -> None:
+        control, failure = self._ranks.control, None
+        states: list[_State] = []
+
+        def step(is_cancelled: bool) -> None:
+            states[:] = self._meet(_State.CANCELLED if is_cancelled else _State.STEPPING)
+            if any(states):
+                raise _OverError
+
+        try:
+            requests = control.told_by(0, [own.request for own in batch.members] if batch else [])
+            members = batch.members if batch else [Member(own, bool, None, 1) for own in requests]
+            self._serve(_InStep(Batch(members, Cores()) if batch is None else batch, step))
+        except _OverError:
+            pass
+        except BaseException as error:
+            failure = error
+        try:
+            if not any(states):
+                states = self._meet(_State.FAILED if failure else _State.DONE)
+            told = failure and (isinstance(failure, InputError), summarize(failure))
+            failures = control.each(told) if _State.FAILED in states else []
+        except Exception as error:
+            self.death = f"it fell out of step with the others ({summarize(failure or error)})"
+            raise RuntimeError(self.death) from failure or error
+        if failure:
+            raise failure
+        for rank, (is_refusal, message) in ((n, own) for n, own in enumerate(failures) if own):
+            raise (InputError if is_refusal else RuntimeError)(f"On rank {rank}: {message}")
+        if _State.CANCELLED in states:
+            raise AllLeftError
+        if _State.STEPPING in states:
+            raise RuntimeError("The ranks took different numbers of steps.")
+
+    def _meet(self, state: _State) -> list[_State]:
+        control, teams = self._ranks.control, self._ranks.teams
+        own = torch.tensor([[state, *(team.calls for team in teams)]])
+        found = own.new_empty(control.size, own.shape[1])
+        work = all_gather(found, own, control.group, async_op=True)
+        # The others may be inside a collective that this rank will never make.
+        work.wait(self._patience) if state is _State.FAILED else work.wait()
+        for column, team in enumerate(teams, 1):
+            if (found[list(team.members), column] != team.calls).any():
+                self.death = "the ranks made different collective calls"
+                raise RuntimeError(self.death)
+        return [_State(value) for value in found[:, 0].tolist()]
+
+
+class _InStep(Batch):
+    """The ranks meet once a step. How often they pause while decoding may differ."""
+
+    def __init__(self, batch: Batch, step: Callable[[bool], None]) -> None:
+        self.members, self._batch, self._step = batch.members, batch, step
+        self._latest: Chunk | None = None
+        self._is_cancelled = False
+
+    def send(self, chunk: Chunk, to: Member | None = None) -> None:
+        try:
+            self._batch.send(chunk, to)
+        except AllLeftError:
+            self._is_cancelled = True
+        if isinstance(chunk, Progress) and chunk != self._latest:
+            self._latest = chunk
+            self._step(self._is_cancelled)

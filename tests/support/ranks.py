@@ -1,0 +1,72 @@
+"""Real gloo ranks that stay up, so that many tests pay once for their imports."""
+
+import importlib
+import inspect
+import multiprocessing.connection
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+
+from omni_core.config.parallel import Parallel, Seat
+from omni_core.ranks.world import form_teams, join
+
+
+class World:
+    def __init__(self, size, folder):
+        self.size, self._folder, self._lives, self._ranks = size, folder, 0, []
+
+    def run(self, function, *arguments, **degrees):
+        """Each rank's `function(ranks, *arguments)`. It must be at the top of a test file."""
+        if not self._ranks:
+            self._start()
+        name = Path(inspect.getfile(function)).stem, function.__name__
+        for _, end in self._ranks:
+            end.send((*name, arguments, Parallel(**degrees)))
+        results, waiting = {}, [end for _, end in self._ranks]
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, 300)
+            for end in ready or [None]:
+                failure, results[end] = end.recv() if end else ("The ranks hang.", None)
+                if failure:
+                    self.close()
+                    pytest.fail(failure, pytrace=False)
+                waiting.remove(end)
+        return [results[end] for _, end in self._ranks]
+
+    def close(self):
+        while self._ranks:
+            process, end = self._ranks.pop()
+            process.kill()
+            process.join()
+            end.close()
+
+    def _start(self):
+        context, self._lives = multiprocessing.get_context("spawn"), self._lives + 1
+        for rank in range(self.size):
+            near, far = context.Pipe()
+            seat = Seat(rank=rank, rendezvous=f"file://{self._folder}/{self._lives}")
+            process = context.Process(target=_serve, args=(far, self.size, seat), daemon=True)
+            process.start()
+            far.close()
+            self._ranks.append((process, near))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    yield (world := World(2, tmp_path_factory.mktemp("ranks")))
+    world.close()
+
+
+def _serve(end, size, seat):
+    torch.set_num_threads(1)
+    join(Parallel(vae=size), seat, "gloo")
+    while True:
+        module, name, arguments, parallel = end.recv()
+        try:
+            function = getattr(importlib.import_module(module), name)
+            with torch.no_grad():
+                end.send((None, function(form_teams(parallel, "gloo"), *arguments)))
+        except BaseException:
+            end.send((f"On rank {seat.rank}:\n{traceback.format_exc()}", None))
