@@ -1,5 +1,6 @@
 """Routes one stage's requests to its least-loaded replica, behind a circuit breaker."""
 
+import heapq
 import threading
 import time
 from collections import deque
@@ -25,7 +26,9 @@ class Pool:
         """Given the seconds that each finished request spent in the stage."""
         self.given_up: dict[int, str] = {}
         """Why, for each replica that is past its restarts."""
-        self._roster: Sequence[Replica] = ()
+        self._roster: dict[Replica, int] = {}
+        # A heap of load, last use and position. An entry that is out of date goes when it surfaces.
+        self._ranking: list[tuple[int, int, int, Replica]] = []
         # Each has a condition of its own, so that a change wakes one thread and not hundreds.
         self._line: deque[tuple[threading.Condition, Callable[[], None]]] = deque()
         self._lock, self._uses = threading.RLock(), count(1)
@@ -49,12 +52,14 @@ class Pool:
 
     def publish(self, roster: Sequence[Replica]) -> None:
         with self._lock:
-            self._roster = roster
+            self._roster = {replica: position for position, replica in enumerate(roster)}
+            self._rank_all()
             self._wake_first()
 
     def refusal(self) -> str | None:
-        if len(given_up := list(self.given_up.values())) == len(self.config.replicas):
-            return f"{self.title} is down, and past its restarts: {given_up[0]}. Try again later."
+        if len(self.given_up) == len(self.config.replicas):
+            for reason in self.given_up.copy().values():
+                return f"{self.title} is down, and past its restarts: {reason}. Try again later."
         if (seconds := self._open_until - time.monotonic()) > 0:
             return (
                 f"{self.title} failed {self._failures} times in a row, last with: "
@@ -77,9 +82,15 @@ class Pool:
             self.admitted -= 1
 
     def least_loaded(self) -> Replica | None:
-        """None while all are starting again."""
+        """Among equals, the least recently used. None while all are starting again."""
         self._refuse_if_down()
-        return min(self.live, key=lambda own: (own.load, own.last_used), default=None)
+        with self._lock:
+            while self._ranking:
+                load, last_used, _, replica = self._ranking[0]
+                if replica.loss is None and (load, last_used) == (replica.load, replica.last_used):
+                    return replica
+                heapq.heappop(self._ranking)
+        return None
 
     @contextmanager
     def place(self, still_wanted: Callable[[], None]) -> Iterator[Replica]:
@@ -97,6 +108,7 @@ class Pool:
                 self._line.remove(me)
                 self._wake_first()
             replica.load, replica.last_used = replica.load + 1, next(self._uses)
+            self._rank(replica)
         started = time.perf_counter()
         try:
             yield replica
@@ -104,6 +116,7 @@ class Pool:
         finally:
             with self._lock:
                 replica.load -= 1
+                self._rank(replica)
                 self._wake_first()
 
     def wake(self, still_wanted: Callable[[], None]) -> None:
@@ -121,6 +134,15 @@ class Pool:
             )
             tripped = self._failures >= limits.breaker_failures
             self._open_until = time.monotonic() + limits.breaker_cooldown if tripped else 0
+
+    def _rank(self, replica: Replica) -> None:
+        if len(self._ranking) > 4 * len(self._roster):  # Some entries never surface.
+            self._rank_all()
+        elif (position := self._roster.get(replica)) is not None:
+            heapq.heappush(self._ranking, (replica.load, replica.last_used, position, replica))
+
+    def _rank_all(self) -> None:
+        self._ranking = sorted((r.load, r.last_used, at, r) for r, at in self._roster.items())
 
     def _wake_first(self) -> None:
         if self._line:
