@@ -1,15 +1,250 @@
 """A replica of several ranks: real processes, on gloo."""
 
+import os
+import signal
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
 import torch
+from PIL import Image
+
+from omni_core import Omni
+from omni_core.api import InputError, OmniError, Progress, Request
+from omni_core.config.deploy.resolve import refuse_unrunnable
+from omni_core.config.parallel import Parallel
+from omni_core.plugin.discovery import REFERENCE
+from omni_core.runtime.placement import place, visible_cores
+from omni_core.stages.batching import Batch, Member
+from omni_core.stages.cores import Cores
+from omni_core.stages.lockstep import Lockstep
+from support import omni as command
+from support.deploy import backends, one, resolved
+from support.ranks import World
+from support.runtime import eventually, is_gone, replicas
 
 
-def _collectives(ranks):
-    team = ranks.ulysses
-    gathered, own = torch.empty(2), torch.tensor([float(team.rank)])
-    team.all_gather(gathered, own)
-    return gathered.tolist(), team.each(team.rank), ranks.degrees, ranks.weights.size, team.calls
+def _teams(ranks):
+    return [list(team.members) for team in ranks.teams[1:]]
 
 
-def test_teams(two_ranks):
-    expected = [0, 1], [0, 1], {"ulysses_degree": 2}, 2, 2
-    assert two_ranks.run(_collectives, ulysses=2) == [expected] * 2
+def test_four_ranks_form_teams_along_each_degree(tmp_path):
+    world = World(4, tmp_path)
+    try:
+        # Ulysses, pipeline, guidance, VAE, and those that hold the same blocks.
+        assert world.run(_teams, ulysses=2, cfg=2, vae=2)[3] == [
+            [2, 3], [3], [1, 3], [2, 3], [0, 1, 2, 3]
+        ]  # fmt: skip
+        assert world.run(_teams, ulysses=2, pipeline=2)[1] == [[0, 1], [1, 3], [1], [1], [0, 1]]
+        assert world.run(_teams, vae=4)[2] == [[2], [2], [2], [0, 1, 2, 3], [0, 1, 2, 3]]
+    finally:
+        world.close()
+
+
+def _batches(ranks, scripts):
+    """A script says what happens at a step: "1:2:refuse" is rank 1 refusing at step 2."""
+    team, steps, outcomes = ranks.ulysses, [], []
+
+    def serve(batch):
+        for step in range(4):
+            steps.append(step)
+            batch.send(Progress(step=step, total=4))
+            match batch.members[0].request.options.get(f"{team.rank}:{step}"):
+                case "refuse":
+                    raise InputError("It is bad.")
+                case "break":
+                    raise ZeroDivisionError("it broke")
+            if "alone" not in batch.members[0].request.options:
+                assert team.sum(torch.ones(1)) == 2
+
+    def emit(chunk):
+        if script.get("cancel") == chunk.step:
+            raise KeyboardInterrupt
+
+    lockstep = Lockstep(ranks, serve, patience=1)
+    for script in scripts:
+        batch = Batch([Member(Request(seed=0, options=script), emit, None, 1)], Cores())
+        steps.clear()
+        try:
+            lockstep.serve(None if team.rank else batch)
+            outcomes.append((len(steps), "done"))
+        except BaseException as error:
+            outcomes.append((len(steps), f"{type(error).__name__} {error}".strip()))
+    return outcomes, lockstep.death
+
+
+def test_a_request_ends_on_every_rank_at_once_and_the_next_one_works(two_ranks):
+    scripts = [
+        {"cancel": 1},
+        {"0:2": "refuse", "1:2": "refuse"},
+        {"1:0": "refuse", "alone": True},
+        {"1:3": "break", "alone": True},
+        {"0:1": "break", "alone": True},
+        {},
+    ]
+    (first, death), (second, _) = two_ranks.run(_batches, scripts, ulysses=2)
+    assert death is None
+    assert first == [
+        (2, "AllLeftError"),
+        (3, "InputError It is bad."),
+        (2, "InputError On rank 1: It is bad."),
+        (4, "RuntimeError On rank 1: ZeroDivisionError: it broke"),
+        (2, "ZeroDivisionError it broke"),
+        (4, "done"),
+    ]
+    assert [steps for steps, _ in second] == [2, 3, 1, 4, 3, 4]
+
+
+def _left_in_a_collective(ranks):
+    def serve(batch):
+        if ranks.ulysses.rank:
+            raise MemoryError("no room")
+
+    # Its collective is one that returns before it has run, as an accelerator's does.
+    ranks.ulysses.calls += not ranks.ulysses.rank
+    lockstep = Lockstep(ranks, serve, patience=60)
+    with pytest.raises(RuntimeError, match="out of step"):
+        lockstep.serve(None if ranks.ulysses.rank else Batch([], Cores()))
+    return lockstep.death
+
+
+def test_ranks_that_made_different_collective_calls_ask_to_be_restarted(two_ranks):
+    first, second = two_ranks.run(_left_in_a_collective, ulysses=2)
+    assert "different collective calls" in first
+    assert "MemoryError: no room" in second
+
+
+def _unanswered(ranks):
+    def serve(batch):
+        raise MemoryError("no room")
+
+    if ranks.ulysses.rank:
+        ranks.control.told_by(0, None)
+        return None
+    lockstep = Lockstep(ranks, serve, patience=0.1)
+    with pytest.raises(RuntimeError, match="out of step"):
+        lockstep.serve(Batch([], Cores()))
+    return lockstep.death
+
+
+def test_a_rank_that_fails_alone_does_not_wait_for_ever(two_ranks):
+    assert "MemoryError: no room" in two_ranks.run(_unanswered, ulysses=2)[0]
+    two_ranks.close()
+
+
+def workers():
+    own = [child for child in psutil.Process().children() if not is_gone(child.pid)]
+    return {child.pid for child in own if "omni_core.runtime.worker" in child.cmdline()}
+
+
+def pixels(result):
+    return np.asarray(result.images[0], float)
+
+
+def test_a_replica_of_ranks_batches_cancels_and_outlives_a_dead_or_frozen_rank(
+    checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    folder, steps = checkpoint("stable_diffusion"), {"num_inference_steps": 3}
+    with Omni(folder) as alone:
+        expected = [pixels(alone.generate("a", seed=seed, **steps)[0]) for seed in range(3)]
+
+    def is_right(seed):
+        return abs(pixels(omni.generate("a", seed=seed, **steps)[0]) - expected[seed]).max() <= 1
+
+    others = workers()
+    with Omni(folder, cfg_parallel_size=2, heartbeat_timeout=10) as omni:
+        effective = omni.status()["stages"][0]["effective"]
+        assert effective["parallel_config"] == {"cfg_parallel_size": 2}
+        sockets = [c for pid in workers() - others for c in psutil.Process(pid).net_connections()]
+        assert {own.laddr.ip for own in sockets} == {"127.0.0.1"}
+        with ThreadPoolExecutor(3) as threads:
+            assert all(threads.map(is_right, range(3)))
+        stream = omni.stream("a", num_inference_steps=900)
+        next(stream)
+        stream.close()
+        with pytest.raises(InputError, match="guidance_rescale"):
+            omni.generate("a", guidance_rescale="much", **steps)
+        assert is_right(0)
+        assert replicas(omni)[0]["restarts"] == 0
+
+        for how, said in ((signal.SIGKILL, "rank"), (signal.SIGSTOP, "no heartbeat")):
+            ranks = workers() - others
+            (second,) = ranks - {replicas(omni)[0]["pid"]}
+            stream = omni.stream("a", num_inference_steps=900)
+            next(stream)
+            os.kill(second, how)
+            with pytest.raises(OmniError, match=f"Stage 0 .* failed: .*{said}"):
+                list(stream)
+            eventually(lambda ranks=ranks: all(map(is_gone, ranks)))
+            assert is_right(1)
+        assert len(list(tmp_path.glob("omni-ranks-*"))) == 1
+    assert workers() == others
+    assert not list(tmp_path.glob("omni-ranks-*"))
+
+
+def test_the_command_line_runs_ranks_and_a_refusal_is_bad_input(checkpoint, tmp_path):
+    flags = "--steps", 2, "--seed", 0, "--cfg-parallel-size", 2, "-o", "a.png"
+    done = command(
+        "generate", checkpoint("stable_diffusion"), "--prompt", "a", *flags, cwd=tmp_path
+    )
+    assert (done.returncode, done.stdout) == (0, "a.png\n"), done.stderr
+    with Omni(checkpoint("stable_diffusion")) as alone:
+        expected = pixels(alone.generate("a", seed=0, num_inference_steps=2)[0])
+    assert abs(np.asarray(Image.open(tmp_path / "a.png"), float) - expected).max() <= 1
+    done = command("generate", checkpoint("ddpm"), *flags, cwd=tmp_path)
+    assert done.returncode == 2
+    assert "cfg_parallel_size" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_flag_joins_the_files_degrees(here):
+    stage = one(
+        "parallel_config: {cfg_parallel_size: 2, ulysses_degree: 4}", "diffusion", ulysses_degree=2
+    )
+    assert stage.parallel == Parallel(ulysses=2, cfg=2)
+    assert stage.values["parallel_config"] == {"cfg_parallel_size": 2, "ulysses_degree": 2}
+    assert not stage.in_process
+    assert one("pipeline_parallel_size: 3", "diffusion").parallel == Parallel(pipeline=3)
+    assert one("parallel_config: {sequence_parallel_size: 2}", "diffusion").parallel.ulysses == 2
+    text, picture = resolved(
+        "stages: [{stage_id: 0, model: text}, {stage_id: 1, model: diffusion}]", ulysses_degree=2
+    ).stages
+    assert (text.parallel.size, picture.parallel.size) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("cfg_parallel_size: 3", "guidance has two branches"),
+        ("parallel_config: {ring_degree: 2}", "ring_degree.*Use `ulysses_degree`"),
+        ("parallel_config: {data_parallel_size: 2}", "Use `num_replicas`"),
+        ("parallel_config: {use_hsdp: true}", "use_hsdp"),
+        ("parallel_config: {ulysses_degree: 2, sequence_parallel_size: 4}", "disagree"),
+        ("parallel_config: {ulysses_degree: 2, vae_patch_parallel_size: 3}", "divides"),
+        ("ulysses_degree: 128", "may have 64 ranks"),
+        ("pipeline_parallel_size: two", "pipeline_parallel_size"),
+        ("distributed_executor_backend: uni\nulysses_degree: 2", "needs one of its own"),
+        ("devices: 0\nulysses_degree: 2", "lists 1"),
+    ],
+)
+def test_refused_degrees(here, keys, message):
+    text = "stages:\n- stage_id: 0\n" + textwrap.indent(keys, "  ")
+    with pytest.raises(InputError, match=f"a.yaml:3: .*{message}"):
+        refuse_unrunnable(resolved(text, "diffusion"))
+
+
+def test_each_rank_has_a_device_or_cores_of_its_own(here, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    stage = one("num_replicas: 2\ndevices: 3,2,1,0\nulysses_degree: 2", "diffusion")
+    places, _ = place([stage], backends()["cuda"], 8)
+    assert [own.environment["CUDA_VISIBLE_DEVICES"] for own in places.values()] == list("3210")
+    places, _ = place([one("devices: 0,1\nulysses_degree: 2", "diffusion", on="cpu")], REFERENCE, 2)
+    assert [own.cores for own in places.values()] == [(core,) for core in visible_cores()[:2]]

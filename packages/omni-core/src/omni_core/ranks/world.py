@@ -1,6 +1,7 @@
 """Joins a replica's ranks, and forms their teams."""
 
 import os
+import socket
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -78,12 +79,19 @@ def form_teams(parallel: Parallel, backend: str) -> Ranks:
 
 
 def _store(rendezvous: str) -> Any:
-    """Also keeps gloo on the loopback interface when the ranks meet there."""
-    where = urlsplit(rendezvous)
-    if where.scheme == "file" or where.hostname == "127.0.0.1":
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(own.address == "127.0.0.1" for own in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    if where.scheme == "file":
+    if rendezvous.startswith("file://"):
+        _use_interface_towards("127.0.0.1")
         return dist.FileStore(rendezvous.removeprefix("file://"), -1)
-    return dist.TCPStore(str(where.hostname), int(where.port or 0))
+    where = urlsplit(rendezvous)
+    _use_interface_towards(host := str(where.hostname))
+    return dist.TCPStore(host, int(where.port or 0))
+
+
+def _use_interface_towards(host: str) -> None:
+    """gloo would take the one that the machine's name resolves to, which may be any."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # It only picks a route, and sends nothing.
+        address = probe.getsockname()[0]
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address == address for own in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

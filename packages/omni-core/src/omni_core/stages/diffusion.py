@@ -1,6 +1,7 @@
 """The diffusion stage: any diffusers pipeline, optimized, with a seed for each sample."""
 
 import inspect
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -85,7 +86,9 @@ class DiffusionStage(Stage):
         self._siblings: dict[bool, Any] = {}
         patience = config.supervision.heartbeat_timeout
         self._lockstep = config.seat and Lockstep(ranks, self._serve, patience)
-        self._batcher = Batcher(self._lockstep.lead if self._lockstep else self._serve, cores)
+        self._batcher = Batcher(self._lockstep.serve if self._lockstep else self._serve, cores)
+        if self._lockstep and ranks.control.rank:
+            threading.Thread(target=self._lockstep.follow, name="omni-rank", daemon=True).start()
 
     @property
     def death(self) -> str | None:

@@ -1,7 +1,7 @@
 """Keeps a replica's ranks on the same batch and the same step. Only the first hears requests."""
 
-import threading
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
 
@@ -32,47 +32,45 @@ class Lockstep:
         self.death: str | None = None
         """Set once the ranks cannot be brought back into step."""
         self._ranks, self._serve, self._patience = ranks, serve, timedelta(seconds=patience)
-        if ranks.control.rank:
-            threading.Thread(target=self._follow, name="omni-rank", daemon=True).start()
 
-    def lead(self, batch: Batch) -> None:
+    def follow(self) -> None:
+        while not self.death:
+            with torch.no_grad(), suppress(BaseException):  # The first rank reports it.
+                self.serve(None)
+
+    def serve(self, batch: Batch | None) -> None:
+        """The first rank gives the batch, and the others wait for it."""
         if self.death:
             raise RuntimeError(self.death)
-        self._attempt(batch)
-
-    def _follow(self) -> None:
-        with torch.no_grad():
-            while not self.death:
-                try:
-                    self._attempt(None)
-                except BaseException:  # The first rank reports it.
-                    continue
-
-    def _attempt(self, batch: Batch | None) -> None:
         control, failure = self._ranks.control, None
         states: list[_State] = []
 
         def step(is_cancelled: bool) -> None:
-            states[:] = self._meet(_State.CANCELLED if is_cancelled else _State.STEPPING)
+            try:
+                states[:] = self._meet(_State.CANCELLED if is_cancelled else _State.STEPPING)
+            except Exception as error:
+                self._die(error)
+                raise _OverError from None
             if any(states):
                 raise _OverError
 
         try:
             requests = control.told_by(0, [own.request for own in batch.members] if batch else [])
-            members = batch.members if batch else [Member(own, bool, None, 1) for own in requests]
-            self._serve(_InStep(Batch(members, Cores()) if batch is None else batch, step))
+            batch = batch or Batch([Member(own, _unheard, None, 1) for own in requests], Cores())
+            self._serve(_InStep(batch, step))
         except _OverError:
             pass
         except BaseException as error:
             failure = error
         try:
-            if not any(states):
+            if not (any(states) or self.death):
                 states = self._meet(_State.FAILED if failure else _State.DONE)
             told = failure and (isinstance(failure, InputError), summarize(failure))
             failures = control.each(told) if _State.FAILED in states else []
         except Exception as error:
-            self.death = f"it fell out of step with the others ({summarize(failure or error)})"
-            raise RuntimeError(self.death) from failure or error
+            self._die(failure or error)
+        if self.death:
+            raise RuntimeError(self.death) from failure
         if failure:
             raise failure
         for rank, (is_refusal, message) in ((n, own) for n, own in enumerate(failures) if own):
@@ -81,6 +79,9 @@ class Lockstep:
             raise AllLeftError
         if _State.STEPPING in states:
             raise RuntimeError("The ranks took different numbers of steps.")
+
+    def _die(self, cause: BaseException) -> None:
+        self.death = f"it fell out of step with the other ranks ({summarize(cause)})"
 
     def _meet(self, state: _State) -> list[_State]:
         control, teams = self._ranks.control, self._ranks.teams
@@ -91,9 +92,12 @@ class Lockstep:
         work.wait(self._patience) if state is _State.FAILED else work.wait()
         for column, team in enumerate(teams, 1):
             if (found[list(team.members), column] != team.calls).any():
-                self.death = "the ranks made different collective calls"
-                raise RuntimeError(self.death)
+                raise RuntimeError("they made different collective calls")
         return [_State(value) for value in found[:, 0].tolist()]
+
+
+def _unheard(chunk: Chunk) -> None:
+    pass
 
 
 class _InStep(Batch):
