@@ -67,7 +67,7 @@ def test_autocast_keeps_the_dtype_and_the_accuracy(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_untested_diffusers_is_compared_first(family, monkeypatch):
-    monkeypatch.setattr(fusion, "_DIFFUSERS_IS_TESTED", False)
+    monkeypatch.setattr(fusion, "DIFFUSERS_IS_TESTED", False)
     stock, run = FAMILIES[family][0]()
     fast = optimized(stock)
     assert error(run(fast), run(stock)) < 1e-5

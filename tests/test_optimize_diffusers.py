@@ -286,7 +286,7 @@ def test_a_video_block_may_stop_fusing_between_frames():
 
 
 def test_an_untested_diffusers_is_checked_block_by_block(monkeypatch):
-    monkeypatch.setattr(fusion, "_DIFFUSERS_IS_TESTED", False)
+    monkeypatch.setattr(fusion, "DIFFUSERS_IS_TESTED", False)
     stock, fast = pair(models.video_vae())
     assert error(*same_inputs(round_trip((1, 3, 5, 16, 16)), fast, stock)) < 1e-4
     assert "differently" not in explain(fast)

@@ -17,7 +17,7 @@ from omni_core.plugin import Host
 # Fusions restate the arithmetic of these releases' blocks. With any other, each block is compared
 # with its stock forward on first use.
 TESTED_DIFFUSERS = ("0.43.",)
-_DIFFUSERS_IS_TESTED = (Host().version("diffusers") or "").startswith(TESTED_DIFFUSERS)
+DIFFUSERS_IS_TESTED = (Host().version("diffusers") or "").startswith(TESTED_DIFFUSERS)
 
 UNKNOWN_ARGUMENTS = "it was called with arguments that the fusion does not know"
 
@@ -47,7 +47,7 @@ class Fusion(Patch):
             # Where only torch would run, the stock forward does, and gives exactly its own result.
             if run.serves_any(self.uses):
                 if self.trusted is None:
-                    self.trusted = _DIFFUSERS_IS_TESTED or self._matches_stock(run, args, kwargs)
+                    self.trusted = DIFFUSERS_IS_TESTED or self._matches_stock(run, args, kwargs)
                 if not self.trusted:
                     raise UnfusableError("this release of diffusers computes the block differently")
                 return self.fused(run, *args, **kwargs)
@@ -61,7 +61,7 @@ class Fusion(Patch):
         if (
             self.uses[0] == "convolution"
             and isinstance(x, Tensor)
-            and (_DIFFUSERS_IS_TESTED or self.trusted)
+            and (DIFFUSERS_IS_TESTED or self.trusted)
             and custom_ops.applies(x, *self.module.parameters())
             and self.routing.serves("convolution", x)
         ):
