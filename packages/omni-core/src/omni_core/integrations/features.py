@@ -19,6 +19,7 @@ from omni_core.offload import strategies, structure
 from omni_core.offload.edits import set_edits
 from omni_core.offload.resident import Resident
 from omni_core.planning.planner import Plan
+from omni_core.ranks.team import Team
 from omni_core.vae import families, tiled
 
 Components = Mapping[str, nn.Module]
@@ -35,7 +36,7 @@ def check(
         structure.check(settings.offload, parts, declared)
     if settings.cache is not None:
         step_cache.check(settings.cache, pipeline_class, parts)
-    vaes, wanted = _vaes(parts), settings.vae_tiling
+    vaes, wanted = vaes_of(parts), settings.vae_tiling
     if wanted.slices or (wanted.tiles and settings.was_argument("vae_tiling")):
         if not vaes:
             raise InputError("This model has no VAE. Leave `vae_tiling` and its flags out.")
@@ -101,7 +102,12 @@ class Adapters:
 
 
 def place(
-    obj: object, parts: Components, offload: Offload, platform: Platform, cached: bool
+    obj: object,
+    parts: Components,
+    offload: Offload,
+    platform: Platform,
+    cached: bool,
+    team: Team | None = None,
 ) -> None:
     """A cache's hooks go outside offload's, so that a skipped block is not fetched."""
     cache = step_cache.installed(obj)
@@ -112,7 +118,7 @@ def place(
             Resident().install(parts, platform)
         else:
             # Caches read the first block's weights to decide whether to skip the others.
-            _STRATEGIES[offload.mode](offload, int(cached)).install(parts, platform)
+            _STRATEGIES[offload.mode](offload, int(cached), team or Team()).install(parts, platform)
     finally:
         step_cache.install(obj, parts, cache)
 
@@ -120,7 +126,7 @@ def place(
 def tile(
     parts: Components, settings: Settings, platform: Platform, plan: Plan | None = None
 ) -> None:
-    for vae in _vaes(parts)[:1]:
+    for vae in vaes_of(parts)[:1]:
         tiling = settings.vae_tiling
         if not families.family(vae) and not settings.was_argument("vae_tiling"):
             # Its own tiling changes the picture at any size, so it waits until it is needed.
@@ -129,7 +135,7 @@ def tile(
         if current is not None and current.tiling != tiling:
             current.remove()
             current = None
-        if current is None and tiling != Tiling():
+        if current is None and (tiling != Tiling() or tiled.ranks_of(vae).vae.size > 1):
             current = tiled.Tiled(vae, tiling, platform)
             current.install()
         if current is not None:
@@ -154,7 +160,7 @@ def describe(obj: object, parts: Components, adapters: Adapters | None) -> list[
     return lines
 
 
-def _vaes(parts: Components) -> list[Any]:
+def vaes_of(parts: Components) -> list[Any]:
     """The one for pictures comes first."""
     names = [name for name, part in parts.items() if structure.role_of(name, part) == "vae"]
     return [structure.unwrapped(parts[name]) for name in sorted(names, key="vae".__ne__)]

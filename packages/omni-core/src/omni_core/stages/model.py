@@ -10,6 +10,7 @@ from omni_core.config.settings import Settings
 from omni_core.integrations import features, parallel, step_cache
 from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.routing import components, route
+from omni_core.offload.strategies import start_request
 from omni_core.planning.planner import Plan
 from omni_core.ranks.world import Ranks
 from omni_core.stages.arguments import first_picture
@@ -41,7 +42,7 @@ class LoadedModel:
         if early:
             self._planner = prepare(checkpoint, checkpoint.skeletons, *on)
             self.plan = self._plan_for(expected)
-        self.pipeline = checkpoint.load(defer_casts=self._is_planned)
+        self.pipeline = checkpoint.load(defer_casts=self._is_planned or ranks.pipeline.size > 1)
         self._parts = parts = components(self.pipeline)
         if wanted and not early:
             self._planner = prepare(checkpoint, parts, *on)
@@ -62,6 +63,7 @@ class LoadedModel:
     @contextmanager
     def serving(self, request: Request) -> Iterator[int]:
         """Gives how many samples there is room for at once."""
+        start_request(self._parts)
         if plan := self._plan_for(request):
             if self.plan is None or plan.offload != self.plan.offload:
                 self.plan = None  # Unknown, should this be interrupted.
@@ -73,6 +75,7 @@ class LoadedModel:
                 yield plan.work.batch if plan else request.n
         finally:
             step_cache.reset(self.pipeline)
+            parallel.guidance.reset(self.pipeline)
 
     def _loras(self, request: Request) -> Sequence[Lora]:
         own = request.options.get("lora")
@@ -91,4 +94,5 @@ class LoadedModel:
 
     def _place(self, plan: Plan | None) -> None:
         offload, cached = (plan or self._settings).offload, self._settings.cache is not None
-        features.place(self.pipeline, self._parts, offload, self._platform, cached)
+        team = self.ranks.weights
+        features.place(self.pipeline, self._parts, offload, self._platform, cached, team)

@@ -1,11 +1,14 @@
 """MiniMax-H3's VAE. It was trained on its own tiles, so their size and places are the model's."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, product
 from typing import Any
 
 from torch import Tensor
 
+from omni_core.ranks.outcomes import dealt
+from omni_core.ranks.team import Team
 from omni_core.vae.grid import Blender, Span
 
 
@@ -25,6 +28,29 @@ def _line(sizes: Sequence[int], overlaps: Sequence[int]) -> list[Span]:
     strides = (size - overlap for size, overlap in zip(sizes, overlaps, strict=False))
     starts = accumulate(strides, initial=0)
     return [(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+
+
+def clip_over(team: Team, vae: Any, decodes: bool, x: Tensor) -> Any:
+    """The stock `_decode_clip` or `_encode_clip`, with the tiles dealt to the ranks."""
+    first, second = (vae.post_quant_conv, vae.decoder) if decodes else (vae.encoder, vae.quant_conv)
+    if not vae.use_tiling:
+        return second(first(x))
+    ratio = vae.spatial_compression_ratio
+    read, written = (ratio, 1) if decodes else (1, ratio)  # Pixels to each of their values.
+    lines, overlaps = [], []
+    for length, side in zip(x.shape[-2:], ("height", "width"), strict=True):
+        sizes = (getattr(vae, f"tile_sample_min_{kind}{side}") for kind in ("", "overlap_"))
+        starts, lengths, shared = vae._split_tiles(length * read, *sizes)
+        own = zip(starts, lengths, strict=True)
+        lines.append([slice(start // read, start // read + size // read) for start, size in own])
+        overlaps.append([overlap // written for overlap in shared])
+
+    def make(rows: slice, columns: slice) -> Any:
+        return second(first(x[..., rows, columns]))
+
+    tiles = list(dealt(team, [partial(make, *place) for place in product(*lines)], x.device))
+    width = len(lines[1])
+    return vae._stitch_tiles([tiles[n : n + width] for n in range(0, len(tiles), width)], *overlaps)
 
 
 def decode_frames(vae: Any, latents: Tensor) -> Iterator[Tensor]:

@@ -15,6 +15,8 @@ SIZES = (4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 192, 128)
 """Few, so that a little more or less free memory seldom changes the result."""
 _SLACK = 1.25  # What the allocator holds beyond the live tensors, as measured on a CPU.
 _KEPT_SHARE = 1 / 8  # Of a tile's memory, for the untiled steps' result.
+_BUSY = 0.8  # The share of the ranks that has a tile, over all rounds.
+_LEAST_SPREAD = 4  # Latents. A smaller tile is nearly all margin.
 
 
 class Layout(NamedTuple):
@@ -87,6 +89,32 @@ class Costs:
                 if self.tiled(layout) <= room:
                     break
         return layout if tile or not layout or self.tiled(layout) < self.whole() else None
+
+    def spread(self, tiling: Tiling, room: float, ranks: int) -> Layout | None:
+        """The largest tiles that keep the ranks busy and fit. They have the least margin, and the
+        fullest survey. A size that was given stands."""
+        alone, sides = self.choose(tiling, room), self.latents[1:]
+        if ranks == 1 or tiling.tile:
+            return alone
+        _, overlap = in_latents(tiling, self.chain.geometry.spatial)
+        for size in range(alone.tile if alone else max(sides), _LEAST_SPREAD - 1, -1):
+            shared = overlap if overlap is not None else size // 4 * self.chain.is_opaque
+            if size < 2 * shared:
+                break
+            lines = [spans(side, size, shared) for side in sides]
+            count = math.prod(map(len, lines))
+            is_tight = size == max(end - start for line in lines for start, end in line)
+            if is_tight and count >= max(ranks, _BUSY * (count + -count % ranks)):
+                layout = self.layout(size, shared)
+                if not tiling.tiles or self.tiled(layout) + self._in_transit(layout) <= room:
+                    return layout
+        return alone
+
+    def _in_transit(self, layout: Layout) -> int:
+        """A rank's finished tile with all its frames, and one that it is sent."""
+        side, frames = layout.tile * self._side(layout.last), self._frames(layout.last)
+        channels = self.chain.steps[layout.last - 1].channels[1]
+        return int(2 * channels * side**2 * frames * self.latents[0] * self.itemsize)
 
     def _side(self, index: int) -> Fraction:
         """Pixels along each side of a latent, at that step's input."""

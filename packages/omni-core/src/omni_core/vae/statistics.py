@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from omni_core.api import GroupNorm
+from omni_core.ranks.team import Team
 from omni_core.vae.chain import Step, aligned
 from omni_core.vae.sampling import representatives
 
@@ -38,19 +39,24 @@ def margins_of(steps: Sequence[Step]) -> list[int]:
     return margins
 
 
-def survey(steps: Sequence[Step], x: Tensor, side: int, count: int, raw: bool) -> list[Moments]:
+def survey(
+    steps: Sequence[Step], x: Tensor, side: int, count: int, raw: bool, team: Team
+) -> list[Moments]:
     """The moments for each GroupNorm in order, from `count` patches of one picture."""
     margins = margins_of(steps)
     found: list[Moments] = []
     if len(margins) == 1:
         return found
     corners, shares = representatives(x, side, count, raw)
+    if team.size > 1:
+        corners, shares = team.each((corners, shares))[0]
+    team = team if len(corners) >= team.size else Team()
     margin, shares = margins[0], shares.to(x.device)
-    x, inside = _patches(x, corners - margin, side + 2 * margin)
+    x, inside = _patches(x, corners[team.rank :: team.size] - margin, side + 2 * margin)
 
     def normalize(x: Tensor, norm: GroupNorm) -> Tensor:
         centre = (..., slice(margin, -margin), slice(margin, -margin))
-        found.append(_moments(x[centre], norm.groups, shares))
+        found.append(_moments(x[centre], norm.groups, shares, team))
         return _normalized(x, norm, found[-1]).mul_(inside)
 
     for step, following in zip(steps, margins[1:], strict=False):
@@ -87,10 +93,15 @@ def _patches(x: Tensor, corners: Tensor, side: int) -> tuple[Tensor, Tensor]:
     return x[0].permute(1, 2, 0)[rows, columns].permute(0, 3, 1, 2), inside[:, None].to(x.dtype)
 
 
-def _moments(x: Tensor, groups: int, shares: Tensor) -> Moments:
+def _moments(x: Tensor, groups: int, shares: Tensor, team: Team) -> Moments:
+    """`x` holds this rank's patches, and `shares` is for all of them."""
     x = x.float()
     means = x.mean((2, 3))
     variances = (x - means[..., None, None]).square().mean((2, 3))
+    if team.size > 1:
+        table = means.new_zeros(2, len(shares), means.shape[1])
+        table[:, team.rank :: team.size] = torch.stack([means, variances])
+        means, variances = team.sum(table)
     means, variances = (t.unflatten(1, (groups, -1)) for t in (means, variances))
     mean = (means.mean(2) * shares[:, None]).sum(0)
     spread = (variances + (means - mean[:, None]).square()).mean(2)

@@ -13,6 +13,7 @@ from omni_core.api import InputError, Platform
 from omni_core.config.tiling import Tiling
 from omni_core.memory.free import free_on_device, free_on_host
 from omni_core.memory.heap import trim
+from omni_core.ranks.world import Ranks
 from omni_core.vae import families, h3
 from omni_core.vae.chain import Chain, start_whole
 from omni_core.vae.layout import Costs, Layout, in_latents
@@ -21,15 +22,21 @@ from omni_core.vae.tiler import decode_frames, run_tiled
 log = logging.getLogger("omni_core")
 
 ATTRIBUTE = "_omni_tiled"
+RANKS = "_omni_ranks"
+"""Set on the VAE of a pipeline that has several ranks."""
 _TOLERANCE = 0.02  # Wide enough for TF32. Code that differs is wrong by far more.
 _USABLE = 0.8  # Of free memory, since the costs are estimates.
 _NOT_ONE_GRAPH = "`vae_tiling` reads free memory. Compile `vae.decoder`, or drop `fullgraph`."
-_METHODS = ("_encode", "_decode", "_stitch_tiles")
+_METHODS = ("_encode", "_decode", "_stitch_tiles", "_encode_clip", "_decode_clip")
 _H3_SIZES = [f"tile_sample_min_{k}{side}" for k in ("", "overlap_") for side in ("height", "width")]
 
 
 def tiled_of(vae: object) -> "Tiled | None":
     return getattr(getattr(vae, "_orig_mod", vae), "__dict__", {}).get(ATTRIBUTE)
+
+
+def ranks_of(vae: object) -> Ranks:
+    return vars(vae).get(RANKS) or Ranks()
 
 
 def costs_of(chain: Chain, latents: tuple[int, ...], dtype: torch.dtype, on: Platform) -> Costs:
@@ -70,6 +77,7 @@ class Tiled:
     def __init__(self, vae: Any, tiling: Tiling, platform: Platform) -> None:
         self.vae, self.tiling, self.platform = vae, tiling, platform
         self.family = families.family(vae)
+        self.ranks = ranks_of(vae)
         self.calls: Counter[str] = Counter()
         names = (*_METHODS, *_H3_SIZES, "use_tiling", "use_slicing")
         self._before = {name: vars(vae)[name] for name in names if name in vars(vae)}
@@ -85,6 +93,9 @@ class Tiled:
                 vae.enable_tiling(tile, tile, overlap, overlap)
             if tiling.seamless:
                 vae._stitch_tiles = h3.stitch
+            if (team := self.ranks.vae).size > 1:
+                vae._encode_clip = partial(h3.clip_over, team, vae, False)
+                vae._decode_clip = partial(h3.clip_over, team, vae, True)
         elif self.family is not None:
             vae._encode, vae._decode = self.encode, self.decode
             vae.use_tiling = vae.use_tiling and not tiling.tiles
@@ -102,8 +113,13 @@ class Tiled:
     def describe(self) -> str:
         if self.family in (None, families.H3):
             blend = ", blended seamlessly" if self.tiling.seamless else ""
+            blend += self._over_ranks
             return f"its own tiles{blend}" if getattr(self.vae, "use_tiling", 0) else "no tiles"
         return "; ".join(f"{how} ({n}x)" for how, n in self.calls.items()) or "no calls yet"
+
+    @property
+    def _over_ranks(self) -> str:
+        return f", over {self.ranks.vae.size} ranks" if self.ranks.vae.size > 1 else ""
 
     def encode(self, x: Tensor) -> Any:
         output = self._run(x, False)
@@ -125,7 +141,7 @@ class Tiled:
         chain = self._checked(families.chain_of(self.vae, True), z)
         _, layout = self._lay_out(chain, z, output=0)
         self._count("decoded frame by frame", chain, layout)
-        return decode_frames(chain, layout, z)
+        return decode_frames(chain, layout, z, self.ranks.vae)
 
     @torch.compiler.disable(reason=_NOT_ONE_GRAPH)  # type: ignore[untyped-decorator]
     def _run(self, x: Tensor, decodes: bool) -> Tensor | None:
@@ -144,7 +160,9 @@ class Tiled:
         if together and layout is None:
             return None
         samples = [
-            self._stock(x, decodes) if layout is None else run_tiled(chain, layout, x)
+            self._stock(x, decodes)
+            if layout is None
+            else run_tiled(chain, layout, x, self.ranks.vae)
             for x in x.split(1)
         ]
         return samples[0] if len(samples) == 1 else torch.cat(samples)
@@ -160,10 +178,16 @@ class Tiled:
         if room is None:
             free = free_on_host() if x.is_cpu else free_on_device(self.platform)
             room = _USABLE * free - output
+        room = min(self._each(chain, room))
         costs = costs_of(chain, size, x.dtype, self.platform)
-        layout = costs.choose(self.tiling, room) if min(size) else None
+        layout = costs.spread(self.tiling, room, self.ranks.vae.size) if min(size) else None
         fits = layout is None and costs.whole() * len(x) <= room
         return len(x) == 1 or fits or not self.tiling.tiles, layout
+
+    def _each(self, chain: Chain, value: Any) -> list[Any]:
+        """From all the ranks, if they share the tiles, or must denoise the same latents."""
+        must_agree = self.ranks.vae.size > 1 or not chain.decodes
+        return self.ranks.control.each(value) if must_agree else [value]
 
     def _stock(self, x: Tensor, decodes: bool) -> Any:
         return self._own("_decode")(x).sample if decodes else self._own("_encode")(x)
@@ -195,7 +219,7 @@ class Tiled:
             ours = torch.cat(list(map(start_whole(chain.steps), chain.chunks(corner))), dim=2)
             limit = max(torch.finfo(ours.dtype).eps ** 0.5, _TOLERANCE) * expected.float().norm()
             same = ours.shape == expected.shape and not (ours - expected).norm() > limit
-            self._verified[chain.decodes] = same
+            self._verified[chain.decodes] = all(self._each(chain, same))
         return (
             chain
             if self._verified[chain.decodes]
@@ -212,4 +236,7 @@ class Tiled:
         note = ", blended, since its network is not the stock one" if chain.is_opaque else ""
         if note and not any(note in how for how in self.calls):
             log.warning("The VAE's network is hooked or replaced, so its tiles are less exact.")
-        self.calls[f"{verb} in tiles of {layout.tile * chain.geometry.spatial}{note}"] += 1
+        how = f"{verb} in tiles of {layout.tile * chain.geometry.spatial}{self._over_ranks}{note}"
+        if self._over_ranks and not self.ranks.control.rank and how not in self.calls:
+            log.info("The VAE %s.", how)
+        self.calls[how] += 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 
 import torch
@@ -9,15 +10,17 @@ from torch import Tensor
 
 from omni_core.memory.heap import trim
 from omni_core.memory.pages import release, zeros_on_disk
+from omni_core.ranks.outcomes import dealt
+from omni_core.ranks.team import Team
 from omni_core.vae.chain import Chain, start_tile, start_whole, zoom_of
 from omni_core.vae.grid import Blender, Span, spans
 from omni_core.vae.layout import Layout, patches
 from omni_core.vae.statistics import shared, survey
 
 
-def run_tiled(chain: Chain, layout: Layout, x: Tensor) -> Tensor:
+def run_tiled(chain: Chain, layout: Layout, x: Tensor, team: Team) -> Tensor:
     """One sample."""
-    x = _in_tiles(chain, layout, x, lambda tile, shape: tile.new_zeros(shape))
+    x = _in_tiles(chain, layout, x, team, lambda tile, shape: tile.new_zeros(shape))
     if layout.last == len(chain.steps):
         return x
     tail = start_whole(chain.steps[layout.last :])
@@ -29,7 +32,9 @@ def run_tiled(chain: Chain, layout: Layout, x: Tensor) -> Tensor:
     return torch.cat([tail(chunk) for chunk in chunks], dim=2)
 
 
-def decode_frames(chain: Chain, layout: Layout | None, latents: Tensor) -> Iterator[Tensor]:
+def decode_frames(
+    chain: Chain, layout: Layout | None, latents: Tensor, team: Team
+) -> Iterator[Tensor]:
     """One video, a few frames at a time."""
     if layout is None:
         yield from map(start_whole(chain.steps), chain.chunks(latents))
@@ -42,14 +47,18 @@ def decode_frames(chain: Chain, layout: Layout | None, latents: Tensor) -> Itera
         flat = zeros_on_disk(math.prod(shape), tile.dtype)
         return flat.view(batch, frames, channels, height, width).transpose(1, 2)
 
-    video = _in_tiles(chain, layout, latents, on_disk)
+    video = _in_tiles(chain, layout, latents, team, on_disk)
     for frame in video.split(1, dim=2):
         yield frame.clone()
         release(frame)
 
 
 def _in_tiles(
-    chain: Chain, layout: Layout, x: Tensor, zeros: Callable[[Tensor, tuple[int, ...]], Tensor]
+    chain: Chain,
+    layout: Layout,
+    x: Tensor,
+    team: Team,
+    zeros: Callable[[Tensor, tuple[int, ...]], Tensor],
 ) -> Tensor:
     steps = chain.steps[layout.first : layout.last]
     chunks = list(map(start_whole(chain.steps[: layout.first]), chain.chunks(x)))
@@ -60,14 +69,19 @@ def _in_tiles(
     _tidy(x)
     side, count = patches(chain, layout)
     moments = survey(
-        steps, chunks[0], min(side, min(size) // read) * read, count, not chain.decodes
+        steps, chunks[0], min(side, min(size) // read) * read, count, not chain.decodes, team
     )
-    picture = None
-    for row, column in product(range(len(blender.rows)), range(len(blender.columns))):
+
+    def make(row: int, column: int) -> Tensor:
         run = start_tile(steps, size, blender.rows[row], blender.columns[column])
         _tidy(x)
         with shared(moments):
-            tile = torch.cat([run(chunk) for chunk in chunks], dim=2)
+            return torch.cat([run(chunk) for chunk in chunks], dim=2)
+
+    picture = None
+    places = list(product(range(len(blender.rows)), range(len(blender.columns))))
+    tiles = dealt(team, [partial(make, *place) for place in places], x.device)
+    for (row, column), tile in zip(places, tiles, strict=True):
         if picture is None:
             picture = zeros(tile, (*tile.shape[:-2], *blender.size))
         blender.add(picture, row, column, tile)

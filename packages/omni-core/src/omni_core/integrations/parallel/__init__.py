@@ -26,5 +26,6 @@ def check(
 def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Ranks) -> None:
     """After routing, and before offload, tiling and step caches."""
     for degree, mode in _MODES.items():
-        if getattr(ranks.parallel, degree) > 1:
+        # Ranks that only share the denoiser still agree on an encoder's tiles.
+        if (ranks.control.size if mode is tiles else getattr(ranks.parallel, degree)) > 1:
             mode.install(pipeline, parts, ranks)

@@ -1,3 +1,5 @@
+"""A VAE's tiles, dealt to the ranks. The tiler does that once the VAE knows its ranks."""
+
 from collections.abc import Mapping
 
 from torch import nn
@@ -5,14 +7,28 @@ from torch import nn
 from omni_core.api import InputError
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
+from omni_core.config.tiling import Tiling
+from omni_core.integrations.features import vaes_of
 from omni_core.ranks.world import Ranks
+from omni_core.vae import families
+from omni_core.vae.tiled import RANKS
+
+_REMEDY = "Leave `vae_patch_parallel_size` out"
 
 
 def check(
     parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
 ) -> None:
-    raise InputError("This kind of parallelism is not available in this release.")
+    if not (vaes := vaes_of(parts)):
+        raise InputError(f"This model has no VAE. {_REMEDY}.")
+    if (family := families.family(vaes[0])) is None:
+        name = type(vaes[0]).__name__
+        raise InputError(f"{name} declares no geometry, so its tiles cannot be shared. {_REMEDY}.")
+    is_off = settings.was_argument("vae_tiling") and settings.vae_tiling == Tiling()
+    if is_off and family != families.H3:  # Its tiles are never off.
+        raise InputError(f"Ranks share a VAE by tiles, and tiling is off. {_REMEDY}, or tile.")
 
 
 def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Ranks) -> None:
-    raise NotImplementedError
+    for vae in vaes_of(parts)[:1]:
+        vars(vae)[RANKS] = ranks
