@@ -1,7 +1,7 @@
 """Catches a model's calls to scaled_dot_product_attention, and offers them to our kernels."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,10 +14,21 @@ from omni_core.kernels import custom_ops
 from omni_core.kernels.attention import AttentionRequest
 
 
+class AcrossRanks(Protocol):
+    """Stands around the calls of a module that has only some of its keys."""
+
+    def attend(self, number: int, local: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Takes the module's nth call. `local` takes the same arguments, and runs our kernels."""
+
+    def finish(self, calls: int, arguments: Mapping[str, Any]) -> None:
+        """After the module's forward."""
+
+
 class AttentionScope(Patch):
     """The catch costs microseconds for every torch call, so it covers attention modules only."""
 
     operator = "attention"
+    across_ranks: AcrossRanks | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.catching(self.stock, *args, **kwargs)
@@ -26,12 +37,16 @@ class AttentionScope(Patch):
         return self.rewriting(self.stock, *args, **kwargs)
 
     def rewriting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.across_ranks is not None:
+            raise InputError("A model that Ulysses divides cannot be compiled.")
         with _Rewriter(self):
             return function(*args, **kwargs)
 
     def catching(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with _Catcher(self) as catcher:
             output = function(*args, **kwargs)
+        if self.across_ranks is not None:
+            self.across_ranks.finish(catcher.caught, kwargs)
         if not catcher.caught:
             self.cannot_route("it does not call scaled_dot_product_attention")
         return output
@@ -59,15 +74,20 @@ class _Catcher(TorchFunctionMode):
     def __init__(self, scope: AttentionScope) -> None:
         super().__init__()
         self.scope = scope
-        self.caught = False
+        self.caught = 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is not functional.scaled_dot_product_attention:
             return func(*args, **kwargs) if kwargs else func(*args)
-        self.caught = True
-        routing, kwargs = self.scope.routing, kwargs or {}
+        self.caught += 1
+        if (across := self.scope.across_ranks) is not None:
+            return across.attend(self.caught - 1, self._attend, *args, **kwargs or {})
+        return self._attend(*args, **kwargs or {})
+
+    def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
+        routing, func = self.scope.routing, functional.scaled_dot_product_attention
         try:
             call = _translate(*args, **kwargs)
         except (InputError, TypeError) as reason:
