@@ -23,13 +23,11 @@ class Offload:
     """Of `ROLES`, and "vae", which the compact form cannot name."""
     resident_layers: int = 0
     allgather: tuple[str, ...] = ()
-    distributed: bool = False
     pin_memory: bool = True
 
     @property
     def strategy(self) -> str:
-        distributed = self.distributed or self.allgather or self.resident_layers
-        return "distributed-layer" if distributed else self.mode
+        return "distributed-layer" if self.allgather or self.resident_layers else self.mode
 
     def compact(self) -> dict[str, Any] | None:
         if self.mode not in _MODES:
@@ -52,7 +50,7 @@ LEGACY = {
     "enable_cpu_offload": Offload(mode="module", components=(*ROLES, "vae")),
     "enable_layerwise_offload": Offload(mode="layer", components=ROLES),
     "enable_distributed_layerwise_offload": Offload(
-        mode="layer", components=ROLES, distributed=True
+        mode="layer", components=ROLES, allgather=("dit",)
     ),
 }
 SPELLINGS = ("offload", "diffusion_offload_config", *LEGACY)

@@ -35,6 +35,11 @@ class Parallel:
         """The VAE uses the denoiser's ranks."""
         return max(self.denoisers, self.vae)
 
+    @property
+    def weight_shares(self) -> int:
+        """How many ranks run the same blocks."""
+        return self.size // self.pipeline
+
 
 @dataclass(frozen=True, kw_only=True)
 class Seat:

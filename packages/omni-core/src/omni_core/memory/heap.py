@@ -18,7 +18,7 @@ def short_lived_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Uninitialized, and returned to the system as soon as it is freed."""
     size = tensor.numel() * dtype.itemsize
     if size < _SMALL or sys.platform != "linux":
-        return torch.empty_like(tensor, dtype=dtype)
+        return torch.empty_like(tensor, dtype=dtype, device="cpu")
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)

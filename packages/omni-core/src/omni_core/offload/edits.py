@@ -22,6 +22,7 @@ def set_edits(
         for name, edit in own.items():
             if wanted.setdefault(weight_of(parameters[name]), edit) is not edit:
                 raise InputError(f"The LoRA edits the tied weight {name} twice. Keep one edit.")
+    wanted = {weight: edit for weight, edit in wanted.items() if not weight.is_elsewhere}
     for component in components.values():
         wanted |= {w: None for w in tracked(component) if w.edit and w not in wanted}
     for weight in wanted:

@@ -1,6 +1,7 @@
 """Stands before a module's forward, and has its weights loaded first."""
 
 import inspect
+from collections.abc import Callable
 from functools import cache, partial
 from types import MethodType
 from typing import Any
@@ -18,17 +19,24 @@ class Gate:
         self.module: Any = module
         self.strategy: Any = None
         self.group: Group | None = None
+        self.relay: Callable[[Callable[..., Any], Any, Any], Any] | None = None
+        """Is given the call and its arguments, and has the rank that owns the module make it."""
         self._inner = module.forward
         self._had_forward = "forward" in vars(module)
 
     @classmethod
-    def put(cls, module: nn.Module, strategy: Any, group: Group) -> None:
-        gate = vars(module).get(_ATTRIBUTE)
+    def of(cls, module: nn.Module) -> "Gate":
+        gate: Gate | None = vars(module).get(_ATTRIBUTE)
         if gate is None:
             gate = vars(module)[_ATTRIBUTE] = cls(module)
             module.forward = MethodType(_entry(type(module).forward), gate)
             vars(module)["compile"] = gate.compile
             gate._stay_outside_compiled_code()
+        return gate
+
+    @classmethod
+    def put(cls, module: nn.Module, strategy: Any, group: Group) -> None:
+        gate = cls.of(module)
         gate.strategy, gate.group = strategy, group
 
     @staticmethod
@@ -38,7 +46,7 @@ class Gate:
             return
         gate: Any = vars(module)[_ATTRIBUTE]
         gate.strategy = gate.group = None
-        if isinstance(getattr(module.forward, "__self__", None), Gate):
+        if gate.relay is None and isinstance(getattr(module.forward, "__self__", None), Gate):
             gate._leave()
 
     def _leave(self) -> None:
@@ -56,6 +64,8 @@ class Gate:
             self.module._compiled_call_impl = partial(self._through, compiled)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.relay is not None:
+            return self.relay(partial(self._through, self._inner), args, kwargs)
         if self.group is None or (torch.compiler.is_compiling() and self.group.loaded):
             return self._inner(*args, **kwargs)
         return self._through(self._inner, *args, **kwargs)

@@ -1,6 +1,6 @@
 """Weights that come to the device together: a block's, or a whole component's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -39,21 +39,29 @@ class Group:
         if stream is None or not all(weight.pinned for weight in self.weights):
             return
         with ordinary_tensors():
-            # The buffers belong to the compute stream, and earlier blocks may still be using them.
             copies = [
                 torch.empty_like(weight.base, dtype=weight.parameter.dtype, device=self.device)
                 for weight in self.weights
             ]
-            vacated = self.platform.event()
-            with stream:
-                vacated.wait()
-                try:
-                    for copy, weight in zip(copies, self.weights, strict=True):
-                        copy.copy_(weight.base, non_blocking=True)
-                    self._coming = copies, self.platform.event()
-                except BaseException:
-                    self.platform.synchronize()
-                    raise
+
+            def fetch() -> None:
+                for copy, weight in zip(copies, self.weights, strict=True):
+                    copy.copy_(weight.base, non_blocking=True)
+
+            self._coming = copies, self._on_stream(stream, fetch)
+
+    def _on_stream(self, stream: AbstractContextManager[Any], fetch: Callable[[], None]) -> Any:
+        """Returns the event of its end."""
+        # The buffers belong to the compute stream, and earlier blocks may still be using them.
+        vacated = self.platform.event()
+        with stream:
+            vacated.wait()
+            try:
+                fetch()
+                return self.platform.event()
+            except BaseException:
+                self.platform.synchronize()
+                raise
 
     def load(self) -> None:
         copies = self._arrivals()

@@ -1,6 +1,6 @@
 """Where offloaded weights wait: in pinned memory for a device, or else in files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,42 +24,65 @@ def keep_on_host(weights: Sequence[Weight], platform: Platform, pin: bool) -> No
         added = sum(w.parameter.nbytes for w in loose if not w.base.is_cpu or is_mapped(w.base))
         if added <= PINNED_SHARE * free_on_host():
             if pin:
-                _pin(loose, platform)
+                for weight, space in zip(loose, _pinned(_sizes(loose), platform), strict=True):
+                    _move(weight, space)
+                    weight.pinned = True
             for weight in weights:
                 weight.rest(weight.base.to(HOST))
             return
-    # The checkpoint serves for the others.
-    loose = [weight for weight in loose if not weight.base.is_cpu or not is_mapped(weight.base)]
-    space = zeros_on_disk(sum(map(_padded, loose)), torch.uint8) if loose else torch.empty(0)
-    for weight in loose:
-        space = _move(weight, space)
+    keep_in_files(weights)
+
+
+def keep_in_files(weights: Sequence[Weight]) -> None:
+    """In the checkpoint where that serves, and else in a temporary file."""
+    loose = [w for w in weights if not w.pinned and not (w.base.is_cpu and is_mapped(w.base))]
+    for weight, space in zip(loose, _on_disk(_sizes(loose)), strict=True):
+        _move(weight, space)
     for weight in weights:
         weight.rest()
         weight.release()
 
 
-def _pin(weights: Sequence[Weight], platform: Platform) -> None:
+def host_spaces(sizes: list[int], platform: Platform, pin: bool) -> tuple[Iterator[Tensor], bool]:
+    """So many bytes each, and whether they are pinned. In a file if memory is short."""
+    if sum(sizes) > PINNED_SHARE * free_on_host():
+        return _on_disk(sizes), False
+    if pin and is_separate(platform):
+        return _pinned(sizes, platform), True
+    return (torch.empty(size, dtype=torch.uint8, device=HOST) for size in sizes), False
+
+
+def _pinned(sizes: list[int], platform: Platform) -> Iterator[Tensor]:
     """In slabs, since torch rounds each pinned allocation up to a power of two."""
-    remaining, space = sum(map(_padded, weights)), torch.empty(0)
-    for weight in weights:
-        if len(space) < _padded(weight):
-            size = 1 << (max(_padded(weight), min(remaining // 2, _SLAB)) - 1).bit_length()
-            space = platform.pin(torch.empty(size, dtype=torch.uint8, device=HOST))
-        remaining -= _padded(weight)
-        space, weight.pinned = _move(weight, space), True
+    remaining, space = sum(map(_padded, sizes)), torch.empty(0)
+    for size in sizes:
+        if len(space) < _padded(size):
+            slab = 1 << (max(_padded(size), min(remaining // 2, _SLAB)) - 1).bit_length()
+            space = platform.pin(torch.empty(slab, dtype=torch.uint8, device=HOST))
+        yield space[:size]
+        remaining, space = remaining - _padded(size), space[_padded(size) :]
 
 
-def _move(weight: Weight, space: Tensor) -> Tensor:
-    """Copies the base to the start of the space, and returns the rest of it."""
+def _on_disk(sizes: list[int]) -> Iterator[Tensor]:
+    space = zeros_on_disk(sum(map(_padded, sizes)), torch.uint8) if sizes else torch.empty(0)
+    for size in sizes:
+        yield space[:size]
+        space = space[_padded(size) :]
+
+
+def _move(weight: Weight, space: Tensor) -> None:
     layout = torch.empty_like(weight.base, device="meta")
-    flat = space[: weight.parameter.nbytes].view(weight.parameter.dtype)
+    flat = space.view(weight.parameter.dtype)
     moved = flat.as_strided(layout.shape, layout.stride()).copy_(weight.base)
     weight.release()
     weight.rest(moved)
     weight.from_file = False
     weight.release()
-    return space[_padded(weight) :]
 
 
-def _padded(weight: Weight) -> int:
-    return weight.parameter.nbytes + -weight.parameter.nbytes % _ALIGNMENT
+def _sizes(weights: Sequence[Weight]) -> list[int]:
+    return [weight.parameter.nbytes for weight in weights]
+
+
+def _padded(size: int) -> int:
+    return size + -size % _ALIGNMENT

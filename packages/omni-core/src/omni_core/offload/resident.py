@@ -9,7 +9,7 @@ from omni_core.api import OffloadStrategy, OmniError, Platform
 from omni_core.config.values import in_bytes
 from omni_core.memory.free import free_on_device
 from omni_core.offload.group import ordinary_tensors
-from omni_core.offload.weight import tracked
+from omni_core.offload.weight import is_elsewhere, tracked
 
 
 class Resident(OffloadStrategy):
@@ -25,7 +25,8 @@ def check_room(
 ) -> None:
     device = platform.device()
     tensors = {t for part in components.values() for t in (*part.parameters(), *part.buffers())}
-    needed = sum(t.nbytes for t in tensors if t.device.type != device.type and t not in apart_from)
+    tensors = {t for t in tensors if t not in apart_from and not is_elsewhere(t)}
+    needed = sum(t.nbytes for t in tensors if t.device.type != device.type)
     if needed and needed > (free := free_on_device(platform)):
         raise OmniError(
             f"The weights need {in_bytes(needed)}, and {device} has {in_bytes(free)} free. Use "

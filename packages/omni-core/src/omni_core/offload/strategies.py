@@ -13,18 +13,22 @@ from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.offload import Offload
 from omni_core.memory.heap import trim
 from omni_core.offload.gate import Gate
+from omni_core.offload.gathered import Gathered, keep_shares
 from omni_core.offload.group import Group, is_separate, ordinary_tensors
-from omni_core.offload.host import keep_on_host
+from omni_core.offload.host import keep_in_files, keep_on_host
 from omni_core.offload.resident import check_room, settle
 from omni_core.offload.structure import blocks_of, role_of, units_of, unwrapped
 from omni_core.offload.weight import tracked, weight_of
+from omni_core.ranks.team import Team
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _TRIM_EVERY = 16
 
 
 class Offloading(OffloadStrategy):
-    def __init__(self, offload: Offload, resident_layers: int = 0) -> None:
+    def __init__(self, offload: Offload, resident_layers: int, team: Team) -> None:
+        """The team is the ranks that run the same blocks."""
+        self.team, self._gathered = team, offload.allgather if team.size > 1 else ()
         self.offload, self.resident_layers = offload, max(resident_layers, offload.resident_layers)
         self.lock = threading.RLock()
         self.groups: dict[nn.Module, list[Group]] = {}
@@ -35,19 +39,43 @@ class Offloading(OffloadStrategy):
         check_room(components, platform, apart_from=away)
         uninstall(components)
         self.platform = platform
-        with ordinary_tensors():
-            weights = list(map(weight_of, away))
-            keep_on_host(weights, platform, self.offload.pin_memory)
-            for weight in weights:
-                weight.edit = weight.edit and weight.edit.to(platform.device())
+        made = {
+            name: {u: self._group(role_of(name, components[name]), own[u]) for u in own}
+            for name, own in units.items()
+        }
+        self._keep([group for own in made.values() for group in own.values()])
         for name, module in components.items():
             if module not in self.groups:
-                own = units.get(name, {})
-                groups = {u: Group(list(map(weight_of, own[u])), platform) for u in own}
+                groups = made.get(name, {})
                 self.groups[module] = list(groups.values())
                 self._attach(module, role_of(name, module), groups)
                 _Hook(self, module, role_of(name, module))
         settle(components, platform.device())
+
+    def _group(self, role: str | None, parameters: list[Tensor]) -> Group:
+        weights = list(map(weight_of, parameters))
+        if role in self._gathered:
+            return Gathered(weights, self.platform, self.team)
+        return Group(weights, self.platform)
+
+    def _keep(self, groups: list[Group]) -> None:
+        shared = [group for group in groups if isinstance(group, Gathered)]
+        local = [w for group in groups if group not in shared for w in group.weights]
+        pin, device = self.offload.pin_memory, self.platform.device()
+        try:
+            with ordinary_tensors():
+                keep_in_files([weight for group in shared for weight in group.weights])
+                keep_shares(shared, self.platform, pin)
+                keep_on_host(local, self.platform, pin)
+                for weight in (weight for group in groups for weight in group.weights):
+                    weight.edit = weight.edit and weight.edit.to(device)
+        except BaseException:
+            for weight in (weight for group in groups for weight in group.weights):
+                weight.group = None
+            raise
+
+    def start_request(self) -> None:
+        """Brings the ranks to the same state, wherever each left the last request."""
 
     def _attach(self, module: nn.Module, role: str | None, groups: dict[nn.Module, Group]) -> None:
         raise NotImplementedError
@@ -114,6 +142,12 @@ class LayerOffload(Offloading):
         self._last: Group | None = None
         self._coming: Group | None = None
         super().install(components, platform)
+        self._listed = dict(self._after)
+
+    def start_request(self) -> None:
+        if self._gathered:  # What is prefetched decides which collectives are made.
+            self._expect(None)
+            self._last, self._after = None, dict(self._listed)
 
     def _attach(self, module: nn.Module, role: str | None, groups: dict[nn.Module, Group]) -> None:
         order = list(groups.values())
@@ -180,6 +214,12 @@ def _fill_placeholders(module: nn.Module, state: dict[str, Any], prefix: str, _:
 def strategy_of(module: nn.Module) -> Offloading | None:
     hook = vars(unwrapped(module)).get("_hf_hook")
     return hook.strategy if isinstance(hook, _Hook) else None
+
+
+def start_request(components: Mapping[str, nn.Module]) -> None:
+    for strategy in {strategy_of(component) for component in components.values()}:
+        if strategy:
+            strategy.start_request()
 
 
 def check_owner(components: Mapping[str, nn.Module]) -> None:

@@ -1,13 +1,15 @@
 """What a model's structure, and its own declaration, say about offloading it. Needs no weights."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from omni_core.api import InputError
 from omni_core.config.offload import STRATEGIES, Offload
+from omni_core.offload.weight import is_elsewhere
 from omni_core.plugin.errors import unknown
 
 DECLARATION = "_offload_strategies"
@@ -64,22 +66,44 @@ def size_of(module: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in module.parameters())
 
 
+def runs_of(blocks: Sequence[nn.Module], count: int) -> list[list[nn.Module]]:
+    """Divides them, in order, into so many runs, of which the largest has the fewest bytes."""
+    sizes = list(map(size_of, blocks))
+
+    def packed(limit: int) -> list[list[nn.Module]]:
+        runs: list[list[nn.Module]] = []
+        held = 0
+        for index, (block, size) in enumerate(zip(blocks, sizes, strict=True)):
+            if not runs or held + size > limit or len(blocks) - index <= count - len(runs):
+                runs.append([])
+                held = 0
+            runs[-1].append(block)
+            held += size
+        return runs
+
+    limits = range(max(sizes, default=0), sum(sizes) + 1)
+    return packed(limits[bisect_left(limits, True, key=lambda limit: len(packed(limit)) <= count)])
+
+
+def private_parameters(components: Mapping[str, nn.Module]) -> Callable[[nn.Module], list[Tensor]]:
+    """Gives those of a module's parameters that nothing outside it uses."""
+    uses = Counter(p for module in set(components.values()) for p in _each_use(module))
+    return lambda unit: [p for p, count in Counter(_each_use(unit)).items() if count == uses[p]]
+
+
 def units_of(
     components: Mapping[str, nn.Module], offload: Offload, resident_layers: int
 ) -> dict[str, dict[nn.Module, list[Tensor]]]:
     """For each offloaded component, the modules that load as a unit, with their parameters. A
     parameter that two units, or a unit and anything else, share stays resident."""
     distinct = {module: name for name, module in reversed(list(components.items()))}
-    uses = Counter(p for module in distinct for p in _each_use(module))
-    found = {}
+    private, found = private_parameters(components), {}
     for module, name in reversed(distinct.items()):
         if (role := role_of(name, module)) in offload.components:
             kept = resident_layers if role == "dit" else 0
-            units = [module] if offload.mode == "module" else blocks_of(module)[kept:]
-            found[name] = {
-                unit: [p for p, count in Counter(_each_use(unit)).items() if count == uses[p]]
-                for unit in units
-            }
+            own = [b for b in blocks_of(module) if not any(map(is_elsewhere, b.parameters()))]
+            units = [module] if offload.mode == "module" else own[kept:]
+            found[name] = {u: [p for p in private(u) if not is_elsewhere(p)] for u in units}
     return found
 
 

@@ -32,6 +32,8 @@ class Weight:
         self.pinned = False
         self.from_file = False
         """Its base is the checkpoint's tensor in another dtype, which costs nothing to keep."""
+        self.is_elsewhere = False
+        """Another rank has its values."""
         self._base: Tensor | None = None  # None while the parameter itself holds the base.
         self._version = 0
 
@@ -77,6 +79,9 @@ class Weight:
 
     def settle(self, device: torch.device) -> None:
         """Makes it resident."""
+        if self.is_elsewhere:
+            self.parameter.data = self._nan(device)
+            return
         if self.edit is not None and not self.base.is_cpu:
             self.show(self.parameter.data)
             self._base = self.base.to(HOST)
@@ -91,8 +96,17 @@ class Weight:
         if self.edit is None and base.dtype == self.parameter.dtype:
             self.parameter.data, self._base = base, None
         else:
-            nan = torch.full((), torch.nan, dtype=self.parameter.dtype, device=HOST)
-            self.show(nan.expand(base.shape))
+            self.show(self._nan(HOST))
+
+    def give_up(self) -> None:
+        """Leaves it to another rank, for good. Code that reads it here gets NaN."""
+        self.release()
+        self.parameter.data = self._nan(HOST)
+        self._base, self.edit, self.is_elsewhere = None, None, True
+
+    def _nan(self, device: torch.device) -> Tensor:
+        nan = torch.full((), torch.nan, dtype=self.parameter.dtype, device=device)
+        return nan.expand(self.base.shape)
 
     def release(self) -> None:
         if self.base.is_cpu and not self.pinned:
@@ -107,6 +121,10 @@ def weight_of(parameter: Tensor) -> Weight:
         vars(parameter)[_ATTRIBUTE] = Weight(parameter)
     weight: Weight = vars(parameter)[_ATTRIBUTE]
     return weight
+
+
+def is_elsewhere(tensor: Tensor) -> bool:
+    return _ATTRIBUTE in vars(tensor) and weight_of(tensor).is_elsewhere
 
 
 def tracked(module: nn.Module) -> list[Weight]:

@@ -11,6 +11,7 @@ from torch import nn
 from omni_core.api import InputError, Platform
 from omni_core.config.cache import held_copies
 from omni_core.config.offload import ROLES, Offload
+from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.config.values import in_bytes
 from omni_core.offload import structure
@@ -51,7 +52,9 @@ class _Part(NamedTuple):
     role: str | None
     module: nn.Module
     size: int
-    blocks: list[int]
+    """Apart from its blocks."""
+    runs: list[list[int]]
+    """The size of each block, for each rank that holds other blocks."""
     itemsize: int
 
 
@@ -69,9 +72,12 @@ class Planner:
         declared: Collection[str],
         fixed: int = 0,
         copied: Collection[str] = (),
+        parallel: Parallel | None = None,
     ) -> None:
         """`fixed` counts other bytes that stay on the device. `copied` names the components whose
-        weights cannot be used where the file maps them."""
+        weights cannot be used where the file maps them. Figures are for the rank that needs the
+        most, so that all make the same plan."""
+        self._parallel = parallel or Parallel()
         self.shapes = Shapes(pipeline_class, components)
         self.available = available
         self._components, self._declared = components, declared
@@ -82,6 +88,8 @@ class Planner:
             for module, name in {module: name for name, module in components.items()}.items()
         }
         self.weights = fixed + sum(map(structure.size_of, set(components.values())))
+        for part in self._parts.values():
+            self.weights -= sum(map(sum, part.runs)) - max(map(sum, part.runs))
 
     def choose(self, work: Work) -> Plan:
         """The leanest plan if none fits."""
@@ -180,25 +188,39 @@ class Planner:
             size -= structure.size_of(nn.ModuleList(unread))
         size += sum(buffer.nbytes for buffer in module.buffers())
         largest = max(module.parameters(), key=torch.numel, default=torch.empty(0))
-        blocks = list(map(structure.size_of, structure.blocks_of(module)))
-        return _Part(role, module, size, blocks, largest.itemsize)
+        blocks = structure.blocks_of(module)
+        is_divided = role == "dit" and self._parallel.pipeline > 1
+        runs = structure.runs_of(blocks, self._parallel.pipeline) if is_divided else [blocks]
+        sizes = [list(map(structure.size_of, run)) for run in runs]
+        return _Part(role, module, size - sum(map(sum, sizes)), sizes, largest.itemsize)
 
     def _placed(self, name: str, offload: Offload) -> tuple[int, int]:
         """The bytes that stay on the device, and those that are added while it runs."""
+        stays, added = zip(
+            *(self._run(name, offload, run) for run in self._parts[name].runs), strict=True
+        )
+        return max(stays), max(added)
+
+    def _run(self, name: str, offload: Offload, blocks: list[int]) -> tuple[int, int]:
         part = self._parts[name]
+        size = part.size + sum(blocks)
         if part.role not in offload.components:
-            return part.size, 0
+            return size, 0
         if offload.mode == "module":
-            return 0, part.size
+            return 0, size
         kept = max(offload.resident_layers, bool(self._settings.cache)) * (part.role == "dit")
-        streamed = part.blocks[kept:]
+        streamed = blocks[kept:]
         at_once = 2 if is_separate(self._platform) else 1.25 if name in self._copied else 1
-        return max(part.size - sum(streamed), 0), int(at_once * max(streamed, default=0))
+        stays, shares = max(size - sum(streamed), 0), self._parallel.weight_shares
+        if part.role in offload.allgather and shares > 1 and not is_separate(self._platform):
+            # The host is the device. It has its share, two blocks, and the collective's own copy.
+            stays, at_once = stays + sum(streamed) // shares, 3
+        return stays, int(at_once * max(streamed, default=0))
 
     def _activations(self, part: _Part, work: Work) -> int:
         values = self.shapes.values(part.role, part.module, work)
         if part.role == "dit" and self._settings.cache:  # For both guidance passes.
-            copies = 2 * held_copies(self._settings.cache, len(part.blocks))
+            copies = 2 * held_copies(self._settings.cache, sum(map(len, part.runs)))
             values += copies * self.shapes.hidden_values(part.module, work)
         return values * part.itemsize
 

@@ -10,6 +10,7 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.integrations import features, parallel
 from omni_core.memory.free import free_on_device
+from omni_core.offload import gathered
 from omni_core.offload.group import is_separate
 from omni_core.offload.structure import declared_by
 from omni_core.planning.planner import Planner
@@ -35,6 +36,7 @@ def prepare(
     kind = checkpoint.pipeline_class
     declared = declared_by(kind, checkpoint.index)
     features.check(settings, kind, parts, declared)
+    gathered.check(settings, degrees)
     parallel.check(degrees, settings, kind, parts)
     edits = features.Adapters(parts, kind, settings.allow_pickle).edits(settings.lora)
     models = checkpoint.models
@@ -50,4 +52,5 @@ def prepare(
         declared=declared,
         fixed=fixed + sum(file.stat().st_size for file in checkpoint.others),
         copied=cast | edits.keys(),
+        parallel=degrees,
     )
