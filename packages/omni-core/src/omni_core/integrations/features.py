@@ -17,6 +17,7 @@ from omni_core.config.tiling import Tiling
 from omni_core.integrations import step_cache
 from omni_core.offload import strategies, structure
 from omni_core.offload.edits import set_edits
+from omni_core.offload.gathered import Gathered
 from omni_core.offload.resident import Resident
 from omni_core.planning.planner import Plan
 from omni_core.ranks.team import Team
@@ -148,6 +149,8 @@ def describe(obj: object, parts: Components, adapters: Adapters | None) -> list[
         strategy = strategies.strategy_of(part)
         if strategy and (groups := [g for g in strategy.groups.get(part, ()) if g.weights]):
             blocks = f" of {len(groups)} blocks" if strategy.offload.mode == "layer" else ""
+            if isinstance(groups[0], Gathered):
+                blocks += f", gathered from {strategy.team.size} ranks"
             loads = sum(group.loads for group in groups)
             lines.append(f"{name}: {strategy.offload.mode} offload{blocks}, {loads} loads")
         if own := tiled.tiled_of(part):
