@@ -1,0 +1,66 @@
+"""Two replicas beside one: a diffusion model in workers that have one core and one thread each."""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from omni_core.bench.pipeline_cases import PICTURE_MODEL
+from omni_core.bench.scaling import Row, relative_error
+from omni_core.runtime.omni import Omni
+
+REQUESTS, STEPS = 8, 5
+
+
+def run(platform: str, rounds: int | None) -> list[Row]:
+    return [compare(PICTURE_MODEL, platform, rounds or 7)]
+
+
+def compare(model: str, platform: str, rounds: int) -> Row:
+    seconds: dict[int, list[float]] = {1: [], 2: []}
+    with ExitStack() as stack:
+        clients = stack.enter_context(ThreadPoolExecutor(REQUESTS))
+        omnis = {count: stack.enter_context(_start(model, platform, count)) for count in seconds}
+
+        def ask_all(count: int) -> torch.Tensor:
+            pictures = clients.map(partial(_ask, omnis[count]), range(REQUESTS))
+            return torch.from_numpy(np.array(list(pictures)))
+
+        expected = ask_all(1)
+        errors = [relative_error(ask_all(2), expected)]
+        for turn in range(rounds):
+            for count in (2, 1) if turn % 2 else (1, 2):
+                started = time.perf_counter()
+                pictures = ask_all(count)
+                seconds[count].append(time.perf_counter() - started)
+                errors.append(relative_error(pictures, expected))
+    gains = [one / two for one, two in zip(seconds[1], seconds[2], strict=True)]
+    return {
+        "title": f"{model}: {REQUESTS} requests at once, of {STEPS} steps, one core a replica",
+        "measurements": {
+            name: (REQUESTS / statistics.median(seconds[count]), "requests/s")
+            for count, name in ((1, "one replica"), (2, "two replicas"))
+        },
+        "ratios": {"two replicas' throughput over one's": statistics.median(gains)},
+        "error": max(errors),
+    }
+
+
+def _start(model: str, platform: str, count: int) -> Omni:
+    return Omni(
+        model,
+        platform=platform,
+        distributed_executor_backend="mp",
+        num_replicas=count,
+        devices=",".join(map(str, range(count))),
+        max_num_seqs=1,  # A lone replica would otherwise make larger batches.
+    )
+
+
+def _ask(omni: Omni, seed: int) -> Any:
+    return np.array(omni.generate(seed=seed, num_inference_steps=STEPS)[0].images)

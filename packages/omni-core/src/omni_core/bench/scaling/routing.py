@@ -1,0 +1,146 @@
+"""What the driver spends on routing and supervision, with stages that do no work of their own.
+
+Each number of replicas has a process, so that its CPU time is its own. A deploy file puts replicas
+in workers; here they are in that process, behind the same `Pipeline`, `Call` and `Pool`.
+"""
+
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+from omni_core.api import Chunk, Request, Text
+from omni_core.bench.light_stages import Echo, deploy_file
+from omni_core.bench.scaling import Row
+from omni_core.bench.worker import Worker
+from omni_core.config.deploy.resolve import resolve_deployment
+from omni_core.kernels.platforms import open_platform
+from omni_core.runtime.call import Call
+from omni_core.runtime.pipeline import Pipeline
+
+COUNTS = (2, 100, 1000)
+_REQUESTS, _CHUNKS, _CLIENTS = 400, 4000, 8
+_IDLE_SECONDS = 1
+_HOLD = "hold"
+_COSTS = {
+    "request": ("Driver's CPU time for a request", "us"),
+    "busy": ("Driver's CPU time for a request, while every other replica has one", "us"),
+    "chunk": ("Driver's CPU time for each further chunk", "us"),
+    "rate": (f"Driver's throughput, from {_CLIENTS} clients", "requests/s"),
+    "idle": ("Driver's CPU time for idle supervision", "us/s"),
+}
+
+
+class Instant(Echo):
+    concurrency = 1
+    # Shared by every replica.
+    holding, released = threading.Semaphore(0), threading.Event()
+
+    def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        if request.prompt == _HOLD:
+            self.holding.release()
+            self.released.wait()
+        for word in (request.prompt or "").split():
+            emit(self.chunk(word))
+
+
+class _Driver:
+    def __init__(self, file: Path, platform: str, count: int) -> None:
+        self._file, self._platform, self._count = file, platform, count
+        self._wrong = False
+
+    def start(self) -> None:
+        sys.path.append(str(self._file.parent))
+        backend = open_platform(self._platform).backend
+        one = resolve_deployment(None, self._file, {}, backend, kind_of=str, device_count=1)
+        stage = replace(one.stages[0], replicas=((),) * self._count)
+        self._pipeline = Pipeline(replace(one, stages=(stage,)), backend, served=True)
+
+    def request(self) -> float:
+        started = time.process_time()
+        for number in range(_REQUESTS):
+            self._ask(number)
+        return (time.process_time() - started) / _REQUESTS * 1e6
+
+    def busy(self) -> float:
+        Instant.released.clear()
+        held = []
+        for _ in range(self._count - 1):
+            held.append(self._call(_HOLD))
+            Instant.holding.acquire()
+        cost = self.request()
+        Instant.released.set()
+        for call in held:
+            self._read(call, _HOLD)
+        return cost
+
+    def chunk(self) -> float:
+        started = time.process_time()
+        self._ask(*range(_CHUNKS))
+        return (time.process_time() - started) / _CHUNKS * 1e6
+
+    def rate(self) -> float:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(_CLIENTS) as clients:
+            list(clients.map(self._ask, range(_REQUESTS)))
+        return _REQUESTS / (time.perf_counter() - started)
+
+    def idle(self) -> float:
+        started = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        return (time.process_time() - started) / _IDLE_SECONDS * 1e6
+
+    def error(self) -> float:
+        """1 if an answer was not its prompt, or a replica was never chosen."""
+        used = sum(replica.served > 0 for replica in self._pipeline.pools[0].live)
+        return float(self._wrong or used != self._count)
+
+    def _ask(self, *words: int) -> None:
+        prompt = " ".join(map(str, words))
+        self._read(self._call(prompt), prompt)
+
+    def _call(self, prompt: str) -> Call:
+        _, jobs = self._pipeline.prepare([Request(seed=0, prompt=prompt)], 0)
+        (call := self._pipeline.call(jobs)).start()
+        return call
+
+    def _read(self, call: Call, prompt: str) -> None:
+        words = [chunk.text for chunk in iter(call.take, None) if isinstance(chunk, Text)]
+        self._wrong |= words != prompt.split()
+
+
+def run(platform: str, rounds: int | None, counts: Sequence[int] = COUNTS) -> list[Row]:
+    found = {cost: {count: list[float]() for count in counts} for cost in _COSTS}
+    with ExitStack() as stack:
+        file = deploy_file(Path(stack.enter_context(tempfile.TemporaryDirectory())), Instant)
+        drivers = {
+            count: stack.enter_context(closing(Worker(_Driver(file, platform, count))))
+            for count in counts
+        }
+        for driver in drivers.values():
+            driver.ask("start")
+            driver.ask("request")
+        for _ in range(rounds or 7):
+            for cost, samples in found.items():
+                for count, driver in drivers.items():
+                    samples[count].append(driver.ask(cost))
+        error = max(driver.ask("error") for driver in drivers.values())
+    return [_row(cost, samples) | {"error": error} for cost, samples in found.items()]
+
+
+def _row(cost: str, samples: dict[int, list[float]]) -> Row:
+    title, unit = _COSTS[cost]
+    medians = {count: statistics.median(own) for count, own in samples.items()}
+    fewest, *others = medians
+    measurements = {f"{count:,} replicas": (value, unit) for count, value in medians.items()}
+    if cost == "idle":
+        slope = (medians[others[-1]] - medians[fewest]) / (others[-1] - fewest)
+        measurements["each further replica"] = slope, unit
+    ratios = {f"{count:,} over {fewest}": medians[count] / medians[fewest] for count in others}
+    return {"title": title, "measurements": measurements, "ratios": ratios}
