@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from support import models, pipelines, text
+from support.cluster import cluster  # noqa: F401
 from support.ranks import two_ranks  # noqa: F401
-from support.runtime import deploy_file, start  # noqa: F401
+from support.runtime import deploy_file, on_ray, start  # noqa: F401
 
 
 @pytest.fixture(scope="session")

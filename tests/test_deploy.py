@@ -12,6 +12,8 @@ from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deploymen
 from omni_core.config.lora import Lora
 from omni_core.plugin import Host, InputError
 from omni_core.plugin.discovery import known_backends
+from omni_core.runtime.cluster.layout import lay_out
+from omni_core.stages.text.vllm_arguments import engine_arguments
 from support import omni, python
 from support.deploy import FIXTURES, backends, one, resolved
 
@@ -281,7 +283,6 @@ def test_refused_devices(keys, message):
     [
         ("duplex_session: {max_sessions: 1, warmup_frames: 0}", "", "1: `.*warmup_frames` is not"),
         ("pipeline: later", "", "1: `pipeline: later`"),
-        ("distributed_executor_backend: ray", "", "1: `distributed_executor_backend: ray`"),
         ("quantization: fp8", "", "1: `quantization: fp8` is not available on the embedded"),
         ("", "tensor_parallel_size: 2", "4: `tensor_parallel_size: 2`"),
         ("", "parallel_config: {ulysses_degree: 2}", "4: `parallel_config.ulysses_degree`"),
@@ -320,15 +321,83 @@ stages:
     assert stage.inputs[0].name == "Wire"
 
 
-def test_flags(capsys):
+def test_flags():
     parse = build_parser().parse_args
     words = "generate --omni --deploy-config a.yaml --voice v --language en --cache-config {}"
     arguments = parse([*words.split(), "--stage-init-timeout", "5"])
     assert (arguments.deploy, arguments.request_voice, arguments.output) == ("a.yaml", "v", None)
     assert settings_of(arguments) == {"cache_config": "{}", "stage_init_timeout": 5}
-    with pytest.raises(SystemExit, match="2"):
-        parse(["plan", "model", "--ray-address", "x"])
-    assert "--ray-address is not available" in capsys.readouterr().err
+    assert settings_of(parse(["plan", "model", "--ray-address", "x"])) == {"ray_address": "x"}
+
+
+MIXED = """stages:
+- {stage_id: 0, model: text}
+- {stage_id: 1, model: text, platform: rocm, num_replicas: 8}
+- {stage_id: 2, model: speech, distributed_executor_backend: uni}
+platforms:
+  cuda: {stages: [{stage_id: 1, max_num_seqs: 1}, {stage_id: 2, platform: cpu}]}
+  rocm: {stages: [{stage_id: 1, max_num_seqs: 2}]}
+"""
+
+
+def test_a_stage_is_resolved_for_its_own_platform(monkeypatch):
+    monkeypatch.setenv("OMNI_PLATFORM", "cuda")
+    stages = resolved(MIXED, count=1, platform="cuda").stages
+    assert [(own.platform, own.settings.platform, own.in_process) for own in stages] == [
+        ("cuda", "cuda", True), ("rocm", "rocm", False), ("cpu", "cpu", True)
+    ]  # fmt: skip
+    assert [own.sources["platform"] for own in stages[1:]] == ["a.yaml:3", "a.yaml:6"]
+    assert stages[1].values["max_num_seqs"] == 2
+    for own in stages:
+        assert own.settings.dtype == backends()[own.platform].defaults["dtype"].value
+    assert len({own.settings.dtype for own in stages}) == 2
+    moved = resolved(MIXED, stage_overrides={"0": {"platform": "npu"}}).stages[0]
+    assert (moved.platform, moved.in_process) == ("npu", False)
+    with pytest.raises(InputError, match=r"a.yaml:3: Unknown platform 'rcom'"):
+        resolved(MIXED.replace("platform: rocm", "platform: rcom"))
+    with pytest.raises(InputError, match=r"a.yaml:7: The overlay for rocm moves a stage"):
+        resolved(MIXED.replace("max_num_seqs: 2", "platform: npu"))
+
+
+def test_a_ray_address_sends_stages_to_ray_where_devices_are_the_clusters():
+    text = MIXED.replace("platform: rocm, ", "")
+    with pytest.raises(InputError, match="Device 7 does not exist"):
+        resolved(text, count=1)
+    deployment = resolved(text, count=1, ray_address="head:6379")
+    refuse_unrunnable(deployment)
+    assert deployment.ray_address == "head:6379"
+    assert [own.on_ray for own in deployment.stages] == [True, True, False]
+    with pytest.raises(InputError, match="`ray_address` must be text"):
+        resolved(text, ray_address=6379)
+
+
+def test_devices_that_one_process_spans_or_shares_make_one_bundle():
+    deployment = resolved(
+        """stages:
+- {stage_id: 0, model: text, tensor_parallel_size: 2, devices: "1,2"}
+- {stage_id: 1, model: diffusion, cfg_parallel_size: 2, devices: "2,3"}
+- {stage_id: 2, model: speech, num_replicas: 2, devices: "0,1"}
+- {stage_id: 3, model: speech}
+- {stage_id: 4, model: diffusion, cfg_parallel_size: 2, platform: cpu}"""
+    )
+    spots = lay_out(deployment.stages, lambda platform: platform == "cpu")
+    assert {key: (own.group.bundles, own.bundle, own.devices) for key, own in spots.items()} == {
+        (0, 0, 0): ([2, 1], 0, (0, 1)),
+        (1, 0, 0): ([2, 1], 0, (1,)),
+        (1, 0, 1): ([2, 1], 1, (0,)),
+        (2, 0, 0): ([1], 0, (0,)),
+        (2, 1, 0): ([2, 1], 0, (0,)),
+        (3, 0, 0): ([1], 0, (0,)),
+        (4, 0, 0): ([0, 0], 0, ()),
+        (4, 0, 1): ([0, 0], 1, ()),
+    }
+    assert len({own.group for own in spots.values()}) == 3
+
+
+@pytest.mark.parametrize(("width", "executor"), [(1, "uni"), (2, "mp")])
+def test_vllm_on_ray_uses_its_actors_devices(width, executor):
+    stage = one(f"engine: vllm\ntensor_parallel_size: {width}", ray_address="auto")
+    assert engine_arguments(stage.values, Path("m"))["distributed_executor_backend"] == executor
 
 
 def test_plan_shows_another_platform_without_torch():

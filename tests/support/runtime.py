@@ -2,6 +2,8 @@
 
 import json
 import time
+from importlib import metadata
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,10 +12,23 @@ from omni_core import Omni
 from support.scripted import ENTRY_POINTS
 
 WORKER = {"distributed_executor_backend": "mp"}
+RAY = {"distributed_executor_backend": "ray"}
+BOTH = ["local", pytest.param("ray", marks=pytest.mark.ray)]
 
 
 @pytest.fixture
-def deploy_file(tmp_path, monkeypatch):
+def on_ray(request):
+    """If so, `deploy_file` makes actors of the workers, or of every stage if none is one."""
+    if is_on := getattr(request, "param", None) == "ray":
+        request.getfixturevalue("cluster")
+    return is_on
+
+
+on_both = pytest.mark.parametrize("on_ray", BOTH, indirect=True)
+
+
+@pytest.fixture
+def deploy_file(tmp_path, monkeypatch, on_ray):
     """Installs the scripted package. Gives a function from stages to a file."""
     info = tmp_path / "site/scripted-1.0.dist-info"
     info.mkdir(parents=True)
@@ -23,6 +38,10 @@ def deploy_file(tmp_path, monkeypatch):
 
     def write(*stages, **top):
         stages = [{"stage_id": i, "kind": "words", **own} for i, own in enumerate(stages)]
+        if on_ray and any(WORKER.items() <= own.items() for own in stages):
+            stages = [own | RAY if WORKER.items() <= own.items() else own for own in stages]
+        elif on_ray:
+            top = RAY | top
         (path := tmp_path / "deploy.yaml").write_text(json.dumps({"stages": stages, **top}))
         return path
 
@@ -48,6 +67,12 @@ def extras(**values):
 
 def say(omni, prompt, **options):
     return omni.generate(prompt, **options)[0].text.split()
+
+
+def said(stage, suffix=""):
+    """The words that this scripted stage has said, wherever it runs."""
+    journal = Path(metadata.distribution("scripted").locate_file(f"stage-{stage}{suffix}"))
+    return journal.read_text().split() if journal.exists() else []
 
 
 def replicas(omni, stage=0):

@@ -1,10 +1,12 @@
 """Stage kinds and a connector, as another package would add them. Light, and told what to do."""
 
+import logging
 import os
 import pickle
 import sys
 import tempfile
 import time
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -16,6 +18,8 @@ ENTRY_POINTS = """
 words = support.scripted:Words
 tensors = support.scripted:MakesTensors
 looks = support.scripted:Looks
+reads = support.scripted:Reads
+sums = support.scripted:Sums
 double = support.scripted:Doubles
 [omni.connectors]
 Files = support.scripted:Files
@@ -33,6 +37,8 @@ class Words(Stage):
         self.streams_input = self.extras.get("streams", True)
         self.concurrency = setup.settings["max_num_seqs"] or 1
         self.said, self.closed = [], False
+        # For a test in another process to read.
+        self.journal = Path(metadata.distribution("scripted").locate_file(f"stage-{self.id}"))
         if Path(self.extras.get("broken_while", "/nowhere")).exists():
             raise RuntimeError("its weights are gone")
         time.sleep(self.extras.get("start_seconds", 0))
@@ -51,6 +57,8 @@ class Words(Stage):
             if word.startswith(f"{self.id}:"):
                 word = self.act(action, argument, request, emit)
             self.said.append(word)
+            with self.journal.open("a") as journal:
+                print(word, file=journal)
             emit(Text(sample=0, text=f"{word}{self.extras.get('mark', '')} "))
 
     def act(self, action, argument, request, emit):
@@ -60,6 +68,11 @@ class Words(Stage):
             raise InputError("That word is bad.")
         if action == "exit":
             os._exit(3)
+        if action == "once" and not Path(argument).exists():
+            Path(argument).touch()
+            os._exit(3)
+        if action == "warn":
+            logging.getLogger("omni_core").warning("It is %s.", argument)
         while action in ("hang", "wait") and not Path(argument).exists():
             time.sleep(0.01)
             if action == "wait":
@@ -73,6 +86,8 @@ class Words(Stage):
 
     def close(self):
         self.closed = True
+        with self.journal.with_suffix(".closed").open("a") as journal:
+            print("closed", file=journal)
 
 
 class Looks(Words):
@@ -82,6 +97,23 @@ class Looks(Words):
 
     def run(self, request, emit):
         emit(Text(sample=0, text="{}x{}".format(*request.input.size)))
+
+
+class Reads(Words):
+    """Says its input file's text and folder."""
+
+    def run(self, request, emit):
+        if not (text := Path(request.input).read_text()[:20]):
+            raise InputError(f"{request.input} is empty.")
+        emit(Text(sample=0, text=f"{text} {Path(request.input).parent}"))
+
+
+class Sums(Words):
+    takes = (Tensors,)
+
+    def run(self, request, emit):
+        for chunk in request.upstream:
+            emit(Text(sample=0, text=f"{chunk.tensors['large'].add_(1)[0, 0]:g} "))
 
 
 class MakesTensors(Words):

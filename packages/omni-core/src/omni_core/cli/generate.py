@@ -10,13 +10,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omni_core.cli.settings import settings_of
+from omni_core.cli.settings import is_alone, settings_of
 from omni_core.config.deploy.resolve import resolve_deployment
+from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, whole_number
 from omni_core.config.settings import requested_platform
 from omni_core.config.values import in_bytes
-from omni_core.plugin import Host, InputError
-from omni_core.plugin.choice import choose
+from omni_core.plugin import Backend, Host, InputError
+from omni_core.plugin.choice import choose, record_of
 from omni_core.plugin.discovery import discover
 from omni_core.runtime.files import Destination
 from omni_core.stages.kinds import kind_of
@@ -45,7 +46,12 @@ def run(arguments: Namespace) -> int:
     given = arguments.input[0] if len(arguments.input or ()) == 1 else arguments.input
     destination = Destination(arguments.output or "out/")
     destination.check()
-    backend = choose(discover(Host()), Host(), requested_platform(arguments.platform)).record
+    name = requested_platform(arguments.platform)
+    may_be_remote = arguments.ray_address or arguments.stage_overrides or not is_alone(arguments)
+    if name and may_be_remote:
+        backend: Backend | None = record_of(name)
+    else:
+        backend = choose(discover(Host()), Host(), name).record
     if backend is not None and arguments.model is None:
         resolve_deployment(
             None, arguments.deploy, settings, backend, kind_of=kind_of, device_count=None
@@ -71,7 +77,7 @@ def run(arguments: Namespace) -> int:
         request = arguments.prompt, given, arguments.n, arguments.seed, options
         timings = _generate(omni, request, output)
         calls = ", ".join(f"{name} {n}" for name, n in kernel_calls(omni).most_common())
-        platform = f"{omni._selector.backend.name} ({omni._selector.architecture})"
+        platform = _platforms(omni)
         speaks = timings.keys() >= {"first_text", "first_audio"}
         first = f", first audio at {timings['first_audio']:.1f} s" if speaks else ""
         counted = f" Kernel calls: {calls or 'none'}." if omni._stages else ""
@@ -79,6 +85,16 @@ def run(arguments: Namespace) -> int:
         if arguments.explain:
             print(explain(omni) or "Its stages run elsewhere, or use no kernels.", file=sys.stderr)
     return 0
+
+
+def _platforms(omni: "Omni") -> str:
+    def where(stage: StageConfig) -> str:
+        if stage.on_ray:
+            return f"{stage.platform} (Ray)"
+        is_open = stage.platform == omni._selector.backend.name
+        return f"{stage.platform} ({omni._selector.architecture})" if is_open else stage.platform
+
+    return " and ".join(dict.fromkeys(map(where, omni._runtime.deployment.stages)))
 
 
 def _announce(omni: "Omni") -> None:

@@ -9,7 +9,6 @@ from omni_core.config.settings import DTYPES
 from omni_core.plugin import Host
 
 _MODEL = "a Hugging Face id, a folder, or a recipe such as voice-chat"
-_LATER = ("--ray-address",)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,11 +18,6 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"omni: error: {message}. See `{self.prog} --help`.\n")
-
-
-class _Later(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        parser.error(f"{flag} is not available in this release; leave it out")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -117,6 +111,7 @@ def _settings(add: Any) -> None:
     add("--deploy", "--deploy-config", metavar="FILE", help="a deploy file")
     add("--stage-overrides", metavar="JSON", help='{"1": {"max_num_seqs": 4}}')
     add("--stage-init-timeout", type=float, metavar="SECONDS", help="for each stage to start")
+    add("--ray-address", metavar="ADDRESS", help="run on this Ray: HOST:PORT, auto or local")
     add("--offload", metavar="MODE", help="auto (default), none, module or layer")
     add("--max-memory", metavar="SIZE", help="such as 8GiB (default: the free memory)")
     add(
@@ -149,8 +144,6 @@ def _settings(add: Any) -> None:
     add("--trust-remote-code", **switch, help="let the model run code of its own")
     add("--allow-pickle", **switch, help="load pickled weights, which can run code")
     add("--omni", **switch, help="vLLM-Omni's flag; it is always so here")
-    for flag in _LATER:
-        add(flag, action=_Later, nargs="?", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def _doctor(add: Any) -> None:

@@ -9,8 +9,6 @@ from dataclasses import asdict
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from omni_core.cli.generate import quiet_libraries
 from omni_core.cli.settings import settings_of
 from omni_core.config.deploy.devices import width_of
@@ -21,9 +19,10 @@ from omni_core.config.deploy.stage_settings import CORE
 from omni_core.config.options import MAX_SAMPLES, clean_options, whole_number
 from omni_core.config.settings import Settings, requested_platform
 from omni_core.config.values import in_bytes
-from omni_core.plugin import Host, InputError
+from omni_core.plugin import Host, InputError, OmniError
 from omni_core.plugin.choice import choose, installed
 from omni_core.plugin.discovery import Candidate, discover
+from omni_core.runtime.placement import visible_cores
 
 if TYPE_CHECKING:
     from omni_core.planning.planner import Plan
@@ -56,11 +55,12 @@ def run(arguments: Namespace) -> int:
             report["memory"] = f"not planned, since {stage.model} is not cached or within reach"
             tables.append(f"{'memory':15}{report['memory']}")
         elif stage in planned:
-            plan, memory = _memory(stage, backend, options, arguments.n)
+            its_own = installed(candidates, stage.platform)
+            plan, memory = _memory(stage, its_own, options, arguments.n)
             report |= memory
-            tables.append(_table(backend.name, report, plan, stage.settings))
+            tables.append(_table(stage.platform, report, plan, stage.settings))
         reports.append(report | {"sources": {**stage.settings.sources, **stage.sources}})
-    blocked = list(obstacles(deployment))
+    blocked = [*obstacles(deployment), *_unmet(deployment, backend)]
     if arguments.json:
         whole = {"platform": backend.name, "stages": reports, **own, "sources": sources}
         print(json.dumps(whole | {"cannot_run": blocked}, indent=2))
@@ -80,20 +80,44 @@ def _resolve(arguments: Namespace, given: dict[str, Any], backend: Candidate) ->
         backend.record,
         kind_of=cache(_kind_of),
         command_line=True,
+        count_of=lambda name: _count(installed(discover(Host()), name)),
     )
     if backend.record.device_type == "cpu":
-        process = psutil.Process()
-        confined = hasattr(process, "cpu_affinity")  # macOS has no masks.
-        return resolve(device_count=len(process.cpu_affinity()) if confined else psutil.cpu_count())
+        return resolve(device_count=_count(backend))
     deployment = resolve(device_count=None)
     # Counting imports torch, so it waits for a stage that needs more than the first device.
     if backend.available and any(
         width_of(stage.values) > 1 or any(map(any, stage.replicas)) for stage in deployment.stages
     ):
-        from omni_core.kernels.platforms import open_platform
-
-        return resolve(device_count=open_platform(backend.name).platform.device_count())
+        return resolve(device_count=_count(backend))
     return deployment
+
+
+def _count(backend: Candidate) -> int | None:
+    assert backend.record is not None
+    if backend.record.device_type == "cpu":
+        return len(visible_cores())
+    if not backend.available:
+        return None
+    from omni_core.kernels.platforms import open_platform
+
+    return open_platform(backend.name).platform.device_count()
+
+
+def _unmet(deployment: Deployment, backend: Candidate) -> list[str]:
+    """A cluster is asked only if its address was given."""
+    if not (deployment.ray_address and any(stage.on_ray for stage in deployment.stages)):
+        return []
+    from omni_core.runtime.executors import on_cluster
+
+    assert backend.record is not None
+    try:
+        with on_cluster(deployment, backend.record) as cluster:
+            return list(cluster.obstacles())
+    except InputError:
+        raise
+    except OmniError as error:
+        return [str(error)]
 
 
 def _kind_of(model: str) -> str:
@@ -128,7 +152,8 @@ def _memory(
         settings = own.settings
     else:
         checkpoint = Checkpoint(stage.model, settings, weights=False)
-    available = available_memory(settings, here, stage.parallel)
+    # A node's memory is not this machine's.
+    available = available_memory(settings, None if stage.on_ray else here, stage.parallel)
     platform: Any = here or backend.record.factory()
     planner = prepare(
         checkpoint, checkpoint.skeletons, settings, platform, available, stage.parallel

@@ -14,6 +14,7 @@ _STAGE_FLAGS = (
     "diffusion_attention_backend",
     "max_queued_requests",
     "task_type",
+    "ray_address",
     *KEYS.values(),
 )
 
@@ -23,7 +24,11 @@ def settings_of(arguments: Namespace) -> dict[str, Any]:
     typed = {name: value for name, value in vars(arguments).items() if value is not None}
     given = {name: typed[name] for name in SPELLINGS if name in typed}
     # A file may hold the other half of a pair, such as the backend for --cache-config.
-    alone = arguments.deploy is None and not names_deployment(arguments.model or "")
-    for lora in resolve(given if alone else {"lora": given.get("lora")}).lora:
+    for lora in resolve(given if is_alone(arguments) else {"lora": given.get("lora")}).lora:
         locate(lora)
     return given | {name: typed[name] for name in _STAGE_FLAGS if name in typed}
+
+
+def is_alone(arguments: Namespace) -> bool:
+    """Whether no deploy file or recipe has a say."""
+    return arguments.deploy is None and not names_deployment(arguments.model or "")

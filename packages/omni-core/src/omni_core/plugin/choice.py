@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from omni_core.plugin.discovery import Candidate, detected_hardware, known_backends
+from omni_core.plugin.discovery import Candidate, detected_hardware, discover, known_backends
 from omni_core.plugin.errors import InputError, OmniError, unknown
 from omni_core.plugin.host import Host
+from omni_core.plugin.record import Backend
 
 HOW_TO_CHOOSE = "--platform (or OMNI_PLATFORM, or the `platform` argument)"
 
@@ -68,6 +69,13 @@ def installed(candidates: Sequence[Candidate], name: str) -> Candidate:
     if candidate.record is None:
         raise OmniError(candidate.problem)
     return candidate
+
+
+def record_of(name: str) -> Backend:
+    """Of an installed backend, whose hardware may be on another machine."""
+    record = installed(discover(Host()), name).record
+    assert record is not None
+    return record
 
 
 def _rank(candidate: Candidate) -> tuple[bool, int]:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -14,10 +15,15 @@ from omni_core.plugin.errors import summarize
 from omni_core.runtime.executor import CancelledError, Parcel, StageError
 from omni_core.runtime.graph import Leg
 from omni_core.runtime.pipe import Pipe
+from omni_core.runtime.replay import Replay
 from omni_core.runtime.replica import Replica
 from omni_core.stages.cores import ThreadState, release_thread_pool
 
 _FIRSTS = {Text: "first_text", Audio: "first_audio"}
+
+
+class _RetryError(Exception):
+    pass
 
 
 class Job(NamedTuple):
@@ -133,14 +139,26 @@ class Call:
             if upstream and leg.inputs and not (self._async_chunk and pool.about.streams_input):
                 upstream = iter(list(upstream))
             inbox.wait()
-            with pool.place(self._still_wanted) as replica:
-                self._run(job, leg, pipes, replica, upstream)
+            if pool.config.on_ray and not leg.feed:
+                self._persist(job, leg, pipes, Replay(upstream))
+            else:
+                with pool.place(self._still_wanted) as replica:
+                    self._run(job, leg, pipes, replica, upstream)
             inbox.discard()
             for reader in leg.readers:
                 pipes[reader.config.stage_id].end()
         except BaseException as error:
             self.stop(error)
         self._leave(job, leg)
+
+    def _persist(self, job: Job, leg: Leg, pipes: dict[int, Pipe], replay: Replay) -> None:
+        """Nodes come and go, so a request that has sent nothing is given another replica."""
+        try:
+            while True:
+                with suppress(_RetryError), leg.pool.place(self._still_wanted) as replica:
+                    return self._run(job, leg, pipes, replica, replay.begin(), replay)
+        finally:
+            replay.forget()
 
     def _run(
         self,
@@ -149,17 +167,24 @@ class Call:
         pipes: dict[int, Pipe],
         replica: Replica,
         upstream: Iterator[Chunk] | None,
+        replay: Replay | None = None,
     ) -> None:
         def emit(chunk: Chunk) -> None:
             self._still_wanted()
             if type(chunk) is not Chunk:
                 replica.progressed()
+                if replay and not isinstance(chunk, Progress):
+                    replay.forget()
                 with replica.working(-replica.about.concurrency):  # Its whole batch may wait too.
                     self._forward(job, leg, pipes, chunk)
 
+        def may_retry() -> bool:
+            return replay is not None and replay.is_possible and not replica.has_stalled
+
         def mourn(reason: str) -> None:
-            self.stop(StageError(f"{leg.pool.title} failed: {reason}. Try the request again."))
-            self._leave(job, leg)  # This thread may never come back.
+            if not may_retry():
+                self.stop(StageError(f"{leg.pool.title} failed: {reason}. Try the request again."))
+                self._leave(job, leg)  # This thread may never come back.
 
         replica.mourners.add(mourn)
         try:
@@ -170,6 +195,8 @@ class Call:
             is_fault = isinstance(error, StageError) or not isinstance(error, OmniError)
             if replica.loss is not None:
                 replica.over.wait()  # By then, the mourners have been told.
+                if may_retry():
+                    raise _RetryError from None
             elif is_fault and self._error is None:
                 leg.pool.record(summarize(error).rstrip("."))
             if isinstance(error, StageError):

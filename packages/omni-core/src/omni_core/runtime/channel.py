@@ -24,7 +24,7 @@ class ClosedError(Exception):
     """The other end has closed, or its process has ended."""
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             flat = value.detach().cpu().resolve_conj().contiguous().view(-1)
@@ -54,7 +54,7 @@ class Channel:
                 large.append(buffer)
             return small
 
-        _Pickler(body := io.BytesIO(), protocol=5, buffer_callback=is_small).dump(message)
+        Pickler(body := io.BytesIO(), protocol=5, buffer_callback=is_small).dump(message)
         with ExitStack() as sent:
             descriptors, places = self._memory.lend(large, sent) if large else ([], [])
             self._write(pickle.dumps(places) + body.getvalue(), descriptors)

@@ -55,6 +55,8 @@ class Task:
     is_checked: bool = True
     plain: bool = True
     """Whether any reader wants the chunks themselves."""
+    private: Kinds = ()
+    """Kinds that only those stages want, even so."""
 
 
 class Executor(Protocol):

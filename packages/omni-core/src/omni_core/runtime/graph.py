@@ -79,10 +79,11 @@ def legs_of(everyone: Mapping[int, Pool], request: Request) -> list[Leg]:
             reader.config.stage_id: reader.about.takes
             for reader in readers
             if reader.config.inputs[stage_id].name != SHARED_MEMORY
+            or (pool.config.on_ray and reader.config.on_ray)
         }
-        task = Task(
-            request=own, parcels=parcels, plain=shows or hears or len(parcels) < len(readers)
-        )
+        is_read = len(parcels) < len(readers)
+        private = (Tensors,) if parcels and not is_read else ()
+        task = Task(request=own, parcels=parcels, plain=shows or hears or is_read, private=private)
         legs.append(
             Leg(pool=pool, task=task, inputs=inputs, readers=readers, shows=shows, hears=hears)
         )

@@ -27,7 +27,10 @@ class LocalExecutor:
         platform: str,
         cores: Cores,
         expected: Request | None = None,
+        store: Connector | None = None,
     ) -> None:
+        """`store` serves the edges that name no connector, if their chunks come as parcels."""
+        self._store = store
         self.pid: int | None = os.getpid()
         self.stage: Stage | None = None
         self._config, self._readers, self._platform = config, readers, platform
@@ -67,7 +70,7 @@ class LocalExecutor:
             for reader, takes in task.parcels.items():
                 if isinstance(chunk, takes) and not is_signal:
                     emit(Parcel(to=reader, ticket=self._to[reader].put(chunk)))
-            if task.plain or is_signal:
+            if (task.plain and not isinstance(chunk, task.private)) or is_signal:
                 emit(chunk)
 
         if not task.is_checked:
@@ -104,6 +107,8 @@ class LocalExecutor:
             if config.name != SHARED_MEMORY:
                 opened[other] = open_connector(config)
                 self._held.callback(opened[other].close)
+            elif self._store:
+                opened[other] = self._store
         return opened
 
     def _unpacked(self, chunk: Chunk) -> Chunk:

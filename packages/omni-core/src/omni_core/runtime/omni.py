@@ -16,6 +16,9 @@ from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deploymen
 from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
 from omni_core.config.settings import requested_platform
 from omni_core.kernels.platforms import open_platform
+from omni_core.kernels.selection import Selector
+from omni_core.plugin.choice import record_of
+from omni_core.plugin.discovery import REFERENCE
 from omni_core.runtime.call import Call, Job
 from omni_core.runtime.pipeline import Pipeline
 from omni_core.runtime.placement import visible_cores
@@ -32,8 +35,9 @@ class Omni:
     """Starts a model (a Hugging Face id or a folder), a recipe, or a deploy file's stages.
 
     Settings are `platform`, `dtype`, `attention`, `graph_capture`, `offload`, `max_memory`,
-    `vae_tiling`, `lora`, `cache`, `trust_remote_code`, `allow_pickle`, `stage_overrides`, and any
-    key of a stage in a deploy file. Requests from several threads are batched where they can be.
+    `vae_tiling`, `lora`, `cache`, `trust_remote_code`, `allow_pickle`, `stage_overrides`,
+    `ray_address`, and any key of a stage in a deploy file. Requests from several threads are
+    batched where they can be.
     """
 
     def __init__(self, model: Location = None, *, deploy: Any = None, **settings: Any) -> None:
@@ -62,19 +66,30 @@ class Omni:
     ) -> None:
         if not isinstance(model, str | os.PathLike | None):
             raise InputError("Give a model: a Hugging Face id or a folder.")
-        self._selector = selector = open_platform(requested_platform(settings.get("platform")))
-        on_cpu = selector.backend.device_type == "cpu"
+        requested, absence = requested_platform(settings.get("platform")), None
+        try:
+            self._selector = open_platform(requested)
+            backend = self._selector.backend
+        except OmniError as error:
+            if requested is None:
+                raise
+            # A driver needs none of the hardware of its Ray stages.
+            backend, absence = record_of(requested), error
+            self._selector = open_platform(REFERENCE.name)
         deployment = resolve_deployment(
             None if model is None else os.fspath(model),
             deploy,
             settings,
-            selector.backend,
+            backend,
             kind_of=cache(kind_of),
-            device_count=len(visible_cores()) if on_cpu else selector.platform.device_count(),
+            device_count=None if absence else _count(self._selector),
             command_line=expected is not None,
+            count_of=lambda name: _count(open_platform(name)),
         )
+        if absence and any(s.platform == requested and not s.on_ray for s in deployment.stages):
+            raise absence
         refuse_unrunnable(deployment)
-        self._runtime = Pipeline(deployment, selector.backend, expected, served)
+        self._runtime = Pipeline(deployment, backend, expected, served)
         weakref.finalize(self, _later, self._runtime.close).atexit = False
 
     def generate(
@@ -199,6 +214,11 @@ class Stream(Generator[Chunk, None, None]):
     def __del__(self) -> None:
         if self.call is not None and not self.call.ended.is_set():
             _later(partial(self.call.stop, OmniError(_CANCELLED)))
+
+
+def _count(selector: Selector) -> int:
+    on_cpu = selector.backend.device_type == "cpu"
+    return len(visible_cores()) if on_cpu else selector.platform.device_count()
 
 
 def _later(work: Callable[[], None]) -> None:

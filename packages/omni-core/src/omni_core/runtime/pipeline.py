@@ -8,13 +8,11 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import wait
+from concurrent.futures import as_completed, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import torch
 
 from omni_core.api import OmniError, Request
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
@@ -22,17 +20,12 @@ from omni_core.config.deploy.stage_settings import CORE
 from omni_core.plugin import Backend
 from omni_core.runtime.call import Call, Job
 from omni_core.runtime.coordinator import Coordinator
-from omni_core.runtime.executor import Executor, StageError
+from omni_core.runtime.executor import StageError
+from omni_core.runtime.executors import Executors
 from omni_core.runtime.graph import Leg, check_edges, default_seeds, legs_of
-from omni_core.runtime.local import LocalExecutor
-from omni_core.runtime.placement import Placement, place
 from omni_core.runtime.pool import Pool
-from omni_core.runtime.process import ProcessExecutor
-from omni_core.runtime.ranks import RanksExecutor
 from omni_core.runtime.replica import Replica
-from omni_core.runtime.shared_memory import SharedMemory
 from omni_core.runtime.supervisor import Supervisor, in_background
-from omni_core.stages.cores import Cores
 
 log = logging.getLogger("omni_core")
 
@@ -53,9 +46,7 @@ class Pipeline:
         self.pools = {stage.stage_id: Pool(stage, _limits(stage, alone)) for stage in stages}
         self.supervisors: list[Supervisor] = []
         self._expected = expected if len(stages) == 1 else None
-        neighbours = sum(stage.in_process for stage in stages)
-        self._cores = Cores(shared=neighbours > 1 and backend.device_type == "cpu")
-        self._memory, self._held = SharedMemory(), ExitStack()
+        self._held = ExitStack()
         self._calls: set[Call] = set()
         self._lock, self._closed = threading.RLock(), False
         self._pid = os.getpid()
@@ -139,7 +130,8 @@ class Pipeline:
         check = partial(replica.executor.check, leg.task.request)
         try:
             with replica.working():
-                if not math.isfinite(leg.pool.limits.step_timeout):
+                # An actor's check ends when the actor is closed.
+                if leg.pool.config.on_ray or not math.isfinite(leg.pool.limits.step_timeout):
                     check()
                 else:
                     checking = in_background(check, "omni-check")
@@ -150,16 +142,16 @@ class Pipeline:
         except StageError as error:
             replica.tick(0)
             self.check_open()
+            if replica.loss and leg.pool.config.on_ray and not replica.has_stalled:
+                return False
             raise StageError(f"{leg.pool.title} failed: {replica.loss or error}") from error
         return True
 
     def _start(self, backend: Backend) -> None:
-        stages, threads = self.deployment.stages, torch.get_num_threads()
-        placements, own_threads = place(stages, backend, threads)
-        if own_threads != threads and any(stage.in_process for stage in stages):
-            torch.set_num_threads(own_threads)
-            self._held.callback(torch.set_num_threads, threads)
-        self._held.callback(self._memory.clear)
+        stages = self.deployment.stages
+        executors = Executors(self.deployment, backend, self._expected, self._held)
+        atexit.unregister(self.close)
+        atexit.register(self.close)  # The last runs first, and Ray has just registered its own.
         coordinator = Coordinator(self._publish)
         self._held.callback(coordinator.close)
         for stage in stages:
@@ -167,36 +159,27 @@ class Pipeline:
                 names = ", ".join(stage.not_applying)
                 log.warning("Stage %d: its engine has no use for %s.", stage.stage_id, names)
             for index in range(len(stage.replicas)):
-                seats = range(stage.parallel.size)
-                places = [placements.get((stage.stage_id, index, rank)) for rank in seats]
-                make = partial(self._replica, stage, places)
+                make = partial(executors.make, stage, index)
                 own = Supervisor(self.pools[stage.stage_id], index, make, coordinator)
                 self.supervisors.append(own)
                 self._held.callback(own.close)
                 own.launch()
-        for supervisor in self.supervisors:
-            # Loading on the caller's own thread lets Ctrl-C stop it.
-            stage = supervisor.pool.config
-            supervisor.start(not stage.in_process or _was_given(stage, "stage_init_timeout"))
+        for stage in stages:
+            own_stage = [own for own in self.supervisors if own.pool.config is stage]
+            if stage.on_ray:  # There may be hundreds, each with devices of its own.
+                starts = [
+                    in_background(partial(own.start, True), "omni-start") for own in own_stage
+                ]
+                for start in as_completed(starts):
+                    start.result()
+            else:  # Loading on the caller's own thread lets Ctrl-C stop it.
+                for own in own_stage:
+                    own.start(not stage.in_process or _was_given(stage, "stage_init_timeout"))
         check_edges(self.pools)
         while any(len(p.live) < len(p.config.replicas) for p in self.pools.values()):
             if any(own.replica and own.replica.loss for own in self.supervisors):
                 break
             time.sleep(0.001)  # The roster is on its way.
-
-    def _replica(self, stage: StageConfig, places: Sequence[Placement | None]) -> Executor:
-        if len(places) == 1:
-            return self._executor(stage, places[0])
-        return RanksExecutor(stage, lambda own, rank: self._executor(own, places[rank]))
-
-    def _executor(self, stage: StageConfig, placement: Placement | None) -> Executor:
-        stages, platform = self.deployment.stages, self.deployment.platform
-        readers = {
-            s.stage_id: s.inputs[stage.stage_id] for s in stages if stage.stage_id in s.inputs
-        }
-        if placement is None:
-            return LocalExecutor(stage, readers, platform, self._cores, self._expected)
-        return ProcessExecutor(stage, readers, platform, placement, self._memory, self._expected)
 
     def _publish(self, roster: Sequence[Replica]) -> None:
         for stage_id, pool in self.pools.items():
@@ -219,10 +202,14 @@ class Pipeline:
                     "restarts": own.restarts,
                 }
             )
+            if pool.config.on_ray:
+                first = replica and getattr(replica.executor, "ranks", [replica.executor])[0]
+                replicas[-1]["node"] = getattr(first, "node", None)
         return {
             "stage_id": pool.config.stage_id,
             "kind": pool.config.kind,
             "model": pool.config.model,
+            "platform": pool.config.platform,
             "healthy": not self._closed and bool(pool.live) and not pool.refusal(),
             "requests": pool.admitted,
             "replicas": replicas,

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from omni_core.api import InputError
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.plugin import Backend
+from omni_core.plugin import Backend, InputError
 
 
 class Placement(NamedTuple):
@@ -23,34 +22,49 @@ def visible_cores() -> list[int]:
 
 
 def place(
-    stages: Sequence[StageConfig], backend: Backend, threads: int
+    stages: Sequence[StageConfig],
+    backend: Backend,
+    threads: int,
+    others: Mapping[str, Backend] | None = None,
 ) -> tuple[dict[tuple[int, int, int], Placement], int]:
-    """By stage, replica and rank, and how many of `threads` are left to this process."""
-    on_cpu = backend.device_type == "cpu"
+    """By stage, replica and rank, and how many of `threads` are left to this process. `others` has
+    the stages' own platforms."""
+    backends = {stage.stage_id: (others or {}).get(stage.platform, backend) for stage in stages}
+    on_cpu = {number: own.device_type == "cpu" for number, own in backends.items()}
     workers = {
         (stage.stage_id, index, rank): (stage, own)
         for stage in stages
-        if not stage.in_process
+        if not (stage.in_process or stage.on_ray)
         for index, devices in enumerate(stage.replicas)
-        for rank, own in enumerate(_by_rank(devices, stage.parallel.size, on_cpu))
+        for rank, own in enumerate(by_rank(devices, stage.parallel.size, on_cpu[stage.stage_id]))
     }
-    claims = Counter(core for _, devices in workers.values() for core in devices if on_cpu)
-    loose = sum(not (on_cpu and devices) for _, devices in workers.values())
-    loose += any(stage.in_process for stage in stages)
+    claimed = {key: devices if on_cpu[key[0]] else () for key, (_, devices) in workers.items()}
+    claims = Counter(core for cores in claimed.values() for core in cores)
+    here = [on_cpu[stage.stage_id] for stage in stages if stage.in_process]
+    loose = sum(not cores for cores in claimed.values()) + bool(here)
     share = max((threads - len(claims)) // max(loose, 1), 1)
     placements = {}
     for key, (stage, devices) in workers.items():
-        cores = tuple(visible_cores()[core] for core in devices if on_cpu)
+        cores = tuple(visible_cores()[core] for core in claimed[key])
         own = max(int(sum(1 / claims[core] for core in devices)), 1) if cores else share
-        environment = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(own))
-        environment |= stage.env
-        if devices and not on_cpu:
-            environment |= _showing(backend, devices, os.environ | environment)
+        environment = threads_environment(own) | dict(stage.env)
+        if devices and not cores:
+            environment |= _showing(backends[key[0]], devices, os.environ | environment)
         placements[key] = Placement(environment, cores)
-    return placements, share if on_cpu else threads
+    return placements, share if any(here or on_cpu.values()) else threads
 
 
-def _by_rank(devices: Sequence[int], ranks: int, on_cpu: bool) -> list[Sequence[int]]:
+def threads_environment(threads: int) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+
+
+def visibility_variable(backend: Backend) -> str:
+    if not backend.visibility_variable:
+        raise InputError(f"Backend {backend.name!r} cannot confine a worker. Leave `devices` out.")
+    return backend.visibility_variable
+
+
+def by_rank(devices: Sequence[int], ranks: int, on_cpu: bool) -> list[Sequence[int]]:
     if ranks == 1:
         return [devices]
     if not on_cpu:
@@ -63,8 +77,7 @@ def _by_rank(devices: Sequence[int], ranks: int, on_cpu: bool) -> list[Sequence[
 def _showing(
     backend: Backend, devices: Sequence[int], environment: Mapping[str, str]
 ) -> dict[str, str]:
-    if not (variable := backend.visibility_variable):
-        raise InputError(f"Backend {backend.name!r} cannot confine a worker. Leave `devices` out.")
+    variable = visibility_variable(backend)
     visible = [name.strip() for name in environment.get(variable, "").split(",") if name.strip()]
     if visible and max(devices) >= len(visible):
         raise InputError(f"{variable} shows {len(visible)} devices, so there is no {max(devices)}.")

@@ -66,14 +66,14 @@ class ProcessExecutor:
     def start(self) -> About:
         with self._watching():
             self._control.send(self._setup)
-            about: About = _unless_error(self._control.receive())
+            about: About = unless_error(self._control.receive())
         self._is_serving = True
         threading.Thread(target=self._listen, name="omni-pulse", daemon=True).start()
         return about
 
     def check(self, request: Request) -> None:
         with self._call(_anchored(request)) as call:
-            _unless_error(call.receive())
+            unless_error(call.receive())
 
     def run(self, task: Task, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
         task = replace(task, request=_anchored(task.request))
@@ -90,7 +90,7 @@ class ProcessExecutor:
                     failures.append(error)
                 del message  # Its shared memory can then go back.
                 call.send(not failures)
-            _unless_error(failures[0] if failures else message)
+            unless_error(failures[0] if failures else message)
 
     def pulse(self) -> int:
         if self._death:
@@ -113,7 +113,7 @@ class ProcessExecutor:
         try:
             with self._watching():
                 while True:
-                    self._beats = _unless_error(self._control.receive())
+                    self._beats = unless_error(self._control.receive())
                     self._memory.rest()
         except StageError as error:
             self._death = str(error)
@@ -163,7 +163,7 @@ def _feed(feed: Channel, upstream: Iterator[Chunk], failures: list[BaseException
                 feed.send(False)
 
 
-def _unless_error(message: Any) -> Any:
+def unless_error(message: Any) -> Any:
     if not isinstance(message, BaseException):
         return message
     try:

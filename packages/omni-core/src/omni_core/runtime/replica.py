@@ -32,6 +32,10 @@ class Replica:
         finally:
             self._count(-change)
 
+    @property
+    def has_stalled(self) -> bool:
+        return self._stalled > self._limits.step_timeout
+
     def progressed(self) -> None:
         self._stalled = 0
 

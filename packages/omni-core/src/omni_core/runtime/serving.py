@@ -38,7 +38,7 @@ def serve(descriptor: int) -> NoReturn:
     except BaseException as error:
         status = 1
         with suppress(ClosedError):
-            control.send(_portable(error))
+            control.send(portable(error))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # Whatever its threads are doing.
@@ -73,7 +73,7 @@ def _answer(call: Channel, executor: LocalExecutor) -> None:
                 upstream = _fed(stack.enter_context(call.accept())) if is_fed else None
                 executor.run(task, upstream, emit)
         except BaseException as error:
-            call.send(_portable(error))
+            call.send(portable(error))
         else:
             call.send(None)
 
@@ -88,12 +88,12 @@ def _fed(feed: Channel) -> Iterator[Chunk]:
         yield chunk
 
 
-def _portable(error: BaseException) -> OmniError:
+def portable(error: BaseException) -> OmniError:
     """Its own class may not survive the trip."""
     kind = next(
         (k for k in (InputError, StageError, OmniError) if isinstance(error, k)), StageError
     )
-    portable = kind(summarize(error))
+    copy = kind(summarize(error))
     if kind is StageError:
-        portable.add_note("In its worker:\n" + "".join(traceback.format_exception(error)))
-    return portable
+        copy.add_note("In its worker:\n" + "".join(traceback.format_exception(error)))
+    return copy

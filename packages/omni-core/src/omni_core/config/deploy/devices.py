@@ -75,7 +75,10 @@ def assign(values: Table, on_cpu: bool, visible: int | None, ranks: int) -> Repl
     return tuple(tuple(listed[start : start + width]) for start in range(0, len(listed), width))
 
 
-def shares_process(values: Table, replicas: Replicas, on_cpu: bool, ranks: int) -> bool:
+def shares_process(
+    values: Table, replicas: Replicas, on_cpu: bool, ranks: int, is_foreign: bool
+) -> bool:
+    """Unless told to, one process does not load the libraries of two platforms."""
     needs = {
         "parallel_config": ranks > 1,
         "num_replicas": len(replicas) > 1,
@@ -89,4 +92,4 @@ def shares_process(values: Table, replicas: Replicas, on_cpu: bool, ranks: int) 
             f"keeps the stage in this process, but `{key}` ({values.places[key]}) needs one of "
             "its own. Remove one of them."
         )
-    return key is None and executor in (None, "uni")
+    return key is None and (executor == "uni" or (executor is None and not is_foreign))

@@ -19,6 +19,7 @@ _MERGED = (
     "subtalker_sampling_params",
     "engine_extras",
 )
+_FOR_DEPLOYMENT = ("async_chunk", "stage_overrides", "ray_address")
 _FOR_ALL_STAGES = set(Overlay.names()) - {"stages"}
 
 
@@ -63,11 +64,14 @@ def from_arguments(
     arguments: Mapping[str, Any], ids: Collection[int]
 ) -> tuple[Layer, dict[int, list[Layer]]]:
     """The layer for every stage, and each stage's overrides."""
-    known = {*Values.names(), *Values.passed, *SPELLINGS, "async_chunk", "stage_overrides"}
+    known = {*Values.names(), *Values.passed, *SPELLINGS, *_FOR_DEPLOYMENT}
     for name in arguments.keys() - known:
         raise unknown_key("setting", name, known)
     given = {name: value for name, value in arguments.items() if value is not None}
     check(DeployFile, Table.of({"async_chunk": given.pop("async_chunk", None)}, ARGUMENT))
+    address = given.pop("ray_address", "auto")
+    if not (isinstance(address, str) and address):
+        raise InputError(f"`ray_address` must be text such as HOST:6379, not {address!r:.80}.")
     example = '{"0": {"max_num_seqs": 4}}'
     overrides: dict[int, list[Layer]] = {}
     for key, entry in table(

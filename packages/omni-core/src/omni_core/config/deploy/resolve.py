@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
+from typing import cast
 
 from omni_core.config.deploy import devices, documents, layers, schema, topology
 from omni_core.config.deploy.parts import implied_stages
@@ -14,14 +15,18 @@ from omni_core.config.deploy.stage_settings import CORE
 from omni_core.config.deploy.stage_values import keys_of, resolve_values
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import ARGUMENT
-from omni_core.config.table import Table, plain
+from omni_core.config.table import Table, at, plain
 from omni_core.config.values import Frozen
 from omni_core.plugin import Backend
+from omni_core.plugin.choice import record_of
 from omni_core.plugin.errors import InputError, unknown
 
 __all__ = ["refuse_unrunnable", "resolve_deployment"]
 
 _TOP_LEVEL = ("pipeline", "async_chunk", "session_mode", "duplex_session")
+_EXECUTOR = "distributed_executor_backend"
+_DEPLOYMENTS = "the deployment's"
+_ON_RAY = layers.Layer(Table.of({_EXECUTOR: "ray"}, "implied by the Ray address"), "top")
 _FOR_TALKER = layers.Layer(
     Table.of({"engine": "embedded"}, "the only one that gives a Talker its hidden states"), "stage"
 )
@@ -36,9 +41,10 @@ def resolve_deployment(
     kind_of: Callable[[str], str],
     device_count: int | None,
     command_line: bool = False,
+    count_of: Callable[[str], int | None] = lambda platform: None,
 ) -> Deployment:
-    """`device_count` is None for hardware that is absent. `kind_of` may reach the network, and
-    joins the kinds of a model's several stages with "+"."""
+    """`device_count` is None for hardware that is absent, and `count_of` gives it for a stage's own
+    platform. `kind_of` may reach the network, and joins a model's several kinds with "+"."""
     if not isinstance(deploy, str | os.PathLike | None):
         raise InputError(f"`deploy` must be the path of a deploy file, not {deploy!r:.80}.")
     if model is None and deploy is None:
@@ -51,12 +57,15 @@ def resolve_deployment(
     chains = [*implied_stages(chains, model, arguments, kind_of), *chains]
     top, ids = documents.top_level(chains), layers.stage_ids(chains)
     shared, overrides = layers.from_arguments(arguments, ids)
-    stacks = {
-        n: layers.without_nulls(
-            [*layers.from_files(chains, n, backend.name), shared, *overrides.get(n, [])]
-        )
-        for n in ids
-    }
+    below = [_ON_RAY] if arguments.get("ray_address") else []
+
+    def stack_of(number: int, platform: str) -> list[layers.Layer]:
+        files = layers.from_files(chains, number, platform)
+        return [*below, *layers.without_nulls([*files, shared, *overrides.get(number, [])])]
+
+    stacks, backends = {}, {}
+    for number in ids:
+        stacks[number], backends[number] = _on_own_platform(partial(stack_of, number), backend)
     said = {number: layers.flattened(stack) for number, stack in stacks.items()}
     inputs = topology.connect(said, top)
     # A topology that we do not know gives its stages their kinds; the model does not.
@@ -67,14 +76,21 @@ def resolve_deployment(
             if identities[source].get("kind") == "text":
                 stacks[source].insert(0, _FOR_TALKER)
     taken = frozenset().union(*(keys_of(own.get("kind")) for own in identities.values()))
-    on_cpu, stages = backend.device_type == "cpu", []
+    stages = []
     for number, reads in inputs.items():
         identity, kind = identities[number], identities[number].get("kind")
-        own, settings, idle = resolve_values(stacks[number], kind, backend, taken, command_line)
+        record = backends[number]
+        own, settings, idle = resolve_values(stacks[number], kind, record, taken, command_line)
         values = Table.of({"stage_id": number}, _declared(chains, number))
+        place = said[number].places.get("platform", _DEPLOYMENTS)
+        values.put("platform", record.name, _DEPLOYMENTS if place == ARGUMENT else place)
         values = values.merged(own).merged(identity).merged(_edges(reads))
+        on_cpu, on_ray = record.device_type == "cpu", values[_EXECUTOR] == "ray"
+        is_foreign = record is not backend
+        # On Ray the devices are the cluster's, and are counted when it is joined.
+        count = None if on_ray else count_of(record.name) if is_foreign else device_count
         parallel = Parallel.of(values["parallel_config"] if kind == "diffusion" else {})
-        replicas = devices.assign(values, on_cpu, device_count, parallel.size)
+        replicas = devices.assign(values, on_cpu, count, parallel.size)
         stage = StageConfig(
             stage_id=number,
             kind=kind,
@@ -82,7 +98,9 @@ def resolve_deployment(
             inputs=Frozen(reads),
             replicas=replicas,
             parallel=parallel,
-            in_process=devices.shares_process(values, replicas, on_cpu, parallel.size),
+            platform=record.name,
+            in_process=devices.shares_process(values, replicas, on_cpu, parallel.size, is_foreign),
+            on_ray=on_ray,
             env=Frozen(values["env"]),
             supervision=Supervision(**values.only(schema.SUPERVISION)),
             settings=settings,
@@ -95,9 +113,32 @@ def resolve_deployment(
     return Deployment(
         platform=backend.name,
         stages=tuple(stages),
+        ray_address=cast("str | None", arguments.get("ray_address")),
         async_chunk=own.pop("async_chunk"),
         values=Frozen(plain(own), sources=Frozen(own.places)),
     )
+
+
+def _on_own_platform(
+    stack_for: Callable[[str], list[layers.Layer]], backend: Backend
+) -> tuple[list[layers.Layer], Backend]:
+    """A stage's `platform` beats the deployment's, and is read with the deployment's overlay."""
+
+    def named(stack: list[layers.Layer]) -> Table:
+        stated = [layer for layer in stack if layer.scope != "argument"]
+        return layers.flattened(stated).only(["platform"])
+
+    own = named(stack := stack_for(backend.name))
+    if own and own["platform"] != backend.name:
+        with at(own.places["platform"]):
+            backend = record_of(own["platform"])
+        further = named(stack := stack_for(backend.name))
+        if further not in ({}, own, named(stack_for(""))):
+            raise InputError(
+                f"{further.places['platform']}: The overlay for {backend.name} moves a stage "
+                f"that {own.places['platform']} has moved there. Remove one of them."
+            )
+    return [*stack, layers.Layer(own, "override")], backend
 
 
 def _identities(

@@ -61,7 +61,10 @@ class StageConfig:
     parallel: Parallel = field(default_factory=Parallel)
     seat: Seat | None = None
     """Set by the runtime, in the copy that each of several ranks is given."""
+    platform: str = ""
+    """Its own, or else the deployment's."""
     in_process: bool = True
+    on_ray: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
     supervision: Supervision = field(default_factory=Supervision)
     settings: Settings = field(default_factory=Settings)
@@ -79,6 +82,7 @@ class Deployment:
     platform: str
     stages: tuple[StageConfig, ...]
     """Each comes after those that it reads."""
+    ray_address: str | None = None
     async_chunk: bool = True
     """Otherwise no stage starts before those that it reads have ended."""
     values: Mapping[str, Any] = field(default_factory=dict)

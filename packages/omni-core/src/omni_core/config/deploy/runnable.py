@@ -47,8 +47,6 @@ def _of_stage(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[str, str
         yield "stage_id", f"{name} has no `model`. Give MODEL, or state it in the file."
     elif stage.kind is None:
         yield "stage_id", f"{name} has no `kind`. Choose from: {', '.join(KINDS)}."
-    if values.get(key := "distributed_executor_backend") == "ray":
-        yield key, f"`{key}: ray` {_LATER}. Use `mp`."
     for problem in _of_degrees(stage):
         yield "parallel_config", problem
     if feeds_talker and values.get("engine") == "vllm":

@@ -203,6 +203,7 @@ class Values(Unclaimed, Diffusion, Speech, Transcribe, Text, AnyKind):
 
 
 class Override(Values):
+    platform: Name | None = None
     inputs: list[Index] | None = None
     input_connectors: dict[str, Name] | None = None
     output_connectors: dict[str, Name] | None = None

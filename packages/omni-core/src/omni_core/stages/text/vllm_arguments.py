@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_core.api import InputError
+from omni_core.config.deploy.devices import width_of
 from omni_core.stages.text.engine import Sampling
 
 _SECTIONS = {
@@ -32,6 +33,9 @@ def engine_arguments(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     keys = (*_SECTIONS, "attention_backend")
     ours = {key: values[key] for key in keys if values.get(key) is not None}
     ours["model"] = str(folder)
+    if ours.get("distributed_executor_backend") == "ray":
+        # The actor has all of its devices. vLLM's own Ray executor would reserve as many again.
+        ours["distributed_executor_backend"] = "mp" if width_of(values) > 1 else "uni"
     theirs = dict(values.get("engine_args") or {})
     for key in sorted(ours.keys() & theirs.keys()):
         if ours[key] != theirs[key]:

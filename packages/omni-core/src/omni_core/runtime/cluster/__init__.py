@@ -1,0 +1,1 @@
+"""Replicas as Ray actors. Only `connection` and `layout` can be imported without Ray."""
