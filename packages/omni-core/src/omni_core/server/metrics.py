@@ -67,7 +67,8 @@ class Metrics(Collector):
             healthy.add_metric(labels, stage["healthy"])
             restarts.add_metric(labels, sum(replica["restarts"] for replica in stage["replicas"]))
             for index, replica in enumerate(stage["replicas"]):
-                processes.setdefault(replica["pid"], f"stage {labels[0]} replica {index}")
+                if "node" not in replica:  # An actor's number may mean another process here.
+                    processes.setdefault(replica["pid"], f"stage {labels[0]} replica {index}")
         for pid, name in processes.items():
             with suppress(psutil.Error):  # It has just died.
                 if pid:
