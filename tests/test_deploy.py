@@ -369,6 +369,8 @@ def test_a_ray_address_sends_stages_to_ray_where_devices_are_the_clusters():
     assert [own.on_ray for own in deployment.stages] == [True, True, False]
     with pytest.raises(InputError, match="`ray_address` must be text"):
         resolved(text, ray_address=6379)
+    with pytest.raises(InputError, match="none would use the Ray address"):
+        refuse_unrunnable(resolved(text, ray_address="auto", distributed_executor_backend="mp"))
 
 
 def test_devices_that_one_process_spans_or_shares_make_one_bundle():

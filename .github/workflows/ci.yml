@@ -41,6 +41,12 @@ jobs:
         run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
       - run: ci/lane "$LANE" --stand-in
 
+  ray:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/ray
+
   # HARDWARE_LANES is a JSON list of the lanes that have a runner with that label.
   hardware:
     needs: core

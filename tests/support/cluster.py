@@ -19,7 +19,7 @@ def assert_only_loopback():
 class Nodes:
     def __init__(self, cluster, environment):
         self._cluster, self._environment = cluster, environment
-        self.head = self.add(include_dashboard=False, _system_config=_QUICK_TO_NOTICE)
+        self.head = self.add(num_gpus=1, include_dashboard=False, _system_config=_QUICK_TO_NOTICE)
         self.address = cluster.address
 
     def add(self, environment=(), **options):

@@ -36,7 +36,7 @@ class Words(Stage):
         self.id, self.extras = setup.stage_id, setup.settings["engine_extras"]
         self.streams_input = self.extras.get("streams", True)
         self.concurrency = setup.settings["max_num_seqs"] or 1
-        self.said, self.closed = [], False
+        self.said, self.closed, self.platform = [], False, type(setup.platform).__name__
         # For a test in another process to read.
         self.journal = Path(metadata.distribution("scripted").locate_file(f"stage-{self.id}"))
         if Path(self.extras.get("broken_while", "/nowhere")).exists():
@@ -52,6 +52,7 @@ class Words(Stage):
             words = (word for chunk in request.upstream for word in chunk.text.split())
         else:
             words = request.prompt.split() * request.options.get("repeat", 1)
+        held = []
         for word in words:
             action, _, argument = word.rstrip("ab").removeprefix(f"{self.id}:").partition("=")
             if word.startswith(f"{self.id}:"):
@@ -59,7 +60,11 @@ class Words(Stage):
             self.said.append(word)
             with self.journal.open("a") as journal:
                 print(word, file=journal)
-            emit(Text(sample=0, text=f"{word}{self.extras.get('mark', '')} "))
+            held.append(Text(sample=0, text=f"{word}{self.extras.get('mark', '')} "))
+            if not self.extras.get("holds"):
+                emit(held.pop())
+        for chunk in held:
+            emit(chunk)
 
     def act(self, action, argument, request, emit):
         if action == "raise":
@@ -80,7 +85,8 @@ class Words(Stage):
         return {"pid": str(os.getpid()), "seed": str(request.seed)}.get(action, "done")
 
     def effective(self):
-        environment = {name: os.environ.get(name) for name in ("TEST_DEVICES", "GREETING")}
+        names = "TEST_DEVICES", "GREETING", "HOME", "ASCEND_RT_VISIBLE_DEVICES"
+        environment = {name: os.environ.get(name) for name in names} | {"platform": self.platform}
         cores = sorted(os.sched_getaffinity(0))
         return {"threads": torch.get_num_threads(), "cores": cores, **environment}
 

@@ -42,6 +42,7 @@ def run(arguments: Namespace) -> int:
         raise InputError("-n, --size and --frames size a diffusion model, and there is none here.")
     own = {key: value for key, value in deployment.values.items() if key != "sources"}
     own, sources = {"async_chunk": deployment.async_chunk, **own}, deployment.values["sources"]
+    own |= {"ray_address": deployment.ray_address} if deployment.ray_address else {}
     reports, tables = [], [_rows(f"{'platform':15}{backend.name}", own, sources)]
     for stage in deployment.stages:
         report = {

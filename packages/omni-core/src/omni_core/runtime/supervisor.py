@@ -96,7 +96,8 @@ class Supervisor:
         while (replica := self.replica) and not self._closed.done():
             replica.over.wait()
             self._coordinator.withdraw(replica)
-            if replica.loss:
+            # A node takes many replicas with it, which must not close the stage to the rest.
+            if replica.loss and not (self.pool.config.on_ray and self.pool.live):
                 self.pool.record(replica.loss)
             attempts, reason, hung = 0 if replica.served else attempts, replica.loss, replica.hung
             while reason and (executor := self.executor) and not self._closed.done():

@@ -35,6 +35,12 @@ def obstacles(deployment: Deployment) -> Iterator[str]:
     for key, value in (values.get("duplex_session") or {}).items():
         if value is not None and not hasattr(SessionLimits, key):
             yield f"{sources['duplex_session']}: `duplex_session.{key}` {_LATER}. Remove it."
+    if deployment.ray_address and not any(stage.on_ray for stage in deployment.stages):
+        place = deployment.stages[0].sources["distributed_executor_backend"]
+        yield (
+            f"{place}: Every stage states another `distributed_executor_backend`, so none would "
+            "use the Ray address. Change one to `ray`, or leave the address out."
+        )
     thinkers = {n for stage in deployment.stages if stage.kind == "talker" for n in stage.inputs}
     for stage in deployment.stages:
         for key, problem in _of_stage(stage, stage.stage_id in thinkers):

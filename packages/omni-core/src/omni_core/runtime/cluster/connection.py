@@ -104,7 +104,7 @@ _own: list[_Own] = []
 @contextmanager
 def joined(address: str | None) -> Iterator[Mapping[str, str]]:
     """Gives the environment that actors need on this connection."""
-    if "ray" not in sys.modules and find_spec("ray") is None:
+    if find_spec("ray") is None:
         raise InputError("Ray is not installed. Install `omni-core[ray]`, or use `mp` workers.")
     with _lock:
         if (ray := sys.modules.get("ray")) and ray.is_initialized():

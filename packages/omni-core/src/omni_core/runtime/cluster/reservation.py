@@ -14,7 +14,7 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.plugin import Backend, OmniError
+from omni_core.plugin import Backend, InputError, OmniError
 from omni_core.runtime.cluster.connection import DisconnectedError, calling, fetch
 from omni_core.runtime.cluster.layout import Group, Key, lay_out
 from omni_core.runtime.cluster.nodes import (
@@ -104,7 +104,9 @@ class Reservations:
         if resource != CPU:
             if len(names := fetch(held.names[bundle], meanwhile)) != size:
                 raise OmniError(f"Ray does not say which {resource} devices it has reserved.")
-            environment[visibility_variable(backend)] = ",".join(names[at] for at in positions)
+            if (variable := visibility_variable(backend)) in stage.env:
+                raise InputError(f"Ray chooses a stage's devices. Take {variable} out of `env`.")
+            environment[variable] = ",".join(names[at] for at in positions)
         return Berth(node, strategy, self._origin, environment)
 
     def close(self) -> None:
