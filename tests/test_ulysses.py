@@ -16,6 +16,7 @@ from omni_core import Omni, optimize
 from omni_core.api import InputError, Request
 from omni_core.bench.families import cosmos3, minimax_h3, other_diffusers, qwen_image, wan, z_image
 from omni_core.bench.families.diffusers_parts import PROMPT, picture, save
+from omni_core.bench.scaling import ulysses
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.integrations import fusion
@@ -343,12 +344,25 @@ def test_a_call_equals_the_stock_models(two_ranks, name):
         assert collectives == CALLS[name][1]
 
 
-def test_four_ranks_and_guidance_beside_ulysses(saved, tmp_path):
+def _with_another_mode(ranks, folder, options):
+    platform, made = open_platform("cpu").platform, []
+    for own in (Ranks(), ranks):
+        pipeline = LoadedModel(str(folder), resolve({}), platform, None, own).pipeline
+        generator = torch.Generator().manual_seed(0)
+        made.append(pipeline(PROMPT, generator=generator, output_type="latent", **options)[0])
+    return error(*made), sum(team.calls > 0 for team in (ranks.ulysses, ranks.cfg, ranks.pipeline))
+
+
+def test_four_ranks_alone_and_with_another_mode(saved, tmp_path):
     world = World(4, tmp_path)
     try:
         world.run(_exchanges, range(70), ulysses=4)
         for name in CALLS:
             assert all(worst < TOLERANCE for worst, _ in world.run(_called, name, ulysses=4)), name
+        for build, options in ((wan.text_to_video, CLIP), (z_image.generation, STILL)):
+            for other in ({"cfg": 2}, {"pipeline": 2}):
+                results = world.run(_with_another_mode, saved(build), options, ulysses=2, **other)
+                assert all(worst < TOLERANCE and teams == 2 for worst, teams in results), other
     finally:
         world.close()
 
@@ -398,23 +412,22 @@ def test_another_release_of_diffusers_is_compared_with_one_rank_once(two_ranks):
 
 
 @pytest.mark.parametrize(
-    ("pipeline", "model", "settings", "degrees", "message"),
+    ("pipeline", "model", "settings", "message"),
     [
-        ("StableDiffusionXL", "UNet2DConditionModel", {}, {}, "divide a UNet2DConditionModel"),
-        ("LTX", "LTXVideoTransformer3DModel", {}, {}, "divide a LTXVideo.* It takes Cosmos3"),
-        ("FluxControlNet", "FluxTransformer2DModel", {}, {}, "divide a FluxControlNetPipeline"),
-        ("StableDiffusion3PAG", "SD3Transformer2DModel", {}, {}, "divide a StableDiffusion3PAG"),
-        ("Flux2KleinKV", "Flux2Transformer2DModel", {}, {}, "divide a Flux2KleinKV"),
-        ("Wan", "WanTransformer3DModel", {"cache": "first_block_cache"}, {}, "from mag_cache"),
-        ("Wan", "WanTransformer3DModel", {}, {"pipeline": 2}, "pipeline_parallel_size"),
+        ("StableDiffusionXL", "UNet2DConditionModel", {}, "divide a UNet2DConditionModel"),
+        ("LTX", "LTXVideoTransformer3DModel", {}, "divide a LTXVideo.* It takes Cosmos3"),
+        ("FluxControlNet", "FluxTransformer2DModel", {}, "divide a FluxControlNetPipeline"),
+        ("StableDiffusion3PAG", "SD3Transformer2DModel", {}, "divide a StableDiffusion3PAG"),
+        ("Flux2KleinKV", "Flux2Transformer2DModel", {}, "divide a Flux2KleinKV"),
+        ("Wan", "WanTransformer3DModel", {"cache": "first_block_cache"}, "from mag_cache"),
     ],
 )
-def test_refused_without_weights(pipeline, model, settings, degrees, message):
+def test_refused_without_weights(pipeline, model, settings, message):
     with torch.device("meta"):
         parts = {"unet" if "UNet" in model else "transformer": getattr(diffusers, model)()}
     kind = getattr(diffusers, f"{pipeline}Pipeline")
     with pytest.raises(InputError, match=message):
-        sequence.check(Parallel(ulysses=2, **degrees), resolve(settings), kind, parts)
+        sequence.check(Parallel(ulysses=2), resolve(settings), kind, parts)
 
 
 def test_minimax_h3_through_omni(tmp_path):
@@ -424,3 +437,12 @@ def test_minimax_h3_through_omni(tmp_path):
             (result,) = omni.generate(h3.PROMPT, seed=1, num_inference_steps=3, **h3.SMALL)
             made.append(h3.made(result))
     assert h3.agree(*made)
+
+
+def test_the_benchmark_and_its_peer_give_one_ranks_output():
+    model = {"num_attention_heads": 2, "ffn_dim": 64, "num_layers": 2, "text_dim": 32}
+    row = ulysses.compare(model, (3, 8, 8), "cpu", 1)
+    assert row["error"] < TOLERANCE
+    assert len(row["ratios"]) == 2
+    # For each of its 24 tokens: the other head of 4 tensors in 2 blocks, and then the output.
+    assert row["measurements"]["sent by each rank"] == (24 * (128 * 4 * 2 + 64) * 4 / 2**20, "MiB")

@@ -21,7 +21,6 @@ from omni_core.config.settings import Settings
 from omni_core.integrations.parallel.branches import KNOWN, Branches, branches_of
 from omni_core.integrations.parallel.later import Later, fetched
 from omni_core.integrations.step_cache_limits import denoisers
-from omni_core.offload.strategies import strategy_of
 from omni_core.ranks.outcomes import attempt, exchanged
 from omni_core.ranks.world import Ranks
 
@@ -54,7 +53,7 @@ def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Ranks) -> N
     for model in denoisers(type(pipeline), parts):
         # Outside its hooks and its `forward`, so that caches and offload see no skipped call.
         order = list(inspect.signature(type(model).forward).parameters)[1:]
-        vars(model)["_call_impl"] = partial(guidance.call, model, model._call_impl, order)
+        vars(model)["_call_impl"] = partial(guidance.call, model._call_impl, order)
 
 
 def reset(pipeline: object) -> None:
@@ -77,10 +76,8 @@ class _Guidance:
         self.waiting: _First | None = None
         self._branches, self._ranks, self._team = branches, ranks, ranks.cfg
 
-    def call(self, model: Any, inner: Any, order: list[str], /, *args: Any, **more: Any) -> Any:
+    def call(self, inner: Any, order: list[str], /, *args: Any, **more: Any) -> Any:
         given, branches = fetched(dict(zip(order, args, strict=False)) | more), self._branches
-        if given.get("return_dict", True):
-            raise RuntimeError(f"This pipeline calls its denoiser in an unknown way. {_REMEDY}.")
 
         def run() -> Any:
             names = list(given)
@@ -88,14 +85,17 @@ class _Guidance:
             return inner(*(given[n] for n in positional), **{n: given[n] for n in named})
 
         if (first := self.waiting) is not None:
-            return self._share(first, self._attempt(model, run) if self._team.rank else None)
+            return self._share(first, self._attempt(run) if self._team.rank else None)
         names = branches.batched.split()
         if names and (size := len(given[names[0]])) > 1:
             given |= {name: self._half(given[name], size) for name in names if name in given}
             device = given[names[0]][0].device
-            halves = exchanged(self._team, self._attempt(model, run), device)
-            return tuple(map(_joined, *halves))
-        return self._first(model, run, branches.form(given)) if branches.form else run()
+            return _joined(*exchanged(self._team, self._attempt(run), device))
+        if branches.form is None:
+            return run()
+        if given.get("return_dict", True):
+            raise RuntimeError(f"This pipeline calls its denoiser in an unknown way. {_REMEDY}.")
+        return self._first(run, branches.form(given))
 
     def _half(self, value: Any, size: int) -> Any:
         start, end = (size * n // 2 for n in (self._team.rank, self._team.rank + 1))
@@ -104,17 +104,15 @@ class _Guidance:
         # The rest are broadcast over the batch.
         return tree_map_only(Tensor, lambda x: x[start:end] if x.shape[:1] == (size,) else x, value)
 
-    def _first(self, model: nn.Module, run: Callable[[], Any], form: Any) -> Any:
+    def _first(self, run: Callable[[], Any], form: Any) -> Any:
         likes, structure = tree_flatten(form)
         first = _First(likes[0].device)
         if self._team.rank == 0:
-            first.outcome = self._attempt(model, run)
+            first.outcome = self._attempt(run)
         self.waiting = first
 
         def fetch(index: int) -> Any:
             if not first.is_shared:  # It had no second branch.
-                if self._team.rank and _gathers_weights(model):
-                    run()
                 self._share(first, None)
             return tree_leaves(first.outcome)[index]
 
@@ -132,16 +130,14 @@ class _Guidance:
         first.is_shared = True
         return second
 
-    def _attempt(self, model: nn.Module, run: Callable[[], Any]) -> Any:
+    def _attempt(self, run: Callable[[], Any]) -> Any:
         """If others may be waiting inside the call, only raising ends their wait."""
-        is_alone = self._ranks.parallel.denoisers == 2 and not _gathers_weights(model)
-        return attempt(run) if is_alone else run()
+        return attempt(run) if self._ranks.parallel.denoisers == 2 else run()
 
 
 def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, tuple):
+        return tuple(map(_joined, first, second))
+    if isinstance(first, dict):
+        return type(first)(**{name: _joined(first[name], second[name]) for name in first})
     return first + second if isinstance(first, list) else torch.cat([first, second])
-
-
-def _gathers_weights(model: nn.Module) -> bool:
-    """Then no rank can run a block unless the others do."""
-    return False

@@ -39,7 +39,9 @@ _REMEDY = "Leave `ulysses_degree` out"
 def check(
     parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
 ) -> None:
-    if any(word in pipeline_class.__name__ for word in _PIPELINES) or not _denoisers(parts):
+    if not _denoisers(parts):
+        raise InputError(f"This model or stage has no denoiser for Ulysses to divide. {_REMEDY}.")
+    if any(word in pipeline_class.__name__ for word in _PIPELINES):
         raise InputError(f"Ulysses cannot divide a {pipeline_class.__name__}. {_REMEDY}.")
     for model in _denoisers(parts):
         name = type(model).__name__
@@ -50,8 +52,6 @@ def check(
         for path in plan.all_cuts(model):
             if "*" not in path and not _find(model, path):
                 raise InputError(f"Ulysses cannot divide a {name} that has no {path}. {_REMEDY}.")
-    if parallel.pipeline > 1:
-        raise InputError("Choose one of `ulysses_degree` and `pipeline_parallel_size`.")
     if settings.cache is not None and settings.cache.backend not in _CACHES:
         raise InputError(
             f"{settings.cache.backend} cannot be used with `ulysses_degree`, because each rank has "
