@@ -12,8 +12,10 @@ import transformers
 
 from omni_core import Omni, explain, optimize
 from omni_core.api import InputError
+from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
-from omni_core.offload.structure import declared_by
+from omni_core.kernels.platforms import open_platform
+from omni_core.offload.structure import declared_by, size_of
 from omni_core.planning.planner import Planner
 from omni_core.planning.work import Shapes
 from omni_core.plugin.container import within_limits
@@ -43,10 +45,33 @@ def wan_14b():
     return {name: torch.nn.Module.to(part, torch.bfloat16) for name, part in parts.items()}
 
 
-def planner(parts, available, declared=None, **settings):
+def planner(parts, available, declared=None, parallel=None, on=None, **settings):
     declared = declared_by(None, {"_offload_strategies": declared})
     settings = resolve({"offload": "auto", **settings})
-    return Planner(diffusers.WanPipeline, parts, settings, Device(0), available, declared=declared)
+    given = diffusers.WanPipeline, parts, settings, on or Device(0), available
+    return Planner(*given, declared=declared, parallel=parallel)
+
+
+def test_ranks_that_divide_the_blocks_fit_a_larger_model(wan_14b):
+    def plan(ranks, gib, **settings):
+        own = planner(wan_14b, gib * GIB, parallel=Parallel(pipeline=ranks), **settings)
+        return own.for_request({}, 1)
+
+    assert [plan(ranks, 42).offload.mode for ranks in (1, 2)] == ["layer", "none"]
+    one, two, four = (plan(ranks, 200, offload="none").peak for ranks in (1, 2, 4))
+    blocks = size_of(wan_14b["transformer"].blocks)
+    assert (one - two, one - four) == (blocks // 2, 3 * blocks // 4)
+
+
+def test_a_gathered_share_counts_only_where_the_host_is_the_device(wan_14b):
+    def peak(ranks, on):
+        settings = {"offload": {"mode": "layer", "layer_options": {"dit": shares}}}
+        own = planner(wan_14b, 200 * GIB, parallel=Parallel(ulysses=ranks), on=on, **settings)
+        return own.for_request({}, 1).peak
+
+    shares, cpu = {"weight_transfer": "allgather"}, open_platform("cpu").platform
+    assert peak(2, Device(0)) == peak(1, Device(0))
+    assert peak(2, cpu) - peak(4, cpu) == size_of(wan_14b["transformer"].blocks) // 4
 
 
 def test_less_memory_gives_a_leaner_plan(wan_14b):

@@ -57,6 +57,11 @@ def test_strategies(given, strategy):
     assert resolve(given).offload.strategy == strategy
 
 
+def test_the_distributed_flag_gathers_only_the_denoiser():
+    compact = resolve({"offload": layer(dit={"weight_transfer": "allgather"})})
+    assert flags("--enable-distributed-layerwise-offload").offload == compact.offload
+
+
 def test_the_compact_form_reads_back_and_only_the_legacy_flag_stages_the_vae():
     offload = resolve(
         {"offload": layer(dit={"resident_layers": 2}) | {"pin_memory": False}}

@@ -29,6 +29,9 @@ class LazyStream(TorchDispatchMode):
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        while function.namespace == "c10d" and self.owner.queued:  # It follows its stream's copies.
+            torch.Tensor.copy_(*self.owner.queued.pop())
+            self.owner.prefetched += 1
         if function is not aten.copy_.default:
             return function(*args, **kwargs or {})
         target, source, non_blocking = args
@@ -36,7 +39,7 @@ class LazyStream(TorchDispatchMode):
         assert self.owner.is_pinned(source)
         assert self.owner.ordered, "it could overwrite memory that the compute stream still reads"
         self.owner.queued.append((target, source))
-        return target.fill_(torch.nan)
+        return target.fill_(torch.nan if target.is_floating_point() else 255)
 
 
 class Event:

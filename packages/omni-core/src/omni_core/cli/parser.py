@@ -166,6 +166,7 @@ def _bench(add: Any) -> None:
         metavar="SUITE",
         help="all (default): unet, vae, wan, attention; device; memory: offload, tiling, plan; "
         "pipelines: text, voice, batching, hand-off; serving: served, crowd, soak; "
+        "scaling: replicas, routing, ulysses, allgather, ray; "
         "families: family-wan, family-z-image and so on",
     )
     add("--rounds", type=int, metavar="N", help="timed runs of each (default: by case)")
