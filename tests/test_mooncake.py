@@ -6,19 +6,11 @@ from pathlib import Path
 from support import python, run
 
 CASES = Path(__file__).parent / "isolated/mooncake_cases.py"
-ISOLATED = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "-",
-]
+LOOPBACK = Path(__file__).parents[1] / "ci/loopback"
 
 
 def test_the_real_engine_in_a_network_namespace():
-    done = run([*ISOLATED, sys.executable, "-m", "pytest", "-q", str(CASES)], None, {})
+    done = run([str(LOOPBACK), sys.executable, "-m", "pytest", "-q", str(CASES)], None, {})
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def exchanged(team: Team, own: Any, device: torch.device) -> Iterator[Any]:
 
     for source, form in enumerate(forms):
         outcome = own if source == team.rank else form
-        yield tree_map_only((Tensor, _Blank), lambda x, n=source: passed(x, n), outcome)
+        yield tree_map_only((Tensor, _Blank), partial(passed, source=source), outcome)
 
 
 def dealt(

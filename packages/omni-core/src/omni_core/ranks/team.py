@@ -31,8 +31,8 @@ class Team:
         self,
         output: Tensor,
         parts: Tensor,
-        output_sizes: Sequence[int] | None = None,
-        part_sizes: Sequence[int] | None = None,
+        output_sizes: list[int] | None = None,
+        part_sizes: list[int] | None = None,
         async_op: bool = False,
     ) -> Any:
         """Sizes are along the first dimension."""

@@ -81,10 +81,10 @@ def form_teams(parallel: Parallel, backend: str) -> Ranks:
 def _store(rendezvous: str) -> Any:
     if rendezvous.startswith("file://"):
         _use_interface_towards("127.0.0.1")
-        return dist.FileStore(rendezvous.removeprefix("file://"), -1)
+        return dist.FileStore(rendezvous.removeprefix("file://"), -1)  # type: ignore[attr-defined]
     where = urlsplit(rendezvous)
     _use_interface_towards(host := str(where.hostname))
-    return dist.TCPStore(host, int(where.port or 0))
+    return dist.TCPStore(host, int(where.port or 0))  # type: ignore[attr-defined]
 
 
 def _use_interface_towards(host: str) -> None:

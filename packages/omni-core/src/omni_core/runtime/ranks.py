@@ -77,7 +77,7 @@ class RanksExecutor:
         return f"file://{folder}/store"
 
     def _listen(self, host: str) -> str:
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         listener = socket.create_server((host, 0))  # The store itself would take every interface.
         port = listener.getsockname()[1]

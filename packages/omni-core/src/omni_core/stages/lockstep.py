@@ -65,7 +65,7 @@ class Lockstep:
         try:
             if not (any(states) or self.death):
                 states = self._meet(_State.FAILED if failure else _State.DONE)
-            told = failure and (isinstance(failure, InputError), summarize(failure))
+            told = (isinstance(failure, InputError), summarize(failure)) if failure else None
             failures = control.each(told) if _State.FAILED in states else []
         except Exception as error:
             self._die(failure or error)

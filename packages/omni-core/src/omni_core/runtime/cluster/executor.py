@@ -28,7 +28,8 @@ from omni_core.runtime.supervisor import in_background
 _GRACE_SECONDS = 5
 _BEAT_SECONDS = 1
 _MAX_CALLS = 100_000  # The pool is what bounds them.
-_ACTOR: Any = ray.remote(max_concurrency=_MAX_CALLS, enable_task_events=False)(ReplicaActor)
+_OPTIONS: Any = {"max_concurrency": _MAX_CALLS, "enable_task_events": False}
+_ACTOR: Any = ray.remote(**_OPTIONS)(ReplicaActor)
 
 
 class RayExecutor:

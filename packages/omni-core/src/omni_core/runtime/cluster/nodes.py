@@ -64,7 +64,7 @@ def resource_of(backend: Backend) -> str:
 
 def live_nodes() -> dict[str, Any]:
     with calling:
-        return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
 
 
 class Survey:
@@ -78,7 +78,7 @@ class Survey:
         with self._lock:
             live = live_nodes()
             asked = {own: self._ask(own) for own in live.keys() - self._found.keys()}
-            deadline, failed = time.monotonic() + _PROBE_SECONDS, {}
+            deadline, failed = time.monotonic() + _PROBE_SECONDS, dict[str, Probed]()
 
             def in_time() -> None:
                 if time.monotonic() > deadline:
