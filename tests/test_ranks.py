@@ -3,7 +3,11 @@
 import os
 import signal
 import textwrap
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from datetime import timedelta
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -15,11 +19,16 @@ from omni_core import Omni
 from omni_core.api import InputError, OmniError, Progress, Request
 from omni_core.config.deploy.resolve import refuse_unrunnable
 from omni_core.config.parallel import Parallel
+from omni_core.config.settings import resolve
+from omni_core.kernels.platforms import open_platform
 from omni_core.plugin.discovery import REFERENCE
+from omni_core.runtime.executor import StageError
 from omni_core.runtime.placement import place, visible_cores
+from omni_core.runtime.ranks import RanksExecutor
 from omni_core.stages.batching import Batch, Member
 from omni_core.stages.cores import Cores
-from omni_core.stages.lockstep import Lockstep
+from omni_core.stages.lockstep import OUT_OF_STEP, Lockstep
+from omni_core.stages.model import LoadedModel
 from support import omni as command
 from support.deploy import backends, one, resolved
 from support.ranks import World
@@ -112,7 +121,7 @@ def _left_in_a_collective(ranks):
 
 def test_ranks_that_made_different_collective_calls_ask_to_be_restarted(two_ranks):
     first, second = two_ranks.run(_left_in_a_collective, ulysses=2)
-    assert "different collective calls" in first
+    assert "On rank 1: MemoryError: no room" in first
     assert "MemoryError: no room" in second
 
 
@@ -122,8 +131,12 @@ def _unanswered(ranks):
 
     if ranks.ulysses.rank:
         ranks.control.told_by(0, None)
+        # It went on to agree on a VAE's tiles. Taken for a meeting, that would abort the process.
+        agreeing = ranks.control.all_gather(torch.zeros(2), torch.zeros(1), async_op=True)
+        with suppress(RuntimeError):
+            agreeing.wait(timedelta(seconds=1))
         return None
-    lockstep = Lockstep(ranks, serve, patience=0.1)
+    lockstep = Lockstep(ranks, serve, patience=0.5)
     with pytest.raises(RuntimeError, match="out of step"):
         lockstep.serve(Batch([], Cores()))
     return lockstep.death
@@ -132,6 +145,59 @@ def _unanswered(ranks):
 def test_a_rank_that_fails_alone_does_not_wait_for_ever(two_ranks):
     assert "MemoryError: no room" in two_ranks.run(_unanswered, ulysses=2)[0]
     two_ranks.close()
+
+
+def _after_a_lone_failure(ranks):
+    held, recover = [], Mock()
+
+    def serve(batch):
+        activations = torch.zeros(1)
+        held.append(weakref.ref(activations))
+        if ranks.ulysses.rank:
+            raise MemoryError("no room")
+
+    lockstep = Lockstep(ranks, serve, patience=60, recover=recover)
+    with pytest.raises(Exception, match="no room"):
+        lockstep.serve(None if ranks.ulysses.rank else Batch([], Cores()))
+    return held[0](), recover.call_count
+
+
+def test_a_failure_frees_its_tensors_and_every_rank_plans_anew(two_ranks):
+    assert two_ranks.run(_after_a_lone_failure, ulysses=2) == [(None, 1)] * 2
+
+
+def _unseeded(ranks, folder):
+    torch.seed()
+    platform = open_platform("cpu").platform
+    with LoadedModel(folder, resolve({}), platform, None, ranks).serving(Request(seed=5)):
+        return torch.rand(4).tolist()
+
+
+def test_ranks_draw_alike_where_a_pipeline_passes_no_generator(two_ranks, checkpoint):
+    first, second = two_ranks.run(_unseeded, str(checkpoint("stable_diffusion")), vae=2)
+    assert first == second
+
+
+def stand_ins():
+    """An executor of two ranks that are mocks."""
+    stage = one("ulysses_degree: 2", "diffusion")
+    return closing(RanksExecutor(stage, lambda *_: Mock()))
+
+
+def test_a_replica_is_lost_as_soon_as_its_ranks_are_out_of_step(here):
+    with stand_ins() as replica:
+        replica.ranks[0].run.side_effect = StageError(f"RuntimeError: {OUT_OF_STEP} (no room)")
+        with pytest.raises(StageError):
+            replica.run(None, None, print)
+        with pytest.raises(StageError, match=r"^it fell out of step.*no room"):
+            replica.pulse()
+
+
+def test_a_rank_that_cannot_start_is_named(here):
+    with stand_ins() as replica:
+        replica.ranks[1].start.side_effect = StageError("it has no device")
+        with pytest.raises(StageError, match="on rank 1, it has no device"):
+            replica.start()
 
 
 def workers():

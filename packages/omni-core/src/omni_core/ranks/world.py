@@ -69,7 +69,7 @@ def form_teams(parallel: Parallel, backend: str) -> Ranks:
     grid = torch.arange(size).view(-1, parallel.cfg, parallel.pipeline, parallel.ulysses)
     return Ranks(
         parallel=parallel,
-        control=Team(range(size), rank, dist.group.WORLD),
+        control=Team(range(size), rank, dist.new_group(None, _FOR_EVER, "gloo")),
         ulysses=along(3),
         pipeline=along(2),
         cfg=along(1),

@@ -13,6 +13,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.parallel import Seat
 from omni_core.runtime.executor import About, Emit, Executor, StageError, Task
 from omni_core.runtime.supervisor import in_background
+from omni_core.stages.lockstep import OUT_OF_STEP
 
 _GRACE_SECONDS = 2
 
@@ -28,6 +29,7 @@ class RanksExecutor:
         self.ranks: list[Executor] = []
         self._held, self._rounds = ExitStack(), 0
         self._pulses = [0] * config.parallel.size
+        self._death = ""
         try:
             rendezvous = self._listen(host) if host else self._file()
             for rank in range(config.parallel.size):
@@ -40,12 +42,14 @@ class RanksExecutor:
 
     def start(self) -> About:
         starts = [in_background(rank.start, "omni-start") for rank in self.ranks]
-        wait(starts, return_when="FIRST_EXCEPTION")
-        ended = wait(starts, _GRACE_SECONDS).done
-        errors = [error for own in starts if own in ended and (error := own.exception())]
-        # One rank's refusal makes the others lose their connections.
-        for error in sorted(errors, key=lambda own: not isinstance(own, InputError)):
-            raise error
+        first = wait(starts, return_when="FIRST_EXCEPTION").done
+        errors = {own: own.exception() for own in (*first, *wait(starts, _GRACE_SECONDS).done)}
+        # One rank's failure makes the others lose their connections.
+        for own in sorted(errors, key=lambda own: not isinstance(errors[own], InputError)):
+            try:
+                own.result()
+            except StageError as error:
+                raise StageError(f"on rank {starts.index(own)}, {error}") from error
         self.pid = self.ranks[0].pid
         return starts[0].result()
 
@@ -53,7 +57,12 @@ class RanksExecutor:
         self.ranks[0].check(request)
 
     def run(self, task: Task, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
-        self.ranks[0].run(task, upstream, emit)
+        try:
+            self.ranks[0].run(task, upstream, emit)
+        except StageError as error:
+            # A heartbeat would say so too late: this request could not retry, and the next fail.
+            self._death = self._death or "".join(str(error).partition(OUT_OF_STEP)[1:])
+            raise
 
     def pulse(self) -> int:
         pulses, deaths = [], []
@@ -62,8 +71,8 @@ class RanksExecutor:
                 pulses.append(rank.pulse())
             except StageError as death:
                 deaths.append(f"on rank {number}, {death}")
-        if deaths:
-            raise StageError("; ".join(deaths))
+        if deaths or self._death:
+            raise StageError("; ".join(deaths) or self._death)
         if all(new != old for new, old in zip(pulses, self._pulses, strict=True)):
             self._pulses, self._rounds = pulses, self._rounds + 1
         return self._rounds

@@ -84,8 +84,8 @@ class DiffusionStage(Stage):
         self.concurrency = config.values.get("max_num_seqs") or _REQUESTS
         self._scheduler = getattr(self.pipeline, "scheduler", None)
         self._siblings: dict[bool, Any] = {}
-        patience = config.supervision.heartbeat_timeout
-        self._lockstep = config.seat and Lockstep(ranks, self._serve, patience)
+        patience, recover = config.supervision.heartbeat_timeout, self._model.plan_anew
+        self._lockstep = config.seat and Lockstep(ranks, self._serve, patience, recover)
         self._batcher = Batcher(self._lockstep.serve if self._lockstep else self._serve, cores)
         if self._lockstep and ranks.control.rank:
             threading.Thread(target=self._lockstep.follow, name="omni-rank", daemon=True).start()
@@ -134,8 +134,8 @@ class DiffusionStage(Stage):
                 self._batcher.busy.release()
         elif (pipeline := self._taker(request, may_build=False)) is not None:
             # The rest touches the model, so waits for the request's turn. So does the trial of a
-            # scheduler, if the running request draws from torch's own generator.
-            is_seeded = "generator" in parameters_of(pipeline)
+            # scheduler, if the running request draws from torch's own generator, as ranks may.
+            is_seeded = "generator" in parameters_of(pipeline) and not self._lockstep
             self._prepare(request) if is_seeded else pipeline_arguments(pipeline, request)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:

@@ -1,5 +1,6 @@
 """Keeps a replica's ranks on the same batch and the same step. Only the first hears requests."""
 
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -14,6 +15,8 @@ from omni_core.ranks.world import Ranks
 from omni_core.stages.batching import AllLeftError, Batch, Member
 from omni_core.stages.cores import Cores
 
+OUT_OF_STEP = "it fell out of step with the other ranks"
+
 
 class _State(IntEnum):
     STEPPING = 0
@@ -27,11 +30,19 @@ class _OverError(BaseException):
 
 
 class Lockstep:
-    def __init__(self, ranks: Ranks, serve: Callable[[Batch], None], patience: float) -> None:
-        """A rank that has failed waits `patience` seconds for the others to learn of it."""
+    def __init__(
+        self,
+        ranks: Ranks,
+        serve: Callable[[Batch], None],
+        patience: float,
+        recover: Callable[[], object] = bool,
+    ) -> None:
+        """A rank that has failed waits `patience` seconds for the others to learn of it. Then all
+        call `recover`."""
         self.death: str | None = None
         """Set once the ranks cannot be brought back into step."""
         self._ranks, self._serve, self._patience = ranks, serve, timedelta(seconds=patience)
+        self._recover = recover
 
     def follow(self) -> None:
         while not self.death:
@@ -51,7 +62,7 @@ class Lockstep:
             except Exception as error:
                 self._die(error)
                 raise _OverError from None
-            if any(states):
+            if any(states) or self.death:
                 raise _OverError
 
         try:
@@ -62,6 +73,8 @@ class Lockstep:
             pass
         except BaseException as error:
             failure = error
+            for own in filter(None, (error, error.__cause__)):  # A retry may need their memory.
+                traceback.clear_frames(own.__traceback__)
         try:
             if not (any(states) or self.death):
                 states = self._meet(_State.FAILED if failure else _State.DONE)
@@ -69,30 +82,36 @@ class Lockstep:
             failures = control.each(told) if _State.FAILED in states else []
         except Exception as error:
             self._die(failure or error)
+            raise RuntimeError(self.death) from failure
+        for rank, (is_refusal, message) in ((n, own) for n, own in enumerate(failures) if own):
+            kind = InputError if is_refusal else RuntimeError
+            failure = failure or kind(f"On rank {rank}: {message}")
         if self.death:
+            if failure:  # It says more than the counts do.
+                self._die(failure)
             raise RuntimeError(self.death) from failure
         if failure:
+            self._recover()
             raise failure
-        for rank, (is_refusal, message) in ((n, own) for n, own in enumerate(failures) if own):
-            raise (InputError if is_refusal else RuntimeError)(f"On rank {rank}: {message}")
         if _State.CANCELLED in states:
             raise AllLeftError
         if _State.STEPPING in states:
             raise RuntimeError("The ranks took different numbers of steps.")
 
     def _die(self, cause: BaseException) -> None:
-        self.death = f"it fell out of step with the other ranks ({summarize(cause)})"
+        self.death = f"{OUT_OF_STEP} ({summarize(cause)})"
 
     def _meet(self, state: _State) -> list[_State]:
         control, teams = self._ranks.control, self._ranks.teams
         own = torch.tensor([[state, *(team.calls for team in teams)]])
         found = own.new_empty(control.size, own.shape[1])
-        work = all_gather(found, own, control.group, async_op=True)
-        # The others may be inside a collective that this rank will never make.
+        # The others may be inside a collective that this rank will never make. So meetings alone
+        # use the default group, where that one cannot be taken for this.
+        work = all_gather(found, own, async_op=True)
         work.wait(self._patience) if state is _State.FAILED else work.wait()
         for column, team in enumerate(teams, 1):
             if (found[list(team.members), column] != team.calls).any():
-                raise RuntimeError("they made different collective calls")
+                self._die(RuntimeError("they made different collective calls"))
         return [_State(value) for value in found[:, 0].tolist()]
 
 

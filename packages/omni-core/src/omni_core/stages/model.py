@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from omni_core.api import Platform, Request
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.config.settings import Settings
@@ -72,10 +74,17 @@ class LoadedModel:
             features.tile(self._parts, self._settings, self._platform, plan)
         try:
             with self._adapters.trying(self._loras(request)):
+                if self.ranks.control.size > 1:
+                    # Some draws take no generator. They must agree, and not repeat the noise.
+                    torch.manual_seed(request.seed ^ 2**31)
                 yield plan.work.batch if plan else request.n
         finally:
             step_cache.reset(self.pipeline)
             parallel.guidance.reset(self.pipeline)
+
+    def plan_anew(self) -> None:
+        """A failure may leave ranks with different plans, and so with different batches."""
+        self._served = False
 
     def _loras(self, request: Request) -> Sequence[Lora]:
         own = request.options.get("lora")
