@@ -1,7 +1,5 @@
 """Layer offload on several ranks: shares that are gathered, and rank-local transfer."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
@@ -124,7 +122,7 @@ def test_one_gather_a_block_starts_while_the_block_before_it_runs(two_ranks, che
 
 
 def _interrupted(ranks, folder, loras):
-    def stop(*_):
+    def stop(*_, **__):
         raise KeyboardInterrupt
 
     model, expected = load(folder, ranks, offload=BOTH), ask(load(folder), SMALL)
@@ -137,9 +135,8 @@ def _interrupted(ranks, folder, loras):
         assert np.array_equal(ask(model, SMALL), expected)
     # One rank stops short of the VAE, and so still has the prefetch that the other has dropped.
     with pytest.MonkeyPatch.context() as patch:
-        if alone := ranks.weights.rank == 1:
-            patch.setattr(pipeline.vae, "decode", stop)
-        with pytest.raises(KeyboardInterrupt) if alone else nullcontext():
+        patch.setattr(pipeline.vae, "decode" if ranks.weights.rank else "_decode", stop)
+        with pytest.raises(KeyboardInterrupt):
             ask(model, SMALL)
     assert np.array_equal(ask(model, SMALL), expected)
     return [*counts, ranks.weights.calls]
@@ -163,6 +160,20 @@ def _cramped(ranks, folder):
 def test_a_rank_that_is_short_of_memory_keeps_its_share_in_a_file(two_ranks, checkpoint):
     results = two_ranks.run(_cramped, checkpoint("wan21"), vae=2)
     assert results == [(True, True, False), (True, False, True)]
+
+
+def _crowded(ranks, folder, offload):
+    with device() as gpu, pytest.MonkeyPatch.context() as patch:
+        # There is room at first, and then the machine's other ranks take it.
+        patch.setattr(host, "free_on_host", lambda: 0 if gpu.pinned else 2**30)
+        model = load(folder, ranks, "device", offload=offload)
+        is_equal = np.array_equal(ask(model, SMALL), ask(load(folder, platform="device"), SMALL))
+    return is_equal, len(gpu.pinned)
+
+
+@pytest.mark.parametrize("offload", ["layer", BOTH], ids=["rank-local", "all-gather"])
+def test_ranks_stop_pinning_when_together_they_fill_the_host(two_ranks, checkpoint, offload):
+    assert two_ranks.run(_crowded, checkpoint("wan21"), offload, vae=2) == [(True, 1)] * 2
 
 
 def test_one_rank_has_nothing_to_gather(checkpoint):

@@ -96,11 +96,11 @@ class Gathered(Group):
 def keep_shares(groups: Sequence[Gathered], platform: Platform, pin: bool) -> None:
     """Reads only this rank's part of each weight, and leaves none of the file's pages mapped."""
     spans = [(group, *span) for group in groups for span in group.spans()]
-    spaces, pinned = host_spaces([len(span[-1]) for span in spans], platform, pin)
-    for (group, weight, start, own), space in zip(spans, spaces, strict=True):
+    spaces = host_spaces([len(span[-1]) for span in spans], platform, pin)
+    for (group, weight, start, own), (space, pinned) in zip(spans, spaces, strict=True):
         dtype = weight.parameter.dtype
         values = weight.base.reshape(-1)[own.start // dtype.itemsize : own.stop // dtype.itemsize]
         space.view(dtype).copy_(values)
         weight.release()
         group.pieces.append((start + own.start, space))
-        group.pinned = pinned
+        group.pinned = pinned  # Those that are not pinned come last.

@@ -22,14 +22,15 @@ def keep_on_host(weights: Sequence[Weight], platform: Platform, pin: bool) -> No
     if is_separate(platform):
         # Those that are in memory already only change places.
         added = sum(w.parameter.nbytes for w in loose if not w.base.is_cpu or is_mapped(w.base))
-        if added <= PINNED_SHARE * free_on_host():
-            if pin:
-                for weight, space in zip(loose, _pinned(_sizes(loose), platform), strict=True):
-                    _move(weight, space)
-                    weight.pinned = True
-            for weight in weights:
-                weight.rest(weight.base.to(HOST))
-            return
+        if added <= PINNED_SHARE * (free := free_on_host()):
+            if not pin:
+                for weight in weights:
+                    weight.rest(weight.base.to(HOST))
+                return
+            spaces = _in_memory(_sizes(loose), free, platform)
+            for weight, space in zip(loose, spaces, strict=False):
+                _move(weight, space)
+                weight.pinned = True
     keep_in_files(weights)
 
 
@@ -43,22 +44,27 @@ def keep_in_files(weights: Sequence[Weight]) -> None:
         weight.release()
 
 
-def host_spaces(sizes: list[int], platform: Platform, pin: bool) -> tuple[Iterator[Tensor], bool]:
+def host_spaces(sizes: list[int], platform: Platform, pin: bool) -> Iterator[tuple[Tensor, bool]]:
     """So many bytes each, and whether they are pinned. In a file if memory is short."""
-    if sum(sizes) > PINNED_SHARE * free_on_host():
-        return _on_disk(sizes), False
-    if pin and is_separate(platform):
-        return _pinned(sizes, platform), True
-    return (torch.empty(size, dtype=torch.uint8, device=HOST) for size in sizes), False
+    pin, given = pin and is_separate(platform), 0
+    if sum(sizes) <= PINNED_SHARE * (free := free_on_host()):
+        for space in _in_memory(sizes, free, platform if pin else None):
+            given += 1
+            yield space, pin
+    yield from ((space, False) for space in _on_disk(sizes[given:]))
 
 
-def _pinned(sizes: list[int], platform: Platform) -> Iterator[Tensor]:
-    """In slabs, since torch rounds each pinned allocation up to a power of two."""
+def _in_memory(sizes: list[int], free: int, pinner: Platform | None) -> Iterator[Tensor]:
+    """In slabs, since torch rounds each pinned allocation up to a power of two. It ends early if
+    memory runs short, since the machine's other ranks saw the same free bytes."""
     remaining, space = sum(map(_padded, sizes)), torch.empty(0)
     for size in sizes:
         if len(space) < _padded(size):
+            if free_on_host() < (1 - PINNED_SHARE) * free:
+                return
             slab = 1 << (max(_padded(size), min(remaining // 2, _SLAB)) - 1).bit_length()
-            space = platform.pin(torch.empty(slab, dtype=torch.uint8, device=HOST))
+            space = torch.empty(slab, dtype=torch.uint8, device=HOST)
+            space = pinner.pin(space) if pinner else space
         yield space[:size]
         remaining, space = remaining - _padded(size), space[_padded(size) :]
 
