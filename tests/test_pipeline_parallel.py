@@ -20,7 +20,7 @@ from omni_core.integrations.routing import components
 from omni_core.offload.strategies import strategy_of
 from omni_core.offload.structure import blocks_of, role_of, runs_of
 from omni_core.offload.weight import weight_of
-from support import h3
+from support import h3, models
 from support.device import device
 from support.loaded import CLIP, STILL, ask, load
 from support.loras import save_lora
@@ -98,6 +98,20 @@ def test_each_rank_holds_and_runs_its_own_blocks_and_gets_the_whole_result(two_r
         assert is_equal
         assert ran == holds & wanted != set()
         assert kernels.keys() == kernels_alone.keys()
+
+
+def _dit(ranks):
+    torch.manual_seed(0)
+    stock = models.dit_pipeline().transformer
+    model = stock.from_config(stock.config, num_layers=2).eval()
+    given = torch.randn(1, 4, 8, 8), torch.tensor([5]), torch.tensor([3])
+    expected = model(*given).sample
+    blocks.install(None, {"transformer": model}, ranks)
+    return torch.equal(model(*given).sample, expected)
+
+
+def test_dit_reads_its_first_blocks_embedding_on_every_rank(two_ranks):
+    assert two_ranks.run(_dit, pipeline=2) == [True, True]
 
 
 class Block(nn.Module):

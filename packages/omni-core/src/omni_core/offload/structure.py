@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -88,6 +89,9 @@ def runs_of(blocks: Sequence[nn.Module], count: int) -> list[list[nn.Module]]:
 def private_parameters(components: Mapping[str, nn.Module]) -> Callable[[nn.Module], list[Tensor]]:
     """Gives those of a module's parameters that nothing outside it uses."""
     uses = Counter(p for module in set(components.values()) for p in _each_use(module))
+    for module in components.values():
+        with suppress(AttributeError):  # DiT's output layer calls this part of its first block.
+            uses.update(module.get_submodule("transformer_blocks.0.norm1.emb").parameters())
     return lambda unit: [p for p, count in Counter(_each_use(unit)).items() if count == uses[p]]
 
 

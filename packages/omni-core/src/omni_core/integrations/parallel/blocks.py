@@ -27,7 +27,10 @@ def check(
     parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
 ) -> None:
     if not (denoisers := _denoisers(parts)):
-        raise InputError(f"This model or stage has no denoiser for {_KEY} to divide. Leave it out.")
+        raise InputError(
+            f"This model or stage has no denoiser for {_KEY} to divide. Leave it out, or give it "
+            "only to the stage that has one (--stage-overrides)."
+        )
     if settings.cache is not None:
         raise InputError(
             f"{_KEY} cannot be combined with a step cache, which reads blocks that another rank "

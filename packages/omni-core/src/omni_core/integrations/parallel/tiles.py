@@ -20,7 +20,10 @@ def check(
     parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
 ) -> None:
     if not (vaes := vaes_of(parts)):
-        raise InputError(f"This model has no VAE. {_REMEDY}.")
+        raise InputError(
+            f"This model or stage has no VAE. {_REMEDY}, or give it only to the stage that has "
+            "one (--stage-overrides)."
+        )
     if (family := families.family(vaes[0])) is None:
         name = type(vaes[0]).__name__
         raise InputError(f"{name} declares no geometry, so its tiles cannot be shared. {_REMEDY}.")
