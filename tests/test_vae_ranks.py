@@ -1,5 +1,6 @@
 """A VAE's tiles, dealt to ranks: real processes, on gloo."""
 
+import json
 from functools import partial
 
 import diffusers
@@ -11,6 +12,7 @@ from omni_core import Omni
 from omni_core.api import InputError
 from omni_core.bench.families import minimax_h3, wan
 from omni_core.bench.families.diffusers_parts import save
+from omni_core.cli import main
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.config.tiling import Tiling
@@ -143,6 +145,26 @@ def test_a_picture_of_one_tile(two_ranks, name, tiling, shape):
     expected, _, _ = _run(Ranks(), name, "decode", tiling, shape)
     for made, _, _ in two_ranks.run(_run, name, "decode", tiling, shape, vae=2):
         assert is_close(made, expected)
+
+
+def _drifting(ranks, name, tiling):
+    vae, _ = _prepared(ranks, name, tiling)
+    latents = torch.randn(VAES[name][1])
+    return torch.equal(vae.decode(latents + ranks.vae.rank).sample, vae.decode(latents).sample)
+
+
+@pytest.mark.parametrize(("name", "tiling"), [("wan", None), ("h3", {"tile": 64, "overlap": 16})])
+def test_all_tiles_come_from_the_first_ranks_latents(two_ranks, name, tiling):
+    assert two_ranks.run(_drifting, name, tiling, vae=2) == [True, True]
+
+
+def test_the_plan_counts_the_ranks_tiles(checkpoint, capsys):
+    def plan(ranks):
+        flags = f"--json --size 512x256 --vae-patch-parallel-size {ranks}".split()
+        assert main(["plan", str(checkpoint("wan21")), *flags]) == 0
+        return json.loads(capsys.readouterr().out)["stages"][0]["vae_tile"]
+
+    assert [plan(1), plan(2)] == [None, 256]
 
 
 def _failing(ranks):

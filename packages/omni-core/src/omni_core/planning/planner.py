@@ -246,7 +246,7 @@ class Planner:
         dtype = next(vae.decoder.parameters()).dtype
         chain = families.chain_of(vae, True)
         costs = costs_of(chain, self.shapes.latents(work), dtype, self._platform)
-        if layout := costs.choose(tiling, room):
+        if layout := costs.spread(tiling, room, self._parallel.vae):
             return costs.tiled(layout), layout.tile * chain.geometry.spatial
         sliced = tiling.slices or (tiling.tiles and costs.whole() * work.batch > room)
         return costs.whole() * (1 if sliced else work.batch), None

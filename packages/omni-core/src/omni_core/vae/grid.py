@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from omni_core.ranks.team import Team
+
 Span = tuple[int, int]
 """Half-open."""
 
@@ -29,6 +31,13 @@ def weights(line: Sequence[Span]) -> list[Tensor]:
         ramps.append((position / rise).clamp(max=1) * (position.flip(0) / fall).clamp(max=1))
         total[start:end] += ramps[-1]
     return [ramp / total[start:end] for ramp, (start, end) in zip(ramps, line, strict=True)]
+
+
+def first_ranks(latents: Tensor, team: Team) -> Tensor:
+    """Ranks that each denoise alone can drift apart, and then their tiles would not meet."""
+    if team.size == 1:
+        return latents
+    return team.broadcast(latents.clone(memory_format=torch.contiguous_format), 0)
 
 
 class Blender:

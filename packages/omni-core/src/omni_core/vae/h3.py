@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_core.ranks.outcomes import dealt
 from omni_core.ranks.team import Team
-from omni_core.vae.grid import Blender, Span
+from omni_core.vae.grid import Blender, Span, first_ranks
 
 
 def stitch(tiles: list[list[Tensor]], heights: list[int], widths: list[int]) -> Tensor:
@@ -35,7 +35,7 @@ def clip_over(team: Team, vae: Any, decodes: bool, x: Tensor) -> Any:
     first, second = (vae.post_quant_conv, vae.decoder) if decodes else (vae.encoder, vae.quant_conv)
     if not vae.use_tiling:
         return second(first(x))
-    ratio = vae.spatial_compression_ratio
+    x, ratio = first_ranks(x, team) if decodes else x, vae.spatial_compression_ratio
     read, written = (ratio, 1) if decodes else (1, ratio)  # Pixels to each of their values.
     lines, overlaps = [], []
     for length, side in zip(x.shape[-2:], ("height", "width"), strict=True):

@@ -13,7 +13,7 @@ from omni_core.memory.pages import release, zeros_on_disk
 from omni_core.ranks.outcomes import dealt
 from omni_core.ranks.team import Team
 from omni_core.vae.chain import Chain, start_tile, start_whole, zoom_of
-from omni_core.vae.grid import Blender, Span, spans
+from omni_core.vae.grid import Blender, Span, first_ranks, spans
 from omni_core.vae.layout import Layout, patches
 from omni_core.vae.statistics import shared, survey
 
@@ -60,6 +60,7 @@ def _in_tiles(
     team: Team,
     zeros: Callable[[Tensor, tuple[int, ...]], Tensor],
 ) -> Tensor:
+    x = first_ranks(x, team) if chain.decodes else x
     steps = chain.steps[layout.first : layout.last]
     chunks = list(map(start_whole(chain.steps[: layout.first]), chain.chunks(x)))
     size = chunks[0].shape[-2:]
