@@ -2,13 +2,14 @@
 
 import logging
 import os
+import secrets
 import site
 import socket
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -22,12 +23,15 @@ PRIVATE = "local"
 POLL_SECONDS = 0.1
 
 _CONNECT_SECONDS = 10
+_JOIN_SECONDS = 90
+_TOKEN = secrets.token_hex(32)  # Ray keeps the first that a process reads.
 _ONE_MACHINE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _PRIVATE_ENVIRONMENT = {
     _ONE_MACHINE: "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",  # One for each core, and none would have our environment.
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would starve the stages.
 }
 
 
@@ -47,6 +51,12 @@ class _Own:
         self._thread.daemon = True
         self._thread.start()
         try:
+            # At a port that is not the head's, Ray keeps trying for many minutes.
+            if address != PRIVATE and not wait([ready], _JOIN_SECONDS).done:
+                raise OmniError(
+                    f"No Ray answers at {address} after {_JOIN_SECONDS} s. Give the head's own "
+                    "port (6379 by default), not its dashboard's."
+                )
             ready.result()
         except BaseException:
             self._unwanted.set()
@@ -175,9 +185,12 @@ def _private_home(held: ExitStack) -> dict[str, str]:
     """Unless it finds this file at home, Ray asks the clouds' metadata services where it runs."""
     home = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="omni-ray-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (tokens := Path.home() / ".ray").mkdir(exist_ok=True)
-    (home / ".ray").symlink_to(tokens)
-    return {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    environment = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        # Actors get the user's own home, where they would not find a token that Ray made in this.
+        saved = Path.home() / ".ray/auth_token"
+        environment["RAY_AUTH_TOKEN"] = saved.read_text().strip() if saved.is_file() else _TOKEN
+    return environment
 
 
 def _knock(address: str) -> None:
