@@ -3,12 +3,14 @@
 import gc
 import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,14 @@ import psutil
 import pytest
 
 from omni_core import Omni
-from omni_core.api import InputError, OmniError
+from omni_core.api import InputError, OmniError, Request
 from omni_core.cli import main
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.parallel import Parallel
+from omni_core.plugin.choice import record_of
 from omni_core.runtime import media
+from omni_core.runtime.cluster import connection
+from omni_core.runtime.cluster.attachments import attached, detached
 from omni_core.runtime.replay import Replay
 from support import forget_platforms, python
 from support import omni as command
@@ -59,6 +66,15 @@ def test_ray_is_imported_only_when_used_and_the_error_names_the_extra(deploy_fil
         Omni(deploy=deploy_file(RAY))
 
 
+def test_joining_ends_if_what_listens_there_is_not_ray(monkeypatch):
+    over = threading.Event()
+    monkeypatch.setattr(connection, "_JOIN_SECONDS", 0)
+    monkeypatch.setattr(connection, "_connect", lambda *_: over.wait(60))
+    with pytest.raises(OmniError, match="not its dashboard's"):
+        connection._Own("127.0.0.1:8265")
+    over.set()
+
+
 def test_a_stage_on_a_platform_of_its_own_has_a_local_worker(start):
     omni = start({"platform": "reference"}, extras(mark="a"))
     assert say(omni, "x") == ["xa"]
@@ -89,6 +105,23 @@ def test_a_chunk_that_a_lost_replica_was_waiting_for_reaches_the_next():
     assert (late.result(), list(new), replay.is_possible) == ("b", ["b", "c"], False)
 
 
+def test_files_among_the_options_go_along_and_on_to_other_ranks(tmp_path):
+    (file := tmp_path / "a.png").write_text("a")
+    options = {"references": [str(file)], "messages": [{"image": file}], "ref_text": str(file)}
+    request = Request(seed=0, input=file, options=options)
+    sent = attached(request, StageConfig(parallel=Parallel(cfg=2)), is_near=True)
+    file.unlink()
+    with detached(sent) as first:
+        told = pickle.dumps(first)
+    other = pickle.loads(told)  # The first rank's files are gone, as if on another node.
+    names = other.input, *other.options["references"], other.options["messages"][0]["image"]
+    paths = list(map(Path, names))
+    assert [path.read_text() for path in paths] == ["a"] * 3
+    assert other.options["ref_text"] == str(file)
+    del other, names
+    assert not any(path.parent.exists() for path in paths)
+
+
 @ray_test
 def test_stages_get_the_clusters_devices_from_a_driver_that_has_none(
     cluster, stand_in, deploy_file, caplog
@@ -105,6 +138,8 @@ def test_stages_get_the_clusters_devices_from_a_driver_that_has_none(
         assert nodes(omni, 1) == nodes(omni, 2) == [cluster.second.node_id]
         assert [{"NPU": 2}] in [list(own["bundles"].values()) for own in reserved()]
         eventually(lambda: "It is odd." in caplog.text)
+        say(omni, "2:warn=late")
+    assert "It is late." in caplog.text
     eventually(lambda: not reserved())
     with pytest.raises(OmniError, match=r"'npu-stand-in' .* is not usable"):
         Omni(deploy=deploy_file(RAY, {}), **STAND_IN)
@@ -140,6 +175,27 @@ def test_a_placement_that_cannot_be_met_says_what_is_missing(
 
 
 @ray_test
+def test_a_group_that_waits_for_devices_holds_up_no_other(cluster, stand_in, monkeypatch):
+    import ray
+
+    from omni_core.runtime.cluster.reservation import Reservations
+
+    monkeypatch.setattr("omni_core.runtime.cluster.reservation.WAIT_SECONDS", 120)
+    stage = StageConfig(replicas=((0,), (1,)), **STAND_IN)
+    own = Reservations([stage], {stage.platform: record_of(stage.platform)}, {})
+    with ThreadPoolExecutor(1) as threads, closing(own):
+        first, waiting = own.berth((0, 0, 0), stage, bool), threading.Event()
+        others = ray.util.placement_group([{"NPU": 1}])
+        assert others.wait(60)
+        second = threads.submit(own.berth, (0, 1, 0), stage, waiting.set)
+        assert waiting.wait(120)
+        own.berth((0, 0, 0), stage, bool)
+        ray.util.remove_placement_group(others)
+        shown = {one.environment["ASCEND_RT_VISIBLE_DEVICES"] for one in (first, second.result())}
+        assert shown == {"5", "7"}
+
+
+@ray_test
 def test_a_request_that_has_sent_nothing_is_retried_once_with_all_of_its_input(
     cluster, start, tmp_path
 ):
@@ -150,6 +206,13 @@ def test_a_request_that_has_sent_nothing_is_retried_once_with_all_of_its_input(
     with pytest.raises(OmniError, match=r"Stage 1 .* its Ray actor .* was lost .* Try the request"):
         omni.generate("poison 1:exit")
     assert said(1).count("poison") == 2
+    omni.close()
+
+    # A connector's `get` is called once for a ticket.
+    known = {"files": {"name": "Files", "extra": {"folder": str(tmp_path)}}}
+    omni = start({}, {**RAY, "input_connectors": {"from_stage_0": "files"}}, connectors=known)
+    with pytest.raises(OmniError, match="was lost"):
+        omni.generate(f"1:once={tmp_path}/again")
 
 
 @ray_test
@@ -191,10 +254,11 @@ def test_tensors_and_files_cross_nodes_and_nothing_stays_in_the_store(
 
 
 @ray_test
-def test_two_ranks_on_two_nodes_give_one_ranks_picture(cluster, checkpoint):
+def test_two_ranks_on_two_nodes_give_one_ranks_picture(cluster, checkpoint, tmp_path):
     folder, options = checkpoint("stable_diffusion"), {"num_inference_steps": 3, "seed": 0}
     with Omni(folder) as alone:
-        expected = np.asarray(alone.generate("a", **options)[0].images[0], float)
+        alone.generate("a", **options)[0].images[0].save(first := tmp_path / "first.png")
+        expected = np.asarray(alone.generate("a", input=first, **options)[0].images[0], float)
     # Two cores each, so neither node holds both.
     with Omni(folder, cfg_parallel_size=2, devices="0,1,2,3", **RAY) as omni:
         assert effective(omni, "parallel_config") == [{"cfg_parallel_size": 2}]
@@ -210,7 +274,7 @@ def test_two_ranks_on_two_nodes_give_one_ranks_picture(cluster, checkpoint):
         os.kill(omni._runtime.supervisors[0].executor.ranks[1].pid, signal.SIGKILL)
         assert hasattr(list(stream)[-1], "image")
         assert replicas(omni)[0]["restarts"] == 1
-        picture = omni.generate("a", **options)[0].images[0]
+        picture = omni.generate("a", input=first, **options)[0].images[0]
         assert abs(np.asarray(picture, float) - expected).max() <= 1
 
 

@@ -58,7 +58,7 @@ def cluster(tmp_path_factory):
 
         own = Cluster()
         try:
-            nodes = Nodes(own, {"RAY_enable_worker_prestart": "0"})
+            nodes = Nodes(own, {"RAY_enable_worker_prestart": "0", "RAY_worker_niceness": "0"})
             ray.init(nodes.address, log_to_driver=False)
             nodes.add_second()
             patch.setenv("RAY_ADDRESS", nodes.address)
@@ -68,17 +68,12 @@ def cluster(tmp_path_factory):
             own.shutdown()
 
 
-def store_statistics():
-    import ray
-    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
-
-    state = get_state_from_address(ray.get_runtime_context().gcs_address)
-    return get_memory_info_reply(state).store_stats
-
-
 def stored():
     """Bytes, in every node's object store."""
-    return store_statistics().object_store_bytes_used
+    import ray
+
+    name = "object_store_memory"
+    return ray.cluster_resources()[name] - ray.available_resources()[name]
 
 
 def reserved():

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from omni_core.api import Audio, Chunk, OmniError, Progress, Tensors, Text, Transcript
+from omni_core.config.deploy.resolved import SHARED_MEMORY
 from omni_core.plugin.errors import summarize
 from omni_core.runtime.executor import CancelledError, Parcel, StageError
 from omni_core.runtime.graph import Leg
@@ -139,7 +140,9 @@ class Call:
             if upstream and leg.inputs and not (self._async_chunk and pool.about.streams_input):
                 upstream = iter(list(upstream))
             inbox.wait()
-            if pool.config.on_ray and not leg.feed:
+            # A named connector gives each chunk only once.
+            is_kept = all(own.name == SHARED_MEMORY for own in pool.config.inputs.values())
+            if pool.config.on_ray and is_kept and not leg.feed:
                 self._persist(job, leg, pipes, Replay(upstream))
             else:
                 with pool.place(self._still_wanted) as replica:

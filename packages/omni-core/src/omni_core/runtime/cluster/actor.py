@@ -132,7 +132,7 @@ class ReplicaActor:
 
     async def pulse(self, after: float) -> tuple[int | OmniError, list[logging.LogRecord]]:
         await asyncio.sleep(after)
-        warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
+        warnings = self._new_warnings()
         try:
             return self._local.pulse(), warnings
         except StageError as error:
@@ -170,10 +170,16 @@ class ReplicaActor:
         if flow := self._flows.get(number):
             flow.stop()
 
-    async def close(self) -> None:
+    async def close(self) -> list[logging.LogRecord]:
+        """Gives the warnings that no pulse has taken."""
+        warnings = self._new_warnings()
         for flow in self._flows.values():
             flow.stop()
         await asyncio.to_thread(self._local.close)
+        return warnings
+
+    def _new_warnings(self) -> list[logging.LogRecord]:
+        return [self._warnings.popleft() for _ in range(len(self._warnings))]
 
     def _work(self, flow: _Flow, packed: Packed, given: Any) -> None:
         try:

@@ -1,16 +1,22 @@
 """Takes the files that a request names on the driver's machine along to another node."""
 
 import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from omni_core.api import InputError, Request
+from omni_core.config.deploy.resolved import StageConfig
+
+_PREFIX = "omni-input-"
 
 
 @dataclass(frozen=True)
@@ -19,28 +25,48 @@ class _Attachment:
     content: Any
 
 
-def attached(request: Request, defaults: Mapping[str, Any], is_near: bool) -> Request:
-    """An actor on the driver's own node needs only whole paths. `defaults` are the stage's own."""
+class _Copy(str):
+    """The path of a file that goes along when it is pickled, as for a rank on another node."""
+
+    __slots__ = ("__weakref__",)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _copied, (Path(self).name, Path(self).read_bytes())
+
+
+def _copied(name: str, content: bytes) -> _Copy:
+    folder = tempfile.mkdtemp(prefix=_PREFIX)
+    weakref.finalize(path := _Copy(Path(folder, name)), shutil.rmtree, folder, True)
+    Path(path).write_bytes(content)
+    return path
+
+
+def attached(request: Request, stage: StageConfig, is_near: bool) -> Request:
+    """A lone actor on the driver's own node needs only whole paths."""
+    defaults, is_alone = stage.values.get("default_sampling_params") or {}, stage.parallel.size == 1
 
     def attach(value: object) -> object:
         if not isinstance(value, str | os.PathLike):
             return value
         if not os.path.isfile(path := os.path.expanduser(value)):  # noqa: PTH111, PTH113
             return value
-        if is_near:
-            return _like(value, Path(path).absolute())
+        if is_near and is_alone:
+            whole = Path(path).absolute()
+            return str(whole) if isinstance(value, str) else whole
         try:
-            return _Attachment(value, np.frombuffer(Path(path).read_bytes(), np.uint8))
+            content = np.frombuffer(Path(path).read_bytes(), np.uint8)
         except OSError as error:
             raise InputError(f"Could not read {path} ({error.strerror}). Check it.") from error
+        return _Attachment(value if is_alone else os.fspath(value), content)
 
-    def is_file(name: str, value: object) -> bool:
+    def if_file(name: str, value: object) -> object:
         """Any other option's text may only happen to be a file's name."""
         if isinstance(value, str):
-            return name.endswith(("_image", "_audio")) and value != defaults.get(name)
-        return isinstance(value, os.PathLike) and name != "lora"
+            is_media = name == "references" or name.endswith(("_image", "_audio"))
+            return attach(value) if is_media and value != defaults.get(name) else value
+        return value if name == "lora" else attach(value)
 
-    options = {n: attach(v) if is_file(n, v) else v for n, v in request.options.items()}
+    options = {name: _each(own, partial(if_file, name)) for name, own in request.options.items()}
     return replace(request, input=_each(request.input, attach), options=options)
 
 
@@ -53,12 +79,12 @@ def detached(request: Request) -> Iterator[Request]:
         def detach(value: object) -> object:
             if not isinstance(value, _Attachment):
                 return value
-            folder = held.enter_context(tempfile.TemporaryDirectory(prefix="omni-input-"))
+            folder = held.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX))
             (path := Path(folder, Path(value.given).name)).write_bytes(value.content)
             names[str(path)] = os.fspath(value.given)
-            return _like(value.given, path)
+            return _Copy(path) if isinstance(value.given, str) else path
 
-        options = {name: detach(value) for name, value in request.options.items()}
+        options = _each(request.options, detach)
         try:
             yield replace(request, input=_each(request.input, detach), options=options)
         except InputError as error:
@@ -67,13 +93,9 @@ def detached(request: Request) -> Iterator[Request]:
             raise
 
 
-def _like(given: object, path: Path) -> object:
-    return str(path) if isinstance(given, str) else path
-
-
 def _each(value: Any, change: Callable[[object], object]) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(change, value))
+        return type(value)(_each(own, change) for own in value)
     if isinstance(value, Mapping):
         return {name: _each(own, change) for name, own in value.items()}
     return change(value)

@@ -97,6 +97,8 @@ class RayExecutor:
                     while made:
                         attempt(made.pop(0))
                     answer = None if end else self._send("more", number)
+                if isinstance(end, StageError) and not failures:
+                    self._take_pulse(0)  # If it has lost a rank or its engine, this is retried.
             unless_error(failures[0] if failures else end)
         finally:
             answer = made = upstream = feeding = None  # type: ignore[assignment]
@@ -114,7 +116,8 @@ class RayExecutor:
             if actor is not None:
                 with calling:
                     if is_well:
-                        ray.wait([actor.close.remote()], timeout=_GRACE_SECONDS)
+                        with suppress(ray.exceptions.RayError):
+                            _log(ray.get(actor.close.remote(), timeout=_GRACE_SECONDS))
                     ray.kill(actor)
 
     def _place(self, find_berth: Callable[[Callable[[], None]], Berth]) -> None:
@@ -164,19 +167,20 @@ class RayExecutor:
 
     def _listen(self) -> None:
         pause = min(_BEAT_SECONDS, self._config.supervision.heartbeat_timeout / 4)
-        try:
-            with self._watching():
-                for wait in (pause * bool(beat) for beat in count()):
-                    beat, warnings = self._ask("pulse", wait)
-                    for record in warnings:
-                        logging.getLogger(record.name).handle(record)
-                    self._beats = unless_error(beat)
-        except StageError as error:
-            self._death = self._death or str(error)
+        with suppress(StageError), self._watching():
+            for beat in count():
+                self._take_pulse(pause * bool(beat))
+
+    def _take_pulse(self, after: float) -> None:
+        beat, warnings = self._ask("pulse", after)
+        _log(warnings)
+        if isinstance(beat, int):
+            self._beats = beat
+        else:
+            self._death = self._death or str(beat)
 
     def _attached(self, request: Request) -> Request:
-        defaults = self._config.values.get("default_sampling_params") or {}
-        return attached(request, defaults, self._is_near)
+        return attached(request, self._config, self._is_near)
 
     def _send(self, method: str, *arguments: object) -> Any:
         actor = self._actor
@@ -203,8 +207,13 @@ class RayExecutor:
         """Ray's account is long, and its last line has the cause."""
         where = f" on {self.node['address']}" if self.node else ""
         said = str(error).strip().rpartition("\n")[2].partition(" Worker exit detail: ")
-        cause = (said[2] or said[0]).partition(" Some common causes")[0]
+        cause = (said[2] or said[0]).partition(" Some common causes")[0].partition(" The task")[0]
         return f"its Ray actor{where} was lost ({cause[:200].rstrip('. ')})"
+
+
+def _log(warnings: list[logging.LogRecord]) -> None:
+    for record in warnings:
+        logging.getLogger(record.name).handle(record)
 
 
 def _sendable(value: object) -> Packed:

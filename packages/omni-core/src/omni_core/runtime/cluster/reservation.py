@@ -61,11 +61,14 @@ class Reservations:
         self._backends, self._environment = backends, environment
         self._spots = lay_out(stages, lambda platform: backends[platform].device_type == "cpu")
         groups = dict.fromkeys(spot.group for spot in self._spots.values())
-        self._groups = sorted(groups, key=lambda own: -max(own.bundles))  # Small ones fill gaps.
+        # Small ones fill gaps. Ray spreads them, so they would leave no whole node for many ranks.
+        self._groups = sorted(groups, key=lambda own: (-max(own.bundles), -sum(own.bundles)))
         self._origin = Origin.here()
         self._survey = Survey(self._origin)
         self._held: dict[Group, _Held] = {}
-        self._lock, self._closed = threading.RLock(), False
+        # A group that waits for devices must not hold up the others. Those with none never wait.
+        shared, self._closed = threading.Lock(), False
+        self._locks = {own: threading.Lock() if any(own.bundles) else shared for own in groups}
 
     def obstacles(self) -> Iterator[str]:
         """What the live nodes lack, even if nothing else were running on them."""
@@ -91,7 +94,7 @@ class Reservations:
         group, bundle, positions = self._spots[key]
         backend, size = self._backends[group.platform], group.bundles[bundle]
         resource, nodes = resource_of(backend), self._survey.nodes()
-        with self._lock:
+        with self._locks[group]:
             held = self._held.get(group)
             if held is None or any(node.id not in live_nodes() for node in held.nodes):
                 held = self._reserve(group, self._survey.nodes(), meanwhile)
@@ -111,8 +114,8 @@ class Reservations:
 
     def close(self) -> None:
         self._closed = True
-        with self._lock, suppress(DisconnectedError):
-            for group in list(self._held):
+        for group, lock in self._locks.items():
+            with lock, suppress(DisconnectedError):
                 self._release(group)
 
     def _reserve(self, group: Group, nodes: list[Node], meanwhile: Callable[[], object]) -> _Held:
@@ -208,8 +211,8 @@ class Reservations:
     def _quietest(self, group: Group, nodes: list[Node]) -> Node:
         """Ray would pack them all on one, since they reserve no core."""
         guests, twins = Counter[str](), Counter[str]()
-        for other, held in self._held.items():
-            for node, size in zip(held.nodes, other.bundles, strict=True):
+        for other, held in self._held.copy().items():
+            for node, size in zip(held.nodes, other.bundles, strict=False):  # Some may be waiting.
                 guests[node.id] += size or 1
                 twins[node.id] += other.stages == group.stages
         return min(nodes, key=lambda n: ((guests[n.id] + 1) / n.resources[CPU], twins[n.id]))
