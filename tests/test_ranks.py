@@ -1,6 +1,7 @@
 """A replica of several ranks: real processes, on gloo."""
 
 import os
+import shutil
 import signal
 import textwrap
 import weakref
@@ -29,8 +30,10 @@ from omni_core.stages.batching import Batch, Member
 from omni_core.stages.cores import Cores
 from omni_core.stages.lockstep import OUT_OF_STEP, Lockstep
 from omni_core.stages.model import LoadedModel
+from support import models
 from support import omni as command
 from support.deploy import backends, one, resolved
+from support.loaded import load
 from support.ranks import World
 from support.runtime import eventually, is_gone, replicas
 
@@ -198,6 +201,19 @@ def test_a_rank_that_cannot_start_is_named(here):
         replica.ranks[1].start.side_effect = StageError("it has no device")
         with pytest.raises(StageError, match="on rank 1, it has no device"):
             replica.start()
+
+
+def _loading(ranks, folders):
+    with pytest.raises(InputError) as refusal:
+        load(folders[ranks.control.rank], ranks)
+    return str(refusal.value)
+
+
+def test_ranks_with_different_copies_of_a_model_are_refused(two_ranks, checkpoint, tmp_path):
+    other = shutil.copytree(folder := checkpoint("stable_diffusion"), tmp_path / "other")
+    models.shaken(models.conditional_unet()).save_pretrained(other / "unet")
+    for message in two_ranks.run(_loading, [folder, other], cfg=2):
+        assert "Ranks 0 and 1 have different weights" in message
 
 
 def workers():

@@ -174,7 +174,7 @@ def _failing(ranks):
     vae, _ = _prepared(ranks, "wan", None)
     expected = vae.decode(latents := torch.randn(VAES["wan"][1])).sample
     hook = vae.decoder.conv_out.register_forward_hook(fail if ranks.vae.rank else lambda *_: None)
-    with pytest.raises((MemoryError, RuntimeError), match="no room"):
+    with pytest.raises(MemoryError, match="no room"):
         vae.decode(latents)
     hook.remove()
     return torch.equal(vae.decode(latents).sample, expected)

@@ -12,6 +12,9 @@ from torch.utils._pytree import tree_map_only
 from omni_core.plugin.errors import InputError, summarize
 from omni_core.ranks.team import Team
 
+# They decide whether the request or the stage is blamed.
+_KEPT = (InputError, MemoryError, torch.OutOfMemoryError)
+
 
 @dataclass(frozen=True)
 class _Blank:
@@ -32,7 +35,7 @@ def exchanged(team: Team, own: Any, device: torch.device) -> Iterator[Any]:
     so all members must read as many. If one is an error, all raise."""
     form = tree_map_only(Tensor, lambda x: _Blank(x.shape, x.dtype), own)
     if isinstance(own, Exception):
-        form = (InputError if isinstance(own, InputError) else RuntimeError)(summarize(own))
+        form = next((kind for kind in _KEPT if isinstance(own, kind)), RuntimeError)(summarize(own))
     forms = team.each(form)
     for outcome in (own, *forms):
         if isinstance(outcome, Exception):

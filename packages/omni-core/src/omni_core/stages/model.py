@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from omni_core.api import Platform, Request
+from omni_core.api import InputError, Platform, Request
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.config.settings import Settings
 from omni_core.integrations import features, parallel, step_cache
@@ -34,6 +34,8 @@ class LoadedModel:
         self.plan: Plan | None = None
         self._served = False  # Until then, the plan is for a guess.
         checkpoint = Checkpoint(model, settings) if isinstance(model, str) else model
+        if ranks.control.size > 1:
+            _refuse_other_weights(checkpoint, ranks)
         # Every rank must make the same plan.
         available = min(ranks.control.each(available_memory(settings, platform, ranks.parallel)))
         wanted = settings.sources.keys() & {"offload", "vae_tiling", "lora", "cache"}
@@ -105,3 +107,13 @@ class LoadedModel:
         offload, cached = (plan or self._settings).offload, self._settings.cache is not None
         team = self.ranks.weights
         features.place(self.pipeline, self._parts, offload, self._platform, cached, team)
+
+
+def _refuse_other_weights(checkpoint: Checkpoint, ranks: Ranks) -> None:
+    """Each node has its own copy, and a mixture of two would run without an error."""
+    found = ranks.control.each({name: own.fingerprint() for name, own in checkpoint.models.items()})
+    if rank := next((rank for rank, own in enumerate(found) if own != found[0]), 0):
+        raise InputError(
+            f"Ranks 0 and {rank} have different weights for {checkpoint.name!r}. Put the same "
+            "revision on every node."
+        )

@@ -1,6 +1,7 @@
 """A checkpoint's models with no weights, and a way to load them that converts nothing."""
 
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from torch import nn
 
 from omni_core.offload.weight import weight_of
 
+_PAGES = 64
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 
 
@@ -31,6 +33,16 @@ class Stored:
     @property
     def is_transformers(self) -> bool:
         return bool(self.kind.from_pretrained.__qualname__.startswith("PreTrainedModel."))
+
+    def fingerprint(self) -> int:
+        """Of a few pages from all over its files, which is enough to tell two revisions apart."""
+        checksum = 0
+        for path in self.files:
+            with path.open("rb") as file:
+                for page in range(_PAGES):
+                    file.seek(path.stat().st_size * page // _PAGES)
+                    checksum = zlib.crc32(file.read(4096), checksum)
+        return checksum
 
     @cached_property
     def header(self) -> dict[str, tuple[Path, str, int]]:

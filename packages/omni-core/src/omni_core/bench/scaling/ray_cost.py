@@ -13,18 +13,21 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from omni_core.api import Chunk, InputError, Request, Text
-from omni_core.bench.light_stages import Echo, deploy_file
+from omni_core.bench.light_stages import STEP_SECONDS, Echo, deploy_file
 from omni_core.bench.scaling import Row
 from omni_core.bench.worker import Worker
 from omni_core.runtime.omni import Omni
 
 _PLACES = {"in the process": "uni", "in a local worker": "mp", "on Ray": "ray"}
 _REQUESTS, _CHUNKS = 50, 500
+_IDLE_ACTORS, _IDLE_SECONDS = 8, 20
 
 
 class Prompt(Echo):
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         for word in (request.prompt or "").split():
+            if word.startswith("-"):  # As a model's steps do, these come one at a time.
+                time.sleep(STEP_SECONDS)
             emit(self.chunk(word))
 
 
@@ -34,15 +37,7 @@ class _Driver:
 
     def start(self) -> None:
         sys.path.append(str(self._file.parent))
-        self._running = {
-            place: Omni(
-                deploy=self._file,
-                platform=self._platform,
-                distributed_executor_backend=executor,
-                ray_address="local" if executor == "ray" else None,
-            )
-            for place, executor in _PLACES.items()
-        }
+        self._running = {place: self._open(executor) for place, executor in _PLACES.items()}
 
     def request(self) -> dict[str, float]:
         return {
@@ -56,11 +51,34 @@ class _Driver:
             for place, omni in self._running.items()
         }
 
+    def work(self) -> dict[str, float]:
+        """Microseconds of this process's CPU time, with its stage on Ray."""
+        omni = self._running["on Ray"]
+        requests = _cpu_time(lambda: [self._ask(omni, n) for n in range(_REQUESTS)])
+        chunks = _cpu_time(lambda: self._ask(omni, *range(-_CHUNKS, 0)))
+        return {"a request": requests / _REQUESTS, "a chunk that comes alone": chunks / _CHUNKS}
+
+    def idle(self) -> float:
+        """The same for each further actor, each second."""
+        before = _cpu_time(lambda: time.sleep(_IDLE_SECONDS))
+        with self._open("ray", _IDLE_ACTORS):
+            after = _cpu_time(lambda: time.sleep(_IDLE_SECONDS))
+        return (after - before) / _IDLE_ACTORS / _IDLE_SECONDS
+
     def finish(self) -> float:
         """1 if an answer was not its prompt."""
         for omni in self._running.values():
             omni.close()
         return float(self._wrong)
+
+    def _open(self, executor: str, replicas: int = 1) -> Omni:
+        return Omni(
+            deploy=self._file,
+            platform=self._platform,
+            distributed_executor_backend=executor,
+            ray_address="local" if executor == "ray" else None,
+            num_replicas=replicas,
+        )
 
     def _ask(self, omni: Omni, *numbers: int) -> float:
         words = list(map(str, numbers))
@@ -71,6 +89,12 @@ class _Driver:
         return seconds
 
 
+def _cpu_time(work: Callable[[], object]) -> float:
+    started = time.process_time()
+    work()
+    return (time.process_time() - started) * 1e6
+
+
 def run(platform: str, rounds: int | None) -> list[Row]:
     if find_spec("ray") is None:
         raise InputError("Ray is not installed. Install `omni-core[ray]`.")
@@ -79,12 +103,15 @@ def run(platform: str, rounds: int | None) -> list[Row]:
         driver = stack.enter_context(closing(Worker(_Driver(file, platform))))
         driver.ask("start")
         driver.ask("request")
-        samples = [(driver.ask("request"), driver.ask("chunk")) for _ in range(rounds or 9)]
-        error = driver.ask("finish")
-    requests, chunks = zip(*samples, strict=True)
+        samples = [tuple(map(driver.ask, ("request", "chunk", "work"))) for _ in range(rounds or 9)]
+        idle, error = driver.ask("idle"), driver.ask("finish")
+    requests, chunks, works = zip(*samples, strict=True)
+    costs = {name: (statistics.median(own[name] for own in works), "us") for name in works[0]}
+    costs["an idle actor"] = idle, "us/s"
     return [
         _row("A request to a stage that does no work", requests, "ms") | {"error": error},
         _row(f"Each chunk of a stream of {_CHUNKS}", chunks, "us") | {"error": error},
+        {"title": "Driver's CPU time on Ray", "measurements": costs, "ratios": {}, "error": error},
     ]
 
 

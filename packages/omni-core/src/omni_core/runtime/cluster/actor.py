@@ -6,6 +6,7 @@ So a short request costs one round trip, and a fast stage's chunks travel togeth
 
 import asyncio
 import logging
+import math
 import os
 import threading
 from collections import deque
@@ -26,6 +27,8 @@ from omni_core.runtime.executor import About, CancelledError, StageError
 from omni_core.runtime.local import LocalExecutor
 from omni_core.runtime.serving import portable
 from omni_core.stages.cores import Cores, release_thread_pool
+
+_LOOK_SECONDS = 0.5
 
 Reply = tuple[list[Packed], bool, bool | OmniError]
 """Chunks; whether the stage has begun to read; and True, or an error, once it has ended."""
@@ -131,12 +134,16 @@ class ReplicaActor:
         return await asyncio.to_thread(load)
 
     async def pulse(self, after: float) -> tuple[int | OmniError, list[logging.LogRecord]]:
-        await asyncio.sleep(after)
-        warnings = self._new_warnings()
+        """It answers early if it has a warning, or its stage has died."""
         try:
-            return self._local.pulse(), warnings
+            for _ in range(looks := math.ceil(after / _LOOK_SECONDS)):
+                if self._warnings:
+                    break
+                self._local.pulse()
+                await asyncio.sleep(after / looks)
+            return self._local.pulse(), self._new_warnings()
         except StageError as error:
-            return error, warnings
+            return error, self._new_warnings()
 
     async def check(self, request: Packed) -> OmniError | None:
         def check() -> OmniError | None:

@@ -20,8 +20,9 @@ from omni_core.plugin.errors import InputError, OmniError, summarize
 from omni_core.runtime.placement import visible_cores
 
 PRIVATE = "local"
-POLL_SECONDS = 0.1
 
+_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.1, 5
+_POLLS_A_SECOND = 200  # In all, since each costs as much as a call.
 _CONNECT_SECONDS = 10
 _JOIN_SECONDS = 90
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first that a process reads.
@@ -95,10 +96,14 @@ class _Calls:
             self._count -= 1
             self._changed.notify_all()
 
+    @property
+    def poll_seconds(self) -> float:
+        return min(max(self._count / _POLLS_A_SECOND, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
+
     def end(self) -> None:
         with self._changed:
             self._is_ending = True
-            self._changed.wait_for(lambda: not self._count, _CONNECT_SECONDS)
+            self._changed.wait_for(lambda: not self._count, 3 * _LONGEST_POLL_SECONDS)
             try:
                 sys.modules["ray"].shutdown()
             finally:
@@ -144,15 +149,15 @@ def own_address() -> str:
         return str(sys.modules["ray"].util.get_node_ip_address())
 
 
-def fetch(reference: Any, meanwhile: Callable[[], object] = bool) -> Any:
-    """`ray.get`, which `meanwhile` may end by raising."""
+def fetch(reference: Any, meanwhile: Callable[[], object] = bool, due: float = 0) -> Any:
+    """`ray.get`, which `meanwhile` may end by raising. It is `due` in so many seconds."""
     ray = sys.modules["ray"]
     while True:
         try:
             with calling:
-                return ray.get(reference, timeout=POLL_SECONDS)
+                return ray.get(reference, timeout=due + calling.poll_seconds)
         except ray.exceptions.GetTimeoutError:
-            pass
+            due = 0
         meanwhile()
 
 

@@ -26,7 +26,8 @@ from omni_core.runtime.process import unless_error
 from omni_core.runtime.supervisor import in_background
 
 _GRACE_SECONDS = 5
-_BEAT_SECONDS = 1
+_BEAT_SECONDS = 5  # An actor answers sooner if it has news, and Ray if it has died.
+_LOOK_SECONDS = 1
 _MAX_CALLS = 100_000  # The pool is what bounds them.
 _OPTIONS: Any = {"max_concurrency": _MAX_CALLS, "enable_task_events": False}
 _ACTOR: Any = ray.remote(**_OPTIONS)(ReplicaActor)
@@ -137,7 +138,7 @@ class RayExecutor:
             def meanwhile() -> None:
                 nonlocal looked
                 self._check_alive()
-                if time.monotonic() - looked > _BEAT_SECONDS:
+                if time.monotonic() - looked > _LOOK_SECONDS:
                     looked = time.monotonic()
                     if berth.node.id not in live_nodes():
                         raise StageError("its node was lost")
@@ -172,7 +173,7 @@ class RayExecutor:
                 self._take_pulse(pause * bool(beat))
 
     def _take_pulse(self, after: float) -> None:
-        beat, warnings = self._ask("pulse", after)
+        beat, warnings = fetch(self._send("pulse", after), self._check_alive, after)
         _log(warnings)
         if isinstance(beat, int):
             self._beats = beat
