@@ -62,6 +62,7 @@ class _Driver:
         """The same for each further actor, each second."""
         before = _cpu_time(lambda: time.sleep(_IDLE_SECONDS))
         with self._open("ray", _IDLE_ACTORS):
+            time.sleep(_IDLE_SECONDS / 2)  # Until the start has died down.
             after = _cpu_time(lambda: time.sleep(_IDLE_SECONDS))
         return (after - before) / _IDLE_ACTORS / _IDLE_SECONDS
 

@@ -18,7 +18,7 @@ REQUESTS, STEPS = 8, 5
 
 
 def run(platform: str, rounds: int | None) -> list[Row]:
-    return [compare(PICTURE_MODEL, platform, rounds or 7)]
+    return [compare(PICTURE_MODEL, platform, rounds or 15)]
 
 
 def compare(model: str, platform: str, rounds: int) -> Row:

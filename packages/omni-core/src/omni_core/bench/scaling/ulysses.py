@@ -30,7 +30,7 @@ _ONE, _TWO, _PEER = "one rank", "two ranks", "diffusers, two ranks"
 
 
 def run(platform: str, rounds: int | None) -> list[Row]:
-    return [compare(MODEL, LATENTS, platform, rounds or 3)]
+    return [compare(MODEL, LATENTS, platform, rounds or 5)]
 
 
 def compare(model: dict[str, int], latents: tuple[int, ...], platform: str, rounds: int) -> Row:
