@@ -288,9 +288,9 @@ def test_refused_devices(keys, message):
         ("", "parallel_config: {ulysses_degree: 2}", "4: `parallel_config.ulysses_degree`"),
         ("", "model: null", "4: Stage 1 has no `model`"),
         (
-            "connectors: {far: {name: MooncakeTransferEngineConnector}}",
+            "connectors: {far: {name: MoriTransferEngineConnector}}",
             "input_connectors: {from_stage_0: far}",
-            "4: MooncakeTransferEngineConnector is not",
+            "4: MoriTransferEngineConnector is not",
         ),
     ],
 )

@@ -210,6 +210,7 @@ def test_with_ulysses_through_omni(checkpoint):
 
 
 def test_the_benchmark_measures_half_on_each_rank():
-    (row,) = allgather.run("cpu", 1, heads=2, layers=12)
+    (row,) = allgather.run("cpu", 1, heads=2, layers=72)
     assert not is_void(row | {"max_error": 1e-12})
-    assert row["ratios"]["all-gather's host weights over resident's"] == pytest.approx(0.5, abs=0.1)
+    # The heap and the layers outside the blocks add about 25 MiB to its 293.
+    assert 0.45 < row["ratios"]["all-gather's host memory over the weights"] < 0.75

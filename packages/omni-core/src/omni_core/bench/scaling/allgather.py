@@ -118,13 +118,11 @@ def run(platform: str, rounds: int | None, heads: int = 8, layers: int = 30) -> 
         measurements[f"{name}, mapped from the file"] = mapped / 2**20, "MiB"
         measurements[f"{name}, a call"] = seconds[name] * 1000, "ms"
     ours, outputs = sum(held["all-gather"]), [torch.from_numpy(x) for own in runs for _, x in own]
-    # Resident weights are not on an accelerator's host.
-    whole = max(("resident", "rank-local"), key=lambda name: sum(held[name]))
     row = {
         "title": f"Host memory on the fuller of {RANKS} ranks: a transformer at {TOKENS} tokens",
         "measurements": measurements,
         "ratios": {
-            f"all-gather's host weights over {whole}'s": ours / sum(held[whole]),
+            "all-gather's host memory over the weights": ours / weights,
             **{
                 f"all-gather's time over {name}'s": seconds["all-gather"] / seconds[name]
                 for name in ("resident", "rank-local")
