@@ -12,6 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -73,6 +74,14 @@ def test_joining_ends_if_what_listens_there_is_not_ray(monkeypatch):
     with pytest.raises(OmniError, match="not its dashboard's"):
         connection._Own("127.0.0.1:8265")
     over.set()
+
+
+def test_reserved_devices_are_numbered_in_ascending_order_however_ray_lists_them(monkeypatch):
+    context = SimpleNamespace(get_accelerator_ids=lambda: {"NPU": ["7", "10", "2"]})
+    monkeypatch.setattr("ray.get_runtime_context", lambda: context)
+    from omni_core.runtime.cluster.reservation import _names
+
+    assert _names("NPU") == ["2", "7", "10"]
 
 
 def test_a_stage_on_a_platform_of_its_own_has_a_local_worker(start):

@@ -230,4 +230,6 @@ class Reservations:
 
 
 def _names(resource: str) -> list[str]:
-    return list(map(str, ray.get_runtime_context().get_accelerator_ids().get(resource, ())))
+    """Ascending. Ray lists a set, whose order differs from one process to the next."""
+    names = map(str, ray.get_runtime_context().get_accelerator_ids().get(resource, ()))
+    return sorted(names, key=lambda name: (len(name), name))
