@@ -39,6 +39,6 @@ def test_platform(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace())
     npu = SimpleNamespace(is_available=lambda: False, get_device_name=lambda: "Ascend910B3")
     monkeypatch.setattr(torch, "get_device_module", {"npu": npu}.get)
-    with pytest.raises(OmniError, match="npu-smi"):
+    with pytest.raises(OmniError, match=r"npu-smi.* ascending order"):
         platform.confirm()
     assert platform.architecture() == "Ascend910B3"

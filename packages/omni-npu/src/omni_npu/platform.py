@@ -6,7 +6,7 @@ import torch
 
 from omni_core.api import Kernel, OmniError, Platform
 from omni_npu.kernels import attention, fused
-from omni_npu.probe import INSTALL
+from omni_npu.probe import INSTALL, VISIBILITY
 
 
 class NpuPlatform(Platform):
@@ -21,7 +21,10 @@ class NpuPlatform(Platform):
                 f"torch_npu does not load ({error}). {INSTALL} Then source CANN's set_env.sh."
             ) from error
         if self.device_count() == 0:
-            raise OmniError("torch sees no NPU. Check that `npu-smi info` works.")
+            raise OmniError(
+                "torch sees no NPU. Check that `npu-smi info` works, and that a stage's `devices` "
+                f"and {VISIBILITY} are in ascending order."
+            )
 
     def architecture(self) -> str:
         return str(torch.get_device_module("npu").get_device_name())
