@@ -32,7 +32,8 @@ SMALL |= {"max_sequence_length": 8}
 def serving_wan(checkpoint, *flags):
     """The tiny model cannot make the pipeline's default size."""
     overrides = json.dumps({"0": {"default_sampling_params": SMALL}})
-    return serving(checkpoint("wan"), "--stage-overrides", overrides, "--max-frames", 40, *flags)
+    limits = "--max-frames", 40, "--max-video-pixels", 100_000
+    return serving(checkpoint("wan"), "--stage-overrides", overrides, *limits, *flags)
 
 
 def serving_film(folder, *flags):
@@ -136,6 +137,9 @@ def test_each_field_reaches_diffusers_and_the_shift_does_not_stay(wan, checkpoin
         ({"num_frames": 7}, "Try 5 or 9"),
         ({"num_frames": 41}, "--max-frames"),
         ({"seconds": "4"}, "`seconds` comes to 65.*--max-frames"),
+        ({"size": "64x64", "num_frames": 37}, "151552 pixels.*--max-video-pixels"),
+        ({"size": "64x64", "seconds": "2"}, "135168 pixels.*--max-video-pixels"),
+        ({"size": "160x160"}, "128000 pixels.*--max-video-pixels"),
         ({"seconds": "1", "num_frames": 5}, "Give only one"),
         ({"extra_params": {"num_frames": 41}}, "--max-frames"),
         ({"extra_params": {"fps": 8}, "fps": 9}, "Give it once"),

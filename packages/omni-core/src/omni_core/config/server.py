@@ -92,6 +92,7 @@ class ServerSettings:
     max_body_size: int = _flag(32 * 2**20, byte_count, "SIZE", "of a request, or a fetched URL")
     max_pixels: int = _flag(4096 * 4096, _whole(), "N", "of a picture or frame, in or out")
     max_frames: int = _flag(1024, _whole(), "N", "of a video")
+    max_video_pixels: int = _flag(2**30, _whole(), "N", "in all the frames of a video")
     max_steps: int = _flag(1000, _whole(), "N", "of denoising")
     max_audio_seconds: float = _flag(3600, _seconds, "SECONDS", "of sound in one request")
     max_n: int = _flag(16, _whole(), "N", "samples in one request")

@@ -213,6 +213,7 @@ async def _checked(service: Service, body: VideoBody) -> tuple[Flight, dict[str,
         if options.setdefault("num_frames", frames) != frames:
             message = f"`seconds` comes to {frames} frames, unlike `num_frames`. Give only one."
             raise ApiError(message, param="seconds")
+    _check_volume(service, options, route)
     picture = None
     if body.input_reference is not None:
         picture = await given_picture(service, body.input_reference, INPUT)
@@ -220,6 +221,22 @@ async def _checked(service: Service, body: VideoBody) -> tuple[Flight, dict[str,
         route, body.prompt, input=picture, seed=body.seed, options=options
     )
     return flight, options | ({INPUT: picture} if picture else {})
+
+
+def _check_volume(service: Service, options: Mapping[str, Any], route: Route) -> None:
+    """A size and a length that are each allowed can still fill the memory together."""
+    if not options.keys() & {"width", "height", "num_frames"}:
+        return
+    known = defaults_of(route) | dict(options)
+    width, height = known.get("width"), known.get("height")
+    pixels = (width or height or 1) * (height or width or 1) * (known.get("num_frames") or 1)
+    if pixels > (most := service.settings.max_video_pixels):
+        raise ApiError(
+            f"This video comes to {pixels} pixels, over this server's --max-video-pixels of "
+            f"{most}. Ask for a smaller size or fewer frames.",
+            code="limit_exceeded",
+            param="size",
+        )
 
 
 def _frames_for(seconds: float, options: Mapping[str, Any], route: Route) -> int:
