@@ -443,6 +443,6 @@ def test_the_benchmark_and_its_peer_give_one_ranks_output():
     model = {"num_attention_heads": 2, "ffn_dim": 64, "num_layers": 2, "text_dim": 32}
     row = ulysses.compare(model, (3, 8, 8), "cpu", 1)
     assert row["error"] < TOLERANCE
-    assert len(row["ratios"]) == 2
+    assert len(row["ratios"]) == 3
     # For each of its 24 tokens: the other head of 4 tensors in 2 blocks, and then the output.
     assert row["measurements"]["sent by each rank"] == (24 * (128 * 4 * 2 + 64) * 4 / 2**20, "MiB")

@@ -27,6 +27,7 @@ from omni_core.runtime.placement import visible_cores
 MODEL = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 2}
 LATENTS, WORDS = (4, 64, 64), 512
 _ONE, _TWO, _PEER = "one rank", "two ranks", "diffusers, two ranks"
+_BOTH = "one rank's work on both at once"  # Cores slow each other, even with no exchange.
 
 
 def run(platform: str, rounds: int | None) -> list[Row]:
@@ -110,6 +111,7 @@ def _rank(
     inputs = [x.to(device) for x in (torch.randn(1, 16, *latents), torch.tensor([500]), words)]
     models = {name: optimize(copy.deepcopy(stock), platform=platform) for name in (_ONE, _TWO)}
     sequence.install(None, {"transformer": models[_TWO]}, Ranks(ulysses=team))
+    models[_BOTH] = models[_ONE]
     if device.type == "cpu":  # Its mesh is made of the default group, which is gloo's.
         models[_PEER] = _context_parallel(stock, seat.rank)
 
@@ -123,13 +125,15 @@ def _rank(
             if name != _ONE or seat.rank == 0:
                 outputs[name] = models[name](*inputs, return_dict=False)[0]
             synchronize()
+            if name == _BOTH:
+                ranks.control.each(None)
             seconds[name].append(perf_counter() - started)
         waits.append(team.seconds)
         errors += [relative_error(own, outputs.get(_ONE, own)) for own in outputs.values()]
     ranks.control.each(None)
 
-    def speed_over(other: str) -> float:
-        pairs = zip(seconds[other][1:], seconds[_TWO][1:], strict=True)
+    def speed_over(other: str, own: str = _TWO) -> float:
+        pairs = zip(seconds[other][1:], seconds[own][1:], strict=True)
         return statistics.median(theirs / ours for theirs, ours in pairs)
 
     peers = {"one's": _ONE, "diffusers'": _PEER}
@@ -143,9 +147,12 @@ def _rank(
             "sent by each rank": (team.sent / 2**20, "MiB"),
         },
         "ratios": {
-            f"two ranks' speed over {whose}": speed_over(name)
-            for whose, name in peers.items()
-            if name in models
+            **{
+                f"two ranks' speed over {whose}": speed_over(name)
+                for whose, name in peers.items()
+                if name in models
+            },
+            "ceiling: two unconnected ranks' over one's": 2 * speed_over(_ONE, _BOTH),
         },
         "error": float(torch.tensor(errors).max()),  # Python's `max` could drop a NaN.
     }
