@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from omni_core.api import Audio, InputError
-from omni_core.stages import audio
-from omni_core.stages.audio import check_audio, read_audio
+from omni_core.media import audio
+from omni_core.media.audio import check_audio, read_audio
 from support.speech import encoded
 
 

@@ -13,11 +13,11 @@ from PIL import Image
 
 from omni_core import Omni, explain
 from omni_core.api import Audio, InputError, OmniError, Picture, Progress, Video
+from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.settings import resolve
+from omni_core.media.images import read_image
 from omni_core.plugin import Default
 from omni_core.runtime.result import Result
-from omni_core.stages.arguments import open_picture
-from omni_core.stages.checkpoint import Checkpoint
 
 RED = Image.new("RGB", (8, 8), "red")
 FAST = {"num_inference_steps": 2}
@@ -232,9 +232,9 @@ def test_pictures_as_cameras_and_editors_save_them(tmp_path):
     Image.new("CMYK", (4, 2)).save(tmp_path / "turned.jpg", exif=exif)
     Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "clear.png")
     Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save(tmp_path / "deep.png")
-    assert open_picture(tmp_path / "turned.jpg").size == (2, 4)
-    assert open_picture(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
-    assert open_picture(tmp_path / "deep.png").getpixel((0, 0)) == (128, 128, 128)
+    assert read_image(tmp_path / "turned.jpg").size == (2, 4)
+    assert read_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
+    assert read_image(tmp_path / "deep.png").getpixel((0, 0)) == (128, 128, 128)
 
 
 @pytest.mark.parametrize(

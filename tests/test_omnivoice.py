@@ -17,7 +17,7 @@ from omni_core.api import Audio, InputError, OmniError, Progress
 from omni_core.bench.families.omnivoice import hum, load_stock, save_omnivoice
 from omni_core.cli import main
 from omni_core.integrations.explain import kernel_calls
-from omni_core.stages.audio import read_audio
+from omni_core.media.audio import read_audio
 from omni_core.stages.transcribe import TranscribeStage
 from support.server import serving
 from support.speech import VOICES, WHISPER, encoded, spoken, words

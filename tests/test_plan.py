@@ -12,6 +12,7 @@ import transformers
 
 from omni_core import Omni, explain, optimize
 from omni_core.api import InputError
+from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform
@@ -19,7 +20,6 @@ from omni_core.offload.structure import declared_by, size_of
 from omni_core.planning.planner import Planner
 from omni_core.planning.work import Shapes
 from omni_core.plugin.container import within_limits
-from omni_core.stages.checkpoint import Checkpoint
 from support import made_up_host, omni, pipelines, python
 from support.device import Device
 from support.loras import save_lora

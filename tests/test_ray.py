@@ -23,8 +23,8 @@ from omni_core.api import InputError, OmniError, Request
 from omni_core.cli import main
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.parallel import Parallel
+from omni_core.media.audio_writer import write_audio
 from omni_core.plugin.choice import record_of
-from omni_core.runtime import media
 from omni_core.runtime.cluster import connection
 from omni_core.runtime.cluster.attachments import attached, detached
 from omni_core.runtime.replay import Replay
@@ -289,7 +289,7 @@ def test_two_ranks_on_two_nodes_give_one_ranks_picture(cluster, checkpoint, tmp_
 
 @ray_test
 def test_voice_chat_outlives_a_node_that_is_killed_under_load(cluster, tmp_path):
-    media.write_audio(spoken("What is the capital of France?"), question := tmp_path / "q.wav")
+    write_audio(spoken("What is the capital of France?"), question := tmp_path / "q.wav")
     outcomes, done = [], threading.Event()
 
     def ask():

@@ -12,7 +12,7 @@ import pytest
 import soxr
 
 from omni_core.api import Audio
-from omni_core.stages.audio import read_audio
+from omni_core.media.audio import read_audio
 from omni_core.stages.voices import DEFAULT_VOICE, Catalog
 from support import cloning
 from support.runtime import eventually

@@ -13,11 +13,11 @@ import soxr
 
 from omni_core.api import Audio, Segment
 from omni_core.config.server import ServerSettings
+from omni_core.media.audio import measure_audio
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 from omni_core.server.sounds import FORMATS, Encoder, encoded, sound_seconds
 from omni_core.server.transcriptions import subtitles
-from omni_core.stages.audio import measure_audio
 from support import speech
 
 FILES = [name for name in FORMATS if name != "pcm"]

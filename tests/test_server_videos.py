@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from omni_core.api import OmniError, Video
-from omni_core.runtime.media import write_video
+from omni_core.media.video import write_video
 from omni_core.server.jobs.store import Order, Store
 from support import film
 from support.runtime import eventually

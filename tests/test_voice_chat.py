@@ -11,7 +11,7 @@ from omni_core.api import Audio, InputError, Text, Transcript
 from omni_core.cli import main
 from omni_core.kernels.platforms import open_platform, substitute
 from omni_core.kernels.selection import Selector
-from omni_core.runtime import media
+from omni_core.media.audio_writer import write_audio
 from support import omni as command
 from support.deploy import backends
 from support.speech import heard, spoken, words
@@ -22,7 +22,7 @@ QUESTION = "What is the capital of France?"
 
 @pytest.fixture(scope="module")
 def question(tmp_path_factory):
-    media.write_audio(spoken(QUESTION), path := tmp_path_factory.mktemp("sound") / "question.wav")
+    write_audio(spoken(QUESTION), path := tmp_path_factory.mktemp("sound") / "question.wav")
     return path
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from omni_core.api import Audio, Chunk, Stage, Text
-from omni_core.stages.audio import read_audio
+from omni_core.media.audio import read_audio
 
 ENTRY_POINTS = "[omni.stages]\nclones = support.cloning:Clones\n"
 RATE = 24000

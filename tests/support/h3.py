@@ -12,7 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from omni_core.api import Audio, Video
-from omni_core.runtime import media
+from omni_core.media.audio_writer import write_audio
+from omni_core.media.video import write_video
 from support import error
 
 SMALL = {"width": 64, "height": 32, "num_frames": 22}
@@ -59,8 +60,8 @@ def save_references(folder):
     waves = np.random.default_rng(0).uniform(-0.5, 0.5, (3, 32000)).astype(np.float32)
     stereo, mono = (Audio(sample=0, waveform=w, sample_rate=32000) for w in np.split(waves, [2]))
     picture(0).save(files[0])
-    media.write_video(Video(sample=0, frames=[*map(picture, range(30))], fps=30), stereo, files[1])
-    media.write_audio(mono, files[2])
+    write_video(Video(sample=0, frames=[*map(picture, range(30))], fps=30), stereo, files[1])
+    write_audio(mono, files[2])
     return files
 
 

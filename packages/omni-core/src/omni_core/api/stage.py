@@ -42,6 +42,19 @@ class Progress(Chunk):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Notice(Chunk):
+    """Tells the caller something about the result that cannot be seen by looking at it.
+
+    It goes to the caller from any stage of a pipeline, and never to another stage.
+    """
+
+    code: str
+    """A fixed name that programs can test for, such as "approximate_tiles"."""
+    message: str
+    """What happened and what to do about it, for a person to read."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Text(Chunk):
     """The next piece of a sample's text."""
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from omni_core.api import Audio, Text
+from omni_core.media.audio import read_audio
 from omni_core.runtime.omni import Omni
-from omni_core.stages.audio import read_audio
 from omni_core.stages.voices import HUB_VOICES, Catalog
 
 Run = Callable[[], dict[str, Any]]

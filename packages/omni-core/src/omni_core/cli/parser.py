@@ -138,6 +138,8 @@ def _settings(add: Any) -> None:
     add("--task-type", metavar="NAME", help="MiniMax-H3's denoiser: fl2va, ref2va or combined")
     add("--cache-backend", metavar="NAME", help="a step cache, such as first_block_cache")
     add("--cache-config", metavar="JSON", help='its options, such as {"threshold": 0.1}')
+    add("--revision", metavar="NAME", help="the model's branch, tag or commit (default: main)")
+    add("--variant", metavar="NAME", help="its weight files, such as fp16 (default: by the dtype)")
     add("--dtype", choices=DTYPES, help="default: the platform's")
     add("--attention", metavar="KERNEL", help="use this attention kernel, or fail")
     add("--diffusion-attention-backend", metavar="NAME", help="FLASH_ATTN, TORCH_SDPA, CUDNN_ATTN")

@@ -137,8 +137,8 @@ def _is_out_of_reach(stage: StageConfig) -> bool:
 def _memory(
     stage: StageConfig, backend: Candidate, options: dict[str, Any], n: int
 ) -> tuple["Plan", dict[str, Any]]:
+    from omni_core.checkpoints.pipeline import Checkpoint
     from omni_core.kernels.platforms import open_platform
-    from omni_core.stages.checkpoint import Checkpoint
     from omni_core.stages.kinds import is_h3
     from omni_core.stages.planning import available_memory, prepare
 

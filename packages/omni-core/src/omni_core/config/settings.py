@@ -23,6 +23,8 @@ _TYPES = {
     "graph_capture": bool,
     "trust_remote_code": bool,
     "allow_pickle": bool,
+    "revision": str,
+    "variant": str,
 }
 _GROUPS = {
     "offload": offload.SPELLINGS,
@@ -55,6 +57,10 @@ class Settings:
     graph_capture: bool = False
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    revision: str | None = None
+    """A branch, tag or commit of the model's repository. None means its main branch."""
+    variant: str | None = None
+    """Which weight files to load, such as "fp16". None chooses by the dtype."""
     offload: Offload = field(default_factory=Offload)
     vae_tiling: Tiling = field(default_factory=Tiling)
     max_memory: int | None = None

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from omni_core.api import Audio, Chunk, OmniError, Progress, Tensors, Text, Transcript
+from omni_core.api import Audio, Chunk, Notice, OmniError, Progress, Tensors, Text, Transcript
 from omni_core.config.deploy.resolved import SHARED_MEMORY
 from omni_core.plugin.errors import summarize
 from omni_core.runtime.executor import CancelledError, Parcel, StageError
@@ -217,13 +217,14 @@ class Call:
         chunk = replace(chunk, request=job.position, stage=leg.pool.config.stage_id)
         if isinstance(chunk, Parcel):
             return pipes[chunk.to].put(chunk)
-        for reader in () if isinstance(chunk, Progress) else leg.readers:
+        is_for_caller = isinstance(chunk, Progress | Notice)
+        for reader in () if is_for_caller else leg.readers:
             reader_id = reader.config.stage_id
             if isinstance(chunk, reader.about.takes) and reader_id not in leg.task.parcels:
                 pipes[reader_id].put(chunk)
         if leg.hears and isinstance(chunk, Text) and chunk.text and not job.first_sample:
             chunk = Transcript(request=chunk.request, stage=chunk.stage, text=chunk.text)
-        elif not (leg.shows or isinstance(chunk, Progress)):
+        elif not (leg.shows or is_for_caller):
             return None
         elif isinstance(chunk, Tensors) and leg.readers:
             return None  # A Thinker's, for its Talker.

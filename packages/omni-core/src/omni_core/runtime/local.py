@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from omni_core.api import Audio, Chunk, Connector, Picture, Progress, Request, Stage, Text
+from omni_core.api import Audio, Chunk, Connector, Notice, Picture, Progress, Request, Stage, Text
 from omni_core.config.deploy.resolved import SHARED_MEMORY, ConnectorConfig, StageConfig
 from omni_core.kernels.platforms import open_platform
 from omni_core.runtime.executor import About, Emit, Parcel, StageError, Task
@@ -66,7 +66,7 @@ class LocalExecutor:
         stage, request = self._live(), task.request
 
         def send(chunk: Chunk) -> None:
-            is_signal = type(chunk) in (Chunk, Progress)
+            is_signal = type(chunk) in (Chunk, Progress, Notice)
             for reader, takes in task.parcels.items():
                 if isinstance(chunk, takes) and not is_signal:
                     emit(Parcel(to=reader, ticket=self._to[reader].put(chunk)))

@@ -16,13 +16,16 @@ from omni_core.api import (
     Audio,
     Chunk,
     InputError,
+    Notice,
     Picture,
     Tensors,
     Text,
     Transcript,
     Video,
 )
-from omni_core.runtime import media
+from omni_core.media.audio_writer import write_audio
+from omni_core.media.images import contact_sheet, write_image
+from omni_core.media.video import write_video
 from omni_core.runtime.files import Destination, write_atomically
 
 
@@ -43,6 +46,8 @@ class Result:
     tensors: list[Tensors] = field(default_factory=list)
     actions: Any = None
     """A float32 array: [samples, steps, the numbers in one action]."""
+    notices: list[Notice] = field(default_factory=list)
+    """What the stages reported about this result, such as that its speech was cut short."""
     timings: dict[str, float] = field(default_factory=dict)
     """Seconds: "total", and where they apply, "first_text" and "first_audio"."""
 
@@ -77,19 +82,19 @@ class Result:
         elif self.videos:
             sounds = {audio.sample: audio for audio in self.audios}
             kind = "video"
-            writers = [partial(media.write_video, v, sounds.get(v.sample)) for v in self.videos]
+            writers = [partial(write_video, v, sounds.get(v.sample)) for v in self.videos]
         elif self.images:
-            kind, writers = "image", [partial(media.write_image, image) for image in self.images]
+            kind, writers = "image", [partial(write_image, image) for image in self.images]
         else:
-            kind, writers = "audio", [partial(media.write_audio, audio) for audio in self.audios]
+            kind, writers = "audio", [partial(write_audio, audio) for audio in self.audios]
         destination.check(kind)
         files = {
             destination.sample(kind, self.seed + i, alone=len(writers) == 1): writer
             for i, writer in enumerate(writers)
         }
         if kind == "image" and len(self.images) > 1:
-            sheet = media.contact_sheet(self.images)
-            files[destination.contact_sheet()] = partial(media.write_image, sheet)
+            sheet = contact_sheet(self.images)
+            files[destination.contact_sheet()] = partial(write_image, sheet)
         for file, writer in files.items():
             write_atomically(file, writer)
         return list(files)
@@ -137,6 +142,7 @@ def _result(chunks: Sequence[Chunk], seed: int, timings: dict[str, float]) -> Re
         audios=list(map(joined, samples(Audio))),
         tensors=[piece for pieces in samples(Tensors) for piece in pieces],
         actions=np.stack(plans) if plans else None,
+        notices=[chunk for chunk in chunks if isinstance(chunk, Notice)],
         timings=timings,
     )
 

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from omni_core.api import Audio, InputError
+from omni_core.media.audio import Samples, measure_audio
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
-from omni_core.stages.audio import Samples, measure_audio
 
 PCM_RATE = 24000
 Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]

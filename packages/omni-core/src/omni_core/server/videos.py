@@ -13,7 +13,8 @@ from PIL import Image
 from pydantic import Field
 from starlette.types import Receive, Scope, Send
 
-from omni_core.runtime.media import contact_sheet, read_frames
+from omni_core.media.images import contact_sheet, read_image
+from omni_core.media.video import read_frames
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import MAX_EXTRAS, MAX_NAME, Count
 from omni_core.server.diffusion_bodies import DiffusionBody, Media, documented, read_body
@@ -30,7 +31,6 @@ from omni_core.server.jobs.runner import INPUT, REFERENCE, Runner, stored
 from omni_core.server.jobs.store import Order, Shown
 from omni_core.server.replies import Json
 from omni_core.server.service import Served, Service, needs
-from omni_core.stages.arguments import open_picture
 
 _SHEET_FRAMES = 16
 _SHEET_CELL = 256
@@ -96,7 +96,7 @@ async def create_video(service: Served, jobs: Jobs, request: Request) -> Json:
 
     def add() -> Shown | None:
         names = [name for name, own in options.items() if isinstance(own, Image.Image)]
-        pictures = {name: encoded_picture(open_picture(options.pop(name))) for name in names}
+        pictures = {name: encoded_picture(read_image(options.pop(name))) for name in names}
         pictures |= {f"{REFERENCE}{i:02}": x for i, x in enumerate(options.pop("references", ()))}
         return jobs.store.add(Order(video, options, pictures), jobs.most_unfinished)
 

@@ -24,9 +24,9 @@ from omni_core.api import (
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
+from omni_core.media.images import read_image
 from omni_core.plugin.errors import unknown
 from omni_core.stages.action_checkpoint import Policy
-from omni_core.stages.arguments import open_picture
 from omni_core.stages.cores import Cores
 
 MAX_CAMERAS = 8
@@ -145,7 +145,7 @@ def _picture(source: object) -> Image.Image:
         if source.dtype != np.uint8 or source.shape[2:] != (3,) or not source.size:
             raise InputError("Give a picture's array as uint8 RGB, of shape [height, width, 3].")
         source = Image.fromarray(source)
-    picture = open_picture(source)
+    picture = read_image(source)
     if max(picture.size) > MAX_ASPECT * min(picture.size):
         raise InputError(f"A picture is {picture.size}. Crop it to {MAX_ASPECT}:1 at most.")
     return picture

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from omni_core.api import InputError, OmniError
+from omni_core.checkpoints.snapshot import folder_of
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import summarize
-from omni_core.stages.snapshot import folder_of
 from omni_core.stages.text.loading import load_weights
 
 _BACKBONE = "google/paligemma-3b-pt-224"

@@ -6,13 +6,12 @@ import os
 import re
 from typing import Any
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from omni_core.api import InputError, Request
-from omni_core.config.options import MAX_SIDE
+from omni_core.media.images import read_image
 from omni_core.planning.work import defaults_of
-from omni_core.plugin.errors import summarize, unknown
+from omni_core.plugin.errors import unknown
 from omni_core.stages import quirks
 from omni_core.vae.geometry import check_frames, check_size, geometry_of
 
@@ -60,7 +59,7 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     if isinstance(request.input, list | tuple) and len(request.input) > 1:
         if not quirks.combines_pictures(pipeline):
             raise InputError(f"{title} cannot combine {len(request.input)} pictures. Send one.")
-        arguments["image"] = list(map(open_picture, request.input))
+        arguments["image"] = list(map(read_image, request.input))
     elif request.input is not None:
         picture = first_picture(request.input)
         if any(size):
@@ -89,7 +88,7 @@ def how_to_give(name: str) -> str:
 def _converted(parameter: inspect.Parameter, value: Any) -> Any:
     name = parameter.name
     if name.endswith("_image") and isinstance(value, str | os.PathLike | Image.Image):
-        return open_picture(value)
+        return read_image(value)
     if name == "class_labels":  # Its length would set the batch, and so break the seeds.
         labels = value if isinstance(value, list) else [value]
         if len(labels) != 1:
@@ -175,31 +174,4 @@ def _check_dimensions(
 
 
 def first_picture(given: object) -> Image.Image:
-    return open_picture(given[0] if isinstance(given, list | tuple) and given else given)
-
-
-def open_picture(source: object) -> Image.Image:
-    """An upright RGB picture from a PIL image or a file. Never a URL."""
-    if not isinstance(source, Image.Image | str | os.PathLike):
-        raise InputError(f"Give a picture as a path or a PIL image, not a {type(source).__name__}.")
-    try:
-        if isinstance(source, Image.Image):
-            return _to_rgb(source)
-        with Image.open(source) as picture:
-            return _to_rgb(picture)
-    except InputError:
-        raise
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"Could not read the picture {source} ({summarize(error)}). Give a PNG, JPEG or WebP."
-        ) from error
-
-
-def _to_rgb(picture: Image.Image) -> Image.Image:
-    if max(picture.size) > MAX_SIDE:
-        raise InputError(f"The input picture is {picture.size}. Shrink it to {MAX_SIDE} a side.")
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I;16"):  # Pillow's conversion clips these to white.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    white = Image.new("RGBA", picture.size, "white")
-    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+    return read_image(given[0] if isinstance(given, list | tuple) and given else given)

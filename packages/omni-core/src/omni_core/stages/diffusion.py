@@ -21,6 +21,7 @@ from omni_core.api import (
     Text,
     Video,
 )
+from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.options import clean_options
 from omni_core.config.tiling import Tiling
@@ -41,7 +42,6 @@ from omni_core.stages.arguments import (
 )
 from omni_core.stages.batching import Batch, Batcher, Member
 from omni_core.stages.blame import refusal
-from omni_core.stages.checkpoint import Checkpoint
 from omni_core.stages.cores import Cores, ThreadState
 from omni_core.stages.frames import FINAL, frame_by_frame
 from omni_core.stages.lockstep import Lockstep

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from omni_core.api import InputError, Platform, Request
+from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.config.settings import Settings
 from omni_core.integrations import features, parallel, step_cache
@@ -16,7 +17,6 @@ from omni_core.offload.strategies import start_request
 from omni_core.planning.planner import Plan
 from omni_core.ranks.world import Ranks
 from omni_core.stages.arguments import first_picture
-from omni_core.stages.checkpoint import Checkpoint
 from omni_core.stages.planning import available_memory, prepare
 
 

@@ -12,8 +12,8 @@ from omni_core.api import Audio, Chunk, InputError, Progress, Request, Stage, Te
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.options import text
 from omni_core.kernels.selection import Selector
+from omni_core.media.audio import check_audio
 from omni_core.plugin.errors import unknown
-from omni_core.stages.audio import check_audio
 from omni_core.stages.cores import Cores
 from omni_core.stages.omnivoice_model import load_omnivoice, speak
 from omni_core.stages.omnivoice_reference import References

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from omni_core.api import InputError, OmniError
+from omni_core.checkpoints.snapshot import folder_of
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
 from omni_core.integrations.transformers_attention import IMPLEMENTATION
+from omni_core.media.audio import Samples
 from omni_core.plugin.errors import summarize
-from omni_core.stages.audio import Samples
-from omni_core.stages.snapshot import folder_of
 from omni_core.stages.text.loading import load_weights
 
 MAX_MINUTES = 30

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from omni_core.api import Audio, InputError
-from omni_core.stages.audio import Samples, first_rate, read_audio
+from omni_core.media.audio import Samples, first_rate, read_audio
 
 MIN_SECONDS, MAX_SECONDS = 0.5, 300
 MAX_TRANSCRIBED_SECONDS = 60

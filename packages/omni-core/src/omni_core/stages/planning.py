@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from omni_core.api import Platform
+from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.integrations import features, parallel
@@ -14,7 +15,6 @@ from omni_core.offload import gathered
 from omni_core.offload.group import is_separate
 from omni_core.offload.structure import declared_by
 from omni_core.planning.planner import Planner
-from omni_core.stages.checkpoint import Checkpoint
 
 
 def available_memory(settings: Settings, platform: Platform | None, degrees: Parallel) -> float:

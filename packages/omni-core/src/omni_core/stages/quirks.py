@@ -3,39 +3,12 @@
 import inspect
 import logging
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 from omni_core.api import InputError
 from omni_core.planning.work import source_of
 
 log = logging.getLogger("omni_core")
-
-_RENAMED = {"Cosmos3OmniDiffusersPipeline": "Cosmos3OmniPipeline"}
-"""Published checkpoints name these classes, which no release of diffusers has."""
-
-
-def pipeline_class(index: Mapping[str, Any]) -> Any:
-    """None unless it is one of diffusers' own."""
-    import diffusers
-
-    name = str(index.get("_class_name"))
-    kind = getattr(diffusers, _RENAMED.get(name, name), None)
-    is_pipeline = isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)
-    return kind if is_pipeline else None
-
-
-def check_extras(index: Mapping[str, Any]) -> None:
-    """Before the weights are downloaded. diffusers would find out after loading them."""
-    name = str(index.get("_class_name"))
-    guarded = name.startswith("Cosmos") and index.get("enable_safety_checker", True)
-    guarded = guarded and index.get("safety_checker") in (None, [None, None])
-    for is_needed, module, extra in (
-        (guarded, "cosmos_guardrail", "cosmos"),
-        (name.startswith("QwenImageEdit"), "torchvision", "vision"),
-    ):
-        if is_needed and not find_spec(module):
-            raise InputError(f"{name} needs {module}. Install `omni-core[{extra}]`.")
 
 
 def combines_pictures(pipeline: Any) -> bool:

@@ -11,8 +11,8 @@ import torch
 from omni_core.api import Audio, Chunk, InputError, Request, Stage, Text
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import Selector
+from omni_core.media.audio import Samples, check_audio, read_audio
 from omni_core.plugin.errors import unknown
-from omni_core.stages.audio import Samples, check_audio, read_audio
 from omni_core.stages.cores import Cores
 from omni_core.stages.whisper import Start, Whisper
 

@@ -14,7 +14,7 @@ from omni_core.plugin.errors import InputError, OmniError, summarize, unknown
 if TYPE_CHECKING:
     from torch import Generator
 
-    from omni_core.stages.audio import Samples
+    from omni_core.media.audio import Samples
 
 HUB_VOICES = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,12 @@ import torch
 from torch import Tensor
 
 from omni_core.api import InputError, Linear, OmniError, Problem, Segment
+from omni_core.checkpoints.whisper import load_whisper
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
-from omni_core.plugin.errors import summarize, unknown
-from omni_core.stages.audio import Samples
-from omni_core.stages.hub import PICKLE_REMEDY
+from omni_core.media.audio import Samples
+from omni_core.plugin.errors import unknown
 from omni_core.stages.timestamps import spans_of
 
 _SILENCE = 1e-4
@@ -52,7 +51,7 @@ class Heard:
 
 class Whisper:
     def __init__(self, name: str, settings: Settings, selector: Selector) -> None:
-        model, processor = _load(name, settings)
+        model, processor = load_whisper(name, settings)
         self.model: Any = model.to(selector.platform.device())
         self._selector = selector
         route(self.model, settings)
@@ -221,34 +220,3 @@ def _is_imagined(no_speech: float, mean_score: float, length: int) -> bool:
     """Whisper's usual test lets through the few words, such as "you", that it hears in a hiss."""
     is_doubted = length <= _FEW_TOKENS and no_speech > math.exp(mean_score)
     return no_speech > _NO_SPEECH and (mean_score < _UNSURE or is_doubted)
-
-
-def _load(name: str, settings: Settings) -> tuple[Any, Any]:
-    from transformers import PreTrainedConfig, WhisperForConditionalGeneration, WhisperProcessor
-
-    source = str(Path(name).expanduser()) if name.startswith("~/") else name
-    try:
-        kind = PreTrainedConfig.get_config_dict(source)[0].get("model_type")
-        if kind != "whisper":
-            raise InputError(f"{name!r} is not a Whisper model. Give one: openai/whisper-tiny.")
-        model, report = WhisperForConditionalGeneration.from_pretrained(
-            source,
-            dtype=getattr(torch, settings.dtype),
-            use_safetensors=None if settings.allow_pickle else True,
-            output_loading_info=True,
-        )
-        processor = WhisperProcessor.from_pretrained(source)
-    except (OmniError, MemoryError):
-        raise
-    except Exception as error:
-        if "model.safetensors" in str(error) and not settings.allow_pickle:
-            raise InputError(f"{name!r} lacks safetensors weights. {PICKLE_REMEDY}") from error
-        raise InputError(
-            f"Could not load {name!r} ({summarize(error)}). Check its name and the network, or "
-            "give a complete local folder."
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name!r} lacks tensors, such as {missing[0]}. Download it again.")
-    if not hasattr(model.generation_config, "no_timestamps_token_id"):
-        raise InputError(f"{name!r} lacks Whisper's generation_config.json. Copy its base model's.")
-    return model, processor

@@ -104,6 +104,8 @@ class Placement(Section):
 class AnyKind(Shared, Placement):
     kind: Name | None = None
     model: Name | None = None
+    revision: Name | None = None
+    variant: Name | None = None
     attention: Name | None = None
     attention_backend: Name | None = None
     graph_capture: bool | None = None

@@ -110,7 +110,14 @@ def _take_eager(tables: list[Table]) -> Table:
 
 def _shown(settings: Settings, diffusion: bool) -> Iterator[tuple[str, str, object]]:
     """Each setting, a key that shows it, and that key's value."""
-    for name in ("dtype", "graph_capture", "trust_remote_code", "allow_pickle"):
+    for name in (
+        "dtype",
+        "graph_capture",
+        "trust_remote_code",
+        "allow_pickle",
+        "revision",
+        "variant",
+    ):
         yield name, name, getattr(settings, name)
     if diffusion:
         cache, tiling = settings.cache, settings.vae_tiling

@@ -15,8 +15,8 @@ from typing import TypeVar
 from PIL import Image
 
 from omni_core.api import OmniError, Progress, Tensors, Video
+from omni_core.media.video import write_video
 from omni_core.runtime.executor import UnavailableError
-from omni_core.runtime.media import write_video
 from omni_core.runtime.result import Result, collect
 from omni_core.server.errors import ApiError, api_error, shutting_down
 from omni_core.server.jobs.store import Order, Shown, Store

@@ -6,7 +6,7 @@ import numpy as np
 import soxr
 
 from omni_core.api import Audio
-from omni_core.stages.audio import Samples
+from omni_core.media.audio import Samples
 
 _FULL_SCALE = 32768
 

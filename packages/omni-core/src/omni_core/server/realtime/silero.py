@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from omni_core.stages.audio import Samples
+from omni_core.media.audio import Samples
 
 FRAME_MS = 32
 _FRAME, _CONTEXT, _WINDOW = 512, 64, 256  # Samples, at 16 kHz.

@@ -14,15 +14,15 @@ from torch import nn
 
 from omni_core.adapters import fasth3
 from omni_core.api import InputError, OmniError
+from omni_core.checkpoints.pipeline import Checkpoint, check_weights, load_model
+from omni_core.checkpoints.skeleton import Stored
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import ARGUMENT, Settings
 from omni_core.offload.structure import DECLARATION
 from omni_core.plugin.errors import summarize
-from omni_core.stages.checkpoint import Checkpoint, check_weights, load_model
 from omni_core.stages.h3 import layout, native
 from omni_core.stages.h3.options import DENOISERS, for_references
 from omni_core.stages.h3.pipeline import MiniMaxH3Pipeline
-from omni_core.stages.skeleton import Stored
 
 _CLASSES = {
     "text_encoder": (transformers, "Qwen3VLForConditionalGeneration"),

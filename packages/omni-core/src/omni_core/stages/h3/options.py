@@ -10,7 +10,7 @@ from typing import Any
 from omni_core.adapters import fasth3
 from omni_core.api import InputError, Request
 from omni_core.config.lora import Lora, parse_loras
-from omni_core.stages.arguments import open_picture
+from omni_core.media.images import read_image
 from omni_core.stages.h3 import references
 from omni_core.stages.h3.pipeline import FPS
 
@@ -39,7 +39,7 @@ def encoder_inputs(
     if len(last := given[1:] + last) > 1:
         raise InputError("MiniMax-H3 takes a first and a last frame. Give more as `references`.")
     frames = {"image": given, "last_image": last}
-    pictures = {name: open_picture(own[0]) for name, own in frames.items() if own}
+    pictures = {name: read_image(own[0]) for name, own in frames.items() if own}
     task = "ref2va" if sources else "fl2va" if pictures else "t2va"
     if options.get("task", task) != task:
         raise InputError(

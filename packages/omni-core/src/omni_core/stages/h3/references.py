@@ -13,9 +13,9 @@ from diffusers.modular_pipelines.minimax_h3 import references as stock
 from PIL import Image
 
 from omni_core.api import Audio, InputError, Video
+from omni_core.media import audio
+from omni_core.media.images import read_image
 from omni_core.plugin.errors import summarize
-from omni_core.stages import audio
-from omni_core.stages.arguments import open_picture
 from omni_core.stages.h3.pipeline import FPS
 
 MOST = {"image": 9, "video": 3, "audio": 3}
@@ -48,7 +48,7 @@ def decode(source: Any, frames: int, rate: int) -> Any:
                 picture.load()
             except (OSError, ValueError, SyntaxError) as error:
                 raise _unreadable(error) from error
-            return stock.MiniMaxH3ImageReference(image=open_picture(picture))
+            return stock.MiniMaxH3ImageReference(image=read_image(picture))
     if kind == "audio":
         return stock.MiniMaxH3AudioReference(audio=_sound(source, frames / FPS, rate))
     if isinstance(source, Video):

@@ -12,9 +12,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from omni_core.api import InputError
+from omni_core.checkpoints.text import weights_folder
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import summarize
-from omni_core.stages.text.files import weights_folder
 
 _CLASSES = {
     "qwen3_omni_moe": "Qwen3OmniMoeForConditionalGeneration",

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from omni_core.api import Audio, Chunk, InputError, Picture, Request, Tensors, Text
+from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.backbone import Backbone
 from omni_core.integrations.routing import route
@@ -23,7 +24,6 @@ from omni_core.stages.qwen_omni.parts import check_transformers
 from omni_core.stages.qwen_omni.thinker_media import Media, audio_lengths, embedded
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Prompt, Tokens
-from omni_core.stages.text.files import TextModel
 from omni_core.stages.text.loading import load_weights
 from omni_core.stages.text.options import OPTIONS, messages_of
 from omni_core.stages.text.stage import TextStage

@@ -12,9 +12,9 @@ from PIL import Image
 
 from omni_core.api import InputError
 from omni_core.config.options import text
+from omni_core.media.audio import Samples, is_video, read_audio
+from omni_core.media.images import read_image
 from omni_core.plugin.errors import summarize
-from omni_core.stages.arguments import open_picture
-from omni_core.stages.audio import Samples, is_video, read_audio
 from omni_core.stages.text.engine import Prompt
 
 MAX_MEDIA = 64
@@ -102,7 +102,7 @@ class Media:
         self._check_count()
         if isinstance(source, bytes) and _is_picture(source):
             source = Image.open(io.BytesIO(source))
-        self.pictures.append(open_picture(source))
+        self.pictures.append(read_image(source))
         if sum(own.width * own.height for own in self.pictures) > MAX_PIXELS:
             raise InputError(f"The pictures have over {MAX_PIXELS} pixels in all. Shrink them.")
         return {"type": "image"}

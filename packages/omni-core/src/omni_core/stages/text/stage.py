@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_core.api import Chunk, InputError, Request, Stage, Text
+from omni_core.checkpoints.text import TextModel, open_text_model
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.options import clean_options
 from omni_core.config.values import switch
@@ -21,7 +22,6 @@ from omni_core.stages.cores import Cores
 from omni_core.stages.text import options
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Engine, Sampling, Tokens
-from omni_core.stages.text.files import TextModel, open_text_model
 from omni_core.stages.text.template import Template
 from omni_core.stages.text.writer import Writer
 

@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Mapping
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,43 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from omni_core.api import InputError, OmniError
+from omni_core.checkpoints.hub import (
+    CODE_REMEDY,
+    INDEX,
+    PICKLE_REMEDY,
+    download,
+    fetch_config,
+    locate,
+)
+from omni_core.checkpoints.skeleton import Stored
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import summarize
-from omni_core.stages import quirks
-from omni_core.stages.hub import CODE_REMEDY, INDEX, PICKLE_REMEDY, download, fetch_config, locate
-from omni_core.stages.skeleton import Stored
+
+_RENAMED = {"Cosmos3OmniDiffusersPipeline": "Cosmos3OmniPipeline"}
+"""Published checkpoints name these classes, which no release of diffusers has."""
+
+
+def pipeline_class(index: Mapping[str, Any]) -> Any:
+    """None unless it is one of diffusers' own."""
+    import diffusers
+
+    name = str(index.get("_class_name"))
+    kind = getattr(diffusers, _RENAMED.get(name, name), None)
+    is_pipeline = isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)
+    return kind if is_pipeline else None
+
+
+def check_extras(index: Mapping[str, Any]) -> None:
+    """Before the weights are downloaded. diffusers would find out after loading them."""
+    name = str(index.get("_class_name"))
+    guarded = name.startswith("Cosmos") and index.get("enable_safety_checker", True)
+    guarded = guarded and index.get("safety_checker") in (None, [None, None])
+    for is_needed, module, extra in (
+        (guarded, "cosmos_guardrail", "cosmos"),
+        (name.startswith("QwenImageEdit"), "torchvision", "vision"),
+    ):
+        if is_needed and not find_spec(module):
+            raise InputError(f"{name} needs {module}. Install `omni-core[{extra}]`.")
 
 
 class Checkpoint:
@@ -27,9 +60,9 @@ class Checkpoint:
         self.name, self._settings = model, settings
         self.folder = folder = locate(model)
         self.index = index = _read_index(folder)
-        self.pipeline_class: Any = quirks.pipeline_class(index)
+        self.pipeline_class: Any = pipeline_class(index)
         if weights:
-            quirks.check_extras(index)
+            check_extras(index)
             if folder != Path(model).expanduser():
                 self.folder = folder = download(model, settings, self.pipeline_class)
                 self.index = index = _read_index(folder)

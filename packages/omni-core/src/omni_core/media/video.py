@@ -1,8 +1,6 @@
-"""Encodes pictures, video and sound."""
+"""Reads and writes video."""
 
 import math
-import wave
-from collections.abc import Sequence
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
@@ -11,40 +9,6 @@ import numpy as np
 from PIL import Image
 
 from omni_core.api import Audio, Video
-
-_SHEET_CELL = 128
-_SHEET_SIDE = 4096
-_GAP = 4
-
-
-def write_image(image: Image.Image, path: Path) -> None:
-    jpeg = path.suffix.lower() in (".jpg", ".jpeg")
-    (image.convert("RGB") if jpeg else image).save(path, quality=95)
-
-
-def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
-    """A grid. Tiny pictures are enlarged by a whole factor, and a huge grid is shrunk."""
-    columns = math.ceil(math.sqrt(len(images)))
-    rows, side = math.ceil(len(images) / columns), max(images[0].size)
-    zoom = min(max(_SHEET_CELL // side, 1), _SHEET_SIDE / (columns * side))
-    width, height = (max(int(length * zoom), 1) for length in images[0].size)
-    method = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.LANCZOS
-    size = (columns * (width + _GAP) + _GAP, rows * (height + _GAP) + _GAP)
-    sheet = Image.new("RGB", size, "white")
-    for index, image in enumerate(images):
-        row, column = divmod(index, columns)
-        corner = (_GAP + column * (width + _GAP), _GAP + row * (height + _GAP))
-        sheet.paste(image.resize((width, height), method), corner)
-    return sheet
-
-
-def write_audio(audio: Audio, path: Path) -> None:
-    samples = (audio.waveform.clip(-1, 1) * 32767).round().astype("<i2")
-    with wave.open(str(path), "wb") as file:
-        file.setnchannels(len(samples))
-        file.setsampwidth(2)
-        file.setframerate(audio.sample_rate)
-        file.writeframes(samples.T.tobytes())
 
 
 def write_video(video: Video, audio: Audio | None, path: Path) -> None:

@@ -9,9 +9,9 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download
 
 from omni_core.api import InputError
+from omni_core.checkpoints.hub import CODE_REMEDY, PICKLE_REMEDY
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import summarize
-from omni_core.stages.hub import CODE_REMEDY, PICKLE_REMEDY
 
 
 class TextModel(NamedTuple):
