@@ -1,52 +1,152 @@
-"""Reads and writes pictures."""
+"""Reads, fits and writes pictures."""
 
+import io
 import math
 import os
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 from PIL import Image, ImageOps
 
 from omni_core.api import InputError
 from omni_core.config.options import MAX_SIDE
+from omni_core.media.color import is_deep, to_8_bits, to_srgb
+from omni_core.media.files import is_pipe
 from omni_core.plugin.errors import summarize
 
+# Bytes may come from a client, so they get only well-tried decoders. EPS would start Ghostscript.
+_FORMATS_OF_BYTES = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    TypeError,
+    RuntimeError,
+    struct.error,
+)
 _SHEET_CELL = 128
 _SHEET_SIDE = 4096
 _GAP = 4
 
 
+class TooManyPixelsError(InputError):
+    """A picture is so large that Pillow will not open it."""
+
+
 def read_image(source: object) -> Image.Image:
-    """An upright RGB picture from a PIL image or a file. Never a URL."""
-    if not isinstance(source, Image.Image | str | os.PathLike):
-        raise InputError(f"Give a picture as a path or a PIL image, not a {type(source).__name__}.")
+    """An upright 8-bit sRGB picture, with white behind whatever was transparent.
+
+    The source is a path, a file's bytes or a PIL image, and never a URL.
+    """
+    return _on_background(_read_within_limit(source), "white")
+
+
+def read_mask(source: object) -> Image.Image:
+    """An inpainting mask in mode L, where white means repaint. Takes what `read_image` takes.
+
+    Strokes on a transparent layer mean only the strokes. If all that is painted is black, which
+    means keep, then what is transparent is to be repainted.
+    """
+    image = _read_within_limit(source)
+    mask = _on_background(image, "black").convert("L")
+    if mask.getbbox() is None:
+        return _on_background(image, "white").convert("L")
+    return mask
+
+
+def fit_image(image: Image.Image, width: int, height: int) -> Image.Image:
+    """Crops to the shape about the centre and resizes, so that nothing is stretched."""
+    return ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
+
+
+def decode_image(source: object) -> Image.Image:
+    """The picture as a viewer shows it: upright, 8-bit and sRGB, with its transparency."""
+    with _opened(source) as image:
+        shown = ImageOps.exif_transpose(to_8_bits(image) if is_deep(image) else image)
+        if profile := shown.info.pop("icc_profile", None):
+            shown = to_srgb(shown, profile)
+            shown.info.pop("icc_profile", None)
+        return shown
+
+
+def image_size(source: object) -> tuple[int, int]:
+    """The width and height as stored, from the header alone."""
+    with _opened(source) as image:
+        return image.size
+
+
+def is_image(source: object) -> bool:
+    """Whether it is a picture, and not a sound or a video. Reads only the header."""
+    if is_pipe(source):
+        return False  # It can be read only once.
+    try:
+        with _opened(source) as image:
+            return image.format != "MPEG"  # Pillow recognises this video, but cannot decode it.
+    except TooManyPixelsError:
+        raise
+    except InputError:
+        return False
+
+
+@contextmanager
+def _opened(source: object) -> Iterator[Image.Image]:
+    """Decodes nothing yet. Errors from decoding inside the block become `InputError` too."""
     try:
         if isinstance(source, Image.Image):
-            return _to_rgb(source)
-        with Image.open(source) as picture:
-            return _to_rgb(picture)
+            yield source
+        elif isinstance(source, bytes):
+            Image.init()
+            formats = [name for name in _FORMATS_OF_BYTES if name in Image.OPEN]
+            with Image.open(io.BytesIO(source), formats=formats) as image:
+                yield image
+        elif isinstance(source, str | os.PathLike):
+            with Image.open(Path(source).expanduser()) as image:
+                yield image
+        else:
+            kind = type(source).__name__
+            raise InputError(f"Give a picture as a path, bytes or a PIL image, not a {kind}.")
     except InputError:
         raise
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise TooManyPixelsError("The picture has too many pixels. Shrink it.") from error
+    except _DECODING_ERRORS as error:
+        name = f" {source}" if isinstance(source, str | os.PathLike) else ""
         raise InputError(
-            f"Could not read the picture {source} ({summarize(error)}). Give a PNG, JPEG or WebP."
+            f"Could not read the picture{name} ({summarize(error)}). Give a PNG, JPEG or WebP."
         ) from error
 
 
-def _to_rgb(picture: Image.Image) -> Image.Image:
-    if max(picture.size) > MAX_SIDE:
-        raise InputError(f"The input picture is {picture.size}. Shrink it to {MAX_SIDE} a side.")
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I;16"):  # Pillow's conversion clips these to white.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    white = Image.new("RGBA", picture.size, "white")
-    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+def _read_within_limit(source: object) -> Image.Image:
+    with _opened(source) as image:
+        if max(image.size) > MAX_SIDE:
+            raise InputError(f"The input picture is {image.size}. Shrink it to {MAX_SIDE} a side.")
+        return decode_image(image).convert("RGBA")
+
+
+def _on_background(image: Image.Image, color: str) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, color), image).convert("RGB")
 
 
 def write_image(image: Image.Image, path: Path) -> None:
+    """Writes in the format that the path's suffix names."""
     jpeg = path.suffix.lower() in (".jpg", ".jpeg")
-    (image.convert("RGB") if jpeg else image).save(path, quality=95)
+    (_without_alpha(image) if jpeg else image).save(path, quality=95)
+
+
+def encode_image(image: Image.Image, format: str = "png", quality: int = 100) -> bytes:
+    """A file's bytes. `format` is png, jpeg or webp."""
+    file = io.BytesIO()
+    settings = {"compress_level": 3} if format == "png" else {"quality": quality}
+    (_without_alpha(image) if format == "jpeg" else image).save(file, format, **settings)
+    return file.getvalue()
+
+
+def _without_alpha(image: Image.Image) -> Image.Image:
+    """Dropping the alpha channel would show whatever colours were hidden under it."""
+    return _on_background(image.convert("RGBA"), "white")
 
 
 def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
