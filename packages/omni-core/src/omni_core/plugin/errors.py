@@ -12,6 +12,10 @@ class InputError(OmniError, ValueError):
     """The request cannot be honoured as given. The command line exits with 2."""
 
 
+class ContextLengthError(InputError):
+    """The prompt does not fit in the model's context, so a caller may retry with less of it."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     choices = sorted(known)
     near = get_close_matches(str(name).lower(), choices, n=1)
