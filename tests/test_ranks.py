@@ -323,6 +323,30 @@ def test_refused_degrees(here, keys, message):
         refuse_unrunnable(resolved(text, "diffusion"))
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "4,5"}, ["4", "5"]),
+        ({"HIP_VISIBLE_DEVICES": "6,7", "CUDA_VISIBLE_DEVICES": "4,5"}, ["6", "7"]),
+        # ROCR's list filters first, and the others index what it leaves.
+        ({"ROCR_VISIBLE_DEVICES": "4,5"}, ["0", "1"]),
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6", "CUDA_VISIBLE_DEVICES": "2,1"}, ["2", "1"]),
+    ],
+)
+def test_rocm_workers_get_the_devices_that_the_user_left_visible(
+    here, monkeypatch, variables, expected
+):
+    """Placement code only: no AMD GPU reads these variables here."""
+    for vendor in ("ROCR", "HIP", "CUDA"):
+        monkeypatch.delenv(f"{vendor}_VISIBLE_DEVICES", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    places, _ = place([one("num_replicas: 2", "diffusion", on="rocm")], backends()["rocm"], 8)
+    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        assert [worker.environment[name] for worker in places.values()] == expected
+    assert not any("ROCR_VISIBLE_DEVICES" in worker.environment for worker in places.values())
+
+
 def test_each_rank_has_a_device_or_cores_of_its_own(here, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     stage = one("num_replicas: 2\ndevices: 3,2,1,0\nulysses_degree: 2", "diffusion")

@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -25,6 +24,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.parallel import Parallel
 from omni_core.media.audio_writer import write_audio
 from omni_core.plugin.choice import record_of
+from omni_core.ranks.serialization import decode, encode
 from omni_core.runtime.cluster import connection
 from omni_core.runtime.cluster.attachments import attached, detached
 from omni_core.runtime.replay import Replay
@@ -121,8 +121,8 @@ def test_files_among_the_options_go_along_and_on_to_other_ranks(tmp_path):
     sent = attached(request, StageConfig(parallel=Parallel(cfg=2)), is_near=True)
     file.unlink()
     with detached(sent) as first:
-        told = pickle.dumps(first)
-    other = pickle.loads(told)  # The first rank's files are gone, as if on another node.
+        told = encode(first)
+    other = decode(*told)  # The first rank's files are gone, as if on another node.
     names = other.input, *other.options["references"], other.options["messages"][0]["image"]
     paths = list(map(Path, names))
     assert [path.read_text() for path in paths] == ["a"] * 3
@@ -379,6 +379,30 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_its_owner(deploy_file, tm
         finally:
             owner.kill()
     eventually(lambda: all(is_gone(own.pid) for own in family))
+
+
+PROBED = """
+import os, signal, sys, time
+from omni_core.cli import main
+from omni_core.runtime.cluster import nodes
+driver = os.getpid()
+def probe(*arguments):
+    os.kill(driver, signal.SIGTERM)
+    time.sleep(60)
+nodes._probe = probe
+sys.exit(main())
+"""
+
+
+@ray_test
+def test_sigterm_while_the_nodes_are_probed_ends_cleanly(cluster, deploy_file):
+    arguments = "plan", deploy_file({}), "--ray-address", cluster.address
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-c", PROBED, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 128 + signal.SIGTERM, done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @ray_test

@@ -13,12 +13,14 @@ def _platform() -> object:
 
 BACKEND = Backend(
     name="rocm",
-    contract="1.1",
+    contract="1.3",
     device_type="cuda",
     priority=100,
     probe=probe,
     factory=_platform,
     defaults=DEFAULTS,
     visibility_variable="HIP_VISIBLE_DEVICES",
+    # ROCR_VISIBLE_DEVICES is no fallback: it filters first, and HIP's numbers index what is left.
+    visibility_fallbacks=("CUDA_VISIBLE_DEVICES",),
     collective_backend="nccl",
 )

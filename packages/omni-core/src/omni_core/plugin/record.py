@@ -9,7 +9,7 @@ from typing import Self
 from omni_core.plugin.errors import OmniError
 from omni_core.plugin.host import Host
 
-CONTRACT = (1, 2)
+CONTRACT = (1, 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +51,8 @@ class Backend:
     best first). "kernel_order.ARCHITECTURE" replaces the last on that architecture."""
     visibility_variable: str = ""
     """The environment variable that limits a process to some of the devices."""
+    visibility_fallbacks: tuple[str, ...] = ()
+    """Variables that its runtime reads in place of that one while it is unset, in that order."""
     collective_backend: str = "gloo"
     """Its name in torch.distributed."""
 

@@ -3,17 +3,43 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from omni_core.plugin.errors import InputError, summarize
+from omni_core.plugin.errors import InputError, OmniError, summarize
 from omni_core.ranks.team import Team
 
-# They decide whether the request or the stage is blamed.
-_KEPT = (InputError, MemoryError, torch.OutOfMemoryError)
+# An error's class decides whether the request or the stage is blamed. The first that fits is sent.
+_ERRORS: tuple[type[Exception], ...] = (
+    InputError,
+    OmniError,
+    torch.OutOfMemoryError,
+    MemoryError,
+    OSError,
+    ValueError,
+    TypeError,
+    IndexError,
+    getattr(torch, "AcceleratorError", RuntimeError),
+    RuntimeError,
+)
+
+
+class Failure(NamedTuple):
+    """An error, in a form that can be sent to other ranks."""
+
+    kind: int
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        kind = next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
+        return cls(_ERRORS.index(kind), str(error) if type(error) is kind else summarize(error))
+
+    def error(self) -> Exception:
+        return _ERRORS[self.kind](self.message)
 
 
 @dataclass(frozen=True)
@@ -34,12 +60,12 @@ def exchanged(team: Team, own: Any, device: torch.device) -> Iterator[Any]:
     """Each member's outcome: tensors of any shapes, nested in any way. Each is sent as it is read,
     so all members must read as many. If one is an error, all raise."""
     form = tree_map_only(Tensor, lambda x: _Blank(x.shape, x.dtype), own)
+    forms = team.each(Failure.of(own) if isinstance(own, Exception) else form)
     if isinstance(own, Exception):
-        form = next((kind for kind in _KEPT if isinstance(own, kind)), RuntimeError)(summarize(own))
-    forms = team.each(form)
-    for outcome in (own, *forms):
-        if isinstance(outcome, Exception):
-            raise outcome
+        raise own
+    for form in forms:
+        if isinstance(form, Failure):
+            raise form.error()
 
     def passed(x: Tensor | _Blank, source: int) -> Tensor:
         if isinstance(x, _Blank):

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from omni_core.ranks.serialization import decode, encode
 
 T = TypeVar("T")
 
@@ -51,17 +54,42 @@ class Team:
         return tensor
 
     def each(self, value: T) -> list[T]:
-        """Every member's small Python value."""
+        """Every member's small value, which must be plain data (see `serialization`).
+
+        torch's own collectives for objects would unpickle whatever reaches a rank's open port.
+        """
         if self.size == 1:
             return [value]
+        message = self._as_tensor(value)
         self.calls += 1
-        values = [value] * self.size
-        dist.all_gather_object(values, value, self.group)
-        return values
+        lengths = message.new_empty(self.size, dtype=torch.int64)
+        all_gather(lengths, lengths.new_tensor([len(message)]), self.group)
+        padded = message.new_zeros(int(lengths.max()))
+        padded[: len(message)] = message
+        messages = message.new_empty(self.size * len(padded))
+        all_gather(messages, padded, self.group)
+        rows = zip(messages.view(self.size, -1), lengths.tolist(), strict=True)
+        return [_as_value(row[:length]) for row, length in rows]
 
     def told_by(self, source: int, value: T) -> T:
-        """One member's Python value."""
+        """One member's value, which must be plain data. The others' values are ignored."""
+        is_source = self.rank == source
+        message = self._as_tensor(value if is_source else None)
         self.calls += 1
-        box = [value]
-        dist.broadcast_object_list(box, self.members[source], self.group)
-        return box[0]
+        length = message.new_tensor([len(message)], dtype=torch.int64)
+        dist.broadcast(length, self.members[source], self.group)
+        if not is_source:
+            message = message.new_empty(int(length))
+        dist.broadcast(message, self.members[source], self.group)
+        return value if is_source else _as_value(message)
+
+    def _as_tensor(self, value: object) -> Tensor:
+        """Its bytes, on a device that this team's backend can send from."""
+        config = dist.get_backend_config(self.group)  # Such as "cpu:gloo,cuda:gloo".
+        device_types = [pair.partition(":")[0] for pair in config.split(",")]
+        message = torch.frombuffer(bytearray(encode(value)[0]), dtype=torch.uint8)
+        return message.to("cpu" if "cpu" in device_types else device_types[0])
+
+
+def _as_value(message: Tensor) -> Any:
+    return decode(message.cpu().numpy().tobytes())

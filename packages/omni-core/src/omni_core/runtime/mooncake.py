@@ -1,13 +1,11 @@
 """A connector on Mooncake's transfer engine: the reader pulls from the sender, by RDMA or TCP.
 
 Only raw buffers go that way. Anyone who reaches Mooncake's ports can write to its memory, so the
-pickle that describes them stays in the ticket.
+message that describes them stays in the ticket.
 """
 
-import io
 import json
 import os
-import pickle
 import socket
 import weakref
 import zlib
@@ -23,7 +21,7 @@ import psutil
 from omni_core.api import Chunk, Connector, InputError, OmniError
 from omni_core.config.values import byte_count
 from omni_core.plugin.errors import summarize, unknown
-from omni_core.runtime.channel import Pickler
+from omni_core.ranks.serialization import decode, encode
 from omni_core.runtime.mooncake_pool import BLOCK, SlotPool
 from omni_core.runtime.shared_memory import Bytes
 
@@ -46,25 +44,12 @@ class Offer(NamedTuple):
     serial: int
 
 
-class _Packer(Pickler):
-    def persistent_id(self, value: Any) -> pickle.PickleBuffer | None:
-        """A picture pickles its pixels as bytes, which would otherwise stay in the ticket."""
-        return pickle.PickleBuffer(value) if type(value) is bytes and len(value) >= BLOCK else None
-
-
-class _Unpacker(pickle.Unpickler):
-    def persistent_load(self, buffer: Any) -> bytes:
-        return bytes(buffer)
-
-
 class MooncakeConnector(Connector):
     def __init__(self, extra: Mapping[str, Any]) -> None:
-        given = {key: value for key, value in extra.items() if value is not None}
-        _check(given)
-        size = byte_count("memory_pool_size", given.get("memory_pool_size", 2**30))
+        given = checked_extra(extra)
         host = given.get("host", "auto")
         host = _own_address() if host.lower() in _ANY_HOST else host
-        engine, pool = _start_engine(host, given), SlotPool(size)
+        engine, pool = _start_engine(host, given), SlotPool(given["memory_pool_size"])
         if engine.register_memory(pool.memory.ctypes.data, len(pool.memory)):
             raise OmniError("Mooncake cannot register its memory. Lower `memory_pool_size`.")
         weakref.finalize(engine, id, pool.memory)  # The engine's threads use it until they end.
@@ -72,17 +57,10 @@ class MooncakeConnector(Connector):
         self._open: tuple[Any, SlotPool] | None = engine, pool
 
     def put(self, chunk: Chunk) -> tuple[bytes, Offer | None]:
-        large: list[Bytes] = []
-
-        def is_small(buffer: pickle.PickleBuffer) -> bool:
-            if not (small := buffer.raw().nbytes < BLOCK):
-                large.append(np.frombuffer(buffer.raw(), np.uint8))
-            return small
-
         pool = self._parts()[1]
-        _Packer(body := io.BytesIO(), protocol=5, buffer_callback=is_small).dump(chunk)
+        message, large = encode(chunk, BLOCK)
         if not large:
-            return body.getvalue(), None
+            return message, None
         sizes = [len(buffer) for buffer in large]
         slot = pool.take(_starts(sizes)[-1])
         for place, buffer in zip(parts := _split(slot.memory, sizes), large, strict=True):
@@ -90,11 +68,11 @@ class MooncakeConnector(Connector):
         checksums, address = _checksums(parts), slot.memory.ctypes.data
         pool.offer(slot)
         offer = Offer(self._address, address, sizes, checksums, slot.receipt, slot.serial)
-        return body.getvalue(), offer
+        return message, offer
 
     def get(self, ticket: Any) -> Chunk:
-        body, offer = ticket
-        chunk: Chunk = _Unpacker(io.BytesIO(body), buffers=offer and self._pull(offer)).load()
+        message, offer = ticket
+        chunk: Chunk = decode(message, self._pull(offer) if offer else ())
         return chunk
 
     def close(self) -> None:
@@ -145,7 +123,9 @@ def _checksums(buffers: list[Bytes]) -> list[int]:
     return [zlib.crc32(buffer.data) for buffer in buffers]
 
 
-def _check(given: Mapping[str, Any]) -> None:
+def checked_extra(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that were given, with the pool's size in bytes. It needs no Mooncake."""
+    given = {key: value for key, value in extra.items() if value is not None}
     for key, value in given.items():
         if key in _SIDE_CHANNEL_KEYS:
             if value != "auto":
@@ -163,6 +143,8 @@ def _check(given: Mapping[str, Any]) -> None:
         raise InputError("`device_name` chooses RDMA devices. Remove it, or `protocol: tcp`.")
     if (device := given.get("memory_pool_device", "cpu")) != "cpu":
         raise InputError(f"{_NAME} has no `memory_pool_device: {device}`. Use `cpu`.")
+    size = byte_count("memory_pool_size", given.get("memory_pool_size", 2**30))
+    return given | {"memory_pool_size": size}
 
 
 def _start_engine(host: str, given: Mapping[str, Any]) -> Any:

@@ -58,10 +58,11 @@ def threads_environment(threads: int) -> dict[str, str]:
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
 
 
-def visibility_variable(backend: Backend) -> str:
+def visibility_variables(backend: Backend) -> tuple[str, ...]:
+    """A worker gets the same devices in all of them, since libraries refuse lists that differ."""
     if not backend.visibility_variable:
         raise InputError(f"Backend {backend.name!r} cannot confine a worker. Leave `devices` out.")
-    return backend.visibility_variable
+    return backend.visibility_variable, *backend.visibility_fallbacks
 
 
 def by_rank(devices: Sequence[int], ranks: int, on_cpu: bool) -> list[Sequence[int]]:
@@ -77,8 +78,11 @@ def by_rank(devices: Sequence[int], ranks: int, on_cpu: bool) -> list[Sequence[i
 def _showing(
     backend: Backend, devices: Sequence[int], environment: Mapping[str, str]
 ) -> dict[str, str]:
-    variable = visibility_variable(backend)
+    """`devices` are indices into the list that the backend's runtime would obey in this process."""
+    variables = visibility_variables(backend)
+    variable = next((name for name in variables if environment.get(name)), variables[0])
     visible = [name.strip() for name in environment.get(variable, "").split(",") if name.strip()]
     if visible and max(devices) >= len(visible):
         raise InputError(f"{variable} shows {len(visible)} devices, so there is no {max(devices)}.")
-    return {variable: ",".join(visible[index] if visible else str(index) for index in devices)}
+    shown = ",".join(visible[index] if visible else str(index) for index in devices)
+    return dict.fromkeys(variables, shown)

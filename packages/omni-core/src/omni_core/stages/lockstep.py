@@ -8,8 +8,10 @@ from enum import IntEnum
 
 import torch
 
-from omni_core.api import Chunk, InputError, Progress
+from omni_core.api import Chunk, InputError, Progress, Request
+from omni_core.config.private_log import describe_error
 from omni_core.plugin.errors import summarize
+from omni_core.ranks.serialization import NotDataError, encode
 from omni_core.ranks.team import all_gather
 from omni_core.ranks.world import Ranks
 from omni_core.stages.batching import AllLeftError, Batch, Member
@@ -53,6 +55,8 @@ class Lockstep:
         """The first rank gives the batch, and the others wait for it."""
         if self.death:
             raise RuntimeError(self.death)
+        for member in batch.members if batch else ():
+            _check_sendable(member.request)  # Before any other rank is involved.
         control, failure = self._ranks.control, None
         states: list[_State] = []
 
@@ -99,7 +103,7 @@ class Lockstep:
             raise RuntimeError("The ranks took different numbers of steps.")
 
     def _die(self, cause: BaseException) -> None:
-        self.death = f"{OUT_OF_STEP} ({summarize(cause)})"
+        self.death = f"{OUT_OF_STEP} ({describe_error(cause)})"
 
     def _meet(self, state: _State) -> list[_State]:
         control, teams = self._ranks.control, self._ranks.teams
@@ -113,6 +117,16 @@ class Lockstep:
             if (found[list(team.members), column] != team.calls).any():
                 self._die(RuntimeError("they made different collective calls"))
         return [_State(value) for value in found[:, 0].tolist()]
+
+
+def _check_sendable(request: Request) -> None:
+    try:
+        encode(request, apart_from=0)
+    except NotDataError as error:
+        raise InputError(
+            f"This request cannot be sent to the other ranks: {error}. Leave it out, or run the "
+            "stage on one rank."
+        ) from None
 
 
 def _unheard(chunk: Chunk) -> None:

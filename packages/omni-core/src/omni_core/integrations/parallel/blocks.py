@@ -1,6 +1,5 @@
 """Pipeline parallelism: each rank holds and runs one run of each denoiser's blocks."""
 
-import pickle
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +15,8 @@ from omni_core.integrations.parallel.pending import Courier, Layout, Pending, fe
 from omni_core.offload.gate import Gate
 from omni_core.offload.structure import blocks_of, private_parameters, role_of, runs_of
 from omni_core.offload.weight import weight_of
-from omni_core.plugin.errors import summarize
+from omni_core.ranks.outcomes import Failure
+from omni_core.ranks.serialization import encode
 from omni_core.ranks.world import Ranks
 
 _KEY = "`pipeline_parallel_size`"
@@ -82,17 +82,18 @@ def _relay(courier: Courier, owner: int, run: Callable[..., Any], args: Any, kwa
         try:
             courier.is_alone = True
             made, report = _run(run, given, form)
-            told = pickle.dumps(report)
+            encode(report)  # If it cannot be sent, the others must be told that instead.
         except Exception as error:
-            team.told_by(owner, _pickled(error))
+            team.told_by(owner, Failure.of(error))
             raise
         finally:
             courier.is_alone = False
-        team.told_by(owner, told)
+        team.told_by(owner, report)
     else:
-        report = pickle.loads(team.told_by(owner, b""))
-        if isinstance(report, Exception):
-            raise report
+        told: Any = team.told_by(owner, None)
+        if isinstance(told, Failure):
+            raise told.error()
+        report = told
         made = [None] * len(report.leaves)
     for x in (given[index] for index in report.written if is_common[index]):
         x.copy_(courier.send(x, Layout.of(x), owner))
@@ -122,12 +123,3 @@ def _run(run: Callable[..., Any], given: list[Any], form: Any) -> tuple[list[Any
 
 def _version(x: object) -> int:
     return x._version if isinstance(x, Tensor) and not x.is_inference() else 0
-
-
-def _pickled(error: Exception) -> bytes:
-    """Its class decides whether the request or the stage is blamed, so that is kept if possible."""
-    try:
-        pickle.loads(told := pickle.dumps(error))
-    except Exception:
-        return pickle.dumps(RuntimeError(summarize(error)))
-    return told

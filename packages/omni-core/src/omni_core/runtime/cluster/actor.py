@@ -20,6 +20,8 @@ from typing import Any
 import ray
 
 from omni_core.api import Chunk, OmniError
+from omni_core.config import private_log
+from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
 from omni_core.runtime.cluster.attachments import detached
 from omni_core.runtime.cluster.nodes import Origin
 from omni_core.runtime.cluster.wire import ObjectStore, Packed, pack, unpack
@@ -117,15 +119,23 @@ class ReplicaActor:
     async def whereabouts(self) -> tuple[str, int]:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
-    async def start(self, setup: Packed) -> About | OmniError:
+    async def start(
+        self,
+        config: StageConfig,
+        readers: Mapping[int, ConnectorConfig],
+        platform: str,
+        expected_request: Packed,
+    ) -> About | OmniError:
         def load() -> About | OmniError:
             try:
-                config, readers, platform, expected = unpack(setup)
+                expected = unpack(expected_request)
                 self._window = config.supervision.max_queued_chunks
                 with detached(expected) if expected else nullcontext() as own:
                     store = ObjectStore()
                     self._local = LocalExecutor(config, readers, platform, Cores(), own, store)
-                    return self._local.start()
+                    about = self._local.start()
+                private_log.start_if_requested()
+                return about
             except BaseException as error:
                 return portable(error)
             finally:

@@ -1,9 +1,7 @@
 """Takes the files that a request names on the driver's machine along to another node."""
 
 import os
-import shutil
 import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +13,7 @@ import numpy as np
 
 from omni_core.api import InputError, Request
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.ranks.serialization import CarriedFile
 
 _PREFIX = "omni-input-"
 
@@ -23,22 +22,6 @@ _PREFIX = "omni-input-"
 class _Attachment:
     given: Any
     content: Any
-
-
-class _Copy(str):
-    """The path of a file that goes along when it is pickled, as for a rank on another node."""
-
-    __slots__ = ("__weakref__",)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _copied, (Path(self).name, Path(self).read_bytes())
-
-
-def _copied(name: str, content: bytes) -> _Copy:
-    folder = tempfile.mkdtemp(prefix=_PREFIX)
-    weakref.finalize(path := _Copy(Path(folder, name)), shutil.rmtree, folder, True)
-    Path(path).write_bytes(content)
-    return path
 
 
 def attached(request: Request, stage: StageConfig, is_near: bool) -> Request:
@@ -82,7 +65,7 @@ def detached(request: Request) -> Iterator[Request]:
             folder = held.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX))
             (path := Path(folder, Path(value.given).name)).write_bytes(value.content)
             names[str(path)] = os.fspath(value.given)
-            return _Copy(path) if isinstance(value.given, str) else path
+            return CarriedFile(path) if isinstance(value.given, str) else path
 
         options = _each(request.options, detach)
         try:

@@ -18,6 +18,7 @@ from typing import Any
 
 from omni_core.plugin.errors import InputError, OmniError, summarize
 from omni_core.runtime.placement import visible_cores
+from omni_core.runtime.supervisor import in_background
 
 PRIVATE = "local"
 
@@ -149,13 +150,28 @@ def own_address() -> str:
         return str(sys.modules["ray"].util.get_node_ip_address())
 
 
+def waiting(function: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
+    """Calls a function of Ray's that waits, in such a way that a signal still ends us cleanly.
+
+    While it waits, Ray runs the main thread's signal handlers itself, and turns their `SystemExit`
+    into an exit with status 1. So the main thread waits in Python for another that makes the call.
+    """
+
+    def call() -> Any:
+        with calling:
+            return function(*arguments, **keywords)
+
+    if threading.current_thread() is threading.main_thread():
+        return in_background(call, "omni-ray-call").result()
+    return call()
+
+
 def fetch(reference: Any, meanwhile: Callable[[], object] = bool, due: float = 0) -> Any:
     """`ray.get`, which `meanwhile` may end by raising. It is `due` in so many seconds."""
     ray = sys.modules["ray"]
     while True:
         try:
-            with calling:
-                return ray.get(reference, timeout=due + calling.poll_seconds)
+            return waiting(ray.get, reference, timeout=due + calling.poll_seconds)
         except ray.exceptions.GetTimeoutError:
             due = 0
         meanwhile()

@@ -1,7 +1,6 @@
 """A replica in a Ray actor, as the driver sees it."""
 
 import logging
-import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ import ray
 
 from omni_core.api import Chunk, InputError, OmniError, Request
 from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
-from omni_core.plugin.errors import summarize
+from omni_core.ranks.serialization import NotDataError
 from omni_core.runtime.cluster.actor import ReplicaActor
 from omni_core.runtime.cluster.attachments import attached
 from omni_core.runtime.cluster.connection import DisconnectedError, calling, fetch
@@ -56,8 +55,8 @@ class RayExecutor:
         self._placed.result()
         *setup, expected = self._setup
         with self._watching():
-            packed = pack((*setup, expected and self._attached(expected)))
-            about: About = unless_error(self._ask("start", packed))
+            packed = _sendable(expected and self._attached(expected))
+            about: About = unless_error(self._ask("start", *setup, packed))
         self._about = about
         threading.Thread(target=self._listen, name="omni-pulse", daemon=True).start()
         return about
@@ -220,8 +219,8 @@ def _log(warnings: list[logging.LogRecord]) -> None:
 def _sendable(value: object) -> Packed:
     try:
         return pack(value)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+    except NotDataError as error:
         raise InputError(
-            f"This request cannot be sent to a worker on Ray ({summarize(error)}). Give a path or "
+            f"This request cannot be sent to a worker on Ray ({error}). Give a path or "
             "bytes in place of a file, and no function."
         ) from error

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from omni_core.config import private_log
 from omni_core.plugin import Backend, Host
 from omni_core.plugin.discovery import discover, known_backends
 from omni_core.plugin.errors import summarize
@@ -31,16 +32,20 @@ class Origin(NamedTuple):
     prefix: str
     path: tuple[str, ...]
     folder: str
+    has_private_log: bool = False
 
     @classmethod
     def here(cls) -> "Origin":
-        return cls(sys.prefix, tuple(filter(None, sys.path)), os.getcwd())  # noqa: PTH109
+        path, folder = tuple(filter(None, sys.path)), os.getcwd()  # noqa: PTH109
+        return cls(sys.prefix, path, folder, private_log.is_requested())
 
     def adopt(self) -> None:
         if sys.prefix == self.prefix:  # Another installation's packages must not mix with these.
             sys.path[:] = dict.fromkeys([*self.path, *sys.path])
         with suppress(OSError):
             os.chdir(self.folder)
+        if self.has_private_log:
+            private_log.request()
 
 
 class Node(NamedTuple):

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.plugin import Backend, InputError, OmniError
-from omni_core.runtime.cluster.connection import DisconnectedError, calling, fetch
+from omni_core.runtime.cluster.connection import DisconnectedError, calling, fetch, waiting
 from omni_core.runtime.cluster.layout import Group, Key, lay_out
 from omni_core.runtime.cluster.nodes import (
     CPU,
@@ -26,7 +26,7 @@ from omni_core.runtime.cluster.nodes import (
     live_nodes,
     resource_of,
 )
-from omni_core.runtime.placement import threads_environment, visibility_variable
+from omni_core.runtime.placement import threads_environment, visibility_variables
 
 WAIT_SECONDS = 30
 _TOKEN = {"memory": 2.0**20}
@@ -107,9 +107,11 @@ class Reservations:
         if resource != CPU:
             if len(names := fetch(held.names[bundle], meanwhile)) != size:
                 raise OmniError(f"Ray does not say which {resource} devices it has reserved.")
-            if (variable := visibility_variable(backend)) in stage.env:
-                raise InputError(f"Ray chooses a stage's devices. Take {variable} out of `env`.")
-            environment[variable] = ",".join(names[at] for at in positions)
+            for variable in visibility_variables(backend):
+                if variable in stage.env:
+                    message = f"Ray chooses a stage's devices. Take {variable} out of `env`."
+                    raise InputError(message)
+                environment[variable] = ",".join(names[at] for at in positions)
         return Berth(node, strategy, self._origin, environment)
 
     def close(self) -> None:
@@ -146,9 +148,8 @@ class Reservations:
     def _wait(self, group: Group, made: Any, meanwhile: Callable[[], object]) -> None:
         deadline = time.monotonic() + WAIT_SECONDS
         while not self._closed:
-            with calling:
-                if made.wait(1):
-                    return
+            if waiting(made.wait, 1):
+                return
             meanwhile()
             if time.monotonic() > deadline:
                 raise OmniError(
