@@ -102,6 +102,37 @@ def test_a_misspelling_in_a_stage(keys, line, nearest):
         one(keys, "diffusion")
 
 
+@pytest.mark.parametrize(
+    ("keys", "stray"),
+    [
+        ("default_sampling_params: {negative_prompt: blurry, ugly}", "ugly"),
+        ("default_sampling_params: {negative_prompt: blurry, low quality, seed: 1}", "low quality"),
+        ("default_sampling_params: {guidance_scale: 7,5}", "5"),
+        ("default_sampling_params: {guidance_scale:7.5}", "guidance_scale:7.5"),
+        ("engine_extras: {a: [{b: one, two}]}", "two"),
+        ("env: {CUDA_VISIBLE_DEVICES: 4,5}", "5"),
+        ("engine_args: {system_prompt: Be brief, kind}", "kind"),
+    ],
+)
+def test_a_value_that_a_comma_cuts_short_is_refused_at_any_depth(keys, stray):
+    with pytest.raises(InputError, match=f"^a.yaml:3: '{stray}' is read as a key .* in quotes"):
+        one(keys, "diffusion")
+
+
+def test_quoted_commas_and_keys_that_are_null_on_purpose_are_read():
+    keys = "engine_extras: {a: 'x, y', b: , c: null, d: {e}, f: x,}"
+    expected = {"a": "x, y", "b": None, "c": None, "d": {"e": None}, "f": "x"}
+    assert one(keys).values["engine_extras"] == expected
+
+
+def test_nulls_in_an_override_of_the_generation_config_are_kept():
+    values = one("override_generation_config: {num_beams: null}", engine="vllm").values
+    assert (values["override_generation_config"], values["engine_args"]) == (
+        {"num_beams": None},
+        {},
+    )
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25))
 MERGES = "a0: &a0 {x: 1}\n" + "".join(
     f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(25)

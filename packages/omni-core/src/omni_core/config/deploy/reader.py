@@ -16,6 +16,7 @@ _MAX_NUMBER = 100
 _AS_WRITTEN = ("language", "voice", "env")  # Norwegian is `no`, and 1.10 is not 1.1.
 _MERGE = object()
 _TAG = "tag:yaml.org,2002:"
+_NAME = re.compile(r"[A-Za-z_][\w-]*")
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # YAML 1.1 takes 1e-5 for text.
 
 
@@ -56,6 +57,8 @@ class _Reader(yaml.SafeLoader):
         self._name = name
         self._depth = self._values = self._characters = 0
         self._open: list[yaml.Node] = []
+        self._missing_values: set[int] = set()
+        """The offset in the file after each key between braces that has no colon."""
 
     def document(self) -> object:
         root = self.get_single_node()
@@ -72,6 +75,11 @@ class _Reader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, token: Any) -> None:
         self._count(self.flow_level, self.get_mark())
         super().fetch_flow_collection_start(token)
+
+    def parse_flow_mapping_empty_value(self) -> Any:
+        event = super().parse_flow_mapping_empty_value()  # type: ignore[no-untyped-call]
+        self._missing_values.add(event.start_mark.index)
+        return event
 
     def _count(self, depth: int, mark: Any) -> None:
         self._values += 1
@@ -122,6 +130,7 @@ class _Reader(yaml.SafeLoader):
 
     def _table(self, node: yaml.MappingNode, as_written: bool) -> Table:
         own = Table(self._place(node.start_mark))
+        value = None
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._refusal(key_node.start_mark, "A key must be a word or a number.")
@@ -131,6 +140,8 @@ class _Reader(yaml.SafeLoader):
                     key_node.start_mark,
                     f"Duplicate key {key_node.value!r}, first given at {own.places[key]}.",
                 )
+            if value_node.start_mark.index in self._missing_values:
+                self._check_key_without_colon(key_node, earlier_value=value)
             value = self._build(value_node, as_written or key in _AS_WRITTEN)
             own.put(key, value, self._place(key_node.start_mark))
         bases, table = own.pop(_MERGE, []), Table(own.place)
@@ -139,6 +150,19 @@ class _Reader(yaml.SafeLoader):
                 raise InputError(f"{own.places[_MERGE]}: `<<` takes a mapping or a list of them.")
             table = table.merged(base, deep=())
         return table.merged(own, deep=())
+
+    def _check_key_without_colon(self, key: yaml.ScalarNode, earlier_value: object) -> None:
+        """Between braces a comma ends a value, so `{prompt: blurry, ugly}` has the key "ugly".
+
+        A lone name that cuts no text short, as in `connectors: {local}`, means null.
+        """
+        if isinstance(earlier_value, str) or not _NAME.fullmatch(key.value):
+            raise self._refusal(
+                key.start_mark,
+                f"{key.value!r:.80} is read as a key with no value. Between braces, put text that "
+                "has a comma in quotes, write decimals with a point, and leave a space after each "
+                "colon.",
+            )
 
     def _place(self, mark: Any) -> str:
         return f"{self._name}:{mark.line + 1}"

@@ -135,6 +135,7 @@ class Text(Decoding):
     passed = VLLM_ARGUMENTS
     engine: Literal["embedded", "vllm"] | None = None
     system_prompt: str | None = None
+    override_generation_config: Options | None = None
 
 
 class Transcribe(Section):
