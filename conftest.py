@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import forget_platforms, stand_ins
+from support import forget_platforms, stand_ins, warm
 
 settings.register_profile(
     "seeded",
@@ -28,6 +28,21 @@ _cache = f"torchinductor-{os.getuid()}-{torch.backends.cpu.get_cpu_capability()}
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(tempfile.gettempdir(), _cache))
 if "OMNI_LANE_DEVICES" not in os.environ and find_spec("triton"):
     stand_ins.interpret_triton()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def launcher():
+    """Forks the tests' Python processes from a warm interpreter, except on a lane's device."""
+    launcher = warm.install()
+    launcher.is_enabled = sys.platform == "linux" and "OMNI_LANE_DEVICES" not in os.environ
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture
+def new_interpreters(launcher, monkeypatch):
+    """For a test of how a process starts: each one is a new interpreter, as a user's is."""
+    monkeypatch.setattr(launcher, "is_enabled", False)
 
 
 @pytest.fixture(autouse=True)

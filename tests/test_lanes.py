@@ -1,19 +1,18 @@
-"""The CI scripts: which lanes run, who gets which device, and what counts as a broken API."""
+"""The CI scripts: which lanes run, and who gets which device."""
 
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import devices
 import lanes
-import releases
 from support import plugin_source, run
 
-EVERY = ["cpu", "cuda", "ipex", "npu", "rocm", "vllm", "xpu"]
+EVERY = ["cuda", "npu", "rocm", "xpu"]
+QUICK = {"cpu", *EVERY}
+CORE = "packages/omni-core/src/omni_core"
 
 
 @pytest.mark.parametrize(
@@ -21,17 +20,58 @@ EVERY = ["cpu", "cuda", "ipex", "npu", "rocm", "vllm", "xpu"]
     [
         (["packages/omni-npu/src/omni_npu/probe.py", "docs/usage.md"], ["npu"]),
         (["packages/omni-triton/src/omni_triton/rope.py"], ["cuda", "rocm"]),
-        (["packages/omni-xpu/pyproject.toml", "ci/arm"], ["cpu", "ipex", "xpu"]),
+        (["packages/omni-xpu/pyproject.toml", "ci/arm"], ["xpu"]),
         (["ci/lanes/cuda.toml", "ci/reports/cuda.json"], ["cuda"]),
         (["packages/omni-core/src/omni_core/api/kernel.py"], EVERY),
-        (["ci/vllm_platform/pyproject.toml"], ["vllm"]),
+        (["ci/vllm_platform/pyproject.toml"], []),
         (["pyproject.toml"], EVERY),
         (["README.md"], []),
         (None, EVERY),
     ],
 )
-def test_a_change_runs_the_lanes_that_it_touches(files, needed):
-    assert lanes.touched_by(files) == needed
+def test_a_change_runs_the_hardware_lanes_that_it_touches(files, needed):
+    assert lanes.device_lanes_for(files) == needed
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A checkout whose only commit is recorded as the last on which everything passed."""
+    for name in ("packages/omni-cpu/csrc/simd.h", "ci/arm"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("as it passed")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Pass"], ["rev-parse", "HEAD"]):
+        done = run([*git, *arguments], tmp_path, {})
+        assert done.returncode == 0, done.stderr
+    (tmp_path / lanes.LAST_FULL_RUN).write_text(done.stdout)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("file", "slow"),
+    [
+        ("README.md", set()),
+        (f"{CORE}/server/chat.py", set()),
+        ("packages/omni-cpu/csrc/simd.h", {"arm", "sanitize"}),
+        ("ci/arm", {"arm"}),
+        (f"{CORE}/runtime/cluster/new.py", {"ray"}),
+        (f"{CORE}/stages/text/vllm_host.py", {"vllm"}),
+        ("packages/omni-npu/pyproject.toml", {"install"}),
+        ("ci/lanes/triton.toml", {"triton"}),
+        (lanes.LAST_FULL_RUN, set(lanes.LANES)),  # It then names no commit that git knows.
+    ],
+)
+def test_a_slow_lane_is_due_when_its_paths_differ_from_the_last_full_run(repository, file, slow):
+    (repository / file).parent.mkdir(parents=True, exist_ok=True)
+    (repository / file).write_text("changed")
+    assert set(lanes.due_lanes(repository)) == QUICK | slow
+
+
+@pytest.mark.parametrize("name", sorted(lanes.LANES.keys() - QUICK))
+def test_each_path_of_a_slow_lane_exists(name):
+    """After a move, a path that matches nothing would never make its lane due again."""
+    for path in lanes.LANES[name].paths:
+        assert list(lanes.ROOT.glob(path)), path
 
 
 def test_a_hardware_lane_with_no_device_fails(monkeypatch, capfd):
@@ -89,23 +129,3 @@ def test_it(worker_id):
     command = [sys.executable, "-m", "pytest", "-p", "lane_plugin", "-n2", "--dist=each"]
     assert run(command, tmp_path, mask).returncode == 0
     assert [(tmp_path / worker).read_text() for worker in ("gw0", "gw1")] == ["4", "7"]
-
-
-@pytest.mark.parametrize(
-    ("file", "old", "new", "broken"),
-    [
-        ("kernels/attend.py", "    causal: bool", "    is_causal: bool", "causal"),
-        ("api/platform.py", "def memory(", "def free_memory(", "Platform.memory"),
-        ("api/kernel.py", "views: bool = False", "views: bool = True", "views"),
-        ("plugin/record.py", "    priority: int\n", "    priority: int\n    more: int\n", "more"),
-        ("kernels/segments.py", "def cut(", "def split(", None),
-        ("api/kernel.py", "    proven: bool", "    more: int = 0\n    proven: bool", None),
-    ],
-)
-def test_only_a_public_change_breaks_the_api(tmp_path, file, old, new, broken):
-    core = lanes.ROOT / "packages/omni-core"
-    changed = Path(shutil.copytree(core / "src", tmp_path / "omni-core/src"), "omni_core", file)
-    assert old in changed.read_text()
-    changed.write_text(changed.read_text().replace(old, new, 1))
-    breaks = " ".join(releases.api_breaks(core, tmp_path / "omni-core"))
-    assert broken in breaks if broken else not breaks

@@ -4,52 +4,38 @@ on:
   push:
     branches: [main, "release/**"]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
 
 permissions:
   contents: read
 
 jobs:
-  core:
+  checks:
     runs-on: ubuntu-latest
     outputs:
       lanes: ${{ steps.select.outputs.lanes }}
+    env:
+      RUNS_EVERYTHING: >-
+        ${{ github.event_name == 'schedule' || startsWith(github.ref, 'refs/heads/release/') }}
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # The last releases are read from the history.
+          fetch-depth: 0 # The last release and the last full run are read from the history.
       - uses: mamba-org/setup-micromamba@v2 # For actionlint.
       - id: select
         env:
-          # Empty for a push, which therefore runs every lane on the exact head.
+          # Empty except for a pull request, so any other event runs every hardware lane.
           BASE: ${{ github.event.pull_request.base.sha }}
         run: echo "lanes=$(ci/lane --changed "$BASE")" >> "$GITHUB_OUTPUT"
-      - run: .ci/run --no-lanes
-
-  lane:
-    needs: core
-    if: needs.core.outputs.lanes != '[]'
-    runs-on: ubuntu-latest
-    strategy:
-      fail-fast: false
-      matrix:
-        lane: ${{ fromJSON(needs.core.outputs.lanes) }}
-    env:
-      LANE: ${{ matrix.lane }}
-    steps:
-      - uses: actions/checkout@v4
-      - if: matrix.lane == 'cpu'
-        run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
-      - run: ci/lane "$LANE" --stand-in
-
-  ray:
-    runs-on: ubuntu-latest
-    steps:
-      - uses: actions/checkout@v4
-      - run: ci/ray
+      - if: env.RUNS_EVERYTHING != 'true'
+        run: .ci/run
+      - if: env.RUNS_EVERYTHING == 'true'
+        run: .ci/run --all
 
   # HARDWARE_LANES is a JSON list of the lanes that have a runner with that label.
   hardware:
-    needs: core
+    needs: checks
     if: vars.HARDWARE_LANES != '' && !github.event.pull_request.head.repo.fork
     strategy:
       fail-fast: false
@@ -60,5 +46,5 @@ jobs:
       LANE: ${{ matrix.lane }}
     steps:
       - uses: actions/checkout@v4
-      - if: contains(fromJSON(needs.core.outputs.lanes), matrix.lane)
+      - if: contains(fromJSON(needs.checks.outputs.lanes), matrix.lane)
         run: ci/lane "$LANE"

@@ -29,6 +29,10 @@ def python(source, **environment):
     return done.stdout
 
 
+def spawn(command, **options):
+    return subprocess.Popen(command, **options)
+
+
 def run(command, cwd, environment):
     environment = os.environ | environment
     return subprocess.run(

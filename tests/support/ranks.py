@@ -3,6 +3,9 @@
 import importlib
 import inspect
 import multiprocessing.connection
+import os
+import subprocess
+import sys
 import traceback
 from pathlib import Path
 
@@ -39,17 +42,20 @@ class World:
         while self._ranks:
             process, end = self._ranks.pop()
             process.kill()
-            process.join()
+            process.wait()
             end.close()
 
     def _start(self):
-        context, self._lives = multiprocessing.get_context("spawn"), self._lives + 1
+        self._lives += 1
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         for rank in range(self.size):
-            near, far = context.Pipe()
+            near, far = multiprocessing.Pipe()
+            with far:
+                source = f"from support.ranks import serve; serve({far.fileno()})"
+                command = [sys.executable, "-P", "-c", source]
+                process = subprocess.Popen(command, env=environment, pass_fds=[far.fileno()])
             seat = Seat(rank=rank, rendezvous=f"file://{self._folder}/{self._lives}")
-            process = context.Process(target=_serve, args=(far, self.size, seat), daemon=True)
-            process.start()
-            far.close()
+            near.send((self.size, seat, bytes(multiprocessing.current_process().authkey)))
             self._ranks.append((process, near))
 
 
@@ -59,7 +65,10 @@ def two_ranks(tmp_path_factory):
     world.close()
 
 
-def _serve(end, size, seat):
+def serve(descriptor):
+    end = multiprocessing.connection.Connection(descriptor)
+    # With the same key on both sides, tensors can cross in shared memory.
+    size, seat, multiprocessing.current_process().authkey = end.recv()
     torch.set_num_threads(1)
     join(Parallel(vae=size), seat, "gloo")
     while True:

@@ -40,7 +40,7 @@ def test_hidden_blocks_are_never_loaded():
     assert torch.equal(attend(q, k, v, start, stop)[0], expected)
 
 
-@pytest.mark.lane
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("architecture", "instruction", "shared_kib"),
     [
