@@ -243,7 +243,11 @@ def test_pictures_as_cameras_and_editors_save_them(tmp_path):
         (1, "cat.JPG", ["cat.JPG"]),
         (1, "run-1.5", ["run-1.5/image-0007.png"]),
         (2, "a.b/", ["a.b/image-0007.png", "a.b/image-0008.png", "a.b/contact-sheet.png"]),
-        (2, "new/cat.webp", ["new/cat-0007.webp", "new/cat-0008.webp", "new/cat.webp"]),
+        (
+            2,
+            "new/cat.webp",
+            ["new/cat-0007.webp", "new/cat-0008.webp", "new/cat-contact-sheet.webp"],
+        ),
     ],
 )
 def test_saved_names(tmp_path, count, target, names):

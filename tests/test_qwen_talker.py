@@ -147,8 +147,10 @@ def test_greedy_frames_and_sound_are_transformers_own_in_a_batch(model):
 def test_a_seed_gives_transformers_sampled_frames_alone_or_among_samples(model):
     talker = {"default_sampling_params": {"max_tokens": 12}}
     with model.open(talker=talker) as omni, frames_by_seed(omni) as frames:
-        together = omni.generate(messages=HELLO, max_tokens=TOKENS, seed=5, n=2)[0].audios
-        assert_close(together[1].waveform[0], say(omni, seed=6))
+        (together,) = omni.generate(messages=HELLO, max_tokens=TOKENS, seed=5, n=2)
+        assert_close(together.audios[1].waveform[0], say(omni, seed=6))
+    cut = [notice.sample for notice in together.notices if notice.code == "speech_truncated"]
+    assert sorted(cut) == [0, 1]
     assert frames[6] == model.expected(seed=6, talker_do_sample=True, talker_max_new_tokens=12)[1]
     assert frames[5] != frames[6]
 
@@ -169,7 +171,10 @@ def test_the_text_and_the_speech_end_on_their_own_tokens(model):
         frames_by_seed(model.omni) as frames,
     ):
         _, codes, waveform = model.expected(thinker_eos_token_id=stop)
-        assert_close(say(model.omni, stop_token_ids=[stop]), waveform)
+        asked = {"messages": HELLO, "max_tokens": TOKENS, "seed": 0, "stop_token_ids": [stop]}
+        (result,) = model.omni.generate(**asked)
+        assert_close(result.audio.waveform[0], waveform)
+    assert "speech_truncated" not in [notice.code for notice in result.notices]
     assert frames[0] == codes
     assert len(codes) <= 20
     assert len(say(model.omni, max_tokens=1)) == 0

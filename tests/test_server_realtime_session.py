@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 from omni_core import Omni
-from omni_core.api import InputError
+from omni_core.api import InputError, Notice
 from omni_core.config.server import ServerSettings
 from omni_core.runtime.pipe import Pipe
 from omni_core.server.errors import ApiError
@@ -32,7 +32,7 @@ from support.live import (
     soon,
     speech,
 )
-from support.live_stages import BROKEN_SAMPLES, ENTRY_POINTS, WORDLESS_SAMPLES
+from support.live_stages import BROKEN_SAMPLES, ENTRY_POINTS, WORDLESS_SAMPLES, StandInMouth
 
 TURNS = ("ears", "writer", "mouth")
 
@@ -114,6 +114,22 @@ async def test_what_is_wrong_or_lacking_is_refused_by_name_and_the_session_goes_
         response = await line.done()
         assert ending(response) == ("incomplete", "max_output_tokens")
         assert (response["metadata"], len(line.sound())) == ({"a": "b"}, 4800)
+
+
+@in_a_loop
+async def test_an_answer_whose_speech_was_cut_is_incomplete(start, monkeypatch):
+    notice, speak = {"code": "speech_truncated", "message": "It was cut."}, StandInMouth.run
+
+    def speak_until_cut(self, request, emit):
+        speak(self, request, emit)
+        emit(Notice(**notice))
+
+    monkeypatch.setattr(StandInMouth, "run", speak_until_cut)
+    async with connected(start(*TURNS)) as line:
+        line.ask("one two")
+        response = await line.done()
+    assert ending(response) == ("incomplete", "max_output_tokens")
+    assert response["notices"] == [notice]
 
 
 @in_a_loop

@@ -1,7 +1,9 @@
 import random
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,6 +147,27 @@ def test_text_stays_text():
     many = phrases("777777777 " * 29)
     assert len(many) > 1
     assert max(map(len, many)) <= 2 * MAX_PHONEMES + 3
+
+
+def memory_in_mib(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+
+def test_a_long_slow_sentence_takes_bounded_memory_and_gives_it_back():
+    sentence = ("the quick brown fox jumps over the lazy dog and " * 7)[:296] + "."
+    stage, chunks = speaker(), []
+
+    def stop_after_one_phrase(chunk):  # The others are no longer, and would only add time.
+        chunks.append(chunk)
+        if len(chunks) == 2:
+            raise KeyboardInterrupt
+
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = memory_in_mib("VmRSS")
+    with pytest.raises(KeyboardInterrupt):
+        stage.run(Request(seed=0, prompt=sentence, options={"speed": 0.25}), stop_after_one_phrase)
+    assert memory_in_mib("VmHWM") - before < 650
+    assert memory_in_mib("VmRSS") - before < 100
 
 
 def test_speed():

@@ -52,6 +52,8 @@ class Notice(Chunk):
     """A fixed name that programs can test for, such as "approximate_tiles"."""
     message: str
     """What happened and what to do about it, for a person to read."""
+    sample: int | None = None
+    """The sample that it is about, if the stage says which."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,10 +21,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _exit_on_signal(number: int, frame: object) -> None:
+    sys.exit(128 + number)
+
+
 def _run(argv: Sequence[str] | None) -> int:
     arguments = build_parser().parse_args(argv)
     # Unwinding, as for Ctrl-C, removes partial files and ends child processes.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    if arguments.command == "generate" and not is_under_nohup:
+        signal.signal(signal.SIGHUP, _exit_on_signal)
     try:
         status: int = import_module(f"omni_core.cli.{arguments.command}").run(arguments)
         sys.stdout.flush()

@@ -5,21 +5,24 @@ import logging
 import os
 import re
 import sys
+import time
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omni_core.cli.prompts import STDIN, read_prompts, require_prompt
 from omni_core.cli.settings import is_alone, settings_of
 from omni_core.config.deploy.resolve import resolve_deployment
-from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.deploy.resolved import Deployment, StageConfig
 from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, whole_number
 from omni_core.config.settings import requested_platform
 from omni_core.config.values import in_bytes
 from omni_core.plugin import Backend, Host, InputError
 from omni_core.plugin.choice import choose, record_of
 from omni_core.plugin.discovery import discover
-from omni_core.runtime.files import Destination
+from omni_core.runtime.destination import Destination
+from omni_core.runtime.input_files import deployment_files, input_files
 from omni_core.stages.kinds import kind_of
 
 if TYPE_CHECKING:
@@ -44,8 +47,13 @@ def run(arguments: Namespace) -> int:
         if not Path(path).is_file():
             raise InputError(f"The input {path!r} is not a file. Check its path.")
     given = arguments.input[0] if len(arguments.input or ()) == 1 else arguments.input
-    destination = Destination(arguments.output or "out/")
-    destination.check()
+    prompts = read_prompts(arguments.prompt)
+    stdin = "/dev/stdin" if STDIN in arguments.prompt else None
+    inputs = input_files(given, options, settings, arguments.deploy, arguments.model, stdin)
+    destination = Destination("out/" if arguments.output is None else arguments.output, inputs)
+    is_single = arguments.n == 1 and len(prompts) <= 1
+    if arguments.output is not None:
+        destination.check(None, is_single)
     name = requested_platform(arguments.platform)
     may_be_remote = arguments.ray_address or arguments.stage_overrides or not is_alone(arguments)
     if name and may_be_remote:
@@ -60,28 +68,42 @@ def run(arguments: Namespace) -> int:
         quiet_libraries()
 
     from omni_core.api import Request
+    from omni_core.cli.samples import Samples
     from omni_core.integrations.explain import explain, kernel_calls
     from omni_core.runtime.omni import Omni
 
     expected = Request(seed=0, n=arguments.n, input=given, options=options)
-    with Omni._for_command(arguments.model, settings, expected, arguments.deploy) as omni:
+
+    def before_loading(deployment: Deployment) -> None:
+        require_prompt(deployment, expected, prompts)
+        destination.inputs |= deployment_files(deployment)
+        if arguments.output is not None or deployment.stages[-1].kind == "diffusion":
+            destination.check(None, is_single)
+
+    with Omni._for_command(
+        arguments.model, settings, expected, arguments.deploy, before_loading=before_loading
+    ) as omni:
         _announce(omni)
         kinds = [_KINDS.get(pool.about.makes.__name__) for pool in omni._runtime.pools.values()]
-        if "text" in kinds and destination.suffix.lower() == ".txt":
+        if "text" in kinds and destination.kind == "text":
             options.setdefault("modalities", ["text"])
         kind = "text" if options.get("modalities") in ("text", ["text"]) else kinds[-1]
-        if kind == "video" and options.get("num_frames") == 1 and destination.is_picture:
+        if kind == "video" and options.get("num_frames") == 1 and destination.kind == "image":
             kind = "image"
-        destination.check(kind)
-        output = arguments.output or (None if kind == "text" else "out/")
-        request = arguments.prompt, given, arguments.n, arguments.seed, options
-        timings = _generate(omni, request, output)
+        is_saved = arguments.output is not None or kind != "text"
+        if is_saved:
+            destination.check(kind, is_single)
+        seed, jobs = omni._prepare(prompts or None, given, arguments.n, arguments.seed, options)
+        samples = Samples(jobs, seed, destination if is_saved else None)
+        call, started = omni._runtime.call(samples.jobs), time.perf_counter()
+        samples.run(call)
+        seconds, timings = time.perf_counter() - started, call.timings[0]
         calls = ", ".join(f"{name} {n}" for name, n in kernel_calls(omni).most_common())
         platform = _platforms(omni)
         speaks = timings.keys() >= {"first_text", "first_audio"}
         first = f", first audio at {timings['first_audio']:.1f} s" if speaks else ""
         counted = f" Kernel calls: {calls or 'none'}." if omni._stages else ""
-        print(f"{timings['total']:.1f} s on {platform}{first}.{counted}", file=sys.stderr)
+        print(f"{seconds:.1f} s on {platform}{first}.{counted}", file=sys.stderr)
         if arguments.explain:
             print(explain(omni) or "Its stages run elsewhere, or use no kernels.", file=sys.stderr)
     return 0
@@ -101,34 +123,9 @@ def _announce(omni: "Omni") -> None:
     for stage in omni._stages.values():
         plan = getattr(stage, "plan", None)
         if plan is not None and (plan.offload.mode != "none" or plan.tile):
-            tiles = f", VAE tiles of {plan.tile}" if plan.tile else ""
+            tiles = f"; the VAE decodes {plan.vae_method.describe()}" if plan.tile else ""
             peak = in_bytes(plan.peak)
             print(f"Offload: {plan.offload.mode}{tiles}. Expected peak: {peak}.", file=sys.stderr)
-
-
-def _generate(omni: "Omni", request: tuple[Any, ...], output: str | None) -> dict[str, float]:
-    """Shows progress, and saves the finished samples even if a later one fails or is stopped."""
-    from omni_core.cli.display import Display
-    from omni_core.runtime.result import collect
-
-    seed, jobs = omni._prepare(*request)
-    call, display, chunks = omni._runtime.call(jobs), Display(seed, request[2]), []
-    is_whole = False
-    try:
-        call.start()
-        for chunk in iter(call.take, None):
-            chunks.append(chunk)
-            display.show(chunk)
-        is_whole = True
-    finally:
-        (result,) = collect(chunks, seed, call.timings)
-        display.close(result)
-        # Text and speech come in pieces, and half an answer must not pass for a whole one.
-        in_pieces = any(pool.config.kind != "diffusion" for pool in omni._runtime.pools.values())
-        made = result.images or result.videos or (result.audios and not in_pieces)
-        if output and (made or is_whole):
-            print(*result.save(output), sep="\n")
-    return result.timings
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:

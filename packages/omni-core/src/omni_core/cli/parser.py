@@ -11,10 +11,31 @@ from omni_core.plugin import Host
 _MODEL = "a Hugging Face id, a folder, or a recipe such as voice-chat"
 
 
+class _StoreOnce(argparse.Action):
+    """Stores a flag's value, and refuses a second one, where argparse would drop the first."""
+
+    _given: tuple[argparse.Namespace, object] | None = None
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        if self._given and self._given[0] is namespace and self._given[1] != values:
+            # The values are left out of the message, since one may be a key.
+            parser.error(f"{option_string} takes one value, and was given two. Give it once")
+        self._given = namespace, values
+        setattr(namespace, self.dest, values)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **options)
+        self.register("action", None, _StoreOnce)
+        self.register("action", "store", _StoreOnce)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"omni: error: {message}. See `{self.prog} --help`.\n")
@@ -55,7 +76,13 @@ def _common(add: Any) -> None:
 
 def _generate(add: Any) -> None:
     add("model", nargs="?", metavar="MODEL", help=_MODEL)
-    add("--prompt", metavar="TEXT")
+    add(
+        "--prompt",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="repeat it for several results; - reads standard input",
+    )
     add("--input", action="append", metavar="FILE", help="a recording or a picture; repeatable")
     _size(add)
     add("--steps", type=int, metavar="N", help="denoising steps (default: the pipeline's)")
@@ -80,6 +107,9 @@ def _generate(add: Any) -> None:
 def _serve(add: Any) -> None:
     add("model", nargs="?", metavar="MODEL", help=_MODEL)
     for own in fields(ServerSettings):
+        if own.default is False:
+            add(flag_of(own.name), action="store_true", help=own.metadata["help"])
+            continue
         is_list, summary = own.default == (), own.metadata["help"]
         note = " (may be repeated)" if is_list else f" (default: {own.default})" * bool(own.default)
         action, metavar = "append" if is_list else "store", own.metadata["metavar"]

@@ -55,7 +55,8 @@ class AsyncOmni:
         async with aclosing(self._fly(flight, request_id, prompt, input, n, seed, options)) as flow:
             chunks = [chunk async for chunk in flow]
         assert flight.call is not None
-        return collect(chunks, flight.seed, flight.call.timings)
+        files = await asyncio.to_thread((await self._started())._input_files, input, options)
+        return collect(chunks, flight.seed, flight.call.timings, files)
 
     def stream(
         self,

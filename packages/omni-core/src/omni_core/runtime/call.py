@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,9 +10,19 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from omni_core.api import Audio, Chunk, Notice, OmniError, Progress, Tensors, Text, Transcript
+from omni_core.api import (
+    Audio,
+    Chunk,
+    Notice,
+    OmniError,
+    Progress,
+    Segment,
+    Tensors,
+    Text,
+    Transcript,
+)
 from omni_core.config.deploy.resolved import SHARED_MEMORY
-from omni_core.plugin.errors import summarize
+from omni_core.config.private_log import describe_error
 from omni_core.runtime.executor import CancelledError, Parcel, StageError
 from omni_core.runtime.graph import Leg
 from omni_core.runtime.pipe import Pipe
@@ -35,11 +45,16 @@ class Job(NamedTuple):
     legs: Sequence[Leg]
 
 
+class JobEnded(Chunk):
+    """Follows the last chunk of a job whose stages all succeeded, if the call `reports_ends`."""
+
+
 class Call:
     def __init__(self, jobs: Sequence[Job], async_chunk: bool, crowded: Callable[[], bool]) -> None:
         """`crowded` says whether other calls are running, whom a paused reader must not hold up."""
         self.timings: dict[int, dict[str, float]] = {job.position: {} for job in jobs}
         self.on_change: Callable[[], object] = bool
+        self.reports_ends = False
         self.ended = threading.Event()
         pools = [leg.pool for job in jobs[:1] for leg in job.legs]
         size = min((pool.config.supervision.max_queued_chunks for pool in pools), default=1)
@@ -55,6 +70,7 @@ class Call:
         self._running: dict[int, set[int]] = {}
         self._pipes: dict[int, dict[int, Pipe]] = {}
         self._started: dict[int, float] = {}
+        self._succeeded_legs: Counter[int] = Counter()
         self._error: BaseException | None = None
 
     def start(self) -> None:
@@ -150,9 +166,19 @@ class Call:
             inbox.discard()
             for reader in leg.readers:
                 pipes[reader.config.stage_id].end()
+            if self.reports_ends:
+                self._report_end(job)
         except BaseException as error:
             self.stop(error)
         self._leave(job, leg)
+
+    def _report_end(self, job: Job) -> None:
+        """Each leg calls this once it has succeeded, and the last one tells the caller."""
+        with self._lock:
+            self._succeeded_legs[id(job)] += 1
+            is_last = self._succeeded_legs[id(job)] == len(job.legs)
+        if is_last:
+            self._outlet.put(JobEnded(request=job.position))
 
     def _persist(self, job: Job, leg: Leg, pipes: dict[int, Pipe], replay: Replay) -> None:
         """Nodes come and go, so a request that has sent nothing is given another replica."""
@@ -201,7 +227,7 @@ class Call:
                 if may_retry():
                     raise _RetryError from None
             elif is_fault and self._error is None:
-                leg.pool.record(summarize(error).rstrip("."))
+                leg.pool.record(describe_error(error).rstrip("."))
             if isinstance(error, StageError):
                 raise StageError(f"{leg.pool.title} failed: {error}") from error
             if is_fault and self._error is None:
@@ -222,13 +248,14 @@ class Call:
             reader_id = reader.config.stage_id
             if isinstance(chunk, reader.about.takes) and reader_id not in leg.task.parcels:
                 pipes[reader_id].put(chunk)
-        if leg.hears and isinstance(chunk, Text) and chunk.text and not job.first_sample:
+        is_heard = leg.hears and not job.first_sample  # Every sample hears the same.
+        if is_heard and isinstance(chunk, Text) and chunk.text:
             chunk = Transcript(request=chunk.request, stage=chunk.stage, text=chunk.text)
-        elif not (leg.shows or is_for_caller):
+        elif not (leg.shows or is_for_caller or (is_heard and isinstance(chunk, Segment))):
             return None
         elif isinstance(chunk, Tensors) and leg.readers:
             return None  # A Thinker's, for its Talker.
-        elif job.first_sample and hasattr(chunk, "sample"):
+        elif job.first_sample and getattr(chunk, "sample", None) is not None:
             chunk = replace(chunk, sample=chunk.sample + job.first_sample)
         if first := _FIRSTS.get(type(chunk)):
             self.timings[job.position].setdefault(first, self._elapsed(job))

@@ -1,73 +1,138 @@
-"""Where results go, checked early and written whole. Standard library only."""
+"""Writes a file so that nothing is lost: neither the new content, nor what was there before."""
 
+import filecmp
 import os
 import secrets
+import shutil
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from omni_core.plugin import InputError, OmniError
+Writer = Callable[[Path], object]
+"""Writes some content to a path, in the format that the path's extension names."""
 
-FORMATS = {
-    "image": (".png", ".jpg", ".jpeg", ".webp"),
-    "video": (".mp4",),
-    "audio": (".wav",),
-    "text": (".txt",),
-    "actions": (".json", ".npy"),
-}
-_MAX_NAME_BYTES = 220  # Leaves room for a seed within the usual 255.
+_STDOUT = 1
 
 
-class Destination:
-    """A file if its name has an extension. A folder if it has none, ends in a slash or exists."""
+def write_new_file(path: Path, write: Writer) -> Path:
+    """Writes under a name that omni chose, and returns the path that the file took.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        spelled = os.fspath(path)
-        self.path = Path(spelled).expanduser()
-        if not spelled or any(len(os.fsencode(p)) > _MAX_NAME_BYTES for p in self.path.parts):
-            raise InputError(f"The output's name must have 1 to {_MAX_NAME_BYTES} bytes.")
-        extension = self.path.suffix if self.path.suffix[1:2].isalpha() else ""  # Not "run-1.5".
-        is_folder = spelled.endswith(("/", os.sep)) or os.path.isdir(self.path)  # noqa: PTH112
-        self.suffix = "" if is_folder else extension
-        self.is_picture = self.suffix.lower() in FORMATS["image"]
-        self.folder = self.path.parent if self.suffix else self.path
-
-    def check(self, kind: str | None = None) -> None:
-        """Raises unless results of this kind, or of any, could be written. Creates nothing."""
-        allowed = FORMATS[kind] if kind else sum(FORMATS.values(), ())
-        if self.suffix and self.suffix.lower() not in allowed:
-            raise InputError(
-                f"Cannot write {kind or 'results'} as {self.suffix}. Use {', '.join(allowed)}, or "
-                "end the name with a slash for a folder."
-            )
-        nearest = next(p for p in (self.folder, *self.folder.parents) if os.path.lexists(p))
-        try:
-            tempfile.TemporaryFile(dir=nearest).close()
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.path} ({nearest}: {error.strerror}). Choose another output."
-            ) from error
-
-    def sample(self, kind: str, seed: int, alone: bool) -> Path:
-        if not self.suffix:
-            return self.folder / f"{kind}-{seed:04d}{FORMATS[kind][0]}"
-        return self.path if alone else self.path.with_stem(f"{self.path.stem}-{seed:04d}")
-
-    def contact_sheet(self) -> Path:
-        return self.path if self.suffix else self.folder / "contact-sheet.png"
+    If that name holds other content, the file becomes NAME-2, NAME-3 and so on.
+    """
+    with _staged(path.parent, path.suffix, write) as staged:
+        candidate, number = path, 1
+        while not (_claim(candidate, staged) or _has_same_content(candidate, staged)):
+            number += 1
+            candidate = path.with_stem(f"{path.stem}-{number}")
+        return candidate
 
 
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """`write` gets a hidden neighbour with the same extension, which then takes the name."""
-    partial = path.with_name(f".omni-{secrets.token_hex(8)}{path.suffix}")
+def write_named_file(path: Path, suffix: str, write: Writer) -> None:
+    """Writes to a path that the user named, as `cp` would, in the format that `suffix` names.
+
+    A file that is there keeps its mode, owner and links. It is untouched until the new content
+    is complete.
+    """
+    folder, target = staging_folder(path), Path(os.path.realpath(path))
+    if not path.exists():
+        with _staged(folder, suffix, write) as staged:
+            staged.replace(target)
+        return
+    # The file that is replaced may be private, so nobody else may read its successor meanwhile.
+    with _staged(folder, suffix, write, mode=0o600) as staged:
+        if is_stream(path) or not _rename_over(target, staged):
+            _copy_into(path, staged)
+
+
+def staging_folder(path: Path) -> Path:
+    """Where the content for a named path is put together: beside it, if that is possible."""
+    folder = Path(os.path.realpath(path)).parent
+    if is_stream(path) or (path.exists() and not os.access(folder, os.W_OK)):
+        return Path(tempfile.gettempdir())
+    return folder
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a device or an open descriptor, which a rename could not replace."""
+    if not os.path.exists(path) or path.is_dir():  # noqa: PTH110  Path's own may raise.
+        return False
+    is_descriptor = os.path.realpath(path.parent) == os.path.realpath("/dev/fd")
+    return is_descriptor or is_stdout(path) or not path.is_file()
+
+
+def is_stdout(path: Path) -> bool:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        return os.path.samestat(path.stat(), os.fstat(_STDOUT))
+    except OSError:
+        return False
+
+
+@contextmanager
+def _staged(folder: Path, suffix: str, write: Writer, mode: int = 0o666) -> Iterator[Path]:
+    """Gives the whole content as a hidden file, and removes that file afterwards."""
+    folder.mkdir(parents=True, exist_ok=True)
+    staged = folder / f".omni-{secrets.token_hex(8)}{suffix}"
+    try:
+        staged.touch(mode, exist_ok=False)
+        write(staged)
+        yield staged
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _claim(path: Path, staged: Path) -> bool:
+    """Gives the staged file this name, unless it is taken. Of two processes, only one can win."""
+    try:
+        os.link(staged, path)
+    except FileExistsError:
+        return False
+    except OSError:
+        # FAT and many network mounts have no hard links. There an empty file reserves the name.
         try:
-            write(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise OmniError(
-            f"Could not write {path} ({error.strerror or error}). Check the disk and the folder."
-        ) from error
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        try:
+            staged.replace(path)
+        except OSError:
+            path.unlink()
+            raise
+    return True
+
+
+def _has_same_content(path: Path, staged: Path) -> bool:
+    try:
+        return filecmp.cmp(path, staged, shallow=False)
+    except OSError:  # It may be another user's, or a link to nothing.
+        return False
+
+
+def _rename_over(target: Path, staged: Path) -> bool:
+    """Replaces the target in one step. False if that would change more than its content."""
+    status = target.stat()
+    if status.st_nlink > 1:
+        return False
+    with staged.open("rb") as file:
+        os.fsync(file.fileno())  # Otherwise a power cut could lose both the old and the new.
+    try:
+        os.chown(staged, status.st_uid, status.st_gid)
+        shutil.copystat(target, staged)
+        os.utime(staged)
+        staged.replace(target)
+    except OSError:  # It belongs to another user, or is mounted by itself, as into a container.
+        return False
+    return True
+
+
+def _copy_into(path: Path, staged: Path) -> None:
+    # Opening /dev/stdout afresh would empty a file that the shell appends to.
+    to_stdout = is_stdout(path)
+    if to_stdout:
+        sys.stdout.flush()
+    with (
+        staged.open("rb") as source,
+        open(_STDOUT if to_stdout else path, "wb", closefd=not to_stdout) as sink,
+    ):
+        shutil.copyfileobj(source, sink)

@@ -8,11 +8,13 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
 from omni_core.api import Chunk, InputError, OmniError, Request
 from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deployment
+from omni_core.config.deploy.resolved import Deployment
 from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
 from omni_core.config.settings import requested_platform
 from omni_core.kernels.platforms import open_platform
@@ -20,6 +22,7 @@ from omni_core.kernels.selection import Selector
 from omni_core.plugin.choice import record_of
 from omni_core.plugin.discovery import REFERENCE
 from omni_core.runtime.call import Call, Job
+from omni_core.runtime.input_files import deployment_files, input_files
 from omni_core.runtime.pipeline import Pipeline
 from omni_core.runtime.placement import visible_cores
 from omni_core.runtime.result import Result, collect
@@ -51,9 +54,11 @@ class Omni:
         expected: Request,
         deploy: Any = None,
         served: bool = False,
+        before_loading: Callable[[Deployment], None] | None = None,
     ) -> Self:
+        """`before_loading` may refuse the deployment while no weights have been fetched."""
         omni = cls.__new__(cls)
-        omni._open(model, deploy, settings, expected, served)
+        omni._open(model, deploy, settings, expected, served, before_loading)
         return omni
 
     def _open(
@@ -63,6 +68,7 @@ class Omni:
         settings: dict[str, Any],
         expected: Request | None = None,
         served: bool = False,
+        before_loading: Callable[[Deployment], None] | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike | None):
             raise InputError("Give a model: a Hugging Face id or a folder.")
@@ -89,6 +95,8 @@ class Omni:
         if absence and any(s.platform == requested and not s.on_ray for s in deployment.stages):
             raise absence
         refuse_unrunnable(deployment)
+        if before_loading is not None:
+            before_loading(deployment)
         self._runtime = Pipeline(deployment, backend, expected, served)
         weakref.finalize(self, _later, self._runtime.close).atexit = False
 
@@ -110,7 +118,7 @@ class Omni:
         with closing(Stream(self, jobs)) as stream:
             chunks = list(stream)
         assert stream.call is not None
-        return collect(chunks, seed, stream.call.timings)
+        return collect(chunks, seed, stream.call.timings, self._input_files(input, options))
 
     def stream(
         self,
@@ -162,6 +170,9 @@ class Omni:
             for name, part in getattr(stage, "components", {}).items()
         }
         return SimpleNamespace(components=parts)
+
+    def _input_files(self, input: Any, options: dict[str, Any]) -> frozenset[Path]:
+        return input_files(input, options) | deployment_files(self._runtime.deployment)
 
     def _prepare(
         self,

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from omni_core.api import (
     InputError,
     Notice,
     Picture,
+    Segment,
     Tensors,
     Text,
     Transcript,
@@ -26,7 +27,8 @@ from omni_core.api import (
 from omni_core.media.audio_writer import write_audio
 from omni_core.media.images import contact_sheet, write_image
 from omni_core.media.video import write_video
-from omni_core.runtime.files import Destination, write_atomically
+from omni_core.runtime.destination import Destination
+from omni_core.runtime.files import Writer
 
 
 @dataclass(kw_only=True)
@@ -40,6 +42,8 @@ class Result:
     """Of the first text: "stop", or "length" if it was cut short."""
     transcript: str | None = None
     """What was heard, in a pipeline that answers it."""
+    segments: list[Segment] = field(default_factory=list)
+    """When each part of a recording was said, if `timestamps` was asked for."""
     images: list[Image] = field(default_factory=list)
     videos: list[Video] = field(default_factory=list)
     audios: list[Audio] = field(default_factory=list)
@@ -50,6 +54,7 @@ class Result:
     """What the stages reported about this result, such as that its speech was cut short."""
     timings: dict[str, float] = field(default_factory=dict)
     """Seconds: "total", and where they apply, "first_text" and "first_audio"."""
+    _input_files: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)
 
     @property
     def video(self) -> Video | None:
@@ -62,52 +67,65 @@ class Result:
         return self.audios[0] if self.audios else None
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Writes to a file or a folder, and returns the paths. Each appears whole or not at all.
+        """Writes to a file or a folder, and returns the paths.
 
-        Several samples are named by their seeds, and several pictures also get a contact sheet.
+        In a folder, or when there are several, samples are named by their seeds, and never replace
+        other content. Several pictures also get a contact sheet. A file that you name is replaced,
+        unless the request read it.
         """
-        destination = Destination(path)
-        stills = [video.frames[0] for video in self.videos if len(video.frames) == 1]
-        if stills and destination.is_picture and not self.audios:
-            return replace(self, images=stills, videos=[]).save(path)
-        writers: list[Callable[[Path], None]]
-        texts = self.texts or ([] if self.text is None else [self.text])
-        has_media = self.videos or self.images or self.audios
-        if self.actions is not None and not (texts and destination.suffix.lower() == ".txt"):
-            kind, writers = "actions", [partial(_write_actions, own) for own in self.actions]
-        elif texts and (destination.suffix.lower() == ".txt" or not has_media):
-            kind, writers = "text", [partial(_write_text, text) for text in texts]
-        elif self.tensors and not has_media:
-            raise InputError("This result has only tensors. Read them from its `tensors`.")
-        elif self.videos:
-            sounds = {audio.sample: audio for audio in self.audios}
-            kind = "video"
-            writers = [partial(write_video, v, sounds.get(v.sample)) for v in self.videos]
-        elif self.images:
-            kind, writers = "image", [partial(write_image, image) for image in self.images]
-        else:
-            kind, writers = "audio", [partial(write_audio, audio) for audio in self.audios]
-        destination.check(kind)
-        files = {
-            destination.sample(kind, self.seed + i, alone=len(writers) == 1): writer
-            for i, writer in enumerate(writers)
-        }
-        if kind == "image" and len(self.images) > 1:
-            sheet = contact_sheet(self.images)
-            files[destination.contact_sheet()] = partial(write_image, sheet)
-        for file, writer in files.items():
-            write_atomically(file, writer)
-        return list(files)
+        destination = Destination(path, self._input_files)
+        kind, writers = writers_of(self, destination)
+        is_single = len(writers) == 1
+        paths = [
+            destination.write_sample(kind, write, self.seed + sample, is_single)
+            for sample, write in enumerate(writers)
+        ]
+        if kind == "image" and len(writers) > 1:
+            sheet = contact_sheet(pictures_of(self))
+            paths.append(destination.write_contact_sheet(partial(write_image, sheet)))
+        return paths
+
+
+def writers_of(result: Result, destination: Destination) -> tuple[str, list[Writer]]:
+    """Which kind of file a result is saved as, and what writes each of those files."""
+    texts = result.texts or ([] if result.text is None else [result.text])
+    has_media = result.videos or result.images or result.audios
+    if texts and destination.kind == "text":
+        return "text", [partial(_write_text, text) for text in texts]
+    if result.actions is not None:
+        return "actions", [partial(_write_actions, values) for values in result.actions]
+    if texts and not has_media:
+        return "text", [partial(_write_text, text) for text in texts]
+    if result.tensors and not has_media:
+        raise InputError("This result has only tensors. Read them from its `tensors`.")
+    are_stills = not result.audios and all(len(video.frames) == 1 for video in result.videos)
+    if result.videos and not (are_stills and destination.kind == "image"):
+        sounds = {audio.sample: audio for audio in result.audios}
+        return "video", [partial(write_video, v, sounds.get(v.sample)) for v in result.videos]
+    if pictures := pictures_of(result):
+        return "image", [partial(write_image, picture) for picture in pictures]
+    return "audio", [partial(write_audio, audio) for audio in result.audios]
+
+
+def pictures_of(result: Result) -> list[Image]:
+    """What a result that is saved as pictures gives: videos of one frame, or else its images."""
+    return [video.frames[0] for video in result.videos] or result.images
 
 
 def collect(
-    chunks: Iterable[Chunk], seed: int, timings: Mapping[int, dict[str, float]]
+    chunks: Iterable[Chunk],
+    seed: int,
+    timings: Mapping[int, dict[str, float]],
+    input_files: frozenset[Path] = frozenset(),
 ) -> list[Result]:
     """One result for each of the timings' positions."""
     by_request: dict[int, list[Chunk]] = {position: [] for position in timings}
     for chunk in chunks:
         by_request[chunk.request].append(chunk)
-    return [_result(own, seed, timings[position]) for position, own in by_request.items()]
+    return [
+        replace(result_of(request, seed), timings=timings[position], _input_files=input_files)
+        for position, request in by_request.items()
+    ]
 
 
 def joined(pieces: Sequence[Audio]) -> Audio:
@@ -118,7 +136,9 @@ def joined(pieces: Sequence[Audio]) -> Audio:
     return replace(pieces[0], waveform=np.concatenate([piece.waveform for piece in pieces], axis=1))
 
 
-def _result(chunks: Sequence[Chunk], seed: int, timings: dict[str, float]) -> Result:
+def result_of(chunks: Sequence[Chunk], seed: int) -> Result:
+    """Puts the chunks of one request together."""
+
     def samples(kind: type) -> list[list[Any]]:
         """Each one's pieces. Where several stages make this kind, they follow one another."""
         found: dict[tuple[int, int], list[Any]] = {}
@@ -137,13 +157,13 @@ def _result(chunks: Sequence[Chunk], seed: int, timings: dict[str, float]) -> Re
         texts=texts,
         finish_reason=written[0][-1].finish_reason if written else None,
         transcript="".join(heard) if heard else None,
+        segments=[chunk for chunk in chunks if isinstance(chunk, Segment)],
         images=[piece.image for pieces in samples(Picture) for piece in pieces],
         videos=[piece for pieces in samples(Video) for piece in pieces],
         audios=list(map(joined, samples(Audio))),
         tensors=[piece for pieces in samples(Tensors) for piece in pieces],
         actions=np.stack(plans) if plans else None,
         notices=[chunk for chunk in chunks if isinstance(chunk, Notice)],
-        timings=timings,
     )
 
 

@@ -9,16 +9,18 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from omni_core.api import Audio
+from omni_core.api import Audio, Notice
+from omni_core.media.audio_writer import FORMATS, Encoder, Format
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import HINT, Body, Name, Seed
 from omni_core.server.diffusion_options import diffusion_options
 from omni_core.server.errors import ApiError
 from omni_core.server.flight import Flight
 from omni_core.server.inputs import media_bytes
+from omni_core.server.notices import notices_field, notices_header
 from omni_core.server.replies import Events, Json, Stream
 from omni_core.server.service import Served, Service, needs
-from omni_core.server.sounds import FORMATS, Encoder, Format, sound_seconds
+from omni_core.server.sounds import sound_seconds
 from omni_core.server.voices import (
     Voice,
     check_language,
@@ -67,14 +69,25 @@ async def create_speech(service: Served, body: SpeechRequest) -> Response:
     options = await _options(service, route, body)
     flight = await service.prepare(route, body.input, seed=body.seed, options=options)
     format, headers = body.response_format or "mp3", {"X-Seed": str(flight.seed)}
+    notices: list[Notice] = []
+    pieces = _pieces(flight, format, notices)
     if body.stream_format == "sse":
-        return Events(_events(_pieces(flight, format)), headers)
-    return Stream(_pieces(flight, format), FORMATS[format].media_type, headers)
+        return Events(_events(pieces, notices), headers)
+
+    async def sound() -> AsyncGenerator[bytes, None]:
+        async with aclosing(pieces):
+            async for piece in pieces:
+                # The headers are sent with the first piece, so they hold the notices up to then.
+                response.headers.update(notices_header(notices))
+                yield piece
+
+    response = Stream(sound(), FORMATS[format].media_type, headers)
+    return response
 
 
 @router.get("/v1/audio/voices")
-async def list_voices(service: Served) -> Response:
-    route = service.routes["speech"]
+async def list_voices(service: Served, model: str | None = None) -> Response:
+    route = service.model(model).routes[service.require("speech", model=model)]
     default = default_voice(route) or "default"
     names = sorted({default, *voices_of(route)})
     return Json({"voices": names, "uploaded_voices": [], "default": default})
@@ -89,7 +102,8 @@ async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[
         del given["speed"]
     if not diffuses:  # A diffusers pipeline's own arguments decide there.
         for name in (name for name in _LACKS if name in given and not reads(route, name)):
-            message = f"{service.name} {_LACKS[name]}, so it takes no `{name}`. Leave it out."
+            model = service.model(body.model).name
+            message = f"{model} {_LACKS[name]}, so it takes no `{name}`. Leave it out."
             raise ApiError(message, code="unsupported_parameter", param=name)
         if "language" in given and not reads(route, "language"):
             check_language(route, options.get("voice"), given.pop("language"))
@@ -104,20 +118,29 @@ async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[
     return given | options
 
 
-async def _pieces(flight: Flight, format: Format) -> AsyncGenerator[bytes, None]:
+async def _pieces(
+    flight: Flight, format: Format, notices: list[Notice]
+) -> AsyncGenerator[bytes, None]:
+    """The encoded sound. It adds the stages' notices to `notices` as they come."""
     encoder = Encoder(format)
     with flight:
         async for chunk in flight:
-            if isinstance(chunk, Audio) and (data := await asyncio.to_thread(encoder.feed, chunk)):
+            if isinstance(chunk, Notice):
+                notices.append(chunk)
+            elif isinstance(chunk, Audio) and (
+                data := await asyncio.to_thread(encoder.feed, chunk)
+            ):
                 yield data
     yield await asyncio.to_thread(encoder.finish)
 
 
-async def _events(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[object, None]:
+async def _events(
+    pieces: AsyncGenerator[bytes, None], notices: list[Notice]
+) -> AsyncGenerator[object, None]:
     async with aclosing(pieces):
         async for piece in pieces:
             for start in range(0, len(piece), _DELTA_BYTES):
                 audio = base64.b64encode(piece[start : start + _DELTA_BYTES]).decode()
                 yield {"type": "speech.audio.delta", "audio": audio}
-    yield {"type": "speech.audio.done"}
+    yield {"type": "speech.audio.done", **notices_field(notices)}
     yield "[DONE]"

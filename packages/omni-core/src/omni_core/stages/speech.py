@@ -30,7 +30,7 @@ class SpeechStage(Stage):
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
         require_piper()
-        self._cores, self._catalog = cores, Catalog(config.model or HUB_VOICES)
+        self._cores, self._catalog = cores, Catalog(config.model or HUB_VOICES, config.settings)
         # A request spends most of its time here waiting for text.
         self.concurrency = config.values.get("max_num_seqs") or 16
         self._default = self._catalog.check(config.values.get("voice") or self._catalog.default)
@@ -57,7 +57,7 @@ class SpeechStage(Stage):
 
         for sample, sentence in _sentences(request):
             parts = []
-            for ids in voice.phrases(sentence):
+            for ids in voice.phrases(sentence, speed):
                 emit(Chunk())
                 with self._cores.turn():
                     parts.append(voice.say(ids, speed, generators[sample]))

@@ -5,9 +5,10 @@ import base64
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from omni_core.api import Audio, Chunk, Text
+from omni_core.api import Audio, Chunk, Notice, Text
 from omni_core.config.options import MAX_PROMPT
 from omni_core.server.errors import api_error
+from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
 from omni_core.server.realtime.conversation import Conversation, Item
 from omni_core.server.realtime.events import Settings
 from omni_core.server.realtime.formats import FORMATS, Encoder
@@ -29,6 +30,7 @@ class Response:
         self.prompt_tokens = self.tokens = self._cached_tokens = 0
         self._conversation, self._wire = conversation, conversation.wire
         self._metadata, self._on_end, self._is_cut = metadata, on_end, False
+        self._notices: list[Notice] = []
         self._format = FORMATS[settings.audio.output.format.type]
         self._encoder = Encoder(self._format)
         self._words = "output_audio_transcript" if settings.speaks else "output_text"
@@ -47,6 +49,9 @@ class Response:
             if chunk.text:
                 self._tell_part(f"{self._words}.delta", delta=chunk.text)
             await self._wire.room()
+        elif isinstance(chunk, Notice):
+            self._notices.append(chunk)
+            self._is_cut |= chunk.code == SPEECH_TRUNCATED
         elif isinstance(chunk, Audio) and self.settings.speaks:
             await self._play(await asyncio.to_thread(self._encoder.feed, chunk))
 
@@ -81,7 +86,7 @@ class Response:
             },
             "output_token_details": {"text_tokens": self.tokens},
         }
-        own = {"output": [self.item.shown()], "usage": usage}
+        own = {"output": [self.item.shown()], "usage": usage, **notices_field(self._notices)}
         own |= {} if status == "completed" else {"status_details": details}
         self._wire.send("response.done", response=self._shown(status) | own)
         self.is_over = True

@@ -4,7 +4,6 @@ Each `Tensors` chunk has `codes`, [frames, codes]. The first also has the speake
 vocoder needs it.
 """
 
-import logging
 import queue
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from omni_core.api import Chunk, InputError, Request, Stage, Tensors
+from omni_core.api import Chunk, InputError, Notice, Request, Stage, Tensors
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.backbone import Backbone
 from omni_core.kernels.selection import Selector
@@ -31,13 +30,17 @@ from omni_core.stages.text.engine import Prompt, Sampling, Tokens
 from omni_core.stages.text.options import sampling_of
 from omni_core.stages.text.sampler import Sampler
 
-log = logging.getLogger("omni_core")
-
 CODES = "codes"
 _POLL_SECONDS = 0.05
 _DEFAULTS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens"}
 _DEFAULTS |= {"min_tokens", "stop_token_ids", "seed", "voice", "detokenize"}
 _NO_THINKER = "A talker reads a Qwen Omni Thinker. Give it that `text` stage as its one input."
+_TRUNCATED = Notice(
+    code="speech_truncated",
+    sample=0,
+    message="The speech was cut short at the talker's limit. Ask for a shorter answer, or raise "
+    "the talker stage's `max_tokens` and `max_model_len`.",
+)
 
 
 class _Fed(Backbone):
@@ -53,11 +56,8 @@ class TalkerStage(Stage):
 
     @torch.no_grad()
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
-        if len(config.inputs) != 1:
-            raise InputError(_NO_THINKER)
+        self.check_config(config)
         stated = config.values.get("default_sampling_params") or {}
-        for name in stated.keys() - _DEFAULTS:
-            raise unknown("key in a talker's `default_sampling_params`:", name, _DEFAULTS)
         parts, self._cores = Parts(config.model or "", config.settings), cores
         talker = parts.load("talker", selector.platform.device())
         self.components: dict[str, Any] = {}
@@ -80,6 +80,15 @@ class TalkerStage(Stage):
         self.components["talker"] = backbone
         effective = self.engine.effective()
         self.concurrency, self._longest = effective["max_num_seqs"], effective["max_model_len"]
+
+    @staticmethod
+    def check_config(config: StageConfig) -> None:
+        """Refuses what can be seen to be wrong without the weights."""
+        if len(config.inputs) != 1:
+            raise InputError(_NO_THINKER)
+        stated = config.values.get("default_sampling_params") or {}
+        for name in stated.keys() - _DEFAULTS:
+            raise unknown("key in a talker's `default_sampling_params`:", name, _DEFAULTS)
 
     @property
     def makes(self) -> type[Chunk]:
@@ -128,7 +137,7 @@ class TalkerStage(Stage):
         finally:
             running.abort()
         if reason == "length":
-            log.warning("Speech was cut at the talker's `max_tokens` or `max_model_len`.")
+            emit(_TRUNCATED)
 
     def close(self) -> None:
         self.engine.close()

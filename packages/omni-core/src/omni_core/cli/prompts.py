@@ -1,0 +1,91 @@
+"""The prompts of `omni generate`: reading them, and noticing early that one is missing."""
+
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from omni_core.config.deploy.resolved import Deployment, StageConfig
+from omni_core.config.options import MAX_PROMPT, text
+from omni_core.plugin import InputError, OmniError
+
+if TYPE_CHECKING:
+    from omni_core.api import Request
+
+STDIN = "-"
+
+
+def read_prompts(given: Sequence[str]) -> list[str]:
+    """The text of each `--prompt`."""
+    if given.count(STDIN) > 1:
+        raise InputError("Standard input holds only one prompt. Give `--prompt -` once.")
+    return [_read_stdin() if prompt == STDIN else text("prompt", prompt) for prompt in given]
+
+
+def _read_stdin() -> str:
+    try:
+        with open(0, encoding="utf-8-sig", closefd=False) as stdin:
+            prompt = stdin.read(MAX_PROMPT + 1)
+            is_too_long = bool(stdin.read(1))
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"Standard input is not UTF-8 text (it has the byte {error.object[error.start]:#04x}). "
+            "Save it as UTF-8, or convert it with `iconv -f ENCODING -t utf-8`."
+        ) from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot read standard input ({error.strerror}). Pipe the prompt in, or give its text."
+        ) from error
+    prompt = prompt.rstrip("\n")  # As the shell's $(cat FILE) does.
+    if is_too_long or len(prompt) > MAX_PROMPT:
+        raise InputError(f"Standard input has over {MAX_PROMPT} characters. Shorten the prompt.")
+    if "\0" in prompt:
+        raise InputError("Standard input has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    if not prompt.strip():
+        raise InputError("Standard input is empty. Pipe the prompt in, or give its text.")
+    return prompt
+
+
+def require_prompt(deployment: Deployment, request: "Request", prompts: Sequence[str]) -> None:
+    """Refuses a missing prompt before any weights are downloaded or loaded.
+
+    Only what is sure to fail is refused here. Each stage makes the full check once it has loaded.
+    """
+    stages = list(deployment.stages)
+    if request.input is None and stages[0].kind == "transcribe":
+        if len(stages) == 1:
+            raise InputError("There is no sound to transcribe. Give it with --input FILE.")
+        del stages[0]  # A request with no recording skips the stage that listens.
+    running = {stage.stage_id for stage in stages}
+    for stage in stages:
+        is_given_the_prompt = running.isdisjoint(stage.inputs)
+        if is_given_the_prompt and _lacks_prompt(stage, request, prompts):
+            raise InputError(f"{stage.model} needs a prompt. Give one with --prompt.")
+
+
+def _lacks_prompt(stage: StageConfig, request: "Request", prompts: Sequence[str]) -> bool:
+    options = {**(stage.values.get("default_sampling_params") or {}), **request.options}
+    match stage.kind:
+        case "speech":
+            return not prompts or not all(prompt.strip() for prompt in prompts)
+        case "action":
+            return not prompts
+        case "text":  # A model that sees or hears may be given only a picture or a recording.
+            return not prompts and request.input is None and not options.get("messages")
+        case "diffusion":  # An empty prompt is a real one here.
+            return not prompts and "prompt_embeds" not in options and _takes_prompt(stage)
+    return False
+
+
+def _takes_prompt(stage: StageConfig) -> bool:
+    """Whether a diffusion model reads a prompt, going by its configuration files alone."""
+    from omni_core.checkpoints.pipeline import Checkpoint
+    from omni_core.stages.kinds import is_h3
+
+    try:
+        if is_h3(stage):
+            return True
+        pipeline = Checkpoint(stage.model or "", stage.settings, weights=False).pipeline_class
+    except OmniError:
+        # The model may be on another machine. If it is really at fault, loading it says why.
+        return False
+    return pipeline is not None and "prompt" in inspect.signature(pipeline.__call__).parameters

@@ -1,0 +1,129 @@
+"""Where results go: the names of their files, and the checks that come before a run."""
+
+import os
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from omni_core.plugin import InputError, OmniError
+from omni_core.runtime.files import (
+    Writer,
+    is_stream,
+    staging_folder,
+    write_named_file,
+    write_new_file,
+)
+
+FORMATS = {
+    "image": (".png", ".jpg", ".jpeg", ".webp"),
+    "video": (".mp4",),
+    "audio": (".wav",),
+    "text": (".txt",),
+    "actions": (".json", ".npy"),
+}
+_MAX_NAME_BYTES = 200  # Leaves room for a prompt's number and a seed within the usual 255.
+# A result's size is not known before it is made. A disk with less room than this counts as full.
+_LEAST_ROOM = {"video": 2**20, "image": 2**16, "audio": 2**16}
+
+
+class Destination:
+    """The file, folder or stream that a user gave for results.
+
+    It is a folder if it is one already, ends in a slash or has no extension. None of `inputs`, the
+    files that the request reads, is ever written to.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], inputs: Collection[Path] = ()) -> None:
+        spelled = os.fspath(path)
+        self.path = Path(os.path.expanduser(spelled))  # noqa: PTH111  Path's own may raise.
+        self.inputs = set(inputs)
+        if not spelled or any(len(os.fsencode(p)) > _MAX_NAME_BYTES for p in self.path.parts):
+            raise InputError(f"The output's name must have 1 to {_MAX_NAME_BYTES} bytes.")
+        extension = self.path.suffix if self.path.suffix[1:2].isalpha() else ""  # Not "run-1.5".
+        is_folder = spelled.endswith(("/", os.sep)) or os.path.isdir(self.path)  # noqa: PTH112
+        self.suffix = "" if is_folder else extension
+        self.is_stream = not is_folder and is_stream(self.path)
+        self.is_folder = not (self.suffix or self.is_stream)
+        self.folder = self.path if self.is_folder else self.path.parent
+        # The kind of result that the extension asks for, if there is one.
+        self.kind = next((kind for kind in FORMATS if self.suffix.lower() in FORMATS[kind]), None)
+
+    def check(self, kind: str | None, is_single: bool) -> None:
+        """Raises unless results of this kind, or of any, could be written. It creates nothing.
+
+        `is_single` says that there is one sample, which then takes the name that the user gave.
+        """
+        self.check_name(kind, is_single)
+        folder = staging_folder(self.path) if is_single and not self.is_folder else self.folder
+        nearest = next(p for p in (folder, *folder.parents) if os.path.lexists(p))
+        try:
+            # A real write also meets quotas, which the count of free bytes does not show.
+            with tempfile.TemporaryFile(dir=nearest) as probe:
+                probe.write(os.urandom(_LEAST_ROOM.get(kind or self.kind or "", 1)))
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path} ({nearest}: {error.strerror}). Check the disk and "
+                "the folder, or choose another output."
+            ) from error
+
+    def check_name(self, kind: str | None, is_single: bool) -> None:
+        """The part of `check` that writes nothing to the disk."""
+        allowed = FORMATS[kind] if kind else sum(FORMATS.values(), ())
+        if self.suffix and self.suffix.lower() not in allowed:
+            raise InputError(
+                f"Cannot write {kind or 'results'} as {self.suffix}. Use {', '.join(allowed)}, or "
+                "end the name with a slash for a folder."
+            )
+        if is_single and not self.is_folder:
+            self._check_named_file()
+        elif self.is_stream and not self.suffix:
+            raise InputError(f"{self.path} takes only one sample. Ask for one, or give a folder.")
+
+    def write_sample(
+        self, kind: str, write: Writer, seed: int, is_single: bool, prompt_number: int | None = None
+    ) -> Path:
+        """Returns the path that it took. `prompt_number` is for a run with several prompts."""
+        self.check_name(kind, is_single)
+        suffix = self.suffix or FORMATS[kind][0]
+        if is_single and not self.is_folder:
+            return self._write(self.path, suffix, write, is_named=True)
+        stem = kind if self.is_folder else self.path.stem
+        if prompt_number is not None:
+            stem += f"-prompt{prompt_number}"
+        return self._write(self.folder / f"{stem}-{seed:04d}{suffix}", suffix, write)
+
+    def write_contact_sheet(self, write: Writer) -> Path:
+        name = "contact-sheet" if self.is_folder else f"{self.path.stem}-contact-sheet"
+        suffix = self.suffix or ".png"
+        return self._write(self.folder / f"{name}{suffix}", suffix, write)
+
+    def _write(self, path: Path, suffix: str, write: Writer, is_named: bool = False) -> Path:
+        try:
+            if is_named:
+                write_named_file(path, suffix, write)
+                return path
+            return write_new_file(path, write)
+        except OSError as error:
+            raise OmniError(
+                f"Could not write {path} ({error.strerror or error}). Check the disk and the "
+                "folder."
+            ) from error
+
+    def _check_named_file(self) -> None:
+        try:
+            self.path.stat()
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path} ({error.strerror}). Choose another output."
+            ) from error
+        for file in self.inputs:
+            if file.exists() and file.samefile(self.path):
+                raise InputError(
+                    f"The output {self.path} would replace the input {file}. Choose another output."
+                )
+        if not os.access(self.path, os.W_OK):
+            raise InputError(
+                f"Cannot write to {self.path}, which is read-only. Choose another output."
+            )
