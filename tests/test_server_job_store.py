@@ -5,31 +5,27 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from omni_core.api import OmniError
-from omni_core.server.jobs.runner import default_folder
-from omni_core.server.jobs.store import MAX_ATTEMPTS, Order, Store
+from omni_core.server.jobs.job import Order, Owner
+from omni_core.server.jobs.store import MAX_ATTEMPTS, Retention, Store
+from support.jobs import FIXTURES, execute, files_with
 
-FORMAT_1 = (Path(__file__).parent / "jobs/format-1.sql").read_text()
+FORMAT_1 = (FIXTURES / "format-1.sql").read_text()
 ORDER = Order({"prompt": "half a pair: \ud800", "seed": 2**63 - 1}, {"fps": 8}, {"a_image": b"png"})
+OWNER = Owner('["acme/film-a"]', 0)
 
 
-def opened(folder, ttl=3600):
-    return closing(Store(folder, ttl))
-
-
-def execute(folder, script):
-    with closing(sqlite3.connect(folder / "jobs.sqlite")) as database:
-        database.executescript(script)
+def opened(folder, ttl=3600, undownloaded_ttl=None):
+    return closing(Store(folder, Retention(ttl, undownloaded_ttl)))
 
 
 def finish(store, id):
     store.begin(id)
-    with store.scratch() as path:
+    with store.files.scratch(".mp4") as path:
         path.write_bytes(b"the whole video")
         store.complete(id, path, {})
 
@@ -44,13 +40,14 @@ def test_format_1_opens(tmp_path):
     with opened(tmp_path) as store:
         done, failed, cut_short, queued = store.page(None, 10, newest_first=False)
         assert (done["status"], done["progress"], done["size"]) == ("completed", 100, "32x16")
-        assert store.file(done["id"]).read_bytes() == b"kept"
+        assert store.files.path(done["id"], ".mp4").read_bytes() == b"kept"
         assert (failed["status"], failed["error"]["message"]) == ("failed", "It broke.")
-        assert store.waiting(10) == [cut_short["id"], queued["id"]]
+        store.adopt({video["id"]: OWNER for video in store.without_model()})
+        assert list(store.unfinished()) == [cut_short["id"], queued["id"]]
         video, options, pictures = store.begin(cut_short["id"])
         assert (video["prompt"], video["seed"], options["num_frames"]) == ("a red cat", 3, 5)
         assert Image.open(io.BytesIO(pictures["input_reference"])).getpixel((0, 0)) == (255, 0, 0)
-        assert store.add(ORDER, 10)["id"] > queued["id"]
+        assert store.add(ORDER, OWNER)["id"] > queued["id"]
 
 
 def test_a_kill_at_any_moment_leaves_a_whole_store(tmp_path, monkeypatch):
@@ -70,8 +67,8 @@ def test_a_kill_at_any_moment_leaves_a_whole_store(tmp_path, monkeypatch):
         patch.setattr(os, "fsync", lambda file: (copy(), fsync(file)))
         with opened(folder) as store:
             promised = {None, "queued"}
-            id = store.add(ORDER, 1)["id"]
-            promised = {"queued", "completed"}
+            id = store.add(ORDER, OWNER)["id"]
+            promised = {"queued", "in_progress", "completed"}
             finish(store, id)
             promised = {"completed"}
             copy()
@@ -85,37 +82,48 @@ def test_a_kill_at_any_moment_leaves_a_whole_store(tmp_path, monkeypatch):
             assert status in statuses
             whole = {f"{id}.mp4": b"the whole video"} if status == "completed" else {}
             assert videos_in(own) == whole
-            assert store.begin(id) == (ORDER if status == "queued" else None)
+            assert store.begin(id) == (ORDER if status in ("queued", "in_progress") else None)
+            assert bool(files_with(own, b"half a pair")) == (status is not None)
 
 
 def test_a_job_that_keeps_killing_the_server_fails(tmp_path):
     with opened(tmp_path) as store:
-        id = store.add(ORDER, 1)["id"]
+        id = store.add(ORDER, OWNER)["id"]
         for _ in range(2 * MAX_ATTEMPTS):  # An orderly stop does not count.
             store.begin(id)
             store.put_back(id)
     for _ in range(MAX_ATTEMPTS):
         with opened(tmp_path) as store:
             assert store.begin(id) == ORDER
+    with opened(tmp_path) as store, pytest.raises(OmniError, match="died 3 times") as failure:
+        store.begin(id)
+    assert failure.value.code == "interrupted"
+
+
+def test_a_job_that_has_begun_is_never_queued_again(tmp_path):
     with opened(tmp_path) as store:
-        assert store.get(id)["error"]["code"] == "interrupted"
+        stopped, killed = (store.add(ORDER, OWNER)["id"] for _ in range(2))
+        store.begin(stopped)
+        store.put_back(stopped)
+        store.begin(killed)
+    with opened(tmp_path) as store:
+        assert [video["status"] for video in store.page(None, 9, True)] == ["in_progress"] * 2
+        assert list(store.unfinished()) == [stopped, killed]
 
 
 def test_a_job_that_is_deleted_while_it_is_encoded_leaves_nothing(tmp_path):
     with opened(tmp_path) as store:
-        id = store.add(ORDER._replace(pictures={"large": bytes(2**20)}), 1)["id"]
-        with store.scratch() as path:
+        id = store.add(ORDER, OWNER)["id"]
+        with store.files.scratch(".mp4") as path:
             store.delete(id)
             store.complete(id, path, {})
-    assert videos_in(tmp_path) == {}
-    assert (tmp_path / "jobs.sqlite").stat().st_size < 2**17
+    assert not list(tmp_path.glob("video_*"))
 
 
 def test_only_ended_jobs_expire_and_only_our_files_go(tmp_path):
     (tmp_path / "holiday.mp4").write_bytes(b"not ours")
-    with opened(tmp_path, ttl=0) as store:
-        ended, waiting = (store.add(ORDER, 2)["id"] for _ in range(2))
-        assert store.add(ORDER, 2) is None
+    with opened(tmp_path, undownloaded_ttl=0) as store:
+        ended, waiting = (store.add(ORDER, OWNER)["id"] for _ in range(2))
         finish(store, ended)
         assert [video["id"] for video in store.page(None, 10, True)] == [waiting]
         store.expire()
@@ -131,9 +139,9 @@ def overwrite(folder, offset):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda own: execute(own, "PRAGMA user_version = 2"), "format 2.*Upgrade omni"),
+        (lambda own: execute(own, "PRAGMA user_version = 3"), "format 3.*Upgrade omni"),
         (lambda own: execute(own, "PRAGMA application_id = 0"), "another program's"),
-        (lambda own: execute(own, "DROP TABLE inputs"), "cannot be used"),
+        (lambda own: execute(own, "DROP TABLE jobs"), "cannot be used"),
         (lambda own: overwrite(own, 0), "damaged"),
         (lambda own: overwrite(own, 8192), "damaged|malformed"),
         (lambda own: (own / "jobs.sqlite").write_bytes(b""), "lost its jobs.sqlite"),
@@ -142,18 +150,33 @@ def overwrite(folder, offset):
 )
 def test_a_store_that_cannot_be_trusted_is_left_untouched(tmp_path, damage, message):
     with opened(tmp_path) as store:
-        finish(store, store.add(ORDER, 1)["id"])
+        finish(store, store.add(ORDER, OWNER)["id"])
     damage(tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(OmniError, match=f"({message}).*--job-dir"):
-        Store(tmp_path, 0)
+        Store(tmp_path, Retention(0))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_the_default_folder_follows_the_model(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
-    monkeypatch.chdir(tmp_path.parent)
-    assert default_folder("a/wan").parent == tmp_path / ".local/state/omni/jobs"
-    assert default_folder("a/wan") != default_folder("b/wan")
-    assert default_folder(f"{tmp_path.name}/") == default_folder(str(tmp_path))
+def test_a_kill_at_any_moment_of_a_migration_loses_nothing(tmp_path, monkeypatch):
+    (original,) = FIXTURES.glob("format-1/film-a-*")
+    folder, copies, fsync = shutil.copytree(original, tmp_path / "jobs"), [], os.fsync
+
+    def copy_and_sync(file):
+        copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+        fsync(file)
+
+    def contents(store):
+        jobs = store.page(None, 10, True)
+        return jobs, [store.begin(job["id"]) for job in jobs], videos_in(store.files.folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", copy_and_sync)
+        store = Store(folder, Retention(0))
+    with closing(store):
+        whole = contents(store)
+    assert (len(whole[0]), len(whole[2])) == (4, 1)
+    assert len(copies) > 4
+    for copy in copies:
+        with opened(copy) as store:
+            assert contents(store) == whole

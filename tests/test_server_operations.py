@@ -6,21 +6,24 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest import mock
 
 import httpx2
 import openai
 import pytest
 import uvicorn
-from fastapi import Response
+from fastapi import Request, Response
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from omni_core.bench import load
+from omni_core.cli.parser import build_parser
 from omni_core.config.server import server_settings
 from omni_core.plugin import InputError
-from omni_core.server import lifetime
+from omni_core.server import lifetime, sockets
+from omni_core.server.traffic import Traffic
 from support import omni
 from support.runtime import WORKER, eventually, extras, is_gone
 from support.server import serving
@@ -170,13 +173,62 @@ def test_only_its_own_page_and_allowed_sites_may_call(server, headers, code):
     assert answer.headers.get("access-control-allow-origin") == shared
 
 
-def test_a_bind_beyond_loopback_warns_unless_there_is_a_key(server):
-    """It is refused a model, so it never listens there."""
-    for key, warns in (((), True), (("--api-key", KEY), False)):
-        done = omni("serve", "--host", "0.0.0.0", "--port", 0, *key)
-        assert "Give a model" in done.stderr
-        assert ("Set --api-key" in done.stderr) == warns
-    assert "Set --api-key" not in server.log
+def test_an_address_beyond_loopback_needs_a_key_or_the_flag(monkeypatch):
+    """The sockets are stand-ins, and the command has no model, so nothing listens there."""
+    done = omni("serve", "--host", "0.0.0.0", "--port", 0)
+    assert done.returncode == 2
+    assert "Set OMNI_API_KEY, or give --allow-no-key" in done.stderr
+
+    def bind(*flags, **environment):
+        typed = vars(build_parser().parse_args(["serve", *flags]))
+        return sockets.bind(server_settings(typed, environment))
+
+    monkeypatch.setattr(socket, "socket", made := mock.Mock())
+    for host in ("0.0.0.0", "[::]", "0"):
+        with pytest.raises(InputError, match="--allow-no-key"):
+            bind("--host", host)
+    assert not made.called
+    bind("--host", "0.0.0.0", "--allow-no-key")
+    bind("--host", "0.0.0.0", OMNI_API_KEY=KEY)
+    bind("--host", "localhost")
+    assert made.return_value.bind.call_count == 3
+
+
+@pytest.mark.parametrize(
+    ("piece", "pause", "pieces_taken"),
+    [(1, 20, 3), (100_000, 61, 0), (40_000, 20, 200)],
+    ids=["a trickle", "a stall", "a slow upload of over an hour"],
+)
+def test_a_body_has_a_deadline_that_grows_with_what_it_has_sent(piece, pause, pieces_taken):
+    """The event loop's clock is ours, so no time passes."""
+    now, sent, answers = 0, 0, []
+
+    async def receive():
+        nonlocal now, sent
+        if sent == 200:
+            await asyncio.Event().wait()
+        now += pause
+        for _ in range(3):  # A deadline that has passed now fires.
+            await asyncio.sleep(0)
+        sent += 1
+        return {"type": "http.request", "body": bytes(piece), "more_body": sent < 200}
+
+    async def send(message):
+        answers.append(message)
+
+    async def reads_its_body(scope, receive, send):
+        await Request(scope, receive).body()
+        await Response()(scope, receive, send)
+
+    async def serve():
+        asyncio.get_running_loop().time = lambda: now
+        service = mock.MagicMock(settings=server_settings({}, {}), draining=asyncio.Event())
+        service.working = nullcontext
+        scope = {"type": "http", "method": "POST", "path": CHAT, "headers": []}
+        await Traffic(reads_its_body, service)(scope, receive, send)
+
+    asyncio.run(serve())
+    assert (sent, answers[0]["status"]) == (pieces_taken, 200 if pieces_taken == 200 else 408)
 
 
 @pytest.mark.parametrize(

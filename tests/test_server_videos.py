@@ -18,7 +18,8 @@ from PIL import Image
 
 from omni_core.api import OmniError, Video
 from omni_core.media.video import write_video
-from omni_core.server.jobs.store import Order, Store
+from omni_core.server.jobs.job import Order, Owner
+from omni_core.server.jobs.store import Retention, Store
 from support import film
 from support.runtime import eventually
 from support.server import serving
@@ -89,8 +90,9 @@ def test_the_fewest_arguments_give_a_video_that_browsers_play(wan):
     video = made(wan)
     assert (video.status, video.progress, video.size) == ("completed", 100, "32x16")
     assert (video.seconds, video.prompt, video.model) == ("0.3125", "a cat", wan.model)
-    assert video.created_at <= video.completed_at < video.expires_at
+    assert video.created_at <= video.completed_at
     data = content(wan, video)
+    assert eventually(lambda: wan.client.videos.retrieve(video.id).expires_at) > video.completed_at
     assert data.index(b"moov") < data.index(b"mdat")
     with av.open(io.BytesIO(data)) as container:
         (stream,) = container.streams
@@ -184,12 +186,15 @@ def test_jobs_survive_a_kill(checkpoint, tmp_path):
     with serving_wan(checkpoint, "--job-dir", tmp_path) as server:
         done = made(server)
         before = content(server, done)
+        eventually(lambda: server.client.videos.retrieve(done.id).expires_at)
+        done = server.client.videos.retrieve(done.id)
         running = server.client.videos.create(prompt="a dog", extra_body=slow)
         queued = server.client.videos.create(prompt="a cat", extra_body={"seed": done.seed})
         eventually(lambda: server.client.videos.retrieve(running.id).progress)
         server.process.kill()
-    with closing(Store(tmp_path, 0)) as store:
-        foreign = store.add(Order({"model": "another", "prompt": "a", "seed": 0}, {}, {}), 9)["id"]
+    with closing(Store(tmp_path, Retention(0))) as store:
+        order = Order({"model": server.model, "prompt": "a", "seed": 0}, {}, {})
+        foreign = store.add(order, Owner('["acme/another"]', 0))["id"]
     with serving_wan(checkpoint, "--job-dir", tmp_path) as server:
         refused = server.client.videos.poll(foreign, poll_interval_ms=10)
         assert (refused.status, refused.error.code) == ("failed", "model_not_found")
@@ -260,7 +265,7 @@ def test_a_fault_or_a_full_disk_fails_only_that_job(stand_in):
 
 def test_the_store_of_a_running_server_is_refused(stand_in):
     with pytest.raises(OmniError, match=r"Another server.*--job-dir"):
-        Store(stand_in.jobs, 0)
+        Store(stand_in.jobs, Retention(0))
 
 
 def test_draining_finishes_the_running_job_and_keeps_the_rest(tmp_path):
@@ -278,7 +283,7 @@ def test_draining_finishes_the_running_job_and_keeps_the_rest(tmp_path):
         server.process.terminate()
         assert server.process.wait(120) == 0
     gates[1].touch()
-    with serving_film(tmp_path, "--job-ttl", 0) as server:
+    with serving_film(tmp_path, "--undownloaded-job-ttl", 0) as server:
         # What has ended keeps its term. The job that was cut short runs, and expires.
         eventually(lambda: [own.id for own in server.client.videos.list()] == [running.id])
         eventually(lambda: "The video is ready" in server.log)

@@ -5,9 +5,10 @@ from argparse import Namespace
 
 from omni_core.cli.generate import quiet_libraries
 from omni_core.cli.settings import settings_of
+from omni_core.config import private_log
 from omni_core.config.server import server_settings
 from omni_core.server import logs
-from omni_core.server.sockets import bind, is_loopback, url_of
+from omni_core.server.sockets import bind
 
 
 def run(arguments: Namespace) -> int:
@@ -15,8 +16,8 @@ def run(arguments: Namespace) -> int:
     settings, own = settings_of(arguments), server_settings(vars(arguments), os.environ)
     with bind(own) as listener:
         logs.configure(arguments.debug)
-        if not is_loopback(listener) and own.api_key is None:
-            logs.log.warning("Anyone who can reach %s can use it. Set --api-key.", url_of(listener))
+        if not own.log_prompts:
+            private_log.request()
         if not arguments.debug:
             quiet_libraries()
 

@@ -70,11 +70,18 @@ def _flag(default: object, read: _Reader, metavar: str, summary: str) -> Any:
     return field(default=default, metadata={"read": read, "metavar": metavar, "help": summary})
 
 
+def _switch(summary: str) -> Any:
+    """A flag that takes no value."""
+    return field(default=False, metadata={"metavar": None, "help": summary})
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     host: str = _flag("127.0.0.1", _name, "H", "the address to listen on")
     port: int = _flag(8000, _whole(0, 65535), "P", "0 takes a free one")
-    api_key: str | None = _flag(None, _key, "K", f"require this key (or set {KEY_VARIABLE})")
+    api_key: str | None = _flag(None, _key, "K", f"require this key; {KEY_VARIABLE} hides it")
+    allow_no_key: bool = _switch("listen beyond loopback with no key, open to anyone")
+    log_prompts: bool = _switch("log errors and warnings whole, though they may quote a prompt")
     served_model_name: tuple[str, ...] = _flag((), _name, "NAME", "what clients may call the model")
     allow_host: tuple[str, ...] = _flag(
         (), _like(_HOST, "omni.example.org"), "NAME", "a name by which it is reached without a key"
@@ -87,7 +94,19 @@ class ServerSettings:
     )
     lora_dir: Path | None = _flag(None, _folder, "FOLDER", "requests may name the LoRAs in it")
     job_dir: Path | None = _flag(None, _path, "FOLDER", "where video jobs are kept")
-    job_ttl: float = _flag(86400, _seconds, "SECONDS", "how long an ended job is kept")
+    job_ttl: float = _flag(
+        86400, _seconds, "SECONDS", "how long a job is kept after its first download, or failure"
+    )
+    undownloaded_job_ttl: float | None = _flag(
+        None, _seconds, "SECONDS", "how long a video waits for a download (default: for ever)"
+    )
+    max_job_store_size: int = _flag(32 * 2**30, byte_count, "SIZE", "past it, jobs are refused")
+    adopt_job: tuple[str, ...] = _flag(
+        (),
+        _like("all|video_[0-9a-f]{32}", "video_ and 32 hex digits, or all"),
+        "ID",
+        "give this server a stored job whose model is unknown, or all of them",
+    )
     drain_timeout: float = _flag(30, _seconds, "SECONDS", "for running work, after SIGTERM")
     max_body_size: int = _flag(32 * 2**20, byte_count, "SIZE", "of a request, or a fetched URL")
     max_pixels: int = _flag(4096 * 4096, _whole(), "N", "of a picture or frame, in or out")
@@ -108,8 +127,10 @@ def server_settings(typed: Mapping[str, Any], environment: Mapping[str, str]) ->
     if KEY_VARIABLE in environment and typed.get("api_key") is None:
         values["api_key"] = _key(KEY_VARIABLE, environment[KEY_VARIABLE])
     for own in fields(ServerSettings):
-        read, flag = own.metadata["read"], flag_of(own.name)
-        if isinstance(given := typed.get(own.name), list):
+        read, flag, given = own.metadata.get("read"), flag_of(own.name), typed.get(own.name)
+        if read is None:
+            values[own.name] = bool(given)
+        elif isinstance(given, list):
             values[own.name] = tuple(read(flag, text) for text in given)
         elif given is not None:
             values[own.name] = read(flag, given)

@@ -11,7 +11,8 @@ from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from omni_core.api import Chunk, InputError, OmniError, Request
-from omni_core.plugin.errors import summarize
+from omni_core.config import private_log
+from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.runtime.channel import Channel, ClosedError
 from omni_core.runtime.executor import CancelledError, StageError
 from omni_core.runtime.local import LocalExecutor
@@ -28,7 +29,9 @@ def serve(descriptor: int) -> NoReturn:
         config, readers, platform, expected = control.receive()
         executor = LocalExecutor(config, readers, platform, Cores(), expected)
         try:
-            control.send(executor.start())
+            about = executor.start()
+            private_log.start_if_requested()
+            control.send(about)
             release_thread_pool()
             threading.Thread(target=_beat, args=(control, executor, memory), daemon=True).start()
             while True:
@@ -90,10 +93,10 @@ def _fed(feed: Channel) -> Iterator[Chunk]:
 
 def portable(error: BaseException) -> OmniError:
     """Its own class may not survive the trip."""
-    kind = next(
-        (k for k in (InputError, StageError, OmniError) if isinstance(error, k)), StageError
-    )
+    kinds = ContextLengthError, InputError, StageError, OmniError
+    kind = next((kind for kind in kinds if isinstance(error, kind)), StageError)
     copy = kind(summarize(error))
+    private_log.carry_description(error, copy)
     if kind is StageError:
         copy.add_note("In its worker:\n" + "".join(traceback.format_exception(error)))
     return copy

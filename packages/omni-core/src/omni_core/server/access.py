@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from starlette.requests import HTTPConnection
 
-from omni_core.config.server import ServerSettings
+from omni_core.config.server import KEY_VARIABLE, ServerSettings
 from omni_core.server.errors import ApiError
 
 KEY_PROTOCOL = "openai-insecure-api-key."
@@ -26,7 +26,7 @@ def check_access(connection: HTTPConnection, settings: ServerSettings) -> None:
     if settings.api_key is None and not _is_ours(host, settings):
         raise ApiError(
             f"This server does not answer to the name {host!r:.300}. Start it with that "
-            "--allow-host, or with --api-key.",
+            f"--allow-host, or with a key in {KEY_VARIABLE}.",
             403,
             "host_not_allowed",
         )

@@ -16,6 +16,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from omni_core.api import OmniError
+from omni_core.config import private_log
 from omni_core.server.app import build_app
 from omni_core.server.errors import shutting_down
 from omni_core.server.logs import log
@@ -74,6 +75,7 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "omni-http"))
         started = threading.Barrier(_THREADS)
         await asyncio.gather(*(asyncio.to_thread(started.wait) for _ in range(_THREADS)))
+        private_log.start_if_requested()
         await super().startup(sockets)
         if self.started:
             gc.collect()

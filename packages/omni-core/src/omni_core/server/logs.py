@@ -13,8 +13,9 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message = _printable(record.getMessage())
         lines = [f"{self.formatTime(record)} {record.levelname} [{request_id.get()}] {message}"]
-        if record.exc_info:
-            lines += map(_printable, self.formatException(record.exc_info).split("\n"))
+        trace = self.formatException(record.exc_info) if record.exc_info else record.exc_text
+        if trace:
+            lines += map(_printable, trace.split("\n"))
         return "\n    ".join(lines)
 
 

@@ -15,22 +15,26 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(service: Served) -> Json:
-    return Json({"object": "list", "data": [_model(service, name) for name in service.names]})
+    return Json({"object": "list", "data": [_model(service, name) for name in service.models]})
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(service: Served, model: str) -> Json:
-    service.check_model(model)
     return Json(_model(service, model or service.name))
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Served, request: Request) -> Json:
-    """503 while a stage is down or the server drains. The details need the key, if there is one."""
+    """503 while a stage is down, no video job can start, or the server drains. The details need
+    the key, if there is one."""
     status = service.pipeline.status()
-    state = "draining" if service.draining.is_set() else "ok" if status["healthy"] else "down"
+    is_healthy = status["healthy"]
     details = {"platform": status["platform"], "stages": status["stages"]}
+    if (jobs := request.app.state.jobs) is not None:
+        details["video_jobs"] = {"healthy": jobs.fault is None, "error": jobs.fault}
+        is_healthy = is_healthy and jobs.fault is None
+    state = "draining" if service.draining.is_set() else "ok" if is_healthy else "down"
     shown = details if has_key(request, service.settings) else {}
     return Json({"status": state, **shown}, 200 if state == "ok" else 503)
 
@@ -43,4 +47,4 @@ async def metrics(service: Served) -> Response:
 
 def _model(service: Service, name: str) -> dict[str, Any]:
     own = {"id": name, "object": "model", "created": service.started, "owned_by": "omni"}
-    return own | {"abilities": list(service.routes)}
+    return own | {"abilities": list(service.model(name).routes)}

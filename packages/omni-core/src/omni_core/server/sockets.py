@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 
-from omni_core.config.server import ServerSettings
+from omni_core.config.server import KEY_VARIABLE, ServerSettings
 from omni_core.plugin import InputError
 
 
@@ -13,6 +13,7 @@ def bind(settings: ServerSettings) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda own: own[0])  # IPv4 first.
+        _refuse_unless_protected(settings, str(address[0]))
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -35,5 +36,11 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+def _refuse_unless_protected(settings: ServerSettings, address: str) -> None:
+    if ipaddress.ip_address(address).is_loopback or settings.api_key or settings.allow_no_key:
+        return
+    raise InputError(
+        f"With --host {settings.host} and no key, anyone who can reach this machine could use the "
+        f"server, and read or delete its videos. Set {KEY_VARIABLE}, or give --allow-no-key if "
+        "something else keeps strangers out."
+    )

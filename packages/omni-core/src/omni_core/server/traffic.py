@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omni_core.config.private_log import describe_error
 from omni_core.config.values import in_bytes
 from omni_core.server.access import check_access
 from omni_core.server.errors import ApiError, api_error, shutting_down
@@ -19,6 +20,8 @@ from omni_core.server.service import Service
 
 STALL_SECONDS = 60
 """For a client to send the next piece of its body, or to take the next of its answer."""
+SLOWEST_BYTES_PER_SECOND = 1024
+"""A whole body has STALL_SECONDS to arrive, and one more second for each this many bytes."""
 BODIES_AT_ONCE = 16
 """All the bodies in progress may come to this many times --max-body-size."""
 MAX_JSON_MARKS = 250_000
@@ -51,7 +54,7 @@ class Traffic:
                 else:
                     await self._app(scope, receive, visit.send)
         except Exception as error:
-            await visit.fail(api_error(error), receive)
+            await visit.fail(error, receive)
         except asyncio.CancelledError:  # uvicorn ends what outlasts the drain, and would say 500.
             if not self._service.draining.is_set():
                 raise
@@ -114,12 +117,9 @@ class Traffic:
         is_form = kind.lower().startswith("multipart/form-data")
         size, marks, has_more = 0, 0, True
         held.callback(lambda: self._count(0, -size))
+        deadline = BodyDeadline()
         while has_more:
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    message = await receive()
-            except TimeoutError:
-                raise ApiError(f"The body stalled for {STALL_SECONDS} s. Send it.", 408) from None
+            message = await deadline.receive(receive)
             if message["type"] != "http.request":
                 return
             piece, has_more = message.get("body", b""), message.get("more_body", False)
@@ -140,6 +140,31 @@ class Traffic:
             raise ApiError(message, 413, "request_too_large")
         if size and self._body_bytes > BODIES_AT_ONCE * most:
             raise ApiError("Too many large requests are open. Try again later.", 429, "queue_full")
+
+
+class BodyDeadline:
+    """Ends a body that stalls or trickles. Only time spent waiting for the client counts."""
+
+    def __init__(self) -> None:
+        self._seconds_left: float = STALL_SECONDS
+
+    async def receive(self, receive: Receive) -> Message:
+        clock = asyncio.get_running_loop().time
+        started = clock()
+        try:
+            async with asyncio.timeout(min(self._seconds_left, STALL_SECONDS)):
+                message = await receive()
+        except TimeoutError:
+            too_slow = ApiError(
+                f"The body came too slowly. Send {SLOWEST_BYTES_PER_SECOND} bytes a second or "
+                f"more, with no pause of {STALL_SECONDS} s.",
+                408,
+            )
+            too_slow.headers = {"Connection": "close"}
+            raise too_slow from None
+        earned = len(message.get("body", b"")) / SLOWEST_BYTES_PER_SECOND
+        self._seconds_left += earned - (clock() - started)
+        return message
 
 
 class _Visit:
@@ -165,9 +190,12 @@ class _Visit:
         except TimeoutError:
             raise ApiError(f"The client read nothing for {STALL_SECONDS} s.", 408) from None
 
-    async def fail(self, error: ApiError, receive: Receive) -> None:
+    async def fail(self, cause: Exception, receive: Receive) -> None:
         """A response that has begun is left unfinished, so that no client takes it for whole."""
-        self.why = f": {error}" if error.status < 500 else ""
+        error = api_error(cause)
+        if error.status < 500:
+            code = f" ({error.code})" if error.code else ""
+            self.why = f"{code}: {describe_error(cause)}"
         if not self.has_begun:
             with suppress(OSError):
                 await refusal(error)(self.connection.scope, receive, self.send)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,24 +11,30 @@ from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import FileResponse
 from PIL import Image
 from pydantic import Field
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from omni_core.media.images import contact_sheet, read_image
+from omni_core.api import Notice
+from omni_core.media.images import contact_sheet, encode_image
 from omni_core.media.video import read_frames
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import MAX_EXTRAS, MAX_NAME, Count
+from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.diffusion_bodies import DiffusionBody, Media, documented, read_body
 from omni_core.server.diffusion_options import (
+    check_pixels,
     defaults_of,
     diffusion_options,
-    encoded_picture,
     given_picture,
+    with_missing_side,
 )
 from omni_core.server.errors import ApiError
 from omni_core.server.flight import Flight
-from omni_core.server.jobs.database import ID
-from omni_core.server.jobs.runner import INPUT, REFERENCE, Runner, stored
-from omni_core.server.jobs.store import Order, Shown
+from omni_core.server.jobs.files import ID, VIDEO
+from omni_core.server.jobs.job import Order, VideoObject
+from omni_core.server.jobs.runner import INPUT, REFERENCE, Runner
+from omni_core.server.jobs.store import Store
+from omni_core.server.jobs.stores import stored
+from omni_core.server.notices import notices_header
 from omni_core.server.replies import Json
 from omni_core.server.service import Served, Service, needs
 
@@ -48,7 +54,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     finally:
         work.cancel()
         await asyncio.wait([work])
-        jobs.store.close()
+        jobs.stores.close()
 
 
 def open_jobs(service: Service) -> Runner | None:
@@ -77,33 +83,37 @@ class VideoBody(DiffusionBody):
 
 @router.post("/v1/videos", openapi_extra=documented(VideoBody))
 async def create_video(service: Served, jobs: Jobs, request: Request) -> Json:
-    message = f"{jobs.most_unfinished} videos are unfinished (`max_queued_requests`)."
-    full = ApiError(f"{message} Try again later.", 429, "queue_full")
     body = await read_body(service, request, VideoBody)
-    if await stored(jobs.store.unfinished) >= jobs.most_unfinished:
-        raise full
+    route = service.route("videos", body.model)
+    await stored(jobs.stores.check_room, route)  # Before any picture is decoded.
     flight, options = await _checked(service, body)
-    known = defaults_of(service.routes["videos"]) | options
+    known = defaults_of(route) | options
     seconds = body.seconds or known.get("num_frames", 0) / known["fps"]
+    # A first frame decides the sides that the request leaves out.
+    sides = options if INPUT in options else known
     video = {
         "model": body.model or service.name,
         "created_at": int(time.time()),
         "prompt": body.prompt,
         "seed": flight.seed,
-        "size": "{width}x{height}".format_map(known) if {"width", "height"} <= {*known} else "",
+        "size": "{width}x{height}".format_map(sides) if {"width", "height"} <= {*sides} else "",
         "seconds": f"{seconds:g}" if seconds else "",
     }
 
-    def add() -> Shown | None:
-        names = [name for name, own in options.items() if isinstance(own, Image.Image)]
-        pictures = {name: encoded_picture(read_image(options.pop(name))) for name in names}
-        pictures |= {f"{REFERENCE}{i:02}": x for i, x in enumerate(options.pop("references", ()))}
-        return jobs.store.add(Order(video, options, pictures), jobs.most_unfinished)
+    def add() -> VideoObject:
+        names = [name for name, value in options.items() if isinstance(value, Image.Image)]
+        inputs = {name: _as_png(options.pop(name)) for name in names}
+        inputs |= {f"{REFERENCE}{i:02}": x for i, x in enumerate(options.pop("references", ()))}
+        return jobs.stores.add(Order(video, options, inputs), route)
 
-    if (accepted := await stored(add)) is None:
-        raise full
+    accepted = await stored(add)
     jobs.wake.set()
     return Json(accepted)
+
+
+def _as_png(image: Image.Image) -> bytes:
+    """It keeps its transparency, which has a meaning in a mask."""
+    return encode_image(image.convert("RGBA" if image.has_transparency_data else "RGB"))
 
 
 @router.post("/v1/videos/sync", openapi_extra=documented(VideoBody), response_class=Response)
@@ -113,10 +123,10 @@ async def create_video_now(service: Served, jobs: Jobs, request: Request) -> Res
     result = await flight.result()
 
     def content() -> bytes:
-        with jobs.encoded(result) as (path, _):
+        with jobs.encoded(result, jobs.stores.main) as (path, _):
             return path.read_bytes()
 
-    headers = {"X-Seed": str(flight.seed)}
+    headers = {"X-Seed": str(flight.seed), **notices_header(result.notices)}
     return Response(await stored(content), headers=headers, media_type="video/mp4")
 
 
@@ -127,8 +137,8 @@ async def list_videos(
     limit: Annotated[int, Query(ge=0, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Json:
-    found = await stored(jobs.store.page, after, limit + 1, order == "desc")
-    data = [jobs.current(video) for video in found[:limit]]
+    found = await stored(jobs.stores.page, after, limit + 1, order == "desc")
+    data = [jobs.with_progress(video) for video in found[:limit]]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     page = {"data": data, "first_id": first, "last_id": last, "has_more": len(found) > limit}
     return await asyncio.to_thread(Json, {"object": "list", **page})
@@ -136,14 +146,15 @@ async def list_videos(
 
 @router.get("/v1/videos/{video_id}")
 async def retrieve_video(jobs: Jobs, video_id: str) -> Json:
-    return Json(await _found(jobs, video_id))
+    _, video = await _found(jobs, video_id)
+    return Json(video)
 
 
 @router.delete("/v1/videos/{video_id}")
 async def delete_video(jobs: Jobs, video_id: str) -> Json:
     """Cancels it too."""
-    await _found(jobs, video_id)
-    await asyncio.shield(jobs.delete(video_id))  # Both halves happen, even if the client leaves.
+    store, _ = await _found(jobs, video_id)
+    await asyncio.shield(jobs.delete(store, video_id))  # It ends even if the client leaves.
     return Json({"id": video_id, "object": "video.deleted", "deleted": True})
 
 
@@ -151,7 +162,8 @@ async def delete_video(jobs: Jobs, video_id: str) -> Json:
 async def download_video(
     jobs: Jobs, video_id: str, variant: Literal["video", "thumbnail", "spritesheet"] = "video"
 ) -> Response:
-    video, path = await _found(jobs, video_id), jobs.store.file(video_id)
+    store, video = await _found(jobs, video_id)
+    path = store.files.path(video_id, VIDEO)
     if video["status"] == "failed":
         raise ApiError(f"This video failed: {video['error']['message']}", code="video_failed")
     if video["status"] != "completed":
@@ -160,12 +172,12 @@ async def download_video(
 
     def answer() -> Response:
         if variant == "video":
-            return _Download(path, media_type="video/mp4", stat_result=path.stat())
+            return _Download(store, video)
         if variant == "thumbnail":
             image, format = read_frames(path, 1, _THUMBNAIL_SIDE)[0], "webp"
         else:
             image, format = contact_sheet(read_frames(path, _SHEET_FRAMES, _SHEET_CELL)), "jpeg"
-        return Response(encoded_picture(image, format, 90), media_type=f"image/{format}")
+        return Response(encode_image(image, format, 90), media_type=f"image/{format}")
 
     try:
         return await asyncio.to_thread(answer)
@@ -174,24 +186,45 @@ async def download_video(
 
 
 class _Download(FileResponse):
+    """Sends a job's video, and tells its store if one answer has carried all of it."""
+
+    def __init__(self, store: Store, video: VideoObject) -> None:
+        self._store, self._job_id = store, video["id"]
+        path = store.files.path(self._job_id, VIDEO)
+        stat = path.stat()
+        self._size = stat.st_size
+        headers = notices_header(Notice(**notice) for notice in video.get("notices", ()))
+        super().__init__(path, headers=headers, media_type="video/mp4", stat_result=stat)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sent = 0
+
+        async def counting(message: Message) -> None:
+            nonlocal sent
+            await send(message)
+            sent += len(message.get("body", b""))
+
         try:
-            await super().__call__(scope, receive, send)
+            await super().__call__(scope, receive, counting)
         except (FileNotFoundError, RuntimeError):
             if await asyncio.to_thread(Path(self.path).exists):
                 raise
             raise _removed() from None  # It was deleted, or expired, a moment ago.
+        if sent == self._size:
+            with suppress(ApiError):  # The client has its video, which is only kept for longer.
+                await stored(self._store.record_download, self._job_id)
 
 
 def _removed() -> ApiError:
     return ApiError("This video's file has been removed. Create it again.", 404, "video_not_found")
 
 
-async def _found(jobs: Runner, id: str) -> Shown:
-    if (video := await stored(jobs.store.get, id)) is None:
-        message = f"There is no video {id!r:.100}. It may have expired, or been deleted."
+async def _found(jobs: Runner, video_id: str) -> tuple[Store, VideoObject]:
+    if (found := await stored(jobs.stores.find, video_id)) is None:
+        message = f"There is no video {video_id!r:.100}. It may have expired, or been deleted."
         raise ApiError(message, 404, "video_not_found", "video_id")
-    return jobs.current(video)
+    store, video = found
+    return store, jobs.with_progress(video)
 
 
 async def _checked(service: Service, body: VideoBody) -> tuple[Flight, dict[str, Any]]:
@@ -207,16 +240,19 @@ async def _checked(service: Service, body: VideoBody) -> tuple[Flight, dict[str,
     ) != rate:
         raise ApiError("`fps` and `frame_rate` disagree. Give only one.", param="frame_rate")
     options = await diffusion_options(service, route, given)
+    options |= cache_salt_option(route, body)
     if body.seconds is not None:
         frames = _frames_for(body.seconds, options, route)
         service.check_limit("max_frames", frames, "seconds")
         if options.setdefault("num_frames", frames) != frames:
             message = f"`seconds` comes to {frames} frames, unlike `num_frames`. Give only one."
             raise ApiError(message, param="seconds")
-    _check_volume(service, options, route)
     picture = None
     if body.input_reference is not None:
         picture = await given_picture(service, body.input_reference, INPUT)
+    sized = with_missing_side(options, picture)
+    check_pixels(service, sized, defaults_of(route))
+    _check_volume(service, sized, route)
     flight = await service.prepare(
         route, body.prompt, input=picture, seed=body.seed, options=options
     )

@@ -1,18 +1,19 @@
-"""Opens a job folder's database, or refuses it untouched. docs/serve-pictures.md has the format."""
+"""Opens a job store's database, or refuses it untouched. docs/serve-pictures.md has the format."""
 
-import os
-import re
 import sqlite3
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from omni_core.api import OmniError
+from omni_core.server.jobs.files import JobFiles, sync
+from omni_core.server.jobs.migration import copy_format_1
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"omni")
 NAME = "jobs.sqlite"
-ID = r"video_[0-9a-f]{32}"
 
+# The database holds nothing that a client wrote. SQLite leaves copies of deleted rows in its
+# journal and in the gaps of its pages, whereas a job's own files go when they are removed.
 _SCHEMA = f"""
 BEGIN;
 PRAGMA auto_vacuum = FULL;
@@ -23,56 +24,76 @@ CREATE TABLE jobs (
   status TEXT NOT NULL,
   attempts INTEGER NOT NULL DEFAULT 0,
   expires_at REAL,
-  video TEXT NOT NULL,
-  options TEXT NOT NULL
+  downloaded INTEGER NOT NULL DEFAULT 0,
+  bytes INTEGER NOT NULL,
+  models TEXT,
+  stage_id INTEGER
 );
 CREATE INDEX jobs_by_status ON jobs (status, id);
 CREATE INDEX jobs_by_expiry ON jobs (expires_at);
-CREATE TABLE inputs (
-  job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
-  name TEXT NOT NULL,
-  png BLOB NOT NULL,
-  PRIMARY KEY (job, name)
-);
+CREATE TABLE shared_stores (name TEXT PRIMARY KEY);
 COMMIT;
 """
-# A journal that keeps its space lets a job fail, or be deleted, on a full disk.
+# A journal that keeps its space lets a job be deleted on a full disk.
 _SETTINGS = """
 PRAGMA journal_mode = PERSIST;
 PRAGMA journal_size_limit = 4194304;
 PRAGMA synchronous = FULL;
-PRAGMA foreign_keys = ON;
+PRAGMA temp_store = MEMORY;
 """
 _COLUMNS = (
-    "SELECT id, status, attempts, expires_at, video, options, job, name, png FROM jobs, inputs "
-    "LIMIT 0"
+    "SELECT id, status, attempts, expires_at, downloaded, bytes, models, stage_id, name "
+    "FROM jobs, shared_stores LIMIT 0"
 )
 
 
-def open_database(folder: Path) -> sqlite3.Connection:
-    """The caller holds the folder's lock."""
-    path = folder / NAME
-    has_videos = any(re.fullmatch(rf"{ID}\.mp4", own.name) for own in folder.iterdir())
+def open_database(files: JobFiles) -> sqlite3.Connection:
+    """Creates the database, or brings it to today's format. The caller holds the folder's lock."""
+    folder, path = files.folder, files.folder / NAME
     if path.exists() and path.stat().st_size:
         _check_header(path)
-    elif has_videos:
+    elif any(files.by_job()):
         raise _refusal(folder, f"has videos but has lost its {NAME}")
-    os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-    with ExitStack() as failing:
-        database = sqlite3.connect(path, check_same_thread=False)
-        failing.callback(database.close)
-        try:
+    try:
+        with closing(_connect(path)) as database:
             if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise _refusal(folder, "is damaged")
             # Asked only now, since SQLite may just have undone a creation that was cut short.
-            if database.execute("PRAGMA user_version").fetchone() == (0,):
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version == 0:
                 database.executescript(_SCHEMA)
+        if version == 1:
+            _migrate(path, files)
+        with ExitStack() as failing:
+            database = failing.enter_context(closing(_connect(path)))
             database.execute(_COLUMNS)
             database.executescript(_SETTINGS)
-        except sqlite3.DatabaseError as error:
-            raise _refusal(folder, f"cannot be used ({error})") from None
-        failing.pop_all()
+            failing.pop_all()
+    except sqlite3.DatabaseError as error:
+        raise _refusal(folder, f"cannot be used ({error})") from None
     return database
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    if not path.exists():
+        path.touch(0o600)
+    database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+    # By default, one damaged value would fail every query that reads its row.
+    database.text_factory = lambda text: text.decode(errors="replace")
+    return database
+
+
+def _migrate(path: Path, files: JobFiles) -> None:
+    """Builds the new database beside the old one, so that a kill leaves one of them whole."""
+    with files.scratch(".tmp") as new_path:
+        with closing(_connect(path)) as old, closing(_connect(new_path)) as new:
+            new.execute("PRAGMA journal_mode = OFF")
+            new.executescript(_SCHEMA)
+            copy_format_1(old, new, files)
+        sync(new_path)
+        path.with_name(f"{NAME}-journal").unlink(missing_ok=True)  # It holds deleted jobs' prompts.
+        new_path.replace(path)
+        sync(files.folder)
 
 
 def _check_header(path: Path) -> None:

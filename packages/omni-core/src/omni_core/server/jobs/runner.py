@@ -1,161 +1,201 @@
-"""Works through the store's jobs, oldest first, and one at a time for each replica."""
+"""Works through the stored jobs, oldest first, and one at a time for each replica of a model."""
 
 import asyncio
-import errno
-import hashlib
-import io
-import os
-import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
-
-from PIL import Image
 
 from omni_core.api import OmniError, Progress, Tensors, Video
+from omni_core.config.private_log import describe_error
+from omni_core.media.images import decode_image
 from omni_core.media.video import write_video
 from omni_core.runtime.executor import UnavailableError
+from omni_core.runtime.pool import Pool
 from omni_core.runtime.result import Result, collect
+from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError, api_error, shutting_down
-from omni_core.server.jobs.store import Order, Shown, Store
+from omni_core.server.jobs.files import VIDEO
+from omni_core.server.jobs.job import UNFINISHED, Order, VideoObject
+from omni_core.server.jobs.ownership import route_for
+from omni_core.server.jobs.store import Store
+from omni_core.server.jobs.stores import Stores, stored
 from omni_core.server.logs import log, request_id
 from omni_core.server.lora_folder import loras_in
-from omni_core.server.service import Service
+from omni_core.server.notices import notices_field
+from omni_core.server.service import Service, with_room
 
 INPUT = "input_reference"
-"""Among an order's pictures, the one that is not an option."""
+"""Among an order's inputs, the one that is not an option."""
 REFERENCE = "references/"
 """Begins the name of each file in that option, which is kept as it came."""
 
 _TICK_SECONDS = 1
-_Value = TypeVar("_Value")
+_OTHER_MODEL = {
+    "code": "model_not_found",
+    "message": "This job's model is no longer served from its job store. Ask again.",
+}
+
+
+@dataclass
+class _Running:
+    route: Route
+    task: asyncio.Task[None]
+    progress: int = 0
 
 
 class Runner:
     def __init__(self, service: Service) -> None:
-        settings, self._route = service.settings, service.routes["videos"]
-        self.store = Store(settings.job_dir or default_folder(service.name), settings.job_ttl)
-        self.wake = asyncio.Event()
-        self._service, self._width = service, len(self._route[-1].config.replicas)
-        self.most_unfinished = self._width + self._route[-1].limits.max_queued_requests
-        self._running: dict[str, asyncio.Task[None]] = {}
-        self._progress: dict[str, int] = {}
-        self._failures: dict[str, dict[str, str]] = {}
-        """Those that the store has not taken yet."""
-        service.metrics.backlogs[self._route[0].config.stage_id] = self._backlog
+        self.stores, self.wake = Stores(service), asyncio.Event()
+        self.fault: str | None = None
+        """Why no job can start, for /health."""
+        self._service = service
+        self._running: dict[str, _Running] = {}
+        self._unrecorded: dict[str, tuple[Store, dict[str, str]]] = {}
+        """The failures that their store has not taken yet."""
+        for route in self.stores.owners:
+            first = route[0]
+            service.metrics.backlogs[first.config.stage_id] = partial(self._backlog, first)
 
-    def _backlog(self) -> int:
-        """Blocks."""
-        with suppress(sqlite3.Error):  # The other metrics matter most when the disk fails.
-            return len(self.store.waiting(self.most_unfinished))
-        return 0
+    def with_progress(self, video: VideoObject) -> VideoObject:
+        running = self._running.get(video["id"])
+        if running and video["status"] in UNFINISHED:
+            return video | {"progress": running.progress}
+        return video
 
-    def current(self, video: Shown) -> Shown:
-        if video["status"] in ("completed", "failed"):
-            return video
-        if error := self._failures.get(video["id"]):
-            return video | {"status": "failed", "error": error}
-        return video | {"progress": self._progress.get(video["id"], 0)}
-
-    async def delete(self, id: str) -> None:
-        await stored(self.store.delete, id)
-        if task := self._running.get(id):
-            task.cancel()
+    async def delete(self, store: Store, job_id: str) -> None:
+        await stored(store.delete, job_id)
+        log.info("Deleted %s, as a client asked.", job_id)
+        if running := self._running.get(job_id):
+            running.task.cancel()
 
     async def work(self) -> None:
-        """Until it is cancelled."""
+        """Runs until it is cancelled. Tidying is a task apart, so that no job waits for it."""
+        tidying = asyncio.create_task(self._tidy())
         try:
             while True:
                 self.wake.clear()
-                for chore in (self._tidy, self._start_more):
-                    with suppress(ApiError):  # The disk may have room at the next tick.
-                        await chore()
+                try:
+                    await self._start_more()
+                    self.fault = None
+                except Exception as error:  # The next tick tries again.
+                    if self.fault is None:
+                        log.error("No video job can start.", exc_info=error)
+                    self.fault = describe_error(error)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_TICK_SECONDS):
                         await self.wake.wait()
         finally:
+            self.fault = "The job runner has stopped."
+            tidying.cancel()
             # Draining has stopped their stages, so at most a file is still being written.
-            await asyncio.gather(*self._running.values(), return_exceptions=True)
+            tasks = [running.task for running in self._running.values()]
+            await asyncio.gather(tidying, *tasks, return_exceptions=True)
+
+    @contextmanager
+    def encoded(self, result: Result, store: Store) -> Iterator[tuple[Path, Video]]:
+        """Writes the result's video to a scratch file in the store. It blocks."""
+        if result.video is None or not result.video.frames:
+            raise OmniError("The model made no frames. Check its stage.")
+        with store.files.scratch(VIDEO) as path:
+            write_video(result.video, result.audio, path)
+            yield path, result.video
+
+    def _backlog(self, first: Pool) -> int:
+        """How many jobs wait to enter this stage. It blocks."""
+        with suppress(sqlite3.Error):  # The other metrics matter most when the disk fails.
+            waiting = (o for id, _, o in self.stores.unfinished() if id not in self._running)
+            routes = (route_for(owner, self.stores.owners) for owner in waiting)
+            return sum(route is not None and route[0] is first for route in routes)
+        return 0
 
     async def _tidy(self) -> None:
-        await stored(self.store.expire)
-        for id in list(self._failures):
-            await self._record_failure(id)
-
-    async def _record_failure(self, id: str) -> None:
-        if error := self._failures.get(id):
-            await stored(self.store.fail, id, error["code"], error["message"])
-            self._failures.pop(id, None)
+        """Deletes the expired jobs, and records the failures that the disk refused before."""
+        while True:
+            for store in self.stores.all:
+                with suppress(ApiError):  # The disk may work again at the next tick.
+                    while expired := await stored(store.expire):
+                        for job_id in expired:
+                            log.info("Deleted %s, which had expired.", job_id)
+            for job_id in list(self._unrecorded):
+                await self._record_failure(job_id)
+            await asyncio.sleep(_TICK_SECONDS)
 
     async def _start_more(self) -> None:
-        for id in await stored(self.store.waiting, self._width + len(self._failures)):
-            if id not in self._running and id not in self._failures and self._may_start():
-                self._running[id] = task = asyncio.create_task(self._run(id), name=id)
+        for job_id, store, owner in await asyncio.to_thread(self.stores.unfinished):
+            if job_id in self._running or job_id in self._unrecorded:
+                continue
+            if (route := route_for(owner, self.stores.owners)) is None:
+                log.info("%s failed, since its model is %s.", job_id, owner.models)
+                self._unrecorded[job_id] = store, _OTHER_MODEL
+                await self._record_failure(job_id)
+            elif self._may_start(route):
+                task = asyncio.create_task(self._run(job_id, store, route), name=job_id)
+                self._running[job_id] = _Running(route, task)
                 task.add_done_callback(self._forget)
 
-    def _may_start(self) -> bool:
-        if len(self._running) >= self._width or self._service.draining.is_set():
+    def _may_start(self, route: Route) -> bool:
+        busy = Counter(running.route for running in self._running.values())[route]
+        if busy >= len(route[-1].config.replicas) or self._service.draining.is_set():
             return False
         try:
-            self._service.route("videos")
+            with_room(route)
         except UnavailableError:
-            return self._is_lost()  # Then they fail, and do not wait for ever.
+            return _is_lost(route)  # Then its jobs fail, and do not wait for ever.
         return True
-
-    def _is_lost(self) -> bool:
-        return any(len(pool.given_up) == len(pool.config.replicas) for pool in self._route)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         del self._running[task.get_name()]
-        self._progress.pop(task.get_name(), None)
         self.wake.set()
 
-    async def _run(self, id: str) -> None:
-        request_id.set(id)
-        with self._service.working(), suppress(ApiError):
+    async def _run(self, job_id: str, store: Store, route: Route) -> None:
+        request_id.set(job_id)
+        with self._service.working():
             try:
-                if order := await stored(self.store.begin, id):
-                    result = await self._make(id, order)
-                    await stored(self._keep, id, result, order.video)
+                if order := await stored(store.begin, job_id):
+                    result = await self._make(job_id, order, route)
+                    await stored(self._keep, job_id, store, result, order.video)
                     log.info("The video is ready.")
             except Exception as error:
                 refusal = api_error(error)
-                is_passing = isinstance(error, UnavailableError) and not self._is_lost()
+                is_passing = isinstance(error, UnavailableError) and not _is_lost(route)
                 if is_passing or refusal.code == "shutting_down":
-                    with suppress(ApiError):  # Left `in_progress`, it would wait for a restart.
-                        return await stored(self.store.put_back, id)
-                    if self._service.draining.is_set():
-                        return None
-                log.info("The video failed: %s", refusal)
-                code = refusal.code or (
-                    "invalid_request" if refusal.status < 500 else "server_error"
-                )
-                self._failures[id] = {"code": code, "message": refusal.body()["error"]["message"]}
-                await self._record_failure(id)
+                    with suppress(ApiError):
+                        await stored(store.put_back, job_id)
+                    return
+                other = "invalid_request" if refusal.status < 500 else "server_error"
+                code, message = refusal.code or other, refusal.body()["error"]["message"]
+                log.info("The video failed (%s): %s", code, describe_error(error))
+                self._unrecorded[job_id] = store, {"code": code, "message": message}
+                await self._record_failure(job_id)
 
-    async def _make(self, id: str, order: Order) -> Result:
+    async def _record_failure(self, job_id: str) -> None:
+        if pending := self._unrecorded.get(job_id):
+            store, error = pending
+            with suppress(ApiError):  # The disk may have room at the next tick.
+                await stored(store.fail, job_id, error)
+                self._unrecorded.pop(job_id, None)
+
+    async def _make(self, job_id: str, order: Order, route: Route) -> Result:
         service, options = self._service, dict(order.options)
-        if default_folder(order.video["model"]) != default_folder(service.name):
-            service.check_model(order.video["model"])  # Another model's server may have stored it.
         if "lora" in options:  # The folder may have changed since.
             folder = service.settings.lora_dir
             options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
-        for name, file in sorted(order.pictures.items()):
+        for name, file in sorted(order.inputs.items()):
             if name.startswith(REFERENCE):
                 options.setdefault("references", []).append(file)
             else:
-                options[name] = await asyncio.to_thread(_decoded, file)
+                options[name] = await asyncio.to_thread(decode_image, file)
         prompt, seed, picture = order.video["prompt"], order.video["seed"], options.pop(INPUT, None)
-        flight = await service.prepare(
-            self._route, prompt, input=picture, seed=seed, options=options
-        )
+        flight = await service.prepare(route, prompt, input=picture, seed=seed, options=options)
         if service.draining.is_set():
             raise shutting_down()
-        chunks = []
-        counted = {pool.config.stage_id for pool in self._route if pool.about.makes is Tensors}
-        counted.add(self._route[-1].config.stage_id)
+        chunks, running = [], self._running[job_id]
+        counted = {pool.config.stage_id for pool in route if pool.about.makes is Tensors}
+        counted.add(route[-1].config.stage_id)
         with flight:
             async for chunk in flight:
                 if not isinstance(chunk, Progress):
@@ -163,48 +203,16 @@ class Runner:
                 elif chunk.stage in counted and chunk.total:
                     # The last point is for decoding and encoding.
                     done = min(99 * chunk.step // chunk.total, 99)
-                    self._progress[id] = max(done, self._progress.get(id, 0))
+                    running.progress = max(done, running.progress)
         return collect(chunks, flight.seed, flight.call.timings)[0]
 
-    def _keep(self, id: str, result: Result, asked: Shown) -> None:
-        with self.encoded(result) as (path, video):
+    def _keep(self, job_id: str, store: Store, result: Result, asked: VideoObject) -> None:
+        with self.encoded(result, store) as (path, video):
             width, height = video.frames[0].size
-            seconds = asked["seconds"] or f"{len(video.frames) / video.fps:g}"
-            self.store.complete(id, path, {"size": f"{width}x{height}", "seconds": seconds})
-
-    @contextmanager
-    def encoded(self, result: Result) -> Iterator[tuple[Path, Video]]:
-        """Blocks."""
-        if result.video is None or not result.video.frames:
-            raise OmniError("The model made no frames. Check its stage.")
-        with self.store.scratch() as path:
-            write_video(result.video, result.audio, path)
-            yield path, result.video
+            seconds = asked.get("seconds") or f"{len(video.frames) / video.fps:g}"
+            made = {"size": f"{width}x{height}", "seconds": seconds}
+            store.complete(job_id, path, {**made, **notices_field(result.notices)})
 
 
-async def stored(work: Callable[..., _Value], *arguments: object) -> _Value:
-    """Runs work on the store on a thread, and words the disk's failures."""
-    try:
-        return await asyncio.to_thread(work, *arguments)
-    except (OSError, sqlite3.Error) as error:
-        cause = getattr(error, "strerror", None) or error
-        log.error("The job store failed: %s", cause)
-        is_full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        is_full |= getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
-        remedy = "Delete some videos, or free its disk" if is_full else "Check its disk"
-        message = f"The job store failed ({cause}). {remedy}, and ask again."
-        raise ApiError(message, 507, "storage_full" if is_full else "storage_failed") from error
-
-
-def default_folder(model: str) -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME", ""))
-    state = state if state.is_absolute() else Path.home() / ".local/state"
-    # A folder is one model however its path is spelled.
-    model = os.path.realpath(model) if os.path.isdir(model) else model  # noqa: PTH112
-    readable = re.sub(r"[^A-Za-z0-9_.]+", "-", Path(model).name)[:64]
-    return state / "omni/jobs" / f"{readable}-{hashlib.sha256(os.fsencode(model)).hexdigest()[:12]}"
-
-
-def _decoded(png: bytes) -> Image.Image:
-    (image := Image.open(io.BytesIO(png))).load()
-    return image
+def _is_lost(route: Route) -> bool:
+    return any(len(pool.given_up) == len(pool.config.replicas) for pool in route)

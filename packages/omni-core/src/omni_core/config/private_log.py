@@ -1,0 +1,188 @@
+"""Keeps prompts out of the log of a server, and of its worker processes.
+
+Any library may quote a prompt in a log record, a warning, an error or a `print`, and may first
+have cut it, changed its case or turned it into tokens. Searching for the prompt would miss those.
+So a message keeps only the phrases that are written in the source code that produced it, and every
+value that was put into it becomes "...".
+
+It starts once a process has loaded its model, so that what goes wrong at load is shown whole.
+"""
+
+import inspect
+import logging
+import os
+import re
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterable
+from itertools import groupby, islice
+from pathlib import Path
+from types import FrameType
+from typing import Any, TextIO
+
+from omni_core.plugin.errors import OmniError, summarize
+
+_VARIABLE = "OMNI_PRIVATE_LOG"
+_OUR_SOURCE = f"{Path(__file__).parents[1]}{os.sep}"
+_LEFT_OUT = "..."
+_LONGEST_MESSAGE = 2000
+_CALLERS_SEARCHED = 12
+_PLACEHOLDER = re.compile(r"%(?:\(\w+\))?[-#+\d.]*[a-z]|\{[^{}]*\}")
+_STAGE_NOTE = re.compile(r"In stage \d+ \([\w.-]+\)\.")
+
+log = logging.getLogger("omni_core")
+_started = threading.Event()
+
+
+def request() -> None:
+    """Asks for a private log in this process, and in each process that it starts afterwards."""
+    os.environ[_VARIABLE] = "1"
+
+
+def is_requested() -> bool:
+    return os.environ.get(_VARIABLE) == "1"
+
+
+def start_if_requested() -> None:
+    """Every process calls this after loading its model, and before its first request."""
+    if not is_requested() or _started.is_set():
+        return
+    _started.set()
+    make_record = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(lambda *args, **kwargs: _private(make_record(*args, **kwargs)))
+    warnings.showwarning = _show_warning
+    threading.excepthook = sys.unraisablehook = _show_uncaught
+    sys.stdout, sys.stderr = _GuardedStream(sys.stdout), _GuardedStream(sys.stderr)
+
+
+def describe_error(error: BaseException) -> str:
+    """One line about an error, for the log or for a client other than the one that caused it."""
+    if not _started.is_set():
+        return summarize(error)
+    for link in _chain(error):
+        if summary := getattr(link, "worker_summary", None):
+            return str(summary)
+    return _fixed_summary(error)
+
+
+def carry_description(error: BaseException, copy: BaseException) -> None:
+    """Describes an error on the copy that leaves a worker, since the copy has no traceback."""
+    if _started.is_set():
+        vars(copy).update(worker_summary=describe_error(error), worker_trace=_trace(error))
+
+
+def _private(record: logging.LogRecord) -> logging.LogRecord:
+    # Our own records hold no client's text, and describe errors with `describe_error`.
+    if not record.pathname.startswith(_OUR_SOURCE):
+        try:
+            message = _fixed_phrases(record.getMessage(), _callers())
+        except (TypeError, ValueError, KeyError):  # Its arguments do not fit its format.
+            message = _LEFT_OUT
+        record.msg, record.args = f"{message} ({record.filename}:{record.lineno})", ()
+    if record.exc_info and (error := record.exc_info[1]):
+        record.exc_info, record.exc_text = None, _trace(error)
+    return record
+
+
+def _show_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
+) -> None:
+    text = _fixed_phrases(str(message), _callers())
+    log.warning("%s: %s (%s:%d)", category.__name__, text, Path(filename).name, lineno)
+
+
+def _show_uncaught(failure: "threading.ExceptHookArgs | sys.UnraisableHookArgs") -> None:
+    """For an error that ends a thread or a finalizer."""
+    if failure.exc_type is not SystemExit:
+        log.error("Nothing caught this error.", exc_info=failure.exc_value)
+
+
+class _GuardedStream:
+    """Passes on what `logging` and omni write, and reports where any other code printed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._reported: set[tuple[str, int]] = set()
+
+    def write(self, text: str) -> int:
+        callers = _callers()
+        if not callers:  # The interpreter itself is reporting an error that nothing caught.
+            return len(text)
+        filename, line = callers[0].f_code.co_filename, callers[0].f_lineno
+        if filename == logging.__file__ or filename.startswith(_OUR_SOURCE):
+            return self._stream.write(text)
+        if (filename, line) not in self._reported:  # A progress bar would fill the log.
+            self._reported.add((filename, line))
+            phrases = _fixed_phrases(text, callers)
+            log.warning("Printed: %s (%s:%d)", phrases, Path(filename).name, line)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _trace(error: BaseException) -> str:
+    """A traceback in Python's own layout. Its lines of source code hold no values."""
+    parts = []
+    for link in reversed(_chain(error)):
+        if worker_trace := getattr(link, "worker_trace", None):
+            parts.append(f"In its worker:\n{worker_trace}")
+            continue
+        frames = "".join(traceback.format_tb(link.__traceback__))
+        notes = filter(_STAGE_NOTE.fullmatch, getattr(link, "__notes__", ()))
+        ending = "\n".join([_fixed_summary(link), *notes])
+        parts.append(f"Traceback (most recent call last):\n{frames}{ending}")
+    return "\nThat led to:\n".join(parts)
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The error, and then each one that led to it."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ if link.__suppress_context__ else link.__context__
+    return chain
+
+
+def _fixed_summary(error: BaseException) -> str:
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return f"{type(error).__name__}: {os.strerror(error.errno)}"
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    phrases = _fixed_phrases(str(error), frames[-_CALLERS_SEARCHED:])
+    if isinstance(error, OmniError) and phrases != _LEFT_OUT:
+        return phrases
+    return f"{type(error).__name__}: {phrases}" if phrases else type(error).__name__
+
+
+def _callers() -> list[FrameType]:
+    """The nearest frames that are outside this file, innermost first."""
+    stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    outside = (frame for frame in stack if frame.f_code.co_filename != __file__)
+    return list(islice(outside, _CALLERS_SEARCHED))
+
+
+def _fixed_phrases(text: str, frames: Iterable[FrameType]) -> str:
+    """Keeps the parts of the text that are string literals in these frames' code."""
+    text = " ".join(text[:_LONGEST_MESSAGE].split())
+    is_fixed = [False] * len(text)
+    literals = {c for frame in frames for c in frame.f_code.co_consts if isinstance(c, str)}
+    for literal in literals:
+        for piece in _PLACEHOLDER.split(literal):
+            words = piece.split()
+            # A single word, or a few letters, could match inside a prompt and give that part away.
+            if len(words) > 1 and len(phrase := " ".join(words)) >= 8:
+                for match in re.finditer(f" ?{re.escape(phrase)} ?", text):
+                    is_fixed[match.start() : match.end()] = [True] * len(match[0])
+    runs = groupby(zip(text, is_fixed, strict=True), key=lambda pair: pair[1])
+    return "".join("".join(c for c, _ in run) if fixed else _LEFT_OUT for fixed, run in runs)
