@@ -181,15 +181,11 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop(text, stops):
     assert "\ufffd" not in "".join(shown)
 
 
-def test_the_models_own_generation_settings_are_applied_or_named(tmp_path, open_stage, caplog):
+def test_the_models_own_generation_settings_are_applied(tmp_path, open_stage):
     folder = save_model(tmp_path, "llama")
     own = transformers.GenerationConfig(do_sample=True, temperature=1.5, eos_token_id=2)
     own.save_pretrained(folder)
     assert answer(open_stage(folder), PROMPT, seed=3, max_tokens=20)[0] == stock(folder)
-    own.num_beams = 4
-    own.save_pretrained(folder)
-    open_stage(folder)
-    assert "does not apply its generation_config's num_beams" in caplog.text
 
 
 def test_a_request_beats_its_stages_defaults(saved):

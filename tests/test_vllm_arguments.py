@@ -52,7 +52,9 @@ def resolve(folder, tmp_path):
         stage = {"stage_id": 0, "kind": "text", "engine": "vllm", "model": str(folder), **keys}
         (file := tmp_path / "deploy.yaml").write_text(repr({"stages": [stage]}))
         backend = BACKENDS[platform].load()
-        deployment = resolve_deployment(None, file, {}, backend, kind_of=str, device_count=None)
+        deployment = resolve_deployment(
+            None, file, {}, backend, kind_of=lambda model, revision: model, device_count=None
+        )
         return deployment.stages[0].values
 
     return resolve
@@ -69,6 +71,7 @@ def test_none_is_left_to_vllm_and_its_own_arguments_pass_unchanged():
     "values",
     [
         {"dtype": "float32", "engine_args": {"dtype": "float16"}},
+        {"engine_args": {"revision": "v2"}},
         {"replayable": False, "engine_args": {"disable_log_stats": True}},
     ],
 )
@@ -134,7 +137,16 @@ class TestWithVllm:
         penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.4}
         given = {"seed": 5, "max_tokens": 9, "min_tokens": 2, "temperature": 0.7, **penalties}
         given |= {"top_k": 4, "top_p": 0.8, "min_p": 0.1, "stop_token_ids": [7]}
-        only_a_talkers = {"suppressed"}  # It never runs on vLLM.
-        assert given.keys() == {field.name for field in fields(Sampling)} - only_a_talkers
-        theirs = SamplingParams(**sampling_arguments(Sampling(**given)))
+        bans = {"suppressed": (3,), "generation_config": {"bad_words_ids": [[4, 5], [7]]}}
+        assert {*given, *bans} == {field.name for field in fields(Sampling)}
+        theirs = SamplingParams(**sampling_arguments(Sampling(**given, **bans)))
         assert {name: getattr(theirs, name) for name in given} == given
+        assert theirs.bad_words_token_ids == [[4, 5], [3]]
+
+    def test_a_long_prompt_leaves_room_in_each_step(self, folder):
+        def threshold(**engine_args):
+            values = {"max_num_batched_tokens": 256, "max_num_seqs": 4, "engine_args": engine_args}
+            config = engine_config(engine_arguments(values, folder))
+            return config.scheduler_config.long_prefill_token_threshold
+
+        assert (threshold(), threshold(long_prefill_token_threshold=0)) == (224, 0)

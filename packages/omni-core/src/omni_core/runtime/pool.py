@@ -3,7 +3,7 @@
 import heapq
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -31,6 +31,8 @@ class Pool:
         self._ranking: list[tuple[int, int, int, Replica]] = []
         # Each has a condition of its own, so that a change wakes one thread and not hundreds.
         self._line: deque[tuple[threading.Condition, Callable[[], None]]] = deque()
+        self._places = Counter[Callable[[], None]]()
+        """How many places each call holds. A call is known by its `still_wanted`."""
         self._lock, self._uses = threading.RLock(), count(1)
         self._failures, self._open_until, self._last_failure = 0, 0.0, ""
 
@@ -94,16 +96,19 @@ class Pool:
 
     @contextmanager
     def place(self, still_wanted: Callable[[], None]) -> Iterator[Replica]:
-        """First come, first served. `still_wanted` raises to leave the line, after `wake`."""
+        """The next place goes to the call that holds the fewest, and among those to the first that
+        came. `still_wanted` raises to leave the line, after `wake`."""
         with self._lock:
             self._line.append(me := (turn := threading.Condition(self._lock), still_wanted))
             try:
                 while True:
                     still_wanted()
-                    replica = self.least_loaded() if self._line[0] is me else None
+                    is_next = self._next_turn() is turn
+                    replica = self.least_loaded() if is_next else None
                     if replica and replica.load < replica.about.concurrency:
+                        self._places[still_wanted] += 1
                         break
-                    turn.wait(_POLL_SECONDS if self._line[0] is me else None)
+                    turn.wait(_POLL_SECONDS if is_next else None)
             finally:
                 self._line.remove(me)
                 self._wake_first()
@@ -116,6 +121,9 @@ class Pool:
         finally:
             with self._lock:
                 replica.load -= 1
+                self._places[still_wanted] -= 1
+                if not self._places[still_wanted]:
+                    del self._places[still_wanted]
                 self._rank(replica)
                 self._wake_first()
 
@@ -144,9 +152,15 @@ class Pool:
     def _rank_all(self) -> None:
         self._ranking = sorted((r.load, r.last_used, at, r) for r, at in self._roster.items())
 
+    def _next_turn(self) -> threading.Condition:
+        for turn, call in self._line:
+            if call not in self._places:
+                return turn
+        return min(self._line, key=lambda waiter: self._places[waiter[1]])[0]
+
     def _wake_first(self) -> None:
         if self._line:
-            self._line[0][0].notify()
+            self._next_turn().notify()
 
     def _refuse_if_down(self) -> None:
         if reason := self.refusal():

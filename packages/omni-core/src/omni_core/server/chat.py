@@ -12,24 +12,27 @@ from fastapi import APIRouter, Response
 from PIL.Image import Image
 from pydantic import Field
 
-from omni_core.api import Audio, Chunk, Picture, Text
+from omni_core.api import Audio, Chunk, Notice, Picture, Text
+from omni_core.media.audio_writer import Encoder, encode_audio
+from omni_core.media.images import encode_image
 from omni_core.runtime.result import joined
 from omni_core.server.abilities import Ability, Route
-from omni_core.server.bodies import HINT, Body, Count, Part, Seed
-from omni_core.server.diffusion_options import diffusion_options, encoded_picture
+from omni_core.server.bodies import HINT, Body, Count, Name, Part, Seed
+from omni_core.server.cache_salt import cache_salt_option
+from omni_core.server.diffusion_options import diffusion_options
 from omni_core.server.errors import ApiError
 from omni_core.server.flight import Flight
 from omni_core.server.messages import SPOKEN, Message, conversation, new_audio_id
+from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
 from omni_core.server.replies import Events, Json
 from omni_core.server.service import Served, Service, needs
-from omni_core.server.sounds import Encoder, encoded
 from omni_core.server.voices import Voice, voice_options
 from omni_core.stages.text.options import MAX_MESSAGES
 
 router = APIRouter(dependencies=[needs("chat", "spoken chat", "images")])
 
 _SAMPLING = {"max_tokens", "max_completion_tokens", "temperature", "top_p", "stop"}
-_SAMPLING |= {"frequency_penalty", "presence_penalty"}
+_SAMPLING |= {"frequency_penalty", "presence_penalty", "reasoning_effort"}
 
 
 class AudioOutput(Part):
@@ -44,8 +47,7 @@ class StreamOptions(Part):
 
 class ChatRequest(Body):
     idle: ClassVar = {
-        **dict.fromkeys(("metadata", "safety_identifier", "service_tier", "prediction"), HINT),
-        **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention"), HINT),
+        **dict.fromkeys(("metadata", "service_tier", "prediction", "prompt_cache_retention"), HINT),
         **dict.fromkeys(("prompt_cache_options", "parallel_tool_calls"), HINT),
         **dict.fromkeys(("tools", "functions"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
@@ -53,7 +55,6 @@ class ChatRequest(Body):
         **dict.fromkeys(("web_search_options", "moderation", "voice", "ref_audio"), ()),
         "logit_bias": ({},),
         "response_format": ({"type": "text"},),
-        "reasoning_effort": ("none",),
         "verbosity": ("medium",),
     }
 
@@ -73,16 +74,24 @@ class ChatRequest(Body):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     stop: str | list[str] | None = None
+    reasoning_effort: Name | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
 
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(service: Served, body: ChatRequest) -> Response:
-    modalities = body.modalities or ["text" if "chat" in service.routes else "image"]
+    modalities = body.modalities or [
+        "text" if "chat" in service.model(body.model).routes else "image"
+    ]
     route, n = service.route(_ability(body, set(modalities)), body.model), body.n or 1
     service.check_limit("max_n", n, "n")
     options = body.extras() | body.model_dump(include=_SAMPLING, exclude_none=True)
     hearing = {name: options.pop(name) for name in options.keys() & {"language"}}
-    options = await _vetted(service, route, options)
+    if body.reasoning_effort == "none" and not any(pool.about.makes is Text for pool in route):
+        del options["reasoning_effort"]  # A picture model does no reasoning.
+    options = await _vetted(service, route, options) | cache_salt_option(route, body)
     if "audio" in modalities:
         options |= voice_options(route, body.audio.voice if body.audio else None)
     said = await conversation(service, route, body.messages, hearing)
@@ -91,6 +100,7 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
         route, said.prompt, input=said.picture, n=n, seed=body.seed, options=options
     )
     answer = _Answer(service, body, flight, "text" in modalities, "audio" in modalities)
+    answer.notices += said.notices
     return Events(answer.events()) if body.stream else Json(await answer.whole())
 
 
@@ -123,10 +133,11 @@ class _Answer:
         asked = (body.audio and body.audio.format) or ("pcm16" if body.stream else "wav")
         self._format: Any = asked.removesuffix("16")
         self._texts: defaultdict[int, list[Text]] = defaultdict(list)
+        self.notices: list[Notice] = []
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": service.name,
+            "model": service.model(body.model).name,
             "seed": flight.seed,
         }
 
@@ -138,11 +149,14 @@ class _Answer:
                     self._texts[chunk.sample].append(chunk)
                 elif isinstance(chunk, Audio | Picture):
                     media[chunk.sample].append(chunk)
+                elif isinstance(chunk, Notice):
+                    self.notices.append(chunk)
         choices = [
             self._choice(sample, self._reason(sample), message=await self._message(sample, own))
             for sample, own in ((sample, media[sample]) for sample in self._samples)
         ]
-        return {**self._head, "object": "chat.completion", "choices": choices, **self._usage()}
+        answer = {**self._head, "object": "chat.completion", "choices": choices}
+        return answer | self._usage() | notices_field(self.notices)
 
     async def _message(self, sample: int, media: list[Chunk]) -> dict[str, Any]:
         text = self._text(sample)
@@ -150,7 +164,9 @@ class _Answer:
         if parts := [await _image_part(own.image) for own in media if isinstance(own, Picture)]:
             message["content"] = [{"type": "text", "text": text}] * bool(message["content"]) + parts
         if self._speaks and (sounds := [own for own in media if isinstance(own, Audio)]):
-            data = await asyncio.to_thread(lambda: _base64(encoded(joined(sounds), self._format)))
+            data = await asyncio.to_thread(
+                lambda: _base64(encode_audio(joined(sounds), self._format))
+            )
             expiry = SPOKEN.keep(name := new_audio_id(), text)
             message["audio"] = {"id": name, "data": data, "transcript": text, "expires_at": expiry}
         return message
@@ -166,7 +182,9 @@ class _Answer:
                     for sample in self._samples:
                         audio = {"audio": {"id": names[sample]}} if names else {}
                         yield self._event(sample, {"role": "assistant", **audio})
-                if isinstance(chunk, Text | Audio | Picture) and (
+                if isinstance(chunk, Notice):
+                    self.notices.append(chunk)
+                elif isinstance(chunk, Text | Audio | Picture) and (
                     delta := await self._delta(chunk, encoders)
                 ):
                     yield self._event(chunk.sample, delta)
@@ -176,9 +194,12 @@ class _Answer:
                     yield self._event(sample, {"audio": {"data": _base64(rest)}})
                 expiry = SPOKEN.keep(names[sample], self._text(sample))
                 yield self._event(sample, {"audio": {"expires_at": expiry}})
-            yield self._event(sample, {}, self._reason(sample))
+        endings = [self._event(sample, {}, self._reason(sample)) for sample in self._samples]
         if self._counts:
-            yield {**self._event(0, {}), "choices": [], **self._usage()}
+            endings.append({**self._event(0, {}), "choices": [], **self._usage()})
+        endings[-1] |= notices_field(self.notices)
+        for ending in endings:
+            yield ending
         yield "[DONE]"
 
     async def _delta(
@@ -205,6 +226,9 @@ class _Answer:
         return "".join(piece.text for piece in self._texts[sample])
 
     def _reason(self, sample: int) -> str:
+        for notice in self.notices:
+            if notice.code == SPEECH_TRUNCATED and notice.sample in (None, sample):
+                return "length"
         pieces = self._texts[sample]
         return (pieces[-1].finish_reason if pieces else None) or "stop"
 
@@ -217,7 +241,7 @@ class _Answer:
 
 
 async def _image_part(image: Image) -> dict[str, Any]:
-    data = await asyncio.to_thread(lambda: _base64(encoded_picture(image)))
+    data = await asyncio.to_thread(lambda: _base64(encode_image(image)))
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
 

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from omni_core.api import InputError, OmniError
-from omni_core.plugin.errors import summarize
+from omni_core.config.private_log import describe_error
+from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.runtime.executor import BusyError, StageError, UnavailableError
 from omni_core.server.logs import log, request_id
 
@@ -46,6 +47,8 @@ def api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ContextLengthError():
+            return ApiError(summarize(error), code="context_length_exceeded")
         case InputError():
             return ApiError(summarize(error))
         case BusyError():
@@ -62,9 +65,9 @@ def api_error(error: BaseException) -> ApiError:
             return found
         case OmniError():
             has_trace = isinstance(error, StageError) and hasattr(error.__cause__, "__notes__")
-            log.error("%s", summarize(error), exc_info=error if has_trace else None)
+            log.error("%s", describe_error(error), exc_info=error if has_trace else None)
             return ApiError(summarize(error), 500)
-    log.error("%s", summarize(error), exc_info=error)
+    log.error("%s", describe_error(error), exc_info=error)
     return ApiError(
         f"The request failed with {type(error).__name__}. The server's log has the cause, under "
         f"the id {request_id.get()}.",

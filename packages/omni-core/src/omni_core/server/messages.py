@@ -3,13 +3,14 @@
 import secrets
 import time
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from PIL.Image import Image
 from pydantic import Field
 
-from omni_core.api import Picture
+from omni_core.api import Notice, Picture
+from omni_core.runtime.result import Result
 from omni_core.server import inputs
 from omni_core.server.abilities import Route, perceives
 from omni_core.server.bodies import Name, Part
@@ -22,6 +23,10 @@ MAX_PICTURES = 16
 MAX_KEPT_ANSWERS = 1024
 KEPT_SECONDS = 3600
 _EMPTY = "The last message has no words in it. Give some."
+_EARLIER_MESSAGES = Notice(
+    code="earlier_messages_ignored",
+    message="This model reads only the last message. Put everything that it needs in that one.",
+)
 
 
 class TextPart(Part):
@@ -119,6 +124,7 @@ class Conversation:
     prompt: str | None
     history: list[dict[str, Any]]
     picture: Image | None
+    notices: list[Notice] = field(default_factory=list)
 
 
 async def conversation(
@@ -127,6 +133,7 @@ async def conversation(
     """Unless the model hears them, recordings become transcripts, with `hearing` as options."""
     if perceives(route):
         return await _perceived(service, messages, hearing)
+    notices = []
     if route[0].config.kind == "diffusion":
         if messages[-1].role != "user" or any(m.role in ("system", "developer") for m in messages):
             raise ApiError(
@@ -134,9 +141,13 @@ async def conversation(
                 "system message. Put everything in that one.",
                 param="messages",
             )
+        if len(messages) > 1:
+            notices.append(_EARLIER_MESSAGES)
         messages = messages[-1:]
     picture = await _picture(service, route, messages)
-    heard = iter(await _transcripts(service, messages, hearing))
+    transcripts = await _transcripts(service, route, messages, hearing)
+    notices += [notice for transcript in transcripts for notice in transcript.notices]
+    heard = (transcript.text or "" for transcript in transcripts)
     turns = []
     for message in messages:
         parts = [own for own in message.parts() if not isinstance(own, ImagePart)]
@@ -144,12 +155,12 @@ async def conversation(
         turns.append(message.turn("\n".join(texts)))
     last = turns[-1]
     if route[0].config.kind == "diffusion":
-        return Conversation(last["content"] or None, [], picture)
+        return Conversation(last["content"] or None, [], picture, notices)
     if last["role"] == "user" and not last["content"].strip() and picture is None:
         raise ApiError(_EMPTY, param="messages")
     if last["role"] == "user" and "name" not in last:  # Any stage can read a prompt.
-        return Conversation(last["content"], turns[:-1], picture)
-    return Conversation(None, turns, picture)
+        return Conversation(last["content"], turns[:-1], picture, notices)
+    return Conversation(None, turns, picture, notices)
 
 
 async def _perceived(
@@ -185,23 +196,23 @@ async def _picture(service: Service, route: Route, messages: list[Message]) -> I
     if not found:
         return None
     if not issubclass(Picture, route[0].about.takes):
-        raise ApiError(f"{service.name} reads no pictures. Leave them out.", param="messages")
+        raise ApiError("This model reads no pictures. Leave them out.", param="messages")
     if len(found) > 1 or found[0] not in messages[-1].parts():
         raise ApiError("Give one picture at most, in the last message.", param="messages")
     return await inputs.picture(service, found[0].image_url.url, "image_url")
 
 
 async def _transcripts(
-    service: Service, messages: list[Message], options: dict[str, Any]
-) -> list[str]:
+    service: Service, chat: Route, messages: list[Message], options: dict[str, Any]
+) -> list[Result]:
     if not any(isinstance(part, AudioPart) for own in messages for part in own.parts()):
         if options:
             raise ApiError("`language` is for `input_audio`, and there is none. Leave it out.")
         return []
-    route = service.route("transcription")
+    route = service.transcriber_for(chat)
     recordings = await _recordings(service, messages)
     flights = [await service.prepare(route, input=own, options=options) for own in recordings]
-    return [(await flight.result()).text or "" for flight in flights]
+    return [await flight.result() for flight in flights]
 
 
 async def _recordings(service: Service, messages: list[Message]) -> list[bytes]:

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 from omni_core.api import Notice
 
+SPEECH_TRUNCATED = "speech_truncated"
+"""The code of a Talker's notice that its speech was cut at its limit."""
+
 
 def notices_field(notices: Iterable[Notice]) -> dict[str, list[dict[str, str]]]:
     """What to merge into a JSON answer, or a stream's last event. It is empty without notices."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from omni_core.api import Audio, Chunk, InputError, Picture, Request, Tensors, Text
+from omni_core.checkpoints.pretrained import load_weights
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.backbone import Backbone
@@ -24,8 +25,7 @@ from omni_core.stages.qwen_omni.parts import check_transformers
 from omni_core.stages.qwen_omni.thinker_media import Media, audio_lengths, embedded
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Prompt, Tokens
-from omni_core.stages.text.loading import load_weights
-from omni_core.stages.text.options import OPTIONS, messages_of
+from omni_core.stages.text.options import OPTIONS, cache_salt_of, messages_of
 from omni_core.stages.text.stage import TextStage
 from omni_core.stages.text.writer import Writer
 
@@ -44,28 +44,36 @@ class ThinkerStage(TextStage):
     _warns = False
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
-        if "modalities" in (config.values.get("default_sampling_params") or {}):
-            raise InputError("`modalities` is a request's. Take it out of the stage's defaults.")
         self._cores, self._encoding = cores, threading.Lock()
         super().__init__(config, selector, cores)
         if isinstance(self.engine, EmbeddedEngine):
             self.components |= self._encoders
+
+    @staticmethod
+    def check_config(config: StageConfig) -> None:
+        if "modalities" in (config.values.get("default_sampling_params") or {}):
+            raise InputError("`modalities` is a request's. Take it out of the stage's defaults.")
+        TextStage.check_config(config)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         if request.input is None:
             self._check_heard(request)
         tokens, media, inputs = self._read(request)
         engine: Any = self.engine
-        prompt = Prompt(tokens=inputs["input_ids"][0].tolist())
+        prompt, salt = (
+            Prompt(tokens=inputs["input_ids"][0].tolist()),
+            cache_salt_of(request.options),
+        )
         if not isinstance(engine, EmbeddedEngine):
             given = {"image": media.pictures, "audio": [(own, media.rate) for own in media.sounds]}
-            submit = partial(engine.submit, tokens, media={k: v for k, v in given.items() if v})
+            given = {kind: items for kind, items in given.items() if items}
+            submit = partial(engine.submit, tokens, cache_salt=salt, media=given)
             return self._answer(request, list(prompt.tokens), submit, emit)
         if media.pictures or media.sounds:
             emit(Chunk())
             with self._encoding, self._cores.turn(), torch.no_grad():
                 prompt = embedded(self._thinker, inputs)
-        relay = None
+        prompt, relay = replace(prompt, cache_salt=salt), None
         if "audio" in request.options.get("modalities", ()):  # type: ignore[operator]
             self._check_system_prompt(tokens)
             prompt = replace(prompt, wants_hidden=True)

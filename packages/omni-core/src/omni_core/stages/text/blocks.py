@@ -6,6 +6,11 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 
+def root_digest(cache_salt: str | None) -> bytes:
+    """What comes before a prompt's first block, so that prompts with other salts share none."""
+    return blake2b(ascii(cache_salt).encode(), digest_size=20).digest()
+
+
 def digest(before: bytes, tokens: Sequence[int], salt: bytes = b"") -> bytes:
     """Names a block by its tokens and all that came before. A collision would be a wrong result."""
     return blake2b(before + array("i", tokens).tobytes() + salt, digest_size=20).digest()

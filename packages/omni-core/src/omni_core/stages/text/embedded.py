@@ -58,8 +58,10 @@ class EmbeddedEngine:
         self._thread = threading.Thread(target=self._serve, name="omni-text", daemon=True)
         self._thread.start()
 
-    def submit(self, prompt: Ids[int], sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
-        return self.start(Prompt(tokens=prompt), sampling, deliver).abort
+    def submit(
+        self, prompt: Ids[int], sampling: Sampling, deliver: Deliver, cache_salt: str | None = None
+    ) -> Callable[[], None]:
+        return self.start(Prompt(tokens=prompt, cache_salt=cache_salt), sampling, deliver).abort
 
     def start(
         self, prompt: Prompt, sampling: Sampling, deliver: Deliver, sampler: Sampler | None = None
@@ -155,7 +157,7 @@ class EmbeddedEngine:
             hidden = [self._new_hidden(sequence) for sequence in finished]
         except BaseException as error:
             self._failed_steps += 1
-            self.scheduler.blocks.forget_prefixes()  # This step's were never written.
+            self.scheduler.discard(batch)
             for sequence in batch:
                 sequence.ended = True
                 sequence.deliver(error)
@@ -182,8 +184,10 @@ def _next(
         return error if isinstance(error, OmniError) else OmniError(f"Sampling failed: {error}")
     sequence.tokens.append(token)
     sampling = sequence.sampler.sampling
-    stops = token in sampling.stop_token_ids
-    if not stops and sequence.generated < sampling.max_tokens:
+    stops, is_full = token in sampling.stop_token_ids, sequence.generated >= sampling.max_tokens
+    if is_full and "forced_eos_token_id" in sampling.generation_config:
+        stops = False  # That token was forced on an answer that had not ended.
+    if not stops and not is_full:
         sequence.sits_out = sequence.prompt.is_fed
         return Tokens((token,), hidden=hidden)
     sequence.ended = True

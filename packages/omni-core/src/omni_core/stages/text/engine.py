@@ -1,7 +1,7 @@
 """What the text stage asks of an engine. Templates, text and stop strings are the stage's work."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -29,7 +29,9 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     """The only tokens that end it: the model's own are among them unless they are to be ignored."""
     suppressed: tuple[int, ...] = ()
-    """Never drawn. For the embedded engine only."""
+    """Never drawn."""
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+    """The model's fields that change the tokens, beyond those above. The engine honours them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,8 @@ class Prompt:
 
     tokens: Sequence[int]
     """One for each position. `repetition_penalty` counts them, apart from negative ones."""
+    cache_salt: str | None = None
+    """Prompts with different salts share no blocks."""
     embeddings: Tensor | None = None
     """[rows, width]: the input, in place of those tokens' own."""
     rows: Sequence[int] | None = None
@@ -88,9 +92,16 @@ class Engine(Protocol):
     """Built from a `StageConfig`, the model's folder and a `Selector`. Any thread may call it."""
 
     def submit(
-        self, prompt: Sequence[int], sampling: Sampling, deliver: Deliver
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        deliver: Deliver,
+        cache_salt: str | None = None,
     ) -> Callable[[], None]:
-        """Returns what aborts it, which may be called more than once, and after the end."""
+        """Returns what aborts it, which may be called more than once, and after the end.
+
+        Prompts with different values of `cache_salt` share no cached prefix.
+        """
 
     def effective(self) -> Mapping[str, Any]:
         """Read from the running engine. It has "engine", "dtype", "max_model_len", "max_num_seqs",

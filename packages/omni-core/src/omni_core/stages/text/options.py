@@ -13,6 +13,7 @@ from omni_core.stages.text.engine import Sampling
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_MESSAGES = 4096
+MAX_VARIABLES_LENGTH = 1_000_000
 _GREEDY_BELOW = 1e-5
 _RANGES = {
     "temperature": (0, 2),
@@ -22,38 +23,11 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-_UNAPPLIED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), (None, 1)),
-    **dict.fromkeys(
-        ("no_repeat_ngram_size", "min_length", "epsilon_cutoff", "eta_cutoff"), (None, 0)
-    ),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), (None, [])),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias"), (None,)),
-}
 OPTIONS = frozenset(
     {*_RANGES, "top_k", "max_tokens", "min_tokens", "messages"}
     | {"stop", "stop_token_ids", "ignore_eos", "detokenize", "chat_template_kwargs"}
-    | {"skip_special_tokens", "include_stop_str_in_output"}
+    | {"skip_special_tokens", "include_stop_str_in_output", "reasoning_effort", "cache_salt"}
 )
-
-
-def model_defaults(generation: Any) -> dict[str, Any]:
-    """From a `GenerationConfig`."""
-    found = {name: getattr(generation, name, None) for name in (*_RANGES, "top_k")}
-    found |= {"max_tokens": generation.max_new_tokens, "min_tokens": generation.min_new_tokens}
-    found["stop"] = generation.stop_strings
-    if not generation.do_sample:
-        found["temperature"] = 0
-    elif found["top_k"] is None:
-        found["top_k"] = 50  # As transformers has it.
-    return {"temperature": 1} | {name: value for name, value in found.items() if value is not None}
-
-
-def unapplied(generation: Any) -> list[str]:
-    """The fields that would change transformers' tokens, and that no engine is given."""
-    return [
-        name for name, idle in _UNAPPLIED.items() if getattr(generation, name, None) not in idle
-    ]
 
 
 def sampling_of(
@@ -84,6 +58,21 @@ def stops_of(options: Mapping[str, Any]) -> list[str]:
     if not all(0 < len(text("stop", stop)) <= MAX_STOP_LENGTH for stop in stops):
         raise InputError(f"Each `stop` must have 1 to {MAX_STOP_LENGTH} characters.")
     return stops
+
+
+def cache_salt_of(options: Mapping[str, Any]) -> str | None:
+    return text("cache_salt", options["cache_salt"]) if "cache_salt" in options else None
+
+
+def template_variables_of(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    variables = options.get("chat_template_kwargs", {})
+    if not isinstance(variables, Mapping) or variables.keys() & {"chat_template", "conversation"}:
+        raise InputError("`chat_template_kwargs` must map the template's variables to values.")
+    if len(repr(variables)) > MAX_VARIABLES_LENGTH:
+        raise InputError(
+            f"`chat_template_kwargs` has over {MAX_VARIABLES_LENGTH} characters. Shorten it."
+        )
+    return variables
 
 
 def messages_of(

@@ -1,8 +1,6 @@
 """The text stage: a chat template in, text out as it is made, on either engine."""
 
-import logging
 import queue
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,21 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from omni_core.api import Chunk, InputError, Request, Stage, Text
-from omni_core.checkpoints.text import TextModel, open_text_model
+from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.options import clean_options
 from omni_core.config.values import switch
 from omni_core.integrations.backbone import Backbone
 from omni_core.kernels.selection import Selector
-from omni_core.plugin.errors import summarize
+from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.stages.cores import Cores
 from omni_core.stages.text import options
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Engine, Sampling, Tokens
-from omni_core.stages.text.template import Template
+from omni_core.stages.text.generation_config import GenerationDefaults, check_override_names
+from omni_core.stages.text.loading import open_for_engine
+from omni_core.stages.text.reasoning import Reasoning
+from omni_core.stages.text.template import Template, check_room
 from omni_core.stages.text.writer import Writer
-
-log = logging.getLogger("omni_core")
 
 _POLL_SECONDS = 0.05
 
@@ -35,30 +34,49 @@ class TextStage(Stage):
     options = options.OPTIONS
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
+        self.check_config(config)
         self._model = model = self._open(config)
+        engine_name = config.values.get("engine") or "embedded"
+        self._defaults = GenerationDefaults(model.generation, _overrides(config))
+        self._defaults.check(config.model or "", engine_name, model.vocabulary)
         self._system_prompt = config.values.get("system_prompt")
-        self._template, self._tokenizing = Template(model.tokenizer), threading.Lock()
+        self._template, self._reasoning = Template(model.tokenizer), Reasoning(model.tokenizer)
         self.engine: Engine
-        if config.values.get("engine") == "vllm":
+        if engine_name == "vllm":
             from omni_core.stages.text.vllm_engine import VllmEngine
 
-            self.engine = VllmEngine(config, model.folder, selector)
+            self.engine = VllmEngine(config, model.plain_folder, selector)
             self.components = {}
         else:
             self.engine = EmbeddedEngine(config, self._load(config, selector), selector, cores)
             self.components = {"model": self.engine.decoder.model}
         effective = self.engine.effective()
         self.concurrency, self._longest = effective["max_num_seqs"], effective["max_model_len"]
-        if names := ", ".join(options.unapplied(model.generation)):
-            log.warning("%s: omni does not apply its generation_config's %s.", config.model, names)
+        if engine_name == "embedded":
+            # A pipeline sends each sample as a request. The scheduler can only give another
+            # client a turn among those if that client's request is let in beside them.
+            self.concurrency *= 2
         try:
-            stated = clean_options(config.values.get("default_sampling_params") or {})
-            self.check(Request(seed=0, prompt="a", options=stated))
+            self.check(Request(seed=0, prompt="a", options=_stated_options(config)))
         except InputError as error:
             self.close()
-            raise InputError(
-                f"Stage {config.stage_id}'s defaults fail every request. {error}"
-            ) from None
+            raise _bad_defaults(config, error) from None
+
+    @staticmethod
+    def check_config(config: StageConfig) -> None:
+        """Refuses the settings that no model could honour. It needs none of the model's files."""
+        check_override_names(_overrides(config))
+        try:
+            stated = _stated_options(config)
+            options.sampling_of({"temperature": 1, **stated}, 0, 2**31, frozenset(), 2**31)
+            options.stops_of(stated)
+            options.messages_of(stated, lambda part: part)
+            options.template_variables_of(stated)
+            options.cache_salt_of(stated)
+            for name in stated.keys() & {"skip_special_tokens", "include_stop_str_in_output"}:
+                switch(name, stated[name])
+        except InputError as error:
+            raise _bad_defaults(config, error) from None
 
     @property
     def makes(self) -> type[Chunk]:
@@ -78,7 +96,8 @@ class TextStage(Stage):
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         self._check_heard(request)
         prompt = self._encode(request)
-        self._answer(request, prompt, partial(self.engine.submit, prompt), emit)
+        salt = options.cache_salt_of(request.options)
+        self._answer(request, prompt, partial(self.engine.submit, prompt, cache_salt=salt), emit)
 
     def close(self) -> None:
         self.engine.close()
@@ -88,7 +107,7 @@ class TextStage(Stage):
             raise InputError("No words were heard, so there is nothing to answer. Check the input.")
 
     def _open(self, config: StageConfig) -> TextModel:
-        return open_text_model(config.model or "", config.settings)
+        return open_for_engine(config)
 
     def _load(self, config: StageConfig, selector: Selector) -> Path | Backbone:
         """What the embedded engine runs."""
@@ -138,22 +157,29 @@ class TextStage(Stage):
         self, request: Request, prompt: list[int]
     ) -> tuple[Sampling, Callable[[], Writer]]:
         model = self._model
-        if (room := self._longest - len(prompt)) < 1:
-            raise InputError(
-                f"The prompt has {len(prompt)} tokens, and it must leave room for an answer within "
-                f"{self._longest} (`max_model_len`). Shorten it."
-            )
-        own = {**options.model_defaults(model.generation), **request.options}
-        sampling = options.sampling_of(own, request.seed, room, model.ends, model.vocabulary)
-        decode = partial(
-            model.tokenizer.decode,
-            skip_special_tokens=switch("skip_special_tokens", own.get("skip_special_tokens", True)),
-            clean_up_tokenization_spaces=False,
+        check_room(len(prompt), self._longest)
+        given = {**self._defaults.options(len(prompt)), **request.options}
+        options.cache_salt_of(given)
+        room = self._longest - len(prompt)
+        sampling = replace(
+            options.sampling_of(given, request.seed, room, model.ends, model.vocabulary),
+            suppressed=self._reasoning.effort(given.get("reasoning_effort")).suppressed,
+            generation_config=self._defaults.active,
         )
-        keeps = switch(name := "include_stop_str_in_output", own.get(name, False))
-        before = () if model.tokenizer.chat_template else prompt
-        stops = options.stops_of(own)
-        return sampling, partial(Writer, decode, stops, before, sampling.min_tokens, keeps)
+        skips = switch("skip_special_tokens", given.get("skip_special_tokens", True))
+        keeps = switch("include_stop_str_in_output", given.get("include_stop_str_in_output", False))
+        decode = partial(
+            model.tokenizer.decode, skip_special_tokens=skips, clean_up_tokenization_spaces=False
+        )
+        return sampling, partial(
+            Writer,
+            decode,
+            options.stops_of(given),
+            before=() if model.tokenizer.chat_template else prompt,
+            min_tokens=sampling.min_tokens,
+            keeps_stop=keeps,
+            skipped=self._template.controls if skips else None,
+        )
 
     def _encode(self, request: Request) -> list[int]:
         if request.input is not None:
@@ -167,26 +193,48 @@ class TextStage(Stage):
             messages.insert(0, {"role": "system", "content": self._system_prompt})
         if not said and not request.options.get("messages"):
             raise InputError("This model needs a prompt. Give one with --prompt.")
-        extra: Any = request.options.get("chat_template_kwargs", {})
-        if not tokenizer.chat_template and (messages or extra):
+        variables = self._template_variables(request)
+        if not tokenizer.chat_template and (messages or variables):
             raise InputError(
                 "This model has no chat template, so no `messages` or `system_prompt`."
             )
-        if not isinstance(extra, Mapping) or extra.keys() & {"chat_template", "conversation"}:
-            raise InputError("`chat_template_kwargs` must map the template's variables to values.")
         if said:
             messages.append({"role": "user", "content": said})
         try:
-            with self._tokenizing:
-                if tokenizer.chat_template:
-                    ids = self._template.tokens(messages, extra)
-                else:
-                    ids = tokenizer.encode(said, verbose=False)
+            if tokenizer.chat_template:
+                ids = self._template.tokens(messages, variables, self._longest)
+            else:
+                ids = tokenizer.encode(said, verbose=False)
+        except ContextLengthError:
+            raise
         except Exception as error:
             raise InputError(f"The model's tokenizer refused this ({summarize(error)}).") from error
         if not ids or max(ids) >= self._model.vocabulary:
             raise InputError("The prompt has no tokens, or one that the model lacks. Reword it.")
         return ids
+
+    def _template_variables(self, request: Request) -> dict[str, Any]:
+        variables = dict(options.template_variables_of(request.options))
+        effort = self._reasoning.effort(request.options.get("reasoning_effort"))
+        for name, value in effort.variables.items():
+            if variables.setdefault(name, value) != value:
+                raise InputError(
+                    f"`reasoning_effort` disagrees with `{name}` in `chat_template_kwargs`, which "
+                    "the request or the stage's defaults give. Make them agree."
+                )
+        return variables
+
+
+def _overrides(config: StageConfig) -> Mapping[str, Any]:
+    return config.values.get("override_generation_config") or {}
+
+
+def _stated_options(config: StageConfig) -> dict[str, Any]:
+    return clean_options(config.values.get("default_sampling_params") or {})
+
+
+def _bad_defaults(config: StageConfig, error: InputError) -> InputError:
+    return InputError(f"Stage {config.stage_id}'s defaults fail every request. {error}")
 
 
 def _written(sample: int, writer: Writer, delivery: Tokens) -> Text:

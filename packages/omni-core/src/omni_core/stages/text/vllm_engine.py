@@ -77,12 +77,13 @@ class VllmEngine:
         prompt: Sequence[int],
         sampling: Sampling,
         deliver: Deliver,
+        cache_salt: str | None = None,
         media: Mapping[str, Any] | None = None,
     ) -> Callable[[], None]:
         """`media` is vLLM's `multi_modal_data`. The prompt has one placeholder for each item."""
         number = next(self._numbers)
         self._requests[number] = deliver
-        self._send((number, (list(prompt), sampling, media)))
+        self._send((number, (list(prompt), sampling, cache_salt, media)))
         if self._stopped:
             self._fail(number)
 

@@ -9,6 +9,7 @@ receives `(number, request)`, `(number, None)` to abort, or `None` to end. It se
 """
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -22,10 +23,13 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from omni_core.api import InputError, OmniError
+from omni_core.config import private_log
 from omni_core.plugin.errors import summarize
+from omni_core.stages.text.blocks import root_digest
 from omni_core.stages.text.engine import Sampling, Tokens
 from omni_core.stages.text.vllm_arguments import (
     effective_settings,
+    leave_room_beside_long_prompts,
     refuse_unknown,
     sampling_arguments,
 )
@@ -41,9 +45,12 @@ def engine_config(arguments: dict[str, Any]) -> Any:
 
     refuse_unknown(arguments, [f.name for f in fields(vllm.AsyncEngineArgs)], vllm.__version__)
     try:
-        return vllm.AsyncEngineArgs(**arguments).create_engine_config()
+        config = vllm.AsyncEngineArgs(**arguments).create_engine_config()
     except (TypeError, ValueError) as error:
         raise InputError(f"vLLM refuses this stage's settings. {summarize(error)}") from None
+    if "long_prefill_token_threshold" not in arguments:
+        leave_room_beside_long_prompts(config)
+    return config
 
 
 class _Host:
@@ -60,6 +67,7 @@ class _Host:
         threading.Thread(target=self._listen, args=[loop], daemon=True).start()
         try:
             self._llm = _start(arguments, device_type)
+            private_log.start_if_requested()
             self._connection.send(effective_settings(self._llm.vllm_config))
         except OmniError as error:
             self._connection.send(error)
@@ -94,14 +102,18 @@ class _Host:
                     return
                 yield message
 
-    def _take(self, number: int, request: tuple[list[int], Sampling, Any] | None) -> None:
+    def _take(
+        self, number: int, request: tuple[list[int], Sampling, str | None, Any] | None
+    ) -> None:
         if request:
             self._tasks[number] = asyncio.create_task(self._answer(number, *request))
             self._tasks[number].add_done_callback(lambda _: self._tasks.pop(number))
         elif task := self._tasks.get(number):
             task.cancel()  # vLLM aborts a request whose reader has gone.
 
-    async def _answer(self, number: int, prompt: list[int], sampling: Sampling, media: Any) -> None:
+    async def _answer(
+        self, number: int, prompt: list[int], sampling: Sampling, cache_salt: str | None, media: Any
+    ) -> None:
         from vllm import SamplingParams, TokensPrompt
         from vllm.exceptions import VLLMClientError
         from vllm.sampling_params import RequestOutputKind
@@ -116,6 +128,8 @@ class _Host:
                 **sampling_arguments(sampling), output_kind=RequestOutputKind.DELTA
             )
             given = TokensPrompt(prompt_token_ids=prompt)
+            if cache_salt is not None:  # As a digest, since vLLM takes an empty salt for none.
+                given["cache_salt"] = root_digest(cache_salt).hex()
             if media:
                 given["multi_modal_data"] = media
             (rendered,) = await self._llm.renderer.render_cmpl_async([given])
@@ -142,8 +156,8 @@ def _start(arguments: dict[str, Any], device_type: str) -> Any:
             f"This vLLM runs on {found!r} devices, and the stage's platform on {device_type!r}. "
             "Install vLLM's build for that platform, or set `engine: embedded`."
         )
-    logging = {key: arguments[key] for key in _LOGGING if key in arguments}
-    return AsyncLLM.from_vllm_config(config, **logging)
+    log_arguments = {key: arguments[key] for key in _LOGGING if key in arguments}
+    return AsyncLLM.from_vllm_config(config, **log_arguments)
 
 
 def _tokens(output: Any) -> Tokens:
@@ -162,7 +176,7 @@ async def _main() -> None:
     try:
         await _Host(connection, parent=int(sys.argv[2])).serve()
     except Exception:
-        traceback.print_exc()
+        logging.getLogger("omni_core").exception("vLLM's host failed.")
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)
 

@@ -1,0 +1,106 @@
+"""Builds transformers' own logits processors for a model whose generation config needs them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from omni_core.stages.text.engine import Sampling
+
+FILTERS = frozenset({"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"})
+"""These narrow a random draw, and leave a greedy one alone."""
+PROCESSED = FILTERS | {
+    "sequence_bias",
+    "encoder_repetition_penalty",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "bad_words_ids",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "remove_invalid_values",
+    "exponential_decay_length_penalty",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "watermarking_config",
+}
+"""The fields of a generation config that `build_processors` honours."""
+
+
+def includes_filters(sampling: Sampling) -> bool:
+    """Whether the processors also apply the temperature, `top_k`, `top_p` and `min_p`.
+
+    They do only if a field must come between or after those, since our own sampler is quicker.
+    """
+    fields = sampling.generation_config.keys()
+    return bool(sampling.temperature and fields & {*FILTERS, "watermarking_config"})
+
+
+def bad_words(sampling: Sampling) -> list[list[int]]:
+    """As in transformers, the list cannot ban a token that ends the answer."""
+    ends = [[token] for token in sampling.stop_token_ids]
+    listed = sampling.generation_config.get("bad_words_ids", ())
+    return [word for word in listed if word not in ends]
+
+
+def build_processors(sampling: Sampling, prompt: Sequence[int], vocabulary: int) -> Any:
+    """One sequence's `LogitsProcessorList`, in the order that `generate` uses.
+
+    It includes the repetition penalty, which does not commute with a bias.
+    """
+    import transformers as hf
+
+    fields, prompt_ids = sampling.generation_config, torch.tensor([prompt])
+    ends, max_length = sorted(sampling.stop_token_ids), len(prompt) + sampling.max_tokens
+    chain: list[Any] = []
+    if bias := fields.get("sequence_bias"):
+        chain.append(hf.SequenceBiasLogitsProcessor(bias))
+    if penalty := fields.get("encoder_repetition_penalty"):
+        chain.append(hf.EncoderRepetitionPenaltyLogitsProcessor(float(penalty), prompt_ids))
+    if sampling.repetition_penalty != 1:
+        chain.append(hf.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
+    if size := fields.get("no_repeat_ngram_size"):
+        chain.append(hf.NoRepeatNGramLogitsProcessor(size))
+    if size := fields.get("encoder_no_repeat_ngram_size"):
+        chain.append(hf.EncoderNoRepeatNGramLogitsProcessor(size, prompt_ids))
+    if words := bad_words(sampling):
+        chain.append(hf.NoBadWordsLogitsProcessor(words))
+    if (first := fields.get("forced_bos_token_id")) is not None:
+        chain.append(hf.ForcedBOSTokenLogitsProcessor(first))
+    if (last := fields.get("forced_eos_token_id")) is not None:
+        chain.append(hf.ForcedEOSTokenLogitsProcessor(max_length, last))
+    if fields.get("remove_invalid_values"):
+        chain.append(hf.InfNanRemoveLogitsProcessor())
+    if ends and (decay := fields.get("exponential_decay_length_penalty")):
+        chain.append(hf.ExponentialDecayLengthPenalty(decay, ends, len(prompt)))
+    if tokens := fields.get("suppress_tokens"):
+        chain.append(hf.SuppressTokensLogitsProcessor(tokens))
+    if tokens := fields.get("begin_suppress_tokens"):
+        is_first_forced = first is not None and len(prompt) == 1
+        chain.append(hf.SuppressTokensAtBeginLogitsProcessor(tokens, len(prompt) + is_first_forced))
+    if includes_filters(sampling):
+        chain += _filters(sampling)
+    if watermark := fields.get("watermarking_config"):
+        chain.append(watermark.construct_processor(vocabulary, "cpu"))
+    return hf.LogitsProcessorList(chain)
+
+
+def _filters(sampling: Sampling) -> list[Any]:
+    import transformers as hf
+
+    fields = sampling.generation_config
+    chain: list[Any] = [hf.TemperatureLogitsWarper(float(sampling.temperature))]
+    if "top_h" in fields:
+        chain.append(hf.TopHLogitsWarper(fields["top_h"]))
+    if sampling.top_k:
+        chain.append(hf.TopKLogitsWarper(sampling.top_k))
+    if sampling.top_p < 1:
+        chain.append(hf.TopPLogitsWarper(sampling.top_p))
+    if sampling.min_p:
+        chain.append(hf.MinPLogitsWarper(sampling.min_p))
+    if fields.get("typical_p", 1) < 1:
+        chain.append(hf.TypicalLogitsWarper(fields["typical_p"]))
+    if 0 < fields.get("epsilon_cutoff", 0) < 1:
+        chain.append(hf.EpsilonLogitsWarper(fields["epsilon_cutoff"]))
+    if 0 < fields.get("eta_cutoff", 0) < 1:
+        chain.append(hf.EtaLogitsWarper(fields["eta_cutoff"]))
+    return chain
