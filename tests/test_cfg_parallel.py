@@ -23,11 +23,11 @@ from omni_core.integrations.routing import components
 from omni_core.integrations.step_cache_limits import denoisers
 from omni_core.kernels.platforms import open_platform
 from omni_core.ranks.world import Ranks
-from omni_core.stages.arguments import parameters_of
-from omni_core.stages.diffusion import _sibling
 from omni_core.stages.h3.pipeline import MiniMaxH3Pipeline
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.quirks import from_first_frame
+from omni_core.stages.siblings import build_sibling
+from omni_core.stages.signature import parameters_of
 from support import error, models
 from support.families import distance, ours, stock
 from support.loras import save_lora
@@ -94,7 +94,7 @@ def _serve(ranks, folder, requests, settings=None, meet=False):
 
 def _generate(pipeline, lora=None, fail=None, prompt=PROMPT, **options):
     if "strength" in options:
-        pipeline = _sibling(pipeline, Picture, "mask_image" in options)
+        pipeline = build_sibling(pipeline, Picture, "mask_image" in options)
     elif "image" in options and isinstance(pipeline, diffusers.LTX2Pipeline):
         pipeline = from_first_frame(pipeline)
     elif "max_area" in options:

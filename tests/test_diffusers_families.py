@@ -194,8 +194,9 @@ def test_defaults_that_a_signature_leaves_open_are_known(build, expected, saved)
 def test_one_checkpoint_starts_from_text_or_a_picture(build, kind, options, saved):
     folder, kind = saved(build), getattr(diffusers, kind)
     with Omni(folder) as omni:
-        first = ours(omni, input=picture(), **options)
-        assert distance(first, stock(folder, kind=kind, input=picture(), **options)) <= 1
+        given = picture(0, options["width"] // 2, options["height"] // 2)
+        first = ours(omni, input=given, **options)
+        assert distance(first, stock(folder, kind=kind, input=given, **options)) <= 1
         assert distance(ours(omni, **options), stock(folder, **options)) <= 1
 
 
@@ -224,13 +225,13 @@ def test_what_a_pipeline_would_drop_or_trip_over_is_refused(build, options, mess
         ours(omni, **options)
 
 
-def test_a_guidance_scale_that_the_model_ignores_only_warns(saved, monkeypatch):
-    monkeypatch.setattr("omni_core.stages.quirks.log.warning", (warnings := []).append)
+def test_a_guidance_scale_that_the_model_ignores_gives_a_notice(saved):
     with Omni(saved(qwen_image.generation)) as omni:
-        plain = ours(omni, guidance_scale=1, **STILL)
-        assert not warnings
-        assert distance(ours(omni, guidance_scale=7, **STILL), plain) <= 1
-    assert "ignores `guidance_scale`" in warnings[0]
+        (plain,) = omni.generate(PROMPT, seed=3, guidance_scale=1, **STILL)
+        (guided,) = omni.generate(PROMPT, seed=3, guidance_scale=7, **STILL)
+    assert not plain.notices
+    assert distance(guided.images, plain.images) <= 1
+    assert "ignores `guidance_scale`" in guided.notices[0].message
 
 
 def test_z_image_is_guided_at_a_scale_of_one(saved):
@@ -315,7 +316,7 @@ class Guardrail(torch.nn.Module):
 def test_cosmos3_as_published_runs_its_guardrail(published_cosmos, saved, tmp_path, monkeypatch):
     module = sys.modules[diffusers.Cosmos3OmniPipeline.__module__]
     monkeypatch.setattr(module, "CosmosSafetyChecker", Guardrail)
-    monkeypatch.setattr("omni_core.stages.quirks.find_spec", lambda name: True)
+    monkeypatch.setattr("omni_core.checkpoints.pipeline.find_spec", lambda name: True)
     frames = stock(saved(cosmos3.generation), **CLIP, **SHIFTED)
     expected = [own.point(lambda x: x // 2) for own in frames]
     with Omni(published_cosmos, deploy="cosmos3") as omni, http(omni, tmp_path) as client:

@@ -234,7 +234,7 @@ def test_a_malformed_edit_is_a_400(server, request_):
     assert server.http.post("/v1/images/edits", **request_).status_code == 400
 
 
-def test_true_cfg_and_a_fixed_shift_in_place_of_a_dynamic_one(checkpoint, tmp_path, caplog):
+def test_true_cfg_and_a_fixed_shift_in_place_of_a_dynamic_one(checkpoint, tmp_path):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint("flux"))
     pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
     pipeline.save_pretrained(tmp_path)
@@ -242,8 +242,8 @@ def test_true_cfg_and_a_fixed_shift_in_place_of_a_dynamic_one(checkpoint, tmp_pa
     fields = {"width": 32, "height": 32, "max_sequence_length": 8, "true_cfg_scale": 3, **FAST}
     with Omni(tmp_path) as omni:
         (result,) = omni.generate("a cat", negative_prompt="dog", flow_shift=7, seed=1, **fields)
-        assert "has no effect" not in caplog.text
-        omni.generate("a cat", **fields)
-        assert "no effect without a `negative_prompt`" in caplog.text
+        assert not result.notices
+        (notice,) = omni.generate("a cat", **fields)[0].notices
+        assert "no effect without a `negative_prompt`" in notice.message
     expected = pipeline("a cat", negative_prompt="dog", **fields, **seeded(1)).images
     assert distance(result.images, expected) <= 1

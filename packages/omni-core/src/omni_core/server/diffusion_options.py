@@ -69,6 +69,8 @@ async def diffusion_options(
         options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
     for name in pictures:
         options[name] = await given_picture(service, options[name], name)
+    if "control_image" in pictures:
+        check_pixels(service, with_missing_side(options, options["control_image"]), {})
     if (sources := options.get(name := "references")) is not None:
         sources = sources if isinstance(sources, list) else [sources]
         if len(sources) > MAX_REFERENCES:
@@ -96,6 +98,16 @@ def check_pixels(service: Service, options: Mapping[str, Any], rest: Mapping[str
         service.check_limit("max_pixels", sides["width"] * sides["height"], param)
 
 
+def with_missing_side(options: Mapping[str, Any], picture: Image.Image | None) -> dict[str, Any]:
+    """For checking limits: a side that is left out follows the picture's shape, as in the stage."""
+    sides = dict(options)
+    if picture is not None and "width" in options:
+        sides.setdefault("height", options["width"] * picture.height // picture.width)
+    elif picture is not None and "height" in options:
+        sides["width"] = options["height"] * picture.width // picture.height
+    return sides
+
+
 async def given_picture(service: Service, source: object, param: str) -> Image.Image:
     """From an upload's bytes, a data URI or URL, or OpenAI's {"image_url": ...}."""
     return await picture(service, _source(source, param), param)
@@ -111,16 +123,6 @@ def _source(source: object, param: str) -> UploadFile | str:
         message = f"`{param}` must be one picture or file: an upload, a data URI or an `image_url`."
         raise ApiError(message, param=param)
     return source
-
-
-def encoded_picture(image: Image.Image, format: str = "png", quality: int = 100) -> bytes:
-    """Blocks. `format` is png, jpeg or webp."""
-    file, settings = (
-        io.BytesIO(),
-        {"compress_level": 3} if format == "png" else {"quality": quality},
-    )
-    (image.convert("RGB") if format == "jpeg" else image).save(file, format, **settings)
-    return file.getvalue()
 
 
 def _paints(pool: Pool) -> bool:

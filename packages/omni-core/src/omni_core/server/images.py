@@ -10,19 +10,22 @@ from fastapi import APIRouter, Request, Response
 from PIL import Image, ImageOps
 from pydantic import AliasChoices, Field
 
-from omni_core.api import Picture, Progress
+from omni_core.api import Notice, Picture, Progress
+from omni_core.media.images import encode_image
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import HINT, Count
+from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.diffusion_bodies import DiffusionBody, Media, documented, read_body
 from omni_core.server.diffusion_options import (
     MAX_PICTURES,
     check_pixels,
     diffusion_options,
-    encoded_picture,
     given_picture,
+    with_missing_side,
 )
 from omni_core.server.errors import ApiError
 from omni_core.server.flight import Flight
+from omni_core.server.notices import notices_field
 from omni_core.server.replies import Events, Json
 from omni_core.server.service import Served, Service, needs
 
@@ -63,6 +66,7 @@ class Edit(Generation):
 async def generate_images(service: Served, body: Generation) -> Response:
     route = _route(service, body)
     options = await diffusion_options(service, route, body.options())
+    options |= cache_salt_option(route, body)
     flight = await service.prepare(
         route, body.prompt, n=body.n or 1, seed=body.seed, options=options
     )
@@ -81,8 +85,9 @@ async def edit_image(service: Served, request: Request) -> Response:
         raise ApiError("Give `mask` or `mask_image`, not both.", param="mask")
     given = body.options("strength") | {"mask_image": body.mask_image}
     options = await diffusion_options(service, route, given)
+    options |= cache_salt_option(route, body)
     image, *others = [await given_picture(service, source, "image") for source in sources]
-    check_pixels(service, options, {"width": image.width, "height": image.height})
+    check_pixels(service, with_missing_side(options, image), {})
     if body.mask is not None:
         mask = await given_picture(service, body.mask, "mask")
         options["mask_image"] = await asyncio.to_thread(_white_where_clear, mask)
@@ -125,11 +130,12 @@ def _white_where_clear(mask: Image.Image) -> Image.Image:
 async def _answer(flight: Flight, body: Generation, route: Route, kind: str) -> Response:
     if body.stream:
         return Events(_events(flight, body, route, kind))
-    images = (await flight.result()).images
+    result = await flight.result()
+    images = result.images
 
     def whole() -> Json:
         data = [_item(own, body) | {"seed": flight.seed + i} for i, own in enumerate(images)]
-        about = _about(images[0], body)
+        about = _about(images[0], body) | notices_field(result.notices)
         return Json({"created": int(time.time()), "data": data, "seed": flight.seed, **about})
 
     return await asyncio.to_thread(whole)
@@ -139,11 +145,15 @@ async def _events(
     flight: Flight, body: Generation, route: Route, kind: str
 ) -> AsyncGenerator[dict[str, Any], None]:
     last = route[-1].config.stage_id
+    notices: list[Notice] = []
     with flight:
         async for chunk in flight:
             if isinstance(chunk, Progress) and body.progress and chunk.stage == last:
                 yield {"type": f"{kind}.progress", "step": chunk.step, "total": chunk.total}
+            elif isinstance(chunk, Notice):
+                notices.append(chunk)
             elif isinstance(chunk, Picture):
+                # A notice comes before the picture that it is about, so the last event has all.
                 yield {
                     "type": f"{kind}.completed",
                     "created_at": int(time.time()),
@@ -152,6 +162,7 @@ async def _events(
                     "quality": "auto",
                     "usage": _USAGE,
                     **_about(chunk.image, body),
+                    **notices_field(notices),
                     **await asyncio.to_thread(_item, chunk.image, body),
                 }
 
@@ -167,7 +178,7 @@ def _about(image: Image.Image, body: Generation) -> dict[str, Any]:
 def _item(image: Image.Image, body: Generation) -> dict[str, Any]:
     format = body.output_format or "png"
     quality = 100 if body.output_compression is None else body.output_compression
-    text = base64.b64encode(encoded_picture(image, format, quality)).decode()
+    text = base64.b64encode(encode_image(image, format, quality)).decode()
     if body.response_format == "url":
         return {"url": f"data:image/{format};base64,{text}"}
     return {"b64_json": text}

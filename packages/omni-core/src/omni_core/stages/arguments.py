@@ -1,19 +1,20 @@
 """Turns a request into one pipeline's keyword arguments. Each part is honoured or refused."""
 
 import inspect
-import math
 import os
 import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image
 
 from omni_core.api import InputError, Request
-from omni_core.media.images import read_image
-from omni_core.planning.work import defaults_of
+from omni_core.media.images import read_image, read_mask
 from omni_core.plugin.errors import unknown
 from omni_core.stages import quirks
-from omni_core.vae.geometry import check_frames, check_size, geometry_of
+from omni_core.stages.signature import denoiser_config, native_size, parameters_of
+from omni_core.stages.sizes import Canvas, check_sides, fit_pictures
+from omni_core.vae.geometry import check_frames, geometry_of
 
 COUNT_ARGUMENTS = (
     "num_images_per_prompt",
@@ -23,14 +24,30 @@ COUNT_ARGUMENTS = (
 )
 _SET_BY_THE_STAGE = {*COUNT_ARGUMENTS, "prompt", "image", "generator", "output_type", "return_dict"}
 _OURS = ("scheduler", "flow_shift", "lora")
+_PICTURE_SOURCES = (str, bytes, os.PathLike, Image.Image)
 
 
-def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
-    found = inspect.signature(pipeline.__call__).parameters
-    return {n: p for n, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+@dataclass(frozen=True)
+class PipelineCall:
+    """A request in the terms of the pipeline that will run it."""
+
+    pipeline: Any
+    arguments: dict[str, Any]
+    canvas: Canvas | None
+    """None unless the result lines up with an input picture."""
+    scheduler: Any = None
+    """None unless the request needs one of its own."""
+
+    def sized(self, request: Request) -> Request:
+        """The request with the size that the pipeline will work at, for the memory plan."""
+        if self.canvas is None:
+            return request
+        width, height = self.canvas.size
+        options = {**request.options, "width": width, "height": height}
+        return replace(request, options=options, input=None)
 
 
-def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
+def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:
     parameters, title = parameters_of(pipeline), type(pipeline).__name__
     arguments: dict[str, Any] = {n: v for n, v in request.options.items() if n not in _OURS}
     if "num_frames" in parameters and "fps" not in parameters:
@@ -40,10 +57,9 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     # Image-to-image keeps its input's size, so the input is brought to the one that is asked for.
     resizes = request.input is not None and "strength" in parameters and "width" not in parameters
     _check_dimensions(pipeline, parameters, arguments, resizes)
-    size: list[Any] = [arguments.pop(name, None) for name in ("width", "height") if resizes]
-    if quirks.leaves_its_input_unresized(pipeline):
-        size = [arguments.get("width"), arguments.get("height")]
     options = (parameters.keys() - _SET_BY_THE_STAGE) | {*_OURS, "size"}
+    if resizes:
+        options |= {"width", "height"}
     for name in arguments.keys() - options:
         raise unknown(f"option for {title}:", name, options)
 
@@ -55,17 +71,15 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     elif "prompt_embeds" not in arguments:
         raise InputError(f"{title} needs a prompt. Give one.")
     for name, value in arguments.items():
-        arguments[name] = _converted(parameters[name], value)
+        if name in parameters:
+            arguments[name] = _converted(parameters[name], value)
     if isinstance(request.input, list | tuple) and len(request.input) > 1:
         if not quirks.combines_pictures(pipeline):
             raise InputError(f"{title} cannot combine {len(request.input)} pictures. Send one.")
         arguments["image"] = list(map(read_image, request.input))
     elif request.input is not None:
-        picture = first_picture(request.input)
-        if any(size):
-            sides = size[0] or picture.width, size[1] or picture.height
-            picture = picture.resize(sides, Image.Resampling.LANCZOS)
-        arguments[next(iter(picture_inputs(pipeline)))] = picture
+        arguments[next(iter(picture_inputs(pipeline)))] = first_picture(request.input)
+    canvas = fit_pictures(pipeline, arguments)
     _check_label(pipeline, arguments.get("class_labels"))
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
@@ -73,7 +87,7 @@ def pipeline_arguments(pipeline: Any, request: Request) -> dict[str, Any]:
     values = {name: p.default for name, p in parameters.items()} | arguments
     _check_effect(values, request, quirks.guides_above(pipeline))
     quirks.check_ignored(pipeline, arguments)
-    return arguments
+    return PipelineCall(pipeline, arguments, canvas)
 
 
 def picture_inputs(pipeline: Any) -> list[str]:
@@ -87,8 +101,12 @@ def how_to_give(name: str) -> str:
 
 def _converted(parameter: inspect.Parameter, value: Any) -> Any:
     name = parameter.name
-    if name.endswith("_image") and isinstance(value, str | os.PathLike | Image.Image):
-        return read_image(value)
+    if name.endswith("_image"):
+        read = read_mask if name == "mask_image" else read_image
+        if isinstance(value, _PICTURE_SOURCES):
+            return read(value)
+        if isinstance(value, list):
+            return [read(item) if isinstance(item, _PICTURE_SOURCES) else item for item in value]
     if name == "class_labels":  # Its length would set the batch, and so break the seeds.
         labels = value if isinstance(value, list) else [value]
         if len(labels) != 1:
@@ -122,44 +140,13 @@ def _check_effect(values: dict[str, Any], request: Request, floor: int) -> None:
         raise InputError(f"{steps} steps at a strength of {strength} leave none. Raise either.")
 
 
-def default_options(pipeline: Any) -> dict[str, Any]:
-    """The size, frames and frame rate that it makes unless asked, as far as it says."""
-    stated = defaults_of(type(pipeline))
-    stated["fps"] = stated.get("fps", stated.get("frame_rate"))
-    side = getattr(pipeline, "default_sample_size", None)
-    usual = [side * geometry_of(pipeline).spatial] * 2 if isinstance(side, int) else ()
-    found = dict(zip(("width", "height"), native_size(pipeline) or usual, strict=False))
-    names = ("width", "height", "num_frames", "fps")
-    return found | {n: stated[n] for n in names if isinstance(stated.get(n), int | float)}
-
-
-def denoiser_config(pipeline: Any) -> Any:
-    denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
-    return getattr(denoiser, "config", {})
-
-
-def native_size(pipeline: Any) -> tuple[int, int] | None:
-    """The width and height that the denoiser was trained for, if it says."""
-    size = denoiser_config(pipeline).get("sample_size")
-    if not size:
-        return None
-    vae = getattr(getattr(pipeline, "vae", None), "config", {})
-    scale = max(geometry_of(pipeline).spatial, 2 ** (len(vae.get("block_out_channels", [1])) - 1))
-    height, width = (size, size) if isinstance(size, int) else size[-2:]
-    return width * scale, height * scale
-
-
 def _check_dimensions(
     pipeline: Any, parameters: dict[str, Any], arguments: dict[str, Any], resizes: bool
 ) -> None:
     geometry, title = geometry_of(pipeline), type(pipeline).__name__
     width, height = arguments.get("width"), arguments.get("height")
     if "width" in parameters or resizes:
-        patch = denoiser_config(pipeline).get("patch_size") or 1
-        processor = getattr(getattr(pipeline, "image_processor", None), "config", {})
-        packed = (processor.get("vae_scale_factor") or 1) // geometry.spatial or 1
-        patch = math.lcm(patch if isinstance(patch, int) else patch[-1], packed)
-        check_size(geometry, patch, width, height)
+        check_sides(pipeline, width, height)
     elif width or height:
         if "image" in parameters:
             raise InputError(f"{title} takes its size from its input. Leave the size out.")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from omni_core.api import Chunk, Progress, Request
+from omni_core.api import Chunk, Notice, Progress, Request
 from omni_core.stages.cores import Cores, ThreadState
 
 _POLL_SECONDS = 0.05
@@ -23,7 +23,8 @@ class Member:
     state: ThreadState = field(default_factory=ThreadState.here)
     error: BaseException | None = None
     done: threading.Event = field(default_factory=threading.Event)
-    sent: set[tuple[type, int]] = field(default_factory=set)
+    sent: set[object] = field(default_factory=set)
+    """Names what it has been sent, which a second attempt must not send again."""
 
 
 class AllLeftError(BaseException):
@@ -38,7 +39,8 @@ class Batch:
         """To one member, or to all. Raises once none is left."""
         with self._cores.aside():
             for member in self.members if to is None else [to]:
-                name = type(chunk), getattr(chunk, "sample", 0)
+                sample = getattr(chunk, "sample", 0)
+                name = chunk if isinstance(chunk, Notice) else (type(chunk), sample)
                 try:
                     if member.error is None and name not in member.sent:
                         member.emit(chunk)

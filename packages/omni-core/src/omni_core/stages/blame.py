@@ -7,8 +7,10 @@ import torch
 
 from omni_core.api import InputError, OmniError, Request
 from omni_core.plugin.errors import summarize
-from omni_core.stages.arguments import how_to_give, parameters_of
+from omni_core.stages.arguments import how_to_give
 from omni_core.stages.outputs import NotFiniteError
+from omni_core.stages.prompts import texts_of
+from omni_core.stages.signature import parameters_of
 
 _SIZES = {"width", "height", "num_frames", "max_sequence_length"}
 _CHECKED = {
@@ -16,6 +18,7 @@ _CHECKED = {
     *("num_inference_steps", "fps", "negative_prompt", "mask_image"),
     *("guidance_scale", "true_cfg_scale", "strength"),
 }
+_LONGEST_ORDINARY_WORD = 12  # A shorter prompt of one word may be in a message by chance.
 # The machine's own failures, which a restart may cure.
 _FAULTS = (OSError, getattr(torch, "AcceleratorError", OSError))
 
@@ -35,8 +38,9 @@ def refusal(
     """None if the stage is at fault. `request` has only the options that its sender chose."""
     if isinstance(error, (OmniError, *_FAULTS)) and not isinstance(error, NotFiniteError):
         return None
+    cause = _without_prompts(error, arguments)
     if isinstance(error, ValueError) and "unsafe" in str(error):  # A guardrail, at either end.
-        return InputError(f"{type(pipeline).__name__} refused the request ({summarize(error)}).")
+        return InputError(f"{type(pipeline).__name__} refused the request ({cause}).")
     suspects = [f"`{name}`" for name in sorted(request.options.keys() - _CHECKED)]
     # A size that does not suit the model fails in the first step, and one too large at any time.
     if not stepped or isinstance(error, torch.OutOfMemoryError | MemoryError):
@@ -53,4 +57,15 @@ def refusal(
     hints += f" Check {', '.join(suspects)}." if suspects else ""
     kind = _OverHostMemoryError if isinstance(error, MemoryError) else InputError
     kind = _OverDeviceMemoryError if isinstance(error, torch.OutOfMemoryError) else kind
-    return kind(f"{type(pipeline).__name__} refused the request ({summarize(error)}).{hints}")
+    return kind(f"{type(pipeline).__name__} refused the request ({cause}).{hints}")
+
+
+def _without_prompts(error: Exception, arguments: Mapping[str, Any]) -> str:
+    """One line about an error. Some pipelines quote the prompt, and errors get logged."""
+    if isinstance(error, OmniError):
+        return summarize(error)
+    message = str(error)
+    for name, text in texts_of(arguments):
+        if len(text.split()) > 1 or len(text) > _LONGEST_ORDINARY_WORD:
+            message = message.replace(text, f"<{name}>")
+    return summarize(OmniError(f"{type(error).__name__}: {message[:500]}".removesuffix(": ")))

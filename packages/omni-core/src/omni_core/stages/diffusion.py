@@ -32,29 +32,32 @@ from omni_core.offload.strategies import strategy_of
 from omni_core.planning.planner import Plan
 from omni_core.planning.work import batch_for
 from omni_core.ranks.world import join
-from omni_core.stages.arguments import (
-    COUNT_ARGUMENTS,
-    default_options,
-    native_size,
-    parameters_of,
-    picture_inputs,
-    pipeline_arguments,
-)
+from omni_core.stages import prompts
+from omni_core.stages.arguments import COUNT_ARGUMENTS, PipelineCall, pipeline_call
 from omni_core.stages.batching import Batch, Batcher, Member
 from omni_core.stages.blame import refusal
+from omni_core.stages.clip_chunks import (
+    check_chunked_length,
+    long_prompts_in_chunks,
+    reads_in_chunks,
+)
 from omni_core.stages.cores import Cores, ThreadState
 from omni_core.stages.frames import FINAL, frame_by_frame
+from omni_core.stages.infinities import (
+    clamps_its_prediction,
+    expose_infinities,
+    exposing_infinities,
+)
 from omni_core.stages.lockstep import Lockstep
 from omni_core.stages.model import LoadedModel
-from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, picture
+from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, flag_notices, picture
 from omni_core.stages.progress import StepBar
-from omni_core.stages.quirks import (
-    first_frame_class,
-    from_first_frame,
-    warn_of_ignored,
-    without_karras,
-)
+from omni_core.stages.quirks import ignored_options, without_karras
+from omni_core.stages.siblings import Siblings
+from omni_core.stages.signature import default_options, native_size, parameters_of
+from omni_core.stages.turns import run_in_turns
 from omni_core.vae.geometry import geometry_of
+from omni_core.vae.notices import tiling_notices
 from omni_core.vae.tiled import tiled_of
 
 _REQUESTS = 16
@@ -83,7 +86,9 @@ class DiffusionStage(Stage):
         self.components = self.pipeline.components
         self.concurrency = config.values.get("max_num_seqs") or _REQUESTS
         self._scheduler = getattr(self.pipeline, "scheduler", None)
-        self._siblings: dict[bool, Any] = {}
+        self._siblings: Any = Siblings(self.pipeline)
+        prompts.watch_tokenizers(self.pipeline)
+        expose_infinities(self.pipeline)
         patience, recover = config.supervision.heartbeat_timeout, self._model.plan_anew
         self._lockstep = config.seat and Lockstep(ranks, self._serve, patience, recover)
         self._batcher = Batcher(self._lockstep.serve if self._lockstep else self._serve, cores)
@@ -102,10 +107,7 @@ class DiffusionStage(Stage):
 
     @property
     def makes(self) -> type[Chunk]:
-        parameters = parameters_of(self.pipeline)
-        if "num_frames" in parameters:
-            return Video
-        return Audio if any(name.startswith("audio_") for name in parameters) else Picture
+        return output_kind(self.pipeline)
 
     def effective(self) -> Mapping[str, Any]:
         parts = components(self.pipeline).values()
@@ -128,35 +130,49 @@ class DiffusionStage(Stage):
             return
         if self._batcher.busy.acquire(blocking=False):
             try:
-                self._prepare(request)
-                self._model.check(request)
+                call = self._prepare(request)
+                self._model.check(call.sized(request))
             finally:
                 self._batcher.busy.release()
-        elif (pipeline := self._taker(request, may_build=False)) is not None:
+        elif (pipeline := self._siblings.for_request(request, self.makes, False)) is not None:
             # The rest touches the model, so waits for the request's turn. So does the trial of a
             # scheduler, if the running request draws from torch's own generator, as ranks may.
             is_seeded = "generator" in parameters_of(pipeline) and not self._lockstep
-            self._prepare(request) if is_seeded else pipeline_arguments(pipeline, request)
+            call = self._prepare(request) if is_seeded else pipeline_call(pipeline, request)
+        else:
+            return
+        if reads_in_chunks(call.pipeline):
+            check_chunked_length(call.pipeline, call.arguments)
+        else:
+            prompts.check_before_running(call.pipeline, call.arguments)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         parameters, options = parameters_of(self.pipeline), dict(request.options)
         plain = all(isinstance(value, str | int | float) for value in options.values())
         plain &= request.input is None
-        seeded = "generator" in parameters and parameters.keys() & COUNT_ARGUMENTS
-        # A step cache decides for a whole batch, so one request would change another's result.
-        shares = plain and seeded and self.concurrency > 1 and not self._settings.cache
+        shares = plain and self._can_batch(parameters) and self.concurrency > 1
         likeness = (options, request.prompt is None, ThreadState.here()) if shares else None
-        self._batcher.run(
-            Member(request, emit, likeness, self._batch_size(request) if shares else 1)
-        )
+        size = self._batch_size(request) if self._can_batch(parameters) else 1
+
+        def run_turn(part: Request, send: Callable[[Chunk], None]) -> None:
+            self._batcher.run(Member(part, send, likeness, size if shares else 1))
+
+        run_in_turns(request, size, run_turn, emit)
+
+    def _can_batch(self, parameters: Mapping[str, Any]) -> bool:
+        """Whether samples may share a call, which must not change any of them."""
+        # A step cache decides for a whole batch, and without generators a batch has one seed.
+        seeded = "generator" in parameters and parameters.keys() & COUNT_ARGUMENTS
+        return bool(seeded) and not self._settings.cache
 
     def _serve(self, batch: Batch) -> None:
         samples = [(member, i) for member in batch.members for i in range(member.request.n)]
         request = replace(batch.members[0].request, n=len(samples))
-        prepared = self._prepare(request)
-        warn_of_ignored(*prepared[:2])
-        with self._model.serving(request) as room:
-            self._run(request, batch, samples, room, *prepared)
+        call = self._prepare(request)
+        for notice in ignored_options(call.pipeline, call.arguments):
+            batch.send(notice)
+        with self._model.serving(call.sized(request)) as room:
+            self._run(request, batch, samples, room, call)
 
     def _run(
         self,
@@ -164,17 +180,17 @@ class DiffusionStage(Stage):
         batch: Batch,
         samples: list[tuple[Member, int]],
         room: int,
-        pipeline: Any,
-        arguments: dict[str, Any],
-        scheduler: Any,
+        call: PipelineCall,
     ) -> None:
+        pipeline, arguments = call.pipeline, call.arguments
         parameters = parameters_of(pipeline)
         count = next((name for name in COUNT_ARGUMENTS if name in parameters), None)
-        size = min(self._batch_size(request), room) if count else 1
+        size = min(self._batch_size(request), room) if self._can_batch(parameters) else 1
         firsts = range(0, request.n, size)
         if "output_type" in parameters:
             arguments["output_type"] = FINAL  # A PIL image would hide NaNs.
         fps = _frame_rate(request, parameters)
+        convert = partial(picture, options=request.options, canvas=call.canvas)
         stepped, latest = False, Progress(step=0, total=0)
 
         def report(turn: int, step: int, total: int) -> None:
@@ -182,51 +198,62 @@ class DiffusionStage(Stage):
             stepped = stepped or step > 0
             batch.send(latest := Progress(step=turn * total + step, total=len(firsts) * total))
 
-        own_scheduler = getattr(pipeline, "scheduler", None)
+        default_scheduler = getattr(pipeline, "scheduler", None)
         try:
-            if scheduler is not None:
-                pipeline.scheduler = scheduler
+            if call.scheduler is not None:
+                pipeline.scheduler = call.scheduler
             for turn, first in enumerate(firsts):
-                own = samples[first : first + size]
-                seeds = [member.request.seed + sample for member, sample in own]
-                prompts = [m.request.prompt if "prompt" in parameters else None for m, _ in own]
-                pipeline.progress_bar = partial(StepBar, partial(report, turn))
-                convert = partial(picture, options=request.options)
-                with frame_by_frame(pipeline, convert, lambda: batch.send(latest)):
-                    output = _call(pipeline, _for_prompts(arguments, prompts, count), seeds)
-                chunks: Any = chunks_of(output, pipeline, range(len(own)), request.options, fps)
+                group = samples[first : first + size]
+                seeds = [member.request.seed + sample for member, sample in group]
+                texts = [m.request.prompt if "prompt" in parameters else None for m, _ in group]
+                with (
+                    tiling_notices() as notices,
+                    frame_by_frame(pipeline, convert, lambda: batch.send(latest)),
+                ):
+                    given = _for_prompts(arguments, texts, count)
+                    output = _call_with_whole_prompts(pipeline, given, seeds, partial(report, turn))
+                chunks: Any = chunks_of(
+                    output, pipeline, range(len(group)), request.options, fps, call.canvas
+                )
+                # Notices go first, so that whoever handles a sample at once already has them.
+                for notice in notices:
+                    batch.send(notice)
+                for index, notice in flag_notices(output, seeds).items():
+                    batch.send(notice, group[index][0])
                 for chunk in chunks:
-                    member, sample = own[chunk.sample]
+                    member, sample = group[chunk.sample]
                     batch.send(replace(chunk, sample=sample), member)
         except Exception as error:
             chosen = {n: v for n, v in request.options.items() if not self._is_stated(n, v)}
-            own_part = replace(request, options=chosen)
-            if refused := refusal(error, own_part, pipeline, arguments, stepped):
+            senders_part = replace(request, options=chosen)
+            if refused := refusal(error, senders_part, pipeline, arguments, stepped):
                 raise refused from error
             raise
         finally:
             vars(pipeline).pop("progress_bar", None)
-            if scheduler is not None:
-                pipeline.scheduler = own_scheduler
+            if call.scheduler is not None:
+                pipeline.scheduler = default_scheduler
 
     def close(self) -> None:
         self._batcher.close()
-        self.pipeline = self.components = self._model = None
-        self._siblings.clear()
+        self.pipeline = self.components = self._model = self._siblings = None
 
     def _is_stated(self, name: str, value: object) -> bool:
         return isinstance(value, str | int | float) and self._stated.get(name) == value
 
-    def _prepare(self, request: Request) -> tuple[Any, dict[str, Any], Any]:
-        """The scheduler is None unless the request needs one of its own."""
-        pipeline, options = self._taker(request), dict[str, Any](request.options)
-        arguments = pipeline_arguments(pipeline, request)
+    def _prepare(self, request: Request) -> PipelineCall:
+        call = pipeline_call(self._siblings.for_request(request, self.makes), request)
+        pipeline, arguments, options = (
+            call.pipeline,
+            call.arguments,
+            dict[str, Any](request.options),
+        )
         own, steps = getattr(self._scheduler, "config", {}), arguments.get("num_inference_steps")
         most = own.get("num_train_timesteps", 1000) - own.get("steps_offset", 0)
         if "beta_start" in own and (steps or 0) > most:
             raise InputError(f"This model has only {most} timesteps. Ask for no more steps.")
         if not options.keys() & {"scheduler", "flow_shift"}:
-            return pipeline, arguments, None
+            return call
         from omni_core.stages.schedulers import make_scheduler, shifted
 
         scheduler = self._scheduler
@@ -234,25 +261,7 @@ class DiffusionStage(Stage):
             scheduler = make_scheduler(pipeline, scheduler, str(options["scheduler"]), steps)
         if "flow_shift" in options:
             scheduler = shifted(without_karras(scheduler), options["flow_shift"])
-        return pipeline, arguments, scheduler
-
-    def _taker(self, request: Request, may_build: bool = True) -> Any:
-        """The pipeline itself, or a sibling on the same weights that takes this picture or mask."""
-        pipeline, is_masked = self.pipeline, "mask_image" in request.options
-        fits = "mask_image" in parameters_of(pipeline) if is_masked else picture_inputs(pipeline)
-        if request.input is None or fits:
-            return pipeline
-        what = "mask" if is_masked else "input picture"
-        lacking = InputError(f"{type(pipeline).__name__} takes no {what}. Leave it out.")
-        if self.makes is Audio:
-            raise lacking
-        if self.makes is Video and (is_masked or not first_frame_class(pipeline)):
-            raise lacking
-        if may_build and is_masked not in self._siblings:
-            if (sibling := _sibling(pipeline, self.makes, is_masked)) is None:
-                raise lacking
-            self._siblings[is_masked] = sibling
-        return self._siblings.get(is_masked)
+        return replace(call, scheduler=scheduler)
 
     def _batch_size(self, request: Request) -> int:
         # Pipelines differ in how they pair one input picture with several generators.
@@ -263,26 +272,52 @@ class DiffusionStage(Stage):
         return batch_for(options.get("width", native[0]), options.get("height", native[1]))
 
 
-def _sibling(pipeline: Any, makes: type[Chunk], is_masked: bool) -> Any:
-    from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting
-
-    kind = AutoPipelineForInpainting if is_masked else AutoPipelineForImage2Image
-    try:
-        return from_first_frame(pipeline) if makes is Video else kind.from_pipe(pipeline)
-    except (ValueError, TypeError):
-        return None
+def output_kind(pipeline: Any) -> type[Chunk]:
+    """What a pipeline, or a pipeline class, makes."""
+    parameters = parameters_of(pipeline)
+    if "num_frames" in parameters:
+        return Video
+    return Audio if any(name.startswith("audio_") for name in parameters) else Picture
 
 
 def _for_prompts(
-    arguments: dict[str, Any], prompts: list[str | None], count: str | None
+    arguments: dict[str, Any], texts: list[str | None], count: str | None
 ) -> dict[str, Any]:
     """With a prompt for each sample, a pipeline wants its other prompts as lists too."""
-    if len(set(prompts)) == 1:
-        own = {} if prompts[0] is None else {"prompt": prompts[0]}
-        return arguments | own | ({count: len(prompts)} if count else {})
-    texts = (name for name in arguments if "prompt" in name and isinstance(arguments[name], str))
-    lists = {name: [arguments[name]] * len(prompts) for name in texts}
-    return arguments | lists | {"prompt": prompts, str(count): 1}
+    if len(set(texts)) == 1:
+        shared = {} if texts[0] is None else {"prompt": texts[0]}
+        return arguments | shared | ({count: len(texts)} if count else {})
+    names = (name for name in arguments if "prompt" in name and isinstance(arguments[name], str))
+    lists = {name: [arguments[name]] * len(texts) for name in names}
+    return arguments | lists | {"prompt": texts, str(count): 1}
+
+
+def _call_with_whole_prompts(
+    pipeline: Any, arguments: dict[str, Any], seeds: list[int], report: Callable[[int, int], None]
+) -> Any:
+    """Stops before the first step if the end of a prompt went unread.
+
+    If the pipeline can read more than it does by default, it then starts again and does so.
+    """
+    try:
+        with (
+            long_prompts_in_chunks(pipeline, arguments),
+            prompts.reading_whole(pipeline, arguments) as check_prompts,
+        ):
+
+            def check_and_report(step: int, total: int) -> None:
+                if step == 0:
+                    check_prompts()
+                report(step, total)
+
+            pipeline.progress_bar = partial(StepBar, check_and_report)
+            return _call(pipeline, arguments, seeds)
+    except prompts.PromptTooLongError:
+        longer = prompts.with_longest_length(pipeline, arguments)
+        # More padding would change a batch's other pictures, so its requests run one by one.
+        if longer is None or isinstance(arguments.get("prompt"), list):
+            raise
+    return _call_with_whole_prompts(pipeline, longer, seeds, report)
 
 
 def _call(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
@@ -294,11 +329,13 @@ def _call(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
         else:  # The only way to seed it.
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(seeds[0])
-        scheduler = getattr(pipeline, "scheduler", None)
-        if scheduler is not None and "generator" in inspect.signature(scheduler.step).parameters:
-            # Some pipelines do not pass theirs on, and a scheduler's own noise would be unseeded.
-            scheduler.step = partial(scheduler.step, generator=generator)
-            stack.callback(delattr, scheduler, "step")
+        if (scheduler := getattr(pipeline, "scheduler", None)) is not None:
+            stack.callback(vars(scheduler).pop, "step", None)
+            if "generator" in inspect.signature(scheduler.step).parameters:
+                # Some pipelines do not pass theirs on, and the scheduler's noise would be unseeded.
+                scheduler.step = partial(scheduler.step, generator=generator)
+            if clamps_its_prediction(scheduler):
+                scheduler.step = exposing_infinities(scheduler.step)
         return pipeline(**arguments)
 
 

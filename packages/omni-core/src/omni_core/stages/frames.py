@@ -8,9 +8,9 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import IO, Any
 
 import torch
 from PIL import Image
@@ -28,7 +28,7 @@ class Frames(Sequence[Image.Image]):
         self._count, self._lock = 0, threading.Lock()
         try:
             self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
+            weakref.finalize(self, _discard, self._file)
             for image in images:
                 self._format, self._length = (
                     (image.mode, image.size),
@@ -52,6 +52,12 @@ class Frames(Sequence[Image.Image]):
 
     def __reduce__(self) -> Any:
         return list, (list(self),)
+
+
+def _discard(file: IO[bytes]) -> None:
+    # On a full disk, closing fails again on the buffered bytes whose failure was already reported.
+    with suppress(OSError):
+        file.close()
 
 
 class _Final(str):

@@ -1,6 +1,6 @@
 """Turns a pipeline's output into typed chunks, after checking that it is what was asked for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,10 +9,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from omni_core.api import Audio, Chunk, InputError, OmniError, Picture, Video
+from omni_core.api import Audio, Chunk, InputError, Notice, OmniError, Picture, Video
 from omni_core.stages.frames import Frames
+from omni_core.stages.sizes import Canvas
 
 DEFAULT_FPS = 16
+_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
 
 class NotFiniteError(OmniError):
@@ -20,16 +22,21 @@ class NotFiniteError(OmniError):
 
 
 def chunks_of(
-    output: Any, pipeline: Any, samples: range, options: Mapping[str, Any], fps: float
+    output: Any,
+    pipeline: Any,
+    samples: range,
+    options: Mapping[str, Any],
+    fps: float,
+    canvas: Canvas | None = None,
 ) -> list[Chunk]:
     chunks: list[Chunk] = []
     if getattr(video := getattr(output, "video", None), "ndim", 0) == 4:  # One sample, unbatched.
         sound = getattr(output, "sound", None)
         output = SimpleNamespace(video=[video], sound=None if sound is None else [sound])
     for sample, pixels in _field(output, samples, "images"):
-        chunks.append(Picture(sample=sample, image=picture(pixels, options)))
+        chunks.append(Picture(sample=sample, image=picture(pixels, options, canvas)))
     for sample, clip in _field(output, samples, "frames", "videos", "video"):
-        frames = clip if isinstance(clip, Frames) else [picture(own, options) for own in clip]
+        frames = clip if isinstance(clip, Frames) else [picture(f, options, canvas) for f in clip]
         if options.get("num_frames", len(frames)) != len(frames):
             raise InputError(
                 f"This model made {len(frames)} frames in place of {options['num_frames']}. "
@@ -45,6 +52,21 @@ def chunks_of(
             "after optimize()."
         )
     return chunks
+
+
+def flag_notices(output: Any, seeds: Sequence[int]) -> dict[int, Notice]:
+    """A notice for each sample, by its place in the batch, that a safety checker has flagged."""
+    notices = {}
+    for name in _FLAGS:
+        flags = getattr(output, name, None)
+        for index, is_flagged in enumerate(() if flags is None else flags):
+            if is_flagged:
+                message = (
+                    f"The model's safety checker flagged the picture with seed {seeds[index]}, "
+                    "and made it black. Try another prompt or seed."
+                )
+                notices[index] = Notice(code="content_flagged", message=message)
+    return notices
 
 
 def _field(output: Any, samples: range, *names: str) -> Iterator[tuple[int, Any]]:
@@ -67,12 +89,14 @@ def finite(values: Any) -> NDArray[np.float32]:
     return array
 
 
-def picture(pixels: Any, options: Mapping[str, Any]) -> Image.Image:
+def picture(pixels: Any, options: Mapping[str, Any], canvas: Canvas | None = None) -> Image.Image:
     if isinstance(pixels, Image.Image):
         image = pixels
     else:
         array = (finite(pixels).clip(0, 1) * 255).round().astype(np.uint8)
         image = Image.fromarray(array[..., 0] if array.shape[-1] == 1 else array)
+    if canvas is not None:
+        image = canvas.trim(image)
     asked = options.get("width", image.width), options.get("height", image.height)
     if image.size != asked:
         raise InputError(

@@ -1,14 +1,15 @@
 """What a diffusers pipeline's signature does not say about it."""
 
 import inspect
-import logging
+import re
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from omni_core.api import InputError
+from omni_core.api import InputError, Notice
 from omni_core.planning.work import source_of
-
-log = logging.getLogger("omni_core")
 
 
 def combines_pictures(pipeline: Any) -> bool:
@@ -40,6 +41,54 @@ def leaves_its_input_unresized(pipeline: Any) -> bool:
     return type(pipeline).__name__ in ("ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
 
 
+def stretches_its_input(pipeline: Any) -> bool:
+    """Whether it resizes its picture to the result's size, or rounds the picture's sides down."""
+    to_size = r"preprocess\(\s*image(\s*\)|,\s*(height=)?height,)"
+    return bool(re.search(to_size, source_of(pipeline.__class__)))
+
+
+def has_default_size(pipeline: Any) -> bool:
+    """Whether it makes a size of its own when none is given. The others follow their picture."""
+    height = inspect.signature(pipeline.__call__).parameters.get("height")
+    if height is None:
+        return False
+    return height.default is not None or "height = height or" in source_of(pipeline.__class__)
+
+
+def trained_sizes(pipeline: Any) -> list[tuple[int, int]]:
+    """The only sizes at which it reads a picture. Empty if it takes any."""
+    config = getattr(getattr(pipeline, "transformer", None), "config", {})
+    if config.get("use_learned_positional_embeddings") and config.get("sample_width"):
+        scale = pipeline.vae_scale_factor_spatial
+        return [(config["sample_width"] * scale, config["sample_height"] * scale)]
+    module = sys.modules[pipeline.__call__.__module__]
+    return list(getattr(module, "PREFERRED_KONTEXT_RESOLUTIONS", ()))
+
+
+def longest_sequence(pipeline: Any) -> int | None:
+    """The largest `max_sequence_length` that it accepts, if it has such a limit."""
+    checks = _method_source(pipeline.__class__, "check_inputs")
+    match = re.search(r"max_sequence_length > (\d+)", checks)
+    return int(match[1]) if match else None
+
+
+def template_before_slice(pipeline: Any) -> int | None:
+    """The tokens of its prompt template, if it cuts embeddings to `max_sequence_length`.
+
+    Qwen-Image does that after its encoder has run, where no tokenizer sees it.
+    """
+    slices = "[:, :max_sequence_length]" in _method_source(pipeline.__class__, "encode_prompt")
+    template = getattr(pipeline, "prompt_template_encode_start_idx", None)
+    return template if slices and isinstance(template, int) else None
+
+
+@lru_cache(64)
+def _method_source(pipeline_class: type, name: str) -> str:
+    with suppress(AttributeError, OSError, TypeError):
+        return inspect.getsource(getattr(pipeline_class, name))
+    return ""
+
+
 def guides_above(pipeline: Any) -> int:
     """The scale that turns guidance off. Z-Image counts from 0."""
     return 0 if type(pipeline).__name__.startswith("ZImage") else 1
@@ -53,15 +102,17 @@ def without_karras(scheduler: Any) -> Any:
     return scheduler
 
 
-def warn_of_ignored(pipeline: Any, arguments: Mapping[str, Any]) -> None:
+def ignored_options(pipeline: Any, arguments: Mapping[str, Any]) -> list[Notice]:
     """Not a refusal: scripts pass one scale to every model, and the result is the model's own."""
     config = getattr(getattr(pipeline, "transformer", None), "config", {})
     is_plain = config.get("guidance_embeds") is False
     is_plain &= "true_cfg_scale * " in source_of(pipeline.__class__)
+    messages = []
     if is_plain and arguments.get("guidance_scale", 0) > 1:
-        log.warning("This model ignores `guidance_scale`. Use `true_cfg_scale` instead.")
+        messages.append("This model ignores `guidance_scale`. Use `true_cfg_scale` instead.")
     if arguments.get("true_cfg_scale", 0) > 1 and _lacks_negative(pipeline, arguments):
-        log.warning("`true_cfg_scale` has no effect without a `negative_prompt`. Give one.")
+        messages.append("`true_cfg_scale` has no effect without a `negative_prompt`. Give one.")
+    return [Notice(code="ignored_option", message=message) for message in messages]
 
 
 def _lacks_negative(pipeline: Any, arguments: Mapping[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from omni_core.adapters import fasth3
 from omni_core.api import InputError, Request
 from omni_core.config.lora import Lora, parse_loras
-from omni_core.media.images import read_image
+from omni_core.media.images import fit_image, read_image
 from omni_core.stages.h3 import references
 from omni_core.stages.h3.pipeline import FPS
 
@@ -58,6 +58,11 @@ def encoder_inputs(
         raise InputError(
             f"`duration` comes to {clip.frames} frames, unlike `num_frames`. Give one."
         )
+    if pictures:
+        # The stock pipeline crops a second picture to the clip's shape, but stretches the first.
+        name, first = next(iter(pictures.items()))
+        if first.width * clip.height != first.height * clip.width:
+            pictures[name] = fit_image(first, clip.width, clip.height)
     size = {"width": clip.width, "height": clip.height, "num_frames": clip.frames}
     return task, {"prompt": request.prompt, "references": sources or None, **pictures, **size}
 

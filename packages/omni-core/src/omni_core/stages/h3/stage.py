@@ -30,17 +30,22 @@ class H3Stage(DiffusionStage):
     def __init__(
         self, config: StageConfig, selector: Selector, cores: Cores, expected: Request | None = None
     ) -> None:
+        self.check_config(config)
         checkpoint = H3Checkpoint(config)
         self._parts, self._denoisers = checkpoint.parts, checkpoint.denoisers
         self._is_fast = checkpoint.fasth3 is not None
-        if self._parts[0] in _HANDED and not config.inputs:
-            source = _HANDED[self._parts[0]][0]
-            raise InputError(f"The {self._parts[0]} needs the {source} before it. Add that stage.")
         self.takes: Any = (Text, Picture) if "encoder" in self._parts else (Tensors,)
         self.options = {name for part in self._parts for name in options.OPTIONS[part]}
         config, expected = replace(config, settings=checkpoint.settings), _sized(expected)
         super().__init__(config, selector, cores, expected, checkpoint)
         self.pipeline._execution_device = selector.platform.device()
+
+    @staticmethod
+    def check_config(config: StageConfig) -> None:
+        """Refuses a part that lacks the stage before it. This needs no weights."""
+        part = config.values.get("model_stage")
+        if part in _HANDED and not config.inputs:
+            raise InputError(f"The {part} needs the {_HANDED[part][0]} before it. Add that stage.")
 
     @property
     def makes(self) -> type[Chunk]:
