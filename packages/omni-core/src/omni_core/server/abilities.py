@@ -1,9 +1,11 @@
 """What a pipeline can be asked for, and the stages that each kind of request goes through."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from omni_core.api import Actions, Audio, Chunk, Picture, Text, Video
+from omni_core.runtime.model_names import upstream_of
 from omni_core.runtime.pool import Pool
 
 Ability = Literal["chat", "spoken chat", "transcription", "speech", "images", "videos", "actions"]
@@ -21,27 +23,42 @@ PATHS: Mapping[Ability, str] = {
 }
 
 
-def routes_of(pools: Mapping[int, Pool]) -> dict[Ability, Route]:
-    def last(kind: type[Chunk], without: Callable[[Pool], bool]) -> Route:
-        """The last stage that makes this kind, and those that feed it."""
-        others = [pool for pool in pools.values() if not without(pool)]
-        route = [pool for pool in others if issubclass(pool.about.makes, kind)][-1:]
-        for pool in reversed(others):
-            if any(pool.config.stage_id in later.config.inputs for later in route):
-                route.insert(0, pool)
-        return tuple(route) if route and issubclass(Text, route[0].about.takes) else ()
+@dataclass(frozen=True)
+class ServedModel:
+    """What a request's `model` selects: the whole deployment, or one of the models in it."""
 
-    chat, spoken = last(Text, _listens), last(Audio, _listens)
-    routes: dict[Ability, Route] = {
-        "chat": chat,
-        "spoken chat": spoken if any(map(_writes, spoken)) else (),
-        "transcription": tuple(filter(_listens, pools.values()))[:1],
-        "speech": last(Audio, _writes),
-        "images": last(Picture, _listens),
-        "videos": last(Video, _listens),
-        "actions": last(Actions, _writes),
+    name: str
+    routes: Mapping[Ability, Route]
+
+
+def routes_of(
+    pools: Mapping[int, Pool], ends: Collection[int] | None = None
+) -> dict[Ability, Route]:
+    """The route for each ability. `ends` names the only stages at which a route may end."""
+    finals = [pool for stage_id, pool in pools.items() if ends is None or stage_id in ends]
+
+    def making(kind: type[Chunk], without: Callable[[Pool], bool]) -> list[Route]:
+        """Each stage that makes this kind from a prompt, after the stages that feed it."""
+        usable = {stage_id: pool for stage_id, pool in pools.items() if not without(pool)}
+        makers = [pool for pool in finals if issubclass(pool.about.makes, kind)]
+        routes = [_with_feeders(pool, usable) for pool in makers if not without(pool)]
+        return [route for route in routes if issubclass(Text, route[0].about.takes)]
+
+    candidates: dict[Ability, list[Route]] = {
+        "chat": making(Text, _listens),
+        "spoken chat": [route for route in making(Audio, _listens) if any(map(_writes, route))],
+        "transcription": [(pool,) for pool in finals if _listens(pool)][:1],
+        "speech": making(Audio, _writes),
+        "images": making(Picture, _listens),
+        "videos": making(Video, _listens),
+        "actions": making(Actions, _writes),
     }
-    return {ability: route for ability, route in routes.items() if route}
+    return {ability: routes[-1] for ability, routes in candidates.items() if routes}
+
+
+def _with_feeders(last: Pool, pools: Mapping[int, Pool]) -> Route:
+    stage_ids = upstream_of(pools, {last.config.stage_id})
+    return tuple(pool for stage_id, pool in pools.items() if stage_id in stage_ids)
 
 
 def perceives(route: Route) -> bool:

@@ -36,5 +36,6 @@ async def create_actions(service: Served, body: ActionsRequest) -> Response:
     )
     result = await flight.result()
     data = [{"index": i, "actions": own.tolist()} for i, own in enumerate(result.actions)]
-    head = {"created": int(time.time()), "model": service.name, "seed": flight.seed}
+    name = service.model(body.model).name
+    head = {"created": int(time.time()), "model": name, "seed": flight.seed}
     return Json(head | {"data": data})

@@ -11,8 +11,9 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection
 
 from omni_core.config.server import ServerSettings, flag_of
+from omni_core.runtime.model_names import stages_by_name, upstream_of
 from omni_core.runtime.omni import Omni
-from omni_core.server.abilities import PATHS, Ability, Route, routes_of
+from omni_core.server.abilities import PATHS, Ability, Route, ServedModel, routes_of
 from omni_core.server.errors import ApiError
 from omni_core.server.flight import Flight
 from omni_core.server.metrics import Metrics
@@ -32,7 +33,17 @@ class Service:
         lone = models[0] if models and len(self.pipeline.pools) == 1 else None
         stem = Path(deploy or "").stem
         self.names = settings.served_model_name or (model or lone or stem,)
-        self.name, self._known = self.names[0], {*self.names, *models, model, stem}
+        self.name = self.names[0]
+        self.models = {name: ServedModel(name, self.routes) for name in self.names}
+        """What /v1/models lists: the whole deployment, and then each of its independent models."""
+        for name, stage_ids in stages_by_name(self.pipeline.pools).items():
+            routes = routes_of(self.pipeline.pools, stage_ids)
+            if name in (*self.names, model, stem):  # It is a name of the whole deployment too.
+                routes = self.routes | routes
+            self.models[name] = ServedModel(name, routes)
+        self._aliases = {*models, model, stem}
+        self.arguments = tuple(name for name in (model, deploy) if name)
+        """MODEL and --deploy as they were typed. Either may name a deploy file."""
         self.started = int(time.time())
         self.draining = asyncio.Event()
         """Set on SIGTERM. No new work may start."""
@@ -47,34 +58,45 @@ class Service:
         finally:
             self.work -= 1
 
-    def require(self, *abilities: Ability) -> Ability:
-        """The first of these that it has."""
-        for ability in abilities:
-            if ability in self.routes:
-                return ability
-        able = "; ".join(f"{ability}, at {PATHS[ability]}" for ability in self.routes)
-        raise ApiError(
-            f"{self.name} cannot do {abilities[0]}. It can do: {able or 'nothing over HTTP'}.",
-            code="unsupported_route",
-        )
-
-    def route(self, ability: Ability, model: str | None = None) -> Route:
-        """Refuses a full queue or a stage that is down, so call it before decoding any media."""
-        route = self.routes[self.require(ability)]
-        self.check_model(model)
-        for pool in route:
-            pool.check_room()
-        return route
-
-    def check_model(self, model: str | None) -> None:
-        if model and model not in self._known:
+    def model(self, name: str | None) -> ServedModel:
+        """The model that a request names. With no name, it is the whole deployment."""
+        if name and name in self.models:
+            return self.models[name]
+        if name and name not in self._aliases:
+            listed = " or ".join(map(repr, self.models))
             raise ApiError(
-                f"The model {model!r:.300} is not served here. Ask for {self.name!r}, or start "
-                "the server with that --served-model-name.",
+                f"The model {name!r:.300} is not served here. Ask for {listed}, or start the "
+                "server with that --served-model-name.",
                 404,
                 "model_not_found",
                 "model",
             )
+        return self.models[self.name]
+
+    def require(self, *abilities: Ability, model: str | None = None) -> Ability:
+        """The first of these abilities that the model has."""
+        served = self.model(model)
+        for ability in abilities:
+            if ability in served.routes:
+                return ability
+        able = "; ".join(f"{ability}, at {PATHS[ability]}" for ability in served.routes)
+        message = f"{served.name} cannot do {abilities[0]}. It can do: "
+        message += f"{able or 'nothing over HTTP'}."
+        if others := [name for name, other in self.models.items() if abilities[0] in other.routes]:
+            message += f" For {abilities[0]}, ask for {' or '.join(map(repr, others))}."
+        raise ApiError(message, code="unsupported_route")
+
+    def route(self, ability: Ability, model: str | None = None) -> Route:
+        """Refuses a full queue or a stage that is down, so call it before decoding any media."""
+        return with_room(self.model(model).routes[self.require(ability, model=model)])
+
+    def transcriber_for(self, route: Route) -> Route:
+        """For the recordings in a chat: the transcriber that feeds the route, or else any other."""
+        pools = self.pipeline.pools
+        feeders = upstream_of(pools, {pool.config.stage_id for pool in route})
+        if transcriber := routes_of(pools, feeders).get("transcription"):
+            return with_room(transcriber)
+        return self.route("transcription")
 
     def check_limit(self, limit: str, value: float, param: str) -> None:
         """`limit` is a field of the settings, such as "max_steps"."""
@@ -118,6 +140,13 @@ class Service:
         request = prompt, input, n, seed, dict(options or {})
         seed, jobs = await asyncio.to_thread(self._omni._prepare, *request, through)
         return Flight(self.pipeline, self.metrics, seed, jobs, since)
+
+
+def with_room(route: Route) -> Route:
+    """Raises if one of the route's stages is down or has a full queue."""
+    for pool in route:
+        pool.check_room()
+    return route
 
 
 async def _service(connection: HTTPConnection) -> Service:

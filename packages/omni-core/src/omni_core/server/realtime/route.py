@@ -27,12 +27,13 @@ class Sessions:
         """The replicas that were live at the last open. One that has started since is cold."""
 
     async def serve(self, socket: WebSocket) -> None:
-        await self._admit(socket.query_params.get("model"))
+        model = socket.query_params.get("model")
+        await self._admit(model)
         self._count += 1
         try:
             await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
             wire = Wire(socket)
-            await wire.carry(lambda: self._hold(wire))
+            await wire.carry(lambda: self._hold(wire, model))
         finally:
             self._count -= 1
 
@@ -41,8 +42,8 @@ class Sessions:
         if pool := duplex_pool(service):
             most = min(most, pool.capacity)  # Each session keeps a place in the stage.
         else:
-            service.require("spoken chat", "chat", "transcription")
-        service.check_model(model)
+            service.require("spoken chat", "chat", "transcription", model=model)
+        service.model(model)
         if self._count >= most:
             await asyncio.sleep(_POLL_SECONDS)  # This client may have closed one just now.
         if self._count >= most:
@@ -50,8 +51,8 @@ class Sessions:
             message = f"The server has {most} live sessions ({limit}). Try again later."
             raise ApiError(message, 429, "too_many_sessions")
 
-    async def _hold(self, wire: Wire) -> tuple[int, str]:
-        session, idle_since = Session(self._service, wire), math.inf
+    async def _hold(self, wire: Wire, model: str | None) -> tuple[int, str]:
+        session, idle_since = Session(self._service, wire, model), math.inf
         speaker = session.speaker
 
         async def listen() -> NoReturn:

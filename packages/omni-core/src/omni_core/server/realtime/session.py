@@ -23,12 +23,13 @@ _MAX_MARKS = 50_000  # Parsing holds up the loop, and its time goes by the numbe
 
 
 class Session:
-    def __init__(self, service: Service, wire: Wire) -> None:
+    def __init__(self, service: Service, wire: Wire, model: str | None) -> None:
         self._id, self._service, self._wire = new_id("sess"), service, wire
         self._limits = service.pipeline.deployment.sessions
         self._conversation = talk = Conversation(wire)
         pool = duplex_pool(service)
         self.speaker = Duplex(service, talk, pool) if pool else Turns(service, talk)
+        self.speaker.model = service.model(model)
         self._settings = self.speaker.defaults()
         longest = self._limits.max_pending_input_bytes_per_session // 2
         self._listener = Listener(FORMATS["audio/pcm"], longest, service.settings.max_audio_seconds)
@@ -47,7 +48,7 @@ class Session:
         }
 
     def tell(self, what: str) -> None:
-        own = {"id": self._id, "object": "realtime.session", "model": self._service.name}
+        own = {"id": self._id, "object": "realtime.session", "model": self.speaker.model.name}
         self._wire.send(f"session.{what}", session=self._settings.model_dump() | own)
 
     async def handle(self, message: str | bytes) -> None:
@@ -69,12 +70,18 @@ class Session:
         # A client may send back the session that it was given.
         changes = {k: own for k, own in event.session.items() if k not in ("id", "object")}
         settings = self._settings.updated(changes)
-        self._service.check_model(settings.model)
+        earlier_model = self.speaker.model
+        model = self._service.model(settings.model) if settings.model else earlier_model
         form = FORMATS[settings.audio.input.format.type]
         if form is not self._listener.format and self._listener.held:
             message = f"The buffer holds sound in the old format. Send {_BUFFER}.clear first."
             raise ApiError(message, param="session.audio.input.format")
-        self._settings, self._listener.format = await self.speaker.checked(settings), form
+        self.speaker.model = model
+        try:
+            self._settings, self._listener.format = await self.speaker.checked(settings), form
+        except BaseException:
+            self.speaker.model = earlier_model
+            raise
         if isinstance(self.speaker, Duplex):
             self.speaker.adopt(self._settings)
         self.tell("updated")

@@ -20,6 +20,8 @@ _T = TypeVar("_T")
 class Speaker(ABC):
     def __init__(self, service: Service, conversation: Conversation) -> None:
         self.service, self.conversation, self.wire = service, conversation, conversation.wire
+        self.model = service.model(None)
+        """The session sets it to the one that its client names."""
         self.response: Response | None = None
         self.failure: BaseException | None = None
         """One that the session cannot outlive."""

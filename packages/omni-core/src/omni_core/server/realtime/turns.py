@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from omni_core.api import Audio, InputError, Text
 from omni_core.config.options import MAX_PROMPT
-from omni_core.server.abilities import Route
+from omni_core.server.abilities import Ability, Route
+from omni_core.server.cache_salt import salted
 from omni_core.server.errors import ApiError, api_error
 from omni_core.server.flight import Flight
 from omni_core.server.realtime.conversation import (
@@ -23,7 +23,7 @@ from omni_core.server.realtime.events import Settings, Transcription
 from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.realtime.response import Response
 from omni_core.server.realtime.speaker import Speaker, options_of
-from omni_core.server.service import Service
+from omni_core.server.service import Service, with_room
 from omni_core.server.voices import default_voice, reads
 
 _HEARD = "conversation.item.input_audio_transcription"
@@ -34,12 +34,22 @@ _FULL = 0.75  # Of the context. The rest is for the next turn and its answer.
 class Turns(Speaker):
     def __init__(self, service: Service, conversation: Conversation) -> None:
         super().__init__(service, conversation)
-        self._ears = service.routes.get("transcription", ())
-        self._chat = service.routes.get("chat", ())
-        self._spoken = service.routes.get("spoken chat", ())
         self._answering: asyncio.Task[None] | None = None
         self._unheard: dict[object, int] = {}
         self._in_order = asyncio.Lock()
+
+    @property
+    def _ears(self) -> Route:
+        """A model with no transcriber of its own uses the deployment's."""
+        return self.model.routes.get("transcription", self.service.routes.get("transcription", ()))
+
+    @property
+    def _chat(self) -> Route:
+        return self.model.routes.get("chat", ())
+
+    @property
+    def _spoken(self) -> Route:
+        return self.model.routes.get("spoken chat", ())
 
     @property
     def is_busy(self) -> bool:
@@ -70,7 +80,8 @@ class Turns(Speaker):
         heard = settings.audio.input
         if heard.transcription:
             await self._transcription(_HUSH, settings)
-            heard.transcription.model = self._ears[0].config.model
+            if self._transcriber(heard.transcription) == self._ears:
+                heard.transcription.model = self._ears[0].config.model
         answers = heard.turn_detection and heard.turn_detection.create_response
         if self._chat or settings.speaks or answers:
             await self._answer_to(settings, [Item("user", False, "Hello")])
@@ -80,7 +91,8 @@ class Turns(Speaker):
         if for_sound:
             self.service.require("transcription")
         else:
-            self.service.require("spoken chat" if settings.speaks else "chat")
+            ability: Ability = "spoken chat" if settings.speaks else "chat"
+            self.service.require(ability, model=self.model.name)
 
     def pending(self) -> list[int]:
         return list(self._unheard.values())
@@ -99,9 +111,17 @@ class Turns(Speaker):
         if self._answering:
             self._answering.cancel()
 
+    def _transcriber(self, asked: Transcription) -> Route:
+        """Clients name OpenAI's models here by default, so an unknown name is no error."""
+        self.service.require("transcription")
+        named = self.service.models.get(asked.model or "")
+        if named is None or asked.model == self._ears[0].config.model:
+            return self._ears
+        return named.routes.get("transcription", self._ears)
+
     async def _transcription(self, audio: Audio, settings: Settings) -> Flight:
         own = settings.audio.input.transcription or Transcription()
-        route, options = self.service.route("transcription"), {"language": own.language or None}
+        route, options = with_room(self._transcriber(own)), {"language": own.language or None}
         return await self.service.prepare(route, own.prompt or None, input=audio, options=options)
 
     async def _transcribe(self, item: Item, audio: Audio, settings: Settings) -> ApiError | None:
@@ -146,11 +166,11 @@ class Turns(Speaker):
             response.fail(error)
 
     def _route(self, settings: Settings) -> Route:
-        return self.service.route("spoken chat" if settings.speaks else "chat")
+        return self.service.route("spoken chat" if settings.speaks else "chat", self.model.name)
 
     async def _answer_to(self, settings: Settings, items: Sequence[Item]) -> Flight:
         route, messages = self._route(settings), messages_of(settings.instructions, items)
-        options: dict[str, Any] = options_of(route, settings)
+        options = options_of(route, settings) | salted(route, self.conversation.id)
         if not messages:
             raise ApiError("There is nothing to answer. Add an item, or give `instructions`.")
         if any(len(message["content"]) > MAX_PROMPT for message in messages):
