@@ -240,7 +240,7 @@ def test_bad_samples_are_refused():
 
 
 def test_the_length_is_limited_with_or_without_a_header(monkeypatch):
-    monkeypatch.setattr(audio, "MAX_HOURS", 2 / 3600)
+    monkeypatch.setattr("omni_core.media.samples.MAX_HOURS", 2 / 3600)
     with pytest.raises(InputError, match="hours"):
         check_audio(WAV)
     live = encoded(TONE, "webm", "libopus", 48000, live="1")

@@ -14,9 +14,10 @@ import soxr
 from omni_core.api import Audio, Segment
 from omni_core.config.server import ServerSettings
 from omni_core.media.audio import measure_audio
+from omni_core.media.audio_writer import FORMATS, Encoder, encode_audio
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
-from omni_core.server.sounds import FORMATS, Encoder, encoded, sound_seconds
+from omni_core.server.sounds import sound_seconds
 from omni_core.server.transcriptions import subtitles
 from support import speech
 
@@ -50,7 +51,7 @@ def test_pieces_are_resampled_as_one_sound():
 
 def test_a_loud_sound_is_clipped_and_a_whole_wav_states_its_length():
     sound = tone(1, 8000, 2, level=3)
-    with wave.open(io.BytesIO(encoded(sound, "wav"))) as file:
+    with wave.open(io.BytesIO(encode_audio(sound, "wav"))) as file:
         assert file.getparams()[:4] == (2, 2, 8000, 8000)
         samples = np.frombuffer(file.readframes(8000), "<i2")[::2] / 32767
     np.testing.assert_allclose(samples, sound.waveform[0].clip(-1, 1), atol=1e-4)
@@ -60,7 +61,7 @@ def test_a_loud_sound_is_clipped_and_a_whole_wav_states_its_length():
 def test_odd_rates_and_channels_keep_their_length(format):
     changing = streamed(format, tone(1, 7001, 6), tone(1, 96000, 2), tone(1, 48000))
     assert measured(changing, 9) == pytest.approx(3, abs=0.07)
-    stated, *_, found = measure_audio(encoded(tone(2, 44100, 2), format))
+    stated, *_, found = measure_audio(encode_audio(tone(2, 44100, 2), format))
     assert (stated, found) == pytest.approx((0, 2.04) if format == "aac" else (2, 2), abs=0.01)
 
 
@@ -70,7 +71,7 @@ def test_no_sound_is_still_a_file_that_opens(format):
 
 
 def test_a_stated_length_is_refused_before_decoding():
-    data = encoded(tone(30, 8000), "flac")
+    data = encode_audio(tone(30, 8000), "flac")
     assert measured(data, 30) == pytest.approx(30)
     with pytest.raises(ApiError, match=r"comes to 30\.0, over .* --max-audio-seconds of 5"):
         measured(data[: len(data) // 20], 5)

@@ -17,6 +17,7 @@ _FORMATS = (
     "ogg,w64,wav,wv"
 )
 _HEAD_BYTES = 8
+_SEARCH_BYTES = 65536
 _SEEKING = threading.Lock()
 
 
@@ -56,13 +57,26 @@ class FileView:
         self._position = max(offset, 0)
         return self._position
 
-    def read(self, size: int) -> bytes:
+    def peek(self, position: int, size: int) -> bytes:
+        """Reads without moving. A pipe gives nothing."""
         if self.is_pipe:
-            data = bytes(self._file.read(size))
-        else:
-            with _SEEKING:
-                self._file.seek(self._position)
-                data = bytes(self._file.read(size))
+            return b""
+        with _SEEKING:
+            self._file.seek(position)
+            return bytes(self._file.read(size))
+
+    def find(self, data: bytes, start: int) -> int | None:
+        """Where `data` next is, without moving."""
+        size = len(data)
+        while len(window := self.peek(start, size)) >= len(data):
+            if (index := window.find(data)) >= 0:
+                return start + index
+            start += len(window) - len(data) + 1
+            size = len(data) + _SEARCH_BYTES
+        return None
+
+    def read(self, size: int) -> bytes:
+        data = bytes(self._file.read(size)) if self.is_pipe else self.peek(self._position, size)
         if self._position == len(self.head):
             self.head += data[: _HEAD_BYTES - len(self.head)]
         self._position += len(data)

@@ -1,14 +1,143 @@
 """Reads and writes video."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
-from omni_core.api import Audio, Video
+from omni_core.api import Audio, InputError, Video
+from omni_core.media.damage import MAX_LOST_SECONDS, Damage
+from omni_core.media.demuxer import Demuxer
+from omni_core.media.files import FileView, is_pipe, moving_streams, open_container
+from omni_core.media.video_frames import to_rgb, to_yuv
+
+MAX_FPS = 240
+MAX_PIXELS = 2**30
+"""In all the frames that are read: 15 seconds of 1080p at 24 frames a second fit."""
+_PRIMING_SECONDS = 0.1  # Some muxers delay the picture to make room for the sound codec's priming.
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"  # Its size follows, usually in eight bytes.
+
+
+class Tracks(NamedTuple):
+    has_video: bool
+    """Whether it has moving pictures, which an album's cover is not."""
+    has_audio: bool
+
+
+def tracks_of(source: object) -> Tracks:
+    """What a path or a file's bytes hold, from the header."""
+    with open_container(source) as (container, _):
+        return Tracks(bool(moving_streams(container)), bool(container.streams.audio))
+
+
+def is_video(source: object) -> bool:
+    """False for a pipe, which is left unread, and for whatever cannot be opened."""
+    try:
+        return not is_pipe(source) and tracks_of(source).has_video
+    except InputError:
+        return False
+
+
+def read_video(source: object, fps: int, max_frames: int) -> NDArray[np.uint8]:
+    """The start of a video as a player shows it, in the shape [frames, height, width, 3].
+
+    Frames are dropped or repeated by their timestamps, as FFmpeg's `fps` filter does. They start
+    at the same moment as the samples that `media.audio` reads from the file.
+    """
+    frames: list[NDArray[np.uint8]] = []
+    with open_container(source) as (container, file):
+        if not (streams := moving_streams(container)):
+            raise InputError(f"{file.title} has no video track. Give a video, such as an MP4.")
+        for frame, until in _shown_until(container, streams[0], file):
+            count = min(math.floor(until * fps + 0.5 + 1e-6), max_frames)
+            if count * frame.width * frame.height > MAX_PIXELS:
+                raise InputError(f"{file.title} has too many pixels. Shrink it to 1080p.")
+            if count > len(frames):
+                pixels = to_rgb(frame, streams[0].sample_aspect_ratio)
+                if frames and pixels.shape != frames[0].shape:
+                    pixels = _padded(pixels, frames[0])
+                frames += [pixels] * (count - len(frames))
+            if count == max_frames:
+                break
+    if not frames:
+        raise InputError(f"{file.title} is damaged, or shorter than a frame. Give a longer video.")
+    return np.stack(frames)
+
+
+def _shown_until(container: Any, stream: Any, file: FileView) -> Iterator[tuple[Any, float]]:
+    """Each frame, and the time in seconds at which the next one replaces it."""
+    demuxer, damage = Demuxer(container, file, stream), Damage()
+    usual_length = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+    shown, last_start, end, shift = None, 0.0, 0.0, 0.0
+    for count, frame in enumerate(_decoded(demuxer, stream, file)):
+        start = end if frame.pts is None else demuxer.seconds(frame.pts) + shift
+        is_primed = shown is None and start < _PRIMING_SECONDS
+        if is_primed or start < last_start - MAX_LOST_SECONDS:  # Or else the clock began again.
+            shift, start = shift + end - start, end
+        if demuxer.follows_damage and start - end > _PRIMING_SECONDS:
+            damage.add(file.title, end, start)
+        if count > MAX_FPS * (start + 1):
+            raise InputError(f"{file.title} has over {MAX_FPS} frames a second. Give it fewer.")
+        if shown is not None:
+            yield shown, start
+        shown, last_start = frame, start
+        end = start + ((frame.duration or 0) * float(stream.time_base) or usual_length)
+    if shown is not None:
+        yield shown, end
+    stated = (container.duration or 0) / 1e6 - demuxer.origin
+    if stated - demuxer.reached > MAX_LOST_SECONDS and _is_cut_short(demuxer, file):
+        damage.add(file.title, end, stated)
+
+
+def _is_cut_short(demuxer: Demuxer, file: FileView) -> bool:
+    """Whether a file whose packets end before its stated length has lost some.
+
+    A Matroska file may instead be holding its last frame, so its size decides.
+    """
+    if demuxer.format != "matroska":
+        return demuxer.format == "mov"
+    _, _, segment = file.peek(0, 256).partition(_MATROSKA_SEGMENT)
+    has_size = segment.startswith(b"\x01") and segment[1:2] != b"\xff"
+    return demuxer.stopped_early() or (has_size and int.from_bytes(segment[1:8]) > file.size())
+
+
+def _decoded(demuxer: Demuxer, stream: Any, file: FileView) -> Iterator[Any]:
+    import av
+
+    if stream.codec_context is None:
+        raise InputError(f"{file.title} has a video codec that is unknown. Convert it to H.264.")
+    for packet in demuxer.packets():
+        try:
+            yield from packet.decode()
+        except av.FFmpegError as error:  # The frames that refer to this one would be wrong too.
+            seconds = demuxer.seconds(packet.pts) if packet.pts else demuxer.reached
+            raise InputError(
+                f"{file.title} is truncated or damaged at {seconds:.1f} s. Give a whole copy of it."
+            ) from error
+
+
+def _padded(pixels: NDArray[np.uint8], first: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Recordings of calls and screens change size on the way. Players fit them to one window."""
+    height, width, _ = first.shape
+    return np.asarray(ImageOps.pad(Image.fromarray(pixels), (width, height)))
+
+
+def read_frames(path: Path, count: int, side: int) -> list[Image.Image]:
+    """Previews of a video that `write_video` made: at most `count`, shrunk to fit `side`."""
+    images: list[Image.Image] = []
+    with open_container(path) as (container, _):
+        stream = container.streams.video[0]
+        stride = math.ceil(stream.frames / count)
+        for frame in islice(container.decode(stream), 0, stride * (count - 1) + 1, stride):
+            images.append(Image.fromarray(to_rgb(frame, stream.sample_aspect_ratio)))
+            images[-1].thumbnail((side, side))
+    return images
 
 
 def write_video(video: Video, audio: Audio | None, path: Path) -> None:
@@ -18,36 +147,28 @@ def write_video(video: Video, audio: Audio | None, path: Path) -> None:
     # By name, since moving the index opens the file again. A relative name could read as a URL.
     name, faststart = str(path.absolute()), {"movflags": "+faststart"}
     with av.open(name, "w", format="mp4", container_options=faststart) as container:
-        pictures = container.add_stream("h264", Fraction(video.fps).limit_denominator(1001))
-        pictures.width, pictures.height = width, height = video.frames[0].size
-        pictures.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
-        pictures.options = {"crf": "18", "colorspace": "smpte170m"}  # As `av` converts RGB.
-        # Or, with AVX-512, the bytes vary with whatever was in the encoder's memory.
-        pictures.options["x264-params"] = "cpu-independent=1"
+        stream = container.add_stream("h264", Fraction(video.fps).limit_denominator(1001))
+        first = to_yuv(video.frames[0])
+        stream.width, stream.height, stream.pix_fmt = first.width, first.height, first.format.name
+        for tag in ("colorspace", "color_range", "color_primaries", "color_trc"):
+            setattr(stream.codec_context, tag, getattr(first, tag))
+        # Without cpu-independent, AVX-512 makes the bytes vary with what was in x264's memory.
+        stream.options = {"crf": "18", "x264-params": "cpu-independent=1"}
         if audio is not None:
-            layout = {1: "mono", 2: "stereo"}.get(len(audio.waveform), f"{len(audio.waveform)}c")
-            is_usual = audio.sample_rate in (av.Codec("aac", "w").audio_rates or ())
-            rate = audio.sample_rate if is_usual else 48000
-            sound = container.add_stream("aac", rate, layout=layout)
-            samples = np.ascontiguousarray(audio.waveform)
-            block = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
-            block.sample_rate, block.pts = audio.sample_rate, 0
-            container.mux([*sound.encode(block), *sound.encode(None)])
-        for frame in video.frames:
-            container.mux(
-                pictures.encode(av.VideoFrame.from_ndarray(np.asarray(frame.convert("RGB"))))
-            )
-        container.mux(pictures.encode(None))
+            _write_sound_track(container, audio)
+        for image in video.frames:
+            container.mux(stream.encode(to_yuv(image)))
+        container.mux(stream.encode(None))
 
 
-def read_frames(path: Path, count: int, side: int) -> list[Image.Image]:
-    """At most `count`, evenly spaced from the first, and shrunk to fit `side`."""
+def _write_sound_track(container: Any, audio: Audio) -> None:
     import av
 
-    images: list[Image.Image] = []
-    with av.open(str(path.absolute())) as container:
-        stride = math.ceil(container.streams.video[0].frames / count)
-        for frame in islice(container.decode(video=0), 0, stride * (count - 1) + 1, stride):
-            images.append(Image.fromarray(frame.to_ndarray(format="rgb24")))
-            images[-1].thumbnail((side, side))
-    return images
+    channels = len(audio.waveform)
+    layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels}c")
+    is_usual = audio.sample_rate in (av.Codec("aac", "w").audio_rates or ())
+    stream = container.add_stream("aac", audio.sample_rate if is_usual else 48000, layout=layout)
+    samples = np.ascontiguousarray(audio.waveform)
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+    frame.sample_rate, frame.pts = audio.sample_rate, 0
+    container.mux([*stream.encode(frame), *stream.encode(None)])

@@ -2,22 +2,21 @@
 
 import asyncio
 import base64
-import io
-from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 import httpx2
-from PIL import Image, ImageOps
+from PIL import Image
 from starlette.datastructures import UploadFile
 
+from omni_core.api import InputError
 from omni_core.config.server import ServerSettings
 from omni_core.config.values import in_bytes
+from omni_core.media.images import TooManyPixelsError, decode_image, image_size
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 
 FETCH_SECONDS = 20
 MAX_REDIRECTS = 5
-_PICTURES = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # EPS would start Ghostscript.
 
 
 async def media_bytes(service: Service, source: UploadFile | str, param: str) -> bytes:
@@ -55,21 +54,16 @@ async def from_base64(text: str, param: str) -> bytes:
 
 
 async def picture(service: Service, source: UploadFile | str, param: str) -> Image.Image:
-    """Upright, with its transparency. Its size is checked from its header."""
+    """Upright and in sRGB, with its transparency. Its size is checked from its header."""
     data = await media_bytes(service, source, param)
-
-    def header() -> Image.Image:
-        Image.init()
-        return Image.open(io.BytesIO(data), formats=[f for f in _PICTURES if f in Image.OPEN])
-
     try:
-        own = await asyncio.to_thread(header)
-        service.check_limit("max_pixels", own.width * own.height, param)
-        service.hold_pixels(own.width * own.height)
-        return await asyncio.to_thread(ImageOps.exif_transpose, own)
+        width, height = await asyncio.to_thread(image_size, data)
+        service.check_limit("max_pixels", width * height, param)
+        service.hold_pixels(width * height)
+        return await asyncio.to_thread(decode_image, data)
     except ApiError:
         raise
-    except Image.DecompressionBombError:
+    except TooManyPixelsError:
         message = f"`{param}` has too many pixels (--max-pixels). Send a smaller picture."
         raise ApiError(message, code="limit_exceeded", param=param) from None
     except Exception as error:  # Pillow raises many kinds for a damaged file.
@@ -80,14 +74,11 @@ async def picture(service: Service, source: UploadFile | str, param: str) -> Ima
 async def reference(service: Service, source: UploadFile | str, param: str) -> bytes:
     """A picture, a video or a sound, which its stage decodes. A picture's size is checked here."""
     data = await media_bytes(service, source, param)
-
-    def check() -> None:
-        kinds = ("PNG", "JPEG", "WEBP", "BMP")
-        unread = suppress(OSError, ValueError, Image.DecompressionBombError)  # The stage says why.
-        with unread, Image.open(io.BytesIO(data), formats=kinds) as own:
-            service.check_limit("max_pixels", own.width * own.height, param)
-
-    await asyncio.to_thread(check)
+    try:
+        width, height = await asyncio.to_thread(image_size, data)
+    except InputError:  # It is not a picture, or its stage will say what is wrong with it.
+        return data
+    service.check_limit("max_pixels", width * height, param)
     return data
 
 

@@ -1,141 +1,22 @@
-"""Encodes sound for a client, piece by piece, and measures the sound that a client sends."""
+"""Measures the sound that a client sends, and refuses it if it is damaged or too long."""
 
 import asyncio
-import io
 import time
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from omni_core.api import Audio, InputError
-from omni_core.media.audio import Samples, measure_audio
+from omni_core.api import InputError
+from omni_core.media.audio import measure_audio
+from omni_core.media.damage import Damage
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 
-PCM_RATE = 24000
-Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
-
-_USUAL_RATE = 48000
 _TURN_SECONDS = 0.05
-# No version tags or random serial numbers, so a seed gives the same bytes; and nothing held back.
-_MUXING = {"fflags": "+bitexact", "flush_packets": "1"}
 
 
-class _Kind(NamedTuple):
-    media_type: str
-    container: str
-    codec: str
-    bit_rate: int = 0
-    """For each channel."""
-    options: Mapping[str, str] = {}
-
-
-FORMATS: Mapping[str, _Kind] = {
-    "mp3": _Kind("audio/mpeg", "mp3", "libmp3lame", 64000),
-    "opus": _Kind("audio/ogg", "ogg", "libopus", 48000, {"page_duration": "100000"}),
-    "aac": _Kind("audio/aac", "adts", "aac", 64000),
-    "flac": _Kind("audio/flac", "flac", "flac", 0, {"metadata_header_padding": "0"}),
-    "wav": _Kind("audio/wav", "wav", "pcm_s16le"),
-    "pcm": _Kind("audio/pcm", "s16le", "pcm_s16le"),
-}
-
-
-class Encoder:
-    """Its methods block, and what they return joins into one stream, which states no length.
-
-    The first piece sets the rate and the channels, if the format allows them. Over two channels
-    are mixed to one, and pcm is always 24 kHz mono.
-    """
-
-    def __init__(self, format: Format, file: io.BytesIO | None = None) -> None:
-        """With `file`, it writes there instead, and goes back to state the length."""
-        self._format, self._ready = format, bytearray()
-        self._sink: Any = file or SimpleNamespace(write=self._ready.extend)
-        self._stream: Any = None
-        self._resampler: Any = None
-        self._source_rate = self._written = 0
-
-    def feed(self, audio: Audio) -> bytes:
-        import soxr
-
-        if self._stream is None:
-            self._open(audio.sample_rate, len(audio.waveform))
-        rate, channels = self._stream.rate, self._stream.channels
-        if audio.sample_rate != self._source_rate:
-            self._drain()
-            self._source_rate = audio.sample_rate
-            if audio.sample_rate != rate:
-                self._resampler = soxr.ResampleStream(audio.sample_rate, rate, channels)
-        sound = np.nan_to_num(audio.waveform).clip(-1, 1)
-        if len(sound) != channels:
-            sound = sound.mean(axis=0, keepdims=True).repeat(channels, axis=0)
-        samples = np.ascontiguousarray(sound.T, np.float32)
-        self._write(self._resampler.resample_chunk(samples) if self._resampler else samples)
-        return self._take()
-
-    def finish(self) -> bytes:
-        if self._stream is None:
-            self._open(PCM_RATE, 1)
-        self._drain()
-        if not self._written and self._format not in ("wav", "pcm"):  # No player opens those empty.
-            self._write(np.zeros((self._stream.rate // 10, self._stream.channels), np.float32))
-        self._container.mux(self._stream.encode(None))
-        self._container.close()
-        return self._take()
-
-    def _open(self, rate: int, channels: int) -> None:
-        import av
-
-        kind = FORMATS[self._format]
-        if self._format == "pcm":
-            rate, channels = PCM_RATE, 1
-        elif rate not in (av.Codec(kind.codec, "w").audio_rates or [rate]):
-            rate = _USUAL_RATE
-        options = {**_MUXING, **kind.options}
-        self._container = av.open(self._sink, "w", kind.container, container_options=options)
-        layout = "stereo" if channels == 2 else "mono"
-        self._stream = self._container.add_stream(kind.codec, rate, layout=layout)
-        self._stream.bit_rate = kind.bit_rate * self._stream.channels
-        self._container.start_encoding()
-
-    def _drain(self) -> None:
-        if self._resampler:
-            nothing = np.zeros((0, self._stream.channels), np.float32)
-            self._write(self._resampler.resample_chunk(nothing, last=True))
-        self._resampler = None
-
-    def _write(self, samples: Samples) -> None:
-        """[samples, channels]. A second at a time, since a frame holds up other threads."""
-        import av
-
-        stream = self._stream
-        for start in range(0, len(samples), stream.rate):
-            block = (samples[start : start + stream.rate].clip(-1, 1) * 32767).round()
-            packed = block.astype(np.int16).reshape(1, -1)
-            frame = av.AudioFrame.from_ndarray(packed, "s16", stream.layout.name)
-            frame.sample_rate, frame.pts = stream.rate, self._written
-            self._written += len(block)
-            self._container.mux(stream.encode(frame))
-
-    def _take(self) -> bytes:
-        data = bytes(self._ready)
-        self._ready.clear()
-        return data
-
-
-def encoded(audio: Audio, format: Format) -> bytes:
-    """Blocks. A whole file, which states its length if the format can."""
-    encoder = Encoder(format, file := io.BytesIO())
-    encoder.feed(audio)
-    encoder.finish()
-    return file.getvalue()
-
-
-async def sound_seconds(service: Service, data: bytes, param: str) -> float:
+async def sound_seconds(
+    service: Service, data: bytes, param: str, damage: Damage | None = None
+) -> float:
     """Refuses by the header if it can. That may lie, so it then decodes, up to the limit."""
-    lengths, seconds = measure_audio(data), 0.0
+    lengths, seconds = measure_audio(data, damage), 0.0
 
     def measure() -> bool:
         """In short turns, so that it shares the threads, and stops when the client leaves."""

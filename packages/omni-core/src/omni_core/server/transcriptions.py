@@ -7,12 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import APIRouter, File, Response, UploadFile
 from pydantic import Field
 
-from omni_core.api import Segment, Text
+from omni_core.api import Notice, Segment, Text
 from omni_core.config.options import MAX_PROMPT
+from omni_core.media.damage import Damage
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import Form, Name, Seed
 from omni_core.server.errors import ApiError
 from omni_core.server.flight import Flight
+from omni_core.server.notices import notices_field, notices_header
 from omni_core.server.replies import Events, Json
 from omni_core.server.service import Served, Service, needs
 from omni_core.server.sounds import sound_seconds
@@ -21,6 +23,7 @@ from omni_core.server.voices import reads
 router = APIRouter(dependencies=[needs("transcription")])
 
 _TIMED = ("verbose_json", "srt", "vtt")
+_DAMAGE_REMEDY = "Send a whole copy of it, or `skip_damaged=true` to transcribe what remains."
 
 
 class TranscriptionRequest(Form):
@@ -33,6 +36,7 @@ class TranscriptionRequest(Form):
     temperature: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Seed | None = None
     stream: bool = False
+    skip_damaged: bool = False
     granularities: list[Literal["segment", "word"]] = Field([], alias="timestamp_granularities[]")
 
 
@@ -54,7 +58,8 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
     route, format = service.route("transcription", body.model), body.response_format
     _check(body)
     options, data = _options(route, body, task), await body.file.read()
-    seconds = round(await sound_seconds(service, data, "file"), 3)
+    damage = Damage(is_allowed=body.skip_damaged, remedy=_DAMAGE_REMEDY)
+    seconds = round(await sound_seconds(service, data, "file", damage), 3)
     flight = await service.prepare(route, body.prompt, input=data, seed=body.seed, options=options)
     if body.stream:
         return Events(_events(flight))
@@ -62,11 +67,14 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
         chunks = [chunk async for chunk in flight]
     text = "".join(chunk.text for chunk in chunks if isinstance(chunk, Text))
     segments = [chunk for chunk in chunks if isinstance(chunk, Segment)]
+    notices = [chunk for chunk in chunks if isinstance(chunk, Notice)]
     if format == "text":
-        return Response(f"{text}\n", media_type="text/plain")
+        return Response(f"{text}\n", media_type="text/plain", headers=notices_header(notices))
     if format in ("srt", "vtt"):
         media_type = "text/vtt" if format == "vtt" else "text/plain"
-        return Response(subtitles(segments, format), media_type=media_type)
+        return Response(
+            subtitles(segments, format), media_type=media_type, headers=notices_header(notices)
+        )
     answer: dict[str, Any] = {"text": text, "usage": {"type": "duration", "seconds": seconds}}
     if format == "verbose_json":
         heard = next((own.language for own in segments if own.language), "unknown")
@@ -76,7 +84,7 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
             {"id": index, "start": round(own.start, 3), "end": round(own.end, 3), "text": own.text}
             for index, own in enumerate(segments)
         ]
-    return Json(answer)
+    return Json(answer | notices_field(notices))
 
 
 def _check(body: TranscriptionRequest) -> None:
@@ -97,6 +105,8 @@ def _options(route: Route, body: TranscriptionRequest, task: str) -> dict[str, A
     options: dict[str, Any] = {"language": body.language}
     if task == "translate" or reads(route, "task"):
         options["task"] = task
+    if body.skip_damaged:
+        options["skip_damaged"] = True
     if body.response_format in _TIMED:
         if not reads(route, "timestamps"):
             raise _lacking("response_format", "must be json or text: this model gives no times")
@@ -112,13 +122,15 @@ def _lacking(param: str, why: str) -> ApiError:
 
 
 async def _events(flight: Flight) -> AsyncGenerator[object, None]:
-    text = ""
+    text, notices = "", []
     with flight:
         async for chunk in flight:
             if isinstance(chunk, Text) and chunk.text:
                 text += chunk.text
                 yield {"type": "transcript.text.delta", "delta": chunk.text}
-    yield {"type": "transcript.text.done", "text": text}
+            elif isinstance(chunk, Notice):
+                notices.append(chunk)
+    yield {"type": "transcript.text.done", "text": text, **notices_field(notices)}
     yield "[DONE]"
 
 

@@ -8,27 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_core.api import Audio, Chunk, InputError, Request, Stage, Text
+from omni_core.api import Audio, Chunk, InputError, Notice, Request, Stage, Text
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import Selector
 from omni_core.media.audio import Samples, check_audio, read_audio
+from omni_core.media.damage import Damage
 from omni_core.plugin.errors import unknown
 from omni_core.stages.cores import Cores
 from omni_core.stages.whisper import Start, Whisper
 
 _PAUSE_SECONDS = 0.3
+_DAMAGE_REMEDY = (
+    "Give a whole copy of it, or --option skip_damaged=true to transcribe what remains."
+)
 
 
 class TranscribeStage(Stage):
     takes = (Audio,)
     # A pipeline gives an option to every stage that names it, and `temperature` is the answer's.
-    options = ("language", "task", "timestamps", "transcript_temperature")
+    options = ("language", "task", "timestamps", "transcript_temperature", "skip_damaged")
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
         self._cores = cores
         self._whisper = Whisper(config.model or "", config.settings, selector)
         self.concurrency = config.values.get("max_num_seqs") or 4
-        self._language = config.values.get("language")
+        self._language = config.values.get("language") or self._whisper.default_language
         self._whisper.start(self._language, None, None)
 
     @property
@@ -37,28 +41,33 @@ class TranscribeStage(Stage):
 
     def check(self, request: Request) -> None:
         self._start(request)
+        damage = _damage(request)
         if request.upstream is None:
-            check_audio(request.input)
+            check_audio(request.input, damage)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         whisper, start = self._whisper, self._start(request)
-        begun, reason, passed = False, "stop", 0
+        damage, begun, reason, passed = _damage(request), False, "stop", 0
 
         def pause() -> None:
             with self._cores.aside():
                 emit(Chunk())
 
-        with closing(read_audio(request.input, whisper.rate)) as blocks:
+        with closing(read_audio(request.input, whisper.rate, damage)) as blocks:
             for window, is_last in windows(blocks, whisper.window, whisper.rate):
                 emit(Chunk())
                 with self._cores.turn():
                     heard = whisper.hear(window, start, pause)
                 if heard.tokens:
                     start = replace(start, language=heard.language)
+                offset = passed / whisper.rate
                 for segment in heard.segments:
-                    offset = passed / whisper.rate
                     emit(replace(segment, start=offset + segment.start, end=offset + segment.end))
                 passed += len(window)
+                if heard.is_cut:
+                    emit(_cut_notice(offset, passed / whisper.rate))
+                if is_last and (notice := damage.notice()):
+                    emit(notice)
                 text = heard.text if begun else heard.text.lstrip()
                 begun, reason = begun or bool(text), "length" if heard.is_cut else reason
                 if text or is_last:
@@ -85,9 +94,7 @@ class TranscribeStage(Stage):
         if request.upstream is None and request.input is None:
             raise InputError("There is no sound to transcribe. Give it with --input FILE.")
         language = request.options.get("language", self._language)
-        timestamps = request.options.get("timestamps", False)
-        if not isinstance(timestamps, bool):
-            raise InputError(f"`timestamps` must be true or false, not {timestamps!r}.")
+        timestamps = _flag(request, "timestamps")
         heat = request.options.get("transcript_temperature", 0)
         if heat is True or not (isinstance(heat, int | float) and 0 <= heat <= 1):
             raise InputError(f"`transcript_temperature` must be from 0 to 1, not {heat!r}.")
@@ -99,6 +106,25 @@ class TranscribeStage(Stage):
             temperature=heat,
             generator=torch.Generator().manual_seed(request.seed),
         )
+
+
+def _flag(request: Request, name: str) -> bool:
+    value = request.options.get(name, False)
+    if not isinstance(value, bool):
+        raise InputError(f"`{name}` must be true or false, not {value!r}.")
+    return value
+
+
+def _damage(request: Request) -> Damage:
+    return Damage(is_allowed=_flag(request, "skip_damaged"), remedy=_DAMAGE_REMEDY)
+
+
+def _cut_notice(start: float, end: float) -> Notice:
+    return Notice(
+        code="transcript_cut",
+        message=f"Whisper ran out of tokens between {start:.1f} s and {end:.1f} s, so words there "
+        "may be missing or repeated. Try a shorter prompt, or a temperature of 0.2.",
+    )
 
 
 def windows(blocks: Iterable[Samples], length: int, rate: int) -> Iterator[tuple[Samples, bool]]:

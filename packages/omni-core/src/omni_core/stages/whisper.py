@@ -17,9 +17,8 @@ from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
 from omni_core.media.audio import Samples
 from omni_core.plugin.errors import unknown
-from omni_core.stages.timestamps import spans_of
+from omni_core.stages.timestamps import is_silent, sounding_stretches, spans_of
 
-_SILENCE = 1e-4
 _NO_SPEECH = 0.6
 _UNSURE = -1.0
 _FEW_TOKENS = 8
@@ -63,20 +62,42 @@ class Whisper:
             token.strip("<|>"): index
             for token, index in (getattr(self._config, "lang_to_id", None) or {}).items()
         }
+        self._tasks: dict[str, int | None] = (
+            self._config.task_to_id if self._languages else {"transcribe": None}
+        )
+        self._end_tokens = set(np.ravel(self._config.eos_token_id).tolist())
+        self.default_language, self._default_task = self._configured_defaults()
+
+    def _configured_defaults(self) -> tuple[str | None, str]:
+        """The language and task that a fine-tuned model's generation config names."""
+        language = getattr(self._config, "language", None)
+        task = getattr(self._config, "task", None)
+        if language is None and task is None:  # Older checkpoints name them by their tokens.
+            forced = dict(getattr(self._config, "forced_decoder_ids", None) or ())
+            language = {token: code for code, token in self._languages.items()}.get(
+                forced.get(1, -1)
+            )
+            task = {token: name for name, token in self._tasks.items()}.get(forced.get(2, -1))
+        if isinstance(language, list):  # transformers takes one for each sound in a batch.
+            language = language[0]
+        return language, task or "transcribe"
 
     def start(self, language: object, task: object, prompt: str | None) -> Start:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-        code = str(language).lower()
+        language = self.default_language if language is None else language
+        code = str(language).lower().strip("<|>")
         code = TO_LANGUAGE_CODE.get(code, code.replace("_", "-").partition("-")[0])
         detects = language is None or code == "auto"
         if not detects and code not in (self._languages or ["en"]):
             raise unknown("language", language, self._languages or ["en"])
-        tasks = self._config.task_to_id if self._languages else {"transcribe": None}
-        if (name := "transcribe" if task is None else str(task)) not in tasks:
-            raise unknown("task", task, tasks)
+        task_name = self._default_task if task is None else str(task)
+        if task_name not in self._tasks:
+            raise unknown("task", task_name, self._tasks)
         return Start(
-            self._prompt(prompt), None if detects else self._languages.get(code), tasks[name]
+            self._prompt(prompt),
+            None if detects else self._languages.get(code),
+            self._tasks[task_name],
         )
 
     def _prompt(self, prompt: str | None) -> tuple[int, ...]:
@@ -93,36 +114,58 @@ class Whisper:
     @torch.inference_mode()
     def hear(self, sound: Samples, start: Start, pause: Callable[[], None]) -> Heard:
         """Calls `pause` between steps."""
-        if _is_silent(sound):
+        if is_silent(sound):
             return Heard()
-        features = self._features(sound, sampling_rate=self.rate, return_tensors="pt")
-        features = features.input_features.to(self.model.device, self.model.dtype)
         if start.timestamps:
-            return self._hear_segments(sound, features, start, pause)
-        tokens, language, is_cut = self._decode(features, start, pause)
+            return self._hear_timed(sound, start, pause)
+        tokens, language, is_cut = self._decode(self._spectrogram(sound), start, pause)
+        if is_cut:  # Only timestamps can say where to go on from.
+            again = self._hear_timed(
+                sound, replace(start, language=language, timestamps=True), pause
+            )
+            if again.tokens and (not again.is_cut or len(again.tokens) > len(tokens)):
+                return replace(again, segments=())
         return Heard(self._text(tokens), tuple(tokens), language, is_cut)
 
+    def _hear_timed(self, sound: Samples, start: Start, pause: Callable[[], None]) -> Heard:
+        """Hears each stretch between silences alone, since Whisper's times skip over silence."""
+        segments: list[Segment] = []
+        tokens: list[int] = []
+        is_cut = False
+        for first, last in sounding_stretches(sound, self.rate):
+            heard = self._hear_segments(sound[first:last], first / self.rate, start, pause)
+            start = replace(start, language=heard.language)
+            segments += heard.segments
+            tokens += heard.tokens
+            is_cut |= heard.is_cut
+        text = "".join(segment.text for segment in segments)
+        return Heard(text, tuple(tokens), start.language, is_cut, tuple(segments))
+
     def _hear_segments(
-        self, sound: Samples, features: Tensor, start: Start, pause: Callable[[], None]
+        self, sound: Samples, offset: float, start: Start, pause: Callable[[], None]
     ) -> Heard:
         """Whisper may stop after any segment, and must then be started again from its end."""
         from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-        zero, length = self._config.no_timestamps_token_id + 1, len(sound) / self.rate
+        features = self._spectrogram(sound)
+        zero = self._config.no_timestamps_token_id + 1
         tick = 2 * self._features.hop_length  # The samples from one timestamp to the next.
         codes = {token: code for code, token in self._languages.items()}
         segments: list[Segment] = []
         said: list[int] = []
         seek, was_cut = 0, False
-        while len(rest := sound[seek * tick :]) > tick and not _is_silent(rest):
+        while len(rest := sound[seek * tick :]) > tick and not is_silent(rest):
             shifted = torch.nn.functional.pad(features[..., 2 * seek :], (0, 2 * seek))
             tokens, language, is_cut = self._decode(shifted, start, pause)
             if not tokens:
                 break
             start, code = replace(start, language=language), codes.get(language or -1, "en")
-            spans, resume = spans_of(tokens, zero)
+            spans, resume = spans_of(tokens, zero, is_cut)
             for first, words, last in spans:
-                begin, end = (min((seek + own) * tick / self.rate, length) for own in (first, last))
+                begin, end = (
+                    offset + min((seek + ticks) * tick, len(sound)) / self.rate
+                    for ticks in (first, last)
+                )
                 text, name = self._text(words), LANGUAGES.get(code, code)
                 segments.append(Segment(start=begin, end=end, text=text, language=name))
                 said += words
@@ -132,6 +175,11 @@ class Whisper:
             seek += resume
         text = "".join(segment.text for segment in segments)
         return Heard(text, tuple(said), start.language, was_cut, tuple(segments))
+
+    def _spectrogram(self, sound: Samples) -> Tensor:
+        features = self._features(sound, sampling_rate=self.rate, return_tensors="pt")
+        spectrogram: Tensor = features.input_features.to(self.model.device, self.model.dtype)
+        return spectrogram
 
     def _decode(
         self, features: Tensor, start: Start, pause: Callable[[], None]
@@ -168,6 +216,7 @@ class Whisper:
         banned = torch.zeros_like(logits)
         banned[config.suppress_tokens or []] = -torch.inf
         timing = WhisperTimeStampLogitsProcessor(config, begin_index=0)
+        timing.eos_token_id = min(self._end_tokens)  # It cannot take a list.
         tokens: list[int] = []
         score = 0.0
         while len(tokens) < room:
@@ -179,9 +228,10 @@ class Whisper:
                 logits = timing(so_far, logits[None])[0]
             token, chance = _choose(logits.log_softmax(0), start)
             score += chance
-            if (fed := [token]) == [config.eos_token_id]:
+            if token in self._end_tokens:
                 break
-            tokens += fed
+            fed = [token]
+            tokens.append(token)
         times = sum(start.timestamps and own > config.no_timestamps_token_id for own in tokens)
         if _is_imagined(no_speech, score / (len(tokens) + 1), len(tokens) - times):
             return [], None, False
@@ -200,10 +250,6 @@ class Whisper:
         problem = Problem("linear", state.device.type, state.dtype, frozenset(), shape)
         call = Linear(input=state, weight=weight)
         return self._selector.run(problem, None, lambda _: call)[0]
-
-
-def _is_silent(sound: Samples) -> bool:
-    return not len(sound) or bool(np.ptp(sound) < _SILENCE)
 
 
 def _choose(scores: Tensor, start: Start) -> tuple[int, float]:

@@ -6,7 +6,8 @@ import numpy as np
 import soxr
 
 from omni_core.api import Audio
-from omni_core.media.audio import Samples
+from omni_core.media import g711
+from omni_core.media.samples import Samples
 
 _FULL_SCALE = 32768
 
@@ -16,41 +17,29 @@ class Format:
     rate: int
     width: int
     """Bytes in a sample."""
-    levels: Samples | None = None
-    """What each byte of G.711 stands for."""
+    law: g711.Law | None = None
 
     @property
     def bytes_per_ms(self) -> int:
         return self.rate * self.width // 1000
 
     def decode(self, data: bytes | bytearray) -> Samples:
-        if self.levels is None:
-            return np.frombuffer(data, "<i2").astype(np.float32) / np.float32(_FULL_SCALE)
-        return self.levels[np.frombuffer(data, np.uint8)]
+        values = g711.decode_g711(bytes(data), self.law) if self.law else np.frombuffer(data, "<i2")
+        return values.astype(np.float32) / np.float32(_FULL_SCALE)
 
     def audio(self, data: bytes | bytearray) -> Audio:
         return Audio(sample=0, waveform=self.decode(data)[None], sample_rate=self.rate)
 
     def encode(self, samples: Samples) -> bytes:
-        if self.levels is None:
-            scaled = np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1)
-            return bytes(scaled.astype("<i2").tobytes())
-        codes = self.levels.argsort().astype(np.uint8)
-        rising = self.levels[codes]
-        return codes[np.searchsorted((rising[1:] + rising[:-1]) / 2, samples)].tobytes()
+        values = np.rint(samples * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1).astype("<i2")
+        return g711.encode_g711(values, self.law) if self.law else bytes(values.tobytes())
 
 
-def _g711(is_mu: bool) -> Format:
-    code = np.arange(256) ^ (0xFF if is_mu else 0xD5)
-    shift, step = code >> 4 & 7, (code & 15) * 8
-    if is_mu:
-        size = (step + 132 << shift) - 132
-    else:
-        size = np.where(shift, step + 132 << shift, 2 * step + 8)
-    return Format(8000, 1, (np.where(code & 128, -size, size) / _FULL_SCALE).astype(np.float32))
-
-
-FORMATS = {"audio/pcm": Format(24000, 2), "audio/pcmu": _g711(True), "audio/pcma": _g711(False)}
+FORMATS = {
+    "audio/pcm": Format(24000, 2),
+    "audio/pcmu": Format(g711.RATE, 1, "pcm_mulaw"),
+    "audio/pcma": Format(g711.RATE, 1, "pcm_alaw"),
+}
 
 
 class Encoder:

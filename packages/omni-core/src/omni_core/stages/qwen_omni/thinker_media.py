@@ -1,9 +1,7 @@
 """Reads a request's pictures and sounds, and has the stock processor and encoders embed them."""
 
-import io
-import os
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,9 +10,10 @@ from PIL import Image
 
 from omni_core.api import InputError
 from omni_core.config.options import text
-from omni_core.media.audio import Samples, is_video, read_audio
-from omni_core.media.images import read_image
-from omni_core.plugin.errors import summarize
+from omni_core.media.audio import Samples, read_audio
+from omni_core.media.images import is_image, read_image
+from omni_core.media.video import is_video
+from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.stages.text.engine import Prompt
 
 MAX_MEDIA = 64
@@ -48,7 +47,7 @@ class Media:
         raise InputError(_PARTS)
 
     def input(self, source: object) -> dict[str, str]:
-        return self._picture(source) if _is_picture(source) else self._sound(source)
+        return self._picture(source) if is_image(source) else self._sound(source)
 
     def processed(self, tokens: list[int]) -> Mapping[str, Any]:
         """The processor's output, given a prompt with one placeholder for each picture or sound."""
@@ -93,15 +92,13 @@ class Media:
         own = self._processor.image_processor
         patches = sum(own.get_number_of_image_patches(p.height, p.width, {}) for p in self.pictures)
         if (count := patches // own.merge_size**2) >= self._longest:
-            raise InputError(
+            raise ContextLengthError(
                 f"The pictures come to {count} tokens, and the prompt must fit in {self._longest} "
                 "(`max_model_len`). Give fewer or smaller ones."
             )
 
     def _picture(self, source: Any) -> dict[str, str]:
         self._check_count()
-        if isinstance(source, bytes) and _is_picture(source):
-            source = Image.open(io.BytesIO(source))
         self.pictures.append(read_image(source))
         if sum(own.width * own.height for own in self.pictures) > MAX_PIXELS:
             raise InputError(f"The pictures have over {MAX_PIXELS} pixels in all. Shrink them.")
@@ -174,14 +171,3 @@ def _decoded(source: object) -> object:
             "rate). A string is not opened."
         )
     return source
-
-
-def _is_picture(source: object) -> bool:
-    if isinstance(source, str | os.PathLike | bytes):
-        file = io.BytesIO(source) if isinstance(source, bytes) else source
-        try:
-            with suppress(OSError, ValueError), Image.open(file) as picture:
-                return picture.format != "MPEG"
-        except Image.DecompressionBombError as error:
-            raise InputError("The picture has too many pixels. Shrink it.") from error
-    return isinstance(source, Image.Image)

@@ -1,0 +1,40 @@
+"""Keeps account of what a damaged file has lost, and refuses the file if that is too much."""
+
+import math
+from dataclasses import dataclass, field
+
+from omni_core.api import InputError, Notice
+
+MAX_LOST_SECONDS = 0.5
+_SPANS_NAMED = 5
+
+
+@dataclass
+class Damage:
+    """The losses found in one reading of one file."""
+
+    is_allowed: bool = False
+    """Read on whatever is lost. Otherwise the file is refused past `MAX_LOST_SECONDS` in all."""
+    remedy: str = "Give a whole copy of it."
+    spans: list[tuple[float, float]] = field(default_factory=list)
+    """In seconds. A span ends at infinity if the file does not say how long it should be."""
+
+    def add(self, title: str, start: float, end: float = math.inf) -> None:
+        self.spans.append((start, end))
+        if not self.is_allowed and sum(b - a for a, b in self.spans) > MAX_LOST_SECONDS:
+            raise InputError(f"{title} is truncated or damaged: {self._losses()}. {self.remedy}")
+
+    def notice(self) -> Notice | None:
+        if not self.spans:
+            return None
+        message = f"The recording is damaged: {self._losses()}. Only what remains was used."
+        return Notice(code="damaged_audio", message=message)
+
+    def _losses(self) -> str:
+        named = [
+            f"from {start:.1f} s to " + ("its end" if end == math.inf else f"{end:.1f} s")
+            for start, end in sorted(self.spans)[:_SPANS_NAMED]
+        ]
+        if len(self.spans) > _SPANS_NAMED:
+            named.append(f"in {len(self.spans) - _SPANS_NAMED} more places")
+        return "it has lost what was " + " and ".join(named)

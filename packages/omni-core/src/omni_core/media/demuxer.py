@@ -1,0 +1,171 @@
+"""Reads one track's packets, and watches the whole file for signs of damage.
+
+FFmpeg passes over damage without an error. That leaves a gap in the timestamps, but so does a
+microphone that was muted. The difference is that damage also leaves bytes in no packet.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from omni_core.media.files import FileView, moving_streams
+
+# The most bytes that each format's own structure puts between two packets in the ordinary way.
+_OVERHEAD = {
+    "asf": 16384,
+    "avi": 16384,
+    "flv": 512,
+    "matroska": 128,
+    "mpeg": 4096,
+    "mpegts": 4096,
+    "ogg": 1024,
+}
+_LARGEST_HEADER = 16384
+_LARGEST_PADDING = 65536
+_PADDED_FORMATS = ("aac", "ac3", "eac3", "mp3", "mpegts")  # Their padding is an error to FFmpeg.
+_PACKETS_IN_DOUBT = 3  # Parsers hold packets back, and Ogg times a page by the one before it.
+_BROADCAST_FORMATS = ("flv", "mpeg", "mpegts")
+_CLOCK_JUMP_SECONDS = 10  # The same as FFmpeg's -dts_delta_threshold.
+_STEP_SECONDS = 0.05
+_LATE_START_SECONDS = (0.5, 30)
+
+
+class Demuxer:
+    """Reads `stream` once, and places its timestamps on the recording's timeline."""
+
+    def __init__(self, container: Any, file: FileView, stream: Any) -> None:
+        self._container, self._file, self._stream = container, file, stream
+        self.format: str = container.format.name.partition(",")[0]
+        self._tracks = self._tracks_on_its_clock()
+        self.origin = self._find_origin()
+        """The timestamp, in seconds, that counts as the start of the recording."""
+        self.reached = 0.0
+        """The seconds from the origin to the end of the latest packet of any track."""
+        self.has_failed = False
+        """Whether an error kept it from reading to the end of the file."""
+        self.has_skipped = False
+        """Whether it has met bytes that are in no packet."""
+        self._played_until = self.origin  # As `reached`, but a timestamp, and without subtitles.
+        self._clock_shift = 0.0
+        self._doubt = 0
+        self._bytes_used = _LARGEST_HEADER + sum(map(_attachment_size, container.streams))
+        self._last_position: int | None = None
+
+    @property
+    def follows_damage(self) -> bool:
+        """Whether a gap before the latest packet would be a loss, and not a pause."""
+        return self._doubt > 0
+
+    def note_damage(self) -> None:
+        self._doubt = _PACKETS_IN_DOUBT
+
+    def stopped_early(self) -> bool:
+        """For a file that states no length: whether more should have followed the last packet.
+
+        A download that did not finish often leaves zeros in the rest of its file.
+        """
+        tail = self._file.size() - _LARGEST_PADDING if not self._file.is_pipe else -1
+        is_blank = tail >= self._bytes_used and not any(self._file.peek(tail, _LARGEST_PADDING))
+        return is_blank or self.has_failed
+
+    def seconds(self, timestamp: int) -> float:
+        """The place in the recording of a timestamp of the latest packet or frame."""
+        return timestamp * float(self._stream.time_base) + self._clock_shift - self.origin
+
+    def packets(self) -> Iterator[Any]:
+        """The track's packets, and lastly an empty one that drains its decoder."""
+        position = None
+        for packet in self._every_packet():
+            if packet.size:
+                self._watch(packet)
+            if packet.stream is self._stream:
+                yield packet
+                if packet.pos not in (None, position):
+                    position, self._doubt = packet.pos, max(self._doubt - 1, 0)
+
+    def _every_packet(self) -> Iterator[Any]:
+        """Goes on after an error for as long as that gets further into the file."""
+        import av
+
+        failed_at = -1
+        while True:
+            try:
+                yield from self._container.demux()
+            except (av.FFmpegError, OSError) as error:
+                may_be_padding = isinstance(error, av.InvalidDataError | av.error.BlockingIOError)
+                self.has_failed = not (may_be_padding and self.format in _PADDED_FORMATS)
+                self.note_damage()
+                if self._file.tell() <= failed_at:
+                    return
+                failed_at = self._file.tell()
+            else:
+                return
+
+    def _watch(self, packet: Any) -> None:
+        skipped = self._bytes_skipped(packet) > _OVERHEAD.get(self.format, float("inf"))
+        self.has_skipped |= skipped
+        if packet.is_corrupt:
+            self.note_damage()
+        if packet.pts is None:
+            return
+        stream = packet.stream
+        start = packet.pts * float(stream.time_base) + self._clock_shift
+        length = (packet.duration or 0) * float(stream.time_base)
+        if stream in self._tracks:
+            self.has_failed = False
+            step = start - self._played_until
+            # Damage takes from every track at once. Ogg's timestamps show that only later.
+            if skipped and (step > _STEP_SECONDS or self.format == "ogg"):
+                self.note_damage()
+            is_jump = step < -_CLOCK_JUMP_SECONDS or (
+                step > _CLOCK_JUMP_SECONDS and not self.follows_damage
+            )
+            if is_jump and self.format in _BROADCAST_FORMATS:  # Two broadcasts were joined.
+                self._clock_shift -= step
+                start -= step
+            self._played_until = max(self._played_until, start + length)
+        self.reached = max(self.reached, start + length - self.origin)
+
+    def _bytes_skipped(self, packet: Any) -> int:
+        """How many bytes before this packet are in no packet."""
+        size = packet.size + sum(side.data_size for side in packet.iter_sidedata())
+        if packet.pos is None or packet.pos == self._last_position:  # It shares a block or a page.
+            self._bytes_used += size
+            return 0
+        skipped: int = packet.pos - self._bytes_used
+        self._bytes_used = max(self._bytes_used, packet.pos + size)
+        self._last_position = packet.pos
+        return skipped
+
+    def _tracks_on_its_clock(self) -> list[Any]:
+        """The sound and video tracks, without other programmes that share a broadcast."""
+        tracks = [*self._container.streams.audio, *self._container.streams.video]
+        if self.format != "mpegts":
+            return tracks
+        start = _start_of(self._stream)
+        return [track for track in tracks if abs(_start_of(track) - start) < _CLOCK_JUMP_SECONDS]
+
+    def _find_origin(self) -> float:
+        """Where the earliest track starts, as in FFmpeg. A broadcast's clock may be hours in.
+
+        A lone sound track has no other to be late for. Matroska and MP4 count from zero, so in
+        them a short wait before it is part of the recording.
+        """
+        if self.format == "mpegts":
+            return min(map(_start_of, self._tracks))
+        start = float(self._container.start_time or 0) / 1e6
+        if self.format == "flac" and start < (self._container.duration or 0) / 1e6:
+            return 0  # Its frames are numbered from zero, so any before this one were lost.
+        if self.format not in ("matroska", "mov"):
+            return start
+        shortest, longest = _LATE_START_SECONDS
+        is_late = shortest < start <= longest and not moving_streams(self._container)
+        return 0 if is_late else max(start, 0)
+
+
+def _start_of(stream: Any) -> float:
+    start = stream.container.start_time or 0
+    return float(start / 1e6 if stream.start_time is None else stream.start_time * stream.time_base)
+
+
+def _attachment_size(stream: Any) -> int:
+    return len(stream.data) if stream.type == "attachment" else 0
