@@ -138,7 +138,7 @@ def test_what_model_may_name():
 
 
 def test_a_model_is_looked_up_once_and_only_if_its_kind_is_unknown():
-    def kind_of(model):
+    def kind_of(model, revision):
         asked.append(model)
         return "text"
 
@@ -418,6 +418,7 @@ def test_plan_as_json_says_what_cannot_run():
     done = omni("plan", "--deploy", FIXTURES / "no-topology.yaml", "--platform", "xpu", "--json")
     report = json.loads(done.stdout)
     first = report["stages"][0]
+    assert done.returncode == 2
     assert (report["platform"], first["devices"], first["kind"]) == ("xpu", [2, 3], None)
     assert first["sources"]["devices"].endswith("no-topology.yaml:42")
     assert "three_part_speaker" in report["cannot_run"][0]

@@ -60,11 +60,13 @@ assert not sys.modules.keys() & {{"torch", "numpy", "diffusers", "transformers",
 for name in {list(recipes())!r}:
     for platform in ("cpu", "cuda", "rocm", "npu", "xpu"):
         print("====")
-        assert main(["plan", name, "--platform", platform, "--json"]) == 0, (name, platform)
+        main(["plan", name, "--platform", platform, "--json"])
 """
     output = python(source, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     listed, *plans = map(json.loads, output.split("===="))
     assert {family["name"] for family in listed["families"]} >= FAMILIES
+    # Only a Thinker that is too large for one device is refused, since speech needs it on one.
+    assert all("tensor_parallel_size" in why for plan in plans for why in plan["cannot_run"])
     on_cpu, on_cuda = (plan["stages"][0] for plan in plans[5 * list(recipes()).index("wan") :][:2])
     assert on_cpu["step_timeout"] > on_cuda["step_timeout"]
     assert "not planned" in on_cuda["memory"]

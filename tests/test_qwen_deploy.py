@@ -29,8 +29,10 @@ def each(deployment, key):
 
 
 def plan(capsys, *arguments):
-    assert main(["plan", *arguments, "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
+    status = main(["plan", *arguments, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert status == (2 if report["cannot_run"] else 0)
+    return report
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def test_a_placement_that_cannot_be_met_says_what_is_missing(
     ):
         with pytest.raises(OmniError, match=message):
             Omni(deploy=deploy_file(stage | RAY))
-    assert main(["plan", str(deploy_file(stage)), "--json", "--ray-address", cluster.address]) == 0
+    assert main(["plan", str(deploy_file(stage)), "--json", "--ray-address", cluster.address]) == 2
     plan = json.loads(capsys.readouterr().out)
     assert (plan["stages"][0]["platform"], len(plan["cannot_run"])) == ("rocm", 1)
 

@@ -25,7 +25,7 @@ def resolved(deploy=None, model=None, on="cuda", count=None, command_line=False,
         deploy,
         arguments,
         backends()[on],
-        kind_of=str,
+        kind_of=lambda model, revision: model,
         device_count=count,
         command_line=command_line,
     )

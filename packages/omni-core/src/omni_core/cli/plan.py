@@ -23,6 +23,7 @@ from omni_core.plugin import Host, InputError, OmniError
 from omni_core.plugin.choice import choose, installed
 from omni_core.plugin.discovery import Candidate, discover
 from omni_core.runtime.placement import visible_cores
+from omni_core.runtime.preflight import local_obstacles, start_obstacles
 
 if TYPE_CHECKING:
     from omni_core.planning.planner import Plan
@@ -61,13 +62,19 @@ def run(arguments: Namespace) -> int:
             report |= memory
             tables.append(_table(stage.platform, report, plan, stage.settings))
         reports.append(report | {"sources": {**stage.settings.sources, **stage.sources}})
-    blocked = [*obstacles(deployment), *_unmet(deployment, backend)]
+    blocked = [*obstacles(deployment), *start_obstacles(deployment)]
+    for stage in deployment.stages:
+        if not blocked and installed(candidates, stage.platform).available:
+            blocked += local_obstacles(stage)
+    blocked += _unmet(deployment, backend)
     if arguments.json:
         whole = {"platform": backend.name, "stages": reports, **own, "sources": sources}
         print(json.dumps(whole | {"cannot_run": blocked}, indent=2))
     else:
         tables += ["\n  ".join(["cannot run as it is", *blocked])] if blocked else []
         print(*tables, sep="\n\n")
+    if blocked:
+        raise InputError(blocked[0])
     return 0
 
 
@@ -121,17 +128,17 @@ def _unmet(deployment: Deployment, backend: Candidate) -> list[str]:
         return [str(error)]
 
 
-def _kind_of(model: str) -> str:
+def _kind_of(model: str, revision: str | None) -> str:
     from omni_core.stages.kinds import kind_of
 
-    return kind_of(model)
+    return kind_of(model, revision)
 
 
 def _is_out_of_reach(stage: StageConfig) -> bool:
     """A recipe's own model is known to exist, so its settings are worth showing without it."""
-    from omni_core.stages.h3.layout import is_h3
+    from omni_core.stages.kinds import is_out_of_reach
 
-    return stage.sources["model"].startswith("recipes/") and is_h3(stage.model or "") is None
+    return stage.sources["model"].startswith("recipes/") and is_out_of_reach(stage)
 
 
 def _memory(
@@ -167,6 +174,7 @@ def _memory(
         "diffusion_offload_config": plan.offload.compact(),
         "vae_use_tiling": bool(plan.tile or stage.values["vae_use_tiling"]),
         "vae_tile": plan.tile,
+        "vae_tiles_approximate": plan.vae_method.is_approximate,
         "request": asdict(plan.work),
         "weight_bytes": planner.weights,
         "expected_peak_bytes": plan.peak,
@@ -199,7 +207,7 @@ def _table(platform: str, stage: dict[str, Any], plan: "Plan", settings: Setting
         "dtype": stage["dtype"],
         "request": plan.work,
         "offload": f"{offload.mode}{parts}{kept} ({chosen}from {settings.sources['offload']})",
-        "VAE tiles": f"up to {plan.tile} pixels" if plan.tile else "none",
+        "VAE": f"decodes {plan.vae_method.describe()}",
         "LoRA": ", ".join(f"{lora.path} at {lora.scale:g}" for lora in settings.lora) or "none",
         "step cache": stage["cache_backend"],
         "weights": in_bytes(stage["weight_bytes"]),

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from omni_core.api import Audio, Chunk, InputError, Request, Tensors, Text
+from omni_core.config.deploy.interfaces import Interface, mismatches
 from omni_core.config.deploy.resolved import SHARED_MEMORY
 from omni_core.config.options import MAX_SEED, clean_options, whole_number
 from omni_core.plugin.errors import unknown
-from omni_core.runtime.executor import Task
+from omni_core.runtime.executor import About, Task
 from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.pool import Pool
 
@@ -33,16 +34,24 @@ def check_edges(pools: Mapping[int, Pool]) -> None:
     for pool in pools.values():
         if pool.about.full_duplex and len(pools) > 1:
             raise InputError(f"{pool.title} is full-duplex, so runs alone. Remove the others.")
-        for source in (pools[stage_id] for stage_id in pool.config.inputs):
-            if not (issubclass(source.about.makes, pool.about.takes) or _thinks_for(source, pool)):
-                takes = " or ".join(kind.__name__ for kind in pool.about.takes)
-                raise InputError(
-                    f"{pool.title} takes {takes}, but its input, {source.title}, makes "
-                    f"{source.about.makes.__name__}. Change its `inputs`."
-                )
-        if (known := pool.about.options) is not None:
-            for name in _defaults(pool).keys() - known:
-                raise unknown(f"key in the `default_sampling_params` of {pool.title}:", name, known)
+    stages = [pool.config for pool in pools.values()]
+    interfaces = {stage_id: _interface(pool.about) for stage_id, pool in pools.items()}
+    for mismatch in mismatches(stages, interfaces):
+        raise InputError(mismatch)
+
+
+def _interface(about: About) -> Interface:
+    def name(kind: type) -> str:
+        """Another package's kind may have the name of one of ours."""
+        is_ours = kind.__module__ == Chunk.__module__
+        return kind.__name__ if is_ours else f"{kind.__module__}.{kind.__name__}"
+
+    return Interface(
+        takes=[name(kind) for kind in about.takes],
+        makes=[name(kind) for kind in about.makes.__mro__],
+        thinks="modalities" in (about.options or ()),
+        options=about.options,
+    )
 
 
 def default_seeds(pools: Mapping[int, Pool]) -> dict[Pool, int]:

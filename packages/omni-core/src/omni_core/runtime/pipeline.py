@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from omni_core.api import OmniError, Request
+from omni_core.api import InputError, OmniError, Request
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.config.deploy.stage_settings import CORE
 from omni_core.plugin import Backend
@@ -24,6 +24,7 @@ from omni_core.runtime.executor import StageError
 from omni_core.runtime.executors import Executors
 from omni_core.runtime.graph import Leg, check_edges, default_seeds, legs_of
 from omni_core.runtime.pool import Pool
+from omni_core.runtime.preflight import start_obstacles
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.supervisor import Supervisor, in_background
 
@@ -41,6 +42,8 @@ class Pipeline:
         served: bool = False,
     ) -> None:
         """A lone stage plans its memory for the expected request."""
+        for obstacle in start_obstacles(deployment):
+            raise InputError(obstacle)
         self.deployment, stages = deployment, deployment.stages
         alone = len(stages) == 1 and not served
         self.pools = {stage.stage_id: Pool(stage, _limits(stage, alone)) for stage in stages}

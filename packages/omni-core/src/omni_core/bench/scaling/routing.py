@@ -23,6 +23,7 @@ from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.kernels.platforms import open_platform
 from omni_core.runtime.call import Call
 from omni_core.runtime.pipeline import Pipeline
+from omni_core.stages.kinds import kind_of
 
 COUNTS = (2, 100, 1000)
 _REQUESTS, _CHUNKS, _CLIENTS = 400, 4000, 8
@@ -58,7 +59,7 @@ class _Driver:
     def start(self) -> None:
         sys.path.append(str(self._file.parent))
         backend = open_platform(self._platform).backend
-        one = resolve_deployment(None, self._file, {}, backend, kind_of=str, device_count=1)
+        one = resolve_deployment(None, self._file, {}, backend, kind_of=kind_of, device_count=1)
         stage = replace(one.stages[0], replicas=((),) * self._count)
         self._pipeline = Pipeline(replace(one, stages=(stage,)), backend, served=True)
 

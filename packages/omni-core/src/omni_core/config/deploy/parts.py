@@ -7,12 +7,15 @@ from omni_core.config.deploy import documents, layers
 from omni_core.config.table import placed
 from omni_core.config.values import table
 
+KindOf = Callable[[str, str | None], str]
+"""From a model and its revision to its kind."""
+
 
 def implied_stages(
     chains: list[documents.Chain],
     model: str | None,
     arguments: Mapping[str, Any],
-    kind_of: Callable[[str], str],
+    kind_of: KindOf,
 ) -> list[documents.Chain]:
     """A file to go below the others, or none."""
     top = documents.top_level(chains)
@@ -22,7 +25,8 @@ def implied_stages(
         return []
     else:
         layers.from_arguments({**arguments, "stage_overrides": None}, ())  # Before any download.
-        kinds, place = kind_of(model), "the model's files"
+        revisions = [own["revision"] for own in _said(chains, arguments) if own.get("revision")]
+        kinds, place = kind_of(model, revisions[-1] if revisions else None), "the model's files"
         if "+" not in kinds:
             return []
     stages = [{"stage_id": n, "kind": kind} for n, kind in enumerate(kinds.split("+"))]
@@ -30,7 +34,11 @@ def implied_stages(
 
 
 def _states_topology(chains: list[documents.Chain], arguments: Mapping[str, Any]) -> bool:
+    return any(own.get("kind") or own.get("model") for own in _said(chains, arguments))
+
+
+def _said(chains: list[documents.Chain], arguments: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Every mapping of stage keys in the files and the arguments, from low precedence to high."""
     overrides = table("stage_overrides", arguments.get("stage_overrides") or {}, None, "{}")
     entries = [entry for chain in chains for file in chain for entry in documents.entries(file)]
-    said = [own for own in (*entries, arguments, *overrides.values()) if isinstance(own, Mapping)]
-    return any(own.get("kind") or own.get("model") for own in said)
+    return [own for own in (*entries, arguments, *overrides.values()) if isinstance(own, Mapping)]

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import cast
 
 from omni_core.config.deploy import devices, documents, layers, schema, topology
-from omni_core.config.deploy.parts import implied_stages
+from omni_core.config.deploy.parts import KindOf, implied_stages
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.config.deploy.runnable import refuse_unrunnable
 from omni_core.config.deploy.stage_settings import CORE
@@ -38,7 +38,7 @@ def resolve_deployment(
     arguments: Mapping[str, object],
     backend: Backend,
     *,
-    kind_of: Callable[[str], str],
+    kind_of: KindOf,
     device_count: int | None,
     command_line: bool = False,
     count_of: Callable[[str], int | None] = lambda platform: None,
@@ -142,7 +142,7 @@ def _on_own_platform(
 
 
 def _identities(
-    said: Mapping[int, Table], model: str | None, kind_of: Callable[[str], str] | None
+    said: Mapping[int, Table], model: str | None, kind_of: KindOf | None
 ) -> dict[int, Table]:
     """Each stage's model and kind."""
     found = {number: stage.only(["model", "kind"]) for number, stage in said.items()}
@@ -162,9 +162,9 @@ def _identities(
             if own["kind"] not in known:
                 raise InputError(f"{own.places['kind']}: {unknown('kind', own['kind'], known)}")
     earlier: list[str | None] = []
-    for own in found.values():
+    for number, own in found.items():
         if "kind" not in own and "model" in own and kind_of:
-            kinds = kind_of(own["model"]).split("+")
+            kinds = kind_of(own["model"], said[number].get("revision")).split("+")
             own.put("kind", kinds[earlier.count(own["model"]) % len(kinds)], "the model's files")
         earlier.append(own.get("model"))
     return found

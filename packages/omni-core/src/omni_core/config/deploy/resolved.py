@@ -76,6 +76,10 @@ class StageConfig:
     not_applying: tuple[str, ...] = ()
     """Keys that were given, and that its engine has no use for."""
 
+    @property
+    def title(self) -> str:
+        return f"Stage {self.stage_id} ({self.kind})"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:

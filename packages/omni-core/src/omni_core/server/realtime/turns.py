@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from omni_core.api import Audio, InputError, Text
+from omni_core.api import Audio, Text
 from omni_core.config.options import MAX_PROMPT
+from omni_core.plugin.errors import ContextLengthError
 from omni_core.server.abilities import Ability, Route
 from omni_core.server.cache_salt import salted
 from omni_core.server.errors import ApiError, api_error
@@ -183,8 +184,8 @@ class Turns(Speaker):
             prompt = messages[-1]["content"]
         try:
             return await self.service.prepare(route, prompt, options=options)
-        except InputError as error:
-            raise _TooLongError(str(error)) if "`max_model_len`" in str(error) else error from None
+        except ContextLengthError as error:
+            raise _TooLongError(str(error)) from None
 
     async def _fitted(self, settings: Settings, items: list[Item]) -> Flight:
         """Drops the oldest items, from the list too, until the rest fit in the context."""

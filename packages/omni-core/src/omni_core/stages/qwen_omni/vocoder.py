@@ -29,15 +29,11 @@ class VocoderStage(Stage):
     takes, streams_input, options = (Tensors,), True, ()
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
-        if len(config.inputs) != 1:
-            raise InputError(_NO_TALKER)
+        self.check_config(config)
         parts, self._cores = Parts(config.model or "", config.settings), cores
         kind = Code2Wav if parts.is_qwen3 else Token2Wav
         extra = next(iter(config.inputs.values())).extra
-        sizes = [
-            whole_number(name, extra.get(name, usual), least, 2**31)
-            for (name, least), usual in zip(_SIZES.items(), kind.sizes, strict=True)
-        ]
+        sizes = [extra.get(name, usual) for name, usual in zip(_SIZES, kind.sizes, strict=True)]
         model = parts.load(kind.part, selector.platform.device(), kind.dtype)
         route(model, config.settings)
         self._replays = config.settings.graph_capture
@@ -46,6 +42,15 @@ class VocoderStage(Stage):
         self.components = {"vocoder": model}
         # A request spends most of its time here waiting for frames.
         self.concurrency = config.values.get("max_num_seqs") or 16
+
+    @staticmethod
+    def check_config(config: StageConfig) -> None:
+        """Refuses what is wrong whatever the model. It needs none of the model's files."""
+        if len(config.inputs) != 1:
+            raise InputError(_NO_TALKER)
+        extra = next(iter(config.inputs.values())).extra
+        for name in extra.keys() & _SIZES.keys():
+            whole_number(name, extra[name], _SIZES[name], 2**31)
 
     @property
     def makes(self) -> type[Chunk]:
