@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.modular_pipelines.minimax_h3 import references as stock_references
-from huggingface_hub.utils import filter_repo_objects
+from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from omni_core import Omni, explain
@@ -19,6 +19,7 @@ from omni_core.integrations.routing import components
 from support import h3
 from support.device import device
 from support.h3 import PROMPT, agree, expected, made, picture
+from support.hub import mock_hub
 from support.loras import save_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -59,7 +60,11 @@ def tasks(stock, tmp_path_factory):
     pairs = {
         "text": ({}, {}),
         "first": ({"input": FIRST}, {"image": FIRST}),
-        "last": ({"last_image": LAST}, {"last_image": LAST}),
+        # diffusers would stretch this square picture, which omni crops.
+        "last": (
+            {"last_image": LAST},
+            {"last_image": ImageOps.fit(LAST, (64, 32), Image.Resampling.LANCZOS)},
+        ),
         "both": ({"input": [FIRST, LAST]}, {"image": FIRST, "last_image": LAST}),
         "picture": ({"input": files[0], "task": "ref2va"}, {"references": decoded[:1]}),
         "references": ({"references": files}, {"references": decoded}),
@@ -231,32 +236,24 @@ def test_a_step_cache_acts_and_starts_afresh_for_each_request(folder, whole, cac
 
 
 def test_an_id_downloads_only_what_is_loaded(folder, native, tasks, tmp_path, monkeypatch):
-    hub, cache = shutil.copytree(native, tmp_path / "hub"), tmp_path / "cache"
-    shutil.copytree(folder, hub, dirs_exist_ok=True)
-    (hub / "FL2VA/video_vae/model.py").touch()
+    files = shutil.copytree(native, tmp_path / "files")
+    shutil.copytree(folder, files, dirs_exist_ok=True)
+    (files / "FL2VA/video_vae/model.py").touch()
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish("MiniMaxAI/MiniMax-H3", files)
+        with Omni("minimax-h3") as omni:
+            assert agree(made(ask(omni)), tasks["text"][1])
+        assert {name.split("/")[0] for name in hub.asked_for("*.safetensors")} == {"FL2VA"}
+        assert not hub.asked_for("*.py")
+        hub.outage = "drop"
+        Omni("minimax-h3").close()
 
-    def snapshot(model, **patterns):
-        assert model == "MiniMaxAI/MiniMax-H3"
-        names = [str(file.relative_to(hub)) for file in hub.rglob("*") if file.is_file()]
-        for name in filter_repo_objects(names, **patterns):
-            (cache / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(hub / name, cache / name)
-        return cache
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda model, name, **_: (hub / name).resolve(True)
-    )
-    with Omni("minimax-h3") as omni:
-        assert agree(made(ask(omni)), tasks["text"][1])
-    assert {file.relative_to(cache).parts[0] for file in cache.rglob("*.safetensors")} == {"FL2VA"}
-    assert not [*cache.rglob("*.py")]
-
-    shutil.rmtree(cache)
-    (hub / "fastvideo_inference.json").write_text("{}")
-    with pytest.raises(InputError, match="is distilled"):
-        Omni("minimax-h3")
-    assert not [*cache.rglob("*.safetensors")]
+        hub.outage, hub.requests = None, []
+        (files / "fastvideo_inference.json").write_text("{}")
+        hub.publish("MiniMaxAI/MiniMax-H3", files, "student")
+        with pytest.raises(InputError, match="is distilled"):
+            Omni("minimax-h3", revision="student")
+        assert not hub.asked_for("*.safetensors")
 
 
 def test_bfloat16_is_close_in_both_layouts(folder, native, tasks):

@@ -213,7 +213,7 @@ def test_what_cannot_load_says_why(folder, tmp_path, monkeypatch):
         Omni(folder, voice="amy")
     file = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
     save_file({k: v.clone() for k, v in load_file(file).items() if "heads" not in k}, file)
-    with pytest.raises(InputError, match="lacks weights such as audio_heads"):
+    with pytest.raises(InputError, match="tensors, such as audio_heads"):
         Omni(file.parent)
     monkeypatch.setitem(sys.modules, "omnivoice.models", None)
     with pytest.raises(OmniError, match=r"omni-core\[omnivoice\]"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import PI05Processor
 
 from omni_core import Omni
@@ -27,7 +27,9 @@ from omni_core.bench.families.pi05 import (
 from omni_core.cli import main
 from omni_core.integrations.explain import kernel_calls
 from omni_core.stages import action_checkpoint
+from support.hub import mock_hub
 from support.server import serving
+from support.tiny import edit_json, edit_tensors
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +66,53 @@ def edit(file, change):
     content = json.loads(file.read_text())
     change(content)
     file.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("prefix", ["", "model."], ids=["as in pi05_base", "as LeRobot tunes it"])
+def test_lerobots_published_names_fill_the_right_tensors(copy, omni, prefix):
+    file, backbone = copy / "model.safetensors", "paligemma_with_expert.paligemma"
+    published = {
+        f"{backbone}.lm_head.weight": "model.vlm.language_model.embed_tokens.weight",
+        f"{backbone}.model.language_model.layers.0.self_attn.q_proj.weight": (
+            "model.vlm.language_model.layers.0.self_attn.q_proj.weight"
+        ),
+        f"{backbone}.model.vision_tower.vision_model.embeddings.patch_embedding.weight": (
+            "model.vlm.vision_tower.embeddings.patch_embedding.weight"
+        ),
+        "paligemma_with_expert.gemma_expert.model.layers.0.input_layernorm.dense.weight": (
+            "model.dit.layers.0.input_layernorm.dense.weight"
+        ),
+        "time_mlp_in.weight": "embed_action_time.time_mlp_in.weight",
+    }
+    stored = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    assert not any("embed_tokens" in name for name in stored)
+    edit_tensors(file, lambda tensors: {prefix + name: each for name, each in tensors.items()})
+    with Omni(copy) as renamed:
+        model = renamed._stage.components["model"]
+        for name, parameter in published.items():
+            assert torch.equal(model.get_parameter(parameter), stored[name])
+        assert close(act(renamed), act(omni))
+
+
+def test_by_id_it_is_checked_first_and_takes_its_backbones_processor(
+    copy, omni, tmp_path, monkeypatch
+):
+    backbone = shutil.move(copy / "backbone", tmp_path / "backbone")
+    file = copy / "policy_preprocessor.json"
+    file.write_text(file.read_text().replace('"backbone"', '"some/backbone"'))
+    other = shutil.copytree(copy, tmp_path / "other")
+    edit_json(other / "config.json", use_relative_actions=True)
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish("some/policy", other)
+        hub.publish("some/policy", copy, "tuned")
+        with pytest.raises(InputError, match="use_relative_actions"):
+            Omni("some/policy")
+        with pytest.raises(InputError, match=r"processor from some/backbone.*hf auth login"):
+            Omni("some/policy", revision="tuned")
+        assert not hub.asked_for("model.safetensors")
+        hub.publish("some/backbone", backbone)
+        with Omni("some/policy", revision="tuned") as downloaded:
+            assert close(act(downloaded), act(omni))
 
 
 def test_each_sample_matches_transformers(omni, stock):

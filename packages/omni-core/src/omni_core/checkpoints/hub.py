@@ -1,111 +1,130 @@
-"""Finds a checkpoint's folder, and downloads it if it is named by id."""
+"""Talks to the Hugging Face hub, and says what each of its failures means."""
 
-import logging
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from typing import Any, TypeVar
 
-from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, model_info
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, errors, hf_hub_download
 
-from omni_core.api import InputError, OmniError
-from omni_core.config.settings import Settings
-from omni_core.plugin.errors import summarize
-from omni_core.stages.kinds import is_within_reach
+from omni_core.checkpoints import cache
+from omni_core.checkpoints.errors import HubError, NoAccessError
+from omni_core.checkpoints.repository import Repository
+from omni_core.plugin.errors import OmniError, summarize
 
-log = logging.getLogger("omni_core")
+T = TypeVar("T")
 
-INDEX = "model_index.json"
-PICKLE_REMEDY = (
-    "Pickled weights can run code when they are loaded. If you trust them, pass --allow-pickle "
-    "(allow_pickle=True)."
-)
-CODE_REMEDY = "If you trust it, pass --trust-remote-code (trust_remote_code=True)."
+_PARALLEL_DOWNLOADS = 8
+_ABANDONED_SECONDS = 60
+"""When a question that nobody waits for any longer is dropped."""
 
 
-def locate(model: str) -> Path:
-    """Of an id, only the index is fetched."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        return path
-    if path.is_file():
-        raise InputError(f"{model!r} is a file. Give the folder that holds {INDEX}, or an id.")
+class HubTimeoutError(HubError):
+    """The hub did not answer in time. It may only be slow."""
+
+
+def list_repository(model: str, revision: str | None, seconds: float) -> Repository:
+    """Asks once which commit a revision means and which files it has, with no retries.
+
+    All files then come from that commit, and only this listing can say that a file is absent.
+    """
+    # The library's time limit covers neither the name lookup nor an answer that trickles.
+    ask = partial(HfApi().model_info, model, revision=revision, timeout=_ABANDONED_SECONDS)
     try:
-        validate_repo_id(model)
-    except ValueError:
-        raise InputError(
-            f"{model!r} is neither a folder nor a Hugging Face id such as google/ddpm-cifar10-32."
-        ) from None
-    is_offline = not is_within_reach(model)
-    try:
-        return Path(hf_hub_download(model, INDEX, local_files_only=is_offline)).parent
+        info = _in_background(ask).result(seconds)
+        if not cache.COMMIT.fullmatch(info.sha or "") or info.siblings is None:
+            raise ValueError("its answer lacks the commit or the files")
+    except TimeoutError:
+        raise HubTimeoutError(_unreachable(model, f"no answer in {seconds:g} s")) from None
     except Exception as error:
-        raise _download_error(model, error) from error
-
-
-def download(model: str, settings: Settings, pipeline_class: Any) -> Path:
-    from diffusers import DiffusionPipeline
-
-    fetch = (pipeline_class or DiffusionPipeline).download
-    options = {
-        "use_safetensors": None if settings.allow_pickle else True,
-        "trust_remote_code": settings.trust_remote_code,
-    }
-    try:
-        return _with_weights(model, Path(fetch(model, **options)))
-    except Exception as error:
-        try:  # diffusers tries the cache after some network errors, but not after a time-out.
-            cached = fetch(model, local_files_only=True, **options)
-            return _with_weights(model, Path(cached))
-        except Exception:
-            raise _download_error(model, error) from error
-
-
-def _with_weights(model: str, snapshot: Path) -> Path:
-    """The cache's latest revision may be only an index, as after `omni plan` or a cut download."""
-
-    def has_weights(folder: Path) -> bool:
-        return any(file.suffix in (".safetensors", ".bin") for file in folder.rglob("*"))
-
-    if has_weights(snapshot):
-        return snapshot
-    if not (earlier := list(filter(has_weights, snapshot.parent.iterdir()))):
-        raise FileNotFoundError("it has no weights")
-    folder = max(earlier, key=lambda own: own.stat().st_mtime)
-    log.warning("The latest %s is not downloaded, so revision %.7s is used.", model, folder.name)
-    return folder
-
-
-def fetch_config(model: str, component: str) -> None:
-    """Some checkpoints keep their one model beside the index."""
-    for name in (f"{component}/config.json", "config.json"):
-        with suppress(hub_errors.EntryNotFoundError):
-            hf_hub_download(model, name)
-            return
-
-
-def _download_error(model: str, error: Exception) -> OmniError:
-    if "trust_remote_code" in str(error):
-        return InputError(f"{model!r} runs code of its own. {CODE_REMEDY}")
-    if "necessary `safetensors` weights" in str(error):
-        return InputError(f"{model!r} lacks safetensors weights. {PICKLE_REMEDY}")
-    try:  # diffusers words most failures alike, so ask the hub what is wrong.
-        files = {file.rfilename for file in model_info(model, timeout=10).siblings or ()}
-    except Exception as cause:
-        answered = isinstance(cause, hub_errors.HfHubHTTPError)
-        if answered and cause.response.status_code in (401, 403, 404):  # type: ignore[attr-defined]
-            return InputError(
-                f"{model!r} is not a folder, and Hugging Face has no such model open to you. "
-                "Check the spelling; for a private or gated model, run `hf auth login`."
-            )
-        return OmniError(
-            f"{model!r} is not fully downloaded, and Hugging Face cannot be reached "
-            f"({summarize(cause)}). Check the network and HF_HUB_OFFLINE, or give a local folder."
-        )
-    if INDEX not in files:
-        return InputError(f"{model!r} has no {INDEX}. Give the id of a whole diffusers pipeline.")
-    return OmniError(
-        f"Could not download {model!r} ({summarize(error)}). Check the disk, the network and your "
-        "access to the model, and try again."
+        raise _listing_error(model, revision, error) from error
+    commit = str(info.sha)
+    return Repository(
+        name=model,
+        folder=cache.snapshot_folder(model, commit),
+        listing=frozenset(file.rfilename for file in info.siblings),
+        downloader=partial(_download, model, commit),
     )
+
+
+def _download(model: str, commit: str, names: list[str]) -> None:
+    waiting = list(reversed(names))
+    running: set[Future[None]] = set()
+    while waiting or running:
+        while waiting and len(running) < _PARALLEL_DOWNLOADS:
+            running.add(_in_background(partial(_download_file, model, commit, waiting.pop())))
+        finished, running = wait(running, return_when=FIRST_COMPLETED)
+        for download in finished:
+            download.result()
+
+
+def _download_file(model: str, commit: str, name: str) -> None:
+    try:
+        hf_hub_download(model, name, revision=commit)
+    except Exception as error:
+        # The library wraps most failures in an error that only says that the file is not cached.
+        is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
+        cause = (error.__cause__ or error) if is_wrapped else error
+        if _status(cause) in (401, 403):
+            raise _gated(model) from error
+        if isinstance(cause, OSError) and cause.errno:
+            raise HubError(
+                f"Could not save {name} of {model!r} ({summarize(cause)}). Check the disk that "
+                "holds the cache, or choose another with HF_HUB_CACHE."
+            ) from error
+        raise HubError(
+            f"The hub failed to send {name} of {model!r} ({summarize(cause)}). Check the network, "
+            "and try again."
+        ) from error
+
+
+def _listing_error(model: str, revision: str | None, error: Exception) -> OmniError:
+    status = _status(error)
+    if isinstance(error, errors.GatedRepoError):
+        return _gated(model)
+    if revision and status == 404 and not isinstance(error, errors.RepositoryNotFoundError):
+        return NoAccessError(
+            f"{model!r} has no revision {revision!r}. Give one of its branches, tags or commits, "
+            "or leave `revision` out for its main branch."
+        )
+    if status in (401, 403, 404):
+        return NoAccessError(
+            f"{model!r} is not a folder, and Hugging Face has no such model open to you. "
+            "Check the spelling; for a private or gated model, run `hf auth login`."
+        )
+    return HubError(_unreachable(model, summarize(error), revision))
+
+
+def _unreachable(model: str, cause: str, revision: str | None = None) -> str:
+    wanted = f"{model!r} at revision {revision!r}" if revision else repr(model)
+    return (
+        f"{wanted} is not fully downloaded, and Hugging Face cannot be reached ({cause}). Check "
+        "the network and HF_HUB_OFFLINE, or give a local folder."
+    )
+
+
+def _gated(model: str) -> NoAccessError:
+    return NoAccessError(
+        f"{model!r} is gated. Ask for access at https://huggingface.co/{model}, and then run "
+        "`hf auth login`."
+    )
+
+
+def _status(error: BaseException) -> int | None:
+    response: Any = getattr(error, "response", None)
+    return None if response is None else int(response.status_code)
+
+
+def _in_background(function: Callable[[], T]) -> "Future[T]":
+    """Runs on a daemon thread. An executor's thread would keep the process alive after Ctrl-C."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="omni-hub", daemon=True).start()
+    return future

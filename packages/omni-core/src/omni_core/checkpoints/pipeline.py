@@ -1,30 +1,28 @@
-"""Reads a diffusers checkpoint, and loads it or says what is wrong."""
+"""Finds, checks and downloads a diffusers checkpoint, and loads it or says what is wrong."""
 
-import importlib
 import inspect
-import json
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from omni_core.api import InputError, OmniError
-from omni_core.checkpoints.hub import (
-    CODE_REMEDY,
-    INDEX,
-    PICKLE_REMEDY,
-    download,
-    fetch_config,
-    locate,
-)
+from omni_core.api import InputError
+from omni_core.checkpoints.checks import check_layers, check_loaded, check_quantization
+from omni_core.checkpoints.components import Component, components_of, is_outline, unknown_class
+from omni_core.checkpoints.errors import CODE_REMEDY, MissingFileError
+from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.pretrained import explaining_failures
+from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.checkpoints.skeleton import Stored
+from omni_core.checkpoints.weights import Weights, require_variant
 from omni_core.config.settings import Settings
-from omni_core.plugin.errors import summarize
+
+INDEX = "model_index.json"
 
 _RENAMED = {"Cosmos3OmniDiffusersPipeline": "Cosmos3OmniPipeline"}
 """Published checkpoints name these classes, which no release of diffusers has."""
@@ -54,79 +52,158 @@ def check_extras(index: Mapping[str, Any]) -> None:
 
 
 class Checkpoint:
-    """Opening one reads its configurations and headers, and no weight."""
+    """Opening one reads its configurations and headers, and no weight.
+
+    Without `weights` it downloads none either, and is good only for planning.
+    """
 
     def __init__(self, model: str, settings: Settings, weights: bool = True) -> None:
         self.name, self._settings = model, settings
-        self.folder = folder = locate(model)
-        self.index = index = _read_index(folder)
+        open_model(model, settings.revision, partial(self._read, wants_weights=weights))
+
+    def _read(self, repository: Repository, wants_weights: bool) -> None:
+        self.folder = repository.folder
+        self.index = index = _read_index(repository)
         self.pipeline_class: Any = pipeline_class(index)
-        if weights:
+        components = components_of(repository, index, self.pipeline_class)
+        _check_code(self.name, index, components, self._settings)
+        if wants_weights:
             check_extras(index)
-            if folder != Path(model).expanduser():
-                self.folder = folder = download(model, settings, self.pipeline_class)
-                self.index = index = _read_index(folder)
-        libraries = {
-            name: entry
-            for name, entry in index.items()
-            if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and entry[0]
-        }
-        if not settings.trust_remote_code:
-            _refuse_foreign_code(model, index, libraries)
+        self.dtype = _dtype(self.pipeline_class, self._settings)
+        settings = replace(self._settings, dtype=str(self.dtype).removeprefix("torch."))
+
+        homes = {component.home for component in components}
+        for home in sorted(homes | {""} if settings.trust_remote_code else homes):
+            repository.download_metadata(home, with_code=settings.trust_remote_code)
+        if getattr(self.pipeline_class, "_load_connected_pipes", False):
+            repository.download(["README.md"])  # It names the other half of a combined pipeline.
+        for component in components:
+            component.check_class()
+        chosen: dict[str, Weights] = {}
+        if wants_weights or not is_outline(repository, homes):
+            chosen = _choose_weights(repository, components, settings)
+
+        self._describe(components, chosen)
+        if wants_weights:
+            self.check_quantization()
+            for component in components:
+                if component.name not in chosen:
+                    repository.download(component.other_files(settings))
+            repository.download(name for each in chosen.values() for name in each.file_names())
+            self._describe(components, chosen)
+
+    def _describe(self, components: list[Component], chosen: Mapping[str, Weights]) -> None:
+        """Records each component with those of its weights that are on this disk."""
         self.models: dict[str, Stored] = {}
         self.others: list[Path] = []
         """The weight files of components that load themselves."""
-        # An index may also list parts for other libraries, such as Cosmos3's vision encoder.
-        taken = inspect.signature(self.pipeline_class).parameters if self.pipeline_class else index
-        for name, entry in libraries.items():
-            if name not in taken:
-                continue
-            kind = _model_class(*entry)
-            if kind and not weights and folder != Path(model).expanduser():
-                fetch_config(model, name)
-            home = folder / name if (folder / name).is_dir() else folder
-            if home == folder and kind and not (folder / "config.json").exists():
-                raise InputError(f"{folder} lacks its folder {name!r}. Download or copy it again.")
-            files = check_weights(home, settings)
-            if kind:
-                self.models[name] = Stored(kind, home, files)
-            elif home != folder:
+        self._others_variant: str | None = None
+        for component in components:
+            weights = chosen.get(component.name)
+            files = weights.files_at_hand() if weights else []
+            if kind := component.model_class:
+                home = self.folder / component.home
+                self.models[component.name] = Stored(kind, home, files, weights)
+            elif weights:
                 self.others += files
-        self.dtype = _dtype(self.pipeline_class, settings)
+                self._others_variant = self._others_variant or weights.variant
+
+    def check_quantization(self) -> None:
+        """Refuses a component that is quantized in a way that this machine cannot load."""
+        for name, stored in self.models.items():
+            config = stored.config or read_json(stored.home / "config.json")
+            where = f"The {name} of {self.name}"
+            check_quantization(where, config.get("quantization_config"), stored.is_transformers)
 
     @cached_property
     def skeletons(self) -> dict[str, nn.Module]:
-        built = {name: stored.skeleton(self.dtype) for name, stored in self.models.items()}
-        return {name: model for name, model in built.items() if model is not None}
+        built = {}
+        for name, stored in self.models.items():
+            if (skeleton := stored.skeleton(self.dtype)) is not None:
+                if stored.weights:
+                    check_layers(str(stored.home), skeleton, stored.weights.tensor_names())
+                built[name] = skeleton
+        return built
 
     def load(self, defer_casts: bool = False) -> Any:
         """With `defer_casts`, weights stay in their files until a strategy places them."""
         from diffusers import DiffusionPipeline
 
-        options = {
-            "torch_dtype": self.dtype,
-            "use_safetensors": None if self._settings.allow_pickle else True,
-        }
         skeletons = self.skeletons if defer_casts else {}
-        try:
+        with explaining_failures(self.name):
             models = {
-                name: load_model(stored, skeletons.get(name), options)
+                name: load_model(stored, skeletons.get(name), self.dtype)
                 for name, stored in self.models.items()
             }
-            trusted = self._settings.trust_remote_code
             # The base class would load optional components again, such as Wan's transformer.
             return (self.pipeline_class or DiffusionPipeline).from_pretrained(
-                str(self.folder), trust_remote_code=trusted, **options, **models
+                str(self.folder),
+                trust_remote_code=self._settings.trust_remote_code,
+                torch_dtype=self.dtype,
+                use_safetensors=None if self._settings.allow_pickle else True,
+                variant=self._others_variant,
+                **models,
             )
-        except (OmniError, MemoryError):
-            raise
-        except Exception as error:
-            remedy = "Check that it is complete, and made for the installed diffusers"
-            if "torchvision" in str(error).lower():
-                remedy = "Install `omni-core[vision]`"
-            raise InputError(
-                f"Could not load {self.name!r} ({summarize(error)}). {remedy}."
-            ) from error
+
+
+def load_model(stored: Stored, skeleton: nn.Module | None, dtype: torch.dtype) -> Any:
+    """The pipeline's own loader would fill missing tensors with noise, and only warn."""
+    assert stored.weights is not None
+    defers = skeleton is not None and stored.dtype != dtype and stored.can_defer_casts(skeleton)
+    dtype_key = "dtype" if stored.is_transformers else "torch_dtype"
+    options = {dtype_key: stored.dtype if defers else dtype, **stored.weights.loader_options}
+    model, report = stored.kind.from_pretrained(
+        str(stored.home), output_loading_info=True, **options
+    )
+    check_loaded(str(stored.home), model, report)
+    if defers:
+        stored.defer_casts(model, skeleton)
+    return model
+
+
+def _read_index(repository: Repository) -> dict[str, Any]:
+    if not repository.has(INDEX):
+        raise MissingFileError(
+            f"{repository.name} has no {INDEX}. Give the folder or id of a whole diffusers "
+            "pipeline."
+        )
+    index = repository.read_json(INDEX)
+    if "_class_name" not in index:
+        raise InputError(
+            f"{repository.folder / INDEX} is damaged (it names no pipeline class). Download or "
+            "copy it again."
+        )
+    return index
+
+
+def _check_code(
+    model: str, index: Mapping[str, Any], components: list[Component], settings: Settings
+) -> None:
+    """Refuses code that is not trusted, and a pipeline that diffusers lacks."""
+    import diffusers
+
+    name = index["_class_name"]
+    foreign = [component.library for component in components if component.is_foreign]
+    if not isinstance(name, str):
+        foreign.append(str(name))
+    if foreign and not settings.trust_remote_code:
+        raise InputError(f"{model!r} runs code of its own ({', '.join(foreign)}). {CODE_REMEDY}")
+    if isinstance(name, str) and not hasattr(
+        diffusers, _RENAMED.get(name, name).removeprefix("Flax")
+    ):
+        raise unknown_class(model, "diffusers", name)
+
+
+def _choose_weights(
+    repository: Repository, components: list[Component], settings: Settings
+) -> dict[str, Weights]:
+    chosen = {}
+    for component in components:
+        component.check_vocabulary()
+        if weights := component.weights(settings):
+            chosen[component.name] = weights
+    require_variant(repository, [component.home for component in components], settings.variant)
+    return chosen
 
 
 def _dtype(kind: Any, settings: Settings) -> torch.dtype:
@@ -138,92 +215,3 @@ def _dtype(kind: Any, settings: Settings) -> torch.dtype:
     if settings.was_given("dtype"):
         raise InputError(f"{kind.__name__} cannot run in bfloat16. Choose float32 or float16.")
     return torch.float32
-
-
-def _read_index(folder: Path) -> dict[str, Any]:
-    path = folder / INDEX
-    if not path.is_file():
-        raise InputError(f"{folder} has no {INDEX}. Give the folder of a whole diffusers pipeline.")
-    try:
-        index = json.loads(path.read_bytes())
-        if isinstance(index, dict) and "_class_name" in index:
-            return index
-        problem = "it names no pipeline class"
-    except (OSError, ValueError, RecursionError) as error:
-        problem = summarize(error)
-    raise InputError(f"{path} is damaged ({problem}). Download or copy it again.")
-
-
-def _refuse_foreign_code(model: str, index: dict[str, Any], libraries: dict[str, Any]) -> None:
-    # diffusers imports whichever module the index names.
-    from diffusers import pipelines
-
-    foreign = [
-        str(library)
-        for library, _ in libraries.values()
-        if library not in ("diffusers", "transformers") and not hasattr(pipelines, str(library))
-    ]
-    if not isinstance(index["_class_name"], str):
-        foreign.append(str(index["_class_name"]))
-    if foreign:
-        raise InputError(f"{model!r} runs code of its own ({', '.join(foreign)}). {CODE_REMEDY}")
-
-
-def check_weights(home: Path, settings: Settings) -> list[Path]:
-    """Returns the files to load: the plain ones, or else those of one variant, such as "fp16"."""
-    stems = ("diffusion_pytorch_model", "model")
-    files = sorted(file for stem in stems for file in home.glob(f"{stem}*.safetensors"))
-    if not files and not settings.allow_pickle and (pickled := next(home.glob("*.bin"), None)):
-        raise InputError(f"{pickled} is a pickle, with no safetensors beside it. {PICKLE_REMEDY}")
-    files = [file for file in files if _variant(file) == min(map(_variant, files))]
-    for file in files:
-        try:
-            with safe_open(file, "pt"):
-                pass
-        except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"{file} is truncated or damaged ({error}). Delete {file.resolve()}, and download "
-                "or copy it again."
-            ) from error
-    return files
-
-
-def _variant(file: Path) -> str:
-    return file.stem.partition(".")[2].partition("-")[0]
-
-
-def _model_class(library: str, name: str) -> Any:
-    from diffusers import pipelines
-
-    if library in ("diffusers", "transformers"):
-        kind = getattr(importlib.import_module(library), name, None)
-    else:
-        kind = getattr(getattr(pipelines, str(library), None), name, None)
-    # Containers, such as MultiControlNetModel, have loaders of their own.
-    loader = getattr(getattr(kind, "from_pretrained", None), "__qualname__", "")
-    return kind if loader.startswith(("ModelMixin.", "PreTrainedModel.")) else None
-
-
-def load_model(stored: Stored, skeleton: nn.Module | None, options: Mapping[str, Any]) -> Any:
-    """The pipeline's own loader would fill missing tensors with noise, and only warn."""
-    kind, home = stored.kind, stored.home
-    variant = next(map(_variant, stored.files), None) or None
-    options = dict(options, variant=variant, output_loading_info=True)
-    defers = (
-        skeleton is not None
-        and stored.dtype != options["torch_dtype"]
-        and stored.can_defer_casts(skeleton)
-    )
-    if defers:
-        options["torch_dtype"] = stored.dtype
-    if stored.is_transformers:
-        options["dtype"] = options.pop("torch_dtype")
-    model, report = kind.from_pretrained(str(home), **options)
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"The weights in {home} lack {len(missing)} of {kind.__name__}'s tensors, such as "
-            f"{missing[0]}. Check that they belong with its config.json, or download them again."
-        )
-    if defers:
-        stored.defer_casts(model, skeleton)
-    return model

@@ -14,10 +14,15 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
+from omni_core.checkpoints.weights import Weights
 from omni_core.offload.weight import weight_of
 
 _PAGES = 64
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+
+
+def is_transformers_class(kind: Any) -> bool:
+    return bool(kind.from_pretrained.__qualname__.startswith("PreTrainedModel."))
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,14 @@ class Stored:
     kind: Any
     home: Path
     files: list[Path]
+    """Its safetensors files. There are none if it is pickled, or is not downloaded."""
+    weights: Weights | None = None
     config: dict[str, Any] | None = None
     """In place of its folder's, which is in another library's terms."""
 
     @property
     def is_transformers(self) -> bool:
-        return bool(self.kind.from_pretrained.__qualname__.startswith("PreTrainedModel."))
+        return is_transformers_class(self.kind)
 
     def fingerprint(self) -> int:
         """Of a few pages from all over its files, which is enough to tell two revisions apart."""

@@ -1,75 +1,131 @@
-"""Finds a text model's folder, downloading it if need be, and reads all but its weights."""
+"""Finds, checks and downloads a text model, and reads all of it but its weights."""
 
-import json
-from contextlib import suppress
+import tempfile
+import weakref
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from shutil import rmtree
+from typing import Any
 
-from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
+import torch
+from torch import nn
 
 from omni_core.api import InputError
-from omni_core.checkpoints.hub import CODE_REMEDY, PICKLE_REMEDY
+from omni_core.checkpoints.checks import check_layers, check_vocabulary
+from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.pretrained import explaining_failures, find_weights
+from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.weights import Weights, available_weights
 from omni_core.config.settings import Settings
-from omni_core.plugin.errors import summarize
+
+EngineCheck = Callable[[Repository, Any], None]
+"""Given the files and the transformers config, refuses a model that an engine cannot run."""
 
 
-class TextModel(NamedTuple):
+@dataclass(frozen=True)
+class TextModel:
     folder: Path
     tokenizer: Any
     generation: Any
     ends: frozenset[int]
     vocabulary: int
+    weights: Weights
+
+    @cached_property
+    def plain_folder(self) -> Path:
+        """A folder whose only weights are the chosen ones, for an engine that knows no variants.
+
+        Where that is not the model's own, it holds links, and lasts as long as this object.
+        """
+        weights, repository = self.weights, Repository.local(self.folder)
+        if not any(other.variant for other in available_weights(repository, "")):
+            return self.folder
+        names = repository.files()
+        links = {n: n for n in names if ".safetensors" not in n and not n.endswith(".bin")}
+        if weights.is_sharded:
+            links |= {name: name for name in weights.file_names()}
+        plain = "pytorch_model.bin" if weights.is_pickled else "model.safetensors"
+        links[f"{plain}.index.json" if weights.is_sharded else plain] = weights.entry
+        view = Path(tempfile.mkdtemp(prefix="omni-model-"))
+        weakref.finalize(self, rmtree, view, ignore_errors=True)
+        for link, target in links.items():
+            (view / link).symlink_to(self.folder.absolute() / target)
+        return view
 
 
-def open_text_model(model: str, settings: Settings) -> TextModel:
-    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+def open_text_model(
+    model: str, settings: Settings, check: EngineCheck | None = None, weights: bool = True
+) -> TextModel:
+    """Whatever can be refused is refused before the weights are downloaded, if they are wanted."""
 
-    local, trusted = Path(model).expanduser(), settings.trust_remote_code
-    source = local if local.is_dir() else model
+    def read(repository: Repository) -> TextModel:
+        from transformers import AutoConfig
+
+        repository.path("config.json")
+        repository.download_metadata(with_code=settings.trust_remote_code)
+        with explaining_failures(model):
+            config = AutoConfig.from_pretrained(
+                repository.folder, trust_remote_code=settings.trust_remote_code
+            )
+        if check:
+            check(repository, config)
+        check_vocabulary(repository, "")
+        chosen = find_weights(repository, settings)
+        text_model = _read_text_model(repository, config, chosen, settings)
+        skeleton = causal_skeleton(config, settings)
+        if skeleton:
+            check_layers(model, skeleton, chosen.tensor_names())
+        if weights:
+            chosen.download()
+            if skeleton and not chosen.is_sharded:  # Only now are a single file's names known.
+                check_layers(model, skeleton, chosen.tensor_names())
+        return text_model
+
+    return open_model(model, settings.revision, read)
+
+
+def causal_skeleton(config: Any, settings: Settings) -> nn.Module | None:
+    """The model with no weights. None if transformers cannot make it, though an engine may."""
+    from transformers import AutoModelForCausalLM
+
+    classes: Any = AutoModelForCausalLM
     try:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=trusted)
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trusted)
-        generation = GenerationConfig.from_model_config(config)
-        with suppress(OSError):
-            generation = GenerationConfig.from_pretrained(source)
-        if trusted and (code := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
-            get_class_from_dynamic_module(code, source)  # Downloads it beside the weights.
-        folder = weights_folder(source, settings.allow_pickle)
-    except InputError:
-        raise
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise InputError(f"{model!r} runs code of its own. {CODE_REMEDY}") from error
-        raise InputError(
-            f"Could not open {model!r} ({summarize(error)}). Check its name and files, and the "
-            "network."
-        ) from error
+        with torch.device("meta"):
+            skeleton: nn.Module = classes.from_config(
+                deepcopy(config),
+                dtype=None,
+                attn_implementation="eager",
+                trust_remote_code=settings.trust_remote_code,
+            )
+    except Exception:
+        return None
+    return skeleton
+
+
+def _read_text_model(
+    repository: Repository, config: Any, weights: Weights, settings: Settings
+) -> TextModel:
+    from transformers import AutoTokenizer, GenerationConfig
+
+    folder = repository.folder
+    with explaining_failures(repository.name):
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=settings.trust_remote_code
+        )
+        if repository.has("generation_config.json"):
+            generation = GenerationConfig.from_pretrained(folder)
+        else:
+            generation = GenerationConfig.from_model_config(config)
     if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens):
-        raise InputError(f"{model!r} has no tokenizer. Save one in its folder.")
+        raise InputError(
+            f"The tokenizer of {repository.name!r} has no vocabulary. Download or copy its "
+            "tokenizer.json again."
+        )
     stated = generation.eos_token_id
     ends = {tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])} - {None}
     vocabulary = config.get_text_config().vocab_size
     known = frozenset(token for token in ends if token < vocabulary)
-    return TextModel(folder, tokenizer, generation, known, vocabulary)
-
-
-def weights_folder(source: Path | str, allow_pickle: bool) -> Path:
-    def find(name: str) -> Path | None:
-        if isinstance(source, Path):
-            return source / name if (source / name).is_file() else None
-        try:
-            return Path(hf_hub_download(source, name))
-        except hub_errors.EntryNotFoundError:
-            return None
-
-    for name in ("model.safetensors", *["pytorch_model.bin"] * allow_pickle):
-        if file := find(name):
-            return file.parent
-        if index := find(f"{name}.index.json"):
-            for shard in set(json.loads(index.read_bytes())["weight_map"].values()):
-                if find(shard) is None:
-                    raise InputError(f"{source} lacks {shard}. Download or copy it again.")
-            return index.parent
-    raise InputError(f"{source} lacks safetensors weights. {PICKLE_REMEDY}")
+    return TextModel(folder, tokenizer, generation, known, vocabulary, weights)

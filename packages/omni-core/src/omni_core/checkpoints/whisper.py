@@ -1,42 +1,58 @@
 """Loads a Whisper model and its processor."""
 
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
-from omni_core.api import InputError, OmniError
-from omni_core.checkpoints.hub import PICKLE_REMEDY
+from omni_core.checkpoints.checks import check_vocabulary
+from omni_core.checkpoints.errors import MissingFileError
+from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.pretrained import (
+    check_stated_quantization,
+    explaining_failures,
+    find_weights,
+    load_weights,
+)
+from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.weights import Weights
 from omni_core.config.settings import Settings
-from omni_core.plugin.errors import summarize
+
+
+def check_whisper(repository: Repository, settings: Settings) -> Weights:
+    """Refuses what needs no weights to know, and returns the weights to download."""
+    is_whisper = (
+        repository.has("config.json")
+        and repository.read_json("config.json").get("model_type") == "whisper"
+    )
+    if not is_whisper:
+        raise MissingFileError(
+            f"{repository.name!r} is not a Whisper model. Give one: openai/whisper-tiny."
+        )
+    check_stated_quantization(repository)
+    repository.download_metadata()
+    check_vocabulary(repository, "", "WhisperTokenizer")
+    generation = "generation_config.json"
+    if not (
+        repository.has(generation) and "no_timestamps_token_id" in repository.read_json(generation)
+    ):
+        raise MissingFileError(
+            f"{repository.name!r} lacks Whisper's generation_config.json. Copy its base model's."
+        )
+    return find_weights(repository, settings)
 
 
 def load_whisper(name: str, settings: Settings) -> tuple[Any, Any]:
-    from transformers import PreTrainedConfig, WhisperForConditionalGeneration, WhisperProcessor
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-    source = str(Path(name).expanduser()) if name.startswith("~/") else name
-    try:
-        kind = PreTrainedConfig.get_config_dict(source)[0].get("model_type")
-        if kind != "whisper":
-            raise InputError(f"{name!r} is not a Whisper model. Give one: openai/whisper-tiny.")
-        model, report = WhisperForConditionalGeneration.from_pretrained(
-            source,
-            dtype=getattr(torch, settings.dtype),
-            use_safetensors=None if settings.allow_pickle else True,
-            output_loading_info=True,
-        )
-        processor = WhisperProcessor.from_pretrained(source)
-    except (OmniError, MemoryError):
-        raise
-    except Exception as error:
-        if "model.safetensors" in str(error) and not settings.allow_pickle:
-            raise InputError(f"{name!r} lacks safetensors weights. {PICKLE_REMEDY}") from error
-        raise InputError(
-            f"Could not load {name!r} ({summarize(error)}). Check its name and the network, or "
-            "give a complete local folder."
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name!r} lacks tensors, such as {missing[0]}. Download it again.")
-    if not hasattr(model.generation_config, "no_timestamps_token_id"):
-        raise InputError(f"{name!r} lacks Whisper's generation_config.json. Copy its base model's.")
+    folder = open_model(name, settings.revision, partial(_download, settings=settings)).folder
+    with explaining_failures(name):
+        processor = WhisperProcessor.from_pretrained(folder)
+    dtype = getattr(torch, settings.dtype)
+    model = load_weights(WhisperForConditionalGeneration, folder, None, settings, dtype, None)
     return model, processor
+
+
+def _download(repository: Repository, settings: Settings) -> Repository:
+    check_whisper(repository, settings).download()
+    return repository

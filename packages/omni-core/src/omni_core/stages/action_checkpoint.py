@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,19 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.api import InputError, OmniError
-from omni_core.checkpoints.snapshot import folder_of
+from omni_core.api import InputError
+from omni_core.checkpoints.checks import check_vocabulary
+from omni_core.checkpoints.errors import HubError
+from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.pretrained import (
+    check_stated_quantization,
+    explaining_failures,
+    find_weights,
+    load_weights,
+)
+from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.weights import Weights
 from omni_core.config.settings import Settings
-from omni_core.plugin.errors import summarize
-from omni_core.stages.text.loading import load_weights
 
 _BACKBONE = "google/paligemma-3b-pt-224"
 # LeRobot's ways to normalise, and the statistics of each. All but the first are ranges.
@@ -36,6 +45,38 @@ _STEPS = {
 _UNSUPPORTED = ("use_visual_memory", "use_proprioceptive_memory", "use_relative_actions")
 
 
+def check_policy(repository: Repository, settings: Settings) -> Weights:
+    """Refuses what needs no weights to know, and returns the weights to download."""
+    stated = repository.read_json("config.json")
+    if "pi05" not in (stated.get("type"), stated.get("model_type")):
+        raise InputError(f"{repository.name!r} is not a Pi0.5 model. Give one: lerobot/pi05_base.")
+    check_stated_quantization(repository)
+    repository.download_metadata()
+    with explaining_failures(repository.name):
+        _check_variant(repository.name, stated, _config(stated).vlm_config.vision_config.image_size)
+        for _, step in _steps(repository.folder):
+            if statistics := step.get("state_file"):
+                repository.path(statistics)
+    return find_weights(repository, settings)
+
+
+def _config(stated: dict[str, Any]) -> Any:
+    import transformers
+
+    stock: Any = transformers
+    if not hasattr(stock, "PI05Config"):
+        raise InputError("Pi0.5 needs a newer transformers. Install 5.25 or later.")
+    return stock.PI05Config.from_dict(stated | {"model_type": "pi05"})
+
+
+def _download(repository: Repository, settings: Settings) -> tuple[Path, Path]:
+    """Returns the folders of the model and of its processor."""
+    weights = check_policy(repository, settings)
+    processor = _download_processor(repository)
+    weights.download()
+    return repository.folder, processor
+
+
 class Policy:
     def __init__(self, name: str, settings: Settings) -> None:
         import transformers
@@ -43,31 +84,21 @@ class Policy:
         stock: Any = transformers
         if not find_spec("torchvision"):
             raise InputError("Pi0.5 needs torchvision. Install `omni-core[vision]`.")
-        if not hasattr(stock, "PI05Config"):
-            raise InputError("Pi0.5 needs a newer transformers. Install 5.25 or later.")
-        folder = folder_of(name, settings)
-        try:
+        download = partial(_download, settings=settings)
+        folder, processor_folder = open_model(name, settings.revision, download)
+        with explaining_failures(name):
             stated = json.loads((folder / "config.json").read_bytes())
-            if "pi05" not in (stated.get("type"), stated.get("model_type")):
-                raise InputError(f"{name!r} is not a Pi0.5 model. Give one: lerobot/pi05_base.")
-            config = stock.PI05Config.from_dict(stated | {"model_type": "pi05"})
+            config = _config(stated)
             self._side: int = config.vlm_config.vision_config.image_size
-            _check_variant(name, stated, self._side)
             steps = dict(_steps(folder))
             self._is_lerobot = bool(steps) or "model_type" not in stated
             self._is_early = _tuned_before_0_5(folder, stated)
-            self.processor = _processor(stock.PI05Processor, folder, steps)
+            self.processor = stock.PI05Processor.from_pretrained(processor_folder)
             for feature, kind in (("state", "normalizer"), ("actions", "unnormalizer")):
                 _add_statistics(self.processor, feature, folder, steps.get(f"{kind}_processor"))
             inputs = stated.get("input_features") or {}
             self.cameras = [key for key, own in inputs.items() if own["type"] == "VISUAL"]
             shape = (stated.get("output_features") or {}).get("action", {}).get("shape")
-        except OmniError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"Could not load {name!r} ({summarize(error)}). Check that it is complete."
-            ) from error
         self.max_tokens: int = stated.get("tokenizer_max_length", 200)
         self.state_size, self.action_size = self._size("state"), self._size("actions")
         """None where it has no statistics, and so takes or gives normalised values."""
@@ -172,17 +203,27 @@ def _steps(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             yield name, step
 
 
-def _processor(kind: Any, folder: Path, steps: dict[str, Any]) -> Any:
+def _download_processor(repository: Repository) -> Path:
     """LeRobot's checkpoints have none, and name their backbone's."""
-    source = steps.get("tokenizer_processor", {}).get("config", {}).get("tokenizer_name")
-    source = folder if (folder / "tokenizer_config.json").is_file() else source or _BACKBONE
+    if repository.has("tokenizer_config.json"):
+        return _processor_in(repository)
+    step = dict(_steps(repository.folder)).get("tokenizer_processor", {})
+    source = step.get("config", {}).get("tokenizer_name") or _BACKBONE
+    if not Path(source).is_absolute() and repository.has_folder(source):
+        return _processor_in(repository, source)
     try:
-        return kind.from_pretrained(folder / source if (folder / source).is_dir() else source)
-    except Exception as error:
-        raise InputError(
-            f"Could not load the processor of {source} ({summarize(error)}). {_BACKBONE} is gated: "
-            "accept its terms and run `hf auth login`, or save a PI05Processor beside the weights."
+        return open_model(source, None, _processor_in)
+    except (InputError, HubError) as error:
+        raise type(error)(
+            f"{repository.name!r} takes its processor from {source}. {error} A PI05Processor "
+            "that is saved beside the weights would be used in its place."
         ) from error
+
+
+def _processor_in(repository: Repository, subfolder: str = "") -> Path:
+    repository.download_metadata(subfolder)
+    check_vocabulary(repository, subfolder)
+    return repository.folder / subfolder
 
 
 def _add_statistics(processor: Any, feature: str, folder: Path, step: Any) -> None:

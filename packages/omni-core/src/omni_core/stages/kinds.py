@@ -1,11 +1,12 @@
 """Tells a model's kind from its files, and opens stages and connectors by name."""
 
-import json
-from contextlib import suppress
+from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
+from omni_core.checkpoints.find import is_model_id, local_folder, open_model
+from omni_core.checkpoints.repository import Repository
 from omni_core.config.deploy.documents import THREE_STAGES
 from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
 from omni_core.plugin.errors import InputError, OmniError, summarize, unknown
@@ -16,17 +17,31 @@ if TYPE_CHECKING:
     from omni_core.stages.cores import Cores
 
 QWEN_OMNI = ("qwen3_omni_moe", "qwen2_5_omni")
+_INDEX = "model_index.json"
 
 
-def kind_of(model: str) -> str:
+def kind_of(model: str, revision: str | None = None) -> str:
     """What is nothing else counts as diffusion, whose loader says what is wrong with it."""
     from omni_core.stages.voices import is_voice_model
 
-    if model_file(model, "model_index.json", fetch=False):
-        return "diffusion"
-    if is_voice_model(model):
+    is_here = local_folder(model)
+    if is_voice_model(model) and not (is_here and (is_here / _INDEX).is_file()):
         return "speech"
-    if "pi05" in ((config := _config(model)).get("type"), config.get("model_type")):
+    if not (is_here or is_model_id(model)):
+        return "diffusion"  # It may be a folder on a Ray node.
+    try:
+        return open_model(model, revision, _kind_in)
+    except MissingFileError:
+        return "diffusion"
+
+
+def _kind_in(repository: Repository) -> str:
+    if repository.has(_INDEX):
+        return "diffusion"
+    if repository.has("modular_model_index.json") and not repository.has("config.json"):
+        return "diffusion"
+    config = repository.read_json("config.json")
+    if "pi05" in (config.get("type"), config.get("model_type")):
         return "action"
     if "model_type" not in config:
         return "diffusion"
@@ -39,67 +54,111 @@ def kind_of(model: str) -> str:
     names = config.get("architectures") or ["ForCausalLM"]
     if str(names[0]).endswith(("ForCausalLM", "LMHeadModel")):
         return "text"
-    if model_file(model, "model_index.json", fetch=True):
-        return "diffusion"
     raise InputError(
-        f"{model!r} is a {names[0]}. omni runs diffusers pipelines, causal language models, "
-        "Whisper, Piper voices and the families in `omni models`. State its `kind` in a deploy "
-        "file, or use optimize()."
+        f"{repository.name!r} is a {names[0]}. omni runs diffusers pipelines, causal language "
+        "models, Whisper, Piper voices and the families in `omni models`. State its `kind` in a "
+        "deploy file, or use optimize()."
     )
 
 
-def _config(model: str) -> dict[str, Any]:
-    config: Any = None
-    with suppress(OSError, ValueError, RecursionError):
-        path = model_file(model, "config.json", fetch=False) or model_file(
-            model, "config.json", fetch=True
-        )
-        config = path and json.loads(path.read_bytes())
-    return config if isinstance(config, dict) else {}
+def _model_type(config: StageConfig) -> object:
+    def read(repository: Repository) -> object:
+        return repository.read_json("config.json").get("model_type")
 
-
-def model_file(model: str, name: str, fetch: bool) -> Path | None:
-    from huggingface_hub import hf_hub_download
-
-    with suppress(Exception):
-        if (folder := Path(model).expanduser()).is_dir():
-            return folder / name if (folder / name).is_file() else None
-        return Path(hf_hub_download(model, name, local_files_only=not fetch))
-    return None
-
-
-def is_within_reach(model: str) -> bool:
-    """Whether it is a folder or the hub answers. A download would keep trying for half a minute."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-
-    try:
-        if not Path(model).expanduser().is_dir():
-            get_hf_file_metadata(hf_hub_url(model, "model_index.json"), timeout=10)
-    except Exception as error:
-        return isinstance(error, errors.HfHubHTTPError)
-    return True
+    return open_model(config.model or "", config.settings.revision, read)
 
 
 def is_h3(config: StageConfig) -> bool:
     """Refuses MiniMax-H3's keys for another diffusion model."""
     from omni_core.stages.h3 import layout
 
-    if (found := layout.is_h3(config.model or "")) is False:
+    if (found := layout.is_h3(config.model or "", config.settings.revision)) is False:
         for key in filter(config.values.get, ("task_type", "model_stage")):
             raise InputError(f"{config.sources[key]}: `{key}` is only for MiniMax-H3. Remove it.")
     return bool(found)
 
 
-def _clones(config: StageConfig) -> bool:
+def is_thinker(config: StageConfig) -> bool:
+    """Whether a text stage is Qwen Omni's Thinker."""
+    return _model_type(config) in QWEN_OMNI
+
+
+def is_omnivoice(config: StageConfig) -> bool:
     """Whether a speech stage is OmniVoice. Refuses its key for Piper."""
     from omni_core.stages.voices import is_voice_model
 
-    model, key = config.model or "", "transcribe_model"
-    if not is_voice_model(model):
-        return bool(config.values.get(key)) or _config(model).get("model_type") == "omnivoice"
+    key = "transcribe_model"
+    if is_voice_model(config.model or ""):
+        if config.values.get(key):
+            raise InputError(f"{config.sources[key]}: `{key}` is only for OmniVoice. Remove it.")
+        return False
     if config.values.get(key):
-        raise InputError(f"{config.sources[key]}: `{key}` is only for OmniVoice. Remove it.")
-    return False
+        return True
+    if not config.model or _has_downloaded_voices(config):
+        return False
+    try:
+        return _model_type(config) == "omnivoice"
+    except MissingFileError:
+        return False
+
+
+def _has_downloaded_voices(config: StageConfig) -> bool:
+    """Someone's own collection of voices has no config.json, and must be known without the hub."""
+    from omni_core.stages.voices import downloaded_voices
+
+    return bool(downloaded_voices(config.model or "", config.settings.revision))
+
+
+def is_out_of_reach(config: StageConfig) -> bool:
+    """Whether a diffusion stage's index is neither on this disk nor to be had from the hub."""
+    from omni_core.stages.h3 import layout
+
+    try:
+        return layout.is_h3(config.model or "", config.settings.revision) is None
+    except (HubError, NoAccessError):
+        return True
+
+
+def check_model(config: StageConfig) -> None:
+    """Refuses a model that this machine would refuse to load, and downloads no weights.
+
+    Raises `HubError` where the hub is down and the cache does not tell.
+    """
+    model, settings = config.model or "", config.settings
+    match config.kind:
+        case "diffusion" if is_h3(config):
+            from omni_core.stages.h3.checkpoint import H3Checkpoint
+
+            H3Checkpoint(config, weights=False)
+        case "diffusion":
+            from omni_core.checkpoints.pipeline import Checkpoint
+
+            Checkpoint(model, settings, weights=False).check_quantization()
+        case "text":
+            from omni_core.stages.text.loading import open_for_engine
+
+            open_for_engine(config, weights=False)
+        case "talker" | "vocoder":
+            from omni_core.stages.qwen_omni.parts import Parts
+
+            Parts(model, settings, weights=False)
+        case "transcribe":
+            from omni_core.checkpoints.whisper import check_whisper
+
+            open_model(model, settings.revision, partial(check_whisper, settings=settings))
+        case "action":
+            from omni_core.stages.action_checkpoint import check_policy
+
+            open_model(model, settings.revision, partial(check_policy, settings=settings))
+        case "speech" if is_omnivoice(config):
+            from omni_core.stages.omnivoice_model import check_omnivoice
+
+            open_model(model, settings.revision, partial(check_omnivoice, settings=settings))
+        case "speech":
+            from omni_core.stages.voices import HUB_VOICES, Catalog
+
+            catalog = Catalog(model or HUB_VOICES, settings)
+            catalog.check_exists(config.values.get("voice") or catalog.default)
 
 
 def open_stage(
@@ -118,7 +177,7 @@ def open_stage(
             from omni_core.stages.diffusion import DiffusionStage
 
             return DiffusionStage(config, selector, cores, expected)
-        case "text" if _config(config.model or "").get("model_type") in QWEN_OMNI:
+        case "text" if is_thinker(config):
             from omni_core.stages.qwen_omni.thinker import ThinkerStage
 
             return ThinkerStage(config, selector, cores)
@@ -142,7 +201,7 @@ def open_stage(
             from omni_core.stages.action import ActionStage
 
             return ActionStage(config, selector, cores)
-        case "speech" if _clones(config):
+        case "speech" if is_omnivoice(config):
             from omni_core.stages.omnivoice import OmniVoiceStage
 
             return OmniVoiceStage(config, selector, cores)

@@ -18,6 +18,7 @@ from omni_core.planning.planner import Plan
 from omni_core.ranks.world import Ranks
 from omni_core.stages.arguments import first_picture
 from omni_core.stages.planning import available_memory, prepare
+from omni_core.stages.rank_loras import refuse_other_loras
 
 
 class LoadedModel:
@@ -67,6 +68,7 @@ class LoadedModel:
     @contextmanager
     def serving(self, request: Request) -> Iterator[int]:
         """Gives how many samples there is room for at once."""
+        refuse_other_loras(self.ranks.control, self._loras(request))
         start_request(self._parts)
         if plan := self._plan_for(request):
             if self.plan is None or plan.offload != self.plan.offload:

@@ -28,7 +28,24 @@ class OmniVoiceStage(Stage):
     options = ("ref_audio", "ref_text", "instructions", "language", "num_inference_steps", *_RANGES)
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
+        self.check_config(config)
         values, self._cores = config.values, cores
+        self._model = load_omnivoice(
+            config.model or "", config.settings, selector.platform.device()
+        )
+        self.components, self._references = {"model": self._model}, References(self._model)
+        self._defaults = values.get("default_sampling_params") or {}
+        self._whisper_name = values.get("transcribe_model") or WHISPER
+        # The stage's revision and variant are OmniVoice's, and mean nothing for Whisper.
+        settings = replace(config.settings, revision=None, variant=None)
+        listener = replace(config, model=self._whisper_name, settings=settings, values={})
+        self._open_whisper = partial(TranscribeStage, listener, selector, cores)
+        self._whisper = self._open_whisper() if values.get("transcribe_model") else None
+
+    @staticmethod
+    def check_config(config: StageConfig) -> None:
+        """Refuses the keys that OmniVoice cannot honour."""
+        values = config.values
         if values.get("voice"):
             raise InputError(
                 "OmniVoice has no named voices. In place of `voice`, give `ref_audio` in "
@@ -36,15 +53,6 @@ class OmniVoiceStage(Stage):
             )
         if (values.get("max_num_seqs") or 1) > 1:
             raise InputError("OmniVoice runs one request at a time. Remove `max_num_seqs`.")
-        self._model = load_omnivoice(
-            config.model or "", config.settings, selector.platform.device()
-        )
-        self.components, self._references = {"model": self._model}, References(self._model)
-        self._defaults = values.get("default_sampling_params") or {}
-        self._whisper_name = values.get("transcribe_model") or WHISPER
-        listener = replace(config, model=self._whisper_name, values={})
-        self._open_whisper = partial(TranscribeStage, listener, selector, cores)
-        self._whisper = self._open_whisper() if values.get("transcribe_model") else None
 
     @property
     def makes(self) -> type[Chunk]:

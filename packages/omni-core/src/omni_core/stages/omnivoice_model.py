@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,20 +14,59 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from omni_core.api import InputError, OmniError
-from omni_core.checkpoints.snapshot import folder_of
+from omni_core.checkpoints.checks import check_vocabulary
+from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.pretrained import (
+    check_stated_quantization,
+    explaining_failures,
+    find_weights,
+    load_weights,
+)
+from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.weights import TRANSFORMERS, Weights, choose_weights
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
 from omni_core.integrations.transformers_attention import IMPLEMENTATION
 from omni_core.media.audio import Samples
 from omni_core.plugin.errors import summarize
-from omni_core.stages.text.loading import load_weights
 
 MAX_MINUTES = 30
 MAX_TOKENS = 4096
 """In one pass: a piece of the text, the reference, and the sound that is being made."""
 
 _TWO_ROWS = "omni_two_rows"
+_CODEC_FOLDER = "audio_tokenizer"
 _CODEC = "eustlb/higgs-audio-v2-tokenizer"  # The makers' choice for a checkpoint that has none.
+
+
+def check_omnivoice(repository: Repository, settings: Settings) -> Weights:
+    """Refuses what needs no weights to know, and returns the weights to download."""
+    check_stated_quantization(repository)
+    repository.download_metadata()
+    repository.download_metadata(_CODEC_FOLDER)
+    check_vocabulary(repository, "")
+    return find_weights(repository, settings)
+
+
+def _download(repository: Repository, settings: Settings) -> tuple[Path, Path]:
+    """Returns the folders of the model and of its codec."""
+    weights = check_omnivoice(repository, settings)
+    if repository.has_folder(_CODEC_FOLDER):
+        codec = _download_codec(repository, _CODEC_FOLDER, settings)
+    else:
+        codec = open_model(_CODEC, None, lambda other: _download_codec(other, "", settings))
+    weights.download()
+    return repository.folder, codec
+
+
+def _download_codec(repository: Repository, subfolder: str, settings: Settings) -> Path:
+    repository.download_metadata(subfolder)
+    choose_weights(repository, subfolder, _for_codec(settings), TRANSFORMERS).download()
+    return repository.folder / subfolder
+
+
+def _for_codec(settings: Settings) -> Settings:
+    return replace(settings, dtype="float32")
 
 
 def load_omnivoice(name: str, settings: Settings, device: torch.device) -> Any:
@@ -38,16 +79,13 @@ def load_omnivoice(name: str, settings: Settings, device: torch.device) -> Any:
             f"OmniVoice needs its makers' package ({summarize(error)}). Install "
             "`omni-core[omnivoice]`."
         ) from error
-    folder = folder_of(name, settings)
+    folder, codec = open_model(name, settings.revision, partial(_download, settings=settings))
     bare = SimpleNamespace(from_pretrained=partial(makers.OmniVoice.from_pretrained, train=True))
     model = load_weights(bare, folder, None, settings, getattr(torch, settings.dtype), "sdpa")
-    codec = own if (own := folder / "audio_tokenizer").is_dir() else folder_of(_CODEC, settings)
     kind = makers.HiggsAudioV2TokenizerModel
-    model.audio_tokenizer = load_weights(kind, codec, None, settings, torch.float32)
-    try:
+    model.audio_tokenizer = load_weights(kind, codec, None, _for_codec(settings), torch.float32)
+    with explaining_failures(name):
         model.text_tokenizer = makers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise InputError(f"{name!r} lacks its tokenizer ({summarize(error)}). Add it.") from error
     if "<|text_start|>" not in model.text_tokenizer.get_vocab():
         raise InputError(f"{name!r} lacks OmniVoice's tokenizer. Download it again.")
     model.sampling_rate = model.audio_tokenizer.config.sample_rate

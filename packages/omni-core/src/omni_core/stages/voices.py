@@ -6,20 +6,27 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omni_core.checkpoints.cache import cached_snapshots
+from omni_core.checkpoints.errors import MissingFileError
+from omni_core.checkpoints.find import open_model, refuse_revision
+from omni_core.checkpoints.repository import Repository
 from omni_core.plugin.errors import InputError, OmniError, summarize, unknown
 
 if TYPE_CHECKING:
     from torch import Generator
 
+    from omni_core.config.settings import Settings
     from omni_core.media.audio import Samples
 
 HUB_VOICES = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 MAX_PHONEMES = 400
-"""In one call of the model. Numbers and symbols can make many from a short sentence."""
+"""In one call of the model at normal speed: about 25 s of sound, which takes about 450 MB to make.
+Numbers and symbols can make many phonemes from a short sentence."""
 
 _HUB_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w{1,64})-(x_low|low|medium|high)")
 _NOISE_LENGTH = 262139  # A prime, so that no two channels line up when it is read round again.
@@ -43,12 +50,10 @@ def _local_voices(model: str) -> dict[str, Path]:
     return {file.stem: file for file in sorted(files)}
 
 
-def _downloaded_voices(model: str) -> dict[str, Path]:
-    """Of any revision, since a voice stays in the one that was the latest when it was fetched."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    snapshots = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots")
-    graphs = snapshots.glob("*/*/*_*/*/*/*.onnx")
+def downloaded_voices(model: str, revision: str | None) -> dict[str, Path]:
+    """A voice stays in the snapshot that was the latest when it was downloaded."""
+    snapshots = cached_snapshots(model, revision)
+    graphs = [file for snapshot in snapshots for file in snapshot.glob("*/*_*/*/*/*.onnx")]
     whole = [file for file in graphs if file.is_file() and Path(f"{file}.json").is_file()]
     whole.sort(key=lambda file: file.lstat().st_mtime)
     return {file.stem: file for file in whole if _HUB_NAME.fullmatch(file.stem)}
@@ -67,8 +72,13 @@ def _language(graph: Path) -> list[str]:
 class Catalog:
     """The voices of one model, by name."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, settings: "Settings | None" = None) -> None:
         self._model, self._local = model, _local_voices(model)
+        self._revision = settings.revision if settings else None
+        if settings and settings.variant:
+            raise InputError("Piper's voices have no variants. Remove `variant`.")
+        if self._local:
+            refuse_revision(model, self._revision)
         is_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not model.endswith(".onnx")
         if not self._local and (not is_id or Path(model).exists()):
             raise InputError(
@@ -88,30 +98,40 @@ class Catalog:
 
     def at_hand(self) -> dict[str, list[str]]:
         """The voices that need no download, each with the names of its language."""
-        files = self._local or _downloaded_voices(self._model)
+        files = self._local or downloaded_voices(self._model, self._revision)
         return {name: _language(files[name]) for name in sorted(files)}
 
     def files(self, name: str) -> tuple[Path, Path]:
         """The graph and its configuration."""
-        if file := (self._local or _downloaded_voices(self._model)).get(self.check(name)):
-            return file, Path(f"{file}.json")
-        from huggingface_hub import errors, hf_hub_download
+        self.check(name)
+        graph = self._local.get(name)
+        if graph is None and self._revision is None:  # A named branch may have moved on.
+            graph = downloaded_voices(self._model, None).get(name)
+        graph = graph or open_model(self._model, self._revision, partial(_download_voice, name))
+        return graph, Path(f"{graph}.json")
 
-        locale, language, speaker, quality = next(_HUB_NAME.finditer(name)).groups()
-        path = f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"
-        try:
-            config = hf_hub_download(self._model, f"{path}.json")
-            return Path(hf_hub_download(self._model, path)), Path(config)
-        except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError) as error:
-            raise InputError(
-                f"{self._model} has no voice {name!r}. Choose one from "
-                f"https://huggingface.co/{HUB_VOICES}, such as {DEFAULT_VOICE}."
-            ) from error
-        except Exception as error:
-            raise OmniError(
-                f"Could not download the voice {name!r} ({summarize(error)}). Check its name, the "
-                "network and HF_HUB_OFFLINE, or give a local folder."
-            ) from error
+    def check_exists(self, name: str) -> None:
+        """Refuses a voice or revision that the hub lacks, without downloading the voice."""
+        self.check(name)
+        if not self._local:
+            open_model(self._model, self._revision, partial(_find_voice, name))
+
+
+def _find_voice(name: str, repository: Repository) -> str:
+    locale, language, speaker, quality = next(_HUB_NAME.finditer(name)).groups()
+    graph = f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"
+    if not (repository.has(graph) and repository.has(f"{graph}.json")):
+        raise MissingFileError(
+            f"{repository.name} has no voice {name!r}. Choose one from "
+            f"https://huggingface.co/{HUB_VOICES}, such as {DEFAULT_VOICE}."
+        )
+    return graph
+
+
+def _download_voice(name: str, repository: Repository) -> Path:
+    graph = _find_voice(name, repository)
+    repository.download([graph, f"{graph}.json"])
+    return repository.folder / graph
 
 
 def require_piper() -> None:
@@ -139,6 +159,10 @@ class Voice:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # ONNX Runtime would otherwise keep the memory of its longest call for good.
+        options.enable_mem_pattern = False
+        self._run_options = onnxruntime.RunOptions()
+        self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         try:
             self._config = PiperConfig.from_dict(json.loads(config.read_bytes()))
             model = onnx.load_model_from_string(graph.read_bytes())
@@ -156,17 +180,19 @@ class Voice:
         self._piper = PiperVoice(session=self.session, config=self._config)
         self.sample_rate: int = self._config.sample_rate
 
-    def phrases(self, sentence: str) -> list[list[int]]:
+    def phrases(self, sentence: str, speed: float = 1.0) -> list[list[int]]:
         """Phoneme ids, for each call of the model. Text with nothing to say needs no call."""
         # Piper reads "[[" as markup. espeak stops at a NUL, and takes \x01 for a command.
         text = re.sub(r"[\x00-\x1f\x7f\ud800-\udfff]", " ", sentence)
         text = re.sub(r"\[(?=\[)|\](?=\])", r"\g<0> ", text)
         with _ESPEAK:
             groups = self._piper.phonemize(text)
+        # A call's memory grows with the length of its sound, so slow speech needs short phrases.
+        limit = int(MAX_PHONEMES * min(speed, 1))
         return [
             self._piper.phonemes_to_ids(part)
             for group in groups
-            for part in _within_limit(group)
+            for part in _within_limit(group, limit)
             if any(map(str.isalpha, part))
         ]
 
@@ -186,15 +212,15 @@ class Voice:
         for name in self._noises:
             noise = torch.randn(_NOISE_LENGTH, generator=generator, dtype=torch.float32)
             inputs[name] = noise.numpy()
-        sound: Samples = self.session.run(None, inputs)[0].reshape(-1)
+        sound: Samples = self.session.run(None, inputs, self._run_options)[0].reshape(-1)
         if not np.isfinite(peak := np.abs(sound).max()):
             raise OmniError("The voice made NaN or infinity. Download or copy it again.")
         return sound / np.float32(max(peak, 1e-3))  # Piper's own level.
 
 
-def _within_limit(phonemes: list[str]) -> Iterator[list[str]]:
-    while len(phonemes) > MAX_PHONEMES:
-        end = next((i for i in range(MAX_PHONEMES, 0, -1) if phonemes[i] == " "), MAX_PHONEMES)
+def _within_limit(phonemes: list[str], limit: int) -> Iterator[list[str]]:
+    while len(phonemes) > limit:
+        end = next((i for i in range(limit, 0, -1) if phonemes[i] == " "), limit)
         yield phonemes[:end]
         phonemes = phonemes[end:]
     yield phonemes

@@ -18,6 +18,23 @@ LOW, HIGH = [-2.0, 0.0, -0.5, 1.0], [2.0, 3.0, 0.5, 9.0]
 """The robot's range, for its state and for its actions."""
 STATE, TASK = [0.3, 1.0, -0.2, 4.0], "put the mug on the plate"
 
+_BACKBONE, _EXPERT = "paligemma_with_expert.paligemma", "paligemma_with_expert.gemma_expert"
+_PUBLISHED_PREFIXES = {
+    "model.vlm.language_model.embed_tokens.": f"{_BACKBONE}.lm_head.",  # The two are tied.
+    "model.vlm.vision_tower.": f"{_BACKBONE}.model.vision_tower.vision_model.",
+    "model.vlm.": f"{_BACKBONE}.model.",
+    "model.dit.": f"{_EXPERT}.model.",
+    "embed_action_time.": "",
+}
+
+
+def _published_name(name: str) -> str:
+    """A tensor's name in lerobot/pi05_base. `save_pretrained` would give some of them others."""
+    for prefix, published in _PUBLISHED_PREFIXES.items():
+        if name.startswith(prefix):
+            return published + name.removeprefix(prefix)
+    return name
+
 
 def save_pi05(folder: Path, width: int = 32, layers: int = 2, side: int = 56) -> Path:
     """As LeRobot's do, it names a PaliGemma for its processor. That one is in `backbone`."""
@@ -55,13 +72,16 @@ def save_pi05(folder: Path, width: int = 32, layers: int = 2, side: int = 56) ->
     for name, tensor in model.state_dict().items():  # The expert's gates start at zero.
         if name.endswith("weight") and tensor.ndim > 1:
             tensor.normal_(std=tensor[0].numel() ** -0.5 * (4 if ".dense." in name else 1))
-    model.save_pretrained(folder)
+    model.config.save_pretrained(folder)
+    tensors = {_published_name(name): tensor for name, tensor in model.state_dict().items()}
+    # The published files also hold the expert's head, which nothing reads.
+    tensors[f"{_EXPERT}.lm_head.weight"] = torch.zeros(len(tokenizer), width // 2)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     stated = json.loads((folder / "config.json").read_text())
     camera = {"type": "VISUAL", "shape": [3, side, side]}
     stated["type"] = stated.pop("model_type")
     stated["input_features"] = {f"observation.images.{own}": camera for own in ("top", "wrist")}
-    del stated["architectures"]
     (folder / "config.json").write_text(json.dumps(stated))
     modes = {"norm_map": {"VISUAL": "IDENTITY", "STATE": "QUANTILES", "ACTION": "QUANTILES"}}
     tokenize = {"registry_name": "tokenizer_processor", "config": {"tokenizer_name": "backbone"}}

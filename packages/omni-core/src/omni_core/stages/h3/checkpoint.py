@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -13,13 +12,19 @@ import transformers
 from torch import nn
 
 from omni_core.adapters import fasth3
-from omni_core.api import InputError, OmniError
-from omni_core.checkpoints.pipeline import Checkpoint, check_weights, load_model
+from omni_core.api import InputError
+from omni_core.checkpoints.checks import check_layers, check_vocabulary
+from omni_core.checkpoints.components import is_outline
+from omni_core.checkpoints.errors import MissingFileError
+from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.pipeline import Checkpoint, load_model
+from omni_core.checkpoints.pretrained import explaining_failures
+from omni_core.checkpoints.repository import Repository, join
 from omni_core.checkpoints.skeleton import Stored
+from omni_core.checkpoints.weights import choose_weights, files_at_hand, require_variant
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import ARGUMENT, Settings
 from omni_core.offload.structure import DECLARATION
-from omni_core.plugin.errors import summarize
 from omni_core.stages.h3 import layout, native
 from omni_core.stages.h3.options import DENOISERS, for_references
 from omni_core.stages.h3.pipeline import MiniMaxH3Pipeline
@@ -42,8 +47,12 @@ class H3Checkpoint(Checkpoint):
     def __init__(self, stage: StageConfig, weights: bool = True) -> None:
         self.name, part = stage.model or "", stage.values.get("model_stage")
         self.parts = tuple(_NEEDS) if part is None else (part,)
-        self.folder = folder = layout.fetch(self.name)
-        self._partitions = layout.partitions(folder)
+        open_model(self.name, stage.settings.revision, partial(self._open, stage, weights))
+
+    def _open(self, stage: StageConfig, weights: bool, repository: Repository) -> None:
+        self._repository, self.folder = repository, repository.folder
+        layout.download_descriptions(repository)
+        self._partitions = layout.partitions(repository)
         self.denoisers = self._denoisers(stage.values.get("task_type"))
         self.fasth3 = fasth3.find(stage.settings.lora)
         if self.fasth3:
@@ -58,44 +67,65 @@ class H3Checkpoint(Checkpoint):
 
         unused = layout.PARTITIONS.keys() - self.denoisers
         self._names = [n for own in self.parts for n in _NEEDS[own] if n not in unused]
-        home = self._partitions.get(self.denoisers[0], folder)
+        home = self._partitions.get(self.denoisers[0], "")
         names = (layout.INDEX,) if self._partitions else (layout.MODULAR_INDEX, layout.INDEX)
-        self.index = layout.read_json(next((home / n for n in names if (home / n).exists()), home))
+        indexes = [join(home, name) for name in names]
+        self.index = repository.read_json(next(filter(repository.has, indexes), indexes[-1]))
         self._refuse_students()
-        if weights:
-            layout.fetch(self.name, [self._home(name).relative_to(folder) for name in self._names])
-        stored = {name: self._stored(name, weights) for name in _CLASSES if name not in unused}
+        stored = {name: self._stored(name) for name in _CLASSES if name not in unused}
         self.models = {name: own for name, own in stored.items() if name in self._names}
         self._shapes = {
             name: self._skeleton(own)
             for name, own in stored.items()
             if name != "text_encoder" or name in self.models
         }
+        homes = [self._subfolder(model) for model in self.models.values()]
+        if weights or not is_outline(repository, homes):
+            self._find_files(homes, download=weights)
         self._refuse_additions()
         self.pipeline_class = MiniMaxH3Pipeline.shaped_like(self._shapes, self.index)
         if self.fasth3:
             self.fasth3.check_fit(self._shapes["transformer"])
             self.index[DECLARATION] = fasth3.STRATEGIES
 
+    def _find_files(self, homes: list[str], download: bool) -> None:
+        """Checks the files of the stage's own components, and downloads no others."""
+        repository = self._repository
+        for name in self._names:
+            repository.download_metadata(self._home(name))
+            if name in ("tokenizer", "processor"):
+                check_vocabulary(repository, self._home(name))
+        # A variant speaks to every stage, and may exist only for another stage's components.
+        require_variant(repository, [*homes, *map(self._home, _CLASSES)], self.settings.variant)
+        chosen, file_names = {}, {}
+        for name, stored in self.models.items():
+            subfolder = self._subfolder(stored)
+            if stored.config is None:
+                chosen[name] = choose_weights(repository, subfolder, self.settings)
+                file_names[name] = chosen[name].file_names()
+            else:
+                file_names[name] = native.weight_files(repository, subfolder, self.settings)
+        if download:
+            repository.download(file for files in file_names.values() for file in files)
+        for name, stored in self.models.items():
+            weights, files = chosen.get(name), files_at_hand(repository, file_names[name])
+            self.models[name] = replace(stored, weights=weights, files=files)
+            if weights:
+                check_layers(str(stored.home), self._shapes[name], weights.tensor_names())
+
     @cached_property
     def skeletons(self) -> dict[str, nn.Module]:
         return {name: _trimmed(name, self._shapes[name]) for name in self.models}
 
     def load(self, defer_casts: bool = False) -> Any:
-        try:
+        with explaining_failures(self.name):
             loaded = {name: self._load(name, defer_casts) for name in dict.fromkeys(self._names)}
-        except (OmniError, MemoryError):
-            raise
-        except Exception as error:
-            raise InputError(
-                f"Could not load {self.name!r} ({summarize(error)}). Check that it is complete."
-            ) from error
         pipeline = self.pipeline_class()
         pipeline.update_components(**loaded)
         return pipeline
 
     def _load(self, name: str, defer_casts: bool) -> Any:
-        home = self._home(name)
+        home = self.folder / self._home(name)
         if name == "tokenizer":
             return transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False)
         if name == "processor":
@@ -110,9 +140,7 @@ class H3Checkpoint(Checkpoint):
             model = native.fill(name, self._skeleton(stored), stored.files, home)
         else:
             skeleton = self._skeleton(stored) if defer_casts and not adapter else None
-            safe = None if self.settings.allow_pickle else True
-            options = {"torch_dtype": self.dtype, "use_safetensors": safe}
-            model = load_model(stored, skeleton, options)
+            model = load_model(stored, skeleton, self.dtype)
         if adapter:
             adapter.fuse(model)
         return _trimmed(name, model)
@@ -121,7 +149,7 @@ class H3Checkpoint(Checkpoint):
         """Whole checkpoints that were distilled from this one load, but would run wrongly."""
         stated = self.index.get(layout.NATIVE_KEY)
         is_native = isinstance(stated, dict) and stated.get("base_schedule")
-        if is_native or (self.folder / layout.STUDENT).exists():
+        if is_native or self._repository.has(layout.STUDENT):
             raise InputError(
                 f"{self.name} is distilled, with a schedule of its own in "
                 f"{'`base_schedule`' if is_native else layout.STUDENT}, which is not available in "
@@ -142,7 +170,7 @@ class H3Checkpoint(Checkpoint):
                 )
 
     def _denoisers(self, task_type: str | None) -> list[str]:
-        folders = [name for name in layout.PARTITIONS if (self.folder / name).is_dir()]
+        folders = [name for name in layout.PARTITIONS if self._repository.has_folder(name)]
         present = list(self._partitions) or folders
         if task_type is None:
             return present[:1] or ["transformer"]
@@ -150,28 +178,31 @@ class H3Checkpoint(Checkpoint):
         for name in wanted:
             if name not in present:
                 own = layout.PARTITIONS[name] if self._partitions else name
-                raise InputError(
+                raise MissingFileError(
                     f"{self.name} has no folder {own}, which --task-type {task_type} needs. "
                     "Download it, or choose another task type."
                 )
         return wanted
 
-    def _home(self, name: str) -> Path:
+    def _home(self, name: str) -> str:
+        """A component's folder in the repository."""
         if not self._partitions:
-            return self.folder / name
+            return name
         partition = self._partitions[name if name in self.denoisers else self.denoisers[0]]
-        return partition / {"vae": "video_vae", "transformer_ref": "transformer"}.get(name, name)
+        folder = {"vae": "video_vae", "transformer_ref": "transformer"}.get(name, name)
+        return join(partition, folder)
 
-    def _stored(self, name: str, weights: bool) -> Stored:
-        home, config = self._home(name), None
+    def _subfolder(self, stored: Stored) -> str:
+        return stored.home.relative_to(self.folder).as_posix()
+
+    def _stored(self, name: str) -> Stored:
+        """A component as its configuration describes it, with no weights yet."""
+        home, config = self.folder / self._home(name), None
         if not home.is_dir():
-            raise InputError(f"{home} is missing. Download or copy the checkpoint again.")
+            raise MissingFileError(f"{home} is missing. Download or copy the checkpoint again.")
         if self._partitions and name != "text_encoder":
             home, config = native.describe(name, home)
-        files = check_weights(home, self.settings) if name in self._names else []
-        if weights and config and name in self._names and not files:
-            raise InputError(f"{home} has no safetensors. Download or copy it again.")
-        return Stored(getattr(*_CLASSES[name]), home, files, config)
+        return Stored(getattr(*_CLASSES[name]), home, [], config=config)
 
     def _skeleton(self, stored: Stored) -> nn.Module:
         if (skeleton := stored.skeleton(self.dtype)) is None:

@@ -10,7 +10,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from omni_core.api import InputError
-from omni_core.stages.h3.layout import read_json
+from omni_core.checkpoints.errors import MissingFileError
+from omni_core.checkpoints.repository import Repository, read_json
+from omni_core.checkpoints.weights import available_weights, choose_weights
+from omni_core.config.settings import Settings
 
 _TRANSFORMER = {
     "token_refiner_num_layers": "num_refiner_layers",
@@ -78,6 +81,20 @@ def _audio_vae(wrapper: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, 
         "sampling_rate": own["sample_rate"],
         **{key: wrapper[key] for key in ("latents_mean", "latents_std")},
     }
+
+
+def weight_files(repository: Repository, subfolder: str, settings: Settings) -> list[str]:
+    """A component's safetensors. `fill` reads every shard, so they need no index."""
+    if available_weights(repository, subfolder):
+        names = choose_weights(repository, subfolder, settings).file_names()
+    else:
+        stems = ("model", "diffusion_pytorch_model")
+        names = [name for name in repository.files(subfolder) if Path(name).name.startswith(stems)]
+    names = [name for name in names if name.endswith(".safetensors")]
+    if not names:
+        where = repository.describe(subfolder)
+        raise MissingFileError(f"{where} has no safetensors. Download or copy it again.")
+    return names
 
 
 def fill(name: str, skeleton: Any, files: list[Path], home: Path) -> nn.Module:

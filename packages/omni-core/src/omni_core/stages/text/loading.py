@@ -1,5 +1,6 @@
 """Loads a causal language model for the embedded engine, and proves that it can run it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,46 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from omni_core.api import InputError, Linear, OmniError
+from omni_core.api import Linear, OmniError
+from omni_core.checkpoints.pretrained import check_stated_quantization, find_weights, load_weights
+from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.text import TextModel, open_text_model
+from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.integrations.backbone import Backbone
 from omni_core.integrations.decoder import Decoder, Piece, Step, unsupported
 from omni_core.integrations.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
 from omni_core.kernels.selection import Selector
-from omni_core.plugin.errors import summarize
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_NO_ATTENTION_INTERFACE = "it does not use transformers' attention interface"
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+
+def open_for_engine(config: StageConfig, weights: bool = True) -> TextModel:
+    """Opens a stage's model. What its engine cannot run is refused before the weights download."""
+    is_embedded = config.values.get("engine") != "vllm"
+    check = partial(_check_embedded, settings=config.settings) if is_embedded else None
+    return open_text_model(config.model or "", config.settings, check, weights)
+
+
+def _check_embedded(repository: Repository, config: Any, settings: Settings) -> None:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    check_stated_quantization(repository)
+    if hasattr(config, "thinker_config"):
+        return  # The Thinker's stage hands the engine a decoder of its own making.
+    if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
+        raise unsupported(f"it has {min(others)} layers")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise unsupported("it takes a token's place in the batch for its position")
+    if settings.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return  # Its class is known only once its own code has run.
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise unsupported(f"transformers has no causal language model for {config.model_type}")
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not kind.is_backend_compatible():
+        raise unsupported(_NO_ATTENTION_INTERFACE)
 
 
 @torch.no_grad()
@@ -27,17 +58,18 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
 
     dtype = getattr(torch, settings.dtype)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
-    if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
-        raise unsupported(f"it has {min(others)} layers")
-    if getattr(config, "attn_temperature_tuning", False):
-        raise unsupported("it takes a token's place in the batch for its position")
     fused = is_fusable(config)
-    narrow = fused and dtype == torch.float32 and reads_bfloat16(selector) and _is_bfloat16(folder)
+    narrow = (
+        fused
+        and dtype == torch.float32
+        and reads_bfloat16(selector)
+        and _is_bfloat16(folder, settings)
+    )
     stored = torch.bfloat16 if narrow else dtype
     model = load_weights(AutoModelForCausalLM, folder, config, settings, stored)
     model.to(selector.platform.device())
     if not model.is_backend_compatible():
-        raise unsupported("it does not use transformers' attention interface")
+        raise unsupported(_NO_ATTENTION_INTERFACE)
     for parameter in model.parameters():
         if narrow and parameter.ndim == 1:
             parameter.data = parameter.data.float()
@@ -73,43 +105,13 @@ def longest_sequence(decoder: Decoder) -> int:
     return int(min(limits))
 
 
-def _is_bfloat16(folder: Path) -> bool:
+def _is_bfloat16(folder: Path, settings: Settings) -> bool:
     """By its files, since a configuration's word may be out of date."""
     found = set()
-    for path in folder.glob("model*.safetensors"):
+    for path in find_weights(Repository.local(folder), settings).files_at_hand():
         with safe_open(path, "pt") as file:
             found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     return found == {"BF16"}
-
-
-def load_weights(
-    kind: Any,
-    folder: Path,
-    config: Any,
-    settings: Settings,
-    dtype: torch.dtype,
-    attention: str = "eager",
-) -> Any:
-    try:
-        model, report = kind.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            attn_implementation=attention,
-            use_safetensors=None if settings.allow_pickle else True,
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-        )
-    except (OmniError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(
-            f"Could not load {folder} ({summarize(error)}). Check that it is complete, and made "
-            "for the installed transformers."
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{folder} lacks weights such as {missing[0]}. Download it again.")
-    return model.eval().requires_grad_(False)
 
 
 def _matches_stock(decoder: Decoder) -> bool:

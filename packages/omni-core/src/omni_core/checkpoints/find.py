@@ -1,0 +1,145 @@
+"""Finds a model by its folder or id. Every kind of stage gets its files through `open_model`."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from omni_core.checkpoints import cache
+from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
+from omni_core.checkpoints.repository import Repository
+from omni_core.plugin.errors import InputError
+
+log = logging.getLogger("omni_core")
+
+T = TypeVar("T")
+
+CACHED_WAIT_SECONDS = 2.0
+"""How long the hub may take to answer before a model that is in the cache starts from there."""
+UNCACHED_WAIT_SECONDS = 30.0
+_SILENCE_SECONDS = 60.0
+_DEFAULTS_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "processor.json",
+    "train_config.json",
+)
+"""Where one of these is missing, the model loads with other defaults."""
+
+# A start opens its model several times, and should wait for a silent hub only once.
+_silent_until = -math.inf
+
+
+def open_model(model: str, revision: str | None, read: Callable[[Repository], T]) -> T:
+    """Returns what `read` makes of the model's files. It downloads those that it needs.
+
+    If the hub fails, `read` is given each cached snapshot in turn, and must raise
+    `MissingFileError` for one that lacks what it needs.
+    """
+    if folder := local_folder(model):
+        refuse_revision(model, revision)
+        return read(Repository(model, folder))
+    if not is_model_id(model):
+        if os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113
+            raise InputError(f"{model!r} is a file. Give the folder of a whole model, or an id.")
+        raise InputError(
+            f"{model!r} is neither a folder nor a Hugging Face id such as google/ddpm-cifar10-32."
+        )
+    return _open_by_id(model, revision, read)
+
+
+def local_folder(model: str) -> Path | None:
+    # Path's own methods raise for an unknown user, and for a name that is too long.
+    path = os.path.expanduser(model)  # noqa: PTH111
+    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
+
+
+def is_model_id(model: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(model)
+    except ValueError:
+        return False
+    return not os.path.isfile(model)  # noqa: PTH113
+
+
+def refuse_revision(path: str, revision: str | None) -> None:
+    """A local model has only one state. A snapshot of the cache is named after its commit."""
+    if revision not in (None, cache.MAIN, Path(path).name):
+        raise InputError(
+            f"{path!r} is on this disk, so it has no revision {revision!r}. Remove `revision`, or "
+            "give the model's Hugging Face id."
+        )
+
+
+def _open_by_id(model: str, revision: str | None, read: Callable[[Repository], T]) -> T:
+    from omni_core.checkpoints import hub
+
+    snapshots = cache.cached_snapshots(model, revision)
+    listed = None
+    try:
+        listed = _ask_briefly(model, revision) if snapshots else _ask_patiently(model, revision)
+        return _read_listed(listed, revision, read)
+    except (HubError, NoAccessError) as error:
+        failure = error
+    latest = listed.folder.name if listed else cache.cached_commit(model, revision)
+    if listed and revision:
+        snapshots = [listed.folder]
+    for snapshot in snapshots:
+        if listed and snapshot == listed.folder and _lacks_defaults(listed):
+            continue
+        try:
+            result = read(Repository(model, snapshot, is_partial=True))
+        except MissingFileError:
+            continue
+        if snapshot.name != latest:
+            log.warning(
+                "The latest %s is not downloaded, so revision %.7s is used.", model, snapshot.name
+            )
+        return result
+    if snapshots and isinstance(failure, hub.HubTimeoutError):
+        return _read_listed(_ask_patiently(model, revision), revision, read)
+    raise failure
+
+
+def _lacks_defaults(listed: Repository) -> bool:
+    """Whether the hub has a file that the cache lacks, and that a loader would do without."""
+    for name in listed.listing or ():
+        path = listed.folder / name
+        if name.endswith(_DEFAULTS_FILES) and path.parent.is_dir() and not path.is_file():
+            return True
+    return False
+
+
+def _read_listed(listed: Repository, revision: str | None, read: Callable[[Repository], T]) -> T:
+    result = read(listed)
+    cache.remember_commit(listed.name, revision, commit=listed.folder.name)
+    return result
+
+
+def _ask_briefly(model: str, revision: str | None) -> Repository:
+    from omni_core.checkpoints import hub
+
+    global _silent_until
+    if time.monotonic() < _silent_until:
+        raise hub.HubTimeoutError("The hub was silent a moment ago.")
+    try:
+        return hub.list_repository(model, revision, CACHED_WAIT_SECONDS)
+    except hub.HubTimeoutError:
+        _silent_until = time.monotonic() + _SILENCE_SECONDS
+        raise
+
+
+def _ask_patiently(model: str, revision: str | None) -> Repository:
+    from omni_core.checkpoints import hub
+
+    return hub.list_repository(model, revision, UNCACHED_WAIT_SECONDS)

@@ -1,0 +1,179 @@
+"""Chooses a model's weight files by variant and format, and downloads and checks them."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from safetensors import SafetensorError, safe_open
+
+from omni_core.checkpoints.errors import PICKLE_REMEDY, MissingFileError
+from omni_core.checkpoints.repository import Repository, join
+from omni_core.config.settings import Settings
+from omni_core.plugin.errors import InputError
+
+TRANSFORMERS = ("model", "pytorch_model")
+DIFFUSERS = ("diffusion_pytorch_model",)
+
+_STEM = r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)"
+_FORMAT = r"\.(?P<format>safetensors|bin)"
+_VARIANT = r"(?:\.(?P<variant>(?!.*-of-\d)[\w-]+))?"
+_ENTRY_NAMES = [
+    re.compile(_STEM + _VARIANT + _FORMAT),
+    re.compile(_STEM + _FORMAT + r"\.index" + _VARIANT + r"\.json"),
+    re.compile(_STEM + _FORMAT + _VARIANT + r"\.index\.json"),  # As early diffusers wrote it.
+]
+_PREFERRED_VARIANTS = {
+    "float32": (None, "fp32", "fp16", "bf16"),
+    "float16": ("fp16", None, "fp32", "bf16"),
+    "bfloat16": ("bf16", "fp16", None, "fp32"),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One set of a model's weights: a single file, or an index and its shards."""
+
+    repository: Repository
+    subfolder: str
+    entry: str
+    """The single file, or the index."""
+    variant: str | None
+    is_pickled: bool
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.entry.endswith(".json")
+
+    @property
+    def loader_options(self) -> dict[str, object]:
+        """The arguments that make `from_pretrained` read exactly these files."""
+        return {"variant": self.variant, "use_safetensors": not self.is_pickled}
+
+    def file_names(self) -> list[str]:
+        if missing := self.missing_shards():
+            raise MissingFileError(
+                f"{self.repository.name} lacks {missing[0]}. Download or copy it again."
+            )
+        return self._shards() if self.is_sharded else [self.entry]
+
+    def missing_shards(self) -> list[str]:
+        if not self.is_sharded:
+            return []
+        return [name for name in self._shards() if not self.repository.has(name)]
+
+    def download(self) -> list[Path]:
+        """Returns the safetensors files, each of which is whole."""
+        self.repository.download(self.file_names())
+        return self.files_at_hand()
+
+    def files_at_hand(self) -> list[Path]:
+        return files_at_hand(self.repository, self.file_names())
+
+    def tensor_names(self) -> list[str]:
+        """As far as they can be known without downloading or unpickling any weights."""
+        if self.is_sharded:
+            return list(self._weight_map())
+        names: list[str] = []
+        for path in self.files_at_hand():
+            with safe_open(path, "pt") as file:
+                names += file.keys()
+        return names
+
+    def _shards(self) -> list[str]:
+        return sorted({join(self.subfolder, shard) for shard in self._weight_map().values()})
+
+    def _weight_map(self) -> dict[str, str]:
+        shards = self.repository.read_json(self.entry).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+            raise InputError(
+                f"{self.repository.folder / self.entry} is damaged (it names no shards). Download "
+                "or copy it again."
+            )
+        return shards
+
+
+def available_weights(
+    repository: Repository, subfolder: str, stems: Collection[str] = (*DIFFUSERS, *TRANSFORMERS)
+) -> list[Weights]:
+    found = []
+    for name in repository.files(subfolder):
+        for pattern in _ENTRY_NAMES:
+            match = pattern.fullmatch(PurePosixPath(name).name)
+            if match and match["stem"] in stems:
+                is_pickled = match["format"] == "bin"
+                found.append(Weights(repository, subfolder, name, match["variant"], is_pickled))
+                break
+    return found
+
+
+def choose_weights(
+    repository: Repository,
+    subfolder: str,
+    settings: Settings,
+    stems: Collection[str] = (*DIFFUSERS, *TRANSFORMERS),
+) -> Weights:
+    """The variant that was asked for if the folder has it, and otherwise the best for the dtype."""
+    found = available_weights(repository, subfolder, stems)
+    if repository.is_partial:
+        # A variant that another run asked for may be another model, and not only another precision.
+        stand_ins = (settings.variant, *_PREFERRED_VARIANTS["float32"])
+        found = [weights for weights in found if weights.variant in stand_ins]
+    where = repository.describe(subfolder)
+    if not found:
+        raise MissingFileError(
+            f"{where} has no weights: {next(iter(stems))}.safetensors is missing. Download or copy "
+            "it again."
+        )
+    if settings.variant:
+        asked = [weights for weights in found if weights.variant == settings.variant]
+        found = asked or found
+    safe = [weights for weights in found if not weights.is_pickled]
+    if not safe and not settings.allow_pickle:
+        raise MissingFileError(
+            f"{where} lacks safetensors weights: {found[0].entry} is a pickle. {PICKLE_REMEDY}"
+        )
+    # As in diffusers, a component that lacks the variant that was asked for is loaded plain.
+    preferred = _PREFERRED_VARIANTS["float32" if settings.variant else settings.dtype]
+
+    def rank(weights: Weights) -> tuple[int, str, bool]:
+        place = preferred.index(weights.variant) if weights.variant in preferred else len(preferred)
+        # Given both a single file and an index, diffusers reads the index and transformers not.
+        prefers_index = PurePosixPath(weights.entry).name.startswith(DIFFUSERS)
+        return place, weights.variant or "", weights.is_sharded != prefers_index
+
+    ranked = sorted(safe or found, key=rank)
+    # A folder may hold the index of a variant whose shards were never downloaded.
+    return next((weights for weights in ranked if not weights.missing_shards()), ranked[0])
+
+
+def require_variant(repository: Repository, subfolders: Iterable[str], variant: str | None) -> None:
+    """Refuses a variant that none of these folders has."""
+    if variant is None:
+        return
+    found = {w.variant for folder in subfolders for w in available_weights(repository, folder)}
+    if variant not in found:
+        others = ", ".join(sorted(name for name in found if name))
+        remedy = f"Choose from: {others}" if others else "It has no variants, so remove `variant`"
+        raise MissingFileError(f"{repository.name} has no variant {variant!r}. {remedy}.")
+
+
+def files_at_hand(repository: Repository, names: list[str]) -> list[Path]:
+    """Those that are safetensors, each checked to be whole. None until all are downloaded."""
+    paths = [repository.folder / name for name in names if name.endswith(".safetensors")]
+    if not all(path.is_file() for path in paths):
+        return []
+    for path in paths:
+        _check_whole(path)
+    return paths
+
+
+def _check_whole(path: Path) -> None:
+    try:
+        with safe_open(path, "pt"):
+            pass
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({error}). Delete {path.resolve()}, and download or "
+            "copy it again."
+        ) from error
