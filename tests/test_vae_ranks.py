@@ -21,7 +21,8 @@ from omni_core.integrations.routing import route
 from omni_core.kernels.platforms import open_platform
 from omni_core.ranks.world import Ranks
 from omni_core.vae import families, grid
-from omni_core.vae.tiled import costs_of, tiled_of
+from omni_core.vae.method import Room, costs_of
+from omni_core.vae.tiled import tiled_of
 from support import error, h3, models
 from support.families import distance, ours, stock
 
@@ -65,7 +66,7 @@ def _run(ranks, name, verb, tiling, shape=None, rooms=None):
     vae, runs = _prepared(ranks, name, tiling)
     x = torch.randn(shape or VAES[name][2 if verb == "encode" else 1])
     if rooms:
-        tiled_of(vae).room = rooms[ranks.control.rank]
+        tiled_of(vae).set_room(Room(usable=rooms[ranks.control.rank], reserve=0))
 
     @torch.no_grad()
     def run():
@@ -102,17 +103,43 @@ def test_ranks_share_the_tiles_and_equal_one_rank(two_ranks, name, verb):
     assert abs(sum(many) - tiles[0] - sum(few) + tiles[1]) <= 2
 
 
+def _in_bands(ranks, verb, shape, room):
+    """The result, and how many rows of pixels this rank read or made."""
+    vae, _ = _prepared(ranks, "image", None if room is None else True)
+    if room is not None:
+        tiled_of(vae).set_room(Room(usable=room, reserve=0))
+    x, rows = torch.randn(shape), []
+    layer = vae.decoder.conv_out if verb == "decode" else vae.encoder.conv_in
+    layer.register_forward_hook(lambda _, args, output: rows.append(output.shape[2]))
+    for _ in range(2):  # The first also checks a corner.
+        rows.clear()
+        made = vae.decode(x).sample if verb == "decode" else vae.encode(x).latent_dist.parameters
+    return made.numpy(), sum(rows), tiled_of(vae) and tiled_of(vae).describe()
+
+
+@pytest.mark.parametrize("room", [None, 0])
 @pytest.mark.parametrize(
-    ("name", "verb", "tile"),
-    [("image", "decode", 108), ("wan", "decode", 72), ("wan", "encode", 72)],
+    ("verb", "shape"),
+    [("decode", (1, 4, 27, 11)), ("decode", (2, 4, 2, 5)), ("encode", (1, 3, 111, 45))],
 )
+def test_ranks_share_an_image_vaes_rows_and_equal_the_untiled_result(two_ranks, verb, shape, room):
+    expected, all_rows, _ = _in_bands(Ranks(), verb, shape, None)
+    for made, rows, said in two_ranks.run(_in_bands, verb, shape, room, vae=2):
+        assert is_close(made, expected, 2e-5)
+        assert "exactly in bands" in said
+        assert "over 2 ranks" in said
+        assert ("on the disk" in said) == (room == 0)
+        assert rows < 0.75 * all_rows * shape[0]
+
+
+@pytest.mark.parametrize(("name", "verb", "tile"), [("wan", "decode", 72), ("wan", "encode", 72)])
 def test_with_no_tiling_asked_for_each_rank_has_one_large_tile(two_ranks, name, verb, tile):
     expected, alone, _ = _run(Ranks(), name, verb, tile)
     for made, runs, said in two_ranks.run(_run, name, verb, None, vae=2):
         assert f"in tiles of {tile}, over 2 ranks" in said
         assert 2 * runs.count(1) == alone.count(1)
         assert is_close(made, expected)
-        assert is_close(made, _run(Ranks(), name, verb, None)[0], 0.05 if name == "image" else 1e-5)
+        assert is_close(made, _run(Ranks(), name, verb, None)[0])
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 5, 8, 16])
@@ -132,14 +159,14 @@ def test_the_rank_with_least_memory_decides(two_ranks, verb, degree):
     shape = (1, 4, 96, 96) if verb == "decode" else (1, 3, 384, 384)
     arguments = "image", verb, True, shape, (2**40, 2**20)
     (first, _, said), (second, _, also) = two_ranks.run(_run, *arguments, **{degree: 2})
-    assert "in tiles of 128" in said
+    assert "exactly in bands of 6 rows" in said
     assert said == also
     assert np.array_equal(first, second)
 
 
 @pytest.mark.parametrize(
     ("name", "tiling", "shape"),
-    [("image", None, (1, 4, 3, 3)), ("image", 512, (1, 4, 9, 9)), ("h3", None, (1, 24, 7, 2, 4))],
+    [("image", None, (1, 4, 1, 3)), ("image", 512, (1, 4, 9, 9)), ("h3", None, (1, 24, 7, 2, 4))],
 )
 def test_a_picture_of_one_tile(two_ranks, name, tiling, shape):
     expected, _, _ = _run(Ranks(), name, "decode", tiling, shape)
@@ -153,7 +180,9 @@ def _drifting(ranks, name, tiling):
     return torch.equal(vae.decode(latents + ranks.vae.rank).sample, vae.decode(latents).sample)
 
 
-@pytest.mark.parametrize(("name", "tiling"), [("wan", None), ("h3", {"tile": 64, "overlap": 16})])
+@pytest.mark.parametrize(
+    ("name", "tiling"), [("image", None), ("wan", None), ("h3", {"tile": 64, "overlap": 16})]
+)
 def test_all_tiles_come_from_the_first_ranks_latents(two_ranks, name, tiling):
     assert two_ranks.run(_drifting, name, tiling, vae=2) == [True, True]
 
@@ -167,12 +196,12 @@ def test_the_plan_counts_the_ranks_tiles(checkpoint, capsys):
     assert [plan(1), plan(2)] == [None, 256]
 
 
-def _failing(ranks):
+def _failing(ranks, name):
     def fail(*_):
         raise MemoryError("no room")
 
-    vae, _ = _prepared(ranks, "wan", None)
-    expected = vae.decode(latents := torch.randn(VAES["wan"][1])).sample
+    vae, _ = _prepared(ranks, name, None)
+    expected = vae.decode(latents := torch.randn(VAES[name][1])).sample
     hook = vae.decoder.conv_out.register_forward_hook(fail if ranks.vae.rank else lambda *_: None)
     with pytest.raises(MemoryError, match="no room"):
         vae.decode(latents)
@@ -180,8 +209,9 @@ def _failing(ranks):
     return torch.equal(vae.decode(latents).sample, expected)
 
 
-def test_a_tile_that_fails_ends_the_call_on_every_rank(two_ranks):
-    assert two_ranks.run(_failing, vae=2) == [True, True]
+@pytest.mark.parametrize("name", ["image", "wan"])
+def test_a_tile_that_fails_ends_the_call_on_every_rank(two_ranks, name):
+    assert two_ranks.run(_failing, name, vae=2) == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_group_norm_tiles_have_under_half_of_diffusers_error(platform, overlap):
     means = [model.encode(whole).latent_dist.mean for model in (ours, theirs, vae)]
     assert error(means[0], means[2]) < error(means[1], means[2]) / 4
     assert ("cpu.convolution" in kernel_calls(ours)) == (platform == "cpu")
-    assert "decoded in tiles of 128 (1x); encoded in tiles of 128 (1x)" in explain(ours)
+    assert explain(ours).count("approximately in tiles of 128 (1x)") == 2
 
 
 def test_real_stable_diffusion_weights_have_under_half_of_diffusers_error():
@@ -176,7 +176,7 @@ def test_tile_size_and_slicing_follow_free_memory(monkeypatch):
         assert ours.decode(z).sample.shape == (2, 3, 512, 512)
         reports.append(tiled_of(ours).describe())
     assert reports[:2] == ["decoded whole (1x)", "decoded one by one whole (1x)"]
-    assert reports[2].startswith("decoded one by one in tiles of ")
+    assert reports[2].startswith("decoded one by one exactly in bands of ")
 
 
 def test_a_sample_is_tiled_alike_alone_and_in_a_batch():

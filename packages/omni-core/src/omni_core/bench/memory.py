@@ -94,6 +94,7 @@ def _race(sessions: Mapping[str, _Session], rounds: int, warm: bool) -> dict[str
                 "times_s": times[name],
                 "memory_bytes": worker.ask("finish"),
                 "error": float(np.linalg.norm(outputs[name] - expected) / np.linalg.norm(expected)),
+                "largest_difference": float(np.abs(outputs[name] - expected).max()),
             }
             for name, worker in workers.items()
         }
@@ -114,20 +115,26 @@ def _offload(folder: Path, platform: str, threads: int, rounds: int | None) -> I
         }
 
 
-def _tiling(folder: Path, platform: str, threads: int, rounds: int | None) -> Iterator[Result]:
-    for width, height in ((512, 512), (1024, 640)):
-        _elsewhere(partial(cases.save_latents, folder, width, height, platform), threads)
-        sessions = {
-            name: _Session(partial(cases.decode, folder, name, platform), threads, loading=False)
-            for name in ("untiled", "omni", "diffusers", "diffusers, our kernels")
-        }
-        rows = _race(sessions, rounds or 3, warm=False)
-        yield {
-            "title": f"{cases.VAE} decode to {width}x{height}, in tiles of {cases.TILE}",
-            "output_bytes": 12 * width * height,
-            "max_error": rows["diffusers"]["error"] / 2,
-            "contenders": rows,
-        }
+def _tiling(
+    size: tuple[int, int], folder: Path, platform: str, threads: int, rounds: int | None
+) -> Iterator[Result]:
+    width, height = size
+    _elsewhere(partial(cases.save_latents, folder, width, height, platform), threads)
+    sessions = {
+        name: _Session(partial(cases.decode, folder, name, platform), threads, loading=False)
+        for name in ("untiled", "omni", "omni, approximate", "diffusers", "diffusers, our kernels")
+    }
+    rows = _race(sessions, rounds or 3, warm=False)
+    for row in rows.values():
+        row["levels"] = 127.5 * row["largest_difference"]  # Pixels span -1 to 1.
+    yield {
+        "title": (
+            f"{cases.VAE} decode to {width}x{height}: omni's exact bands in "
+            f"{cases.EXACT_ROOM // 2**20} MiB, and the others' tiles of {cases.TILE}"
+        ),
+        "output_bytes": 12 * width * height,
+        "contenders": rows,
+    }
 
 
 def _plan(folder: Path, platform: str, threads: int, rounds: int | None) -> Iterator[Result]:
@@ -143,7 +150,12 @@ def _plan(folder: Path, platform: str, threads: int, rounds: int | None) -> Iter
     yield {"title": "the plan's expected peak", "plans": rows}
 
 
-SUITES = {"offload": _offload, "tiling": _tiling, "plan": _plan}
+SUITES: dict[str, Callable[[Path, str, int, int | None], Iterator[Result]]] = {
+    "offload": _offload,
+    "tiling": partial(_tiling, (512, 512)),
+    "tiling-large": partial(_tiling, (1024, 640)),
+    "plan": _plan,
+}
 
 
 def run_suite(name: str, platform: str, threads: int, rounds: int | None) -> Iterator[Result]:
@@ -167,8 +179,9 @@ def table(result: Result) -> str:
     ours = result["contenders"]["omni"]["median_s"]
     lines.append(f"  {'':24}{'median':>10}{'omni is':>9}{'memory':>11}{'error':>9}")
     for name, row in result["contenders"].items():
+        levels = f", at most {row['levels']:.2f} levels" if "levels" in row else ""
         lines.append(
             f"  {name:24}{row['median_s']:8.2f} s{row['median_s'] / ours:8.2f}x"
-            f"{row['memory_bytes'] / 2**20:7.0f} MiB{row['error']:9.1e}"
+            f"{row['memory_bytes'] / 2**20:7.0f} MiB{row['error']:9.1e}{levels}"
         )
     return "\n".join(lines)

@@ -12,8 +12,12 @@ from torch.nn import functional
 from omni_core.api import Request
 from omni_core.integrations.optimize import optimize
 from omni_core.runtime.omni import Omni
+from omni_core.vae.method import Room
+from omni_core.vae.tiled import tiled_of
 
 TILE = 256
+EXACT_ROOM = 320 * 2**20
+"""What exact tiling may use of 400 MiB of free memory, which is about what those tiles take."""
 VAE = "stabilityai/sd-vae-ft-mse"
 _WIDTH = 1024
 Run = Callable[[], Any]
@@ -89,8 +93,11 @@ def decode(folder: Path, contender: str, platform: str) -> Run:
     if contender.startswith("diffusers"):
         vae.use_tiling, vae.tile_sample_min_size, vae.tile_latent_min_size = True, TILE, TILE // 8
     if contender != "diffusers":
-        optimize(vae, platform=platform, vae_tiling={"tile": TILE} if contender == "omni" else None)
+        tiling = {"omni": True, "omni, approximate": {"tile": TILE}}.get(contender)
+        optimize(vae, platform=platform, vae_tiling=tiling)
     vae.decode(latents[..., :4, :4])  # Reads the weights.
+    if contender == "omni" and (tiled := tiled_of(vae)):
+        tiled.set_room(Room(usable=EXACT_ROOM, reserve=0))
     return lambda: vae.decode(latents).sample
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -15,13 +14,14 @@ from omni_core.config.offload import Offload
 from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
 from omni_core.integrations import step_cache
+from omni_core.integrations.band_kernels import FusedBandKernels
 from omni_core.offload import strategies, structure
 from omni_core.offload.edits import set_edits
 from omni_core.offload.gathered import Gathered
 from omni_core.offload.resident import Resident
 from omni_core.planning.planner import Plan
 from omni_core.ranks.team import Team
-from omni_core.vae import families, tiled
+from omni_core.vae import tiled
 
 Components = Mapping[str, nn.Module]
 _STRATEGIES = {"module": strategies.ModuleOffload, "layer": strategies.LayerOffload}
@@ -128,19 +128,18 @@ def tile(
     parts: Components, settings: Settings, platform: Platform, plan: Plan | None = None
 ) -> None:
     for vae in vaes_of(parts)[:1]:
-        tiling = settings.vae_tiling
-        if not families.family(vae) and not settings.was_argument("vae_tiling"):
-            # Its own tiling changes the picture at any size, so it waits until it is needed.
-            tiling = replace(tiling, tiles=bool(plan and plan.tile))
+        tiling, requested = settings.vae_tiling, settings.was_argument("vae_tiling")
         current = tiled.tiled_of(vae)
-        if current is not None and current.tiling != tiling:
+        if current is not None and not requested and current.tiling == tiling:
+            requested = current.requested  # By an earlier call of `optimize`.
+        if current is not None and (current.tiling, current.requested) != (tiling, requested):
             current.remove()
             current = None
         if current is None and (tiling != Tiling() or tiled.ranks_of(vae).vae.size > 1):
-            current = tiled.Tiled(vae, tiling, platform)
+            current = tiled.Tiled(vae, tiling, platform, FusedBandKernels(), requested)
             current.install()
         if current is not None:
-            current.room = plan.vae_room if plan else None
+            current.set_room(plan.vae_room if plan else None)
 
 
 def describe(obj: object, parts: Components, adapters: Adapters | None) -> list[str]:

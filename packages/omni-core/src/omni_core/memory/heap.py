@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -30,6 +31,24 @@ def trim() -> None:
     """Returns the heap's free pages to the system."""
     if function := _malloc_trim():
         function(0)
+
+
+class HeapLimit:
+    """For a loop that makes and frees large tensors. To trim after every turn would cost a page
+    fault for each page of each tensor, so this trims only once the process has grown too much."""
+
+    def __init__(self, growth_bytes: float) -> None:
+        self._process = psutil.Process()
+        self._limit = self._private_bytes() + growth_bytes
+
+    def enforce(self) -> None:
+        if self._private_bytes() > self._limit:
+            trim()
+
+    def _private_bytes(self) -> int:
+        """Leaves out mapped files, such as weights, where the system can tell them apart."""
+        memory = self._process.memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
 
 
 @cache

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +20,9 @@ from omni_core.offload import structure
 from omni_core.offload.group import is_separate
 from omni_core.planning.work import Shapes, Work
 from omni_core.vae import families, h3
-from omni_core.vae.tiled import costs_of
+from omni_core.vae.method import Method, Room, choose_method, costs_of
+from omni_core.vae.own_tiles import guess_method
+from omni_core.vae.passes import passes_of
 
 _OVERHEAD = 96 * 2**20  # Code and scratch that libraries take on first use.
 _FILL = 0.9  # Optional uses of memory stop here, since the figures are estimates.
@@ -39,9 +43,14 @@ class Plan:
     peak: int
     """Bytes on the device, beyond what the process holds before it loads the model."""
     available: float
-    vae_room: float
-    tile: int | None
-    """In pixels. None if the VAE runs whole."""
+    vae_room: Room
+    vae_method: Method
+    """How each sample is decoded."""
+
+    @property
+    def tile(self) -> int | None:
+        """In pixels: the side of a tile, or the height of a band. None if the VAE runs whole."""
+        return self.vae_method.tile
 
     @property
     def fits(self) -> bool:
@@ -92,21 +101,34 @@ class Planner:
             self.weights -= sum(map(sum, part.runs)) - max(map(sum, part.runs))
 
     def choose(self, work: Work) -> Plan:
-        """The leanest plan if none fits."""
-        options = list(self._options())
-        for tile in _GOOD_TILES:
-            for offload in options:
-                plan = self.estimate(offload, work)
-                given = self._settings.vae_tiling.tile
-                if plan.fits and (given or plan.tile is None or plan.tile >= tile):
-                    return self._with_resident_layers(plan)
-        return min((self.estimate(offload, work) for offload in options), key=lambda p: p.peak)
+        """Approximate tiles come after every exact plan. The leanest plan if none fits."""
+        options, estimate = list(self._options()), cache(partial(self.estimate, work=work))
+        for may_approximate, tile, offload in product((False, True), _GOOD_TILES, options):
+            plan = estimate(offload)
+            if self._serves(plan, tile, may_approximate):
+                return self._with_resident_layers(plan)
+        return min(map(estimate, options), key=lambda plan: plan.peak)
+
+    def _serves(self, plan: Plan, smallest_tile: int, may_approximate: bool) -> bool:
+        method = plan.vae_method
+        if method.tile is None or method.bands is not None or self._tiles_are_chosen():
+            return plan.fits
+        is_allowed = may_approximate or not method.is_approximate
+        return plan.fits and is_allowed and method.tile >= smallest_tile
+
+    def _tiles_are_chosen(self) -> bool:
+        """Whether the user or the model has settled the tiles, whatever the memory."""
+        vae, tiling = self.shapes.vae, self._settings.vae_tiling
+        if vae is None or families.family(vae):
+            return tiling.tile is not None
+        requested = tiling.tiles and self._settings.was_argument("vae_tiling")
+        return requested or getattr(vae, "use_tiling", False)
 
     def for_request(self, options: Mapping[str, Any], n: int, current: Plan | None = None) -> Plan:
         """Keeps the current offload while it serves. Batches only what there is room for."""
         work = self.shapes.work(options)
         plan = current and self.estimate(current.offload, work)
-        if not plan or not plan.fits or (plan.tile or math.inf) < _GOOD_TILES[1]:
+        if not plan or not self._serves(plan, _GOOD_TILES[1], may_approximate=False):
             plan = self.choose(work)
         if not plan.fits:
             raise self._refusal(plan)
@@ -139,16 +161,17 @@ class Planner:
     def estimate(self, offload: Offload, work: Work) -> Plan:
         placed = {name: self._placed(name, offload) for name in self._parts}
         resident = sum(kept for kept, _ in placed.values())
-        peak, room, tile = 0, math.inf, None
+        peak, room, method = 0, Room(usable=math.inf, reserve=0), Method(peak_bytes=0)
         for name, part in self._parts.items():
             held = self._fixed + resident + placed[name][1]
             if part.module is not self.shapes.vae and part.role != "vae":
                 held += self._activations(part, work)
             elif structure.unwrapped(part.module) is self.shapes.vae:
                 held += self._output(work)
-                room = _FILL * self.available - held
-                working, tile = self._decode(part, work, room)
-                held += working
+                reserve = (1 - _FILL) * self.available
+                room = Room(usable=_FILL * self.available - held, reserve=reserve)
+                method = self._decode(part, work, room)
+                held += method.peak_bytes * self._decoded_at_once(method, work, room)
             peak = max(peak, held)
         return Plan(
             offload=offload,
@@ -156,7 +179,7 @@ class Planner:
             peak=peak or self._fixed,
             available=self.available,
             vae_room=room,
-            tile=tile,
+            vae_method=method,
         )
 
     def _options(self) -> Iterator[Offload]:
@@ -231,22 +254,27 @@ class Planner:
         frames = min(work.frames, self.shapes.geometry.temporal) if streams else work.frames
         return 3 * 12 * work.batch * frames * work.height * work.width
 
-    def _decode(self, part: _Part, work: Work, room: float) -> tuple[int, int | None]:
+    def _decode(self, part: _Part, work: Work, room: Room) -> Method:
         vae: Any = self.shapes.vae
         tiling, family = self._settings.vae_tiling, families.family(vae)
         if family == families.H3:
-            return h3.working_memory(vae, work.height, work.width, part.itemsize), None
-        if family is None:  # A guess, from the VAEs that declare their steps.
-            pixel = 640 * part.itemsize * min(work.frames, 8)
-            whole, side = pixel * work.height * work.width, 512
-            tiles = (
-                tiling.tiles and hasattr(vae, "use_tiling") and whole > max(room, pixel * side**2)
-            )
-            return (pixel * side**2, side) if tiles else (whole, None)
+            return Method(peak_bytes=h3.working_memory(vae, work.height, work.width, part.itemsize))
+        if family is None:
+            most_bytes = math.inf
+            if hasattr(vae, "use_tiling") and self._tiles_are_chosen():
+                most_bytes = 0
+            elif hasattr(vae, "use_tiling") and tiling.tiles:
+                most_bytes = room.usable + room.reserve
+            return guess_method(work.frames, work.height * work.width, part.itemsize, most_bytes)
         dtype = next(vae.decoder.parameters()).dtype
         chain = families.chain_of(vae, True)
         costs = costs_of(chain, self.shapes.latents(work), dtype, self._platform)
-        if layout := costs.spread(tiling, room, self._parallel.vae):
-            return costs.tiled(layout), layout.tile * chain.geometry.spatial
-        sliced = tiling.slices or (tiling.tiles and costs.whole() * work.batch > room)
-        return costs.whole() * (1 if sliced else work.batch), None
+        on_cpu = self._platform.device_type == "cpu"
+        return choose_method(costs, passes_of(vae, chain), tiling, room, self._parallel.vae, on_cpu)
+
+    def _decoded_at_once(self, method: Method, work: Work, room: Room) -> int:
+        """A batch is sliced before anything is tiled."""
+        tiling = self._settings.vae_tiling
+        is_crowded = method.tile is not None or method.peak_bytes * work.batch > room.usable
+        slices = tiling.slices or (tiling.tiles and is_crowded)
+        return 1 if slices and hasattr(self.shapes.vae, "use_slicing") else work.batch

@@ -15,6 +15,7 @@ from torch import nn
 from omni_core.api import VaeGeometry
 from omni_core.offload.structure import blocks_of, role_of, unwrapped
 from omni_core.vae import families
+from omni_core.vae.own_tiles import guess_geometry
 
 _USUAL_SIDE = 1024  # Of the pipelines that state none.
 _BATCH_PIXELS = 512 * 512
@@ -183,17 +184,4 @@ def _values_of_a_token(model: nn.Module) -> int:
 def _geometry(vae: Any) -> VaeGeometry:
     if vae is None:
         return VaeGeometry(spatial=1)
-    if families.family(vae):
-        return families.geometry(vae)
-    config = getattr(vae, "config", None)
-
-    def ratio(name: str, otherwise: int) -> int:
-        values = (vars(vae).get(name), getattr(config, name, None), otherwise)
-        return next(value for value in values if isinstance(value, int))
-
-    channels = getattr(config, "block_out_channels", None)
-    levels = len(channels) if isinstance(channels, list | tuple) else 4
-    return VaeGeometry(
-        spatial=ratio("spatial_compression_ratio", 2 ** (levels - 1)),
-        temporal=ratio("temporal_compression_ratio", 1),
-    )
+    return families.geometry(vae) if families.family(vae) else guess_geometry(vae)

@@ -17,6 +17,7 @@ from omni_core.vae.chain import Chain, Function, Step
 IMAGE, H3 = "AutoencoderKL", "AutoencoderKLMiniMaxH3"
 CAUSAL = ("AutoencoderKLWan", "AutoencoderKLQwenImage")
 
+_SAME_AS_IMAGE = ("AutoencoderKLFlux2",)
 _MAX_ATTENDED = 128 * 128
 _HISTORY = 2
 _DOUBLE, _HALF = Fraction(2), Fraction(1, 2)
@@ -26,6 +27,8 @@ def family(vae: nn.Module) -> str | None:
     for kind in type(vae).__mro__:
         if kind.__module__.startswith("diffusers.") and kind.__name__ in (IMAGE, H3, *CAUSAL):
             return kind.__name__
+        if kind.__module__.startswith("diffusers.") and kind.__name__ in _SAME_AS_IMAGE:
+            return IMAGE
         if vars(kind).keys() & {"_encode", "_decode"}:  # A subclass that computes something else.
             break
     return None

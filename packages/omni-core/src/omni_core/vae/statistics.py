@@ -1,7 +1,8 @@
 """Gives every tile's GroupNorms the statistics of the whole picture.
 
-Exact ones would need each layer's whole output. So a survey runs a sample of small patches through
-the layers together, and the tiles reuse what it measured.
+Exact tiling measures each layer's whole output, a band at a time. Tiles of a given size keep no
+such output, so for them a survey runs a sample of small patches through the layers together, and
+the tiles reuse what it measured.
 """
 
 import math
@@ -22,13 +23,35 @@ from omni_core.vae.chain import Step, aligned
 from omni_core.vae.sampling import representatives
 
 Moments = tuple[Tensor, Tensor]
-"""Each group's mean and variance."""
+"""The mean and the variance of each group, or of each channel."""
 Normalizer = Callable[[Tensor, GroupNorm], Tensor]
 
 NORMALIZER: ContextVar[Normalizer | None] = ContextVar("normalizer", default=None)
 """While set, it computes each GroupNorm in place of a kernel."""
 
 _MARGIN = 3  # Pixels of context around a patch, at each layer.
+
+
+def channel_moments(x: Tensor) -> Moments:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if x.is_cpu:  # There, `var_mean` takes thirty times as long.
+        return torch.batch_norm_update_stats(x, None, None, 0.0)
+    variance, mean = torch.var_mean(x, dim=(0, 2, 3), correction=0)
+    return mean, variance
+
+
+def pooled(parts: Tensor, sizes: Sequence[int]) -> Moments:
+    """The moments of a whole, from those of its parts, which are [parts, 2, channels]."""
+    means, variances = parts.unbind(1)
+    shares = means.new_tensor(sizes)[:, None] / sum(sizes)
+    mean = (means * shares).sum(0)
+    return mean, ((variances + (means - mean).square()) * shares).sum(0)
+
+
+def group_moments(channels: Moments, groups: int) -> Moments:
+    means, variances = (x.view(groups, -1) for x in channels)
+    mean = means.mean(1)
+    return mean, (variances + (means - mean[:, None]).square()).mean(1)
 
 
 def margins_of(steps: Sequence[Step]) -> list[int]:
@@ -73,7 +96,7 @@ def survey(
 
 @contextmanager
 def shared(moments: Sequence[Moments]) -> Iterator[None]:
-    """For one tile, whose GroupNorms run in the survey's order."""
+    """Has the GroupNorms inside the `with` block use these moments, in order."""
     remaining = iter(moments)
     if not moments:
         yield

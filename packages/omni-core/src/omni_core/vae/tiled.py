@@ -1,8 +1,10 @@
 """Puts the tiler behind one VAE instance's `encode` and `decode`."""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -11,21 +13,29 @@ from torch import Tensor
 
 from omni_core.api import InputError, Platform
 from omni_core.config.tiling import Tiling
-from omni_core.memory.free import free_on_device, free_on_host
+from omni_core.memory.free import HOST, free_on_device, free_on_host
 from omni_core.memory.heap import trim
+from omni_core.ranks.team import Team
 from omni_core.ranks.world import Ranks
 from omni_core.vae import families, h3
-from omni_core.vae.chain import Chain, start_whole
-from omni_core.vae.layout import Costs, Layout, in_latents
+from omni_core.vae.bands import BandKernels, BandRunner
+from omni_core.vae.chain import Chain
+from omni_core.vae.layout import in_latents
+from omni_core.vae.method import Method, Room, choose_method, costs_of
+from omni_core.vae.notices import report_approximate_tiles
+from omni_core.vae.own_tiles import LastResortTiles
+from omni_core.vae.passes import Pass, passes_of
+from omni_core.vae.storage import Storage
 from omni_core.vae.tiler import decode_frames, run_tiled
+from omni_core.vae.verifier import Verifier
 
 log = logging.getLogger("omni_core")
 
 ATTRIBUTE = "_omni_tiled"
 RANKS = "_omni_ranks"
 """Set on the VAE of a pipeline that has several ranks."""
-_TOLERANCE = 0.02  # Wide enough for TF32. Code that differs is wrong by far more.
 _USABLE = 0.8  # Of free memory, since the costs are estimates.
+_HOST_SHARE = 0.5  # Of the host's free memory, for activations that the device has no room for.
 _NOT_ONE_GRAPH = "`vae_tiling` reads free memory. Compile `vae.decoder`, or drop `fullgraph`."
 _METHODS = ("_encode", "_decode", "_stitch_tiles", "_encode_clip", "_decode_clip")
 _H3_SIZES = [f"tile_sample_min_{k}{side}" for k in ("", "overlap_") for side in ("height", "width")]
@@ -37,12 +47,6 @@ def tiled_of(vae: object) -> "Tiled | None":
 
 def ranks_of(vae: object) -> Ranks:
     return vars(vae).get(RANKS) or Ranks()
-
-
-def costs_of(chain: Chain, latents: tuple[int, ...], dtype: torch.dtype, on: Platform) -> Costs:
-    fused = any(k.operator == "convolution" and dtype in k.limits.dtypes for k in on.kernels())
-    frames, height, width = (1, *latents)[-3:]
-    return Costs(chain, (frames, height, width), dtype.itemsize, fused)
 
 
 def check(vae: Any, tiling: Tiling, required: bool) -> None:
@@ -71,17 +75,26 @@ def check(vae: Any, tiling: Tiling, required: bool) -> None:
 
 
 class Tiled:
-    room: float | None = None
-    """Bytes that a plan leaves for the VAE's work. Otherwise free memory decides."""
-
-    def __init__(self, vae: Any, tiling: Tiling, platform: Platform) -> None:
-        self.vae, self.tiling, self.platform = vae, tiling, platform
+    def __init__(
+        self, vae: Any, tiling: Tiling, platform: Platform, kernels: BandKernels, requested: bool
+    ) -> None:
+        """`requested` says that the user turned tiling on, where otherwise the plan did."""
+        self.vae, self.tiling, self.platform, self.requested = vae, tiling, platform, requested
+        self._kernels = kernels
+        self._room: Room | None = None
+        self._last_resort: LastResortTiles | None = None
         self.family = families.family(vae)
         self.ranks = ranks_of(vae)
         self.calls: Counter[str] = Counter()
         names = (*_METHODS, *_H3_SIZES, "use_tiling", "use_slicing")
         self._before = {name: vars(vae)[name] for name in names if name in vars(vae)}
-        self._verified: dict[bool, bool] = {}
+        self._verifier = Verifier(self._stock, self._each, kernels)
+
+    def set_room(self, room: Room | None) -> None:
+        """Takes what a plan leaves for the VAE's work. Without one, free memory decides."""
+        self._room = room
+        if self._last_resort is not None:
+            self._last_resort.room = room or Room(usable=math.inf, reserve=0)
 
     def install(self) -> None:
         vae, tiling = self.vae, self.tiling
@@ -89,7 +102,7 @@ class Tiled:
         if self.family == families.H3:
             spatial = families.geometry(vae).spatial
             tile, overlap = (n and n * spatial for n in in_latents(tiling, spatial))
-            if tiling.tiles:
+            if tiling.tiles and self.requested:
                 vae.enable_tiling(tile, tile, overlap, overlap)
             if tiling.seamless:
                 vae._stitch_tiles = h3.stitch
@@ -99,19 +112,25 @@ class Tiled:
         elif self.family is not None:
             vae._encode, vae._decode = self.encode, self.decode
             vae.use_tiling = vae.use_tiling and not tiling.tiles
+        elif tiling.tiles and not self.requested:
+            self._last_resort = LastResortTiles(vae, self._record_own_tiles)
+            self._last_resort.install()
         elif tiling.tiles and hasattr(vae, "use_tiling"):
             vae.enable_tiling()
-        own_slices = tiling.tiles and self.family in (None, families.H3)
+        has_own_tiles = self.family in (None, families.H3) and getattr(vae, "use_tiling", False)
+        own_slices = tiling.tiles and has_own_tiles
         if (tiling.slices or own_slices) and hasattr(vae, "use_slicing"):
             vae.use_slicing = True
 
     def remove(self) -> None:
+        if self._last_resort is not None:
+            self._last_resort.remove()
         for name in (*_METHODS, ATTRIBUTE):
             vars(self.vae).pop(name, None)
         vars(self.vae).update(self._before)
 
     def describe(self) -> str:
-        if self.family in (None, families.H3):
+        if self.family in (None, families.H3) and not self.calls:
             blend = ", blended seamlessly" if self.tiling.seamless else ""
             blend += self._over_ranks
             return f"its own tiles{blend}" if getattr(self.vae, "use_tiling", 0) else "no tiles"
@@ -139,9 +158,10 @@ class Tiled:
         if self.family == families.H3:
             return h3.decode_frames(self.vae, z.to(self.vae.post_quant_conv.weight.dtype))
         chain = self._checked(families.chain_of(self.vae, True), z)
-        _, layout = self._lay_out(chain, z, output=0)
-        self._count("decoded frame by frame", chain, layout)
-        return decode_frames(chain, layout, z, self.ranks.vae)
+        _, method = self._choose(chain, None, z, self._agreed_room(chain, z, output=0))
+        self._check_tileable(chain, method)
+        self._record("decoded frame by frame", chain, method)
+        return decode_frames(chain, method.layout, z, self.ranks.vae)
 
     @torch.compiler.disable(reason=_NOT_ONE_GRAPH)  # type: ignore[untyped-decorator]
     def _run(self, x: Tensor, decodes: bool) -> Tensor | None:
@@ -149,40 +169,70 @@ class Tiled:
         chain, verb = families.chain_of(self.vae, decodes), "decoded" if decodes else "encoded"
         if x.ndim != 4 + chain.is_video or not x.numel():
             return None
-        geometry = chain.geometry
+        geometry, passes = chain.geometry, passes_of(self.vae, chain)
         pixels = x[:, 0].numel() * geometry.spatial**2 * geometry.temporal * decodes
-        output = 2 * 3 * pixels * x.itemsize
-        together, layout = self._lay_out(chain, x, output)
-        if layout is not None:
+        room = self._agreed_room(chain, x, output=2 * 3 * pixels * x.itemsize)
+        together, method = self._choose(chain, passes, x, room)
+        self._check_tileable(chain, method)
+        if method.bands is not None and self._records_gradients(x):
+            # Autograd would keep every band, so they would save nothing.
+            together, method = True, Method(peak_bytes=0)
+        if method.bands is not None and not self._verifier.bands_match(chain, method.bands, x):
+            together, method = self._choose(chain, None, x, room)
+        if method.layout is not None:
             chain = self._checked(chain, x)
-            together, layout = self._lay_out(chain, x, output)
-        self._count(verb if together else f"{verb} one by one", chain, layout)
-        if together and layout is None:
+            together, method = self._choose(chain, None, x, room)
+
+        places: set[str] = set()
+        samples = []
+        if method.tile or not together:
+            samples = [self._run_one(chain, method, sample, places) for sample in x.split(1)]
+        self._record(verb if together else f"{verb} one by one", chain, method, places)
+        if not samples:
             return None
-        samples = [
-            self._stock(x, decodes)
-            if layout is None
-            else run_tiled(chain, layout, x, self.ranks.vae)
-            for x in x.split(1)
-        ]
         return samples[0] if len(samples) == 1 else torch.cat(samples)
 
-    def _lay_out(self, chain: Chain, x: Tensor, output: int) -> tuple[bool, Layout | None]:
-        """Whether the batch runs together, and in what tiles."""
+    def _run_one(self, chain: Chain, method: Method, x: Tensor, places: set[str]) -> Any:
+        """Adds to `places` where activations waited."""
+        if method.layout is not None:
+            return run_tiled(chain, method.layout, x, self.ranks.vae)
+        if method.bands is None:
+            return self._stock(x, chain.decodes)
+        host_bytes = 0.0
+        if self.platform.device() != HOST:
+            host_bytes = _HOST_SHARE * free_on_host() / self.ranks.control.size
+        team = self.ranks.vae if method.ranks > 1 else Team()
+        with closing(Storage(method.bands.resident_bytes, host_bytes)) as storage:
+            output = BandRunner(method.bands, self._kernels, storage, team).run(x, chain)
+        places |= storage.places
+        return output
+
+    def _agreed_room(self, chain: Chain, x: Tensor, output: int) -> Room:
+        trim()  # What the denoiser has freed.
+        room = self._room
+        if room is None:
+            free = free_on_host() if x.is_cpu else free_on_device(self.platform)
+            room = Room(usable=_USABLE * free - output, reserve=(1 - _USABLE) * free)
+        usable, reserve = min(self._each(chain, [room.usable, room.reserve]))
+        return Room(usable=usable, reserve=reserve)
+
+    def _choose(
+        self, chain: Chain, passes: list[Pass] | None, x: Tensor, room: Room
+    ) -> tuple[bool, Method]:
+        """Whether the batch runs together, and how each sample does."""
         size, geometry = tuple(x.shape[2:]), chain.geometry
         if not chain.decodes:
             frames = map(geometry.latent_frames, size[:-2])
             size = (*frames, *(side // geometry.spatial for side in size[-2:]))
-        trim()  # What the denoiser has freed.
-        room = self.room
-        if room is None:
-            free = free_on_host() if x.is_cpu else free_on_device(self.platform)
-            room = _USABLE * free - output
-        room = min(self._each(chain, room))
         costs = costs_of(chain, size, x.dtype, self.platform)
-        layout = costs.spread(self.tiling, room, self.ranks.vae.size) if min(size) else None
-        fits = layout is None and costs.whole() * len(x) <= room
-        return len(x) == 1 or fits or not self.tiling.tiles, layout
+        on_cpu = self.platform.device_type == "cpu"
+        method = choose_method(costs, passes, self.tiling, room, self.ranks.vae.size, on_cpu)
+        fits = method.tile is None and method.peak_bytes * len(x) <= room.usable
+        return len(x) == 1 or fits or not self.tiling.tiles, method
+
+    def _records_gradients(self, x: Tensor) -> bool:
+        tensors = (x, *self.vae.parameters())
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
     def _each(self, chain: Chain, value: Any) -> list[Any]:
         """From all the ranks, if they share the tiles, or must denoise the same latents."""
@@ -203,40 +253,40 @@ class Tiled:
         replaced = "decode" in vars(self.vae) or "_decode" in self._before
         return self.tiling.tiles and families.streams(self.vae) and stock and not replaced
 
-    def _checked(self, chain: Chain, x: Tensor) -> Chain:
-        """The steps restate stock code, so they are first compared with it on a corner."""
+    def _check_tileable(self, chain: Chain, method: Method) -> None:
+        if method.tile is None:
+            return
         if (name := "_decode" if chain.decodes else "_encode") in self._before:
             raise InputError(f"This VAE's `{name}` was replaced, so it cannot be tiled.")
-        if chain.is_opaque:
-            return chain
-        if chain.decodes not in self._verified:
-            geometry = chain.geometry
-            side, frames = (2, 2) if chain.decodes else (2 * geometry.spatial, geometry.frames(2))
-            corner = (x[:1, :, :frames] if chain.is_video else x[:1])[
-                ..., :side, :side
-            ].contiguous()
-            expected = self._stock(corner, chain.decodes)
-            ours = torch.cat(list(map(start_whole(chain.steps), chain.chunks(corner))), dim=2)
-            limit = max(torch.finfo(ours.dtype).eps ** 0.5, _TOLERANCE) * expected.float().norm()
-            same = ours.shape == expected.shape and not (ours - expected).norm() > limit
-            self._verified[chain.decodes] = all(self._each(chain, same))
-        return (
-            chain
-            if self._verified[chain.decodes]
-            else families.chain_of(self.vae, chain.decodes, True)
-        )
-
-    def _count(self, verb: str, chain: Chain, layout: Layout | None) -> None:
-        if layout is None:
-            self.calls[f"{verb} whole"] += 1
-            return
         for layer in self.vae.modules():
             if getattr(layer, "padding_mode", "") == "circular" or "_conv_forward" in vars(layer):
                 raise InputError("This VAE wraps around, which tiles cannot. Turn tiling off.")
-        note = ", blended, since its network is not the stock one" if chain.is_opaque else ""
-        if note and not any(note in how for how in self.calls):
-            log.warning("The VAE's network is hooked or replaced, so its tiles are less exact.")
-        how = f"{verb} in tiles of {layout.tile * chain.geometry.spatial}{self._over_ranks}{note}"
-        if self._over_ranks and not self.ranks.control.rank and how not in self.calls:
+
+    def _checked(self, chain: Chain, x: Tensor) -> Chain:
+        """The chain, or an opaque one if its steps do not give what the VAE does."""
+        if chain.is_opaque or self._verifier.steps_match(chain, x):
+            return chain
+        return families.chain_of(self.vae, chain.decodes, True)
+
+    def _record(
+        self, verb: str, chain: Chain, method: Method, places: Collection[str] = ()
+    ) -> None:
+        if method.tile is None:
+            self.calls[f"{verb} whole"] += 1
+            return
+        how = f"{verb} {method.describe()}{self._over_ranks if method.ranks > 1 else ''}"
+        if chain.is_opaque:
+            how += ", blended, since its network is not the stock one"
+        if elsewhere := [place for place in ("host", "disk") if place in places]:
+            how += f", with activations on the {' and the '.join(elsewhere)}"
+        if method.ranks > 1 and not self.ranks.control.rank and how not in self.calls:
             log.info("The VAE %s.", how)
         self.calls[how] += 1
+        if method.is_approximate and self.tiling.tile is None:
+            report_approximate_tiles(self.vae, is_modified=True, for_ranks=method.ranks > 1)
+
+    def _record_own_tiles(self, decodes: bool, sliced: bool, tiled: bool) -> None:
+        verb = ("decoded" if decodes else "encoded") + (" one by one" if sliced else "")
+        self.calls[f"{verb} approximately in its own tiles" if tiled else f"{verb} whole"] += 1
+        if tiled:
+            report_approximate_tiles(self.vae, is_modified=False, for_ranks=False)

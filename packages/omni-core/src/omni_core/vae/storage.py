@@ -1,0 +1,169 @@
+"""Keeps a layer's whole output between two passes: on the device, on the host, or in a file."""
+
+import errno
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from omni_core.memory.free import HOST
+from omni_core.memory.heap import short_lived_like
+from omni_core.memory.pages import no_scratch, scratch_folder
+
+
+class Format(NamedTuple):
+    shape: tuple[int, int, int]
+    """Rows, columns and channels. In this order, any band of rows is one run of bytes."""
+    dtype: torch.dtype
+    device: torch.device
+    """Where the rows are computed and read."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Store:
+    """The rows of one picture. They are read and written as [1, channels, rows, columns]."""
+
+    def __init__(self, format: Format, place: str) -> None:
+        self.format, self.place = format, place
+        self.rows = format.shape[0]
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """The result may be a view, so the caller must not change it."""
+        raise NotImplementedError
+
+    def write(self, start: int, band: Tensor) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class TensorStore(Store):
+    def __init__(self, picture: Tensor, device: torch.device, place: str) -> None:
+        _, channels, rows, columns = picture.shape
+        super().__init__(Format((rows, columns, channels), picture.dtype, device), place)
+        self._picture = picture
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self._picture[:, :, start:stop].to(self.format.device)
+
+    def write(self, start: int, band: Tensor) -> None:
+        self._picture[:, :, start : start + band.shape[2]] = band
+
+    def close(self) -> None:
+        del self._picture
+
+
+class FileStore(Store):
+    """The file has no name and only its owner's permissions, so nobody else can open it, and it
+    goes when the process does. It is written with system calls and never mapped, so a full disk
+    is an ordinary error, and its pages do not count as this process's memory."""
+
+    def __init__(self, format: Format) -> None:
+        super().__init__(format, "disk")
+        self._row_bytes = format.nbytes // self.rows
+        with _explaining_disk_errors():
+            self._file = tempfile.TemporaryFile(buffering=0, dir=scratch_folder())  # noqa: SIM115
+
+    def read(self, start: int, stop: int) -> Tensor:
+        shape, dtype, device = self.format
+        rows = torch.empty(stop - start, *shape[1:], dtype=dtype, device=HOST)
+        unread = _bytes_of(rows)
+        with _explaining_disk_errors():
+            self._file.seek(start * self._row_bytes)
+            while unread:
+                count = self._file.readinto(unread)
+                if not count:
+                    raise OSError(errno.EIO, os.strerror(errno.EIO))
+                unread = unread[count:]
+        return _as_picture(rows).to(device)
+
+    def write(self, start: int, band: Tensor) -> None:
+        rows = band[0].permute(1, 2, 0).contiguous().to(HOST, self.format.dtype)
+        unwritten = _bytes_of(rows)
+        with _explaining_disk_errors():
+            self._file.seek(start * self._row_bytes)
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Storage:
+    """Gives out stores, each in the fastest place that has room for it."""
+
+    def __init__(self, device_bytes: float, host_bytes: float) -> None:
+        self._room = {"device": device_bytes, "host": host_bytes, "disk": math.inf}
+        self._open: list[Store] = []
+        self._spare: Store | None = None
+        self.places: set[str] = set()
+        """Those that have been used."""
+
+    def allocate(self, format: Format) -> Store:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            if spare.format == format and spare.place == self._place_for(format, spare):
+                return spare  # Its pages exist already, which saves a fault for each.
+            self._close(spare)
+        place = self._place_for(format)
+        store = FileStore(format) if place == "disk" else _in_memory(format, place)
+        self._open.append(store)
+        self.places.add(place)
+        return store
+
+    def release(self, store: Store) -> None:
+        if store not in self._open:
+            return
+        if self._spare is not None:
+            self._close(self._spare)
+        self._spare = store
+
+    def close(self) -> None:
+        """Frees everything at once, even while an error's traceback still refers to it."""
+        for store in list(self._open):
+            self._close(store)
+
+    def _close(self, store: Store) -> None:
+        self._open.remove(store)
+        store.close()
+
+    def _place_for(self, format: Format, replacing: Store | None = None) -> str:
+        def has_room(place: str) -> bool:
+            others = (s for s in self._open if s.place == place and s is not replacing)
+            return sum(s.format.nbytes for s in others) + format.nbytes <= self._room[place]
+
+        return next(filter(has_room, self._room))
+
+
+def _in_memory(format: Format, place: str) -> Store:
+    shape, dtype, device = format
+    if place == "host" or device.type == "cpu":
+        rows = short_lived_like(torch.empty(shape, device="meta"), dtype)
+    else:
+        rows = torch.empty(shape, dtype=dtype, device=device)
+    return TensorStore(_as_picture(rows), device, place)
+
+
+def _as_picture(rows: Tensor) -> Tensor:
+    return rows[None].permute(0, 3, 1, 2)
+
+
+def _bytes_of(rows: Tensor) -> memoryview:
+    return rows.view(-1).view(torch.uint8).numpy().data
+
+
+@contextmanager
+def _explaining_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise no_scratch(error) from error
