@@ -57,6 +57,7 @@ def repository(tmp_path):
         (f"{CORE}/runtime/cluster/new.py", {"ray"}),
         (f"{CORE}/stages/text/vllm_host.py", {"vllm"}),
         ("packages/omni-npu/pyproject.toml", {"install"}),
+        ("packages/omni-core/pyproject.toml", {"floors", "install"}),
         ("ci/lanes/triton.toml", {"triton"}),
         (lanes.LAST_FULL_RUN, set(lanes.LANES)),  # It then names no commit that git knows.
     ],

@@ -92,7 +92,7 @@ class Launcher:
             with far:
                 self.interpreter = subprocess.Popen(
                     [sys.executable, "-P", __file__, str(far.fileno())],
-                    env=self._environment | {"PYTHONPATH": ""},
+                    env=self._environment,
                     stdin=subprocess.DEVNULL,
                     pass_fds=[far.fileno()],
                 )
