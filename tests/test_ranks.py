@@ -6,7 +6,7 @@ import signal
 import textwrap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import chdir, closing, suppress
 from datetime import timedelta
 from unittest.mock import Mock
 
@@ -23,6 +23,7 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform
 from omni_core.plugin.discovery import REFERENCE
+from omni_core.ranks.world import Ranks
 from omni_core.runtime.executor import StageError
 from omni_core.runtime.placement import place, visible_cores
 from omni_core.runtime.ranks import RanksExecutor
@@ -34,6 +35,7 @@ from support import models
 from support import omni as command
 from support.deploy import backends, one, resolved
 from support.loaded import load
+from support.loras import save_lora
 from support.ranks import World
 from support.runtime import eventually, is_gone, replicas
 
@@ -216,9 +218,43 @@ def test_ranks_with_different_copies_of_a_model_are_refused(two_ranks, checkpoin
         assert "Ranks 0 and 1 have different weights" in message
 
 
+def _serving_with_a_lora(ranks, folder, homes):
+    model = load(folder, ranks)
+    with chdir(homes[ranks.control.rank]):  # As if on a node of its own.
+        try:
+            with model.serving(Request(seed=0, options={"lora": "a.safetensors"})):
+                return "served"
+        except InputError as error:
+            return str(error)
+
+
+def test_ranks_with_different_copies_of_a_lora_are_refused(two_ranks, checkpoint, tmp_path):
+    for name, seed in (("first", 0), ("other", 1)):
+        (tmp_path / name).mkdir()
+        save_lora(tmp_path / name / "a.safetensors", {"unet": models.conditional_unet()}, seed)
+    shutil.copytree(tmp_path / "first", tmp_path / "same")
+    (tmp_path / "none").mkdir()
+
+    def outcomes(second):
+        homes = [tmp_path / "first", tmp_path / second]
+        return two_ranks.run(_serving_with_a_lora, checkpoint("stable_diffusion"), homes, cfg=2)
+
+    assert outcomes("same") == ["served"] * 2
+    for message in (*outcomes("other"), *outcomes("none")):
+        assert "Ranks 0 and 1 do not have the same LoRA at 'a.safetensors'" in message
+
+
+def test_a_request_that_is_not_data_is_refused_before_any_other_rank_hears_of_it():
+    lockstep = Lockstep(ranks := Ranks(), Mock(), patience=1)
+    member = Member(Request(seed=0, options={"callback_on_step_end": print}), Mock(), None, 1)
+    with pytest.raises(InputError, match="cannot be sent to the other ranks"):
+        lockstep.serve(Batch([member], Cores()))
+    assert (ranks.control.calls, lockstep.death) == (0, None)
+
+
 def workers():
     own = [child for child in psutil.Process().children() if not is_gone(child.pid)]
-    return {child.pid for child in own if "omni_core.runtime.worker" in child.cmdline()}
+    return {child.pid for child in own if os.getsid(child.pid) == child.pid}
 
 
 def pixels(result):
