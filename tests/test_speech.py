@@ -149,6 +149,10 @@ def test_text_stays_text():
     assert max(map(len, many)) <= 2 * MAX_PHONEMES + 3
 
 
+def test_combining_accents_and_no_break_spaces_sound_like_the_usual_ones():
+    assert said(prompt="A cafe\u0301,\u00a0please.") == said(prompt="A caf\u00e9, please.")
+
+
 def memory_in_mib(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 

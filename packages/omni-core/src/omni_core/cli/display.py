@@ -67,7 +67,9 @@ class Display:
             self._texts[job, sample] = result.texts
             while self._unshown and self._unshown[0] in self._texts:
                 self._print_texts(self._texts.pop(self._unshown.popleft()))
-        if result.finish_reason == "length":
+        # Whisper has no such flag, and raises a notice of its own.
+        is_transcript = self._jobs[job].legs[-1].pool.config.kind == "transcribe"
+        if result.finish_reason == "length" and not is_transcript:
             self._note("The text was cut short at its limit of tokens (--max-tokens).")
 
     def saved(self, path: Path) -> None:

@@ -1,6 +1,7 @@
 """The speech stage: a Piper voice that says each sentence as soon as it has been written."""
 
 import threading
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
@@ -57,7 +58,7 @@ class SpeechStage(Stage):
 
         for sample, sentence in _sentences(request):
             parts = []
-            for ids in voice.phrases(sentence, speed):
+            for ids in voice.phrases(_normalized(sentence), speed):
                 emit(Chunk())
                 with self._cores.turn():
                     parts.append(voice.say(ids, speed, generators[sample]))
@@ -106,6 +107,11 @@ class SpeechStage(Stage):
         ):
             raise InputError(f"`speed` must be from {MIN_SPEED} to {MAX_SPEED}, not {speed!r}.")
         return self._catalog.check(self._default if voice is None else voice), speed
+
+
+def _normalized(text: str) -> str:
+    """espeak would drop a combining accent, and the pause before a no-break space."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def _sentences(request: Request) -> Iterator[tuple[int, str]]:

@@ -29,6 +29,7 @@ from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Prompt, Sampling, Tokens
 from omni_core.stages.text.options import sampling_of
 from omni_core.stages.text.sampler import Sampler
+from omni_core.stages.text.stage import TextStage
 
 CODES = "codes"
 _POLL_SECONDS = 0.05
@@ -89,6 +90,7 @@ class TalkerStage(Stage):
         stated = config.values.get("default_sampling_params") or {}
         for name in stated.keys() - _DEFAULTS:
             raise unknown("key in a talker's `default_sampling_params`:", name, _DEFAULTS)
+        TextStage.check_config(config)
 
     @property
     def makes(self) -> type[Chunk]:
