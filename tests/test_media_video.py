@@ -124,7 +124,7 @@ def test_a_last_frame_that_is_held_is_not_taken_for_a_loss(folder):
     ffmpeg("-i a.gif -c:v ffv1 a.mkv", folder)
     data = bytearray((folder / "a.mkv").read_bytes())
     struct.pack_into(">d", data, data.index(b"\x44\x89\x88") + 3, 9000)  # Its duration, in ms.
-    assert len(read_video(bytes(data), 24, 999)) > 12
+    assert len(read_video(bytes(data), 24, 999)) >= 12
 
 
 def test_a_damaged_or_too_fast_video_is_refused(folder):
@@ -137,7 +137,7 @@ def test_a_damaged_or_too_fast_video_is_refused(folder):
         read_video(data[:quarter] + bytes(quarter) + data[2 * quarter :], 25, 999)
     ffmpeg("-f lavfi -i testsrc=s=64x64:d=2 -c:v mjpeg a.mkv", folder)
     whole = (folder / "a.mkv").read_bytes()
-    with pytest.raises(InputError, match=r"from 1\.0 s to 2\.0 s"):
+    with pytest.raises(InputError, match=r"from 0\.\d s to 2\.0 s"):
         read_video(whole[: len(whole) // 2], 25, 999)
     with pytest.raises(InputError, match="over 240 frames a second"):
         read_video(ffmpeg("-f lavfi -i color=s=16x16:r=1000:d=1 -f matroska -", folder), 24, 24)

@@ -35,7 +35,6 @@ class Demuxer:
     def __init__(self, container: Any, file: FileView, stream: Any) -> None:
         self._container, self._file, self._stream = container, file, stream
         self.format: str = container.format.name.partition(",")[0]
-        self._tracks = self._tracks_on_its_clock()
         self.origin = self._find_origin()
         """The timestamp, in seconds, that counts as the start of the recording."""
         self.reached = 0.0
@@ -46,7 +45,8 @@ class Demuxer:
         """Whether it has met bytes that are in no packet."""
         self._played_until = self.origin  # As `reached`, but a timestamp, and without subtitles.
         self._clock_shift = 0.0
-        self._doubt = 0
+        self._track_time = self.origin  # The timestamp of this track's latest packet.
+        self._doubt, self._skip_is_pending = 0, False
         self._bytes_used = _LARGEST_HEADER + sum(map(_attachment_size, container.streams))
         self._last_position: int | None = None
 
@@ -110,18 +110,25 @@ class Demuxer:
         stream = packet.stream
         start = packet.pts * float(stream.time_base) + self._clock_shift
         length = (packet.duration or 0) * float(stream.time_base)
-        if stream in self._tracks:
-            self.has_failed = False
-            step = start - self._played_until
+        step = start - self._played_until
+        is_broadcast = self.format in _BROADCAST_FORMATS
+        if is_broadcast and stream is not self._stream and abs(step) > _CLOCK_JUMP_SECONDS:
+            self._skip_is_pending |= skipped and step > 0
+            return  # It may be of another programme, which has a clock of its own.
+        if stream.type in ("audio", "video"):
             # Damage takes from every track at once. Ogg's timestamps show that only later.
-            if skipped and (step > _STEP_SECONDS or self.format == "ogg"):
+            if (skipped or self._skip_is_pending) and (
+                step > _STEP_SECONDS or self.format == "ogg"
+            ):
                 self.note_damage()
-            is_jump = step < -_CLOCK_JUMP_SECONDS or (
-                step > _CLOCK_JUMP_SECONDS and not self.follows_damage
-            )
-            if is_jump and self.format in _BROADCAST_FORMATS:  # Two broadcasts were joined.
-                self._clock_shift -= step
-                start -= step
+            self.has_failed = self._skip_is_pending = False
+            if stream is self._stream:
+                went_back = start < self._track_time - _CLOCK_JUMP_SECONDS
+                went_on = step > _CLOCK_JUMP_SECONDS and not self.follows_damage
+                if is_broadcast and (went_back or went_on):  # Two broadcasts were joined.
+                    self._clock_shift -= step
+                    start -= step
+                self._track_time = start
             self._played_until = max(self._played_until, start + length)
         self.reached = max(self.reached, start + length - self.origin)
 
@@ -136,22 +143,16 @@ class Demuxer:
         self._last_position = packet.pos
         return skipped
 
-    def _tracks_on_its_clock(self) -> list[Any]:
-        """The sound and video tracks, without other programmes that share a broadcast."""
-        tracks = [*self._container.streams.audio, *self._container.streams.video]
-        if self.format != "mpegts":
-            return tracks
-        start = _start_of(self._stream)
-        return [track for track in tracks if abs(_start_of(track) - start) < _CLOCK_JUMP_SECONDS]
-
     def _find_origin(self) -> float:
         """Where the earliest track starts, as in FFmpeg. A broadcast's clock may be hours in.
 
         A lone sound track has no other to be late for. Matroska and MP4 count from zero, so in
         them a short wait before it is part of the recording.
         """
-        if self.format == "mpegts":
-            return min(map(_start_of, self._tracks))
+        if self.format == "mpegts" and self._stream.start_time is not None:
+            earliest = _start_of(self._stream) - _CLOCK_JUMP_SECONDS  # Not another programme's.
+            timed = [track for track in self._container.streams if track.start_time is not None]
+            return min(start for start in map(_start_of, timed) if start > earliest)
         start = float(self._container.start_time or 0) / 1e6
         if self.format == "flac" and start < (self._container.duration or 0) / 1e6:
             return 0  # Its frames are numbered from zero, so any before this one were lost.
@@ -163,8 +164,7 @@ class Demuxer:
 
 
 def _start_of(stream: Any) -> float:
-    start = stream.container.start_time or 0
-    return float(start / 1e6 if stream.start_time is None else stream.start_time * stream.time_base)
+    return float(stream.start_time * stream.time_base)
 
 
 def _attachment_size(stream: Any) -> int:

@@ -58,7 +58,7 @@ def _to_standard_gamut(
         signal = np.where(light <= 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
     else:
         signal = light ** (1 / _DISPLAY_GAMMA)  # So greys stay as they do in BT.709 video.
-    return np.rint(signal * 255).astype(np.uint8)
+    return np.asarray(np.rint(signal * 255), np.uint8)
 
 
 def _to_light(signal: NDArray[Any], transfer: int) -> NDArray[Any]:
@@ -72,7 +72,7 @@ def _to_light(signal: NDArray[Any], transfer: int) -> NDArray[Any]:
         return np.where(signal <= 0.5, signal**2 / 3, upper)
     if transfer == _SRGB_TRANSFER:
         return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
-    return signal**_DISPLAY_GAMMA
+    return np.asarray(signal**_DISPLAY_GAMMA)
 
 
 def _upright(pixels: NDArray[np.uint8], display_matrix: Any) -> NDArray[np.uint8]:
