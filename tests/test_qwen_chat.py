@@ -9,14 +9,14 @@ import openai
 import pytest
 
 from omni_core import Omni
-from omni_core.api import Audio, InputError, Text
+from omni_core.api import Audio, InputError, Notice, Text
 from omni_core.cli import main
 from support.deploy import FIXTURES
 from support.live import calling
 from support.qwen import LENGTH, QUESTION, StockThinker, picture, sound
 from support.server import serving
 
-SHORT = '{"1": {"default_sampling_params": {"max_tokens": 6}}}'
+SHORT = '{"1": {"default_sampling_params": {"max_tokens": 6, "min_tokens": 6}}}'
 LATER = [{"role": "assistant", "content": "Noise."}, {"role": "user", "content": "Are you sure?"}]
 
 
@@ -99,6 +99,20 @@ def test_chat_speaks_as_python_does_whole_and_streamed(server, omni, model):
     assert np.subtract(served(server), before).tolist() == [2, 2, 2]
 
 
+def test_speech_that_was_cut_is_reported_though_its_text_ended_by_itself(server, model):
+    tokens = model.expected([])[0]
+    ends = {"extra_body": {"stop_token_ids": [max(tokens, key=tokens.index)]}}
+    written = chat(server, [], **ends).to_dict()
+    assert (written["choices"][0]["finish_reason"], "notices" in written) == ("stop", False)
+
+    asked = {"modalities": ["text", "audio"], "seed": 5, **ends}
+    whole = chat(server, [], **asked).to_dict()
+    *_, last = (event.to_dict() for event in chat(server, [], stream=True, **asked))
+    for answer in (whole, last):
+        assert answer["choices"][0]["finish_reason"] == "length"
+        assert [notice["code"] for notice in answer["notices"]] == ["speech_truncated"]
+
+
 def test_chat_refuses_what_it_would_not_honour(server, tmp_path):
     picture(0).save(path := tmp_path / "picture.png")
     for message, (parts, options) in {
@@ -118,7 +132,9 @@ def test_chat_refuses_what_it_would_not_honour(server, tmp_path):
 
 def test_a_live_session_has_its_typed_turn_answered_aloud(server, model):
     with calling(server) as call:
-        (item,) = call.answer(QUESTION, max_output_tokens=LENGTH)["output"]
+        response = call.answer(QUESTION, max_output_tokens=LENGTH)
+    (item,) = response["output"]
+    assert [notice["code"] for notice in response["notices"]] == ["speech_truncated"]
     assert item["content"][0]["transcript"] == model.text([])
     assert call.sound()
 
@@ -128,7 +144,7 @@ def test_python_asks_for_text_alone_with_modalities(omni, model):
         chunks = omni.stream(QUESTION, input=picture(0), max_tokens=LENGTH, **options)
         return {(type(chunk), chunk.stage) for chunk in chunks}
 
-    assert kinds() == kinds(modalities=["text", "audio"]) == {(Text, 0), (Audio, 2)}
+    assert kinds() == kinds(modalities=["text", "audio"]) == {(Text, 0), (Notice, 1), (Audio, 2)}
     assert kinds(modalities=["text"]) == {(Text, 0)}
     (result,) = omni.generate(QUESTION, max_tokens=LENGTH, modalities=["text"])
     assert (result.text, result.audio) == (model.text([]), None)

@@ -4,14 +4,13 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
-from unittest import mock
 
 import av
 import pytest
 import torch
 import yaml
 
-from omni_core.api import InputError, Request, Tensors, Text
+from omni_core.api import InputError, Notice, Request, Tensors, Text
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.fused_decoder import FusedDecoder
@@ -208,17 +207,26 @@ def test_an_older_transformers_is_refused_before_the_weights_load(model, monkeyp
         model.open()
 
 
-def test_speech_without_the_system_prompt_that_it_needs_warns_once(model, monkeypatch):
-    monkeypatch.setattr(thinker.log, "warning", warning := mock.Mock())
+def test_speech_without_the_system_prompt_that_it_needs_has_a_notice(model):
     recipe = resources.files("omni_core") / "recipes/qwen2.5-omni.yaml"
     stage = model.open(
         system_prompt=yaml.safe_load(recipe.read_text())["stages"][0]["system_prompt"]
     )
     other = [{"role": "system", "content": "Be brief."}]
-    ask(stage), ask(stage, speaks=False, messages=other)
-    assert not warning.called
-    ask(stage, messages=other), ask(stage, messages=other)
-    assert warning.call_count == (model.layer == -1)
+
+    def count_notices(**options):
+        chunks = []
+        stage.run(Request(seed=0, prompt="Hi", options={"max_tokens": 1, **options}), chunks.append)
+        return sum(isinstance(chunk, Notice) for chunk in chunks)
+
+    assert count_notices(modalities=["audio"]) == count_notices(messages=other) == 0
+    assert count_notices(modalities=["audio"], messages=other) == (model.layer == -1)
+
+
+def test_pictures_and_sounds_are_cached_for_one_salt_only(model):
+    salts = "ada", "bob", "ada"
+    cached = [ask(model.stage, MEDIA["all"], max_tokens=1, cache_salt=salt)[2] for salt in salts]
+    assert cached[:2] == [0, 0] != cached[1:]
 
 
 def test_a_sequence_that_waits_for_its_input_holds_up_no_other_and_is_not_replayed(model):

@@ -11,6 +11,7 @@ from PIL import Image
 
 from omni_core import Omni
 from omni_core.api import Request
+from support.live import calling
 from support.runtime import eventually
 from support.server import serving
 from support.speech import encoded, heard, spoken, words
@@ -146,6 +147,7 @@ def said(*parts):
         (lambda: {"tools": [{"type": "function", "function": {"name": "f"}}]}, "`tools"),
         (lambda: {"response_format": {"type": "json_object"}}, "`response_format"),
         (lambda: {"logprobs": True}, "`logprobs"),
+        (lambda: {"reasoning_effort": "high"}, "cannot honour `reasoning_effort"),
         (lambda: {"extra_body": {"topk": 1}}, "Did you mean 'top_k'"),
         (lambda: {"temperature": 3, "stream": True}, "`temperature` must be"),
         (lambda: {"n": 17}, "--max-n"),
@@ -168,7 +170,38 @@ def test_what_cannot_be_honoured_is_refused_by_name(chat, request_of, message):
 
 def test_fields_that_ask_for_nothing_are_accepted(chat):
     idle = {"tools": [], "store": False, "user": "u", "response_format": {"type": "text"}}
+    idle |= {"reasoning_effort": "none"}  # This model does not reason.
     assert text_of(chat(max_tokens=4, **idle)) == text_of(chat(max_tokens=4))
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier", "prompt_cache_key", "cache_salt"])
+def test_no_client_finds_anothers_prompt_in_the_cache(chat, field):
+    def cached(value, **more):
+        answer = chat(max_tokens=1, extra_body={field: value}, **more)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    spoken = {"modalities": ["text", "audio"]} if field == "user" else {}
+    assert [cached("ada"), cached("bob", **spoken), cached("ada", **spoken)] == [0, 0, 32]
+
+
+def test_live_sessions_share_no_prefix(server):
+    def cached(call):
+        response = call.answer("Hi", max_output_tokens=1, output_modalities=["text"])
+        return response["usage"]["input_token_details"]["cached_tokens"]
+
+    with calling(server) as first, calling(server) as second:
+        assert cached(first) == cached(second) == 0 < cached(first)
+
+
+@pytest.mark.parametrize(
+    ("content", "count"), [("word " * 19_760, 330), ("a " * 9000, 1)], ids=["huge", "long"]
+)
+def test_a_chat_that_cannot_fit_has_openais_code(server, content, count):
+    body = {"messages": [{"role": "user", "content": content}] * count}
+    refusal = server.http.post("/v1/chat/completions", json=body)
+    error = refusal.json()["error"]
+    assert (refusal.status_code, error["code"]) == (400, "context_length_exceeded")
+    assert ("at least" in error["message"]) == (count > 1)
 
 
 def test_a_route_that_the_stages_cannot_serve_says_what_they_can(server):
@@ -219,5 +252,7 @@ def test_a_picture_model_answers_with_pictures(checkpoint):
         assert np.array_equal(decoded(chat(start).choices[0].message.content), edited)
         (parts,) = filter(None, (own.choices[0].delta.content for own in chat(stream=True)))
         assert abs(decoded(parts).astype(int) - np.array(expected[0])).max() <= 1
+        later = chat(messages=COLOUR, reasoning_effort="none", user="ada").to_dict()
+        assert [notice["code"] for notice in later["notices"]] == ["earlier_messages_ignored"]
         with pytest.raises(openai.BadRequestError, match="system message"):
             chat(messages=[{"role": "system", "content": "Be bold."}, *ASKED])

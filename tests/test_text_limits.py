@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from omni_core.plugin.errors import ContextLengthError
+from omni_core.runtime.serving import portable
 from omni_core.stages.text.template import Template
 from support.text import SMOL
 
@@ -62,6 +63,10 @@ def test_text_that_the_template_leaves_out_does_not_count(tokenizer, monkeypatch
     template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
     monkeypatch.setattr(tokenizer, "chat_template", template)
     assert len(Template(tokenizer).tokens(chat("hm" * 40_000 + "</think> Yes", 30), {}, 64)) == 30
+
+
+def test_the_refusal_keeps_its_type_on_its_way_from_a_worker():
+    assert type(portable(ContextLengthError("Shorten it."))) is ContextLengthError
 
 
 def test_one_chat_is_tokenised_while_another_is(tokenizer, monkeypatch):

@@ -122,13 +122,13 @@ def test_a_repeated_prefix_comes_from_the_cache(engine):
 
 
 def test_no_prefix_is_shared_between_salts(engine):
-    prompt = "My card's number is a secret that nobody else may guess. " * 12
+    prompt = "My card's number is a secret that nobody else may guess. " * 2
 
     def cached(**salt):
         return pieces(engine, prompt, max_tokens=1, **salt)[-1].cached_tokens
 
     assert [cached(cache_salt=salt) for salt in ("ada", "bob", "")] == [0, 0, 0]
-    assert cached() < 128 <= cached(cache_salt="ada")
+    assert cached() < 48 <= cached(cache_salt="ada")
 
 
 def test_a_stop_string_may_name_a_control_token(engine, stock):

@@ -146,6 +146,7 @@ class TestWithVllm:
     def test_a_long_prompt_leaves_room_in_each_step(self, folder):
         def threshold(**engine_args):
             values = {"max_num_batched_tokens": 256, "max_num_seqs": 4, "engine_args": engine_args}
+            values["enable_chunked_prefill"] = True
             config = engine_config(engine_arguments(values, folder))
             return config.scheduler_config.long_prefill_token_threshold
 

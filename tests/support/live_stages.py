@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from omni_core.api import Audio, Chunk, InputError, Stage, Text
+from omni_core.api import Audio, Chunk, Stage, Text
+from omni_core.plugin.errors import ContextLengthError
 
 ENTRY_POINTS = """
 [omni.stages]
@@ -74,7 +75,7 @@ class StandInWriter(StandIn):
 
     def check(self, request):
         if self.count(request) >= self.effective()["max_model_len"]:
-            raise InputError("The prompt is over `max_model_len`. Shorten it.")
+            raise ContextLengthError("The prompt is over `max_model_len`. Shorten it.")
 
     def run(self, request, emit):
         self.note(messages := request.options.get("messages"))

@@ -1,6 +1,5 @@
 """The Thinker: a text stage that also reads pictures and sounds, and can feed a Talker."""
 
-import logging
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_core.api import Audio, Chunk, InputError, Picture, Request, Tensors, Text
+from omni_core.api import Audio, Chunk, InputError, Notice, Picture, Request, Tensors, Text
 from omni_core.checkpoints.pretrained import load_weights
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
@@ -29,9 +28,12 @@ from omni_core.stages.text.options import OPTIONS, cache_salt_of, messages_of
 from omni_core.stages.text.stage import TextStage
 from omni_core.stages.text.writer import Writer
 
-log = logging.getLogger("omni_core")
-
 _SPEAKER = "You are Qwen, a virtual human"  # How Qwen2.5-Omni's system prompt for speech begins.
+_OTHER_SYSTEM_PROMPT = Notice(
+    code="speech_system_prompt",
+    message="Qwen2.5-Omni's speech may be poor without its makers' system prompt. Use --deploy "
+    "qwen2.5-omni, which has it, and send no system message.",
+)
 _CLASSES = {
     "qwen3_omni_moe": "Qwen3OmniMoeThinkerForConditionalGeneration",
     "qwen2_5_omni": "Qwen2_5OmniThinkerForConditionalGeneration",
@@ -41,7 +43,7 @@ _CLASSES = {
 class ThinkerStage(TextStage):
     takes = (Text, Picture, Audio)
     options = OPTIONS | {"modalities"}
-    _warns = False
+    _needs_system_prompt = False
 
     def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
         self._cores, self._encoding = cores, threading.Lock()
@@ -75,20 +77,14 @@ class ThinkerStage(TextStage):
                 prompt = embedded(self._thinker, inputs)
         prompt, relay = replace(prompt, cache_salt=salt), None
         if "audio" in request.options.get("modalities", ()):  # type: ignore[operator]
-            self._check_system_prompt(tokens)
+            opening = self._model.tokenizer.decode(tokens[:64])
+            if self._needs_system_prompt and _SPEAKER not in opening:
+                emit(_OTHER_SYSTEM_PROMPT)
             prompt = replace(prompt, wants_hidden=True)
             relay = _Relay(self._thinker.get_input_embeddings(), prompt, inputs, emit)
         return self._answer(
             request, list(prompt.tokens), lambda *own: engine.start(prompt, *own).abort, emit, relay
         )
-
-    def _check_system_prompt(self, tokens: list[int]) -> None:
-        if self._warns and _SPEAKER not in self._model.tokenizer.decode(tokens[:64]):
-            self._warns = False
-            log.warning(
-                "Qwen2.5-Omni's speech may be poor without its makers' system prompt. Use "
-                "--deploy qwen2.5-omni, which has it, and send no system message."
-            )
 
     def _open(self, config: StageConfig) -> TextModel:
         from transformers import AutoProcessor
@@ -121,7 +117,7 @@ class ThinkerStage(TextStage):
         self._encoders = {name: getattr(thinker.model, name) for name in ("visual", "audio_tower")}
         for encoder in self._encoders.values():
             route(encoder, settings)
-        self._warns = whole.model_type == "qwen2_5_omni"
+        self._needs_system_prompt = whole.model_type == "qwen2_5_omni"
         layer = handoff.hidden_layer(whole) if whole.enable_audio_output else None
         return Backbone(thinker.model.language_model, thinker.lm_head, layer)
 

@@ -151,16 +151,20 @@ def _prefixed(message: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def _with_system_as_user(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each system message opens the user's next turn, or is one itself if none follows it."""
+    """System messages open the user's next turn, or are a turn themselves if none follows them."""
     folded: list[dict[str, Any]] = []
-    for message in reversed(messages):
-        if message["role"] != "system":
-            folded.append(message)
-        elif folded and folded[-1]["role"] == "user" and isinstance(message["content"], str):
-            folded[-1] = _prefixed(folded[-1], f"{message['content']}\n\n")
+    instructions: list[str] = []
+    for message in messages:
+        if message["role"] == "system" and isinstance(message["content"], str):
+            instructions.append(message["content"])
+        elif instructions and message["role"] == "user":
+            folded.append(_prefixed(message, "\n\n".join([*instructions, ""])))
+            instructions = []
         else:
-            folded.append({**message, "role": "user"})
-    return folded[::-1]
+            folded.append(message)
+    if instructions:
+        folded.append({"role": "user", "content": "\n\n".join(instructions)})
+    return folded
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
