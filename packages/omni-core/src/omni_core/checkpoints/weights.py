@@ -136,11 +136,13 @@ def choose_weights(
     # As in diffusers, a component that lacks the variant that was asked for is loaded plain.
     preferred = _PREFERRED_VARIANTS["float32" if settings.variant else settings.dtype]
 
-    def rank(weights: Weights) -> tuple[int, str, bool]:
+    def rank(weights: Weights) -> tuple[bool, int, str, bool]:
+        # diffusers finds an index of the early form only under some paths, so it comes last.
+        is_early_form = weights.entry.endswith(f".{weights.variant}.index.json")
         place = preferred.index(weights.variant) if weights.variant in preferred else len(preferred)
         # Given both a single file and an index, diffusers reads the index and transformers not.
         prefers_index = PurePosixPath(weights.entry).name.startswith(DIFFUSERS)
-        return place, weights.variant or "", weights.is_sharded != prefers_index
+        return is_early_form, place, weights.variant or "", weights.is_sharded != prefers_index
 
     ranked = sorted(safe or found, key=rank)
     # A folder may hold the index of a variant whose shards were never downloaded.
