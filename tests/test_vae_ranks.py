@@ -240,7 +240,8 @@ def test_omni_encodes_and_streams_a_video_over_ranks_with_an_offloaded_vae(tmp_p
 def test_omni_runs_minimax_h3s_own_tiles_over_ranks(tmp_path):
     folder = minimax_h3.save(tmp_path)
     options = {"width": 288, "height": 32, "num_frames": 22, "num_inference_steps": 2}
-    expected = h3.expected(minimax_h3.stock(folder), image=h3.picture(0), **options)
+    picture = h3.picture(0).resize((288, 32))
+    expected = h3.expected(minimax_h3.stock(folder), image=picture, **options)
     with Omni(folder, vae_patch_parallel_size=2) as omni:
-        (result,) = omni.generate(h3.PROMPT, seed=1, input=h3.picture(0), **options)
+        (result,) = omni.generate(h3.PROMPT, seed=1, input=picture, **options)
     assert h3.agree(h3.made(result), expected)

@@ -95,9 +95,12 @@ def decode(folder: Path, contender: str, platform: str) -> Run:
     if contender != "diffusers":
         tiling = {"omni": True, "omni, approximate": {"tile": TILE}}.get(contender)
         optimize(vae, platform=platform, vae_tiling=tiling)
-    vae.decode(latents[..., :4, :4])  # Reads the weights.
-    if contender == "omni" and (tiled := tiled_of(vae)):
-        tiled.set_room(Room(usable=EXACT_ROOM, reserve=0))
+    exact = tiled_of(vae) if contender == "omni" else None
+    if exact:
+        exact.set_room(Room(usable=0, reserve=0))
+    vae.decode(latents[..., :40, :2])  # Reads the weights, and makes the tiler's first-use check.
+    if exact:
+        exact.set_room(Room(usable=EXACT_ROOM, reserve=0))
     return lambda: vae.decode(latents).sample
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from omni_core.api import OmniError
 from omni_core.memory.free import HOST
 from omni_core.memory.heap import short_lived_like
 from omni_core.memory.pages import no_scratch, scratch_folder
@@ -166,4 +167,7 @@ def _explaining_disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise no_scratch(error) from error
+        raise OmniError(
+            f"{no_scratch(error)} The VAE's activations wait there when memory is short. A tile "
+            "size, such as --vae-tiling 512, needs no disk, but its result is approximate."
+        ) from error
