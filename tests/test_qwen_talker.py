@@ -14,7 +14,7 @@ import transformers
 import yaml
 
 from omni_core import Omni
-from omni_core.api import Audio, InputError, Request, Tensors, Text
+from omni_core.api import Audio, InputError, Notice, Request, Tensors, Text
 from omni_core.bench.families import qwen_omni_checkpoints as checkpoints
 from omni_core.config.settings import Settings
 from omni_core.integrations.explain import kernel_calls
@@ -221,7 +221,7 @@ def test_sound_comes_while_the_rest_of_the_text_is_held_back(model):
     assert [token for own in chunks if isinstance(own, Text) for token in own.tokens] == tokens
     pieces = [own.waveform[0] for own in chunks if isinstance(own, Audio)]
     assert_close(np.concatenate(pieces), waveform)
-    assert {type(own) for own in chunks} == {Text, Audio}
+    assert {type(own) for own in chunks} == {Text, Notice, Audio}
     if model.is_qwen3:
         assert [round(len(own) / 1920) for own in pieces] == [4, 25, 25, 5]
     else:
