@@ -384,6 +384,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_its_owner(deploy_file, tm
 PROBED = """
 import os, signal, sys, time
 from omni_core.cli import main
+os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # As omni does, when it imports Ray itself.
 from omni_core.runtime.cluster import nodes
 driver = os.getpid()
 def probe(*arguments):
@@ -403,6 +404,7 @@ def test_sigterm_while_the_nodes_are_probed_ends_cleanly(cluster, deploy_file):
     )
     assert done.returncode == 128 + signal.SIGTERM, done.stderr
     assert "Traceback" not in done.stderr
+    assert "SIGTERM" not in done.stderr
 
 
 @ray_test

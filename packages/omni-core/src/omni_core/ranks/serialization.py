@@ -121,11 +121,13 @@ class _Encoder:
             case torch.dtype():
                 return ["dtype", str(value)]
             case Image():
-                return ["image", self._each(Image.__getstate__(value))]
+                info, mode, size, palette, pixels = Image.__getstate__(value)
+                return ["image", self._each([info, mode, size, bytes(palette or ()), pixels])]
             case type() if issubclass(value, Chunk):
                 return ["kind", _name_of(value)]
             case _ if _is_record(type(value)):
-                values = [getattr(value, field.name) for field in fields(value)]
+                record: Any = value
+                values = [getattr(record, field.name) for field in fields(record)]
                 return ["record", _name_of(type(value)), self._each(values)]
         raise NotDataError(f"a {type(value).__name__} is not plain data")
 

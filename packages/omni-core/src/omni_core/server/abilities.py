@@ -44,10 +44,11 @@ def routes_of(
         routes = [_with_feeders(pool, usable) for pool in makers if not without(pool)]
         return [route for route in routes if issubclass(Text, route[0].about.takes)]
 
+    transcribers: list[Route] = [(pool,) for pool in finals if _listens(pool)]
     candidates: dict[Ability, list[Route]] = {
         "chat": making(Text, _listens),
         "spoken chat": [route for route in making(Audio, _listens) if any(map(_writes, route))],
-        "transcription": [(pool,) for pool in finals if _listens(pool)][:1],
+        "transcription": transcribers[:1],
         "speech": making(Audio, _writes),
         "images": making(Picture, _listens),
         "videos": making(Video, _listens),

@@ -77,7 +77,7 @@ class _Reader(yaml.SafeLoader):
         super().fetch_flow_collection_start(token)
 
     def parse_flow_mapping_empty_value(self) -> Any:
-        event = super().parse_flow_mapping_empty_value()  # type: ignore[no-untyped-call]
+        event: Any = super().parse_flow_mapping_empty_value()
         self._missing_values.add(event.start_mark.index)
         return event
 
