@@ -70,6 +70,15 @@ def test_alike_requests_share_a_batch_and_keep_their_own_pictures(omni, batches)
     assert abs(alone[0] - alone[1]).max() > 1
 
 
+def test_a_long_prompt_that_arrives_with_a_short_one_does_not_change_it(omni):
+    texts = ["a cat", "a " * 20 + "cat", "a " * 20 + "dog"]  # The tokenizer takes 16 words.
+    alone = [pixels(omni, text, 1) for text in texts]
+    with gathering(omni, 3) as threads:
+        sent = [threads.submit(pixels, omni, text, 1) for text in texts]
+    assert np.array_equal([future.result() for future in sent], alone)
+    assert not np.array_equal(alone[1], alone[2])
+
+
 def test_one_bad_request_in_a_batch_fails_alone(omni, monkeypatch):
     expected, encode = pixels(omni, "cat", 1), omni._stage.pipeline.encode_prompt
 

@@ -1,14 +1,10 @@
 """The diffusion stage: any diffusers pipeline, optimized, with a seed for each sample."""
 
-import inspect
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import torch
 
 from omni_core.api import (
     Audio,
@@ -36,22 +32,14 @@ from omni_core.stages import prompts
 from omni_core.stages.arguments import COUNT_ARGUMENTS, PipelineCall, pipeline_call
 from omni_core.stages.batching import Batch, Batcher, Member
 from omni_core.stages.blame import refusal
-from omni_core.stages.clip_chunks import (
-    check_chunked_length,
-    long_prompts_in_chunks,
-    reads_in_chunks,
-)
+from omni_core.stages.calling import call_pipeline, with_prompts
+from omni_core.stages.clip_chunks import check_chunked_length, reads_in_chunks
 from omni_core.stages.cores import Cores, ThreadState
 from omni_core.stages.frames import FINAL, frame_by_frame
-from omni_core.stages.infinities import (
-    clamps_its_prediction,
-    expose_infinities,
-    exposing_infinities,
-)
+from omni_core.stages.infinities import expose_infinities
 from omni_core.stages.lockstep import Lockstep
 from omni_core.stages.model import LoadedModel
 from omni_core.stages.outputs import DEFAULT_FPS, chunks_of, flag_notices, picture
-from omni_core.stages.progress import StepBar
 from omni_core.stages.quirks import ignored_options, without_karras
 from omni_core.stages.siblings import Siblings
 from omni_core.stages.signature import default_options, native_size, parameters_of
@@ -210,8 +198,8 @@ class DiffusionStage(Stage):
                     tiling_notices() as notices,
                     frame_by_frame(pipeline, convert, lambda: batch.send(latest)),
                 ):
-                    given = _for_prompts(arguments, texts, count)
-                    output = _call_with_whole_prompts(pipeline, given, seeds, partial(report, turn))
+                    given = with_prompts(arguments, texts, count)
+                    output = call_pipeline(pipeline, given, seeds, partial(report, turn))
                 chunks: Any = chunks_of(
                     output, pipeline, range(len(group)), request.options, fps, call.canvas
                 )
@@ -278,65 +266,6 @@ def output_kind(pipeline: Any) -> type[Chunk]:
     if "num_frames" in parameters:
         return Video
     return Audio if any(name.startswith("audio_") for name in parameters) else Picture
-
-
-def _for_prompts(
-    arguments: dict[str, Any], texts: list[str | None], count: str | None
-) -> dict[str, Any]:
-    """With a prompt for each sample, a pipeline wants its other prompts as lists too."""
-    if len(set(texts)) == 1:
-        shared = {} if texts[0] is None else {"prompt": texts[0]}
-        return arguments | shared | ({count: len(texts)} if count else {})
-    names = (name for name in arguments if "prompt" in name and isinstance(arguments[name], str))
-    lists = {name: [arguments[name]] * len(texts) for name in names}
-    return arguments | lists | {"prompt": texts, str(count): 1}
-
-
-def _call_with_whole_prompts(
-    pipeline: Any, arguments: dict[str, Any], seeds: list[int], report: Callable[[int, int], None]
-) -> Any:
-    """Stops before the first step if the end of a prompt went unread.
-
-    If the pipeline can read more than it does by default, it then starts again and does so.
-    """
-    try:
-        with (
-            long_prompts_in_chunks(pipeline, arguments),
-            prompts.reading_whole(pipeline, arguments) as check_prompts,
-        ):
-
-            def check_and_report(step: int, total: int) -> None:
-                if step == 0:
-                    check_prompts()
-                report(step, total)
-
-            pipeline.progress_bar = partial(StepBar, check_and_report)
-            return _call(pipeline, arguments, seeds)
-    except prompts.PromptTooLongError:
-        longer = prompts.with_longest_length(pipeline, arguments)
-        # More padding would change a batch's other pictures, so its requests run one by one.
-        if longer is None or isinstance(arguments.get("prompt"), list):
-            raise
-    return _call_with_whole_prompts(pipeline, longer, seeds, report)
-
-
-def _call(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
-    generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
-    generator = generators if len(seeds) > 1 else generators[0]
-    with torch.no_grad(), ExitStack() as stack:
-        if "generator" in parameters_of(pipeline):
-            arguments = dict(arguments, generator=generator)
-        else:  # The only way to seed it.
-            stack.enter_context(torch.random.fork_rng(devices=[]))
-            torch.default_generator.manual_seed(seeds[0])
-        if (scheduler := getattr(pipeline, "scheduler", None)) is not None:
-            stack.callback(vars(scheduler).pop, "step", None)
-            if "generator" in inspect.signature(scheduler.step).parameters:
-                # Some pipelines do not pass theirs on, and the scheduler's noise would be unseeded.
-                scheduler.step = partial(scheduler.step, generator=generator)
-            if clamps_its_prediction(scheduler):
-                scheduler.step = exposing_infinities(scheduler.step)
-        return pipeline(**arguments)
 
 
 def _frame_rate(request: Request, parameters: dict[str, Any]) -> float:

@@ -18,7 +18,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from omni_core.bench.families.cases import Case
 from omni_core.runtime.omni import Omni
-from omni_core.stages import diffusion
+from omni_core.stages import calling, diffusion
 from omni_core.stages.batching import Batch
 
 PROMPT = "a red cat"
@@ -139,6 +139,6 @@ def case(title: str, build: Callable[[int], Any], size: int, options: Mapping[st
         save=lambda folder: save(build, folder, size),
         stock=stock,
         ask=lambda omni: omni_output(omni, PROMPT, 0, **options),
-        inside=lambda omni: [(diffusion, "_call")],
+        inside=lambda omni: [(calling, "_call")],
         outside=lambda omni: [(Batch, "send"), (diffusion, "picture")],
     )
