@@ -159,7 +159,9 @@ class AudioTrack:
         else:
             bytes_per_second = (self._stream.bit_rate or 0) / 8
         if bytes_per_second:
-            self._damage.add(file.title, file.size() / bytes_per_second, stated / bytes_per_second)
+            start, end = file.size() / bytes_per_second, stated / bytes_per_second
+            # Half a second can be most of a short recording.
+            self._damage.add(file.title, start, end, min(MAX_LOST_SECONDS, end / 10))
         else:
             self._damage.add(file.title, self.stated_seconds)
         return True

@@ -19,9 +19,11 @@ class Damage:
     spans: list[tuple[float, float]] = field(default_factory=list)
     """In seconds. A span ends at infinity if the file does not say how long it should be."""
 
-    def add(self, title: str, start: float, end: float = math.inf) -> None:
+    def add(
+        self, title: str, start: float, end: float = math.inf, tolerance: float = MAX_LOST_SECONDS
+    ) -> None:
         self.spans.append((start, end))
-        if not self.is_allowed and sum(b - a for a, b in self.spans) > MAX_LOST_SECONDS:
+        if not self.is_allowed and sum(b - a for a, b in self.spans) > tolerance:
             raise InputError(f"{title} is truncated or damaged: {self._losses()}. {self.remedy}")
 
     def notice(self) -> Notice | None:
