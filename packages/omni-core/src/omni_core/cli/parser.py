@@ -196,7 +196,8 @@ def _bench(add: Any) -> None:
         nargs="?",
         default="all",
         metavar="SUITE",
-        help="all (default): unet, vae, wan, attention; device; memory: offload, tiling, plan; "
+        help="all (default): unet, vae, wan, attention; device; "
+        "memory: offload, tiling, tiling-large, plan; "
         "pipelines: text, voice, batching, hand-off; serving: served, crowd, soak; "
         "scaling: replicas, routing, ulysses, allgather, ray; "
         "families: family-wan, family-z-image and so on",
