@@ -29,10 +29,6 @@ def python(source, **environment):
     return done.stdout
 
 
-def spawn(command, **options):
-    return subprocess.Popen(command, **options)
-
-
 def run(command, cwd, environment):
     environment = os.environ | environment
     return subprocess.run(

@@ -37,7 +37,11 @@ READ_AT_START = (
     *("PYTHON", "LANG", "LC_", "LD_", "MALLOC_", "HOME", "XDG_CACHE_HOME"),
     *("HF_", "TRANSFORMERS_", "DIFFUSERS_", "TORCH", "TRITON_", "OMP_", "CUDA_"),
 )
-APPLIED_AFTER_FORK = ("PYTHONPATH", "OMP_NUM_THREADS")
+MAY_CHANGE = {
+    *("PYTHONPATH", "OMP_NUM_THREADS"),  # `run` applies these after the fork.
+    # The `omni` command sets these, and tests also call it in their own process.
+    *("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"),
+}
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -84,7 +88,7 @@ class Launcher:
 
     def _suits(self, environment):
         changed = {name for name, _ in environment.items() ^ self._environment.items()}
-        return not any(name.startswith(READ_AT_START) for name in changed - {*APPLIED_AFTER_FORK})
+        return not any(name.startswith(READ_AT_START) for name in changed - MAY_CHANGE)
 
     def _fork(self, command, files):
         if self._connection is None:

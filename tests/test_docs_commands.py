@@ -1,0 +1,69 @@
+"""The commands and deploy files that the docs show. A release promises that they keep working."""
+
+import pytest
+import yaml
+from PIL import Image
+
+from omni_core.cli import main
+from omni_core.cli.parser import build_parser
+from omni_core.config.deploy import documents
+from support import docs, omni
+
+COMMANDS = [
+    pytest.param(arguments, id=f"{page}: {' '.join(arguments)}")
+    for page, script in docs.blocks("sh")
+    for arguments in docs.commands(script)
+]
+
+
+@pytest.mark.parametrize("arguments", COMMANDS)
+def test_each_command_has_flags_that_exist(arguments):
+    assert build_parser().parse_args(arguments).command == arguments[0]
+
+
+@pytest.mark.parametrize(("page", "text"), docs.blocks("yaml"), ids=lambda text: text[:24])
+def test_each_deploy_file_is_read(page, text, tmp_path):
+    """Some are only a part of a file, so they are read and checked but not planned."""
+    (file := tmp_path / "deploy.yaml").write_text(text)
+    chains, _ = documents.load(None, str(file))
+    assert chains
+    assert yaml.safe_load(text).keys() & {"stages", "platforms"}
+
+
+def run_example(page, containing, folder):
+    """Runs each command of a shell example as a process, and returns what the last one printed."""
+    for arguments in docs.commands(docs.block("sh", page, containing)):
+        done = omni(*arguments, cwd=folder)
+        assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_the_first_command_of_the_readme(tmp_path, new_interpreters):
+    done = run_example("README.md", "ddpm-cifar10-32", tmp_path)
+    sizes = sorted(Image.open(tmp_path / line).size for line in done.stdout.splitlines())
+    assert len(sizes) == 17
+    assert set(sizes[:16]) == {(32, 32)}
+    assert "Kernel calls: cpu.convolution" in done.stderr
+
+
+def test_the_readme_asks_aloud_and_is_answered(tmp_path):
+    run_example("README.md", "answer.wav", tmp_path)
+    heard = omni("generate", "openai/whisper-tiny", "--input", "answer.wav", cwd=tmp_path)
+    assert "Paris" in heard.stdout
+
+
+def test_speech_is_transcribed(tmp_path):
+    done = run_example("docs/speech.md", "--input question.wav", tmp_path)
+    assert "capital of france" in done.stdout.lower()
+
+
+def test_a_language_model_answers(tmp_path):
+    assert "Paris" in run_example("docs/text.md", "capital of France", tmp_path).stdout
+
+
+def test_a_deploy_file_is_planned_for_another_machine(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chat.yaml").write_text(docs.block("yaml", "docs/deploy.md", "version: 1"))
+    plan, _ = docs.commands(docs.block("sh", "docs/deploy.md", "omni plan --deploy chat.yaml"))
+    assert main(plan) == 0
+    assert "enable_prefix_caching false" in " ".join(capsys.readouterr().out.split())
