@@ -73,7 +73,6 @@ CASES = {
     "forced_eos_token_id": ({}, lambda usual: 2),
     "exponential_decay_length_penalty": ({}, lambda usual: (2, 3.0)),
     "min_length": (favouring(2), lambda usual: 18),
-    "max_length": ({"max_new_tokens": None}, lambda usual: 19),
     "typical_p": (SAMPLED, lambda usual: 0.3),
     "top_h": (SAMPLED, lambda usual: 0.3),
     "epsilon_cutoff": (SAMPLED, lambda usual: 0.05),
@@ -101,6 +100,13 @@ def test_a_forced_first_token_puts_off_the_suppression_at_the_beginning(stage, s
 def test_an_end_token_that_was_forced_still_says_that_the_answer_was_cut(stage, configure):
     configure(forced_eos_token_id=2)
     assert pieces(stage, PROMPT)[-1].finish_reason == "length"
+
+
+def test_max_length_cuts_no_answer_to_a_prompt_that_nearly_fills_it(stage, configure):
+    prompt = tokenizer().encode(PROMPT)
+    configure(max_new_tokens=None, max_length=len(prompt) + 2)
+    sampling, _ = stage._prepare(Request(seed=0, prompt=PROMPT), prompt)
+    assert sampling.max_tokens == stage.effective()["max_model_len"] - len(prompt)
 
 
 def test_idle_fields_are_accepted(stage, stock, configure):

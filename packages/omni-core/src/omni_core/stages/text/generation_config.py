@@ -26,7 +26,7 @@ _OPTION_NAMES = {
     "stop_strings": "stop",
 }
 """The fields that give a request's option its default, and that option's name."""
-_READ_HERE = {*_OPTION_NAMES, "do_sample", "max_length", "min_length"}
+_READ_HERE = {*_OPTION_NAMES, "do_sample", "min_length"}
 _IDLE = {
     # These say how to compute the answer, or what to return beside it.
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
@@ -34,6 +34,8 @@ _IDLE = {
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "renormalize_logits", "num_return_sequences"),
     *("pad_token_id", "bos_token_id", "decoder_start_token_id", "transformers_version"),
+    # It counts the prompt, so Llama 3's 4,096 would leave a long one a few tokens of its 8,192.
+    "max_length",
     # Only beam search reads these, and `num_beams` is refused.
     *("early_stopping", "length_penalty", "diversity_penalty", "num_beam_groups"),
     # Speculative decoding draws from the same distribution as ordinary decoding.
@@ -49,7 +51,6 @@ _NEUTRAL_VALUES = {
     **dict.fromkeys(("remove_invalid_values", "token_healing"), False),
 }
 """The values at which these fields do nothing. For any field, so do None and an empty list."""
-_PLACEHOLDER_MAX_LENGTH = 20  # transformers' own default, which it once wrote into every config.
 _USUAL_TOP_K = 50  # What transformers uses when the config names none.
 
 
@@ -76,10 +77,6 @@ class GenerationDefaults:
         """The defaults of a request's options."""
         config = self._config
         found: dict[str, Any] = {"temperature": 1}
-        # A prompt that is already past `max_length` is still answered, up to `max_model_len`.
-        max_length = config.max_length or 0
-        if max_length > prompt_length and max_length != _PLACEHOLDER_MAX_LENGTH:
-            found["max_tokens"] = max_length - prompt_length
         if config.min_length:
             found["min_tokens"] = max(config.min_length - prompt_length, 0)
         if config.do_sample:
