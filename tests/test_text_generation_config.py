@@ -125,6 +125,7 @@ def test_idle_fields_are_accepted(stage, stock, configure):
         ("embedded", {"token_healing": True, "max_time": 2.0}, "`max_time: 2.0`, `token_healing"),
         ("embedded", {"bad_words_ids": [[10**6]]}, "has a bad value"),
         ("vllm", {"no_repeat_ngram_size": 3}, "Set `engine: embedded`, or run without it"),
+        ("vllm", {"suppress_tokens": [49152]}, "bans token 49152, which the model lacks"),
         ("vllm", {"suppress_tokens": list(range(200))}, "ban 200 words, and vLLM takes 120"),
     ],
 )

@@ -103,7 +103,7 @@ class GenerationDefaults:
         if self.active:
             self._try_processors(model, vocabulary)
         if engine == "vllm":
-            check_banned_words(self.active)
+            check_banned_words(self.active, vocabulary)
 
     def _try_processors(self, model: str, vocabulary: int) -> None:
         sampling = Sampling(seed=0, max_tokens=1, temperature=1, generation_config=self.active)

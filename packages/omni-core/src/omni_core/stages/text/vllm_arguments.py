@@ -92,8 +92,14 @@ def leave_room_beside_long_prompts(vllm_config: Any) -> None:
         scheduler.long_prefill_token_threshold = share
 
 
-def check_banned_words(generation_config: Mapping[str, Any]) -> None:
+def check_banned_words(generation_config: Mapping[str, Any], vocabulary: int) -> None:
+    """Refuses the lists that would end vLLM's core, which gets these ids unchecked."""
     words = _banned_words(Sampling(seed=0, max_tokens=1, generation_config=generation_config))
+    if strays := [token for word in words for token in word if token not in range(vocabulary)]:
+        raise InputError(
+            f"The model's generation config bans token {strays[0]}, which the model lacks. Correct "
+            "it with the stage's `override_generation_config`."
+        )
     if len(words) > _MAX_BANNED_WORDS or sum(map(len, words)) > _MAX_BANNED_TOKENS:
         raise InputError(
             f"The model's `bad_words_ids` and `suppress_tokens` ban {len(words)} words, and vLLM "
