@@ -1,5 +1,6 @@
 """No long prompt or large `n` starves a short request. Steps are counted, never timed."""
 
+import asyncio
 import random
 import threading
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from omni_core.runtime.pool import Pool
 from omni_core.runtime.replica import Replica
 from omni_core.stages.text.engine import Prompt
 from omni_core.stages.text.scheduler import Policy, Scheduler, Sequence
+from omni_core.stages.text.vllm_places import Places
 from support.runtime import eventually
 from support.text import save_model
 
@@ -181,6 +183,28 @@ def test_a_free_place_goes_to_the_call_that_holds_the_fewest():
         for thread in threads:
             thread.join()
     assert served == [hi, many, many]
+
+
+@pytest.mark.parametrize(("max_num_seqs", "at_once"), [(1, 1), (4, 3), (32, 30)])
+def test_a_large_n_leaves_one_of_vllms_places_for_hi(max_num_seqs, at_once):
+    async def run():
+        places, started, may_end = Places(max_num_seqs), [], asyncio.Event()
+
+        async def sample(group):
+            async with places.hold(group):
+                started.append(group)
+                await may_end.wait()
+
+        tasks = [asyncio.create_task(sample(group)) for group in ["many"] * 64 + ["hi"]]
+        await asyncio.sleep(0)
+        assert started == ["many"] * at_once + ["hi"]
+        for aborted in (tasks[0], tasks[63]):  # One holds a place, and one waits.
+            aborted.cancel()
+        may_end.set()
+        await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 60)
+        assert started.count("many") == 63
+
+    asyncio.run(run())
 
 
 @pytest.fixture(scope="module")

@@ -136,6 +136,22 @@ def test_it_listens_only_on_loopback(engine):
     assert {ip_address(socket.laddr.ip).is_loopback for socket in sockets} <= {True}
 
 
+def test_a_short_request_starts_beside_more_samples_than_there_are_places(engine):
+    events = Queue()
+    sampling = Sampling(seed=0, max_tokens=24)  # Two blocks each, so the cache holds three.
+    prompts = {**dict.fromkeys(range(4), PROMPTS[0]), "short": PROMPTS[1]}
+    aborts = [
+        engine.submit(prompt, sampling, lambda item, name=name: events.put((name, item)))
+        for name, prompt in prompts.items()
+    ]
+    try:
+        while (event := events.get(timeout=PATIENCE))[0] != "short":
+            assert not event[1].finish_reason
+    finally:
+        for abort in aborts:
+            abort()
+
+
 def test_an_aborted_request_frees_its_blocks(engine):
     first = submit(engine, PROMPTS[0], LONG)
     first.get(timeout=PATIENCE)

@@ -51,11 +51,10 @@ class TextStage(Stage):
             self.engine = EmbeddedEngine(config, self._load(config, selector), selector, cores)
             self.components = {"model": self.engine.decoder.model}
         effective = self.engine.effective()
-        self.concurrency, self._longest = effective["max_num_seqs"], effective["max_model_len"]
-        if engine_name == "embedded":
-            # A pipeline sends each sample as a request. The scheduler can only give another
-            # client a turn among those if that client's request is let in beside them.
-            self.concurrency *= 2
+        self._longest = effective["max_model_len"]
+        # A pipeline sends each sample as a request. The engine can only give another client a
+        # turn among those if that client's request is let in beside them.
+        self.concurrency = 2 * effective["max_num_seqs"]
         try:
             self.check(Request(seed=0, prompt="a", options=_stated_options(config)))
         except InputError as error:

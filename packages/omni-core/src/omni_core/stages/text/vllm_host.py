@@ -33,6 +33,7 @@ from omni_core.stages.text.vllm_arguments import (
     refuse_unknown,
     sampling_arguments,
 )
+from omni_core.stages.text.vllm_places import Places
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 10
@@ -68,7 +69,9 @@ class _Host:
         try:
             self._llm = _start(arguments, device_type)
             private_log.start_if_requested()
-            self._connection.send(effective_settings(self._llm.vllm_config))
+            effective = effective_settings(self._llm.vllm_config)
+            self._places = Places(effective["max_num_seqs"])
+            self._connection.send(effective)
         except OmniError as error:
             self._connection.send(error)
             return
@@ -132,13 +135,14 @@ class _Host:
                 given["cache_salt"] = root_digest(cache_salt).hex()
             if media:
                 given["multi_modal_data"] = media
-            (rendered,) = await self._llm.renderer.render_cmpl_async([given])
-            async with aclosing(self._llm.generate(rendered, how, str(number))) as outputs:
-                async for output in outputs:
-                    # The count rises with the first output that follows the recomputation.
-                    if not self._replayable and output.metrics.num_preemptions:
-                        return send(None)
-                    send(_tokens(output))
+            async with self._places.hold(hash((cache_salt, *prompt))):
+                (rendered,) = await self._llm.renderer.render_cmpl_async([given])
+                async with aclosing(self._llm.generate(rendered, how, str(number))) as outputs:
+                    async for output in outputs:
+                        # The count rises with the first output that follows the recomputation.
+                        if not self._replayable and output.metrics.num_preemptions:
+                            return send(None)
+                        send(_tokens(output))
         except OmniError as error:
             send(error)
         except (ValueError, VLLMClientError) as error:
