@@ -167,6 +167,14 @@ def test_a_voice_comes_from_its_revision(hub, tmp_path):
         Catalog(HUB_VOICES).files("en_US-nobody-low")
 
 
+def test_a_tokenizer_that_transformers_corrects_by_id_is_corrected(hub, published):
+    folder, model = published("text"), "deepseek-ai/deepseek-coder-tiny"
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GemmaTokenizer")
+    hub.publish(model, folder)
+    assert type(open_text_model(MODEL, Settings()).tokenizer) is transformers.GemmaTokenizer
+    assert type(open_text_model(model, Settings()).tokenizer) is transformers.TokenizersBackend
+
+
 def test_a_folder_has_no_revision(folders):
     with pytest.raises(InputError, match="has no revision 'v2'"):
         Omni(folders["text"], revision="v2")

@@ -111,9 +111,12 @@ def _read_text_model(
     from transformers import AutoTokenizer, GenerationConfig
 
     folder = repository.folder
+    # transformers corrects the tokenizer class of some models, which it knows only by their ids.
+    named = deepcopy(config)
+    named.name_or_path = repository.name
     with explaining_failures(repository.name):
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=settings.trust_remote_code
+            folder, config=named, trust_remote_code=settings.trust_remote_code
         )
         if repository.has("generation_config.json"):
             generation = GenerationConfig.from_pretrained(folder)
