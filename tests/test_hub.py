@@ -175,6 +175,13 @@ def test_a_tokenizer_that_transformers_corrects_by_id_is_corrected(hub, publishe
     assert type(open_text_model(model, Settings()).tokenizer) is transformers.TokenizersBackend
 
 
+def test_a_merged_fine_tune_loads_without_the_adapter_that_it_kept(published):
+    folder = published("text")
+    adapter = '{"peft_type": "LORA", "target_modules": ["q_proj"], "r": 2}'
+    (folder / "adapter_config.json").write_text(adapter)
+    assert start("text") == load_file(weights_in(folder))["lm_head.weight"].tolist()
+
+
 def test_a_folder_has_no_revision(folders):
     with pytest.raises(InputError, match="has no revision 'v2'"):
         Omni(folders["text"], revision="v2")

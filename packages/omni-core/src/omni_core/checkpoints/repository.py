@@ -10,6 +10,10 @@ from omni_core.checkpoints.errors import MissingFileError
 from omni_core.plugin.errors import InputError, summarize
 
 _METADATA_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+_NOT_METADATA = (
+    ".index.",  # The index of a sharded model is downloaded with the weights that it belongs to.
+    "adapter_config.json",  # Merged fine-tunes often keep it. transformers would add the adapter.
+)
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,8 @@ class Repository:
         """
         suffixes = (*_METADATA_SUFFIXES, ".py") if with_code else _METADATA_SUFFIXES
         names = self.files(subfolder) + self.files(join(subfolder, "additional_chat_templates"))
-        # The index of a sharded model is downloaded with the weights that it belongs to.
-        self.download(name for name in names if name.endswith(suffixes) and ".index." not in name)
+        wanted = [name for name in names if name.endswith(suffixes)]
+        self.download(name for name in wanted if not any(part in name for part in _NOT_METADATA))
 
     def path(self, name: str) -> Path:
         """Downloads a file that the model needs, and returns where it is."""
