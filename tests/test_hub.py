@@ -276,6 +276,24 @@ def test_a_gated_model_that_another_library_cached_runs_unless_its_defaults_are_
         start("text")
 
 
+@pytest.mark.parametrize(
+    ("kind", "unread"),
+    [
+        ("text", ["processor_config.json", "chat_template.json"]),  # As Gemma 3 has.
+        ("diffusion", ["unet/generation_config.json", "tokenizer_config.json"]),
+    ],
+)
+def test_a_cache_that_cannot_be_added_to_needs_no_file_that_goes_unread(
+    hub, published, kind, unread
+):
+    folder = published(kind)
+    expected = start(kind)
+    for name in unread:
+        (folder / name).write_text("{}")
+    hub.failing = {"*": 401}
+    assert start(kind) == expected
+
+
 def test_without_the_hub_only_a_variant_of_precision_stands_in_for_another(hub, published):
     folder = published("text")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

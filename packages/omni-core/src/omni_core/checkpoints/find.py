@@ -21,14 +21,14 @@ CACHED_WAIT_SECONDS = 2.0
 """How long the hub may take to answer before a model that is in the cache starts from there."""
 UNCACHED_WAIT_SECONDS = 30.0
 _SILENCE_SECONDS = 60.0
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 _DEFAULTS_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
+    *_PROCESSOR_FILES,
     "processor.json",
     "train_config.json",
 )
@@ -113,11 +113,20 @@ def _open_by_id(model: str, revision: str | None, read: Callable[[Repository], T
 
 def _lacks_defaults(listed: Repository) -> bool:
     """Whether the hub has a file that the cache lacks, and that a loader would do without."""
-    for name in listed.listing or ():
-        path = listed.folder / name
-        if name.endswith(_DEFAULTS_FILES) and path.parent.is_dir() and not path.is_file():
-            return True
-    return False
+    return any(
+        _sets_defaults(listed, name) and not (listed.folder / name).is_file()
+        for name in listed.listing or ()
+    )
+
+
+def _sets_defaults(listed: Repository, name: str) -> bool:
+    """False for files that go unread, since a cache that another library filled lacks those."""
+    path = listed.folder / name
+    if listed.has("model_index.json") and ("/" not in name or path.stem == "generation_config"):
+        return False
+    if path.name in _PROCESSOR_FILES:  # A model that is run for text alone has no processor.
+        return (path.parent / "preprocessor_config.json").is_file()
+    return name.endswith(_DEFAULTS_FILES) and path.parent.is_dir()
 
 
 def _read_listed(listed: Repository, revision: str | None, read: Callable[[Repository], T]) -> T:
