@@ -2,6 +2,8 @@
 
 import struct
 import tracemalloc
+import wave
+from functools import cache
 
 import numpy as np
 import pytest
@@ -24,6 +26,12 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def chirp(folder):
+    return played(folder / "chirp.wav")
+
+
+@cache
 def made(folder, name, options=""):
     ffmpeg(f"-i chirp.wav {options} {name}", folder)
     return folder / name
@@ -76,13 +84,13 @@ def test_ordinary_files_are_neither_shifted_nor_called_damaged(name, options, fo
         ("gap.mp4", f"{PICTURE}"),
     ],
 )
-def test_a_gap_in_the_timestamps_is_silence(name, options, folder):
+def test_a_gap_in_the_timestamps_is_silence(name, options, folder, chirp):
     drop = "-af \"aselect='not(between(t,1.9,5))'\""
     path = made(folder, name, f"{options} {drop}")
     samples = read(path, damage := Damage())
     assert not samples[int(2.2 * RATE) : int(4.8 * RATE)].any()
     assert abs(lag(samples, played(path), 6)) < 0.01
-    assert abs(lag(samples, played(folder / "chirp.wav"), 6)) < 0.01
+    assert abs(lag(samples, chirp, 6)) < 0.01
     assert damage.notice() is None
 
 
@@ -106,7 +114,7 @@ def test_a_huge_gap_takes_no_memory_and_counts_towards_the_limit(folder):
 @pytest.mark.parametrize("offset", [0, 5000])
 def test_joined_broadcasts_play_one_after_the_other(offset, folder):
     first = made(folder, "1.ts", "-c:a aac").read_bytes()
-    second = made(folder, "2.ts", f"-c:a aac -output_ts_offset {offset}").read_bytes()
+    second = made(folder, f"2-{offset}.ts", f"-c:a aac -output_ts_offset {offset}").read_bytes()
     assert len(read(first + second)) == pytest.approx(2 * len(read(first)), abs=0.1 * RATE)
 
 
@@ -161,12 +169,12 @@ def test_a_file_that_was_cut_short_can_be_read_on_request(folder):
 LYRICS = b"LYRICSBEGININD00002" + b"10LYR00011hello there" + b"000041LYRICS200"
 
 
-@pytest.mark.parametrize("options", ["", "-write_xing 0 -b:a 8k"])
+@pytest.mark.parametrize(("name", "options"), [("e.mp3", ""), ("f.mp3", "-write_xing 0 -b:a 8k")])
 @pytest.mark.parametrize(
     "ending", [bytes(2048), LYRICS + b"TAG" + bytes(125)], ids=["zeros", "tag"]
 )
-def test_what_follows_the_last_frame_of_an_mp3_is_ignored(options, ending, folder):
-    whole = made(folder, "e.mp3", options).read_bytes()
+def test_what_follows_the_last_frame_of_an_mp3_is_ignored(name, options, ending, folder):
+    whole = made(folder, name, options).read_bytes()
     samples, expected = read(whole + ending, damage := Damage()), read(whole)
     np.testing.assert_array_equal(samples[: len(expected)], expected)
     assert len(samples) - len(expected) < 0.05 * RATE  # FFmpeg may keep the encoder's padding.
@@ -174,23 +182,25 @@ def test_what_follows_the_last_frame_of_an_mp3_is_ignored(options, ending, folde
 
 
 @pytest.mark.parametrize("bits", [16, 24, 32])
-def test_a_big_endian_wav(bits, folder):
+def test_a_big_endian_wav(bits, folder, chirp):
     data, width = ffmpeg(f"-i chirp.wav -f s{bits}be -", folder), bits // 8
     form = struct.pack(">4sIHHIIHH", b"fmt ", 16, 1, 1, RATE, RATE * width, width, bits)
     body = b"WAVE" + form + b"data" + struct.pack(">I", len(data)) + data
     samples = read(b"RIFX" + struct.pack(">I", len(body)) + body)
-    np.testing.assert_array_equal(samples, played(folder / "chirp.wav"))
+    np.testing.assert_array_equal(samples, chirp)
 
 
-def test_a_wav_that_ffmpeg_wrote_to_a_pipe(folder):
+def test_a_wav_that_ffmpeg_wrote_to_a_pipe(folder, chirp):
     samples = read(ffmpeg("-i chirp.wav -f wav -", folder), damage := Damage())
-    np.testing.assert_array_equal(samples, played(folder / "chirp.wav"))
+    np.testing.assert_array_equal(samples, chirp)
     assert damage.notice() is None
 
 
-@pytest.mark.parametrize("channels", [1, 2, 6, 11])
-def test_a_written_wav_is_what_ffmpeg_reads(channels, folder):
+@pytest.mark.parametrize(("channels", "rate"), [(1, 22050), (2, 96000), (11, 22050)])
+def test_ffmpeg_and_python_both_read_a_written_wav(channels, rate, folder):
     waveform = np.random.default_rng(0).uniform(-1, 1, (channels, 30000)).astype(np.float32)
-    write_audio(Audio(sample=0, waveform=waveform, sample_rate=22050), folder / "out.wav")
+    write_audio(Audio(sample=0, waveform=waveform, sample_rate=rate), folder / "out.wav")
     samples = np.frombuffer(ffmpeg("-i out.wav -f f32le -", folder), np.float32)
     np.testing.assert_allclose(samples.reshape(-1, channels).T, waveform, atol=1e-4)
+    with wave.open(str(folder / "out.wav")) as file:
+        assert file.getparams()[:4] == (channels, 2, rate, 30000)

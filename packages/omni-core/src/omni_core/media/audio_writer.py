@@ -1,12 +1,14 @@
 """Writes sound: to a file, to bytes, or as a stream."""
 
 import io
+import wave
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from omni_core.api import Audio
 from omni_core.media.samples import Samples
@@ -103,7 +105,15 @@ class Encoder:
         self._resampler = None
 
     def _write(self, samples: Samples) -> None:
-        _mux(self._container, self._stream, samples, self._written)
+        """Encodes [samples, channels] a second at a time, since a frame holds up other threads."""
+        import av
+
+        stream = self._stream
+        for start in range(0, len(samples), stream.rate):
+            packed = _to_16_bits(samples[start : start + stream.rate]).reshape(1, -1)
+            frame = av.AudioFrame.from_ndarray(packed, "s16", stream.layout.name)
+            frame.sample_rate, frame.pts = stream.rate, self._written + start
+            self._container.mux(stream.encode(frame))
         self._written += len(samples)
 
     def _take(self) -> bytes:
@@ -122,28 +132,13 @@ def encode_audio(audio: Audio, format: Format) -> bytes:
 
 def write_audio(audio: Audio, path: Path) -> None:
     """A 16-bit WAV file, at the sound's own rate and with all of its channels."""
-    import av
-
-    channels = len(audio.waveform)
-    layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels} channels")
-    # A file that Python opened raises OSError with its true cause, such as a full disk.
-    with (
-        path.open("wb") as file,
-        av.open(file, "w", "wav", container_options={"fflags": "+bitexact"}) as container,
-    ):
-        stream = container.add_stream("pcm_s16le", audio.sample_rate, layout=layout)
-        container.start_encoding()
-        _mux(container, stream, audio.waveform.T, 0)
-        container.mux(stream.encode(None))
+    # Above two channels or 48 kHz, FFmpeg writes a header that Python 3.11's `wave` cannot read.
+    with path.open("wb") as file, wave.open(file, "wb") as writer:
+        writer.setnchannels(len(audio.waveform))
+        writer.setsampwidth(2)
+        writer.setframerate(audio.sample_rate)
+        writer.writeframes(_to_16_bits(audio.waveform.T).tobytes())
 
 
-def _mux(container: Any, stream: Any, samples: Samples, written: int) -> None:
-    """Encodes [samples, channels] a second at a time, since a frame holds up other threads."""
-    import av
-
-    for start in range(0, len(samples), stream.rate):
-        block = (samples[start : start + stream.rate].clip(-1, 1) * 32767).round()
-        packed = block.astype(np.int16).reshape(1, -1)
-        frame = av.AudioFrame.from_ndarray(packed, "s16", stream.layout.name)
-        frame.sample_rate, frame.pts = stream.rate, written + start
-        container.mux(stream.encode(frame))
+def _to_16_bits(samples: Samples) -> NDArray[np.int16]:
+    return np.asarray((samples.clip(-1, 1) * 32767).round(), np.int16)
