@@ -127,26 +127,24 @@ def _read_within_limit(source: object) -> Image.Image:
 
 
 def _on_background(image: Image.Image, color: str) -> Image.Image:
-    return Image.alpha_composite(Image.new("RGBA", image.size, color), image).convert("RGB")
+    """An RGB picture, with `color` behind whatever was transparent."""
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, color), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def write_image(image: Image.Image, path: Path) -> None:
     """Writes in the format that the path's suffix names."""
     jpeg = path.suffix.lower() in (".jpg", ".jpeg")
-    (_without_alpha(image) if jpeg else image).save(path, quality=95)
+    (_on_background(image, "white") if jpeg else image).save(path, quality=95)
 
 
 def encode_image(image: Image.Image, format: str = "png", quality: int = 100) -> bytes:
     """A file's bytes. `format` is png, jpeg or webp."""
     file = io.BytesIO()
     settings = {"compress_level": 3} if format == "png" else {"quality": quality}
-    (_without_alpha(image) if format == "jpeg" else image).save(file, format, **settings)
+    (_on_background(image, "white") if format == "jpeg" else image).save(file, format, **settings)
     return file.getvalue()
-
-
-def _without_alpha(image: Image.Image) -> Image.Image:
-    """Dropping the alpha channel would show whatever colours were hidden under it."""
-    return _on_background(image.convert("RGBA"), "white")
 
 
 def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
