@@ -5,15 +5,15 @@ import errno
 import io
 import os
 import stat
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 from PIL import Image
 
 from omni_core import AsyncOmni, Omni
 from omni_core.api import InputError
-from omni_core.runtime.files import write_new_file
 from omni_core.runtime.input_files import input_files
 from omni_core.runtime.result import Result
 
@@ -45,20 +45,46 @@ def test_other_content_gets_a_new_name_and_the_same_content_keeps_its_own(folder
     )
 
 
-def test_writers_that_finish_together_each_keep_their_file(folder):
-    together = threading.Barrier(8)
+WRITER = """
+import os, sys
+from pathlib import Path
+from omni_core.runtime.files import write_new_file
 
-    def save(number):
-        def write(path):
-            path.write_text(str(number))
-            together.wait()
+number, links = sys.argv[1:]
 
-        return write_new_file(folder / "text.txt", write)
+def refuse(*paths):
+    raise PermissionError
 
-    with ThreadPoolExecutor(8) as threads:
-        paths = list(threads.map(save, range(8)))
-    assert [path.read_text() for path in paths] == list("01234567")
-    assert set(folder.iterdir()) == set(paths)
+def write(path):
+    path.write_text(number)
+    print("written", flush=True)
+    sys.stdin.read()  # It ends for every writer at the same moment.
+
+if links == "no hard links":
+    os.link = refuse
+print(write_new_file(Path("text.txt"), write))
+"""
+
+
+@pytest.mark.parametrize("links", ["hard links", "no hard links"])
+def test_processes_that_finish_together_each_keep_their_file(links, tmp_path, new_interpreters):
+    """They need no torch, so a new interpreter costs less than a copy of a warm one."""
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as stdin, os.fdopen(writer, "w"):
+        commands = [[sys.executable, "-P", "-c", WRITER, number, links] for number in "0123"]
+        processes = [
+            subprocess.Popen(command, cwd=tmp_path, stdin=stdin, stdout=PIPE, text=True)
+            for command in commands
+        ]
+        assert [process.stdout.readline() for process in processes] == ["written\n"] * 4
+    paths = [tmp_path / process.communicate()[0].strip() for process in processes]
+    assert [path.read_text() for path in paths] == list("0123")
+    assert set(tmp_path.iterdir()) == set(paths)
+
+
+def test_the_longest_name_has_room_for_the_longest_seed(tmp_path):
+    result = Result(seed=2**63 - 1, texts=["one", "two"])
+    assert len(result.save(tmp_path / f"{'a' * 216}.txt")) == 2
 
 
 def test_a_chosen_name_is_not_written_through_a_link_and_nor_is_a_sheet_replaced(folder):

@@ -21,7 +21,7 @@ FORMATS = {
     "text": (".txt",),
     "actions": (".json", ".npy"),
 }
-_MAX_NAME_BYTES = 200  # Leaves room for a prompt's number and a seed within the usual 255.
+_MAX_NAME_BYTES = 220  # Leaves room for a prompt's number and a seed within the usual 255.
 # A result's size is not known before it is made. A disk with less room than this counts as full.
 _LEAST_ROOM = {"video": 2**20, "image": 2**16, "audio": 2**16}
 
