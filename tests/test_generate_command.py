@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 from omni_core.cli import main
+from omni_core.cli.parser import build_parser
 from omni_core.runtime import omni as runtime
 from support import OMNI, clips
 from support.speech import VOICES, encoded, spoken
@@ -107,6 +108,17 @@ def test_a_cat_and_a_dog_are_both_kept_in_two_runs_or_in_one(checkpoint, capsys)
     assert sheet == "pet-contact-sheet.png"
     for files in ((cat, dog), together):
         assert Path(files[0]).read_bytes() != Path(files[1]).read_bytes()
+
+
+def test_two_runs_at_once_keep_all_of_their_pictures_in_one_folder(checkpoint):
+    command = [*OMNI, "generate", str(checkpoint("ddpm")), "-n", "8", "--seed", "0", "--steps"]
+    runs = [
+        subprocess.Popen([*command, steps], stdout=subprocess.PIPE, text=True) for steps in "12"
+    ]
+    printed = [Path(line) for run in runs for line in run.communicate()[0].split()]
+    assert [run.returncode for run in runs] == [0, 0]
+    assert sorted(printed) == sorted(Path("out").iterdir())
+    assert len({path.read_bytes() for path in printed}) == 2 * (8 + 1)  # With a sheet for each.
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGHUP, 129), (signal.SIGKILL, -9)])
@@ -213,12 +225,24 @@ def test_nothing_to_say_is_an_error_and_no_file(capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", ["-n 1 -n 2", "-o a.png --output b.png", "--voice a --voice b", "--seed 1 --seed 2"]
+    "flags",
+    [
+        "-o a.png --output b.png",
+        "--voice a --voice b",
+        "--seed 1 --seed 2",
+        "--deploy a --deploy b",
+    ],
 )
-def test_a_flag_with_one_value_refuses_a_second(flags, capsys):
+def test_a_flag_that_seems_to_take_several_values_refuses_a_second(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         generate("./absent", *flags.split())
     assert "was given two" in capsys.readouterr().err
+
+
+def test_a_later_flag_overrides_a_default_that_a_script_gave():
+    parse = build_parser().parse_args
+    assert parse(["generate", "model", "--steps", "50", "--steps", "2"]).steps == 2
+    assert parse(["serve", "model", "--port", "8000", "--port", "9000"]).port == "9000"
 
 
 @pytest.mark.parametrize("name", ["stable_diffusion", "llama", VOICES, "voice-chat"])

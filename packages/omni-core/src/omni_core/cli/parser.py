@@ -12,7 +12,10 @@ _MODEL = "a Hugging Face id, a folder, or a recipe such as voice-chat"
 
 
 class _StoreOnce(argparse.Action):
-    """Stores a flag's value, and refuses a second one, where argparse would drop the first."""
+    """Refuses a second value, for a flag whose user could expect both to be used.
+
+    With any other flag the last value wins, so that a script's defaults can be overridden.
+    """
 
     _given: tuple[argparse.Namespace, object] | None = None
 
@@ -34,8 +37,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **options)
-        self.register("action", None, _StoreOnce)
-        self.register("action", "store", _StoreOnce)
+        self.register("action", "once", _StoreOnce)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"omni: error: {message}. See `{self.prog} --help`.\n")
@@ -87,12 +89,16 @@ def _generate(add: Any) -> None:
     _size(add)
     add("--steps", type=int, metavar="N", help="denoising steps (default: the pipeline's)")
     add("--scheduler", metavar="NAME", help="ddim, euler, dpm++, unipc, ... or a diffusers class")
-    add("--seed", type=int, metavar="S", help="sample i uses S + i (default: random)")
+    add(
+        "--seed", action="once", type=int, metavar="S", help="sample i uses S + i (default: random)"
+    )
     add("--max-tokens", type=int, metavar="N", help="the longest answer")
     add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
-    add("--voice", dest="request_voice", metavar="NAME", help="the voice that speaks")
+    add(
+        "--voice", action="once", dest="request_voice", metavar="NAME", help="the voice that speaks"
+    )
     add("--language", dest="request_language", metavar="CODE", help="the recording's language")
-    add("-o", "--output", metavar="PATH", help="a file or folder (default: out/)")
+    add("-o", "--output", action="once", metavar="PATH", help="a file or folder (default: out/)")
     add(
         "--option",
         action="append",
@@ -112,8 +118,8 @@ def _serve(add: Any) -> None:
             continue
         is_list, summary = own.default == (), own.metadata["help"]
         note = " (may be repeated)" if is_list else f" (default: {own.default})" * bool(own.default)
-        action, metavar = "append" if is_list else "store", own.metadata["metavar"]
-        add(flag_of(own.name), action=action, metavar=metavar, help=summary + note)
+        action = "append" if is_list else "once" if own.name == "api_key" else "store"
+        add(flag_of(own.name), action=action, metavar=own.metadata["metavar"], help=summary + note)
     add("--max-queued-requests", type=int, metavar="N", help="waiting for a stage (default: 256)")
     _settings(add)
 
@@ -138,14 +144,15 @@ def _size(add: Any) -> None:
 def _settings(add: Any) -> None:
     """Each is None unless it was typed."""
     switch = {"action": "store_true", "default": None}
-    add("--deploy", "--deploy-config", metavar="FILE", help="a deploy file")
-    add("--stage-overrides", metavar="JSON", help='{"1": {"max_num_seqs": 4}}')
+    add("--deploy", "--deploy-config", action="once", metavar="FILE", help="a deploy file")
+    add("--stage-overrides", action="once", metavar="JSON", help='{"1": {"max_num_seqs": 4}}')
     add("--stage-init-timeout", type=float, metavar="SECONDS", help="for each stage to start")
     add("--ray-address", metavar="ADDRESS", help="run on this Ray: HOST:PORT, auto or local")
     add("--offload", metavar="MODE", help="auto (default), none, module or layer")
     add("--max-memory", metavar="SIZE", help="such as 8GiB (default: the free memory)")
     add(
         "--diffusion-offload-config",
+        action="once",
         metavar="JSON",
         help='{"mode": "layer", "components": ["dit"]}',
     )
@@ -167,7 +174,12 @@ def _settings(add: Any) -> None:
     add("--lora-scale", action="append", type=float, metavar="X", help="once, or for each --lora")
     add("--task-type", metavar="NAME", help="MiniMax-H3's denoiser: fl2va, ref2va or combined")
     add("--cache-backend", metavar="NAME", help="a step cache, such as first_block_cache")
-    add("--cache-config", metavar="JSON", help='its options, such as {"threshold": 0.1}')
+    add(
+        "--cache-config",
+        action="once",
+        metavar="JSON",
+        help='its options, such as {"threshold": 0.1}',
+    )
     add("--revision", metavar="NAME", help="the model's branch, tag or commit (default: main)")
     add("--variant", metavar="NAME", help="its weight files, such as fp16 (default: by the dtype)")
     add("--dtype", choices=DTYPES, help="default: the platform's")
