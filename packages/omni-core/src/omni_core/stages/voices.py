@@ -27,6 +27,7 @@ DEFAULT_VOICE = "en_US-ljspeech-medium"
 MAX_PHONEMES = 400
 """In one call of the model at normal speed: about 25 s of sound, which takes about 450 MB to make.
 Numbers and symbols can make many phonemes from a short sentence."""
+_SHORT_CALL_IDS = 200  # Each phoneme takes two ids, so this is about 6 s of sound at normal speed.
 
 _HUB_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w{1,64})-(x_low|low|medium|high)")
 _NOISE_LENGTH = 262139  # A prime, so that no two channels line up when it is read round again.
@@ -161,8 +162,8 @@ class Voice:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # ONNX Runtime would otherwise keep the memory of its longest call for good.
         options.enable_mem_pattern = False
-        self._run_options = onnxruntime.RunOptions()
-        self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._free_memory = onnxruntime.RunOptions()
+        self._free_memory.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         try:
             self._config = PiperConfig.from_dict(json.loads(config.read_bytes()))
             model = onnx.load_model_from_string(graph.read_bytes())
@@ -212,7 +213,9 @@ class Voice:
         for name in self._noises:
             noise = torch.randn(_NOISE_LENGTH, generator=generator, dtype=torch.float32)
             inputs[name] = noise.numpy()
-        sound: Samples = self.session.run(None, inputs, self._run_options)[0].reshape(-1)
+        # Short calls reuse each other's memory, since getting it anew takes a tenth of their time.
+        run_options = self._free_memory if len(ids) / speed > _SHORT_CALL_IDS else None
+        sound: Samples = self.session.run(None, inputs, run_options)[0].reshape(-1)
         if not np.isfinite(peak := np.abs(sound).max()):
             raise OmniError("The voice made NaN or infinity. Download or copy it again.")
         return sound / np.float32(max(peak, 1e-3))  # Piper's own level.
