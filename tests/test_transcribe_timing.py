@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import soxr
 from huggingface_hub import snapshot_download
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
+from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperProcessor
 
 from omni_core.api import InputError, Notice, Request, Segment, Text
 from omni_core.media.audio_writer import encode_audio, write_audio
@@ -43,9 +43,27 @@ def chunks_of(stage, kind, **request):
     return [chunk for chunk in chunks if isinstance(chunk, kind)]
 
 
-def fine_tuned(folder, **changes):
-    """whisper-tiny, with another generation config."""
-    source = Path(snapshot_download(WHISPER, allow_patterns=["*.json", "model.safetensors"]))
+@pytest.fixture(scope="module")
+def cramped_whisper(tmp_path_factory):
+    """whisper-tiny with room for 8 tokens, which is less than any segment takes.
+
+    Its windows are 6 seconds long, which makes its encoder several times cheaper.
+    """
+    model = WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    processor = WhisperProcessor.from_pretrained(WHISPER)
+    processor.feature_extractor = WhisperFeatureExtractor(chunk_length=6)
+    model.config.max_source_positions, model.config.max_target_positions = 300, 8
+    for part, length in ((model.model.encoder, 300), (model.model.decoder, 8)):
+        positions = part.embed_positions.weight
+        positions.data = positions.data[:length].clone()
+    folder = tmp_path_factory.mktemp("cramped")
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def fine_tuned(source, folder, **changes):
+    """The same checkpoint, with another generation config."""
     folder.mkdir()
     for file in source.iterdir():
         if file.name == "generation_config.json":
@@ -82,9 +100,9 @@ def test_a_damaged_recording_is_refused_unless_what_remains_is_asked_for(damaged
 
 
 def test_a_list_of_end_tokens_stops_it(tmp_path):
-    stage = build(
-        TranscribeStage, fine_tuned(tmp_path / "model", eos_token_id=[50257]), language="en"
-    )
+    source = Path(snapshot_download(WHISPER, allow_patterns=["*.json", "model.safetensors"]))
+    model = fine_tuned(source, tmp_path / "model", eos_token_id=[50257])
+    stage = build(TranscribeStage, model, language="en")
     for options in ({}, {"timestamps": True}):
         [text] = outputs(stage, input=spoken(QUESTION), options=options)
         assert (text.text, text.finish_reason) == (QUESTION, "stop")
@@ -99,13 +117,14 @@ def test_a_list_of_end_tokens_stops_it(tmp_path):
         {"forced_decoder_ids": [[1, 50266], [2, 50359]]},
     ],
 )
-def test_the_generation_config_chooses_the_language_and_the_task(changes, tmp_path):
-    model = fine_tuned(tmp_path / "model", **changes)
+def test_the_generation_config_chooses_the_language_and_the_task(
+    changes, cramped_whisper, tmp_path
+):
+    model = fine_tuned(cramped_whisper, tmp_path / "model", **changes)
     samples = soxr.resample(spoken("Good morning, my friend.").waveform[0], 22050, 16000)
     stock = WhisperForConditionalGeneration.from_pretrained(model)
-    features = WhisperProcessor.from_pretrained(model)(
-        samples, sampling_rate=16000, return_tensors="pt"
-    )
+    extract = WhisperFeatureExtractor.from_pretrained(model)
+    features = extract(samples, sampling_rate=16000, return_tensors="pt")
     made = stock.generate(features.input_features, max_new_tokens=1, return_dict_in_generate=True)
     stage, fed = build(TranscribeStage, model), []
 
@@ -125,24 +144,15 @@ def test_the_generation_config_chooses_the_language_and_the_task(changes, tmp_pa
         assert fed == expected
 
 
-@pytest.mark.parametrize("timestamps", [False, True])
-def test_a_window_that_is_cut_goes_on_from_its_last_timestamp(timestamps, monkeypatch):
+def test_a_window_that_is_cut_goes_on_from_its_last_timestamp(monkeypatch):
+    """It is heard again with timestamps, so this covers a request for timestamps too."""
     monkeypatch.setattr(listener()._whisper.model.config, "max_target_positions", 30)
-    options = {"timestamps": timestamps}
-    [text] = chunks_of(listener(), Notice | Text, input=spoken(STORY), options=options)
+    [text] = chunks_of(listener(), Notice | Text, input=spoken(STORY))
     assert (words(text.text), text.finish_reason) == (words(STORY), "stop")
 
 
-def test_an_http_client_is_told_of_a_cut_and_of_damage(damaged, tmp_path):
-    model = WhisperForConditionalGeneration.from_pretrained(WHISPER)
-    model.config.max_target_positions = (
-        8  # No segment fits, so there is no timestamp to go on from.
-    )
-    positions = model.model.decoder.embed_positions.weight
-    positions.data = positions.data[:8].clone()
-    for part in (model, WhisperProcessor.from_pretrained(WHISPER)):
-        part.save_pretrained(tmp_path)
-    with serving(tmp_path) as server:
+def test_an_http_client_is_told_of_a_cut_and_of_damage(damaged, cramped_whisper):
+    with serving(cramped_whisper) as server:
 
         def post(file, **fields):
             return server.http.post("/v1/audio/transcriptions", files={"file": file}, data=fields)

@@ -1,10 +1,10 @@
 """FFmpeg's command line, which makes files for tests and judges how omni reads them."""
 
+import io
 import shlex
 import subprocess
 
 import numpy as np
-from PIL import Image
 
 
 def ffmpeg(arguments, folder):
@@ -17,12 +17,15 @@ def ffmpeg(arguments, folder):
 
 def shown(path, filters="null"):
     """The frames that it decodes, as [frames, height, width, 3]."""
-    decode = f"-i {path.name} -vf {filters} -pix_fmt rgb24"
-    ffmpeg(f"{decode} -frames:v 1 first.bmp", path.parent)
-    with Image.open(path.parent / "first.bmp") as first:
-        width, height = first.size
-    data = ffmpeg(f"{decode} -fps_mode passthrough -f rawvideo -", path.parent)
-    return np.frombuffer(data, np.uint8).reshape(-1, height, width, 3)
+    each_frame = "-fps_mode passthrough -pix_fmt rgb24 -c:v ppm -f image2pipe"
+    file = io.BytesIO(ffmpeg(f"-i {path.name} -vf {filters} {each_frame} -", path.parent))
+    frames = []
+    while file.readline():  # A PPM file is three lines of header, and then its pixels.
+        width, height = map(int, file.readline().split())
+        file.readline()
+        pixels = np.frombuffer(file.read(height * width * 3), np.uint8)
+        frames.append(pixels.reshape(height, width, 3))
+    return np.stack(frames)
 
 
 def played(path, rate=16000):
