@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import diffusers
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 from PIL import Image
 
 from omni_core import Omni
+from omni_core.stages.text.stage import TextStage
+from support.families import http
 from support.loras import save_lora
 from support.server import serving
 
@@ -247,3 +250,36 @@ def test_true_cfg_and_a_fixed_shift_in_place_of_a_dynamic_one(checkpoint, tmp_pa
         assert "no effect without a `negative_prompt`" in notice.message
     expected = pipeline("a cat", negative_prompt="dog", **fields, **seeded(1)).images
     assert distance(result.images, expected) <= 1
+
+
+def test_a_model_with_no_prefix_cache_accepts_the_fields_that_separate_it(server):
+    fields = dict.fromkeys(("safety_identifier", "prompt_cache_key", "cache_salt"), "123")
+    assert generate(server, fields).data[0].b64_json == generate(server).data[0].b64_json
+    assert edit(server, fields).data[0].b64_json == edit(server).data[0].b64_json
+
+
+def test_a_text_stage_before_the_pictures_keeps_clients_apart(checkpoint, tmp_path, monkeypatch):
+    writer = {"stage_id": 0, "model": str(checkpoint("llama"))}
+    writer["default_sampling_params"] = {"max_tokens": 2, "ignore_eos": True}
+    painter = {"stage_id": 1, "model": str(checkpoint("stable_diffusion"))}
+    deploy = tmp_path / "deploy.yaml"
+    deploy.write_text(json.dumps({"stages": [writer, painter]}))
+    cached, run = [], TextStage.run
+
+    def counting(stage, request, emit):
+        chunks = []
+        run(stage, request, lambda chunk: (chunks.append(chunk), emit(chunk)))
+        cached.append(max(getattr(chunk, "cached_tokens", None) or 0 for chunk in chunks))
+
+    monkeypatch.setattr(TextStage, "run", counting)
+    with (
+        Omni(deploy=deploy, distributed_executor_backend="uni") as omni,
+        http(omni, tmp_path) as client,
+    ):
+        for field in ("user", "safety_identifier", "prompt_cache_key", "cache_salt"):
+            cached.clear()
+            for name in ("ada", "bob", "ada"):
+                body = {"prompt": "a cat " * 20, field: name, "num_inference_steps": 1}
+                answer = client.post("/v1/images/generations", json=body)
+                assert answer.status_code == 200, answer.text
+            assert cached[0] == cached[1] == 0 < cached[2]

@@ -12,6 +12,7 @@ from pydantic import Field, WithJsonSchema
 
 from omni_core.config.options import MAX_PROMPT
 from omni_core.server.bodies import Body, Count, Name, Part, Seed
+from omni_core.server.cache_salt import CACHE_FIELDS
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 from omni_core.server.traffic import MAX_JSON_MARKS
@@ -20,7 +21,7 @@ _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 _MAX_FILES = 16
 _MAX_FIELDS = 2000
 _KEY = re.compile(r"([^][]+)(\[\])?(?:\[([^][]+)\](\[\])?)?")
-_TEXT_KEY = re.compile(r"(^|\[|_)prompt(_\d)?\]?$|^(model|user|size)$|\[(name|path)\]$")
+_TEXT_KEY = re.compile(r"(^|\[|_)prompt(_\d)?\]?$|^(model|size)$|\[(name|path)\]$")
 
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT)]
 Media = Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
@@ -46,10 +47,18 @@ class DiffusionBody(Body):
     true_cfg_scale: float | None = None
     flow_shift: float | None = None
     lora: Lora | list[Lora | str] | str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
 
     def options(self, *more: str) -> dict[str, Any]:
         """For the stages. `more` are a subclass's fields."""
-        names = DiffusionBody.model_fields.keys() - {*Body.model_fields, "prompt", "seed"}
+        names = DiffusionBody.model_fields.keys() - {
+            *Body.model_fields,
+            *CACHE_FIELDS,
+            "prompt",
+            "seed",
+        }
         return self.model_dump(include={*names, *more}, exclude_none=True) | self.extras()
 
 
@@ -128,7 +137,7 @@ def _nested(items: Sequence[tuple[str, str | bytes]]) -> dict[str, Any]:
 
 def _parsed(key: str, value: str | bytes) -> Any:
     """A form has only text. It is read as JSON where it can be, unless its field takes text."""
-    if isinstance(value, str) and not _TEXT_KEY.search(key):
+    if isinstance(value, str) and key not in CACHE_FIELDS and not _TEXT_KEY.search(key):
         with suppress(ValueError, RecursionError):
             return json.loads(value or "null")
     return value

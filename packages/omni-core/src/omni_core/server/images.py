@@ -13,7 +13,7 @@ from pydantic import AliasChoices, Field
 from omni_core.api import Notice, Picture, Progress
 from omni_core.media.images import encode_image
 from omni_core.server.abilities import Route
-from omni_core.server.bodies import HINT, Count
+from omni_core.server.bodies import Count
 from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.diffusion_bodies import DiffusionBody, Media, documented, read_body
 from omni_core.server.diffusion_options import (
@@ -43,7 +43,6 @@ class Generation(DiffusionBody):
         "moderation": ("auto", "low"),
         "partial_images": (0,),
         "quality": ("auto", "standard"),
-        "safety_identifier": HINT,
         **dict.fromkeys(_LACKING, ()),
     }
 
