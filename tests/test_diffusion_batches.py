@@ -1,6 +1,7 @@
 """The diffusion stage with several requests at once."""
 
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -91,6 +92,25 @@ def test_one_bad_request_in_a_batch_fails_alone(omni, monkeypatch):
         good, bad = (threads.submit(pixels, omni, prompt, 1) for prompt in ("cat", "bad"))
     assert isinstance(bad.exception(), AssertionError)
     assert np.array_equal(good.result(), expected)
+
+
+@pytest.mark.parametrize("kind", [ValueError, RuntimeError])
+def test_a_failed_batch_shows_no_client_anothers_prompt(omni, monkeypatch, kind):
+    prompts, seen = ["first secret", "second secret"], []
+
+    def quoting(prompt, *args, **kwargs):
+        seen.append(prompt)
+        if "secret" in str(prompt):
+            raise kind(f"Cannot read {prompt}.")
+
+    monkeypatch.setattr(omni._stage.pipeline, "check_inputs", quoting)
+    with gathering(omni, 2) as threads:
+        sent = [threads.submit(pixels, omni, prompt, 1) for prompt in prompts]
+    assert prompts in seen or prompts[::-1] in seen
+    for future, other in zip(sent, reversed(prompts), strict=True):
+        told = "".join(traceback.format_exception(future.exception()))  # With all of its causes.
+        assert "Cannot read" in told
+        assert other not in told
 
 
 def test_a_cancelled_member_leaves_and_the_others_finish(omni, batches):

@@ -130,7 +130,9 @@ class Batcher:
         except BaseException as error:
             if len(members) == 1:
                 members[0].error = error
-        for member in members:  # Alone, only the one at fault fails.
+        # Alone, only the one at fault fails. The batch's error is dropped, and is not the context
+        # of any later one, since it may quote every member's prompt.
+        for member in members:
             if member.error is None:
                 self._attempt([member])
         return None
