@@ -7,6 +7,7 @@ import resource
 import stat
 import warnings
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import diffusers
 import numpy as np
@@ -22,8 +23,12 @@ from omni_core.config.settings import resolve
 from omni_core.integrations.explain import kernel_calls
 from omni_core.offload.structure import declared_by
 from omni_core.planning.planner import Planner
+from omni_core.ranks.team import Team
 from omni_core.vae import families
+from omni_core.vae.band_plan import plan_bands
+from omni_core.vae.bands import BandKernels, BandRunner
 from omni_core.vae.method import Room
+from omni_core.vae.passes import passes_of
 from omni_core.vae.storage import Format, Storage
 from omni_core.vae.tiled import tiled_of
 from support import error, models, python
@@ -337,3 +342,27 @@ def test_a_step_cache_never_decides_for_a_batch_that_memory_sized(checkpoint):
         vae.decoder.conv_in.register_forward_pre_hook(lambda _, args: batches.add(len(args[0])))
         omni.generate("a", n=2, width=32, height=32, max_sequence_length=8, **ONE_STEP)
     assert batches == {1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_an_accelerators_statistics_and_split_queries_give_the_same_picture(monkeypatch, dtype):
+    torch.manual_seed(0)
+    vae = models.image_vae().to(dtype)
+    latents = torch.randn(1, vae.config.latent_channels, 14, 24, dtype=dtype)
+    expected, chain = vae.decode(latents).sample, families.chain_of(vae, True)
+    plan = plan_bands(passes_of(vae, chain), (14, 24), dtype.itemsize, 0, ranks=1, on_cpu=False)
+    queries = []
+
+    class CountingKernels(BandKernels):
+        def attend(self, block, query, key, value):
+            queries.append(query.shape[1])
+            return super().attend(block, query, key, value)
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    with closing(Storage(device_bytes=0, host_bytes=GIB)) as storage:
+        runner = BandRunner(replace(plan, working_bytes=0), CountingKernels(), storage, Team())
+        made = runner.run(latents, chain)
+    monkeypatch.undo()
+    assert queries == [64, 64, 16, 64, 64, 16, 48]  # Bands of 6, 6 and 2 rows.
+    assert error(made, expected) < (2e-5 if dtype == torch.float32 else 0.05)
