@@ -11,6 +11,8 @@ from omni_core import Omni
 from omni_core.api import InputError, Progress
 from omni_core.bench.families import cosmos3, other_diffusers, qwen_image, wan, z_image
 from omni_core.bench.families import diffusers_parts as parts
+from omni_core.stages.calling import call_pipeline
+from omni_core.stages.prompts import check_before_running, reading_whole, watch_tokenizers
 from support import models
 from support.families import distance, http, ours
 from support.server import serving
@@ -177,3 +179,43 @@ def test_a_prompt_of_96_tokens_puts_no_word_in_the_servers_log(saved):
             answer = server.http.post("/v1/images/generations", json=body)
             assert answer.status_code == status
         assert "zqxjkvw" not in server.log.replace(" ", "") + answer.text
+
+
+def qwen_parts():
+    components = qwen_image.editing(1).components
+    return {name: components[name] for name in ("scheduler", "tokenizer", "processor")}
+
+
+def test_longcat_refuses_a_prompt_whose_token_ids_it_would_slice():
+    given = qwen_parts() | dict.fromkeys(("vae", "text_encoder", "transformer"))
+    given["text_processor"] = given.pop("processor")
+    pipeline, as_it_is = diffusers.LongCatImagePipeline(**given), {"enable_prompt_rewrite": False}
+    fitting = f'{letters(253)} "cafe"'
+    check_before_running(pipeline, {"prompt": fitting, **as_it_is})
+    check_before_running(pipeline, {"prompt": letters(300)})  # Its rewriter reads all of it.
+    for name, more in [("prompt", as_it_is), ("negative_prompt", {})]:
+        arguments = {"prompt": "a cat", name: f"{fitting}!", **more}
+        message = rf"`{name}` comes to 513 tokens.*only 512"
+        with pytest.raises(InputError, match=message):
+            check_before_running(pipeline, arguments)
+        with pytest.raises(InputError, match=message):
+            call_pipeline(pipeline, arguments, [0], print)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "limit"),
+    [
+        ("QwenImageLayeredPipeline", "encode_prompt", 512),
+        ("JoyImageEditPlusPipeline", "encode_prompt_multiple_images", 4096),
+    ],
+)
+def test_embeddings_that_are_sliced_after_the_encoder_count_as_cut(kind, method, limit):
+    given = qwen_parts() | dict.fromkeys(("vae", "transformer"))
+    pipeline = getattr(diffusers, kind)(**given, text_encoder=qwen_image.generation(1).text_encoder)
+    watch_tokenizers(pipeline)
+    prompt = letters(limit // 2 + 1)
+    with (
+        pytest.raises(InputError, match=f"only {limit}"),
+        reading_whole(pipeline, {"prompt": prompt}),
+    ):
+        getattr(pipeline, method)(prompt, device="cpu", max_sequence_length=limit)

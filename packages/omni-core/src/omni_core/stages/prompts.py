@@ -97,6 +97,7 @@ def reading_whole(pipeline: Any, arguments: Mapping[str, Any]) -> Iterator[Calla
 
     Gives a function that makes the check sooner, to be called once all prompts are encoded.
     """
+    _check_sliced_ids(pipeline, arguments)
     seen: list[Tokenization] = []
     has_one_tokenizer = len(tokenizers_of(pipeline)) == 1
 
@@ -145,11 +146,24 @@ def _check_read_whole(
             raise too_long(name, *overflow, _other_remedy(pipeline, arguments, overflow[1]))
 
 
+def _check_sliced_ids(pipeline: Any, arguments: Mapping[str, Any]) -> None:
+    """Refuses a text that the pipeline would cut after its tokenizer has returned all of it."""
+    # A language model that rewrites the prompt reads it whole, and writes no more than fits.
+    is_rewritten = _with_defaults(pipeline, arguments).get("enable_prompt_rewrite")
+    for name, text in texts_of(arguments):
+        if name == "prompt" and is_rewritten:
+            continue
+        tokens = quirks.tokens_before_slice(pipeline, text)
+        if tokens is not None and tokens > pipeline.tokenizer_max_length:
+            raise too_long(name, tokens, pipeline.tokenizer_max_length)
+
+
 def check_before_running(pipeline: Any, arguments: Mapping[str, Any]) -> None:
     """Refuses a long prompt without running a model, if the pipeline has just one tokenizer.
 
     With several, what the later ones read shows only once the first encoder has run.
     """
+    _check_sliced_ids(pipeline, arguments)
     if len(tokenizers_of(pipeline)) != 1 or not hasattr(pipeline, "encode_prompt"):
         return
     arguments = with_longest_length(pipeline, arguments) or arguments
@@ -186,8 +200,8 @@ def with_longest_length(pipeline: Any, arguments: Mapping[str, Any]) -> dict[str
 def too_long(name: str, tokens: int, limit: int, other_remedy: str = "") -> PromptTooLongError:
     """The message never quotes the text, since errors are logged and stored."""
     return PromptTooLongError(
-        f"`{name}` comes to {tokens} tokens, and this model reads only {limit}, so its end would "
-        f"be dropped. Shorten it{other_remedy}."
+        f"`{name}` comes to {tokens} tokens, and this model reads only {limit}, so some of it "
+        f"would be dropped. Shorten it{other_remedy}."
     )
 
 
@@ -195,13 +209,13 @@ def _overflow(
     pipeline: Any, arguments: Mapping[str, Any], item: Tokenization
 ) -> tuple[int, int] | None:
     """The text's tokens and the limit, if it is over the limit."""
-    if item.limit is None:
-        return None
-    tokens, limit = item.tokens, item.limit
-    if (template := quirks.template_before_slice(pipeline)) is not None:
-        length = _with_defaults(pipeline, arguments).get(LENGTH_OPTION) or limit
-        tokens, limit = tokens - template, min(limit - template, length)
-    return (tokens, limit) if tokens > limit else None
+    template = quirks.template_before_slice(pipeline, item.text)
+    tokens, limits = item.tokens - (template or 0), []
+    if item.limit is not None:
+        limits.append(item.limit - (template or 0))
+    if template is not None and (length := _with_defaults(pipeline, arguments).get(LENGTH_OPTION)):
+        limits.append(length)
+    return (tokens, min(limits)) if limits and tokens > min(limits) else None
 
 
 def _argument_within(tokenized: str, arguments: Mapping[str, Any]) -> str | None:

@@ -72,14 +72,35 @@ def longest_sequence(pipeline: Any) -> int | None:
     return int(match[1]) if match else None
 
 
-def template_before_slice(pipeline: Any) -> int | None:
-    """The tokens of its prompt template, if it cuts embeddings to `max_sequence_length`.
+def template_before_slice(pipeline: Any, text: str) -> int | None:
+    """The tokens of the template around `text`, if its embeddings are cut to `max_sequence_length`.
 
-    Qwen-Image does that after its encoder has run, where no tokenizer sees it.
+    Qwen-Image and JoyImage do that after their encoder has run, where no tokenizer sees it.
     """
-    slices = "[:, :max_sequence_length]" in _method_source(pipeline.__class__, "encode_prompt")
-    template = getattr(pipeline, "prompt_template_encode_start_idx", None)
-    return template if slices and isinstance(template, int) else None
+    kind = pipeline.__class__
+    template: Any = getattr(pipeline, "prompt_template_encode", None)
+    tokens: Any = getattr(pipeline, "prompt_template_encode_start_idx", None)
+    if "[:, -max_sequence_length:" in _method_source(kind, "encode_prompt_multiple_images"):
+        template, tokens = template["multiple_images"], tokens["multiple_images"]
+    elif "[:, :max_sequence_length]" not in _method_source(kind, "encode_prompt"):
+        return None
+    is_prompt = isinstance(template, str) and text.startswith(template.partition("{}")[0])
+    return tokens if is_prompt and isinstance(tokens, int) else None
+
+
+def tokens_before_slice(pipeline: Any, text: str) -> int | None:
+    """The text's tokens, if it cuts their ids to `tokenizer_max_length` by itself.
+
+    LongCat-Image does, after tokenizing the text in pieces and its quotations letter by letter.
+    """
+    kind = pipeline.__class__
+    if "[: self.tokenizer_max_length]" not in _method_source(kind, "_encode_prompt"):
+        return None
+    split_quotation = sys.modules[kind._encode_prompt.__module__].split_quotation
+    pieces: list[str] = []
+    for part, is_quotation in split_quotation(text):
+        pieces += list(part) if is_quotation else [part]
+    return sum(map(len, pipeline.tokenizer(pieces, add_special_tokens=False).input_ids))
 
 
 @lru_cache(64)
