@@ -10,7 +10,7 @@ from PIL import Image
 from omni_core import Omni
 from omni_core.api import Request
 from omni_core.bench.families import diffusers_parts as parts
-from omni_core.bench.families import other_diffusers, wan
+from omni_core.bench.families import other_diffusers, qwen_image, wan
 from omni_core.bench.families.diffusers_parts import picture
 from omni_core.stages.arguments import pipeline_call
 from support.families import distance, http, ours, pictures_in, png, stock
@@ -68,6 +68,13 @@ def test_another_shape_crops_the_picture_and_its_mask_alike(sdxl, saved):
     assert distance(*plain) == 0
 
 
+def test_a_mask_of_another_shape_still_covers_its_whole_picture(sdxl):
+    pipeline = INPAINT.from_pipe(sdxl._stage.pipeline)
+    arguments = arguments_for(pipeline, picture(0, 48, 96), mask_image=left_third((96, 96)))
+    repainted = np.asarray(arguments["mask_image"]) > 127
+    assert np.array_equal(repainted, np.asarray(left_third((48, 96))) > 127)
+
+
 def test_a_side_that_is_left_out_follows_the_picture(sdxl, tmp_path):
     given = picture(0, 96, 64)
     assert ours(sdxl, input=given, width=48, strength=1, **FAST)[0].size == (48, 32)
@@ -82,6 +89,21 @@ def test_a_large_photo_is_inpainted_at_the_models_area_in_its_own_shape(sdxl):
     assert ours(sdxl, input=photo, mask_image=left_third(photo.size), **FAST)[0].size == (128, 32)
 
 
+def test_a_phones_photo_is_edited_at_the_models_area_unless_its_size_is_given(sdxl):
+    photo = Image.new("RGB", (4032, 3024))
+    editor = diffusers.AutoPipelineForImage2Image.from_pipe(sdxl._stage.pipeline)
+    assert arguments_for(editor, photo)["image"].size == (72, 56)
+    assert ours(sdxl, input=photo, strength=1, **FAST)[0].size == (72, 56)
+    assert arguments_for(editor, photo, width=4032)["image"].size == photo.size
+    assert arguments_for(editor, Image.new("RGB", (2048, 2048)))["image"].size == (2048, 2048)
+
+
+def test_an_editor_that_inpaints_at_its_own_area_is_planned_for_that_area():
+    pipeline = qwen_image.editing(1, "QwenImageEditInpaintPipeline")
+    arguments = arguments_for(pipeline, Image.new("RGB", (2000, 2000)))
+    assert (arguments["width"], arguments["height"]) == (1024, 1024)
+
+
 def test_a_control_picture_is_cropped_with_the_input(sdxl):
     plain = sdxl._stage.pipeline
     controlnet = diffusers.ControlNetModel.from_unet(plain.unet)
@@ -91,7 +113,7 @@ def test_a_control_picture_is_cropped_with_the_input(sdxl):
     arguments = arguments_for(pipeline, given, control_image=edges, width=64, height=64)
     assert arguments["image"] == given.crop((16, 0, 80, 64))
     assert arguments["control_image"] == edges.crop((16, 0, 80, 64))
-    # It has no size of its own, so a large picture is not shrunk.
+    # It has no size of its own, so a picture is shrunk only if it is far larger.
     assert arguments_for(pipeline, picture(0, 1600, 400), control_image=edges)["width"] == 1600
 
 

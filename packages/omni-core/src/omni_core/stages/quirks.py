@@ -52,7 +52,10 @@ def has_default_size(pipeline: Any) -> bool:
     height = inspect.signature(pipeline.__call__).parameters.get("height")
     if height is None:
         return False
-    return height.default is not None or "height = height or" in source_of(pipeline.__class__)
+    fills_it_in = re.search(
+        r"height = (height or|calculated_height)", source_of(pipeline.__class__)
+    )
+    return height.default is not None or bool(fills_it_in)
 
 
 def trained_sizes(pipeline: Any) -> list[tuple[int, int]]:

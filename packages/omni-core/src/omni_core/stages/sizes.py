@@ -26,6 +26,7 @@ _LEADING = ("image", "control_image", "video", "control_video")
 _ALIGNED = (*_LEADING, "mask_image", "mask", "last_image")
 """Those whose pictures line up with the result. Others, such as an IP-Adapter's, only inform it."""
 _SMALL_AREA = 512 * 512  # No model is slow at this size.
+_LARGE_AREA = 2048 * 2048  # Less than a phone's photo, and more than any model was trained for.
 _USUAL_AREA = 1024 * 1024  # For a pipeline that states no size.
 _SAFE_STEP = 64  # For a pipeline that does not state its VAE's scale.
 
@@ -84,6 +85,10 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
         canvas = input_canvas = Canvas(chosen, chosen)
     else:
         canvas = input_canvas = _default_canvas(pipeline, picture)
+    mask = arguments.get("mask_image")
+    if isinstance(mask, Image.Image) and _ratio(mask) != _ratio(picture):
+        # A mask covers its whole picture, so cropping it alone would move what is repainted.
+        arguments["mask_image"] = mask.resize(picture.size)
     resizes = "width" in parameters and not quirks.leaves_its_input_unresized(pipeline)
     for name in arguments.keys() & _ALIGNED:
         arguments[name] = _fitted(arguments[name], input_canvas, resizes)
@@ -133,17 +138,25 @@ def _asked_size(
 
 def _default_canvas(pipeline: Any, picture: Image.Image) -> Canvas:
     """An edit keeps its picture's size. A video has the model's area, in the picture's shape."""
-    step = _step_to_choose(pipeline)
-    if _makes_video(pipeline) or quirks.has_default_size(pipeline):
-        defaults = default_options(pipeline)
-        area = defaults.get("width", 0) * defaults.get("height", 0) or _trained_area(pipeline)
-        # Far beyond the size that it was trained for, a model is slow and its results are poor.
-        is_too_large = picture.width * picture.height > max(2 * area, _SMALL_AREA)
-        if _makes_video(pipeline) or is_too_large:
-            size = _size_of_area(area, _ratio(picture), step)
-            return Canvas(size, size)
+    step, defaults = _step_to_choose(pipeline), default_options(pipeline)
+    area = defaults.get("width", 0) * defaults.get("height", 0) or _trained_area(pipeline)
+    if _makes_video(pipeline) or picture.width * picture.height > _largest_kept(pipeline, area):
+        size = _size_of_area(area, _ratio(picture), step)
+        return Canvas(size, size)
     width, height = (math.ceil(side / step) * step for side in picture.size)
     return Canvas((width, height), picture.size)
+
+
+def _largest_kept(pipeline: Any, trained_area: int) -> float:
+    """The area past which a picture is scaled down.
+
+    Far beyond the size that it was trained for, a model is slow and its results are poor.
+    """
+    if quirks.has_default_size(pipeline):
+        return max(2 * trained_area, _SMALL_AREA)
+    if parameters_of(pipeline).keys() & {"width", "strength"}:
+        return max(2 * trained_area, _LARGE_AREA)  # These are used to refine enlarged pictures.
+    return math.inf  # It takes no size, so its user could not ask for the full one.
 
 
 def _trained_area(pipeline: Any) -> int:
