@@ -111,6 +111,8 @@ def test_a_misspelling_in_a_stage(keys, line, nearest):
         ("default_sampling_params: {guidance_scale:7.5}", "guidance_scale:7.5"),
         ("engine_extras: {a: [{b: one, two}]}", "two"),
         ("env: {CUDA_VISIBLE_DEVICES: 4,5}", "5"),
+        ("default_sampling_params: {negative_prompt: blurry, bad_hands}", "bad_hands"),
+        ("default_sampling_params: {scheduler: ddim, seed, karras}", "karras"),
         ("engine_args: {system_prompt: Be brief, kind}", "kind"),
     ],
 )
@@ -123,6 +125,20 @@ def test_quoted_commas_and_keys_that_are_null_on_purpose_are_read():
     keys = "engine_extras: {a: 'x, y', b: , c: null, d: {e}, f: x,}"
     expected = {"a": "x, y", "b": None, "c": None, "d": {"e": None}, "f": "x"}
     assert one(keys).values["engine_extras"] == expected
+
+
+@pytest.mark.parametrize(
+    ("bare", "key"),
+    [
+        ("engine_args: {model: acme/chat, KEY}", "dtype"),
+        ("engine_args: {system_prompt: 'Be brief', KEY}", "dtype"),
+        ("default_sampling_params: {stop: END, KEY}", "seed"),
+        ("engine_extras: {moe_backend: triton, KEY}", "some_flag"),
+        ("engine_extras: {KEY}", "a.b"),
+    ],
+)
+def test_a_settings_name_with_no_colon_still_means_null(bare, key):
+    assert one(bare.replace("KEY", key)).values == one(bare.replace("KEY", f"{key}: null")).values
 
 
 def test_nulls_in_an_override_of_the_generation_config_are_kept():

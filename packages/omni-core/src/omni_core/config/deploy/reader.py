@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+from omni_core.config.deploy.schema import is_known_key
 from omni_core.config.table import MAX_DEPTH, Table
 from omni_core.plugin.errors import InputError
 
@@ -17,6 +18,7 @@ _AS_WRITTEN = ("language", "voice", "env")  # Norwegian is `no`, and 1.10 is not
 _MERGE = object()
 _TAG = "tag:yaml.org,2002:"
 _NAME = re.compile(r"[A-Za-z_][\w-]*")
+_SNAKE_CASE = re.compile(r"[a-z0-9]+(_[a-z0-9]+)+")
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # YAML 1.1 takes 1e-5 for text.
 
 
@@ -47,6 +49,30 @@ def read(path: Path, name: str) -> Table:
     if not isinstance(document, Table):
         raise InputError(f"{name}:1: A deploy file must be a mapping, with keys such as `stages`.")
     return document
+
+
+class _Entry(NamedTuple):
+    key: str
+    value: object
+    is_quoted: bool
+
+
+def _is_slip(bare_key: yaml.ScalarNode, earlier: _Entry | None) -> bool:
+    """Whether a key that has no colon is a mistake. If it is not, its value is null.
+
+    Between braces a comma ends a value, so `{negative_prompt: blurry, ugly}` has the key "ugly".
+    `earlier` is the last entry before the key that has a colon.
+    """
+    name = bare_key.value
+    if ":" in name and bare_key.style is None:  # {temperature:0.5}
+        return True
+    if earlier is None:
+        return False
+    if not isinstance(earlier.value, str):
+        return isinstance(earlier.value, int | float) and not _NAME.fullmatch(name)  # {top_p: 0,5}
+    if earlier.key.endswith("prompt") and not earlier.is_quoted:
+        return True  # A prompt may go on with any word, as in {system_prompt: Be brief, kind}.
+    return not (is_known_key(name) or _SNAKE_CASE.fullmatch(name))
 
 
 class _Reader(yaml.SafeLoader):
@@ -130,7 +156,7 @@ class _Reader(yaml.SafeLoader):
 
     def _table(self, node: yaml.MappingNode, as_written: bool) -> Table:
         own = Table(self._place(node.start_mark))
-        value = None
+        earlier: _Entry | None = None
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._refusal(key_node.start_mark, "A key must be a word or a number.")
@@ -140,9 +166,17 @@ class _Reader(yaml.SafeLoader):
                     key_node.start_mark,
                     f"Duplicate key {key_node.value!r}, first given at {own.places[key]}.",
                 )
-            if value_node.start_mark.index in self._missing_values:
-                self._check_key_without_colon(key_node, earlier_value=value)
             value = self._build(value_node, as_written or key in _AS_WRITTEN)
+            if value_node.start_mark.index not in self._missing_values:
+                is_quoted = getattr(value_node, "style", None) is not None
+                earlier = _Entry(key_node.value, value, is_quoted)
+            elif _is_slip(key_node, earlier):
+                raise self._refusal(
+                    key_node.start_mark,
+                    f"{key_node.value!r:.80} is read as a key with no value. Between braces, put "
+                    "text that has a comma in quotes, write decimals with a point, and leave a "
+                    "space after each colon.",
+                )
             own.put(key, value, self._place(key_node.start_mark))
         bases, table = own.pop(_MERGE, []), Table(own.place)
         for base in reversed(bases) if isinstance(bases, list) else [bases]:
@@ -150,19 +184,6 @@ class _Reader(yaml.SafeLoader):
                 raise InputError(f"{own.places[_MERGE]}: `<<` takes a mapping or a list of them.")
             table = table.merged(base, deep=())
         return table.merged(own, deep=())
-
-    def _check_key_without_colon(self, key: yaml.ScalarNode, earlier_value: object) -> None:
-        """Between braces a comma ends a value, so `{prompt: blurry, ugly}` has the key "ugly".
-
-        A lone name that cuts no text short, as in `connectors: {local}`, means null.
-        """
-        if isinstance(earlier_value, str) or not _NAME.fullmatch(key.value):
-            raise self._refusal(
-                key.start_mark,
-                f"{key.value!r:.80} is read as a key with no value. Between braces, put text that "
-                "has a comma in quotes, write decimals with a point, and leave a space after each "
-                "colon.",
-            )
 
     def _place(self, mark: Any) -> str:
         return f"{self._name}:{mark.line + 1}"

@@ -15,6 +15,13 @@ VERSION = 1
 VLLM_ARGUMENTS = frozenset(
     resources.files(__package__).joinpath("vllm_arguments.txt").read_text().split()
 )
+_OPTIONS = (
+    "temperature top_k top_p min_p max_tokens min_tokens repetition_penalty presence_penalty "
+    "frequency_penalty stop stop_token_ids ignore_eos seed num_inference_steps guidance_scale "
+    "true_cfg_scale negative_prompt num_frames width height scheduler strength voice language speed"
+)
+COMMON_OPTIONS = _OPTIONS.split()
+"""The usual keys of `default_sampling_params`. A model may have others."""
 
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Index = Annotated[int, Field(ge=0, le=65_535)]
@@ -268,6 +275,13 @@ class DeployFile(Overlay):
 
 
 SUPERVISION = tuple(field.name for field in fields(Supervision))
+
+
+def is_known_key(name: str) -> bool:
+    """Whether some part of a deploy file has a key of this name."""
+    sections = (DeployFile, Stage, Connector)
+    in_a_section = any(name in section.names() for section in sections)
+    return in_a_section or name in VLLM_ARGUMENTS or name in COMMON_OPTIONS
 
 
 def json_schema() -> str:

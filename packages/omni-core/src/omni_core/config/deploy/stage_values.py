@@ -26,11 +26,6 @@ _ALWAYS_OFF = {
     "talker": ("enable_prefix_caching", "replayable"),
     "vocoder": ("enable_prefix_caching",),
 }
-_OPTIONS = (
-    "temperature top_k top_p min_p max_tokens min_tokens repetition_penalty presence_penalty "
-    "frequency_penalty stop stop_token_ids ignore_eos seed num_inference_steps guidance_scale "
-    "true_cfg_scale negative_prompt num_frames width height scheduler strength voice language speed"
-)
 
 
 @cache
@@ -154,7 +149,7 @@ def _clean(key: str, value: Any) -> object:
 
 def _check_options(options: Table) -> None:
     """A pipeline has arguments of its own, so only the running stage knows every valid name."""
-    known = _OPTIONS.split()
+    known = schema.COMMON_OPTIONS
     for name, place in options.places.items():
         near = near_miss(name, known, 0.85)
         if near and f"_{near}" not in name and f"{near}_" not in name:
