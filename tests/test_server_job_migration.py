@@ -1,12 +1,14 @@
 """Stores that earlier releases made open whole. tests/jobs/README.md says what each holds."""
 
 import io
+import os
 import shutil
 
 import av
 import pytest
 
 from support.jobs import FIXTURES, execute, files_with, maker_of, serve
+from support.runtime import eventually
 
 __all__ = ["serve"]
 
@@ -100,3 +102,25 @@ def test_a_damaged_row_of_format_1_fails_alone(serve, root):
         jobs = server.by_prompt()
         assert server.ended(jobs["wait gate"]["id"])["error"]["code"] == "job_damaged"
         assert server.ended(jobs["a queued dog"]["id"])["status"] == "completed"
+
+
+def test_expired_failures_of_format_1_cost_the_start_no_files(serve, root, monkeypatch):
+    rows = (f"('video_{number:032x}', 'failed', 1, 1, '{{}}', '{{}}')" for number in range(5000))
+    execute(root / ONE_MODEL.name, f"INSERT INTO jobs VALUES {','.join(rows)}")
+    syncs = []
+    monkeypatch.setattr(os, "fsync", syncs.append)
+    with serve() as server:
+        assert server.made("a new cat")["status"] == "completed"
+        assert len(server.by_prompt()) == 5
+    assert len(syncs) < 50
+
+
+def test_a_limit_on_undownloaded_videos_applies_to_migrated_ones(serve, root):
+    with serve() as server:
+        video = server.by_prompt()["a finished cat"]
+        assert video["expires_at"] is None
+    with serve("--undownloaded-job-ttl", 0) as server:
+        assert server.get(video["id"])["error"]["code"] == "video_not_found"
+        eventually(lambda: not files_with(root, b"a finished cat"))
+    with serve("--undownloaded-job-ttl", 0, **project("a")) as server:
+        assert "finished by a" in server.by_prompt()  # It has no model, so it may be another's.

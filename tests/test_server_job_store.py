@@ -1,15 +1,19 @@
 """The video job store, without a server."""
 
+import errno
 import io
 import os
 import shutil
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
 from PIL import Image
 
 from omni_core.api import OmniError
+from omni_core.server.jobs import database
 from omni_core.server.jobs.job import Order, Owner
 from omni_core.server.jobs.store import MAX_ATTEMPTS, Retention, Store
 from support.jobs import FIXTURES, execute, files_with
@@ -59,8 +63,8 @@ def test_a_kill_at_any_moment_leaves_a_whole_store(tmp_path, monkeypatch):
         copies.append((shutil.copytree(folder, tmp_path / str(len(copies))), promised))
 
     def traced(*arguments, **keywords):
-        (database := connect(*arguments, **keywords)).set_trace_callback(copy)
-        return database
+        (connection := connect(*arguments, **keywords)).set_trace_callback(copy)
+        return connection
 
     with monkeypatch.context() as patch:
         patch.setattr(sqlite3, "connect", traced)
@@ -162,8 +166,11 @@ def test_a_kill_at_any_moment_of_a_migration_loses_nothing(tmp_path, monkeypatch
     (original,) = FIXTURES.glob("format-1/film-a-*")
     folder, copies, fsync = shutil.copytree(original, tmp_path / "jobs"), [], os.fsync
 
+    copying = threading.Lock()
+
     def copy_and_sync(file):
-        copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+        with copying:
+            copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
         fsync(file)
 
     def contents(store):
@@ -177,6 +184,51 @@ def test_a_kill_at_any_moment_of_a_migration_loses_nothing(tmp_path, monkeypatch
         whole = contents(store)
     assert (len(whole[0]), len(whole[2])) == (4, 1)
     assert len(copies) > 4
+    for record in copies[1].glob("*.json"):  # A power cut may leave these half written.
+        record.write_text("{")
     for copy in copies:
         with opened(copy) as store:
             assert contents(store) == whole
+
+
+def format_1_copy(tmp_path):
+    (original,) = FIXTURES.glob("format-1/film-a-*")
+    return shutil.copytree(original, tmp_path / "jobs")
+
+
+@pytest.mark.parametrize("syncs_with_room", [0, 1, 3])
+def test_a_migration_on_a_full_disk_leaves_the_store_as_it_was(
+    tmp_path, monkeypatch, syncs_with_room
+):
+    folder, room = format_1_copy(tmp_path), iter(range(syncs_with_room))
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+
+    def fsync(_):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        with pytest.raises(OmniError, match=r"No space left.*is as it was"):
+            Store(folder, Retention(0))
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    with opened(folder) as store:
+        assert len(store.page(None, 10, True)) == 4
+
+
+def test_a_server_that_starts_during_anothers_migration_waits_for_it(tmp_path, monkeypatch):
+    folder, copy, second = format_1_copy(tmp_path), database.copy_format_1, []
+
+    def shared():
+        return closing(Store(folder, Retention(0), shared_as=[OWNER]))
+
+    def copy_as_another_starts(*arguments):
+        second.append(threads.submit(shared))
+        wait(second, timeout=0.2)
+        copy(*arguments)
+
+    monkeypatch.setattr(database, "copy_format_1", copy_as_another_starts)
+    with ThreadPoolExecutor() as threads, shared() as one, second[0].result() as other:
+        assert len(second) == 1
+        assert len(one.page(None, 10, True)) == 4
+        assert other.page(None, 10, True) == one.page(None, 10, True)

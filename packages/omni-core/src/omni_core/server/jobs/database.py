@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from omni_core.api import OmniError
-from omni_core.server.jobs.files import JobFiles, sync
+from omni_core.server.jobs.files import INPUTS, RECORD, JobFiles, sync
 from omni_core.server.jobs.migration import copy_format_1
 
 FORMAT = 2
@@ -85,12 +85,24 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 def _migrate(path: Path, files: JobFiles) -> None:
     """Builds the new database beside the old one, so that a kill leaves one of them whole."""
-    with files.scratch(".tmp") as new_path:
-        with closing(_connect(path)) as old, closing(_connect(new_path)) as new:
-            new.execute("PRAGMA journal_mode = OFF")
-            new.executescript(_SCHEMA)
-            copy_format_1(old, new, files)
-        sync(new_path)
+    files.remove_scratch()  # What a kill left may take the room that is needed.
+    with ExitStack() as held:
+        try:
+            new_path = held.enter_context(files.scratch(".tmp"))
+            with closing(_connect(path)) as old, closing(_connect(new_path)) as new:
+                new.execute("PRAGMA journal_mode = OFF")
+                new.executescript(_SCHEMA)
+                copy_format_1(old, new, files)
+            sync(new_path)
+        except (OSError, sqlite3.Error) as error:
+            for file in files.by_job():
+                if file.suffix in (RECORD, INPUTS):  # Format 1 has neither.
+                    file.unlink()
+            raise OmniError(
+                f"The job store {files.folder} could not be brought to format {FORMAT} ({error}), "
+                "and is as it was. That needs room for a second copy of its prompts and uploads. "
+                "Check its disk, and start again."
+            ) from None
         path.with_name(f"{NAME}-journal").unlink(missing_ok=True)  # It holds deleted jobs' prompts.
         new_path.replace(path)
         sync(files.folder)

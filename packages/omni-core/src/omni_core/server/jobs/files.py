@@ -67,11 +67,10 @@ class JobFiles:
         except FileNotFoundError:
             return {}
 
-    def write_record(self, job_id: str, record: Mapping[str, Any], *, synced: bool = True) -> None:
+    def write_record(self, job_id: str, record: Mapping[str, Any]) -> None:
         with self.scratch(".tmp") as path:
             path.write_text(json.dumps(record), encoding="ascii")
-            if synced:
-                sync(path)
+            sync(path)
             path.replace(self.path(job_id, RECORD))
 
     def read_inputs(self, job_id: str, names: list[str]) -> dict[str, bytes]:

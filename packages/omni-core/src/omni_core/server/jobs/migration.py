@@ -1,9 +1,17 @@
 """Reads a job store of format 1, which kept prompts and uploads in its database."""
 
+import json
+import os
 import re
 import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from omni_core.server.jobs.files import ID, RECORD, SUFFIXES, JobFiles, json_object, sync
+
+_SYNCS_AT_ONCE = 64
+"""A file system commits the syncs that wait together in one go."""
 
 
 def copy_format_1(old: sqlite3.Connection, new: sqlite3.Connection, files: JobFiles) -> None:
@@ -12,25 +20,33 @@ def copy_format_1(old: sqlite3.Connection, new: sqlite3.Connection, files: JobFi
     Format 1 did not record a job's real model, so `models` is left empty. ownership.py fills it in
     where the model can be told.
     """
-    copied = []
+    records, now = [], time.time()
     new.execute("BEGIN")
     rows = old.execute("SELECT id, status, attempts, expires_at, video, options FROM jobs")
     for job_id, status, attempts, expires_at, video, options in rows:
         if not re.fullmatch(ID, str(job_id)):
             continue  # No client can name it.
-        query = "SELECT CAST(name AS TEXT), CAST(png AS BLOB) FROM inputs WHERE job = ?"
-        inputs = dict(old.execute(query, (job_id,)))
-        record = {"video": json_object(video), "options": json_object(options), "inputs": [*inputs]}
-        files.write_inputs(job_id, inputs)
-        files.write_record(job_id, record, synced=False)
         if status == "completed":
             expires_at = None  # Downloads were not recorded, so it may never have had one.
+        # An expired job needs only its row, by which it is deleted and logged as any other is.
+        if not (isinstance(expires_at, float) and expires_at <= now):
+            query = "SELECT CAST(name AS TEXT), CAST(png AS BLOB) FROM inputs WHERE job = ?"
+            inputs = dict(old.execute(query, (job_id,)))
+            files.write_inputs(job_id, inputs)
+            record = {
+                "video": json_object(video),
+                "options": json_object(options),
+                "inputs": [*inputs],
+            }
+            # It is written in place, since nothing reads it until the whole migration is on disk.
+            records.append(files.path(job_id, RECORD))
+            with open(records[-1], "w", opener=partial(os.open, mode=0o600)) as file:
+                file.write(json.dumps(record))
         new.execute(
             "INSERT INTO jobs (id, status, attempts, expires_at, bytes) VALUES (?, ?, ?, ?, ?)",
             (job_id, status, attempts, expires_at, files.size(job_id, *SUFFIXES)),
         )
-        copied.append(job_id)
-    for job_id in copied:  # Syncing thousands of files is much quicker once all are written.
-        sync(files.path(job_id, RECORD))
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+        list(threads.map(sync, records))
     sync(files.folder)
     new.execute("COMMIT")

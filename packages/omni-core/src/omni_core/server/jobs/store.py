@@ -58,8 +58,10 @@ class Store:
         Then it sees those models' jobs, and the jobs whose model is unknown."""
         self.files, self._retention, self._lock = JobFiles(folder), retention, threading.RLock()
         try:
-            with ExitStack() as held:
+            with ExitStack() as opening, ExitStack() as held:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
+                if shared_as is not None:
+                    opening.enter_context(_turn_to_open(folder))
                 directory = os.open(folder, os.O_RDONLY)
                 held.callback(os.close, directory)
                 is_alone = _lock_folder(directory, may_share=shared_as is not None)
@@ -201,6 +203,21 @@ class Store:
             self.delete(*expired)
         return expired
 
+    def limit_undownloaded(self) -> None:
+        """Gives `undownloaded_ttl` to the videos that were completed, or migrated, without it.
+
+        A video with no model is left alone, since it may be another project's.
+        """
+        if (ttl := self._retention.undownloaded_ttl) is None:
+            return
+        unlimited = "status = 'completed' AND expires_at IS NULL AND models IS NOT NULL"
+        with self._transaction() as database:
+            for row in self._run(f"{_SHOWN} AND {unlimited}", time.time()):
+                completed_at = self._shown(*row)["completed_at"]
+                since = completed_at if isinstance(completed_at, int) else time.time()
+                query = "UPDATE jobs SET expires_at = ? WHERE id = ?"
+                database.execute(query, (since + ttl, row[0]))
+
     def _run(self, query: str, *values: object) -> list[Any]:
         with self._lock:
             return self._database.execute(query, values).fetchall()
@@ -279,6 +296,17 @@ class Store:
         for path in self.files.by_job():
             if path.suffix in unwanted.get(statuses.get(path.stem), ()):
                 path.unlink()
+
+
+@contextmanager
+def _turn_to_open(folder: Path) -> Iterator[None]:
+    """Servers open shared stores one at a time, so each waits for a migration that has begun."""
+    parent = os.open(folder.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(parent, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(parent)
 
 
 def _lock_folder(directory: int, may_share: bool) -> bool:

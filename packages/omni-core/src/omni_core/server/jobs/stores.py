@@ -11,7 +11,7 @@ import errno
 import sqlite3
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from omni_core.api import OmniError
@@ -41,10 +41,19 @@ class Stores:
         self.all = [self.main]
         with ExitStack() as failing:
             failing.callback(self.close)
-            if settings.job_dir is None:
-                self._open_shared(service, retention)
+            try:
+                if settings.job_dir is None:
+                    self._open_shared(service, retention)
+                for store in self.all:
+                    _adopt_jobs(service, store)
+            except sqlite3.Error as error:
+                raise OmniError(
+                    f"Cannot record which stored jobs are this server's ({error}). Check the disk "
+                    f"of {self.main.files.folder}, and start again."
+                ) from None
             for store in self.all:
-                _adopt_jobs(service, store)
+                with suppress(sqlite3.Error):  # On a full disk, they are kept until a later start.
+                    store.limit_undownloaded()
             failing.pop_all()
         log.info("Video jobs are kept in %s.", self.main.files.folder)
 
