@@ -1,5 +1,6 @@
 """Fixtures for every package's tests."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -43,6 +44,13 @@ def launcher():
 def new_interpreters(launcher, monkeypatch):
     """For a test of how a process starts: each one is a new interpreter, as a user's is."""
     monkeypatch.setattr(launcher, "is_enabled", False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """`Omni.close` collects garbage, which takes a second if it walks the imported modules."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,8 @@ from omni_core.cli import bench
 from omni_core.cli.parser import build_parser
 from omni_core.plugin import OmniError
 
+pytestmark = pytest.mark.bench
+
 
 def test_two_replicas_give_the_pictures_of_one(checkpoint):
     row = replicas.compare(str(checkpoint("ddpm")), "cpu", 1)

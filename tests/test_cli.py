@@ -15,9 +15,11 @@ import pytest
 import torch
 from PIL import Image
 
+from omni_core.cli import main
 from omni_core.cli.generate import _options
 from omni_core.cli.parser import build_parser
 from support import OMNI, omni, python
+from support.hub import mock_hub, point_at
 
 MODEL = "google/ddpm-cifar10-32"
 
@@ -118,23 +120,26 @@ def test_an_unknown_model(tmp_path):
     ],
     ids=["nothing", "only its index", "all of it", "all of an earlier revision"],
 )
-def test_without_a_network_only_a_cached_model_runs(checkpoint, tmp_path, indexes, wholes, notice):
+def test_without_a_network_only_a_cached_model_runs(
+    checkpoint, tmp_path, monkeypatch, capsys, caplog, indexes, wholes, notice
+):
     cached = tmp_path / "cache/models--some--model"
     for revision in indexes + wholes:
         left_out = shutil.ignore_patterns("unet", "scheduler") if revision in indexes else None
         shutil.copytree(checkpoint("ddpm"), cached / "snapshots" / (revision * 40), ignore=left_out)
         (cached / "refs").mkdir(exist_ok=True)
         (cached / "refs/main").write_text("b" * 40)
-    with socket.socket() as refusing:
+    monkeypatch.chdir(tmp_path)
+    with mock_hub(monkeypatch, cached.parent), socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
-        offline = {"HF_ENDPOINT": f"http://127.0.0.1:{refusing.getsockname()[1]}", "cwd": tmp_path}
-        arguments = "generate", "some/model", "--steps", 1, "-o", "one.png"
-        done = omni(*arguments, **offline, HF_HUB_CACHE=str(cached.parent))
+        point_at(monkeypatch, f"http://127.0.0.1:{refusing.getsockname()[1]}")
+        status = main(["generate", "some/model", "--steps", "1", "-o", "one.png"])
+    done = subprocess.CompletedProcess([], status, *capsys.readouterr())
     if notice is None:
         assert_refused(done, 1, "cannot be reached")
     else:
         assert done.stdout == "one.png\n", done.stderr
-        assert notice in done.stderr
+        assert notice in caplog.text
 
 
 def test_ctrl_c_keeps_the_finished_pictures_and_nothing_else(checkpoint, tmp_path):
@@ -160,6 +165,7 @@ def test_ctrl_c_keeps_the_finished_pictures_and_nothing_else(checkpoint, tmp_pat
         Image.open(file).verify()
 
 
+@pytest.mark.bench
 def test_bench_reports_a_table_and_json():
     done = omni("bench", "attention", "--rounds", 2, "--peers", "none", "--json")
     case = json.loads(done.stdout)["cases"]["attention"]

@@ -276,6 +276,8 @@ def test_z_image_switches_loras(offload, saved, tmp_path):
 @pytest.mark.parametrize("name", ["wan-2.2", "qwen-image-edit", "cosmos3", "ltx2"])
 def test_offload_changes_nothing_in_an_accelerators_dtype(name, saved):
     build, recipe, options, _ = FAMILIES[name]
+    if name in ("wan-2.2", "cosmos3"):  # A CPU convolves video slowly in bfloat16.
+        options = options | {"width": 32, "height": 32, "num_frames": 5}
     made = []
     for offload in ("none", "module", "layer"):
         with Omni(saved(build), deploy=recipe, offload=offload, dtype="bfloat16") as omni:

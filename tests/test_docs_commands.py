@@ -8,6 +8,7 @@ from omni_core.cli import main
 from omni_core.cli.parser import build_parser
 from omni_core.config.deploy import documents
 from support import docs, omni
+from support.speech import heard, words
 
 COMMANDS = [
     pytest.param(arguments, id=f"{page}: {' '.join(arguments)}")
@@ -47,9 +48,12 @@ def test_the_first_command_of_the_readme(tmp_path, new_interpreters):
 
 
 def test_the_readme_asks_aloud_and_is_answered(tmp_path):
-    run_example("README.md", "answer.wav", tmp_path)
-    heard = omni("generate", "openai/whisper-tiny", "--input", "answer.wav", cwd=tmp_path)
-    assert "Paris" in heard.stdout
+    done = run_example("README.md", "answer.wav", tmp_path)
+    *answer, path = done.stdout.splitlines()
+    assert ("Paris" in answer[0], path) == (True, "answer.wav")
+    assert "Heard: What is the capital of France?" in done.stderr
+    assert "cpu.linear" in done.stderr
+    assert "paris" in words(heard(tmp_path / path))
 
 
 def test_speech_is_transcribed(tmp_path):

@@ -114,7 +114,9 @@ def test_the_signature_of_attend(source):
     shown = run(f"def {source.strip()}: ...")["attend"]
 
     def parameters(function):
-        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
 
     assert parameters(shown) == parameters(omni_core.attend)
 

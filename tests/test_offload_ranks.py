@@ -209,6 +209,7 @@ def test_with_ulysses_through_omni(checkpoint):
         assert abs(frames(omni) - expected).max() <= 1
 
 
+@pytest.mark.bench
 def test_the_benchmark_measures_half_on_each_rank():
     (row,) = allgather.run("cpu", 1, heads=2, layers=72)
     assert not is_void(row | {"max_error": 1e-12})

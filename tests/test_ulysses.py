@@ -439,6 +439,7 @@ def test_minimax_h3_through_omni(tmp_path):
     assert h3.agree(*made)
 
 
+@pytest.mark.bench
 def test_the_benchmark_and_its_peer_give_one_ranks_output():
     model = {"num_attention_heads": 2, "ffn_dim": 64, "num_layers": 2, "text_dim": 32}
     row = ulysses.compare(model, (3, 8, 8), "cpu", 1)

@@ -12,9 +12,8 @@ from omni_core.cli import main
 from omni_core.kernels.platforms import open_platform, substitute
 from omni_core.kernels.selection import Selector
 from omni_core.media.audio_writer import write_audio
-from support import omni as command
 from support.deploy import backends
-from support.speech import heard, spoken, words
+from support.speech import spoken
 from support.text import SMOL
 
 QUESTION = "What is the capital of France?"
@@ -30,16 +29,6 @@ def question(tmp_path_factory):
 def chat():
     with Omni("voice-chat", platform="cpu") as omni:
         yield omni
-
-
-def test_the_command_answers_a_spoken_question_aloud(question, tmp_path):
-    done = command("generate", "voice-chat", "--input", question, "-o", "answer.wav", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    *answer, path = done.stdout.splitlines()
-    assert ("Paris" in answer[0], path) == (True, "answer.wav")
-    assert f"Heard: {QUESTION}" in done.stderr
-    assert "cpu.linear" in done.stderr
-    assert "paris" in words(heard(tmp_path / path))
 
 
 def test_text_waits_for_the_transcript_and_speech_for_one_sentence(chat):
