@@ -1,5 +1,6 @@
 """schemathesis makes requests from the OpenAPI document. None may get a 500."""
 
+import json
 import os
 import subprocess
 import sys
@@ -16,13 +17,24 @@ SMALL = {
     "wan": '{"0": {"default_sampling_params": '
     '{"num_inference_steps": 1, "size": "16x16", "num_frames": 1}}}',
 }
+# Between them, the three servers get every route.
+ROUTES = {
+    "voice-chat": "--exclude-path-regex=/v1/(images|videos)",
+    "stable_diffusion": "--include-path-regex=/v1/(images|chat)",
+    "wan": "--include-path-regex=/v1/(images|videos)",
+}
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_no_request_gets_a_server_error(checkpoint, tmp_path, name):
     model = name if name == "voice-chat" else checkpoint(name)
     with serving(model, *LIMITS, "--stage-overrides", SMALL[name]) as server:
-        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+        schema = server.http.get("/openapi.json").json()
+        # The longest text that may be spoken takes a minute to say, and is sent several times.
+        schema["components"]["schemas"]["SpeechRequest"]["properties"]["input"]["maxLength"] = 32
+        (tmp_path / "openapi.json").write_text(json.dumps(schema))
+        command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json"]
+        command += [f"--url={server.url}", ROUTES[name]]
         command += ["--checks=not_a_server_error", "--seed=0", f"--max-examples={EXAMPLES}"]
         command += ["--phases=coverage,fuzzing", "--request-timeout=300"]
         command += ["--suppress-health-check=all", "--generation-database=none"]

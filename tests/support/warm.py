@@ -71,13 +71,13 @@ class Launcher:
 
     def __call__(self, *call):
         words, _, _, kept, folder, variables, stdin, _, _, stdout, _, stderr = call[:12]
-        _, error_pipe, _, is_new_session = call[12:16]
+        _, error_pipe, _, is_new_session, process_group = call[12:17]
         environment = dict(os.environ)
         if variables is not None:
             environment = dict(os.fsdecode(variable).split("=", 1) for variable in variables)
         program = python_program([os.fsdecode(word) for word in words])
-        has_preexec_fn = any(map(callable, call))
-        if not self.is_enabled or not program or has_preexec_fn or not self._suits(environment):
+        is_plain = process_group == -1 and not any(map(callable, call))  # It has no preexec_fn.
+        if not (self.is_enabled and program and is_plain and self._suits(environment)):
             return self._fork_exec(*call)
         files = {i: i if file == -1 else file for i, file in enumerate((stdin, stdout, stderr))}
         files |= {file: file for file in kept if file != error_pipe}
