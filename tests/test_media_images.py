@@ -78,7 +78,7 @@ def test_a_profile_keeps_transparency_and_a_harmless_or_broken_one_changes_nothi
         ("TIFF", "u2", 0, 4095),
         ("PNG", "u2", 0, 4095),
         ("PNG", "u2", 0, 1023),
-        ("PPM", "u2", 0, 65535),
+        ("PPM", "i4", 0, 65535),  # Pillow writes this as a 16-bit file.
     ],
 )
 def test_a_deep_grey_picture_is_the_picture(format, dtype, black, white):
