@@ -278,13 +278,14 @@ def test_draining_finishes_the_running_job_and_keeps_the_rest(tmp_path):
         gates[0].touch()
         assert server.process.wait(120) == 0
     with serving_film(tmp_path, "--drain-timeout", 0) as server:
-        assert server.client.videos.retrieve(running.id).status == "completed"
+        assert server.client.videos.download_content(running.id).content
+        eventually(lambda: server.client.videos.retrieve(running.id).expires_at)
         eventually(lambda: server.client.videos.retrieve(queued.id).progress)
         server.process.terminate()
         assert server.process.wait(120) == 0
     gates[1].touch()
     with serving_film(tmp_path, "--undownloaded-job-ttl", 0) as server:
-        # What has ended keeps its term. The job that was cut short runs, and expires.
+        # What was downloaded keeps its term. The job that was cut short runs, and expires.
         eventually(lambda: [own.id for own in server.client.videos.list()] == [running.id])
         eventually(lambda: "The video is ready" in server.log)
         eventually(lambda: [p.stem for p in Path(tmp_path, "jobs").glob("*.mp4")] == [running.id])
