@@ -199,8 +199,7 @@ def test_a_hooked_network_or_block_is_approximated_last_and_says_so(part):
         ours.decode(z)
     assert "decoded approximately in tiles of 128" in explain(ours)
     tiled_of(ours).set_room(Room(usable=0, reserve=GIB))
-    # With a hooked block, float32's rounding reaches 3e-5 on one thread.
-    assert error(ours.decode(z).sample, vae.decode(z).sample) < 1e-4
+    assert error(ours.decode(z).sample, vae.decode(z).sample) < 2e-5
 
 
 def test_gradients_are_those_of_the_whole():

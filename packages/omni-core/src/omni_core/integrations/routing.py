@@ -11,6 +11,7 @@ from omni_core.config.settings import Settings
 from omni_core.integrations import image_blocks, layers, transformer_blocks, video_blocks
 from omni_core.integrations.cast_weights import CastOnce
 from omni_core.integrations.fusion import Fusion, is_ordinary
+from omni_core.integrations.group_norms import GroupNormLayer
 from omni_core.integrations.patch import Patch, Routing, patch_of
 from omni_core.integrations.replay import Replay
 from omni_core.integrations.rotary import FAMILIES, RotaryAttention
@@ -37,7 +38,11 @@ _DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
     "MiniMaxH3VideoViTDecoder3d": Replay,
     "UNet2DModel": Replay,
 }
-_TORCH_LAYERS: dict[type, type[Patch]] = {nn.RMSNorm: layers.RmsNormLayer, nn.Linear: CastOnce}
+_TORCH_LAYERS: dict[type, type[Patch]] = {
+    nn.GroupNorm: GroupNormLayer,
+    nn.Linear: CastOnce,
+    nn.RMSNorm: layers.RmsNormLayer,
+}
 _RESAMPLERS = [f"{name}Resample" for name in video_blocks.FAMILIES]
 
 

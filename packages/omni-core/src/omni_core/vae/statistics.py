@@ -80,7 +80,7 @@ def survey(
     def normalize(x: Tensor, norm: GroupNorm) -> Tensor:
         centre = (..., slice(margin, -margin), slice(margin, -margin))
         found.append(_moments(x[centre], norm.groups, shares, team))
-        return _normalized(x, norm, found[-1]).mul_(inside)
+        return normalized(x, norm, found[-1]).mul_(inside)
 
     for step, following in zip(steps, margins[1:], strict=False):
         with _normalizing(normalize):
@@ -101,7 +101,7 @@ def shared(moments: Sequence[Moments]) -> Iterator[None]:
     if not moments:
         yield
         return
-    with _normalizing(lambda x, norm: _normalized(x, norm, next(remaining))):
+    with _normalizing(lambda x, norm: normalized(x, norm, next(remaining))):
         yield
 
 
@@ -131,11 +131,14 @@ def _moments(x: Tensor, groups: int, shares: Tensor, team: Team) -> Moments:
     return mean, (spread * shares[:, None]).sum(0)
 
 
-def _normalized(x: Tensor, norm: GroupNorm, moments: Moments) -> Tensor:
-    mean, variance = (t.repeat_interleave(x.shape[1] // norm.groups) for t in moments)
+def normalized(x: Tensor, norm: GroupNorm, moments: Moments) -> Tensor:
+    """GroupNorm with the given moments, which are [groups] or [samples, groups]."""
+    channels = x.shape[1]
+    mean, variance = (t.repeat_interleave(channels // norm.groups, dim=-1) for t in moments)
     scale = (variance + norm.epsilon).rsqrt() * (1 if norm.weight is None else norm.weight)
     shift = (0 if norm.bias is None else norm.bias) - mean * scale
-    factors = shift[:, None, None], x, scale[:, None, None]
+    shape = (-1, channels) + (1,) * (x.ndim - 2)
+    factors = shift.view(shape), x, scale.view(shape)
     if x.dtype == scale.dtype or torch.is_grad_enabled():
         return torch.addcmul(*factors).to(x.dtype)
     return torch.addcmul(*factors, out=torch.empty_like(x))  # With no float32 copy.
