@@ -422,3 +422,24 @@ def test_the_command_joins_a_cluster_and_leaves_it_running(cluster, deploy_file)
         silent.bind(("127.0.0.1", 0))
         done = generate(f"127.0.0.1:{silent.getsockname()[1]}")
     assert (done.returncode, "No Ray answers at" in done.stderr) == (1, True)
+
+
+UNDER_UV = """
+import sys
+from omni_core import Omni
+with Omni(deploy=sys.argv[1], ray_address=sys.argv[2]):
+    print(sys.modules["ray"].get_runtime_context().runtime_env.get("working_dir"))
+"""
+
+
+@ray_test
+def test_under_uv_run_the_current_folder_is_not_uploaded(cluster, deploy_file, tmp_path):
+    uv_run = [Path(__file__).parents[1] / "ci/uv", "run", "--no-project", "--offline"]
+    done = subprocess.run(
+        [*uv_run, sys.executable, "-c", UNDER_UV, deploy_file({}), cluster.address],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (0, "None\n"), done.stderr

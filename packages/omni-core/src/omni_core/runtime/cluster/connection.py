@@ -193,6 +193,10 @@ def _connect(address: str, held: ExitStack) -> None:
                 "Ray was imported before omni could keep it to this machine. Call `ray.init` "
                 f"first, give `ray_address`, or start Python with {_ONE_MACHINE}=0."
             )
+        if "RAY_ENABLE_UV_RUN_RUNTIME_ENV" not in os.environ:
+            # Under `uv run`, Ray would upload the whole current folder to the cluster. It reads
+            # that variable as it is imported, which the user's program may have done already.
+            ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
         held.callback(calling.end)
         try:
             # Ray would print its own messages to stdout, where only results go.
