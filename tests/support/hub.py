@@ -101,7 +101,16 @@ def mock_hub(monkeypatch, cache):
             yield hub
         finally:
             hub.closing.set()
+            _wait_for_downloads()
             hub.shutdown()
+
+
+def _wait_for_downloads():
+    """When one download fails, the others go on. If their hub were gone, the library would close
+    the client that all threads share, in the middle of the next test's request."""
+    for thread in threading.enumerate():
+        if thread.name == "omni-hub":
+            thread.join(timeout=30)
 
 
 def point_at(monkeypatch, endpoint):
