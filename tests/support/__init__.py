@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from omni_core.kernels import platforms
-from omni_core.plugin import Host
+from omni_core.plugin import Host, families
 
 OMNI = [sys.executable, "-P", "-m", "omni_core"]
 
@@ -38,7 +38,7 @@ def run(command, cwd, environment):
 
 def forget_platforms():
     importlib.invalidate_caches()
-    for value in vars(platforms).values():
+    for value in (*vars(platforms).values(), *vars(families).values()):
         if hasattr(value, "cache_clear"):
             value.cache_clear()
 

@@ -7,7 +7,7 @@ from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.plugin import Host
 from omni_core.plugin.discovery import discover
 
-FIXTURES = Path(__file__).parents[1] / "deploy"
+FIXTURES = Path(__file__).parents[1] / "config/fixtures"
 
 
 @cache
@@ -16,7 +16,7 @@ def backends():
 
 
 def resolved(deploy=None, model=None, on="cuda", count=None, command_line=False, **arguments):
-    """A model's name is its kind. Text with a colon is written to a.yaml in the current folder."""
+    """A model's name is its kinds, joined by "+". Text with a colon is written to a.yaml."""
     if isinstance(deploy, str) and ":" in deploy:
         Path("a.yaml").write_text(deploy)
         deploy = "a.yaml"
@@ -25,7 +25,7 @@ def resolved(deploy=None, model=None, on="cuda", count=None, command_line=False,
         deploy,
         arguments,
         backends()[on],
-        kind_of=lambda model, revision: model,
+        kinds_of=lambda model, revision: model.split("+"),
         device_count=count,
         command_line=command_line,
     )

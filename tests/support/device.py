@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from omni_core.kernels import reference
 from omni_core.kernels.platforms import substitute
+from omni_core.kernels.reference_backend import REFERENCE
 from omni_core.kernels.selection import Selector
-from omni_core.plugin.discovery import REFERENCE
 
 aten = torch.ops.aten
 

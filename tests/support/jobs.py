@@ -17,7 +17,7 @@ from omni_core.server.service import Service
 from support import film, scripted
 from support.runtime import eventually
 
-FIXTURES = Path(__file__).parents[1] / "jobs"
+FIXTURES = Path(__file__).parents[1] / "server/jobs/fixtures"
 
 
 class Videos:

@@ -6,8 +6,8 @@ from omni_core.api import Request
 from omni_core.bench.families.diffusers_parts import PROMPT, stock_output
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform
-from omni_core.ranks.world import Ranks
-from omni_core.stages.model import LoadedModel
+from omni_core.mesh.world import Mesh
+from omni_core.stages.diffusion.model import LoadedModel
 
 STILL = {"width": 64, "height": 32, "num_inference_steps": 2}
 CLIP = STILL | {"num_frames": 5}
@@ -16,7 +16,7 @@ CLIP = STILL | {"num_frames": 5}
 def load(folder, ranks=None, platform="cpu", **given):
     settings = resolve({"platform": platform, "dtype": "float32", **given})
     on = open_platform(platform).platform
-    return LoadedModel(str(folder), settings, on, None, ranks or Ranks())
+    return LoadedModel(str(folder), settings, on, None, ranks or Mesh())
 
 
 def ask(model, options, lora=None):

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 from omni_core.api import Kernel, Limits
 from omni_core.kernels import reference
 from omni_core.kernels.platforms import substitute
+from omni_core.kernels.reference_backend import REFERENCE
 from omni_core.kernels.selection import Selector
 from omni_core.plugin import Default
-from omni_core.plugin.discovery import REFERENCE
 
 FUSED = ("rms_norm", "rope", "swiglu", "scaled_residual", "group_norm_silu")
 

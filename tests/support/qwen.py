@@ -5,7 +5,7 @@ import torch
 import transformers
 from PIL import Image
 
-from omni_core.bench.families import qwen_omni_checkpoints as checkpoints
+from omni_core.families.qwen_omni import seeded as checkpoints
 
 QUESTION = "What do you make of this?"
 LENGTH = 12

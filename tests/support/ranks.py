@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from omni_core.config.parallel import Parallel, Seat
-from omni_core.ranks.world import form_teams, join
+from omni_core.config.parallel import Parallel, RankAssignment
+from omni_core.mesh.world import form_teams, join
 
 
 class World:
@@ -54,7 +54,7 @@ class World:
                 source = f"from support.ranks import serve; serve({far.fileno()})"
                 command = [sys.executable, "-P", "-c", source]
                 process = subprocess.Popen(command, env=environment, pass_fds=[far.fileno()])
-            seat = Seat(rank=rank, rendezvous=f"file://{self._folder}/{self._lives}")
+            seat = RankAssignment(rank=rank, rendezvous=f"file://{self._folder}/{self._lives}")
             near.send((self.size, seat, bytes(multiprocessing.current_process().authkey)))
             self._ranks.append((process, near))
 

@@ -8,13 +8,12 @@ import av
 import numpy as np
 import soxr
 
-from omni_core.api import Audio, Request
+from omni_core.api import Audio, Cores, Request
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.kernels.platforms import open_platform
-from omni_core.stages.cores import Cores
-from omni_core.stages.speech import SpeechStage
-from omni_core.stages.transcribe import TranscribeStage
+from omni_core.stages.speech.stage import SpeechStage
+from omni_core.stages.transcribe.stage import TranscribeStage
 
 WHISPER, VOICES = "openai/whisper-tiny", "rhasspy/piper-voices"
 

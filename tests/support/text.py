@@ -5,11 +5,11 @@ from functools import cache
 import torch
 import transformers
 
-from omni_core.api import Request, Text
+from omni_core.api import Cores, Request, Text
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.platforms import open_platform
-from omni_core.stages.cores import Cores
-from omni_core.stages.text.stage import TextStage
+from omni_core.runtime.stage_loading import open_stage
+from omni_core.runtime.stage_providers import plugin_provider
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 16}
@@ -39,7 +39,7 @@ def save_model(folder, name, dtype=torch.bfloat16, **changes):
 
 def text_stage(model, platform="cpu", **values):
     config = StageConfig(kind="text", model=str(model), values={"dtype": "float32", **values})
-    return TextStage(config, open_platform(platform), Cores())
+    return open_stage(config, open_platform(platform), Cores(), None, plugin_provider("text"))
 
 
 def pieces(stage, prompt, seed=0, n=1, **options):

@@ -213,7 +213,7 @@ def main(connection):
         take_files(files, command.descriptors)
         os.environ.clear()
         os.environ.update(command.environment)
-        if command.program == "omni_core.runtime.worker":
+        if command.program == "omni_core.runtime.executors.worker":
             return run(command)
         # The child may start workers, so it keeps a warm copy of itself to fork them from.
         near, connection = Pipe()

@@ -3,10 +3,11 @@
 from omni_core.api.attention import Attention, AttentionShape, KeyIntervals, Packing
 from omni_core.api.connector import Connector
 from omni_core.api.convolution import Convolution, ConvolutionShape, GroupNorm, RmsNorm
+from omni_core.api.cores import Cores
 from omni_core.api.decoding import Linear, PagedAttention
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
 from omni_core.api.graphs import Captured, compiled
-from omni_core.api.kernel import Kernel, Limits, Problem
+from omni_core.api.kernel import Kernel, KernelSelector, Limits, Problem
 from omni_core.api.offload import OffloadStrategy
 from omni_core.api.platform import Platform
 from omni_core.api.stage import (
@@ -20,6 +21,7 @@ from omni_core.api.stage import (
     Segment,
     Stage,
     StageSetup,
+    StageSpec,
     Tensors,
     Text,
     Transcript,
@@ -38,10 +40,12 @@ __all__ = [
     "Connector",
     "Convolution",
     "ConvolutionShape",
+    "Cores",
     "GroupNorm",
     "GroupNormSilu",
     "InputError",
     "Kernel",
+    "KernelSelector",
     "KeyIntervals",
     "Limits",
     "Linear",
@@ -62,6 +66,7 @@ __all__ = [
     "Segment",
     "Stage",
     "StageSetup",
+    "StageSpec",
     "SwiGlu",
     "Tensors",
     "Text",

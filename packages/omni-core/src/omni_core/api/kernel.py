@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -63,3 +63,10 @@ class Kernel:
     proven: bool = False
     """It has passed its tests on this kind of hardware. Otherwise the core compares it with the
     reference on first use, and stops using it if they differ."""
+
+
+class KernelSelector(Protocol):
+    """Runs operators on one platform's best kernels. A stage finds one in its `StageSetup`."""
+
+    def apply(self, call: Any) -> torch.Tensor:
+        """Runs a call, such as an `RmsNormalization`, on the best kernel that takes it."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
+from omni_core.api.cores import Cores
+from omni_core.api.kernel import KernelSelector
 from omni_core.api.platform import Platform
 
 
@@ -126,19 +129,45 @@ class Actions(Chunk):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StageSetup:
-    """What an `omni.stages` entry point is called with. It returns a `Stage`."""
+class StageSpec:
+    """What is known about a stage before it starts, even on a machine that lacks its device."""
 
     stage_id: int
+    kind: str = ""
     model: str | None
     settings: Mapping[str, Any]
-    """Resolved, by the deploy file's key names. A kind's own keys are in "engine_extras"."""
+    """The resolved settings, by the deploy file's key names. Keys that omni does not know are in
+    "engine_extras"."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """Where each setting came from, such as a file and a line, for use in error messages."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSetup(StageSpec):
+    """What a stage's factory is called with. The factory loads the model, and returns a `Stage`."""
+
     platform: Platform
+    kernels: KernelSelector
+    """Runs the stage's own operator calls on the platform's kernels."""
+    cores: Cores = field(default_factory=Cores)
+    """Stages in one process take turns on a CPU. Compute each step inside `cores.turn()`."""
+    expected_request: Request | None = None
+    """The request that memory should be planned for, if one is known."""
+    stock: "Callable[[], Stage] | None" = None
+    """Creates omni's own stage of this kind. A backend's or a family's factory may wrap it, or
+    return it for a model that it does not run itself."""
 
 
 class Stage(ABC):
+    """A loaded model that turns a request into typed chunks.
+
+    The attributes declare what the stage can do. The runtime and the server go by these, and never
+    by the name of its kind. Set them on the class or, where they depend on the model, in
+    `__init__`.
+    """
+
     takes: tuple[type[Chunk], ...] = (Chunk,)
-    """The kinds that it reads from the stages before it. Those must each make one of them."""
+    """The kinds of chunk that it reads. Each stage that it reads from must make one of them."""
     streams_input: bool = False
     """It starts on the first chunk, and reads `upstream` as it arrives. Otherwise it starts after
     the last, with the text joined as `prompt`, and a picture or the joined sound as `input`."""
@@ -148,14 +177,51 @@ class Stage(ABC):
     up to a `Text` with a `finish_reason`. On a `Text` from `upstream` whose `finish_reason` is
     "cancelled", it drops any answer and then emits that chunk. It returns when `upstream` ends."""
     options: Collection[str] | None = None
-    """The request options that it reads. None takes whichever no other stage names."""
+    """The request options that it reads. With None, it gets those that no other stage names."""
     concurrency: int = 1
     """How many threads may be in `run` at once. `check` may be called beside them."""
+    is_diffusion: bool = False
+    """It denoises from one prompt, as a diffusers pipeline does. So it takes steps and guidance,
+    and no conversation or named voice."""
+    transcribes: bool = False
+    """Its text is what was said in its input, rather than an answer to it."""
+    batches_in_step: bool = False
+    """The requests of a batch advance together, so one that waits in `emit` holds up the rest."""
+    survives_fork: bool = False
+    """It still works in a child of the process that created it."""
+    reads_own_defaults: bool = False
+    """It reads `default_sampling_params` from its settings, so they are not added to requests."""
+    components: Mapping[str, Any] = MappingProxyType({})
+    """Its torch models by name. `explain` reports the kernels that they have run."""
+
+    @classmethod
+    def check_settings(cls, spec: StageSpec) -> None:
+        """Raises `InputError` for settings that no model could honour. It reads no files.
+
+        `omni plan` calls this on a family's stages, and so does a pipeline before any stage loads.
+        """
+        return
+
+    @classmethod
+    def check_model(cls, spec: StageSpec) -> None:
+        """Raises `InputError` for a model that would not load. It downloads no weights."""
+        return
+
+    @classmethod
+    def expected_edges(
+        cls, spec: StageSpec, may_read_model: bool
+    ) -> tuple[tuple[type[Chunk], ...], type[Chunk] | None]:
+        """Returns what the stage will take and make, so that edges are checked before it loads.
+
+        Override it where these depend on the settings or the model. None means not yet known.
+        """
+        makes: object = cls.makes
+        return cls.takes, makes if isinstance(makes, type) else None
 
     @property
     @abstractmethod
     def makes(self) -> type[Chunk]:
-        """The kind of its main output."""
+        """The kind of chunk that is its main output."""
 
     @abstractmethod
     def check(self, request: Request) -> None:
@@ -163,15 +229,27 @@ class Stage(ABC):
 
     @abstractmethod
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        """Calls `emit` at least once a step. If that raises, the stage stops and stays usable.
+        """Serves one request, and gives its output to `emit`.
 
-        `emit` blocks while the reader is behind. A bare `Chunk()` goes nowhere, and gives a request
-        that is waiting the chance to be cancelled.
+        Call `emit` at least once a step. It raises when the request is cancelled, and the stage
+        must then stop and stay usable. It blocks while the reader is behind. A bare `Chunk()` goes
+        nowhere, and gives a request that is waiting the chance to be cancelled.
         """
 
+    def failure(self) -> str | None:
+        """Returns why the stage can serve no more requests, or None while it is healthy.
+
+        It is called often, from another thread. A stage that gives a reason is started again.
+        """
+        return None
+
     def effective(self) -> Mapping[str, Any]:
-        """The settings in force, read from its engine, by the deploy file's key names."""
+        """Returns the settings in force, read from its engine, by the deploy file's key names."""
         return {}
+
+    def explain(self) -> Sequence[str]:
+        """Returns lines for `explain` on how it runs, beyond the kernels of its `components`."""
+        return ()
 
     @abstractmethod
     def close(self) -> None:

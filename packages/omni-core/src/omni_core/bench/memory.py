@@ -15,7 +15,7 @@ import torch
 
 from omni_core.bench import memory_cases as cases
 from omni_core.bench.worker import Worker, peak_memory
-from omni_core.memory.pages import scratch_folder
+from omni_core.weights.memory.pages import scratch_folder
 
 Result = dict[str, Any]
 

@@ -15,7 +15,7 @@ import torch
 from omni_core.api import Audio, Text
 from omni_core.media.audio import read_audio
 from omni_core.runtime.omni import Omni
-from omni_core.stages.voices import HUB_VOICES, Catalog
+from omni_core.stages.speech.voices import HUB_VOICES, Catalog
 
 Run = Callable[[], dict[str, Any]]
 

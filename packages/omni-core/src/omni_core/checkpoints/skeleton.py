@@ -15,7 +15,7 @@ from safetensors import safe_open
 from torch import nn
 
 from omni_core.checkpoints.weights import Weights
-from omni_core.offload.weight import weight_of
+from omni_core.weights.offload.weight import weight_of
 
 _PAGES = 64
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}

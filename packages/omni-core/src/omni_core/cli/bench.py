@@ -9,8 +9,8 @@ from typing import Any
 
 from omni_core.bench.contenders import PEERS
 from omni_core.cli.generate import quiet_libraries
-from omni_core.config.options import whole_number
 from omni_core.config.settings import requested_platform
+from omni_core.options.checks import whole_number
 from omni_core.plugin import Host, InputError, OmniError
 from omni_core.plugin.errors import unknown
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from omni_core.api import Chunk, Notice, Progress, Segment, Text, Transcript
-from omni_core.runtime.call import Job
 from omni_core.runtime.files import is_stdout
+from omni_core.runtime.request_group import PipelineRun
 from omni_core.runtime.result import Result
-from omni_core.stages.progress import LoneBar
+from omni_core.stages.diffusion.progress import LoneBar
 
 
 class _Bar(LoneBar):
@@ -26,7 +26,7 @@ class Display:
     """With one sample, text is shown as it is written. With several, each is shown once it is
     whole, in the order in which they were asked for. Each job's position is its index."""
 
-    def __init__(self, jobs: Sequence[Job], seed: int, output: Path | None) -> None:
+    def __init__(self, jobs: Sequence[PipelineRun], seed: int, output: Path | None) -> None:
         self._jobs, self._seed = jobs, seed
         # Standard output that carries the saved file must carry nothing else.
         self._results = sys.stderr if output and is_stdout(output) else sys.stdout
@@ -68,7 +68,7 @@ class Display:
             while self._unshown and self._unshown[0] in self._texts:
                 self._print_texts(self._texts.pop(self._unshown.popleft()))
         # Whisper has no such flag, and raises a notice of its own.
-        is_transcript = self._jobs[job].legs[-1].pool.config.kind == "transcribe"
+        is_transcript = self._jobs[job].legs[-1].pool.info.transcribes
         if result.finish_reason == "length" and not is_transcript:
             self._note("The text was cut short at its limit of tokens (--max-tokens).")
 
@@ -114,7 +114,7 @@ class Display:
         print(text, end="", file=stream, flush=True)
 
 
-def is_heard(segment: Segment, job: Job) -> bool:
+def is_heard(segment: Segment, job: PipelineRun) -> bool:
     """Whether it is part of a question that a later stage answers, and so not of the result."""
     return any(leg.hears and leg.pool.config.stage_id == segment.stage for leg in job.legs)
 

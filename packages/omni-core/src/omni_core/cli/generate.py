@@ -15,15 +15,15 @@ from omni_core.cli.prompts import STDIN, read_prompts, require_prompt
 from omni_core.cli.settings import is_alone, settings_of
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment, StageConfig
-from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, whole_number
 from omni_core.config.settings import requested_platform
 from omni_core.config.values import in_bytes
+from omni_core.options.checks import MAX_SAMPLES, MAX_SEED, clean_options, whole_number
 from omni_core.plugin import Backend, Host, InputError
 from omni_core.plugin.choice import choose, record_of
 from omni_core.plugin.discovery import discover
 from omni_core.runtime.destination import Destination
 from omni_core.runtime.input_files import deployment_files, input_files
-from omni_core.stages.kinds import kind_of
+from omni_core.runtime.recognition import kinds_of
 
 if TYPE_CHECKING:
     from omni_core.runtime.omni import Omni
@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> int:
         backend = choose(discover(Host()), Host(), name).record
     if backend is not None and arguments.model is None:
         resolve_deployment(
-            None, arguments.deploy, settings, backend, kind_of=kind_of, device_count=None
+            None, arguments.deploy, settings, backend, kinds_of=kinds_of, device_count=None
         )
     if not arguments.debug:
         quiet_libraries()
@@ -84,7 +84,7 @@ def run(arguments: Namespace) -> int:
         arguments.model, settings, expected, arguments.deploy, before_loading=before_loading
     ) as omni:
         _announce(omni)
-        kinds = [_KINDS.get(pool.about.makes.__name__) for pool in omni._runtime.pools.values()]
+        kinds = [_KINDS.get(pool.info.makes.__name__) for pool in omni._runtime.pools.values()]
         if "text" in kinds and destination.kind == "text":
             options.setdefault("modalities", ["text"])
         kind = "text" if options.get("modalities") in ("text", ["text"]) else kinds[-1]

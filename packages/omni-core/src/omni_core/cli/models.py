@@ -1,15 +1,13 @@
-"""`omni models`. It reads only the files that ship with omni."""
+"""`omni models` lists the installed families and their recipes. It imports no torch."""
 
 import json
-import tomllib
 from argparse import Namespace
-from importlib import resources
 from typing import Any
 
 import yaml
 
-from omni_core.config.deploy.documents import recipes
-from omni_core.plugin import Host
+from omni_core.plugin import Host, Recipe
+from omni_core.plugin.families import installed_families
 
 _OTHERS = (
     "Give a recipe's name as MODEL, or run it on another checkpoint: FOLDER --deploy RECIPE.\n"
@@ -18,6 +16,7 @@ _OTHERS = (
 
 
 def run(arguments: Namespace) -> int:
+    """Prints the listing, as a table or as JSON."""
     families = listing(Host())
     if arguments.json:
         print(json.dumps({"families": families}, indent=2))
@@ -28,30 +27,34 @@ def run(arguments: Namespace) -> int:
             print(f"  {recipe['name']:19}{recipe['summary']}")
             print(f"  {'':19}{', '.join(recipe['models'])}")
             if missing := ",".join(recipe["missing_extras"]):
-                print(f"  {'':19}To run it, install `omni-core[{missing}]`.")
+                print(f"  {'':19}To run it, install `{family['package']}[{missing}]`.")
     print(f"\n{_OTHERS}")
     return 0
 
 
 def listing(host: Host) -> list[dict[str, Any]]:
-    table = tomllib.loads((resources.files("omni_core") / "recipes/families.toml").read_text())
-    absent = {extra for extra, package in table["extras"].items() if not host.version(package)}
-
-    def recipe(name: str, extras: list[str]) -> dict[str, Any]:
-        text = recipes()[name].read_text(encoding="utf-8")
-        return {
-            "name": name,
-            "summary": text.partition("\n")[0].removeprefix("# "),
-            "models": list(dict.fromkeys(own["model"] for own in yaml.safe_load(text)["stages"])),
-            "extras": extras,
-            "missing_extras": [extra for extra in extras if extra in absent],
-        }
-
+    """Describes each family that has a recipe."""
     return [
         {
-            "name": name,
-            "title": own["title"],
-            "recipes": [recipe(*entry) for entry in own["recipes"].items()],
+            "name": family.record.name,
+            "title": family.record.title,
+            "package": family.package,
+            "recipes": [_describe(recipe, host) for recipe in family.record.recipes],
         }
-        for name, own in table["families"].items()
+        for family in installed_families()
+        if family.record.recipes
     ]
+
+
+def _describe(recipe: Recipe, host: Host) -> dict[str, Any]:
+    text = recipe.path.read_text(encoding="utf-8")
+    models = [stage["model"] for stage in yaml.safe_load(text)["stages"] if "model" in stage]
+    return {
+        "name": recipe.name,
+        "summary": text.partition("\n")[0].removeprefix("# "),
+        "models": list(dict.fromkeys(models)),
+        "extras": list(recipe.extras),
+        "missing_extras": [
+            extra for extra, package in recipe.extras.items() if not host.version(package)
+        ],
+    }

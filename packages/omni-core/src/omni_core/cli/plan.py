@@ -4,7 +4,7 @@ import json
 import math
 import textwrap
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -16,13 +16,13 @@ from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment, StageConfig
 from omni_core.config.deploy.runnable import obstacles
 from omni_core.config.deploy.stage_settings import CORE
-from omni_core.config.options import MAX_SAMPLES, clean_options, whole_number
 from omni_core.config.settings import Settings, requested_platform
 from omni_core.config.values import in_bytes
+from omni_core.options.checks import MAX_SAMPLES, clean_options, whole_number
 from omni_core.plugin import Host, InputError, OmniError
 from omni_core.plugin.choice import choose, installed
 from omni_core.plugin.discovery import Candidate, discover
-from omni_core.runtime.placement import visible_cores
+from omni_core.runtime.executors.placement import visible_cores
 from omni_core.runtime.preflight import local_obstacles, start_obstacles
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def _resolve(arguments: Namespace, given: dict[str, Any], backend: Candidate) ->
         arguments.deploy,
         given,
         backend.record,
-        kind_of=cache(_kind_of),
+        kinds_of=cache(_kinds_of),
         command_line=True,
         count_of=lambda name: _count(installed(discover(Host()), name)),
     )
@@ -116,7 +116,7 @@ def _unmet(deployment: Deployment, backend: Candidate) -> list[str]:
     """A cluster is asked only if its address was given."""
     if not (deployment.ray_address and any(stage.on_ray for stage in deployment.stages)):
         return []
-    from omni_core.runtime.executors import on_cluster
+    from omni_core.runtime.executors.factory import on_cluster
 
     assert backend.record is not None
     try:
@@ -128,15 +128,15 @@ def _unmet(deployment: Deployment, backend: Candidate) -> list[str]:
         return [str(error)]
 
 
-def _kind_of(model: str, revision: str | None) -> str:
-    from omni_core.stages.kinds import kind_of
+def _kinds_of(model: str, revision: str | None) -> Sequence[str]:
+    from omni_core.runtime.recognition import kinds_of
 
-    return kind_of(model, revision)
+    return kinds_of(model, revision)
 
 
 def _is_out_of_reach(stage: StageConfig) -> bool:
     """A recipe's own model is known to exist, so its settings are worth showing without it."""
-    from omni_core.stages.kinds import is_out_of_reach
+    from omni_core.runtime.recognition import is_out_of_reach
 
     return stage.sources["model"].startswith("recipes/") and is_out_of_reach(stage)
 
@@ -144,22 +144,14 @@ def _is_out_of_reach(stage: StageConfig) -> bool:
 def _memory(
     stage: StageConfig, backend: Candidate, options: dict[str, Any], n: int
 ) -> tuple["Plan", dict[str, Any]]:
-    from omni_core.checkpoints.pipeline import Checkpoint
     from omni_core.kernels.platforms import open_platform
-    from omni_core.stages.kinds import is_h3
-    from omni_core.stages.planning import available_memory, prepare
+    from omni_core.runtime.stage_loading import diffusion_class_of
+    from omni_core.stages.diffusion.planning import available_memory, prepare
 
     assert backend.record is not None
     assert stage.model is not None
-    settings = stage.settings
     here = open_platform(backend.name).platform if backend.available else None
-    if is_h3(stage):
-        from omni_core.stages.h3.checkpoint import H3Checkpoint
-
-        checkpoint: Checkpoint = (own := H3Checkpoint(stage, weights=False))
-        settings = own.settings
-    else:
-        checkpoint = Checkpoint(stage.model, settings, weights=False)
+    checkpoint, settings = diffusion_class_of(stage).inspect_checkpoint(stage)
     # A node's memory is not this machine's.
     available = available_memory(settings, None if stage.on_ray else here, stage.parallel)
     platform: Any = here or backend.record.factory()

@@ -1,11 +1,10 @@
 """The prompts of `omni generate`: reading them, and noticing early that one is missing."""
 
-import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from omni_core.config.deploy.resolved import Deployment, StageConfig
-from omni_core.config.options import MAX_PROMPT, text
+from omni_core.options.checks import MAX_PROMPT, text
 from omni_core.plugin import InputError, OmniError
 
 if TYPE_CHECKING:
@@ -78,14 +77,10 @@ def _lacks_prompt(stage: StageConfig, request: "Request", prompts: Sequence[str]
 
 def _takes_prompt(stage: StageConfig) -> bool:
     """Whether a diffusion model reads a prompt, going by its configuration files alone."""
-    from omni_core.checkpoints.pipeline import Checkpoint
-    from omni_core.stages.kinds import is_h3
+    from omni_core.runtime.stage_loading import diffusion_class_of
 
     try:
-        if is_h3(stage):
-            return True
-        pipeline = Checkpoint(stage.model or "", stage.settings, weights=False).pipeline_class
+        return diffusion_class_of(stage).needs_prompt(stage)
     except OmniError:
         # The model may be on another machine. If it is really at fault, loading it says why.
         return False
-    return pipeline is not None and "prompt" in inspect.signature(pipeline.__call__).parameters

@@ -12,8 +12,8 @@ from omni_core.api import Chunk, InputError, Notice, Picture, Segment, Text, Vid
 from omni_core.cli.display import Display, is_heard, timed_line
 from omni_core.media.images import contact_sheet, write_image
 from omni_core.plugin import OmniError
-from omni_core.runtime.call import Call, Job, JobEnded
 from omni_core.runtime.destination import Destination
+from omni_core.runtime.request_group import PipelineRun, RequestGroup, RunEnded
 from omni_core.runtime.result import Result, pictures_of, result_of, writers_of
 
 
@@ -24,7 +24,9 @@ class Samples:
     may be followed by its sound, so each such sample is made a job, and is complete when that ends.
     """
 
-    def __init__(self, jobs: Sequence[Job], seed: int, destination: Destination | None) -> None:
+    def __init__(
+        self, jobs: Sequence[PipelineRun], seed: int, destination: Destination | None
+    ) -> None:
         """With no destination, the samples are only shown."""
         jobs = [part for job in jobs for part in _split(job)]
         self._prompt_of = [job.position for job in jobs]
@@ -38,7 +40,7 @@ class Samples:
         self._pictures: dict[tuple[int, int], list[Image]] = defaultdict(list)
         self._finished: list[tuple[int, int]] = []
 
-    def run(self, call: Call) -> None:
+    def run(self, call: RequestGroup) -> None:
         """`call` is the one for `self.jobs`, and has not been started."""
         call.reports_ends = True
         try:
@@ -57,7 +59,7 @@ class Samples:
             self._display.close()
         self._save_contact_sheet()
 
-    def _rescue(self, call: Call, destination: Destination) -> None:
+    def _rescue(self, call: RequestGroup, destination: Destination) -> None:
         """Saves what was finished, but not yet written, when the run failed or was interrupted."""
         with suppress(Exception):  # A call that was stopped ends by raising.
             for chunk in iter(call.take, None):
@@ -74,7 +76,7 @@ class Samples:
 
     def _add(self, chunk: Chunk) -> None:
         job, unsaved = self.jobs[chunk.request], self._unsaved[chunk.request]
-        if isinstance(chunk, JobEnded):
+        if isinstance(chunk, RunEnded):
             self._finished += [(job.position, sample) for sample in sorted(unsaved)]
         elif isinstance(chunk, Segment):
             if not is_heard(chunk, job):
@@ -124,13 +126,13 @@ class Samples:
             self._display.saved(self._destination.write_contact_sheet(write))
 
 
-def _split(job: Job) -> list[Job]:
+def _split(job: PipelineRun) -> list[PipelineRun]:
     """A job for each sample, unless it makes pictures or texts, which gain from one batch."""
     leg, request = job.legs[0], job.legs[0].task.request
-    if request.n == 1 or leg.pool.about.makes in (Picture, Text):
+    if request.n == 1 or leg.pool.info.makes in (Picture, Text):
         return [job]
     jobs = []
     for sample in range(request.n):
         task = replace(leg.task, request=replace(request, n=1, seed=request.seed + sample))
-        jobs.append(Job(job.position, sample, [replace(leg, task=task)]))
+        jobs.append(PipelineRun(job.position, sample, [replace(leg, task=task)]))
     return jobs

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from omni_core.config.options import whole_number
 from omni_core.config.values import switch, table
+from omni_core.options.checks import whole_number
 from omni_core.plugin.errors import InputError, unknown
 
 ROLES = ("dit", "text_encoder")

@@ -42,7 +42,7 @@ class Parallel:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class RankAssignment:
     """One rank's place in its replica."""
 
     rank: int

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from omni_core.config.options import MAX_SIDE, whole_number
 from omni_core.config.values import switch, table
+from omni_core.options.checks import MAX_SIDE, whole_number
 from omni_core.plugin.errors import InputError, unknown
 
 SPELLINGS = ("vae_tiling", "vae_use_tiling", "vae_use_slicing")

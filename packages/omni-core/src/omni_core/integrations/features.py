@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from omni_core.adapters.edit import Edit
-from omni_core.adapters.library import Library, stamp
 from omni_core.api import InputError, Platform
 from omni_core.config.lora import Lora
 from omni_core.config.offload import Offload
 from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
-from omni_core.integrations import step_cache
-from omni_core.integrations.band_kernels import FusedBandKernels
-from omni_core.offload import strategies, structure
-from omni_core.offload.edits import set_edits
-from omni_core.offload.gathered import Gathered
-from omni_core.offload.resident import Resident
+from omni_core.integrations.fusions.band_kernels import FusedBandKernels
+from omni_core.integrations.step_cache import hooks as step_cache
+from omni_core.mesh.rank_group import RankGroup
 from omni_core.planning.planner import Plan
-from omni_core.ranks.team import Team
 from omni_core.vae import tiled
+from omni_core.weights.lora.edit import Edit
+from omni_core.weights.lora.library import Library, stamp
+from omni_core.weights.offload import strategies, structure
+from omni_core.weights.offload.edits import set_edits
+from omni_core.weights.offload.gathered import Gathered
+from omni_core.weights.offload.resident import Resident
 
 Components = Mapping[str, nn.Module]
 _STRATEGIES = {"module": strategies.ModuleOffload, "layer": strategies.LayerOffload}
@@ -108,7 +108,7 @@ def place(
     offload: Offload,
     platform: Platform,
     cached: bool,
-    team: Team | None = None,
+    team: RankGroup | None = None,
 ) -> None:
     """A cache's hooks go outside offload's, so that a skipped block is not fetched."""
     cache = step_cache.installed(obj)
@@ -119,7 +119,9 @@ def place(
             Resident().install(parts, platform)
         else:
             # Caches read the first block's weights to decide whether to skip the others.
-            _STRATEGIES[offload.mode](offload, int(cached), team or Team()).install(parts, platform)
+            _STRATEGIES[offload.mode](offload, int(cached), team or RankGroup()).install(
+                parts, platform
+            )
     finally:
         step_cache.install(obj, parts, cache)
 

@@ -8,15 +8,16 @@ from torch import nn
 
 from omni_core.api import InputError, Platform
 from omni_core.config.settings import Settings, resolve
-from omni_core.integrations import features, step_cache
+from omni_core.integrations import features
 from omni_core.integrations.routing import ROUTING, components, route
+from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.kernels.platforms import open_platform
-from omni_core.memory.free import free_on_device
-from omni_core.memory.pages import is_mapped
-from omni_core.offload.strategies import strategy_of
-from omni_core.offload.structure import declared_by
 from omni_core.planning.planner import Plan, Planner
 from omni_core.vae.tiled import tiled_of
+from omni_core.weights.memory.free import free_on_device
+from omni_core.weights.memory.pages import is_mapped
+from omni_core.weights.offload.strategies import strategy_of
+from omni_core.weights.offload.structure import declared_by
 
 T = TypeVar("T")
 

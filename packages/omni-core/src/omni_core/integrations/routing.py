@@ -8,13 +8,13 @@ from torch.utils._pytree import tree_map_only
 
 from omni_core.api import InputError
 from omni_core.config.settings import Settings
-from omni_core.integrations import image_blocks, layers, transformer_blocks, video_blocks
 from omni_core.integrations.cast_weights import CastOnce
-from omni_core.integrations.fusion import Fusion, is_ordinary
-from omni_core.integrations.group_norms import GroupNormLayer
+from omni_core.integrations.fusions import image_blocks, layers, transformer_blocks, video_blocks
+from omni_core.integrations.fusions.base import Fusion, is_ordinary
+from omni_core.integrations.fusions.group_norms import GroupNormLayer
+from omni_core.integrations.fusions.rotary import FAMILIES, RotaryAttention
+from omni_core.integrations.graph_replay import GraphReplay
 from omni_core.integrations.patch import Patch, Routing, patch_of
-from omni_core.integrations.replay import Replay
-from omni_core.integrations.rotary import FAMILIES, RotaryAttention
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.integrations.transformers_attention import InterfaceAttention, uses_interface
 from omni_core.kernels.platforms import open_platform
@@ -35,8 +35,8 @@ _DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
     "MiniMaxH3TransformerBlock": transformer_blocks.H3Block,
     "WanTransformerBlock": transformer_blocks.WanBlock,
     # Short calls, repeated with the same shapes, that never wait for the device.
-    "MiniMaxH3VideoViTDecoder3d": Replay,
-    "UNet2DModel": Replay,
+    "MiniMaxH3VideoViTDecoder3d": GraphReplay,
+    "UNet2DModel": GraphReplay,
 }
 _TORCH_LAYERS: dict[type, type[Patch]] = {
     nn.GroupNorm: GroupNormLayer,

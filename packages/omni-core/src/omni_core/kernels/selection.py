@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from omni_core.api import InputError, Kernel, Platform, Problem
-from omni_core.kernels import reference, segments
+from omni_core.api import InputError, Kernel, Platform, Problem, StageSetup
+from omni_core.kernels import fused, reference, segments
 from omni_core.kernels.limits import refusal, wrong_architecture
 from omni_core.plugin import Backend
 from omni_core.plugin.errors import summarize, unknown
@@ -48,6 +48,8 @@ class Selector:
         self.platform = platform
         self.architecture = platform.architecture()
         self.compiled_routes: Counter[Route] = Counter()
+        self.direct_routes: Counter[Route] = Counter()
+        """The calls that stages have made through `apply`."""
         self._kernels = (*self._ranked(), *reference.KERNELS.values())
         self._functions: dict[tuple[str, str], Callable[[Any], Tensor]] = {}
         self._faults: dict[tuple[str, str], str] = {}
@@ -60,6 +62,17 @@ class Selector:
         names: Any = order.value if order else ()
         place = {name: index for index, name in enumerate(names)}
         return sorted(self.platform.kernels(), key=lambda k: place.get(k.name, len(place)))
+
+    def apply(self, call: Any) -> Tensor:
+        """Runs a call to a fused operator on the best kernel that takes it."""
+        output, choice = self.run(fused.fused_problem(call), None, lambda kernel: call)
+        self.direct_routes[choice.route] += 1
+        return output
+
+    def retired(self) -> dict[str, str]:
+        """Returns the kernels that failed their first use, with what went wrong."""
+        faults = self._faults.items()
+        return {name: fault for (_, name), fault in faults if fault.startswith(FAILED_FIRST_USE)}
 
     def ranking(self, operator: str) -> list[Kernel]:
         return [kernel for kernel in self._kernels if kernel.operator == operator]
@@ -152,6 +165,12 @@ class Selector:
         self.choose.cache_clear()
         log.warning("Kernel %s %s, and will not be used.", kernel.name, fault)
         return None
+
+
+def selector_of(setup: StageSetup) -> Selector:
+    """Returns a stage's kernel selector, with the methods that omni's own engines also use."""
+    assert isinstance(setup.kernels, Selector)
+    return setup.kernels
 
 
 def tolerance(dtype: torch.dtype) -> float:

@@ -16,13 +16,11 @@ from omni_core.config.offload import ROLES, Offload
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.config.values import in_bytes
-from omni_core.offload import structure
-from omni_core.offload.group import is_separate
+from omni_core.planning import vae_memory
 from omni_core.planning.work import Shapes, Work
-from omni_core.vae import families, h3
-from omni_core.vae.method import Method, Room, choose_method, costs_of
-from omni_core.vae.own_tiles import guess_method
-from omni_core.vae.passes import passes_of
+from omni_core.vae.method import Method, Room
+from omni_core.weights.offload import structure
+from omni_core.weights.offload.group import is_separate
 
 _OVERHEAD = 96 * 2**20  # Code and scratch that libraries take on first use.
 _FILL = 0.9  # Optional uses of memory stop here, since the figures are estimates.
@@ -118,11 +116,7 @@ class Planner:
 
     def _tiles_are_chosen(self) -> bool:
         """Whether the user or the model has settled the tiles, whatever the memory."""
-        vae, tiling = self.shapes.vae, self._settings.vae_tiling
-        if vae is None or families.family(vae):
-            return tiling.tile is not None
-        requested = tiling.tiles and self._settings.was_argument("vae_tiling")
-        return requested or getattr(vae, "use_tiling", False)
+        return vae_memory.tiles_are_chosen(self.shapes, self._settings)
 
     def for_request(self, options: Mapping[str, Any], n: int, current: Plan | None = None) -> Plan:
         """Keeps the current offload while it serves. Batches only what there is room for."""
@@ -167,11 +161,21 @@ class Planner:
             if part.module is not self.shapes.vae and part.role != "vae":
                 held += self._activations(part, work)
             elif structure.unwrapped(part.module) is self.shapes.vae:
-                held += self._output(work)
+                held += vae_memory.output_bytes(self.shapes, self._settings, work)
                 reserve = (1 - _FILL) * self.available
                 room = Room(usable=_FILL * self.available - held, reserve=reserve)
-                method = self._decode(part, work, room)
-                held += method.peak_bytes * self._decoded_at_once(method, work, room)
+                method = vae_memory.decode_method(
+                    self.shapes,
+                    self._settings,
+                    work,
+                    room,
+                    self._platform,
+                    self._parallel.vae,
+                    part.itemsize,
+                )
+                held += method.peak_bytes * vae_memory.decoded_at_once(
+                    self.shapes, self._settings, work, room, method
+                )
             peak = max(peak, held)
         return Plan(
             offload=offload,
@@ -246,35 +250,3 @@ class Planner:
             copies = 2 * held_copies(self._settings.cache, sum(map(len, part.runs)))
             values += copies * self.shapes.hidden_values(part.module, work)
         return values * part.itemsize
-
-    def _output(self, work: Work) -> int:
-        """The decoded pixels, and the copies that a pipeline makes of them."""
-        streams = self._settings.vae_tiling.tiles and families.streams(self.shapes.vae)
-        streams = streams and not self.shapes.decodes_whole
-        frames = min(work.frames, self.shapes.geometry.temporal) if streams else work.frames
-        return 3 * 12 * work.batch * frames * work.height * work.width
-
-    def _decode(self, part: _Part, work: Work, room: Room) -> Method:
-        vae: Any = self.shapes.vae
-        tiling, family = self._settings.vae_tiling, families.family(vae)
-        if family == families.H3:
-            return Method(peak_bytes=h3.working_memory(vae, work.height, work.width, part.itemsize))
-        if family is None:
-            most_bytes = math.inf
-            if hasattr(vae, "use_tiling") and self._tiles_are_chosen():
-                most_bytes = 0
-            elif hasattr(vae, "use_tiling") and tiling.tiles:
-                most_bytes = room.usable + room.reserve
-            return guess_method(work.frames, work.height * work.width, part.itemsize, most_bytes)
-        dtype = next(vae.decoder.parameters()).dtype
-        chain = families.chain_of(vae, True)
-        costs = costs_of(chain, self.shapes.latents(work), dtype, self._platform)
-        on_cpu = self._platform.device_type == "cpu"
-        return choose_method(costs, passes_of(vae, chain), tiling, room, self._parallel.vae, on_cpu)
-
-    def _decoded_at_once(self, method: Method, work: Work, room: Room) -> int:
-        """A batch is sliced before anything is tiled."""
-        tiling = self._settings.vae_tiling
-        is_crowded = method.tile is not None or method.peak_bytes * work.batch > room.usable
-        slices = tiling.slices or (tiling.tiles and is_crowded)
-        return 1 if slices and hasattr(self.shapes.vae, "use_slicing") else work.batch

@@ -4,24 +4,17 @@ import tomllib
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib import import_module, metadata, resources
+from importlib import metadata, resources
 from typing import Any
 
 from omni_core.plugin.errors import OmniError, summarize
 from omni_core.plugin.host import Host
-from omni_core.plugin.record import Backend, Default, Finding, check_contract
+from omni_core.plugin.record import Backend, Finding, check_contract
 
 GROUP = "omni.backends"
 
-REFERENCE = Backend(
-    name="reference",
-    contract="1.0",
-    device_type="cpu",
-    priority=0,
-    probe=lambda host: Finding(present=True, reason="pure torch, built into omni-core"),
-    factory=lambda: import_module("omni_core.kernels.reference").ReferencePlatform(),
-    defaults={"dtype": Default("float32", "half precision is slow on most processors")},
-)
+REFERENCE_NAME = "reference"
+"""The backend in plain torch that omni-core itself registers. It runs anywhere."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +52,20 @@ def detected_hardware(host: Host) -> dict[str, str]:
 
 
 def discover(host: Host) -> list[Candidate]:
+    """Returns every installed backend with its probe's answer, by name, with the reference last."""
     found = [_examine(entry, host) for entry in metadata.entry_points(group=GROUP)]
-    version = Host().version("omni-core") or "unknown"
-    built_in = Candidate(REFERENCE.name, "omni-core", version, REFERENCE, REFERENCE.probe(host))
-    claims = Counter(candidate.name for candidate in [*found, built_in])
+    claims = Counter(candidate.name for candidate in found)
     clash = Finding(
         present=False,
         reason="another package registers the same name",
         remedy="Uninstall one of them.",
     )
-    found = [c if claims[c.name] == 1 else replace(c, record=None, finding=clash) for c in found]
-    return [*sorted(found, key=lambda candidate: candidate.name), built_in]
+    candidates = []
+    for candidate in found:
+        if claims[candidate.name] > 1 and candidate.package != "omni-core":
+            candidate = replace(candidate, record=None, finding=clash)
+        candidates.append(candidate)
+    return sorted(candidates, key=lambda entry: (entry.package == "omni-core", entry.name))
 
 
 def _examine(entry: metadata.EntryPoint, host: Host) -> Candidate:

@@ -9,7 +9,7 @@ from typing import Self
 from omni_core.plugin.errors import OmniError
 from omni_core.plugin.host import Host
 
-CONTRACT = (1, 3)
+CONTRACT = (1, 4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +47,11 @@ class Backend:
     factory: Callable[[], object]
     """Imports the implementation and returns an `omni_core.api.Platform`."""
     defaults: Mapping[str, Default] = field(default_factory=dict)
-    """By setting: "dtype", "enable_prefix_caching", "graph_capture", and "kernel_order" (names,
-    best first). "kernel_order.ARCHITECTURE" replaces the last on that architecture."""
+    """A default for any key of a stage in a deploy file, or for "kernel_order", which lists the
+    kernels' names with the best first. "kernel_order.ARCHITECTURE" is for one architecture."""
+    stages: Mapping[str, str] = field(default_factory=dict)
+    """By kind, the "module:name" of a factory that replaces omni's own stage on this backend. It
+    is called with a `StageSetup`. A model whose family has a stage of its own keeps that one."""
     visibility_variable: str = ""
     """The environment variable that limits a process to some of the devices."""
     visibility_fallbacks: tuple[str, ...] = ()
@@ -64,6 +67,7 @@ class Backend:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "defaults", MappingProxyType(dict(self.defaults)))
+        object.__setattr__(self, "stages", MappingProxyType(dict(self.stages)))
 
 
 def check_contract(version: object) -> None:

@@ -6,9 +6,9 @@ from contextlib import aclosing, suppress
 from typing import Any, Self
 
 from omni_core.api import Chunk, InputError, OmniError
-from omni_core.runtime.call import Call
 from omni_core.runtime.omni import Location, Omni, Prompts
 from omni_core.runtime.pipeline import CLOSED
+from omni_core.runtime.request_group import RequestGroup
 from omni_core.runtime.result import Result, collect
 from omni_core.runtime.supervisor import in_background
 
@@ -16,7 +16,7 @@ from omni_core.runtime.supervisor import in_background
 class _Flight:
     def __init__(self) -> None:
         self.seed = 0
-        self.call: Call | None = None
+        self.call: RequestGroup | None = None
         self.abortion: OmniError | None = None
         self.changed = asyncio.Event()
 

@@ -15,18 +15,18 @@ from typing import Any, Self
 from omni_core.api import Chunk, InputError, OmniError, Request
 from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deployment
 from omni_core.config.deploy.resolved import Deployment
-from omni_core.config.options import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
 from omni_core.config.settings import requested_platform
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import Selector
+from omni_core.options.checks import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
 from omni_core.plugin.choice import record_of
-from omni_core.plugin.discovery import REFERENCE
-from omni_core.runtime.call import Call, Job
+from omni_core.plugin.discovery import REFERENCE_NAME
+from omni_core.runtime.executors.placement import visible_cores
 from omni_core.runtime.input_files import deployment_files, input_files
 from omni_core.runtime.pipeline import Pipeline
-from omni_core.runtime.placement import visible_cores
+from omni_core.runtime.recognition import kinds_of
+from omni_core.runtime.request_group import PipelineRun, RequestGroup
 from omni_core.runtime.result import Result, collect
-from omni_core.stages.kinds import kind_of
 
 Prompts = str | Sequence[str] | None
 Location = str | os.PathLike[str] | None
@@ -81,13 +81,13 @@ class Omni:
                 raise
             # A driver needs none of the hardware of its Ray stages.
             backend, absence = record_of(requested), error
-            self._selector = open_platform(REFERENCE.name)
+            self._selector = open_platform(REFERENCE_NAME)
         deployment = resolve_deployment(
             None if model is None else os.fspath(model),
             deploy,
             settings,
             backend,
-            kind_of=cache(kind_of),
+            kinds_of=cache(kinds_of),
             device_count=None if absence else _count(self._selector),
             command_line=expected is not None,
             count_of=lambda name: _count(open_platform(name)),
@@ -115,7 +115,7 @@ class Omni:
         `max_tokens`, `voice` or `num_inference_steps`, goes to the stages that read it.
         """
         seed, jobs = self._prepare(prompt, input, n, seed, options)
-        with closing(Stream(self, jobs)) as stream:
+        with closing(ChunkStream(self, jobs)) as stream:
             chunks = list(stream)
         assert stream.call is not None
         return collect(chunks, seed, stream.call.timings, self._input_files(input, options))
@@ -130,7 +130,7 @@ class Omni:
         **options: Any,
     ) -> Iterator[Chunk]:
         """Like `generate`, but yields chunks as they come. Closing it stops within a step."""
-        return Stream(self, self._prepare(prompt, input, n, seed, options)[1])
+        return ChunkStream(self, self._prepare(prompt, input, n, seed, options)[1])
 
     def status(self) -> dict[str, Any]:
         """Whether it is healthy, and each stage's replicas and effective settings."""
@@ -182,7 +182,7 @@ class Omni:
         seed: int | None,
         options: dict[str, Any],
         through: Sequence[int] | None = None,
-    ) -> tuple[int, list[Job]]:
+    ) -> tuple[int, list[PipelineRun]]:
         """All are checked before any runs."""
         prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
         n = whole_number("n", n, 1, MAX_SAMPLES)
@@ -192,12 +192,12 @@ class Omni:
         return self._runtime.prepare([request(prompt=own) for own in texts], seed, through)
 
 
-class Stream(Generator[Chunk, None, None]):
+class ChunkStream(Generator[Chunk, None, None]):
     """It starts on the first read. Unlike a generator's, its finalizer waits for nothing: garbage
     is collected at any moment, even under a lock that the request needs in order to end."""
 
-    def __init__(self, omni: Omni, jobs: list[Job]) -> None:
-        self.call: Call | None = None
+    def __init__(self, omni: Omni, jobs: list[PipelineRun]) -> None:
+        self.call: RequestGroup | None = None
         self._omni, self._jobs, self._is_over = omni, jobs, False
 
     def send(self, value: None) -> Chunk:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from omni_core.api import Chunk
-from omni_core.runtime.executor import CancelledError
+from omni_core.runtime.executors.base import CancelledError
 
 _POLL_SECONDS = 0.05
 

@@ -18,14 +18,14 @@ from omni_core.api import InputError, OmniError, Request
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.config.deploy.stage_settings import CORE
 from omni_core.plugin import Backend
-from omni_core.runtime.call import Call, Job
 from omni_core.runtime.coordinator import Coordinator
-from omni_core.runtime.executor import StageError
-from omni_core.runtime.executors import Executors
-from omni_core.runtime.graph import Leg, check_edges, default_seeds, legs_of
+from omni_core.runtime.executors.base import StageError
+from omni_core.runtime.executors.factory import Executors
+from omni_core.runtime.graph import StageTask, check_edges, default_seeds, stage_tasks
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.preflight import start_obstacles
 from omni_core.runtime.replica import Replica
+from omni_core.runtime.request_group import PipelineRun, RequestGroup
 from omni_core.runtime.supervisor import Supervisor, in_background
 
 log = logging.getLogger("omni_core")
@@ -50,7 +50,7 @@ class Pipeline:
         self.supervisors: list[Supervisor] = []
         self._expected = expected if len(stages) == 1 else None
         self._held = ExitStack()
-        self._calls: set[Call] = set()
+        self._calls: set[RequestGroup] = set()
         self._lock, self._closed = threading.RLock(), False
         self._pid = os.getpid()
         atexit.register(self.close)
@@ -62,7 +62,7 @@ class Pipeline:
 
     def prepare(
         self, requests: Sequence[Request], seed: int | None, through: Sequence[int] | None = None
-    ) -> tuple[int, list[Job]]:
+    ) -> tuple[int, list[PipelineRun]]:
         """Checks them all, and seeds them. Through several stages, each sample goes by itself.
 
         `through` names the only stages that they pass.
@@ -72,22 +72,24 @@ class Pipeline:
         stated = default_seeds(pools) if seed is None else {}
         seed = next(iter(stated.values()), secrets.randbelow(2**31)) if seed is None else seed
 
-        def for_sample(leg: Leg, sample: int, n: int, is_checked: bool) -> Leg:
+        def for_sample(leg: StageTask, sample: int, n: int, is_checked: bool) -> StageTask:
             own = replace(leg.task.request, n=n, seed=stated.get(leg.pool, seed) + sample)
             return replace(leg, task=replace(leg.task, request=own, is_checked=is_checked))
 
         jobs = []
         for position, request in enumerate(requests):
-            legs = legs_of(pools, request)
+            legs = stage_tasks(pools, request)
             checked = [(leg, self._check(leg)) for leg in legs]
             passes, n = (request.n, 1) if len(legs) > 1 else (1, request.n)
             for i in range(passes):
-                jobs.append(Job(position, i, [for_sample(leg, i, n, ok) for leg, ok in checked]))
+                jobs.append(
+                    PipelineRun(position, i, [for_sample(leg, i, n, ok) for leg, ok in checked])
+                )
         return seed, jobs
 
-    def call(self, jobs: Sequence[Job]) -> Call:
+    def call(self, jobs: Sequence[PipelineRun]) -> RequestGroup:
         """It must be started, or stopped."""
-        call = Call(jobs, self.deployment.async_chunk, self._is_crowded)
+        call = RequestGroup(jobs, self.deployment.async_chunk, self._is_crowded)
         with self._lock:
             self.check_open()
             self._calls = {call, *(own for own in self._calls if not own.ended.is_set())}
@@ -106,7 +108,7 @@ class Pipeline:
         if self._closed:
             raise OmniError(CLOSED)
         if os.getpid() != self._pid and not all(
-            stage.in_process and stage.kind == "diffusion" for stage in self.deployment.stages
+            pool.config.in_process and pool.info.survives_fork for pool in self.pools.values()
         ):
             raise OmniError("This Omni belongs to the process that was forked. Create one here.")
 
@@ -126,7 +128,7 @@ class Pipeline:
             for call in self._calls:
                 call.ended.wait()  # A step at most, or until the stage is found to have hung.
 
-    def _check(self, leg: Leg) -> bool:
+    def _check(self, leg: StageTask) -> bool:
         """False if it must wait until the stage has started again."""
         if (replica := leg.pool.least_loaded()) is None:
             return False
@@ -216,7 +218,7 @@ class Pipeline:
             "healthy": not self._closed and bool(pool.live) and not pool.refusal(),
             "requests": pool.admitted,
             "replicas": replicas,
-            "effective": dict(pool.about.effective),
+            "effective": dict(pool.info.effective),
         }
 
 

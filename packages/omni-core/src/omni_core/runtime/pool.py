@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from itertools import count
 
 from omni_core.config.deploy.resolved import StageConfig, Supervision
-from omni_core.runtime.executor import About, BusyError, UnavailableError
+from omni_core.runtime.executors.base import BusyError, StageInfo, UnavailableError
 from omni_core.runtime.replica import Replica
 
 _POLL_SECONDS = 0.05
 
 
 class Pool:
-    about: About
+    info: StageInfo
 
     def __init__(self, config: StageConfig, limits: Supervision) -> None:
         self.limits = limits
@@ -38,7 +38,7 @@ class Pool:
 
     @property
     def capacity(self) -> int:
-        return self.about.concurrency * len(self.config.replicas)
+        return self.info.concurrency * len(self.config.replicas)
 
     @property
     def most_admitted(self) -> int:
@@ -105,7 +105,7 @@ class Pool:
                     still_wanted()
                     is_next = self._next_turn() is turn
                     replica = self.least_loaded() if is_next else None
-                    if replica and replica.load < replica.about.concurrency:
+                    if replica and replica.load < replica.info.concurrency:
                         self._places[still_wanted] += 1
                         break
                     turn.wait(_POLL_SECONDS if is_next else None)

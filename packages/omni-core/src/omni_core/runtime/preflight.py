@@ -1,44 +1,39 @@
 """Finds what would stop a deployment from starting, without loading any weights.
 
-`omni plan` lists these, and a pipeline refuses the first before it starts a stage. The checks are
-the stages' own. Their modules import torch, so each is imported only when it is needed.
+`omni plan` lists these obstacles, and a pipeline refuses the first before it starts a stage. Most
+checks belong to the stages' classes. Those import torch, so they are loaded only where needed.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from omni_core.checkpoints.errors import HubError
 from omni_core.config.deploy.interfaces import Interface, mismatches
 from omni_core.config.deploy.resolved import Deployment, StageConfig
-from omni_core.config.deploy.schema import KINDS
 from omni_core.plugin.errors import InputError, OmniError
-from omni_core.stages import kinds
+from omni_core.runtime.stage_providers import StageProvider, possible_providers
+
+if TYPE_CHECKING:
+    from omni_core.api import Stage
 
 _MOONCAKE = "MooncakeTransferEngineConnector"
 BY_KIND = {
     "transcribe": Interface(takes=("Audio",), makes=("Text",)),
     "text": Interface(takes=("Text",), makes=("Text",)),
     "speech": Interface(takes=("Text",), makes=("Audio",)),
-    "talker": Interface(takes=("Tensors",), makes=("Tensors",)),
-    "vocoder": Interface(takes=("Tensors",), makes=("Audio",)),
-    "action": Interface(takes=("Text", "Picture"), makes=("Actions",)),
     "diffusion": Interface(takes=("Text", "Picture")),
 }
-THINKER = Interface(takes=("Text", "Picture", "Audio"), makes=("Text",), thinks=True)
+"""What omni's own stages take and make, for checks that do not import torch."""
 
 
 def start_obstacles(deployment: Deployment) -> Iterator[str]:
+    """Yields what is wrong with the stages' settings and edges, on any machine."""
     interfaces = {stage.stage_id: Interface() for stage in deployment.stages}
     for stage in deployment.stages:
         try:
             _check_connectors(stage)
-            if stage.kind in KINDS and stage.model:
-                interface = interfaces[stage.stage_id] = _interface(stage, deployment.stages)
-                if stage_class := _class_to_check(stage):
-                    interfaces[stage.stage_id] = replace(interface, options=stage_class.options)
-                    if hasattr(stage_class, "check_config"):
-                        stage_class.check_config(stage)
+            if stage.kind and stage.model:
+                interfaces[stage.stage_id] = _examine(stage, deployment.stages)
         except HubError:
             continue  # Nothing can be known, and the stage's own start will say why.
         except InputError as error:
@@ -47,115 +42,158 @@ def start_obstacles(deployment: Deployment) -> Iterator[str]:
 
 
 def local_obstacles(stage: StageConfig) -> Iterator[str]:
-    """What the stage would refuse as it opens on this machine, which must have its hardware."""
+    """Yields what a stage would refuse as it opens on this machine, which has its hardware."""
     try:
         if stage.settings.attention and stage.values.get("engine") != "vllm" and not stage.on_ray:
             from omni_core.kernels.platforms import open_platform
 
             open_platform(stage.platform).named("attention", stage.settings.attention)
-        if stage.kind in KINDS and stage.model and _may_read_model(stage):
-            kinds.check_model(stage)
+        if stage.kind and stage.model and may_read_model(stage):
+            check_model(stage)
     except HubError:
         return
     except OmniError as error:
         yield f"{stage.title}: {error}"
 
 
+def check_model(stage: StageConfig) -> None:
+    """Refuses a model that this machine would refuse to load. It downloads no weights.
+
+    Raises:
+        HubError: The hub is down, and the cache does not tell.
+    """
+    from omni_core.runtime.stage_loading import spec_of
+
+    provider = possible_providers(stage, may_read_model=True)[-1]
+    if stage_class := _stage_class(provider):
+        stage_class.check_model(spec_of(stage))
+
+
+def may_read_model(stage: StageConfig) -> bool:
+    """Returns whether this process should read the files of a stage's model.
+
+    Only a stage's worker may have the model or the token, and a recipe is known to be right.
+    """
+    has_own_hub = any(name.startswith("HF_") for name in stage.env)
+    return not (stage.on_ray or has_own_hub or _is_from_recipe(stage, "model"))
+
+
+def interface_of(
+    takes: Sequence[type],
+    makes: type | None,
+    options: Collection[str] | None,
+    reads_own_defaults: bool,
+) -> Interface:
+    """Restates a stage's declarations with the kinds of chunk as names."""
+    return Interface(
+        takes=[_chunk_name(kind) for kind in takes],
+        makes=None if makes is None else [_chunk_name(kind) for kind in makes.__mro__],
+        thinks="modalities" in (options or ()),
+        options=None if reads_own_defaults else options,
+    )
+
+
+def _chunk_name(kind: type) -> str:
+    # Another package's kind of chunk may have the name of one of ours.
+    if kind.__module__.startswith("omni_core."):
+        return kind.__name__
+    return f"{kind.__module__}.{kind.__name__}"
+
+
 def _check_connectors(stage: StageConfig) -> None:
     for connector in stage.inputs.values():
         if connector.name == _MOONCAKE:
-            from omni_core.runtime.mooncake import checked_extra
+            from omni_core.runtime.connectors.mooncake import checked_extra
 
             checked_extra(connector.extra)
 
 
-def _interface(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
-    """It reads the model's configuration only where an edge depends on it."""
-    assert stage.kind is not None
-    sources = {other.kind for other in stages if other.stage_id in stage.inputs}
-    readers = {other.kind for other in stages if stage.stage_id in other.inputs}
-    needs_a_thinker = bool(sources - {"text", "transcribe"}) or "talker" in readers
-    if stage.kind == "text" and needs_a_thinker:
-        return THINKER if _may_be_thinker(stage) else BY_KIND["text"]
-    if stage.kind == "diffusion":
-        part = stage.values.get("model_stage")
-        takes = ("Tensors",) if part in ("denoiser", "decoder") else BY_KIND["diffusion"].takes
-        if part in ("encoder", "denoiser"):
-            return Interface(takes=takes, makes=("Tensors",))
-        return Interface(takes=takes, makes=_diffusion_makes(stage) if readers else None)
-    return BY_KIND[stage.kind]
+def _examine(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
+    """Checks a stage's settings, and returns as much of its interface as can be known."""
+    has_readers = any(stage.stage_id in other.inputs for other in stages)
+    has_user_defaults = bool(stage.values["default_sampling_params"]) and not _is_from_recipe(
+        stage, "default_sampling_params"
+    )
+    if len(stages) == 1 and _is_from_recipe(stage, "model") and not has_user_defaults:
+        return Interface()
+
+    providers = providers_to_check(stage)
+    is_generic = all(provider.family is None for provider in providers)
+    # What a diffusion stage makes depends on its model.
+    needs_class = has_user_defaults or (stage.kind == "diffusion" and has_readers)
+    if is_generic and providers[0].package == "omni-core" and not needs_class:
+        return BY_KIND[stage.kind or ""]
+
+    interfaces, refusals = [], []
+    for provider in providers:
+        try:
+            interfaces.append(_ask_class(provider, stage, may_read_model(stage) and has_readers))
+        except InputError as error:
+            refusals.append(error)
+    if not interfaces:
+        raise refusals[-1]
+    return _widest(interfaces)
 
 
-def _diffusion_makes(stage: StageConfig) -> tuple[str, ...] | None:
-    if not _may_read_model(stage):
+def providers_to_check(stage: StageConfig) -> Sequence[StageProvider]:
+    """Returns the providers that may run a stage, as far as this process can tell."""
+    try:
+        providers = possible_providers(stage, may_read_model(stage))
+    except HubError:
+        providers = possible_providers(stage, may_read_model=False)
+    if len(providers) > 1 and _is_from_recipe(stage, "model"):
+        source = stage.sources["model"]
+        for provider in providers:
+            recipes = provider.family.record.recipes if provider.family else ()
+            if any(source.startswith(f"recipes/{recipe.path.name}") for recipe in recipes):
+                return [provider]
+        return providers[-1:]
+    return providers
+
+
+def _ask_class(provider: StageProvider, stage: StageConfig, read_model: bool) -> Interface:
+    from omni_core.runtime.stage_loading import spec_of
+
+    stage_class = _stage_class(provider)
+    if stage_class is None:
+        return Interface()
+    spec = spec_of(stage)
+    stage_class.check_settings(spec)
+    takes, makes = stage_class.expected_edges(spec, read_model)
+    return interface_of(takes, makes, stage_class.options, stage_class.reads_own_defaults)
+
+
+def _stage_class(provider: StageProvider) -> "type[Stage] | None":
+    """Returns the class that can check a stage before it starts, if there is one.
+
+    Other packages' stages are imported only where they run, since they may need a device or a
+    library that this machine lacks. A family promises that its classes need neither.
+    """
+    from omni_core.api import Stage
+
+    if provider.family is None and provider.package != "omni-core":
         return None
-    if kinds.is_h3(stage):
-        return ("Video",)
-    from omni_core.checkpoints.pipeline import Checkpoint
-    from omni_core.stages.diffusion import output_kind
-
-    pipeline_class = Checkpoint(stage.model or "", stage.settings, weights=False).pipeline_class
-    return (output_kind(pipeline_class).__name__,) if pipeline_class else None
+    try:
+        factory = provider.load()
+    except OmniError:
+        return None  # The stage's own start will say why.
+    return factory if isinstance(factory, type) and issubclass(factory, Stage) else None
 
 
-def _class_to_check(stage: StageConfig) -> Any:
-    """The stage's class, if the user gave it something that only the class can judge."""
-    has_defaults = bool(stage.values["default_sampling_params"])
-    has_defaults &= not _is_from_recipe(stage, "default_sampling_params")
-    match stage.kind:
-        case "text" if has_defaults and not _may_be_thinker(stage):
-            from omni_core.stages.text.stage import TextStage
+def _widest(interfaces: Sequence[Interface]) -> Interface:
+    """Returns an interface that allows whatever any of these allows."""
 
-            return TextStage
-        case "text" if has_defaults:  # A Thinker has every option that another text stage has.
-            from omni_core.stages.qwen_omni.thinker import ThinkerStage
+    def union(choices: list[Collection[str] | None]) -> list[str] | None:
+        if None in choices:
+            return None
+        return list(dict.fromkeys(name for names in choices for name in names or ()))
 
-            return ThinkerStage
-        case "talker":
-            from omni_core.stages.qwen_omni.talker import TalkerStage
-
-            return TalkerStage
-        case "vocoder":
-            from omni_core.stages.qwen_omni.vocoder import VocoderStage
-
-            return VocoderStage
-        case "speech" if _may_read_model(stage) and kinds.is_omnivoice(stage):
-            from omni_core.stages.omnivoice import OmniVoiceStage
-
-            return OmniVoiceStage
-        case "speech" if has_defaults and (_may_read_model(stage) or _is_piper(stage)):
-            from omni_core.stages.speech import SpeechStage
-
-            return SpeechStage
-        case "transcribe" if has_defaults:
-            from omni_core.stages.transcribe import TranscribeStage
-
-            return TranscribeStage
-        case "action" if has_defaults:
-            from omni_core.stages.action import ActionStage
-
-            return ActionStage
-        case "diffusion" if stage.values.get("model_stage"):
-            from omni_core.stages.h3.stage import H3Stage
-
-            return H3Stage
-    return None
-
-
-def _may_be_thinker(stage: StageConfig) -> bool:
-    return not _may_read_model(stage) or kinds.is_thinker(stage)
-
-
-def _is_piper(stage: StageConfig) -> bool:
-    from omni_core.stages.voices import is_voice_model
-
-    return is_voice_model(stage.model or "")
-
-
-def _may_read_model(stage: StageConfig) -> bool:
-    """Only a stage's worker may have the model or the token, and a recipe is known to be right."""
-    has_own_hub = any(name.startswith("HF_") for name in stage.env)
-    return not (stage.on_ray or has_own_hub or _is_from_recipe(stage, "model"))
+    return Interface(
+        takes=union([interface.takes for interface in interfaces]),
+        makes=union([interface.makes for interface in interfaces]),
+        thinks=any(interface.thinks for interface in interfaces),
+        options=union([interface.options for interface in interfaces]),
+    )
 
 
 def _is_from_recipe(stage: StageConfig, key: str) -> bool:

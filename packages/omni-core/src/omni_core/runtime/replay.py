@@ -16,7 +16,7 @@ class _Link:
     next: "_Link | None" = None
 
 
-class Replay:
+class RetryBuffer:
     """Keeps what the stage has read. A lost replica's reader may still be waiting for the next
     chunk, which must then reach the new one too."""
 

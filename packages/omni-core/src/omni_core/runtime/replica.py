@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from omni_core.config.deploy.resolved import Supervision
-from omni_core.runtime.executor import About, Executor, StageError
+from omni_core.runtime.executors.base import Executor, StageError, StageInfo
 
 
 class Replica:
     def __init__(
-        self, stage_id: int, executor: Executor, about: About, limits: Supervision
+        self, stage_id: int, executor: Executor, about: StageInfo, limits: Supervision
     ) -> None:
-        self.stage_id, self.executor, self.about = stage_id, executor, about
+        self.stage_id, self.executor, self.info = stage_id, executor, about
         self.load = self.served = self.last_used = 0
         self.loss: str | None = None
         self.hung = False

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from omni_core.api import OmniError
 from omni_core.plugin.errors import summarize
 from omni_core.runtime.coordinator import Coordinator
-from omni_core.runtime.executor import About, Executor, StageError
+from omni_core.runtime.executors.base import Executor, StageError, StageInfo
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.replica import Replica
 
@@ -79,11 +79,11 @@ class Supervisor:
             about = self._within_deadline(executor.start) if has_deadline else executor.start()
         except StageError as error:
             raise StageError(f"{self.pool.title} could not start: {error}.") from error
-        self.pool.about = about
+        self.pool.info = about
         self.replica = Replica(self.pool.config.stage_id, executor, about, self._limits)
         self._coordinator.register(self.replica)
 
-    def _within_deadline(self, start: Callable[[], About]) -> About:
+    def _within_deadline(self, start: Callable[[], StageInfo]) -> StageInfo:
         seconds = self._limits.stage_init_timeout
         started = in_background(start, "omni-start")
         wait([started, self._closed], seconds, "FIRST_COMPLETED")

@@ -40,9 +40,9 @@ def routes_of(
     def making(kind: type[Chunk], without: Callable[[Pool], bool]) -> list[Route]:
         """Each stage that makes this kind from a prompt, after the stages that feed it."""
         usable = {stage_id: pool for stage_id, pool in pools.items() if not without(pool)}
-        makers = [pool for pool in finals if issubclass(pool.about.makes, kind)]
+        makers = [pool for pool in finals if issubclass(pool.info.makes, kind)]
         routes = [_with_feeders(pool, usable) for pool in makers if not without(pool)]
-        return [route for route in routes if issubclass(Text, route[0].about.takes)]
+        return [route for route in routes if issubclass(Text, route[0].info.takes)]
 
     transcribers: list[Route] = [(pool,) for pool in finals if _listens(pool)]
     candidates: dict[Ability, list[Route]] = {
@@ -64,13 +64,13 @@ def _with_feeders(last: Pool, pools: Mapping[int, Pool]) -> Route:
 
 def perceives(route: Route) -> bool:
     """Its first stage reads the pictures and recordings in `messages` itself."""
-    about = route[0].about
+    about = route[0].info
     return {Picture, Audio} <= set(about.takes) and "messages" in (about.options or ())
 
 
 def _writes(pool: Pool) -> bool:
-    return issubclass(pool.about.makes, Text)
+    return issubclass(pool.info.makes, Text)
 
 
 def _listens(pool: Pool) -> bool:
-    return _writes(pool) and pool.about.takes == (Audio,)
+    return _writes(pool) and pool.info.takes == (Audio,)

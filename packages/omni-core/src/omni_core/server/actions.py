@@ -6,11 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from omni_core.families.pi05.stage import MAX_CAMERAS
 from omni_core.server.bodies import Body, Count, Seed
 from omni_core.server.inputs import picture
-from omni_core.server.replies import Json
+from omni_core.server.replies import JsonResponse
 from omni_core.server.service import Served, needs
-from omni_core.stages.action import MAX_CAMERAS
 
 router = APIRouter(dependencies=[needs("actions")])
 
@@ -38,4 +38,4 @@ async def create_actions(service: Served, body: ActionsRequest) -> Response:
     data = [{"index": i, "actions": own.tolist()} for i, own in enumerate(result.actions)]
     name = service.model(body.model).name
     head = {"created": int(time.time()), "model": name, "seed": flight.seed}
-    return Json(head | {"data": data})
+    return JsonResponse(head | {"data": data})

@@ -18,10 +18,10 @@ from omni_core.server import (
     transcriptions,
     videos,
 )
+from omni_core.server.middleware import RequestMiddleware
 from omni_core.server.realtime import route as realtime
-from omni_core.server.replies import Json
+from omni_core.server.replies import JsonResponse
 from omni_core.server.service import Service
-from omni_core.server.traffic import Traffic
 
 _ERROR = {"description": 'An error, as {"error": {"message", "type", "param", "code"}}.'}
 
@@ -33,7 +33,7 @@ def build_app(service: Service) -> FastAPI:
         docs_url=None,  # Those pages load scripts from other sites.
         redoc_url=None,
         redirect_slashes=False,
-        default_response_class=Json,
+        default_response_class=JsonResponse,
         responses={"default": _ERROR},
         exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
@@ -41,7 +41,7 @@ def build_app(service: Service) -> FastAPI:
     models = chat, images, videos, speech, transcriptions, actions, realtime
     for part in (*models, operations, playground):
         app.include_router(part.router)
-    app.add_middleware(Traffic, service=service)
+    app.add_middleware(RequestMiddleware, service=service)
     if origins := service.settings.allow_origin:
         every = ["*"]
         app.add_middleware(
@@ -55,5 +55,5 @@ def build_app(service: Service) -> FastAPI:
 
 
 async def _pass_on(request: object, error: Exception) -> NoReturn:
-    """`Traffic` words every error."""
+    """`RequestMiddleware` words every error."""
     raise error

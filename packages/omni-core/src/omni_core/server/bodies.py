@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from omni_core.config.options import MAX_SEED
+from omni_core.options.checks import MAX_SEED
 from omni_core.server.errors import ApiError
 
 MAX_EXTRAS = 64

@@ -25,5 +25,5 @@ def cache_salt_option(route: Route, body: Body) -> dict[str, str]:
 
 def salted(route: Route, salt: str) -> dict[str, str]:
     """The option that gives requests with this salt a prefix cache of their own."""
-    is_read = any("cache_salt" in (pool.about.options or ()) for pool in route)
+    is_read = any("cache_salt" in (pool.info.options or ()) for pool in route)
     return {"cache_salt": salt} if is_read else {}

@@ -15,16 +15,16 @@ from pydantic import Field
 from omni_core.api import Audio, Chunk, Notice, Picture, Text
 from omni_core.media.audio_writer import Encoder, encode_audio
 from omni_core.media.images import encode_image
+from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.runtime.result import joined
 from omni_core.server.abilities import Ability, Route
 from omni_core.server.bodies import HINT, Body, Count, Name, Part, Seed
 from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.diffusion_options import diffusion_options
 from omni_core.server.errors import ApiError
-from omni_core.server.flight import Flight
 from omni_core.server.messages import SPOKEN, Message, conversation, new_audio_id
 from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
-from omni_core.server.replies import Events, Json
+from omni_core.server.replies import EventStreamResponse, JsonResponse
 from omni_core.server.service import Served, Service, needs
 from omni_core.server.voices import Voice, voice_options
 from omni_core.stages.text.options import MAX_MESSAGES
@@ -89,7 +89,7 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
     service.check_limit("max_n", n, "n")
     options = body.extras() | body.model_dump(include=_SAMPLING, exclude_none=True)
     hearing = {name: options.pop(name) for name in options.keys() & {"language"}}
-    if body.reasoning_effort == "none" and not any(pool.about.makes is Text for pool in route):
+    if body.reasoning_effort == "none" and not any(pool.info.makes is Text for pool in route):
         del options["reasoning_effort"]  # A picture model does no reasoning.
     options = await _vetted(service, route, options) | cache_salt_option(route, body)
     if "audio" in modalities:
@@ -101,7 +101,9 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
     )
     answer = _Answer(service, body, flight, "text" in modalities, "audio" in modalities)
     answer.notices += said.notices
-    return Events(answer.events()) if body.stream else Json(await answer.whole())
+    return (
+        EventStreamResponse(answer.events()) if body.stream else JsonResponse(await answer.whole())
+    )
 
 
 def _ability(body: ChatRequest, modalities: set[Any]) -> Ability:
@@ -114,10 +116,10 @@ def _ability(body: ChatRequest, modalities: set[Any]) -> Ability:
 
 async def _vetted(service: Service, route: Route, options: dict[str, Any]) -> dict[str, Any]:
     """A diffusion stage takes whichever options no other stage names."""
-    rest = [p for p in route if p.config.kind != "diffusion" and p.about.makes is not Picture]
+    rest = [p for p in route if not p.info.is_diffusion and p.info.makes is not Picture]
     if len(rest) == len(route):
         return options
-    named = {name for pool in rest for name in pool.about.options or ()}
+    named = {name for pool in rest for name in pool.info.options or ()}
     others = {name: value for name, value in options.items() if name not in named}
     vetted = await diffusion_options(service, route, others)
     return {name: value for name, value in options.items() if name in named} | vetted
@@ -125,7 +127,12 @@ async def _vetted(service: Service, route: Route, options: dict[str, Any]) -> di
 
 class _Answer:
     def __init__(
-        self, service: Service, body: ChatRequest, flight: Flight, writes: bool, speaks: bool
+        self,
+        service: Service,
+        body: ChatRequest,
+        flight: AsyncRequestStream,
+        writes: bool,
+        speaks: bool,
     ) -> None:
         self._flight, self._samples = flight, range(body.n or 1)
         self._writes, self._speaks = writes, speaks

@@ -10,12 +10,12 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Request
 from pydantic import Field, WithJsonSchema
 
-from omni_core.config.options import MAX_PROMPT
+from omni_core.options.checks import MAX_PROMPT
 from omni_core.server.bodies import Body, Count, Name, Part, Seed
 from omni_core.server.cache_salt import CACHE_FIELDS
 from omni_core.server.errors import ApiError
+from omni_core.server.middleware import MAX_JSON_MARKS
 from omni_core.server.service import Service
-from omni_core.server.traffic import MAX_JSON_MARKS
 
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 _MAX_FILES = 16

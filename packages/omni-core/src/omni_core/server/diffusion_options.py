@@ -13,14 +13,14 @@ from PIL import Image
 from starlette.datastructures import UploadFile
 
 from omni_core.api import Picture, Tensors, Video
-from omni_core.config.options import clean_options
+from omni_core.options.checks import clean_options
 from omni_core.runtime.pool import Pool
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError
 from omni_core.server.inputs import picture, reference
 from omni_core.server.lora_folder import loras_in
 from omni_core.server.service import Service
-from omni_core.stages.outputs import DEFAULT_FPS
+from omni_core.stages.diffusion.outputs import DEFAULT_FPS
 
 MAX_PICTURES = 4
 """Among the options of one request."""
@@ -52,7 +52,7 @@ async def diffusion_options(
     service: Service, route: Route, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Options that another stage of the route names, such as a text stage's, pass as they are."""
-    others = {name for pool in route if not _paints(pool) for name in pool.about.options or ()}
+    others = {name for pool in route if not is_diffusion(pool) for name in pool.info.options or ()}
     options = {name: value for name, value in given.items() if value is not None}
     if options.get("size") == "auto":
         del options["size"]
@@ -81,11 +81,11 @@ async def diffusion_options(
 
 def defaults_of(route: Route) -> dict[str, Any]:
     """The size, frames and frame rate of a request that states none, as far as they are known."""
-    last = next(filter(_paints, reversed(route)), route[-1])
-    parts = [pool for pool in route if _paints(pool) and pool.about.makes is Tensors]
+    last = next(filter(is_diffusion, reversed(route)), route[-1])
+    parts = [pool for pool in route if is_diffusion(pool) and pool.info.makes is Tensors]
     known: dict[str, Any] = {"fps": DEFAULT_FPS}
     for pool in (*parts, last):
-        known |= pool.about.effective.get("default_sampling_params", {})
+        known |= pool.info.effective.get("default_sampling_params", {})
         known |= clean_options(pool.config.values.get("default_sampling_params") or {})
     return known
 
@@ -125,8 +125,8 @@ def _source(source: object, param: str) -> UploadFile | str:
     return source
 
 
-def _paints(pool: Pool) -> bool:
-    return pool.config.kind == "diffusion" or issubclass(pool.about.makes, Picture | Video)
+def is_diffusion(pool: Pool) -> bool:
+    return pool.info.is_diffusion or issubclass(pool.info.makes, Picture | Video)
 
 
 def _check_option(service: Service, route: Route, name: str, value: Any) -> None:
@@ -156,7 +156,7 @@ def _limit_of(route: Route, name: str, amount: float) -> tuple[str, float] | Non
     if _SIDES.search(name):
         return "max_pixels", amount * amount
     if _SECONDS.search(name):
-        if issubclass(route[-1].about.makes, Video):
+        if issubclass(route[-1].info.makes, Video):
             return "max_frames", amount * defaults_of(route)["fps"]
         return "max_audio_seconds", amount
     return next(((limit, amount) for limit, own in _LIMITS.items() if own.search(name)), None)

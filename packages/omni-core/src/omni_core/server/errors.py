@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from omni_core.api import InputError, OmniError
 from omni_core.config.private_log import describe_error
 from omni_core.plugin.errors import ContextLengthError, summarize
-from omni_core.runtime.executor import BusyError, StageError, UnavailableError
+from omni_core.runtime.executors.base import BusyError, StageError, UnavailableError
 from omni_core.server.logs import log, request_id
 
 _LONGEST = 2000

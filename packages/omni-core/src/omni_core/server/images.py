@@ -12,6 +12,7 @@ from pydantic import AliasChoices, Field
 
 from omni_core.api import Notice, Picture, Progress
 from omni_core.media.images import encode_image
+from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import Count
 from omni_core.server.cache_salt import cache_salt_option
@@ -24,9 +25,8 @@ from omni_core.server.diffusion_options import (
     with_missing_side,
 )
 from omni_core.server.errors import ApiError
-from omni_core.server.flight import Flight
 from omni_core.server.notices import notices_field
-from omni_core.server.replies import Events, Json
+from omni_core.server.replies import EventStreamResponse, JsonResponse
 from omni_core.server.service import Served, Service, needs
 
 router = APIRouter(dependencies=[needs("images")])
@@ -126,22 +126,26 @@ def _white_where_clear(mask: Image.Image) -> Image.Image:
     return white
 
 
-async def _answer(flight: Flight, body: Generation, route: Route, kind: str) -> Response:
+async def _answer(
+    flight: AsyncRequestStream, body: Generation, route: Route, kind: str
+) -> Response:
     if body.stream:
-        return Events(_events(flight, body, route, kind))
+        return EventStreamResponse(_events(flight, body, route, kind))
     result = await flight.result()
     images = result.images
 
-    def whole() -> Json:
+    def whole() -> JsonResponse:
         data = [_item(own, body) | {"seed": flight.seed + i} for i, own in enumerate(images)]
         about = _about(images[0], body) | notices_field(result.notices)
-        return Json({"created": int(time.time()), "data": data, "seed": flight.seed, **about})
+        return JsonResponse(
+            {"created": int(time.time()), "data": data, "seed": flight.seed, **about}
+        )
 
     return await asyncio.to_thread(whole)
 
 
 async def _events(
-    flight: Flight, body: Generation, route: Route, kind: str
+    flight: AsyncRequestStream, body: Generation, route: Route, kind: str
 ) -> AsyncGenerator[dict[str, Any], None]:
     last = route[-1].config.stage_id
     notices: list[Notice] = []

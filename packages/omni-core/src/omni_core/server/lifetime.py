@@ -16,13 +16,13 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from omni_core.api import OmniError
+from omni_core.api.cores import release_thread_pool
 from omni_core.config import private_log
 from omni_core.server.app import build_app
 from omni_core.server.errors import shutting_down
 from omni_core.server.logs import log
 from omni_core.server.service import Service
 from omni_core.server.sockets import cannot_listen, url_of
-from omni_core.stages.cores import release_thread_pool
 
 IDLE_SECONDS = 30
 """For a connection to send its next request's headers."""

@@ -134,7 +134,7 @@ async def conversation(
     if perceives(route):
         return await _perceived(service, messages, hearing)
     notices = []
-    if route[0].config.kind == "diffusion":
+    if route[0].info.is_diffusion:
         if messages[-1].role != "user" or any(m.role in ("system", "developer") for m in messages):
             raise ApiError(
                 "This model reads only the last message, which must be the user's, and takes no "
@@ -154,7 +154,7 @@ async def conversation(
         texts = [own.text if isinstance(own, TextPart) else next(heard) for own in parts]
         turns.append(message.turn("\n".join(texts)))
     last = turns[-1]
-    if route[0].config.kind == "diffusion":
+    if route[0].info.is_diffusion:
         return Conversation(last["content"] or None, [], picture, notices)
     if last["role"] == "user" and not last["content"].strip() and picture is None:
         raise ApiError(_EMPTY, param="messages")
@@ -195,7 +195,7 @@ async def _picture(service: Service, route: Route, messages: list[Message]) -> I
     found = [part for own in messages for part in own.parts() if isinstance(part, ImagePart)]
     if not found:
         return None
-    if not issubclass(Picture, route[0].about.takes):
+    if not issubclass(Picture, route[0].info.takes):
         raise ApiError("This model reads no pictures. Leave them out.", param="messages")
     if len(found) > 1 or found[0] not in messages[-1].parts():
         raise ApiError("Give one picture at most, in the last message.", param="messages")

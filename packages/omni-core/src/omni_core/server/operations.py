@@ -7,25 +7,27 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from omni_core.server.access import has_key
-from omni_core.server.replies import Json
+from omni_core.server.replies import JsonResponse
 from omni_core.server.service import Served, Service
 
 router = APIRouter()
 
 
 @router.get("/v1/models")
-async def list_models(service: Served) -> Json:
-    return Json({"object": "list", "data": [_model(service, name) for name in service.models]})
+async def list_models(service: Served) -> JsonResponse:
+    return JsonResponse(
+        {"object": "list", "data": [_model(service, name) for name in service.models]}
+    )
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(service: Served, model: str) -> Json:
-    return Json(_model(service, model or service.name))
+async def retrieve_model(service: Served, model: str) -> JsonResponse:
+    return JsonResponse(_model(service, model or service.name))
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
-async def health(service: Served, request: Request) -> Json:
+async def health(service: Served, request: Request) -> JsonResponse:
     """503 while a stage is down, no video job can start, or the server drains. The details need
     the key, if there is one."""
     status = service.pipeline.status()
@@ -36,7 +38,7 @@ async def health(service: Served, request: Request) -> Json:
         is_healthy = is_healthy and jobs.fault is None
     state = "draining" if service.draining.is_set() else "ok" if is_healthy else "down"
     shown = details if has_key(request, service.settings) else {}
-    return Json({"status": state, **shown}, 200 if state == "ok" else 503)
+    return JsonResponse({"status": state, **shown}, 200 if state == "ok" else 503)
 
 
 @router.get("/metrics", response_class=Response)

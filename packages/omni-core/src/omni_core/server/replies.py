@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from omni_core.server.errors import ApiError, api_error
 
 
-class Json(Response):
+class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
@@ -23,11 +23,11 @@ def dumps(content: object) -> str:
     return json.dumps(content, separators=(",", ":"), default=str)
 
 
-def refusal(error: ApiError) -> Json:
-    return Json(error.body(), error.status, error.headers)
+def refusal(error: ApiError) -> JsonResponse:
+    return JsonResponse(error.body(), error.status, error.headers)
 
 
-class Stream(Response):
+class StreamedResponse(Response):
     """A failure before the first piece gets its own status. A later one cuts the connection."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Stream(Response):
         await send({"type": "http.response.body"})
 
 
-class Events(Stream):
+class EventStreamResponse(StreamedResponse):
     """Server-sent events. A failure after the first one is the last, and the SDK raises it."""
 
     def __init__(

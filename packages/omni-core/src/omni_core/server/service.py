@@ -11,11 +11,11 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection
 
 from omni_core.config.server import ServerSettings, flag_of
+from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.runtime.model_names import stages_by_name, upstream_of
 from omni_core.runtime.omni import Omni
 from omni_core.server.abilities import PATHS, Ability, Route, ServedModel, routes_of
 from omni_core.server.errors import ApiError
-from omni_core.server.flight import Flight
 from omni_core.server.metrics import Metrics
 
 PICTURES_AT_ONCE = 16
@@ -131,7 +131,7 @@ class Service:
         n: int = 1,
         seed: int | None = None,
         options: Mapping[str, Any] | None = None,
-    ) -> Flight:
+    ) -> AsyncRequestStream:
         """Has each stage check the request. Stages take a string for a path, so a client's media
         must be decoded or bytes by now, in `input` and in the options."""
         assert not isinstance(input, str)
@@ -139,7 +139,7 @@ class Service:
         since, through = time.perf_counter(), [pool.config.stage_id for pool in route]
         request = prompt, input, n, seed, dict(options or {})
         seed, jobs = await asyncio.to_thread(self._omni._prepare, *request, through)
-        return Flight(self.pipeline, self.metrics, seed, jobs, since)
+        return AsyncRequestStream(self.pipeline, self.metrics, seed, jobs, since)
 
 
 def with_room(route: Route) -> Route:

@@ -11,14 +11,14 @@ from pydantic import Field
 
 from omni_core.api import Audio, Notice
 from omni_core.media.audio_writer import FORMATS, Encoder, Format
+from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import HINT, Body, Name, Seed
 from omni_core.server.diffusion_options import diffusion_options
 from omni_core.server.errors import ApiError
-from omni_core.server.flight import Flight
 from omni_core.server.inputs import media_bytes
 from omni_core.server.notices import notices_field, notices_header
-from omni_core.server.replies import Events, Json, Stream
+from omni_core.server.replies import EventStreamResponse, JsonResponse, StreamedResponse
 from omni_core.server.service import Served, Service, needs
 from omni_core.server.sounds import sound_seconds
 from omni_core.server.voices import (
@@ -72,7 +72,7 @@ async def create_speech(service: Served, body: SpeechRequest) -> Response:
     notices: list[Notice] = []
     pieces = _pieces(flight, format, notices)
     if body.stream_format == "sse":
-        return Events(_events(pieces, notices), headers)
+        return EventStreamResponse(_events(pieces, notices), headers)
 
     async def sound() -> AsyncGenerator[bytes, None]:
         async with aclosing(pieces):
@@ -81,7 +81,7 @@ async def create_speech(service: Served, body: SpeechRequest) -> Response:
                 response.headers.update(notices_header(notices))
                 yield piece
 
-    response = Stream(sound(), FORMATS[format].media_type, headers)
+    response = StreamedResponse(sound(), FORMATS[format].media_type, headers)
     return response
 
 
@@ -90,12 +90,12 @@ async def list_voices(service: Served, model: str | None = None) -> Response:
     route = service.model(model).routes[service.require("speech", model=model)]
     default = default_voice(route) or "default"
     names = sorted({default, *voices_of(route)})
-    return Json({"voices": names, "uploaded_voices": [], "default": default})
+    return JsonResponse({"voices": names, "uploaded_voices": [], "default": default})
 
 
 async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[str, Any]:
     options = voice_options(route, body.voice)
-    diffuses = any(pool.config.kind == "diffusion" for pool in route)
+    diffuses = any(pool.info.is_diffusion for pool in route)
     fields = body.model_dump(include={*_LACKS, "language"})
     given = {name: value for name, value in fields.items() if value}
     if body.speed == 1 and not reads(route, "speed"):
@@ -119,7 +119,7 @@ async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[
 
 
 async def _pieces(
-    flight: Flight, format: Format, notices: list[Notice]
+    flight: AsyncRequestStream, format: Format, notices: list[Notice]
 ) -> AsyncGenerator[bytes, None]:
     """The encoded sound. It adds the stages' notices to `notices` as they come."""
     encoder = Encoder(format)

@@ -8,14 +8,14 @@ from fastapi import APIRouter, File, Response, UploadFile
 from pydantic import Field
 
 from omni_core.api import Notice, Segment, Text
-from omni_core.config.options import MAX_PROMPT
 from omni_core.media.damage import Damage
+from omni_core.options.checks import MAX_PROMPT
+from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import Form, Name, Seed
 from omni_core.server.errors import ApiError
-from omni_core.server.flight import Flight
 from omni_core.server.notices import notices_field, notices_header
-from omni_core.server.replies import Events, Json
+from omni_core.server.replies import EventStreamResponse, JsonResponse
 from omni_core.server.service import Served, Service, needs
 from omni_core.server.sounds import sound_seconds
 from omni_core.server.voices import reads
@@ -62,7 +62,7 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
     seconds = round(await sound_seconds(service, data, "file", damage), 3)
     flight = await service.prepare(route, body.prompt, input=data, seed=body.seed, options=options)
     if body.stream:
-        return Events(_events(flight))
+        return EventStreamResponse(_events(flight))
     with flight:
         chunks = [chunk async for chunk in flight]
     text = "".join(chunk.text for chunk in chunks if isinstance(chunk, Text))
@@ -84,7 +84,7 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
             {"id": index, "start": round(own.start, 3), "end": round(own.end, 3), "text": own.text}
             for index, own in enumerate(segments)
         ]
-    return Json(answer | notices_field(notices))
+    return JsonResponse(answer | notices_field(notices))
 
 
 def _check(body: TranscriptionRequest) -> None:
@@ -111,7 +111,7 @@ def _options(route: Route, body: TranscriptionRequest, task: str) -> dict[str, A
         if not reads(route, "timestamps"):
             raise _lacking("response_format", "must be json or text: this model gives no times")
         options["timestamps"] = True
-    name = "transcript_temperature" if route[0].config.kind == "transcribe" else "temperature"
+    name = "transcript_temperature" if route[0].info.transcribes else "temperature"
     if body.temperature or reads(route, name):
         options[name] = body.temperature
     return options
@@ -121,7 +121,7 @@ def _lacking(param: str, why: str) -> ApiError:
     return ApiError(f"`{param}` {why}. Leave it out.", code="unsupported_parameter", param=param)
 
 
-async def _events(flight: Flight) -> AsyncGenerator[object, None]:
+async def _events(flight: AsyncRequestStream) -> AsyncGenerator[object, None]:
     text, notices = "", []
     with flight:
         async for chunk in flight:

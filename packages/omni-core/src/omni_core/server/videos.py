@@ -16,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from omni_core.api import Notice
 from omni_core.media.images import contact_sheet, encode_image
 from omni_core.media.video import read_frames
+from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import MAX_EXTRAS, MAX_NAME, Count
 from omni_core.server.cache_salt import cache_salt_option
@@ -28,14 +29,13 @@ from omni_core.server.diffusion_options import (
     with_missing_side,
 )
 from omni_core.server.errors import ApiError
-from omni_core.server.flight import Flight
 from omni_core.server.jobs.files import ID, VIDEO
 from omni_core.server.jobs.job import Order, VideoObject
 from omni_core.server.jobs.runner import INPUT, REFERENCE, Runner
 from omni_core.server.jobs.store import Store
 from omni_core.server.jobs.stores import stored
 from omni_core.server.notices import notices_header
-from omni_core.server.replies import Json
+from omni_core.server.replies import JsonResponse
 from omni_core.server.service import Served, Service, needs
 
 _SHEET_FRAMES = 16
@@ -82,7 +82,7 @@ class VideoBody(DiffusionBody):
 
 
 @router.post("/v1/videos", openapi_extra=documented(VideoBody))
-async def create_video(service: Served, jobs: Jobs, request: Request) -> Json:
+async def create_video(service: Served, jobs: Jobs, request: Request) -> JsonResponse:
     body = await read_body(service, request, VideoBody)
     route = service.route("videos", body.model)
     await stored(jobs.stores.check_room, route)  # Before any picture is decoded.
@@ -108,7 +108,7 @@ async def create_video(service: Served, jobs: Jobs, request: Request) -> Json:
 
     accepted = await stored(add)
     jobs.wake.set()
-    return Json(accepted)
+    return JsonResponse(accepted)
 
 
 def _as_png(image: Image.Image) -> bytes:
@@ -136,26 +136,26 @@ async def list_videos(
     after: Annotated[str | None, Query(pattern=f"^{ID}$")] = None,
     limit: Annotated[int, Query(ge=0, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
-) -> Json:
+) -> JsonResponse:
     found = await stored(jobs.stores.page, after, limit + 1, order == "desc")
     data = [jobs.with_progress(video) for video in found[:limit]]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     page = {"data": data, "first_id": first, "last_id": last, "has_more": len(found) > limit}
-    return await asyncio.to_thread(Json, {"object": "list", **page})
+    return await asyncio.to_thread(JsonResponse, {"object": "list", **page})
 
 
 @router.get("/v1/videos/{video_id}")
-async def retrieve_video(jobs: Jobs, video_id: str) -> Json:
+async def retrieve_video(jobs: Jobs, video_id: str) -> JsonResponse:
     _, video = await _found(jobs, video_id)
-    return Json(video)
+    return JsonResponse(video)
 
 
 @router.delete("/v1/videos/{video_id}")
-async def delete_video(jobs: Jobs, video_id: str) -> Json:
+async def delete_video(jobs: Jobs, video_id: str) -> JsonResponse:
     """Cancels it too."""
     store, _ = await _found(jobs, video_id)
     await asyncio.shield(jobs.delete(store, video_id))  # It ends even if the client leaves.
-    return Json({"id": video_id, "object": "video.deleted", "deleted": True})
+    return JsonResponse({"id": video_id, "object": "video.deleted", "deleted": True})
 
 
 @router.get("/v1/videos/{video_id}/content", response_class=Response)
@@ -227,7 +227,7 @@ async def _found(jobs: Runner, video_id: str) -> tuple[Store, VideoObject]:
     return store, jobs.with_progress(video)
 
 
-async def _checked(service: Service, body: VideoBody) -> tuple[Flight, dict[str, Any]]:
+async def _checked(service: Service, body: VideoBody) -> tuple[AsyncRequestStream, dict[str, Any]]:
     """Also gives the options, with the input among them."""
     route, given = service.route("videos", body.model), body.options("num_frames", "fps")
     for name, value in (body.extra_params or {}).items():
@@ -277,7 +277,7 @@ def _check_volume(service: Service, options: Mapping[str, Any], route: Route) ->
 
 def _frames_for(seconds: float, options: Mapping[str, Any], route: Route) -> int:
     """The nearest number that the model can make: its first few, and then whole steps."""
-    step: int = route[-1].about.effective.get("frame_step", 1)
-    first: int = route[-1].about.effective.get("frame_offset", 1)
+    step: int = route[-1].info.effective.get("frame_step", 1)
+    first: int = route[-1].info.effective.get("frame_offset", 1)
     frames: float = seconds * (defaults_of(route) | dict(options))["fps"]
     return max(round((frames - first) / step), 0) * step + first

@@ -23,23 +23,21 @@ Voice = Name | VoiceId
 def reads(route: Route, option: str) -> bool:
     """A diffusion stage is left out: it names no options, and `diffusion_options` vets them."""
     return any(
-        pool.config.kind != "diffusion"
-        if (named := pool.about.options) is None
-        else option in named
+        not pool.info.is_diffusion if (named := pool.info.options) is None else option in named
         for pool in route
     )
 
 
 def voices_of(route: Route) -> Mapping[str, Sequence[str]]:
     """Each with the names of its language, where the stage gives a mapping."""
-    listed = _speaker(route).about.effective.get("voices") or ()
+    listed = _speaker(route).info.effective.get("voices") or ()
     return listed if isinstance(listed, Mapping) else dict.fromkeys(listed, ())
 
 
 def default_voice(route: Route) -> str | None:
     pool = _speaker(route)
     stated = pool.config.values.get("default_sampling_params") or {}
-    name: str | None = stated.get("voice") or pool.about.effective.get("voice")
+    name: str | None = stated.get("voice") or pool.info.effective.get("voice")
     return name
 
 
@@ -84,4 +82,4 @@ def check_language(route: Route, voice: str | None, language: str) -> None:
 
 
 def _speaker(route: Route) -> Pool:
-    return next((pool for pool in route if "voice" in (pool.about.options or ())), route[-1])
+    return next((pool for pool in route if "voice" in (pool.info.options or ())), route[-1])

@@ -18,15 +18,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.memory.heap import HeapLimit
-from omni_core.ranks.outcomes import attempt, exchanged
-from omni_core.ranks.team import Team
+from omni_core.mesh.outcomes import attempt, exchanged
+from omni_core.mesh.rank_group import RankGroup
 from omni_core.vae.band_plan import BandPlan
 from omni_core.vae.chain import Chain
 from omni_core.vae.grid import Span, first_ranks
 from omni_core.vae.passes import AttentionPass, ConvolutionPass, LocalPass, Pass
 from omni_core.vae.statistics import Moments, channel_moments, group_moments, pooled, shared
 from omni_core.vae.storage import Format, Storage, Store, TensorStore
+from omni_core.weights.memory.heap import HeapLimit
 
 T = TypeVar("T")
 
@@ -96,7 +96,9 @@ class _Activation:
 
 
 class BandRunner:
-    def __init__(self, plan: BandPlan, kernels: BandKernels, storage: Storage, team: Team) -> None:
+    def __init__(
+        self, plan: BandPlan, kernels: BandKernels, storage: Storage, team: RankGroup
+    ) -> None:
         self._plan, self._kernels, self._storage, self._team = plan, kernels, storage, team
         self._heap = HeapLimit(plan.peak_bytes - plan.working_bytes / 2)
 

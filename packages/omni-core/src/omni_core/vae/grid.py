@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from omni_core.ranks.team import Team
+from omni_core.mesh.rank_group import RankGroup
 
 Span = tuple[int, int]
 """Half-open."""
@@ -33,7 +33,7 @@ def weights(line: Sequence[Span]) -> list[Tensor]:
     return [ramp / total[start:end] for ramp, (start, end) in zip(ramps, line, strict=True)]
 
 
-def first_ranks(latents: Tensor, team: Team) -> Tensor:
+def first_ranks(latents: Tensor, team: RankGroup) -> Tensor:
     """Ranks that each denoise alone can drift apart, and then their tiles would not meet."""
     if team.size == 1:
         return latents

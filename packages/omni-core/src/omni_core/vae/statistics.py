@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from omni_core.api import GroupNorm
-from omni_core.ranks.team import Team
+from omni_core.mesh.rank_group import RankGroup
 from omni_core.vae.chain import Step, aligned
 from omni_core.vae.sampling import representatives
 
@@ -63,7 +63,7 @@ def margins_of(steps: Sequence[Step]) -> list[int]:
 
 
 def survey(
-    steps: Sequence[Step], x: Tensor, side: int, count: int, raw: bool, team: Team
+    steps: Sequence[Step], x: Tensor, side: int, count: int, raw: bool, team: RankGroup
 ) -> list[Moments]:
     """The moments for each GroupNorm in order, from `count` patches of one picture."""
     margins = margins_of(steps)
@@ -73,7 +73,7 @@ def survey(
     corners, shares = representatives(x, side, count, raw)
     if team.size > 1:
         corners, shares = team.each((corners, shares))[0]
-    team = team if len(corners) >= team.size else Team()
+    team = team if len(corners) >= team.size else RankGroup()
     margin, shares = margins[0], shares.to(x.device)
     x, inside = _patches(x, corners[team.rank :: team.size] - margin, side + 2 * margin)
 
@@ -116,7 +116,7 @@ def _patches(x: Tensor, corners: Tensor, side: int) -> tuple[Tensor, Tensor]:
     return x[0].permute(1, 2, 0)[rows, columns].permute(0, 3, 1, 2), inside[:, None].to(x.dtype)
 
 
-def _moments(x: Tensor, groups: int, shares: Tensor, team: Team) -> Moments:
+def _moments(x: Tensor, groups: int, shares: Tensor, team: RankGroup) -> Moments:
     """`x` holds this rank's patches, and `shares` is for all of them."""
     x = x.float()
     means = x.mean((2, 3))

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from omni_core.api import OmniError
-from omni_core.memory.free import HOST
-from omni_core.memory.heap import short_lived_like
-from omni_core.memory.pages import no_scratch, scratch_folder
+from omni_core.weights.memory.free import HOST
+from omni_core.weights.memory.heap import short_lived_like
+from omni_core.weights.memory.pages import no_scratch, scratch_folder
 
 
 class Format(NamedTuple):

@@ -13,21 +13,22 @@ from torch import Tensor
 
 from omni_core.api import InputError, Platform
 from omni_core.config.tiling import Tiling
-from omni_core.memory.free import HOST, free_on_device, free_on_host
-from omni_core.memory.heap import trim
-from omni_core.ranks.team import Team
-from omni_core.ranks.world import Ranks
-from omni_core.vae import families, h3
+from omni_core.families.minimax_h3 import vae as h3
+from omni_core.mesh.rank_group import RankGroup
+from omni_core.mesh.world import Mesh
+from omni_core.vae import adapters
 from omni_core.vae.bands import BandKernels, BandRunner
 from omni_core.vae.chain import Chain
 from omni_core.vae.layout import in_latents
 from omni_core.vae.method import Method, Room, choose_method, costs_of
 from omni_core.vae.notices import report_approximate_tiles
-from omni_core.vae.own_tiles import LastResortTiles
 from omni_core.vae.passes import Pass, passes_of
+from omni_core.vae.stock_tiles import LastResortTiles
 from omni_core.vae.storage import Storage
 from omni_core.vae.tiler import decode_frames, run_tiled
 from omni_core.vae.verifier import Verifier
+from omni_core.weights.memory.free import HOST, free_on_device, free_on_host
+from omni_core.weights.memory.heap import trim
 
 log = logging.getLogger("omni_core")
 
@@ -45,16 +46,16 @@ def tiled_of(vae: object) -> "Tiled | None":
     return getattr(getattr(vae, "_orig_mod", vae), "__dict__", {}).get(ATTRIBUTE)
 
 
-def ranks_of(vae: object) -> Ranks:
-    return vars(vae).get(RANKS) or Ranks()
+def ranks_of(vae: object) -> Mesh:
+    return vars(vae).get(RANKS) or Mesh()
 
 
 def check(vae: Any, tiling: Tiling, required: bool) -> None:
     """Needs no weights."""
-    name, family = type(vae).__name__, families.family(vae)
+    name, family = type(vae).__name__, adapters.family(vae)
     if family is not None:
-        tile, overlap = in_latents(tiling, spatial := families.geometry(vae).spatial)
-        if family == families.H3:
+        tile, overlap = in_latents(tiling, spatial := adapters.geometry(vae).spatial)
+        if family == adapters.H3:
             own = vars(tiled_of(vae)).get("_before", {}) if tiled_of(vae) else vars(vae)
             tile = tile or own[_H3_SIZES[0]] // spatial
             if tile <= (own[_H3_SIZES[2]] // spatial if overlap is None else overlap):
@@ -83,7 +84,7 @@ class Tiled:
         self._kernels = kernels
         self._room: Room | None = None
         self._last_resort: LastResortTiles | None = None
-        self.family = families.family(vae)
+        self.family = adapters.family(vae)
         self.ranks = ranks_of(vae)
         self.calls: Counter[str] = Counter()
         names = (*_METHODS, *_H3_SIZES, "use_tiling", "use_slicing")
@@ -99,8 +100,8 @@ class Tiled:
     def install(self) -> None:
         vae, tiling = self.vae, self.tiling
         vars(vae)[ATTRIBUTE] = self
-        if self.family == families.H3:
-            spatial = families.geometry(vae).spatial
+        if self.family == adapters.H3:
+            spatial = adapters.geometry(vae).spatial
             tile, overlap = (n and n * spatial for n in in_latents(tiling, spatial))
             if tiling.tiles and self.requested:
                 vae.enable_tiling(tile, tile, overlap, overlap)
@@ -117,7 +118,7 @@ class Tiled:
             self._last_resort.install()
         elif tiling.tiles and hasattr(vae, "use_tiling"):
             vae.enable_tiling()
-        has_own_tiles = self.family in (None, families.H3) and getattr(vae, "use_tiling", False)
+        has_own_tiles = self.family in (None, adapters.H3) and getattr(vae, "use_tiling", False)
         own_slices = tiling.tiles and has_own_tiles
         if (tiling.slices or own_slices) and hasattr(vae, "use_slicing"):
             vae.use_slicing = True
@@ -130,7 +131,7 @@ class Tiled:
         vars(self.vae).update(self._before)
 
     def describe(self) -> str:
-        if self.family in (None, families.H3) and not self.calls:
+        if self.family in (None, adapters.H3) and not self.calls:
             blend = ", blended seamlessly" if self.tiling.seamless else ""
             blend += self._over_ranks
             return f"its own tiles{blend}" if getattr(self.vae, "use_tiling", 0) else "no tiles"
@@ -155,9 +156,9 @@ class Tiled:
         """Decodes one video, a few frames at a time."""
         if hook := getattr(self.vae, "_hf_hook", None):
             hook.pre_forward(self.vae)
-        if self.family == families.H3:
+        if self.family == adapters.H3:
             return h3.decode_frames(self.vae, z.to(self.vae.post_quant_conv.weight.dtype))
-        chain = self._checked(families.chain_of(self.vae, True), z)
+        chain = self._checked(adapters.chain_of(self.vae, True), z)
         _, method = self._choose(chain, None, z, self._agreed_room(chain, z, output=0))
         self._check_tileable(chain, method)
         self._record("decoded frame by frame", chain, method)
@@ -166,7 +167,7 @@ class Tiled:
     @torch.compiler.disable(reason=_NOT_ONE_GRAPH)  # type: ignore[untyped-decorator]
     def _run(self, x: Tensor, decodes: bool) -> Tensor | None:
         """None if the stock method is to run."""
-        chain, verb = families.chain_of(self.vae, decodes), "decoded" if decodes else "encoded"
+        chain, verb = adapters.chain_of(self.vae, decodes), "decoded" if decodes else "encoded"
         if x.ndim != 4 + chain.is_video or not x.numel():
             return None
         geometry, passes = chain.geometry, passes_of(self.vae, chain)
@@ -201,7 +202,7 @@ class Tiled:
         host_bytes = 0.0
         if self.platform.device() != HOST:
             host_bytes = _HOST_SHARE * free_on_host() / self.ranks.control.size
-        team = self.ranks.vae if method.ranks > 1 else Team()
+        team = self.ranks.vae if method.ranks > 1 else RankGroup()
         with closing(Storage(method.bands.resident_bytes, host_bytes)) as storage:
             output = BandRunner(method.bands, self._kernels, storage, team).run(x, chain)
         places |= storage.places
@@ -251,7 +252,7 @@ class Tiled:
         """Whether `frames` gives what the instance's `decode` would."""
         stock = type(self.vae).decode.__module__.startswith("diffusers.")
         replaced = "decode" in vars(self.vae) or "_decode" in self._before
-        return self.tiling.tiles and families.streams(self.vae) and stock and not replaced
+        return self.tiling.tiles and adapters.streams(self.vae) and stock and not replaced
 
     def _check_tileable(self, chain: Chain, method: Method) -> None:
         if method.tile is None:
@@ -266,7 +267,7 @@ class Tiled:
         """The chain, or an opaque one if its steps do not give what the VAE does."""
         if chain.is_opaque or self._verifier.steps_match(chain, x):
             return chain
-        return families.chain_of(self.vae, chain.decodes, True)
+        return adapters.chain_of(self.vae, chain.decodes, True)
 
     def _record(
         self, verb: str, chain: Chain, method: Method, places: Collection[str] = ()

@@ -8,17 +8,17 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from omni_core.memory.heap import trim
-from omni_core.memory.pages import release, zeros_on_disk
-from omni_core.ranks.outcomes import dealt
-from omni_core.ranks.team import Team
+from omni_core.mesh.outcomes import dealt
+from omni_core.mesh.rank_group import RankGroup
 from omni_core.vae.chain import Chain, start_tile, start_whole, zoom_of
 from omni_core.vae.grid import Blender, Span, first_ranks, spans
 from omni_core.vae.layout import Layout, patches
 from omni_core.vae.statistics import shared, survey
+from omni_core.weights.memory.heap import trim
+from omni_core.weights.memory.pages import release, zeros_on_disk
 
 
-def run_tiled(chain: Chain, layout: Layout, x: Tensor, team: Team) -> Tensor:
+def run_tiled(chain: Chain, layout: Layout, x: Tensor, team: RankGroup) -> Tensor:
     """One sample."""
     x = _in_tiles(chain, layout, x, team, lambda tile, shape: tile.new_zeros(shape))
     if layout.last == len(chain.steps):
@@ -33,7 +33,7 @@ def run_tiled(chain: Chain, layout: Layout, x: Tensor, team: Team) -> Tensor:
 
 
 def decode_frames(
-    chain: Chain, layout: Layout | None, latents: Tensor, team: Team
+    chain: Chain, layout: Layout | None, latents: Tensor, team: RankGroup
 ) -> Iterator[Tensor]:
     """One video, a few frames at a time."""
     if layout is None:
@@ -57,7 +57,7 @@ def _in_tiles(
     chain: Chain,
     layout: Layout,
     x: Tensor,
-    team: Team,
+    team: RankGroup,
     zeros: Callable[[Tensor, tuple[int, ...]], Tensor],
 ) -> Tensor:
     x = first_ranks(x, team) if chain.decodes else x

@@ -8,7 +8,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from omni_core.ranks.team import Team
+from omni_core.mesh.rank_group import RankGroup
 from omni_core.vae.band_plan import BandPlan, plan_bands
 from omni_core.vae.bands import BandKernels, BandRunner
 from omni_core.vae.chain import Chain, start_whole
@@ -39,7 +39,7 @@ class Verifier:
             size = corner.shape[2], corner.shape[3]
             thinnest = plan_bands(bands.passes, size, x.itemsize, room=0, ranks=1, on_cpu=x.is_cpu)
             with closing(Storage(device_bytes=math.inf, host_bytes=0)) as storage:
-                return BandRunner(thinnest, self._kernels, storage, Team()).run(corner, chain)
+                return BandRunner(thinnest, self._kernels, storage, RankGroup()).run(corner, chain)
 
         return self._matches("bands", run, chain, x)
 

@@ -18,8 +18,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from omni_core.bench.families.cases import Case
 from omni_core.runtime.omni import Omni
-from omni_core.stages import calling, diffusion
-from omni_core.stages.batching import Batch
+from omni_core.stages.diffusion import calling
+from omni_core.stages.diffusion import stage as diffusion
+from omni_core.stages.diffusion.batching import Batch
 
 PROMPT = "a red cat"
 WORDS = 272

@@ -21,15 +21,15 @@ import torch
 from omni_core.bench import memory_cases as cases
 from omni_core.bench.scaling import Row, relative_error
 from omni_core.bench.worker import Worker
-from omni_core.config.parallel import Parallel, Seat
+from omni_core.config.parallel import Parallel, RankAssignment
 from omni_core.config.settings import resolve
 from omni_core.integrations import features
 from omni_core.integrations.routing import route
 from omni_core.kernels.platforms import open_platform
-from omni_core.memory.heap import trim
-from omni_core.memory.pages import scratch_folder
-from omni_core.offload.strategies import start_request
-from omni_core.ranks.world import join
+from omni_core.mesh.world import join
+from omni_core.weights.memory.heap import trim
+from omni_core.weights.memory.pages import scratch_folder
+from omni_core.weights.offload.strategies import start_request
 
 TOKENS, RANKS = 256, 2
 _OFFLOADS = {
@@ -51,7 +51,7 @@ class _Rank:
         self._selector = open_platform(self.platform)
         if (on := self._selector.platform).device().type != "cpu":
             torch.accelerator.set_device_index(self.rank)
-        seat = Seat(rank=self.rank, rendezvous=f"file://{self.folder}/ranks")
+        seat = RankAssignment(rank=self.rank, rendezvous=f"file://{self.folder}/ranks")
         self._ranks = join(Parallel(vae=RANKS), seat, self._selector.backend.collective_backend)
         self._device, self._models = on.device(), list[Any]()
         self._load("none", "warm")  # What the libraries take on first use is no one's weights.

@@ -1,7 +1,7 @@
 """What the driver spends on routing and supervision, with stages that do no work of their own.
 
 Each number of replicas has a process, so that its CPU time is its own. A deploy file puts replicas
-in workers; here they are in that process, behind the same `Pipeline`, `Call` and `Pool`.
+in workers; here they are in that process, behind the same `Pipeline`, `RequestGroup` and `Pool`.
 """
 
 import statistics
@@ -21,9 +21,9 @@ from omni_core.bench.scaling import Row
 from omni_core.bench.worker import Worker
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.kernels.platforms import open_platform
-from omni_core.runtime.call import Call
 from omni_core.runtime.pipeline import Pipeline
-from omni_core.stages.kinds import kind_of
+from omni_core.runtime.recognition import kinds_of
+from omni_core.runtime.request_group import RequestGroup
 
 COUNTS = (2, 100, 1000)
 _REQUESTS, _CHUNKS, _CLIENTS = 400, 4000, 8
@@ -59,7 +59,7 @@ class _Driver:
     def start(self) -> None:
         sys.path.append(str(self._file.parent))
         backend = open_platform(self._platform).backend
-        one = resolve_deployment(None, self._file, {}, backend, kind_of=kind_of, device_count=1)
+        one = resolve_deployment(None, self._file, {}, backend, kinds_of=kinds_of, device_count=1)
         stage = replace(one.stages[0], replicas=((),) * self._count)
         self._pipeline = Pipeline(replace(one, stages=(stage,)), backend, served=True)
 
@@ -106,12 +106,12 @@ class _Driver:
         prompt = " ".join(map(str, words))
         self._read(self._call(prompt), prompt)
 
-    def _call(self, prompt: str) -> Call:
+    def _call(self, prompt: str) -> RequestGroup:
         _, jobs = self._pipeline.prepare([Request(seed=0, prompt=prompt)], 0)
         (call := self._pipeline.call(jobs)).start()
         return call
 
-    def _read(self, call: Call, prompt: str) -> None:
+    def _read(self, call: RequestGroup, prompt: str) -> None:
         words = [chunk.text for chunk in iter(call.take, None) if isinstance(chunk, Text)]
         self._wrong |= words != prompt.split()
 

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from omni_core.bench.scaling import Row, relative_error
-from omni_core.config.parallel import Parallel, Seat
+from omni_core.config.parallel import Parallel, RankAssignment
+from omni_core.distributed import ulysses
 from omni_core.integrations.optimize import optimize
-from omni_core.integrations.parallel import sequence
 from omni_core.kernels.platforms import open_platform
+from omni_core.mesh.rank_group import RankGroup
+from omni_core.mesh.world import Mesh, join
 from omni_core.plugin import InputError
-from omni_core.ranks.team import Team
-from omni_core.ranks.world import Ranks, join
-from omni_core.runtime.placement import visible_cores
+from omni_core.runtime.executors.placement import visible_cores
 
 # Wan 2.1 1.3B, with 2 of its 30 blocks. Latents of 4 x 64 x 64 are 4,096 tokens.
 MODEL = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 2}
@@ -40,7 +40,9 @@ def compare(model: dict[str, int], latents: tuple[int, ...], platform: str, roun
         raise InputError("Two ranks need two devices. Pass `--platform cpu` to use two cores.")
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
-        seats = (Seat(rank=rank, rendezvous=f"file://{folder}/store") for rank in range(2))
+        seats = (
+            RankAssignment(rank=rank, rendezvous=f"file://{folder}/store") for rank in range(2)
+        )
         ranks = [pool.submit(_rank, seat, model, latents, platform, rounds) for seat in seats]
         for rank in as_completed(ranks):
             if rank.exception():  # The other would wait for it for ever.
@@ -50,7 +52,7 @@ def compare(model: dict[str, int], latents: tuple[int, ...], platform: str, roun
         return ranks[0].result()
 
 
-class _Metered(Team):
+class _Metered(RankGroup):
     """Its time includes waiting for the other rank."""
 
     seconds, sent = 0.0, 0
@@ -90,7 +92,11 @@ def _context_parallel(model: Any, rank: int) -> Any:
 
 @torch.no_grad()
 def _rank(
-    seat: Seat, config: dict[str, int], latents: tuple[int, ...], platform: str, rounds: int
+    seat: RankAssignment,
+    config: dict[str, int],
+    latents: tuple[int, ...],
+    platform: str,
+    rounds: int,
 ) -> Row:
     import diffusers
 
@@ -110,7 +116,7 @@ def _rank(
     words = torch.randn(1, WORDS, stock.config.text_dim)
     inputs = [x.to(device) for x in (torch.randn(1, 16, *latents), torch.tensor([500]), words)]
     models = {name: optimize(copy.deepcopy(stock), platform=platform) for name in (_ONE, _TWO)}
-    sequence.install(None, {"transformer": models[_TWO]}, Ranks(ulysses=team))
+    ulysses.install(None, {"transformer": models[_TWO]}, Mesh(ulysses=team))
     models[_BOTH] = models[_ONE]
     if device.type == "cpu":  # Its mesh is made of the default group, which is gloo's.
         models[_PEER] = _context_parallel(stock, seat.rank)

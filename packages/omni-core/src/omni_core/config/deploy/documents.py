@@ -8,24 +8,18 @@ from omni_core.config.deploy.check import check, near_miss
 from omni_core.config.deploy.reader import read
 from omni_core.config.deploy.schema import VERSION, DeployFile
 from omni_core.config.table import Table, at
-from omni_core.plugin.discovery import GROUP, REFERENCE, known_backends
+from omni_core.plugin.discovery import GROUP, known_backends
 from omni_core.plugin.errors import InputError
+from omni_core.plugin.families import installed_recipes, installed_topologies
 
 MAX_BASES = 16
-_RECIPES = Path(__file__).parents[2] / "recipes"
-THREE_STAGES = "text+talker+vocoder"
-TOPOLOGIES = {
-    **dict.fromkeys(("qwen3_omni_moe", "qwen2_5_omni"), THREE_STAGES),
-    **dict.fromkeys(("qwen3_omni_moe_thinker_only", "qwen2_5_omni_thinker_only"), "text"),
-}
-"""vLLM-Omni's names for a `pipeline`, and its stages' kinds. They bring no other setting."""
 
 Chain = list[Table]
 """A file after the files that it inherits from."""
 
 
 def recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_RECIPES.glob("*.yaml"))}
+    return {name: recipe.path for name, recipe in sorted(installed_recipes().items())}
 
 
 def names_deployment(model: str) -> bool:
@@ -41,7 +35,7 @@ def load(model: str | None, deploy: str | None) -> tuple[list[Chain], str | None
         names, model = [model, *names], None
     chains = [_chain(name) for name in names]
     top = top_level(chains)
-    if (pipeline := top.get("pipeline")) and pipeline not in TOPOLOGIES:
+    if (pipeline := top.get("pipeline")) and pipeline not in installed_topologies():
         place = top.places["pipeline"]
         if near := near_miss(pipeline, recipes(), 0.8):
             raise InputError(f"{place}: Unknown pipeline {pipeline!r}. Did you mean {near!r}?")
@@ -101,7 +95,7 @@ def _checked(file: Table) -> Table:
         )
     check(DeployFile, file)
     for name, place in overlays(file).places.items():
-        known = {*known_backends(), REFERENCE.name, *metadata.entry_points(group=GROUP).names}
+        known = {*known_backends(), *metadata.entry_points(group=GROUP).names}
         if near := near_miss(name, known, 0.7):
             raise InputError(f"{place}: Unknown platform {name!r}. Did you mean {near!r}?")
     for section in (file, *overlays(file).values()):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.config.options import MAX_SEED, clean_options, whole_number
+from omni_core.options.checks import MAX_SEED, clean_options, whole_number
 from omni_core.plugin.errors import InputError, unknown
 
 
@@ -50,7 +50,6 @@ def _check_defaults(stage: StageConfig, known: Collection[str] | None) -> None:
     if (seed := stated.pop("seed", None)) is not None:
         whole_number("seed", seed, 0, MAX_SEED)
     names = clean_options(stated)
-    # A Talker reads its own defaults, since a request's options are for the text.
-    if known is not None and stage.kind != "talker":
+    if known is not None:
         for name in sorted(names.keys() - known):
             raise unknown(f"key in the `default_sampling_params` of {stage.title}:", name, known)

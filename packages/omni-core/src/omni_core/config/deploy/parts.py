@@ -1,35 +1,37 @@
 """Gives a model of several parts a stage for each, where nothing else states a topology."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from omni_core.config.deploy import documents, layers
 from omni_core.config.table import placed
 from omni_core.config.values import table
+from omni_core.plugin.families import installed_topologies
 
-KindOf = Callable[[str, str | None], str]
-"""From a model and its revision to its kind."""
+KindsOf = Callable[[str, str | None], Sequence[str]]
+"""From a model and its revision to the kinds of its stages."""
 
 
 def implied_stages(
     chains: list[documents.Chain],
     model: str | None,
     arguments: Mapping[str, Any],
-    kind_of: KindOf,
+    kinds_of: KindsOf,
 ) -> list[documents.Chain]:
     """A file to go below the others, or none."""
     top = documents.top_level(chains)
-    if (pipeline := top.get("pipeline")) in documents.TOPOLOGIES:
-        kinds, place = documents.TOPOLOGIES[pipeline], top.places["pipeline"]
+    if (pipeline := top.get("pipeline")) in installed_topologies():
+        kinds: Sequence[str]
+        kinds, place = installed_topologies()[pipeline], top.places["pipeline"]
     elif pipeline or model is None or _states_topology(chains, arguments):
         return []
     else:
         layers.from_arguments({**arguments, "stage_overrides": None}, ())  # Before any download.
         revisions = [own["revision"] for own in _said(chains, arguments) if own.get("revision")]
-        kinds, place = kind_of(model, revisions[-1] if revisions else None), "the model's files"
-        if "+" not in kinds:
+        kinds, place = kinds_of(model, revisions[-1] if revisions else None), "the model's files"
+        if len(kinds) == 1:
             return []
-    stages = [{"stage_id": n, "kind": kind} for n, kind in enumerate(kinds.split("+"))]
+    stages = [{"stage_id": n, "kind": kind} for n, kind in enumerate(kinds)]
     return [[placed({"stages": stages}, place)]]
 
 

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import cast
 
 from omni_core.config.deploy import devices, documents, layers, schema, topology
-from omni_core.config.deploy.parts import KindOf, implied_stages
+from omni_core.config.deploy.parts import KindsOf, implied_stages
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.config.deploy.runnable import refuse_unrunnable
 from omni_core.config.deploy.stage_settings import CORE
@@ -20,6 +20,7 @@ from omni_core.config.values import Frozen
 from omni_core.plugin import Backend
 from omni_core.plugin.choice import record_of
 from omni_core.plugin.errors import InputError, unknown
+from omni_core.plugin.families import installed_families, installed_topologies
 
 __all__ = ["refuse_unrunnable", "resolve_deployment"]
 
@@ -38,13 +39,13 @@ def resolve_deployment(
     arguments: Mapping[str, object],
     backend: Backend,
     *,
-    kind_of: KindOf,
+    kinds_of: KindsOf,
     device_count: int | None,
     command_line: bool = False,
     count_of: Callable[[str], int | None] = lambda platform: None,
 ) -> Deployment:
     """`device_count` is None for hardware that is absent, and `count_of` gives it for a stage's own
-    platform. `kind_of` may reach the network, and joins a model's several kinds with "+"."""
+    platform. `kinds_of` may reach the network."""
     if not isinstance(deploy, str | os.PathLike | None):
         raise InputError(f"`deploy` must be the path of a deploy file, not {deploy!r:.80}.")
     if model is None and deploy is None:
@@ -53,8 +54,8 @@ def resolve_deployment(
             f"{', '.join(documents.recipes())}."
         )
     chains, model = documents.load(model, None if deploy is None else os.fspath(deploy))
-    kind_of = cache(kind_of)
-    chains = [*implied_stages(chains, model, arguments, kind_of), *chains]
+    kinds_of = cache(kinds_of)
+    chains = [*implied_stages(chains, model, arguments, kinds_of), *chains]
     top, ids = documents.top_level(chains), layers.stage_ids(chains)
     shared, overrides = layers.from_arguments(arguments, ids)
     below = [_ON_RAY] if arguments.get("ray_address") else []
@@ -69,8 +70,8 @@ def resolve_deployment(
     said = {number: layers.flattened(stack) for number, stack in stacks.items()}
     inputs = topology.connect(said, top)
     # A topology that we do not know gives its stages their kinds; the model does not.
-    foreign = top.get("pipeline") not in (None, *documents.recipes(), *documents.TOPOLOGIES)
-    identities = _identities(said, model, None if foreign else kind_of)
+    foreign = top.get("pipeline") not in (None, *documents.recipes(), *installed_topologies())
+    identities = _identities(said, model, None if foreign else kinds_of)
     for talker in (n for n, own in identities.items() if own.get("kind") == "talker"):
         for source in inputs[talker]:
             if identities[source].get("kind") == "text":
@@ -142,7 +143,7 @@ def _on_own_platform(
 
 
 def _identities(
-    said: Mapping[int, Table], model: str | None, kind_of: KindOf | None
+    said: Mapping[int, Table], model: str | None, kinds_of: KindsOf | None
 ) -> dict[int, Table]:
     """Each stage's model and kind."""
     found = {number: stage.only(["model", "kind"]) for number, stage in said.items()}
@@ -159,12 +160,13 @@ def _identities(
     for own in found.values():
         if "kind" in own and own["kind"] not in schema.KINDS:
             known = {*schema.KINDS, *metadata.entry_points(group="omni.stages").names}
+            known.update(kind for family in installed_families() for kind in family.record.stages)
             if own["kind"] not in known:
                 raise InputError(f"{own.places['kind']}: {unknown('kind', own['kind'], known)}")
     earlier: list[str | None] = []
     for number, own in found.items():
-        if "kind" not in own and "model" in own and kind_of:
-            kinds = kind_of(own["model"], said[number].get("revision")).split("+")
+        if "kind" not in own and "model" in own and kinds_of:
+            kinds = kinds_of(own["model"], said[number].get("revision"))
             own.put("kind", kinds[earlier.count(own["model"]) % len(kinds)], "the model's files")
         earlier.append(own.get("model"))
     return found

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_core.config.parallel import Parallel, Seat
+from omni_core.config.parallel import Parallel, RankAssignment
 from omni_core.config.settings import Settings
 
 SHARED_MEMORY = "SharedMemoryConnector"
@@ -59,7 +59,7 @@ class StageConfig:
     """Each one's devices, as indices into the visible ones. On a CPU they are cores. An empty
     tuple is not confined."""
     parallel: Parallel = field(default_factory=Parallel)
-    seat: Seat | None = None
+    seat: RankAssignment | None = None
     """Set by the runtime, in the copy that each of several ranks is given."""
     platform: str = ""
     """Its own, or else the deployment's."""
@@ -79,6 +79,28 @@ class StageConfig:
     @property
     def title(self) -> str:
         return f"Stage {self.stage_id} ({self.kind})"
+
+    def spec_fields(self) -> dict[str, Any]:
+        """Returns the fields of the public `StageSpec` that describes this stage."""
+        settings = _Settings(self.values)
+        settings.config = self
+        return {
+            "stage_id": self.stage_id,
+            "kind": self.kind or "",
+            "model": self.model,
+            "settings": settings,
+            "sources": self.sources,
+        }
+
+    @classmethod
+    def from_spec(cls, spec: Any) -> "StageConfig":
+        """Returns the typed view of a `StageSpec`, which omni's own stages read."""
+        config: StageConfig = spec.settings.config
+        return config
+
+
+class _Settings(dict[str, Any]):
+    config: StageConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from omni_core.config.deploy.documents import TOPOLOGIES, recipes
+from omni_core.config.deploy.documents import recipes
 from omni_core.config.deploy.resolved import Deployment, SessionLimits, StageConfig
 from omni_core.config.deploy.schema import KINDS
 from omni_core.config.deploy.topology import installed_connectors
 from omni_core.config.parallel import KEYS
 from omni_core.plugin.errors import InputError
+from omni_core.plugin.families import installed_topologies
 
 _LATER = "is not available in this release"
 MAX_RANKS = 64
@@ -27,7 +28,10 @@ def refuse_unrunnable(deployment: Deployment) -> None:
 def obstacles(deployment: Deployment) -> Iterator[str]:
     values = deployment.values
     sources = values.get("sources", {})
-    if (pipeline := values.get("pipeline")) and pipeline not in (*recipes(), *TOPOLOGIES):
+    if (pipeline := values.get("pipeline")) and pipeline not in (
+        *recipes(),
+        *installed_topologies(),
+    ):
         yield (
             f"{sources['pipeline']}: `pipeline: {pipeline}` {_LATER}. Choose from "
             f"{', '.join(recipes())}, or remove it and give each stage a `kind` and a `model`."

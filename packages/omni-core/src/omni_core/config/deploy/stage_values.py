@@ -11,10 +11,10 @@ from omni_core.config.deploy.check import near_miss
 from omni_core.config.deploy.devices import parse_devices
 from omni_core.config.deploy.layers import Layer, flattened
 from omni_core.config.deploy.stage_settings import CORE, READ, resolve_settings
-from omni_core.config.options import clean_options, whole_number
 from omni_core.config.settings import Settings, by_platform
 from omni_core.config.table import Table, at, plain
 from omni_core.config.values import byte_count
+from omni_core.options.checks import clean_options, whole_number
 from omni_core.plugin import Backend, Host
 from omni_core.plugin.errors import InputError
 

@@ -13,7 +13,7 @@ from omni_core.api import OmniError, Progress, Tensors, Video
 from omni_core.config.private_log import describe_error
 from omni_core.media.images import decode_image
 from omni_core.media.video import write_video
-from omni_core.runtime.executor import UnavailableError
+from omni_core.runtime.executors.base import UnavailableError
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.result import Result, collect
 from omni_core.server.abilities import Route
@@ -194,7 +194,7 @@ class Runner:
         if service.draining.is_set():
             raise shutting_down()
         chunks, running = [], self._running[job_id]
-        counted = {pool.config.stage_id for pool in route if pool.about.makes is Tensors}
+        counted = {pool.config.stage_id for pool in route if pool.info.makes is Tensors}
         counted.add(route[-1].config.stage_id)
         with flight:
             async for chunk in flight:

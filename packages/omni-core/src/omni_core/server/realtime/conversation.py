@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_core.config.options import MAX_PROMPT
+from omni_core.options.checks import MAX_PROMPT
 from omni_core.server.errors import ApiError
 from omni_core.server.realtime.events import Message
 from omni_core.server.realtime.wire import Wire, new_id

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from omni_core.api import Audio, Chunk, OmniError, Request, Text
-from omni_core.runtime.executor import CancelledError
+from omni_core.runtime.async_stream import AsyncRequestStream
+from omni_core.runtime.executors.base import CancelledError
 from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.pool import Pool
 from omni_core.server.errors import ApiError
-from omni_core.server.flight import Flight
 from omni_core.server.realtime.conversation import Conversation, Item, messages_of
 from omni_core.server.realtime.events import Settings
 from omni_core.server.realtime.formats import FORMATS
@@ -35,7 +35,7 @@ _CANCEL = Text(sample=0, text="", finish_reason="cancelled")
 
 
 def duplex_pool(service: Service) -> Pool | None:
-    return next((pool for pool in service.pipeline.pools.values() if pool.about.full_duplex), None)
+    return next((pool for pool in service.pipeline.pools.values() if pool.info.full_duplex), None)
 
 
 class Duplex(Speaker):
@@ -146,7 +146,7 @@ class Duplex(Speaker):
             self._stop()
             self.response.end("incomplete", "max_output_tokens")
 
-    async def _follow(self, flight: Flight) -> None:
+    async def _follow(self, flight: AsyncRequestStream) -> None:
         try:
             with flight:
                 async for chunk in flight:
@@ -182,13 +182,13 @@ class Duplex(Speaker):
         messages = messages_of(settings.instructions, ())
         return options | {"messages": messages} if messages else options
 
-    async def _prepare(self, settings: Settings, feed: Pipe) -> Flight:
+    async def _prepare(self, settings: Settings, feed: Pipe) -> AsyncRequestStream:
         self._pool.check_room()
         pipeline, since = self.service.pipeline, time.perf_counter()
         request = Request(seed=0, options=self._options(settings), upstream=())
         seed, [job] = await asyncio.to_thread(pipeline.prepare, [request], None)
         job = job._replace(legs=[replace(job.legs[0], feed=feed)])
-        return Flight(pipeline, self.service.metrics, seed, [job], since)
+        return AsyncRequestStream(pipeline, self.service.metrics, seed, [job], since)
 
 
 def _new_feed() -> Pipe:

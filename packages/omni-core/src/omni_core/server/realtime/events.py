@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from omni_core.config.options import MAX_PROMPT
+from omni_core.options.checks import MAX_PROMPT
 from omni_core.server.bodies import Name, Part
 from omni_core.server.voices import Voice
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from omni_core.api import Audio, Chunk, Notice, Text
-from omni_core.config.options import MAX_PROMPT
+from omni_core.options.checks import MAX_PROMPT
 from omni_core.server.errors import api_error
 from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
 from omni_core.server.realtime.conversation import Conversation, Item

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from omni_core.api import Audio, Text
-from omni_core.config.options import MAX_PROMPT
+from omni_core.options.checks import MAX_PROMPT
 from omni_core.plugin.errors import ContextLengthError
+from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Ability, Route
 from omni_core.server.cache_salt import salted
 from omni_core.server.errors import ApiError, api_error
-from omni_core.server.flight import Flight
 from omni_core.server.realtime.conversation import (
     Conversation,
     Item,
@@ -120,7 +120,7 @@ class Turns(Speaker):
             return self._ears
         return named.routes.get("transcription", self._ears)
 
-    async def _transcription(self, audio: Audio, settings: Settings) -> Flight:
+    async def _transcription(self, audio: Audio, settings: Settings) -> AsyncRequestStream:
         own = settings.audio.input.transcription or Transcription()
         route, options = with_room(self._transcriber(own)), {"language": own.language or None}
         return await self.service.prepare(route, own.prompt or None, input=audio, options=options)
@@ -169,7 +169,7 @@ class Turns(Speaker):
     def _route(self, settings: Settings) -> Route:
         return self.service.route("spoken chat" if settings.speaks else "chat", self.model.name)
 
-    async def _answer_to(self, settings: Settings, items: Sequence[Item]) -> Flight:
+    async def _answer_to(self, settings: Settings, items: Sequence[Item]) -> AsyncRequestStream:
         route, messages = self._route(settings), messages_of(settings.instructions, items)
         options = options_of(route, settings) | salted(route, self.conversation.id)
         if not messages:
@@ -187,7 +187,7 @@ class Turns(Speaker):
         except ContextLengthError as error:
             raise _TooLongError(str(error)) from None
 
-    async def _fitted(self, settings: Settings, items: list[Item]) -> Flight:
+    async def _fitted(self, settings: Settings, items: list[Item]) -> AsyncRequestStream:
         """Drops the oldest items, from the list too, until the rest fit in the context."""
         try:
             return await self._answer_to(settings, items)
@@ -204,7 +204,7 @@ class Turns(Speaker):
 
     def _make_room(self, response: Response, items: list[Item]) -> None:
         """A prompt that only just fits would leave none for its answer."""
-        longest = self._chat and self._chat[-1].about.effective.get("max_model_len")
+        longest = self._chat and self._chat[-1].info.effective.get("max_model_len")
         used = response.prompt_tokens + response.tokens
         if longest and used > longest * _FULL:
             total = characters([*items, response.item]) + len(response.settings.instructions)

@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 
 def root_digest(cache_salt: str | None) -> bytes:
-    """What comes before a prompt's first block, so that prompts with other salts share none."""
+    """What comes before a prompt's first block, so that prompts with other mm_hashes share none."""
     return blake2b(ascii(cache_salt).encode(), digest_size=20).digest()
 
 

@@ -10,19 +10,18 @@ from typing import Any
 
 import torch
 
-from omni_core.api import InputError, OmniError
+from omni_core.api import Cores, InputError, OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.values import byte_count, in_bytes
-from omni_core.integrations.backbone import Backbone
-from omni_core.integrations.decoder import BLOCK, Piece, Step
+from omni_core.integrations.decoding.backbone import Backbone
+from omni_core.integrations.decoding.decoder import BLOCK, Piece, Step
 from omni_core.kernels.selection import Selector
-from omni_core.memory.free import free_on_device
-from omni_core.stages.cores import Cores
 from omni_core.stages.text.engine import Deliver, Prompt, Running, Sampling, Tokens
 from omni_core.stages.text.inputs import salts_of, with_inputs
 from omni_core.stages.text.loading import decoder_of, load_decoder, longest_sequence
 from omni_core.stages.text.sampler import Sampler
 from omni_core.stages.text.scheduler import Policy, Scheduler, Sequence
+from omni_core.weights.memory.free import free_on_device
 
 _SEQUENCES = 16
 _STEP_TOKENS = 256  # Under a second on a processor, which is how long a cancellation then waits.
@@ -67,9 +66,9 @@ class EmbeddedEngine:
         self, prompt: Prompt, sampling: Sampling, deliver: Deliver, sampler: Sampler | None = None
     ) -> Running:
         """A caller that passes its own sampler may draw from it while the sequence sits out."""
-        salts = salts_of(prompt) if self.scheduler.policy.enable_prefix_caching else {}
+        mm_hashes = salts_of(prompt) if self.scheduler.policy.enable_prefix_caching else {}
         tokens, sampler = list(prompt.tokens), sampler or Sampler(sampling)
-        sequence = Sequence(tokens, len(tokens), sampler, deliver, prompt, salts)
+        sequence = Sequence(tokens, len(tokens), sampler, deliver, prompt, mm_hashes)
 
         def abort() -> None:
             sequence.ended = True

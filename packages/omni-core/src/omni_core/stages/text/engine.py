@@ -42,7 +42,7 @@ class Prompt:
     tokens: Sequence[int]
     """One for each position. `repetition_penalty` counts them, apart from negative ones."""
     cache_salt: str | None = None
-    """Prompts with different salts share no blocks."""
+    """Prompts with different mm_hashes share no blocks."""
     embeddings: Tensor | None = None
     """[rows, width]: the input, in place of those tokens' own."""
     rows: Sequence[int] | None = None
@@ -102,6 +102,10 @@ class Engine(Protocol):
 
         Prompts with different values of `cache_salt` share no cached prefix.
         """
+
+    @property
+    def alive(self) -> bool:
+        """Whether it can still serve requests."""
 
     def effective(self) -> Mapping[str, Any]:
         """Read from the running engine. It has "engine", "dtype", "max_model_len", "max_num_seqs",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_core.integrations.decoder import BLOCK, Decoder, Piece, Step
+from omni_core.integrations.decoding.decoder import BLOCK, Decoder, Piece, Step
 from omni_core.stages.text.engine import Prompt
 
 

@@ -16,9 +16,9 @@ from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.text import TextModel, open_text_model
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
-from omni_core.integrations.backbone import Backbone
-from omni_core.integrations.decoder import Decoder, Piece, Step, unsupported
-from omni_core.integrations.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
+from omni_core.integrations.decoding.backbone import Backbone
+from omni_core.integrations.decoding.decoder import Decoder, Piece, Step, unsupported
+from omni_core.integrations.decoding.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
 from omni_core.kernels.selection import Selector
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}

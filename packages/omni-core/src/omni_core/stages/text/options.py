@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Any
 
 from omni_core.api import InputError
-from omni_core.config.options import text, whole_number
 from omni_core.config.values import switch
+from omni_core.options.checks import text, whole_number
 from omni_core.stages.text.engine import Sampling
 
 MAX_STOPS = 64

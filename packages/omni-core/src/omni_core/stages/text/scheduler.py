@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_core.integrations.decoder import BLOCK, Piece
+from omni_core.integrations.decoding.decoder import BLOCK, Piece
 from omni_core.stages.text.blocks import Blocks, digest, root_digest
 from omni_core.stages.text.engine import Deliver, NotReplayableError, Prompt
 from omni_core.stages.text.sampler import Sampler
@@ -33,7 +33,7 @@ class Sequence:
     sampler: Sampler
     deliver: Deliver
     prompt: Prompt = field(default_factory=lambda: Prompt(tokens=()))
-    salts: dict[int, bytes] = field(default_factory=dict)
+    mm_hashes: dict[int, bytes] = field(default_factory=dict)
     """By block: what tells it from another with the same tokens."""
     fed: Any = None
     """The input in place of its last token."""
@@ -63,7 +63,7 @@ class Sequence:
         for index in range(len(self.digests), block + 1):
             before = self.digests[-1] if index else root_digest(self.prompt.cache_salt)
             tokens = self.tokens[index * BLOCK : (index + 1) * BLOCK]
-            self.digests.append(digest(before, tokens, self.salts.get(index, b"")))
+            self.digests.append(digest(before, tokens, self.mm_hashes.get(index, b"")))
         return self.digests[block]
 
 

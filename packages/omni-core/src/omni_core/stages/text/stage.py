@@ -8,33 +8,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from omni_core.api import Chunk, InputError, Request, Stage, Text
+from omni_core.api import Chunk, InputError, Request, Stage, StageSetup, StageSpec, Text
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.config.options import clean_options
 from omni_core.config.values import switch
-from omni_core.integrations.backbone import Backbone
-from omni_core.kernels.selection import Selector
+from omni_core.integrations.decoding.backbone import Backbone
+from omni_core.kernels.selection import Selector, selector_of
+from omni_core.options.checks import clean_options
 from omni_core.plugin.errors import ContextLengthError, summarize
-from omni_core.stages.cores import Cores
 from omni_core.stages.text import options
+from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Engine, Sampling, Tokens
 from omni_core.stages.text.generation_config import GenerationDefaults, check_override_names
 from omni_core.stages.text.loading import open_for_engine
 from omni_core.stages.text.reasoning import Reasoning
 from omni_core.stages.text.template import Template, check_room
-from omni_core.stages.text.writer import Writer
 
 _POLL_SECONDS = 0.05
 
 
 class TextStage(Stage):
     takes: tuple[type[Chunk], ...] = (Text,)
+    makes = Text
     options = options.OPTIONS
 
-    def __init__(self, config: StageConfig, selector: Selector, cores: Cores) -> None:
-        self.check_config(config)
+    def __init__(self, setup: StageSetup) -> None:
+        config, selector, cores = StageConfig.from_spec(setup), selector_of(setup), setup.cores
+        self.check_settings(setup)
         self._model = model = self._open(config)
         engine_name = config.values.get("engine") or "embedded"
         self._defaults = GenerationDefaults(model.generation, _overrides(config))
@@ -46,7 +47,7 @@ class TextStage(Stage):
             from omni_core.stages.text.vllm_engine import VllmEngine
 
             self.engine = VllmEngine(config, model.plain_folder, selector)
-            self.components = {}
+            self.components: dict[str, Any] = {}
         else:
             self.engine = EmbeddedEngine(config, self._load(config, selector), selector, cores)
             self.components = {"model": self.engine.decoder.model}
@@ -61,9 +62,10 @@ class TextStage(Stage):
             self.close()
             raise _bad_defaults(config, error) from None
 
-    @staticmethod
-    def check_config(config: StageConfig) -> None:
+    @classmethod
+    def check_settings(cls, spec: StageSpec) -> None:
         """Refuses the settings that no model could honour. It needs none of the model's files."""
+        config = StageConfig.from_spec(spec)
         check_override_names(_overrides(config))
         try:
             stated = _stated_options(config)
@@ -77,13 +79,13 @@ class TextStage(Stage):
         except InputError as error:
             raise _bad_defaults(config, error) from None
 
-    @property
-    def makes(self) -> type[Chunk]:
-        return Text
+    @classmethod
+    def check_model(cls, spec: StageSpec) -> None:
+        config = StageConfig.from_spec(spec)
+        open_for_engine(config, weights=False)
 
-    @property
-    def alive(self) -> bool:
-        return getattr(self.engine, "alive", True)
+    def failure(self) -> str | None:
+        return None if self.engine.alive else "its engine has died"
 
     def effective(self) -> Mapping[str, Any]:
         return {**self.engine.effective(), "system_prompt": self._system_prompt}
@@ -118,7 +120,7 @@ class TextStage(Stage):
         prompt: list[int],
         submit: Callable[[Sampling, Deliver], Callable[[], None]],
         emit: Callable[[Chunk], None],
-        also: Callable[[Tokens, Writer, bool], None] | None = None,
+        also: Callable[[Tokens, Detokenizer, bool], None] | None = None,
     ) -> None:
         """`also` is given each delivery after its text is emitted, and whether more are waiting."""
         sampling, new_writer = self._prepare(request, prompt)
@@ -154,7 +156,7 @@ class TextStage(Stage):
 
     def _prepare(
         self, request: Request, prompt: list[int]
-    ) -> tuple[Sampling, Callable[[], Writer]]:
+    ) -> tuple[Sampling, Callable[[], Detokenizer]]:
         model = self._model
         check_room(len(prompt), self._longest)
         given = {**self._defaults.options(len(prompt)), **request.options}
@@ -171,7 +173,7 @@ class TextStage(Stage):
             model.tokenizer.decode, skip_special_tokens=skips, clean_up_tokenization_spaces=False
         )
         return sampling, partial(
-            Writer,
+            Detokenizer,
             decode,
             options.stops_of(given),
             before=() if model.tokenizer.chat_template else prompt,
@@ -236,7 +238,7 @@ def _bad_defaults(config: StageConfig, error: InputError) -> InputError:
     return InputError(f"Stage {config.stage_id}'s defaults fail every request. {error}")
 
 
-def _written(sample: int, writer: Writer, delivery: Tokens) -> Text:
+def _written(sample: int, writer: Detokenizer, delivery: Tokens) -> Text:
     text, reason, count = "", delivery.finish_reason, 0
     for count, token in enumerate(delivery.ids, 1):
         if reason != "stop" or count < len(delivery.ids):  # A stop token is not part of the text.

@@ -1,0 +1,1 @@
+"""Divides one diffusion pipeline among several ranks."""

@@ -1,0 +1,37 @@
+"""A VAE's tiles, dealt to the ranks. The tiler does that once the VAE knows its ranks."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from omni_core.api import InputError
+from omni_core.config.parallel import Parallel
+from omni_core.config.settings import Settings
+from omni_core.config.tiling import Tiling
+from omni_core.integrations.features import vaes_of
+from omni_core.mesh.world import Mesh
+from omni_core.vae import adapters
+from omni_core.vae.tiled import RANKS
+
+_REMEDY = "Leave `vae_patch_parallel_size` out"
+
+
+def check(
+    parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
+) -> None:
+    if not (vaes := vaes_of(parts)):
+        raise InputError(
+            f"This model or stage has no VAE. {_REMEDY}, or give it only to the stage that has "
+            "one (--stage-overrides)."
+        )
+    if (family := adapters.family(vaes[0])) is None:
+        name = type(vaes[0]).__name__
+        raise InputError(f"{name} declares no geometry, so its tiles cannot be shared. {_REMEDY}.")
+    is_off = settings.was_argument("vae_tiling") and settings.vae_tiling == Tiling()
+    if is_off and family != adapters.H3:  # Its tiles are never off.
+        raise InputError(f"Ranks share a VAE by tiles, and tiling is off. {_REMEDY}, or tile.")
+
+
+def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Mesh) -> None:
+    for vae in vaes_of(parts)[:1]:
+        vars(vae)[RANKS] = ranks

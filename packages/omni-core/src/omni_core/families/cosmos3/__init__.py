@@ -1,0 +1,18 @@
+"""Cosmos3, which makes video with sound."""
+
+from pathlib import Path
+
+from omni_core.plugin import Family, Recipe
+
+_FOLDER = Path(__file__).parent
+
+
+COSMOS3 = Family(
+    name="cosmos3",
+    contract="1.4",
+    title="Cosmos3",
+    recipes=[Recipe(_FOLDER / "cosmos3.yaml", {"cosmos": "cosmos-guardrail"})],
+    ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    cfg_plans=f"{__name__}.parallel:CFG_PLANS",
+    pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
+)

@@ -1,0 +1,6 @@
+"""Cosmos3: parallel."""
+
+ULYSSES_PLANS: dict[str, object] = {}
+
+
+CFG_PLANS: dict[str, object] = {}

@@ -1,0 +1,3 @@
+"""Cosmos3: traits."""
+
+PIPELINE_TRAITS: dict[str, object] = {}

@@ -1,0 +1,13 @@
+"""Flux and Flux 2. They run as any diffusers pipeline does, so they need no recipe."""
+
+from omni_core.plugin import Family
+
+FLUX = Family(
+    name="flux",
+    contract="1.4",
+    title="Flux",
+    fusions=f"{__name__}.fusions:FUSIONS",
+    ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    cfg_plans=f"{__name__}.parallel:CFG_PLANS",
+    vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
+)

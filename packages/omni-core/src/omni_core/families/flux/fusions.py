@@ -1,0 +1,3 @@
+"""Flux: fusions."""
+
+FUSIONS: dict[str, object] = {}

@@ -1,0 +1,3 @@
+"""Flux: vae."""
+
+VAE_ADAPTERS: dict[str, object] = {}

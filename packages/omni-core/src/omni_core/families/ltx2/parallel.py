@@ -1,0 +1,6 @@
+"""LTX-2: parallel."""
+
+ULYSSES_PLANS: dict[str, object] = {}
+
+
+CFG_PLANS: dict[str, object] = {}

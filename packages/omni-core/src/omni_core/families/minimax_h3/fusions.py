@@ -1,0 +1,3 @@
+"""MiniMax-H3: fusions."""
+
+FUSIONS: dict[str, object] = {}

@@ -1,0 +1,3 @@
+"""MiniMax-H3: parallel."""
+
+ULYSSES_PLANS: dict[str, object] = {}

@@ -1,0 +1,3 @@
+"""Qwen-Image: fusions."""
+
+FUSIONS: dict[str, object] = {}

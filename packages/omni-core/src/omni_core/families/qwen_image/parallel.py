@@ -1,0 +1,6 @@
+"""Qwen-Image: parallel."""
+
+ULYSSES_PLANS: dict[str, object] = {}
+
+
+CFG_PLANS: dict[str, object] = {}

@@ -1,0 +1,3 @@
+"""Qwen-Image: vae."""
+
+VAE_ADAPTERS: dict[str, object] = {}

@@ -1,0 +1,6 @@
+"""Stable Diffusion: parallel."""
+
+ULYSSES_PLANS: dict[str, object] = {}
+
+
+CFG_PLANS: dict[str, object] = {}

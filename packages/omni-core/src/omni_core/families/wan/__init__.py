@@ -1,0 +1,24 @@
+"""Wan 2.1 and 2.2, which make video from text or from a picture."""
+
+from pathlib import Path
+
+from omni_core.plugin import Family, Recipe
+
+_FOLDER = Path(__file__).parent
+
+
+WAN = Family(
+    name="wan",
+    contract="1.4",
+    title="Wan",
+    recipes=[
+        Recipe(_FOLDER / "wan.yaml"),
+        Recipe(_FOLDER / "wan-i2v.yaml"),
+        Recipe(_FOLDER / "wan-2.2.yaml"),
+    ],
+    fusions=f"{__name__}.fusions:FUSIONS",
+    ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    cfg_plans=f"{__name__}.parallel:CFG_PLANS",
+    vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
+    conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
+)

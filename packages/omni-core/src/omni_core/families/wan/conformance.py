@@ -1,0 +1,3 @@
+"""Wan: conformance."""
+
+CONFORMANCE_MODELS: dict[str, object] = {}

@@ -1,0 +1,3 @@
+"""Wan: fusions."""
+
+FUSIONS: dict[str, object] = {}

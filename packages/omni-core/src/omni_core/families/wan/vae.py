@@ -1,0 +1,3 @@
+"""Wan: vae."""
+
+VAE_ADAPTERS: dict[str, object] = {}

@@ -1,0 +1,19 @@
+"""Z-Image, which makes pictures."""
+
+from pathlib import Path
+
+from omni_core.plugin import Family, Recipe
+
+_FOLDER = Path(__file__).parent
+
+
+Z_IMAGE = Family(
+    name="z-image",
+    contract="1.4",
+    title="Z-Image",
+    recipes=[Recipe(_FOLDER / "z-image.yaml")],
+    fusions=f"{__name__}.fusions:FUSIONS",
+    ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    cfg_plans=f"{__name__}.parallel:CFG_PLANS",
+    pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
+)

@@ -1,0 +1,3 @@
+"""Z-Image: fusions."""
+
+FUSIONS: dict[str, object] = {}

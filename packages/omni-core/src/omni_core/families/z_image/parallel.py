@@ -1,0 +1,6 @@
+"""Z-Image: parallel."""
+
+ULYSSES_PLANS: dict[str, object] = {}
+
+
+CFG_PLANS: dict[str, object] = {}

@@ -1,0 +1,3 @@
+"""Z-Image: traits."""
+
+PIPELINE_TRAITS: dict[str, object] = {}

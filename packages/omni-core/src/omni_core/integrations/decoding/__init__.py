@@ -1,0 +1,1 @@
+"""Runs a stock causal language model on several sequences at once."""

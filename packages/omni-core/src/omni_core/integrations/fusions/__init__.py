@@ -1,0 +1,1 @@
+"""Patches that run a stock block's work through omni's operators."""

@@ -1,0 +1,1 @@
+"""Runs diffusers' step caches, which skip denoiser blocks at some steps."""

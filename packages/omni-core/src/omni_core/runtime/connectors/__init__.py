@@ -1,0 +1,1 @@
+"""The ways in which large chunks travel between stages."""

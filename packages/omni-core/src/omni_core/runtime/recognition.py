@@ -1,0 +1,104 @@
+"""Tells from a model's files which kinds of stage it needs, and which family it belongs to.
+
+Only configuration files are read, and torch is not imported.
+"""
+
+from collections.abc import Sequence
+
+from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
+from omni_core.checkpoints.find import is_model_id, local_folder, open_model
+from omni_core.checkpoints.repository import Repository
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.plugin.errors import InputError
+from omni_core.plugin.families import InstalledFamily, installed_families
+from omni_core.stages.speech.voices import downloaded_voices, is_voice_model
+
+_PIPELINE_INDEX = "model_index.json"
+
+
+def kinds_of(model: str, revision: str | None = None) -> Sequence[str]:
+    """Returns the kinds of a model's stages, in order. Most models have one.
+
+    A model that is nothing else counts as diffusion, whose loader says what is wrong with it.
+    """
+    folder = local_folder(model)
+    if is_voice_model(model) and not (folder and (folder / _PIPELINE_INDEX).is_file()):
+        return ("speech",)
+    if not (folder or is_model_id(model)):
+        return ("diffusion",)  # It may be a folder on a Ray node.
+    try:
+        return open_model(model, revision, _kinds_in)
+    except MissingFileError:
+        return ("diffusion",)
+
+
+def family_of(stage: StageConfig, candidates: Sequence[InstalledFamily]) -> InstalledFamily | None:
+    """Returns the candidate that recognizes the stage's model, if any does.
+
+    Raises:
+        MissingFileError: The model has none of the files that would say what it is.
+    """
+    if not stage.model or is_piper_model(stage):
+        return None
+
+    def find(repository: Repository) -> InstalledFamily | None:
+        for family in candidates:
+            if _recognize(family, repository):
+                return family
+        if not repository.has(_PIPELINE_INDEX):
+            repository.path("config.json")  # It raises if this snapshot is too partial to judge.
+        return None
+
+    return open_model(stage.model, stage.settings.revision, find)
+
+
+def is_piper_model(stage: StageConfig) -> bool:
+    """Returns whether a stage runs Piper voices. These have no config.json, so no hub is asked."""
+    if stage.kind != "speech" or not stage.model:
+        return False
+    if is_voice_model(stage.model):
+        return True
+    return bool(downloaded_voices(stage.model, stage.settings.revision))
+
+
+def is_out_of_reach(stage: StageConfig) -> bool:
+    """Returns whether the files that describe a model are neither cached nor to be had."""
+    try:
+        family_of(stage, installed_families())
+    except (MissingFileError, HubError, NoAccessError):
+        return True
+    return False
+
+
+def _recognize(family: InstalledFamily, repository: Repository) -> Sequence[str]:
+    if family.record.recognize is None:
+        return ()
+    return family.record.recognize(repository)
+
+
+def _kinds_in(repository: Repository) -> Sequence[str]:
+    for family in installed_families():
+        if kinds := _recognize(family, repository):
+            return tuple(kinds)
+    return (_generic_kind(repository),)
+
+
+def _generic_kind(repository: Repository) -> str:
+    """Returns the kind of a model that no family recognizes."""
+    if repository.has(_PIPELINE_INDEX):
+        return "diffusion"
+    if repository.has("modular_model_index.json") and not repository.has("config.json"):
+        return "diffusion"
+    config = repository.read_json("config.json")
+    if "model_type" not in config:
+        return "diffusion"
+    if config["model_type"] == "whisper":
+        return "transcribe"
+    architectures = config.get("architectures") or ["ForCausalLM"]
+    if str(architectures[0]).endswith(("ForCausalLM", "LMHeadModel")):
+        return "text"
+    raise InputError(
+        f"{repository.name!r} is a {architectures[0]}. omni runs diffusers pipelines, causal "
+        "language models, Whisper, Piper voices and the families in `omni models`. State its "
+        "`kind` in a deploy file, or use optimize()."
+    )

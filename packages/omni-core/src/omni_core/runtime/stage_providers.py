@@ -1,0 +1,134 @@
+"""Decides whose code runs a stage: its model's family, its backend, or an `omni.stages` plugin.
+
+That is also the order of precedence. omni's own stages are `omni.stages` plugins like any other.
+Nothing here imports torch until a provider's `load` is called.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+from omni_core.checkpoints.errors import MissingFileError
+from omni_core.config.deploy.resolved import StageConfig
+from omni_core.plugin import Host
+from omni_core.plugin.discovery import discover
+from omni_core.plugin.errors import InputError, unknown
+from omni_core.plugin.families import InstalledFamily, installed_families, load_reference
+from omni_core.runtime.recognition import family_of, is_piper_model
+
+STAGE_GROUP = "omni.stages"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageProvider:
+    """The code that makes one kind of stage."""
+
+    name: str
+    """Its name in a message, such as "the family 'sketch'"."""
+    package: str
+    reference: str
+    """Where its factory is, as "module:name"."""
+    family: InstalledFamily | None = None
+
+    def load(self) -> Any:
+        """Imports the factory, which is called with a `StageSetup`."""
+        return load_reference(self.reference, self.name[0].upper() + self.name[1:], self.package)
+
+    def describe(self) -> str:
+        """Returns the words with which `omni plan` and `explain` show it."""
+        return f"{self.reference.rpartition(':')[2]}, from {self.name} of {self.package}"
+
+
+def provider_of(stage: StageConfig) -> StageProvider:
+    """Returns the provider that runs a stage. It may read the model's configuration files."""
+    providers = possible_providers(stage, may_read_model=True)
+    # If the model does not say what it is, the most general loader says what is wrong with it.
+    return providers[-1]
+
+
+def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[StageProvider]:
+    """Returns the providers that may run a stage, with the most general one last.
+
+    There are several only where the model is not read, or does not say what it is.
+
+    Raises:
+        InputError: The stage is given a key that only another family reads.
+    """
+    kind = stage.kind or ""
+    families = [family for family in installed_families() if kind in family.record.stages]
+    general = _backend_provider(stage.platform, kind) or plugin_provider(kind)
+    if general is None and not families:
+        raise unknown(f"entry in {STAGE_GROUP}:", kind, _stage_plugins().names)
+
+    def provider_for(family: InstalledFamily) -> StageProvider:
+        return StageProvider(
+            name=f"the family {family.record.name!r}",
+            package=family.package,
+            reference=family.record.stages[kind],
+            family=family,
+        )
+
+    if families and (may_read_model or is_piper_model(stage)):
+        try:
+            recognized = family_of(stage, families)
+        except MissingFileError:
+            pass
+        else:
+            if recognized is not None:
+                _refuse_keys_of(stage, [other for other in families if other is not recognized])
+                return [provider_for(recognized)]
+            if general is not None:
+                _refuse_keys_of(stage, families)
+                return [general]
+
+    named_by_keys = [family for family in families if _keys_given(stage, family)]
+    if named_by_keys:
+        return [provider_for(named_by_keys[0])]
+    providers = [provider_for(family) for family in families]
+    return providers if general is None else [*providers, general]
+
+
+def plugin_provider(kind: str) -> StageProvider | None:
+    """Returns the `omni.stages` entry point for a kind. omni's own wins over another package's."""
+    providers = [
+        StageProvider(
+            name=f"the stage {kind!r}",
+            package=entry.dist.name if entry.dist else entry.module,
+            reference=entry.value,
+        )
+        for entry in _stage_plugins().select(name=kind)
+    ]
+    return min(providers, key=lambda provider: provider.package != "omni-core", default=None)
+
+
+def _stage_plugins() -> metadata.EntryPoints:
+    return metadata.entry_points(group=STAGE_GROUP)
+
+
+def _backend_provider(platform: str, kind: str) -> StageProvider | None:
+    for candidate in discover(Host()):
+        record = candidate.record
+        if record is not None and record.name == platform and kind in record.stages:
+            return StageProvider(
+                name=f"the backend {record.name!r}",
+                package=candidate.package,
+                reference=record.stages[kind],
+            )
+    return None
+
+
+def _keys_given(stage: StageConfig, family: InstalledFamily) -> list[str]:
+    """Returns those of a family's own keys that the stage sets to other than their default."""
+    reference = family.record.keys.get(stage.kind or "")
+    if reference is None:
+        return []
+    declared = family.load(reference).model_fields
+    return [key for key in declared if stage.values.get(key) not in (None, declared[key].default)]
+
+
+def _refuse_keys_of(stage: StageConfig, families: Sequence[InstalledFamily]) -> None:
+    for family in families:
+        if keys := _keys_given(stage, family):
+            place, title = stage.sources[keys[0]], family.record.title
+            raise InputError(f"{place}: `{keys[0]}` is only for {title}. Remove it.")

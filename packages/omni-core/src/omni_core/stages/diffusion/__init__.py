@@ -1,0 +1,1 @@
+"""The diffusion stage, which runs any diffusers pipeline."""

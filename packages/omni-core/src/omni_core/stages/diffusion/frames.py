@@ -1,0 +1,116 @@
+"""Has a pipeline decode its video a few frames at a time, into a temporary file.
+
+A pipeline decodes and then post-processes. Its decode is put off, and if the result reaches
+post-processing untouched, the two run frame by frame. Any other use decodes the whole video.
+"""
+
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import IO, Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from omni_core.vae.tiled import tiled_of
+from omni_core.weights.memory.pages import no_scratch, scratch_folder
+
+
+class Frames(Sequence[Image.Image]):
+    """Pictures of one size, each read from disk when it is asked for."""
+
+    def __init__(self, images: Iterable[Image.Image]) -> None:
+        self._count, self._lock = 0, threading.Lock()
+        try:
+            self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
+            weakref.finalize(self, _discard, self._file)
+            for image in images:
+                self._format, self._length = (
+                    (image.mode, image.size),
+                    self._file.write(image.tobytes()),
+                )
+                self._count += 1
+            self._file.flush()
+        except OSError as error:
+            raise no_scratch(error) from error
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        position = range(self._count)[index]
+        if isinstance(position, range):
+            return [self[own] for own in position]
+        with self._lock:
+            self._file.seek(position * self._length)
+            return Image.frombytes(*self._format, self._file.read(self._length))
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
+
+
+def _discard(file: IO[bytes]) -> None:
+    # On a full disk, closing fails again on the buffered bytes whose failure was already reported.
+    with suppress(OSError):
+        file.close()
+
+
+class _Final(str):
+    """Tells the caller's output type from one that a pipeline asks for on its own account."""
+
+
+FINAL = _Final("np")
+
+
+class _Undecoded(Tensor):
+    latents: Tensor
+    whole: Any
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda x: x.whole(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def frame_by_frame(
+    pipeline: Any, convert: Callable[[Any], Image.Image], pause: Callable[[], None]
+) -> Iterator[None]:
+    """`convert` makes a picture of one frame, and `pause` may raise to stop the work."""
+    vae, processor = (getattr(pipeline, name, None) for name in ("vae", "video_processor"))
+    tiled = tiled_of(vae)
+    if not (tiled and tiled.streams() and processor):
+        yield
+        return
+    stock_decode, stock_finish = tiled.vae.decode, processor.postprocess_video
+
+    def decode(z: Tensor, return_dict: bool = True) -> Any:
+        if return_dict or torch.is_autocast_enabled(z.device.type):
+            return stock_decode(z, return_dict=return_dict)
+        video = torch.empty(0).as_subclass(_Undecoded)
+        video.latents = latents = z.clone()
+        video.whole = cache(lambda: stock_decode(latents, return_dict=False)[0])
+        return (video,)
+
+    def pictures(latents: Tensor) -> Iterator[Image.Image]:
+        for chunk in tiled.frames(latents):
+            pause()
+            yield from map(convert, stock_finish(chunk, "np")[0])
+
+    def finish(video: Any, *args: Any, **kwargs: Any) -> Any:
+        rest = [*args, *kwargs.values()]
+        untouched = isinstance(video, _Undecoded) and not video.whole.cache_info().currsize
+        if not (untouched and len(rest) == 1 and rest[0] is FINAL):
+            return stock_finish(video, *args, **kwargs)
+        return [Frames(pictures(sample)) for sample in video.latents.split(1)]
+
+    vars(vae)["decode"], processor.postprocess_video = decode, finish
+    try:
+        yield
+    finally:
+        del vars(vae)["decode"], processor.postprocess_video

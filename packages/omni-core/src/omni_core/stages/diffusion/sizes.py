@@ -1,0 +1,209 @@
+"""Chooses the size of a result that starts from a picture, and fits the pictures to it.
+
+Pipelines stretch whatever they are given to their width and height. So the size follows the
+picture's shape unless one is asked for, and a picture of another shape is cropped beforehand.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from omni_core.api import InputError
+from omni_core.media.images import fit_image
+from omni_core.options.checks import MAX_SIDE
+from omni_core.stages.diffusion import traits
+from omni_core.stages.diffusion.signature import default_options, denoiser_config, parameters_of
+from omni_core.vae.geometry import check_size, geometry_of
+
+Size = tuple[int, int]
+
+_LEADING = ("image", "control_image", "video", "control_video")
+"""The arguments whose picture may give the result its shape, best first."""
+_ALIGNED = (*_LEADING, "mask_image", "mask", "last_image")
+"""Those whose pictures line up with the result. Others, such as an IP-Adapter's, only inform it."""
+_SMALL_AREA = 512 * 512  # No model is slow at this size.
+_LARGE_AREA = 2048 * 2048  # Less than a phone's photo, and more than any model was trained for.
+_USUAL_AREA = 1024 * 1024  # For a pipeline that states no size.
+_SAFE_STEP = 64  # For a pipeline that does not state its VAE's scale.
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The size that a pipeline works at, and the part of it that is the result."""
+
+    size: Size
+    kept: Size
+    """Smaller than `size` if the picture was padded at the right and bottom to suit the model."""
+
+    def trim(self, image: Image.Image) -> Image.Image:
+        """Takes the padding off a result, which an upscaler will have enlarged."""
+        if self.kept == self.size:
+            return image
+        scale = image.width / self.size[0]
+        return image.crop((0, 0, round(self.kept[0] * scale), round(self.kept[1] * scale)))
+
+
+def side_step(pipeline: Any) -> int:
+    """The number that the sides of its results are multiples of."""
+    spatial = geometry_of(pipeline).spatial
+    patch = denoiser_config(pipeline).get("patch_size") or 1
+    processor = getattr(getattr(pipeline, "image_processor", None), "config", {})
+    return math.lcm(
+        spatial * (patch if isinstance(patch, int) else patch[-1]),
+        spatial * ((processor.get("vae_scale_factor") or 1) // spatial or 1),
+        getattr(getattr(pipeline, "adapter", None), "downscale_factor", 1),
+    )
+
+
+def check_sides(pipeline: Any, width: int | None, height: int | None) -> None:
+    geometry = geometry_of(pipeline)
+    check_size(geometry, side_step(pipeline) // geometry.spatial, width, height)
+
+
+def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
+    """Sets the size in `arguments`, and replaces their pictures with ones that need no stretching.
+
+    Gives None if no picture lines up with the result.
+    """
+    leading = [image for name in _LEADING for image in _pictures(arguments.get(name))]
+    if not leading or not _lines_up(pipeline):
+        return None
+    parameters, picture = parameters_of(pipeline), leading[0]
+    asked = arguments.pop("width", None), arguments.pop("height", None)
+    if trained := traits.trained_sizes(pipeline):
+        # The pipeline brings its input to the nearest of these, whatever size it is to make.
+        fitted = min(trained, key=lambda size: abs(size[0] / size[1] - _ratio(picture)))
+        size = _asked_size(pipeline, picture, *asked) or fitted
+        canvas, input_canvas = Canvas(size, size), Canvas(fitted, fitted)
+        if "max_area" in parameters:
+            arguments.setdefault("max_area", size[0] * size[1])
+    elif chosen := _asked_size(pipeline, picture, *asked):
+        canvas = input_canvas = Canvas(chosen, chosen)
+    else:
+        canvas = input_canvas = _default_canvas(pipeline, picture)
+    mask = arguments.get("mask_image")
+    if isinstance(mask, Image.Image) and _ratio(mask) != _ratio(picture):
+        # A mask covers its whole picture, so cropping it alone would move what is repainted.
+        arguments["mask_image"] = mask.resize(picture.size)
+    resizes = "width" in parameters and not traits.leaves_its_input_unresized(pipeline)
+    for name in arguments.keys() & _ALIGNED:
+        arguments[name] = _fitted(arguments[name], input_canvas, resizes)
+    if "width" in parameters:
+        arguments["width"], arguments["height"] = canvas.size
+    return canvas
+
+
+def _lines_up(pipeline: Any) -> bool:
+    """Whether it brings its input to the result's shape.
+
+    Editors that only look at a reference, such as Qwen-Image-Edit, keep its shape themselves.
+    """
+    parameters = parameters_of(pipeline)
+    if _makes_video(pipeline):
+        return "width" in parameters
+    return bool(
+        parameters.keys() & {"strength", "mask_image", "control_image"}
+        or pipeline.components.keys() & {"controlnet", "adapter"}
+        or traits.stretches_its_input(pipeline)
+        or traits.trained_sizes(pipeline)
+    )
+
+
+def _makes_video(pipeline: Any) -> bool:
+    return bool(parameters_of(pipeline).keys() & {"num_frames", "frames"})
+
+
+def _asked_size(
+    pipeline: Any, picture: Image.Image, width: int | None, height: int | None
+) -> Size | None:
+    """A side that is left out follows the picture's shape."""
+    step = _step_to_choose(pipeline)
+    if width and not height:
+        height = max(round(width / _ratio(picture) / step), 1) * step
+    elif height and not width:
+        width = max(round(height * _ratio(picture) / step), 1) * step
+    if not (width and height):
+        return None
+    if max(width, height) > MAX_SIDE:
+        raise InputError(
+            f"In the picture's shape, that size comes to {width}x{height}, and a side may have "
+            f"{MAX_SIDE} pixels. Give both `width` and `height`."
+        )
+    return width, height
+
+
+def _default_canvas(pipeline: Any, picture: Image.Image) -> Canvas:
+    """An edit keeps its picture's size. A video has the model's area, in the picture's shape."""
+    step, defaults = _step_to_choose(pipeline), default_options(pipeline)
+    area = defaults.get("width", 0) * defaults.get("height", 0) or _trained_area(pipeline)
+    if _makes_video(pipeline) or picture.width * picture.height > _largest_kept(pipeline, area):
+        size = _size_of_area(area, _ratio(picture), step)
+        return Canvas(size, size)
+    width, height = (math.ceil(side / step) * step for side in picture.size)
+    return Canvas((width, height), picture.size)
+
+
+def _largest_kept(pipeline: Any, trained_area: int) -> float:
+    """The area past which a picture is scaled down.
+
+    Far beyond the size that it was trained for, a model is slow and its results are poor.
+    """
+    if traits.has_default_size(pipeline):
+        return max(2 * trained_area, _SMALL_AREA)
+    if parameters_of(pipeline).keys() & {"width", "strength"}:
+        return max(2 * trained_area, _LARGE_AREA)  # These are used to refine enlarged pictures.
+    return math.inf  # It takes no size, so its user could not ask for the full one.
+
+
+def _trained_area(pipeline: Any) -> int:
+    config = denoiser_config(pipeline)
+    latents = (config.get("sample_width") or 0) * (config.get("sample_height") or 0)
+    return latents * geometry_of(pipeline).spatial ** 2 or _USUAL_AREA
+
+
+def _size_of_area(area: int, ratio: float, step: int) -> Size:
+    """The size nearest to that shape which has about that area, and no more."""
+    longest = max(min(area // step, MAX_SIDE) // step, 1)
+
+    def around(side: float) -> list[int]:
+        counts = math.floor(side / step), math.ceil(side / step)
+        return [min(max(count, 1), longest) * step for count in counts]
+
+    sizes = list(product(around(math.sqrt(area * ratio)), around(math.sqrt(area / ratio))))
+    within = [size for size in sizes if size[0] * size[1] <= area] or sizes[:1]
+    return min(within, key=lambda size: (abs(math.log(size[0] / size[1] / ratio)), -size[0]))
+
+
+def _step_to_choose(pipeline: Any) -> int:
+    step = side_step(pipeline)
+    return _SAFE_STEP if step == 1 and "width" in parameters_of(pipeline) else step
+
+
+def _fitted(value: Any, canvas: Canvas, pipeline_resizes: bool) -> Any:
+    if isinstance(value, list):
+        return [_fitted(item, canvas, pipeline_resizes) for item in value]
+    if not isinstance(value, Image.Image):
+        return value
+    (width, height), (kept_width, kept_height) = canvas.size, canvas.kept
+    has_shape = value.width * height == value.height * width
+    if has_shape and pipeline_resizes and canvas.kept == canvas.size:
+        return value  # An image encoder may want the original's detail.
+    fitted = fit_image(value, kept_width, kept_height)
+    if canvas.kept == canvas.size:
+        return fitted
+    pixels = np.asarray(fitted)
+    padding = [(0, height - kept_height), (0, width - kept_width), (0, 0)]
+    return Image.fromarray(np.pad(pixels, padding[: pixels.ndim], mode="edge"))
+
+
+def _pictures(value: object) -> list[Image.Image]:
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if isinstance(item, Image.Image)]
+
+
+def _ratio(picture: Image.Image) -> float:
+    return picture.width / picture.height

@@ -1,1 +1,0 @@
-"""MiniMax-H3: video with sound, from diffusers' modular pipeline."""

@@ -1,1 +1,0 @@
-"""Qwen3-Omni and Qwen2.5-Omni, as three stages: Thinker, Talker and vocoder."""

@@ -1,0 +1,1 @@
+"""The speech stage, which runs Piper voices."""

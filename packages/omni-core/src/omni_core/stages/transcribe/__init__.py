@@ -1,0 +1,1 @@
+"""The transcription stage, which runs Whisper."""

@@ -1,0 +1,1 @@
+"""Where a model's weights live, and the LoRAs that edit them."""

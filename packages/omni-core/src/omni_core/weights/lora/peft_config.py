@@ -1,0 +1,87 @@
+"""PEFT's settings, from adapter_config.json or from the metadata that diffusers saves."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from omni_core.plugin.errors import InputError, summarize
+from omni_core.weights.lora.keys import MERGE
+
+MAX_BYTES = 2**22
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "BD-LoRA",
+    "alora_invocation_tokens": "aLoRA",
+    "arrow_config": "Arrow",
+    "kasa_config": "KaSA",
+    "layer_replication": "repeated layers",
+    "modules_to_save": "whole weights",
+    "trainable_token_indices": "trained tokens",
+    "target_parameters": "factors of bare parameters",
+}
+# The others, such as PiSSA, train against base weights that they have changed.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+def parse(text: str | bytes) -> dict[str, dict[str, Any]]:
+    """The settings of each component, and under "" those that name none."""
+    configs: dict[str, dict[str, Any]] = {}
+    if len(text) > MAX_BYTES:
+        raise InputError(f"Its configuration is over {MAX_BYTES >> 20} MiB. Save it again.")
+    try:
+        items = json.loads(text).items()
+    except (ValueError, RecursionError, AttributeError) as error:
+        raise _damaged(error) from error
+    for key, value in items:
+        component, _, name = key.rpartition(".")
+        configs.setdefault(component, {})[name] = value
+        if name in _VARIANTS and value:
+            raise InputError(f"It uses {_VARIANTS[name]} (`{name}`). {MERGE}")
+        if (name == "peft_type" and value not in ("LORA", None)) or (
+            name == "init_lora_weights" and value not in _PLAIN_STARTS
+        ):
+            raise InputError(f"Its `{name}` is {value!r}. {MERGE}")
+    return configs
+
+
+def gain(configs: Mapping[str, Mapping[str, Any]], layer: str, rank: int) -> float:
+    """What PEFT multiplies this layer's factors by."""
+    component, _, rest = layer.partition(".")
+    if component == "diffusion_model":
+        component = "unet" if "unet" in configs else "transformer"
+    config, layer = (configs[component], rest) if component in configs else (configs.get(""), layer)
+    if config is None:
+        return 1.0
+    layer = layer.removeprefix("base_model.model.")
+    try:
+        stated = _look_up(config.get("rank_pattern"), layer, config.get("r", rank))
+        alpha = float(_look_up(config.get("alpha_pattern"), layer, config["lora_alpha"]))
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, re.error) as error:
+        raise _damaged(error) from error
+    if stated != rank:
+        raise InputError(
+            f"{layer} has rank {rank}, but the configuration says {stated!r}. Use the "
+            "configuration that was saved with these weights."
+        )
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _look_up(patterns: Any, layer: str, default: Any) -> Any:
+    """The first pattern that matches the end of the name wins."""
+    for pattern, value in (patterns or {}).items():
+        # Some files list each of a thousand layers, which is more than `re` keeps compiled.
+        if pattern.removeprefix("^").replace(".", "_").isidentifier():
+            if pattern == f"^{layer}" or f".{layer}".endswith(f".{pattern}"):
+                return value
+        elif re.search(r"\)[*+{]", pattern) or sum(map(pattern.count, "*+{")) > 4:
+            raise ValueError(f"the pattern {pattern} repeats too much to be matched quickly")
+        elif re.search(rf"(^|\.)({pattern})$", layer):
+            return value
+    return default
+
+
+def _damaged(error: Exception) -> InputError:
+    return InputError(f"Its configuration is damaged ({summarize(error)}). Save or copy it again.")

@@ -1,0 +1,217 @@
+"""Layer offload on several ranks: shares that are gathered, and rank-local transfer."""
+
+import numpy as np
+import pytest
+import torch
+
+from omni_core import Omni, explain
+from omni_core.api import InputError
+from omni_core.bench.scaling import allgather, is_void
+from omni_core.cli import main
+from omni_core.integrations.routing import components
+from omni_core.weights.memory.pages import is_mapped
+from omni_core.weights.offload import host
+from omni_core.weights.offload.gathered import Gathered
+from omni_core.weights.offload.strategies import strategy_of
+from omni_core.weights.offload.weight import weight_of
+from support.device import device
+from support.loaded import CLIP, ask, load
+from support.loras import save_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SMALL = CLIP | {"width": 32, "max_sequence_length": 8}
+SHARES = {"weight_transfer": "allgather"}
+BOTH = {"mode": "layer", "layer_options": {"dit": SHARES, "text_encoder": SHARES}}
+RESIDENT = {"mode": "layer", "layer_options": {"dit": {"resident_layers": 1}}}
+
+
+def gathered(model):
+    """Each component's groups of that kind."""
+    parts = components(model.pipeline).items()
+    groups = {name: strategy_of(part).groups[part] for name, part in parts}
+    return {name: own for name, own in groups.items() if own and isinstance(own[0], Gathered)}
+
+
+def _adapted(ranks, folder, loras, platform, given):
+    with device() as gpu:
+        alone, model = load(folder, platform=platform), load(folder, ranks, platform, **given)
+        expected = [ask(alone, SMALL, lora) for lora in (*loras, None)]
+        assert len({own.tobytes() for own in expected}) == 3
+        for lora, own in zip((*loras, None), expected, strict=True):
+            assert np.array_equal(ask(model, SMALL, lora), own)
+        report = explain(model.pipeline)
+    groups = [group for own in gathered(model).values() for group in own]
+    pieces = [piece for group in groups for _, piece in group.pieces]
+    weights = [weight for group in groups for weight in group.weights]
+    assert all(is_mapped(weight.base) for weight in weights)
+    assert ranks.weights.calls >= sum(group.loads for group in groups)
+    assert (ranks.weights.calls > 0) == bool(groups)
+    return {
+        "gathered": sorted(gathered(model)),
+        "share": sum(piece.nbytes for piece in pieces),
+        "whole": sum(weight.parameter.nbytes for weight in weights),
+        "pinned": {gpu.is_pinned(piece) for piece in pieces},
+        "streamed": gpu.prefetched > 0,
+        "report": report,
+    }
+
+
+@pytest.fixture(scope="module")
+def loras(checkpoint, tmp_path_factory):
+    folder, parts = tmp_path_factory.mktemp("loras"), components(load(checkpoint("wan22")).pipeline)
+    paths = [str(folder / f"{seed}.safetensors") for seed in (1, 2)]
+    for seed, path in enumerate(paths):
+        save_lora(path, {name: parts[name] for name in ("transformer", "transformer_2")}, seed)
+    return paths
+
+
+@pytest.mark.parametrize(
+    ("platform", "dtype", "given", "encoder", "pinned"),
+    [
+        ("cpu", torch.float32, {"offload": BOTH}, ["text_encoder"], False),
+        ("cpu", torch.bfloat16, {"enable_distributed_layerwise_offload": True}, [], False),
+        ("device", torch.bfloat16, {"offload": BOTH}, ["text_encoder"], True),
+        (
+            "device",
+            torch.float32,
+            {"offload": BOTH | {"pin_memory": False}},
+            ["text_encoder"],
+            False,
+        ),
+    ],
+    ids=["cpu", "legacy flag", "pinned", "not pinned"],
+)
+def test_each_rank_keeps_half_and_loras_equal_resident(
+    two_ranks, checkpoint, loras, platform, dtype, given, encoder, pinned
+):
+    results = two_ranks.run(_adapted, checkpoint("wan22", dtype), loras, platform, given, vae=2)
+    assert sum(own["share"] for own in results) == results[0]["whole"]
+    for own in results:
+        assert own["gathered"] == [*encoder, "transformer", "transformer_2"]
+        assert own["share"] == pytest.approx(own["whole"] / 2, rel=0.2)  # Tiny weights are padded.
+        assert (own["pinned"], own["streamed"]) == ({pinned}, pinned)
+        assert "transformer: layer offload of 3 blocks, gathered from 2 ranks" in own["report"]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "device"])
+def test_rank_local_transfer_keeps_resident_layers(two_ranks, checkpoint, loras, platform):
+    given = {"offload": RESIDENT}
+    for own in two_ranks.run(_adapted, checkpoint("wan22"), loras, platform, given, vae=2):
+        assert own["gathered"] == []
+        assert "transformer: layer offload of 2 blocks" in own["report"]
+
+
+def _prefetching(ranks, folder):
+    model, seen = load(folder, ranks, enable_distributed_layerwise_offload=True), []
+    blocks = model.pipeline.transformer.blocks
+
+    def look(*_):
+        loaded = [weight_of(block.scale_shift_table).group.loaded for block in blocks]
+        seen.append((loaded.index(True), sum(loaded), ranks.weights.calls))
+
+    for block in blocks:
+        block.ffn.register_forward_pre_hook(look)
+    ask(model, SMALL)
+    return seen
+
+
+def test_one_gather_a_block_starts_while_the_block_before_it_runs(two_ranks, checkpoint):
+    expected = [(call % 3, 1, call + 2) for call in range(12)]
+    assert two_ranks.run(_prefetching, checkpoint("wan21"), vae=2) == [expected] * 2
+
+
+def _interrupted(ranks, folder, loras):
+    def stop(*_, **__):
+        raise KeyboardInterrupt
+
+    model, expected = load(folder, ranks, offload=BOTH), ask(load(folder), SMALL)
+    pipeline, counts = model.pipeline, []
+    layers = pipeline.text_encoder.encoder.block[0].layer[0], pipeline.transformer.blocks[1].ffn
+    for layer in (*layers, pipeline.transformer.proj_out):
+        with layer.register_forward_pre_hook(stop), pytest.raises(KeyboardInterrupt):
+            ask(model, SMALL, loras[0])
+        counts.append(ranks.weights.calls)
+        assert np.array_equal(ask(model, SMALL), expected)
+    # One rank stops short of the VAE, and so still has the prefetch that the other has dropped.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline.vae, "decode" if ranks.weights.rank else "_decode", stop)
+        with pytest.raises(KeyboardInterrupt):
+            ask(model, SMALL)
+    assert np.array_equal(ask(model, SMALL), expected)
+    return [*counts, ranks.weights.calls]
+
+
+def test_an_interrupted_request_leaves_the_next_one_right(two_ranks, checkpoint, loras):
+    first, second = two_ranks.run(_interrupted, checkpoint("wan22"), loras, vae=2)
+    assert first == second
+
+
+def _cramped(ranks, folder):
+    with device() as gpu, pytest.MonkeyPatch.context() as patch:
+        if ranks.weights.rank:
+            patch.setattr(host, "free_on_host", lambda: 0)
+        model = load(folder, ranks, "device", offload=BOTH)
+        is_equal = np.array_equal(ask(model, SMALL), ask(load(folder, platform="device"), SMALL))
+    piece = gathered(model)["transformer"][0].pieces[0][1]
+    return is_equal, gpu.is_pinned(piece), is_mapped(piece)
+
+
+def test_a_rank_that_is_short_of_memory_keeps_its_share_in_a_file(two_ranks, checkpoint):
+    results = two_ranks.run(_cramped, checkpoint("wan21"), vae=2)
+    assert results == [(True, True, False), (True, False, True)]
+
+
+def _crowded(ranks, folder, offload):
+    with device() as gpu, pytest.MonkeyPatch.context() as patch:
+        # There is room at first, and then the machine's other ranks take it.
+        patch.setattr(host, "free_on_host", lambda: 0 if gpu.pinned else 2**30)
+        model = load(folder, ranks, "device", offload=offload)
+        is_equal = np.array_equal(ask(model, SMALL), ask(load(folder, platform="device"), SMALL))
+    return is_equal, len(gpu.pinned)
+
+
+@pytest.mark.parametrize("offload", ["layer", BOTH], ids=["rank-local", "all-gather"])
+def test_ranks_stop_pinning_when_together_they_fill_the_host(two_ranks, checkpoint, offload):
+    assert two_ranks.run(_crowded, checkpoint("wan21"), offload, vae=2) == [(True, 1)] * 2
+
+
+def test_one_rank_has_nothing_to_gather(checkpoint):
+    model = load(folder := checkpoint("wan21"), offload=BOTH)
+    assert np.array_equal(ask(model, SMALL), ask(load(folder), SMALL))
+    assert gathered(model) == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "other"),
+    [
+        ("--cfg-parallel-size 2", "`cfg_parallel_size`"),
+        ("--vae-patch-parallel-size 2 --cache-backend first_block_cache", "a step cache"),
+    ],
+)
+def test_ranks_that_may_run_different_blocks_cannot_gather(checkpoint, capsys, flags, other):
+    command = ["plan", str(checkpoint("wan21")), *flags.split()]
+    assert main([*command, "--enable-distributed-layerwise-offload"]) == 2
+    assert f"cannot be combined with {other}" in capsys.readouterr().err
+    assert main([*command, "--offload", "layer"]) == 0
+
+
+def test_with_ulysses_through_omni(checkpoint):
+    def frames(omni, **more):
+        return np.stack(list(omni.generate("a cat", seed=1, **SMALL | more)[0].video.frames))
+
+    with Omni(folder := checkpoint("wan22")) as omni:
+        expected = frames(omni).astype(int)
+    with Omni(folder, ulysses_degree=2, offload=BOTH) as omni:
+        assert abs(frames(omni) - expected).max() <= 1
+        with pytest.raises(InputError):
+            frames(omni, width=4096)  # Beyond its rotary table, so the first block fails.
+        assert abs(frames(omni) - expected).max() <= 1
+
+
+@pytest.mark.bench
+def test_the_benchmark_measures_half_on_each_rank():
+    (row,) = allgather.run("cpu", 1, heads=2, layers=72)
+    assert not is_void(row | {"max_error": 1e-12})
+    # The heap and the layers outside the blocks add about 25 MiB to its 293.
+    assert 0.45 < row["ratios"]["all-gather's host memory over the weights"] < 0.75

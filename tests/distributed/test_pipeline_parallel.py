@@ -1,0 +1,345 @@
+"""Pipeline parallelism over blocks, on real gloo ranks."""
+
+import json
+from functools import cache
+from itertools import combinations, pairwise
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from omni_core import Omni
+from omni_core.api import InputError, OmniError
+from omni_core.bench.families import other_diffusers
+from omni_core.bench.families.diffusers_parts import save
+from omni_core.cli import main
+from omni_core.distributed import pipeline_parallel
+from omni_core.families.cosmos3 import seeded as cosmos3_seeded
+from omni_core.families.minimax_h3 import seeded as minimax_h3_seeded
+from omni_core.families.qwen_image import seeded as qwen_image_seeded
+from omni_core.families.wan import seeded as wan_seeded
+from omni_core.families.z_image import seeded as z_image_seeded
+from omni_core.integrations.explain import kernel_calls
+from omni_core.integrations.routing import components
+from omni_core.weights.offload.strategies import strategy_of
+from omni_core.weights.offload.structure import blocks_of, role_of, runs_of
+from omni_core.weights.offload.weight import weight_of
+from support import h3, models
+from support.device import device
+from support.loaded import CLIP, STILL, ask, load
+from support.loras import save_lora
+from support.ranks import World
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+FAMILIES = {
+    "wan-2.2": (wan_seeded.two_transformers, CLIP | {"num_inference_steps": 4}),
+    "qwen-image": (qwen_image_seeded.generation, STILL | {"negative_prompt": " "}),
+    "z-image": (z_image_seeded.generation, STILL),
+    "cosmos3": (cosmos3_seeded.generation, CLIP | {"enable_sound": True}),
+    "sdxl": (other_diffusers.sdxl, STILL),
+    "flux": (other_diffusers.flux, STILL),
+    "sd3": (other_diffusers.sd3, STILL | {"skip_guidance_layers": [0], "num_inference_steps": 6}),
+    "ltx2": (
+        other_diffusers.ltx2,
+        CLIP | {"num_frames": 9, "height": 64, "max_sequence_length": 128},
+    ),
+}
+SMALL = CLIP | {"width": 32, "max_sequence_length": 8}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return cache(lambda build: save(build, tmp_path_factory.mktemp(build.__name__)))
+
+
+def every_block(model):
+    parts = components(model.pipeline).items()
+    return {
+        (name, index): block
+        for name, part in parts
+        if role_of(name, part) == "dit"
+        for index, block in enumerate(blocks_of(part))
+    }
+
+
+def held(block):
+    """Whether any of its weights has more than a placeholder's one value."""
+    bases = (weight_of(parameter).base for parameter in block.parameters())
+    return any(base.untyped_storage().nbytes() > base.itemsize for base in bases)
+
+
+def watch(model):
+    """The blocks in which a linear layer has run."""
+    ran = set()
+    for key, block in every_block(model).items():
+        for layer in block.modules():
+            if isinstance(layer, nn.Linear):
+                layer.register_forward_hook(lambda *_, key=key: ran.add(key))
+    return ran
+
+
+def _family(ranks, folder, options):
+    model, alone = load(folder, ranks), load(folder)
+    is_equal = np.array_equal(ask(model, options), ask(alone, options))
+    kernels = [kernel_calls(own.pipeline) for own in (model, alone)]
+    ran, wanted = watch(model), watch(alone)
+    ask(model, options), ask(alone, options)
+    holds = {key for key, block in every_block(model).items() if held(block)}
+    return is_equal, holds, ran, wanted, set(every_block(alone)), kernels
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_rank_holds_and_runs_its_own_blocks_and_gets_the_whole_result(two_ranks, saved, name):
+    build, options = FAMILIES[name]
+    results = two_ranks.run(_family, saved(build), options, pipeline=2)
+    (_, first, _, wanted, everything, _), (_, second, *_) = results
+    assert first | second == everything
+    for denoiser in {own for own, _ in everything}:
+        early, late = ([n for own, n in holds if own == denoiser] for holds in (first, second))
+        assert max(early) < min(late)
+    for is_equal, holds, ran, _, _, (kernels, kernels_alone) in results:
+        assert is_equal
+        assert ran == holds & wanted != set()
+        assert kernels.keys() == kernels_alone.keys()
+
+
+def _dit(ranks):
+    torch.manual_seed(0)
+    stock = models.dit_pipeline().transformer
+    model = stock.from_config(stock.config, num_layers=2).eval()
+    given = torch.randn(1, 4, 8, 8), torch.tensor([5]), torch.tensor([3])
+    expected = model(*given).sample
+    pipeline_parallel.install(None, {"transformer": model}, ranks)
+    return torch.equal(model(*given).sample, expected)
+
+
+def test_dit_reads_its_first_blocks_embedding_on_every_rank(two_ranks):
+    assert two_ranks.run(_dit, pipeline=2) == [True, True]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.runs = nn.Linear(4, 4), 0
+
+    def forward(self, x, how=None, notes=None):
+        self.runs += 1
+        y = self.layer(x).tanh()
+        match how:
+            case "tuple":
+                return None, {"y": y.T, "signs": y > 0, "sum": y.sum()}, 7
+            case "in place":
+                x += y
+                return None
+            case "fail":
+                raise ValueError("No such size.")
+            case "odd failure":
+                raise ValueError(lambda: "No pickle takes this.")
+            case "note":
+                notes.append(y)
+            case "object":
+                return Box(y)
+            case "unbox":
+                return y + notes.content
+        return y
+
+
+class Box:
+    def __init__(self, content):
+        self.content = content
+
+
+def chain(count):
+    torch.manual_seed(0)
+    model = nn.Module()
+    model.blocks = nn.ModuleList(Block() for _ in range(count))
+    return model
+
+
+def divided(ranks, count=4):
+    pipeline_parallel.install(None, {"transformer": (model := chain(count))}, ranks)
+    return model.blocks
+
+
+def straight(parts):
+    x = torch.ones(2, 4)
+    for block in parts:
+        x = block(x)
+    return x + 1
+
+
+def winding(parts):
+    x = torch.ones(2, 4)
+    skipped = parts[0](x)
+    parts[3](x, "in place")
+    nothing, made, number = parts[0](parts[3](parts[3](x)), how="tuple")
+    y = parts[1](made["y"].T * made["signs"] + made["sum"])
+    y = parts[1](parts[1](y))
+    parts[1](y, "in place")
+    return torch.cat([skipped, skipped, x, y]) * number, nothing, made["y"].stride()
+
+
+def _straight(ranks, count):
+    sent, broadcast = [], ranks.pipeline.broadcast
+    ranks.pipeline.broadcast = lambda x, source: sent.append(source) or broadcast(x, source)
+    parts = divided(ranks, count)
+    is_equal = torch.equal(straight(parts), straight(chain(count).blocks))
+    return is_equal, sent, [block.runs for block in parts]
+
+
+def test_activations_are_sent_only_where_the_owner_changes(two_ranks):
+    assert two_ranks.run(_straight, 6, pipeline=2) == [
+        (True, [0, 1], [1, 1, 1, 0, 0, 0]),
+        (True, [0, 1], [0, 0, 0, 1, 1, 1]),
+    ]
+
+
+def _winding(ranks):
+    ours, theirs = winding(parts := divided(ranks)), winding(chain(4).blocks)
+    return torch.equal(ours[0], theirs[0]) and ours[1:] == theirs[1:], [b.runs for b in parts]
+
+
+def test_blocks_may_run_in_any_order_and_number_and_return_any_nest(two_ranks):
+    assert two_ranks.run(_winding, pipeline=2) == [(True, [2, 4, 0, 0]), (True, [0, 0, 0, 3])]
+
+
+def _failing(ranks):
+    parts, x = divided(ranks), torch.ones(2, 4)
+    for block in (parts[0], parts[3]):
+        with pytest.raises(ValueError, match="No such size"):
+            block(parts[1](x), "fail")
+        with pytest.raises(Exception, match="lambda"):
+            block(x, "odd failure")
+        for how in ("note", "object"):
+            with pytest.raises(OmniError, match="`pipeline_parallel_size` out"):
+                block(x, how, [])
+    with pytest.raises(OmniError, match="another rank's output"):
+        parts[3](x, "unbox", Box(parts[0](x)))
+    parts[0](x, "unbox", Box(parts[1](x)))
+    return torch.equal(straight(parts), straight(chain(4).blocks)), ranks.pipeline.calls
+
+
+def test_a_blocks_error_reaches_every_rank_and_the_next_call_is_right(two_ranks):
+    first, second = two_ranks.run(_failing, pipeline=2)
+    assert first == second
+    assert first[0]
+
+
+def _adapted(ranks, folder, loras, platform, offload):
+    with device() as gpu:
+        alone = load(folder, platform=platform)
+        model = load(folder, ranks, platform, offload=offload)
+        expected = [ask(alone, SMALL, lora) for lora in (*loras, None)]
+        assert len({own.tobytes() for own in expected}) == 3
+        for lora, own in zip((*loras, None), expected, strict=True):
+            assert np.array_equal(ask(model, SMALL, lora), own)
+    transformer = model.pipeline.transformer
+    groups = strategy.groups[transformer] if (strategy := strategy_of(transformer)) else []
+    moved = {weight.parameter for group in groups if group.loads for weight in group.weights}
+    return (
+        [n for n, block in enumerate(transformer.blocks) if held(block)],
+        [n for n, block in enumerate(transformer.blocks) if moved & set(block.parameters())],
+        any(gpu.is_pinned(weight_of(p).base) for p in transformer.parameters()),
+    )
+
+
+RESIDENT = {"mode": "layer", "layer_options": {"dit": {"resident_layers": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("platform", "offload", "moved"),
+    [
+        ("cpu", "none", [[], []]),
+        ("device", "none", [[], []]),
+        ("cpu", "layer", [[0, 1], [2]]),
+        ("device", "module", [[0, 1], [2]]),
+        ("device", RESIDENT, [[1], []]),
+    ],
+    ids=str,
+)
+def test_loras_switch_and_a_ranks_own_blocks_offload(
+    two_ranks, checkpoint, tmp_path, platform, offload, moved
+):
+    folder, loras = checkpoint("wan21", torch.bfloat16), []
+    for seed in (1, 2):
+        loras.append(str(tmp_path / f"{seed}.safetensors"))
+        save_lora(loras[-1], {"transformer": load(folder).pipeline.transformer}, seed)
+    assert two_ranks.run(_adapted, folder, loras, platform, offload, pipeline=2) == [
+        (holds, own, platform == "device" and bool(own))
+        for holds, own in zip([[0, 1], [2]], moved, strict=True)
+    ]
+
+
+def _four(ranks, folder, given):
+    model = load(folder, ranks, **given)
+    gap = abs(ask(model, SMALL) - ask(load(folder), SMALL)).max()
+    holds = [n for n, block in enumerate(model.pipeline.transformer.blocks) if held(block)]
+    return gap, holds, ranks.weights.calls > 0
+
+
+def test_four_ranks_alone_and_with_other_modes(checkpoint, tmp_path):
+    world, folder = World(4, tmp_path), checkpoint("wan21")
+    try:
+        for rank, result in enumerate(world.run(_straight, 4, pipeline=4)):
+            assert result == (True, [0, 1, 2, 3], [n == rank for n in range(4)])
+        guided = world.run(_four, folder, {}, pipeline=2, cfg=2)
+        assert guided == [(0, [0, 1], False), (0, [2], False)] * 2
+        gathering = {"enable_distributed_layerwise_offload": True}
+        gathered = world.run(_four, folder, gathering, pipeline=2, vae=4)
+        assert [own[1:] for own in gathered] == [([0, 1], True), ([2], True)] * 2
+        assert max(own[0] for own in gathered) <= 1
+    finally:
+        world.close()
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1, 1), (9, 1, 1, 1), (1, 1, 1, 9), (4, 4, 2, 2, 2, 2)])
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_runs_are_as_even_as_can_be(sizes, count):
+    parts = [nn.Linear(size, 1, bias=False) for size in sizes]
+    runs = runs_of(parts, count)
+    best = min(
+        max(sum(sizes[a:b]) for a, b in pairwise((0, *cuts, len(sizes))))
+        for cuts in combinations(range(1, len(sizes)), count - 1)
+    )
+    assert [block for run in runs for block in run] == parts
+    assert len(runs) == count
+    assert max(sum(block.in_features for block in run) for run in runs) == best
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["4"], "is 4, and transformer has 3 blocks. Use at most 3"),
+        (["2", "--cache-backend", "first_block_cache"], "cannot be combined with a step cache"),
+    ],
+)
+def test_the_plan_refuses_what_cannot_be_divided(checkpoint, capsys, flags, message):
+    assert main(["plan", str(checkpoint("wan21")), "--pipeline-parallel-size", *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_plan_counts_the_largest_share(checkpoint, capsys):
+    def plan(size):
+        folder = str(checkpoint("wan21"))
+        assert main(["plan", folder, "--json", "--pipeline-parallel-size", size]) == 0
+        return json.loads(capsys.readouterr().out)["stages"][0]["weight_bytes"]
+
+    block = load(checkpoint("wan21")).pipeline.transformer.blocks[0]
+    size = sum(parameter.nbytes for parameter in block.parameters())
+    assert [plan("1") - plan(ranks) for ranks in "23"] == [size, 2 * size]
+
+
+def test_minimax_h3_through_omni(tmp_path):
+    folder, options = (
+        minimax_h3_seeded.save(tmp_path),
+        h3.SMALL | {"num_inference_steps": 2, "seed": 1},
+    )
+    with Omni(folder) as omni:
+        expected = h3.made(omni.generate(h3.PROMPT, **options)[0])
+    with Omni(folder, pipeline_parallel_size=2) as omni:
+        assert h3.agree(h3.made(omni.generate(h3.PROMPT, **options)[0]), expected)
+        with pytest.raises(InputError):
+            omni.generate(h3.PROMPT, **options, lora=str(tmp_path / "absent.safetensors"))
+        assert h3.agree(h3.made(omni.generate(h3.PROMPT, **options)[0]), expected)

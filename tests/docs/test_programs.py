@@ -1,0 +1,258 @@
+"""The Python programs that the docs show. A release promises that they keep working.
+
+Each runs as it is written, on real weights where the model is small. Where it is large, a seeded
+checkpoint takes the place of its name.
+"""
+
+import asyncio
+import inspect
+import json
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+
+import av
+import numpy as np
+import openai
+import pytest
+from diffusers import DiffusionPipeline
+from PIL import Image
+
+import omni_core
+from omni_core import Omni, optimize
+from omni_core.api import Audio
+from omni_core.families.omnivoice import seeded as omnivoice_seeded
+from omni_core.families.pi05 import seeded as pi05_seeded
+from omni_core.families.qwen_omni import seeded as qwen_omni_seeded
+from omni_core.media.audio_writer import write_audio
+from omni_core.testing.suite import checks
+from support import docs
+from support.families import uri
+from support.loras import save_lora
+from support.qwen import picture
+from support.server import serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
+
+TESTED = set()
+
+
+def example(page, containing):
+    """Gives the test the `source` of one example, and notes that the example has a test."""
+    source = docs.block("python", page, containing)
+    TESTED.add((page, source))
+    return pytest.mark.parametrize("source", [source], ids=[page])
+
+
+def run(source, replacements=None, **names):
+    """Returns the program's variables. `names` are those that the page takes for granted."""
+    for old, new in (replacements or {}).items():
+        assert old in source
+        source = source.replace(old, str(new))
+    names = {"Omni": Omni, "optimize": optimize, "openai": openai} | names
+    exec(source, names)
+    return names
+
+
+def address_of(server):
+    return {"http://127.0.0.1:8000": server.url}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def voice_chat():
+    with serving("voice-chat") as server:
+        yield server
+
+
+@pytest.fixture
+def question(tmp_path):
+    with Omni("rhasspy/piper-voices") as piper:
+        piper.generate("What is the capital of France?", seed=0)[0].save(tmp_path / "question.wav")
+
+
+@pytest.fixture
+def pipe(checkpoint):
+    return DiffusionPipeline.from_pretrained(checkpoint("stable_diffusion"))
+
+
+def test_every_program_has_a_test():
+    assert set(docs.blocks("python")) - TESTED == set()
+
+
+@example("README.md", "optimize(pipe)")
+def test_optimize_in_one_line(source, pipe, capsys):
+    run(source, pipe=pipe)
+    assert "unet" in capsys.readouterr().out.lower()
+
+
+@example("docs/usage.md", "DiffusionPipeline")
+def test_optimize_a_real_pipeline(source, capsys):
+    run(source)
+    assert Image.open("picture.png").size == (32, 32)
+    assert "cpu.convolution" in capsys.readouterr().out
+
+
+@example("docs/usage.md", 'result.save("out/")')
+def test_generate_and_save(source, tmp_path):
+    run(source)
+    assert len(list(tmp_path.glob("out/*.png"))) == 5  # The last is the contact sheet.
+
+
+@example("docs/usage.md", "AsyncOmni")
+def test_stream_asynchronously(source, question):
+    program, chunks = f"async def main():\n{textwrap.indent(source, '    ')}", []
+    names = {"AsyncOmni": omni_core.AsyncOmni, "chunks": chunks}
+    asyncio.run(run(program, {"...": "chunks.append(chunk)"}, **names)["main"]())
+    assert any(isinstance(chunk, Audio) for chunk in chunks)
+
+
+@example("docs/usage.md", "attend(")
+def test_the_signature_of_attend(source):
+    shown = run(f"def {source.strip()}: ...")["attend"]
+
+    def parameters(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    assert parameters(shown) == parameters(omni_core.attend)
+
+
+@example("docs/pipelines.md", "omni.stream")
+def test_stream_a_pipeline(source, question, capsys):
+    played = []
+    run(source, play=lambda waveform, rate: played.append(waveform.shape[-1] / rate))
+    assert "Paris" in capsys.readouterr().out
+    assert sum(played) > 1
+
+
+@example("docs/pipelines.md", "class Shout")
+def test_add_a_stage(source, tmp_path, monkeypatch):
+    (info := tmp_path / "site/shouting-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: shouting\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[omni.stages]\nshout = shouting:Shout\n")
+    (info.parent / "shouting.py").write_text(source)
+    monkeypatch.syspath_prepend(info.parent)
+    (tmp_path / "shout.yaml").write_text("stages: [{stage_id: 0, kind: shout}]")
+    with Omni(deploy="shout.yaml") as omni:
+        assert omni.generate("hello")[0].text == "HELLO!"
+
+
+@example("docs/serve.md", "chat.completions")
+def test_chat(source, voice_chat, capsys):
+    run(source, address_of(voice_chat))
+    assert "Paris" in capsys.readouterr().out
+
+
+@example("docs/serve-audio.md", "audio.speech")
+def test_speak_and_transcribe(source, voice_chat, capsys):
+    run(source, address_of(voice_chat))
+    assert "good morning" in capsys.readouterr().out.lower()
+
+
+@example("docs/live-voice.md", "realtime.connect")
+def test_talk(source, voice_chat):
+    answer = run(source, address_of(voice_chat))["answer"]
+    assert np.abs(np.frombuffer(answer, "<i2")).max() > 1000
+
+
+@example("docs/serve-pictures.md", "videos.create_and_poll")
+def test_pictures_and_videos(source, checkpoint):
+    pictures, videos = source.split("# omni serve A_VIDEO_MODEL")
+    with serving(checkpoint("ddpm")) as server:
+        assert len(run(pictures, address_of(server))["answer"].data) == 2
+    small = {"width": 32, "height": 16, "num_inference_steps": 1, "max_sequence_length": 16}
+    overrides = json.dumps({"0": {"default_sampling_params": small}})
+    with serving(checkpoint("wan"), "--stage-overrides", overrides) as server:
+        run(videos, client=server.client)
+    with av.open("cat.mp4") as clip:
+        assert clip.duration / av.time_base == pytest.approx(4, abs=0.2)
+
+
+@example("docs/lora-and-caches.md", "style.safetensors")
+def test_lora(source, pipe, checkpoint):
+    stock = pipe.unet.conv_in.weight.clone()
+    style = save_lora("style.safetensors", {"unet": pipe.unet}, seed=0)
+    detail = save_lora("detail/", {"unet": pipe.unet}, seed=1, form="peft")
+    save_lora("other.safetensors", {"unet": pipe.unet}, seed=2)
+    overrides = {0: {"default_sampling_params": {"num_inference_steps": 1}}}
+    with Omni(checkpoint("stable_diffusion"), stage_overrides=overrides) as omni:
+        run(source, pipe=pipe, omni=omni)
+    change = 0.8 * style["unet"]["conv_in.weight"] + detail["unet"]["conv_in.weight"]
+    assert np.allclose(pipe.unet.conv_in.weight, stock + change, atol=1e-5)
+
+
+@example("docs/lora-and-caches.md", "first_block_cache")
+def test_a_step_cache(source, checkpoint):
+    run(source, pipe=(pipe := DiffusionPipeline.from_pretrained(checkpoint("wan21"))))
+    assert "first_block_cache" in str(omni_core.explain(pipe))
+
+
+@example("docs/memory.md", "offload=")
+def test_offload(source, checkpoint):
+    pipe = DiffusionPipeline.from_pretrained(checkpoint("wan"))
+    run(source, {"Wan-AI/Wan2.1-T2V-14B-Diffusers": checkpoint("wan")}, pipe=pipe)
+    assert "layer" in str(omni_core.explain(pipe))
+
+
+@example("docs/actions.md", "robot.apply")
+def test_robot_actions(source, tmp_path):
+    applied, (top, wrist) = [], pi05_seeded.views()
+    model = {"lerobot/pi05_libero_finetuned_v044": pi05_seeded.save_pi05(tmp_path / "pi05")}
+    robot = SimpleNamespace(apply=applied.append)
+    run(source, model, top=top, wrist=wrist, joints=pi05_seeded.STATE, robot=robot)
+    assert {action.shape for action in applied} == {(len(pi05_seeded.STATE),)}
+
+
+@pytest.fixture(scope="module")
+def qwen3_omni(tmp_path_factory):
+    """A seeded model never ends its answer, so each stage gets a short limit."""
+    short = {stage: {"default_sampling_params": {"max_tokens": 6}} for stage in "01"}
+    return qwen_omni_seeded.save_qwen3_omni(tmp_path_factory.mktemp("qwen")), json.dumps(short)
+
+
+def hum(path):
+    waveform = np.asarray(omnivoice_seeded.hum(2), np.float32).reshape(1, -1)
+    write_audio(Audio(sample=0, waveform=waveform, sample_rate=24000), Path(path))
+
+
+@example("docs/text.md", "qwen3-omni")
+def test_pictures_and_sound_as_inputs(source, qwen3_omni):
+    folder, short = qwen3_omni
+    picture(0).save("chart.png")
+    picture(1).save("photo.jpg")
+    hum("claim.wav")
+    names = run(source, {'"qwen3-omni"': f"{str(folder)!r}, stage_overrides={short!r}"})
+    assert names["spoken"].audios
+    assert names["written"].text
+    assert not names["written"].audios
+
+
+@example("recipes/models/qwen3-omni.md", "chat.completions")
+def test_a_spoken_answer_about_a_picture(source, qwen3_omni):
+    folder, short = qwen3_omni
+    flags = "--served-model-name", "qwen3-omni", "--stage-overrides", short
+    with serving(folder, *flags) as server:
+        answer = run(source, client=server.client, data_uri=uri(picture(0)))["answer"]
+    assert answer.choices[0].message.audio.data
+
+
+@example("recipes/models/omnivoice.md", "ref_audio")
+def test_clone_a_voice(source, question, tmp_path):
+    (tmp_path / "question.wav").rename("me.m4a")
+    folder = omnivoice_seeded.save_omnivoice(tmp_path / "omnivoice")
+    with serving(folder, "--deploy", "omnivoice", "--served-model-name", "omnivoice") as server:
+        run(source, address_of(server))
+    with av.open("morning.mp3") as speech:
+        assert speech.duration > 0
+
+
+@example("docs/writing-a-backend.md", "BackendConformance")
+def test_the_conformance_class_names_a_check_that_exists(source):
+    expected_failures = run(source)["TestMine"].expected_failures
+    assert expected_failures.keys() <= {check.name for check in checks("reference")}
