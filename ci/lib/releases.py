@@ -18,6 +18,7 @@ _RELEASED = "ci/released.toml"
 
 
 def main() -> None:
+    """Exits with the faults that it finds, if there are any."""
     released = tomllib.loads((ROOT / _RELEASED).read_text())
     faults = []
     with tempfile.TemporaryDirectory() as folder:
@@ -35,17 +36,20 @@ def main() -> None:
 
 
 def lost_models(old: Path, new: Path) -> Iterator[str]:
+    """Yields a message for each family or recipe that the old core had, and the new lacks."""
     for lost in sorted(_models(old) - _models(new)):
         yield f"omni-core {_version(old)} had the {lost}, which is gone. Put it back."
 
 
 def _models(core: Path) -> set[str]:
-    """A family is there only while it has a recipe to run."""
-    folder = core / "src/omni_core/recipes"
-    recipes = {file.stem for file in folder.glob("*.yaml")}
-    families = tomllib.loads((folder / "families.toml").read_text())["families"]
-    runnable = (name for name, family in families.items() if recipes & family["recipes"].keys())
-    return {f"recipe {name}" for name in recipes} | {f"family {name}" for name in runnable}
+    """Returns the names of the families and recipes in one version's source."""
+    source = core / "src/omni_core"
+    recipes = {file.stem for file in source.glob("**/*.yaml")}
+    families = set(_project(core)["entry-points"].get("omni.families", ()))
+    # omni-core 0.3 listed its families in this file, and had no entry points for them.
+    for listing in source.glob("recipes/families.toml"):
+        families.update(tomllib.loads(listing.read_text())["families"])
+    return {f"recipe {name}" for name in recipes} | {f"family {name}" for name in families}
 
 
 def _export(package: str, commit: str, folder: Path) -> Path:

@@ -77,18 +77,18 @@ for name in {list(recipes())!r}:
     [
         ([], None, []),
         (["wan-i2v"], None, ["recipe wan-i2v"]),
-        (["z-image"], None, ["family z-image", "recipe z-image"]),
+        (["z-image"], None, ["recipe z-image"]),
         ([], "cosmos3", ["family cosmos3"]),
     ],
 )
 def test_ci_notices_a_lost_family_or_recipe(tmp_path, removed, renamed, lost):
-    inside = Path("src/omni_core/recipes")
+    inside = Path("src/omni_core/families")
     folder = shutil.copytree(CORE / inside, tmp_path / inside)
     shutil.copy(CORE / "pyproject.toml", tmp_path)
     for name in removed:
-        (folder / f"{name}.yaml").unlink()
-    text = (folder / "families.toml").read_text()
-    (folder / "families.toml").write_text(text.replace(f"[families.{renamed}]", "[families.other]"))
+        next(folder.glob(f"*/{name}.yaml")).unlink()
+    project = tmp_path / "pyproject.toml"
+    project.write_text(project.read_text().replace(f"\n{renamed} = ", "\nother = "))
     faults = list(releases.lost_models(CORE, tmp_path))
     assert len(faults) == len(lost)
     assert all(f" {name}," in fault for name, fault in zip(lost, faults, strict=True))

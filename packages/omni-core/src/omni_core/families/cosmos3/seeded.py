@@ -1,11 +1,17 @@
 """Cosmos3: video with sound."""
 
+from pathlib import Path
 from typing import Any
 
 import diffusers
 
 from omni_core.bench.families import diffusers_parts as parts
 from omni_core.families.wan import seeded as wan_seeded
+
+
+def save_checkpoint(folder: Path) -> Path:
+    """Saves a tiny Cosmos3 pipeline with seeded weights."""
+    return parts.save(generation, folder)
 
 
 def generation(size: int) -> Any:

@@ -22,6 +22,7 @@ MINIMAX_H3 = Family(
     fusions=f"{__name__}.fusions:FUSIONS",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
+    seeded_checkpoint=f"{__name__}.seeded:save",
 )
 
 FASTH3 = Family(

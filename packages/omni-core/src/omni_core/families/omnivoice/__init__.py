@@ -20,4 +20,5 @@ OMNIVOICE = Family(
     recognize=_recognize,
     stages={"speech": f"{__name__}.stage:OmniVoiceStage"},
     keys={"speech": f"{__name__}.keys:OmniVoiceKeys"},
+    seeded_checkpoint=f"{__name__}.seeded:save_omnivoice",
 )

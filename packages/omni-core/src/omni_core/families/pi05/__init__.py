@@ -21,4 +21,5 @@ PI05 = Family(
     recipes=[Recipe(_FOLDER / "pi05.yaml", {"vision": "torchvision"})],
     recognize=_recognize,
     stages={"action": f"{__name__}.stage:ActionStage"},
+    seeded_checkpoint=f"{__name__}.seeded:save_pi05",
 )

@@ -19,4 +19,5 @@ QWEN_IMAGE = Family(
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
+    seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
 )

@@ -1,11 +1,17 @@
 """Qwen-Image: generation, and editing with one picture or several."""
 
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import transformers
 
 from omni_core.bench.families import diffusers_parts as parts
+
+
+def save_checkpoint(folder: Path) -> Path:
+    """Saves a tiny Qwen-Image pipeline with seeded weights."""
+    return parts.save(generation, folder)
 
 
 def generation(size: int) -> Any:

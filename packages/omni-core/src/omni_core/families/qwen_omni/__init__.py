@@ -31,6 +31,7 @@ QWEN3_OMNI = Family(
     recognize=partial(_recognize, "qwen3_omni_moe"),
     topologies={"qwen3_omni_moe": _WITH_SPEECH, "qwen3_omni_moe_thinker_only": _TEXT_ALONE},
     stages=_STAGES,
+    seeded_checkpoint=f"{__name__}.seeded:save_qwen3_omni",
 )
 
 QWEN25_OMNI = Family(
@@ -41,4 +42,5 @@ QWEN25_OMNI = Family(
     recognize=partial(_recognize, "qwen2_5_omni"),
     topologies={"qwen2_5_omni": _WITH_SPEECH, "qwen2_5_omni_thinker_only": _TEXT_ALONE},
     stages=_STAGES,
+    seeded_checkpoint=f"{__name__}.seeded:save_qwen2_5_omni",
 )

@@ -21,4 +21,5 @@ WAN = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
+    seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
 )

@@ -1,11 +1,17 @@
 """Wan: text to video, image to video, and 2.2's two layouts."""
 
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import transformers
 
 from omni_core.bench.families import diffusers_parts as parts
+
+
+def save_checkpoint(folder: Path) -> Path:
+    """Saves a tiny Wan 2.1 pipeline with seeded weights."""
+    return parts.save(text_to_video, folder)
 
 
 def text_to_video(size: int) -> Any:

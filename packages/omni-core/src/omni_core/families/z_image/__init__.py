@@ -16,4 +16,5 @@ Z_IMAGE = Family(
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
+    seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
 )

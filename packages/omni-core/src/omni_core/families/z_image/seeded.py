@@ -1,5 +1,6 @@
 """Z-Image."""
 
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -7,6 +8,11 @@ import torch
 import transformers
 
 from omni_core.bench.families import diffusers_parts as parts
+
+
+def save_checkpoint(folder: Path) -> Path:
+    """Saves a tiny Z-Image pipeline with seeded weights."""
+    return parts.save(generation, folder)
 
 
 def generation(size: int) -> Any:
