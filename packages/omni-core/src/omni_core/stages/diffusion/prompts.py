@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_core.api import InputError
+from omni_core.internals import pipeline_source
 from omni_core.stages.diffusion import traits
 from omni_core.stages.diffusion.signature import parameters_of
 
@@ -191,7 +192,7 @@ def with_longest_length(pipeline: Any, arguments: Mapping[str, Any]) -> dict[str
     None if that is no more than its default, or the request has chosen a length.
     """
     default = _with_defaults(pipeline, {}).get(LENGTH_OPTION)
-    longest = traits.longest_sequence(pipeline)
+    longest = pipeline_source.max_sequence_length(pipeline.__class__)
     if LENGTH_OPTION in arguments or not isinstance(default, int) or (longest or 0) <= default:
         return None
     return {**arguments, LENGTH_OPTION: longest}
@@ -209,7 +210,7 @@ def _overflow(
     pipeline: Any, arguments: Mapping[str, Any], item: Tokenization
 ) -> tuple[int, int] | None:
     """The text's tokens and the limit, if it is over the limit."""
-    template = traits.template_before_slice(pipeline, item.text)
+    template = traits.template_tokens_before_slice(pipeline, item.text)
     tokens, limits = item.tokens - (template or 0), []
     if item.limit is not None:
         limits.append(item.limit - (template or 0))
@@ -235,7 +236,7 @@ def _words(text: str) -> list[str]:
 
 def _other_remedy(pipeline: Any, arguments: Mapping[str, Any], limit: int) -> str:
     length = _with_defaults(pipeline, arguments).get(LENGTH_OPTION)
-    can_grow = length == limit and length != traits.longest_sequence(pipeline)
+    can_grow = length == limit and length != pipeline_source.max_sequence_length(pipeline.__class__)
     return f", or raise `{LENGTH_OPTION}` if the model was trained for more" if can_grow else ""
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from omni_core.api import InputError
+from omni_core.internals import pipeline_source
 from omni_core.media.images import fit_image
 from omni_core.options.checks import MAX_SIDE
 from omni_core.stages.diffusion import traits
@@ -89,7 +90,7 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
     if isinstance(mask, Image.Image) and _ratio(mask) != _ratio(picture):
         # A mask covers its whole picture, so cropping it alone would move what is repainted.
         arguments["mask_image"] = mask.resize(picture.size)
-    resizes = "width" in parameters and not traits.leaves_its_input_unresized(pipeline)
+    resizes = "width" in parameters and not traits.needs_resized_input(pipeline)
     for name in arguments.keys() & _ALIGNED:
         arguments[name] = _fitted(arguments[name], input_canvas, resizes)
     if "width" in parameters:
@@ -108,7 +109,7 @@ def _lines_up(pipeline: Any) -> bool:
     return bool(
         parameters.keys() & {"strength", "mask_image", "control_image"}
         or pipeline.components.keys() & {"controlnet", "adapter"}
-        or traits.stretches_its_input(pipeline)
+        or pipeline_source.stretches_input(pipeline.__class__)
         or traits.trained_sizes(pipeline)
     )
 
@@ -152,7 +153,7 @@ def _largest_kept(pipeline: Any, trained_area: int) -> float:
 
     Far beyond the size that it was trained for, a model is slow and its results are poor.
     """
-    if traits.has_default_size(pipeline):
+    if pipeline_source.has_default_size(pipeline.__class__):
         return max(2 * trained_area, _SMALL_AREA)
     if parameters_of(pipeline).keys() & {"width", "strength"}:
         return max(2 * trained_area, _LARGE_AREA)  # These are used to refine enlarged pictures.

@@ -1,0 +1,83 @@
+"""The record by which a family states what a diffusers pipeline's signature does not say."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from omni_core.plugin.families import family_table
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineTraits:
+    """PipelineTraits describe how a pipeline behaves, where its signature does not show it.
+
+    Every field is optional. One that is set wins over what omni would infer by searching the
+    pipeline's source text. A family's `pipeline_traits` table maps a regular expression, which
+    must match the whole name of a pipeline class, to one of these records:
+
+        PIPELINE_TRAITS = {"Acme.*Pipeline": PipelineTraits(combines_pictures=True)}
+    """
+
+    # Sizes
+    default_sizes: Mapping[str, int] | None = None
+    """The `width`, `height` and `num_frames` that it uses when those arguments are None."""
+    has_default_size: bool | None = None
+    """Whether it chooses a size when none is given. If not, it follows its input picture."""
+    trained_sizes: Sequence[tuple[int, int]] | None = None
+    """The only (width, height) pairs at which it reads a picture. Empty if it reads any."""
+
+    # Input pictures
+    combines_pictures: bool | None = None
+    """Whether a list of pictures conditions every sample. If not, it takes a list as a batch."""
+    stretches_input: bool | None = None
+    """Whether it resizes its picture to the result's size, or rounds the picture's sides down."""
+    needs_resized_input: bool | None = None
+    """Whether it takes a size, and then fails unless its picture already has that size."""
+    masks_first_frame: bool | None = None
+    """Whether this image-to-video pipeline holds its first frame still with a mask, and so can
+    run on the weights of its text-to-video sibling."""
+    ignores_input_for_one_frame: bool | None = None
+    """Whether it leaves its picture unused when it is asked for a single frame."""
+
+    # Prompts
+    max_sequence_length: int | None = None
+    """The largest `max_sequence_length` that it accepts."""
+    slices_embeddings: bool | None = None
+    """Whether it cuts a prompt's embeddings to `max_sequence_length` after encoding it."""
+    slices_multi_image_embeddings: bool | None = None
+    """The same, for a pipeline that keeps its prompt's template under "multiple_images"."""
+    slices_token_ids: bool | None = None
+    """Whether it cuts a prompt's token ids to its `tokenizer_max_length` after tokenizing it."""
+
+    # Guidance
+    guidance_off_scale: int | None = None
+    """The `guidance_scale` that turns guidance off. For most pipelines it is 1."""
+    batches_guidance: bool | None = None
+    """Whether it runs the prompt and the negative prompt through the denoiser as one batch."""
+    uses_true_cfg_scale: bool | None = None
+    """Whether `true_cfg_scale` sets its guidance, and `guidance_scale` is only an embedding."""
+
+    # Scheduler and decoding
+    scheduler_calls: Mapping[str, Collection[str]] | None = None
+    """The methods that it calls on its scheduler, each with the keywords that it passes."""
+    decodes_whole_video: bool | None = None
+    """Whether it calls `vae.decode(latents).sample`, and so needs all the frames at once."""
+    supports_bfloat16: bool | None = None
+    """Whether it runs in bfloat16. It cannot if it hands its output straight to numpy."""
+
+
+def declared_traits(pipeline_class: type) -> PipelineTraits:
+    """Returns what the installed families state about a pipeline class.
+
+    All the records that match are merged. Where two disagree, the longer pattern wins.
+    """
+    table = family_table("pipeline_traits")
+    merged = _NOTHING_DECLARED
+    for pattern in sorted(table, key=len):
+        if re.fullmatch(pattern, pipeline_class.__name__):
+            fields = vars(table[pattern]).items()
+            merged = replace(merged, **{name: value for name, value in fields if value is not None})
+    return merged
+
+
+_NOTHING_DECLARED = PipelineTraits()
