@@ -75,11 +75,12 @@ def undocumented(source):
     tree = ast.parse(source)
     definitions = [("the module", tree)]
     for node in tree.body:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            if not node.name.startswith("_"):
-                definitions.append((node.name, node))
+        is_definition = isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+        if not is_definition or node.name.startswith("_"):
+            continue
+        definitions.append((node.name, node))
         # A subclass's methods may be overrides, which their base class describes.
-        if isinstance(node, ast.ClassDef) and not node.bases and not node.name.startswith("_"):
+        if isinstance(node, ast.ClassDef) and not node.bases:
             for method in node.body:
                 is_method = isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef)
                 if is_method and not method.name.startswith("_") and not is_accessor(method):

@@ -76,6 +76,9 @@ class Family:
 
     seeded_checkpoint: str | None = None
     """A reference to a function that saves a tiny model with seeded weights in a given folder."""
+    sample_request: str | None = None
+    """A reference to a function that returns a small `Request` that the seeded checkpoint can
+    serve. `omni conform --family` sends it. Without one, it sends a short prompt and no options."""
 
     # Each of the following is a reference to a table. The core merges all families' tables.
     fusions: str | None = None

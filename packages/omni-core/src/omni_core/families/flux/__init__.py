@@ -10,4 +10,5 @@ FLUX = Family(
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
+    conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
 )

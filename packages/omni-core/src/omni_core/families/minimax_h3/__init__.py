@@ -23,6 +23,7 @@ MINIMAX_H3 = Family(
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     seeded_checkpoint=f"{__name__}.seeded:save",
+    conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
 )
 
 FASTH3 = Family(
