@@ -9,7 +9,7 @@ Features: "video" (5-D tensors), "group_norm", "rms_norm", "strided", and "silu"
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Size, Tensor
 
@@ -50,6 +50,7 @@ class RmsNorm:
 class Convolution:
     """Inputs may have any strides, and the kernel chooses the output's."""
 
+    operator: ClassVar[str] = "convolution"
     input: Tensor
     """[batch, channels, height, width], or [batch, channels, frames, height, width]. Video is
     causal: an output frame reads its own input frame and earlier ones."""

@@ -1,4 +1,4 @@
-"""The kernel contract: an implementation of one operator, and what it can take."""
+"""The kernel contract: an implementation of one operator, and which calls it can take."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -6,9 +6,27 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+OPERATORS = (
+    "attention",
+    "convolution",
+    "linear",
+    "paged_attention",
+    "rms_norm",
+    "rope",
+    "swiglu",
+    "scaled_residual",
+    "group_norm_silu",
+    "vae_decode",
+    "vae_encode",
+)
+"""The operators that a kernel may implement. A platform with a kernel for any other is refused."""
+
 
 class Problem(NamedTuple):
-    """All that selection may depend on. Read it by name: later versions may add fields."""
+    """A Problem describes a call by all that kernel selection may depend on.
+
+    Read its fields by name, since later versions may add more.
+    """
 
     operator: str
     device_type: str
@@ -18,19 +36,23 @@ class Problem(NamedTuple):
     may have "gradients", "autocast", "mixed_dtypes" and "tracing" (tensor subclasses, or a tracer
     that records torch operations)."""
     shape: Any
-    """An `AttentionShape`, a `ConvolutionShape`, or the shape of a fused operator's input."""
+    """An `AttentionShape`, a `ConvolutionShape`, a `VaeShape`, or the shape of a fused operator's
+    input."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """A dtype or feature that is not declared here is not supported."""
+    """Limits declare which calls a kernel can take.
+
+    A dtype or feature that is not declared here is not supported.
+    """
 
     dtypes: Collection[torch.dtype]
     features: Collection[str] = ()
     architectures: Collection[str] | None = None
     """None for every architecture of the platform."""
     max_head_dim: int = 0
-    """An attention kernel must declare it."""
+    """The largest head size. An attention kernel must declare it."""
     head_dim_multiple: int = 1
     views: bool = False
     """An attention kernel takes views whose last dimension is dense. Otherwise the core makes
@@ -47,19 +69,22 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
+    """A Kernel is a platform's implementation of one operator."""
+
     name: str
     operator: str
-    """Its function takes an `Attention` for "attention", a `Convolution` for "convolution", or
-    the fused operator's class that has this `operator`."""
+    """One of `OPERATORS`. The kernel's function takes an `Attention` for "attention", and
+    otherwise the call class that has this `operator`."""
     load: Callable[[], Callable[[Any], torch.Tensor]]
-    """Returns the function. It leaves its inputs alone, and its output outlives later calls."""
+    """Returns the function, which must leave its inputs alone, and whose output must outlive later
+    calls."""
     limits: Limits
     declines: Callable[[Problem], str | None] | None = None
     """Gives a reason to refuse a problem that `limits` cannot express."""
     slower: Callable[[Problem], str | None] | None = None
     """Gives a reason why the next kernel is faster. Ignored when this one is chosen by name."""
     approximate: bool = False
-    """Runs only when chosen by name."""
+    """An approximate kernel runs only when it is chosen by name."""
     proven: bool = False
     """It has passed its tests on this kind of hardware. Otherwise the core compares it with the
     reference on first use, and stops using it if they differ."""
@@ -69,4 +94,7 @@ class KernelSelector(Protocol):
     """Runs operators on one platform's best kernels. A stage finds one in its `StageSetup`."""
 
     def apply(self, call: Any) -> torch.Tensor:
-        """Runs a call, such as an `RmsNormalization`, on the best kernel that takes it."""
+        """Runs a call, such as an `RmsNormalization`, on the best kernel that takes it.
+
+        It takes every operator's call class but `Attention`, for which there is `omni_core.attend`.
+        """

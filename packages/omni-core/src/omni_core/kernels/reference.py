@@ -21,6 +21,7 @@ from omni_core.api import (
     ScaledResidual,
     SwiGlu,
 )
+from omni_core.api.vae import VaeDecode, VaeEncode
 from omni_core.kernels.decoding import linear, paged_attention
 
 # Masks are built for this many query-key pairs at a time, so memory stays linear.
@@ -179,6 +180,16 @@ def group_norm_silu(call: GroupNormSilu) -> Tensor:
     return functional.silu(_normalize(_wide(call.input), call.norm)).to(call.dtype)
 
 
+def vae_decode(call: VaeDecode) -> Tensor:
+    """Decodes with the library's own code."""
+    return call.stock()
+
+
+def vae_encode(call: VaeEncode) -> Tensor:
+    """Encodes with the library's own code."""
+    return call.stock()
+
+
 def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -191,8 +202,17 @@ def _kernel(operator: str, function: Callable[[Any], Tensor]) -> Kernel:
 
 
 _FUNCTIONS = (
-    *(attention, convolution, linear, paged_attention),
-    *(rms_norm, rope, swiglu, scaled_residual, group_norm_silu),
+    attention,
+    convolution,
+    linear,
+    paged_attention,
+    rms_norm,
+    rope,
+    swiglu,
+    scaled_residual,
+    group_norm_silu,
+    vae_decode,
+    vae_encode,
 )
 KERNELS = {f.__name__: _kernel(f.__name__, f) for f in _FUNCTIONS}
 JUDGES: dict[str, Callable[[Any], Tensor]] = {f.__name__: f for f in _FUNCTIONS}

@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from omni_core.api import InputError, Kernel, Platform, Problem, StageSetup
-from omni_core.kernels import fused, reference, segments
-from omni_core.kernels.limits import refusal, wrong_architecture
+from omni_core.api import Convolution, InputError, Kernel, OmniError, Platform, Problem, StageSetup
+from omni_core.api.kernel import OPERATORS
+from omni_core.kernels import reference, segments
+from omni_core.kernels.convolution import convolution_problem
+from omni_core.kernels.fused import Fused, fused_problem
+from omni_core.kernels.limits import outline, refusal, wrong_architecture
+from omni_core.kernels.vae import VaeCall, running_vae_call, vae_problem
 from omni_core.plugin import Backend
 from omni_core.plugin.errors import summarize, unknown
 
@@ -20,9 +24,16 @@ log = logging.getLogger("omni_core")
 
 FAILED_FIRST_USE = "on first use it"
 
+_REMEMBERED_CHOICES = 4096
+_TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_WIDE_TOLERANCE = 1e-4
+# A VAE's rounding adds up over dozens of layers, and its float32 convolutions may run in TF32.
+_VAE_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_WIDE_VAE_TOLERANCE = 3e-3
+
 
 class Route(NamedTuple):
-    """Where a call went, in names only."""
+    """A Route records where a call went, in names only."""
 
     operator: str
     kernel: str | None
@@ -33,6 +44,8 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
+    """A Choice is the kernel that selection picked for a problem, loaded and ready to call."""
+
     kernel: Kernel
     function: Callable[[Any], Tensor]
     route: Route
@@ -40,7 +53,7 @@ class Choice:
 
 
 class Selector:
-    """One confirmed platform's kernels."""
+    """Chooses among one confirmed platform's kernels, and checks each on its first use."""
 
     def __init__(self, backend: Backend, platform: Platform, checks_first_use: bool = True) -> None:
         self._checks_first_use = checks_first_use
@@ -48,45 +61,43 @@ class Selector:
         self.platform = platform
         self.architecture = platform.architecture()
         self.compiled_routes: Counter[Route] = Counter()
+        """The calls that graphs made by torch.compile have made."""
         self.direct_routes: Counter[Route] = Counter()
         """The calls that stages have made through `apply`."""
-        self._kernels = (*self._ranked(), *reference.KERNELS.values())
+        self._kernels = (*self._platform_kernels(), *reference.KERNELS.values())
+        # The next three are keyed by operator and kernel name.
         self._functions: dict[tuple[str, str], Callable[[Any], Tensor]] = {}
         self._faults: dict[tuple[str, str], str] = {}
-        self._checked: set[object] = set()
-        self.choose = lru_cache(maxsize=4096)(self._choose)
-
-    def _ranked(self) -> list[Kernel]:
-        defaults = self.backend.defaults
-        order = defaults.get(f"kernel_order.{self.architecture}") or defaults.get("kernel_order")
-        names: Any = order.value if order else ()
-        place = {name: index for index, name in enumerate(names)}
-        return sorted(self.platform.kernels(), key=lambda k: place.get(k.name, len(place)))
+        self._retired: dict[tuple[str, str], str] = {}
+        self._passed_trials: set[object] = set()
+        self.choose = lru_cache(maxsize=_REMEMBERED_CHOICES)(self._choose)
+        """Returns the `Choice` for a problem, given a kernel's name or None for the best."""
 
     def apply(self, call: Any) -> Tensor:
-        """Runs a call to a fused operator on the best kernel that takes it."""
-        output, choice = self.run(fused.fused_problem(call), None, lambda kernel: call)
+        """Runs a stage's call on the best kernel that takes it, and counts it."""
+        if isinstance(call, Fused):
+            output, choice = self.run(fused_problem(call), None, lambda kernel: call)
+        elif isinstance(call, Convolution):
+            problem = convolution_problem(call, outline("convolution", call.input))
+            output, choice = self.run(problem, None, lambda kernel: call)
+        elif isinstance(call, VaeCall):
+            output, choice = self.run_vae(call)
+        else:
+            raise InputError(
+                f"`apply` cannot run a {type(call).__name__}. Give it a call class of "
+                "omni_core.api, such as Linear. For attention, call omni_core.attend."
+            )
         self.direct_routes[choice.route] += 1
         return output
-
-    def retired(self) -> dict[str, str]:
-        """Returns the kernels that failed their first use, with what went wrong."""
-        faults = self._faults.items()
-        return {name: fault for (_, name), fault in faults if fault.startswith(FAILED_FIRST_USE)}
-
-    def ranking(self, operator: str) -> list[Kernel]:
-        return [kernel for kernel in self._kernels if kernel.operator == operator]
-
-    def named(self, operator: str, name: str) -> Kernel:
-        kernels = {kernel.name: kernel for kernel in self.ranking(operator)}
-        if name not in kernels:
-            raise unknown(f"{operator} kernel for platform {self.backend.name!r}:", name, kernels)
-        return kernels[name]
 
     def run(
         self, problem: Problem, wanted: str | None, prepare: Callable[[Kernel], object]
     ) -> tuple[Tensor, Choice]:
-        """`prepare` builds the call in the layout that the chosen kernel needs."""
+        """Runs a call on the kernel named `wanted`, or else on the best one.
+
+        `prepare` builds the call in the layout that the chosen kernel needs. A kernel that fails
+        its first use is retired, and the next one runs.
+        """
         while True:
             choice = self.choose(problem, wanted)
             kernel = choice.kernel
@@ -94,21 +105,64 @@ class Selector:
             if kernel.proven or kernel.approximate or not self._checks_first_use:
                 return choice.function(call), choice
             trial = (kernel.name, _size_class(problem))
-            if trial in self._checked:
+            if trial in self._passed_trials:
                 return choice.function(call), choice
-            if (output := self._check(choice, call, prepare, trial)) is not None:
+            output = self._run_trial(choice, call, prepare, trial)
+            if output is not None:
                 return output, choice
+
+    def run_vae(self, call: VaeCall) -> tuple[Tensor, Choice]:
+        """Runs a VAE call on the best kernel that takes it."""
+        with running_vae_call():
+            return self.run(vae_problem(call), None, lambda kernel: call)
+
+    def retired(self) -> dict[str, str]:
+        """Returns the kernels that raised or were wrong on first use, with what went wrong."""
+        faults = self._retired.copy()  # Health checks read this while other threads run kernels.
+        return {name: fault for (_, name), fault in faults.items()}
+
+    def ranking(self, operator: str) -> list[Kernel]:
+        """Returns an operator's kernels in the order in which they are tried, reference last."""
+        return [kernel for kernel in self._kernels if kernel.operator == operator]
+
+    def named(self, operator: str, name: str) -> Kernel:
+        """Returns the kernel of that name, or raises an error that lists the operator's kernels."""
+        kernels = {kernel.name: kernel for kernel in self.ranking(operator)}
+        if name not in kernels:
+            raise unknown(f"{operator} kernel for platform {self.backend.name!r}:", name, kernels)
+        return kernels[name]
+
+    def unavailable(self, kernel: Kernel) -> str | None:
+        """Returns why a kernel takes no call at all here, or None if it may take some."""
+        return wrong_architecture(kernel, self.architecture) or self._load(kernel)
+
+    def _platform_kernels(self) -> list[Kernel]:
+        """Returns the platform's kernels, with those that `kernel_order` names first."""
+        kernels = list(self.platform.kernels())
+        for kernel in kernels:
+            if kernel.operator not in OPERATORS:
+                raise OmniError(
+                    f"The kernel {kernel.name!r} has an unknown operator, {kernel.operator!r}. "
+                    f"The operators are {', '.join(OPERATORS)}."
+                )
+        defaults = self.backend.defaults
+        order = defaults.get(f"kernel_order.{self.architecture}") or defaults.get("kernel_order")
+        names: Any = order.value if order else ()
+        positions = {name: index for index, name in enumerate(names)}
+        return sorted(kernels, key=lambda kernel: positions.get(kernel.name, len(positions)))
 
     def _choose(self, problem: Problem, wanted: str | None) -> Choice:
         refusals: list[tuple[str, str]] = []
         operator = problem.operator
-        for kernel in [self.named(operator, wanted)] if wanted else self.ranking(operator):
+        candidates = [self.named(operator, wanted)] if wanted else self.ranking(operator)
+        for kernel in candidates:
             reason = self._refusal(kernel, problem, by_name=bool(wanted)) or self._load(kernel)
             if reason is None:
                 route = Route(operator, kernel.name, tuple(refusals))
                 function = self._functions[operator, kernel.name]
                 return Choice(kernel, function, route, kernel is reference.KERNELS[operator])
             refusals.append((kernel.name, reason))
+        # The reference takes every call, so only a kernel that was asked for by name ends here.
         raise InputError(
             f"The {operator} kernel {wanted!r} refuses this call: {reason}. "
             "Leave the kernel unnamed to have one chosen."
@@ -122,15 +176,12 @@ class Selector:
         if kernel.approximate and not by_name:
             return "it is approximate, so it runs only when chosen by name"
         reason = refusal(kernel, problem, self.architecture)
-        if reason or by_name or not (kernel.slower and problem.shape):
-            return reason
-        return kernel.slower(problem)
-
-    def unavailable(self, kernel: Kernel) -> str | None:
-        """Why the kernel takes no call at all here."""
-        return wrong_architecture(kernel, self.architecture) or self._load(kernel)
+        if not reason and not by_name and kernel.slower and problem.shape:
+            return kernel.slower(problem)
+        return reason
 
     def _load(self, kernel: Kernel) -> str | None:
+        """Loads a kernel's function once. Returns why it cannot be used, if it cannot."""
         key = (kernel.operator, kernel.name)
         if key not in self._functions and key not in self._faults:
             try:
@@ -142,29 +193,33 @@ class Selector:
                 self._faults[key] = f"it failed to load ({summarize(error)})"
         return self._faults.get(key)
 
-    def _check(
+    def _run_trial(
         self, choice: Choice, call: object, prepare: Callable[[Kernel], object], trial: object
     ) -> Tensor | None:
-        """The kernel's output if it equals the reference's. Otherwise retires the kernel."""
-        kernel = choice.kernel
-        expected = reference.JUDGES[kernel.operator](prepare(reference.KERNELS[kernel.operator]))
+        """Returns the kernel's output if it equals the reference's. Otherwise retires it."""
+        operator = choice.kernel.operator
+        expected = reference.JUDGES[operator](prepare(reference.KERNELS[operator]))
         try:
             output = choice.function(call)
             if not expected.isfinite().all():
                 return expected  # This call can prove nothing.
-            fault = difference(output, expected)
+            fault = difference(output, expected, operator)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             fault = f"raised {summarize(error)}"
-        if fault is None:
-            if expected.any():  # Nor can a warm-up on zeros.
-                self._checked.add(trial)
-            return output
-        self._faults[kernel.operator, kernel.name] = f"{FAILED_FIRST_USE} {fault}"
+        if fault is not None:
+            self._retire(choice.kernel, fault)
+            return None
+        if expected.any():  # A warm-up on zeros proves nothing either.
+            self._passed_trials.add(trial)
+        return output
+
+    def _retire(self, kernel: Kernel, fault: str) -> None:
+        key = (kernel.operator, kernel.name)
+        self._faults[key] = self._retired[key] = f"{FAILED_FIRST_USE} {fault}"
         self.choose.cache_clear()
         log.warning("Kernel %s %s, and will not be used.", kernel.name, fault)
-        return None
 
 
 def selector_of(setup: StageSetup) -> Selector:
@@ -173,23 +228,24 @@ def selector_of(setup: StageSetup) -> Selector:
     return setup.kernels
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """The relative L2 error that rounding explains."""
-    return {torch.float16: 5e-3, torch.bfloat16: 3e-2}.get(dtype, 1e-4)
+def tolerance(dtype: torch.dtype, operator: str | None = None) -> float:
+    """Returns the relative L2 error that rounding explains, which is larger for a whole VAE."""
+    if operator in ("vae_decode", "vae_encode"):
+        return _VAE_TOLERANCES.get(dtype, _WIDE_VAE_TOLERANCE)
+    return _TOLERANCES.get(dtype, _WIDE_TOLERANCE)
 
 
-def difference(output: Tensor, expected: Tensor) -> str | None:
-    """How an output differs from the reference's by more than rounding, if it does."""
+def difference(output: Tensor, expected: Tensor, operator: str | None = None) -> str | None:
+    """Returns how an output differs from the reference's by more than rounding, if it does."""
     if (output.shape, output.dtype) != (expected.shape, expected.dtype):
         return (
             f"gave {output.dtype} {list(output.shape)} for {expected.dtype} {list(expected.shape)}"
         )
     wide = torch.promote_types(expected.dtype, torch.float32)
-    gap, size = (
-        torch.linalg.vector_norm(x.detach(), dtype=wide) for x in (output - expected, expected)
-    )
+    gap = torch.linalg.vector_norm((output - expected).detach(), dtype=wide)
+    size = torch.linalg.vector_norm(expected.detach(), dtype=wide)
     error = float(gap / size.clamp(min=1e-30))
-    if error <= tolerance(expected.dtype):
+    if error <= tolerance(expected.dtype, operator):
         return None
     return f"differed from the reference (relative error {error:.1e})"
 

@@ -1,0 +1,60 @@
+"""Describes a call to a VAE operator for kernel selection."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+
+from torch import nn
+
+from omni_core.api import Problem
+from omni_core.api.vae import VaeDecode, VaeEncode, VaeShape
+from omni_core.internals.vae import forward_hooks
+from omni_core.kernels.limits import outline
+
+VaeCall = VaeDecode | VaeEncode
+
+_FEATURE_BY_NDIM = {3: "audio", 5: "video"}
+_IN_VAE_CALL = ContextVar("in_vae_call", default=False)
+
+
+def vae_problem(call: VaeCall) -> Problem:
+    """Returns what selection needs to know about a call."""
+    x = call.input
+    general = outline(call.operator, x, next(call.vae.parameters(), None))
+    features = set(general.features)
+    if x.ndim in _FEATURE_BY_NDIM:
+        features.add(_FEATURE_BY_NDIM[x.ndim])
+    if call.conditioning:
+        features.add("conditioning")
+    if _has_user_hooks(call.vae):
+        features.add("hooks")
+    frames, height, width = (1, 1, 1, *x.shape[2:])[-3:]
+    shape = VaeShape(type(call.vae).__name__, x.shape[0], x.shape[1], frames, height, width)
+    return general._replace(features=frozenset(features), shape=shape)
+
+
+@contextmanager
+def running_vae_call() -> Iterator[None]:
+    """Marks a VAE kernel's run, so that a kernel which calls `vae.decode` gets the library's own
+    method, and is not selected again."""
+    token = _IN_VAE_CALL.set(True)
+    try:
+        yield
+    finally:
+        _IN_VAE_CALL.reset(token)
+
+
+def is_in_vae_call() -> bool:
+    """Returns whether a VAE kernel is running further up the stack."""
+    return _IN_VAE_CALL.get()
+
+
+def _has_user_hooks(vae: nn.Module) -> bool:
+    for module in vae.modules():
+        for hook in forward_hooks(module):
+            function = hook.func if isinstance(hook, partial) else hook
+            # omni's own hooks change only the layout of a result, or mark its infinite values.
+            if not str(getattr(function, "__module__", "")).startswith("omni_core."):
+                return True
+    return False
