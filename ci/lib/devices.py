@@ -11,11 +11,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 MASK = "OMNI_LANE_DEVICES"
-"""Holds the name of the vendor's variable."""
+"""This variable holds the name of the vendor's visibility variable."""
 
-_MOST = 2
+_MAX_DEVICES = 2
 _WAIT_SECONDS = 1800
-_LOOK = """
+_POLL_SECONDS = 0.2
+_COUNT_DEVICES = """
 import sys
 from omni_core.api import OmniError
 from omni_core.kernels.platforms import open_platform
@@ -30,36 +31,42 @@ print("", selector.backend.visibility_variable, selector.platform.device_count()
 @contextmanager
 def leased(backend: str, python: Sequence[str]) -> Iterator[int]:
     """Masks every device but those that this job holds, and yields how many it does."""
-    found = subprocess.run([*python, "-c", _LOOK, backend], stdout=subprocess.PIPE, text=True)
-    if found.returncode:
+    command = [*python, "-c", _COUNT_DEVICES, backend]
+    counted = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if counted.returncode:
         sys.exit(1)
-    variable, count = found.stdout.split()[-2:]
-    given = os.environ.get(variable)
-    visible = given.replace(" ", "").split(",") if given else list(map(str, range(int(count))))
-    with lease(backend, visible[: int(count)]) as held:
-        os.environ.update({variable: ",".join(held), MASK: variable})
-        yield len(held)
+    variable, count = counted.stdout.split()[-2:]  # Vendor libraries print too.
+    mask = os.environ.get(variable)
+    visible = mask.replace(" ", "").split(",") if mask else list(map(str, range(int(count))))
+    with lease(backend, visible[: int(count)]) as locked:
+        os.environ.update({variable: ",".join(locked), MASK: variable})
+        yield len(locked)
 
 
 @contextmanager
-def lease(backend: str, visible: Sequence[str], most: int = _MOST) -> Iterator[list[str]]:
-    """The system releases a lock when its process ends, however it ends."""
+def lease(backend: str, visible: Sequence[str], most: int = _MAX_DEVICES) -> Iterator[list[str]]:
+    """Waits for a free device, locks up to `most` of them, and yields their ids.
+
+    The system releases a lock when its process ends, however it ends.
+    """
     folder = Path(os.environ.get("OMNI_LANE_LOCKS", "/tmp"))
     deadline = time.monotonic() + _WAIT_SECONDS
-    held: list[str] = []
+    locked: list[str] = []
     with ExitStack() as stack:
         while True:
             for device in visible:
-                path = folder / f"omni-{backend}-{quote(device, safe='')}.lock"
-                if len(held) < most and (lock := _try_lock(path)) is not None:
+                if len(locked) == most:
+                    break
+                lock = _try_lock(folder / f"omni-{backend}-{quote(device, safe='')}.lock")
+                if lock is not None:
                     stack.callback(os.close, lock)
-                    held.append(device)
-            if held:
+                    locked.append(device)
+            if locked:
                 break
             if time.monotonic() > deadline:
                 sys.exit(f"Other jobs have held every {backend} device for {_WAIT_SECONDS} s.")
-            time.sleep(0.2)
-        yield held
+            time.sleep(_POLL_SECONDS)
+        yield locked
 
 
 def _try_lock(path: Path) -> int | None:
@@ -73,8 +80,9 @@ def _try_lock(path: Path) -> int | None:
 
 
 def narrow_to_worker() -> None:
-    """In a pytest-xdist worker, before anything opens a device."""
-    worker, variable = os.environ.get("PYTEST_XDIST_WORKER"), os.environ.get(MASK)
+    """Leaves a pytest-xdist worker with one device. Call it before anything opens a device."""
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    variable = os.environ.get(MASK)
     if worker and variable:
-        held = os.environ[variable].split(",")
-        os.environ[variable] = held[int(worker.removeprefix("gw"))]
+        locked = os.environ[variable].split(",")
+        os.environ[variable] = locked[int(worker.removeprefix("gw"))]

@@ -1,39 +1,84 @@
-"""The Python environments that lanes run in."""
+"""Prepares the Python environments that lanes run in. Each is returned as a command for Python."""
 
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from lanes import ROOT, Lane
 
 # What a device's machine needs beside its own torch, transformers and pytest.
-_WHEELS = """accelerate annotated-types certifi charset-normalizer diffusers execnet hypothesis idna
-importlib-metadata pillow pip psutil pydantic pydantic-core pytest-xdist requests setuptools
-sortedcontainers soxr typing-extensions typing-inspection urllib3 zipp"""
+_WHEELS = """accelerate annotated-types cachetools certifi charset-normalizer diffusers execnet
+hypothesis idna importlib-metadata pillow pip platformdirs psutil pydantic pydantic-core
+pytest-xdist requests setuptools sortedcontainers soxr typing-extensions typing-inspection urllib3
+zipp"""
 _MAX_BUNDLE_BYTES = 60 * 2**20  # With the checkout, under the 64 MiB that an offline host takes.
+_GLIBC_MINOR_VERSIONS = range(12, 29)
+_CORE = ROOT / "packages/omni-core"
 _PINS = ROOT / "ci/pins.txt"
 
 
-def locked(lane: Lane, folder: Path) -> list[str]:
+def without_device(lane: Lane, folder: Path) -> list[str]:
+    """Returns the Python that runs a lane on this machine. What it installs goes in `folder`."""
     if lane.extra:
-        return _with_extra(lane, folder)
-    if not lane.environment:
-        return ["ci/uv", "run", "python"]
-    ours = [f"--editable=packages/{name}" for name in ("omni-core", *lane.packages)]
-    tools = ["hypothesis", "pytest", "pytest-xdist", "setuptools"]
-    libraries = [
-        pin for pin in _PINS.read_text().split() if pin.startswith(("diffusers", "transf"))
-    ]
-    install = ["ci/uv", "pip", "install", "--no-config", "--quiet", "--python", str(folder)]
-    _call("ci/uv", "venv", "--quiet", "--python", sys.executable, folder)
-    _call(*install, *ours, *tools, *libraries, *lane.environment)
-    return [str(folder / "bin/python")]
+        return _locked_with_extra(lane, folder)
+    if lane.environment:
+        return _with_other_versions(lane, folder)
+    python = ["ci/uv", "run", "python"]
+    if lane.is_outside:
+        executable = _call(*python, "-c", "import sys; print(sys.executable)").strip()
+        # With no dependencies, since a package index could offer a stranger's omni-core.
+        install = ["ci/uv", "pip", "install", "--no-config", "--quiet", "--no-deps"]
+        with _copies_of(lane.packages) as packages:
+            _call(
+                *install, "--python", executable, "--target", folder, *packages, *lane.requirements
+            )
+        prepend_to_python_path(folder)
+    return python
 
 
-def _with_extra(lane: Lane, folder: Path) -> list[str]:
+def over_vendor_python(python: str, lane: Lane, site: Path) -> list[str]:
+    """Puts this checkout and the bundle on the path of a Python that has the vendor's torch."""
+    version = _call(python, "-c", "import sys; print(*sys.version_info[:2], sep='.')").strip()
+    wheels = sorted(bundle(lane, version).glob("*.whl"))
+    (pip,) = (f"{wheel}/pip" for wheel in wheels if wheel.name.startswith("pip-"))
+    install = [python, pip, "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
+    _call(*install, "--target", site, *wheels)
+    prepend_to_python_path(site)
+    with _copies_of([_CORE, *lane.packages]) as packages:
+        _call(*install, "--no-build-isolation", "--upgrade", "--target", site, *packages)
+    return [python]
+
+
+def bundle(lane: Lane, python_version: str) -> Path:
+    """Returns the folder of wheels for this kind of processor. It downloads them once."""
+    folder = ROOT / ".bundle" / f"{lane.name}-{python_version}"
+    if folder.is_dir():
+        return folder
+    machine = os.uname().machine
+    download = ["ci/pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    download.append(f"--python-version={python_version}")
+    download += [f"--platform=manylinux_2_{minor}_{machine}" for minor in _GLIBC_MINOR_VERSIONS]
+    requirements = [*_WHEELS.split(), *lane.requirements, *lane.wheels]
+    with tempfile.TemporaryDirectory() as downloads:
+        _call(*download, "-c", _PINS, "-d", downloads, *requirements)
+        if sum(path.stat().st_size for path in Path(downloads).iterdir()) > _MAX_BUNDLE_BYTES:
+            sys.exit(f"The bundle is over {_MAX_BUNDLE_BYTES >> 20} MiB. Take a wheel out.")
+        shutil.copytree(downloads, folder)
+    return folder
+
+
+def prepend_to_python_path(folder: Path) -> None:
+    """Lets child processes import from a folder. It keeps the inherited path, where CANN is."""
+    inherited = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = f"{folder}{os.pathsep}{inherited}" if inherited else str(folder)
+
+
+def _locked_with_extra(lane: Lane, folder: Path) -> list[str]:
     sync = ["ci/uv", "sync", "--quiet", "--all-packages", "--extra", lane.extra]
     _call("env", f"UV_PROJECT_ENVIRONMENT={folder}", *sync)
     for plugin in lane.plugins:
@@ -41,38 +86,30 @@ def _with_extra(lane: Lane, folder: Path) -> list[str]:
     return [str(folder / "bin/python")]
 
 
-def over(python: str, lane: Lane, site: Path) -> list[str]:
-    """Puts this checkout and the bundle on the path of a Python that has the vendor's torch."""
-    version = _call(python, "-c", "import sys; print(*sys.version_info[:2], sep='.')").strip()
-    wheels = sorted(bundle(lane, version).glob("*.whl"))
-    (pip,) = (f"{wheel}/pip" for wheel in wheels if wheel.name.startswith("pip-"))
-    install = [python, pip, "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
-    _call(*install, "--target", site, *wheels)
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(site), os.environ.get("PYTHONPATH")])  # CANN is on the inherited one.
-    )
-    with tempfile.TemporaryDirectory() as copies:  # Building would litter the checkout.
-        ours = [
-            shutil.copytree(ROOT / "packages" / name, Path(copies, name))
-            for name in ("omni-core", *lane.packages)
+def _with_other_versions(lane: Lane, folder: Path) -> list[str]:
+    packages = [f"--editable={package}" for package in (_CORE, *lane.packages)]
+    tools = ["hypothesis", "pytest", "pytest-xdist", "setuptools"]
+    pins = _PINS.read_text().split()
+    libraries = [pin for pin in pins if pin.startswith(("diffusers", "transformers"))]
+    install = ["ci/uv", "pip", "install", "--no-config", "--quiet", "--python", str(folder)]
+    _call("ci/uv", "venv", "--quiet", "--python", sys.executable, folder)
+    _call(*install, *packages, *tools, *libraries, *lane.environment, *lane.requirements)
+    return [str(folder / "bin/python")]
+
+
+@contextmanager
+def _copies_of(packages: Sequence[Path]) -> Iterator[list[Path]]:
+    """Yields copies to build from, since building would litter the packages' own folders."""
+
+    # An outside package's folder may hold its own environment, or a checkout of omni.
+    def skipped(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if name in (".git", ".venv") or Path(folder, name) == ROOT]
+
+    with tempfile.TemporaryDirectory() as copies:
+        yield [
+            shutil.copytree(package, Path(copies, package.name), ignore=skipped)
+            for package in packages
         ]
-        _call(*install, "--no-build-isolation", "--upgrade", "--target", site, *ours)
-    return [python]
-
-
-def bundle(lane: Lane, version: str) -> Path:
-    """The folder of wheels for this kind of processor. It downloads them unless they are there."""
-    folder = ROOT / ".bundle" / f"{lane.name}-{version}"
-    if not folder.is_dir():
-        platforms = [f"--platform=manylinux_2_{n}_{os.uname().machine}" for n in range(12, 29)]
-        options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--python-version={version}"]
-        with tempfile.TemporaryDirectory() as partial:
-            download = ["ci/pip", "download", *options, *platforms]
-            _call(*download, "-c", _PINS, "-d", partial, *_WHEELS.split(), *lane.wheels)
-            if sum(path.stat().st_size for path in Path(partial).iterdir()) > _MAX_BUNDLE_BYTES:
-                sys.exit(f"The bundle is over {_MAX_BUNDLE_BYTES >> 20} MiB. Take a wheel out.")
-            shutil.copytree(partial, folder)
-    return folder
 
 
 def _call(*command: str | Path) -> str:

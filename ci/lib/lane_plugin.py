@@ -1,4 +1,4 @@
-"""The lanes' pytest plugin: a device for each worker, and a report of the kernels that passed."""
+"""This pytest plugin gives each worker a device, and reports the kernels that passed."""
 
 import json
 from pathlib import Path
@@ -12,14 +12,17 @@ _rows: set[tuple[str, str, str]] = set()
 
 
 def pytest_addoption(parser: Any) -> None:
+    """Adds the flag that says where the report goes."""
     parser.addoption("--lane-report", type=Path)
 
 
 def pytest_configure(config: Any) -> None:
-    config.option.maxworkerrestart = "0"  # A replacement's number would name no device.
+    """Keeps a crashed worker from being replaced, since its successor would have no device."""
+    config.option.maxworkerrestart = "0"
 
 
 def pytest_runtest_logreport(report: Any) -> None:
+    """Notes the kernels that a test ran. A skipped or "not exercised" check is no evidence."""
     if report.when == "call" and report.passed:
         facts = dict(report.user_properties)
         kernels = [value for name, value in report.user_properties if name == "kernel" and value]
@@ -27,6 +30,7 @@ def pytest_runtest_logreport(report: Any) -> None:
 
 
 def pytest_sessionfinish(session: Any) -> None:
+    """Writes the report, from the process that has heard from every worker."""
     path = session.config.option.lane_report
     if path and not hasattr(session.config, "workerinput"):
         names = ("kernel", "evidence", "architecture")

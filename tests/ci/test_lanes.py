@@ -21,7 +21,7 @@ CORE = "packages/omni-core/src/omni_core"
         (["packages/omni-npu/src/omni_npu/probe.py", "docs/usage.md"], ["npu"]),
         (["packages/omni-triton/src/omni_triton/rope.py"], ["cuda", "rocm"]),
         (["packages/omni-xpu/pyproject.toml", "ci/arm"], ["xpu"]),
-        (["ci/lanes/cuda.toml", "ci/reports/cuda.json"], ["cuda"]),
+        (["packages/omni-cuda/lane.toml", "ci/reports/cuda.json"], ["cuda"]),
         (["packages/omni-core/src/omni_core/api/kernel.py"], EVERY),
         (["ci/vllm_platform/pyproject.toml"], []),
         (["pyproject.toml"], EVERY),
@@ -58,7 +58,8 @@ def repository(tmp_path):
         (f"{CORE}/stages/text/vllm_host.py", {"vllm"}),
         ("packages/omni-npu/pyproject.toml", {"install"}),
         ("packages/omni-core/pyproject.toml", {"floors", "install"}),
-        ("ci/lanes/triton.toml", {"triton"}),
+        ("packages/omni-triton/lane.toml", {"triton"}),
+        ("ci/lanes/ray.toml", {"ray"}),
         (lanes.LAST_FULL_RUN, set(lanes.LANES)),  # It then names no commit that git knows.
     ],
 )
@@ -72,7 +73,44 @@ def test_a_slow_lane_is_due_when_its_paths_differ_from_the_last_full_run(reposit
 def test_each_path_of_a_slow_lane_exists(name):
     """After a move, a path that matches nothing would never make its lane due again."""
     for path in lanes.LANES[name].paths:
-        assert list(lanes.ROOT.glob(path)), path
+        assert list(lanes.ROOT.glob(str(path.relative_to(lanes.ROOT)))), path
+
+
+def test_a_lane_is_found_by_its_name_its_folder_or_its_file():
+    package = lanes.ROOT / "packages/omni-xpu"
+    assert lanes.find_lane(str(package)) == lanes.find_lane("xpu")
+    assert lanes.find_lane(str(package / "lane-ipex.toml")) == lanes.find_lane("ipex")
+    assert lanes.find_lane("xpu").reports == lanes.ROOT / "ci/reports"
+
+
+def test_an_outside_backend_keeps_its_paths_and_reports_in_its_own_folder(tmp_path, monkeypatch):
+    (tmp_path / "lane.toml").write_text('name = "toy"\npackages = ["."]')
+    monkeypatch.chdir(tmp_path)
+    lane = lanes.find_lane(".")
+    assert (lane.packages, lane.reports) == ([tmp_path], tmp_path / "reports")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (None, "Cannot read the lane .*lane.toml"),
+        ("name = ", "Cannot read the lane"),
+        ('packages = ["."]', "has no `name`"),
+        ('name = "toy"', "has nothing to run"),
+        ('name = "toy"\npackages = "."', "'packages' must be a list"),
+        ('name = "toy"\npackage = ["."]', "unknown key 'package'. The keys are name, packages"),
+    ],
+)
+def test_a_wrong_lane_file_is_refused(tmp_path, text, complaint):
+    if text is not None:
+        (tmp_path / "lane.toml").write_text(text)
+    with pytest.raises(SystemExit, match=complaint):
+        lanes.find_lane(str(tmp_path))
+
+
+def test_an_unknown_lane_is_refused_with_the_known_ones():
+    with pytest.raises(SystemExit, match=r"no lane 'cdua'.* cuda, "):
+        lanes.find_lane("cdua")
 
 
 def test_a_hardware_lane_with_no_device_fails(monkeypatch, capfd):
