@@ -7,7 +7,7 @@ from omni_core.api.cores import Cores
 from omni_core.api.decoding import Linear, PagedAttention
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
 from omni_core.api.graphs import Captured, compiled
-from omni_core.api.kernel import Kernel, KernelSelector, Limits, Problem
+from omni_core.api.kernel import OPERATORS, Kernel, KernelSelector, Limits, Problem
 from omni_core.api.offload import OffloadStrategy
 from omni_core.api.platform import Platform
 from omni_core.api.stage import (
@@ -27,10 +27,12 @@ from omni_core.api.stage import (
     Transcript,
     Video,
 )
-from omni_core.api.vae import VaeGeometry
+from omni_core.api.vae import VaeDecode, VaeEncode, VaeGeometry, VaeShape
+from omni_core.internals.pipeline_traits import PipelineTraits
 from omni_core.plugin import InputError, OmniError
 
 __all__ = [
+    "OPERATORS",
     "Actions",
     "Attention",
     "AttentionShape",
@@ -55,6 +57,7 @@ __all__ = [
     "Packing",
     "PagedAttention",
     "Picture",
+    "PipelineTraits",
     "Platform",
     "Problem",
     "Progress",
@@ -71,7 +74,10 @@ __all__ = [
     "Tensors",
     "Text",
     "Transcript",
+    "VaeDecode",
+    "VaeEncode",
     "VaeGeometry",
+    "VaeShape",
     "Video",
     "compiled",
 ]

@@ -19,6 +19,7 @@ TableName = Literal[
     "fusions",
     "ulysses_plans",
     "cfg_plans",
+    "step_caches",
     "vae_adapters",
     "lora_converters",
     "pipeline_traits",

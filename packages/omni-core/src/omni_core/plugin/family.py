@@ -81,12 +81,17 @@ class Family:
     serve. `omni conform --family` sends it. Without one, it sends a short prompt and no options."""
 
     # Each of the following is a reference to a table. The core merges all families' tables.
+    # In a table's keys, a bare class name means a class of diffusers. Name any other class with
+    # its module, as in "my_package.blocks.Block".
     fusions: str | None = None
-    """By the name of a diffusers block or attention processor, the patch that fuses it."""
+    """By the name of a block's class, the patch that fuses it. By the name of an attention
+    processor's class, how to read its rotary tables."""
     ulysses_plans: str | None = None
     """By the name of a transformer class, where its tokens are split among ranks."""
     cfg_plans: str | None = None
     """By a pattern for pipeline class names, how they call the denoiser for guidance."""
+    step_caches: str | None = None
+    """By the name of a transformer class, what its structure does not say about step caches."""
     vae_adapters: str | None = None
     """By the name of a VAE class, its geometry and how it is tiled."""
     lora_converters: str | None = None

@@ -16,4 +16,5 @@ COSMOS3 = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
+    step_caches=f"{__name__}.step_caches:STEP_CACHES",
 )

@@ -22,4 +22,5 @@ WAN = Family(
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
+    step_caches=f"{__name__}.step_caches:STEP_CACHES",
 )
