@@ -1,5 +1,6 @@
 """The stage contract: a loaded model that turns a request into typed chunks."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +15,13 @@ from torch import Tensor
 from omni_core.api.cores import Cores
 from omni_core.api.kernel import KernelSelector
 from omni_core.api.platform import Platform
+from omni_core.options.model import Options
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A Request is what one stage is asked to do."""
+
     seed: int
     """Sample i draws from `torch.Generator("cpu").manual_seed(seed + i)`."""
     n: int = 1
@@ -30,23 +34,28 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """Later versions add kinds, so skip those that you do not know."""
+    """A Chunk is one piece of a stage's output.
+
+    Later versions add kinds, so skip those that you do not know.
+    """
 
     request: int = 0
     """The position of its prompt in the call."""
     stage: int = 0
-    """The id of the stage that made it. The runtime sets both."""
+    """The id of the stage that made it. The runtime sets this and `request`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress(Chunk):
+    """Progress says how many steps of a request are done."""
+
     step: int
     total: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Notice(Chunk):
-    """Tells the caller something about the result that cannot be seen by looking at it.
+    """A Notice tells the caller something about the result that cannot be seen by looking at it.
 
     It goes to the caller from any stage of a pipeline, and never to another stage.
     """
@@ -61,7 +70,7 @@ class Notice(Chunk):
 
 @dataclass(frozen=True, kw_only=True)
 class Text(Chunk):
-    """The next piece of a sample's text."""
+    """Text is the next piece of a sample's text."""
 
     sample: int
     text: str
@@ -70,19 +79,19 @@ class Text(Chunk):
     """On the last piece: "stop" or "length"."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    """Those of the prompt that came from the prefix cache. Both are on the last piece."""
+    """How many of the prompt's tokens came from the prefix cache. Both are on the last piece."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transcript(Chunk):
-    """The next piece of what was heard, in a pipeline that goes on to answer it."""
+    """A Transcript is the next piece of what was heard, in a pipeline that goes on to answer it."""
 
     text: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Segment(Chunk):
-    """A stretch of a recording, in seconds from its start, and what was said in it."""
+    """A Segment is a stretch of a recording, in seconds from its start, and what was said in it."""
 
     start: float
     end: float
@@ -92,18 +101,24 @@ class Segment(Chunk):
 
 @dataclass(frozen=True, kw_only=True)
 class Tensors(Chunk):
+    """Tensors carries a sample's intermediate results, by name, to the next stage."""
+
     sample: int
     tensors: Mapping[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Picture(Chunk):
+    """A Picture is a sample's finished image."""
+
     sample: int
     image: Image
 
 
 @dataclass(frozen=True, kw_only=True)
 class Video(Chunk):
+    """A Video is a sample's finished frames. Its sound comes as `Audio`."""
+
     sample: int
     frames: Sequence[Image]
     fps: float
@@ -111,7 +126,7 @@ class Video(Chunk):
 
 @dataclass(frozen=True, kw_only=True)
 class Audio(Chunk):
-    """A sample's sound, or the next piece of it."""
+    """Audio is a sample's sound, or the next piece of it."""
 
     sample: int
     waveform: NDArray[np.float32]
@@ -121,7 +136,7 @@ class Audio(Chunk):
 
 @dataclass(frozen=True, kw_only=True)
 class Actions(Chunk):
-    """A sample's plan for a robot."""
+    """Actions is a sample's plan for a robot."""
 
     sample: int
     values: NDArray[np.float32]
@@ -130,21 +145,26 @@ class Actions(Chunk):
 
 @dataclass(frozen=True, kw_only=True)
 class StageSpec:
-    """What is known about a stage before it starts, even on a machine that lacks its device."""
+    """A StageSpec is what is known about a stage before it starts, even without its device."""
 
     stage_id: int
     kind: str = ""
     model: str | None
     settings: Mapping[str, Any]
-    """The resolved settings, by the deploy file's key names. Keys that omni does not know are in
-    "engine_extras"."""
+    """The resolved settings by the deploy file's key names, as `omni plan --json` shows them. A
+    family's own keys are among them. Keys that nobody declares are in "engine_extras"."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """Where each setting came from, such as a file and a line, for use in error messages."""
+    rank: int = 0
+    """Its place among the ranks of its replica, where `parallel_config` asks for several."""
+    rendezvous: str | None = None
+    """Where those ranks meet: file://PATH, or tcp://HOST:PORT with a store already open. It is None
+    for a single rank, and before the stage starts."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageSetup(StageSpec):
-    """What a stage's factory is called with. The factory loads the model, and returns a `Stage`."""
+    """A StageSetup is given to a stage's factory, which loads the model and returns a `Stage`."""
 
     platform: Platform
     kernels: KernelSelector
@@ -154,12 +174,12 @@ class StageSetup(StageSpec):
     expected_request: Request | None = None
     """The request that memory should be planned for, if one is known."""
     stock: "Callable[[], Stage] | None" = None
-    """Creates omni's own stage of this kind. A backend's or a family's factory may wrap it, or
-    return it for a model that it does not run itself."""
+    """Creates omni's own stage of this kind. A backend's or a family's factory may wrap it in a
+    `StageWrapper`, or return it for a model that it does not run itself."""
 
 
 class Stage(ABC):
-    """A loaded model that turns a request into typed chunks.
+    """A Stage is a loaded model that turns a request into typed chunks.
 
     The attributes declare what the stage can do. The runtime and the server go by these, and never
     by the name of its kind. Set them on the class or, where they depend on the model, in
@@ -177,7 +197,11 @@ class Stage(ABC):
     up to a `Text` with a `finish_reason`. On a `Text` from `upstream` whose `finish_reason` is
     "cancelled", it drops any answer and then emits that chunk. It returns when `upstream` ends."""
     options: Collection[str] | None = None
-    """The request options that it reads. With None, it gets those that no other stage names."""
+    """The names of the options that it reads. With None, it gets those that no other stage names.
+    A class that sets `options_model`, and not this, reads that model's options."""
+    options_model: type[Options] | None = None
+    """Declares its options' types and limits. Call its `parse` in `check` and `run`. A server
+    passes on only the plain values and uploads that it declares."""
     concurrency: int = 1
     """How many threads may be in `run` at once. `check` may be called beside them."""
     is_diffusion: bool = False
@@ -193,6 +217,12 @@ class Stage(ABC):
     """It reads `default_sampling_params` from its settings, so they are not added to requests."""
     components: Mapping[str, Any] = MappingProxyType({})
     """Its torch models by name. `explain` reports the kernels that they have run."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        model = vars(cls).get("options_model")
+        if model is not None and "options" not in vars(cls):
+            cls.options = frozenset(model.declared())
 
     @classmethod
     def check_settings(cls, spec: StageSpec) -> None:
@@ -221,7 +251,7 @@ class Stage(ABC):
     @property
     @abstractmethod
     def makes(self) -> type[Chunk]:
-        """The kind of chunk that is its main output."""
+        """Returns the kind of chunk that is its main output."""
 
     @abstractmethod
     def check(self, request: Request) -> None:
@@ -254,3 +284,37 @@ class Stage(ABC):
     @abstractmethod
     def close(self) -> None:
         """Releases the model."""
+
+
+class StageWrapper(Stage):
+    """A StageWrapper passes everything on to another stage, including the abilities it declares.
+
+    Subclass it, and override what should differ.
+    """
+
+    def __init__(self, inner: Stage) -> None:
+        self.inner = inner
+        for ability in inspect.get_annotations(Stage):
+            setattr(self, ability, getattr(inner, ability))
+
+    @property
+    def makes(self) -> type[Chunk]:
+        return self.inner.makes
+
+    def check(self, request: Request) -> None:
+        self.inner.check(request)
+
+    def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
+        self.inner.run(request, emit)
+
+    def failure(self) -> str | None:
+        return self.inner.failure()
+
+    def effective(self) -> Mapping[str, Any]:
+        return self.inner.effective()
+
+    def explain(self) -> Sequence[str]:
+        return self.inner.explain()
+
+    def close(self) -> None:
+        self.inner.close()

@@ -58,7 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("plan", "show what would run, and with which settings, without loading it", _plan),
         ("models", "list the model families and their recipes", _models),
         ("doctor", "show and test each backend", _doctor),
-        ("conform", "check a backend against the conformance suite", _conform),
+        ("conform", "check a backend or a model family against the conformance suite", _conform),
         ("bench", "measure omni beside its peers", _bench),
     ):
         command = commands.add_parser(
@@ -196,7 +196,9 @@ def _doctor(add: Any) -> None:
 
 
 def _conform(add: Any) -> None:
-    add("backend", metavar="BACKEND")
+    add("backend", nargs="?", metavar="BACKEND")
+    add("--family", metavar="NAME", help="check this model family, in place of a backend")
+    add("--model", action="append", default=[], metavar="MODEL", help="check its stage on it too")
     add("--stand-in", action="store_true", help="use the stand-in in its tests, not its device")
     add("--stand-in-file", metavar="FILE", help="use this stand-in")
     add("--json", action="store_true", help="print JSON, with the table on stderr")

@@ -1,35 +1,31 @@
 """Checks what can be known about a request without a model, so that refusals are quick."""
 
 import re
-import sys
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
+from omni_core.options import diffusion, model, request
+from omni_core.options.diffusion import DiffusionOptions
 from omni_core.plugin import InputError
 
-MAX_SAMPLES = 1024
-MAX_SEED = 2**63 - 1
-MAX_SIDE = 8192
-MAX_PROMPT = 100_000
-_COUNTS = {
-    "num_inference_steps": 10_000,
-    "num_frames": 10_000,
-    "width": MAX_SIDE,
-    "height": MAX_SIDE,
-}
-_NUMBERS = ("guidance_scale", "true_cfg_scale", "strength", "fps", "flow_shift")
-_LARGEST: Any = sys.float_info.max  # `isfinite` raises for a larger integer.
-_TEXTS = ("negative_prompt", "scheduler")
+MAX_SAMPLES = request.MAX_SAMPLES
+MAX_SEED = request.MAX_SEED
+MAX_SIDE = diffusion.MAX_SIDE
+MAX_PROMPT = model.MAX_TEXT_LENGTH
+
+_SIZE = re.compile(r"\s*(\d{1,9})\s*[xX\u00d7*]\s*(\d{1,9})\s*")
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    """Returns a value as an `int`, and raises `InputError` unless it is one within these bounds."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"`{name}` must be a whole number from {low} to {high}, not {value!r}.")
     return int(value)
 
 
 def text(name: str, value: object) -> str:
+    """Returns a value, and raises `InputError` unless it is text that would fit in a prompt."""
     if not isinstance(value, str):
         raise InputError(f"`{name}` must be text, not a {type(value).__name__}.")
     if len(value) > MAX_PROMPT:
@@ -37,30 +33,35 @@ def text(name: str, value: object) -> str:
     return value
 
 
-def clean_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops the options that are None, and gives each of the others one spelling."""
-    options = {name: value for name, value in given.items() if value is not None}
-    if (most := options.pop("max_completion_tokens", None)) is not None and (
-        options.setdefault("max_tokens", most) != most
-    ):
-        raise InputError(
-            "`max_tokens` and `max_completion_tokens` disagree. Give only one of them."
-        )
+def clean_options(requested: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a request's options with one spelling each, and without those that are None.
+
+    The common diffusion options are validated here too, since memory is planned from them before
+    any stage has loaded.
+    """
+    options = {name: value for name, value in requested.items() if value is not None}
+    if "max_completion_tokens" in options:
+        _respell(options, "max_completion_tokens", max_tokens=options["max_completion_tokens"])
     if "size" in options:
-        size = options.pop("size")
-        match = re.fullmatch(r"\s*(\d{1,9})\s*[xX\u00d7*]\s*(\d{1,9})\s*", str(size))
-        if not match:
-            raise InputError(f"`size` must be WIDTHxHEIGHT, such as 512x512, not {size!r}.")
-        for name, side in zip(("width", "height"), map(int, match.groups()), strict=True):
-            if options.setdefault(name, side) != side:
-                raise InputError(f"`size` and `{name}` disagree. Give only one of them.")
-    for name, value in options.items():
-        if name in _COUNTS:
-            options[name] = whole_number(name, value, 1, _COUNTS[name])
-        elif name in _TEXTS:
-            text(name, value)
-        elif name in _NUMBERS and not (isinstance(value, Real) and abs(value) <= _LARGEST):
-            raise InputError(f"`{name}` must be a finite number, not {value!r}.")
-    if not 0.01 <= options.get("fps", 1) <= 1000:
-        raise InputError(f"`fps` must be from 0.01 to 1000, not {options['fps']!r}.")
+        width, height = _parse_size(options["size"])
+        _respell(options, "size", width=width, height=height)
+    if common := options.keys() & DiffusionOptions.declared():
+        DiffusionOptions.parse_known(options)
+        for name in common:
+            if isinstance(options[name], Integral) and not isinstance(options[name], bool):
+                options[name] = int(options[name])  # NumPy's integers cannot be stored as JSON.
     return options
+
+
+def _respell(options: dict[str, Any], spelling: str, **equivalents: object) -> None:
+    del options[spelling]
+    for name, value in equivalents.items():
+        if options.setdefault(name, value) != value:
+            raise InputError(f"`{spelling}` and `{name}` disagree. Give only one of them.")
+
+
+def _parse_size(size: object) -> tuple[int, int]:
+    match = _SIZE.fullmatch(str(size))
+    if not match:
+        raise InputError(f"`size` must be WIDTHxHEIGHT, such as 512x512, not {size!r}.")
+    return int(match[1]), int(match[2])
