@@ -22,6 +22,7 @@ from omni_core.api.stage import (
     Stage,
     StageSetup,
     StageSpec,
+    StageWrapper,
     Tensors,
     Text,
     Transcript,
@@ -29,6 +30,8 @@ from omni_core.api.stage import (
 )
 from omni_core.api.vae import VaeDecode, VaeEncode, VaeGeometry, VaeShape
 from omni_core.internals.pipeline_traits import PipelineTraits
+from omni_core.options.http import Counts, LocalOnly, ServerRange, Upload
+from omni_core.options.model import Options, option
 from omni_core.plugin import InputError, OmniError
 
 __all__ = [
@@ -43,6 +46,7 @@ __all__ = [
     "Convolution",
     "ConvolutionShape",
     "Cores",
+    "Counts",
     "GroupNorm",
     "GroupNormSilu",
     "InputError",
@@ -51,9 +55,11 @@ __all__ = [
     "KeyIntervals",
     "Limits",
     "Linear",
+    "LocalOnly",
     "Notice",
     "OffloadStrategy",
     "OmniError",
+    "Options",
     "Packing",
     "PagedAttention",
     "Picture",
@@ -67,17 +73,21 @@ __all__ = [
     "Rope",
     "ScaledResidual",
     "Segment",
+    "ServerRange",
     "Stage",
     "StageSetup",
     "StageSpec",
+    "StageWrapper",
     "SwiGlu",
     "Tensors",
     "Text",
     "Transcript",
+    "Upload",
     "VaeDecode",
     "VaeEncode",
     "VaeGeometry",
     "VaeShape",
     "Video",
     "compiled",
+    "option",
 ]
