@@ -11,7 +11,7 @@ from omni_core.cli import main
 from omni_core.integrations.routing import components
 from omni_core.weights.memory.pages import is_mapped
 from omni_core.weights.offload import host
-from omni_core.weights.offload.gathered import Gathered
+from omni_core.weights.offload.gathered import GatheredGroup
 from omni_core.weights.offload.strategies import strategy_of
 from omni_core.weights.offload.weight import weight_of
 from support.device import device
@@ -30,7 +30,7 @@ def gathered(model):
     """Each component's groups of that kind."""
     parts = components(model.pipeline).items()
     groups = {name: strategy_of(part).groups[part] for name, part in parts}
-    return {name: own for name, own in groups.items() if own and isinstance(own[0], Gathered)}
+    return {name: own for name, own in groups.items() if own and isinstance(own[0], GatheredGroup)}
 
 
 def _adapted(ranks, folder, loras, platform, given):

@@ -1,7 +1,10 @@
 """The platform contract: one kind of device, and the kernels for it."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
+from importlib import metadata
 from types import MappingProxyType
 from typing import Any
 
@@ -10,10 +13,18 @@ import torch
 from omni_core.api.kernel import Kernel
 from omni_core.plugin import Host, OmniError
 from omni_core.plugin.container import within_limits
+from omni_core.plugin.errors import summarize
+
+log = logging.getLogger("omni_core")
+
+OFFLOAD_GROUP = "omni.offload"
 
 
 class Platform:
-    """Each method has a default built on torch's module for `device_type`."""
+    """A Platform gives the core one kind of device, with its kernels and offload strategies.
+
+    Each method has a default, built on torch's module for `device_type` (such as `torch.cuda`).
+    """
 
     device_type: str
     graph_class: str | None = None
@@ -27,18 +38,19 @@ class Platform:
             raise OmniError(f"torch sees no {self.device_type} device; check the driver")
 
     def device_count(self) -> int:
+        """Returns how many devices this process can use."""
         return int(self._module.device_count()) if self._module.is_available() else 0
 
     def device(self) -> torch.device:
-        """Where models are placed."""
+        """Returns the device on which models are placed."""
         return torch.device(self.device_type)
 
     def architecture(self) -> str:
-        """The name that `Limits.architectures` is matched against, such as "sm_90"."""
+        """Returns the name that `Limits.architectures` is matched against, such as "sm_90"."""
         return "generic"
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes on the current device. On a CPU, a container's limit counts."""
+        """Returns the device's free and total bytes. On a CPU, a container's limit counts."""
         if self.device_type == "cpu":
             import psutil
 
@@ -52,50 +64,85 @@ class Platform:
         self._module.synchronize()
 
     def stream(self) -> AbstractContextManager[Any]:
-        """A new stream. Work is queued on it inside `with`, which may be entered again."""
-        return _Stream(self._module)
+        """Returns a new stream. Work is queued on it inside `with`, which may be entered again."""
+        return _ReusableStream(self._module)
 
     def event(self) -> Any:
-        """Marks the work queued so far on the current stream. The event's `wait()` makes the then
-        current stream wait for that work, and its `synchronize()` makes the host wait."""
+        """Returns an event that marks the work queued so far on the current stream.
+
+        Its `wait()` makes the then current stream wait for that work, and its `synchronize()`
+        makes the host wait.
+        """
         event = self._module.Event()
         event.record()
         return event
 
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The host tensor, in memory from which the device can copy without blocking."""
+        """Returns the host tensor, in memory from which the device can copy without blocking."""
         return tensor if self.device_type == "cpu" else tensor.pin_memory()
 
     def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Records the work. Returns what replays it, and the output that each replay overwrites."""
-        if not hasattr(self._module, self.graph_class or ""):
-            raise OmniError(f"torch {torch.__version__} has no graphs for {self.device_type}")
         module = self._module
-        graph, current = getattr(module, self.graph_class or "")(), module.current_stream()
+        graph_class = getattr(module, self.graph_class or "", None)
+        if graph_class is None:
+            raise OmniError(f"torch {torch.__version__} has no graphs for {self.device_type}")
+        graph = graph_class()
+        earlier_stream = module.current_stream()
         try:
             with module.graph(graph, stream=module.Stream(), **self.graph_options):
                 output = work()
         finally:
-            module.set_stream(current)  # torch stays on the capture's stream if it fails.
+            module.set_stream(earlier_stream)  # torch stays on the capture's stream if it fails.
         return graph.replay, output
 
     def kernels(self) -> Sequence[Kernel]:
-        """Best first, unless the backend's defaults give an order. The core puts its reference
-        kernels after them. Listing them must not need the device."""
+        """Returns the backend's kernels, best first unless its defaults give an order.
+
+        The core puts its reference kernels after them. Listing them must not need the device.
+        """
         return ()
 
     def kernel_memory(self) -> tuple[int, int]:
-        """Bytes that kernels keep between calls (packed weights and scratch), and their cap."""
+        """Returns the bytes of packed weights and scratch that kernels keep, and their cap."""
         return 0, 0
+
+    def offload_strategies(self) -> Mapping[str, type[Any]]:
+        """Returns the `OffloadStrategy` classes that `offload` can name on this platform.
+
+        The default has omni's "module" and "layer". To add one, or to replace one of those, return
+        `{**super().offload_strategies(), "mine": Mine}`. Listing them must not need the device.
+        """
+        return _installed_offload_strategies()
 
     @property
     def _module(self) -> Any:
         return torch.get_device_module(self.device_type)
 
 
-class _Stream(AbstractContextManager[Any]):
+@cache
+def _installed_offload_strategies() -> Mapping[str, type[Any]]:
+    """Loads the entry points of `OFFLOAD_GROUP`. A broken one is left out, with a warning."""
+
+    def is_omnis(entry: metadata.EntryPoint) -> bool:
+        return entry.dist is not None and entry.dist.name == "omni-core"
+
+    strategies = {}
+    # omni's come last, so that only a platform can replace one of them.
+    for entry in sorted(metadata.entry_points(group=OFFLOAD_GROUP), key=is_omnis):
+        try:
+            strategies[entry.name] = entry.load()
+        except (Exception, SystemExit) as error:
+            log.warning("The offload strategy %r is not usable: %s.", entry.name, summarize(error))
+    return MappingProxyType(dict(sorted(strategies.items())))
+
+
+class _ReusableStream(AbstractContextManager[Any]):
+    """Makes one stream the current one, each time that it is entered."""
+
     def __init__(self, module: Any) -> None:
-        self._module, self._stream = module, module.Stream()
+        self._module = module
+        self._stream = module.Stream()
         self._entered: list[AbstractContextManager[Any]] = []
 
     def __enter__(self) -> Any:

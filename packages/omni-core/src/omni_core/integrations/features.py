@@ -1,4 +1,4 @@
-"""Adapters, offload, tiling and step caches: checked together, and installed in a fixed order."""
+"""Checks LoRAs, offload, VAE tiling and step caches together, and installs them on a model."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,67 +13,82 @@ from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
 from omni_core.integrations.fusions.band_kernels import FusedBandKernels
 from omni_core.integrations.step_cache import hooks as step_cache
+from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.planning.planner import Plan
 from omni_core.vae import tiled
 from omni_core.weights.lora.edit import Edit
 from omni_core.weights.lora.library import Library, stamp
-from omni_core.weights.offload import strategies, structure
+from omni_core.weights.offload import strategies
+from omni_core.weights.offload.choice import options_for
 from omni_core.weights.offload.edits import set_edits
-from omni_core.weights.offload.gathered import Gathered
-from omni_core.weights.offload.resident import Resident
+from omni_core.weights.offload.structure import role_of
 
 Components = Mapping[str, nn.Module]
-_STRATEGIES = {"module": strategies.ModuleOffload, "layer": strategies.LayerOffload}
 
 
 def check(
-    settings: Settings, pipeline_class: type | None, parts: Components, declared: Collection[str]
+    settings: Settings,
+    pipeline_class: type | None,
+    components: Components,
+    declared: Collection[str] = (),
 ) -> None:
-    """Needs no weights. Adapters are checked as they are read."""
+    """Refuses a step cache or tiling that this model cannot have, or a second owner of its weights.
+
+    It needs no weights. LoRAs are checked as they are read, and the choice of an offload strategy
+    by `OffloadContext`, since that depends on the platform.
+    """
     if settings.offload.mode != "none":
-        strategies.check_owner(parts)
-    if settings.offload.mode != "auto":
-        structure.check(settings.offload, parts, declared)
+        strategies.check_owner(components)
     if settings.cache is not None:
-        step_cache.check(settings.cache, pipeline_class, parts)
-    vaes, wanted = vaes_of(parts), settings.vae_tiling
-    if wanted.slices or (wanted.tiles and settings.was_argument("vae_tiling")):
+        step_cache.check(settings.cache, pipeline_class, components)
+    tiling = settings.vae_tiling
+    is_requested = settings.was_argument("vae_tiling")
+    if tiling.slices or (tiling.tiles and is_requested):
+        vaes = vaes_of(components)
         if not vaes:
             raise InputError("This model has no VAE. Leave `vae_tiling` and its flags out.")
-        tiled.check(vaes[0], wanted, required=settings.was_argument("vae_tiling"))
+        tiled.check(vaes[0], tiling, required=is_requested)
 
 
-class _Stack(NamedTuple):
+class _LoraStack(NamedTuple):
+    """Some LoRAs, and the edits that they make together."""
+
     stamp: Hashable
     loras: Sequence[Lora]
     edits: dict[str, dict[str, Edit]]
 
 
-_NONE = _Stack((), (), {})
+_NO_LORAS = _LoraStack((), (), {})
 
 
 class Adapters:
-    """The LoRAs that are fused into one model."""
+    """Adapters keeps track of the LoRAs that are fused into one model, and switches them."""
 
-    def __init__(self, parts: Components, pipeline_class: type | None, allow_pickle: bool) -> None:
-        self.parts = parts
+    def __init__(
+        self, components: Components, pipeline_class: type | None, allow_pickle: bool
+    ) -> None:
+        self.components = components
         self.active: Sequence[Lora] = ()
-        self._library = Library(parts, pipeline_class, allow_pickle=allow_pickle)
-        self._fused: _Stack | None = _NONE
-        self._latest = _NONE
+        self._library = Library(components, pipeline_class, allow_pickle=allow_pickle)
+        self._fused: _LoraStack | None = _NO_LORAS  # None if the weights may hold any.
+        self._last_read = _NO_LORAS
 
     def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, Edit]]:
-        """Reads and checks them, and changes nothing."""
+        """Reads and checks LoRAs, and returns their edits by component. It changes no weight."""
         return self._read(loras).edits
 
     def switch(self, loras: Sequence[Lora], apply: bool = True) -> None:
+        """Fuses these LoRAs in place of the active ones, now or when the weights are placed."""
         self._fuse(self._read(loras), apply)
 
     @contextmanager
     def trying(self, loras: Sequence[Lora]) -> Iterator[None]:
-        """They stay fused after a success, since the next request often wants the same."""
-        earlier = self._fused or _NONE
+        """Fuses LoRAs for one request, and puts the earlier ones back if the request fails.
+
+        They stay fused after a success, since the next request often wants the same.
+        """
+        earlier = self._fused or _NO_LORAS
         try:
             self.switch(loras)
             yield
@@ -82,80 +97,94 @@ class Adapters:
             raise
 
     def forget(self) -> None:
-        """For a model that its user may have changed."""
-        self._fused, self._latest = None, _NONE
+        """Stops trusting that it knows what is fused, since the model's user may have changed it."""
+        self._fused = None
+        self._last_read = _NO_LORAS
 
-    def _read(self, loras: Sequence[Lora]) -> _Stack:
-        key = stamp(loras)
-        known = (own for own in (self._fused, self._latest) if own and own.stamp == key)
-        stack = next(known, None) or _Stack(key, loras, self._library.edits(loras))
-        self._latest = stack._replace(loras=loras)
-        return self._latest
+    def _read(self, loras: Sequence[Lora]) -> _LoraStack:
+        wanted = stamp(loras)
+        if self._fused is not None and self._fused.stamp == wanted:
+            edits = self._fused.edits
+        elif self._last_read.stamp == wanted:
+            edits = self._last_read.edits
+        else:
+            edits = self._library.edits(loras)
+        self._last_read = _LoraStack(wanted, loras, edits)
+        return self._last_read
 
-    def _fuse(self, stack: _Stack, apply: bool = True) -> None:
+    def _fuse(self, stack: _LoraStack, apply: bool = True) -> None:
         if self._fused is None or self._fused.stamp != stack.stamp:
             self._fused = None  # Unknown, should this be interrupted.
-            set_edits(self.parts, stack.edits, apply)
-        self._fused, self.active = stack, stack.loras
+            set_edits(self.components, stack.edits, apply)
+        self._fused = stack
+        self.active = stack.loras
 
     def __reduce__(self) -> Any:
         return type(None), ()  # A copy of the model has the fused weights, and no more.
 
 
 def place(
-    obj: object,
-    parts: Components,
+    model: object,
+    components: Components,
     offload: Offload,
     platform: Platform,
-    cached: bool,
-    team: RankGroup | None = None,
+    has_step_cache: bool,
+    ranks: RankGroup | None = None,
 ) -> None:
-    """A cache's hooks go outside offload's, so that a skipped block is not fetched."""
-    cache = step_cache.installed(obj)
-    step_cache.install(obj, parts, None)
+    """Places a model's weights as `offload` says. `ranks` are those that run the same blocks."""
+    options = options_for(
+        offload,
+        components,
+        step_cache=has_step_cache,
+        allgather_ranks=1 if ranks is None else ranks.size,
+        rank_group=ranks,
+    )
+    # A cache's hooks must go outside offload's, so that a skipped block is not fetched.
+    cache = step_cache.installed(model)
+    step_cache.install(model, components, None)
     try:
-        if offload.mode == "none":
-            strategies.uninstall(parts)
-            Resident().install(parts, platform)
-        else:
-            # Caches read the first block's weights to decide whether to skip the others.
-            _STRATEGIES[offload.mode](offload, int(cached), team or RankGroup()).install(
-                parts, platform
-            )
+        strategies.install(components, offload, options, platform)
     finally:
-        step_cache.install(obj, parts, cache)
+        step_cache.install(model, components, cache)
+
+
+def offload_in_force(components: Components) -> str:
+    """Returns the name of the offload strategy that is installed, or "none"."""
+    records = strategies.installed_offloads(components)
+    return records[0].offload.mode if records else "none"
 
 
 def tile(
-    parts: Components, settings: Settings, platform: Platform, plan: Plan | None = None
+    components: Components, settings: Settings, platform: Platform, plan: Plan | None = None
 ) -> None:
-    for vae in vaes_of(parts)[:1]:
-        tiling, requested = settings.vae_tiling, settings.was_argument("vae_tiling")
-        current = tiled.tiled_of(vae)
-        if current is not None and not requested and current.tiling == tiling:
-            requested = current.requested  # By an earlier call of `optimize`.
-        if current is not None and (current.tiling, current.requested) != (tiling, requested):
-            current.remove()
-            current = None
-        if current is None and (tiling != Tiling() or tiled.ranks_of(vae).vae.size > 1):
-            current = tiled.Tiled(vae, tiling, platform, FusedBandKernels(), requested)
-            current.install()
-        if current is not None:
-            current.set_room(plan.vae_room if plan else None)
+    """Gives the picture VAE the tiling that the settings ask for, and the plan's room to run in."""
+    vaes = vaes_of(components)
+    if not vaes:
+        return
+    vae = vaes[0]
+    tiling = settings.vae_tiling
+    is_requested = settings.was_argument("vae_tiling")
+    tiler = tiled.tiled_of(vae)
+    if tiler is not None and not is_requested and tiler.tiling == tiling:
+        is_requested = tiler.requested  # By an earlier call of `optimize`.
+    if tiler is not None and (tiler.tiling != tiling or tiler.requested != is_requested):
+        tiler.remove()
+        tiler = None
+    if tiler is None and (tiling != Tiling() or tiled.ranks_of(vae).vae.size > 1):
+        tiler = tiled.Tiled(vae, tiling, platform, FusedBandKernels(), is_requested)
+        tiler.install()
+    if tiler is not None:
+        tiler.set_room(plan.vae_room if plan else None)
 
 
 def describe(obj: object, parts: Components, adapters: Adapters | None) -> list[str]:
+    """Returns the lines with which `explain` shows offload, tiling, LoRAs and the step cache."""
     lines = []
-    for name, part in parts.items():
-        strategy = strategies.strategy_of(part)
-        if strategy and (groups := [g for g in strategy.groups.get(part, ()) if g.weights]):
-            blocks = f" of {len(groups)} blocks" if strategy.offload.mode == "layer" else ""
-            if isinstance(groups[0], Gathered):
-                blocks += f", gathered from {strategy.team.size} ranks"
-            loads = sum(group.loads for group in groups)
-            lines.append(f"{name}: {strategy.offload.mode} offload{blocks}, {loads} loads")
-        if own := tiled.tiled_of(part):
-            lines.append(f"{name}: {own.describe()}")
+    for name, component in parts.items():
+        if offload := strategies.describe(component):
+            lines.append(f"{name}: {offload}")
+        if tiler := tiled.tiled_of(component):
+            lines.append(f"{name}: {tiler.describe()}")
     if adapters and adapters.active:
         names = (f"{lora.name or lora.path} at {lora.scale:g}" for lora in adapters.active)
         lines.append(f"LoRA: {', '.join(names)}")
@@ -164,7 +193,8 @@ def describe(obj: object, parts: Components, adapters: Adapters | None) -> list[
     return lines
 
 
-def vaes_of(parts: Components) -> list[Any]:
-    """The one for pictures comes first."""
-    names = [name for name, part in parts.items() if structure.role_of(name, part) == "vae"]
-    return [structure.unwrapped(parts[name]) for name in sorted(names, key="vae".__ne__)]
+def vaes_of(components: Components) -> list[Any]:
+    """Returns a model's VAEs, with the one for pictures first."""
+    names = [name for name, component in components.items() if role_of(name, component) == "vae"]
+    names.sort(key=lambda name: name != "vae")
+    return [unwrapped(components[name]) for name in names]

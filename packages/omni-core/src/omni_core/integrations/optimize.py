@@ -1,14 +1,15 @@
-"""`optimize`: the one line that a user adds."""
+"""`optimize` is the one line that a user adds to speed up a stock model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
 
-from omni_core.api import InputError, Platform
+from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.settings import Settings, resolve
 from omni_core.integrations import features
+from omni_core.integrations.features import Adapters, Components
 from omni_core.integrations.routing import ROUTING, components, route
 from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.kernels.platforms import open_platform
@@ -16,12 +17,14 @@ from omni_core.planning.planner import Plan, Planner
 from omni_core.vae.tiled import tiled_of
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.memory.pages import is_mapped
-from omni_core.weights.offload.strategies import strategy_of
+from omni_core.weights.offload.choice import OffloadContext, offload_for_instance
+from omni_core.weights.offload.strategies import installed_offloads
 from omni_core.weights.offload.structure import declared_by
 
 T = TypeVar("T")
 
 ADAPTERS = "_omni_adapters"
+"""The attribute in which a pipeline or a model keeps its `Adapters`."""
 
 
 def optimize(
@@ -42,60 +45,123 @@ def optimize(
     Args:
         platform: The backend whose kernels run. By default, the best one for the tensors' device.
         attention: An attention kernel's name. A call that the kernel refuses is then an error.
-        offload: "auto", "module", "layer", or a mapping such as {"mode": "layer"}.
+        offload: "auto", the name of one of the platform's strategies ("module", "layer" or a
+            backend's own), a mapping such as {"mode": "layer"}, or an `OffloadStrategy`.
         vae_tiling: True to follow free memory, or {"tile": pixels, "overlap": pixels}.
         lora: A path, a mapping with "path" and "scale", or a list of them.
         cache: A step cache's name, or a mapping with "backend" and its options.
     """
-    wanted = {"offload": offload, "vae_tiling": vae_tiling, "lora": lora, "cache": cache}
-    wanted = {name: value for name, value in wanted.items() if value is not None}
-    settings = resolve({"platform": platform, "attention": attention, "offload": False, **wanted})
+    if isinstance(offload, type):
+        raise InputError(f"`offload` takes an object, not a class. Give {offload.__name__}().")
+    arguments = {"offload": offload, "vae_tiling": vae_tiling, "lora": lora, "cache": cache}
+    named = {name: value for name, value in arguments.items() if value is not None}
+    values = {"platform": platform, "attention": attention, **named}
+    if offload is None or isinstance(offload, OffloadStrategy):
+        values["offload"] = False  # So that OMNI_OFFLOAD is not read.
+    settings = resolve(values)
     parts = components(obj)
-    if not wanted:
+    if not named:
         route(obj, settings)
         return obj
-    if hasattr(obj, "_stage") and any(value is not False for value in wanted.values()):
-        raise InputError(f"Give `{min(wanted)}` to Omni itself, when you create it.")
+    is_omni = hasattr(obj, "_stage")
+    if is_omni and any(value is not False for value in named.values()):
+        raise InputError(f"Give `{min(named)}` to Omni itself, when you create it.")
 
-    kind = None if isinstance(obj, nn.Module) else type(obj)
-    features.check(settings, kind, parts, declared_by(obj))
-    adapters = vars(obj).get(ADAPTERS)
-    if adapters is None or adapters.parts != parts:
-        adapters = features.Adapters(parts, kind, allow_pickle=False)
-    adapters.forget()
-    adapters.edits(settings.lora)
-    earlier = (vars(part)[ROUTING].platform for part in parts.values() if ROUTING in vars(part))
-    device = open_platform(platform or next(earlier, None) or settings.platform).platform
-    plan = None
-    if settings.offload.mode == "auto":
-        tiled = next(filter(None, map(tiled_of, parts.values())), None)
-        if tiled and "vae_tiling" not in wanted:
-            settings = replace(settings, vae_tiling=replace(tiled.tiling, tiles=True))
-        cache = settings.cache if "cache" in wanted else step_cache.installed(obj)
-        plan = _plan(obj, kind, parts, replace(settings, cache=cache), device)
-
-    route(obj, settings)
-    if "lora" in wanted:
-        adapters.switch(settings.lora)
-        vars(obj)[ADAPTERS] = adapters
-    current = next(filter(None, map(strategy_of, parts.values())), None)
-    cached = bool(settings.cache if "cache" in wanted else step_cache.installed(obj))
-    if "offload" in wanted and (current or settings.offload.mode != "none"):
-        features.place(obj, parts, (plan or settings).offload, device, cached)
-    elif current and cached and not current.resident_layers:
-        features.place(obj, parts, current.offload, current.platform, cached)
-    if "vae_tiling" in wanted or plan:
-        features.tile(parts, settings, device, plan)
-    if "cache" in wanted:
-        step_cache.install(obj, parts, settings.cache)
+    target = open_platform(platform or _routed_platform(parts) or settings.platform).platform
+    if isinstance(offload, OffloadStrategy):
+        settings = replace(settings, offload=offload_for_instance(offload, target))
+    _change_features(obj, parts, settings, named.keys(), target)
     return obj
 
 
-def _plan(
-    obj: object, kind: type | None, parts: Mapping[str, nn.Module], settings: Settings, on: Platform
-) -> Plan:
-    weights = {weight for part in parts.values() for weight in part.parameters()}
-    held = sum(w.nbytes for w in weights if w.device.type == on.device_type and not is_mapped(w))
-    available = settings.max_memory or free_on_device(on) + held
-    planner = Planner(kind, parts, settings, on, available, declared=declared_by(obj), copied=parts)
+def _change_features(
+    obj: object, parts: Components, settings: Settings, named: Collection[str], platform: Platform
+) -> None:
+    """Changes the `named` features. Whatever can be refused is refused before anything changes."""
+    pipeline_class = None if isinstance(obj, nn.Module) else type(obj)
+    features.check(settings, pipeline_class, parts)
+    adapters = _adapters_of(obj, pipeline_class, parts)
+    cache = settings.cache if "cache" in named else step_cache.installed(obj)
+    loras = settings.lora if "lora" in named else tuple(adapters.active)
+    context = OffloadContext(
+        components=parts,
+        platform=platform,
+        declared=declared_by(obj),
+        lora=bool(loras),
+        step_cache=bool(cache),
+    )
+    installed = next(iter(installed_offloads(parts)), None)
+    if "offload" in named:
+        context.check(settings.offload)
+    elif installed is not None:
+        context.check_abilities(installed.offload, installed.strategy)
+    adapters.edits(settings.lora)
+    plan = None
+    if settings.offload.mode == "auto":
+        if "vae_tiling" not in named:
+            settings = _with_installed_tiling(settings, parts)
+        plan = _plan(pipeline_class, context, replace(settings, cache=cache, lora=loras))
+
+    def place() -> None:
+        if "offload" in named:
+            if installed is not None or settings.offload.mode != "none":
+                offload = plan.offload if plan else settings.offload
+                features.place(obj, parts, offload, platform, bool(cache))
+        elif installed is not None and cache and not installed.options.step_cache:
+            features.place(obj, parts, installed.offload, installed.platform, True)
+
+    route(obj, settings)
+    # LoRAs go in first, unless the strategy that is being replaced would refuse them.
+    place_first = installed is not None and "lora" not in installed.strategy.abilities
+    if place_first:
+        place()
+    if "lora" in named:
+        adapters.switch(settings.lora)
+        vars(obj)[ADAPTERS] = adapters
+    if not place_first:
+        place()
+    if "vae_tiling" in named or plan:
+        features.tile(parts, settings, platform, plan)
+    if "cache" in named:
+        step_cache.install(obj, parts, settings.cache)
+
+
+def _routed_platform(parts: Components) -> str | None:
+    """Returns the platform that an earlier call of `optimize` named, if there was one."""
+    for component in parts.values():
+        if ROUTING in vars(component):
+            name: str | None = vars(component)[ROUTING].platform
+            return name
+    return None
+
+
+def _adapters_of(obj: object, pipeline_class: type | None, parts: Components) -> Adapters:
+    adapters: Adapters | None = vars(obj).get(ADAPTERS)
+    if adapters is None or adapters.components != parts:
+        adapters = Adapters(parts, pipeline_class, allow_pickle=False)
+    adapters.forget()
+    return adapters
+
+
+def _with_installed_tiling(settings: Settings, parts: Components) -> Settings:
+    """Returns settings under which a plan keeps the tile size that an earlier call gave."""
+    for component in parts.values():
+        if tiler := tiled_of(component):
+            return replace(settings, vae_tiling=replace(tiler.tiling, tiles=True))
+    return settings
+
+
+def _plan(pipeline_class: type | None, context: OffloadContext, settings: Settings) -> Plan:
+    parts, platform = context.components, context.platform
+    weights = {weight for component in parts.values() for weight in component.parameters()}
+    # The plan counts the weights itself, so the memory that they hold now is available to it.
+    bytes_on_device = sum(
+        weight.nbytes
+        for weight in weights
+        if weight.device.type == platform.device_type and not is_mapped(weight)
+    )
+    available = settings.max_memory or free_on_device(platform) + bytes_on_device
+    planner = Planner(
+        pipeline_class, parts, settings, platform, available, declared=context.declared, copied=parts
+    )
     return planner.for_any_request()

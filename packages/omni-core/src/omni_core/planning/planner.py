@@ -1,45 +1,52 @@
-"""Picks the fastest offload and tiling whose expected peak fits the memory that there is."""
+"""Picks the fastest offload and tiling whose expected peak fits in the available memory."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from omni_core.api import InputError, Platform
 from omni_core.config.cache import held_copies
-from omni_core.config.offload import ROLES, Offload
+from omni_core.config.offload import Offload
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.config.values import in_bytes
+from omni_core.internals.torch_modules import unwrapped
 from omni_core.planning import vae_memory
+from omni_core.planning.offload_options import (
+    LAYER_OFFLOAD,
+    OffloadCandidates,
+    WeightMemory,
+    with_another_resident_layer,
+)
 from omni_core.planning.work import Shapes, Work
 from omni_core.vae.method import Method, Room
-from omni_core.weights.offload import structure
+from omni_core.weights.offload.choice import OffloadContext, check_name
 from omni_core.weights.offload.group import is_separate
+from omni_core.weights.offload.structure import size_of
 
-_OVERHEAD = 96 * 2**20  # Code and scratch that libraries take on first use.
-_FILL = 0.9  # Optional uses of memory stop here, since the figures are estimates.
-_GOOD_TILES = (512, 256, 0)  # Smaller tiles cost more time than offload does.
-_FASTEST_FIRST = (
-    Offload(),
-    Offload(mode="layer", components=("text_encoder",)),
-    Offload(mode="module", components=ROLES),
-    Offload(mode="module", components=(*ROLES, "vae")),
-    Offload(mode="layer", components=ROLES),
-)
+_OVERHEAD_BYTES = 96 * 2**20  # Code and scratch that libraries take on first use.
+_FILL = 0.9  # Optional uses of memory stop at this share, since the figures are estimates.
+_SMALLEST_GOOD_TILE = 256  # Smaller tiles cost more time than offload does.
+_TILE_FLOORS = (512, _SMALLEST_GOOD_TILE, 0)
+_GUIDANCE_PASSES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A Plan says how one request is run within the memory that there is."""
+
     offload: Offload
     work: Work
     peak: int
     """Bytes on the device, beyond what the process holds before it loads the model."""
+    weight_peak: int | None
+    """The most bytes of weights on the device at once. None if the strategy gives no estimate."""
     available: float
     vae_room: Room
     vae_method: Method
@@ -52,21 +59,21 @@ class Plan:
 
     @property
     def fits(self) -> bool:
+        """Whether the expected peak is within the available memory."""
         return self.peak <= self.available
 
-
-class _Part(NamedTuple):
-    role: str | None
-    module: nn.Module
-    size: int
-    """Apart from its blocks."""
-    runs: list[list[int]]
-    """The size of each block, for each rank that holds other blocks."""
-    itemsize: int
+    def describe_weights(self) -> str:
+        """Returns the offload strategy's estimate, as `omni plan` shows it."""
+        if self.weight_peak is None:
+            return f"unknown, since the strategy {self.offload.mode!r} gives no estimate"
+        return f"at most {in_bytes(self.weight_peak)} of weights at once"
 
 
 class Planner:
-    """The components may be on the meta device."""
+    """A Planner makes the plans for one model, whose components may be on the meta device.
+
+    Its figures are for the rank that needs the most, so that all ranks make the same plan.
+    """
 
     def __init__(
         self,
@@ -81,59 +88,61 @@ class Planner:
         copied: Collection[str] = (),
         parallel: Parallel | None = None,
     ) -> None:
-        """`fixed` counts other bytes that stay on the device. `copied` names the components whose
-        weights cannot be used where the file maps them. Figures are for the rank that needs the
-        most, so that all make the same plan."""
+        """Refuses the settings' offload strategy if it is unknown, or cannot serve this model.
+
+        Args:
+            declared: The offload strategies that the pipeline says it supports.
+            fixed: Other bytes that stay on the device.
+            copied: The components whose weights cannot be used where the file maps them.
+        """
         self._parallel = parallel or Parallel()
+        context = OffloadContext(
+            components=components,
+            platform=platform,
+            declared=declared,
+            lora=bool(settings.lora),
+            step_cache=bool(settings.cache),
+            parallel=self._parallel,
+        )
+        check_name(settings, platform)
+        context.check(settings.offload)
+
         self.shapes = Shapes(pipeline_class, components)
         self.available = available
-        self._components, self._declared = components, declared
-        self._settings, self._platform, self._fixed = settings, platform, fixed + _OVERHEAD
-        self._copied = set(components if is_separate(platform) else copied)
-        self._parts = {
-            name: self._part(name, module)
-            for module, name in {module: name for name, module in components.items()}.items()
-        }
-        self.weights = fixed + sum(map(structure.size_of, set(components.values())))
-        for part in self._parts.values():
-            self.weights -= sum(map(sum, part.runs)) - max(map(sum, part.runs))
-
-    def choose(self, work: Work) -> Plan:
-        """Approximate tiles come after every exact plan. The leanest plan if none fits."""
-        options, estimate = list(self._options()), cache(partial(self.estimate, work=work))
-        for may_approximate, tile, offload in product((False, True), _GOOD_TILES, options):
-            plan = estimate(offload)
-            if self._serves(plan, tile, may_approximate):
-                return self._with_resident_layers(plan)
-        return min(map(estimate, options), key=lambda plan: plan.peak)
-
-    def _serves(self, plan: Plan, smallest_tile: int, may_approximate: bool) -> bool:
-        method = plan.vae_method
-        if method.tile is None or method.bands is not None or self._tiles_are_chosen():
-            return plan.fits
-        is_allowed = may_approximate or not method.is_approximate
-        return plan.fits and is_allowed and method.tile >= smallest_tile
-
-    def _tiles_are_chosen(self) -> bool:
-        """Whether the user or the model has settled the tiles, whatever the memory."""
-        return vae_memory.tiles_are_chosen(self.shapes, self._settings)
+        self._components = components
+        self._settings = settings
+        self._platform = platform
+        self._fixed_bytes = fixed + _OVERHEAD_BYTES
+        self._candidates = OffloadCandidates(
+            context, copied=components if is_separate(platform) else copied
+        )
+        self._only_offload = None if settings.offload.mode == "auto" else settings.offload
+        self._itemsizes = {name: _itemsize(components[name]) for name in self._candidates.sizes}
+        self.weights = fixed
+        """The bytes of all the weights that one rank has, on the device or not."""
+        for name, sizes in self._candidates.sizes.items():
+            block_bytes = [sum(size.block_bytes) for size in sizes]
+            self.weights += size_of(components[name]) - sum(block_bytes) + max(block_bytes)
 
     def for_request(self, options: Mapping[str, Any], n: int, current: Plan | None = None) -> Plan:
-        """Keeps the current offload while it serves. Batches only what there is room for."""
+        """Returns the plan for `n` samples, batched as far as there is room, or refuses them.
+
+        It keeps the current plan's offload for as long as that serves.
+        """
         work = self.shapes.work(options)
-        plan = current and self.estimate(current.offload, work)
-        if not plan or not self._serves(plan, _GOOD_TILES[1], may_approximate=False):
+        plan = None if current is None else self.estimate(current.offload, work)
+        if plan is None or not self._serves(plan, _SMALLEST_GOOD_TILE, may_approximate=False):
             plan = self.choose(work)
         if not plan.fits:
             raise self._refusal(plan)
         for batch in range(min(n, self.shapes.best_batch(work)), 1, -1):
             batched = self.estimate(plan.offload, replace(work, batch=batch))
-            if batched.peak <= _FILL * self.available and batched.tile == plan.tile:
+            if self._has_room_for(batched, instead_of=plan):
                 return batched
         return plan
 
     def for_any_request(self) -> Plan:
-        """For the pipeline's default size, or if that cannot fit, for the smallest."""
+        """Returns the plan for the pipeline's default size, or failing that for the smallest."""
         plan = self.choose(self.shapes.work({}))
         if not plan.fits:
             plan = self.estimate(plan.offload, Work(width=1, height=1))
@@ -141,112 +150,128 @@ class Planner:
             raise self._refusal(plan)
         return plan
 
-    def _refusal(self, plan: Plan) -> InputError:
-        chosen = "" if self._settings.offload.mode == "auto" else "--offload auto, "
-        size = plan.work if plan.work.width > 1 else "any size"
-        given = "--max-memory allows" if self._settings.max_memory else "there are"
-        return InputError(
-            f"At {size} this model needs {in_bytes(plan.peak, exactly=True)} with offload "
-            f"{plan.offload.mode!r}, and {given} {in_bytes(int(plan.available), exactly=True)}. "
-            f"Try {chosen}a smaller size or dtype, or more memory (--max-memory overrides the "
-            "free memory)."
-        )
+    def note_installed(self, offload: Offload) -> None:
+        """Is told which offload was installed. One that cannot be removed is in all later plans."""
+        if self._candidates.is_permanent(offload):
+            self._only_offload = offload
+
+    def choose(self, work: Work) -> Plan:
+        """Returns the fastest plan that fits, or the leanest if none does.
+
+        Approximate tiles come after every exact plan.
+        """
+        offloads = self._offloads()
+        estimate = cache(partial(self.estimate, work=work))
+        for may_approximate, smallest_tile, offload in product(
+            (False, True), _TILE_FLOORS, offloads
+        ):
+            plan = estimate(offload)
+            if self._serves(plan, smallest_tile, may_approximate):
+                return self._with_resident_layers(plan)
+        return min(map(estimate, offloads), key=lambda plan: plan.peak)
 
     def estimate(self, offload: Offload, work: Work) -> Plan:
-        placed = {name: self._placed(name, offload) for name in self._parts}
-        resident = sum(kept for kept, _ in placed.values())
-        peak, room, method = 0, Room(usable=math.inf, reserve=0), Method(peak_bytes=0)
-        for name, part in self._parts.items():
-            held = self._fixed + resident + placed[name][1]
-            if part.module is not self.shapes.vae and part.role != "vae":
-                held += self._activations(part, work)
-            elif structure.unwrapped(part.module) is self.shapes.vae:
-                held += vae_memory.output_bytes(self.shapes, self._settings, work)
-                reserve = (1 - _FILL) * self.available
-                room = Room(usable=_FILL * self.available - held, reserve=reserve)
-                method = vae_memory.decode_method(
-                    self.shapes,
-                    self._settings,
-                    work,
-                    room,
-                    self._platform,
-                    self._parallel.vae,
-                    part.itemsize,
-                )
-                held += method.peak_bytes * vae_memory.decoded_at_once(
-                    self.shapes, self._settings, work, room, method
-                )
-            peak = max(peak, held)
+        """Returns the plan that runs this work under this offload, whether or not it fits."""
+        memory = self._candidates.memory(offload)
+        if memory is not None:
+            return self._plan(offload, work, memory)
+        # The strategy cannot say what it takes. To be safe, assume that all weights are on the
+        # device. If they cannot be, it must be keeping them elsewhere, so do not refuse for them.
+        all_resident = self._candidates.memory(Offload())
+        assert all_resident is not None
+        plan = self._plan(offload, work, all_resident)
+        if not plan.fits:
+            plan = self._plan(offload, work, WeightMemory(0, {}))
+        return replace(plan, weight_peak=None)
+
+    def _plan(self, offload: Offload, work: Work, memory: WeightMemory) -> Plan:
+        peak = self._fixed_bytes
+        room = Room(usable=math.inf, reserve=0)
+        method = Method(peak_bytes=0)
+        for name, sizes in self._candidates.sizes.items():
+            used = self._fixed_bytes + memory.resident_bytes + memory.running_bytes.get(name, 0)
+            if sizes[0].role != "vae":
+                used += self._activation_bytes(name, work)
+            elif unwrapped(self._components[name]) is self.shapes.vae:
+                room, method, used = self._decode(work, used, self._itemsizes[name])
+            peak = max(peak, used)
         return Plan(
             offload=offload,
             work=work,
-            peak=peak or self._fixed,
+            peak=peak,
+            weight_peak=memory.peak_bytes,
             available=self.available,
             vae_room=room,
             vae_method=method,
         )
 
-    def _options(self) -> Iterator[Offload]:
-        wanted = self._settings.offload
-        if wanted.mode != "auto":
-            yield wanted
-            return
-        for offload in _FASTEST_FIRST:
-            if not structure.obstacle(offload, self._components, self._declared):
-                yield offload
+    def _decode(self, work: Work, used: int, itemsize: int) -> tuple[Room, Method, int]:
+        """Returns the VAE's room beside `used` bytes, how it decodes in that, and the peak then."""
+        shapes, settings = self.shapes, self._settings
+        used += vae_memory.output_bytes(shapes, settings, work)
+        room = Room(usable=_FILL * self.available - used, reserve=(1 - _FILL) * self.available)
+        method = vae_memory.decode_method(
+            shapes, settings, work, room, self._platform, self._parallel.vae, itemsize
+        )
+        samples = vae_memory.decoded_at_once(shapes, settings, work, room, method)
+        return room, method, used + samples * method.peak_bytes
+
+    def _activation_bytes(self, name: str, work: Work) -> int:
+        component = self._components[name]
+        sizes = self._candidates.sizes[name]
+        values = self.shapes.values(sizes[0].role, component, work)
+        if sizes[0].role == "dit" and self._settings.cache:
+            block_count = sum(len(size.block_bytes) for size in sizes)
+            copies = _GUIDANCE_PASSES * held_copies(self._settings.cache, block_count)
+            values += copies * self.shapes.hidden_values(component, work)
+        return values * self._itemsizes[name]
+
+    def _offloads(self) -> Sequence[Offload]:
+        if self._only_offload is not None:
+            return [self._only_offload]
+        return self._candidates.automatic()
+
+    def _serves(self, plan: Plan, smallest_tile: int, may_approximate: bool) -> bool:
+        method = plan.vae_method
+        if method.tile is None or method.bands is not None:
+            return plan.fits
+        if vae_memory.tiles_are_chosen(self.shapes, self._settings):
+            return plan.fits  # The user or the model has settled the tiles, whatever the memory.
+        is_allowed = may_approximate or not method.is_approximate
+        return plan.fits and is_allowed and method.tile >= smallest_tile
+
+    def _has_room_for(self, plan: Plan, instead_of: Plan) -> bool:
+        """Returns whether a faster plan leaves a margin, and does not change the VAE's tiles."""
+        return plan.peak <= _FILL * self.available and plan.tile == instead_of.tile
 
     def _with_resident_layers(self, plan: Plan) -> Plan:
-        if self._settings.offload.mode != "auto" or plan.offload != _FASTEST_FIRST[-1]:
+        """Fills the spare memory of an automatic layer offload with the denoiser's first blocks."""
+        if self._only_offload is not None or plan.offload != LAYER_OFFLOAD:
             return plan
-        while True:
-            more = replace(plan.offload, resident_layers=plan.offload.resident_layers + 1)
-            if structure.obstacle(more, self._components, self._declared):
-                return plan
-            fuller = self.estimate(more, plan.work)
-            if fuller.peak > _FILL * self.available or fuller.tile != plan.tile:
-                return plan
+        denoisers = [sizes for sizes in self._candidates.sizes.values() if sizes[0].role == "dit"]
+        block_counts = [sum(len(size.block_bytes) for size in sizes) for sizes in denoisers]
+        for _ in range(min(block_counts, default=0)):
+            offload = with_another_resident_layer(plan.offload)
+            if not self._candidates.is_usable(offload):
+                break
+            fuller = self.estimate(offload, plan.work)
+            if not self._has_room_for(fuller, instead_of=plan):
+                break
             plan = fuller
+        return plan
 
-    def _part(self, name: str, module: nn.Module) -> _Part:
-        role, size = structure.role_of(name, module), structure.size_of(module)
-        if name not in self._copied:  # Then only the pages that are read take memory.
-            unread = [m for m in module.modules() if isinstance(m, nn.Embedding)]
-            unread += [module.encoder] if role == "vae" and hasattr(module, "encoder") else []  # type: ignore[list-item]
-            size -= structure.size_of(nn.ModuleList(unread))
-        size += sum(buffer.nbytes for buffer in module.buffers())
-        largest = max(module.parameters(), key=torch.numel, default=torch.empty(0))
-        blocks = structure.blocks_of(module)
-        is_divided = role == "dit" and self._parallel.pipeline > 1
-        runs = structure.runs_of(blocks, self._parallel.pipeline) if is_divided else [blocks]
-        sizes = [list(map(structure.size_of, run)) for run in runs]
-        return _Part(role, module, size - sum(map(sum, sizes)), sizes, largest.itemsize)
-
-    def _placed(self, name: str, offload: Offload) -> tuple[int, int]:
-        """The bytes that stay on the device, and those that are added while it runs."""
-        stays, added = zip(
-            *(self._run(name, offload, run) for run in self._parts[name].runs), strict=True
+    def _refusal(self, plan: Plan) -> InputError:
+        try_auto = "" if self._settings.offload.mode == "auto" else "--offload auto, "
+        size = plan.work if plan.work.width > 1 else "any size"
+        limit = "--max-memory allows" if self._settings.max_memory else "there are"
+        return InputError(
+            f"At {size} this model needs {in_bytes(plan.peak, exactly=True)} with offload "
+            f"{plan.offload.mode!r}, and {limit} {in_bytes(int(plan.available), exactly=True)}. "
+            f"Try {try_auto}a smaller size or dtype, or more memory (--max-memory overrides the "
+            "free memory)."
         )
-        return max(stays), max(added)
 
-    def _run(self, name: str, offload: Offload, blocks: list[int]) -> tuple[int, int]:
-        part = self._parts[name]
-        size = part.size + sum(blocks)
-        if part.role not in offload.components:
-            return size, 0
-        if offload.mode == "module":
-            return 0, size
-        kept = max(offload.resident_layers, bool(self._settings.cache)) * (part.role == "dit")
-        streamed = blocks[kept:]
-        at_once = 2 if is_separate(self._platform) else 1.25 if name in self._copied else 1
-        stays, shares = max(size - sum(streamed), 0), self._parallel.weight_shares
-        if part.role in offload.allgather and shares > 1 and not is_separate(self._platform):
-            # The host is the device. It has its share, two blocks, and the collective's own copy.
-            stays, at_once = stays + sum(streamed) // shares, 3
-        return stays, int(at_once * max(streamed, default=0))
 
-    def _activations(self, part: _Part, work: Work) -> int:
-        values = self.shapes.values(part.role, part.module, work)
-        if part.role == "dit" and self._settings.cache:  # For both guidance passes.
-            copies = 2 * held_copies(self._settings.cache, sum(map(len, part.runs)))
-            values += copies * self.shapes.hidden_values(part.module, work)
-        return values * part.itemsize
+def _itemsize(component: nn.Module) -> int:
+    """Returns the bytes of one value in the dtype of the component's largest weight."""
+    return max(component.parameters(), key=torch.numel, default=torch.empty(0)).itemsize

@@ -1,4 +1,4 @@
-"""Changes the adapters in a model's weights, wherever those live."""
+"""Changes the LoRAs that are fused into a model's weights, wherever those live."""
 
 from collections.abc import Mapping
 
@@ -6,43 +6,65 @@ import torch
 from torch import nn
 
 from omni_core.api import InputError
+from omni_core.internals.weights import parameters_by_name
 from omni_core.weights.offload.group import ordinary_tensors
-from omni_core.weights.offload.structure import unwrapped
-from omni_core.weights.offload.weight import Edit, Weight, tracked, weight_of
+from omni_core.weights.offload.strategies import changing_weights
+from omni_core.weights.offload.weight import Weight, WeightEdit, tracked, weight_of
 
 
 def set_edits(
-    components: Mapping[str, nn.Module], edits: Mapping[str, Mapping[str, Edit]], apply: bool = True
+    components: Mapping[str, nn.Module],
+    edits: Mapping[str, Mapping[str, WeightEdit]],
+    apply: bool = True,
 ) -> None:
-    """All or nothing. Unless `apply` is set, they take effect when a strategy is next installed."""
-    wanted: dict[Weight, Edit | None] = {}
-    for home, own in edits.items():
-        named = unwrapped(components[home]).named_parameters(remove_duplicate=False)
-        parameters = {name.replace("_orig_mod.", ""): parameter for name, parameter in named}
-        for name, edit in own.items():
-            if wanted.setdefault(weight_of(parameters[name]), edit) is not edit:
-                raise InputError(f"The LoRA edits the tied weight {name} twice. Keep one edit.")
-    wanted = {weight: edit for weight, edit in wanted.items() if not weight.is_elsewhere}
-    for component in components.values():
-        wanted |= {w: None for w in tracked(component) if w.edit and w not in wanted}
-    for weight in wanted:
+    """Gives these edits to their weights and takes all others away, or fails and changes nothing.
+
+    Args:
+        edits: By component, and then by the name of a parameter.
+        apply: If False, they take effect only when a strategy is next installed.
+    """
+    changes = _changes(components, edits)
+    if not changes:
+        return
+    for weight in changes:
         weight.check_unchanged()
-    earlier = {weight: weight.edit for weight in wanted}
-    try:
-        _set(wanted, apply)
-    except BaseException:
-        _set(earlier, apply)
-        raise
+    earlier = {weight: weight.edit for weight in changes}
+    with changing_weights(components):
+        try:
+            _assign(changes, apply)
+        except BaseException:
+            _assign(earlier, apply)
+            raise
 
 
-def _set(edits: Mapping[Weight, Edit | None], apply: bool) -> None:
+def _changes(
+    components: Mapping[str, nn.Module], edits: Mapping[str, Mapping[str, WeightEdit]]
+) -> dict[Weight, WeightEdit | None]:
+    """Returns the new edit of each of this rank's weights that gets one, or loses one."""
+    changes: dict[Weight, WeightEdit | None] = {}
+    for component_name, component_edits in edits.items():
+        parameters = parameters_by_name(components[component_name])
+        for name, edit in component_edits.items():
+            if changes.setdefault(weight_of(parameters[name]), edit) is not edit:
+                raise InputError(f"The LoRA edits the tied weight {name} twice. Keep one edit.")
+    changes = {weight: edit for weight, edit in changes.items() if not weight.is_elsewhere}
+    for component in components.values():
+        for weight in tracked(component):
+            if weight.edit is not None:
+                changes.setdefault(weight, None)
+    return changes
+
+
+def _assign(edits: Mapping[Weight, WeightEdit | None], apply: bool) -> None:
     for group in {weight.group for weight in edits if weight.group}:
         group.evict()
     with ordinary_tensors():
         for weight, edit in edits.items():
-            weight.edit = edit.to(weight.group.device) if edit and weight.group else edit
             if weight.group:
+                weight.edit = None if edit is None else edit.to(weight.group.device)
                 weight.rest()
-            elif apply:
-                weight.settle(weight.parameter.device)
+            else:
+                weight.edit = edit
+                if apply:
+                    weight.settle(weight.parameter.device)
     torch.clear_autocast_cache()  # It would keep the earlier weights.

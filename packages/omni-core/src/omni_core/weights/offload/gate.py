@@ -1,4 +1,4 @@
-"""Stands before a module's forward, and has its weights loaded first."""
+"""Intercepts a module's `forward`, so that its weights are loaded before it runs."""
 
 import inspect
 from collections.abc import Callable
@@ -9,87 +9,100 @@ from typing import Any
 import torch
 from torch import nn
 
-from omni_core.weights.offload.group import Group
+from omni_core.internals.torch_modules import wrap_compiled_call
+from omni_core.weights.offload.group import WeightGroup
 
 _ATTRIBUTE = "_omni_gate"
 
 
 class Gate:
+    """A Gate stands in for one module's `forward`, on behalf of offload or of another rank."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
         self.strategy: Any = None
-        self.group: Group | None = None
+        self.group: WeightGroup | None = None
         self.relay: Callable[[Callable[..., Any], Any, Any], Any] | None = None
         """Is given the call and its arguments, and has the rank that owns the module make it."""
-        self._inner = module.forward
-        self._had_forward = "forward" in vars(module)
+        self._forward = module.forward
+        self._forward_was_patched = "forward" in vars(module)
 
     @classmethod
     def of(cls, module: nn.Module) -> "Gate":
+        """Returns the module's gate, which is put in place on first use."""
         gate: Gate | None = vars(module).get(_ATTRIBUTE)
         if gate is None:
             gate = vars(module)[_ATTRIBUTE] = cls(module)
-            module.forward = MethodType(_entry(type(module).forward), gate)
+            module.forward = MethodType(_forward_like(type(module).forward), gate)
             vars(module)["compile"] = gate.compile
-            gate._stay_outside_compiled_code()
+            gate.stay_outside_compiled_code()
         return gate
 
     @classmethod
-    def put(cls, module: nn.Module, strategy: Any, group: Group) -> None:
+    def attach(cls, module: nn.Module, strategy: Any, group: WeightGroup) -> None:
+        """Has the strategy load the group whenever the module is called."""
         gate = cls.of(module)
-        gate.strategy, gate.group = strategy, group
+        gate.strategy = strategy
+        gate.group = group
 
     @staticmethod
-    def take(module: Any) -> None:
-        """One that another library has wrapped since stays, and does nothing."""
-        if _ATTRIBUTE not in vars(module):
+    def detach(module: Any) -> None:
+        """Undoes `attach`. A gate that another library has since wrapped stays, and is idle."""
+        gate: Gate | None = vars(module).get(_ATTRIBUTE)
+        if gate is None:
             return
-        gate: Any = vars(module)[_ATTRIBUTE]
-        gate.strategy = gate.group = None
-        if gate.relay is None and isinstance(getattr(module.forward, "__self__", None), Gate):
-            gate._leave()
+        gate.strategy = None
+        gate.group = None
+        is_outermost = isinstance(getattr(module.forward, "__self__", None), Gate)
+        if gate.relay is None and is_outermost:
+            gate.remove()
 
-    def _leave(self) -> None:
+    def remove(self) -> None:
+        """Gives the module back the `forward` that it had."""
         del self.module.forward, self.module.compile, vars(self.module)[_ATTRIBUTE]
-        if self._had_forward:
-            self.module.forward = self._inner
+        if self._forward_was_patched:
+            self.module.forward = self._forward
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Stands in for `Module.compile`."""
         type(self.module).compile(self.module, *args, **kwargs)
-        self._stay_outside_compiled_code()
+        self.stay_outside_compiled_code()
 
-    def _stay_outside_compiled_code(self) -> None:
-        """`Module.compile` takes in hooks and `forward` alike, so its result is wrapped too."""
-        if (compiled := self.module._compiled_call_impl) is not None:
-            self.module._compiled_call_impl = partial(self._through, compiled)
+    def stay_outside_compiled_code(self) -> None:
+        """Wraps the result of `Module.compile`, which takes in hooks and `forward` alike."""
+        wrap_compiled_call(self.module, lambda compiled: partial(self._call_loaded, compiled))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.relay is not None:
-            return self.relay(partial(self._through, self._inner), args, kwargs)
+            return self.relay(partial(self._call_loaded, self._forward), args, kwargs)
         if self.group is None or (torch.compiler.is_compiling() and self.group.loaded):
-            return self._inner(*args, **kwargs)
-        return self._through(self._inner, *args, **kwargs)
+            return self._forward(*args, **kwargs)
+        return self._call_loaded(self._forward, *args, **kwargs)
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _through(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_loaded(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         strategy, group = self.strategy, self.group
         if group is None:
             return function(*args, **kwargs)
         with strategy.lock:
-            outermost = not group.loaded
+            is_outermost = not group.loaded
             try:
                 args, kwargs = strategy.enter(group, args, kwargs)
                 return function(*args, **kwargs)
             finally:
-                if outermost:
+                if is_outermost:
                     strategy.leave(group)
 
 
 @cache
-def _entry(stock: Any) -> Any:
-    def entry(gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
+def _forward_like(stock_forward: Any) -> Any:
+    """Returns a method that calls a gate, and has the signature of the stock `forward`.
+
+    Libraries choose which arguments to pass by reading that signature.
+    """
+
+    def forward(gate: Gate, /, *args: Any, **kwargs: Any) -> Any:
         return gate(*args, **kwargs)
 
-    # Libraries choose which arguments to pass by reading `forward`'s signature.
-    entry.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
-    return entry
+    forward.__signature__ = inspect.signature(stock_forward)  # type: ignore[attr-defined]
+    return forward

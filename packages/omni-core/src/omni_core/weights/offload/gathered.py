@@ -1,9 +1,9 @@
-"""A block of which each rank keeps a share on the host. One all-gather puts it together."""
+"""All-gather offload: each rank keeps a share of a block on the host, and they pool the shares."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +13,15 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.weights.memory.heap import short_lived_like
-from omni_core.weights.offload.group import Group, is_separate, ordinary_tensors
-from omni_core.weights.offload.host import host_spaces
+from omni_core.weights.offload.group import WeightGroup, is_separate, ordinary_tensors
+from omni_core.weights.offload.host import host_buffers, round_up
 from omni_core.weights.offload.weight import Weight
 
 _ALIGNMENT = 512  # What a device's allocator would give each weight.
 
 
 def check(settings: Settings, parallel: Parallel) -> None:
-    """The ranks that share a block must all run it."""
+    """Refuses all-gather offload where the ranks that share a block might not all run it."""
     if "dit" not in settings.offload.allgather or parallel.weight_shares == 1:
         return
     if parallel.cfg > 1 or settings.cache is not None:
@@ -32,75 +32,92 @@ def check(settings: Settings, parallel: Parallel) -> None:
         )
 
 
-class Gathered(Group):
-    """Its weights lie end to end, and those bytes are divided equally."""
+class WeightSpan(NamedTuple):
+    """A WeightSpan is the part of one weight that lies in this rank's share."""
 
-    def __init__(self, weights: Sequence[Weight], platform: Platform, team: RankGroup) -> None:
+    weight: Weight
+    offset: int
+    """Where the weight starts in the whole block, in bytes."""
+    byte_range: range
+    """Which of the weight's bytes are in the share."""
+
+
+class GatheredGroup(WeightGroup):
+    """A GatheredGroup lays its weights end to end, and divides those bytes equally among ranks."""
+
+    def __init__(self, weights: Sequence[Weight], platform: Platform, ranks: RankGroup) -> None:
         super().__init__(weights, platform)
-        self._team = team
-        sizes = (w.parameter.nbytes + -w.parameter.nbytes % _ALIGNMENT for w in weights)
-        *self._starts, total = accumulate(sizes, initial=0)
-        self._share = -(-total // (team.size * _ALIGNMENT)) * _ALIGNMENT
+        self._ranks = ranks
+        sizes = (round_up(weight.parameter.nbytes, _ALIGNMENT) for weight in weights)
+        *self._offsets, total = accumulate(sizes, initial=0)
+        self._share_bytes = round_up(total, ranks.size * _ALIGNMENT) // ranks.size
         self.pieces: list[tuple[int, Tensor]] = []
-        """This rank's bytes, and where they belong."""
+        """This rank's bytes, each piece after its offset in the whole block."""
         self.pinned = False
-        self._gathering: Any = None
+        self._all_gather: Any = None
 
-    def spans(self) -> list[tuple[Weight, int, range]]:
-        """Each weight that reaches into this rank's share, its start, and its bytes in there."""
-        first, last = self._team.rank * self._share, (self._team.rank + 1) * self._share
-        found = (
-            (w, start, range(max(first - start, 0), min(last - start, w.parameter.nbytes)))
-            for w, start in zip(self.weights, self._starts, strict=True)
-        )
-        return [span for span in found if span[2]]
+    def spans(self) -> list[WeightSpan]:
+        """Returns the parts of weights that make up this rank's share."""
+        share_start = self._ranks.rank * self._share_bytes
+        share_end = share_start + self._share_bytes
+        spans = []
+        for weight, offset in zip(self.weights, self._offsets, strict=True):
+            start = max(share_start - offset, 0)
+            end = min(share_end - offset, weight.parameter.nbytes)
+            if start < end:
+                spans.append(WeightSpan(weight, offset, range(start, end)))
+        return spans
 
     def prefetch(self, stream: AbstractContextManager[Any] | None) -> None:
-        """Whether it gathers never depends on what is pinned, which may differ among ranks."""
-        if self._coming or self.loaded or not self._share:
+        """Starts the all-gather, whatever is pinned, since that may differ among ranks."""
+        if self._prefetched or self.loaded or not self._share_bytes:
             return
         with ordinary_tensors():
-            layout = torch.empty(self._team.size * self._share, dtype=torch.uint8, device="meta")
-            if is_separate(self.platform):
-                whole = torch.empty_like(layout, device=self.device)
-            else:
-                whole = short_lived_like(layout, torch.uint8)
+            block = self._empty_block()
 
             def fetch() -> None:
-                for start, piece in self.pieces:
-                    whole[start : start + len(piece)].copy_(piece, non_blocking=self.pinned)
-                own = whole.view(self._team.size, -1)[self._team.rank]
-                self._gathering = self._team.all_gather(whole, own, async_op=True)
+                for offset, piece in self.pieces:
+                    block[offset : offset + len(piece)].copy_(piece, non_blocking=self.pinned)
+                share = block.view(self._ranks.size, -1)[self._ranks.rank]
+                self._all_gather = self._ranks.all_gather(block, share, async_op=True)
 
-            copies = [
-                whole[start : start + w.parameter.nbytes].view(w.parameter.dtype).view(w.base.shape)
-                for w, start in zip(self.weights, self._starts, strict=True)
-            ]
+            copies = []
+            for weight, offset in zip(self.weights, self._offsets, strict=True):
+                raw = block[offset : offset + weight.parameter.nbytes]
+                copies.append(raw.view(weight.parameter.dtype).view(weight.base.shape))
             if stream is not None and self.pinned:
-                self._coming = copies, self._on_stream(stream, fetch)
+                self._prefetched = copies, self._queue_on(stream, fetch)
             else:
                 fetch()
-                self._coming = copies, self._gathering
+                self._prefetched = copies, self._all_gather
 
     def load(self) -> None:
         self.prefetch(None)
         super().load()
 
-    def _arrivals(self) -> list[Tensor]:
-        gathering, self._gathering = self._gathering, None
-        if gathering is not None:
-            gathering.wait()
-        return super()._arrivals()
+    def _empty_block(self) -> Tensor:
+        layout = torch.empty(self._ranks.size * self._share_bytes, dtype=torch.uint8, device="meta")
+        if is_separate(self.platform):
+            return torch.empty_like(layout, device=self.device)
+        return short_lived_like(layout, torch.uint8)
+
+    def _take_prefetched(self) -> list[Tensor]:
+        all_gather = self._all_gather
+        self._all_gather = None
+        if all_gather is not None:
+            all_gather.wait()
+        return super()._take_prefetched()
 
 
-def keep_shares(groups: Sequence[Gathered], platform: Platform, pin: bool) -> None:
+def keep_shares(groups: Sequence[GatheredGroup], platform: Platform, pin: bool) -> None:
     """Reads only this rank's part of each weight, and leaves none of the file's pages mapped."""
-    spans = [(group, *span) for group in groups for span in group.spans()]
-    spaces = host_spaces([len(span[-1]) for span in spans], platform, pin)
-    for (group, weight, start, own), (space, pinned) in zip(spans, spaces, strict=True):
-        dtype = weight.parameter.dtype
-        values = weight.base.reshape(-1)[own.start // dtype.itemsize : own.stop // dtype.itemsize]
-        space.view(dtype).copy_(values)
-        weight.release()
-        group.pieces.append((start + own.start, space))
-        group.pinned = pinned  # Those that are not pinned come last.
+    spans = [(group, span) for group in groups for span in group.spans()]
+    buffers = host_buffers([len(span.byte_range) for _, span in spans], platform, pin)
+    for (group, span), (buffer, pinned) in zip(spans, buffers, strict=True):
+        dtype = span.weight.parameter.dtype
+        start = span.byte_range.start // dtype.itemsize
+        end = span.byte_range.stop // dtype.itemsize
+        buffer.view(dtype).copy_(span.weight.base.reshape(-1)[start:end])
+        span.weight.release()
+        group.pieces.append((span.offset + span.byte_range.start, buffer))
+        group.pinned = pinned  # The buffers that are not pinned come last.

@@ -1,4 +1,4 @@
-"""Weights that come to the device together: a block's, or a whole component's."""
+"""Moves weights to the device, and off it, in groups."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,22 +15,28 @@ from omni_core.weights.offload.weight import Weight
 
 @contextmanager
 def ordinary_tensors() -> Iterator[None]:
-    """A parameter cannot take a tensor that was made in inference mode."""
+    """Leaves inference mode, since a parameter cannot take a tensor that was made in it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
-class Group:
+class WeightGroup:
+    """A WeightGroup is the weights that load together: a block's, or a whole component's."""
+
     def __init__(self, weights: Sequence[Weight], platform: Platform) -> None:
-        self.weights, self.platform, self.device = weights, platform, platform.device()
+        self.weights = weights
+        self.platform = platform
+        self.device = platform.device()
         self.loaded = False
         self.loads = 0
-        self._coming: tuple[list[Tensor], Any] | None = None
+        self._prefetched: tuple[list[Tensor], Any] | None = None
+        """The copies that are on their way, and the event that marks their arrival."""
         for weight in weights:
             weight.group = self
 
     def prefetch(self, stream: AbstractContextManager[Any] | None) -> None:
-        if self._coming or self.loaded:
+        """Starts to read the weights from their file, or to copy them on the stream."""
+        if self._prefetched or self.loaded:
             return
         for weight in self.weights:
             if not weight.pinned and weight.base.is_cpu:
@@ -48,37 +54,29 @@ class Group:
                 for copy, weight in zip(copies, self.weights, strict=True):
                     copy.copy_(weight.base, non_blocking=True)
 
-            self._coming = copies, self._on_stream(stream, fetch)
-
-    def _on_stream(self, stream: AbstractContextManager[Any], fetch: Callable[[], None]) -> Any:
-        """Returns the event of its end."""
-        # The buffers belong to the compute stream, and earlier blocks may still be using them.
-        vacated = self.platform.event()
-        with stream:
-            vacated.wait()
-            try:
-                fetch()
-                return self.platform.event()
-            except BaseException:
-                self.platform.synchronize()
-                raise
+            self._prefetched = copies, self._queue_on(stream, fetch)
 
     def load(self) -> None:
-        copies = self._arrivals()
+        """Puts the values that the model computes with in the parameters, on the device."""
+        copies = self._take_prefetched()
         try:
             with ordinary_tensors():
                 for index, weight in enumerate(self.weights):
-                    weight.show(
-                        weight.edited(copies[index]) if copies else weight.made_on(self.device)
-                    )
+                    if copies:
+                        weight.assign(weight.edited(copies[index]))
+                    else:
+                        weight.assign(weight.values_on(self.device))
         except BaseException:
             self.evict()
             raise
-        self.loaded, self.loads = True, self.loads + 1
+        self.loaded = True
+        self.loads += 1
 
     def evict(self) -> None:
-        was_loaded, self.loaded = self.loaded, False
-        self._arrivals()
+        """Drops the device's copies, whether they were loaded or only prefetched."""
+        was_loaded = self.loaded
+        self.loaded = False
+        self._take_prefetched()  # Even unwanted copies must end before their memory is reused.
         with ordinary_tensors():
             for weight in self.weights:
                 if was_loaded:
@@ -87,16 +85,29 @@ class Group:
                 weight.release()
         torch.clear_autocast_cache()  # It would keep a cast copy of every block.
 
-    def _arrivals(self) -> list[Tensor]:
-        """Even unwanted copies must finish before their memory is used again."""
-        if self._coming is None:
+    def _queue_on(self, stream: AbstractContextManager[Any], fetch: Callable[[], None]) -> Any:
+        """Queues `fetch` on the stream, and returns the event that marks its end."""
+        # The buffers belong to the compute stream, and earlier blocks may still be using them.
+        buffers_are_free = self.platform.event()
+        with stream:
+            buffers_are_free.wait()
+            try:
+                fetch()
+                return self.platform.event()
+            except BaseException:
+                self.platform.synchronize()
+                raise
+
+    def _take_prefetched(self) -> list[Tensor]:
+        """Waits for the prefetched copies and returns them, or nothing if there are none."""
+        if self._prefetched is None:
             return []
-        copies, arrived = self._coming
-        arrived.wait()
-        self._coming = None
+        copies, arrival = self._prefetched
+        arrival.wait()
+        self._prefetched = None
         return copies
 
 
 def is_separate(platform: Platform) -> bool:
-    """Whether the device has memory of its own."""
+    """Returns whether the device has memory of its own, apart from the host's."""
     return platform.device() != HOST

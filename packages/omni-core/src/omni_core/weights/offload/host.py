@@ -1,4 +1,4 @@
-"""Where offloaded weights wait: in pinned memory for a device, or else in files."""
+"""Finds offloaded weights a place to wait: pinned memory for a device, or else files."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,73 +12,93 @@ from omni_core.weights.offload.group import is_separate
 from omni_core.weights.offload.weight import Weight
 
 PINNED_SHARE = 0.75  # Of free host memory. Pinned pages cannot be reclaimed.
-_SLAB = 2**30
+_MAX_SLAB_BYTES = 2**30
 _ALIGNMENT = 4096
 
 
 def keep_on_host(weights: Sequence[Weight], platform: Platform, pin: bool) -> None:
-    """What does not fit in host memory is read from its file each time."""
-    loose = [weight for weight in weights if not weight.pinned]
+    """Moves weights to host memory. What does not fit there is read from a file each time."""
     if is_separate(platform):
-        # Those that are in memory already only change places.
-        added = sum(w.parameter.nbytes for w in loose if not w.base.is_cpu or is_mapped(w.base))
-        if added <= PINNED_SHARE * (free := free_on_host()):
+        unpinned = [weight for weight in weights if not weight.pinned]
+        # Those that are in host memory already only change places.
+        arriving = [weight for weight in unpinned if not weight.base.is_cpu or _is_in_file(weight)]
+        free_bytes = free_on_host()
+        if sum(_sizes(arriving)) <= PINNED_SHARE * free_bytes:
             if not pin:
                 for weight in weights:
                     weight.rest(weight.base.to(HOST))
                 return
-            spaces = _in_memory(_sizes(loose), free, platform)
-            for weight, space in zip(loose, spaces, strict=False):
-                _move(weight, space)
+            buffers = _memory_buffers(_sizes(unpinned), free_bytes, pin_for=platform)
+            for weight, buffer in zip(unpinned, buffers, strict=False):
+                _move(weight, buffer)
                 weight.pinned = True
     keep_in_files(weights)
 
 
 def keep_in_files(weights: Sequence[Weight]) -> None:
-    """In the checkpoint where that serves, and else in a temporary file."""
-    loose = [w for w in weights if not w.pinned and not (w.base.is_cpu and is_mapped(w.base))]
-    for weight, space in zip(loose, _on_disk(_sizes(loose)), strict=True):
-        _move(weight, space)
+    """Leaves unpinned weights in the checkpoint's file if they are there, or in a temporary one."""
+    unsaved = [weight for weight in weights if not weight.pinned and not _is_in_file(weight)]
+    for weight, buffer in zip(unsaved, _file_buffers(_sizes(unsaved)), strict=True):
+        _move(weight, buffer)
     for weight in weights:
         weight.rest()
         weight.release()
 
 
-def host_spaces(sizes: list[int], platform: Platform, pin: bool) -> Iterator[tuple[Tensor, bool]]:
-    """So many bytes each, and whether they are pinned. In a file if memory is short."""
-    pin, given = pin and is_separate(platform), 0
-    if sum(sizes) <= PINNED_SHARE * (free := free_on_host()):
-        for space in _in_memory(sizes, free, platform if pin else None):
-            given += 1
-            yield space, pin
-    yield from ((space, False) for space in _on_disk(sizes[given:]))
+def host_buffers(sizes: list[int], platform: Platform, pin: bool) -> Iterator[tuple[Tensor, bool]]:
+    """Yields a buffer of each size, and whether it is pinned. Short of memory, it is in a file."""
+    pin = pin and is_separate(platform)
+    in_memory = 0
+    free_bytes = free_on_host()
+    if sum(sizes) <= PINNED_SHARE * free_bytes:
+        for buffer in _memory_buffers(sizes, free_bytes, pin_for=platform if pin else None):
+            in_memory += 1
+            yield buffer, pin
+    for buffer in _file_buffers(sizes[in_memory:]):
+        yield buffer, False
 
 
-def _in_memory(sizes: list[int], free: int, pinner: Platform | None) -> Iterator[Tensor]:
-    """In slabs, since torch rounds each pinned allocation up to a power of two. It ends early if
-    memory runs short, since the machine's other ranks saw the same free bytes."""
-    remaining, space = sum(map(_padded, sizes)), torch.empty(0)
+def round_up(size: int, multiple: int) -> int:
+    """Returns the first multiple that is at least `size`."""
+    return size + -size % multiple
+
+
+def _memory_buffers(
+    sizes: list[int], free_bytes: int, pin_for: Platform | None
+) -> Iterator[Tensor]:
+    """Cuts buffers from slabs, since torch rounds each pinned allocation up to a power of two.
+
+    It ends early if memory runs short, since the machine's other ranks saw the same free bytes.
+    """
+    remaining = sum(map(_padded, sizes))
+    slab = torch.empty(0)
     for size in sizes:
-        if len(space) < _padded(size):
-            if free_on_host() < (1 - PINNED_SHARE) * free:
+        if len(slab) < _padded(size):
+            if free_on_host() < (1 - PINNED_SHARE) * free_bytes:
                 return
-            slab = 1 << (max(_padded(size), min(remaining // 2, _SLAB)) - 1).bit_length()
-            space = torch.empty(slab, dtype=torch.uint8, device=HOST)
-            space = pinner.pin(space) if pinner else space
-        yield space[:size]
-        remaining, space = remaining - _padded(size), space[_padded(size) :]
+            at_least = max(_padded(size), min(remaining // 2, _MAX_SLAB_BYTES))
+            power_of_two = 1 << (at_least - 1).bit_length()
+            slab = torch.empty(power_of_two, dtype=torch.uint8, device=HOST)
+            if pin_for is not None:
+                slab = pin_for.pin(slab)
+        yield slab[:size]
+        slab = slab[_padded(size) :]
+        remaining -= _padded(size)
 
 
-def _on_disk(sizes: list[int]) -> Iterator[Tensor]:
-    space = zeros_on_disk(sum(map(_padded, sizes)), torch.uint8) if sizes else torch.empty(0)
+def _file_buffers(sizes: list[int]) -> Iterator[Tensor]:
+    if not sizes:
+        return
+    mapped = zeros_on_disk(sum(map(_padded, sizes)), torch.uint8)
     for size in sizes:
-        yield space[:size]
-        space = space[_padded(size) :]
+        yield mapped[:size]
+        mapped = mapped[_padded(size) :]
 
 
-def _move(weight: Weight, space: Tensor) -> None:
+def _move(weight: Weight, buffer: Tensor) -> None:
+    """Copies a weight's base into the buffer, in the model's dtype, and makes that the base."""
     layout = torch.empty_like(weight.base, device="meta")
-    flat = space.view(weight.parameter.dtype)
+    flat = buffer.view(weight.parameter.dtype)
     moved = flat.as_strided(layout.shape, layout.stride()).copy_(weight.base)
     weight.release()
     weight.rest(moved)
@@ -86,9 +106,13 @@ def _move(weight: Weight, space: Tensor) -> None:
     weight.release()
 
 
+def _is_in_file(weight: Weight) -> bool:
+    return weight.base.is_cpu and is_mapped(weight.base)
+
+
 def _sizes(weights: Sequence[Weight]) -> list[int]:
     return [weight.parameter.nbytes for weight in weights]
 
 
 def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
+    return round_up(size, _ALIGNMENT)

@@ -1,4 +1,4 @@
-"""No offload: every weight lives on the device."""
+"""Puts the weights that are not offloaded on the device."""
 
 from collections.abc import Container, Mapping
 
@@ -7,12 +7,15 @@ from torch import Tensor, nn
 
 from omni_core.api import OffloadStrategy, OmniError, Platform
 from omni_core.config.values import in_bytes
+from omni_core.internals.torch_modules import map_tensors
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.offload.group import ordinary_tensors
 from omni_core.weights.offload.weight import is_elsewhere, tracked
 
 
 class Resident(OffloadStrategy):
+    """Resident is what `offload: none` does: every weight lives on the device."""
+
     def install(self, components: Mapping[str, nn.Module], platform: Platform) -> None:
         check_room(components, platform)
         settle(components, platform.device())
@@ -23,11 +26,22 @@ def check_room(
     platform: Platform,
     apart_from: Container[Tensor] = frozenset(),
 ) -> None:
+    """Raises unless the device has room for this rank's tensors that are not on it yet."""
     device = platform.device()
-    tensors = {t for part in components.values() for t in (*part.parameters(), *part.buffers())}
-    tensors = {t for t in tensors if t not in apart_from and not is_elsewhere(t)}
-    needed = sum(t.nbytes for t in tensors if t.device.type != device.type)
-    if needed and needed > (free := free_on_device(platform)):
+    tensors: set[Tensor] = set()
+    for component in components.values():
+        tensors.update(component.parameters(), component.buffers())
+    needed = sum(
+        tensor.nbytes
+        for tensor in tensors
+        if tensor.device.type != device.type
+        and tensor not in apart_from
+        and not is_elsewhere(tensor)
+    )
+    if needed == 0:
+        return
+    free = free_on_device(platform)
+    if needed > free:
         raise OmniError(
             f"The weights need {in_bytes(needed)}, and {device} has {in_bytes(free)} free. Use "
             "--offload auto (offload='auto'), or free some memory."
@@ -35,15 +49,19 @@ def check_room(
 
 
 def settle(components: Mapping[str, nn.Module], device: torch.device) -> None:
-    """Moves all but the offloaded parameters. Buffers always live on the device."""
+    """Moves all buffers, and all parameters that are not offloaded, to the device."""
     with ordinary_tensors():
-        for part in components.values():
-            weights = tracked(part)
-            if not weights:
-                part.to(device)
-                continue
-            for weight in weights:
-                if weight.group is None:
-                    weight.settle(device)
-            own = {weight.parameter for weight in weights}
-            part._apply(lambda tensor, own=own: tensor if tensor in own else tensor.to(device))
+        for component in components.values():
+            _settle_component(component, device)
+
+
+def _settle_component(component: nn.Module, device: torch.device) -> None:
+    weights = tracked(component)
+    if not weights:
+        component.to(device)
+        return
+    for weight in weights:
+        if weight.group is None:
+            weight.settle(device)
+    placed = {weight.parameter for weight in weights}
+    map_tensors(component, lambda tensor: tensor if tensor in placed else tensor.to(device))

@@ -1,249 +1,198 @@
-"""The module and layer strategies."""
+"""Installs an offload strategy on a model, remembers it there, and replaces it by another."""
 
-import threading
-from collections.abc import Mapping
-from itertools import pairwise
-from typing import Any, NoReturn
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
-from omni_core.api import InputError, OffloadStrategy, Platform
+from omni_core.api import InputError, OffloadStrategy, OmniError, Platform
+from omni_core.api.offload import OffloadOptions
 from omni_core.config.offload import Offload
-from omni_core.mesh.rank_group import RankGroup
-from omni_core.weights.memory.heap import trim
-from omni_core.weights.offload.gate import Gate
-from omni_core.weights.offload.gathered import Gathered, keep_shares
-from omni_core.weights.offload.group import Group, is_separate, ordinary_tensors
-from omni_core.weights.offload.host import keep_in_files, keep_on_host
-from omni_core.weights.offload.resident import check_room, settle
-from omni_core.weights.offload.structure import blocks_of, role_of, units_of, unwrapped
-from omni_core.weights.offload.weight import tracked, weight_of
+from omni_core.internals.offload import diffusers_moves_weights, placement_hook, set_placement_hook
+from omni_core.plugin.errors import summarize
+from omni_core.weights.offload.choice import is_removable, make_strategy
+from omni_core.weights.offload.group import ordinary_tensors
+from omni_core.weights.offload.grouped import GroupedOffload
+from omni_core.weights.offload.hook import DeviceHook
+from omni_core.weights.offload.resident import Resident
+from omni_core.internals.torch_modules import unwrapped
+from omni_core.weights.offload.weight import tracked
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_TRIM_EVERY = 16
+Components = Mapping[str, nn.Module]
+
+_ATTRIBUTE = "_omni_offload"
 
 
-class Offloading(OffloadStrategy):
-    def __init__(self, offload: Offload, resident_layers: int, team: RankGroup) -> None:
-        """The team is the ranks that run the same blocks."""
-        self.team, self._gathered = team, offload.allgather if team.size > 1 else ()
-        self.offload, self.resident_layers = offload, max(resident_layers, offload.resident_layers)
-        self.lock = threading.RLock()
-        self.groups: dict[nn.Module, list[Group]] = {}
+@dataclass(eq=False)
+class InstalledOffload:
+    """An InstalledOffload is the record, kept on each component, of the strategy that places it."""
 
-    def install(self, components: Mapping[str, nn.Module], platform: Platform) -> None:
-        units = units_of(components, self.offload, self.resident_layers)
-        away = dict.fromkeys(p for own in units.values() for unit in own.values() for p in unit)
-        check_room(components, platform, apart_from=away)
-        uninstall(components)
-        self.platform = platform
-        made = {
-            name: {u: self._group(role_of(name, components[name]), own[u]) for u in own}
-            for name, own in units.items()
-        }
-        self._keep([group for own in made.values() for group in own.values()])
-        for name, module in components.items():
-            if module not in self.groups:
-                groups = made.get(name, {})
-                self.groups[module] = list(groups.values())
-                self._attach(module, role_of(name, module), groups)
-                _Hook(self, module, role_of(name, module))
-        settle(components, platform.device())
-
-    def _group(self, role: str | None, parameters: list[Tensor]) -> Group:
-        weights = list(map(weight_of, parameters))
-        if role in self._gathered:
-            return Gathered(weights, self.platform, self.team)
-        return Group(weights, self.platform)
-
-    def _keep(self, groups: list[Group]) -> None:
-        shared = [group for group in groups if isinstance(group, Gathered)]
-        local = [w for group in groups if group not in shared for w in group.weights]
-        pin, device = self.offload.pin_memory, self.platform.device()
-        try:
-            with ordinary_tensors():
-                keep_in_files([weight for group in shared for weight in group.weights])
-                keep_shares(shared, self.platform, pin)
-                keep_on_host(local, self.platform, pin)
-                for weight in (weight for group in groups for weight in group.weights):
-                    weight.edit = weight.edit and weight.edit.to(device)
-        except BaseException:
-            for weight in (weight for group in groups for weight in group.weights):
-                weight.group = None
-            raise
-
-    def start_request(self) -> None:
-        """Brings the ranks to the same state, wherever each left the last request."""
-
-    def _attach(self, module: nn.Module, role: str | None, groups: dict[nn.Module, Group]) -> None:
-        raise NotImplementedError
-
-    def before_vae(self, vae: nn.Module) -> None:
-        """Makes room for it."""
-        raise NotImplementedError
+    offload: Offload
+    options: OffloadOptions
+    strategy: OffloadStrategy
+    platform: Platform
+    components: dict[str, nn.Module]
 
     def __getstate__(self) -> NoReturn:
         raise InputError("An offloaded model cannot be copied or pickled. Copy it before offload.")
 
 
-class ModuleOffload(Offloading):
-    """One component is on the device at a time. It stays until another is called."""
-
-    _active: Group | None = None
-
-    def _attach(self, module: nn.Module, role: str | None, groups: dict[nn.Module, Group]) -> None:
-        if role is None:
-            return
-        group = groups.get(module) or Group([], self.platform)
-        self.groups[module] = [group]
-        gated = [] if role == "vae" else [module]
-        for part in (*gated, *(_entrances(unwrapped(module), role) if group.weights else ())):
-            Gate.put(part, self, group)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def enter(self, group: Group, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        if not group.loaded:
-            if self._active is not None:
-                self._active.evict()
-            self._active = group
-            group.load()
-        if not is_separate(self.platform):
-            return args, kwargs
-        # While its weights are away, a model says that it is on the host.
-        return tree_map_only(Tensor, lambda x: x.to(group.device), (args, kwargs))  # type: ignore[no-any-return]
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def leave(self, group: Group) -> None:
-        pass
-
-    def before_vae(self, vae: nn.Module) -> None:
-        self.enter(self.groups[vae][0], (), {})
+def installed_on(component: nn.Module) -> InstalledOffload | None:
+    """Returns the record of a component's strategy, or None if it has none."""
+    record: InstalledOffload | None = vars(unwrapped(component)).get(_ATTRIBUTE)
+    return record
 
 
-def _entrances(model: nn.Module, role: str) -> list[nn.Module]:
-    """Pipelines also call a model's parts, such as a text encoder's layers or a VAE's `_encode`."""
-    if role == "vae":
-        first = ("post_quant_conv", "encoder.conv_in", "decoder.conv_in")
-        return [part for name, part in model.named_modules() if name in first]
-    embeddings = [part for part in model.modules() if isinstance(part, nn.Embedding)]
-    children = [part for part in model.children() if list(part.parameters())]
-    return [*children, *embeddings, *(blocks_of(model) if role == "text_encoder" else ())]
+def installed_offloads(components: Components) -> list[InstalledOffload]:
+    """Returns each strategy's record once. There are several if pipelines share components."""
+    records = dict.fromkeys(installed_on(component) for component in components.values())
+    return [record for record in records if record is not None]
 
 
-class LayerOffload(Offloading):
-    """One block is on the device at a time, while the next is copied."""
-
-    def install(self, components: Mapping[str, nn.Module], platform: Platform) -> None:
-        self._stream = platform.stream() if is_separate(platform) else None
-        self._blocks_run = 0
-        self._after: dict[Group, Group] = {}
-        self._last: Group | None = None
-        self._coming: Group | None = None
-        super().install(components, platform)
-        self._listed = dict(self._after)
-
-    def start_request(self) -> None:
-        if self._gathered:  # What is prefetched decides which collectives are made.
-            self._expect(None)
-            self._last, self._after = None, dict(self._listed)
-
-    def _attach(self, module: nn.Module, role: str | None, groups: dict[nn.Module, Group]) -> None:
-        order = list(groups.values())
-        self._after.update(pairwise(order + order[:1] if role == "dit" else order))
-        for block, group in groups.items():
-            Gate.put(block, self, group)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def enter(self, group: Group, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        if not group.loaded:
-            if self._last is not None:  # Blocks need not run in the order in which they are listed.
-                self._after[self._last] = group
-            self._expect(group)
-            group.load()
-            self._last, self._coming = group, None
-            if (following := self._after.get(group, group)) is not group:
-                self._coming = following
-                following.prefetch(self._stream)
-        return args, kwargs
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def leave(self, group: Group) -> None:
-        group.evict()
-        self._blocks_run += 1
-        if self._stream is None and self._blocks_run % _TRIM_EVERY == 0:
-            trim()
-
-    def before_vae(self, vae: nn.Module) -> None:
-        self._expect(None)
-        self._last = None
-
-    def _expect(self, group: Group | None) -> None:
-        if self._coming is not None and self._coming is not group:
-            self._coming.evict()
-        self._coming = group
+def strategy_of(component: nn.Module) -> OffloadStrategy | None:
+    """Returns the strategy that places a component, or None if it has none."""
+    record = installed_on(component)
+    return record.strategy if record else None
 
 
-class _Hook:
-    """What diffusers looks for on each component: where it runs, and whom to tell before a VAE
-    encodes or decodes."""
-
-    def __init__(self, strategy: Offloading, module: nn.Module, role: str | None) -> None:
-        self.strategy, self.module, self.role = strategy, module, role
-        self.execution_device = strategy.platform.device()
-        self.saving = unwrapped(module).register_state_dict_post_hook(_fill_placeholders)
-        vars(unwrapped(module))["_hf_hook"] = self
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def pre_forward(self, module: nn.Module) -> None:
-        if self.role == "vae":
-            with self.strategy.lock:
-                self.strategy.before_vae(self.module)
-
-    def detach_hook(self, module: nn.Module) -> NoReturn:
-        raise InputError("omni offloads this model. Call optimize(..., offload=False) first.")
+def start_request(components: Components) -> None:
+    """Tells the components' strategy that a request is about to run."""
+    for record in installed_offloads(components):
+        record.strategy.start_request()
 
 
-def _fill_placeholders(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, parameter in module.named_parameters(prefix.rstrip("."), remove_duplicate=False):
-        if weight_of(parameter).is_placeholder and state.get(name) is not parameter:
-            state[name] = weight_of(parameter).made_on(parameter.device)
+def describe(component: nn.Module) -> str | None:
+    """Returns what `explain` says about a component's offload, which always names the strategy."""
+    record = installed_on(component)
+    if record is None:
+        return None
+    text = record.strategy.describe(component)
+    title = f"{record.offload.mode} offload"
+    if text is None or text.startswith(title):
+        return text
+    return f"{title}, {text}"
 
 
-def strategy_of(module: nn.Module) -> Offloading | None:
-    hook = vars(unwrapped(module)).get("_hf_hook")
-    return hook.strategy if isinstance(hook, _Hook) else None
+@contextmanager
+def changing_weights(components: Components) -> Iterator[None]:
+    """Lets LoRAs be fused into offloaded weights or taken out, if their strategy supports that."""
+    with ExitStack() as stack:
+        for record in installed_offloads(components):
+            if "lora" not in record.strategy.abilities:
+                raise InputError(
+                    f"The offload strategy {record.offload.mode!r} does not support LoRA. Leave "
+                    "the LoRA out, or choose another `offload`."
+                )
+            stack.enter_context(
+                record.strategy.changing_weights(record.components, record.platform)
+            )
+        yield
 
 
-def start_request(components: Mapping[str, nn.Module]) -> None:
-    for strategy in {strategy_of(component) for component in components.values()}:
-        if strategy:
-            strategy.start_request()
-
-
-def check_owner(components: Mapping[str, nn.Module]) -> None:
+def check_owner(components: Components) -> None:
+    """Refuses a model whose weights another library already moves or casts."""
     for name, component in components.items():
+        if installed_on(component):  # A backend's strategy may be built on such hooks.
+            continue
         for module in component.modules():
-            theirs = getattr(vars(module).get("_diffusers_hook"), "hooks", ())
-            foreign = not isinstance(vars(module).get("_hf_hook"), _Hook | None)
-            if foreign or {"group_offloading", "layerwise_casting"} & set(theirs):
+            is_foreign = not isinstance(placement_hook(module), DeviceHook | None)
+            if is_foreign or diffusers_moves_weights(module):
                 raise InputError(
                     f"Another library's hooks already move or cast the weights of {name}. Load "
                     "the model without them, and use `offload` instead."
                 )
 
 
-def uninstall(components: Mapping[str, nn.Module]) -> None:
-    """Leaves the weights on the host."""
-    for component in components.values():
-        if strategy := strategy_of(component):
-            hook = vars(unwrapped(component)).pop("_hf_hook")
-            hook.saving.remove()
-            for group in strategy.groups[hook.module]:
-                group.evict()
-                group.weights = []
-            for module in (hook.module, *component.modules()):
-                Gate.take(module)
+def install(
+    components: Components, offload: Offload, options: OffloadOptions, platform: Platform
+) -> None:
+    """Places the weights as `offload` says, in place of any earlier strategy.
+
+    If the new strategy refuses, as for want of room, the earlier one is put back.
+    """
+    if _is_in_force_for_good(components, offload, options):
+        return
+    record = None
+    if offload.mode != "none":
+        strategy = make_strategy(offload, platform, options)
+        record = InstalledOffload(offload, options, strategy, platform, dict(components))
+    removed = uninstall(components)
+    try:
+        if record is None:
+            Resident().install(components, platform)
+        else:
+            _install(record)
+    except OmniError:
+        for earlier in removed:
+            if not earlier.components:
+                earlier.components = dict(components)
+                _install(earlier)
+        raise
+
+
+def uninstall(components: Components) -> list[InstalledOffload]:
+    """Takes the components away from their strategies, and returns the records of those."""
+    models = {unwrapped(component) for component in components.values()}
+    records = installed_offloads(components)
+    for record in records:
+        leaving = {
+            name: component
+            for name, component in record.components.items()
+            if unwrapped(component) in models
+        }
+        record.strategy.uninstall(leaving, record.platform)
+        for name, component in leaving.items():
+            model = unwrapped(component)
+            del record.components[name]
+            vars(model).pop(_ATTRIBUTE, None)
+            if type(placement_hook(model)) is DeviceHook:
+                set_placement_hook(model, None)
+    return records
+
+
+def _is_in_force_for_good(
+    components: Components, offload: Offload, options: OffloadOptions
+) -> bool:
+    """Returns whether just this offload is installed already, and could not be installed anew."""
+    records = {installed_on(component) for component in components.values()}
+    record = records.pop() if len(records) == 1 else None
+    if record is None or is_removable(record.strategy):
+        return False
+    is_same_object = offload.instance is None or offload.instance is record.strategy
+    return is_same_object and record.options == options
+
+
+def _install(record: InstalledOffload) -> None:
+    record.strategy.options = record.options
+    if isinstance(record.strategy, GroupedOffload):
+        record.strategy.install(record.components, record.platform)
+    else:
+        _install_on_plain_weights(record)
+    for component in record.components.values():
+        model = unwrapped(component)
+        vars(model)[_ATTRIBUTE] = record
+        if placement_hook(model) is None:
+            set_placement_hook(model, DeviceHook(record.platform.device()))
+
+
+def _install_on_plain_weights(record: InstalledOffload) -> None:
+    """Installs a strategy that knows nothing of `Weight` records, so must see real values.
+
+    A parameter holds NaN until then if the loader deferred its cast, or a LoRA awaits fusing.
+    """
+    with ordinary_tensors():
+        for component in record.components.values():
             for weight in tracked(component):
-                weight.group = None
+                weight.materialize()
+    try:
+        record.strategy.install(record.components, record.platform)
+    except (OmniError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise OmniError(
+            f"The offload strategy {record.offload.mode!r} failed to install "
+            f"({summarize(error)}). Report this to its makers, or choose another `offload`."
+        ) from error

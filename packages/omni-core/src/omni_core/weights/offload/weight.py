@@ -1,7 +1,7 @@
-"""One parameter, whose values are made from a base that is never written.
+"""The record of one parameter, whose values are made from a base tensor that is never written.
 
-An adapter is applied to a copy, and a copy is dropped, not moved back. So no failure or interrupt
-can leave a weight changed for good.
+A LoRA is applied to a copy of the base, and a copy is dropped rather than moved back. So no failure
+or interrupt can leave a weight changed for good.
 """
 
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_core.api import InputError
+from omni_core.internals.torch_tensors import write_count
 from omni_core.weights.memory.free import HOST
 from omni_core.weights.memory.heap import short_lived_like
 from omni_core.weights.memory.pages import release
@@ -17,36 +18,46 @@ from omni_core.weights.memory.pages import release
 _ATTRIBUTE = "_omni_weight"
 
 
-class Edit(Protocol):
-    def apply(self, weight: Tensor) -> None: ...
+class WeightEdit(Protocol):
+    """A WeightEdit is what LoRAs do to one weight."""
 
-    def to(self, device: torch.device) -> "Edit": ...
+    def apply(self, weight: Tensor) -> None:
+        """Changes the weight in place."""
+
+    def to(self, device: torch.device) -> "WeightEdit":
+        """Returns the same edit, with its tensors on the device."""
 
 
 class Weight:
+    """A Weight knows a parameter's base values, its LoRA edit, and where it is kept."""
+
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
-        self.edit: Edit | None = None
+        self.edit: WeightEdit | None = None
         self.group: Any = None
-        """Set while it is offloaded."""
+        """The `WeightGroup` with which it loads, while it is offloaded."""
         self.pinned = False
+        """Whether its base is in pinned memory."""
         self.from_file = False
-        """Its base is the checkpoint's tensor in another dtype, which costs nothing to keep."""
+        """Whether its base is the checkpoint's tensor in another dtype, which is free to keep."""
         self.is_elsewhere = False
-        """Another rank has its values."""
+        """Whether only another rank has its values."""
         self._base: Tensor | None = None  # None while the parameter itself holds the base.
-        self._version = 0
+        self._write_count = 0
 
     @property
     def base(self) -> Tensor:
+        """Its values without any edit, perhaps in the checkpoint's dtype."""
         return self.parameter.data if self._base is None else self._base
 
     @property
     def is_placeholder(self) -> bool:
+        """Whether the parameter holds NaN because it is offloaded."""
         return self._base is not None and self.group is not None and not self.group.loaded
 
     def check_unchanged(self) -> None:
-        if self._base is not None and self._writes() != self._version:
+        """Refuses to go on if remaking the values from the base would lose a user's writes."""
+        if self._was_written():
             raise InputError(
                 "Weights were written while a LoRA was fused into them, so it cannot be removed. "
                 "Load the model again, and next time pass `lora=[]` before changing its weights."
@@ -54,69 +65,94 @@ class Weight:
 
     def keep_writes(self) -> None:
         """Takes what its user wrote to the loaded copy, as by `load_state_dict`, as the base."""
-        if self.edit is None and self._base is not None and self._writes() != self._version:
-            self._base, self.pinned, self.from_file = self.parameter.data.to(HOST), False, False
+        if self.edit is None and self._was_written():
+            self._base = self.parameter.data.to(HOST)
+            self.pinned = False
+            self.from_file = False
 
-    def made_on(self, device: torch.device) -> Tensor:
-        """The values that the model computes with."""
-        base, dtype, edited = self.base, self.parameter.dtype, self.edit is not None
-        if self.group and device == HOST and (edited or base.dtype != dtype):
-            value = short_lived_like(base, dtype).copy_(base)
+    def values_on(self, device: torch.device) -> Tensor:
+        """Returns the values that the model computes with: the base, cast and edited."""
+        base = self.base
+        dtype = self.parameter.dtype
+        is_edited = self.edit is not None
+        if self.group and device == HOST and (is_edited or base.dtype != dtype):
+            values = short_lived_like(base, dtype).copy_(base)
         else:
-            value = base.to(device, dtype, self.pinned, copy=edited)
-        if value is not base:
+            values = base.to(device, dtype, non_blocking=self.pinned, copy=is_edited)
+        if values is not base:
             self.release()
-        return self.edited(value)
+        return self.edited(values)
 
     def edited(self, copy: Tensor) -> Tensor:
+        """Applies its edit, if it has one, to a copy of the base, and returns that copy."""
         if self.edit is not None:
             self.edit.apply(copy)
         return copy
 
-    def show(self, value: Tensor) -> None:
-        self._base, self._version = self.base, self._writes()
-        self.parameter.data = value
+    def assign(self, values: Tensor) -> None:
+        """Puts these values in the parameter, and keeps the base aside."""
+        self._base = self.base
+        self._write_count = write_count(self.parameter)
+        self.parameter.data = values
 
     def settle(self, device: torch.device) -> None:
-        """Makes it resident."""
+        """Makes it resident on the device."""
         if self.is_elsewhere:
             self.parameter.data = self._nan(device)
             return
         if self.edit is not None and not self.base.is_cpu:
-            self.show(self.parameter.data)
+            self.assign(self.parameter.data)
             self._base = self.base.to(HOST)
-        self.show(self.made_on(device))
+        self.assign(self.values_on(device))
         if self.edit is None and not self.from_file:
-            self._base, self.pinned = None, False
+            self._base = None
+            self.pinned = False
+
+    def materialize(self) -> None:
+        """Makes it an ordinary parameter where it is, for code that will move or write it."""
+        self.settle(self.parameter.device)
+        if self.edit is None:
+            self._base = None
+            self.from_file = False
 
     def rest(self, base: Tensor | None = None) -> None:
-        """Leaves it on the host, with a new base if one is given. Where the base is not what the
-        model computes with, a layer that is called from outside its block gives NaN."""
-        self._base = base = self.base if base is None else base
+        """Leaves it on the host, with a new base if one is given.
+
+        If the base is not what the model computes with, the parameter is filled with NaN, so that
+        calling its layer from outside its block gives an obvious error.
+        """
+        if base is None:
+            base = self.base
         if self.edit is None and base.dtype == self.parameter.dtype:
-            self.parameter.data, self._base = base, None
+            self.parameter.data = base
+            self._base = None
         else:
-            self.show(self._nan(HOST))
+            self._base = base
+            self.assign(self._nan(HOST))
 
     def give_up(self) -> None:
         """Leaves it to another rank, for good. Code that reads it here gets NaN."""
         self.release()
         self.parameter.data = self._nan(HOST)
-        self._base, self.edit, self.is_elsewhere = None, None, True
+        self._base = None
+        self.edit = None
+        self.is_elsewhere = True
+
+    def release(self) -> None:
+        """Gives back the memory of those pages of its base that can be read again from a file."""
+        if self.base.is_cpu and not self.pinned:
+            release(self.base)
 
     def _nan(self, device: torch.device) -> Tensor:
         nan = torch.full((), torch.nan, dtype=self.parameter.dtype, device=device)
         return nan.expand(self.base.shape)
 
-    def release(self) -> None:
-        if self.base.is_cpu and not self.pinned:
-            release(self.base)
-
-    def _writes(self) -> int:
-        return 0 if self.parameter.is_inference() else self.parameter._version
+    def _was_written(self) -> bool:
+        return self._base is not None and write_count(self.parameter) != self._write_count
 
 
 def weight_of(parameter: Tensor) -> Weight:
+    """Returns a parameter's record, which is made on first use."""
     if _ATTRIBUTE not in vars(parameter):
         vars(parameter)[_ATTRIBUTE] = Weight(parameter)
     weight: Weight = vars(parameter)[_ATTRIBUTE]
@@ -124,9 +160,11 @@ def weight_of(parameter: Tensor) -> Weight:
 
 
 def is_elsewhere(tensor: Tensor) -> bool:
+    """Returns whether only another rank has the tensor's values."""
     return _ATTRIBUTE in vars(tensor) and weight_of(tensor).is_elsewhere
 
 
 def tracked(module: nn.Module) -> list[Weight]:
-    """Only those that an adapter, a strategy or the loader has touched."""
-    return [vars(p)[_ATTRIBUTE] for p in module.parameters() if _ATTRIBUTE in vars(p)]
+    """Returns the records of the parameters that a LoRA, a strategy or the loader has touched."""
+    parameters = module.parameters()
+    return [weight_of(parameter) for parameter in parameters if _ATTRIBUTE in vars(parameter)]

@@ -1,0 +1,130 @@
+"""Lists the offloads that a plan may use, and asks each one's strategy what its weights take."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from omni_core.api.offload import ComponentSize, OffloadEstimate
+from omni_core.config.offload import ROLES, Offload
+from omni_core.weights.offload import structure
+from omni_core.weights.offload.choice import OffloadContext, is_removable
+
+LAYER_OFFLOAD = Offload(mode="layer", components=ROLES)
+_OMNIS_FASTEST_FIRST = (
+    Offload(mode="layer", components=("text_encoder",)),
+    Offload(mode="module", components=ROLES),
+    Offload(mode="module", components=(*ROLES, "vae")),
+    LAYER_OFFLOAD,
+)
+
+
+class WeightMemory(NamedTuple):
+    """WeightMemory is what a model's weights take on the device, under one offload."""
+
+    resident_bytes: int
+    running_bytes: Mapping[str, int]
+    """By component, what is added while that one runs."""
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that they take at once."""
+        return self.resident_bytes + max(self.running_bytes.values(), default=0)
+
+
+class OffloadCandidates:
+    """OffloadCandidates says which offloads can work for one model, and what each would take."""
+
+    def __init__(self, context: OffloadContext, copied: Collection[str]) -> None:
+        """`copied` names the components whose weights cannot be used where the file maps them."""
+        self._context = context
+        names = {component: name for name, component in context.components.items()}
+        self.sizes = {
+            name: _sizes_by_rank(name, component, name in copied, context.parallel.pipeline)
+            for component, name in names.items()
+        }
+        """For each distinct component, its size on each rank that holds different blocks of it."""
+        self._memory: dict[Offload, WeightMemory | None] = {}
+        self._automatic: list[Offload] | None = None
+
+    def automatic(self) -> Sequence[Offload]:
+        """Returns what `offload: auto` chooses from, in the order in which it tries them.
+
+        A backend's strategies come before omni's, since they were written for its device.
+        """
+        if self._automatic is None:
+            names = self._context.platform.offload_strategies()
+            omnis = [offload for offload in _OMNIS_FASTEST_FIRST if offload.mode in names]
+            others = [name for name in names if name not in ("module", "layer")]
+            offloads = [Offload(), *(Offload(mode=name, components=ROLES) for name in others)]
+            self._automatic = [offload for offload in offloads + omnis if self.is_usable(offload)]
+        return self._automatic
+
+    def is_usable(self, offload: Offload) -> bool:
+        """Returns whether an offload works for this model, and can say what memory it takes."""
+        return self._context.obstacle(offload) is None and self.memory(offload) is not None
+
+    def is_permanent(self, offload: Offload) -> bool:
+        """Returns whether an offload, once installed, could not be replaced by another."""
+        return offload.mode != "none" and not is_removable(self._context.strategy(offload))
+
+    def memory(self, offload: Offload) -> WeightMemory | None:
+        """Returns what the weights take on the rank that needs most, or None if that is unknown."""
+        if offload not in self._memory:
+            self._memory[offload] = self._estimate(offload)
+        return self._memory[offload]
+
+    def _estimate(self, offload: Offload) -> WeightMemory | None:
+        strategy = None if offload.mode == "none" else self._context.strategy(offload)
+        resident_bytes = 0
+        running_bytes = {}
+        for name, sizes in self.sizes.items():
+            estimates = []
+            for size in sizes:
+                estimate: OffloadEstimate | None = OffloadEstimate(size.total_bytes, 0)
+                if strategy is not None:
+                    estimate = strategy.estimate(size, self._context.platform)
+                if estimate is None:
+                    return None
+                estimates.append(estimate)
+            resident_bytes += max(int(resident) for resident, _ in estimates)
+            running_bytes[name] = max(int(running) for _, running in estimates)
+        return WeightMemory(resident_bytes, running_bytes)
+
+
+def with_another_resident_layer(offload: Offload) -> Offload:
+    """Returns the same offload, with one more of the denoiser's blocks kept on the device."""
+    return replace(offload, resident_layers=offload.resident_layers + 1)
+
+
+def _sizes_by_rank(
+    name: str, component: nn.Module, is_copied: bool, pipeline_ranks: int
+) -> list[ComponentSize]:
+    role = structure.role_of(name, component)
+    blocks = structure.blocks_of(component)
+    other_bytes = structure.size_of(component) - sum(map(structure.size_of, blocks))
+    other_bytes += sum(buffer.nbytes for buffer in component.buffers())
+    if not is_copied:  # Then only the pages that are read take memory.
+        other_bytes -= _rarely_read_bytes(component, role)
+    is_divided = role == "dit" and pipeline_ranks > 1
+    runs = structure.runs_of(blocks, pipeline_ranks) if is_divided else [blocks]
+    return [
+        ComponentSize(
+            name=name,
+            role=role,
+            block_bytes=tuple(map(structure.size_of, run)),
+            other_bytes=other_bytes,
+            is_copied=is_copied,
+        )
+        for run in runs
+    ]
+
+
+def _rarely_read_bytes(component: nn.Module, role: str | None) -> int:
+    """Returns the size of a component's embedding tables, and of a VAE's encoder."""
+    modules = nn.ModuleList(m for m in component.modules() if isinstance(m, nn.Embedding))
+    encoder = getattr(component, "encoder", None)
+    if role == "vae" and encoder is not None:
+        modules.append(encoder)
+    return structure.size_of(modules)
