@@ -97,7 +97,7 @@ class Adapters:
             raise
 
     def forget(self) -> None:
-        """Stops trusting that it knows what is fused, since the model's user may have changed it."""
+        """Forgets what is fused, since the model's user may have changed the weights."""
         self._fused = None
         self._last_read = _NO_LORAS
 

@@ -162,6 +162,12 @@ def _plan(pipeline_class: type | None, context: OffloadContext, settings: Settin
     )
     available = settings.max_memory or free_on_device(platform) + bytes_on_device
     planner = Planner(
-        pipeline_class, parts, settings, platform, available, declared=context.declared, copied=parts
+        pipeline_class,
+        parts,
+        settings,
+        platform,
+        available,
+        declared=context.declared,
+        copied=parts,
     )
     return planner.for_any_request()

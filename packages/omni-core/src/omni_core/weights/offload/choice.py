@@ -10,10 +10,10 @@ from omni_core.api.offload import OffloadOptions
 from omni_core.config.offload import RESERVED_MODES, ROLES, Offload
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import ARGUMENT, Settings
+from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.plugin.errors import summarize, unknown
 from omni_core.weights.offload.structure import allows, declared_by, role_of
-from omni_core.internals.torch_modules import unwrapped
 
 ABILITIES = {
     "lora": "LoRA",
@@ -153,7 +153,9 @@ class OffloadContext:
                 usable.append(name)
         is_omnis = offload.mode in ("module", "layer")
         title = offload.strategy.capitalize() if is_omnis else repr(offload.mode)
-        return InputError(f"{title} offload is refused: {reason}. Choose from: {', '.join(usable)}.")
+        return InputError(
+            f"{title} offload is refused: {reason}. Choose from: {', '.join(usable)}."
+        )
 
     def _missing_ability(self, offload: Offload, strategy: OffloadStrategy) -> str | None:
         is_needed = {

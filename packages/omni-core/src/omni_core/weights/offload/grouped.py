@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.offload import ROLES
 from omni_core.internals.offload import placement_hook, set_placement_hook
+from omni_core.internals.torch_modules import unwrapped
 from omni_core.weights.offload.gate import Gate
 from omni_core.weights.offload.gathered import GatheredGroup, keep_shares
 from omni_core.weights.offload.group import WeightGroup, ordinary_tensors
@@ -20,7 +21,6 @@ from omni_core.weights.offload.hook import DeviceHook
 from omni_core.weights.offload.host import keep_in_files, keep_on_host
 from omni_core.weights.offload.resident import check_room, settle
 from omni_core.weights.offload.structure import private_parameters, role_of
-from omni_core.internals.torch_modules import unwrapped
 from omni_core.weights.offload.weight import is_elsewhere, tracked, weight_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -71,7 +71,9 @@ class GroupedOffload(OffloadStrategy):
 
     def refusal(self, components: Mapping[str, nn.Module], platform: Platform) -> str | None:
         for name, component in self._offloaded(components).items():
-            subclasses = {type(weight).__name__ for weight in component.parameters()} - {"Parameter"}
+            subclasses = {type(weight).__name__ for weight in component.parameters()} - {
+                "Parameter"
+            }
             if subclasses:
                 return f"{name} has weights of the kind {min(subclasses)}, which cannot be swapped"
         return None

@@ -25,6 +25,11 @@ class LayerOffload(GroupedOffload):
 
     abilities = GroupedOffload.abilities | {"resident_layers", "allgather"}
 
+    _successors: dict[WeightGroup, WeightGroup]
+    """For each block's group, the one that is expected to run next."""
+    _previous: WeightGroup | None
+    _expected: WeightGroup | None
+
     def refusal(self, components: Mapping[str, nn.Module], platform: Platform) -> str | None:
         if reason := super().refusal(components, platform):
             return reason
@@ -104,9 +109,9 @@ class LayerOffload(GroupedOffload):
     def _reset(self) -> None:
         self._blocks_run = 0
         self._listed_successors: dict[WeightGroup, WeightGroup] = {}
-        self._successors: dict[WeightGroup, WeightGroup] = {}
-        self._previous: WeightGroup | None = None
-        self._expected: WeightGroup | None = None
+        self._successors = {}
+        self._previous = None
+        self._expected = None
         self._stream = self.platform.stream() if is_separate(self.platform) else None
 
     def _resident_layers(self, role: str | None) -> int:
@@ -117,7 +122,9 @@ class LayerOffload(GroupedOffload):
 
     def _units_of(self, component: nn.Module, role: str | None) -> list[nn.Module]:
         local_blocks = [
-            block for block in blocks_of(component) if not any(map(is_elsewhere, block.parameters()))
+            block
+            for block in blocks_of(component)
+            if not any(map(is_elsewhere, block.parameters()))
         ]
         return local_blocks[self._resident_layers(role) :]
 

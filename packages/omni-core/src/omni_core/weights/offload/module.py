@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from omni_core.api import Platform
 from omni_core.api.offload import ComponentSize, OffloadEstimate
-from omni_core.internals.torch_pytree import tree_map_only
 from omni_core.internals.torch_modules import unwrapped
+from omni_core.internals.torch_pytree import tree_map_only
 from omni_core.weights.offload.gate import Gate
 from omni_core.weights.offload.group import WeightGroup, is_separate
 from omni_core.weights.offload.grouped import Arguments, GroupedOffload

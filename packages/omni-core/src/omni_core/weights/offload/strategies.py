@@ -12,13 +12,13 @@ from omni_core.api import InputError, OffloadStrategy, OmniError, Platform
 from omni_core.api.offload import OffloadOptions
 from omni_core.config.offload import Offload
 from omni_core.internals.offload import diffusers_moves_weights, placement_hook, set_placement_hook
+from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import summarize
 from omni_core.weights.offload.choice import is_removable, make_strategy
 from omni_core.weights.offload.group import ordinary_tensors
 from omni_core.weights.offload.grouped import GroupedOffload
 from omni_core.weights.offload.hook import DeviceHook
 from omni_core.weights.offload.resident import Resident
-from omni_core.internals.torch_modules import unwrapped
 from omni_core.weights.offload.weight import tracked
 
 Components = Mapping[str, nn.Module]
