@@ -8,7 +8,7 @@ from omni_core.api.decoding import Linear, PagedAttention
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
 from omni_core.api.graphs import Captured, compiled
 from omni_core.api.kernel import OPERATORS, Kernel, KernelSelector, Limits, Problem
-from omni_core.api.offload import OffloadStrategy
+from omni_core.api.offload import ComponentSize, OffloadEstimate, OffloadOptions, OffloadStrategy
 from omni_core.api.platform import Platform
 from omni_core.api.stage import (
     Actions,
@@ -42,6 +42,7 @@ __all__ = [
     "Audio",
     "Captured",
     "Chunk",
+    "ComponentSize",
     "Connector",
     "Convolution",
     "ConvolutionShape",
@@ -57,6 +58,8 @@ __all__ = [
     "Linear",
     "LocalOnly",
     "Notice",
+    "OffloadEstimate",
+    "OffloadOptions",
     "OffloadStrategy",
     "OmniError",
     "Options",
