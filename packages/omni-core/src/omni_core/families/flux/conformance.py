@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from omni_core.testing.conformance_model import ConformanceModel, Place
+from omni_core.testing.models import ConformanceModel, Place
 
 _TEXT_TOKENS = 5
 _IMAGE_TOKENS = 16
