@@ -17,4 +17,5 @@ COSMOS3 = Family(
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     step_caches=f"{__name__}.step_caches:STEP_CACHES",
+    sample_request=f"{__name__}.conformance:sample_request",
 )

@@ -24,6 +24,7 @@ MINIMAX_H3 = Family(
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     seeded_checkpoint=f"{__name__}.seeded:save",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
+    sample_request=f"{__name__}.conformance:sample_request",
 )
 
 FASTH3 = Family(

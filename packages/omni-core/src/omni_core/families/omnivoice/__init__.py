@@ -21,4 +21,5 @@ OMNIVOICE = Family(
     stages={"speech": f"{__name__}.stage:OmniVoiceStage"},
     keys={"speech": f"{__name__}.keys:OmniVoiceKeys"},
     seeded_checkpoint=f"{__name__}.seeded:save_omnivoice",
+    sample_request=f"{__name__}.conformance:sample_request",
 )

@@ -22,4 +22,5 @@ PI05 = Family(
     recognize=_recognize,
     stages={"action": f"{__name__}.stage:ActionStage"},
     seeded_checkpoint=f"{__name__}.seeded:save_pi05",
+    sample_request=f"{__name__}.conformance:sample_request",
 )

@@ -20,4 +20,5 @@ QWEN_IMAGE = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
+    sample_request=f"{__name__}.conformance:sample_request",
 )

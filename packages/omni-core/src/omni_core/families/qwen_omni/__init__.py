@@ -32,6 +32,7 @@ QWEN3_OMNI = Family(
     topologies={"qwen3_omni_moe": _WITH_SPEECH, "qwen3_omni_moe_thinker_only": _TEXT_ALONE},
     stages=_STAGES,
     seeded_checkpoint=f"{__name__}.seeded:save_qwen3_omni",
+    sample_request=f"{__name__}.conformance:sample_request",
 )
 
 QWEN25_OMNI = Family(
@@ -43,4 +44,5 @@ QWEN25_OMNI = Family(
     topologies={"qwen2_5_omni": _WITH_SPEECH, "qwen2_5_omni_thinker_only": _TEXT_ALONE},
     stages=_STAGES,
     seeded_checkpoint=f"{__name__}.seeded:save_qwen2_5_omni",
+    sample_request=f"{__name__}.conformance:sample_request",
 )

@@ -23,4 +23,5 @@ WAN = Family(
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     step_caches=f"{__name__}.step_caches:STEP_CACHES",
+    sample_request=f"{__name__}.conformance:sample_request",
 )

@@ -17,4 +17,5 @@ Z_IMAGE = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
+    sample_request=f"{__name__}.conformance:sample_request",
 )
