@@ -139,7 +139,7 @@ def test_a_replayed_model_copies_and_pickles(unets):
 
 def test_graphs_are_freed_when_the_weights_move(unets):
     fast = unets[1]
-    graphs = weakref.ref(fast._omni_patch._captured[1])
+    graphs = weakref.ref(fast._omni_patch._capture.graphs)
     fast.double()
     gc.collect()
     assert graphs() is None

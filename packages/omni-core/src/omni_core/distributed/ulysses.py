@@ -21,9 +21,10 @@ from omni_core.distributed.ulysses_exchange import (
     shares,
 )
 from omni_core.distributed.ulysses_plans import PLANS, WHOLE, AttentionCall
+from omni_core.integrations.class_names import table_name
 from omni_core.integrations.fusions import base
 from omni_core.integrations.fusions import base as fusion
-from omni_core.integrations.patch import is_ours, patch_of
+from omni_core.integrations.patch import is_patch_entry, patch_of
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.kernels.selection import difference
 from omni_core.mesh.rank_group import RankGroup
@@ -46,7 +47,7 @@ def check(
         raise InputError(f"Ulysses cannot divide a {pipeline_class.__name__}. {_REMEDY}.")
     for model in _denoisers(parts):
         name = type(model).__name__
-        if (plan := PLANS.get(base.stock_name(type(model)) or "")) is None:
+        if (plan := PLANS.get(table_name(type(model)))) is None:
             raise InputError(
                 f"Ulysses cannot divide a {name}. It takes {', '.join(sorted(PLANS))}. {_REMEDY}."
             )
@@ -100,7 +101,7 @@ class _Divided:
         for path, calls in self.plan.attention.items():
             for module in _find(model, path):
                 scope = patch_of(module)
-                if not (isinstance(scope, AttentionScope) and is_ours(module.forward)):
+                if not (isinstance(scope, AttentionScope) and is_patch_entry(module.forward)):
                     raise InputError(f"Ulysses cannot reach this model's {path}. {_REMEDY}.")
                 scope.across_ranks = _Attention(self, module, calls)
         inputs, inner = partial(self._cut_inputs, cuts.pop("", {})), model.forward
@@ -201,7 +202,10 @@ class _Attention:
     ) -> None:
         self._divided, self._module, self._calls = divided, module, calls
 
-    def attend(self, number: int, local: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    def attend(
+        self, index: int, attend_locally: Callable[..., Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
+        number, local = index, attend_locally
         if not self._divided.is_on:
             return local(*args, **kwargs)
         if number >= len(self._calls):
@@ -211,7 +215,7 @@ class _Attention:
     def finish(self, calls: int, arguments: Mapping[str, Any]) -> None:
         """Attention that we did not see would have covered only this rank's keys."""
         processor = type(self._module.processor)
-        if base.stock_name(processor) not in self._divided.plan.processors:
+        if table_name(processor) not in self._divided.plan.processors:
             raise self._refusal(f"has the processor {processor.__name__}")
         # LTX-2's guidance replaces some attention with its values.
         if calls < len(self._calls) and not arguments.get("all_perturbed"):

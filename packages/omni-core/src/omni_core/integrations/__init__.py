@@ -1,1 +1,1 @@
-"""How the operators meet stock diffusers and transformers classes."""
+"""Connects omni's operators and features to stock diffusers and transformers classes."""

@@ -16,16 +16,19 @@ from omni_core.vae.statistics import NORMALIZER
 
 
 class Operators:
-    __slots__ = ("block", "patch", "selector")
+    """Chooses and runs a kernel for each operator that a block calls on one input, `x`."""
+
+    __slots__ = ("input_problem", "patch", "selector")
 
     def __init__(self, patch: Patch, x: Tensor) -> None:
         weight = next(patch.module.parameters(), None) if torch.is_grad_enabled() else None
         self.patch = patch
-        self.block = outline("convolution", x, weight)
+        self.input_problem = outline("convolution", x, weight)
+        """What all of the block's calls have in common: the device, the dtype and the features."""
         self.selector = patch.routing.selector(x)
 
     def serves_any(self, operators: tuple[str, ...]) -> bool:
-        """Whether a kernel could take such an input. If none could, the refusals are counted."""
+        """Returns whether a kernel could take such an input. If not, it counts the refusals."""
         for operator in operators:
             if not self._choose(operator).is_reference:
                 return True
@@ -35,23 +38,27 @@ class Operators:
                 self.patch.count(route)
         return False
 
-    def only_torch(self, call: Convolution) -> bool:
-        """Whether the call would go to torch. If so it is counted."""
-        choice = self.selector.choose(convolution_problem(call, self.block), None)
+    def leaves_to_torch(self, call: Convolution) -> bool:
+        """Returns whether every kernel refuses the call. If so, it is counted as torch's."""
+        choice = self.selector.choose(convolution_problem(call, self.input_problem), None)
         if choice.is_reference:
             self.patch.count(choice.route)
         return choice.is_reference
 
     def convolve(self, call: Convolution) -> Tensor:
-        if type(call.norm) is GroupNorm and (normalize := NORMALIZER.get()):
-            call = replace(call, input=normalize(call.input, call.norm), norm=None)
-        problem = convolution_problem(call, self.block)
+        """Runs a convolution, with whatever is fused into it."""
+        if type(call.norm) is GroupNorm:
+            normalize = NORMALIZER.get()
+            if normalize is not None:  # A VAE's tile is normalized as part of the whole picture.
+                call = replace(call, input=normalize(call.input, call.norm), norm=None)
+        problem = convolution_problem(call, self.input_problem)
         if (
             type(call.norm) is GroupNorm
             and call.silu
             and self.selector.choose(problem, None).is_reference
             and not self._choose("group_norm_silu").is_reference
         ):
+            # torch will convolve, but a kernel can still do the norm and the activation.
             x = call.input
             x = self.apply(GroupNormSilu(input=x, norm=call.norm, dtype=autocast_dtype(x)))
             return self.convolve(replace(call, input=x, norm=None, silu=False))
@@ -60,12 +67,13 @@ class Operators:
         return output
 
     def apply(self, call: Fused) -> Tensor:
+        """Runs one of the small fused operators, such as RoPE or SwiGLU."""
         output, choice = self.selector.run(fused_problem(call), None, lambda kernel: call)
         self.patch.count(choice.route)
         return output
 
     def _choose(self, operator: str) -> Choice:
-        problem = self.block
+        problem = self.input_problem
         if operator != "convolution":
             features = problem.features - {"autocast", "mixed_dtypes"}
             problem = problem._replace(operator=operator, features=features)
@@ -73,12 +81,12 @@ class Operators:
 
 
 class CompiledOperators(Operators):
-    """What torch.compile traces instead."""
+    """Stands in while torch.compile traces a block, and puts each convolution in the graph."""
 
     def __init__(self, patch: Patch) -> None:
         self.patch = patch
 
-    def only_torch(self, call: Convolution) -> bool:
+    def leaves_to_torch(self, call: Convolution) -> bool:
         return False
 
     def convolve(self, call: Convolution) -> Tensor:

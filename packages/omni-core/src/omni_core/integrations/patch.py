@@ -1,4 +1,4 @@
-"""A stand-in for one module instance's `forward`, which counts where its work ran."""
+"""Defines the patch, which stands in for one module's `forward` and counts where its work ran."""
 
 import inspect
 from collections import Counter
@@ -21,7 +21,10 @@ _MAX_ROUTES = 64
 
 @dataclass(frozen=True)
 class Routing:
-    """What `optimize` was asked for. Names only, so that models still copy and pickle."""
+    """A Routing is the choice of platform and kernels that `optimize` was asked for.
+
+    It holds only names, so that models still copy and pickle.
+    """
 
     platform: str | None = None
     attention: str | None = None
@@ -29,10 +32,11 @@ class Routing:
     """None leaves it to the platform."""
 
     def selector(self, x: Tensor) -> Selector:
+        """Returns the selector that chooses kernels for tensors on the device of `x`."""
         return selector_for(self.platform, "cpu" if x.is_cpu else x.device.type)
 
     def serves(self, operator: str, x: Tensor) -> bool:
-        """For torch.compile: whether any kernel could take such a tensor."""
+        """Returns whether any kernel could take such a tensor. torch.compile can trace this."""
         return bool(_serves(self.platform, operator, x.device.type, autocast_dtype(x)))
 
 
@@ -43,19 +47,28 @@ def _serves(platform: str | None, operator: str, device_type: str, dtype: torch.
 
 
 class Patch:
+    """A Patch replaces the `forward` of one module instance, and never changes its class."""
+
     operator: ClassVar[str]
+    """The operator under which `explain` lists it."""
     quiet: ClassVar[bool] = False
-    """`explain` mentions it only once it has counted a call."""
+    """If set, `explain` mentions it only once it has counted a call."""
 
     def __init__(self, module: nn.Module, role: str, routing: Routing) -> None:
         self.module: Any = module
-        self._stock: Any = type(module).forward
-        self.role = role  # Its name within a stock diffusers module, or empty.
+        self.stock_forward: Any = type(module).forward
+        self.role = role
+        """The module's name in its parent, if that is a stock diffusers module, or else empty."""
         self.routing = routing
         self.routes: Counter[Route] = Counter()
 
-    def install(self) -> None:
+    def attach(self) -> None:
+        """Records this as the module's patch, for `patch_of`, and leaves its forward alone."""
         vars(self.module)[ATTRIBUTE] = self
+
+    def install(self) -> None:
+        """Makes this the module's forward, unless another library has replaced that already."""
+        self.attach()
         if "forward" in vars(self.module):
             self.not_routed("another library had already replaced the module's forward", calls=0)
         else:
@@ -63,11 +76,14 @@ class Patch:
 
     @property
     def entry(self) -> MethodType:
-        """A bound method, since torch.compile would compile any other callable's block anew."""
-        return MethodType(_entry(self._stock), self)
+        """The callable that becomes the module's `forward`.
+
+        It is a bound method, since torch.compile would compile any other callable's block anew.
+        """
+        return MethodType(_entry_function(self.stock_forward), self)
 
     def refresh(self, routing: Routing) -> None:
-        """Called by each later `optimize`."""
+        """Takes the choices of a later call of `optimize`."""
         self.routing = routing
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -76,38 +92,51 @@ class Patch:
         return self.forward(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Does the module's work, outside torch.compile. It takes the stock forward's arguments."""
         raise NotImplementedError
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return self._stock(self.module, *args, **kwargs)
+        """Runs the forward of the module's class."""
+        return self.stock_forward(self.module, *args, **kwargs)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
+        """Does the module's work while torch.compile traces it."""
         return self.stock(*args, **kwargs)
 
     def count(self, route: Route, calls: int = 1) -> None:
+        """Records, for `explain`, that calls took this route."""
         if len(self.routes) >= _MAX_ROUTES and route not in self.routes:
             route = route._replace(refusals=())  # Reasons that quote sizes could grow without end.
         self.routes[route] += calls
 
     def not_routed(self, reason: str, operator: str | None = None, calls: int = 1) -> None:
+        """Records, for `explain`, why calls were never offered to a kernel."""
         self.count(Route(operator or self.operator, None, (("", reason),)), calls)
 
 
 @cache
-def _entry(stock: Any) -> Any:
+def _entry_function(stock_forward: Any) -> Any:
     def entry(owner: Any, /, *args: Any, **kwargs: Any) -> Any:  # pickle finds it by this name.
         # accelerate binds a forward's function to the module again.
         patch = owner if isinstance(owner, Patch) else getattr(owner, ATTRIBUTE)
         return patch(*args, **kwargs)
 
     # Libraries choose which arguments to pass by reading `forward`'s signature.
-    entry.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    entry.__signature__ = inspect.signature(stock_forward)  # type: ignore[attr-defined]
     return entry
 
 
-def is_ours(forward: object) -> bool:
+def is_patch_entry(forward: object) -> bool:
+    """Returns whether a module's `forward` is a patch's, with no other wrapper around it."""
     return isinstance(forward, MethodType) and isinstance(forward.__self__, Patch)
 
 
 def patch_of(module: nn.Module) -> Patch | None:
+    """Returns the patch on this module itself, if it has one."""
     return module.__dict__.get(ATTRIBUTE)  # torch 2.8 cannot compile `vars`.
+
+
+@cache
+def parameter_names(forward: Any) -> tuple[str, ...]:
+    """Returns the names of the parameters of a class's `forward`, in order, without `self`."""
+    return tuple(inspect.signature(forward).parameters)[1:]

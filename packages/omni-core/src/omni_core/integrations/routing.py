@@ -1,147 +1,218 @@
-"""Finds the modules that our operators can serve, and patches those instances."""
+"""Finds the modules that our operators can serve, and patches those instances.
 
+The patches for torch's layers and for diffusers' common blocks are chosen here. Those for one
+family's blocks come from its `fusions` table.
+"""
+
+from functools import singledispatch
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from omni_core.api import InputError
 from omni_core.config.settings import Settings
 from omni_core.integrations.cast_weights import CastOnce
-from omni_core.integrations.fusions import image_blocks, layers, transformer_blocks, video_blocks
-from omni_core.integrations.fusions.base import Fusion, is_ordinary
+from omni_core.integrations.class_names import is_stock, table_name
+from omni_core.integrations.fusions import convolutions, image_blocks, layers
+from omni_core.integrations.fusions.base import Fusion, PatchChildren, is_ordinary
 from omni_core.integrations.fusions.group_norms import GroupNormLayer
-from omni_core.integrations.fusions.rotary import FAMILIES, RotaryAttention
+from omni_core.integrations.fusions.rotary import RotaryAttention, rotary_reader_of
 from omni_core.integrations.graph_replay import GraphReplay
 from omni_core.integrations.patch import Patch, Routing, patch_of
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.integrations.transformers_attention import InterfaceAttention, uses_interface
+from omni_core.internals.fusion_layers import gates_with_silu
+from omni_core.internals.torch_modules import hooks_after_forward
+from omni_core.internals.torch_pytree import tree_map_only
 from omni_core.kernels.platforms import open_platform
+from omni_core.plugin.families import family_table
 
 ROUTING = "_omni_routing"
+"""The attribute in which an optimized component keeps its `Routing`."""
 
-# By exact class name, so that subclasses keep their own forward and diffusers need not be imported.
-_DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
+# These are found by exact class name, so that subclasses keep their own forward.
+_COMMON_DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
     "ResnetBlock2D": image_blocks.ResnetBlock,
     "Upsample2D": image_blocks.Upsample,
     "Downsample2D": image_blocks.Downsample,
-    **{f"{name}ResidualBlock": video_blocks.CausalResidualBlock for name in video_blocks.FAMILIES},
-    **{f"{name}CausalConv3d": video_blocks.CausalConvolution for name in video_blocks.FAMILIES},
     "SwiGLU": layers.ProjectedSwiGlu,
-    "Flux2SwiGLU": layers.SplitSwiGlu,
-    "MiniMaxH3VideoAttention": transformer_blocks.H3DecoderAttention,
-    "MiniMaxH3VideoTransformerBlock": transformer_blocks.H3DecoderBlock,
-    "MiniMaxH3TransformerBlock": transformer_blocks.H3Block,
-    "WanTransformerBlock": transformer_blocks.WanBlock,
-    # Short calls, repeated with the same shapes, that never wait for the device.
-    "MiniMaxH3VideoViTDecoder3d": GraphReplay,
     "UNet2DModel": GraphReplay,
 }
+# These are patched only inside a module of diffusers, or one that a family's table lists.
 _TORCH_LAYERS: dict[type, type[Patch]] = {
     nn.GroupNorm: GroupNormLayer,
     nn.Linear: CastOnce,
     nn.RMSNorm: layers.RmsNormLayer,
 }
-_RESAMPLERS = [f"{name}Resample" for name in video_blocks.FAMILIES]
+_ATTENTION_SUFFIXES = ("Attention", "AttentionBlock", "Attn", "AttnBlock")
+
+
+@singledispatch
+def pipeline_of(obj: object) -> Any:
+    """Returns the pipeline or model that `obj` stands for. The runtime registers `Omni` here."""
+    return getattr(obj, "_pipeline", obj)
+
+
+def components(obj: object) -> dict[str, nn.Module]:
+    """Returns the torch models of a pipeline or an Omni, by name. A model is its only component."""
+    if isinstance(obj, nn.Module):
+        return {type(obj).__name__: obj}
+    everything = getattr(pipeline_of(obj), "components", None)
+    if not isinstance(everything, dict):
+        raise InputError(
+            f"Expected a diffusers pipeline or a torch model, not a {type(obj).__name__}."
+        )
+    return {name: value for name, value in everything.items() if isinstance(value, nn.Module)}
 
 
 def route(obj: object, settings: Settings) -> None:
-    plans = []
-    for component in components(obj).values():
-        earlier = vars(component).get(ROUTING, Routing())
-        named = settings.platform if settings.was_argument("platform") else None
-        routing = Routing(
-            named or earlier.platform or settings.platform,
-            settings.attention or earlier.attention,
-            settings.graph_capture
-            if settings.was_given("graph_capture")
-            else earlier.graph_capture,
-        )
-        selector = open_platform(routing.platform)
-        if routing.attention is not None:
-            selector.named("attention", routing.attention)
-        plans.append((component, routing))
-    for component, routing in plans:
-        _patch_tree(component, "", None, routing, in_diffusers=False)
-        fused = any(_passes_channels_last(module) for module in component.modules())
-        if fused and _restore_layout not in component._forward_hooks.values():
-            component.register_forward_hook(_restore_layout)
-        vars(component)[ROUTING] = routing
+    """Patches every component of a pipeline or model, so that it offers its work to our kernels.
+
+    A platform or a kernel that cannot be used is refused before anything changes.
+    """
+    routings = [(model, _routing_for(model, settings)) for model in components(obj).values()]
+    for model, routing in routings:
+        _patch_tree(model, "", None, routing, in_known_model=False)
+        needs_hook = any(_passes_channels_last(module) for module in model.modules())
+        if needs_hook and _restore_layout not in hooks_after_forward(model):
+            model.register_forward_hook(_restore_layout)
+        vars(model)[ROUTING] = routing
+
+
+def _routing_for(component: nn.Module, settings: Settings) -> Routing:
+    """Returns the checked choices. Those that the settings leave open stay as they were."""
+    previous: Routing = vars(component).get(ROUTING, Routing())
+    named_platform = settings.platform if settings.was_argument("platform") else None
+    graph_capture = previous.graph_capture
+    if settings.was_given("graph_capture"):
+        graph_capture = settings.graph_capture
+    routing = Routing(
+        platform=named_platform or previous.platform or settings.platform,
+        attention=settings.attention or previous.attention,
+        graph_capture=graph_capture,
+    )
+    selector = open_platform(routing.platform)
+    if routing.attention is not None:
+        selector.named("attention", routing.attention)
+    return routing
 
 
 def _passes_channels_last(module: nn.Module) -> bool:
+    """Returns whether a module may give channels-last tensors where its stock forward does not."""
     patch = patch_of(module)
-    convolves = isinstance(patch, Fusion) and "convolution" in patch.uses
-    return bool(patch and convolves and (patch.role or _diffusers_class(module)))
+    if not isinstance(patch, Fusion) or "convolution" not in patch.uses:
+        return False
+    return bool(patch.role) or not _is_from_torch(module)
 
 
 def _restore_layout(module: nn.Module, inputs: object, output: Any) -> Any:
-    """Callers may `.view` what a model returns."""
+    """Makes a model's pictures contiguous again, since callers may `.view` them."""
     if torch.compiler.is_compiling():
         return output
     return tree_map_only(Tensor, lambda x: x.contiguous() if x.ndim >= 4 else x, output)
 
 
-def components(obj: object) -> dict[str, nn.Module]:
-    if isinstance(obj, nn.Module):
-        return {type(obj).__name__: obj}
-    parts = getattr(getattr(obj, "_pipeline", obj), "components", None)  # An Omni has one.
-    if not isinstance(parts, dict):
-        raise InputError(
-            f"Expected a diffusers pipeline or a torch model, not a {type(obj).__name__}."
-        )
-    return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
-
-
 def _patch_tree(
-    module: nn.Module, name: str, parent: nn.Module | None, routing: Routing, in_diffusers: bool
+    module: nn.Module, name: str, parent: nn.Module | None, routing: Routing, in_known_model: bool
 ) -> bool:
-    """Returns whether the module is, or holds, an attention module."""
-    in_diffusers = in_diffusers or bool(_diffusers_class(module))
-    inner = [
-        _patch_tree(child, own, module, routing, in_diffusers)
-        for own, child in module.named_children()
-    ]
-    layer = _TORCH_LAYERS.get(type(module)) if in_diffusers else None
+    """Patches a module and all inside it. Returns whether it is, or holds, an attention module."""
+    in_known_model = in_known_model or _is_known(module)
+    holds_attention = False
+    for child_name, child in module.named_children():
+        if _patch_tree(child, child_name, module, routing, in_known_model):
+            holds_attention = True
+
     patch = patch_of(module)
     if patch is not None:
         patch.refresh(routing)
-    elif kind := layer or _pattern(module, parent, holds_attention=any(inner)):
-        patch = kind(module, name if _diffusers_class(parent) else "", routing)
-        patch.install()
-    return any(inner) or isinstance(patch, AttentionScope)
+    else:
+        patch_class = (
+            _family_patch(module, parent)
+            or _torch_layer_patch(module, in_known_model)
+            or _diffusers_patch(module)
+            or _attention_patch(module, holds_attention)
+        )
+        if patch_class is not None:
+            role = name if _is_from_diffusers(parent) else ""
+            patch = patch_class(module, role, routing)
+            patch.install()
+    return holds_attention or isinstance(patch, AttentionScope)
 
 
-def _pattern(module: Any, parent: nn.Module | None, holds_attention: bool) -> type[Patch] | None:
-    kind = type(module)
-    if kind is nn.Conv2d:
-        wanted = module.kernel_size == (3, 3) and module.stride == (1, 1) and is_ordinary(module)
-        return image_blocks.LoneConvolution if wanted else None
-    if kind is nn.Conv3d and video_blocks.PrepaddedConvolution.fits(module):
-        return video_blocks.PrepaddedConvolution
-    if kind is nn.Sequential and _diffusers_class(parent) in _RESAMPLERS:
-        return video_blocks.FrameResample
-    if (name := _diffusers_class(module)) in _DIFFUSERS_BLOCKS:
-        return _DIFFUSERS_BLOCKS[name]
-    if name == "RMSNorm" and kind.__module__ == "diffusers.models.normalization":
-        return layers.RmsNormLayer
-    if name == "FeedForward" and hasattr(module, "_forward_silu_gating"):
-        return layers.GatedFeedForward
-    if name and _diffusers_class(getattr(module, "processor", None)) in FAMILIES:
+def _family_patch(module: nn.Module, parent: nn.Module | None) -> type[Patch] | None:
+    """Returns the patch that a family lists for the module, for its parent or for its processor."""
+    entry = _family_entry(module)
+    if isinstance(entry, type) and issubclass(entry, Patch):
+        return entry
+    parent_entry = _family_entry(parent)
+    if isinstance(parent_entry, PatchChildren) and type(module) is parent_entry.child_class:
+        return parent_entry.patch
+    if _has_known_rotary_tables(module):
         return RotaryAttention
+    return None
+
+
+def _torch_layer_patch(module: nn.Module, in_known_model: bool) -> type[Patch] | None:
+    if type(module) is nn.Conv2d:
+        is_plain_3x3 = module.kernel_size == (3, 3) and module.stride == (1, 1)
+        return convolutions.LoneConvolution if is_plain_3x3 and is_ordinary(module) else None
+    if type(module) is nn.Conv3d and convolutions.PrepaddedConvolution.fits(module):
+        return convolutions.PrepaddedConvolution
+    return _TORCH_LAYERS.get(type(module)) if in_known_model else None
+
+
+def _diffusers_patch(module: nn.Module) -> type[Patch] | None:
+    if not _is_from_diffusers(module):
+        return None
+    name = type(module).__name__
+    # diffusers has several unlike classes of each of these three names.
+    if name == "RMSNorm" and type(module).__module__ == "diffusers.models.normalization":
+        return layers.RmsNormLayer
+    if name == "FeedForward" and gates_with_silu(module):
+        return layers.GatedFeedForward
     if name == "Attention" and getattr(module, "group_norm", None) is not None:
         return image_blocks.PixelAttention
-    if kind.__module__.startswith("torch.") or (
-        holds_attention and not hasattr(module, "processor")
-    ):
+    return _COMMON_DIFFUSERS_BLOCKS.get(name)
+
+
+def _attention_patch(module: nn.Module, holds_attention: bool) -> type[Patch] | None:
+    """Returns the patch for a module of any library that looks like attention."""
+    if _is_from_torch(module):
         return None
-    if kind.__name__.endswith(("Attention", "AttentionBlock", "Attn", "AttnBlock")) or (
-        hasattr(module, "processor") and hasattr(module, "set_processor")
-    ):
+    has_processor = hasattr(module, "processor")
+    if holds_attention and not has_processor:  # It only wraps one that is patched already.
+        return None
+    is_named_so = type(module).__name__.endswith(_ATTENTION_SUFFIXES)
+    if is_named_so or (has_processor and hasattr(module, "set_processor")):
         return InterfaceAttention if uses_interface(module) else AttentionScope
     return None
 
 
-def _diffusers_class(module: object) -> str:
-    return type(module).__name__ if type(module).__module__.startswith("diffusers.") else ""
+def _family_entry(module: object) -> object:
+    return family_table("fusions").get(table_name(type(module)))
+
+
+def _has_known_rotary_tables(module: nn.Module) -> bool:
+    if _is_from_torch(module):
+        return False
+    processor = getattr(module, "processor", None)
+    if rotary_reader_of(processor) is None:
+        return False
+    # Another class that uses a stock processor, such as a subclass, keeps its own forward.
+    return _is_from_diffusers(module) or not is_stock(type(processor))
+
+
+def _is_known(module: nn.Module) -> bool:
+    """Returns whether the module is of diffusers, or a family has listed it or its processor."""
+    if _is_from_diffusers(module):
+        return True
+    return _family_entry(module) is not None or _has_known_rotary_tables(module)
+
+
+def _is_from_diffusers(module: object) -> bool:
+    return type(module).__module__.startswith("diffusers.")
+
+
+def _is_from_torch(module: object) -> bool:
+    return type(module).__module__.startswith("torch.")

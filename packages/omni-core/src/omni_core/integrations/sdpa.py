@@ -14,44 +14,55 @@ from omni_core.kernels import custom_ops
 from omni_core.kernels.attention import AttentionRequest
 
 
-class AcrossRanks(Protocol):
-    """Stands around the calls of a module that has only some of its keys."""
+class AttentionAcrossRanks(Protocol):
+    """Wraps the attention calls of a module whose keys are spread over several ranks."""
 
-    def attend(self, number: int, local: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
-        """Takes the module's nth call. `local` takes the same arguments, and runs our kernels."""
+    def attend(
+        self, index: int, attend_locally: Callable[..., Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs one of the module's calls, which `index` counts from 0.
+
+        `attend_locally` takes the same arguments, and runs our kernels on this rank.
+        """
 
     def finish(self, calls: int, arguments: Mapping[str, Any]) -> None:
-        """After the module's forward."""
+        """Checks a forward that has ended, given its number of calls and its keyword arguments."""
 
 
 class AttentionScope(Patch):
-    """The catch costs microseconds for every torch call, so it covers attention modules only."""
+    """Runs a module's stock forward, and routes the attention calls that it makes.
+
+    Catching them costs microseconds for every torch call, so only attention modules get this patch.
+    """
 
     operator = "attention"
-    across_ranks: AcrossRanks | None = None
+    across_ranks: AttentionAcrossRanks | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.catching(self.stock, *args, **kwargs)
+        return self.run_routed(self.stock, *args, **kwargs)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
-        return self.rewriting(self.stock, *args, **kwargs)
+        return self.trace_routed(self.stock, *args, **kwargs)
 
-    def rewriting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.across_ranks is not None:
-            raise InputError("A model that Ulysses divides cannot be compiled.")
-        with _Rewriter(self):
-            return function(*args, **kwargs)
-
-    def catching(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with _Catcher(self) as catcher:
+    def run_routed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function, and offers each attention call that it makes to our kernels."""
+        with _EagerRouter(self) as router:
             output = function(*args, **kwargs)
         if self.across_ranks is not None:
-            self.across_ranks.finish(catcher.caught, kwargs)
-        if not catcher.caught:
+            self.across_ranks.finish(router.calls, kwargs)
+        if not router.calls:
             self.cannot_route("it does not call scaled_dot_product_attention")
         return output
 
+    def trace_routed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Does what `run_routed` does, while torch.compile traces the function."""
+        if self.across_ranks is not None:
+            raise InputError("A model that Ulysses divides cannot be compiled.")
+        with _TracedRouter(self):
+            return function(*args, **kwargs)
+
     def cannot_route(self, reason: str, count: bool = True) -> None:
+        """Records why a call reaches no kernel. If the user named a kernel, that is an error."""
         if self.routing.attention not in (None, "reference"):
             raise InputError(
                 f"{type(self.module).__name__} cannot use the attention kernel "
@@ -62,6 +73,7 @@ class AttentionScope(Patch):
 
 
 def routed_attention(patch: Patch, call: AttentionRequest) -> Tensor:
+    """Runs attention on the kernel that the patch's routing chooses, and counts the call."""
     routing = patch.routing
     if torch.compiler.is_compiling():
         return custom_ops.attention(call, routing.platform, routing.attention)
@@ -70,39 +82,42 @@ def routed_attention(patch: Patch, call: AttentionRequest) -> Tensor:
     return output
 
 
-class _Catcher(TorchFunctionMode):
+class _EagerRouter(TorchFunctionMode):
+    """Sees every torch call in its scope, and routes and counts those that are attention."""
+
     def __init__(self, scope: AttentionScope) -> None:
         super().__init__()
         self.scope = scope
-        self.caught = 0
+        self.calls = 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is not functional.scaled_dot_product_attention:
             return func(*args, **kwargs) if kwargs else func(*args)
-        self.caught += 1
-        if (across := self.scope.across_ranks) is not None:
-            return across.attend(self.caught - 1, self._attend, *args, **kwargs or {})
-        return self._attend(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        self.calls += 1
+        if self.scope.across_ranks is not None:
+            return self.scope.across_ranks.attend(self.calls - 1, self._attend, *args, **kwargs)
+        return self._attend(*args, **kwargs)
 
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
-        routing, func = self.scope.routing, functional.scaled_dot_product_attention
         try:
-            call = _translate(*args, **kwargs)
+            call = _request_from_sdpa(*args, **kwargs)
         except (InputError, TypeError) as reason:
             self.scope.cannot_route(str(reason))
-            return func(*args, **kwargs)
+            return functional.scaled_dot_product_attention(*args, **kwargs)
+        routing = self.scope.routing
         problem = call.problem()
         choice = routing.selector(call.query).choose(problem, routing.attention)
         if choice.is_reference:  # The model's own call is the same thing, at no further cost.
             self.scope.count(choice.route)
-            return func(*args, **kwargs)
+            return functional.scaled_dot_product_attention(*args, **kwargs)
         return routed_attention(self.scope, call).transpose(1, 2)
 
 
-class _Rewriter(TorchFunctionMode):
-    """What torch.compile traces instead. It keeps no state, so it needs no graph break."""
+class _TracedRouter(TorchFunctionMode):
+    """Routes attention under torch.compile. It keeps no state, so it needs no graph break."""
 
     def __init__(self, scope: AttentionScope) -> None:
         super().__init__()
@@ -118,7 +133,7 @@ class _Rewriter(TorchFunctionMode):
             return func(*args, **kwargs)
         routing = self.scope.routing
         try:
-            call = _translate(*args, **kwargs)
+            call = _request_from_sdpa(*args, **kwargs)
         except InputError:
             self.scope.cannot_route("its call is not one that `attend` takes", count=False)
             return func(*args, **kwargs)
@@ -129,7 +144,12 @@ class _Rewriter(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _translate(
+def with_four_dimensions(mask: Tensor) -> Tensor:
+    """Returns an attention mask as [batch, heads, queries, keys], as torch would broadcast it."""
+    return mask[(None,) * (4 - mask.dim())]
+
+
+def _request_from_sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -139,7 +159,10 @@ def _translate(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> AttentionRequest:
-    """Raises for a call that `attend` cannot express, and for one that torch should reject."""
+    """Translates the arguments of scaled_dot_product_attention.
+
+    It raises for a call that `attend` cannot express, and for one that torch should reject.
+    """
     if dropout_p:
         raise InputError("it uses dropout")
     if any(x.is_nested or x.dim() != 4 or not x.numel() for x in (query, key, value)):
@@ -149,8 +172,9 @@ def _translate(
     if attn_mask is not None:
         if is_causal or type(attn_mask) not in (Tensor, torch.nn.Parameter):
             raise InputError("its mask is combined with a causal flag, or is not a plain tensor")
-        attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())]
-    if is_causal and (queries := query.shape[2]) != key.shape[2]:
+        attn_mask = with_four_dimensions(attn_mask)
+    if is_causal and query.shape[2] != key.shape[2]:
+        queries = query.shape[2]
         if queries > key.shape[2]:
             raise InputError("it is causal from the top left, with more queries than keys")
         key, value = key[:, :, :queries], value[:, :, :queries]  # torch aligns to the top left.

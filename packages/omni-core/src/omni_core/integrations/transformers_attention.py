@@ -3,29 +3,31 @@
 Our entry wraps the stock "sdpa" one, so masks, position bias and sliding windows still apply.
 """
 
-import inspect
-import re
-import sys
 from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
-from omni_core.integrations.patch import ATTRIBUTE, Routing, patch_of
+from omni_core.integrations.patch import Routing, patch_of
 from omni_core.integrations.sdpa import AttentionScope
+from omni_core.internals.attention_interface import (
+    attention_implementation,
+    defers_to_attention_interface,
+    set_attention_implementation,
+)
 
 IMPLEMENTATION = "omni_sdpa"
+"""The name of our entry in transformers' attention interface."""
 
 
 class InterfaceAttention(AttentionScope):
-    """Leaves the module's forward alone."""
+    """Routes a module's attention by selecting our entry in its config. Its forward stays stock."""
 
     def install(self) -> None:
-        _register()
-        vars(self.module)[ATTRIBUTE] = self
-        # The public setter would also switch sub-configs, whose models may not be ready for it.
-        self.module.config._attn_implementation_internal = IMPLEMENTATION
+        _register_with_transformers()
+        self.attach()
+        set_attention_implementation(self.module.config, IMPLEMENTATION)
 
     def refresh(self, routing: Routing) -> None:
         super().refresh(routing)
@@ -35,29 +37,20 @@ class InterfaceAttention(AttentionScope):
             self.cannot_route("its attention implementation was changed after optimize()")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _register()  # An unpickled model names our entry.
+        _register_with_transformers()  # An unpickled model names our entry.
         vars(self).update(state)
 
 
-def uses_interface(module: nn.Module) -> bool:
-    implementation = getattr(getattr(module, "config", None), "_attn_implementation", None)
-    kind: Any = type(module)
-    return implementation in ("sdpa", IMPLEMENTATION) and _defers_to_interface(kind)
-
-
-@cache
-def _defers_to_interface(kind: type[nn.Module]) -> bool:
-    """False for a model that tests the implementation's name: a new name could change its masks."""
-    try:
-        looks_up = "ALL_ATTENTION_FUNCTIONS" in inspect.getsource(kind.forward)
-        source = inspect.getsource(sys.modules[kind.__module__])
-    except (OSError, TypeError, KeyError):
+def uses_interface(module: Any) -> bool:
+    """Returns whether an attention module can be routed through transformers' interface."""
+    if attention_implementation(getattr(module, "config", None)) not in ("sdpa", IMPLEMENTATION):
         return False
-    return looks_up and not re.search(r"""["']sdpa["']""", source)
+    module_class: Any = type(module)
+    return defers_to_attention_interface(module_class)
 
 
 @cache
-def _register() -> None:
+def _register_with_transformers() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     stock = AttentionInterface()["sdpa"]
@@ -67,8 +60,8 @@ def _register() -> None:
         if not isinstance(patch, InterfaceAttention):  # It only shares an optimized one's config.
             return stock(module, *args, **kwargs)
         if torch.compiler.is_compiling():
-            return patch.rewriting(stock, module, *args, **kwargs)
-        return patch.catching(stock, module, *args, **kwargs)
+            return patch.trace_routed(stock, module, *args, **kwargs)
+        return patch.run_routed(stock, module, *args, **kwargs)
 
     AttentionInterface.register(IMPLEMENTATION, attention)
     # Without this, transformers builds no mask for the name, and padding is silently lost.

@@ -7,18 +7,22 @@ from torch import Tensor, nn
 
 
 class Backbone(nn.Module):
-    def __init__(self, body: Any, head: nn.Module, hidden_layer: int | None = None) -> None:
-        """`body` is a stock text model with multimodal rope, and `head` makes its logits.
+    """A Backbone joins a stock text model that has multimodal RoPE to the head for its logits."""
 
-        `hidden_layer` indexes transformers' `hidden_states`, so -1 is after the last norm. Those
-        states are kept beside the KV cache.
+    def __init__(self, body: Any, head: nn.Module, hidden_layer: int | None = None) -> None:
+        """Joins them, and chooses whose hidden states, if any, are kept beside the KV cache.
+
+        `hidden_layer` indexes transformers' `hidden_states`, so -1 is after the last norm.
         """
         super().__init__()
-        self.model, self.lm_head, self.config = body, head, body.config
-        count = len(body.layers) + 1
-        self.hidden_layer = None if hidden_layer is None else range(count)[hidden_layer]
+        self.model = body
+        self.lm_head = head
+        self.config = body.config
+        indices = range(len(body.layers) + 1)  # The embeddings come first.
+        self.hidden_layer = None if hidden_layer is None else indices[hidden_layer]
 
     def get_input_embeddings(self) -> Any:
+        """Returns the table of token embeddings, as a model of transformers does."""
         return self.model.get_input_embeddings()
 
     def forward(
@@ -27,6 +31,7 @@ class Backbone(nn.Module):
         logits_to_keep: Tensor | slice = slice(None),
         **inputs: Any,
     ) -> SimpleNamespace:
+        """Returns the `logits` of the chosen tokens, and the `hidden` states of all of them."""
         if input_ids is not None:
             inputs["inputs_embeds"] = self.get_input_embeddings()(input_ids)
         layer = self.hidden_layer

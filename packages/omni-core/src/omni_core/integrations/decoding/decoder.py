@@ -1,118 +1,144 @@
 """Runs a stock causal language model on several sequences at once, with a paged KV cache."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from omni_core.api import InputError, PagedAttention
-from omni_core.integrations.patch import ATTRIBUTE, Patch, Routing
+from omni_core.integrations.patch import Patch, Routing
+from omni_core.internals.attention_interface import swap_attention_implementation
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.selection import Choice, Selector
 
 BLOCK = PagedAttention.BLOCK
-IMPLEMENTATION = "omni_paged"
-_HARMLESS = {"position_ids", "cache_position", "use_cache", "output_attentions", "dropout"}
+"""The number of tokens in one block of the KV cache."""
+
+_IMPLEMENTATION = "omni_paged"
+_IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "output_attentions", "dropout"}
 _MAX_CHOICES = 4096
 
 _ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+"""The function that attends for the forward that is running."""
 
 
 class Piece(NamedTuple):
-    """One sequence's new tokens."""
+    """Holds the tokens of one sequence that a step computes: a chunk of prefill, or one token."""
 
     tokens: Sequence[int]
     position: int
+    """The position of the first of them in the sequence."""
     blocks: Sequence[int]
+    """The sequence's blocks in the KV cache."""
     is_last: bool
-    """It ends the sequence so far, so its logits are wanted."""
+    """Whether they end the sequence so far, so that the last one's logits are wanted."""
 
 
 @dataclass
 class Step:
+    """Holds the inputs of one forward pass, with all sequences' new tokens packed in one row."""
+
     tokens: Tensor
     positions: Tensor
+    """Each token's position in its sequence."""
     sequences: Tensor
+    """Each token's row of `blocks`."""
     blocks: Tensor
+    """The block table: a row of blocks of the KV cache for each sequence."""
     wanted: Tensor
+    """The indices of the tokens whose logits are wanted."""
     embeddings: Tensor | None = None
-    """In place of the tokens' own. This and the next two are for a `Backbone`."""
+    """These replace the tokens' own. This field and the next two are for a `Backbone`."""
     rope: Tensor | None = None
-    """[3, 1, tokens]"""
+    """The positions for multimodal RoPE, as [3, 1, tokens]."""
     deepstack: tuple[Tensor, Sequence[Tensor]] | None = None
     """A mask of tokens, and what is added to them after each of the first layers."""
 
     @classmethod
-    def of(cls, pieces: Sequence[Piece], device: torch.device) -> "Step":
-        columns = [
-            (token, piece.position + offset, number)
-            for number, piece in enumerate(pieces)
-            for offset, token in enumerate(piece.tokens)
-        ]
-        table = np.zeros((len(pieces), max(len(piece.blocks) for piece in pieces)), np.int32)
-        for row, piece in zip(table, pieces, strict=True):
-            row[: len(piece.blocks)] = piece.blocks
-        ends = np.cumsum([len(piece.tokens) for piece in pieces]) - 1
-        arrays = (*np.array(columns, np.int32).T.copy(), table, ends[[p.is_last for p in pieces]])
-        tokens, positions, sequences, blocks, wanted = (
-            torch.from_numpy(array).to(device) for array in arrays
-        )
-        return cls(tokens, positions, sequences, blocks, wanted)
+    def of(cls, pieces: Sequence[Piece], device: torch.device) -> Self:
+        """Packs the new tokens of several sequences."""
+        token_rows = []
+        logit_indices = []
+        block_table = np.zeros((len(pieces), max(len(piece.blocks) for piece in pieces)), np.int32)
+        for sequence, piece in enumerate(pieces):
+            for position, token in enumerate(piece.tokens, piece.position):
+                token_rows.append((token, position, sequence))
+            if piece.is_last:
+                logit_indices.append(len(token_rows) - 1)
+            block_table[sequence, : len(piece.blocks)] = piece.blocks
+        tokens, positions, sequences = np.array(token_rows, np.int32).T.copy()
+        arrays = (tokens, positions, sequences, block_table, np.array(logit_indices, np.int64))
+        on_device: list[Any] = [torch.from_numpy(array).to(device) for array in arrays]
+        return cls(*on_device)
+
+
+class KvLayer(NamedTuple):
+    """Describes the keys and values of one attention call of a model."""
+
+    key_heads: int
+    head_dim: int
+    window: int | None
+    """The length of its sliding window, if it has one."""
 
 
 class Decoder:
-    """The stock forward, with our function behind transformers' attention interface."""
+    """Runs a model's stock forward, with paged attention behind transformers' interface."""
 
     def __init__(self, model: Any, selector: Selector, dtype: torch.dtype) -> None:
-        _register()
-        self.model, self.selector, self.dtype = model, selector, dtype
+        _register_with_transformers()
+        self.model = model
+        self.selector = selector
+        self.dtype = dtype
         self.device = selector.platform.device()
         self.hidden_layer: int | None = getattr(model, "hidden_layer", None)
         self.hidden: Any = None
-        """That layer's states in the last step, [tokens, width]."""
+        """That layer's states in the last step, as [tokens, width]."""
         self.caches: list[tuple[Tensor, Tensor]] = []
-        self.patch = vars(model)[ATTRIBUTE] = _Counts(model, "", Routing(selector.backend.name))
+        """Each layer's keys and values."""
+        self.patch = _KernelCounts(model, "", Routing(selector.backend.name))
+        self.patch.attach()
         self._choices: dict[object, Choice] = {}
-        self.layers = self._measure()
-        """Each attention call's key heads, head size and window."""
+        self.layers = self._measure_layers()
 
     @property
     def block_bytes(self) -> int:
-        values = sum(2 * heads * dim for heads, dim, _ in self.layers) + self._hidden_width
-        return values * BLOCK * self.dtype.itemsize
+        """The memory that one block takes, over all layers and with its hidden states."""
+        values_per_token = sum(2 * layer.key_heads * layer.head_dim for layer in self.layers)
+        return (values_per_token + self._hidden_width) * BLOCK * self.dtype.itemsize
 
     @property
     def _hidden_width(self) -> int:
         return 0 if self.hidden_layer is None else int(self.model.config.hidden_size)
 
     def allocate(self, blocks: int) -> None:
-        """On a CPU, a block takes memory only once it is used."""
-        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        """Makes a KV cache of so many blocks. On a CPU, a block takes memory only once used."""
+        empty = partial(torch.empty, dtype=self.dtype, device=self.device)
         self.caches = [
-            (like.new_empty(blocks, heads, dim, BLOCK), like.new_empty(blocks, heads, BLOCK, dim))
-            for heads, dim, _ in self.layers
+            (empty(blocks, heads, head_dim, BLOCK), empty(blocks, heads, BLOCK, head_dim))
+            for heads, head_dim, _ in self.layers
         ]
-        self.hidden_cache = like.new_empty(blocks, BLOCK, self._hidden_width)
+        self.hidden_cache = empty(blocks, BLOCK, self._hidden_width)
 
     def keep_hidden(self, step: Step) -> None:
-        """Puts the last step's beside its keys, where a later prompt may find both."""
+        """Stores the last step's hidden states beside its keys, where a later prompt finds both."""
         blocks = step.blocks[step.sequences, step.positions // BLOCK]
         self.hidden_cache[blocks, step.positions % BLOCK] = self.hidden
 
     def kept_hidden(self, blocks: Sequence[int], start: int, stop: int) -> Tensor:
-        """A copy, for those positions of a sequence."""
-        own = self.hidden_cache[list(blocks[start // BLOCK : -(-stop // BLOCK)])]
-        return own.flatten(0, 1)[start % BLOCK :][: stop - start].clone()
+        """Returns a copy of the stored hidden states, for those positions of a sequence."""
+        covering_blocks = list(blocks[start // BLOCK : math.ceil(stop / BLOCK)])
+        states = self.hidden_cache[covering_blocks].flatten(0, 1)
+        return states[start % BLOCK :][: stop - start].clone()
 
     def __call__(self, step: Step) -> Tensor:
-        """The logits of the wanted tokens."""
-        caches = iter(self.caches)
-        return self._forward(step, lambda *args, **own: self.attend(step, caches, *args, **own))
+        """Runs a step, and returns the logits of its wanted tokens."""
+        return self._forward(step, partial(self.attend, step, iter(self.caches)))
 
     def attend(
         self,
@@ -123,13 +149,14 @@ class Decoder:
         value: Tensor,
         **options: Any,
     ) -> Tensor:
-        keys, values = next(caches)
+        """Adds the new keys and values to the next layer's cache, and attends over that cache."""
+        key_cache, value_cache = next(caches)
         call = PagedAttention(
             input=query,
             key=key,
             value=value,
-            key_cache=keys,
-            value_cache=values,
+            key_cache=key_cache,
+            value_cache=value_cache,
             blocks=step.blocks,
             sequences=step.sequences,
             positions=step.positions,
@@ -138,9 +165,14 @@ class Decoder:
         return self.apply(call, call.window)
 
     def apply(self, call: Fused, site: object = None) -> Tensor:
-        """Layers are alike, so one choice serves a `site` in all of them."""
+        """Runs an operator on the kernel that was chosen for the first such call.
+
+        Layers are alike, so one choice serves all of them. `site` tells apart the calls whose
+        inputs have one shape, and which may still need different kernels.
+        """
         key = call.operator, site, call.input.shape
-        if (choice := self._choices.get(key)) is not None:
+        choice = self._choices.get(key)
+        if choice is not None:
             output = choice.function(call)
         else:
             if len(self._choices) >= _MAX_CHOICES:
@@ -159,37 +191,40 @@ class Decoder:
         else:
             inputs["inputs_embeds"] = step.embeddings[None]
         if step.deepstack:
-            mask, added = step.deepstack
-            inputs |= {"visual_pos_masks": mask[None], "deepstack_visual_embeds": added}
-        config, token = self.model.config, _ATTEND.set(attend)
-        earlier, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
+            mask, additions = step.deepstack
+            inputs |= {"visual_pos_masks": mask[None], "deepstack_visual_embeds": additions}
+        token = _ATTEND.set(attend)
+        previous = swap_attention_implementation(self.model.config, _IMPLEMENTATION)
         try:
             output = self.model(**inputs, use_cache=False, logits_to_keep=step.wanted)
         finally:
-            config._attn_implementation = earlier
+            swap_attention_implementation(self.model.config, previous)
             _ATTEND.reset(token)
         self.hidden = getattr(output, "hidden", None)
         logits: Tensor = output.logits[0]
         return logits
 
-    def _measure(self) -> list[tuple[int, int, int | None]]:
+    def _measure_layers(self) -> list[KvLayer]:
+        """Describes the model's attention calls, by running it on one token."""
         layers = []
 
-        def note(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-            layers.append((key.shape[1], key.shape[2], options["window"]))
+        def record(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+            layers.append(KvLayer(key.shape[1], key.shape[2], options["window"]))
             return query
 
-        self._forward(Step.of([Piece([0], 0, [0], True)], self.device), note)
+        one_token = Piece(tokens=[0], position=0, blocks=[0], is_last=True)
+        self._forward(Step.of([one_token], self.device), record)
         return layers
 
 
-class _Counts(Patch):
-    """Where `explain` looks."""
+class _KernelCounts(Patch):
+    """Holds a decoder's counts where `explain` looks for them. It replaces no forward."""
 
     operator = "paged_attention"
 
 
 def unsupported(reason: str) -> InputError:
+    """Returns the error for a model that the embedded engine cannot run."""
     return InputError(
         f"The embedded engine cannot run this model: {reason}. Install `omni-core[vllm]` and set "
         "`engine: vllm`, or call the model yourself, after optimize()."
@@ -197,14 +232,14 @@ def unsupported(reason: str) -> InputError:
 
 
 @cache
-def _register() -> None:
-    """With no mask function of this name, transformers builds no mask."""
+def _register_with_transformers() -> None:
     from transformers import AttentionInterface
 
-    AttentionInterface.register(IMPLEMENTATION, _attention)
+    # No mask function has this name, so transformers builds no mask.
+    AttentionInterface.register(_IMPLEMENTATION, _paged_attention)
 
 
-def _attention(
+def _paged_attention(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -216,9 +251,16 @@ def _attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    extras = [n for n, x in others.items() if isinstance(x, Tensor) and n not in _HARMLESS]
-    if extras or attention_mask is not None or key.shape != value.shape:
-        raise unsupported(f"its attention has {extras or 'a mask, or values unlike its keys'}")
+    """Takes a call from transformers' attention interface, and passes it to the running decoder."""
+    extra_tensors = [
+        name
+        for name, argument in others.items()
+        if isinstance(argument, Tensor) and name not in _IGNORED_ARGUMENTS
+    ]
+    if extra_tensors:
+        raise unsupported(f"its attention has {extra_tensors}")
+    if attention_mask is not None or key.shape != value.shape:
+        raise unsupported("its attention has a mask, or values unlike its keys")
     tokens_first = (x[0].transpose(0, 1) for x in (query, key.to(query), value.to(query)))
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     output = _ATTEND.get()(*tokens_first, scale=scale, window=sliding_window, softcap=softcap)

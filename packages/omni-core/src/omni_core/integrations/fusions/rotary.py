@@ -1,37 +1,47 @@
 """Fuses RoPE into the QK norms of diffusers' transformers, without restating their attention.
 
 Each processor rotates queries and keys just after it normalizes them. So the stock forward is
-called with no tables, and the norms rotate instead.
+called with no tables, and the norms rotate instead. A family says how to read its tables.
 """
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from omni_core.api import OmniError, Rope
-from omni_core.integrations.fusions.base import Fusion, UnfusableError, bypass, require, stock_name
+from omni_core.integrations.class_names import table_name
+from omni_core.integrations.fusions.base import AttentionFusion, UnfusableError, bypass, require
 from omni_core.integrations.operators import Operators
-from omni_core.integrations.patch import is_ours
-from omni_core.integrations.sdpa import AttentionScope
+from omni_core.integrations.patch import is_patch_entry, parameter_names
+from omni_core.plugin.families import family_table
 
 
-class Tables(NamedTuple):
-    """[batch or 1, sequence, rotated channels]"""
+class RotaryTables(NamedTuple):
+    """The cosines and sines of RoPE, each as [batch or 1, sequence, rotated channels]."""
 
     cos: Tensor
     sin: Tensor
     interleaved: bool
+    """Whether each channel turns with its neighbour, and not with its twin in the other half."""
 
-    def rows(self, rows: slice) -> "Tables":
-        return self._replace(cos=self.cos[:, rows], sin=self.sin[:, rows])
+    @classmethod
+    def from_pairs(cls, cos: Tensor, sin: Tensor) -> "RotaryTables":
+        """Returns the tables for one angle to each pair of neighbouring channels."""
+        cos, sin = (x[..., None].expand(*x.shape, 2).flatten(-2) for x in (cos, sin))
+        return cls(cos, sin, interleaved=True)
 
-    def check(self, x: Tensor, head_dim: int) -> None:
-        """Kernels trust these sizes. The stock forward reports or broadcasts any others."""
+    def for_tokens(self, tokens: slice) -> "RotaryTables":
+        """Returns the tables for a part of the sequence."""
+        return self._replace(cos=self.cos[:, tokens], sin=self.sin[:, tokens])
+
+    def require_fit(self, x: Tensor, head_dim: int) -> None:
+        """Gives up on fusing unless the tables fit these tokens.
+
+        Kernels trust these sizes. The stock forward reports or broadcasts any others.
+        """
         cos, sin = self.cos, self.sin
         alike = cos.ndim == x.ndim == 3 and cos.shape == sin.shape and cos.device == x.device
         require(alike and x.numel(), "its rotary tables are unusual")
@@ -40,121 +50,119 @@ class Tables(NamedTuple):
         require(fits and 0 < width <= head_dim, "its rotary tables do not fit its input")
 
     def rope(self, x: Tensor, norm: Any) -> Rope:
-        epsilon, weight = (None, None) if norm is None else (norm.eps, norm.weight)
-        return Rope(input=x, **self._asdict(), epsilon=epsilon, weight=weight)
+        """Returns the call that rotates `x`, after an RMSNorm unless `norm` is None."""
+        call = Rope(input=x, cos=self.cos, sin=self.sin, interleaved=self.interleaved)
+        if norm is not None:
+            call.epsilon, call.weight = norm.eps, norm.weight
+        return call
+
+
+StreamTables = tuple[RotaryTables, RotaryTables | None]
+"""The tables for the main tokens, and those for the text tokens of joint attention."""
+
+
+class RotaryReader(NamedTuple):
+    """An entry of a `fusions` table that says how an attention processor is given its RoPE.
+
+    The processor must skip RoPE when that argument is left out. Its module must have `heads`, and
+    the RMSNorms `norm_q` and `norm_k`, with `norm_added_q` and `norm_added_k` for any text tokens.
+    """
+
+    argument: str
+    """The name of the argument that holds the tables."""
+    read: Callable[[Any, Tensor | None], StreamTables]
+    """Returns the tables, given that argument and `encoder_hidden_states`."""
+    norms_each_head: bool = True
+    """False if the QK norms span all heads, and come before the heads are split."""
+
+
+def rotary_reader_of(processor: object) -> RotaryReader | None:
+    """Returns the reader that a family lists for this attention processor, if any does."""
+    entry = family_table("fusions").get(table_name(type(processor)))
+    return entry if isinstance(entry, RotaryReader) else None
 
 
 @dataclass(frozen=True)
 class Rotation:
-    run: Operators
-    tables: Tables
+    """A Rotation is the RoPE that one QK norm is to apply to its output."""
+
+    ops: Operators
+    tables: RotaryTables
     heads: int
     fuses_norm: bool
-    """False where the norm spans all heads, and comes before they are split."""
+    """Whether the RoPE kernel does the norm too, which it can for a norm of each head."""
 
     def apply(self, x: Tensor, norm: Any) -> Tensor:
-        heads = x if self.fuses_norm else x.unflatten(2, (self.heads, -1))
-        return self.run.apply(self.tables.rope(heads, norm)).reshape(x.shape)
+        """Returns `x` rotated, and first normalized unless `norm` is None."""
+        by_head = x if self.fuses_norm else x.unflatten(2, (self.heads, -1))
+        return self.ops.apply(self.tables.rope(by_head, norm)).reshape(x.shape)
 
 
-ROTATIONS: ContextVar[dict[nn.Module, Rotation]] = ContextVar("rotations", default={})  # noqa: B039
-"""What each norm owes the attention module that is running."""
-
-Streams = tuple[Tables, Tables | None]
-"""For the main tokens, and for the text tokens of joint attention."""
+PENDING_ROTATIONS: ContextVar[dict[nn.Module, Rotation]] = ContextVar("rotations", default={})  # noqa: B039
+"""By QK norm, the rotations that the running attention module still waits for."""
 
 
-def _per_pair(cos: Tensor, sin: Tensor) -> Tables:
-    cos, sin = (x[..., None].expand(*x.shape, 2).flatten(-2) for x in (cos, sin))
-    return Tables(cos, sin, interleaved=True)
+class RotaryAttention(AttentionFusion):
+    """Runs an attention module's stock forward without its RoPE, which its QK norms then apply."""
 
-
-def _h3(given: Any, text: Tensor | None) -> Streams:
-    return Tables(given[0][None], given[1][None], interleaved=False), None
-
-
-def _wan(given: Any, text: Tensor | None) -> Streams:
-    require(text is None and given[0].shape[2:3] == (1,), "it is not plain self-attention")
-    return _per_pair(given[0][:, :, 0, 0::2], given[1][:, :, 0, 1::2]), None
-
-
-def _z_image(given: Any, text: Tensor | None) -> Streams:
-    return _per_pair(given.real, given.imag), None
-
-
-def _qwen_image(given: Any, text: Tensor | None) -> Streams:
-    image, words = (_per_pair(turns.real[None], turns.imag[None]) for turns in given)
-    return image, words
-
-
-def _flux(given: Any, text: Tensor | None) -> Streams:
-    tables = Tables(given[0][None], given[1][None], interleaved=True)
-    if text is None:
-        return tables, None
-    return tables.rows(slice(text.shape[1], None)), tables.rows(slice(text.shape[1]))
-
-
-FAMILIES: dict[str | None, tuple[str, Callable[[Any, Tensor | None], Streams]]] = {
-    "MiniMaxH3AttnProcessor": ("rotary_emb", _h3),
-    "WanAttnProcessor": ("rotary_emb", _wan),
-    "ZSingleStreamAttnProcessor": ("freqs_cis", _z_image),
-    "QwenDoubleStreamAttnProcessor2_0": ("image_rotary_emb", _qwen_image),
-    "FluxAttnProcessor": ("image_rotary_emb", _flux),
-    "Flux2AttnProcessor": ("image_rotary_emb", _flux),
-    "Flux2ParallelSelfAttnProcessor": ("image_rotary_emb", _flux),
-}
-"""By processor: the argument that holds its tables, and how to read them."""
-
-
-@cache
-def _positional_names(function: Any) -> list[str]:
-    return list(inspect.signature(function).parameters)[1:]
-
-
-class RotaryAttention(Fusion, AttentionScope):
-    operator, uses = "attention", ("rope",)
+    uses = ("rope",)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not args and "hidden_states" in kwargs:
             args = (kwargs.pop("hidden_states"),)
         return super().forward(*args, **kwargs)
 
-    def unfused(self, *args: Any, **kwargs: Any) -> Any:
-        return AttentionScope.forward(self, *args, **kwargs)
-
-    def fused(self, run: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         block = self.module
-        kwargs |= zip(_positional_names(self._stock)[1:], args, strict=False)
-        family = FAMILIES.get(stock_name(type(block.processor)))
-        if family is None:
+        kwargs.update(zip(parameter_names(self.stock_forward)[1:], args, strict=False))
+        reader = rotary_reader_of(block.processor)
+        if reader is None:
             raise UnfusableError(f"its processor is {type(block.processor).__name__}")
-        argument, read = family
-        if kwargs.get(argument) is None:
+        if kwargs.get(reader.argument) is None:
             return self.unfused(x, **kwargs)
+
         text = kwargs.get("encoder_hidden_states")
-        main, added = read(kwargs.pop(argument), text)
-        rotations = {}
-        for tables, tokens, prefix in ((main, x, "norm_"), (added, text, "norm_added_")):
-            if tables is None or tokens is None:
-                continue
-            for name in ("q", "k"):
-                norm, width = _norm(getattr(block, prefix + name, None))
-                per_head = read is not _wan
-                tables.check(tokens, width if per_head else width // block.heads)
-                rotations[norm] = Rotation(run, tables, block.heads, per_head)
-        token = ROTATIONS.set(rotations)
+        main_tables, text_tables = reader.read(kwargs.pop(reader.argument), text)
+        rotations = self._rotations(ops, reader, main_tables, x, ("norm_q", "norm_k"))
+        if text_tables is not None and text is not None:
+            text_norms = ("norm_added_q", "norm_added_k")
+            rotations |= self._rotations(ops, reader, text_tables, text, text_norms)
+        token = PENDING_ROTATIONS.set(rotations)
         try:
             output = self.unfused(x, **kwargs)
         finally:
-            ROTATIONS.reset(token)
-        if rotations:
+            PENDING_ROTATIONS.reset(token)
+        if rotations:  # Each norm removes its entry as it runs.
             raise OmniError(f"{type(block).__name__} skipped a norm that was to apply its RoPE.")
         return output
 
+    def _rotations(
+        self,
+        ops: Operators,
+        reader: RotaryReader,
+        tables: RotaryTables,
+        tokens: Tensor,
+        norm_names: Sequence[str],
+    ) -> dict[nn.Module, Rotation]:
+        """Returns what each QK norm of one stream of tokens is to apply."""
+        heads = self.module.heads
+        rotation = Rotation(ops, tables, heads, fuses_norm=reader.norms_each_head)
+        rotations = {}
+        for name in norm_names:
+            norm = bypass(getattr(self.module, name, None), "RMSNorm")
+            require(is_patch_entry(norm.forward), "its QK norms are not optimized")
+            width = rms_norm_shape(norm)[-1]
+            tables.require_fit(tokens, width if reader.norms_each_head else width // heads)
+            rotations[norm] = rotation
+        return rotations
 
-def _norm(layer: Any) -> tuple[nn.Module, int]:
-    bypass(layer, "RMSNorm")
-    require(is_ours(layer.forward), "its QK norms are not optimized")
-    plain = layer.eps is not None and getattr(layer, "bias", None) is None
-    require(plain, "its norm has a bias, or no epsilon")
-    return layer, (layer.normalized_shape if isinstance(layer, nn.RMSNorm) else layer.dim)[-1]
+
+def rms_norm_shape(layer: Any) -> Sequence[int]:
+    """Returns the shape that torch's RMSNorm, or diffusers', normalizes over.
+
+    It gives up on fusing the call if our operators cannot express the layer.
+    """
+    is_plain = layer.eps is not None and getattr(layer, "bias", None) is None
+    require(is_plain, "its norm has a bias, or no epsilon")
+    shape: Sequence[int] = layer.normalized_shape if isinstance(layer, nn.RMSNorm) else layer.dim
+    return shape
