@@ -1,1 +1,1 @@
-"""Where a model's weights live, and the LoRAs that edit them."""
+"""Decides what a loaded model's weights hold and where they live: LoRA, offload, host memory."""

@@ -1,4 +1,4 @@
-"""What a stack of adapters adds to one parameter."""
+"""Sums what a stack of LoRAs adds to one parameter, and adds it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +11,21 @@ CHUNK = 2**20  # Elements that are widened to float32 at a time.
 
 
 class Term(NamedTuple):
-    """The matrix `gain * up @ down`, or `gain * up` where there is no `down`."""
+    """A Term is the matrix `gain * up @ down`, or `gain * up` where there is no `down`."""
 
     gain: float
     up: Tensor
     down: Tensor | None = None
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its tensors."""
+        return self.up.nbytes + (0 if self.down is None else self.down.nbytes)
+
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """`up @ down + dense` in float32, with a row for each row of the parameter."""
+    """An Edit is the matrix `up @ down + dense` in float32, with a row for each of a weight's."""
 
     up: Tensor | None
     down: Tensor | None
@@ -28,33 +33,47 @@ class Edit:
 
     @classmethod
     def stack(cls, terms: Sequence[Term]) -> "Edit":
-        ups = [term.up.float() * term.gain for term in terms if term.down is not None]
-        downs = [term.down.float() for term in terms if term.down is not None]
-        whole = [term.up.float() * term.gain for term in terms if term.down is None]
-        dense = sum(whole[1:], whole[0]) if whole else None
-        return cls(torch.cat(ups, 1), torch.cat(downs), dense) if ups else cls(None, None, dense)
+        """Returns the sum of some terms. Low-rank ones are joined along their rank."""
+        ups, downs = [], []
+        dense = None
+        for term in terms:
+            scaled = term.up.float() * term.gain
+            if term.down is None:
+                dense = scaled if dense is None else dense + scaled
+            else:
+                ups.append(scaled)
+                downs.append(term.down.float())
+        if not ups:
+            return cls(None, None, dense)
+        return cls(torch.cat(ups, dim=1), torch.cat(downs), dense)
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.up, self.down, self.dense) if part is not None)
+        """The size of its tensors."""
+        tensors = (self.up, self.down, self.dense)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     def to(self, device: torch.device | str) -> "Edit":
-        parts = (self.up, self.down, self.dense)
-        return Edit(*(None if part is None else part.to(device) for part in parts))
+        """Returns the same edit, with its tensors on the device."""
+        tensors = (self.up, self.down, self.dense)
+        return Edit(*(None if tensor is None else tensor.to(device) for tensor in tensors))
 
     def apply(self, weight: Tensor) -> None:
-        edit, weight = self.to(weight.device), torch.atleast_1d(weight.detach())
-        wide = torch.float64 if weight.dtype == torch.float64 else torch.float32
-        if weight.dtype == wide and weight.is_contiguous():
+        """Adds it to a weight in place. A narrow weight is widened in chunks, and rounded once."""
+        edit = self.to(weight.device)
+        weight = torch.atleast_1d(weight.detach())
+        wide_dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
+        if weight.dtype == wide_dtype and weight.is_contiguous():
             edit._add(weight, slice(None))
             return
-        step = min(len(weight), max(1, CHUNK // weight.shape[1:].numel()))
-        buffer = weight.new_empty((step, *weight.shape[1:]), dtype=wide)
-        for start in range(0, len(weight), step):
-            rows = weight[start : start + step]
-            widened = buffer[: len(rows)].copy_(rows)
-            edit._add(widened, slice(start, start + step))
-            rows.copy_(widened)
+        rows_at_once = min(len(weight), max(1, CHUNK // weight.shape[1:].numel()))
+        buffer = weight.new_empty((rows_at_once, *weight.shape[1:]), dtype=wide_dtype)
+        for start in range(0, len(weight), rows_at_once):
+            rows = slice(start, start + rows_at_once)
+            chunk = weight[rows]
+            widened = buffer[: len(chunk)].copy_(chunk)
+            edit._add(widened, rows)
+            chunk.copy_(widened)
 
     def _add(self, target: Tensor, rows: slice) -> None:
         # Autocast leaves in-place operators alone.

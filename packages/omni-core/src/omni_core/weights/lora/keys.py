@@ -1,20 +1,24 @@
-"""Splits a key of any format into the layer that it names and the part that it holds."""
+"""Splits the keys of a LoRA file, in any trainer's format, into a layer and a tensor's role."""
 
 import re
 from collections.abc import Iterable
 
 from omni_core.plugin import InputError
 
-_PARTS = {
+DIFFERENCES = frozenset({"diff", "diff_b", "diff_m"})
+"""The roles of tensors that are added whole: to a weight, a bias or a modulation table."""
+MERGE_REMEDY = "Give a plain LoRA, or merge this one into the model with the tool that trained it."
+
+_SUFFIX_OF_ROLE = {
     "down": r"[._]lora(_A(\.[\w-]+)?|_down|(_linear_layer)?\.down)\.weight|\.lora_A",
     "up": r"[._]lora(_B(\.[\w-]+)?|_up|(_linear_layer)?\.up)\.weight|\.lora_B",
     "up_bias": r"\.lora_(B(\.[\w-]+)?|up)\.bias",
     "embedding_down": r"\.lora_embedding_A(\.[\w-]+)?",
     "embedding_up": r"\.lora_embedding_B(\.[\w-]+)?",
-    **{part: rf"\.{part}" for part in ("alpha", "diff", "diff_b", "diff_m")},
+    **{role: rf"\.{role}" for role in ("alpha", *sorted(DIFFERENCES))},
 }
-_SUFFIX = re.compile("|".join(f"(?P<{part}>{suffix})$" for part, suffix in _PARTS.items()))
-_VARIANTS = {
+_SUFFIX = re.compile("|".join(f"(?P<{role}>{end})$" for role, end in _SUFFIX_OF_ROLE.items()))
+_UNSUPPORTED_METHODS = {
     "DoRA": "dora_scale|lora_magnitude_vector",
     "LoHa": "hada_[wt]",
     "LoKr": "lokr_",
@@ -22,36 +26,45 @@ _VARIANTS = {
     "Tucker factors (lora_mid)": "lora_mid",
     "whole weights (modules_to_save, set_weight)": "modules_to_save|set_weight",
 }
-MERGE = "Give a plain LoRA, or merge this one into the model with the tool that trained it."
+_NAMES_SHOWN = 3
+_CHARACTERS_SHOWN = 200
 
 
-def split(key: str) -> tuple[str, str] | None:
-    match = _SUFFIX.search(key)
-    return (key[: match.start()], str(match.lastgroup)) if match else None
-
-
-def some(names: Iterable[str]) -> str:
-    return ", ".join(name[:200] for name in sorted(names)[:3])
+def a_few(names: Iterable[str]) -> str:
+    """Returns the first few of some names, for a message."""
+    return ", ".join(name[:_CHARACTERS_SHOWN] for name in sorted(names)[:_NAMES_SHOWN])
 
 
 def group(keys: Iterable[str]) -> dict[str, dict[str, str]]:
-    """Layer -> part -> key."""
+    """Returns a file's keys by layer and then by role, or refuses a file that is no plain LoRA."""
     layers: dict[str, dict[str, str]] = {}
-    strays = []
+    unknown_keys = []
     for key in keys:
-        if not (found := split(key)):
-            strays.append(key)
-        elif (other := layers.setdefault(found[0], {}).setdefault(found[1], key)) != key:
-            raise InputError(f"It holds both {other} and {key}. Save one adapter to a file.")
-    for variant, pattern in _VARIANTS.items():
-        if marked := [key for key in strays if re.search(pattern, key)]:
-            raise InputError(f"It uses {variant}, as in {some(marked[:1])}. {MERGE}")
-    if not any(parts.keys() - {"alpha"} for parts in layers.values()):
-        held = f"{len(strays)} tensors, such as {some(strays)}" if strays else "no weights"
-        raise InputError(f"It holds {held}. Give a LoRA here, and a full checkpoint as the model.")
-    if strays:
-        raise InputError(
-            f"{len(strays)} of its tensors are neither LoRA factors nor differences, such as "
-            f"{some(strays)}. {MERGE}"
-        )
+        match = _SUFFIX.search(key)
+        if match is None:
+            unknown_keys.append(key)
+            continue
+        layer_keys = layers.setdefault(key[: match.start()], {})
+        first_key = layer_keys.setdefault(str(match.lastgroup), key)
+        if first_key != key:
+            raise InputError(f"It holds both {first_key} and {key}. Save one adapter to a file.")
+    has_weights = any(layer_keys.keys() - {"alpha"} for layer_keys in layers.values())
+    if unknown_keys or not has_weights:
+        raise _refusal(unknown_keys, has_weights)
     return layers
+
+
+def _refusal(unknown_keys: list[str], has_weights: bool) -> InputError:
+    for method, pattern in _UNSUPPORTED_METHODS.items():
+        for key in unknown_keys:
+            if re.search(pattern, key):
+                return InputError(f"It uses {method}, as in {a_few([key])}. {MERGE_REMEDY}")
+    if has_weights:
+        return InputError(
+            f"{len(unknown_keys)} of its tensors are neither LoRA factors nor differences, such as "
+            f"{a_few(unknown_keys)}. {MERGE_REMEDY}"
+        )
+    content = "no weights"
+    if unknown_keys:
+        content = f"{len(unknown_keys)} tensors, such as {a_few(unknown_keys)}"
+    return InputError(f"It holds {content}. Give a LoRA here, and a full checkpoint as the model.")

@@ -1,16 +1,19 @@
-"""The parameters of a component, and the names that files give them."""
+"""Lists a component's parameters, and finds them by the names that LoRA files give them."""
 
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from omni_core.internals.weights import uncompiled_name
 from omni_core.plugin import InputError
+from omni_core.weights.lora.formats import lora_formats
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_FUSED = re.compile(r"(.*)\.(to_[qkv]|add_[qkv]_proj)")
+_ATTENTION_PROJECTION = re.compile(r"(.*)\.(to_[qkv]|add_[qkv]_proj)")
 # What diffusers' converters lose or cannot read. Several targets share the rows of a fused layer.
 _RENAMES = [
     (r"(.+)_to_out", r"\1_to_out_0"),
@@ -62,56 +65,81 @@ _RENAMES = [
 ]
 
 
-class Slot(NamedTuple):
+class ParameterInfo(NamedTuple):
+    """A ParameterInfo holds what a LoRA must know about one parameter, which is not its values."""
+
     shape: torch.Size
-    transposed: bool  # transformers' Conv1D keeps a linear layer's weight as [in, out].
+    is_transposed: bool
+    """transformers' Conv1D keeps a linear layer's weight as [in, out]."""
     obstacle: str | None
+    """Why it cannot be edited, with the remedy, as the rest of a sentence about it."""
 
 
 @dataclass
-class Layout:
-    slots: dict[str, Slot]
-    flattened: dict[str, list[str]]
+class ParameterLayout:
+    """A ParameterLayout lists the parameters of one component."""
+
+    parameters: dict[str, ParameterInfo]
+    by_flat_name: dict[str, list[str]]
+    """The names of the parameters that each name with underscores for dots could mean."""
 
     @classmethod
-    def of(cls, component: nn.Module) -> "Layout":
+    def of(cls, component: nn.Module) -> "ParameterLayout":
+        """Reads a component, under the names that it had before PEFT or torch.compile."""
         layout = cls({}, {})
         modules = dict(component.named_modules(remove_duplicate=False))
         for path, parameter in component.named_parameters(remove_duplicate=False):
-            owner = path.rpartition(".")[0]
-            name = path.replace("_orig_mod.", "").replace(".base_layer.", ".")
-            name, obstacle = name.removeprefix("base_model.model."), None
-            if ".base_layer." in path:
-                obstacle = "is wrapped by PEFT. Call unload_lora_weights() or unload() first"
-            elif parameter.dtype not in _FLOATS or type(parameter) is not nn.Parameter:
-                obstacle = f"is quantized ({parameter.dtype}). Load the model in 16 or 32 bits"
-            elif (match := _FUSED.fullmatch(owner)) and vars(modules[match[1]]).get(
-                "fused_projections"
-            ):
-                obstacle = "is fused with its neighbours. Call unfuse_qkv_projections() first"
-            transposed = type(modules[owner]).__name__ == "Conv1D"
-            layout.slots[name] = Slot(parameter.shape, transposed, obstacle)
-            layout.flattened.setdefault(_flatten(name.removesuffix(".weight")), []).append(name)
+            name = uncompiled_name(path).replace(".base_layer.", ".")
+            name = name.removeprefix("base_model.model.")
+            layer = modules[path.rpartition(".")[0]]
+            layout.parameters[name] = ParameterInfo(
+                shape=parameter.shape,
+                is_transposed=type(layer).__name__ == "Conv1D",
+                obstacle=_obstacle(path, parameter, modules),
+            )
+            layout.by_flat_name.setdefault(_flatten(name.removesuffix(".weight")), []).append(name)
         return layout
 
     def find(self, layer: str) -> list[str]:
-        """The parameters that a file means by `layer`: none, one, or the parts of a fused one."""
-        if "." in layer and f"{layer}.weight" in self.slots:
+        """Returns the parameters that a file means by `layer`: none, one, or several if fused."""
+        if "." in layer and f"{layer}.weight" in self.parameters:
             return [f"{layer}.weight"]
-        flat = _flatten(layer)
-        for pattern, template in [(".+", r"\g<0>"), *_RENAMES]:
-            if match := re.fullmatch(pattern, flat):
-                found = [self.flattened.get(name, []) for name in match.expand(template).split()]
-                if found and all(found):
-                    if len(clash := max(found, key=len)) > 1:
-                        raise InputError(
-                            f"{layer} could be {' or '.join(clash)}. Save it with dotted names."
-                        )
-                    return [names[0] for names in found]
+        for flat_names in _readings(_flatten(layer)):
+            candidates = [self.by_flat_name.get(flat_name, []) for flat_name in flat_names]
+            if not candidates or not all(candidates):
+                continue
+            most_ambiguous = max(candidates, key=len)
+            if len(most_ambiguous) > 1:
+                raise InputError(
+                    f"{layer} could be {' or '.join(most_ambiguous)}. Save it with dotted names."
+                )
+            return [names[0] for names in candidates]
         return []
 
 
+def _obstacle(path: str, parameter: nn.Parameter, modules: Mapping[str, nn.Module]) -> str | None:
+    if ".base_layer." in path:
+        return "is wrapped by PEFT. Call unload_lora_weights() or unload() first"
+    if parameter.dtype not in _FLOATS or type(parameter) is not nn.Parameter:
+        return f"is quantized ({parameter.dtype}). Load the model in 16 or 32 bits"
+    projection = _ATTENTION_PROJECTION.fullmatch(path.rpartition(".")[0])
+    if projection and vars(modules[projection[1]]).get("fused_projections"):
+        return "is fused with its neighbours. Call unfuse_qkv_projections() first"
+    return None
+
+
+def _readings(flat_name: str) -> Iterator[list[str]]:
+    """Yields the flat names that a layer may have in a model: its own, then each rename's."""
+    yield flat_name.split()
+    renames = list(_RENAMES)
+    for lora_format in lora_formats():
+        renames += lora_format.renames
+    for pattern, template in renames:
+        if match := re.fullmatch(pattern, flat_name):
+            yield match.expand(template).split()
+
+
 def _flatten(layer: str) -> str:
-    """kohya's spelling, less the levels that come and go between releases of the libraries."""
-    flat = layer.replace(".", "_").replace("_orig_mod_", "").replace("_processor_", "_")
-    return flat.removeprefix("text_model_")
+    """Returns kohya's spelling, less the levels that come and go between libraries' releases."""
+    flat_name = uncompiled_name(layer.replace(".", "_")).replace("_processor_", "_")
+    return flat_name.removeprefix("text_model_")

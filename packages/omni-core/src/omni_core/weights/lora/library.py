@@ -1,24 +1,26 @@
-"""Turns a stack of LoRAs into edits of one model, and keeps recent adapters in memory."""
+"""Turns a stack of LoRAs into edits of one model, and keeps recent LoRAs in memory."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from threading import Lock
+from typing import NamedTuple
 
 import torch
+from cachetools import LRUCache
 from torch import nn
 
 from omni_core.config.lora import Lora, locate, locate_config
 from omni_core.plugin import InputError
 from omni_core.weights.lora.edit import Edit, Term
 from omni_core.weights.lora.files import read
-from omni_core.weights.lora.layout import Layout
-from omni_core.weights.lora.matching import Placed, place
+from omni_core.weights.lora.layout import ParameterLayout
+from omni_core.weights.lora.matching import MatchedTerm, match_terms
 
 MAX_BYTES = 2**30
 MAX_ADAPTERS = 32
 
 
 def stamp(loras: Sequence[Lora]) -> Hashable:
-    """Equal for stacks that give the same edits, as far as `stat` can tell."""
+    """Returns a value that is equal for stacks with the same edits, as far as `stat` can tell."""
     return tuple((_identity(lora), lora.scale) for lora in loras)
 
 
@@ -32,62 +34,84 @@ def _identity(lora: Lora) -> Hashable:
     return lora.component, *files
 
 
+class _MatchedLora(NamedTuple):
+    terms: list[MatchedTerm]
+    nbytes: int
+
+
 class Library:
-    """Reads the components' names and shapes only, so they may be on the meta device."""
+    """A Library reads LoRAs for one model, whose components may be on the meta device.
+
+    It keeps the most recently used: at most `MAX_ADAPTERS` of them, and at most `max_bytes`.
+    """
 
     def __init__(
         self,
         components: Mapping[str, nn.Module],
-        converter: type | None = None,
+        pipeline_class: type | None = None,
         *,
         allow_pickle: bool = False,
         max_bytes: int = MAX_BYTES,
     ) -> None:
-        self._components = {k: v for k, v in components.items() if isinstance(v, nn.Module)}
-        self._converter, self._allow_pickle, self._max_bytes = converter, allow_pickle, max_bytes
-        self._layouts: dict[str, Layout] = {}
-        self._recent: dict[Hashable, tuple[Placed, int]] = {}  # The oldest comes first.
+        self._components = {
+            name: component
+            for name, component in components.items()
+            if isinstance(component, nn.Module)
+        }
+        self._pipeline_class = pipeline_class
+        self._allow_pickle = allow_pickle
+        self._layouts: dict[str, ParameterLayout] = {}
+        self._recent: LRUCache[Hashable, _MatchedLora] = LRUCache(
+            max_bytes, getsizeof=lambda lora: lora.nbytes
+        )
         self._lock = Lock()
 
     def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, Edit]]:
-        """Component -> parameter -> edit. An adapter at scale 0 is checked, and edits nothing."""
+        """Returns a stack's edits, by component and then by parameter.
+
+        A LoRA at scale 0 is checked, and edits nothing.
+        """
         if not loras:
             return {}
-        terms: dict[str, dict[str, list[Term]]] = {}
+        terms: dict[tuple[str, str], list[Term]] = {}
         # The caller may be building a model under `torch.device("meta")`.
         with self._lock, torch.device("cpu"):
-            layouts = {name: Layout.of(model) for name, model in self._components.items()}
-            if layouts != self._layouts:
-                self._layouts, self._recent = layouts, {}
+            self._read_layouts()
             for lora in loras:
-                for home, name, term in self._load(lora):
-                    if gain := term.gain * lora.scale:
-                        stack = terms.setdefault(home, {}).setdefault(name, [])
-                        stack.append(term._replace(gain=gain))
-        return {
-            home: {name: Edit.stack(stack) for name, stack in stacks.items()}
-            for home, stacks in terms.items()
-        }
+                for component, parameter, term in self._load(lora).terms:
+                    scaled = term._replace(gain=term.gain * lora.scale)
+                    if scaled.gain != 0:
+                        terms.setdefault((component, parameter), []).append(scaled)
+        edits: dict[str, dict[str, Edit]] = {}
+        for (component, parameter), stack in terms.items():
+            edits.setdefault(component, {})[parameter] = Edit.stack(stack)
+        return edits
 
-    def _load(self, lora: Lora) -> Placed:
+    def _read_layouts(self) -> None:
+        """Forgets the LoRAs that were matched to the model, if its user has since changed it."""
+        layouts = {name: ParameterLayout.of(model) for name, model in self._components.items()}
+        if layouts != self._layouts:
+            self._layouts = layouts
+            self._recent.clear()
+
+    def _load(self, lora: Lora) -> _MatchedLora:
         key = _identity(lora)
-        placed, size = self._recent.pop(key) if key in self._recent else self._read(lora)
-        if size <= self._max_bytes:
-            self._recent[key] = placed, size
-        while len(self._recent) > MAX_ADAPTERS or (
-            sum(size for _, size in self._recent.values()) > self._max_bytes
-        ):
-            del self._recent[next(iter(self._recent))]
-        return placed
+        if key in self._recent:
+            return self._recent[key]
+        matched = self._read(lora)
+        if matched.nbytes <= self._recent.maxsize:
+            self._recent[key] = matched
+            if len(self._recent) > MAX_ADAPTERS:  # The cache itself limits only the bytes.
+                self._recent.popitem()
+        return matched
 
-    def _read(self, lora: Lora) -> tuple[Placed, int]:
+    def _read(self, lora: Lora) -> _MatchedLora:
         file = locate(lora)
         try:
             changes = read(file, locate_config(lora), self._allow_pickle)
-            placed = place(
-                changes, lora.component, self._components, self._layouts, self._converter
+            terms = match_terms(
+                changes, lora.component, self._components, self._layouts, self._pipeline_class
             )
         except (InputError, OSError) as error:
             raise InputError(f"Cannot use the LoRA {file}. {error}") from error
-        tensors = [part for change in changes for part in change.term[1:] if part is not None]
-        return placed, sum(tensor.nbytes for tensor in tensors)
+        return _MatchedLora(terms, nbytes=sum(change.term.nbytes for change in changes))

@@ -1,22 +1,26 @@
-"""Finds the parameter for each tensor of an adapter, or refuses the adapter."""
+"""Finds the parameter for each tensor of a LoRA, or refuses the LoRA."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from torch import nn
 
+from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import InputError, unknown
-from omni_core.weights.lora.converters import Route, convert
+from omni_core.weights.lora.converters import LayerTargets, convert
 from omni_core.weights.lora.edit import Term
-from omni_core.weights.lora.files import Change
-from omni_core.weights.lora.keys import some
-from omni_core.weights.lora.layout import Layout
+from omni_core.weights.lora.files import LayerChange
+from omni_core.weights.lora.keys import a_few
+from omni_core.weights.lora.layout import ParameterLayout
 
-Placed = list[tuple[str, str, Term]]  # Component, parameter, and a term made of matrices.
+Layouts = Mapping[str, ParameterLayout]
+
 _DENOISERS = ("unet", "transformer", "transformer_2")
 _ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
-# Each prefix, and the components that it may mean. The first that has the layer takes it.
+# Each prefix, and the components that it may mean. The first that has the layer takes it. The
+# denoiser's prefixes list none, since they mean the main component, whatever it is called.
 _PREFIXES = {
     r"lora_(unet|transformer)_|lycoris_|(model\.)?diffusion_model\.|(unet|transformer)\.": (),
     r"lora_te1?_|text_encoders\.clip_[lh]\.(transformer\.)?|text_encoder\.": _ENCODERS[:1],
@@ -26,103 +30,166 @@ _PREFIXES = {
 _REMEDY = "Check that it was made for this model."
 
 
-def place(
-    changes: Sequence[Change],
-    chosen: str | None,
+class MatchedTerm(NamedTuple):
+    """A MatchedTerm is a term made of matrices, with the parameter to which it is added."""
+
+    component: str
+    parameter: str
+    term: Term
+
+
+def match_terms(
+    changes: Sequence[LayerChange],
+    chosen_component: str | None,
     components: Mapping[str, nn.Module],
-    layouts: Mapping[str, Layout],
-    converter: type | None,
-) -> Placed:
-    if chosen is not None and chosen not in layouts:
-        raise unknown("component", chosen, layouts)
-    main = chosen or _main({change.layer for change in changes}, layouts)
-    routes: dict[str, tuple[str, Route]] = {}
-    foreign: dict[str, str] = {}
-    sizes: dict[str, tuple[int, int]] = {}
-    for _, layer, _, (_, up, down) in changes:
-        homes, rest = _address(layer, main, layouts)
-        # A model may have a part of its own that is called `transformer`.
-        for home, name in [*((home, rest) for home in homes), (main, _unwrap(layer))]:
-            if names := layouts[home].find(name):
-                ends = [0, *accumulate(layouts[home].slots[name].shape[0] for name in names[:-1])]
-                spans = [slice(*span) for span in pairwise([*ends, None])]
-                routes[layer] = home, list(zip(names, spans, strict=True))
-                break
-        else:
-            if homes == [main] and up.dim():
-                foreign[layer] = rest
-                size = len(up), (up if down is None else down).shape[1:].numel()
-                if sizes.setdefault(rest, size)[0] != len(up):
-                    raise InputError(f"The tensors of {layer} differ in rows. Save it again.")
-    if sizes:
-        model = getattr(components[main], "_orig_mod", components[main])
-        named = any(change.key.endswith(".default.weight") for change in changes)
-        known = convert(sizes, model, layouts[main], converter, named)
-        routes |= {layer: (main, known[rest]) for layer, rest in foreign.items() if rest in known}
-    if lost := {change.layer for change in changes} - routes.keys():
+    layouts: Layouts,
+    pipeline_class: type | None,
+) -> list[MatchedTerm]:
+    """Returns a file's changes as terms of the model's parameters. Every one must have a place.
+
+    `chosen_component` takes the denoiser's keys, and the keys that name no component.
+    """
+    if chosen_component is not None and chosen_component not in layouts:
+        raise unknown("component", chosen_component, layouts)
+    layers = dict.fromkeys(change.layer for change in changes)
+    main = chosen_component or _main_component(layers, layouts)
+    places = {}
+    for layer in layers:
+        if place := _find_by_name(layer, main, layouts):
+            places[layer] = place
+    others = [change for change in changes if change.layer not in places]
+    is_diffsynth = any(change.key.endswith(".default.weight") for change in changes)
+    places |= _find_by_converter(others, main, components, layouts, pipeline_class, is_diffsynth)
+    if unmatched := layers.keys() - places.keys():
+        examples = a_few(change.key for change in changes if change.layer in unmatched)
         raise InputError(
-            f"{len(lost)} of its {len(lost) + len(routes)} layers match no layer of the model, "
-            f"with keys such as {some(c.key for c in changes if c.layer in lost)}. {_REMEDY}"
+            f"{len(unmatched)} of its {len(layers)} layers match no layer of the model, "
+            f"with keys such as {examples}. {_REMEDY}"
         )
-    placed: Placed = []
-    sources: dict[tuple[str, str], str] = {}
+
+    matched = []
+    layer_of_parameter: dict[tuple[str, str], str] = {}
     for change in changes:
-        home, route = routes[change.layer]
-        for name, rows in route:
-            if (other := sources.setdefault((home, name), change.layer)) != change.layer:
-                raise InputError(f"{other} and {change.layer} both mean {name}. Keep only one.")
-            up = change.term.up[rows] if change.term.up.dim() else change.term.up
-            placed.append((home, *_fit(change, change.term._replace(up=up), name, layouts[home])))
-    return placed
+        component, targets = places[change.layer]
+        for name, rows in targets:
+            first_layer = layer_of_parameter.setdefault((component, name), change.layer)
+            if first_layer != change.layer:
+                raise InputError(
+                    f"{first_layer} and {change.layer} both mean {name}. Keep only one."
+                )
+            term = change.term
+            if term.up.dim() > 0:
+                term = term._replace(up=term.up[rows])
+            parameter = name.removesuffix("weight") + "bias" if change.is_bias else name
+            term = _as_matrices(term, change.key, parameter, layouts[component])
+            matched.append(MatchedTerm(component, parameter, term))
+    return matched
 
 
-def _unwrap(layer: str) -> str:
+def _find_by_name(layer: str, main: str, layouts: Layouts) -> tuple[str, LayerTargets] | None:
+    """Returns the component that has a layer under a name that we know, and its targets there."""
+    possible_components, name = _split_component(layer, main, layouts)
+    candidates = [(component, name) for component in possible_components]
+    # What looked like a prefix may be none: a model may have a part called `transformer`.
+    candidates.append((main, _without_peft_prefix(layer)))
+    for component, name in candidates:
+        layout = layouts[component]
+        if parameters := layout.find(name):
+            # The parameters of a fused layer take its rows in turn, and the last takes the rest.
+            row_counts = [layout.parameters[parameter].shape[0] for parameter in parameters[:-1]]
+            bounds = [0, *accumulate(row_counts), None]
+            rows = [slice(start, end) for start, end in pairwise(bounds)]
+            return component, list(zip(parameters, rows, strict=True))
+    return None
+
+
+def _find_by_converter(
+    changes: Sequence[LayerChange],
+    main: str,
+    components: Mapping[str, nn.Module],
+    layouts: Layouts,
+    pipeline_class: type | None,
+    is_diffsynth: bool,
+) -> dict[str, tuple[str, LayerTargets]]:
+    """Returns the places of the main component's layers that diffusers' converters know."""
+    inner_names: dict[str, str] = {}
+    sizes: dict[str, tuple[int, int]] = {}
+    for change in changes:
+        possible_components, name = _split_component(change.layer, main, layouts)
+        up, down = change.term.up, change.term.down
+        if possible_components != [main] or up.dim() == 0:
+            continue
+        inner_names[change.layer] = name
+        columns = (up if down is None else down).shape[1:].numel()
+        rows, _ = sizes.setdefault(name, (len(up), columns))
+        if rows != len(up):
+            raise InputError(f"The tensors of {change.layer} differ in rows. Save it again.")
+    if not sizes:
+        return {}
+    model = unwrapped(components[main])
+    targets = convert(sizes, model, layouts[main], pipeline_class, is_diffsynth)
+    return {layer: (main, targets[name]) for layer, name in inner_names.items() if name in targets}
+
+
+def _without_peft_prefix(layer: str) -> str:
     return layer.replace("base_model.model.", "")
 
 
-def _main(layers: Collection[str], layouts: Mapping[str, Layout]) -> str:
-    """The denoiser, unless the file names no component and fits another one better."""
-    denoiser = next((name for name in _DENOISERS if name in layouts), None)
-    bare = [name for name in map(_unwrap, layers) if not any(re.match(p, name) for p in _PREFIXES)]
-    fits = {home: sum(bool(layout.find(name)) for name in bare) for home, layout in layouts.items()}
-    best = [home for home in fits if fits[home] == max(fits.values())]
-    if denoiser in best:
-        return str(denoiser)
-    if len(best) == 1 or (best and not fits[best[0]]):
+def _main_component(layers: Collection[str], layouts: Layouts) -> str:
+    """Returns the denoiser, unless the file names no component and fits another one better."""
+    names = [_without_peft_prefix(layer) for layer in layers]
+    unprefixed = [name for name in names if not any(re.match(p, name) for p in _PREFIXES)]
+    match_counts = {
+        component: sum(bool(layout.find(name)) for name in unprefixed)
+        for component, layout in layouts.items()
+    }
+    most = max(match_counts.values(), default=0)
+    best = [component for component, count in match_counts.items() if count == most]
+    denoisers = [name for name in _DENOISERS if name in layouts]
+    if denoisers and denoisers[0] in best:
+        return denoisers[0]
+    if len(best) == 1 or (best and most == 0):
         return best[0]
     raise InputError(f"It names no component. Set `component` to one of: {', '.join(best)}.")
 
 
-def _address(layer: str, main: str, layouts: Mapping[str, Layout]) -> tuple[list[str], str]:
-    """The components that may hold a layer, and its name there."""
-    layer = _unwrap(layer)
-    head, _, rest = layer.partition(".")
-    lone_model = len(layouts) == 1 and not main.islower()  # It goes by the name of its class.
-    for prefix, homes in _PREFIXES.items():
+def _split_component(layer: str, main: str, layouts: Layouts) -> tuple[list[str], str]:
+    """Returns the components that may hold a layer, and its name inside them."""
+    layer = _without_peft_prefix(layer)
+    is_bare_model = len(layouts) == 1 and not main.islower()  # It goes by the name of its class.
+    for prefix, encoders in _PREFIXES.items():
         if match := re.match(prefix, layer):
-            present = [home for home in homes if home in layouts]
-            return (present if homes and not lone_model else [main]), layer[match.end() :]
+            name = layer[match.end() :]
+            if is_bare_model or not encoders:
+                return [main], name
+            return [encoder for encoder in encoders if encoder in layouts], name
+    head, _, rest = layer.partition(".")
     return ([head], rest) if head in layouts else ([main], layer)
 
 
-def _fit(change: Change, term: Term, name: str, layout: Layout) -> tuple[str, Term]:
-    name = name.removesuffix("weight") + "bias" if change.bias else name
-    if name not in layout.slots:
-        raise InputError(f"{change.key} changes {name}, which the model lacks. {_REMEDY}")
-    shape, transposed, obstacle = layout.slots[name]
+def _as_matrices(term: Term, key: str, parameter: str, layout: ParameterLayout) -> Term:
+    """Returns the term reshaped to have a row for each of the parameter's, if it fits that."""
+    if parameter not in layout.parameters:
+        raise InputError(f"{key} changes {parameter}, which the model lacks. {_REMEDY}")
+    shape, is_transposed, obstacle = layout.parameters[parameter]
     if obstacle:
-        raise InputError(f"{name} {obstacle}.")
+        raise InputError(f"{parameter} {obstacle}.")
     gain, up, down = term
-    if down is not None and transposed:
+    if down is not None and is_transposed:
         up, down = down.flatten(1).T, up.flatten(1).T
-    given = up.shape if down is None else (len(up), *down.shape[1:])
+    term_shape = up.shape if down is None else (len(up), *down.shape[1:])
     # A linear layer stands in for a 1x1 convolution, and a kernel may come flattened.
-    forms = [shape, (*shape[:1], shape[1:].numel())]
-    if [n for n in given if n > 1] not in [[n for n in form if n > 1] for form in forms] or (
-        down is not None and shape[:1] != (len(up),)
-    ):
+    flattened = (*shape[:1], shape[1:].numel())
+    has_same_sizes = _squeezed(term_shape) in (_squeezed(shape), _squeezed(flattened))
+    has_same_rows = down is None or shape[:1] == (len(up),)
+    if not (has_same_sizes and has_same_rows):
         raise InputError(
-            f"{change.key} gives the shape {list(given)}, but {name} has {list(shape)}. {_REMEDY}"
+            f"{key} gives the shape {list(term_shape)}, but {parameter} has {list(shape)}. "
+            f"{_REMEDY}"
         )
     up = up.reshape(shape[:1].numel(), -1)
-    return name, Term(gain, up, None if down is None else down.flatten(1))
+    return Term(gain, up, None if down is None else down.flatten(1))
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size > 1]

@@ -1,4 +1,4 @@
-"""PEFT's settings, from adapter_config.json or from the metadata that diffusers saves."""
+"""Reads PEFT's settings, from adapter_config.json or from the metadata that diffusers saves."""
 
 import json
 import math
@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from omni_core.plugin.errors import InputError, summarize
-from omni_core.weights.lora.keys import MERGE
+from omni_core.weights.lora.keys import MERGE_REMEDY
 
 MAX_BYTES = 2**22
-_VARIANTS = {
+_MAX_REPEATS_IN_PATTERN = 4
+_UNSUPPORTED_METHODS = {
     "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "BD-LoRA",
@@ -23,11 +24,11 @@ _VARIANTS = {
     "target_parameters": "factors of bare parameters",
 }
 # The others, such as PiSSA, train against base weights that they have changed.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def parse(text: str | bytes) -> dict[str, dict[str, Any]]:
-    """The settings of each component, and under "" those that name none."""
+    """Returns the settings of each component, and under "" those that name none."""
     configs: dict[str, dict[str, Any]] = {}
     if len(text) > MAX_BYTES:
         raise InputError(f"Its configuration is over {MAX_BYTES >> 20} MiB. Save it again.")
@@ -38,45 +39,53 @@ def parse(text: str | bytes) -> dict[str, dict[str, Any]]:
     for key, value in items:
         component, _, name = key.rpartition(".")
         configs.setdefault(component, {})[name] = value
-        if name in _VARIANTS and value:
-            raise InputError(f"It uses {_VARIANTS[name]} (`{name}`). {MERGE}")
-        if (name == "peft_type" and value not in ("LORA", None)) or (
-            name == "init_lora_weights" and value not in _PLAIN_STARTS
-        ):
-            raise InputError(f"Its `{name}` is {value!r}. {MERGE}")
+        if name in _UNSUPPORTED_METHODS and value:
+            raise InputError(f"It uses {_UNSUPPORTED_METHODS[name]} (`{name}`). {MERGE_REMEDY}")
+        is_other_type = name == "peft_type" and value not in ("LORA", None)
+        changes_base = name == "init_lora_weights" and value not in _PLAIN_INITIALIZATIONS
+        if is_other_type or changes_base:
+            raise InputError(f"Its `{name}` is {value!r}. {MERGE_REMEDY}")
     return configs
 
 
 def gain(configs: Mapping[str, Mapping[str, Any]], layer: str, rank: int) -> float:
-    """What PEFT multiplies this layer's factors by."""
+    """Returns what PEFT multiplies this layer's factors by."""
     component, _, rest = layer.partition(".")
     if component == "diffusion_model":
         component = "unet" if "unet" in configs else "transformer"
-    config, layer = (configs[component], rest) if component in configs else (configs.get(""), layer)
-    if config is None:
+    if component in configs:
+        config = configs[component]
+        layer = rest
+    elif "" in configs:
+        config = configs[""]
+    else:
         return 1.0
     layer = layer.removeprefix("base_model.model.")
     try:
-        stated = _look_up(config.get("rank_pattern"), layer, config.get("r", rank))
+        configured_rank = _look_up(config.get("rank_pattern"), layer, config.get("r", rank))
         alpha = float(_look_up(config.get("alpha_pattern"), layer, config["lora_alpha"]))
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, re.error) as error:
         raise _damaged(error) from error
-    if stated != rank:
+    if configured_rank != rank:
         raise InputError(
-            f"{layer} has rank {rank}, but the configuration says {stated!r}. Use the "
-            "configuration that was saved with these weights."
+            f"{layer} has rank {rank}, but the configuration says {configured_rank!r}. Use "
+            "the configuration that was saved with these weights."
         )
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _look_up(patterns: Any, layer: str, default: Any) -> Any:
-    """The first pattern that matches the end of the name wins."""
+    """Returns the value of the first pattern that matches the end of the layer's name."""
     for pattern, value in (patterns or {}).items():
         # Some files list each of a thousand layers, which is more than `re` keeps compiled.
+        # So a plain name is compared as text.
         if pattern.removeprefix("^").replace(".", "_").isidentifier():
             if pattern == f"^{layer}" or f".{layer}".endswith(f".{pattern}"):
                 return value
-        elif re.search(r"\)[*+{]", pattern) or sum(map(pattern.count, "*+{")) > 4:
+        elif (
+            re.search(r"\)[*+{]", pattern)
+            or sum(map(pattern.count, "*+{")) > _MAX_REPEATS_IN_PATTERN
+        ):
             raise ValueError(f"the pattern {pattern} repeats too much to be matched quickly")
         elif re.search(rf"(^|\.)({pattern})$", layer):
             return value

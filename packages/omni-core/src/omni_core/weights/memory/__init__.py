@@ -1,1 +1,1 @@
-"""How much memory there is, and tensors that live in files."""
+"""Measures free memory, and keeps host tensors in files or out of the heap."""

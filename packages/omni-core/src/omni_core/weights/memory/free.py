@@ -1,4 +1,4 @@
-"""How much memory new tensors can take."""
+"""Measures how much memory new tensors can take."""
 
 import psutil
 import torch
@@ -11,14 +11,15 @@ HOST = torch.device("cpu")
 
 
 def free_on_device(platform: Platform) -> int:
-    """Includes what torch's allocator holds and does not use."""
+    """Returns the device's free bytes, with those that torch's allocator holds unused."""
     module = getattr(torch, platform.device_type, None)
-    idle = 0
+    unused = 0
     if module is not None and hasattr(module, "memory_reserved"):
-        idle = module.memory_reserved() - module.memory_allocated()
-    return platform.memory()[0] + idle
+        unused = module.memory_reserved() - module.memory_allocated()
+    return platform.memory()[0] + unused
 
 
 def free_on_host() -> int:
+    """Returns the host's free bytes, within a container's limit."""
     machine = psutil.virtual_memory()
     return within_limits(Host(), machine.available, machine.total)[0]

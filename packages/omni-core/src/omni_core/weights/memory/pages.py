@@ -1,4 +1,4 @@
-"""Host tensors that are mapped from files. Their pages can be dropped, and return when read."""
+"""Manages host tensors that are mapped from files. Dropped pages return when they are read."""
 
 import ctypes
 import mmap
@@ -16,19 +16,23 @@ from torch import Tensor
 
 from omni_core.api import OmniError
 
-_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+# An entry of /proc/self/pagemap, and its flags.
+_ENTRY_BYTES = 8
+_PRESENT = np.uint64(1 << 63)
+_SWAPPED = np.uint64(1 << 62)
+_OF_A_FILE = np.uint64(1 << 61)
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    """Whether a file holds all of the tensor's values."""
+    """Returns whether a file holds all of the tensor's values."""
     if tensor.untyped_storage().resizable():  # Then torch allocated it.
         return False
-    return _has_own_pages(tensor) is not True
+    return _has_private_pages(tensor) is not True
 
 
 def release(tensor: Tensor) -> None:
     """Drops the tensor's pages from this process, unless that would lose a write."""
-    if not tensor.untyped_storage().resizable() and _has_own_pages(tensor) is False:
+    if not tensor.untyped_storage().resizable() and _has_private_pages(tensor) is False:
         _advise(tensor, mmap.MADV_DONTNEED)
 
 
@@ -39,7 +43,7 @@ def read_ahead(tensor: Tensor) -> None:
 
 
 def zeros_on_disk(count: int, dtype: torch.dtype) -> Tensor:
-    """A flat tensor in a temporary file, which has no name and goes when the tensor does."""
+    """Returns a flat tensor in a temporary file, which has no name and goes with the tensor."""
     size = max(count, 1) * dtype.itemsize
     try:
         with tempfile.TemporaryFile(dir=scratch_folder()) as file:
@@ -52,37 +56,39 @@ def zeros_on_disk(count: int, dtype: torch.dtype) -> Tensor:
 
 
 def scratch_folder() -> str:
-    """/tmp is often memory, which would defeat the purpose."""
+    """Returns the folder for large temporary files. It avoids /tmp, which is often memory."""
     usable = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     return "/var/tmp" if usable else tempfile.gettempdir()
 
 
 def no_scratch(error: OSError) -> OmniError:
+    """Returns the error to raise when a temporary file cannot be written."""
     return OmniError(
         f"Could not write a temporary file in {scratch_folder()} ({error.strerror}). Free some "
         "disk space, or set TMPDIR to another folder."
     )
 
 
-def _has_own_pages(tensor: Tensor) -> bool | None:
-    """Whether any page has been written to memory that no file backs. None if that is unknown."""
+def _has_private_pages(tensor: Tensor) -> bool | None:
+    """Returns whether any page was written, so that no file backs it. None if that is unknown."""
     first, count = _pages(tensor)
     with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as table:
-        entries = os.pread(table.fileno(), 8 * count, 8 * first)
-        if len(entries) == 8 * count:
+        entries = os.pread(table.fileno(), _ENTRY_BYTES * count, _ENTRY_BYTES * first)
+        if len(entries) == _ENTRY_BYTES * count:
             flags = np.frombuffer(entries, np.uint64)
-            return bool(
-                (((flags & (_PRESENT | _SWAPPED)) != 0) & ((flags & _OF_A_FILE) == 0)).any()
-            )
+            is_in_use = (flags & (_PRESENT | _SWAPPED)) != 0
+            has_no_file = (flags & _OF_A_FILE) == 0
+            return bool((is_in_use & has_no_file).any())
     return None
 
 
 def _pages(tensor: Tensor) -> tuple[int, int]:
-    """The first page that holds nothing but this tensor, and how many do."""
+    """Returns the first page that holds nothing but this tensor, and how many do."""
     if not tensor.is_contiguous():
         return 0, 0
-    first = -(-tensor.data_ptr() // mmap.PAGESIZE)
-    return first, max((tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE - first, 0)
+    first = (tensor.data_ptr() + mmap.PAGESIZE - 1) // mmap.PAGESIZE
+    end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE
+    return first, max(end - first, 0)
 
 
 def _advise(tensor: Tensor, advice: int) -> None:

@@ -1,0 +1,38 @@
+"""The private names of diffusers and transformers that say how a checkpoint loads."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+PIPELINE_CLASS_KEY = "_class_name"
+"""The key under which model_index.json names its pipeline's class."""
+
+
+def transformers_model_from_config(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Makes a transformers model of exactly this class, with untrained weights."""
+    return model_class._from_config(config, dtype=dtype)
+
+
+def transformers_float32_rule(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
+    """Returns a test for the names of the tensors that transformers keeps in float32."""
+    patterns = [key.replace("*", ".*") for key in model._get_dtype_plan(dtype)]
+    return lambda name: any(re.search(pattern, name) for pattern in patterns)
+
+
+def diffusers_float32_rule(model: Any) -> Callable[[str], bool]:
+    """Returns a test for the names of the tensors that diffusers keeps in float32."""
+    declared = model._keep_in_fp32_modules or []
+    module_names = {declared} if isinstance(declared, str) else set(declared)
+    return lambda name: not module_names.isdisjoint(name.split("."))
+
+
+def ignored_tensor_patterns(model: Any) -> Collection[str]:
+    """Returns patterns for the tensors that a model expects in checkpoints, and does not use."""
+    return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+
+def loads_connected_pipelines(pipeline_class: Any) -> bool:
+    """Returns whether it is a combined pipeline, which loads its other half from another model."""
+    return bool(getattr(pipeline_class, "_load_connected_pipes", False))
