@@ -95,12 +95,12 @@ def test_ranks_share_the_tiles_and_equal_one_rank(two_ranks, name, verb):
     # Nine tiles, so the last round has fewer tiles than ranks.
     tiling = {"image": 44, "wan 2.2": 48, "h3": {"tile": 48, "overlap": 16}}.get(name, 32)
     expected, alone, _ = _run(Mesh(), name, verb, tiling)
-    (first, many, said), (second, few, _) = two_ranks.run(_run, name, verb, tiling, vae=2)
+    (first, many, report), (second, few, _) = two_ranks.run(_run, name, verb, tiling, vae=2)
     assert np.array_equal(first, second)
     assert is_close(first, expected)
-    assert "over 2 ranks" in said
+    assert "over 2 ranks" in report
     tiles = [runs.count(1) for runs in (many, few, alone)]
-    assert [9 * own / tiles[2] for own in tiles] == [5, 4, 9]
+    assert [9 * count / tiles[2] for count in tiles] == [5, 4, 9]
     assert sum(many) + sum(few) == sum(alone)  # So the survey's patches are shared too.
     assert abs(sum(many) - tiles[0] - sum(few) + tiles[1]) <= 2
 
@@ -126,19 +126,19 @@ def _in_bands(ranks, verb, shape, room):
 )
 def test_ranks_share_an_image_vaes_rows_and_equal_the_untiled_result(two_ranks, verb, shape, room):
     expected, all_rows, _ = _in_bands(Mesh(), verb, shape, None)
-    for made, rows, said in two_ranks.run(_in_bands, verb, shape, room, vae=2):
+    for made, rows, report in two_ranks.run(_in_bands, verb, shape, room, vae=2):
         assert is_close(made, expected, 2e-5)
-        assert "exactly in bands" in said
-        assert "over 2 ranks" in said
-        assert ("on the disk" in said) == (room == 0)
+        assert "exactly in bands" in report
+        assert "over 2 ranks" in report
+        assert ("on the disk" in report) == (room == 0)
         assert rows < 0.75 * all_rows * shape[0]
 
 
 @pytest.mark.parametrize(("name", "verb", "tile"), [("wan", "decode", 72), ("wan", "encode", 72)])
 def test_with_no_tiling_asked_for_each_rank_has_one_large_tile(two_ranks, name, verb, tile):
     expected, alone, _ = _run(Mesh(), name, verb, tile)
-    for made, runs, said in two_ranks.run(_run, name, verb, None, vae=2):
-        assert f"in tiles of {tile}, over 2 ranks" in said
+    for made, runs, report in two_ranks.run(_run, name, verb, None, vae=2):
+        assert f"in tiles of {tile}, over 2 ranks" in report
         assert 2 * runs.count(1) == alone.count(1)
         assert is_close(made, expected)
         assert is_close(made, _run(Mesh(), name, verb, None)[0])
@@ -147,7 +147,7 @@ def test_with_no_tiling_asked_for_each_rank_has_one_large_tile(two_ranks, name, 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 5, 8, 16])
 @pytest.mark.parametrize("latents", [(128, 128), (60, 104), (33, 200)])
 def test_the_layout_keeps_the_ranks_busy_with_few_tiles(ranks, latents):
-    chain = adapters.chain_of(models.image_vae(), True)
+    chain = adapters.adapter_of(models.image_vae()).chain(True)
     costs = costs_of(chain, latents, torch.float32, open_platform("cpu").platform)
     layout = costs.spread(Tiling(), 0, ranks)
     rows, columns = (grid.spans(side, layout.tile, layout.overlap) for side in latents)
@@ -160,9 +160,9 @@ def test_the_layout_keeps_the_ranks_busy_with_few_tiles(ranks, latents):
 def test_the_rank_with_least_memory_decides(two_ranks, verb, degree):
     shape = (1, 4, 96, 96) if verb == "decode" else (1, 3, 384, 384)
     arguments = "image", verb, True, shape, (2**40, 2**20)
-    (first, _, said), (second, _, also) = two_ranks.run(_run, *arguments, **{degree: 2})
-    assert "exactly in bands of 6 rows" in said
-    assert said == also
+    (first, _, report), (second, _, also) = two_ranks.run(_run, *arguments, **{degree: 2})
+    assert "exactly in bands of 6 rows" in report
+    assert report == also
     assert np.array_equal(first, second)
 
 

@@ -5,7 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omni_core.api import InputError, Kernel, Limits, OmniError, Platform
+from omni_core.api import (
+    OPERATORS,
+    Attention,
+    Convolution,
+    InputError,
+    Kernel,
+    Limits,
+    Linear,
+    OmniError,
+    Platform,
+    SwiGlu,
+)
 from omni_core.kernels import reference
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.reference_backend import REFERENCE
@@ -155,3 +166,31 @@ def test_autocast_casts_the_inputs_and_the_mask_and_is_then_off():
         output, choice = AttentionRequest(q, k, v, mask=mask).run(selector_with(kernel), None)
     assert choice.kernel is kernel
     assert error(output, oracle.attention(q, k, v, mask=mask)) < 2e-2
+
+
+def test_a_kernel_for_an_unknown_operator_is_refused_with_the_list():
+    assert set(OPERATORS) == reference.KERNELS.keys() == reference.JUDGES.keys()
+    with pytest.raises(OmniError, match=r"unknown operator, 'vae'\. .* attention, .*vae_decode"):
+        selector_with(planted(operator="vae"))
+
+
+def test_a_kernel_that_raises_on_first_use_is_listed_as_retired():
+    selector = selector_with(planted(lambda call: 1 / 0, proven=False))
+    assert run(selector).is_reference
+    assert "raised ZeroDivisionError" in selector.retired()["planted"]
+
+
+def test_a_stage_applies_any_call_but_attention_and_each_is_counted():
+    selector = selector_with(planted(reference.convolution, operator="convolution"))
+    x, weight = torch.randn(1, 2, 5, 5), torch.randn(3, 2, 3, 3)
+    output = selector.apply(Convolution(input=x, weight=weight))
+    assert torch.equal(output, torch.nn.functional.conv2d(x, weight))
+    selector.apply(Linear(input=x[0, 0], weight=x[0, 1]))
+    selector.apply(SwiGlu(input=x, gate=x))
+    assert [(route.operator, route.kernel) for route in selector.direct_routes] == [
+        ("convolution", "planted"),
+        ("linear", "reference"),
+        ("swiglu", "reference"),
+    ]
+    with pytest.raises(InputError, match=r"call omni_core\.attend"):
+        selector.apply(Attention(query=x, key=x, value=x, scale=1.0))

@@ -28,6 +28,7 @@ from omni_core.vae.band_plan import plan_bands
 from omni_core.vae.bands import BandKernels, BandRunner
 from omni_core.vae.method import Room
 from omni_core.vae.passes import passes_of
+from omni_core.vae.router import is_router_method
 from omni_core.vae.storage import Format, Storage
 from omni_core.vae.tiled import tiled_of
 from omni_core.weights.offload.structure import declared_by
@@ -320,7 +321,8 @@ def test_optimize_warns_of_approximate_tiles_only_for_the_calls_that_use_them(
         assert error(pipeline.vae.decode(fitting).sample, whole) < 1e-5
     assert "decoded one by one whole (1x)" in explain(pipeline)
     optimize(pipeline, vae_tiling=False)
-    assert not vars(pipeline.vae).keys() & {"decode", "encode", "_tiled_decode"}
+    assert "_tiled_decode" not in vars(pipeline.vae)
+    assert all(map(is_router_method, (pipeline.vae.decode, pipeline.vae.encode)))
 
 
 def test_the_plan_says_whether_tiles_are_exact(narrow, tiny_autoencoder, capsys):
@@ -350,7 +352,7 @@ def test_an_accelerators_statistics_and_split_queries_give_the_same_picture(monk
     torch.manual_seed(0)
     vae = models.image_vae().to(dtype)
     latents = torch.randn(1, vae.config.latent_channels, 14, 24, dtype=dtype)
-    expected, chain = vae.decode(latents).sample, adapters.chain_of(vae, True)
+    expected, chain = vae.decode(latents).sample, adapters.adapter_of(vae).chain(True)
     plan = plan_bands(passes_of(vae, chain), (14, 24), dtype.itemsize, 0, ranks=1, on_cpu=False)
     queries = []
 

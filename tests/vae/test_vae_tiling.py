@@ -15,8 +15,8 @@ from omni_core import explain, optimize
 from omni_core.api import InputError
 from omni_core.families.minimax_h3 import vae as h3
 from omni_core.integrations.explain import kernel_calls
-from omni_core.vae import adapters, grid
-from omni_core.vae import tiled as tiled_module
+from omni_core.vae import adapters, grid, stepwise
+from omni_core.vae.router import is_router_method
 from omni_core.vae.tiled import tiled_of
 from support import error, models, token_models
 
@@ -35,7 +35,7 @@ def tiled(vae, platform="cpu", **tiling):
 def stock_tiled(vae, latents):
     vae = copy.deepcopy(vae)
     vae.use_tiling, vae.tile_latent_min_size = True, latents
-    vae.tile_sample_min_size = latents * adapters.geometry(vae).spatial
+    vae.tile_sample_min_size = latents * adapters.adapter_of(vae).geometry().spatial
     return vae
 
 
@@ -130,7 +130,7 @@ def test_attention_over_a_large_picture_runs_on_lattices(monkeypatch):
 @pytest.mark.parametrize("name", VIDEO_VAES)
 def test_video_tiles_equal_the_whole(name, frames):
     vae = VIDEO_VAES[name]()
-    spatial = adapters.geometry(vae).spatial
+    spatial = adapters.adapter_of(vae).geometry().spatial
     ours, x = tiled(vae, tile=3 * spatial), torch.randn(1, 3, frames, 4 * spatial, 7 * spatial)
     z = vae.encode(x).latent_dist.mean
     assert error(ours.encode(x).latent_dist.mean, z) < 1e-5
@@ -172,7 +172,7 @@ def test_tile_size_and_slicing_follow_free_memory(monkeypatch):
     vae.decoder.mid_block.attentions[0] = None
     reports = []
     for free in (2**30, 140 * 2**20, 60 * 2**20):
-        monkeypatch.setattr(tiled_module, "free_on_host", lambda free=free: free)
+        monkeypatch.setattr(stepwise, "free_on_host", lambda free=free: free)
         ours = tiled(vae)
         assert ours.decode(z).sample.shape == (2, 3, 512, 512)
         reports.append(tiled_of(ours).describe())
@@ -201,7 +201,8 @@ def test_turning_it_off_gives_the_stock_methods_back():
     optimize(vae, attention="reference")
     assert tiled_of(vae).tiling.tile == 16
     optimize(vae, vae_tiling=False)
-    assert not vars(vae).keys() & {"_decode", "_encode"}
+    assert tiled_of(vae) is None
+    assert all(map(is_router_method, (vae._decode, vae._encode)))
 
 
 @pytest.fixture(scope="module")
@@ -292,7 +293,7 @@ def test_a_users_changes_are_honoured_or_refused():
 
     compiled.decoder = torch.compile(compiled.decoder, backend="eager", disable=False)
     compiled.decoder.register_forward_hook(lambda *args: args[2] + 100)
-    assert adapters.chain_of(compiled, decodes=True).is_opaque
+    assert adapters.adapter_of(compiled).chain(decodes=True).is_opaque
 
 
 def test_diffusers_tiler_does_not_come_back_and_float64_is_stock():

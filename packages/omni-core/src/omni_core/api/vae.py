@@ -8,7 +8,7 @@ Features:
     video         the input is [batch, channels, frames, height, width]
     audio         the input is [batch, channels, samples]
     conditioning  the VAE was given more than its input, such as a timestep
-    hooks         the user has hooked one of the VAE's modules, which must therefore still be called
+    hooks         the user has hooked or wrapped one of its modules, which must still be called
 """
 
 from collections.abc import Callable, Mapping

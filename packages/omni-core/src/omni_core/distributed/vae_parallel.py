@@ -1,4 +1,4 @@
-"""A VAE's tiles, dealt to the ranks. The tiler does that once the VAE knows its ranks."""
+"""Shares a VAE's tiles among ranks. The tiler deals them out, once the VAE knows its ranks."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
 from omni_core.integrations.features import vaes_of
 from omni_core.mesh.world import Mesh
-from omni_core.vae import adapters
+from omni_core.vae.adapters import TrainedTilesAdapter, adapter_of
 from omni_core.vae.tiled import RANKS
 
 _REMEDY = "Leave `vae_patch_parallel_size` out"
@@ -19,19 +19,24 @@ _REMEDY = "Leave `vae_patch_parallel_size` out"
 def check(
     parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
 ) -> None:
-    if not (vaes := vaes_of(parts)):
+    """Refuses a model or a tiling whose VAE work cannot be shared. It needs no weights."""
+    vaes = vaes_of(parts)
+    if not vaes:
         raise InputError(
             f"This model or stage has no VAE. {_REMEDY}, or give it only to the stage that has "
             "one (--stage-overrides)."
         )
-    if (family := adapters.family(vaes[0])) is None:
+    adapter = adapter_of(vaes[0])
+    if not adapter.declares_geometry:
         name = type(vaes[0]).__name__
         raise InputError(f"{name} declares no geometry, so its tiles cannot be shared. {_REMEDY}.")
     is_off = settings.was_argument("vae_tiling") and settings.vae_tiling == Tiling()
-    if is_off and family != adapters.H3:  # Its tiles are never off.
+    if is_off and not isinstance(adapter, TrainedTilesAdapter):  # Such tiles are never off.
         raise InputError(f"Ranks share a VAE by tiles, and tiling is off. {_REMEDY}, or tile.")
 
 
 def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Mesh) -> None:
-    for vae in vaes_of(parts)[:1]:
-        vars(vae)[RANKS] = ranks
+    """Tells the VAE for pictures, which comes first, the ranks that it runs on."""
+    vaes = vaes_of(parts)
+    if vaes:
+        vars(vaes[0])[RANKS] = ranks

@@ -20,8 +20,9 @@ from omni_core.api import (
     Rope,
     ScaledResidual,
     SwiGlu,
+    VaeDecode,
+    VaeEncode,
 )
-from omni_core.api.vae import VaeDecode, VaeEncode
 from omni_core.kernels.decoding import linear, paged_attention
 
 # Masks are built for this many query-key pairs at a time, so memory stays linear.

@@ -10,8 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from omni_core.api import Convolution, InputError, Kernel, OmniError, Platform, Problem, StageSetup
-from omni_core.api.kernel import OPERATORS
+from omni_core.api import (
+    OPERATORS,
+    Convolution,
+    InputError,
+    Kernel,
+    OmniError,
+    Platform,
+    Problem,
+    StageSetup,
+)
 from omni_core.kernels import reference, segments
 from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.fused import Fused, fused_problem

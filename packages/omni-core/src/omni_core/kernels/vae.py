@@ -1,14 +1,14 @@
 """Describes a call to a VAE operator for kernel selection."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 from torch import nn
 
-from omni_core.api import Problem
-from omni_core.api.vae import VaeDecode, VaeEncode, VaeShape
+from omni_core.api import Problem, VaeDecode, VaeEncode, VaeShape
 from omni_core.internals.vae import forward_hooks
 from omni_core.kernels.limits import outline
 
@@ -52,9 +52,16 @@ def is_in_vae_call() -> bool:
 
 def _has_user_hooks(vae: nn.Module) -> bool:
     for module in vae.modules():
-        for hook in forward_hooks(module):
-            function = hook.func if isinstance(hook, partial) else hook
-            # omni's own hooks change only the layout of a result, or mark its infinite values.
-            if not str(getattr(function, "__module__", "")).startswith("omni_core."):
-                return True
+        hooks = forward_hooks(module)
+        # Libraries such as accelerate hook a module by replacing its `forward`.
+        if module is not vae and "forward" in vars(module):
+            hooks.append(module.forward)
+        if not all(map(_is_stock, hooks)):
+            return True
     return False
+
+
+def _is_stock(hook: Callable[..., Any]) -> bool:
+    """Returns whether a hook is omni's, or torch's weight norm. Neither changes the model."""
+    function = hook.func if isinstance(hook, partial) else hook
+    return str(getattr(function, "__module__", "")).startswith(("omni_core.", "torch.nn.utils."))

@@ -13,8 +13,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from omni_core.api import VaeGeometry
-from omni_core.vae import adapters
-from omni_core.vae.stock_tiles import guess_geometry
+from omni_core.vae.adapters import adapter_of
 from omni_core.weights.offload.structure import blocks_of, role_of, unwrapped
 
 _USUAL_SIDE = 1024  # Of the pipelines that state none.
@@ -184,4 +183,4 @@ def _values_of_a_token(model: nn.Module) -> int:
 def _geometry(vae: Any) -> VaeGeometry:
     if vae is None:
         return VaeGeometry(spatial=1)
-    return adapters.geometry(vae) if adapters.family(vae) else guess_geometry(vae)
+    return adapter_of(vae).geometry()

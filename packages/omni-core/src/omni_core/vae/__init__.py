@@ -1,1 +1,1 @@
-"""What the core knows about VAEs."""
+"""Runs VAEs on a platform's kernels, and in tiles or bands when memory is short."""

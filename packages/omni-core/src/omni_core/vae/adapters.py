@@ -1,252 +1,259 @@
-"""What each kind of VAE declares: its geometry, and its encoder and decoder as steps."""
+"""What the core knows about each class of VAE: its geometry, and how it can be tiled.
+
+A family gives its adapters in its `vae_adapters` table, by the name of the diffusers class.
+"""
 
 import math
 from collections.abc import Callable, Iterator
-from fractions import Fraction
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from omni_core.api import InputError, VaeGeometry
-from omni_core.vae.chain import Chain, Function, Step
+from omni_core.config.tiling import Tiling
+from omni_core.internals.torch_modules import has_forward_hooks, unwrapped
+from omni_core.internals.vae import SAMPLE_METHODS, MethodNames
+from omni_core.mesh.rank_group import RankGroup
+from omni_core.plugin.families import family_table
+from omni_core.vae.chain import DOUBLE, HALF, Chain, Function, Step, module_step, run_at_scale
+from omni_core.vae.layout import in_latents
 
-IMAGE, H3 = "AutoencoderKL", "AutoencoderKLMiniMaxH3"
-CAUSAL = ("AutoencoderKLWan", "AutoencoderKLQwenImage")
-
-_SAME_AS_IMAGE = ("AutoencoderKLFlux2",)
-_MAX_ATTENDED = 128 * 128
-_HISTORY = 2
-_DOUBLE, _HALF = Fraction(2), Fraction(1, 2)
-
-
-def family(vae: nn.Module) -> str | None:
-    for kind in type(vae).__mro__:
-        if kind.__module__.startswith("diffusers.") and kind.__name__ in (IMAGE, H3, *CAUSAL):
-            return kind.__name__
-        if kind.__module__.startswith("diffusers.") and kind.__name__ in _SAME_AS_IMAGE:
-            return IMAGE
-        if vars(kind).keys() & {"_encode", "_decode"}:  # A subclass that computes something else.
-            break
-    return None
+_MAX_ATTENDED = 128 * 128  # Pixels. Attention over more runs on lattices.
+_USUAL_LEVELS = 4
+_OPAQUE_WIDTH = 8  # An opaque network is costed at this many times its base channels.
 
 
-def streams(vae: Any) -> bool:
+class VaeAdapter:
+    """A VaeAdapter describes one VAE instance to the tiler and the planner.
+
+    This base class serves the VAEs that no adapter knows. Their geometry is guessed, and their only
+    tiles are diffusers' own.
+    """
+
+    declares_geometry: ClassVar[bool] = False
+    streams_frames: ClassVar[bool] = False
     """Whether it can decode a video a few frames at a time."""
-    return family(vae) in (H3, *CAUSAL)
+    kernel_methods: ClassVar[MethodNames] = SAMPLE_METHODS
+    """The VAE's methods whose work is offered to the VAE operators."""
+    watches_infinities: ClassVar[bool] = False
+    """Whether its family checks decoded pixels before they are clamped, so the core need not."""
 
+    def __init__(self, vae: Any) -> None:
+        self.vae = vae
 
-def geometry(vae: Any) -> VaeGeometry:
-    if family(vae) == IMAGE:
-        return VaeGeometry(spatial=2 ** (len(vae.config.block_out_channels) - 1))
-    if family(vae) == H3:
+    def geometry(self) -> VaeGeometry:
+        """Returns how latents map to pixels."""
+        channels = getattr(getattr(self.vae, "config", None), "block_out_channels", None)
+        levels = len(channels) if isinstance(channels, list | tuple) else _USUAL_LEVELS
         return VaeGeometry(
-            spatial=vae.spatial_compression_ratio, temporal=vae.temporal_compression_ratio
+            spatial=self._stated_ratio("spatial_compression_ratio", 2 ** (levels - 1)),
+            temporal=self._stated_ratio("temporal_compression_ratio", 1),
         )
-    spatial = 2 ** (len(vae.config.dim_mult) - 1) * (vae.config.get("patch_size") or 1)
-    return VaeGeometry(spatial=spatial, temporal=4)
+
+    def check_tiling(self, tiling: Tiling, required: bool) -> None:
+        """Refuses a tiling that this VAE cannot honour. `required` says that the user asked."""
+        name = type(self.vae).__name__
+        if tiling.tile or tiling.overlap is not None or tiling.seamless:
+            raise InputError(
+                f"{name} declares no geometry, so its tiles cannot be chosen. Use "
+                "`vae_tiling=True` (--vae-use-tiling) for its own tiling."
+            )
+        if required and tiling.tiles and not hasattr(self.vae, "use_tiling"):
+            raise InputError(f"{name} cannot be tiled. Leave `vae_tiling` and its flags out.")
+        if tiling.slices and not hasattr(self.vae, "use_slicing"):
+            raise InputError(f"{name} cannot slice batches. Leave `vae_use_slicing` out.")
+
+    def _stated_ratio(self, name: str, default: int) -> int:
+        config = getattr(self.vae, "config", None)
+        for ratio in (vars(self.vae).get(name), getattr(config, name, None)):
+            if isinstance(ratio, int):
+                return ratio
+        return default
 
 
-def chain_of(vae: Any, decodes: bool, opaque: bool = False) -> Chain:
-    """For `IMAGE` and `CAUSAL`. A network that is not the stock one becomes a single step."""
-    is_video, network = family(vae) != IMAGE, vae.decoder if decodes else vae.encoder
-    stock = getattr(network, "_orig_mod", network)
-    opaque = opaque or _is_hooked(network) or not all(map(_is_stock, _containers(stock)))
-    if opaque:
-        inner = [_opaque(vae, network, decodes, is_video)]
-    else:
-        inner = list((_causal_steps if is_video else _image_steps)(stock, decodes))
-    quantizer = vae.post_quant_conv if decodes else vae.quant_conv
-    outer = [] if quantizer is None else [_step(quantizer)]
-    steps = [*outer, *inner] if decodes else [*inner, *outer]
-    if is_video:
-        patch = vae.config.get("patch_size") or 1
-        steps = (
-            [*steps, _to_pixels(steps[-1], patch)]
-            if decodes
-            else [_to_patches(steps[0], patch), *steps]
+class TrainedTilesAdapter(VaeAdapter):
+    """Serves a video VAE that was trained on its own tiles, which are therefore never off.
+
+    Their size and places are part of the model, so the core does not cut tiles of its own.
+    """
+
+    declares_geometry = True
+    streams_frames = True
+    tiling_attributes: ClassVar[tuple[str, ...]] = ()
+    """The VAE's attributes that `set_up_tiles` may set. They are restored when tiling is undone."""
+
+    def set_up_tiles(self, tiling: Tiling, requested: bool, group: RankGroup) -> None:
+        """Applies the user's tile size and blend, and has the group's ranks share the tiles."""
+        raise NotImplementedError
+
+    def decode_frames(self, latents: Tensor) -> Iterator[Tensor]:
+        """Decodes one video, a few frames at a time."""
+        raise NotImplementedError
+
+    def working_memory(self, height: int, width: int, itemsize: int) -> int:
+        """Returns the bytes that decoding one sample of that many pixels takes."""
+        raise NotImplementedError
+
+
+class StepwiseAdapter(VaeAdapter):
+    """Serves a VAE whose networks can be restated as a chain of steps, which the core tiles."""
+
+    declares_geometry = True
+    is_video: ClassVar[bool] = False
+
+    def check_tiling(self, tiling: Tiling, required: bool) -> None:
+        in_latents(tiling, self.geometry().spatial)
+
+    def chain(self, decodes: bool, opaque: bool = False) -> Chain:
+        """Returns the decoder or the encoder as steps, with its quantizing convolution.
+
+        A network that is hooked, or is not the stock one, becomes a single opaque step.
+        """
+        network = self.vae.decoder if decodes else self.vae.encoder
+        opaque = opaque or not self._is_stock(network)
+        if opaque:
+            steps = [self.opaque_step(network, decodes)]
+        else:
+            steps = list(self.network_steps(unwrapped(network), decodes))
+        quantizer = self.vae.post_quant_conv if decodes else self.vae.quant_conv
+        if quantizer is not None:
+            steps.insert(0 if decodes else len(steps), module_step(quantizer))
+        return Chain(
+            steps=self.with_pixel_steps(steps, decodes),
+            geometry=self.geometry(),
+            decodes=decodes,
+            is_video=self.is_video,
+            is_opaque=opaque,
         )
-    return Chain(
-        steps=steps, geometry=geometry(vae), decodes=decodes, is_video=is_video, is_opaque=opaque
+
+    def is_stock_class(self, class_name: str) -> bool:
+        """Returns whether `network_steps` restates the `forward` of this diffusers class."""
+        raise NotImplementedError
+
+    def network_steps(self, network: Any, decodes: bool) -> Iterator[Step]:
+        """Yields the steps of a stock encoder or decoder, in order."""
+        raise NotImplementedError
+
+    def opaque_step(self, network: Any, decodes: bool) -> Step:
+        """Returns one step that calls the whole network."""
+        raise NotImplementedError
+
+    def with_pixel_steps(self, steps: list[Step], decodes: bool) -> list[Step]:
+        """Adds what the VAE does to pixels outside its networks, such as patching or clamping."""
+        return steps
+
+    def _is_stock(self, network: nn.Module) -> bool:
+        if has_forward_hooks(network):
+            return False
+        for module in _restated_modules(unwrapped(network)):
+            module_class = type(module)
+            if not module_class.__module__.startswith("diffusers."):
+                return False
+            if not self.is_stock_class(module_class.__name__):
+                return False
+            if "forward" in vars(module) or has_forward_hooks(module):
+                return False
+        return True
+
+
+class ImageAdapter(StepwiseAdapter):
+    """Serves `AutoencoderKL`, and the classes that have the same networks."""
+
+    def geometry(self) -> VaeGeometry:
+        return VaeGeometry(spatial=2 ** (len(self.vae.config.block_out_channels) - 1))
+
+    def is_stock_class(self, class_name: str) -> bool:
+        blocks = ("UNetMidBlock2D", "UpDecoderBlock2D", "DownEncoderBlock2D")
+        return class_name in ("Encoder", "Decoder", *blocks)
+
+    def network_steps(self, network: Any, decodes: bool) -> Iterator[Step]:
+        def run_last_layers(x: Tensor) -> Any:
+            return network.conv_out(network.conv_act(network.conv_norm_out(x)))
+
+        yield module_step(network.conv_in)
+        if decodes:
+            yield from _middle_steps(network.mid_block)
+        for block in network.up_blocks if decodes else network.down_blocks:
+            yield from map(_resnet_step, block.resnets)
+            resamplers = block.upsamplers if decodes else block.downsamplers
+            for resampler in resamplers or ():
+                yield module_step(resampler, zoom=DOUBLE if decodes else HALF)
+        if not decodes:
+            yield from _middle_steps(network.mid_block)
+        yield module_step(network.conv_out, lambda: run_last_layers, normalizes=True)
+
+    def opaque_step(self, network: Any, decodes: bool) -> Step:
+        channels = self.vae.config.block_out_channels
+        return whole_network_step(lambda: network, decodes, len(channels), channels[0])
+
+
+def adapter_of(vae: Any) -> VaeAdapter:
+    """Returns the adapter for a VAE's class, or for the diffusers class that it inherits."""
+    adapters = {"AutoencoderKL": ImageAdapter, **family_table("vae_adapters")}
+    for vae_class in type(vae).__mro__:
+        if vae_class.__module__.startswith("diffusers.") and vae_class.__name__ in adapters:
+            adapter: VaeAdapter = adapters[vae_class.__name__](vae)
+            return adapter
+        if vars(vae_class).keys() & set(SAMPLE_METHODS):  # This class computes something else.
+            break
+    return VaeAdapter(vae)
+
+
+def whole_network_step(
+    start: Callable[[], Function], decodes: bool, levels: int, base_channels: int
+) -> Step:
+    """Returns the opaque step of a network that doubles or halves the picture between levels."""
+    zoom = (DOUBLE if decodes else HALF) ** (levels - 1)
+    widest = _OPAQUE_WIDTH * base_channels
+    return Step(
+        start=lambda: partial(run_at_scale, start(), zoom),
+        channels=(1, widest) if decodes else (widest, 1),
+        zoom=zoom,
     )
 
 
-def _containers(network: Any) -> Iterator[nn.Module]:
-    """The modules whose forward the steps restate."""
+def _restated_modules(network: Any) -> Iterator[nn.Module]:
+    """Yields the modules whose `forward` the steps restate, and so never call."""
     yield network
     blocks = [*getattr(network, "up_blocks", ()), *getattr(network, "down_blocks", ())]
     blocks.append(getattr(network, "mid_block", None))
     yield from (block for block in blocks if hasattr(block, "resnets"))
 
 
-def _is_stock(module: nn.Module) -> bool:
-    kind = type(module)
-    names = ("Encoder", "Decoder", "UNetMidBlock2D", "UpDecoderBlock2D", "DownEncoderBlock2D")
-    return (
-        kind.__module__.startswith("diffusers.")
-        and (kind.__name__ in names or kind.__name__.startswith(("Wan", "QwenImage")))
-        and not ("forward" in vars(module) or _is_hooked(module))
-    )
+def _resnet_step(block: Any) -> Step:
+    def run(x: Tensor) -> Any:
+        return block(x, None)  # A VAE has no timestep embedding.
+
+    return module_step(block, lambda: run, normalizes=True)
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def _attention_step(attention: Any) -> Step:
+    return module_step(attention, lambda: partial(_attend, attention), reach=None, copies=6)
 
 
-def _layers(module: nn.Module) -> list[Any]:
-    return [m for m in module.modules() if isinstance(m, nn.Conv2d | nn.Conv3d | nn.Linear)]
-
-
-def _step(module: Any, start: Callable[[], Function] | None = None, **changes: Any) -> Step:
-    layers = _layers(module)
-    inner = [m.weight.shape[1] for m in layers if m.weight.ndim == 5 and m.weight.shape[2] > 1]
-    declared: dict[str, Any] = {
-        "channels": (layers[0].weight.shape[1], layers[-1].weight.shape[0]),
-        "reach": sum(m.weight.shape[-1] // 2 for m in layers if m.weight.ndim > 2),
-        "history": _HISTORY * sum(inner),
-        "copies": 3 if len(layers) > 1 else 1,
-    }
-    return Step(start=start or (lambda: module), **declared | changes)
-
-
-def _image_steps(network: Any, decodes: bool) -> Iterator[Step]:
-    def resnet(block: Any) -> Step:
-        return _step(block, lambda: lambda x: block(x, None), normalizes=True)
-
-    def middle(block: Any) -> Iterator[Step]:
-        yield resnet(block.resnets[0])
-        for attention, after in zip(block.attentions, block.resnets[1:], strict=True):
-            if attention is not None:
-                yield _step(attention, partial(partial, _attend, attention), reach=None, copies=6)
-            yield resnet(after)
-
-    def end(x: Tensor) -> Any:
-        return network.conv_out(network.conv_act(network.conv_norm_out(x)))
-
-    yield _step(network.conv_in)
-    if decodes:
-        yield from middle(network.mid_block)
-    for block in network.up_blocks if decodes else network.down_blocks:
-        yield from map(resnet, block.resnets)
-        for resampler in (block.upsamplers if decodes else block.downsamplers) or ():
-            yield _step(resampler, zoom=_DOUBLE if decodes else _HALF)
-    if not decodes:
-        yield from middle(network.mid_block)
-    yield _step(network.conv_out, lambda: end, normalizes=True)
+def _middle_steps(block: Any) -> Iterator[Step]:
+    yield _resnet_step(block.resnets[0])
+    for attention, resnet in zip(block.attentions, block.resnets[1:], strict=True):
+        if attention is not None:
+            yield _attention_step(attention)
+        yield _resnet_step(resnet)
 
 
 def _attend(attention: Any, x: Tensor) -> Any:
-    """Time would grow with the square of the area. So a large picture is dealt into lattices, each
-    an even sample of all of it, and a pixel attends to its own."""
-    stride = math.ceil(math.sqrt(x.shape[-2] * x.shape[-1] / _MAX_ATTENDED))
+    """Runs self-attention, whose time would grow with the square of the area.
+
+    So a large picture is dealt into lattices, each an even sample of all of it, and a pixel attends
+    only to the lattice that it is in.
+    """
+    height, width = x.shape[-2:]
+    stride = math.ceil(math.sqrt(height * width / _MAX_ATTENDED))
     if stride == 1:
         return attention(x)
     output = torch.empty_like(x)
-    for top, left in product(*(range(min(stride, side)) for side in x.shape[-2:])):
+    for top, left in product(range(min(stride, height)), range(min(stride, width))):
         lattice = (..., slice(top, None, stride), slice(left, None, stride))
         output[lattice] = attention(x[lattice].contiguous())
     return output
-
-
-def _causal_steps(network: Any, decodes: bool) -> Iterator[Step]:
-    yield _step(network.conv_in, partial(_remembering_layer, network.conv_in, lambda x: x))
-    middle = _causal_block(network.mid_block)
-    if decodes:
-        yield middle
-    for block in network.up_blocks if decodes else network.down_blocks:
-        parts = (
-            [*block.resnets, *(block.upsamplers or ())] if hasattr(block, "upsamplers") else [block]
-        )
-        yield from map(_causal_block, parts)
-    if not decodes:
-        yield middle
-
-    def activate(x: Tensor) -> Any:
-        return network.nonlinearity(network.norm_out(x))
-
-    yield _step(network.conv_out, partial(_remembering_layer, network.conv_out, activate))
-
-
-def _causal_block(block: Any) -> Step:
-    inner = list(block.modules())
-    mode = next((m.mode for m in inner if hasattr(m, "resample")), "")
-    zoom = _DOUBLE if mode.startswith("up") else _HALF if mode.startswith("down") else Fraction(1)
-    spatial = [m for m in _layers(block) if m is not getattr(block, "time_conv", None)]
-    changes: dict[str, Any] = {"zoom": zoom, "time_zoom": zoom if "3d" in mode else Fraction(1)}
-    if hasattr(block, "resample"):
-        changes |= {"channels": tuple(spatial[0].weight.shape[1::-1]), "copies": 2}
-    elif mode:
-        changes["channels"] = block.resnets[0].in_dim, block.resnets[-1].out_dim
-    if any(hasattr(m, "to_qkv") for m in inner):
-        changes |= {"reach": None, "copies": 8}
-    if hasattr(block, "to_qkv"):
-        return _step(block, **changes)
-    return _step(block, partial(_remembering, block, hasattr(block, "upsampler")), **changes)
-
-
-def _remembering(block: Any, marks_first: bool) -> Function:
-    """A block with a frame cache of its own, so that no tile sees another's."""
-    cache, calls = [None] * sum(isinstance(m, nn.Conv3d) for m in block.modules()), 0
-
-    def run(x: Tensor) -> Any:
-        nonlocal calls
-        calls += 1
-        extra = {"first_chunk": calls == 1} if marks_first else {}
-        return block(x, feat_cache=cache, feat_idx=[0], **extra)
-
-    return run
-
-
-def _remembering_layer(convolution: Any, prepare: Function) -> Function:
-    past: Tensor | None = None
-
-    def run(x: Tensor) -> Any:
-        nonlocal past
-        x = prepare(x)
-        output, latest = convolution(x, past), x[:, :, -_HISTORY:]
-        earlier = [] if past is None or latest.shape[2] == _HISTORY else [past[:, :, -1:]]
-        past = torch.cat([*earlier, latest], dim=2)
-        return output
-
-    return run
-
-
-def _opaque(vae: Any, network: Any, decodes: bool, is_video: bool) -> Step:
-    config = vae.config
-    levels = config.dim_mult if is_video else config.block_out_channels
-    zoom = (_DOUBLE if decodes else _HALF) ** (len(levels) - 1)
-    widest = 8 * (config.base_dim if is_video else levels[0])
-    marks_first = decodes and family(vae) == CAUSAL[0]
-
-    def run(function: Function, x: Tensor) -> Tensor:
-        output = function(x)
-        if abs(output.shape[-1] - x.shape[-1] * zoom) >= 1:
-            raise InputError("This VAE's scale is not its configuration's. Turn tiling off.")
-        return output
-
-    return Step(
-        start=lambda: partial(run, _remembering(network, marks_first) if is_video else network),
-        channels=(1, widest) if decodes else (widest, 1),
-        zoom=zoom,
-        time_zoom=Fraction(4) ** (1 if decodes else -1) if is_video else Fraction(1),
-    )
-
-
-def _to_patches(after: Step, patch: int) -> Step:
-    def run(x: Tensor) -> Tensor:
-        # Wan numbers a patch's pixels by column.
-        return functional.pixel_unshuffle(x.transpose(1, 2).mT, patch).mT.transpose(1, 2)
-
-    channels = after.channels[0] // patch**2, after.channels[0]
-    return Step(start=lambda: run, channels=channels, zoom=Fraction(1, patch))
-
-
-def _to_pixels(before: Step, patch: int) -> Step:
-    def run(x: Tensor) -> Tensor:
-        return functional.pixel_shuffle(x.transpose(1, 2).mT, patch).mT.transpose(1, 2).clamp(-1, 1)
-
-    channels = before.channels[1], 3
-    return Step(start=lambda: run, channels=channels, zoom=Fraction(patch))

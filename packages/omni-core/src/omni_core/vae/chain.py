@@ -1,26 +1,36 @@
-"""An encoder or a decoder as a list of steps, each of which says how far it looks."""
+"""Describes an encoder or a decoder as a list of steps, each of which says how far it looks."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from omni_core.api import VaeGeometry
+from omni_core.api import InputError, VaeGeometry
 from omni_core.vae.grid import Span
 
 Function = Callable[[Tensor], Tensor]
 
+DOUBLE = Fraction(2)
+HALF = Fraction(1, 2)
+HISTORY_FRAMES = 2
+"""How many earlier frames a causal convolution keeps."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
+    """A Step is one block of a network, with what tiling and its memory estimate need to know."""
+
     start: Callable[[], Function]
     """Gives a function for one picture, or for one video's chunks in order."""
     channels: tuple[int, int]
-    """Of its input and its output."""
+    """The channels of its input and of its output."""
     zoom: Fraction = Fraction(1)
+    """The output's height and width, over the input's."""
     time_zoom: Fraction = Fraction(1)
+    """The output's frames, over the input's."""
     reach: int | None = 0
     """How many input pixels it reads around those under an output. None if it reads them all."""
     copies: float = 1
@@ -33,6 +43,8 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Chain:
+    """A Chain is all the steps from latents to pixels, or from pixels to latents."""
+
     steps: Sequence[Step]
     geometry: VaeGeometry
     decodes: bool
@@ -40,56 +52,110 @@ class Chain:
     is_opaque: bool = False
     """Its steps' reach is unknown, so its tiles need an overlap."""
 
+    @property
+    def input_scale(self) -> int:
+        """How many of the input's values lie along each side of one latent."""
+        return 1 if self.decodes else self.geometry.spatial
+
     def chunks(self, x: Tensor) -> list[Tensor]:
-        """A video is run a latent frame at a time."""
+        """Splits a video into the input for each latent frame. A picture is one chunk."""
         if not self.is_video:
             return [x]
-        size = 1 if self.decodes else self.geometry.temporal
-        ends = range(1, x.shape[2] + 1, size)
-        return [x[:, :, max(end - size, 0) : end] for end in ends]
+        return causal_chunks(x, 1 if self.decodes else self.geometry.temporal)
+
+
+def causal_chunks(video: Tensor, frames: int) -> list[Tensor]:
+    """Splits a video into its first frame, and then chunks of so many frames."""
+    ends = range(1, video.shape[2] + 1, frames)
+    return [video[:, :, max(end - frames, 0) : end] for end in ends]
+
+
+def weighted_layers(module: nn.Module) -> list[Any]:
+    """Returns a module's convolutions and linear layers, in order."""
+    layer_classes = (nn.Conv2d, nn.Conv3d, nn.Linear)
+    return [layer for layer in module.modules() if isinstance(layer, layer_classes)]
+
+
+def module_step(module: Any, start: Callable[[], Function] | None = None, **overrides: Any) -> Step:
+    """Returns a step whose fields are read from a module's weights, apart from the overrides.
+
+    It calls the module itself, unless `start` is given.
+    """
+    shapes = [layer.weight.shape for layer in weighted_layers(module)]
+    temporal_filters = [shape for shape in shapes if len(shape) == 5 and shape[2] > 1]
+    fields: dict[str, Any] = {
+        "channels": (shapes[0][1], shapes[-1][0]),
+        "reach": sum(shape[-1] // 2 for shape in shapes if len(shape) > 2),
+        "history": HISTORY_FRAMES * sum(shape[1] for shape in temporal_filters),
+        "copies": 3 if len(shapes) > 1 else 1,
+    }
+    return Step(start=start or (lambda: module), **(fields | overrides))
+
+
+def run_at_scale(function: Function, zoom: Fraction, x: Tensor) -> Tensor:
+    """Runs a whole network, and checks that it scales the picture as the tiles' places assume."""
+    output = function(x)
+    if abs(output.shape[-1] - x.shape[-1] * zoom) >= 1:
+        raise InputError("This VAE's scale is not its configuration's. Turn tiling off.")
+    return output
 
 
 def zoom_of(steps: Sequence[Step]) -> Fraction:
+    """Returns how much the steps enlarge each side, together."""
     return math.prod((step.zoom for step in steps), start=Fraction(1))
 
 
 def windows(steps: Sequence[Step], length: int, wanted: Span) -> list[Span]:
-    """What each step must read to give the wanted part of the last one's output, and that part."""
-    lengths = [length]
+    """Returns what each step must read to give the wanted part of the output, and then that part.
+
+    `length` is the whole input's, along the same side.
+    """
+    input_lengths = [length]
     for step in steps[:-1]:
-        lengths.append(int(lengths[-1] * step.zoom))
-    found = [wanted]
-    for step, limit in zip(reversed(steps), reversed(lengths), strict=True):
-        start, end = found[0]
+        input_lengths.append(int(input_lengths[-1] * step.zoom))
+    spans = [wanted]
+    for step, input_length in zip(reversed(steps), reversed(input_lengths), strict=True):
+        output_start, output_end = spans[0]
         reach = aligned(step, step.reach or 0)
-        start, end = math.floor(start / step.zoom) - reach, math.ceil(end / step.zoom) + reach
-        found.insert(0, (max(start, 0), min(end, limit)))
-    return found
+        start = math.floor(output_start / step.zoom) - reach
+        end = math.ceil(output_end / step.zoom) + reach
+        spans.insert(0, (max(start, 0), min(end, input_length)))
+    return spans
 
 
 def aligned(step: Step, pixels: int) -> int:
-    """Rounds up, so that a strided step reads the same pixels as in the whole picture."""
+    """Rounds a margin up, so that a strided step reads the same pixels as in the whole picture."""
     return pixels + -pixels % step.zoom.denominator
 
 
 def start_tile(steps: Sequence[Step], size: Sequence[int], rows: Span, columns: Span) -> Function:
-    """From the steps' whole input to one part of their output. Each step computes only the margin
-    that later ones read, so margins are cheap where pixels are many."""
-    across = zip(windows(steps, size[0], rows), windows(steps, size[1], columns), strict=True)
-    (first, *later), functions = across, [step.start() for step in steps]
+    """Returns a function from the steps' whole input to one tile of their output.
+
+    Each step computes only the margin that later ones read, so margins are cheap where pixels are
+    many.
+    """
+    row_windows = windows(steps, size[0], rows)
+    column_windows = windows(steps, size[1], columns)
+    functions = [step.start() for step in steps]
+
+    def needed_part(line: list[Span], index: int) -> slice:
+        """Returns the part of a step's output that the next one reads."""
+        origin = int(line[index][0] * steps[index].zoom)
+        start, end = line[index + 1]
+        return slice(start - origin, end - origin)
 
     def run(x: Tensor) -> Tensor:
-        x, read = x[..., slice(*first[0]), slice(*first[1])], first
-        for step, function, wanted in zip(steps, functions, later, strict=True):
-            top, left = (int(span[0] * step.zoom) for span in read)
-            (y0, y1), (x0, x1) = read = wanted
-            x = function(x)[..., y0 - top : y1 - top, x0 - left : x1 - left]
+        x = x[..., slice(*row_windows[0]), slice(*column_windows[0])]
+        for index, function in enumerate(functions):
+            x = function(x)
+            x = x[..., needed_part(row_windows, index), needed_part(column_windows, index)]
         return x
 
     return run
 
 
 def start_whole(steps: Sequence[Step]) -> Function:
+    """Returns a function that runs the steps on a whole picture, or on a video's next chunk."""
     functions = [step.start() for step in steps]
 
     def run(x: Tensor) -> Tensor:

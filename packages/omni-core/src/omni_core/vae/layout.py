@@ -12,33 +12,42 @@ from omni_core.vae.grid import spans
 from omni_core.vae.statistics import margins_of
 
 SIZES = (4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 192, 128)
-"""Few, so that a little more or less free memory seldom changes the result."""
+"""The tile sizes to try, in pixels. They are few, so that a little more or less free memory seldom
+changes the result."""
 _SLACK = 1.25  # What the allocator holds beyond the live tensors, as measured on a CPU.
 _KEPT_SHARE = 1 / 8  # Of a tile's memory, for the untiled steps' result.
 _BUSY = 0.8  # The share of the ranks that has a tile, over all rounds.
 _LEAST_SPREAD = 4  # Latents. A smaller tile is nearly all margin.
+_PATCH_PIXELS = 16  # The side of one of the survey's patches.
+_TILE_PIXELS_PER_PATCH = 640
+_FEWEST_PATCHES = 96
+_MOST_PATCHES = 512
+_ENCODER_PATCHES = 204  # Pixels say less about a patch than a decoder's features do.
 
 
 class Layout(NamedTuple):
+    """A Layout gives the size of the tiles, and says that `steps[first:last]` run in them."""
+
     tile: int
     """In latents, as is the overlap."""
     overlap: int
     first: int
     last: int
-    """`steps[first:last]` run in tiles."""
 
 
 def patches(chain: Chain, layout: Layout) -> tuple[int, int]:
-    """The side in latents of the survey's patches, and their number: about one tile's worth."""
+    """Returns the side in latents and the number of the survey's patches: about a tile's worth."""
     spatial = chain.geometry.spatial
-    if not chain.decodes:  # Pixels say less about a patch than a decoder's features do.
-        return max(16 // spatial, 2), 204
-    return max(16 // spatial, 2), min(max((layout.tile * spatial) ** 2 // 640, 96), 512)
+    side = max(_PATCH_PIXELS // spatial, 2)
+    if not chain.decodes:
+        return side, _ENCODER_PATCHES
+    count = (layout.tile * spatial) ** 2 // _TILE_PIXELS_PER_PATCH
+    return side, min(max(count, _FEWEST_PATCHES), _MOST_PATCHES)
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Estimates of the working memory for one sample, in bytes, apart from input and output."""
+    """Costs estimates the working memory for one sample, in bytes, apart from input and output."""
 
     chain: Chain
     latents: tuple[int, int, int]
@@ -48,130 +57,185 @@ class Costs:
     """Whether a kernel convolves with no copies for the norm, the padding or the layout."""
 
     def whole(self, first: int = 0, last: int | None = None) -> int:
+        """Returns the peak of running `steps[first:last]` on the whole picture."""
         area = self.latents[1] * self.latents[2]
         indices = range(len(self.chain.steps))[first:last]
-        return self._run({index: area * self._side(index) ** 2 for index in indices}, False)
+        return self._peak({index: area * self._scale(index) ** 2 for index in indices}, False)
 
     def tiled(self, layout: Layout) -> int:
-        others = self.whole(0, layout.first), self.whole(layout.last)
-        return max(self._tile(layout), *others) + self._kept(layout)
+        """Returns the peak of running the whole chain in this layout."""
+        return max(self._tile_peak(layout), self._untiled_peak(layout)) + self._kept(layout)
 
     def layout(self, tile: int, overlap: int) -> Layout:
-        """As many low-resolution steps as memory allows see the whole picture, so are exact."""
-        steps = self.chain.steps
-        wide = [index for index, step in enumerate(steps) if step.reach is None]
-        if not self.chain.decodes:  # Each level that is tiled doubles the survey's margins.
-            lasts = range(1, min(wide, default=len(steps)) + 1)
-            costs = {o: self.tiled(o) for o in (Layout(tile, overlap, 0, last) for last in lasts)}
-            return next(o for o in costs if costs[o] <= (1 + _KEPT_SHARE) * min(costs.values()))
-        firsts = range(max(wide, default=-1) + 1, len(steps))
-        options = [Layout(tile, overlap, first, len(steps)) for first in firsts]
-        room, chosen = self._tile(options[0]), options[0]
-        for option in options[1:]:
-            untiled = max(self.whole(0, option.first), self.whole(option.last))
-            if self._kept(option) > room * _KEPT_SHARE or untiled > room:
+        """Returns the layout for a tile size.
+
+        As many low-resolution steps as memory allows see the whole picture, and so are exact.
+        """
+        if self.chain.decodes:
+            return self._decoder_layout(tile, overlap)
+        return self._encoder_layout(tile, overlap)
+
+    def choose(self, tiling: Tiling, room: float) -> Layout | None:
+        """Returns the layout with the largest tiles that fit, or the smallest if none does.
+
+        It returns None if the picture is to run whole.
+        """
+        spatial = self.chain.geometry.spatial
+        tile, _ = in_latents(tiling, spatial)
+        longest_side = max(self.latents[1:])
+        if not tiling.tiles:
+            return None
+        if tile is not None:
+            return self.layout(tile, self._overlap(tiling, tile)) if tile < longest_side else None
+        if self.whole() <= room:
+            return None
+        layout = None
+        for pixels in SIZES:
+            size = pixels // spatial
+            overlap = self._overlap(tiling, size)
+            if 2 * overlap <= size < longest_side:
+                layout = self.layout(size, overlap)
+                if self.tiled(layout) <= room:
+                    break
+        if layout is None or self.tiled(layout) >= self.whole():
+            return None
+        return layout
+
+    def spread(self, tiling: Tiling, room: float, ranks: int) -> Layout | None:
+        """Returns the layout with the largest tiles that keep the ranks busy, and fit.
+
+        Large tiles have the least margin, and the fullest survey. A size that was given stands.
+        """
+        for_one_rank = self.choose(tiling, room)
+        if ranks == 1 or tiling.tile:
+            return for_one_rank
+        sides = self.latents[1:]
+        largest = for_one_rank.tile if for_one_rank else max(sides)
+        for size in range(largest, _LEAST_SPREAD - 1, -1):
+            overlap = self._overlap(tiling, size)
+            if size < 2 * overlap:
+                break
+            rows, columns = (spans(side, size, overlap) for side in sides)
+            count = len(rows) * len(columns)
+            slots = math.ceil(count / ranks) * ranks
+            # Otherwise a smaller size gives the same tiles.
+            is_tight = size == max(end - start for start, end in (*rows, *columns))
+            if is_tight and count >= max(ranks, _BUSY * slots):
+                layout = self.layout(size, overlap)
+                if not tiling.tiles or self.tiled(layout) + self._in_transit(layout) <= room:
+                    return layout
+        return for_one_rank
+
+    def _overlap(self, tiling: Tiling, tile: int) -> int:
+        """Returns the overlap in latents. Steps of a known reach need none, and compute margins."""
+        spatial = self.chain.geometry.spatial
+        if self.chain.is_opaque:
+            return blended_overlap(tiling, spatial, tile)
+        return in_latents(tiling, spatial)[1] or 0
+
+    def _global_steps(self) -> list[int]:
+        """Returns the indices of the steps that read the whole picture, and so cannot be tiled."""
+        return [index for index, step in enumerate(self.chain.steps) if step.reach is None]
+
+    def _encoder_layout(self, tile: int, overlap: int) -> Layout:
+        """Tiles as few steps as it can, since each tiled level doubles the survey's margins."""
+        latest = min(self._global_steps(), default=len(self.chain.steps))
+        options = [Layout(tile, overlap, 0, last) for last in range(1, latest + 1)]
+        peaks = {option: self.tiled(option) for option in options}
+        acceptable = (1 + _KEPT_SHARE) * min(peaks.values())
+        return next(option for option in options if peaks[option] <= acceptable)
+
+    def _decoder_layout(self, tile: int, overlap: int) -> Layout:
+        """Begins the tiles as late as it can, while the untiled steps cost no more than a tile."""
+        count = len(self.chain.steps)
+        earliest = max(self._global_steps(), default=-1) + 1
+        chosen = Layout(tile, overlap, earliest, count)
+        tile_peak = self._tile_peak(chosen)
+        for first in range(earliest + 1, count):
+            option = Layout(tile, overlap, first, count)
+            keeps_too_much = self._kept(option) > tile_peak * _KEPT_SHARE
+            if keeps_too_much or self._untiled_peak(option) > tile_peak:
                 break
             chosen = option
         return chosen
 
-    def choose(self, tiling: Tiling, room: float) -> Layout | None:
-        """None if the picture is to run whole. If nothing fits, the smallest layout."""
-        spatial = self.chain.geometry.spatial
-        tile, overlap = in_latents(tiling, spatial)
-        if not tiling.tiles or (tile is None and self.whole() <= room):
-            return None
-        sizes = [tile] if tile else [size // spatial for size in SIZES]
-        layout = None
-        for size in sizes:
-            shared = overlap if overlap is not None else size // 4 * self.chain.is_opaque
-            if size < max(self.latents[1:]) and (tile or size >= 2 * shared):
-                layout = self.layout(size, shared)
-                if self.tiled(layout) <= room:
-                    break
-        return layout if tile or not layout or self.tiled(layout) < self.whole() else None
-
-    def spread(self, tiling: Tiling, room: float, ranks: int) -> Layout | None:
-        """The largest tiles that keep the ranks busy and fit. They have the least margin, and the
-        fullest survey. A size that was given stands."""
-        alone, sides = self.choose(tiling, room), self.latents[1:]
-        if ranks == 1 or tiling.tile:
-            return alone
-        _, overlap = in_latents(tiling, self.chain.geometry.spatial)
-        for size in range(alone.tile if alone else max(sides), _LEAST_SPREAD - 1, -1):
-            shared = overlap if overlap is not None else size // 4 * self.chain.is_opaque
-            if size < 2 * shared:
-                break
-            lines = [spans(side, size, shared) for side in sides]
-            count = math.prod(map(len, lines))
-            is_tight = size == max(end - start for line in lines for start, end in line)
-            if is_tight and count >= max(ranks, _BUSY * (count + -count % ranks)):
-                layout = self.layout(size, shared)
-                if not tiling.tiles or self.tiled(layout) + self._in_transit(layout) <= room:
-                    return layout
-        return alone
-
     def _in_transit(self, layout: Layout) -> int:
-        """A rank's finished tile with all its frames, and one that it is sent."""
-        side, frames = layout.tile * self._side(layout.last), self._frames(layout.last)
+        """Returns the size of a rank's finished tile with all its frames, and of one it is sent."""
+        side = layout.tile * self._scale(layout.last)
+        frames = self._frames(layout.last) * self.latents[0]
         channels = self.chain.steps[layout.last - 1].channels[1]
-        return int(2 * channels * side**2 * frames * self.latents[0] * self.itemsize)
+        return int(2 * channels * side**2 * frames * self.itemsize)
 
-    def _side(self, index: int) -> Fraction:
-        """Pixels along each side of a latent, at that step's input."""
-        first = 1 if self.chain.decodes else self.chain.geometry.spatial
-        return first * zoom_of(self.chain.steps[:index])
+    def _scale(self, index: int) -> Fraction:
+        """Returns the pixels along each side of a latent, at that step's input."""
+        return self.chain.input_scale * zoom_of(self.chain.steps[:index])
 
     def _frames(self, index: int) -> Fraction:
-        """In a chunk, at that step's input."""
+        """Returns the frames in a chunk, at that step's input."""
         if self.latents[0] == 1:
             return Fraction(1)
         first = Fraction(1 if self.chain.decodes else self.chain.geometry.temporal)
         return math.prod((step.time_zoom for step in self.chain.steps[:index]), start=first)
 
-    def _tile(self, layout: Layout) -> int:
-        steps, lengths = self.chain.steps[layout.first : layout.last], []
-        for whole in self.latents[1:]:
-            tile = max(end - start for start, end in spans(whole, layout.tile, layout.overlap))
-            start = (whole - tile) // 2
-            wanted = (
-                int(start * self._side(layout.last)),
-                int((start + tile) * self._side(layout.last)),
-            )
-            read = windows(steps, int(whole * self._side(layout.first)), wanted)
-            lengths.append([end - start for start, end in read[:-1]])
-        areas = (Fraction(height * width) for height, width in zip(*lengths, strict=True))
-        side, count = patches(self.chain, layout)
-        count = min(count, math.prod(math.ceil(whole / side) for whole in self.latents[1:]))
-        surveyed = {
-            index: count * (side * self._side(index) + 2 * margin) ** 2
-            for index, margin in enumerate(margins_of(steps)[:-1], layout.first)
+    def _untiled_peak(self, layout: Layout) -> int:
+        return max(self.whole(0, layout.first), self.whole(layout.last))
+
+    def _tile_peak(self, layout: Layout) -> int:
+        """Returns the peak of one tile, or of the survey if that is higher."""
+        heights, widths = (self._read_lengths(layout, side) for side in self.latents[1:])
+        tile_areas = {
+            index: Fraction(height * width)
+            for index, (height, width) in enumerate(zip(heights, widths, strict=True), layout.first)
         }
-        return max(self._run(dict(enumerate(areas, layout.first)), True), self._run(surveyed, True))
+        patch_side, count = patches(self.chain, layout)
+        count = min(count, math.prod(math.ceil(side / patch_side) for side in self.latents[1:]))
+        margins = margins_of(self.chain.steps[layout.first : layout.last])
+        survey_areas = {
+            index: count * (patch_side * self._scale(index) + 2 * margin) ** 2
+            for index, margin in enumerate(margins[:-1], layout.first)
+        }
+        return max(self._peak(tile_areas, True), self._peak(survey_areas, True))
+
+    def _read_lengths(self, layout: Layout, side: int) -> list[int]:
+        """Returns how much of a side each tiled step reads, for the largest tile, at the centre."""
+        tile = max(end - start for start, end in spans(side, layout.tile, layout.overlap))
+        start = (side - tile) // 2
+        output_scale = self._scale(layout.last)
+        wanted = int(start * output_scale), int((start + tile) * output_scale)
+        steps = self.chain.steps[layout.first : layout.last]
+        read = windows(steps, int(side * self._scale(layout.first)), wanted)
+        return [end - start for start, end in read[:-1]]
 
     def _kept(self, layout: Layout) -> int:
-        """The tensor between the tiled steps and the others."""
-        steps, index = self.chain.steps, layout.first if self.chain.decodes else layout.last
+        """Returns the size of the tensor between the tiled steps and the others."""
+        steps = self.chain.steps
+        index = layout.first if self.chain.decodes else layout.last
         if index in (0, len(steps)):
             return 0
-        values = steps[index].channels[0] * self._frames(index) * self._side(index) ** 2
+        values = steps[index].channels[0] * self._frames(index) * self._scale(index) ** 2
         return int(values * math.prod(self.latents) * self.itemsize)
 
-    def _run(self, areas: dict[int, Fraction], in_tiles: bool) -> int:
+    def _peak(self, areas: dict[int, Fraction], in_tiles: bool) -> int:
+        """Returns the peak of running some steps, given the area of each one's input by index."""
         peak = history = 0.0
         for index, area in areas.items():
             step = self.chain.steps[index]
             read = step.channels[0] * self._frames(index)
             written = step.channels[1] * self._frames(index + 1) * step.zoom**2
-            spare = (step.normalizes and in_tiles) if self.fused else 2
-            peak = max(
-                peak, float(area * (read + step.copies * written + spare * max(read, written)))
-            )
+            if not self.fused:
+                extra_copies = 2
+            elif step.normalizes and in_tiles:  # A tile is normalized apart from the kernel.
+                extra_copies = 1
+            else:
+                extra_copies = 0
+            values = read + step.copies * written + extra_copies * max(read, written)
+            peak = max(peak, float(area * values))
             history += float(area * step.history) / (2 if self.latents[0] == 1 else 1)
         return int((peak + history) * self.itemsize * _SLACK)
 
 
 def in_latents(tiling: Tiling, spatial: int) -> tuple[int | None, int | None]:
-    """The tile and the overlap, rounded down."""
+    """Returns the tile size and the overlap that were given, rounded down to whole latents."""
     tile, overlap = (None if n is None else n // spatial for n in (tiling.tile, tiling.overlap))
     if tile is not None and tile <= (overlap or 0):
         raise InputError(
@@ -179,3 +243,9 @@ def in_latents(tiling: Tiling, spatial: int) -> tuple[int | None, int | None]:
             f"Give at least {((overlap or 0) + 1) * spatial}."
         )
     return tile, overlap
+
+
+def blended_overlap(tiling: Tiling, spatial: int, tile: int) -> int:
+    """Returns the overlap, in latents, of tiles that have no margins. It defaults to a quarter."""
+    _, overlap = in_latents(tiling, spatial)
+    return tile // 4 if overlap is None else overlap

@@ -1,3 +1,5 @@
-"""Flux: vae."""
+"""FLUX.2's VAE, which has the networks of `AutoencoderKL`. FLUX.1 uses that class itself."""
 
-VAE_ADAPTERS: dict[str, object] = {}
+from omni_core.vae.adapters import ImageAdapter
+
+VAE_ADAPTERS = {"AutoencoderKLFlux2": ImageAdapter}

@@ -1,4 +1,7 @@
-"""MiniMax-H3's VAE. It was trained on its own tiles, so their size and places are the model's."""
+"""MiniMax-H3's VAE. It was trained on its own tiles, so their size and places are the model's.
+
+It works clip by clip, so a VAE kernel is always given one tile of one clip.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,77 +10,165 @@ from typing import Any
 
 from torch import Tensor
 
+from omni_core.api import InputError, VaeGeometry
+from omni_core.config.tiling import Tiling
+from omni_core.internals import vae as vae_internals
 from omni_core.mesh.outcomes import dealt
 from omni_core.mesh.rank_group import RankGroup
+from omni_core.vae.adapters import TrainedTilesAdapter
 from omni_core.vae.grid import Blender, Span, first_ranks
+from omni_core.vae.layout import in_latents
+from omni_core.vae.router import run_operator
+from omni_core.vae.tiled import untiled_attribute
+
+_VALUES_IN_A_BLOCK = 20  # For each token and hidden channel, at a decoder block's peak.
+_COPIES_OF_A_CLIP = 4  # As tiles, and while they are stitched.
 
 
-def stitch(tiles: list[list[Tensor]], heights: list[int], widths: list[int]) -> Tensor:
-    """The stock stitcher blends each tile with its unblended neighbours, so it jumps where two
-    overlaps cross. This one takes the same arguments: the tiles, and their overlaps."""
-    rows = _line([row[0].shape[-2] for row in tiles], heights)
-    blender = Blender(rows, _line([tile.shape[-1] for tile in tiles[0]], widths))
+class MiniMaxH3Adapter(TrainedTilesAdapter):
+    """Serves `AutoencoderKLMiniMaxH3`."""
+
+    kernel_methods = vae_internals.CLIP_METHODS
+    watches_infinities = True  # Besides, a hook on its decoder would stop its graph from replaying.
+    tiling_attributes = (
+        "tile_sample_min_height",
+        "tile_sample_min_width",
+        "tile_sample_min_overlap_height",
+        "tile_sample_min_overlap_width",
+        vae_internals.STITCH_METHOD,
+        *vae_internals.CLIP_METHODS,
+    )
+
+    def geometry(self) -> VaeGeometry:
+        return VaeGeometry(
+            spatial=self.vae.spatial_compression_ratio, temporal=self.vae.temporal_compression_ratio
+        )
+
+    def check_tiling(self, tiling: Tiling, required: bool) -> None:
+        name = type(self.vae).__name__
+        spatial = self.geometry().spatial
+        tile, overlap = in_latents(tiling, spatial)
+        default_tile = untiled_attribute(self.vae, "tile_sample_min_height") // spatial
+        default_overlap = untiled_attribute(self.vae, "tile_sample_min_overlap_height") // spatial
+        if (tile or default_tile) <= (default_overlap if overlap is None else overlap):
+            raise InputError(f"{name}'s tiles would be no larger than their overlap. Give both.")
+        if overlap == 0:
+            raise InputError(f"{name} needs an overlap of at least {spatial} pixels.")
+
+    def set_up_tiles(self, tiling: Tiling, requested: bool, group: RankGroup) -> None:
+        vae = self.vae
+        spatial = self.geometry().spatial
+        tile, overlap = (None if n is None else n * spatial for n in in_latents(tiling, spatial))
+        if tiling.tiles and requested:
+            vae.enable_tiling(tile, tile, overlap, overlap)
+        if tiling.seamless:
+            vars(vae)[vae_internals.STITCH_METHOD] = stitch
+        if group.size > 1:
+            for decodes in (False, True):
+                method = partial(_run_clip_on_ranks, group, vae, decodes)
+                vars(vae)[vae_internals.CLIP_METHODS.of(decodes)] = method
+
+    def decode_frames(self, latents: Tensor) -> Iterator[Tensor]:
+        return decode_frames(self.vae, latents.to(self.vae.post_quant_conv.weight.dtype))
+
+    def working_memory(self, height: int, width: int, itemsize: int) -> int:
+        vae = self.vae
+        latent_frames = vae.tokens_chunk_size + vae.token_overlap
+        tile_area = min(height, vae.tile_sample_min_height) * min(width, vae.tile_sample_min_width)
+        tokens = latent_frames * tile_area // vae.spatial_compression_ratio**2
+        hidden_size = vae.config.decoder_num_attention_heads * vae.config.decoder_attention_head_dim
+        block_values = tokens * hidden_size * _VALUES_IN_A_BLOCK
+        clip_values = 3 * latent_frames * vae.temporal_compression_ratio * height * width
+        return int((block_values + _COPIES_OF_A_CLIP * clip_values) * itemsize)
+
+
+def stitch(
+    tiles: list[list[Tensor]], row_overlaps: list[int], column_overlaps: list[int]
+) -> Tensor:
+    """Joins tiles seamlessly, and takes the same arguments as the stock stitcher.
+
+    That one blends each tile with its unblended neighbours, so it jumps where two overlaps cross.
+    """
+    rows = _overlapping_spans([row[0].shape[-2] for row in tiles], row_overlaps)
+    columns = _overlapping_spans([tile.shape[-1] for tile in tiles[0]], column_overlaps)
+    blender = Blender(rows, columns)
     picture = tiles[0][0].new_zeros(*tiles[0][0].shape[:-2], *blender.size)
-    for row, line in enumerate(tiles):
-        for column, tile in enumerate(line):
+    for row, row_tiles in enumerate(tiles):
+        for column, tile in enumerate(row_tiles):
             blender.add(picture, row, column, tile)
     return picture
 
 
-def _line(sizes: Sequence[int], overlaps: Sequence[int]) -> list[Span]:
+def decode_frames(vae: Any, latents: Tensor) -> Iterator[Tensor]:
+    """Decodes as the stock VAE does, but yields each clip as soon as it is ready.
+
+    Each clip fades in from the end of the one before.
+    """
+    stride = vae.tokens_chunk_size
+    latent_frames = latents.shape[2]
+    dropped = vae.config.token_drop
+    if not dropped or (latent_frames + dropped) % stride or latent_frames < stride:
+        yield vae_internals.decode_sample(vae, latents)  # No pipeline makes such a length.
+        return
+    clip_frames = stride * vae.temporal_compression_ratio
+    padding = vae.frame_pre_padding
+    tail = None
+    for start in range(0, latent_frames + dropped - stride, stride):
+        end = start + stride + vae.token_overlap
+        clip = vae_internals.decode_clip(vae, latents[:, :, start:end])
+        frames = clip[:, :, padding:clip_frames]
+        if tail is not None:
+            frames = vae_internals.fade_in(vae, tail, frames, vae.frame_overlap)
+        yield frames
+        tail = clip[:, :, clip_frames + padding : 2 * clip_frames]
+    if tail is not None:
+        yield tail
+
+
+def _overlapping_spans(sizes: Sequence[int], overlaps: Sequence[int]) -> list[Span]:
     strides = (size - overlap for size, overlap in zip(sizes, overlaps, strict=False))
     starts = accumulate(strides, initial=0)
     return [(start, start + size) for start, size in zip(starts, sizes, strict=True)]
 
 
-def clip_over(team: RankGroup, vae: Any, decodes: bool, x: Tensor) -> Any:
-    """The stock `_decode_clip` or `_encode_clip`, with the tiles dealt to the ranks."""
-    first, second = (vae.post_quant_conv, vae.decoder) if decodes else (vae.encoder, vae.quant_conv)
+def _run_clip_on_ranks(group: RankGroup, vae: Any, decodes: bool, x: Tensor) -> Tensor:
+    """Encodes or decodes one clip as the stock VAE does, with its tiles dealt to the ranks."""
+
+    def stock(tile: Tensor) -> Any:
+        if decodes:
+            return vae.decoder(vae.post_quant_conv(tile))
+        return vae.quant_conv(vae.encoder(tile))
+
     if not vae.use_tiling:
-        return second(first(x))
-    x, ratio = first_ranks(x, team) if decodes else x, vae.spatial_compression_ratio
-    read, written = (ratio, 1) if decodes else (1, ratio)  # Pixels to each of their values.
-    lines, overlaps = [], []
-    for length, side in zip(x.shape[-2:], ("height", "width"), strict=True):
-        sizes = (getattr(vae, f"tile_sample_min_{kind}{side}") for kind in ("", "overlap_"))
-        starts, lengths, shared = vae._split_tiles(length * read, *sizes)
-        own = zip(starts, lengths, strict=True)
-        lines.append([slice(start // read, start // read + size // read) for start, size in own])
-        overlaps.append([overlap // written for overlap in shared])
-
-    def make(rows: slice, columns: slice) -> Any:
-        return second(first(x[..., rows, columns]))
-
-    tiles = list(dealt(team, [partial(make, *place) for place in product(*lines)], x.device))
-    width = len(lines[1])
-    return vae._stitch_tiles([tiles[n : n + width] for n in range(0, len(tiles), width)], *overlaps)
+        return run_operator(vae, decodes, x, stock)
+    if decodes:
+        x = first_ranks(x, group)
+    rows, row_overlaps = _tile_slices(vae, decodes, x.shape[-2], "height")
+    columns, column_overlaps = _tile_slices(vae, decodes, x.shape[-1], "width")
+    tasks = [
+        partial(run_operator, vae, decodes, x[..., row, column], stock)
+        for row, column in product(rows, columns)
+    ]
+    tiles = list(dealt(group, tasks, x.device))
+    grid = [tiles[first : first + len(columns)] for first in range(0, len(tiles), len(columns))]
+    return vae_internals.stitch_tiles(vae, grid, row_overlaps, column_overlaps)
 
 
-def decode_frames(vae: Any, latents: Tensor) -> Iterator[Tensor]:
-    """The stock decode, a clip at a time. Each clip fades in from the end of the one before."""
-    stride, count = vae.tokens_chunk_size, latents.shape[2]
-    length, lead = stride * vae.temporal_compression_ratio, vae.frame_pre_padding
-    if not vae.config.token_drop or (count + vae.config.token_drop) % stride or count < stride:
-        yield vae._decode(latents)  # No pipeline makes such a length.
-        return
-    tail = None
-    for start in range(0, count + vae.config.token_drop - stride, stride):
-        clip = vae._decode_clip(latents[:, :, start : start + stride + vae.token_overlap])
-        frames = clip[:, :, lead:length]
-        yield frames if tail is None else vae._blend(tail, frames, vae.frame_overlap, dim=-3)
-        tail = clip[:, :, length + lead : 2 * length]
-    if tail is not None:
-        yield tail
+def _tile_slices(vae: Any, decodes: bool, length: int, side: str) -> tuple[list[slice], list[int]]:
+    """Returns the tiles' places along one side of the input, and their overlaps in the output."""
+    # Pixels for each value, along a side.
+    input_step = vae.spatial_compression_ratio if decodes else 1
+    output_step = 1 if decodes else vae.spatial_compression_ratio
+    tile = getattr(vae, f"tile_sample_min_{side}")
+    least_overlap = getattr(vae, f"tile_sample_min_overlap_{side}")
+    starts, sizes, overlaps = vae_internals.split_tiles(
+        vae, length * input_step, tile, least_overlap
+    )
+    slices = [
+        slice(start // input_step, start // input_step + size // input_step)
+        for start, size in zip(starts, sizes, strict=True)
+    ]
+    return slices, [overlap // output_step for overlap in overlaps]
 
 
-def working_memory(vae: Any, height: int, width: int, itemsize: int) -> int:
-    """Bytes for one sample of that many pixels: a clip's tiles, their stitching, and a block."""
-    tokens = vae.tokens_chunk_size + vae.token_overlap
-    tile = min(height, vae.tile_sample_min_height) * min(width, vae.tile_sample_min_width)
-    wide = vae.config.decoder_num_attention_heads * vae.config.decoder_attention_head_dim
-    block = tokens * tile // vae.spatial_compression_ratio**2 * wide * 20
-    clip = 3 * tokens * vae.temporal_compression_ratio * height * width
-    return int((block + 4 * clip) * itemsize)
-
-
-VAE_ADAPTERS: dict[str, object] = {}
+VAE_ADAPTERS = {"AutoencoderKLMiniMaxH3": MiniMaxH3Adapter}

@@ -1,19 +1,46 @@
-"""Offers the bands of exact VAE tiling to the platform's kernels."""
+"""Offers a VAE's work to the platform's kernels: whole, tile by tile, or as the bands' layers."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_core.integrations.fusions.base import UnfusableError, bypass, conv2d
 from omni_core.integrations.operators import Operators
-from omni_core.integrations.patch import patch_of
+from omni_core.integrations.patch import Patch, patch_of
 from omni_core.integrations.sdpa import routed_attention
 from omni_core.kernels.attention import AttentionRequest
+from omni_core.kernels.selection import Selector
 from omni_core.vae.bands import BandKernels
 from omni_core.vae.passes import ConvolutionPass
+from omni_core.vae.router import VaeRouter
+
+
+class VaePatch(Patch):
+    """Sends a VAE's encodes and decodes to the VAE operators, and counts them for `explain`."""
+
+    operator = "vae_decode"
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        """Returns whether a module is one of diffusers' VAEs, or of a subclass of one."""
+        if not (hasattr(type(module), "decode") and hasattr(type(module), "register_to_config")):
+            return False
+        packages = (base.__module__ for base in type(module).__mro__)
+        return any(package.startswith("diffusers.models.autoencoders.") for package in packages)
+
+    def install(self) -> None:
+        # Pipelines call `encode` and `decode`, so `forward` is left alone.
+        self.attach()
+        VaeRouter(self.module, self).install()
+
+    def selector(self, x: Tensor) -> Selector:
+        """Returns the selector whose kernels serve this tensor."""
+        return self.routing.selector(x)
 
 
 class FusedBandKernels(BandKernels):
+    """Runs the convolutions and attention of exact bands on the platform's kernels."""
+
     def convolve(
         self, step: ConvolutionPass, x: Tensor, context: tuple[int, int], residual: Tensor | None
     ) -> Tensor:

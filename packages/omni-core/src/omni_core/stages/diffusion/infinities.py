@@ -12,30 +12,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from omni_core.vae.adapters import H3, family
+from omni_core.vae.adapters import adapter_of
 
 _LAST_LAYERS = ("conv_out", "conv_post")
 
 
 def expose_infinities(pipeline: Any) -> None:
     """Hooks the end of each of the pipeline's decoders."""
-    for part in pipeline.components.values():
-        decoder = getattr(part, "decoder", None)
-        # MiniMax-H3's frames are checked before their clamp, and a hook would stop its graph.
-        if not isinstance(decoder, nn.Module) or family(part) == H3:
+    for component in pipeline.components.values():
+        decoder = getattr(component, "decoder", None)
+        if not isinstance(decoder, nn.Module) or adapter_of(component).watches_infinities:
             continue
         # The tiler goes through a VAE layer by layer, which a hook on the whole decoder forbids.
-        last = next((getattr(decoder, n) for n in _LAST_LAYERS if hasattr(decoder, n)), decoder)
-        last.register_forward_hook(_after_decoder)
+        last_layers = (getattr(decoder, name) for name in _LAST_LAYERS if hasattr(decoder, name))
+        next(last_layers, decoder).register_forward_hook(_after_decoder)
 
 
 def clamps_its_prediction(scheduler: Any) -> bool:
+    """Returns whether a scheduler clamps or thresholds the sample that it predicts."""
     config = getattr(scheduler, "config", {})
     return bool(config.get("clip_sample") or config.get("thresholding"))
 
 
 def exposing_infinities(step: Callable[..., Any]) -> Callable[..., Any]:
-    """A scheduler's `step` that does not hide an infinite output of the denoiser."""
+    """Wraps a scheduler's `step` so that it does not hide an infinite output of the denoiser."""
 
     @wraps(step)  # Pipelines read its signature.
     def exposing_step(model_output: Tensor, *args: Any, **kwargs: Any) -> Any:
