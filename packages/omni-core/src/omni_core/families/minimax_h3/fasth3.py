@@ -1,8 +1,8 @@
-"""FastH3: the adapter that makes MiniMax-H3 a four-step model. It is fused for good, at load."""
+"""Reads FastH3, the adapter that makes MiniMax-H3 a four-step model, and fuses it at load."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,34 +13,37 @@ from omni_core.config.lora import Lora, locate
 from omni_core.config.offload import Offload
 from omni_core.plugin.errors import InputError
 from omni_core.weights.lora.edit import Edit, Term
+from omni_core.weights.lora.formats import LoraFormat
 
 POSITIONS = (0.999, 0.749, 0.5, 0.25, 0.0)
+"""The noise levels that it was distilled for, before they are shifted."""
 STEPS = len(POSITIONS) - 1
 SHIFTS = {"flow_shift": 12.0, "audio_flow_shift": 3.0}
 STRATEGIES = ("none", "module")
+"""The offload strategies with which the dense adapter may run."""
 GATE = ".attn.to_gate_compress"
+"""The layer that only the variant with video sparse attention (VSA) has."""
 NO_SPARSE_KERNEL = (
     "is VSA FastH3, which needs a kernel for video sparse attention. No backend has one, and dense "
     "attention gives wrong videos. Use the dense adapter."
 )
-NOT_A_LORA = (
-    "It is a FastH3 adapter, which has a schedule of its own and is fused as MiniMax-H3 loads. "
-    "Give it to `omni` or `Omni` with that model, as --lora-path (lora=)."
-)
 
-_COUNTED_AS = {
-    "lora_A.weight": "low_rank_tensors",
-    "lora_B.weight": "low_rank_tensors",
+_DOWN = "lora_A.weight"
+_UP = "lora_B.weight"
+_METADATA_COUNT_OF_SUFFIX = {
+    _DOWN: "low_rank_tensors",
+    _UP: "low_rank_tensors",
     "diff": "diff_tensors",
     "diff_b": "diff_tensors",
     "set_weight": "set_weight_tensors",
 }
-_KEY = re.compile(rf"(.+)\.({'|'.join(map(re.escape, _COUNTED_AS))})")
+_KEY = re.compile(rf"(.+)\.({'|'.join(map(re.escape, _METADATA_COUNT_OF_SUFFIX))})")
 _BLOCK = re.compile(r"(transformer_blocks|token_refiner\.refiner_blocks)\.\d+")
-_FUSED = "_omni_fasth3"
+_FUSED_MARK = "_omni_fasth3"
 
 
 def is_fasth3(metadata: Mapping[str, str]) -> bool:
+    """Returns whether a safetensors file's metadata is that of a FastH3 adapter."""
     student = metadata.get("finetuned_model", "").lower()
     return (
         metadata.get("format") == "fastvideo-lora-v2"
@@ -51,19 +54,20 @@ def is_fasth3(metadata: Mapping[str, str]) -> bool:
 
 
 def sigmas(shift: float) -> list[float]:
-    return [shift * u / (1 + (shift - 1) * u) for u in POSITIONS]
+    """Returns its fixed schedule of noise levels, under a flow shift."""
+    return [shift * position / (1 + (shift - 1) * position) for position in POSITIONS]
 
 
 def find(loras: Sequence[Lora]) -> "FastH3 | None":
-    """None if they are all ordinary."""
-    found = [file for file in map(locate, loras) if is_fasth3(_metadata(file))]
-    if not found:
+    """Returns the FastH3 adapter among a stage's LoRAs, or None if they are all ordinary."""
+    files = [file for file in map(locate, loras) if is_fasth3(_metadata(file))]
+    if not files:
         return None
     if len(loras) > 1:
         raise InputError("FastH3 is fused once, and alone. Give no other adapter beside it.")
     if loras[0].scale != 1 or loras[0].component not in (None, "transformer"):
         raise InputError("FastH3 is fused into `transformer` at scale 1. Give only its path.")
-    return FastH3(found[0])
+    return FastH3(files[0])
 
 
 def _metadata(file: Path) -> Mapping[str, str]:
@@ -75,37 +79,34 @@ def _metadata(file: Path) -> Mapping[str, str]:
 
 
 class FastH3:
-    """Opening one reads its header, and checks what needs no model."""
+    """A FastH3 is one adapter file. Opening it reads its header, and checks what needs no model."""
 
     def __init__(self, file: Path) -> None:
-        self.file, self.is_sparse = file, False
-        self._parts: dict[str, dict[str, str]] = {}
-        """Parameter -> ending -> key."""
+        self.file = file
+        self.is_sparse = False
+        self._keys: dict[str, dict[str, str]] = {}
+        """The file's keys, by the parameter that they edit and then by their suffix."""
         with safe_open(file, "pt") as opened:
-            keys, metadata = opened.keys(), opened.metadata()
+            keys = opened.keys()
+            metadata = opened.metadata()
             self._shapes = {key: tuple(opened.get_slice(key).get_shape()) for key in keys}
         counts: Counter[str] = Counter()
         for key in keys:
-            if not (match := _KEY.fullmatch(key)):
-                raise self._damaged(f"has the unknown tensor {key}")
-            layer, ending = match.groups()
-            counts[_COUNTED_AS[ending]] += 1
-            if ending != "set_weight":
-                name = f"{layer}.{'bias' if ending == 'diff_b' else 'weight'}"
-                self._parts.setdefault(name, {})[ending] = key
-            elif layer.endswith(GATE):
-                self.is_sparse = True
-            else:
-                raise self._damaged(f"has the unknown tensor {key}")
-        for parts in self._parts.values():
-            if ("lora_A.weight" in parts) != ("lora_B.weight" in parts):
-                raise self._damaged(f"has the unpaired tensor {max(parts.values())}")
-        for name in dict.fromkeys(_COUNTED_AS.values()):
-            if (stated := metadata.get(name, "nothing")) != str(counts[name]):
-                raise self._damaged(f"states {stated:.20} for `{name}`, and has {counts[name]}")
+            suffix = self._add_key(key)
+            counts[_METADATA_COUNT_OF_SUFFIX[suffix]] += 1
+        for parameter_keys in self._keys.values():
+            if (_DOWN in parameter_keys) != (_UP in parameter_keys):
+                raise self._damaged(f"has the unpaired tensor {max(parameter_keys.values())}")
+        for name in dict.fromkeys(_METADATA_COUNT_OF_SUFFIX.values()):
+            claimed = metadata.get(name, "nothing")
+            if claimed != str(counts[name]):
+                raise self._damaged(f"states {claimed:.20} for `{name}`, and has {counts[name]}")
 
     def check_use(self, offload: Offload, takes_references: bool) -> None:
-        """Its table of refusals. A plan keeps "auto" within `STRATEGIES`."""
+        """Refuses the tasks and offloads that it does not support, and the sparse variant.
+
+        "auto" is allowed, since the plan keeps within `STRATEGIES`.
+        """
         title = "VSA FastH3" if self.is_sparse else "Dense FastH3"
         if takes_references:
             raise InputError(f"{title} is refused with Ref2VA. Use --task-type fl2va.")
@@ -120,42 +121,65 @@ class FastH3:
             raise InputError(f"{self.file} {NO_SPARSE_KERNEL}")
 
     def check_fit(self, model: nn.Module) -> None:
-        """The model may be on the meta device."""
-        if _FUSED in vars(model):
+        """Refuses a transformer that it was not made for. That may be on the meta device."""
+        if _FUSED_MARK in vars(model):
             raise InputError("FastH3 is already fused into this model. Load the model again.")
         parameters = dict(model.named_parameters())
-        for name, parts in self._parts.items():
+        for name, keys in self._keys.items():
             if name not in parameters:
-                raise self._damaged(f"has the unknown tensor {min(parts.values())}")
-            shape = tuple(parameters[name].shape)
-            rank = self._shapes.get(parts.get("lora_A.weight", ""), ())[:1]
-            wanted = {"lora_A.weight": (*rank, *shape[1:]), "lora_B.weight": (shape[0], *rank)}
-            for ending, key in parts.items():
-                fits = self._shapes[key] == wanted.get(ending, shape)
-                if not fits or (ending in wanted and len(shape) != 2):
-                    own = list(self._shapes[key])
-                    raise self._damaged(f"has the wrong shape, {own}, for {key} of {list(shape)}")
-        blocks, edited = (
-            {match[0] for name in names if (match := _BLOCK.match(name))}
-            for names in (parameters, self._parts)
-        )
-        if blocks - edited:
-            raise self._damaged(f"has no edit for the block {min(blocks - edited)}")
+                raise self._damaged(f"has the unknown tensor {min(keys.values())}")
+            self._check_shapes(keys, tuple(parameters[name].shape))
+        unedited = _blocks_in(parameters) - _blocks_in(self._keys)
+        if unedited:
+            raise self._damaged(f"has no edit for the block {min(unedited)}")
 
     def fuse(self, model: nn.Module) -> None:
-        """A model whose fusion fails must be dropped."""
+        """Adds it to a transformer's weights for good. If this fails, the model must be dropped."""
         self.check_fit(model)
-        vars(model)[_FUSED] = True
+        vars(model)[_FUSED_MARK] = True
         with safe_open(self.file, "pt") as opened:
-            for name, parts in self._parts.items():
-                own = {end: self._finite(key, opened.get_tensor(key)) for end, key in parts.items()}
-                up, down = own.pop("lora_B.weight", None), own.pop("lora_A.weight", None)
-                terms = [] if up is None else [Term(1.0, up, down)]
-                terms += [Term(1.0, whole.reshape(len(whole), -1)) for whole in own.values()]
+            for name, keys in self._keys.items():
+                tensors = {
+                    suffix: self._finite(key, opened.get_tensor(key))
+                    for suffix, key in keys.items()
+                }
+                terms = []
+                if _UP in tensors:
+                    terms.append(Term(1.0, tensors.pop(_UP), tensors.pop(_DOWN)))
+                terms += [Term(1.0, diff.reshape(len(diff), -1)) for diff in tensors.values()]
                 parameter = model.get_parameter(name)
-                # A copy, since the loader maps the checkpoint's file.
+                # It is copied, since the loader maps the checkpoint's file.
                 parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
                 Edit.stack(terms).apply(parameter.data)
+
+    def _add_key(self, key: str) -> str:
+        """Records what one of the file's tensors is for, and returns its key's suffix."""
+        match = _KEY.fullmatch(key)
+        if match is None:
+            raise self._damaged(f"has the unknown tensor {key}")
+        layer, suffix = match.groups()
+        if suffix != "set_weight":
+            parameter = f"{layer}.bias" if suffix == "diff_b" else f"{layer}.weight"
+            self._keys.setdefault(parameter, {})[suffix] = key
+        elif layer.endswith(GATE):
+            self.is_sparse = True
+        else:
+            raise self._damaged(f"has the unknown tensor {key}")
+        return suffix
+
+    def _check_shapes(self, keys: Mapping[str, str], shape: tuple[int, ...]) -> None:
+        """Refuses one parameter's tensors unless they multiply or add up to its shape."""
+        rank = self._shapes[keys[_DOWN]][:1] if _DOWN in keys else ()
+        factor_shapes = {_DOWN: (*rank, *shape[1:]), _UP: (shape[0], *rank)}
+        for suffix, key in keys.items():
+            if suffix in factor_shapes:
+                fits = len(shape) == 2 and self._shapes[key] == factor_shapes[suffix]
+            else:
+                fits = self._shapes[key] == shape
+            if not fits:
+                raise self._damaged(
+                    f"has the wrong shape, {list(self._shapes[key])}, for {key} of {list(shape)}"
+                )
 
     def _finite(self, key: str, tensor: Tensor) -> Tensor:
         if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
@@ -169,4 +193,18 @@ class FastH3:
         )
 
 
-LORA_CONVERTERS: dict[str, object] = {}
+def _blocks_in(parameter_names: Iterable[str]) -> set[str]:
+    matches = map(_BLOCK.match, parameter_names)
+    return {match[0] for match in matches if match}
+
+
+def _refusal_as_a_lora(metadata: Mapping[str, str]) -> str | None:
+    if not is_fasth3(metadata):
+        return None
+    return (
+        "It is a FastH3 adapter, which has a schedule of its own and is fused as MiniMax-H3 loads. "
+        "Give it to `omni` or `Omni` with that model, as --lora-path (lora=)."
+    )
+
+
+LORA_CONVERTERS = {"fasth3": LoraFormat(refusal=_refusal_as_a_lora)}
