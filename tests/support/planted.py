@@ -19,9 +19,9 @@ FUSED = ("rms_norm", "rope", "swiglu", "scaled_residual", "group_norm_silu")
 
 def fused_kernels():
     for name in FUSED:
-        own = ("norm", "interleaved", "partial", "sample_tables") if name == "rope" else ()
+        features = ("norm", "interleaved", "partial", "sample_tables") if name == "rope" else ()
         dtypes = {torch.float32, torch.float16, torch.bfloat16}
-        limits = Limits(dtypes=dtypes, features={"mixed_dtypes", *own})
+        limits = Limits(dtypes=dtypes, features={"mixed_dtypes", *features})
         yield replace(reference.KERNELS[name], name=name, limits=limits)
 
 
@@ -63,6 +63,10 @@ class Recorder(TorchDispatchMode):
 class PlantedPlatform(reference.ReferencePlatform):
     def __init__(self, *kernels):
         self.planted = kernels
+        self.strategies = {}
+
+    def offload_strategies(self):
+        return {**super().offload_strategies(), **self.strategies}
 
     def kernels(self):
         return self.planted

@@ -118,7 +118,9 @@ def test_a_wrong_fused_operator_is_caught(operator, changes):
 
 
 def test_a_kernel_cannot_pass_by_declining():
-    picky = replace(attention(right), declines=lambda p: "no" * ("intervals" in p.features) or None)
+    picky = replace(
+        attention(right), declines=lambda problem: "no" if "intervals" in problem.features else None
+    )
     with pytest.raises(AssertionError, match=r"declined every case with \['intervals'\]"):
         check(picky)
 
@@ -150,6 +152,27 @@ def test_the_command_fails_when_no_kernel_could_be_checked(install_plugin):
     install_plugin("toy", plugin_source("toy", WRONG_BACKEND.replace("=zeros", "=lambda: 1 / 0")))
     done = omni("conform", "toy")
     assert (done.returncode, "0 failed, 2 not run" in done.stdout) == (1, True)
+    assert "not exercised  pipeline/llama: it called none of the backend's kernels" in done.stdout
+
+
+def test_a_kernel_for_an_unknown_operator_is_refused(install_plugin):
+    install_plugin("toy", plugin_source("toy", WRONG_BACKEND.replace('"attention"', '"atention"')))
+    done = omni("conform", "toy")
+    assert done.returncode == 1
+    assert re.search("unknown operator, 'atention'.* attention, .*vae_decode", done.stderr)
+
+
+def test_a_check_that_calls_none_of_the_backends_kernels_is_no_evidence(install_plugin, tmp_path):
+    install_plugin("toy", plugin_source("toy", WRONG_BACKEND.replace("=64", "=1")))
+    (tmp_path / "test_toy.py").write_text("""
+from omni_core.testing import BackendConformance
+
+class TestToy(BackendConformance):
+    backend = "toy"
+""")
+    done = run([sys.executable, "-m", "pytest", "-q", "-rs", "-k", "llama"], tmp_path, {})
+    assert "1 skipped" in done.stdout
+    assert "not exercised: it called none of the backend's kernels" in done.stdout
 
 
 def test_the_subclass_has_strict_expected_failures(install_plugin, tmp_path):
@@ -186,6 +209,9 @@ def test_a_stand_in_labels_its_report():
         (["cpu", "--stand-in"], 2, "no tests/stand_in.py in the source of omni-cpu"),
         (["cpu", "--stand-in-file", "nowhere.py"], 2, "is not a file"),
         (["cpu", "--platform", "cuda"], 2, "another backend"),
+        ([], 2, "Name either a backend, or a family"),
+        (["cpu", "--family", "flux"], 2, "Name either a backend, or a family"),
+        (["--family", "flx"], 2, "Did you mean 'flux'"),
     ],
 )
 def test_the_command_refuses(arguments, status, message):

@@ -1,4 +1,7 @@
-"""`omni doctor`. It imports no torch: a backend that hangs or crashes does so in a child."""
+"""`omni doctor` shows each installed backend, and tests those whose hardware is here.
+
+It imports no torch, so a backend that hangs or crashes does so in a child process.
+"""
 
 import json
 import os
@@ -16,11 +19,18 @@ from omni_core.plugin import Host, InputError, OmniError
 from omni_core.plugin.choice import choose, missing_backends
 from omni_core.plugin.discovery import Candidate, discover
 
+_MAX_TIMEOUT = 3600
+_SECONDS_TO_DIE = 2
+
 
 def run(arguments: Namespace) -> int:
-    if not 0 < arguments.timeout <= 3600:
-        raise InputError(f"--timeout must be over 0 and up to 3600, not {arguments.timeout}.")
-    host, requested = Host(), requested_platform(arguments.platform)
+    """Prints the report. Returns 1 if omni would find no working backend to run on."""
+    if not 0 < arguments.timeout <= _MAX_TIMEOUT:
+        raise InputError(
+            f"--timeout must be over 0 and up to {_MAX_TIMEOUT}, not {arguments.timeout}."
+        )
+    host = Host()
+    requested = requested_platform(arguments.platform)
     candidates = discover(host)
     selected = error = None
     try:
@@ -43,6 +53,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _examine(candidate: Candidate, timeout: float) -> dict[str, Any]:
+    """Returns a backend's entry in the report."""
     entry = {
         "name": candidate.name,
         "package": candidate.package,
@@ -62,6 +73,7 @@ def _examine(candidate: Candidate, timeout: float) -> dict[str, Any]:
 
 
 def _self_test(name: str, timeout: float) -> tuple[bool, str]:
+    """Returns whether a backend computed correctly in a child process, and the details."""
     # The verdict goes in a file, since vendor libraries print, and their helpers hold pipes open.
     with tempfile.TemporaryDirectory() as folder:
         verdict, log = Path(folder, "verdict"), Path(folder, "log")
@@ -78,12 +90,12 @@ def _self_test(name: str, timeout: float) -> tuple[bool, str]:
             if child.returncode is None:
                 os.killpg(child.pid, signal.SIGKILL)
                 with suppress(subprocess.TimeoutExpired):  # A wedged driver can outlast a kill.
-                    child.wait(2)
+                    child.wait(_SECONDS_TO_DIE)
         if status >= 0 and verdict.exists():
             return status == 0, verdict.read_text()
-        how = signal.strsignal(-status) if status < 0 else f"exit code {status}"
-        last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return False, f"it crashed ({how}) {last_words}".strip()
+        cause = signal.strsignal(-status) if status < 0 else f"exit code {status}"
+        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return False, f"it crashed ({cause}) {last_line}".strip()
 
 
 def _text(report: dict[str, Any]) -> str:
@@ -96,5 +108,5 @@ def _text(report: dict[str, Any]) -> str:
             lines.append(f"  remedy:    {entry['remedy']}")
         if entry["available"]:
             lines.append(f"  self-test: passed: {entry['self_test']['detail']}")
-    verdict = f"Selected: {report['selected'] or 'none. ' + report['error']}"
-    return "\n".join([*lines, "", *report["hints"], verdict])
+    selected = report["selected"] or f"none. {report['error']}"
+    return "\n".join([*lines, "", *report["hints"], f"Selected: {selected}"])

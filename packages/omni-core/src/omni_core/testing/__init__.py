@@ -1,5 +1,12 @@
-"""The conformance suite, for a backend's own tests. `omni conform` runs the same checks."""
+"""The conformance suite, for a plugin's own tests. `omni conform` runs the same checks."""
 
-from omni_core.testing.subclass import BackendConformance
+from omni_core.testing.models import ConformanceModel, ConformanceVae, SampleRequest
+from omni_core.testing.pytest_classes import BackendConformance, FamilyConformance
 
-__all__ = ["BackendConformance"]
+__all__ = [
+    "BackendConformance",
+    "ConformanceModel",
+    "ConformanceVae",
+    "FamilyConformance",
+    "SampleRequest",
+]

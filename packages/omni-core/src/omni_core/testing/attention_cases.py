@@ -1,5 +1,6 @@
-"""Attention cases, and their answer in float64, which shares no code with the kernels' path."""
+"""Draws attention cases, and computes their answers with none of the kernels' own code."""
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,14 +11,15 @@ from torch import Tensor
 from omni_core.api import Problem
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.selection import Choice, Selector
-from omni_core.testing.case import Draw, Scenarios
+from omni_core.testing.case import Draw, Scenario
 
 _LENGTHS = (2, 5, 17, 33, 64, 67, 129, 200)
+_HEAD_DIMS = (3, 24, 40, 64, 72, 96, 128)
 _LONG = 2311  # Past vendors' block sizes and fixed masks, and a multiple of none.
 
 
 @dataclass
-class AttentionCase:
+class _AttentionCase:
     query: Tensor
     key: Tensor
     value: Tensor
@@ -38,7 +40,7 @@ class AttentionCase:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         scores = query @ key.mT * (self.options["scale"] or query.shape[3] ** -0.5)
         mask, padding = self.options.get("mask"), self.options.get("padding")
-        hidden = ~self.seen()
+        hidden = ~self.visible_keys()
         if padding is not None:
             hidden = hidden | ~padding.cpu()[:, None, None]
         if mask is not None and self.options.get("spans") is None:
@@ -49,28 +51,32 @@ class AttentionCase:
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).nan_to_num()
         return (weights @ value).transpose(1, 2), self.query.dtype
 
-    def seen(self) -> Tensor:
-        """The dense spelling of `causal` and `spans`."""
-        (batch, queries), keys = self.query.shape[:2], self.key.shape[1]
-        row, column = torch.arange(keys - queries, keys)[:, None], torch.arange(keys)
+    def visible_keys(self) -> Tensor:
+        """Returns `causal` and `spans` as a dense mask, [batch, 1, queries, keys]."""
+        batch, queries = self.query.shape[:2]
+        keys = self.key.shape[1]
+        row = torch.arange(keys - queries, keys)[:, None]
+        column = torch.arange(keys)
         spans = self.options.get("spans")
-        causal = self.options.get("causal") or spans is not None
-        seen = ((column <= row) | (not causal)).repeat(batch, 1, 1, 1)
-        for sample, own in enumerate(spans or ()):
-            for first, last in own:
-                seen[sample, 0] |= (first <= row) & (row < last) & (column < last)
-        return seen
+        if not self.options.get("causal") and spans is None:
+            return torch.ones(batch, 1, queries, keys, dtype=torch.bool)
+        visible = (column <= row).repeat(batch, 1, 1, 1)
+        for sample, sample_spans in enumerate(spans or ()):
+            for start, stop in sample_spans:
+                visible[sample, 0] |= (start <= row) & (row < stop) & (column < stop)
+        return visible
 
 
 def _head_dims(draw: Draw) -> list[int]:
-    step, most = draw.limits.head_dim_multiple, draw.limits.max_head_dim
-    sizes = {-(-size // step) * step for size in (3, 24, 40, 64, 72, 96, 128)}
-    return sorted(size for size in sizes if size <= most) or [most]
+    """Returns some head sizes that the kernel takes."""
+    multiple, largest = draw.limits.head_dim_multiple, draw.limits.max_head_dim
+    sizes = {math.ceil(size / multiple) * multiple for size in _HEAD_DIMS}
+    return sorted(size for size in sizes if size <= largest) or [largest]
 
 
 def _plain(
     draw: Draw, lengths: str = "any", batch: int = 0, dim: int = 0, **options: Any
-) -> AttentionCase:
+) -> _AttentionCase:
     short, long = sorted(draw.shapes.sample(_LENGTHS, 2))
     queries, keys = {
         "any": draw.pick((short, long), (long, short), (long, long)),
@@ -82,9 +88,10 @@ def _plain(
     }[lengths]
     key_heads = 1 if lengths == "long" else draw.pick(1, 2)
     heads = key_heads * (2 if lengths != "long" and draw.maybe("grouped_heads") else 1)
-    batch, dim = batch or draw.pick(1, 2), dim or draw.pick(*_head_dims(draw))
+    batch = batch or draw.pick(1, 2)
+    dim = dim or draw.pick(*_head_dims(draw))
     value_dim = draw.pick(*_head_dims(draw)) if draw.maybe("value_dim") else dim
-    return AttentionCase(
+    return _AttentionCase(
         draw.tensor(batch, queries, heads, dim, gain=2.0),  # Sharp, so that each key matters.
         draw.tensor(batch, keys, key_heads, dim),
         draw.tensor(batch, keys, key_heads, value_dim),
@@ -92,78 +99,84 @@ def _plain(
     )
 
 
-def _spans(draw: Draw, lengths: str, batch: int = 3, with_mask: bool = False) -> AttentionCase:
+def _spans(draw: Draw, lengths: str, batch: int = 3, with_mask: bool = False) -> _AttentionCase:
     case = _plain(draw, lengths, batch)
     keys = case.key.shape[1]
     spans = []
     for sample in range(batch):
-        ends = sorted(draw.shapes.sample(range(keys + 1), 2 * min((sample + 2) % 3, keys // 2)))
+        span_count = min((2, 0, 1)[sample % 3], keys // 2)
+        ends = sorted(draw.shapes.sample(range(keys + 1), 2 * span_count))
         spans.append(list(zip(ends[::2], ends[1::2], strict=True)))
     case.options["spans"] = spans
     if with_mask:
-        case.options["mask"] = draw.keep(case.seen())
+        case.options["mask"] = draw.keep(case.visible_keys())
     return case
 
 
-def _padded(draw: Draw, kind: str) -> AttentionCase:
-    case = _spans(draw, "any", 4) if kind == "spans" else _plain(draw, "any", 4)
-    case.options.setdefault("causal", kind == "causal")
+def _padded(draw: Draw, pattern: str) -> _AttentionCase:
+    """Pads four samples with NaN: on the right, on the left, in two holes, and everywhere."""
+    case = _spans(draw, "any", 4) if pattern == "spans" else _plain(draw, "any", 4)
+    case.options.setdefault("causal", pattern == "causal")
     keys = case.key.shape[1]
-    column, cut = torch.arange(keys), draw.shapes.randrange(1, keys)
+    column = torch.arange(keys)
+    cut = draw.shapes.randrange(1, keys)
     holes = (column != cut) & (column != cut // 2 - 1)
-    keep = torch.stack([column < cut, column >= cut, holes, column < 0])
-    case.options["padding"] = keep = draw.keep(keep)
+    is_token = draw.keep(torch.stack([column < cut, column >= cut, holes, column < 0]))
+    case.options["padding"] = is_token
     for tensor in (case.key, case.value):
-        tensor.masked_fill_(~keep[:, :, None, None], torch.nan)
+        tensor.masked_fill_(~is_token[:, :, None, None], torch.nan)
     return case
 
 
-def _masked(draw: Draw, kind: str, causal: bool = False) -> AttentionCase:
-    additive = {"boolean": None, "additive": draw.dtype, "float32": torch.float32}[kind]
+def _masked(draw: Draw, form: str, causal: bool = False) -> _AttentionCase:
+    additive_dtype = {"boolean": None, "additive": draw.dtype, "float32": torch.float32}[form]
     case = _plain(draw, batch=2, causal=causal)
     batch, queries, heads, _ = case.query.shape
     shape = draw.pick(1, batch), draw.pick(1, heads), queries, case.key.shape[1]
     mask = torch.rand(shape) < 0.6
     mask[:, :, 0] = False  # A row that sees nothing.
-    if additive:
+    if additive_dtype:
         hidden = torch.where(torch.rand(shape) < 0.5, -1e4, -torch.inf)
-        mask[:, :, 1:, 0], hidden[:, :, 0] = True, -torch.inf
-        mask = torch.where(mask, torch.randn(shape), hidden).to(additive)
+        mask[:, :, 1:, 0] = True  # Every other row sees a key.
+        hidden[:, :, 0] = -torch.inf
+        mask = torch.where(mask, torch.randn(shape), hidden).to(additive_dtype)
     case.options["mask"] = draw.keep(mask)
     return case
 
 
-def _one_token(draw: Draw) -> AttentionCase:
-    """Views into a fused projection, whose strides of size one are arbitrary."""
+def _one_token(draw: Draw) -> _AttentionCase:
+    """Returns views into a fused projection, whose strides of size one are arbitrary."""
     dim = draw.pick(*_head_dims(draw))
     fused = draw.keep(torch.randn(1, 1, 1, 3 * dim + 1).to(draw.dtype))
     query, key, value = fused[..., 1:].chunk(3, dim=-1)
-    return AttentionCase(query, key, value, {"scale": None})
+    return _AttentionCase(query, key, value, {"scale": None})
 
 
-def _wide(draw: Draw, dim: int) -> AttentionCase:
+def _wide(draw: Draw, dim: int) -> _AttentionCase:
     dim = min(dim, draw.limits.max_head_dim)
     return _plain(draw, "square", 1, dim - dim % draw.limits.head_dim_multiple)
 
 
-SCENARIOS: Scenarios = [
-    ("full", _plain),
-    *(
-        (f"causal, {lengths}", partial(_plain, lengths=lengths, causal=True))
-        for lengths in ("square", "fewer queries", "more queries", "one query")
-    ),
-    ("spans", partial(_spans, lengths="square")),
-    ("spans, fewer queries", partial(_spans, lengths="fewer queries")),
-    ("spans beside a mask", partial(_spans, lengths="any", with_mask=True)),
-    *((f"padding, {kind}", partial(_padded, kind=kind)) for kind in ("full", "causal", "spans")),
-    ("boolean mask", partial(_masked, kind="boolean")),
-    ("boolean mask, causal", partial(_masked, kind="boolean", causal=True)),
-    ("additive mask", partial(_masked, kind="additive")),
-    ("additive mask, float32", partial(_masked, kind="float32")),
-    ("one token", _one_token),
-    ("a head of 384", partial(_wide, dim=384)),
-    ("the widest head", partial(_wide, dim=1024)),
-    ("long", partial(_plain, lengths="long", batch=1)),
-    ("long, causal", partial(_plain, lengths="long", batch=1, causal=True)),
-    ("long, spans", partial(_spans, lengths="long", batch=1)),
+SCENARIOS = [
+    Scenario("full", _plain),
+    Scenario("causal, square", partial(_plain, lengths="square", causal=True)),
+    Scenario("causal, fewer queries", partial(_plain, lengths="fewer queries", causal=True)),
+    Scenario("causal, more queries", partial(_plain, lengths="more queries", causal=True)),
+    Scenario("causal, one query", partial(_plain, lengths="one query", causal=True)),
+    Scenario("spans", partial(_spans, lengths="square")),
+    Scenario("spans, fewer queries", partial(_spans, lengths="fewer queries")),
+    Scenario("spans beside a mask", partial(_spans, lengths="any", with_mask=True)),
+    Scenario("padding, full", partial(_padded, pattern="full")),
+    Scenario("padding, causal", partial(_padded, pattern="causal")),
+    Scenario("padding, spans", partial(_padded, pattern="spans")),
+    Scenario("boolean mask", partial(_masked, form="boolean")),
+    Scenario("boolean mask, causal", partial(_masked, form="boolean", causal=True)),
+    Scenario("additive mask", partial(_masked, form="additive")),
+    Scenario("additive mask, float32", partial(_masked, form="float32")),
+    Scenario("one token", _one_token),
+    Scenario("a head of 384", partial(_wide, dim=384)),
+    Scenario("the widest head", partial(_wide, dim=1024)),
+    Scenario("long", partial(_plain, lengths="long", batch=1), is_slow=True),
+    Scenario("long, causal", partial(_plain, lengths="long", batch=1, causal=True), is_slow=True),
+    Scenario("long, spans", partial(_spans, lengths="long", batch=1), is_slow=True),
 ]

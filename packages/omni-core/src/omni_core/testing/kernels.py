@@ -1,114 +1,132 @@
 """Checks a kernel against float64, on seeded cases drawn from its declared limits."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from omni_core.api import Kernel, Limits
-from omni_core.config.settings import resolve
 from omni_core.kernels.limits import refusal
 from omni_core.kernels.selection import tolerance
-from omni_core.plugin.errors import summarize
-from omni_core.testing import attention_cases, operator_cases
-from omni_core.testing.case import Case, Draw
-from omni_core.testing.subject import Subject, UnavailableError, expect
+from omni_core.testing import attention_cases, operator_cases, vae
+from omni_core.testing.case import Draw, KernelCase, Scenario
+from omni_core.testing.subject import Subject, UnavailableError, expect, failing_as
 
-_SCENARIOS = {"attention": attention_cases.SCENARIOS, **operator_cases.SCENARIOS}
 _ATTEMPTS = 12  # A kernel may decline a draw for reasons that its limits cannot express.
-_UNTESTED = {"gradients", "autocast", "tracing", "mixed_dtypes"}
-_ANYTHING = Limits(dtypes=(), features={"grouped_heads"}, max_head_dim=512, head_dim_multiple=8)
-
+_UNTESTED_FEATURES = {"gradients", "autocast", "tracing", "mixed_dtypes", "conditioning", "hooks"}
+_AUTOMATIC_LIMITS = Limits(
+    dtypes=(), features={"grouped_heads"}, max_head_dim=512, head_dim_multiple=8
+)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _APPROXIMATE_TOLERANCE = 0.2
 
+_DrawCase = Callable[[int], tuple[KernelCase, list[Tensor]]]
+"""Takes a seed for the values, and returns a case of fixed shapes with its inputs."""
+
 
 def check(operator: str, name: str | None, subject: Subject) -> str:
-    """With no name, whichever kernels are selected are checked."""
-    selector = subject.selector
-    kernel = None if name is None else selector.named(operator, name)
-    if kernel and (reason := selector.unavailable(kernel)):
-        raise UnavailableError(reason)
-    usual = getattr(torch, resolve({}, subject.record.defaults).dtype)
-    limits = kernel.limits if kernel else _ANYTHING
-    dtypes = [d for d in _DTYPES if d in limits.dtypes] if kernel else [usual]
+    """Checks the named kernel or, with no name, whichever kernels selection picks."""
+    kernel = None
+    limits, dtypes = _AUTOMATIC_LIMITS, [subject.dtype]
+    if name is not None:
+        kernel = subject.selector.named(operator, name)
+        if reason := subject.selector.unavailable(kernel):
+            raise UnavailableError(reason)
+        limits = kernel.limits
+        dtypes = [dtype for dtype in _DTYPES if dtype in limits.dtypes]
+        expect(dtypes, f"it declares none of the dtypes that can be checked, {_DTYPES}")
+
     covered: set[object] = set()
-    ran, cases = set(), 0
-    for index, (title, make) in enumerate(_SCENARIOS[operator]):
-        long = title.startswith("long")  # These take turns, to keep the suite quick.
-        for dtype in [dtypes[index % len(dtypes)]] if long and dtypes else dtypes:
-            for attempt in range(_ATTEMPTS):
-                seed = f"{title} {dtype} {attempt}"
-                draw = partial(_draw, make, seed, limits, dtype, subject.device)
-                problem = draw(0)[0].problem()
-                if kernel and refusal(kernel, problem, selector.architecture):
-                    continue
-                try:
-                    ran.add(_try(subject, kernel, draw, twice=not long))
-                except Exception as error:
-                    what = str(error) if type(error) is AssertionError else summarize(error)
-                    shape = tuple(problem.shape)
-                    needs = ", ".join(sorted(problem.features)) or "no features"
-                    raise AssertionError(f"{title} ({dtype}, {shape}, {needs}): {what}") from error
-                covered |= {dtype, *problem.features}
-                cases += 1
-                break
-    missed = {*limits.dtypes, *limits.features} - covered - _UNTESTED
-    expect(cases and not missed, f"it declined every case with {sorted(map(str, missed))}")
-    return f"{cases} cases" + ("" if kernel else f" on {', '.join(sorted(ran))}")
+    kernels_run = []
+    for index, scenario in enumerate(_scenarios(operator)):
+        for dtype in [dtypes[index % len(dtypes)]] if scenario.is_slow else dtypes:
+            draw_case = _accepted_draw(scenario, kernel, limits, dtype, subject)
+            if draw_case is None:
+                continue
+            problem = draw_case(0)[0].problem()
+            features = ", ".join(sorted(problem.features)) or "no features"
+            with failing_as(f"{scenario.title} ({dtype}, {tuple(problem.shape)}, {features})"):
+                kernels_run.append(_run_case(subject, name, draw_case, not scenario.is_slow))
+            covered |= {dtype, *problem.features}
+
+    if not kernels_run and operator in vae.OPERATORS:
+        raise UnavailableError(f"it takes none of the tiny VAEs: {', '.join(vae.tiny_vaes())}")
+    missed = {*limits.dtypes, *limits.features} - covered - _UNTESTED_FEATURES
+    expect(kernels_run and not missed, f"it declined every case with {sorted(map(str, missed))}")
+    if kernel is not None:
+        return f"{len(kernels_run)} cases"
+    subject.require_exercised(kernels_run)
+    return f"{len(kernels_run)} cases on {', '.join(sorted(set(kernels_run)))}"
 
 
-def _draw(
-    make: Callable[[Draw], Case],
-    seed: str,
-    limits: Limits,
-    dtype: torch.dtype,
-    device: torch.device,
-    values: int,
-) -> tuple[Case, list[Tensor]]:
-    torch.default_generator.manual_seed(values)
-    draw = Draw(random.Random(seed), limits, dtype, device, [])
-    return make(draw), draw.tensors
+def _scenarios(operator: str) -> Sequence[Scenario]:
+    if operator == "attention":
+        return attention_cases.SCENARIOS
+    if operator in vae.OPERATORS:
+        return vae.scenarios(operator)
+    return operator_cases.SCENARIOS[operator]
 
 
-def _try(
-    subject: Subject,
-    kernel: Kernel | None,
-    draw: Callable[[int], tuple[Case, list[Tensor]]],
-    twice: bool,
-) -> str:
-    case, inputs = draw(0)
-    before = [tensor.clone() for tensor in inputs]
+def _accepted_draw(
+    scenario: Scenario, kernel: Kernel | None, limits: Limits, dtype: torch.dtype, subject: Subject
+) -> _DrawCase | None:
+    """Returns a draw of the scenario that the kernel takes, or None if it declines them all."""
+
+    def draw_case(shapes_seed: str, values_seed: int) -> tuple[KernelCase, list[Tensor]]:
+        torch.default_generator.manual_seed(values_seed)
+        draw = Draw(random.Random(shapes_seed), limits, dtype, subject.device)
+        return scenario.make(draw), draw.inputs
+
+    for attempt in range(_ATTEMPTS):
+        candidate = partial(draw_case, f"{scenario.title} {dtype} {attempt}")
+        case, _ = candidate(0)
+        if kernel is None or not refusal(kernel, case.problem(), subject.selector.architecture):
+            return candidate
+    return None
+
+
+def _run_case(subject: Subject, name: str | None, draw_case: _DrawCase, twice: bool) -> str:
+    """Checks one case, and returns the name of the kernel that ran it."""
+    case, inputs = draw_case(0)
+    inputs_before = [tensor.clone() for tensor in inputs]
     exact, dtype = case.expected()
-    name = kernel.name if kernel else None
     output, choice = case.run(subject.selector, name)
     expect(name in (None, choice.route.kernel), f"{choice.route.kernel} ran in its place")
-    found = (output.shape, output.dtype, output.device.type)
-    expect(found == (exact.shape, dtype, subject.device.type), f"its output is {found}")
-    first = output.to("cpu", copy=True)
-    limit = max(map(tolerance, (dtype, *(tensor.dtype for tensor in inputs))))
-    if choice.kernel.operator == "linear":  # A narrow weight is widened exactly.
-        limit = tolerance(dtype)
-    _compare(first, exact, _APPROXIMATE_TOLERANCE if choice.kernel.approximate else limit)
-    expect(all(map(_same, inputs, before)), "it changed an input")
+    form = (output.shape, output.dtype, output.device.type)
+    expect(form == (exact.shape, dtype, subject.device.type), f"its output is {form}")
+    first_output = output.to("cpu", copy=True)
+    _compare_rows(first_output, exact, _allowed_error(choice.kernel, dtype, inputs))
+    expect(all(map(_same, inputs, inputs_before)), "it changed an input")
     if twice:
-        other, others = draw(1)
-        other.run(subject.selector, name)
-        for tensor in (*inputs, *others):
+        later_case, later_inputs = draw_case(1)
+        later_case.run(subject.selector, name)
+        for tensor in (*inputs, *later_inputs):
             tensor.zero_()
-        expect(_same(output.cpu(), first), "its output did not outlive a later call and its inputs")
+        survived = _same(output.cpu(), first_output)
+        expect(survived, "its output did not outlive a later call and its inputs")
     return choice.kernel.name
 
 
-def _compare(output: Tensor, exact: Tensor, limit: float) -> None:
-    """Row by row, since one wrong row among thousands would vanish in an average."""
+def _allowed_error(kernel: Kernel, output_dtype: torch.dtype, inputs: Sequence[Tensor]) -> float:
+    if kernel.approximate:
+        return _APPROXIMATE_TOLERANCE
+    if kernel.operator == "linear":  # A narrow weight is widened exactly.
+        return tolerance(output_dtype)
+    dtypes = [output_dtype, *(tensor.dtype for tensor in inputs)]
+    return max(tolerance(dtype, kernel.operator) for dtype in dtypes)
+
+
+def _compare_rows(output: Tensor, exact: Tensor, limit: float) -> None:
+    """Compares row by row, since one wrong row among thousands would vanish in an average."""
     expect(output.isfinite().all(), "its output has a NaN or an infinity")
-    sizes = exact.norm(dim=-1)
-    expect(not output[sizes == 0].any(), "a row that should be zero is not")
-    errors = (output.double() - exact).norm(dim=-1)
-    worst = float((errors / sizes.clamp(min=float(sizes.square().mean().sqrt()) + 1e-30)).max())
+    row_norms = exact.norm(dim=-1)
+    expect(not output[row_norms == 0].any(), "a row that should be zero is not")
+    # A small row is measured against a typical one, whose rounding it shares.
+    typical_norm = float(row_norms.square().mean().sqrt()) + 1e-30
+    errors = (output.double() - exact).norm(dim=-1) / row_norms.clamp(min=typical_norm)
+    worst = float(errors.max())
     expect(worst <= limit, f"a row's relative error is {worst:.1e}, over {limit:.0e}")
 
 

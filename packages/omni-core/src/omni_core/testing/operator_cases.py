@@ -1,5 +1,6 @@
-"""Cases for convolution and the fused operators. The reference, in float64, gives the answer."""
+"""Draws cases for convolution and the fused operators, whose reference in float64 judges them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,11 +26,11 @@ from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.limits import outline
 from omni_core.kernels.selection import Choice, Selector
-from omni_core.testing.case import Draw, Scenarios
+from omni_core.testing.case import Draw, Scenario
 
 
 @dataclass
-class OperatorCase:
+class _OperatorCase:
     call: Convolution | Fused
 
     def problem(self) -> Problem:
@@ -41,39 +42,46 @@ class OperatorCase:
         return selector.run(self.problem(), kernel, lambda kernel: self.call)
 
     def expected(self) -> tuple[Tensor, torch.dtype]:
-        exact = reference.JUDGES[self.problem().operator](_exactly(self.call))
+        exact = reference.JUDGES[self.problem().operator](_in_float64(self.call))
         return exact, getattr(self.call, "dtype", self.call.input.dtype)
 
 
-def _exactly(value: Any) -> Any:
+def _in_float64(value: Any) -> Any:
+    """Returns a copy of a call, or of one of its fields, on the host and in float64."""
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: _exactly(getattr(value, f.name)) for f in fields(value)})
+        return replace(
+            value, **{f.name: _in_float64(getattr(value, f.name)) for f in fields(value)}
+        )
     if isinstance(value, Tensor):
         return value.to("cpu", torch.float64 if value.is_floating_point() else None, copy=True)
     return torch.float64 if isinstance(value, torch.dtype) else value
 
 
 def _weight(draw: Draw, *shape: int) -> Tensor | None:
-    return draw.pick(None, *[draw.tensor(*shape, dtype=draw.other_dtype())] * 2)
+    """Returns an optional weight, which is absent a third of the time."""
+    weight = draw.tensor(*shape, dtype=draw.other_dtype())
+    return draw.pick(None, weight, weight)
 
 
 def _rows(draw: Draw, large: bool) -> tuple[int, int, int]:
+    """Returns the batch size, length and width of a sequence of tokens."""
     if large:
         return draw.pick((1, 3, 5120), (2, 601, 24))
     return draw.pick(1, 3), draw.pick(1, 7, 33), draw.pick(2, 31, 64, 520)
 
 
-def _rms_norm(draw: Draw, large: bool) -> OperatorCase:
+def _rms_norm(draw: Draw, large: bool) -> _OperatorCase:
     shape = _rows(draw, large)
     x = draw.tensor(*shape, gain=draw.pick(1e-2, 1.0, 300.0))  # Its squares overflow float16.
     weight = _weight(draw, shape[2])
-    return OperatorCase(
+    return _OperatorCase(
         RmsNormalization(input=x, epsilon=1e-4, weight=weight, dtype=draw.other_dtype())
     )
 
 
-def _rope(draw: Draw, large: bool) -> OperatorCase:
-    batch, length = draw.pick(1, 2), 19 if large else draw.pick(1, 3)
+def _rope(draw: Draw, large: bool) -> _OperatorCase:
+    batch = draw.pick(1, 2)
+    length = 19 if large else draw.pick(1, 3)
     heads, dim = draw.pick(1, 3, 40), draw.pick(8, 64, 96, 128)
     rotated = dim * 3 // 4 if draw.maybe("partial") else dim
     tables = batch if draw.maybe("sample_tables") else 1
@@ -81,24 +89,26 @@ def _rope(draw: Draw, large: bool) -> OperatorCase:
     x = draw.tensor(batch, length, heads, dim, gain=3.0)
     call = Rope(input=x, cos=cos, sin=sin, interleaved=draw.maybe("interleaved"))
     if draw.maybe("norm"):
-        call.epsilon, call.weight = 0.5, _weight(draw, dim)
-    return OperatorCase(call)
+        call.epsilon = 0.5
+        call.weight = _weight(draw, dim)
+    return _OperatorCase(call)
 
 
-def _swiglu(draw: Draw, large: bool) -> OperatorCase:
+def _swiglu(draw: Draw, large: bool) -> _OperatorCase:
     *rows, width = _rows(draw, large)
     halves = draw.tensor(*rows, 2 * width, gain=draw.pick(1.0, 40.0)).chunk(2, dim=-1)
     x, gate = draw.pick(halves, halves[::-1], (draw.tensor(*rows, width), halves[0]))
-    return OperatorCase(SwiGlu(input=x, gate=gate))
+    return _OperatorCase(SwiGlu(input=x, gate=gate))
 
 
-def _scaled_residual(draw: Draw, large: bool) -> OperatorCase:
-    shape = batch, length, width = _rows(draw, large)
+def _scaled_residual(draw: Draw, large: bool) -> _OperatorCase:
+    shape = _rows(draw, large)
+    batch, length, width = shape
     scale, residual = (
         draw.tensor(draw.pick(1, batch), draw.pick(1, length), width, dtype=draw.other_dtype())
         for _ in range(2)
     )
-    return OperatorCase(
+    return _OperatorCase(
         ScaledResidual(
             input=draw.tensor(*shape),
             scale=scale.expand(shape),
@@ -108,11 +118,11 @@ def _scaled_residual(draw: Draw, large: bool) -> OperatorCase:
     )
 
 
-def _linear(draw: Draw, large: bool) -> OperatorCase:
+def _linear(draw: Draw, large: bool) -> _OperatorCase:
     rows = draw.pick(50, 131) if large else draw.pick(1, 2, 3, 5, 8)
     inputs, outputs = draw.pick(7, 64, 203, 1536), draw.pick(1, 37, 96)
     narrow = draw.dtype == torch.float32 and draw.maybe("bfloat16_weight")
-    return OperatorCase(
+    return _OperatorCase(
         Linear(
             input=draw.tensor(rows, inputs),
             weight=draw.tensor(outputs, inputs, dtype=torch.bfloat16 if narrow else None, gain=0.1),
@@ -122,23 +132,28 @@ def _linear(draw: Draw, large: bool) -> OperatorCase:
     )
 
 
-def _paged_attention(draw: Draw, large: bool) -> OperatorCase:
-    """Slots that are not yet written hold NaN."""
-    block, width, dim = PagedAttention.BLOCK, 24 if large else 4, draw.pick(16, 64, 80)
+def _paged_attention(draw: Draw, large: bool) -> _OperatorCase:
+    """Draws three sequences in a shuffled KV cache, whose unwritten slots hold NaN."""
+    block = PagedAttention.BLOCK
+    blocks_per_sequence = 24 if large else 4
+    block_count = 3 * blocks_per_sequence
+    dim = draw.pick(16, 64, 80)
     key_heads, group = draw.pick((1, 1), (3, 3), (2, 7))
-    known = [draw.pick(0, 1, 15, 16, block * width - 40) for _ in range(3)]
-    new = [draw.pick(1, 1, 2, 40) for _ in known]
-    blocks = torch.tensor(draw.shapes.sample(range(3 * width), 3 * width)).view(3, width)
-    written = torch.zeros(3 * width, block, dtype=torch.bool)
-    written[blocks] = torch.arange(width * block).view(-1, block) < torch.tensor(known).view(
-        3, 1, 1
-    )
-    keys, values = torch.randn(2, 3 * width, key_heads, block, dim).where(
-        written[:, None, :, None], torch.nan
-    )
-    tokens = [(s, known[s] + i) for s in (2, 0, 1) for i in range(new[s])]
+    cached = [draw.pick(0, 1, 15, 16, block * blocks_per_sequence - 40) for _ in range(3)]
+    new = [draw.pick(1, 1, 2, 40) for _ in cached]
+    blocks = torch.tensor(draw.shapes.sample(range(block_count), block_count)).view(3, -1)
+
+    slot_positions = torch.arange(blocks_per_sequence * block).view(-1, block)
+    is_written = torch.zeros(block_count, block, dtype=torch.bool)
+    is_written[blocks] = slot_positions < torch.tensor(cached).view(3, 1, 1)
+    caches = torch.randn(2, block_count, key_heads, block, dim)
+    keys, values = caches.where(is_written[:, None, :, None], torch.nan)
+
+    tokens = []
+    for sequence in (2, 0, 1):
+        tokens += [(sequence, cached[sequence] + offset) for offset in range(new[sequence])]
     sequences, positions = draw.keep(torch.tensor(tokens, dtype=torch.int32).T.contiguous())
-    return OperatorCase(
+    return _OperatorCase(
         PagedAttention(
             input=draw.tensor(len(tokens), key_heads * group, dim),
             key=draw.tensor(len(tokens), key_heads, dim),
@@ -156,6 +171,7 @@ def _paged_attention(draw: Draw, large: bool) -> OperatorCase:
 
 
 def _image(draw: Draw, *shape: int) -> Tensor:
+    """Returns an image or a video, which is channels-last half of the time."""
     if draw.pick(False, True):
         return draw.tensor(*shape)
     batch, channels, *pixels = shape
@@ -168,19 +184,23 @@ def _group_norm(draw: Draw, batch: int, groups: int, channels: int) -> GroupNorm
     return GroupNorm(groups=groups, epsilon=1e-2, weight=weight, bias=bias)
 
 
-def _group_norm_silu(draw: Draw, large: bool) -> OperatorCase:
-    batch, groups = draw.pick(1, 2), draw.pick(1, 3) if large else draw.pick(1, 4, 13)
+def _group_norm_silu(draw: Draw, large: bool) -> _OperatorCase:
+    batch = draw.pick(1, 2)
+    groups = draw.pick(1, 3) if large else draw.pick(1, 4, 13)
     channels = groups * draw.pick(2, 3, 10)
-    x = _image(draw, batch, channels, *((47, 53) if large else draw.pick((1, 3), (5, 7), (8, 8))))
+    pixels = (47, 53) if large else draw.pick((1, 3), (5, 7), (8, 8))
+    x = _image(draw, batch, channels, *pixels)
     x += draw.pick(0.0, 30.0)  # A mean far above the spread.
     norm = _group_norm(draw, batch, groups, channels)
-    return OperatorCase(GroupNormSilu(input=x, norm=norm, dtype=draw.other_dtype()))
+    return _OperatorCase(GroupNormSilu(input=x, norm=norm, dtype=draw.other_dtype()))
 
 
-def _convolution(draw: Draw, large: bool) -> OperatorCase:
+def _convolution(draw: Draw, large: bool) -> _OperatorCase:
     batch, channels, size = draw.pick(1, 2), draw.pick(4, 12, 68), draw.pick(1, 3, 3)
     pixels = (37, 41) if large else (draw.pick(3, 8, 13), draw.pick(3, 6, 11))
-    frames, depth = ((draw.pick(1, 5),), (3,)) if draw.maybe("video") else ((), ())
+    is_video = draw.maybe("video")
+    frames = [draw.pick(1, 5)] if is_video else []
+    depth = [3] if is_video else []
     outputs = draw.pick(3, 16, 70)
     weight = draw.tensor(outputs, channels, *depth, size, size, gain=channels**-0.5)
     call = Convolution(
@@ -193,26 +213,34 @@ def _convolution(draw: Draw, large: bool) -> OperatorCase:
         upsample=draw.maybe("upsample"),
         output_scale=0.5 if draw.maybe("output_scale") else 1.0,
     )
-    if not frames and draw.maybe("group_norm"):
+    if not is_video and draw.maybe("group_norm"):
         call.norm = _group_norm(draw, batch, 2, channels)
     elif draw.maybe("rms_norm"):
         call.norm = RmsNorm(epsilon=1e-2, weight=_weight(draw, channels))
-    if frames and draw.maybe("history"):
+    if is_video and draw.maybe("history"):
         call.history = _image(draw, batch, channels, draw.pick(1, 2), *pixels)
     if draw.maybe("sample_bias"):
         call.sample_bias = draw.tensor(draw.pick(1, batch), outputs)
     if draw.maybe("residual"):
-        call.residual = _image(draw, batch, outputs, *frames, *call.shape[4:6])
-    return OperatorCase(call)
+        call.residual = _image(
+            draw, batch, outputs, *frames, *call.shape[4:6]
+        )  # The output's size.
+    return _OperatorCase(call)
 
 
-SCENARIOS: dict[str, Scenarios] = {
-    make.__name__[1:]: [
-        *((f"small {number}", partial(make, large=False)) for number in range(10)),
-        *((f"large {number}", partial(make, large=True)) for number in range(2)),
-    ]
-    for make in (
-        *(_convolution, _linear, _paged_attention),
-        *(_rms_norm, _rope, _swiglu, _scaled_residual, _group_norm_silu),
-    )
+def _scenarios(make: Callable[..., _OperatorCase]) -> list[Scenario]:
+    small = [Scenario(f"small {number}", partial(make, large=False)) for number in range(10)]
+    large = [Scenario(f"large {number}", partial(make, large=True)) for number in range(2)]
+    return small + large
+
+
+SCENARIOS = {
+    "convolution": _scenarios(_convolution),
+    "linear": _scenarios(_linear),
+    "paged_attention": _scenarios(_paged_attention),
+    "rms_norm": _scenarios(_rms_norm),
+    "rope": _scenarios(_rope),
+    "swiglu": _scenarios(_swiglu),
+    "scaled_residual": _scenarios(_scaled_residual),
+    "group_norm_silu": _scenarios(_group_norm_silu),
 }

@@ -1,146 +1,128 @@
-"""Tiny stock models with seeded weights, optimized on the device, against themselves in float32."""
+"""Checks that tiny stock models, optimized on the device, agree with themselves in float32."""
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omni_core.config.settings import resolve
 from omni_core.integrations.explain import routes
 from omni_core.integrations.optimize import optimize
 from omni_core.kernels.selection import tolerance
+from omni_core.plugin.families import family_table
+from omni_core.testing.models import ConformanceModel, ConformanceVae, Place
 from omni_core.testing.subject import Subject, expect
 
-_MIXED_BLOCKS = {
-    "down_block_types": ["DownBlock2D", "AttnDownBlock2D"],
-    "up_block_types": ["AttnUpBlock2D", "UpBlock2D"],
-}
+
+def tiny_models() -> dict[str, Callable[[], ConformanceModel]]:
+    """Returns the builders of the generic models and of the installed families', by name."""
+    builders = {"ddim": _ddim, "llama": _llama}
+    for name, entry in family_table("conformance_models").items():
+        if not isinstance(entry, ConformanceVae):
+            builders[name] = entry
+    return dict(sorted(builders.items()))
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    model: Any
-    call: Callable[[Any, Callable[[Tensor], Tensor]], Tensor]
-    """Takes the model, and what moves a tensor to its device and dtype."""
-    operators: set[str]
-    """Each must be offered to the platform's kernels for it."""
-    autocast: bool = False
-
-
-def _ddim() -> Pipeline:
-    from diffusers import DDIMScheduler, UNet2DModel
-
-    def sample(unet: Any, place: Callable[[Tensor], Tensor]) -> Tensor:
-        scheduler, x = DDIMScheduler(clip_sample=False), noise
-        scheduler.set_timesteps(3)
-        for step in scheduler.timesteps:
-            x = scheduler.step(unet(place(x), step).sample.float().cpu(), step, x).prev_sample
-        return x - noise
-
-    sizes = {"block_out_channels": [16, 64], "attention_head_dim": 64, "norm_num_groups": 2}
-    unet = UNet2DModel(**_MIXED_BLOCKS, **sizes, layers_per_block=1)
-    noise = torch.randn(1, 3, 8, 8)
-    return Pipeline(unet, sample, {"attention", "convolution", "group_norm_silu"})
-
-
-def _flux() -> Pipeline:
-    from diffusers import FluxTransformer2DModel
-
-    def step(model: Any, place: Callable[[Tensor], Tensor]) -> Any:
-        image, text, pooled, time = map(place, inputs)
-        ids = place(positions)
-        return model(image, text, pooled, time, img_ids=ids[5:], txt_ids=ids[:5]).sample
-
-    model = FluxTransformer2DModel(
-        in_channels=8,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=64,
-        num_attention_heads=2,
-        joint_attention_dim=16,
-        pooled_projection_dim=16,
-        axes_dims_rope=(16, 24, 24),
-    )
-    inputs = torch.randn(1, 16, 8), torch.randn(1, 5, 16), torch.randn(1, 16), torch.tensor([0.5])
-    positions = torch.randint(8, (21, 3)).float()
-    return Pipeline(model, step, {"attention", "rope"})
-
-
-def _h3_vae() -> Pipeline:
-    from diffusers import AutoencoderKLMiniMaxH3
-
-    def decode(vae: Any, place: Callable[[Tensor], Tensor]) -> Tensor:
-        return torch.cat([vae.decode(place(clip)).sample for clip in clips])
-
-    vae = AutoencoderKLMiniMaxH3(
-        block_out_channels=(4,) * 6,
-        layers_per_block=1,
-        norm_num_groups=2,
-        decoder_num_layers=1,
-        decoder_num_attention_heads=2,
-    )
-    for name, weight in vae.named_parameters():
-        if name.endswith(("scale1", "scale2")):  # They start at zero, which would hide the block.
-            weight.normal_(std=2.0)
-    clips = torch.randn(3, 1, 24, 7, 1, 2)
-    operators = {"attention", "rms_norm", "rope", "swiglu", "scaled_residual"}
-    return Pipeline(vae, decode, operators, autocast=True)
-
-
-def _llama() -> Pipeline:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    def continue_text(model: Any, place: Callable[[Tensor], Tensor]) -> Tensor:
-        cache, logits = None, []
-        for first, last in ((0, 19), (19, 22), (22, 23)):
-            output = model(place(tokens[:, first:last]), past_key_values=cache)
-            cache = output.past_key_values
-            logits.append(output.logits)
-        keep = place(torch.arange(23) >= torch.tensor([[0], [6]]))
-        logits.append(model(place(tokens), attention_mask=keep).logits[:, 6:])
-        return torch.cat(logits, dim=1)
-
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    sizes = {"hidden_size": 128, "intermediate_size": 32, "vocab_size": 50}
-    tokens = torch.randint(50, (2, 23))
-    model = LlamaForCausalLM(LlamaConfig(**heads, **sizes, initializer_range=0.1))
-    return Pipeline(model, continue_text, {"attention"})
-
-
-PIPELINES = {"ddim": _ddim, "flux": _flux, "h3-vae": _h3_vae, "llama": _llama}
-
-
-def check(build: Callable[[], Pipeline], subject: Subject) -> str:
+def check(build: Callable[[], ConformanceModel], subject: Subject) -> str:
+    """Checks one model, and returns the names of the kernels that it ran on."""
     torch.default_generator.manual_seed(0)
-    pipeline = build()
-    device, dtype = subject.device, getattr(torch, resolve({}, subject.record.defaults).dtype)
-    autocast = pipeline.autocast and dtype != torch.float32
-    stored = torch.float32 if autocast else dtype
-    exact = pipeline.call(pipeline.model.eval(), lambda x: x).double()
+    tiny = build()
+    device, dtype = subject.device, subject.dtype
+    autocast = tiny.autocast and dtype != torch.float32
+    weight_dtype = torch.float32 if autocast else dtype
+    exact = tiny.run(tiny.model.eval(), lambda x: x).double()
 
     def place(x: Tensor) -> Tensor:
-        return x.to(device, stored if x.is_floating_point() else x.dtype)
+        return x.to(device, weight_dtype if x.is_floating_point() else x.dtype)
 
-    def error(model: Any) -> float:
+    def relative_error(model: Any) -> float:
         with torch.autocast(device.type, dtype, enabled=autocast):
-            output = pipeline.call(model, place)
+            output = tiny.run(model, place)
         return float((output.cpu().double() - exact).norm() / exact.norm())
 
-    stock = torch.nn.Module.to(pipeline.model, device, stored)
+    stock = torch.nn.Module.to(tiny.model, device, weight_dtype)
     optimized = optimize(copy.deepcopy(stock), platform=subject.record.name)
-    ours, theirs = error(optimized), error(stock)
-    limit = 2 * theirs + tolerance(dtype) / 4
-    expect(ours <= limit, f"its relative error is {ours:.1e}, and stock's is {theirs:.1e}")
+    error, stock_error = relative_error(optimized), relative_error(stock)
+    # A narrow dtype costs the stock model accuracy too, so the bar moves with it.
+    limit = 2 * stock_error + tolerance(dtype) / 4
+    expect(error <= limit, f"its relative error is {error:.1e}, and stock's is {stock_error:.1e}")
 
-    taken = routes(optimized)
-    for route in taken:
+    routes_taken = routes(optimized)
+    for route in routes_taken:
         expect(route.kernel, f"{route.operator} was not routed: {route.refusals}")
-    for operator in pipeline.operators:
-        offered = any(route.operator == operator for route in taken)
-        expect(
-            offered or len(subject.selector.ranking(operator)) == 1, f"no {operator} was offered"
-        )
-    return ", ".join(sorted({route.kernel or "" for route in taken}))
+    offered = {route.operator for route in routes_taken}
+    implemented = {kernel.operator for kernel in subject.platform.kernels()}
+    for operator in implemented.intersection(tiny.operators):
+        expect(operator in offered, f"no {operator} was offered")
+    kernels_run = sorted({route.kernel for route in routes_taken if route.kernel})
+    subject.require_exercised(kernels_run)
+    return ", ".join(kernels_run)
+
+
+def tiny_unet() -> Any:
+    """Returns a UNet for 8 by 8 pictures, with both convolutions and attention."""
+    from diffusers import UNet2DModel
+
+    return UNet2DModel(
+        sample_size=8,
+        down_block_types=["DownBlock2D", "AttnDownBlock2D"],
+        up_block_types=["AttnUpBlock2D", "UpBlock2D"],
+        block_out_channels=[16, 64],
+        attention_head_dim=64,
+        norm_num_groups=2,
+        layers_per_block=1,
+    )
+
+
+def tiny_llama(vocab_size: int) -> Any:
+    """Returns a one-layer language model whose two query heads share a key head."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        num_hidden_layers=1,
+        hidden_size=128,
+        intermediate_size=32,
+        vocab_size=vocab_size,
+        initializer_range=0.1,
+    )
+    return LlamaForCausalLM(config)
+
+
+def _ddim() -> ConformanceModel:
+    from diffusers import DDIMScheduler
+
+    model = tiny_unet()
+    noise = torch.randn(1, 3, 8, 8)
+
+    def denoise(unet: Any, place: Place) -> Tensor:
+        scheduler = DDIMScheduler(clip_sample=False)
+        scheduler.set_timesteps(3)
+        x = noise
+        for timestep in scheduler.timesteps:
+            prediction = unet(place(x), timestep).sample.float().cpu()
+            x = scheduler.step(prediction, timestep, x).prev_sample
+        return x - noise
+
+    operators = {"attention", "convolution", "group_norm_silu"}
+    return ConformanceModel(model=model, run=denoise, operators=operators)
+
+
+def _llama() -> ConformanceModel:
+    vocab_size, length, padding = 50, 23, 6
+    tokens = torch.randint(vocab_size, (2, length))
+
+    def continue_text(model: Any, place: Place) -> Tensor:
+        cache, logits = None, []
+        for new_tokens in tokens.split([19, 3, 1], dim=1):  # A prefill, a chunk and a decode.
+            output = model(place(new_tokens), past_key_values=cache)
+            cache = output.past_key_values
+            logits.append(output.logits)
+        second_is_padded = place(torch.arange(length) >= torch.tensor([[0], [padding]]))
+        logits.append(model(place(tokens), attention_mask=second_is_padded).logits[:, padding:])
+        return torch.cat(logits, dim=1)
+
+    model = tiny_llama(vocab_size)
+    return ConformanceModel(model=model, run=continue_text, operators={"attention"})

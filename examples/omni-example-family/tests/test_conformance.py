@@ -1,0 +1,5 @@
+from omni_core.testing import FamilyConformance
+
+
+class TestSwirl(FamilyConformance):
+    family = "swirl"

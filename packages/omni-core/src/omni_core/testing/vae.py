@@ -1,0 +1,137 @@
+"""Cases for the VAE operators, and a check of their kernels under the tiler."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_core.api import Problem
+from omni_core.api.vae import VaeDecode, VaeEncode
+from omni_core.integrations.explain import routes
+from omni_core.integrations.optimize import optimize
+from omni_core.kernels.selection import Choice, Selector, difference
+from omni_core.kernels.vae import running_vae_call, vae_problem
+from omni_core.plugin.families import family_table
+from omni_core.testing.case import Draw, Scenario
+from omni_core.testing.models import ConformanceVae
+from omni_core.testing.subject import Subject, counted, expect
+
+OPERATORS = ("vae_decode", "vae_encode")
+
+_TILING = {"tile": 32, "overlap": 8}
+_TILED_INPUT_SHAPES = {"vae_decode": (1, 4, 21, 27), "vae_encode": (1, 3, 42, 54)}
+"""Each is a few tiles across, with partial ones at the edges."""
+
+
+def _image_vae() -> Any:
+    from diffusers import AutoencoderKL
+
+    return AutoencoderKL(
+        block_out_channels=[8, 16],
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        norm_num_groups=2,
+    )
+
+
+def _audio_vae() -> Any:
+    from diffusers import AutoencoderOobleck
+
+    return AutoencoderOobleck(
+        encoder_hidden_size=8,
+        downsampling_ratios=[2, 2],
+        channel_multiples=[1, 2],
+        decoder_channels=8,
+        decoder_input_channels=4,
+    )
+
+
+_GENERIC_VAES = {
+    "image": ConformanceVae(
+        build=_image_vae,
+        latent_shapes=[(4, 8, 8), (4, 5, 11)],
+        pixel_shapes=[(3, 16, 16), (3, 10, 22)],
+    ),
+    "audio": ConformanceVae(build=_audio_vae, latent_shapes=[(4, 13)], pixel_shapes=[(2, 52)]),
+}
+
+
+def tiny_vaes() -> dict[str, ConformanceVae]:
+    """Returns the generic VAEs and those of the installed families, by name."""
+    models = family_table("conformance_models").items()
+    return _GENERIC_VAES | {name: vae for name, vae in models if isinstance(vae, ConformanceVae)}
+
+
+def scenarios(operator: str) -> list[Scenario]:
+    """Returns a scenario for each shape of input of each tiny VAE."""
+    all_scenarios = []
+    for name, vae in tiny_vaes().items():
+        for shape in vae.latent_shapes if operator == "vae_decode" else vae.pixel_shapes:
+            all_scenarios.append(Scenario(name, partial(_draw_case, operator, vae, shape)))
+    return all_scenarios
+
+
+def check_tiled(operator: str, subject: Subject) -> str:
+    """Checks that an image VAE gives the same result in tiles on this backend as on torch alone."""
+    torch.default_generator.manual_seed(0)
+    stock = _seeded(_GENERIC_VAES["image"], subject.dtype)
+    x = torch.randn(_TILED_INPUT_SHAPES[operator]).to(subject.dtype)
+    on_torch = optimize(copy.deepcopy(stock).float(), platform="reference", vae_tiling=_TILING)
+    expected = _run_vae(operator, on_torch, x.float()).to(subject.dtype)
+
+    tiled = optimize(stock.to(subject.device), platform=subject.record.name, vae_tiling=_TILING)
+    fault = difference(_run_vae(operator, tiled, x.to(subject.device)).cpu(), expected, operator)
+    expect(not fault, f"the tiled result {fault}")
+    tiles = {route: count for route, count in routes(tiled).items() if route.operator == operator}
+    kernels_run = sorted({route.kernel for route in tiles if route.kernel})
+    subject.require_exercised(kernels_run)
+    return f"{counted(sum(tiles.values()), 'tile')} on {', '.join(kernels_run)}"
+
+
+@dataclass
+class _VaeCase:
+    operator: str
+    vae: Any
+    input: Tensor
+
+    def problem(self) -> Problem:
+        return vae_problem(self._call())
+
+    def run(self, selector: Selector, kernel: str | None) -> tuple[Tensor, Choice]:
+        with running_vae_call():
+            return selector.run(self.problem(), kernel, lambda _: self._call())
+
+    def expected(self) -> tuple[Tensor, torch.dtype]:
+        exact_vae = torch.nn.Module.to(copy.deepcopy(self.vae), "cpu", torch.float64)
+        return _run_vae(self.operator, exact_vae, self.input.cpu().double()), self.input.dtype
+
+    def _call(self) -> VaeDecode | VaeEncode:
+        stock = partial(_run_vae, self.operator, self.vae)
+        if self.operator == "vae_decode":
+            return VaeDecode(vae=self.vae, latents=self.input, stock=stock)
+        return VaeEncode(vae=self.vae, pixels=self.input, stock=stock)
+
+
+def _draw_case(operator: str, vae: ConformanceVae, shape: tuple[int, ...], draw: Draw) -> _VaeCase:
+    model = _seeded(vae, draw.dtype).to(draw.device)
+    draw.inputs.extend(model.parameters())
+    return _VaeCase(operator, model, draw.tensor(draw.pick(2, 3), *shape))
+
+
+def _seeded(vae: ConformanceVae, dtype: torch.dtype) -> Any:
+    model = vae.build().eval()
+    for weight in model.parameters():
+        if weight.squeeze().dim() <= 1:  # Norms start as the identity, which hides a dropped one.
+            weight.data += 0.1 * torch.randn_like(weight)
+    return torch.nn.Module.to(model, dtype)  # diffusers' own `to` warns about a cast.
+
+
+def _run_vae(operator: str, vae: Any, x: Tensor) -> Tensor:
+    if operator == "vae_decode":
+        pixels: Tensor = vae.decode(x).sample
+        return pixels
+    moments: Tensor = vae.encode(x).latent_dist.parameters
+    return moments
