@@ -1,4 +1,4 @@
-"""The revisions of a model in Hugging Face's cache, whose layout other libraries share."""
+"""Finds a model's revisions in Hugging Face's cache, whose layout other libraries share."""
 
 import re
 import uuid
@@ -10,18 +10,19 @@ COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def snapshot_folder(model: str, commit: str) -> Path:
+    """Returns where the files of one commit are cached, or would be."""
     return _model_folder(model) / "snapshots" / commit
 
 
 def cached_commit(model: str, revision: str | None) -> str | None:
-    """The commit that a revision meant when the hub was last asked."""
+    """Returns the commit that a revision meant when the hub was last asked."""
     if revision and COMMIT.fullmatch(revision):
         return revision
     return _refs(model).get(revision or MAIN)
 
 
 def cached_snapshots(model: str, revision: str | None) -> list[Path]:
-    """The folders that may serve a revision without the hub, the best first.
+    """Returns the folders that may serve a revision without the hub, the best first.
 
     A revision that was asked for has no stand-in. Otherwise earlier states of the main branch
     follow its latest, of which `omni plan` or a cut download may have left only a part.
@@ -29,8 +30,9 @@ def cached_snapshots(model: str, revision: str | None) -> list[Path]:
     latest = cached_commit(model, revision)
     folders = [snapshot_folder(model, latest)] if latest else []
     if revision is None:
-        named = set(_refs(model).values())
-        earlier = [f for f in _model_folder(model).glob("snapshots/*") if f.name not in named]
+        named_commits = set(_refs(model).values())
+        snapshots = _model_folder(model).glob("snapshots/*")
+        earlier = [folder for folder in snapshots if folder.name not in named_commits]
         folders += sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)
     return [folder for folder in folders if folder.is_dir()]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,19 +12,24 @@ from torch import nn
 from omni_core.api import InputError
 from omni_core.checkpoints.errors import MissingFileError
 from omni_core.checkpoints.repository import Repository, join
+from omni_core.internals.loading import ignored_tensor_patterns
 from omni_core.plugin.errors import summarize
 
 _WHOLE_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.txt", ".model", ".tiktoken")
 _VOCABULARY_PAIR = ("vocab.json", "merges.txt")
 _PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+_LISTS_SHOWN = 4
 
 
 def check_vocabulary(repository: Repository, subfolder: str, class_name: str = "") -> None:
-    """Without its files, transformers makes a tokenizer that reads every word as unknown."""
+    """Refuses a tokenizer whose vocabulary files are missing.
+
+    Without them, transformers makes a tokenizer that reads every word as unknown.
+    """
     import transformers
 
     present = {PurePosixPath(name).name for name in repository.files(subfolder)}
-    if any(name.endswith(_WHOLE_VOCABULARIES) for name in present if name[0] != "."):
+    if any(name.endswith(_WHOLE_VOCABULARIES) for name in present if not name.startswith(".")):
         return
     if present.issuperset(_VOCABULARY_PAIR):
         return
@@ -49,9 +54,9 @@ def check_vocabulary(repository: Repository, subfolder: str, class_name: str = "
     )
 
 
-def check_quantization(where: str, stated: Mapping[str, Any] | None, is_transformers: bool) -> None:
+def check_quantization(where: str, config: Mapping[str, Any] | None, is_transformers: bool) -> None:
     """Refuses a `quantization_config` that the model's library cannot honour on this machine."""
-    if not stated:
+    if not config:
         return
     try:
         if is_transformers:
@@ -62,11 +67,12 @@ def check_quantization(where: str, stated: Mapping[str, Any] | None, is_transfor
         else:
             from diffusers.quantizers.auto import DiffusersAutoQuantizer
 
-            quantizers, options = DiffusersAutoQuantizer, {"torch_dtype": None}
-        quantizer = quantizers.from_config(deepcopy(dict(stated)), pre_quantized=True)
+            quantizers = DiffusersAutoQuantizer
+            options = {"torch_dtype": None}
+        quantizer = quantizers.from_config(deepcopy(dict(config)), pre_quantized=True)
         quantizer.validate_environment(device_map=None, **options)
     except Exception as error:
-        method = stated.get("quant_method") or "a method that it does not name"
+        method = config.get("quant_method") or "a method that it does not name"
         raise InputError(
             f"{where} is quantized with {method}, which cannot be loaded here "
             f"({summarize(error)}). Install what it needs, or choose an unquantized checkpoint."
@@ -74,7 +80,10 @@ def check_quantization(where: str, stated: Mapping[str, Any] | None, is_transfor
 
 
 def check_loaded(where: str, model: nn.Module, report: Mapping[str, Any]) -> None:
-    """Judges the report of `from_pretrained`, which fills missing tensors with noise."""
+    """Refuses a model for which `from_pretrained` reports missing tensors or surplus layers.
+
+    The libraries fill missing tensors with noise, and only warn.
+    """
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"The weights in {where} lack {len(missing)} of the model's tensors, such as "
@@ -90,29 +99,35 @@ def check_layers(where: str, model: nn.Module, tensor_names: Iterable[str]) -> N
     """
     lengths = _list_lengths(model)
     surplus: dict[str, set[int]] = defaultdict(set)
-    known_extras = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ignored = ignored_tensor_patterns(model)
     for name in tensor_names:
-        parts = name.split(".")
-        for position, part in enumerate(parts):
-            if part.isdecimal():
-                layers = ".".join(parts[:position])
-                is_past_end = layers in lengths and int(part) >= lengths[layers]
-                if is_past_end and not any(re.search(extra, name) for extra in known_extras):
-                    surplus[layers].add(int(part))
-    if surplus:
-        named = [
-            f"{layers}.{min(found)}" + (f" to {layers}.{max(found)}" if len(found) > 1 else "")
-            for layers, found in sorted(surplus.items())
-        ]
-        more = f", and {len(named) - 4} more" if len(named) > 4 else ""
-        raise InputError(
-            f"The weights in {where} have layers that its config.json leaves out: "
-            f"{', '.join(named[:4])}{more}. Use the config.json that belongs with them."
-        )
+        for list_name, index in _list_positions(name):
+            is_past_end = list_name in lengths and index >= lengths[list_name]
+            if is_past_end and not any(re.search(pattern, name) for pattern in ignored):
+                surplus[list_name].add(index)
+    if not surplus:
+        return
+    ranges = []
+    for list_name, indices in sorted(surplus.items()):
+        first, last = f"{list_name}.{min(indices)}", f"{list_name}.{max(indices)}"
+        ranges.append(first if first == last else f"{first} to {last}")
+    more = f", and {len(ranges) - _LISTS_SHOWN} more" if len(ranges) > _LISTS_SHOWN else ""
+    raise InputError(
+        f"The weights in {where} have layers that its config.json leaves out: "
+        f"{', '.join(ranges[:_LISTS_SHOWN])}{more}. Use the config.json that belongs with them."
+    )
+
+
+def _list_positions(tensor_name: str) -> Iterator[tuple[str, int]]:
+    """Yields the name of each list that a tensor is in, and its index there."""
+    levels = tensor_name.split(".")
+    for depth, level in enumerate(levels):
+        if level.isdecimal():
+            yield ".".join(levels[:depth]), int(level)
 
 
 def _list_lengths(model: nn.Module) -> dict[str, int]:
-    """How many layers each list may have in a checkpoint, by every name that it may have there."""
+    """Returns how many layers each list may have in a checkpoint, by each name it may have."""
     base = getattr(model, "base_model_prefix", "")
     extra = _prediction_layers(getattr(model, "config", None))
     lengths = {}
@@ -127,7 +142,7 @@ def _list_lengths(model: nn.Module) -> dict[str, int]:
 
 
 def _prediction_layers(config: Any) -> int:
-    """Multi-token prediction layers are stored after the model's own, and are not run."""
+    """Counts the multi-token prediction layers, which follow the model's own and are not run."""
     if not hasattr(config, "get_text_config"):
         return 0
     configs = (config, config.get_text_config())

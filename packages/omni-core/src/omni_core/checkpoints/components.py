@@ -1,4 +1,4 @@
-"""The components of a diffusers pipeline: their classes, their checks and their files."""
+"""Finds the class and the files of each component of a diffusers pipeline, and checks them."""
 
 import importlib
 import inspect
@@ -26,7 +26,7 @@ _OTHER_FRAMEWORKS = (".msgpack", ".h5")
 
 @dataclass(frozen=True)
 class Component:
-    """One entry of model_index.json."""
+    """A Component is one entry of model_index.json, such as a VAE or a tokenizer."""
 
     repository: Repository
     name: str
@@ -47,11 +47,11 @@ class Component:
 
     @property
     def model_class(self) -> Any:
-        """None for what the pipeline loads by itself, such as a scheduler or a tokenizer."""
-        kind = self._stated_class()
+        """Its class if omni loads it, or None if the pipeline does, as for a scheduler."""
+        named_class = self._named_class()
         # Containers, such as MultiControlNetModel, have loaders of their own.
-        loader = getattr(getattr(kind, "from_pretrained", None), "__qualname__", "")
-        return kind if loader.startswith(("ModelMixin.", "PreTrainedModel.")) else None
+        loader = getattr(getattr(named_class, "from_pretrained", None), "__qualname__", "")
+        return named_class if loader.startswith(("ModelMixin.", "PreTrainedModel.")) else None
 
     def check_class(self) -> None:
         """Refuses a model that has no configuration, or whose class its library lacks."""
@@ -62,27 +62,28 @@ class Component:
                     f"{repository.name} lacks its folder {self.name!r}. Download or copy it again."
                 )
             repository.read_json(join(self.home, "config.json"))
-        elif self.library in _LIBRARIES and self._has_weights() and not self._stated_class():
+        elif self.library in _LIBRARIES and self._has_weights() and not self._named_class():
             raise unknown_class(repository.name, self.library, self.class_name)
 
     def check_vocabulary(self) -> None:
+        """Refuses a tokenizer, or a processor that has one, whose vocabulary is missing."""
+        is_processor = self.class_name.endswith("Processor")
         if "Tokenizer" in self.class_name and not (self.model_class or self._has_weights()):
             check_vocabulary(self.repository, self.home, self.class_name)
-        elif self.class_name.endswith("Processor") and self.repository.has(
-            f"{self.name}/tokenizer_config.json"
-        ):
+        elif is_processor and self.repository.has(f"{self.name}/tokenizer_config.json"):
             check_vocabulary(self.repository, self.name)
 
     def weights(self, settings: Settings) -> Weights | None:
-        if kind := self.model_class:
-            stems = TRANSFORMERS if is_transformers_class(kind) else DIFFUSERS
+        """Returns the weight files that it will load, or None if it has none."""
+        if model_class := self.model_class:
+            stems = TRANSFORMERS if is_transformers_class(model_class) else DIFFUSERS
             return choose_weights(self.repository, self.home, settings, stems)
         if self._has_weights():
             return choose_weights(self.repository, self.home, settings)
         return None
 
     def other_files(self, settings: Settings) -> list[str]:
-        """All that it may read, if it loads itself from files whose names we do not know."""
+        """Returns all that it may read, if it loads itself from files of unknown names."""
         names = self.repository.files(self.name, recursive=True)
         unwanted = [*_OTHER_FRAMEWORKS]
         if not settings.trust_remote_code:
@@ -100,7 +101,7 @@ class Component:
     def _has_weights(self) -> bool:
         return bool(self.home and available_weights(self.repository, self.home))
 
-    def _stated_class(self) -> Any:
+    def _named_class(self) -> Any:
         from diffusers import pipelines
 
         if self.library in _LIBRARIES:
@@ -111,18 +112,19 @@ class Component:
 def components_of(
     repository: Repository, index: Mapping[str, Any], pipeline_class: Any
 ) -> list[Component]:
-    # An index may also list parts for other libraries, such as Cosmos3's vision encoder.
-    taken = inspect.signature(pipeline_class).parameters if pipeline_class else index
-    return [
-        Component(repository, name, str(entry[0]), str(entry[1]))
-        for name, entry in index.items()
-        if name in taken and not name.startswith("_")
-        if isinstance(entry, list) and len(entry) == 2 and entry[0]
-    ]
+    """Returns the components that the index lists and the pipeline takes."""
+    # An index may also list parts that only other libraries use.
+    accepted = inspect.signature(pipeline_class).parameters if pipeline_class else index
+    components = []
+    for name, entry in index.items():
+        is_library_and_class = isinstance(entry, list) and len(entry) == 2 and entry[0]
+        if is_library_and_class and name in accepted and not name.startswith("_"):
+            components.append(Component(repository, name, str(entry[0]), str(entry[1])))
+    return components
 
 
 def is_outline(repository: Repository, homes: Iterable[str]) -> bool:
-    """Whether it is a folder of configurations with no weights, which is enough for planning."""
+    """Returns whether it is a folder of configurations without weights, as planning may use."""
     if repository.listing is not None:
         return False
     names = (name for home in homes for name in repository.files(home))
@@ -130,6 +132,7 @@ def is_outline(repository: Repository, homes: Iterable[str]) -> bool:
 
 
 def unknown_class(model: str, library: str, name: str) -> InputError:
+    """Returns the error for a model that names a class which its library lacks."""
     return InputError(
         f"Could not load {model!r}: the installed {library} has no {name}. Upgrade {library}, or "
         "choose another model."

@@ -1,4 +1,4 @@
-"""The ways in which getting a model's files can fail, which callers must tell apart."""
+"""Names the ways in which getting a model's files can fail, which callers must tell apart."""
 
 from omni_core.plugin.errors import InputError, OmniError
 

@@ -57,12 +57,14 @@ def open_model(model: str, revision: str | None, read: Callable[[Repository], T]
 
 
 def local_folder(model: str) -> Path | None:
+    """Returns the folder that `model` names, or None if it names none."""
     # Path's own methods raise for an unknown user, and for a name that is too long.
     path = os.path.expanduser(model)  # noqa: PTH111
     return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
 
 
 def is_model_id(model: str) -> bool:
+    """Returns whether `model` has the form of a Hugging Face id, and names no local file."""
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
@@ -73,7 +75,10 @@ def is_model_id(model: str) -> bool:
 
 
 def refuse_revision(path: str, revision: str | None) -> None:
-    """A local model has only one state. A snapshot of the cache is named after its commit."""
+    """Refuses a `revision` for a model on this disk, which has only one state.
+
+    The folder's own name is accepted, since a snapshot of the cache is named after its commit.
+    """
     if revision not in (None, cache.MAIN, Path(path).name):
         raise InputError(
             f"{path!r} is on this disk, so it has no revision {revision!r}. Remove `revision`, or "
@@ -82,6 +87,7 @@ def refuse_revision(path: str, revision: str | None) -> None:
 
 
 def _open_by_id(model: str, revision: str | None, read: Callable[[Repository], T]) -> T:
+    """Reads the hub's latest state of a revision, or failing that, the best one in the cache."""
     from omni_core.checkpoints import hub
 
     snapshots = cache.cached_snapshots(model, revision)
@@ -90,9 +96,10 @@ def _open_by_id(model: str, revision: str | None, read: Callable[[Repository], T
         listed = _ask_briefly(model, revision) if snapshots else _ask_patiently(model, revision)
         return _read_listed(listed, revision, read)
     except (HubError, NoAccessError) as error:
-        failure = error
-    latest = listed.folder.name if listed else cache.cached_commit(model, revision)
-    if listed and revision:
+        hub_failure = error
+
+    latest_commit = listed.folder.name if listed else cache.cached_commit(model, revision)
+    if listed and revision:  # The hub said what the revision means, so no other commit will do.
         snapshots = [listed.folder]
     for snapshot in snapshots:
         if listed and snapshot == listed.folder and _lacks_defaults(listed):
@@ -101,18 +108,20 @@ def _open_by_id(model: str, revision: str | None, read: Callable[[Repository], T
             result = read(Repository(model, snapshot, is_partial=True))
         except MissingFileError:
             continue
-        if snapshot.name != latest:
+        if snapshot.name != latest_commit:
             log.warning(
                 "The latest %s is not downloaded, so revision %.7s is used.", model, snapshot.name
             )
         return result
-    if snapshots and isinstance(failure, hub.HubTimeoutError):
+
+    # The hub was given little time because of a cache that has now proved too small.
+    if snapshots and isinstance(hub_failure, hub.HubTimeoutError):
         return _read_listed(_ask_patiently(model, revision), revision, read)
-    raise failure
+    raise hub_failure
 
 
 def _lacks_defaults(listed: Repository) -> bool:
-    """Whether the hub has a file that the cache lacks, and that a loader would do without."""
+    """Returns whether the cache lacks a file that a loader would silently do without."""
     return any(
         _sets_defaults(listed, name) and not (listed.folder / name).is_file()
         for name in listed.listing or ()
@@ -120,7 +129,10 @@ def _lacks_defaults(listed: Repository) -> bool:
 
 
 def _sets_defaults(listed: Repository, name: str) -> bool:
-    """False for files that go unread, since a cache that another library filled lacks those."""
+    """Returns whether a file would be read for its defaults.
+
+    One that goes unread does not count, since a cache that another library filled lacks those.
+    """
     path = listed.folder / name
     if listed.has("model_index.json") and ("/" not in name or path.stem == "generation_config"):
         return False

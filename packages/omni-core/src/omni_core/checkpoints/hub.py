@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _PARALLEL_DOWNLOADS = 8
 _ABANDONED_SECONDS = 60
-"""When a question that nobody waits for any longer is dropped."""
+"""How long a request to the hub may go on after its caller has stopped waiting."""
 
 
 class HubTimeoutError(HubError):
@@ -117,7 +117,7 @@ def _status(error: BaseException) -> int | None:
 
 
 def _in_background(function: Callable[[], T]) -> "Future[T]":
-    """Runs on a daemon thread. An executor's thread would keep the process alive after Ctrl-C."""
+    """Runs a function on a daemon thread. An executor's would keep the process after Ctrl-C."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,6 +1,5 @@
 """Finds, checks and downloads a diffusers checkpoint, and loads it or says what is wrong."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,15 +11,17 @@ import torch
 from torch import nn
 
 from omni_core.api import InputError
-from omni_core.checkpoints.checks import check_layers, check_loaded, check_quantization
+from omni_core.checkpoints.checks import check_layers, check_quantization
 from omni_core.checkpoints.components import Component, components_of, is_outline, unknown_class
 from omni_core.checkpoints.errors import CODE_REMEDY, MissingFileError
 from omni_core.checkpoints.find import open_model
-from omni_core.checkpoints.pretrained import explaining_failures
+from omni_core.checkpoints.pretrained import explaining_failures, load_checked
 from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.checkpoints.skeleton import Stored
 from omni_core.checkpoints.weights import Weights, require_variant
 from omni_core.config.settings import Settings
+from omni_core.internals.loading import PIPELINE_CLASS_KEY, loads_connected_pipelines
+from omni_core.internals.pipeline_source import supports_bfloat16
 
 INDEX = "model_index.json"
 
@@ -29,18 +30,18 @@ _RENAMED = {"Cosmos3OmniDiffusersPipeline": "Cosmos3OmniPipeline"}
 
 
 def pipeline_class(index: Mapping[str, Any]) -> Any:
-    """None unless it is one of diffusers' own."""
+    """Returns the class that a model_index.json names, or None unless diffusers has it."""
     import diffusers
 
-    name = str(index.get("_class_name"))
-    kind = getattr(diffusers, _RENAMED.get(name, name), None)
-    is_pipeline = isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)
-    return kind if is_pipeline else None
+    name = str(index.get(PIPELINE_CLASS_KEY))
+    named = getattr(diffusers, _RENAMED.get(name, name), None)
+    is_pipeline = isinstance(named, type) and issubclass(named, diffusers.DiffusionPipeline)
+    return named if is_pipeline else None
 
 
 def check_extras(index: Mapping[str, Any]) -> None:
-    """Before the weights are downloaded. diffusers would find out after loading them."""
-    name = str(index.get("_class_name"))
+    """Refuses a pipeline that needs a missing package, which diffusers finds out after loading."""
+    name = str(index.get(PIPELINE_CLASS_KEY))
     guarded = name.startswith("Cosmos") and index.get("enable_safety_checker", True)
     guarded = guarded and index.get("safety_checker") in (None, [None, None])
     for is_needed, module, extra in (
@@ -52,13 +53,15 @@ def check_extras(index: Mapping[str, Any]) -> None:
 
 
 class Checkpoint:
-    """Opening one reads its configurations and headers, and no weight.
+    """A Checkpoint is a diffusers pipeline on disk or on the hub, checked and ready to load.
 
-    Without `weights` it downloads none either, and is good only for planning.
+    Opening one downloads it, and reads its configurations and headers, but no weight. Without
+    `weights` it downloads none either, and is good only for planning.
     """
 
     def __init__(self, model: str, settings: Settings, weights: bool = True) -> None:
-        self.name, self._settings = model, settings
+        self.name = model
+        self._settings = settings
         open_model(model, settings.revision, partial(self._read, wants_weights=weights))
 
     def _read(self, repository: Repository, wants_weights: bool) -> None:
@@ -75,7 +78,7 @@ class Checkpoint:
         homes = {component.home for component in components}
         for home in sorted(homes | {""} if settings.trust_remote_code else homes):
             repository.download_metadata(home, with_code=settings.trust_remote_code)
-        if getattr(self.pipeline_class, "_load_connected_pipes", False):
+        if loads_connected_pipelines(self.pipeline_class):
             repository.download(["README.md"])  # It names the other half of a combined pipeline.
         for component in components:
             component.check_class()
@@ -83,16 +86,27 @@ class Checkpoint:
         if wants_weights or not is_outline(repository, homes):
             chosen = _choose_weights(repository, components, settings)
 
-        self._describe(components, chosen)
+        self._record_components(components, chosen)
         if wants_weights:
             self.check_quantization()
-            for component in components:
-                if component.name not in chosen:
-                    repository.download(component.other_files(settings))
-            repository.download(name for each in chosen.values() for name in each.file_names())
-            self._describe(components, chosen)
+            self._download_weights(repository, components, chosen, settings)
+            self._record_components(components, chosen)
 
-    def _describe(self, components: list[Component], chosen: Mapping[str, Weights]) -> None:
+    @staticmethod
+    def _download_weights(
+        repository: Repository,
+        components: list[Component],
+        chosen: Mapping[str, Weights],
+        settings: Settings,
+    ) -> None:
+        for component in components:
+            if component.name not in chosen:
+                repository.download(component.other_files(settings))
+        repository.download(name for weights in chosen.values() for name in weights.file_names())
+
+    def _record_components(
+        self, components: list[Component], chosen: Mapping[str, Weights]
+    ) -> None:
         """Records each component with those of its weights that are on this disk."""
         self.models: dict[str, Stored] = {}
         self.others: list[Path] = []
@@ -101,9 +115,9 @@ class Checkpoint:
         for component in components:
             weights = chosen.get(component.name)
             files = weights.files_at_hand() if weights else []
-            if kind := component.model_class:
+            if model_class := component.model_class:
                 home = self.folder / component.home
-                self.models[component.name] = Stored(kind, home, files, weights)
+                self.models[component.name] = Stored(model_class, home, files, weights)
             elif weights:
                 self.others += files
                 self._others_variant = self._others_variant or weights.variant
@@ -117,16 +131,19 @@ class Checkpoint:
 
     @cached_property
     def skeletons(self) -> dict[str, nn.Module]:
-        built = {}
+        """Its models on the meta device, less any that their configuration does not describe."""
+        skeletons = {}
         for name, stored in self.models.items():
-            if (skeleton := stored.skeleton(self.dtype)) is not None:
-                if stored.weights:
-                    check_layers(str(stored.home), skeleton, stored.weights.tensor_names())
-                built[name] = skeleton
-        return built
+            skeleton = stored.skeleton(self.dtype)
+            if skeleton is None:
+                continue
+            if stored.weights:
+                check_layers(str(stored.home), skeleton, stored.weights.tensor_names())
+            skeletons[name] = skeleton
+        return skeletons
 
     def load(self, defer_casts: bool = False) -> Any:
-        """With `defer_casts`, weights stay in their files until a strategy places them."""
+        """Loads the pipeline. With `defer_casts`, weights stay in their files until placed."""
         from diffusers import DiffusionPipeline
 
         skeletons = self.skeletons if defer_casts else {}
@@ -135,7 +152,7 @@ class Checkpoint:
                 name: load_model(stored, skeletons.get(name), self.dtype)
                 for name, stored in self.models.items()
             }
-            # The base class would load optional components again, such as Wan's transformer.
+            # The base class would load optional components again, such as a second denoiser.
             return (self.pipeline_class or DiffusionPipeline).from_pretrained(
                 str(self.folder),
                 trust_remote_code=self._settings.trust_remote_code,
@@ -147,15 +164,12 @@ class Checkpoint:
 
 
 def load_model(stored: Stored, skeleton: nn.Module | None, dtype: torch.dtype) -> Any:
-    """The pipeline's own loader would fill missing tensors with noise, and only warn."""
+    """Loads one component. Given its skeleton, it defers the casts to `dtype` where it can."""
     assert stored.weights is not None
     defers = skeleton is not None and stored.dtype != dtype and stored.can_defer_casts(skeleton)
     dtype_key = "dtype" if stored.is_transformers else "torch_dtype"
-    options = {dtype_key: stored.dtype if defers else dtype, **stored.weights.loader_options}
-    model, report = stored.kind.from_pretrained(
-        str(stored.home), output_loading_info=True, **options
-    )
-    check_loaded(str(stored.home), model, report)
+    options = {dtype_key: stored.dtype if defers else dtype}
+    model = load_checked(stored.kind.from_pretrained, stored.home, stored.weights, **options)
     if defers:
         stored.defer_casts(model, skeleton)
     return model
@@ -168,7 +182,7 @@ def _read_index(repository: Repository) -> dict[str, Any]:
             "pipeline."
         )
     index = repository.read_json(INDEX)
-    if "_class_name" not in index:
+    if PIPELINE_CLASS_KEY not in index:
         raise InputError(
             f"{repository.folder / INDEX} is damaged (it names no pipeline class). Download or "
             "copy it again."
@@ -182,16 +196,16 @@ def _check_code(
     """Refuses code that is not trusted, and a pipeline that diffusers lacks."""
     import diffusers
 
-    name = index["_class_name"]
+    name = index[PIPELINE_CLASS_KEY]
     foreign = [component.library for component in components if component.is_foreign]
     if not isinstance(name, str):
         foreign.append(str(name))
     if foreign and not settings.trust_remote_code:
         raise InputError(f"{model!r} runs code of its own ({', '.join(foreign)}). {CODE_REMEDY}")
-    if isinstance(name, str) and not hasattr(
-        diffusers, _RENAMED.get(name, name).removeprefix("Flax")
-    ):
-        raise unknown_class(model, "diffusers", name)
+    if isinstance(name, str):
+        class_name = _RENAMED.get(name, name).removeprefix("Flax")
+        if not hasattr(diffusers, class_name):
+            raise unknown_class(model, "diffusers", name)
 
 
 def _choose_weights(
@@ -206,12 +220,13 @@ def _choose_weights(
     return chosen
 
 
-def _dtype(kind: Any, settings: Settings) -> torch.dtype:
-    """Some pipelines hand their last tensor straight to numpy, which has no bfloat16."""
-    source = inspect.getsource(kind.__call__) if kind and settings.dtype == "bfloat16" else ""
-    if ".numpy()" not in source or ".float()" in source:
-        dtype: torch.dtype = getattr(torch, settings.dtype)
+def _dtype(pipeline_class: Any, settings: Settings) -> torch.dtype:
+    """Returns the settings' dtype, or float32 if a default of bfloat16 would not run."""
+    dtype: torch.dtype = getattr(torch, settings.dtype)
+    if dtype != torch.bfloat16 or pipeline_class is None or supports_bfloat16(pipeline_class):
         return dtype
     if settings.was_given("dtype"):
-        raise InputError(f"{kind.__name__} cannot run in bfloat16. Choose float32 or float16.")
+        raise InputError(
+            f"{pipeline_class.__name__} cannot run in bfloat16. Choose float32 or float16."
+        )
     return torch.float32

@@ -1,6 +1,6 @@
-"""Downloads and loads a checkpoint that is laid out as transformers saves one."""
+"""Loads a checkpoint through its library's `from_pretrained`, and explains what goes wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,41 +17,63 @@ from omni_core.plugin.errors import summarize
 
 
 def find_weights(repository: Repository, settings: Settings) -> Weights:
-    """The weights of a repository that holds one model. They are not downloaded yet."""
+    """Returns the weights of a repository that holds one model. It does not download them."""
     weights = choose_weights(repository, "", settings, TRANSFORMERS)
     require_variant(repository, [""], settings.variant)
-    weights.file_names()
+    weights.file_names()  # This refuses an index that lacks a shard.
     return weights
 
 
 def check_stated_quantization(repository: Repository) -> None:
+    """Refuses a transformers model that is quantized in a way that this machine cannot load."""
     config = repository.read_json("config.json")
-    stated = config.get("quantization_config")
-    stated = stated or (config.get("text_config") or {}).get("quantization_config")
-    check_quantization(repository.name, stated, is_transformers=True)
+    text_config = config.get("text_config") or {}
+    quantization = config.get("quantization_config") or text_config.get("quantization_config")
+    check_quantization(repository.name, quantization, is_transformers=True)
+
+
+def read_config(name: str, folder: Path, trust_remote_code: bool) -> Any:
+    """Returns the transformers configuration in a folder. Messages call the model `name`."""
+    from transformers import AutoConfig
+
+    with explaining_failures(name):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def load_checked(
+    from_pretrained: Callable[..., Any], folder: Path, weights: Weights, **options: Any
+) -> Any:
+    """Loads exactly these weights through a library's loader, and refuses them unless they fit.
+
+    Left to themselves, the libraries fill missing tensors with noise, and only warn.
+    """
+    model, report = from_pretrained(
+        str(folder), output_loading_info=True, **options, **weights.loader_options
+    )
+    check_loaded(str(folder), model, report)
+    return model
 
 
 def load_weights(
-    kind: Any,
+    model_class: Any,
     folder: Path,
     config: Any,
     settings: Settings,
     dtype: torch.dtype,
     attention: str | None = "eager",
 ) -> Any:
-    """Loads a model of the class `kind` from a folder whose weights are downloaded."""
+    """Loads a transformers model for inference, from a folder whose weights are downloaded."""
     weights = choose_weights(Repository.local(folder), "", settings, TRANSFORMERS)
     with explaining_failures(str(folder)):
-        model, report = kind.from_pretrained(
+        model = load_checked(
+            model_class.from_pretrained,
             folder,
+            weights,
             config=config,
             dtype=dtype,
             attn_implementation=attention,
             trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-            **weights.loader_options,
         )
-    check_loaded(str(folder), model, report)
     return model.eval().requires_grad_(False)
 
 

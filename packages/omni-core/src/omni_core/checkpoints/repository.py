@@ -1,4 +1,4 @@
-"""A model's files, whether they are in a folder or on the hub."""
+"""Gives one view of a model's files, whether they are in a folder or on the hub."""
 
 import json
 from collections.abc import Callable, Collection, Iterable
@@ -18,7 +18,10 @@ _NOT_METADATA = (
 
 @dataclass(frozen=True)
 class Repository:
-    """One revision of a model. Files are named by their paths within it, with forward slashes."""
+    """A Repository is one revision of a model.
+
+    Files are named by their paths within it, with forward slashes.
+    """
 
     name: str
     """The id or folder, as the user gave it."""
@@ -32,22 +35,27 @@ class Repository:
 
     @classmethod
     def local(cls, folder: Path) -> "Repository":
+        """Returns the repository of a folder that holds all of its files."""
         return cls(str(folder), folder)
 
     def has(self, name: str) -> bool:
+        """Returns whether the model has this file. It downloads nothing."""
         if self.listing is None:
             return (self.folder / name).is_file()
         return name in self.listing
 
     def has_folder(self, subfolder: str) -> bool:
+        """Returns whether the model has this folder. It downloads nothing."""
         if self.listing is None:
             return (self.folder / subfolder).is_dir()
         return any(name.startswith(f"{subfolder}/") for name in self.listing)
 
     def files(self, subfolder: str = "", recursive: bool = False) -> list[str]:
+        """Returns the names of a folder's files, in order. It downloads nothing."""
         if self.listing is None:
             paths = (self.folder / subfolder).glob("**/*" if recursive else "*")
-            return sorted(p.relative_to(self.folder).as_posix() for p in paths if p.is_file())
+            files = [path.relative_to(self.folder) for path in paths if path.is_file()]
+            return sorted(file.as_posix() for file in files)
         parent = PurePosixPath(subfolder)
         if recursive:
             return sorted(name for name in self.listing if parent in PurePosixPath(name).parents)
@@ -55,7 +63,8 @@ class Repository:
 
     def download(self, names: Iterable[str]) -> None:
         """Downloads those of these files that the repository has and the cache lacks."""
-        wanted = [n for n in sorted(set(names)) if self.has(n) and not (self.folder / n).is_file()]
+        available = [name for name in sorted(set(names)) if self.has(name)]
+        wanted = [name for name in available if not (self.folder / name).is_file()]
         if wanted and self.downloader:
             self.downloader(wanted)
 
@@ -68,7 +77,7 @@ class Repository:
         suffixes = (*_METADATA_SUFFIXES, ".py") if with_code else _METADATA_SUFFIXES
         names = self.files(subfolder) + self.files(join(subfolder, "additional_chat_templates"))
         wanted = [name for name in names if name.endswith(suffixes)]
-        self.download(name for name in wanted if not any(part in name for part in _NOT_METADATA))
+        self.download(name for name in wanted if not any(mark in name for mark in _NOT_METADATA))
 
     def path(self, name: str) -> Path:
         """Downloads a file that the model needs, and returns where it is."""
@@ -81,18 +90,21 @@ class Repository:
         return self.folder / name
 
     def read_json(self, name: str) -> dict[str, Any]:
+        """Returns the content of a JSON file, which it downloads if necessary."""
         return read_json(self.path(name))
 
     def describe(self, subfolder: str) -> str:
-        """Names a folder of the model in a message."""
+        """Returns the name by which a message speaks of one of the model's folders."""
         return f"{self.name.rstrip('/')}/{subfolder}" if subfolder else self.name
 
 
 def join(subfolder: str, name: str) -> str:
+    """Returns a file's name in a repository, given its folder, which may be the root."""
     return f"{subfolder}/{name}" if subfolder else name
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the object in a JSON file, or says that the file is missing or damaged."""
     try:
         content = json.loads(path.read_bytes())
         if isinstance(content, dict):

@@ -4,19 +4,19 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from shutil import rmtree
 from typing import Any
 
 import torch
+from dataauto_class import dataclass
 from torch import nn
 
 from omni_core.api import InputError
 from omni_core.checkpoints.checks import check_layers, check_vocabulary
 from omni_core.checkpoints.find import open_model
-from omni_core.checkpoints.pretrained import explaining_failures, find_weights
+from omni_core.checkpoints.pretrained import explaining_failures, find_weights, read_config
 from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.weights import Weights, available_weights
 from omni_core.config.settings import Settings
@@ -27,11 +27,16 @@ EngineCheck = Callable[[Repository, Any], None]
 
 @dataclass(frozen=True)
 class TextModel:
+    """A TextModel is all that a text engine needs to know about a model before it loads it."""
+
     folder: Path
     tokenizer: Any
     generation: Any
+    """Its transformers `GenerationConfig`."""
     ends: frozenset[int]
+    """The ids of the tokens that end an answer."""
     vocabulary: int
+    """How many token ids the model has."""
     weights: Weights
 
     @cached_property
@@ -40,11 +45,15 @@ class TextModel:
 
         Where that is not the model's own, it holds links, and lasts as long as this object.
         """
-        weights, repository = self.weights, Repository.local(self.folder)
+        weights = self.weights
+        repository = Repository.local(self.folder)
         if not any(other.variant for other in available_weights(repository, "")):
             return self.folder
-        names = repository.files()
-        links = {n: n for n in names if ".safetensors" not in n and not n.endswith(".bin")}
+        links = {
+            name: name
+            for name in repository.files()
+            if ".safetensors" not in name and not name.endswith(".bin")
+        }
         if weights.is_sharded:
             links |= {name: name for name in weights.file_names()}
         plain = "pytorch_model.bin" if weights.is_pickled else "model.safetensors"
@@ -59,17 +68,15 @@ class TextModel:
 def open_text_model(
     model: str, settings: Settings, check: EngineCheck | None = None, weights: bool = True
 ) -> TextModel:
-    """Whatever can be refused is refused before the weights are downloaded, if they are wanted."""
+    """Finds and checks a text model, and downloads it, with its weights unless told not to.
+
+    Whatever can be refused is refused before the weights are downloaded.
+    """
 
     def read(repository: Repository) -> TextModel:
-        from transformers import AutoConfig
-
-        repository.path("config.json")
+        repository.path("config.json")  # This refuses a model that has none.
         repository.download_metadata(with_code=settings.trust_remote_code)
-        with explaining_failures(model):
-            config = AutoConfig.from_pretrained(
-                repository.folder, trust_remote_code=settings.trust_remote_code
-            )
+        config = read_config(model, repository.folder, settings.trust_remote_code)
         if check:
             check(repository, config)
         check_vocabulary(repository, "")
@@ -88,13 +95,13 @@ def open_text_model(
 
 
 def causal_skeleton(config: Any, settings: Settings) -> nn.Module | None:
-    """The model with no weights. None if transformers cannot make it, though an engine may."""
+    """Returns the model without weights, or None if transformers cannot make it (vLLM may)."""
     from transformers import AutoModelForCausalLM
 
-    classes: Any = AutoModelForCausalLM
+    auto_class: Any = AutoModelForCausalLM
     try:
         with torch.device("meta"):
-            skeleton: nn.Module = classes.from_config(
+            skeleton: nn.Module = auto_class.from_config(
                 deepcopy(config),
                 dtype=None,
                 attn_implementation="eager",
@@ -112,11 +119,11 @@ def _read_text_model(
 
     folder = repository.folder
     # transformers corrects the tokenizer class of some models, which it knows only by their ids.
-    named = deepcopy(config)
-    named.name_or_path = repository.name
+    named_config = deepcopy(config)
+    named_config.name_or_path = repository.name
     with explaining_failures(repository.name):
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, config=named, trust_remote_code=settings.trust_remote_code
+            folder, config=named_config, trust_remote_code=settings.trust_remote_code
         )
         if repository.has("generation_config.json"):
             generation = GenerationConfig.from_pretrained(folder)
@@ -127,8 +134,13 @@ def _read_text_model(
             f"The tokenizer of {repository.name!r} has no vocabulary. Download or copy its "
             "tokenizer.json again."
         )
-    stated = generation.eos_token_id
-    ends = {tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])} - {None}
+    eos_ids = generation.eos_token_id
+    if not isinstance(eos_ids, list):
+        eos_ids = [eos_ids]
     vocabulary = config.get_text_config().vocab_size
-    known = frozenset(token for token in ends if token < vocabulary)
-    return TextModel(folder, tokenizer, generation, known, vocabulary, weights)
+    end_ids = frozenset(
+        token
+        for token in (tokenizer.eos_token_id, *eos_ids)
+        if token is not None and token < vocabulary
+    )
+    return TextModel(folder, tokenizer, generation, end_ids, vocabulary, weights)

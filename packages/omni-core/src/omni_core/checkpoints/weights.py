@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from safetensors import SafetensorError, safe_open
-
 from omni_core.checkpoints.errors import PICKLE_REMEDY, MissingFileError
+from omni_core.checkpoints.headers import check_whole, read_headers
 from omni_core.checkpoints.repository import Repository, join
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import InputError
 
+# The stems of the weight files that each library writes.
 TRANSFORMERS = ("model", "pytorch_model")
 DIFFUSERS = ("diffusion_pytorch_model",)
 
@@ -32,7 +32,7 @@ _PREFERRED_VARIANTS = {
 
 @dataclass(frozen=True)
 class Weights:
-    """One set of a model's weights: a single file, or an index and its shards."""
+    """Weights are one set of a model's weight files: a single file, or an index and its shards."""
 
     repository: Repository
     subfolder: str
@@ -43,6 +43,7 @@ class Weights:
 
     @property
     def is_sharded(self) -> bool:
+        """Whether `entry` is an index of several files."""
         return self.entry.endswith(".json")
 
     @property
@@ -51,6 +52,7 @@ class Weights:
         return {"variant": self.variant, "use_safetensors": not self.is_pickled}
 
     def file_names(self) -> list[str]:
+        """Returns the names of the files that hold the tensors, or refuses if any is missing."""
         if missing := self.missing_shards():
             raise MissingFileError(
                 f"{self.repository.name} lacks {missing[0]}. Download or copy it again."
@@ -58,27 +60,23 @@ class Weights:
         return self._shards() if self.is_sharded else [self.entry]
 
     def missing_shards(self) -> list[str]:
+        """Returns the files that the index names and the repository lacks."""
         if not self.is_sharded:
             return []
         return [name for name in self._shards() if not self.repository.has(name)]
 
     def download(self) -> list[Path]:
-        """Returns the safetensors files, each of which is whole."""
+        """Downloads them, and returns the safetensors files, each checked to be whole."""
         self.repository.download(self.file_names())
         return self.files_at_hand()
 
     def files_at_hand(self) -> list[Path]:
+        """Returns the safetensors files if they are all on this disk, and otherwise nothing."""
         return files_at_hand(self.repository, self.file_names())
 
     def tensor_names(self) -> list[str]:
-        """As far as they can be known without downloading or unpickling any weights."""
-        if self.is_sharded:
-            return list(self._weight_map())
-        names: list[str] = []
-        for path in self.files_at_hand():
-            with safe_open(path, "pt") as file:
-                names += file.keys()
-        return names
+        """Returns the tensors' names, as far as is known without downloading or unpickling any."""
+        return list(self._weight_map() if self.is_sharded else read_headers(self.files_at_hand()))
 
     def _shards(self) -> list[str]:
         return sorted({join(self.subfolder, shard) for shard in self._weight_map().values()})
@@ -96,15 +94,16 @@ class Weights:
 def available_weights(
     repository: Repository, subfolder: str, stems: Collection[str] = (*DIFFUSERS, *TRANSFORMERS)
 ) -> list[Weights]:
-    found = []
+    """Returns every set of weights in a folder, in all its variants and formats."""
+    available = []
     for name in repository.files(subfolder):
         for pattern in _ENTRY_NAMES:
             match = pattern.fullmatch(PurePosixPath(name).name)
             if match and match["stem"] in stems:
                 is_pickled = match["format"] == "bin"
-                found.append(Weights(repository, subfolder, name, match["variant"], is_pickled))
+                available.append(Weights(repository, subfolder, name, match["variant"], is_pickled))
                 break
-    return found
+    return available
 
 
 def choose_weights(
@@ -113,25 +112,25 @@ def choose_weights(
     settings: Settings,
     stems: Collection[str] = (*DIFFUSERS, *TRANSFORMERS),
 ) -> Weights:
-    """The variant that was asked for if the folder has it, and otherwise the best for the dtype."""
-    found = available_weights(repository, subfolder, stems)
+    """Returns the variant that was asked for if the folder has it, or the best for the dtype."""
+    candidates = available_weights(repository, subfolder, stems)
     if repository.is_partial:
         # A variant that another run asked for may be another model, and not only another precision.
         stand_ins = (settings.variant, *_PREFERRED_VARIANTS["float32"])
-        found = [weights for weights in found if weights.variant in stand_ins]
+        candidates = [weights for weights in candidates if weights.variant in stand_ins]
     where = repository.describe(subfolder)
-    if not found:
+    if not candidates:
         raise MissingFileError(
             f"{where} has no weights: {next(iter(stems))}.safetensors is missing. Download or copy "
             "it again."
         )
     if settings.variant:
-        asked = [weights for weights in found if weights.variant == settings.variant]
-        found = asked or found
-    safe = [weights for weights in found if not weights.is_pickled]
+        asked = [weights for weights in candidates if weights.variant == settings.variant]
+        candidates = asked or candidates
+    safe = [weights for weights in candidates if not weights.is_pickled]
     if not safe and not settings.allow_pickle:
         raise MissingFileError(
-            f"{where} lacks safetensors weights: {found[0].entry} is a pickle. {PICKLE_REMEDY}"
+            f"{where} lacks safetensors weights: {candidates[0].entry} is a pickle. {PICKLE_REMEDY}"
         )
     # As in diffusers, a component that lacks the variant that was asked for is loaded plain.
     preferred = _PREFERRED_VARIANTS["float32" if settings.variant else settings.dtype]
@@ -139,12 +138,12 @@ def choose_weights(
     def rank(weights: Weights) -> tuple[bool, int, str, bool]:
         # diffusers finds an index of the early form only under some paths, so it comes last.
         is_early_form = weights.entry.endswith(f".{weights.variant}.index.json")
-        place = preferred.index(weights.variant) if weights.variant in preferred else len(preferred)
+        order = preferred.index(weights.variant) if weights.variant in preferred else len(preferred)
         # Given both a single file and an index, diffusers reads the index and transformers not.
         prefers_index = PurePosixPath(weights.entry).name.startswith(DIFFUSERS)
-        return is_early_form, place, weights.variant or "", weights.is_sharded != prefers_index
+        return is_early_form, order, weights.variant or "", weights.is_sharded != prefers_index
 
-    ranked = sorted(safe or found, key=rank)
+    ranked = sorted(safe or candidates, key=rank)
     # A folder may hold the index of a variant whose shards were never downloaded.
     return next((weights for weights in ranked if not weights.missing_shards()), ranked[0])
 
@@ -153,29 +152,23 @@ def require_variant(repository: Repository, subfolders: Iterable[str], variant: 
     """Refuses a variant that none of these folders has."""
     if variant is None:
         return
-    found = {w.variant for folder in subfolders for w in available_weights(repository, folder)}
-    if variant not in found:
-        others = ", ".join(sorted(name for name in found if name))
-        remedy = f"Choose from: {others}" if others else "It has no variants, so remove `variant`"
-        raise MissingFileError(f"{repository.name} has no variant {variant!r}. {remedy}.")
+    variants: set[str] = set()
+    for subfolder in subfolders:
+        available = available_weights(repository, subfolder)
+        variants.update(weights.variant for weights in available if weights.variant)
+    if variant in variants:
+        return
+    remedy = "It has no variants, so remove `variant`"
+    if variants:
+        remedy = f"Choose from: {', '.join(sorted(variants))}"
+    raise MissingFileError(f"{repository.name} has no variant {variant!r}. {remedy}.")
 
 
 def files_at_hand(repository: Repository, names: list[str]) -> list[Path]:
-    """Those that are safetensors, each checked to be whole. None until all are downloaded."""
+    """Returns those that are safetensors, each checked to be whole, once all are downloaded."""
     paths = [repository.folder / name for name in names if name.endswith(".safetensors")]
     if not all(path.is_file() for path in paths):
         return []
     for path in paths:
-        _check_whole(path)
+        check_whole(path)
     return paths
-
-
-def _check_whole(path: Path) -> None:
-    try:
-        with safe_open(path, "pt"):
-            pass
-    except (SafetensorError, OSError) as error:
-        raise InputError(
-            f"{path} is truncated or damaged ({error}). Delete {path.resolve()}, and download or "
-            "copy it again."
-        ) from error

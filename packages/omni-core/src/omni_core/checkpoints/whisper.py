@@ -1,6 +1,6 @@
 """Loads a Whisper model and its processor."""
 
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,9 +33,8 @@ def check_whisper(repository: Repository, settings: Settings) -> Weights:
     repository.download_metadata()
     check_vocabulary(repository, "", "WhisperTokenizer")
     generation = "generation_config.json"
-    if not (
-        repository.has(generation) and "no_timestamps_token_id" in repository.read_json(generation)
-    ):
+    generation_config = repository.read_json(generation) if repository.has(generation) else {}
+    if "no_timestamps_token_id" not in generation_config:
         raise MissingFileError(
             f"{repository.name!r} lacks Whisper's generation_config.json. Copy its base model's."
         )
@@ -43,16 +42,18 @@ def check_whisper(repository: Repository, settings: Settings) -> Weights:
 
 
 def load_whisper(name: str, settings: Settings) -> tuple[Any, Any]:
+    """Downloads a Whisper model if necessary, and returns it and its processor."""
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-    folder = open_model(name, settings.revision, partial(_download, settings=settings)).folder
+    def download(repository: Repository) -> Path:
+        check_whisper(repository, settings).download()
+        return repository.folder
+
+    folder = open_model(name, settings.revision, download)
     with explaining_failures(name):
         processor = WhisperProcessor.from_pretrained(folder)
     dtype = getattr(torch, settings.dtype)
-    model = load_weights(WhisperForConditionalGeneration, folder, None, settings, dtype, None)
+    model = load_weights(
+        WhisperForConditionalGeneration, folder, None, settings, dtype, attention=None
+    )
     return model, processor
-
-
-def _download(repository: Repository, settings: Settings) -> Repository:
-    check_whisper(repository, settings).download()
-    return repository
