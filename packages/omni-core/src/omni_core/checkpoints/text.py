@@ -4,13 +4,13 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from shutil import rmtree
 from typing import Any
 
 import torch
-from dataauto_class import dataclass
 from torch import nn
 
 from omni_core.api import InputError
