@@ -11,4 +11,5 @@ FLUX = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
+    lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
 )

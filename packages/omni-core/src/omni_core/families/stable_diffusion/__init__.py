@@ -8,4 +8,5 @@ STABLE_DIFFUSION = Family(
     title="Stable Diffusion",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
+    lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
 )

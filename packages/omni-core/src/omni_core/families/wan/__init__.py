@@ -24,4 +24,5 @@ WAN = Family(
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     step_caches=f"{__name__}.step_caches:STEP_CACHES",
     sample_request=f"{__name__}.conformance:sample_request",
+    lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
 )

@@ -18,4 +18,5 @@ Z_IMAGE = Family(
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     sample_request=f"{__name__}.conformance:sample_request",
+    lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
 )
