@@ -72,11 +72,11 @@ def flash_varlen(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, **limits):
     return by_sequence(one, q, k, v, cu_q.tolist(), cu_k.tolist())
 
 
-def modelled(function, given, *names):
+def modelled(function, arguments, *names):
     """Refuses any other optional argument that is not at its default."""
     parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
     for name, default in zip(parameters[::-1], function.__defaults__[::-1], strict=False):
-        require(name in names or given[name] == default, f"the stand-in does not model {name}")
+        require(name in names or arguments[name] == default, f"the stand-in does not model {name}")
 
 
 @contextmanager

@@ -52,11 +52,11 @@ def main(architecture):
             get_current_target=lambda: target,
         )
     )
-    found = {}
+    compiled = {}
 
     def build(kernel, grid, *args, **options):
         binary = kernel.warmup(*args, grid=grid, **options)
-        found[name].append(
+        compiled[name].append(
             {
                 "bytes": len(binary.kernel),
                 "shared": binary.metadata.shared,
@@ -67,9 +67,9 @@ def main(architecture):
     kernels = {kernel.name: kernel for kernel in platform.kernels()}
     with mock.patch.object(omni_triton.launch, "launch", build):
         for operator, call in calls():
-            found.setdefault(name := f"triton.{operator}", [])
+            compiled.setdefault(name := f"triton.{operator}", [])
             kernels[name].load()(call)
-    print(json.dumps(found))
+    print(json.dumps(compiled))
 
 
 if __name__ == "__main__":
