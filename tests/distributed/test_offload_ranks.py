@@ -30,18 +30,22 @@ def gathered(model):
     """Each component's groups of that kind."""
     parts = components(model.pipeline).items()
     groups = {name: strategy_of(part).groups[part] for name, part in parts}
-    return {name: own for name, own in groups.items() if own and isinstance(own[0], GatheredGroup)}
+    return {
+        name: blocks
+        for name, blocks in groups.items()
+        if blocks and isinstance(blocks[0], GatheredGroup)
+    }
 
 
 def _adapted(ranks, folder, loras, platform, given):
     with device() as gpu:
         alone, model = load(folder, platform=platform), load(folder, ranks, platform, **given)
         expected = [ask(alone, SMALL, lora) for lora in (*loras, None)]
-        assert len({own.tobytes() for own in expected}) == 3
-        for lora, own in zip((*loras, None), expected, strict=True):
-            assert np.array_equal(ask(model, SMALL, lora), own)
+        assert len({frames.tobytes() for frames in expected}) == 3
+        for lora, frames in zip((*loras, None), expected, strict=True):
+            assert np.array_equal(ask(model, SMALL, lora), frames)
         report = explain(model.pipeline)
-    groups = [group for own in gathered(model).values() for group in own]
+    groups = [group for blocks in gathered(model).values() for group in blocks]
     pieces = [piece for group in groups for _, piece in group.pieces]
     weights = [weight for group in groups for weight in group.weights]
     assert all(is_mapped(weight.base) for weight in weights)
@@ -86,20 +90,22 @@ def test_each_rank_keeps_half_and_loras_equal_resident(
     two_ranks, checkpoint, loras, platform, dtype, given, encoder, pinned
 ):
     results = two_ranks.run(_adapted, checkpoint("wan22", dtype), loras, platform, given, vae=2)
-    assert sum(own["share"] for own in results) == results[0]["whole"]
-    for own in results:
-        assert own["gathered"] == [*encoder, "transformer", "transformer_2"]
-        assert own["share"] == pytest.approx(own["whole"] / 2, rel=0.2)  # Tiny weights are padded.
-        assert (own["pinned"], own["streamed"]) == ({pinned}, pinned)
-        assert "transformer: layer offload of 3 blocks, gathered from 2 ranks" in own["report"]
+    assert sum(result["share"] for result in results) == results[0]["whole"]
+    for result in results:
+        assert result["gathered"] == [*encoder, "transformer", "transformer_2"]
+        assert result["share"] == pytest.approx(
+            result["whole"] / 2, rel=0.2
+        )  # Tiny weights are padded.
+        assert (result["pinned"], result["streamed"]) == ({pinned}, pinned)
+        assert "transformer: layer offload of 3 blocks, gathered from 2 ranks" in result["report"]
 
 
 @pytest.mark.parametrize("platform", ["cpu", "device"])
 def test_rank_local_transfer_keeps_resident_layers(two_ranks, checkpoint, loras, platform):
     given = {"offload": RESIDENT}
-    for own in two_ranks.run(_adapted, checkpoint("wan22"), loras, platform, given, vae=2):
-        assert own["gathered"] == []
-        assert "transformer: layer offload of 2 blocks" in own["report"]
+    for result in two_ranks.run(_adapted, checkpoint("wan22"), loras, platform, given, vae=2):
+        assert result["gathered"] == []
+        assert "transformer: layer offload of 2 blocks" in result["report"]
 
 
 def _prefetching(ranks, folder):

@@ -59,15 +59,15 @@ def adapter(load, tmp_path_factory):
     def save(name, seed=0):
         path = tmp_path_factory.mktemp("lora") / f"{seed}.safetensors"
         wanted = ("unet", "transformer", "text_encoder")
-        parts = {own: m for own, m in components(load(name)).items() if own in wanted}
+        parts = {key: m for key, m in components(load(name)).items() if key in wanted}
         return path, save_lora(path, parts, seed)
 
     return save
 
 
 def add(pipeline, deltas, scale=1.0):
-    for name, own in deltas.items():
-        for key, delta in own.items():
+    for name, by_parameter in deltas.items():
+        for key, delta in by_parameter.items():
             getattr(pipeline, name).get_parameter(key).add_(scale * delta)
     return pipeline
 

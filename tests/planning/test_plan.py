@@ -54,8 +54,8 @@ def planner(parts, available, declared=None, parallel=None, on=None, **settings)
 
 def test_ranks_that_divide_the_blocks_fit_a_larger_model(wan_14b):
     def plan(ranks, gib, **settings):
-        own = planner(wan_14b, gib * GIB, parallel=Parallel(pipeline=ranks), **settings)
-        return own.for_request({}, 1)
+        ranked = planner(wan_14b, gib * GIB, parallel=Parallel(pipeline=ranks), **settings)
+        return ranked.for_request({}, 1)
 
     assert [plan(ranks, 42).offload.mode for ranks in (1, 2)] == ["layer", "none"]
     one, two, four = (plan(ranks, 200, offload="none").peak for ranks in (1, 2, 4))
@@ -66,8 +66,8 @@ def test_ranks_that_divide_the_blocks_fit_a_larger_model(wan_14b):
 def test_a_gathered_share_counts_only_where_the_host_is_the_device(wan_14b):
     def peak(ranks, on):
         settings = {"offload": {"mode": "layer", "layer_options": {"dit": shares}}}
-        own = planner(wan_14b, 200 * GIB, parallel=Parallel(ulysses=ranks), on=on, **settings)
-        return own.for_request({}, 1).peak
+        ranked = planner(wan_14b, 200 * GIB, parallel=Parallel(ulysses=ranks), on=on, **settings)
+        return ranked.for_request({}, 1).peak
 
     shares, cpu = {"weight_transfer": "allgather"}, open_platform("cpu").platform
     assert peak(2, Device(0)) == peak(1, Device(0))

@@ -273,8 +273,8 @@ def test_a_checkpoints_pages_are_released_but_a_users_writes_are_not(tmp_path):
     before = mapped_bytes()
     assert torch.equal(call(model), call(resident))
     assert mapped_bytes() - before < sum(p.nbytes for p in model.parameters()) / 3
-    for own in (resident, model):
-        own.blocks[1].ffn.net[2].weight.data.mul_(2)
+    for each in (resident, model):
+        each.blocks[1].ffn.net[2].weight.data.mul_(2)
     assert torch.equal(call(model), call(resident))
     assert torch.equal(call(model), call(resident))
 

@@ -94,14 +94,15 @@ def test_the_vsa_row(folder, column, settings, tmp_path):
 
 
 def test_a_plan_never_chooses_layer_offload_for_it(fast):
-    assert {own.mode for own in fast._stage._model._planner._options()} == {"none", "module"}
+    offloads = fast._stage._model._planner._offloads()
+    assert {offload.mode for offload in offloads} == {"none", "module"}
 
 
 def test_from_a_native_snapshot_through_module_offload_to_mp4(folder, dense, theirs, tmp_path):
     native = h3.save_native(folder, tmp_path)
-    with device() as own, Omni(native, platform="device", lora=dense, **compact("module")) as omni:
+    with device() as gpu, Omni(native, platform="device", lora=dense, **compact("module")) as omni:
         first, second, pipeline = ask(omni), ask(omni), omni._stage.pipeline
-        assert own.holds(pipeline.transformer) == own.holds(pipeline.text_encoder) == []
+        assert gpu.holds(pipeline.transformer) == gpu.holds(pipeline.text_encoder) == []
         assert "transformer: module offload, 2 loads" in explain(omni)
     assert agree(made(first), theirs)
     assert (mp4 := h3.mp4_of(first, tmp_path)) == h3.mp4_of(second, tmp_path)

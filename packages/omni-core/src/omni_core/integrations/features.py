@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -139,11 +140,17 @@ def place(
         allgather_ranks=1 if ranks is None else ranks.size,
         rank_group=ranks,
     )
-    # A cache's hooks must go outside offload's, so that a skipped block is not fetched.
+    without_step_cache = partial(_without_step_cache, model, components)
+    strategies.install(components, offload, options, platform, without_step_cache)
+
+
+@contextmanager
+def _without_step_cache(model: object, components: Components) -> Iterator[None]:
+    """Lifts a cache's hooks, which go outside offload's so that a skipped block is not fetched."""
     cache = step_cache.installed(model)
     step_cache.install(model, components, None)
     try:
-        strategies.install(components, offload, options, platform)
+        yield
     finally:
         step_cache.install(model, components, cache)
 

@@ -10,7 +10,7 @@ from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.settings import Settings, resolve
 from omni_core.integrations import features
 from omni_core.integrations.features import Adapters, Components
-from omni_core.integrations.routing import ROUTING, components, route
+from omni_core.integrations.routing import ROUTING, components, pipeline_of, route
 from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.kernels.platforms import open_platform
 from omni_core.planning.planner import Plan, Planner
@@ -63,7 +63,7 @@ def optimize(
     if not named:
         route(obj, settings)
         return obj
-    is_omni = hasattr(obj, "_stage")
+    is_omni = pipeline_of(obj) is not obj
     if is_omni and any(value is not False for value in named.values()):
         raise InputError(f"Give `{min(named)}` to Omni itself, when you create it.")
 

@@ -66,8 +66,6 @@ def _loader_of(model: nn.Module) -> Any:
 
     class_name = type(model).__name__
     mixin_name = f"{class_name.partition('Transformer')[0]}LoraLoaderMixin"
-    if class_name == "UNet2DConditionModel":
-        mixin_name = "StableDiffusionXLLoraLoaderMixin"
     for lora_format in lora_formats():
         mixin_name = lora_format.loaders.get(class_name, mixin_name)
     return getattr(loaders, mixin_name, None)

@@ -14,54 +14,11 @@ from omni_core.weights.lora.formats import lora_formats
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ATTENTION_PROJECTION = re.compile(r"(.*)\.(to_[qkv]|add_[qkv]_proj)")
-# What diffusers' converters lose or cannot read. Several targets share the rows of a fused layer.
+# Renames that the files of many models need, in the form of `LoraFormat.renames`.
 _RENAMES = [
     (r"(.+)_to_out", r"\1_to_out_0"),
     (r"(.+_self_attn)_to_(q|k|v|out)", r"\1_\2_proj"),
     (r"model_(.+)", r"\1"),
-    (r"(up_blocks_\d+)_attentions_\d+_conv", r"\1_upsamplers_0_conv"),
-    (r"(.+_attention)_qkv", r"\1_to_q \1_to_k \1_to_v"),
-    (r"(.+_attention)_out", r"\1_to_out_0"),
-    (r"(.+_attention)_([qk])_norm", r"\1_norm_\2"),
-    (r"(x_embedder|final_layer)(.*)", r"all_\1_2-1\2"),
-    (
-        r"single_blocks_(\d+)_linear1",
-        " ".join(
-            rf"single_transformer_blocks_\1_{end}"
-            for end in ("attn_to_q", "attn_to_k", "attn_to_v", "proj_mlp")
-        ),
-    ),
-    *(
-        (rf"{theirs}_norm_(?:(q)uery|(k)ey)_norm(?:_scale)?", rf"{ours}\2\3")
-        for theirs, ours in (
-            (r"double_blocks_(\d+)_img_attn", r"transformer_blocks_\1_attn_norm_"),
-            (r"double_blocks_(\d+)_txt_attn", r"transformer_blocks_\1_attn_norm_added_"),
-            (r"single_blocks_(\d+)", r"single_transformer_blocks_\1_attn_norm_"),
-        )
-    ),
-    *(
-        (rf"(blocks_\d+)_{theirs}_{old}", rf"\1_{ours}_{new}")
-        for theirs, ours in (("self_attn", "attn1"), ("cross_attn", "attn2"))
-        for old, new in (
-            ("([qkv])", r"to_\2"),
-            ("o", "to_out_0"),
-            ("(norm_[qk])", r"\2"),
-            ("([kv])_img", r"add_\2_proj"),
-            ("norm_k_img", "norm_added_k"),
-        )
-    ),
-    (r"(blocks_\d+)_ffn_0", r"\1_ffn_net_0_proj"),
-    (r"(blocks_\d+)_ffn_2", r"\1_ffn_net_2"),
-    (r"(blocks_\d+)_norm3", r"\1_norm2"),
-    (r"(?:(blocks_\d+_)|head_)modulation", r"\1scale_shift_table"),
-    (r"(text|time)_embedding_0", r"condition_embedder_\1_embedder_linear_1"),
-    (r"(text|time)_embedding_2", r"condition_embedder_\1_embedder_linear_2"),
-    (r"time_projection_1", "condition_embedder_time_proj"),
-    (r"head_head", "proj_out"),
-    *(
-        (f"img_emb_proj_{index}", f"condition_embedder_image_embedder_{new}")
-        for index, new in ((0, "norm1"), (1, "ff_net_0_proj"), (3, "ff_net_2"), (4, "norm2"))
-    ),
 ]
 
 

@@ -1,7 +1,7 @@
 """Installs an offload strategy on a model, remembers it there, and replaces it by another."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -22,6 +22,8 @@ from omni_core.weights.offload.resident import Resident
 from omni_core.weights.offload.weight import tracked
 
 Components = Mapping[str, nn.Module]
+HookLifter = Callable[[], AbstractContextManager[object]]
+"""Gives a context inside which the hooks that belong outside offload's are taken off."""
 
 _ATTRIBUTE = "_omni_offload"
 
@@ -35,6 +37,7 @@ class InstalledOffload:
     strategy: OffloadStrategy
     platform: Platform
     components: dict[str, nn.Module]
+    without_outer_hooks: HookLifter
 
     def __getstate__(self) -> NoReturn:
         raise InputError("An offloaded model cannot be copied or pickled. Copy it before offload.")
@@ -86,6 +89,11 @@ def changing_weights(components: Components) -> Iterator[None]:
                     f"The offload strategy {record.offload.mode!r} does not support LoRA. Leave "
                     "the LoRA out, or choose another `offload`."
                 )
+            is_reinstalled = (
+                type(record.strategy).changing_weights is OffloadStrategy.changing_weights
+            )
+            if is_reinstalled:
+                stack.enter_context(record.without_outer_hooks())
             stack.enter_context(
                 record.strategy.changing_weights(record.components, record.platform)
             )
@@ -107,7 +115,11 @@ def check_owner(components: Components) -> None:
 
 
 def install(
-    components: Components, offload: Offload, options: OffloadOptions, platform: Platform
+    components: Components,
+    offload: Offload,
+    options: OffloadOptions,
+    platform: Platform,
+    without_outer_hooks: HookLifter = nullcontext,
 ) -> None:
     """Places the weights as `offload` says, in place of any earlier strategy.
 
@@ -118,19 +130,22 @@ def install(
     record = None
     if offload.mode != "none":
         strategy = make_strategy(offload, platform, options)
-        record = InstalledOffload(offload, options, strategy, platform, dict(components))
-    removed = uninstall(components)
-    try:
-        if record is None:
-            Resident().install(components, platform)
-        else:
-            _install(record)
-    except OmniError:
-        for earlier in removed:
-            if not earlier.components:
-                earlier.components = dict(components)
-                _install(earlier)
-        raise
+        record = InstalledOffload(
+            offload, options, strategy, platform, dict(components), without_outer_hooks
+        )
+    with without_outer_hooks():
+        removed = uninstall(components)
+        try:
+            if record is None:
+                Resident().install(components, platform)
+            else:
+                _install(record)
+        except OmniError:
+            for earlier in removed:
+                if not earlier.components:  # Otherwise it still serves another pipeline.
+                    earlier.components = dict(components)
+                    _install(earlier)
+            raise
 
 
 def uninstall(components: Components) -> list[InstalledOffload]:
