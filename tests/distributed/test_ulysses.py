@@ -20,8 +20,7 @@ from omni_core.bench.scaling import ulysses as ulysses_benchmark
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.distributed import ulysses
-from omni_core.distributed.ulysses_exchange import Exchange, TokenStream, held
-from omni_core.distributed.ulysses_plans import PLANS
+from omni_core.distributed.ulysses_exchange import AttentionExchange, TokenStream, tokens_on_rank
 from omni_core.families.cosmos3 import seeded as cosmos3_seeded
 from omni_core.families.minimax_h3 import seeded as minimax_h3_seeded
 from omni_core.families.qwen_image import seeded as qwen_image_seeded
@@ -33,6 +32,7 @@ from omni_core.integrations.routing import components
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.platforms import open_platform
 from omni_core.mesh.world import Mesh
+from omni_core.plugin.families import family_table
 from omni_core.stages.diffusion.model import LoadedModel
 from support import error, h3, models, oracle
 from support.loras import save_lora
@@ -78,7 +78,7 @@ def _drawn(seed, ranks):
 
 def _share(x, layout, team):
     streams = x.split([stream.length for stream in layout], 1)
-    parts = zip(streams, held(layout, team.size, team.rank), strict=True)
+    parts = zip(streams, tokens_on_rank(layout, team.size, team.rank), strict=True)
     return torch.cat([stream[:, part] for stream, part in parts], 1)
 
 
@@ -99,7 +99,7 @@ def _exchanges(ranks, seeds):
 
         calls, layouts = team.calls, (queries, keys, keys)
         own = (_share(*pair, team) for pair in zip(tensors, layouts, strict=True))
-        output = Exchange(team, queries, keys).run(attend, *own, options.get("mask"))
+        output = AttentionExchange(team, queries, keys).run(attend, *own, options.get("mask"))
         assert team.calls - calls == 2
         assert sum(heads) == len(range(team.rank, tensors[0].shape[2], team.size))
         expected = _share(oracle.attention(*tensors, **options), queries, team)
@@ -402,12 +402,13 @@ def test_attention_that_may_miss_the_exchange_is_refused_on_every_rank(two_ranks
 
 
 def _on_another_release(ranks):
-    name, plan = "wan, a timestep for each token", PLANS["WanTransformer3DModel"]
+    name, plans = "wan, a timestep for each token", family_table("ulysses_plans")
+    plan = plans["WanTransformer3DModel"]
     with patch.object(fusion, "DIFFUSERS_IS_TESTED", False):
         model, call, expected = _divided(ranks, name)
         tokens = _tokens_seen(model, "proj_out")
         assert max(error(call()[0], expected[0]) for _ in range(2)) < TOLERANCE
-        with patch.dict(PLANS, WanTransformer3DModel=replace(plan, attention={})):
+        with patch.dict(plans, WanTransformer3DModel=replace(plan, attention={})):
             call = _divided(ranks, name)[1]
         for _ in range(2):
             with pytest.raises(InputError, match=r"release of diffusers, a divided Wan.* differed"):

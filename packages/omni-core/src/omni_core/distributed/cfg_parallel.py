@@ -1,143 +1,191 @@
-"""CFG parallelism: each branch of guidance runs on a rank of its own.
+"""Implements CFG parallelism, in which each branch of guidance runs on a rank of its own.
 
 A doubled batch is cut in two. Of two calls, each rank makes one and skips the other. The first
 returns stand-ins, so the second rank reaches its call while the first rank is still computing.
 Each call thus runs where the pipeline made it, in its cache context and on its own arguments.
 """
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from omni_core.api import InputError
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
-from omni_core.distributed.cfg_plans import KNOWN, CfgPlan, cfg_plan_of
-from omni_core.distributed.deferred_cfg_output import DeferredCfgOutput, fetched
+from omni_core.distributed.cfg_plans import CfgPlan, cfg_plan_of, cfg_plan_titles
+from omni_core.distributed.deferred_cfg_output import DeferredCfgOutput, fetch_deferred
+from omni_core.integrations.patch import parameter_names
 from omni_core.integrations.step_cache.limits import denoisers
+from omni_core.internals.torch_modules import wrap_call
+from omni_core.internals.torch_pytree import (
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 from omni_core.mesh.outcomes import attempt, exchanged
 from omni_core.mesh.world import Mesh
 
 _ATTRIBUTE = "_omni_guidance"
 _REMEDY = "Leave `cfg_parallel_size` out"
+_BRANCHES = 2
 
 
 def check(
-    parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
+    parallel: Parallel,
+    settings: Settings,
+    pipeline_class: type,
+    components: Mapping[str, nn.Module],
 ) -> None:
-    name, branches = pipeline_class.__name__, cfg_plan_of(pipeline_class)
-    if branches is None:
+    """Refuses a pipeline whose guidance cannot be divided, with these settings."""
+    name = pipeline_class.__name__
+    plan = cfg_plan_of(pipeline_class)
+    if plan is None:
         raise InputError(
             f"{name} has no classifier-free guidance that omni can divide. {_REMEDY}. It serves "
-            f"the plain pipelines of {'; '.join(own.family for own in KNOWN)}."
+            f"the plain pipelines of {'; '.join(cfg_plan_titles())}."
         )
-    if any(model.config.get("time_cond_proj_dim") for model in denoisers(pipeline_class, parts)):
-        raise InputError(f"This model is distilled to run without guidance. {_REMEDY}.")
-    if settings.cache and branches.batched:
+    for model in denoisers(pipeline_class, components):
+        if getattr(model, "config", {}).get("time_cond_proj_dim"):
+            raise InputError(f"This model is distilled to run without guidance. {_REMEDY}.")
+    if settings.cache and plan.batched_arguments:
         raise InputError(
             f"{name} runs both branches as one batch, and a step cache decides for all of a "
             f"batch. {_REMEDY}, or the cache."
         )
 
 
-def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Mesh) -> None:
-    branches = cfg_plan_of(type(pipeline))
-    assert branches is not None
-    guidance = vars(pipeline)[_ATTRIBUTE] = _Guidance(branches, ranks)
-    for model in denoisers(type(pipeline), parts):
-        # Outside its hooks and its `forward`, so that caches and offload see no skipped call.
-        order = list(inspect.signature(type(model).forward).parameters)[1:]
-        vars(model)["_call_impl"] = partial(guidance.call, model._call_impl, order)
+def install(pipeline: object, components: Mapping[str, nn.Module], mesh: Mesh) -> None:
+    """Makes each denoiser of a checked pipeline compute only this rank's branch."""
+    plan = cfg_plan_of(type(pipeline))
+    assert plan is not None
+    guidance = _DividedGuidance(plan, mesh)
+    vars(pipeline)[_ATTRIBUTE] = guidance
+    for model in denoisers(type(pipeline), components):
+        guidance.wrap(model)
 
 
 def reset(pipeline: object) -> None:
-    """A request may end between two calls."""
-    if guidance := vars(pipeline).get(_ATTRIBUTE):
-        guidance.waiting = None
+    """Forgets a first call that still waits for its second, as when a request ends between them."""
+    guidance = vars(pipeline).get(_ATTRIBUTE)
+    if guidance is not None:
+        guidance.first_call = None
 
 
 @dataclass
-class _First:
-    """A call whose result only the first rank has, until it is shared."""
+class _FirstCall:
+    """The first of two calls, whose outcome only the first rank has until it is shared."""
 
     device: torch.device
     outcome: Any = None
+    """Its result, or its error."""
     is_shared: bool = False
 
 
-class _Guidance:
-    def __init__(self, branches: CfgPlan, ranks: Mesh) -> None:
-        self.waiting: _First | None = None
-        self._branches, self._ranks, self._team = branches, ranks, ranks.cfg
+class _DividedGuidance:
+    """Divides the calls that one pipeline makes of its denoisers between two ranks."""
 
-    def call(self, inner: Any, order: list[str], /, *args: Any, **more: Any) -> Any:
-        given, branches = fetched(dict(zip(order, args, strict=False)) | more), self._branches
+    def __init__(self, plan: CfgPlan, mesh: Mesh) -> None:
+        self.first_call: _FirstCall | None = None
+        """The call that waits for its second, if there is one."""
+        self._plan = plan
+        self._mesh = mesh
+        self._group = mesh.cfg
+
+    def wrap(self, model: nn.Module) -> None:
+        """Steps in outside the model's hooks, so that caches and offload see no skipped call."""
+        names = parameter_names(type(model).forward)
+        wrap_call(model, lambda denoise: partial(self._call, denoise, names))
+
+    def _call(
+        self, denoise: Callable[..., Any], names: Sequence[str], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        plan = self._plan
+        positional = dict(zip(names, args, strict=False))
+        arguments = fetch_deferred(positional | kwargs)
 
         def run() -> Any:
-            names = list(given)
-            positional, named = names[: len(args)], names[len(args) :]
-            return inner(*(given[n] for n in positional), **{n: given[n] for n in named})
+            keywords = {name: arguments[name] for name in kwargs}
+            return denoise(*(arguments[name] for name in positional), **keywords)
 
-        if (first := self.waiting) is not None:
-            return self._share(first, self._attempt(run) if self._team.rank else None)
-        names = branches.batched.split()
-        if names and (size := len(given[names[0]])) > 1:
-            given |= {name: self._half(given[name], size) for name in names if name in given}
-            device = given[names[0]][0].device
-            return _joined(*exchanged(self._team, self._attempt(run), device))
-        if branches.form is None:
+        if self.first_call is not None:  # So this is the second.
+            outcome = self._attempt(run) if self._group.rank == 1 else None
+            return self._share(self.first_call, outcome)
+
+        batch_size = len(arguments[plan.batched_arguments[0]]) if plan.batched_arguments else 0
+        if batch_size > 1:
+            for name in plan.batched_arguments:
+                if name in arguments:
+                    arguments[name] = self._half_of(arguments[name], batch_size)
+            device = arguments[plan.batched_arguments[0]][0].device
+            return _join_halves(*exchanged(self._group, self._attempt(run), device))
+
+        if not plan.outputs_like:
             return run()
-        if given.get("return_dict", True):
+        if arguments.get("return_dict", True):
             raise RuntimeError(f"This pipeline calls its denoiser in an unknown way. {_REMEDY}.")
-        return self._first(run, branches.form(given))
+        return self._start_first_call(run, tuple(arguments.get(name) for name in plan.outputs_like))
 
-    def _half(self, value: Any, size: int) -> Any:
-        start, end = (size * n // 2 for n in (self._team.rank, self._team.rank + 1))
-        if self._branches.is_listed:
-            return value[start:end]
-        # The rest are broadcast over the batch.
-        return tree_map_only(Tensor, lambda x: x[start:end] if x.shape[:1] == (size,) else x, value)
+    def _half_of(self, argument: Any, batch_size: int) -> Any:
+        """Returns this rank's samples of a batched argument."""
+        rank = self._group.rank
+        samples = slice(batch_size * rank // _BRANCHES, batch_size * (rank + 1) // _BRANCHES)
+        if self._plan.batches_are_lists:
+            return argument[samples]
 
-    def _first(self, run: Callable[[], Any], form: Any) -> Any:
-        likes, structure = tree_flatten(form)
-        first = _First(likes[0].device)
-        if self._team.rank == 0:
-            first.outcome = self._attempt(run)
-        self.waiting = first
+        def cut(x: Tensor) -> Tensor:
+            has_row_per_sample = x.shape[:1] == (batch_size,)  # Any other is broadcast.
+            return x[samples] if has_row_per_sample else x
+
+        return tree_map_only(Tensor, cut, argument)
+
+    def _start_first_call(self, run: Callable[[], Any], latents: tuple[Any, ...]) -> Any:
+        """Runs the call on the first rank. On both, it returns stand-ins shaped like `latents`."""
+        templates, structure = tree_flatten(latents)
+        first_call = _FirstCall(templates[0].device)
+        if self._group.rank == 0:
+            first_call.outcome = self._attempt(run)
+        self.first_call = first_call
 
         def fetch(index: int) -> Any:
-            if not first.is_shared:  # It had no second branch.
-                self._share(first, None)
-            return tree_leaves(first.outcome)[index]
+            if not first_call.is_shared:  # It had no second branch.
+                self._share(first_call, None)
+            return tree_leaves(first_call.outcome)[index]
 
-        between = self._branches.between
-        leaves = [
-            None if like is None else DeferredCfgOutput.of(partial(fetch, index), between, like)
-            for index, like in enumerate(likes)
+        deferred = self._plan.deferred_operations
+        stand_ins = [
+            None if like is None else DeferredCfgOutput.of(partial(fetch, index), deferred, like)
+            for index, like in enumerate(templates)
         ]
-        return tree_unflatten(leaves, structure)
+        return tree_unflatten(stand_ins, structure)
 
-    def _share(self, first: _First, second: Any) -> Any:
-        self.waiting = None
-        own = second if self._team.rank else first.outcome
-        first.outcome, second = exchanged(self._team, own, first.device)
-        first.is_shared = True
+    def _share(self, first_call: _FirstCall, second_outcome: Any) -> Any:
+        """Gives both ranks both calls' results, and returns the second's."""
+        self.first_call = None
+        local_outcome = first_call.outcome if self._group.rank == 0 else second_outcome
+        first_call.outcome, second = exchanged(self._group, local_outcome, first_call.device)
+        first_call.is_shared = True
         return second
 
     def _attempt(self, run: Callable[[], Any]) -> Any:
-        """If others may be waiting inside the call, only raising ends their wait."""
-        return attempt(run) if self._ranks.parallel.denoisers == 2 else run()
+        """Returns the call's result, or its error for the other branch's rank to hear of."""
+        if self._mesh.parallel.denoisers == _BRANCHES:
+            return attempt(run)
+        return (
+            run()
+        )  # Other ranks may be waiting inside the call, and only raising ends their wait.
 
 
-def _joined(first: Any, second: Any) -> Any:
+def _join_halves(first: Any, second: Any) -> Any:
+    """Returns the denoiser's output for a whole batch, given its outputs for the two halves."""
     if isinstance(first, tuple):
-        return tuple(map(_joined, first, second))
+        return tuple(map(_join_halves, first, second))
     if isinstance(first, dict):
-        return type(first)(**{name: _joined(first[name], second[name]) for name in first})
-    return first + second if isinstance(first, list) else torch.cat([first, second])
+        return type(first)(**{name: _join_halves(first[name], second[name]) for name in first})
+    if isinstance(first, list):
+        return first + second
+    return torch.cat([first, second])

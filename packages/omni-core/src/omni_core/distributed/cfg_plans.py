@@ -1,75 +1,44 @@
-"""How each pipeline calls its denoiser for the two branches of guidance.
+"""Defines the plans that say how a pipeline calls its denoiser for the two branches of guidance.
 
-Pipelines are named because their calls do not say enough: some, such as PAG's, double the batch
-and then mix its halves inside attention.
+A family lists its plans in its `cfg_plans` table. Each key is a regular expression for whole class
+names, which are spelled as `integrations.class_names` describes. Pipelines are listed because their
+calls do not say enough: some, such as PAG's, double the batch and then mix its halves in attention.
 """
 
 import re
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-Form = Callable[[Mapping[str, Any]], tuple[Any, ...]]
+from omni_core.integrations.class_names import table_name
+from omni_core.plugin.families import family_table
 
 
 @dataclass(frozen=True, kw_only=True)
 class CfgPlan:
-    family: str
-    pipelines: str
-    """A pattern for their classes' names."""
-    batched: str = ""
+    """A CfgPlan describes guidance as one call on a doubled batch, as two calls, or as both."""
+
+    title: str
+    """Names these pipelines in the message that refuses any other."""
+    batched_arguments: tuple[str, ...] = ()
     """For one call on a doubled batch: the arguments with a row for each sample, latents first."""
-    is_listed: bool = False
-    """Whether a batch may be a list."""
-    form: Form | None = None
-    """For two calls: from the first one's arguments, its result, with latents for predictions."""
-    between: tuple[str, ...] = ("__getitem__",)
-    """What is done to that result before the second call. No scheduler steps with only these."""
+    batches_are_lists: bool = False
+    """Whether those arguments may be lists, with an item for each sample."""
+    outputs_like: tuple[str, ...] = ()
+    """For two calls: for each item of the tuple that the denoiser returns, the argument that holds
+    the latents that it predicts. The item has their structure, dtype and device."""
+    deferred_operations: tuple[str, ...] = ("__getitem__",)
+    """For two calls: the names of the torch functions that the pipeline applies to the first result
+    before it makes the second call. They must not be enough for a scheduler's step."""
 
 
-def _like(*names: str) -> Form:
-    return lambda given: tuple(given.get(name) for name in names)
+def cfg_plan_of(pipeline_class: type) -> CfgPlan | None:
+    """Returns the plan that a family lists for this pipeline, if any does."""
+    plans: dict[str, CfgPlan] = dict(family_table("cfg_plans"))
+    for pattern, plan in plans.items():
+        if re.fullmatch(pattern, table_name(pipeline_class)):
+            return plan
+    return None
 
 
-_EDITS = "(Img2Img|Inpaint)?"
-KNOWN = (
-    CfgPlan(
-        family="Stable Diffusion 1, 2 and XL",
-        pipelines=f"StableDiffusion(XL)?{_EDITS}",
-        batched="sample timestep encoder_hidden_states timestep_cond added_cond_kwargs",
-    ),
-    CfgPlan(
-        family="Stable Diffusion 3",
-        pipelines=f"StableDiffusion3{_EDITS}",
-        batched="hidden_states timestep encoder_hidden_states pooled_projections",
-    ),
-    CfgPlan(family="Z-Image", pipelines=f"ZImage{_EDITS}", batched="x t cap_feats", is_listed=True),
-    CfgPlan(
-        family="LTX-2",
-        pipelines="LTX2(ImageToVideo)?",
-        batched="hidden_states audio_hidden_states encoder_hidden_states video_coords audio_coords "
-        "audio_encoder_hidden_states encoder_attention_mask audio_encoder_attention_mask "
-        "timestep audio_timestep sigma audio_sigma video_keyframes_mask",
-        # Two more calls follow, for its other kinds of guidance.
-        form=_like("hidden_states", "audio_hidden_states"),
-        between=("float", "mul", "sub"),
-    ),
-    CfgPlan(family="Wan", pipelines="Wan(ImageToVideo)?", form=_like("hidden_states")),
-    CfgPlan(
-        family="Qwen-Image",
-        pipelines=f"QwenImage({_EDITS}|Edit|EditPlus)",
-        form=_like("hidden_states"),
-    ),
-    CfgPlan(family="Flux", pipelines=f"Flux({_EDITS}|Kontext)", form=_like("hidden_states")),
-    CfgPlan(
-        family="Cosmos3",
-        pipelines="Cosmos3Omni",
-        form=_like("vision_tokens", "sound_tokens", "action_tokens"),
-        between=("mul", "zeros_like"),
-    ),
-)
-
-
-def cfg_plan_of(kind: type) -> CfgPlan | None:
-    name = kind.__name__ if kind.__module__.startswith("diffusers.") else ""
-    return next((own for own in KNOWN if re.fullmatch(f"{own.pipelines}Pipeline", name)), None)
+def cfg_plan_titles() -> list[str]:
+    """Returns the titles of all families' plans, each once."""
+    return list(dict.fromkeys(plan.title for plan in family_table("cfg_plans").values()))

@@ -1,5 +1,8 @@
-"""One diffusion pipeline across ranks. Each runs the stock pipeline on the same request, does its
-share of each call to the denoiser or the VAE, and gets the whole result."""
+"""Checks and installs the modes of parallelism that divide one diffusion pipeline among ranks.
+
+Each rank runs the stock pipeline on the same request, does its share of each call to the denoiser
+or the VAE, and gets the whole result.
+"""
 
 from collections.abc import Mapping
 
@@ -10,27 +13,34 @@ from omni_core.config.settings import Settings
 from omni_core.distributed import cfg_parallel, pipeline_parallel, ulysses, vae_parallel
 from omni_core.mesh.world import Mesh
 
-# In the order in which they are installed, so from the innermost.
-_MODES = {
-    "pipeline": pipeline_parallel,
-    "ulysses": ulysses,
-    "cfg": cfg_parallel,
-    "vae": vae_parallel,
-}
-
 
 def check(
-    parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
+    parallel: Parallel,
+    settings: Settings,
+    pipeline_class: type,
+    components: Mapping[str, nn.Module],
 ) -> None:
-    """Needs no weights."""
-    for degree, mode in _MODES.items():
-        if getattr(parallel, degree) > 1:
-            mode.check(parallel, settings, pipeline_class, parts)
+    """Refuses a mode that cannot divide this pipeline, with these settings. It needs no weights."""
+    if parallel.pipeline > 1:
+        pipeline_parallel.check(parallel, settings, pipeline_class, components)
+    if parallel.ulysses > 1:
+        ulysses.check(parallel, settings, pipeline_class, components)
+    if parallel.cfg > 1:
+        cfg_parallel.check(parallel, settings, pipeline_class, components)
+    if parallel.vae > 1:
+        vae_parallel.check(parallel, settings, pipeline_class, components)
 
 
-def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Mesh) -> None:
-    """After routing, and before offload, tiling and step caches."""
-    for degree, mode in _MODES.items():
-        # Ranks that only share the denoiser still agree on an encoder's tiles.
-        if (ranks.control.size if mode is vae_parallel else getattr(ranks.parallel, degree)) > 1:
-            mode.install(pipeline, parts, ranks)
+def install(pipeline: object, components: Mapping[str, nn.Module], mesh: Mesh) -> None:
+    """Divides the pipeline. Call it after routing, and before offload, tiling and step caches."""
+    # The innermost mode comes first.
+    if mesh.parallel.pipeline > 1:
+        pipeline_parallel.install(pipeline, components, mesh)
+    if mesh.parallel.ulysses > 1:
+        ulysses.install(pipeline, components, mesh)
+    if mesh.parallel.cfg > 1:
+        cfg_parallel.install(pipeline, components, mesh)
+    if (
+        mesh.control.size > 1
+    ):  # Ranks that only share the denoiser still agree on an encoder's tiles.
+        vae_parallel.install(pipeline, components, mesh)

@@ -1,4 +1,4 @@
-"""Pipeline parallelism: each rank holds and runs one run of each denoiser's blocks."""
+"""Implements pipeline parallelism: each rank holds and runs one run of each denoiser's blocks."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from omni_core.api import InputError, OmniError
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
-from omni_core.distributed.remote_block_output import Courier, Layout, RemoteBlockOutput, fetched
+from omni_core.distributed.remote_block_output import (
+    ActivationChannel,
+    RemoteBlockOutput,
+    TensorLayout,
+    fetch_remote,
+)
+from omni_core.internals.torch_pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from omni_core.internals.torch_tensors import write_count
 from omni_core.mesh.outcomes import Failure
 from omni_core.mesh.serialization import encode
 from omni_core.mesh.world import Mesh
@@ -20,13 +26,18 @@ from omni_core.weights.offload.structure import blocks_of, private_parameters, r
 from omni_core.weights.offload.weight import weight_of
 
 _KEY = "`pipeline_parallel_size`"
-_PLAIN = (Tensor, torch.Size, int, float, str, type(None))
+_SENDABLE = (Tensor, torch.Size, int, float, str, type(None))
 
 
 def check(
-    parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
+    parallel: Parallel,
+    settings: Settings,
+    pipeline_class: type,
+    components: Mapping[str, nn.Module],
 ) -> None:
-    if not (denoisers := _denoisers(parts)):
+    """Refuses a pipeline whose blocks cannot be divided among so many ranks, with these settings."""
+    denoisers = _denoiser_names(components)
+    if not denoisers:
         raise InputError(
             f"This model or stage has no denoiser for {_KEY} to divide. Leave it out, or give it "
             "only to the stage that has one (--stage-overrides)."
@@ -37,89 +48,126 @@ def check(
             "holds. Leave one of them out."
         )
     for model, name in denoisers.items():
-        if (count := len(blocks_of(model))) < parallel.pipeline:
+        count = len(blocks_of(model))
+        if count < parallel.pipeline:
             remedy = f"Use at most {count}" if count > 1 else "Leave it out"
             raise InputError(
                 f"{_KEY} is {parallel.pipeline}, and {name} has {count} blocks. {remedy}."
             )
-        if any(
-            type(p) is not nn.Parameter or not p.is_floating_point() for p in model.parameters()
-        ):
+        if any(map(_is_quantized, model.parameters())):
             raise InputError(f"{_KEY} cannot divide the quantized weights of {name}. Leave it out.")
 
 
-def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Mesh) -> None:
-    courier, private = Courier(ranks.pipeline), private_parameters(parts)
-    for model in _denoisers(parts):
-        for owner, run in enumerate(runs_of(blocks_of(model), ranks.pipeline.size)):
-            for block in run:
-                Gate.of(block).relay = partial(_relay, courier, owner)
-                for parameter in private(block) if owner != ranks.pipeline.rank else ():
-                    weight_of(parameter).give_up()
+def install(pipeline: object, components: Mapping[str, nn.Module], mesh: Mesh) -> None:
+    """Gives each block to one rank, and frees its weights on the others."""
+    group = mesh.pipeline
+    channel = ActivationChannel(group)
+    parameters_only_in = private_parameters(components)
+    for model in _denoiser_names(components):
+        for owner, blocks in enumerate(runs_of(blocks_of(model), group.size)):
+            for block in blocks:
+                Gate.of(block).relay = partial(_call_block, channel, owner)
+                if owner != group.rank:
+                    for parameter in parameters_only_in(block):
+                        weight_of(parameter).give_up()
 
 
-def _denoisers(parts: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
-    return {part: name for name, part in parts.items() if role_of(name, part) == "dit"}
+def _denoiser_names(components: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
+    return {model: name for name, model in components.items() if role_of(name, model) == "dit"}
 
 
-class _Report(NamedTuple):
-    """What the owner tells the others of one call."""
-
-    output: Any
-    """With a number in place of each leaf."""
-    leaves: list[Any]
-    """With a layout in place of each tensor."""
-    written: list[int]
-    """The arguments that it changed in place."""
+def _is_quantized(parameter: Tensor) -> bool:
+    return type(parameter) is not nn.Parameter or not parameter.is_floating_point()
 
 
-def _relay(courier: Courier, owner: int, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    team = courier.team
-    given, form = tree_flatten((args, kwargs))
-    is_common = [not isinstance(x, RemoteBlockOutput) or x.owner != owner for x in given]
-    given = [fetched(x) if common else x.value for x, common in zip(given, is_common, strict=True)]
-    if team.rank == owner:
-        try:
-            courier.is_alone = True
-            made, report = _run(run, given, form)
-            encode(report)  # If it cannot be sent, the others must be told that instead.
-        except Exception as error:
-            team.told_by(owner, Failure.of(error))
-            raise
-        finally:
-            courier.is_alone = False
-        team.told_by(owner, report)
-    else:
-        told: Any = team.told_by(owner, None)
-        if isinstance(told, Failure):
-            raise told.error()
-        report = told
-        made = [None] * len(report.leaves)
-    for x in (given[index] for index in report.written if is_common[index]):
-        x.copy_(courier.send(x, Layout.of(x), owner))
-    leaves = [
-        RemoteBlockOutput.of(courier, owner, leaf, value) if isinstance(leaf, Layout) else leaf
-        for leaf, value in zip(report.leaves, made, strict=True)
+class _BlockReport(NamedTuple):
+    """What the rank that owns a block tells the others about one call of it."""
+
+    output_structure: Any
+    """The block's output, with a number in place of each leaf."""
+    output_leaves: list[Any]
+    """The leaves of that output, with a layout in place of each tensor."""
+    written_inputs: list[int]
+    """The indices of the leaves of its arguments that it changed in place."""
+
+
+def _call_block(
+    channel: ActivationChannel, owner: int, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Runs a block on the rank that owns it. On every rank, it returns stand-ins for the output."""
+    leaves, structure = tree_flatten((args, kwargs))
+    # What the owner's earlier blocks made need not be sent. All ranks have every other input.
+    is_with_owner = [isinstance(x, RemoteBlockOutput) and x.owner == owner for x in leaves]
+    inputs = [
+        leaf.value if with_owner else fetch_remote(leaf)
+        for leaf, with_owner in zip(leaves, is_with_owner, strict=True)
     ]
-    return tree_unflatten(leaves, tree_flatten(report.output)[1])
+    if channel.group.rank == owner:
+        outputs, report = _run_and_report(channel, forward, inputs, structure)
+    else:
+        report = _await_report(channel, owner)
+        outputs = [None] * len(report.output_leaves)
+
+    for index in report.written_inputs:
+        if not is_with_owner[index]:  # The other ranks' copies are now out of date.
+            written = inputs[index]
+            written.copy_(channel.broadcast(written, TensorLayout.of(written), owner))
+    stand_ins = [
+        RemoteBlockOutput.of(channel, owner, leaf, value)
+        if isinstance(leaf, TensorLayout)
+        else leaf
+        for leaf, value in zip(report.output_leaves, outputs, strict=True)
+    ]
+    _, output_structure = tree_flatten(report.output_structure)
+    return tree_unflatten(stand_ins, output_structure)
 
 
-def _run(run: Callable[..., Any], given: list[Any], form: Any) -> tuple[list[Any], _Report]:
-    args, kwargs = tree_unflatten(given, form)
-    versions = list(map(_version, given))
-    made, shape = tree_flatten(run(*args, **kwargs))
-    is_same = list(map(id, tree_leaves((args, kwargs)))) == list(map(id, given))
-    if not is_same or not all(isinstance(leaf, _PLAIN) for leaf in made):
+def _run_and_report(
+    channel: ActivationChannel, forward: Callable[..., Any], inputs: list[Any], structure: TreeSpec
+) -> tuple[list[Any], _BlockReport]:
+    """Runs this rank's block, and tells the other ranks what it returned, or how it failed."""
+    group = channel.group
+    try:
+        channel.is_running_block = True
+        outputs, report = _run_block(forward, inputs, structure)
+        encode(report)  # If it cannot be sent, the others must be told that instead.
+    except Exception as error:
+        group.told_by(group.rank, Failure.of(error))
+        raise
+    finally:
+        channel.is_running_block = False
+    group.told_by(group.rank, report)
+    return outputs, report
+
+
+def _await_report(channel: ActivationChannel, owner: int) -> _BlockReport:
+    """Waits for another rank's block to end, and raises its error if it failed."""
+    message: Any = channel.group.told_by(owner, None)
+    if isinstance(message, Failure):
+        raise message.error()
+    report: _BlockReport = message
+    return report
+
+
+def _run_block(
+    forward: Callable[..., Any], inputs: list[Any], structure: TreeSpec
+) -> tuple[list[Any], _BlockReport]:
+    """Calls a block on flattened arguments, and returns its output's leaves with their report."""
+    args, kwargs = tree_unflatten(inputs, structure)
+    writes_before = {
+        index: write_count(x) for index, x in enumerate(inputs) if isinstance(x, Tensor)
+    }
+    outputs, output_structure = tree_flatten(forward(*args, **kwargs))
+    kept_its_lists = list(map(id, tree_leaves((args, kwargs)))) == list(map(id, inputs))
+    if not kept_its_lists or not all(isinstance(leaf, _SENDABLE) for leaf in outputs):
         raise OmniError(
             "A block changes a list that it is given, or returns an object that cannot pass "
             f"between ranks. Leave {_KEY} out for this model."
         )
-    return made, _Report(
-        tree_unflatten(range(len(made)), shape),
-        [Layout.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in made],
-        [index for index, x in enumerate(given) if _version(x) != versions[index]],
+    return outputs, _BlockReport(
+        output_structure=tree_unflatten(range(len(outputs)), output_structure),
+        output_leaves=[TensorLayout.of(x) if isinstance(x, Tensor) else x for x in outputs],
+        written_inputs=[
+            index for index, writes in writes_before.items() if write_count(inputs[index]) != writes
+        ],
     )
-
-
-def _version(x: object) -> int:
-    return x._version if isinstance(x, Tensor) and not x.is_inference() else 0

@@ -1,16 +1,18 @@
-"""A block's output, which stays with the block's owner until another rank needs it."""
+"""Defines a block's output that stays on the block's rank until another rank needs it."""
 
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from omni_core.api import OmniError
+from omni_core.internals.torch_pytree import tree_map
 from omni_core.mesh.rank_group import RankGroup
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
+    """Holds all that a rank needs to allocate a tensor that it is about to receive."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -18,52 +20,64 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
+        """Returns the layout of a dense copy of the tensor, with its dimensions in the same order."""
         dense = torch.empty_like(tensor, device="meta")
         return cls(tuple(dense.shape), dense.stride(), dense.dtype, tensor.device.type)
 
 
-class Courier:
-    def __init__(self, team: RankGroup) -> None:
-        self.team = team
-        self.is_alone = False
+class ActivationChannel:
+    """Carries tensors between the ranks that share a denoiser's blocks."""
+
+    def __init__(self, group: RankGroup) -> None:
+        self.group = group
+        self.is_running_block = False
         """While this rank runs a block, the others cannot join it in a collective."""
 
-    def send(self, value: Tensor | None, layout: Layout, owner: int) -> Tensor:
-        """Only the owner has the value. Its strides are kept, since they steer kernels."""
-        if self.is_alone:
+    def broadcast(self, value: Tensor | None, layout: TensorLayout, owner: int) -> Tensor:
+        """Returns, on every rank, a copy of the value that the rank `owner` has.
+
+        Its strides are kept, since they steer kernels.
+        """
+        if self.is_running_block:
             raise OmniError(
                 "A block reads another rank's output that is not among its arguments. Leave "
                 "`pipeline_parallel_size` out for this model."
             )
         size = torch.Size(layout.shape).numel()
         flat = torch.empty(size, dtype=layout.dtype, device=layout.device_type)
-        whole = flat.as_strided(layout.shape, layout.stride)
+        tensor = flat.as_strided(layout.shape, layout.stride)
         if value is not None:
-            whole.copy_(value)
-        self.team.broadcast(flat.view(torch.uint8), owner)
-        return whole
+            tensor.copy_(value)
+        self.group.broadcast(flat.view(torch.uint8), owner)
+        return tensor
 
 
 class RemoteBlockOutput(Tensor):
-    """Every rank has one in the output's place, the owner too. They all run the same code between
-    blocks, so they all reach its first use together, and that is when it is sent."""
+    """Stands in for a block's output on every rank, the owner too, until its first use.
 
-    courier: Courier
+    All ranks run the same code between blocks, so they reach that use together, and it is sent then.
+    """
+
+    channel: ActivationChannel
     owner: int
-    form: Layout
+    value_layout: TensorLayout
     value: Tensor | None
+    """The output itself, which only the owner has."""
 
     @classmethod
-    def of(cls, courier: Courier, owner: int, form: Layout, value: Tensor | None) -> Self:
-        made = torch.empty(0, dtype=form.dtype, device=form.device_type).as_subclass(cls)
-        vars(made).update(courier=courier, owner=owner, form=form, value=value)
-        return made
+    def of(
+        cls, channel: ActivationChannel, owner: int, layout: TensorLayout, value: Tensor | None
+    ) -> Self:
+        """Returns a stand-in for a tensor of this layout that the rank `owner` has computed."""
+        stand_in = torch.empty(0, dtype=layout.dtype, device=layout.device_type).as_subclass(cls)
+        vars(stand_in).update(channel=channel, owner=owner, value_layout=layout, value=value)
+        return stand_in
 
     def fetch(self) -> Tensor:
-        """It then becomes a plain tensor, since kernels refuse subclasses."""
-        if self.courier.is_alone and self.value is not None:
+        """Receives the output, and turns into it: a plain tensor, as kernels refuse subclasses."""
+        if self.channel.is_running_block and self.value is not None:
             return self.value
-        value = self.courier.send(self.value, self.form, self.owner)
+        value = self.channel.broadcast(self.value, self.value_layout, self.owner)
         vars(self).clear()
         self.__class__ = Tensor  # type: ignore[assignment]
         self.data = value
@@ -73,9 +87,10 @@ class RemoteBlockOutput(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map(fetched, (args, kwargs or {}))
+        args, kwargs = tree_map(fetch_remote, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
-def fetched(value: Any) -> Any:
+def fetch_remote(value: Any) -> Any:
+    """Returns the tensor for which a `RemoteBlockOutput` stands, and any other value as it is."""
     return value.fetch() if isinstance(value, RemoteBlockOutput) else value

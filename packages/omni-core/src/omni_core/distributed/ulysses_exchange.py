@@ -1,7 +1,12 @@
-"""Ulysses' exchange: a share of the tokens with every head, for every token with a share of the
-heads, and back. Tokens regain their true order, so masks, padding and spans apply unchanged."""
+"""Implements the two all-to-all exchanges that Ulysses makes around each attention call.
 
-from collections.abc import Callable, Iterator, Sequence
+The first trades a share of the tokens with every head for every token with a share of the heads,
+and the second trades back. Tokens regain their true order in between, so masks, padding and spans
+apply unchanged. Tensors here are [batch, tokens, heads, dim].
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -13,142 +18,201 @@ from omni_core.mesh.rank_group import RankGroup
 
 
 class TokenStream(NamedTuple):
-    """A run of tokens. Unless it is split, every rank has all of it."""
+    """A TokenStream is a run of tokens. Unless it is split, every rank has all of it."""
 
     length: int
     is_split: bool
 
 
-Layout = Sequence[TokenStream]
+Streams = Sequence[TokenStream]
+"""The streams that make up a sequence, in order."""
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-"""Takes a query, a key and a value of [batch, sequence, heads, dim], and a mask."""
+"""Attends on this rank, given a query, a key, a value and a mask."""
 
 
 def shares(length: int, ranks: int) -> list[slice]:
-    """As `torch.tensor_split` makes them."""
+    """Returns each rank's share of so many items, as `torch.tensor_split` would cut them."""
     each, extra = divmod(length, ranks)
-    return _runs([each + (rank < extra) for rank in range(ranks)])
+    return _consecutive_slices([each + 1] * extra + [each] * (ranks - extra))
 
 
-def held(layout: Layout, ranks: int, rank: int) -> list[slice]:
-    """The part of each stream that one rank has."""
-    return [shares(n, ranks)[rank] if is_split else slice(0, n) for n, is_split in layout]
+def tokens_on_rank(streams: Streams, ranks: int, rank: int) -> list[slice]:
+    """Returns, for each stream, the tokens of it that one rank has."""
+    return [
+        shares(stream.length, ranks)[rank] if stream.is_split else slice(0, stream.length)
+        for stream in streams
+    ]
 
 
-def count(*parts: slice) -> int:
-    return sum(part.stop - part.start for part in parts)
+def length_of(*slices: slice) -> int:
+    """Returns the number of items in these slices together."""
+    return sum(span.stop - span.start for span in slices)
 
 
-def joined(team: RankGroup, share: Tensor, dim: int, length: int) -> Tensor:
-    """Every rank's share of a stream."""
-    sizes = [count(part) for part in shares(length, team.size)]
+def gather_stream(group: RankGroup, share: Tensor, dim: int, length: int) -> Tensor:
+    """Returns a whole stream of `length` tokens along `dim`, given this rank's share of it."""
+    sizes = [length_of(span) for span in shares(length, group.size)]
+    # An all-gather takes equal parts, so each share is padded to the first, which is the longest.
     padded = share.new_empty(*share.shape[:dim], sizes[0], *share.shape[dim + 1 :])
-    padded.narrow(dim, 0, sizes[team.rank]).copy_(share)
-    found = share.new_empty(team.size, *padded.shape)
-    team.all_gather(found.flatten(0, 1), padded)
-    return torch.cat([own.narrow(dim, 0, n) for own, n in zip(found, sizes, strict=True)], dim)
+    padded.narrow(dim, 0, sizes[group.rank]).copy_(share)
+    gathered = share.new_empty(group.size, *padded.shape)
+    group.all_gather(gathered.flatten(0, 1), padded)
+    unpadded = [x.narrow(dim, 0, size) for x, size in zip(gathered, sizes, strict=True)]
+    return torch.cat(unpadded, dim)
 
 
-class Exchange:
-    """One attention call. The queries have the keys' split streams, or none."""
+class _Operand(NamedTuple):
+    """The query, the key or the value of a call, as this rank has it before the exchange."""
 
-    def __init__(self, team: RankGroup, queries: Layout, keys: Layout) -> None:
-        self._team, self._queries, self._keys = team, queries, keys
+    tensor: Tensor
+    streams: Streams
+    heads_by_rank: list[slice]
+
+    def width_for(self, rank: int) -> int:
+        """Returns how many of each token's numbers are sent to a rank."""
+        if not _any_split(self.streams):
+            return 0
+        return length_of(self.heads_by_rank[rank]) * self.tensor.shape[3]
+
+
+class AttentionExchange:
+    """Runs one attention call across ranks. The queries have the keys' split streams, or none."""
+
+    def __init__(self, group: RankGroup, query_streams: Streams, key_streams: Streams) -> None:
+        self._group = group
+        self._query_streams = query_streams
+        self._key_streams = key_streams
 
     def run(
         self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     ) -> Tensor:
-        """The mask is for the whole call. The result is for this rank's queries."""
-        if not any(stream.is_split for stream in self._keys):
+        """Returns the output for this rank's queries. The mask is that of the whole call."""
+        if not _any_split(self._key_streams):
             return attend(query, key, value, mask)
         query, key, value = (x.to(autocast_dtype(x)) for x in (query, key, value))
-        heads, group = shares(query.shape[2], self._team.size), query.shape[2] // key.shape[2]
-        # Ranks that divide a group each take its key head.
-        key_heads = [slice(own.start // group, -(-own.stop // group)) for own in heads]
-        query, key, value = self._by_heads(
-            (query, self._queries, heads),
-            (key, self._keys, key_heads),
-            (value, self._keys, key_heads),
+        heads_by_rank = shares(query.shape[2], self._group.size)
+        heads_per_key = query.shape[2] // key.shape[2]
+        # Ranks that divide the query heads of one key head each take that key head.
+        key_heads_by_rank = [
+            slice(heads.start // heads_per_key, math.ceil(heads.stop / heads_per_key))
+            for heads in heads_by_rank
+        ]
+        query, key, value = self._scatter_heads(
+            _Operand(query, self._query_streams, heads_by_rank),
+            _Operand(key, self._key_streams, key_heads_by_rank),
+            _Operand(value, self._key_streams, key_heads_by_rank),
         )
-        own = heads[self._team.rank]
-        if not count(own):
-            return self._by_tokens(query.new_empty(*query.shape[:3], value.shape[3]), heads)
-        if key.shape[2] > 1 and (own.start % group or own.stop % group):
-            owners = torch.arange(own.start, own.stop, device=key.device) // group
-            key, value = (x.index_select(2, owners - own.start // group) for x in (key, value))
+
+        heads = heads_by_rank[self._group.rank]
+        if length_of(heads) == 0:  # There are more ranks than heads.
+            nothing = query.new_empty(*query.shape[:3], value.shape[3])
+            return self._scatter_tokens(nothing, heads_by_rank)
+        has_partial_group = heads.start % heads_per_key != 0 or heads.stop % heads_per_key != 0
+        if key.shape[2] > 1 and has_partial_group:
+            # Kernels expect equal groups, so each query head gets a key head to itself.
+            key_heads = torch.arange(heads.start, heads.stop, device=key.device) // heads_per_key
+            key_heads -= heads.start // heads_per_key
+            key, value = key.index_select(2, key_heads), value.index_select(2, key_heads)
         if mask is not None and mask.shape[1] > 1:
-            mask = mask[:, own]
-        return self._by_tokens(attend(query, key, value, mask), heads)
+            mask = mask[:, heads]
+        return self._scatter_tokens(attend(query, key, value, mask), heads_by_rank)
 
-    def _by_heads(self, *inputs: tuple[Tensor, Layout, list[slice]]) -> list[Tensor]:
-        """One message for each rank. A row of it is a token's query, key and value, side by side,
-        so a lone stream arrives in order, and kernels read it where it lands."""
-        team, like = self._team, inputs[0][0]
-        batch, ranks = len(like), range(team.size)
-        split = [stream for stream in self._keys if stream.is_split]
-        rows = [count(*held(split, team.size, rank)) for rank in ranks]
-        columns = [
-            [count(heads[rank]) * x.shape[3] * _is_split(layout) for x, layout, heads in inputs]
-            for rank in ranks
-        ]
-        widths = [sum(own) for own in columns]
-        sent = [rows[team.rank] * batch * width for width in widths]
-        outgoing = like.new_empty(sum(sent))
-        for rank, message in enumerate(outgoing.split(sent)):
-            slots = message.view(rows[team.rank], batch, widths[rank]).split(columns[rank], 2)
-            for (x, layout, heads), slot in zip(inputs, slots, strict=True):
-                parts = [part for stream, part in self._streams(x, layout) if stream.is_split]
-                for part, run in zip(parts, _runs([own.shape[1] for own in parts]), strict=True):
-                    slot[run].copy_(part[:, :, heads[rank]].flatten(2).transpose(0, 1))
-        incoming = like.new_empty(sum(rows), batch, widths[team.rank])
-        received = [own * batch * widths[team.rank] for own in rows]
-        team.all_to_all(incoming.view(-1), outgoing, received, sent)
-        slots = incoming.transpose(0, 1).split(columns[team.rank], 2)
+    def _scatter_heads(self, *operands: _Operand) -> list[Tensor]:
+        """Returns each operand with all tokens, and with only this rank's heads.
+
+        Each rank gets one message. A row of it is a token's query, key and value, side by side, so
+        a lone stream arrives in order, and kernels read it where it lands.
+        """
+        group = self._group
+        ranks = range(group.size)
+        template = operands[0].tensor
+        batch = len(template)
+        split_streams = [stream for stream in self._key_streams if stream.is_split]
+        rows = [length_of(*tokens_on_rank(split_streams, group.size, rank)) for rank in ranks]
+        widths = [[operand.width_for(rank) for operand in operands] for rank in ranks]
+        local_rows, local_widths = rows[group.rank], widths[group.rank]
+
+        sent_sizes = [local_rows * batch * sum(widths[rank]) for rank in ranks]
+        outgoing = template.new_empty(sum(sent_sizes))
+        for rank, message in enumerate(outgoing.split(sent_sizes)):
+            columns = message.view(local_rows, batch, sum(widths[rank])).split(widths[rank], 2)
+            for operand, column in zip(operands, columns, strict=True):
+                self._pack(operand, rank, column)
+
+        received_sizes = [rows[rank] * batch * sum(local_widths) for rank in ranks]
+        incoming = template.new_empty(sum(rows), batch, sum(local_widths))
+        group.all_to_all(incoming.view(-1), outgoing, received_sizes, sent_sizes)
+        columns = incoming.transpose(0, 1).split(local_widths, 2)
         return [
-            self._in_order(x[:, :, heads[team.rank]], layout, slot)
-            for (x, layout, heads), slot in zip(inputs, slots, strict=True)
+            self._unpack(operand, column) for operand, column in zip(operands, columns, strict=True)
         ]
 
-    def _in_order(self, own: Tensor, layout: Layout, arrived: Tensor) -> Tensor:
-        """What arrived is ordered by rank, and then by stream."""
-        if not _is_split(layout):
-            return own
-        arrived = arrived.unflatten(2, own.shape[2:])
-        if len(layout) == 1:
+    def _pack(self, operand: _Operand, rank: int, column: Tensor) -> None:
+        """Copies a rank's heads of the split streams into `column`, of [tokens, batch, width]."""
+        row = 0
+        for stream, tokens in self._by_stream(operand.tensor, operand.streams):
+            if stream.is_split:
+                for_rank = tokens[:, :, operand.heads_by_rank[rank]].flatten(2).transpose(0, 1)
+                column[row : row + len(for_rank)].copy_(for_rank)
+                row += len(for_rank)
+
+    def _unpack(self, operand: _Operand, arrived: Tensor) -> Tensor:
+        """Returns all tokens in their true order. They arrived by rank, and then by stream."""
+        local = operand.tensor[:, :, operand.heads_by_rank[self._group.rank]]
+        if not _any_split(operand.streams):
+            return local
+        arrived = arrived.unflatten(2, local.shape[2:])
+        if len(operand.streams) == 1:
             return arrived
-        size, split = self._team.size, [stream for stream in layout if stream.is_split]
-        pieces = arrived.split([count(p) for r in range(size) for p in held(split, size, r)], 1)
-        by_stream = (pieces[n :: len(split)] for n in range(len(split)))
+
+        split_streams = [stream for stream in operand.streams if stream.is_split]
+        sizes: list[int] = []
+        for rank in range(self._group.size):
+            sizes += map(length_of, tokens_on_rank(split_streams, self._group.size, rank))
+        arrived_shares = arrived.split(sizes, 1)
         ordered: list[Tensor] = []
-        for stream, part in self._streams(own, layout):
-            ordered += next(by_stream) if stream.is_split else [part]
+        split_index = 0
+        for stream, local_tokens in self._by_stream(local, operand.streams):
+            if stream.is_split:
+                ordered += arrived_shares[split_index :: len(split_streams)]
+                split_index += 1
+            else:
+                ordered.append(local_tokens)
         return torch.cat(ordered, 1)
 
-    def _by_tokens(self, output: Tensor, heads: list[slice]) -> Tensor:
-        team, (batch, _, own_heads, dim) = self._team, output.shape
-        wanted = [held(self._queries, team.size, rank) for rank in range(team.size)]
+    def _scatter_tokens(self, output: Tensor, heads_by_rank: list[slice]) -> Tensor:
+        """Returns the output with all heads, and with only this rank's tokens."""
+        group, streams = self._group, self._query_streams
+        batch, _, local_heads, dim = output.shape
+        tokens_by_rank = [tokens_on_rank(streams, group.size, rank) for rank in range(group.size)]
         outgoing = output.transpose(0, 1)
-        if len(self._queries) > 1 or not _is_split(self._queries):
-            streams = outgoing.split([stream.length for stream in self._queries])
-            outgoing = torch.cat(
-                [x[p] for own in wanted for x, p in zip(streams, own, strict=True)]
-            )
-        rows = count(*wanted[team.rank])
-        sent = [count(*own) * batch * own_heads * dim for own in wanted]
-        received = [rows * batch * count(own) * dim for own in heads]
-        incoming = output.new_empty(sum(received))
-        team.all_to_all(incoming, outgoing.contiguous().view(-1), received, sent)
-        parts = zip(incoming.split(received), heads, strict=True)
-        return torch.cat([x.view(rows, batch, count(h), dim).transpose(0, 1) for x, h in parts], 2)
+        if len(streams) > 1 or not _any_split(streams):  # Otherwise it is in the ranks' order.
+            by_stream = outgoing.split([stream.length for stream in streams])
+            pieces: list[Tensor] = []
+            for spans in tokens_by_rank:
+                pieces += [x[span] for x, span in zip(by_stream, spans, strict=True)]
+            outgoing = torch.cat(pieces)
 
-    def _streams(self, x: Tensor, layout: Layout) -> Iterator[tuple[TokenStream, Tensor]]:
-        sizes = [count(part) for part in held(layout, self._team.size, self._team.rank)]
-        return zip(layout, x.split(sizes, 1), strict=True)
+        rows = length_of(*tokens_by_rank[group.rank])
+        sent_sizes = [length_of(*spans) * batch * local_heads * dim for spans in tokens_by_rank]
+        received_sizes = [rows * batch * length_of(heads) * dim for heads in heads_by_rank]
+        incoming = output.new_empty(sum(received_sizes))
+        group.all_to_all(incoming, outgoing.contiguous().view(-1), received_sizes, sent_sizes)
+        by_rank = [
+            message.view(rows, batch, length_of(heads), dim).transpose(0, 1)
+            for message, heads in zip(incoming.split(received_sizes), heads_by_rank, strict=True)
+        ]
+        return torch.cat(by_rank, 2)
+
+    def _by_stream(self, x: Tensor, streams: Streams) -> list[tuple[TokenStream, Tensor]]:
+        """Pairs each stream with its tokens in `x`, which holds those that this rank has."""
+        spans = tokens_on_rank(streams, self._group.size, self._group.rank)
+        return list(zip(streams, x.split([length_of(span) for span in spans], 1), strict=True))
 
 
-def _is_split(layout: Layout) -> bool:
-    return any(stream.is_split for stream in layout)
+def _any_split(streams: Streams) -> bool:
+    return any(stream.is_split for stream in streams)
 
 
-def _runs(sizes: list[int]) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+def _consecutive_slices(sizes: list[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]

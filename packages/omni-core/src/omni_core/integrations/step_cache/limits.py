@@ -1,6 +1,8 @@
-"""The models on which each of diffusers' caches works. Reads their structure, never a weight."""
+"""Checks that one of diffusers' step caches works on a model, by its structure and no weight.
 
-import inspect
+Each function here that is named for an obstacle returns why the cache cannot be used, or None.
+"""
+
 import json
 import re
 from collections.abc import Mapping
@@ -17,10 +19,22 @@ from omni_core.config.cache import (
     broadcast_kinds,
     check_options,
 )
+from omni_core.integrations.class_names import table_name
+from omni_core.integrations.step_cache.traits import SeaCacheSupport, StepCacheTraits
+from omni_core.internals.offload import placement_hook
+from omni_core.internals.step_cache import (
+    attention_layers,
+    block_metadata,
+    skippable_blocks,
+    taylorseer_default_patterns,
+)
+from omni_core.internals.torch_modules import is_compiled, is_compiled_as_one_graph, unwrapped
+from omni_core.plugin.families import family_table
 from omni_core.weights.offload.strategies import strategy_of
-from omni_core.weights.offload.structure import unwrapped
 
-_CONFIGS = {
+Components = Mapping[str, nn.Module]
+
+_CONFIG_CLASSES = {
     "first_block_cache": "FirstBlockCacheConfig",
     "mag_cache": "MagCacheConfig",
     "pyramid_attention_broadcast": "PyramidAttentionBroadcastConfig",
@@ -28,22 +42,24 @@ _CONFIGS = {
     "taylorseer_cache": "TaylorSeerCacheConfig",
     "text_kv_cache": "TextKVCacheConfig",
 }
-# These work between the blocks. A cached sum over the blocks would count their part twice.
-_BETWEEN_BLOCKS = {"controlnet", "vace_blocks", "face_adapter", "temporal_transformer_blocks"}
-# They put the step and its noise level in the cache context.
-_SEA_PIPELINES = {"WanPipeline", "Cosmos3OmniPipeline"}
+# These work between the blocks, as do the children that families list in their traits. A cached sum
+# over the blocks would count their part twice.
+_BETWEEN_BLOCKS = ("controlnet", "temporal_transformer_blocks")
+_DEFAULT_BROADCAST_RANGE = 2
 
 
-def denoisers(pipeline_class: type | None, components: Mapping[str, nn.Module]) -> list[Any]:
-    named = (
-        unwrapped(part)
-        for name, part in components.items()
+def denoisers(pipeline_class: type | None, components: Components) -> list[Any]:
+    """Returns a pipeline's transformers or UNet, each once. With no pipeline, it is the model."""
+    models = (
+        unwrapped(component)
+        for name, component in components.items()
         if pipeline_class is None or "transformer" in name or name == "unet"
     )
-    return list(dict.fromkeys(named))
+    return list(dict.fromkeys(models))
 
 
 def diffusers_config(cache: StepCache) -> Any:
+    """Returns a new config for the cache, as a model's `enable_cache` takes it."""
     from diffusers import hooks
 
     options: dict[str, Any] = dict(cache.options)
@@ -52,54 +68,82 @@ def diffusers_config(cache: StepCache) -> Any:
     if "mag_ratios" in options:
         options["num_inference_steps"] = len(options["mag_ratios"])
     if cache.backend == "pyramid_attention_broadcast" and not broadcast_kinds(cache):
-        options["spatial_attention_block_skip_range"] = 2
-    return getattr(hooks, _CONFIGS[cache.backend])(**options)
+        options["spatial_attention_block_skip_range"] = _DEFAULT_BROADCAST_RANGE
+    return getattr(hooks, _CONFIG_CLASSES[cache.backend])(**options)
 
 
-def check(
-    cache: StepCache, pipeline_class: type | None, components: Mapping[str, nn.Module]
-) -> None:
+def check(cache: StepCache, pipeline_class: type | None, components: Components) -> None:
+    """Refuses a cache that cannot work on this pipeline or model, and names those that can."""
     check_options(cache)
-    if not (reason := _obstacle(cache, pipeline_class, components)):
+    reason = _obstacle(cache, pipeline_class, components)
+    if reason is None:
         return
     others = [
-        name
-        for name in OPTIONS
-        if name != cache.backend and not _obstacle(StepCache(name), pipeline_class, components)
+        backend
+        for backend in OPTIONS
+        if backend != cache.backend
+        and _obstacle(StepCache(backend), pipeline_class, components) is None
     ]
     remedy = f"This model takes {', '.join(others)}" if others else "Or leave the cache out"
     raise InputError(f"{cache.backend} cannot be used: {reason}. {remedy}.")
 
 
-def _obstacle(
-    cache: StepCache, pipeline_class: type | None, components: Mapping[str, nn.Module]
-) -> str | None:
+def _obstacle(cache: StepCache, pipeline_class: type | None, components: Components) -> str | None:
     from diffusers import hooks
 
-    models = denoisers(pipeline_class, components)
-    if not hasattr(hooks, _CONFIGS[cache.backend]):
+    if not hasattr(hooks, _CONFIG_CLASSES[cache.backend]):
         return "this release of diffusers lacks it. Upgrade diffusers"
+    models = denoisers(pipeline_class, components)
     if not models:
         return "the pipeline has no transformer"
     for model in models:
-        if not hasattr(model, "enable_cache"):
-            return f"diffusers has no step cache for a {type(model).__name__}"
-        if cache.backend == "taylorseer_cache":
-            reason = _taylorseer(cache, model)
-        elif cache.backend == "pyramid_attention_broadcast":
-            reason = _broadcast(cache, model)
-        elif cache.backend == "text_kv_cache":
-            fits = type(model).__name__ == "NucleusMoEImageTransformer2DModel"
-            reason = None if fits else "it serves only Nucleus-Image"
-        else:
-            reason = _block_stack(cache.backend, model, components)
-        if reason := reason or _wrapped(cache.backend, model, components):
+        reason = _model_obstacle(cache, model, components)
+        if reason is None:
+            reason = _wrapper_obstacle(cache.backend, model, components)
+        if reason is not None:
             return reason
+    return _pipeline_obstacle(cache, pipeline_class, models)
+
+
+def _model_obstacle(cache: StepCache, model: nn.Module, components: Components) -> str | None:
+    if not hasattr(model, "enable_cache"):
+        return f"diffusers has no step cache for a {type(model).__name__}"
+    if cache.backend == "taylorseer_cache":
+        return _taylorseer_obstacle(cache, model)
+    if cache.backend == "pyramid_attention_broadcast":
+        return _broadcast_obstacle(cache, model)
+    if cache.backend == "text_kv_cache":  # diffusers wrote its hooks for this one class.
+        is_served = type(model).__name__ == "NucleusMoEImageTransformer2DModel"
+        return None if is_served else "it serves only Nucleus-Image"
+    return _block_run_obstacle(cache.backend, model, components)
+
+
+def _wrapper_obstacle(backend: str, model: nn.Module, components: Components) -> str | None:
+    """Looks at what accelerate and torch.compile have wrapped around the model."""
+    is_accelerated = placement_hook(model) is not None and strategy_of(model) is None
+    if backend in ("sea_cache", "text_kv_cache") and is_accelerated:
+        return "accelerate's offload would undo it after one request. Use `offload` instead"
+    outermost = next(module for module in components.values() if unwrapped(module) is model)
+    if backend == "mag_cache" and any(map(is_compiled, outermost.modules())):
+        return "it would switch torch.compile off for every block. Do not compile the model"
+    # Attention broadcast works inside blocks that are each one graph, if the model is not compiled.
+    fits_in_graphs = backend == "pyramid_attention_broadcast" and not is_compiled(outermost)
+    if not fits_in_graphs and any(map(is_compiled_as_one_graph, outermost.modules())):
+        return "it makes choices that no graph can hold. Compile without `fullgraph`"
+    return None
+
+
+def _pipeline_obstacle(
+    cache: StepCache, pipeline_class: type | None, models: list[nn.Module]
+) -> str | None:
     if cache.backend == "pyramid_attention_broadcast" and pipeline_class is None:
         return "it reads the timestep from a pipeline. Give the pipeline, not its model"
     if cache.backend == "sea_cache" and pipeline_class is not None:
-        fits = bool(_SEA_PIPELINES & {kind.__name__ for kind in pipeline_class.__mro__})
-        return None if fits else f"{pipeline_class.__name__} does not tell it the noise level"
+        class_names = {table_name(base) for base in pipeline_class.__mro__}
+        for model in models:
+            support = _sea_cache_support(model)
+            if support is None or class_names.isdisjoint(support.pipelines):
+                return f"{pipeline_class.__name__} does not tell it the noise level"
     if cache.backend == "mag_cache" and len(models) > 1:
         return "one list of `mag_ratios` cannot describe two transformers"
     if cache.backend == "mag_cache" and "mag_ratios" not in cache.options:
@@ -110,94 +154,88 @@ def _obstacle(
     return None
 
 
-def _wrapped(backend: str, model: nn.Module, components: Mapping[str, nn.Module]) -> str | None:
-    accelerated = hasattr(model, "_hf_hook") and not strategy_of(model)
-    if backend in ("sea_cache", "text_kv_cache") and accelerated:
-        return "accelerate's offload would undo it after one request. Use `offload` instead"
-    outer = next(part for part in components.values() if unwrapped(part) is model)
-    contexts = [_compile_context(module) for module in outer.modules()]
-    if backend == "mag_cache" and any(contexts):
-        return "it would switch torch.compile off for every block. Do not compile the model"
-    whole = any(getattr(context, "fullgraph", False) for context in contexts)
-    if whole and (backend != "pyramid_attention_broadcast" or contexts[0]):
-        return "it makes choices that no graph can hold. Compile without `fullgraph`"
-    return None
-
-
-def _compile_context(module: nn.Module) -> object:
-    """torch's private record of how the module was compiled, or else whether it was."""
-    if (call := vars(module).get("_compiled_call_impl")) is None:
-        return vars(module).get("dynamo_ctx")
-    return not inspect.isfunction(call) or inspect.getclosurevars(call).nonlocals.get("self", True)
-
-
-def _block_stack(backend: str, model: Any, components: Mapping[str, nn.Module]) -> str | None:
-    """For the caches that stand in for a whole run of blocks."""
-    from diffusers.hooks import _common, _helpers
-
-    name, children = type(model).__name__, dict(model.named_children())
-    if between := _BETWEEN_BLOCKS & {*children, *components}:
+def _block_run_obstacle(backend: str, model: nn.Module, components: Components) -> str | None:
+    """Looks at the blocks, for the caches that stand in for a whole run of them."""
+    model_name = type(model).__name__
+    present = {*dict(model.named_children()), *components}
+    between = present & _names_between_blocks(model)
+    if between:
         return f"`{min(between)}` changes the hidden states between the blocks that it would skip"
-    blocks = [
-        unwrapped(block)
-        for own, child in children.items()
-        if own in _common._ALL_TRANSFORMER_BLOCK_IDENTIFIERS and isinstance(child, nn.ModuleList)
-        for block in child
-    ]
+    blocks = [block_metadata(type(unwrapped(block))) for block in skippable_blocks(model)]
     if len(blocks) < 2:
-        return f"{name} has no run of two or more blocks"
-    try:
-        layouts = [_helpers.TransformerBlockRegistry.get(type(block)) for block in blocks]
-    except ValueError:
-        return f"diffusers does not know how to skip {name}'s blocks"
+        return f"{model_name} has no run of two or more blocks"
+    if any(block is None for block in blocks):
+        return f"diffusers does not know how to skip {model_name}'s blocks"
     if backend == "sea_cache":
-        plain_wan = name == "WanTransformer3DModel" and (
-            model.config.in_channels == model.config.out_channels
-        )
-        fits = plain_wan or name == "Cosmos3OmniTransformer"
-        return None if fits else "it serves only Cosmos 3 and Wan's text-to-video models"
-    first, last = layouts[0], layouts[-1]
+        return _sea_cache_obstacle(model)
+    first, last = blocks[0], blocks[-1]
     if backend == "mag_cache":
-        fits = first.encoder_hidden_states_argument_name == "encoder_hidden_states"
+        is_readable = first.encoder_hidden_states_argument_name == "encoder_hidden_states"
     else:
-        fits = first.hidden_states_argument_name == "hidden_states" and (
-            first.return_encoder_hidden_states_index == last.return_encoder_hidden_states_index
+        is_readable = (
+            first.hidden_states_argument_name == "hidden_states"
+            and first.return_encoder_hidden_states_index == last.return_encoder_hidden_states_index
         )
-    return None if fits else f"it cannot read what {name}'s blocks take and return"
+    return None if is_readable else f"it cannot read what {model_name}'s blocks take and return"
 
 
-def _attention_layers(model: nn.Module) -> dict[str, nn.Module]:
-    from diffusers.hooks._common import _ATTENTION_CLASSES
+def _traits_of(model_class: type) -> StepCacheTraits:
+    traits: StepCacheTraits | None = family_table("step_caches").get(table_name(model_class))
+    return traits or StepCacheTraits()
 
-    return {name: m for name, m in model.named_modules() if isinstance(m, _ATTENTION_CLASSES)}
+
+def _names_between_blocks(model: nn.Module) -> set[str]:
+    names = set(_BETWEEN_BLOCKS)
+    for base in type(model).__mro__:  # A subclass has its base's children too.
+        names.update(_traits_of(base).between_blocks)
+    return names
 
 
-def _taylorseer(cache: StepCache, model: nn.Module) -> str | None:
-    from diffusers.hooks.taylorseer_cache import _TRANSFORMER_BLOCK_IDENTIFIERS
+def _sea_cache_support(model: nn.Module) -> SeaCacheSupport | None:
+    return _traits_of(type(model)).sea_cache
 
-    config, kind = diffusers_config(cache), type(model).__name__
-    names = [name for name, m in model.named_modules() if not isinstance(m, nn.ModuleList)]
-    given = [*(config.cache_identifiers or ()), *(config.skip_predict_identifiers or ())]
-    if config.use_lite_mode:
-        if given:
-            return "`use_lite_mode` chooses the layers itself. Leave the identifiers out"
-        return None if "proj_out" in names else f"{kind} has no `proj_out` for `use_lite_mode`"
-    last = config.disable_cache_after_step
-    if last is not None and last <= config.disable_cache_before_step:
-        return "`disable_cache_after_step` must be above `disable_cache_before_step`"
-    for pattern in given:
-        if not any(re.fullmatch(pattern, name) for name in names):
-            return f"no layer of {kind} is named like {pattern!r}"
-    usual = "|".join(_TRANSFORMER_BLOCK_IDENTIFIERS)
-    if config.cache_identifiers or any(re.fullmatch(usual, name) for name in names):
+
+def _sea_cache_obstacle(model: nn.Module) -> str | None:
+    support = _sea_cache_support(model)
+    if support is not None and (support.accepts is None or support.accepts(model)):
         return None
-    shapes = {re.sub(r"\.\d+", ".[0-9]+", name) for name in _attention_layers(model)}
-    example = f", such as {json.dumps(sorted(shapes))}" if shapes else ""
-    return f"it finds no layer of {kind} by itself. Name some in `cache_identifiers`{example}"
+    all_traits = family_table("step_caches").values()
+    titles = dict.fromkeys(traits.sea_cache.title for traits in all_traits if traits.sea_cache)
+    return f"it serves only {' and '.join(titles)}"
 
 
-def _broadcast(cache: StepCache, model: nn.Module) -> str | None:
-    config, layers = diffusers_config(cache), _attention_layers(model)
+def _taylorseer_obstacle(cache: StepCache, model: nn.Module) -> str | None:
+    config = diffusers_config(cache)
+    model_name = type(model).__name__
+    layer_names = [
+        name for name, module in model.named_modules() if not isinstance(module, nn.ModuleList)
+    ]
+
+    def finds_layer(pattern: str) -> bool:
+        return any(re.fullmatch(pattern, name) for name in layer_names)
+
+    patterns = [*(config.cache_identifiers or ()), *(config.skip_predict_identifiers or ())]
+    if config.use_lite_mode:
+        if patterns:
+            return "`use_lite_mode` chooses the layers itself. Leave the identifiers out"
+        if "proj_out" not in layer_names:
+            return f"{model_name} has no `proj_out` for `use_lite_mode`"
+        return None
+    last_step = config.disable_cache_after_step
+    if last_step is not None and last_step <= config.disable_cache_before_step:
+        return "`disable_cache_after_step` must be above `disable_cache_before_step`"
+    for pattern in patterns:
+        if not finds_layer(pattern):
+            return f"no layer of {model_name} is named like {pattern!r}"
+    if config.cache_identifiers or any(map(finds_layer, taylorseer_default_patterns())):
+        return None
+    suggestions = {re.sub(r"\.\d+", ".[0-9]+", name) for name in attention_layers(model)}
+    example = f", such as {json.dumps(sorted(suggestions))}" if suggestions else ""
+    return f"it finds no layer of {model_name} by itself. Name some in `cache_identifiers`{example}"
+
+
+def _broadcast_obstacle(cache: StepCache, model: nn.Module) -> str | None:
+    config = diffusers_config(cache)
     for kind in ATTENTION_KINDS:
         option = f"{kind}_attention_block_skip_range"
         if getattr(config, option) is None:
@@ -205,10 +243,14 @@ def _broadcast(cache: StepCache, model: nn.Module) -> str | None:
                 return f"its {kind} options do nothing without `{option}`"
             continue
         patterns = getattr(config, f"{kind}_attention_block_identifiers")
-        if not any(
-            bool(getattr(layer, "is_cross_attention", False)) == (kind == "cross")
-            and any(re.search(pattern, name) for pattern in patterns)
-            for name, layer in layers.items()
-        ):
+        if not _has_attention_like(model, patterns, is_cross=kind == "cross"):
             return f"it finds no {kind} attention in {type(model).__name__} for `{option}`"
     return None
+
+
+def _has_attention_like(model: nn.Module, patterns: list[str], is_cross: bool) -> bool:
+    for name, layer in attention_layers(model).items():
+        is_that_kind = bool(getattr(layer, "is_cross_attention", False)) == is_cross
+        if is_that_kind and any(re.search(pattern, name) for pattern in patterns):
+            return True
+    return False
