@@ -35,7 +35,7 @@ def check(
     pipeline_class: type,
     components: Mapping[str, nn.Module],
 ) -> None:
-    """Refuses a pipeline whose blocks cannot be divided among so many ranks, with these settings."""
+    """Refuses a pipeline whose blocks cannot be divided among the ranks, with these settings."""
     denoisers = _denoiser_names(components)
     if not denoisers:
         raise InputError(

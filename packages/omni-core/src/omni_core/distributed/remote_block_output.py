@@ -20,7 +20,7 @@ class TensorLayout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        """Returns the layout of a dense copy of the tensor, with its dimensions in the same order."""
+        """Returns the layout of a dense copy of the tensor, whose dimensions keep their order."""
         dense = torch.empty_like(tensor, device="meta")
         return cls(tuple(dense.shape), dense.stride(), dense.dtype, tensor.device.type)
 
@@ -55,7 +55,7 @@ class ActivationChannel:
 class RemoteBlockOutput(Tensor):
     """Stands in for a block's output on every rank, the owner too, until its first use.
 
-    All ranks run the same code between blocks, so they reach that use together, and it is sent then.
+    All ranks run the same code between blocks, so they reach that use together. Then it is sent.
     """
 
     channel: ActivationChannel

@@ -15,6 +15,7 @@ from omni_core.config.settings import Settings
 from omni_core.integrations.cast_weights import CastOnce
 from omni_core.integrations.class_names import is_stock, table_name
 from omni_core.integrations.fusions import convolutions, image_blocks, layers
+from omni_core.integrations.fusions.band_kernels import VaePatch
 from omni_core.integrations.fusions.base import Fusion, PatchChildren, is_ordinary
 from omni_core.integrations.fusions.group_norms import GroupNormLayer
 from omni_core.integrations.fusions.rotary import RotaryAttention, rotary_reader_of
@@ -163,6 +164,8 @@ def _torch_layer_patch(module: nn.Module, in_known_model: bool) -> type[Patch] |
 
 
 def _diffusers_patch(module: nn.Module) -> type[Patch] | None:
+    if VaePatch.fits(module):  # This one takes subclasses too.
+        return VaePatch
     if not _is_from_diffusers(module):
         return None
     name = type(module).__name__

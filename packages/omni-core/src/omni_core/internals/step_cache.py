@@ -51,7 +51,7 @@ def set_enabled_config(model: Any, config: object) -> None:
 
 
 def after_each_run(model: Any, callback: Callable[[], None]) -> None:
-    """Has `callback` called whenever a pipeline resets the model's cache, after a successful run."""
+    """Has `callback` called when a pipeline resets the model's cache, after a successful run."""
 
     def reset(recurse: bool = True) -> None:
         callback()

@@ -77,7 +77,7 @@ class DenoiserCache:
         vars(model)[_ATTRIBUTE] = self
         self._enable_in_diffusers()
         self._hooks = list(stateful_hooks(model) - other_hooks)
-        managers = set()
+        managers: set[Any] = set()
         for hook in self._hooks:
             managers.update(x for x in vars(hook).values() if isinstance(x, StateManager))
         self._state_managers = list(managers)
