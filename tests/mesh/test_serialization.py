@@ -44,7 +44,9 @@ def passed(value, apart_from=64):
 def test_plain_values_and_records_keep_their_types():
     options = {"a": (1, [2.5, None, True], {3}), 4: b"\0" * 99, "text": "\ud800é", "big": 2**70}
     options |= {"inf": float("inf"), "path": Path("a/b"), "size": torch.Size([2]), "empty": b""}
-    task = ExecutorTask(request=Request(seed=1, options=options), parcels={1: (Text, Audio)})
+    task = ExecutorTask(
+        request=Request(seed=1, options=options), connector_readers={1: (Text, Audio)}
+    )
     assert repr(passed(task)) == repr(task)
     assert passed(io.BytesIO(b"abc")).read() == b"abc"
     assert repr(passed(np.float32(0.1))) == repr(np.float32(0.1))

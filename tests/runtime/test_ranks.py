@@ -23,12 +23,14 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.reference_backend import REFERENCE
+from omni_core.mesh.outcomes import OutOfStepError
 from omni_core.mesh.world import Mesh
-from omni_core.runtime.executors.base import StageError
-from omni_core.runtime.executors.placement import place, visible_cores
+from omni_core.runtime.executors.base import Heartbeat, StageError
+from omni_core.runtime.executors.placement import place_workers, visible_cores
 from omni_core.runtime.executors.ranks import RanksExecutor
+from omni_core.runtime.executors.serving import portable
 from omni_core.stages.diffusion.batching import Batch, BatchMember
-from omni_core.stages.diffusion.lockstep import OUT_OF_STEP, Lockstep
+from omni_core.stages.diffusion.lockstep import Lockstep
 from omni_core.stages.diffusion.model import LoadedModel
 from support import models
 from support import omni as command
@@ -118,7 +120,7 @@ def _left_in_a_collective(ranks):
     # Its collective is one that returns before it has run, as an accelerator's does.
     ranks.ulysses.calls += not ranks.ulysses.rank
     lockstep = Lockstep(ranks, serve, patience=60)
-    with pytest.raises(RuntimeError, match="out of step"):
+    with pytest.raises(OutOfStepError, match="out of step"):
         lockstep.serve(None if ranks.ulysses.rank else Batch([], Cores()))
     return lockstep.death
 
@@ -141,7 +143,7 @@ def _unanswered(ranks):
             agreeing.wait(timedelta(seconds=1))
         return None
     lockstep = Lockstep(ranks, serve, patience=0.5)
-    with pytest.raises(RuntimeError, match="out of step"):
+    with pytest.raises(OutOfStepError, match="out of step"):
         lockstep.serve(Batch([], Cores()))
     return lockstep.death
 
@@ -185,16 +187,25 @@ def test_ranks_draw_alike_where_a_pipeline_passes_no_generator(two_ranks, checkp
 def stand_ins():
     """An executor of two ranks that are mocks."""
     stage = one("ulysses_degree: 2", "diffusion")
-    return closing(RanksExecutor(stage, lambda *_: Mock()))
+    return closing(RanksExecutor(stage, lambda *_: Mock(heartbeat=Heartbeat)))
 
 
 def test_a_replica_is_lost_as_soon_as_its_ranks_are_out_of_step(here):
     with stand_ins() as replica:
-        replica.ranks[0].run.side_effect = StageError(f"RuntimeError: {OUT_OF_STEP} (no room)")
+        replica.ranks[0].run.side_effect = portable(OutOfStepError("it fell out of step (no room)"))
         with pytest.raises(StageError):
             replica.run(None, None, print)
         with pytest.raises(StageError, match=r"^it fell out of step.*no room"):
-            replica.pulse()
+            replica.heartbeat()
+
+
+def test_an_error_that_only_quotes_those_words_loses_no_replica(here):
+    quoted = ValueError("Cannot draw 'it fell out of step with the other ranks'")
+    with stand_ins() as replica:
+        replica.ranks[0].run.side_effect = portable(quoted)
+        with pytest.raises(StageError):
+            replica.run(None, None, print)
+        replica.heartbeat()
 
 
 def test_a_rank_that_cannot_start_is_named(here):
@@ -376,7 +387,9 @@ def test_rocm_workers_get_the_devices_that_the_user_left_visible(
         monkeypatch.delenv(f"{vendor}_VISIBLE_DEVICES", raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    places, _ = place([one("num_replicas: 2", "diffusion", on="rocm")], backends()["rocm"], 8)
+    places, _ = place_workers(
+        [one("num_replicas: 2", "diffusion", on="rocm")], backends()["rocm"], 8
+    )
     for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
         assert [worker.environment[name] for worker in places.values()] == expected
     assert not any("ROCR_VISIBLE_DEVICES" in worker.environment for worker in places.values())
@@ -385,7 +398,9 @@ def test_rocm_workers_get_the_devices_that_the_user_left_visible(
 def test_each_rank_has_a_device_or_cores_of_its_own(here, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     stage = one("num_replicas: 2\ndevices: 3,2,1,0\nulysses_degree: 2", "diffusion")
-    places, _ = place([stage], backends()["cuda"], 8)
+    places, _ = place_workers([stage], backends()["cuda"], 8)
     assert [own.environment["CUDA_VISIBLE_DEVICES"] for own in places.values()] == list("3210")
-    places, _ = place([one("devices: 0,1\nulysses_degree: 2", "diffusion", on="cpu")], REFERENCE, 2)
+    places, _ = place_workers(
+        [one("devices: 0,1\nulysses_degree: 2", "diffusion", on="cpu")], REFERENCE, 2
+    )
     assert [own.cores for own in places.values()] == [(core,) for core in visible_cores()[:2]]

@@ -102,7 +102,7 @@ def test_the_breaker_refuses_after_repeated_failures_and_recovers(start, on_ray)
         omni.generate("never")
     assert "never" not in said(0)
     assert [stage["healthy"] for stage in omni.status()["stages"]] == [True, False, True]
-    omni._runtime.pools[1]._open_until -= 1000
+    omni._runtime.pools[1]._breaker_open_until -= 1000
     assert say(omni, "x") == ["x"]
     assert omni.status()["healthy"]
 

@@ -26,7 +26,10 @@ from omni_core.media.audio_writer import write_audio
 from omni_core.mesh.serialization import decode, encode
 from omni_core.plugin.choice import record_of
 from omni_core.runtime.executors.cluster import connection
-from omni_core.runtime.executors.cluster.attachments import attached, detached
+from omni_core.runtime.executors.cluster.attachments import (
+    with_attachments_saved,
+    with_files_attached,
+)
 from omni_core.runtime.replay import RetryBuffer
 from support import forget_platforms, python
 from support import omni as command
@@ -72,16 +75,16 @@ def test_joining_ends_if_what_listens_there_is_not_ray(monkeypatch):
     monkeypatch.setattr(connection, "_JOIN_SECONDS", 0)
     monkeypatch.setattr(connection, "_connect", lambda *_: over.wait(60))
     with pytest.raises(OmniError, match="not its dashboard's"):
-        connection._Own("127.0.0.1:8265")
+        connection._OurConnection("127.0.0.1:8265")
     over.set()
 
 
 def test_reserved_devices_are_numbered_in_ascending_order_however_ray_lists_them(monkeypatch):
     context = SimpleNamespace(get_accelerator_ids=lambda: {"NPU": ["7", "10", "2"]})
     monkeypatch.setattr("ray.get_runtime_context", lambda: context)
-    from omni_core.runtime.executors.cluster.reservation import _names
+    from omni_core.runtime.executors.cluster.reservation import _device_names
 
-    assert _names("NPU") == ["2", "7", "10"]
+    assert _device_names("NPU") == ["2", "7", "10"]
 
 
 def test_a_stage_on_a_platform_of_its_own_has_a_local_worker(start):
@@ -118,9 +121,9 @@ def test_files_among_the_options_go_along_and_on_to_other_ranks(tmp_path):
     (file := tmp_path / "a.png").write_text("a")
     options = {"references": [str(file)], "messages": [{"image": file}], "ref_text": str(file)}
     request = Request(seed=0, input=file, options=options)
-    sent = attached(request, StageConfig(parallel=Parallel(cfg=2)), is_near=True)
+    sent = with_files_attached(request, StageConfig(parallel=Parallel(cfg=2)), is_on_this_node=True)
     file.unlink()
-    with detached(sent) as first:
+    with with_attachments_saved(sent) as first:
         told = encode(first)
     other = decode(*told)  # The first rank's files are gone, as if on another node.
     names = other.input, *other.options["references"], other.options["messages"][0]["image"]
@@ -193,12 +196,12 @@ def test_a_group_that_waits_for_devices_holds_up_no_other(cluster, stand_in, mon
     stage = StageConfig(replicas=((0,), (1,)), **STAND_IN)
     own = Reservations([stage], {stage.platform: record_of(stage.platform)}, {})
     with ThreadPoolExecutor(1) as threads, closing(own):
-        first, waiting = own.berth((0, 0, 0), stage, bool), threading.Event()
+        first, waiting = own.place_actor((0, 0, 0), stage, bool), threading.Event()
         others = ray.util.placement_group([{"NPU": 1}])
         assert others.wait(60)
-        second = threads.submit(own.berth, (0, 1, 0), stage, waiting.set)
+        second = threads.submit(own.place_actor, (0, 1, 0), stage, waiting.set)
         assert waiting.wait(120)
-        own.berth((0, 0, 0), stage, bool)
+        own.place_actor((0, 0, 0), stage, bool)
         ray.util.remove_placement_group(others)
         shown = {one.environment["ASCEND_RT_VISIBLE_DEVICES"] for one in (first, second.result())}
         assert shown == {"5", "7"}
@@ -238,7 +241,7 @@ def test_tensors_and_files_cross_nodes_and_nothing_stays_in_the_store(
     assert nodes(omni, 0) + nodes(omni, 1) == [cluster.head.node_id, cluster.second.node_id]
     assert say(omni, "x", repeat=20) == [str(number + 1) for number in range(20)]
     assert bytes in fetched
-    assert wire.Stored not in fetched, "the driver read a tensor"
+    assert wire.StoredValue not in fetched, "the driver read a tensor"
     gc.disable()  # Nothing may wait for a collection.
     try:
         stream = omni.stream("x", repeat=10_000)

@@ -17,7 +17,7 @@ import torch
 from omni_core.api import InputError, OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.reference_backend import REFERENCE
-from omni_core.runtime.executors.placement import place, visible_cores
+from omni_core.runtime.executors.placement import place_workers, visible_cores
 from support import python
 from support.cluster import reserved, stored
 from support.runtime import WORKER, eventually, extras, is_gone, on_both, replicas, say
@@ -161,6 +161,6 @@ def test_a_worker_has_its_devices_before_torch_is_imported(monkeypatch):
     backend = replace(REFERENCE, device_type="test", visibility_variable="TEST_DEVICES")
     stage = StageConfig(replicas=((0, 1), (2, 3)), in_process=False)
     monkeypatch.setenv("TEST_DEVICES", "4, 5,GPU-a,7")
-    placements, _ = place([stage], backend, threads=8)
+    placements, _ = place_workers([stage], backend, threads=8)
     assert [own.environment["TEST_DEVICES"] for own in placements.values()] == ["4,5", "GPU-a,7"]
     assert {own.environment["OMP_NUM_THREADS"] for own in placements.values()} == {"4"}

@@ -39,12 +39,14 @@ def gathering(omni, count):
     batcher = omni._stage._batcher
     omni.generate("cat", num_inference_steps=1)  # Its thread starts.
     eventually(lambda: batcher._changed._waiters)
-    take = batcher._next
+    take = batcher._take_batch
     with ThreadPoolExecutor(count + 1) as threads:
-        batcher._next = lambda: eventually(lambda: len(batcher._waiting) == count) and restore()
+        batcher._take_batch = lambda: (
+            eventually(lambda: len(batcher._waiting) == count) and restore()
+        )
 
         def restore():
-            del batcher._next
+            del batcher._take_batch
             return take()
 
         omni.generate("cat", num_inference_steps=1)
@@ -137,7 +139,7 @@ def test_cancelling_while_queued_preprocessing_or_denoising(omni, batches, part,
 
     def begin(steps):
         call = omni._runtime.call(
-            omni._prepare("cat", None, 1, 0, {"num_inference_steps": steps})[1]
+            omni._runtime.prepare_prompts("cat", None, 1, 0, {"num_inference_steps": steps})[1]
         )
         call.start()
         return call

@@ -1,4 +1,4 @@
-"""The connector contract: how chunks cross one edge of a pipeline."""
+"""Defines the connector contract, which says how chunks cross one edge of a pipeline."""
 
 from abc import ABC, abstractmethod
 
@@ -6,8 +6,11 @@ from omni_core.api.stage import Chunk
 
 
 class Connector(ABC):
-    """An `omni.connectors` entry point is called with the deploy file's `extra`, once at each end
-    of an edge, and returns one. Its methods are called from several threads."""
+    """A Connector carries chunks from one stage to the next, in return for small tickets.
+
+    An `omni.connectors` entry point is called with the deploy file's `extra`, once at each end of
+    an edge, and returns one. Its methods are called from several threads.
+    """
 
     @abstractmethod
     def put(self, chunk: Chunk) -> object:
@@ -15,7 +18,7 @@ class Connector(ABC):
 
     @abstractmethod
     def get(self, ticket: object) -> Chunk:
-        """Called once for a ticket, or never if its request is cancelled."""
+        """Returns a stored chunk. It is called once a ticket, or never after a cancellation."""
 
     @abstractmethod
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Stages in one process take turns on the processor, so each step has every core to itself."""
+"""Lets the stages in one process take turns on the processor, so each step has every core."""
 
 import ctypes
 import threading
@@ -7,74 +7,82 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-_SOFT_PAUSE = 1
+_OMP_PAUSE_SOFT = 1
 
 
 class Cores:
-    """Turns are first come, first served. On an accelerator there is nothing to wait for."""
+    """Cores hands out turns on the processor, first come, first served.
+
+    Unless several stages share a CPU, as on an accelerator, there is nothing to wait for.
+    """
 
     def __init__(self, shared: bool = False) -> None:
-        self._shared = shared
-        self._line: deque[int] = deque()
+        self._is_shared = shared
+        self._queue: deque[int] = deque()
+        """The ids of the threads that want a turn. The first has it."""
         self._changed = threading.Condition()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Hold it for one step, and not across `emit` or a read of `upstream`."""
-        self._take()
+        """Waits for a turn. Hold it for one step, and not across `emit` or a read of `upstream`."""
+        self._acquire()
         try:
             yield
         finally:
-            self._give()
+            self._release()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Inside a turn: lets the others have theirs."""
-        self._give()
+        """Gives up the turn that this thread holds, and waits for a new one afterwards."""
+        self._release()
         try:
             yield
         finally:
-            self._take()
+            self._acquire()
 
     def rest(self) -> None:
-        """For a long-lived thread that has run out of work."""
-        if self._shared:
+        """Frees the cores for other stages. A lasting thread calls it when it runs out of work."""
+        if self._is_shared:
             release_thread_pool()
 
     def evict(self) -> None:
         """Takes the turn from a thread that has hung."""
         with self._changed:
-            if self._line:
-                self._line.popleft()
+            if self._queue:
+                self._queue.popleft()
             self._changed.notify_all()
 
-    def _take(self) -> None:
-        if self._shared:
-            me = threading.get_ident()
-            with self._changed:
-                self._line.append(me)
-                self._changed.wait_for(lambda: me not in self._line or self._line[0] == me)
+    def _acquire(self) -> None:
+        if not self._is_shared:
+            return
+        thread = threading.get_ident()
+        with self._changed:
+            self._queue.append(thread)
+            # A thread that is no longer queued has been evicted.
+            self._changed.wait_for(lambda: thread not in self._queue or self._queue[0] == thread)
 
-    def _give(self) -> None:
-        if self._shared:
-            if len(self._line) > 1:
-                release_thread_pool()
-            with self._changed:
-                if (me := threading.get_ident()) in self._line:
-                    self._line.remove(me)
-                self._changed.notify_all()
+    def _release(self) -> None:
+        if not self._is_shared:
+            return
+        if len(self._queue) > 1:
+            release_thread_pool()
+        thread = threading.get_ident()
+        with self._changed:
+            if thread in self._queue:
+                self._queue.remove(thread)
+            self._changed.notify_all()
 
 
 def release_thread_pool() -> None:
-    """Ends this thread's idle OpenMP workers; its next operation starts others.
+    """Ends this thread's idle OpenMP workers. Its next operation starts others.
 
     Each thread that computes has its own. Once there are more than cores, libgomp sleeps at every
     barrier in place of spinning, which slows short kernels.
     """
-    if pause := _pause():
-        pause(_SOFT_PAUSE)
+    if pause := _omp_pause_function():
+        pause(_OMP_PAUSE_SOFT)
 
 
 @cache
-def _pause() -> Callable[[int], int] | None:
+def _omp_pause_function() -> Callable[[int], int] | None:
     return getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)

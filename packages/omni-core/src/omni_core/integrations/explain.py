@@ -1,10 +1,13 @@
-"""`explain`: reports which kernel each operator ran, and why the others refused."""
+"""Provides `explain`, which reports the kernel that each operator ran, and why others refused."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import singledispatch
 
 from torch import nn
 
+from omni_core.api import Stage
 from omni_core.integrations.cast_weights import held_bytes
 from omni_core.integrations.features import describe
 from omni_core.integrations.optimize import ADAPTERS
@@ -13,76 +16,159 @@ from omni_core.integrations.routing import ROUTING, components
 from omni_core.kernels.platforms import open_platform, selector_for
 from omni_core.kernels.selection import Route, Selector
 
+_MIB = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelReport:
+    """A KernelReport is what one process says about one model or stage. It is plain data."""
+
+    provider: str = ""
+    """For a stage, whose code runs it."""
+    lines: Sequence[str] = ()
+    routes: Mapping[Route, int] = field(default_factory=dict)
+    """How many calls of its components went each way."""
+    process_lines: Sequence[str] = ()
+    """What is known only for the whole process, and so is shared with any other stage there."""
+    process_routes: Mapping[Route, int] = field(default_factory=dict)
+    """Likewise, the calls that stages have made through `StageSetup.kernels`."""
+
 
 def explain(obj: object) -> str:
-    """A report for people on an optimized pipeline, model or `Omni`. It counts calls so far."""
+    """Returns a report for people on an optimized pipeline or model, or on an `Omni`.
+
+    It counts the calls so far. For an `Omni` it covers every stage, wherever that runs.
+    """
     lines: list[str] = []
+    for report in kernel_reports(obj):
+        lines += [*report.lines, *report.process_lines]
+    return "\n".join(lines)
+
+
+def routes(obj: object) -> Counter[Route]:
+    """Returns how many calls have gone each way, in anything that `explain` takes."""
+    total: Counter[Route] = Counter()
+    for report in kernel_reports(obj):
+        total.update(report.routes)
+        total.update(report.process_routes)
+    return total
+
+
+def kernel_calls(obj: object) -> Counter[str]:
+    """Returns how many calls each kernel has served, by its name."""
+    calls: Counter[str] = Counter()
+    for route, count in routes(obj).items():
+        if count:
+            calls[route.kernel or "not routed"] += count
+    return calls
+
+
+@singledispatch
+def kernel_reports(obj: object) -> list[KernelReport]:
+    """Returns the reports that `explain` joins. The runtime registers its own way for an `Omni`."""
+    models = components(obj)
+    lines, counts, selectors = _report_on_models(models)
+    lines += describe(obj, models, vars(obj).get(ADAPTERS))
+    return [KernelReport(lines=lines, routes=counts, process_lines=list(_process_lines(selectors)))]
+
+
+def report_on_stage(
+    stage: Stage, provider: str, selector: Selector, earlier_direct_routes: Counter[Route]
+) -> KernelReport:
+    """Returns the report on a stage in this process, from what it declares for `explain`.
+
+    `earlier_direct_routes` are the calls that the selector had counted before the stage started.
+    """
+    models = {
+        name: model for name, model in stage.components.items() if isinstance(model, nn.Module)
+    }
+    lines, counts, selectors = _report_on_models(models)
+    direct_routes = selector.direct_routes.copy() - earlier_direct_routes
+    process_lines = []
+    if direct_routes:
+        platform = f"platform {selector.backend.name} ({selector.architecture})"
+        process_lines.append(f"Called by stages themselves, in this process: {platform}")
+        process_lines += _operator_lines([], direct_routes, selector)
+        if selector not in selectors:
+            selectors.append(selector)
+    return KernelReport(
+        provider=provider,
+        lines=[*lines, *stage.explain()],
+        routes=counts,
+        process_lines=[*process_lines, *_process_lines(selectors)],
+        process_routes=direct_routes,
+    )
+
+
+def _report_on_models(
+    models: Mapping[str, nn.Module],
+) -> tuple[list[str], Counter[Route], list[Selector]]:
+    """Returns the lines on these models, the routes of their calls, and the selectors they use."""
+    lines: list[str] = []
+    total: Counter[Route] = Counter()
     selectors: list[Selector] = []
-    for name, component in components(obj).items():
-        patches = _patches(component)
-        routing = patches[0].routing if patches else vars(component).get(ROUTING)
+    for name, model in models.items():
+        patches = [patch for patch in map(patch_of, model.modules()) if patch is not None]
+        routing = patches[0].routing if patches else vars(model).get(ROUTING)
         if routing is None:
             lines.append(f"{name}: not optimized; call optimize() on it")
             continue
-        weight = next(component.parameters(), None)
+        weight = next(model.parameters(), None)
         if weight is None:
             selector = open_platform(routing.platform)
         else:
             selector = selector_for(routing.platform, weight.device.type)
         if selector not in selectors:
             selectors.append(selector)
+        counts: Counter[Route] = Counter()
+        for patch in patches:
+            counts.update(dict(patch.routes))  # A copy, since a request may be running.
+        total.update(counts)
         lines.append(f"{name}: platform {selector.backend.name} ({selector.architecture})")
-        lines += _operators(patches, routes(component), selector)
-    owner = getattr(obj, "_pipeline", obj)
-    lines += describe(owner, components(obj), vars(owner).get(ADAPTERS))
-    if cast := held_bytes():
-        lines.append(f"Weights cast for autocast, in this process: {cast / 2**20:.0f} MiB")
+        lines += _operator_lines(patches, counts, selector)
+    return lines, total, selectors
+
+
+def _process_lines(selectors: Sequence[Selector]) -> Iterator[str]:
+    if cast_bytes := held_bytes():
+        yield f"Weights cast for autocast, in this process: {cast_bytes / _MIB:.0f} MiB"
     for selector in selectors:
+        platform = selector.backend.name
         if selector.compiled_routes:
-            lines.append(f"Under torch.compile, in this process: platform {selector.backend.name}")
-            lines += _operators([], selector.compiled_routes, selector)
-        held, cap = selector.platform.kernel_memory()
-        if cap:
-            lines.append(
-                f"Packed weights and scratch on {selector.backend.name}: {held / 2**20:.0f} MiB, "
-                f"capped at {cap / 2**20:.0f} MiB"
+            yield f"Under torch.compile, in this process: platform {platform}"
+            yield from _operator_lines([], selector.compiled_routes, selector)
+        used_bytes, most_bytes = selector.platform.kernel_memory()
+        if most_bytes:
+            yield (
+                f"Packed weights and scratch on {platform}: {used_bytes / _MIB:.0f} MiB, "
+                f"capped at {most_bytes / _MIB:.0f} MiB"
             )
-    return "\n".join(lines)
 
 
-def routes(obj: object) -> Counter[Route]:
-    total: Counter[Route] = Counter()
-    for component in components(obj).values():
-        for patch in _patches(component):
-            total.update(patch.routes)
-    return total
-
-
-def kernel_calls(obj: object) -> Counter[str]:
-    """Calls by kernel name."""
-    calls: Counter[str] = Counter()
-    for route, count in routes(obj).items():
-        calls[route.kernel or "not routed"] += count
-    return +calls
-
-
-def _patches(component: nn.Module) -> list[Patch]:
-    return [patch for module in component.modules() if (patch := patch_of(module))]
-
-
-def _operators(patches: list[Patch], counts: Counter[Route], selector: Selector) -> Iterator[str]:
-    operators = {p.operator for p in patches if not p.quiet} | {r.operator for r in counts}
+def _operator_lines(
+    patches: Sequence[Patch], counts: Counter[Route], selector: Selector
+) -> Iterator[str]:
+    operators = {patch.operator for patch in patches if not patch.quiet}
+    operators |= {route.operator for route in counts}
     if not operators:
         yield "  nothing here can be routed, so it runs unchanged"
     for operator in sorted(operators):
         yield f"  {operator}"
-        own = [(route, n) for route, n in counts.most_common() if route.operator == operator]
-        if not any(count for _, count in own):
-            named = patches[0].routing.attention if operator == "attention" else None
-            order = named or ", ".join(kernel.name for kernel in selector.ranking(operator))
+        taken = {
+            route: count for route, count in counts.most_common() if route.operator == operator
+        }
+        if not any(taken.values()):
+            chosen = patches[0].routing.attention if patches and operator == "attention" else None
+            order = chosen or ", ".join(kernel.name for kernel in selector.ranking(operator))
             yield f"    no calls yet; it will try {order}"
-        for route, count in own:
-            calls = f": {count} call{'s' * (count != 1)}" if count else ""
-            yield f"    {route.kernel or 'not routed'}{calls}"
-            for kernel, reason in route.refusals:
-                yield f"      {kernel} refused: {reason}" if kernel else f"      {reason}"
+        for route, count in taken.items():
+            yield from _route_lines(route, count)
+
+
+def _route_lines(route: Route, count: int) -> Iterator[str]:
+    line = f"    {route.kernel or 'not routed'}"
+    if count:
+        line += ": 1 call" if count == 1 else f": {count} calls"
+    yield line
+    for kernel, reason in route.refusals:
+        yield f"      {kernel} refused: {reason}" if kernel else f"      {reason}"

@@ -1,1 +1,1 @@
-"""The processes that run one model together."""
+"""Lets processes work together: the ranks of one model, and a worker and its parent."""

@@ -1,4 +1,4 @@
-"""Hands one rank's result, or its failure, to the rest of its team."""
+"""Hands one rank's result, or its failure, to the rest of its group."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from omni_core.internals.torch_pytree import tree_map_only
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.plugin.errors import InputError, OmniError, summarize
 
-# An error's class decides whether the request or the stage is blamed. The first that fits is sent.
-_ERRORS: tuple[type[Exception], ...] = (
+# An error's class decides whether the request or the stage is at fault. The first to fit is sent.
+_ERROR_CLASSES: tuple[type[Exception], ...] = (
     InputError,
     OmniError,
     torch.OutOfMemoryError,
@@ -27,64 +27,79 @@ _ERRORS: tuple[type[Exception], ...] = (
 )
 
 
-class Failure(NamedTuple):
-    """An error, in a form that can be sent to other ranks."""
+class OutOfStepError(RuntimeError):
+    """A replica's ranks no longer make the same collective calls, so all must be restarted."""
 
-    kind: int
+
+class Failure(NamedTuple):
+    """A Failure is an error, in a form that can be sent to other ranks."""
+
+    class_index: int
     message: str
 
     @classmethod
     def of(cls, error: Exception) -> Self:
-        kind = next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
-        return cls(_ERRORS.index(kind), str(error) if type(error) is kind else summarize(error))
+        """Describes an error, under the nearest class that every rank knows."""
+        fitting = (known for known in _ERROR_CLASSES if isinstance(error, known))
+        error_class = next(fitting, RuntimeError)
+        message = str(error) if type(error) is error_class else summarize(error)
+        return cls(_ERROR_CLASSES.index(error_class), message)
 
     def error(self) -> Exception:
-        return _ERRORS[self.kind](self.message)
+        """Returns an exception to raise on this rank."""
+        return _ERROR_CLASSES[self.class_index](self.message)
 
 
 @dataclass(frozen=True)
-class _Blank:
+class _TensorOutline:
+    """Stands for a tensor that has yet to be sent."""
+
     shape: torch.Size
     dtype: torch.dtype
 
 
 def attempt(work: Callable[[], Any]) -> Any:
-    """Its result or its error. Raising at once would leave the others waiting."""
+    """Returns the work's result or its error. Raising at once would leave other ranks waiting."""
     try:
         return work()
     except Exception as error:
         return error
 
 
-def exchanged(team: RankGroup, own: Any, device: torch.device) -> Iterator[Any]:
-    """Each member's outcome: tensors of any shapes, nested in any way. Each is sent as it is read,
-    so all members must read as many. If one is an error, all raise."""
-    form = tree_map_only(Tensor, lambda x: _Blank(x.shape, x.dtype), own)
-    forms = team.each(Failure.of(own) if isinstance(own, Exception) else form)
-    if isinstance(own, Exception):
-        raise own
-    for form in forms:
-        if isinstance(form, Failure):
-            raise form.error()
+def exchanged(group: RankGroup, outcome: Any, device: torch.device) -> Iterator[Any]:
+    """Yields every member's outcome, in order of rank. If one is an error, all members raise.
 
-    def passed(x: Tensor | _Blank, source: int) -> Tensor:
-        if isinstance(x, _Blank):
+    An outcome holds tensors of any shapes, nested in any way. Each is sent as it is read, so all
+    members must read equally many.
+    """
+    if isinstance(outcome, Exception):
+        group.each(Failure.of(outcome))
+        raise outcome
+    outlines = group.each(
+        tree_map_only(Tensor, lambda x: _TensorOutline(x.shape, x.dtype), outcome)
+    )
+    for outline in outlines:
+        if isinstance(outline, Failure):
+            raise outline.error()
+
+    def broadcast(x: Tensor | _TensorOutline, source: int) -> Tensor:
+        if isinstance(x, _TensorOutline):
             x = torch.empty(x.shape, dtype=x.dtype, device=device)
-        return team.broadcast(x.contiguous(), source)
+        return group.broadcast(x.contiguous(), source)
 
-    for source, form in enumerate(forms):
-        outcome = own if source == team.rank else form
-        yield tree_map_only((Tensor, _Blank), partial(passed, source=source), outcome)
+    for source, outline in enumerate(outlines):
+        tree = outcome if source == group.rank else outline
+        yield tree_map_only((Tensor, _TensorOutline), partial(broadcast, source=source), tree)
 
 
 def dealt(
-    team: RankGroup, jobs: Sequence[Callable[[], Tensor]], device: torch.device
+    group: RankGroup, tasks: Sequence[Callable[[], Tensor]], device: torch.device
 ) -> Iterator[Tensor]:
-    """Every job's result, in order. Each member runs one job of each round."""
-    if team.size == 1:
-        yield from (job() for job in jobs)
+    """Shares tasks out among the members, one each in a round, and yields all results in order."""
+    if group.size == 1:
+        yield from (task() for task in tasks)
         return
-    for first in range(0, len(jobs), team.size):
-        turn = jobs[first : first + team.size]
-        own = attempt(turn[team.rank]) if team.rank < len(turn) else None
-        yield from (result for result in exchanged(team, own, device) if result is not None)
+    for first in range(0, len(tasks), group.size):
+        this_round = tasks[first : first + group.size]
+        outcome = attempt(this_round[group.rank]) if group.rank < len(this_round) else None
+        yield from (result for result in exchanged(group, outcome, device) if result is not None)

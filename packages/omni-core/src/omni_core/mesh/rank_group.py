@@ -1,4 +1,4 @@
-"""Ranks that share one kind of work, and their collectives."""
+"""Provides the collective operations of ranks that share one kind of work."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -16,17 +16,23 @@ all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_in
 
 
 class RankGroup:
-    """Every member must make the same collective calls, in the same order. Ranks count from 0
-    within the team, and tensors are contiguous and on the platform's device."""
+    """A RankGroup is a set of ranks that exchange tensors. By default it is one rank alone.
+
+    Every member must make the same collective calls, in the same order. Ranks count from 0 within
+    the group, and tensors must be contiguous and on the platform's device.
+    """
 
     def __init__(self, members: Sequence[int] = (0,), me: int = 0, group: Any = None) -> None:
-        self.members, self.group = members, group
-        self.rank, self.size = members.index(me), len(members)
+        """`members` and `me` are global ranks, and `group` is torch's process group for them."""
+        self.members = members
+        self.group = group
+        self.rank = members.index(me)
+        self.size = len(members)
         self.calls = 0
-        """Members whose counts differ after a request are out of step, and are restarted."""
+        """Its collective calls so far. Members whose counts differ are out of step."""
 
     def all_gather(self, output: Tensor, part: Tensor, async_op: bool = False) -> Any:
-        """`output` takes the parts, which are equal in size, joined along the first dimension."""
+        """Fills `output` with every member's equal part, joined along the first dimension."""
         self.calls += 1
         return all_gather(output, part, self.group, async_op)
 
@@ -38,23 +44,24 @@ class RankGroup:
         part_sizes: list[int] | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Sizes are along the first dimension."""
+        """Sends each member its slice of `parts`. Sizes are along the first dimension."""
         self.calls += 1
         return dist.all_to_all_single(output, parts, output_sizes, part_sizes, self.group, async_op)
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
+        """Overwrites the tensor with that of the member `source`, and returns it."""
         self.calls += 1
         dist.broadcast(tensor, self.members[source], self.group)
         return tensor
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Overwrites the tensor with the sum of every member's, and returns it."""
         self.calls += 1
         dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def each(self, value: T) -> list[T]:
-        """Every member's small value, which must be plain data (see `serialization`).
+        """Returns every member's small value, which must be plain data (see `serialization`).
 
         torch's own collectives for objects would unpickle whatever reaches a rank's open port.
         """
@@ -72,7 +79,7 @@ class RankGroup:
         return [_as_value(row[:length]) for row, length in rows]
 
     def told_by(self, source: int, value: T) -> T:
-        """One member's value, which must be plain data. The others' values are ignored."""
+        """Returns one member's value, which must be plain data. The others' values are ignored."""
         is_source = self.rank == source
         message = self._as_tensor(value if is_source else None)
         self.calls += 1
@@ -84,7 +91,7 @@ class RankGroup:
         return value if is_source else _as_value(message)
 
     def _as_tensor(self, value: object) -> Tensor:
-        """Its bytes, on a device that this team's backend can send from."""
+        """Returns its bytes, on a device that this group's backend can send from."""
         config = dist.get_backend_config(self.group)  # Such as "cpu:gloo,cuda:gloo".
         device_types = [pair.partition(":")[0] for pair in config.split(",")]
         message = torch.frombuffer(bytearray(encode(value)[0]), dtype=torch.uint8)

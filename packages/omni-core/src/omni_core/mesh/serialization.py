@@ -28,12 +28,15 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from omni_core.api import Chunk, InputError, OmniError
+from omni_core.plugin import Host
+from omni_core.plugin.discovery import discover
 from omni_core.plugin.errors import summarize
+from omni_core.plugin.families import installed_families
 
 Buffer = NDArray[np.uint8]
 
 _JSON_LENGTH = struct.Struct("<Q")
-_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
+_COLLECTIONS = {cls.__name__: cls for cls in (list, tuple, set, frozenset, torch.Size)}
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
@@ -42,7 +45,7 @@ class NotDataError(InputError):
 
 
 class CarriedFile(str):
-    """The path of a file whose content is sent with it. The receiver gets the path of a copy."""
+    """A CarriedFile is a path that is sent with its content. The receiver gets a copy's path."""
 
     __slots__ = ("__weakref__",)
 
@@ -57,7 +60,7 @@ class CarriedFile(str):
 
 
 def encode(value: object, apart_from: float = math.inf) -> tuple[bytes, list[Buffer]]:
-    """The message, and the buffers of `apart_from` bytes or more, which it leaves out.
+    """Returns the message, and the buffers of `apart_from` bytes or more, which it leaves out.
 
     Those buffers may share memory with the value. Tensors arrive on the CPU.
     """
@@ -67,7 +70,7 @@ def encode(value: object, apart_from: float = math.inf) -> tuple[bytes, list[Buf
 
 
 def decode(message: bytes, apart: Sequence[Buffer] = ()) -> Any:
-    """The value. Its arrays and tensors use the memory of the buffers in `apart`."""
+    """Returns the value. Its arrays and tensors use the memory of the buffers in `apart`."""
     try:
         end = _JSON_LENGTH.size + _JSON_LENGTH.unpack_from(message)[0]
         tree = json.loads(message[_JSON_LENGTH.size : end])
@@ -79,7 +82,23 @@ def decode(message: bytes, apart: Sequence[Buffer] = ()) -> Any:
         ) from error
 
 
+def tensor_bytes(tensor: torch.Tensor) -> Buffer:
+    """Returns a tensor's elements as raw bytes on the CPU, without a copy if it can."""
+    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    # A tensor of one element counts as contiguous with any stride, which `view` would refuse.
+    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy()
+
+
+def tensor_from_bytes(raw: Buffer, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Undoes `tensor_bytes`. The tensor uses the memory of `raw`."""
+    if not len(raw):
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(raw).view(dtype).view(shape)
+
+
 class _Encoder:
+    """Turns a value into a tree for JSON, and collects the buffers that the tree refers to."""
+
     def __init__(self, apart_from: float) -> None:
         self.inline = bytearray()
         self.apart: list[Buffer] = []
@@ -115,9 +134,7 @@ class _Encoder:
                 raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
                 return ["array", value.dtype.str, value.shape, self._buffer(raw)]
             case torch.Tensor():
-                flat = value.detach().cpu().resolve_conj().contiguous().view(-1)
-                raw = flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy()
-                return ["tensor", str(value.dtype), value.shape, self._buffer(raw)]
+                return ["tensor", str(value.dtype), value.shape, self._buffer(tensor_bytes(value))]
             case torch.dtype():
                 return ["dtype", str(value)]
             case Image():
@@ -138,7 +155,7 @@ class _Encoder:
         return [self._each(pair) for pair in pairs]
 
     def _buffer(self, content: bytes | Buffer) -> int | list[int]:
-        """Its index among those that are sent apart, or else its bounds within the message."""
+        """Stores a buffer, and returns its index among those sent apart, or its inline bounds."""
         if len(content) >= self._apart_from:
             self.apart.append(np.frombuffer(content, np.uint8))
             return len(self.apart) - 1
@@ -148,8 +165,11 @@ class _Encoder:
 
 
 class _Decoder:
+    """Rebuilds a value from the tree and the buffers of an `_Encoder`."""
+
     def __init__(self, inline: Buffer, apart: Sequence[Buffer]) -> None:
-        self._inline, self._apart = inline, apart
+        self._inline = inline
+        self._apart = apart
 
     def decode(self, node: Any) -> Any:
         if not isinstance(node, list):
@@ -157,11 +177,10 @@ class _Decoder:
         match node:
             case [tag, items] if tag in _COLLECTIONS:
                 return _COLLECTIONS[tag](self._each(items))
-            case ["record", name, values] if _is_record(kind := _class_named(name, object)):
-                record = object.__new__(kind)
-                for field, value in zip(fields(kind), self._each(values), strict=True):
-                    object.__setattr__(record, field.name, value)
-                return record
+            case ["record", name, values]:
+                record_class = _class_named(name, object)
+                if _is_record(record_class):
+                    return _rebuild_record(record_class, self._each(values))
             case ["dict", pairs]:
                 return dict(map(self._each, pairs))
             case ["namedtuple", name, items]:
@@ -175,10 +194,8 @@ class _Decoder:
                 return self._buffer(place).view(np.dtype(dtype)).reshape(shape)
             case ["scalar", array]:
                 return self.decode(array)[()]
-            case ["tensor", dtype, shape, _] if not math.prod(shape):
-                return torch.empty(shape, dtype=_DTYPES[dtype])
             case ["tensor", dtype, shape, place]:
-                return torch.from_numpy(self._buffer(place)).view(_DTYPES[dtype]).view(shape)
+                return tensor_from_bytes(self._buffer(place), _DTYPES[dtype], shape)
             case ["dtype", name]:
                 return _DTYPES[name]
             case ["image", state]:
@@ -211,27 +228,52 @@ class _Decoder:
         return self._inline[start:end].copy()  # So that it is aligned, and can be written to.
 
 
-def _is_record(kind: type) -> bool:
-    """A dataclass that does nothing when it is passed as a callback, or when it is dropped."""
-    acts = any(name in vars(base) for base in kind.__mro__ for name in ("__call__", "__del__"))
-    return is_dataclass(kind) and not acts
+def _is_record(cls: type) -> bool:
+    """Returns whether it is a dataclass that does nothing when it is called or dropped."""
+    for base in cls.__mro__:
+        if "__call__" in vars(base) or "__del__" in vars(base):
+            return False
+    return is_dataclass(cls)
 
 
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+def _rebuild_record(record_class: Any, values: Sequence[object]) -> object:
+    record = object.__new__(record_class)
+    for field, value in zip(fields(record_class), values, strict=True):
+        object.__setattr__(record, field.name, value)
+    return record
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def _class_named(name: str, base: type) -> Any:
-    """Importing runs code, so only omni and the packages that add stages to it are imported."""
+    """Returns the subclass of `base` that a message names.
+
+    Importing runs code, so only omni and the packages that add stages to it are imported.
+    """
     module, _, qualified_name = str(name).partition(":")
-    if module not in sys.modules and "__main__" not in module:
-        plugins = metadata.entry_points(group="omni.stages")
-        packages = {"omni_core", *(plugin.module.partition(".")[0] for plugin in plugins)}
-        if module.partition(".")[0] in packages:
-            import_module(module)
-    found: object = sys.modules.get(module)
-    for part in qualified_name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    if not (isinstance(found, type) and issubclass(found, base)):
+    may_import = module not in sys.modules and "__main__" not in module
+    if may_import and _top_package(module) in _packages_with_stages():
+        import_module(module)
+    named: object = sys.modules.get(module)
+    for attribute in qualified_name.split("."):
+        named = getattr(named, "__dict__", {}).get(attribute)
+    if not (isinstance(named, type) and issubclass(named, base)):
         raise ValueError(f"this process has no {base.__name__} class named {name!r:.200}")
-    return found
+    return named
+
+
+def _packages_with_stages() -> set[str]:
+    """Returns the packages that hold a stage: a plugin's, a family's or a backend's."""
+    references = [entry.value for entry in metadata.entry_points(group="omni.stages")]
+    for family in installed_families():
+        references += family.record.stages.values()
+    for backend in discover(Host()):
+        if backend.record is not None:
+            references += backend.record.stages.values()
+    return {"omni_core", *map(_top_package, references)}
+
+
+def _top_package(reference: str) -> str:
+    return reference.partition(":")[0].partition(".")[0]

@@ -1,4 +1,4 @@
-"""Joins a replica's ranks, and forms their teams."""
+"""Joins a replica's ranks, and forms their groups."""
 
 import os
 import socket
@@ -16,65 +16,81 @@ from omni_core.mesh.rank_group import RankGroup
 
 # A rank waits as long as the pipeline is idle. Its supervisor is what notices a hang.
 _FOR_EVER = timedelta(days=3650)
+_COPIES_AXIS, _CFG_AXIS, _PIPELINE_AXIS, _ULYSSES_AXIS = range(4)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh:
-    """By default, a rank that is alone."""
+    """A Mesh holds one rank's group for each kind of parallelism. By default it is alone."""
 
     parallel: Parallel = field(default_factory=Parallel)
     control: RankGroup = field(default_factory=RankGroup)
-    """All of them, for Python values and tensors on the host."""
+    """All the ranks, for Python values and tensors on the host."""
     ulysses: RankGroup = field(default_factory=RankGroup)
     pipeline: RankGroup = field(default_factory=RankGroup)
     cfg: RankGroup = field(default_factory=RankGroup)
     vae: RankGroup = field(default_factory=RankGroup)
     weights: RankGroup = field(default_factory=RankGroup)
-    """Those that run the same blocks at the same time, and so can hold a share of each."""
+    """The ranks that run the same blocks at the same time, and so can hold a share of each."""
 
     @property
     def degrees(self) -> dict[str, int]:
-        """Those over 1, by their keys."""
-        return {key: n for name, key in KEYS.items() if (n := getattr(self, name).size) > 1}
+        """Gives the parallel degrees that are over 1, by the deploy file's key names."""
+        sizes = {key: getattr(self, name).size for name, key in KEYS.items()}
+        return {key: size for key, size in sizes.items() if size > 1}
 
     @property
     def teams(self) -> tuple[RankGroup, ...]:
+        """Lists all of its groups, in the same order on every rank."""
         return self.control, self.ulysses, self.pipeline, self.cfg, self.vae, self.weights
 
 
-def join(parallel: Parallel, seat: RankAssignment | None, backend: str) -> Mesh:
-    """`backend` is the platform's, by its name in torch.distributed."""
-    if seat is None:
+def join(parallel: Parallel, assignment: RankAssignment | None, backend: str) -> Mesh:
+    """Meets the replica's other ranks, if it has any, and returns this rank's groups.
+
+    `backend` is the platform's, by its name in torch.distributed.
+    """
+    if assignment is None:
         return Mesh()
-    size, rank = parallel.size, seat.rank
-    store = _store(seat.rendezvous)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
+    dist.init_process_group(
+        "gloo",
+        store=_store(assignment.rendezvous),
+        rank=assignment.rank,
+        world_size=parallel.size,
+        timeout=_FOR_EVER,
+    )
     return form_teams(parallel, backend)
 
 
 def form_teams(parallel: Parallel, backend: str) -> Mesh:
-    size, rank = parallel.size, dist.get_rank()
-
-    def team(*rows: list[int]) -> RankGroup:
-        groups = [dist.new_group(row, _FOR_EVER, backend) if len(row) > 1 else None for row in rows]
-        return next(
-            RankGroup(row, rank, own) for row, own in zip(rows, groups, strict=True) if rank in row
-        )
-
-    def along(*axes: int) -> RankGroup:
-        moved = grid.movedim(axes, tuple(range(-len(axes), 0)))
-        return team(*moved.flatten(-len(axes)).flatten(0, -2).tolist())
-
+    """Divides ranks that have joined into a group for each kind of parallelism."""
+    size = parallel.size
+    rank = dist.get_rank()
     # Ranks that only the VAE needs each run the whole denoiser, and make the first axis.
     grid = torch.arange(size).view(-1, parallel.cfg, parallel.pipeline, parallel.ulysses)
+
+    def group_among(rows: list[list[int]]) -> RankGroup:
+        """Makes a group of each row, which every rank must do, and returns this rank's."""
+        groups: dict[int, tuple[list[int], Any]] = {}
+        for row in rows:
+            process_group = dist.new_group(row, _FOR_EVER, backend) if len(row) > 1 else None
+            groups |= dict.fromkeys(row, (row, process_group))
+        members, process_group = groups[rank]
+        return RankGroup(members, rank, process_group)
+
+    def group_along(*axes: int) -> RankGroup:
+        """Returns the group of the ranks whose places in the grid differ only in these axes."""
+        axes_last = grid.movedim(axes, tuple(range(-len(axes), 0)))
+        return group_among(axes_last.flatten(-len(axes)).flatten(0, -2).tolist())
+
     return Mesh(
         parallel=parallel,
         control=RankGroup(range(size), rank, dist.new_group(None, _FOR_EVER, "gloo")),
-        ulysses=along(3),
-        pipeline=along(2),
-        cfg=along(1),
-        vae=team(*torch.arange(size).view(-1, parallel.vae).tolist()),
-        weights=along(0, 1, 3),
+        ulysses=group_along(_ULYSSES_AXIS),
+        pipeline=group_along(_PIPELINE_AXIS),
+        cfg=group_along(_CFG_AXIS),
+        vae=group_among(torch.arange(size).view(-1, parallel.vae).tolist()),
+        weights=group_along(_COPIES_AXIS, _CFG_AXIS, _ULYSSES_AXIS),
     )
 
 
@@ -82,16 +98,17 @@ def _store(rendezvous: str) -> Any:
     if rendezvous.startswith("file://"):
         _use_interface_towards("127.0.0.1")
         return dist.FileStore(rendezvous.removeprefix("file://"), -1)  # type: ignore[attr-defined]
-    where = urlsplit(rendezvous)
-    _use_interface_towards(host := str(where.hostname))
-    return dist.TCPStore(host, int(where.port or 0))  # type: ignore[attr-defined]
+    url = urlsplit(rendezvous)
+    host = str(url.hostname)
+    _use_interface_towards(host)
+    return dist.TCPStore(host, int(url.port or 0))  # type: ignore[attr-defined]
 
 
 def _use_interface_towards(host: str) -> None:
-    """gloo would take the one that the machine's name resolves to, which may be any."""
+    """Picks gloo's network interface. It would take the one that the machine's name leads to."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))  # It only picks a route, and sends nothing.
         address = probe.getsockname()[0]
     for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == address for own in addresses):
+        if any(entry.address == address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

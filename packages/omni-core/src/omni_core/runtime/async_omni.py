@@ -1,44 +1,45 @@
-"""`AsyncOmni`: `Omni` for asyncio."""
+"""Provides `AsyncOmni`, which is `Omni` for asyncio."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any, Self
 
 from omni_core.api import Chunk, InputError, OmniError
-from omni_core.runtime.omni import Location, Omni, Prompts
-from omni_core.runtime.pipeline import CLOSED
-from omni_core.runtime.request_group import RequestGroup
+from omni_core.runtime.async_stream import AsyncRequestStream
+from omni_core.runtime.omni import Location, Omni, pipeline_of
+from omni_core.runtime.pipeline import CLOSED, Prompts
 from omni_core.runtime.result import Result, collect
-from omni_core.runtime.supervisor import in_background
+from omni_core.runtime.threads import submit_to_new_thread
+
+_ABORTED = "The request was aborted."
 
 
-class _Flight:
-    def __init__(self) -> None:
-        self.seed = 0
-        self.call: RequestGroup | None = None
-        self.abortion: OmniError | None = None
-        self.changed = asyncio.Event()
+class _AbortableCall:
+    """One call of `generate` or `stream`, which can be aborted even before it has a stream."""
 
-    async def stop(self) -> None:
-        """Returns once every stage has stopped."""
-        self.abortion = OmniError("The request was aborted.")
-        if self.call is not None and not self.call.ended.is_set():
-            self.call.stop(self.abortion)
-            while not self.call.ended.is_set():
-                self.changed.clear()
-                await self.changed.wait()
+    def __init__(self, request_id: str | None) -> None:
+        self.request_id = request_id
+        self.stream: AsyncRequestStream | None = None
+        self.is_aborted = False
+
+    async def abort(self) -> None:
+        self.is_aborted = True
+        if self.stream is not None:
+            await self.stream.stop(OmniError(_ABORTED))
 
 
 class AsyncOmni:
-    """Takes `Omni`'s arguments. It starts in `async with`, or else on first use, and never blocks
-    the event loop. Cancelling a task cancels its request."""
+    """An AsyncOmni takes `Omni`'s arguments, and never blocks the event loop.
+
+    It starts in `async with`, or else on first use. Cancelling a task cancels its request.
+    """
 
     def __init__(self, model: Location = None, *, deploy: Any = None, **settings: Any) -> None:
         self._arguments: dict[str, Any] = {"model": model, "deploy": deploy, **settings}
         self._starting: asyncio.Future[Omni] | None = None
-        self._flights: dict[object, _Flight] = {}
-        self._closed = False
+        self._calls_by_id: dict[str, _AbortableCall] = {}
+        self._is_closed = False
 
     async def generate(
         self,
@@ -50,13 +51,14 @@ class AsyncOmni:
         request_id: str | None = None,
         **options: Any,
     ) -> list[Result]:
-        """As `Omni.generate`. `request_id` names the call for `abort`."""
-        flight = _Flight()
-        async with aclosing(self._fly(flight, request_id, prompt, input, n, seed, options)) as flow:
-            chunks = [chunk async for chunk in flow]
-        assert flight.call is not None
-        files = await asyncio.to_thread((await self._started())._input_files, input, options)
-        return collect(chunks, flight.seed, flight.call.timings, files)
+        """Does as `Omni.generate` does. `request_id` names the call for `abort`."""
+        call = _AbortableCall(request_id)
+        async with aclosing(self._run(call, prompt, input, n, seed, options)) as output:
+            chunks = [chunk async for chunk in output]
+        assert call.stream is not None
+        pipeline = pipeline_of(await self._started())
+        files_read = await asyncio.to_thread(pipeline.files_read_for, input, options)
+        return collect(chunks, call.stream.seed, call.stream.call.timings, files_read)
 
     def stream(
         self,
@@ -68,19 +70,21 @@ class AsyncOmni:
         request_id: str | None = None,
         **options: Any,
     ) -> AsyncIterator[Chunk]:
-        """As `Omni.stream`."""
-        return self._fly(_Flight(), request_id, prompt, input, n, seed, options)
+        """Does as `Omni.stream` does. `request_id` names the call for `abort`."""
+        return self._run(_AbortableCall(request_id), prompt, input, n, seed, options)
 
     async def abort(self, request_id: str) -> None:
-        """That call raises `OmniError`. One that has already ended is ignored."""
-        if flight := self._flights.get(request_id):
-            await flight.stop()
+        """Stops a call, which then raises `OmniError`. One that has already ended is ignored."""
+        if call := self._calls_by_id.get(request_id):
+            await call.abort()
 
     async def status(self) -> dict[str, Any]:
+        """Does as `Omni.status` does."""
         return (await self._started()).status()
 
     async def close(self) -> None:
-        self._closed = True
+        """Does as `Omni.close` does. If the model is still loading, it waits for that first."""
+        self._is_closed = True
         if self._starting is not None:
             await asyncio.wait([self._starting])
             if not self._starting.cancelled() and self._starting.exception() is None:
@@ -90,53 +94,44 @@ class AsyncOmni:
         try:
             await self._started()
         except asyncio.CancelledError:
-            self._closed = True
+            self._is_closed = True
             raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _open(self) -> Omni:
+    def _load(self) -> Omni:
         omni = Omni(**self._arguments)
-        if self._closed:  # Loading cannot be interrupted, so it is undone when it ends.
+        if self._is_closed:  # Loading cannot be interrupted, so it is undone when it ends.
             omni.close()
         return omni
 
     async def _started(self) -> Omni:
         if self._starting is None:
-            if self._closed:
+            if self._is_closed:
                 raise OmniError(CLOSED)
-            self._starting = asyncio.wrap_future(in_background(self._open, "start", daemon=False))
+            loading = submit_to_new_thread(self._load, "start", daemon=False)
+            self._starting = asyncio.wrap_future(loading)
         return await asyncio.shield(self._starting)
 
-    async def _fly(
-        self, flight: _Flight, request_id: str | None, *request: Any
-    ) -> AsyncGenerator[Chunk, None]:
-        key, loop = flight if request_id is None else request_id, asyncio.get_running_loop()
-        if self._flights.setdefault(key, flight) is not flight:
+    async def _run(self, call: _AbortableCall, *arguments: Any) -> AsyncGenerator[Chunk, None]:
+        """Yields a call's chunks. `arguments` are those of `Pipeline.prepare_prompts`."""
+        request_id = call.request_id
+        if request_id in self._calls_by_id:
             raise InputError(f"A request with the id {request_id!r} is running. Choose another.")
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(flight.changed.set)
-
+        if request_id is not None:
+            self._calls_by_id[request_id] = call
         try:
-            omni = await self._started()
-            flight.seed, jobs = await asyncio.to_thread(omni._prepare, *request)
-            if flight.abortion is not None:
-                raise flight.abortion
-            flight.call = call = omni._runtime.call(jobs)
-            call.on_change = wake
-            call.start()
-            while True:
-                flight.changed.clear()
-                if not call.is_ready():
-                    await flight.changed.wait()
-                elif (chunk := call.take()) is None:
-                    return
-                else:
+            pipeline = pipeline_of(await self._started())
+            seed, runs = await asyncio.to_thread(pipeline.prepare_prompts, *arguments)
+            if call.is_aborted:
+                raise OmniError(_ABORTED)
+            with AsyncRequestStream(pipeline, None, seed, runs) as stream:
+                call.stream = stream
+                async for chunk in stream:
                     yield chunk
         finally:
-            del self._flights[key]
-            await flight.stop()
+            if request_id is not None:
+                del self._calls_by_id[request_id]
+            await call.abort()

@@ -1,34 +1,49 @@
-"""One checked request, read from the event loop."""
+"""Lets an event loop read a request's chunks. The server and `AsyncOmni` both go through it."""
 
 import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Protocol, Self
 
 from omni_core.api import Chunk, OmniError
 from omni_core.runtime.pipeline import Pipeline
-from omni_core.runtime.request_group import PipelineRun, RequestGroup
+from omni_core.runtime.request_group import CANCELLED, PipelineRun, RequestGroup
 from omni_core.runtime.result import Result, collect
-from omni_core.server.metrics import Metrics
+
+
+class LatencyObserver(Protocol):
+    """A LatencyObserver records how long requests take to begin their output."""
+
+    def observe_first_chunk(self, chunk: Chunk, seconds: float) -> None:
+        """Is given a request's first chunk of each class, and the time since it arrived."""
 
 
 class AsyncRequestStream:
-    """It starts in `with`, and yields chunks. Leaving `with` stops each stage at its next step."""
+    """An AsyncRequestStream runs prepared requests, and yields their chunks to `async for`.
+
+    Entering `with` starts the requests, and leaving it stops each stage at its next step.
+    """
 
     call: RequestGroup
+    """It is set on entering `with`."""
 
     def __init__(
         self,
         pipeline: Pipeline,
-        metrics: Metrics,
+        observer: LatencyObserver | None,
         seed: int,
-        jobs: Sequence[PipelineRun],
-        since: float,
+        runs: Sequence[PipelineRun],
+        arrival_time: float = 0.0,
     ) -> None:
+        """`arrival_time` is by `time.perf_counter`. The observer's times count from it."""
         self.seed = seed
-        self._pipeline, self._metrics, self._jobs, self._since = pipeline, metrics, jobs, since
-        self._changed, self._seen = asyncio.Event(), set[type[Chunk]]()
+        self._pipeline = pipeline
+        self._observer = observer
+        self._runs = runs
+        self._arrival_time = arrival_time
+        self._changed = asyncio.Event()
+        self._classes_seen: set[type[Chunk]] = set()
 
     def __enter__(self) -> Self:
         loop = asyncio.get_running_loop()
@@ -37,33 +52,43 @@ class AsyncRequestStream:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._changed.set)
 
-        self.call = self._pipeline.call(self._jobs)
+        self.call = self._pipeline.call(self._runs)
         self.call.on_change = wake
-        loop.run_in_executor(None, self.call.start)  # Starting a thread waits for it to run.
+        loop.run_in_executor(None, self.call.start)  # If it needs a new thread, it waits for that.
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.call.stop(OmniError("The request was cancelled."))
+        self.call.stop(OmniError(CANCELLED))
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        self._changed.clear()
         if self.call.is_ready():
             await asyncio.sleep(0)  # A quick stage must not keep the loop to itself.
         while not self.call.is_ready():
-            await self._changed.wait()
-            self._changed.clear()
-        if (chunk := self.call.take()) is None:
+            await self._next_change()
+        chunk = self.call.take()
+        if chunk is None:
             raise StopAsyncIteration
-        if type(chunk) not in self._seen:
-            self._seen.add(type(chunk))
-            self._metrics.first(chunk, time.perf_counter() - self._since)
+        if self._observer is not None and type(chunk) not in self._classes_seen:
+            self._classes_seen.add(type(chunk))
+            self._observer.observe_first_chunk(chunk, time.perf_counter() - self._arrival_time)
         return chunk
 
     async def result(self) -> Result:
-        """Runs it from start to end."""
+        """Runs the request from start to end, and returns its result."""
         with self:
             chunks = [chunk async for chunk in self]
         return collect(chunks, self.seed, self.call.timings)[0]
+
+    async def stop(self, error: OmniError) -> None:
+        """Ends a started stream with this error, and returns once every stage has stopped."""
+        self.call.stop(error)
+        while not self.call.ended.is_set():
+            await self._next_change()
+
+    async def _next_change(self) -> None:
+        # The event is set only by the loop, so no change is lost between a test and this call.
+        self._changed.clear()
+        await self._changed.wait()

@@ -6,45 +6,56 @@ from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 _TICK_SECONDS = 0.1
+# Time for which this whole process stood still is no replica's fault.
+_LONGEST_TICK_SECONDS = 0.5
 
 
-class Member(Protocol):
+class Monitored(Protocol):
+    """This is what a coordinator needs of a replica."""
+
     def tick(self, seconds: float) -> None:
-        """It looks at its own health, and withdraws if that is bad."""
+        """Checks its own health, `seconds` after the last check."""
 
 
-M = TypeVar("M", bound=Member)
+M = TypeVar("M", bound=Monitored)
 
 
 class Coordinator(Generic[M]):
+    """A Coordinator watches all of a pipeline's replicas, from one thread."""
+
     def __init__(self, publish: Callable[[tuple[M, ...]], None]) -> None:
+        """`publish` is given the whole roster after each change."""
         self._publish = publish
-        self._members: dict[M, None] = {}
-        self._changed, self._closed = threading.Event(), False
+        self._roster: dict[M, None] = {}  # An ordered set.
+        self._changed = threading.Event()
+        self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="omni-coordinator", daemon=True)
         self._thread.start()
 
-    def register(self, member: M) -> None:
-        self._members[member] = None
+    def register(self, replica: M) -> None:
+        """Adds a replica that has started."""
+        self._roster[replica] = None
         self._changed.set()
 
-    def withdraw(self, member: M) -> None:
-        self._members.pop(member, None)
+    def withdraw(self, replica: M) -> None:
+        """Removes a replica that is lost or closed."""
+        self._roster.pop(replica, None)
         self._changed.set()
 
     def close(self) -> None:
-        self._closed = True
+        """Ends its thread."""
+        self._is_closed = True
         self._changed.set()
         self._thread.join()
 
     def _run(self) -> None:
-        ticked = time.monotonic()
-        while not self._closed:
+        last_tick = time.monotonic()
+        while not self._is_closed:
             if self._changed.wait(_TICK_SECONDS):
                 self._changed.clear()  # First, so that a change made meanwhile is published next.
-                self._publish(tuple(self._members.copy()))
-            if (elapsed := time.monotonic() - ticked) >= _TICK_SECONDS:
-                ticked += elapsed
-                for member in self._members.copy():
-                    # Time for which this whole process stood still is nobody's fault.
-                    member.tick(min(elapsed, 5 * _TICK_SECONDS))
+                self._publish(tuple(self._roster.copy()))
+            elapsed = time.monotonic() - last_tick
+            if elapsed >= _TICK_SECONDS:
+                last_tick += elapsed
+                for replica in self._roster.copy():
+                    replica.tick(min(elapsed, _LONGEST_TICK_SECONDS))

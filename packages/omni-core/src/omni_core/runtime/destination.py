@@ -1,4 +1,4 @@
-"""Where results go: the names of their files, and the checks that come before a run."""
+"""Names the files that results go to, and checks before a run that they can be written."""
 
 import os
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omni_core.plugin import InputError, OmniError
 from omni_core.runtime.files import (
-    Writer,
+    FileWriter,
     is_stream,
     staging_folder,
     write_named_file,
@@ -21,13 +21,14 @@ FORMATS = {
     "text": (".txt",),
     "actions": (".json", ".npy"),
 }
+_KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in FORMATS.items() for suffix in suffixes}
 _MAX_NAME_BYTES = 220  # Leaves room for a prompt's number and a seed within the usual 255.
 # A result's size is not known before it is made. A disk with less room than this counts as full.
-_LEAST_ROOM = {"video": 2**20, "image": 2**16, "audio": 2**16}
+_MIN_FREE_BYTES = {"video": 2**20, "image": 2**16, "audio": 2**16}
 
 
 class Destination:
-    """The file, folder or stream that a user gave for results.
+    """A Destination is the file, folder or stream that a user gave for results.
 
     It is a folder if it is one already, ends in a slash or has no extension. None of `inputs`, the
     files that the request reads, is ever written to.
@@ -37,7 +38,8 @@ class Destination:
         spelled = os.fspath(path)
         self.path = Path(os.path.expanduser(spelled))  # noqa: PTH111  Path's own may raise.
         self.inputs = set(inputs)
-        if not spelled or any(len(os.fsencode(p)) > _MAX_NAME_BYTES for p in self.path.parts):
+        name_bytes = [len(os.fsencode(name)) for name in self.path.parts]
+        if not spelled or max(name_bytes, default=0) > _MAX_NAME_BYTES:
             raise InputError(f"The output's name must have 1 to {_MAX_NAME_BYTES} bytes.")
         extension = self.path.suffix if self.path.suffix[1:2].isalpha() else ""  # Not "run-1.5".
         is_folder = spelled.endswith(("/", os.sep)) or os.path.isdir(self.path)  # noqa: PTH112
@@ -45,8 +47,8 @@ class Destination:
         self.is_stream = not is_folder and is_stream(self.path)
         self.is_folder = not (self.suffix or self.is_stream)
         self.folder = self.path if self.is_folder else self.path.parent
-        # The kind of result that the extension asks for, if there is one.
-        self.kind = next((kind for kind in FORMATS if self.suffix.lower() in FORMATS[kind]), None)
+        self.kind = _KIND_OF_SUFFIX.get(self.suffix.lower())
+        """The kind of result that the extension asks for, if there is one."""
 
     def check(self, kind: str | None, is_single: bool) -> None:
         """Raises unless results of this kind, or of any, could be written. It creates nothing.
@@ -55,11 +57,11 @@ class Destination:
         """
         self.check_name(kind, is_single)
         folder = staging_folder(self.path) if is_single and not self.is_folder else self.folder
-        nearest = next(p for p in (folder, *folder.parents) if os.path.lexists(p))
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         try:
             # A real write also meets quotas, which the count of free bytes does not show.
             with tempfile.TemporaryFile(dir=nearest) as probe:
-                probe.write(os.urandom(_LEAST_ROOM.get(kind or self.kind or "", 1)))
+                probe.write(os.urandom(_MIN_FREE_BYTES.get(kind or self.kind or "", 1)))
         except OSError as error:
             raise InputError(
                 f"Cannot write to {self.path} ({nearest}: {error.strerror}). Check the disk and "
@@ -67,8 +69,8 @@ class Destination:
             ) from error
 
     def check_name(self, kind: str | None, is_single: bool) -> None:
-        """The part of `check` that writes nothing to the disk."""
-        allowed = FORMATS[kind] if kind else sum(FORMATS.values(), ())
+        """Does the part of `check` that writes nothing to the disk."""
+        allowed = FORMATS[kind] if kind else tuple(_KIND_OF_SUFFIX)
         if self.suffix and self.suffix.lower() not in allowed:
             raise InputError(
                 f"Cannot write {kind or 'results'} as {self.suffix}. Use {', '.join(allowed)}, or "
@@ -80,9 +82,14 @@ class Destination:
             raise InputError(f"{self.path} takes only one sample. Ask for one, or give a folder.")
 
     def write_sample(
-        self, kind: str, write: Writer, seed: int, is_single: bool, prompt_number: int | None = None
+        self,
+        kind: str,
+        write: FileWriter,
+        seed: int,
+        is_single: bool,
+        prompt_number: int | None = None,
     ) -> Path:
-        """Returns the path that it took. `prompt_number` is for a run with several prompts."""
+        """Saves one sample, and returns its path. `prompt_number` is for one of several prompts."""
         self.check_name(kind, is_single)
         suffix = self.suffix or FORMATS[kind][0]
         if is_single and not self.is_folder:
@@ -92,12 +99,13 @@ class Destination:
             stem += f"-prompt{prompt_number}"
         return self._write(self.folder / f"{stem}-{seed:04d}{suffix}", suffix, write)
 
-    def write_contact_sheet(self, write: Writer) -> Path:
+    def write_contact_sheet(self, write: FileWriter) -> Path:
+        """Saves the overview of several pictures, and returns its path."""
         name = "contact-sheet" if self.is_folder else f"{self.path.stem}-contact-sheet"
         suffix = self.suffix or ".png"
         return self._write(self.folder / f"{name}{suffix}", suffix, write)
 
-    def _write(self, path: Path, suffix: str, write: Writer, is_named: bool = False) -> Path:
+    def _write(self, path: Path, suffix: str, write: FileWriter, is_named: bool = False) -> Path:
         try:
             if is_named:
                 write_named_file(path, suffix, write)

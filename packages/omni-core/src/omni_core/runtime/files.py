@@ -10,32 +10,34 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-Writer = Callable[[Path], object]
+FileWriter = Callable[[Path], object]
 """Writes some content to a path, in the format that the path's extension names."""
 
 _STDOUT = 1
 
 
-def write_new_file(path: Path, write: Writer) -> Path:
+def write_new_file(path: Path, write: FileWriter) -> Path:
     """Writes under a name that omni chose, and returns the path that the file took.
 
     If that name holds other content, the file becomes NAME-2, NAME-3 and so on.
     """
     with _staged(path.parent, path.suffix, write) as staged:
-        candidate, number = path, 1
+        candidate = path
+        number = 1
         while not (_claim(candidate, staged) or _has_same_content(candidate, staged)):
             number += 1
             candidate = path.with_stem(f"{path.stem}-{number}")
         return candidate
 
 
-def write_named_file(path: Path, suffix: str, write: Writer) -> None:
+def write_named_file(path: Path, suffix: str, write: FileWriter) -> None:
     """Writes to a path that the user named, as `cp` would, in the format that `suffix` names.
 
     A file that is there keeps its mode, owner and links. It is untouched until the new content
     is complete.
     """
-    folder, target = staging_folder(path), Path(os.path.realpath(path))
+    folder = staging_folder(path)
+    target = Path(os.path.realpath(path))
     if not path.exists():
         with _staged(folder, suffix, write) as staged:
             staged.replace(target)
@@ -47,7 +49,7 @@ def write_named_file(path: Path, suffix: str, write: Writer) -> None:
 
 
 def staging_folder(path: Path) -> Path:
-    """Where the content for a named path is put together: beside it, if that is possible."""
+    """Returns where the content for a named path is put together: beside it, if possible."""
     folder = Path(os.path.realpath(path)).parent
     if is_stream(path) or (path.exists() and not os.access(folder, os.W_OK)):
         return Path(tempfile.gettempdir())
@@ -55,7 +57,7 @@ def staging_folder(path: Path) -> Path:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a pipe, a device or an open descriptor, which a rename could not replace."""
+    """Returns whether it is a pipe, a device or an open descriptor, which no rename replaces."""
     if not os.path.exists(path) or path.is_dir():  # noqa: PTH110  Path's own may raise.
         return False
     is_descriptor = os.path.realpath(path.parent) == os.path.realpath("/dev/fd")
@@ -63,6 +65,7 @@ def is_stream(path: Path) -> bool:
 
 
 def is_stdout(path: Path) -> bool:
+    """Returns whether the path leads to this process's standard output, by any name."""
     try:
         return os.path.samestat(path.stat(), os.fstat(_STDOUT))
     except OSError:
@@ -70,7 +73,7 @@ def is_stdout(path: Path) -> bool:
 
 
 @contextmanager
-def _staged(folder: Path, suffix: str, write: Writer, mode: int = 0o666) -> Iterator[Path]:
+def _staged(folder: Path, suffix: str, write: FileWriter, mode: int = 0o666) -> Iterator[Path]:
     """Gives the whole content as a hidden file, and removes that file afterwards."""
     folder.mkdir(parents=True, exist_ok=True)
     staged = folder / f".omni-{secrets.token_hex(8)}{suffix}"
@@ -110,7 +113,7 @@ def _has_same_content(path: Path, staged: Path) -> bool:
 
 
 def _rename_over(target: Path, staged: Path) -> bool:
-    """Replaces the target in one step. False if that would change more than its content."""
+    """Replaces the target in one step, or returns False if more than its content would change."""
     status = target.stat()
     if status.st_nlink > 1:
         return False

@@ -13,7 +13,7 @@ _MAX_DEPTH = 8  # A picture among a chat's messages is six levels down.
 
 
 def input_files(*values: object) -> frozenset[Path]:
-    """The real path of each existing file that is named anywhere in these inputs and options.
+    """Returns the real path of each existing file that these inputs and options name anywhere.
 
     Any option may name a file, since a pipeline's arguments are its own, so every text is tried.
     """
@@ -22,14 +22,16 @@ def input_files(*values: object) -> frozenset[Path]:
 
 
 def deployment_files(deployment: Deployment) -> frozenset[Path]:
-    """The files that its stages' settings name, such as a LoRA or a default reference voice."""
+    """Returns the files that its stages' settings name, such as a LoRA or a reference voice."""
     loras = ({"lora": stage.settings.lora} for stage in deployment.stages)
     return input_files(*(stage.values for stage in deployment.stages), *loras)
 
 
 def _names(value: object, depth: int) -> Iterator[str]:
+    """Yields every text in a nested value that could be the name of a file."""
     if isinstance(value, str | os.PathLike):
-        if "\0" not in (name := os.fsdecode(value)):
+        name = os.fsdecode(value)
+        if "\0" not in name:
             yield name
     elif isinstance(value, Mapping):
         yield from _names(list(value.values()), depth)

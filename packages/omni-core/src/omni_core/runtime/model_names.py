@@ -9,40 +9,40 @@ from omni_core.runtime.pool import Pool
 
 
 def stages_by_name(pools: Mapping[int, Pool]) -> dict[str, set[int]]:
-    """For each model's name: its stages, the stages that feed them, and those that they feed.
+    """Returns, by model name, its stages, the stages that feed them, and those that they feed.
 
     It is empty if all the stages lead to one final stage, since they then act as one model. A final
     stage that no model's name singles out, as when one checkpoint is loaded twice, is named
     `MODEL@STAGE_ID`.
     """
-    read = {source for pool in pools.values() for source in pool.config.inputs}
-    finals = pools.keys() - read
+    sources = {source for pool in pools.values() for source in pool.config.inputs}
+    finals = pools.keys() - sources
     if len(finals) == 1:
         return {}
-    named: dict[str, set[int]] = {}
+    by_name: dict[str, set[int]] = {}
     for stage_id, pool in pools.items():
         if pool.config.model:
             related = upstream_of(pools, {stage_id}) | _downstream_of(pools, {stage_id})
-            named.setdefault(pool.config.model, set()).update(related)
+            by_name.setdefault(pool.config.model, set()).update(related)
     for stage_id in sorted(finals):
-        if not any(stage_ids & finals == {stage_id} for stage_ids in named.values()):
+        if not any(stage_ids & finals == {stage_id} for stage_ids in by_name.values()):
             config = pools[stage_id].config
-            named[f"{config.model or config.kind}@{stage_id}"] = upstream_of(pools, {stage_id})
-    return named
+            by_name[f"{config.model or config.kind}@{stage_id}"] = upstream_of(pools, {stage_id})
+    return by_name
 
 
 def upstream_of(pools: Mapping[int, Pool], stage_ids: Collection[int]) -> set[int]:
-    """These stages, and those among `pools` that feed them, directly or not."""
-    found = set(stage_ids)
+    """Returns these stages, and those among `pools` that feed them, directly or not."""
+    reached = set(stage_ids)
     for stage_id in reversed(list(pools)):
-        if stage_id in found:
-            found.update(source for source in pools[stage_id].config.inputs if source in pools)
-    return found
+        if stage_id in reached:
+            reached.update(source for source in pools[stage_id].config.inputs if source in pools)
+    return reached
 
 
 def _downstream_of(pools: Mapping[int, Pool], stage_ids: Collection[int]) -> set[int]:
-    found = set(stage_ids)
+    reached = set(stage_ids)
     for stage_id, pool in pools.items():
-        if not found.isdisjoint(pool.config.inputs):
-            found.add(stage_id)
-    return found
+        if not reached.isdisjoint(pool.config.inputs):
+            reached.add(stage_id)
+    return reached

@@ -1,14 +1,11 @@
-"""`Omni`: a running model or pipeline that answers requests."""
+"""Provides `Omni`, a running model or pipeline that answers requests."""
 
 import gc
 import os
-import sys
-import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from functools import cache, partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -16,22 +13,23 @@ from omni_core.api import Chunk, InputError, OmniError, Request
 from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deployment
 from omni_core.config.deploy.resolved import Deployment
 from omni_core.config.settings import requested_platform
+from omni_core.integrations import routing
+from omni_core.integrations.explain import KernelReport, kernel_reports
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import Selector
-from omni_core.options.checks import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
 from omni_core.plugin.choice import record_of
 from omni_core.plugin.discovery import REFERENCE_NAME
 from omni_core.runtime.executors.placement import visible_cores
-from omni_core.runtime.input_files import deployment_files, input_files
-from omni_core.runtime.pipeline import Pipeline
+from omni_core.runtime.pipeline import Pipeline, Prompts
 from omni_core.runtime.recognition import kinds_of
-from omni_core.runtime.request_group import PipelineRun, RequestGroup
+from omni_core.runtime.reports import stage_reports
+from omni_core.runtime.request_group import CANCELLED, PipelineRun, RequestGroup
 from omni_core.runtime.result import Result, collect
+from omni_core.runtime.threads import run_from_finalizer
 
-Prompts = str | Sequence[str] | None
 Location = str | os.PathLike[str] | None
 
-_CANCELLED = "The request was cancelled."
+_pipelines: "weakref.WeakKeyDictionary[Omni, Pipeline]" = weakref.WeakKeyDictionary()
 
 
 class Omni:
@@ -44,61 +42,7 @@ class Omni:
     """
 
     def __init__(self, model: Location = None, *, deploy: Any = None, **settings: Any) -> None:
-        self._open(model, deploy, settings)
-
-    @classmethod
-    def _for_command(
-        cls,
-        model: str | None,
-        settings: dict[str, Any],
-        expected: Request,
-        deploy: Any = None,
-        served: bool = False,
-        before_loading: Callable[[Deployment], None] | None = None,
-    ) -> Self:
-        """`before_loading` may refuse the deployment while no weights have been fetched."""
-        omni = cls.__new__(cls)
-        omni._open(model, deploy, settings, expected, served, before_loading)
-        return omni
-
-    def _open(
-        self,
-        model: Location,
-        deploy: Any,
-        settings: dict[str, Any],
-        expected: Request | None = None,
-        served: bool = False,
-        before_loading: Callable[[Deployment], None] | None = None,
-    ) -> None:
-        if not isinstance(model, str | os.PathLike | None):
-            raise InputError("Give a model: a Hugging Face id or a folder.")
-        requested, absence = requested_platform(settings.get("platform")), None
-        try:
-            self._selector = open_platform(requested)
-            backend = self._selector.backend
-        except OmniError as error:
-            if requested is None:
-                raise
-            # A driver needs none of the hardware of its Ray stages.
-            backend, absence = record_of(requested), error
-            self._selector = open_platform(REFERENCE_NAME)
-        deployment = resolve_deployment(
-            None if model is None else os.fspath(model),
-            deploy,
-            settings,
-            backend,
-            kinds_of=cache(kinds_of),
-            device_count=None if absence else _count(self._selector),
-            command_line=expected is not None,
-            count_of=lambda name: _count(open_platform(name)),
-        )
-        if absence and any(s.platform == requested and not s.on_ray for s in deployment.stages):
-            raise absence
-        refuse_unrunnable(deployment)
-        if before_loading is not None:
-            before_loading(deployment)
-        self._runtime = Pipeline(deployment, backend, expected, served)
-        weakref.finalize(self, _later, self._runtime.close).atexit = False
+        self._take_over(_start_pipeline(model, deploy, settings))
 
     def generate(
         self,
@@ -114,11 +58,12 @@ class Omni:
         Sample i draws from `torch.Generator("cpu").manual_seed(seed + i)`. Each option, such as
         `max_tokens`, `voice` or `num_inference_steps`, goes to the stages that read it.
         """
-        seed, jobs = self._prepare(prompt, input, n, seed, options)
-        with closing(ChunkStream(self, jobs)) as stream:
+        seed, runs = self._runtime.prepare_prompts(prompt, input, n, seed, options)
+        with closing(ChunkStream(self, runs)) as stream:
             chunks = list(stream)
-        assert stream.call is not None
-        return collect(chunks, seed, stream.call.timings, self._input_files(input, options))
+        assert stream.group is not None
+        files_read = self._runtime.files_read_for(input, options)
+        return collect(chunks, seed, stream.group.timings, files_read)
 
     def stream(
         self,
@@ -129,11 +74,12 @@ class Omni:
         seed: int | None = None,
         **options: Any,
     ) -> Iterator[Chunk]:
-        """Like `generate`, but yields chunks as they come. Closing it stops within a step."""
-        return ChunkStream(self, self._prepare(prompt, input, n, seed, options)[1])
+        """Yields the chunks of what `generate` would make. Closing it stops within a step."""
+        _, runs = self._runtime.prepare_prompts(prompt, input, n, seed, options)
+        return ChunkStream(self, runs)
 
     def status(self) -> dict[str, Any]:
-        """Whether it is healthy, and each stage's replicas and effective settings."""
+        """Returns its health, and its stages' replicas, settings and retired kernels."""
         return self._runtime.status()
 
     def close(self) -> None:
@@ -147,65 +93,86 @@ class Omni:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _take_over(self, pipeline: Pipeline) -> None:
+        self._runtime = _pipelines[self] = pipeline
+        # At the process's exit, the pipeline closes itself.
+        weakref.finalize(self, run_from_finalizer, pipeline.close).atexit = False
+
     @property
     def _stages(self) -> dict[int, Any]:
-        """Those in this process."""
-        self._runtime.check_open()
-        owners = self._runtime.supervisors
-        found = {own.pool.config.stage_id: getattr(own.executor, "stage", None) for own in owners}
-        return {stage_id: stage for stage_id, stage in found.items() if stage is not None}
+        """Lets tests reach the stages that run in this process, by id."""
+        return self._runtime.local_stages()
 
     @property
     def _stage(self) -> Any:
+        """Lets tests reach the first stage that runs in this process."""
         return next(iter(self._stages.values()), None)
+
+    # BEGIN temporary: until their users have moved.
+    @classmethod
+    def _for_command(cls, *arguments: Any, **keywords: Any) -> "Omni":
+        return CommandOmni(*arguments, **keywords)
+
+    @property
+    def _selector(self) -> Selector:
+        return self._runtime.selector
+
+    def _prepare(self, *arguments: Any) -> tuple[int, list[PipelineRun]]:
+        return self._runtime.prepare_prompts(*arguments)
 
     @property
     def _pipeline(self) -> Any:
-        """What `explain` reads."""
-        if len(self._runtime.pools) == 1 and hasattr(self._stage, "pipeline"):
-            return self._stage.pipeline
-        parts = {
-            f"stage {stage_id} {name}": part
-            for stage_id, stage in self._stages.items()
-            for name, part in getattr(stage, "components", {}).items()
-        }
-        return SimpleNamespace(components=parts)
+        return _models_in_process(self)
 
-    def _input_files(self, input: Any, options: dict[str, Any]) -> frozenset[Path]:
-        return input_files(input, options) | deployment_files(self._runtime.deployment)
+    # END temporary
 
-    def _prepare(
+
+class CommandOmni(Omni):
+    """A CommandOmni is the `Omni` of a command, which knows its request before the model loads."""
+
+    def __init__(
         self,
-        prompt: Prompts,
-        input: Any,
-        n: int,
-        seed: int | None,
-        options: dict[str, Any],
-        through: Sequence[int] | None = None,
-    ) -> tuple[int, list[PipelineRun]]:
-        """All are checked before any runs."""
-        prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        n = whole_number("n", n, 1, MAX_SAMPLES)
-        seed = None if seed is None else whole_number("seed", seed, 0, MAX_SEED)
-        request = partial(Request, input=input, n=n, seed=0, options=clean_options(options))
-        texts = [None if own is None else text("prompt", own) for own in prompts]
-        return self._runtime.prepare([request(prompt=own) for own in texts], seed, through)
+        model: str | None,
+        settings: dict[str, Any],
+        expected: Request,
+        deploy: Any = None,
+        served: bool = False,
+        before_loading: Callable[[Deployment], None] | None = None,
+    ) -> None:
+        """`before_loading` may refuse the deployment while no weights have been fetched."""
+        self._take_over(_start_pipeline(model, deploy, settings, expected, served, before_loading))
+
+
+def pipeline_of(omni: Omni) -> Pipeline:
+    """Returns the pipeline behind an `Omni`, for the command line, the server and benchmarks.
+
+    The pipeline is closed when the `Omni` is collected, so keep that too.
+    """
+    return _pipelines[omni]
 
 
 class ChunkStream(Generator[Chunk, None, None]):
-    """It starts on the first read. Unlike a generator's, its finalizer waits for nothing: garbage
-    is collected at any moment, even under a lock that the request needs in order to end."""
+    """A ChunkStream yields the output of one call. The requests start on the first read.
 
-    def __init__(self, omni: Omni, jobs: list[PipelineRun]) -> None:
-        self.call: RequestGroup | None = None
-        self._omni, self._jobs, self._is_over = omni, jobs, False
+    Unlike a generator's, its finalizer waits for nothing. Garbage is collected at any moment, even
+    under a lock that the request needs in order to end.
+    """
+
+    def __init__(self, omni: Omni, runs: list[PipelineRun]) -> None:
+        self.group: RequestGroup | None = None
+        self._omni = omni
+        self._runs = runs
+        self._is_closed = False
 
     def send(self, value: None) -> Chunk:
+        if self._is_closed:
+            raise StopIteration
         try:
-            if self.call is None and not self._is_over:
-                self.call = self._omni._runtime.call(self._jobs)
-                self.call.start()
-            if self._is_over or self.call is None or (chunk := self.call.take()) is None:
+            if self.group is None:
+                self.group = pipeline_of(self._omni).call(self._runs)
+                self.group.start()
+            chunk = self.group.take()
+            if chunk is None:
                 raise StopIteration
         except BaseException:
             self.close()
@@ -217,22 +184,81 @@ class ChunkStream(Generator[Chunk, None, None]):
         raise error
 
     def close(self) -> None:
-        self._is_over = True
-        if self.call is not None:
-            self.call.stop(OmniError(_CANCELLED))
-            self.call.ended.wait()
+        self._is_closed = True
+        if self.group is not None:
+            self.group.stop(OmniError(CANCELLED))
+            self.group.ended.wait()
 
     def __del__(self) -> None:
-        if self.call is not None and not self.call.ended.is_set():
-            _later(partial(self.call.stop, OmniError(_CANCELLED)))
+        if self.group is not None and not self.group.ended.is_set():
+            run_from_finalizer(partial(self.group.stop, OmniError(CANCELLED)))
 
 
-def _count(selector: Selector) -> int:
-    on_cpu = selector.backend.device_type == "cpu"
-    return len(visible_cores()) if on_cpu else selector.platform.device_count()
+@kernel_reports.register
+def _reports_of_stages(omni: Omni) -> list[KernelReport]:
+    pipeline = pipeline_of(omni)
+    pipeline.check_open()
+    return list(stage_reports(pipeline.supervisors))
 
 
-def _later(work: Callable[[], None]) -> None:
-    with suppress(RuntimeError):  # The process is ending, which closes everything.
-        if not sys.is_finalizing():
-            threading.Thread(target=work, daemon=False).start()
+@routing.pipeline_of.register
+def _models_in_process(omni: Omni) -> object:
+    """Returns what `optimize` changes when it is given an `Omni`."""
+    pipeline = pipeline_of(omni)
+    stages = pipeline.local_stages()
+    if len(pipeline.pools) == 1:
+        for stage in stages.values():
+            if hasattr(stage, "pipeline"):
+                return stage.pipeline
+    components = {}
+    for stage_id, stage in stages.items():
+        for name, component in stage.components.items():
+            components[f"stage {stage_id} {name}"] = component
+    return SimpleNamespace(components=components)
+
+
+def _start_pipeline(
+    model: Location,
+    deploy: Any,
+    settings: dict[str, Any],
+    expected_request: Request | None = None,
+    served: bool = False,
+    before_loading: Callable[[Deployment], None] | None = None,
+) -> Pipeline:
+    if not isinstance(model, str | os.PathLike | None):
+        raise InputError("Give a model: a Hugging Face id or a folder.")
+    platform = requested_platform(settings.get("platform"))
+    platform_error = None
+    try:
+        selector = open_platform(platform)
+        backend = selector.backend
+    except OmniError as error:
+        if platform is None:
+            raise
+        # A driver needs none of the hardware of its Ray stages.
+        platform_error = error
+        backend = record_of(platform)
+        selector = open_platform(REFERENCE_NAME)
+    deployment = resolve_deployment(
+        None if model is None else os.fspath(model),
+        deploy,
+        settings,
+        backend,
+        kinds_of=cache(kinds_of),
+        device_count=None if platform_error else _device_count(selector),
+        command_line=expected_request is not None,
+        count_of=lambda name: _device_count(open_platform(name)),
+    )
+    platforms_here = {stage.platform for stage in deployment.stages if not stage.on_ray}
+    if platform_error is not None and platform in platforms_here:
+        raise platform_error
+    refuse_unrunnable(deployment)
+    if before_loading is not None:
+        before_loading(deployment)
+    return Pipeline(deployment, backend, expected_request, served, selector)
+
+
+def _device_count(selector: Selector) -> int:
+    if selector.backend.device_type == "cpu":
+        return len(visible_cores())
+    return selector.platform.device_count()

@@ -1,4 +1,4 @@
-"""A bounded queue of chunks, which wakes whoever waits on it when its request is stopped."""
+"""Provides the bounded queue that carries a request's chunks from one thread to the next."""
 
 import threading
 from collections import deque
@@ -11,69 +11,85 @@ from omni_core.runtime.executors.base import CancelledError
 _POLL_SECONDS = 0.05
 
 
+def _never() -> bool:
+    return False
+
+
 class Pipe:
-    def __init__(self, size: int, writers: int, overflows: Callable[[], bool] = bool) -> None:
-        """While `overflows` is true, a writer does not wait for room."""
-        self._size, self._writers, self._overflows = size, writers, overflows
+    """A Pipe is a bounded queue of chunks, which wakes whoever waits on it when it is stopped."""
+
+    def __init__(self, size: int, writers: int, may_overfill: Callable[[], bool] = _never) -> None:
+        """While `may_overfill` returns true, a writer does not wait for room."""
+        self._size = size
+        self._open_writers = writers
+        self._may_overfill = may_overfill
         self._chunks: deque[Chunk] = deque()
         self._changed = threading.Condition()
-        self._stopped = self._unread = False
+        self._is_stopped = False
+        self._is_discarding = False
 
     def put(self, chunk: Chunk) -> None:
+        """Adds a chunk, once there is room. It raises `CancelledError` if the pipe is stopped."""
         with self._changed:
-            while len(self._chunks) >= self._size and not (self._stopped or self._overflows()):
+            while len(self._chunks) >= self._size:
+                if self._is_stopped or self._may_overfill():
+                    break
                 self._changed.wait(_POLL_SECONDS)
-            if self._stopped:
+            if self._is_stopped:
                 raise CancelledError
-            if not self._unread:
+            if not self._is_discarding:
                 self._chunks.append(chunk)
             self._changed.notify_all()
 
     def end(self) -> None:
-        """For each writer."""
+        """Says that one writer has finished. The stream ends when all have."""
         with self._changed:
-            self._writers -= 1
+            self._open_writers -= 1
             self._changed.notify_all()
 
     def stop(self) -> None:
+        """Cancels the writers and the reader."""
         with self._changed:
-            self._stopped = True
+            self._is_stopped = True
             self._changed.notify_all()
 
     def discard(self) -> None:
-        """Its reader has finished early."""
+        """Drops the chunks that wait and any that follow, since the reader has finished."""
         with self._changed:
-            self._unread = True
+            self._is_discarding = True
             self._chunks.clear()
             self._changed.notify_all()
 
     def waiting(self) -> list[Chunk]:
+        """Returns the chunks that have not been read yet."""
         with self._changed:
             return list(self._chunks)
 
     def withdraw(self, chunk: Chunk) -> None:
         """Takes this very chunk back, unless it has been read."""
         with self._changed:
-            self._chunks = deque(own for own in self._chunks if own is not chunk)
+            self._chunks = deque(queued for queued in self._chunks if queued is not chunk)
             self._changed.notify_all()
 
     def is_ready(self) -> bool:
-        return bool(self._chunks or not self._writers or self._stopped)
+        """Returns whether `take` would return at once."""
+        return bool(self._chunks or not self._open_writers or self._is_stopped)
 
     def wait(self) -> None:
+        """Blocks until `is_ready`."""
         with self._changed:
             self._changed.wait_for(self.is_ready)
 
     def take(self) -> Chunk | None:
-        """None at the end. What was put before a stop can still be taken."""
+        """Returns the next chunk, or None at the end. What was put before a stop is still given."""
         with self._changed:
             self._changed.wait_for(self.is_ready)
             self._changed.notify_all()
             return self._chunks.popleft() if self._chunks else None
 
     def __iter__(self) -> Iterator[Chunk]:
-        """For a stage, which must not take a stop for the end of its input."""
+        """Yields a stage's input. A stop raises, so that it is not taken for the input's end."""
         # Without a loop variable, this frame keeps no chunk, nor its shared memory.
-        yield from takewhile(lambda _: not self._stopped, iter(self.take, None))
-        if self._stopped:
+        yield from takewhile(lambda _: not self._is_stopped, iter(self.take, None))
+        if self._is_stopped:
             raise CancelledError

@@ -1,4 +1,4 @@
-"""A running deployment: starts its stages, takes calls, and has one way to end."""
+"""Runs a deployment: starts its stages, takes requests, and has one way to end."""
 
 import atexit
 import logging
@@ -12,100 +12,170 @@ from concurrent.futures import as_completed, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from omni_core.api import InputError, OmniError, Request
+from omni_core.api import InputError, OmniError, Request, Stage
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.config.deploy.stage_settings import CORE
+from omni_core.kernels.platforms import open_platform
+from omni_core.kernels.selection import Selector
+from omni_core.options.checks import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
 from omni_core.plugin import Backend
+from omni_core.runtime import threads
 from omni_core.runtime.coordinator import Coordinator
 from omni_core.runtime.executors.base import StageError
-from omni_core.runtime.executors.factory import Executors
+from omni_core.runtime.executors.factory import ExecutorFactory
+from omni_core.runtime.executors.local import LocalExecutor
 from omni_core.runtime.graph import StageTask, check_edges, default_seeds, stage_tasks
+from omni_core.runtime.input_files import deployment_files, input_files
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.preflight import start_obstacles
 from omni_core.runtime.replica import Replica
+from omni_core.runtime.reports import stage_status
 from omni_core.runtime.request_group import PipelineRun, RequestGroup
-from omni_core.runtime.supervisor import Supervisor, in_background
+from omni_core.runtime.stage_errors import name_stage_in
+from omni_core.runtime.supervisor import Supervisor
 
 log = logging.getLogger("omni_core")
 
+Prompts = str | Sequence[str] | None
+
 CLOSED = "This Omni is closed. Create a new one."
+
+_RANDOM_SEEDS = 2**31
+_CHECK_POLL_SECONDS = 0.05
+_ROSTER_POLL_SECONDS = 0.001
 
 
 class Pipeline:
+    """A Pipeline is a running deployment. `Omni`, the command line and the server all drive one."""
+
     def __init__(
         self,
         deployment: Deployment,
         backend: Backend,
-        expected: Request | None = None,
+        expected_request: Request | None = None,
         served: bool = False,
+        selector: Selector | None = None,
     ) -> None:
-        """A lone stage plans its memory for the expected request."""
-        for obstacle in start_obstacles(deployment):
+        """Starts every stage. A lone stage plans its memory for the expected request.
+
+        `selector` is for a driver that lacks the hardware of `backend`, and so has opened another.
+        """
+        obstacle = next(iter(start_obstacles(deployment)), None)
+        if obstacle is not None:
             raise InputError(obstacle)
-        self.deployment, stages = deployment, deployment.stages
-        alone = len(stages) == 1 and not served
-        self.pools = {stage.stage_id: Pool(stage, _limits(stage, alone)) for stage in stages}
+        stages = deployment.stages
+        is_alone = len(stages) == 1 and not served
+        self.deployment = deployment
+        self.selector = selector or open_platform(backend.name)
+        """The platform that this process has opened."""
+        self.pools = {stage.stage_id: Pool(stage, _limits(stage, is_alone)) for stage in stages}
         self.supervisors: list[Supervisor] = []
-        self._expected = expected if len(stages) == 1 else None
-        self._held = ExitStack()
-        self._calls: set[RequestGroup] = set()
-        self._lock, self._closed = threading.RLock(), False
+        self._cleanup = ExitStack()
+        self._cleanup.callback(threads.retire_threads)
+        self._groups: set[RequestGroup] = set()
+        self._lock = threading.RLock()
+        self._is_closed = False
         self._pid = os.getpid()
         atexit.register(self.close)
         try:
-            self._start(backend)
+            self._start(backend, expected_request if len(stages) == 1 else None)
         except BaseException:
             self.close()
             raise
 
+    def prepare_prompts(
+        self,
+        prompt: Prompts,
+        input: Any,
+        n: int,
+        seed: int | None,
+        options: dict[str, Any],
+        through: Sequence[int] | None = None,
+    ) -> tuple[int, list[PipelineRun]]:
+        """Checks the arguments of `Omni.generate`, and then does as `prepare` does."""
+        prompts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+        n = whole_number("n", n, 1, MAX_SAMPLES)
+        if seed is not None:
+            seed = whole_number("seed", seed, 0, MAX_SEED)
+        options = clean_options(options)
+        requests = []
+        for value in prompts:
+            checked = None if value is None else text("prompt", value)
+            requests.append(Request(prompt=checked, input=input, n=n, seed=0, options=options))
+        return self.prepare(requests, seed, through)
+
     def prepare(
         self, requests: Sequence[Request], seed: int | None, through: Sequence[int] | None = None
     ) -> tuple[int, list[PipelineRun]]:
-        """Checks them all, and seeds them. Through several stages, each sample goes by itself.
+        """Has the stages check every request, and returns the seed and the runs that serve them.
 
-        `through` names the only stages that they pass.
+        `through` names the only stages that they pass. Where there are several stages, each sample
+        has a run of its own.
         """
         self.check_open()
-        pools = self.pools if through is None else {own: self.pools[own] for own in through}
-        stated = default_seeds(pools) if seed is None else {}
-        seed = next(iter(stated.values()), secrets.randbelow(2**31)) if seed is None else seed
+        pools = self.pools
+        if through is not None:
+            pools = {stage_id: self.pools[stage_id] for stage_id in through}
+        stage_seeds: dict[Pool, int] = {}
+        if seed is None:
+            stage_seeds = default_seeds(pools)
+            seed = next(iter(stage_seeds.values()), secrets.randbelow(_RANDOM_SEEDS))
 
-        def for_sample(leg: StageTask, sample: int, n: int, is_checked: bool) -> StageTask:
-            own = replace(leg.task.request, n=n, seed=stated.get(leg.pool, seed) + sample)
-            return replace(leg, task=replace(leg.task, request=own, is_checked=is_checked))
-
-        jobs = []
+        runs = []
         for position, request in enumerate(requests):
-            legs = stage_tasks(pools, request)
-            checked = [(leg, self._check(leg)) for leg in legs]
-            passes, n = (request.n, 1) if len(legs) > 1 else (1, request.n)
-            for i in range(passes):
-                jobs.append(
-                    PipelineRun(position, i, [for_sample(leg, i, n, ok) for leg, ok in checked])
-                )
-        return seed, jobs
+            tasks = [self._checked(task) for task in stage_tasks(pools, request)]
+            samples_per_run = 1 if len(tasks) > 1 else request.n
+            for sample in range(0, request.n, samples_per_run):
+                seeded = [
+                    task.with_samples(samples_per_run, stage_seeds.get(task.pool, seed) + sample)
+                    for task in tasks
+                ]
+                runs.append(PipelineRun(position, sample, seeded))
+        return seed, runs
 
-    def call(self, jobs: Sequence[PipelineRun]) -> RequestGroup:
-        """It must be started, or stopped."""
-        call = RequestGroup(jobs, self.deployment.async_chunk, self._is_crowded)
+    def call(self, runs: Sequence[PipelineRun]) -> RequestGroup:
+        """Returns a group for prepared runs. The caller must start it, or else stop it."""
+        group = RequestGroup(runs, self.deployment.async_chunk, self._has_several_groups)
         with self._lock:
             self.check_open()
-            self._calls = {call, *(own for own in self._calls if not own.ended.is_set())}
-        return call
+            # The set is replaced and never changed, so that others can read it without the lock.
+            self._groups = {group, *(other for other in self._groups if not other.ended.is_set())}
+        return group
 
     def stop_calls(self, error: OmniError) -> None:
-        for call in self._calls:
-            call.stop(error)
+        """Ends every request with this error."""
+        for group in self._groups:
+            group.stop(error)
 
     def status(self) -> dict[str, Any]:
-        stages = [self._status(pool) for pool in self.pools.values()]
-        healthy = not self._closed and all(stage["healthy"] for stage in stages)
-        return {"healthy": healthy, "platform": self.deployment.platform, "stages": stages}
+        """Returns what `Omni.status` does."""
+        stages = [
+            stage_status(pool, self._supervisors_of(pool), self._is_closed)
+            for pool in self.pools.values()
+        ]
+        is_healthy = not self._is_closed and all(stage["healthy"] for stage in stages)
+        return {"healthy": is_healthy, "platform": self.deployment.platform, "stages": stages}
+
+    def local_stages(self) -> dict[int, Stage]:
+        """Returns the stages that run in this process, by id."""
+        self.check_open()
+        stages = {}
+        for supervisor in self.supervisors:
+            executor = supervisor.executor
+            if isinstance(executor, LocalExecutor) and executor.stage is not None:
+                stages[supervisor.pool.config.stage_id] = executor.stage
+        return stages
+
+    def files_read_for(self, input: Any, options: dict[str, Any]) -> frozenset[Path]:
+        """Returns the files that a request reads, so that no result is saved over one of them."""
+        return input_files(input, options) | deployment_files(self.deployment)
 
     def check_open(self) -> None:
-        if self._closed:
+        """Raises if it has been closed, or if this process is a fork that cannot use it."""
+        if self._is_closed:
             raise OmniError(CLOSED)
         if os.getpid() != self._pid and not all(
             pool.config.in_process and pool.info.survives_fork for pool in self.pools.values()
@@ -113,120 +183,122 @@ class Pipeline:
             raise OmniError("This Omni belongs to the process that was forked. Create one here.")
 
     def close(self) -> None:
-        """For every ending: a failed start, `close`, garbage collection and the process's exit."""
-        if os.getpid() != self._pid:  # The workers and the calls are the parent's.
-            self._closed = True
+        """Stops the requests and releases the stages.
+
+        Every ending comes here: a failed start, `close`, garbage collection and the process's exit.
+        """
+        if os.getpid() != self._pid:  # The workers and the requests are the parent's.
+            self._is_closed = True
             return
         with self._lock:
-            self._closed, held = True, self._held.pop_all()
+            self._is_closed = True
+            cleanup = self._cleanup.pop_all()
         atexit.unregister(self.close)
-        with held:
+        with cleanup:
             self.stop_calls(OmniError(CLOSED))
             for supervisor in self.supervisors:
                 if not supervisor.pool.config.in_process:
                     supervisor.close()
-            for call in self._calls:
-                call.ended.wait()  # A step at most, or until the stage is found to have hung.
+            for group in self._groups:
+                group.ended.wait()  # A step at most, or until the stage is found to have hung.
 
-    def _check(self, leg: StageTask) -> bool:
-        """False if it must wait until the stage has started again."""
-        if (replica := leg.pool.least_loaded()) is None:
-            return False
-        check = partial(replica.executor.check, leg.task.request)
+    def _checked(self, task: StageTask) -> StageTask:
+        """Has a replica check the task. While all are restarting, that is left until it runs."""
+        pool = task.pool
+        replica = pool.least_loaded()
+        if replica is None:
+            return task.unchecked()
         try:
-            with replica.working():
-                # An actor's check ends when the actor is closed.
-                if leg.pool.config.on_ray or not math.isfinite(leg.pool.limits.step_timeout):
-                    check()
-                else:
-                    checking = in_background(check, "omni-check")
-                    while not wait([checking], 0.05).done:
-                        if replica.over.is_set():
-                            raise StageError("it has been closed")
-                    checking.result()
+            _check_on(replica, task)
         except StageError as error:
-            replica.tick(0)
+            replica.tick(0)  # The error may be that it has died.
             self.check_open()
-            if replica.loss and leg.pool.config.on_ray and not replica.has_stalled:
-                return False
-            raise StageError(f"{leg.pool.title} failed: {replica.loss or error}") from error
-        return True
+            if replica.loss and pool.config.on_ray and not replica.has_stalled:
+                return task.unchecked()
+            raise pool.failure(replica.loss or str(error)) from error
+        except Exception as error:
+            if not isinstance(error, OmniError):
+                name_stage_in(error, pool.title)
+            raise
+        return task
 
-    def _start(self, backend: Backend) -> None:
-        stages = self.deployment.stages
-        executors = Executors(self.deployment, backend, self._expected, self._held)
+    def _start(self, backend: Backend, expected_request: Request | None) -> None:
+        executors = ExecutorFactory(self.deployment, backend, expected_request, self._cleanup)
         atexit.unregister(self.close)
         atexit.register(self.close)  # The last runs first, and Ray has just registered its own.
         coordinator = Coordinator(self._publish)
-        self._held.callback(coordinator.close)
-        for stage in stages:
+        self._cleanup.callback(coordinator.close)
+        for pool in self.pools.values():
+            stage = pool.config
             if stage.not_applying:
                 names = ", ".join(stage.not_applying)
                 log.warning("Stage %d: its engine has no use for %s.", stage.stage_id, names)
             for index in range(len(stage.replicas)):
-                make = partial(executors.make, stage, index)
-                own = Supervisor(self.pools[stage.stage_id], index, make, coordinator)
-                self.supervisors.append(own)
-                self._held.callback(own.close)
-                own.launch()
-        for stage in stages:
-            own_stage = [own for own in self.supervisors if own.pool.config is stage]
-            if stage.on_ray:  # There may be hundreds, each with devices of its own.
-                starts = [
-                    in_background(partial(own.start, True), "omni-start") for own in own_stage
-                ]
-                for start in as_completed(starts):
-                    start.result()
-            else:  # Loading on the caller's own thread lets Ctrl-C stop it.
-                for own in own_stage:
-                    own.start(not stage.in_process or _was_given(stage, "stage_init_timeout"))
+                make_executor = partial(executors.make, stage, index)
+                supervisor = Supervisor(pool, index, make_executor, coordinator)
+                self.supervisors.append(supervisor)
+                self._cleanup.callback(supervisor.close)
+                supervisor.launch()
+        for pool in self.pools.values():
+            _start_replicas(pool.config, self._supervisors_of(pool))
         check_edges(self.pools)
-        while any(len(p.live) < len(p.config.replicas) for p in self.pools.values()):
-            if any(own.replica and own.replica.loss for own in self.supervisors):
-                break
-            time.sleep(0.001)  # The roster is on its way.
+        self._wait_for_roster()
+
+    def _wait_for_roster(self) -> None:
+        """Waits until the coordinator has told each pool of its replicas, or one is lost."""
+        while any(len(pool.live) < len(pool.config.replicas) for pool in self.pools.values()):
+            if any(supervisor.live_replica is None for supervisor in self.supervisors):
+                return
+            time.sleep(_ROSTER_POLL_SECONDS)
 
     def _publish(self, roster: Sequence[Replica]) -> None:
         for stage_id, pool in self.pools.items():
             pool.publish([replica for replica in roster if replica.stage_id == stage_id])
 
-    def _is_crowded(self) -> bool:
-        return sum(not call.ended.is_set() for call in self._calls) > 1
+    def _has_several_groups(self) -> bool:
+        return sum(not group.ended.is_set() for group in self._groups) > 1
 
-    def _status(self, pool: Pool) -> dict[str, Any]:
-        replicas = []
-        for own in (supervisor for supervisor in self.supervisors if supervisor.pool is pool):
-            replica = own.replica if own.replica and not own.replica.loss else None
-            state = "down" if own.index in pool.given_up else "ready" if replica else "starting"
-            replicas.append(
-                {
-                    "state": "down" if self._closed else state,
-                    "pid": replica and replica.executor.pid,
-                    "devices": list(pool.config.replicas[own.index]),
-                    "load": replica.load if replica else 0,
-                    "restarts": own.restarts,
-                }
-            )
-            if pool.config.on_ray:
-                first = replica and getattr(replica.executor, "ranks", [replica.executor])[0]
-                replicas[-1]["node"] = getattr(first, "node", None)
-        return {
-            "stage_id": pool.config.stage_id,
-            "kind": pool.config.kind,
-            "model": pool.config.model,
-            "platform": pool.config.platform,
-            "healthy": not self._closed and bool(pool.live) and not pool.refusal(),
-            "requests": pool.admitted,
-            "replicas": replicas,
-            "effective": dict(pool.info.effective),
-        }
+    def _supervisors_of(self, pool: Pool) -> list[Supervisor]:
+        return [supervisor for supervisor in self.supervisors if supervisor.pool is pool]
 
 
-def _limits(stage: StageConfig, alone: bool) -> Supervision:
-    """A lone model in its user's own process has only the limits that were asked for."""
+def _start_replicas(stage: StageConfig, supervisors: Sequence[Supervisor]) -> None:
+    if stage.on_ray:  # There may be hundreds, each with devices of its own, so they start together.
+        starts = [
+            threads.submit_to_new_thread(partial(supervisor.start, has_deadline=True), "omni-start")
+            for supervisor in supervisors
+        ]
+        for start in as_completed(starts):
+            start.result()
+    else:
+        # Without a deadline a model loads on the caller's own thread, where Ctrl-C can stop it.
+        has_deadline = not stage.in_process or _was_given(stage, "stage_init_timeout")
+        for supervisor in supervisors:
+            supervisor.start(has_deadline)
+
+
+def _check_on(replica: Replica, task: StageTask) -> None:
+    """Runs the stage's check, and stops waiting for it if the replica is lost or closed."""
+    check = partial(replica.executor.check, task.request)
+    with replica.working():
+        # An actor's check ends when the actor is closed.
+        if task.pool.config.on_ray or not math.isfinite(task.pool.limits.step_timeout):
+            check()
+            return
+        checking = threads.submit(check)
+        while not wait([checking], _CHECK_POLL_SECONDS).done:
+            if replica.over.is_set():
+                raise StageError("it has been closed")
+        checking.result()
+
+
+def _limits(stage: StageConfig, is_alone: bool) -> Supervision:
+    """Returns a stage's limits. A lone model in its user's process has only those asked for."""
+    if not (is_alone and stage.in_process):
+        return stage.supervision
     names = ("step_timeout", "breaker_failures", "max_queued_requests")
     lifted: dict[str, Any] = {name: math.inf for name in names if not _was_given(stage, name)}
-    return replace(stage.supervision, **lifted) if alone and stage.in_process else stage.supervision
+    return replace(stage.supervision, **lifted)
 
 
 def _was_given(stage: StageConfig, name: str) -> bool:

@@ -7,84 +7,122 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
+from typing import NamedTuple
 
 from omni_core.config.deploy.resolved import StageConfig, Supervision
-from omni_core.runtime.executors.base import BusyError, StageInfo, UnavailableError
+from omni_core.runtime.executors.base import BusyError, StageError, StageInfo, UnavailableError
 from omni_core.runtime.replica import Replica
+from omni_core.runtime.stage_errors import name_stage_in
 
 _POLL_SECONDS = 0.05
+_MAX_HEAP_ENTRIES_PER_REPLICA = 4
+
+StopCheck = Callable[[], None]
+"""Raises if a request group has been stopped. It also identifies that group."""
+
+
+class _Waiter(NamedTuple):
+    turn: threading.Condition
+    """Each waiter has its own, so that a change wakes one thread and not hundreds."""
+    group: StopCheck
 
 
 class Pool:
+    """A Pool holds the live replicas of one stage, and the requests that wait for them."""
+
     info: StageInfo
+    """It is set when the first replica has started."""
 
     def __init__(self, config: StageConfig, limits: Supervision) -> None:
+        self.config = config
         self.limits = limits
-        self.config, self.title = config, f"Stage {config.stage_id} ({config.kind})"
+        self.title = f"Stage {config.stage_id} ({config.kind})"
         self.admitted = 0
-        self.on_served: Callable[[float], object] = bool
-        """Given the seconds that each finished request spent in the stage."""
+        """How many requests are running or queued."""
+        self.on_served: Callable[[float], object] | None = None
+        """Is given the seconds that each finished request spent in the stage."""
         self.given_up: dict[int, str] = {}
-        """Why, for each replica that is past its restarts."""
-        self._roster: dict[Replica, int] = {}
+        """By index, the replicas that are past their restarts, and why they failed."""
+        self._lock = threading.RLock()
+        self._position_of: dict[Replica, int] = {}
         # A heap of load, last use and position. An entry that is out of date goes when it surfaces.
         self._ranking: list[tuple[int, int, int, Replica]] = []
-        # Each has a condition of its own, so that a change wakes one thread and not hundreds.
-        self._line: deque[tuple[threading.Condition, Callable[[], None]]] = deque()
-        self._places = Counter[Callable[[], None]]()
-        """How many places each call holds. A call is known by its `still_wanted`."""
-        self._lock, self._uses = threading.RLock(), count(1)
-        self._failures, self._open_until, self._last_failure = 0, 0.0, ""
+        self._waiters: deque[_Waiter] = deque()
+        self._places_by_group = Counter[StopCheck]()
+        self._use_numbers = count(1)
+        self._failures_in_a_row = 0
+        self._last_failure = ""
+        self._breaker_open_until = 0.0
 
     @property
     def capacity(self) -> int:
+        """Is the number of requests that its replicas can run at once."""
         return self.info.concurrency * len(self.config.replicas)
 
     @property
-    def most_admitted(self) -> int:
+    def max_admitted(self) -> int:
+        """Is the number of requests that may be running or queued."""
         return self.capacity + self.limits.max_queued_requests
 
     @property
-    def has_line(self) -> bool:
-        return bool(self._line)
+    def has_waiters(self) -> bool:
+        """Says whether any request is waiting for a replica."""
+        return bool(self._waiters)
 
     @property
     def live(self) -> list[Replica]:
-        return [replica for replica in self._roster if replica.loss is None]
+        """Lists the replicas that can take requests."""
+        return [replica for replica in self._position_of if replica.loss is None]
 
     def publish(self, roster: Sequence[Replica]) -> None:
+        """Replaces its list of replicas."""
         with self._lock:
-            self._roster = {replica: position for position, replica in enumerate(roster)}
+            self._position_of = {replica: position for position, replica in enumerate(roster)}
             self._rank_all()
-            self._wake_first()
+            self._wake_next()
 
     def refusal(self) -> str | None:
+        """Returns why the stage is down, or None if it takes requests."""
         if len(self.given_up) == len(self.config.replicas):
-            for reason in self.given_up.copy().values():
+            reason = next(iter(self.given_up.copy().values()), None)  # One may just have recovered.
+            if reason is not None:
                 return f"{self.title} is down, and past its restarts: {reason}. Try again later."
-        if (seconds := self._open_until - time.monotonic()) > 0:
+        seconds = self._breaker_open_until - time.monotonic()
+        if seconds > 0:
             return (
-                f"{self.title} failed {self._failures} times in a row, last with: "
+                f"{self.title} failed {self._failures_in_a_row} times in a row, last with: "
                 f"{self._last_failure}. Try again in {seconds + 0.5:.0f} s."
             )
         return None
 
+    def failure(self, reason: str) -> StageError:
+        """Returns the error for a request that this stage has failed."""
+        error = StageError(f"{self.title} failed: {reason}")
+        name_stage_in(error, self.title)  # A server's private log shows the note, not the message.
+        return error
+
     def check_room(self) -> None:
+        """Raises `UnavailableError` if the stage is down, or its queue is full."""
         self._refuse_if_down()
-        if self.admitted >= self.most_admitted:
+        if self.admitted >= self.max_admitted:
             raise BusyError(f"{self.title} is full (`max_queued_requests`). Try again later.")
 
     def admit(self) -> None:
+        """Counts a new request in, or raises as `check_room` does."""
         with self._lock:
             self.check_room()
             self.admitted += 1
 
     def dismiss(self) -> None:
+        """Counts an admitted request out."""
         with self._lock:
             self.admitted -= 1
 
     def least_loaded(self) -> Replica | None:
-        """Among equals, the least recently used. None while all are starting again."""
+        """Returns the replica with the fewest requests, or None while all are starting again.
+
+        Among equals, it is the least recently used.
+        """
         self._refuse_if_down()
         with self._lock:
             while self._ranking:
@@ -95,72 +133,99 @@ class Pool:
         return None
 
     @contextmanager
-    def place(self, still_wanted: Callable[[], None]) -> Iterator[Replica]:
-        """The next place goes to the call that holds the fewest, and among those to the first that
-        came. `still_wanted` raises to leave the line, after `wake`."""
-        with self._lock:
-            self._line.append(me := (turn := threading.Condition(self._lock), still_wanted))
-            try:
-                while True:
-                    still_wanted()
-                    is_next = self._next_turn() is turn
-                    replica = self.least_loaded() if is_next else None
-                    if replica and replica.load < replica.info.concurrency:
-                        self._places[still_wanted] += 1
-                        break
-                    turn.wait(_POLL_SECONDS if is_next else None)
-            finally:
-                self._line.remove(me)
-                self._wake_first()
-            replica.load, replica.last_used = replica.load + 1, next(self._uses)
-            self._rank(replica)
+    def place(self, raise_if_stopped: StopCheck) -> Iterator[Replica]:
+        """Waits for a replica with room, and holds a place on it.
+
+        The next place goes to the request group that holds the fewest, and among those to the
+        request that came first. To leave the queue, make `raise_if_stopped` raise and call `wake`.
+        """
+        replica = self._take_place(raise_if_stopped)
         started = time.perf_counter()
         try:
             yield replica
-            self.on_served(time.perf_counter() - started)
+            if self.on_served is not None:
+                self.on_served(time.perf_counter() - started)
         finally:
-            with self._lock:
-                replica.load -= 1
-                self._places[still_wanted] -= 1
-                if not self._places[still_wanted]:
-                    del self._places[still_wanted]
-                self._rank(replica)
-                self._wake_first()
+            self._release_place(replica, raise_if_stopped)
 
-    def wake(self, still_wanted: Callable[[], None]) -> None:
+    def wake(self, raise_if_stopped: StopCheck) -> None:
+        """Wakes the waiting requests of one group, so that they see that it has been stopped."""
         with self._lock:
-            for turn, own in self._line:
-                if own == still_wanted:
-                    turn.notify()
+            for waiter in self._waiters:
+                if waiter.group == raise_if_stopped:
+                    waiter.turn.notify()
 
-    def record(self, failure: str | None) -> None:
-        """After the cool-down, one success closes the breaker, and one failure opens it again."""
-        limits = self.limits
+    def record_success(self) -> None:
+        """Closes the circuit breaker."""
         with self._lock:
-            self._failures, self._last_failure = (
-                (self._failures + 1, failure) if failure else (0, "")
-            )
-            tripped = self._failures >= limits.breaker_failures
-            self._open_until = time.monotonic() + limits.breaker_cooldown if tripped else 0
+            self._failures_in_a_row = 0
+            self._breaker_open_until = 0
+
+    def record_failure(self, reason: str) -> None:
+        """Counts a fault of the stage. After a cool-down, one more opens the breaker again."""
+        with self._lock:
+            self._failures_in_a_row += 1
+            self._last_failure = reason
+            if self._failures_in_a_row >= self.limits.breaker_failures:
+                self._breaker_open_until = time.monotonic() + self.limits.breaker_cooldown
+
+    def _take_place(self, group: StopCheck) -> Replica:
+        with self._lock:
+            waiter = _Waiter(threading.Condition(self._lock), group)
+            self._waiters.append(waiter)
+            try:
+                replica = self._wait_for_room(waiter)
+                self._places_by_group[group] += 1
+            finally:
+                self._waiters.remove(waiter)
+                self._wake_next()
+            replica.load += 1
+            replica.last_used = next(self._use_numbers)
+            self._rank(replica)
+        return replica
+
+    def _wait_for_room(self, waiter: _Waiter) -> Replica:
+        raise_if_stopped = waiter.group
+        while True:
+            raise_if_stopped()
+            if self._next_waiter() is not waiter:
+                waiter.turn.wait()
+                continue
+            replica = self.least_loaded()
+            if replica is not None and replica.load < replica.info.concurrency:
+                return replica
+            waiter.turn.wait(_POLL_SECONDS)  # Nobody says when the stage goes down.
+
+    def _release_place(self, replica: Replica, group: StopCheck) -> None:
+        with self._lock:
+            replica.load -= 1
+            self._places_by_group[group] -= 1
+            if not self._places_by_group[group]:
+                del self._places_by_group[group]
+            self._rank(replica)
+            self._wake_next()
 
     def _rank(self, replica: Replica) -> None:
-        if len(self._ranking) > 4 * len(self._roster):  # Some entries never surface.
-            self._rank_all()
-        elif (position := self._roster.get(replica)) is not None:
-            heapq.heappush(self._ranking, (replica.load, replica.last_used, position, replica))
+        if len(self._ranking) > _MAX_HEAP_ENTRIES_PER_REPLICA * len(self._position_of):
+            self._rank_all()  # Some outdated entries never surface.
+        elif replica in self._position_of:
+            heapq.heappush(self._ranking, self._heap_entry(replica))
 
     def _rank_all(self) -> None:
-        self._ranking = sorted((r.load, r.last_used, at, r) for r, at in self._roster.items())
+        self._ranking = sorted(map(self._heap_entry, self._position_of))
 
-    def _next_turn(self) -> threading.Condition:
-        for turn, call in self._line:
-            if call not in self._places:
-                return turn
-        return min(self._line, key=lambda waiter: self._places[waiter[1]])[0]
+    def _heap_entry(self, replica: Replica) -> tuple[int, int, int, Replica]:
+        return replica.load, replica.last_used, self._position_of[replica], replica
 
-    def _wake_first(self) -> None:
-        if self._line:
-            self._next_turn().notify()
+    def _next_waiter(self) -> _Waiter:
+        for waiter in self._waiters:
+            if waiter.group not in self._places_by_group:
+                return waiter
+        return min(self._waiters, key=lambda waiter: self._places_by_group[waiter.group])
+
+    def _wake_next(self) -> None:
+        if self._waiters:
+            self._next_waiter().turn.notify()
 
     def _refuse_if_down(self) -> None:
         if reason := self.refusal():

@@ -1,67 +1,105 @@
-"""One life of one replica: its load, and whether it has died or hung."""
+"""Tracks one life of one replica: its load, and whether it has died or hung."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 
 from omni_core.config.deploy.resolved import Supervision
 from omni_core.runtime.executors.base import Executor, StageError, StageInfo
 
 
 class Replica:
+    """A Replica is one started copy of a stage. A restart makes a new one."""
+
     def __init__(
-        self, stage_id: int, executor: Executor, about: StageInfo, limits: Supervision
+        self, stage_id: int, executor: Executor, info: StageInfo, limits: Supervision
     ) -> None:
-        self.stage_id, self.executor, self.info = stage_id, executor, about
-        self.load = self.served = self.last_used = 0
+        self.stage_id = stage_id
+        self.executor = executor
+        self.info = info
+        self.load = 0
+        """How many requests it is running."""
+        self.served = 0
+        self.last_used = 0
+        """Its pool's count of requests when it was last given one."""
         self.loss: str | None = None
+        """Why it was lost, once it has been."""
         self.hung = False
         self.over = threading.Event()
-        """Set when it is lost, or no longer wanted."""
-        self.mourners: set[Callable[[str], None]] = set()
-        self._limits, self._lock = limits, threading.Lock()
-        self._working = self._pulse = 0
-        self._silent = self._stalled = 0.0
-
-    @contextmanager
-    def working(self, change: int = 1) -> Iterator[None]:
-        """With -1, for the time in which a request waits for another stage or for its reader."""
-        self._count(change)
-        try:
-            yield
-        finally:
-            self._count(-change)
+        """Is set when it is lost, or no longer wanted."""
+        self.on_lost: set[Callable[[str], None]] = set()
+        """Each of these is called with the reason, if it is lost."""
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._working_requests = 0
+        self._heartbeat_number = 0
+        self._seconds_without_heartbeat = 0.0
+        self._seconds_without_progress = 0.0
 
     @property
     def has_stalled(self) -> bool:
-        return self._stalled > self._limits.step_timeout
+        """Says whether it has worked for longer than `step_timeout` without making anything."""
+        return self._seconds_without_progress > self._limits.step_timeout
 
-    def progressed(self) -> None:
-        self._stalled = 0
+    def working(self) -> AbstractContextManager[None]:
+        """Marks the time in which it works on a request, and so must make progress."""
+        return self._counting(1)
+
+    def waiting(self, requests: int = 1) -> AbstractContextManager[None]:
+        """Marks time inside `working` in which requests wait for another stage or their reader."""
+        return self._counting(-requests)
+
+    def note_progress(self) -> None:
+        """Starts its `step_timeout` again."""
+        self._seconds_without_progress = 0
+
+    def retired_kernels(self) -> Mapping[str, str]:
+        """Returns the kernels that failed their first use in its processes, and what went wrong."""
+        try:
+            return self.executor.heartbeat().retired_kernels
+        except StageError:
+            return {}
 
     def tick(self, seconds: float) -> None:
+        """Checks its health, `seconds` after the last check, and declares it lost if it fails."""
         try:
-            pulse = self.executor.pulse()
+            heartbeat_number = self.executor.heartbeat().number
         except StageError as death:
-            return self.lose(str(death))
-        self._silent = self._silent + seconds if pulse == self._pulse else 0
-        self._stalled = self._stalled + seconds if self._working > 0 else 0
-        self._pulse, limits = pulse, self._limits
-        if self._silent > limits.heartbeat_timeout:
+            self.lose(str(death))
+            return
+        if heartbeat_number == self._heartbeat_number:
+            self._seconds_without_heartbeat += seconds
+        else:
+            self._seconds_without_heartbeat = 0
+        self._heartbeat_number = heartbeat_number
+        if self._working_requests > 0:
+            self._seconds_without_progress += seconds
+        else:
+            self._seconds_without_progress = 0
+
+        limits = self._limits
+        if self._seconds_without_heartbeat > limits.heartbeat_timeout:
             self.lose(f"it had no heartbeat for {limits.heartbeat_timeout:g} s", hung=True)
-        elif self._stalled > limits.step_timeout:
+        elif self.has_stalled:
             self.lose(f"it made nothing for {limits.step_timeout:g} s (`step_timeout`)", hung=True)
-        return None
 
     def lose(self, reason: str, hung: bool = False) -> None:
+        """Declares it lost, which fails its requests and wakes its supervisor."""
         with self._lock:
             if self.loss is not None:
                 return
-            self.loss, self.hung = reason, hung
-        for mourner in self.mourners.copy():
-            mourner(reason)
+            self.loss = reason
+            self.hung = hung
+        for callback in self.on_lost.copy():
+            callback(reason)
         self.over.set()
 
-    def _count(self, change: int) -> None:
+    @contextmanager
+    def _counting(self, requests: int) -> Iterator[None]:
         with self._lock:
-            self._working += change
+            self._working_requests += requests
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._working_requests -= requests

@@ -1,11 +1,11 @@
-"""One call's requests, on their way through the stages. Any failure or cancellation stops all."""
+"""Takes the requests of one call through the stages. Any failure or cancellation stops them all."""
 
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -25,274 +25,359 @@ from omni_core.api.cores import release_thread_pool
 from omni_core.config.deploy.resolved import SHARED_MEMORY
 from omni_core.config.private_log import describe_error
 from omni_core.kernels.thread_state import ThreadState
+from omni_core.runtime import threads
 from omni_core.runtime.executors.base import CancelledError, ChunkRef, StageError
 from omni_core.runtime.graph import StageTask
 from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.replay import RetryBuffer
 from omni_core.runtime.replica import Replica
+from omni_core.runtime.stage_errors import name_stage_in
 
-_FIRSTS = {Text: "first_text", Audio: "first_audio"}
+CANCELLED = "The request was cancelled."
 
-
-class _RetryError(Exception):
-    pass
+_FIRST_CHUNK_TIMINGS = {Text: "first_text", Audio: "first_audio"}
 
 
 class PipelineRun(NamedTuple):
-    """One pass through the stages."""
+    """A PipelineRun is one pass through the stages, for one prompt or one sample of it."""
 
     position: int
+    """The position of its prompt in the call."""
     first_sample: int
     legs: Sequence[StageTask]
+    """Each stage's task, in running order."""
+
+    @property
+    def sample_count(self) -> int:
+        """Is the number of samples that it makes."""
+        return self.legs[0].request.n
 
 
 class RunEnded(Chunk):
-    """Follows the last chunk of a job whose stages all succeeded, if the call `reports_ends`."""
+    """A RunEnded follows the last chunk of a run that succeeded, if the group `reports_ends`."""
+
+
+class _RetryError(Exception):
+    """The task's replica was lost, and it should start again on another."""
+
+
+@dataclass(eq=False)
+class _ActiveRun:
+    """A run that the stages have admitted."""
+
+    run: PipelineRun
+    inboxes: dict[int, Pipe]
+    """By stage id, the chunks that wait for that stage."""
+    unfinished: set[int]
+    """The ids of the stages that have yet to finish with it."""
+    succeeded: int = 0
+
+
+def _ignore_change() -> None:
+    pass
 
 
 class RequestGroup:
+    """A RequestGroup runs the requests of one call, and merges their output into one stream.
+
+    Each stage of each run works on a thread of its own. The caller reads with `take`.
+    """
+
     def __init__(
-        self, jobs: Sequence[PipelineRun], async_chunk: bool, crowded: Callable[[], bool]
+        self, runs: Sequence[PipelineRun], async_chunk: bool, has_company: Callable[[], bool]
     ) -> None:
-        """`crowded` says whether other calls are running, whom a paused reader must not hold up."""
-        self.timings: dict[int, dict[str, float]] = {job.position: {} for job in jobs}
-        self.on_change: Callable[[], object] = bool
+        """`has_company` says whether other groups run, which a paused reader must not hold up."""
+        self.timings: dict[int, dict[str, float]] = {run.position: {} for run in runs}
+        self.on_change: Callable[[], object] = _ignore_change
+        """Is called, from any thread, when `is_ready` or `ended` may have changed."""
         self.reports_ends = False
         self.ended = threading.Event()
-        pools = [leg.pool for job in jobs[:1] for leg in job.legs]
-        size = min((pool.config.supervision.max_queued_chunks for pool in pools), default=1)
-        self._pools, self._state = pools, ThreadState.here()
-        # Where a batch moves in step, one reader would hold up the others in its batch.
-        in_step = any(pool.info.batches_in_step for pool in pools)
-        self._outlet = Pipe(size, 1, lambda: (in_step or self._is_awaited()) and crowded())
-        self._pending, self._async_chunk = deque(jobs), async_chunk
+        """Is set once every stage has finished or stopped."""
+        self._async_chunk = async_chunk
+        self._has_company = has_company
+        self._thread_state = ThreadState.here()
+        self._pools = [task.pool for task in runs[0].legs] if runs else []
+        self._batches_in_step = any(pool.info.batches_in_step for pool in self._pools)
+        sizes = [pool.config.supervision.max_queued_chunks for pool in self._pools]
+        self._output = Pipe(min(sizes, default=1), 1, self._may_overfill_output)
         # Enough to fill the widest stage, and too few to overfill any stage's queue.
-        widest = max((pool.capacity for pool in pools), default=1)
-        self._width = min([widest + 1, *(pool.most_admitted for pool in pools)])
+        widest = max((pool.capacity for pool in self._pools), default=1)
+        self._max_active = min([widest + 1, *(pool.max_admitted for pool in self._pools)])
         self._lock = threading.RLock()
-        self._running: dict[int, set[int]] = {}
-        self._pipes: dict[int, dict[int, Pipe]] = {}
-        self._started: dict[int, float] = {}
-        self._succeeded_legs: Counter[int] = Counter()
+        self._pending = deque(runs)
+        self._active: list[_ActiveRun] = []
+        self._start_times: dict[int, float] = {}
         self._error: BaseException | None = None
 
     def start(self) -> None:
-        """On another thread, where no Ctrl-C can leave it half started."""
-        release_thread_pool()
-        threading.Thread(target=self._advance, name="omni-request", daemon=True).start()
+        """Starts the requests.
 
-    def _advance(self) -> None:
-        with self._lock:
-            try:
-                while self._pending and len(self._running) < self._width and not self._error:
-                    self._launch(self._pending.popleft())
-            except Exception as refusal:
-                self.stop(refusal)
-            if not self._running and not self.ended.is_set():
-                self.ended.set()
-                self._outlet.end()
-        self.on_change()
+        That happens on another thread, so that Ctrl-C cannot leave them half started.
+        """
+        release_thread_pool()
+        try:
+            threads.run_soon(self._start_here)
+        except RuntimeError as error:  # The system has no thread to give.
+            self.stop(error)
 
     def stop(self, error: BaseException) -> None:
-        """Each stage stops at its next step. The first error is the one that is raised."""
+        """Stops each stage at its next step. `take` then raises the first error that was given."""
         with self._lock:
-            if self._error is None and not self.ended.is_set():
-                self._error = error
-                for pipes in self._pipes.values():
-                    for pipe in pipes.values():
-                        pipe.stop()
-                self._outlet.stop()
-                for pool in self._pools:
-                    pool.wake(self._still_wanted)
-                self._advance()
+            if self._error is not None or self.ended.is_set():
+                return
+            self._error = error
+            for active in self._active:
+                for inbox in active.inboxes.values():
+                    inbox.stop()
+            self._output.stop()
+            for pool in self._pools:
+                pool.wake(self._raise_if_stopped)
+            self._advance()
 
     def is_ready(self) -> bool:
-        """Whether `take` would return at once."""
-        return self._outlet.is_ready()
+        """Returns whether `take` would return at once."""
+        return self._output.is_ready()
 
     def take(self) -> Chunk | None:
-        """None at the end."""
-        if (chunk := self._outlet.take()) is None and self._error is not None:
+        """Waits for the next chunk, and returns it, or None at the end."""
+        chunk = self._output.take()
+        if chunk is None and self._error is not None:
             raise self._error
         return chunk
 
-    def _is_awaited(self) -> bool:
-        return any(pool.has_line for pool in self._pools)
+    def _start_here(self) -> None:
+        threads.offer_this_thread()  # It goes on to run the first stage.
+        self._advance()
 
-    def _still_wanted(self) -> None:
+    def _advance(self) -> None:
+        """Launches as many pending runs as fit, or ends the group if nothing is left."""
+        with self._lock:
+            try:
+                while self._pending and len(self._active) < self._max_active and not self._error:
+                    self._launch(self._pending.popleft())
+            except Exception as refusal:
+                self.stop(refusal)
+            if not self._active and not self.ended.is_set():
+                self.ended.set()
+                self._output.end()
+        self.on_change()
+
+    def _has_waiting_requests(self) -> bool:
+        return any(pool.has_waiters for pool in self._pools)
+
+    def _may_overfill_output(self) -> bool:
+        # Where a batch moves in step, one paused reader would hold up the others in its batch.
+        return (self._batches_in_step or self._has_waiting_requests()) and self._has_company()
+
+    def _raise_if_stopped(self) -> None:
         if self._error is not None:
             raise CancelledError
 
-    def _launch(self, job: PipelineRun) -> None:
-        for admitted, leg in enumerate(job.legs):
-            try:
-                leg.pool.admit()
-            except OmniError:
-                for earlier in job.legs[:admitted]:
-                    earlier.pool.dismiss()
-                raise
-        branches = any(len(leg.inputs) > 1 or len(leg.readers) > 1 for leg in job.legs)
+    def _launch(self, run: PipelineRun) -> None:
+        _admit_everywhere(run.legs)
+        has_branches = any(len(task.inputs) > 1 or len(task.readers) > 1 for task in run.legs)
 
-        def overflows() -> bool:
-            """Requests could otherwise wait in a ring, each holding a stage that the next needs."""
-            return branches and self._is_awaited()
+        def may_overfill() -> bool:
+            # Requests could otherwise wait in a ring, each holding a stage that the next needs.
+            return has_branches and self._has_waiting_requests()
 
-        self._pipes[id(job)] = {
-            leg.pool.config.stage_id: leg.feed
-            or Pipe(leg.pool.config.supervision.max_queued_chunks, len(leg.inputs), overflows)
-            for leg in job.legs
-        }
-        self._running[id(job)] = set(map(id, job.legs))
-        self._started.setdefault(job.position, time.perf_counter())
-        for leg in job.legs:
-            work = partial(self._travel, job, leg, self._pipes[id(job)])
+        inboxes = {}
+        for task in run.legs:
+            size = task.pool.config.supervision.max_queued_chunks
+            inboxes[task.stage_id] = task.feed or Pipe(size, len(task.inputs), may_overfill)
+        active = _ActiveRun(run, inboxes, unfinished=set(inboxes))
+        self._active.append(active)
+        self._start_times.setdefault(run.position, time.perf_counter())
+        for task in run.legs:
             try:
-                threading.Thread(target=work, name="omni-request", daemon=True).start()
-            except RuntimeError as error:
+                threads.run_soon(partial(self._run_stage, active, task))
+            except RuntimeError as error:  # The system has no thread to give.
                 self.stop(error)
-                self._leave(job, leg)
+                self._finish(active, task)
 
-    def _travel(self, job: PipelineRun, leg: StageTask, pipes: dict[int, Pipe]) -> None:
-        inbox, pool = pipes[leg.pool.config.stage_id], leg.pool
+    def _run_stage(self, active: _ActiveRun, task: StageTask) -> None:
+        inbox = active.inboxes[task.stage_id]
         try:
-            upstream = iter(inbox) if leg.inputs or leg.feed else None
-            if upstream and leg.inputs and not (self._async_chunk and pool.info.streams_input):
-                upstream = iter(list(upstream))
-            inbox.wait()
-            # A named connector gives each chunk only once.
-            is_kept = all(own.name == SHARED_MEMORY for own in pool.config.inputs.values())
-            if pool.config.on_ray and is_kept and not leg.feed:
-                self._persist(job, leg, pipes, RetryBuffer(upstream))
+            upstream = self._wait_for_input(task, inbox)
+            if _can_be_retried(task):
+                self._run_with_retry(active, task, RetryBuffer(upstream))
             else:
-                with pool.place(self._still_wanted) as replica:
-                    self._run(job, leg, pipes, replica, upstream)
+                with task.pool.place(self._raise_if_stopped) as replica:
+                    self._run_on(replica, active, task, upstream)
             inbox.discard()
-            for reader in leg.readers:
-                pipes[reader.config.stage_id].end()
+            for reader in task.readers:
+                active.inboxes[reader.config.stage_id].end()
             if self.reports_ends:
-                self._report_end(job)
+                self._report_success(active)
         except BaseException as error:
             self.stop(error)
-        self._leave(job, leg)
+        threads.offer_this_thread()
+        self._finish(active, task)
 
-    def _report_end(self, job: PipelineRun) -> None:
-        """Each leg calls this once it has succeeded, and the last one tells the caller."""
+    def _wait_for_input(self, task: StageTask, inbox: Pipe) -> Iterator[Chunk] | None:
+        """Returns the stage's upstream once it can start, so that no replica is held meanwhile."""
+        if not (task.inputs or task.feed):
+            return None
+        if task.inputs and not (self._async_chunk and task.pool.info.streams_input):
+            return iter(list(inbox))
+        inbox.wait()
+        return iter(inbox)
+
+    def _report_success(self, active: _ActiveRun) -> None:
+        """Counts one stage's success. After the last, it tells the caller that the run is over."""
         with self._lock:
-            self._succeeded_legs[id(job)] += 1
-            is_last = self._succeeded_legs[id(job)] == len(job.legs)
+            active.succeeded += 1
+            is_last = active.succeeded == len(active.run.legs)
         if is_last:
-            self._outlet.put(RunEnded(request=job.position))
+            self._output.put(RunEnded(request=active.run.position))
 
-    def _persist(
-        self, job: PipelineRun, leg: StageTask, pipes: dict[int, Pipe], replay: RetryBuffer
-    ) -> None:
-        """Nodes come and go, so a request that has sent nothing is given another replica."""
+    def _run_with_retry(self, active: _ActiveRun, task: StageTask, retry: RetryBuffer) -> None:
+        """Gives a request that has sent nothing another replica, since Ray's nodes come and go."""
         try:
             while True:
-                with suppress(_RetryError), leg.pool.place(self._still_wanted) as replica:
-                    return self._run(job, leg, pipes, replica, replay.begin(), replay)
+                with suppress(_RetryError), task.pool.place(self._raise_if_stopped) as replica:
+                    self._run_on(replica, active, task, retry.begin(), retry)
+                    return
         finally:
-            replay.forget()
+            retry.forget()
 
-    def _run(
+    def _run_on(
         self,
-        job: PipelineRun,
-        leg: StageTask,
-        pipes: dict[int, Pipe],
         replica: Replica,
+        active: _ActiveRun,
+        task: StageTask,
         upstream: Iterator[Chunk] | None,
-        replay: RetryBuffer | None = None,
+        retry: RetryBuffer | None = None,
     ) -> None:
         def emit(chunk: Chunk) -> None:
-            self._still_wanted()
-            if type(chunk) is not Chunk:
-                replica.progressed()
-                if replay and not isinstance(chunk, Progress):
-                    replay.forget()
-                with replica.working(-replica.info.concurrency):  # Its whole batch may wait too.
-                    self._forward(job, leg, pipes, chunk)
+            self._raise_if_stopped()
+            if type(chunk) is Chunk:
+                return
+            replica.note_progress()
+            if retry is not None and not isinstance(chunk, Progress):
+                retry.forget()
+            with replica.waiting(replica.info.concurrency):  # Its whole batch may wait too.
+                self._forward(active, task, chunk)
 
         def may_retry() -> bool:
-            return replay is not None and replay.is_possible and not replica.has_stalled
+            return retry is not None and retry.is_possible and not replica.has_stalled
 
-        def mourn(reason: str) -> None:
+        def on_lost(reason: str) -> None:
             if not may_retry():
-                self.stop(StageError(f"{leg.pool.title} failed: {reason}. Try the request again."))
-                self._leave(job, leg)  # This thread may never come back.
+                self.stop(StageError(f"{task.pool.title} failed: {reason}. Try the request again."))
+                self._finish(active, task)  # The task's own thread may never come back.
 
-        replica.mourners.add(mourn)
+        if upstream is not None:
+            upstream = _without_stalling(upstream, replica)
+        replica.on_lost.add(on_lost)
         try:
-            with replica.working(), self._state.applied():
-                replica.executor.run(leg.task, upstream and _watched(upstream, replica), emit)
+            with replica.working(), self._thread_state.applied():
+                replica.executor.run(task.executor_task, upstream, emit)
         except Exception as error:
-            replica.tick(0)
-            is_fault = isinstance(error, StageError) or not isinstance(error, OmniError)
+            replica.tick(0)  # The error may be that it has died.
+            is_stage_fault = isinstance(error, StageError) or not isinstance(error, OmniError)
+            is_new_fault = is_stage_fault and self._error is None
             if replica.loss is not None:
-                replica.over.wait()  # By then, the mourners have been told.
+                replica.over.wait()  # By then, every `on_lost` has been called.
                 if may_retry():
                     raise _RetryError from None
-            elif is_fault and self._error is None:
-                leg.pool.record(describe_error(error).rstrip("."))
+            elif is_new_fault:
+                task.pool.record_failure(describe_error(error).rstrip("."))
             if isinstance(error, StageError):
-                raise StageError(f"{leg.pool.title} failed: {error}") from error
-            if is_fault and self._error is None:
-                error.add_note(f"In {leg.pool.title.lower()}.")
+                raise task.pool.failure(str(error)) from error
+            if is_new_fault:
+                name_stage_in(error, task.pool.title)
             raise
         finally:
-            replica.mourners.discard(mourn)
-        replica.progressed()
+            replica.on_lost.discard(on_lost)
+        replica.note_progress()
         replica.served += 1
-        leg.pool.record(None)
+        task.pool.record_success()
 
-    def _forward(
-        self, job: PipelineRun, leg: StageTask, pipes: dict[int, Pipe], chunk: Any
-    ) -> None:
-        chunk = replace(chunk, request=job.position, stage=leg.pool.config.stage_id)
+    def _forward(self, active: _ActiveRun, task: StageTask, chunk: Chunk) -> None:
+        """Passes a stage's chunk to the stages that read it, and to the caller if it is theirs."""
+        run = active.run
+        chunk = replace(chunk, request=run.position, stage=task.stage_id)
         if isinstance(chunk, ChunkRef):
-            return pipes[chunk.to].put(chunk)
-        is_for_caller = isinstance(chunk, Progress | Notice)
-        for reader in () if is_for_caller else leg.readers:
-            reader_id = reader.config.stage_id
-            if isinstance(chunk, reader.info.takes) and reader_id not in leg.task.parcels:
-                pipes[reader_id].put(chunk)
-        is_heard = leg.hears and not job.first_sample  # Every sample hears the same.
-        if is_heard and isinstance(chunk, Text) and chunk.text:
-            chunk = Transcript(request=chunk.request, stage=chunk.stage, text=chunk.text)
-        elif not (leg.shows or is_for_caller or (is_heard and isinstance(chunk, Segment))):
-            return None
-        elif isinstance(chunk, Tensors) and leg.readers:
-            return None  # A Thinker's, for its Talker.
-        elif job.first_sample and getattr(chunk, "sample", None) is not None:
-            chunk = replace(chunk, sample=chunk.sample + job.first_sample)
-        if first := _FIRSTS.get(type(chunk)):
-            self.timings[job.position].setdefault(first, self._elapsed(job))
-        self._outlet.put(chunk)
+            active.inboxes[chunk.to].put(chunk)
+            return
+        if not isinstance(chunk, Progress | Notice):
+            for reader in task.readers:
+                reader_id = reader.config.stage_id
+                has_connector = reader_id in task.executor_task.connector_readers
+                if isinstance(chunk, reader.info.takes) and not has_connector:
+                    active.inboxes[reader_id].put(chunk)
+        output = _as_output(chunk, run, task)
+        if output is None:
+            return
+        if timing := _FIRST_CHUNK_TIMINGS.get(type(output)):
+            self.timings[run.position].setdefault(timing, self._elapsed(run))
+        self._output.put(output)
         self.on_change()
-        return None
 
-    def _leave(self, job: PipelineRun, leg: StageTask) -> None:
+    def _finish(self, active: _ActiveRun, task: StageTask) -> None:
+        """Releases a task's place in its stage. Calling it again does nothing."""
         with self._lock:
-            if id(leg) not in (legs := self._running.get(id(job), set())):
+            if task.stage_id not in active.unfinished:
                 return
-            legs.remove(id(leg))
-            leg.pool.dismiss()
-            if not legs:
-                del self._running[id(job)]
-                # An error's traceback keeps the pipes, and their chunks may hold shared memory.
-                for pipe in self._pipes.pop(id(job)).values():
-                    pipe.discard()
-                self.timings[job.position]["total"] = self._elapsed(job)
-                self._advance()
+            active.unfinished.remove(task.stage_id)
+            task.pool.dismiss()
+            if active.unfinished:
+                return
+            self._active.remove(active)
+            # An error's traceback keeps the pipes, and their chunks may hold shared memory.
+            for inbox in active.inboxes.values():
+                inbox.discard()
+            self.timings[active.run.position]["total"] = self._elapsed(active.run)
+            self._advance()
 
-    def _elapsed(self, job: PipelineRun) -> float:
-        return time.perf_counter() - self._started[job.position]
+    def _elapsed(self, run: PipelineRun) -> float:
+        return time.perf_counter() - self._start_times[run.position]
 
 
-def _watched(upstream: Iterator[Chunk], replica: Replica) -> Iterator[Chunk]:
+def _admit_everywhere(tasks: Sequence[StageTask]) -> None:
+    """Takes a place in the queue of every stage, or else of none."""
+    for admitted, task in enumerate(tasks):
+        try:
+            task.pool.admit()
+        except OmniError:
+            for earlier in tasks[:admitted]:
+                earlier.pool.dismiss()
+            raise
+
+
+def _can_be_retried(task: StageTask) -> bool:
+    config = task.pool.config
+    if not config.on_ray or task.feed:
+        return False
+    # A named connector gives each chunk only once.
+    return all(connector.name == SHARED_MEMORY for connector in config.inputs.values())
+
+
+def _as_output(chunk: Any, run: PipelineRun, task: StageTask) -> Chunk | None:
+    """Returns the chunk as the caller should get it, or None if it is only for other stages."""
+    # Every sample has the same transcript, so only the first reports it.
+    is_transcript = task.makes_transcript and run.first_sample == 0
+    if is_transcript and isinstance(chunk, Text) and chunk.text:
+        return Transcript(request=chunk.request, stage=chunk.stage, text=chunk.text)
+    if not task.makes_output:
+        is_timed_transcript = is_transcript and isinstance(chunk, Segment)
+        if not (is_timed_transcript or isinstance(chunk, Progress | Notice)):
+            return None
+    if isinstance(chunk, Tensors) and task.readers:
+        return None  # They are hidden states, for the stage that speaks.
+    if run.first_sample and getattr(chunk, "sample", None) is not None:
+        chunk = replace(chunk, sample=chunk.sample + run.first_sample)
+    output: Chunk = chunk
+    return output
+
+
+def _without_stalling(upstream: Iterator[Chunk], replica: Replica) -> Iterator[Chunk]:
+    """Yields the same chunks. The time spent waiting for them is not held against the replica."""
     while True:
-        with replica.working(-1):
+        with replica.waiting():
             taken = list(islice(upstream, 1))
-        replica.progressed()
+        replica.note_progress()
         if not taken:
             return
-        yield taken.pop()  # So that this frame does not keep it.
+        yield taken.pop()  # Popped, so that this frame does not keep it.

@@ -1,10 +1,12 @@
-"""What one prompt produced."""
+"""Gathers the chunks of a request into a `Result`, and saves that."""
 
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +30,22 @@ from omni_core.media.audio_writer import write_audio
 from omni_core.media.images import contact_sheet, write_image
 from omni_core.media.video import write_video
 from omni_core.runtime.destination import Destination
-from omni_core.runtime.files import Writer
+from omni_core.runtime.files import FileWriter
+
+_STAGE_AND_SAMPLE = attrgetter("stage", "sample")
 
 
 @dataclass(kw_only=True)
 class Result:
+    """A Result holds all the samples that one prompt produced."""
+
     seed: int
     """Sample i used seed + i."""
     text: str | None = None
     """The first of `texts`."""
     texts: list[str] = field(default_factory=list)
     finish_reason: str | None = None
-    """Of the first text: "stop", or "length" if it was cut short."""
+    """Why the first text ended: "stop", or "length" if it was cut short."""
     transcript: str | None = None
     """What was heard, in a pipeline that answers it."""
     segments: list[Segment] = field(default_factory=list)
@@ -58,12 +64,12 @@ class Result:
 
     @property
     def video(self) -> Video | None:
-        """The first of `videos`."""
+        """Is the first of `videos`."""
         return self.videos[0] if self.videos else None
 
     @property
     def audio(self) -> Audio | None:
-        """The first of `audios`."""
+        """Is the first of `audios`."""
         return self.audios[0] if self.audios else None
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
@@ -86,8 +92,8 @@ class Result:
         return paths
 
 
-def writers_of(result: Result, destination: Destination) -> tuple[str, list[Writer]]:
-    """Which kind of file a result is saved as, and what writes each of those files."""
+def writers_of(result: Result, destination: Destination) -> tuple[str, list[FileWriter]]:
+    """Returns the kind of file that a result is saved as, and a writer for each sample."""
     texts = result.texts or ([] if result.text is None else [result.text])
     has_media = result.videos or result.images or result.audios
     if texts and destination.kind == "text":
@@ -101,14 +107,16 @@ def writers_of(result: Result, destination: Destination) -> tuple[str, list[Writ
     are_stills = not result.audios and all(len(video.frames) == 1 for video in result.videos)
     if result.videos and not (are_stills and destination.kind == "image"):
         sounds = {audio.sample: audio for audio in result.audios}
-        return "video", [partial(write_video, v, sounds.get(v.sample)) for v in result.videos]
+        return "video", [
+            partial(write_video, video, sounds.get(video.sample)) for video in result.videos
+        ]
     if pictures := pictures_of(result):
         return "image", [partial(write_image, picture) for picture in pictures]
     return "audio", [partial(write_audio, audio) for audio in result.audios]
 
 
 def pictures_of(result: Result) -> list[Image]:
-    """What a result that is saved as pictures gives: videos of one frame, or else its images."""
+    """Returns the pictures to save for a result: its videos of one frame, or else its images."""
     return [video.frames[0] for video in result.videos] or result.images
 
 
@@ -118,7 +126,7 @@ def collect(
     timings: Mapping[int, dict[str, float]],
     input_files: frozenset[Path] = frozenset(),
 ) -> list[Result]:
-    """One result for each of the timings' positions."""
+    """Returns a result for each prompt of a call. `timings` has an entry for each position."""
     by_request: dict[int, list[Chunk]] = {position: [] for position in timings}
     for chunk in chunks:
         by_request[chunk.request].append(chunk)
@@ -129,6 +137,7 @@ def collect(
 
 
 def joined(pieces: Sequence[Audio]) -> Audio:
+    """Returns consecutive pieces of sound as one."""
     if len(pieces) == 1:
         return pieces[0]
     if len({(piece.sample_rate, len(piece.waveform)) for piece in pieces}) > 1:
@@ -138,33 +147,36 @@ def joined(pieces: Sequence[Audio]) -> Audio:
 
 def result_of(chunks: Sequence[Chunk], seed: int) -> Result:
     """Puts the chunks of one request together."""
-
-    def samples(kind: type) -> list[list[Any]]:
-        """Each one's pieces. Where several stages make this kind, they follow one another."""
-        found: dict[tuple[int, int], list[Any]] = {}
-        for chunk in chunks:
-            if isinstance(chunk, kind):
-                found.setdefault((chunk.stage, vars(chunk)["sample"]), []).append(chunk)
-        return [found[key] for key in sorted(found)]
-
-    written = samples(Text)
-    texts = ["".join(piece.text for piece in pieces) for pieces in written]
-    heard = [chunk.text for chunk in chunks if isinstance(chunk, Transcript)]
-    plans = [np.concatenate([piece.values for piece in pieces]) for pieces in samples(Actions)]
+    text_pieces = _pieces_by_sample(chunks, Text)
+    texts = ["".join(piece.text for piece in pieces) for pieces in text_pieces]
+    transcript = [chunk.text for chunk in chunks if isinstance(chunk, Transcript)]
+    actions = [
+        np.concatenate([piece.values for piece in pieces])
+        for pieces in _pieces_by_sample(chunks, Actions)
+    ]
     return Result(
         seed=seed,
         text=texts[0] if texts else None,
         texts=texts,
-        finish_reason=written[0][-1].finish_reason if written else None,
-        transcript="".join(heard) if heard else None,
+        finish_reason=text_pieces[0][-1].finish_reason if text_pieces else None,
+        transcript="".join(transcript) if transcript else None,
         segments=[chunk for chunk in chunks if isinstance(chunk, Segment)],
-        images=[piece.image for pieces in samples(Picture) for piece in pieces],
-        videos=[piece for pieces in samples(Video) for piece in pieces],
-        audios=list(map(joined, samples(Audio))),
-        tensors=[piece for pieces in samples(Tensors) for piece in pieces],
-        actions=np.stack(plans) if plans else None,
+        images=[picture.image for picture in chain(*_pieces_by_sample(chunks, Picture))],
+        videos=list(chain(*_pieces_by_sample(chunks, Video))),
+        audios=[joined(pieces) for pieces in _pieces_by_sample(chunks, Audio)],
+        tensors=list(chain(*_pieces_by_sample(chunks, Tensors))),
+        actions=np.stack(actions) if actions else None,
         notices=[chunk for chunk in chunks if isinstance(chunk, Notice)],
     )
+
+
+def _pieces_by_sample(chunks: Sequence[Any], chunk_class: type) -> list[list[Any]]:
+    """Returns each sample's chunks of one class. Several stages' samples follow one another."""
+    pieces: dict[tuple[int, int], list[Any]] = {}
+    for chunk in chunks:
+        if isinstance(chunk, chunk_class):
+            pieces.setdefault(_STAGE_AND_SAMPLE(chunk), []).append(chunk)
+    return [pieces[key] for key in sorted(pieces)]
 
 
 def _write_actions(values: Any, path: Path) -> None:

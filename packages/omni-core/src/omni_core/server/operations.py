@@ -1,4 +1,4 @@
-"""Models, health and metrics."""
+"""Serves the routes for operators: the list of models, health and metrics."""
 
 import asyncio
 from typing import Any
@@ -15,38 +15,51 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(service: Served) -> JsonResponse:
+    """Lists the models that a request may name, with what each can do."""
     return JsonResponse(
-        {"object": "list", "data": [_model(service, name) for name in service.models]}
+        {"object": "list", "data": [_describe_model(service, name) for name in service.models]}
     )
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(service: Served, model: str) -> JsonResponse:
-    return JsonResponse(_model(service, model or service.name))
+    """Describes one model."""
+    return JsonResponse(_describe_model(service, model or service.name))
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Served, request: Request) -> JsonResponse:
-    """503 while a stage is down, no video job can start, or the server drains. The details need
-    the key, if there is one."""
+    """Answers 200, or 503 while a stage is down, no video job can start, or the server drains.
+
+    The details, such as each stage's retired kernels, need the API key if there is one.
+    """
     status = service.pipeline.status()
     is_healthy = status["healthy"]
     details = {"platform": status["platform"], "stages": status["stages"]}
-    if (jobs := request.app.state.jobs) is not None:
+    jobs = request.app.state.jobs
+    if jobs is not None:
         details["video_jobs"] = {"healthy": jobs.fault is None, "error": jobs.fault}
         is_healthy = is_healthy and jobs.fault is None
-    state = "draining" if service.draining.is_set() else "ok" if is_healthy else "down"
+    state = "ok" if is_healthy else "down"
+    if service.draining.is_set():
+        state = "draining"
     shown = details if has_key(request, service.settings) else {}
     return JsonResponse({"status": state, **shown}, 200 if state == "ok" else 503)
 
 
 @router.get("/metrics", response_class=Response)
 async def metrics(service: Served) -> Response:
+    """Gives the metrics in Prometheus's text format."""
     text = await asyncio.to_thread(generate_latest, service.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-def _model(service: Service, name: str) -> dict[str, Any]:
-    own = {"id": name, "object": "model", "created": service.started, "owned_by": "omni"}
-    return own | {"abilities": list(service.model(name).routes)}
+def _describe_model(service: Service, name: str) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "omni",
+        "abilities": list(service.model(name).routes),
+    }

@@ -1,1 +1,1 @@
-"""The ways in which large chunks travel between stages."""
+"""Holds the connectors that omni brings, which carry large chunks between machines."""

@@ -1,4 +1,4 @@
-"""A connector on Mooncake's transfer engine: the reader pulls from the sender, by RDMA or TCP.
+"""Carries chunks on Mooncake's transfer engine. The reader pulls them, by RDMA or TCP.
 
 Only raw buffers go that way. Anyone who reaches Mooncake's ports can write to its memory, so the
 message that describes them stays in the ticket.
@@ -21,9 +21,9 @@ import psutil
 from omni_core.api import Chunk, Connector, InputError, OmniError
 from omni_core.config.values import byte_count
 from omni_core.mesh.serialization import decode, encode
+from omni_core.mesh.shared_memory import Bytes
 from omni_core.plugin.errors import summarize, unknown
-from omni_core.runtime.connectors.mooncake_pool import BLOCK, SlotPool
-from omni_core.runtime.connectors.shared_memory import Bytes
+from omni_core.runtime.connectors.mooncake_pool import BLOCK, RECEIPT_BYTES, SlotPool
 
 _NAME = "MooncakeTransferEngineConnector"
 _KEYS = ("host", "protocol", "device_name", "memory_pool_size", "memory_pool_device")
@@ -31,10 +31,12 @@ _VOCODER_KEYS = ("initial_codec_chunk_frames", "codec_chunk_frames", "codec_left
 _SIDE_CHANNEL_KEYS = ("zmq_port", "sender_zmq_port", "sender_host", "role")
 _ANY_HOST = ("auto", "", "*", "0.0.0.0", "::")
 _ALIGNMENT = 64
+_DEFAULT_POOL_BYTES = 2**30
+_DEFAULT_ROUTE = "00000000"  # Its destination in /proc/net/route.
 
 
 class Offer(NamedTuple):
-    """Where a chunk's large buffers wait."""
+    """An Offer says where a chunk's large buffers wait to be read."""
 
     sender: str
     address: int
@@ -45,27 +47,35 @@ class Offer(NamedTuple):
 
 
 class MooncakeConnector(Connector):
+    """A MooncakeConnector is one end of an edge, with an engine and a memory pool of its own."""
+
     def __init__(self, extra: Mapping[str, Any]) -> None:
-        given = checked_extra(extra)
-        host = given.get("host", "auto")
-        host = _own_address() if host.lower() in _ANY_HOST else host
-        engine, pool = _start_engine(host, given), SlotPool(given["memory_pool_size"])
+        settings = checked_extra(extra)
+        host = settings.get("host", "auto")
+        if host.lower() in _ANY_HOST:
+            host = _default_address()
+        engine = _start_engine(host, settings)
+        pool = SlotPool(settings["memory_pool_size"])
         if engine.register_memory(pool.memory.ctypes.data, len(pool.memory)):
             raise OmniError("Mooncake cannot register its memory. Lower `memory_pool_size`.")
-        weakref.finalize(engine, id, pool.memory)  # The engine's threads use it until they end.
-        self._address = f"{f'[{host}]' if ':' in host else host}:{engine.get_rpc_port()}"
+        # The engine's threads use the memory until they end, so it must live as long as the engine.
+        weakref.finalize(engine, [pool.memory].clear)
+        bracketed_host = f"[{host}]" if ":" in host else host
+        self._address = f"{bracketed_host}:{engine.get_rpc_port()}"
         self._open: tuple[Any, SlotPool] | None = engine, pool
 
     def put(self, chunk: Chunk) -> tuple[bytes, Offer | None]:
-        pool = self._parts()[1]
+        pool = self._engine_and_pool()[1]
         message, large = encode(chunk, BLOCK)
         if not large:
             return message, None
         sizes = [len(buffer) for buffer in large]
         slot = pool.take(_starts(sizes)[-1])
-        for place, buffer in zip(parts := _split(slot.memory, sizes), large, strict=True):
-            place[:] = buffer
-        checksums, address = _checksums(parts), slot.memory.ctypes.data
+        copies = _split(slot.memory, sizes)
+        for copy, buffer in zip(copies, large, strict=True):
+            copy[:] = buffer
+        checksums = _checksums(copies)
+        address = slot.memory.ctypes.data
         pool.offer(slot)
         offer = Offer(self._address, address, sizes, checksums, slot.receipt, slot.serial)
         return message, offer
@@ -76,21 +86,26 @@ class MooncakeConnector(Connector):
         return chunk
 
     def close(self) -> None:
-        """The engine has no such method: it ends with its last reference."""
-        if parts := self._open:
-            self._open, parts[1].is_closed = None, True
+        """Drops the engine, which has no such method: it ends with its last reference."""
+        opened = self._open
+        self._open = None
+        if opened is not None:
+            _, pool = opened
+            pool.is_closed = True
 
-    def _parts(self) -> tuple[Any, SlotPool]:
-        if (parts := self._open) is None:
+    def _engine_and_pool(self) -> tuple[Any, SlotPool]:
+        opened = self._open
+        if opened is None:
             raise OmniError("The Mooncake connector has been closed.")
-        return parts
+        return opened
 
     def _pull(self, offer: Offer) -> list[Bytes]:
-        engine, pool = self._parts()
-        slot = pool.take(size := _starts(offer.sizes)[-1])
+        engine, pool = self._engine_and_pool()
+        size = _starts(offer.sizes)[-1]
+        slot = pool.take(size)
         try:
-            here = slot.memory.ctypes.data
-            if engine.transfer_sync_read(offer.sender, here, offer.address, size):
+            local_address = slot.memory.ctypes.data
+            if engine.transfer_sync_read(offer.sender, local_address, offer.address, size):
                 raise OmniError(
                     f"Mooncake could not read a chunk from {offer.sender}. Its stage has ended, "
                     "or this machine cannot reach that `host`. Try the request again."
@@ -102,9 +117,9 @@ class MooncakeConnector(Connector):
                     f"A chunk at {offer.sender} was overwritten before it was read, as when "
                     "Mooncake's pool is full. Raise `memory_pool_size`, and try the request again."
                 )
-            slot.memory[:8].view(np.int64)[0] = offer.serial
+            slot.memory[:RECEIPT_BYTES].view(np.int64)[0] = offer.serial
             # If this fails, the slot gives way later like a cancelled one.
-            engine.transfer_sync_write(offer.sender, here, offer.receipt, 8)
+            engine.transfer_sync_write(offer.sender, local_address, offer.receipt, RECEIPT_BYTES)
             return buffers
         finally:
             pool.give_back(slot)
@@ -112,6 +127,7 @@ class MooncakeConnector(Connector):
 
 
 def _starts(sizes: list[int]) -> list[int]:
+    """Returns the aligned offset of each buffer in a slot, and then the size of the slot."""
     return [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
 
 
@@ -124,30 +140,32 @@ def _checksums(buffers: list[Bytes]) -> list[int]:
 
 
 def checked_extra(extra: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that were given, with the pool's size in bytes. It needs no Mooncake."""
-    given = {key: value for key, value in extra.items() if value is not None}
-    for key, value in given.items():
+    """Checks the keys, without Mooncake, and returns them with the pool's size in bytes."""
+    settings = {key: value for key, value in extra.items() if value is not None}
+    known = (*_KEYS, *_VOCODER_KEYS)
+    for key, value in settings.items():
         if key in _SIDE_CHANNEL_KEYS:
             if value != "auto":
                 raise InputError(
                     f"{_NAME} has no use for `{key}: {value}`, since each chunk's ticket names "
                     "its sender. Remove it."
                 )
-        elif key not in (known := (*_KEYS, *_VOCODER_KEYS)):
+        elif key not in known:
             raise unknown(f"key in the `extra` of {_NAME}:", key, known)
         elif key in ("host", "device_name") and not isinstance(value, str):
             raise InputError(f"The `{key}` of {_NAME} must be text, not {value!r}.")
-    if given.get("protocol", "tcp") not in ("rdma", "tcp"):
-        raise unknown(f"`protocol` of {_NAME}:", str(given["protocol"]), ("rdma", "tcp"))
-    if given.get("protocol") == "tcp" and given.get("device_name"):
+    if settings.get("protocol", "tcp") not in ("rdma", "tcp"):
+        raise unknown(f"`protocol` of {_NAME}:", str(settings["protocol"]), ("rdma", "tcp"))
+    if settings.get("protocol") == "tcp" and settings.get("device_name"):
         raise InputError("`device_name` chooses RDMA devices. Remove it, or `protocol: tcp`.")
-    if (device := given.get("memory_pool_device", "cpu")) != "cpu":
+    device = settings.get("memory_pool_device", "cpu")
+    if device != "cpu":
         raise InputError(f"{_NAME} has no `memory_pool_device: {device}`. Use `cpu`.")
-    size = byte_count("memory_pool_size", given.get("memory_pool_size", 2**30))
-    return given | {"memory_pool_size": size}
+    size = byte_count("memory_pool_size", settings.get("memory_pool_size", _DEFAULT_POOL_BYTES))
+    return settings | {"memory_pool_size": size}
 
 
-def _start_engine(host: str, given: Mapping[str, Any]) -> Any:
+def _start_engine(host: str, settings: Mapping[str, Any]) -> Any:
     try:
         from mooncake.engine import TransferEngine
     except ImportError as error:
@@ -156,15 +174,16 @@ def _start_engine(host: str, given: Mapping[str, Any]) -> Any:
             "and the system's libibverbs, libnuma and libcurl."
         ) from error
     # Mooncake ignores the protocol that it is given: it uses RDMA exactly if it finds a device.
-    protocol = given.get("protocol")
-    devices = given.get("device_name") or os.environ.get("RDMA_DEVICE_NAME", "")
+    protocol = settings.get("protocol")
+    devices = settings.get("device_name") or os.environ.get("RDMA_DEVICE_NAME", "")
     if protocol == "tcp":
         devices = "none"
     elif protocol or devices:
-        found = json.loads(TransferEngine().get_local_topology(devices)) or {}
-        if not any(names for choices in found.values() for names in choices):
+        topology = json.loads(TransferEngine().get_local_topology(devices)) or {}
+        if not any(any(device_lists) for device_lists in topology.values()):
+            named = f" named {devices}" if devices else ""
             raise InputError(
-                f"Mooncake finds no RDMA device{f' named {devices}' * bool(devices)}. Use "
+                f"Mooncake finds no RDMA device{named}. Use "
                 "`protocol: tcp` with no `device_name`, or install the device's driver."
             )
     _check_host(host)
@@ -175,7 +194,7 @@ def _start_engine(host: str, given: Mapping[str, Any]) -> Any:
 
 
 def _check_host(host: str) -> None:
-    """Mooncake would start with any name, and every read would then fail."""
+    """Refuses another machine's name. Mooncake would start with it, and every read would fail."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.bind((host, 0))
@@ -185,17 +204,17 @@ def _check_host(host: str) -> None:
         ) from error
 
 
-def _own_address() -> str:
-    """That of the default route's interface, or else of any that is up."""
+def _default_address() -> str:
+    """Returns the address of the default route's interface, or else of any that is up."""
     routes: list[list[str]] = []
     with suppress(OSError):
         routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
-    defaults = {route[0] for route in routes if route[1] == "00000000"}
+    defaults = {route[0] for route in routes if route[1] == _DEFAULT_ROUTE}
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    ranked = [
-        (name not in defaults, own.address.startswith("127."), own.address)
-        for name, addresses in psutil.net_if_addrs().items()
-        for own in addresses
-        if name in up and own.family == socket.AF_INET
-    ]
-    return min(ranked)[2] if ranked else "127.0.0.1"
+    ranked = []
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if name in up and entry.family == socket.AF_INET:
+                is_loopback = entry.address.startswith("127.")
+                ranked.append((name not in defaults, is_loopback, entry.address))
+    return min(ranked)[-1] if ranked else "127.0.0.1"

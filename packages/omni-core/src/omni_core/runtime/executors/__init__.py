@@ -1,1 +1,1 @@
-"""The places where a replica can run: this process, a worker process, or a Ray actor."""
+"""Runs a replica in one of three places: this process, a worker process, or a Ray actor."""

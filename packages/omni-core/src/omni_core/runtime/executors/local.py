@@ -1,4 +1,4 @@
-"""A replica in this process. A worker process holds one too."""
+"""Runs a replica in this process. Each worker process and Ray actor holds one of these too."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from omni_core.api import (
     Audio,
@@ -21,121 +21,162 @@ from omni_core.api import (
     Text,
 )
 from omni_core.config.deploy.resolved import SHARED_MEMORY, ConnectorConfig, StageConfig
+from omni_core.integrations.explain import KernelReport, report_on_stage
 from omni_core.kernels.platforms import open_platform
-from omni_core.runtime.executors.base import ChunkRef, Emit, ExecutorTask, StageError, StageInfo
+from omni_core.runtime.executors.base import (
+    ChunkRef,
+    Emit,
+    ExecutorTask,
+    Heartbeat,
+    StageError,
+    StageInfo,
+)
 from omni_core.runtime.result import joined
 from omni_core.runtime.stage_loading import open_connector, open_stage
+from omni_core.runtime.stage_providers import provider_of
 
-_LOADING = threading.Lock()  # Loaders change torch's defaults while they run.
+C = TypeVar("C", bound=Chunk)
+
+_LOADING_LOCK = threading.Lock()  # Loaders change torch's defaults while they run.
+
+
+class ReplicaSetup(NamedTuple):
+    """A ReplicaSetup holds all that is needed to load a replica, in whichever process."""
+
+    config: StageConfig
+    output_connectors: Mapping[int, ConnectorConfig]
+    """By the id of each stage that reads this one, the connector of that edge."""
+    expected_request: Request | None = None
+    """The request that memory is planned for."""
 
 
 class LocalExecutor:
+    """A LocalExecutor holds a stage in this process, with the connectors of its edges."""
+
     def __init__(
-        self,
-        config: StageConfig,
-        readers: Mapping[int, ConnectorConfig],
-        platform: str,
-        cores: Cores,
-        expected: Request | None = None,
-        store: Connector | None = None,
+        self, setup: ReplicaSetup, cores: Cores, default_connector: Connector | None = None
     ) -> None:
-        """`store` serves the edges that name no connector, if their chunks come as parcels."""
-        self._store = store
+        """`default_connector` serves the edges that name none, if their chunks go by reference."""
         self.pid: int | None = os.getpid()
         self.stage: Stage | None = None
-        self._config, self._readers, self._platform = config, readers, platform
-        self._cores, self._expected = cores, expected
-        self._held, self._closed, self._beats = ExitStack(), False, count()
+        self._setup = setup
+        self._cores = cores
+        self._default_connector = default_connector
+        self._cleanup = ExitStack()
+        self._is_closed = False
+        self._heartbeat_numbers = count()
 
     def start(self) -> StageInfo:
-        self._from, self._to = self._connect(self._config.inputs), self._connect(self._readers)
+        config = self._setup.config
+        self._input_connectors = self._open_connectors(config.inputs)
+        self._output_connectors = self._open_connectors(self._setup.output_connectors)
         with ExitStack() as loading:
-            # One that has hung must not hold up every later one.
-            if _LOADING.acquire(timeout=self._config.supervision.stage_init_timeout / 2):
-                loading.callback(_LOADING.release)
-            selector = open_platform(self._platform)
-            self.stage = stage = open_stage(self._config, selector, self._cores, self._expected)
-        self._held.callback(stage.close)
-        about = StageInfo(
-            makes=stage.makes,
-            takes=stage.takes,
-            streams_input=stage.streams_input,
-            options=None if stage.options is None else frozenset(stage.options),
-            concurrency=stage.concurrency,
-            effective=dict(stage.effective()),
-            full_duplex=stage.full_duplex,
-            is_diffusion=stage.is_diffusion,
-            transcribes=stage.transcribes,
-            batches_in_step=stage.batches_in_step,
-            survives_fork=stage.survives_fork,
-            reads_own_defaults=stage.reads_own_defaults,
-        )
-        if self._closed:  # Its deadline has passed.
+            # A loader that has hung must not hold up every later one.
+            if _LOADING_LOCK.acquire(timeout=config.supervision.stage_init_timeout / 2):
+                loading.callback(_LOADING_LOCK.release)
+            self._selector = open_platform(config.platform)
+            self._provider = provider_of(config)
+            self._earlier_direct_routes = self._selector.direct_routes.copy()
+            stage = open_stage(
+                config, self._selector, self._cores, self._setup.expected_request, self._provider
+            )
+        self.stage = stage
+        self._cleanup.callback(stage.close)
+        info = StageInfo.of(stage)
+        if self._is_closed:  # Its deadline passed while it loaded.
             self.close()
-        return about
+        return info
 
     def check(self, request: Request) -> None:
-        self._live().check(request)
+        self._live_stage().check(request)
 
     def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
-        stage, request = self._live(), task.request
+        stage = self._live_stage()
+        request = task.request
 
         def send(chunk: Chunk) -> None:
-            is_signal = type(chunk) in (Chunk, Progress, Notice)
-            for reader, takes in task.parcels.items():
-                if isinstance(chunk, takes) and not is_signal:
-                    emit(ChunkRef(to=reader, ticket=self._to[reader].put(chunk)))
-            if (task.plain and not isinstance(chunk, task.private)) or is_signal:
+            if type(chunk) in (Chunk, Progress, Notice):  # These never go to another stage.
+                emit(chunk)
+                return
+            for reader_id, takes in task.connector_readers.items():
+                if isinstance(chunk, takes):
+                    ticket = self._output_connectors[reader_id].put(chunk)
+                    emit(ChunkRef(to=reader_id, ticket=ticket))
+            if task.emits_chunks and not isinstance(chunk, task.connector_only):
                 emit(chunk)
 
         if not task.is_checked:
             stage.check(request)
         if upstream is not None:
-            request = replace(request, upstream=(chunks := map(self._unpacked, upstream)))
-            if not (stage.streams_input or stage.full_duplex):
-                request = _gathered(request, tuple(chunks))
+            chunks = map(self._resolve_reference, upstream)
+            if stage.streams_input or stage.full_duplex:
+                request = replace(request, upstream=chunks)
+            else:
+                request = gather_upstream(request, tuple(chunks))
         stage.run(request, send)
 
-    def pulse(self) -> int:
-        if failure := self._live().failure():
+    def heartbeat(self) -> Heartbeat:
+        if failure := self._live_stage().failure():
             raise StageError(failure)
-        return next(self._beats)
+        return Heartbeat(next(self._heartbeat_numbers), self._selector.retired())
+
+    def kernel_reports(self) -> list[KernelReport]:
+        stage = self._live_stage()
+        provider = self._provider.describe()
+        return [report_on_stage(stage, provider, self._selector, self._earlier_direct_routes)]
 
     def close(self, hung: bool = False) -> None:
-        self._closed, self.stage, held = True, None, self._held.pop_all()
+        self._is_closed = True
+        self.stage = None
+        cleanup = self._cleanup.pop_all()
         if hung:  # A thread cannot be killed, so it is left behind.
             self._cores.evict()
-            threading.Thread(target=held.close, name="omni-abandon", daemon=True).start()
+            threading.Thread(target=cleanup.close, name="omni-abandon", daemon=True).start()
         else:
-            held.close()
+            cleanup.close()
 
-    def _live(self) -> Stage:
-        if (stage := self.stage) is None:
+    def _live_stage(self) -> Stage:
+        stage = self.stage
+        if stage is None:
             raise StageError("it has been closed")
         return stage
 
-    def _connect(self, edges: Mapping[int, ConnectorConfig]) -> dict[int, Connector]:
-        opened = {}
-        for other, config in edges.items():
+    def _open_connectors(self, edges: Mapping[int, ConnectorConfig]) -> dict[int, Connector]:
+        """Returns the connectors by the id of the stage at the other end of each edge."""
+        connectors = {}
+        for stage_id, config in edges.items():
             if config.name != SHARED_MEMORY:
-                opened[other] = open_connector(config)
-                self._held.callback(opened[other].close)
-            elif self._store:
-                opened[other] = self._store
-        return opened
+                connectors[stage_id] = open_connector(config)
+                self._cleanup.callback(connectors[stage_id].close)
+            elif self._default_connector is not None:
+                connectors[stage_id] = self._default_connector
+        return connectors
 
-    def _unpacked(self, chunk: Chunk) -> Chunk:
+    def _resolve_reference(self, chunk: Chunk) -> Chunk:
         if not isinstance(chunk, ChunkRef):
             return chunk
-        return replace(self._from[chunk.stage].get(chunk.ticket), stage=chunk.stage)
+        carried = self._input_connectors[chunk.stage].get(chunk.ticket)
+        return replace(carried, stage=chunk.stage)
 
 
-def _gathered(request: Request, chunks: tuple[Chunk, ...]) -> Request:
+def gather_upstream(request: Request, chunks: tuple[Chunk, ...]) -> Request:
+    """Returns the request for a stage that does not stream its input, once that is complete.
+
+    The text becomes its `prompt`, and the pictures or else the sound become its `input`.
+    """
     changes: dict[str, Any] = {}
-    if texts := sorted((c for c in chunks if isinstance(c, Text)), key=lambda c: c.stage):
+    if texts := _in_stage_order(chunks, Text):
         changes["prompt"] = "".join(chunk.text for chunk in texts)
-    if sounds := sorted((c for c in chunks if isinstance(c, Audio)), key=lambda c: c.stage):
+    if sounds := _in_stage_order(chunks, Audio):
         changes["input"] = joined(sounds)
     if pictures := [chunk.image for chunk in chunks if isinstance(chunk, Picture)]:
         changes["input"] = pictures[0] if len(pictures) == 1 else pictures
     return replace(request, upstream=chunks, **changes)
+
+
+_gathered = gather_upstream  # Temporary, until testing/stages.py has moved.
+
+
+def _in_stage_order(chunks: tuple[Chunk, ...], chunk_class: type[C]) -> list[C]:
+    matching = [chunk for chunk in chunks if isinstance(chunk, chunk_class)]
+    return sorted(matching, key=lambda chunk: chunk.stage)

@@ -1,178 +1,203 @@
-"""A replica in a worker process, as its parent sees it."""
+"""Starts a replica in a worker process, and makes calls to it. `serving` is the worker's side."""
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from pickle import PicklingError
-from typing import Any
 
 from omni_core.api import Chunk, InputError, Request
-from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
+from omni_core.integrations.explain import KernelReport
+from omni_core.mesh.channel import Channel, ClosedError
+from omni_core.mesh.shared_memory import SharedMemory
 from omni_core.plugin.errors import summarize
-from omni_core.runtime.connectors.shared_memory import SharedMemory
-from omni_core.runtime.executors.base import Emit, ExecutorTask, StageError, StageInfo
-from omni_core.runtime.executors.channel import Channel, ClosedError
-from omni_core.runtime.executors.placement import Placement
+from omni_core.runtime import threads
+from omni_core.runtime.executors.base import (
+    Emit,
+    ExecutorTask,
+    Heartbeat,
+    StageError,
+    StageInfo,
+    raise_if_error,
+)
+from omni_core.runtime.executors.local import ReplicaSetup
+from omni_core.runtime.executors.placement import WorkerPlacement
+from omni_core.runtime.executors.serving import (
+    END_OF_UPSTREAM,
+    UPSTREAM_FAILED,
+    CheckCall,
+    ReportCall,
+    RunCall,
+)
 
-_GRACE_SECONDS = 5
+_CLOSE_SECONDS = 5
+_EXIT_STATUS_SECONDS = 1
+_STDERR = 2
 
 
 class ProcessExecutor:
+    """A ProcessExecutor is the parent's handle on a replica in a worker process."""
+
     def __init__(
-        self,
-        config: StageConfig,
-        readers: Mapping[int, ConnectorConfig],
-        platform: str,
-        placement: Placement,
-        memory: SharedMemory,
-        expected: Request | None = None,
+        self, setup: ReplicaSetup, placement: WorkerPlacement, memory: SharedMemory
     ) -> None:
-        self._setup, self._memory = (config, readers, platform, expected), memory
-        self._beats, self._is_serving = 0, False
-        self._death: str | None = None
-        self._calls: set[Channel] = set()
-        self._closing = threading.Lock()
-        near, far = socket.socketpair()
-        watched, lifeline = os.pipe()
-        self._control, self._held = Channel(near, memory), ExitStack()
-        self._held.enter_context(self._control)
-        self._held.callback(os.close, lifeline)
-        ends = far.fileno(), watched
-        path = os.pathsep.join(filter(None, sys.path))
+        self._setup = setup
+        self._memory = memory
+        self._heartbeat = Heartbeat()
+        self._is_serving = False
+        self._cause_of_death: str | None = None
+        self._open_calls: set[Channel] = set()
+        self._close_lock = threading.Lock()
+        self._cleanup = ExitStack()
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-Pm", f"{__package__}.worker", *map(str, ends + placement.cores)],
-                env=os.environ | {"PYTHONPATH": path} | dict(placement.environment),
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # Only results go to stdout.
-                pass_fds=ends,
-                start_new_session=True,  # Ctrl-C is for the parent, which cancels in good order.
-            )
+            self._process = self._spawn(placement)
         except BaseException:
-            self._held.close()
+            self._cleanup.close()
             raise
-        finally:
-            far.close()
-            os.close(watched)
         self.pid: int | None = self._process.pid
 
     def start(self) -> StageInfo:
-        with self._watching():
+        with self._noticing_death():
             self._control.send(self._setup)
-            about: StageInfo = unless_error(self._control.receive())
+            info: StageInfo = raise_if_error(self._control.receive())
         self._is_serving = True
-        threading.Thread(target=self._listen, name="omni-pulse", daemon=True).start()
-        return about
+        threading.Thread(target=self._read_heartbeats, name="omni-heartbeat", daemon=True).start()
+        return info
 
     def check(self, request: Request) -> None:
-        with self._call(_anchored(request)) as call:
-            unless_error(call.receive())
+        with self._call(CheckCall(_with_absolute_input(request))) as channel:
+            raise_if_error(channel.receive())
 
     def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
-        task = replace(task, request=_anchored(task.request))
+        task = replace(task, request=_with_absolute_input(task.request))
         failures: list[BaseException] = []
-        with self._call((task, upstream is not None)) as call, ExitStack() as stack:
-            stack.callback(failures.clear)  # Their tracebacks hold this frame, and chunks.
+        with self._call(RunCall(task, upstream is not None)) as channel, ExitStack() as cleanup:
+            cleanup.callback(failures.clear)  # Their tracebacks hold this frame, and chunks.
             if upstream is not None:
-                feeding = call.open(), upstream, failures
-                threading.Thread(target=_feed, args=feeding, name="omni-feed", daemon=True).start()
-            while isinstance(message := call.receive(), Chunk):
+                threads.run_soon(partial(_feed_upstream, channel.open(), upstream, failures))
+            while isinstance(message := channel.receive(), Chunk):
                 try:
                     emit(message)
                 except BaseException as error:
                     failures.append(error)
                 del message  # Its shared memory can then go back.
-                call.send(not failures)
-            unless_error(failures[0] if failures else message)
+                channel.send(not failures)
+            raise_if_error(failures[0] if failures else message)
 
-    def pulse(self) -> int:
-        if self._death:
-            raise StageError(self._death)
-        return self._beats
+    def heartbeat(self) -> Heartbeat:
+        if self._cause_of_death:
+            raise StageError(self._cause_of_death)
+        return self._heartbeat
+
+    def kernel_reports(self) -> list[KernelReport]:
+        with self._call(ReportCall()) as channel:
+            reports: list[KernelReport] = raise_if_error(channel.receive())
+        return reports
 
     def close(self, hung: bool = False) -> None:
-        with self._closing:
-            for channel in (self._control, *self._calls.copy()):
+        with self._close_lock:
+            for channel in (self._control, *self._open_calls.copy()):
                 channel.hang_up()
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_GRACE_SECONDS if self._is_serving and not hung else 0)
+                self._process.wait(_CLOSE_SECONDS if self._is_serving and not hung else 0)
             if self._process.returncode is None:
                 with suppress(ProcessLookupError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
-            self._held.close()  # The lifeline ends any children that it has left.
+            self._cleanup.close()  # Closing the lifeline ends any children that it has left.
 
-    def _listen(self) -> None:
+    def _spawn(self, placement: WorkerPlacement) -> "subprocess.Popen[bytes]":
+        """Starts the worker with a control channel, and a lifeline: a pipe that it dies without."""
+        self._control, workers_control = Channel.pair(self._memory)
+        self._cleanup.enter_context(self._control)
+        workers_lifeline, lifeline = os.pipe()
+        self._cleanup.callback(os.close, lifeline)
+        descriptors = (workers_control.fileno(), workers_lifeline)
+        arguments = map(str, descriptors + placement.cores)
+        python_path = os.pathsep.join(filter(None, sys.path))
         try:
-            with self._watching():
+            return subprocess.Popen(
+                [sys.executable, "-Pm", f"{__package__}.worker", *arguments],
+                env=os.environ | {"PYTHONPATH": python_path} | dict(placement.environment),
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,  # Only results go to stdout.
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C is for the parent, which cancels in good order.
+            )
+        finally:
+            workers_control.close()
+            os.close(workers_lifeline)
+
+    def _read_heartbeats(self) -> None:
+        try:
+            with self._noticing_death():
                 while True:
-                    self._beats = unless_error(self._control.receive())
-                    self._memory.rest()
+                    self._heartbeat = raise_if_error(self._control.receive())
+                    self._memory.release_if_idle()
         except StageError as error:
-            self._death = str(error)
+            self._cause_of_death = str(error)
 
     @contextmanager
-    def _call(self, message: object) -> Iterator[Channel]:
-        with self._watching(), self._control.open() as call, ExitStack() as stack:
-            self._calls.add(call)
-            stack.callback(self._calls.discard, call)
+    def _call(self, call: CheckCall | RunCall | ReportCall) -> Iterator[Channel]:
+        """Sends a call on a new channel, and gives that channel for the replies."""
+        with self._noticing_death(), self._control.open() as channel, ExitStack() as cleanup:
+            self._open_calls.add(channel)
+            cleanup.callback(self._open_calls.discard, channel)
             try:
-                call.send(message)
+                channel.send(call)
             except (PicklingError, TypeError, AttributeError) as error:
                 raise InputError(
                     f"This request cannot be sent to a worker process ({summarize(error)}). Give "
                     "a path or bytes in place of a file, and no function."
                 ) from error
-            yield call
+            yield channel
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _noticing_death(self) -> Iterator[None]:
+        """Turns a closed channel into a `StageError` that says how the worker ended."""
         try:
             yield
         except ClosedError:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-            self._death = f"its process {_ending(self._process.returncode)}"
-            raise StageError(self._death) from None
+                self._process.wait(_EXIT_STATUS_SECONDS)
+            self._cause_of_death = f"its process {_describe_exit(self._process.returncode)}"
+            raise StageError(self._cause_of_death) from None
 
 
-def _anchored(request: Request) -> Request:
-    """The caller may have changed folder since the worker started."""
-    if isinstance(path := request.input, str | Path) and os.path.isfile(path):  # noqa: PTH113
+def _with_absolute_input(request: Request) -> Request:
+    """Makes an input's path absolute. The caller may have changed folder since the worker began."""
+    path = request.input
+    if isinstance(path, str | Path) and os.path.isfile(path):  # noqa: PTH113
         return replace(request, input=type(path)(Path(path).absolute()))
     return request
 
 
-def _feed(feed: Channel, upstream: Iterator[Chunk], failures: list[BaseException]) -> None:
+def _feed_upstream(feed: Channel, upstream: Iterator[Chunk], failures: list[BaseException]) -> None:
+    """Sends each chunk when the worker asks for it. If reading one fails, `failures` says why."""
     with suppress(ClosedError), feed:
-        while True:
+        ending: bool | None = END_OF_UPSTREAM
+        try:
             feed.receive()
-            try:
-                feed.send(next(upstream, None))
-            except ClosedError:
-                return
-            except BaseException as error:
-                failures.append(error.with_traceback(None))
-                feed.send(False)
+            for chunk in upstream:
+                feed.send(chunk)
+                del chunk  # Its shared memory can then go back.
+                feed.receive()
+        except ClosedError:
+            return
+        except BaseException as error:
+            failures.append(error.with_traceback(None))
+            ending = UPSTREAM_FAILED
+        threads.offer_this_thread()
+        feed.send(ending)
 
 
-def unless_error(message: Any) -> Any:
-    if not isinstance(message, BaseException):
-        return message
-    try:
-        raise message
-    finally:
-        del message  # Its traceback holds this frame.
-
-
-def _ending(status: int | None) -> str:
+def _describe_exit(status: int | None) -> str:
     if status is None:
         return "stopped answering"
     if status >= 0:

@@ -1,9 +1,9 @@
-"""A replica of several ranks. Requests go to the first, and the loss of any is the replica's."""
+"""Runs a replica that has several ranks, each in a process of its own."""
 
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,45 +11,58 @@ from functools import partial
 from omni_core.api import Chunk, InputError, Request
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.parallel import RankAssignment
-from omni_core.runtime.executors.base import Emit, Executor, ExecutorTask, StageError, StageInfo
-from omni_core.runtime.supervisor import in_background
-from omni_core.stages.diffusion.lockstep import OUT_OF_STEP
+from omni_core.integrations.explain import KernelReport
+from omni_core.runtime.executors.base import (
+    Emit,
+    Executor,
+    ExecutorTask,
+    Heartbeat,
+    ReplicaLostError,
+    StageError,
+    StageInfo,
+)
+from omni_core.runtime.threads import submit_to_new_thread
 
-_GRACE_SECONDS = 2
+_OTHER_FAILURES_SECONDS = 2
 
 
 class RanksExecutor:
+    """A RanksExecutor sends requests to its first rank. The loss of any rank is the replica's."""
+
     def __init__(
         self,
         config: StageConfig,
-        make: Callable[[StageConfig, int], Executor],
+        make_rank: Callable[[StageConfig, int], Executor],
         host: str | None = None,
     ) -> None:
         """`host` is this machine's address for ranks on others. Without it they meet in a file."""
         self.ranks: list[Executor] = []
-        self._held, self._rounds = ExitStack(), 0
-        self._pulses = [0] * config.parallel.size
-        self._death = ""
+        self._cleanup = ExitStack()
+        self._heartbeat_number = 0
+        self._rank_heartbeat_numbers = [0] * config.parallel.size
+        self._cause_of_death: str | None = None
         try:
-            rendezvous = self._listen(host) if host else self._file()
+            rendezvous = self._tcp_rendezvous(host) if host else self._file_rendezvous()
             for rank in range(config.parallel.size):
-                seat = RankAssignment(rank=rank, rendezvous=rendezvous)
-                self.ranks.append(make(replace(config, seat=seat), rank))
+                assignment = RankAssignment(rank=rank, rendezvous=rendezvous)
+                self.ranks.append(make_rank(replace(config, seat=assignment), rank))
         except BaseException:
             self.close()
             raise
         self.pid = self.ranks[0].pid
 
     def start(self) -> StageInfo:
-        starts = [in_background(rank.start, "omni-start") for rank in self.ranks]
-        first = wait(starts, return_when="FIRST_EXCEPTION").done
-        errors = {own: own.exception() for own in (*first, *wait(starts, _GRACE_SECONDS).done)}
-        # One rank's failure makes the others lose their connections.
-        for own in sorted(errors, key=lambda own: not isinstance(errors[own], InputError)):
+        starts = [submit_to_new_thread(rank.start, "omni-start") for rank in self.ranks]
+        ended_first = wait(starts, return_when=FIRST_EXCEPTION).done
+        ended = [*ended_first, *wait(starts, _OTHER_FAILURES_SECONDS).done]
+        # One rank's failure makes the others lose their connections. So a refusal is the likeliest
+        # cause, and after that whatever came first.
+        ended.sort(key=lambda start: not isinstance(start.exception(), InputError))
+        for start in ended:
             try:
-                own.result()
+                start.result()
             except StageError as error:
-                raise StageError(f"on rank {starts.index(own)}, {error}") from error
+                raise StageError(f"on rank {starts.index(start)}, {error}") from error
         self.pid = self.ranks[0].pid
         return starts[0].result()
 
@@ -59,45 +72,52 @@ class RanksExecutor:
     def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
         try:
             self.ranks[0].run(task, upstream, emit)
-        except StageError as error:
+        except ReplicaLostError as error:
             # A heartbeat would say so too late: this request could not retry, and the next fail.
-            self._death = self._death or "".join(str(error).partition(OUT_OF_STEP)[1:])
+            self._cause_of_death = self._cause_of_death or str(error)
             raise
 
-    def pulse(self) -> int:
-        pulses, deaths = [], []
-        for number, rank in enumerate(self.ranks):
+    def heartbeat(self) -> Heartbeat:
+        """Returns a heartbeat whose number rises once every rank's has."""
+        numbers = []
+        retired_kernels: dict[str, str] = {}
+        deaths = []
+        for rank, executor in enumerate(self.ranks):
             try:
-                pulses.append(rank.pulse())
+                heartbeat = executor.heartbeat()
             except StageError as death:
-                deaths.append(f"on rank {number}, {death}")
-        if deaths or self._death:
-            raise StageError("; ".join(deaths) or self._death)
-        if all(new != old for new, old in zip(pulses, self._pulses, strict=True)):
-            self._pulses, self._rounds = pulses, self._rounds + 1
-        return self._rounds
+                deaths.append(f"on rank {rank}, {death}")
+            else:
+                numbers.append(heartbeat.number)
+                retired_kernels |= heartbeat.retired_kernels
+        if deaths or self._cause_of_death:
+            raise StageError("; ".join(deaths) or self._cause_of_death)
+        if all(new != old for new, old in zip(numbers, self._rank_heartbeat_numbers, strict=True)):
+            self._rank_heartbeat_numbers = numbers
+            self._heartbeat_number += 1
+        return Heartbeat(self._heartbeat_number, retired_kernels)
+
+    def kernel_reports(self) -> list[KernelReport]:
+        return [report for rank in self.ranks for report in rank.kernel_reports()]
 
     def close(self, hung: bool = False) -> None:
-        with self._held.pop_all():  # Together, since one may be waiting for another.
-            wait([in_background(partial(rank.close, hung), "omni-close") for rank in self.ranks])
+        with self._cleanup.pop_all():
+            # They close together, since one may be waiting for another.
+            closers = [partial(rank.close, hung) for rank in self.ranks]
+            wait([submit_to_new_thread(close, "omni-close") for close in closers])
 
-    def _file(self) -> str:
-        folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="omni-ranks-"))
+    def _file_rendezvous(self) -> str:
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="omni-ranks-"))
         return f"file://{folder}/store"
 
-    def _listen(self, host: str) -> str:
+    def _tcp_rendezvous(self, host: str) -> str:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         listener = socket.create_server((host, 0))  # The store itself would take every interface.
         port = listener.getsockname()[1]
-        stores = [
-            TCPStore(
-                host,
-                port,
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-            )
-        ]
-        self._held.callback(stores.clear)
+        store = TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        # The store has no `close`. It ends with its last reference, which this list holds.
+        self._cleanup.callback([store].clear)
         return f"tcp://{host}:{port}"

@@ -1,22 +1,26 @@
-"""Keeps a replica's ranks on the same batch and the same step. Only the first hears requests."""
+"""Keeps a replica's ranks on the same batch and the same step. Only the first gets requests.
+
+The ranks meet after each denoising step, and once more when a batch ends. At a meeting each says
+what state it is in, and how many collective calls it has made.
+"""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 
 from omni_core.api import Chunk, Cores, InputError, Progress, Request
 from omni_core.config.private_log import describe_error
+from omni_core.mesh.outcomes import OutOfStepError
 from omni_core.mesh.rank_group import all_gather
 from omni_core.mesh.serialization import NotDataError, encode
 from omni_core.mesh.world import Mesh
 from omni_core.plugin.errors import summarize
 from omni_core.stages.diffusion.batching import AllLeftError, Batch, BatchMember
-
-OUT_OF_STEP = "it fell out of step with the other ranks"
 
 
 class _State(IntEnum):
@@ -26,98 +30,157 @@ class _State(IntEnum):
     FAILED = 3
 
 
-class _OverError(BaseException):
+class _RankFailure(NamedTuple):
+    is_refusal: bool
+    message: str
+
+
+class _BatchEndedError(BaseException):
     """Unwinds a rank's pipeline. All the ranks know by then that the batch has ended."""
 
 
 class Lockstep:
+    """A Lockstep runs each batch on all ranks, and makes it end on all of them in the same way."""
+
     def __init__(
         self,
         ranks: Mesh,
         serve: Callable[[Batch], None],
         patience: float,
-        recover: Callable[[], object] = bool,
+        recover: Callable[[], object] | None = None,
     ) -> None:
-        """A rank that has failed waits `patience` seconds for the others to learn of it. Then all
-        call `recover`."""
+        """A rank that has failed waits `patience` seconds for the others to learn of it.
+
+        Then all of them call `recover`.
+        """
         self.death: str | None = None
-        """Set once the ranks cannot be brought back into step."""
-        self._ranks, self._serve, self._patience = ranks, serve, timedelta(seconds=patience)
+        """Why the ranks cannot be brought back into step, once that is so."""
+        self._ranks = ranks
+        self._serve = serve
+        self._patience = timedelta(seconds=patience)
         self._recover = recover
+        self._states: list[_State] = []
+        """Each rank's state at this batch's latest meeting."""
 
     def follow(self) -> None:
+        """Runs whatever the first rank runs. Every other rank spends its life here."""
         while not self.death:
-            with torch.no_grad(), suppress(BaseException):  # The first rank reports it.
+            with torch.no_grad(), suppress(BaseException):  # The first rank reports any error.
                 self.serve(None)
 
     def serve(self, batch: Batch | None) -> None:
-        """The first rank gives the batch, and the others wait for it."""
+        """Runs one batch. The first rank gives the batch, and the others wait to be sent it."""
         if self.death:
-            raise RuntimeError(self.death)
-        for member in batch.members if batch else ():
-            _check_sendable(member.request)  # Before any other rank is involved.
-        control, failure = self._ranks.control, None
-        states: list[_State] = []
-
-        def step(is_cancelled: bool) -> None:
-            try:
-                states[:] = self._meet(_State.CANCELLED if is_cancelled else _State.STEPPING)
-            except Exception as error:
-                self._die(error)
-                raise _OverError from None
-            if any(states) or self.death:
-                raise _OverError
-
+            raise OutOfStepError(self.death)
+        if batch is not None:
+            for member in batch.members:
+                _check_sendable(member.request)  # Before any other rank is involved.
+        self._states = []
+        failure = None
         try:
-            requests = control.told_by(0, [own.request for own in batch.members] if batch else [])
-            batch = batch or Batch(
-                [BatchMember(own, _unheard, None, 1) for own in requests], Cores()
-            )
-            self._serve(_InStep(batch, step))
-        except _OverError:
+            self._serve(_SynchronizedBatch(self._share(batch), self._meet_after_step))
+        except _BatchEndedError:
             pass
         except BaseException as error:
             failure = error
-            for own in filter(None, (error, error.__cause__)):  # A retry may need their memory.
-                traceback.clear_frames(own.__traceback__)
+            _free_tensors_of(error)  # A retry may need their memory.
+        self._conclude(failure)
+
+    def _share(self, batch: Batch | None) -> Batch:
+        """Sends the first rank's requests to the others, which discard their own output."""
+        if batch is not None:
+            self._ranks.control.told_by(0, [member.request for member in batch.members])
+            return batch
+        requests: list[Request] = self._ranks.control.told_by(0, [])
+        return Batch([BatchMember(request, _discard, None, 1) for request in requests], Cores())
+
+    def _meet_after_step(self, is_cancelled: bool) -> None:
         try:
-            if not (any(states) or self.death):
-                states = self._meet(_State.FAILED if failure else _State.DONE)
-            told = (isinstance(failure, InputError), summarize(failure)) if failure else None
-            failures = control.each(told) if _State.FAILED in states else []
+            self._meet(_State.CANCELLED if is_cancelled else _State.STEPPING)
+        except Exception as error:
+            self._die(error)
+            raise _BatchEndedError from None
+        if self._all_know_it_has_ended():
+            raise _BatchEndedError
+
+    def _all_know_it_has_ended(self) -> bool:
+        return bool(self.death) or any(state is not _State.STEPPING for state in self._states)
+
+    def _conclude(self, failure: BaseException | None) -> None:
+        """Agrees with the other ranks on how the batch ended, and raises unless it succeeded."""
+        try:
+            if not self._all_know_it_has_ended():
+                self._meet(_State.FAILED if failure else _State.DONE)
+            if _State.FAILED in self._states:
+                failure = self._exchange_failures(failure)
         except Exception as error:
             self._die(failure or error)
-            raise RuntimeError(self.death) from failure
-        for rank, (is_refusal, message) in ((n, own) for n, own in enumerate(failures) if own):
-            kind = InputError if is_refusal else RuntimeError
-            failure = failure or kind(f"On rank {rank}: {message}")
+            raise OutOfStepError(self.death) from failure
         if self.death:
-            if failure:  # It says more than the counts do.
+            if failure:  # It says more than the counts of calls do.
                 self._die(failure)
-            raise RuntimeError(self.death) from failure
+            raise OutOfStepError(self.death) from failure
         if failure:
-            self._recover()
+            if self._recover is not None:
+                self._recover()
             raise failure
-        if _State.CANCELLED in states:
+        if _State.CANCELLED in self._states:
             raise AllLeftError
-        if _State.STEPPING in states:
+        if _State.STEPPING in self._states:
             raise RuntimeError("The ranks took different numbers of steps.")
 
-    def _die(self, cause: BaseException) -> None:
-        self.death = f"{OUT_OF_STEP} ({describe_error(cause)})"
+    def _exchange_failures(self, failure: BaseException | None) -> BaseException | None:
+        """Returns this rank's failure, or else that of the first rank that has one."""
+        report = (
+            _RankFailure(isinstance(failure, InputError), summarize(failure)) if failure else None
+        )
+        reports: Sequence[_RankFailure | None] = self._ranks.control.each(report)
+        if failure:
+            return failure
+        for rank, report in enumerate(reports):
+            if report is not None:
+                error_class = InputError if report.is_refusal else RuntimeError
+                return error_class(f"On rank {rank}: {report.message}")
+        return None
 
-    def _meet(self, state: _State) -> list[_State]:
-        control, teams = self._ranks.control, self._ranks.teams
-        own = torch.tensor([[state, *(team.calls for team in teams)]])
-        found = own.new_empty(control.size, own.shape[1])
+    def _die(self, cause: BaseException) -> None:
+        self.death = f"it fell out of step with the other ranks ({describe_error(cause)})"
+
+    def _meet(self, state: _State) -> None:
+        groups = self._ranks.teams
+        row = torch.tensor([[state, *(group.calls for group in groups)]])
+        rows = row.new_empty(self._ranks.control.size, row.shape[1])
         # The others may be inside a collective that this rank will never make. So meetings alone
         # use the default group, where that one cannot be taken for this.
-        work = all_gather(found, own, async_op=True)
-        work.wait(self._patience) if state is _State.FAILED else work.wait()
-        for column, team in enumerate(teams, 1):
-            if (found[list(team.members), column] != team.calls).any():
+        meeting = all_gather(rows, row, async_op=True)
+        if state is _State.FAILED:
+            meeting.wait(self._patience)
+        else:
+            meeting.wait()
+        for column, group in enumerate(groups, start=1):
+            if (rows[list(group.members), column] != group.calls).any():
                 self._die(RuntimeError("they made different collective calls"))
-        return [_State(value) for value in found[:, 0].tolist()]
+        self._states = [_State(value) for value in rows[:, 0].tolist()]
+
+
+class _SynchronizedBatch(Batch):
+    """Makes the ranks meet once a step. How often they report the same step may differ."""
+
+    def __init__(self, batch: Batch, meet: Callable[[bool], None]) -> None:
+        self.members = batch.members
+        self._batch = batch
+        self._meet = meet
+        self._latest_progress: Progress | None = None
+        self._is_cancelled = False
+
+    def send(self, chunk: Chunk, to: BatchMember | None = None) -> None:
+        try:
+            self._batch.send(chunk, to)
+        except AllLeftError:
+            self._is_cancelled = True
+        if isinstance(chunk, Progress) and chunk != self._latest_progress:
+            self._latest_progress = chunk
+            self._meet(self._is_cancelled)
 
 
 def _check_sendable(request: Request) -> None:
@@ -130,23 +193,12 @@ def _check_sendable(request: Request) -> None:
         ) from None
 
 
-def _unheard(chunk: Chunk) -> None:
+def _free_tensors_of(error: BaseException) -> None:
+    """Drops the local variables that an error's traceback keeps alive."""
+    traceback.clear_frames(error.__traceback__)
+    if error.__cause__ is not None:
+        traceback.clear_frames(error.__cause__.__traceback__)
+
+
+def _discard(chunk: Chunk) -> None:
     pass
-
-
-class _InStep(Batch):
-    """The ranks meet once a step. How often they pause while decoding may differ."""
-
-    def __init__(self, batch: Batch, step: Callable[[bool], None]) -> None:
-        self.members, self._batch, self._step = batch.members, batch, step
-        self._latest: Chunk | None = None
-        self._is_cancelled = False
-
-    def send(self, chunk: Chunk, to: BatchMember | None = None) -> None:
-        try:
-            self._batch.send(chunk, to)
-        except AllLeftError:
-            self._is_cancelled = True
-        if isinstance(chunk, Progress) and chunk != self._latest:
-            self._latest = chunk
-            self._step(self._is_cancelled)

@@ -1,1 +1,1 @@
-"""Replicas as Ray actors. Only `connection` and `layout` can be imported without Ray."""
+"""Runs replicas as Ray actors. Only `connection`, `layout` and `attachments` import without Ray."""

@@ -1,4 +1,4 @@
-"""What a Ray actor does: hosts one replica, and runs each request on a thread.
+"""Hosts one replica in a Ray actor, and runs each request on a thread.
 
 A request's first call starts it, and that and each later one return whatever it has made since.
 So a short request costs one round trip, and a fast stage's chunks travel together.
@@ -10,202 +10,260 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import ray
 
 from omni_core.api import Chunk, Cores, OmniError
 from omni_core.api.cores import release_thread_pool
 from omni_core.config import private_log
-from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
-from omni_core.runtime.executors.base import CancelledError, StageError, StageInfo
-from omni_core.runtime.executors.cluster.attachments import detached
-from omni_core.runtime.executors.cluster.nodes import Origin
-from omni_core.runtime.executors.cluster.wire import ObjectStore, Packed, pack, unpack
-from omni_core.runtime.executors.local import LocalExecutor
+from omni_core.runtime import threads
+from omni_core.runtime.executors.base import CancelledError, Heartbeat, StageError, StageInfo
+from omni_core.runtime.executors.cluster.attachments import with_attachments_saved
+from omni_core.runtime.executors.cluster.nodes import DriverContext
+from omni_core.runtime.executors.cluster.wire import ObjectStoreConnector, Packed, pack, unpack
+from omni_core.runtime.executors.local import LocalExecutor, ReplicaSetup
 from omni_core.runtime.executors.serving import portable
 
-_LOOK_SECONDS = 0.5
+T = TypeVar("T")
 
-Reply = tuple[list[Packed], bool, bool | OmniError]
-"""Chunks; whether the stage has begun to read; and True, or an error, once it has ended."""
+_HEALTH_POLL_SECONDS = 0.5
+_MAX_UNSENT_WARNINGS = 100
+_END_OF_UPSTREAM = None
+_STOPPED = False
 
 
-class _Flow:
-    """One request, between its thread and the event loop."""
+class ActorReply(NamedTuple):
+    """An ActorReply holds what has happened to a request since the last one."""
 
-    def __init__(self, window: int) -> None:
+    chunks: list[Packed]
+    began_reading: bool
+    """Whether the stage has just begun to read its upstream, which the driver must now feed."""
+    has_ended: bool
+    error: OmniError | None
+
+
+class _ActorRequest:
+    """Passes one request's chunks between its thread and the actor's event loop."""
+
+    def __init__(self, max_unread_chunks: int) -> None:
         self.inbox: SimpleQueue[Packed | bool | None] = SimpleQueue()
-        self.asks: asyncio.Queue[bool] = asyncio.Queue()
-        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
-        self._window, self._changed = window, threading.Condition()
-        self._made: list[Packed] = []
-        self._on_the_way, self._is_stopped, self._reads = 0, False, False
-        self._end: bool | OmniError = False
+        """It holds the next upstream chunk, or `_END_OF_UPSTREAM`, or `_STOPPED`."""
+        self.wants_next: asyncio.Queue[bool] = asyncio.Queue()
+        """It gets True when the stage asks for another chunk, and False when it has ended."""
+        self._loop = asyncio.get_running_loop()
+        self._has_news = asyncio.Event()
+        self._changed = threading.Condition()
+        self._max_unread_chunks = max_unread_chunks
+        self._unsent: list[Packed] = []
+        self._chunks_in_transit = 0
+        self._is_stopped = False
+        self._began_reading = False
+        self._has_ended = False
+        self._error: OmniError | None = None
 
     def emit(self, chunk: Chunk) -> None:
-        packed = None if type(chunk) is Chunk or self._is_stopped else pack(chunk)
+        if self._is_stopped:
+            raise CancelledError
+        if type(chunk) is Chunk:
+            return
+        packed = pack(chunk)
         with self._changed:
-            while packed and not self._is_stopped and self._is_full():
-                self._changed.wait()
+            self._changed.wait_for(lambda: self._is_stopped or self._has_room())
             if self._is_stopped:
                 raise CancelledError
-            if packed:
-                self._made.append(packed)
-                self._announce()
+            self._unsent.append(packed)
+            self._announce()
 
     def upstream(self) -> Iterator[Chunk]:
-        """Each chunk is asked for, so the driver knows whether the stage waits or works."""
-        self._reads = True
+        """Yields the input. Each chunk is asked for, so the driver knows when the stage waits."""
+        self._began_reading = True
         self._announce()
-        while (packed := self.inbox.get()) is not None:
-            if packed is False:
+        while (packed := self.inbox.get()) is not _END_OF_UPSTREAM:
+            if packed is _STOPPED:
                 raise CancelledError
             yield unpack(packed)
-            self._loop.call_soon_threadsafe(self.asks.put_nowait, True)
+            self._loop.call_soon_threadsafe(self.wants_next.put_nowait, True)
 
-    def end(self, outcome: bool | OmniError) -> None:
-        self._end = outcome
+    def end(self, error: OmniError | None) -> None:
+        with self._changed:
+            self._error = error
+            self._has_ended = True
         self._announce()
 
     def stop(self) -> None:
         with self._changed:
             self._is_stopped = True
-            self._made.clear()
+            self._unsent.clear()
             self._changed.notify_all()
-        self.inbox.put(False)
+        self.inbox.put(_STOPPED)
 
-    async def reply(self) -> Reply:
-        """Asking says that the last reply has been passed on, which is the back-pressure."""
+    async def next_reply(self) -> ActorReply:
+        """Waits for news. Asking says that the last reply was passed on, which makes room."""
         with self._changed:
-            self._on_the_way = 0
+            self._chunks_in_transit = 0
             self._changed.notify_all()
-        while not (self._made or self._reads or self._end):
-            await self._news.wait()
-            self._news.clear()
+        while not (self._unsent or self._began_reading or self._has_ended):
+            await self._has_news.wait()
+            self._has_news.clear()
         with self._changed:
-            if reads := self._reads:
-                self._reads = False
-            made, self._made, self._on_the_way = self._made, [], len(self._made)
-            return made, reads, self._end
+            reply = ActorReply(self._unsent, self._began_reading, self._has_ended, self._error)
+            if reply.began_reading:
+                self._began_reading = False
+            self._chunks_in_transit = len(self._unsent)
+            self._unsent = []
+        return reply
 
-    def _is_full(self) -> bool:
-        return len(self._made) + self._on_the_way >= self._window
+    def _has_room(self) -> bool:
+        return len(self._unsent) + self._chunks_in_transit < self._max_unread_chunks
 
     def _announce(self) -> None:
-        self._loop.call_soon_threadsafe(self._news.set)
+        self._loop.call_soon_threadsafe(self._has_news.set)
 
 
-class _Warnings(QueueHandler):
+class _WarningCollector(QueueHandler):
+    """Keeps the latest log records, in a form that can be sent to the driver."""
+
+    def __init__(self) -> None:
+        super().__init__(SimpleQueue())
+        self.records: deque[logging.LogRecord] = deque(maxlen=_MAX_UNSENT_WARNINGS)
+
     def enqueue(self, record: logging.LogRecord) -> None:
-        self.queue.append(record)  # type: ignore[attr-defined]
+        self.records.append(record)
+
+    def take_all(self) -> list[logging.LogRecord]:
+        return [self.records.popleft() for _ in range(len(self.records))]
 
 
 class ReplicaActor:
-    """Errors are returned, since Ray would wrap those that are raised."""
+    """A ReplicaActor is the actor's side of a `RayExecutor`.
 
-    def __init__(self, origin: Origin, environment: Mapping[str, str]) -> None:
-        origin.adopt()
-        os.environ.update(environment)  # Ray has expanded any $NAME in them.
-        self._flows: dict[int, _Flow] = {}
-        self._warnings: deque[logging.LogRecord] = deque(maxlen=100)
-        logging.getLogger("omni_core").addHandler(_Warnings(self._warnings))  # type: ignore[arg-type]
+    Its methods return their errors, since Ray would wrap any that they raised.
+    """
 
-    async def whereabouts(self) -> tuple[str, int]:
+    def __init__(self, driver: DriverContext, environment: Mapping[str, str]) -> None:
+        driver.adopt()
+        os.environ.update(environment)  # Set again, since Ray has expanded any $NAME in them.
+        self._requests: dict[int, _ActorRequest] = {}
+        self._warnings = _WarningCollector()
+        logging.getLogger("omni_core").addHandler(self._warnings)
+
+    async def node_and_pid(self) -> tuple[str, int]:
+        """Returns where it runs."""
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
-    async def start(
-        self,
-        config: StageConfig,
-        readers: Mapping[int, ConnectorConfig],
-        platform: str,
-        expected_request: Packed,
-    ) -> StageInfo | OmniError:
-        def load() -> StageInfo | OmniError:
+    async def start(self, setup: ReplicaSetup, expected_request: Packed) -> StageInfo | OmniError:
+        """Loads the stage. The expected request comes packed, and not in `setup`."""
+
+        def load() -> StageInfo:
+            expected = unpack(expected_request)
             try:
-                expected = unpack(expected_request)
-                self._window = config.supervision.max_queued_chunks
-                with detached(expected) if expected else nullcontext() as own:
-                    store = ObjectStore()
-                    self._local = LocalExecutor(config, readers, platform, Cores(), own, store)
-                    about = self._local.start()
-                private_log.start_if_requested()
-                return about
-            except BaseException as error:
-                return portable(error)
+                with with_attachments_saved(expected) if expected else nullcontext() as request:
+                    local_setup = setup._replace(expected_request=request)
+                    self._executor = LocalExecutor(local_setup, Cores(), ObjectStoreConnector())
+                    info = self._executor.start()
             finally:
                 release_thread_pool()
+            private_log.start_if_requested()
+            return info
 
-        return await asyncio.to_thread(load)
+        self._max_unread_chunks = setup.config.supervision.max_queued_chunks
+        return await asyncio.to_thread(_result_or_error, load)
 
-    async def pulse(self, after: float) -> tuple[int | OmniError, list[logging.LogRecord]]:
-        """It answers early if it has a warning, or its stage has died."""
+    async def heartbeat(
+        self, delay: float
+    ) -> tuple[Heartbeat | OmniError, list[logging.LogRecord]]:
+        """Answers after `delay` seconds, or sooner if it has a warning or its stage has died."""
+        polls = math.ceil(delay / _HEALTH_POLL_SECONDS)
         try:
-            for _ in range(looks := math.ceil(after / _LOOK_SECONDS)):
-                if self._warnings:
+            for _ in range(polls):
+                if self._warnings.records:
                     break
-                self._local.pulse()
-                await asyncio.sleep(after / looks)
-            return self._local.pulse(), self._new_warnings()
+                self._executor.heartbeat()
+                await asyncio.sleep(delay / polls)
+            return self._executor.heartbeat(), self._warnings.take_all()
         except StageError as error:
-            return error, self._new_warnings()
+            return error, self._warnings.take_all()
 
-    async def check(self, request: Packed) -> OmniError | None:
-        def check() -> OmniError | None:
-            try:
-                with detached(unpack(request)) as own:
-                    self._local.check(own)
-            except BaseException as error:
-                return portable(error)
-            return None
+    async def check(self, packed_request: Packed) -> OmniError | None:
+        """Has the stage check a request."""
 
-        return await asyncio.to_thread(check)
+        def check() -> None:
+            with with_attachments_saved(unpack(packed_request)) as request:
+                self._executor.check(request)
 
-    async def run(self, number: int, task: Packed, given: list[Packed] | bool) -> Reply:
-        """`given` is all of its upstream, or else whether one will be fed."""
-        self._flows[number] = flow = _Flow(self._window)
-        threading.Thread(target=self._work, args=(flow, task, given), daemon=True).start()
-        return await self.more(number)
+        return await _on_thread(check)
 
-    async def more(self, number: int) -> Reply:
-        if (reply := await self._flows[number].reply())[2]:
-            self._flows.pop(number).asks.put_nowait(False)
+    async def kernel_reports(self) -> Packed | OmniError:
+        """Returns what `explain` shows about this rank."""
+        return await _on_thread(lambda: pack(self._executor.kernel_reports()))
+
+    async def run(self, number: int, task: Packed, upstream: list[Packed] | bool) -> ActorReply:
+        """Starts a request. `upstream` is all of its input, or else whether that will be fed."""
+        request = self._requests[number] = _ActorRequest(self._max_unread_chunks)
+        threads.run_soon(partial(self._serve, request, task, upstream))
+        return await self.next_reply(number)
+
+    async def next_reply(self, number: int) -> ActorReply:
+        """Waits until a request has news, and returns that."""
+        reply = await self._requests[number].next_reply()
+        if reply.has_ended:
+            self._requests.pop(number).wants_next.put_nowait(False)
         return reply
 
     async def feed(self, number: int, chunk: Packed | None) -> bool:
-        """Returns when the stage asks for the next, or else False when it has ended."""
-        if flow := self._flows.get(number):
-            flow.inbox.put(chunk)
-        return flow is not None and chunk is not None and await flow.asks.get()
+        """Gives a request an upstream chunk, or None for the end, and returns if it wants more."""
+        request = self._requests.get(number)
+        if request is None:
+            return False
+        request.inbox.put(chunk)
+        if chunk is _END_OF_UPSTREAM:
+            return False
+        return await request.wants_next.get()
 
     async def stop(self, number: int) -> None:
-        if flow := self._flows.get(number):
-            flow.stop()
+        """Cancels a request, unless it has ended."""
+        if request := self._requests.get(number):
+            request.stop()
 
     async def close(self) -> list[logging.LogRecord]:
-        """Gives the warnings that no pulse has taken."""
-        warnings = self._new_warnings()
-        for flow in self._flows.values():
-            flow.stop()
-        await asyncio.to_thread(self._local.close)
+        """Releases the stage, and returns the warnings that no heartbeat has taken."""
+        warnings = self._warnings.take_all()
+        for request in self._requests.values():
+            request.stop()
+        await asyncio.to_thread(self._executor.close)
         return warnings
 
-    def _new_warnings(self) -> list[logging.LogRecord]:
-        return [self._warnings.popleft() for _ in range(len(self._warnings))]
+    def _serve(
+        self, request: _ActorRequest, packed_task: Packed, packed_upstream: list[Packed] | bool
+    ) -> None:
+        def run() -> None:
+            task = unpack(packed_task)
+            upstream: Iterator[Chunk] | None = None
+            if isinstance(packed_upstream, list):
+                upstream = map(unpack, packed_upstream)
+            elif packed_upstream:
+                upstream = request.upstream()
+            with with_attachments_saved(task.request) as local_request:
+                self._executor.run(replace(task, request=local_request), upstream, request.emit)
 
-    def _work(self, flow: _Flow, packed: Packed, given: Any) -> None:
-        try:
-            task = unpack(packed)
-            fed = flow.upstream() if given else None
-            upstream = map(unpack, given) if isinstance(given, list) else fed
-            with detached(task.request) as request:
-                self._local.run(replace(task, request=request), upstream, flow.emit)
-        except BaseException as error:
-            flow.end(portable(error))
-        else:
-            flow.end(True)
+        error = _result_or_error(run)
+        threads.offer_this_thread()
+        request.end(error)
+
+
+async def _on_thread(work: Callable[[], T]) -> T | OmniError:
+    return await asyncio.wrap_future(threads.submit(partial(_result_or_error, work)))
+
+
+def _result_or_error(work: Callable[[], T]) -> T | OmniError:
+    try:
+        return work()
+    except BaseException as error:
+        return portable(error)

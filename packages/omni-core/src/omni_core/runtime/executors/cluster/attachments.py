@@ -15,70 +15,80 @@ from omni_core.api import InputError, Request
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.mesh.serialization import CarriedFile
 
-_PREFIX = "omni-input-"
-
 
 @dataclass(frozen=True)
 class _Attachment:
-    given: Any
+    path: Any
+    """As the caller wrote it. A string stays a string, and is carried on to any other ranks."""
     content: Any
 
 
-def attached(request: Request, stage: StageConfig, is_near: bool) -> Request:
-    """A lone actor on the driver's own node needs only whole paths."""
-    defaults, is_alone = stage.values.get("default_sampling_params") or {}, stage.parallel.size == 1
+def with_files_attached(request: Request, stage: StageConfig, is_on_this_node: bool) -> Request:
+    """Returns the request with the content of each file that it names, in place of the path.
+
+    A lone actor on the driver's own node can read the files itself, so it gets absolute paths.
+    """
+    defaults = stage.values.get("default_sampling_params") or {}
+    has_one_rank = stage.parallel.size == 1
 
     def attach(value: object) -> object:
         if not isinstance(value, str | os.PathLike):
             return value
-        if not os.path.isfile(path := os.path.expanduser(value)):  # noqa: PTH111, PTH113
+        path = os.path.expanduser(value)  # noqa: PTH111
+        if not os.path.isfile(path):  # noqa: PTH113
             return value
-        if is_near and is_alone:
-            whole = Path(path).absolute()
-            return str(whole) if isinstance(value, str) else whole
+        if is_on_this_node and has_one_rank:
+            absolute = Path(path).absolute()
+            return str(absolute) if isinstance(value, str) else absolute
         try:
             content = np.frombuffer(Path(path).read_bytes(), np.uint8)
         except OSError as error:
             raise InputError(f"Could not read {path} ({error.strerror}). Check it.") from error
-        return _Attachment(value if is_alone else os.fspath(value), content)
+        return _Attachment(value if has_one_rank else os.fspath(value), content)
 
-    def if_file(name: str, value: object) -> object:
-        """Any other option's text may only happen to be a file's name."""
+    def attach_option(name: str, value: object) -> object:
         if isinstance(value, str):
+            # Any other option's text may only happen to be a file's name.
             is_media = name == "references" or name.endswith(("_image", "_audio"))
             return attach(value) if is_media and value != defaults.get(name) else value
         return value if name == "lora" else attach(value)
 
-    options = {name: _each(own, partial(if_file, name)) for name, own in request.options.items()}
-    return replace(request, input=_each(request.input, attach), options=options)
+    options = {
+        name: _map_leaves(value, partial(attach_option, name))
+        for name, value in request.options.items()
+    }
+    return replace(request, input=_map_leaves(request.input, attach), options=options)
 
 
 @contextmanager
-def detached(request: Request) -> Iterator[Request]:
-    """With each attachment in a file of its name, for as long as the request runs."""
-    names: dict[str, str] = {}
-    with ExitStack() as held:
+def with_attachments_saved(request: Request) -> Iterator[Request]:
+    """Gives the request with each attachment in a temporary file that has its original name."""
+    original_paths: dict[str, str] = {}
+    with ExitStack() as cleanup:
 
-        def detach(value: object) -> object:
+        def save(value: object) -> object:
             if not isinstance(value, _Attachment):
                 return value
-            folder = held.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX))
-            (path := Path(folder, Path(value.given).name)).write_bytes(value.content)
-            names[str(path)] = os.fspath(value.given)
-            return CarriedFile(path) if isinstance(value.given, str) else path
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="omni-input-"))
+            path = Path(folder, Path(value.path).name)
+            path.write_bytes(value.content)
+            original_paths[str(path)] = os.fspath(value.path)
+            return CarriedFile(path) if isinstance(value.path, str) else path
 
-        options = _each(request.options, detach)
+        options = _map_leaves(request.options, save)
         try:
-            yield replace(request, input=_each(request.input, detach), options=options)
+            yield replace(request, input=_map_leaves(request.input, save), options=options)
         except InputError as error:
-            for path, given in names.items():
-                error.args = (str(error).replace(path, given),)
+            # The caller knows the files only by the paths that they gave.
+            for temporary, original in original_paths.items():
+                error.args = (str(error).replace(temporary, original),)
             raise
 
 
-def _each(value: Any, change: Callable[[object], object]) -> Any:
+def _map_leaves(value: Any, change: Callable[[object], object]) -> Any:
+    """Returns a copy of nested lists, tuples and mappings, with `change` applied to the rest."""
     if type(value) in (list, tuple):
-        return type(value)(_each(own, change) for own in value)
+        return type(value)(_map_leaves(item, change) for item in value)
     if isinstance(value, Mapping):
-        return {name: _each(own, change) for name, own in value.items()}
+        return {name: _map_leaves(item, change) for name, item in value.items()}
     return change(value)

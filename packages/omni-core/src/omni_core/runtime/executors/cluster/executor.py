@@ -1,224 +1,269 @@
-"""A replica in a Ray actor, as the driver sees it."""
+"""Starts a replica in a Ray actor, and makes calls to it. `actor` is the other side."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
 import ray
 
 from omni_core.api import Chunk, InputError, OmniError, Request
-from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
+from omni_core.integrations.explain import KernelReport
 from omni_core.mesh.serialization import NotDataError
-from omni_core.runtime.executors.base import Emit, ExecutorTask, StageError, StageInfo
+from omni_core.runtime import threads
+from omni_core.runtime.executors.base import (
+    Emit,
+    ExecutorTask,
+    Heartbeat,
+    StageError,
+    StageInfo,
+    raise_if_error,
+)
 from omni_core.runtime.executors.cluster.actor import ReplicaActor
-from omni_core.runtime.executors.cluster.attachments import attached
-from omni_core.runtime.executors.cluster.connection import DisconnectedError, calling, fetch
+from omni_core.runtime.executors.cluster.attachments import with_files_attached
+from omni_core.runtime.executors.cluster.connection import (
+    DisconnectedError,
+    WhileWaiting,
+    calling_ray,
+    fetch,
+)
 from omni_core.runtime.executors.cluster.nodes import live_nodes
 from omni_core.runtime.executors.cluster.reservation import ActorPlacement
 from omni_core.runtime.executors.cluster.wire import Packed, pack, unpack
-from omni_core.runtime.executors.process import unless_error
-from omni_core.runtime.supervisor import in_background
+from omni_core.runtime.executors.local import ReplicaSetup
 
-_GRACE_SECONDS = 5
-_BEAT_SECONDS = 5  # An actor answers sooner if it has news, and Ray if it has died.
-_LOOK_SECONDS = 1
-_MAX_CALLS = 100_000  # The pool is what bounds them.
-_OPTIONS: Any = {"max_concurrency": _MAX_CALLS, "enable_task_events": False}
-_ACTOR: Any = ray.remote(**_OPTIONS)(ReplicaActor)
+_CLOSE_SECONDS = 5
+_HEARTBEAT_SECONDS = 5  # An actor answers sooner if it has news, and Ray does if it has died.
+_HEARTBEATS_PER_TIMEOUT = 4
+_NODE_POLL_SECONDS = 1
+_LONGEST_CAUSE = 200
+_MAX_CALLS = 100_000  # The stage's pool is what really bounds them.
+_ACTOR_OPTIONS: Any = {"max_concurrency": _MAX_CALLS, "enable_task_events": False}
+_ACTOR_CLASS: Any = ray.remote(**_ACTOR_OPTIONS)(ReplicaActor)
 
 
 class RayExecutor:
+    """A RayExecutor is the driver's handle on a replica, or one rank of it, in an actor."""
+
     def __init__(
-        self,
-        config: StageConfig,
-        readers: Mapping[int, ConnectorConfig],
-        platform: str,
-        find_berth: Callable[[Callable[[], None]], ActorPlacement],
-        expected: Request | None = None,
+        self, setup: ReplicaSetup, find_placement: Callable[[WhileWaiting], ActorPlacement]
     ) -> None:
+        """The actor is created in the background, and imports its libraries while others start."""
         self.pid: int | None = None
         self.node: dict[str, str] | None = None
-        self._config = config
-        self._setup = config, readers, platform, expected
+        self._setup = setup
         self._actor: Any = None
-        self._about: StageInfo | None = None
-        self._death: str | None = None
-        self._beats, self._numbers, self._lock = 0, count(), threading.Lock()
-        self._placed = in_background(lambda: self._place(find_berth), "omni-place")
+        self._info: StageInfo | None = None
+        self._cause_of_death: str | None = None
+        self._heartbeat = Heartbeat()
+        self._request_numbers = count()
+        self._lock = threading.Lock()
+        create_actor = partial(self._create_actor, find_placement)
+        self._created = threads.submit_to_new_thread(create_actor, "omni-place")
 
     def start(self) -> StageInfo:
-        self._placed.result()
-        *setup, expected = self._setup
-        with self._watching():
-            packed = _sendable(expected and self._attached(expected))
-            about: StageInfo = unless_error(self._ask("start", *setup, packed))
-        self._about = about
-        threading.Thread(target=self._listen, name="omni-pulse", daemon=True).start()
-        return about
+        self._created.result()
+        expected = self._setup.expected_request
+        with self._noticing_death():
+            packed = _pack_request(None if expected is None else self._with_files(expected))
+            setup = self._setup._replace(expected_request=None)
+            info: StageInfo = raise_if_error(self._ask("start", setup, packed))
+        self._info = info
+        threading.Thread(target=self._read_heartbeats, name="omni-heartbeat", daemon=True).start()
+        return info
 
     def check(self, request: Request) -> None:
-        with self._watching():
-            unless_error(self._ask("check", _sendable(self._attached(request))))
+        with self._noticing_death():
+            raise_if_error(self._ask("check", _pack_request(self._with_files(request))))
 
     def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
-        number, failures = next(self._numbers), list[BaseException]()
+        number = next(self._request_numbers)
+        failures: list[BaseException] = []
 
-        def meanwhile() -> None:
-            """A request is cancelled without waiting for its next chunk."""
-            self._check_alive()
-            attempt(Chunk())
-            if failures:  # Each time, since calls may overtake each other.
-                self._send("stop", number)
-
-        def attempt(packed: Packed | Chunk) -> None:
+        def pass_on(packed: Packed | Chunk) -> None:
+            if failures:
+                return
             try:
-                if not failures:
-                    emit(unpack(packed, self._check_alive))
+                emit(unpack(packed, self._check_alive))
             except BaseException as error:
                 failures.append(error.with_traceback(None))  # Its frames hold stored chunks.
                 self._send("stop", number)
 
+        def notice_cancellation() -> None:
+            self._check_alive()
+            pass_on(Chunk())  # A cancelled request need not wait for its next chunk.
+            if failures:  # It is sent each time, since calls may overtake each other.
+                self._send("stop", number)
+
         try:
-            with self._watching():
-                answer, end = self._begin(number, task, upstream), False
-                while not end:
-                    made, reads, end = fetch(answer, meanwhile)
-                    answer = None
-                    if reads:
-                        feeding = number, upstream, failures
-                        threading.Thread(
-                            target=self._feed, args=feeding, name="omni-feed", daemon=True
-                        ).start()
-                    while made:
-                        attempt(made.pop(0))
-                    answer = None if end else self._send("more", number)
-                if isinstance(end, StageError) and not failures:
-                    self._take_pulse(0)  # If it has lost a rank or its engine, this is retried.
-            unless_error(failures[0] if failures else end)
+            with self._noticing_death():
+                # No reference to a reply is kept, since it would keep the reply's stored chunks.
+                reply = fetch(self._begin(number, task, upstream), notice_cancellation)
+                while True:
+                    if reply.began_reading:
+                        assert upstream is not None
+                        threads.run_soon(partial(self._feed, number, upstream, failures))
+                    while reply.chunks:
+                        pass_on(reply.chunks.pop(0))
+                    if reply.has_ended:
+                        break
+                    reply = fetch(self._send("next_reply", number), notice_cancellation)
+                if isinstance(reply.error, StageError) and not failures:
+                    self._fetch_heartbeat(
+                        0
+                    )  # If it has lost a rank or its engine, this is retried.
+            raise_if_error(failures[0] if failures else reply.error)
         finally:
-            answer = made = upstream = feeding = None  # type: ignore[assignment]
+            # An error's traceback keeps this frame, which must then keep no stored chunk.
+            reply = upstream = None
             failures.clear()
 
-    def pulse(self) -> int:
+    def heartbeat(self) -> Heartbeat:
         self._check_alive()
-        return self._beats
+        return self._heartbeat
+
+    def kernel_reports(self) -> list[KernelReport]:
+        with self._noticing_death():
+            packed = raise_if_error(self._ask("kernel_reports"))
+            reports: list[KernelReport] = unpack(packed, self._check_alive)
+        return reports
 
     def close(self, hung: bool = False) -> None:
         with self._lock, suppress(DisconnectedError, ray.exceptions.RayError):
-            is_well = self._about is not None and not (hung or self._death)
-            self._death = self._death or "it has been closed"
-            actor, self._actor = self._actor, None
-            if actor is not None:
-                with calling:
-                    if is_well:
-                        with suppress(ray.exceptions.RayError):
-                            _log(ray.get(actor.close.remote(), timeout=_GRACE_SECONDS))
-                    ray.kill(actor)
+            is_healthy = self._info is not None and not (hung or self._cause_of_death)
+            self._note_death("it has been closed")
+            actor = self._actor
+            self._actor = None
+            if actor is None:
+                return
+            with calling_ray:
+                if is_healthy:
+                    with suppress(ray.exceptions.RayError):
+                        _log_all(ray.get(actor.close.remote(), timeout=_CLOSE_SECONDS))
+                ray.kill(actor)
 
-    def _place(self, find_berth: Callable[[Callable[[], None]], ActorPlacement]) -> None:
-        """The actor then loads its libraries while other stages start."""
-        with self._watching():
-            berth, looked = find_berth(self._check_alive), time.monotonic()
-            self.node = {"id": berth.node.id, "address": berth.node.address}
-            with self._lock, calling:
+    def _create_actor(self, find_placement: Callable[[WhileWaiting], ActorPlacement]) -> None:
+        with self._noticing_death():
+            placement = find_placement(self._check_alive)
+            node_id = placement.node.id
+            self.node = {"id": node_id, "address": placement.node.address}
+            with self._lock, calling_ray:
                 self._check_alive()
-                self._is_near = berth.node.id == ray.get_runtime_context().get_node_id()
-                self._actor = _ACTOR.options(
+                self._is_on_drivers_node = node_id == ray.get_runtime_context().get_node_id()
+                self._actor = _ACTOR_CLASS.options(
                     num_cpus=0,
-                    scheduling_strategy=berth.strategy,
-                    runtime_env={"env_vars": dict(berth.environment)},
-                ).remote(berth.origin, berth.environment)
+                    scheduling_strategy=placement.strategy,
+                    runtime_env={"env_vars": dict(placement.environment)},
+                ).remote(placement.driver, placement.environment)
+            self._wait_for_actor_on(node_id)
 
-            def meanwhile() -> None:
-                nonlocal looked
-                self._check_alive()
-                if time.monotonic() - looked > _LOOK_SECONDS:
-                    looked = time.monotonic()
-                    if berth.node.id not in live_nodes():
-                        raise StageError("its node was lost")
+    def _wait_for_actor_on(self, node_id: str) -> None:
+        last_poll = time.monotonic()
 
-            node, self.pid = fetch(self._send("whereabouts"), meanwhile)
-            if node != berth.node.id:  # Ray has moved the bundle, to other devices.
-                raise StageError("its node was lost")
+        def check_node() -> None:
+            nonlocal last_poll
+            self._check_alive()
+            if time.monotonic() - last_poll > _NODE_POLL_SECONDS:
+                last_poll = time.monotonic()
+                if node_id not in live_nodes():
+                    raise StageError("its node was lost")
+
+        actual_node_id, self.pid = fetch(self._send("node_and_pid"), check_node)
+        if actual_node_id != node_id:  # Ray has moved the bundle, to other devices.
+            raise StageError("its node was lost")
 
     def _begin(self, number: int, task: ExecutorTask, upstream: Iterator[Chunk] | None) -> Any:
-        assert self._about is not None
-        packed = _sendable(replace(task, request=self._attached(task.request)))
-        if upstream is None or self._about.streams_input or self._about.full_duplex:
+        """Sends a request, with its whole upstream unless the stage reads that as it arrives."""
+        assert self._info is not None
+        packed = _pack_request(replace(task, request=self._with_files(task.request)))
+        if upstream is None or self._info.streams_input or self._info.full_duplex:
             return self._send("run", number, packed, upstream is not None)
         return self._send("run", number, packed, list(map(pack, upstream)))
 
     def _feed(self, number: int, upstream: Iterator[Chunk], failures: list[BaseException]) -> None:
         try:
-            with self._watching():
+            with self._noticing_death():
                 for packed in map(pack, upstream):
                     if not self._ask("feed", number, packed):
                         return
+                threads.offer_this_thread()
                 self._send("feed", number, None)
         except BaseException as error:
             failures.append(error.with_traceback(None))
             with suppress(OmniError):
                 self._send("stop", number)
 
-    def _listen(self) -> None:
-        pause = min(_BEAT_SECONDS, self._config.supervision.heartbeat_timeout / 4)
-        with suppress(StageError), self._watching():
-            for beat in count():
-                self._take_pulse(pause * bool(beat))
+    def _read_heartbeats(self) -> None:
+        timeout = self._setup.config.supervision.heartbeat_timeout
+        interval = min(_HEARTBEAT_SECONDS, timeout / _HEARTBEATS_PER_TIMEOUT)
+        with suppress(StageError), self._noticing_death():
+            self._fetch_heartbeat(0)
+            while True:
+                self._fetch_heartbeat(interval)
 
-    def _take_pulse(self, after: float) -> None:
-        beat, warnings = fetch(self._send("pulse", after), self._check_alive, after)
-        _log(warnings)
-        if isinstance(beat, int):
-            self._beats = beat
+    def _fetch_heartbeat(self, delay: float) -> None:
+        heartbeat, warnings = fetch(self._send("heartbeat", delay), self._check_alive, delay)
+        _log_all(warnings)
+        if isinstance(heartbeat, Heartbeat):
+            self._heartbeat = heartbeat
         else:
-            self._death = self._death or str(beat)
+            self._note_death(str(heartbeat))
 
-    def _attached(self, request: Request) -> Request:
-        return attached(request, self._config, self._is_near)
+    def _with_files(self, request: Request) -> Request:
+        return with_files_attached(request, self._setup.config, self._is_on_drivers_node)
 
     def _send(self, method: str, *arguments: object) -> Any:
+        """Calls a method of the actor, and returns a reference to its result."""
         actor = self._actor
         self._check_alive()
-        with calling:
+        with calling_ray:
             return getattr(actor, method).remote(*arguments)
 
     def _ask(self, method: str, *arguments: object) -> Any:
+        """Calls a method of the actor, and waits for its result."""
         return fetch(self._send(method, *arguments), self._check_alive)
 
     def _check_alive(self) -> None:
-        if self._death:
-            raise StageError(self._death)
+        if self._cause_of_death:
+            raise StageError(self._cause_of_death)
+
+    def _note_death(self, cause: str) -> None:
+        self._cause_of_death = self._cause_of_death or cause
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _noticing_death(self) -> Iterator[None]:
+        """Turns an error of Ray's into a `StageError` that says how the actor was lost."""
         try:
             yield
         except (ray.exceptions.RayError, DisconnectedError) as error:
-            self._death = self._death or self._cause(error)
-            raise StageError(self._death) from None
-
-    def _cause(self, error: Exception) -> str:
-        """Ray's account is long, and its last line has the cause."""
-        where = f" on {self.node['address']}" if self.node else ""
-        said = str(error).strip().rpartition("\n")[2].partition(" Worker exit detail: ")
-        cause = (said[2] or said[0]).partition(" Some common causes")[0].partition(" The task")[0]
-        return f"its Ray actor{where} was lost ({cause[:200].rstrip('. ')})"
+            where = f" on {self.node['address']}" if self.node else ""
+            self._note_death(f"its Ray actor{where} was lost ({_short_cause(error)})")
+            raise StageError(self._cause_of_death) from None
 
 
-def _log(warnings: list[logging.LogRecord]) -> None:
-    for record in warnings:
+def _short_cause(error: Exception) -> str:
+    """Returns the cause from Ray's long account of an error, which has it on its last line."""
+    last_line = str(error).strip().rpartition("\n")[2]
+    summary, _, detail = last_line.partition(" Worker exit detail: ")
+    cause = detail or summary
+    for general_advice in (" Some common causes", " The task"):
+        cause = cause.partition(general_advice)[0]
+    return cause[:_LONGEST_CAUSE].rstrip(". ")
+
+
+def _log_all(records: list[logging.LogRecord]) -> None:
+    for record in records:
         logging.getLogger(record.name).handle(record)
 
 
-def _sendable(value: object) -> Packed:
+def _pack_request(request: Request | ExecutorTask | None) -> Packed:
     try:
-        return pack(value)
+        return pack(request)
     except NotDataError as error:
         raise InputError(
             f"This request cannot be sent to a worker on Ray ({error}). Give a path or "

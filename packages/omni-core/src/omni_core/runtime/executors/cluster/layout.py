@@ -5,75 +5,103 @@ devices that one process spans, and those of any process that shares one, make a
 one node. The bundles of one replica's ranks make a group.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from omni_core.config.deploy.devices import width_of
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.runtime.executors.placement import by_rank
+from omni_core.runtime.executors.placement import ProcessKey, devices_by_rank
 
-Key = tuple[int, int, int]
-"""Stage, replica and rank."""
+_ReplicaDevices = dict[ProcessKey, Sequence[int]]
+"""The devices of each rank of one replica."""
 
 
 @dataclass(eq=False)
-class Group:
+class GroupLayout:
+    """A GroupLayout is the shape of one placement group."""
+
     platform: str
     bundles: list[int]
-    """How many devices each has. With none, its process shares a node's cores."""
+    """How many devices each bundle has. With none, its process shares a node's cores."""
     stages: set[int] = field(default_factory=set)
 
     @property
     def title(self) -> str:
+        """Names its stages, for a message."""
         return f"Stage {' with stage '.join(map(str, sorted(self.stages)))}"
 
 
-class Spot(NamedTuple):
-    group: Group
+class BundleSlot(NamedTuple):
+    """A BundleSlot is where one process goes: a bundle of a group, and some of its devices."""
+
+    group: GroupLayout
     bundle: int
     devices: tuple[int, ...]
     """Positions in the bundle."""
 
 
-def lay_out(stages: Sequence[StageConfig], is_cpu: Callable[[str], bool]) -> dict[Key, Spot]:
-    spots: dict[Key, Spot] = {}
+def lay_out(
+    stages: Sequence[StageConfig], is_cpu: Callable[[str], bool]
+) -> dict[ProcessKey, BundleSlot]:
+    """Returns the slot of every rank. `is_cpu` says whether a platform's devices are cores."""
+    slots: dict[ProcessKey, BundleSlot] = {}
     for platform in dict.fromkeys(stage.platform for stage in stages):
-        replicas: list[dict[Key, Sequence[int]]] = []
-        for stage in (stage for stage in stages if stage.platform == platform):
-            for index, devices in enumerate(stage.replicas):
-                if not (devices or is_cpu(platform)):
-                    devices = tuple(range(width_of(stage.values)))
-                ranks = by_rank(devices, stage.parallel.size, is_cpu(platform))
-                own = {(stage.stage_id, index, rank): ranks[rank] for rank in range(len(ranks))}
-                if devices:
-                    replicas.append(own)
-                else:
-                    group = Group(platform, [0] * len(own), {stage.stage_id})
-                    spots |= {key: Spot(group, key[2], ()) for key in own}
-        spots |= _with_devices(platform, replicas)
-    return spots
+        on_platform = [stage for stage in stages if stage.platform == platform]
+        with_devices = []
+        for replica in _replicas_of(on_platform, is_cpu(platform)):
+            if any(replica.values()):
+                with_devices.append(replica)
+            else:
+                slots |= _slots_on_shared_cores(platform, replica)
+        slots |= _slots_on_devices(platform, with_devices)
+    return slots
 
 
-def _with_devices(platform: str, replicas: list[dict[Key, Sequence[int]]]) -> dict[Key, Spot]:
-    processes = {key: devices for replica in replicas for key, devices in replica.items()}
-    bundle_of = _joined(processes.values())
-    group_of = _joined([d for devices in own.values() for d in devices] for own in replicas)
-    groups: dict[tuple[int, ...], Group] = {}
-    spots = {}
+def _replicas_of(stages: Sequence[StageConfig], on_cpu: bool) -> Iterator[_ReplicaDevices]:
+    for stage in stages:
+        for index, devices in enumerate(stage.replicas):
+            if not devices and not on_cpu:
+                devices = tuple(range(width_of(stage.values)))
+            ranks = devices_by_rank(devices, stage.parallel.size, on_cpu)
+            yield {(stage.stage_id, index, rank): ranks[rank] for rank in range(len(ranks))}
+
+
+def _slots_on_shared_cores(platform: str, replica: _ReplicaDevices) -> dict[ProcessKey, BundleSlot]:
+    stage_ids = {stage_id for stage_id, _, _ in replica}
+    group = GroupLayout(platform, [0] * len(replica), stage_ids)
+    return {key: BundleSlot(group, rank, ()) for rank, key in enumerate(replica)}
+
+
+def _slots_on_devices(
+    platform: str, replicas: list[_ReplicaDevices]
+) -> dict[ProcessKey, BundleSlot]:
+    processes: _ReplicaDevices = {}
+    for replica in replicas:
+        processes |= replica
+    bundle_of = _merge_overlapping(processes.values())
+    group_of = _merge_overlapping(list(chain(*replica.values())) for replica in replicas)
+    groups: dict[tuple[int, ...], GroupLayout] = {}
+    slots = {}
     for key, devices in processes.items():
-        whole, bundle = group_of[devices[0]], bundle_of[devices[0]]
-        bundles = sorted({bundle_of[device] for device in whole})
-        group = groups.setdefault(whole, Group(platform, list(map(len, bundles))))
-        group.stages.add(key[0])
-        spots[key] = Spot(group, bundles.index(bundle), tuple(map(bundle.index, devices)))
-    return spots
+        group_devices = group_of[devices[0]]
+        bundle = bundle_of[devices[0]]
+        bundles = sorted({bundle_of[device] for device in group_devices})
+        group = groups.setdefault(group_devices, GroupLayout(platform, list(map(len, bundles))))
+        stage_id, _, _ = key
+        group.stages.add(stage_id)
+        slots[key] = BundleSlot(group, bundles.index(bundle), tuple(map(bundle.index, devices)))
+    return slots
 
 
-def _joined(sets: Iterable[Collection[int]]) -> dict[int, tuple[int, ...]]:
-    """For each member, the union of all the sets that overlaps chain it to."""
-    unions: dict[int, tuple[int, ...]] = {}
-    for own in sets:
-        union = tuple(sorted({other for member in own for other in unions.get(member, (member,))}))
-        unions |= dict.fromkeys(union, union)
-    return unions
+def _merge_overlapping(device_sets: Iterable[Collection[int]]) -> dict[int, tuple[int, ...]]:
+    """Returns, for each device, the union of all the sets that a chain of overlaps joins it to."""
+    union_of: dict[int, tuple[int, ...]] = {}
+    for devices in device_sets:
+        merged = set(devices)
+        for device in devices:
+            merged.update(union_of.get(device, ()))
+        union = tuple(sorted(merged))
+        union_of |= dict.fromkeys(union, union)
+    return union_of

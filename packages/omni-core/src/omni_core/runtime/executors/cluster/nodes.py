@@ -1,5 +1,7 @@
-"""The cluster's nodes, and which platforms each can run. Ray calls several vendors' devices "GPU",
-so the backends' own probes are asked."""
+"""Finds the cluster's nodes, and which platforms each can run.
+
+Ray calls several vendors' devices "GPU", so the backends' own probes are run on each node.
+"""
 
 import os
 import sys
@@ -7,7 +9,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -16,104 +18,136 @@ from omni_core.config import private_log
 from omni_core.plugin import Backend, Host
 from omni_core.plugin.discovery import discover, known_backends
 from omni_core.plugin.errors import summarize
-from omni_core.runtime.executors.cluster.connection import calling, fetch
+from omni_core.runtime.executors.cluster.connection import calling_ray, fetch
 
 CPU = "CPU"
 SHOW_DEVICES = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-"""Or Ray may hide every device from a process that asked it for none."""
+"""Without this, Ray may hide every device from a process that asked it for none."""
 
 _PROBE_SECONDS = 90
-Probed = tuple[dict[str, str], list[str]]
 
 
-class Origin(NamedTuple):
-    """Where the driver finds its code and its relative paths."""
+class DriverContext(NamedTuple):
+    """A DriverContext says where the driver finds its code and its relative paths."""
 
     prefix: str
-    path: tuple[str, ...]
+    import_path: tuple[str, ...]
     folder: str
     has_private_log: bool = False
 
     @classmethod
-    def here(cls) -> "Origin":
-        path, folder = tuple(filter(None, sys.path)), os.getcwd()  # noqa: PTH109
-        return cls(sys.prefix, path, folder, private_log.is_requested())
+    def here(cls) -> Self:
+        """Returns this process's."""
+        import_path = tuple(filter(None, sys.path))
+        folder = os.getcwd()  # noqa: PTH109
+        return cls(sys.prefix, import_path, folder, private_log.is_requested())
 
     def adopt(self) -> None:
+        """Makes this process, on any node, as much like the driver as it can be."""
         if sys.prefix == self.prefix:  # Another installation's packages must not mix with these.
-            sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+            sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
         with suppress(OSError):
             os.chdir(self.folder)
         if self.has_private_log:
             private_log.request()
 
 
-class Node(NamedTuple):
+class NodeFindings(NamedTuple):
+    """NodeFindings are what the backends' probes found on one node."""
+
+    problems: Mapping[str, str] = {}
+    """By installed platform, why it cannot run there, or "" if it can."""
+    accelerators: Collection[str] = ()
+    """The platforms that can run there, and are no CPU."""
+    general_problem: str = ""
+    """Why nothing can run there."""
+
+
+class ClusterNode(NamedTuple):
+    """A ClusterNode is one live node, with its resources as Ray counts them."""
+
     id: str
     address: str
     resources: Mapping[str, float]
-    problems: Mapping[str, str]
-    """By platform, and empty if it can run. Under "", why nothing can."""
-    accelerators: Collection[str]
-    """Those that can run, and are no CPU."""
+    findings: NodeFindings
 
     def problem(self, platform: str) -> str:
-        return self.problems.get(platform, self.problems.get("", f"{platform!r} is not installed"))
+        """Returns why the platform cannot run there, or "" if it can."""
+        if self.findings.general_problem:
+            return self.findings.general_problem
+        return self.findings.problems.get(platform, f"{platform!r} is not installed")
 
 
 def resource_of(backend: Backend) -> str:
-    """Ray's name for its devices."""
+    """Returns Ray's name for a backend's devices."""
     known = known_backends().get(backend.name, {})
     return str(known.get("ray_resource", backend.device_type.upper()))
 
 
 def live_nodes() -> dict[str, Any]:
-    with calling:
+    """Returns Ray's own records of the live nodes, by id."""
+    with calling_ray:
         return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
 
 
-class Survey:
-    """Probes each node once."""
+class NodeSurvey:
+    """A NodeSurvey probes each node once, and again only if the probe failed."""
 
-    def __init__(self, origin: Origin) -> None:
-        self._origin, self._lock = origin, threading.Lock()
-        self._found: dict[str, Probed] = {}
+    def __init__(self, driver: DriverContext) -> None:
+        self._driver = driver
+        self._lock = threading.Lock()
+        self._findings: dict[str, NodeFindings] = {}
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[ClusterNode]:
+        """Returns the live nodes, after probing any that are new."""
         with self._lock:
-            live = live_nodes()
-            asked = {own: self._ask(own) for own in live.keys() - self._found.keys()}
-            deadline, failed = time.monotonic() + _PROBE_SECONDS, dict[str, Probed]()
-
-            def in_time() -> None:
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-
-            for own, answer in asked.items():
-                try:
-                    self._found[own] = fetch(answer, in_time)
-                except (ray.exceptions.RayError, TimeoutError) as error:
-                    cause = str(error).strip().rpartition("\n")[2] or summarize(error)
-                    failed[own] = {"": f"omni-core does not run there ({cause})"}, []
-            found = self._found | failed
+            records = live_nodes()
+            failures = self._probe_all(records.keys() - self._findings.keys())
+            findings = self._findings | failures
         return [
-            Node(i, n["NodeManagerAddress"], n["Resources"], *found[i]) for i, n in live.items()
+            ClusterNode(node_id, node["NodeManagerAddress"], node["Resources"], findings[node_id])
+            for node_id, node in records.items()
         ]
 
-    def _ask(self, node: str) -> Any:
-        with calling:
+    def _probe_all(self, node_ids: Collection[str]) -> dict[str, NodeFindings]:
+        """Keeps the findings of the nodes that answer, and returns why the others did not."""
+        probes = {node_id: self._start_probe(node_id) for node_id in node_ids}
+        deadline = time.monotonic() + _PROBE_SECONDS
+
+        def check_deadline() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        failures = {}
+        for node_id, probe in probes.items():
+            try:
+                self._findings[node_id] = fetch(probe, check_deadline)
+            except (ray.exceptions.RayError, TimeoutError) as error:
+                cause = str(error).strip().rpartition("\n")[2] or summarize(error)
+                problem = f"omni-core does not run there ({cause})"
+                failures[node_id] = NodeFindings(general_problem=problem)
+        return failures
+
+    def _start_probe(self, node_id: str) -> Any:
+        with calling_ray:
             probe = ray.remote(max_calls=1)(_probe).options(
                 num_cpus=0,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
                 runtime_env={"env_vars": SHOW_DEVICES},
             )
-            return probe.remote(self._origin, Host().version("omni-core"))
+            return probe.remote(self._driver, Host().version("omni-core"))
 
 
-def _probe(origin: Origin, version: str | None) -> Probed:
-    origin.adopt()
-    if (own := Host().version("omni-core")) != version:
-        return {"": f"it has omni-core {own}, and the driver {version}"}, []
-    found = discover(Host())
-    fast = [c.name for c in found if c.available and c.record and c.record.device_type != "cpu"]
-    return {c.name: "" if c.available else c.finding.reason for c in found}, fast
+def _probe(driver: DriverContext, driver_version: str | None) -> NodeFindings:
+    driver.adopt()
+    version = Host().version("omni-core")
+    if version != driver_version:
+        problem = f"it has omni-core {version}, and the driver {driver_version}"
+        return NodeFindings(general_problem=problem)
+    problems = {}
+    accelerators = []
+    for backend in discover(Host()):
+        problems[backend.name] = "" if backend.available else backend.finding.reason
+        if backend.available and backend.record and backend.record.device_type != "cpu":
+            accelerators.append(backend.name)
+    return NodeFindings(problems, accelerators)
