@@ -136,4 +136,4 @@ def test_only_the_channel_to_a_workers_own_socket_pair_unpickles():
         "gather_object(",
     )
     users = [path for path in root.rglob("*.py") if any(s in path.read_text() for s in signs)]
-    assert users == [root / "runtime/channel.py"]
+    assert users == [root / "mesh/channel.py"]

@@ -1,7 +1,6 @@
 """Real gloo ranks that stay up, so that many tests pay once for their imports."""
 
 import importlib
-import inspect
 import multiprocessing.connection
 import os
 import subprocess
@@ -24,7 +23,7 @@ class World:
         """Each rank's `function(ranks, *arguments)`. It must be at the top of a test file."""
         if not self._ranks:
             self._start()
-        name = Path(inspect.getfile(function)).stem, function.__name__
+        name = function.__module__, function.__name__
         for _, end in self._ranks:
             end.send((*name, arguments, Parallel(**degrees)))
         results, waiting = {}, [end for _, end in self._ranks]
@@ -47,7 +46,8 @@ class World:
 
     def _start(self):
         self._lives += 1
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        root = str(Path(__file__).parents[2])  # pytest names a test module from there.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([*filter(None, sys.path), root])}
         for rank in range(self.size):
             near, far = multiprocessing.Pipe()
             with far:
