@@ -15,7 +15,7 @@ from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import tolerance
 from omni_core.options.checks import clean_options
-from omni_core.runtime.executors.local import _gathered as gather_upstream
+from omni_core.runtime.executors.local import gather_upstream
 from omni_core.runtime.recognition import kinds_of
 from omni_core.runtime.stage_loading import open_stage
 from omni_core.runtime.stage_providers import StageProvider, plugin_provider, provider_of
