@@ -19,8 +19,8 @@ import psutil
 from omni_core.bench.http_client import PATIENCE_SECONDS, Server, ask, chat_body, chat_pieces
 from omni_core.bench.light_stages import Echo, Pack, Unpack, deploy_file
 from omni_core.bench.worker import Worker
+from omni_core.mesh.shared_memory import REST_SECONDS
 from omni_core.plugin import OmniError
-from omni_core.runtime.connectors.shared_memory import REST_SECONDS
 
 FAULTS = ("wrong", "hung", "cut off")
 _WORDS = 8

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from omni_core.api import Request
 from omni_core.integrations.optimize import optimize
-from omni_core.runtime.omni import Omni
+from omni_core.runtime.omni import CommandOmni
 from omni_core.vae.method import Room
 from omni_core.vae.tiled import tiled_of
 
@@ -142,7 +142,7 @@ def generate(model: str, settings: dict[str, Any], options: dict[str, Any]) -> R
     """As `omni generate` does. The function returns the plan."""
     options = dict(options, num_inference_steps=2)
     n, prompt = options.pop("n", 1), options.pop("prompt", None)
-    omni = Omni._for_command(model, settings, Request(seed=0, n=n, options=options))
+    omni = CommandOmni(model, settings, Request(seed=0, n=n, options=options))
 
     def run() -> dict[str, Any]:
         omni.generate(prompt, n=n, seed=0, **options)

@@ -10,6 +10,7 @@ from importlib import import_module
 
 from omni_core.cli.parser import build_parser
 from omni_core.plugin.errors import InputError, OmniError, summarize
+from omni_core.runtime.stage_errors import summarize_with_stage
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,6 +46,6 @@ def _run(argv: Sequence[str] | None) -> int:
         if arguments.debug:
             traceback.print_exc()
         hint = "" if isinstance(error, OmniError) or arguments.debug else " (--debug shows where)"
-        print(f"omni: error: {summarize(error)}{hint}", file=sys.stderr)
+        print(f"omni: error: {summarize_with_stage(error)}{hint}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return status
