@@ -16,6 +16,8 @@ from torch import Tensor
 
 
 class AttentionShape(NamedTuple):
+    """An AttentionShape gives the sizes of an attention call, for kernel selection."""
+
     batch: int
     queries: int
     keys: int
@@ -27,7 +29,10 @@ class AttentionShape(NamedTuple):
 
 @dataclass(frozen=True)
 class KeyIntervals:
-    """Query i of sample b sees keys [start[b, i], stop[b, i]). Both are contiguous int32."""
+    """KeyIntervals say that query i of sample b sees keys [start[b, i], stop[b, i]).
+
+    Both tensors are contiguous int32.
+    """
 
     start: Tensor
     stop: Tensor
@@ -35,7 +40,10 @@ class KeyIntervals:
 
 @dataclass(frozen=True, kw_only=True)
 class Packing:
-    """Up to 512 sequences lie end to end in a batch of one. Each attends only within itself."""
+    """A Packing lays up to 512 sequences end to end in a batch of one.
+
+    Each attends only within itself.
+    """
 
     query_ends: tuple[int, ...]
     key_ends: tuple[int, ...]
@@ -48,16 +56,17 @@ class Packing:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """Tensors are [batch, sequence, heads, dim], none empty. A row that sees no key gives zeros.
+    """An Attention is one call to an attention kernel.
 
-    Spans and padding arrive as intervals, and padded slots hold zeros.
+    Tensors are [batch, sequence, heads, dim], and none is empty. A row that sees no key gives
+    zeros. Spans and padding arrive as intervals, and padded slots hold zeros.
     """
 
     query: Tensor
     key: Tensor
     value: Tensor
     scale: float
-    """Positive."""
+    """Multiplies the scores, and is always positive."""
     intervals: KeyIntervals | None = None
     causal: bool = False
     """The intervals are exactly causal, so a kernel may use its own flag in their place."""

@@ -15,6 +15,8 @@ from torch import Size, Tensor
 
 
 class ConvolutionShape(NamedTuple):
+    """A ConvolutionShape gives the sizes of a convolution, for kernel selection."""
+
     batch: int
     in_channels: int
     out_channels: int
@@ -29,7 +31,10 @@ class ConvolutionShape(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class GroupNorm:
-    """For images only. Weight and bias are [channels] or [batch, channels]."""
+    """A GroupNorm normalizes an image's channels in groups. It is not used for video.
+
+    Weight and bias are [channels] or [batch, channels].
+    """
 
     groups: int
     epsilon: float
@@ -39,7 +44,10 @@ class GroupNorm:
 
 @dataclass(slots=True, kw_only=True)
 class RmsNorm:
-    """x / sqrt(mean(x^2) + epsilon) over each pixel's channels. Weight and bias are [channels]."""
+    """An RmsNorm computes x / sqrt(mean(x^2) + epsilon) over each pixel's channels.
+
+    Weight and bias are [channels].
+    """
 
     epsilon: float
     weight: Tensor | None = None
@@ -48,7 +56,10 @@ class RmsNorm:
 
 @dataclass(slots=True, kw_only=True)
 class Convolution:
-    """Inputs may have any strides, and the kernel chooses the output's."""
+    """A Convolution is one call to a convolution kernel, with the work that is fused around it.
+
+    Inputs may have any strides, and the kernel chooses the output's.
+    """
 
     operator: ClassVar[str] = "convolution"
     input: Tensor
@@ -73,6 +84,7 @@ class Convolution:
 
     @property
     def shape(self) -> ConvolutionShape:
+        """The call's sizes, as its `Problem` gives them."""
         return _shape(self.input.shape, self.weight.shape, self.stride, self.padding, self.upsample)
 
 
@@ -81,7 +93,7 @@ def _shape(
     input: Size, weight: Size, stride: int, padding: tuple[int, int, int, int], upsample: bool
 ) -> ConvolutionShape:
     batch, channels, *frames, height, width = input
-    out_channels, _, *size = weight
+    out_channels, _, *filter_size = weight
     left, right, top, bottom = padding
     zoom = 2 if upsample else 1
     return ConvolutionShape(
@@ -89,9 +101,9 @@ def _shape(
         channels,
         out_channels,
         frames[0] if frames else 1,
-        (height * zoom + top + bottom - size[-2]) // stride + 1,
-        (width * zoom + left + right - size[-1]) // stride + 1,
-        tuple(size) if frames else (1, *size),
+        (height * zoom + top + bottom - filter_size[-2]) // stride + 1,
+        (width * zoom + left + right - filter_size[-1]) // stride + 1,
+        tuple(filter_size) if frames else (1, *filter_size),
         stride,
         padding,
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(slots=True, kw_only=True)
 class Linear:
-    """input @ weight.T + bias + residual, in the input's dtype.
+    """A Linear computes input @ weight.T + bias + residual, in the input's dtype.
 
     A problem's shape is (rows, input features, output features). With the feature
     "bfloat16_weight" the input is float32, and the weight is widened exactly as it is read.
@@ -24,8 +24,9 @@ class Linear:
 
 @dataclass(slots=True, kw_only=True)
 class PagedAttention:
-    """Writes each token's key and value to the caches. Then each query attends to its sequence's
-    positions up to its own. Other slots may hold anything.
+    """A PagedAttention writes each token's key and value to the KV cache, and then attends.
+
+    Each query sees its sequence's positions up to its own. Other slots may hold anything.
 
     A problem's shape is that of `input`. Features: "window" and "softcap". The caches and tables
     are contiguous, and the tables are int32.

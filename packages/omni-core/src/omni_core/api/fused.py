@@ -16,19 +16,24 @@ from omni_core.api.convolution import GroupNorm
 
 @dataclass(slots=True, kw_only=True)
 class RmsNormalization:
-    """input / sqrt(mean(input^2) + epsilon) * weight, over the last dimension."""
+    """An RmsNormalization computes input / sqrt(mean(input^2) + epsilon) * weight.
+
+    The mean is over the last dimension.
+    """
 
     operator: ClassVar[str] = "rms_norm"
     input: Tensor
     epsilon: float
     weight: Tensor | None = None
     dtype: torch.dtype
-    """The output's."""
+    """The output's dtype."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Rope:
-    """x * cos + turn(x) * sin on the first channels of each head, where turn(a, b) = (-b, a).
+    """A Rope applies rotary position embeddings to the first channels of each head.
+
+    It computes x * cos + turn(x) * sin, where turn(a, b) = (-b, a).
 
     Features: "norm", "interleaved", "partial" (the tables are narrower than a head) and
     "sample_tables" (they have a batch of more than one).
@@ -49,7 +54,7 @@ class Rope:
 
 @dataclass(slots=True, kw_only=True)
 class SwiGlu:
-    """input * silu(gate). The two have one shape and dtype."""
+    """A SwiGlu computes input * silu(gate). The two have one shape and dtype."""
 
     operator: ClassVar[str] = "swiglu"
     input: Tensor
@@ -58,7 +63,10 @@ class SwiGlu:
 
 @dataclass(slots=True, kw_only=True)
 class ScaledResidual:
-    """residual + input * scale. All are [batch, sequence, channels]; `scale` may be expanded."""
+    """A ScaledResidual computes residual + input * scale.
+
+    All are [batch, sequence, channels], and `scale` may be expanded.
+    """
 
     operator: ClassVar[str] = "scaled_residual"
     input: Tensor
@@ -69,7 +77,10 @@ class ScaledResidual:
 
 @dataclass(slots=True, kw_only=True)
 class GroupNormSilu:
-    """silu(norm(input)) for [batch, channels, height, width]. The kernel chooses the strides."""
+    """A GroupNormSilu computes silu(norm(input)) for [batch, channels, height, width].
+
+    The kernel chooses the output's strides.
+    """
 
     operator: ClassVar[str] = "group_norm_silu"
     input: Tensor

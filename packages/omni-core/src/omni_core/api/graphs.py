@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from omni_core.api.platform import Platform
+from omni_core.internals.torch_pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from omni_core.plugin.errors import OmniError, summarize
 
 log = logging.getLogger("omni_core")
@@ -24,7 +24,7 @@ _COMPARABLE = Tensor | int | float | str | None
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`torch.compile`. Where the options let it reuse its output buffers, they are copied."""
+    """Compiles with `torch.compile`, and copies outputs whose buffers the options let it reuse."""
     inner: Callable[..., Any] = torch.compile(function, **options)
     if not options.keys() & {"mode", "backend", "options"}:
         return inner
@@ -43,6 +43,7 @@ class _Graph:
     output: Any
 
     def run(self, leaves: list[Any]) -> Any:
+        """Replays the graph on these arguments, and returns a copy of its output."""
         for buffer, leaf in zip(self.inputs, leaves, strict=True):
             if isinstance(buffer, Tensor):
                 buffer.copy_(leaf)
@@ -77,7 +78,8 @@ class Captured:
         index = next((device.index for device in devices if device.index is not None), None)
         on_device = nullcontext() if index is None else torch.accelerator.device_index(index)
         with self._lock, on_device:  # A graph has one set of buffers.
-            if graph := self._graphs.get(signature):
+            graph = self._graphs.get(signature)
+            if graph is not None:
                 self.replays += 1
                 return graph.run(leaves)
             output = self._function(*args, **kwargs)
@@ -89,20 +91,28 @@ class Captured:
                 try:
                     self._graphs[signature] = self._capture(leaves, structure, output)
                 except RuntimeError as error:
-                    self.failure = summarize(error)
-                    self._graphs.clear()
-                    log.warning("Graph capture failed, so this runs eagerly: %s", self.failure)
+                    self._stop_capturing(error)
             return output
+
+    def _stop_capturing(self, error: RuntimeError) -> None:
+        self.failure = summarize(error)
+        self._graphs.clear()
+        log.warning("Graph capture failed, so this runs eagerly: %s", self.failure)
 
     def _must_run_eagerly(self) -> bool:
         module = torch.get_device_module(self._platform.device_type)
-        inside_a_capture = getattr(module, "is_current_stream_capturing", bool)
-        return bool(torch.is_grad_enabled() or self.failure or inside_a_capture())
+        is_capturing = getattr(module, "is_current_stream_capturing", None)
+        if torch.is_grad_enabled() or self.failure:
+            return True
+        return is_capturing is not None and bool(is_capturing())
 
     def _modes(self) -> tuple[object, ...]:
-        kind = self._platform.device_type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        return autocast, torch.is_inference_mode_enabled()
+        """Returns torch's modes that change what a graph records."""
+        device_type = self._platform.device_type
+        autocast_dtype = None
+        if torch.is_autocast_enabled(device_type):
+            autocast_dtype = torch.get_autocast_dtype(device_type)
+        return autocast_dtype, torch.is_inference_mode_enabled()
 
     def _capture(self, leaves: list[Any], structure: Any, expected: Any) -> _Graph:
         for leaf in tree_leaves(expected):
@@ -111,14 +121,16 @@ class Captured:
         # Zeros, so that the comparison fails if the graph has kept a value of its first input.
         inputs = [torch.zeros_like(x) if isinstance(x, Tensor) else x for x in leaves]
         args, kwargs = tree_unflatten(inputs, structure)
-        caching = torch.is_autocast_cache_enabled()
+        was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # The graph would outlive the cached weights.
         try:
-            graph = _Graph(inputs, *self._platform.capture(lambda: self._function(*args, **kwargs)))
+            replay, output = self._platform.capture(lambda: self._function(*args, **kwargs))
         finally:
-            torch.set_autocast_cache_enabled(caching)
-        for ours, eager in zip(tree_leaves(graph.run(leaves)), tree_leaves(expected), strict=True):
-            if isinstance(eager, Tensor) and not _close(ours, eager):
+            torch.set_autocast_cache_enabled(was_caching)
+        graph = _Graph(inputs, replay, output)
+        replayed_leaves = tree_leaves(graph.run(leaves))
+        for replayed, eager in zip(replayed_leaves, tree_leaves(expected), strict=True):
+            if isinstance(eager, Tensor) and not _close(replayed, eager):
                 raise OmniError("its replay differed from an eager call")
         return graph
 
@@ -129,8 +141,8 @@ def _describe(leaf: Any) -> tuple[Any, ...]:
     return type(leaf), leaf
 
 
-def _close(ours: Tensor, eager: Tensor) -> bool:
-    return bool((ours.float() - eager.float()).norm() <= _TOLERANCE * eager.float().norm())
+def _close(replayed: Tensor, eager: Tensor) -> bool:
+    return bool((replayed.float() - eager.float()).norm() <= _TOLERANCE * eager.float().norm())
 
 
 def _copy(output: Any) -> Any:

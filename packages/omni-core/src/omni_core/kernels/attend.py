@@ -1,4 +1,4 @@
-"""`attend`, eagerly and under torch.compile."""
+"""Provides the public `attend`, which works both eagerly and under torch.compile."""
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ def attend(
     scale: float | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """Attention over [batch, sequence, heads, dim] tensors, on the best kernel that takes it.
+    """Runs attention over [batch, sequence, heads, dim] tensors, on the best kernel for the call.
 
     Query i sits at position i + Sk - Sq. A row that sees no key gives zeros.
 
@@ -49,4 +49,6 @@ def attend(
 
 
 def _run(call: AttentionRequest, kernel: str | None) -> Tensor:
-    return call.run(selector_for(requested_platform(None), call.query.device.type), kernel)[0]
+    selector = selector_for(requested_platform(None), call.query.device.type)
+    output, _ = call.run(selector, kernel)
+    return output

@@ -7,7 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from omni_core.api import Attention, AttentionShape, InputError, Kernel, Problem
+from omni_core.api import Attention, AttentionShape, InputError, Kernel, KeyIntervals, Problem
 from omni_core.kernels import reference
 from omni_core.kernels.intervals import (
     Spans,
@@ -23,7 +23,10 @@ from omni_core.kernels.selection import Choice, Selector
 
 @dataclass
 class AttentionRequest:
-    """A valid call. It does no work on its tensors until a kernel has been chosen."""
+    """An AttentionRequest is a checked call, as its caller made it.
+
+    It does no work on its tensors until a kernel has been chosen.
+    """
 
     query: Tensor
     key: Tensor
@@ -53,20 +56,26 @@ class AttentionRequest:
             _check_mask(self.mask, shape)
         if self.spans is not None:
             self.spans = check_spans(self.spans, shape)
-            self.causal, self.mask = True, None
+            self.causal = True
+            self.mask = None
         if shape.queries == 1:  # It is the last, so it sees every key.
-            self.causal, self.spans = False, None
+            self.causal = False
+            self.spans = None
         mask = self.mask
         if mask is not None and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1):
+            # Every head and query has the same mask, so it is only padding.
             keep = mask[:, 0, 0].to(self.key.device).expand(shape.batch, shape.keys)
-            self.padding, self.mask = keep if self.padding is None else keep & self.padding, None
+            self.padding = keep if self.padding is None else keep & self.padding
+            self.mask = None
 
     @property
     def _plainly_causal(self) -> bool:
+        """Whether a kernel's own causal flag says all that the intervals would."""
         padded = self.padding is not None and self.mask is None
         return bool(self.causal) and not padded and not any(self.spans or ())
 
     def run(self, selector: Selector, kernel: str | None) -> tuple[Tensor, Choice]:
+        """Runs the call on the kernel of that name, or else on the best one."""
         problem = self.problem()
         if not self._autocast:
             return selector.run(problem, kernel, self.prepare)
@@ -74,6 +83,7 @@ class AttentionRequest:
             return selector.run(problem, kernel, self.prepare)
 
     def problem(self) -> Problem:
+        """Returns what selection needs to know about the call."""
         general = outline("attention", self.query, self.key, self.value)
         features = set(general.features)
         if self._autocast:  # `prepare` casts, as torch's attention would.
@@ -92,34 +102,39 @@ class AttentionRequest:
         return general._replace(dtype=self.dtype, features=frozenset(features), shape=self.shape)
 
     def usable_mask(self) -> Tensor | None:
+        """Returns the mask on the keys' device, in a dtype that torch's attention takes."""
         if self.mask is None:
             return None
         mask = self.mask.to(self.key.device)
         if mask.dtype in (torch.bool, self.dtype):
             return mask
-        wide = mask.is_cpu and not self._autocast  # Only there does SDPA also take float32.
-        return mask.to(torch.promote_types(self.dtype, torch.float32) if wide else self.dtype)
+        if mask.is_cpu and not self._autocast:  # Only there does SDPA also take float32.
+            return mask.to(torch.promote_types(self.dtype, torch.float32))
+        return mask.to(self.dtype)
 
     def prepare(self, kernel: Kernel) -> Attention:
+        """Builds the call in the form and layout that this kernel declares."""
         query, key, value = self.query, self.key, self.value
         if self._autocast:
             query, key, value = (x.to(self.dtype) for x in (query, key, value))
-        mask, keep, intervals, cuts = self.usable_mask(), self.padding, None, kernel.limits.segments
-        flag_suffices = cuts and self._plainly_causal and self.shape.queries <= self.shape.keys
-        if (self.causal and not flag_suffices) or (keep is not None and mask is None):
-            device = torch.device("cpu") if cuts else key.device  # Segments are cut on the host.
-            intervals = key_intervals(self.shape, self.causal, self.spans, device)
+        mask = self.usable_mask()
+        keep = self.padding
+        in_segments = kernel.limits.segments
+        intervals = self._intervals(in_segments) if self.causal or keep is not None else None
         if mask is not None:
             if keep is not None:
                 mask = reference.restrict(mask, keep[:, None, None])
             key, value = _zero_padding(key, value, reference.visible(mask).any(2).any(1))
         elif keep is not None and intervals is not None:
-            seen = keep.cpu() if cuts else keep
-            intervals = without_padding(intervals, seen)
-            if not cuts:
+            if in_segments:
+                host_keep = keep.cpu()
+                intervals = without_padding(intervals, host_keep)
+                # No segment reaches padding on the right, so only other padding must move.
+                if (host_keep[:, 1:] > host_keep[:, :-1]).any():
+                    key, value = kept_first(key, value, keep)
+            else:
+                intervals = without_padding(intervals, keep)
                 key, value = kept_first(*_zero_padding(key, value, keep), keep)
-            elif (seen[:, 1:] > seen[:, :-1]).any():  # No segment reaches padding on the right.
-                key, value = kept_first(key, value, keep)
         scale = self.shape.head_dim**-0.5 if self.scale is None else float(self.scale)
         if scale <= 0:  # Kernels that mask before they scale, as torch's does, would give NaN.
             query, scale = query * scale, 1.0
@@ -133,9 +148,20 @@ class AttentionRequest:
             mask=mask,
         )
 
+    def _intervals(self, in_segments: bool) -> KeyIntervals | None:
+        """Returns the keys that each query sees, before padding, unless the kernel needs none."""
+        flag_suffices = (
+            in_segments and self._plainly_causal and self.shape.queries <= self.shape.keys
+        )
+        padding_needs_them = self.padding is not None and self.mask is None
+        if not padding_needs_them and (not self.causal or flag_suffices):
+            return None
+        device = torch.device("cpu") if in_segments else self.key.device  # The host cuts segments.
+        return key_intervals(self.shape, self.causal, self.spans, device)
+
 
 def _zero_padding(key: Tensor, value: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
-    """A weight of zero does not cancel a NaN, and padded slots may hold anything."""
+    """Zeroes padded slots. They may hold anything, and a weight of zero does not cancel a NaN."""
     padded = ~keep[:, :, None, None]
     return key.masked_fill(padded, 0.0), value.masked_fill(padded, 0.0)
 
@@ -162,8 +188,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> AttentionShape:
     if not q.device == k.device == v.device or not (
         same_dtype or torch.is_autocast_enabled(q.device.type)
     ):
-        found = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
-        raise InputError(f"q, k and v need one dtype and device, not {found}.")
+        described = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
+        raise InputError(f"q, k and v need one dtype and device, not {described}.")
     return AttentionShape(batch, queries, keys, heads, key_heads, dim, v.shape[3])
 
 

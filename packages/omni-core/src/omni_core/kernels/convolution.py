@@ -21,7 +21,10 @@ _FEATURES = (
 
 
 def convolution_problem(call: Convolution, block: Problem) -> Problem:
-    """`block` is the `outline` of the input, or of the input of the block that makes the call."""
+    """Returns what selection needs to know about a call.
+
+    `block` is the `outline` of the input, or of the input of the block that makes the call.
+    """
     x, norm = call.input, call.norm
     tensors = [x, call.weight, call.bias, call.history, call.sample_bias, call.residual]
     if norm is not None:
@@ -44,4 +47,5 @@ def convolution_problem(call: Convolution, block: Problem) -> Problem:
 
 @cache
 def _features(general: frozenset[str], *used: bool) -> frozenset[str]:
+    """Adds the features that are used, given a flag for each of `_FEATURES` in its order."""
     return general.union(compress(_FEATURES, used))

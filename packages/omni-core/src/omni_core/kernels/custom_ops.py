@@ -1,4 +1,4 @@
-"""Attention and convolution as torch operators, so that compiled graphs run our kernels.
+"""Registers attention and convolution with torch, so that compiled graphs run our kernels.
 
 Kernels are selected when the graph runs, as they are in eager mode.
 """
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from omni_core.api import Convolution, GroupNorm, RmsNorm
 from omni_core.config.settings import requested_platform
+from omni_core.internals.kernel_modes import is_exporting
 from omni_core.kernels import reference
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.convolution import convolution_problem
@@ -21,16 +22,22 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 def applies(*tensors: Tensor | None) -> bool:
-    """They have no backward pass, and an exported graph must run without omni."""
+    """Returns whether a compiled graph may use these operators on these tensors.
+
+    They have no backward pass, and an exported graph must run without omni.
+    """
     present = [x for x in tensors if x is not None]
-    trained = torch.is_grad_enabled() and any(x.requires_grad for x in present)
+    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in present)
     plain = all(type(x) in (Tensor, nn.Parameter) for x in present)
-    # In torch 2.8 to 2.11, at least, `is_exporting()` is true under torch.compile too.
-    return plain and not trained and not torch.compiler._is_exporting_flag
+    return plain and not needs_gradients and not is_exporting()
 
 
 def attention(call: AttentionRequest, platform: str | None, kernel: str | None) -> Tensor:
-    spans = [n for i, own in enumerate(call.spans or ()) for span in own for n in (i, *span)]
+    """Puts an attention call into the graph that is being compiled."""
+    spans: list[int] = []  # An operator takes only flat lists: (sample, start, end) for each span.
+    for sample, sample_spans in enumerate(call.spans or ()):
+        for start, end in sample_spans:
+            spans += [sample, start, end]
     query, key, value = (x.to(call.dtype) for x in (call.query, call.key, call.value))
     scale = None if call.scale is None else float(call.scale)
     mask = call.usable_mask()
@@ -64,7 +71,8 @@ def _attention(
 ) -> Tensor:
     by_sample: list[list[list[int]]] = [[] for _ in range(len(query))]
     for first in range(0, len(spans), 3):
-        by_sample[spans[first]].append(spans[first + 1 : first + 3])
+        sample, start, end = spans[first : first + 3]
+        by_sample[sample].append([start, end])
     selector = selector_for(requested_platform(platform), query.device.type)
     with torch.no_grad():
         request = AttentionRequest(
@@ -81,6 +89,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
 
 
 def convolution(call: Convolution, platform: str | None) -> Tensor:
+    """Puts a convolution into the graph that is being compiled. Its output is channels-last."""
     norm = call.norm
     output: Tensor = _convolution(
         call.input,
@@ -138,6 +147,7 @@ def _(*arguments: Any) -> Tensor:
 
 
 def _rebuild(*arguments: Any) -> Convolution:
+    """Builds the call again from the operator's arguments, without the platform."""
     x, weight, bias, history, sample_bias, residual, norm_weight, norm_bias = arguments[:8]
     epsilon, groups, stride, padding, silu, upsample, output_scale = arguments[8:]
     affine = {"epsilon": epsilon, "weight": norm_weight, "bias": norm_bias}

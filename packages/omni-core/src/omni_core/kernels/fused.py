@@ -18,7 +18,9 @@ Fused = RmsNormalization | Rope | SwiGlu | ScaledResidual | GroupNormSilu | Line
 
 
 def fused_problem(call: Fused) -> Problem:
-    x, features = call.input, set[str]()
+    """Returns what selection needs to know about a call."""
+    x = call.input
+    features: set[str] = set()
     shape = tuple(x.shape)
     match call:
         case RmsNormalization():
@@ -31,7 +33,7 @@ def fused_problem(call: Fused) -> Problem:
                 "partial": call.cos.shape[2] < x.shape[3],
                 "sample_tables": call.cos.shape[0] > 1,
             }
-            features = {name for name in used if used[name]}
+            features = {name for name, is_used in used.items() if is_used}
         case SwiGlu():
             others = [call.gate]
         case ScaledResidual():
@@ -39,7 +41,8 @@ def fused_problem(call: Fused) -> Problem:
         case GroupNormSilu():
             others = [call.norm.weight, call.norm.bias]
         case Linear():
-            others, shape = [call.bias, call.residual], (*shape, len(call.weight))
+            others = [call.bias, call.residual]
+            shape = (*shape, len(call.weight))
             if (x.dtype, call.weight.dtype) == (torch.float32, torch.bfloat16):
                 features = {"bfloat16_weight"}
             else:

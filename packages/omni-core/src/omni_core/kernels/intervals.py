@@ -1,4 +1,4 @@
-"""Causal attention, spans and padding, all as "each query sees one interval of keys"."""
+"""Reduces causal attention, spans and padding to one interval of keys for each query."""
 
 import operator
 from collections.abc import Sequence
@@ -13,8 +13,9 @@ Spans = Sequence[Sequence[Sequence[int]]]
 
 
 def check_spans(spans: Spans, shape: AttentionShape) -> Spans:
+    """Returns the spans as integers, or raises if they do not suit a call of this shape."""
     try:
-        samples = [[(operator.index(a), operator.index(b)) for a, b in own] for own in spans]
+        samples = [_integer_pairs(sample_spans) for sample_spans in spans]
     except (TypeError, ValueError):
         raise InputError(
             "`full_attn_spans` needs a list of integer (start, end) pairs for each sample, "
@@ -27,9 +28,9 @@ def check_spans(spans: Spans, shape: AttentionShape) -> Spans:
             f"`full_attn_spans` has {len(samples)} lists for a batch of {shape.batch}. "
             "Give one for each sample; an empty one is causal."
         )
-    for sample, own in enumerate(samples):
+    for sample, sample_spans in enumerate(samples):
         previous_end = 0
-        for start, end in own:
+        for start, end in sample_spans:
             if not previous_end <= start <= end <= shape.keys:
                 raise InputError(
                     f"`full_attn_spans` has [{start}, {end}) for sample {sample}. Spans must be "
@@ -39,15 +40,20 @@ def check_spans(spans: Spans, shape: AttentionShape) -> Spans:
     return samples
 
 
+def _integer_pairs(pairs: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
+    return [(operator.index(start), operator.index(end)) for start, end in pairs]
+
+
 def key_intervals(
     shape: AttentionShape, causal: bool, spans: Spans | None, device: torch.device
 ) -> KeyIntervals:
+    """Returns the keys that each query sees, as if none were padding."""
     stop = torch.full((shape.batch, shape.queries), shape.keys, dtype=torch.int32, device=device)
     if causal:
         offset = shape.keys - shape.queries
         stop[:] = torch.arange(offset + 1, shape.keys + 1, device=device).clamp(min=0)
-        for sample, own in enumerate(spans or ()):
-            for start, end in own:
+        for sample, sample_spans in enumerate(spans or ()):
+            for start, end in sample_spans:
                 stop[sample, max(start - offset, 0) : max(end - offset, 0)].fill_(end)
     return KeyIntervals(torch.zeros_like(stop), stop)
 
@@ -60,7 +66,7 @@ def kept_first(key: Tensor, value: Tensor, keep: Tensor) -> tuple[Tensor, Tensor
 
 
 def without_padding(intervals: KeyIntervals, keep: Tensor) -> KeyIntervals:
-    """The same intervals, once the kept keys are first."""
+    """Returns the same intervals, as they are once `kept_first` has moved the keys."""
     kept_before = functional.pad(keep.cumsum(1, dtype=torch.int32), (1, 0))
     start, stop = (kept_before.gather(1, x.long()) for x in (intervals.start, intervals.stop))
     return KeyIntervals(start, stop)

@@ -6,8 +6,10 @@ from omni_core.api import Limits
 
 
 def laid_out(tensor: Tensor, limits: Limits) -> Tensor:
+    """Returns the tensor if a kernel with these limits can read it, and otherwise a dense copy."""
     # `is_contiguous` ignores the strides of dimensions of size one; kernels may not.
-    *outer, last = strides = tensor.stride()
+    strides = tensor.stride()
+    *outer, last = strides
     _, length, heads, dim = tensor.shape
     fits = last == 1 if limits.views else strides == (length * heads * dim, heads * dim, dim, 1)
     if fits and limits.segments:  # Vendors' copy engines refuse a stride of zero.

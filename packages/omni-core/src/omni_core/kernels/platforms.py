@@ -19,7 +19,7 @@ _substitutes: dict[str | None, Selector] = {}
 
 @cache
 def open_platform(requested: str | None) -> Selector:
-    """The platform of that name, or else the best one here."""
+    """Returns the selector of the platform of that name, or else of the best one here."""
     if requested in _substitutes:
         return _substitutes[requested]
     chosen = choose(_candidates(), Host(), requested)
@@ -38,7 +38,7 @@ def open_platform(requested: str | None) -> Selector:
 
 @cache
 def selector_for(requested: str | None, device_type: str) -> Selector:
-    """Unless a platform was requested, kernels follow the tensors."""
+    """Returns the selector for tensors on this type of device, unless a platform was requested."""
     selector = open_platform(requested)
     if requested is None and selector.backend.device_type != device_type:
         return _best_for(device_type)
@@ -47,7 +47,7 @@ def selector_for(requested: str | None, device_type: str) -> Selector:
 
 @contextmanager
 def substitute(selector: Selector) -> Iterator[None]:
-    """Has this selector serve whatever asks for its backend by name. For tests."""
+    """Has this selector serve whatever asks for its backend by name. It is for tests."""
     _substitutes[selector.backend.name] = selector
     try:
         open_platform.cache_clear()
@@ -60,6 +60,7 @@ def substitute(selector: Selector) -> Iterator[None]:
 
 
 def start(backend: Backend) -> Selector:
+    """Creates a backend's platform, confirms that its device works, and returns its selector."""
     platform = backend.factory()
     if not isinstance(platform, Platform):
         raise OmniError(f"its factory returned {platform!r}, not an omni_core.api.Platform")
@@ -74,8 +75,11 @@ def _candidates() -> list[Candidate]:
 
 @cache
 def _best_for(device_type: str) -> Selector:
+    """Opens the best backend for a type of device, or the reference if none starts."""
     usable = [
-        c for c in _candidates() if c.available and c.record and c.record.device_type == device_type
+        candidate
+        for candidate in _candidates()
+        if candidate.available and candidate.record and candidate.record.device_type == device_type
     ]
     while usable:
         chosen = best(usable)

@@ -1,4 +1,4 @@
-"""Each operator in plain torch. These take every call, and define what the others must return."""
+"""The reference kernels, in plain torch. They take every call, and define the right result."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,13 +31,17 @@ _SCORE_ELEMENTS = 1 << 26
 
 
 class ReferencePlatform(Platform):
+    """The ReferencePlatform runs on the CPU, and has no kernels but the reference."""
+
     device_type = "cpu"
 
 
 def attention(call: Attention) -> Tensor:
+    """Runs torch's attention, a few rows at a time where it needs a dense mask."""
     query, key, value = (x.transpose(1, 2) for x in (call.query, call.key, call.value))
     batch, heads, queries, _ = query.shape
-    keys, grouped = key.shape[2], key.shape[1] != heads
+    keys = key.shape[2]
+    grouped = key.shape[1] != heads
     square_causal = call.causal and queries == keys  # torch aligns causal to the top left.
     if call.mask is None and (call.intervals is None or square_causal):
         return functional.scaled_dot_product_attention(
@@ -50,17 +54,20 @@ def attention(call: Attention) -> Tensor:
     for first in range(0, queries, step):
         rows = slice(first, first + step)
         mask, blind = open_blind_rows(_dense_mask(call, rows))
-        part = functional.scaled_dot_product_attention(
+        attended = functional.scaled_dot_product_attention(
             query[:, :, rows], key, value, mask, scale=call.scale, enable_gqa=grouped
         )
         if first == 0:  # Its dtype, under autocast, is not the query's.
-            output = part.new_empty(batch, queries, heads, part.shape[-1])
-        output[:, rows] = part.masked_fill(blind, 0.0).transpose(1, 2)
+            output = attended.new_empty(batch, queries, heads, attended.shape[-1])
+        output[:, rows] = attended.masked_fill(blind, 0.0).transpose(1, 2)
     return output
 
 
 def math_attention(call: Attention) -> Tensor:
-    """Judges other kernels. It avoids torch's fused ones, which are wrong on some devices."""
+    """Computes attention from its definition, to judge other kernels.
+
+    It avoids torch's fused kernels, which are wrong on some devices.
+    """
     batch, queries, heads, _ = call.query.shape
     keys, key_heads = call.key.shape[1:3]
     output = call.query.new_empty(batch, queries, heads, call.value.shape[3])
@@ -70,12 +77,13 @@ def math_attention(call: Attention) -> Tensor:
         masked = call.mask is not None or call.intervals is not None
         mask, blind = open_blind_rows(_dense_mask(call, rows)) if masked else (None, None)
         for head in range(heads):  # One at a time, so that the float32 copies are small.
-            shared = head // (heads // key_heads)
-            key, value = _wide(call.key[:, :, shared]), _wide(call.value[:, :, shared])
+            key_head = head // (heads // key_heads)
+            key, value = _wide(call.key[:, :, key_head]), _wide(call.value[:, :, key_head])
             scores = _wide(call.query[:, rows, head]) * call.scale @ key.mT
             if mask is not None:
-                own = mask[:, head % mask.shape[1]]
-                scores = restrict(scores, own) if own.dtype == torch.bool else scores + own
+                head_mask = mask[:, head % mask.shape[1]]
+                is_boolean = head_mask.dtype == torch.bool
+                scores = restrict(scores, head_mask) if is_boolean else scores + head_mask
             output[:, rows, head] = scores.softmax(-1) @ value
         if blind is not None:
             output[:, rows].masked_fill_(blind.transpose(1, 2), 0.0)
@@ -83,17 +91,21 @@ def math_attention(call: Attention) -> Tensor:
 
 
 def open_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Some devices give NaN for a row that sees nothing, so such rows see all, to be zeroed."""
+    """Returns the mask with each row that sees no key opened, and which rows those are.
+
+    Some devices give NaN for such a row. So it sees every key, and the caller zeroes its output.
+    """
     blind = ~visible(mask).any(-1, keepdim=True)
     return mask.masked_fill(blind, True if mask.dtype == torch.bool else 0.0), blind
 
 
 def visible(mask: Tensor) -> Tensor:
+    """Returns which keys a boolean or additive mask lets each query see."""
     return mask if mask.dtype == torch.bool else mask != -torch.inf
 
 
 def restrict(mask: Tensor, keep: Tensor) -> Tensor:
-    """Hides more keys, and keeps the mask's kind."""
+    """Hides the keys that `keep` does not have. The mask stays boolean or additive."""
     return mask & keep if mask.dtype == torch.bool else torch.where(keep, mask, -torch.inf)
 
 
@@ -111,7 +123,9 @@ def _dense_mask(call: Attention, rows: slice) -> Tensor:
 
 
 def convolution(call: Convolution) -> Tensor:
-    x, video = call.input, call.input.dim() == 5
+    """Runs each part of a fused convolution as a separate operation."""
+    x = call.input
+    video = x.dim() == 5
     if call.history is not None:
         x = torch.cat([call.history, x], dim=2)
     if call.norm is not None:
@@ -121,8 +135,8 @@ def convolution(call: Convolution) -> Tensor:
     if call.upsample:
         x = functional.interpolate(x, scale_factor=(1.0, 2.0, 2.0) if video else 2.0)
     if video:
-        lead = call.input.shape[2] + call.weight.shape[2] - 1 - x.shape[2]
-        x = functional.pad(x, (*call.padding, lead, 0))
+        missing_frames = call.input.shape[2] + call.weight.shape[2] - 1 - x.shape[2]
+        x = functional.pad(x, (*call.padding, missing_frames, 0))
         x = functional.conv3d(x, call.weight, call.bias, (1, call.stride, call.stride))
     elif len(set(call.padding)) == 1:
         x = functional.conv2d(x, call.weight, call.bias, call.stride, call.padding[0])
@@ -151,33 +165,39 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def rms_norm(call: RmsNormalization) -> Tensor:
+    """Normalizes the last dimension, in float32 or better."""
     x = _wide(call.input)
     x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + call.epsilon)
     return (x if call.weight is None else x * call.weight).to(call.dtype)
 
 
 def rope(call: Rope) -> Tensor:
+    """Rotates each head's first channels, after the norm if the call has one."""
     x = _wide(call.input)
     if call.epsilon is not None:
         norm = RmsNormalization(input=x, epsilon=call.epsilon, weight=call.weight, dtype=x.dtype)
         x = rms_norm(norm)
     rotated, rest = x.tensor_split([call.cos.shape[2]], dim=-1)
-    side = -1 if call.interleaved else -2
-    first, second = rotated.unflatten(-1, (-1, 2) if call.interleaved else (2, -1)).unbind(side)
-    turned = torch.stack([-second, first], dim=side).flatten(-2)
+    pair_dim = -1 if call.interleaved else -2
+    pairs = rotated.unflatten(-1, (-1, 2) if call.interleaved else (2, -1))
+    first, second = pairs.unbind(pair_dim)
+    turned = torch.stack([-second, first], dim=pair_dim).flatten(-2)
     rotated = rotated * call.cos[:, :, None] + turned * call.sin[:, :, None]
     return torch.cat([rotated.to(call.input.dtype), rest.to(call.input.dtype)], dim=-1)
 
 
 def swiglu(call: SwiGlu) -> Tensor:
+    """Multiplies the input by the SiLU of the gate."""
     return (call.input * functional.silu(_wide(call.gate))).to(call.input.dtype)
 
 
 def scaled_residual(call: ScaledResidual) -> Tensor:
+    """Adds the scaled input to the residual."""
     return (call.residual + _wide(call.input) * call.scale).to(call.dtype)
 
 
 def group_norm_silu(call: GroupNormSilu) -> Tensor:
+    """Normalizes by groups and applies SiLU, in float32 or better."""
     return functional.silu(_normalize(_wide(call.input), call.norm)).to(call.dtype)
 
 
@@ -192,6 +212,7 @@ def vae_encode(call: VaeEncode) -> Tensor:
 
 
 def _wide(x: Tensor) -> Tensor:
+    """Returns the tensor in float32, unless it is wider already."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -215,6 +236,8 @@ _FUNCTIONS = (
     vae_decode,
     vae_encode,
 )
-KERNELS = {f.__name__: _kernel(f.__name__, f) for f in _FUNCTIONS}
-JUDGES: dict[str, Callable[[Any], Tensor]] = {f.__name__: f for f in _FUNCTIONS}
+KERNELS = {function.__name__: _kernel(function.__name__, function) for function in _FUNCTIONS}
+"""The reference kernel of each operator."""
+JUDGES: dict[str, Callable[[Any], Tensor]] = {name: KERNELS[name].load() for name in KERNELS}
+"""For each operator, the function whose result other kernels are compared with."""
 JUDGES["attention"] = math_attention

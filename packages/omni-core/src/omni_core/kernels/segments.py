@@ -1,4 +1,4 @@
-"""Cuts a call into segments, for a kernel that knows only full and causal attention."""
+"""Cuts an attention call into segments, for a kernel that knows only full and causal attention."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from omni_core.kernels.reference import open_blind_rows
 _MAX_PACKED = 512
 
 
-class Segment(NamedTuple):
+class QuerySegment(NamedTuple):
     """Queries [first, last) see keys [0, keys): all of them, or causally from the bottom right."""
 
     first: int
@@ -25,88 +25,110 @@ class Segment(NamedTuple):
     causal: bool
 
 
-def cut(stops: np.ndarray) -> tuple[Segment, ...]:
-    """One sample's segments, given where each query's keys stop. Blind rows are in none."""
-    steps = np.diff(stops)
-    run_ends = np.append(np.flatnonzero(np.diff(steps)) + 2, len(stops))
-    segments, first = [], int(np.count_nonzero(stops == 0))  # Stops never fall.
+_Launch = list[tuple[slice, QuerySegment]]
+"""The segments that one call of the kernel computes, each with the samples that it is for."""
+
+
+def cut(stops: np.ndarray) -> tuple[QuerySegment, ...]:
+    """Returns one sample's segments, given where each query's keys stop.
+
+    In a full segment the stops stay level, and in a causal one they rise by one. A query that sees
+    no key is in no segment.
+    """
+    rises = np.diff(stops)
+    # The query after each run of equal rises.
+    run_ends = np.append(np.flatnonzero(np.diff(rises)) + 2, len(stops))
+    segments = []
+    first = int(np.count_nonzero(stops == 0))  # Stops never fall, so the blind queries come first.
     while first < len(stops):
-        step = steps[first] if first < len(steps) else None
+        rise = rises[first] if first < len(rises) else None
         last = first + 1
-        if step in (0, 1):
+        if rise in (0, 1):
             last = int(run_ends[np.searchsorted(run_ends, first + 2)])
-        segments.append(Segment(first, last, int(stops[last - 1]), bool(step == 1)))
+        segments.append(QuerySegment(first, last, int(stops[last - 1]), causal=bool(rise == 1)))
         first = last
     return tuple(segments)
 
 
 def run(function: Callable[[Attention], Tensor], limits: Limits, call: Attention) -> Tensor:
+    """Runs any attention call on a segment kernel, in as few launches as it can."""
     if call.mask is not None:
         mask, blind = open_blind_rows(call.mask)
         return function(replace(call, mask=mask)).masked_fill(blind.transpose(1, 2), 0.0)
     if call.intervals is None:
         return function(call)
 
-    def launch(tensors: Sequence[Tensor], causal: bool, packing: Packing | None = None) -> Tensor:
-        query, key, value = (laid_out(x, limits) for x in tensors)
-        return function(
-            Attention(
-                query=query, key=key, value=value, scale=call.scale, causal=causal, packing=packing
-            )
-        )
-
-    def views(samples: slice, segment: Segment) -> tuple[Tensor, Tensor, Tensor]:
-        rows, keys = slice(segment.first, segment.last), slice(segment.keys)
-        return call.query[samples, rows], call.key[samples, keys], call.value[samples, keys]
-
-    plans = [cut(stops) for stops in call.intervals.stop.numpy()]
+    by_sample = [cut(stops) for stops in call.intervals.stop.numpy()]
     output = call.query.new_empty(*call.query.shape[:3], call.value.shape[3])
-    for group in _launches(plans, limits.packed):
-        causal = group[0][1].causal
-        parts = [views(*member) for member in group]
-        if len(group) == 1:
-            results: Sequence[Tensor] = [launch(parts[0], causal)]
-            if results[0].shape == output.shape:
-                return results[0]
-        else:
-            queries, keys = ([part[i].shape[1] for part in parts] for i in (0, 1))
-            joined = [torch.cat(tensors, dim=1) for tensors in zip(*parts, strict=True)]
-            packing = _packing(queries, keys, output.device)
-            results = launch(joined, causal, packing).split(queries, dim=1)
-        for (samples, segment), result in zip(group, results, strict=True):
+    for launch in _launches(by_sample, limits.packed):
+        results = _run_launch(function, limits, call, launch)
+        if len(launch) == 1 and results[0].shape == output.shape:
+            return results[0]
+        for (samples, segment), result in zip(launch, results, strict=True):
             output[samples, segment.first : segment.last] = result
-    for sample, plan in enumerate(plans):
-        if blind_rows := plan[0].first if plan else output.shape[1]:
+    for sample, segments in enumerate(by_sample):
+        blind_rows = segments[0].first if segments else output.shape[1]
+        if blind_rows:
             output[sample, :blind_rows] = 0.0
     return output
 
 
-def _launches(
-    plans: list[tuple[Segment, ...]], packed: bool
-) -> Iterator[list[tuple[slice, Segment]]]:
-    """A launch takes at most one segment of each sample, so it copies each key at most once."""
-    if len(set(plans)) == 1:
-        yield from ([(slice(None), segment)] for segment in plans[0])
+def _launches(by_sample: list[tuple[QuerySegment, ...]], packed: bool) -> Iterator[_Launch]:
+    """Yields launches with at most one segment of each sample, so each key is copied at most once."""
+    if len(set(by_sample)) == 1:
+        for segment in by_sample[0]:
+            yield [(slice(None), segment)]
         return
     size = _MAX_PACKED if packed else 1
     for causal in (False, True):
-        alike = [[segment for segment in plan if segment.causal == causal] for plan in plans]
-        for layer in zip_longest(*alike):
-            members = [(slice(i, i + 1), segment) for i, segment in enumerate(layer) if segment]
-            yield from (members[first : first + size] for first in range(0, len(members), size))
+        alike = [[s for s in segments if s.causal == causal] for segments in by_sample]
+        for one_of_each in zip_longest(*alike):
+            members = [
+                (slice(sample, sample + 1), segment)
+                for sample, segment in enumerate(one_of_each)
+                if segment is not None
+            ]
+            for first in range(0, len(members), size):
+                yield members[first : first + size]
 
 
-def _packing(queries: list[int], keys: list[int], device: torch.device) -> Packing:
-    query_ends, key_ends = tuple(accumulate(queries)), tuple(accumulate(keys))
-    query_offsets, key_offsets = (
-        torch.tensor((0, *ends), dtype=torch.int32, device=device)
-        for ends in (query_ends, key_ends)
-    )
+def _run_launch(
+    function: Callable[[Attention], Tensor], limits: Limits, call: Attention, launch: _Launch
+) -> Sequence[Tensor]:
+    """Calls the kernel once, and returns the output of each of the launch's segments."""
+    queries = [call.query[samples, segment.first : segment.last] for samples, segment in launch]
+    keys = [call.key[samples, : segment.keys] for samples, segment in launch]
+    values = [call.value[samples, : segment.keys] for samples, segment in launch]
+    causal = launch[0][1].causal
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, packing: Packing | None) -> Tensor:
+        return function(
+            Attention(
+                query=laid_out(query, limits),
+                key=laid_out(key, limits),
+                value=laid_out(value, limits),
+                scale=call.scale,
+                causal=causal,
+                packing=packing,
+            )
+        )
+
+    if len(launch) == 1:
+        return [attend(queries[0], keys[0], values[0], None)]
+    query_lengths = [query.shape[1] for query in queries]
+    packing = _packing(query_lengths, [key.shape[1] for key in keys], call.query.device)
+    output = attend(torch.cat(queries, 1), torch.cat(keys, 1), torch.cat(values, 1), packing)
+    return output.split(query_lengths, dim=1)
+
+
+def _packing(query_lengths: list[int], key_lengths: list[int], device: torch.device) -> Packing:
+    query_ends = tuple(accumulate(query_lengths))
+    key_ends = tuple(accumulate(key_lengths))
     return Packing(
         query_ends=query_ends,
         key_ends=key_ends,
-        query_offsets=query_offsets,
-        key_offsets=key_offsets,
-        longest_query=max(queries),
-        longest_key=max(keys),
+        query_offsets=torch.tensor((0, *query_ends), dtype=torch.int32, device=device),
+        key_offsets=torch.tensor((0, *key_ends), dtype=torch.int32, device=device),
+        longest_query=max(query_lengths),
+        longest_key=max(key_lengths),
     )

@@ -8,24 +8,29 @@ import torch
 
 
 class ThreadState(NamedTuple):
-    """What torch keeps for each thread, and so must follow a request from one to the next."""
+    """A ThreadState holds what torch keeps for each thread, and so must follow a request."""
 
     threads: int
     autocast: tuple[tuple[str, torch.dtype], ...]
+    """The device types on which autocast is on, each with its dtype."""
 
     @classmethod
     def here(cls) -> "ThreadState":
-        kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
-        casting = filter(torch.is_autocast_enabled, sorted(kinds))
-        return cls(
-            torch.get_num_threads(), tuple((k, torch.get_autocast_dtype(k)) for k in casting)
+        """Returns the calling thread's settings."""
+        device_types = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+        autocast = tuple(
+            (device_type, torch.get_autocast_dtype(device_type))
+            for device_type in sorted(device_types)
+            if torch.is_autocast_enabled(device_type)
         )
+        return cls(torch.get_num_threads(), autocast)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Runs the `with` block under these settings, and without gradients."""
         if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)
         with ExitStack() as stack, torch.no_grad():
-            for kind, dtype in self.autocast:
-                stack.enter_context(torch.autocast(kind, dtype))
+            for device_type, dtype in self.autocast:
+                stack.enter_context(torch.autocast(device_type, dtype))
             yield

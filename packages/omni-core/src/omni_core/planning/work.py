@@ -1,36 +1,43 @@
-"""The size of a request, and the activations that each component needs for it."""
+"""Describes the size of a request, and estimates the activations that each component needs."""
 
 import inspect
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, ClassVar
 
 from torch import nn
 
 from omni_core.api import VaeGeometry
+from omni_core.internals import pipeline_source
+from omni_core.internals.torch_modules import unwrapped
+from omni_core.internals.vae_latents import packs_latents
 from omni_core.vae.adapters import adapter_of
-from omni_core.weights.offload.structure import blocks_of, role_of, unwrapped
+from omni_core.weights.offload.structure import blocks_of, role_of
 
 _USUAL_SIDE = 1024  # Of the pipelines that state none.
+_USUAL_PROMPT_TOKENS = 77
 _BATCH_PIXELS = 512 * 512
 _MAX_BATCH = 16
+_LATENTS_IN_A_PACKED_TOKEN = 4
+# A UNet's peak, in tensors the size of its first block's, with and without attention there.
+_UNET_COPIES_WITH_ATTENTION = 36
+_UNET_COPIES = 12
 _MODULATION = re.compile("norm|mod|ada", re.IGNORECASE)  # These layers see one row a sample.
-_FILLED_IN = re.compile(r"^ +(width|height|num_frames) = (?:\1 or )?(\d+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
+    """Work is the size of what a pipeline makes in one call, in pixels and frames."""
+
     width: int
     height: int
     frames: int = 1
     batch: int = 1
     tokens: ClassVar[int] = 0
-    """The denoiser's, in the work of a pipeline that counts its own."""
+    """The denoiser's tokens, in the subclass of a pipeline that counts them itself."""
 
     def __str__(self) -> str:
         frames = f", {self.frames} frames" if self.frames > 1 else ""
@@ -39,148 +46,170 @@ class Work:
 
 
 def batch_for(width: int, height: int) -> int:
+    """Returns how many pictures of this size are worth making at once."""
     return min(max(_BATCH_PIXELS // (width * height), 1), _MAX_BATCH)
 
 
-@lru_cache(64)
-def source_of(pipeline_class: type) -> str:
-    """Of its `__call__`. Empty if that cannot be read."""
-    with suppress(OSError, TypeError):
-        return inspect.getsource(pipeline_class.__call__)
-    return ""
-
-
 def defaults_of(pipeline_class: type) -> dict[str, Any]:
-    """Its arguments' defaults, with the sizes that its first lines put in place of None."""
+    """Returns the defaults of a pipeline's arguments, with the sizes that it uses for None."""
     parameters = inspect.signature(pipeline_class.__call__).parameters
-    found = {name: parameter.default for name, parameter in parameters.items()}
-    filled = _FILLED_IN.findall(source_of(pipeline_class))
-    return found | {name: int(number) for name, number in filled if found.get(name, 0) is None}
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    for name, size in pipeline_source.default_sizes(pipeline_class).items():
+        if name in defaults and defaults[name] is None:
+            defaults[name] = size
+    return defaults
 
 
 class Shapes:
-    """Reads a pipeline's class and its components' configurations, and never a weight."""
+    """Works out a pipeline's tensor sizes from its class and configurations, with no weights."""
 
     def __init__(self, pipeline_class: type | None, components: Mapping[str, nn.Module]) -> None:
-        names = sorted(components, key="vae".__ne__)  # Another may be listed first, for sound.
-        roles = {role_of(n, components[n]): unwrapped(components[n]) for n in reversed(names)}
-        self.vae, self._dit = roles.get("vae"), roles.get("dit")
-        self.geometry = _geometry(self.vae)
-        self._defaults = defaults_of(pipeline_class) if pipeline_class else {}
-        source = source_of(pipeline_class) if pipeline_class else ""
-        self._passes = 2 if re.search(r"cat\(\[\w+\] \* 2", source) else 1  # Guidance in one batch.
-        self.decodes_whole = bool(re.search(r"vae\.decode\(\w+\)\.sample", source))
-        self._class = pipeline_class
-        self._packs = hasattr(pipeline_class, "_pack_latents") and self.geometry.temporal == 1
+        self._pipeline_class = pipeline_class
+        self.vae = _component_with_role("vae", components)
+        self._denoiser = _component_with_role("dit", components)
+        self.geometry = VaeGeometry(spatial=1)
+        if self.vae is not None:
+            self.geometry = adapter_of(self.vae).geometry()
+        self._packs_latents = packs_latents(pipeline_class) and self.geometry.temporal == 1
+        self._defaults: dict[str, Any] = {}
+        self._rows_per_sample = 1
+        self.decodes_whole = False
+        """Whether the pipeline needs all of a video's frames at once."""
+        if pipeline_class is not None:
+            self._defaults = defaults_of(pipeline_class)
+            self._rows_per_sample = 2 if pipeline_source.batches_guidance(pipeline_class) else 1
+            self.decodes_whole = pipeline_source.decodes_whole_video(pipeline_class)
 
     @property
     def follows_its_input(self) -> bool:
-        return self._class is not None and _follows_its_input(self._class)
+        """Whether a result that starts from a picture takes that picture's size."""
+        return self._pipeline_class is not None and _follows_its_input(self._pipeline_class)
 
     def work(self, options: Mapping[str, Any]) -> Work:
-        """What the options leave out takes the pipeline's default."""
-        if own := getattr(self._class, "work_for", None):
-            work: Work = own(options)
+        """Returns the size of a request. What the options leave out takes the pipeline's default."""
+        work_for = getattr(self._pipeline_class, "work_for", None)
+        if work_for is not None:
+            work: Work = work_for(options)
             return work
-        size = self._config.get("sample_size") or _USUAL_SIDE // self.geometry.spatial
-        height, width = (size, size) if isinstance(size, int) else (1, *size)[-2:]
-        height, width = (
-            self._config.get(f"sample_{name}") or side
-            for name, side in (("height", height), ("width", width))
-        )
-        if "num_frames" not in self._defaults and any("audio_" in n for n in self._defaults):
-            return Work(width=width, height=1)
+        latent_height, latent_width = self._default_latent_size()
+        makes_video = "num_frames" in self._defaults
+        if not makes_video and any("audio_" in name for name in self._defaults):
+            return Work(width=latent_width, height=1)
 
-        def number(name: str, otherwise: int) -> int:
+        def option(name: str, otherwise: int) -> int:
             values = (options.get(name), self._defaults.get(name), otherwise)
             return next(value for value in values if isinstance(value, int))
 
         frames = self._config.get("sample_frames") or self._config.get("num_frames") or 1
         return Work(
-            width=number("width", width * self.geometry.spatial),
-            height=number("height", height * self.geometry.spatial),
-            frames=number("num_frames", number("frames", frames)),
+            width=option("width", latent_width * self.geometry.spatial),
+            height=option("height", latent_height * self.geometry.spatial),
+            frames=option("num_frames", option("frames", frames)),
         )
 
     def best_batch(self, work: Work) -> int:
-        """Small pictures are faster in batches. Large ones gain nothing."""
-        pictures = "num_frames" not in self._defaults and work.height > 1 and not work.tokens
-        return batch_for(work.width, work.height) if pictures else 1
+        """Returns the fastest batch size. Small pictures gain from batches, and nothing else does."""
+        makes_pictures = "num_frames" not in self._defaults and work.height > 1 and not work.tokens
+        return batch_for(work.width, work.height) if makes_pictures else 1
 
     def latents(self, work: Work) -> tuple[int, int, int]:
-        sides = (math.ceil(side / self.geometry.spatial) for side in (work.height, work.width))
-        return self.geometry.latent_frames(work.frames), next(sides), next(sides)
+        """Returns the frames, height and width of one sample's latents."""
+        return (
+            self.geometry.latent_frames(work.frames),
+            math.ceil(work.height / self.geometry.spatial),
+            math.ceil(work.width / self.geometry.spatial),
+        )
 
     def values(self, role: str | None, model: nn.Module, work: Work) -> int:
-        """Activations at the peak of one call, with the allocator's slack as measured on a CPU."""
+        """Returns how many activation values a component holds at the peak of one call.
+
+        The count includes the allocator's slack, as measured on a CPU.
+        """
         config: Any = getattr(unwrapped(model), "config", None)
         if role == "text_encoder":
-            scores = 3 * getattr(config, "num_heads", 0) * self._words  # T5 adds a bias to them.
-            return self._words * (_values_of_a_token(model) + scores)
+            # T5 holds its attention scores, since it adds a bias to them.
+            scores = 3 * getattr(config, "num_heads", 0) * self._prompt_tokens
+            return self._prompt_tokens * (_values_per_token(model) + scores)
         if role != "dit":
             return 0
-        if channels := getattr(config, "block_out_channels", None):
-            attends = "CrossAttn" in str(getattr(config, "down_block_types", [""])[0])
-            pixels = work.batch * self._passes * math.prod(self.latents(work))
-            first = channels if isinstance(channels, int) else channels[0]
-            return int(pixels * first * (36 if attends else 12))
-        return self._tokens(work) * _values_of_a_token(model)
+        unet_channels = getattr(config, "block_out_channels", None)
+        if not unet_channels:
+            return self._tokens(work) * _values_per_token(model)
+        channels = unet_channels if isinstance(unet_channels, int) else unet_channels[0]
+        attends = "CrossAttn" in str(getattr(config, "down_block_types", [""])[0])
+        copies = _UNET_COPIES_WITH_ATTENTION if attends else _UNET_COPIES
+        pixels = work.batch * self._rows_per_sample * math.prod(self.latents(work))
+        return int(pixels * channels * copies)
 
     def hidden_values(self, model: nn.Module, work: Work) -> int:
-        """The size of what passes from block to block."""
-        return self._tokens(work) * _widths(model)[0]
+        """Returns how many values pass from one of the denoiser's blocks to the next."""
+        hidden_size, _ = _widths(model)
+        return self._tokens(work) * hidden_size
 
     @property
     def _config(self) -> Mapping[str, Any]:
-        config = getattr(self._dit, "config", None)
+        config = getattr(self._denoiser, "config", None)
         return config if isinstance(config, Mapping) else {}
 
     @property
-    def _words(self) -> int:
+    def _prompt_tokens(self) -> int:
         length = self._defaults.get("max_sequence_length")
-        return length if isinstance(length, int) else 77
+        return length if isinstance(length, int) else _USUAL_PROMPT_TOKENS
+
+    def _default_latent_size(self) -> tuple[int, int]:
+        config = self._config
+        size = config.get("sample_size") or _USUAL_SIDE // self.geometry.spatial
+        height, width = (size, size) if isinstance(size, int) else (1, *size)[-2:]
+        return config.get("sample_height") or height, config.get("sample_width") or width
 
     def _tokens(self, work: Work) -> int:
+        """Returns the tokens in one call of the denoiser, over its whole batch."""
         if work.tokens:
             return work.tokens
-        patch = self._config.get("patch_size") or self._config.get("latent_patch_size")
-        patch = patch or self._config.get("all_patch_size", [1])[0]
-        latents = patch**2 if isinstance(patch, int) else math.prod(patch)
-        tokens = math.prod(self.latents(work)) // max(latents, 4 if self._packs else 1)
-        joint = any(key in self._config for key in ("joint_attention_dim", "cap_feat_dim"))
-        return work.batch * self._passes * (tokens + self._words * joint)
+        config = self._config
+        patch = config.get("patch_size") or config.get("latent_patch_size")
+        patch = patch or config.get("all_patch_size", [1])[0]
+        latents_per_token = patch**2 if isinstance(patch, int) else math.prod(patch)
+        if self._packs_latents:
+            latents_per_token = max(latents_per_token, _LATENTS_IN_A_PACKED_TOKEN)
+        tokens: int = math.prod(self.latents(work)) // max(latents_per_token, 1)
+        if "joint_attention_dim" in config or "cap_feat_dim" in config:
+            tokens += self._prompt_tokens  # The prompt goes through the same blocks.
+        return work.batch * self._rows_per_sample * tokens
 
 
-def _follows_its_input(kind: type) -> bool:
-    """Whether the pipeline that takes a picture, this or its sibling, has no size of its own."""
-    from diffusers.pipelines import auto_pipeline as auto
+def _component_with_role(role: str, components: Mapping[str, nn.Module]) -> nn.Module | None:
+    # The component named "vae" comes first, since one for sound may be listed before it.
+    for name in sorted(components, key=lambda name: name != "vae"):
+        if role_of(name, components[name]) == role:
+            return unwrapped(components[name])
+    return None
 
-    for name, own in auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.items():
-        if own is kind:
-            kind = auto.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING.get(name, own)
-    return "width" not in inspect.signature(kind.__call__).parameters
+
+def _follows_its_input(pipeline_class: type) -> bool:
+    """Returns whether the pipeline that takes a picture, this or its sibling, has no size option."""
+    from diffusers.pipelines import auto_pipeline
+
+    for name, text_to_image in auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.items():
+        if text_to_image is pipeline_class:
+            siblings = auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
+            pipeline_class = siblings.get(name, text_to_image)
+    return "width" not in inspect.signature(pipeline_class.__call__).parameters
 
 
 def _widths(model: nn.Module) -> tuple[int, int]:
-    """Of the blocks' hidden states, and of their widest layer."""
-    layers = [
-        layer
-        for block in blocks_of(model) or [model]
-        for name, layer in block.named_modules()
-        if isinstance(layer, nn.Linear) and not _MODULATION.search(name)
-    ]
+    """Returns the width of the blocks' hidden states, and that of their widest layer."""
+    layers = []
+    for block in blocks_of(model) or [model]:
+        for name, layer in block.named_modules():
+            if isinstance(layer, nn.Linear) and not _MODULATION.search(name):
+                layers.append(layer)
     if not layers:
         return 0, 0
-    usual = Counter(layer.in_features for layer in layers).most_common(1)[0][0]
-    return usual, max(max(layer.in_features, layer.out_features) for layer in layers)
+    hidden_size, _ = Counter(layer.in_features for layer in layers).most_common(1)[0]
+    return hidden_size, max(max(layer.in_features, layer.out_features) for layer in layers)
 
 
-def _values_of_a_token(model: nn.Module) -> int:
-    hidden, widest = _widths(model)
-    return 12 * hidden + 3 * widest
-
-
-def _geometry(vae: Any) -> VaeGeometry:
-    if vae is None:
-        return VaeGeometry(spatial=1)
-    return adapter_of(vae).geometry()
+def _values_per_token(model: nn.Module) -> int:
+    hidden_size, widest = _widths(model)
+    return 12 * hidden_size + 3 * widest

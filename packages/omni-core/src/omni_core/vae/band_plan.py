@@ -21,6 +21,8 @@ _MOST_BYTES_ON_A_DEVICE = 2 * 2**30
 
 @dataclass(frozen=True, kw_only=True)
 class BandPlan:
+    """A BandPlan says how thick a VAE's bands are, and how many activations stay on the device."""
+
     passes: Sequence[Pass]
     itemsize: int
     working_bytes: int
@@ -35,7 +37,7 @@ class BandPlan:
     """The height of a band at the picture's full size."""
 
     def band_rows(self, step: Pass, width: int) -> int:
-        """How many rows of its output a pass makes at a time, from an input of that width."""
+        """Returns how many rows of output a pass makes at a time, from an input of that width."""
         return _band_rows(step, width, self.itemsize, self.working_bytes)
 
 
@@ -47,33 +49,37 @@ def plan_bands(
     ranks: int,
     on_cpu: bool,
 ) -> BandPlan:
-    """`size` is the input's height and width. Each rank has an equal share of the rows."""
-    sized = list(_input_sizes(passes, size))
-    thinnest = max((_ROW_STEP + 2) * _row_bytes(step, width, itemsize) for step, _, width in sized)
+    """Returns the plan for an input of that height and width, in `room` bytes.
+
+    Each rank has an equal share of the rows.
+    """
+    sized_passes = list(_input_sizes(passes, size))
+    thinnest = max((_ROW_STEP + 2) * _row_bytes(step, width, itemsize) for step, _, width in sized_passes)
     keys_and_values = max(
         2 * height * width * step.channels[0] * itemsize if isinstance(step, AttentionPass) else 0
-        for step, height, width in sized
+        for step, height, width in sized_passes
     )
     most = _MOST_BYTES_A_THREAD * torch.get_num_threads() if on_cpu else _MOST_BYTES_ON_A_DEVICE
-    useful = max(
+    whole_share = max(
         math.ceil(height * step.zoom / ranks + _ROW_STEP) * _row_bytes(step, width, itemsize)
-        for step, height, width in sized
+        for step, height, width in sized_passes
     )
-    working = int(max(min((room - keys_and_values) / 2, most, useful), thinnest))
+    working = int(max(min((room - keys_and_values) / 2, most, whole_share), thinnest))
     resident = max(room - keys_and_values - working, 0)
-    widest, height, width = max(sized, key=lambda item: (item[2], item[0].channels[0]))
+    widest, height, width = max(sized_passes, key=lambda item: (item[2], item[0].channels[0]))
     return BandPlan(
         passes=passes,
         itemsize=itemsize,
         working_bytes=working,
         resident_bytes=resident,
-        peak_bytes=working + keys_and_values + _resident_peak(sized, itemsize, ranks, resident),
+        peak_bytes=working + keys_and_values + _resident_peak(sized_passes, itemsize, ranks, resident),
         least_bytes=thinnest + keys_and_values,
         rows=min(_band_rows(widest, width, itemsize, working), math.ceil(height / ranks)),
     )
 
 
 def _input_sizes(passes: Sequence[Pass], size: tuple[int, int]) -> Iterator[tuple[Pass, int, int]]:
+    """Yields each pass with its input's height and width."""
     height, width = size
     for step in passes:
         yield step, height, width
@@ -81,7 +87,7 @@ def _input_sizes(passes: Sequence[Pass], size: tuple[int, int]) -> Iterator[tupl
 
 
 def _row_bytes(step: Pass, width: int, itemsize: int) -> int:
-    """What each row of a band's output costs while it is computed."""
+    """Returns what each row of a band's output costs while it is computed."""
     read = step.channels[0] * width / step.zoom
     written = step.channels[1] * width * step.zoom
     copies = _COPIES_WITH_NO_NORM if step.norm is None else _COPIES
@@ -96,16 +102,17 @@ def _band_rows(step: Pass, width: int, itemsize: int, working_bytes: int) -> int
 
 
 def _resident_peak(
-    sized: Sequence[tuple[Pass, int, int]], itemsize: int, ranks: int, room: float
+    sized_passes: Sequence[tuple[Pass, int, int]], itemsize: int, ranks: int, room: float
 ) -> int:
-    """The most that stays on the device, if each activation does when there is room for it."""
-    peak = held = 0
-    for step, height, width in sized:
+    """Returns the most that stays on the device, if each activation does when it has room."""
+    peak = input_bytes = 0
+    for step, height, width in sized_passes:
         if step.in_place:
             continue
         rows = math.ceil(height * step.zoom / ranks)
-        output = rows * int(width * step.zoom) * step.channels[1] * itemsize
-        if held + output > room:
-            output = 0
-        peak, held = max(peak, held + output), output
+        output_bytes = rows * int(width * step.zoom) * step.channels[1] * itemsize
+        if input_bytes + output_bytes > room:
+            output_bytes = 0  # It waits elsewhere.
+        peak = max(peak, input_bytes + output_bytes)
+        input_bytes = output_bytes
     return peak

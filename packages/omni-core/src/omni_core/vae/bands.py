@@ -1,4 +1,4 @@
-"""Exact tiling for GroupNorm VAEs: runs one pass at a time, over bands of whole rows.
+"""Tiles a GroupNorm VAE exactly, by running one pass at a time, over bands of whole rows.
 
 Each pass measures its output as it writes it, so the next GroupNorm has the statistics of the
 whole picture. Attention takes its queries a band at a time, and all of the keys. Nothing is
@@ -31,15 +31,20 @@ from omni_core.weights.memory.heap import HeapLimit
 T = TypeVar("T")
 
 _FEWEST_QUERIES = 64
+# A device may have no fused kernel for so wide a head, and then holds float32 scores twice.
+_BYTES_PER_SCORE = 8
 
 
 class BandKernels:
-    """The arithmetic of a band, by the model's own layers. A subclass offers it to our kernels."""
+    """Computes a band with the model's own layers. A subclass offers that work to our kernels."""
 
     def convolve(
         self, step: ConvolutionPass, x: Tensor, context: tuple[int, int], residual: Tensor | None
     ) -> Tensor:
-        """`x` is normalized already. `context` counts its rows above and below the band."""
+        """Activates and convolves a band that is normalized already, and adds the residual.
+
+        `context` counts the rows of `x` that lie above and below the band.
+        """
         output: Tensor = step.module(step.activation(x))
         output = output[:, :, context[0] : output.shape[2] - context[1]]
         if residual is None:
@@ -49,14 +54,14 @@ class BandKernels:
         return (output + residual).div_(step.block.output_scale_factor)
 
     def attend(self, block: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All are [1, pixels, heads, channels], as is the result."""
+        """Runs attention. The inputs and the result are [1, pixels, heads, channels]."""
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
 
 
 @dataclass(kw_only=True)
 class _Activation:
-    """This rank's rows of one layer's output, with the nearest row of each neighbouring rank."""
+    """Holds this rank's rows of a layer's output, and the nearest row of each neighbouring rank."""
 
     store: Store
     first_row: int
@@ -77,18 +82,22 @@ class _Activation:
         return self.store.format.shape[1]
 
     def read(self, start: int, stop: int) -> Tensor:
-        start, stop, stored = start - self.first_row, stop - self.first_row, self.store.rows
-        parts = [self.store.read(max(start, 0), min(stop, stored))]
+        """Returns the picture's rows [start, stop), which may include a neighbour's nearest."""
+        start -= self.first_row
+        stop -= self.first_row
+        stored = self.store.rows
+        pieces = [self.store.read(max(start, 0), min(stop, stored))]
         if start < 0 and self.above is not None:
-            parts.insert(0, self.above.contiguous(memory_format=torch.channels_last))
+            pieces.insert(0, self.above.contiguous(memory_format=torch.channels_last))
         if stop > stored and self.below is not None:
-            parts.append(self.below.contiguous(memory_format=torch.channels_last))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+            pieces.append(self.below.contiguous(memory_format=torch.channels_last))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=2)
 
     def write(self, start: int, band: Tensor) -> None:
         self.store.write(start - self.first_row, band)
 
     def normalized(self, norm: Any, start: int, stop: int) -> Tensor:
+        """Returns those rows after a GroupNorm that uses the whole picture's statistics."""
         assert self.moments is not None
         with shared([group_moments(self.moments, norm.num_groups)]):
             band: Tensor = norm(self.read(start, stop))
@@ -96,25 +105,31 @@ class _Activation:
 
 
 class BandRunner:
+    """Runs one sample through a plan's passes, alone or with a group of ranks."""
+
     def __init__(
-        self, plan: BandPlan, kernels: BandKernels, storage: Storage, team: RankGroup
+        self, plan: BandPlan, kernels: BandKernels, storage: Storage, group: RankGroup
     ) -> None:
-        self._plan, self._kernels, self._storage, self._team = plan, kernels, storage, team
+        self._plan = plan
+        self._kernels = kernels
+        self._storage = storage
+        self._group = group
         self._heap = HeapLimit(plan.peak_bytes - plan.working_bytes / 2)
 
     def run(self, x: Tensor, chain: Chain) -> Tensor:
         """Encodes or decodes one sample. Ranks' shares are cut between latents."""
-        x = first_ranks(x, self._team) if chain.decodes else x
-        rows_a_latent = 1 if chain.decodes else chain.geometry.spatial
-        self._device, ranks = x.device, self._team.size
-        latents = x.shape[2] // rows_a_latent
-        cuts = [rank * latents // ranks * rows_a_latent for rank in range(ranks)]
+        x = first_ranks(x, self._group) if chain.decodes else x
+        self._device = x.device
+        ranks = self._group.size
+        latents = x.shape[2] // chain.input_scale
+        cuts = [rank * latents // ranks * chain.input_scale for rank in range(ranks)]
         current = _Activation(
             store=TensorStore(x, x.device, "device"),
             first_row=0,
             shares=list(pairwise([*cuts, x.shape[2]])),
         )
-        residual, passes = None, self._plan.passes
+        residual = None
+        passes = self._plan.passes
         for step, following in zip(passes, [*passes[1:], None], strict=True):
             measures = following is not None and following.norm is not None
             output = self._run_pass(step, current, residual, measures)
@@ -129,21 +144,25 @@ class BandRunner:
     def _run_pass(
         self, step: Pass, source: _Activation, residual: _Activation | None, measures: bool
     ) -> _Activation:
+        """Runs a pass on this rank's rows, and then exchanges statistics and edge rows.
+
+        `measures` says that the next pass needs the output's statistics.
+        """
         if isinstance(step, AttentionPass):
             compute = partial(self._attend, step, source, *self._keys_and_values(step, source))
         elif isinstance(step, ConvolutionPass):
             compute = partial(self._convolve, step, source, residual)
         else:
             assert isinstance(step, LocalPass)
-            compute = partial(self._call, step, source)
+            compute = partial(self._run_local, step, source)
         shares = [(int(start * step.zoom), int(stop * step.zoom)) for start, stop in source.shares]
         outputs: list[_Activation] = []
 
         def run_share() -> tuple[Moments | None, list[Tensor]]:
             output = self._write_bands(step, source, shares, compute, measures)
             outputs.append(output)
-            start, stop = shares[self._team.rank]
-            edges = (start, stop - 1) if self._team.size > 1 else ()
+            start, stop = shares[self._group.rank]
+            edges = (start, stop - 1) if self._group.size > 1 else ()
             return output.moments, [output.read(row, row + 1) for row in edges]
 
         moments, edges = zip(*self._on_each_rank(run_share), strict=True)
@@ -151,7 +170,7 @@ class BandRunner:
         if measures:
             table = torch.stack([torch.stack(pair) for pair in moments])
             output.moments = pooled(table, [stop - start for start, stop in shares])
-        rank = self._team.rank
+        rank = self._group.rank
         output.above = edges[rank - 1][1] if rank > 0 else None
         output.below = edges[rank + 1][0] if rank + 1 < len(edges) else None
         return output
@@ -165,8 +184,10 @@ class BandRunner:
         measures: bool,
     ) -> _Activation:
         """Computes this rank's rows. The result's moments are those of these rows alone."""
-        bands = self._bands(step, source, shares[self._team.rank])
-        output, moments, waiting = None, None, None
+        bands = self._bands(step, source, shares[self._group.rank])
+        output = None
+        moments = None
+        unwritten = None
         for index, (start, stop) in enumerate(bands):
             band = compute(start, stop)
             if output is None:
@@ -177,10 +198,10 @@ class BandRunner:
                     moments = measured.new_empty(len(bands), *measured.shape)
                 moments[index] = measured
                 del measured
-            if waiting is not None:
-                output.write(*waiting)
+            if unwritten is not None:
+                output.write(*unwritten)
             if step.in_place and index + 1 < len(bands):
-                waiting = start, band  # The next band has yet to read a row that this replaces.
+                unwritten = start, band  # The next band has yet to read a row that this replaces.
             else:
                 output.write(start, band)
             del band
@@ -195,12 +216,12 @@ class BandRunner:
         return list(pairwise([*cuts, share[1]]))
 
     def _allocate(self, band: Tensor, shares: Sequence[Span]) -> _Activation:
-        start, stop = shares[self._team.rank]
+        start, stop = shares[self._group.rank]
         shape = stop - start, band.shape[3], band.shape[1]
         store = self._storage.allocate(Format(shape, band.dtype, band.device))
         return _Activation(store=store, first_row=start, shares=shares)
 
-    def _call(self, step: LocalPass, source: _Activation, start: int, stop: int) -> Tensor:
+    def _run_local(self, step: LocalPass, source: _Activation, start: int, stop: int) -> Tensor:
         top = max(int(start / step.zoom) - step.context[0], 0)
         bottom = min(int(stop / step.zoom) + step.context[1], source.height)
         output: Tensor = step.module(source.read(top, bottom))
@@ -221,8 +242,9 @@ class BandRunner:
         return self._kernels.convolve(step, x, (start - top, bottom - stop), added)
 
     def _keys_and_values(self, step: AttentionPass, source: _Activation) -> tuple[Tensor, Tensor]:
-        """Of the whole picture. They are all that must be on the device at once."""
-        block, share = step.module, source.shares[self._team.rank]
+        """Returns the whole picture's keys and values: all that must be on the device at once."""
+        block = step.module
+        share = source.shares[self._group.rank]
         tables: list[Tensor] = []
 
         def project() -> None:
@@ -232,14 +254,14 @@ class BandRunner:
                 if not tables:
                     shape = 1, source.height * source.width, key.shape[2]
                     tables.extend([key.new_empty(shape), value.new_empty(shape)])
-                for table, part in zip(tables, (key, value), strict=True):
-                    table[:, start * source.width : stop * source.width] = part
+                for table, projection in zip(tables, (key, value), strict=True):
+                    table[:, start * source.width : stop * source.width] = projection
 
-        list(self._on_each_rank(project))
-        if self._team.size > 1:
+        list(self._on_each_rank(project))  # If it fails on one rank, all must raise.
+        if self._group.size > 1:
             for rank, (start, stop) in enumerate(source.shares):
                 for table in tables:
-                    self._team.broadcast(table[0, start * source.width : stop * source.width], rank)
+                    self._group.broadcast(table[0, start * source.width : stop * source.width], rank)
         key, value = (table.unflatten(2, (block.heads, -1)) for table in tables)
         return key, value
 
@@ -255,8 +277,7 @@ class BandRunner:
         block = step.module
         query = block.to_q(_pixels(source.normalized(step.norm, start, stop)))
         query = query.unflatten(2, (block.heads, -1))
-        # A device may have no fused kernel for so wide a head, and then holds float32 scores twice.
-        fitting = self._plan.working_bytes // (8 * block.heads * key.shape[1])
+        fitting = self._plan.working_bytes // (_BYTES_PER_SCORE * block.heads * key.shape[1])
         chunks = [query] if query.is_cpu else query.split(max(fitting, _FEWEST_QUERIES), dim=1)
         attended = torch.cat([self._kernels.attend(block, q, key, value) for q in chunks], dim=1)
         projected = block.to_out[1](block.to_out[0](attended.flatten(2).to(query.dtype)))
@@ -266,7 +287,8 @@ class BandRunner:
         return band.div(block.rescale_output_factor)
 
     def _whole(self, output: _Activation) -> Tensor:
-        shares = self._on_each_rank(partial(output.read, *output.shares[self._team.rank]))
+        """Gathers every rank's rows into one contiguous picture."""
+        shares = self._on_each_rank(partial(output.read, *output.shares[self._group.rank]))
         (_, width, channels), dtype, device = output.store.format
         picture = torch.empty(1, channels, output.height, width, dtype=dtype, device=device)
         for (start, stop), rows in zip(output.shares, shares, strict=True):
@@ -274,12 +296,12 @@ class BandRunner:
         return picture
 
     def _on_each_rank(self, work: Callable[[], T]) -> Iterator[T]:
-        """Every rank's result. If one fails, all raise, so that none is left waiting."""
-        if self._team.size == 1:
+        """Gives every rank's result. If one fails, all raise, so that none is left waiting."""
+        if self._group.size == 1:
             return iter([work()])
-        return exchanged(self._team, attempt(work), self._device)
+        return exchanged(self._group, attempt(work), self._device)
 
 
 def _pixels(band: Tensor) -> Tensor:
-    """As [1, pixels, channels]."""
+    """Returns a band as [1, pixels, channels]."""
     return band.permute(0, 2, 3, 1).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""Where tiles lie, and how much each counts where they overlap."""
+"""Places tiles on a picture, and weighs them where they overlap."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from torch import Tensor
 from omni_core.mesh.rank_group import RankGroup
 
 Span = tuple[int, int]
-"""Half-open."""
+"""A half-open range along one side."""
 
 
 def spans(length: int, tile: int, overlap: int) -> list[Span]:
-    """The fewest tiles of at most `tile`, as equal as can be. The last ends at `length`."""
+    """Returns the fewest tiles of at most `tile` that cover a side, as equal as they can be."""
     if length <= tile:
         return [(0, length)]
     count = math.ceil((length - overlap) / (tile - overlap))
@@ -22,33 +22,44 @@ def spans(length: int, tile: int, overlap: int) -> list[Span]:
 
 
 def weights(line: Sequence[Span]) -> list[Tensor]:
-    """For each tile, a ramp over each of its overlaps. They sum to one at every position."""
-    total, ramps = torch.zeros(line[-1][1], dtype=torch.float64, device="cpu"), []
+    """Returns each tile's weights along a side. They ramp over each overlap, and sum to one."""
+    total = torch.zeros(line[-1][1], dtype=torch.float64, device="cpu")
+    ramps = []
     for index, (start, end) in enumerate(line):
         position = torch.arange(0.5, end - start, dtype=torch.float64, device="cpu")
-        rise = line[index - 1][1] - start if index else 0
-        fall = end - line[index + 1][0] if index + 1 < len(line) else 0
-        ramps.append((position / rise).clamp(max=1) * (position.flip(0) / fall).clamp(max=1))
+        overlap_before = line[index - 1][1] - start if index > 0 else 0
+        overlap_after = end - line[index + 1][0] if index + 1 < len(line) else 0
+        # With no overlap the quotient is infinite, so the weight is one.
+        rise = (position / overlap_before).clamp(max=1)
+        fall = (position.flip(0) / overlap_after).clamp(max=1)
+        ramps.append(rise * fall)
         total[start:end] += ramps[-1]
     return [ramp / total[start:end] for ramp, (start, end) in zip(ramps, line, strict=True)]
 
 
-def first_ranks(latents: Tensor, team: RankGroup) -> Tensor:
-    """Ranks that each denoise alone can drift apart, and then their tiles would not meet."""
-    if team.size == 1:
+def first_ranks(latents: Tensor, group: RankGroup) -> Tensor:
+    """Returns the first rank's latents, on every rank.
+
+    Ranks that each denoise alone can drift apart, and then their tiles would not meet.
+    """
+    if group.size == 1:
         return latents
-    return team.broadcast(latents.clone(memory_format=torch.contiguous_format), 0)
+    return group.broadcast(latents.clone(memory_format=torch.contiguous_format), 0)
 
 
 class Blender:
-    """Adds tiles to a picture of zeros. A row's weight times a column's sums to one too."""
+    """Adds weighted tiles to a picture of zeros. At every pixel the weights sum to one."""
 
     def __init__(self, rows: Sequence[Span], columns: Sequence[Span]) -> None:
-        self.rows, self.columns = rows, columns
+        self.rows = rows
+        self.columns = columns
         self.size = rows[-1][1], columns[-1][1]
-        self._weights = weights(rows), weights(columns)
+        """The picture's height and width."""
+        self._row_weights = weights(rows)
+        self._column_weights = weights(columns)
 
     def add(self, picture: Tensor, row: int, column: int, tile: Tensor) -> None:
-        weight = (self._weights[0][row][:, None] * self._weights[1][column]).float()
+        """Adds the tile that has this place in the grid to the picture, in place."""
+        weight = (self._row_weights[row][:, None] * self._column_weights[column]).float()
         window = picture[..., slice(*self.rows[row]), slice(*self.columns[column])]
         window.addcmul_(tile.to(picture.device), weight.to(picture.device))

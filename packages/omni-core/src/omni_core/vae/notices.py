@@ -22,16 +22,19 @@ def tiling_notices() -> Iterator[list[Notice]]:
 
 
 def report_approximate_tiles(vae: object, *, is_modified: bool, for_ranks: bool) -> None:
-    """A stage sends the message with its result. A pipeline that was given to `optimize` has no
-    result of ours to carry it, so its user gets a Python warning."""
+    """Says that a VAE's result is approximate, why, and how to get the exact one.
+
+    A stage sends the message with its result. A pipeline that was given to `optimize` has no result
+    of ours to carry it, so its user gets a Python warning.
+    """
     name = type(vae).__name__
-    kind = f"this {name} is hooked or modified, and so" if is_modified else name
+    subject = f"this {name} is hooked or modified, and so" if is_modified else name
     if for_ranks:
         purpose, remedy = "for ranks to share it", "Leave `vae_patch_parallel_size` out"
     else:
         purpose, remedy = "to fit in memory", "Give it more memory, or ask for a smaller size,"
     message = (
-        f"The VAE ran in tiles {purpose}, and {kind} has only approximate tiles: the result "
+        f"The VAE ran in tiles {purpose}, and {subject} has only approximate tiles: the result "
         f"differs from the untiled one. {remedy} to get the exact result."
     )
     notices = _COLLECTED.get()

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from omni_core.internals.torch_modules import has_forward_hooks, unwrapped
 from omni_core.vae.chain import Chain
 
 _ATTENTION_PROCESSORS = (
@@ -24,9 +25,11 @@ _ATTENTION_PROCESSORS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
+    """A Pass is the work that every band finishes before any band goes further."""
+
     module: Any
     channels: tuple[int, int]
-    """Of its input and its output."""
+    """The channels of its input and of its output."""
     zoom: Fraction = Fraction(1)
     norm: Any = None
     """The GroupNorm that its input goes through first, if any."""
@@ -38,7 +41,7 @@ class Pass:
 
 @dataclass(frozen=True, kw_only=True)
 class LocalPass(Pass):
-    """A convolution or a resampler with no norm, which can simply be called on some rows."""
+    """A LocalPass is a convolution or a resampler with no norm, which is simply called on rows."""
 
     context: tuple[int, int]
     """How many input rows it reads above and below those under its output."""
@@ -46,7 +49,10 @@ class LocalPass(Pass):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionPass(Pass):
-    """A GroupNorm, an activation and a 3x3 convolution: half of a residual block, or the end."""
+    """A ConvolutionPass is a GroupNorm, an activation and a 3x3 convolution.
+
+    It is half of a residual block, or the network's end.
+    """
 
     activation: Any
     block: Any = None
@@ -55,7 +61,7 @@ class ConvolutionPass(Pass):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionPass(Pass):
-    """Self-attention over all of the picture's pixels."""
+    """An AttentionPass is self-attention over all of the picture's pixels."""
 
 
 class _NotStockError(Exception):
@@ -63,8 +69,11 @@ class _NotStockError(Exception):
 
 
 def passes_of(vae: Any, chain: Chain) -> list[Pass] | None:
-    """None for a video VAE, and if the network or a block is hooked or replaced, since the passes
-    would leave that change out. Single layers may be hooked or wrapped: they are still called."""
+    """Returns the chain's network as passes, or None if it cannot run in bands.
+
+    A video VAE cannot. Nor can one whose network or block is hooked or replaced, since the passes
+    would leave that change out. Single layers may be hooked or wrapped: they are still called.
+    """
     if chain.is_video or chain.is_opaque:
         return None
     decodes = chain.decodes
@@ -155,7 +164,7 @@ def _stock_block(block: Any, class_name: str) -> Any:
     """Returns a block whose `forward` the passes may stand in for."""
     block = _uncompiled(block)
     _require(_is_from_diffusers(block, class_name))
-    _require(not block._forward_hooks and not block._forward_pre_hooks)
+    _require(not has_forward_hooks(block))
     if "forward" in vars(block):  # Our own fusions compute what the stock block does.
         owner = getattr(block.forward, "__self__", None)
         _require(type(owner).__module__.startswith("omni_core."))
@@ -174,13 +183,13 @@ def _channels(layer: Any) -> tuple[int, int]:
 
 
 def _is_from_diffusers(instance: object, *class_names: str) -> bool:
-    kind = type(instance)
-    return kind.__module__.startswith("diffusers.") and kind.__name__ in class_names
+    instance_class = type(instance)
+    return instance_class.__module__.startswith("diffusers.") and instance_class.__name__ in class_names
 
 
 def _uncompiled(module: Any) -> Any:
-    inner = getattr(module, "_orig_mod", module)
-    _require(inner is module or not (module._forward_hooks or module._forward_pre_hooks))
+    inner = unwrapped(module)
+    _require(inner is module or not has_forward_hooks(module))
     return inner
 
 

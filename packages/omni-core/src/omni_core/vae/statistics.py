@@ -33,6 +33,7 @@ _MARGIN = 3  # Pixels of context around a patch, at each layer.
 
 
 def channel_moments(x: Tensor) -> Moments:
+    """Returns each channel's mean and variance, in float32 or better."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if x.is_cpu:  # There, `var_mean` takes thirty times as long.
         return torch.batch_norm_update_stats(x, None, None, 0.0)
@@ -41,7 +42,7 @@ def channel_moments(x: Tensor) -> Moments:
 
 
 def pooled(parts: Tensor, sizes: Sequence[int]) -> Moments:
-    """The moments of a whole, from those of its parts, which are [parts, 2, channels]."""
+    """Returns the moments of a whole from those of its parts, which are [parts, 2, channels]."""
     means, variances = parts.unbind(1)
     shares = means.new_tensor(sizes)[:, None] / sum(sizes)
     mean = (means * shares).sum(0)
@@ -49,13 +50,14 @@ def pooled(parts: Tensor, sizes: Sequence[int]) -> Moments:
 
 
 def group_moments(channels: Moments, groups: int) -> Moments:
+    """Returns each group's moments, from those of its channels."""
     means, variances = (x.view(groups, -1) for x in channels)
     mean = means.mean(1)
     return mean, (variances + (means - mean[:, None]).square()).mean(1)
 
 
 def margins_of(steps: Sequence[Step]) -> list[int]:
-    """Around a patch, before each step up to the last that normalizes, and after that one."""
+    """Returns a patch's margin before each step up to the last that normalizes, and after it."""
     margins = [0]
     for step in dropwhile(lambda step: not step.normalizes, reversed(steps)):
         margins.insert(0, aligned(step, max(_MARGIN, math.ceil(margins[0] / step.zoom))))
@@ -63,35 +65,39 @@ def margins_of(steps: Sequence[Step]) -> list[int]:
 
 
 def survey(
-    steps: Sequence[Step], x: Tensor, side: int, count: int, raw: bool, team: RankGroup
+    steps: Sequence[Step], x: Tensor, side: int, count: int, raw: bool, group: RankGroup
 ) -> list[Moments]:
-    """The moments for each GroupNorm in order, from `count` patches of one picture."""
+    """Estimates the moments for each GroupNorm in order, from `count` patches of one picture.
+
+    `side` is a patch's, and `raw` says that no layer has yet mixed the picture's pixels.
+    """
     margins = margins_of(steps)
-    found: list[Moments] = []
+    measured: list[Moments] = []
     if len(margins) == 1:
-        return found
+        return measured
     corners, shares = representatives(x, side, count, raw)
-    if team.size > 1:
-        corners, shares = team.each((corners, shares))[0]
-    team = team if len(corners) >= team.size else RankGroup()
-    margin, shares = margins[0], shares.to(x.device)
-    x, inside = _patches(x, corners[team.rank :: team.size] - margin, side + 2 * margin)
+    if group.size > 1:
+        corners, shares = group.each((corners, shares))[0]
+    if len(corners) < group.size:  # Too few to share, so each rank measures them all.
+        group = RankGroup()
+    margin = margins[0]
+    shares = shares.to(x.device)
+    x, inside = _patches(x, corners[group.rank :: group.size] - margin, side + 2 * margin)
 
     def normalize(x: Tensor, norm: GroupNorm) -> Tensor:
         centre = (..., slice(margin, -margin), slice(margin, -margin))
-        found.append(_moments(x[centre], norm.groups, shares, team))
-        return normalized(x, norm, found[-1]).mul_(inside)
+        measured.append(_moments(x[centre], norm.groups, shares, group))
+        return normalized(x, norm, measured[-1]).mul_(inside)
 
-    for step, following in zip(steps, margins[1:], strict=False):
+    for step, next_margin in zip(steps, margins[1:], strict=False):
         with _normalizing(normalize):
             # Zeros beyond the picture's edge stand for the convolutions' padding.
             x = step.start()(x if step.normalizes else x * inside)
         inside = functional.interpolate(inside, x.shape[-2:])
-        extra, margin = int(margin * step.zoom) - following, following
-        x, inside = (
-            t[..., extra : t.shape[-2] - extra, extra : t.shape[-1] - extra] for t in (x, inside)
-        )
-    return found
+        surplus = int(margin * step.zoom) - next_margin
+        x, inside = _cropped(x, surplus), _cropped(inside, surplus)
+        margin = next_margin
+    return measured
 
 
 @contextmanager
@@ -105,8 +111,12 @@ def shared(moments: Sequence[Moments]) -> Iterator[None]:
         yield
 
 
+def _cropped(x: Tensor, border: int) -> Tensor:
+    return x[..., border : x.shape[-2] - border, border : x.shape[-1] - border]
+
+
 def _patches(x: Tensor, corners: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """The patches as a batch, and which of their pixels lie inside the picture."""
+    """Returns the patches as a batch, and which of their pixels lie inside the picture."""
     lines = corners.to(x.device)[:, :, None] + torch.arange(side, device=x.device)
     wanted = lines[:, 0, :, None], lines[:, 1, None, :]
     rows, columns = (
@@ -116,15 +126,15 @@ def _patches(x: Tensor, corners: Tensor, side: int) -> tuple[Tensor, Tensor]:
     return x[0].permute(1, 2, 0)[rows, columns].permute(0, 3, 1, 2), inside[:, None].to(x.dtype)
 
 
-def _moments(x: Tensor, groups: int, shares: Tensor, team: RankGroup) -> Moments:
-    """`x` holds this rank's patches, and `shares` is for all of them."""
+def _moments(x: Tensor, groups: int, shares: Tensor, group: RankGroup) -> Moments:
+    """Returns each group's moments. `x` holds this rank's patches, and `shares` is for all."""
     x = x.float()
     means = x.mean((2, 3))
     variances = (x - means[..., None, None]).square().mean((2, 3))
-    if team.size > 1:
+    if group.size > 1:
         table = means.new_zeros(2, len(shares), means.shape[1])
-        table[:, team.rank :: team.size] = torch.stack([means, variances])
-        means, variances = team.sum(table)
+        table[:, group.rank :: group.size] = torch.stack([means, variances])
+        means, variances = group.sum(table)
     means, variances = (t.unflatten(1, (groups, -1)) for t in (means, variances))
     mean = (means.mean(2) * shares[:, None]).sum(0)
     spread = (variances + (means - mean[:, None]).square()).mean(2)
@@ -132,7 +142,7 @@ def _moments(x: Tensor, groups: int, shares: Tensor, team: RankGroup) -> Moments
 
 
 def normalized(x: Tensor, norm: GroupNorm, moments: Moments) -> Tensor:
-    """GroupNorm with the given moments, which are [groups] or [samples, groups]."""
+    """Applies a GroupNorm with the given moments, which are [groups] or [samples, groups]."""
     channels = x.shape[1]
     mean, variance = (t.repeat_interleave(channels // norm.groups, dim=-1) for t in moments)
     scale = (variance + norm.epsilon).rsqrt() * (1 if norm.weight is None else norm.weight)
@@ -155,10 +165,14 @@ def _normalizing(normalizer: Normalizer) -> Iterator[None]:
 
 
 class _StockGroupNorms(TorchFunctionMode):
+    """Sends the GroupNorms that no fusion has replaced to the current normalizer."""
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (_group_norm if func is functional.group_norm else func)(*args, **kwargs or {})
+        if func is functional.group_norm:
+            func = _group_norm
+        return func(*args, **(kwargs or {}))
 
 
 def _group_norm(input: Tensor, num_groups: int, weight: Any, bias: Any, eps: float) -> Tensor:

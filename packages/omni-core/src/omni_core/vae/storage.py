@@ -18,6 +18,8 @@ from omni_core.weights.memory.pages import no_scratch, scratch_folder
 
 
 class Format(NamedTuple):
+    """A Format describes the activation that a store holds."""
+
     shape: tuple[int, int, int]
     """Rows, columns and channels. In this order, any band of rows is one run of bytes."""
     dtype: torch.dtype
@@ -26,28 +28,35 @@ class Format(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The activation's size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Store:
-    """The rows of one picture. They are read and written as [1, channels, rows, columns]."""
+    """A Store holds one picture's rows, read and written as [1, channels, rows, columns]."""
 
     def __init__(self, format: Format, place: str) -> None:
-        self.format, self.place = format, place
+        self.format = format
+        self.place = place
+        """One of "device", "host" and "disk"."""
         self.rows = format.shape[0]
 
     def read(self, start: int, stop: int) -> Tensor:
-        """The result may be a view, so the caller must not change it."""
+        """Returns rows [start, stop). The result may be a view, so the caller must not change it."""
         raise NotImplementedError
 
     def write(self, start: int, band: Tensor) -> None:
+        """Stores a band's rows, from row `start` on."""
         raise NotImplementedError
 
     def close(self) -> None:
+        """Frees the memory or the file."""
         raise NotImplementedError
 
 
 class TensorStore(Store):
+    """Keeps the rows in a tensor, on the device or on the host."""
+
     def __init__(self, picture: Tensor, device: torch.device, place: str) -> None:
         _, channels, rows, columns = picture.shape
         super().__init__(Format((rows, columns, channels), picture.dtype, device), place)
@@ -64,9 +73,12 @@ class TensorStore(Store):
 
 
 class FileStore(Store):
-    """The file has no name and only its owner's permissions, so nobody else can open it, and it
-    goes when the process does. It is written with system calls and never mapped, so a full disk
-    is an ordinary error, and its pages do not count as this process's memory."""
+    """Keeps the rows in a temporary file.
+
+    The file has no name and only its owner's permissions, so nobody else can open it, and it goes
+    when the process does. It is written with system calls and never mapped, so a full disk is an
+    ordinary error, and its pages do not count as this process's memory.
+    """
 
     def __init__(self, format: Format) -> None:
         super().__init__(format, "disk")
@@ -103,14 +115,16 @@ class Storage:
     """Gives out stores, each in the fastest place that has room for it."""
 
     def __init__(self, device_bytes: float, host_bytes: float) -> None:
-        self._room = {"device": device_bytes, "host": host_bytes, "disk": math.inf}
+        self._room = {"device": device_bytes, "host": host_bytes}
         self._open: list[Store] = []
         self._spare: Store | None = None
         self.places: set[str] = set()
-        """Those that have been used."""
+        """The places that have been used."""
 
     def allocate(self, format: Format) -> Store:
-        spare, self._spare = self._spare, None
+        """Returns a store for an activation, which may be the one that was released last."""
+        spare = self._spare
+        self._spare = None
         if spare is not None:
             if spare.format == format and spare.place == self._place_for(format, spare):
                 return spare  # Its pages exist already, which saves a fault for each.
@@ -122,6 +136,7 @@ class Storage:
         return store
 
     def release(self, store: Store) -> None:
+        """Takes a store back. The latest is kept, in case the next activation has its format."""
         if store not in self._open:
             return
         if self._spare is not None:
@@ -138,11 +153,12 @@ class Storage:
         store.close()
 
     def _place_for(self, format: Format, replacing: Store | None = None) -> str:
-        def has_room(place: str) -> bool:
-            others = (s for s in self._open if s.place == place and s is not replacing)
-            return sum(s.format.nbytes for s in others) + format.nbytes <= self._room[place]
-
-        return next(filter(has_room, self._room))
+        others = [store for store in self._open if store is not replacing]
+        for place, room in self._room.items():
+            used = sum(store.format.nbytes for store in others if store.place == place)
+            if used + format.nbytes <= room:
+                return place
+        return "disk"
 
 
 def _in_memory(format: Format, place: str) -> Store:

@@ -1,5 +1,4 @@
-"""Steps and passes restate diffusers' code, so before their first use they are compared with it,
-on a corner of the input."""
+"""Compares steps and passes with the diffusers code that they restate, before their first use."""
 
 import math
 from collections.abc import Callable
@@ -11,13 +10,16 @@ from torch import Tensor
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.vae.band_plan import BandPlan, plan_bands
 from omni_core.vae.bands import BandKernels, BandRunner
-from omni_core.vae.chain import Chain, start_whole
+from omni_core.vae.chain import Chain, Function, start_whole
 from omni_core.vae.storage import Storage
 
 _TOLERANCE = 0.02  # Wide enough for TF32. Code that differs is wrong by far more.
+_CORNER_LATENTS = 2  # Along each side, and in time.
 
 
 class Verifier:
+    """Checks each way of running one VAE once, on a corner of an input, and keeps the verdict."""
+
     def __init__(
         self,
         stock: Callable[[Tensor, bool], Tensor],
@@ -25,16 +27,23 @@ class Verifier:
         kernels: BandKernels,
     ) -> None:
         """`stock` takes an input and whether to decode it, and runs the VAE's own method."""
-        self._stock, self._from_each_rank, self._kernels = stock, from_each_rank, kernels
+        self._stock = stock
+        self._from_each_rank = from_each_rank
+        self._kernels = kernels
         self._verdicts: dict[tuple[str, bool], bool] = {}
 
     def steps_match(self, chain: Chain, x: Tensor) -> bool:
+        """Returns whether the chain's steps give what the VAE does, on every rank."""
+
         def run(corner: Tensor) -> Tensor:
-            return torch.cat(list(map(start_whole(chain.steps), chain.chunks(corner))), dim=2)
+            run_chunk = start_whole(chain.steps)
+            return torch.cat([run_chunk(chunk) for chunk in chain.chunks(corner)], dim=2)
 
         return self._matches("steps", run, chain, x)
 
     def bands_match(self, chain: Chain, bands: BandPlan, x: Tensor) -> bool:
+        """Returns whether the plan's passes give what the VAE does, on every rank."""
+
         def run(corner: Tensor) -> Tensor:
             size = corner.shape[2], corner.shape[3]
             thinnest = plan_bands(bands.passes, size, x.itemsize, room=0, ranks=1, on_cpu=x.is_cpu)
@@ -43,14 +52,26 @@ class Verifier:
 
         return self._matches("bands", run, chain, x)
 
-    def _matches(self, name: str, run: Callable[[Tensor], Tensor], chain: Chain, x: Tensor) -> bool:
-        if (name, chain.decodes) not in self._verdicts:
-            geometry = chain.geometry
-            side, frames = (2, 2) if chain.decodes else (2 * geometry.spatial, geometry.frames(2))
-            sample = x[:1, :, :frames] if chain.is_video else x[:1]
-            corner = sample[..., :side, :side].contiguous()
-            expected, ours = self._stock(corner, chain.decodes), run(corner)
-            limit = max(torch.finfo(ours.dtype).eps ** 0.5, _TOLERANCE) * expected.float().norm()
-            same = ours.shape == expected.shape and not (ours - expected).norm() > limit
-            self._verdicts[name, chain.decodes] = all(self._from_each_rank(chain, same))
-        return self._verdicts[name, chain.decodes]
+    def _matches(self, name: str, run: Function, chain: Chain, x: Tensor) -> bool:
+        key = name, chain.decodes
+        if key not in self._verdicts:
+            corner = _corner(chain, x)
+            expected = self._stock(corner, chain.decodes)
+            is_close = _is_close(run(corner), expected)
+            self._verdicts[key] = all(self._from_each_rank(chain, is_close))
+        return self._verdicts[key]
+
+
+def _corner(chain: Chain, x: Tensor) -> Tensor:
+    side = _CORNER_LATENTS * chain.input_scale
+    frames = _CORNER_LATENTS if chain.decodes else chain.geometry.frames(_CORNER_LATENTS)
+    sample = x[:1, :, :frames] if chain.is_video else x[:1]
+    return sample[..., :side, :side].contiguous()
+
+
+def _is_close(output: Tensor, expected: Tensor) -> bool:
+    if output.shape != expected.shape:
+        return False
+    limit = max(torch.finfo(output.dtype).eps ** 0.5, _TOLERANCE) * expected.float().norm()
+    differs = (output - expected).norm() > limit  # A NaN in the input shows no difference.
+    return not differs

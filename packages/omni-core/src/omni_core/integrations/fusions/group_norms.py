@@ -18,9 +18,10 @@ _PIXELS_IN_A_SUM = 4096
 
 
 class GroupNormLayer(Patch):
-    """A GroupNorm outside any fused block, or inside one that had to run unfused."""
+    """Patches a GroupNorm outside any fused block, or inside one that had to run unfused."""
 
-    operator, quiet = "group_norm", True
+    operator = "group_norm"
+    quiet = True
 
     def forward(self, input: Tensor) -> Any:
         layer = self.module
@@ -46,7 +47,7 @@ class GroupNormLayer(Patch):
 
 def _moments(sample: Tensor, groups: int) -> statistics.Moments:
     pixels = sample.flatten(1).T[:, :, None, None]  # As a batch of 1x1 pictures.
-    parts = pixels.split(_PIXELS_IN_A_SUM)
-    measured = torch.stack([torch.stack(statistics.channel_moments(part)) for part in parts])
-    channels = statistics.pooled(measured, [len(part) for part in parts])
+    chunks = pixels.split(_PIXELS_IN_A_SUM)
+    measured = torch.stack([torch.stack(statistics.channel_moments(chunk)) for chunk in chunks])
+    channels = statistics.pooled(measured, [len(chunk) for chunk in chunks])
     return statistics.group_moments(channels, groups)

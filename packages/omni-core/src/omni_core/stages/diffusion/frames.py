@@ -15,25 +15,24 @@ from typing import IO, Any
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from omni_core.internals.torch_pytree import tree_map_only
 from omni_core.vae.tiled import tiled_of
 from omni_core.weights.memory.pages import no_scratch, scratch_folder
 
 
 class Frames(Sequence[Image.Image]):
-    """Pictures of one size, each read from disk when it is asked for."""
+    """Frames holds a video's pictures on disk, and reads each when it is asked for."""
 
     def __init__(self, images: Iterable[Image.Image]) -> None:
-        self._count, self._lock = 0, threading.Lock()
+        self._count = 0
+        self._lock = threading.Lock()
         try:
             self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
             weakref.finalize(self, _discard, self._file)
             for image in images:
-                self._format, self._length = (
-                    (image.mode, image.size),
-                    self._file.write(image.tobytes()),
-                )
+                self._format = image.mode, image.size
+                self._frame_bytes = self._file.write(image.tobytes())
                 self._count += 1
             self._file.flush()
         except OSError as error:
@@ -45,10 +44,10 @@ class Frames(Sequence[Image.Image]):
     def __getitem__(self, index: Any) -> Any:
         position = range(self._count)[index]
         if isinstance(position, range):
-            return [self[own] for own in position]
+            return [self[frame] for frame in position]
         with self._lock:
-            self._file.seek(position * self._length)
-            return Image.frombytes(*self._format, self._file.read(self._length))
+            self._file.seek(position * self._frame_bytes)
+            return Image.frombytes(*self._format, self._file.read(self._frame_bytes))
 
     def __reduce__(self) -> Any:
         return list, (list(self),)
@@ -65,9 +64,12 @@ class _Final(str):
 
 
 FINAL = _Final("np")
+"""The `output_type` that a caller gives, to have `Frames` in place of an array."""
 
 
 class _Undecoded(Tensor):
+    """Stands for a decoded video, and decodes all of it as soon as any operation reads it."""
+
     latents: Tensor
     whole: Any
 
@@ -81,13 +83,18 @@ class _Undecoded(Tensor):
 def frame_by_frame(
     pipeline: Any, convert: Callable[[Any], Image.Image], pause: Callable[[], None]
 ) -> Iterator[None]:
-    """`convert` makes a picture of one frame, and `pause` may raise to stop the work."""
-    vae, processor = (getattr(pipeline, name, None) for name in ("vae", "video_processor"))
+    """Has the pipeline decode its video frame by frame inside the `with` block, if it can.
+
+    `convert` makes a picture of one frame, and `pause` may raise to stop the work.
+    """
+    vae: Any = getattr(pipeline, "vae", None)
+    processor = getattr(pipeline, "video_processor", None)
     tiled = tiled_of(vae)
     if not (tiled and tiled.streams() and processor):
         yield
         return
-    stock_decode, stock_finish = tiled.vae.decode, processor.postprocess_video
+    stock_decode = tiled.vae.decode
+    stock_finish = processor.postprocess_video
 
     def decode(z: Tensor, return_dict: bool = True) -> Any:
         if return_dict or torch.is_autocast_enabled(z.device.type):
@@ -103,13 +110,14 @@ def frame_by_frame(
             yield from map(convert, stock_finish(chunk, "np")[0])
 
     def finish(video: Any, *args: Any, **kwargs: Any) -> Any:
-        rest = [*args, *kwargs.values()]
-        untouched = isinstance(video, _Undecoded) and not video.whole.cache_info().currsize
-        if not (untouched and len(rest) == 1 and rest[0] is FINAL):
+        options = [*args, *kwargs.values()]
+        is_untouched = isinstance(video, _Undecoded) and not video.whole.cache_info().currsize
+        if not (is_untouched and len(options) == 1 and options[0] is FINAL):
             return stock_finish(video, *args, **kwargs)
         return [Frames(pictures(sample)) for sample in video.latents.split(1)]
 
-    vars(vae)["decode"], processor.postprocess_video = decode, finish
+    vars(vae)["decode"] = decode
+    processor.postprocess_video = finish
     try:
         yield
     finally:
