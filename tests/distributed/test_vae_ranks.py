@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from omni_core import Omni
-from omni_core.api import InputError
+from omni_core.api import InputError, Kernel, Limits
 from omni_core.bench.families.diffusers_parts import save
 from omni_core.cli import main
 from omni_core.config.parallel import Parallel
@@ -27,6 +27,7 @@ from omni_core.vae.method import Room, costs_of
 from omni_core.vae.tiled import tiled_of
 from support import error, h3, models
 from support.families import distance, ours, stock
+from support.planted import planted
 
 PATCHED = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
 # A builder, and the shapes of some latents and of some pixels. Most sides divide by nothing.
@@ -247,3 +248,32 @@ def test_omni_runs_minimax_h3s_own_tiles_over_ranks(tmp_path):
     with Omni(folder, vae_patch_parallel_size=2) as omni:
         (result,) = omni.generate(h3.PROMPT, seed=1, input=picture, **options)
     assert h3.agree(h3.made(result), expected)
+
+
+def _on_a_vae_kernel(ranks, name, tiling):
+    """The result, and how many tiles this rank's kernel took."""
+    tiles = []
+
+    def decode(call):
+        tiles.append(call.latents)
+        return call.stock()
+
+    limits = Limits(dtypes={torch.float32}, features={"video"})
+    kernel = Kernel(name="whole", operator="vae_decode", load=lambda: decode, limits=limits)
+    torch.manual_seed(0)
+    vae, latents = VAES[name][0](), torch.randn(1, *VAES[name][1][1:])
+    with planted(kernel) as selector, torch.no_grad():
+        settings = resolve({"platform": "planted", "vae_tiling": tiling})
+        route(vae, settings)
+        parallel.tiles.install(None, {"vae": vae}, ranks)
+        features.tile({"vae": vae}, settings, selector.platform)
+        return vae.decode(latents).sample.numpy(), len(tiles)
+
+
+@pytest.mark.parametrize(("name", "tiling"), [("image", 80), ("h3", {"tile": 64, "overlap": 16})])
+def test_ranks_share_the_tiles_of_a_vae_kernel(two_ranks, name, tiling):
+    expected, all_tiles = _on_a_vae_kernel(Mesh(), name, tiling)
+    assert all_tiles == 4
+    for made, tiles in two_ranks.run(_on_a_vae_kernel, name, tiling, vae=2):
+        assert is_close(made, expected)
+        assert tiles == 2

@@ -35,8 +35,8 @@ def run(q, k, v, packed, **options):
 def test_any_call_is_cut_correctly(data, batch, queries, keys, packed):
     q, (k, v) = torch.randn(batch, queries, 1, 4), torch.randn(2, batch, keys, 1, 4)
     ends = st.lists(st.integers(0, keys), max_size=6).map(sorted)
-    own = ends.map(lambda ends: list(zip(ends[::2], ends[1::2], strict=False)))
-    spans = data.draw(st.none() | st.lists(own, min_size=batch, max_size=batch))
+    sample_spans = ends.map(lambda ends: list(zip(ends[::2], ends[1::2], strict=False)))
+    spans = data.draw(st.none() | st.lists(sample_spans, min_size=batch, max_size=batch))
     flags = st.lists(st.booleans(), min_size=batch * keys, max_size=batch * keys)
     keep = data.draw(st.none() | flags.map(lambda flags: torch.tensor(flags).view(batch, keys)))
     causal = data.draw(st.booleans())

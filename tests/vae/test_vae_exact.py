@@ -29,7 +29,7 @@ from omni_core.vae.bands import BandKernels, BandRunner
 from omni_core.vae.method import Room
 from omni_core.vae.passes import passes_of
 from omni_core.vae.router import is_router_method
-from omni_core.vae.storage import Format, Storage
+from omni_core.vae.storage import ActivationFormat, Storage
 from omni_core.vae.tiled import tiled_of
 from omni_core.weights.offload.structure import declared_by
 from support import error, models, python
@@ -260,7 +260,7 @@ def test_a_disk_that_fills_up_is_a_clear_error_and_is_given_back(tmp_path, monke
 
 
 def test_activations_wait_in_the_fastest_place_that_has_room():
-    format = Format((4, 4, 4), torch.float32, torch.device("cpu"))
+    format = ActivationFormat((4, 4, 4), torch.float32, torch.device("cpu"))
     with closing(Storage(device_bytes=300, host_bytes=300)) as storage:
         stores = [storage.allocate(format) for _ in range(3)]
         assert [store.place for store in stores] == ["device", "host", "disk"]
@@ -280,11 +280,11 @@ def tiny_autoencoder(tmp_path_factory):
 
 def test_approximate_tiles_come_after_offload():
     with torch.device("meta"):
-        parts = {"unet": diffusers.UNet2DConditionModel(), "vae": diffusers.AutoencoderTiny()}
+        components = {"unet": diffusers.UNet2DConditionModel(), "vae": diffusers.AutoencoderTiny()}
 
     def plan(gib):
-        given = diffusers.StableDiffusionPipeline, parts, resolve({"offload": "auto"}), Device(0)
-        planner = Planner(*given, gib * GIB, declared=declared_by(None, {}))
+        arguments = diffusers.StableDiffusionPipeline, components, resolve({"offload": "auto"}), Device(0)
+        planner = Planner(*arguments, gib * GIB, declared=declared_by(None, {}))
         return planner.for_request({"width": 1024, "height": 1024}, 1)
 
     assert (plan(12).offload.mode, plan(12).tile) == ("none", None)

@@ -17,10 +17,10 @@ _REMEDY = "Leave `vae_patch_parallel_size` out"
 
 
 def check(
-    parallel: Parallel, settings: Settings, pipeline_class: type, parts: Mapping[str, nn.Module]
+    parallel: Parallel, settings: Settings, pipeline_class: type, components: Mapping[str, nn.Module]
 ) -> None:
     """Refuses a model or a tiling whose VAE work cannot be shared. It needs no weights."""
-    vaes = vaes_of(parts)
+    vaes = vaes_of(components)
     if not vaes:
         raise InputError(
             f"This model or stage has no VAE. {_REMEDY}, or give it only to the stage that has "
@@ -35,8 +35,8 @@ def check(
         raise InputError(f"Ranks share a VAE by tiles, and tiling is off. {_REMEDY}, or tile.")
 
 
-def install(pipeline: object, parts: Mapping[str, nn.Module], ranks: Mesh) -> None:
+def install(pipeline: object, components: Mapping[str, nn.Module], ranks: Mesh) -> None:
     """Tells the VAE for pictures, which comes first, the ranks that it runs on."""
-    vaes = vaes_of(parts)
+    vaes = vaes_of(components)
     if vaes:
         vars(vaes[0])[RANKS] = ranks

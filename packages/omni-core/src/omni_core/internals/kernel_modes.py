@@ -10,7 +10,7 @@ def in_forward_autodiff() -> bool:
 
 
 def operations_are_recorded() -> bool:
-    """Returns whether a tracer, a functorch transform or a dispatch mode sees torch's operations."""
+    """Returns whether a tracer, a functorch transform or a dispatch mode sees each operation."""
     return bool(
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()

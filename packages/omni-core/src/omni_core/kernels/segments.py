@@ -74,7 +74,7 @@ def run(function: Callable[[Attention], Tensor], limits: Limits, call: Attention
 
 
 def _launches(by_sample: list[tuple[QuerySegment, ...]], packed: bool) -> Iterator[_Launch]:
-    """Yields launches with at most one segment of each sample, so each key is copied at most once."""
+    """Yields launches with at most one segment of each sample, so that no key is copied twice."""
     if len(set(by_sample)) == 1:
         for segment in by_sample[0]:
             yield [(slice(None), segment)]
@@ -118,7 +118,7 @@ def _run_launch(
     query_lengths = [query.shape[1] for query in queries]
     packing = _packing(query_lengths, [key.shape[1] for key in keys], call.query.device)
     output = attend(torch.cat(queries, 1), torch.cat(keys, 1), torch.cat(values, 1), packing)
-    return output.split(query_lengths, dim=1)
+    return torch.split(output, query_lengths, dim=1)
 
 
 def _packing(query_lengths: list[int], key_lengths: list[int], device: torch.device) -> Packing:

@@ -86,7 +86,7 @@ class Shapes:
         return self._pipeline_class is not None and _follows_its_input(self._pipeline_class)
 
     def work(self, options: Mapping[str, Any]) -> Work:
-        """Returns the size of a request. What the options leave out takes the pipeline's default."""
+        """Returns the size of a request. The pipeline's defaults fill in the options."""
         work_for = getattr(self._pipeline_class, "work_for", None)
         if work_for is not None:
             work: Work = work_for(options)
@@ -108,7 +108,7 @@ class Shapes:
         )
 
     def best_batch(self, work: Work) -> int:
-        """Returns the fastest batch size. Small pictures gain from batches, and nothing else does."""
+        """Returns the fastest batch size. Only small pictures gain from batches."""
         makes_pictures = "num_frames" not in self._defaults and work.height > 1 and not work.tokens
         return batch_for(work.width, work.height) if makes_pictures else 1
 
@@ -187,7 +187,7 @@ def _component_with_role(role: str, components: Mapping[str, nn.Module]) -> nn.M
 
 
 def _follows_its_input(pipeline_class: type) -> bool:
-    """Returns whether the pipeline that takes a picture, this or its sibling, has no size option."""
+    """Returns whether the pipeline that takes a picture, this or its sibling, has no `width`."""
     from diffusers.pipelines import auto_pipeline
 
     for name, text_to_image in auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.items():

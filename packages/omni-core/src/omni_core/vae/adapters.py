@@ -18,7 +18,7 @@ from omni_core.internals.torch_modules import has_forward_hooks, unwrapped
 from omni_core.internals.vae import SAMPLE_METHODS, MethodNames
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.plugin.families import family_table
-from omni_core.vae.chain import DOUBLE, HALF, Chain, Function, Step, module_step, run_at_scale
+from omni_core.vae.chain import DOUBLE, HALF, Chain, Function, ChainStep, module_step, run_at_scale
 from omni_core.vae.layout import in_latents
 
 _MAX_ATTENDED = 128 * 128  # Pixels. Attention over more runs on lattices.
@@ -133,15 +133,15 @@ class StepwiseAdapter(VaeAdapter):
         """Returns whether `network_steps` restates the `forward` of this diffusers class."""
         raise NotImplementedError
 
-    def network_steps(self, network: Any, decodes: bool) -> Iterator[Step]:
+    def network_steps(self, network: Any, decodes: bool) -> Iterator[ChainStep]:
         """Yields the steps of a stock encoder or decoder, in order."""
         raise NotImplementedError
 
-    def opaque_step(self, network: Any, decodes: bool) -> Step:
+    def opaque_step(self, network: Any, decodes: bool) -> ChainStep:
         """Returns one step that calls the whole network."""
         raise NotImplementedError
 
-    def with_pixel_steps(self, steps: list[Step], decodes: bool) -> list[Step]:
+    def with_pixel_steps(self, steps: list[ChainStep], decodes: bool) -> list[ChainStep]:
         """Adds what the VAE does to pixels outside its networks, such as patching or clamping."""
         return steps
 
@@ -169,7 +169,7 @@ class ImageAdapter(StepwiseAdapter):
         blocks = ("UNetMidBlock2D", "UpDecoderBlock2D", "DownEncoderBlock2D")
         return class_name in ("Encoder", "Decoder", *blocks)
 
-    def network_steps(self, network: Any, decodes: bool) -> Iterator[Step]:
+    def network_steps(self, network: Any, decodes: bool) -> Iterator[ChainStep]:
         def run_last_layers(x: Tensor) -> Any:
             return network.conv_out(network.conv_act(network.conv_norm_out(x)))
 
@@ -185,7 +185,7 @@ class ImageAdapter(StepwiseAdapter):
             yield from _middle_steps(network.mid_block)
         yield module_step(network.conv_out, lambda: run_last_layers, normalizes=True)
 
-    def opaque_step(self, network: Any, decodes: bool) -> Step:
+    def opaque_step(self, network: Any, decodes: bool) -> ChainStep:
         channels = self.vae.config.block_out_channels
         return whole_network_step(lambda: network, decodes, len(channels), channels[0])
 
@@ -204,11 +204,11 @@ def adapter_of(vae: Any) -> VaeAdapter:
 
 def whole_network_step(
     start: Callable[[], Function], decodes: bool, levels: int, base_channels: int
-) -> Step:
+) -> ChainStep:
     """Returns the opaque step of a network that doubles or halves the picture between levels."""
     zoom = (DOUBLE if decodes else HALF) ** (levels - 1)
     widest = _OPAQUE_WIDTH * base_channels
-    return Step(
+    return ChainStep(
         start=lambda: partial(run_at_scale, start(), zoom),
         channels=(1, widest) if decodes else (widest, 1),
         zoom=zoom,
@@ -223,18 +223,18 @@ def _restated_modules(network: Any) -> Iterator[nn.Module]:
     yield from (block for block in blocks if hasattr(block, "resnets"))
 
 
-def _resnet_step(block: Any) -> Step:
+def _resnet_step(block: Any) -> ChainStep:
     def run(x: Tensor) -> Any:
         return block(x, None)  # A VAE has no timestep embedding.
 
     return module_step(block, lambda: run, normalizes=True)
 
 
-def _attention_step(attention: Any) -> Step:
+def _attention_step(attention: Any) -> ChainStep:
     return module_step(attention, lambda: partial(_attend, attention), reach=None, copies=6)
 
 
-def _middle_steps(block: Any) -> Iterator[Step]:
+def _middle_steps(block: Any) -> Iterator[ChainStep]:
     yield _resnet_step(block.resnets[0])
     for attention, resnet in zip(block.attentions, block.resnets[1:], strict=True):
         if attention is not None:

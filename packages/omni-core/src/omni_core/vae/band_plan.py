@@ -54,7 +54,9 @@ def plan_bands(
     Each rank has an equal share of the rows.
     """
     sized_passes = list(_input_sizes(passes, size))
-    thinnest = max((_ROW_STEP + 2) * _row_bytes(step, width, itemsize) for step, _, width in sized_passes)
+    thinnest = max(
+        (_ROW_STEP + 2) * _row_bytes(step, width, itemsize) for step, _, width in sized_passes
+    )
     keys_and_values = max(
         2 * height * width * step.channels[0] * itemsize if isinstance(step, AttentionPass) else 0
         for step, height, width in sized_passes
@@ -72,7 +74,9 @@ def plan_bands(
         itemsize=itemsize,
         working_bytes=working,
         resident_bytes=resident,
-        peak_bytes=working + keys_and_values + _resident_peak(sized_passes, itemsize, ranks, resident),
+        peak_bytes=working
+        + keys_and_values
+        + _resident_peak(sized_passes, itemsize, ranks, resident),
         least_bytes=thinnest + keys_and_values,
         rows=min(_band_rows(widest, width, itemsize, working), math.ceil(height / ranks)),
     )

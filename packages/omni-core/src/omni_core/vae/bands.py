@@ -25,7 +25,7 @@ from omni_core.vae.chain import Chain
 from omni_core.vae.grid import Span, first_ranks
 from omni_core.vae.passes import AttentionPass, ConvolutionPass, LocalPass, Pass
 from omni_core.vae.statistics import Moments, channel_moments, group_moments, pooled, shared
-from omni_core.vae.storage import Format, Storage, Store, TensorStore
+from omni_core.vae.storage import ActivationFormat, Storage, ActivationStore, TensorStore
 from omni_core.weights.memory.heap import HeapLimit
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class BandKernels:
 class _Activation:
     """Holds this rank's rows of a layer's output, and the nearest row of each neighbouring rank."""
 
-    store: Store
+    store: ActivationStore
     first_row: int
     """The row of the picture that the store begins with."""
     shares: Sequence[Span]
@@ -218,7 +218,7 @@ class BandRunner:
     def _allocate(self, band: Tensor, shares: Sequence[Span]) -> _Activation:
         start, stop = shares[self._group.rank]
         shape = stop - start, band.shape[3], band.shape[1]
-        store = self._storage.allocate(Format(shape, band.dtype, band.device))
+        store = self._storage.allocate(ActivationFormat(shape, band.dtype, band.device))
         return _Activation(store=store, first_row=start, shares=shares)
 
     def _run_local(self, step: LocalPass, source: _Activation, start: int, stop: int) -> Tensor:
@@ -261,7 +261,9 @@ class BandRunner:
         if self._group.size > 1:
             for rank, (start, stop) in enumerate(source.shares):
                 for table in tables:
-                    self._group.broadcast(table[0, start * source.width : stop * source.width], rank)
+                    self._group.broadcast(
+                        table[0, start * source.width : stop * source.width], rank
+                    )
         key, value = (table.unflatten(2, (block.heads, -1)) for table in tables)
         return key, value
 

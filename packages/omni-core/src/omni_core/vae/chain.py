@@ -20,8 +20,8 @@ HISTORY_FRAMES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
-    """A Step is one block of a network, with what tiling and its memory estimate need to know."""
+class ChainStep:
+    """A ChainStep is one block of a network, with what tiling and its memory estimate need to know."""
 
     start: Callable[[], Function]
     """Gives a function for one picture, or for one video's chunks in order."""
@@ -45,7 +45,7 @@ class Step:
 class Chain:
     """A Chain is all the steps from latents to pixels, or from pixels to latents."""
 
-    steps: Sequence[Step]
+    steps: Sequence[ChainStep]
     geometry: VaeGeometry
     decodes: bool
     is_video: bool = False
@@ -76,7 +76,7 @@ def weighted_layers(module: nn.Module) -> list[Any]:
     return [layer for layer in module.modules() if isinstance(layer, layer_classes)]
 
 
-def module_step(module: Any, start: Callable[[], Function] | None = None, **overrides: Any) -> Step:
+def module_step(module: Any, start: Callable[[], Function] | None = None, **overrides: Any) -> ChainStep:
     """Returns a step whose fields are read from a module's weights, apart from the overrides.
 
     It calls the module itself, unless `start` is given.
@@ -89,7 +89,7 @@ def module_step(module: Any, start: Callable[[], Function] | None = None, **over
         "history": HISTORY_FRAMES * sum(shape[1] for shape in temporal_filters),
         "copies": 3 if len(shapes) > 1 else 1,
     }
-    return Step(start=start or (lambda: module), **(fields | overrides))
+    return ChainStep(start=start or (lambda: module), **(fields | overrides))
 
 
 def run_at_scale(function: Function, zoom: Fraction, x: Tensor) -> Tensor:
@@ -100,12 +100,12 @@ def run_at_scale(function: Function, zoom: Fraction, x: Tensor) -> Tensor:
     return output
 
 
-def zoom_of(steps: Sequence[Step]) -> Fraction:
+def zoom_of(steps: Sequence[ChainStep]) -> Fraction:
     """Returns how much the steps enlarge each side, together."""
     return math.prod((step.zoom for step in steps), start=Fraction(1))
 
 
-def windows(steps: Sequence[Step], length: int, wanted: Span) -> list[Span]:
+def windows(steps: Sequence[ChainStep], length: int, wanted: Span) -> list[Span]:
     """Returns what each step must read to give the wanted part of the output, and then that part.
 
     `length` is the whole input's, along the same side.
@@ -123,12 +123,12 @@ def windows(steps: Sequence[Step], length: int, wanted: Span) -> list[Span]:
     return spans
 
 
-def aligned(step: Step, pixels: int) -> int:
+def aligned(step: ChainStep, pixels: int) -> int:
     """Rounds a margin up, so that a strided step reads the same pixels as in the whole picture."""
     return pixels + -pixels % step.zoom.denominator
 
 
-def start_tile(steps: Sequence[Step], size: Sequence[int], rows: Span, columns: Span) -> Function:
+def start_tile(steps: Sequence[ChainStep], size: Sequence[int], rows: Span, columns: Span) -> Function:
     """Returns a function from the steps' whole input to one tile of their output.
 
     Each step computes only the margin that later ones read, so margins are cheap where pixels are
@@ -154,7 +154,7 @@ def start_tile(steps: Sequence[Step], size: Sequence[int], rows: Span, columns: 
     return run
 
 
-def start_whole(steps: Sequence[Step]) -> Function:
+def start_whole(steps: Sequence[ChainStep]) -> Function:
     """Returns a function that runs the steps on a whole picture, or on a video's next chunk."""
     functions = [step.start() for step in steps]
 

@@ -25,8 +25,8 @@ _MOST_PATCHES = 512
 _ENCODER_PATCHES = 204  # Pixels say less about a patch than a decoder's features do.
 
 
-class Layout(NamedTuple):
-    """A Layout gives the size of the tiles, and says that `steps[first:last]` run in them."""
+class TileLayout(NamedTuple):
+    """A TileLayout gives the size of the tiles, and says that `steps[first:last]` run in them."""
 
     tile: int
     """In latents, as is the overlap."""
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     last: int
 
 
-def patches(chain: Chain, layout: Layout) -> tuple[int, int]:
+def patches(chain: Chain, layout: TileLayout) -> tuple[int, int]:
     """Returns the side in latents and the number of the survey's patches: about a tile's worth."""
     spatial = chain.geometry.spatial
     side = max(_PATCH_PIXELS // spatial, 2)
@@ -46,8 +46,8 @@ def patches(chain: Chain, layout: Layout) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Costs:
-    """Costs estimates the working memory for one sample, in bytes, apart from input and output."""
+class MemoryCosts:
+    """MemoryCosts estimates the working memory for one sample, in bytes, apart from input and output."""
 
     chain: Chain
     latents: tuple[int, int, int]
@@ -62,11 +62,11 @@ class Costs:
         indices = range(len(self.chain.steps))[first:last]
         return self._peak({index: area * self._scale(index) ** 2 for index in indices}, False)
 
-    def tiled(self, layout: Layout) -> int:
+    def tiled(self, layout: TileLayout) -> int:
         """Returns the peak of running the whole chain in this layout."""
         return max(self._tile_peak(layout), self._untiled_peak(layout)) + self._kept(layout)
 
-    def layout(self, tile: int, overlap: int) -> Layout:
+    def layout(self, tile: int, overlap: int) -> TileLayout:
         """Returns the layout for a tile size.
 
         As many low-resolution steps as memory allows see the whole picture, and so are exact.
@@ -75,7 +75,7 @@ class Costs:
             return self._decoder_layout(tile, overlap)
         return self._encoder_layout(tile, overlap)
 
-    def choose(self, tiling: Tiling, room: float) -> Layout | None:
+    def choose(self, tiling: Tiling, room: float) -> TileLayout | None:
         """Returns the layout with the largest tiles that fit, or the smallest if none does.
 
         It returns None if the picture is to run whole.
@@ -101,7 +101,7 @@ class Costs:
             return None
         return layout
 
-    def spread(self, tiling: Tiling, room: float, ranks: int) -> Layout | None:
+    def spread(self, tiling: Tiling, room: float, ranks: int) -> TileLayout | None:
         """Returns the layout with the largest tiles that keep the ranks busy, and fit.
 
         Large tiles have the least margin, and the fullest survey. A size that was given stands.
@@ -137,29 +137,29 @@ class Costs:
         """Returns the indices of the steps that read the whole picture, and so cannot be tiled."""
         return [index for index, step in enumerate(self.chain.steps) if step.reach is None]
 
-    def _encoder_layout(self, tile: int, overlap: int) -> Layout:
+    def _encoder_layout(self, tile: int, overlap: int) -> TileLayout:
         """Tiles as few steps as it can, since each tiled level doubles the survey's margins."""
         latest = min(self._global_steps(), default=len(self.chain.steps))
-        options = [Layout(tile, overlap, 0, last) for last in range(1, latest + 1)]
+        options = [TileLayout(tile, overlap, 0, last) for last in range(1, latest + 1)]
         peaks = {option: self.tiled(option) for option in options}
         acceptable = (1 + _KEPT_SHARE) * min(peaks.values())
         return next(option for option in options if peaks[option] <= acceptable)
 
-    def _decoder_layout(self, tile: int, overlap: int) -> Layout:
+    def _decoder_layout(self, tile: int, overlap: int) -> TileLayout:
         """Begins the tiles as late as it can, while the untiled steps cost no more than a tile."""
         count = len(self.chain.steps)
         earliest = max(self._global_steps(), default=-1) + 1
-        chosen = Layout(tile, overlap, earliest, count)
+        chosen = TileLayout(tile, overlap, earliest, count)
         tile_peak = self._tile_peak(chosen)
         for first in range(earliest + 1, count):
-            option = Layout(tile, overlap, first, count)
+            option = TileLayout(tile, overlap, first, count)
             keeps_too_much = self._kept(option) > tile_peak * _KEPT_SHARE
             if keeps_too_much or self._untiled_peak(option) > tile_peak:
                 break
             chosen = option
         return chosen
 
-    def _in_transit(self, layout: Layout) -> int:
+    def _in_transit(self, layout: TileLayout) -> int:
         """Returns the size of a rank's finished tile with all its frames, and of one it is sent."""
         side = layout.tile * self._scale(layout.last)
         frames = self._frames(layout.last) * self.latents[0]
@@ -177,10 +177,10 @@ class Costs:
         first = Fraction(1 if self.chain.decodes else self.chain.geometry.temporal)
         return math.prod((step.time_zoom for step in self.chain.steps[:index]), start=first)
 
-    def _untiled_peak(self, layout: Layout) -> int:
+    def _untiled_peak(self, layout: TileLayout) -> int:
         return max(self.whole(0, layout.first), self.whole(layout.last))
 
-    def _tile_peak(self, layout: Layout) -> int:
+    def _tile_peak(self, layout: TileLayout) -> int:
         """Returns the peak of one tile, or of the survey if that is higher."""
         heights, widths = (self._read_lengths(layout, side) for side in self.latents[1:])
         tile_areas = {
@@ -196,7 +196,7 @@ class Costs:
         }
         return max(self._peak(tile_areas, True), self._peak(survey_areas, True))
 
-    def _read_lengths(self, layout: Layout, side: int) -> list[int]:
+    def _read_lengths(self, layout: TileLayout, side: int) -> list[int]:
         """Returns how much of a side each tiled step reads, for the largest tile, at the centre."""
         tile = max(end - start for start, end in spans(side, layout.tile, layout.overlap))
         start = (side - tile) // 2
@@ -206,7 +206,7 @@ class Costs:
         read = windows(steps, int(side * self._scale(layout.first)), wanted)
         return [end - start for start, end in read[:-1]]
 
-    def _kept(self, layout: Layout) -> int:
+    def _kept(self, layout: TileLayout) -> int:
         """Returns the size of the tensor between the tiled steps and the others."""
         steps = self.chain.steps
         index = layout.first if self.chain.decodes else layout.last

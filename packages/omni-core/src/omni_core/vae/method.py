@@ -9,7 +9,7 @@ from omni_core.api import Platform, VaeGeometry
 from omni_core.config.tiling import Tiling
 from omni_core.vae.band_plan import BandPlan, plan_bands
 from omni_core.vae.chain import Chain
-from omni_core.vae.layout import Costs, Layout
+from omni_core.vae.layout import MemoryCosts, TileLayout
 from omni_core.vae.passes import Pass
 
 STREAMS_TO_FIT = "the video does not fit in memory whole, so it is decoded a few frames at a time"
@@ -31,7 +31,7 @@ class Method:
 
     peak_bytes: int
     bands: BandPlan | None = None
-    layout: Layout | None = None
+    layout: TileLayout | None = None
     """Our own tiles. With a `tile` but neither bands nor a layout, the tiles are diffusers' own."""
     tile: int | None = None
     """In pixels: the side of a tile, or the height of a band."""
@@ -72,18 +72,18 @@ def decoded_bytes(geometry: VaeGeometry, latent_pixels: int, itemsize: int) -> i
 
 def costs_of(
     chain: Chain, latents: tuple[int, ...], dtype: torch.dtype, platform: Platform
-) -> Costs:
+) -> MemoryCosts:
     """Returns the memory estimates for one sample, whose latents have that size."""
     fused = any(
         kernel.operator == "convolution" and dtype in kernel.limits.dtypes
         for kernel in platform.kernels()
     )
     frames, height, width = (1, *latents)[-3:]
-    return Costs(chain, (frames, height, width), dtype.itemsize, fused)
+    return MemoryCosts(chain, (frames, height, width), dtype.itemsize, fused)
 
 
 def choose_method(
-    costs: Costs,
+    costs: MemoryCosts,
     passes: Sequence[Pass] | None,
     tiling: Tiling,
     room: Room,
@@ -115,7 +115,7 @@ def choose_method(
 
 
 def _whole_or_bands(
-    costs: Costs, passes: Sequence[Pass], tiling: Tiling, room: Room, ranks: int, on_cpu: bool
+    costs: MemoryCosts, passes: Sequence[Pass], tiling: Tiling, room: Room, ranks: int, on_cpu: bool
 ) -> Method:
     whole = Method(peak_bytes=costs.whole())
     _, height, width = costs.latents

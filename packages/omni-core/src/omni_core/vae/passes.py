@@ -184,7 +184,10 @@ def _channels(layer: Any) -> tuple[int, int]:
 
 def _is_from_diffusers(instance: object, *class_names: str) -> bool:
     instance_class = type(instance)
-    return instance_class.__module__.startswith("diffusers.") and instance_class.__name__ in class_names
+    return (
+        instance_class.__module__.startswith("diffusers.")
+        and instance_class.__name__ in class_names
+    )
 
 
 def _uncompiled(module: Any) -> Any:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from omni_core.api import GroupNorm
 from omni_core.mesh.rank_group import RankGroup
-from omni_core.vae.chain import Step, aligned
+from omni_core.vae.chain import ChainStep, aligned
 from omni_core.vae.sampling import representatives
 
 Moments = tuple[Tensor, Tensor]
@@ -56,7 +56,7 @@ def group_moments(channels: Moments, groups: int) -> Moments:
     return mean, (variances + (means - mean[:, None]).square()).mean(1)
 
 
-def margins_of(steps: Sequence[Step]) -> list[int]:
+def margins_of(steps: Sequence[ChainStep]) -> list[int]:
     """Returns a patch's margin before each step up to the last that normalizes, and after it."""
     margins = [0]
     for step in dropwhile(lambda step: not step.normalizes, reversed(steps)):
@@ -65,7 +65,7 @@ def margins_of(steps: Sequence[Step]) -> list[int]:
 
 
 def survey(
-    steps: Sequence[Step], x: Tensor, side: int, count: int, raw: bool, group: RankGroup
+    steps: Sequence[ChainStep], x: Tensor, side: int, count: int, raw: bool, group: RankGroup
 ) -> list[Moments]:
     """Estimates the moments for each GroupNorm in order, from `count` patches of one picture.
 

@@ -17,8 +17,8 @@ from omni_core.weights.memory.heap import short_lived_like
 from omni_core.weights.memory.pages import no_scratch, scratch_folder
 
 
-class Format(NamedTuple):
-    """A Format describes the activation that a store holds."""
+class ActivationFormat(NamedTuple):
+    """An ActivationFormat describes the activation that a store holds."""
 
     shape: tuple[int, int, int]
     """Rows, columns and channels. In this order, any band of rows is one run of bytes."""
@@ -32,17 +32,17 @@ class Format(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Store:
-    """A Store holds one picture's rows, read and written as [1, channels, rows, columns]."""
+class ActivationStore:
+    """An ActivationStore holds one picture's rows, read and written as [1, channels, rows, columns]."""
 
-    def __init__(self, format: Format, place: str) -> None:
+    def __init__(self, format: ActivationFormat, place: str) -> None:
         self.format = format
         self.place = place
         """One of "device", "host" and "disk"."""
         self.rows = format.shape[0]
 
     def read(self, start: int, stop: int) -> Tensor:
-        """Returns rows [start, stop). The result may be a view, so the caller must not change it."""
+        """Returns rows [start, stop). They may be a view, so the caller must not change them."""
         raise NotImplementedError
 
     def write(self, start: int, band: Tensor) -> None:
@@ -54,12 +54,12 @@ class Store:
         raise NotImplementedError
 
 
-class TensorStore(Store):
+class TensorStore(ActivationStore):
     """Keeps the rows in a tensor, on the device or on the host."""
 
     def __init__(self, picture: Tensor, device: torch.device, place: str) -> None:
         _, channels, rows, columns = picture.shape
-        super().__init__(Format((rows, columns, channels), picture.dtype, device), place)
+        super().__init__(ActivationFormat((rows, columns, channels), picture.dtype, device), place)
         self._picture = picture
 
     def read(self, start: int, stop: int) -> Tensor:
@@ -72,7 +72,7 @@ class TensorStore(Store):
         del self._picture
 
 
-class FileStore(Store):
+class FileStore(ActivationStore):
     """Keeps the rows in a temporary file.
 
     The file has no name and only its owner's permissions, so nobody else can open it, and it goes
@@ -80,7 +80,7 @@ class FileStore(Store):
     ordinary error, and its pages do not count as this process's memory.
     """
 
-    def __init__(self, format: Format) -> None:
+    def __init__(self, format: ActivationFormat) -> None:
         super().__init__(format, "disk")
         self._row_bytes = format.nbytes // self.rows
         with _explaining_disk_errors():
@@ -116,12 +116,12 @@ class Storage:
 
     def __init__(self, device_bytes: float, host_bytes: float) -> None:
         self._room = {"device": device_bytes, "host": host_bytes}
-        self._open: list[Store] = []
-        self._spare: Store | None = None
+        self._open: list[ActivationStore] = []
+        self._spare: ActivationStore | None = None
         self.places: set[str] = set()
         """The places that have been used."""
 
-    def allocate(self, format: Format) -> Store:
+    def allocate(self, format: ActivationFormat) -> ActivationStore:
         """Returns a store for an activation, which may be the one that was released last."""
         spare = self._spare
         self._spare = None
@@ -135,7 +135,7 @@ class Storage:
         self.places.add(place)
         return store
 
-    def release(self, store: Store) -> None:
+    def release(self, store: ActivationStore) -> None:
         """Takes a store back. The latest is kept, in case the next activation has its format."""
         if store not in self._open:
             return
@@ -148,11 +148,11 @@ class Storage:
         for store in list(self._open):
             self._close(store)
 
-    def _close(self, store: Store) -> None:
+    def _close(self, store: ActivationStore) -> None:
         self._open.remove(store)
         store.close()
 
-    def _place_for(self, format: Format, replacing: Store | None = None) -> str:
+    def _place_for(self, format: ActivationFormat, replacing: ActivationStore | None = None) -> str:
         others = [store for store in self._open if store is not replacing]
         for place, room in self._room.items():
             used = sum(store.format.nbytes for store in others if store.place == place)
@@ -161,7 +161,7 @@ class Storage:
         return "disk"
 
 
-def _in_memory(format: Format, place: str) -> Store:
+def _in_memory(format: ActivationFormat, place: str) -> ActivationStore:
     shape, dtype, device = format
     if place == "host" or device.type == "cpu":
         rows = short_lived_like(torch.empty(shape, device="meta"), dtype)

@@ -21,7 +21,7 @@ from omni_core.vae.chain import (
     zoom_of,
 )
 from omni_core.vae.grid import Blender, Span, first_ranks, spans
-from omni_core.vae.layout import Layout, patches
+from omni_core.vae.layout import TileLayout, patches
 from omni_core.vae.statistics import shared, survey
 from omni_core.weights.memory.heap import trim
 from omni_core.weights.memory.pages import release, zeros_on_disk
@@ -30,7 +30,7 @@ _MakeZeros = Callable[[Tensor, tuple[int, ...]], Tensor]
 """Gives the picture that tiles are added to, from the first tile and the picture's shape."""
 
 
-def run_tiled(chain: Chain, layout: Layout, x: Tensor, group: RankGroup) -> Tensor:
+def run_tiled(chain: Chain, layout: TileLayout, x: Tensor, group: RankGroup) -> Tensor:
     """Runs one sample through a chain, with the layout's steps in tiles and the others whole."""
     x = _run_up_to_last_tiled_step(chain, layout, x, group, _zeros_in_memory)
     later_steps = chain.steps[layout.last :]
@@ -68,7 +68,7 @@ def run_blended(
 
 
 def decode_frames(
-    chain: Chain, layout: Layout | None, latents: Tensor, group: RankGroup
+    chain: Chain, layout: TileLayout | None, latents: Tensor, group: RankGroup
 ) -> Iterator[Tensor]:
     """Decodes one video, and yields it a few frames at a time."""
     if layout is None:
@@ -83,7 +83,7 @@ def decode_frames(
 
 
 def _run_up_to_last_tiled_step(
-    chain: Chain, layout: Layout, x: Tensor, group: RankGroup, make_zeros: _MakeZeros
+    chain: Chain, layout: TileLayout, x: Tensor, group: RankGroup, make_zeros: _MakeZeros
 ) -> Tensor:
     if chain.decodes:
         x = first_ranks(x, group)

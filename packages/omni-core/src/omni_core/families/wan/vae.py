@@ -17,7 +17,7 @@ from omni_core.vae.chain import (
     HALF,
     HISTORY_FRAMES,
     Function,
-    Step,
+    ChainStep,
     module_step,
     weighted_layers,
 )
@@ -42,7 +42,7 @@ class WanAdapter(StepwiseAdapter):
     def is_stock_class(self, class_name: str) -> bool:
         return class_name.startswith(self.class_prefix)
 
-    def network_steps(self, network: Any, decodes: bool) -> Iterator[Step]:
+    def network_steps(self, network: Any, decodes: bool) -> Iterator[ChainStep]:
         def activate(x: Tensor) -> Any:
             return network.nonlinearity(network.norm_out(x))
 
@@ -58,14 +58,14 @@ class WanAdapter(StepwiseAdapter):
             yield _block_step(network.mid_block)
         yield module_step(network.conv_out, partial(_start_layer, network.conv_out, activate))
 
-    def opaque_step(self, network: Any, decodes: bool) -> Step:
+    def opaque_step(self, network: Any, decodes: bool) -> ChainStep:
         config = self.vae.config
         start = partial(_start_block, network, decodes and self.decoder_takes_first_chunk)
         step = whole_network_step(start, decodes, len(config.dim_mult), config.base_dim)
         time_zoom = Fraction(_FRAMES_PER_LATENT)
         return replace(step, time_zoom=time_zoom if decodes else 1 / time_zoom)
 
-    def with_pixel_steps(self, steps: list[Step], decodes: bool) -> list[Step]:
+    def with_pixel_steps(self, steps: list[ChainStep], decodes: bool) -> list[ChainStep]:
         if decodes:
             return [*steps, _unpatchify_step(steps[-1].channels[1], self._patch_size)]
         return [_patchify_step(steps[0].channels[0], self._patch_size), *steps]
@@ -75,7 +75,7 @@ class WanAdapter(StepwiseAdapter):
         return self.vae.config.get("patch_size") or 1
 
 
-def _block_step(block: Any) -> Step:
+def _block_step(block: Any) -> ChainStep:
     modules = list(block.modules())
     # Such as "upsample3d" or "downsample2d". Empty if the block has no resampler.
     mode = next((module.mode for module in modules if hasattr(module, "resample")), "")
@@ -130,20 +130,20 @@ def _start_layer(convolution: Any, prepare: Function) -> Function:
     return run
 
 
-def _patchify_step(patch_channels: int, patch: int) -> Step:
+def _patchify_step(patch_channels: int, patch: int) -> ChainStep:
     def run(x: Tensor) -> Tensor:
         # Wan numbers a patch's pixels by column.
         return functional.pixel_unshuffle(x.transpose(1, 2).mT, patch).mT.transpose(1, 2)
 
     channels = patch_channels // patch**2, patch_channels
-    return Step(start=lambda: run, channels=channels, zoom=Fraction(1, patch))
+    return ChainStep(start=lambda: run, channels=channels, zoom=Fraction(1, patch))
 
 
-def _unpatchify_step(patch_channels: int, patch: int) -> Step:
+def _unpatchify_step(patch_channels: int, patch: int) -> ChainStep:
     def run(x: Tensor) -> Tensor:
         return functional.pixel_shuffle(x.transpose(1, 2).mT, patch).mT.transpose(1, 2).clamp(-1, 1)
 
-    return Step(start=lambda: run, channels=(patch_channels, 3), zoom=Fraction(patch))
+    return ChainStep(start=lambda: run, channels=(patch_channels, 3), zoom=Fraction(patch))
 
 
 VAE_ADAPTERS = {"AutoencoderKLWan": WanAdapter}
