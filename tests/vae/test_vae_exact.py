@@ -283,7 +283,12 @@ def test_approximate_tiles_come_after_offload():
         components = {"unet": diffusers.UNet2DConditionModel(), "vae": diffusers.AutoencoderTiny()}
 
     def plan(gib):
-        arguments = diffusers.StableDiffusionPipeline, components, resolve({"offload": "auto"}), Device(0)
+        arguments = (
+            diffusers.StableDiffusionPipeline,
+            components,
+            resolve({"offload": "auto"}),
+            Device(0),
+        )
         planner = Planner(*arguments, gib * GIB, declared=declared_by(None, {}))
         return planner.for_request({"width": 1024, "height": 1024}, 1)
 

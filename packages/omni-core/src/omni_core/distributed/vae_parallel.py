@@ -17,7 +17,10 @@ _REMEDY = "Leave `vae_patch_parallel_size` out"
 
 
 def check(
-    parallel: Parallel, settings: Settings, pipeline_class: type, components: Mapping[str, nn.Module]
+    parallel: Parallel,
+    settings: Settings,
+    pipeline_class: type,
+    components: Mapping[str, nn.Module],
 ) -> None:
     """Refuses a model or a tiling whose VAE work cannot be shared. It needs no weights."""
     vaes = vaes_of(components)

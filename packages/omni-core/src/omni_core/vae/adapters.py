@@ -18,7 +18,7 @@ from omni_core.internals.torch_modules import has_forward_hooks, unwrapped
 from omni_core.internals.vae import SAMPLE_METHODS, MethodNames
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.plugin.families import family_table
-from omni_core.vae.chain import DOUBLE, HALF, Chain, Function, ChainStep, module_step, run_at_scale
+from omni_core.vae.chain import DOUBLE, HALF, Chain, ChainStep, Function, module_step, run_at_scale
 from omni_core.vae.layout import in_latents
 
 _MAX_ATTENDED = 128 * 128  # Pixels. Attention over more runs on lattices.

@@ -25,7 +25,7 @@ from omni_core.vae.chain import Chain
 from omni_core.vae.grid import Span, first_ranks
 from omni_core.vae.passes import AttentionPass, ConvolutionPass, LocalPass, Pass
 from omni_core.vae.statistics import Moments, channel_moments, group_moments, pooled, shared
-from omni_core.vae.storage import ActivationFormat, Storage, ActivationStore, TensorStore
+from omni_core.vae.storage import ActivationFormat, ActivationStore, Storage, TensorStore
 from omni_core.weights.memory.heap import HeapLimit
 
 T = TypeVar("T")

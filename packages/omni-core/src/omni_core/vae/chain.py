@@ -21,7 +21,7 @@ HISTORY_FRAMES = 2
 
 @dataclass(frozen=True, kw_only=True)
 class ChainStep:
-    """A ChainStep is one block of a network, with what tiling and its memory estimate need to know."""
+    """A ChainStep is one block of a network, with what tiling and memory estimates need of it."""
 
     start: Callable[[], Function]
     """Gives a function for one picture, or for one video's chunks in order."""
@@ -76,7 +76,9 @@ def weighted_layers(module: nn.Module) -> list[Any]:
     return [layer for layer in module.modules() if isinstance(layer, layer_classes)]
 
 
-def module_step(module: Any, start: Callable[[], Function] | None = None, **overrides: Any) -> ChainStep:
+def module_step(
+    module: Any, start: Callable[[], Function] | None = None, **overrides: Any
+) -> ChainStep:
     """Returns a step whose fields are read from a module's weights, apart from the overrides.
 
     It calls the module itself, unless `start` is given.
@@ -128,7 +130,9 @@ def aligned(step: ChainStep, pixels: int) -> int:
     return pixels + -pixels % step.zoom.denominator
 
 
-def start_tile(steps: Sequence[ChainStep], size: Sequence[int], rows: Span, columns: Span) -> Function:
+def start_tile(
+    steps: Sequence[ChainStep], size: Sequence[int], rows: Span, columns: Span
+) -> Function:
     """Returns a function from the steps' whole input to one tile of their output.
 
     Each step computes only the margin that later ones read, so margins are cheap where pixels are

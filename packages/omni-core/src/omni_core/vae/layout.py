@@ -47,7 +47,7 @@ def patches(chain: Chain, layout: TileLayout) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class MemoryCosts:
-    """MemoryCosts estimates the working memory for one sample, in bytes, apart from input and output."""
+    """Estimates the working memory for one sample, in bytes, apart from its input and output."""
 
     chain: Chain
     latents: tuple[int, int, int]

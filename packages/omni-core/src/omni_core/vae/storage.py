@@ -33,7 +33,7 @@ class ActivationFormat(NamedTuple):
 
 
 class ActivationStore:
-    """An ActivationStore holds one picture's rows, read and written as [1, channels, rows, columns]."""
+    """Holds one picture's rows, which are read and written as [1, channels, rows, columns]."""
 
     def __init__(self, format: ActivationFormat, place: str) -> None:
         self.format = format

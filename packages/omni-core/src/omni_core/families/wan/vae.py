@@ -16,8 +16,8 @@ from omni_core.vae.chain import (
     DOUBLE,
     HALF,
     HISTORY_FRAMES,
-    Function,
     ChainStep,
+    Function,
     module_step,
     weighted_layers,
 )
