@@ -103,8 +103,8 @@ def changing_weights(components: Components) -> Iterator[None]:
 def check_owner(components: Components) -> None:
     """Refuses a model whose weights another library already moves or casts."""
     for name, component in components.items():
-        if installed_on(component):  # A backend's strategy may be built on such hooks.
-            continue
+        if not isinstance(strategy_of(component), GroupedOffload | None):
+            continue  # A backend's strategy may be built on such hooks.
         for module in component.modules():
             is_foreign = not isinstance(placement_hook(module), DeviceHook | None)
             if is_foreign or diffusers_moves_weights(module):
