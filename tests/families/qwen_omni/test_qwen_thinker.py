@@ -18,7 +18,7 @@ from omni_core.integrations.explain import kernel_calls
 from omni_core.kernels.platforms import open_platform
 from omni_core.runtime.stage_loading import open_stage
 from omni_core.stages.text import loading
-from omni_core.stages.text.engine import NotReplayableError, Prompt, Running, Sampling
+from omni_core.stages.text.engine import NotReplayableError, Prompt, Sampling, SequenceHandle
 from support.qwen import LENGTH, QUESTION, StockThinker, picture, sound
 
 MEDIA = {
@@ -126,7 +126,7 @@ def test_a_request_that_is_recomputed_hands_on_each_row_once(model):
         """The engine sees neither until it has both."""
         started.append(arguments)
         both.wait()
-        return Running(bool, bool)
+        return SequenceHandle(bool, bool)
 
     both = threading.Barrier(2, start_both, timeout=120)
     stage.engine.start, stage.engine._cores = together, Cores(shared=True)

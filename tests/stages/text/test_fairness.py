@@ -16,8 +16,8 @@ from omni_core.runtime.executors.base import StageInfo
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.replica import Replica
 from omni_core.stages.text.engine import Prompt
-from omni_core.stages.text.scheduler import Policy, Scheduler, Sequence
-from omni_core.stages.text.vllm_places import Places
+from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence
+from omni_core.stages.text.vllm_slots import SequenceSlots
 from support.runtime import eventually
 from support.text import save_model
 
@@ -30,7 +30,7 @@ class Simulation:
     """The real scheduler, with a KV cache that holds each position's whole history as a number."""
 
     def __init__(self, blocks=4096, **policy):
-        self.scheduler = Scheduler(Policy(**DEFAULTS | policy), blocks)
+        self.scheduler = Scheduler(SchedulerConfig(**DEFAULTS | policy), blocks)
         self.sizes, self._lengths, self._cache = [], {}, {}
 
     def add(self, tokens, n=1, length=20, salt=None):
@@ -42,7 +42,7 @@ class Simulation:
 
     def step(self):
         batch = self.scheduler.schedule()
-        assert len(batch) <= self.scheduler.policy.max_num_seqs
+        assert len(batch) <= self.scheduler.config.max_num_seqs
         self.sizes.append(sum(len(piece.tokens) for piece in batch.values()))
         for sequence, piece in batch.items():
             for position in range(piece.position, piece.position + len(piece.tokens)):
@@ -188,7 +188,7 @@ def test_a_free_place_goes_to_the_call_that_holds_the_fewest():
 @pytest.mark.parametrize(("max_num_seqs", "at_once"), [(1, 1), (4, 3), (32, 30)])
 def test_a_large_n_leaves_one_of_vllms_places_for_hi(max_num_seqs, at_once):
     async def run():
-        places, started, may_end = Places(max_num_seqs), [], asyncio.Event()
+        places, started, may_end = SequenceSlots(max_num_seqs), [], asyncio.Event()
 
         async def sample(group):
             async with places.hold(group):

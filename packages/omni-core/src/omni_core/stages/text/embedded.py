@@ -1,9 +1,9 @@
-"""The embedded engine: a stock transformers model, stepped by one thread for every request."""
+"""Runs a stock transformers model with continuous batching, on one thread for all requests."""
 
 import math
 import threading
+from collections import abc
 from collections.abc import Callable, Mapping
-from collections.abc import Sequence as Ids
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,60 +14,78 @@ from omni_core.api import Cores, InputError, OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.values import byte_count, in_bytes
 from omni_core.integrations.decoding.backbone import Backbone
-from omni_core.integrations.decoding.decoder import BLOCK, Piece, Step
+from omni_core.integrations.decoding.decoder import BLOCK, Decoder, Step
 from omni_core.kernels.selection import Selector
-from omni_core.stages.text.engine import Deliver, Prompt, Running, Sampling, Tokens
-from omni_core.stages.text.inputs import salts_of, with_inputs
+from omni_core.stages.text.engine import Deliver, Prompt, Sampling, SequenceHandle, Tokens
+from omni_core.stages.text.inputs import mm_hashes_of, with_inputs
 from omni_core.stages.text.loading import decoder_of, load_decoder, longest_sequence
 from omni_core.stages.text.sampler import Sampler
-from omni_core.stages.text.scheduler import Policy, Scheduler, Sequence
+from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence, StepBatch
 from omni_core.weights.memory.free import free_on_device
 
-_SEQUENCES = 16
-_STEP_TOKENS = 256  # Under a second on a processor, which is how long a cancellation then waits.
+_DEFAULT_MAX_NUM_SEQS = 16
+# A step of this many tokens takes under a second on a CPU, which is how long a cancellation waits.
+_DEFAULT_STEP_TOKENS = 256
+_DEFAULT_CACHE_BYTES = 2**30
+_MAX_SHARE_OF_FREE_MEMORY = 0.9
 _MAX_FAILED_STEPS = 3
-_FEED_SECONDS = 0.001  # A sequence that is fed this soon finds the threads still there.
-_USUAL_CACHE_BYTES = 2**30
+_FEED_SECONDS = 0.001  # A sequence that is fed this soon finds the compute threads still awake.
 
 
 class EmbeddedEngine:
+    """An EmbeddedEngine is the `Engine` that runs in the stage's process, on omni's kernels."""
+
     def __init__(
         self, config: StageConfig, model: Path | Backbone, selector: Selector, cores: Cores
     ) -> None:
-        """A backbone is already on the device, in the stage's dtype."""
-        given = {name: value for name, value in config.values.items() if value is not None}
-        self._eager = given.get("enforce_eager", False)
-        self._takes_inputs = isinstance(model, Backbone)
+        """Loads a model from its folder, or takes a backbone, and starts the engine's thread.
+
+        A backbone must already be on the device, in the stage's dtype.
+        """
+        keys = {name: value for name, value in config.values.items() if value is not None}
+        self._eager = keys.get("enforce_eager", False)
+        self._takes_embeddings = isinstance(model, Backbone)
         if isinstance(model, Backbone):
             self.decoder = decoder_of(model, config.settings, selector, replays=not self._eager)
         else:
             self.decoder = load_decoder(model, config.settings, selector, replays=not self._eager)
-        policy = Policy(
-            max_num_seqs=given.get("max_num_seqs", _SEQUENCES),
-            max_num_batched_tokens=given.get("max_num_batched_tokens", _STEP_TOKENS),
-            enable_chunked_prefill=given.get("enable_chunked_prefill", True),
-            enable_prefix_caching=given.get("enable_prefix_caching", True),
-            replayable=given.get("replayable", True),
+        scheduling = SchedulerConfig(
+            max_num_seqs=keys.get("max_num_seqs", _DEFAULT_MAX_NUM_SEQS),
+            max_num_batched_tokens=keys.get("max_num_batched_tokens", _DEFAULT_STEP_TOKENS),
+            enable_chunked_prefill=keys.get("enable_chunked_prefill", True),
+            enable_prefix_caching=keys.get("enable_prefix_caching", True),
+            replayable=keys.get("replayable", True),
         )
-        blocks, self._longest = self._size(given, policy.max_num_seqs)
+        blocks, self._max_model_len = _size_cache(self.decoder, keys, scheduling.max_num_seqs)
         self.decoder.allocate(blocks)
-        self.scheduler = Scheduler(policy, blocks)
-        self._cores, self._wake, self._closed = cores, threading.Event(), False
+        self.scheduler = Scheduler(scheduling, blocks)
+        self._cores = cores
+        self._wake = threading.Event()
+        self._closed = False
         self._failed_steps = 0
         self._thread = threading.Thread(target=self._serve, name="omni-text", daemon=True)
         self._thread.start()
 
     def submit(
-        self, prompt: Ids[int], sampling: Sampling, deliver: Deliver, cache_salt: str | None = None
+        self,
+        prompt: abc.Sequence[int],
+        sampling: Sampling,
+        deliver: Deliver,
+        cache_salt: str | None = None,
     ) -> Callable[[], None]:
+        """Starts an answer to a prompt of plain tokens, and returns the function that aborts it."""
         return self.start(Prompt(tokens=prompt, cache_salt=cache_salt), sampling, deliver).abort
 
     def start(
         self, prompt: Prompt, sampling: Sampling, deliver: Deliver, sampler: Sampler | None = None
-    ) -> Running:
-        """A caller that passes its own sampler may draw from it while the sequence sits out."""
-        mm_hashes = salts_of(prompt) if self.scheduler.policy.enable_prefix_caching else {}
-        tokens, sampler = list(prompt.tokens), sampler or Sampler(sampling)
+    ) -> SequenceHandle:
+        """Starts an answer to a prompt that may have embeddings, or be fed after each token.
+
+        A caller that passes its own sampler may draw from it while the sequence awaits its input.
+        """
+        mm_hashes = mm_hashes_of(prompt) if self.scheduler.config.enable_prefix_caching else {}
+        tokens = list(prompt.tokens)
+        sampler = sampler or Sampler(sampling)
         sequence = Sequence(tokens, len(tokens), sampler, deliver, prompt, mm_hashes)
 
         def abort() -> None:
@@ -75,58 +93,36 @@ class EmbeddedEngine:
             self._wake.set()
 
         def feed(embedding: torch.Tensor) -> None:
-            sequence.fed = embedding
-            sequence.sits_out = False
+            sequence.fed_embedding = embedding
+            sequence.awaits_input = False
             self._wake.set()
 
         self.scheduler.waiting.append(sequence)
         self._wake.set()
-        return Running(abort, feed)
+        return SequenceHandle(abort, feed)
 
     @property
     def alive(self) -> bool:
-        """Some errors of a device last until it is opened again."""
+        """Returns False once steps keep failing. Some errors of a device last until it reopens."""
         return self._thread.is_alive() and self._failed_steps < _MAX_FAILED_STEPS
 
     def effective(self) -> Mapping[str, Any]:
-        caches = self.decoder.caches
-        return asdict(self.scheduler.policy) | {
+        """Returns the settings that the engine runs with, under their deploy keys."""
+        key_cache = self.decoder.caches[0][0]
+        return asdict(self.scheduler.config) | {
             "engine": "embedded",
-            "dtype": str(caches[0][0].dtype).removeprefix("torch."),
-            "max_model_len": self._longest,
+            "dtype": str(key_cache.dtype).removeprefix("torch."),
+            "max_model_len": self._max_model_len,
             "enforce_eager": self._eager,
             "tensor_parallel_size": 1,
-            "kv_cache_memory_bytes": len(caches[0][0]) * self.decoder.block_bytes,
+            "kv_cache_memory_bytes": len(key_cache) * self.decoder.block_bytes,
         }
 
     def close(self) -> None:
+        """Stops the engine's thread, after the step that it is running."""
         self._closed = True
         self._wake.set()
         self._thread.join()
-
-    def _size(self, given: Mapping[str, Any], sequences: int) -> tuple[int, int]:
-        """The cache's blocks, and the longest sequence."""
-        decoder, most = self.decoder, longest_sequence(self.decoder)
-        longest = given.get("max_model_len", most)
-        if longest > most:
-            raise InputError(f"`max_model_len` is {longest}. Lower it to this model's {most}.")
-        one, platform = math.ceil(longest / BLOCK) * decoder.block_bytes, decoder.selector.platform
-        if "kv_cache_memory_bytes" in given:
-            size = byte_count("kv_cache_memory_bytes", given["kv_cache_memory_bytes"])
-        elif "gpu_memory_utilization" in given and decoder.device.type != "cpu":
-            weights = sum(parameter.nbytes for parameter in decoder.model.parameters())
-            size = int(platform.memory()[1] * given["gpu_memory_utilization"]) - weights
-            size = min(size, one * sequences, int(0.9 * free_on_device(platform)))
-        else:
-            size = min(max(one, _USUAL_CACHE_BYTES), one * sequences, free_on_device(platform) // 2)
-        needed = one if "max_model_len" in given else decoder.block_bytes
-        if size < needed:
-            raise InputError(
-                f"The KV cache has {in_bytes(max(size, 0), True)}, and a sequence needs "
-                f"{in_bytes(needed, True)}. Raise `kv_cache_memory_bytes` or lower `max_model_len`."
-            )
-        blocks = int(size // decoder.block_bytes)
-        return blocks, min(longest, blocks * BLOCK)
 
     @torch.no_grad()
     def _serve(self) -> None:
@@ -135,25 +131,30 @@ class EmbeddedEngine:
             if self._closed:
                 return
             with self._cores.turn():
-                preemptions = self.scheduler.preemptions
-                if batch := self.scheduler.schedule():
+                earlier_preemptions = self.scheduler.preemptions
+                batch = self.scheduler.schedule()
+                if batch:
                     self._step(batch)
-            if batch or self.scheduler.preemptions > preemptions:
-                continue
-            if not (self.scheduler.running and self._wake.wait(_FEED_SECONDS)):
-                self._cores.rest()
-                self._wake.wait()
+            if not batch and self.scheduler.preemptions == earlier_preemptions:
+                self._wait_for_work()
 
-    def _step(self, batch: dict[Sequence, Piece]) -> None:
-        finished = [sequence for sequence, piece in batch.items() if piece.is_last]
+    def _wait_for_work(self) -> None:
+        if self.scheduler.running and self._wake.wait(_FEED_SECONDS):
+            return
+        self._cores.rest()
+        self._wake.wait()
+
+    def _step(self, batch: StepBatch) -> None:
+        """Runs the model once, and delivers a token to each sequence that is ready for one."""
+        ready = [sequence for sequence, piece in batch.items() if piece.is_last]
         try:
             step = Step.of(list(batch.values()), self.decoder.device)
-            if self._takes_inputs:
+            if self._takes_embeddings:
                 step = with_inputs(step, self.decoder, batch)
             logits = self.decoder(step).float().cpu()
             if self.decoder.hidden_layer is not None:
                 self.decoder.keep_hidden(step)
-            hidden = [self._new_hidden(sequence) for sequence in finished]
+            hidden = [self._undelivered_hidden(sequence) for sequence in ready]
         except BaseException as error:
             self._failed_steps += 1
             self.scheduler.discard(batch)
@@ -162,20 +163,58 @@ class EmbeddedEngine:
                 sequence.deliver(error)
             return
         self._failed_steps = 0
-        deliveries = [_next(*own) for own in zip(finished, logits, hidden, strict=True)]
-        for sequence, delivery in zip(finished, deliveries, strict=True):
+        deliveries = [_sample_next(*row) for row in zip(ready, logits, hidden, strict=True)]
+        for sequence, delivery in zip(ready, deliveries, strict=True):
             sequence.deliver(delivery)
 
-    def _new_hidden(self, sequence: Sequence) -> torch.Tensor | None:
+    def _undelivered_hidden(self, sequence: Sequence) -> torch.Tensor | None:
         if not sequence.prompt.wants_hidden:
             return None
-        start, sequence.hidden_delivered = sequence.hidden_delivered, sequence.computed
+        start = sequence.hidden_delivered
+        sequence.hidden_delivered = sequence.computed
         return self.decoder.kept_hidden(sequence.blocks, start, sequence.computed)
 
 
-def _next(
+def _size_cache(decoder: Decoder, keys: Mapping[str, Any], max_num_seqs: int) -> tuple[int, int]:
+    """Returns the number of blocks in the KV cache, and the longest sequence that may run."""
+    model_limit = longest_sequence(decoder)
+    max_model_len = keys.get("max_model_len", model_limit)
+    if max_model_len > model_limit:
+        raise InputError(
+            f"`max_model_len` is {max_model_len}. Lower it to this model's {model_limit}."
+        )
+    sequence_bytes = math.ceil(max_model_len / BLOCK) * decoder.block_bytes
+    cache_bytes = _cache_bytes(decoder, keys, sequence_bytes, max_num_seqs)
+    # A length that nobody asked for shrinks to fit the cache.
+    needed = sequence_bytes if "max_model_len" in keys else decoder.block_bytes
+    if cache_bytes < needed:
+        raise InputError(
+            f"The KV cache has {in_bytes(max(cache_bytes, 0), True)}, and a sequence needs "
+            f"{in_bytes(needed, True)}. Raise `kv_cache_memory_bytes` or lower `max_model_len`."
+        )
+    blocks = int(cache_bytes // decoder.block_bytes)
+    return blocks, min(max_model_len, blocks * BLOCK)
+
+
+def _cache_bytes(
+    decoder: Decoder, keys: Mapping[str, Any], sequence_bytes: int, max_num_seqs: int
+) -> int:
+    if "kv_cache_memory_bytes" in keys:
+        return byte_count("kv_cache_memory_bytes", keys["kv_cache_memory_bytes"])
+    platform = decoder.selector.platform
+    usable = sequence_bytes * max_num_seqs
+    if "gpu_memory_utilization" in keys and decoder.device.type != "cpu":
+        weight_bytes = sum(parameter.nbytes for parameter in decoder.model.parameters())
+        _, device_bytes = platform.memory()
+        allowed = int(device_bytes * keys["gpu_memory_utilization"]) - weight_bytes
+        return min(allowed, usable, int(_MAX_SHARE_OF_FREE_MEMORY * free_on_device(platform)))
+    return min(max(sequence_bytes, _DEFAULT_CACHE_BYTES), usable, free_on_device(platform) // 2)
+
+
+def _sample_next(
     sequence: Sequence, logits: torch.Tensor, hidden: torch.Tensor | None
 ) -> Tokens | BaseException:
+    """Appends a token to the sequence, and returns what its caller is to be sent."""
     try:
         token = sequence.sampler(logits, sequence.tokens, sequence.generated)
     except Exception as error:
@@ -183,11 +222,12 @@ def _next(
         return error if isinstance(error, OmniError) else OmniError(f"Sampling failed: {error}")
     sequence.tokens.append(token)
     sampling = sequence.sampler.sampling
-    stops, is_full = token in sampling.stop_token_ids, sequence.generated >= sampling.max_tokens
+    is_stop = token in sampling.stop_token_ids
+    is_full = sequence.generated >= sampling.max_tokens
     if is_full and "forced_eos_token_id" in sampling.generation_config:
-        stops = False  # That token was forced on an answer that had not ended.
-    if not stops and not is_full:
-        sequence.sits_out = sequence.prompt.is_fed
+        is_stop = False  # That token was forced on an answer that had not ended.
+    if not is_stop and not is_full:
+        sequence.awaits_input = sequence.prompt.is_fed
         return Tokens((token,), hidden=hidden)
     sequence.ended = True
-    return Tokens((token,), "stop" if stops else "length", sequence.cached, hidden)
+    return Tokens((token,), "stop" if is_stop else "length", sequence.cached, hidden)

@@ -1,4 +1,7 @@
-"""What the text stage asks of an engine. Templates, text and stop strings are the stage's work."""
+"""Defines what the text stage asks of an engine, which deals only in tokens.
+
+Templates, text and stop strings are the stage's work.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,63 +14,75 @@ from omni_core.api import OmniError
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Checked, and with the model's defaults filled in."""
+    """Sampling says how one answer's tokens are drawn.
+
+    Its values have been checked, and the model's defaults have been filled in.
+    """
 
     seed: int
     max_tokens: int
-    """It fits in `max_model_len` after the prompt."""
+    """The answer's longest length, which fits in `max_model_len` after the prompt."""
     min_tokens: int = 0
     temperature: float = 0.0
-    """0 is greedy."""
+    """At 0, the likeliest token is always chosen."""
     top_k: int = 0
-    """0 keeps all."""
+    """At 0, every token is kept."""
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     stop_token_ids: frozenset[int] = frozenset()
-    """The only tokens that end it: the model's own are among them unless they are to be ignored."""
+    """The only tokens that end the answer. They include the model's, unless those are ignored."""
     suppressed: tuple[int, ...] = ()
-    """Never drawn."""
+    """Tokens that are never drawn."""
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     """The model's fields that change the tokens, beyond those above. The engine honours them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
-    """More than tokens, for an embedded engine that was handed a `Backbone`. Tensors may be on any
-    device. Prompts share cached blocks only as far as all of this is the same."""
+    """A Prompt is more than tokens, for an embedded engine that was handed a `Backbone`.
+
+    Its tensors may be on any device. Two prompts share cached blocks only as far as all of their
+    inputs are the same.
+    """
 
     tokens: Sequence[int]
-    """One for each position. `repetition_penalty` counts them, apart from negative ones."""
+    """A token for each position. `repetition_penalty` counts them, apart from negative ones."""
     cache_salt: str | None = None
-    """Prompts with different mm_hashes share no blocks."""
+    """Prompts with different salts share no cached blocks."""
     embeddings: Tensor | None = None
-    """[rows, width]: the input, in place of those tokens' own."""
+    """[rows, width]: the inputs that replace those tokens' embeddings."""
     rows: Sequence[int] | None = None
-    """The positions that `embeddings` are for, ascending. None is all of them."""
+    """The positions that `embeddings` are for, ascending. None means all of them."""
     deepstack: Tensor | None = None
-    """[rows, layers, width]: added to the output of each of the first layers."""
+    """[rows, layers, width]: features that are added to the output of each of the first layers."""
     positions: Tensor | None = None
-    """[3, tokens], for multimodal rope. The answer counts on from the last."""
+    """[3, tokens], for multimodal rope. The answer's positions count on from the last."""
     wants_hidden: bool = False
+    """Whether each delivery comes with hidden states."""
     is_fed: bool = False
-    """After each token but the last, it sits out until `Running.feed` gives its next input. Other
-    sequences go on. It cannot be replayed, whatever the stage's `replayable` says."""
+    """Whether, after each token but the last, the sequence waits for `SequenceHandle.feed` to give
+    its next input. Other sequences go on meanwhile. It cannot be replayed, whatever the stage's
+    `replayable` says."""
 
 
-class Running(NamedTuple):
+class SequenceHandle(NamedTuple):
+    """A SequenceHandle lets a caller abort a running sequence, or feed it its next input."""
+
     abort: Callable[[], None]
     feed: Callable[[Tensor], None]
-    """Takes the next input, [width]. Any thread may call it, once for each token delivered."""
+    """Gives the next input, [width]. Any thread may call it, once for each token delivered."""
 
 
 class Tokens(NamedTuple):
+    """Tokens are one delivery from an engine: what a sequence has generated since the last."""
+
     ids: tuple[int, ...]
-    """New since the last delivery. A stop token is delivered too."""
+    """The tokens since the last delivery. A stop token is delivered too."""
     finish_reason: str | None = None
-    """"stop" or "length", on the last delivery."""
+    """On the last delivery, it is "stop" or "length"."""
     cached: int = 0
     """How many of the prompt's tokens came from the prefix cache, on the last delivery."""
     hidden: Tensor | None = None
@@ -77,10 +92,13 @@ class Tokens(NamedTuple):
 
 
 Deliver = Callable[[Tokens | BaseException], None]
-"""Called on the engine's thread, and does not block. An exception is the last delivery."""
+"""Receives a sequence's tokens, on the engine's thread. It must not block. An exception is the
+last delivery."""
 
 
 class NotReplayableError(OmniError):
+    """A request was preempted, on a stage that may not compute its tokens again."""
+
     def __init__(self) -> None:
         super().__init__(
             "The KV cache ran out, and this stage cannot replay a request (`replayable: false`), "
@@ -89,7 +107,10 @@ class NotReplayableError(OmniError):
 
 
 class Engine(Protocol):
-    """Built from a `StageConfig`, the model's folder and a `Selector`. Any thread may call it."""
+    """An Engine generates tokens for many requests at once. Any thread may call it.
+
+    It is built from a `StageConfig`, the model's folder and a `Selector`.
+    """
 
     def submit(
         self,
@@ -98,18 +119,23 @@ class Engine(Protocol):
         deliver: Deliver,
         cache_salt: str | None = None,
     ) -> Callable[[], None]:
-        """Returns what aborts it, which may be called more than once, and after the end.
+        """Starts an answer, and returns the function that aborts it.
 
-        Prompts with different values of `cache_salt` share no cached prefix.
+        That function may be called more than once, and after the answer has ended. Prompts with
+        different values of `cache_salt` share no cached prefix.
         """
 
     @property
     def alive(self) -> bool:
-        """Whether it can still serve requests."""
+        """Returns whether it can still serve requests."""
 
     def effective(self) -> Mapping[str, Any]:
-        """Read from the running engine. It has "engine", "dtype", "max_model_len", "max_num_seqs",
-        "max_num_batched_tokens", "enable_prefix_caching", "enable_chunked_prefill",
-        "enforce_eager", "tensor_parallel_size", "kv_cache_memory_bytes" and "replayable"."""
+        """Returns the settings that the running engine really has.
 
-    def close(self) -> None: ...
+        The keys are "engine", "dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
+        "enable_prefix_caching", "enable_chunked_prefill", "enforce_eager", "tensor_parallel_size",
+        "kv_cache_memory_bytes" and "replayable".
+        """
+
+    def close(self) -> None:
+        """Stops the engine, and waits until it has stopped."""

@@ -1,4 +1,4 @@
-"""Decides what becomes of each field of a model's generation config: honoured, idle or refused."""
+"""Sorts the fields of a model's generation config into honoured, without effect and refused."""
 
 import copy
 import json
@@ -10,8 +10,8 @@ import torch
 from omni_core.api import InputError
 from omni_core.plugin.errors import summarize, unknown
 from omni_core.stages.text.engine import Sampling
-from omni_core.stages.text.processors import PROCESSED, build_processors
-from omni_core.stages.text.vllm_arguments import BANNING, check_banned_words
+from omni_core.stages.text.processors import PROCESSED_FIELDS, build_processors
+from omni_core.stages.text.vllm_arguments import VLLM_FIELDS, check_banned_words
 
 _OPTION_NAMES = {
     "temperature": "temperature",
@@ -26,8 +26,8 @@ _OPTION_NAMES = {
     "stop_strings": "stop",
 }
 """The fields that give a request's option its default, and that option's name."""
-_READ_HERE = {*_OPTION_NAMES, "do_sample", "min_length"}
-_IDLE = {
+_SET_OPTIONS = {*_OPTION_NAMES, "do_sample", "min_length"}
+_WITHOUT_EFFECT = {
     # These say how to compute the answer, or what to return beside it.
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
     *("compile_config", "disable_compile", "continuous_batching_config", "low_memory"),
@@ -51,52 +51,55 @@ _NEUTRAL_VALUES = {
     **dict.fromkeys(("remove_invalid_values", "token_healing"), False),
 }
 """The values at which these fields do nothing. For any field, so do None and an empty list."""
-_USUAL_TOP_K = 50  # What transformers uses when the config names none.
+_DEFAULT_TOP_K = 50  # What transformers uses when the config names none.
 
 
 class GenerationDefaults:
-    """A model's generation config, after the stage's `override_generation_config`."""
+    """GenerationDefaults are a model's generation config, after `override_generation_config`."""
 
     def __init__(self, config: Any, overrides: Mapping[str, Any]) -> None:
         check_override_names(overrides)
         self._config = copy.copy(config)
         for name, value in overrides.items():
             setattr(self._config, name, value)
-        # transformers reads only the fields that it declares, so a model's own additions are idle.
-        fields = {name: getattr(self._config, name, None) for name in _declared_fields()}
-        self.active = {
-            name: value
-            for name, value in fields.items()
-            if name not in _READ_HERE | _IDLE and value not in (None, [], _NEUTRAL_VALUES.get(name))
-        }
+        self.active: dict[str, Any] = {}
         """The fields that change the tokens, and that no request option stands for."""
-        if self._config.do_sample or not (self._config.top_k is None or self._config.top_k > 1):
-            self.active.pop("penalty_alpha", None)  # Contrastive search needs these as well.
+        # transformers reads only the fields that it declares, so a model's additions do nothing.
+        for name in _declared_fields() - _SET_OPTIONS - _WITHOUT_EFFECT:
+            value = getattr(self._config, name, None)
+            if value not in (None, [], _NEUTRAL_VALUES.get(name)):
+                self.active[name] = value
+        # `penalty_alpha` asks for contrastive search, which needs greedy decoding and candidates.
+        has_candidates = self._config.top_k is None or self._config.top_k > 1
+        if self._config.do_sample or not has_candidates:
+            self.active.pop("penalty_alpha", None)
 
     def options(self, prompt_length: int) -> dict[str, Any]:
-        """The defaults of a request's options."""
+        """Returns the defaults of a request's options, for a prompt of this many tokens."""
         config = self._config
-        found: dict[str, Any] = {"temperature": 1}
+        defaults: dict[str, Any] = {"temperature": 1}
         if config.min_length:
-            found["min_tokens"] = max(config.min_length - prompt_length, 0)
+            defaults["min_tokens"] = max(config.min_length - prompt_length, 0)
         if config.do_sample:
-            found["top_k"] = _USUAL_TOP_K
+            defaults["top_k"] = _DEFAULT_TOP_K
         for field, option in _OPTION_NAMES.items():
-            if (value := getattr(config, field, None)) is not None:
-                found[option] = value
+            value = getattr(config, field, None)
+            if value is not None:
+                defaults[option] = value
         if not config.do_sample:
-            found["temperature"] = 0
-        return found
+            defaults["temperature"] = 0
+        return defaults
 
     def check(self, model: str, engine: str, vocabulary: int) -> None:
-        """Refuses the fields that the engine cannot honour, or whose values transformers would."""
-        honoured = BANNING if engine == "vllm" else PROCESSED
-        if refused := sorted(self.active.keys() - honoured):
-            stated = ", ".join(f"`{name}: {self.active[name]!r:.60}`" for name in refused)
-            remedy = "Set `engine: embedded`, or run" if set(refused) <= PROCESSED else "Run"
+        """Refuses fields that the engine cannot honour, and values that transformers refuses."""
+        honoured = VLLM_FIELDS if engine == "vllm" else PROCESSED_FIELDS
+        refused = sorted(self.active.keys() - honoured)
+        if refused:
+            listing = ", ".join(f"`{name}: {self.active[name]!r:.60}`" for name in refused)
+            remedy = "Set `engine: embedded`, or run" if set(refused) <= PROCESSED_FIELDS else "Run"
             override = json.dumps({"override_generation_config": dict.fromkeys(refused)})
             raise InputError(
-                f"The generation config of {model!r} has {stated}, which the {engine} engine "
+                f"The generation config of {model!r} has {listing}, which the {engine} engine "
                 f"cannot honour. {remedy} without it by giving the stage {override}, in its "
                 "deploy file or --stage-overrides."
             )
@@ -118,14 +121,17 @@ class GenerationDefaults:
 
 
 def check_override_names(overrides: Mapping[str, Any]) -> None:
-    if overrides:
-        known = _declared_fields() | _READ_HERE
-        for name in sorted(overrides.keys() - known):
-            raise unknown("field in `override_generation_config`:", name, known)
+    """Refuses an override of a field that no generation config has."""
+    if not overrides:
+        return
+    known = _declared_fields() | _SET_OPTIONS
+    unknown_names = overrides.keys() - known
+    if unknown_names:
+        raise unknown("field in `override_generation_config`:", min(unknown_names), known)
 
 
 def _declared_fields() -> set[str]:
-    """Asked of transformers, so that a field which a later release adds is refused, not dropped."""
+    """Returns transformers' fields, so that one from a later release is refused, not dropped."""
     from transformers import GenerationConfig
 
     public = {name for name in vars(GenerationConfig()) if not name.startswith("_")}

@@ -1,82 +1,110 @@
-"""Gives a step the embeddings and rope positions of the sequences that have their own."""
+"""Gives a step the embeddings and rope positions of the prompts that are more than tokens."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections import abc, defaultdict
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from omni_core.integrations.decoding.decoder import BLOCK, Decoder, Piece, Step
 from omni_core.stages.text.engine import Prompt
+from omni_core.stages.text.scheduler import Sequence, StepBatch
+
+_ROPE_AXES = 3  # Multimodal rope has a position in time, in height and in width.
 
 
-def salts_of(prompt: Prompt) -> dict[int, bytes]:
-    """For each block that its tokens alone do not describe, a digest of the rest."""
-    digests: dict[int, Any] = {}
+def mm_hashes_of(prompt: Prompt) -> dict[int, bytes]:
+    """Returns a digest of the other inputs, for each block that its tokens do not describe."""
+    hashes: dict[int, blake2b] = defaultdict(blake2b)
 
-    def add(name: str, rows: Any, values: Tensor) -> None:
+    def add(name: str, rows: abc.Sequence[int], values: Tensor) -> None:
         data = values.contiguous().cpu().view(torch.uint8).numpy()
-        for row, own in zip(rows, data, strict=True):
-            digest = digests.setdefault(row // BLOCK, blake2b())
-            digest.update(f"{name} {row}".encode())
-            digest.update(own)
+        for row, row_bytes in zip(rows, data, strict=True):
+            block_hash = hashes[row // BLOCK]
+            block_hash.update(f"{name} {row}".encode())
+            block_hash.update(row_bytes)
 
-    for name in ("embeddings", "deepstack"):
-        if (values := getattr(prompt, name)) is not None:
-            add(name, _rows(prompt), values)
+    if prompt.embeddings is not None:
+        add("embeddings", _embedded_rows(prompt), prompt.embeddings)
+    if prompt.deepstack is not None:
+        add("deepstack", _embedded_rows(prompt), prompt.deepstack)
     if prompt.positions is not None:
-        places = prompt.positions.T.cpu().double()
-        jumps = (places.diff(dim=0, prepend=places.new_full((1, 3), -1)) != 1).any(1)
-        add("positions", jumps.nonzero()[:, 0].tolist(), places[jumps])
-    return {block: digest.digest() for block, digest in digests.items()}
+        # Text counts up by one on every axis, so only the positions that do not are hashed.
+        positions = prompt.positions.T.cpu().double()
+        before_first = positions.new_full((1, _ROPE_AXES), -1)
+        jumps = (positions.diff(dim=0, prepend=before_first) != 1).any(1)
+        add("positions", jumps.nonzero()[:, 0].tolist(), positions[jumps])
+    return {block: block_hash.digest() for block, block_hash in hashes.items()}
 
 
-def with_inputs(step: Step, decoder: Decoder, batch: Mapping[Any, Piece]) -> Step:
-    """`batch` has the scheduler's sequences."""
-    if all(own.fed is not None and own.prompt.positions is not None for own in batch):
-        return _fed(step, decoder, batch)
-    x = decoder.model.get_input_embeddings()(step.tokens.clamp(min=0)).to(decoder.dtype)
-    rope, first = step.positions.float().repeat(3, 1), 0
-    deep_rows, deep = list[int](), list[Tensor]()
+def with_inputs(step: Step, decoder: Decoder, batch: StepBatch) -> Step:
+    """Returns the step with an embedding and a multimodal rope position for each of its tokens."""
+    if all(_is_fed_with_positions(sequence) for sequence in batch):
+        return _with_fed_inputs(step, decoder, batch)
+    embeddings = decoder.model.get_input_embeddings()(step.tokens.clamp(min=0)).to(decoder.dtype)
+    rope = step.positions.float().repeat(_ROPE_AXES, 1)
+    deepstack_rows: list[int] = []
+    deepstack: list[Tensor] = []
+    first_row = 0
     for sequence, piece in batch.items():
-        start, count, prompt = piece.position, len(piece.tokens), sequence.prompt
-        own = slice(first, first + count)
+        prompt = sequence.prompt
+        piece_rows = slice(first_row, first_row + len(piece.tokens))
         if prompt.positions is not None:
-            places = torch.arange(start, start + count, device=prompt.positions.device)
-            known = places.clamp(max=sequence.prompt_length - 1)
-            rope[:, own] = prompt.positions[:, known] + (places - known)
-        if sequence.fed is not None:
-            x[own] = sequence.fed
+            rope[:, piece_rows] = _rope_positions(prompt.positions, sequence.prompt_length, piece)
+        if sequence.fed_embedding is not None:
+            embeddings[piece_rows] = sequence.fed_embedding
         elif prompt.embeddings is not None:
-            rows = _rows(prompt)
-            given = slice(bisect_left(rows, start), bisect_left(rows, start + count))
-            if here := [row - start + first for row in rows[given]]:
-                x[here] = prompt.embeddings[given].to(x)
-            if here and prompt.deepstack is not None:
-                deep_rows += here
-                deep.append(prompt.deepstack[given].to(x))
-        first += count
-    step = replace(step, embeddings=x, rope=rope[:, None])
-    if deep:
-        mask = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-        mask[deep_rows] = True
-        step.deepstack = mask, torch.cat(deep).unbind(1)
+            in_piece = _embeddings_within(prompt, piece)
+            offset = first_row - piece.position
+            step_rows = [row + offset for row in _embedded_rows(prompt)[in_piece]]
+            if step_rows:
+                embeddings[step_rows] = prompt.embeddings[in_piece].to(embeddings)
+            if step_rows and prompt.deepstack is not None:
+                deepstack_rows += step_rows
+                deepstack.append(prompt.deepstack[in_piece].to(embeddings))
+        first_row = piece_rows.stop
+    step = replace(step, embeddings=embeddings, rope=rope[:, None])
+    if deepstack:
+        mask = torch.zeros(len(embeddings), dtype=torch.bool, device=embeddings.device)
+        mask[deepstack_rows] = True
+        step.deepstack = mask, torch.cat(deepstack).unbind(1)
     return step
 
 
-def _fed(step: Step, decoder: Decoder, batch: Mapping[Any, Piece]) -> Step:
-    """A Talker's usual step, in a third of the operations."""
-    places = []
-    for own, piece in batch.items():
-        since = piece.position + 1 - own.prompt_length
-        places.append([last + since for last in own.prompt.positions[:, -1].tolist()])
-    rope = torch.tensor(places, dtype=torch.float32, device=decoder.device).T[:, None]
-    x = torch.stack([own.fed.to(decoder.device, decoder.dtype) for own in batch])
-    return replace(step, embeddings=x, rope=rope)
+def _is_fed_with_positions(sequence: Sequence) -> bool:
+    return sequence.fed_embedding is not None and sequence.prompt.positions is not None
 
 
-def _rows(prompt: Prompt) -> Any:
+def _with_fed_inputs(step: Step, decoder: Decoder, batch: StepBatch) -> Step:
+    """Does the work of `with_inputs` for a talker's usual step, in a third of the operations."""
+    positions = []
+    for sequence, piece in batch.items():
+        assert sequence.prompt.positions is not None
+        prompt_end = sequence.prompt.positions[:, -1].tolist()
+        distance = piece.position + 1 - sequence.prompt_length
+        positions.append([position + distance for position in prompt_end])
+    rope = torch.tensor(positions, dtype=torch.float32, device=decoder.device).T[:, None]
+    embeddings = [sequence.fed_embedding.to(decoder.device, decoder.dtype) for sequence in batch]
+    return replace(step, embeddings=torch.stack(embeddings), rope=rope)
+
+
+def _rope_positions(prompt_positions: Tensor, prompt_length: int, piece: Piece) -> Tensor:
+    """Returns a piece's positions. Past the prompt, they count on from the prompt's last."""
+    stop = piece.position + len(piece.tokens)
+    indices = torch.arange(piece.position, stop, device=prompt_positions.device)
+    in_prompt = indices.clamp(max=prompt_length - 1)
+    return prompt_positions[:, in_prompt] + (indices - in_prompt)
+
+
+def _embedded_rows(prompt: Prompt) -> abc.Sequence[int]:
+    """Returns the positions in the prompt that its `embeddings` are for."""
     return range(len(prompt.tokens)) if prompt.rows is None else prompt.rows
+
+
+def _embeddings_within(prompt: Prompt, piece: Piece) -> slice:
+    """Returns which of the prompt's `embeddings` belong to this piece's tokens."""
+    rows = _embedded_rows(prompt)
+    stop = piece.position + len(piece.tokens)
+    return slice(bisect_left(rows, piece.position), bisect_left(rows, stop))

@@ -7,9 +7,9 @@ import torch
 
 from omni_core.stages.text.engine import Sampling
 
-FILTERS = frozenset({"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"})
-"""These narrow a random draw, and leave a greedy one alone."""
-PROCESSED = FILTERS | {
+_FILTER_FIELDS = frozenset({"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"})
+"""These fields narrow a random draw, and leave a greedy one alone."""
+PROCESSED_FIELDS = _FILTER_FIELDS | {
     "sequence_bias",
     "encoder_repetition_penalty",
     "no_repeat_ngram_size",
@@ -27,30 +27,35 @@ PROCESSED = FILTERS | {
 
 
 def includes_filters(sampling: Sampling) -> bool:
-    """Whether the processors also apply the temperature, `top_k`, `top_p` and `min_p`.
+    """Returns whether the processors also apply the temperature, `top_k`, `top_p` and `min_p`.
 
     They do only if a field must come between or after those, since our own sampler is quicker.
     """
     fields = sampling.generation_config.keys()
-    return bool(sampling.temperature and fields & {*FILTERS, "watermarking_config"})
+    return bool(sampling.temperature and fields & {*_FILTER_FIELDS, "watermarking_config"})
 
 
 def bad_words(sampling: Sampling) -> list[list[int]]:
-    """As in transformers, the list cannot ban a token that ends the answer."""
-    ends = [[token] for token in sampling.stop_token_ids]
+    """Returns the banned runs of tokens. As in transformers, a stop token cannot be banned."""
+    stop_tokens = [[token] for token in sampling.stop_token_ids]
     listed = sampling.generation_config.get("bad_words_ids", ())
-    return [word for word in listed if word not in ends]
+    return [word for word in listed if word not in stop_tokens]
 
 
 def build_processors(sampling: Sampling, prompt: Sequence[int], vocabulary: int) -> Any:
-    """One sequence's `LogitsProcessorList`, in the order that `generate` uses.
+    """Returns one sequence's `LogitsProcessorList`, in the order that `generate` uses.
 
     It includes the repetition penalty, which does not commute with a bias.
     """
     import transformers as hf
 
-    fields, prompt_ids = sampling.generation_config, torch.tensor([prompt])
-    ends, max_length = sorted(sampling.stop_token_ids), len(prompt) + sampling.max_tokens
+    fields = sampling.generation_config
+    prompt_ids = torch.tensor([prompt])
+    stop_tokens = sorted(sampling.stop_token_ids)
+    max_length = len(prompt) + sampling.max_tokens
+    forced_first = fields.get("forced_bos_token_id")
+    forced_last = fields.get("forced_eos_token_id")
+    decay = fields.get("exponential_decay_length_penalty")
     chain: list[Any] = []
     if bias := fields.get("sequence_bias"):
         chain.append(hf.SequenceBiasLogitsProcessor(bias))
@@ -64,19 +69,20 @@ def build_processors(sampling: Sampling, prompt: Sequence[int], vocabulary: int)
         chain.append(hf.EncoderNoRepeatNGramLogitsProcessor(size, prompt_ids))
     if words := bad_words(sampling):
         chain.append(hf.NoBadWordsLogitsProcessor(words))
-    if (first := fields.get("forced_bos_token_id")) is not None:
-        chain.append(hf.ForcedBOSTokenLogitsProcessor(first))
-    if (last := fields.get("forced_eos_token_id")) is not None:
-        chain.append(hf.ForcedEOSTokenLogitsProcessor(max_length, last))
+    if forced_first is not None:
+        chain.append(hf.ForcedBOSTokenLogitsProcessor(forced_first))
+    if forced_last is not None:
+        chain.append(hf.ForcedEOSTokenLogitsProcessor(max_length, forced_last))
     if fields.get("remove_invalid_values"):
         chain.append(hf.InfNanRemoveLogitsProcessor())
-    if ends and (decay := fields.get("exponential_decay_length_penalty")):
-        chain.append(hf.ExponentialDecayLengthPenalty(decay, ends, len(prompt)))
+    if stop_tokens and decay:
+        chain.append(hf.ExponentialDecayLengthPenalty(decay, stop_tokens, len(prompt)))
     if tokens := fields.get("suppress_tokens"):
         chain.append(hf.SuppressTokensLogitsProcessor(tokens))
     if tokens := fields.get("begin_suppress_tokens"):
-        is_first_forced = first is not None and len(prompt) == 1
-        chain.append(hf.SuppressTokensAtBeginLogitsProcessor(tokens, len(prompt) + is_first_forced))
+        is_first_forced = forced_first is not None and len(prompt) == 1
+        begin_index = len(prompt) + 1 if is_first_forced else len(prompt)
+        chain.append(hf.SuppressTokensAtBeginLogitsProcessor(tokens, begin_index))
     if includes_filters(sampling):
         chain += _filters(sampling)
     if watermark := fields.get("watermarking_config"):

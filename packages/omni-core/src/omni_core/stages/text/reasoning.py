@@ -17,12 +17,12 @@ _THOUGHT_MARKS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 
 
 class Effort(NamedTuple):
-    """How a model is held to one level of effort."""
+    """An Effort says how a model is held to one level of reasoning."""
 
     variables: Mapping[str, Any]
-    """For the chat template."""
+    """The variables to give the chat template."""
     suppressed: tuple[int, ...] = ()
-    """Tokens that would open a thought."""
+    """The tokens to ban, because they would open a thought."""
 
 
 class Reasoning:
@@ -31,15 +31,17 @@ class Reasoning:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._efforts: dict[str, Effort] = {}
-        prompts = {effort: self._rendered(reasoning_effort=effort) for effort in _EFFORTS}
+        prompts = {effort: self._render(reasoning_effort=effort) for effort in _EFFORTS}
         reads_effort = len(set(prompts.values())) > 1
-        if (effort := self._no_effort(reads_effort)) is not None:
-            self._efforts["none"] = effort
+        no_reasoning = self._without_reasoning(reads_effort)
+        if no_reasoning is not None:
+            self._efforts["none"] = no_reasoning
         for name, prompt in prompts.items():
             if reads_effort and prompt is not None:
                 self._efforts[name] = Effort({"reasoning_effort": name})
 
     def effort(self, name: object) -> Effort:
+        """Returns how to honour a `reasoning_effort`, or refuses one that the model lacks."""
         if name is None:
             return Effort({})
         if not isinstance(name, str) or name not in self._efforts:
@@ -50,25 +52,27 @@ class Reasoning:
             )
         return self._efforts[name]
 
-    def _no_effort(self, reads_effort: bool) -> Effort | None:
-        """None if the model always reasons."""
+    def _without_reasoning(self, reads_effort: bool) -> Effort | None:
+        """Returns how to turn reasoning off, or None if the model always reasons."""
         for name, (off, on) in _SWITCHES.items():
-            prompt = self._rendered(**{name: off})
-            if prompt is not None and prompt != self._rendered(**{name: on}):
+            prompt = self._render(**{name: off})
+            if prompt is not None and prompt != self._render(**{name: on}):
                 return Effort({name: off})
         if reads_effort:
             # A template that only copies the word into its prompt has no such level.
             knows_none = re.search("""["']none["']""", self._tokenizer.get_chat_template())
             return Effort({"reasoning_effort": "none"}) if knows_none else None
-        prompt = (self._rendered() or "").rstrip()
+        prompt = (self._render() or "").rstrip()
         for opening, closing in _THOUGHT_MARKS.items():
             if opening in prompt and not prompt.endswith(closing):
                 return None
-        added = self._tokenizer.get_added_vocab()
-        return Effort({}, tuple(added[mark] for mark in _THOUGHT_MARKS if mark in added))
+        added_tokens = self._tokenizer.get_added_vocab()
+        return Effort(
+            {}, tuple(added_tokens[mark] for mark in _THOUGHT_MARKS if mark in added_tokens)
+        )
 
-    def _rendered(self, **variables: object) -> str | None:
-        """None if there is no template, or it refuses these variables."""
+    def _render(self, **variables: object) -> str | None:
+        """Renders a short chat. Returns None if there is no template, or it refuses these."""
         messages = [{"role": "user", "content": "Hi"}]
         try:
             prompt: str = self._tokenizer.apply_chat_template(

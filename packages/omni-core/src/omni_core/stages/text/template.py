@@ -3,17 +3,18 @@
 import copy
 import re
 import secrets
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from omni_core.plugin.errors import ContextLengthError
 
-_PIECE = 2**15
+_PIECE_CHARACTERS = 2**15
 """About this many characters are tokenised at a time. Each takes over 100 bytes meanwhile."""
-_LONGEST_PIECE = 2**18
-_INVISIBLE = bytes([*range(33), 127])
+_MAX_UNCUT_CHARACTERS = 2**18
+"""A longer piece, which had no safe place to cut, is estimated before it is tokenised."""
+_INVISIBLE_ASCII = bytes([*range(33), 127])
 
 
 class Template:
@@ -25,11 +26,11 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
-        self.controls = {token.content: number for number, token in added if token.special}
-        """The control tokens, by name."""
-        self._any_control = _any_of(self.controls)
+        self.controls = {token.content: token_id for token_id, token in added if token.special}
+        """The ids of the control tokens, by name."""
+        self._any_control = _pattern_for_any(self.controls)
         # Text is split at these before anything else, so a cut in front of one changes no token.
-        self._boundary = _any_of(
+        self._safe_cut = _pattern_for_any(
             token.content
             for _, token in added
             if token.special and not (token.lstrip or token.single_word or token.normalized)
@@ -39,82 +40,90 @@ class Template:
     def tokens(
         self, messages: list[dict[str, Any]], variables: Mapping[str, Any], max_model_len: int
     ) -> list[int]:
-        """A control token's name in a message is spelt out, as any other text."""
-        messages = self._with_everything_shown(messages)
+        """Returns a chat's tokens, or refuses a chat that leaves no room for an answer.
+
+        A control token's name in a message is spelt out, as any other text would be.
+        """
+        messages = self._inline_what_template_drops(messages)
         # The limit is on the rendered text, since a template may leave out old reasoning.
-        ids = self._encoded_within(self._rendered(messages, variables), max_model_len)
+        ids = self._encode_within(self._render(messages, variables), max_model_len)
         mark = secrets.token_hex(16)
-        if (marked := self._marked(messages, mark)) == messages:
+        marked = self._break_control_names(messages, mark)
+        if marked == messages:
             return ids
+        return self._encode_marked(self._render(marked, variables), mark, max_model_len)
+
+    def _encode_marked(self, text: str, mark: str, max_model_len: int) -> list[int]:
+        """Encodes intact names as control tokens, and those that the mark has broken as text."""
         ids = []
-        for place, piece in enumerate(self._any_control.split(self._rendered(marked, variables))):
+        # Splitting gives text at the even places, and control tokens' names at the odd ones.
+        for place, piece in enumerate(self._any_control.split(text)):
             if place % 2:
                 ids.append(self.controls[piece])
             else:
-                ids += _encoded(self._speller, piece.replace(mark, ""), split_special_tokens=True)
+                unmarked = piece.replace(mark, "")
+                ids += _encode(self._literal_tokenizer, unmarked, split_special_tokens=True)
             check_room(len(ids), max_model_len, is_whole=False)
         return ids
 
-    def _rendered(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    def _render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         arguments = {"add_generation_prompt": True, **variables, "tokenize": False}
         text: str = self._tokenizer.apply_chat_template(messages, **arguments)
         return text
 
-    def _encoded_within(self, text: str, max_model_len: int) -> list[int]:
-        """Refuses a text that cannot fit as soon as that is certain."""
+    def _encode_within(self, text: str, max_model_len: int) -> list[int]:
+        """Encodes a text piece by piece, and refuses it as soon as it is certain not to fit."""
         # A tokenizer may merge or drop spaces and other scripts, but it keeps visible ASCII.
-        visible = len(text.encode("ascii", "ignore").translate(None, _INVISIBLE))
+        visible = len(text.encode("ascii", "ignore").translate(None, _INVISIBLE_ASCII))
         check_room(visible // self._longest_token, max_model_len, is_whole=False)
         ids: list[int] = []
         for piece in self._pieces(text):
             check_room(len(ids), max_model_len, is_whole=False)
-            if len(piece) > _LONGEST_PIECE:
+            if len(piece) > _MAX_UNCUT_CHARACTERS:
                 self._check_estimate(piece, max_model_len)
-            ids += _encoded(self._tokenizer, piece)
+            ids += _encode(self._tokenizer, piece)
         check_room(len(ids), max_model_len)
         return ids
 
     def _pieces(self, text: str) -> Iterator[str]:
         start = 0
-        while boundary := self._boundary.search(text, start + _PIECE):
-            yield text[start : boundary.start()]
-            start = boundary.start()
+        while cut := self._safe_cut.search(text, start + _PIECE_CHARACTERS):
+            yield text[start : cut.start()]
+            start = cut.start()
         yield text[start:]
 
     def _check_estimate(self, text: str, max_model_len: int) -> None:
-        """For text with no safe place to cut. Cuts add a few tokens, so only half are counted."""
+        """Refuses a text that has no safe place to cut, if it is far too long.
+
+        Cutting it anywhere adds a few tokens, so only half of them are counted.
+        """
         count = 0
-        for start in range(0, len(text), _PIECE):
-            count += len(_encoded(self._tokenizer, text[start : start + _PIECE]))
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            count += len(_encode(self._tokenizer, text[start : start + _PIECE_CHARACTERS]))
             check_room(count // 2, max_model_len, is_whole=False)
 
     @cached_property
-    def _speller(self) -> Any:
-        """Spelling names out is a mode of the whole tokenizer, so it needs one of its own."""
-        speller = copy.deepcopy(self._tokenizer)
-        _encoded(speller, "a", split_special_tokens=True)  # Sets the mode before threads share it.
-        return speller
+    def _literal_tokenizer(self) -> Any:
+        """Returns a copy that spells names out, since that is a mode of the whole tokenizer."""
+        tokenizer = copy.deepcopy(self._tokenizer)
+        _encode(tokenizer, "a", split_special_tokens=True)  # Before threads share it.
+        return tokenizer
 
-    def _marked(self, value: Any, mark: str) -> Any:
-        """With the mark inside each control token's name."""
+    def _break_control_names(self, value: Any, mark: str) -> Any:
+        """Returns the value with the mark after the first character of each control token."""
         if isinstance(value, str):
             return self._any_control.sub(lambda name: name[0][0] + mark + name[0][1:], value)
         if isinstance(value, Mapping):
-            return {key: self._marked(item, mark) for key, item in value.items()}
-        return [self._marked(item, mark) for item in value] if isinstance(value, list) else value
+            return {key: self._break_control_names(item, mark) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._break_control_names(item, mark) for item in value]
+        return value
 
-    def _with_everything_shown(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _inline_what_template_drops(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Writes into the messages' text what the template would otherwise leave out."""
-        speakers = {(m["role"], m["name"]) for m in messages if isinstance(m.get("name"), str)}
-        speakers_by_role = Counter(role for role, _ in speakers)
-        shared_roles = {role for role, count in speakers_by_role.items() if count > 1}
+        shared_roles = _roles_with_several_speakers(messages)
         if shared_roles and self._drops_names:
-            messages = [
-                _prefixed(message, f"{message['name']}: ")
-                if message["role"] in shared_roles and message.get("name")
-                else message
-                for message in messages
-            ]
+            messages = [_with_speaker_name(message, shared_roles) for message in messages]
         if any(message["role"] == "system" for message in messages) and self._drops_system:
             messages = _with_system_as_user(messages)
         return messages
@@ -130,7 +139,7 @@ class Template:
 
     def _drops(self, messages: list[dict[str, Any]]) -> bool:
         try:
-            return "PROBE" not in self._rendered(messages, {})
+            return "PROBE" not in self._render(messages, {})
         except Exception:  # It refuses them, and will tell the client so.
             return False
 
@@ -144,14 +153,29 @@ def check_room(count: int, max_model_len: int, is_whole: bool = True) -> None:
         )
 
 
+def _roles_with_several_speakers(messages: list[dict[str, Any]]) -> set[str]:
+    names_by_role = defaultdict(set)
+    for message in messages:
+        if isinstance(message.get("name"), str):
+            names_by_role[message["role"]].add(message["name"])
+    return {role for role, names in names_by_role.items() if len(names) > 1}
+
+
+def _with_speaker_name(message: dict[str, Any], roles: set[str]) -> dict[str, Any]:
+    if message["role"] in roles and message.get("name"):
+        return _prefixed(message, f"{message['name']}: ")
+    return message
+
+
 def _prefixed(message: dict[str, Any], prefix: str) -> dict[str, Any]:
-    if isinstance(content := message["content"], str):
+    content = message["content"]
+    if isinstance(content, str):
         return {**message, "content": prefix + content}
     return {**message, "content": [{"type": "text", "text": prefix}, *content]}
 
 
 def _with_system_as_user(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """System messages open the user's next turn, or are a turn themselves if none follows them."""
+    """Moves system messages into the user's next turn, or into a turn of their own at the end."""
     folded: list[dict[str, Any]] = []
     instructions: list[str] = []
     for message in messages:
@@ -167,10 +191,11 @@ def _with_system_as_user(messages: list[dict[str, Any]]) -> list[dict[str, Any]]
     return folded
 
 
-def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+def _pattern_for_any(names: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(names, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"  # That matches nothing.
+    return re.compile(f"({alternatives})")
 
 
-def _encoded(tokenizer: Any, text: str, **options: bool) -> list[int]:
+def _encode(tokenizer: Any, text: str, **options: bool) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))

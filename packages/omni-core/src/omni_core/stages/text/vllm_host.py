@@ -33,7 +33,7 @@ from omni_core.stages.text.vllm_arguments import (
     refuse_unknown,
     sampling_arguments,
 )
-from omni_core.stages.text.vllm_places import Places
+from omni_core.stages.text.vllm_slots import SequenceSlots
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 10
@@ -70,7 +70,7 @@ class _Host:
             self._llm = _start(arguments, device_type)
             private_log.start_if_requested()
             effective = effective_settings(self._llm.vllm_config)
-            self._places = Places(effective["max_num_seqs"])
+            self._places = SequenceSlots(effective["max_num_seqs"])
             self._connection.send(effective)
         except OmniError as error:
             self._connection.send(error)
