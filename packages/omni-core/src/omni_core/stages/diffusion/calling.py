@@ -1,8 +1,8 @@
 """Calls a diffusers pipeline once, with a seed for each sample and each prompt read whole."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,23 +16,35 @@ from omni_core.stages.diffusion.signature import parameters_of
 
 
 def with_prompts(
-    arguments: dict[str, Any], texts: list[str | None], count: str | None
+    arguments: dict[str, Any], texts: list[str | None], count_argument: str | None
 ) -> dict[str, Any]:
-    """With a prompt for each sample, a pipeline wants its other prompts as lists too."""
+    """Returns the arguments for a batch that has one sample for each of `texts`.
+
+    `count_argument` is the pipeline's name for the number of samples to make of each prompt.
+    """
+    batched = dict(arguments)
     if len(set(texts)) == 1:
-        shared = {} if texts[0] is None else {"prompt": texts[0]}
-        return arguments | shared | ({count: len(texts)} if count else {})
-    names = (name for name in arguments if "prompt" in name and isinstance(arguments[name], str))
-    lists = {name: [arguments[name]] * len(texts) for name in names}
-    return arguments | lists | {"prompt": texts, str(count): 1}
+        if texts[0] is not None:
+            batched["prompt"] = texts[0]
+        if count_argument:
+            batched[count_argument] = len(texts)
+        return batched
+    # With a prompt for each sample, a pipeline wants its other prompts as lists too.
+    for name, value in arguments.items():
+        if "prompt" in name and isinstance(value, str):
+            batched[name] = [value] * len(texts)
+    batched["prompt"] = texts
+    batched[str(count_argument)] = 1
+    return batched
 
 
 def call_pipeline(
     pipeline: Any, arguments: dict[str, Any], seeds: list[int], report: Callable[[int, int], None]
 ) -> Any:
-    """Gives the pipeline's output, or stops before the first step if a prompt's end went unread.
+    """Returns the pipeline's output, calling `report(step, total)` as it goes.
 
-    If the pipeline can read more than it does by default, it then starts again and does so.
+    It stops before the first step if the end of a prompt went unread. If the pipeline can read more
+    than it does by default, it then starts again and does so.
     """
     try:
         with (
@@ -56,19 +68,30 @@ def call_pipeline(
 
 
 def _call(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
+    """Calls the pipeline with all of its randomness drawn from these seeds."""
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     generator = generators if len(seeds) > 1 else generators[0]
     with torch.no_grad(), ExitStack() as stack:
         if "generator" in parameters_of(pipeline):
             arguments = dict(arguments, generator=generator)
-        else:  # The only way to seed it.
+        else:  # Such a pipeline can only be seeded through torch's own generator.
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(seeds[0])
-        if (scheduler := getattr(pipeline, "scheduler", None)) is not None:
-            stack.callback(vars(scheduler).pop, "step", None)
-            if "generator" in inspect.signature(scheduler.step).parameters:
-                # Some pipelines do not pass theirs on, and the scheduler's noise would be unseeded.
-                scheduler.step = partial(scheduler.step, generator=generator)
-            if clamps_its_prediction(scheduler):
-                scheduler.step = exposing_infinities(scheduler.step)
+        scheduler = getattr(pipeline, "scheduler", None)
+        if scheduler is not None:
+            stack.enter_context(_patched_step(scheduler, generator))
         return pipeline(**arguments)
+
+
+@contextmanager
+def _patched_step(scheduler: Any, generator: Any) -> Iterator[None]:
+    """Makes a scheduler's steps draw from the request's generator, and hide no infinity."""
+    try:
+        if "generator" in inspect.signature(scheduler.step).parameters:
+            # Some pipelines do not pass theirs on, and the scheduler's noise would be unseeded.
+            scheduler.step = partial(scheduler.step, generator=generator)
+        if clamps_its_prediction(scheduler):
+            scheduler.step = exposing_infinities(scheduler.step)
+        yield
+    finally:
+        vars(scheduler).pop("step", None)

@@ -12,15 +12,18 @@ from omni_core.stages.diffusion.outputs import NotFiniteError
 from omni_core.stages.diffusion.prompts import texts_of
 from omni_core.stages.diffusion.signature import parameters_of
 
-_SIZES = {"width", "height", "num_frames", "max_sequence_length"}
-_CHECKED = {
-    *_SIZES,
+_SIZE_OPTIONS = {"width", "height", "num_frames", "max_sequence_length"}
+_CHECKED_OPTIONS = {
+    *_SIZE_OPTIONS,
     *("num_inference_steps", "fps", "negative_prompt", "mask_image"),
     *("guidance_scale", "true_cfg_scale", "strength"),
 }
+"""The options whose values omni checks. Any other reaches the pipeline as the client wrote it."""
+_PICTURE_ARGUMENTS = {"image", "control_image", "mask_image"}
 _LONGEST_ORDINARY_WORD = 12  # A shorter prompt of one word may be in a message by chance.
-# The machine's own failures, which a restart may cure.
-_FAULTS = (OSError, getattr(torch, "AcceleratorError", OSError))
+_MAX_QUOTED_CHARACTERS = 500
+_MACHINE_FAULTS = (OSError, getattr(torch, "AcceleratorError", OSError))
+"""The machine's own failures, which a restart may cure."""
 
 
 # Callers that catch a lack of memory, to ask for less, must still be able to.
@@ -35,37 +38,61 @@ class _OverDeviceMemoryError(InputError, torch.OutOfMemoryError):
 def refusal(
     error: Exception, request: Request, pipeline: Any, arguments: Mapping[str, Any], stepped: bool
 ) -> InputError | None:
-    """None if the stage is at fault. `request` has only the options that its sender chose."""
-    if isinstance(error, (OmniError, *_FAULTS)) and not isinstance(error, NotFiniteError):
+    """Returns the error for the client if the request caused this failure, and otherwise None.
+
+    `request` has only the options that its sender chose. `stepped` says whether the pipeline had
+    finished a denoising step.
+    """
+    if isinstance(error, (OmniError, *_MACHINE_FAULTS)) and not isinstance(error, NotFiniteError):
         return None
-    cause = _without_prompts(error, arguments)
-    if isinstance(error, ValueError) and "unsafe" in str(error):  # A guardrail, at either end.
-        return InputError(f"{type(pipeline).__name__} refused the request ({cause}).")
-    suspects = [f"`{name}`" for name in sorted(request.options.keys() - _CHECKED)]
+    cause = _summary_without_prompts(error, arguments)
+    message = f"{type(pipeline).__name__} refused the request ({cause})."
+    if isinstance(error, ValueError) and "unsafe" in str(error):
+        return InputError(message)  # A guardrail has refused the prompt or the result.
+
+    suspects = _suspects(error, request, stepped)
+    missing_pictures = (_PICTURE_ARGUMENTS & parameters_of(pipeline).keys()) - arguments.keys()
+    failed_a_check = not stepped and _looks_like_argument_check(error, bool(missing_pictures))
+    if not suspects and not failed_a_check:
+        return None
+    if missing_pictures and not stepped:
+        remedies = [how_to_give(name) for name in sorted(missing_pictures)]
+        message += f" It may need {', '.join(remedies)}."
+    if suspects:
+        message += f" Check {', '.join(suspects)}."
+
+    if isinstance(error, torch.OutOfMemoryError):
+        return _OverDeviceMemoryError(message)
+    if isinstance(error, MemoryError):
+        return _OverHostMemoryError(message)
+    return InputError(message)
+
+
+def _suspects(error: Exception, request: Request, stepped: bool) -> list[str]:
+    """Returns the things in the request that could have caused the error."""
+    suspects = [f"`{name}`" for name in sorted(request.options.keys() - _CHECKED_OPTIONS)]
     # A size that does not suit the model fails in the first step, and one too large at any time.
     if not stepped or isinstance(error, torch.OutOfMemoryError | MemoryError):
-        suspects += [f"`{name}`" for name in sorted(request.options.keys() & _SIZES)]
-        suspects += ["the input's size"] * (request.input is not None)
-    pictures = {"image", "control_image", "mask_image"} & parameters_of(pipeline).keys()
-    absent = ", ".join(map(how_to_give, sorted(pictures - arguments.keys())))
-    # Pipelines check their arguments before their first step, or trip over a picture of None.
-    is_checking = isinstance(error, ValueError | TypeError | IndexError)
-    is_checking |= isinstance(error, AttributeError) and error.obj is None and bool(absent)
-    if not (suspects or (is_checking and not stepped)):
-        return None
-    hints = f" It may need {absent}." if absent and not stepped else ""
-    hints += f" Check {', '.join(suspects)}." if suspects else ""
-    kind = _OverHostMemoryError if isinstance(error, MemoryError) else InputError
-    kind = _OverDeviceMemoryError if isinstance(error, torch.OutOfMemoryError) else kind
-    return kind(f"{type(pipeline).__name__} refused the request ({cause}).{hints}")
+        suspects += [f"`{name}`" for name in sorted(request.options.keys() & _SIZE_OPTIONS)]
+        if request.input is not None:
+            suspects.append("the input's size")
+    return suspects
 
 
-def _without_prompts(error: Exception, arguments: Mapping[str, Any]) -> str:
-    """One line about an error. Some pipelines quote the prompt, and errors get logged."""
+def _looks_like_argument_check(error: Exception, lacks_a_picture: bool) -> bool:
+    """Pipelines check their arguments before their first step, or trip over a picture of None."""
+    if isinstance(error, ValueError | TypeError | IndexError):
+        return True
+    return lacks_a_picture and isinstance(error, AttributeError) and error.obj is None
+
+
+def _summary_without_prompts(error: Exception, arguments: Mapping[str, Any]) -> str:
+    """Returns one line about an error. Some pipelines quote the prompt, and errors get logged."""
     if isinstance(error, OmniError):
         return summarize(error)
     message = str(error)
     for name, text in texts_of(arguments):
         if len(text.split()) > 1 or len(text) > _LONGEST_ORDINARY_WORD:
             message = message.replace(text, f"<{name}>")
-    return summarize(OmniError(f"{type(error).__name__}: {message[:500]}".removesuffix(": ")))
+    line = f"{type(error).__name__}: {message[:_MAX_QUOTED_CHARACTERS]}".removesuffix(": ")
+    return summarize(OmniError(line))

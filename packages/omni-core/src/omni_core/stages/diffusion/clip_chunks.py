@@ -1,47 +1,52 @@
-"""Has CLIP read a long prompt in chunks, for denoisers that attend to any number of tokens."""
+"""Lets CLIP read a long prompt in chunks, for denoisers that attend to any number of tokens."""
 
 import inspect
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
+from omni_core.internals.torch_modules import unwrapped
 from omni_core.stages.diffusion.prompts import texts_of, tokenizers_of, too_long
 from omni_core.stages.diffusion.signature import denoiser_config
 
 MAX_CHUNKS = 32
-"""About how many a prompt may fill. Each one adds to the time and memory of every step."""
+"""About how many chunks a prompt may fill. Each one adds to the time and memory of every step."""
 _BLANK = " "  # An empty `prompt_2` would be taken for none, and replaced by `prompt`.
 
 
 def reads_in_chunks(pipeline: Any) -> bool:
-    """Whether CLIP is its only kind of text encoder, and the denoiser attends to its tokens."""
+    """Returns whether its text encoders are all CLIP, and its denoiser attends to their tokens."""
     encoders = [
-        getattr(part, "_orig_mod", part)
-        for name, part in pipeline.components.items()
-        if name.startswith("text_encoder") and part is not None
+        unwrapped(component)
+        for name, component in pipeline.components.items()
+        if name.startswith("text_encoder") and component is not None
     ]
-    only_clip = encoders and all(type(part).__name__.startswith("CLIPText") for part in encoders)
+    if not encoders or not hasattr(pipeline, "encode_prompt"):
+        return False
+    if not all(type(encoder).__name__.startswith("CLIPText") for encoder in encoders):
+        return False
     config = denoiser_config(pipeline)
-    attends = config.get("cross_attention_dim") or config.get("joint_attention_dim")
-    return bool(only_clip and attends and hasattr(pipeline, "encode_prompt"))
+    return bool(config.get("cross_attention_dim") or config.get("joint_attention_dim"))
 
 
 def check_chunked_length(pipeline: Any, arguments: Mapping[str, Any]) -> None:
     """Refuses a prompt that would need too many chunks."""
     for name, text in texts_of(arguments):
         for tokenizer in tokenizers_of(pipeline):
-            tokens, limit = _count(tokenizer, text), MAX_CHUNKS * _room(tokenizer)
+            tokens = _token_count(tokenizer, text)
+            limit = MAX_CHUNKS * _chunk_capacity(tokenizer)
             if tokens > limit:
                 raise too_long(name, tokens, limit)
 
 
 @contextmanager
 def long_prompts_in_chunks(pipeline: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
-    """While in force, `encode_prompt` takes texts of any length. It changes nothing for short ones.
+    """Lets `encode_prompt` take texts of any length, within the block. Short ones are unchanged.
 
     Lists of prompts are left alone: padding a short prompt to a long one's chunks would change its
     picture. Such a batch fails its check, and then its requests run one by one.
@@ -49,7 +54,9 @@ def long_prompts_in_chunks(pipeline: Any, arguments: Mapping[str, Any]) -> Itera
     tokenizers = tokenizers_of(pipeline) if reads_in_chunks(pipeline) else []
 
     def fits(text: str) -> bool:
-        return all(_count(tokenizer, text) <= _room(tokenizer) for tokenizer in tokenizers)
+        return all(
+            _token_count(tokenizer, text) <= _chunk_capacity(tokenizer) for tokenizer in tokenizers
+        )
 
     if all(fits(text) for _, text in texts_of(arguments)):
         yield
@@ -67,33 +74,38 @@ def _encode_in_chunks(
     encode: Callable[..., Any], fits: Callable[[str], bool], length: int, *args: Any, **kwargs: Any
 ) -> tuple[Any, ...]:
     """Calls the pipeline's own `encode_prompt` for each chunk, and joins the results."""
-    given = inspect.signature(encode).bind(*args, **kwargs).arguments
-    chunks = {name: _split(text, fits) for name, text in given.items() if _is_prompt(name, text)}
-    results = []
+    arguments = inspect.signature(encode).bind(*args, **kwargs).arguments
+    chunks_by_name = {
+        name: _split(text, fits) for name, text in arguments.items() if _is_prompt(name, text)
+    }
     # Guidance runs both prompts in one batch, so the shorter is padded with blank chunks.
-    for index in range(max(map(len, chunks.values()), default=1)):
-        texts = {n: parts[index] if index < len(parts) else _BLANK for n, parts in chunks.items()}
-        results.append(encode(**given | texts))
-    return tuple(_joined(parts, length) for parts in zip(*results, strict=True))
+    rounds = list(zip_longest(*chunks_by_name.values(), fillvalue=_BLANK)) or [()]
+    results = []
+    for texts in rounds:
+        chunk_arguments = dict(zip(chunks_by_name, texts, strict=True))
+        results.append(encode(**arguments | chunk_arguments))
+    return tuple(_join(outputs, length) for outputs in zip(*results, strict=True))
 
 
 def _is_prompt(name: str, value: object) -> bool:
     return "prompt" in name and isinstance(value, str) and value != ""
 
 
-def _joined(parts: tuple[Any, ...], length: int) -> Any:
-    """Embeddings of tokens are put end to end. A pooled embedding is the first chunk's."""
-    first = parts[0]
+def _join(outputs: tuple[Any, ...], length: int) -> Any:
+    """Puts the chunks' token embeddings end to end. A pooled embedding is the first chunk's."""
+    first = outputs[0]
     has_tokens = torch.is_tensor(first) and first.ndim == 3 and first.shape[1] >= length
-    return torch.cat(parts, dim=1) if has_tokens else first
+    return torch.cat(outputs, dim=1) if has_tokens else first
 
 
 def _split(text: str, fits: Callable[[str], bool]) -> list[str]:
-    """The fewest pieces that each fit, cut between words wherever there are spaces."""
-    chunks, rest = [], " ".join(text.split())
+    """Returns the fewest pieces that each fit, cut between words wherever there are spaces."""
+    chunks = []
+    rest = " ".join(text.split())
     while not fits(rest):
         end = _longest_fit(rest, fits)
-        if (space := rest.rfind(" ", 0, end + 1)) > 0:
+        space = rest.rfind(" ", 0, end + 1)
+        if space > 0:
             end = space
         chunks.append(rest[:end])
         rest = rest[end:].lstrip()
@@ -101,15 +113,15 @@ def _split(text: str, fits: Callable[[str], bool]) -> list[str]:
 
 
 def _longest_fit(text: str, fits: Callable[[str], bool]) -> int:
-    """How many of the text's first characters fit, and at least one."""
+    """Returns how many of the text's first characters fit, and at least one."""
     first_too_long = bisect_left(range(len(text)), True, key=lambda end: not fits(text[:end]))
     return max(first_too_long - 1, 1)
 
 
-def _count(tokenizer: Any, text: str) -> int:
+def _token_count(tokenizer: Any, text: str) -> int:
     return len(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
 
-def _room(tokenizer: Any) -> int:
-    """How many tokens of text one chunk holds, between its start and end tokens."""
+def _chunk_capacity(tokenizer: Any) -> int:
+    """Returns how many tokens of text one chunk holds, between its start and end tokens."""
     return int(tokenizer.model_max_length - tokenizer.num_special_tokens_to_add())

@@ -1,10 +1,11 @@
-"""A loaded pipeline, with its adapters and its use of memory set for each request."""
+"""Loads a pipeline, and sets its adapters and its use of memory for each request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from omni_core.api import InputError, Platform, Request
 from omni_core.checkpoints.pipeline import Checkpoint
@@ -20,10 +21,17 @@ from omni_core.planning.planner import Plan
 from omni_core.stages.diffusion.arguments import first_picture
 from omni_core.stages.diffusion.planning import available_memory, prepare
 from omni_core.stages.diffusion.rank_loras import refuse_other_loras
+from omni_core.weights.offload.choice import check_name
 from omni_core.weights.offload.strategies import start_request
+
+_CHECKED_SETTINGS = {"offload", "vae_tiling", "lora", "cache"}
+"""The settings that a model may be unable to honour."""
+_GLOBAL_SEED_MASK = 2**31  # So that torch's own generator does not repeat the request's noise.
 
 
 class LoadedModel:
+    """A LoadedModel is a pipeline with omni's optimizations, adjusted for each request."""
+
     def __init__(
         self,
         model: str | Checkpoint,
@@ -32,69 +40,84 @@ class LoadedModel:
         expected: Request | None,
         ranks: Mesh,
     ) -> None:
-        self._settings, self._platform, self.ranks = settings, platform, ranks
-        self._is_planned = "offload" in settings.sources
+        """Loads the model, with its memory planned for the `expected` request or for any."""
+        check_name(settings, platform)
+        self._settings = settings
+        self._platform = platform
+        self.ranks = ranks
         self.plan: Plan | None = None
-        self._served = False  # Until then, the plan is for a guess.
+        """The plan in force, if memory is planned."""
+        self._is_planned = "offload" in settings.sources
+        self._has_served = False  # Until it has, the plan is for a guess.
+
         checkpoint = Checkpoint(model, settings) if isinstance(model, str) else model
         if ranks.control.size > 1:
             _refuse_other_weights(checkpoint, ranks)
         # Every rank must make the same plan.
         available = min(ranks.control.each(available_memory(settings, platform, ranks.parallel)))
-        wanted = settings.sources.keys() & {"offload", "vae_tiling", "lora", "cache"}
+
+        def check_and_plan(models: Mapping[str, nn.Module]) -> None:
+            self._planner = prepare(
+                checkpoint, models, settings, platform, available, ranks.parallel
+            )
+            self.plan = self._plan_for(expected)
+
+        needs_check = bool(settings.sources.keys() & _CHECKED_SETTINGS or ranks.degrees)
         # Whatever can be refused is refused before weights load, unless a model hides its shape.
-        wanted |= ranks.degrees.keys()
-        early = wanted and checkpoint.skeletons.keys() == checkpoint.models.keys()
-        on = settings, platform, available, ranks.parallel
-        if early:
-            self._planner = prepare(checkpoint, checkpoint.skeletons, *on)
-            self.plan = self._plan_for(expected)
+        checks_early = needs_check and checkpoint.skeletons.keys() == checkpoint.models.keys()
+        if checks_early:
+            check_and_plan(checkpoint.skeletons)
         self.pipeline = checkpoint.load(defer_casts=self._is_planned or ranks.pipeline.size > 1)
-        self._parts = parts = components(self.pipeline)
-        if wanted and not early:
-            self._planner = prepare(checkpoint, parts, *on)
-            self.plan = self._plan_for(expected)
-        route(self.pipeline, settings)
-        parallel.install(self.pipeline, parts, ranks)
-        self._adapters = features.Adapters(parts, type(self.pipeline), settings.allow_pickle)
-        vars(self.pipeline)[ADAPTERS] = self._adapters
+        self._components = components(self.pipeline)
+        if needs_check and not checks_early:
+            check_and_plan(self._components)
+        self._optimize()
+
+    def _optimize(self) -> None:
+        pipeline = self.pipeline
+        settings = self._settings
+        route(pipeline, settings)
+        parallel.install(pipeline, self._components, self.ranks)
+        self._adapters = features.Adapters(self._components, type(pipeline), settings.allow_pickle)
+        vars(pipeline)[ADAPTERS] = self._adapters
         self._adapters.switch(settings.lora, apply=False)
         self._place(self.plan)
-        features.tile(parts, settings, platform, self.plan)
-        step_cache.install(self.pipeline, parts, settings.cache)
+        features.tile(self._components, settings, self._platform, self.plan)
+        step_cache.install(pipeline, self._components, settings.cache)
 
     def check(self, request: Request) -> None:
+        """Refuses a request whose LoRAs do not fit the model, or that no plan has room for."""
         self._adapters.edits(self._loras(request))
         self._plan_for(request)
 
     @contextmanager
     def serving(self, request: Request) -> Iterator[int]:
-        """Gives how many samples there is room for at once."""
+        """Applies a request's memory plan and LoRAs, and yields how many samples fit at once."""
         refuse_other_loras(self.ranks.control, self._loras(request))
-        start_request(self._parts)
-        if plan := self._plan_for(request):
-            if self.plan is None or plan.offload != self.plan.offload:
-                self.plan = None  # Unknown, should this be interrupted.
-                self._place(plan)
-            self.plan, self._served = plan, True
-            features.tile(self._parts, self._settings, self._platform, plan)
+        start_request(self._components)
+        plan = self._plan_for(request)
+        if plan is not None:
+            self._adopt(plan)
         try:
             with self._adapters.trying(self._loras(request)):
                 if self.ranks.control.size > 1:
-                    # Some draws take no generator. They must agree, and not repeat the noise.
-                    torch.manual_seed(request.seed ^ 2**31)
+                    # Some draws take no generator, and the ranks must agree on those too.
+                    torch.manual_seed(request.seed ^ _GLOBAL_SEED_MASK)
                 yield plan.work.batch if plan else request.n
         finally:
             step_cache.reset(self.pipeline)
             cfg_parallel.reset(self.pipeline)
 
     def plan_anew(self) -> None:
-        """A failure may leave ranks with different plans, and so with different batches."""
-        self._served = False
+        """Makes the next request's plan independent of the one in force.
+
+        A failure may leave ranks with different plans, and so with different batches.
+        """
+        self._has_served = False
 
     def _loras(self, request: Request) -> Sequence[Lora]:
-        own = request.options.get("lora")
-        return self._settings.lora if own is None else parse_loras(own)
+        requested = request.options.get("lora")
+        return self._settings.lora if requested is None else parse_loras(requested)
 
     def _plan_for(self, request: Request | None) -> Plan | None:
         if not self._is_planned:
@@ -105,19 +128,35 @@ class LoadedModel:
         if request.input is not None and self._planner.shapes.follows_its_input:
             width, height = first_picture(request.input).size
             options = {"width": width, "height": height} | options
-        return self._planner.for_request(options, request.n, self.plan if self._served else None)
+        current = self.plan if self._has_served else None
+        return self._planner.for_request(options, request.n, current)
+
+    def _adopt(self, plan: Plan) -> None:
+        if self.plan is None or plan.offload != self.plan.offload:
+            self.plan = None  # If moving the weights is interrupted, no plan describes them.
+            self._place(plan)
+        self.plan = plan
+        self._has_served = True
+        features.tile(self._components, self._settings, self._platform, plan)
 
     def _place(self, plan: Plan | None) -> None:
-        offload, cached = (plan or self._settings).offload, self._settings.cache is not None
-        team = self.ranks.weights
-        features.place(self.pipeline, self._parts, offload, self._platform, cached, team)
+        """Puts the weights where the plan wants them, or without one where the settings do."""
+        offload = self._settings.offload if plan is None else plan.offload
+        has_cache = self._settings.cache is not None
+        features.place(
+            self.pipeline, self._components, offload, self._platform, has_cache, self.ranks.weights
+        )
+        if plan is not None:
+            self._planner.note_installed(plan.offload)
 
 
 def _refuse_other_weights(checkpoint: Checkpoint, ranks: Mesh) -> None:
-    """Each node has its own copy, and a mixture of two would run without an error."""
-    found = ranks.control.each({name: own.fingerprint() for name, own in checkpoint.models.items()})
-    if rank := next((rank for rank, own in enumerate(found) if own != found[0]), 0):
-        raise InputError(
-            f"Ranks 0 and {rank} have different weights for {checkpoint.name!r}. Put the same "
-            "revision on every node."
-        )
+    """Refuses copies of a model that differ between nodes, which would run without an error."""
+    fingerprint = {name: stored.fingerprint() for name, stored in checkpoint.models.items()}
+    fingerprints = ranks.control.each(fingerprint)
+    for rank, other in enumerate(fingerprints):
+        if other != fingerprints[0]:
+            raise InputError(
+                f"Ranks 0 and {rank} have different weights for {checkpoint.name!r}. Put the same "
+                "revision on every node."
+            )

@@ -14,11 +14,12 @@ from omni_core.stages.diffusion.frames import Frames
 from omni_core.stages.diffusion.sizes import Canvas
 
 DEFAULT_FPS = 16
-_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
+_DIMENSIONS_OF_ONE_VIDEO = 4
+_SAFETY_FIELDS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
 
 class NotFiniteError(OmniError):
-    pass
+    """A model's output has NaNs or infinities."""
 
 
 def chunks_of(
@@ -29,14 +30,18 @@ def chunks_of(
     fps: float,
     canvas: Canvas | None = None,
 ) -> list[Chunk]:
+    """Returns the pictures, videos and sounds in a pipeline's output, numbered by `samples`.
+
+    It refuses a result whose size or length is not the one in `options`.
+    """
     chunks: list[Chunk] = []
-    if getattr(video := getattr(output, "video", None), "ndim", 0) == 4:  # One sample, unbatched.
-        sound = getattr(output, "sound", None)
-        output = SimpleNamespace(video=[video], sound=None if sound is None else [sound])
+    output = _batched(output)
     for sample, pixels in _field(output, samples, "images"):
         chunks.append(Picture(sample=sample, image=picture(pixels, options, canvas)))
     for sample, clip in _field(output, samples, "frames", "videos", "video"):
-        frames = clip if isinstance(clip, Frames) else [picture(f, options, canvas) for f in clip]
+        frames: Sequence[Image.Image] = clip
+        if not isinstance(clip, Frames):  # Those were converted as they were decoded.
+            frames = [picture(frame, options, canvas) for frame in clip]
         if options.get("num_frames", len(frames)) != len(frames):
             raise InputError(
                 f"This model made {len(frames)} frames in place of {options['num_frames']}. "
@@ -55,11 +60,13 @@ def chunks_of(
 
 
 def flag_notices(output: Any, seeds: Sequence[int]) -> dict[int, Notice]:
-    """A notice for each sample, by its place in the batch, that a safety checker has flagged."""
+    """Returns a notice for each sample that a safety checker flagged, by its place in the batch."""
     notices = {}
-    for name in _FLAGS:
-        flags = getattr(output, name, None)
-        for index, is_flagged in enumerate(() if flags is None else flags):
+    for field in _SAFETY_FIELDS:
+        flags = getattr(output, field, None)
+        if flags is None:
+            continue
+        for index, is_flagged in enumerate(flags):
             if is_flagged:
                 message = (
                     f"The model's safety checker flagged the picture with seed {seeds[index]}, "
@@ -69,7 +76,17 @@ def flag_notices(output: Any, seeds: Sequence[int]) -> dict[int, Notice]:
     return notices
 
 
+def _batched(output: Any) -> Any:
+    """Wraps the output of a pipeline that returns its one video without a batch dimension."""
+    video = getattr(output, "video", None)
+    if getattr(video, "ndim", 0) != _DIMENSIONS_OF_ONE_VIDEO:
+        return output
+    sound = getattr(output, "sound", None)
+    return SimpleNamespace(video=[video], sound=None if sound is None else [sound])
+
+
 def _field(output: Any, samples: range, *names: str) -> Iterator[tuple[int, Any]]:
+    """Pairs the samples with the items of the first of these fields that the output has."""
     values = (getattr(output, name, None) for name in names)
     batch = next((value for value in values if value is not None), ())
     if len(batch) not in (0, len(samples)):
@@ -81,6 +98,7 @@ def _field(output: Any, samples: range, *names: str) -> Iterator[tuple[int, Any]
 
 
 def finite(values: Any) -> NDArray[np.float32]:
+    """Returns the values as a float32 array, or raises NotFiniteError."""
     array = np.asarray(values.float().cpu() if torch.is_tensor(values) else values, np.float32)
     if not np.isfinite(array).all():
         raise NotFiniteError(
@@ -90,6 +108,10 @@ def finite(values: Any) -> NDArray[np.float32]:
 
 
 def picture(pixels: Any, options: Mapping[str, Any], canvas: Canvas | None = None) -> Image.Image:
+    """Returns a PIL image of pixels from 0 to 1, without the canvas's padding.
+
+    It refuses a picture whose size is not the one in `options`.
+    """
     if isinstance(pixels, Image.Image):
         image = pixels
     else:
@@ -107,8 +129,8 @@ def picture(pixels: Any, options: Mapping[str, Any], canvas: Canvas | None = Non
 
 
 def _sample_rate(pipeline: Any) -> int:
-    for part in ("vocoder", "sound_tokenizer", "audio_vae", "vae", "unet"):
-        config = getattr(getattr(pipeline, part, None), "config", None)
+    for component in ("vocoder", "sound_tokenizer", "audio_vae", "vae", "unet"):
+        config = getattr(getattr(pipeline, component, None), "config", None)
         for name in ("output_sampling_rate", "sampling_rate", "sample_rate"):
             if rate := getattr(config, name, None):
                 return int(rate)

@@ -19,39 +19,52 @@ from omni_core.weights.offload.structure import declared_by
 
 
 def available_memory(settings: Settings, platform: Platform | None, degrees: Parallel) -> float:
-    """For each rank. Infinite for a device that is not here."""
-    if settings.max_memory or platform is None:
-        return settings.max_memory or math.inf
-    return free_on_device(platform) // (1 if is_separate(platform) else degrees.size)
+    """Returns the bytes that each rank may use. It is infinite for a device that is not here."""
+    if settings.max_memory:
+        return settings.max_memory
+    if platform is None:
+        return math.inf
+    ranks_sharing_memory = 1 if is_separate(platform) else degrees.size
+    return free_on_device(platform) // ranks_sharing_memory
 
 
 def prepare(
     checkpoint: Checkpoint,
-    parts: Mapping[str, nn.Module],
+    components: Mapping[str, nn.Module],
     settings: Settings,
     platform: Platform,
     available: float,
     degrees: Parallel,
 ) -> Planner:
-    """Refuses the settings that these components, loaded or not, cannot honour."""
-    kind = checkpoint.pipeline_class
-    declared = declared_by(kind, checkpoint.index)
-    features.check(settings, kind, parts, declared)
+    """Returns a planner for the components, loaded or not, after refusing unfit settings."""
+    pipeline_class = checkpoint.pipeline_class
+    declared = declared_by(pipeline_class, checkpoint.index)
+    features.check(settings, pipeline_class, components)
     gathered.check(settings, degrees)
-    parallel.check(degrees, settings, kind, parts)
-    edits = features.Adapters(parts, kind, settings.allow_pickle).edits(settings.lora)
-    models = checkpoint.models
-    fixed = sum(edit.nbytes for own in edits.values() for edit in own.values())
-    fixed += sum(own.size(checkpoint.dtype) for name, own in models.items() if name not in parts)
-    cast = {name for name, own in models.items() if own.dtype not in (None, checkpoint.dtype)}
+    parallel.check(degrees, settings, pipeline_class, components)
+    edits = features.Adapters(components, pipeline_class, settings.allow_pickle).edits(
+        settings.lora
+    )
+
+    # No plan can move the adapters, or what the checkpoint has besides these components.
+    fixed_bytes = sum(file.stat().st_size for file in checkpoint.others)
+    for component_edits in edits.values():
+        fixed_bytes += sum(edit.nbytes for edit in component_edits.values())
+    # Weights that are edited or cast cannot stay mapped from their files.
+    copied = set(edits)
+    for name, stored in checkpoint.models.items():
+        if name not in components:
+            fixed_bytes += stored.size(checkpoint.dtype)
+        if stored.dtype not in (None, checkpoint.dtype):
+            copied.add(name)
     return Planner(
-        kind,
-        parts,
+        pipeline_class,
+        components,
         settings,
         platform,
         available,
         declared=declared,
-        fixed=fixed + sum(file.stat().st_size for file in checkpoint.others),
-        copied=cast | edits.keys(),
+        fixed=fixed_bytes,
+        copied=copied,
         parallel=degrees,
     )

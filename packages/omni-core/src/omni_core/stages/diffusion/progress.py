@@ -3,23 +3,27 @@
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakSet
 
 from tqdm import tqdm
 
+from omni_core.internals.pipeline_progress import separate_bar_registry
+
 
 class LoneBar(tqdm):  # type: ignore[type-arg]
-    """Each subclass has its own lock: Ctrl-C can leave tqdm's shared one held for ever."""
+    """A LoneBar is a base for progress bars that share no lock with other classes of bar.
+
+    Ctrl-C can leave tqdm's shared lock held for ever, so each subclass gets its own.
+    """
 
     monitor_interval = 0
 
     def __init_subclass__(cls) -> None:
         cls.set_lock(threading.RLock())
-        setattr(cls, "_instances", WeakSet())  # noqa: B010 - The lock guards it.
+        separate_bar_registry(cls)  # The lock guards the registry, so they must go together.
 
 
 class StepBar(LoneBar):
-    """Draws nothing, and calls `report(step, total)` at the start and after each step."""
+    """A StepBar draws nothing, and calls `report(step, total)` at the start and after each step."""
 
     def __init__(
         self,

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from omni_core.api import InputError
 from omni_core.internals import pipeline_source
+from omni_core.internals.tokenizer_hooks import Encode, wrap_encoding
 from omni_core.stages.diffusion import traits
 from omni_core.stages.diffusion.signature import parameters_of
 
@@ -27,13 +29,13 @@ class PromptTooLongError(InputError):
 
 @dataclass(frozen=True)
 class Tokenization:
-    """One text that a pipeline gave to one of its tokenizers."""
+    """A Tokenization records one text that a pipeline gave to one of its tokenizers."""
 
     tokenizer_id: int
     text: str
     tokens: int
     limit: int | None
-    """None if the tokenizer was not asked to truncate."""
+    """The length that it was truncated to, or None if the tokenizer was not asked to truncate."""
 
 
 class _StopEncodingError(Exception):
@@ -46,23 +48,25 @@ _listener: ContextVar[Callable[[list[Tokenization]], None] | None] = ContextVar(
 
 
 def tokenizers_of(pipeline: Any) -> list[Any]:
-    """Its text tokenizers, with those inside processors."""
+    """Returns its text tokenizers, including those inside processors."""
     from transformers import PreTrainedTokenizerBase
 
-    parts = [getattr(part, "tokenizer", part) for part in pipeline.components.values()]
-    found = {id(part): part for part in parts if isinstance(part, PreTrainedTokenizerBase)}
-    return list(found.values())
+    tokenizers = {}
+    for component in pipeline.components.values():
+        tokenizer = getattr(component, "tokenizer", component)
+        if isinstance(tokenizer, PreTrainedTokenizerBase):
+            tokenizers[id(tokenizer)] = tokenizer
+    return list(tokenizers.values())
 
 
 def watch_tokenizers(pipeline: Any) -> None:
     """Lets `reading_whole` and `check_before_running` see what the pipeline tokenizes."""
     for tokenizer in tokenizers_of(pipeline):
-        _watch(tokenizer)
+        wrap_encoding(tokenizer, partial(_reporting_to_listener, id(tokenizer)))
 
 
-def _watch(tokenizer: Any) -> None:
-    # Calling a tokenizer, `encode` and chat templates all end in this method.
-    stock = tokenizer._encode_plus
+def _reporting_to_listener(tokenizer_id: int, stock: Encode) -> Encode:
+    """Returns an encoding method that first tells the current listener what it has been given."""
     # Truncation is a state of the tokenizer, and requests are checked while another one runs.
     lock = threading.RLock()
 
@@ -71,7 +75,7 @@ def _watch(tokenizer: Any) -> None:
         tokens = len(stock(text, add_special_tokens=special, verbose=False)["input_ids"])
         truncates = options.get("truncation_strategy", "do_not_truncate") != "do_not_truncate"
         limit = options.get("max_length") if truncates else None
-        return Tokenization(id(tokenizer), text, tokens, limit)
+        return Tokenization(tokenizer_id, text, tokens, limit)
 
     def encode(text: Any, *args: Any, **options: Any) -> Any:
         with lock:
@@ -80,7 +84,7 @@ def _watch(tokenizer: Any) -> None:
                 listener([describe(item, options) for item in texts if isinstance(item, str)])
             return stock(text, *args, **options)
 
-    tokenizer._encode_plus = encode
+    return encode
 
 
 @contextmanager
@@ -96,7 +100,7 @@ def _listening(listener: Callable[[list[Tokenization]], None]) -> Iterator[None]
 def reading_whole(pipeline: Any, arguments: Mapping[str, Any]) -> Iterator[Callable[[], None]]:
     """Refuses, by the end of the block, a prompt whose end the pipeline did not read.
 
-    Gives a function that makes the check sooner, to be called once all prompts are encoded.
+    It yields a function that makes the check sooner, to be called once all prompts are encoded.
     """
     _check_sliced_ids(pipeline, arguments)
     seen: list[Tokenization] = []
@@ -116,35 +120,40 @@ def reading_whole(pipeline: Any, arguments: Mapping[str, Any]) -> Iterator[Calla
 
 
 def texts_of(arguments: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each text among a pipeline's arguments that is not blank, with its argument's name."""
-    found = []
+    """Returns the name and the text of each prompt, among the arguments, that is not blank."""
+    texts = []
     for name, value in arguments.items():
-        for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, str) and item.strip() and re.search("prompt|lyrics|text", name):
-                found.append((name, item))
-    return found
+        if not re.search("prompt|lyrics|text", name):
+            continue
+        items = value if isinstance(value, list) else [value]
+        texts += [(name, item) for item in items if isinstance(item, str) and item.strip()]
+    return texts
 
 
 def _check_read_whole(
     pipeline: Any, arguments: Mapping[str, Any], seen: list[Tokenization]
 ) -> None:
     """Refuses a text of the request that one tokenizer cut, unless another took all of it."""
-    cut = [item for item in seen if _overflow(pipeline, arguments, item)]
+    truncated = [entry for entry in seen if _overflow(pipeline, arguments, entry)]
     # Pipelines tokenize a text again without truncation, only to warn of what they have dropped.
-    cut_keys = {(item.tokenizer_id, item.text) for item in cut}
-    whole = [item for item in seen if (item.tokenizer_id, item.text) not in cut_keys]
-    lost = [
-        item
-        for item in cut
-        if not any(
-            other.tokenizer_id != item.tokenizer_id and item.text in other.text for other in whole
-        )
-    ]
-    for item in sorted(lost, key=lambda item: item.limit or 0, reverse=True):
+    truncated_keys = {(entry.tokenizer_id, entry.text) for entry in truncated}
+    whole = [entry for entry in seen if (entry.tokenizer_id, entry.text) not in truncated_keys]
+    for entry in sorted(truncated, key=lambda entry: entry.limit or 0, reverse=True):
+        if _is_read_by_another(entry, whole):
+            continue
         # A text that the request did not give, such as a default negative prompt, is the model's.
-        name = _argument_within(item.text, arguments)
-        if name and (overflow := _overflow(pipeline, arguments, item)):
-            raise too_long(name, *overflow, _other_remedy(pipeline, arguments, overflow[1]))
+        name = _argument_within(entry.text, arguments)
+        overflow = _overflow(pipeline, arguments, entry)
+        if name and overflow:
+            tokens, limit = overflow
+            raise too_long(name, tokens, limit, _other_remedy(pipeline, arguments, limit))
+
+
+def _is_read_by_another(truncated: Tokenization, whole: list[Tokenization]) -> bool:
+    return any(
+        other.tokenizer_id != truncated.tokenizer_id and truncated.text in other.text
+        for other in whole
+    )
 
 
 def _check_sliced_ids(pipeline: Any, arguments: Mapping[str, Any]) -> None:
@@ -187,9 +196,9 @@ def check_before_running(pipeline: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def with_longest_length(pipeline: Any, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The arguments with the longest `max_sequence_length` that the pipeline says it takes.
+    """Returns the arguments with the longest `max_sequence_length` that the pipeline takes.
 
-    None if that is no more than its default, or the request has chosen a length.
+    It returns None if that is no more than its default, or the request has chosen a length.
     """
     default = _with_defaults(pipeline, {}).get(LENGTH_OPTION)
     longest = pipeline_source.max_sequence_length(pipeline.__class__)
@@ -199,7 +208,7 @@ def with_longest_length(pipeline: Any, arguments: Mapping[str, Any]) -> dict[str
 
 
 def too_long(name: str, tokens: int, limit: int, other_remedy: str = "") -> PromptTooLongError:
-    """The message never quotes the text, since errors are logged and stored."""
+    """Returns the error for a long prompt. It never quotes the text, since errors are logged."""
     return PromptTooLongError(
         f"`{name}` comes to {tokens} tokens, and this model reads only {limit}, so some of it "
         f"would be dropped. Shorten it{other_remedy}."
@@ -207,21 +216,30 @@ def too_long(name: str, tokens: int, limit: int, other_remedy: str = "") -> Prom
 
 
 def _overflow(
-    pipeline: Any, arguments: Mapping[str, Any], item: Tokenization
+    pipeline: Any, arguments: Mapping[str, Any], entry: Tokenization
 ) -> tuple[int, int] | None:
-    """The text's tokens and the limit, if it is over the limit."""
-    template = traits.template_tokens_before_slice(pipeline, item.text)
-    tokens, limits = item.tokens - (template or 0), []
-    if item.limit is not None:
-        limits.append(item.limit - (template or 0))
-    if template is not None and (length := _with_defaults(pipeline, arguments).get(LENGTH_OPTION)):
-        limits.append(length)
-    return (tokens, min(limits)) if limits and tokens > min(limits) else None
+    """Returns the text's length in tokens and the limit, if it is over the limit."""
+    template_tokens = traits.template_tokens_before_slice(pipeline, entry.text)
+    uncounted = template_tokens or 0
+    limits = []
+    if entry.limit is not None:
+        limits.append(entry.limit - uncounted)
+    if template_tokens is not None:
+        slice_length = _with_defaults(pipeline, arguments).get(LENGTH_OPTION)
+        if slice_length:
+            limits.append(slice_length)
+    tokens = entry.tokens - uncounted
+    if limits and tokens > min(limits):
+        return tokens, min(limits)
+    return None
 
 
 def _argument_within(tokenized: str, arguments: Mapping[str, Any]) -> str | None:
-    """Which argument a tokenized text came from. Pipelines clean texts and put them in templates,
-    so it is the longest one that has most of its words there."""
+    """Returns the name of the argument that a tokenized text came from.
+
+    Pipelines clean texts and put them in templates, so it is the longest argument that has most of
+    its words there.
+    """
     present = set(_words(tokenized))
     for name, text in sorted(texts_of(arguments), key=lambda pair: len(pair[1]), reverse=True):
         words = _words(text)
@@ -236,11 +254,16 @@ def _words(text: str) -> list[str]:
 
 def _other_remedy(pipeline: Any, arguments: Mapping[str, Any], limit: int) -> str:
     length = _with_defaults(pipeline, arguments).get(LENGTH_OPTION)
-    can_grow = length == limit and length != pipeline_source.max_sequence_length(pipeline.__class__)
-    return f", or raise `{LENGTH_OPTION}` if the model was trained for more" if can_grow else ""
+    if length == limit and length != pipeline_source.max_sequence_length(pipeline.__class__):
+        return f", or raise `{LENGTH_OPTION}` if the model was trained for more"
+    return ""
 
 
 def _with_defaults(pipeline: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     parameters = parameters_of(pipeline).values()
-    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    defaults = {
+        parameter.name: parameter.default
+        for parameter in parameters
+        if parameter.default is not parameter.empty
+    }
     return {**defaults, **arguments}

@@ -10,16 +10,19 @@ from omni_core.mesh.rank_group import RankGroup
 from omni_core.weights.lora.library import MAX_ADAPTERS, stamp
 
 
-def refuse_other_loras(team: RankGroup, loras: Sequence[Lora]) -> None:
-    """Each node opens its own files. Every rank must call this, with the same LoRAs."""
-    if team.size == 1:
+def refuse_other_loras(group: RankGroup, loras: Sequence[Lora]) -> None:
+    """Refuses a LoRA whose files differ between ranks, each of which opens its node's copy.
+
+    Every rank must call this, with the same LoRAs.
+    """
+    if group.size == 1:
         return
     for lora in loras:
         try:
             digest = _digest(lora, stamp([lora]))
         except (InputError, OSError):
             digest = None  # Raising here would leave the other ranks waiting.
-        digests = team.each(digest)
+        digests = group.each(digest)
         for rank, other in enumerate(digests):
             if other != digests[0]:
                 raise InputError(
@@ -30,9 +33,11 @@ def refuse_other_loras(team: RankGroup, loras: Sequence[Lora]) -> None:
 
 @lru_cache(maxsize=MAX_ADAPTERS)
 def _digest(lora: Lora, file_stamp: Hashable) -> str:
-    """`file_stamp` is only part of the cache's key, so that a changed file is read again."""
+    """Hashes a LoRA's files. `file_stamp` only keys the cache, so a changed file is read again."""
     digests = []
-    for path in filter(None, (locate(lora), locate_config(lora))):
+    for path in (locate(lora), locate_config(lora)):
+        if path is None:
+            continue
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return " ".join(digests)

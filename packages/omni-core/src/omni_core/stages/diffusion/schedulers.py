@@ -1,15 +1,13 @@
-"""Makes a request's own scheduler, unless it would fail or give noise with this pipeline."""
+"""Makes the scheduler that a request asks for, unless it would fail or give noise."""
 
-import ast
 import inspect
-import textwrap
-from collections.abc import Collection
 from typing import Any
 
 import diffusers
 import torch
 
 from omni_core.api import InputError
+from omni_core.internals import pipeline_source
 from omni_core.plugin.errors import summarize, unknown
 
 SHORT_NAMES = {
@@ -25,40 +23,60 @@ SHORT_NAMES = {
     "pndm": "PNDMScheduler",
     "unipc": "UniPCMultistepScheduler",
 }
-_FLOW = {"FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"}
+_MIN_SHIFT = 0.01
+_MAX_SHIFT = 100
+_TRIAL_STEPS = 10
+_FLOW_SCHEDULERS = {"FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"}
 
 
-def make_scheduler(pipeline: Any, own: Any, name: str, steps: int | None) -> Any:
-    """`own` is the one that it came with. `name` is a short name or a diffusers class name."""
+def make_scheduler(pipeline: Any, original: Any, name: str, steps: int | None) -> Any:
+    """Returns the scheduler called `name`, configured like the pipeline's `original` one.
+
+    `name` is a short name or the name of a diffusers class.
+    """
     class_name = SHORT_NAMES.get(name.lower(), name)
     if not class_name.endswith("Scheduler") or not hasattr(diffusers, class_name):
         raise unknown("scheduler", name, SHORT_NAMES)
-    if own is None:
+    if original is None:
         raise InputError(f"{type(pipeline).__name__} has no scheduler to replace. Leave it out.")
-    if reason := _objection(pipeline, own, class_name, steps):
-        others = [n for n, to in SHORT_NAMES.items() if not _objection(pipeline, own, to, steps)]
+    reason = _objection(pipeline, original, class_name, steps)
+    if reason:
+        others = [
+            short_name
+            for short_name, other_class in SHORT_NAMES.items()
+            if not _objection(pipeline, original, other_class, steps)
+        ]
         remedy = f"Choose from: {', '.join(others)}." if others else "Leave it out."
         raise InputError(
             f"{type(pipeline).__name__} cannot use the scheduler {name!r}: {reason}. {remedy}"
         )
-    return _build(own, class_name)
+    return _build(original, class_name)
 
 
 def shifted(scheduler: Any, shift: float) -> Any:
-    """A copy with this shift, also in place of one that follows the picture's size."""
-    if not 0.01 <= shift <= 100:
-        raise InputError(f"`flow_shift` must be from 0.01 to 100, not {shift!r}.")
+    """Returns a copy with this flow shift, which also replaces one that follows the size."""
+    if not _MIN_SHIFT <= shift <= _MAX_SHIFT:
+        raise InputError(f"`flow_shift` must be from {_MIN_SHIFT} to {_MAX_SHIFT}, not {shift!r}.")
     config = getattr(scheduler, "config", {})
-    key = next((key for key in ("flow_shift", "shift") if key in _parameters(scheduler)), None)
+    key = _shift_key(scheduler)
     if not (config and key and _is_flow(scheduler)):
         raise InputError("`flow_shift` is for flow-matching models only. Leave it out.")
-    fixed = {"use_dynamic_shifting": False} if config.get("use_dynamic_shifting") else {}
-    return type(scheduler).from_config(config, **{key: shift}, **fixed)
+    changes = {key: shift}
+    if config.get("use_dynamic_shifting"):
+        changes["use_dynamic_shifting"] = False
+    return type(scheduler).from_config(config, **changes)
 
 
-def _parameters(scheduler: Any) -> Collection[str]:
-    """Its config may also have keys that it ignores, left by a scheduler of another kind."""
-    return inspect.signature(type(scheduler).__init__).parameters
+def _shift_key(scheduler: Any) -> str | None:
+    """Returns the scheduler's name for its shift, if it has one.
+
+    Its config cannot tell, since that may keep keys from a scheduler of another kind.
+    """
+    parameters = inspect.signature(type(scheduler).__init__).parameters
+    for key in ("flow_shift", "shift"):
+        if key in parameters:
+            return key
+    return None
 
 
 def _is_flow(scheduler: Any) -> bool:
@@ -66,59 +84,57 @@ def _is_flow(scheduler: Any) -> bool:
     return type(scheduler).__name__.startswith("FlowMatch") or bool(flow_sigmas)
 
 
-def _build(own: Any, class_name: str) -> Any:
+def _build(original: Any, class_name: str) -> Any:
+    """Returns a scheduler of this class, with the original's config translated for it."""
     changes = {}
-    if _is_flow(own) and class_name != type(own).__name__:
+    if _is_flow(original) and class_name != type(original).__name__:
         if class_name.startswith("FlowMatch"):
-            changes = {"shift": own.config.get("flow_shift", 1.0)}
+            changes = {"shift": original.config.get("flow_shift", 1.0)}
         else:
             changes = {
-                "flow_shift": own.config.get("shift", 1.0),
+                "flow_shift": original.config.get("shift", 1.0),
                 "use_flow_sigmas": True,
                 "prediction_type": "flow_prediction",
             }
-    return getattr(diffusers, class_name).from_config(own.config, **changes)
+    return getattr(diffusers, class_name).from_config(original.config, **changes)
 
 
-def _objection(pipeline: Any, own: Any, class_name: str, steps: int | None) -> str | None:
-    if class_name == type(own).__name__:
+def _objection(pipeline: Any, original: Any, class_name: str, steps: int | None) -> str | None:
+    """Returns the reason why the pipeline cannot use this class of scheduler, if there is one."""
+    if class_name == type(original).__name__:
         return None
-    family = _FLOW if _is_flow(own) else {kind.__name__ for kind in own.compatibles}
-    if "DDPMScheduler" in family:
-        family = family | {"LCMScheduler"}
-    if class_name not in family:
-        return f"the model was trained for another kind, {type(own).__name__}"
-    calls = _scheduler_calls(type(pipeline))
+    if class_name not in _compatible_classes(original):
+        return f"the model was trained for another kind, {type(original).__name__}"
+    calls = pipeline_source.scheduler_calls(type(pipeline))
     try:
-        trial = _build(own, class_name)
-        takes = inspect.signature(trial.step).parameters
-        if extra := calls.get("step", set()) - takes.keys():
-            return f"the pipeline passes it {', '.join(sorted(extra))}, which it does not take"
-        if _is_flow(own):  # Its timesteps may need arguments that only the pipeline has.
+        trial = _build(original, class_name)
+        unaccepted = set(calls.get("step", ())) - inspect.signature(trial.step).parameters.keys()
+        if unaccepted:
+            return f"the pipeline passes it {', '.join(sorted(unaccepted))}, which it does not take"
+        if _is_flow(original):  # Its timesteps may need arguments that only the pipeline has.
             return None
-        trial.set_timesteps(steps or 10)
+        trial.set_timesteps(steps or _TRIAL_STEPS)
         if trial.init_noise_sigma != 1 and "scale_model_input" not in calls:
             return "it needs the model's input scaled, and the pipeline does not do that"
-        sample = torch.ones(1, 1, 2, 2)
-        with torch.random.fork_rng(devices=[]):
-            for timestep in trial.timesteps[:2]:
-                trial.scale_model_input(sample, timestep)
-                sample = trial.step(sample, timestep, sample, return_dict=False)[0]
+        _take_two_steps(trial)
     except Exception as error:
         return summarize(error).rstrip(".")
     return None
 
 
-def _scheduler_calls(kind: Any) -> dict[str, set[str]]:
-    """The methods that the pipeline calls on `self.scheduler`, with their keywords."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(kind.__call__)))
-    except (OSError, SyntaxError):
-        return {}
-    calls: dict[str, set[str]] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call):
-            owner, _, method = ast.unparse(node.func).rpartition(".")
-            if owner == "self.scheduler":
-                calls.setdefault(method, set()).update(k.arg for k in node.keywords if k.arg)
-    return calls
+def _compatible_classes(original: Any) -> set[str]:
+    if _is_flow(original):
+        return _FLOW_SCHEDULERS
+    names = {scheduler_class.__name__ for scheduler_class in original.compatibles}
+    if "DDPMScheduler" in names:
+        names.add("LCMScheduler")
+    return names
+
+
+def _take_two_steps(scheduler: Any) -> None:
+    """Runs the scheduler on a tiny sample, so that a failure shows before the model runs."""
+    sample = torch.ones(1, 1, 2, 2)
+    with torch.random.fork_rng(devices=[]):
+        for timestep in scheduler.timesteps[:2]:
+            scheduler.scale_model_input(sample, timestep)
+            sample = scheduler.step(sample, timestep, sample, return_dict=False)[0]

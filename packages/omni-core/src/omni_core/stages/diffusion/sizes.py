@@ -22,23 +22,23 @@ from omni_core.vae.geometry import check_size, geometry_of
 
 Size = tuple[int, int]
 
-_LEADING = ("image", "control_image", "video", "control_video")
+_LEADING_ARGUMENTS = ("image", "control_image", "video", "control_video")
 """The arguments whose picture may give the result its shape, best first."""
-_ALIGNED = (*_LEADING, "mask_image", "mask", "last_image")
-"""Those whose pictures line up with the result. Others, such as an IP-Adapter's, only inform it."""
+_ALIGNED_ARGUMENTS = (*_LEADING_ARGUMENTS, "mask_image", "mask", "last_image")
+"""The arguments whose pictures line up with the result. An IP-Adapter's, say, only informs it."""
 _SMALL_AREA = 512 * 512  # No model is slow at this size.
 _LARGE_AREA = 2048 * 2048  # Less than a phone's photo, and more than any model was trained for.
-_USUAL_AREA = 1024 * 1024  # For a pipeline that states no size.
+_DEFAULT_AREA = 1024 * 1024  # For a pipeline that states no size.
 _SAFE_STEP = 64  # For a pipeline that does not state its VAE's scale.
 
 
 @dataclass(frozen=True)
 class Canvas:
-    """The size that a pipeline works at, and the part of it that is the result."""
+    """A Canvas is the size that a pipeline works at, and the part of it that is the result."""
 
     size: Size
     kept: Size
-    """Smaller than `size` if the picture was padded at the right and bottom to suit the model."""
+    """The result's size. It is smaller if the picture was padded at the right and bottom."""
 
     def trim(self, image: Image.Image) -> Image.Image:
         """Takes the padding off a result, which an upscaler will have enlarged."""
@@ -49,18 +49,18 @@ class Canvas:
 
 
 def side_step(pipeline: Any) -> int:
-    """The number that the sides of its results are multiples of."""
+    """Returns the number that the sides of its results are multiples of."""
     spatial = geometry_of(pipeline).spatial
     patch = denoiser_config(pipeline).get("patch_size") or 1
     processor = getattr(getattr(pipeline, "image_processor", None), "config", {})
-    return math.lcm(
-        spatial * (patch if isinstance(patch, int) else patch[-1]),
-        spatial * ((processor.get("vae_scale_factor") or 1) // spatial or 1),
-        getattr(getattr(pipeline, "adapter", None), "downscale_factor", 1),
-    )
+    patch_step = spatial * (patch if isinstance(patch, int) else patch[-1])
+    processor_step = spatial * max((processor.get("vae_scale_factor") or 1) // spatial, 1)
+    adapter_step = getattr(getattr(pipeline, "adapter", None), "downscale_factor", 1)
+    return math.lcm(patch_step, processor_step, adapter_step)
 
 
 def check_sides(pipeline: Any, width: int | None, height: int | None) -> None:
+    """Refuses a width or a height that the pipeline would round."""
     geometry = geometry_of(pipeline)
     check_size(geometry, side_step(pipeline) // geometry.spatial, width, height)
 
@@ -68,22 +68,25 @@ def check_sides(pipeline: Any, width: int | None, height: int | None) -> None:
 def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
     """Sets the size in `arguments`, and replaces their pictures with ones that need no stretching.
 
-    Gives None if no picture lines up with the result.
+    Returns the canvas, or None if no picture lines up with the result.
     """
-    leading = [image for name in _LEADING for image in _pictures(arguments.get(name))]
-    if not leading or not _lines_up(pipeline):
+    picture = _leading_picture(arguments)
+    if picture is None or not _lines_up(pipeline):
         return None
-    parameters, picture = parameters_of(pipeline), leading[0]
-    asked = arguments.pop("width", None), arguments.pop("height", None)
-    if trained := traits.trained_sizes(pipeline):
+    parameters = parameters_of(pipeline)
+    width = arguments.pop("width", None)
+    height = arguments.pop("height", None)
+    asked_size = _asked_size(pipeline, picture, width, height)
+    trained_sizes = traits.trained_sizes(pipeline)
+    if trained_sizes:
         # The pipeline brings its input to the nearest of these, whatever size it is to make.
-        fitted = min(trained, key=lambda size: abs(size[0] / size[1] - _ratio(picture)))
-        size = _asked_size(pipeline, picture, *asked) or fitted
-        canvas, input_canvas = Canvas(size, size), Canvas(fitted, fitted)
+        nearest = min(trained_sizes, key=lambda size: abs(size[0] / size[1] - _ratio(picture)))
+        input_canvas = Canvas(nearest, nearest)
+        canvas = Canvas(asked_size, asked_size) if asked_size else input_canvas
         if "max_area" in parameters:
-            arguments.setdefault("max_area", size[0] * size[1])
-    elif chosen := _asked_size(pipeline, picture, *asked):
-        canvas = input_canvas = Canvas(chosen, chosen)
+            arguments.setdefault("max_area", math.prod(canvas.size))
+    elif asked_size:
+        canvas = input_canvas = Canvas(asked_size, asked_size)
     else:
         canvas = input_canvas = _default_canvas(pipeline, picture)
     mask = arguments.get("mask_image")
@@ -91,17 +94,17 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
         # A mask covers its whole picture, so cropping it alone would move what is repainted.
         arguments["mask_image"] = mask.resize(picture.size)
     resizes = "width" in parameters and not traits.needs_resized_input(pipeline)
-    for name in arguments.keys() & _ALIGNED:
-        arguments[name] = _fitted(arguments[name], input_canvas, resizes)
+    for name in arguments.keys() & _ALIGNED_ARGUMENTS:
+        arguments[name] = _fit_to_canvas(arguments[name], input_canvas, resizes)
     if "width" in parameters:
         arguments["width"], arguments["height"] = canvas.size
     return canvas
 
 
 def _lines_up(pipeline: Any) -> bool:
-    """Whether it brings its input to the result's shape.
+    """Returns whether it brings its input to the result's shape.
 
-    Editors that only look at a reference, such as Qwen-Image-Edit, keep its shape themselves.
+    Editors that only look at a reference picture keep its shape themselves.
     """
     parameters = parameters_of(pipeline)
     if _makes_video(pipeline):
@@ -121,7 +124,7 @@ def _makes_video(pipeline: Any) -> bool:
 def _asked_size(
     pipeline: Any, picture: Image.Image, width: int | None, height: int | None
 ) -> Size | None:
-    """A side that is left out follows the picture's shape."""
+    """Returns the size that was asked for, if any. A missing side follows the picture's shape."""
     step = _step_to_choose(pipeline)
     if width and not height:
         height = max(round(width / _ratio(picture) / step), 1) * step
@@ -139,7 +142,8 @@ def _asked_size(
 
 def _default_canvas(pipeline: Any, picture: Image.Image) -> Canvas:
     """An edit keeps its picture's size. A video has the model's area, in the picture's shape."""
-    step, defaults = _step_to_choose(pipeline), default_options(pipeline)
+    step = _step_to_choose(pipeline)
+    defaults = default_options(pipeline)
     area = defaults.get("width", 0) * defaults.get("height", 0) or _trained_area(pipeline)
     if _makes_video(pipeline) or picture.width * picture.height > _largest_kept(pipeline, area):
         size = _size_of_area(area, _ratio(picture), step)
@@ -149,7 +153,7 @@ def _default_canvas(pipeline: Any, picture: Image.Image) -> Canvas:
 
 
 def _largest_kept(pipeline: Any, trained_area: int) -> float:
-    """The area past which a picture is scaled down.
+    """Returns the area past which a picture is scaled down.
 
     Far beyond the size that it was trained for, a model is slow and its results are poor.
     """
@@ -163,33 +167,40 @@ def _largest_kept(pipeline: Any, trained_area: int) -> float:
 def _trained_area(pipeline: Any) -> int:
     config = denoiser_config(pipeline)
     latents = (config.get("sample_width") or 0) * (config.get("sample_height") or 0)
-    return latents * geometry_of(pipeline).spatial ** 2 or _USUAL_AREA
+    return latents * geometry_of(pipeline).spatial ** 2 or _DEFAULT_AREA
 
 
 def _size_of_area(area: int, ratio: float, step: int) -> Size:
-    """The size nearest to that shape which has about that area, and no more."""
-    longest = max(min(area // step, MAX_SIDE) // step, 1)
+    """Returns the size nearest to that shape which has about that area, and no more."""
+    most_steps = max(min(area // step, MAX_SIDE) // step, 1)
 
-    def around(side: float) -> list[int]:
+    def multiples_around(side: float) -> list[int]:
         counts = math.floor(side / step), math.ceil(side / step)
-        return [min(max(count, 1), longest) * step for count in counts]
+        return [min(max(count, 1), most_steps) * step for count in counts]
 
-    sizes = list(product(around(math.sqrt(area * ratio)), around(math.sqrt(area / ratio))))
+    sizes = list(
+        product(
+            multiples_around(math.sqrt(area * ratio)), multiples_around(math.sqrt(area / ratio))
+        )
+    )
     within = [size for size in sizes if size[0] * size[1] <= area] or sizes[:1]
     return min(within, key=lambda size: (abs(math.log(size[0] / size[1] / ratio)), -size[0]))
 
 
 def _step_to_choose(pipeline: Any) -> int:
+    """Returns the multiple that omni rounds a side to, when it chooses that side itself."""
     step = side_step(pipeline)
     return _SAFE_STEP if step == 1 and "width" in parameters_of(pipeline) else step
 
 
-def _fitted(value: Any, canvas: Canvas, pipeline_resizes: bool) -> Any:
+def _fit_to_canvas(value: Any, canvas: Canvas, pipeline_resizes: bool) -> Any:
+    """Crops, scales and pads the pictures in an argument's value, as far as they need it."""
     if isinstance(value, list):
-        return [_fitted(item, canvas, pipeline_resizes) for item in value]
+        return [_fit_to_canvas(item, canvas, pipeline_resizes) for item in value]
     if not isinstance(value, Image.Image):
         return value
-    (width, height), (kept_width, kept_height) = canvas.size, canvas.kept
+    width, height = canvas.size
+    kept_width, kept_height = canvas.kept
     has_shape = value.width * height == value.height * width
     if has_shape and pipeline_resizes and canvas.kept == canvas.size:
         return value  # An image encoder may want the original's detail.
@@ -201,9 +212,14 @@ def _fitted(value: Any, canvas: Canvas, pipeline_resizes: bool) -> Any:
     return Image.fromarray(np.pad(pixels, padding[: pixels.ndim], mode="edge"))
 
 
-def _pictures(value: object) -> list[Image.Image]:
-    items = value if isinstance(value, list) else [value]
-    return [item for item in items if isinstance(item, Image.Image)]
+def _leading_picture(arguments: dict[str, Any]) -> Image.Image | None:
+    """Returns the picture that gives the result its shape, if the arguments have one."""
+    for name in _LEADING_ARGUMENTS:
+        value = arguments.get(name)
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, Image.Image):
+                return item
+    return None
 
 
 def _ratio(picture: Image.Image) -> float:

@@ -25,17 +25,19 @@ if TYPE_CHECKING:
 HUB_VOICES = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 MAX_PHONEMES = 400
-"""In one call of the model at normal speed: about 25 s of sound, which takes about 450 MB to make.
-Numbers and symbols can make many phonemes from a short sentence."""
+"""The most phonemes in one call of the model, at normal speed. That is about 25 s of sound, which
+takes about 450 MB to make. Numbers and symbols can make many phonemes from a short sentence."""
 _SHORT_CALL_IDS = 200  # Each phoneme takes two ids, so this is about 6 s of sound at normal speed.
 
 _HUB_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w{1,64})-(x_low|low|medium|high)")
+_HUB_LAYOUT = "*/*_*/*/*/*.onnx"  # language/locale/speaker/quality/voice
+_MIN_PEAK = 1e-3
 _NOISE_LENGTH = 262139  # A prime, so that no two channels line up when it is read round again.
-_ESPEAK = threading.Lock()
+_ESPEAK_LOCK = threading.Lock()
 
 
 def is_voice_model(model: str) -> bool:
-    """Whether it is Piper's collection, a voice's .onnx file or a folder of those."""
+    """Returns whether a model is Piper's collection, a voice's .onnx file or a folder of those."""
     return model == HUB_VOICES or model.endswith(".onnx") or bool(_local_voices(model))
 
 
@@ -44,24 +46,31 @@ def _local_voices(model: str) -> dict[str, Path]:
     try:
         if path.is_file():
             return {path.stem: path} if path.suffix == ".onnx" else {}
-        patterns = ("*.onnx.json", "*/*_*/*/*/*.onnx.json") if model else ()
-        files = [config.with_suffix("") for pattern in patterns for config in path.glob(pattern)]
+        if not model:
+            return {}
+        configs = [*path.glob("*.onnx.json"), *path.glob(f"{_HUB_LAYOUT}.json")]
+        files = [config.with_suffix("") for config in configs]
     except (OSError, ValueError):
         return {}
     return {file.stem: file for file in sorted(files)}
 
 
 def downloaded_voices(model: str, revision: str | None) -> dict[str, Path]:
-    """A voice stays in the snapshot that was the latest when it was downloaded."""
-    snapshots = cached_snapshots(model, revision)
-    graphs = [file for snapshot in snapshots for file in snapshot.glob("*/*_*/*/*/*.onnx")]
-    whole = [file for file in graphs if file.is_file() and Path(f"{file}.json").is_file()]
-    whole.sort(key=lambda file: file.lstat().st_mtime)
-    return {file.stem: file for file in whole if _HUB_NAME.fullmatch(file.stem)}
+    """Returns the graph of each voice that is in the hub's cache, by the voice's name.
+
+    It searches every snapshot, since a voice stays in the one that was the latest when it was
+    downloaded.
+    """
+    graphs: list[Path] = []
+    for snapshot in cached_snapshots(model, revision):
+        graphs += snapshot.glob(_HUB_LAYOUT)
+    complete = [file for file in graphs if file.is_file() and Path(f"{file}.json").is_file()]
+    complete.sort(key=lambda file: file.lstat().st_mtime)
+    return {file.stem: file for file in complete if _HUB_NAME.fullmatch(file.stem)}
 
 
 def _language(graph: Path) -> list[str]:
-    """Its code, and its English name if the voice gives one."""
+    """Returns the code of a voice's language, and its English name if the voice gives one."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         config = json.loads(Path(f"{graph}.json").read_bytes())
         if "language" in config:
@@ -71,17 +80,18 @@ def _language(graph: Path) -> list[str]:
 
 
 class Catalog:
-    """The voices of one model, by name."""
+    """A Catalog finds the voices of one model by their names, in a folder or on the hub."""
 
     def __init__(self, model: str, settings: "Settings | None" = None) -> None:
-        self._model, self._local = model, _local_voices(model)
+        self._model = model
+        self._local = _local_voices(model)
         self._revision = settings.revision if settings else None
         if settings and settings.variant:
             raise InputError("Piper's voices have no variants. Remove `variant`.")
         if self._local:
             refuse_revision(model, self._revision)
-        is_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not model.endswith(".onnx")
-        if not self._local and (not is_id or Path(model).exists()):
+        is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not model.endswith(".onnx")
+        if not self._local and (not is_hub_id or Path(model).exists()):
             raise InputError(
                 f"{model!r} holds no Piper voice. Give {HUB_VOICES}, a voice's .onnx file with its "
                 ".onnx.json beside it, or a folder of those."
@@ -91,6 +101,7 @@ class Catalog:
             self.default = next(iter(self._local))
 
     def check(self, name: object) -> str:
+        """Returns the name, after refusing one that cannot be a voice of this model."""
         if self._local and (not isinstance(name, str) or name not in self._local):
             raise unknown("voice", name, self._local)
         if not isinstance(name, str) or not (self._local or _HUB_NAME.fullmatch(name)):
@@ -98,12 +109,12 @@ class Catalog:
         return name
 
     def at_hand(self) -> dict[str, list[str]]:
-        """The voices that need no download, each with the names of its language."""
+        """Returns the voices that need no download, each with the names of its language."""
         files = self._local or downloaded_voices(self._model, self._revision)
         return {name: _language(files[name]) for name in sorted(files)}
 
     def files(self, name: str) -> tuple[Path, Path]:
-        """The graph and its configuration."""
+        """Returns a voice's ONNX graph and its configuration, which it downloads if necessary."""
         self.check(name)
         graph = self._local.get(name)
         if graph is None and self._revision is None:  # A named branch may have moved on.
@@ -136,6 +147,7 @@ def _download_voice(name: str, repository: Repository) -> Path:
 
 
 def require_piper() -> None:
+    """Imports Piper with ONNX Runtime's telemetry off, or says how to install it."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
     try:
         import onnx  # noqa: F401
@@ -150,6 +162,8 @@ def require_piper() -> None:
 
 
 class Voice:
+    """A Voice is one loaded Piper model, which turns sentences into seeded speech."""
+
     def __init__(self, graph: Path, config: Path) -> None:
         require_piper()
         import onnx
@@ -167,7 +181,7 @@ class Voice:
         try:
             self._config = PiperConfig.from_dict(json.loads(config.read_bytes()))
             model = onnx.load_model_from_string(graph.read_bytes())
-            self._noises = _take_noise_as_input(model.graph)
+            self._noise_inputs = _take_noise_as_input(model.graph)
             self.session = onnxruntime.InferenceSession(
                 model.SerializeToString(), options, providers=["CPUExecutionProvider"]
             )
@@ -182,22 +196,23 @@ class Voice:
         self.sample_rate: int = self._config.sample_rate
 
     def phrases(self, sentence: str, speed: float = 1.0) -> list[list[int]]:
-        """Phoneme ids, for each call of the model. Text with nothing to say needs no call."""
+        """Returns the phoneme ids for each call of the model. A wordless text needs none."""
         # Piper reads "[[" as markup. espeak stops at a NUL, and takes \x01 for a command.
         text = re.sub(r"[\x00-\x1f\x7f\ud800-\udfff]", " ", sentence)
         text = re.sub(r"\[(?=\[)|\](?=\])", r"\g<0> ", text)
-        with _ESPEAK:
+        with _ESPEAK_LOCK:
             groups = self._piper.phonemize(text)
         # A call's memory grows with the length of its sound, so slow speech needs short phrases.
         limit = int(MAX_PHONEMES * min(speed, 1))
-        return [
-            self._piper.phonemes_to_ids(part)
-            for group in groups
-            for part in _within_limit(group, limit)
-            if any(map(str.isalpha, part))
-        ]
+        phrases = []
+        for phonemes in groups:
+            for phrase in _split_between_words(phonemes, limit):
+                if any(phoneme.isalpha() for phoneme in phrase):
+                    phrases.append(self._piper.phonemes_to_ids(phrase))
+        return phrases
 
     def say(self, ids: list[int], speed: float, generator: "Generator") -> "Samples":
+        """Returns the sound of one phrase, with its peak at 1."""
         import numpy as np
         import torch
 
@@ -210,18 +225,19 @@ class Voice:
         }
         if config.num_speakers > 1:
             inputs["sid"] = np.array([getattr(config, "default_speaker_id", 0)], np.int64)
-        for name in self._noises:
+        for name in self._noise_inputs:
             noise = torch.randn(_NOISE_LENGTH, generator=generator, dtype=torch.float32)
             inputs[name] = noise.numpy()
         # Short calls reuse each other's memory, since getting it anew takes a tenth of their time.
         run_options = self._free_memory if len(ids) / speed > _SHORT_CALL_IDS else None
         sound: Samples = self.session.run(None, inputs, run_options)[0].reshape(-1)
-        if not np.isfinite(peak := np.abs(sound).max()):
+        peak = np.abs(sound).max()
+        if not np.isfinite(peak):
             raise OmniError("The voice made NaN or infinity. Download or copy it again.")
-        return sound / np.float32(max(peak, 1e-3))  # Piper's own level.
+        return sound / np.float32(max(peak, _MIN_PEAK))  # Piper normalises in the same way.
 
 
-def _within_limit(phonemes: list[str], limit: int) -> Iterator[list[str]]:
+def _split_between_words(phonemes: list[str], limit: int) -> Iterator[list[str]]:
     while len(phonemes) > limit:
         end = next((i for i in range(limit, 0, -1) if phonemes[i] == " "), limit)
         yield phonemes[:end]
@@ -242,9 +258,12 @@ def _take_noise_as_input(graph: Any) -> list[str]:
     for index, node in reversed(list(enumerate(graph.node))):
         if not node.op_type.startswith("Random"):
             continue
-        if node.op_type != "RandomNormalLike" or any(a.name != "dtype" for a in node.attribute):
+        is_standard = all(attribute.name == "dtype" for attribute in node.attribute)
+        if node.op_type != "RandomNormalLike" or not is_standard:
             raise InputError(f"its node {node.name} draws noise in a way that cannot be seeded")
-        name, like, output = f"noise{len(names)}", node.input[0], node.output[0]
+        name = f"noise{len(names)}"
+        like = node.input[0]
+        output = node.output[0]
         names.append(name)
         graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [_NOISE_LENGTH]))
         del graph.node[index]
