@@ -66,7 +66,7 @@ def seen(omni, monkeypatch):
     watch(TranscribeStage, "run", "whisper", lambda _, request, emit: request.input.waveform[0])
     watch(model.audio_tokenizer, "encode", "codec", lambda sound: sound[0, 0].numpy())
     watch(model, "generate", "text", lambda voice_clone_prompt, **_: voice_clone_prompt.ref_text)
-    omni._stage._references._kept.clear()
+    omni._stage._references._prompts.clear()
     return found
 
 

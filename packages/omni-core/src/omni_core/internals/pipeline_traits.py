@@ -1,8 +1,9 @@
 """The record by which a family states what a diffusers pipeline's signature does not say."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from omni_core.plugin.families import family_table
 
@@ -17,6 +18,12 @@ class PipelineTraits:
 
         PIPELINE_TRAITS = {"Acme.*Pipeline": PipelineTraits(combines_pictures=True)}
     """
+
+    # Loading
+    loads_as: str | None = None
+    """The diffusers class that loads it, if published checkpoints name one that diffusers lacks."""
+    needed_extras: Callable[[Mapping[str, Any]], Mapping[str, str]] | None = None
+    """Given its model_index.json, returns the modules that it needs, with omni-core's extras."""
 
     # Sizes
     default_sizes: Mapping[str, int] | None = None
@@ -66,18 +73,23 @@ class PipelineTraits:
     """Whether it runs in bfloat16. It cannot if it hands its output straight to numpy."""
 
 
+_NOTHING_DECLARED = PipelineTraits()
+
+
 def declared_traits(pipeline_class: type) -> PipelineTraits:
-    """Returns what the installed families state about a pipeline class.
+    """Returns what the installed families state about a pipeline class."""
+    return traits_by_name(pipeline_class.__name__)
+
+
+def traits_by_name(class_name: str) -> PipelineTraits:
+    """Returns what the installed families state about the pipeline class that has this name.
 
     All the records that match are merged. Where two disagree, the longer pattern wins.
     """
     table = family_table("pipeline_traits")
     merged = _NOTHING_DECLARED
     for pattern in sorted(table, key=len):
-        if re.fullmatch(pattern, pipeline_class.__name__):
+        if re.fullmatch(pattern, class_name):
             fields = vars(table[pattern]).items()
             merged = replace(merged, **{name: value for name, value in fields if value is not None})
     return merged
-
-
-_NOTHING_DECLARED = PipelineTraits()

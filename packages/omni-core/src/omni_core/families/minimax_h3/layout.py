@@ -1,4 +1,4 @@
-"""Recognises MiniMax-H3's two layouts."""
+"""Recognises MiniMax-H3's two layouts: diffusers' and its makers' native one."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,12 @@ from omni_core.checkpoints.repository import Repository
 from omni_core.plugin import ModelFiles
 
 PARTITIONS = {"transformer": "FL2VA", "transformer_ref": "Ref2VA"}
-"""A native snapshot has a whole pipeline for each denoiser."""
+"""By denoiser, its folder in a native snapshot, which has a whole pipeline for each."""
 NATIVE_KEY = "_minimax_h3"
-INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+INDEX = "model_index.json"
+MODULAR_INDEX = "modular_model_index.json"
 STUDENT = "fastvideo_inference.json"
-"""Marks FastVideo's whole checkpoints, which are otherwise laid out as the base model is."""
+"""This file marks FastVideo's distilled checkpoints, which otherwise look like the base model."""
 
 _INDEXES = (INDEX, MODULAR_INDEX, *(f"{name}/{INDEX}" for name in PARTITIONS.values()))
 _PIPELINE_CLASSES = ("MiniMaxH3ModularPipeline", "MiniMaxH3Pipeline")
@@ -18,7 +19,10 @@ _DESCRIPTIONS = ("model_index.json", "config.json", "metadata.json", STUDENT)
 
 
 def recognize(files: ModelFiles) -> Sequence[str]:
-    """The first index decides, so a model of another family downloads only its own."""
+    """Returns the kind of MiniMax-H3's stage, or nothing for another family's model.
+
+    The first index that it finds decides, so another family's model downloads only its own index.
+    """
     for name in _INDEXES:
         if files.has(name):
             is_ours = files.read_json(name).get("_class_name") in _PIPELINE_CLASSES
@@ -27,19 +31,19 @@ def recognize(files: ModelFiles) -> Sequence[str]:
 
 
 def partitions(repository: Repository) -> dict[str, str]:
-    """The folder of each denoiser's pipeline. Empty for diffusers' layout.
+    """Returns the folder of each denoiser's pipeline, or nothing for diffusers' layout.
 
-    The repository may itself be a partition.
+    The repository may itself be one such pipeline, whose folder is then "".
     """
-    found = {name: title for name, title in PARTITIONS.items() if repository.has_folder(title)}
-    if not found and repository.has(INDEX):
-        stated = repository.read_json(INDEX).get(NATIVE_KEY)
-        partition = stated.get("partition") if isinstance(stated, dict) else None
-        found = {name: "" for name, title in PARTITIONS.items() if title.lower() == partition}
-    return found
+    folders = {name: folder for name, folder in PARTITIONS.items() if repository.has_folder(folder)}
+    if not folders and repository.has(INDEX):
+        native_index = repository.read_json(INDEX).get(NATIVE_KEY)
+        partition = native_index.get("partition") if isinstance(native_index, dict) else None
+        folders = {name: "" for name, folder in PARTITIONS.items() if folder.lower() == partition}
+    return folders
 
 
 def download_descriptions(repository: Repository) -> None:
-    """Every configuration, since a stage needs the shapes of the parts that it does not load."""
+    """Downloads every configuration, since a stage needs the shapes of the other parts too."""
     names = repository.listing or ()
     repository.download(name for name in names if name.endswith(_DESCRIPTIONS))

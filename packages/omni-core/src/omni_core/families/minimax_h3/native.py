@@ -15,7 +15,7 @@ from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.checkpoints.weights import available_weights, choose_weights
 from omni_core.config.settings import Settings
 
-_TRANSFORMER = {
+_TRANSFORMER_KEYS = {
     "token_refiner_num_layers": "num_refiner_layers",
     "ffn_hidden_size": "ffn_dim",
     "latents_dim": "in_channels",
@@ -24,8 +24,8 @@ _TRANSFORMER = {
     "time_embed_hidden_size": "time_embed_hidden_dim",
     "rope_inv_freq_len": "rope_freq_dim",
 }
-_DERIVED = ("adaln_out_features", "final_adaln_out_features")
-_VAE_NAMES = {
+_DERIVED_KEYS = ("adaln_out_features", "final_adaln_out_features")
+_VAE_TENSOR_NAMES = {
     r"^encoder\.down\.(\d+)\.block\.": r"encoder.down_blocks.\1.resnets.",
     r"^encoder\.down\.(\d+)\.downsample\.": r"encoder.down_blocks.\1.downsamplers.0.",
     r"\.nin_shortcut\.": ".conv_shortcut.",
@@ -37,30 +37,31 @@ _VAE_NAMES = {
 
 
 def describe(name: str, home: Path) -> tuple[Path, dict[str, Any]]:
-    """The folder of a component's weights, and its configuration in diffusers' terms."""
-    own = read_json(home / "config.json")
+    """Returns the folder of a component's weights, and its configuration in diffusers' terms."""
+    config = read_json(home / "config.json")
     try:
         if name == "vae":
-            return home / "source", _vae(own, read_json(home / "source/config.json"))
+            return home / "source", _vae_config(config, read_json(home / "source/config.json"))
         if name == "audio_vae":
-            return home, _audio_vae(own, read_json(home / "metadata.json")["metadata"]["kwargs"])
+            arguments = read_json(home / "metadata.json")["metadata"]["kwargs"]
+            return home, _audio_vae_config(config, arguments)
     except (KeyError, TypeError) as error:
         raise InputError(
             f"The configuration in {home} is not MiniMax-H3's ({error!r}). Download it again."
         ) from error
-    stated = (key for key in own if not key.startswith("_") and key not in _DERIVED)
-    return home, {_TRANSFORMER.get(key, key): own[key] for key in stated}
+    keys = (key for key in config if not key.startswith("_") and key not in _DERIVED_KEYS)
+    return home, {_TRANSFORMER_KEYS.get(key, key): config[key] for key in keys}
 
 
-def _vae(wrapper: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    decoder = own["vit_decoder_kwargs"]
+def _vae_config(wrapper: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    decoder = config["vit_decoder_kwargs"]
     return {
-        "latent_channels": own["z_channels"],
-        "block_out_channels": [own["ch"] * factor for factor in own["ch_mult"]],
-        "layers_per_block": own["num_res_blocks"],
-        "spatial_downsample_factors": own["space_down"],
-        "temporal_downsample_factors": own["time_down"],
-        "spatial_padding_mode": own["padding_mode"],
+        "latent_channels": config["z_channels"],
+        "block_out_channels": [config["ch"] * factor for factor in config["ch_mult"]],
+        "layers_per_block": config["num_res_blocks"],
+        "spatial_downsample_factors": config["space_down"],
+        "temporal_downsample_factors": config["time_down"],
+        "spatial_padding_mode": config["padding_mode"],
         "decoder_num_layers": decoder["num_layers"],
         "decoder_num_attention_heads": decoder["heads"],
         "decoder_attention_head_dim": decoder["dim_head"],
@@ -72,19 +73,20 @@ def _vae(wrapper: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _audio_vae(wrapper: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    same = ("encoder_dim", "encoder_rates", "latent_dim", "decoder_dim", "decoder_rates")
+def _audio_vae_config(wrapper: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    unchanged = ("encoder_dim", "encoder_rates", "latent_dim", "decoder_dim", "decoder_rates")
     return {
-        **{key: own[key] for key in same if own.get(key)},  # The defaults are the release's.
-        "latent_channels": own["vae_latent_channels"],
-        "decoder_kernel_sizes": [2 * rate - rate % 2 for rate in own["decoder_rates"]],
-        "sampling_rate": own["sample_rate"],
+        # For a key that is left out, diffusers' default is the released model's.
+        **{key: config[key] for key in unchanged if config.get(key)},
+        "latent_channels": config["vae_latent_channels"],
+        "decoder_kernel_sizes": [2 * rate - rate % 2 for rate in config["decoder_rates"]],
+        "sampling_rate": config["sample_rate"],
         **{key: wrapper[key] for key in ("latents_mean", "latents_std")},
     }
 
 
 def weight_files(repository: Repository, subfolder: str, settings: Settings) -> list[str]:
-    """A component's safetensors. `fill` reads every shard, so they need no index."""
+    """Returns a component's safetensors. `fill` reads every shard, so they need no index."""
     if available_weights(repository, subfolder):
         names = choose_weights(repository, subfolder, settings).file_names()
     else:
@@ -98,12 +100,16 @@ def weight_files(repository: Repository, subfolder: str, settings: Settings) -> 
 
 
 def fill(name: str, skeleton: Any, files: list[Path], home: Path) -> nn.Module:
-    """Tensors that need no new order or dtype stay mapped from their files."""
+    """Loads a component's native weights into its skeleton, and returns it.
+
+    Tensors that need no new order or dtype stay mapped from their files.
+    """
     from diffusers.loaders.single_file_utils import (
         convert_minimax_h3_transformer_checkpoint_to_diffusers as convert,
     )
 
-    wanted, state = skeleton.state_dict(), dict[str, Tensor]()
+    expected = skeleton.state_dict()
+    state: dict[str, Tensor] = {}
     try:
         for file in files:
             tensors = load_file(file)
@@ -111,9 +117,13 @@ def fill(name: str, skeleton: Any, files: list[Path], home: Path) -> nn.Module:
                 tensors = dict(_vae_tensors(tensors, skeleton.config.decoder_num_attention_heads))
             elif name != "audio_vae":
                 tensors = convert(tensors, skeleton.config, qkv_layout="interleaved")
-            state |= {k: v.to(wanted.get(k, v).dtype).contiguous() for k, v in tensors.items()}
-        if odd := sorted(state.keys() ^ wanted.keys()):
-            raise ValueError(f"{len(odd)} tensors are missing or unknown, such as {odd[0]}")
+            for key, tensor in tensors.items():
+                state[key] = tensor.to(expected.get(key, tensor).dtype).contiguous()
+        unmatched = state.keys() ^ expected.keys()
+        if unmatched:
+            raise ValueError(
+                f"{len(unmatched)} tensors are missing or unknown, such as {min(unmatched)}"
+            )
         skeleton.load_state_dict(state, assign=True)
     except (RuntimeError, ValueError) as error:
         raise InputError(
@@ -125,13 +135,15 @@ def fill(name: str, skeleton: Any, files: list[Path], home: Path) -> nn.Module:
 
 
 def _vae_tensors(tensors: Mapping[str, Tensor], heads: int) -> Iterator[tuple[str, Tensor]]:
+    """Yields the video VAE's tensors with diffusers' names and layouts."""
     for key, tensor in tensors.items():
         if ".ff.w1." in key:  # The gate comes first here, and last in diffusers.
             tensor = torch.cat(tensor.chunk(2)[::-1])
-        for pattern, replacement in _VAE_NAMES.items():
+        for pattern, replacement in _VAE_TENSOR_NAMES.items():
             key = re.sub(pattern, replacement, key)
         if ".to_qkv." in key:  # Each head's query, key and value lie together.
-            for own, rows in zip("qkv", tensor.unflatten(0, (heads, 3, -1)).unbind(1), strict=True):
-                yield key.replace("to_qkv", f"to_{own}"), rows.flatten(0, 1)
+            projections = tensor.unflatten(0, (heads, 3, -1)).unbind(1)
+            for letter, rows in zip("qkv", projections, strict=True):
+                yield key.replace("to_qkv", f"to_{letter}"), rows.flatten(0, 1)
         elif key != "decoder.mask_token":  # Only training reads it.
             yield key, tensor

@@ -1,4 +1,4 @@
-"""The stock modular pipeline, run in three parts that pass only tensors to one another."""
+"""Runs the stock modular pipeline in three parts, which pass only tensors to one another."""
 
 import math
 import re
@@ -18,19 +18,23 @@ from torch import Tensor, nn
 
 from omni_core.api import InputError, VaeGeometry
 from omni_core.families.minimax_h3 import vae as h3
+from omni_core.internals.models import PipelineProperties, run_offload_hook
 from omni_core.planning.work import Work
 from omni_core.stages.diffusion.outputs import finite
 from omni_core.stages.diffusion.progress import StepBar
 from omni_core.vae.geometry import check_size
 
 FPS = 24
-DEFAULT_FRAMES, MAX_FRAMES = 124, 362
-CANVAS = {
+DEFAULT_FRAMES = 124
+MAX_FRAMES = 362
+_MAX_SECONDS = 15
+_MAX_ASPECT_RATIO = 4
+_DEFAULT_CANVAS = {
     "canvas_short_edge": 768,
     "canvas_max_pixels": 768 * 1344,
     "reference_image_short_edge": 2048,
 }
-_GEOMETRY = (
+_GEOMETRY_PROPERTIES = (
     "vae_spatial_compression_ratio",
     "vae_latent_channels",
     "vae_frames_per_chunk",
@@ -39,83 +43,125 @@ _GEOMETRY = (
     "audio_sampling_rate",
     "patch_size",
 )
-_USUAL_WORDS = 256
-_ANCHORS, _KINDS = ("first", "last"), ("image", "video", "audio")
-_LISTS = ("condition_latents", "audio_condition_latents")
+_TYPICAL_CONTEXT_TOKENS = 256
+# Only tensors pass between the parts, so these words go as their indices.
+_ANCHORS = ("first", "last")
+_REFERENCE_KINDS = ("image", "video", "audio")
+_TENSOR_LISTS = ("condition_latents", "audio_condition_latents")
+"""The state's lists of tensors, whose items pass between the parts as "name.0", "name.1"..."""
 
-Tensors = Mapping[str, Tensor]
+Handoff = Mapping[str, Tensor]
+"""The tensors that one part of the model gives to the next."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clip(Work):
+    """A Clip is the size of a request, with the number of tokens that the denoiser will see."""
+
     tokens: int = 0  # type: ignore[misc]
 
 
-class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
+class MiniMaxH3Pipeline(PipelineProperties, MiniMaxH3ModularPipeline):  # type: ignore[misc]
+    """Runs the stock blocks in three parts: `encode`, a call, and `frames` with `sound`."""
+
     # diffusers refuses both ends of the makers' 4 to 15 seconds, which are 107 and 362 frames.
-    min_duration, max_duration = 0.0, MAX_FRAMES / FPS
-    canvas: ClassVar[Mapping[str, int]] = CANVAS
-    _execution_device = torch.device("cpu")  # The stock property walks every module at each use.
+    min_duration = 0.0
+    max_duration = MAX_FRAMES / FPS
+    canvas: ClassVar[Mapping[str, int]] = _DEFAULT_CANVAS
+    compute_device = torch.device("cpu")
 
     @classmethod
     def shaped_like(cls, models: Mapping[str, nn.Module], index: Mapping[str, Any]) -> Any:
-        """A class that knows a checkpoint's geometry before it loads, and in any of its parts."""
-        holder = SimpleNamespace(**models)
-        own = {name: getattr(MiniMaxH3ModularPipeline, name).fget(holder) for name in _GEOMETRY}
-        canvas = {name: index.get(name, usual) for name, usual in CANVAS.items()}
-        return type(cls.__name__, (cls,), own | {"canvas": canvas})
+        """Returns a subclass that has a checkpoint's geometry as constants.
+
+        The stock properties read it from components, which a stage may not have loaded.
+        """
+        stand_in = SimpleNamespace(**models)
+        constants = {
+            name: getattr(MiniMaxH3ModularPipeline, name).fget(stand_in)
+            for name in _GEOMETRY_PROPERTIES
+        }
+        canvas = {name: index.get(name, default) for name, default in _DEFAULT_CANVAS.items()}
+        return type(cls.__name__, (cls,), constants | {"canvas": canvas})
 
     def __init__(self) -> None:
         blocks = MiniMaxH3Blocks()
         super().__init__(blocks=blocks)
         self.update_components(**self.canvas)
         self._steps = blocks.sub_blocks
-        self._defaults = {k: v for k, v in self.default_call_parameters.items() if v is not None}
+        self._defaults = {
+            name: value for name, value in self.default_call_parameters.items() if value is not None
+        }
 
     @classmethod
     def work_for(cls, options: Mapping[str, Any], like: tuple[int, int] = (16, 9)) -> Clip:
-        """Refuses what the stock blocks would round. `like` gives the shape of a size left out."""
-        spatial, patch = cls.vae_spatial_compression_ratio, cls.patch_size[-1]
-        width, height, side = options.get("width"), options.get("height"), spatial * patch
-        check_size(VaeGeometry(spatial=spatial), patch, width, height)
-        if (width is None) != (height is None):
-            raise InputError("MiniMax-H3 takes `width` and `height` together. Give both, or none.")
-        if (ratio := options.get("aspect_ratio")) is not None:
-            if not (match := re.fullmatch(r"([1-9]\d{0,3}):([1-9]\d{0,3})", str(ratio))):
-                raise InputError(f"`aspect_ratio` must be like 16:9, not {ratio!r:.40}.")
-            like = int(match[1]), int(match[2])
-            if width and height and abs(width - height * like[0] / like[1]) >= 2 * side:
-                raise InputError(f"{width}x{height} is not {ratio}. Leave `aspect_ratio` out.")
-        if width is None or height is None:
-            if not 1 / 4 <= like[0] / like[1] <= 4:
-                raise InputError(f"{like[0]}:{like[1]} is beyond 4:1 or 1:4. Give a size.")
-            limits = cls.canvas["canvas_short_edge"], cls.canvas["canvas_max_pixels"]
-            height, width = stock.resolve_canvas_size(*like, side, *limits)
-        frames, chunks = cls._frames(options), (cls.vae_frames_per_chunk, cls.vae_latents_per_chunk)
-        tokens = stock.video_latent_num_frames(frames, *chunks) * (width * height // side**2)
-        tokens += 2 * stock.audio_latent_num_frames(frames) + options.get("context", _USUAL_WORDS)
+        """Returns the clip that the options ask for, and refuses what the blocks would round.
+
+        If they give neither a size nor an aspect ratio, the clip has the shape of `like`.
+        """
+        token_side = cls.vae_spatial_compression_ratio * cls.patch_size[-1]
+        width, height = cls._size(options, like, token_side)
+        frames = cls._frame_count(options)
+        latent_frames = stock.video_latent_num_frames(
+            frames, cls.vae_frames_per_chunk, cls.vae_latents_per_chunk
+        )
+        video_tokens = latent_frames * (width * height // token_side**2)
+        audio_tokens = 2 * stock.audio_latent_num_frames(frames)  # The sound is in stereo.
+        tokens = video_tokens + audio_tokens + options.get("context", _TYPICAL_CONTEXT_TOKENS)
         return Clip(width=width, height=height, frames=frames, tokens=tokens)
 
     @classmethod
-    def _frames(cls, options: Mapping[str, Any]) -> int:
-        step, first = cls.vae_frames_per_chunk, cls.vae_latents_per_chunk
-        possible = range(step + first, MAX_FRAMES + 1, step)
+    def _size(
+        cls, options: Mapping[str, Any], shape: tuple[int, int], token_side: int
+    ) -> tuple[int, int]:
+        width = options.get("width")
+        height = options.get("height")
+        geometry = VaeGeometry(spatial=cls.vae_spatial_compression_ratio)
+        check_size(geometry, cls.patch_size[-1], width, height)
+        if (width is None) != (height is None):
+            raise InputError("MiniMax-H3 takes `width` and `height` together. Give both, or none.")
+        ratio = options.get("aspect_ratio")
+        if ratio is not None:
+            shape = _parse_aspect_ratio(ratio)
+            if width and height and abs(width - height * shape[0] / shape[1]) >= 2 * token_side:
+                raise InputError(f"{width}x{height} is not {ratio}. Leave `aspect_ratio` out.")
+        if width is None or height is None:
+            if not 1 / _MAX_ASPECT_RATIO <= shape[0] / shape[1] <= _MAX_ASPECT_RATIO:
+                raise InputError(f"{shape[0]}:{shape[1]} is beyond 4:1 or 1:4. Give a size.")
+            height, width = stock.resolve_canvas_size(
+                *shape, token_side, cls.canvas["canvas_short_edge"], cls.canvas["canvas_max_pixels"]
+            )
+        return width, height
+
+    @classmethod
+    def _frame_count(cls, options: Mapping[str, Any]) -> int:
+        step = cls.vae_frames_per_chunk
+        offset = cls.vae_latents_per_chunk
+        possible = range(step + offset, MAX_FRAMES + 1, step)
         frames: int = options.get("num_frames", DEFAULT_FRAMES)
-        if (seconds := options.get("duration")) is not None:
-            if not isinstance(seconds, Real) or not 0 < float(seconds) <= 15:
-                raise InputError(f"`duration` must be up to 15 seconds, not {seconds!r:.40}.")
+        seconds = options.get("duration")
+        if seconds is not None:
+            # Memory is planned from a stage's defaults before any request has been validated.
+            if not isinstance(seconds, Real) or not 0 < float(seconds) <= _MAX_SECONDS:
+                raise InputError(
+                    f"`duration` must be up to {_MAX_SECONDS} seconds, not {seconds!r:.40}."
+                )
             least = round(float(seconds) * FPS)
             frames = next((count for count in possible if count >= least), least)
         if frames not in possible:
-            near = sorted(sorted(possible, key=lambda count: abs(count - frames))[:2])
+            nearest = sorted(possible, key=lambda count: abs(count - frames))[:2]
             raise InputError(
-                f"MiniMax-H3 cannot make {frames} frames: it makes {step}n + {first}, from "
-                f"{possible[0]} to {possible[-1]}. Try {near[0]} or {near[1]}."
+                f"MiniMax-H3 cannot make {frames} frames: it makes {step}n + {offset}, from "
+                f"{possible[0]} to {possible[-1]}. Try {min(nearest)} or {max(nearest)}."
             )
         return frames
 
     def encode(self, inputs: Mapping[str, Any], pause: Callable[[], None]) -> dict[str, Tensor]:
-        """`inputs` are the stock pipeline's, with a size, and with media already decoded."""
+        """Encodes the prompt, the keyframes and the references for the denoiser.
+
+        `inputs` are the stock pipeline's, with a size, and with media already decoded. It calls
+        `pause` before each block.
+        """
         state = PipelineState(self._defaults | dict(inputs))
         for name in ("before_encode", "text_encoder", "vae_encoder"):
             pause()
@@ -123,55 +169,67 @@ class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
                 self._run(self._steps[name], state)
             except ValueError as error:  # The blocks word these for whoever sent the media.
                 raise InputError(str(error)) from error
-        kinds = [(_KINDS.index(r.kind), r.has_audio) for r in state.get("references") or ()]
-        numbers = {
-            "size": state.get(["width", "height", "num_frames"]).values(),
-            "anchors": map(_ANCHORS.index, state.get("keyframe_anchors") or ()),
-            "references": kinds,
+        size = list(state.get(["width", "height", "num_frames"]).values())
+        anchors = [_ANCHORS.index(anchor) for anchor in state.get("keyframe_anchors") or ()]
+        references = [
+            (_REFERENCE_KINDS.index(reference.kind), reference.has_audio)
+            for reference in state.get("references") or ()
+        ]
+        tensors = {
+            "size": torch.tensor(size),
+            "anchors": torch.tensor(anchors),
+            "references": torch.tensor(references),
+            **state.get(["prompt_embeds", "text_token_tags"]),
         }
-        tensors = {name: torch.tensor(list(own)) for name, own in numbers.items()}
-        tensors |= state.get(["prompt_embeds", "text_token_tags"])
-        tensors |= {f"{n}.{i}": own for n in _LISTS for i, own in enumerate(state.get(n) or ())}
+        for name in _TENSOR_LISTS:
+            for index, tensor in enumerate(state.get(name) or ()):
+                tensors[f"{name}.{index}"] = tensor
         return {name: tensor.cpu() for name, tensor in tensors.items() if tensor.numel()}
 
     def __call__(
-        self, given: Tensors, steps: int, generator: Any, report: Callable[[int, int], None]
+        self, encoded: Handoff, steps: int, generator: Any, report: Callable[[int, int], None]
     ) -> dict[str, Tensor]:
-        """Denoises. A step cache looks for its pipeline in a method of this name."""
-        numbers = {n: given[n].tolist() if n in given else [] for n in ("anchors", "references")}
-        values = self._defaults | size_of(given) | {name: _listed(given, name) for name in _LISTS}
-        values |= {
-            "prompt_embeds": given["prompt_embeds"].to(self._execution_device),
-            "text_token_tags": given["text_token_tags"],
-            "keyframe_anchors": tuple(_ANCHORS[index] for index in numbers["anchors"]),
+        """Denoises one sample. A step cache looks for its pipeline in a method of this name."""
+        anchors = encoded["anchors"].tolist() if "anchors" in encoded else []
+        references = encoded["references"].tolist() if "references" in encoded else []
+        values = {
+            **self._defaults,
+            **size_of(encoded),
+            **{name: _tensor_list(encoded, name) for name in _TENSOR_LISTS},
+            "prompt_embeds": encoded["prompt_embeds"].to(self.compute_device),
+            "text_token_tags": encoded["text_token_tags"],
+            "keyframe_anchors": tuple(_ANCHORS[index] for index in anchors),
             "normalized_references": [
-                SimpleNamespace(kind=_KINDS[kind], has_audio=bool(has_audio))
-                for kind, has_audio in numbers["references"]
+                SimpleNamespace(kind=_REFERENCE_KINDS[kind], has_audio=bool(has_audio))
+                for kind, has_audio in references
             ],
             "num_inference_steps": steps,
             "generator": generator,
         }
-        block, state = self._steps["denoise"].sub_blocks[task_of(given)], PipelineState(values)
+        state = PipelineState(values)
+        block = self._steps["denoise"].sub_blocks[task_of(encoded)]
         block.sub_blocks["denoise"].progress_bar = partial(StepBar, report)
         self._run(block, state)
-        made = {name: state.get(name).cpu() for name in ("latents", "audio_latents")}
-        return made | {"size": given["size"], "steps": torch.tensor(len(state.get("timesteps")))}
+        return {
+            "latents": state.get("latents").cpu(),
+            "audio_latents": state.get("audio_latents").cpu(),
+            "size": encoded["size"],
+            "steps": torch.tensor(len(state.get("timesteps"))),
+        }
 
-    @property
-    def _current_timestep(self) -> float:
-        """Step caches expect one that falls from 1000, where this model's rises to 1."""
+    def step_cache_timestep(self) -> float:
+        # This model's own timestep rises to 1, but its sigma falls from there.
         return 1000 * float(self.scheduler.sigmas[self.scheduler.step_index or 0])
 
-    def frames(self, given: Tensors, pause: Callable[[], None]) -> Iterator[Image.Image]:
-        """A clip at a time. The stock block would hold the whole video in floats."""
-        vae, device = self.vae, self._execution_device
+    def frames(self, denoised: Handoff, pause: Callable[[], None]) -> Iterator[Image.Image]:
+        """Decodes the video a few frames at a time. The stock block holds it all, in floats."""
+        vae = self.vae
 
         def by_channel(values: Any) -> Tensor:
-            return torch.tensor(values, device=device).view(1, -1, 1, 1, 1)
+            return torch.tensor(values, device=self.compute_device).view(1, -1, 1, 1, 1)
 
-        if hook := getattr(vae, "_hf_hook", None):
-            hook.pre_forward(vae)
-        latents = given["latents"].to(device) * by_channel(vae.config.latents_std)
+        run_offload_hook(vae)
+        latents = denoised["latents"].to(self.compute_device) * by_channel(vae.config.latents_std)
         latents += by_channel(vae.config.latents_mean)
         for clip in h3.decode_frames(vae, latents.to(vae.post_quant_conv.weight.dtype)):
             pause()
@@ -183,9 +241,9 @@ class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
             for lines in levels.contiguous().cpu().numpy():
                 yield Image.frombytes("RGB", size, lines.data, "raw", "RGB;L")
 
-    def sound(self, given: Tensors) -> Tensor:
-        """[1, channels, samples]."""
-        state = PipelineState({"audio_latents": given["audio_latents"].to(self._execution_device)})
+    def sound(self, denoised: Handoff) -> Tensor:
+        """Decodes the sound, as [1, channels, samples]."""
+        state = PipelineState({"audio_latents": denoised["audio_latents"].to(self.compute_device)})
         self._run(self._steps["decode"].sub_blocks["audio"], state)
         sound: Tensor = state.get("audio")
         return sound
@@ -193,20 +251,35 @@ class MiniMaxH3Pipeline(MiniMaxH3ModularPipeline):  # type: ignore[misc]
     def _run(self, block: Any, state: PipelineState) -> None:
         block(self, state)
 
-    def context_of(self, given: Tensors) -> int:
-        """How many tokens the prompt, the keyframes and the references come to."""
-        seen, heard = (_listed(given, name) for name in _LISTS)
-        patches = sum(own[0, 0].numel() for own in seen) // math.prod(self.patch_size)
-        return int(len(given.get("text_token_tags", ())) + patches + sum(map(len, heard)))
+    def context_of(self, encoded: Handoff) -> int:
+        """Returns how many tokens the prompt, the keyframes and the references come to."""
+        text_tokens = len(encoded.get("text_token_tags", ()))
+        pictures = _tensor_list(encoded, "condition_latents")
+        picture_latents = sum(latents[0, 0].numel() for latents in pictures)
+        sounds = _tensor_list(encoded, "audio_condition_latents")
+        audio_tokens = sum(len(latents) for latents in sounds)
+        return int(text_tokens + picture_latents // math.prod(self.patch_size) + audio_tokens)
 
 
-def size_of(given: Tensors) -> dict[str, int]:
-    return dict(zip(("width", "height", "num_frames"), given["size"].tolist(), strict=True))
+def size_of(tensors: Handoff) -> dict[str, int]:
+    """Returns the `width`, `height` and `num_frames` of the clip that the tensors are for."""
+    return dict(zip(("width", "height", "num_frames"), tensors["size"].tolist(), strict=True))
 
 
-def task_of(given: Tensors) -> str:
-    return "ref2va" if "references" in given else "fl2va" if "anchors" in given else "t2va"
+def task_of(encoded: Handoff) -> str:
+    """Returns the name of the task that the encoder's output is for."""
+    if "references" in encoded:
+        return "ref2va"
+    return "fl2va" if "anchors" in encoded else "t2va"
 
 
-def _listed(given: Tensors, name: str) -> list[Tensor]:
-    return [given[f"{name}.{i}"] for i in range(sum(k.startswith(f"{name}.") for k in given))]
+def _tensor_list(tensors: Handoff, name: str) -> list[Tensor]:
+    length = sum(key.startswith(f"{name}.") for key in tensors)
+    return [tensors[f"{name}.{index}"] for index in range(length)]
+
+
+def _parse_aspect_ratio(ratio: object) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d{0,3}):([1-9]\d{0,3})", str(ratio))
+    if not match:
+        raise InputError(f"`aspect_ratio` must be like 16:9, not {ratio!r:.40}.")
+    return int(match[1]), int(match[2])

@@ -14,29 +14,33 @@ from omni_core.media.audio import read_stereo
 from omni_core.media.images import is_image, read_image
 from omni_core.media.video import read_video, tracks_of
 
-MOST = {"image": 9, "video": 3, "audio": 3}
+MAX_OF_KIND = {"image": 9, "video": 3, "audio": 3}
 MAX_REFERENCES = 12
 
 
 def check(sources: Sequence[object]) -> None:
-    """Reads only their headers."""
+    """Refuses too many references, or unreadable ones. It reads only their headers."""
     if len(sources) > MAX_REFERENCES:
-        raise InputError(f"There are {len(sources)} references. Give at most {MAX_REFERENCES}.")
-    kinds = list(map(_kind, sources))
-    for kind, most in MOST.items():
-        if kinds.count(kind) > most:
-            raise InputError(f"There are {kinds.count(kind)} {kind} references. Give up to {most}.")
+        raise InputError(f"There are {len(sources)} references. Give at limit {MAX_REFERENCES}.")
+    kinds = [_kind_of(source) for source in sources]
+    for kind, limit in MAX_OF_KIND.items():
+        count = kinds.count(kind)
+        if count > limit:
+            raise InputError(f"There are {count} {kind} references. Give up to {limit}.")
     if set(kinds) == {"audio"}:
         raise InputError("A sound cannot be the only reference. Add a picture or a video.")
 
 
 def decode(source: Any, frames: int, rate: int) -> Any:
-    """As the model does, it takes no more of a video or a sound than the clip's own length."""
+    """Returns a reference as diffusers takes it, for a clip of `frames` frames.
+
+    As the model does, it takes no more of a video or a sound than the clip's own length.
+    """
 
     def sound() -> torch.Tensor:
         return torch.from_numpy(read_stereo(source, rate, frames / FPS))
 
-    kind = _kind(source)
+    kind = _kind_of(source)
     if kind == "image":
         return stock.MiniMaxH3ImageReference(image=read_image(source))
     if kind == "audio":
@@ -49,9 +53,13 @@ def decode(source: Any, frames: int, rate: int) -> Any:
     )
 
 
-def _kind(source: object) -> str:
-    if isinstance(source, Image.Image | Video | Audio):
-        return {Video: "video", Audio: "audio"}.get(type(source), "image")
+def _kind_of(source: object) -> str:
+    if isinstance(source, Image.Image):
+        return "image"
+    if isinstance(source, Video):
+        return "video"
+    if isinstance(source, Audio):
+        return "audio"
     if not isinstance(source, bytes | str | Path):
         raise InputError(
             "Give a reference as a path, bytes, a PIL image, a Video or an Audio, not a "

@@ -7,45 +7,56 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from omni_core.api import Audio, InputError
 from omni_core.media.audio import Samples, first_rate, read_audio
 
-MIN_SECONDS, MAX_SECONDS = 0.5, 300
+MIN_SECONDS = 0.5
+MAX_SECONDS = 300
 MAX_TRANSCRIBED_SECONDS = 60
-"""With its transcript, a recording cannot be cut."""
-KEPT = 32
+"""The limit for a recording that comes with its transcript, and so cannot be cut."""
+CACHED_PROMPTS = 32
 
-_SILENCE = 1e-3
+_SILENT_AMPLITUDE = 1e-3
+_MIN_COMMON_DIVISOR = 50  # The makers' resampler needs a huge filter for rates that share less.
 _SILENT = "The reference recording is silent. Give 3 to 10 seconds of speech."
+
+Transcribe = Callable[[Audio], str]
 
 
 class References:
+    """Makes the model's voice-cloning prompts, and caches them by their recording and text."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._kept: dict[tuple[bytes, int, str | None], Any] = {}
+        self._prompts: LRUCache[tuple[bytes, int, str | None], Any] = LRUCache(CACHED_PROMPTS)
 
-    def prompt(self, source: object, text: str | None, hear: Callable[[Audio], str]) -> Any:
-        """With no `text`, `hear` is given the prepared waveform that the codec then gets."""
-        model, most = self._model, MAX_TRANSCRIBED_SECONDS if text else MAX_SECONDS
-        samples, rate = _read(source, model.sampling_rate, most)
+    def prompt(self, source: object, text: str | None, transcribe: Transcribe) -> Any:
+        """Returns the prompt for the voice in a recording, whose transcript is `text`.
+
+        Without `text`, it calls `transcribe` on the same prepared waveform that the codec gets.
+        """
+        max_seconds = MAX_TRANSCRIBED_SECONDS if text else MAX_SECONDS
+        samples, rate = _read(source, self._model.sampling_rate, max_seconds)
         key = hashlib.sha256(samples.tobytes()).digest(), rate, text
-        self._kept[key] = self._kept.pop(key, None) or self._prepare((samples, rate), text, hear)
-        if len(self._kept) > KEPT:
-            del self._kept[next(iter(self._kept))]
-        return self._kept[key]
+        if key not in self._prompts:
+            self._prompts[key] = self._make_prompt((samples, rate), text, transcribe)
+        return self._prompts[key]
 
-    def _prepare(self, sound: object, text: str | None, hear: Callable[[Audio], str]) -> Any:
-        def transcribe(prepared: tuple[Samples, int]) -> str:
-            if heard := hear(Audio(sample=0, waveform=prepared[0], sample_rate=prepared[1])):
-                return heard
-            raise InputError(
-                "No words were heard in the reference recording. Give one of speech, or its "
-                "transcript as `ref_text`."
-            )
+    def _make_prompt(self, sound: object, text: str | None, transcribe: Transcribe) -> Any:
+        def transcribe_prepared(prepared: tuple[Samples, int]) -> str:
+            waveform, rate = prepared
+            transcript = transcribe(Audio(sample=0, waveform=waveform, sample_rate=rate))
+            if not transcript:
+                raise InputError(
+                    "No words were heard in the reference recording. Give one of speech, or its "
+                    "transcript as `ref_text`."
+                )
+            return transcript
 
-        # In place of the makers' own Whisper.
-        vars(self._model).update(transcribe=transcribe, load_asr_model=lambda: None)
+        # These replace the makers' own Whisper.
+        vars(self._model).update(transcribe=transcribe_prepared, load_asr_model=lambda: None)
         try:
             return self._model.create_voice_clone_prompt(sound, text)
         except ValueError as error:
@@ -56,18 +67,24 @@ class References:
             del vars(self._model)["transcribe"], vars(self._model)["load_asr_model"]
 
 
-def _read(source: object, wanted: int, most: int) -> tuple[Samples, int]:
-    """Only a usual rate is left to the makers' resampler, whose filter for an odd one is huge."""
-    rate = first_rate(source) or wanted
-    rate = rate if math.gcd(rate, wanted) >= 50 else wanted
-    blocks, length = [], 0
+def _read(source: object, model_rate: int, max_seconds: int) -> tuple[Samples, int]:
+    """Returns a recording's samples and their rate. A usual rate is left for the makers' code."""
+    rate = first_rate(source) or model_rate
+    if math.gcd(rate, model_rate) < _MIN_COMMON_DIVISOR:
+        rate = model_rate
+    blocks = []
+    length = 0
     with closing(read_audio(source, rate)) as reading:
         for block in reading:
             blocks.append(block)
-            if (length := length + len(block)) > most * rate:
-                raise InputError(f"The reference recording is over {most} s. Give 3 to 10 s of it.")
+            length += len(block)
+            if length > max_seconds * rate:
+                raise InputError(
+                    f"The reference recording is over {max_seconds} s. Give 3 to 10 s of it."
+                )
     if length < MIN_SECONDS * rate:
         raise InputError(f"The reference recording is under {MIN_SECONDS} s. Give 3 to 10 s.")
-    if np.ptp(samples := np.concatenate(blocks)) < _SILENCE:  # The makers would amplify its hiss.
+    samples = np.concatenate(blocks)
+    if np.ptp(samples) < _SILENT_AMPLITUDE:  # The makers would amplify its hiss.
         raise InputError(_SILENT)
     return samples, rate

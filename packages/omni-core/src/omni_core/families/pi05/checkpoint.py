@@ -1,6 +1,5 @@
 """Loads Pi0.5, from LeRobot's layout or transformers', with its robot's statistics."""
 
-import json
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -24,11 +23,11 @@ from omni_core.checkpoints.pretrained import (
     find_weights,
     load_weights,
 )
-from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.checkpoints.weights import Weights
 from omni_core.config.settings import Settings
 
-_BACKBONE = "google/paligemma-3b-pt-224"
+_DEFAULT_PROCESSOR = "google/paligemma-3b-pt-224"
 # LeRobot's ways to normalise, and the statistics of each. All but the first are ranges.
 _STATISTICS = {
     "MEAN_STD": ("mean", "std"),
@@ -36,37 +35,41 @@ _STATISTICS = {
     "QUANTILE10": ("q10", "q90"),
     "MIN_MAX": ("min", "max"),
 }
+_DEFAULT_MAX_TOKENS = 200
+_DEFAULT_STATE_WIDTH = 32
+# For the processor's features, LeRobot's key in the statistics and its name in `norm_map`.
 _FEATURES = {"state": ("observation.state", "STATE"), "actions": ("action", "ACTION")}
-_STEPS = {
+_KNOWN_STEPS = {
     *("rename_observations_processor", "to_batch_processor", "device_processor"),
     *("normalizer_processor", "unnormalizer_processor", "tokenizer_processor"),
     "pi05_prepare_state_tokenizer_processor_step",
 }
-_UNSUPPORTED = ("use_visual_memory", "use_proprioceptive_memory", "use_relative_actions")
+_UNSUPPORTED_SWITCHES = ("use_visual_memory", "use_proprioceptive_memory", "use_relative_actions")
 
 
 def check_policy(repository: Repository, settings: Settings) -> Weights:
     """Refuses what needs no weights to know, and returns the weights to download."""
-    stated = repository.read_json("config.json")
-    if "pi05" not in (stated.get("type"), stated.get("model_type")):
+    config_json = repository.read_json("config.json")
+    if "pi05" not in (config_json.get("type"), config_json.get("model_type")):
         raise InputError(f"{repository.name!r} is not a Pi0.5 model. Give one: lerobot/pi05_base.")
     check_stated_quantization(repository)
     repository.download_metadata()
     with explaining_failures(repository.name):
-        _check_variant(repository.name, stated, _config(stated).vlm_config.vision_config.image_size)
-        for _, step in _steps(repository.folder):
+        side = _model_config(config_json).vlm_config.vision_config.image_size
+        _check_variant(repository.name, config_json, side)
+        for _, step in _processor_steps(repository.folder):
             if statistics := step.get("state_file"):
                 repository.path(statistics)
     return find_weights(repository, settings)
 
 
-def _config(stated: dict[str, Any]) -> Any:
+def _model_config(config_json: dict[str, Any]) -> Any:
     import transformers
 
     stock: Any = transformers
     if not hasattr(stock, "PI05Config"):
         raise InputError("Pi0.5 needs a newer transformers. Install 5.25 or later.")
-    return stock.PI05Config.from_dict(stated | {"model_type": "pi05"})
+    return stock.PI05Config.from_dict(config_json | {"model_type": "pi05"})
 
 
 def _download(repository: Repository, settings: Settings) -> tuple[Path, Path]:
@@ -78,72 +81,73 @@ def _download(repository: Repository, settings: Settings) -> tuple[Path, Path]:
 
 
 class Policy:
-    def __init__(self, name: str, settings: Settings) -> None:
-        import transformers
+    """Holds a loaded Pi0.5, and converts between a robot's values and the model's."""
 
-        stock: Any = transformers
+    def __init__(self, name: str, settings: Settings) -> None:
         if not find_spec("torchvision"):
             raise InputError("Pi0.5 needs torchvision. Install `omni-core[vision]`.")
         download = partial(_download, settings=settings)
         folder, processor_folder = open_model(name, settings.revision, download)
         with explaining_failures(name):
-            stated = json.loads((folder / "config.json").read_bytes())
-            config = _config(stated)
+            config_json = read_json(folder / "config.json")
+            config = _model_config(config_json)
             self._side: int = config.vlm_config.vision_config.image_size
-            steps = dict(_steps(folder))
-            self._is_lerobot = bool(steps) or "model_type" not in stated
-            self._is_early = _tuned_before_0_5(folder, stated)
-            self.processor = stock.PI05Processor.from_pretrained(processor_folder)
-            for feature, kind in (("state", "normalizer"), ("actions", "unnormalizer")):
-                _add_statistics(self.processor, feature, folder, steps.get(f"{kind}_processor"))
-            inputs = stated.get("input_features") or {}
-            self.cameras = [key for key, own in inputs.items() if own["type"] == "VISUAL"]
-            shape = (stated.get("output_features") or {}).get("action", {}).get("shape")
-        self.max_tokens: int = stated.get("tokenizer_max_length", 200)
-        self.state_size, self.action_size = self._size("state"), self._size("actions")
-        """None where it has no statistics, and so takes or gives normalised values."""
-        self.width: int = self.action_size or (shape[0] if shape else config.max_action_dim)
+            steps = dict(_processor_steps(folder))
+            self._is_lerobot = bool(steps) or "model_type" not in config_json
+            self._predates_lerobot_0_5 = _predates_lerobot_0_5(folder, config_json)
+            self.processor = _load_processor(processor_folder, folder, steps)
+            features = config_json.get("input_features") or {}
+            self.cameras = [key for key, feature in features.items() if feature["type"] == "VISUAL"]
+            """The names of the cameras that it was trained with, in order, if it says."""
+            action_shape = (config_json.get("output_features") or {}).get("action", {}).get("shape")
+        self.max_tokens: int = config_json.get("tokenizer_max_length", _DEFAULT_MAX_TOKENS)
+        self.state_size = self._statistics_size("state")
+        """The state's length. It is None without statistics, and the state must be normalised."""
+        self.action_size = self._statistics_size("actions")
+        """An action's length. It is None without statistics, and actions stay normalised."""
+        configured_width = action_shape[0] if action_shape else config.max_action_dim
+        self.width: int = self.action_size or configured_width
+        """How many values each action has, with statistics or without."""
         if self.state_size is None:
-            self.processor.state_mean, self.processor.state_std = [0.0], [1.0]
-        if self._is_early:
-            self._pad_the_state(stated.get("max_state_dim", 32))
-        kind, dtype = stock.PI05ForConditionalGeneration, getattr(torch, settings.dtype)
-        self.model = load_weights(kind, folder, config, settings, dtype, "sdpa")
-        # The expert reads only the backbone's keys and values, and none comes after this layer.
-        (backbone := self.model.model.vlm.language_model).layers[-1].mlp = torch.nn.Identity()
-        for layer in (*backbone.layers, *self.model.model.dit.layers):
-            layer.self_attn.register_forward_pre_hook(_unmasked, with_kwargs=True)
-        # The actions add up in float32, as the makers' do. bfloat16 would round them at each step.
-        projection = self.model.embed_action_time.action_in_proj
-        projection.register_forward_pre_hook(lambda _, given: given[0].to(dtype))
+            self.processor.state_mean = [0.0]
+            self.processor.state_std = [1.0]
+        if self._predates_lerobot_0_5:
+            self._pad_the_state(config_json.get("max_state_dim", _DEFAULT_STATE_WIDTH))
+        self.model = _load_model(folder, config, settings)
 
     def inputs(self, pictures: list[Image.Image], text: str, state: Tensor) -> Any:
-        """As the checkpoint saw them in training. PaliGemma's processor would stretch a picture."""
+        """Returns the model's inputs for one observation, prepared as they were in training."""
         images: list[Any] = pictures
         options = {}
-        if self._is_lerobot:
-            images = [_letterbox(own, self._side, -1 if self._is_early else 0) for own in pictures]
+        if self._is_lerobot:  # PaliGemma's processor would stretch the pictures.
+            border = -1 if self._predates_lerobot_0_5 else 0
+            images = [_letterbox(picture, self._side, border) for picture in pictures]
             options = {"do_resize": False, "do_rescale": False}
-        made = self.processor([images], [text], state=state, padding="longest", **options)
-        return made.to(self.model.device).to(self.model.dtype)
+        inputs = self.processor([images], [text], state=state, padding="longest", **options)
+        return inputs.to(self.model.device).to(self.model.dtype)
 
     def in_robot_units(self, actions: Tensor) -> Tensor:
-        """The inverse of the processor's `normalize`, which transformers leaves to its caller."""
-        actions, own = actions[..., : self.width], self.processor
-        if own.actions_q01 is not None and own.actions_q99 is not None:
-            low, high = torch.tensor(own.actions_q01), torch.tensor(own.actions_q99)
+        """Undoes the processor's normalisation, which transformers leaves to its caller."""
+        actions = actions[..., : self.width]
+        processor = self.processor
+        if processor.actions_q01 is not None and processor.actions_q99 is not None:
+            low = torch.tensor(processor.actions_q01)
+            high = torch.tensor(processor.actions_q99)
             return (actions + 1) / 2 * (high - low) + low
         if self.action_size is None:
             return actions
-        return actions * torch.tensor(own.actions_std) + torch.tensor(own.actions_mean)
+        return actions * torch.tensor(processor.actions_std) + torch.tensor(processor.actions_mean)
 
     def _pad_the_state(self, size: int) -> None:
-        build = self.processor.build_prompts
-        self.processor.build_prompts = lambda text, images, state: build(
-            text, images, functional.pad(state, (0, max(size - state.shape[-1], 0)))
-        )
+        build_prompts = self.processor.build_prompts
 
-    def _size(self, feature: str) -> int | None:
+        def build_with_padding(text: Any, images: Any, state: Tensor) -> Any:
+            padding = max(size - state.shape[-1], 0)
+            return build_prompts(text, images, functional.pad(state, (0, padding)))
+
+        self.processor.build_prompts = build_with_padding
+
+    def _statistics_size(self, feature: str) -> int | None:
         for pair in (("q01", "q99"), ("mean", "std")):
             first, second = (getattr(self.processor, f"{feature}_{name}") for name in pair)
             if first is not None and second is not None:
@@ -151,34 +155,67 @@ class Policy:
         return None
 
 
-def _check_variant(name: str, stated: dict[str, Any], side: int) -> None:
-    """transformers reads none of these keys, and some would load and then run wrongly."""
-    usual: dict[str, Any] = dict.fromkeys(_UNSUPPORTED, False) | {"image_resolution": [side, side]}
-    usual |= {"paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m"}
-    for key, value in usual.items():
-        if stated.get(key, value) != value:
+def _load_processor(processor_folder: Path, model_folder: Path, steps: dict[str, Any]) -> Any:
+    import transformers
+
+    stock: Any = transformers
+    processor = stock.PI05Processor.from_pretrained(processor_folder)
+    _add_statistics(processor, "state", model_folder, steps.get("normalizer_processor"))
+    _add_statistics(processor, "actions", model_folder, steps.get("unnormalizer_processor"))
+    return processor
+
+
+def _load_model(folder: Path, config: Any, settings: Settings) -> Any:
+    import transformers
+
+    stock: Any = transformers
+    dtype = getattr(torch, settings.dtype)
+    model = load_weights(
+        stock.PI05ForConditionalGeneration, folder, config, settings, dtype, "sdpa"
+    )
+    backbone = model.model.vlm.language_model
+    # The expert reads only the backbone's keys and values, and none comes after this layer.
+    backbone.layers[-1].mlp = torch.nn.Identity()
+    for layer in (*backbone.layers, *model.model.dit.layers):
+        layer.self_attn.register_forward_pre_hook(_unmasked, with_kwargs=True)
+    # The actions add up in float32, as the makers' do. bfloat16 would round them at each step.
+    projection = model.embed_action_time.action_in_proj
+    projection.register_forward_pre_hook(lambda _, args: args[0].to(dtype))
+    return model
+
+
+def _check_variant(name: str, config_json: dict[str, Any], side: int) -> None:
+    """Refuses LeRobot's variants. transformers reads none of their keys, and may run wrongly."""
+    supported: dict[str, Any] = dict.fromkeys(_UNSUPPORTED_SWITCHES, False)
+    supported["image_resolution"] = [side, side]
+    supported |= {"paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m"}
+    for key, value in supported.items():
+        if config_json.get(key, value) != value:
             raise InputError(
-                f"{name!r} has `{key}: {stated[key]}`, which omni lacks. Run it with LeRobot."
+                f"{name!r} has `{key}: {config_json[key]}`, which omni lacks. Run it with LeRobot."
             )
 
 
-def _tuned_before_0_5(folder: Path, stated: dict[str, Any]) -> bool:
-    """Until then, LeRobot padded the prompt's state with zeros, and pictures with less than black.
+def _predates_lerobot_0_5(folder: Path, config_json: dict[str, Any]) -> bool:
+    """Returns whether a checkpoint was fine-tuned with a LeRobot older than 0.5.
 
-    No file names its version, but 0.5.0 added the first of these keys, and 0.5.1 the second.
+    Those padded the prompt's state with zeros, and pictures with less than black. No file names the
+    version, but 0.5.0 added the first of the keys below, and 0.5.1 the second.
     """
-    if not (file := folder / "train_config.json").is_file():
+    file = folder / "train_config.json"
+    if not file.is_file():
         return False
-    keys = json.loads(file.read_bytes()).keys() | stated.keys()
+    keys = read_json(file).keys() | config_json.keys()
     return "policy" in keys and not keys & {"cudnn_deterministic", "use_relative_actions"}
 
 
 def _letterbox(picture: Image.Image, side: int, border: float) -> Tensor:
-    """Centred in a square, from 0 to 1. LeRobot shrinks with no antialiasing."""
+    """Returns the picture centred in a square, from 0 to 1. Like LeRobot, it does not antialias."""
     pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 255
     scale = max(picture.size) / side
-    width, height = (max(int(own / scale), 1) for own in picture.size)
-    left, top = (side - width) // 2, (side - height) // 2
+    width, height = (max(int(length / scale), 1) for length in picture.size)
+    left = (side - width) // 2
+    top = (side - height) // 2
     square = torch.full((3, side, side), float(border))
     shrunk = functional.interpolate(pixels, (height, width), mode="bilinear")
     square[:, top : top + height, left : left + width] = shrunk[0]
@@ -186,16 +223,19 @@ def _letterbox(picture: Image.Image, side: int, border: float) -> Tensor:
 
 
 def _unmasked(module: object, args: Any, kwargs: dict[str, Any]) -> Any:
-    """In a lone, unpadded observation every query sees every key. Fast kernels refuse a mask."""
+    """Drops the mask, which fast kernels refuse: in one unpadded observation, it hides nothing."""
     return args, kwargs | {"attention_mask": None, "is_causal": False}
 
 
-def _steps(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """What LeRobot does around the model. Skipping a step would move the robot wrongly."""
+def _processor_steps(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the steps that LeRobot runs around the model, by name.
+
+    It refuses one that omni lacks, since skipping a step would move the robot wrongly.
+    """
     for file in sorted(folder.glob("policy_p*processor.json")):
-        for step in json.loads(file.read_bytes())["steps"]:
+        for step in read_json(file)["steps"]:
             name = step.get("registry_name") or step.get("class")
-            if name not in _STEPS and step.get("config", {}).get("enabled", True):
+            if name not in _KNOWN_STEPS and step.get("config", {}).get("enabled", True):
                 raise InputError(
                     f"{file} has the step {name}, which omni lacks. Remove it from the file, and "
                     "do its work in the client."
@@ -204,11 +244,11 @@ def _steps(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _download_processor(repository: Repository) -> Path:
-    """LeRobot's checkpoints have none, and name their backbone's."""
+    """Returns the processor's folder. LeRobot's checkpoints have none, but name a backbone's."""
     if repository.has("tokenizer_config.json"):
         return _processor_in(repository)
-    step = dict(_steps(repository.folder)).get("tokenizer_processor", {})
-    source = step.get("config", {}).get("tokenizer_name") or _BACKBONE
+    step = dict(_processor_steps(repository.folder)).get("tokenizer_processor", {})
+    source = step.get("config", {}).get("tokenizer_name") or _DEFAULT_PROCESSOR
     if not Path(source).is_absolute() and repository.has_folder(source):
         return _processor_in(repository, source)
     try:
@@ -227,16 +267,20 @@ def _processor_in(repository: Repository, subfolder: str = "") -> Path:
 
 
 def _add_statistics(processor: Any, feature: str, folder: Path, step: Any) -> None:
+    """Gives the processor the statistics that one of LeRobot's steps has for a feature."""
     if not (step and step.get("state_file")):
         return
-    modes, (key, group) = step["config"]["norm_map"], _FEATURES[feature]
+    modes = step["config"]["norm_map"]
+    key, group = _FEATURES[feature]
     if modes.get("VISUAL", "IDENTITY") != "IDENTITY":
         raise InputError(f"{folder} normalises pictures by {modes['VISUAL']}, which omni cannot.")
-    if (mode := modes.get(group, "IDENTITY")) == "IDENTITY":
+    mode = modes.get(group, "IDENTITY")
+    if mode == "IDENTITY":
         return
     tensors = load_file(folder / step["state_file"])
     if any(name.startswith(f"{key}.") for name in tensors):
         names = ("mean", "std") if mode == "MEAN_STD" else ("q01", "q99")
         setattr(processor, f"{feature}_q01", None)  # A range would win over a mean.
-        for ours, theirs in zip(names, _STATISTICS[mode], strict=True):
-            setattr(processor, f"{feature}_{ours}", tensors[f"{key}.{theirs}"].flatten().tolist())
+        for name, lerobot_name in zip(names, _STATISTICS[mode], strict=True):
+            values = tensors[f"{key}.{lerobot_name}"].flatten().tolist()
+            setattr(processor, f"{feature}_{name}", values)

@@ -5,36 +5,53 @@ Its transformer keeps a cache, so only its convolutions need to see earlier fram
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 Wrap = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+"""Wraps a function of tensors, for instance so that its calls are captured as graphs."""
 Stream = Callable[[Tensor, int], Tensor]
-"""Given all the frames so far, [frames, codes], it returns the next samples, up to about that
-frame. If the last call's is the number of frames, the sound is complete."""
+"""Takes all the frames so far, [frames, codes], and the index of a frame to stop at. It returns the
+next samples, up to about that frame. Stopping at the number of frames completes the sound."""
 
-_SPAN, _OVERLAP = 300, 25  # transformers starts afresh after each span, from that much before it.
+# transformers starts afresh after each span of frames, from a little before the span's end.
+_SPAN_FRAMES = 300
+_OVERLAP_FRAMES = 25
 
 
 class Code2Wav:
-    part, dtype, sizes = "code2wav", None, (4, 25, 25)
-    block, ahead = 1, 0
-    """Chunks are multiples of `block` frames, and each waits for `ahead` more."""
+    """Code2Wav is Qwen3-Omni's vocoder, which turns codec frames into sound as they come."""
+
+    part = "code2wav"
+    """The name of its part of the checkpoint."""
+    dtype = None
+    """The dtype that it needs, or None if it takes the stage's."""
+    sizes = (4, 25, 25)
+    """The default numbers of frames in the first chunk, in later ones, and in the left context."""
+    block = 1
+    """A chunk's length is a multiple of this many frames."""
+    ahead = 0
+    """A chunk waits for this many frames after its end."""
 
     def __init__(self, model: Any, captured: Wrap) -> None:
-        self.model, self.codes = model, model.config.num_quantizers
-        layers = nn.Sequential(*(x for pair in model.upsample for x in pair), *model.decoder)
-        self.convolve, self.reach = captured(layers), math.ceil(_reach(layers))
+        self.model = model
+        self.codes = model.config.num_quantizers
+        """How many codes each frame has."""
+        layers = nn.Sequential(*chain.from_iterable(model.upsample), *model.decoder)
+        self.convolve = captured(layers)
+        self.receptive_field = math.ceil(_receptive_field(layers))
 
     def stream(
         self, timbre: Mapping[str, Tensor], seed: int, context: int, pause: Callable[[], None]
     ) -> Stream:
-        context = min(context, self.reach)
+        """Starts one sound, whose chunks each see up to `context` earlier frames."""
+        context = min(context, self.receptive_field)
         span = _Span(self, 0, context)
 
-        def more(frames: Tensor, stop: int) -> Tensor:
+        def decode(frames: Tensor, stop: int) -> Tensor:
             nonlocal span
             sounds = [span.more(frames[:stop])]
             while span.frames.stop < stop:
@@ -43,42 +60,51 @@ class Code2Wav:
                 sounds.append(span.more(frames[:stop]))
             return torch.cat(sounds)
 
-        return more
+        return decode
 
 
 class _Span:
+    """Decodes, a chunk at a time, the frames that transformers would decode in one call."""
+
     def __init__(self, codec: Code2Wav, start: int, context: int) -> None:
         from transformers import DynamicCache
 
-        self._codec, self._context, model = codec, context, codec.model
-        self.frames = slice(max(start - _OVERLAP, 0), start + _SPAN)
-        self._rate = int(model.total_upsample)
-        self._sent = (start - self.frames.start) * self._rate
+        model = codec.model
+        self._codec = codec
+        self._context = context
+        self.frames = slice(max(start - _OVERLAP_FRAMES, 0), start + _SPAN_FRAMES)
+        self._samples_per_frame = int(model.total_upsample)
+        # The span before this one has already sent the overlap's sound.
+        self._sent_samples = (start - self.frames.start) * self._samples_per_frame
         self._cache = DynamicCache(config=model.config)
         self._states = model.code_embedding.weight.new_empty(1, model.config.hidden_size, 0)
 
     def more(self, frames: Tensor) -> Tensor:
-        model, new = self._codec.model, frames[self.frames][self._states.shape[2] :]
-        if not len(new):
+        """Takes all the frames so far, and returns the span's samples that are not yet sent."""
+        model = self._codec.model
+        new_frames = frames[self.frames][self._states.shape[2] :]
+        if not len(new_frames):
             return frames.new_empty(0, dtype=self._states.dtype)
-        x = model.code_embedding(new.T[None] + model.code_offset).mean(1)
-        # By position, as the cache has had two names.
-        x = model.pre_transformer(None, None, None, self._cache, x, use_cache=True)[0]
-        self._states = torch.cat([self._states, x.transpose(1, 2)], 2)
+        embeddings = model.code_embedding(new_frames.T[None] + model.code_offset).mean(1)
+        # The cache is passed by position, since its parameter has had two names.
+        states = model.pre_transformer(None, None, None, self._cache, embeddings, use_cache=True)[0]
+        self._states = torch.cat([self._states, states.transpose(1, 2)], 2)
         # A frame's last samples depend on the next frame, and so come with the next chunk.
-        first = max(self._sent // self._rate - self._context, 0)
-        sound: Tensor = self._codec.convolve(self._states[..., first:].contiguous())
-        sound = sound[0, 0, self._sent - first * self._rate :].clamp(-1, 1)
-        self._sent += len(sound)
+        first_frame = max(self._sent_samples // self._samples_per_frame - self._context, 0)
+        sound: Tensor = self._codec.convolve(self._states[..., first_frame:].contiguous())
+        already_sent = self._sent_samples - first_frame * self._samples_per_frame
+        sound = sound[0, 0, already_sent:].clamp(-1, 1)
+        self._sent_samples += len(sound)
         return sound
 
 
-def _reach(layers: nn.Module) -> float:
-    """How many earlier frames can change a sample. More context than that would be idle work."""
-    reach, rate = 0.0, 1
+def _receptive_field(layers: nn.Module) -> float:
+    """Returns how many earlier frames can change a sample. More context would be wasted work."""
+    frames = 0.0
+    upsampling = 1
     for layer in layers.modules():
         if isinstance(layer, nn.ConvTranspose1d):
-            rate *= layer.stride[0]
+            upsampling *= layer.stride[0]
         elif isinstance(layer, nn.Conv1d):
-            reach += (layer.kernel_size[0] - 1) * layer.dilation[0] / rate
-    return reach
+            frames += (layer.kernel_size[0] - 1) * layer.dilation[0] / upsampling
+    return frames

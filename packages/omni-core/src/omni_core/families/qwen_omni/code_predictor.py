@@ -1,4 +1,4 @@
-"""Qwen3-Omni's code predictor, which completes a codec frame from its first code."""
+"""Runs Qwen3-Omni's code predictor, which completes a codec frame from its first code."""
 
 import math
 import threading
@@ -22,12 +22,15 @@ _RANDOM = replace(_GREEDY, temperature=1, top_k=50, top_p=0.8)  # Fixed, in tran
 
 
 class _Headless(Backbone):
-    """Each code has a head and a table of its own, so one step's graph can hold neither."""
+    """A backbone whose output is its hidden state, so that one graph serves for every code.
+
+    Each code has its own head and embedding table, which are applied outside the graph.
+    """
 
     def __init__(self, body: Any) -> None:
-        like, width = body.norm.weight, body.config.hidden_size
+        width = body.config.hidden_size
         identity = nn.Linear(width, width, bias=False, device="meta")
-        identity.weight = nn.Parameter(torch.eye(width).to(like), requires_grad=False)
+        identity.weight = nn.Parameter(torch.eye(width).to(body.norm.weight), requires_grad=False)
         super().__init__(body, identity)
 
     def get_input_embeddings(self) -> Any:
@@ -35,31 +38,44 @@ class _Headless(Backbone):
 
 
 class CodePredictor:
+    """A CodePredictor draws the remaining codes of a frame, with one decoder step for each."""
+
     def __init__(self, stock: Any, config: StageConfig, selector: Selector, cores: Cores) -> None:
         replays = not config.values.get("enforce_eager")
         self.decoder = decoder_of(_Headless(stock.model), config.settings, selector, replays)
-        heads, tables = stock.lm_head, stock.model.get_input_embeddings()
+        heads = stock.lm_head
+        tables = stock.model.get_input_embeddings()
         blocks = range(math.ceil((len(heads) + 1) / BLOCK))
         self.decoder.allocate(len(blocks))
+        # The first step reads two embeddings, and each later one reads one. The ids are unused.
         pieces = [Piece([0, 0], 0, blocks, True)]
         pieces += [Piece([0], position, blocks, True) for position in range(2, len(heads) + 1)]
         self._steps = [
             (Step.of([piece], self.decoder.device), head.weight, table.weight)
             for piece, head, table in zip(pieces, heads, tables, strict=True)
         ]
-        self._cores, self._lock = cores, threading.Lock()  # There is one cache.
+        self._cores = cores
+        self._cache_lock = threading.Lock()  # All requests share one KV cache.
 
-    def __call__(self, hidden: Tensor, first: Tensor, talkers: Sampler) -> tuple[list[int], Tensor]:
-        """Given the Talker's state and its code's embedding: the other codes, and the sum of all
-        the embeddings. It draws from the Talker's generator, as transformers does."""
-        sampler = Sampler(_RANDOM if talkers.sampling.temperature else _GREEDY)
-        sampler.generator = talkers.generator
-        codes, rows, x = [], [first], torch.stack([hidden, first])
-        with self._cores.turn(), self._lock:
+    def __call__(
+        self, hidden: Tensor, first_embedding: Tensor, talker_sampler: Sampler
+    ) -> tuple[list[int], Tensor]:
+        """Returns a frame's other codes, and the sum of the embeddings of all its codes.
+
+        It is given the Talker's hidden state, and the embedding of the code that the Talker chose.
+        It draws from the Talker's generator, as transformers does.
+        """
+        sampler = Sampler(_RANDOM if talker_sampler.sampling.temperature else _GREEDY)
+        sampler.generator = talker_sampler.generator
+        codes = []
+        embeddings = [first_embedding]
+        inputs = torch.stack([hidden, first_embedding])
+        with self._cores.turn(), self._cache_lock:
             for step, head, table in self._steps:
-                state = self.decoder(replace(step, embeddings=x))
+                state = self.decoder(replace(step, embeddings=inputs))
                 logits = self.decoder.apply(Linear(input=state, weight=head), len(head))
-                codes.append(sampler(logits[0].float().cpu(), (), 0))
-                rows.append(table[codes[-1]])
-                x = rows[-1][None]
-            return codes, torch.stack(rows).sum(0)
+                code = sampler(logits[0].float().cpu(), (), 0)
+                codes.append(code)
+                embeddings.append(table[code])
+                inputs = embeddings[-1][None]
+            return codes, torch.stack(embeddings).sum(0)

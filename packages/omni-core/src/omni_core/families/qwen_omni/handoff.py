@@ -1,4 +1,6 @@
-"""What the Thinker hands to the Talker: `Tensors` chunks on the host, with a row for each token.
+"""Defines what the Thinker hands to the Talker: `Tensors` chunks with a row for each token.
+
+The tensors are on the host.
 
 | Key | Shape | Holds |
 |---|---|---|
@@ -16,10 +18,16 @@ transformers, the last token has no row, since the Thinker never reads it. So th
 
 from typing import Any
 
-IDS, EMBEDDINGS, HIDDEN = "ids", "embeddings", "hidden"
-GRIDS, AUDIO_LENGTHS = "image_grid_thw", "audio_feature_lengths"
+IDS = "ids"
+EMBEDDINGS = "embeddings"
+HIDDEN = "hidden"
+GRIDS = "image_grid_thw"
+AUDIO_LENGTHS = "audio_feature_lengths"
 
 
 def hidden_layer(config: Any) -> int:
-    """Qwen3-Omni's Talker reads a middle layer, and Qwen2.5-Omni's the last, after its norm."""
+    """Returns the index of the Thinker's hidden states that the Talker reads.
+
+    Qwen3-Omni's reads a middle layer, and Qwen2.5-Omni's the last, after its norm.
+    """
     return int(getattr(config.talker_config, "accept_hidden_layer", -1))

@@ -20,59 +20,54 @@ MAX_MEDIA = 64
 MAX_PIXELS = 2**28
 MAX_SECONDS = 2400
 MIN_SECONDS = 0.1
-_PARTS = (
+_MAX_PADDED_SECONDS = 4 * MAX_SECONDS  # The processor pads every sound to the longest.
+_BAD_PART = (
     'Each part of a message must be {"type": "text", "text": TEXT}, {"type": "image_url", '
     '"image_url": {"url": PICTURE}} or {"type": "input_audio", "input_audio": {"data": SOUND}}.'
 )
 
 
 class Media:
-    """One request's, in the order in which they are read. Each becomes a chat template's part."""
+    """Collects one request's pictures and sounds, in the order in which they are read."""
 
-    def __init__(self, processor: Any, longest: int) -> None:
-        """`longest` is the engine's `max_model_len`."""
-        self._longest = longest
+    def __init__(self, processor: Any, max_model_len: int) -> None:
+        self._max_model_len = max_model_len
         self.pictures: list[Image.Image] = []
         self.sounds: list[Samples] = []
-        self._processor, self.rate = processor, processor.feature_extractor.sampling_rate
+        self._processor = processor
+        self.rate = processor.feature_extractor.sampling_rate
 
     def part(self, part: Any) -> dict[str, str]:
+        """Reads one part of a message, and returns it as the chat template takes it."""
         match part:
-            case {"type": "text", "text": said}:
-                return {"type": "text", "text": text("content", said)}
+            case {"type": "text", "text": content}:
+                return {"type": "text", "text": text("content", content)}
             case {"type": "image_url", "image_url": {"url": source}}:
-                return self._picture(_decoded(source))
+                return self._add_picture(_refuse_string(source))
             case {"type": "input_audio", "input_audio": {"data": source}}:
-                return self._sound(_decoded(source))
-        raise InputError(_PARTS)
+                return self._add_sound(_refuse_string(source))
+        raise InputError(_BAD_PART)
 
     def input(self, source: object) -> dict[str, str]:
-        return self._picture(source) if is_image(source) else self._sound(source)
+        """Reads a picture or a sound that is the request's input, and returns its template part."""
+        return self._add_picture(source) if is_image(source) else self._add_sound(source)
 
     def processed(self, tokens: list[int]) -> Mapping[str, Any]:
-        """The processor's output, given a prompt with one placeholder for each picture or sound."""
-        own = self._processor
-        counts = {own.video_token: 0}
-        counts |= dict.fromkeys((own.image_token, own.vision_bos_token), len(self.pictures))
-        counts |= dict.fromkeys((own.audio_token, own.audio_bos_token), len(self.sounds))
-        for name, count in counts.items():
-            if tokens.count(own.tokenizer.convert_tokens_to_ids(name)) != count:
-                raise InputError(
-                    f"The prompt's {name} tokens do not match its pictures and sounds. Put "
-                    "pictures and sounds only in the user's messages."
-                )
+        """Returns the processor's output, for a prompt that has one placeholder for each item."""
+        self._check_placeholders(tokens)
         if not (self.pictures or self.sounds):
             return {"input_ids": torch.tensor([tokens])}
         # The processor takes only text, in which it would read a token's name as that token.
-        prompt = own.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-        if own.tokenizer.encode(prompt, add_special_tokens=False, verbose=False) != tokens:
+        tokenizer = self._processor.tokenizer
+        prompt = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        if tokenizer.encode(prompt, add_special_tokens=False, verbose=False) != tokens:
             raise InputError(
                 "Beside pictures or sounds, the text cannot name a control token of the model, "
-                f"such as {own.tokenizer.eos_token}. Take it out."
+                f"such as {tokenizer.eos_token}. Take it out."
             )
         try:
             self._check_room()
-            inputs: Mapping[str, Any] = own(
+            inputs: Mapping[str, Any] = self._processor(
                 text=prompt,
                 images=self.pictures or None,
                 audio=self.sounds or None,
@@ -84,42 +79,64 @@ class Media:
             raise InputError(f"The model's processor refused this ({summarize(error)}).") from error
         return inputs
 
+    def _check_placeholders(self, tokens: list[int]) -> None:
+        processor = self._processor
+        expected_counts = {
+            processor.video_token: 0,
+            processor.image_token: len(self.pictures),
+            processor.vision_bos_token: len(self.pictures),
+            processor.audio_token: len(self.sounds),
+            processor.audio_bos_token: len(self.sounds),
+        }
+        for name, count in expected_counts.items():
+            if tokens.count(processor.tokenizer.convert_tokens_to_ids(name)) != count:
+                raise InputError(
+                    f"The prompt's {name} tokens do not match its pictures and sounds. Put "
+                    "pictures and sounds only in the user's messages."
+                )
+
     def _check_room(self) -> None:
-        """Before the processor runs, since its output could otherwise fill the memory."""
-        padded = len(self.sounds) * max(map(len, self.sounds), default=0)  # To the longest.
-        if padded > 4 * MAX_SECONDS * self.rate:
+        """Refuses too much media before the processor runs, as its output could fill the memory."""
+        longest_sound = max((len(sound) for sound in self.sounds), default=0)
+        if len(self.sounds) * longest_sound > _MAX_PADDED_SECONDS * self.rate:
             raise InputError("There are too many sounds beside one so long. Cut it, or give fewer.")
-        own = self._processor.image_processor
-        patches = sum(own.get_number_of_image_patches(p.height, p.width, {}) for p in self.pictures)
-        if (count := patches // own.merge_size**2) >= self._longest:
+        image_processor = self._processor.image_processor
+        patches = sum(
+            image_processor.get_number_of_image_patches(picture.height, picture.width, {})
+            for picture in self.pictures
+        )
+        tokens = patches // image_processor.merge_size**2
+        if tokens >= self._max_model_len:
             raise ContextLengthError(
-                f"The pictures come to {count} tokens, and the prompt must fit in {self._longest} "
-                "(`max_model_len`). Give fewer or smaller ones."
+                f"The pictures come to {tokens} tokens, and the prompt must fit in "
+                f"{self._max_model_len} (`max_model_len`). Give fewer or smaller ones."
             )
 
-    def _picture(self, source: Any) -> dict[str, str]:
+    def _add_picture(self, source: Any) -> dict[str, str]:
         self._check_count()
         self.pictures.append(read_image(source))
-        if sum(own.width * own.height for own in self.pictures) > MAX_PIXELS:
+        if sum(picture.width * picture.height for picture in self.pictures) > MAX_PIXELS:
             raise InputError(f"The pictures have over {MAX_PIXELS} pixels in all. Shrink them.")
         return {"type": "image"}
 
-    def _sound(self, source: object) -> dict[str, str]:
+    def _add_sound(self, source: object) -> dict[str, str]:
         self._check_count()
         if is_video(source):
             raise InputError("Video input is not available. Give its frames and its sound apart.")
         room = MAX_SECONDS * self.rate - sum(map(len, self.sounds))
-        if self._processor.audio_kwargs.get("truncation", True):  # It would cut it off unsaid.
+        if self._processor.audio_kwargs.get("truncation", True):  # It would do so silently.
             room = min(room, self._processor.feature_extractor.n_samples)
-        kept, length = [], 0
-        with closing(read_audio(source, self.rate)) as blocks:
-            for block in blocks:
-                if (length := length + len(block)) > room:
+        blocks = []
+        length = 0
+        with closing(read_audio(source, self.rate)) as reading:
+            for block in reading:
+                length += len(block)
+                if length > room:
                     raise InputError(f"A sound is too long. Cut it to {room // self.rate} seconds.")
-                kept.append(block)
+                blocks.append(block)
         if length < MIN_SECONDS * self.rate:
             raise InputError(f"A sound is too short. Give at least {MIN_SECONDS} seconds.")
-        self.sounds.append(np.concatenate(kept))
+        self.sounds.append(np.concatenate(blocks))
         return {"type": "audio"}
 
     def _check_count(self) -> None:
@@ -128,43 +145,58 @@ class Media:
 
 
 def audio_lengths(inputs: Mapping[str, Any]) -> Any:
+    """Returns the length of each sound's features, or None if the inputs have no sound."""
     mask = inputs.get("feature_attention_mask")
     return None if mask is None else mask.sum(1)
 
 
 def embedded(thinker: Any, inputs: Mapping[str, Any]) -> Prompt:
-    """What the stock Thinker does with the processor's output, before its language model."""
-    ids, config, device = inputs["input_ids"], thinker.config, thinker.device
-    is_seen, is_heard = ids[0] == config.image_token_id, ids[0] == config.audio_token_id
-    rows, grids = (is_seen | is_heard).nonzero()[:, 0], inputs.get("image_grid_thw")
-    x = torch.empty(len(rows), config.text_config.hidden_size, dtype=thinker.dtype, device=device)
+    """Runs the encoders on the processor's output, and returns the language model's prompt.
+
+    This is what the stock Thinker does before it calls its language model.
+    """
+    ids = inputs["input_ids"]
+    config = thinker.config
+    device = thinker.device
+    is_image_token = ids[0] == config.image_token_id
+    is_audio_token = ids[0] == config.audio_token_id
+    rows = (is_image_token | is_audio_token).nonzero()[:, 0]
+    width = config.text_config.hidden_size
+    embeddings = torch.empty(len(rows), width, dtype=thinker.dtype, device=device)
     deepstack = positions = None
-    if (features := inputs.get("input_features")) is not None:
+
+    features = inputs.get("input_features")
+    if features is not None:
         mask = inputs["feature_attention_mask"].to(device)
-        heard = thinker.get_audio_features(features.to(x), mask, return_dict=True)
-        x[is_heard[rows]] = heard.last_hidden_state.to(x)
+        audio = thinker.get_audio_features(features.to(embeddings), mask, return_dict=True)
+        embeddings[is_audio_token[rows]] = audio.last_hidden_state.to(embeddings)
+
+    grids = inputs.get("image_grid_thw")
     if grids is not None:
         pixels = inputs["pixel_values"].to(device)
-        seen = thinker.get_image_features(pixels, grids.to(device), return_dict=True)
-        x[is_seen[rows]] = torch.cat(seen.pooler_output).to(x)
-        if layers := getattr(seen, "deepstack_features", None):
-            deepstack = x.new_zeros(len(x), len(layers), x.size(1))
-            deepstack[is_seen[rows]] = torch.stack([torch.cat(own) for own in layers], 1).to(x)
-        places, _ = thinker.get_rope_index(
+        images = thinker.get_image_features(pixels, grids.to(device), return_dict=True)
+        embeddings[is_image_token[rows]] = torch.cat(images.pooler_output).to(embeddings)
+        layers = getattr(images, "deepstack_features", None)
+        if layers:
+            deepstack = embeddings.new_zeros(len(rows), len(layers), width)
+            by_layer = torch.stack([torch.cat(layer) for layer in layers], 1)
+            deepstack[is_image_token[rows]] = by_layer.to(embeddings)
+        batch_positions, _ = thinker.get_rope_index(
             ids, grids, attention_mask=torch.ones_like(ids), audio_seqlens=audio_lengths(inputs)
         )
-        positions = places[:, 0]
+        positions = batch_positions[:, 0]
+
     return Prompt(
         tokens=ids[0].tolist(),
-        embeddings=x,
+        embeddings=embeddings,
         rows=rows.tolist(),
         deepstack=deepstack,
         positions=positions,
     )
 
 
-def _decoded(source: object) -> object:
-    """A string may have come from a client, so it is never opened."""
+def _refuse_string(source: object) -> object:
+    """Returns the source unless it is a string, which may be a client's and is never opened."""
     if isinstance(source, str):
         raise InputError(
             "In `messages`, give a picture or a sound as a Path, bytes, a PIL image or (samples, "
