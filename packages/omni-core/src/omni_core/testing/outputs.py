@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from omni_core.api import Audio, Chunk, Notice, Progress, Text
+from omni_core.api import Audio, Chunk, Notice, Progress, Tensors, Text
 
 _SIGNALS = (Chunk, Notice, Progress)
 _BOOKKEEPING_FIELDS = ("request", "stage", "sample")
@@ -55,6 +55,9 @@ def _values(chunks: Sequence[Chunk]) -> dict[str, str | NDArray[np.float64]]:
         elif isinstance(chunk, Audio):
             arrays[f"{owner}.waveform"] += _arrays_in(chunk.waveform.T)
             last_values[f"{owner}.sample_rate"] = str(chunk.sample_rate)
+        elif isinstance(chunk, Tensors):
+            for key, tensor in chunk.tensors.items():
+                arrays[f"{owner}[{key!r}]"] += _arrays_in(tensor)
         else:
             for declared in fields(chunk):
                 name, value = f"{owner}.{declared.name}", getattr(chunk, declared.name)

@@ -1,17 +1,19 @@
 """Cases for the VAE operators, and a check of their kernels under the tiler."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omni_core.api import Problem
-from omni_core.api.vae import VaeDecode, VaeEncode
+from omni_core.api import Kernel, Limits, Platform, Problem, VaeDecode, VaeEncode
 from omni_core.integrations.explain import routes
 from omni_core.integrations.optimize import optimize
+from omni_core.kernels import reference
+from omni_core.kernels.platforms import substitute
+from omni_core.kernels.reference_backend import REFERENCE
 from omni_core.kernels.selection import Choice, Selector, difference
 from omni_core.kernels.vae import running_vae_call, vae_problem
 from omni_core.plugin.families import family_table
@@ -21,6 +23,7 @@ from omni_core.testing.subject import Subject, counted, expect
 
 OPERATORS = ("vae_decode", "vae_encode")
 
+_STOCK_TILES = replace(REFERENCE, name="stock-tiles")
 _TILING = {"tile": 32, "overlap": 8}
 _TILED_INPUT_SHAPES = {"vae_decode": (1, 4, 21, 27), "vae_encode": (1, 3, 42, 54)}
 """Each is a few tiles across, with partial ones at the edges."""
@@ -75,20 +78,37 @@ def scenarios(operator: str) -> list[Scenario]:
 
 
 def check_tiled(operator: str, subject: Subject) -> str:
-    """Checks that an image VAE gives the same result in tiles on this backend as on torch alone."""
+    """Checks that a tiled image is the same as when the library's own code runs each tile."""
     torch.default_generator.manual_seed(0)
     stock = _seeded(_GENERIC_VAES["image"], subject.dtype)
     x = torch.randn(_TILED_INPUT_SHAPES[operator]).to(subject.dtype)
-    on_torch = optimize(copy.deepcopy(stock).float(), platform="reference", vae_tiling=_TILING)
-    expected = _run_vae(operator, on_torch, x.float()).to(subject.dtype)
+    with substitute(Selector(_STOCK_TILES, _StockTilesPlatform())):
+        judge = optimize(
+            copy.deepcopy(stock).float(), platform=_STOCK_TILES.name, vae_tiling=_TILING
+        )
+        expected = _run_vae(operator, judge, x.float()).to(subject.dtype)
 
     tiled = optimize(stock.to(subject.device), platform=subject.record.name, vae_tiling=_TILING)
-    fault = difference(_run_vae(operator, tiled, x.to(subject.device)).cpu(), expected, operator)
-    expect(not fault, f"the tiled result {fault}")
+    output = _run_vae(operator, tiled, x.to(subject.device)).cpu()
     tiles = {route: count for route, count in routes(tiled).items() if route.operator == operator}
     kernels_run = sorted({route.kernel for route in tiles if route.kernel})
     subject.require_exercised(kernels_run)
+    fault = difference(output, expected, operator)
+    expect(not fault, f"the tiled result {fault}")
     return f"{counted(sum(tiles.values()), 'tile')} on {', '.join(kernels_run)}"
+
+
+class _StockTilesPlatform(Platform):
+    """Has the library's code as its VAE kernels. With no kernel, the tiler would cut otherwise."""
+
+    device_type = "cpu"
+
+    def kernels(self) -> list[Kernel]:
+        limits = Limits(dtypes={torch.float32})
+        return [
+            replace(reference.KERNELS[operator], name="stock", limits=limits)
+            for operator in OPERATORS
+        ]
 
 
 @dataclass
