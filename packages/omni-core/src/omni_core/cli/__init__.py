@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from omni_core.cli.parser import build_parser
-from omni_core.plugin.errors import InputError, OmniError, summarize
+from omni_core.plugin.errors import InputError, OmniError
 from omni_core.runtime.stage_errors import summarize_with_stage
 
 

@@ -21,4 +21,5 @@ QWEN_IMAGE = Family(
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     sample_request=f"{__name__}.conformance:sample_request",
+    pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
 )
