@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import struct
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,10 @@ import omni_core
 from omni_core.api import Audio, OmniError, Request, Text, Video
 from omni_core.mesh.serialization import NotDataError, decode, encode
 from omni_core.runtime.executors.base import ExecutorTask
+from omni_core.mesh import serialization
+from omni_core.plugin import Family
+from omni_core.plugin.families import InstalledFamily
+from support import plugin_source
 
 
 class Touches:
@@ -107,6 +112,35 @@ def _hear_a_pickle(ranks, path):
         return
     with pytest.raises(OmniError, match="cannot be read"):
         team.told_by(1, None)
+
+
+ADDED_CHUNK = """
+from omni_core.api import Chunk
+class Added(Chunk): pass
+"""
+
+
+@pytest.mark.parametrize("brought_by", ["family", "backend", "nobody"])
+def test_only_a_package_that_brings_a_stage_is_imported_for_its_chunk_class(
+    brought_by, tmp_path, monkeypatch, install_plugin
+):
+    package = f"chunks_of_{brought_by}"
+    (tmp_path / f"{package}.py").write_text(ADDED_CHUNK)
+    monkeypatch.syspath_prepend(tmp_path)
+    stages = {"text": f"{package}:Stage"}
+    if brought_by == "backend":
+        install_plugin("staged", plugin_source("staged", stages=repr(stages)))
+    elif brought_by == "family":
+        family = InstalledFamily(Family(name="a", contract="1.0", title="A", stages=stages), "a")
+        monkeypatch.setattr(serialization, "installed_families", lambda: [family])
+    text = json.dumps(["kind", f"{package}:Added"]).encode()
+    message = struct.pack("<Q", len(text)) + text
+    if brought_by == "nobody":
+        with pytest.raises(OmniError, match="no Chunk class named"):
+            decode(message)
+        assert package not in sys.modules
+    else:
+        assert decode(message) is sys.modules[package].Added
 
 
 def test_a_rank_refuses_a_pickle_from_its_peer(two_ranks, tmp_path):

@@ -61,6 +61,17 @@ def start(deploy_file):
         omni.close()
 
 
+BAD_LINEAR = """
+def kernels():
+    import torch
+    from omni_core.api import Kernel, Limits
+    limits = Limits(dtypes={torch.float32})
+    return [Kernel(name="toy.linear", operator="linear",
+                   load=lambda: lambda call: 1 / 0, limits=limits)]
+"""
+"""The body of a backend whose only kernel raises."""
+
+
 def extras(**values):
     return {"engine_extras": values}
 

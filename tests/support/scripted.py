@@ -5,13 +5,14 @@ import os
 import pickle
 import sys
 import tempfile
+import threading
 import time
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
-from omni_core.api import Chunk, Connector, InputError, Picture, Progress, Stage, Tensors, Text
+from omni_core.api import Chunk, Connector, InputError, Linear, Picture, Progress, Stage, Tensors, Text
 
 ENTRY_POINTS = """
 [omni.stages]
@@ -39,6 +40,9 @@ class Words(Stage):
         self.said, self.closed, self.platform = [], False, type(setup.platform).__name__
         # For a test in another process to read.
         self.journal = Path(metadata.distribution("scripted").locate_file(f"stage-{self.id}"))
+        self.kernels = setup.kernels
+        if self.extras.get("lacks_a_key"):
+            raise KeyError("at load")
         if Path(self.extras.get("broken_while", "/nowhere")).exists():
             raise RuntimeError("its weights are gone")
         time.sleep(self.extras.get("start_seconds", 0))
@@ -46,6 +50,8 @@ class Words(Stage):
     def check(self, request):
         if request.prompt == "refuse":
             raise InputError("Say something else.")
+        if request.prompt == "lookup":
+            raise KeyError("in check")
 
     def run(self, request, emit):
         if request.upstream is not None and self.streams_input:
@@ -69,6 +75,12 @@ class Words(Stage):
     def act(self, action, argument, request, emit):
         if action == "raise":
             raise ZeroDivisionError("it broke")
+        if action == "lookup":
+            raise KeyError("in run")
+        if action == "linear":
+            self.kernels.apply(Linear(input=torch.ones(2, 16), weight=torch.ones(16, 16)))
+        if action == "thread":
+            return str(threading.get_native_id())
         if action == "reject":
             raise InputError("That word is bad.")
         if action == "exit":
@@ -83,6 +95,9 @@ class Words(Stage):
             if action == "wait":
                 emit(Progress(step=0, total=1))
         return {"pid": str(os.getpid()), "seed": str(request.seed)}.get(action, "done")
+
+    def explain(self):
+        return [f"It has said {len(self.said)} words."]
 
     def effective(self):
         names = "TEST_DEVICES", "GREETING", "HOME", "ASCEND_RT_VISIBLE_DEVICES"

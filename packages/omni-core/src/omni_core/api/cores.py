@@ -25,20 +25,20 @@ class Cores:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Waits for a turn. Hold it for one step, and not across `emit` or a read of `upstream`."""
-        self._acquire()
+        self._take()
         try:
             yield
         finally:
-            self._release()
+            self._give()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Gives up the turn that this thread holds, and waits for a new one afterwards."""
-        self._release()
+        self._give()
         try:
             yield
         finally:
-            self._acquire()
+            self._take()
 
     def rest(self) -> None:
         """Frees the cores for other stages. A lasting thread calls it when it runs out of work."""
@@ -52,7 +52,7 @@ class Cores:
                 self._queue.popleft()
             self._changed.notify_all()
 
-    def _acquire(self) -> None:
+    def _take(self) -> None:
         if not self._is_shared:
             return
         thread = threading.get_ident()
@@ -61,7 +61,7 @@ class Cores:
             # A thread that is no longer queued has been evicted.
             self._changed.wait_for(lambda: thread not in self._queue or self._queue[0] == thread)
 
-    def _release(self) -> None:
+    def _give(self) -> None:
         if not self._is_shared:
             return
         if len(self._queue) > 1:
