@@ -17,11 +17,11 @@ from PIL import Image
 
 import omni_core
 from omni_core.api import Audio, OmniError, Request, Text, Video
-from omni_core.mesh.serialization import NotDataError, decode, encode
-from omni_core.runtime.executors.base import ExecutorTask
 from omni_core.mesh import serialization
+from omni_core.mesh.serialization import NotDataError, decode, encode
 from omni_core.plugin import Family
 from omni_core.plugin.families import InstalledFamily
+from omni_core.runtime.executors.base import ExecutorTask
 from support import plugin_source
 
 

@@ -1,6 +1,5 @@
 """What a vendor is told: kernel calls, retired kernels, and which stage raised."""
 
-import json
 import os
 import sys
 import traceback

@@ -12,7 +12,17 @@ from pathlib import Path
 
 import torch
 
-from omni_core.api import Chunk, Connector, InputError, Linear, Picture, Progress, Stage, Tensors, Text
+from omni_core.api import (
+    Chunk,
+    Connector,
+    InputError,
+    Linear,
+    Picture,
+    Progress,
+    Stage,
+    Tensors,
+    Text,
+)
 
 ENTRY_POINTS = """
 [omni.stages]
