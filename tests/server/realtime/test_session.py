@@ -333,7 +333,7 @@ async def test_a_client_that_reads_nothing_holds_its_answer_back_and_can_still_c
         line.reading.clear()
         line.ask("word " * 2000)
         calls = sessions._service.pipeline
-        await soon(lambda: any(len(call._outlet.waiting()) == 64 for call in calls._calls))
+        await soon(lambda: any(len(call._output.waiting()) == 64 for call in calls._groups))
         line.send("response.cancel")
         await soon(lambda: is_idle(sessions))
         line.reading.set()
