@@ -25,8 +25,8 @@ OPERATORS = ("vae_decode", "vae_encode")
 
 _STOCK_TILES = replace(REFERENCE, name="stock-tiles")
 _TILING = {"tile": 32, "overlap": 8}
-_TILED_INPUT_SHAPES = {"vae_decode": (1, 4, 21, 27), "vae_encode": (1, 3, 42, 54)}
-"""Each is a few tiles across, with partial ones at the edges."""
+_TILED_INPUT_SHAPES = {"vae_decode": (1, 4, 21, 67), "vae_encode": (1, 3, 42, 134)}
+"""Each has several tiles of one shape, and partial ones at the edges."""
 
 
 def _image_vae() -> Any:
