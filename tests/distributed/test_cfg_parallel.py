@@ -70,7 +70,7 @@ def folder(tmp_path_factory):
 
 
 def _serve(ranks, folder, requests, settings=None, meet=False):
-    """For each request, what it made or its error, and the samples in each call that really ran."""
+    """For each request, its outputs or its error, and the samples in each call that really ran."""
     sys.modules[diffusers.QwenImageEditPlusPipeline.__module__].VAE_IMAGE_SIZE = 96 * 96
     settings = resolve({"platform": "cpu", **(settings or {})})
     model = LoadedModel(folder, settings, open_platform("cpu").platform, None, ranks)
@@ -89,10 +89,10 @@ def _serve(ranks, folder, requests, settings=None, meet=False):
         calls.clear()
         try:
             with model.serving(Request(seed=0, options={"lora": options.get("lora")})):
-                made = _generate(model.pipeline, **options)
+                outputs = _generate(model.pipeline, **options)
         except InputError as failure:
-            made = str(failure)
-        results.append((made, list(calls)))
+            outputs = str(failure)
+        results.append((outputs, list(calls)))
     return results, step_cache.describe(model.pipeline)
 
 
@@ -107,8 +107,8 @@ def _generate(pipeline, lora=None, fail=None, prompt=PROMPT, **options):
         del options["width"], options["height"]
     pipeline.set_progress_bar_config(disable=True)
     generator = torch.Generator().manual_seed(0)
-    made = pipeline(prompt=prompt, generator=generator, output_type="np", **options)
-    return [np.asarray(own) for own in made.values() if own is not None]
+    outputs = pipeline(prompt=prompt, generator=generator, output_type="np", **options)
+    return [np.asarray(media) for media in outputs.values() if media is not None]
 
 
 def compare(world, folder, requests, settings=None, meet=False, **degrees):
@@ -116,13 +116,14 @@ def compare(world, folder, requests, settings=None, meet=False, **degrees):
     with torch.no_grad():
         alone, _ = _serve(Mesh(), folder, requests, settings)
     ranks = [
-        own for own, _ in world.run(_serve, folder, requests, settings, meet, cfg=2, **degrees)
+        results
+        for results, _ in world.run(_serve, folder, requests, settings, meet, cfg=2, **degrees)
     ]
-    for expected, *found in zip(alone, *ranks, strict=True):
-        for made, _ in found:
-            for own, first, right in zip(made, found[0][0], expected[0], strict=True):
-                assert np.array_equal(own, first)
-                assert error(torch.from_numpy(own), torch.from_numpy(right)) < 1e-4
+    for expected, *by_rank in zip(alone, *ranks, strict=True):
+        for outputs, _ in by_rank:
+            for array, first, right in zip(outputs, by_rank[0][0], expected[0], strict=True):
+                assert np.array_equal(array, first)
+                assert error(torch.from_numpy(array), torch.from_numpy(right)) < 1e-4
     return [[calls for _, calls in row] for row in zip(alone, *ranks, strict=True)]
 
 
@@ -162,7 +163,7 @@ def test_one_ranks_failure_is_both_ranks_and_the_next_request_works(two_ranks, f
     options = FAMILIES[name][1]
     requests = [options, options | {"fail": (0, 2)}, options | {"fail": (1, 1)}, options]
     for (before, *failed, after), _ in two_ranks.run(_serve, folder(name), requests, cfg=2):
-        assert [made for made, _ in failed] == ["It is bad."] * 2
+        assert [outputs for outputs, _ in failed] == ["It is bad."] * 2
         assert np.array_equal(before[0][0], after[0][0])
         assert before[1] == after[1] == [1, 1]
 
@@ -170,10 +171,10 @@ def test_one_ranks_failure_is_both_ranks_and_the_next_request_works(two_ranks, f
 def _abandoned(ranks, folder):
     settings = resolve({"platform": "cpu"})
     model = LoadedModel(folder, settings, open_platform("cpu").platform, None, ranks)
-    given = torch.zeros(1, 16, 1, 2, 2), torch.ones(1), torch.zeros(1, 4, 32)
+    inputs = torch.zeros(1, 16, 1, 2, 2), torch.ones(1), torch.zeros(1, 4, 32)
     for _ in range(2):
         with model.serving(Request(seed=0)):
-            model.pipeline.transformer(*given, return_dict=False)
+            model.pipeline.transformer(*inputs, return_dict=False)
     return ranks.cfg.calls
 
 
@@ -203,17 +204,17 @@ def test_offload_and_a_lora_for_one_request(two_ranks, folder, tmp_path, offload
         {"cache_backend": "sea_cache"},
         {"cache_backend": "pyramid_attention_broadcast"},
     ],
-    ids=lambda own: own["cache_backend"],
+    ids=lambda settings: settings["cache_backend"],
 )
 def test_each_rank_keeps_its_own_branchs_step_cache(two_ranks, folder, cache):
     requests = [CLIP | {"num_inference_steps": 12}]
     with torch.no_grad():
-        ((expected, _),), said = _serve(Mesh(), folder("wan"), requests, cache)
+        ((expected, _),), report_alone = _serve(Mesh(), folder("wan"), requests, cache)
     ranks = two_ranks.run(_serve, folder("wan"), requests, cache, cfg=2)
-    for ((made, _),), own in ranks:
-        assert abs(made[0] - expected[0]).max() < 1e-4
-        assert "of 12 denoiser calls" in own
-    reused = [int(text.split()[-5]) for text in (said, ranks[0][1], ranks[1][1])]
+    for ((outputs, _),), report in ranks:
+        assert abs(outputs[0] - expected[0]).max() < 1e-4
+        assert "of 12 denoiser calls" in report
+    reused = [int(text.split()[-5]) for text in (report_alone, ranks[0][1], ranks[1][1])]
     assert reused[0] == reused[1] + reused[2] > 0
 
 
@@ -248,7 +249,7 @@ def test_a_stand_in_waits_only_for_what_is_postponed():
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "message"),
+    ("pipeline_class", "settings", "message"),
     [
         (diffusers.DDPMPipeline, {}, "DDPMPipeline has no classifier-free guidance"),
         (MiniMaxH3Pipeline, {}, "MiniMaxH3Pipeline has no classifier-free guidance"),
@@ -256,16 +257,18 @@ def test_a_stand_in_waits_only_for_what_is_postponed():
         (diffusers.StableDiffusion3Pipeline, {"cache": "first_block_cache"}, "step cache"),
     ],
 )
-def test_refusals(kind, settings, message):
+def test_refusals(pipeline_class, settings, message):
     with pytest.raises(InputError, match=f"{message}.*Leave `cfg_parallel_size` out"):
-        cfg_parallel.check(Parallel(cfg=2), resolve(settings), kind, {})
+        cfg_parallel.check(Parallel(cfg=2), resolve(settings), pipeline_class, {})
 
 
 def test_a_model_distilled_to_need_no_guidance_is_refused():
     with torch.device("meta"):
-        parts = {"unet": diffusers.UNet2DConditionModel(time_cond_proj_dim=8)}
+        models_by_name = {"unet": diffusers.UNet2DConditionModel(time_cond_proj_dim=8)}
     with pytest.raises(InputError, match="distilled"):
-        cfg_parallel.check(Parallel(cfg=2), resolve({}), diffusers.StableDiffusionPipeline, parts)
+        cfg_parallel.check(
+            Parallel(cfg=2), resolve({}), diffusers.StableDiffusionPipeline, models_by_name
+        )
 
 
 def test_omni_divides_two_calls_and_outlives_a_cancelled_request(folder):

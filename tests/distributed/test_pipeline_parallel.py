@@ -55,16 +55,15 @@ def saved(tmp_path_factory):
 
 
 def every_block(model):
-    parts = components(model.pipeline).items()
     return {
         (name, index): block
-        for name, part in parts
-        if role_of(name, part) == "dit"
-        for index, block in enumerate(blocks_of(part))
+        for name, component in components(model.pipeline).items()
+        if role_of(name, component) == "dit"
+        for index, block in enumerate(blocks_of(component))
     }
 
 
-def held(block):
+def has_weights(block):
     """Whether any of its weights has more than a placeholder's one value."""
     bases = (weight_of(parameter).base for parameter in block.parameters())
     return any(base.untyped_storage().nbytes() > base.itemsize for base in bases)
@@ -83,10 +82,10 @@ def watch(model):
 def _family(ranks, folder, options):
     model, alone = load(folder, ranks), load(folder)
     is_equal = np.array_equal(ask(model, options), ask(alone, options))
-    kernels = [kernel_calls(own.pipeline) for own in (model, alone)]
+    kernels = [kernel_calls(loaded.pipeline) for loaded in (model, alone)]
     ran, wanted = watch(model), watch(alone)
     ask(model, options), ask(alone, options)
-    holds = {key for key, block in every_block(model).items() if held(block)}
+    holds = {key for key, block in every_block(model).items() if has_weights(block)}
     return is_equal, holds, ran, wanted, set(every_block(alone)), kernels
 
 
@@ -96,8 +95,8 @@ def test_each_rank_holds_and_runs_its_own_blocks_and_gets_the_whole_result(two_r
     results = two_ranks.run(_family, saved(build), options, pipeline=2)
     (_, first, _, wanted, everything, _), (_, second, *_) = results
     assert first | second == everything
-    for denoiser in {own for own, _ in everything}:
-        early, late = ([n for own, n in holds if own == denoiser] for holds in (first, second))
+    for denoiser in {owner for owner, _ in everything}:
+        early, late = ([n for owner, n in holds if owner == denoiser] for holds in (first, second))
         assert max(early) < min(late)
     for is_equal, holds, ran, _, _, (kernels, kernels_alone) in results:
         assert is_equal
@@ -109,10 +108,10 @@ def _dit(ranks):
     torch.manual_seed(0)
     stock = models.dit_pipeline().transformer
     model = stock.from_config(stock.config, num_layers=2).eval()
-    given = torch.randn(1, 4, 8, 8), torch.tensor([5]), torch.tensor([3])
-    expected = model(*given).sample
+    inputs = torch.randn(1, 4, 8, 8), torch.tensor([5]), torch.tensor([3])
+    expected = model(*inputs).sample
     pipeline_parallel.install(None, {"transformer": model}, ranks)
-    return torch.equal(model(*given).sample, expected)
+    return torch.equal(model(*inputs).sample, expected)
 
 
 def test_dit_reads_its_first_blocks_embedding_on_every_rank(two_ranks):
@@ -163,30 +162,30 @@ def divided(ranks, count=4):
     return model.blocks
 
 
-def straight(parts):
+def straight(blocks):
     x = torch.ones(2, 4)
-    for block in parts:
+    for block in blocks:
         x = block(x)
     return x + 1
 
 
-def winding(parts):
+def winding(blocks):
     x = torch.ones(2, 4)
-    skipped = parts[0](x)
-    parts[3](x, "in place")
-    nothing, made, number = parts[0](parts[3](parts[3](x)), how="tuple")
-    y = parts[1](made["y"].T * made["signs"] + made["sum"])
-    y = parts[1](parts[1](y))
-    parts[1](y, "in place")
-    return torch.cat([skipped, skipped, x, y]) * number, nothing, made["y"].stride()
+    skipped = blocks[0](x)
+    blocks[3](x, "in place")
+    nothing, outputs, number = blocks[0](blocks[3](blocks[3](x)), how="tuple")
+    y = blocks[1](outputs["y"].T * outputs["signs"] + outputs["sum"])
+    y = blocks[1](blocks[1](y))
+    blocks[1](y, "in place")
+    return torch.cat([skipped, skipped, x, y]) * number, nothing, outputs["y"].stride()
 
 
 def _straight(ranks, count):
     sent, broadcast = [], ranks.pipeline.broadcast
     ranks.pipeline.broadcast = lambda x, source: sent.append(source) or broadcast(x, source)
-    parts = divided(ranks, count)
-    is_equal = torch.equal(straight(parts), straight(chain(count).blocks))
-    return is_equal, sent, [block.runs for block in parts]
+    blocks = divided(ranks, count)
+    is_equal = torch.equal(straight(blocks), straight(chain(count).blocks))
+    return is_equal, sent, [block.runs for block in blocks]
 
 
 def test_activations_are_sent_only_where_the_owner_changes(two_ranks):
@@ -197,8 +196,8 @@ def test_activations_are_sent_only_where_the_owner_changes(two_ranks):
 
 
 def _winding(ranks):
-    ours, theirs = winding(parts := divided(ranks)), winding(chain(4).blocks)
-    return torch.equal(ours[0], theirs[0]) and ours[1:] == theirs[1:], [b.runs for b in parts]
+    ours, theirs = winding(blocks := divided(ranks)), winding(chain(4).blocks)
+    return torch.equal(ours[0], theirs[0]) and ours[1:] == theirs[1:], [b.runs for b in blocks]
 
 
 def test_blocks_may_run_in_any_order_and_number_and_return_any_nest(two_ranks):
@@ -206,19 +205,19 @@ def test_blocks_may_run_in_any_order_and_number_and_return_any_nest(two_ranks):
 
 
 def _failing(ranks):
-    parts, x = divided(ranks), torch.ones(2, 4)
-    for block in (parts[0], parts[3]):
+    blocks, x = divided(ranks), torch.ones(2, 4)
+    for block in (blocks[0], blocks[3]):
         with pytest.raises(ValueError, match="No such size"):
-            block(parts[1](x), "fail")
+            block(blocks[1](x), "fail")
         with pytest.raises(Exception, match="lambda"):
             block(x, "odd failure")
         for how in ("note", "object"):
             with pytest.raises(OmniError, match="`pipeline_parallel_size` out"):
                 block(x, how, [])
     with pytest.raises(OmniError, match="another rank's output"):
-        parts[3](x, "unbox", Box(parts[0](x)))
-    parts[0](x, "unbox", Box(parts[1](x)))
-    return torch.equal(straight(parts), straight(chain(4).blocks)), ranks.pipeline.calls
+        blocks[3](x, "unbox", Box(blocks[0](x)))
+    blocks[0](x, "unbox", Box(blocks[1](x)))
+    return torch.equal(straight(blocks), straight(chain(4).blocks)), ranks.pipeline.calls
 
 
 def test_a_blocks_error_reaches_every_rank_and_the_next_call_is_right(two_ranks):
@@ -232,14 +231,14 @@ def _adapted(ranks, folder, loras, platform, offload):
         alone = load(folder, platform=platform)
         model = load(folder, ranks, platform, offload=offload)
         expected = [ask(alone, SMALL, lora) for lora in (*loras, None)]
-        assert len({own.tobytes() for own in expected}) == 3
-        for lora, own in zip((*loras, None), expected, strict=True):
-            assert np.array_equal(ask(model, SMALL, lora), own)
+        assert len({output.tobytes() for output in expected}) == 3
+        for lora, output in zip((*loras, None), expected, strict=True):
+            assert np.array_equal(ask(model, SMALL, lora), output)
     transformer = model.pipeline.transformer
     groups = strategy.groups[transformer] if (strategy := strategy_of(transformer)) else []
     moved = {weight.parameter for group in groups if group.loads for weight in group.weights}
     return (
-        [n for n, block in enumerate(transformer.blocks) if held(block)],
+        [n for n, block in enumerate(transformer.blocks) if has_weights(block)],
         [n for n, block in enumerate(transformer.blocks) if moved & set(block.parameters())],
         any(gpu.is_pinned(weight_of(p).base) for p in transformer.parameters()),
     )
@@ -267,15 +266,15 @@ def test_loras_switch_and_a_ranks_own_blocks_offload(
         loras.append(str(tmp_path / f"{seed}.safetensors"))
         save_lora(loras[-1], {"transformer": load(folder).pipeline.transformer}, seed)
     assert two_ranks.run(_adapted, folder, loras, platform, offload, pipeline=2) == [
-        (holds, own, platform == "device" and bool(own))
-        for holds, own in zip([[0, 1], [2]], moved, strict=True)
+        (holds, loads, platform == "device" and bool(loads))
+        for holds, loads in zip([[0, 1], [2]], moved, strict=True)
     ]
 
 
-def _four(ranks, folder, given):
-    model = load(folder, ranks, **given)
+def _four(ranks, folder, settings):
+    model = load(folder, ranks, **settings)
     gap = abs(ask(model, SMALL) - ask(load(folder), SMALL)).max()
-    holds = [n for n, block in enumerate(model.pipeline.transformer.blocks) if held(block)]
+    holds = [n for n, block in enumerate(model.pipeline.transformer.blocks) if has_weights(block)]
     return gap, holds, ranks.weights.calls > 0
 
 
@@ -288,8 +287,8 @@ def test_four_ranks_alone_and_with_other_modes(checkpoint, tmp_path):
         assert guided == [(0, [0, 1], False), (0, [2], False)] * 2
         gathering = {"enable_distributed_layerwise_offload": True}
         gathered = world.run(_four, folder, gathering, pipeline=2, vae=4)
-        assert [own[1:] for own in gathered] == [([0, 1], True), ([2], True)] * 2
-        assert max(own[0] for own in gathered) <= 1
+        assert [result[1:] for result in gathered] == [([0, 1], True), ([2], True)] * 2
+        assert max(result[0] for result in gathered) <= 1
     finally:
         world.close()
 
@@ -297,13 +296,13 @@ def test_four_ranks_alone_and_with_other_modes(checkpoint, tmp_path):
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 1, 1), (9, 1, 1, 1), (1, 1, 1, 9), (4, 4, 2, 2, 2, 2)])
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_runs_are_as_even_as_can_be(sizes, count):
-    parts = [nn.Linear(size, 1, bias=False) for size in sizes]
-    runs = runs_of(parts, count)
+    blocks = [nn.Linear(size, 1, bias=False) for size in sizes]
+    runs = runs_of(blocks, count)
     best = min(
         max(sum(sizes[a:b]) for a, b in pairwise((0, *cuts, len(sizes))))
         for cuts in combinations(range(1, len(sizes)), count - 1)
     )
-    assert [block for run in runs for block in run] == parts
+    assert [block for run in runs for block in run] == blocks
     assert len(runs) == count
     assert max(sum(block.in_features for block in run) for run in runs) == best
 

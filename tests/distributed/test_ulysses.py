@@ -59,13 +59,13 @@ def _drawn(seed, ranks):
     split = [stream for stream in keys if stream.is_split]
     queries = draw.choice([keys, keys, split, [TokenStream(draw.randint(1, 30), False)]])
     rows, columns = (sum(stream.length for stream in layout) for layout in (queries, keys))
-    batch, key_heads, group = draw.randint(1, 3), draw.randint(1, 4), draw.choice([1, 1, 2, 3])
-    heads, options = key_heads * group, {}
+    batch, key_heads, per_key = draw.randint(1, 3), draw.randint(1, 4), draw.choice([1, 1, 2, 3])
+    heads, options = key_heads * per_key, {}
     if kind == "causal":
         options["causal"] = True
     if "spans" in kind:
         ends = (draw.sample(range(columns + 1), columns + 1) for _ in range(batch))
-        ends = [sorted(own[: 2 * draw.randint(0, min(2, len(own) // 2))]) for own in ends]
+        ends = [sorted(row[: 2 * draw.randint(0, min(2, len(row) // 2))]) for row in ends]
         options["full_attn_spans"] = [list(zip(e[::2], e[1::2], strict=True)) for e in ends]
     if "pad" in kind:
         options["key_padding"] = torch.rand(batch, columns) < 0.7
@@ -76,33 +76,33 @@ def _drawn(seed, ranks):
     return kind, queries, keys, [torch.randn(batch, *shape) for shape in shapes], options
 
 
-def _share(x, layout, team):
+def _share(x, layout, group):
     streams = x.split([stream.length for stream in layout], 1)
-    parts = zip(streams, tokens_on_rank(layout, team.size, team.rank), strict=True)
-    return torch.cat([stream[:, part] for stream, part in parts], 1)
+    pairs = zip(streams, tokens_on_rank(layout, group.size, group.rank), strict=True)
+    return torch.cat([stream[:, span] for stream, span in pairs], 1)
 
 
 def _exchanges(ranks, seeds):
-    team, selector, kernels = ranks.ulysses, open_platform("cpu"), Counter()
+    group, selector, kernels = ranks.ulysses, open_platform("cpu"), Counter()
     for seed in seeds:
-        kind, queries, keys, tensors, options = _drawn(seed, team.size)
+        kind, queries, keys, tensors, options = _drawn(seed, group.size)
         heads = []
 
         def attend(q, k, v, mask, kind=kind, options=options, heads=heads):
-            given = (options.get(name) for name in ("full_attn_spans", "key_padding"))
-            call = AttentionRequest(q, k, v, "causal" in options, *given, mask)
+            masks = (options.get(name) for name in ("full_attn_spans", "key_padding"))
+            call = AttentionRequest(q, k, v, "causal" in options, *masks, mask)
             output, choice = call.run(selector, None)
             heads.append(q.shape[2])
             if q.shape[1] >= 16 and call.padding is options.get("key_padding"):
                 kernels[kind, choice.route.kernel] += 1
             return output
 
-        calls, layouts = team.calls, (queries, keys, keys)
-        own = (_share(*pair, team) for pair in zip(tensors, layouts, strict=True))
-        output = AttentionExchange(team, queries, keys).run(attend, *own, options.get("mask"))
-        assert team.calls - calls == 2
-        assert sum(heads) == len(range(team.rank, tensors[0].shape[2], team.size))
-        expected = _share(oracle.attention(*tensors, **options), queries, team)
+        calls, layouts = group.calls, (queries, keys, keys)
+        local = (_share(*pair, group) for pair in zip(tensors, layouts, strict=True))
+        output = AttentionExchange(group, queries, keys).run(attend, *local, options.get("mask"))
+        assert group.calls - calls == 2
+        assert sum(heads) == len(range(group.rank, tensors[0].shape[2], group.size))
+        expected = _share(oracle.attention(*tensors, **options), queries, group)
         torch.testing.assert_close(output.double(), expected, atol=2e-5, rtol=0, msg=f"seed {seed}")
     return set(kernels)
 
@@ -118,17 +118,17 @@ def test_the_exchange_equals_the_oracle_on_our_kernel(two_ranks):
 
 def _outputs(pipeline, ask):
     """What each call to a denoiser gave."""
-    found = []
+    outputs = []
 
     def keep(module, inputs, output):
-        found.extend(x.clone() for x in tree_leaves(output) if torch.is_tensor(x))
+        outputs.extend(x.clone() for x in tree_leaves(output) if torch.is_tensor(x))
 
-    denoisers = [part for name, part in components(pipeline).items() if "transformer" in name]
-    hooks = [part.register_forward_hook(keep) for part in denoisers]
+    denoisers = [model for name, model in components(pipeline).items() if "transformer" in name]
+    hooks = [model.register_forward_hook(keep) for model in denoisers]
     ask(pipeline)
     for hook in hooks:
         hook.remove()
-    return found
+    return outputs
 
 
 def _tokens_seen(model, path):
@@ -142,9 +142,9 @@ def _tokens_seen(model, path):
 def _against_one_rank(ranks, folder, layer, requests, settings=()):
     """The largest error, the tokens in `layer` alone and divided, and the divided model's calls."""
     platform, runs, tokens = open_platform("cpu").platform, [], []
-    for own in (Mesh(), ranks):
+    for mesh in (Mesh(), ranks):
         model = LoadedModel(
-            str(folder), resolve({"platform": "cpu", **dict(settings)}), platform, None, own
+            str(folder), resolve({"platform": "cpu", **dict(settings)}), platform, None, mesh
         )
         model.pipeline.set_progress_bar_config(disable=True)
         tokens.append(_tokens_seen(model.pipeline.transformer, layer))
@@ -155,7 +155,7 @@ def _against_one_rank(ranks, folder, layer, requests, settings=()):
             lora = {"lora": options.pop("lora")} if "lora" in options else {}
             options["generator"] = torch.Generator().manual_seed(0)
             with model.serving(Request(seed=0, options=lora)):
-                runs[-1] += _outputs(model.pipeline, lambda call, given=options: call(**given))
+                runs[-1] += _outputs(model.pipeline, lambda call, options=options: call(**options))
     worst = max(error(ours, whole) for whole, ours in zip(*runs, strict=True))
     return worst, *tokens, kernel_calls(model.pipeline.transformer), runs[1][-1].float().numpy()
 
@@ -165,9 +165,9 @@ def agree(results, tolerance=TOLERANCE):
     assert max(errors) < tolerance
     assert all((output == outputs[0]).all() for output in outputs)
     assert wholes[0]
-    for whole, *own in zip(wholes[0], *shares, strict=True):
-        assert sum(own) == whole
-        assert max(own) - min(own) <= 2
+    for whole, *by_rank in zip(wholes[0], *shares, strict=True):
+        assert sum(by_rank) == whole
+        assert max(by_rank) - min(by_rank) <= 2
 
 
 STILL = {"width": 112, "height": 80, "num_inference_steps": 2}  # 35 tokens
@@ -222,8 +222,8 @@ BROADCAST = {"spatial_attention_timestep_skip_range": [0, 1000]}
 )
 def test_other_settings_still_apply(two_ranks, saved, settings):
     requests = [CLIP | {"num_inference_steps": 6, "num_frames": 1, "guidance_scale": 1}]
-    given = saved(wan_seeded.text_to_video), "blocks.1.attn1.to_q", requests, settings
-    results = two_ranks.run(_against_one_rank, *given, ulysses=2)
+    arguments = saved(wan_seeded.text_to_video), "blocks.1.attn1.to_q", requests, settings
+    results = two_ranks.run(_against_one_rank, *arguments, ulysses=2)
     agree(results, 2e-2 if "dtype" in settings else TOLERANCE)
     assert (len(results[0][2]) < 6) == ("cache" in settings)
 
@@ -350,12 +350,14 @@ def test_a_call_equals_the_stock_models(two_ranks, name):
 
 
 def _with_another_mode(ranks, folder, options):
-    platform, made = open_platform("cpu").platform, []
-    for own in (Mesh(), ranks):
-        pipeline = LoadedModel(str(folder), resolve({}), platform, None, own).pipeline
+    platform, outputs = open_platform("cpu").platform, []
+    for mesh in (Mesh(), ranks):
+        pipeline = LoadedModel(str(folder), resolve({}), platform, None, mesh).pipeline
         generator = torch.Generator().manual_seed(0)
-        made.append(pipeline(PROMPT, generator=generator, output_type="latent", **options)[0])
-    return error(*made), sum(team.calls > 0 for team in (ranks.ulysses, ranks.cfg, ranks.pipeline))
+        outputs.append(pipeline(PROMPT, generator=generator, output_type="latent", **options)[0])
+    return error(*outputs), sum(
+        group.calls > 0 for group in (ranks.ulysses, ranks.cfg, ranks.pipeline)
+    )
 
 
 def test_four_ranks_alone_and_with_another_mode(saved, tmp_path):
@@ -370,7 +372,7 @@ def test_four_ranks_alone_and_with_another_mode(saved, tmp_path):
         ):
             for other in ({"cfg": 2}, {"pipeline": 2}):
                 results = world.run(_with_another_mode, saved(build), options, ulysses=2, **other)
-                assert all(worst < TOLERANCE and teams == 2 for worst, teams in results), other
+                assert all(worst < TOLERANCE and groups == 2 for worst, groups in results), other
     finally:
         world.close()
 
@@ -398,7 +400,7 @@ def _misused(ranks, how):
     ("how", "message"), [("processor", "processor Mine"), ("backend", "native attention backend")]
 )
 def test_attention_that_may_miss_the_exchange_is_refused_on_every_rank(two_ranks, how, message):
-    assert all(message in own for own in two_ranks.run(_misused, how, ulysses=2))
+    assert all(message in refusal for refusal in two_ranks.run(_misused, how, ulysses=2))
 
 
 def _on_another_release(ranks):
@@ -433,19 +435,19 @@ def test_another_release_of_diffusers_is_compared_with_one_rank_once(two_ranks):
 )
 def test_refused_without_weights(pipeline, model, settings, message):
     with torch.device("meta"):
-        parts = {"unet" if "UNet" in model else "transformer": getattr(diffusers, model)()}
-    kind = getattr(diffusers, f"{pipeline}Pipeline")
+        denoisers = {"unet" if "UNet" in model else "transformer": getattr(diffusers, model)()}
+    pipeline_class = getattr(diffusers, f"{pipeline}Pipeline")
     with pytest.raises(InputError, match=message):
-        ulysses.check(Parallel(ulysses=2), resolve(settings), kind, parts)
+        ulysses.check(Parallel(ulysses=2), resolve(settings), pipeline_class, denoisers)
 
 
 def test_minimax_h3_through_omni(tmp_path):
-    folder, made = minimax_h3_seeded.save(tmp_path, references=False), []
+    folder, outputs = minimax_h3_seeded.save(tmp_path, references=False), []
     for degree in (1, 2):
         with Omni(folder, ulysses_degree=degree, dtype="float32") as omni:
             (result,) = omni.generate(h3.PROMPT, seed=1, num_inference_steps=3, **h3.SMALL)
-            made.append(h3.made(result))
-    assert h3.agree(*made)
+            outputs.append(h3.made(result))
+    assert h3.agree(*outputs)
 
 
 @pytest.mark.bench

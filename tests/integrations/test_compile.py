@@ -33,8 +33,10 @@ def test_a_unet_keeps_its_kernels_under_inductor():
     fast = optimize(copy.deepcopy(stock))
     compiled = torch.compile(fast, fullgraph=True)
     inputs = [(torch.randn(2, 3, 16, 16), torch.tensor(step)) for step in (10, 500)]
-    for output, given in zip([compiled(*given) for given in inputs], inputs, strict=True):
-        assert error(output.sample, stock(*given).sample) < 1e-5
+    for output, arguments in zip(
+        [compiled(*arguments) for arguments in inputs], inputs, strict=True
+    ):
+        assert error(output.sample, stock(*arguments).sample) < 1e-5
     assert compiled_calls()["cpu.attention"] == 8
     assert compiled_calls()["cpu.convolution"] > 60
     assert "Under torch.compile" in explain(fast)

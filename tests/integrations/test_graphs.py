@@ -102,8 +102,8 @@ def unets():
 
 def check(stock, fast):
     inputs = [(torch.randn(1, 3, 8, 8), torch.tensor(step)) for step in (900, 600, 300, 0)]
-    for output, given in zip([fast(*given) for given in inputs], inputs, strict=True):
-        assert error(output.sample, stock(*given).sample) < 1e-5
+    for output, arguments in zip([fast(*arguments) for arguments in inputs], inputs, strict=True):
+        assert error(output.sample, stock(*arguments).sample) < 1e-5
 
 
 def add_lora(unet):

@@ -143,9 +143,9 @@ def test_callers_get_the_stock_layout():
     )
     assert all(x.is_contiguous() for x in (*output.down_block_res_samples, output[1]))
 
-    own = optimize(torch.nn.ModuleDict({"conv_in": torch.nn.Conv2d(64, 8, 3)}))
-    assert own.conv_in(torch.randn(1, 64, 8, 8)).is_contiguous()
-    assert kernel_calls(own) == {"cpu.convolution": 1}
+    custom = optimize(torch.nn.ModuleDict({"conv_in": torch.nn.Conv2d(64, 8, 3)}))
+    assert custom.conv_in(torch.randn(1, 64, 8, 8)).is_contiguous()
+    assert kernel_calls(custom) == {"cpu.convolution": 1}
 
 
 def test_twice_is_once():

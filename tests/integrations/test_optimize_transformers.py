@@ -32,10 +32,10 @@ FAMILIES = {
 
 
 def build(family):
-    kind, sizes, implementation = FAMILIES[family]
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    model_type, sizes, implementation = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
     model = transformers.AutoModel.from_config(config, attn_implementation=implementation).eval()
-    return model.encoder if kind == "t5" else model
+    return model.encoder if model_type == "t5" else model
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right"])

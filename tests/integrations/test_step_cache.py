@@ -1,3 +1,5 @@
+"""Step caches give what diffusers' do, with state for each request and guidance pass."""
+
 import copy
 import functools
 import pickle
@@ -63,11 +65,11 @@ def run(pipeline, prompt="a red cat", guided=False, **changes):
 
 
 def transformers_of(pipeline):
-    return [part for name, part in components(pipeline).items() if "transformer" in name]
+    return [model for name, model in components(pipeline).items() if "transformer" in name]
 
 
 def by_hand(pipeline, cache, steps=STEPS):
-    kind, extra = {
+    config_class, extra = {
         "first_block_cache": (hooks.FirstBlockCacheConfig, {}),
         "mag_cache": (hooks.MagCacheConfig, {"num_inference_steps": steps}),
         "sea_cache": (hooks.SeaCacheConfig, {}),
@@ -78,7 +80,7 @@ def by_hand(pipeline, cache, steps=STEPS):
         ),
     }[cache.backend]
     for model in transformers_of(pipeline):
-        model.enable_cache(kind(**cache.options, **extra))
+        model.enable_cache(config_class(**cache.options, **extra))
     return pipeline
 
 
@@ -342,7 +344,7 @@ def wan_cache(backend, **options):
 
 
 @pytest.mark.parametrize(
-    ("cache", "kind", "make", "message"),
+    ("cache", "pipeline_class", "make", "message"),
     [
         (FIRST_BLOCK, None, models.unet, "no step cache for a UNet2DModel. Or leave"),
         (FIRST_BLOCK, None, ovis, "how to skip Ovis.*takes taylorseer_cache"),
@@ -366,19 +368,19 @@ def wan_cache(backend, **options):
         (*wan_cache("first_block_cache", threshold=float("nan")), "must be a number"),
     ],
 )
-def test_refusals_need_no_weights(cache, kind, make, message):
+def test_refusals_need_no_weights(cache, pipeline_class, make, message):
     with torch.device("meta"):
         model = make()
     before = [set(vars(module)) for module in model.modules()]
     with pytest.raises(InputError, match=message):
-        step_cache.check(cache, kind, {"transformer": model})
+        step_cache.check(cache, pipeline_class, {"transformer": model})
     assert [set(vars(module)) for module in model.modules()] == before
 
 
 def test_a_controlnet_rules_out_skipping_blocks():
-    parts = {"transformer": build("flux").transformer, "controlnet": torch.nn.Identity()}
+    models_by_name = {"transformer": build("flux").transformer, "controlnet": torch.nn.Identity()}
     with pytest.raises(InputError, match=r"`controlnet`.*takes pyramid_attention_broadcast"):
-        step_cache.check(FIRST_BLOCK, diffusers.FluxControlNetPipeline, parts)
+        step_cache.check(FIRST_BLOCK, diffusers.FluxControlNetPipeline, models_by_name)
 
 
 def test_spellings():

@@ -13,14 +13,14 @@ STILL = {"width": 64, "height": 32, "num_inference_steps": 2}
 CLIP = STILL | {"num_frames": 5}
 
 
-def load(folder, ranks=None, platform="cpu", **given):
-    settings = resolve({"platform": platform, "dtype": "float32", **given})
-    on = open_platform(platform).platform
-    return LoadedModel(str(folder), settings, on, None, ranks or Mesh())
+def load(folder, ranks=None, platform="cpu", **keys):
+    settings = resolve({"platform": platform, "dtype": "float32", **keys})
+    opened = open_platform(platform).platform
+    return LoadedModel(str(folder), settings, opened, None, ranks or Mesh())
 
 
 def ask(model, options, lora=None):
     """All of its pictures and sound, as one row."""
     with model.serving(Request(seed=0, options=options | ({"lora": lora} if lora else {}))):
-        made = stock_output(model.pipeline, PROMPT, 3, **options)
-    return np.concatenate([np.asarray(part, np.float32).ravel() for part in made])
+        outputs = stock_output(model.pipeline, PROMPT, 3, **options)
+    return np.concatenate([np.asarray(media, np.float32).ravel() for media in outputs])

@@ -15,7 +15,7 @@ from omni_core.kernels.limits import autocast_dtype
 from omni_core.kernels.platforms import selector_for
 from omni_core.kernels.selection import Route, Selector
 
-ATTRIBUTE = "_omni_patch"
+_ATTRIBUTE = "_omni_patch"
 _MAX_ROUTES = 64
 
 
@@ -64,7 +64,7 @@ class Patch:
 
     def attach(self) -> None:
         """Records this as the module's patch, for `patch_of`, and leaves its forward alone."""
-        vars(self.module)[ATTRIBUTE] = self
+        vars(self.module)[_ATTRIBUTE] = self
 
     def install(self) -> None:
         """Makes this the module's forward, unless another library has replaced that already."""
@@ -118,7 +118,7 @@ class Patch:
 def _entry_function(stock_forward: Any) -> Any:
     def entry(owner: Any, /, *args: Any, **kwargs: Any) -> Any:  # pickle finds it by this name.
         # accelerate binds a forward's function to the module again.
-        patch = owner if isinstance(owner, Patch) else getattr(owner, ATTRIBUTE)
+        patch = owner if isinstance(owner, Patch) else getattr(owner, _ATTRIBUTE)
         return patch(*args, **kwargs)
 
     # Libraries choose which arguments to pass by reading `forward`'s signature.
@@ -133,7 +133,7 @@ def is_patch_entry(forward: object) -> bool:
 
 def patch_of(module: nn.Module) -> Patch | None:
     """Returns the patch on this module itself, if it has one."""
-    return module.__dict__.get(ATTRIBUTE)  # torch 2.8 cannot compile `vars`.
+    return module.__dict__.get(_ATTRIBUTE)  # torch 2.8 cannot compile `vars`.
 
 
 @cache

@@ -52,7 +52,7 @@ _ATTENTION_SUFFIXES = ("Attention", "AttentionBlock", "Attn", "AttnBlock")
 @singledispatch
 def pipeline_of(obj: object) -> Any:
     """Returns the pipeline or model that `obj` stands for. The runtime registers `Omni` here."""
-    return getattr(obj, "_pipeline", obj)
+    return obj
 
 
 def components(obj: object) -> dict[str, nn.Module]:
