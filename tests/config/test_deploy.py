@@ -23,19 +23,19 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def told(stage, key):
+def value_and_source(stage, key):
     return stage.values[key], stage.sources[key]
 
 
-def test_precedence_from_the_recipe_upwards():
+def test_precedence_from_the_platform_upwards():
     def caching(deploy=None, on="rocm", **arguments):
-        return told(resolved(deploy, "voice-chat", on, **arguments).stages[1], key)
+        return value_and_source(resolved(deploy, "voice-chat", on, **arguments).stages[1], key)
 
     key = "enable_prefix_caching"
     file = f"{key}: true\n"
     overlaid = file + f"platforms:\n  rocm:\n    stages: [{{stage_id: 1, {key}: false}}]"
-    assert [caching(on=name)[0] for name in ("xpu", "rocm")] == [True, False]
-    assert caching()[1].startswith("recipes/voice-chat.yaml:")
+    assert [caching(on=name)[0] for name in ("cpu", "cuda", "xpu")] == [True, True, False]
+    assert caching()[1].startswith("the platform's default: ")
     assert caching(file) == (True, "a.yaml:1")
     assert caching(overlaid) == (False, "a.yaml:4")
     assert caching(overlaid, **{key: True}) == (True, "an argument")
@@ -53,10 +53,17 @@ def test_a_backend_gives_its_defaults_with_their_reasons(platform):
     assert not stage.settings.was_given("dtype")
 
 
+def test_a_file_beats_its_recipe():
+    stage = resolved(None, "voice-chat").stages[1]
+    assert stage.sources["system_prompt"].startswith("recipes/voice-chat.yaml:")
+    stage = resolved("stages: [{stage_id: 1, system_prompt: Hush.}]", "voice-chat").stages[1]
+    assert value_and_source(stage, "system_prompt") == ("Hush.", "a.yaml:1")
+
+
 def test_one_setting_by_file_overlay_variable_and_flags(monkeypatch):
     def offload(text, **arguments):
         (stage,) = resolved(text, "diffusion", command_line=True, **arguments).stages
-        assert told(stage, "offload")[1] == stage.settings.sources["offload"]
+        assert value_and_source(stage, "offload")[1] == stage.settings.sources["offload"]
         return stage.settings.offload.mode, stage.sources["offload"]
 
     file = "stages: [{stage_id: 0, enable_cpu_offload: true}]\n"
@@ -115,13 +122,13 @@ stages:
 - {stage_id: 0, max_model_len: null}
 """
     ).stages
-    assert told(first, "dtype") == ("float32", "sub/base.yaml:2")
+    assert value_and_source(first, "dtype") == ("float32", "sub/base.yaml:2")
     assert (first.values["max_model_len"], first.values["max_num_seqs"]) == (None, 2)
     merged = {"seed": 1, "top_k": 2}, "a.yaml:4 over sub/root.yaml:7"
-    assert told(second, "default_sampling_params") == merged
+    assert value_and_source(second, "default_sampling_params") == merged
     assert second.values["engine_args"] == {"hf_overrides": {"b": 2}}
     assert (second.env, second.inputs[0].extra) == ({"B": "2", "C": "3"}, {"a": 1, "b": 2})
-    assert told(second, "max_num_seqs") == (9, "sub/root.yaml:11")
+    assert value_and_source(second, "max_num_seqs") == (9, "sub/root.yaml:11")
 
 
 def test_what_model_may_name():
@@ -345,14 +352,14 @@ platforms:
 def test_a_stage_is_resolved_for_its_own_platform(monkeypatch):
     monkeypatch.setenv("OMNI_PLATFORM", "cuda")
     stages = resolved(MIXED, count=1, platform="cuda").stages
-    assert [(own.platform, own.settings.platform, own.in_process) for own in stages] == [
+    assert [(stage.platform, stage.settings.platform, stage.in_process) for stage in stages] == [
         ("cuda", "cuda", True), ("rocm", "rocm", False), ("cpu", "cpu", True)
     ]  # fmt: skip
-    assert [own.sources["platform"] for own in stages[1:]] == ["a.yaml:3", "a.yaml:6"]
+    assert [stage.sources["platform"] for stage in stages[1:]] == ["a.yaml:3", "a.yaml:6"]
     assert stages[1].values["max_num_seqs"] == 2
-    for own in stages:
-        assert own.settings.dtype == backends()[own.platform].defaults["dtype"].value
-    assert len({own.settings.dtype for own in stages}) == 2
+    for stage in stages:
+        assert stage.settings.dtype == backends()[stage.platform].defaults["dtype"].value
+    assert len({stage.settings.dtype for stage in stages}) == 2
     moved = resolved(MIXED, stage_overrides={"0": {"platform": "npu"}}).stages[0]
     assert (moved.platform, moved.in_process) == ("npu", False)
     with pytest.raises(InputError, match=r"a.yaml:3: Unknown platform 'rcom'"):
@@ -368,7 +375,7 @@ def test_a_ray_address_sends_stages_to_ray_where_devices_are_the_clusters():
     deployment = resolved(text, count=1, ray_address="head:6379")
     refuse_unrunnable(deployment)
     assert deployment.ray_address == "head:6379"
-    assert [own.on_ray for own in deployment.stages] == [True, True, False]
+    assert [stage.on_ray for stage in deployment.stages] == [True, True, False]
     with pytest.raises(InputError, match="`ray_address` must be text"):
         resolved(text, ray_address=6379)
     with pytest.raises(InputError, match="none would use the Ray address"):
@@ -385,7 +392,9 @@ def test_devices_that_one_process_spans_or_shares_make_one_bundle():
 - {stage_id: 4, model: diffusion, cfg_parallel_size: 2, platform: cpu}"""
     )
     spots = lay_out(deployment.stages, lambda platform: platform == "cpu")
-    assert {key: (own.group.bundles, own.bundle, own.devices) for key, own in spots.items()} == {
+    assert {
+        key: (spot.group.bundles, spot.bundle, spot.devices) for key, spot in spots.items()
+    } == {
         (0, 0, 0): ([2, 1], 0, (0, 1)),
         (1, 0, 0): ([2, 1], 0, (1,)),
         (1, 0, 1): ([2, 1], 1, (0,)),
@@ -395,7 +404,7 @@ def test_devices_that_one_process_spans_or_shares_make_one_bundle():
         (4, 0, 0): ([0, 0], 0, ()),
         (4, 0, 1): ([0, 0], 1, ()),
     }
-    assert len({own.group for own in spots.values()}) == 3
+    assert len({spot.group for spot in spots.values()}) == 3
 
 
 @pytest.mark.parametrize(("width", "executor"), [(1, "uni"), (2, "mp")])

@@ -87,7 +87,7 @@ def test_adapters_and_their_scales():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"offload": "layers"}, "Did you mean 'layer'"),
+        ({"offload": "layer s"}, "Did you mean 'layer'"),
         ({"offload": {"mode": "layer", "component": ["dit"]}}, "Did you mean 'components'"),
         ({"offload": layer(dit={"resident_layer": 1})}, "Did you mean 'resident_layers'"),
         ({"offload": layer(unet={})}, "Unknown key in `layer_options`"),

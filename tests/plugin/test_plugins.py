@@ -136,7 +136,7 @@ def test_settings_know_their_source(monkeypatch):
     assert replace(settings, sources={}) == type(settings)(platform="cpu", dtype="float16")
     with pytest.raises(InputError, match="Did you mean 'allow_pickle'"):
         resolve({"allow_pickel": True})
-    with pytest.raises(InputError, match="must be a bool"):
+    with pytest.raises(InputError, match="must be true or false"):
         resolve({"allow_pickle": "false"})
 
 

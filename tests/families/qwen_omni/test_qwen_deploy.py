@@ -10,7 +10,7 @@ from omni_core.config.deploy.resolve import refuse_unrunnable
 from omni_core.config.deploy.runnable import obstacles
 from omni_core.plugin import Host, InputError
 from omni_core.runtime import recognition
-from support.deploy import resolved
+from support.deploy import backends, resolved
 
 KINDS = ["text", "talker", "vocoder"]
 THREE_STAGES = "+".join(KINDS)
@@ -53,7 +53,9 @@ def test_the_recipes_hold_the_production_contract(
     for stages in (new["stages"], old["stages"]):
         assert [stage["kind"] for stage in stages] == KINDS
         assert [stage["enable_prefix_caching"] for stage in stages] == [caches, False, False]
-        assert stages[0]["sources"]["enable_prefix_caching"].startswith("recipes/")
+        default = backends()[platform].defaults.get("enable_prefix_caching")
+        source = f"the platform's default: {default.reason}" if default else "the core's default"
+        assert stages[0]["sources"]["enable_prefix_caching"] == source
         assert (stages[0]["engine"], stages[1]["replayable"]) == ("embedded", False)
         assert stages[2]["enforce_eager"] is (True if platform == "rocm" else None)
         assert not any(stage["not_applying"] for stage in stages)
@@ -62,7 +64,7 @@ def test_the_recipes_hold_the_production_contract(
     assert thinker["tensor_parallel_size"] == width
     assert list(vocoder["input_connectors"]["from_stage_1"]["extra"].values()) == [4, 25, 25]
     assert not old["cannot_run"]
-    assert [f"`tensor_parallel_size: {width}`" in own for own in new["cannot_run"]] == (
+    assert [f"`tensor_parallel_size: {width}`" in problem for problem in new["cannot_run"]] == (
         [True] if width else []
     )
 
@@ -70,7 +72,7 @@ def test_the_recipes_hold_the_production_contract(
 def test_speech_refuses_tensor_parallelism_and_vllm_and_the_recipes_remedies_work():
     for key, value in (("tensor_parallel_size", 2), ("engine", "vllm")):
         deployment = resolved(None, THREE_STAGES, stage_overrides={"0": {key: value}})
-        with pytest.raises(InputError, match=f"`{key}: {value}`.*Thinker alone on vLLM"):
+        with pytest.raises(InputError, match=f"`{key}: {value}`.*text stage alone on vLLM"):
             refuse_unrunnable(deployment)
     whole = {"0": {"tensor_parallel_size": 1, "devices": "0"}}
     refuse_unrunnable(resolved(None, "qwen3-omni", "npu", stage_overrides=whole))
@@ -89,8 +91,9 @@ def test_a_folder_alone_gives_the_stages_that_it_has(model_type, capsys):
         config = {"model_type": model_type, "enable_audio_output": speaks}
         Path("model/config.json").write_text(json.dumps(config))
         stages = plan(capsys, "model", "--platform", "rocm")["stages"]
-        assert [(own["kind"], own["model"]) for own in stages] == [(k, "model") for k in expected]
-        assert not any(own["enable_prefix_caching"] for own in stages)
+        assert [stage["kind"] for stage in stages] == expected
+        assert {stage["model"] for stage in stages} == {"model"}
+        assert not any(stage["enable_prefix_caching"] for stage in stages)
 
 
 def test_a_recipe_takes_another_checkpoint_and_a_stage_may_listen_before_it():

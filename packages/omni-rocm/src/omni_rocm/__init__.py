@@ -13,7 +13,7 @@ def _platform() -> object:
 
 BACKEND = Backend(
     name="rocm",
-    contract="1.3",
+    contract="1.4",
     device_type="cuda",
     priority=100,
     probe=probe,

@@ -15,8 +15,8 @@ from omni_core.config.deploy.devices import width_of
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment, StageConfig
 from omni_core.config.deploy.runnable import obstacles
-from omni_core.config.deploy.stage_settings import CORE
 from omni_core.config.settings import Settings, requested_platform
+from omni_core.config.sources import CORE
 from omni_core.config.values import in_bytes
 from omni_core.options.checks import MAX_SAMPLES, clean_options, whole_number
 from omni_core.plugin import Host, InputError, OmniError
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> int:
     if not planned and (options or arguments.n != 1):
         raise InputError("-n, --size and --frames size a diffusion model, and there is none here.")
     own = {key: value for key, value in deployment.values.items() if key != "sources"}
-    own, sources = {"async_chunk": deployment.async_chunk, **own}, deployment.values["sources"]
+    own, sources = {"async_chunk": deployment.async_chunk, **own}, deployment.sources
     own |= {"ray_address": deployment.ray_address} if deployment.ray_address else {}
     reports, tables = [], [_rows(f"{'platform':15}{backend.name}", own, sources)]
     for stage in deployment.stages:

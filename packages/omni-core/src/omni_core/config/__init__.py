@@ -1,1 +1,1 @@
-"""One schema and one resolver for settings."""
+"""Resolves flags, arguments, variables, deploy files and defaults into typed settings."""

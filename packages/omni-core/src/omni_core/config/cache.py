@@ -1,86 +1,106 @@
-"""Which of diffusers' step caches is wanted, and the options that each one takes."""
+"""Reads which of diffusers' step caches is wanted, and declares the options of each."""
 
-import json
-import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator, Field
+
+from omni_core.config.table import SettingError
+from omni_core.config.validation import Form, builtin, must_be
+from omni_core.config.values import table
 from omni_core.plugin.errors import InputError, unknown
 
 ATTENTION_KINDS = ("spatial", "temporal", "cross")
-
-_Rule = tuple[str, Callable[[Any], bool]]
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
+_MAX_STEPS = 10_000
 
 
-def _is_pattern(value: Any) -> bool:
+def _compiles(pattern: str) -> str:
     try:
-        re.compile(value)
-    except (re.error, TypeError):
-        return False
-    return isinstance(value, str)
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(error) from None
+    return pattern
 
 
-def _is_list(value: object, accepts: Callable[[Any], bool]) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(accepts, value))
+def _ascends(timesteps: list[float]) -> list[float]:
+    if len(timesteps) != 2 or timesteps[0] >= timesteps[1]:
+        raise ValueError("these are not two timesteps in order")
+    return timesteps
 
 
-def _whole(low: int, high: int = 10_000) -> _Rule:
-    return f"a whole number from {low} to {high}", lambda x: type(x) is int and low <= x <= high
+_Pattern = Annotated[str, AfterValidator(_compiles)]
+_TimestepRange = Annotated[list[float], AfterValidator(_ascends)]
 
 
-_THRESHOLD: _Rule = "a number, 0 or more", lambda x: _is_number(x) and x >= 0
-_POSITIVE: _Rule = "a number above 0", lambda x: _is_number(x) and x > 0
-_PATTERNS: _Rule = "a list of regular expressions", lambda x: _is_list(x, _is_pattern)
-_TIMESTEPS: _Rule = (
-    "two timesteps, the lower first",
-    lambda x: _is_list(x, _is_number) and len(x) == 2 and x[0] < x[1],
-)
-_DTYPES = ("bfloat16", "float16", "float32")
+def _whole_number(low: int, high: int = _MAX_STEPS) -> Any:
+    return must_be(f"a whole number from {low} to {high}", ge=low, le=high)
 
-# The names are diffusers' own. Those that depend on the request are filled in, and so are absent.
-OPTIONS: dict[str, dict[str, _Rule]] = {
-    "first_block_cache": {"threshold": _THRESHOLD},
-    "mag_cache": {
-        "threshold": _THRESHOLD,
-        "max_skip_steps": _whole(1),
-        "retention_ratio": ("a number from 0 to below 1", lambda x: _is_number(x) and 0 <= x < 1),
-        "mag_ratios": ("a list of numbers above 0", lambda x: _is_list(x, _POSITIVE[1])),
-    },
-    "pyramid_attention_broadcast": {
-        f"{kind}_attention_{name}": rule
-        for kind in ATTENTION_KINDS
-        for name, rule in [
-            ("block_skip_range", _whole(2)),
-            ("timestep_skip_range", _TIMESTEPS),
-            ("block_identifiers", _PATTERNS),
-        ]
-    },
-    "sea_cache": {
-        "threshold": _THRESHOLD,
-        "residual_order": _whole(0, 1),
-        "retention_steps": _whole(0),
-        "cache_end_steps": _whole(0),
-        "max_consecutive_cached": _whole(0),
-        "power_exp": _POSITIVE,
-    },
-    "taylorseer_cache": {
-        "cache_interval": _whole(2),
-        "disable_cache_before_step": _whole(1),  # The first step has nothing to predict from.
-        "disable_cache_after_step": _whole(1),
-        "max_order": _whole(0, 16),
-        "taylor_factors_dtype": (f"one of {', '.join(_DTYPES)}", lambda x: x in _DTYPES),
-        "skip_predict_identifiers": _PATTERNS,
-        "cache_identifiers": _PATTERNS,
-        "use_lite_mode": ("true or false", lambda x: isinstance(x, bool)),
-    },
-    "text_kv_cache": {},
+
+def _patterns() -> Any:
+    return must_be("a list of regular expressions", min_length=1)
+
+
+def _timestep_range() -> Any:
+    return must_be("two timesteps, the lower first")
+
+
+# The options' names are diffusers' own, and so are the defaults of those that are left out.
+class _ThresholdOptions(Form):
+    threshold: float = must_be("a number, 0 or more", ge=0)
+
+
+class _MagOptions(_ThresholdOptions):
+    max_skip_steps: int = _whole_number(1)
+    retention_ratio: float = must_be("a number from 0 to below 1", ge=0, lt=1)
+    mag_ratios: list[Annotated[float, Field(gt=0)]] = must_be(
+        "a list of numbers above 0", min_length=1
+    )
+
+
+class _BroadcastOptions(Form):
+    spatial_attention_block_skip_range: int = _whole_number(2)
+    spatial_attention_timestep_skip_range: _TimestepRange = _timestep_range()
+    spatial_attention_block_identifiers: list[_Pattern] = _patterns()
+    temporal_attention_block_skip_range: int = _whole_number(2)
+    temporal_attention_timestep_skip_range: _TimestepRange = _timestep_range()
+    temporal_attention_block_identifiers: list[_Pattern] = _patterns()
+    cross_attention_block_skip_range: int = _whole_number(2)
+    cross_attention_timestep_skip_range: _TimestepRange = _timestep_range()
+    cross_attention_block_identifiers: list[_Pattern] = _patterns()
+
+
+class _SeaOptions(_ThresholdOptions):
+    residual_order: int = _whole_number(0, 1)
+    retention_steps: int = _whole_number(0)
+    cache_end_steps: int = _whole_number(0)
+    max_consecutive_cached: int = _whole_number(0)
+    power_exp: float = must_be("a number above 0", gt=0)
+
+
+class _TaylorOptions(Form):
+    cache_interval: int = _whole_number(2)
+    disable_cache_before_step: int = _whole_number(1)  # The first has nothing to predict from.
+    disable_cache_after_step: int = _whole_number(1)
+    max_order: int = _whole_number(0, 16)
+    taylor_factors_dtype: Literal["bfloat16", "float16", "float32"] = must_be("a dtype")
+    skip_predict_identifiers: list[_Pattern] = _patterns()
+    cache_identifiers: list[_Pattern] = _patterns()
+    use_lite_mode: bool = must_be("true or false")
+
+
+OPTIONS: dict[str, type[Form]] = {
+    "first_block_cache": _ThresholdOptions,
+    "mag_cache": _MagOptions,
+    "pyramid_attention_broadcast": _BroadcastOptions,
+    "sea_cache": _SeaOptions,
+    "taylorseer_cache": _TaylorOptions,
+    "text_kv_cache": Form,
 }
+"""By the name of a step cache, the options that it takes."""
+
+_FROM_EACH_REQUEST = ("num_inference_steps", "current_timestep_callback")
 _NOT_OFFERED = {
     "tea_cache": ("diffusers does not have it", "first_block_cache"),
     "cache_dit": ("diffusers does not have it", "first_block_cache"),
@@ -90,60 +110,57 @@ _NOT_OFFERED = {
         "pyramid_attention_broadcast",
     ),
 }
+"""By name, why a cache is not offered, and the nearest one that is."""
 
 
 @dataclass(frozen=True)
 class StepCache:
+    """A StepCache is the resolved setting: which cache skips work between steps, and how."""
+
     backend: str
     options: Mapping[str, object] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        options = {name: _plain(value) for name, value in self.options.items() if value is not None}
+        # Tuples, arrays and tensors become lists, so that equal options compare equal.
+        options = {
+            name: builtin(value) for name, value in self.options.items() if value is not None
+        }
         object.__setattr__(self, "options", options)
 
 
-def _plain(value: Any) -> object:
-    """One spelling for tuples, arrays and tensors, so that equal options compare equal."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
-
-
 def parse_cache(value: object, config: object = None) -> StepCache | None:
-    """Options in `config` take precedence over those in `value`."""
-    if isinstance(config, str):
-        try:
-            config = json.loads(config)
-        except (ValueError, RecursionError) as error:
-            raise InputError(
-                f'`cache_config` is not JSON ({error}). Write it like {{"threshold": 0.1}}.'
-            ) from None
-    if config is not None and not isinstance(config, Mapping):
-        raise InputError(f'`cache_config` must be like {{"threshold": 0.1}}, not {config!r}.')
-    options: dict[str, object] = {}
+    """Returns the step cache that a name or a mapping asks for. Options in `config` beat its."""
+    backend, options = value, {}
     if isinstance(value, StepCache):
-        options = dict(value.options)
-        value = value.backend
+        backend, options = value.backend, dict(value.options)
     elif isinstance(value, Mapping):
         options = dict(value)
-        value = options.pop("backend", None)
-    options.update(config or {})
-    if value is None or value is False or (isinstance(value, str) and value == "none"):
+        backend = options.pop("backend", None)
+    if config is not None:
+        options.update(table("cache_config", config, None, '{"threshold": 0.1}'))
+
+    if backend is None or backend is False or (isinstance(backend, str) and backend == "none"):
         if options:
             raise InputError(
                 f"The cache options {', '.join(map(str, options))} have no backend. Leave them "
                 f"out, or name one with `--cache-backend`: {', '.join(OPTIONS)}."
             )
         return None
-    if value == "mag_cache":
-        for name in ("threshold", "max_skip_steps", "retention_ratio"):
-            given = options.pop(f"mag_{name}", None)  # vLLM-Omni's spelling.
-            if given is not None and options.setdefault(name, given) != given:
-                raise InputError(f"`{name}` and `mag_{name}` disagree. Give only one of them.")
-    return StepCache(_backend(value), options)
+    name = _offered_backend(backend)
+    if name == "mag_cache":
+        _drop_mag_prefixes(options)
+    return StepCache(name, options)
 
 
-def _backend(name: object) -> str:
+def _drop_mag_prefixes(options: dict[str, object]) -> None:
+    """Renames options from vLLM-Omni's spellings, such as `mag_threshold`, to diffusers'."""
+    for name in ("threshold", "max_skip_steps", "retention_ratio"):
+        value = options.pop(f"mag_{name}", None)
+        if value is not None and options.setdefault(name, value) != value:
+            raise SettingError(f"`{name}` and `mag_{name}` disagree. Give only one of them.", name)
+
+
+def _offered_backend(name: object) -> str:
     if isinstance(name, str) and name in _NOT_OFFERED:
         reason, nearest = _NOT_OFFERED[name]
         raise InputError(
@@ -155,25 +172,25 @@ def _backend(name: object) -> str:
 
 
 def check_options(cache: StepCache) -> None:
-    rules = OPTIONS[_backend(cache.backend)]
-    for name, value in cache.options.items():
-        if name in ("num_inference_steps", "current_timestep_callback"):
-            raise InputError(f"The cache takes `{name}` from each request. Leave it out.")
-        if not rules:
-            raise InputError(f"{cache.backend} takes no options. Leave `{name}` out.")
-        if name not in rules:
-            raise unknown(f"{cache.backend} option", name, rules)
-        wanted, accepts = rules[name]
-        if not accepts(value):
-            raise InputError(f"{cache.backend}'s `{name}` must be {wanted}, not {value!r}.")
+    """Refuses an option that the cache does not take, or whose value is not allowed."""
+    form = OPTIONS[_offered_backend(cache.backend)]
+    for name in cache.options:
+        if name in _FROM_EACH_REQUEST:
+            raise SettingError(f"The cache takes `{name}` from each request. Leave it out.", name)
+        if not form.model_fields:
+            raise SettingError(f"{cache.backend} takes no options. Leave `{name}` out.", name)
+    form.parse(cache.options, f"{cache.backend} option", f"{cache.backend}'s")
 
 
 def broadcast_kinds(cache: StepCache) -> list[str]:
-    return [k for k in ATTENTION_KINDS if f"{k}_attention_block_skip_range" in cache.options]
+    """Returns the kinds of attention whose outputs pyramid attention broadcast is told to reuse."""
+    return [
+        kind for kind in ATTENTION_KINDS if f"{kind}_attention_block_skip_range" in cache.options
+    ]
 
 
 def held_copies(cache: StepCache, blocks: int) -> int:
-    """About how many tensors of the hidden states' size are kept for one guidance pass."""
+    """Returns about how many tensors of the hidden states' size are kept for one guidance pass."""
     options: Any = cache.options
     layers = blocks * len(options.get("cache_identifiers", ["attention"]))
     if options.get("use_lite_mode"):

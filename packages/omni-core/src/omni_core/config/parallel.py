@@ -1,4 +1,4 @@
-"""How one diffusion model is divided among ranks."""
+"""Describes how one diffusion model is divided among ranks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,24 +15,33 @@ KEYS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
+    """Parallel holds the degree of each kind of parallelism within one replica."""
+
     ulysses: int = 1
     cfg: int = 1
     pipeline: int = 1
     vae: int = 1
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        degrees = {name: given.get(key) or 1 for name, key in KEYS.items()}
-        degrees["ulysses"] = given.get("ulysses_degree") or given.get("sequence_parallel_size") or 1
+    def of(cls, parallel_config: Mapping[str, Any]) -> Self:
+        """Returns the degrees that a `parallel_config` gives."""
+        degrees = {name: parallel_config.get(key) or 1 for name, key in KEYS.items()}
+        if not parallel_config.get("ulysses_degree"):
+            degrees["ulysses"] = parallel_config.get("sequence_parallel_size") or 1
         return cls(**degrees)
+
+    def as_config(self) -> dict[str, int]:
+        """Returns the `parallel_config` that gives these degrees."""
+        return {key: getattr(self, name) for name, key in KEYS.items() if getattr(self, name) > 1}
 
     @property
     def denoisers(self) -> int:
+        """How many ranks run the denoiser."""
         return self.ulysses * self.cfg * self.pipeline
 
     @property
     def size(self) -> int:
-        """The VAE uses the denoiser's ranks."""
+        """How many ranks a replica has. The VAE uses the denoiser's ranks."""
         return max(self.denoisers, self.vae)
 
     @property
@@ -43,7 +52,7 @@ class Parallel:
 
 @dataclass(frozen=True, kw_only=True)
 class RankAssignment:
-    """One rank's place in its replica."""
+    """A RankAssignment tells one rank its place in its replica, and where to meet the others."""
 
     rank: int
     rendezvous: str

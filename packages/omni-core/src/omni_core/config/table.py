@@ -1,78 +1,111 @@
-"""A mapping that knows where each of its keys was written."""
+"""Defines a mapping that knows where each of its keys was written."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from omni_core.config.sources import CORE, Source
 from omni_core.plugin.errors import InputError
 
 MAX_DEPTH = 32
 
 
+class SettingError(InputError):
+    """A SettingError is about one key, so that a deploy file's error can point at its line."""
+
+    def __init__(self, message: object, key: object = None) -> None:
+        super().__init__(str(message))
+        self.key = key
+
+
 class Table(dict[Any, Any]):
-    def __init__(self, place: str = "") -> None:
-        self.place = place
-        self.places: dict[Any, str] = {}
+    """A Table is a mapping with a source for itself, and one for each of its keys."""
+
+    def __init__(self, source: Source = CORE) -> None:
+        self.source = source
+        self.sources: dict[Any, Source] = {}
 
     @classmethod
-    def of(cls, values: Mapping[Any, Any], place: str) -> "Table":
-        table = cls(place)
+    def of(cls, values: Mapping[Any, Any], source: Source) -> "Table":
+        """Returns a table whose keys all have one source."""
+        table = cls(source)
         for key, value in values.items():
-            table.put(key, value, place)
+            table.put(key, value, source)
         return table
 
-    def put(self, key: object, value: object, place: str) -> None:
-        self[key], self.places[key] = value, place
+    def put(self, key: object, value: object, source: Source) -> None:
+        """Sets a key's value and its source."""
+        self[key] = value
+        self.sources[key] = source
+
+    def discard(self, key: object) -> None:
+        """Removes a key and its source, if it is there."""
+        self.pop(key, None)
+        self.sources.pop(key, None)
 
     def only(self, keys: Collection[Any]) -> "Table":
-        table = Table(self.place)
-        for key in self:
+        """Returns a copy that has just these keys, in this table's order."""
+        table = Table(self.source)
+        for key, value in self.items():
             if key in keys:
-                table.put(key, self[key], self.places[key])
+                table.put(key, value, self.sources[key])
         return table
 
-    def merged(self, over: "Table", deep: Collection[Any] | None = None) -> "Table":
-        """Mappings under the keys in `deep` (all, if None) merge. Other values are replaced."""
+    def without(self, keys: Collection[Any]) -> "Table":
+        """Returns a copy that lacks these keys."""
+        return self.only({key for key in self if key not in keys})
+
+    def merged(self, upper: "Table", deep: Collection[Any] | None = None) -> "Table":
+        """Returns this table with another on top.
+
+        Mappings under the keys in `deep` (all, if it is None) merge. Other values are replaced.
+        """
         table = self.only(self)
-        for key, value in over.items():
-            both = isinstance(value, Table) and isinstance(table.get(key), Table)
-            merges = both and (deep is None or key in deep)
-            table.put(key, table[key].merged(value) if merges else value, over.places[key])
+        for key, value in upper.items():
+            both_are_tables = isinstance(value, Table) and isinstance(table.get(key), Table)
+            if both_are_tables and (deep is None or key in deep):
+                value = table[key].merged(value)
+            table.put(key, value, upper.sources[key])
         return table
 
-    def blame(self, error: Exception) -> str | None:
-        """The place of the innermost key that the error quotes."""
-        cause = str(error).partition(" Did you mean")[0]
+    def innermost_source(self, key: object) -> Source | None:
+        """Returns the source of a key, looking first in the tables that this one holds."""
         for value in self.values():
-            for inner in value if isinstance(value, list) else [value]:
-                if isinstance(inner, Table) and (place := inner.blame(error)):
-                    return place
-        quoted = (key for key in self if repr(key) in cause or f"`{key}`" in cause)
-        return next((self.places[key] for key in quoted), None)
+            for item in value if isinstance(value, list) else [value]:
+                source = item.innermost_source(key) if isinstance(item, Table) else None
+                if source is not None:
+                    return source
+        return self.sources.get(key)
 
 
-def placed(value: Any, place: str, depth: int = 0) -> Any:
-    """A Python value, as if it had been read from a file."""
+def with_source(value: Any, source: Source, depth: int = 0) -> Any:
+    """Returns a Python value as if it had been read from a file: with tables, lists and text."""
     if depth > MAX_DEPTH:
-        raise InputError(f"{place}: It nests more than {MAX_DEPTH} deep. Flatten it.")
+        raise source.refusal(f"A setting nests more than {MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, Mapping):
-        return Table.of({k: placed(v, place, depth + 1) for k, v in value.items()}, place)
+        items = {key: with_source(item, source, depth + 1) for key, item in value.items()}
+        return Table.of(items, source)
     if isinstance(value, list | tuple):
-        return [placed(item, place, depth + 1) for item in value]
+        return [with_source(item, source, depth + 1) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def plain(value: Any) -> Any:
+    """Returns a value with its tables as plain dicts."""
     if isinstance(value, Table):
         return {key: plain(item) for key, item in value.items()}
-    return [plain(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return value
 
 
 @contextmanager
-def at(place: str) -> Iterator[None]:
-    """Says where the input that is refused inside it was written."""
+def located(source: Source, within: Table | None = None) -> Iterator[None]:
+    """Adds a source to any `InputError`. For a `SettingError`, it is its key's in `within`."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        if isinstance(error, SettingError) and within is not None:
+            source = within.innermost_source(error.key) or source
+        raise source.refusal(error) from None

@@ -1,1 +1,1 @@
-"""Deploy files: one schema, one resolver."""
+"""Reads deploy files, and resolves them into the stages of a deployment."""

@@ -1,95 +1,124 @@
 """Gives each replica of a stage its devices, and decides whether it needs a process."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from omni_core.config.table import Table, at
+from omni_core.config.table import Table, located
 from omni_core.plugin.errors import InputError
 
 Replicas = tuple[tuple[int, ...], ...]
+"""Each replica's devices."""
 
 MAX_DEVICES = 65_536
-# An error points at the first of these that was given.
-_CAUSES = ("devices", "num_replicas", "tensor_parallel_size", "parallel_config", "engine_args")
-
-
-def parse_devices(value: object) -> list[int]:
-    words = [str(item) for item in value] if isinstance(value, list) else str(value).split(",")
-    if not words or not all(re.fullmatch(r"\s*[0-9]{1,5}\s*", word) for word in words):
-        raise InputError(f'`devices` must be indices such as 0 or "0,1", not {value!r:.80}.')
-    return [int(word) for word in words]
+_EXECUTOR = "distributed_executor_backend"
+_KEYS_THAT_NEED_DEVICES = (
+    "devices",
+    "num_replicas",
+    "tensor_parallel_size",
+    "parallel_config",
+    "engine_args",
+)
+"""An error about devices points at the first of these keys that was given."""
 
 
 def width_of(values: Mapping[str, Any]) -> int:
-    """How many accelerators one replica spans."""
+    """Returns how many accelerators one replica of a stage spans."""
     degrees = dict(values.get("engine_args") or {})
     degrees["tensor_parallel_size"] = values.get("tensor_parallel_size")
-    degrees |= {name: n for name, n in values["parallel_config"].items() if n is not None}
+    for name, degree in values["parallel_config"].items():
+        if degree is not None:
+            degrees[name] = degree
 
     def product(*names: str) -> int:
-        return prod(n for name in names if type(n := degrees.get(name)) is int and n > 0)
+        # vLLM's arguments have not been validated, and -1 shards stands for "all that fit".
+        factors = [degrees.get(name) for name in names]
+        return prod(factor for factor in factors if type(factor) is int and factor > 0)
 
     sequence = max(
         product("sequence_parallel_size"),
         product("ulysses_degree", "ring_degree", "allgather_degree"),
     )
-    others = product(*(f"{name}_parallel_size" for name in ("tensor", "pipeline", "data", "cfg")))
+    others = product(
+        "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "cfg_parallel_size"
+    )
     shards = product("hsdp_shard_size", "hsdp_replicate_size")
     return max(sequence * others, shards, product("vae_patch_parallel_size"))
 
 
 def assign(values: Table, on_cpu: bool, visible: int | None, ranks: int) -> Replicas:
-    count, width, devices = values["num_replicas"], width_of(values), values["devices"]
+    """Returns each replica's devices. An empty tuple stands for a replica that is not confined.
+
+    Args:
+        visible: How many devices exist, or None if that cannot be known here.
+        ranks: How many processes one replica has.
+    """
+    count: int = values["num_replicas"]
+    width, devices = width_of(values), values["devices"]
     if devices is None and (on_cpu or count * width == 1):
-        return ((),) * int(count)
-    cause = next(key for key in _CAUSES if values.get(key) not in (None, 1, {}))
-    with at(values.places[cause]):
+        return ((),) * count
+    cause = next(key for key in _KEYS_THAT_NEED_DEVICES if values.get(key) not in (None, 1, {}))
+    with located(values.sources[cause]):
         if count * width > MAX_DEVICES:
             raise InputError(f"{count} replicas, each {width} wide, need too many devices.")
         listed = devices or list(range(width))
         # A replica takes any number of cores, and one alone may see more devices than it spans.
-        if (on_cpu and len(listed) % count == 0 and len(listed) >= count * ranks) or (
-            count == 1 and len(listed) > width
-        ):
+        shares_out_cores = on_cpu and len(listed) % count == 0 and len(listed) >= count * ranks
+        if shares_out_cores or (count == 1 and len(listed) > width):
             width = len(listed) // count
-        if len(listed) == width:
-            listed = [device + width * replica for replica in range(count) for device in listed]
-        if len(listed) != count * width:
+        replicas = _split(listed, count, width)
+        highest = max(map(max, replicas))
+        if visible is not None and highest >= visible:
+            noun = "core" if on_cpu else "device"
+            existing = f"1 {noun}" if visible == 1 else f"{visible} {noun}s"
             raise InputError(
-                f"`devices` lists {len(listed)}, for {count} replicas of width {width}. List "
-                f"{count * width}, or the first replica's {width}."
+                f"Device {highest} does not exist: {existing} can be seen, counted from 0. "
+                f"Change `{cause}`."
             )
-        if twice := [device for device, n in Counter(listed).items() if n > 1]:
-            raise InputError(f"Device {twice[0]} is used twice. Give each replica its own devices.")
-        if visible is not None and max(listed) >= visible:
-            what = "core" if on_cpu else "device"
-            raise InputError(
-                f"Device {max(listed)} does not exist: {visible} {what}{'s' * (visible != 1)} can "
-                f"be seen, counted from 0. Change `{cause}`."
-            )
-    if devices is None and count == 1:
-        return ((),)
+    return ((),) if devices is None and count == 1 else replicas
+
+
+def _split(listed: list[int], count: int, width: int) -> Replicas:
+    """Splits all replicas' devices in order, or shifts the first replica's for each of the rest."""
+    if len(listed) == width:
+        listed = [device + width * replica for replica in range(count) for device in listed]
+    if len(listed) != count * width:
+        raise InputError(
+            f"`devices` lists {len(listed)}, for {count} replicas of width {width}. List "
+            f"{count * width}, or the first replica's {width}."
+        )
+    for device, uses in Counter(listed).items():
+        if uses > 1:
+            raise InputError(f"Device {device} is used twice. Give each replica its own devices.")
     return tuple(tuple(listed[start : start + width]) for start in range(0, len(listed), width))
 
 
 def shares_process(
-    values: Table, replicas: Replicas, on_cpu: bool, ranks: int, is_foreign: bool
+    values: Table, replicas: Replicas, on_cpu: bool, ranks: int, is_on_other_platform: bool
 ) -> bool:
-    """Unless told to, one process does not load the libraries of two platforms."""
-    needs = {
-        "parallel_config": ranks > 1,
-        "num_replicas": len(replicas) > 1,
-        "env": bool(values["env"]),
-        "devices": bool(replicas[0]) and (on_cpu or replicas[0] != (0,)),
-    }
-    executor, key = values["distributed_executor_backend"], next(filter(needs.get, needs), None)
-    if executor == "uni" and key:
-        raise InputError(
-            f"{values.places['distributed_executor_backend']}: `distributed_executor_backend: uni` "
-            f"keeps the stage in this process, but `{key}` ({values.places[key]}) needs one of "
-            "its own. Remove one of them."
+    """Returns whether a stage runs in the calling process, and not in workers."""
+    key = _key_that_needs_workers(values, replicas, on_cpu, ranks)
+    if values[_EXECUTOR] != "uni":
+        # Unless told to, one process does not load the libraries of two platforms.
+        return key is None and values[_EXECUTOR] is None and not is_on_other_platform
+    if key is not None:
+        raise values.sources[_EXECUTOR].refusal(
+            f"`{_EXECUTOR}: uni` keeps the stage in this process, but `{key}` "
+            f"({values.sources[key]}) needs one of its own. Remove one of them."
         )
-    return key is None and (executor == "uni" or (executor is None and not is_foreign))
+    return True
+
+
+def _key_that_needs_workers(
+    values: Table, replicas: Replicas, on_cpu: bool, ranks: int
+) -> str | None:
+    if ranks > 1:
+        return "parallel_config"
+    if len(replicas) > 1:
+        return "num_replicas"
+    if values["env"]:
+        return "env"
+    if replicas[0] and (on_cpu or replicas[0] != (0,)):
+        return "devices"
+    return None

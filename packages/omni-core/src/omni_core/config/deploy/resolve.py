@@ -1,42 +1,54 @@
-"""From a model, a deploy file and arguments to the one value that the runtime reads."""
+"""Resolves a model, a deploy file and arguments into the `Deployment` that the runtime reads."""
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
-from functools import cache, partial
-from importlib import metadata
-from typing import cast
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
-from omni_core.config.deploy import devices, documents, layers, schema, topology
-from omni_core.config.deploy.parts import KindsOf, implied_stages
-from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
+from omni_core.config import keys
+from omni_core.config.deploy import devices, documents, stage_layers, topology
+from omni_core.config.deploy.kinds import KindsOf, identify, implied_stages
+from omni_core.config.deploy.resolved import Deployment, StageConfig, connector_keys
 from omni_core.config.deploy.runnable import refuse_unrunnable
-from omni_core.config.deploy.stage_settings import CORE
-from omni_core.config.deploy.stage_values import keys_of, resolve_values
+from omni_core.config.deploy.schema import DeployFile
+from omni_core.config.deploy.stage_values import StageValues
+from omni_core.config.layers import Layer, Precedence, flattened, variable_layer
 from omni_core.config.parallel import Parallel
-from omni_core.config.settings import ARGUMENT
-from omni_core.config.table import Table, at, plain
+from omni_core.config.sources import ARGUMENT, CORE, Source, implied
+from omni_core.config.table import Table, located, plain
 from omni_core.config.values import Frozen
 from omni_core.plugin import Backend
 from omni_core.plugin.choice import record_of
-from omni_core.plugin.errors import InputError, unknown
-from omni_core.plugin.families import installed_families, installed_topologies
+from omni_core.plugin.errors import InputError
 
 __all__ = ["refuse_unrunnable", "resolve_deployment"]
 
-_TOP_LEVEL = ("pipeline", "async_chunk", "session_mode", "duplex_session")
+_TOP_LEVEL_KEYS = ("pipeline", "async_chunk", "session_mode", "duplex_session")
 _EXECUTOR = "distributed_executor_backend"
-_DEPLOYMENTS = "the deployment's"
-_ON_RAY = layers.Layer(Table.of({_EXECUTOR: "ray"}, "implied by the Ray address"), "top")
-_FOR_TALKER = layers.Layer(
-    Table.of({"engine": "embedded"}, "the only one that gives a Talker its hidden states"), "stage"
+_ON_RAY = Layer(
+    Table.of({_EXECUTOR: "ray"}, implied("implied by the Ray address")), Precedence.DEFAULT
 )
+_GIVES_HIDDEN_STATES = Layer(
+    Table.of({"engine": "embedded"}, implied("the only one that gives a talker its hidden states")),
+    Precedence.DEFAULT,
+)
+
+
+@dataclass
+class _PlacedStage:
+    """What is known about a stage once its platform is, and before its kind is."""
+
+    backend: Backend
+    platform_source: Source
+    layers: list[Layer]
+    """What files, arguments and overrides say about it on that platform."""
 
 
 def resolve_deployment(
     model: str | None,
     deploy: str | os.PathLike[str] | None,
-    arguments: Mapping[str, object],
+    arguments: Mapping[str, Any],
     backend: Backend,
     *,
     kinds_of: KindsOf,
@@ -44,8 +56,80 @@ def resolve_deployment(
     command_line: bool = False,
     count_of: Callable[[str], int | None] = lambda platform: None,
 ) -> Deployment:
-    """`device_count` is None for hardware that is absent, and `count_of` gives it for a stage's own
-    platform. `kinds_of` may reach the network."""
+    """Returns every stage's settings, connections and devices. It loads no model.
+
+    Args:
+        model: MODEL, which may also name a recipe or a deploy file.
+        backend: The deployment's platform. A stage may name another.
+        kinds_of: Tells the kinds of a model's stages. It may reach the network, so it is called
+            last, and only for a model whose kind nothing states.
+        device_count: How many devices the platform has here, or None if its hardware is absent.
+        command_line: Diffusion stages plan their memory, unless told otherwise.
+        count_of: Gives `device_count` for a stage's own platform.
+    """
+    chains, model = _load_files(model, deploy)
+    shared_arguments = stage_layers.shared_argument_layer(arguments)
+    override_entries = stage_layers.override_entries(arguments)
+    kinds_of = cache(kinds_of)
+    typed = [shared_arguments.values, *(entry for _, entry in override_entries)]
+    chains = [*implied_stages(chains, model, typed, kinds_of), *chains]
+    top = documents.top_level(chains)
+
+    overrides = stage_layers.override_layers(override_entries, stage_layers.stage_ids(chains))
+    placed = {
+        stage_id: _place(chains, stage_id, [shared_arguments, *its_overrides], backend)
+        for stage_id, its_overrides in overrides.items()
+    }
+    written = {stage_id: flattened(stage.layers) for stage_id, stage in placed.items()}
+    inputs = topology.connect(written, top)
+    # A topology that we do not know gives its stages their kinds; the model does not.
+    is_known = not top.get("pipeline") or documents.is_known_pipeline(top["pipeline"])
+    identities = identify(written, model, kinds_of if is_known else None)
+    kinds = {stage_id: identity.get("kind") for stage_id, identity in identities.items()}
+    keys_in_use = frozenset().union(*map(keys.keys_of, kinds.values()))
+    hidden_state_sources = topology.hidden_state_sources(kinds, inputs)
+
+    stages = []
+    for stage_id in inputs:
+        stage, identity = placed[stage_id], identities[stage_id]
+        identity.source = _declaration_of(chains, stage_id)
+        implied_layers = [_ON_RAY] if arguments.get("ray_address") else []
+        if stage_id in hidden_state_sources:
+            implied_layers.append(_GIVES_HIDDEN_STATES)
+        resolved = StageValues(
+            identity,
+            [*implied_layers, *stage.layers],
+            stage.backend,
+            keys_in_use=keys_in_use,
+            command_line=command_line,
+        )
+        values = Table.of({"stage_id": stage_id}, identity.source)
+        values.put("platform", stage.backend.name, stage.platform_source)
+        values = values.merged(resolved.values).merged(_input_keys(inputs[stage_id]))
+
+        is_on_other_platform = stage.backend is not backend
+        if values[_EXECUTOR] == "ray":
+            visible = None  # The devices are the cluster's, and are counted when it is joined.
+        else:
+            visible = count_of(stage.backend.name) if is_on_other_platform else device_count
+        stages.append(
+            _with_devices(
+                values, resolved.not_applying, stage.backend, visible, is_on_other_platform
+            )
+        )
+
+    top_values = _top_level_values(top, arguments.get("async_chunk"))
+    return Deployment(
+        platform=backend.name,
+        stages=tuple(stages),
+        ray_address=arguments.get("ray_address"),
+        async_chunk=top_values["async_chunk"],
+        values=Frozen(plain(top_values.without(["async_chunk"]))),
+        sources=Frozen(top_values.sources),
+    )
+
+
+def _load_files(model: str | None, deploy: object) -> tuple[list[documents.Chain], str | None]:
     if not isinstance(deploy, str | os.PathLike | None):
         raise InputError(f"`deploy` must be the path of a deploy file, not {deploy!r:.80}.")
     if model is None and deploy is None:
@@ -53,141 +137,82 @@ def resolve_deployment(
             "Give a model (a Hugging Face id or a folder), a deploy file, or a recipe: "
             f"{', '.join(documents.recipes())}."
         )
-    chains, model = documents.load(model, None if deploy is None else os.fspath(deploy))
-    kinds_of = cache(kinds_of)
-    chains = [*implied_stages(chains, model, arguments, kinds_of), *chains]
-    top, ids = documents.top_level(chains), layers.stage_ids(chains)
-    shared, overrides = layers.from_arguments(arguments, ids)
-    below = [_ON_RAY] if arguments.get("ray_address") else []
+    return documents.load(model, None if deploy is None else os.fspath(deploy))
 
-    def stack_of(number: int, platform: str) -> list[layers.Layer]:
-        files = layers.from_files(chains, number, platform)
-        return [*below, *layers.without_nulls([*files, shared, *overrides.get(number, [])])]
 
-    stacks, backends = {}, {}
-    for number in ids:
-        stacks[number], backends[number] = _on_own_platform(partial(stack_of, number), backend)
-    said = {number: layers.flattened(stack) for number, stack in stacks.items()}
-    inputs = topology.connect(said, top)
-    # A topology that we do not know gives its stages their kinds; the model does not.
-    foreign = top.get("pipeline") not in (None, *documents.recipes(), *installed_topologies())
-    identities = _identities(said, model, None if foreign else kinds_of)
-    for talker in (n for n, own in identities.items() if own.get("kind") == "talker"):
-        for source in inputs[talker]:
-            if identities[source].get("kind") == "text":
-                stacks[source].insert(0, _FOR_TALKER)
-    taken = frozenset().union(*(keys_of(own.get("kind")) for own in identities.values()))
-    stages = []
-    for number, reads in inputs.items():
-        identity, kind = identities[number], identities[number].get("kind")
-        record = backends[number]
-        own, settings, idle = resolve_values(stacks[number], kind, record, taken, command_line)
-        values = Table.of({"stage_id": number}, _declared(chains, number))
-        place = said[number].places.get("platform", _DEPLOYMENTS)
-        values.put("platform", record.name, _DEPLOYMENTS if place == ARGUMENT else place)
-        values = values.merged(own).merged(identity).merged(_edges(reads))
-        on_cpu, on_ray = record.device_type == "cpu", values[_EXECUTOR] == "ray"
-        is_foreign = record is not backend
-        # On Ray the devices are the cluster's, and are counted when it is joined.
-        count = None if on_ray else count_of(record.name) if is_foreign else device_count
-        parallel = Parallel.of(values["parallel_config"] if kind == "diffusion" else {})
-        replicas = devices.assign(values, on_cpu, count, parallel.size)
-        stage = StageConfig(
-            stage_id=number,
-            kind=kind,
-            model=values["model"],
-            inputs=Frozen(reads),
-            replicas=replicas,
-            parallel=parallel,
-            platform=record.name,
-            in_process=devices.shares_process(values, replicas, on_cpu, parallel.size, is_foreign),
-            on_ray=on_ray,
-            env=Frozen(values["env"]),
-            supervision=Supervision(**values.only(schema.SUPERVISION)),
-            settings=settings,
-            values=Frozen(values),
-            sources=Frozen(values.places),
-            not_applying=tuple(idle),
+def _place(
+    chains: list[documents.Chain], stage_id: int, arguments: list[Layer], backend: Backend
+) -> _PlacedStage:
+    """Finds a stage's platform. It may state one, even in the deployment's platform's overlay."""
+
+    def layers_on(platform: str) -> list[Layer]:
+        files = stage_layers.file_layers(chains, stage_id, platform)
+        return stage_layers.without_nulls([*files, *arguments])
+
+    def stated_platform(layers: list[Layer]) -> Table:
+        # The `platform` argument names the deployment's.
+        return flattened(
+            layer.only(["platform"]) for layer in layers if not layer.is_for_all_stages
         )
-        stages.append(stage)
-    own = _top_level(top, arguments.get("async_chunk"))
-    return Deployment(
-        platform=backend.name,
-        stages=tuple(stages),
-        ray_address=cast("str | None", arguments.get("ray_address")),
-        async_chunk=own.pop("async_chunk"),
-        values=Frozen(plain(own), sources=Frozen(own.places)),
+
+    layers = layers_on(backend.name)
+    named = stated_platform(layers)
+    if not named:
+        requested = flattened([variable_layer(["platform"]), arguments[0].only(["platform"])])
+        source = requested.sources.get("platform", implied(""))
+        return _PlacedStage(backend, source.reworded("the deployment's"), layers)
+
+    source = named.sources["platform"]
+    if named["platform"] != backend.name:
+        with located(source):
+            backend = record_of(named["platform"])
+        layers = layers_on(backend.name)
+        named_there = stated_platform(layers)
+        if named_there not in ({}, named, stated_platform(layers_on(""))):
+            raise named_there.sources["platform"].refusal(
+                f"The overlay for {backend.name} moves a stage that {source} has moved there. "
+                "Remove one of them."
+            )
+    return _PlacedStage(backend, source, layers)
+
+
+def _with_devices(
+    values: Table,
+    not_applying: list[str],
+    backend: Backend,
+    visible: int | None,
+    is_on_other_platform: bool,
+) -> StageConfig:
+    on_cpu = backend.device_type == "cpu"
+    ranks = Parallel.of(values["parallel_config"]).size if values["kind"] == "diffusion" else 1
+    replicas = devices.assign(values, on_cpu, visible, ranks)
+    in_process = devices.shares_process(values, replicas, on_cpu, ranks, is_on_other_platform)
+    return StageConfig.from_keys(
+        values, replicas=replicas, in_process=in_process, not_applying=not_applying
     )
 
 
-def _on_own_platform(
-    stack_for: Callable[[str], list[layers.Layer]], backend: Backend
-) -> tuple[list[layers.Layer], Backend]:
-    """A stage's `platform` beats the deployment's, and is read with the deployment's overlay."""
-
-    def named(stack: list[layers.Layer]) -> Table:
-        stated = [layer for layer in stack if layer.scope != "argument"]
-        return layers.flattened(stated).only(["platform"])
-
-    own = named(stack := stack_for(backend.name))
-    if own and own["platform"] != backend.name:
-        with at(own.places["platform"]):
-            backend = record_of(own["platform"])
-        further = named(stack := stack_for(backend.name))
-        if further not in ({}, own, named(stack_for(""))):
-            raise InputError(
-                f"{further.places['platform']}: The overlay for {backend.name} moves a stage "
-                f"that {own.places['platform']} has moved there. Remove one of them."
-            )
-    return [*stack, layers.Layer(own, "override")], backend
+def _declaration_of(chains: list[documents.Chain], stage_id: int) -> Source:
+    """Returns where a stage is first named."""
+    for entry in documents.stage_entries(*documents.files_of(chains)):
+        if entry["stage_id"] == stage_id:
+            return entry.sources["stage_id"]
+    return CORE
 
 
-def _identities(
-    said: Mapping[int, Table], model: str | None, kinds_of: KindsOf | None
-) -> dict[int, Table]:
-    """Each stage's model and kind."""
-    found = {number: stage.only(["model", "kind"]) for number, stage in said.items()}
-    if model is not None:
-        is_one = len({own.get("model") for own in found.values()}) == 1
-        takers = [own for own in found.values() if "model" not in own or is_one]
-        if not takers:
-            raise InputError(
-                f"Every stage has a model of its own, so none takes {model!r}. Leave it out, or "
-                """say which: --stage-overrides '{"1": {"model": "..."}}'."""
-            )
-        for own in takers:
-            own.put("model", model, ARGUMENT)
-    for own in found.values():
-        if "kind" in own and own["kind"] not in schema.KINDS:
-            known = {*schema.KINDS, *metadata.entry_points(group="omni.stages").names}
-            known.update(kind for family in installed_families() for kind in family.record.stages)
-            if own["kind"] not in known:
-                raise InputError(f"{own.places['kind']}: {unknown('kind', own['kind'], known)}")
-    earlier: list[str | None] = []
-    for number, own in found.items():
-        if "kind" not in own and "model" in own and kinds_of:
-            kinds = kinds_of(own["model"], said[number].get("revision"))
-            own.put("kind", kinds[earlier.count(own["model"]) % len(kinds)], "the model's files")
-        earlier.append(own.get("model"))
-    return found
+def _input_keys(inputs: Table) -> Table:
+    stated = list(dict.fromkeys(source for source in inputs.sources.values() if source is not CORE))
+    source = stated[0].reworded(", ".join(stated)) if stated else CORE
+    return Table.of({"inputs": list(inputs), "input_connectors": connector_keys(inputs)}, source)
 
 
-def _declared(chains: list[documents.Chain], number: int) -> str:
-    entries = (entry for chain in chains for file in chain for entry in documents.entries(file))
-    return next((e.places["stage_id"] for e in entries if e["stage_id"] == number), CORE)
-
-
-def _edges(reads: Table) -> Table:
-    connectors = {f"from_stage_{source}": asdict(connector) for source, connector in reads.items()}
-    place = ", ".join(dict.fromkeys(filter(None, reads.places.values()))) or CORE
-    return Table.of({"inputs": list(reads), "input_connectors": connectors}, place)
-
-
-def _top_level(top: Table, async_chunk: object) -> Table:
-    values = Table.of(
-        {key: schema.DeployFile.model_fields[key].default for key in _TOP_LEVEL}, CORE
-    )
-    values = values.merged(top.only([key for key in _TOP_LEVEL if top.get(key) is not None]))
+def _top_level_values(top: Table, async_chunk: object) -> Table:
+    values = Table()
+    for key in _TOP_LEVEL_KEYS:
+        if top.get(key) is None:
+            values.put(key, DeployFile.model_fields[key].default, CORE)
+        else:
+            values.put(key, top[key], top.sources[key])
     if async_chunk is not None:
         values.put("async_chunk", async_chunk, ARGUMENT)
     return values

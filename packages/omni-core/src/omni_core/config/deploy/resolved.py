@@ -1,68 +1,79 @@
-"""What the resolver gives. Guards and workers read only this."""
+"""Defines the typed views of a resolved deployment. The runtime and the stages read only these."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
 
+from omni_core.config.keys import core_keys_of, default_of
 from omni_core.config.parallel import Parallel, RankAssignment
 from omni_core.config.settings import Settings
+from omni_core.config.sources import CORE, Source, SourceKind
+from omni_core.config.table import Table
+from omni_core.config.values import Frozen
 
 SHARED_MEMORY = "SharedMemoryConnector"
+INPUT_PREFIX = "from_stage_"
+_EXECUTOR = "distributed_executor_backend"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectorConfig:
+    """A ConnectorConfig names the connector of one edge, and holds its options."""
+
     name: str = SHARED_MEMORY
     extra: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Supervision:
-    """Times are in seconds."""
+    """Supervision holds a stage's limits on time, restarts and queues. Times are in seconds."""
 
-    stage_init_timeout: float = 1800
-    step_timeout: float = 1800
+    stage_init_timeout: float = default_of("stage_init_timeout")
+    step_timeout: float = default_of("step_timeout")
     """A replica that has work and makes nothing for this long has hung."""
-    heartbeat_timeout: float = 30
-    max_restarts: int = 3
-    """In a row, with no request served between them."""
-    breaker_failures: int = 5
-    breaker_cooldown: float = 10
-    max_queued_requests: int = 256
-    max_queued_chunks: int = 64
+    heartbeat_timeout: float = default_of("heartbeat_timeout")
+    max_restarts: int = default_of("max_restarts")
+    """How many restarts may come in a row, with no request served between them."""
+    breaker_failures: int = default_of("breaker_failures")
+    breaker_cooldown: float = default_of("breaker_cooldown")
+    max_queued_requests: int = default_of("max_queued_requests")
+    max_queued_chunks: int = default_of("max_queued_chunks")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SessionLimits:
-    """The keys of `duplex_session` that live voice honours."""
+    """SessionLimits holds the keys of `duplex_session` that live voice honours."""
 
     idle_ttl_s: float = 300
     cold_open_timeout_s: float = 300
-    """For an open whose stages have answered no earlier one since they started."""
+    """The time for a session to open, if its stages have answered none since they started."""
     open_timeout_s: float = 30
     max_sessions: int = 16
     max_pending_input_bytes_per_session: int = 16 * 2**20
     max_pending_turns_per_session: int = 8
     max_silence_s: int = 30
-    """How much a full-duplex stage is given for one answer."""
+    """How much silence a full-duplex stage is given for one answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig:
+    """A StageConfig is the typed view of one stage's resolved keys, and of where it runs."""
+
     stage_id: int = 0
     kind: str | None = None
     """None if nothing states the topology. Such a stage can be planned, but not run."""
     model: str | None = None
     inputs: Mapping[int, ConnectorConfig] = field(default_factory=dict)
-    """By the id of each stage that it reads."""
+    """The connector from each stage that it reads, by that stage's id."""
     replicas: tuple[tuple[int, ...], ...] = ((),)
-    """Each one's devices, as indices into the visible ones. On a CPU they are cores. An empty
-    tuple is not confined."""
+    """Each replica's devices, as indices into the visible ones. On a CPU they are cores. A replica
+    with an empty tuple is not confined."""
     parallel: Parallel = field(default_factory=Parallel)
     seat: RankAssignment | None = None
-    """Set by the runtime, in the copy that each of several ranks is given."""
+    """The runtime sets this, in the copy that it gives to each of several ranks."""
     platform: str = ""
-    """Its own, or else the deployment's."""
+    """The stage's own platform, or else the deployment's."""
     in_process: bool = True
     on_ray: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
@@ -71,51 +82,174 @@ class StageConfig:
     values: Mapping[str, Any] = field(default_factory=dict)
     """Every key that applies to its kind, by the deploy file's names. None is the engine's choice.
     The fields above are typed views of these."""
-    sources: Mapping[str, str] = field(default_factory=dict)
+    sources: Mapping[str, Source] = field(default_factory=dict)
     """Where each of `values` came from."""
     not_applying: tuple[str, ...] = ()
-    """Keys that were given, and that its engine has no use for."""
+    """The keys that were given, and that its engine has no use for."""
 
     @property
     def title(self) -> str:
+        """Its name at the start of a message."""
         return f"Stage {self.stage_id} ({self.kind})"
+
+    def source_of(self, key: str) -> Source:
+        """Returns where a key's value came from."""
+        return Source.of(self.sources.get(key, CORE))
+
+    def is_core_default(self, key: str) -> bool:
+        """Returns whether nobody chose a key's value: no user, recipe or backend."""
+        return self.source_of(key).kind is SourceKind.CORE
+
+    def defaults_in_force(self) -> list[str]:
+        """Returns a line for each value that is its backend's default, with the vendor's reason."""
+        return [
+            f"{key}: {shown(value)} ({self.sources[key]})"
+            for key, value in self.values.items()
+            if self.source_of(key).kind is SourceKind.PLATFORM and value not in (None, {})
+        ]
+
+    def placement(self) -> dict[str, Any]:
+        """Returns what follows from its keys, which `omni plan` and a `StageSpec` add to them."""
+        return {
+            "replicas": self.replicas,
+            "in_process": self.in_process,
+            "not_applying": self.not_applying,
+        }
+
+    @classmethod
+    def from_keys(
+        cls,
+        values: Table,
+        *,
+        replicas: Sequence[Sequence[int]] = ((),),
+        in_process: bool = True,
+        not_applying: Sequence[str] = (),
+        seat: RankAssignment | None = None,
+    ) -> Self:
+        """Returns the view of a stage's canonical keys. Any but `stage_id` may be left out."""
+        kind = values.get("kind")
+        inputs = {
+            int(name.removeprefix(INPUT_PREFIX)): ConnectorConfig(**connector)
+            for name, connector in (values.get("input_connectors") or {}).items()
+        }
+        parallel_config = values.get("parallel_config") if kind == "diffusion" else None
+        supervision = values.only([declared.name for declared in fields(Supervision)])
+        return cls(
+            stage_id=values["stage_id"],
+            kind=kind,
+            model=values.get("model"),
+            inputs=Frozen(inputs),
+            replicas=tuple(map(tuple, replicas)),
+            parallel=Parallel.of(parallel_config or {}),
+            seat=seat,
+            platform=values.get("platform") or "",
+            in_process=in_process,
+            on_ray=values.get(_EXECUTOR) == "ray",
+            env=Frozen(values.get("env") or {}),
+            supervision=Supervision(**supervision),
+            settings=_settings_of(values),
+            values=Frozen(values),
+            sources=Frozen(values.sources),
+            not_applying=tuple(not_applying),
+        )
 
     def spec_fields(self) -> dict[str, Any]:
         """Returns the fields of the public `StageSpec` that describes this stage."""
-        settings = _Settings(self.values)
-        settings.config = self
+        # A config that was made by hand may have typed fields with no keys behind them.
+        values = self._keys_of_typed_fields()
+        for key, value in self.values.items():
+            values.put(key, value, self.source_of(key))
         return {
             "stage_id": self.stage_id,
             "kind": self.kind or "",
             "model": self.model,
-            "settings": settings,
-            "sources": self.sources,
+            "settings": Frozen(values | self.placement()),
+            "sources": Frozen(values.sources),
+            "rank": self.seat.rank if self.seat else 0,
+            "rendezvous": self.seat.rendezvous if self.seat else None,
         }
 
     @classmethod
-    def from_spec(cls, spec: Any) -> "StageConfig":
-        """Returns the typed view of a `StageSpec`, which omni's own stages read."""
-        config: StageConfig = spec.settings.config
-        return config
+    def from_spec(cls, spec: Any) -> Self:
+        """Returns the typed view of a `StageSpec`, which omni's own stages read.
+
+        It reads only the spec's public fields. Their type is not imported, since it needs torch.
+        """
+        settings = dict(spec.settings)
+        placement = {name: settings.pop(name, value) for name, value in cls().placement().items()}
+        settings.update(stage_id=spec.stage_id, kind=spec.kind or None, model=spec.model)
+        values = Table()
+        for key, value in settings.items():
+            values.put(key, value, Source.of(spec.sources.get(key, CORE)))
+        seat = None
+        if spec.rendezvous is not None:
+            seat = RankAssignment(rank=spec.rank, rendezvous=spec.rendezvous)
+        return cls.from_keys(values, **placement, seat=seat)
+
+    def _keys_of_typed_fields(self) -> Table:
+        keys = {
+            "platform": self.platform or self.settings.platform,
+            "input_connectors": connector_keys(self.inputs),
+            "parallel_config": self.parallel.as_config(),
+            "env": dict(self.env),
+            _EXECUTOR: "ray" if self.on_ray else None,
+            **asdict(self.supervision),
+        }
+        return Table.of(keys, CORE).merged(self.settings.to_keys(has_compound_settings(self.kind)))
 
 
-class _Settings(dict[str, Any]):
-    config: StageConfig
+def has_compound_settings(kind: str | None) -> bool:
+    """Returns whether a kind of stage has offload, VAE tiling, LoRAs and step caches."""
+    return "offload" in core_keys_of(kind)
+
+
+def uses_omni_kernels(values: Mapping[str, Any]) -> bool:
+    """Returns whether a stage's `attention_backend` is the name of one of our kernels.
+
+    vLLM has attention backends of its own, and a stage of no kind may turn out to be vLLM's.
+    """
+    return values.get("kind") is not None and values.get("engine") != "vllm"
+
+
+def connector_keys(inputs: Mapping[int, ConnectorConfig]) -> dict[str, Any]:
+    """Returns a stage's inputs as the value of `input_connectors`, with each alias written out."""
+    return {
+        f"{INPUT_PREFIX}{stage_id}": asdict(connector) for stage_id, connector in inputs.items()
+    }
+
+
+def shown(value: object) -> str:
+    """Returns a key's value on one line: text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+
+
+def _settings_of(values: Table) -> Settings:
+    keys = set(core_keys_of(values.get("kind")))  # A family's kind may give a name another meaning.
+    if not uses_omni_kernels(values):
+        keys.discard("attention_backend")
+    # If nobody named a platform, each tensor's device chooses its kernels.
+    if values.sources.get("platform", CORE).kind is SourceKind.IMPLIED:
+        keys.discard("platform")
+    return Settings.from_keys(values.only(keys))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
+    """A Deployment is everything that was resolved: the stages, and the keys of the top level."""
+
     platform: str
     stages: tuple[StageConfig, ...]
-    """Each comes after those that it reads."""
+    """Each stage comes after those that it reads."""
     ray_address: str | None = None
     async_chunk: bool = True
-    """Otherwise no stage starts before those that it reads have ended."""
+    """If false, no stage starts before those that it reads have ended."""
     values: Mapping[str, Any] = field(default_factory=dict)
     """The other keys of the top level, such as `session_mode`."""
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    """Where `async_chunk` and each of `values` came from."""
 
     @property
     def sessions(self) -> SessionLimits:
-        """Of a deployment that can run."""
-        given = self.values.get("duplex_session") or {}
-        return SessionLimits(**{key: own for key, own in given.items() if own is not None})
+        """The limits of live sessions. Only a deployment that can run has them."""
+        limits = self.values.get("duplex_session") or {}
+        return SessionLimits(**{key: value for key, value in limits.items() if value is not None})

@@ -1,156 +1,220 @@
-"""Resolves the keys of one stage, given its kind."""
+"""Resolves the keys of one stage, and applies the rules of its kind, engine and platform."""
 
 from collections.abc import Collection
-from dataclasses import replace
-from functools import cache
-from typing import Any
 
-from omni_core.config import parallel
-from omni_core.config.deploy import schema, topology
-from omni_core.config.deploy.check import near_miss
-from omni_core.config.deploy.devices import parse_devices
-from omni_core.config.deploy.layers import Layer, flattened
-from omni_core.config.deploy.stage_settings import CORE, READ, resolve_settings
-from omni_core.config.settings import Settings, by_platform
-from omni_core.config.table import Table, at, plain
-from omni_core.config.values import byte_count
-from omni_core.options.checks import clean_options, whole_number
+from omni_core.config import keys, parallel
+from omni_core.config.defaults import default_layers
+from omni_core.config.deploy.resolved import has_compound_settings, uses_omni_kernels
+from omni_core.config.family_values import resolve_family_keys
+from omni_core.config.layers import (
+    COMMAND_LINE_DEFAULTS,
+    Layer,
+    Precedence,
+    flattened,
+    variable_layer,
+)
+from omni_core.config.resolver import SETTING_OF_KEY, resolve_layers
+from omni_core.config.settings import Settings
+from omni_core.config.sources import CORE, SourceKind, implied
+from omni_core.config.table import Table, located, plain
+from omni_core.config.validation import near_miss
+from omni_core.options.checks import clean_options
 from omni_core.plugin import Backend, Host
-from omni_core.plugin.errors import InputError
+from omni_core.plugin.discovery import REFERENCE_NAME, known_backends
 
-_VLLMS_OWN = schema.VLLM_ARGUMENTS - set(schema.Values.names())
-# vLLM-Omni's files carry these on stages of any kind.
-_TOLERATED = schema.VLLM_ARGUMENTS.union(schema.Unclaimed.names())
-# A Talker's input comes from elsewhere at each step, so it can be neither named nor made again.
-_ALWAYS_OFF = {
-    "talker": ("enable_prefix_caching", "replayable"),
-    "vocoder": ("enable_prefix_caching",),
-}
+_OPTIONS = "default_sampling_params"
+_OPTION_LIKENESS = 0.85
+_TOLERATED_ON_ANY_KIND = keys.VLLM_ARGUMENTS.union(keys.UnreadKeys.names())
+"""vLLM-Omni's files carry these keys on stages of any kind."""
 
 
-@cache
-def keys_of(kind: str | None) -> frozenset[str]:
-    """Any key may turn out to apply to a stage whose kind is unknown."""
-    own = schema.Values if kind is None else schema.KINDS.get(kind, schema.Section)
-    return own.passed.union(own.names(), schema.AnyKind.names(), topology.KEYS, ["platform"])
+class StageValues:
+    """StageValues resolves every key of one stage, from the layers that the user gave it."""
+
+    def __init__(
+        self,
+        identity: Table,
+        user_layers: list[Layer],
+        backend: Backend,
+        *,
+        keys_in_use: Collection[str],
+        command_line: bool,
+    ) -> None:
+        """Resolves the stage.
+
+        Args:
+            identity: Its `kind` and `model`. The table's own source is where the stage is declared.
+            keys_in_use: The keys that apply to some stage of the deployment.
+        """
+        self._kind: str | None = identity.get("kind")
+        self._backend = backend
+        self._keys = keys.keys_of(self._kind)
+        self._unused: list[str] = []
+        for layer in user_layers:
+            self._note_foreign_keys(layer, keys_in_use)
+
+        plans_memory = command_line and self._kind == "diffusion"
+        layers = self._with_defaults_and_variables(user_layers, plans_memory)
+        core_keys = keys.core_keys_of(self._kind)
+        self._resolved = resolve_layers(
+            [layer.only(core_keys) for layer in layers],
+            plans_tiling=plans_memory,
+            degree_keys=self._degree_keys(),
+        )
+        self.values = self._core_defaults().merged(identity)
+        """Every key that applies to its kind, with a value that JSON can hold."""
+        for key in self.values.keys() & self._resolved.keys() - {"kind", "model"}:
+            self.values.put(key, plain(self._resolved[key]), self._resolved.sources[key])
+
+        self._add_settings()
+        self._add_engine_arguments()
+        self._check_sampling_options()
+        self._apply_kind_rules()
+        self._add_family_keys(layers, identity)
+
+    @property
+    def not_applying(self) -> list[str]:
+        """The keys that the user gave, and that its engine has no use for."""
+        return list(dict.fromkeys(self._unused))
+
+    def _note_foreign_keys(self, layer: Layer, keys_in_use: Collection[str]) -> None:
+        """Refuses the keys of other kinds, or lists them as not applying if they are vLLM's."""
+        is_argument = layer.precedence is Precedence.ARGUMENT
+        for key, source in layer.values.without(self._keys).sources.items():
+            if layer.is_for_all_stages and key in keys_in_use:
+                continue
+            if key in _TOLERATED_ON_ANY_KIND and not is_argument:
+                self._unused.append(key)
+                continue
+            kinds = [kind for kind in keys.kinds_with_models() if key in keys.keys_of(kind)]
+            use = f"is for {' and '.join(kinds)} stages" if kinds else "is read by no kind of stage"
+            here = "there is none here" if is_argument else f"this is a {self._kind} stage"
+            raise source.refusal(f"`{key}` {use}, and {here}. Remove it.")
+
+    def _with_defaults_and_variables(self, layers: list[Layer], plans_memory: bool) -> list[Layer]:
+        # Most variables are for diffusion stages, and a stage of no kind may not be one.
+        variables = self._keys if self._kind else keys.core_keys_of("text")
+        return [
+            *([COMMAND_LINE_DEFAULTS] if plans_memory else []),
+            *default_layers(self._backend.defaults, self._kind, self._keys),
+            *layers,
+            variable_layer(variables),
+        ]
+
+    def _degree_keys(self) -> set[str]:
+        degrees = set(parallel.KEYS.values())
+        return degrees if self._kind == "diffusion" else degrees - keys.ONLY_FOR_VLLM
+
+    def _core_defaults(self) -> Table:
+        """Returns the defaults of the keys that are shown as they are, the common ones first."""
+        translated = {*SETTING_OF_KEY, *parallel.KEYS.values()}
+        values = Table()
+        for key in dict.fromkeys([*keys.CommonKeys.names(), *keys.StageKeys.names()]):
+            if key in keys.core_keys_of(self._kind) and key not in translated:
+                values.put(key, keys.default_of(key), CORE)
+        if self._kind == "text":
+            engine, reason = _default_engine(self._backend)
+            values.put("engine", engine, implied(reason))
+        return values
+
+    def _add_settings(self) -> None:
+        resolved = self._resolved
+        if "attention_backend" in resolved and uses_omni_kernels(self.values):
+            has_one_kernel = self.values.get("engine") == "embedded"
+            if has_one_kernel and not resolved.sources["attention_backend"].is_given:
+                resolved.discard("attention_backend")
+            else:
+                resolved["attention_backend"] = self._attention_kernel()
+        settings = Settings.from_resolved(resolved).to_keys(has_compound_settings(self._kind))
+        settings.put("enforce_eager", None, CORE)
+        self.values = self.values.merged(settings).merged(resolved.only(["enforce_eager"]))
+
+    def _attention_kernel(self) -> str:
+        """Returns the kernel for `attention_backend`. vLLM-Omni's names are those in capitals."""
+        name: str = self._resolved["attention_backend"]
+        platform = self._backend.name
+        kernels = {"TORCH_SDPA": REFERENCE_NAME}
+        kernels |= known_backends().get(platform, {}).get("attention", {})
+        if name.upper() in kernels:
+            return kernels[name.upper()]
+        is_another_platforms = any(
+            name.upper() in known.get("attention", ()) for known in known_backends().values()
+        )
+        if name.isupper() or is_another_platforms:
+            raise self._resolved.sources["attention_backend"].refusal(
+                f"The attention backend {name} has no kernel on {platform}. Choose "
+                f"{', '.join(kernels)} or a kernel's own name, or leave it out."
+            )
+        return name
+
+    def _add_engine_arguments(self) -> None:
+        """Gathers the keys that only vLLM reads into `engine_args`."""
+        engine = self.values.get("engine")
+        arguments = self._resolved.only(keys.ONLY_FOR_VLLM)
+        if self._kind in keys.KINDS:  # Another package's kind reads its `engine_extras` itself.
+            extras = self._resolved.get("engine_extras", Table())
+            forwarded = extras.only(keys.ONLY_FOR_VLLM if engine == "vllm" else ())
+            self._note_unused(extras.without(forwarded), prefix="engine_extras.")
+            arguments = forwarded.merged(arguments)
+        if engine == "embedded":
+            self._note_unused(arguments)
+            arguments = Table()
+        if "engine" not in self.values:
+            return
+        source = CORE
+        if arguments:
+            listed = "; ".join(f"{key}: {source}" for key, source in arguments.sources.items())
+            source = next(reversed(arguments.sources.values())).reworded(listed)
+        self.values.put("engine_args", plain(arguments), source)
+
+    def _check_sampling_options(self) -> None:
+        """Refuses near misses. Only the running stage knows every option that its model has."""
+        if self._kind is not None and self._kind not in keys.KINDS:
+            return
+        for name, source in self._resolved.get(_OPTIONS, Table()).sources.items():
+            nearest = near_miss(name, keys.COMMON_OPTIONS, _OPTION_LIKENESS)
+            # A name such as guidance_scale_2 extends a common one, and does not misspell it.
+            if nearest and f"_{nearest}" not in name and f"{nearest}_" not in name:
+                raise source.refusal(f"Unknown option {name!r}. Did you mean {nearest!r}?")
+        if self._kind == "diffusion":
+            with located(self.values.sources[_OPTIONS]):
+                self.values[_OPTIONS] = clean_options(self.values[_OPTIONS])
+
+    def _apply_kind_rules(self) -> None:
+        rules, resolved = keys.rules_of(self._kind), self._resolved
+        for key in rules.always_off:
+            was_turned_off = resolved.get(key) is False and resolved.sources[key].is_given
+            if not was_turned_off:
+                self._note_unused(resolved.only([key]))
+                self.values.put(key, False, implied(f"always, for a {self._kind}"))
+        if rules.only_options is not None:
+            options = resolved.get(_OPTIONS, Table())
+            self._note_unused(options.without(rules.only_options), prefix=f"{_OPTIONS}.")
+            self.values[_OPTIONS] = plain(options.only(rules.only_options))
+        share = "gpu_memory_utilization"
+        if share in resolved and self._kind is not None and self._backend.device_type == "cpu":
+            self._note_unused(resolved.only([share]))
+            self.values.put(share, None, CORE)
+
+    def _add_family_keys(self, layers: list[Layer], identity: Table) -> None:
+        family_keys = keys.family_keys(self._kind)
+        written = flattened(layer.only(family_keys) for layer in layers)
+        written.source = identity.source
+        values = resolve_family_keys(self._kind, written)
+        # A family may also declare one of the core's keys, to narrow it. The core's value stands.
+        self.values = self.values.merged(values.without(self.values))
+
+    def _note_unused(self, values: Table, prefix: str = "") -> None:
+        """Lists keys as not applying. A backend's default is only meant for where it applies."""
+        for key, source in values.sources.items():
+            if source.kind is not SourceKind.PLATFORM:
+                self._unused.append(f"{prefix}{key}")
 
 
-def resolve_values(
-    layers: list[Layer],
-    kind: str | None,
-    backend: Backend,
-    taken: Collection[str],
-    command_line: bool,
-) -> tuple[Table, Settings, list[str]]:
-    """Also returns the keys that do not apply. `taken` has those that apply to some stage."""
-    idle = [key for layer in layers for key in _not_applying(layer, kind, taken)]
-    layers = [replace(layer, values=layer.values.only(keys_of(kind))) for layer in layers]
-    layers = _with_degrees_folded(layers, kind)
-    given, values = flattened(layers), _defaults(kind, backend)
-    for key in [key for key in given if key in values]:
-        with at(given.places[key]):
-            values.put(key, _clean(key, plain(given[key])), given.places[key])
-    engine = values.get("engine")
-    settings, shown = resolve_settings(layers, backend, kind, engine, command_line)
-    values = values.merged(shown)
-    passed = given.only(_VLLMS_OWN)
-    if kind is None or kind in schema.KINDS:
-        _check_options(given.get("default_sampling_params") or Table())
-    if kind == "diffusion":
-        with at(values.places["default_sampling_params"]):
-            values["default_sampling_params"] = clean_options(values["default_sampling_params"])
-    if kind in schema.KINDS:
-        extras = given.get("engine_extras") or Table()
-        forwarded = extras.only(_VLLMS_OWN if engine == "vllm" else ())
-        idle += [f"engine_extras.{key}" for key in extras if key not in forwarded]
-        passed = forwarded.merged(passed)
-    if engine == "embedded":
-        idle, passed = [*idle, *passed], Table()
-    if kind in ("text", None):
-        places = "; ".join(f"{key}: {place}" for key, place in passed.places.items())
-        values.put("engine_args", plain(passed), places or CORE)
-    for key in _ALWAYS_OFF.get(kind or "", ()):
-        if given.get(key) is not False:
-            idle += [key] * (key in given)
-            values.put(key, False, f"always, for a {kind}")
-    if kind == "vocoder":  # vLLM-Omni's files give it a language model's.
-        stated = values["default_sampling_params"]
-        idle += [f"default_sampling_params.{key}" for key in stated if key != "seed"]
-        values["default_sampling_params"] = {key: stated[key] for key in stated.keys() & {"seed"}}
-    on_cpu = backend.device_type == "cpu"
-    if kind in ("text", "talker") and on_cpu and "gpu_memory_utilization" in given:
-        idle.append("gpu_memory_utilization")
-        values.put("gpu_memory_utilization", None, CORE)
-    return values, settings, list(dict.fromkeys(idle))
-
-
-def _with_degrees_folded(layers: list[Layer], kind: str | None) -> list[Layer]:
-    """A degree that is a key or a flag of its own joins the `parallel_config` below it."""
-    keys = set(parallel.KEYS.values()) - (set() if kind == "diffusion" else _VLLMS_OWN)
-    folded, degrees = [], Table()
-    for layer in layers:
-        values, own = layer.values.only(layer.values.keys() - keys), layer.values.only(keys)
-        degrees = values.get("parallel_config", degrees)
-        for key, degree in own.items():
-            with at(own.places[key]):
-                whole_number(key, degree, 1, 2**31)
-            degrees = degrees.merged(own)
-            values.put("parallel_config", degrees, own.places[key])
-        folded.append(replace(layer, values=values))
-    return folded
-
-
-def _not_applying(layer: Layer, kind: str | None, taken: Collection[str]) -> list[str]:
-    keys = [key for key in layer.values if key not in keys_of(kind)]
-    if layer.scope in ("top", "argument"):
-        keys = [key for key in keys if key not in taken]
-    for key in keys:
-        if layer.scope == "argument" or key not in _TOLERATED:
-            owners = " and ".join(name for name in schema.KINDS if key in keys_of(name))
-            whose = f"is for {owners} stages" if owners else "is read by no kind of stage"
-            here = "there is none here" if layer.scope == "argument" else f"this is a {kind} stage"
-            raise InputError(f"{layer.values.places[key]}: `{key}` {whose}, and {here}. Remove it.")
-    return keys
-
-
-def _defaults(kind: str | None, backend: Backend) -> Table:
-    values = Table()
-    for section in (schema.AnyKind, schema.Values):  # The common keys come first.
-        for name, field in section.model_fields.items():
-            if name in keys_of(kind) and name not in (*READ, *parallel.KEYS.values()):
-                values.put(name, field.get_default(), CORE)
-    if (default := backend.defaults.get("enable_prefix_caching")) and kind in ("text", None):
-        values.put("enable_prefix_caching", default.value, by_platform(default))
-    if kind == "text":
-        values.put("engine", *_engine(backend))
-    return values
-
-
-def _engine(backend: Backend) -> tuple[str, str]:
+def _default_engine(backend: Backend) -> tuple[str, str]:
+    """Returns the engine of a text stage that names none, and the reason for it."""
     if backend.device_type == "cpu":
         return "embedded", "the default on a CPU; `omni-core[vllm]` is for accelerators"
     if Host().version("vllm"):
         return "vllm", "the default on an accelerator, as `omni-core[vllm]` is installed"
     return "embedded", "the default without vLLM; `omni-core[vllm]` is better on an accelerator"
-
-
-def _clean(key: str, value: Any) -> object:
-    if key == "devices":
-        return parse_devices(value)
-    if key == "kv_cache_memory_bytes":
-        return byte_count(key, value)
-    if key == "env":
-        for name, setting in value.items():
-            if not name or "=" in name or "\0" in f"{name}{setting}":
-                raise InputError(f"{name!r} cannot be set as an environment variable.")
-        return {name: str(v).lower() if type(v) is bool else str(v) for name, v in value.items()}
-    return value
-
-
-def _check_options(options: Table) -> None:
-    """A pipeline has arguments of its own, so only the running stage knows every valid name."""
-    known = schema.COMMON_OPTIONS
-    for name, place in options.places.items():
-        near = near_miss(name, known, 0.85)
-        if near and f"_{near}" not in name and f"{near}_" not in name:
-            raise InputError(f"{place}: Unknown option {name!r}. Did you mean {near!r}?")

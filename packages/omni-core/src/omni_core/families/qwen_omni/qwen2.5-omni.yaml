@@ -5,21 +5,10 @@ stages:
   - stage_id: 0
     kind: text
     model: &model Qwen/Qwen2.5-Omni-7B
-    enable_prefix_caching: true
     # Its makers say that speech needs these very words.
     system_prompt: >-
       You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of
       perceiving auditory and visual inputs, as well as generating text and speech.
     default_sampling_params: {max_tokens: 2048}
-  - {stage_id: 1, kind: talker, model: *model, enable_prefix_caching: false, replayable: false}
-  - {stage_id: 2, kind: vocoder, model: *model, enable_prefix_caching: false}
-platforms:
-  rocm:
-    stages:
-      - {stage_id: 0, enable_prefix_caching: false}
-      - {stage_id: 2, enforce_eager: true}  # Transposed convolution breaks graph capture.
-  npu: &uncached
-    stages:
-      - {stage_id: 0, enable_prefix_caching: false}
-  xpu: *uncached
-  musa: *uncached
+  - {stage_id: 1, kind: talker, model: *model}
+  - {stage_id: 2, kind: vocoder, model: *model}

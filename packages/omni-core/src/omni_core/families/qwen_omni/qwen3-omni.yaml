@@ -10,20 +10,16 @@ stages:
     kind: text
     model: &model Qwen/Qwen3-Omni-30B-A3B-Instruct
     devices: "0"
-    enable_prefix_caching: true
     default_sampling_params: {max_tokens: 2048}
   - stage_id: 1
     kind: talker
     model: *model
     devices: "1"
-    enable_prefix_caching: false
-    replayable: false
     input_connectors: {from_stage_0: chunks}
   - stage_id: 2
     kind: vocoder
     model: *model
     devices: "1"
-    enable_prefix_caching: false
     input_connectors: {from_stage_1: chunks}
 platforms:
   cpu: &one-process
@@ -32,13 +28,6 @@ platforms:
       - {stage_id: 1, devices: null}
       - {stage_id: 2, devices: null}
   reference: *one-process
-  rocm:
-    stages:
-      - {stage_id: 0, enable_prefix_caching: false}
-      - {stage_id: 2, enforce_eager: true}  # Transposed convolution breaks graph capture.
-  musa:
-    stages:
-      - {stage_id: 0, enable_prefix_caching: false}
   # With audio, the Thinker runs on the embedded engine, which refuses tensor parallelism at start-up.
   # For speech on a device that holds the whole Thinker:
   #   omni serve qwen3-omni --stage-overrides '{"0": {"tensor_parallel_size": 1, "devices": "0"}}'
@@ -46,11 +35,11 @@ platforms:
   #   omni serve MODEL_ID --stage-overrides '{"0": {"kind": "text", "tensor_parallel_size": 2}}'
   npu:
     stages:
-      - {stage_id: 0, devices: "0,1", tensor_parallel_size: 2, enable_prefix_caching: false}
+      - {stage_id: 0, devices: "0,1", tensor_parallel_size: 2}
       - {stage_id: 1, devices: "2"}
       - {stage_id: 2, devices: "2"}
   xpu:
     stages:
-      - {stage_id: 0, devices: "0,1,2,3", tensor_parallel_size: 4, enable_prefix_caching: false}
+      - {stage_id: 0, devices: "0,1,2,3", tensor_parallel_size: 4}
       - {stage_id: 1, devices: "4"}
       - {stage_id: 2, devices: "4"}

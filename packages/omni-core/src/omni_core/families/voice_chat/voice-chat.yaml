@@ -7,7 +7,6 @@ stages:
   - stage_id: 1
     kind: text
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    enable_prefix_caching: true
     system_prompt: You are a voice assistant. Answer in a few short, plain sentences.
     default_sampling_params:
       max_tokens: 128
@@ -15,8 +14,3 @@ stages:
     kind: speech
     model: rhasspy/piper-voices
     voice: en_US-ljspeech-medium
-platforms:
-  rocm:
-    stages:
-      - stage_id: 1
-        enable_prefix_caching: false
