@@ -156,14 +156,16 @@ def test_a_default_for_any_stage_key_passes(run_check):
         ("step_timeout", "soon", "step_timeout"),
         ("dtype", "float7", "float7"),
         ("offload", "toy.absent", "toy.absent"),
+        ("attention.diffusion", "toy.absent", "toy.absent"),
+        ("max_num_seqs.txet", 4, "txet"),
         ("kernel_order", ["toy.absent"], "toy.absent"),
     ],
 )
 def test_a_wrong_default_is_caught(run_check, key, value, complaint):
-    with pytest.raises(Exception, match=complaint):
+    with pytest.raises(AssertionError, match=complaint):
         check_default(run_check, key, value)
 
 
 def test_a_default_needs_a_reason(run_check):
-    with pytest.raises(Exception, match="reason"):
+    with pytest.raises(AssertionError, match="has no reason"):
         check_default(run_check, "dtype", "float32", reason="")

@@ -8,9 +8,11 @@ from pathlib import Path
 import torch
 
 from omni_core.api import Captured
+from omni_core.config.defaults import problems_with_defaults
 from omni_core.config.settings import resolve
 from omni_core.plugin import Default, Host
-from omni_core.testing.subject import Subject, counted, expect
+from omni_core.testing.subject import Subject, counted, expect, failing_as
+from omni_core.weights.offload.choice import check_name
 
 _LOAD_AND_PROBE = """
 from importlib.metadata import entry_points
@@ -47,14 +49,25 @@ def _check_defaults(subject: Subject) -> str:
     defaults = subject.record.defaults
     for key, default in defaults.items():
         expect(isinstance(default, Default) and default.reason, f"its {key!r} has no reason")
-    resolve({}, defaults)
-    kernel_names = {kernel.name for kernel in subject.platform.kernels()}
-    for key, default in defaults.items():
-        if key.partition(".")[0] == "kernel_order":
-            listed = default.value if isinstance(default.value, tuple | list) else [default.value]
-            strays = set(listed) - kernel_names
-            expect(not strays, f"its {key} names {strays}, which it does not have")
+    problems = problems_with_defaults(defaults)
+    expect(not problems, " ".join(problems))
+    for name, default in defaults.items():
+        if default.value is not None:
+            with failing_as(f"its default {name!r}"):
+                _check_names_in_default(name.partition(".")[0], default.value, subject)
     return ", ".join(defaults) or "none"
+
+
+def _check_names_in_default(key: str, value: object, subject: Subject) -> None:
+    """Fails if a default names a kernel or an offload strategy that the platform lacks."""
+    if key == "kernel_order":
+        listed = value if isinstance(value, tuple | list) else [value]
+        strays = set(listed) - {kernel.name for kernel in subject.platform.kernels()}
+        expect(not strays, f"it names {strays}, which the backend does not have")
+    elif key == "attention":
+        subject.selector.named("attention", str(value))
+    elif key == "offload":
+        check_name(resolve({"offload": value}), subject.platform)
 
 
 def _check_declarations(subject: Subject) -> str:
