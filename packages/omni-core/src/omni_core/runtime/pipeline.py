@@ -17,7 +17,6 @@ from typing import Any
 
 from omni_core.api import InputError, OmniError, Request, Stage
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
-from omni_core.config.deploy.stage_settings import CORE
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import Selector
 from omni_core.options.checks import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
@@ -272,7 +271,7 @@ def _start_replicas(stage: StageConfig, supervisors: Sequence[Supervisor]) -> No
             start.result()
     else:
         # Without a deadline a model loads on the caller's own thread, where Ctrl-C can stop it.
-        has_deadline = not stage.in_process or _was_given(stage, "stage_init_timeout")
+        has_deadline = not stage.in_process or not stage.is_core_default("stage_init_timeout")
         for supervisor in supervisors:
             supervisor.start(has_deadline)
 
@@ -297,9 +296,5 @@ def _limits(stage: StageConfig, is_alone: bool) -> Supervision:
     if not (is_alone and stage.in_process):
         return stage.supervision
     names = ("step_timeout", "breaker_failures", "max_queued_requests")
-    lifted: dict[str, Any] = {name: math.inf for name in names if not _was_given(stage, name)}
+    lifted: dict[str, Any] = {name: math.inf for name in names if stage.is_core_default(name)}
     return replace(stage.supervision, **lifted)
-
-
-def _was_given(stage: StageConfig, name: str) -> bool:
-    return stage.sources.get(name, CORE) != CORE

@@ -36,7 +36,7 @@ class Pool:
     def __init__(self, config: StageConfig, limits: Supervision) -> None:
         self.config = config
         self.limits = limits
-        self.title = f"Stage {config.stage_id} ({config.kind})"
+        self.title = config.title
         self.admitted = 0
         """How many requests are running or queued."""
         self.on_served: Callable[[float], object] | None = None

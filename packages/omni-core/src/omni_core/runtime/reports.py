@@ -45,6 +45,8 @@ def stage_reports(supervisors: Sequence[Supervisor]) -> Iterator[KernelReport]:
         for rank, report in enumerate(reports):
             heading = f"{title}, rank {rank}" if len(reports) > 1 else title
             lines = [f"{heading}: {report.provider}", *report.lines]
+            if supervisor.index == 0 and rank == 0:  # They are the same for all of the stage.
+                lines += config.defaults_in_force()
             if config.in_process and config.platform in platforms_reported_here:
                 yield KernelReport(lines=lines, routes=report.routes)
             else:
