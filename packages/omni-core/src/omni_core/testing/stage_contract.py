@@ -133,8 +133,10 @@ def _check_bad_options(stage: Stage, request: Request) -> None:
     names = [_UNKNOWN_OPTION] if stage.options is None else sorted(stage.options)
     for name in names:
         with failing_as(f"`{name}`"):
+            options = {**request.options, name: object()}
             try:
-                options = clean_options({**request.options, name: object()})
+                if stage.options_model is None:  # It may rely on the checks of common options.
+                    options = clean_options(options)
                 stage.check(replace(request, options=options))
             except InputError:
                 continue
