@@ -15,7 +15,7 @@ from omni_core.cli import main
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.config.tiling import Tiling
-from omni_core.distributed import parallel
+from omni_core.distributed import parallel, vae_parallel
 from omni_core.families.minimax_h3 import seeded as minimax_h3_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.integrations import features
@@ -58,7 +58,7 @@ def _prepared(ranks, name, tiling):
     vae, runs = VAES[name][0](), []
     settings = resolve({"platform": "cpu"} | ({"vae_tiling": tiling} if tiling else {}))
     route(vae, settings)
-    parallel.tiles.install(None, {"vae": vae}, ranks)
+    vae_parallel.install(None, {"vae": vae}, ranks)
     features.tile({"vae": vae}, settings, open_platform("cpu").platform)
     for layer in (vae.encoder.conv_in, getattr(vae.decoder, "conv_out", vae.decoder)):
         layer.register_forward_hook(lambda _, args, output: runs.append(len(output)))
@@ -265,7 +265,7 @@ def _on_a_vae_kernel(ranks, name, tiling):
     with planted(kernel) as selector, torch.no_grad():
         settings = resolve({"platform": "planted", "vae_tiling": tiling})
         route(vae, settings)
-        parallel.tiles.install(None, {"vae": vae}, ranks)
+        vae_parallel.install(None, {"vae": vae}, ranks)
         features.tile({"vae": vae}, settings, selector.platform)
         return vae.decode(latents).sample.numpy(), len(tiles)
 

@@ -209,6 +209,22 @@ def test_own_tiles_that_carry_frames_pass_the_kernel_over_only_when_they_are_cut
         assert calls(ours) == {"reference": 1, "whole": 1}
 
 
+@pytest.mark.parametrize("tiles", [False, True])
+def test_first_use_does_not_disturb_a_vae_whose_layers_remember_frames(tiles):
+    sizes = {"latent_channels": 4, "block_out_channels": (8,) * 4, "layers_per_block": 1}
+    vae = diffusers.AutoencoderKLMagvit(**sizes, norm_num_groups=2).eval()
+    if tiles:
+        vae.enable_tiling(32, 32, None, 24, 24)
+    x = torch.randn(1, 3, 5, 48, 16)
+    moments = encoded(vae, x)
+    with planted(*vae_kernels()[0]) as selector:
+        ours = optimized(vae)
+        assert error(encoded(ours, x), moments) < 1e-5
+        assert error(ours.decode(moments[:, :4]).sample, vae.decode(moments[:, :4]).sample) < 1e-5
+        assert calls(ours) == {"reference" if tiles else "whole": 1}
+        assert not selector.retired()
+
+
 def test_a_vae_that_was_trained_on_tiles_gives_the_kernel_each_tile_of_each_clip():
     vae, z = token_models.h3_vae()[0], torch.randn(1, 24, 12, 17, 2)
     kernels, sizes = vae_kernels()

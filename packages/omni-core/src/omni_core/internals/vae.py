@@ -67,6 +67,18 @@ def fade_in(vae: Any, earlier: Tensor, frames: Tensor, overlap: int) -> Tensor:
     return blended
 
 
+def keeps_frames_in_layers(vae: object) -> bool:
+    """Returns whether a VAE's layers remember frames, so that one call affects the next."""
+    return hasattr(vae, "_clear_conv_cache") or hasattr(vae, "_empty_causal_cached")
+
+
+def forget_frames(vae: object) -> None:
+    """Clears the frames that an inner decode leaves in a VAE's layers, as `decode` does."""
+    clear = getattr(vae, "_clear_conv_cache", None)
+    if clear is not None:
+        clear()
+
+
 def run_offload_hook(vae: nn.Module) -> None:
     """Brings an offloaded VAE to the device, as its public `encode` and `decode` do first."""
     hook = getattr(vae, "_hf_hook", None)

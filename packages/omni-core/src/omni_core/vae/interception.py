@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from omni_core.internals.torch_modules import unwrapped
-from omni_core.internals.vae import tiled_methods
+from omni_core.internals.vae import keeps_frames_in_layers, tiled_methods
 from omni_core.vae.chain import Function
 
 _ABSENT = object()
@@ -79,7 +79,7 @@ class NetworkInterceptor:
         return x
 
     def _call_network(self, *args: Any, **kwargs: Any) -> Tensor:
-        if not args or _carries_frames(args, kwargs):
+        if not args or _carries_frames(args, kwargs) or keeps_frames_in_layers(self._vae):
             raise NotInterceptableError
         tile, *other_arguments = args
         network: Any = self._network

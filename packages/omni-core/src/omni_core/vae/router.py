@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from omni_core.api import VaeDecode, VaeEncode
-from omni_core.internals.vae import MethodNames
+from omni_core.internals.vae import MethodNames, forget_frames
 from omni_core.kernels.selection import Choice, Route, Selector
 from omni_core.kernels.vae import VaeCall, is_in_vae_call, vae_problem
 from omni_core.vae.adapters import adapter_of
@@ -149,6 +149,7 @@ class VaeRouter:
 
         def stock(tensor: Tensor) -> Any:
             output = library_method(tensor, *other_arguments, **arguments.kwargs)
+            forget_frames(self._vae)  # The first use runs both the reference and the kernel.
             return output if isinstance(output, Tensor) else output[0]
 
         output = self.run(decodes, x, stock, conditioning)
