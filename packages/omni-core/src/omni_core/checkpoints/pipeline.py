@@ -22,11 +22,9 @@ from omni_core.checkpoints.weights import Weights, require_variant
 from omni_core.config.settings import Settings
 from omni_core.internals.loading import PIPELINE_CLASS_KEY, loads_connected_pipelines
 from omni_core.internals.pipeline_source import supports_bfloat16
+from omni_core.internals.pipeline_traits import traits_by_name
 
 INDEX = "model_index.json"
-
-_RENAMED = {"Cosmos3OmniDiffusersPipeline": "Cosmos3OmniPipeline"}
-"""Published checkpoints name these classes, which no release of diffusers has."""
 
 
 def pipeline_class(index: Mapping[str, Any]) -> Any:
@@ -34,7 +32,7 @@ def pipeline_class(index: Mapping[str, Any]) -> Any:
     import diffusers
 
     name = str(index.get(PIPELINE_CLASS_KEY))
-    named = getattr(diffusers, _RENAMED.get(name, name), None)
+    named = getattr(diffusers, _diffusers_name(name), None)
     is_pipeline = isinstance(named, type) and issubclass(named, diffusers.DiffusionPipeline)
     return named if is_pipeline else None
 
@@ -42,14 +40,17 @@ def pipeline_class(index: Mapping[str, Any]) -> Any:
 def check_extras(index: Mapping[str, Any]) -> None:
     """Refuses a pipeline that needs a missing package, which diffusers finds out after loading."""
     name = str(index.get(PIPELINE_CLASS_KEY))
-    guarded = name.startswith("Cosmos") and index.get("enable_safety_checker", True)
-    guarded = guarded and index.get("safety_checker") in (None, [None, None])
-    for is_needed, module, extra in (
-        (guarded, "cosmos_guardrail", "cosmos"),
-        (name.startswith("QwenImageEdit"), "torchvision", "vision"),
-    ):
-        if is_needed and not find_spec(module):
+    needed_extras = traits_by_name(name).needed_extras
+    if needed_extras is None:
+        return
+    for module, extra in needed_extras(index).items():
+        if not find_spec(module):
             raise InputError(f"{name} needs {module}. Install `omni-core[{extra}]`.")
+
+
+def _diffusers_name(class_name: str) -> str:
+    """Returns diffusers' name for a pipeline class, which a checkpoint may call something else."""
+    return traits_by_name(class_name).loads_as or class_name
 
 
 class Checkpoint:
@@ -203,7 +204,7 @@ def _check_code(
     if foreign and not settings.trust_remote_code:
         raise InputError(f"{model!r} runs code of its own ({', '.join(foreign)}). {CODE_REMEDY}")
     if isinstance(name, str):
-        class_name = _RENAMED.get(name, name).removeprefix("Flax")
+        class_name = _diffusers_name(name).removeprefix("Flax")
         if not hasattr(diffusers, class_name):
             raise unknown_class(model, "diffusers", name)
 

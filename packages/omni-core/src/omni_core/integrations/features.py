@@ -1,6 +1,6 @@
 """Checks LoRAs, offload, VAE tiling and step caches together, and installs them on a model."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,12 +28,7 @@ from omni_core.weights.offload.structure import role_of
 Components = Mapping[str, nn.Module]
 
 
-def check(
-    settings: Settings,
-    pipeline_class: type | None,
-    components: Components,
-    declared: Collection[str] = (),
-) -> None:
+def check(settings: Settings, pipeline_class: type | None, components: Components) -> None:
     """Refuses a step cache or tiling that this model cannot have, or a second owner of its weights.
 
     It needs no weights. LoRAs are checked as they are read, and the choice of an offload strategy
