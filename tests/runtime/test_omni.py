@@ -61,11 +61,11 @@ def test_a_drawn_seed_is_reported(load):
 
 def test_a_scheduler_lasts_for_one_request(load, stock):
     pipeline = stock("ddpm")
-    own = pipeline(1, generators(0), **FAST).images
+    default = pipeline(1, generators(0), **FAST).images
     pipeline.scheduler = diffusers.DDIMScheduler.from_config(pipeline.scheduler.config)
     swapped = pipeline(1, generators(0), **FAST).images
     assert_same_pictures(load("ddpm").generate(seed=0, scheduler="DDIM", **FAST)[0].images, swapped)
-    assert_same_pictures(load("ddpm").generate(seed=0, **FAST)[0].images, own)
+    assert_same_pictures(load("ddpm").generate(seed=0, **FAST)[0].images, default)
 
 
 def test_text_to_image(load, stock):

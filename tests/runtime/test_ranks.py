@@ -263,8 +263,8 @@ def test_a_request_that_is_not_data_is_refused_before_any_other_rank_hears_of_it
 
 
 def workers():
-    own = [child for child in psutil.Process().children() if not is_gone(child.pid)]
-    return {child.pid for child in own if os.getsid(child.pid) == child.pid}
+    living = [child for child in psutil.Process().children() if not is_gone(child.pid)]
+    return {child.pid for child in living if os.getsid(child.pid) == child.pid}
 
 
 def pixels(result):
@@ -287,7 +287,7 @@ def test_a_replica_of_ranks_batches_cancels_and_outlives_a_dead_or_frozen_rank(
         effective = omni.status()["stages"][0]["effective"]
         assert effective["parallel_config"] == {"cfg_parallel_size": 2}
         sockets = [c for pid in workers() - others for c in psutil.Process(pid).net_connections()]
-        assert {own.laddr.ip for own in sockets} == {"127.0.0.1"}
+        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
         with ThreadPoolExecutor(3) as threads:
             assert all(threads.map(is_right, range(3)))
         stream = omni.stream("a", num_inference_steps=900)
@@ -399,8 +399,10 @@ def test_each_rank_has_a_device_or_cores_of_its_own(here, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     stage = one("num_replicas: 2\ndevices: 3,2,1,0\nulysses_degree: 2", "diffusion")
     places, _ = place_workers([stage], backends()["cuda"], 8)
-    assert [own.environment["CUDA_VISIBLE_DEVICES"] for own in places.values()] == list("3210")
+    assert [worker.environment["CUDA_VISIBLE_DEVICES"] for worker in places.values()] == list(
+        "3210"
+    )
     places, _ = place_workers(
         [one("devices: 0,1\nulysses_degree: 2", "diffusion", on="cpu")], REFERENCE, 2
     )
-    assert [own.cores for own in places.values()] == [(core,) for core in visible_cores()[:2]]
+    assert [worker.cores for worker in places.values()] == [(core,) for core in visible_cores()[:2]]

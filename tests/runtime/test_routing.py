@@ -40,8 +40,8 @@ def pool_of(count):
 def test_the_choice_is_that_of_a_plain_scan(count, seed):
     (pool, roster), running, draw = pool_of(count), [], random.Random(seed)
     for step in range(3000):
-        live = [own for own in roster if own.loss is None]
-        expected = min(live, key=lambda own: (own.load, own.last_used), default=None)
+        live = [member for member in roster if member.loss is None]
+        expected = min(live, key=lambda member: (member.load, member.last_used), default=None)
         assert pool.least_loaded() is expected
         luck, arrivals = draw.random(), 0.7 if step % 600 < 300 else 0.3
         if luck < 0.01 and live:

@@ -76,7 +76,7 @@ def test_a_full_stage_refuses_and_a_long_list_still_runs(start, tmp_path):
         with pytest.raises(OmniError, match=r"full \(`max_queued_requests`\)"):
             omni.generate("x")
         (tmp_path / "go").touch()
-    assert [own.result() for own in held] == [["done"]] * 2
+    assert [future.result() for future in held] == [["done"]] * 2
     assert [r.text for r in omni.generate(list("abcdefgh"))] == [f"{c} " for c in "abcdefgh"]
 
 
@@ -85,7 +85,7 @@ def test_bad_requests_fail_alone_and_never_open_the_breaker(start):
     omni = start({"max_num_seqs": 4}, {"max_num_seqs": 4}, breaker_failures=1)
     with ThreadPoolExecutor(4) as threads:
         sent = [threads.submit(say, omni, p, repeat=20) for p in ("x", "1:reject", "refuse", "y")]
-    assert [type(own.exception()) for own in sent[1:3]] == [InputError] * 2
+    assert [type(future.exception()) for future in sent[1:3]] == [InputError] * 2
     assert (sent[0].result(), sent[3].result()) == (["x"] * 20, ["y"] * 20)
     with pytest.raises(InputError, match=r"Unknown option 'repaet'. Did you mean 'repeat'"):
         omni.stream("x", repaet=2)
@@ -191,7 +191,7 @@ def test_async_requests_run_together_and_are_aborted_queued_or_running(deploy_fi
                 [chunk async for chunk in running]
             assert said(0) == []
             results = await asyncio.gather(*(omni.generate(str(i)) for i in range(20)))
-            assert [own.text for (own,) in results] == [f"{i}b " for i in range(20)]
+            assert [result.text for (result,) in results] == [f"{i}b " for i in range(20)]
             assert [c async for c in omni.stream("x")] == [Text(sample=0, text="xb ", stage=1)]
 
     asyncio.run(main())
@@ -260,7 +260,7 @@ def test_a_lost_replica_counts_once_and_later_requests_wait_for_its_restart(star
     with ThreadPoolExecutor(4) as threads:
         sent = [threads.submit(list, stream) for stream in streams]
         omni._runtime.supervisors[0].replica.lose("a test says so")
-    assert all("a test says so" in str(own.exception()) for own in sent)
+    assert all("a test says so" in str(future.exception()) for future in sent)
     with pytest.raises(InputError, match="Say something else"):
         omni.generate("refuse")
     assert say(omni, "x") == ["x"]

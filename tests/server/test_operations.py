@@ -44,16 +44,18 @@ def words_file(folder, **stage):
 def server(tmp_path_factory):
     limits = "--max-queued-requests", 2, "--max-connections", 6, "--max-body-size", "1MiB"
     access = "--allow-origin", FRIEND, "--allow-host", "omni.example"
-    with serving("--deploy", words_file(tmp_path_factory.mktemp("open")), *limits, *access) as own:
-        yield own
+    with serving(
+        "--deploy", words_file(tmp_path_factory.mktemp("open")), *limits, *access
+    ) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
 def keyed(tmp_path_factory):
     names = "--served-model-name", "first", "--served-model-name", "org/second"
     file = words_file(tmp_path_factory.mktemp("keyed"))
-    with serving("--deploy", file, "--api-key", KEY, *names) as own:
-        yield own
+    with serving("--deploy", file, "--api-key", KEY, *names) as running:
+        yield running
 
 
 def body(prompt, **options):
@@ -63,7 +65,7 @@ def body(prompt, **options):
 def say(server, prompt, **options):
     answer = server.client.chat.completions.create(**body(prompt, model=server.model) | options)
     if options.get("stream"):
-        return "".join(own.choices[0].delta.content or "" for own in answer).split()
+        return "".join(chunk.choices[0].delta.content or "" for chunk in answer).split()
     return answer.choices[0].message.content.split()
 
 
@@ -115,7 +117,7 @@ def test_a_busy_port_is_refused_before_the_model_is_looked_for(server):
 
 
 def test_models_are_listed_by_their_served_names(keyed):
-    assert [own.id for own in keyed.client.models.list()] == ["first", "org/second"]
+    assert [model.id for model in keyed.client.models.list()] == ["first", "org/second"]
     assert keyed.client.models.retrieve("org/second").abilities == ["chat"]
     assert say(keyed, "a b", model="org/second") == ["a", "b"]
     assert say(keyed, "a b", model="words") == ["a", "b"]
@@ -282,7 +284,7 @@ def test_a_full_queue_and_too_many_connections_get_429_while_health_answers(serv
 
         eventually(is_crowded)
         assert server.http.get("/health").status_code == 200
-    assert [own.result() for own in answers] == [["done", str(n)] for n in range(3)]
+    assert [answer.result() for answer in answers] == [["done", str(n)] for n in range(3)]
     eventually(lambda: server.http.get("/v1/models").is_success)
 
 

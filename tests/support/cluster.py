@@ -56,16 +56,18 @@ def cluster(tmp_path_factory):
         import ray
         from ray.cluster_utils import Cluster
 
-        own = Cluster()
+        ray_cluster = Cluster()
         try:
-            nodes = Nodes(own, {"RAY_enable_worker_prestart": "0", "RAY_worker_niceness": "0"})
+            nodes = Nodes(
+                ray_cluster, {"RAY_enable_worker_prestart": "0", "RAY_worker_niceness": "0"}
+            )
             ray.init(nodes.address, log_to_driver=False)
             nodes.add_second()
             patch.setenv("RAY_ADDRESS", nodes.address)
             yield nodes
         finally:
             ray.shutdown()
-            own.shutdown()
+            ray_cluster.shutdown()
 
 
 def stored():
@@ -79,7 +81,7 @@ def stored():
 def reserved():
     from ray.util import placement_group_table
 
-    return [own for own in placement_group_table().values() if own["state"] != "REMOVED"]
+    return [group for group in placement_group_table().values() if group["state"] != "REMOVED"]
 
 
 def __getattr__(name):

@@ -37,9 +37,9 @@ def deploy_file(tmp_path, monkeypatch, on_ray):
     monkeypatch.syspath_prepend(info.parent)
 
     def write(*stages, **top):
-        stages = [{"stage_id": i, "kind": "words", **own} for i, own in enumerate(stages)]
-        if on_ray and any(WORKER.items() <= own.items() for own in stages):
-            stages = [own | RAY if WORKER.items() <= own.items() else own for own in stages]
+        stages = [{"stage_id": i, "kind": "words", **stage} for i, stage in enumerate(stages)]
+        if on_ray and any(WORKER.items() <= stage.items() for stage in stages):
+            stages = [stage | RAY if WORKER.items() <= stage.items() else stage for stage in stages]
         elif on_ray:
             top = RAY | top
         (path := tmp_path / "deploy.yaml").write_text(json.dumps({"stages": stages, **top}))

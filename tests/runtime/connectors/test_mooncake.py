@@ -71,7 +71,7 @@ def carried():
 
 
 def listening():
-    return [own for own in psutil.Process().net_connections() if own.status == "LISTEN"]
+    return [port for port in psutil.Process().net_connections() if port.status == "LISTEN"]
 
 
 def through_mooncake(deploy_file, first, second, **extra):

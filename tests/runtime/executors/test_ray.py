@@ -90,7 +90,7 @@ def test_reserved_devices_are_numbered_in_ascending_order_however_ray_lists_them
 def test_a_stage_on_a_platform_of_its_own_has_a_local_worker(start):
     omni = start({"platform": "reference"}, extras(mark="a"))
     assert say(omni, "x") == ["xa"]
-    assert [own["platform"] for own in omni.status()["stages"]] == ["reference", "cpu"]
+    assert [stage["platform"] for stage in omni.status()["stages"]] == ["reference", "cpu"]
     assert effective(omni, "platform") == ["ReferencePlatform", "CpuPlatform"]
     assert [replicas(omni, n)[0]["pid"] == os.getpid() for n in (0, 1)] == [False, True]
 
@@ -142,13 +142,13 @@ def test_stages_get_the_clusters_devices_from_a_driver_that_has_none(
     stages = {"platform": "cpu"}, {"devices": "1,0"}, {"devices": 1, "env": {"GREETING": "$HOME"}}
     with Omni(deploy=deploy_file(*stages), ray_address=cluster.address, **STAND_IN) as omni:
         assert say(omni, "x 2:warn=odd") == ["x", "done"]
-        platforms = [own["platform"] for own in omni.status()["stages"]]
+        platforms = [stage["platform"] for stage in omni.status()["stages"]]
         assert platforms == ["cpu", "npu-stand-in", "npu-stand-in"]
         assert effective(omni, "platform") == ["CpuPlatform", "StandIn", "StandIn"]
         assert effective(omni, "ASCEND_RT_VISIBLE_DEVICES")[1:] == ["7,5", "7"]
         assert effective(omni, "GREETING")[2] == "$HOME"
         assert nodes(omni, 1) == nodes(omni, 2) == [cluster.second.node_id]
-        assert [{"NPU": 2}] in [list(own["bundles"].values()) for own in reserved()]
+        assert [{"NPU": 2}] in [list(group["bundles"].values()) for group in reserved()]
         eventually(lambda: "It is odd." in caplog.text)
         say(omni, "2:warn=late")
     assert "It is late." in caplog.text
@@ -194,14 +194,14 @@ def test_a_group_that_waits_for_devices_holds_up_no_other(cluster, stand_in, mon
 
     monkeypatch.setattr("omni_core.runtime.executors.cluster.reservation.WAIT_SECONDS", 120)
     stage = StageConfig(replicas=((0,), (1,)), **STAND_IN)
-    own = Reservations([stage], {stage.platform: record_of(stage.platform)}, {})
-    with ThreadPoolExecutor(1) as threads, closing(own):
-        first, waiting = own.place_actor((0, 0, 0), stage, bool), threading.Event()
+    reservations = Reservations([stage], {stage.platform: record_of(stage.platform)}, {})
+    with ThreadPoolExecutor(1) as threads, closing(reservations):
+        first, waiting = reservations.place_actor((0, 0, 0), stage, bool), threading.Event()
         others = ray.util.placement_group([{"NPU": 1}])
         assert others.wait(60)
-        second = threads.submit(own.place_actor, (0, 1, 0), stage, waiting.set)
+        second = threads.submit(reservations.place_actor, (0, 1, 0), stage, waiting.set)
         assert waiting.wait(120)
-        own.place_actor((0, 0, 0), stage, bool)
+        reservations.place_actor((0, 0, 0), stage, bool)
         ray.util.remove_placement_group(others)
         shown = {one.environment["ASCEND_RT_VISIBLE_DEVICES"] for one in (first, second.result())}
         assert shown == {"5", "7"}
@@ -235,7 +235,9 @@ def test_tensors_and_files_cross_nodes_and_nothing_stays_in_the_store(
 
     fetched, unpack = [], wire.unpack
     monkeypatch.setattr(
-        executor, "unpack", lambda own, *rest: unpack(fetched.append(type(own)) or own, *rest)
+        executor,
+        "unpack",
+        lambda packed, *rest: unpack(fetched.append(type(packed)) or packed, *rest),
     )
     omni = start({"kind": "tensors"}, {"kind": "sums", **STAND_IN}, max_queued_chunks=4, **RAY)
     assert nodes(omni, 0) + nodes(omni, 1) == [cluster.head.node_id, cluster.second.node_id]
@@ -321,17 +323,19 @@ def test_voice_chat_outlives_a_node_that_is_killed_under_load(cluster, tmp_path)
                 eventually(lambda: len(outcomes) >= before + 8)
             finally:
                 done.set()
-        assert not any(own.exception() for own in clients)
+        assert not any(client.exception() for client in clients)
         eventually(lambda: all_are_on(cluster.head.node_id, cluster.head.node_id))
         cluster.add_second()
         outcomes += [ask(), ask()]
         assert omni.status()["healthy"]
-    failures = [str(own) for own in outcomes if isinstance(own, OmniError)]
+    failures = [str(outcome) for outcome in outcomes if isinstance(outcome, OmniError)]
     assert len(failures) <= 4, "only those that were running may fail"
-    assert all("was lost" in own and "Try" in own for own in failures), failures
-    answers = [own for own in outcomes if not isinstance(own, OmniError)]
-    assert {(own.transcript, own.text) for own in answers} == {(expected.transcript, expected.text)}
-    assert all(own.audio.waveform.size for own in answers)
+    assert all("was lost" in failure and "Try" in failure for failure in failures), failures
+    answers = [outcome for outcome in outcomes if not isinstance(outcome, OmniError)]
+    assert {(answer.transcript, answer.text) for answer in answers} == {
+        (expected.transcript, expected.text)
+    }
+    assert all(answer.audio.waveform.size for answer in answers)
 
 
 PRIVATE = """
@@ -368,20 +372,20 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_its_owner(deploy_file, tm
         try:
             assert owner.stdout.readline().strip() == "first"
             family = owner.children(recursive=True)
-            living = [own for own in (owner, *family) if not is_gone(own.pid)]
-            bound = {socket.laddr.ip for own in living for socket in own.net_connections()}
-            assert {own.removeprefix("::ffff:") for own in bound} == {"127.0.0.1"}
-            (store,) = (own for own in living if own.name() == "gcs_server")
+            living = [process for process in (owner, *family) if not is_gone(process.pid)]
+            bound = {socket.laddr.ip for process in living for socket in process.net_connections()}
+            assert {address.removeprefix("::ffff:") for address in bound} == {"127.0.0.1"}
+            (store,) = (process for process in living if process.name() == "gcs_server")
             home = Path(store.environ()["HOME"])  # Ray asks no metadata service if it has this.
             assert (home / "ray_bootstrap_config.yaml").is_file()
             assert answer() == "False"
-            eventually(lambda: all(is_gone(own.pid) for own in family))
+            eventually(lambda: all(is_gone(process.pid) for process in family))
             assert not home.exists()
             assert answer() == "True"
             family = owner.children(recursive=True)
         finally:
             owner.kill()
-    eventually(lambda: all(is_gone(own.pid) for own in family))
+    eventually(lambda: all(is_gone(process.pid) for process in family))
 
 
 PROBED = """

@@ -138,7 +138,7 @@ for chunk in omni.stream("busy 1:hang=/nowhere"):
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda own: own.name)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 @on_both
 def test_no_worker_outlives_its_parent_idle_or_busy(deploy_file, number, on_ray):
     command = [sys.executable, "-c", PARENT, deploy_file(WORKER, WORKER)]
@@ -162,5 +162,8 @@ def test_a_worker_has_its_devices_before_torch_is_imported(monkeypatch):
     stage = StageConfig(replicas=((0, 1), (2, 3)), in_process=False)
     monkeypatch.setenv("TEST_DEVICES", "4, 5,GPU-a,7")
     placements, _ = place_workers([stage], backend, threads=8)
-    assert [own.environment["TEST_DEVICES"] for own in placements.values()] == ["4,5", "GPU-a,7"]
-    assert {own.environment["OMP_NUM_THREADS"] for own in placements.values()} == {"4"}
+    assert [worker.environment["TEST_DEVICES"] for worker in placements.values()] == [
+        "4,5",
+        "GPU-a,7",
+    ]
+    assert {worker.environment["OMP_NUM_THREADS"] for worker in placements.values()} == {"4"}

@@ -64,12 +64,16 @@ def test_alike_requests_share_a_batch_and_keep_their_own_pictures(omni, batches)
         ("cat", 7, {"n": 2}),
         ("cat", 1, {"guidance_scale": 3}),
     ]
-    alone = [pixels(omni, prompt, seed, **own) for prompt, seed, own in asked]
+    alone = [pixels(omni, prompt, seed, **options) for prompt, seed, options in asked]
     with gathering(omni, 4) as threads:
         batches.clear()
-        sent = [threads.submit(pixels, omni, prompt, seed, **own) for prompt, seed, own in asked]
+        sent = [
+            threads.submit(pixels, omni, prompt, seed, **options) for prompt, seed, options in asked
+        ]
     assert sorted(batches) == [1, 1, 1, 4, 4, 4]
-    assert all(abs(own.result() - other).max() <= 1 for own, other in zip(sent, alone, strict=True))
+    assert all(
+        abs(future.result() - other).max() <= 1 for future, other in zip(sent, alone, strict=True)
+    )
     assert abs(alone[0] - alone[1]).max() > 1
 
 

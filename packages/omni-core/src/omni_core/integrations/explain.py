@@ -45,12 +45,12 @@ def explain(obj: object) -> str:
     return "\n".join(lines)
 
 
+@singledispatch
 def routes(obj: object) -> Counter[Route]:
-    """Returns how many calls have gone each way, in anything that `explain` takes."""
+    """Returns how many calls have gone each way. The runtime registers its way for an `Omni`."""
     total: Counter[Route] = Counter()
-    for report in kernel_reports(obj):
-        total.update(report.routes)
-        total.update(report.process_routes)
+    for model in components(obj).values():
+        total.update(_routes_of(_patches_of(model)))
     return total
 
 
@@ -108,7 +108,7 @@ def _report_on_models(
     total: Counter[Route] = Counter()
     selectors: list[Selector] = []
     for name, model in models.items():
-        patches = [patch for patch in map(patch_of, model.modules()) if patch is not None]
+        patches = _patches_of(model)
         routing = patches[0].routing if patches else vars(model).get(ROUTING)
         if routing is None:
             lines.append(f"{name}: not optimized; call optimize() on it")
@@ -120,13 +120,22 @@ def _report_on_models(
             selector = selector_for(routing.platform, weight.device.type)
         if selector not in selectors:
             selectors.append(selector)
-        counts: Counter[Route] = Counter()
-        for patch in patches:
-            counts.update(dict(patch.routes))  # A copy, since a request may be running.
+        counts = _routes_of(patches)
         total.update(counts)
         lines.append(f"{name}: platform {selector.backend.name} ({selector.architecture})")
         lines += _operator_lines(patches, counts, selector)
     return lines, total, selectors
+
+
+def _patches_of(model: nn.Module) -> list[Patch]:
+    return [patch for patch in map(patch_of, model.modules()) if patch is not None]
+
+
+def _routes_of(patches: Sequence[Patch]) -> Counter[Route]:
+    counts: Counter[Route] = Counter()
+    for patch in patches:
+        counts.update(dict(patch.routes))  # A copy, since a request may be running.
+    return counts
 
 
 def _process_lines(selectors: Sequence[Selector]) -> Iterator[str]:

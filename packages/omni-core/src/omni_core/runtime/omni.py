@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import cache, partial
@@ -14,9 +15,9 @@ from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deploymen
 from omni_core.config.deploy.resolved import Deployment
 from omni_core.config.settings import requested_platform
 from omni_core.integrations import routing
-from omni_core.integrations.explain import KernelReport, kernel_reports
+from omni_core.integrations.explain import KernelReport, kernel_reports, routes
 from omni_core.kernels.platforms import open_platform
-from omni_core.kernels.selection import Selector
+from omni_core.kernels.selection import Route, Selector
 from omni_core.plugin.choice import record_of
 from omni_core.plugin.discovery import REFERENCE_NAME
 from omni_core.runtime.executors.placement import visible_cores
@@ -199,6 +200,15 @@ def _reports_of_stages(omni: Omni) -> list[KernelReport]:
     pipeline = pipeline_of(omni)
     pipeline.check_open()
     return list(stage_reports(pipeline.supervisors))
+
+
+@routes.register
+def _routes_of_stages(omni: Omni) -> Counter[Route]:
+    total: Counter[Route] = Counter()
+    for report in _reports_of_stages(omni):
+        total.update(report.routes)
+        total.update(report.process_routes)
+    return total
 
 
 @routing.pipeline_of.register
