@@ -113,7 +113,9 @@ def from_the_server(client, options):
 def attention_kernels(report):
     """For each component of `explain`'s report."""
     found = re.findall(r"^(\w+): platform.*\n  attention\n((?:    .*\n)+)", report + "\n", re.M)
-    return {name: set(re.findall(r"^    (\S.*?): \d+ call", own, re.M)) for name, own in found}
+    return {
+        name: set(re.findall(r"^    (\S.*?): \d+ call", section, re.M)) for name, section in found
+    }
 
 
 def correlation(a, b):
@@ -131,10 +133,10 @@ def test_a_family_equals_diffusers_everywhere(name, saved, tmp_path):
         made = [from_the_server(client, options)]
     made.append(from_the_command(folder, recipe, options, tmp_path))
 
-    denoisers = [own.name for own in folder.iterdir() if own.name.startswith(("transf", "unet"))]
+    denoisers = [path.name for path in folder.iterdir() if path.name.startswith(("transf", "unet"))]
     for component in denoisers + ["vae"] * (name != "ltx2"):  # LTX-2's has no attention.
         assert "cpu.attention" in kernels[component]
-    assert all(own and "not routed" not in own for own in kernels.values()), kernels
+    assert all(names and "not routed" not in names for names in kernels.values()), kernels
     for output in made:
         if "num_frames" not in options:
             assert distance(output, expected) <= 1
@@ -208,7 +210,7 @@ def test_an_edit_combines_several_pictures(saved, tmp_path):
     folder, both = saved(qwen_image_seeded.editing), [picture(1), picture(2, 32, 48)]
     with Omni(folder) as omni, http(omni, tmp_path) as client:
         body = {"prompt": PROMPT, "seed": 3, **STILL}
-        files = [("image[]", png(own)) for own in both]
+        files = [("image[]", png(image)) for image in both]
         edited = pictures_in(client.post("/v1/images/edits", data=body, files=files))
     assert distance(edited, stock(folder, input=both, **STILL)) <= 1
 
@@ -303,7 +305,7 @@ def published_cosmos(saved, tmp_path):
     Its scheduler has Karras sigmas, and its sound tokenizer no weights for its encoder."""
     folder = shutil.copytree(saved(cosmos3_seeded.generation), tmp_path / "cosmos")
     index = json.loads((folder / "model_index.json").read_text())
-    index = {name: own for name, own in index.items() if "safety" not in name}
+    index = {name: entry for name, entry in index.items() if "safety" not in name}
     index["_class_name"] = "Cosmos3OmniDiffusersPipeline"
     index["vision_encoder"] = ["transformers", "Qwen3VLVisionModel"]
     (folder / "model_index.json").write_text(json.dumps(index))
@@ -332,7 +334,7 @@ def test_cosmos3_as_published_runs_its_guardrail(published_cosmos, saved, tmp_pa
     monkeypatch.setattr(module, "CosmosSafetyChecker", Guardrail)
     monkeypatch.setattr("omni_core.checkpoints.pipeline.find_spec", lambda name: True)
     frames = stock(saved(cosmos3_seeded.generation), **CLIP, **SHIFTED)
-    expected = [own.point(lambda x: x // 2) for own in frames]
+    expected = [frame.point(lambda x: x // 2) for frame in frames]
     with Omni(published_cosmos, deploy="cosmos3") as omni, http(omni, tmp_path) as client:
         for change, message in [
             ({"prompt": "forbidden"}, "unsafe text"),

@@ -19,8 +19,8 @@ from omni_core.server.service import Service
 def stock(folder, seed=3, kind=diffusers.DiffusionPipeline, flow_shift=None, **options):
     pipeline = kind.from_pretrained(folder)
     if flow_shift:
-        own = pipeline.scheduler
-        pipeline.scheduler = own.from_config(own.config, flow_shift=flow_shift)
+        scheduler = pipeline.scheduler
+        pipeline.scheduler = scheduler.from_config(scheduler.config, flow_shift=flow_shift)
     return parts.stock_output(pipeline, parts.PROMPT, seed, **options)
 
 

@@ -100,8 +100,8 @@ def _native(file, names):
     tensors, converted = load_file(file), {}
     for key, tensor in tensors.items():
         if ".to_q." in key:
-            heads = [tensors[key.replace("to_q", f"to_{own}")].chunk(2) for own in "qkv"]
-            tensor = torch.cat([own[head] for head in range(2) for own in heads])
+            heads = [tensors[key.replace("to_q", f"to_{letter}")].chunk(2) for letter in "qkv"]
+            tensor = torch.cat([projection[head] for head in range(2) for projection in heads])
         if "net.0.proj" in key:
             tensor = tensor.roll(len(tensor) // 2, 0)
         for pattern, name in names.items():
@@ -124,11 +124,11 @@ def save_native(source, root):
     canvas = {key: value for key, value in index.items() if isinstance(value, int)}
     for partition, denoiser in (("FL2VA", "transformer"), ("Ref2VA", "transformer_ref")):
         home, shifts = root / partition, {"video": 12.0, "audio": 3.0}
-        own = {"partition": partition.lower(), "sigma_shift_scales": shifts}
+        native_index = {"partition": partition.lower(), "sigma_shift_scales": shifts}
         _write(
             home,
             "model_index.json",
-            {"_class_name": "MiniMaxH3Pipeline", "_minimax_h3": own} | canvas,
+            {"_class_name": "MiniMaxH3Pipeline", "_minimax_h3": native_index} | canvas,
         )
         for name in ("text_encoder", "tokenizer", "processor"):
             shutil.copytree(source / name, home / name)

@@ -30,7 +30,7 @@ class StockThinker:
 
     def expected(self, media, question=QUESTION, length=LENGTH, later=()):
         """The answer's tokens, and what `generate` hands to the Talker. `later` are more turns."""
-        kinds = ["image" if isinstance(own, Image.Image) else "audio" for own in media]
+        kinds = ["image" if isinstance(item, Image.Image) else "audio" for item in media]
         content = [*({"type": kind} for kind in kinds), {"type": "text", "text": question}]
         inputs = self.processor(
             text=self.processor.tokenizer.apply_chat_template(
@@ -39,8 +39,8 @@ class StockThinker:
                 add_generation_prompt=True,
                 tokenize=False,
             ),
-            images=[own for own in media if isinstance(own, Image.Image)] or None,
-            audio=[own[0] for own in media if isinstance(own, tuple)] or None,
+            images=[item for item in media if isinstance(item, Image.Image)] or None,
+            audio=[item[0] for item in media if isinstance(item, tuple)] or None,
             return_tensors="pt",
         )
         inputs.pop("num_audio_tokens", None)

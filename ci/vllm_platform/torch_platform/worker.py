@@ -4,6 +4,8 @@ They serve causal decoders, without speculation. `slots` gives each batch row's 
 tables of request state, and `starts` where its tokens begin in the flattened batch.
 """
 
+import math
+
 import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 from vllm import _cpu_ops
@@ -22,11 +24,13 @@ torch.compiler.set_stance("force_eager")
 
 
 def operator(function):
+    """Installs a function in place of vLLM's compiled operator of the same name."""
     assert hasattr(_cpu_ops, function.__name__)
     setattr(_cpu_ops, function.__name__, function)
 
 
 def rows(slots, starts):
+    """Returns each batch row's slot, and where its tokens begin and end."""
     bounds = starts.tolist()
     return [(slot, bounds[row], bounds[row + 1]) for row, slot in enumerate(slots.tolist())]
 
@@ -40,44 +44,50 @@ def gather_block_table_cpu(table, output, slots, counts, padded):
 @operator
 def compute_slot_mapping_cpu(table, mapping, slots, starts, positions, size, enabled, pad):
     mapping.fill_(pad)
-    for slot, a, b in rows(slots, starts):
-        mapping[a:b] = table[slot, positions[a:b] // size] * size + positions[a:b] % size
+    for slot, begin, end in rows(slots, starts):
+        mapping[begin:end] = (
+            table[slot, positions[begin:end] // size] * size + positions[begin:end] % size
+        )
 
 
 @operator
 def prepare_prefill_inputs_cpu(ids, lookahead, slots, starts, tokens, prefill, computed):
-    for slot, a, b in rows(slots, starts):
-        if (done := int(computed[slot])) < prefill[slot]:
-            ids[a:b] = tokens[slot, done : done + b - a]
+    for slot, begin, end in rows(slots, starts):
+        done = int(computed[slot])
+        if done < prefill[slot]:
+            ids[begin:end] = tokens[slot, done : done + end - begin]
 
 
 @operator
 def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
     lengths.zero_()
-    for row, (slot, a, b) in enumerate(rows(slots, starts)):
-        positions[a:b] = torch.arange(b - a) + computed[slot]
-        lengths[row] = computed[slot] + b - a
+    for row, (slot, begin, end) in enumerate(rows(slots, starts)):
+        positions[begin:end] = torch.arange(end - begin) + computed[slot]
+        lengths[row] = computed[slot] + end - begin
 
 
 @operator
 def prepare_mrope_positions_cpu(positions, prompts, deltas, slots, starts, prefill, computed):
-    for slot, a, b in rows(slots, starts):
-        done, own = int(computed[slot]), prompts[3 * slot : 3 * slot + 3]
-        later = torch.arange(done, done + b - a) + deltas[slot]
-        positions[:, a:b] = own[:, done : done + b - a] if done < prefill[slot] else later
+    for slot, begin, end in rows(slots, starts):
+        done = int(computed[slot])
+        prompt_positions = prompts[3 * slot : 3 * slot + 3]
+        later = torch.arange(done, done + end - begin) + deltas[slot]
+        positions[:, begin:end] = (
+            prompt_positions[:, done : done + end - begin] if done < prefill[slot] else later
+        )
 
 
 @operator
 def combine_sampled_and_draft_tokens_cpu(ids, slots, last, starts, lengths, prefill, *_):
-    for row, (slot, _, b) in enumerate(rows(slots, starts)):
+    for row, (slot, _, end) in enumerate(rows(slots, starts)):
         if lengths[row] > prefill[slot]:
-            ids[b - 1] = int(last[slot])
+            ids[end - 1] = int(last[slot])
     return starts[1 : len(slots) + 1].long() - 1
 
 
 @operator
 def post_update_cpu(slots, computed, last, bins, sampled, counts, rejected, starts, tokens, total):
-    for row, (slot, a, b) in enumerate(rows(slots, starts)):
+    for row, (slot, begin, end) in enumerate(rows(slots, starts)):
         if slot < 0:
             continue
         if counts[row]:
@@ -85,7 +95,7 @@ def post_update_cpu(slots, computed, last, bins, sampled, counts, rejected, star
             total[slot] += 1
             if bins is not None:
                 bins[slot, token] += 1
-        computed[slot] += b - a - rejected[row]
+        computed[slot] += end - begin - rejected[row]
 
 
 @operator
@@ -116,7 +126,8 @@ def cpu_attn_get_scheduler_metadata(**_):
 
 @operator
 def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, mapping, *_, **__):
-    size, (kept,) = key_cache.shape[2], torch.where(mapping >= 0)
+    size = key_cache.shape[2]
+    (kept,) = torch.where(mapping >= 0)
     for new, cache in (key, key_cache), (value, value_cache):
         cache[mapping[kept] // size, :, mapping[kept] % size] = new[kept]
 
@@ -126,16 +137,16 @@ def cpu_attention_with_kv_cache(
     *, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **_
 ):
     size = key_cache.shape[2]
-    for row, a, b in rows(torch.arange(len(query_start_loc) - 1), query_start_loc):
+    for row, begin, end in rows(torch.arange(len(query_start_loc) - 1), query_start_loc):
         length = int(seq_lens[row])
-        blocks = block_table[row, : -(-length // size)]
+        blocks = block_table[row, : math.ceil(length / size)]
         key, value = (
             cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
             for cache in (key_cache, value_cache)
         )
-        sees = torch.ones(b - a, length, dtype=torch.bool).tril(length - (b - a))
-        output[a:b] = scaled_dot_product_attention(
-            query[None, a:b].transpose(1, 2), key, value, sees, scale=scale, enable_gqa=True
+        mask = torch.ones(end - begin, length, dtype=torch.bool).tril(length - (end - begin))
+        output[begin:end] = scaled_dot_product_attention(
+            query[None, begin:end].transpose(1, 2), key, value, mask, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
 
 

@@ -69,7 +69,9 @@ def tasks(stock, tmp_path_factory):
         "picture": ({"input": files[0], "task": "ref2va"}, {"references": decoded[:1]}),
         "references": ({"references": files}, {"references": decoded}),
     }
-    return {name: (ours, expected(stock, **SMALL, **own)) for name, (ours, own) in pairs.items()}
+    return {
+        name: (ours, expected(stock, **SMALL, **theirs)) for name, (ours, theirs) in pairs.items()
+    }
 
 
 def ask(omni, seed=1, **options):
@@ -282,7 +284,7 @@ def test_checkpoints_that_would_run_wrongly_are_refused(folder, native, tmp_path
     sparse, partition = shutil.copytree(folder, tmp_path / "a"), tmp_path / "b"
     file = sparse / "transformer/diffusion_pytorch_model.safetensors"
     gate = {"transformer_blocks.0.attn.to_gate_compress.weight": torch.ones(32, 32)}
-    save_file({name: own.clone() for name, own in load_file(file).items()} | gate, file)
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items()} | gate, file)
     with pytest.raises(InputError, match="is VSA FastH3"):
         Omni(sparse)
     save_file({"second_clock.weight": torch.ones(1)}, file)

@@ -26,8 +26,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def whole(folder):
-    with Omni(folder, task_type="combined") as own:
-        yield lambda **options: own.generate(PROMPT, seed=1, **SMALL | options)[0]
+    with Omni(folder, task_type="combined") as omni:
+        yield lambda **options: omni.generate(PROMPT, seed=1, **SMALL | options)[0]
 
 
 def test_the_a100_recipe_serves_an_mp4_with_module_offload(folder, tmp_path):
@@ -69,7 +69,7 @@ def test_jobs_take_frames_and_references_through_three_stages(folder, whole, tmp
     flags = "--deploy", "minimax-h3-stages", "--task-type", "combined"
     with serving(folder, *flags, **threads) as server:
         videos = server.client.videos
-        uploads = [("references", own) for own in (picture, *others)]
+        uploads = [("references", reference) for reference in (picture, *others)]
         assert job(uploads) == h3.mp4_of(whole(references=files), tmp_path)
         uploads = {"input_reference": (tmp_path / "first.png").read_bytes(), "last_image": picture}
         extra = json.dumps({"task": "fl2va", "audio_flow_shift": 2})

@@ -110,7 +110,7 @@ def test_a_described_voice_matches_the_makers(omni, stock):
 
 def test_a_long_text_is_said_in_several_passes(omni):
     chunks = list(omni.stream("It is a long way to go. " * 30, seed=0, num_inference_steps=1))
-    assert sum(isinstance(own, Progress) for own in chunks) > 1
+    assert sum(isinstance(chunk, Progress) for chunk in chunks) > 1
     assert chunks[-1].waveform.shape[1] > 30 * RATE
 
 

@@ -166,8 +166,8 @@ def test_a_cancelled_request_leaves_the_stage_as_it_was(omni):
     assert isinstance(next(stream), Progress)
     stream.close()
     chunks = list(omni.stream(TASK, input=views(), state=STATE, seed=3))
-    assert [own.step for own in chunks if isinstance(own, Progress)] == list(range(11))
-    assert close([own.values for own in chunks if isinstance(own, Actions)], before)
+    assert [chunk.step for chunk in chunks if isinstance(chunk, Progress)] == list(range(11))
+    assert close([chunk.values for chunk in chunks if isinstance(chunk, Actions)], before)
 
 
 def test_with_no_statistics_everything_is_normalised(copy, stock):
@@ -234,10 +234,10 @@ def test_a_step_that_omni_lacks_is_refused_unless_it_is_off(copy):
         Omni(copy)
 
 
-def test_a_missing_torchvision_names_the_extra(monkeypatch):
+def test_a_missing_torchvision_names_the_extra(folder, monkeypatch):
     monkeypatch.setattr(action_checkpoint, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"omni-core\[vision\]"):
-        Omni("pi05")
+        Omni(folder)
 
 
 def test_the_command_runs_the_recipe_on_a_folder(folder, omni, tmp_path):
@@ -271,7 +271,7 @@ def test_the_route_answers_and_refuses(folder, stock, tmp_path):
 
         answer = post(n=2).json()
         assert answer["seed"] == 3
-        assert [own["index"] for own in answer["data"]] == [0, 1]
+        assert [sample["index"] for sample in answer["data"]] == [0, 1]
         expected = in_robot_units(stock(views(), TASK, STATE, 4))[0]
         assert close(answer["data"][1]["actions"], expected)
         for change, named in [

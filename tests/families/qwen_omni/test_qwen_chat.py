@@ -44,9 +44,9 @@ def png(image):
 
 
 def wav(samples, rate):
-    with wave.open(file := io.BytesIO(), "wb") as own:
-        own.setparams((1, 2, rate, 0, "NONE", ""))
-        own.writeframes((samples * 2**15).astype("<i2").tobytes())
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, rate, 0, "NONE", ""))
+        writer.writeframes((samples * 2**15).astype("<i2").tobytes())
     return file.getvalue()
 
 
@@ -66,8 +66,8 @@ def chat(server, parts, later=(), **options):
 
 
 def served(server):
-    labels = (f'kind="{own["kind"]}",stage="{own["stage_id"]}"' for own in server.stages())
-    return [server.metric(f"omni_stage_seconds_count{{{own}}}") for own in labels]
+    labels = (f'kind="{stage["kind"]}",stage="{stage["stage_id"]}"' for stage in server.stages())
+    return [server.metric(f"omni_stage_seconds_count{{{label}}}") for label in labels]
 
 
 def test_chat_sees_and_hears_in_any_turn_and_text_alone_skips_the_audio_stages(server, model):
@@ -84,16 +84,16 @@ def test_chat_sees_and_hears_in_any_turn_and_text_alone_skips_the_audio_stages(s
 def test_chat_speaks_as_python_does_whole_and_streamed(server, omni, model):
     media, before = [sound(3), picture(3)], served(server)
     asked = {"modalities": ["text", "audio"], "audio": {"voice": "aiden", "format": "pcm16"}}
-    (own,) = omni.generate(QUESTION, input=media, max_tokens=LENGTH, voice="aiden", seed=5)
+    (direct,) = omni.generate(QUESTION, input=media, max_tokens=LENGTH, voice="aiden", seed=5)
     whole = chat(server, map(part, media), seed=5, **asked).choices[0].message
-    assert whole.content == whole.audio.transcript == own.text == model.text(media)
+    assert whole.content == whole.audio.transcript == direct.text == model.text(media)
     samples = np.frombuffer(base64.b64decode(whole.audio.data), "<i2") / 32767
     assert np.abs(samples).max() > 0.01
-    np.testing.assert_allclose(samples, own.audio.waveform[0], atol=1e-3)
+    np.testing.assert_allclose(samples, direct.audio.waveform[0], atol=1e-3)
 
     events = chat(server, map(part, media), seed=5, stream=True, **asked)
     pieces = [event.to_dict()["choices"][0]["delta"].get("audio", {}) for event in events]
-    assert "".join(piece.get("transcript", "") for piece in pieces) == own.text
+    assert "".join(piece.get("transcript", "") for piece in pieces) == direct.text
     data = b"".join(base64.b64decode(piece.get("data", "")) for piece in pieces)
     np.testing.assert_allclose(np.frombuffer(data, "<i2") / 32767, samples, atol=1e-3)
     assert np.subtract(served(server), before).tolist() == [2, 2, 2]

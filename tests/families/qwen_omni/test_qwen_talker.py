@@ -67,8 +67,8 @@ class Model:
 @pytest.fixture(scope="module")
 def models():
     yield (opened := {})
-    for own in opened.values():
-        own.omni.close()
+    for model in opened.values():
+        model.omni.close()
 
 
 @pytest.fixture
@@ -159,7 +159,7 @@ def test_a_seed_gives_transformers_sampled_frames_alone_or_among_samples(model):
 def test_the_text_and_the_speech_end_on_their_own_tokens(model):
     tokens = model.hello[0]
     assert len(set(tokens)) > TOKENS / 2
-    stop = next(own for i, own in enumerate(tokens) if i > 2 and own not in tokens[:i])
+    stop = next(token for i, token in enumerate(tokens) if i > 2 and token not in tokens[:i])
     _, longer, _ = model.expected(thinker_eos_token_id=stop)
     assert longer != model.hello[1]
     ours, stock = model.omni._stages[1].components["talker"].lm_head, model.stock.talker.codec_head
@@ -213,17 +213,21 @@ def test_sound_comes_while_the_rest_of_the_text_is_held_back(model):
         for chunk in omni.stream(messages=HELLO, max_tokens=length, seed=0):
             chunks.append(chunk)
             if isinstance(chunk, Audio) and not heard.is_set():
-                assert sum(len(own.tokens) for own in chunks if isinstance(own, Text)) <= early
+                assert (
+                    sum(len(chunk.tokens) for chunk in chunks if isinstance(chunk, Text)) <= early
+                )
                 heard.set()
     tokens, _, waveform = model.expected(
         thinker_max_new_tokens=length, talker_max_new_tokens=frames
     )
-    assert [token for own in chunks if isinstance(own, Text) for token in own.tokens] == tokens
-    pieces = [own.waveform[0] for own in chunks if isinstance(own, Audio)]
+    assert [
+        token for chunk in chunks if isinstance(chunk, Text) for token in chunk.tokens
+    ] == tokens
+    pieces = [chunk.waveform[0] for chunk in chunks if isinstance(chunk, Audio)]
     assert_close(np.concatenate(pieces), waveform)
-    assert {type(own) for own in chunks} == {Text, Notice, Audio}
+    assert {type(chunk) for chunk in chunks} == {Text, Notice, Audio}
     if model.is_qwen3:
-        assert [round(len(own) / 1920) for own in pieces] == [4, 25, 25, 5]
+        assert [round(len(piece) / 1920) for piece in pieces] == [4, 25, 25, 5]
     else:
         assert len(pieces) == 3
 
@@ -238,11 +242,11 @@ def test_chunks_of_other_sizes_join_up_past_transformers_own_seam(model, tmp_pat
     (path := tmp_path / "deploy.yaml").write_text(yaml.safe_dump(file))
     codes, chunks = torch.randint(2048, (340, 4), generator=torch.Generator().manual_seed(0)), []
     with model.open(deploy=path) as omni, torch.no_grad():
-        upstream = [Tensors(sample=0, tensors={"codes": own}) for own in codes.split(7)]
+        upstream = [Tensors(sample=0, tensors={"codes": frames}) for frames in codes.split(7)]
         omni._stages[2].run(Request(seed=0, upstream=upstream), chunks.append)
         expected = model.stock.code2wav.chunked_decode(codes.T[None]).flatten().numpy()
-    pieces = [own.waveform[0] for own in chunks if isinstance(own, Audio)]
-    assert [round(len(own) / 1920) for own in pieces] == [1, 110, 110, 110, 9]
+    pieces = [chunk.waveform[0] for chunk in chunks if isinstance(chunk, Audio)]
+    assert [round(len(piece) / 1920) for piece in pieces] == [1, 110, 110, 110, 9]
     assert_close(np.concatenate(pieces), expected)
 
 
@@ -275,7 +279,7 @@ def leave_at_the_first_sound(omni):
     stream = omni.stream(messages=HELLO, max_tokens=TOKENS, seed=0)
     next(chunk for chunk in stream if isinstance(chunk, Audio))
     stream.close()
-    eventually(lambda: not any(own["requests"] for own in omni.status()["stages"]))
+    eventually(lambda: not any(stage["requests"] for stage in omni.status()["stages"]))
 
 
 @BOTH
@@ -326,7 +330,7 @@ def test_voices_are_listed_and_a_stage_may_have_its_own_in_bfloat16(model):
     with pytest.raises(InputError, match=r"(?i)'ethen'.*ethan"):
         say(model.omni, voice="ethen")
     with model.open(talker={"voice": names[1]}, dtype="bfloat16") as omni:
-        dtypes = [own["effective"]["dtype"] for own in omni.status()["stages"]]
+        dtypes = [stage["effective"]["dtype"] for stage in omni.status()["stages"]]
         assert dtypes[1:] == ["bfloat16", "bfloat16" if model.is_qwen3 else "float32"]
         script = omni._stages[1]._script
         with mock.patch.object(script, "prompt", wraps=script.prompt) as prompt:

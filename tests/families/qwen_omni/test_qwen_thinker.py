@@ -43,9 +43,9 @@ class Model(StockThinker):
 
 @pytest.fixture(scope="module", params=["qwen3_omni", "qwen2_5_omni"])
 def model(request, tmp_path_factory):
-    own = Model(request.param, tmp_path_factory.mktemp("omni"))
-    yield own
-    for stage in own.stages:
+    model = Model(request.param, tmp_path_factory.mktemp("omni"))
+    yield model
+    for stage in model.stages:
         stage.close()
 
 
@@ -58,7 +58,9 @@ def ask(stage, media=None, prompt=QUESTION, speaks=True, **options):
     texts = [chunk for chunk in chunks if isinstance(chunk, Text)]
     handed = [chunk.tensors for chunk in chunks if isinstance(chunk, Tensors)]
     rows = {
-        n: torch.cat([own[n] for own in handed]) for n in ("ids", "embeddings", "hidden") if handed
+        n: torch.cat([chunk[n] for chunk in handed])
+        for n in ("ids", "embeddings", "hidden")
+        if handed
     }
     return [token for text in texts for token in text.tokens], rows, texts[-1].cached_tokens
 
@@ -78,21 +80,25 @@ def assert_same(found, expected):
 def test_tokens_and_hidden_states_are_transformers_own_in_chunks_and_batches(model):
     with ThreadPoolExecutor(len(MEDIA)) as threads:
         found = list(threads.map(lambda media: ask(model.stage, media), MEDIA.values()))
-    for own, media in zip(found, MEDIA.values(), strict=True):
-        assert_same(own, model.expected(media))
-    assert len({tuple(own[0]) for own in found}) == len(MEDIA)
-    own = model.stage.components
+    for answer, media in zip(found, MEDIA.values(), strict=True):
+        assert_same(answer, model.expected(media))
+    assert len({tuple(answer[0]) for answer in found}) == len(MEDIA)
+    components = model.stage.components
     assert isinstance(model.stage.engine.decoder, FusedDecoder)
-    assert {"cpu.paged_attention", "cpu.linear", "cpu.rope"} <= kernel_calls(own["model"]).keys()
-    assert kernel_calls(own["visual"])
-    assert kernel_calls(own["audio_tower"])
+    assert {"cpu.paged_attention", "cpu.linear", "cpu.rope"} <= kernel_calls(
+        components["model"]
+    ).keys()
+    assert kernel_calls(components["visual"])
+    assert kernel_calls(components["audio_tower"])
     assert not hasattr(model.stage._thinker, "talker")
 
 
 def test_the_stock_forward_gives_the_same(model, monkeypatch):
     proves = loading._matches_stock
     monkeypatch.setattr(
-        loading, "_matches_stock", lambda own: not isinstance(own, FusedDecoder) and proves(own)
+        loading,
+        "_matches_stock",
+        lambda decoder: not isinstance(decoder, FusedDecoder) and proves(decoder),
     )
     stage = model.open(max_num_batched_tokens=11)
     assert not isinstance(stage.engine.decoder, FusedDecoder)
@@ -119,8 +125,8 @@ def test_a_request_that_is_recomputed_hands_on_each_row_once(model):
 
     def start_both():
         with stage.engine._cores.turn():
-            for own in started:
-                start(*own)
+            for arguments in started:
+                start(*arguments)
 
     def together(*arguments):
         """The engine sees neither until it has both."""
@@ -135,8 +141,8 @@ def test_a_request_that_is_recomputed_hands_on_each_row_once(model):
     with ThreadPoolExecutor(2) as threads:
         found = list(threads.map(lambda media: ask(stage, media, question, max_tokens=50), asked))
     assert stage.engine.scheduler.preemptions
-    for own, media in zip(found, asked, strict=True):
-        assert_same(own, model.expected(media, question, 50))
+    for answer, media in zip(found, asked, strict=True):
+        assert_same(answer, model.expected(media, question, 50))
 
 
 def test_a_stop_string_is_not_handed_on(model):

@@ -20,7 +20,9 @@ def test_a_thinker_alone_gives_transformers_tokens(name, tmp_path):
         assert stage["effective"]["engine"] == "vllm"
         for media in ([], [sound(0)], [picture(0)], [picture(1), sound(1)]):
             chunks = omni.stream(QUESTION, input=media, max_tokens=LENGTH)
-            tokens = [token for own in chunks if isinstance(own, Text) for token in own.tokens]
+            tokens = [
+                token for chunk in chunks if isinstance(chunk, Text) for token in chunk.tokens
+            ]
             assert tokens == model.expected(media)[0], media
         with pytest.raises(InputError, match="`modalities` must be"):
             omni.generate(QUESTION, modalities=["audio"])

@@ -109,7 +109,8 @@ def test_many_samples_arrive_by_the_batch_and_let_a_short_request_through(checkp
         def record(_, inputs):
             batches.append(len(inputs[0]))
             if len(batches) == 1:  # The short request arrives during the first batch.
-                request = omni._prepare(None, None, 1, 0, {"num_inference_steps": 1})[1]
+                options = {"num_inference_steps": 1}
+                _, request = omni._runtime.prepare_prompts(None, None, 1, 0, options)
                 short.append(omni._runtime.call(request))
                 short[0].start()
                 eventually(lambda: batcher._waiting)

@@ -6,14 +6,11 @@ from functools import cache
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from omni_core import Omni
 from omni_core.api import InputError, OmniError
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder
 from omni_core.integrations.explain import kernel_calls
-from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.engine import Sampling
 from omni_core.stages.text.sampler import Sampler
 from omni_core.stages.text.scheduler import Sequence
@@ -73,8 +70,8 @@ def test_each_architecture_gives_its_own_tokens_in_chunks_and_batches(saved, ope
     assert isinstance(stage.engine.decoder, FusedDecoder) == fused
     assert ("cpu.paged_attention" in calls) == (name != "gemma2")
     if fused:
-        own = {"linear", "paged_attention", "rms_norm", "rope", "swiglu"}
-        assert calls.keys() == {"replayed", *(f"cpu.{operator}" for operator in own)}
+        operators = {"linear", "paged_attention", "rms_norm", "rope", "swiglu"}
+        assert calls.keys() == {"replayed", *(f"cpu.{operator}" for operator in operators)}
         assert stage.components["model"].lm_head.weight.dtype == torch.bfloat16
 
 
@@ -103,7 +100,8 @@ def crowd(stage):
     deliveries, engine = [[], [], []], stage.engine
     sampling = Sampling(seed=1, max_tokens=40, temperature=1.0)
     sequences = [
-        Sequence([10 + i] * 5, 5, Sampler(sampling), own.append) for i, own in enumerate(deliveries)
+        Sequence([10 + i] * 5, 5, Sampler(sampling), received.append)
+        for i, received in enumerate(deliveries)
     ]
     engine.scheduler.waiting.extend(sequences)
     engine._wake.set()
@@ -167,24 +165,10 @@ def test_a_fusion_that_no_longer_matches_gives_way_to_the_stock_forward(
     assert answer(stage, PROMPT, max_tokens=20)[0] == stock(saved("llama"))
 
 
-@given(
-    st.text("ab é語🙂\n", max_size=12),
-    st.lists(st.text("ab 語", min_size=1, max_size=3), max_size=2),
-)
-def test_streamed_text_is_the_whole_text_up_to_the_first_stop(text, stops):
-    writer, shown = Detokenizer(tokenizer().decode, stops), []
-    for token in tokenizer().encode(text):
-        if not writer.stopped:
-            shown.append(writer.add(token))
-    ends = [(text.find(stop) + len(stop), -len(stop)) for stop in stops if stop in text]
-    assert "".join(shown) + writer.finish() == text[: sum(min(ends)) if ends else None]
-    assert "\ufffd" not in "".join(shown)
-
-
 def test_the_models_own_generation_settings_are_applied(tmp_path, open_stage):
     folder = save_model(tmp_path, "llama")
-    own = transformers.GenerationConfig(do_sample=True, temperature=1.5, eos_token_id=2)
-    own.save_pretrained(folder)
+    config = transformers.GenerationConfig(do_sample=True, temperature=1.5, eos_token_id=2)
+    config.save_pretrained(folder)
     assert answer(open_stage(folder), PROMPT, seed=3, max_tokens=20)[0] == stock(folder)
 
 

@@ -179,7 +179,7 @@ def test_a_free_place_goes_to_the_call_that_holds_the_fewest():
             for call in (many, many, hi):
                 threads.append(threading.Thread(target=wait_for_a_place, args=[call]))
                 threads[-1].start()
-                eventually(lambda: len(pool._line) == len(threads))
+                eventually(lambda: len(pool._waiters) == len(threads))
         for thread in threads:
             thread.join()
     assert served == [hi, many, many]

@@ -61,10 +61,15 @@ def resolve(folder, tmp_path):
 
 
 def test_none_is_left_to_vllm_and_its_own_arguments_pass_unchanged():
-    own = {"hf_overrides": {"a": [1]}, "async_scheduling": None}
-    values = {"dtype": None, "enforce_eager": False, "system_prompt": "Hi", "engine_args": own}
+    engine_args = {"hf_overrides": {"a": [1]}, "async_scheduling": None}
+    values = {
+        "dtype": None,
+        "enforce_eager": False,
+        "system_prompt": "Hi",
+        "engine_args": engine_args,
+    }
     ours = {"model": "m", "generation_config": "vllm", "enforce_eager": False}
-    assert engine_arguments(values, Path("m")) == ours | own
+    assert engine_arguments(values, Path("m")) == ours | engine_args
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_two_ranks_give_the_embedded_engines_tokens_and_a_dead_one_ends_the_requ
         assert omni.status()["stages"][0]["effective"]["tensor_parallel_size"] == 2
         assert answer(omni) == expected
         cores = (core for host in psutil.Process().children() for core in host.children())
-        ranks = [own for core in cores for own in core.children() if own.net_connections()]
+        ranks = [child for core in cores for child in core.children() if child.net_connections()]
         assert len(ranks) == 2
         stream = omni.stream("Count to ten.", min_tokens=200, max_tokens=200)
         next(stream)

@@ -63,16 +63,16 @@ def test_the_segments_are_those_of_stock_generate(stock, seconds, prompt):
     listener().run(request, chunks.append)
     found = [chunk for chunk in chunks if isinstance(chunk, Segment)]
     assert len(found) > 1
-    assert [(own.start, own.end, own.text) for own in found] == [
+    assert [(segment.start, segment.end, segment.text) for segment in found] == [
         (
-            pytest.approx(float(own["start"])),
-            pytest.approx(min(float(own["end"]), seconds)),
-            processor.decode(own["tokens"], skip_special_tokens=True),
+            pytest.approx(float(segment["start"])),
+            pytest.approx(min(float(segment["end"]), seconds)),
+            processor.decode(segment["tokens"], skip_special_tokens=True),
         )
-        for own in expected
-        if own["start"] < seconds  # It goes on to listen to its own padding.
+        for segment in expected
+        if segment["start"] < seconds  # It goes on to listen to its own padding.
     ]
-    assert chunks[-1].text == "".join(own.text for own in found).strip()
+    assert chunks[-1].text == "".join(segment.text for segment in found).strip()
 
 
 @pytest.mark.parametrize(

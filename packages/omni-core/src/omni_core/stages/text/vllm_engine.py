@@ -1,4 +1,4 @@
-"""The text engine for accelerators: vLLM, in a process group of its own (see `vllm_host`)."""
+"""Runs a text stage on vLLM, which `vllm_host` keeps in a process group of its own."""
 
 import os
 import signal
@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count
-from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +18,32 @@ import psutil
 from omni_core.api import OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import Selector
+from omni_core.mesh.channel import Channel, ClosedError
 from omni_core.stages.text.engine import Deliver, NotReplayableError, Sampling, Tokens
 from omni_core.stages.text.vllm_arguments import engine_arguments
+from omni_core.stages.text.vllm_messages import (
+    AbortSequence,
+    SequenceUpdate,
+    StartVllm,
+    SubmitSequence,
+)
 
-_UNLESS_SET = {
+_DEFAULT_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # Otherwise it opens a socket towards a public address to find it.
     "VLLM_LOGGING_LEVEL": "WARNING",
 }
 _EXIT_SECONDS = 20
+_EXIT_POLL_SECONDS = 0.05
 _STDERR = 2
 
 
 class VllmEngine:
-    """With `replayable: false`, a request that vLLM preempts fails with `NotReplayableError`, and
-    none of its recomputed tokens is delivered."""
+    """A VllmEngine is the `Engine` that forwards its requests to vLLM, in a child process.
+
+    With `replayable: false`, a request that vLLM preempts fails with `NotReplayableError`, and
+    none of its recomputed tokens is delivered.
+    """
 
     def __init__(self, config: StageConfig, folder: Path, selector: Selector) -> None:
         arguments = engine_arguments(config.values, folder)
@@ -43,33 +53,25 @@ class VllmEngine:
                 "or set `engine: embedded`."
             )
         replayable = config.values.get("replayable") is not False
-        self._requests: dict[int, Deliver] = {}
-        self._numbers = count()
-        self._sending = threading.Lock()
+        self._receivers: dict[int, Deliver] = {}
+        """By the id of each unfinished sequence, the function that takes its tokens."""
+        self._sequence_ids = count()
         self._stopped = False
-        self._connection, theirs = Pipe()
-        host = [sys.executable, "-P", "-m", f"{__package__}.vllm_host"]
-        path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        with theirs:
-            self._host = subprocess.Popen(
-                [*host, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                env=_UNLESS_SET | os.environ | path,
-                start_new_session=True,
-            )
+        self._channel, host_end = Channel.pair()
+        with host_end:
+            self._host = _spawn_host(host_end.fileno())
         try:
-            self._send((arguments, selector.backend.device_type, replayable))
-            self._effective = self._started() | {"replayable": replayable}
+            self._send(StartVllm(arguments, selector.backend.device_type, replayable))
+            self._effective = self._wait_until_started() | {"replayable": replayable}
         except BaseException:
-            self._end()
+            self._kill_and_wait()
             raise
-        self._reader = threading.Thread(target=self._read, name="omni-vllm", daemon=True)
+        self._reader = threading.Thread(target=self._read_updates, name="omni-vllm", daemon=True)
         self._reader.start()
 
     @property
     def alive(self) -> bool:
+        """Returns whether the host's process is still running."""
         return not self._stopped
 
     def submit(
@@ -80,79 +82,102 @@ class VllmEngine:
         cache_salt: str | None = None,
         media: Mapping[str, Any] | None = None,
     ) -> Callable[[], None]:
-        """`media` is vLLM's `multi_modal_data`. The prompt has one placeholder for each item."""
-        number = next(self._numbers)
-        self._requests[number] = deliver
-        self._send((number, (list(prompt), sampling, cache_salt, media)))
+        """Starts an answer, and returns the function that aborts it.
+
+        `media` is vLLM's `multi_modal_data`. The prompt has one placeholder for each item of it.
+        """
+        sequence_id = next(self._sequence_ids)
+        self._receivers[sequence_id] = deliver
+        self._send(SubmitSequence(sequence_id, list(prompt), sampling, cache_salt, media))
         if self._stopped:
-            self._fail(number)
+            self._fail(sequence_id)
 
         def abort() -> None:
-            if self._requests.pop(number, None):
-                self._send((number, None))
+            if self._receivers.pop(sequence_id, None):
+                self._send(AbortSequence(sequence_id))
 
         return abort
 
     def effective(self) -> Mapping[str, Any]:
+        """Returns the settings that vLLM started with, under their deploy keys."""
         return dict(self._effective)
 
     def close(self) -> None:
+        """Asks the host to end, and kills it if that takes too long."""
         deadline = threading.Timer(_EXIT_SECONDS, self._kill)
         deadline.start()
         self._send(None)
         self._reader.join()
         deadline.cancel()
 
-    def _started(self) -> dict[str, Any]:
+    def _wait_until_started(self) -> dict[str, Any]:
         try:
-            answer: dict[str, Any] | OmniError = self._connection.recv()
-        except (EOFError, OSError):
+            answer: dict[str, Any] | OmniError = self._channel.receive()
+        except ClosedError:
             answer = OmniError("vLLM's process ended while it was starting. See its log above.")
         if isinstance(answer, OmniError):
             raise answer
         return answer
 
     def _send(self, message: object) -> None:
-        with self._sending, suppress(OSError):  # The reader reports a host that has gone.
-            self._connection.send(message)
+        with suppress(ClosedError):  # The reader reports a host that has gone.
+            self._channel.send(message)
 
-    def _read(self) -> None:
+    def _read_updates(self) -> None:
         try:
-            with suppress(EOFError, OSError):
+            with suppress(ClosedError):
                 while True:
-                    self._deliver(*self._connection.recv())
+                    self._deliver(self._channel.receive())
         finally:
             self._stopped = True
-            self._end()
-            for number in list(self._requests):
-                self._fail(number)
+            self._kill_and_wait()
+            for sequence_id in list(self._receivers):
+                self._fail(sequence_id)
 
-    def _deliver(self, number: int, item: Tokens | OmniError | None) -> None:
-        more = isinstance(item, Tokens) and not item.finish_reason
-        if deliver := self._requests.get(number) if more else self._requests.pop(number, None):
-            deliver(NotReplayableError() if item is None else item)
+    def _deliver(self, update: SequenceUpdate) -> None:
+        delivery = NotReplayableError() if update.delivery is None else update.delivery
+        if isinstance(delivery, Tokens) and not delivery.finish_reason:
+            deliver = self._receivers.get(update.sequence_id)
+        else:
+            deliver = self._receivers.pop(update.sequence_id, None)
+        if deliver:
+            deliver(delivery)
 
-    def _fail(self, number: int) -> None:
-        if deliver := self._requests.pop(number, None):
-            # Not an OmniError: that would blame the request, and the stage would not be restarted.
+    def _fail(self, sequence_id: int) -> None:
+        deliver = self._receivers.pop(sequence_id, None)
+        if deliver:
+            # An OmniError would count as the request's fault, and the stage would not be restarted.
             deliver(RuntimeError("vLLM's engine has stopped. If it failed, its log says why."))
 
     def _kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._host.pid, signal.SIGKILL)
 
-    def _end(self) -> None:
-        """Waits for the whole group, so that a successor finds the device's memory free."""
+    def _kill_and_wait(self) -> None:
+        """Ends the host's whole group, so that a successor finds the device's memory free."""
         self._kill()
         deadline = time.monotonic() + _EXIT_SECONDS
-        while _runs(self._host.pid) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        while _has_live_process(self._host.pid) and time.monotonic() < deadline:
+            time.sleep(_EXIT_POLL_SECONDS)
         self._host.wait()
-        with self._sending:
-            self._connection.close()
+        self._channel.close()
 
 
-def _runs(group: int) -> bool:
+def _spawn_host(channel_descriptor: int) -> subprocess.Popen[bytes]:
+    """Starts `vllm_host` as the leader of a new process group, with its output on our stderr."""
+    command = [sys.executable, "-P", "-m", f"{__package__}.vllm_host"]
+    python_path = os.pathsep.join(entry for entry in sys.path if entry)
+    return subprocess.Popen(
+        [*command, str(channel_descriptor), str(os.getpid())],
+        pass_fds=[channel_descriptor],
+        stdin=subprocess.DEVNULL,
+        stdout=_STDERR,
+        env=_DEFAULT_ENVIRONMENT | os.environ | {"PYTHONPATH": python_path},
+        start_new_session=True,
+    )
+
+
+def _has_live_process(group: int) -> bool:
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):
             if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
