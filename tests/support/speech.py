@@ -12,6 +12,8 @@ from omni_core.api import Audio, Cores, Request
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.kernels.platforms import open_platform
+from omni_core.runtime.stage_loading import open_stage
+from omni_core.runtime.stage_providers import plugin_provider
 from omni_core.stages.speech.stage import SpeechStage
 from omni_core.stages.transcribe.stage import TranscribeStage
 
@@ -28,9 +30,12 @@ class Watched(Cores):
         self.held = False
 
 
-def build(kind, model, cores=None, settings=None, **values):
-    config = StageConfig(model=str(model), values=values, settings=settings or Settings())
-    return kind(config, open_platform("cpu"), cores or Cores())
+def build(stage_class, model, cores=None, settings=None, **values):
+    kind = {SpeechStage: "speech", TranscribeStage: "transcribe"}[stage_class]
+    config = StageConfig(
+        kind=kind, model=str(model), values=values, settings=settings or Settings()
+    )
+    return open_stage(config, open_platform("cpu"), cores or Cores(), None, plugin_provider(kind))
 
 
 @cache

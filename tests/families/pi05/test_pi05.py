@@ -234,10 +234,10 @@ def test_a_step_that_omni_lacks_is_refused_unless_it_is_off(copy):
         Omni(copy)
 
 
-def test_a_missing_torchvision_names_the_extra(folder, monkeypatch):
+def test_a_missing_torchvision_names_the_extra(monkeypatch):
     monkeypatch.setattr(action_checkpoint, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"omni-core\[vision\]"):
-        Omni(folder)
+        Omni("pi05")
 
 
 def test_the_command_runs_the_recipe_on_a_folder(folder, omni, tmp_path):

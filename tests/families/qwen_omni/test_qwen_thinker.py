@@ -213,7 +213,7 @@ def test_an_older_transformers_is_refused_before_the_weights_load(model, monkeyp
 
 
 def test_speech_without_the_system_prompt_that_it_needs_has_a_notice(model):
-    recipe = resources.files("omni_core") / "recipes/qwen2.5-omni.yaml"
+    recipe = resources.files("omni_core.families.qwen_omni") / "qwen2.5-omni.yaml"
     stage = model.open(
         system_prompt=yaml.safe_load(recipe.read_text())["stages"][0]["system_prompt"]
     )

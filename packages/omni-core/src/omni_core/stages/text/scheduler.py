@@ -147,6 +147,7 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Starts each waiting sequence that has a slot and blocks. Returns whether any started."""
+        slots = self.config.max_num_seqs
         any_started = False
         running_groups = {sequence.group for sequence in self.running}
         deferred_groups: set[int] = set()
@@ -155,8 +156,14 @@ class Scheduler:
             if sequence.ended:
                 self.waiting.remove(sequence)
                 continue
-            if sequence.group in deferred_groups or not self._has_slot(sequence, running_groups):
+            if sequence.group in deferred_groups:
                 continue
+            if len(self.running) >= slots:
+                # A new group gets a slot even when another's samples have them all, and then takes
+                # turns with those. That takes more blocks, so a preempted one must be replayable.
+                is_new_group = sequence.group not in running_groups
+                if not (is_new_group and len(running_groups) < slots and self.config.replayable):
+                    continue
             shared = self._cached_blocks(sequence)
             if self._is_about_to_be_cached(sequence, len(shared)):
                 deferred_groups.add(sequence.group)
@@ -171,15 +178,6 @@ class Scheduler:
             if first_without_blocks and first_without_blocks.overtakes >= _MAX_OVERTAKES:
                 break
         return any_started
-
-    def _has_slot(self, sequence: Sequence, running_groups: set[int]) -> bool:
-        slots = self.config.max_num_seqs
-        if len(self.running) < slots:
-            return True
-        # A new group gets a slot even when another's samples have them all, and then takes turns
-        # with those. That takes more blocks, which is safe only if a preempted one can replay.
-        is_new_group = sequence.group not in running_groups
-        return is_new_group and len(running_groups) < slots and self.config.replayable
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         """Returns the blocks of the longest prefix of the sequence that is in the cache."""
