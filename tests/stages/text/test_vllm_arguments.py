@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 from omni_core.api import InputError, OmniError
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.config.deploy.schema import VLLM_ARGUMENTS
+from omni_core.config.keys import VLLM_ARGUMENTS
 from omni_core.kernels.platforms import open_platform
 from omni_core.stages.text.engine import Sampling
 from omni_core.stages.text.vllm_arguments import (

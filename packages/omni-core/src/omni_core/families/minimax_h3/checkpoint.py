@@ -22,7 +22,7 @@ from omni_core.checkpoints.repository import Repository, join
 from omni_core.checkpoints.skeleton import Stored
 from omni_core.checkpoints.weights import choose_weights, files_at_hand, require_variant
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.config.settings import ARGUMENT, Settings
+from omni_core.config.settings import Settings
 from omni_core.families.minimax_h3 import fasth3, layout, native
 from omni_core.families.minimax_h3.options import DENOISERS, for_references
 from omni_core.families.minimax_h3.pipeline import MiniMaxH3Pipeline
@@ -273,8 +273,8 @@ def _without_unused_layers(name: str, model: Any) -> nn.Module:
 def _settings_for_parts(settings: Settings, parts: tuple[str, ...]) -> Settings:
     """Returns the settings without those that concern only the model's other parts.
 
-    A flag is given to every stage, so it is left to the stages that it concerns. The same setting
-    in this stage's own keys is refused.
+    A flag or a backend's default reaches every stage, so it is left to the stages that it concerns.
+    The same setting in this stage's own keys is refused.
     """
     roles: set[str] = set()
     for part in parts:
@@ -292,7 +292,7 @@ def _settings_for_parts(settings: Settings, parts: tuple[str, ...]) -> Settings:
     defaults = Settings()
     for name in unused:
         source = settings.sources[name]
-        if source not in (ARGUMENT, "OMNI_OFFLOAD"):
+        if source.is_for_one_stage:
             raise InputError(f"{source}: The {parts[0]} has no use for this `{name}`. Remove it.")
         settings = replace(settings, **{name: getattr(defaults, name)})
     return settings
