@@ -10,7 +10,8 @@ import pytest
 
 from omni_core import Omni, explain
 from omni_core.api import Audio
-from omni_core.integrations.explain import kernel_calls
+from omni_core.integrations.explain import kernel_calls, kernel_reports
+from omni_core.mesh.serialization import decode, encode
 from support import omni as command
 from support import plugin_source
 from support.runtime import BAD_LINEAR, WORKER, eventually, extras, on_both, say
@@ -41,6 +42,16 @@ def test_explain_names_each_stage_and_counts_each_call_once(start):
     assert (": 2 calls" in report, ": 3 calls" in report) == (True, True)
 
 
+def test_explain_shows_the_backends_defaults_with_their_reasons(install_plugin, start):
+    defaults = '{"max_num_seqs": Default(3, "it has three lanes")}'
+    install_plugin(
+        "toy", plugin_source("toy", "from omni_core.plugin import Default", defaults=defaults)
+    )
+    assert "max_num_seqs: 3 (the platform's default: it has three lanes)" in explain(
+        start({"platform": "toy"})
+    )
+
+
 def test_explain_says_which_replica_is_not_running(start, tmp_path):
     omni = start({}, extras(broken_while=str(tmp_path / "broken")))
     (tmp_path / "broken").touch()
@@ -56,6 +67,8 @@ def test_every_rank_reports_the_calls_that_a_lone_process_makes(checkpoint):
             omni.generate("a", num_inference_steps=2)
             calls.append(kernel_calls(omni)["cpu.attention"])
             report = explain(omni)
+            reports = kernel_reports(omni)
+    assert decode(encode(reports)[0]) == reports, "an actor sends them as plain data"
     assert calls[1] == 2 * calls[0] > 0
     assert "Stage 0 (diffusion), rank 1: DiffusionStage" in report
     assert report.count("unet: platform cpu") == 2

@@ -174,9 +174,6 @@ def gather_upstream(request: Request, chunks: tuple[Chunk, ...]) -> Request:
     return replace(request, upstream=chunks, **changes)
 
 
-_gathered = gather_upstream  # Temporary, until testing/stages.py has moved.
-
-
 def _in_stage_order(chunks: tuple[Chunk, ...], chunk_class: type[C]) -> list[C]:
     matching = [chunk for chunk in chunks if isinstance(chunk, chunk_class)]
     return sorted(matching, key=lambda chunk: chunk.stage)
