@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from omni_core.config.table import SettingError
 from omni_core.config.values import switch, table
 from omni_core.options.checks import whole_number
 from omni_core.plugin.errors import InputError, unknown
@@ -113,13 +114,15 @@ def _parse_mapping(key: str, value: object) -> Offload:
         raise InputError(f"`{key}` has no `mode`. Write it like {_EXAMPLE}.")
     mode = form["mode"]
     if not isinstance(mode, str) or mode in RESERVED_MODES or not _STRATEGY_NAME.fullmatch(mode):
-        raise unknown("offload mode", mode, ("module", "layer"))
+        raise SettingError(unknown("offload mode", mode, ("module", "layer")), "mode")
     roles = form.get("components", ROLES)
     if not isinstance(roles, list | tuple) or not roles:
-        raise InputError(f"`components` must be a list of {' or '.join(ROLES)}, not {roles!r}.")
+        raise SettingError(
+            f"`components` must be a list of {' or '.join(ROLES)}, not {roles!r}.", "components"
+        )
     for role in roles:
         if role not in ROLES:
-            raise unknown("offload component", role, ROLES)
+            raise SettingError(unknown("offload component", role, ROLES), "components")
     offload = Offload(
         mode=mode,
         components=tuple(role for role in ROLES if role in roles),
@@ -133,21 +136,32 @@ def _parse_mapping(key: str, value: object) -> Offload:
 
 def _with_layer_options(offload: Offload, role: str, value: object) -> Offload:
     if offload.mode == "module":
-        raise InputError("`layer_options` has no effect in module mode. Leave it out.")
+        raise SettingError(
+            "`layer_options` has no effect in module mode. Leave it out.", "layer_options"
+        )
     if role not in offload.components:
-        raise InputError(f"`layer_options` names {role}, which is not in `components`. Add it.")
+        raise SettingError(
+            f"`layer_options` names {role}, which is not in `components`. Add it.", "layer_options"
+        )
     key = f"layer_options.{role}"
     options = table(key, value, ("weight_transfer", "resident_layers"), '{"resident_layers": 4}')
     transfer = options.get("weight_transfer", "rank-local")
     if transfer not in _TRANSFERS:
-        raise unknown("weight_transfer", transfer, _TRANSFERS)
-    resident_layers = whole_number(
-        "resident_layers", options.get("resident_layers", 0), 0, _MAX_RESIDENT_LAYERS
-    )
+        raise SettingError(unknown("weight_transfer", transfer, _TRANSFERS), "weight_transfer")
+    try:
+        resident_layers = whole_number(
+            "resident_layers", options.get("resident_layers", 0), 0, _MAX_RESIDENT_LAYERS
+        )
+    except InputError as error:
+        raise SettingError(error, "resident_layers") from None
     if resident_layers and role != "dit":
-        raise InputError(f"`resident_layers` is only for dit. Leave it out of `{key}`.")
+        raise SettingError(
+            f"`resident_layers` is only for dit. Leave it out of `{key}`.", "resident_layers"
+        )
     if resident_layers and transfer == "allgather":
-        raise InputError("`resident_layers` cannot be combined with allgather. Choose one.")
+        raise SettingError(
+            "`resident_layers` cannot be combined with allgather. Choose one.", "resident_layers"
+        )
     if transfer == "allgather":
         return replace(offload, allgather=(*offload.allgather, role))
     return replace(offload, resident_layers=offload.resident_layers + resident_layers)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from omni_core.api import InputError
 from omni_core.config.offload import STRATEGIES
 from omni_core.internals.offload import block_class_names
-from omni_core.internals.torch_modules import unwrapped as unwrapped
+from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import unknown
 
 DECLARATION = "_offload_strategies"
