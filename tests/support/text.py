@@ -22,16 +22,16 @@ class StopError(Exception):
 
 @cache
 def tokenizer():
-    own = transformers.AutoTokenizer.from_pretrained(SMOL)
-    own.chat_template = None
-    return own
+    loaded = transformers.AutoTokenizer.from_pretrained(SMOL)
+    loaded.chat_template = None
+    return loaded
 
 
 def save_model(folder, name, dtype=torch.bfloat16, **changes):
     """A tiny seeded model of that architecture."""
     torch.manual_seed(0)
-    own = {"vocab_size": 49152, "initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(name, **SIZES | own | changes)
+    usual = {"vocab_size": 49152, "initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(name, **SIZES | usual | changes)
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["AsyncOmni", "Omni", "attend", "explain", "optimize"]
 
 # Loaded on first use, so that the command line and backend records start without torch.
-_HOMES = {
+_MODULE_OF_NAME = {
     "AsyncOmni": "runtime.async_omni",
     "Omni": "runtime.omni",
     "attend": "kernels.attend",
@@ -23,9 +23,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF_NAME[name]}"), name)
     return globals()[name]
 
 

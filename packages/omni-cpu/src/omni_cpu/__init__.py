@@ -1,9 +1,9 @@
-"""The CPU backend's record. Importing it loads neither torch nor the compiled kernels."""
+"""Defines the CPU backend's record. Importing it loads neither torch nor the compiled kernels."""
 
 from omni_core.plugin import Backend, Default, Finding
 
 
-def _platform() -> object:
+def _create_platform() -> object:
     from omni_cpu.platform import CpuPlatform
 
     return CpuPlatform()
@@ -15,6 +15,6 @@ BACKEND = Backend(
     device_type="cpu",
     priority=10,
     probe=lambda host: Finding(present=True, reason="every machine has a processor"),
-    factory=_platform,
+    factory=_create_platform,
     defaults={"dtype": Default("float32", "the kernels are float32")},
 )

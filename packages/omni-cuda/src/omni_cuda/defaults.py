@@ -1,9 +1,10 @@
-"""The CUDA platform's defaults. The kernel orders follow published figures, not ours."""
+"""Gives the CUDA platform's defaults. The kernel orders follow published figures, not ours."""
 
 from omni_core.plugin import Default
 
 # FlashAttention-3 leads on every GPU, so that `explain` says why it did not run.
 _CUDNN_FIRST = ("cuda.fa3", "cuda.cudnn", "triton.attention", "cuda.flash")
+_ON_BLACKWELL = Default(_CUDNN_FIRST, "only cuDNN is tuned for Blackwell")
 
 DEFAULTS = {
     "dtype": Default("bfloat16", "it runs on tensor cores, and keeps float32's range"),
@@ -16,8 +17,6 @@ DEFAULTS = {
     "kernel_order.sm_90": Default(
         _CUDNN_FIRST, "FlashAttention-3 and cuDNN use Hopper's instructions; flash SDPA does not"
     ),
-    **{
-        f"kernel_order.{blackwell}": Default(_CUDNN_FIRST, "only cuDNN is tuned for Blackwell")
-        for blackwell in ("sm_100", "sm_103")
-    },
+    "kernel_order.sm_100": _ON_BLACKWELL,
+    "kernel_order.sm_103": _ON_BLACKWELL,
 }

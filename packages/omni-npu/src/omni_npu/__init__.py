@@ -1,11 +1,11 @@
-"""The Ascend NPU backend's record. Importing it loads neither torch nor a vendor library."""
+"""Defines the Ascend backend's record. Importing it loads neither torch nor a vendor library."""
 
 from omni_core.plugin import Backend
 from omni_npu.defaults import DEFAULTS
 from omni_npu.probe import VISIBILITY, probe
 
 
-def _platform() -> object:
+def _create_platform() -> object:
     from omni_npu.platform import NpuPlatform
 
     return NpuPlatform()
@@ -17,7 +17,7 @@ BACKEND = Backend(
     device_type="npu",
     priority=100,
     probe=probe,
-    factory=_platform,
+    factory=_create_platform,
     defaults=DEFAULTS,
     visibility_variable=VISIBILITY,
     collective_backend="hccl",

@@ -1,4 +1,4 @@
-"""The Ascend platform's defaults."""
+"""Gives the Ascend platform's defaults."""
 
 from omni_core.plugin import Default
 

@@ -1,11 +1,11 @@
-"""The ROCm backend's record. Importing it loads neither torch nor a vendor library."""
+"""Defines the ROCm backend's record. Importing it loads neither torch nor a vendor library."""
 
 from omni_core.plugin import Backend
 from omni_rocm.defaults import DEFAULTS
 from omni_rocm.probe import probe
 
 
-def _platform() -> object:
+def _create_platform() -> object:
     from omni_rocm.platform import RocmPlatform
 
     return RocmPlatform()
@@ -17,7 +17,7 @@ BACKEND = Backend(
     device_type="cuda",
     priority=100,
     probe=probe,
-    factory=_platform,
+    factory=_create_platform,
     defaults=DEFAULTS,
     visibility_variable="HIP_VISIBLE_DEVICES",
     # ROCR_VISIBLE_DEVICES is no fallback: it filters first, and HIP's numbers index what is left.

@@ -1,4 +1,4 @@
-"""The ROCm platform's defaults."""
+"""Gives the ROCm platform's defaults."""
 
 from omni_core.plugin import Default
 

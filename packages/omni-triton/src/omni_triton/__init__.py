@@ -11,18 +11,21 @@ from omni_core.api import Kernel, Limits, Problem
 
 __all__ = ["kernels"]
 
-_HALF = {torch.float16, torch.bfloat16}
+_HALF_DTYPES = {torch.float16, torch.bfloat16}
 _MAX_NORM_WIDTH = 16384  # A row stays in registers.
 
 
 def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[Kernel]:
-    """`stages` gives how many blocks of keys and values fit in the device's shared memory."""
+    """Returns the Triton kernels for a backend's architectures.
+
+    `stages` gives how many blocks of keys and values fit in the device's shared memory.
+    """
     attention = Kernel(
         name="triton.attention",
         operator="attention",
-        load=lambda: partial(_function("attention", "attention"), stages=stages()),
+        load=lambda: partial(_import_kernel("attention", "attention"), stages=stages()),
         limits=Limits(
-            dtypes=_HALF,
+            dtypes=_HALF_DTYPES,
             features={"intervals", "grouped_heads"},
             architectures=architectures,
             max_head_dim=256,
@@ -30,18 +33,18 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
             views=True,
             alignment=16,
         ),
-        slower=_unless_intervals,
+        slower=_slower_without_intervals,
     )
 
-    def fused(module: str, operator: str, *features: str, **more: Any) -> Kernel:
+    def fused(module: str, operator: str, *features: str, **rules: Any) -> Kernel:
         limits = Limits(
-            dtypes=_HALF | {torch.float32},
+            dtypes=_HALF_DTYPES | {torch.float32},
             features={"mixed_dtypes", *features},
             architectures=architectures,
         )
-        load = partial(_function, module, operator)
+        load = partial(_import_kernel, module, operator)
         return Kernel(
-            name=f"triton.{operator}", operator=operator, load=load, limits=limits, **more
+            name=f"triton.{operator}", operator=operator, load=load, limits=limits, **rules
         )
 
     rope_features = ("norm", "interleaved", "partial", "sample_tables")
@@ -55,11 +58,11 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
     ]
 
 
-def _function(module: str, name: str) -> Any:
+def _import_kernel(module: str, name: str) -> Any:
     return getattr(import_module(f"{__name__}.{module}"), name)
 
 
-def _unless_intervals(problem: Problem) -> str | None:
+def _slower_without_intervals(problem: Problem) -> str | None:
     if "intervals" in problem.features:
         return None
     return "the vendor's kernels are faster without spans or padding"

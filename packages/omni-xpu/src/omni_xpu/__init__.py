@@ -1,11 +1,11 @@
-"""The Intel GPU backend's record. Importing it loads neither torch nor a vendor library."""
+"""Defines the Intel GPU backend's record. Importing it loads neither torch nor a vendor library."""
 
 from omni_core.plugin import Backend
 from omni_xpu.defaults import DEFAULTS
 from omni_xpu.probe import probe
 
 
-def _platform() -> object:
+def _create_platform() -> object:
     from omni_xpu.platform import XpuPlatform
 
     return XpuPlatform()
@@ -17,7 +17,7 @@ BACKEND = Backend(
     device_type="xpu",
     priority=100,
     probe=probe,
-    factory=_platform,
+    factory=_create_platform,
     defaults=DEFAULTS,
     visibility_variable="ZE_AFFINITY_MASK",
     collective_backend="xccl",

@@ -1,4 +1,4 @@
-"""The Intel GPU platform's defaults."""
+"""Gives the Intel GPU platform's defaults."""
 
 from omni_core.plugin import Default
 

@@ -28,7 +28,7 @@ def resolve_family_keys(kind: str | None, written: Table) -> Table:
         its_keys = written.only(declared.fields)
         if its_keys or is_only_family:
             try:
-                accepted = validated(declared, its_keys).merged(accepted, deep=())
+                accepted = _validated(declared, its_keys).merged(accepted, deep=())
             except InputError as error:
                 refusals.append((its_keys, error))
     for its_keys, refusal in refusals:
@@ -37,7 +37,7 @@ def resolve_family_keys(kind: str | None, written: Table) -> Table:
     return defaults.merged(accepted, deep=())
 
 
-def validated(declared: FamilyKeyModel, written: Table) -> Table:
+def _validated(declared: FamilyKeyModel, written: Table) -> Table:
     """Returns the canonical values of the keys that were written, as JSON could hold them."""
     # As JSON, so that strict validation still takes text for an enum and a list for a tuple.
     document = to_json(written, fallback=repr)
@@ -54,9 +54,7 @@ def validated(declared: FamilyKeyModel, written: Table) -> Table:
 
 def _defaults(declared: FamilyKeyModel) -> Table:
     source = implied(f"the default of {declared.family.record.title}")
-    defaults = declared.model.model_construct().model_dump(mode="json", by_alias=True)
     values = Table()
-    for key in declared.fields:
-        default = defaults.get(key)
+    for key, default in declared.defaults().items():
         values.put(key, default, CORE if default is None else source)
     return values

@@ -346,6 +346,11 @@ class FamilyKeyModel:
         """The keys' declarations, by the names that a deploy file gives them."""
         return {field.alias or name: field for name, field in self.model.model_fields.items()}
 
+    def defaults(self) -> dict[str, Any]:
+        """Returns each key's default as JSON could hold it. A required key's is None."""
+        dumped = self.model.model_construct().model_dump(mode="json", by_alias=True)
+        return {name: dumped.get(name) for name in self.fields}
+
 
 def family_key_models(kind: str | None = None) -> list[FamilyKeyModel]:
     """Returns the installed families' models of keys for one kind, or for all kinds."""

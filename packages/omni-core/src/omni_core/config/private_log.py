@@ -29,6 +29,7 @@ _OUR_SOURCE = f"{Path(__file__).parents[1]}{os.sep}"
 _LEFT_OUT = "..."
 _LONGEST_MESSAGE = 2000
 _CALLERS_SEARCHED = 12
+_SHORTEST_PHRASE = 8
 _PLACEHOLDER = re.compile(r"%(?:\(\w+\))?[-#+\d.]*[a-z]|\{[^{}]*\}")
 _STAGE_NOTE = re.compile(r"In stage \d+ \([\w.-]+\)\.")
 
@@ -42,11 +43,12 @@ def request() -> None:
 
 
 def is_requested() -> bool:
+    """Returns whether this process, or one that started it, asked for a private log."""
     return os.environ.get(_VARIABLE) == "1"
 
 
 def start_if_requested() -> None:
-    """Every process calls this after loading its model, and before its first request."""
+    """Makes the log private. Each process calls this between its load and its first request."""
     if not is_requested() or _started.is_set():
         return
     _started.set()
@@ -58,7 +60,7 @@ def start_if_requested() -> None:
 
 
 def describe_error(error: BaseException) -> str:
-    """One line about an error, for the log or for a client other than the one that caused it."""
+    """Returns one line about an error, for the log or for a client that did not cause it."""
     if not _started.is_set():
         return summarize(error)
     for link in _chain(error):
@@ -74,6 +76,7 @@ def carry_description(error: BaseException, copy: BaseException) -> None:
 
 
 def _private(record: logging.LogRecord) -> logging.LogRecord:
+    """Returns a log record with every value that a library put into it left out."""
     # Our own records hold no client's text, and describe errors with `describe_error`.
     if not record.pathname.startswith(_OUR_SOURCE):
         try:
@@ -81,8 +84,9 @@ def _private(record: logging.LogRecord) -> logging.LogRecord:
         except (TypeError, ValueError, KeyError):  # Its arguments do not fit its format.
             message = _LEFT_OUT
         record.msg, record.args = f"{message} ({record.filename}:{record.lineno})", ()
-    if record.exc_info and (error := record.exc_info[1]):
-        record.exc_info, record.exc_text = None, _trace(error)
+    if record.exc_info and record.exc_info[1]:
+        record.exc_text = _trace(record.exc_info[1])
+        record.exc_info = None
     return record
 
 
@@ -99,7 +103,7 @@ def _show_warning(
 
 
 def _show_uncaught(failure: "threading.ExceptHookArgs | sys.UnraisableHookArgs") -> None:
-    """For an error that ends a thread or a finalizer."""
+    """Logs an error that ends a thread or a finalizer."""
     if failure.exc_type is not SystemExit:
         log.error("Nothing caught this error.", exc_info=failure.exc_value)
 
@@ -132,7 +136,7 @@ class _GuardedStream:
 
 
 def _trace(error: BaseException) -> str:
-    """A traceback in Python's own layout. Its lines of source code hold no values."""
+    """Returns a traceback in Python's own layout. Its lines of source code hold no values."""
     parts = []
     for link in reversed(_chain(error)):
         if worker_trace := getattr(link, "worker_trace", None):
@@ -146,7 +150,7 @@ def _trace(error: BaseException) -> str:
 
 
 def _chain(error: BaseException) -> list[BaseException]:
-    """The error, and then each one that led to it."""
+    """Returns the error, and then each one that led to it."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:
@@ -156,6 +160,7 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def _fixed_summary(error: BaseException) -> str:
+    """Returns one line about an error, with only the words that its source code holds."""
     if isinstance(error, OSError) and isinstance(error.errno, int):
         return f"{type(error).__name__}: {os.strerror(error.errno)}"
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -166,7 +171,7 @@ def _fixed_summary(error: BaseException) -> str:
 
 
 def _callers() -> list[FrameType]:
-    """The nearest frames that are outside this file, innermost first."""
+    """Returns the nearest frames that are outside this file, innermost first."""
     stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     outside = (frame for frame in stack if frame.f_code.co_filename != __file__)
     return list(islice(outside, _CALLERS_SEARCHED))
@@ -176,13 +181,26 @@ def _fixed_phrases(text: str, frames: Iterable[FrameType]) -> str:
     """Keeps the parts of the text that are string literals in these frames' code."""
     text = " ".join(text[:_LONGEST_MESSAGE].split())
     is_fixed = [False] * len(text)
-    literals = {c for frame in frames for c in frame.f_code.co_consts if isinstance(c, str)}
+    for phrase in _phrases_in(frames):
+        for match in re.finditer(f" ?{re.escape(phrase)} ?", text):
+            is_fixed[match.start() : match.end()] = [True] * len(match[0])
+    pieces = []
+    for is_kept, run in groupby(range(len(text)), key=lambda index: is_fixed[index]):
+        pieces.append("".join(text[index] for index in run) if is_kept else _LEFT_OUT)
+    return "".join(pieces)
+
+
+def _phrases_in(frames: Iterable[FrameType]) -> set[str]:
+    """Returns the phrases between the placeholders of the string literals in these frames' code."""
+    literals: set[str] = set()
+    for frame in frames:
+        literals.update(value for value in frame.f_code.co_consts if isinstance(value, str))
+    phrases = set()
     for literal in literals:
         for piece in _PLACEHOLDER.split(literal):
             words = piece.split()
+            phrase = " ".join(words)
             # A single word, or a few letters, could match inside a prompt and give that part away.
-            if len(words) > 1 and len(phrase := " ".join(words)) >= 8:
-                for match in re.finditer(f" ?{re.escape(phrase)} ?", text):
-                    is_fixed[match.start() : match.end()] = [True] * len(match[0])
-    runs = groupby(zip(text, is_fixed, strict=True), key=lambda pair: pair[1])
-    return "".join("".join(c for c, _ in run) if fixed else _LEFT_OUT for fixed, run in runs)
+            if len(words) > 1 and len(phrase) >= _SHORTEST_PHRASE:
+                phrases.add(phrase)
+    return phrases

@@ -1,4 +1,4 @@
-"""What the entry point of a backend or a model family needs. The names below are public.
+"""Holds the public names that the entry point of a backend or a model family needs.
 
 This package imports only the standard library, so that discovery is quick.
 """

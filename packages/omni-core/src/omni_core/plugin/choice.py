@@ -11,26 +11,31 @@ HOW_TO_CHOOSE = "--platform (or OMNI_PLATFORM, or the `platform` argument)"
 
 
 def choose(candidates: Sequence[Candidate], host: Host, requested: str | None) -> Candidate:
-    """Raises rather than leave detected hardware unused, or pick between equals."""
+    """Returns the backend that was requested, or else the best one that is usable here.
+
+    It raises rather than leave detected hardware unused, or pick between equals.
+    """
     if requested is not None:
         candidate = installed(candidates, requested)
         if not candidate.available:
             raise OmniError(candidate.problem)
         return candidate
     usable = [candidate for candidate in candidates if candidate.available]
-    accelerated = any(_rank(candidate)[0] for candidate in usable)
+    has_usable_accelerator = any(map(_is_accelerator, usable))
     hardware = detected_hardware(host)
     for candidate in candidates:
         if candidate.record is None:
-            idle = candidate.name in hardware
+            leaves_hardware_idle = candidate.name in hardware
         else:
-            idle = candidate.finding.present and _rank(candidate)[0] and not accelerated
-        if idle:
+            is_present_accelerator = candidate.finding.present and _is_accelerator(candidate)
+            leaves_hardware_idle = is_present_accelerator and not has_usable_accelerator
+        if leaves_hardware_idle:
             raise OmniError(f"{candidate.problem} {without_it(candidates, candidate)}")
     return best(usable)
 
 
 def best(usable: Sequence[Candidate]) -> Candidate:
+    """Returns the highest in rank: any accelerator before a CPU, and then by priority."""
     top = max(map(_rank, usable))
     tied = [candidate for candidate in usable if _rank(candidate) == top]
     if len(tied) > 1:
@@ -40,27 +45,35 @@ def best(usable: Sequence[Candidate]) -> Candidate:
 
 
 def without_it(candidates: Sequence[Candidate], failed: Candidate) -> str:
-    others = ", ".join(c.name for c in candidates if c.available and c is not failed)
+    """Returns a sentence that tells the user how to run on another backend than a failed one."""
+    others = ", ".join(
+        other.name for other in candidates if other.available and other is not failed
+    )
     return f"To run without it, set {HOW_TO_CHOOSE} to one of: {others}."
 
 
 def notices(candidates: Sequence[Candidate], host: Host) -> list[str]:
-    """What the user should hear about, though it stops nothing."""
-    troubled = [c for c in candidates if not c.record or (c.finding.present and not c.available)]
-    return [candidate.problem for candidate in troubled] + missing_backends(candidates, host)
+    """Returns the problems that the user should hear about, though they stop nothing."""
+    problems = []
+    for candidate in candidates:
+        is_unready = candidate.finding.present and not candidate.available
+        if candidate.record is None or is_unready:
+            problems.append(candidate.problem)
+    return problems + missing_backends(candidates, host)
 
 
 def missing_backends(candidates: Sequence[Candidate], host: Host) -> list[str]:
-    installed = {candidate.name for candidate in candidates}
+    """Returns a sentence for each kind of hardware that is here without its backend."""
+    installed_names = {candidate.name for candidate in candidates}
     return [
         f"This machine has {hardware}, but no backend for it: install `omni-core[{name}]`."
         for name, hardware in detected_hardware(host).items()
-        if name not in installed
+        if name not in installed_names
     ]
 
 
 def installed(candidates: Sequence[Candidate], name: str) -> Candidate:
-    """The backend of that name, whose record loads. Its hardware may be absent."""
+    """Returns the backend of that name, if its record loads. Its hardware may be absent."""
     candidate = {candidate.name: candidate for candidate in candidates}.get(name)
     if candidate is None and name in known_backends():
         raise InputError(f"Platform {name!r} is not installed. Install `omni-core[{name}]`.")
@@ -72,12 +85,16 @@ def installed(candidates: Sequence[Candidate], name: str) -> Candidate:
 
 
 def record_of(name: str) -> Backend:
-    """Of an installed backend, whose hardware may be on another machine."""
+    """Returns the record of an installed backend, whose hardware may be on another machine."""
     record = installed(discover(Host()), name).record
     assert record is not None
     return record
 
 
+def _is_accelerator(candidate: Candidate) -> bool:
+    return candidate.record is not None and candidate.record.device_type != "cpu"
+
+
 def _rank(candidate: Candidate) -> tuple[bool, int]:
     assert candidate.record is not None
-    return candidate.record.device_type != "cpu", candidate.record.priority
+    return _is_accelerator(candidate), candidate.record.priority

@@ -19,7 +19,7 @@ REFERENCE_NAME = "reference"
 
 @dataclass(frozen=True)
 class Candidate:
-    """An installed backend. Its record is None if the plugin is broken."""
+    """A Candidate is an installed backend, as probed. A broken plugin's record is None."""
 
     name: str
     package: str
@@ -29,21 +29,24 @@ class Candidate:
 
     @property
     def available(self) -> bool:
+        """Whether it loads, its hardware is here, and the software that it needs is too."""
         return self.record is not None and self.finding.present and self.finding.ready
 
     @property
     def problem(self) -> str:
+        """A sentence for the user on why it is not available, with the remedy."""
         why = f"{self.finding.reason}. {self.finding.remedy}".strip()
         return f"Backend {self.name!r} ({self.package} {self.version}) is not usable: {why}"
 
 
 @cache
 def known_backends() -> dict[str, Any]:
+    """Returns what known.toml says about each backend that we know of, installed or not."""
     return tomllib.loads(resources.files(__package__).joinpath("known.toml").read_text())
 
 
 def detected_hardware(host: Host) -> dict[str, str]:
-    """What each known backend would drive here, whether or not it is installed."""
+    """Returns the hardware that each known backend would drive here, installed or not."""
     return {
         name: known["hardware"]
         for name, known in known_backends().items()
@@ -53,16 +56,16 @@ def detected_hardware(host: Host) -> dict[str, str]:
 
 def discover(host: Host) -> list[Candidate]:
     """Returns every installed backend with its probe's answer, by name, with the reference last."""
-    found = [_examine(entry, host) for entry in metadata.entry_points(group=GROUP)]
-    claims = Counter(candidate.name for candidate in found)
+    examined = [_examine(entry, host) for entry in metadata.entry_points(group=GROUP)]
+    name_counts = Counter(candidate.name for candidate in examined)
     clash = Finding(
         present=False,
         reason="another package registers the same name",
         remedy="Uninstall one of them.",
     )
     candidates = []
-    for candidate in found:
-        if claims[candidate.name] > 1 and candidate.package != "omni-core":
+    for candidate in examined:
+        if name_counts[candidate.name] > 1 and candidate.package != "omni-core":
             candidate = replace(candidate, record=None, finding=clash)
         candidates.append(candidate)
     return sorted(candidates, key=lambda entry: (entry.package == "omni-core", entry.name))

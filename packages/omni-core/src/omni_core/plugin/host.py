@@ -1,4 +1,4 @@
-"""The view of a machine that probes read."""
+"""Defines the view of a machine that backends' probes read."""
 
 import os
 from collections.abc import Mapping
@@ -9,7 +9,10 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
-    """This machine by default. Tests pass a folder of recorded files and their own mappings."""
+    """A Host gives a probe a machine's files, variables and installed packages.
+
+    It is this machine by default. Tests pass a folder of recorded files and their own mappings.
+    """
 
     root: Path = Path("/")
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
@@ -17,19 +20,19 @@ class Host:
     """Versions by distribution name. None reads what is installed."""
 
     def glob(self, pattern: str) -> list[str]:
-        """The absolute paths that match an absolute pattern."""
-        found = self.root.glob(pattern.lstrip("/"))
-        return sorted(f"/{path.relative_to(self.root).as_posix()}" for path in found)
+        """Returns the absolute paths that match an absolute pattern."""
+        matches = self.root.glob(pattern.lstrip("/"))
+        return sorted(f"/{path.relative_to(self.root).as_posix()}" for path in matches)
 
     def read(self, path: str) -> str:
-        """A file's text; empty if it is missing or unreadable."""
+        """Returns a file's text, which is empty if it is missing or unreadable."""
         try:
             return (self.root / path.lstrip("/")).read_text(errors="replace").strip()
         except OSError:
             return ""
 
     def version(self, distribution: str) -> str | None:
-        """An installed distribution's version, found without importing it."""
+        """Returns an installed distribution's version, without importing it."""
         if self.distributions is not None:
             return self.distributions.get(distribution)
         try:

@@ -1,4 +1,4 @@
-"""The frozen record that an `omni.backends` entry point resolves to."""
+"""Defines the frozen record that an `omni.backends` entry point resolves to."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ CONTRACT = (1, 4)
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """A probe's answer."""
+    """A Finding is a probe's answer: whether the hardware is here and ready, and why."""
 
     present: bool
     """The hardware is here, and not hidden by the user."""
@@ -26,7 +26,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Default:
-    """A platform's choice for one setting, and why."""
+    """A Default is a platform's choice for one setting, with the reason that users are shown."""
 
     value: object
     reason: str
@@ -34,7 +34,10 @@ class Default:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """Creating one registers nothing, and must import neither torch nor a vendor library."""
+    """A Backend tells omni how to detect one vendor's hardware, and how to run on it.
+
+    Creating one registers nothing, and must import neither torch nor a vendor library.
+    """
 
     name: str
     contract: str
@@ -47,8 +50,9 @@ class Backend:
     factory: Callable[[], object]
     """Imports the implementation and returns an `omni_core.api.Platform`."""
     defaults: Mapping[str, Default] = field(default_factory=dict)
-    """A default for any key of a stage in a deploy file, or for "kernel_order", which lists the
-    kernels' names with the best first. "kernel_order.ARCHITECTURE" is for one architecture."""
+    """A default for any key of a stage in a deploy file, which applies to the kinds that have that
+    key. "KEY.KIND" is for one kind alone. "kernel_order" lists the kernels' names with the best
+    first, and "kernel_order.ARCHITECTURE" is for one architecture."""
     stages: Mapping[str, str] = field(default_factory=dict)
     """By kind, the "module:name" of a factory that replaces omni's own stage on this backend. It
     is called with a `StageSetup`. A model whose family has a stage of its own keeps that one."""
@@ -71,12 +75,13 @@ class Backend:
 
 
 def check_contract(version: object) -> None:
+    """Refuses a plugin whose contract version this core does not implement."""
     match = re.fullmatch(r"(\d+)\.(\d+)", version) if isinstance(version, str) else None
     if not match:
         raise OmniError(f'its contract version is {version!r}, not a string such as "1.0"')
     major, minor = map(int, match.groups())
     if major != CONTRACT[0] or minor > CONTRACT[1]:
-        older = "omni-core" if (major, minor) > CONTRACT else "the backend"
+        older = "omni-core" if (major, minor) > CONTRACT else "the plugin"
         raise OmniError(
             f"it was written for plugin contract {version}, and this omni-core implements "
             f"{CONTRACT[0]}.{CONTRACT[1]}; upgrade {older}"

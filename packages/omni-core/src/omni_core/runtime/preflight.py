@@ -5,11 +5,13 @@ checks belong to the stages' classes. Those import torch, so they are loaded onl
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from omni_core.checkpoints.errors import HubError
 from omni_core.config.deploy.interfaces import Interface, mismatches
 from omni_core.config.deploy.resolved import Deployment, StageConfig
+from omni_core.config.sources import SourceKind
 from omni_core.plugin.errors import InputError, OmniError
 from omni_core.runtime.stage_providers import StageProvider, possible_providers
 
@@ -86,18 +88,18 @@ def interface_of(
 ) -> Interface:
     """Restates a stage's declarations with the kinds of chunk as names."""
     return Interface(
-        takes=[_chunk_name(kind) for kind in takes],
-        makes=None if makes is None else [_chunk_name(kind) for kind in makes.__mro__],
-        thinks="modalities" in (options or ()),
+        takes=[_chunk_name(chunk_type) for chunk_type in takes],
+        makes=None if makes is None else [_chunk_name(chunk_type) for chunk_type in makes.__mro__],
+        gives_hidden_states="modalities" in (options or ()),
         options=None if reads_own_defaults else options,
     )
 
 
-def _chunk_name(kind: type) -> str:
+def _chunk_name(chunk_type: type) -> str:
     # Another package's kind of chunk may have the name of one of ours.
-    if kind.__module__.startswith("omni_core."):
-        return kind.__name__
-    return f"{kind.__module__}.{kind.__name__}"
+    if chunk_type.__module__.startswith("omni_core."):
+        return chunk_type.__name__
+    return f"{chunk_type.__module__}.{chunk_type.__name__}"
 
 
 def _check_connectors(stage: StageConfig) -> None:
@@ -142,16 +144,17 @@ def providers_to_check(stage: StageConfig) -> Sequence[StageProvider]:
     except HubError:
         providers = possible_providers(stage, may_read_model=False)
     if len(providers) > 1 and _is_from_recipe(stage, "model"):
-        source = stage.sources["model"]
+        recipe_name = stage.source_of("model").recipe
         for provider in providers:
             recipes = provider.family.record.recipes if provider.family else ()
-            if any(source.startswith(f"recipes/{recipe.path.name}") for recipe in recipes):
+            if any(recipe.name == recipe_name for recipe in recipes):
                 return [provider]
         return providers[-1:]
     return providers
 
 
 def _ask_class(provider: StageProvider, stage: StageConfig, read_model: bool) -> Interface:
+    """Has a provider's class check the settings, and returns the interface that it declares."""
     from omni_core.runtime.stage_loading import spec_of
 
     stage_class = _stage_class(provider)
@@ -186,15 +189,15 @@ def _widest(interfaces: Sequence[Interface]) -> Interface:
     def union(choices: list[Collection[str] | None]) -> list[str] | None:
         if None in choices:
             return None
-        return list(dict.fromkeys(name for names in choices for name in names or ()))
+        return list(dict.fromkeys(chain.from_iterable(names or () for names in choices)))
 
     return Interface(
         takes=union([interface.takes for interface in interfaces]),
         makes=union([interface.makes for interface in interfaces]),
-        thinks=any(interface.thinks for interface in interfaces),
+        gives_hidden_states=any(interface.gives_hidden_states for interface in interfaces),
         options=union([interface.options for interface in interfaces]),
     )
 
 
 def _is_from_recipe(stage: StageConfig, key: str) -> bool:
-    return stage.sources[key].startswith("recipes/")
+    return stage.source_of(key).kind is SourceKind.RECIPE

@@ -9,20 +9,21 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from omni_core.checkpoints.errors import MissingFileError
+from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
+from omni_core.config.defaults import STAGE_GROUP
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.keys import core_keys_of, family_key_models
+from omni_core.config.sources import SourceKind
 from omni_core.plugin import Host
 from omni_core.plugin.discovery import discover
-from omni_core.plugin.errors import InputError, unknown
+from omni_core.plugin.errors import unknown
 from omni_core.plugin.families import InstalledFamily, installed_families, load_reference
 from omni_core.runtime.recognition import family_of, is_piper_model
-
-STAGE_GROUP = "omni.stages"
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageProvider:
-    """The code that makes one kind of stage."""
+    """A StageProvider is the code that makes one kind of stage."""
 
     name: str
     """Its name in a message, such as "the family 'sketch'"."""
@@ -69,20 +70,27 @@ def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[Sta
             family=family,
         )
 
+    if general is None and len(families) == 1:  # The model's files could change nothing.
+        return [provider_for(families[0])]
+
+    # Only one family reads such a key, so the model should be one of its.
+    named_by_keys = [family for family in families if _keys_given(stage, family)]
     if families and (may_read_model or is_piper_model(stage)):
         try:
             recognized = family_of(stage, families)
         except MissingFileError:
             pass
+        except (HubError, NoAccessError):
+            if not named_by_keys:  # Otherwise that family's stage may first lack a package.
+                raise
         else:
             if recognized is not None:
-                _refuse_keys_of(stage, [other for other in families if other is not recognized])
+                _refuse_keys_of_others(stage, recognized)
                 return [provider_for(recognized)]
             if general is not None:
-                _refuse_keys_of(stage, families)
+                _refuse_keys_of_others(stage, None)
                 return [general]
 
-    named_by_keys = [family for family in families if _keys_given(stage, family)]
     if named_by_keys:
         return [provider_for(named_by_keys[0])]
     providers = [provider_for(family) for family in families]
@@ -118,17 +126,31 @@ def _backend_provider(platform: str, kind: str) -> StageProvider | None:
     return None
 
 
+def _keys_of(stage: StageConfig, family: InstalledFamily | None) -> dict[str, Any]:
+    """Returns the keys that a family adds to the stage's kind, with their defaults."""
+    for declared in family_key_models(stage.kind or ""):
+        if declared.family is family:
+            return declared.defaults()
+    return {}
+
+
 def _keys_given(stage: StageConfig, family: InstalledFamily) -> list[str]:
     """Returns those of a family's own keys that the stage sets to other than their default."""
-    reference = family.record.keys.get(stage.kind or "")
-    if reference is None:
-        return []
-    declared = family.load(reference).model_fields
-    return [key for key in declared if stage.values.get(key) not in (None, declared[key].default)]
+    keys = []
+    for key, default in _keys_of(stage, family).items():
+        is_set = stage.values.get(key) not in (None, default)
+        # The value may also be the default of another family that has a key of this name.
+        is_implied = stage.source_of(key).kind in (SourceKind.IMPLIED, SourceKind.PLATFORM)
+        if is_set and not is_implied and key not in core_keys_of(stage.kind):
+            keys.append(key)
+    return keys
 
 
-def _refuse_keys_of(stage: StageConfig, families: Sequence[InstalledFamily]) -> None:
-    for family in families:
-        if keys := _keys_given(stage, family):
-            place, title = stage.sources[keys[0]], family.record.title
-            raise InputError(f"{place}: `{keys[0]}` is only for {title}. Remove it.")
+def _refuse_keys_of_others(stage: StageConfig, models_family: InstalledFamily | None) -> None:
+    """Refuses a key that some family reads, but not the one that the model belongs to."""
+    keys_read = _keys_of(stage, models_family)
+    for family in installed_families():
+        for key in _keys_given(stage, family):
+            if key not in keys_read:
+                problem = f"`{key}` is only for {family.record.title}. Remove it."
+                raise stage.source_of(key).refusal(problem)

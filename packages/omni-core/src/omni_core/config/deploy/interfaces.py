@@ -14,42 +14,49 @@ from omni_core.plugin.errors import InputError, unknown
 
 @dataclass(frozen=True, kw_only=True)
 class Interface:
-    """What a stage reads and makes. Whatever is None is not known, and is not checked."""
+    """An Interface says what a stage reads and makes. What is None is unknown, and not checked."""
 
     takes: Sequence[str] | None = None
     makes: Sequence[str] | None = None
     """Its kind of chunk, and then that kind's base classes."""
-    thinks: bool = False
-    """It also makes `Tensors` for a Talker, when it is asked for audio."""
+    gives_hidden_states: bool = False
+    """It also makes `Tensors` for a talker, when it is asked for audio."""
     options: Collection[str] | None = None
+    """The request options that it reads."""
+
+    def can_read(self, producer: "Interface") -> bool:
+        """Returns False if it is known to take nothing that the producer makes."""
+        if self.takes is None or producer.makes is None:
+            return True
+        if producer.gives_hidden_states and list(self.takes) == ["Tensors"]:
+            return True
+        return not set(producer.makes).isdisjoint(self.takes)
 
 
 def mismatches(stages: Sequence[StageConfig], interfaces: Mapping[int, Interface]) -> Iterator[str]:
-    by_id = {stage.stage_id: stage for stage in stages}
+    """Yields each input that a stage cannot read, and each default option that it cannot take."""
+    titles = {stage.stage_id: stage.title for stage in stages}
     for stage in stages:
         reader = interfaces[stage.stage_id]
-        for source_id in stage.inputs:
-            source = interfaces[source_id]
-            if reader.takes is None or source.makes is None:
-                continue
-            is_thought = source.thinks and list(reader.takes) == ["Tensors"]
-            if not is_thought and set(source.makes).isdisjoint(reader.takes):
+        for producer_id in stage.inputs:
+            producer = interfaces[producer_id]
+            if reader.takes is not None and producer.makes and not reader.can_read(producer):
                 yield (
                     f"{stage.title} takes {' or '.join(reader.takes)}, but its input, "
-                    f"{by_id[source_id].title}, makes {source.makes[0]}. Change its `inputs`: a "
+                    f"{titles[producer_id]}, makes {producer.makes[0]}. Change its `inputs`: a "
                     "stage reads the one before it, unless it has `inputs: []`."
                 )
         try:
-            _check_defaults(stage, reader.options)
+            _check_default_options(stage, reader.options)
         except InputError as error:
             yield f"{stage.sources.get('default_sampling_params', stage.title)}: {error}"
 
 
-def _check_defaults(stage: StageConfig, known: Collection[str] | None) -> None:
-    stated = dict(stage.values.get("default_sampling_params") or {})
-    if (seed := stated.pop("seed", None)) is not None:
+def _check_default_options(stage: StageConfig, known: Collection[str] | None) -> None:
+    options = dict(stage.values.get("default_sampling_params") or {})
+    seed = options.pop("seed", None)
+    if seed is not None:
         whole_number("seed", seed, 0, MAX_SEED)
-    names = clean_options(stated)
-    if known is not None:
-        for name in sorted(names.keys() - known):
+    for name in sorted(clean_options(options)):
+        if known is not None and name not in known:
             raise unknown(f"key in the `default_sampling_params` of {stage.title}:", name, known)

@@ -1,4 +1,4 @@
-"""The keys of a deploy file that only MiniMax-H3 reads."""
+"""Declares the keys of a deploy file that only MiniMax-H3 reads."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class H3Keys(BaseModel):
-    """Chooses which of the model's parts a diffusion stage loads."""
+    """H3Keys choose which of the model's parts a diffusion stage loads."""
 
     model_config = ConfigDict(protected_namespaces=())
 

@@ -1,10 +1,10 @@
-"""The key of a deploy file that only OmniVoice reads."""
+"""Declares the key of a deploy file that only OmniVoice reads."""
 
 from pydantic import BaseModel, Field
 
 
 class OmniVoiceKeys(BaseModel):
-    """Sets up voice cloning."""
+    """OmniVoiceKeys set up voice cloning."""
 
     transcribe_model: str | None = Field(
         None,
