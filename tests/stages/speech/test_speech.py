@@ -113,9 +113,11 @@ def test_streamed_samples_sound_like_whole_text():
 
 def test_it_speaks_in_its_turn_before_the_text_ends_and_can_be_stopped(monkeypatch):
     stage, cores, events = speaker(), Watched(), []
-    say = stage._own.say
+    say = stage._default_voice.say
     monkeypatch.setattr(stage, "_cores", cores)
-    monkeypatch.setattr(stage._own, "say", lambda *a: (events.append(cores.held), say(*a))[1])
+    monkeypatch.setattr(
+        stage._default_voice, "say", lambda *a: (events.append(cores.held), say(*a))[1]
+    )
 
     def upstream():
         for piece in ("Hello.", " It", " rains."):
@@ -218,7 +220,9 @@ def test_local_voices(tmp_path, monkeypatch):
 
     loaded = []
     monkeypatch.setattr(speech, "MAX_VOICES", 2)
-    monkeypatch.setattr(speech, "Voice", lambda file, _: loaded.append(file.stem) or stage._own)
+    monkeypatch.setattr(
+        speech, "Voice", lambda file, _: loaded.append(file.stem) or stage._default_voice
+    )
     several = build(SpeechStage, tmp_path)
     for name in ("bert", "bert", "cleo", "anna", "bert"):
         said(several, upstream=[], options={"voice": name})

@@ -183,7 +183,8 @@ def test_the_engine_reports_what_it_was_given(engine):
         ({"options": {"max_tokens": 0}}, "`max_tokens` must be a whole number from 1"),
         ({"options": {"stop": [""]}}, "1 to 256 characters"),
         ({"options": {"stop_token_ids": [10**6]}}, "from 0 to 49151"),
-        ({"options": {"messages": ["hi"]}}, "Each of `messages`"),
+        ({"options": {"messages": ["hi"]}}, "`messages` must be a list of .* turns like"),
+        ({"options": {"messages": [{"content": "hi"}]}}, "Each of `messages`"),
         ({"options": {"chat_template_kwargs": {"chat_template": "x"}}}, "template's variables"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omni_core.options.http import Counts, ServerRange, Upload
+from omni_core.options.http import MAX_SERVED_NAME, Counts, ServerLength, ServerRange, Upload
 from omni_core.options.model import MAX_TEXT_LENGTH, option
 from omni_core.options.request import DenoisingOptions
 
@@ -23,6 +23,7 @@ class DiffusionOptions(DenoisingOptions):
 
     size: str | None = option(
         "The width and the height together, in pixels",
+        ServerLength(MAX_SERVED_NAME),
         values_text="WIDTHxHEIGHT, such as 512x512",
         default_text="the model's",
     )

@@ -13,6 +13,9 @@ from pydantic.fields import FieldInfo
 
 from omni_core.options.model import Options
 
+MAX_SERVED_NAME = 256
+"""The most characters in a name that a client sends, such as that of a language."""
+
 Quantity = Literal["steps", "schedule", "frames", "seconds", "pixels", "side", "samples"]
 """What a number measures. A "schedule" has one number for each step, and a "side" is in pixels."""
 UploadKind = Literal["picture", "sound", "files", "lora"]
@@ -36,6 +39,13 @@ class ServerRange:
 
     low: float
     high: float
+
+
+@dataclass(frozen=True)
+class ServerLength:
+    """A ServerLength is the most characters that a server allows, where Python allows more."""
+
+    characters: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class HttpRule:
     upload: UploadKind | None = None
     counts: Quantity | None = None
     range: ServerRange | None = None
+    max_length: int | None = None
 
 
 def http_rules_of(model: type[Options] | None) -> dict[str, HttpRule] | None:
@@ -89,6 +100,8 @@ def http_rule_of(field: FieldInfo) -> HttpRule:
                 rule = replace(rule, counts=quantity)
             case ServerRange():
                 rule = replace(rule, range=marker)
+            case ServerLength(characters):
+                rule = replace(rule, max_length=characters)
     return rule
 
 

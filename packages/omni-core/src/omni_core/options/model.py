@@ -1,5 +1,6 @@
 """The base class of every stage's options, and the function that declares one option."""
 
+import copy
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 from numbers import Integral
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
-from omni_core.options.wording import Wording, invalid_value
+from omni_core.options.wording import Wording, invalid_value, main_problem
 from omni_core.plugin import InputError
 from omni_core.plugin.errors import unknown
 
@@ -28,8 +29,8 @@ def option(
 
     Args:
         description: A whole phrase with no full stop, for `--help` and the manual.
-        markers: What a server does with the option: `Counts`, `ServerRange`, `Upload` or
-            `LocalOnly`.
+        markers: What a server does with the option: `Counts`, `ServerRange`, `ServerLength`,
+            `Upload` or `LocalOnly`.
         default: The value that the stage reads if the option is left out.
         default_text: Words for a default that depends on the model, such as "the model's".
         values_text: Words for what it takes, where its type and limits do not say.
@@ -88,12 +89,18 @@ class Options(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            # Of a union's problems, the one that lies deepest is about the nearest fit.
-            problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+            problem = main_problem(error)
             if not problem["loc"]:  # A validator of the whole model has refused it.
                 raise InputError(problem["msg"].removeprefix("Value error, ")) from None
             name = str(problem["loc"][0])
-            raise invalid_value(name, declared[name], problem) from None
+            raise invalid_value(name, declared[name], error) from None
+
+    @classmethod
+    def marked(cls, name: str, *markers: object) -> Any:
+        """Returns one option's declaration with more markers, for a subclass to use as its own."""
+        field = copy.copy(cls.model_fields[name])
+        field.metadata = [*field.metadata, *markers]
+        return field
 
     @classmethod
     def only(cls, names: Collection[str]) -> "type[Options]":
@@ -115,10 +122,14 @@ def _fields_by_option_name(model: type[Options]) -> dict[str, FieldInfo]:
 
 def _as_builtin(value: object) -> object:
     """Strict validation takes only Python's own types, and callers have NumPy's and tuples too."""
+    if isinstance(value, list | tuple):
+        return [_item_as_builtin(item) for item in value]
+    return _item_as_builtin(value)
+
+
+def _item_as_builtin(value: object) -> object:
     if isinstance(value, str | int | float | dict):
         return value
     if isinstance(value, Integral):
         return int(value)
-    if isinstance(value, list | tuple):
-        return [_as_builtin(item) for item in value]
     return dict(value) if isinstance(value, Mapping) else value

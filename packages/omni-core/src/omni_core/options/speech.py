@@ -4,8 +4,11 @@ from typing import Any
 
 from pydantic import field_validator
 
-from omni_core.options.http import Upload
+from omni_core.options.http import MAX_SERVED_NAME, ServerLength, Upload
 from omni_core.options.model import MAX_TEXT_LENGTH, Options, option
+
+MAX_SERVED_SPEECH = 4096
+"""The most characters that a client may send to be spoken, which is OpenAI's limit."""
 
 
 class VoiceOptions(Options):
@@ -43,17 +46,20 @@ class CloningOptions(SpeedOptions):
     )
     ref_text: str = option(
         "The whole transcript of `ref_audio`",
+        ServerLength(MAX_SERVED_SPEECH),
         default="",
         default_text="what Whisper hears",
         max_length=MAX_TEXT_LENGTH,
     )
     instructions: str = option(
         "A description of the voice, in the terms of the model's makers",
+        ServerLength(MAX_SERVED_SPEECH),
         default="",
         max_length=MAX_TEXT_LENGTH,
     )
     language: str = option(
         "The language of the text, as a code or an English name",
+        ServerLength(MAX_SERVED_NAME),
         default="",
         max_length=MAX_TEXT_LENGTH,
     )

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
+from omni_core.options.http import MAX_SERVED_NAME, ServerLength
 from omni_core.options.model import MAX_TEXT_LENGTH, Options, option
 from omni_core.plugin import InputError
 
@@ -89,7 +90,8 @@ class TextOptions(Options):
     )
     ignore_eos: bool = option("Keep going past the model's end-of-text token", default=False)
     reasoning_effort: str | None = option(
-        "How much the model reasons first: `none`, or a level that its chat template has"
+        "How much the model reasons first: `none`, or a level that its chat template has",
+        ServerLength(MAX_SERVED_NAME),
     )
     cache_salt: str | None = option(
         "A value that requests must agree on in order to share a cached prefix",

@@ -1,5 +1,6 @@
 """The options of a model that transcribes speech."""
 
+from omni_core.options.http import MAX_SERVED_NAME, ServerLength
 from omni_core.options.model import Options, option
 
 
@@ -10,6 +11,7 @@ class TranscribeOptions(Options):
 
     language: str | None = option(
         "The spoken language, as a code, an English name or `auto`",
+        ServerLength(MAX_SERVED_NAME),
         default_text="the stage's or the model's, or else detected",
     )
     task: str | None = option(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from omni_core.plugin import InputError
@@ -46,9 +46,16 @@ def describe_default(field: FieldInfo) -> str | None:
     return field.default if isinstance(field.default, str) else json.dumps(field.default)
 
 
-def invalid_value(name: str, field: FieldInfo, problem: Mapping[str, Any]) -> InputError:
-    """Returns one of pydantic's problems as an error that names the option, limit and remedy."""
-    context, value = problem.get("ctx", {}), problem["input"]
+def main_problem(error: ValidationError) -> Mapping[str, Any]:
+    """Returns the problem to report. Of a union's, the deepest is about the nearest fit."""
+    return max(error.errors(), key=lambda problem: len(problem["loc"]))
+
+
+def invalid_value(name: str, field: FieldInfo, error: ValidationError) -> InputError:
+    """Returns pydantic's error about a field as one that names the option, limit and remedy."""
+    problem = main_problem(error)
+    context = problem.get("ctx", {})
+    value = problem["input"]
     if isinstance(context.get("error"), InputError):  # A validator has worded it already.
         return InputError(str(context["error"]))
     if problem["type"] == "value_error":

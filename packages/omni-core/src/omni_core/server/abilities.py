@@ -1,4 +1,4 @@
-"""What a pipeline can be asked for, and the stages that each kind of request goes through."""
+"""Works out what a pipeline can be asked for, and which stages each request goes through."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from omni_core.runtime.pool import Pool
 
 Ability = Literal["chat", "spoken chat", "transcription", "speech", "images", "videos", "actions"]
 Route = tuple[Pool, ...]
-"""In the pipeline's order."""
+"""The stages that one kind of request goes through, in the pipeline's order."""
 
 PATHS: Mapping[Ability, str] = {
     "chat": "/v1/chat/completions",
@@ -25,7 +25,7 @@ PATHS: Mapping[Ability, str] = {
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What a request's `model` selects: the whole deployment, or one of the models in it."""
+    """A ServedModel is what a request's `model` selects: the deployment, or one model in it."""
 
     name: str
     routes: Mapping[Ability, Route]
@@ -34,43 +34,58 @@ class ServedModel:
 def routes_of(
     pools: Mapping[int, Pool], ends: Collection[int] | None = None
 ) -> dict[Ability, Route]:
-    """The route for each ability. `ends` names the only stages at which a route may end."""
-    finals = [pool for stage_id, pool in pools.items() if ends is None or stage_id in ends]
+    """Returns the route for each ability. `ends` names the only stages at which one may end."""
+    last_stages = [pool for stage_id, pool in pools.items() if ends is None or stage_id in ends]
 
-    def making(kind: type[Chunk], without: Callable[[Pool], bool]) -> list[Route]:
-        """Each stage that makes this kind from a prompt, after the stages that feed it."""
-        usable = {stage_id: pool for stage_id, pool in pools.items() if not without(pool)}
-        makers = [pool for pool in finals if issubclass(pool.info.makes, kind)]
-        routes = [_with_feeders(pool, usable) for pool in makers if not without(pool)]
+    def routes_to(output: type[Chunk], leave_out: Callable[[Pool], bool]) -> list[Route]:
+        """Returns a route from a prompt to each stage that makes this output."""
+        usable = {stage_id: pool for stage_id, pool in pools.items() if not leave_out(pool)}
+        routes = [
+            _with_upstream(pool, usable)
+            for pool in last_stages
+            if issubclass(pool.info.makes, output) and not leave_out(pool)
+        ]
         return [route for route in routes if issubclass(Text, route[0].info.takes)]
 
-    transcribers: list[Route] = [(pool,) for pool in finals if _listens(pool)]
+    transcribers: list[Route] = [(pool,) for pool in last_stages if _is_transcriber(pool)]
+    to_audio = routes_to(Audio, leave_out=_is_transcriber)
     candidates: dict[Ability, list[Route]] = {
-        "chat": making(Text, _listens),
-        "spoken chat": [route for route in making(Audio, _listens) if any(map(_writes, route))],
+        "chat": routes_to(Text, leave_out=_is_transcriber),
+        "spoken chat": [route for route in to_audio if any(map(writes_text, route))],
         "transcription": transcribers[:1],
-        "speech": making(Audio, _writes),
-        "images": making(Picture, _listens),
-        "videos": making(Video, _listens),
-        "actions": making(Actions, _writes),
+        "speech": routes_to(Audio, leave_out=writes_text),
+        "images": routes_to(Picture, leave_out=_is_transcriber),
+        "videos": routes_to(Video, leave_out=_is_transcriber),
+        "actions": routes_to(Actions, leave_out=writes_text),
     }
     return {ability: routes[-1] for ability, routes in candidates.items() if routes}
 
 
-def _with_feeders(last: Pool, pools: Mapping[int, Pool]) -> Route:
-    stage_ids = upstream_of(pools, {last.config.stage_id})
-    return tuple(pool for stage_id, pool in pools.items() if stage_id in stage_ids)
+def reads_media_in_messages(route: Route) -> bool:
+    """Returns whether a route's first stage reads the pictures and sounds in `messages` itself."""
+    info = route[0].info
+    return {Picture, Audio} <= set(info.takes) and "messages" in (info.options or ())
 
 
-def perceives(route: Route) -> bool:
-    """Its first stage reads the pictures and recordings in `messages` itself."""
-    about = route[0].info
-    return {Picture, Audio} <= set(about.takes) and "messages" in (about.options or ())
+def is_diffusion(pool: Pool) -> bool:
+    """Returns whether a stage takes sizes and steps, as any that makes pictures or video may."""
+    return pool.info.is_diffusion or issubclass(pool.info.makes, Picture | Video)
 
 
-def _writes(pool: Pool) -> bool:
+def makes_video(route: Route) -> bool:
+    """Returns whether a route ends in a video."""
+    return issubclass(route[-1].info.makes, Video)
+
+
+def writes_text(pool: Pool) -> bool:
+    """Returns whether a stage's main output is text."""
     return issubclass(pool.info.makes, Text)
 
 
-def _listens(pool: Pool) -> bool:
-    return _writes(pool) and pool.info.takes == (Audio,)
+def _is_transcriber(pool: Pool) -> bool:
+    return writes_text(pool) and pool.info.takes == (Audio,)
+
+
+def _with_upstream(last: Pool, pools: Mapping[int, Pool]) -> Route:
+    stage_ids = upstream_of(pools, {last.config.stage_id})
+    return tuple(pool for stage_id, pool in pools.items() if stage_id in stage_ids)

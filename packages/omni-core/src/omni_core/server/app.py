@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Puts the routes and the middleware together as one app."""
 
 from importlib import metadata
 from typing import NoReturn
@@ -23,10 +23,11 @@ from omni_core.server.realtime import route as realtime
 from omni_core.server.replies import JsonResponse
 from omni_core.server.service import Service
 
-_ERROR = {"description": 'An error, as {"error": {"message", "type", "param", "code"}}.'}
+_ERROR_RESPONSE = {"description": 'An error, as {"error": {"message", "type", "param", "code"}}.'}
 
 
 def build_app(service: Service) -> FastAPI:
+    """Returns the ASGI app that serves a running pipeline."""
     app = FastAPI(
         title="omni",
         version=metadata.version("omni-core"),
@@ -34,26 +35,26 @@ def build_app(service: Service) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         default_response_class=JsonResponse,
-        responses={"default": _ERROR},
-        exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
+        responses={"default": _ERROR_RESPONSE},
+        exception_handlers={HTTPException: _reraise, RequestValidationError: _reraise},
     )
-    app.state.service, app.state.jobs = service, videos.open_jobs(service)
-    models = chat, images, videos, speech, transcriptions, actions, realtime
-    for part in (*models, operations, playground):
-        app.include_router(part.router)
+    app.state.service = service
+    app.state.jobs = videos.open_jobs(service)
+    model_routes = (chat, images, videos, speech, transcriptions, actions, realtime)
+    for module in (*model_routes, operations, playground):
+        app.include_router(module.router)
     app.add_middleware(RequestMiddleware, service=service)
-    if origins := service.settings.allow_origin:
-        every = ["*"]
+    if service.settings.allow_origin:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
-            allow_methods=every,
-            allow_headers=every,
-            expose_headers=every,
+            allow_origins=service.settings.allow_origin,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
         )
     return app
 
 
-async def _pass_on(request: object, error: Exception) -> NoReturn:
-    """`RequestMiddleware` words every error."""
+async def _reraise(request: object, error: Exception) -> NoReturn:
+    """Replaces FastAPI's handlers, so that `RequestMiddleware` words every error."""
     raise error

@@ -1,55 +1,120 @@
-"""What request bodies share. Each field is honoured, or refused by name."""
+"""The base classes of request bodies. Each field is honoured, or refused by name."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
-from omni_core.options.checks import MAX_SEED
+from omni_core.options.http import MAX_SERVED_NAME, http_rule_of
+from omni_core.options.model import Options
+from omni_core.options.request import RequestOptions
+from omni_core.options.wording import invalid_value
 from omni_core.server.errors import ApiError
 
 MAX_EXTRAS = 64
-MAX_NAME = 256
-HINT = None
-"""In `Body.idle`, for a field that cannot change the answer, whatever its value."""
+"""The most fields that a body may have beyond those that it declares."""
+ANY_VALUE = None
+"""In `Body.harmless_values`, it marks a hint, which cannot change the answer at any value."""
 
-Name = Annotated[str, Field(max_length=MAX_NAME)]
-Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
-Count = Annotated[int, Field(ge=1)]
+Name = Annotated[str, Field(max_length=MAX_SERVED_NAME)]
+HarmlessValues = Mapping[str, tuple[object, ...] | None]
+
+
+@dataclass(frozen=True)
+class OptionOrigin:
+    """An OptionOrigin marks a body's field with the option that it was derived from."""
+
+    model: type[Options]
+    name: str
+
+
+def option_field(model: type[Options], name: str) -> Any:
+    """Declares a body's field that has an option's limits, description and errors.
+
+    Its default is None, so that a request that leaves it out gets the stage's own default.
+    """
+    declared = model.declared()[name]
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        try:
+            return handler(value)
+        except ValidationError as error:
+            raise invalid_value(info.field_name or name, declared, error) from None
+
+    field: Any = Field(None, description=declared.description)
+    field.metadata += declared.metadata
+    max_length = http_rule_of(declared).max_length
+    if max_length is not None:
+        field.metadata += Field(max_length=max_length).metadata
+    field.metadata += [WrapValidator(validate), OptionOrigin(model, name)]
+    return field
 
 
 class Part(BaseModel):
-    """A JSON object that has only the fields that it declares."""
+    """This is the base of a JSON object that may have only the fields that it declares."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Body(Part):
-    """A JSON body, whose other fields are options for the stages."""
+    """A Body is a request's JSON, whose undeclared fields are options for the stages."""
 
     model_config = ConfigDict(extra="allow")
-    idle: ClassVar[Mapping[str, tuple[object, ...] | None]] = {}
-    """OpenAI's fields that omni lacks, with the values at which they ask for nothing."""
+    harmless_values: ClassVar[HarmlessValues] = {}
+    """OpenAI's fields that omni lacks, each with the values at which it asks for nothing."""
 
     model: Name | None = None
     user: str | None = None
+    seed: int | None = option_field(RequestOptions, "seed")
+
+    def options(self) -> dict[str, Any]:
+        """Returns the stages' options that the request sets, whether or not they are fields."""
+        values = {name: getattr(self, name) for name in _option_fields(type(self))}
+        return {name: value for name, value in values.items() if value is not None} | self.extras()
 
     def extras(self) -> dict[str, Any]:
-        given = {name: own for name, own in (self.model_extra or {}).items() if own is not None}
-        if len(given) > MAX_EXTRAS or any(len(name) > MAX_NAME for name in given):
-            raise ApiError(f"Give at most {MAX_EXTRAS} options, with names of {MAX_NAME} at most.")
-        for name in given.keys() & self.idle.keys():
-            value, harmless = given.pop(name), self.idle[name]
-            if harmless is not HINT and value not in harmless:
+        """Returns the undeclared fields, and refuses those of OpenAI's that omni cannot honour."""
+        extras = {
+            name: value for name, value in (self.model_extra or {}).items() if value is not None
+        }
+        if len(extras) > MAX_EXTRAS or any(len(name) > MAX_SERVED_NAME for name in extras):
+            raise ApiError(
+                f"Give at most {MAX_EXTRAS} options, with names of {MAX_SERVED_NAME} at most."
+            )
+        for name in extras.keys() & self.harmless_values.keys():
+            value = extras.pop(name)
+            harmless = self.harmless_values[name]
+            if harmless is not ANY_VALUE and value not in harmless:
                 raise ApiError(
                     f"`{name}: {value!r:.80}` is not available on this server. Leave it out.",
                     code="unsupported_parameter",
                     param=name,
                 )
-        return given
+        return extras
 
 
-class Form(Body):
-    """A multipart body, where every value arrives as text."""
+class FormBody(Body):
+    """A FormBody is a multipart body, where every value arrives as text."""
 
     model_config = ConfigDict(strict=False)
+
+
+@cache
+def _option_fields(body: type[Body]) -> list[str]:
+    """Returns the fields that are stages' options. `prompt`, `n` and `seed` are not among them."""
+    names = []
+    for name, field in body.model_fields.items():
+        for marker in field.metadata:
+            if isinstance(marker, OptionOrigin) and marker.model is not RequestOptions:
+                names.append(name)
+    return names

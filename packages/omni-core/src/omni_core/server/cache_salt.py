@@ -12,7 +12,7 @@ CACHE_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 
 
 def cache_salt_option(route: Route, body: Body) -> dict[str, str]:
-    """What to merge into a request's options. It is empty where no stage caches prefixes."""
+    """Returns the `cache_salt` option for a request, or nothing if no stage caches prefixes."""
     values = [getattr(body, name, None) for name in CACHE_FIELDS]
     for name, value in zip(CACHE_FIELDS, values, strict=True):
         if not isinstance(value, str | None):
@@ -24,6 +24,6 @@ def cache_salt_option(route: Route, body: Body) -> dict[str, str]:
 
 
 def salted(route: Route, salt: str) -> dict[str, str]:
-    """The option that gives requests with this salt a prefix cache of their own."""
+    """Returns the option that gives requests with this salt a prefix cache of their own."""
     is_read = any("cache_salt" in (pool.info.options or ()) for pool in route)
     return {"cache_salt": salt} if is_read else {}

@@ -14,36 +14,49 @@ from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.runtime.executors.base import BusyError, StageError, UnavailableError
 from omni_core.server.logs import log, request_id
 
-_LONGEST = 2000
-_MEMBER = re.compile(r"\[|^(str|int|float|bool|constrained-\w+)$")
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MAX_MESSAGE_LENGTH = 2000
+_UNION_MEMBER = re.compile(r"\[|^(str|int|float|bool|constrained-\w+)$")
+"""Matches the names that pydantic adds to an error's location for the members of a union."""
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
 
 
 class ApiError(OmniError):
+    """An ApiError is a failure as a client is told it: a status, a message and a code."""
+
     def __init__(
         self, message: str, status: int = 400, code: str | None = None, param: str | None = None
     ) -> None:
+        """`param` names the request's field that is at fault."""
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
-        self.headers = {
-            401: {"WWW-Authenticate": "Bearer"},
-            429: {"Retry-After": "1"},
-            503: {"Retry-After": "5"},
-        }.get(status, {})
+        self.status = status
+        self.code = code
+        self.param = param
+        self.headers = dict(_HEADERS.get(status, {}))
 
     def body(self) -> dict[str, Any]:
-        other = "server_error" if self.status >= 500 else "invalid_request_error"
-        message, kind = str(self)[:_LONGEST], _TYPES.get(self.status, other)
-        param = self.param and self.param[:_LONGEST]
-        return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
+        """Returns the error as JSON, in OpenAI's shape."""
+        usual_type = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {
+            "message": str(self)[:_MAX_MESSAGE_LENGTH],
+            "type": _ERROR_TYPES.get(self.status, usual_type),
+            "param": None if self.param is None else self.param[:_MAX_MESSAGE_LENGTH],
+            "code": self.code,
+        }
+        return {"error": error}
 
 
 def shutting_down() -> ApiError:
+    """Returns the error for work that is refused or cut short while the server drains."""
     return ApiError("The server is shutting down. Try again shortly.", 503, "shutting_down")
 
 
 def api_error(error: BaseException) -> ApiError:
-    """Logs those that are the server's fault."""
+    """Returns what a client is told about any exception. It logs those that are our fault."""
     match error:
         case ApiError():
             return error
@@ -56,13 +69,16 @@ def api_error(error: BaseException) -> ApiError:
         case UnavailableError():
             return ApiError(summarize(error), 503, "stage_down")
         case RequestValidationError():
-            return _invalid([{**own, "loc": own["loc"][1:]} for own in error.errors()])
+            # FastAPI starts each location with "body" or "query".
+            problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()]
+            return _invalid_request(problems)
         case ValidationError():
-            return _invalid(error.errors())
+            return _invalid_request(error.errors())
         case HTTPException():
-            found = ApiError(f"{error.detail.rstrip('.')}. See /openapi.json.", error.status_code)
-            found.headers = dict(error.headers or {})
-            return found
+            message = f"{error.detail.rstrip('.')}. See /openapi.json."
+            converted = ApiError(message, error.status_code)
+            converted.headers = dict(error.headers or {})
+            return converted
         case OmniError():
             has_trace = isinstance(error, StageError) and hasattr(error.__cause__, "__notes__")
             log.error("%s", describe_error(error), exc_info=error if has_trace else None)
@@ -75,15 +91,18 @@ def api_error(error: BaseException) -> ApiError:
     )
 
 
-def _invalid(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    problem = max(problems, key=lambda own: len(own["loc"]))  # Of a union, the nearest fit.
-    # A union's members add their own names to the place.
-    parts = [str(own) for own in problem["loc"] if not _MEMBER.search(str(own))]
+def _invalid_request(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    # Of a union's problems, the deepest is about the nearest fit.
+    problem = max(problems, key=lambda problem: len(problem["loc"]))
     if problem["type"] == "json_invalid":
         return ApiError(f"The body is not JSON ({problem['ctx']['error']}). Send one JSON object.")
-    if not parts:
+    param = ".".join(str(key) for key in problem["loc"] if not _UNION_MEMBER.search(str(key)))
+    if not param:
         return ApiError("The body must be one JSON object, with Content-Type: application/json.")
-    param, message = ".".join(parts), problem["msg"].removeprefix("Value error, ")
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, InputError):  # An option's declaration has worded it.
+        return ApiError(str(cause), param=param)
     if problem["type"] == "extra_forbidden":
-        message = "This server does not take it. Leave it out"
-    return ApiError(f"`{param}`: {message.rstrip('.')}.", param=param)
+        return ApiError(f"`{param}`: This server does not take it. Leave it out.", param=param)
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    return ApiError(f"`{param}`: {message}.", param=param)

@@ -1,7 +1,8 @@
-"""Media from a client: an upload, a data URI, or a URL on a host that the operator allows."""
+"""Receives a client's media: an upload, a data URI, or a URL on a host that is allowed."""
 
 import asyncio
 import base64
+import io
 from urllib.parse import unquote_to_bytes
 
 import httpx2
@@ -17,15 +18,32 @@ from omni_core.server.service import Service
 
 FETCH_SECONDS = 20
 MAX_REDIRECTS = 5
+_INLINE_DECODE_LENGTH = 2**18
+"""Longer base64 is decoded on a thread, so that it does not hold up other requests."""
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def source_of(value: object, param: str) -> UploadFile | str:
+    """Returns the upload, data URI or URL in a field, which may be OpenAI's {"image_url": ...}."""
+    for key in ("image_url", "url"):
+        if isinstance(value, dict) and value.keys() == {key}:
+            value = value[key]
+    if isinstance(value, bytes):
+        return UploadFile(io.BytesIO(value))
+    if not isinstance(value, str | UploadFile):
+        message = f"`{param}` must be one picture or file: an upload, a data URI or an `image_url`."
+        raise ApiError(message, param=param)
+    return value
 
 
 async def media_bytes(service: Service, source: UploadFile | str, param: str) -> bytes:
+    """Returns a file's content, and never reads a path. Errors name the field `param`."""
     if not isinstance(source, str):
         return await source.read()
     scheme = source[:8].partition(":")[0].lower()
     if scheme == "data":
-        kind, _, payload = source.partition(",")
-        if kind.lower().endswith(";base64"):
+        header, _, payload = source.partition(",")
+        if header.lower().endswith(";base64"):
             return await from_base64(payload, param)
         return await asyncio.to_thread(unquote_to_bytes, payload.encode(errors="replace"))
     if scheme not in ("http", "https"):
@@ -41,20 +59,25 @@ async def media_bytes(service: Service, source: UploadFile | str, param: str) ->
 
 
 async def from_base64(text: str, param: str) -> bytes:
-    """Line breaks, missing padding and the URL-safe alphabet are accepted."""
+    """Decodes base64, which may have line breaks, no padding or the URL-safe alphabet."""
 
     def decode() -> bytes:
         plain = "".join(text.split()).rstrip("=")
         return base64.b64decode(plain + "=" * (-len(plain) % 4), b"-_", validate=True)
 
     try:
-        return decode() if len(text) < 2**18 else await asyncio.to_thread(decode)
+        if len(text) < _INLINE_DECODE_LENGTH:
+            return decode()
+        return await asyncio.to_thread(decode)
     except ValueError:
         raise ApiError(f"`{param}` is not base64. Encode the file whole.", param=param) from None
 
 
 async def picture(service: Service, source: UploadFile | str, param: str) -> Image.Image:
-    """Upright and in sRGB, with its transparency. Its size is checked from its header."""
+    """Returns a picture, upright, in sRGB and with its transparency.
+
+    Its size is checked from its header, before it is decoded.
+    """
     data = await media_bytes(service, source, param)
     try:
         width, height = await asyncio.to_thread(image_size, data)
@@ -71,8 +94,13 @@ async def picture(service: Service, source: UploadFile | str, param: str) -> Ima
         raise ApiError(message, param=param) from error
 
 
+async def picture_field(service: Service, value: object, param: str) -> Image.Image:
+    """Returns the picture in a body's field, in any of the forms that `source_of` takes."""
+    return await picture(service, source_of(value, param), param)
+
+
 async def reference(service: Service, source: UploadFile | str, param: str) -> bytes:
-    """A picture, a video or a sound, which its stage decodes. A picture's size is checked here."""
+    """Returns a picture, video or sound for its stage to decode. A picture's size is checked."""
     data = await media_bytes(service, source, param)
     try:
         width, height = await asyncio.to_thread(image_size, data)
@@ -83,24 +111,25 @@ async def reference(service: Service, source: UploadFile | str, param: str) -> b
 
 
 async def _fetch(settings: ServerSettings, address: str, param: str) -> bytes:
-    url = _allowed(settings, httpx2.URL(address), param)
+    url = _check_host(settings, httpx2.URL(address), param)
     # Compression is declined, since a small answer could then fill the memory.
-    plain = {"Accept-Encoding": "identity"}
-    client = await asyncio.to_thread(httpx2.AsyncClient, headers=plain, timeout=FETCH_SECONDS)
+    headers = {"Accept-Encoding": "identity"}
+    client = await asyncio.to_thread(httpx2.AsyncClient, headers=headers, timeout=FETCH_SECONDS)
     async with client:
         for _ in range(MAX_REDIRECTS + 1):
             async with client.stream("GET", url) as response:
                 if not response.has_redirect_location:
-                    return await _content(response, settings.max_body_size, param)
-                url = _allowed(settings, url.join(response.headers["location"]), param)
+                    return await _read_content(response, settings.max_body_size, param)
+                url = _check_host(settings, url.join(response.headers["location"]), param)
     raise ApiError(f"`{param}` redirects over {MAX_REDIRECTS} times. Upload it.", param=param)
 
 
-def _allowed(settings: ServerSettings, url: httpx2.URL, param: str) -> httpx2.URL:
-    """A host that is allowed with no port is allowed on its scheme's own port only."""
-    host, usual = url.netloc.decode().lower(), {"http": 80, "https": 443}.get(url.scheme)
-    names = {host, f"{host}:{usual}"} if url.port is None else {host}
-    if usual is None or not names & set(settings.allow_media_host):
+def _check_host(settings: ServerSettings, url: httpx2.URL, param: str) -> httpx2.URL:
+    """Returns the URL if its host is allowed. A host with no port means its scheme's default."""
+    host = url.netloc.decode().lower()
+    default_port = _DEFAULT_PORTS.get(url.scheme)
+    names = {host, f"{host}:{default_port}"} if url.port is None else {host}
+    if default_port is None or not names & set(settings.allow_media_host):
         raise ApiError(
             f"`{param}` leads to {host!r:.300}, from which this server fetches nothing. Send an "
             "upload or a data URI, or start the server with that --allow-media-host.",
@@ -110,14 +139,14 @@ def _allowed(settings: ServerSettings, url: httpx2.URL, param: str) -> httpx2.UR
     return url
 
 
-async def _content(response: httpx2.Response, most: int, param: str) -> bytes:
+async def _read_content(response: httpx2.Response, limit: int, param: str) -> bytes:
     if response.status_code != 200:
         message = f"The URL of `{param}` answered {response.status_code}. Check it, or upload it."
         raise ApiError(message, param=param)
     content = bytearray()
     async for piece in response.aiter_raw():
         content += piece
-        if len(content) > most:
-            message = f"`{param}` is over --max-body-size, {in_bytes(most, True)}. Send less."
+        if len(content) > limit:
+            message = f"`{param}` is over --max-body-size, {in_bytes(limit, True)}. Send less."
             raise ApiError(message, 413, "request_too_large", param)
     return bytes(content)

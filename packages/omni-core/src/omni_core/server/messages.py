@@ -2,17 +2,17 @@
 
 import secrets
 import time
-from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+from cachetools import FIFOCache
 from PIL.Image import Image
 from pydantic import Field
 
 from omni_core.api import Notice, Picture
 from omni_core.runtime.result import Result
 from omni_core.server import inputs
-from omni_core.server.abilities import Route, perceives
+from omni_core.server.abilities import Route, reads_media_in_messages
 from omni_core.server.bodies import Name, Part
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
@@ -22,7 +22,7 @@ MAX_RECORDINGS = 16
 MAX_PICTURES = 16
 MAX_KEPT_ANSWERS = 1024
 KEPT_SECONDS = 3600
-_EMPTY = "The last message has no words in it. Give some."
+_EMPTY_MESSAGE = "The last message has no words in it. Give some."
 _EARLIER_MESSAGES = Notice(
     code="earlier_messages_ignored",
     message="This model reads only the last message. Put everything that it needs in that one.",
@@ -30,32 +30,42 @@ _EARLIER_MESSAGES = Notice(
 
 
 class TextPart(Part):
+    """A TextPart is text in a message."""
+
     type: Literal["text"]
     text: str
 
 
 class ImageUrl(Part):
+    """An ImageUrl locates a picture, as a data URI or a URL."""
+
     url: str
     detail: Literal["auto", "low", "high"] | None = None
 
 
 class ImagePart(Part):
+    """An ImagePart is a picture in a message."""
+
     type: Literal["image_url"]
     image_url: ImageUrl
 
 
 class InputAudio(Part):
+    """InputAudio is a recording, as base64, a data URI or a URL."""
+
     data: str
     format: Name | None = None  # The file's own header decides.
 
 
 class AudioPart(Part):
+    """An AudioPart is a recording in a message."""
+
     type: Literal["input_audio"]
     input_audio: InputAudio
 
 
 class SpokenAnswer(Part):
-    """An earlier answer, whole or by its id."""
+    """A SpokenAnswer is an earlier answer's audio, given back whole or by its id."""
 
     id: Name
     transcript: str | None = None
@@ -64,9 +74,12 @@ class SpokenAnswer(Part):
 
 
 Content = Annotated[TextPart | ImagePart | AudioPart, Field(discriminator="type")]
+_PartT = TypeVar("_PartT", bound=Part)
 
 
-class Message(Part):
+class ChatMessage(Part):
+    """A ChatMessage is one turn of a chat, as OpenAI's clients send it."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: list[Content] | str | None = None
     name: Name | None = None
@@ -79,152 +92,201 @@ class Message(Part):
     annotations: Annotated[list[Any], Field(max_length=0)] | None = None
 
     def parts(self) -> list[Content]:
+        """Returns the content as a list, even if it came as one string."""
         if isinstance(self.content, str):
             return [TextPart(type="text", text=self.content)]
         return self.content or []
 
-    def turn(self, content: object) -> dict[str, Any]:
-        """As a text stage reads it."""
+    def as_turn(self, content: object) -> dict[str, Any]:
+        """Returns the message as a text stage reads it, with this content in place of its own."""
         if self.audio and not content:
-            content = SPOKEN.words(self.audio)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+            content = SPOKEN_ANSWERS.transcript_of(self.audio)
+        turn = {"role": "system" if self.role == "developer" else self.role, "content": content}
+        if self.name:
+            turn["name"] = self.name
+        return turn
 
 
 class SpokenAnswers:
-    """The words of recent spoken answers, which a later request may name by id."""
+    """SpokenAnswers keeps the words of recent spoken answers, which a request may name by id."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[str, tuple[int, str]] = OrderedDict()
+        # The oldest goes first, however recently it was read, so that the last ones are all kept.
+        self._answers: FIFOCache[str, tuple[int, str]] = FIFOCache(MAX_KEPT_ANSWERS)
 
     def keep(self, answer_id: str, transcript: str) -> int:
-        """Returns when it expires."""
-        self._kept[answer_id] = (expiry := int(time.time()) + KEPT_SECONDS), transcript
-        while len(self._kept) > MAX_KEPT_ANSWERS:
-            self._kept.popitem(last=False)
-        return expiry
+        """Keeps an answer's words, and returns the Unix time at which they expire."""
+        expires_at = int(time.time()) + KEPT_SECONDS
+        self._answers[answer_id] = (expires_at, transcript)
+        return expires_at
 
-    def words(self, answer: SpokenAnswer) -> str:
-        expiry, transcript = self._kept.get(answer.id, (0, ""))
-        if answer.transcript is None and expiry < time.time():
+    def transcript_of(self, answer: SpokenAnswer) -> str:
+        """Returns an earlier answer's words: those that the client sent, or else those kept."""
+        if answer.transcript is not None:
+            return answer.transcript
+        expires_at, transcript = self._answers.get(answer.id, (0, ""))
+        if expires_at < time.time():
             message = f"The audio {answer.id!r} has expired. Give its transcript as `content`."
             raise ApiError(message, param="messages")
-        return transcript if answer.transcript is None else answer.transcript
+        return transcript
 
 
-SPOKEN = SpokenAnswers()
+SPOKEN_ANSWERS = SpokenAnswers()
 
 
 def new_audio_id() -> str:
+    """Returns an id for a spoken answer, which no other client can guess."""
     return f"audio_{secrets.token_hex(16)}"
 
 
 @dataclass(frozen=True)
-class Conversation:
+class ChatInput:
+    """A ChatInput is a chat in the terms of a request to the stages."""
+
     prompt: str | None
     history: list[dict[str, Any]]
+    """The `messages` option: the turns before the prompt, or all of them if there is no prompt."""
     picture: Image | None
     notices: list[Notice] = field(default_factory=list)
 
 
-async def conversation(
-    service: Service, route: Route, messages: list[Message], hearing: dict[str, Any]
-) -> Conversation:
-    """Unless the model hears them, recordings become transcripts, with `hearing` as options."""
-    if perceives(route):
-        return await _perceived(service, messages, hearing)
+async def read_chat(
+    service: Service, route: Route, messages: list[ChatMessage], language: str | None
+) -> ChatInput:
+    """Turns a chat into a route's input.
+
+    Unless the model hears recordings itself, they are transcribed, in `language` if it is given.
+    """
+    if reads_media_in_messages(route):
+        if language is not None:
+            raise ApiError("This model takes no `language`. Leave it out.", param="language")
+        return await _with_media_in_place(service, messages)
     notices = []
-    if route[0].info.is_diffusion:
-        if messages[-1].role != "user" or any(m.role in ("system", "developer") for m in messages):
-            raise ApiError(
-                "This model reads only the last message, which must be the user's, and takes no "
-                "system message. Put everything in that one.",
-                param="messages",
-            )
+    reads_only_last = route[0].info.is_diffusion
+    if reads_only_last:
+        _check_single_prompt(messages)
         if len(messages) > 1:
             notices.append(_EARLIER_MESSAGES)
         messages = messages[-1:]
-    picture = await _picture(service, route, messages)
-    transcripts = await _transcripts(service, route, messages, hearing)
-    notices += [notice for transcript in transcripts for notice in transcript.notices]
-    heard = (transcript.text or "" for transcript in transcripts)
+    picture = await _input_picture(service, route, messages)
+    transcripts = await _transcribe(service, route, messages, language)
+    for transcript in transcripts:
+        notices += transcript.notices
+    turns = _as_text_turns(messages, transcripts)
+    last = turns[-1]
+    if reads_only_last:
+        return ChatInput(last["content"] or None, [], picture, notices)
+    if last["role"] == "user" and not last["content"].strip() and picture is None:
+        raise ApiError(_EMPTY_MESSAGE, param="messages")
+    if last["role"] == "user" and "name" not in last:  # Any stage can read a prompt.
+        return ChatInput(last["content"], turns[:-1], picture, notices)
+    return ChatInput(None, turns, picture, notices)
+
+
+def _check_single_prompt(messages: list[ChatMessage]) -> None:
+    has_system_message = any(message.role in ("system", "developer") for message in messages)
+    if messages[-1].role != "user" or has_system_message:
+        raise ApiError(
+            "This model reads only the last message, which must be the user's, and takes no "
+            "system message. Put everything in that one.",
+            param="messages",
+        )
+
+
+def _as_text_turns(messages: list[ChatMessage], transcripts: list[Result]) -> list[dict[str, Any]]:
+    """Returns the turns with each recording replaced by its transcript, and without pictures."""
+    remaining = iter(transcripts)
     turns = []
     for message in messages:
-        parts = [own for own in message.parts() if not isinstance(own, ImagePart)]
-        texts = [own.text if isinstance(own, TextPart) else next(heard) for own in parts]
-        turns.append(message.turn("\n".join(texts)))
-    last = turns[-1]
-    if route[0].info.is_diffusion:
-        return Conversation(last["content"] or None, [], picture, notices)
-    if last["role"] == "user" and not last["content"].strip() and picture is None:
-        raise ApiError(_EMPTY, param="messages")
-    if last["role"] == "user" and "name" not in last:  # Any stage can read a prompt.
-        return Conversation(last["content"], turns[:-1], picture, notices)
-    return Conversation(None, turns, picture, notices)
+        texts = []
+        for part in message.parts():
+            if isinstance(part, TextPart):
+                texts.append(part.text)
+            elif isinstance(part, AudioPart):
+                texts.append(next(remaining).text or "")
+        turns.append(message.as_turn("\n".join(texts)))
+    return turns
 
 
-async def _perceived(
-    service: Service, messages: list[Message], hearing: dict[str, Any]
-) -> Conversation:
-    """Each picture and recording stays in its place, as a PIL image or bytes."""
-    if hearing:
-        raise ApiError("This model takes no `language`. Leave it out.", param="language")
-    pictures = [part for own in messages for part in own.parts() if isinstance(part, ImagePart)]
+def _parts_of(messages: list[ChatMessage], part_class: type[_PartT]) -> list[_PartT]:
+    parts: list[_PartT] = []
+    for message in messages:
+        parts += [part for part in message.parts() if isinstance(part, part_class)]
+    return parts
+
+
+async def _with_media_in_place(service: Service, messages: list[ChatMessage]) -> ChatInput:
+    """Keeps each picture and recording in its place in the turns, as a PIL image or as bytes."""
+    pictures = _parts_of(messages, ImagePart)
     if len(pictures) > MAX_PICTURES:
         raise ApiError(f"Give {MAX_PICTURES} pictures at most.", param="messages")
     if any(part.image_url.detail == "low" for part in pictures):
         raise ApiError('`detail` cannot be "low". Send a smaller picture.', param="messages")
     last = messages[-1]
-    if last.role == "user" and all(p.type == "text" and not p.text.strip() for p in last.parts()):
-        raise ApiError(_EMPTY, param="messages")
+    is_blank = all(isinstance(part, TextPart) and not part.text.strip() for part in last.parts())
+    if last.role == "user" and is_blank:
+        raise ApiError(_EMPTY_MESSAGE, param="messages")
     recordings = iter(await _recordings(service, messages))
 
-    async def decoded(part: Content) -> dict[str, Any]:
+    async def decode(part: Content) -> dict[str, Any]:
         if isinstance(part, ImagePart):
             picture = await inputs.picture(service, part.image_url.url, "image_url")
-            return {"type": part.type, part.type: {"url": picture}}
+            return {"type": "image_url", "image_url": {"url": picture}}
         if isinstance(part, AudioPart):
-            return {"type": part.type, part.type: {"data": next(recordings)}}
+            return {"type": "input_audio", "input_audio": {"data": next(recordings)}}
         return part.model_dump()
 
-    turns = [own.turn([await decoded(part) for part in own.parts()]) for own in messages]
-    return Conversation(None, turns, None)
+    turns = []
+    for message in messages:
+        content = [await decode(part) for part in message.parts()]
+        turns.append(message.as_turn(content))
+    return ChatInput(None, turns, None)
 
 
-async def _picture(service: Service, route: Route, messages: list[Message]) -> Image | None:
-    found = [part for own in messages for part in own.parts() if isinstance(part, ImagePart)]
-    if not found:
+async def _input_picture(
+    service: Service, route: Route, messages: list[ChatMessage]
+) -> Image | None:
+    pictures = _parts_of(messages, ImagePart)
+    if not pictures:
         return None
     if not issubclass(Picture, route[0].info.takes):
         raise ApiError("This model reads no pictures. Leave them out.", param="messages")
-    if len(found) > 1 or found[0] not in messages[-1].parts():
+    if len(pictures) > 1 or pictures[0] not in messages[-1].parts():
         raise ApiError("Give one picture at most, in the last message.", param="messages")
-    return await inputs.picture(service, found[0].image_url.url, "image_url")
+    return await inputs.picture(service, pictures[0].image_url.url, "image_url")
 
 
-async def _transcripts(
-    service: Service, chat: Route, messages: list[Message], options: dict[str, Any]
+async def _transcribe(
+    service: Service, chat_route: Route, messages: list[ChatMessage], language: str | None
 ) -> list[Result]:
-    if not any(isinstance(part, AudioPart) for own in messages for part in own.parts()):
-        if options:
+    """Returns the transcript of each recording in the chat, in order."""
+    if not _parts_of(messages, AudioPart):
+        if language is not None:
             raise ApiError("`language` is for `input_audio`, and there is none. Leave it out.")
         return []
-    route = service.transcriber_for(chat)
-    recordings = await _recordings(service, messages)
-    flights = [await service.prepare(route, input=own, options=options) for own in recordings]
-    return [await flight.result() for flight in flights]
+    route = service.transcriber_for(chat_route)
+    streams = [
+        await service.prepare(route, input=recording, options={"language": language})
+        for recording in await _recordings(service, messages)
+    ]
+    return [await stream.result() for stream in streams]
 
 
-async def _recordings(service: Service, messages: list[Message]) -> list[bytes]:
-    found = [part for own in messages for part in own.parts() if isinstance(part, AudioPart)]
-    if len(found) > MAX_RECORDINGS:
+async def _recordings(service: Service, messages: list[ChatMessage]) -> list[bytes]:
+    """Returns the chat's recordings, which together must fit in --max-audio-seconds."""
+    parts = _parts_of(messages, AudioPart)
+    if len(parts) > MAX_RECORDINGS:
         raise ApiError(f"Give {MAX_RECORDINGS} recordings at most.", param="messages")
-    recordings, seconds = [], 0.0
-    for data in (part.input_audio.data for part in found):
-        if ":" in data[:8]:
-            recordings.append(await inputs.media_bytes(service, data, "input_audio"))
+    recordings = []
+    seconds = 0.0
+    for part in parts:
+        data = part.input_audio.data
+        has_scheme = ":" in data[:8]  # Base64 has no colon.
+        if has_scheme:
+            recording = await inputs.media_bytes(service, data, "input_audio")
         else:
-            recordings.append(await inputs.from_base64(data, "input_audio"))
-        seconds += await sound_seconds(service, recordings[-1], "input_audio")
+            recording = await inputs.from_base64(data, "input_audio")
+        seconds += await sound_seconds(service, recording, "input_audio")
         service.check_limit("max_audio_seconds", seconds, "input_audio")
+        recordings.append(recording)
     return recordings

@@ -1,4 +1,4 @@
-"""Responses: JSON, and streams whose status waits for their first piece."""
+"""The server's responses: JSON, and streams whose status waits for their first piece."""
 
 import json
 from collections.abc import AsyncGenerator, Mapping
@@ -12,6 +12,8 @@ from omni_core.server.errors import ApiError, api_error
 
 
 class JsonResponse(Response):
+    """A JsonResponse sends its content as compact JSON, whatever text is in it."""
+
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
@@ -19,16 +21,20 @@ class JsonResponse(Response):
 
 
 def dumps(content: object) -> str:
-    """In ASCII, since a client's text may hold half a surrogate pair, which UTF-8 cannot."""
+    """Returns ASCII JSON, since a client's text may hold a lone surrogate, which UTF-8 cannot."""
     return json.dumps(content, separators=(",", ":"), default=str)
 
 
 def refusal(error: ApiError) -> JsonResponse:
+    """Returns the response that carries an error to the client."""
     return JsonResponse(error.body(), error.status, error.headers)
 
 
 class StreamedResponse(Response):
-    """A failure before the first piece gets its own status. A later one cuts the connection."""
+    """A StreamedResponse sends bytes as they are made.
+
+    A failure before the first piece gets its own status. A later one cuts the connection.
+    """
 
     def __init__(
         self,
@@ -36,7 +42,9 @@ class StreamedResponse(Response):
         media_type: str,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._pieces, self.status_code, self.media_type = pieces, 200, media_type
+        self._pieces = pieces
+        self.status_code = 200
+        self.media_type = media_type
         self.background = None
         self.init_headers({"X-Accel-Buffering": "no", **(headers or {})})
 
@@ -51,16 +59,19 @@ class StreamedResponse(Response):
 
 
 class EventStreamResponse(StreamedResponse):
-    """Server-sent events. A failure after the first one is the last, and the SDK raises it."""
+    """An EventStreamResponse sends server-sent events.
+
+    A failure after the first event becomes the last event, which the SDK raises.
+    """
 
     def __init__(
         self, events: AsyncGenerator[Any, None], headers: Mapping[str, str] | None = None
     ) -> None:
         """Each event is sent as JSON, apart from a string such as "[DONE]"."""
-        super().__init__(_framed(events), "text/event-stream", headers)
+        super().__init__(_frame_events(events), "text/event-stream", headers)
 
 
-async def _framed(events: AsyncGenerator[Any, None]) -> AsyncGenerator[bytes, None]:
+async def _frame_events(events: AsyncGenerator[Any, None]) -> AsyncGenerator[bytes, None]:
     has_begun = False
     async with aclosing(events):
         try:

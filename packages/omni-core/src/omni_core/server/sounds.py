@@ -10,16 +10,21 @@ from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 
 _TURN_SECONDS = 0.05
+"""Decoding runs in turns this long, to share the threads and to stop when the client leaves."""
 
 
 async def sound_seconds(
     service: Service, data: bytes, param: str, damage: Damage | None = None
 ) -> float:
-    """Refuses by the header if it can. That may lie, so it then decodes, up to the limit."""
-    lengths, seconds = measure_audio(data, damage), 0.0
+    """Returns a recording's length, and holds it to --max-audio-seconds.
+
+    It refuses by the header if it can. That may lie, so it then decodes, up to the limit.
+    """
+    lengths = measure_audio(data, damage)
+    seconds = 0.0
 
     def measure() -> bool:
-        """In short turns, so that it shares the threads, and stops when the client leaves."""
+        """Decodes for one turn, and returns whether it has reached the end."""
         nonlocal seconds
         until = time.monotonic() + _TURN_SECONDS
         for seconds in lengths:

@@ -1,4 +1,4 @@
-"""Speech, sent as each sentence is made, and the list of voices."""
+"""Serves speech, which is sent as each sentence is made, and the list of voices."""
 
 import asyncio
 import base64
@@ -11,16 +11,15 @@ from pydantic import Field
 
 from omni_core.api import Audio, Notice
 from omni_core.media.audio_writer import FORMATS, Encoder, Format
+from omni_core.options.speech import MAX_SERVED_SPEECH, CloningOptions
 from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Route
-from omni_core.server.bodies import HINT, Body, Name, Seed
-from omni_core.server.diffusion_options import diffusion_options
+from omni_core.server.bodies import ANY_VALUE, Body, option_field
+from omni_core.server.client_options import vet_options
 from omni_core.server.errors import ApiError
-from omni_core.server.inputs import media_bytes
 from omni_core.server.notices import notices_field, notices_header
 from omni_core.server.replies import EventStreamResponse, JsonResponse, StreamedResponse
 from omni_core.server.service import Served, Service, needs
-from omni_core.server.sounds import sound_seconds
 from omni_core.server.voices import (
     Voice,
     check_language,
@@ -32,45 +31,45 @@ from omni_core.server.voices import (
 
 router = APIRouter(dependencies=[needs("speech")])
 
-MAX_INPUT = 4096
-"""Characters, as OpenAI's."""
-
 _DELTA_BYTES = 24000  # Some clients refuse a line of over 64 kB.
-_LACKS = {
+_WHY_UNSUPPORTED = {
     "ref_audio": "cannot clone a voice",
     "ref_text": "cannot clone a voice",
     "instructions": "cannot follow instructions",
     "speed": "has one speed",
 }
-
-Words = Annotated[str, Field(max_length=MAX_INPUT)]
+"""By field, what to say about a model that does not read it."""
 
 
 class SpeechRequest(Body):
-    idle: ClassVar = {"stream": HINT}  # vLLM-Omni's. Every answer here is streamed.
+    """A SpeechRequest has a text to speak, and says in what voice and format."""
 
-    input: Words
+    # vLLM-Omni's clients send `stream`. Every answer here is streamed.
+    harmless_values: ClassVar = {"stream": ANY_VALUE}
+
+    input: Annotated[str, Field(max_length=MAX_SERVED_SPEECH)]
     voice: Voice | None = None
     response_format: Format | None = None
     stream_format: Literal["audio", "sse"] | None = None
-    speed: Annotated[float, Field(ge=0.25, le=4)] | None = None
-    seed: Seed | None = None
-    language: Name | None = None
-    instructions: Words | None = None
-    ref_audio: str | None = None
-    ref_text: Words | None = None
+    speed: float | None = option_field(CloningOptions, "speed")
+    language: str | None = option_field(CloningOptions, "language")
+    instructions: str | None = option_field(CloningOptions, "instructions")
+    ref_audio: str | None = option_field(CloningOptions, "ref_audio")
+    ref_text: str | None = option_field(CloningOptions, "ref_text")
 
 
 @router.post("/v1/audio/speech")
 async def create_speech(service: Served, body: SpeechRequest) -> Response:
+    """Speaks a text."""
     route = service.route("speech", body.model)
     if not body.input.strip():
         raise ApiError("`input` is blank. Give the text to say.", param="input")
     options = await _options(service, route, body)
-    flight = await service.prepare(route, body.input, seed=body.seed, options=options)
-    format, headers = body.response_format or "mp3", {"X-Seed": str(flight.seed)}
+    stream = await service.prepare(route, body.input, seed=body.seed, options=options)
+    format = body.response_format or "mp3"
+    headers = {"X-Seed": str(stream.seed)}
     notices: list[Notice] = []
-    pieces = _pieces(flight, format, notices)
+    pieces = _encoded_pieces(stream, format, notices)
     if body.stream_format == "sse":
         return EventStreamResponse(_events(pieces, notices), headers)
 
@@ -87,6 +86,7 @@ async def create_speech(service: Served, body: SpeechRequest) -> Response:
 
 @router.get("/v1/audio/voices")
 async def list_voices(service: Served, model: str | None = None) -> Response:
+    """Lists the voices that a request may name."""
     route = service.model(model).routes[service.require("speech", model=model)]
     default = default_voice(route) or "default"
     names = sorted({default, *voices_of(route)})
@@ -94,43 +94,37 @@ async def list_voices(service: Served, model: str | None = None) -> Response:
 
 
 async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[str, Any]:
-    options = voice_options(route, body.voice)
-    diffuses = any(pool.info.is_diffusion for pool in route)
-    fields = body.model_dump(include={*_LACKS, "language"})
-    given = {name: value for name, value in fields.items() if value}
+    voice = voice_options(route, body.voice)
+    options = body.options()
+    for name in (*_WHY_UNSUPPORTED, "language"):
+        if options.get(name) == "":  # An empty field asks for nothing.
+            del options[name]
     if body.speed == 1 and not reads(route, "speed"):
-        del given["speed"]
-    if not diffuses:  # A diffusers pipeline's own arguments decide there.
-        for name in (name for name in _LACKS if name in given and not reads(route, name)):
-            model = service.model(body.model).name
-            message = f"{model} {_LACKS[name]}, so it takes no `{name}`. Leave it out."
-            raise ApiError(message, code="unsupported_parameter", param=name)
-        if "language" in given and not reads(route, "language"):
-            check_language(route, options.get("voice"), given.pop("language"))
-    given |= body.extras()
-    if diffuses:
-        given = await diffusion_options(service, route, given)
-    elif isinstance(steps := given.get("num_inference_steps"), int):
-        service.check_limit("max_steps", steps, "num_inference_steps")
-    if "ref_audio" in given:
-        given["ref_audio"] = await media_bytes(service, given["ref_audio"], "ref_audio")
-        await sound_seconds(service, given["ref_audio"], "ref_audio")
-    return given | options
+        del options["speed"]
+    if not any(pool.info.is_diffusion for pool in route):  # There, the pipeline's arguments decide.
+        for name, reason in _WHY_UNSUPPORTED.items():
+            if name in options and not reads(route, name):
+                model = service.model(body.model).name
+                message = f"{model} {reason}, so it takes no `{name}`. Leave it out."
+                raise ApiError(message, code="unsupported_parameter", param=name)
+        if "language" in options and not reads(route, "language"):
+            check_language(route, voice.get("voice"), options.pop("language"))
+    return await vet_options(service, route, options) | voice
 
 
-async def _pieces(
-    flight: AsyncRequestStream, format: Format, notices: list[Notice]
+async def _encoded_pieces(
+    stream: AsyncRequestStream, format: Format, notices: list[Notice]
 ) -> AsyncGenerator[bytes, None]:
-    """The encoded sound. It adds the stages' notices to `notices` as they come."""
+    """Yields the encoded sound, and adds the stages' notices to `notices` as they come."""
     encoder = Encoder(format)
-    with flight:
-        async for chunk in flight:
+    with stream:
+        async for chunk in stream:
             if isinstance(chunk, Notice):
                 notices.append(chunk)
-            elif isinstance(chunk, Audio) and (
-                data := await asyncio.to_thread(encoder.feed, chunk)
-            ):
-                yield data
+            elif isinstance(chunk, Audio):
+                data = await asyncio.to_thread(encoder.feed, chunk)
+                if data:
+                    yield data
     yield await asyncio.to_thread(encoder.finish)
 
 

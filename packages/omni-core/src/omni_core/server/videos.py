@@ -1,6 +1,7 @@
-"""Videos: as jobs, or in one request."""
+"""Serves videos, as stored jobs or within one request."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -16,19 +17,17 @@ from starlette.types import Message, Receive, Scope, Send
 from omni_core.api import Notice
 from omni_core.media.images import contact_sheet, encode_image
 from omni_core.media.video import read_frames
+from omni_core.options.diffusion import DiffusionOptions
+from omni_core.options.http import MAX_SERVED_NAME
 from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Route
-from omni_core.server.bodies import MAX_EXTRAS, MAX_NAME, Count
+from omni_core.server.bodies import MAX_EXTRAS, HarmlessValues, option_field
 from omni_core.server.cache_salt import cache_salt_option
-from omni_core.server.diffusion_bodies import DiffusionBody, Media, documented, read_body
-from omni_core.server.diffusion_options import (
-    check_pixels,
-    defaults_of,
-    diffusion_options,
-    given_picture,
-    with_missing_side,
-)
+from omni_core.server.client_options import vet_options
+from omni_core.server.diffusion_bodies import DiffusionBody, MediaField
 from omni_core.server.errors import ApiError
+from omni_core.server.forms import openapi_body, read_body
+from omni_core.server.inputs import picture_field
 from omni_core.server.jobs.files import ID, VIDEO
 from omni_core.server.jobs.job import Order, VideoObject
 from omni_core.server.jobs.runner import INPUT, REFERENCE, Runner
@@ -37,15 +36,23 @@ from omni_core.server.jobs.stores import stored
 from omni_core.server.notices import notices_header
 from omni_core.server.replies import JsonResponse
 from omni_core.server.service import Served, Service, needs
+from omni_core.server.sizes import (
+    check_pixels,
+    check_video_pixels,
+    default_dimensions,
+    with_missing_side,
+)
 
 _SHEET_FRAMES = 16
 _SHEET_CELL = 256
 _THUMBNAIL_SIDE = 1024
+_PREVIEW_QUALITY = 90
 
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    if (jobs := app.state.jobs) is None:
+    jobs = app.state.jobs
+    if jobs is None:
         yield
         return
     work = asyncio.create_task(jobs.work())
@@ -58,7 +65,10 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 def open_jobs(service: Service) -> Runner | None:
-    """Before the app starts, so that a refused store ends the command with its own message."""
+    """Opens the job store of a server that makes video, and returns the runner of its jobs.
+
+    Call it before the app starts, so that a refused store ends the command with its own message.
+    """
     return Runner(service) if "videos" in service.routes else None
 
 
@@ -72,61 +82,94 @@ router = APIRouter(dependencies=[needs("videos")], lifespan=_lifespan)
 
 
 class VideoBody(DiffusionBody):
-    idle: ClassVar[Mapping[str, tuple[object, ...] | None]] = {"n": (1,)}
+    """A VideoBody asks for one video, and may have its first frame."""
+
+    harmless_values: ClassVar[HarmlessValues] = {"n": (1,)}
 
     seconds: Annotated[float, Field(gt=0, le=10**6, strict=False)] | None = None
-    num_frames: Count | None = None
-    fps: int | float | None = None
-    input_reference: Media = None
+    num_frames: int | None = option_field(DiffusionOptions, "num_frames")
+    fps: float | None = option_field(DiffusionOptions, "fps")
+    input_reference: MediaField = None
     extra_params: dict[str, Any] | None = Field(None, max_length=MAX_EXTRAS)
 
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        if self.fps is not None and self.fps.is_integer():  # Some pipelines take only an `int`.
+            options["fps"] = int(self.fps)
+        for name, value in (self.extra_params or {}).items():
+            is_allowed = name != INPUT and len(name) <= MAX_SERVED_NAME
+            if not is_allowed or options.setdefault(name, value) != value:
+                raise ApiError(
+                    f"`extra_params` cannot have `{name:.300}` here. Give it once, as a field.",
+                    param="extra_params",
+                )
+        # Some pipelines' name for `fps`, from which `seconds` and the frame limit are worked out.
+        frame_rate = options.pop("frame_rate", None)
+        if frame_rate is not None and options.setdefault("fps", frame_rate) != frame_rate:
+            raise ApiError("`fps` and `frame_rate` disagree. Give only one.", param="frame_rate")
+        return options
 
-@router.post("/v1/videos", openapi_extra=documented(VideoBody))
+
+@router.post("/v1/videos", openapi_extra=openapi_body(VideoBody))
 async def create_video(service: Served, jobs: Jobs, request: Request) -> JsonResponse:
+    """Checks a request for a video, stores it, and answers with its queued job."""
     body = await read_body(service, request, VideoBody)
     route = service.route("videos", body.model)
     await stored(jobs.stores.check_room, route)  # Before any picture is decoded.
-    flight, options = await _checked(service, body)
-    known = defaults_of(route) | options
-    seconds = body.seconds or known.get("num_frames", 0) / known["fps"]
+    stream, options = await _prepare(service, body)
+    dimensions = default_dimensions(route) | options
+    seconds = body.seconds or dimensions.get("num_frames", 0) / dimensions["fps"]
     # A first frame decides the sides that the request leaves out.
-    sides = options if INPUT in options else known
+    sides = options if INPUT in options else dimensions
+    has_size = "width" in sides and "height" in sides
     video = {
         "model": body.model or service.name,
         "created_at": int(time.time()),
         "prompt": body.prompt,
-        "seed": flight.seed,
-        "size": "{width}x{height}".format_map(sides) if {"width", "height"} <= {*sides} else "",
+        "seed": stream.seed,
+        "size": f"{sides['width']}x{sides['height']}" if has_size else "",
         "seconds": f"{seconds:g}" if seconds else "",
     }
 
-    def add() -> VideoObject:
-        names = [name for name, value in options.items() if isinstance(value, Image.Image)]
-        inputs = {name: _as_png(options.pop(name)) for name in names}
-        inputs |= {f"{REFERENCE}{i:02}": x for i, x in enumerate(options.pop("references", ()))}
-        return jobs.stores.add(Order(video, options, inputs), route)
+    def add_job() -> VideoObject:
+        # The options are stored as JSON, and their media as files beside it.
+        pictures = [name for name, value in options.items() if isinstance(value, Image.Image)]
+        files = {name: _as_png(options.pop(name)) for name in pictures}
+        for index, data in enumerate(options.pop("references", ())):
+            files[f"{REFERENCE}{index:02}"] = data
+        if not _is_json(options):
+            raise ApiError("A stored job cannot hold these uploads. Use /v1/videos/sync.")
+        return jobs.stores.add(Order(video, options, files), route)
 
-    accepted = await stored(add)
+    accepted = await stored(add_job)
     jobs.wake.set()
     return JsonResponse(accepted)
 
 
+def _is_json(options: Mapping[str, Any]) -> bool:
+    try:
+        json.dumps(options)
+    except TypeError:
+        return False
+    return True
+
+
 def _as_png(image: Image.Image) -> bytes:
-    """It keeps its transparency, which has a meaning in a mask."""
+    """Encodes a picture with its transparency, which has a meaning in a mask."""
     return encode_image(image.convert("RGBA" if image.has_transparency_data else "RGB"))
 
 
-@router.post("/v1/videos/sync", openapi_extra=documented(VideoBody), response_class=Response)
+@router.post("/v1/videos/sync", openapi_extra=openapi_body(VideoBody), response_class=Response)
 async def create_video_now(service: Served, jobs: Jobs, request: Request) -> Response:
-    """Answers with the MP4, and keeps nothing."""
-    flight, _ = await _checked(service, await read_body(service, request, VideoBody))
-    result = await flight.result()
+    """Makes a video, answers with its MP4, and keeps nothing."""
+    stream, _ = await _prepare(service, await read_body(service, request, VideoBody))
+    result = await stream.result()
 
     def content() -> bytes:
         with jobs.encoded(result, jobs.stores.main) as (path, _):
             return path.read_bytes()
 
-    headers = {"X-Seed": str(flight.seed), **notices_header(result.notices)}
+    headers = {"X-Seed": str(stream.seed), **notices_header(result.notices)}
     return Response(await stored(content), headers=headers, media_type="video/mp4")
 
 
@@ -137,23 +180,30 @@ async def list_videos(
     limit: Annotated[int, Query(ge=0, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> JsonResponse:
-    found = await stored(jobs.stores.page, after, limit + 1, order == "desc")
-    data = [jobs.with_progress(video) for video in found[:limit]]
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    page = {"data": data, "first_id": first, "last_id": last, "has_more": len(found) > limit}
-    return await asyncio.to_thread(JsonResponse, {"object": "list", **page})
+    """Lists one page of the stored jobs."""
+    videos = await stored(jobs.stores.page, after, limit + 1, order == "desc")
+    data = [jobs.with_progress(video) for video in videos[:limit]]
+    page = {
+        "object": "list",
+        "data": data,
+        "first_id": data[0]["id"] if data else None,
+        "last_id": data[-1]["id"] if data else None,
+        "has_more": len(videos) > limit,
+    }
+    return await asyncio.to_thread(JsonResponse, page)
 
 
 @router.get("/v1/videos/{video_id}")
 async def retrieve_video(jobs: Jobs, video_id: str) -> JsonResponse:
-    _, video = await _found(jobs, video_id)
+    """Shows a job's status and progress."""
+    _, video = await _find_job(jobs, video_id)
     return JsonResponse(video)
 
 
 @router.delete("/v1/videos/{video_id}")
 async def delete_video(jobs: Jobs, video_id: str) -> JsonResponse:
-    """Cancels it too."""
-    store, _ = await _found(jobs, video_id)
+    """Deletes a job and its files, and cancels it if it is running."""
+    store, _ = await _find_job(jobs, video_id)
     await asyncio.shield(jobs.delete(store, video_id))  # It ends even if the client leaves.
     return JsonResponse({"id": video_id, "object": "video.deleted", "deleted": True})
 
@@ -162,7 +212,8 @@ async def delete_video(jobs: Jobs, video_id: str) -> JsonResponse:
 async def download_video(
     jobs: Jobs, video_id: str, variant: Literal["video", "thumbnail", "spritesheet"] = "video"
 ) -> Response:
-    store, video = await _found(jobs, video_id)
+    """Sends a completed job's MP4, or a picture of it."""
+    store, video = await _find_job(jobs, video_id)
     path = store.files.path(video_id, VIDEO)
     if video["status"] == "failed":
         raise ApiError(f"This video failed: {video['error']['message']}", code="video_failed")
@@ -174,10 +225,12 @@ async def download_video(
         if variant == "video":
             return _Download(store, video)
         if variant == "thumbnail":
-            image, format = read_frames(path, 1, _THUMBNAIL_SIDE)[0], "webp"
+            image = read_frames(path, 1, _THUMBNAIL_SIDE)[0]
+            format = "webp"
         else:
-            image, format = contact_sheet(read_frames(path, _SHEET_FRAMES, _SHEET_CELL)), "jpeg"
-        return Response(encode_image(image, format, 90), media_type=f"image/{format}")
+            image = contact_sheet(read_frames(path, _SHEET_FRAMES, _SHEET_CELL))
+            format = "jpeg"
+        return Response(encode_image(image, format, _PREVIEW_QUALITY), media_type=f"image/{format}")
 
     try:
         return await asyncio.to_thread(answer)
@@ -189,7 +242,8 @@ class _Download(FileResponse):
     """Sends a job's video, and tells its store if one answer has carried all of it."""
 
     def __init__(self, store: Store, video: VideoObject) -> None:
-        self._store, self._job_id = store, video["id"]
+        self._store = store
+        self._job_id = video["id"]
         path = store.files.path(self._job_id, VIDEO)
         stat = path.stat()
         self._size = stat.st_size
@@ -199,13 +253,13 @@ class _Download(FileResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sent = 0
 
-        async def counting(message: Message) -> None:
+        async def send_and_count(message: Message) -> None:
             nonlocal sent
             await send(message)
             sent += len(message.get("body", b""))
 
         try:
-            await super().__call__(scope, receive, counting)
+            await super().__call__(scope, receive, send_and_count)
         except (FileNotFoundError, RuntimeError):
             if await asyncio.to_thread(Path(self.path).exists):
                 raise
@@ -219,27 +273,19 @@ def _removed() -> ApiError:
     return ApiError("This video's file has been removed. Create it again.", 404, "video_not_found")
 
 
-async def _found(jobs: Runner, video_id: str) -> tuple[Store, VideoObject]:
-    if (found := await stored(jobs.stores.find, video_id)) is None:
+async def _find_job(jobs: Runner, video_id: str) -> tuple[Store, VideoObject]:
+    job = await stored(jobs.stores.find, video_id)
+    if job is None:
         message = f"There is no video {video_id!r:.100}. It may have expired, or been deleted."
         raise ApiError(message, 404, "video_not_found", "video_id")
-    store, video = found
+    store, video = job
     return store, jobs.with_progress(video)
 
 
-async def _checked(service: Service, body: VideoBody) -> tuple[AsyncRequestStream, dict[str, Any]]:
-    """Also gives the options, with the input among them."""
-    route, given = service.route("videos", body.model), body.options("num_frames", "fps")
-    for name, value in (body.extra_params or {}).items():
-        if name == INPUT or len(name) > MAX_NAME or given.setdefault(name, value) != value:
-            message = f"`extra_params` cannot have `{name:.300}` here. Give it once, as a field."
-            raise ApiError(message, param="extra_params")
-    # Some pipelines' name for `fps`, from which `seconds` and the frame limit are worked out.
-    if (rate := given.pop("frame_rate", None)) is not None and given.setdefault(
-        "fps", rate
-    ) != rate:
-        raise ApiError("`fps` and `frame_rate` disagree. Give only one.", param="frame_rate")
-    options = await diffusion_options(service, route, given)
+async def _prepare(service: Service, body: VideoBody) -> tuple[AsyncRequestStream, dict[str, Any]]:
+    """Checks a request, and returns it with its options, among which is any input picture."""
+    route = service.route("videos", body.model)
+    options = await vet_options(service, route, body.options())
     options |= cache_salt_option(route, body)
     if body.seconds is not None:
         frames = _frames_for(body.seconds, options, route)
@@ -249,35 +295,19 @@ async def _checked(service: Service, body: VideoBody) -> tuple[AsyncRequestStrea
             raise ApiError(message, param="seconds")
     picture = None
     if body.input_reference is not None:
-        picture = await given_picture(service, body.input_reference, INPUT)
+        picture = await picture_field(service, body.input_reference, INPUT)
     sized = with_missing_side(options, picture)
-    check_pixels(service, sized, defaults_of(route))
-    _check_volume(service, sized, route)
-    flight = await service.prepare(
+    check_pixels(service, sized, default_dimensions(route))
+    check_video_pixels(service, route, sized)
+    stream = await service.prepare(
         route, body.prompt, input=picture, seed=body.seed, options=options
     )
-    return flight, options | ({INPUT: picture} if picture else {})
-
-
-def _check_volume(service: Service, options: Mapping[str, Any], route: Route) -> None:
-    """A size and a length that are each allowed can still fill the memory together."""
-    if not options.keys() & {"width", "height", "num_frames"}:
-        return
-    known = defaults_of(route) | dict(options)
-    width, height = known.get("width"), known.get("height")
-    pixels = (width or height or 1) * (height or width or 1) * (known.get("num_frames") or 1)
-    if pixels > (most := service.settings.max_video_pixels):
-        raise ApiError(
-            f"This video comes to {pixels} pixels, over this server's --max-video-pixels of "
-            f"{most}. Ask for a smaller size or fewer frames.",
-            code="limit_exceeded",
-            param="size",
-        )
+    return stream, options | ({INPUT: picture} if picture else {})
 
 
 def _frames_for(seconds: float, options: Mapping[str, Any], route: Route) -> int:
-    """The nearest number that the model can make: its first few, and then whole steps."""
+    """Returns the nearest length that the model can make: its first frames, then whole steps."""
     step: int = route[-1].info.effective.get("frame_step", 1)
     first: int = route[-1].info.effective.get("frame_offset", 1)
-    frames: float = seconds * (defaults_of(route) | dict(options))["fps"]
+    frames: float = seconds * (default_dimensions(route) | dict(options))["fps"]
     return max(round((frames - first) / step), 0) * step + first

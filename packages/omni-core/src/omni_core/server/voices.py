@@ -1,4 +1,4 @@
-"""The voices that a client may ask for. A stage lists them in `effective`, under "voices"."""
+"""Decides which voices a client may ask for. A stage lists them in `effective`, as "voices"."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +9,16 @@ from omni_core.server.abilities import Route
 from omni_core.server.bodies import Name, Part
 from omni_core.server.errors import ApiError
 
-_OPENAI_NAMES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova"}
-_OPENAI_NAMES |= {"onyx", "sage", "shimmer", "verse", "default"}
+_DEFAULT_VOICE_NAMES = {
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx"),
+    *("sage", "shimmer", "verse", "default"),
+}
+"""OpenAI's voices, which all mean the model's default, as "default" does."""
 
 
 class VoiceId(Part):
+    """A VoiceId is OpenAI's other way to name a voice."""
+
     id: Name
 
 
@@ -21,36 +26,47 @@ Voice = Name | VoiceId
 
 
 def reads(route: Route, option: str) -> bool:
-    """A diffusion stage is left out: it names no options, and `diffusion_options` vets them."""
-    return any(
-        not pool.info.is_diffusion if (named := pool.info.options) is None else option in named
-        for pool in route
-    )
+    """Returns whether a stage of the route reads an option.
+
+    A stage that names no options counts, unless it is a diffusion stage, whose pipeline decides.
+    """
+    for pool in route:
+        if pool.info.options is None:
+            if not pool.info.is_diffusion:
+                return True
+        elif option in pool.info.options:
+            return True
+    return False
 
 
 def voices_of(route: Route) -> Mapping[str, Sequence[str]]:
-    """Each with the names of its language, where the stage gives a mapping."""
-    listed = _speaker(route).info.effective.get("voices") or ()
-    return listed if isinstance(listed, Mapping) else dict.fromkeys(listed, ())
+    """Returns the voices on offer, each with the names of its language if the stage gives them."""
+    voices = _speaking_stage(route).info.effective.get("voices") or ()
+    return voices if isinstance(voices, Mapping) else dict.fromkeys(voices, ())
 
 
 def default_voice(route: Route) -> str | None:
-    pool = _speaker(route)
-    stated = pool.config.values.get("default_sampling_params") or {}
-    name: str | None = stated.get("voice") or pool.info.effective.get("voice")
+    """Returns the voice that speaks when a request names none, if the stage says which."""
+    pool = _speaking_stage(route)
+    defaults = pool.config.values.get("default_sampling_params") or {}
+    name: str | None = defaults.get("voice") or pool.info.effective.get("voice")
     return name
 
 
 def voice_options(route: Route, voice: Voice | None) -> dict[str, Any]:
-    """Only a listed voice passes, so that no client can make the server download one."""
-    name, listed = voice.id if isinstance(voice, VoiceId) else voice, voices_of(route)
-    if name in listed:
+    """Returns the `voice` option for a client's choice, or nothing for the default voice.
+
+    If the stage lists voices, only those pass, so that no client can make it download one.
+    """
+    name = voice.id if isinstance(voice, VoiceId) else voice
+    voices = voices_of(route)
+    if name in voices:
         return {"voice": name}
-    if not name or name.lower() in _OPENAI_NAMES or name == default_voice(route):
+    if not name or name.lower() in _DEFAULT_VOICE_NAMES or name == default_voice(route):
         return {}
-    if listed:
+    if voices:
         raise ApiError(
-            f"{unknown('`voice`', name, listed)} The server offers those that it had on its disk "
+            f"{unknown('`voice`', name, voices)} The server offers those that it had on its disk "
             "when it started.",
             code="voice_not_found",
             param="voice",
@@ -61,25 +77,32 @@ def voice_options(route: Route, voice: Voice | None) -> dict[str, Any]:
 
 
 def check_language(route: Route, voice: str | None, language: str) -> None:
-    """For a stage whose voices each speak one language. "en" and "English" agree with "en_US"."""
-
-    def speaks(names: Sequence[str]) -> bool:
-        plain = [name.lower().replace("_", "-") for name in names]
-        return asked in {*plain, *(name.partition("-")[0] for name in plain)}
-
-    asked, listed = language.strip().lower().replace("_", "-"), voices_of(route)
-    own = listed.get(voice := voice or default_voice(route) or "", ())
-    if asked == "auto" or speaks(own):
+    """Refuses a language that a voice does not speak, for a stage whose voices each have one."""
+    requested = _normalize_language(language.strip())
+    voices = voices_of(route)
+    voice = voice or default_voice(route) or ""
+    spoken = voices.get(voice, ())
+    if requested == "auto" or _is_among(requested, spoken):
         return
-    found = f"The voice {voice} speaks {own[0]}" if own else "This model takes no language"
-    others = ", ".join(name for name, names in listed.items() if speaks(names))
-    remedy = f", or set `voice` to one of: {others}" if others else ""
+    cause = f"The voice {voice} speaks {spoken[0]}" if spoken else "This model takes no language"
+    suitable = ", ".join(name for name, names in voices.items() if _is_among(requested, names))
+    remedy = f", or set `voice` to one of: {suitable}" if suitable else ""
     raise ApiError(
-        f"{found}, so `language` cannot be {language!r}. Leave it out{remedy}.",
+        f"{cause}, so `language` cannot be {language!r}. Leave it out{remedy}.",
         code="unsupported_parameter",
         param="language",
     )
 
 
-def _speaker(route: Route) -> Pool:
+def _normalize_language(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
+def _is_among(language: str, names: Sequence[str]) -> bool:
+    """A language with no region agrees with any region, as "en" does with "en_US"."""
+    normalized = [_normalize_language(name) for name in names]
+    return any(language in (name, name.partition("-")[0]) for name in normalized)
+
+
+def _speaking_stage(route: Route) -> Pool:
     return next((pool for pool in route if "voice" in (pool.info.options or ())), route[-1])

@@ -1,106 +1,186 @@
-"""Checks a request for MiniMax-H3. Each option is honoured or refused."""
+"""Declares the request options of MiniMax-H3, and checks how they fit together."""
 
-import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from omni_core.api import InputError, Request
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.families.minimax_h3 import fasth3, references
 from omni_core.families.minimax_h3.pipeline import FPS
 from omni_core.media.images import fit_image, read_image
+from omni_core.options.diffusion import DiffusionOptions
+from omni_core.options.http import Counts, ServerRange, Upload
+from omni_core.options.model import Options, option
+from omni_core.options.signature import MAX_SERVED_NUMBER
 
 DEFAULT_STEPS = 50
-_CLIP = ("width", "height", "aspect_ratio", "num_frames", "duration", "fps")
-OPTIONS = {
-    "encoder": (*_CLIP, "task", "last_image", "references"),
+DENOISERS = {"t2va": "transformer", "fl2va": "transformer", "ref2va": "transformer_ref"}
+"""By task, the component that denoises for it."""
+
+_CLIP_OPTIONS = ("width", "height", "aspect_ratio", "num_frames", "duration", "fps")
+OPTIONS_BY_PART = {
+    "encoder": (*_CLIP_OPTIONS, "task", "last_image", "references"),
     "denoiser": ("num_inference_steps", "guidance_scale", "lora", *fasth3.SHIFTS),
     "decoder": (),
 }
-DENOISERS = {"t2va": "transformer", "fl2va": "transformer", "ref2va": "transformer_ref"}
-_MEDIA = ("references", "last_image")
-_PLACEHOLDER = re.compile(r"<\|(image_pad|video_pad|vision_start|vision_end)\|>")
+_MEDIA_PLACEHOLDER = re.compile(r"<\|(image_pad|video_pad|vision_start|vision_end)\|>")
+
+
+class H3Options(DiffusionOptions):
+    """H3Options add MiniMax-H3's own options to the common ones, of which it reads only some."""
+
+    subject = "MiniMax-H3"
+
+    task: Literal["t2va", "fl2va", "ref2va"] | None = option(
+        "What the video is made from: text, a first or last frame, or references",
+        default_text="what the inputs imply",
+    )
+    last_image: Any = option(
+        "The video's last frame, which a second input gives too",
+        Upload("picture"),
+        values_text="a picture",
+    )
+    references: Any = option(
+        "Pictures, videos and sounds that the video follows, in order",
+        Upload("files"),
+        values_text="a list of up to 9 pictures, 3 videos and 3 sounds, and 12 in all",
+    )
+    aspect_ratio: str | None = option(
+        "The shape of a video whose size is left out",
+        values_text="a ratio such as 16:9",
+        default_text="the first frame's, or else 16:9",
+    )
+    duration: float | None = option(
+        "The video's length in seconds, rounded up to a number of frames that the model can make",
+        Counts("seconds"),
+        gt=0,
+        le=15,
+    )
+    audio_flow_shift: float | None = option(
+        "The timestep shift for the sound",
+        ServerRange(0, MAX_SERVED_NUMBER),
+        default_text=f"{fasth3.SHIFTS['audio_flow_shift']:g}",
+        gt=0,
+    )
+
+
+def options_model_for(parts: Iterable[str]) -> type[Options]:
+    """Returns the options of a stage that runs these parts of the model."""
+    return H3Options.only({name for part in parts for name in OPTIONS_BY_PART[part]})
 
 
 def encoder_inputs(
-    pipeline: Any, request: Request, stated: Mapping[str, Any], denoisers: Collection[str]
+    pipeline: Any, request: Request, defaults: Mapping[str, Any], denoisers: Collection[str]
 ) -> tuple[str, dict[str, Any]]:
-    """The task, and the stock pipeline's inputs, but with references not yet decoded."""
-    options: Mapping[str, Any] = request.options
-    given, sources, last = map(_listed, (request.input, *map(options.get, _MEDIA)))
-    if sources or options.get("task") == "ref2va" or "transformer" not in denoisers:
-        given, sources = [], given + sources
-    if sources and last:
-        raise InputError("MiniMax-H3 takes references or a last frame, not both. Leave one out.")
-    if len(last := given[1:] + last) > 1:
-        raise InputError("MiniMax-H3 takes a first and a last frame. Give more as `references`.")
-    frames = {"image": given, "last_image": last}
-    pictures = {name: read_image(own[0]) for name, own in frames.items() if own}
-    task = "ref2va" if sources else "fl2va" if pictures else "t2va"
-    if options.get("task", task) != task:
+    """Returns a request's task, and the stock pipeline's inputs with references not yet decoded.
+
+    `defaults` are the stage's `default_sampling_params`, and `denoisers` are those that are loaded.
+    """
+    options = H3Options.parse_known(request.options)
+    frames, sources = _frames_and_references(request, options, denoisers)
+    task = "fl2va" if frames else "t2va"
+    if sources:
+        task = "ref2va"
+    if options.task not in (None, task):
         raise InputError(
-            f"`task` is {options['task']!r:.40}, but the inputs make it {task}. t2va takes only "
+            f"`task` is {options.task!r}, but the inputs make it {task}. t2va takes only "
             "text, fl2va a first or last frame, and ref2va references."
         )
     references.check(sources)
-    if request.prompt is None or not (request.prompt or sources or pictures):
+    if request.prompt is None or not (request.prompt or sources or frames):
         raise InputError("MiniMax-H3 needs a prompt. Give one.")
-    if match := _PLACEHOLDER.search(request.prompt):
-        raise InputError(f"The prompt has {match[0]}, which stands for media. Take it out.")
-    if options.get("fps", FPS) != FPS:
+    if placeholder := _MEDIA_PLACEHOLDER.search(request.prompt):
+        raise InputError(f"The prompt has {placeholder[0]}, which stands for media. Take it out.")
+    if options.fps not in (None, FPS):
         raise InputError(f"MiniMax-H3 makes only {FPS} frames a second. Leave `fps` out.")
-    clip = pipeline.work_for(options, *[own.size for own in pictures.values()][:1])
-    if options.get("num_frames") not in (None, clip.frames, stated.get("num_frames")):
+    if frames:
+        name, first = next(iter(frames.items()))
+        clip = pipeline.work_for(request.options, first.size)
+        # The stock pipeline crops a second picture to the clip's shape, but stretches the first.
+        if first.width * clip.height != first.height * clip.width:
+            frames[name] = fit_image(first, clip.width, clip.height)
+    else:
+        clip = pipeline.work_for(request.options)
+    if options.num_frames not in (None, clip.frames, defaults.get("num_frames")):
         raise InputError(
             f"`duration` comes to {clip.frames} frames, unlike `num_frames`. Give one."
         )
-    if pictures:
-        # The stock pipeline crops a second picture to the clip's shape, but stretches the first.
-        name, first = next(iter(pictures.items()))
-        if first.width * clip.height != first.height * clip.width:
-            pictures[name] = fit_image(first, clip.width, clip.height)
     size = {"width": clip.width, "height": clip.height, "num_frames": clip.frames}
-    return task, {"prompt": request.prompt, "references": sources or None, **pictures, **size}
-
-
-def _listed(given: object) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    return task, {"prompt": request.prompt, "references": sources or None, **frames, **size}
 
 
 def check_task(task: str, denoisers: Collection[str], is_fast: bool) -> None:
+    """Raises `InputError` unless the loaded denoisers, with or without FastH3, can do a task."""
     if is_fast and task != "t2va":
         raise InputError(f"FastH3 has only the task t2va, not {task}. Give only a prompt.")
     if DENOISERS[task] not in denoisers:
-        other = "Leave the references out" if task == "ref2va" else "Give references"
+        remedy = "Leave the references out" if task == "ref2va" else "Give references"
         raise InputError(
-            f"The denoiser for {task} is not loaded. {other}, or start with --task-type {task}."
+            f"The denoiser for {task} is not loaded. {remedy}, or start with --task-type {task}."
         )
 
 
 def for_references(loras: object) -> tuple[Lora, ...]:
-    """Both denoisers have the same layers, so a LoRA's keys do not say which one it is for."""
-    named = parse_loras(loras)
-    return tuple(replace(own, component=own.component or DENOISERS["ref2va"]) for own in named)
+    """Returns the LoRAs, with any that names no component given to the denoiser for references.
+
+    Both denoisers have the same layers, so a LoRA's keys do not say which one it is for.
+    """
+    return tuple(
+        replace(lora, component=lora.component or DENOISERS["ref2va"])
+        for lora in parse_loras(loras)
+    )
 
 
-def steps_of(options: Mapping[str, Any], is_fast: bool) -> int:
-    """Checks the denoiser's other options too."""
-    if options.get("guidance_scale", 1) != 1:
+def denoising_steps(request: Request, is_fast: bool) -> int:
+    """Checks the denoiser's options, and returns how many steps it takes."""
+    options = H3Options.parse_known(request.options)
+    if options.guidance_scale not in (None, 1):
         raise InputError("MiniMax-H3 has its guidance built in. Leave `guidance_scale` out.")
-    for name, own in fasth3.SHIFTS.items():
-        shift = options.get(name, own)
-        if not isinstance(shift, Real) or not 0 < float(shift) < math.inf:
-            raise InputError(f"`{name}` must be a number over 0, not {shift!r:.40}.")
-        if is_fast and shift != own:
-            raise InputError(f"FastH3 was trained for a `{name}` of {own:g}. Leave it out.")
-    steps: int = options.get("num_inference_steps", fasth3.STEPS if is_fast else DEFAULT_STEPS)
-    if is_fast and "lora" in options:
-        raise InputError("FastH3 takes no LoRA with a request. Leave `lora` out.")
-    if is_fast and steps != fasth3.STEPS:
-        raise InputError(f"FastH3 takes exactly {fasth3.STEPS} steps. Leave their number out.")
+    if is_fast:
+        _check_fast_options(options)
+        return fasth3.STEPS
+    steps = options.num_inference_steps or DEFAULT_STEPS
     if steps < 2:
         raise InputError("MiniMax-H3 counts the clean end as a step. Ask for 2 or more.")
     return steps
+
+
+def _check_fast_options(options: H3Options) -> None:
+    for name, trained in fasth3.SHIFTS.items():
+        if getattr(options, name) not in (None, trained):
+            raise InputError(f"FastH3 was trained for a `{name}` of {trained:g}. Leave it out.")
+    if options.lora is not None:
+        raise InputError("FastH3 takes no LoRA with a request. Leave `lora` out.")
+    if options.num_inference_steps not in (None, fasth3.STEPS):
+        raise InputError(f"FastH3 takes exactly {fasth3.STEPS} steps. Leave their number out.")
+
+
+def _frames_and_references(
+    request: Request, options: H3Options, denoisers: Collection[str]
+) -> tuple[dict[str, Any], list[Any]]:
+    """Sorts a request's media into decoded frames, by the pipeline's names, and references."""
+    inputs = _as_list(request.input)
+    sources = _as_list(options.references)
+    last_frames = _as_list(options.last_image)
+    if sources or options.task == "ref2va" or DENOISERS["fl2va"] not in denoisers:
+        sources = inputs + sources
+        inputs = []
+    if sources and last_frames:
+        raise InputError("MiniMax-H3 takes references or a last frame, not both. Leave one out.")
+    last_frames = inputs[1:] + last_frames
+    if len(last_frames) > 1:
+        raise InputError("MiniMax-H3 takes a first and a last frame. Give more as `references`.")
+    frames = {}
+    if inputs:
+        frames["image"] = read_image(inputs[0])
+    if last_frames:
+        frames["last_image"] = read_image(last_frames[0])
+    return frames, sources
+
+
+def _as_list(value: object) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -23,30 +23,47 @@ from omni_core.api import (
 )
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
-from omni_core.families.minimax_h3 import fasth3, options, references
+from omni_core.families.minimax_h3 import fasth3, references
 from omni_core.families.minimax_h3.checkpoint import H3Checkpoint
+from omni_core.families.minimax_h3.options import (
+    OPTIONS_BY_PART,
+    check_task,
+    denoising_steps,
+    encoder_inputs,
+    for_references,
+    options_model_for,
+)
 from omni_core.families.minimax_h3.pipeline import FPS, size_of, task_of
 from omni_core.stages.diffusion.batching import Batch, BatchMember
 from omni_core.stages.diffusion.frames import Frames
 from omni_core.stages.diffusion.outputs import chunks_of
 from omni_core.stages.diffusion.stage import DiffusionStage
 
-_SCHEDULERS = {"scheduler": "flow_shift", "audio_scheduler": "audio_flow_shift"}
-_HANDED = {"denoiser": ("encoder", "prompt_embeds"), "decoder": ("denoiser", "audio_latents")}
+_SHIFT_OPTIONS = {"scheduler": "flow_shift", "audio_scheduler": "audio_flow_shift"}
+"""By scheduler, the option that sets its shift."""
+_UPSTREAM = {"denoiser": ("encoder", "prompt_embeds"), "decoder": ("denoiser", "audio_latents")}
+"""By part, the part that it reads from, and a tensor by which that one's output is recognized."""
 
 
 class H3Stage(DiffusionStage):
+    """An H3Stage runs MiniMax-H3, or the one part of it that `model_stage` names."""
+
+    options_model = options_model_for(OPTIONS_BY_PART)
+    options = None  # Which of them it reads depends on its part.
+
     def __init__(self, setup: StageSetup) -> None:
         self.check_settings(setup)
-        config = StageConfig.from_spec(setup)
-        checkpoint = H3Checkpoint(config)
-        self._parts, self._denoisers = checkpoint.parts, checkpoint.denoisers
+        checkpoint = H3Checkpoint(StageConfig.from_spec(setup))
+        self._parts = checkpoint.parts
+        self._denoisers = checkpoint.denoisers
         self._is_fast = checkpoint.fasth3 is not None
         self.takes, _ = self.expected_edges(setup, may_read_model=False)
-        self.options = {name for part in self._parts for name in options.OPTIONS[part]}
-        setup = replace(setup, expected_request=_sized(setup.expected_request))
+        if setup.expected_request is not None:  # The memory plan must not open the inputs.
+            setup = replace(setup, expected_request=replace(setup.expected_request, input=None))
         super().__init__(setup, checkpoint, checkpoint.settings)
-        self.pipeline._execution_device = setup.platform.device()
+        self.options_model = options_model_for(self._parts)
+        self.options = frozenset(self.options_model.declared())
+        self.pipeline.compute_device = setup.platform.device()
 
     @classmethod
     def inspect_checkpoint(cls, config: StageConfig) -> tuple[H3Checkpoint, Settings]:
@@ -61,8 +78,9 @@ class H3Stage(DiffusionStage):
     def check_settings(cls, spec: StageSpec) -> None:
         """Refuses a part that lacks the stage before it."""
         part = spec.settings.get("model_stage")
-        if part in _HANDED and not spec.settings.get("inputs"):
-            raise InputError(f"The {part} needs the {_HANDED[part][0]} before it. Add that stage.")
+        if part in _UPSTREAM and not spec.settings.get("inputs"):
+            source, _ = _UPSTREAM[part]
+            raise InputError(f"The {part} needs the {source} before it. Add that stage.")
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
@@ -82,24 +100,25 @@ class H3Stage(DiffusionStage):
         return Video if "decoder" in self._parts else Tensors
 
     def effective(self) -> Mapping[str, Any]:
-        pipeline, defaults = self.pipeline, {"fps": FPS}
+        pipeline = self.pipeline
+        defaults = {"fps": FPS}
         if "encoder" in self._parts:
-            clip = pipeline.work_for(self._stated)
+            clip = pipeline.work_for(self._default_options)
             defaults |= {"width": clip.width, "height": clip.height, "num_frames": clip.frames}
         return {
             **super().effective(),
             "dtype": self._settings.dtype,
-            "default_sampling_params": defaults | self._stated,
+            "default_sampling_params": defaults | self._default_options,
             "frame_step": pipeline.vae_frames_per_chunk,
             "frame_offset": pipeline.vae_latents_per_chunk,
         }
 
     def check(self, request: Request) -> None:
         if "denoiser" in self._parts:
-            options.steps_of(request.options, self._is_fast)
+            denoising_steps(request, self._is_fast)
         if request.upstream is None:
-            inputs = self._inputs(request)
-            planned = _sized(_aimed(request, inputs), inputs)
+            inputs = self._encoder_inputs(request)
+            planned = _for_planning(_with_routed_loras(request, inputs), inputs)
             if self._batcher.busy.acquire(blocking=False):
                 try:
                     self._model.check(planned)
@@ -109,24 +128,30 @@ class H3Stage(DiffusionStage):
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         self._batcher.run(BatchMember(request, emit, likeness=None, room=1))
 
-    def _inputs(self, request: Request) -> dict[str, Any]:
-        task, inputs = options.encoder_inputs(self.pipeline, request, self._stated, self._denoisers)
-        options.check_task(task, self._denoisers, self._is_fast)
+    def _encoder_inputs(self, request: Request) -> dict[str, Any]:
+        defaults = self._default_options
+        task, inputs = encoder_inputs(self.pipeline, request, defaults, self._denoisers)
+        check_task(task, self._denoisers, self._is_fast)
         return inputs
 
     @torch.no_grad()
     def _serve(self, batch: Batch) -> None:
-        request, latest = batch.members[0].request, Progress(step=0, total=0)
+        request = batch.members[0].request
+        progress = Progress(step=0, total=0)
 
         def report(sample: int, step: int, total: int) -> None:
-            nonlocal latest
-            batch.send(latest := Progress(step=sample * total + step, total=request.n * total))
+            nonlocal progress
+            progress = Progress(step=sample * total + step, total=request.n * total)
+            batch.send(progress)
 
         def pause() -> None:
-            batch.send(latest)
+            batch.send(progress)
 
-        encoded = self._encode(request, pause) if "encoder" in self._parts else self._given(request)
-        request = _aimed(request, encoded)
+        if "encoder" in self._parts:
+            encoded = self._encode(request, pause)
+        else:
+            encoded = self._upstream_tensors(request)
+        request = _with_routed_loras(request, encoded)
         for sample in range(request.n):
             tensors = encoded
             if "denoiser" in self._parts:
@@ -134,73 +159,83 @@ class H3Stage(DiffusionStage):
             if "decoder" not in self._parts:
                 batch.send(Tensors(sample=sample, tensors=tensors))
                 continue
-            report(sample, steps := int(tensors["steps"]), steps)
+            steps = int(tensors["steps"])
+            report(sample, steps, steps)
             for chunk in self._decode(request, tensors, sample, pause):
                 batch.send(chunk)
 
-    def _given(self, request: Request) -> Mapping[str, torch.Tensor]:
-        source, key = _HANDED[self._parts[0]]
+    def _upstream_tensors(self, request: Request) -> Mapping[str, torch.Tensor]:
+        source, key = _UPSTREAM[self._parts[0]]
         chunks = [chunk for chunk in request.upstream or () if isinstance(chunk, Tensors)]
         if len(chunks) != 1 or key not in chunks[0].tensors:
             raise InputError(f"The {self._parts[0]} reads only the {source}. Change its `inputs`.")
         return chunks[0].tensors
 
     def _encode(self, request: Request, pause: Callable[[], None]) -> Any:
-        inputs, rate = self._inputs(request), self.pipeline.audio_sampling_rate
-        if sources := inputs["references"]:
+        inputs = self._encoder_inputs(request)
+        if inputs["references"]:
+            rate = self.pipeline.audio_sampling_rate
             inputs["references"] = [
-                references.decode(s, inputs["num_frames"], rate) for s in sources
+                references.decode(source, inputs["num_frames"], rate)
+                for source in inputs["references"]
             ]
-        with self._model.serving(_sized(_aimed(request, inputs), inputs)):
+        with self._model.serving(_for_planning(_with_routed_loras(request, inputs), inputs)):
             return self.pipeline.encode(inputs, pause)
 
-    def _denoise(self, request: Request, given: Any, sample: int, report: Any) -> Any:
-        options.check_task(task_of(given), self._denoisers, self._is_fast)
-        steps = options.steps_of(request.options, self._is_fast)
+    def _denoise(
+        self, request: Request, encoded: Any, sample: int, report: Callable[[int, int], None]
+    ) -> Any:
+        check_task(task_of(encoded), self._denoisers, self._is_fast)
+        steps = denoising_steps(request, self._is_fast)
         generator = torch.Generator("cpu").manual_seed(request.seed + sample)
-        size = size_of(given) | {"context": self.pipeline.context_of(given)}
-        with self._model.serving(_sized(request, size)), self._scheduled(request, generator):
-            return self.pipeline(given, steps, generator, report)
+        size = size_of(encoded) | {"context": self.pipeline.context_of(encoded)}
+        with (
+            self._model.serving(_for_planning(request, size)),
+            self._fresh_schedulers(request, generator),
+        ):
+            return self.pipeline(encoded, steps, generator, report)
 
-    def _decode(self, request: Request, given: Any, sample: int, pause: Any) -> list[Chunk]:
-        size = size_of(given)
-        with self._model.serving(_sized(request, size)):
-            frames = Frames(self.pipeline.frames(given, pause))
+    def _decode(
+        self, request: Request, latents: Any, sample: int, pause: Callable[[], None]
+    ) -> list[Chunk]:
+        size = size_of(latents)
+        with self._model.serving(_for_planning(request, size)):
+            frames = Frames(self.pipeline.frames(latents, pause))
             pause()
-            output = SimpleNamespace(videos=[frames], audio=self.pipeline.sound(given))
+            output = SimpleNamespace(videos=[frames], audio=self.pipeline.sound(latents))
         return chunks_of(output, self.pipeline, range(sample, sample + 1), size, FPS)
 
     @contextmanager
-    def _scheduled(self, request: Request, generator: torch.Generator) -> Iterator[None]:
-        """Each sample has schedulers of its own."""
-        earlier = {name: getattr(self.pipeline, name) for name in _SCHEDULERS}
+    def _fresh_schedulers(self, request: Request, generator: torch.Generator) -> Iterator[None]:
+        """Gives the pipeline new schedulers for one sample, with its shifts and its generator."""
+        originals = {name: getattr(self.pipeline, name) for name in _SHIFT_OPTIONS}
         try:
-            for name, option in _SCHEDULERS.items():
-                stock = earlier[name]
+            for name, option in _SHIFT_OPTIONS.items():
+                original = originals[name]
                 if self._is_fast:
-                    own = type(stock)(shift_provided_sigmas=False)
+                    scheduler = type(original)(shift_provided_sigmas=False)
                     sigmas = fasth3.sigmas(fasth3.SHIFTS[option])
-                    own.set_timesteps = partial(own.set_timesteps, sigmas=sigmas)
+                    scheduler.set_timesteps = partial(scheduler.set_timesteps, sigmas=sigmas)
                 else:
-                    shift = request.options.get(option, stock.shift)
-                    own = stock.from_config(stock.config, shift=shift)
-                own.step = partial(own.step, generator=generator)  # The blocks pass none.
-                setattr(self.pipeline, name, own)
+                    shift = request.options.get(option, original.shift)
+                    scheduler = original.from_config(original.config, shift=shift)
+                # The stock blocks pass no generator.
+                scheduler.step = partial(scheduler.step, generator=generator)
+                setattr(self.pipeline, name, scheduler)
             yield
         finally:
-            vars(self.pipeline).update(earlier)
+            vars(self.pipeline).update(originals)
 
 
-def _aimed(request: Request, inputs: Mapping[str, Any]) -> Request:
-    """Gives its LoRAs to the denoiser that will run."""
-    if inputs.get("references") is None or (loras := request.options.get("lora")) is None:
+def _with_routed_loras(request: Request, inputs: Mapping[str, Any]) -> Request:
+    """Returns the request with its LoRAs given to the denoiser that will run."""
+    loras = request.options.get("lora")
+    if inputs.get("references") is None or loras is None:
         return request
-    return replace(request, options={**request.options, "lora": options.for_references(loras)})
+    return replace(request, options={**request.options, "lora": for_references(loras)})
 
 
-def _sized(request: Request | None, size: Mapping[str, Any] | None = None) -> Any:
-    """The request as memory planning and adapters see it."""
-    if request is None or size is None:
-        return request and replace(request, input=None)
-    own = {name: value for name, value in request.options.items() if name == "lora"}
-    return replace(request, input=None, n=1, options={**own, **size})
+def _for_planning(request: Request, size: Mapping[str, Any]) -> Request:
+    """Returns one sample of the request, as memory planning and adapters see it."""
+    lora = {"lora": request.options["lora"]} if "lora" in request.options else {}
+    return replace(request, input=None, n=1, options={**lora, **size})

@@ -22,43 +22,43 @@ from omni_core.api import (
 from omni_core.checkpoints.find import open_model
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.omnivoice.model import check_omnivoice, load_omnivoice, speak
+from omni_core.families.omnivoice.options import OmniVoiceOptions
 from omni_core.families.omnivoice.reference import References
-from omni_core.kernels.selection import selector_of
+from omni_core.internals.models import check_voice_description
 from omni_core.media.audio import check_audio
-from omni_core.options.checks import text
-from omni_core.plugin.errors import unknown
 from omni_core.stages.transcribe.stage import TranscribeStage
 
 WHISPER = "openai/whisper-small"
-_RANGES = {"speed": (0.25, 4), "guidance_scale": (0, 100)}
+"""It transcribes a reference recording, unless the stage names a `transcribe_model`."""
 
 
 class OmniVoiceStage(Stage):
+    """An OmniVoiceStage speaks a whole text at once, on the makers' own code."""
+
     takes = (Text,)
     makes = Audio
-    options = ("ref_audio", "ref_text", "instructions", "language", "num_inference_steps", *_RANGES)
+    options_model = OmniVoiceOptions
 
     def __init__(self, setup: StageSetup) -> None:
-        config, selector, cores = StageConfig.from_spec(setup), selector_of(setup), setup.cores
         self.check_settings(setup)
-        values, self._cores = config.values, cores
-        self._model = load_omnivoice(
-            config.model or "", config.settings, selector.platform.device()
-        )
-        self.components, self._references = {"model": self._model}, References(self._model)
-        self._defaults = values.get("default_sampling_params") or {}
-        self._whisper_name = values.get("transcribe_model") or WHISPER
+        config = StageConfig.from_spec(setup)
+        self._cores = setup.cores
+        self._model = load_omnivoice(config.model or "", config.settings, setup.platform.device())
+        self._references = References(self._model)
+        self.components = {"model": self._model}
+        self._defaults = config.values.get("default_sampling_params") or {}
+        configured_whisper = config.values.get("transcribe_model")
+        self._whisper_name = configured_whisper or WHISPER
         # The stage's revision and variant are OmniVoice's, and mean nothing for Whisper.
         settings = replace(config.settings, revision=None, variant=None)
-        listener = replace(config, model=self._whisper_name, settings=settings, values={})
-        self._open_whisper = partial(TranscribeStage, replace(setup, **listener.spec_fields()))
-        self._whisper = self._open_whisper() if values.get("transcribe_model") else None
+        whisper_config = replace(config, model=self._whisper_name, settings=settings, values={})
+        whisper_setup = replace(setup, **whisper_config.spec_fields())
+        self._open_whisper = partial(TranscribeStage, whisper_setup)
+        self._whisper = self._open_whisper() if configured_whisper else None
 
     @classmethod
     def check_settings(cls, spec: StageSpec) -> None:
-        """Refuses the keys that OmniVoice cannot honour."""
-        config = StageConfig.from_spec(spec)
-        values = config.values
+        values = StageConfig.from_spec(spec).values
         if values.get("voice"):
             raise InputError(
                 "OmniVoice has no named voices. In place of `voice`, give `ref_audio` in "
@@ -74,29 +74,38 @@ class OmniVoiceStage(Stage):
         open_model(config.model or "", config.settings.revision, check)
 
     def check(self, request: Request) -> None:
-        for name in request.options.keys() - set(self.options):
-            raise unknown("option for OmniVoice:", name, self.options)
+        options = OmniVoiceOptions.parse(request.options)
         if request.upstream is None and not (request.prompt or "").strip():
             raise InputError("There is no text to say. Give it with --prompt.")
-        _arguments(request)
-        if (source := self._reference(request)[0]) is not None:
-            check_audio(source)
+        _generate_arguments(request, options)
+        recording, _ = self._reference(request, options)
+        if recording is not None:
+            check_audio(recording)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        model, arguments, done = self._model, _arguments(request), count()
-        (source, transcript), steps = self._reference(request), arguments["num_step"]
+        model = self._model
+        options = OmniVoiceOptions.parse(request.options)
+        arguments = _generate_arguments(request, options)
+        recording, transcript = self._reference(request, options)
+        steps = arguments["num_step"]
+        step_numbers = count()
 
         def on_step() -> None:
-            step = next(done)  # A long text takes several passes, whose number is not known.
-            self._report(emit, step + 1, steps * max(request.n, step // steps + 1))
+            step = next(step_numbers)
+            # A long text takes several passes, whose number is not known in advance.
+            passes = max(request.n, step // steps + 1)
+            with self._cores.aside():
+                emit(Progress(step=step + 1, total=steps * passes))
 
         voice = None
-        if source is not None:
+        if recording is not None:
             with self._cores.turn():
-                voice = self._references.prompt(source, transcript, partial(self._hear, emit))
+                transcribe = partial(self._transcribe, emit)
+                voice = self._references.prompt(recording, transcript, transcribe)
+        has_words = any(character.isalnum() for character in arguments["text"])
         for sample in range(request.n):
             sound = np.zeros(0, np.float32)
-            if any(map(str.isalnum, arguments["text"])):
+            if has_words:
                 with self._cores.turn():
                     seed = request.seed + sample
                     sound = speak(model, seed, on_step, voice_clone_prompt=voice, **arguments)
@@ -111,77 +120,69 @@ class OmniVoiceStage(Stage):
 
     def close(self) -> None:
         self._model = self._whisper = None
-        self.components, self._references = {}, References(None)
+        self._references = References(None)
+        self.components = {}
 
-    def _report(self, emit: Callable[[Chunk], None], step: int, total: int) -> None:
-        with self._cores.aside():
-            emit(Progress(step=step, total=total))
-
-    def _hear(self, emit: Callable[[Chunk], None], sound: Audio) -> str:
+    def _transcribe(self, emit: Callable[[Chunk], None], sound: Audio) -> str:
         pieces = []
 
-        def note(chunk: Chunk) -> None:
-            pieces.append(chunk.text if isinstance(chunk, Text) else "")
+        def collect(chunk: Chunk) -> None:
+            if isinstance(chunk, Text):
+                pieces.append(chunk.text)
             emit(Chunk())
 
-        self._whisper = self._whisper or self._open_whisper()
+        if self._whisper is None:
+            self._whisper = self._open_whisper()
         with self._cores.aside():
-            self._whisper.run(Request(seed=0, input=sound), note)
+            self._whisper.run(Request(seed=0, input=sound), collect)
         return "".join(pieces).strip()
 
-    def _reference(self, request: Request) -> tuple[object, str | None]:
-        """The recording, and its transcript. A default transcript is only the default one's."""
-        source, transcript = request.options.get("ref_audio"), _words(request, "ref_text")
-        is_default = isinstance(source, str) and source == self._defaults.get("ref_audio")
+    def _reference(self, request: Request, options: OmniVoiceOptions) -> tuple[object, str | None]:
+        """Returns the recording of the voice to clone, and its transcript if that is known."""
+        recording = options.ref_audio
+        is_default = isinstance(recording, str) and recording == self._defaults.get("ref_audio")
         if request.input is not None:
-            if source is not None and not is_default:
+            if recording is not None and not is_default:
                 raise InputError("Give the reference recording once: as the input, or `ref_audio`.")
-            source, is_default = request.input, False
-        is_inherited = request.options.get("ref_text") == self._defaults.get("ref_text")
-        if source is None and transcript:
+            recording = request.input
+            is_default = False
+        if recording is None and options.ref_text:
             raise InputError("`ref_text` is the transcript of `ref_audio`. Give both, or neither.")
-        if is_inherited and not is_default and "ref_audio" in self._defaults:
-            return source, None
-        return source, transcript
+        # The stage's default transcript is that of its default recording, and of no other.
+        has_default_transcript = request.options.get("ref_text") == self._defaults.get("ref_text")
+        if has_default_transcript and not is_default and "ref_audio" in self._defaults:
+            return recording, None
+        return recording, options.ref_text or None
 
 
-def _arguments(request: Request) -> dict[str, Any]:
-    """For the makers' `generate`."""
+def _generate_arguments(request: Request, options: OmniVoiceOptions) -> dict[str, Any]:
+    """Returns the arguments of the makers' `generate`."""
     from omnivoice.models import omnivoice as makers
 
-    defaults, given = makers.OmniVoiceGenerationConfig(), request.options
-    numbers = {"speed": 1.0, "guidance_scale": defaults.guidance_scale}
-    for name, (low, high) in _RANGES.items():
-        numbers[name] = value = given.get(name, numbers[name])
-        if isinstance(value, bool) or not (isinstance(value, int | float) and low <= value <= high):
-            raise InputError(f"`{name}` must be from {low} to {high}, not {value!r:.40}.")
+    defaults = makers.OmniVoiceGenerationConfig()
+    instructions = options.instructions or None
     try:
-        makers._resolve_instruct(instructions := _words(request, "instructions"))
+        check_voice_description(makers, instructions)
     except ValueError as error:
         raise InputError(f"`instructions`: {' '.join(str(error).split())}") from error
-    return numbers | {
-        "text": _encodable(request.prompt or ""),
-        "language": _language(_words(request, "language")),
+    guidance = defaults.guidance_scale if options.guidance_scale is None else options.guidance_scale
+    return {
+        "text": (request.prompt or "").encode(errors="replace").decode(),  # No lone surrogates.
+        "language": _language_code(options.language.lower()),
         "instruct": instructions,
-        "num_step": given.get("num_inference_steps", defaults.num_step),
+        "speed": options.speed,
+        "guidance_scale": guidance,
+        "num_step": options.num_inference_steps or defaults.num_step,
     }
 
 
-def _language(name: str | None) -> str | None:
-    """The makers' code would only log a language that it does not know."""
+def _language_code(name: str) -> str | None:
+    """Returns a language's code. It refuses an unknown one, which the makers would only log."""
     from omnivoice.utils.lang_map import LANG_IDS, LANG_NAME_TO_ID
 
-    if name is None or (name := name.lower()) == "auto":
+    if name in ("", "auto"):
         return None
     code: str = LANG_NAME_TO_ID.get(name, name.replace("_", "-").partition("-")[0])
     if code not in LANG_IDS:
         raise InputError(f"OmniVoice has no language {name!r:.80}. Give one such as en or English.")
     return code
-
-
-def _words(request: Request, name: str) -> str | None:
-    return _encodable(text(name, request.options.get(name, ""))).strip() or None
-
-
-def _encodable(words: str) -> str:
-    return words.encode(errors="replace").decode()

@@ -32,6 +32,8 @@ from omni_core.families.qwen_omni.parts import Parts
 from omni_core.families.qwen_omni.scripts import Qwen3Script, Qwen25Script, Rows
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.kernels.selection import selector_of
+from omni_core.options.speech import VoiceOptions
+from omni_core.options.text import MAX_COUNT, TextOptions
 from omni_core.plugin.errors import unknown
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Prompt, Sampling, Tokens
@@ -41,8 +43,11 @@ from omni_core.stages.text.stage import TextStage
 
 CODES = "codes"
 _POLL_SECONDS = 0.05
-_DEFAULTS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens"}
-_DEFAULTS |= {"min_tokens", "stop_token_ids", "seed", "voice", "detokenize"}
+_DEFAULT_KEYS = {
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("max_tokens", "min_tokens", "stop_token_ids", "seed", "voice", "detokenize"),
+}
+"""What a talker's `default_sampling_params` may have."""
 _NO_THINKER = "A talker reads a Qwen Omni Thinker. Give it that `text` stage as its one input."
 _TRUNCATED = Notice(
     code="speech_truncated",
@@ -52,56 +57,73 @@ _TRUNCATED = Notice(
 )
 
 
-class _Fed(Backbone):
-    """Every input is given as an embedding, and Qwen2.5-Omni's own table has another width. So the
-    head stands in for it, where the engine checks itself at start-up."""
+class _EmbeddingBackbone(Backbone):
+    """A backbone whose every input is given as an embedding.
+
+    Qwen2.5-Omni's own embedding table has another width. So the head stands in for it, where the
+    engine checks itself at start-up.
+    """
 
     def get_input_embeddings(self) -> Any:
         return partial(embedding, weight=self.lm_head.get_parameter("weight"))
 
 
 class TalkerStage(Stage):
-    takes, streams_input, options = (Tensors,), True, ("voice",)
+    """A TalkerStage turns a Thinker's tokens and hidden states into the codec frames of speech."""
+
+    takes = (Tensors,)
     makes = Tensors
+    streams_input = True
+    options_model = VoiceOptions
     reads_own_defaults = True  # A request's sampling options are for the text.
 
     @torch.no_grad()
     def __init__(self, setup: StageSetup) -> None:
-        config, selector, cores = StageConfig.from_spec(setup), selector_of(setup), setup.cores
         self.check_settings(setup)
-        stated = config.values.get("default_sampling_params") or {}
-        parts, self._cores = Parts(config.model or "", config.settings), cores
+        config = StageConfig.from_spec(setup)
+        selector = selector_of(setup)
+        self._cores = setup.cores
+        defaults = config.values.get("default_sampling_params") or {}
+        parts = Parts(config.model or "", config.settings)
         talker = parts.load("talker", selector.platform.device())
         self.components: dict[str, Any] = {}
         script: Qwen3Script | Qwen25Script
         if parts.is_qwen3:
-            predictor = CodePredictor(talker.code_predictor, config, selector, cores)
+            predictor = CodePredictor(talker.code_predictor, config, selector, setup.cores)
             script = Qwen3Script(parts, talker, predictor)
             self.components["code_predictor"] = predictor.decoder.model
         else:
             script = Qwen25Script(parts, talker)
         self._script = script
-        usual = script.voice if script.voice in script.voices else next(iter(script.voices))
-        self._default = self._voice(stated.get("voice") or config.values.get("voice") or usual)
+        model_voice = script.voice if script.voice in script.voices else next(iter(script.voices))
+        configured_voice = defaults.get("voice") or config.values.get("voice")
+        self._default_voice = self._find_voice(configured_voice or model_voice)
         vocabulary = talker.codec_head.out_features
-        sampling = sampling_of({**script.sampling, **stated}, 0, 2**31, script.ends, vocabulary)
+        sampling = sampling_of(
+            TextOptions.parse_known({**script.sampling, **defaults}),
+            seed=0,
+            room=MAX_COUNT,
+            end_tokens=script.ends,
+            vocabulary=vocabulary,
+        )
         soundless = set(range(script.codes, vocabulary)) - script.ends
         self._sampling = replace(sampling, suppressed=tuple(soundless))
-        backbone = _Fed(talker.model, talker.codec_head, -1 if parts.is_qwen3 else None)
-        self.engine = EmbeddedEngine(config, backbone, selector, cores)
+        hidden_layer = -1 if parts.is_qwen3 else None
+        backbone = _EmbeddingBackbone(talker.model, talker.codec_head, hidden_layer)
+        self.engine = EmbeddedEngine(config, backbone, selector, setup.cores)
         self.components["talker"] = backbone
         effective = self.engine.effective()
-        self.concurrency, self._longest = effective["max_num_seqs"], effective["max_model_len"]
+        self.concurrency = effective["max_num_seqs"]
+        self._max_model_len = effective["max_model_len"]
 
     @classmethod
     def check_settings(cls, spec: StageSpec) -> None:
-        """Refuses what can be seen to be wrong without the weights."""
         config = StageConfig.from_spec(spec)
         if len(config.inputs) != 1:
             raise InputError(_NO_THINKER)
-        stated = config.values.get("default_sampling_params") or {}
-        for name in stated.keys() - _DEFAULTS:
-            raise unknown("key in a talker's `default_sampling_params`:", name, _DEFAULTS)
+        for name in config.values.get("default_sampling_params") or {}:
+            if name not in _DEFAULT_KEYS:
+                raise unknown("key in a talker's `default_sampling_params`:", name, _DEFAULT_KEYS)
         TextStage.check_settings(spec)
 
     @classmethod
@@ -113,81 +135,97 @@ class TalkerStage(Stage):
         return None if self.engine.alive else "its engine has died"
 
     def effective(self) -> Mapping[str, Any]:
-        voices = {"voice": self._default, "voices": sorted(self._script.voices)}
+        voices = {"voice": self._default_voice, "voices": sorted(self._script.voices)}
         return {**self.engine.effective(), **voices}
 
     def check(self, request: Request) -> None:
-        self._voice(request.options.get("voice", self._default))
+        self._voice_for(request)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        script, voice = self._script, self._voice(request.options.get("voice", self._default))
+        script = self._script
+        voice = self._voice_for(request)
         chunks = (chunk.tensors for chunk in request.upstream or () if isinstance(chunk, Tensors))
-        if HIDDEN not in (heard := next(chunks, {})):
+        thinker_prompt = next(chunks, {})
+        if HIDDEN not in thinker_prompt:
             raise InputError(_NO_THINKER)
-        text = self._text(heard, chunks)
-        if (first := next(text, None)) is None:
+        text_rows = self._text_rows(thinker_prompt, chunks)
+        first_row = next(text_rows, None)
+        if first_row is None:
             return
         with self._cores.turn():
-            prompt = script.prompt(heard, first, voice)
-        timbre, text = script.timbre(voice), chain(text, [script.end], repeat(script.pad))
+            prompt = script.prompt(thinker_prompt, first_row, voice)
+        timbre = script.timbre(voice)
+        text_rows = chain(text_rows, [script.end], repeat(script.pad))
         sampler = Sampler(self._sampling_for(prompt, request.seed))
         arrivals: queue.SimpleQueue[Tokens | BaseException] = queue.SimpleQueue()
         running = self.engine.start(prompt, sampler.sampling, arrivals.put, sampler)
         unsent: list[list[int]] = []
         try:
             while True:
-                reason = (delivery := _awaited(arrivals, emit)).finish_reason
-                if not reason or (reason == "length" and script.speaks_last_code):
+                delivery = _next_delivery(arrivals, emit)
+                finish_reason = delivery.finish_reason
+                if not finish_reason or (finish_reason == "length" and script.speaks_last_code):
                     codes, frame = script.frame(delivery, sampler)
                     unsent.append(codes)
-                if unsent and (reason or len(unsent) == script.block):
+                if unsent and (finish_reason or len(unsent) == script.block):
                     emit(Tensors(sample=0, tensors={CODES: torch.tensor(unsent), **timbre}))
-                    unsent, timbre = [], {}
+                    unsent = []
+                    timbre = {}  # Only the first chunk has it.
                 else:
                     emit(Chunk())
-                if reason:
+                if finish_reason:
                     break
-                running.feed(frame + next(text))
+                running.feed(frame + next(text_rows))
         finally:
             running.abort()
-        if reason == "length":
+        if finish_reason == "length":
             emit(_TRUNCATED)
 
     def close(self) -> None:
         self.engine.close()
 
-    def _text(self, heard: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
-        """Waits for the Thinker only when the next frame needs its next token. Each row is
-        projected alone: how many share a chunk depends on timing, and would change the rounding."""
+    def _text_rows(self, thinker_prompt: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
+        """Yields the Talker's input for each of the Thinker's tokens.
+
+        It waits for the Thinker only when the next frame needs its next token. Each row is
+        projected alone: how many share a chunk depends on timing, and would change the rounding.
+        """
         with self._cores.turn():
-            rows = self._script.begun(heard)
+            rows = self._script.begun(thinker_prompt)
         yield from rows
         for chunk in chunks:
+            projected = []
             with self._cores.turn():
-                apart = [
-                    self._script.text({name: x[row : row + 1] for name, x in chunk.items()})[0]
-                    for row in range(len(chunk[HIDDEN]))
-                ]
-            yield from apart
+                for index in range(len(chunk[HIDDEN])):
+                    row = {name: tensor[index : index + 1] for name, tensor in chunk.items()}
+                    projected.append(self._script.text(row)[0])
+            yield from projected
 
     def _sampling_for(self, prompt: Prompt, seed: int) -> Sampling:
-        if (room := self._longest - len(prompt.tokens)) < 1:
+        room = self._max_model_len - len(prompt.tokens)
+        if room < 1:
             raise InputError(
                 f"The talker's prompt has {len(prompt.tokens)} tokens, and it must leave room for "
-                f"speech within {self._longest} (its `max_model_len`). Shorten it."
+                f"speech within {self._max_model_len} (its `max_model_len`). Shorten it."
             )
         return replace(self._sampling, seed=seed, max_tokens=min(self._sampling.max_tokens, room))
 
-    def _voice(self, name: object) -> str:
-        names = {own.lower(): own for own in self._script.voices}
-        if not isinstance(name, str) or name.lower() not in names:
-            raise unknown("voice", name, names.values())
-        return names[name.lower()]
+    def _voice_for(self, request: Request) -> str:
+        name = VoiceOptions.parse_known(request.options).voice
+        return self._default_voice if name is None else self._find_voice(name)
+
+    def _find_voice(self, name: object) -> str:
+        """Returns the model's spelling of a voice whose name is given in any case."""
+        voices = {voice.lower(): voice for voice in self._script.voices}
+        if not isinstance(name, str) or name.lower() not in voices:
+            raise unknown("voice", name, voices.values())
+        return voices[name.lower()]
 
 
-def _awaited(
+def _next_delivery(
     arrivals: queue.SimpleQueue[Tokens | BaseException], emit: Callable[[Chunk], None]
 ) -> Tokens:
+    """Waits for the engine's next tokens, and meanwhile lets the request be cancelled."""
     while True:
         try:
             delivery = arrivals.get(timeout=_POLL_SECONDS)

@@ -26,6 +26,7 @@ from omni_core.checkpoints.pretrained import load_weights
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni import handoff
+from omni_core.families.qwen_omni.options import ThinkerOptions
 from omni_core.families.qwen_omni.parts import check_transformers
 from omni_core.families.qwen_omni.thinker_media import Media, audio_lengths, embedded
 from omni_core.integrations.decoding.backbone import Backbone
@@ -34,29 +35,36 @@ from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import summarize
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.embedded import EmbeddedEngine
-from omni_core.stages.text.engine import Prompt, Tokens
-from omni_core.stages.text.options import OPTIONS, cache_salt_of, messages_of
+from omni_core.stages.text.engine import Deliver, Prompt, Sampling, Tokens
+from omni_core.stages.text.options import messages_of
 from omni_core.stages.text.stage import TextStage
 
-_SPEAKER = "You are Qwen, a virtual human"  # How Qwen2.5-Omni's system prompt for speech begins.
+_SPEECH_SYSTEM_PROMPT = "You are Qwen, a virtual human"
+"""How Qwen2.5-Omni's system prompt for speech begins."""
+_SYSTEM_PROMPT_TOKENS = 64
+"""How far into the prompt that is looked for."""
 _OTHER_SYSTEM_PROMPT = Notice(
     code="speech_system_prompt",
     message="Qwen2.5-Omni's speech may be poor without its makers' system prompt. Use --deploy "
     "qwen2.5-omni, which has it, and send no system message.",
 )
-_CLASSES = {
+_THINKER_CLASSES = {
     "qwen3_omni_moe": "Qwen3OmniMoeThinkerForConditionalGeneration",
     "qwen2_5_omni": "Qwen2_5OmniThinkerForConditionalGeneration",
 }
 
 
 class ThinkerStage(TextStage):
+    """A ThinkerStage answers text, pictures and sounds, and gives a Talker its hidden states."""
+
     takes = (Text, Picture, Audio)
-    options = OPTIONS | {"modalities"}
+    options_model = ThinkerOptions
+    builds_backbone = True
     _needs_system_prompt = False
 
     def __init__(self, setup: StageSetup) -> None:
-        self._cores, self._encoding = setup.cores, threading.Lock()
+        self._cores = setup.cores
+        self._encoder_lock = threading.Lock()
         super().__init__(setup)
         if isinstance(self.engine, EmbeddedEngine):
             self.components |= self._encoders
@@ -70,32 +78,34 @@ class ThinkerStage(TextStage):
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         if request.input is None:
-            self._check_heard(request)
+            self._refuse_empty_transcript(request)
+        options = ThinkerOptions.parse_known(request.options)
         tokens, media, inputs = self._read(request)
+        prompt = Prompt(tokens=inputs["input_ids"][0].tolist())
         engine: Any = self.engine
-        prompt, salt = (
-            Prompt(tokens=inputs["input_ids"][0].tolist()),
-            cache_salt_of(request.options),
-        )
         if not isinstance(engine, EmbeddedEngine):
-            given = {"image": media.pictures, "audio": [(own, media.rate) for own in media.sounds]}
-            given = {kind: items for kind, items in given.items() if items}
-            submit = partial(engine.submit, tokens, cache_salt=salt, media=given)
-            return self._answer(request, list(prompt.tokens), submit, emit)
+            submit = partial(
+                engine.submit, tokens, cache_salt=options.cache_salt, media=_for_vllm(media)
+            )
+            self._answer(request, list(prompt.tokens), submit, emit)
+            return
         if media.pictures or media.sounds:
             emit(Chunk())
-            with self._encoding, self._cores.turn(), torch.no_grad():
+            with self._encoder_lock, self._cores.turn(), torch.no_grad():
                 prompt = embedded(self._thinker, inputs)
-        prompt, relay = replace(prompt, cache_salt=salt), None
-        if "audio" in request.options.get("modalities", ()):  # type: ignore[operator]
-            opening = self._model.tokenizer.decode(tokens[:64])
-            if self._needs_system_prompt and _SPEAKER not in opening:
+        prompt = replace(prompt, cache_salt=options.cache_salt)
+        relay = None
+        if "audio" in (options.modalities or ()):
+            opening = self._model.tokenizer.decode(tokens[:_SYSTEM_PROMPT_TOKENS])
+            if self._needs_system_prompt and _SPEECH_SYSTEM_PROMPT not in opening:
                 emit(_OTHER_SYSTEM_PROMPT)
             prompt = replace(prompt, wants_hidden=True)
-            relay = _Relay(self._thinker.get_input_embeddings(), prompt, inputs, emit)
-        return self._answer(
-            request, list(prompt.tokens), lambda *own: engine.start(prompt, *own).abort, emit, relay
-        )
+            relay = _TalkerRelay(self._thinker.get_input_embeddings(), prompt, inputs, emit)
+
+        def start(sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
+            return engine.start(prompt, sampling, deliver).abort
+
+        self._answer(request, list(prompt.tokens), start, emit, relay)
 
     def _open(self, config: StageConfig) -> TextModel:
         from transformers import AutoProcessor
@@ -103,7 +113,7 @@ class ThinkerStage(TextStage):
         check_transformers()
         if not find_spec("torchvision"):
             raise InputError("Qwen Omni needs torchvision. Install `omni-core[vision]`.")
-        model, name = super()._open(config), config.model or ""
+        model = super()._open(config)
         processors: Any = AutoProcessor
         try:
             self._processor = processors.from_pretrained(
@@ -111,7 +121,8 @@ class ThinkerStage(TextStage):
             )
         except Exception as error:
             raise InputError(
-                f"Could not open the processor of {name!r} ({summarize(error)}). Check its files."
+                f"Could not open the processor of {config.model!r} ({summarize(error)}). Check its "
+                "files."
             ) from error
         model.tokenizer.chat_template = self._processor.chat_template
         return model
@@ -119,71 +130,102 @@ class ThinkerStage(TextStage):
     def _load(self, config: StageConfig, selector: Selector) -> Backbone:
         import transformers
 
-        folder, settings = self._model.folder, config.settings
-        whole = transformers.AutoConfig.from_pretrained(folder)
-        kind, dtype = getattr(transformers, _CLASSES[whole.model_type]), settings.dtype
+        folder = self._model.folder
+        settings = config.settings
+        model_config = transformers.AutoConfig.from_pretrained(folder)
+        thinker_class = getattr(transformers, _THINKER_CLASSES[model_config.model_type])
+        dtype = getattr(torch, settings.dtype)
         self._thinker = thinker = load_weights(
-            kind, folder, whole.thinker_config, settings, getattr(torch, dtype), "sdpa"
+            thinker_class, folder, model_config.thinker_config, settings, dtype, "sdpa"
         ).to(selector.platform.device())
         self._encoders = {name: getattr(thinker.model, name) for name in ("visual", "audio_tower")}
         for encoder in self._encoders.values():
             route(encoder, settings)
-        self._needs_system_prompt = whole.model_type == "qwen2_5_omni"
-        layer = handoff.hidden_layer(whole) if whole.enable_audio_output else None
+        self._needs_system_prompt = model_config.model_type == "qwen2_5_omni"
+        layer = handoff.hidden_layer(model_config) if model_config.enable_audio_output else None
         return Backbone(thinker.model.language_model, thinker.lm_head, layer)
 
     def _encode(self, request: Request) -> list[int]:
-        ids: list[int] = self._read(request)[2]["input_ids"][0].tolist()
-        return ids
+        _, _, inputs = self._read(request)
+        tokens: list[int] = inputs["input_ids"][0].tolist()
+        return tokens
 
     def _read(self, request: Request) -> tuple[list[int], Media, Mapping[str, Any]]:
-        """The prompt with a placeholder for each picture or sound, those, and the model's input."""
-        media, given = Media(self._processor, self._longest), request.input
-        messages = messages_of(request.options, media.part)
-        sources = given if isinstance(given, list) else [] if given is None else [given]
-        parts = [media.input(source) for source in sources]
-        said = parts + [{"type": "text", "text": request.prompt}] * bool(request.prompt)
-        tokens = self._tokens(request, messages, said if parts else request.prompt)
+        """Returns the prompt's tokens, its pictures and sounds, and the processor's output.
+
+        Among those tokens, each picture or sound is still a single placeholder.
+        """
+        options = self._options(request)
+        media = Media(self._processor, self._max_model_len)
+        messages = messages_of(options, media.part)
+        last_turn: Any = request.prompt
+        sources = request.input if isinstance(request.input, list) else [request.input]
+        if request.input is not None and sources:
+            last_turn = [media.input(source) for source in sources]
+            if request.prompt:
+                last_turn.append({"type": "text", "text": request.prompt})
+        tokens = self._tokenize_chat(options, messages, last_turn)
         return tokens, media, media.processed(tokens)
 
 
-class _Relay:
-    """Makes the Talker's chunks. Rows that come while it is behind go together, so that the text
-    need not wait for the speech. A stop string's rows never go."""
+def _for_vllm(media: Media) -> dict[str, Any]:
+    """Returns the pictures and sounds in the form of vLLM's `multi_modal_data`."""
+    by_modality = {
+        "image": media.pictures,
+        "audio": [(sound, media.rate) for sound in media.sounds],
+    }
+    return {modality: items for modality, items in by_modality.items() if items}
+
+
+class _TalkerRelay:
+    """Emits the Thinker's tokens and hidden states as chunks for the Talker.
+
+    Rows that come while it is behind go together, so that the text need not wait for the speech.
+    The rows of a stop string are never sent.
+    """
 
     def __init__(
         self, embed: Any, prompt: Prompt, inputs: Mapping[str, Any], emit: Callable[[Chunk], None]
     ) -> None:
-        self._embed, self._prompt, self._inputs, self._emit = embed, prompt, inputs, emit
-        self._tokens, self._hidden = list[int](), list[Tensor]()
-        self._sent = self._certain = 0
+        self._embed = embed
+        self._prompt = prompt
+        self._inputs = inputs
+        self._emit = emit
+        self._tokens: list[int] = []
+        self._hidden: list[Tensor] = []
+        self._sent_count = 0
+        self._certain_count = 0
+        """How many tokens are known not to be part of a stop string."""
 
-    def __call__(self, delivery: Tokens, writer: Detokenizer, is_behind: bool) -> None:
+    def __call__(self, delivery: Tokens, detokenizer: Detokenizer, is_behind: bool) -> None:
         assert delivery.hidden is not None
         if self._tokens:
             self._hidden.append(delivery.hidden)
         else:
             self._send_prompt(delivery.hidden)
         self._tokens += delivery.ids
-        if not writer.stopped and (delivery.finish_reason or not writer.holds_back):
-            self._certain = len(self._tokens)
-        new = slice(self._sent, min(self._certain, len(self._hidden)))
-        if new.stop > new.start and not is_behind:
-            self._sent = new.stop
-            self._send(self._rows(self._tokens[new], torch.cat(self._hidden[new])))
+        if not detokenizer.stopped and (delivery.finish_reason or not detokenizer.holds_back):
+            self._certain_count = len(self._tokens)
+        unsent = slice(self._sent_count, min(self._certain_count, len(self._hidden)))
+        if unsent.stop > unsent.start and not is_behind:
+            self._sent_count = unsent.stop
+            self._send(self._rows(self._tokens[unsent], torch.cat(self._hidden[unsent])))
 
     def _send_prompt(self, hidden: Tensor) -> None:
-        prompt, inputs = self._prompt, self._inputs
+        prompt = self._prompt
         rows = self._rows(list(prompt.tokens), hidden)
         if prompt.embeddings is not None:
             rows[handoff.EMBEDDINGS][prompt.rows] = prompt.embeddings
-        sizes = {handoff.GRIDS: inputs.get(handoff.GRIDS)}
-        sizes[handoff.AUDIO_LENGTHS] = audio_lengths(inputs)
-        self._send(rows | {name: own for name, own in sizes.items() if own is not None})
+        media_sizes = {
+            handoff.GRIDS: self._inputs.get(handoff.GRIDS),
+            handoff.AUDIO_LENGTHS: audio_lengths(self._inputs),
+        }
+        self._send(rows | {name: size for name, size in media_sizes.items() if size is not None})
 
     def _rows(self, tokens: list[int], hidden: Tensor) -> dict[str, Any]:
         ids = torch.tensor(tokens, device=hidden.device)
         return {handoff.IDS: ids, handoff.EMBEDDINGS: self._embed(ids), handoff.HIDDEN: hidden}
 
     def _send(self, tensors: Mapping[str, Tensor]) -> None:
-        self._emit(Tensors(sample=0, tensors={name: x.cpu() for name, x in tensors.items()}))
+        on_cpu = {name: tensor.cpu() for name, tensor in tensors.items()}
+        self._emit(Tensors(sample=0, tensors=on_cpu))

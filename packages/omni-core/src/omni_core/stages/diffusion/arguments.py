@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +9,8 @@ from PIL import Image
 
 from omni_core.api import InputError, Request
 from omni_core.media.images import read_image, read_mask
+from omni_core.options.diffusion import DiffusionOptions
+from omni_core.options.signature import options_from_signature
 from omni_core.plugin.errors import unknown
 from omni_core.stages.diffusion import traits
 from omni_core.stages.diffusion.signature import denoiser_config, native_size, parameters_of
@@ -22,14 +23,18 @@ COUNT_ARGUMENTS = (
     "num_waveforms_per_prompt",
     "batch_size",
 )
-_SET_BY_THE_STAGE = {*COUNT_ARGUMENTS, "prompt", "image", "generator", "output_type", "return_dict"}
-_OURS = ("scheduler", "flow_shift", "lora")
+"""The names by which pipelines ask how many samples to make."""
+_SET_BY_THE_STAGE = frozenset(
+    {*COUNT_ARGUMENTS, "prompt", "image", "generator", "output_type", "return_dict"}
+)
+_STAGE_OPTIONS = ("scheduler", "flow_shift", "lora")
+"""The options that the stage applies itself, rather than passing them to the pipeline."""
 _PICTURE_SOURCES = (str, bytes, os.PathLike, Image.Image)
 
 
 @dataclass(frozen=True)
 class PipelineCall:
-    """A request in the terms of the pipeline that will run it."""
+    """A PipelineCall is a request in the terms of the pipeline that will run it."""
 
     pipeline: Any
     arguments: dict[str, Any]
@@ -39,7 +44,7 @@ class PipelineCall:
     """None unless the request needs one of its own."""
 
     def sized(self, request: Request) -> Request:
-        """The request with the size that the pipeline will work at, for the memory plan."""
+        """Returns the request with the size that the pipeline will work at, for the memory plan."""
         if self.canvas is None:
             return request
         width, height = self.canvas.size
@@ -47,22 +52,20 @@ class PipelineCall:
         return replace(request, options=options, input=None)
 
 
-def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:
-    parameters, title = parameters_of(pipeline), type(pipeline).__name__
-    arguments: dict[str, Any] = {n: v for n, v in request.options.items() if n not in _OURS}
-    if "num_frames" in parameters and "fps" not in parameters:
-        fps = arguments.pop("fps", None)  # The file's frame rate, whatever the pipeline knows.
-        if fps and "frame_rate" in parameters:
-            arguments["frame_rate"] = fps
-    # Image-to-image keeps its input's size, so the input is brought to the one that is asked for.
-    resizes = request.input is not None and "strength" in parameters and "width" not in parameters
-    _check_dimensions(pipeline, parameters, arguments, resizes)
-    options = (parameters.keys() - _SET_BY_THE_STAGE) | {*_OURS, "size"}
-    if resizes:
-        options |= {"width", "height"}
-    for name in arguments.keys() - options:
-        raise unknown(f"option for {title}:", name, options)
+def options_model_of(pipeline: Any) -> type[DiffusionOptions]:
+    """Returns the declaration of a pipeline's options, which is built from its signature."""
+    return options_from_signature(type(pipeline).__call__, _SET_BY_THE_STAGE)
 
+
+def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:
+    """Returns the keyword arguments with which a pipeline serves a request.
+
+    Raises:
+        InputError: The pipeline would fail on a part of the request, or would ignore it.
+    """
+    parameters = parameters_of(pipeline)
+    title = type(pipeline).__name__
+    arguments = _option_arguments(pipeline, parameters, request)
     if "prompt" not in parameters:
         if request.prompt:
             raise InputError(f"{title} takes no prompt. Leave it out, or empty.")
@@ -72,70 +75,105 @@ def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:
         raise InputError(f"{title} needs a prompt. Give one.")
     for name, value in arguments.items():
         if name in parameters:
-            arguments[name] = _converted(parameters[name], value)
-    if isinstance(request.input, list | tuple) and len(request.input) > 1:
-        if not traits.combines_pictures(pipeline):
-            raise InputError(f"{title} cannot combine {len(request.input)} pictures. Send one.")
-        arguments["image"] = list(map(read_image, request.input))
-    elif request.input is not None:
-        arguments[next(iter(picture_inputs(pipeline)))] = first_picture(request.input)
+            arguments[name] = _convert(parameters[name], value)
+    arguments |= _input_arguments(pipeline, request.input)
     canvas = fit_pictures(pipeline, arguments)
-    _check_label(pipeline, arguments.get("class_labels"))
+    _check_class_label(pipeline, arguments.get("class_labels"))
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{title} needs {how_to_give(name)}.")
-    values = {name: p.default for name, p in parameters.items()} | arguments
-    _check_effect(values, request, traits.guides_above(pipeline))
+    values = {name: parameter.default for name, parameter in parameters.items()} | arguments
+    _refuse_ineffective(values, request, traits.guides_above(pipeline))
     traits.check_ignored(pipeline, arguments)
     return PipelineCall(pipeline, arguments, canvas)
 
 
 def picture_inputs(pipeline: Any) -> list[str]:
-    """The arguments that could take the request's input, best first."""
+    """Returns the names of the arguments that could take a request's input, best first."""
     return [name for name in ("image", "control_image") if name in parameters_of(pipeline)]
 
 
+def first_picture(request_input: object) -> Image.Image:
+    """Decodes a request's input picture, or the first of several."""
+    if isinstance(request_input, list | tuple) and request_input:
+        return read_image(request_input[0])
+    return read_image(request_input)
+
+
 def how_to_give(name: str) -> str:
+    """Returns the words with which an error asks the user for one of a pipeline's arguments."""
     return "an input picture" if name == "image" else f"the option `{name}`"
 
 
-def _converted(parameter: inspect.Parameter, value: Any) -> Any:
-    name = parameter.name
-    if name.endswith("_image"):
-        read = read_mask if name == "mask_image" else read_image
+def _option_arguments(
+    pipeline: Any, parameters: dict[str, inspect.Parameter], request: Request
+) -> dict[str, Any]:
+    """Checks a request's options, and returns those that go to the pipeline."""
+    arguments = {
+        name: value for name, value in request.options.items() if name not in _STAGE_OPTIONS
+    }
+    if "num_frames" in parameters and "fps" not in parameters:
+        fps = arguments.pop("fps", None)  # The file's frame rate, whatever the pipeline knows.
+        if fps and "frame_rate" in parameters:
+            arguments["frame_rate"] = fps
+    # Image-to-image keeps its input's size, so the input is brought to the one that is asked for.
+    resizes = request.input is not None and "strength" in parameters and "width" not in parameters
+    _check_dimensions(pipeline, parameters, arguments, resizes)
+    supported = (parameters.keys() - _SET_BY_THE_STAGE) | {*_STAGE_OPTIONS, "size"}
+    if resizes:
+        supported |= {"width", "height"}
+    for name in arguments:
+        if name not in supported:
+            raise unknown(f"option for {type(pipeline).__name__}:", name, supported)
+    options_model_of(pipeline).parse_known(request.options)
+    return arguments
+
+
+def _input_arguments(pipeline: Any, request_input: object) -> dict[str, Any]:
+    if request_input is None:
+        return {}
+    if not isinstance(request_input, list | tuple) or len(request_input) <= 1:
+        return {picture_inputs(pipeline)[0]: first_picture(request_input)}
+    if not traits.combines_pictures(pipeline):
+        title = type(pipeline).__name__
+        raise InputError(f"{title} cannot combine {len(request_input)} pictures. Send one.")
+    return {"image": [read_image(source) for source in request_input]}
+
+
+def _convert(parameter: inspect.Parameter, value: Any) -> Any:
+    """Returns an option's value in the form that the pipeline takes."""
+    if parameter.name.endswith("_image"):
+        read = read_mask if parameter.name == "mask_image" else read_image
         if isinstance(value, _PICTURE_SOURCES):
             return read(value)
         if isinstance(value, list):
             return [read(item) if isinstance(item, _PICTURE_SOURCES) else item for item in value]
-    if name == "class_labels":  # Its length would set the batch, and so break the seeds.
+    if parameter.name == "class_labels":  # Its length would set the batch, and so break the seeds.
         labels = value if isinstance(value, list) else [value]
         if len(labels) != 1:
             raise InputError("Give one class label, and use `n` for more samples of it.")
         return labels if "list" in str(parameter.annotation).lower() else value
-    typed = parameter.annotation is not parameter.empty and "Any" not in str(parameter.annotation)
-    if isinstance(value, str) and typed and not re.search("str|Literal", str(parameter.annotation)):
-        wanted = inspect.formatannotation(parameter.annotation)
-        raise InputError(f"`{name}` takes {wanted}, not the text {value!r}.")
     return value
 
 
-def _check_label(pipeline: Any, labels: Any) -> None:
-    """On an accelerator, an index past the end of a table would break the whole process."""
+def _check_class_label(pipeline: Any, labels: Any) -> None:
+    """Refuses a label past the end of its table, which on an accelerator breaks the process."""
     count = denoiser_config(pipeline).get("num_embeds_ada_norm")
     label = labels[0] if isinstance(labels, list) else labels
     if count and isinstance(label, int | float) and not 0 <= label <= count:
         raise InputError(f"`class_labels` must be from 0 to {count - 1}, not {label}.")
 
 
-def _check_effect(values: dict[str, Any], request: Request, floor: int) -> None:
+def _refuse_ineffective(values: dict[str, Any], request: Request, guides_above: int) -> None:
     """Refuses what the pipeline would accept and then ignore."""
     scale = "true_cfg_scale" if "true_cfg_scale" in values else "guidance_scale"
-    unguided = isinstance(values.get(scale), int | float) and values[scale] <= floor
-    if str(request.options.get("negative_prompt", "")).strip() and unguided:
+    is_unguided = isinstance(values.get(scale), int | float) and values[scale] <= guides_above
+    if is_unguided and str(request.options.get("negative_prompt", "")).strip():
         raise InputError(
-            f"A negative prompt has no effect unless `{scale}` is over {floor}. Raise it."
+            f"A negative prompt has no effect unless `{scale}` is over {guides_above}. Raise it."
         )
-    steps, strength = values.get("num_inference_steps"), values.get("strength")
+    steps = values.get("num_inference_steps")
+    strength = values.get("strength")
     if isinstance(steps, int) and isinstance(strength, int | float) and 0 <= steps * strength < 1:
         raise InputError(f"{steps} steps at a strength of {strength} leave none. Raise either.")
 
@@ -143,22 +181,20 @@ def _check_effect(values: dict[str, Any], request: Request, floor: int) -> None:
 def _check_dimensions(
     pipeline: Any, parameters: dict[str, Any], arguments: dict[str, Any], resizes: bool
 ) -> None:
-    geometry, title = geometry_of(pipeline), type(pipeline).__name__
+    """Checks the size and the frames. A pipeline that makes only one size is not told it."""
     width, height = arguments.get("width"), arguments.get("height")
     if "width" in parameters or resizes:
         check_sides(pipeline, width, height)
     elif width or height:
         if "image" in parameters:
+            title = type(pipeline).__name__
             raise InputError(f"{title} takes its size from its input. Leave the size out.")
         native = native_size(pipeline)
-        if not native or (width or native[0], height or native[1]) != native:
-            only = "makes only {}x{}".format(*native) if native else "has no choice of size"
-            raise InputError(f"This model {only}. Leave the size out.")
+        if not native:
+            raise InputError("This model has no choice of size. Leave the size out.")
+        if (width or native[0], height or native[1]) != native:
+            raise InputError(f"This model makes only {native[0]}x{native[1]}. Leave the size out.")
         arguments.pop("width", None)
         arguments.pop("height", None)
     if "num_frames" in arguments and "num_frames" in parameters:
-        check_frames(geometry, arguments["num_frames"])
-
-
-def first_picture(given: object) -> Image.Image:
-    return read_image(given[0] if isinstance(given, list | tuple) and given else given)
+        check_frames(geometry_of(pipeline), arguments["num_frames"])

@@ -1,4 +1,4 @@
-"""What a diffusers pipeline takes, and what it makes by default."""
+"""Reads what a diffusers pipeline takes, and what it makes by default."""
 
 import inspect
 from typing import Any
@@ -8,32 +8,44 @@ from omni_core.vae.geometry import geometry_of
 
 
 def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
-    found = inspect.signature(pipeline.__call__).parameters
-    return {n: p for n, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    """Returns the named parameters of the `__call__` of a pipeline, or of its class."""
+    return {
+        name: parameter
+        for name, parameter in inspect.signature(pipeline.__call__).parameters.items()
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
 
 
 def default_options(pipeline: Any) -> dict[str, Any]:
-    """The size, frames and frame rate that it makes unless asked, as far as it says."""
-    stated = defaults_of(type(pipeline))
-    stated["fps"] = stated.get("fps", stated.get("frame_rate"))
-    side = getattr(pipeline, "default_sample_size", None)
-    usual = [side * geometry_of(pipeline).spatial] * 2 if isinstance(side, int) else ()
-    found = dict(zip(("width", "height"), native_size(pipeline) or usual, strict=False))
-    names = ("width", "height", "num_frames", "fps")
-    return found | {n: stated[n] for n in names if isinstance(stated.get(n), int | float)}
+    """Returns the size, frames and frame rate that a pipeline makes by default, where it says."""
+    options: dict[str, Any] = {}
+    size = native_size(pipeline)
+    latent_side = getattr(pipeline, "default_sample_size", None)
+    if size:
+        options["width"], options["height"] = size
+    elif isinstance(latent_side, int):
+        options["width"] = options["height"] = latent_side * geometry_of(pipeline).spatial
+    defaults = defaults_of(type(pipeline))
+    defaults["fps"] = defaults.get("fps", defaults.get("frame_rate"))
+    for name in ("width", "height", "num_frames", "fps"):
+        if isinstance(defaults.get(name), int | float):
+            options[name] = defaults[name]
+    return options
 
 
 def denoiser_config(pipeline: Any) -> Any:
+    """Returns the config of a pipeline's UNet or transformer, which is empty if it has neither."""
     denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
     return getattr(denoiser, "config", {})
 
 
 def native_size(pipeline: Any) -> tuple[int, int] | None:
-    """The width and height that the denoiser was trained for, if it says."""
+    """Returns the width and height that the denoiser was trained for, if it says."""
     size = denoiser_config(pipeline).get("sample_size")
     if not size:
         return None
-    vae = getattr(getattr(pipeline, "vae", None), "config", {})
-    scale = max(geometry_of(pipeline).spatial, 2 ** (len(vae.get("block_out_channels", [1])) - 1))
+    vae_config = getattr(getattr(pipeline, "vae", None), "config", {})
+    halvings = len(vae_config.get("block_out_channels", [1])) - 1
+    scale = max(geometry_of(pipeline).spatial, 2**halvings)
     height, width = (size, size) if isinstance(size, int) else size[-2:]
     return width * scale, height * scale

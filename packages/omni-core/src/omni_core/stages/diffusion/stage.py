@@ -31,10 +31,17 @@ from omni_core.kernels.selection import selector_of
 from omni_core.kernels.thread_state import ThreadState
 from omni_core.mesh.world import join
 from omni_core.options.checks import clean_options
+from omni_core.options.diffusion import DiffusionOptions
+from omni_core.options.model import Options
 from omni_core.planning.planner import Plan
 from omni_core.planning.work import batch_for
 from omni_core.stages.diffusion import prompts
-from omni_core.stages.diffusion.arguments import COUNT_ARGUMENTS, PipelineCall, pipeline_call
+from omni_core.stages.diffusion.arguments import (
+    COUNT_ARGUMENTS,
+    PipelineCall,
+    options_model_of,
+    pipeline_call,
+)
 from omni_core.stages.diffusion.batching import Batch, Batcher, BatchMember
 from omni_core.stages.diffusion.calling import call_pipeline, with_prompts
 from omni_core.stages.diffusion.classify_error import refusal
@@ -51,15 +58,17 @@ from omni_core.stages.diffusion.turns import run_in_turns
 from omni_core.vae.geometry import geometry_of
 from omni_core.vae.notices import tiling_notices
 from omni_core.vae.tiled import tiled_of
-from omni_core.weights.offload.strategies import strategy_of
 
-_REQUESTS = 16
+_DEFAULT_CONCURRENCY = 16
+_DEFAULT_TRAIN_TIMESTEPS = 1000
 
 
 class DiffusionStage(Stage):
-    """Runs any diffusers pipeline. A family's stage may subclass it to load another layout."""
+    """A DiffusionStage runs any diffusers pipeline. A family may subclass it for another layout."""
 
     takes: tuple[type[Chunk], ...] = (Text, Picture)
+    options_model: type[Options] = DiffusionOptions
+    options = None  # Any argument of its pipeline is an option too.
     is_diffusion = True
     batches_in_step = True
     survives_fork = True
@@ -74,26 +83,33 @@ class DiffusionStage(Stage):
 
         A subclass gives the `checkpoint` that it has opened, and the `settings` that apply to it.
         """
-        config, selector, cores = StageConfig.from_spec(setup), selector_of(setup), setup.cores
+        config = StageConfig.from_spec(setup)
+        selector = selector_of(setup)
+        self._settings = settings or config.settings
+        defaults = config.values.get("default_sampling_params") or {}
+        self._default_options = clean_options(defaults)
         expected = setup.expected_request
-        self._stated = clean_options(config.values.get("default_sampling_params") or {})
-        if stated := config.values.get("default_sampling_params"):
+        if defaults:
             expected = expected or Request(seed=0)
-            expected = replace(expected, options={**stated, **expected.options})
-        model, self._settings = checkpoint or config.model or "", settings or config.settings
+            expected = replace(expected, options={**defaults, **expected.options})
         ranks = join(config.parallel, config.seat, selector.backend.collective_backend)
+        model = checkpoint or config.model or ""
         self._model: Any = LoadedModel(model, self._settings, selector.platform, expected, ranks)
         self.pipeline = self._model.pipeline
         self.components = self.pipeline.components
-        self.concurrency = config.values.get("max_num_seqs") or _REQUESTS
+        self.options_model = options_model_of(self.pipeline)
+        self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
         self._scheduler = getattr(self.pipeline, "scheduler", None)
         self._siblings: Any = Siblings(self.pipeline)
         prompts.watch_tokenizers(self.pipeline)
         expose_infinities(self.pipeline)
-        patience, recover = config.supervision.heartbeat_timeout, self._model.plan_anew
-        self._lockstep = config.seat and Lockstep(ranks, self._serve, patience, recover)
-        self._batcher = Batcher(self._lockstep.serve if self._lockstep else self._serve, cores)
-        if self._lockstep and ranks.control.rank:
+        self._lockstep = None
+        if config.seat:
+            timeout = config.supervision.heartbeat_timeout
+            self._lockstep = Lockstep(ranks, self._serve, timeout, self._model.plan_anew)
+        serve = self._lockstep.serve if self._lockstep else self._serve
+        self._batcher = Batcher(serve, setup.cores)
+        if self._lockstep and ranks.control.rank > 0:
             threading.Thread(target=self._lockstep.follow, name="omni-rank", daemon=True).start()
 
     @classmethod
@@ -132,7 +148,7 @@ class DiffusionStage(Stage):
 
     @property
     def plan(self) -> Plan | None:
-        """The one in force, if memory is planned."""
+        """Returns the memory plan in force, if memory is planned."""
         plan: Plan | None = self._model.plan
         return plan
 
@@ -141,36 +157,28 @@ class DiffusionStage(Stage):
         return output_kind(self.pipeline)
 
     def effective(self) -> Mapping[str, Any]:
-        parts = components(self.pipeline).values()
-        strategy, tiled = (next(filter(None, map(f, parts)), None) for f in (strategy_of, tiled_of))
+        modules = components(self.pipeline).values()
+        tilers = (tiled_of(module) for module in modules)
+        tiler = next((tiler for tiler in tilers if tiler is not None), None)
         cache = step_cache.installed(self.pipeline)
+        attention = next((vars(module)[ROUTING].attention for module in modules), None)
         return {
             "dtype": str(self.pipeline.dtype).removeprefix("torch."),
-            "attention_backend": next((vars(part)[ROUTING].attention for part in parts), None),
-            "offload": getattr(getattr(strategy, "offload", None), "mode", "none"),
-            "vae_tiling": getattr(tiled, "tiling", Tiling()).compact(),
+            "attention_backend": attention,
+            "offload": features.offload_in_force(components(self.pipeline)),
+            "vae_tiling": getattr(tiler, "tiling", Tiling()).compact(),
             "cache_backend": cache.backend if cache else "none",
             "max_num_seqs": self.concurrency,
             "parallel_config": self._model.ranks.degrees,
-            "default_sampling_params": default_options(self.pipeline) | self._stated,
+            "default_sampling_params": default_options(self.pipeline) | self._default_options,
             "frame_step": geometry_of(self.pipeline).temporal,
         }
 
     def check(self, request: Request) -> None:
         if request.upstream is not None:  # What it is given decides which options it has.
             return
-        if self._batcher.busy.acquire(blocking=False):
-            try:
-                call = self._prepare(request)
-                self._model.check(call.sized(request))
-            finally:
-                self._batcher.busy.release()
-        elif (pipeline := self._siblings.for_request(request, self.makes, False)) is not None:
-            # The rest touches the model, so waits for the request's turn. So does the trial of a
-            # scheduler, if the running request draws from torch's own generator, as ranks may.
-            is_seeded = "generator" in parameters_of(pipeline) and not self._lockstep
-            call = self._prepare(request) if is_seeded else pipeline_call(pipeline, request)
-        else:
+        call = self._checked_call(request)
+        if call is None:
             return
         if reads_in_chunks(call.pipeline):
             check_chunked_length(call.pipeline, call.arguments)
@@ -178,121 +186,50 @@ class DiffusionStage(Stage):
             prompts.check_before_running(call.pipeline, call.arguments)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        parameters, options = parameters_of(self.pipeline), dict(request.options)
-        plain = all(isinstance(value, str | int | float) for value in options.values())
-        plain &= request.input is None
-        shares = plain and self._can_batch(parameters) and self.concurrency > 1
-        likeness = (options, request.prompt is None, ThreadState.here()) if shares else None
-        size = self._batch_size(request) if self._can_batch(parameters) else 1
+        can_batch = self._can_batch(parameters_of(self.pipeline))
+        batch_size = self._batch_size(request) if can_batch else 1
+        has_plain_options = all(
+            isinstance(value, str | int | float) for value in request.options.values()
+        )
+        # Requests share a batch if their likenesses are equal. None is like no other.
+        likeness = None
+        room = 1
+        if can_batch and has_plain_options and request.input is None and self.concurrency > 1:
+            likeness = (dict(request.options), request.prompt is None, ThreadState.here())
+            room = batch_size
 
-        def run_turn(part: Request, send: Callable[[Chunk], None]) -> None:
-            self._batcher.run(BatchMember(part, send, likeness, size if shares else 1))
+        def run_turn(turn: Request, send: Callable[[Chunk], None]) -> None:
+            self._batcher.run(BatchMember(turn, send, likeness, room))
 
-        run_in_turns(request, size, run_turn, emit)
-
-    def _can_batch(self, parameters: Mapping[str, Any]) -> bool:
-        """Whether samples may share a call, which must not change any of them."""
-        # A step cache decides for a whole batch, and without generators a batch has one seed.
-        seeded = "generator" in parameters and parameters.keys() & COUNT_ARGUMENTS
-        return bool(seeded) and not self._settings.cache
-
-    def _serve(self, batch: Batch) -> None:
-        samples = [(member, i) for member in batch.members for i in range(member.request.n)]
-        request = replace(batch.members[0].request, n=len(samples))
-        call = self._prepare(request)
-        for notice in ignored_options(call.pipeline, call.arguments):
-            batch.send(notice)
-        with self._model.serving(call.sized(request)) as room:
-            self._run(request, batch, samples, room, call)
-
-    def _run(
-        self,
-        request: Request,
-        batch: Batch,
-        samples: list[tuple[BatchMember, int]],
-        room: int,
-        call: PipelineCall,
-    ) -> None:
-        pipeline, arguments = call.pipeline, call.arguments
-        parameters = parameters_of(pipeline)
-        count = next((name for name in COUNT_ARGUMENTS if name in parameters), None)
-        size = min(self._batch_size(request), room) if self._can_batch(parameters) else 1
-        firsts = range(0, request.n, size)
-        if "output_type" in parameters:
-            arguments["output_type"] = FINAL  # A PIL image would hide NaNs.
-        fps = _frame_rate(request, parameters)
-        convert = partial(picture, options=request.options, canvas=call.canvas)
-        stepped, latest = False, Progress(step=0, total=0)
-
-        def report(turn: int, step: int, total: int) -> None:
-            nonlocal stepped, latest
-            stepped = stepped or step > 0
-            batch.send(latest := Progress(step=turn * total + step, total=len(firsts) * total))
-
-        default_scheduler = getattr(pipeline, "scheduler", None)
-        try:
-            if call.scheduler is not None:
-                pipeline.scheduler = call.scheduler
-            for turn, first in enumerate(firsts):
-                group = samples[first : first + size]
-                seeds = [member.request.seed + sample for member, sample in group]
-                texts = [m.request.prompt if "prompt" in parameters else None for m, _ in group]
-                with (
-                    tiling_notices() as notices,
-                    frame_by_frame(pipeline, convert, lambda: batch.send(latest)),
-                ):
-                    given = with_prompts(arguments, texts, count)
-                    output = call_pipeline(pipeline, given, seeds, partial(report, turn))
-                chunks: Any = chunks_of(
-                    output, pipeline, range(len(group)), request.options, fps, call.canvas
-                )
-                # Notices go first, so that whoever handles a sample at once already has them.
-                for notice in notices:
-                    batch.send(notice)
-                for index, notice in flag_notices(output, seeds).items():
-                    batch.send(notice, group[index][0])
-                for chunk in chunks:
-                    member, sample = group[chunk.sample]
-                    batch.send(replace(chunk, sample=sample), member)
-        except Exception as error:
-            chosen = {n: v for n, v in request.options.items() if not self._is_stated(n, v)}
-            senders_part = replace(request, options=chosen)
-            if refused := refusal(error, senders_part, pipeline, arguments, stepped):
-                raise refused from error
-            raise
-        finally:
-            vars(pipeline).pop("progress_bar", None)
-            if call.scheduler is not None:
-                pipeline.scheduler = default_scheduler
+        run_in_turns(request, batch_size, run_turn, emit)
 
     def close(self) -> None:
         self._batcher.close()
         self.pipeline = self._model = self._siblings = None
+        self.components = {}
 
-    def _is_stated(self, name: str, value: object) -> bool:
-        return isinstance(value, str | int | float) and self._stated.get(name) == value
+    def _checked_call(self, request: Request) -> PipelineCall | None:
+        """Checks as much as a running request allows. Returns None if that is nothing."""
+        if self._batcher.busy.acquire(blocking=False):
+            try:
+                call = self._prepare(request)
+                self._model.check(call.sized(request))
+                return call
+            finally:
+                self._batcher.busy.release()
+        # Whatever touches the model waits for the request's turn. So does the trial of a
+        # scheduler, if the running request draws from torch's own generator, as ranks may.
+        pipeline = self._siblings.for_request(request, self.makes, False)
+        if pipeline is None:
+            return None
+        is_seeded = "generator" in parameters_of(pipeline) and not self._lockstep
+        return self._prepare(request) if is_seeded else pipeline_call(pipeline, request)
 
-    def _prepare(self, request: Request) -> PipelineCall:
-        call = pipeline_call(self._siblings.for_request(request, self.makes), request)
-        pipeline, arguments, options = (
-            call.pipeline,
-            call.arguments,
-            dict[str, Any](request.options),
-        )
-        own, steps = getattr(self._scheduler, "config", {}), arguments.get("num_inference_steps")
-        most = own.get("num_train_timesteps", 1000) - own.get("steps_offset", 0)
-        if "beta_start" in own and (steps or 0) > most:
-            raise InputError(f"This model has only {most} timesteps. Ask for no more steps.")
-        if not options.keys() & {"scheduler", "flow_shift"}:
-            return call
-        from omni_core.stages.diffusion.schedulers import make_scheduler, shifted
-
-        scheduler = self._scheduler
-        if "scheduler" in options:
-            scheduler = make_scheduler(pipeline, scheduler, str(options["scheduler"]), steps)
-        if "flow_shift" in options:
-            scheduler = shifted(without_karras(scheduler), options["flow_shift"])
-        return replace(call, scheduler=scheduler)
+    def _can_batch(self, parameters: Mapping[str, Any]) -> bool:
+        """Returns whether samples may share a call, which must not change any of them."""
+        # A step cache decides for a whole batch, and without generators a batch has one seed.
+        takes_count = any(name in parameters for name in COUNT_ARGUMENTS)
+        return takes_count and "generator" in parameters and not self._settings.cache
 
     def _batch_size(self, request: Request) -> int:
         # Pipelines differ in how they pair one input picture with several generators.
@@ -302,9 +239,137 @@ class DiffusionStage(Stage):
         options: Any = request.options
         return batch_for(options.get("width", native[0]), options.get("height", native[1]))
 
+    def _prepare(self, request: Request) -> PipelineCall:
+        """Returns the call that serves a request, with any scheduler that it asks for."""
+        call = pipeline_call(self._siblings.for_request(request, self.makes), request)
+        steps = call.arguments.get("num_inference_steps")
+        self._check_timesteps(steps)
+        options: Mapping[str, Any] = request.options
+        if "scheduler" not in options and "flow_shift" not in options:
+            return call
+        from omni_core.stages.diffusion.schedulers import make_scheduler, shifted
+
+        scheduler = self._scheduler
+        if "scheduler" in options:
+            scheduler = make_scheduler(call.pipeline, scheduler, options["scheduler"], steps)
+        if "flow_shift" in options:
+            scheduler = shifted(without_karras(scheduler), options["flow_shift"])
+        return replace(call, scheduler=scheduler)
+
+    def _check_timesteps(self, steps: int | None) -> None:
+        """Refuses more steps than a model with discrete timesteps was trained with."""
+        config = getattr(self._scheduler, "config", {})
+        trained = config.get("num_train_timesteps", _DEFAULT_TRAIN_TIMESTEPS)
+        usable = trained - config.get("steps_offset", 0)
+        if "beta_start" in config and (steps or 0) > usable:
+            raise InputError(f"This model has only {usable} timesteps. Ask for no more steps.")
+
+    def _serve(self, batch: Batch) -> None:
+        """Runs a batch of like requests as one, whose `n` is the number of all their samples."""
+        samples = [(member, i) for member in batch.members for i in range(member.request.n)]
+        request = replace(batch.members[0].request, n=len(samples))
+        call = self._prepare(request)
+        for notice in ignored_options(call.pipeline, call.arguments):
+            batch.send(notice)
+        with self._model.serving(call.sized(request)) as room:
+            can_batch = self._can_batch(parameters_of(call.pipeline))
+            size = min(self._batch_size(request), room) if can_batch else 1
+            groups = [samples[start : start + size] for start in range(0, len(samples), size)]
+            run = _BatchRun(request, batch, call, groups)
+            try:
+                run.run()
+            except Exception as error:
+                by_caller = self._without_defaults(request)
+                input_error = refusal(
+                    error, by_caller, call.pipeline, call.arguments, run.has_stepped
+                )
+                if input_error:
+                    raise input_error from error
+                raise
+
+    def _without_defaults(self, request: Request) -> Request:
+        """Returns the request with only the options that its caller chose."""
+        options = {
+            name: value
+            for name, value in request.options.items()
+            if not isinstance(value, str | int | float) or self._default_options.get(name) != value
+        }
+        return replace(request, options=options)
+
+
+class _BatchRun:
+    """Calls the pipeline once for each group of a batch's samples, and sends out the results."""
+
+    def __init__(
+        self,
+        request: Request,
+        batch: Batch,
+        call: PipelineCall,
+        groups: list[list[tuple[BatchMember, int]]],
+    ) -> None:
+        """A sample is given as the member that asked for it, and its index in that request."""
+        self.has_stepped = False
+        """Whether a denoising step has ended, which helps to tell whose fault a failure is."""
+        self._request = request
+        self._batch = batch
+        self._call = call
+        self._groups = groups
+        self._parameters = parameters_of(call.pipeline)
+        self._progress = Progress(step=0, total=0)
+
+    def run(self) -> None:
+        pipeline = self._call.pipeline
+        if "output_type" in self._parameters:
+            self._call.arguments["output_type"] = FINAL  # A PIL image would hide NaNs.
+        default_scheduler = getattr(pipeline, "scheduler", None)
+        try:
+            if self._call.scheduler is not None:
+                pipeline.scheduler = self._call.scheduler
+            for index, group in enumerate(self._groups):
+                self._run_group(group, partial(self._report, index))
+        finally:
+            vars(pipeline).pop("progress_bar", None)
+            if self._call.scheduler is not None:
+                pipeline.scheduler = default_scheduler
+
+    def _run_group(
+        self, group: list[tuple[BatchMember, int]], report: Callable[[int, int], None]
+    ) -> None:
+        pipeline = self._call.pipeline
+        canvas = self._call.canvas
+        options = self._request.options
+        seeds = [member.request.seed + sample for member, sample in group]
+        takes_prompt = "prompt" in self._parameters
+        texts = [member.request.prompt if takes_prompt else None for member, _ in group]
+        count_name = next((name for name in COUNT_ARGUMENTS if name in self._parameters), None)
+        convert = partial(picture, options=options, canvas=canvas)
+        with (
+            tiling_notices() as notices,
+            frame_by_frame(pipeline, convert, lambda: self._batch.send(self._progress)),
+        ):
+            arguments = with_prompts(self._call.arguments, texts, count_name)
+            output = call_pipeline(pipeline, arguments, seeds, report)
+        fps = _frame_rate(self._request, self._parameters)
+        chunks: Any = chunks_of(output, pipeline, range(len(group)), options, fps, canvas)
+        # Notices go first, so that whoever handles a sample at once already has them.
+        for notice in notices:
+            self._batch.send(notice)
+        for index, notice in flag_notices(output, seeds).items():
+            member, _ = group[index]
+            self._batch.send(notice, member)
+        for chunk in chunks:
+            member, sample = group[chunk.sample]
+            self._batch.send(replace(chunk, sample=sample), member)
+
+    def _report(self, group_index: int, step: int, total: int) -> None:
+        if step > 0:
+            self.has_stepped = True
+        self._progress = Progress(step=group_index * total + step, total=len(self._groups) * total)
+        self._batch.send(self._progress)
+
 
 def output_kind(pipeline: Any) -> type[Chunk]:
-    """What a pipeline, or a pipeline class, makes."""
+    """Returns the kind of chunk that a pipeline, or a pipeline class, makes."""
     parameters = parameters_of(pipeline)
     if "num_frames" in parameters:
         return Video

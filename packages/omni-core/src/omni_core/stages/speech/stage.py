@@ -21,30 +21,35 @@ from omni_core.api import (
     Text,
 )
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.plugin.errors import unknown
+from omni_core.options.speech import SpeechOptions
 from omni_core.stages.speech.sentences import Sentences
 from omni_core.stages.speech.voices import HUB_VOICES, Catalog, Voice, require_piper
 
 MAX_VOICES = 4
-MIN_SPEED, MAX_SPEED = 0.25, 4.0
+"""How many voices stay loaded, including the default."""
+_DEFAULT_CONCURRENCY = 16
+"""A request spends most of its time here waiting for text."""
 
 
 class SpeechStage(Stage):
+    """A SpeechStage speaks text with a Piper voice, one sentence at a time."""
+
     takes = (Text,)
     makes = Audio
     streams_input = True
-    options = ("voice", "speed")
+    options_model = SpeechOptions
 
     def __init__(self, setup: StageSetup) -> None:
-        config, cores = StageConfig.from_spec(setup), setup.cores
         require_piper()
-        self._cores, self._catalog = cores, Catalog(config.model or HUB_VOICES, config.settings)
-        # A request spends most of its time here waiting for text.
-        self.concurrency = config.values.get("max_num_seqs") or 16
-        self._default = self._catalog.check(config.values.get("voice") or self._catalog.default)
-        self._loading = threading.Lock()
-        self._other = lru_cache(MAX_VOICES - 1)(self._load)
-        self._own: Any = self._load(self._default)
+        config = StageConfig.from_spec(setup)
+        self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
+        self._cores = setup.cores
+        self._catalog = Catalog(config.model or HUB_VOICES, config.settings)
+        name = config.values.get("voice") or self._catalog.default
+        self._default_name = self._catalog.check(name)
+        self._default_voice: Any = self._load(self._default_name)
+        self._load_cached = lru_cache(MAX_VOICES - 1)(self._load)
+        self._load_lock = threading.Lock()
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
@@ -53,10 +58,10 @@ class SpeechStage(Stage):
         catalog.check_exists(config.values.get("voice") or catalog.default)
 
     def check(self, request: Request) -> None:
-        self._choices(request)
+        self._voice_and_speed(request)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        name, speed = self._choices(request)
+        name, speed = self._voice_and_speed(request)
         voice = self._voice(name)
         generators = [torch.Generator().manual_seed(request.seed + i) for i in range(request.n)]
         silent = set(range(request.n))
@@ -66,22 +71,22 @@ class SpeechStage(Stage):
             emit(Audio(sample=sample, waveform=sound[None], sample_rate=voice.sample_rate))
 
         for sample, sentence in _sentences(request):
-            parts = []
+            phrases = []
             for ids in voice.phrases(_normalized(sentence), speed):
                 emit(Chunk())
                 with self._cores.turn():
-                    parts.append(voice.say(ids, speed, generators[sample]))
-            if parts:
-                send(sample, np.concatenate(parts))
+                    phrases.append(voice.say(ids, speed, generators[sample]))
+            if phrases:
+                send(sample, np.concatenate(phrases))
             else:
                 emit(Chunk())
         for sample in sorted(silent):  # Its reader still gets a sound, of no length.
             send(sample, np.zeros(0, np.float32))
 
     def effective(self) -> Mapping[str, Any]:
-        session = self._own.session
+        session = self._default_voice.session
         return {
-            "voice": self._default,
+            "voice": self._default_name,
             "voices": self._catalog.at_hand(),
             "dtype": {"tensor(float)": "float32"}.get(session.get_outputs()[0].type),
             "device": session.get_providers()[0].removesuffix("ExecutionProvider").lower(),
@@ -90,41 +95,36 @@ class SpeechStage(Stage):
         }
 
     def close(self) -> None:
-        self._own = None
-        self._other.cache_clear()
+        self._default_voice = None
+        self._load_cached.cache_clear()
 
     def _load(self, name: str) -> Voice:
         return Voice(*self._catalog.files(name))
 
     def _voice(self, name: str) -> Any:
-        if name == self._default:
-            return self._own
-        with self._loading:
-            return self._other(name)
+        if name == self._default_name:
+            return self._default_voice
+        with self._load_lock:
+            return self._load_cached(name)
 
-    def _choices(self, request: Request) -> tuple[str, float]:
-        for name in request.options.keys() - set(self.options):
-            raise unknown("option for speech:", name, self.options)
+    def _voice_and_speed(self, request: Request) -> tuple[str, float]:
+        """Checks a request, and returns the name of its voice and its speed."""
+        options = SpeechOptions.parse(request.options)
         if request.upstream is None and request.input is not None:
             raise InputError("A Piper voice takes no input file. Give its text with --prompt.")
         if request.upstream is None and not (request.prompt or "").strip():
             raise InputError("There is no text to say. Give it with --prompt.")
-        voice, speed = request.options.get("voice"), request.options.get("speed")
-        speed = 1.0 if speed is None else speed
-        if speed is True or not (
-            isinstance(speed, int | float) and MIN_SPEED <= speed <= MAX_SPEED
-        ):
-            raise InputError(f"`speed` must be from {MIN_SPEED} to {MAX_SPEED}, not {speed!r}.")
-        return self._catalog.check(self._default if voice is None else voice), speed
+        name = self._default_name if options.voice is None else options.voice
+        return self._catalog.check(name), options.speed
 
 
 def _normalized(text: str) -> str:
-    """espeak would drop a combining accent, and the pause before a no-break space."""
+    """Normalizes text, or espeak would drop combining accents and pauses at no-break spaces."""
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def _sentences(request: Request) -> Iterator[tuple[int, str]]:
-    """Each sample's sentences, in the order in which they end."""
+    """Yields each sample's sentences, in the order in which they end."""
     if request.upstream is None:
         splitter = Sentences()
         for sentence in splitter.feed(request.prompt or "") + splitter.finish():
@@ -134,7 +134,9 @@ def _sentences(request: Request) -> Iterator[tuple[int, str]]:
     for chunk in request.upstream:
         if isinstance(chunk, Text):
             splitter = splitters[chunk.stage, chunk.sample]
-            found = splitter.feed(chunk.text) + (splitter.finish() if chunk.finish_reason else [])
-            yield from ((chunk.sample, sentence) for sentence in found)
+            sentences = splitter.feed(chunk.text)
+            if chunk.finish_reason:
+                sentences = sentences + splitter.finish()
+            yield from ((chunk.sample, sentence) for sentence in sentences)
     for (_, sample), splitter in splitters.items():
         yield from ((sample, sentence) for sentence in splitter.finish())

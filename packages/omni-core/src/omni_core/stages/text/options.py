@@ -1,109 +1,69 @@
-"""Checks a text request's options, and fills in the model's defaults."""
+"""Turns a text request's options into what the engine and the chat template are given."""
 
-import math
 from collections.abc import Callable, Mapping
-from numbers import Real
 from typing import Any
 
 from omni_core.api import InputError
-from omni_core.config.values import switch
 from omni_core.options.checks import text, whole_number
+from omni_core.options.text import TextOptions
 from omni_core.stages.text.engine import Sampling
 
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 256
-MAX_MESSAGES = 4096
-MAX_VARIABLES_LENGTH = 1_000_000
 _GREEDY_BELOW = 1e-5
-_RANGES = {
-    "temperature": (0, 2),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
-OPTIONS = frozenset(
-    {*_RANGES, "top_k", "max_tokens", "min_tokens", "messages"}
-    | {"stop", "stop_token_ids", "ignore_eos", "detokenize", "chat_template_kwargs"}
-    | {"skip_special_tokens", "include_stop_str_in_output", "reasoning_effort", "cache_salt"}
-)
 
 
 def sampling_of(
-    options: Mapping[str, Any], seed: int, room: int, ends: frozenset[int], vocabulary: int
+    options: TextOptions, *, seed: int, room: int, end_tokens: frozenset[int], vocabulary: int
 ) -> Sampling:
-    """`room` is how many tokens fit after the prompt, and `ends` are the model's stop tokens."""
-    numbers: dict[str, Any] = {n: _number(n, options[n]) for n in _RANGES if n in options}
-    if numbers["temperature"] < _GREEDY_BELOW:
-        numbers["temperature"] = 0
-    most = min(whole_number("max_tokens", options.get("max_tokens", room), 1, 2**31), room)
-    ids = _list("stop_token_ids", options.get("stop_token_ids", []), MAX_STOPS)
-    stops = frozenset(whole_number("stop_token_ids", own, 0, vocabulary - 1) for own in ids)
+    """Returns the engine's sampling parameters for a request.
+
+    Args:
+        options: The request's, with the model's defaults filled in.
+        seed: The seed of the first sample.
+        room: How many tokens fit after the prompt.
+        end_tokens: The model's own end-of-text tokens.
+        vocabulary: How many tokens the model has.
+    """
+    max_tokens = min(options.max_tokens or room, room)
+    stop_tokens = frozenset(
+        whole_number("stop_token_ids", token, 0, vocabulary - 1)
+        for token in options.stop_token_ids or ()
+    )
     return Sampling(
         seed=seed,
-        max_tokens=most,
-        min_tokens=min(whole_number("min_tokens", options.get("min_tokens", 0), 0, 2**31), most),
-        top_k=max(whole_number("top_k", options.get("top_k", 0), -1, 2**31), 0),
-        stop_token_ids=stops
-        if switch("ignore_eos", options.get("ignore_eos", False))
-        else stops | ends,
-        **numbers,
+        max_tokens=max_tokens,
+        min_tokens=min(options.min_tokens, max_tokens),
+        temperature=0 if options.temperature < _GREEDY_BELOW else options.temperature,
+        top_k=max(options.top_k, 0),
+        top_p=options.top_p,
+        min_p=options.min_p,
+        repetition_penalty=options.repetition_penalty,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        stop_token_ids=stop_tokens if options.ignore_eos else stop_tokens | end_tokens,
     )
 
 
-def stops_of(options: Mapping[str, Any]) -> list[str]:
-    given = options.get("stop", [])
-    stops = [given] if isinstance(given, str) else _list("stop", given, MAX_STOPS)
-    if not all(0 < len(text("stop", stop)) <= MAX_STOP_LENGTH for stop in stops):
-        raise InputError(f"Each `stop` must have 1 to {MAX_STOP_LENGTH} characters.")
-    return stops
-
-
-def cache_salt_of(options: Mapping[str, Any]) -> str | None:
-    return text("cache_salt", options["cache_salt"]) if "cache_salt" in options else None
-
-
-def template_variables_of(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    variables = options.get("chat_template_kwargs", {})
-    if not isinstance(variables, Mapping) or variables.keys() & {"chat_template", "conversation"}:
-        raise InputError("`chat_template_kwargs` must map the template's variables to values.")
-    if len(repr(variables)) > MAX_VARIABLES_LENGTH:
-        raise InputError(
-            f"`chat_template_kwargs` has over {MAX_VARIABLES_LENGTH} characters. Shorten it."
-        )
-    return variables
-
-
 def messages_of(
-    options: Mapping[str, Any], read_part: Callable[[Any], object] | None = None
+    options: TextOptions, read_part: Callable[[Any], object] | None = None
 ) -> list[dict[str, Any]]:
-    """Content that is a list of text parts is joined. Any other list's go through `read_part`."""
+    """Returns the earlier turns of a chat, as a chat template reads them.
+
+    Content that is a list of text parts is joined. If a list has other parts, such as pictures,
+    each of its parts goes through `read_part`.
+    """
     messages = []
-    for message in _list("messages", options.get("messages", []), MAX_MESSAGES):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+    for message in options.messages or ():
+        if not isinstance(message.get("role"), str):
             raise InputError('Each of `messages` must be like {"role": "user", "content": "Hi"}.')
-        content = message.get("content")
-        if isinstance(content, list):
-            if not all(isinstance(p, Mapping) and p.get("type") == "text" for p in content):
-                if read_part is None:
-                    raise InputError("This model reads only text. Leave the other content out.")
-                messages.append({**message, "content": list(map(read_part, content))})
-                continue
-            content = "\n".join(text("content", part.get("text")) for part in content)
-        messages.append({**message, "content": text("content", content)})
+        messages.append({**message, "content": _read_content(message.get("content"), read_part)})
     return messages
 
 
-def _number(name: str, value: Any) -> float:
-    low, high = _RANGES[name]
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not low <= number <= high:
-        raise InputError(f"`{name}` must be a number from {low} to {high}, not {value!r:.50}.")
-    return number
-
-
-def _list(name: str, value: object, most: int) -> list[Any]:
-    if not isinstance(value, list | tuple) or len(value) > most:
-        raise InputError(f"`{name}` must be a list of up to {most} items.")
-    return list(value)
+def _read_content(content: object, read_part: Callable[[Any], object] | None) -> object:
+    if not isinstance(content, list):
+        return text("content", content)
+    if all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+        return text("content", "\n".join(text("content", part.get("text")) for part in content))
+    if read_part is None:
+        raise InputError("This model reads only text. Leave the other content out.")
+    return [read_part(part) for part in content]

@@ -26,29 +26,33 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import selector_of
 from omni_core.media.audio import Samples, check_audio, read_audio
 from omni_core.media.damage import Damage
-from omni_core.plugin.errors import unknown
+from omni_core.options.transcribe import TranscribeOptions
 from omni_core.stages.transcribe.whisper import Start, Whisper
 
+_DEFAULT_CONCURRENCY = 4
 _PAUSE_SECONDS = 0.3
+"""A window ends in its quietest stretch of this length."""
 _DAMAGE_REMEDY = (
     "Give a whole copy of it, or --option skip_damaged=true to transcribe what remains."
 )
 
 
 class TranscribeStage(Stage):
+    """A TranscribeStage writes down what is said in a recording of any length."""
+
     takes = (Audio,)
     makes = Text
     transcribes = True
-    # A pipeline gives an option to every stage that names it, and `temperature` is the answer's.
-    options = ("language", "task", "timestamps", "transcript_temperature", "skip_damaged")
+    options_model = TranscribeOptions
 
     def __init__(self, setup: StageSetup) -> None:
-        config, selector, cores = StageConfig.from_spec(setup), selector_of(setup), setup.cores
-        self._cores = cores
-        self._whisper = Whisper(config.model or "", config.settings, selector)
-        self.concurrency = config.values.get("max_num_seqs") or 4
+        config = StageConfig.from_spec(setup)
+        self._cores = setup.cores
+        self._whisper = Whisper(config.model or "", config.settings, selector_of(setup))
+        self.components = {"model": self._whisper.model}
+        self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
         self._language = config.values.get("language") or self._whisper.default_language
-        self._whisper.start(self._language, None, None)
+        self._whisper.start(self._language, None, None)  # It refuses a language that it lacks.
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
@@ -57,14 +61,19 @@ class TranscribeStage(Stage):
         open_model(config.model or "", config.settings.revision, check)
 
     def check(self, request: Request) -> None:
-        self._start(request)
-        damage = _damage(request)
+        options = TranscribeOptions.parse(request.options)
+        self._decoder_start(request, options)
         if request.upstream is None:
-            check_audio(request.input, damage)
+            check_audio(request.input, _damage_policy(options))
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        whisper, start = self._whisper, self._start(request)
-        damage, begun, reason, passed = _damage(request), False, "stop", 0
+        whisper = self._whisper
+        options = TranscribeOptions.parse(request.options)
+        start = self._decoder_start(request, options)
+        damage = _damage_policy(options)
+        has_text = False
+        finish_reason = "stop"
+        position = 0  # In samples of the recording.
 
         def pause() -> None:
             with self._cores.aside():
@@ -77,19 +86,21 @@ class TranscribeStage(Stage):
                     heard = whisper.hear(window, start, pause)
                 if heard.tokens:
                     start = replace(start, language=heard.language)
-                offset = passed / whisper.rate
+                offset = position / whisper.rate
+                position += len(window)
                 for segment in heard.segments:
                     emit(replace(segment, start=offset + segment.start, end=offset + segment.end))
-                passed += len(window)
                 if heard.is_cut:
-                    emit(_cut_notice(offset, passed / whisper.rate))
-                if is_last and (notice := damage.notice()):
-                    emit(notice)
-                text = heard.text if begun else heard.text.lstrip()
-                begun, reason = begun or bool(text), "length" if heard.is_cut else reason
+                    finish_reason = "length"
+                    emit(_cut_notice(offset, position / whisper.rate))
+                damage_notice = damage.notice() if is_last else None
+                if damage_notice:
+                    emit(damage_notice)
+                text = heard.text if has_text else heard.text.lstrip()
                 if text or is_last:
-                    piece = Text(sample=0, text=text, tokens=heard.tokens)
-                    piece = replace(piece, finish_reason=reason if is_last else None)
+                    has_text = True
+                    ending = finish_reason if is_last else None
+                    piece = Text(sample=0, text=text, tokens=heard.tokens, finish_reason=ending)
                     for sample in range(request.n):  # Decoding is greedy, so they are alike.
                         emit(replace(piece, sample=sample))
 
@@ -104,36 +115,25 @@ class TranscribeStage(Stage):
 
     def close(self) -> None:
         self._whisper.model = None
+        self.components = {}
 
-    def _start(self, request: Request) -> Start:
-        for name in request.options.keys() - set(self.options):
-            raise unknown("option for transcription:", name, self.options)
+    def _decoder_start(self, request: Request, options: TranscribeOptions) -> Start:
+        """Checks a request, and returns how Whisper begins to decode each of its windows."""
         if request.upstream is None and request.input is None:
             raise InputError("There is no sound to transcribe. Give it with --input FILE.")
-        language = request.options.get("language", self._language)
-        timestamps = _flag(request, "timestamps")
-        heat = request.options.get("transcript_temperature", 0)
-        if heat is True or not (isinstance(heat, int | float) and 0 <= heat <= 1):
-            raise InputError(f"`transcript_temperature` must be from 0 to 1, not {heat!r}.")
-        if heat and request.n > 1:
+        if options.transcript_temperature and request.n > 1:
             raise InputError("`transcript_temperature` gives one sample at a time. Leave out `n`.")
+        language = self._language if options.language is None else options.language
         return replace(
-            self._whisper.start(language, request.options.get("task"), request.prompt),
-            timestamps=timestamps,
-            temperature=heat,
+            self._whisper.start(language, options.task, request.prompt),
+            timestamps=options.timestamps,
+            temperature=options.transcript_temperature,
             generator=torch.Generator().manual_seed(request.seed),
         )
 
 
-def _flag(request: Request, name: str) -> bool:
-    value = request.options.get(name, False)
-    if not isinstance(value, bool):
-        raise InputError(f"`{name}` must be true or false, not {value!r}.")
-    return value
-
-
-def _damage(request: Request) -> Damage:
-    return Damage(is_allowed=_flag(request, "skip_damaged"), remedy=_DAMAGE_REMEDY)
+def _damage_policy(options: TranscribeOptions) -> Damage:
+    return Damage(is_allowed=options.skip_damaged, remedy=_DAMAGE_REMEDY)
 
 
 def _cut_notice(start: float, end: float) -> Notice:
@@ -145,13 +145,19 @@ def _cut_notice(start: float, end: float) -> Notice:
 
 
 def windows(blocks: Iterable[Samples], length: int, rate: int) -> Iterator[tuple[Samples, bool]]:
-    """Each sample is in exactly one window. Gives each, and whether it is the last."""
-    held, width = np.zeros(0, np.float32), int(_PAUSE_SECONDS * rate)
+    """Yields windows of up to `length` samples, and with each whether it is the last.
+
+    Each sample is in exactly one window. A window ends at the quietest pause in its second half.
+    """
+    pending = np.zeros(0, np.float32)
+    pause = int(_PAUSE_SECONDS * rate)
     for block in blocks:
-        held = np.concatenate([held, block])
-        while len(held) > length:
-            energy = np.square(held[length // 2 : length], dtype=np.float64).cumsum()
-            end = length - width // 2 - int((energy[width:] - energy[:-width])[::-1].argmin())
-            yield held[:end], False
-            held = held[end:]
-    yield held, True
+        pending = np.concatenate([pending, block])
+        while len(pending) > length:
+            total_energy = np.square(pending[length // 2 : length], dtype=np.float64).cumsum()
+            pause_energies = total_energy[pause:] - total_energy[:-pause]
+            from_end = int(pause_energies[::-1].argmin())  # Of equal pauses, this is the latest.
+            end = length - pause // 2 - from_end
+            yield pending[:end], False
+            pending = pending[end:]
+    yield pending, True

@@ -1,0 +1,186 @@
+"""Turns a request's chunks into a chat completion, sent whole or as a stream of events."""
+
+import asyncio
+import base64
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+from PIL.Image import Image
+
+from omni_core.api import Audio, Chunk, Notice, Picture, Text
+from omni_core.media.audio_writer import Encoder, Format, encode_audio
+from omni_core.media.images import encode_image
+from omni_core.runtime.async_stream import AsyncRequestStream
+from omni_core.runtime.result import joined
+from omni_core.server.messages import SPOKEN_ANSWERS, new_audio_id
+from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
+
+
+class ChatAnswer:
+    """A ChatAnswer runs one request, and gives each of its samples as one of OpenAI's choices."""
+
+    def __init__(
+        self,
+        stream: AsyncRequestStream,
+        *,
+        model: str,
+        n: int,
+        has_text: bool,
+        audio_format: Format | None,
+        notices: Iterable[Notice],
+    ) -> None:
+        """`audio_format` is None unless speech was asked for. `notices` are those raised so far."""
+        self._stream = stream
+        self._samples = range(n)
+        self._has_text = has_text
+        self._audio_format = audio_format
+        self._notices = list(notices)
+        self._texts: defaultdict[int, list[Text]] = defaultdict(list)
+        self._common_fields = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+            "seed": stream.seed,
+        }
+
+    async def completion(self) -> dict[str, Any]:
+        """Runs the request to its end, and returns the whole answer."""
+        media: defaultdict[int, list[Chunk]] = defaultdict(list)
+        with self._stream as stream:
+            async for chunk in stream:
+                if isinstance(chunk, Text):
+                    self._texts[chunk.sample].append(chunk)
+                elif isinstance(chunk, Audio | Picture):
+                    media[chunk.sample].append(chunk)
+                elif isinstance(chunk, Notice):
+                    self._notices.append(chunk)
+        choices = []
+        for sample in self._samples:
+            message = await self._message(sample, media[sample])
+            choices.append(_choice(sample, self._finish_reason(sample), message=message))
+        answer = {**self._common_fields, "object": "chat.completion", "choices": choices}
+        return answer | self._usage() | notices_field(self._notices)
+
+    async def events(self, include_usage: bool) -> AsyncGenerator[object, None]:
+        """Runs the request, and yields the answer's events as it is made."""
+        audio_ids = {}
+        encoders = {}
+        if self._audio_format:
+            audio_ids = {sample: new_audio_id() for sample in self._samples}
+            encoders = {sample: Encoder(self._audio_format) for sample in self._samples}
+        has_begun = False
+        with self._stream as stream:
+            async for chunk in stream:
+                if not has_begun:  # No event goes earlier, so that a refusal gets its own status.
+                    has_begun = True
+                    for sample in self._samples:
+                        audio = {"audio": {"id": audio_ids[sample]}} if audio_ids else {}
+                        yield self._event(sample, {"role": "assistant", **audio})
+                if isinstance(chunk, Notice):
+                    self._notices.append(chunk)
+                elif isinstance(chunk, Text | Audio | Picture):
+                    delta = await self._delta(chunk, encoders.get(chunk.sample))
+                    if delta:
+                        yield self._event(chunk.sample, delta)
+        for sample, encoder in encoders.items():
+            rest = await asyncio.to_thread(encoder.finish)
+            if rest:
+                yield self._event(sample, {"audio": {"data": _base64(rest)}})
+            expires_at = SPOKEN_ANSWERS.keep(audio_ids[sample], self._text(sample))
+            yield self._event(sample, {"audio": {"expires_at": expires_at}})
+        for event in self._last_events(include_usage):
+            yield event
+        yield "[DONE]"
+
+    async def _message(self, sample: int, media: list[Chunk]) -> dict[str, Any]:
+        text = self._text(sample)
+        message: dict[str, Any] = {"role": "assistant", "content": text if self._has_text else None}
+        parts = [await _image_part(chunk.image) for chunk in media if isinstance(chunk, Picture)]
+        if parts:
+            if message["content"]:
+                parts.insert(0, {"type": "text", "text": text})
+            message["content"] = parts
+        sounds = [chunk for chunk in media if isinstance(chunk, Audio)]
+        if self._audio_format and sounds:
+            audio_id = new_audio_id()
+            message["audio"] = {
+                "id": audio_id,
+                "data": await asyncio.to_thread(_encode_sounds, sounds, self._audio_format),
+                "transcript": text,
+                "expires_at": SPOKEN_ANSWERS.keep(audio_id, text),
+            }
+        return message
+
+    async def _delta(
+        self, chunk: Text | Audio | Picture, encoder: Encoder | None
+    ) -> dict[str, Any]:
+        """Returns what a chunk adds to its choice, which may be nothing."""
+        if isinstance(chunk, Picture):
+            return {"content": [await _image_part(chunk.image)]}
+        if isinstance(chunk, Audio):
+            data = await asyncio.to_thread(encoder.feed, chunk) if encoder else b""
+            return {"audio": {"data": _base64(data)}} if data else {}
+        self._texts[chunk.sample].append(chunk)
+        delta: dict[str, Any] = {}
+        if chunk.text and self._has_text:
+            delta["content"] = chunk.text
+        if chunk.text and self._audio_format:
+            delta["audio"] = {"transcript": chunk.text}
+        return delta
+
+    def _last_events(self, include_usage: bool) -> list[dict[str, Any]]:
+        events = [self._event(sample, {}, self._finish_reason(sample)) for sample in self._samples]
+        if include_usage:
+            events.append({**self._event(0, {}), "choices": [], **self._usage()})
+        events[-1] |= notices_field(self._notices)
+        return events
+
+    def _event(
+        self, sample: int, delta: object, finish_reason: str | None = None
+    ) -> dict[str, Any]:
+        choices = [_choice(sample, finish_reason, delta=delta)]
+        return {**self._common_fields, "object": "chat.completion.chunk", "choices": choices}
+
+    def _text(self, sample: int) -> str:
+        return "".join(piece.text for piece in self._texts[sample])
+
+    def _finish_reason(self, sample: int) -> str:
+        for notice in self._notices:
+            if notice.code == SPEECH_TRUNCATED and notice.sample in (None, sample):
+                return "length"
+        pieces = self._texts[sample]
+        return (pieces[-1].finish_reason if pieces else None) or "stop"
+
+    def _usage(self) -> dict[str, Any]:
+        # The samples share a prompt, whose counts are on the last piece of each.
+        last = self._texts[0][-1] if self._texts[0] else Text(sample=0, text="")
+        completion_tokens = 0
+        for pieces in self._texts.values():
+            completion_tokens += sum(len(piece.tokens) for piece in pieces)
+        usage = {
+            "prompt_tokens": last.prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": last.prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": last.cached_tokens},
+        }
+        return {"usage": usage}
+
+
+def _choice(sample: int, finish_reason: str | None, **content: object) -> dict[str, Any]:
+    return {"index": sample, **content, "finish_reason": finish_reason, "logprobs": None}
+
+
+async def _image_part(image: Image) -> dict[str, Any]:
+    data = await asyncio.to_thread(lambda: _base64(encode_image(image)))
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+
+def _encode_sounds(sounds: list[Audio], audio_format: Format) -> str:
+    return _base64(encode_audio(joined(sounds), audio_format))
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

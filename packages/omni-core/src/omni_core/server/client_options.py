@@ -1,0 +1,167 @@
+"""Holds a client's options to what the stages declare, and to the server's limits.
+
+Stages take a string for a path, so this is also where a client's media is decoded.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from omni_core.options.checks import clean_options
+from omni_core.options.http import HttpRule, Quantity, UploadKind, ValueForm, http_rule_of
+from omni_core.options.request import DenoisingOptions
+from omni_core.options.signature import MAX_SERVED_NUMBER, rule_for_argument
+from omni_core.options.speech import CloningOptions
+from omni_core.plugin.errors import unknown
+from omni_core.runtime.pool import Pool
+from omni_core.server import inputs
+from omni_core.server.abilities import Route, is_diffusion, makes_video
+from omni_core.server.errors import ApiError
+from omni_core.server.lora_folder import loras_in
+from omni_core.server.service import Service
+from omni_core.server.sizes import check_pixels, default_dimensions, with_missing_side
+from omni_core.server.sounds import sound_seconds
+
+MAX_PICTURES = 4
+"""The most pictures among the options of one request."""
+MAX_FILES = 12
+"""The most files in an option that takes several."""
+
+_LARGEST_NUMBER = 2**63
+_FORM_WORDS: Mapping[ValueForm, str] = {
+    "text": "text",
+    "numbers": "true or false, a finite number or a list of numbers",
+    "structure": "a list or an object",
+}
+_SETTING_FOR: Mapping[Quantity, str] = {
+    "steps": "max_steps",
+    "frames": "max_frames",
+    "seconds": "max_audio_seconds",
+    "pixels": "max_pixels",
+    "samples": "max_n",
+}
+_STANDARD_RULES = {
+    "num_inference_steps": http_rule_of(DenoisingOptions.declared()["num_inference_steps"]),
+    "ref_audio": http_rule_of(CloningOptions.declared()["ref_audio"]),
+}
+"""These mean the same for any stage, even one that declares only its options' names."""
+
+
+async def vet_options(
+    service: Service, route: Route, requested: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns a client's options as the route's stages take them, with their media decoded.
+
+    Raises:
+        ApiError: An option may not be set over HTTP, or is over one of the server's limits.
+    """
+    has_diffusion = any(is_diffusion(pool) for pool in route)
+    if has_diffusion and requested.get("size") == "auto":
+        requested = {**requested, "size": None}
+    options = clean_options(requested)
+    uploads: dict[str, UploadKind] = {}
+    for name, value in options.items():
+        for pool in _readers_of(route, name):
+            rule = _rule_for(pool, name, value, has_diffusion)
+            if rule is None:
+                continue
+            if rule.upload:
+                uploads[name] = rule.upload
+            else:
+                _check_value(service, route, name, value, rule)
+    pictures = [name for name, upload in uploads.items() if upload == "picture"]
+    if len(pictures) > MAX_PICTURES:
+        raise ApiError(f"Give at most {MAX_PICTURES} pictures as options.", param=pictures[-1])
+    if has_diffusion:
+        check_pixels(service, options, default_dimensions(route))
+    for name, upload in uploads.items():
+        options[name] = await _receive(service, upload, name, options[name])
+    if "control_image" in pictures:  # The result takes its shape.
+        check_pixels(service, with_missing_side(options, options["control_image"]), {})
+    return options
+
+
+def _readers_of(route: Route, name: str) -> list[Pool]:
+    """Returns the stages that would be given an option. If none, the runtime refuses it."""
+    readers = [pool for pool in route if name in (pool.info.options or ())]
+    return readers or [pool for pool in route if pool.info.options is None]
+
+
+def _rule_for(pool: Pool, name: str, value: object, has_diffusion: bool) -> HttpRule | None:
+    """Returns what a stage may be sent for an option, or None if it is the only judge of that."""
+    declared = pool.info.http_rules
+    if declared is not None and name in declared:
+        return declared[name]
+    # An undeclared option counts as an argument of a diffusers pipeline that has no annotation.
+    assumed = rule_for_argument(name, bool if isinstance(value, bool) else Any)
+    if declared is not None:
+        # It may belong to the image-to-image or inpainting form of the stage's pipeline, which is
+        # built when it is first needed. Those add numbers and pictures, and no text.
+        if isinstance(value, str) and not assumed.upload:
+            allowed = [option for option, rule in declared.items() if rule != HttpRule()]
+            raise unknown("option over HTTP:", name, allowed)
+        return assumed
+    if is_diffusion(pool) or (has_diffusion and assumed.upload):
+        return assumed
+    return _STANDARD_RULES.get(name)
+
+
+def _check_value(service: Service, route: Route, name: str, value: Any, rule: HttpRule) -> None:
+    if not rule.forms:
+        message = f"`{name}` cannot be given over HTTP. Leave it out."
+        raise ApiError(message, code="unsupported_parameter", param=name)
+    if "structure" in rule.forms and isinstance(value, list | dict):
+        return
+    if "text" in rule.forms and isinstance(value, str):
+        if rule.max_length is not None and len(value) > rule.max_length:
+            message = f"`{name}` has {len(value)} characters. Shorten it to {rule.max_length}."
+            raise ApiError(message, param=name)
+        return
+    numbers = _as_numbers(value)
+    if numbers is None or "numbers" not in rule.forms:
+        allowed = ", or ".join(words for form, words in _FORM_WORDS.items() if form in rule.forms)
+        raise ApiError(f"`{name}` must be {allowed} over HTTP.", param=name)
+    if rule.counts:
+        service.check_limit(*_limit_and_amount(route, rule.counts, numbers), name)
+    if rule.range and not rule.range.low <= min(numbers) <= max(numbers) <= rule.range.high:
+        raise ApiError(f"`{name}` must be from {rule.range.low} to {rule.range.high}.", param=name)
+
+
+def _as_numbers(value: Any) -> list[float] | None:
+    """Returns a finite number, or a list of them, as a list. Anything else gives None."""
+    is_list = isinstance(value, list) and 0 < len(value) <= MAX_SERVED_NUMBER
+    numbers = value if is_list else [value]
+    if all(isinstance(item, int | float) and abs(item) < _LARGEST_NUMBER for item in numbers):
+        return numbers
+    return None
+
+
+def _limit_and_amount(route: Route, quantity: Quantity, numbers: list[float]) -> tuple[str, float]:
+    """Returns the setting that limits a quantity, and how much of it these numbers ask for."""
+    total = sum(abs(number) for number in numbers)
+    if quantity == "schedule":
+        return "max_steps", len(numbers)
+    if quantity == "side":
+        return "max_pixels", total * total
+    if quantity == "seconds" and makes_video(route):
+        return "max_frames", total * default_dimensions(route)["fps"]
+    return _SETTING_FOR[quantity], total
+
+
+async def _receive(service: Service, upload: UploadKind, name: str, value: Any) -> object:
+    """Returns what the stage is given for an option that takes media."""
+    match upload:
+        case "picture":
+            return await inputs.picture_field(service, value, name)
+        case "lora":
+            return await asyncio.to_thread(loras_in, service.settings.lora_dir, value)
+        case "sound":
+            data = await inputs.media_bytes(service, inputs.source_of(value, name), name)
+            await sound_seconds(service, data, name)
+            return data
+        case "files":
+            files = value if isinstance(value, list) else [value]
+            if len(files) > MAX_FILES:
+                raise ApiError(f"Give at most {MAX_FILES} {name}.", param=name)
+            sources = [inputs.source_of(file, name) for file in files]
+            return [await inputs.reference(service, source, name) for source in sources]
