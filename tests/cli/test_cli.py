@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from omni_core.cli import main
-from omni_core.cli.generate import _options
+from omni_core.cli.generate import request_options
 from omni_core.cli.parser import build_parser
 from support import OMNI, omni, python
 from support.hub import mock_hub, point_at
@@ -83,7 +83,7 @@ def test_bad_flags_are_refused_before_the_model_is_looked_for(tmp_path, argument
 def test_options_keep_their_types():
     given = ["guess_mode=False", "enable_prompt_rewrite=false", "negative-prompt=1984", "eta=0.5"]
     arguments = build_parser().parse_args(["generate", "x", *(f"--option={o}" for o in given)])
-    assert list(_options(arguments).values())[-4:] == [False, False, "1984", 0.5]
+    assert list(request_options(arguments).values())[-4:] == [False, False, "1984", 0.5]
 
 
 def test_a_traceback_comes_only_when_asked_for(tmp_path):

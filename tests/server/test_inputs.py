@@ -116,7 +116,7 @@ def test_a_bad_picture_is_refused(look, url, message):
 
 def test_the_pictures_of_open_requests_are_bounded():
     service = Service.__new__(Service)
-    service.settings, service._pixels = ServerSettings(), 0
+    service.settings, service._open_pixels = ServerSettings(), 0
     large = uri(claiming(4096, 4096))
 
     async def request(count):

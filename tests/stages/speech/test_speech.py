@@ -13,8 +13,8 @@ from omni_core.api import Audio, InputError, OmniError, Progress, Request, Text
 from omni_core.stages.speech import stage as speech
 from omni_core.stages.speech import voices
 from omni_core.stages.speech.sentences import MAX_SENTENCE, Sentences
-from omni_core.stages.speech.stage import SpeechStage, is_voice_model
-from omni_core.stages.speech.voices import DEFAULT_VOICE, MAX_PHONEMES, Catalog
+from omni_core.stages.speech.stage import SpeechStage
+from omni_core.stages.speech.voices import DEFAULT_VOICE, MAX_PHONEMES, Catalog, is_voice_model
 from support.speech import VOICES, Watched, build, heard, outputs, speaker, spoken, words
 
 TEXT = "Good morning. How are you?"
@@ -93,7 +93,7 @@ def test_a_seed_gives_the_same_sound_alone_and_among_others():
 
 
 def test_without_noise_the_changed_graph_equals_pipers(monkeypatch):
-    voice = speaker()._own
+    voice = speaker()._default_voice
     from piper import PiperVoice, SynthesisConfig
 
     stock = PiperVoice.load(*Catalog(VOICES).files(DEFAULT_VOICE))
@@ -143,7 +143,7 @@ def test_nothing_to_say_gives_a_sound_of_no_length(texts):
 
 
 def test_text_stays_text():
-    phrases = speaker()._own.phrases
+    phrases = speaker()._default_voice.phrases
     assert phrases("Say [[cheese]] now") == phrases("Say [cheese] now")
     assert phrases("[[[cheese") == phrases("cheese")
     assert phrases("one\0two\x01three\ud800") == phrases("one two three")

@@ -1,4 +1,4 @@
-"""`omni generate`."""
+"""Runs `omni generate`."""
 
 import json
 import logging
@@ -8,16 +8,20 @@ import sys
 import time
 import warnings
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omni_core.cli.flags import OPTION_FLAGS
 from omni_core.cli.prompts import STDIN, read_prompts, require_prompt
 from omni_core.cli.settings import is_alone, settings_of
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment, StageConfig
 from omni_core.config.settings import requested_platform
 from omni_core.config.values import in_bytes
-from omni_core.options.checks import MAX_SAMPLES, MAX_SEED, clean_options, whole_number
+from omni_core.options.checks import clean_options
+from omni_core.options.request import RequestOptions
 from omni_core.plugin import Backend, Host, InputError
 from omni_core.plugin.choice import choose, record_of
 from omni_core.plugin.discovery import discover
@@ -26,35 +30,110 @@ from omni_core.runtime.input_files import deployment_files, input_files
 from omni_core.runtime.recognition import kinds_of
 
 if TYPE_CHECKING:
-    from omni_core.runtime.omni import Omni
+    from omni_core.runtime.pipeline import Pipeline
 
-_KINDS = {
+_OUTPUT_KINDS = {
     "Picture": "image",
     "Video": "video",
     "Audio": "audio",
     "Text": "text",
     "Actions": "actions",
 }
+"""By the name of a chunk's class, the kind of file that it is saved as."""
+_TEXT_OPTION = re.compile(r"(negative_)?prompt(_\d)?|ref_text")
+"""Matches the options whose value stays text even if it looks like JSON, as 1984 does."""
 
 
 def run(arguments: Namespace) -> int:
+    """Loads a model, runs one request for each prompt, and returns the exit status."""
     # Whatever can be refused without torch is refused first.
     settings = settings_of(arguments)
-    options = clean_options(_options(arguments))
-    whole_number("n", arguments.n, 1, MAX_SAMPLES)
-    whole_number("seed", arguments.seed or 0, 0, MAX_SEED)
-    for path in arguments.input or ():
-        if not Path(path).is_file():
-            raise InputError(f"The input {path!r} is not a file. Check its path.")
-    given = arguments.input[0] if len(arguments.input or ()) == 1 else arguments.input
+    options = clean_options(request_options(arguments))
+    RequestOptions.parse({"n": arguments.n, "seed": arguments.seed})
+    request_input = _request_input(arguments.input)
     prompts = read_prompts(arguments.prompt)
     stdin = "/dev/stdin" if STDIN in arguments.prompt else None
-    inputs = input_files(given, options, settings, arguments.deploy, arguments.model, stdin)
-    destination = Destination("out/" if arguments.output is None else arguments.output, inputs)
+    inputs = input_files(request_input, options, settings, arguments.deploy, arguments.model, stdin)
+    has_output = arguments.output is not None
+    destination = Destination(arguments.output if has_output else "out/", inputs)
     is_single = arguments.n == 1 and len(prompts) <= 1
-    if arguments.output is not None:
+    if has_output:
         destination.check(None, is_single)
+    _check_platform_and_deploy_file(arguments, settings)
+    if not arguments.debug:
+        quiet_libraries()
+
+    from omni_core.api import Request
+    from omni_core.cli.samples import Samples
+    from omni_core.integrations.explain import explain, kernel_calls
+    from omni_core.runtime.omni import CommandOmni, pipeline_of
+
+    expected = Request(seed=0, n=arguments.n, input=request_input, options=options)
+
+    def before_loading(deployment: Deployment) -> None:
+        require_prompt(deployment, expected, prompts)
+        destination.inputs |= deployment_files(deployment)
+        if has_output or deployment.stages[-1].kind == "diffusion":
+            destination.check(None, is_single)
+
+    with CommandOmni(
+        arguments.model, settings, expected, arguments.deploy, before_loading=before_loading
+    ) as omni:
+        pipeline = pipeline_of(omni)
+        _print_memory_plans(pipeline)
+        kinds = [_OUTPUT_KINDS.get(pool.info.makes.__name__) for pool in pipeline.pools.values()]
+        if "text" in kinds and destination.kind == "text":  # A text file needs no speech.
+            options.setdefault("modalities", ["text"])
+        kind = _result_kind(kinds[-1], options, destination)
+        is_saved = has_output or kind != "text"
+        if is_saved:
+            destination.check(kind, is_single)
+        seed, runs = pipeline.prepare_prompts(
+            prompts or None, request_input, arguments.n, arguments.seed, options
+        )
+        samples = Samples(runs, seed, destination if is_saved else None)
+        group = pipeline.call(samples.jobs)
+        started = time.perf_counter()
+        samples.run(group)
+        seconds = time.perf_counter() - started
+        _print_summary(pipeline, seconds, group.timings[0], kernel_calls(omni))
+        if arguments.explain:
+            print(explain(omni) or "Its stages use no kernels.", file=sys.stderr)
+    return 0
+
+
+def request_options(arguments: Namespace) -> dict[str, Any]:
+    """Returns the options that the flags give, with None for a flag that was not typed."""
+    options = {name: getattr(arguments, flag.dest) for name, flag in OPTION_FLAGS.items()}
+    for option in arguments.option:
+        name, equals, value = option.partition("=")
+        name = name.replace("-", "_")
+        if not equals:
+            raise InputError(f"--option takes NAME=VALUE, not {option!r}.")
+        if options.get(name) is not None:
+            raise InputError(f"`{name}` is given twice. Give it once.")
+        options[name] = value if _TEXT_OPTION.fullmatch(name) else _parse_value(value)
+    return options
+
+
+def _parse_value(value: str) -> Any:
+    """Reads a value as JSON, with true and false in any case, or else keeps it as text."""
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _request_input(paths: list[str] | None) -> str | list[str] | None:
+    for path in paths or ():
+        if not Path(path).is_file():
+            raise InputError(f"The input {path!r} is not a file. Check its path.")
+    return paths[0] if paths and len(paths) == 1 else paths
+
+
+def _check_platform_and_deploy_file(arguments: Namespace, settings: dict[str, Any]) -> None:
     name = requested_platform(arguments.platform)
+    # A stage that runs on another machine needs its backend's record here, and not its device.
     may_be_remote = arguments.ray_address or arguments.stage_overrides or not is_alone(arguments)
     if name and may_be_remote:
         backend: Backend | None = record_of(name)
@@ -64,63 +143,22 @@ def run(arguments: Namespace) -> int:
         resolve_deployment(
             None, arguments.deploy, settings, backend, kinds_of=kinds_of, device_count=None
         )
-    if not arguments.debug:
-        quiet_libraries()
-
-    from omni_core.api import Request
-    from omni_core.cli.samples import Samples
-    from omni_core.integrations.explain import explain, kernel_calls
-    from omni_core.runtime.omni import Omni
-
-    expected = Request(seed=0, n=arguments.n, input=given, options=options)
-
-    def before_loading(deployment: Deployment) -> None:
-        require_prompt(deployment, expected, prompts)
-        destination.inputs |= deployment_files(deployment)
-        if arguments.output is not None or deployment.stages[-1].kind == "diffusion":
-            destination.check(None, is_single)
-
-    with Omni._for_command(
-        arguments.model, settings, expected, arguments.deploy, before_loading=before_loading
-    ) as omni:
-        _announce(omni)
-        kinds = [_KINDS.get(pool.info.makes.__name__) for pool in omni._runtime.pools.values()]
-        if "text" in kinds and destination.kind == "text":
-            options.setdefault("modalities", ["text"])
-        kind = "text" if options.get("modalities") in ("text", ["text"]) else kinds[-1]
-        if kind == "video" and options.get("num_frames") == 1 and destination.kind == "image":
-            kind = "image"
-        is_saved = arguments.output is not None or kind != "text"
-        if is_saved:
-            destination.check(kind, is_single)
-        seed, jobs = omni._prepare(prompts or None, given, arguments.n, arguments.seed, options)
-        samples = Samples(jobs, seed, destination if is_saved else None)
-        call, started = omni._runtime.call(samples.jobs), time.perf_counter()
-        samples.run(call)
-        seconds, timings = time.perf_counter() - started, call.timings[0]
-        calls = ", ".join(f"{name} {n}" for name, n in kernel_calls(omni).most_common())
-        platform = _platforms(omni)
-        speaks = timings.keys() >= {"first_text", "first_audio"}
-        first = f", first audio at {timings['first_audio']:.1f} s" if speaks else ""
-        counted = f" Kernel calls: {calls or 'none'}." if omni._stages else ""
-        print(f"{seconds:.1f} s on {platform}{first}.{counted}", file=sys.stderr)
-        if arguments.explain:
-            print(explain(omni) or "Its stages run elsewhere, or use no kernels.", file=sys.stderr)
-    return 0
 
 
-def _platforms(omni: "Omni") -> str:
-    def where(stage: StageConfig) -> str:
-        if stage.on_ray:
-            return f"{stage.platform} (Ray)"
-        is_open = stage.platform == omni._selector.backend.name
-        return f"{stage.platform} ({omni._selector.architecture})" if is_open else stage.platform
+def _result_kind(
+    last_kind: str | None, options: dict[str, Any], destination: Destination
+) -> str | None:
+    """Returns the kind of file that the request makes, which is usually the last stage's."""
+    if options.get("modalities") in ("text", ["text"]):
+        return "text"
+    if last_kind == "video" and options.get("num_frames") == 1 and destination.kind == "image":
+        return "image"
+    return last_kind
 
-    return " and ".join(dict.fromkeys(map(where, omni._runtime.deployment.stages)))
 
-
-def _announce(omni: "Omni") -> None:
-    for stage in omni._stages.values():
+def _print_memory_plans(pipeline: "Pipeline") -> None:
+    """Tells the user of any offload or tiling, since either makes a run slower."""
+    for stage in pipeline.local_stages().values():
         plan = getattr(stage, "plan", None)
         if plan is not None and (plan.offload.mode != "none" or plan.tile):
             tiles = f"; the VAE decodes {plan.vae_method.describe()}" if plan.tile else ""
@@ -128,38 +166,27 @@ def _announce(omni: "Omni") -> None:
             print(f"Offload: {plan.offload.mode}{tiles}. Expected peak: {peak}.", file=sys.stderr)
 
 
-def _options(arguments: Namespace) -> dict[str, Any]:
-    options = {
-        "num_inference_steps": arguments.steps,
-        "size": arguments.size,
-        "num_frames": arguments.frames,
-        "scheduler": arguments.scheduler,
-        "max_tokens": arguments.max_tokens,
-        "temperature": arguments.temperature,
-        "voice": arguments.request_voice,
-        "language": arguments.request_language,
-    }
-    for option in arguments.option:
-        name, equals, value = option.partition("=")
-        name = name.replace("-", "_")
-        if not equals:
-            raise InputError(f"--option takes NAME=VALUE, not {option!r}.")
-        if options.get(name) is not None:
-            raise InputError(f"`{name}` is given twice. Give it once.")
-        is_text = re.fullmatch(r"(negative_)?prompt(_\d)?|ref_text", name)
-        options[name] = value if is_text else _parse(value)
-    return options
+def _print_summary(
+    pipeline: "Pipeline", seconds: float, timings: Mapping[str, float], calls: Counter[str]
+) -> None:
+    places = dict.fromkeys(_place_of(pipeline, stage) for stage in pipeline.deployment.stages)
+    summary = f"{seconds:.1f} s on {' and '.join(places)}"
+    if "first_text" in timings and "first_audio" in timings:
+        summary += f", first audio at {timings['first_audio']:.1f} s"
+    counts = ", ".join(f"{kernel} {count}" for kernel, count in calls.most_common())
+    print(f"{summary}. Kernel calls: {counts or 'none'}.", file=sys.stderr)
 
 
-def _parse(value: str) -> Any:
-    try:
-        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
-    except (ValueError, RecursionError):
-        return value
+def _place_of(pipeline: "Pipeline", stage: StageConfig) -> str:
+    if stage.on_ray:
+        return f"{stage.platform} (Ray)"
+    if stage.platform == pipeline.selector.backend.name:
+        return f"{stage.platform} ({pipeline.selector.architecture})"
+    return stage.platform
 
 
 def quiet_libraries() -> None:
-    """Keeps download progress, and what pipelines say about a request, such as a cut prompt."""
+    """Silences the libraries, but for download progress and what pipelines say of a request."""
     warnings.simplefilter("ignore")
     for variable in ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(variable, "error")

@@ -1,14 +1,12 @@
-"""The command line's flags."""
+"""Builds the parser of the command line."""
 
 import argparse
-from dataclasses import fields
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from omni_core.config.server import ServerSettings, flag_of
-from omni_core.config.settings import DTYPES
 from omni_core.plugin import Host
 
-_MODEL = "a Hugging Face id, a folder, or a recipe such as voice-chat"
+_MODEL = "A Hugging Face id, a folder, or a recipe such as voice-chat"
 
 
 class _StoreOnce(argparse.Action):
@@ -17,7 +15,7 @@ class _StoreOnce(argparse.Action):
     With any other flag the last value wins, so that a script's defaults can be overridden.
     """
 
-    _given: tuple[argparse.Namespace, object] | None = None
+    _previous: tuple[argparse.Namespace, object] | None = None
 
     def __call__(
         self,
@@ -26,24 +24,39 @@ class _StoreOnce(argparse.Action):
         values: object,
         option_string: str | None = None,
     ) -> None:
-        if self._given and self._given[0] is namespace and self._given[1] != values:
-            # The values are left out of the message, since one may be a key.
-            parser.error(f"{option_string} takes one value, and was given two. Give it once")
-        self._given = namespace, values
+        if self._previous is not None:
+            previous_namespace, previous_values = self._previous
+            if previous_namespace is namespace and previous_values != values:
+                # The values are left out of the message, since one may be a key.
+                parser.error(f"{option_string} takes one value, and was given two. Give it once")
+        self._previous = (namespace, values)
         setattr(namespace, self.dest, values)
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
+    """Adds its flags only when it is used, so that `omni --help` need not import pydantic."""
+
+    def __init__(
+        self, add_flags: Callable[[argparse.ArgumentParser], None] | None = None, **options: Any
+    ) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **options)
         self.register("action", "once", _StoreOnce)
+        self._add_flags = add_flags
+
+    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        if self._add_flags is not None:
+            _add_common_flags(self)
+            self._add_flags(self)
+            self._add_flags = None
+        return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"omni: error: {message}. See `{self.prog} --help`.\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of `omni` and all its commands."""
     parser = _Parser(
         prog="omni",
         description="Runs stock models, alone or in pipelines, on whatever hardware is present.",
@@ -53,169 +66,124 @@ def build_parser() -> argparse.ArgumentParser:
     parser.set_defaults(platform=None, debug=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_flags in (
-        ("generate", "make text, speech, pictures or video with a model or a pipeline", _generate),
-        ("serve", "answer OpenAI's clients over HTTP and WebSocket, with a playground", _serve),
-        ("plan", "show what would run, and with which settings, without loading it", _plan),
-        ("models", "list the model families and their recipes", _models),
-        ("doctor", "show and test each backend", _doctor),
-        ("conform", "check a backend or a model family against the conformance suite", _conform),
-        ("bench", "measure omni beside its peers", _bench),
+        ("generate", "Make text, speech, pictures or video with a model or a pipeline", _generate),
+        ("serve", "Answer OpenAI's clients over HTTP and WebSocket, with a playground", _serve),
+        ("plan", "Show what would run, and with which settings, without loading it", _plan),
+        ("models", "List the model families and their recipes", _models),
+        ("doctor", "Show and test each backend", _doctor),
+        ("conform", "Check a backend or a model family against the conformance suite", _conform),
+        ("bench", "Measure omni beside its peers", _bench),
     ):
-        command = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
-        )
-        add_flags(command.add_argument)
-        _common(command.add_argument)
-    _common(parser.add_argument)
+        commands.add_parser(name, help=summary, description=f"{summary}.", add_flags=add_flags)
+    _add_common_flags(parser)
     return parser
 
 
-def _common(add: Any) -> None:
+def _add_common_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     unset = argparse.SUPPRESS  # These may come before or after the command.
-    add("--platform", default=unset, metavar="NAME", help="the backend (or set OMNI_PLATFORM)")
-    add("--debug", default=unset, action="store_true", help="show tracebacks and library warnings")
+    add("--platform", default=unset, metavar="NAME", help="The backend (or set OMNI_PLATFORM)")
+    add("--debug", default=unset, action="store_true", help="Show tracebacks and library warnings")
 
 
-def _generate(add: Any) -> None:
+def _add_deployment_flags(parser: argparse.ArgumentParser, *more_keys: str) -> None:
+    """Call it last, so that no family's key takes the flag of one of the command's own."""
+    from omni_core.cli import flags
+
+    add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help=_MODEL)
+    add("--deploy", "--deploy-config", action="once", metavar="FILE", help="A deploy file")
+    add(
+        "--stage-overrides",
+        action="once",
+        metavar="JSON",
+        help='Keys for single stages, such as {"1": {"max_num_seqs": 4}}',
+    )
+    add("--ray-address", metavar="ADDRESS", help="Run on this Ray: HOST:PORT, auto or local")
+    add("--omni", action="store_true", default=None, help="vLLM-Omni's flag, which changes nothing")
+    flags.add_key_flags(parser, *more_keys)
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    from omni_core.cli import flags
+
+    add = parser.add_argument
     add(
         "--prompt",
         action="append",
         default=[],
         metavar="TEXT",
-        help="repeat it for several results; - reads standard input",
+        help="The prompt, or - to read standard input. Repeat it for several results",
     )
-    add("--input", action="append", metavar="FILE", help="a recording or a picture; repeatable")
-    _size(add)
-    add("--steps", type=int, metavar="N", help="denoising steps (default: the pipeline's)")
-    add("--scheduler", metavar="NAME", help="ddim, euler, dpm++, unipc, ... or a diffusers class")
-    add(
-        "--seed", action="once", type=int, metavar="S", help="sample i uses S + i (default: random)"
-    )
-    add("--max-tokens", type=int, metavar="N", help="the longest answer")
-    add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
-    add(
-        "--voice", action="once", dest="request_voice", metavar="NAME", help="the voice that speaks"
-    )
-    add("--language", dest="request_language", metavar="CODE", help="the recording's language")
-    add("-o", "--output", action="once", metavar="PATH", help="a file or folder (default: out/)")
+    add("--input", action="append", metavar="FILE", help="A recording or picture (may be repeated)")
+    flags.add_sample_count_flag(parser)
+    flags.add_seed_flag(parser)
+    flags.add_option_flags(parser, *flags.OPTION_FLAGS)
+    add("-o", "--output", action="once", metavar="PATH", help="A file or folder (default: out/)")
     add(
         "--option",
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="any other argument of the pipeline, as JSON or text: guidance_scale=5",
+        help="Any other option or argument of the pipeline, as JSON or text: guidance_scale=5",
     )
-    add("--explain", action="store_true", help="show which kernels ran, and why others refused")
-    _settings(add)
+    add("--explain", action="store_true", help="Show which kernels ran, and why others refused")
+    _add_deployment_flags(parser)
 
 
-def _serve(add: Any) -> None:
-    add("model", nargs="?", metavar="MODEL", help=_MODEL)
-    for own in fields(ServerSettings):
-        if own.default is False:
-            add(flag_of(own.name), action="store_true", help=own.metadata["help"])
-            continue
-        is_list, summary = own.default == (), own.metadata["help"]
-        note = " (may be repeated)" if is_list else f" (default: {own.default})" * bool(own.default)
-        action = "append" if is_list else "once" if own.name == "api_key" else "store"
-        add(flag_of(own.name), action=action, metavar=own.metadata["metavar"], help=summary + note)
-    add("--max-queued-requests", type=int, metavar="N", help="waiting for a stage (default: 256)")
-    _settings(add)
+def _serve(parser: argparse.ArgumentParser) -> None:
+    from omni_core.cli import flags
+
+    flags.add_server_flags(parser)
+    _add_deployment_flags(parser, "max_queued_requests")
 
 
-def _plan(add: Any) -> None:
-    add("model", nargs="?", metavar="MODEL", help=_MODEL)
-    _size(add)
-    add("--json", action="store_true", help="print JSON")
-    _settings(add)
+def _plan(parser: argparse.ArgumentParser) -> None:
+    from omni_core.cli import flags
+
+    flags.add_sample_count_flag(parser)
+    flags.add_option_flags(parser, "size", "num_frames")
+    parser.add_argument("--json", action="store_true", help="Print JSON")
+    _add_deployment_flags(parser)
 
 
-def _models(add: Any) -> None:
-    add("--json", action="store_true", help="print JSON")
+def _models(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON")
 
 
-def _size(add: Any) -> None:
-    add("-n", type=int, default=1, metavar="N", help="how many samples (default: 1)")
-    add("--size", metavar="WxH")
-    add("--frames", type=int, metavar="N")
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="Print JSON")
+    add("--timeout", type=float, default=120, metavar="SECONDS", help="The limit of each self-test")
 
 
-def _settings(add: Any) -> None:
-    """Each is None unless it was typed."""
-    switch = {"action": "store_true", "default": None}
-    add("--deploy", "--deploy-config", action="once", metavar="FILE", help="a deploy file")
-    add("--stage-overrides", action="once", metavar="JSON", help='{"1": {"max_num_seqs": 4}}')
-    add("--stage-init-timeout", type=float, metavar="SECONDS", help="for each stage to start")
-    add("--ray-address", metavar="ADDRESS", help="run on this Ray: HOST:PORT, auto or local")
-    add("--offload", metavar="MODE", help="auto (default), none, module or layer")
-    add("--max-memory", metavar="SIZE", help="such as 8GiB (default: the free memory)")
-    add(
-        "--diffusion-offload-config",
-        action="once",
-        metavar="JSON",
-        help='{"mode": "layer", "components": ["dit"]}',
-    )
-    add("--enable-cpu-offload", **switch, help="module offload, of the VAE too")
-    add("--enable-layerwise-offload", **switch, help="layer offload")
-    add(
-        "--enable-distributed-layerwise-offload",
-        **switch,
-        help="layer offload, shared by the ranks",
-    )
-    add("--ulysses-degree", type=int, metavar="N", help="ranks that share a denoiser's tokens")
-    add("--cfg-parallel-size", type=int, metavar="N", help="2: a rank for each guidance branch")
-    add("--pipeline-parallel-size", type=int, metavar="N", help="ranks that share its blocks")
-    add("--vae-patch-parallel-size", type=int, metavar="N", help="ranks that share the VAE's tiles")
-    add("--vae-tiling", metavar="VALUE", help='on, off, pixels, or {"tile": 512, "overlap": 32}')
-    add("--vae-use-tiling", **switch, help="the same as --vae-tiling on")
-    add("--vae-use-slicing", **switch, help="decode one sample at a time")
-    add("--lora", "--lora-path", action="append", metavar="PATH", help="repeat it to stack several")
-    add("--lora-scale", action="append", type=float, metavar="X", help="once, or for each --lora")
-    add("--task-type", metavar="NAME", help="MiniMax-H3's denoiser: fl2va, ref2va or combined")
-    add("--cache-backend", metavar="NAME", help="a step cache, such as first_block_cache")
-    add(
-        "--cache-config",
-        action="once",
-        metavar="JSON",
-        help='its options, such as {"threshold": 0.1}',
-    )
-    add("--revision", metavar="NAME", help="the model's branch, tag or commit (default: main)")
-    add("--variant", metavar="NAME", help="its weight files, such as fp16 (default: by the dtype)")
-    add("--dtype", choices=DTYPES, help="default: the platform's")
-    add("--attention", metavar="KERNEL", help="use this attention kernel, or fail")
-    add("--diffusion-attention-backend", metavar="NAME", help="FLASH_ATTN, TORCH_SDPA, CUDNN_ATTN")
-    add("--trust-remote-code", **switch, help="let the model run code of its own")
-    add("--allow-pickle", **switch, help="load pickled weights, which can run code")
-    add("--omni", **switch, help="vLLM-Omni's flag; it is always so here")
+def _conform(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("backend", nargs="?", metavar="BACKEND", help="The backend to check")
+    add("--family", metavar="NAME", help="Check this model family, in place of a backend")
+    add("--model", action="append", default=[], metavar="MODEL", help="Check its stage on it too")
+    add("--stand-in", action="store_true", help="Use the stand-in in its tests, not its device")
+    add("--stand-in-file", metavar="FILE", help="Use the stand-in in this file")
+    add("--json", action="store_true", help="Print JSON, with the table on stderr")
 
 
-def _doctor(add: Any) -> None:
-    add("--json", action="store_true", help="print JSON")
-    add("--timeout", type=float, default=120, metavar="SECONDS", help="for each self-test")
-
-
-def _conform(add: Any) -> None:
-    add("backend", nargs="?", metavar="BACKEND")
-    add("--family", metavar="NAME", help="check this model family, in place of a backend")
-    add("--model", action="append", default=[], metavar="MODEL", help="check its stage on it too")
-    add("--stand-in", action="store_true", help="use the stand-in in its tests, not its device")
-    add("--stand-in-file", metavar="FILE", help="use this stand-in")
-    add("--json", action="store_true", help="print JSON, with the table on stderr")
-
-
-def _bench(add: Any) -> None:
+def _bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "suite",
         nargs="?",
         default="all",
         metavar="SUITE",
-        help="all (default): unet, vae, wan, attention; device; "
+        help="all (default): unet, vae, attention and the families' own; device; "
         "memory: offload, tiling, tiling-large, plan; "
         "pipelines: text, voice, batching, hand-off; serving: served, crowd, soak; "
         "scaling: replicas, routing, ulysses, allgather, ray; "
-        "families: family-wan, family-z-image and so on",
+        "families: family-NAME for each",
     )
-    add("--rounds", type=int, metavar="N", help="timed runs of each (default: by case)")
-    add("--peers", metavar="A,B", help="of compile, openvino, onnxruntime, or none (default: all)")
-    add("--json", action="store_true", help="print JSON, with the table on stderr")
+    add("--rounds", type=int, metavar="N", help="How many timed runs of each (default: by case)")
+    add(
+        "--peers",
+        metavar="A,B",
+        help="Any of compile, openvino and onnxruntime, or none (default: all)",
+    )
+    add("--json", action="store_true", help="Print JSON, with the table on stderr")

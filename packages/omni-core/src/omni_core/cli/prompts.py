@@ -1,4 +1,4 @@
-"""The prompts of `omni generate`: reading them, and noticing early that one is missing."""
+"""Reads the prompts of `omni generate`, and notices early when one is missing."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 STDIN = "-"
 
 
-def read_prompts(given: Sequence[str]) -> list[str]:
-    """The text of each `--prompt`."""
-    if given.count(STDIN) > 1:
+def read_prompts(flags: Sequence[str]) -> list[str]:
+    """Returns the text of each `--prompt`, with standard input in place of "-"."""
+    if flags.count(STDIN) > 1:
         raise InputError("Standard input holds only one prompt. Give `--prompt -` once.")
-    return [_read_stdin() if prompt == STDIN else text("prompt", prompt) for prompt in given]
+    return [_read_stdin() if prompt == STDIN else text("prompt", prompt) for prompt in flags]
 
 
 def _read_stdin() -> str:
@@ -47,7 +47,8 @@ def _read_stdin() -> str:
 def require_prompt(deployment: Deployment, request: "Request", prompts: Sequence[str]) -> None:
     """Refuses a missing prompt before any weights are downloaded or loaded.
 
-    Only what is sure to fail is refused here. Each stage makes the full check once it has loaded.
+    No stage has started, so this goes by the kinds of omni's own, and refuses only what is sure to
+    fail. Each stage makes the full check once it has loaded.
     """
     stages = list(deployment.stages)
     if request.input is None and stages[0].kind == "transcribe":
@@ -76,7 +77,7 @@ def _lacks_prompt(stage: StageConfig, request: "Request", prompts: Sequence[str]
 
 
 def _takes_prompt(stage: StageConfig) -> bool:
-    """Whether a diffusion model reads a prompt, going by its configuration files alone."""
+    """Returns whether a diffusion model reads a prompt, going by its configuration files alone."""
     from omni_core.runtime.stage_loading import diffusion_class_of
 
     try:

@@ -1,4 +1,4 @@
-"""`omni serve`."""
+"""Runs `omni serve`."""
 
 import os
 from argparse import Namespace
@@ -12,21 +12,23 @@ from omni_core.server.sockets import bind
 
 
 def run(arguments: Namespace) -> int:
+    """Loads a model and serves it until the server has drained. Returns the exit status."""
     # Whatever can be refused without torch is refused first.
-    settings, own = settings_of(arguments), server_settings(vars(arguments), os.environ)
-    with bind(own) as listener:
+    stage_settings = settings_of(arguments)
+    settings = server_settings(vars(arguments), os.environ)
+    with bind(settings) as listener:
         logs.configure(arguments.debug)
-        if not own.log_prompts:
+        if not settings.log_prompts:
             private_log.request()
         if not arguments.debug:
             quiet_libraries()
 
         from omni_core.api import Request
-        from omni_core.runtime.omni import Omni
+        from omni_core.runtime.omni import CommandOmni
         from omni_core.server.lifetime import serve
         from omni_core.server.service import Service
 
         model, deploy = arguments.model, arguments.deploy
-        with Omni._for_command(model, settings, Request(seed=0), deploy, served=True) as omni:
-            serve(Service(omni, own, model, deploy), listener)
+        with CommandOmni(model, stage_settings, Request(seed=0), deploy, served=True) as omni:
+            serve(Service(omni, settings, model, deploy), listener)
     return 0

@@ -1,137 +1,184 @@
 """The server's settings, checked before torch is imported. Each field is a flag of `omni serve`."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+)
 
 from omni_core.config.values import byte_count
-from omni_core.plugin.errors import InputError
+from omni_core.options.model import option
+from omni_core.options.wording import invalid_value, main_problem
 
 KEY_VARIABLE = "OMNI_API_KEY"
 _HOST = r"(\[[0-9a-f:.]+\]|[a-z0-9_]([a-z0-9_.-]*[a-z0-9])?)"
 _PORT = r"(:\d{1,5})?"
 
-_Reader = Callable[[str, str], object]
 
+@dataclass(frozen=True)
+class Metavar:
+    """A Metavar is the word that stands for a setting's value in `--help`."""
 
-def _whole(low: int = 1, high: int = 2**40) -> _Reader:
-    def read(flag: str, text: str) -> int:
-        if not re.fullmatch(r"\d{1,18}", text) or not low <= int(text) <= high:
-            most = f" to {high}" if high < 2**40 else ""
-            raise InputError(f"{flag} must be a whole number from {low}{most}, not {text!r}.")
-        return int(text)
-
-    return read
-
-
-def _seconds(flag: str, text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+", text) or not math.isfinite(float(text)):
-        raise InputError(f"{flag} must be a number of seconds, such as 30, not {text!r}.")
-    return float(text)
-
-
-def _like(pattern: str, example: str) -> _Reader:
-    def read(flag: str, text: str) -> str:
-        if not re.fullmatch(pattern, own := text.strip().lower().removesuffix("/")):
-            raise InputError(f"{flag} takes one like {example}, not {text!r}.")
-        return own
-
-    return read
-
-
-def _name(flag: str, text: str) -> str:
-    if not text.strip():
-        raise InputError(f"{flag} is empty. Give it a value, or leave it out.")
-    return text
-
-
-def _key(flag: str, text: str) -> str:
-    if not re.fullmatch(r"[!-~]+", text.strip()):  # An unset shell variable must not open it up.
-        raise InputError(f"{flag} is empty, or has spaces or other than ASCII. Give another key.")
-    return text.strip()
-
-
-def _path(flag: str, text: str) -> Path:
-    return Path(os.path.expanduser(_name(flag, text))).resolve()  # noqa: PTH111
-
-
-def _folder(flag: str, text: str) -> Path:
-    if not (path := _path(flag, text)).is_dir():
-        raise InputError(f"{flag} {text!r} is not a folder. Check its path.")
-    return path
-
-
-def _flag(default: object, read: _Reader, metavar: str, summary: str) -> Any:
-    """One whose default is a tuple may be repeated."""
-    return field(default=default, metadata={"read": read, "metavar": metavar, "help": summary})
-
-
-def _switch(summary: str) -> Any:
-    """A flag that takes no value."""
-    return field(default=False, metadata={"metavar": None, "help": summary})
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerSettings:
-    host: str = _flag("127.0.0.1", _name, "H", "the address to listen on")
-    port: int = _flag(8000, _whole(0, 65535), "P", "0 takes a free one")
-    api_key: str | None = _flag(None, _key, "K", f"require this key; {KEY_VARIABLE} hides it")
-    allow_no_key: bool = _switch("listen beyond loopback with no key, open to anyone")
-    log_prompts: bool = _switch("log errors and warnings whole, though they may quote a prompt")
-    served_model_name: tuple[str, ...] = _flag((), _name, "NAME", "what clients may call the model")
-    allow_host: tuple[str, ...] = _flag(
-        (), _like(_HOST, "omni.example.org"), "NAME", "a name by which it is reached without a key"
-    )
-    allow_origin: tuple[str, ...] = _flag(
-        (), _like(f"https?://{_HOST}{_PORT}", "https://example.org"), "URL", "a site that may call"
-    )
-    allow_media_host: tuple[str, ...] = _flag(
-        (), _like(_HOST + _PORT, "example.org or example.org:8080"), "HOST", "fetch URLs from it"
-    )
-    lora_dir: Path | None = _flag(None, _folder, "FOLDER", "requests may name the LoRAs in it")
-    job_dir: Path | None = _flag(None, _path, "FOLDER", "where video jobs are kept")
-    job_ttl: float = _flag(
-        86400, _seconds, "SECONDS", "how long a job is kept after its first download, or failure"
-    )
-    undownloaded_job_ttl: float | None = _flag(
-        None, _seconds, "SECONDS", "how long a video waits for a download (default: for ever)"
-    )
-    max_job_store_size: int = _flag(32 * 2**30, byte_count, "SIZE", "past it, jobs are refused")
-    adopt_job: tuple[str, ...] = _flag(
-        (),
-        _like("all|video_[0-9a-f]{32}", "video_ and 32 hex digits, or all"),
-        "ID",
-        "give this server a stored job whose model is unknown, or all of them",
-    )
-    drain_timeout: float = _flag(30, _seconds, "SECONDS", "for running work, after SIGTERM")
-    max_body_size: int = _flag(32 * 2**20, byte_count, "SIZE", "of a request, or a fetched URL")
-    max_pixels: int = _flag(4096 * 4096, _whole(), "N", "of a picture or frame, in or out")
-    max_frames: int = _flag(1024, _whole(), "N", "of a video")
-    max_video_pixels: int = _flag(2**30, _whole(), "N", "in all the frames of a video")
-    max_steps: int = _flag(1000, _whole(), "N", "of denoising")
-    max_audio_seconds: float = _flag(3600, _seconds, "SECONDS", "of sound in one request")
-    max_n: int = _flag(16, _whole(), "N", "samples in one request")
-    max_connections: int = _flag(512, _whole(), "N", "requests and live sessions at once")
+    word: str
 
 
 def flag_of(name: str) -> str:
+    """Returns the command line's spelling of a setting, such as --max-steps."""
     return f"--{name.replace('_', '-')}"
 
 
-def server_settings(typed: Mapping[str, Any], environment: Mapping[str, str]) -> ServerSettings:
-    values: dict[str, Any] = {}
-    if KEY_VARIABLE in environment and typed.get("api_key") is None:
-        values["api_key"] = _key(KEY_VARIABLE, environment[KEY_VARIABLE])
-    for own in fields(ServerSettings):
-        read, flag, given = own.metadata.get("read"), flag_of(own.name), typed.get(own.name)
-        if read is None:
-            values[own.name] = bool(given)
-        elif isinstance(given, list):
-            values[own.name] = tuple(read(flag, text) for text in given)
-        elif given is not None:
-            values[own.name] = read(flag, given)
-    return ServerSettings(**values)
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("It is empty. Give it a value, or leave it out.")
+    return text
+
+
+def _clean_key(text: str) -> str:
+    # An unset shell variable gives an empty key, which must not open the server up.
+    if not re.fullmatch(r"[!-~]+", text.strip()):
+        raise ValueError("It is empty, or has spaces or other than ASCII. Give another key.")
+    return text.strip()
+
+
+def _matching(pattern: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        normalized = text.strip().lower().removesuffix("/")
+        if not re.fullmatch(pattern, normalized):
+            raise ValueError(f"It takes one like {example}, not {text!r}.")
+        return normalized
+
+    return AfterValidator(check)
+
+
+def _real_path(path: str | Path) -> Path:
+    # `Path.expanduser` would raise for an unknown user.
+    return Path(os.path.expanduser(_not_blank(str(path)))).resolve()  # noqa: PTH111
+
+
+def _existing_folder(path: Path) -> Path:
+    if not path.is_dir():
+        raise ValueError(f"{str(path)!r} is not a folder. Check its path.")
+    return path
+
+
+def _as_bytes(size: object, info: ValidationInfo) -> int:
+    return byte_count(flag_of(info.field_name or ""), size)
+
+
+def _setting(description: str, metavar: str, default: object = None, **more: Any) -> Any:
+    return option(description, Metavar(metavar), default=default, **more)
+
+
+_Name = Annotated[str, AfterValidator(_not_blank)]
+_Key = Annotated[str, AfterValidator(_clean_key)]
+_Count = Annotated[int, Field(ge=1)]
+_Seconds = Annotated[float, Field(ge=0)]
+_Size = Annotated[int, BeforeValidator(_as_bytes)]
+_Path = Annotated[Path, BeforeValidator(_real_path)]
+_Folder = Annotated[_Path, AfterValidator(_existing_folder)]
+_HostName = Annotated[str, _matching(_HOST, "omni.example.org")]
+_Origin = Annotated[str, _matching(f"https?://{_HOST}{_PORT}", "https://example.org")]
+_MediaHost = Annotated[str, _matching(_HOST + _PORT, "example.org or example.org:8080")]
+_JobId = Annotated[str, _matching("all|video_[0-9a-f]{32}", "video_ and 32 hex digits, or all")]
+
+
+class ServerSettings(BaseModel):
+    """ServerSettings say where the server listens, who may call it, and how much they may ask."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    host: _Name = _setting("The address to listen on", "H", "127.0.0.1")
+    port: int = _setting(
+        "The port to listen on, where 0 takes a free one", "P", 8000, ge=0, le=65535
+    )
+    api_key: _Key | None = _setting(
+        f"The key that clients must send. Prefer {KEY_VARIABLE}, since `ps` shows a flag",
+        "K",
+        repr=False,
+    )
+    allow_no_key: bool = option("Listen beyond loopback with no key, open to anyone", default=False)
+    log_prompts: bool = option(
+        "Log errors and warnings whole, though they may quote a prompt", default=False
+    )
+    served_model_name: tuple[_Name, ...] = _setting("A name for the model in requests", "NAME", ())
+    allow_host: tuple[_HostName, ...] = _setting(
+        "A host name by which the server may be reached without a key", "NAME", ()
+    )
+    allow_origin: tuple[_Origin, ...] = _setting(
+        "Another site whose pages may call the server", "URL", ()
+    )
+    allow_media_host: tuple[_MediaHost, ...] = _setting(
+        "A host, with or without a port, from which requests' URLs are fetched", "HOST", ()
+    )
+    lora_dir: _Folder | None = _setting("The folder of the LoRAs that requests may name", "FOLDER")
+
+    job_dir: _Path | None = _setting(
+        "The folder where video jobs are kept",
+        "FOLDER",
+        default_text="one in $XDG_STATE_HOME/omni/jobs",
+    )
+    job_ttl: _Seconds = _setting(
+        "How long a job is kept after its first download, or after it fails", "SECONDS", 86400
+    )
+    undownloaded_job_ttl: _Seconds | None = _setting(
+        "How long a finished video waits for its first download", "SECONDS", default_text="for ever"
+    )
+    max_job_store_size: _Size = _setting(
+        "The size of the stored jobs at which new ones are refused",
+        "SIZE",
+        32 * 2**30,
+        default_text="32GiB",
+    )
+    adopt_job: tuple[_JobId, ...] = _setting(
+        "A stored job whose model is unknown, or `all`, for this server to take over", "ID", ()
+    )
+    drain_timeout: _Seconds = _setting(
+        "How long running work has to finish after SIGTERM", "SECONDS", 30
+    )
+
+    max_body_size: _Size = _setting(
+        "The largest request body, or file fetched from a URL",
+        "SIZE",
+        32 * 2**20,
+        default_text="32MiB",
+    )
+    max_pixels: _Count = _setting("The most pixels in a picture or frame, in or out", "N", 4096**2)
+    max_frames: _Count = _setting("The most frames that a request may ask for", "N", 1024)
+    max_video_pixels: _Count = _setting("The most pixels in all the frames of a video", "N", 2**30)
+    max_steps: _Count = _setting("The most denoising steps that a request may ask for", "N", 1000)
+    max_audio_seconds: _Seconds = _setting("The most sound in one request", "SECONDS", 3600)
+    max_n: _Count = _setting("The most samples in one request", "N", 16)
+    max_connections: _Count = _setting(
+        "The most requests and live sessions that may be open at once", "N", 512
+    )
+
+
+def server_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> ServerSettings:
+    """Returns the settings that the parsed flags and the environment give.
+
+    Raises:
+        InputError: A value is not allowed. The message names its flag or its variable.
+    """
+    fields = ServerSettings.model_fields
+    values = {name: flags[name] for name in fields if flags.get(name) is not None}
+    sources = {name: flag_of(name) for name in values}
+    if KEY_VARIABLE in environment and "api_key" not in values:
+        values["api_key"] = environment[KEY_VARIABLE]
+        sources["api_key"] = KEY_VARIABLE
+    try:
+        return ServerSettings.model_validate(values)
+    except ValidationError as error:
+        name = str(main_problem(error)["loc"][0])
+        # pydantic's own error is not chained, since it quotes the value, which may be the key.
+        raise invalid_value(sources[name], fields[name], error) from None
