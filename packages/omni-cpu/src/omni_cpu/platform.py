@@ -13,6 +13,8 @@ from omni_cpu.kernels import attention, convolution, decoding, fused
 
 
 class CpuPlatform(Platform):
+    """Runs on the processor, with the best instruction set that it has, or `OMNI_CPU_ISA`."""
+
     device_type = "cpu"
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ _RECORDING: ContextVar["_Recording | None"] = ContextVar("recording", default=No
 class _Recording:
     def __init__(self) -> None:
         self.tape = _native.Tape()
-        self._own: dict[int, Tensor] = {}
+        self._outputs: dict[int, Tensor] = {}
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
         self._borrowed: list[Any] = []
 
@@ -30,13 +30,13 @@ class _Recording:
         """Reuses the memory of outputs that are no longer referred to, so it stays in cache."""
         free = self._free[math.prod(shape)]
         memory = free.pop() if free else torch.from_numpy(np.empty(math.prod(shape), np.float32))
-        self._own[memory.data_ptr()] = memory
+        self._outputs[memory.data_ptr()] = memory
         lent = memory.numpy().reshape(shape)
         weakref.finalize(lent, free.append, memory).atexit = False
         return torch.from_numpy(lent)
 
     def keep_alive(self, tensor: Tensor) -> None:
-        if (storage := tensor.untyped_storage()).data_ptr() not in self._own:
+        if (storage := tensor.untyped_storage()).data_ptr() not in self._outputs:
             self._borrowed.append(storage)
 
     def replay(self) -> None:
@@ -51,6 +51,7 @@ class _OnlyViews(TorchDispatchMode):
 
 
 def capture(work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+    """Records the kernel calls that `work` makes. Returns what replays them, and its output."""
     recording = _Recording()
     token = _RECORDING.set(recording)
     try:
@@ -74,6 +75,6 @@ def launch(function: Any, isa: str, shape: tuple[int, ...], *arguments: object) 
     return output
 
 
-def adjacent(x: Tensor | None) -> Any:
-    """With a dense last dimension."""
+def dense_rows(x: Tensor | None) -> Any:
+    """Returns the tensor with a dense last dimension, which it copies only if it must."""
     return x if x is None or x.stride(-1) == 1 else x.contiguous()

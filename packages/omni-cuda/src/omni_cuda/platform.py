@@ -13,6 +13,8 @@ from omni_cuda.probe import INSTALL_TORCH
 
 
 class CudaPlatform(Platform):
+    """Runs on NVIDIA GPUs, and offers the kernels that are written for them."""
+
     device_type = "cuda"
     graph_class = "CUDAGraph"
     # By default, another thread's allocation would break a capture.

@@ -7,6 +7,7 @@ INSTALL_TORCH = "Install a CUDA build of torch."
 
 
 def probe(host: Host) -> Finding:
+    """Returns whether this machine has NVIDIA GPUs, and a torch that can drive them."""
     devices = host.glob("/dev/nvidia[0-9]*")
     if host.glob("/usr/lib/wsl/lib/libcuda.so*"):  # WSL shares one node among all vendors.
         devices += host.glob("/dev/dxg")
@@ -22,9 +23,9 @@ def probe(host: Host) -> Finding:
         return Finding(
             present=False, reason=f"{VISIBILITY} hides every GPU", remedy=f"Unset {VISIBILITY}."
         )
-    found = f"found {', '.join(devices)}"
-    torch = host.version("torch")
-    if torch is None or torch.partition("+")[2].startswith(("cpu", "rocm", "xpu")):
-        reason = f"{found}, but torch is {torch or 'not installed'}"
+    summary = f"found {', '.join(devices)}"
+    torch_version = host.version("torch")
+    if torch_version is None or torch_version.partition("+")[2].startswith(("cpu", "rocm", "xpu")):
+        reason = f"{summary}, but torch is {torch_version or 'not installed'}"
         return Finding(present=True, ready=False, reason=reason, remedy=INSTALL_TORCH)
-    return Finding(present=True, reason=found)
+    return Finding(present=True, reason=summary)

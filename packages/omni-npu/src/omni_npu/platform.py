@@ -10,6 +10,8 @@ from omni_npu.probe import INSTALL, VISIBILITY
 
 
 class NpuPlatform(Platform):
+    """Runs on Ascend NPUs, and offers the kernels that are written for them."""
+
     device_type = "npu"
     graph_class = "NPUGraph"
 

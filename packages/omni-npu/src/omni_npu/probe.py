@@ -7,6 +7,7 @@ INSTALL = "Install CANN, a CPU build of torch, and the torch-npu of the same ver
 
 
 def probe(host: Host) -> Finding:
+    """Returns whether this machine has Ascend NPUs, and a torch that can drive them."""
     devices = host.glob("/dev/davinci[0-9]*")
     if not devices:
         return Finding(
@@ -19,12 +20,12 @@ def probe(host: Host) -> Finding:
         return Finding(
             present=False, reason=f"{VISIBILITY} hides every NPU", remedy=f"Unset {VISIBILITY}."
         )
-    found = f"found {', '.join(devices)}"
-    torch, torch_npu = host.version("torch"), host.version("torch-npu")
-    if torch is None or torch_npu is None:
-        reason = f"{found}, but {'torch-npu' if torch else 'torch'} is not installed"
-    elif torch.split(".")[:2] != torch_npu.split(".")[:2]:
-        reason = f"{found}, but torch-npu {torch_npu} is not for torch {torch}"
+    summary = f"found {', '.join(devices)}"
+    torch_version, torch_npu_version = host.version("torch"), host.version("torch-npu")
+    if torch_version is None or torch_npu_version is None:
+        reason = f"{summary}, but {'torch-npu' if torch_version else 'torch'} is not installed"
+    elif torch_version.split(".")[:2] != torch_npu_version.split(".")[:2]:
+        reason = f"{summary}, but torch-npu {torch_npu_version} is not for torch {torch_version}"
     else:
-        return Finding(present=True, reason=found)
+        return Finding(present=True, reason=summary)
     return Finding(present=True, ready=False, reason=reason, remedy=INSTALL)

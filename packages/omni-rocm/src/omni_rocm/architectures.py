@@ -6,4 +6,4 @@ FUSED = INSTINCT | RADEON
 """Every other GPU gets the math kernel."""
 
 MAX_RADEON_HEAD_DIM = 256
-"""On gfx1100, fused SDPA silently corrupts the Wan VAE's one head of 384."""
+"""On gfx1100, fused SDPA silently corrupts a single head of 384, as some video VAEs have."""

@@ -13,6 +13,8 @@ from omni_rocm.probe import INSTALL_TORCH
 
 
 class RocmPlatform(Platform):
+    """Runs on AMD GPUs, and offers the kernels that are written for them."""
+
     device_type = "cuda"
     graph_class = "CUDAGraph"
     # By default, another thread's allocation would break a capture.

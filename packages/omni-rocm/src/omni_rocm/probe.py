@@ -12,6 +12,7 @@ _INTEGRATED_FAMILY = "gfx115"
 
 
 def probe(host: Host) -> Finding:
+    """Returns whether this machine has AMD GPUs, and a torch that can drive them."""
     architectures = [name for path in host.glob(_NODES) if (name := _architecture(host.read(path)))]
     if not host.glob("/dev/kfd") or not architectures:
         return Finding(
@@ -27,22 +28,22 @@ def probe(host: Host) -> Finding:
             return Finding(
                 present=False, reason=f"{variable} hides every GPU", remedy=f"Unset {variable}."
             )
-    found = f"found {', '.join(architectures)}"
-    torch = host.version("torch")
-    build = (torch or "").partition("+")[2]
+    summary = f"found {', '.join(architectures)}"
+    torch_version = host.version("torch")
+    build = (torch_version or "").partition("+")[2]
     if build.startswith("rocm"):
-        return Finding(present=True, reason=found)
+        return Finding(present=True, reason=summary)
     if all(name in _INTEGRATED or name.startswith(_INTEGRATED_FAMILY) for name in architectures):
-        reason = f"{found}, which is integrated, and torch is not a ROCm build"
+        reason = f"{summary}, which is integrated, and torch is not a ROCm build"
         return Finding(present=False, reason=reason, remedy=INSTALL_TORCH)
-    if torch is None or build.startswith(("cpu", "cu", "xpu")):
-        reason = f"{found}, but torch is {torch or 'not installed'}"
+    if torch_version is None or build.startswith(("cpu", "cu", "xpu")):
+        reason = f"{summary}, but torch is {torch_version or 'not installed'}"
         return Finding(present=True, ready=False, reason=reason, remedy=INSTALL_TORCH)
-    return Finding(present=True, reason=found)  # Built from source, perhaps. The worker confirms.
+    return Finding(present=True, reason=summary)  # Built from source, perhaps. The worker confirms.
 
 
 def _architecture(properties: str) -> str | None:
-    """90402 is gfx942. A processor's node has 0."""
+    """Returns a node's GPU architecture, such as gfx942 for 90402, or None for a processor."""
     match = re.search(r"^gfx_target_version (\d+)$", properties, re.MULTILINE)
     version = int(match[1]) if match else 0
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else None

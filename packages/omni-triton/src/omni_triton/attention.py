@@ -11,6 +11,7 @@ from omni_triton.launch import blocks, launch, power_of_two
 
 
 def attention(call: Attention, stages: int) -> Tensor:
+    """Launches the attention kernel, with `stages` blocks of keys and values in flight."""
     query, key, value, intervals = call.query, call.key, call.value, call.intervals
     batch, queries, heads, dim = query.shape
     output = query.new_empty(query.shape)
@@ -78,25 +79,25 @@ def _attend(
     head = (program // row_blocks % heads).to(tl.int64)
     sample = (program // row_blocks // heads).to(tl.int64)
     channel = tl.arange(0, PADDED_DIM)[None, :]
-    real = row < queries
+    in_bounds = row < queries
     token = sample * queries + row
 
     if stops is None:
         start = tl.zeros([ROWS], tl.int32)
         stop = start + keys
     else:
-        start = tl.load(starts + token, real, 0)
-        stop = tl.load(stops + token, real, 0)
-    sees = real & (start < stop)
+        start = tl.load(starts + token, in_bounds, 0)
+        stop = tl.load(stops + token, in_bounds, 0)
+    sees = in_bounds & (start < stop)
     # Some row sees each key in [low, high), and every row each in [inner_low, inner_high).
     low = tl.min(tl.where(sees, start, keys)) // COLUMNS * COLUMNS
     high = tl.max(tl.where(sees, stop, 0))
-    inner_low = tl.maximum(tl.cdiv(tl.max(tl.where(real, start, 0)), COLUMNS) * COLUMNS, low)
-    inner_high = tl.min(tl.where(real, stop, keys)) // COLUMNS * COLUMNS
+    inner_low = tl.maximum(tl.cdiv(tl.max(tl.where(in_bounds, start, 0)), COLUMNS) * COLUMNS, low)
+    inner_high = tl.min(tl.where(in_bounds, stop, keys)) // COLUMNS * COLUMNS
     inner_high = tl.maximum(inner_high, inner_low)
 
     query += sample * query_sample + head * query_head + row[:, None].to(tl.int64) * query_token
-    q = tl.load(query + channel, real[:, None] & (channel < DIM), 0.0)
+    q = tl.load(query + channel, in_bounds[:, None] & (channel < DIM), 0.0)
     key += sample * key_sample + head // group * key_head
     value += sample * value_sample + head // group * value_head
     weighted = tl.zeros([ROWS, PADDED_DIM], tl.float32)
@@ -132,4 +133,4 @@ def _attend(
 
     result = tl.where(sees[:, None], weighted / tl.where(sees, total, 1.0)[:, None], 0.0)
     output += (token[:, None] * heads + head) * DIM + channel
-    tl.store(output, result.to(output.dtype.element_ty), real[:, None] & (channel < DIM))
+    tl.store(output, result.to(output.dtype.element_ty), in_bounds[:, None] & (channel < DIM))

@@ -16,6 +16,7 @@ _PROGRAMS = 1024  # A few for each multiprocessor.
 
 
 def group_norm_silu(call: GroupNormSilu) -> Tensor:
+    """Runs GroupNorm and SiLU in three launches: partial sums, statistics, and the output."""
     x, norm = call.input, call.norm
     batch, channels, height, width = x.shape
     pixels = height * width
@@ -66,7 +67,7 @@ def group_norm_silu(call: GroupNormSilu) -> Tensor:
 def _locate(
     channels: tl.tensor, parts: tl.tensor, CHANNELS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The program's sample, its part of the pixels, and its channels."""
+    """Returns the program's sample, its part of the pixels, and its channels."""
     across = tl.cdiv(channels, CHANNELS)
     program = tl.program_id(0)
     channel = program % across * CHANNELS + tl.arange(0, CHANNELS)
@@ -92,9 +93,9 @@ def _sum(
     squares = tl.zeros([CHANNELS, PIXELS], tl.float32)
     for first in range(split * PIXELS, pixels, splits * PIXELS):
         pixel = tl.multiple_of(first + tl.arange(0, PIXELS), PIXELS)[None, :]
-        real = (channel[:, None] < channels) & (pixel < pixels)
-        x = tl.load(source[:, None] + pixel.to(tl.int64) * pixel_stride, real, 0.0)
-        offset = tl.where(real, x.to(tl.float32) - pivot[:, None], 0.0)
+        in_bounds = (channel[:, None] < channels) & (pixel < pixels)
+        x = tl.load(source[:, None] + pixel.to(tl.int64) * pixel_stride, in_bounds, 0.0)
+        offset = tl.where(in_bounds, x.to(tl.float32) - pivot[:, None], 0.0)
         total += offset
         squares += offset * offset
     sums += (sample * splits + split) * 2 * channels + channel
@@ -126,32 +127,34 @@ def _affine(
     groups = channels // GROUP
     sample = (tl.program_id(0) // groups).to(tl.int64)
     channel = (tl.program_id(0) % groups * GROUP + tl.arange(0, PADDED)).to(tl.int64)
-    real = tl.arange(0, PADDED) < GROUP
+    in_bounds = tl.arange(0, PADDED) < GROUP
     total = tl.zeros([PADDED], tl.float32)
     squares = tl.zeros([PADDED], tl.float32)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)[:, None]
         parts = sums + (sample * splits + split) * 2 * channels + channel[None, :]
-        total += tl.sum(tl.load(parts, (split < splits) & real[None, :], 0.0), 0)
-        squares += tl.sum(tl.load(parts + channels, (split < splits) & real[None, :], 0.0), 0)
-    pivot = tl.load(source + sample * channels * pixels + channel * channel_stride, real, 0.0)
+        total += tl.sum(tl.load(parts, (split < splits) & in_bounds[None, :], 0.0), 0)
+        squares += tl.sum(tl.load(parts + channels, (split < splits) & in_bounds[None, :], 0.0), 0)
+    pivot = tl.load(source + sample * channels * pixels + channel * channel_stride, in_bounds, 0.0)
     offset = total / pixels
-    own_mean = pivot.to(tl.float32) + offset
-    mean = tl.sum(own_mean) / GROUP
-    apart = tl.where(real, own_mean - mean, 0.0)
-    variance = tl.sum(tl.maximum(squares / pixels - offset * offset, 0.0) + apart * apart) / GROUP
+    channel_mean = pivot.to(tl.float32) + offset
+    mean = tl.sum(channel_mean) / GROUP
+    deviation = tl.where(in_bounds, channel_mean - mean, 0.0)
+    variance = (
+        tl.sum(tl.maximum(squares / pixels - offset * offset, 0.0) + deviation * deviation) / GROUP
+    )
 
     shift = tl.zeros([PADDED], tl.float32)
     scale = shift + tl.rsqrt(variance + epsilon)
     affine += sample * 3 * channels + channel
-    tl.store(affine, shift + mean, real)
+    tl.store(affine, shift + mean, in_bounds)
     if weight is not None:
         weight += sample * weight_sample + channel * weight_channel
-        scale *= tl.load(weight, real, 0.0).to(tl.float32)
+        scale *= tl.load(weight, in_bounds, 0.0).to(tl.float32)
     if bias is not None:
-        shift = tl.load(bias + sample * bias_sample + channel * bias_channel, real, 0.0)
-    tl.store(affine + channels, scale, real)
-    tl.store(affine + 2 * channels, shift.to(tl.float32), real)
+        shift = tl.load(bias + sample * bias_sample + channel * bias_channel, in_bounds, 0.0)
+    tl.store(affine + channels, scale, in_bounds)
+    tl.store(affine + 2 * channels, shift.to(tl.float32), in_bounds)
 
 
 @triton.jit
@@ -174,8 +177,8 @@ def _apply(
     scale = tl.load(affine + channels, channel < channels, 0.0)[:, None]
     shift = tl.load(affine + 2 * channels, channel < channels, 0.0)[:, None]
     channel = channel[:, None]
-    real = (channel < channels) & (pixel < pixels)
+    in_bounds = (channel < channels) & (pixel < pixels)
     offset = sample * channels * pixels
     offset += channel.to(tl.int64) * channel_stride + pixel.to(tl.int64) * pixel_stride
-    x = (tl.load(source + offset, real, 0.0).to(tl.float32) - mean) * scale + shift
-    tl.store(output + offset, (x * tl.sigmoid(x)).to(output.dtype.element_ty), real)
+    x = (tl.load(source + offset, in_bounds, 0.0).to(tl.float32) - mean) * scale + shift
+    tl.store(output + offset, (x * tl.sigmoid(x)).to(output.dtype.element_ty), in_bounds)

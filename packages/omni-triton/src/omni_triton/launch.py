@@ -9,17 +9,21 @@ TILE = 4096  # Elements in one program: enough loads in flight to hide their lat
 
 
 def launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *args: Any, **options: Any) -> None:
+    """Launches a Triton kernel on the device of its output."""
     with torch.cuda.device_of(output):  # Triton would use the current device.
         kernel[grid](output, *args, **options)
 
 
 def power_of_two(n: int) -> int:
+    """Returns the smallest power of two that is at least `n`."""
     return 1 << (n - 1).bit_length()
 
 
 def blocks(n: int, size: int) -> int:
+    """Returns how many blocks of `size` it takes to cover `n` elements."""
     return -(-n // size)
 
 
 def dense_rows(x: Tensor) -> Tensor:
+    """Returns the tensor with a dense last dimension, which it copies only if it must."""
     return x if x.stride(-1) == 1 else x.contiguous()

@@ -9,6 +9,7 @@ from omni_triton.launch import TILE, blocks, dense_rows, launch, power_of_two
 
 
 def swiglu(call: SwiGlu) -> Tensor:
+    """Multiplies the input by the SiLU of its gate."""
     width = call.input.shape[-1]
     x, gate = (dense_rows(part.reshape(-1, width)) for part in (call.input, call.gate))
     output = x.new_empty(call.input.shape)
@@ -18,6 +19,7 @@ def swiglu(call: SwiGlu) -> Tensor:
 
 
 def scaled_residual(call: ScaledResidual) -> Tensor:
+    """Adds the scaled input to the residual."""
     batch, length, width = call.input.shape
     tensors = [dense_rows(x) for x in (call.input, call.scale, call.residual)]
     strides = [stride for x in tensors for stride in x.stride()[:2]]
@@ -55,12 +57,12 @@ def _swiglu(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column, real = _tile(rows, WIDTH, ROWS, COLUMNS)
+    row, column, in_bounds = _tile(rows, WIDTH, ROWS, COLUMNS)
     row = row.to(tl.int64)
-    x = tl.load(source + row * source_row + column, real, 0.0).to(tl.float32)
-    gate = tl.load(gates + row * gate_row + column, real, 0.0).to(tl.float32)
+    x = tl.load(source + row * source_row + column, in_bounds, 0.0).to(tl.float32)
+    gate = tl.load(gates + row * gate_row + column, in_bounds, 0.0).to(tl.float32)
     result = x * gate * tl.sigmoid(gate)
-    tl.store(output + row * WIDTH + column, result.to(output.dtype.element_ty), real)
+    tl.store(output + row * WIDTH + column, result.to(output.dtype.element_ty), in_bounds)
 
 
 @triton.jit
@@ -81,11 +83,13 @@ def _scaled_residual(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column, real = _tile(rows, WIDTH, ROWS, COLUMNS)
+    row, column, in_bounds = _tile(rows, WIDTH, ROWS, COLUMNS)
     sample, token = (row // length).to(tl.int64), (row % length).to(tl.int64)
-    x = tl.load(source + sample * source_sample + token * source_token + column, real, 0.0)
-    scale = tl.load(scales + sample * scale_sample + token * scale_token + column, real, 0.0)
-    base = tl.load(residual + sample * residual_sample + token * residual_token + column, real, 0.0)
+    x = tl.load(source + sample * source_sample + token * source_token + column, in_bounds, 0.0)
+    scale = tl.load(scales + sample * scale_sample + token * scale_token + column, in_bounds, 0.0)
+    base = tl.load(
+        residual + sample * residual_sample + token * residual_token + column, in_bounds, 0.0
+    )
     result = base.to(tl.float32) + x.to(tl.float32) * scale.to(tl.float32)
     output += row.to(tl.int64) * WIDTH + column
-    tl.store(output, result.to(output.dtype.element_ty), real)
+    tl.store(output, result.to(output.dtype.element_ty), in_bounds)

@@ -9,6 +9,7 @@ from omni_triton.launch import TILE, blocks, dense_rows, launch, power_of_two
 
 
 def rms_norm(call: RmsNormalization) -> Tensor:
+    """Normalizes each row by its root mean square."""
     width = call.input.shape[-1]
     x = dense_rows(call.input.reshape(-1, width))
     output = x.new_empty(call.input.shape, dtype=call.dtype)
@@ -45,9 +46,9 @@ def _rms_norm(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, PADDED)[None, :]
-    real = (row < rows) & (column < WIDTH)
-    x = tl.load(source + row * stride + column, real, 0.0).to(tl.float32)
+    in_bounds = (row < rows) & (column < WIDTH)
+    x = tl.load(source + row * stride + column, in_bounds, 0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + epsilon)[:, None]
     if weight is not None:
         x *= tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(output + row * WIDTH + column, x.to(output.dtype.element_ty), real)
+    tl.store(output + row * WIDTH + column, x.to(output.dtype.element_ty), in_bounds)

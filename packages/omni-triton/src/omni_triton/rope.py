@@ -9,6 +9,7 @@ from omni_triton.launch import TILE, blocks, dense_rows, launch, power_of_two
 
 
 def rope(call: Rope) -> Tensor:
+    """Rotates each head by its token's angles, after an RMSNorm if the call has one."""
     x = dense_rows(call.input)
     batch, length, heads, dim = x.shape
     cos, sin = (dense_rows(table).expand(batch, -1, -1) for table in (call.cos, call.sin))
@@ -43,20 +44,20 @@ def rope(call: Rope) -> Tensor:
 @triton.jit
 def _load_pairs(
     rows: tl.tensor,
-    real: tl.tensor,
+    in_bounds: tl.tensor,
     ROTATED: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     if INTERLEAVED:  # One dense load, since a strided one could not use vectors.
         column = tl.arange(0, 2 * PAIRS)[None, :]
-        both = tl.load(rows + column, real & (column < ROTATED), 0.0).to(tl.float32)
+        both = tl.load(rows + column, in_bounds & (column < ROTATED), 0.0).to(tl.float32)
         first, second = tl.split(tl.reshape(both, (rows.shape[0], PAIRS, 2)))
     else:
         column = tl.arange(0, PAIRS)[None, :]
-        real = real & (column < ROTATED // 2)
-        first = tl.load(rows + column, real, 0.0).to(tl.float32)
-        second = tl.load(rows + ROTATED // 2 + column, real, 0.0).to(tl.float32)
+        in_bounds = in_bounds & (column < ROTATED // 2)
+        first = tl.load(rows + column, in_bounds, 0.0).to(tl.float32)
+        second = tl.load(rows + ROTATED // 2 + column, in_bounds, 0.0).to(tl.float32)
     return first, second
 
 
@@ -87,17 +88,17 @@ def _rope(
     program = tl.program_id(0).to(tl.int64)
     sample, token = program // length, program % length
     head = tl.program_id(1).to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
-    real = head < heads
+    in_bounds = head < heads
     one_row = tl.zeros([1, 1], tl.int32)
     always = one_row == 0
     source += sample * source_sample + token * source_token + head * source_head
     output += (program * heads + head) * DIM
 
-    first, second = _load_pairs(source, real, ROTATED, PAIRS, INTERLEAVED)
+    first, second = _load_pairs(source, in_bounds, ROTATED, PAIRS, INTERLEAVED)
     squares = tl.sum(first * first + second * second, 1)
     tail = ROTATED + tl.arange(0, REST)[None, :]
     if ROTATED < DIM:
-        rest = tl.load(source + tail, real & (tail < DIM), 0.0).to(tl.float32)
+        rest = tl.load(source + tail, in_bounds & (tail < DIM), 0.0).to(tl.float32)
         squares += tl.sum(rest * rest, 1)
     if epsilon is not None:
         factor = tl.rsqrt(squares / DIM + epsilon)[:, None]
@@ -120,10 +121,10 @@ def _rope(
     if INTERLEAVED:
         column = tl.arange(0, 2 * PAIRS)[None, :]
         both = tl.reshape(tl.join(new_first, new_second), (HEADS, 2 * PAIRS))
-        tl.store(output + column, both, real & (column < ROTATED))
+        tl.store(output + column, both, in_bounds & (column < ROTATED))
     else:
         column = tl.arange(0, PAIRS)[None, :]
-        tl.store(output + column, new_first, real & (column < ROTATED // 2))
-        tl.store(output + ROTATED // 2 + column, new_second, real & (column < ROTATED // 2))
+        tl.store(output + column, new_first, in_bounds & (column < ROTATED // 2))
+        tl.store(output + ROTATED // 2 + column, new_second, in_bounds & (column < ROTATED // 2))
     if ROTATED < DIM:
-        tl.store(output + tail, rest.to(narrow), real & (tail < DIM))
+        tl.store(output + tail, rest.to(narrow), in_bounds & (tail < DIM))

@@ -10,6 +10,8 @@ from omni_xpu.probe import INSTALL_TORCH
 
 
 class XpuPlatform(Platform):
+    """Runs on Intel GPUs, and offers the kernels that are written for them."""
+
     device_type = "xpu"
     graph_class = "XPUGraph"
 

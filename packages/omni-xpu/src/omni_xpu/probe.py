@@ -8,6 +8,7 @@ _INTEGRATED = "PCI_SLOT_NAME=0000:00:02.0"
 
 
 def probe(host: Host) -> Finding:
+    """Returns whether this machine has Intel GPUs, and a torch that can drive them."""
     # A container sees every card in /sys, but only its own in /dev.
     nodes = {
         path: f"/sys/class/drm/{path.rpartition('/')[2]}/device"
@@ -21,15 +22,15 @@ def probe(host: Host) -> Finding:
             remedy="If this machine has an Intel GPU, install its driver; in a container, pass "
             "--device /dev/dri.",
         )
-    found = f"found {', '.join(cards)}"
-    torch = host.version("torch")
-    build = (torch or "").partition("+")[2]
+    summary = f"found {', '.join(cards)}"
+    torch_version = host.version("torch")
+    build = (torch_version or "").partition("+")[2]
     if build.startswith("xpu"):
-        return Finding(present=True, reason=found)
+        return Finding(present=True, reason=summary)
     if all(_INTEGRATED in host.read(f"{card}/uevent") for card in cards.values()):
-        reason = f"{found}, which is integrated, and torch is not an XPU build"
+        reason = f"{summary}, which is integrated, and torch is not an XPU build"
         return Finding(present=False, reason=reason, remedy=INSTALL_TORCH)
-    if torch is None or build.startswith(("cpu", "cu", "rocm")):
-        reason = f"{found}, but torch is {torch or 'not installed'}"
+    if torch_version is None or build.startswith(("cpu", "cu", "rocm")):
+        reason = f"{summary}, but torch is {torch_version or 'not installed'}"
         return Finding(present=True, ready=False, reason=reason, remedy=INSTALL_TORCH)
-    return Finding(present=True, reason=found)  # Built from source, perhaps. The worker confirms.
+    return Finding(present=True, reason=summary)  # Built from source, perhaps. The worker confirms.

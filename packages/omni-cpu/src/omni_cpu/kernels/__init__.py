@@ -1,1 +1,1 @@
-"""One file for each kernel: its limits, and how tensors become buffers."""
+"""The CPU kernels. Each file declares their limits, and hands their tensors to the C++ code."""

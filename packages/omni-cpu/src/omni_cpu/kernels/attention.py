@@ -1,4 +1,4 @@
-"""Attention over per-query key intervals."""
+"""Computes attention in which each query sees one interval of keys."""
 
 from functools import partial
 
@@ -11,6 +11,7 @@ from omni_cpu import _native
 
 
 def kernel(isa: str, proven: bool) -> Kernel:
+    """Returns the record of the attention kernel for one instruction set."""
     return Kernel(
         name="cpu.attention",
         operator="attention",
@@ -36,6 +37,7 @@ def _slower(problem: Problem) -> str | None:
 
 
 def attend(isa: str, call: Attention) -> Tensor:
+    """Runs an attention call in the native library."""
     output = call.query.new_empty(*call.query.shape[:3], call.value.shape[3])
     intervals = call.intervals
     _native.attend(

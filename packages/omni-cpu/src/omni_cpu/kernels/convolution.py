@@ -1,4 +1,4 @@
-"""Winograd and direct convolution, with the norm, SiLU, biases and residual fused around it."""
+"""Convolves by Winograd's method or directly, with the norm, SiLU, biases and residual fused."""
 
 from functools import lru_cache, partial
 
@@ -27,6 +27,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def kernel(isa: str, proven: bool) -> Kernel:
+    """Returns the record of the convolution kernel for one instruction set."""
     return Kernel(
         name="cpu.convolution",
         operator="convolution",
@@ -65,6 +66,7 @@ def _slower(problem: Problem) -> str | None:
 
 
 def convolve(isa: str, call: Convolution) -> Tensor:
+    """Runs a convolution in the native library. The output is channels-last."""
     x, weight, norm = call.input, call.weight, call.norm
     output = torch.empty_strided(*_output_layout(call.shape, x.ndim), dtype=x.dtype, device=_CPU)
     if not weight.is_contiguous():
@@ -73,7 +75,7 @@ def convolve(isa: str, call: Convolution) -> Tensor:
         isa,
         torch.get_num_threads(),
         to_dlpack(output),
-        _pixels(x),
+        _channels_last_buffer(x),
         to_dlpack(weight),
         call.stride,
         call.padding[2],
@@ -82,13 +84,13 @@ def convolve(isa: str, call: Convolution) -> Tensor:
         _NORMS[type(norm)],
         norm.groups if isinstance(norm, GroupNorm) else 1,
         norm.epsilon if norm else 0.0,
-        _rows(norm.weight) if norm else None,
-        _rows(norm.bias) if norm else None,
+        _contiguous_buffer(norm.weight) if norm else None,
+        _contiguous_buffer(norm.bias) if norm else None,
         call.silu,
-        _pixels(call.history),
-        _rows(call.bias),
-        _rows(call.sample_bias),
-        _pixels(call.residual),
+        _channels_last_buffer(call.history),
+        _contiguous_buffer(call.bias),
+        _contiguous_buffer(call.sample_bias),
+        _channels_last_buffer(call.residual),
         call.output_scale,
     )
     return output
@@ -98,15 +100,15 @@ def convolve(isa: str, call: Convolution) -> Tensor:
 def _output_layout(shape: ConvolutionShape, rank: int) -> tuple[torch.Size, tuple[int, ...]]:
     frames = (shape.frames,) if rank == 5 else ()
     size = (shape.batch, shape.out_channels, *frames, shape.out_height, shape.out_width)
-    model = torch.empty(size, device="meta", memory_format=_CHANNELS_LAST[rank])
-    return model.shape, model.stride()
+    template = torch.empty(size, device="meta", memory_format=_CHANNELS_LAST[rank])
+    return template.shape, template.stride()
 
 
-def _pixels(tensor: Tensor | None) -> object:
+def _channels_last_buffer(tensor: Tensor | None) -> object:
     if tensor is not None and tensor.stride(1) != 1:
         tensor = tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
     return None if tensor is None else to_dlpack(tensor)
 
 
-def _rows(tensor: Tensor | None) -> object:
+def _contiguous_buffer(tensor: Tensor | None) -> object:
     return None if tensor is None else to_dlpack(tensor.contiguous())

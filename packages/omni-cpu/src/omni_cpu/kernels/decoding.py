@@ -1,4 +1,4 @@
-"""Linear layers that read bfloat16 weights, and attention over a paged cache."""
+"""The kernels of a decode step: a linear layer that reads bfloat16 weights, and paged attention."""
 
 from functools import partial
 
@@ -7,10 +7,11 @@ from torch import Tensor
 
 from omni_core.api import Kernel, Limits, Linear, PagedAttention, Problem
 from omni_cpu import _native
-from omni_cpu.recording import adjacent, launch
+from omni_cpu.recording import dense_rows, launch
 
 
 def kernels(isa: str, proven: bool) -> list[Kernel]:
+    """Returns the records of both kernels for one instruction set."""
     return [
         Kernel(
             name="cpu.linear",
@@ -32,8 +33,8 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
 
 
 def _too_wide(problem: Problem) -> str | None:
-    most = _native.MAX_LINEAR_INPUTS
-    return f"it takes up to {most} input features" if problem.shape[1] > most else None
+    limit = _native.MAX_LINEAR_INPUTS
+    return f"it takes up to {limit} input features" if problem.shape[1] > limit else None
 
 
 def _odd_heads(problem: Problem) -> str | None:
@@ -42,18 +43,34 @@ def _odd_heads(problem: Problem) -> str | None:
 
 
 def linear(isa: str, call: Linear) -> Tensor:
+    """Multiplies a few rows by a weight matrix, and adds the bias and the residual."""
     weight = call.weight if call.weight.is_contiguous() else call.weight.contiguous()
-    shape, narrow = (call.input.shape[0], weight.shape[0]), weight.dtype is torch.bfloat16
-    added = adjacent(call.bias), adjacent(call.residual)
-    return launch(_native.linear, isa, shape, adjacent(call.input), weight, narrow, *added)
+    return launch(
+        _native.linear,
+        isa,
+        (call.input.shape[0], weight.shape[0]),
+        dense_rows(call.input),
+        weight,
+        weight.dtype is torch.bfloat16,
+        dense_rows(call.bias),
+        dense_rows(call.residual),
+    )
 
 
 def attend_paged(isa: str, call: PagedAttention) -> Tensor:
+    """Writes each token's key and value to the KV cache, and attends to its sequence."""
     return launch(
         _native.attend_paged,
         isa,
         call.input.shape,
-        *(adjacent(call.input), adjacent(call.key), adjacent(call.value)),
-        *(call.key_cache, call.value_cache, call.blocks, call.sequences, call.positions),
-        *(call.scale, call.window or 0),
+        dense_rows(call.input),
+        dense_rows(call.key),
+        dense_rows(call.value),
+        call.key_cache,
+        call.value_cache,
+        call.blocks,
+        call.sequences,
+        call.positions,
+        call.scale,
+        call.window or 0,
     )

@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE and SwiGLU, each in one pass."""
+"""Computes RMSNorm, RoPE and SwiGLU, each in one pass over memory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +9,12 @@ from torch import Tensor
 
 from omni_core.api import Kernel, Limits, RmsNormalization, Rope, SwiGlu
 from omni_cpu import _native
-from omni_cpu.recording import adjacent, launch
+from omni_cpu.recording import dense_rows, launch
 
 
 def kernels(isa: str, proven: bool) -> list[Kernel]:
+    """Returns the records of the three kernels for one instruction set."""
+
     def kernel(function: Callable[[str, Any], Tensor], *features: str) -> Kernel:
         return Kernel(
             name=f"cpu.{function.__name__}",
@@ -27,27 +29,30 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
 
 
 def rms_norm(isa: str, call: RmsNormalization) -> Tensor:
-    x = _rows(call.input)
-    output = launch(_native.rms_norm, isa, x.shape, x, adjacent(call.weight), call.epsilon)
-    return _like(output, call.input)
+    """Normalizes each row by its root mean square."""
+    x = _as_matrix(call.input)
+    output = launch(_native.rms_norm, isa, x.shape, x, dense_rows(call.weight), call.epsilon)
+    return _shaped_like(output, call.input)
 
 
 def rope(isa: str, call: Rope) -> Tensor:
-    x, cos, sin = adjacent(call.input), adjacent(call.cos), adjacent(call.sin)
+    """Rotates each head by its token's angles, after an RMSNorm if the call has one."""
+    x, cos, sin = dense_rows(call.input), dense_rows(call.cos), dense_rows(call.sin)
     if len(cos) != len(x):
         cos, sin = cos.expand(len(x), -1, -1), sin.expand(len(x), -1, -1)
-    options = cos.shape[2], call.interleaved, call.epsilon, adjacent(call.weight)
+    options = cos.shape[2], call.interleaved, call.epsilon, dense_rows(call.weight)
     return launch(_native.rope, isa, x.shape, x, cos, sin, *options)
 
 
 def swiglu(isa: str, call: SwiGlu) -> Tensor:
-    x = _rows(call.input)
-    return _like(launch(_native.swiglu, isa, x.shape, x, _rows(call.gate)), call.input)
+    """Multiplies the input by the SiLU of its gate."""
+    x = _as_matrix(call.input)
+    return _shaped_like(launch(_native.swiglu, isa, x.shape, x, _as_matrix(call.gate)), call.input)
 
 
-def _rows(x: Tensor) -> Any:
-    return adjacent(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
+def _as_matrix(x: Tensor) -> Any:
+    return dense_rows(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
 
 
-def _like(output: Tensor, x: Tensor) -> Tensor:
+def _shaped_like(output: Tensor, x: Tensor) -> Tensor:
     return output if x.ndim == 2 else output.view(x.shape)

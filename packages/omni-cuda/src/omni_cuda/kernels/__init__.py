@@ -1,1 +1,1 @@
-"""One file for each kernel."""
+"""The kernels for NVIDIA GPUs. Each file binds one library, and declares its limits."""

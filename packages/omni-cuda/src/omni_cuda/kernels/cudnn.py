@@ -8,12 +8,12 @@ from torch import Tensor
 from omni_core.api import Attention, AttentionShape, Kernel, Limits, OmniError, Problem
 from omni_cuda.architectures import AMPERE_AND_LATER
 
-_OLDEST = 90_000
+_CUDNN_9 = 90_000
 
 
 def _load() -> Callable[[Attention], Tensor]:
     version = torch.backends.cudnn.version()
-    if (version or 0) < _OLDEST:
+    if (version or 0) < _CUDNN_9:
         raise OmniError(f"it needs cuDNN 9, and torch has {version or 'none'}")
     return _attend
 

@@ -48,8 +48,8 @@ def _declines(problem: Problem) -> str | None:
     shape: AttentionShape = problem.shape
     if shape.heads > _MAX_HEADS:
         return f"there are {shape.heads} heads; it supports {_MAX_HEADS}"
-    packs = shape.batch if "intervals" in problem.features else 1
-    if (tokens := packs * max(shape.queries, shape.keys)) > _MAX_LENGTH:
+    packed_samples = shape.batch if "intervals" in problem.features else 1
+    if (tokens := packed_samples * max(shape.queries, shape.keys)) > _MAX_LENGTH:
         return f"there are {tokens} tokens; it supports {_MAX_LENGTH}"
     return None
 

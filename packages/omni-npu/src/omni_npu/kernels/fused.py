@@ -31,8 +31,12 @@ def _rope(npu: Any, call: Rope) -> Any:
         x = _normalize(npu, x, call.weight, call.epsilon).to(x.dtype)
     cos, sin = (table[:, :, None].to(x.dtype) for table in (call.cos, call.sin))
     mode = "interleave" if call.interleaved else "half"
-    turned = npu.npu_rotary_mul(x[..., :rotated], cos, sin, rotary_mode=mode)
-    return turned if rotated == x.shape[3] else torch.cat([turned, x[..., rotated:]], dim=3)
+    rotated_channels = npu.npu_rotary_mul(x[..., :rotated], cos, sin, rotary_mode=mode)
+    return (
+        rotated_channels
+        if rotated == x.shape[3]
+        else torch.cat([rotated_channels, x[..., rotated:]], dim=3)
+    )
 
 
 def _swiglu(npu: Any, call: SwiGlu) -> Any:

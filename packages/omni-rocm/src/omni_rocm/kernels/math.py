@@ -8,20 +8,20 @@ from torch import Tensor
 
 from omni_core.api import Attention, Kernel, Limits
 
-_SCORES = 1 << 26  # 256 MiB
+_MAX_SCORES = 1 << 26  # They take 256 MiB.
 
 
 def _attend(call: Attention) -> Tensor:
     batch, queries, heads, _ = call.query.shape
     keys, key_heads = call.key.shape[1:3]
-    wide = torch.promote_types(call.query.dtype, torch.float32)
-    key, value = call.key.to(wide), call.value.to(wide)
+    precise = torch.promote_types(call.query.dtype, torch.float32)
+    key, value = call.key.to(precise), call.value.to(precise)
     position = torch.arange(keys, device=key.device)
     output = call.query.new_empty(batch, queries, heads, value.shape[3])
-    step = max(1, _SCORES // (batch * heads * keys))
+    step = max(1, _MAX_SCORES // (batch * heads * keys))
     for first in range(0, queries, step):
         rows = slice(first, first + step)
-        query = (call.query[:, rows].to(wide) * call.scale).unflatten(2, (key_heads, -1))
+        query = (call.query[:, rows].to(precise) * call.scale).unflatten(2, (key_heads, -1))
         scores = torch.einsum("bqhgd,bkhd->bhgqk", query, key).flatten(1, 2)
         if call.mask is not None:
             mask = call.mask.expand(-1, -1, queries, -1)[:, :, rows]
@@ -30,10 +30,15 @@ def _attend(call: Attention) -> Tensor:
             start, stop = call.intervals.start[:, None, rows], call.intervals.stop[:, None, rows]
             inside = (position >= start[..., None]) & (position < stop[..., None])
             scores = scores.where(inside, -torch.inf)
-        blind = scores.amax(-1, keepdim=True) == -torch.inf
-        weights = scores.masked_fill(blind, 0.0).softmax(-1).to(wide).unflatten(1, (key_heads, -1))
+        sees_no_key = scores.amax(-1, keepdim=True) == -torch.inf
+        weights = (
+            scores.masked_fill(sees_no_key, 0.0)
+            .softmax(-1)
+            .to(precise)
+            .unflatten(1, (key_heads, -1))
+        )
         part = torch.einsum("bhgqk,bkhd->bqhgd", weights, value).flatten(2, 3)
-        output[:, rows] = part.masked_fill(blind.transpose(1, 2), 0.0)
+        output[:, rows] = part.masked_fill(sees_no_key.transpose(1, 2), 0.0)
     return output
 
 

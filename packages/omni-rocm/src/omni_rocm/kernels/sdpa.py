@@ -12,6 +12,7 @@ from omni_rocm.architectures import FUSED, MAX_RADEON_HEAD_DIM, RADEON
 
 
 def kernel(architecture: Callable[[], str]) -> Kernel:
+    """Returns the kernel's record. `architecture` is called only once there is a call to judge."""
     return Kernel(
         name="rocm.sdpa",
         operator="attention",

@@ -1,1 +1,1 @@
-"""One file for each kernel."""
+"""The kernels for Intel GPUs. Each file binds one library, and declares its limits."""

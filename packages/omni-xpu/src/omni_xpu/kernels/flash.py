@@ -15,6 +15,7 @@ _DATA_CENTER_MAX = ("Max 1100", "Max 1550")
 
 
 def kernel(architecture: Callable[[], str]) -> Kernel:
+    """Returns the kernel's record. `architecture` is called only when the kernel loads."""
     return Kernel(
         name="xpu.flash",
         operator="attention",

@@ -20,9 +20,8 @@ from omni_xpu.kernels.packing import queries_and_keys
 
 def _load() -> Callable[[Attention], Tensor]:
     # On any other torch, importing it tries to end the process.
-    if "intel_extension_for_pytorch" not in sys.modules and not torch.__version__.startswith(
-        "2.8."
-    ):
+    is_imported = "intel_extension_for_pytorch" in sys.modules
+    if not is_imported and not torch.__version__.startswith("2.8."):
         raise OmniError(f"it needs torch 2.8, and this is {torch.__version__}")
     try:
         import intel_extension_for_pytorch as ipex
@@ -35,9 +34,9 @@ def _attend(varlen_attention: Any, call: Attention) -> Tensor:
     query, default_scale = call.query, call.query.shape[3] ** -0.5
     if call.scale != default_scale:
         query = query * (call.scale / default_scale)
-    filler = call.key.shape[1] - query.shape[1] if call.causal else 0
-    if filler:
-        query = functional.pad(query, (0, 0, 0, 0, filler, 0))
+    padding = call.key.shape[1] - query.shape[1] if call.causal else 0
+    if padding:
+        query = functional.pad(query, (0, 0, 0, 0, padding, 0))
     queries, keys = queries_and_keys(replace(call, query=query))
     output = query.new_empty(query.shape)
     varlen_attention(
@@ -57,7 +56,7 @@ def _attend(varlen_attention: Any, call: Attention) -> Tensor:
         return_softmax=False,
         gen_=None,
     )
-    return output[:, filler:]
+    return output[:, padding:]
 
 
 KERNEL = Kernel(

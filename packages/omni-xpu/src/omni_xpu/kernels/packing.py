@@ -1,4 +1,4 @@
-"""Intel's flash kernels take only sequences that lie end to end."""
+"""Lays a batch's sequences end to end, which is the only form that Intel's flash kernels take."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,15 @@ from omni_core.api import Attention
 
 
 class Packed(NamedTuple):
+    """Holds sequences that lie end to end, with the offset at which each starts."""
+
     tokens: Tensor
     offsets: Tensor
     longest: int
 
 
 def queries_and_keys(call: Attention) -> tuple[Packed, Packed]:
+    """Returns a call's queries and its keys, each packed end to end."""
     if (packing := call.packing) is None:
         return _dense(call.query), _dense(call.key)
     return (
