@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from omni_core import Omni, explain, optimize
-from omni_core.api import InputError
+from omni_core.api import InputError, Platform
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
@@ -72,6 +72,14 @@ def test_a_gathered_share_counts_only_where_the_host_is_the_device(wan_14b):
     shares, cpu = {"weight_transfer": "allgather"}, open_platform("cpu").platform
     assert peak(2, Device(0)) == peak(1, Device(0))
     assert peak(2, cpu) - peak(4, cpu) == size_of(wan_14b["transformer"].blocks) // 4
+
+
+def test_a_device_that_torch_cannot_name_is_planned(wan_14b):
+    class Absent(Platform):
+        device_type = "absent"
+
+    plans = [planner(wan_14b, 24 * GIB, on=on).for_request({}, 1) for on in (Absent(), Device(0))]
+    assert plans[0].offload == plans[1].offload
 
 
 def test_less_memory_gives_a_leaner_plan(wan_14b):

@@ -209,7 +209,7 @@ def test_an_unknown_name_is_refused_with_the_platforms_names(wan, folder, monkey
     with pytest.raises(InputError, match=f"Unknown offload 'disk'. {names}"):
         Omni(folder, platform="acme", offload="disk")
     monkeypatch.setenv("OMNI_OFFLOAD", "disk")
-    with pytest.raises(InputError, match="OMNI_OFFLOAD: Unknown offload 'disk'"):
+    with pytest.raises(InputError, match="OMNI_OFFLOAD is wrong. Unknown offload 'disk'"):
         Omni(folder, platform="acme")
 
 
@@ -251,6 +251,7 @@ def test_a_stage_gives_it_real_weights_and_refuses_a_requests_lora(acme, folder,
         with pytest.raises(InputError, match="'minimal' does not support LoRA"):
             picture(omni, lora=str(lora))
         assert np.array_equal(picture(omni), expected)
+        assert omni._stage.effective()["offload"] == "minimal"
 
 
 def test_a_stage_switches_loras_under_it_beside_a_step_cache(acme, folder, lora):

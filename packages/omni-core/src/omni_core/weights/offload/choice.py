@@ -9,7 +9,8 @@ from omni_core.api import InputError, OffloadStrategy, OmniError, Platform
 from omni_core.api.offload import OffloadOptions
 from omni_core.config.offload import RESERVED_MODES, ROLES, Offload
 from omni_core.config.parallel import Parallel
-from omni_core.config.settings import ARGUMENT, Settings
+from omni_core.config.settings import Settings
+from omni_core.config.sources import ARGUMENT
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.plugin.errors import summarize, unknown
@@ -36,8 +37,7 @@ def check_name(settings: Settings, platform: Platform) -> None:
     names = platform.offload_strategies()
     if offload.mode not in names:
         error = unknown("offload", offload.mode, (*RESERVED_MODES, *names))
-        source = settings.sources.get("offload", ARGUMENT)
-        raise error if source == ARGUMENT else InputError(f"{source}: {error}")
+        raise settings.sources.get("offload", ARGUMENT).refusal(error)
 
 
 def offload_for_instance(strategy: OffloadStrategy, platform: Platform) -> Offload:

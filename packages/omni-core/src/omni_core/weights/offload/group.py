@@ -110,4 +110,5 @@ class WeightGroup:
 
 def is_separate(platform: Platform) -> bool:
     """Returns whether the device has memory of its own, apart from the host's."""
-    return platform.device() != HOST
+    # The type comes first, since torch cannot name a device whose plugin is not installed.
+    return platform.device_type != "cpu" or platform.device() != HOST

@@ -4,7 +4,6 @@ import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -41,11 +40,6 @@ class GroupedOffload(OffloadStrategy):
         self.lock = threading.RLock()
         self.groups: dict[nn.Module, list[WeightGroup]] = {}
         """The groups of each component on which it is installed."""
-
-    @property
-    def offload(self) -> Any:
-        """Is read by the diffusion stage, until that calls `features.offload_in_force`."""
-        return SimpleNamespace(mode=self.options.name)
 
     @abstractmethod
     def enter(self, group: WeightGroup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
