@@ -1,7 +1,6 @@
 """Each instruction set's kernels for a decoding step, and the tape. `ci/sanitize` runs these."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch
 from omni_core.api import Linear, OmniError, PagedAttention, SwiGlu
 from omni_core.kernels.platforms import start
 from omni_core.testing import kernels as conformance
+from omni_core.testing.subject import Subject
 from omni_cpu import BACKEND, _native, recording
 from omni_cpu.kernels.decoding import attend_paged, linear
 from omni_cpu.kernels.fused import swiglu
@@ -22,7 +22,7 @@ BEST = _native.INSTRUCTION_SETS[0]
 def test_against_float64(isa, operator, monkeypatch):
     monkeypatch.setenv("OMNI_CPU_ISA", isa)
     selector = start(BACKEND)
-    subject = SimpleNamespace(selector=selector, record=BACKEND, device=torch.device("cpu"))
+    subject = Subject(BACKEND, selector)
     assert selector.architecture == isa
     assert conformance.check(operator, f"cpu.{operator}", subject) == "12 cases"
 
