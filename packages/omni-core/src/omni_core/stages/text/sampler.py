@@ -79,7 +79,7 @@ class Sampler:
     def _filtered_probabilities(self, logits: Tensor, best: int) -> Tensor:
         """Applies the temperature, `top_k`, `top_p` and `min_p`. The result is not normalised."""
         sampling = self.sampling
-        logits /= sampling.temperature
+        logits = logits / sampling.temperature
         if 0 < sampling.top_k < len(logits):
             logits[logits < logits.topk(sampling.top_k).values[-1]] = -math.inf
         probabilities = logits.softmax(0)
