@@ -45,10 +45,6 @@ class PipelineProperties:
     def _execution_device(self) -> Any:
         return self.compute_device
 
-    @_execution_device.setter
-    def _execution_device(self, device: Any) -> None:
-        self.compute_device = device
-
     @property
     def _current_timestep(self) -> float:
         return self.step_cache_timestep()

@@ -249,7 +249,8 @@ class H3Checkpoint(Checkpoint):
             raise MissingFileError(f"{home} is missing. Download or copy the checkpoint again.")
         if self._partitions and name != "text_encoder":
             home, config = native.describe(name, home)
-        return Stored(getattr(*_MODEL_CLASSES[name]), home, [], config=config)
+        library, class_name = _MODEL_CLASSES[name]
+        return Stored(getattr(library, class_name), home, [], config=config)
 
     def _skeleton(self, stored: Stored) -> nn.Module:
         skeleton = stored.skeleton(self.dtype)

@@ -80,7 +80,7 @@ def _language(graph: Path) -> list[str]:
 
 
 class Catalog:
-    """A Catalog finds the voices of one model by their names, in a folder or on the hub."""
+    """Finds the voices of one model by their names, in a folder or on the hub."""
 
     def __init__(self, model: str, settings: "Settings | None" = None) -> None:
         self._model = model

@@ -77,7 +77,7 @@ class SequenceHandle(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """Tokens are one delivery from an engine: what a sequence has generated since the last."""
+    """An engine sends one of these whenever a sequence has generated more tokens."""
 
     ids: tuple[int, ...]
     """The tokens since the last delivery. A stop token is delivered too."""

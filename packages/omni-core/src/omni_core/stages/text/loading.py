@@ -41,7 +41,7 @@ def open_for_engine(
 
     def check(repository: Repository, model_config: Any) -> None:
         check_stated_quantization(repository)
-        if not builds_backbone and not hasattr(model_config, "thinker_config"):
+        if not builds_backbone:
             _check_architecture(model_config, config.settings)
 
     is_embedded = config.values.get("engine") != "vllm"
