@@ -29,8 +29,8 @@ RATE = 24000
 @pytest.fixture(scope="module")
 def server():
     Catalog(VOICES).files(OTHER_VOICE)
-    with serving("voice-chat", "--max-audio-seconds", 60) as own:
-        yield own
+    with serving("voice-chat", "--max-audio-seconds", 60) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +40,8 @@ def cloner(tmp_path_factory):
         "stages: [{stage_id: 0, kind: clones}]"
     )
     flags = ["--deploy", file, "--max-audio-seconds", 5]
-    with serving(*flags, entry_points=cloning.ENTRY_POINTS) as own:
-        yield own
+    with serving(*flags, entry_points=cloning.ENTRY_POINTS) as server:
+        yield server
 
 
 def say(server, text=TEXT, voice="alloy", response_format="wav", **extra):
@@ -115,9 +115,9 @@ def test_events_carry_the_same_bytes(server):
     assert reply.response.headers["content-type"].startswith("text/event-stream")
     *lines, end = (line.removeprefix("data: ") for line in reply.text.split("\n\n") if line)
     *deltas, done = map(json.loads, lines)
-    assert {own["type"] for own in deltas} == {"speech.audio.delta"}
+    assert {delta["type"] for delta in deltas} == {"speech.audio.delta"}
     assert (done, end) == ({"type": "speech.audio.done"}, "[DONE]")
-    data = b"".join(base64.b64decode(own["audio"]) for own in deltas)
+    data = b"".join(base64.b64decode(delta["audio"]) for delta in deltas)
     assert data == say(server, response_format="opus").content
 
 
@@ -263,13 +263,15 @@ def test_segments_have_true_times_across_windows(server):
     for format in ("srt", "vtt"):
         text = hear(server, file, response_format=format)
         with av.open(io.BytesIO(text.encode())) as cues:
-            found = [(own.pts, bytes(own).decode()) for own in cues.demux() if own.size]
-        assert found == [(round(own.start * 1000), own.text.strip()) for own in reply.segments]
+            found = [(cue.pts, bytes(cue).decode()) for cue in cues.demux() if cue.size]
+        assert found == [
+            (round(segment.start * 1000), segment.text.strip()) for segment in reply.segments
+        ]
 
 
 def test_a_transcript_streams_a_window_at_a_time(server):
     *deltas, done = hear(server, two_windows()[0], stream=True)
-    assert [own.type for own in deltas] == ["transcript.text.delta"] * 2
+    assert [delta.type for delta in deltas] == ["transcript.text.delta"] * 2
     assert (done.type, done.text) == ("transcript.text.done", "".join(d.delta for d in deltas))
     assert words(done.text) == words(TEXT)
 

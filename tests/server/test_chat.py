@@ -39,7 +39,7 @@ def chat(server):
             model="voice-chat", messages=messages, **options
         )
         if options.get("stream"):
-            return [ChatCompletionChunk.model_validate(own.to_dict()) for own in answer]
+            return [ChatCompletionChunk.model_validate(chunk.to_dict()) for chunk in answer]
         return ChatCompletion.model_validate(answer.to_dict())
 
     return chat
@@ -60,10 +60,10 @@ def test_the_answer_and_its_usage_are_those_of_the_same_pipeline_in_python(chat)
         expected = omni.generate(messages=COLOUR, temperature=2, seed=7, n=2, max_tokens=12)[0]
         count = len(stage._encode(Request(seed=0, prompt=QUESTION)))
     answer = chat(COLOUR, temperature=2, seed=7, n=2, max_completion_tokens=12)
-    assert [own.message.content for own in answer.choices] == expected.texts
+    assert [choice.message.content for choice in answer.choices] == expected.texts
     assert len(set(expected.texts)) == 2
     cut = chat(max_tokens=3, n=2)
-    assert [own.finish_reason for own in cut.choices] == ["length", "length"]
+    assert [choice.finish_reason for choice in cut.choices] == ["length", "length"]
     usage = cut.usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (count, 6)
     assert usage.total_tokens == count + 6
@@ -81,11 +81,11 @@ def test_the_fewest_arguments_give_text_alone(server, chat):
 def test_a_stream_joins_up_to_the_whole_answer(server, chat):
     whole = chat(max_tokens=12)
     *chunks, last = chat(max_tokens=12, stream=True, stream_options={"include_usage": True})
-    choices = [own.choices[0] for own in chunks]
+    choices = [chunk.choices[0] for chunk in chunks]
     assert choices[0].delta.role == "assistant"
     assert len(choices) > 4
-    assert "".join(own.delta.content or "" for own in choices) == text_of(whole)
-    assert [own.finish_reason for own in choices if own.finish_reason] == [
+    assert "".join(choice.delta.content or "" for choice in choices) == text_of(whole)
+    assert [choice.finish_reason for choice in choices if choice.finish_reason] == [
         whole.choices[0].finish_reason
     ]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
@@ -112,16 +112,16 @@ def test_a_spoken_question_gets_a_spoken_answer_that_the_next_turn_can_name(chat
     by_id = {"role": "assistant", "audio": {"id": message.audio.id}}
     by_words = {"role": "assistant", "content": message.content}
     follow = {"role": "user", "content": "And of Spain?"}
-    answers = [chat([*ASKED, own, follow], max_tokens=8) for own in (message, by_id, by_words)]
-    assert len({(text_of(own), own.usage.prompt_tokens) for own in answers}) == 1
+    answers = [chat([*ASKED, turn, follow], max_tokens=8) for turn in (message, by_id, by_words)]
+    assert len({(text_of(reply), reply.usage.prompt_tokens) for reply in answers}) == 1
 
 
 def test_streamed_speech_joins_up_in_the_sdks_own_accumulator(server, chat):
     audio = {"voice": "alloy", "format": "pcm16"}
     whole = chat(audio=audio, **SPEAKING).choices[0].message.audio
     chunks = chat(audio=audio, stream=True, **SPEAKING)
-    deltas = [own.choices[0].delta.audio for own in chunks if own.choices[0].delta.audio]
-    sound = b"".join(base64.b64decode(own.data or "") for own in deltas)
+    deltas = [chunk.choices[0].delta.audio for chunk in chunks if chunk.choices[0].delta.audio]
+    sound = b"".join(base64.b64decode(delta.data or "") for delta in deltas)
     assert abs(len(sound) - len(base64.b64decode(whole.data))) <= 4
     assert "paris" in words(heard((np.frombuffer(sound, "<i2"), 24000)))
     arguments = {"model": "voice-chat", "messages": ASKED, "audio": audio, **SPEAKING}
@@ -222,10 +222,10 @@ def test_a_client_that_leaves_stops_the_real_engine(server):
 
 def test_first_token_and_first_audio_are_measured(server, chat):
     samples = "omni_first_token_seconds_count", "omni_first_audio_seconds_count"
-    before = [server.metric(own) for own in samples]
+    before = [server.metric(name) for name in samples]
     chat(max_tokens=2)
     chat(**SPEAKING | {"max_tokens": 4})
-    assert [server.metric(own) - was for own, was in zip(samples, before, strict=True)] == [2, 1]
+    assert [server.metric(name) - was for name, was in zip(samples, before, strict=True)] == [2, 1]
 
 
 def test_a_picture_model_answers_with_pictures(checkpoint):
@@ -250,7 +250,7 @@ def test_a_picture_model_answers_with_pictures(checkpoint):
         for choice, image in zip(chat(n=2).choices, expected, strict=True):
             assert np.array_equal(decoded(choice.message.content), image)
         assert np.array_equal(decoded(chat(start).choices[0].message.content), edited)
-        (parts,) = filter(None, (own.choices[0].delta.content for own in chat(stream=True)))
+        (parts,) = filter(None, (chunk.choices[0].delta.content for chunk in chat(stream=True)))
         assert abs(decoded(parts).astype(int) - np.array(expected[0])).max() <= 1
         later = chat(messages=COLOUR, reasoning_effort="none", user="ada").to_dict()
         assert [notice["code"] for notice in later["notices"]] == ["earlier_messages_ignored"]

@@ -56,7 +56,7 @@ def uri(image):
 
 
 def pictures(items):
-    return [Image.open(io.BytesIO(base64.b64decode(own.b64_json))) for own in items]
+    return [Image.open(io.BytesIO(base64.b64decode(item.b64_json))) for item in items]
 
 
 def seeded(*seeds):
@@ -104,7 +104,7 @@ def test_each_field_reaches_diffusers(server, stock):
     answer = generate(server, fields, n=2, size="48x32", quality="auto", user="me")
     expected = stock("a cat", 32, 48, num_images_per_prompt=2, **fields, **FAST, **seeded(1, 2))
     assert distance(pictures(answer.data), expected.images) <= 1
-    assert [own.seed for own in answer.data] == [1, 2]
+    assert [item.seed for item in answer.data] == [1, 2]
 
 
 def test_formats(server):
@@ -118,10 +118,12 @@ def test_formats(server):
 
 def test_a_stream_has_steps_only_if_asked(server):
     events = list(generate(server, n=2, stream=True))
-    assert [own.type for own in events] == ["image_generation.completed"] * 2
+    assert [event.type for event in events] == ["image_generation.completed"] * 2
     assert pictures(events) == pictures(generate(server, n=2).data)
     *steps, last = edit(server, {"progress": True, "strength": 1}, stream=True)
-    assert [(own.type, own.step) for own in steps] == [("image_edit.progress", i) for i in range(4)]
+    assert [(step.type, step.step) for step in steps] == [
+        ("image_edit.progress", i) for i in range(4)
+    ]
     assert (last.type, last.seed) == ("image_edit.completed", 1)
 
 
@@ -162,7 +164,7 @@ def test_a_lora_applies_to_its_request_only(server, checkpoint, loras):
     stack = [{"path": "ink.safetensors", "scale": 0.5}, {"path": str(loras / "oil"), "scale": 2}]
     with Omni(checkpoint("stable_diffusion")) as omni:
         one = omni.generate("a cat", seed=1, lora=loras / "ink.safetensors", **FAST)[0].images
-        whole = [own | {"path": loras / own["path"]} for own in stack]
+        whole = [lora | {"path": loras / lora["path"]} for lora in stack]
         two = omni.generate("a cat", input=NOISE, seed=1, lora=whole, **FAST)[0].images
     assert distance(pictures(generate(server, {"lora": {"name": "ink"}}).data), one) <= 1
     assert distance(pictures(edit(server, {"lora": stack}).data), two) <= 1

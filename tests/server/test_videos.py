@@ -72,7 +72,9 @@ def content(server, video, **query):
 
 def frames_of(data):
     with av.open(io.BytesIO(data)) as container:
-        return np.array([own.to_ndarray(format="rgb24") for own in container.decode(video=0)], int)
+        return np.array(
+            [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)], int
+        )
 
 
 def held(server, gate):
@@ -128,8 +130,8 @@ def test_each_field_reaches_diffusers_and_the_shift_does_not_stay(wan, checkpoin
     ours = frames_of(content(wan, video)), frames_of(answer.content)
     shifted, usual = stock(0.2), stock(3.0)
     # The encoder turns the last bit's rounding into noise, so each is held against both.
-    for own, same, other in zip(ours, (shifted, usual), (usual, shifted), strict=True):
-        assert np.abs(own - same).mean() < np.abs(own - other).mean() / 2
+    for frames, same, other in zip(ours, (shifted, usual), (usual, shifted), strict=True):
+        assert np.abs(frames - same).mean() < np.abs(frames - other).mean() / 2
 
 
 @pytest.mark.parametrize(
@@ -199,7 +201,7 @@ def test_jobs_survive_a_kill(checkpoint, tmp_path):
         refused = server.client.videos.poll(foreign, poll_interval_ms=10)
         assert (refused.status, refused.error.code) == ("failed", "model_not_found")
         assert server.client.videos.retrieve(done.id) == done
-        assert [ended(server, own).status for own in (running, queued)] == ["completed"] * 2
+        assert [ended(server, job).status for job in (running, queued)] == ["completed"] * 2
         assert content(server, done) == before
         assert np.array_equal(frames_of(content(server, queued)), frames_of(before))
     assert {path.stem for path in tmp_path.glob("*.mp4")} == {done.id, running.id, queued.id}
@@ -215,7 +217,7 @@ def test_sound_is_aac_and_the_reference_arrives_in_each_form(stand_in):
     with av.open(io.BytesIO(data)) as container:
         assert [stream.codec_context.name for stream in container.streams] == ["h264", "aac"]
         rate = container.streams.audio[0].rate
-        sound = np.concatenate([own.to_ndarray()[0] for own in container.decode(audio=0)])
+        sound = np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
     assert np.abs(np.fft.rfft(sound, rate)).argmax() == 440
 
 
@@ -223,8 +225,8 @@ def test_progress_the_queues_bound_and_cancelling(stand_in, tmp_path):
     videos = stand_in.client.videos
     running = held(stand_in, tmp_path / "never")
     first, second = (videos.create(prompt="a") for _ in range(2))
-    states = [videos.retrieve(own.id) for own in (running, first)]
-    assert [(own.status, own.progress) for own in states] == [("in_progress", 24), ("queued", 0)]
+    states = [videos.retrieve(job.id) for job in (running, first)]
+    assert [(job.status, job.progress) for job in states] == [("in_progress", 24), ("queued", 0)]
     assert stand_in.metric('omni_queue_depth{kind="film",stage="0"}') == 2
     with pytest.raises(openai.RateLimitError, match="max_queued_requests"):
         videos.create(prompt="a")
@@ -239,8 +241,8 @@ def test_progress_the_queues_bound_and_cancelling(stand_in, tmp_path):
 
 def test_paging_goes_on_past_deleted_videos(stand_in):
     videos, ids = stand_in.client.videos, [made(stand_in).id for _ in range(5)]
-    assert [own.id for own in videos.list(limit=2)][:5] == ids[::-1]
-    assert [own.id for own in videos.list(limit=2, order="asc", after=ids[0])] == ids[1:]
+    assert [job.id for job in videos.list(limit=2)][:5] == ids[::-1]
+    assert [job.id for job in videos.list(limit=2, order="asc", after=ids[0])] == ids[1:]
     for video in videos.list(limit=2):
         videos.delete(video.id)
     assert videos.list().data == list(stand_in.jobs.glob("*.mp4")) == []
@@ -286,6 +288,6 @@ def test_draining_finishes_the_running_job_and_keeps_the_rest(tmp_path):
     gates[1].touch()
     with serving_film(tmp_path, "--undownloaded-job-ttl", 0) as server:
         # What was downloaded keeps its term. The job that was cut short runs, and expires.
-        eventually(lambda: [own.id for own in server.client.videos.list()] == [running.id])
+        eventually(lambda: [job.id for job in server.client.videos.list()] == [running.id])
         eventually(lambda: "The video is ready" in server.log)
         eventually(lambda: [p.stem for p in Path(tmp_path, "jobs").glob("*.mp4")] == [running.id])

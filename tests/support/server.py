@@ -44,10 +44,10 @@ def serving(*arguments, entry_points=ENTRY_POINTS, **environment):
         (info / "METADATA").write_text("Name: scripted\nVersion: 1.0\n")
         (info / "entry_points.txt").write_text(entry_points)
         path = [str(info.parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
-        own = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "XDG_STATE_HOME": name}
+        isolation = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "XDG_STATE_HOME": name}
         with subprocess.Popen(
             [*OMNI, "serve", "--port", "0", *arguments],
-            env=os.environ | own | environment,
+            env=os.environ | isolation | environment,
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,

@@ -17,6 +17,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from omni_core.config import keys
+from omni_core.config.defaults import STAGE_GROUP
 from omni_core.config.deploy import schema
 from omni_core.config.server import Metavar, ServerSettings, flag_of
 from omni_core.options.http import HttpRule, http_rule_of
@@ -25,7 +26,6 @@ from omni_core.options.request import RequestOptions
 from omni_core.options.wording import describe_default, describe_values
 from omni_core.plugin.errors import InputError, unknown
 from omni_core.plugin.families import installed_families
-from omni_core.runtime.stage_providers import STAGE_GROUP
 
 _START = re.compile(r"^<!-- table: (\S+) -->$", re.MULTILINE)
 _END = re.compile(r"^<!-- end -->$", re.MULTILINE)
