@@ -109,23 +109,10 @@ class Omni:
         """Lets tests reach the first stage that runs in this process."""
         return next(iter(self._stages.values()), None)
 
-    # BEGIN temporary: until their users have moved.
-    @classmethod
-    def _for_command(cls, *arguments: Any, **keywords: Any) -> "Omni":
-        return CommandOmni(*arguments, **keywords)
-
-    @property
-    def _selector(self) -> Selector:
-        return self._runtime.selector
-
-    def _prepare(self, *arguments: Any) -> tuple[int, list[PipelineRun]]:
-        return self._runtime.prepare_prompts(*arguments)
-
     @property
     def _pipeline(self) -> Any:
+        """Is temporary, until tests/integrations/test_features_together.py has moved."""
         return _models_in_process(self)
-
-    # END temporary
 
 
 class CommandOmni(Omni):

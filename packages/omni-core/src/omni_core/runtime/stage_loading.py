@@ -11,6 +11,7 @@ from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import OmniError, unknown
 from omni_core.plugin.families import load_reference
 from omni_core.runtime.stage_providers import StageProvider, plugin_provider, provider_of
+from omni_core.weights.offload.choice import check_name
 
 if TYPE_CHECKING:
     from omni_core.stages.diffusion.stage import DiffusionStage
@@ -33,6 +34,7 @@ def open_stage(
     """Loads a stage's model. `expected` is the request that its memory is planned for."""
     if config.settings.attention is not None and config.values.get("engine") != "vllm":
         selector.named("attention", config.settings.attention)  # It raises for an unknown name.
+    check_name(config.settings, selector.platform)
     provider = provider or provider_of(config)
     setup = StageSetup(
         **config.spec_fields(),
