@@ -198,7 +198,7 @@ def test_plan_shows_a_backends_stage_offload_and_kernels(vendor, checkpoint, cap
 
 
 def test_plan_gives_the_default_order_of_kernels_for_absent_hardware(checkpoint, capsys):
-    assert main(["plan", str(checkpoint("ddpm")), "--platform", "rocm"]) == 0
-    assert "its default order is rocm.aiter, " in capsys.readouterr().out
-    assert main(["plan", str(checkpoint("ddpm")), "--platform", "rocm", "--offload", "layers"]) == 2
+    assert main(["plan", str(checkpoint("ddpm")), "--platform", "npu"]) == 0
+    assert "its default order is npu.fusion_attention" in capsys.readouterr().out
+    assert main(["plan", str(checkpoint("ddpm")), "--platform", "npu", "--offload", "layers"]) == 2
     assert "Did you mean 'layer'" in capsys.readouterr().err

@@ -6,7 +6,7 @@ DEFAULTS = {
     "dtype": Default("bfloat16", "it runs on matrix cores, and keeps float32's range"),
     "enable_prefix_caching": Default(False, "vLLM-Omni ships its ROCm deployments without it"),
     "graph_capture": Default(False, "transposed convolutions break the capture"),
-    "enforce_eager.vocoder": Default(True, "its transposed convolutions break graph capture"),
+    "enforce_eager.vocoder": Default(True, "a vocoder's transposed convolutions break capture"),
     "kernel_order": Default(
         ("rocm.aiter", "rocm.flash_attn", "triton.attention", "rocm.sdpa", "rocm.math"),
         "AMD's own kernels lead; math is slow, but right on every GPU",

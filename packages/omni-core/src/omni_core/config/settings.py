@@ -159,7 +159,3 @@ def requested_platform(argument: Any) -> str | None:
         return layers.variable(layers.VARIABLES["platform"])
     layers.check_platform_name(argument)
     return str(argument)
-
-
-# TEMPORARY: families/minimax_h3 imports this from here.
-from omni_core.config.sources import ARGUMENT as ARGUMENT  # noqa: E402

@@ -13,7 +13,6 @@ from pydantic.fields import FieldInfo
 from omni_core.config.deploy.resolved import SHARED_MEMORY
 from omni_core.config.keys import (
     COMMON_OPTIONS,
-    VLLM_ARGUMENTS,
     AnyMapping,
     Count,
     Index,
@@ -145,7 +144,7 @@ def stage_keys() -> dict[str, FieldInfo]:
 
 def is_known_key(name: str) -> bool:
     """Returns whether some part of a deploy file has a key of this name."""
-    if name in VLLM_ARGUMENTS or name in COMMON_OPTIONS:
+    if name in COMMON_OPTIONS:
         return True
     return any(name in section.known_keys() for section in (DeployFile, StageEntry, ConnectorEntry))
 
