@@ -15,8 +15,8 @@ from omni_core.config.sources import ARGUMENT, Source, SourceKind
 from omni_core.config.table import Table
 from omni_core.config.validation import unknown_key
 from omni_core.plugin import Default, InputError
-from omni_core.plugin.discovery import STAGE_GROUP
 
+STAGE_GROUP = "omni.stages"
 _KERNEL_ORDER = "kernel_order"
 _NOT_FOR_A_BACKEND = ("kind", "model", "platform", *keys.CONNECTION_KEYS)
 

@@ -12,7 +12,6 @@ from omni_core.plugin.host import Host
 from omni_core.plugin.record import Backend, Finding, check_contract
 
 GROUP = "omni.backends"
-STAGE_GROUP = "omni.stages"
 
 REFERENCE_NAME = "reference"
 """The backend in plain torch that omni-core itself registers. It runs anywhere."""

@@ -10,11 +10,12 @@ from importlib import metadata
 from typing import Any
 
 from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
+from omni_core.config.defaults import STAGE_GROUP
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.keys import core_keys_of, family_key_models
 from omni_core.config.sources import SourceKind
 from omni_core.plugin import Host
-from omni_core.plugin.discovery import STAGE_GROUP, discover
+from omni_core.plugin.discovery import discover
 from omni_core.plugin.errors import unknown
 from omni_core.plugin.families import InstalledFamily, installed_families, load_reference
 from omni_core.runtime.recognition import family_of, is_piper_model
