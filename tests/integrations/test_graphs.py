@@ -156,8 +156,8 @@ def test_a_graph_follows_weights_that_were_cast_once(ours):
                 assert all(torch.equal(run(latents), stock(latents)) for _ in range(3))
             for model in (stock, fast):
                 model.proj_out.weight.data.mul_(2)
-    assert (kernel_calls(fast)["replayed"] if ours else run.replays) >= 2
-    assert kernel_calls(fast)["cast once"]
+        assert (kernel_calls(fast)["replayed"] if ours else run.replays) >= 2
+        assert kernel_calls(fast)["cast once"]
 
 
 @pytest.mark.parametrize(("default", "variable"), [(True, "0"), (False, "1"), (False, "")])
@@ -167,7 +167,7 @@ def test_the_environment_overrides_the_platform(default, variable, monkeypatch):
     with planted(graph_capture=default):
         fast = optimize(copy.deepcopy(stock), platform="planted")
         check(stock, fast)
-    assert kernel_calls(fast)["replayed"] == (2 if variable == "1" else 0)
+        assert kernel_calls(fast)["replayed"] == (2 if variable == "1" else 0)
 
 
 def test_a_bad_switch_is_refused(monkeypatch):

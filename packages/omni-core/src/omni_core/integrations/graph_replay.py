@@ -11,7 +11,7 @@ from omni_core.config.settings import resolve
 from omni_core.integrations.cast_weights import CAPTURER_CHECKS_CASTS, CastOnce, cast_once
 from omni_core.integrations.class_names import is_stock
 from omni_core.integrations.fusions.base import UnfusableError, is_hooked, require
-from omni_core.integrations.patch import Patch, patch_of
+from omni_core.integrations.patch import Patch, Routing, patch_of
 from omni_core.internals.torch_modules import direct_tensors
 from omni_core.internals.torch_tensors import address_of
 from omni_core.kernels.limits import outline
@@ -38,7 +38,12 @@ class GraphReplay(Patch):
 
     operator = "graph"
     quiet = True
-    _capture: _Capture | None = None
+
+    def __init__(self, module: nn.Module, role: str, routing: Routing) -> None:
+        super().__init__(module, role, routing)
+        self._capture: _Capture | None = None
+        self._backend_defaults: dict[str, bool] = {}
+        """By a backend's name, whether it wants graphs. Resolving that is too slow for a step."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else None
@@ -71,12 +76,14 @@ class GraphReplay(Patch):
         return output
 
     def _is_wanted(self, x: Tensor) -> bool:
-        selector = self.routing.selector(x)
-        if x.device.type != selector.backend.device_type:
+        backend = self.routing.selector(x).backend
+        if x.device.type != backend.device_type:
             return False
         if self.routing.graph_capture is not None:
             return self.routing.graph_capture
-        return resolve({}, selector.backend.defaults).graph_capture
+        if backend.name not in self._backend_defaults:
+            self._backend_defaults[backend.name] = resolve({}, backend.defaults).graph_capture
+        return self._backend_defaults[backend.name]
 
     def _graphs_for(self, fingerprint: list[object], platform: Platform) -> Captured:
         """Returns the graphs captured so far, or starts afresh if the model has changed."""

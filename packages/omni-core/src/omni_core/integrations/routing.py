@@ -86,7 +86,7 @@ def _routing_for(component: nn.Module, settings: Settings) -> Routing:
     previous: Routing = vars(component).get(ROUTING, Routing())
     named_platform = settings.platform if settings.was_argument("platform") else None
     graph_capture = previous.graph_capture
-    if settings.was_given("graph_capture"):
+    if "graph_capture" in settings.sources:
         graph_capture = settings.graph_capture
     routing = Routing(
         platform=named_platform or previous.platform or settings.platform,
