@@ -26,6 +26,7 @@ from omni_core.kernels.platforms import open_platform
 from omni_core.runtime.executors.base import (
     ChunkRef,
     Emit,
+    Executor,
     ExecutorTask,
     Heartbeat,
     StageError,
@@ -50,7 +51,7 @@ class ReplicaSetup(NamedTuple):
     """The request that memory is planned for."""
 
 
-class LocalExecutor:
+class LocalExecutor(Executor):
     """A LocalExecutor holds a stage in this process, with the connectors of its edges."""
 
     def __init__(

@@ -20,6 +20,7 @@ from omni_core.plugin.errors import summarize
 from omni_core.runtime import threads
 from omni_core.runtime.executors.base import (
     Emit,
+    Executor,
     ExecutorTask,
     Heartbeat,
     StageError,
@@ -41,7 +42,7 @@ _EXIT_STATUS_SECONDS = 1
 _STDERR = 2
 
 
-class ProcessExecutor:
+class ProcessExecutor(Executor):
     """A ProcessExecutor is the parent's handle on a replica in a worker process."""
 
     def __init__(

@@ -26,7 +26,7 @@ from omni_core.runtime.threads import submit_to_new_thread
 _OTHER_FAILURES_SECONDS = 2
 
 
-class RanksExecutor:
+class RanksExecutor(Executor):
     """A RanksExecutor sends requests to its first rank. The loss of any rank is the replica's."""
 
     def __init__(

@@ -18,6 +18,7 @@ from omni_core.mesh.serialization import NotDataError
 from omni_core.runtime import threads
 from omni_core.runtime.executors.base import (
     Emit,
+    Executor,
     ExecutorTask,
     Heartbeat,
     StageError,
@@ -47,7 +48,7 @@ _ACTOR_OPTIONS: Any = {"max_concurrency": _MAX_CALLS, "enable_task_events": Fals
 _ACTOR_CLASS: Any = ray.remote(**_ACTOR_OPTIONS)(ReplicaActor)
 
 
-class RayExecutor:
+class RayExecutor(Executor):
     """A RayExecutor is the driver's handle on a replica, or one rank of it, in an actor."""
 
     def __init__(
