@@ -61,7 +61,7 @@ def test_the_wan_vae_head_avoids_a_corrupting_kernel(pixels, known, monkeypatch)
 
 
 def test_math_goes_in_chunks(monkeypatch):
-    monkeypatch.setattr(math, "_SCORES", 1 << 14)
+    monkeypatch.setattr(math, "_MAX_SCORES", 1 << 14)
     with gpu("gfx1030") as selector:
         options = {"spans": [[(100, 300)], []]}
         assert route(selector, torch.float32, 512, dim=8, **options)[0] == "rocm.math"
