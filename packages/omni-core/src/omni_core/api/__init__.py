@@ -30,7 +30,7 @@ from omni_core.api.stage import (
 )
 from omni_core.api.vae import VaeDecode, VaeEncode, VaeGeometry, VaeShape
 from omni_core.internals.pipeline_traits import PipelineTraits
-from omni_core.options.http import Counts, LocalOnly, ServerRange, Upload
+from omni_core.options.http import Counts, LocalOnly, ServerLength, ServerRange, Upload
 from omni_core.options.model import Options, option
 from omni_core.plugin import InputError, OmniError
 
@@ -76,6 +76,7 @@ __all__ = [
     "Rope",
     "ScaledResidual",
     "Segment",
+    "ServerLength",
     "ServerRange",
     "Stage",
     "StageSetup",
