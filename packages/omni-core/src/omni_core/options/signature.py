@@ -29,7 +29,7 @@ MAX_SERVED_NUMBER = 10_000
 """The largest number that a client may send for an argument that no other limit covers."""
 
 _NAMES_OF_OBJECTS = re.compile(r"callback|_kwargs$|embeds|(^|_)latents$")
-_NAMES_OF_OPERATOR_SWITCHES = re.compile(r"safety|^return_|^output_(type|latent|uncertainty)")
+_NAMES_OF_OPERATOR_SWITCHES = re.compile(r"safety|^return_|^output($|_type|_latent|_uncertainty)")
 _NAMES_OF_FILES = re.compile(r"(^|_)(image|video|audio|mask|frame|font|path|file|url|dir)s?(_|$)")
 _NAMES_OF_TOKEN_COUNTS = re.compile(r"max_\w*(length|tokens)$")
 _NAMES_OF_QUANTITIES: Mapping[Quantity, re.Pattern[str]] = {

@@ -61,7 +61,7 @@ def option_field(model: type[Options], name: str) -> Any:
 
 
 class Part(BaseModel):
-    """This is the base of a JSON object that may have only the fields that it declares."""
+    """Subclass this for a JSON object that may have only the fields that it declares."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
