@@ -189,7 +189,7 @@ def test_speed():
         ({"prompt": None}, "no text"),
         ({"input": b"sound"}, "no input"),
         ({"options": {"voice": "../en_US-john-medium"}}, "not a voice's name"),
-        ({"options": {"voice": ["a"]}}, "not a voice's name"),
+        ({"options": {"voice": ["a"]}}, "`voice` must be text"),
         ({"options": {"sped": 2}}, "Did you mean 'speed'"),
         *(({"options": {"speed": s}}, "0.25 to 4") for s in (0, 5, "2", True, float("nan"))),
     ],

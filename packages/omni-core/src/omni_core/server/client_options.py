@@ -98,8 +98,9 @@ def _rule_for(pool: Pool, name: str, value: object, has_diffusion: bool) -> Http
         # It may belong to the image-to-image or inpainting form of the stage's pipeline, which is
         # built when it is first needed. Those add numbers and pictures, and no text.
         if isinstance(value, str) and not assumed.upload:
-            allowed = [option for option, rule in declared.items() if rule != HttpRule()]
-            raise unknown("option over HTTP:", name, allowed)
+            allowed = [option for option, rule in declared.items() if rule.forms or rule.upload]
+            message = str(unknown("option over HTTP:", name, allowed))
+            raise ApiError(message, code="unsupported_parameter", param=name)
         return assumed
     if is_diffusion(pool) or (has_diffusion and assumed.upload):
         return assumed
