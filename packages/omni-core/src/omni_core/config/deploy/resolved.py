@@ -124,7 +124,7 @@ class StageConfig:
         replicas: Sequence[Sequence[int]] = ((),),
         in_process: bool = True,
         not_applying: Sequence[str] = (),
-        seat: RankAssignment | None = None,
+        rank: RankAssignment | None = None,
     ) -> Self:
         """Returns the view of a stage's canonical keys. Any but `stage_id` may be left out."""
         kind = values.get("kind")
@@ -141,7 +141,7 @@ class StageConfig:
             inputs=Frozen(inputs),
             replicas=tuple(map(tuple, replicas)),
             parallel=Parallel.of(parallel_config or {}),
-            seat=seat,
+            seat=rank,
             platform=values.get("platform") or "",
             in_process=in_process,
             on_ray=values.get(_EXECUTOR) == "ray",
@@ -181,10 +181,10 @@ class StageConfig:
         values = Table()
         for key, value in settings.items():
             values.put(key, value, Source.of(spec.sources.get(key, CORE)))
-        seat = None
+        rank = None
         if spec.rendezvous is not None:
-            seat = RankAssignment(rank=spec.rank, rendezvous=spec.rendezvous)
-        return cls.from_keys(values, **placement, seat=seat)
+            rank = RankAssignment(rank=spec.rank, rendezvous=spec.rendezvous)
+        return cls.from_keys(values, **placement, rank=rank)
 
     def _keys_of_typed_fields(self) -> Table:
         keys = {
