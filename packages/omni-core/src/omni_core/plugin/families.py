@@ -4,7 +4,7 @@ import logging
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib import metadata
 from typing import Any, Literal
 
@@ -56,8 +56,8 @@ def installed_families() -> tuple[InstalledFamily, ...]:
     families: list[InstalledFamily] = []
     # omni's own come first, so that another package cannot take one of their names.
     entries = metadata.entry_points(group=FAMILY_GROUP)
-    for entry in sorted(entries, key=lambda entry: _package_of(entry) != "omni-core"):
-        package = _package_of(entry)
+    for entry in sorted(entries, key=lambda entry: package_of(entry) != "omni-core"):
+        package = package_of(entry)
         try:
             record = entry.load()
             _check_record(record, entry, families)
@@ -107,8 +107,14 @@ def family_table(name: TableName) -> Mapping[str, Any]:
     return merged
 
 
-def _package_of(entry: metadata.EntryPoint) -> str:
-    return entry.dist.name if entry.dist else entry.module
+def package_of(entry: metadata.EntryPoint) -> str:
+    """Returns the name of the distribution that an entry point belongs to."""
+    return _distribution_name(entry.dist) if entry.dist else entry.module
+
+
+@lru_cache(maxsize=16)
+def _distribution_name(distribution: metadata.Distribution) -> str:
+    return distribution.name  # Each read parses its whole metadata file again.
 
 
 def _check_record(
