@@ -61,10 +61,10 @@ def test_a_turned_or_mirrored_reference_is_as_ffmpeg_shows_it(matrix, folder):
 def test_a_reference_is_timed_by_its_timestamps(name, rate, options, folder):
     ffmpeg(f"{COUNTER.format(rate)} {options} -qp 0 {name}", folder)
     expected = shown(folder / name, "fps=24")[:, 0, 0, 0].astype(int)
-    found = reference(folder / name).frames[:, 0, 0, 0]
-    assert len(found) == 48
+    levels = reference(folder / name).frames[:, 0, 0, 0]
+    assert len(levels) == 48
     assert len(expected) >= 46  # Older versions of FFmpeg cut the last frame short.
-    assert np.abs(found[: len(expected)] - expected).max() <= 1
+    assert np.abs(levels[: len(expected)] - expected).max() <= 1
     assert len(reference(folder / name, 22).frames) == 22
 
 

@@ -1,1 +1,1 @@
-"""Reading and writing pictures, sound and video."""
+"""Reads and writes images, audio and video."""

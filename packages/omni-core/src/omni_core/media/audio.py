@@ -17,26 +17,28 @@ from omni_core.plugin.errors import summarize
 
 __all__ = ["Samples", "check_audio", "first_rate", "measure_audio", "read_audio", "read_stereo"]
 
+_CANCELLED_SHARE = 0.25  # A mix with less of its channels' power than this is cancelling itself.
+
 
 def check_audio(source: object, damage: Damage | None = None) -> None:
     """Refuses what the header alone shows to be wrong. A pipe can be read only once, so passes."""
     if not is_pipe(source):
-        with _opened(source, damage):
+        with _open_blocks(source, damage):
             pass
 
 
 def first_rate(source: object) -> int | None:
-    """The sample rate that a sound starts with. None for a pipe, which is left unread."""
+    """Returns a sound's first sample rate, or None for a pipe, which is left unread."""
     if is_pipe(source):
         return None
-    with _opened(source) as blocks:
+    with _open_blocks(source) as blocks:
         return next((block.rate for block in blocks), None)
 
 
 def read_audio(
     source: object, rate: int, damage: Damage | None = None
 ) -> Generator[Samples, None, None]:
-    """Mono at `rate`, in blocks of about a second. What a damaged file lost is put in `damage`.
+    """Yields mono at `rate`, about a second at a time, and notes a file's losses in `damage`.
 
     The source is a path, bytes, a binary file, an `Audio` or (samples, rate). A file is read from
     its start, if it can seek.
@@ -44,10 +46,10 @@ def read_audio(
     import soxr
 
     is_empty = True
-    with _opened(source, damage) as blocks:
-        for (source_rate, channels), run in _runs(blocks):
+    with _open_blocks(source, damage) as blocks:
+        for (source_rate, channels), group in _group_by_format(blocks):
             resampler = soxr.ResampleStream(source_rate, rate, 1) if source_rate != rate else None
-            for samples in _to_mono(_gathered(run, source_rate), channels):
+            for samples in _to_mono(_join_blocks(group, source_rate), channels):
                 is_empty = False
                 yield resampler.resample_chunk(samples) if resampler else samples
             if resampler:
@@ -57,29 +59,31 @@ def read_audio(
 
 
 def read_stereo(source: object, rate: int, seconds: float) -> Samples:
-    """At most the first `seconds`, as [channels, samples]. Mono stays mono."""
+    """Returns at most the first `seconds`, as [channels, samples]. Mono stays mono."""
     import soxr
 
-    parts = []
-    with _opened(source) as blocks:
-        for (source_rate, channels), run in _runs(_first_seconds(blocks, seconds)):
-            samples = np.concatenate([block.samples for block in run], axis=1)
+    pieces = []
+    with _open_blocks(source) as blocks:
+        for (source_rate, channels), group in _group_by_format(_first_seconds(blocks, seconds)):
+            samples = np.concatenate([block.samples for block in group], axis=1)
             check_peak(samples)
             if channels > 2:
                 samples = next(_to_mono([samples], channels))[None]
             if source_rate != rate:
                 samples = soxr.resample(samples.T, source_rate, rate).T
-            parts.append(samples)
-    if not parts:
+            pieces.append(samples)
+    if not pieces:
         raise _no_samples(source)
-    channels = max(map(len, parts))
-    return np.concatenate([part.repeat(channels // len(part), axis=0) for part in parts], axis=1)
+    channels = max(map(len, pieces))
+    return np.concatenate(
+        [piece.repeat(channels // len(piece), axis=0) for piece in pieces], axis=1
+    )
 
 
 def measure_audio(data: bytes, damage: Damage | None = None) -> Iterator[float]:
-    """The seconds that a file's header states, or 0, and then those decoded so far."""
+    """Yields the seconds that a file's header states, or 0, and then those decoded so far."""
     seconds = 0.0
-    with _opened_track(data, damage) as track:
+    with _open_track(data, damage) as track:
         yield track.stated_seconds
         for samples, rate in track.blocks():
             seconds += samples.shape[1] / rate
@@ -89,7 +93,7 @@ def measure_audio(data: bytes, damage: Damage | None = None) -> Iterator[float]:
 
 
 @contextmanager
-def _opened(source: object, damage: Damage | None = None) -> Iterator[Iterator[Block]]:
+def _open_blocks(source: object, damage: Damage | None = None) -> Iterator[Iterator[Block]]:
     if isinstance(source, Audio):
         yield _array_blocks(source.waveform, source.sample_rate, channels_first=True)
     elif isinstance(source, tuple) and len(source) == 2:
@@ -97,12 +101,12 @@ def _opened(source: object, damage: Damage | None = None) -> Iterator[Iterator[B
     elif hasattr(source, "__array__") or isinstance(source, list):
         raise InputError("An array does not say its sample rate. Give (samples, rate).")
     else:
-        with _opened_track(source, damage) as track:
+        with _open_track(source, damage) as track:
             yield track.blocks()
 
 
 @contextmanager
-def _opened_track(source: object, damage: Damage | None) -> Iterator[AudioTrack]:
+def _open_track(source: object, damage: Damage | None) -> Iterator[AudioTrack]:
     try:
         with open_container(source) as (container, file):
             yield AudioTrack(container, file, damage or Damage())
@@ -133,44 +137,46 @@ def _array_blocks(values: Any, rate: Any, channels_first: bool) -> Iterator[Bloc
     return (Block(to_float(samples[:, start : start + hertz]), hertz) for start in starts)
 
 
-def _runs(blocks: Iterable[Block]) -> Iterator[tuple[tuple[int, int], Iterator[Block]]]:
+def _group_by_format(blocks: Iterable[Block]) -> Iterator[tuple[tuple[int, int], Iterator[Block]]]:
     """Groups by rate and channels, which joined files and broadcasts change on the way."""
     return groupby(blocks, lambda block: (block.rate, len(block.samples)))
 
 
 def _first_seconds(blocks: Iterable[Block], seconds: float) -> Iterator[Block]:
-    for (rate, _), run in _runs(blocks):
-        room = int(seconds * rate)
-        for samples, _ in run:
-            if room > 0:
-                yield Block(samples[:, :room], rate)
-            room -= samples.shape[1]
-            if room <= 0:
+    for (rate, _), group in _group_by_format(blocks):
+        samples_left = int(seconds * rate)
+        for samples, _ in group:
+            if samples_left > 0:
+                yield Block(samples[:, :samples_left], rate)
+            samples_left -= samples.shape[1]
+            if samples_left <= 0:
                 return
-        seconds = room / rate
+        seconds = samples_left / rate
 
 
-def _gathered(blocks: Iterable[Block], length: int) -> Iterator[Samples]:
+def _join_blocks(blocks: Iterable[Block], length: int) -> Iterator[Samples]:
     """Joins a codec's short frames until there are at least `length` samples."""
-    held: list[Samples] = []
+    pending: list[Samples] = []
     count = 0
     for samples, _ in blocks:
-        held.append(samples)
+        pending.append(samples)
         count += samples.shape[1]
         if count >= length:
-            yield np.concatenate(held, axis=1)
-            held, count = [], 0
+            yield np.concatenate(pending, axis=1)
+            pending = []
+            count = 0
     if count:
-        yield np.concatenate(held, axis=1)
+        yield np.concatenate(pending, axis=1)
 
 
 def _to_mono(blocks: Iterable[Samples], channels: int) -> Iterator[Samples]:
-    """The mean of the channels, after inverting those that would cancel the loudest."""
+    """Yields the mean of the channels, after inverting those that would cancel the loudest."""
     signs = np.ones((channels, 1), np.float32)
     for block in blocks:
         check_peak(block)
         power = np.square(block).sum(axis=1)
-        if np.square((block * signs).sum(axis=0)).sum() < power.sum() / 4:
+        mixed_power = np.square((block * signs).sum(axis=0)).sum()
+        if mixed_power < power.sum() * _CANCELLED_SHARE:
             agreement = (block * block[power.argmax()]).sum(axis=1, keepdims=True)
             signs = np.where(agreement < 0, -1, 1).astype(np.float32)
         yield (block * signs).mean(axis=0)

@@ -9,7 +9,7 @@ import numpy as np
 from omni_core.api import InputError
 from omni_core.media.damage import MAX_LOST_SECONDS, Damage
 from omni_core.media.demuxer import Demuxer
-from omni_core.media.files import FileView
+from omni_core.media.files import MICROSECONDS, FileView
 from omni_core.media.samples import Block, check_limits, to_float
 
 REMEDY = "Give a whole WAV, MP3, FLAC, Ogg, M4A or WebM file, or a video with sound."
@@ -19,6 +19,7 @@ _LENGTH_GUESSED = ("aac", "ac3", "amr", "eac3", "mpeg", "mpegts")
 _END_STATED = ("asf", "matroska", "ogg")  # Their header states the last timestamp, not the length.
 _UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe put this or more in the header.
 _SLACK_BYTES = 64
+_ID3_HEADER_BYTES = 10
 _LARGEST_FRAME = 8192
 _ADTS_PREFIX = 16  # A frame's header, and enough of its data to recognise it.
 _XING_FRAME_COUNT = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f](.{4})", re.DOTALL)
@@ -28,7 +29,7 @@ _SHORTEST_DELAY = 0.02
 
 
 class AudioTrack:
-    """A file's main sound track. Making one checks the header, and `blocks` decodes it once."""
+    """An AudioTrack is a file's main sound track. Creating it checks the header."""
 
     def __init__(self, container: Any, file: FileView, damage: Damage) -> None:
         if not container.streams.audio:
@@ -36,21 +37,26 @@ class AudioTrack:
         stream = container.streams.best("audio") or container.streams.audio[0]
         if stream.codec_context is None or not stream.rate:
             raise InputError(f"{file.title} is damaged, or its codec is unknown. {REMEDY}")
-        self._stream, self._file, self._damage = stream, file, damage
+        self._stream = stream
+        self._file = file
+        self._damage = damage
         self._demuxer = Demuxer(container, file, stream)
-        self._position = 0.0  # The seconds given so far.
+        self._position = 0.0  # The seconds yielded so far.
         self._shift = 0.0  # What to add to a timestamp to make it comparable with the position.
-        self._good_bytes, self._good_seconds = 0, 0.0
+        self._good_bytes = 0  # With the seconds, this gives the bit rate of undamaged packets.
+        self._good_seconds = 0.0
         self._good_until: int | None = None  # Where in the file the last good packet ended.
         self.stated_seconds = self._stated_seconds(container)
         """The length that the header states, or 0."""
         check_limits(stream.rate, stream.channels, self.stated_seconds)
-        self._is_cut_short = self._check_size(container)
+        self._is_cut_short = self._check_truncation(container)
 
     def blocks(self) -> Iterator[Block]:
+        """Decodes the track, and notes its losses. It can be called only once."""
         import av
 
-        decoder, undecoded_until = self._decoder(), 0.0
+        decoder = self._decoder()
+        undecoded_until = 0.0
         for packet in self._demuxer.packets():
             try:
                 frames = decoder.decode(packet)
@@ -62,7 +68,7 @@ class AudioTrack:
                 continue
             if frames and packet.size:
                 undecoded_until = 0.0
-                self._pass_over_junk(packet, frames)
+                self._account_for_junk(packet, frames)
             for frame in frames:
                 yield from self._silence_before(frame)
                 self._position += frame.samples / frame.sample_rate
@@ -75,10 +81,14 @@ class AudioTrack:
             self._check_end(undecoded_until)
 
     def _decoder(self) -> Any:
-        """FFmpeg reads the header of a big-endian (RIFX) WAV file, but not its byte order."""
+        """Returns the track's decoder.
+
+        FFmpeg reads the header of a big-endian (RIFX) WAV file, but not its byte order.
+        """
         import av
 
-        stream, name = self._stream, self._stream.codec_context.name
+        stream = self._stream
+        name = stream.codec_context.name
         if not (self._file.head.startswith(b"RIFX") and name.endswith("le")):
             return stream.codec_context
         decoder: Any = av.CodecContext.create(name.removesuffix("le") + "be", "r")
@@ -106,11 +116,12 @@ class AudioTrack:
         for start in range(0, length, rate):
             yield Block(np.zeros((channels, min(rate, length - start)), np.float32), rate)
 
-    def _pass_over_junk(self, packet: Any, frames: list[Any]) -> None:
+    def _account_for_junk(self, packet: Any, frames: list[Any]) -> None:
         """In a format with no timestamps, moves the clock on by what unreadable bytes once held."""
         if self._demuxer.format not in _BARE_FRAMES or packet.pos is None:
             return
-        start, position = self._good_until, packet.pos
+        start = self._good_until
+        position = packet.pos
         if self._demuxer.format == "aac":  # Its positions leave out the bytes that were skipped.
             position = self._file.find(bytes(packet)[:_ADTS_PREFIX], start or position) or position
         end = position + packet.size
@@ -124,42 +135,53 @@ class AudioTrack:
             self._demuxer.note_damage()
 
     def _check_end(self, undecoded_until: float) -> None:
-        demuxer, position, stated = self._demuxer, self._position, self.stated_seconds
+        """Notes a loss if decoding ended well before the file should have."""
+        demuxer = self._demuxer
+        position = self._position
+        header_seconds = self.stated_seconds
         missing = 0.0 if demuxer.format in _BARE_FRAMES else undecoded_until - position
         if demuxer.format in ("flac", "mp3", "ogg"):
-            missing = max(missing, stated - position)
+            missing = max(missing, header_seconds - position)
         elif demuxer.format in ("matroska", "mov") or demuxer.has_skipped or demuxer.has_failed:
-            missing = max(missing, stated - demuxer.reached)  # A video may outlast its sound.
+            missing = max(
+                missing, header_seconds - demuxer.reached
+            )  # A video may outlast its sound.
         if missing > MAX_LOST_SECONDS:
             self._damage.add(self._file.title, position, position + missing)
-        elif (not stated or demuxer.format == "ogg") and demuxer.stopped_early():
+        elif (not header_seconds or demuxer.format == "ogg") and demuxer.stopped_early():
             self._damage.add(self._file.title, position)
 
     def _stated_seconds(self, container: Any) -> float:
-        stream, kind = self._stream, self._demuxer.format
-        if self._file.is_pipe or kind in _LENGTH_GUESSED:
+        stream = self._stream
+        file_format = self._demuxer.format
+        if self._file.is_pipe or file_format in _LENGTH_GUESSED:
             return 0
-        seconds = float(
-            (stream.duration or 0) * stream.time_base or (container.duration or 0) / 1e6
-        )
-        if kind == "mp3":  # FFmpeg guesses, even with a header, if much follows the last frame.
+        stream_seconds = (stream.duration or 0) * stream.time_base
+        seconds = float(stream_seconds or (container.duration or 0) / MICROSECONDS)
+        if (
+            file_format == "mp3"
+        ):  # FFmpeg guesses, even with a header, if much follows the last frame.
             return min(seconds, _xing_seconds(self._file, stream.rate)) if stream.start_time else 0
-        return max(seconds - self._demuxer.origin, 0) if kind in _END_STATED else seconds
+        return max(seconds - self._demuxer.origin, 0) if file_format in _END_STATED else seconds
 
-    def _check_size(self, container: Any) -> bool:
-        """Whether a WAV, AVI or AIFF file was cut short. FFmpeg takes it for a shorter one."""
-        file, kind = self._file, self._file.head[:4]
-        if file.is_pipe or kind not in (b"RIFF", b"RIFX", b"FORM"):
+    def _check_truncation(self, container: Any) -> bool:
+        """Says whether a WAV, AVI or AIFF file was cut short, and notes the loss.
+
+        FFmpeg would take such a file for a shorter one.
+        """
+        file = self._file
+        magic = file.head[:4]
+        if file.is_pipe or magic not in (b"RIFF", b"RIFX", b"FORM"):
             return False
-        stated = int.from_bytes(file.head[4:], "little" if kind == b"RIFF" else "big")
-        if not file.size() + _SLACK_BYTES < stated < _UNKNOWN_SIZE:
+        header_size = int.from_bytes(file.head[4:], "little" if magic == b"RIFF" else "big")
+        if not file.size() + _SLACK_BYTES < header_size < _UNKNOWN_SIZE:
             return False
         if self._demuxer.format == "avi":
             bytes_per_second = container.bit_rate / 8
         else:
             bytes_per_second = (self._stream.bit_rate or 0) / 8
         if bytes_per_second:
-            start, end = file.size() / bytes_per_second, stated / bytes_per_second
+            start, end = file.size() / bytes_per_second, header_size / bytes_per_second
             # Half a second can be most of a short recording.
             self._damage.add(file.title, start, end, min(MAX_LOST_SECONDS, end / 10))
         else:
@@ -168,10 +190,12 @@ class AudioTrack:
 
 
 def _xing_seconds(file: FileView, rate: int) -> float:
-    """The length that an MP3's encoder noted in its first frame, or 0."""
-    start, header = 0, file.peek(0, 10)
+    """Returns the length that an MP3's encoder noted in its first frame, or 0."""
+    start = 0
+    header = file.peek(0, _ID3_HEADER_BYTES)
     if header.startswith(b"ID3"):  # The tag's size has seven bits in each byte.
-        start = len(header) + sum(byte << 7 * place for place, byte in enumerate(header[:5:-1]))
-    found = _XING_FRAME_COUNT.search(file.peek(start, _LARGEST_FRAME))
-    samples_per_frame = 1152 if rate >= 32000 else 576
-    return int.from_bytes(found[1], "big") * samples_per_frame / rate if found else 0
+        size_bytes = reversed(header[6:])
+        start = len(header) + sum(byte << 7 * place for place, byte in enumerate(size_bytes))
+    frame_count = _XING_FRAME_COUNT.search(file.peek(start, _LARGEST_FRAME))
+    samples_per_frame = 1152 if rate >= 32000 else 576  # MPEG-1, or else MPEG-2.
+    return int.from_bytes(frame_count[1], "big") * samples_per_frame / rate if frame_count else 0

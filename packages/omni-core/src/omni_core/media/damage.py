@@ -11,7 +11,7 @@ _SPANS_NAMED = 5
 
 @dataclass
 class Damage:
-    """The losses found in one reading of one file."""
+    """Damage records the losses found in one reading of one file."""
 
     is_allowed: bool = False
     """Read on whatever is lost. Otherwise the file is refused past `MAX_LOST_SECONDS` in all."""
@@ -22,21 +22,28 @@ class Damage:
     def add(
         self, title: str, start: float, end: float = math.inf, tolerance: float = MAX_LOST_SECONDS
     ) -> None:
+        """Records a lost span, and refuses the file if over `tolerance` seconds are lost in all."""
         self.spans.append((start, end))
-        if not self.is_allowed and sum(b - a for a, b in self.spans) > tolerance:
-            raise InputError(f"{title} is truncated or damaged: {self._losses()}. {self.remedy}")
+        lost_seconds = sum(span_end - span_start for span_start, span_end in self.spans)
+        if not self.is_allowed and lost_seconds > tolerance:
+            raise InputError(
+                f"{title} is truncated or damaged: {self._describe_losses()}. {self.remedy}"
+            )
 
     def notice(self) -> Notice | None:
+        """Returns the notice that tells a caller what was lost, or None if nothing was."""
         if not self.spans:
             return None
-        message = f"The recording is damaged: {self._losses()}. Only what remains was used."
+        message = (
+            f"The recording is damaged: {self._describe_losses()}. Only what remains was used."
+        )
         return Notice(code="damaged_audio", message=message)
 
-    def _losses(self) -> str:
-        named = [
+    def _describe_losses(self) -> str:
+        places = [
             f"from {start:.1f} s to " + ("its end" if end == math.inf else f"{end:.1f} s")
             for start, end in sorted(self.spans)[:_SPANS_NAMED]
         ]
         if len(self.spans) > _SPANS_NAMED:
-            named.append(f"in {len(self.spans) - _SPANS_NAMED} more places")
-        return "it has lost what was " + " and ".join(named)
+            places.append(f"in {len(self.spans) - _SPANS_NAMED} more places")
+        return "it has lost what was " + " and ".join(places)

@@ -7,7 +7,7 @@ microphone that was muted. The difference is that damage also leaves bytes in no
 from collections.abc import Iterator
 from typing import Any
 
-from omni_core.media.files import FileView, moving_streams
+from omni_core.media.files import MICROSECONDS, FileView, moving_streams
 
 # The most bytes that each format's own structure puts between two packets in the ordinary way.
 _OVERHEAD = {
@@ -22,7 +22,7 @@ _OVERHEAD = {
 _LARGEST_HEADER = 16384
 _LARGEST_PADDING = 65536
 _PADDED_FORMATS = ("aac", "ac3", "eac3", "mp3", "mpegts")  # Their padding is an error to FFmpeg.
-_PACKETS_IN_DOUBT = 3  # Parsers hold packets back, and Ogg times a page by the one before it.
+_SUSPECT_PACKETS = 3  # Parsers hold packets back, and Ogg times a page by the one before it.
 _BROADCAST_FORMATS = ("flv", "mpeg", "mpegts")
 _CLOCK_JUMP_SECONDS = 10  # The same as FFmpeg's -dts_delta_threshold.
 _STEP_SECONDS = 0.05
@@ -30,10 +30,12 @@ _LATE_START_SECONDS = (0.5, 30)
 
 
 class Demuxer:
-    """Reads `stream` once, and places its timestamps on the recording's timeline."""
+    """A Demuxer reads one stream once, and places its timestamps on the recording's timeline."""
 
     def __init__(self, container: Any, file: FileView, stream: Any) -> None:
-        self._container, self._file, self._stream = container, file, stream
+        self._container = container
+        self._file = file
+        self._stream = stream
         self.format: str = container.format.name.partition(",")[0]
         self.origin = self._find_origin()
         """The timestamp, in seconds, that counts as the start of the recording."""
@@ -46,20 +48,22 @@ class Demuxer:
         self._played_until = self.origin  # As `reached`, but a timestamp, and without subtitles.
         self._clock_shift = 0.0
         self._track_time = self.origin  # The timestamp of this track's latest packet.
-        self._doubt, self._skip_is_pending = 0, False
+        self._suspect_packets = 0  # How many more packets count as following damage.
+        self._skip_is_pending = False
         self._bytes_used = _LARGEST_HEADER + sum(map(_attachment_size, container.streams))
         self._last_position: int | None = None
 
     @property
     def follows_damage(self) -> bool:
-        """Whether a gap before the latest packet would be a loss, and not a pause."""
-        return self._doubt > 0
+        """Says whether a gap before the latest packet would be a loss, and not a pause."""
+        return self._suspect_packets > 0
 
     def note_damage(self) -> None:
-        self._doubt = _PACKETS_IN_DOUBT
+        """Makes any gap before the next few packets count as a loss."""
+        self._suspect_packets = _SUSPECT_PACKETS
 
     def stopped_early(self) -> bool:
-        """For a file that states no length: whether more should have followed the last packet.
+        """Says whether more should have followed the last packet, in a file that states no length.
 
         A download that did not finish often leaves zeros in the rest of its file.
         """
@@ -68,22 +72,23 @@ class Demuxer:
         return is_blank or self.has_failed
 
     def seconds(self, timestamp: int) -> float:
-        """The place in the recording of a timestamp of the latest packet or frame."""
+        """Returns the place in the recording of a timestamp of the latest packet or frame."""
         return timestamp * float(self._stream.time_base) + self._clock_shift - self.origin
 
     def packets(self) -> Iterator[Any]:
-        """The track's packets, and lastly an empty one that drains its decoder."""
+        """Yields the track's packets, and lastly an empty one that drains its decoder."""
         position = None
         for packet in self._every_packet():
             if packet.size:
-                self._watch(packet)
+                self._inspect(packet)
             if packet.stream is self._stream:
                 yield packet
                 if packet.pos not in (None, position):
-                    position, self._doubt = packet.pos, max(self._doubt - 1, 0)
+                    position = packet.pos
+                    self._suspect_packets = max(self._suspect_packets - 1, 0)
 
     def _every_packet(self) -> Iterator[Any]:
-        """Goes on after an error for as long as that gets further into the file."""
+        """Yields all tracks' packets, and goes on after errors while that gets any further."""
         import av
 
         failed_at = -1
@@ -100,7 +105,8 @@ class Demuxer:
             else:
                 return
 
-    def _watch(self, packet: Any) -> None:
+    def _inspect(self, packet: Any) -> None:
+        """Advances the clocks past a packet of any track, and notes any sign of damage."""
         skipped = self._bytes_skipped(packet) > _OVERHEAD.get(self.format, float("inf"))
         self.has_skipped |= skipped
         if packet.is_corrupt:
@@ -117,9 +123,8 @@ class Demuxer:
             return  # It may be of another programme, which has a clock of its own.
         if stream.type in ("audio", "video"):
             # Damage takes from every track at once. Ogg's timestamps show that only later.
-            if (skipped or self._skip_is_pending) and (
-                step > _STEP_SECONDS or self.format == "ogg"
-            ):
+            has_gap = step > _STEP_SECONDS or self.format == "ogg"
+            if has_gap and (skipped or self._skip_is_pending):
                 self.note_damage()
             self.has_failed = self._skip_is_pending = False
             if stream is self._stream:
@@ -133,7 +138,7 @@ class Demuxer:
         self.reached = max(self.reached, start + length - self.origin)
 
     def _bytes_skipped(self, packet: Any) -> int:
-        """How many bytes before this packet are in no packet."""
+        """Returns how many bytes before this packet are in no packet."""
         size = packet.size + sum(side.data_size for side in packet.iter_sidedata())
         if packet.pos is None or packet.pos == self._last_position:  # It shares a block or a page.
             self._bytes_used += size
@@ -144,17 +149,17 @@ class Demuxer:
         return skipped
 
     def _find_origin(self) -> float:
-        """Where the earliest track starts, as in FFmpeg. A broadcast's clock may be hours in.
+        """Returns where the earliest track starts, as FFmpeg does. A broadcast may be hours in.
 
-        A lone sound track has no other to be late for. Matroska and MP4 count from zero, so in
-        them a short wait before it is part of the recording.
+        A lone sound track has no other to be late for. Matroska and MP4 count from zero, so in them
+        a short wait before it is part of the recording.
         """
         if self.format == "mpegts" and self._stream.start_time is not None:
             earliest = _start_of(self._stream) - _CLOCK_JUMP_SECONDS  # Not another programme's.
             timed = [track for track in self._container.streams if track.start_time is not None]
             return min(start for start in map(_start_of, timed) if start > earliest)
-        start = float(self._container.start_time or 0) / 1e6
-        if self.format == "flac" and start < (self._container.duration or 0) / 1e6:
+        start = float(self._container.start_time or 0) / MICROSECONDS
+        if self.format == "flac" and start < (self._container.duration or 0) / MICROSECONDS:
             return 0  # Its frames are numbered from zero, so any before this one were lost.
         if self.format not in ("matroska", "mov"):
             return start

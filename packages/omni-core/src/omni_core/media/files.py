@@ -11,6 +11,9 @@ from typing import Any
 from omni_core.api import InputError
 from omni_core.plugin.errors import summarize
 
+MICROSECONDS = 1e6
+"""In a second. A container's times are in this unit."""
+
 # Formats that hold their own data. Playlists and scripts would open other files, or URLs.
 _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,"
@@ -18,7 +21,7 @@ _FORMATS = (
 )
 _HEAD_BYTES = 8
 _SEARCH_BYTES = 65536
-_SEEKING = threading.Lock()
+_SEEK_LOCK = threading.Lock()
 
 
 class UnreadableError(InputError):
@@ -26,13 +29,14 @@ class UnreadableError(InputError):
 
 
 class FileView:
-    """A file with no name, and a position of its own, since several requests may be reading it.
+    """A FileView reads a file from a position of its own, since several requests may share it.
 
     FFmpeg is never given a name, which it could take for a URL.
     """
 
     def __init__(self, file: Any, title: str) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
         self.title = title
         """What error messages call it."""
         self.is_pipe = is_pipe(file)
@@ -40,16 +44,20 @@ class FileView:
         """Its first few bytes, once they have been read."""
 
     def seekable(self) -> bool:
+        """Says whether FFmpeg may seek, which it may not in a pipe."""
         return not self.is_pipe
 
     def tell(self) -> int:
+        """Returns this view's position."""
         return self._position
 
     def size(self) -> int:
-        with _SEEKING:
+        """Returns the file's length in bytes."""
+        with _SEEK_LOCK:
             return int(self._file.seek(0, os.SEEK_END))
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Moves this view's position, and returns it. The file itself is not moved."""
         if whence == os.SEEK_END:
             offset += self.size()
         elif whence == os.SEEK_CUR:
@@ -61,21 +69,25 @@ class FileView:
         """Reads without moving. A pipe gives nothing."""
         if self.is_pipe:
             return b""
-        with _SEEKING:
+        with _SEEK_LOCK:
             self._file.seek(position)
             return bytes(self._file.read(size))
 
     def find(self, data: bytes, start: int) -> int | None:
-        """Where `data` next is, without moving."""
+        """Returns where `data` next occurs from `start`, or None, without moving."""
         size = len(data)
-        while len(window := self.peek(start, size)) >= len(data):
-            if (index := window.find(data)) >= 0:
+        while True:
+            window = self.peek(start, size)
+            if len(window) < len(data):
+                return None
+            index = window.find(data)
+            if index >= 0:
                 return start + index
             start += len(window) - len(data) + 1
             size = len(data) + _SEARCH_BYTES
-        return None
 
     def read(self, size: int) -> bytes:
+        """Reads from this view's position, and moves it on."""
         data = bytes(self._file.read(size)) if self.is_pipe else self.peek(self._position, size)
         if self._position == len(self.head):
             self.head += data[: _HEAD_BYTES - len(self.head)]
@@ -84,7 +96,7 @@ class FileView:
 
 
 def is_pipe(source: Any) -> bool:
-    """Whether it can be read only once."""
+    """Says whether a path or an open file can be read only once."""
     if isinstance(source, str | os.PathLike):
         with suppress(OSError):
             return Path(source).is_fifo()
@@ -93,12 +105,13 @@ def is_pipe(source: Any) -> bool:
 
 
 def title_of(source: object) -> str:
+    """Returns what error messages call a source."""
     return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "The input"
 
 
 @contextmanager
 def open_container(source: Any) -> Iterator[tuple[Any, FileView]]:
-    """PyAV's container for a local path, bytes or a binary file, and the file that it reads."""
+    """Opens a local path, bytes or a binary file, and yields PyAV's container and its file."""
     import av
 
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
@@ -113,7 +126,7 @@ def open_container(source: Any) -> Iterator[tuple[Any, FileView]]:
 
 
 def moving_streams(container: Any) -> list[Any]:
-    """Its video streams, without an album's cover, which is a video stream too."""
+    """Returns the video streams, without an album's cover, which is a video stream too."""
     return [
         stream
         for stream in container.streams.video

@@ -1,4 +1,4 @@
-"""The telephone codecs, mu-law and A-law: one byte for each sample, with no container."""
+"""Converts the telephone codecs, mu-law and A-law: one byte a sample, with no container."""
 
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ Law = Literal["pcm_mulaw", "pcm_alaw"]
 
 
 def decode_g711(data: bytes, law: Law) -> NDArray[np.int16]:
+    """Returns one 16-bit sample for each byte."""
     import av
 
     if not data:  # An empty packet would mean the end of the stream.
@@ -20,6 +21,7 @@ def decode_g711(data: bytes, law: Law) -> NDArray[np.int16]:
 
 
 def encode_g711(samples: NDArray[np.int16], law: Law) -> bytes:
+    """Returns one byte for each 16-bit sample."""
     import av
 
     if not len(samples):

@@ -37,7 +37,7 @@ class TooManyPixelsError(InputError):
 
 
 def read_image(source: object) -> Image.Image:
-    """An upright 8-bit sRGB picture, with white behind whatever was transparent.
+    """Returns an upright 8-bit sRGB picture, with white behind whatever was transparent.
 
     The source is a path, a file's bytes or a PIL image, and never a URL.
     """
@@ -45,7 +45,7 @@ def read_image(source: object) -> Image.Image:
 
 
 def read_mask(source: object) -> Image.Image:
-    """An inpainting mask in mode L, where white means repaint. Takes what `read_image` takes.
+    """Returns an inpainting mask in mode L, where white means repaint, from any image source.
 
     Strokes on a transparent layer mean only the strokes. If all that is painted is black, which
     means keep, then what is transparent is to be repainted.
@@ -63,27 +63,27 @@ def fit_image(image: Image.Image, width: int, height: int) -> Image.Image:
 
 
 def decode_image(source: object) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit and sRGB, with its transparency."""
-    with _opened(source) as image:
-        shown = ImageOps.exif_transpose(to_8_bits(image) if is_deep(image) else image)
-        if profile := shown.info.pop("icc_profile", None):
-            shown = to_srgb(shown, profile)
-            shown.info.pop("icc_profile", None)
-        return shown
+    """Returns the picture as a viewer shows it: upright, 8-bit and sRGB, with its transparency."""
+    with _open_image(source) as image:
+        displayed = ImageOps.exif_transpose(to_8_bits(image) if is_deep(image) else image)
+        if profile := displayed.info.pop("icc_profile", None):
+            displayed = to_srgb(displayed, profile)
+            displayed.info.pop("icc_profile", None)
+        return displayed
 
 
 def image_size(source: object) -> tuple[int, int]:
-    """The width and height as stored, from the header alone."""
-    with _opened(source) as image:
+    """Returns the width and height as stored, from the header alone."""
+    with _open_image(source) as image:
         return image.size
 
 
 def is_image(source: object) -> bool:
-    """Whether it is a picture, and not a sound or a video. Reads only the header."""
+    """Says whether it is a picture, and not a sound or a video. It reads only the header."""
     if is_pipe(source):
         return False  # It can be read only once.
     try:
-        with _opened(source) as image:
+        with _open_image(source) as image:
             return image.format != "MPEG"  # Pillow recognises this video, but cannot decode it.
     except TooManyPixelsError:
         raise
@@ -92,8 +92,8 @@ def is_image(source: object) -> bool:
 
 
 @contextmanager
-def _opened(source: object) -> Iterator[Image.Image]:
-    """Decodes nothing yet. Errors from decoding inside the block become `InputError` too."""
+def _open_image(source: object) -> Iterator[Image.Image]:
+    """Opens a picture without decoding it. Decoding errors in the block become `InputError` too."""
     try:
         if isinstance(source, Image.Image):
             yield source
@@ -106,8 +106,8 @@ def _opened(source: object) -> Iterator[Image.Image]:
             with Image.open(Path(source).expanduser()) as image:
                 yield image
         else:
-            kind = type(source).__name__
-            raise InputError(f"Give a picture as a path, bytes or a PIL image, not a {kind}.")
+            type_name = type(source).__name__
+            raise InputError(f"Give a picture as a path, bytes or a PIL image, not a {type_name}.")
     except InputError:
         raise
     except Image.DecompressionBombError as error:
@@ -120,14 +120,14 @@ def _opened(source: object) -> Iterator[Image.Image]:
 
 
 def _read_within_limit(source: object) -> Image.Image:
-    with _opened(source) as image:
+    with _open_image(source) as image:
         if max(image.size) > MAX_SIDE:
             raise InputError(f"The input picture is {image.size}. Shrink it to {MAX_SIDE} a side.")
         return decode_image(image).convert("RGBA")
 
 
 def _on_background(image: Image.Image, color: str) -> Image.Image:
-    """An RGB picture, with `color` behind whatever was transparent."""
+    """Returns an RGB picture, with `color` behind whatever was transparent."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, color), image.convert("RGBA"))
     return image.convert("RGB")
@@ -135,22 +135,26 @@ def _on_background(image: Image.Image, color: str) -> Image.Image:
 
 def write_image(image: Image.Image, path: Path) -> None:
     """Writes in the format that the path's suffix names."""
-    jpeg = path.suffix.lower() in (".jpg", ".jpeg")
-    (_on_background(image, "white") if jpeg else image).save(path, quality=95)
+    if path.suffix.lower() in (".jpg", ".jpeg"):
+        image = _on_background(image, "white")
+    image.save(path, quality=95)
 
 
 def encode_image(image: Image.Image, format: str = "png", quality: int = 100) -> bytes:
-    """A file's bytes. `format` is png, jpeg or webp."""
+    """Returns a file's bytes. `format` is png, jpeg or webp."""
     file = io.BytesIO()
     settings = {"compress_level": 3} if format == "png" else {"quality": quality}
-    (_on_background(image, "white") if format == "jpeg" else image).save(file, format, **settings)
+    if format == "jpeg":
+        image = _on_background(image, "white")
+    image.save(file, format, **settings)
     return file.getvalue()
 
 
 def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
-    """A grid. Tiny pictures are enlarged by a whole factor, and a huge grid is shrunk."""
+    """Lays pictures out in a grid. Tiny ones grow by a whole factor, and a huge grid is shrunk."""
     columns = math.ceil(math.sqrt(len(images)))
-    rows, side = math.ceil(len(images) / columns), max(images[0].size)
+    rows = math.ceil(len(images) / columns)
+    side = max(images[0].size)
     zoom = min(max(_SHEET_CELL // side, 1), _SHEET_SIDE / (columns * side))
     width, height = (max(int(length * zoom), 1) for length in images[0].size)
     method = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.LANCZOS

@@ -14,30 +14,36 @@ from PIL import Image, ImageOps
 from omni_core.api import Audio, InputError, Video
 from omni_core.media.damage import MAX_LOST_SECONDS, Damage
 from omni_core.media.demuxer import Demuxer
-from omni_core.media.files import FileView, is_pipe, moving_streams, open_container
+from omni_core.media.files import MICROSECONDS, FileView, is_pipe, moving_streams, open_container
 from omni_core.media.video_frames import to_rgb, to_yuv
 
 MAX_FPS = 240
 MAX_PIXELS = 2**30
 """In all the frames that are read: 15 seconds of 1080p at 24 frames a second fit."""
+_FALLBACK_FPS = 25
 _PRIMING_SECONDS = 0.1  # Some muxers delay the picture to make room for the sound codec's priming.
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"  # Its size follows, usually in eight bytes.
 
 
 class Tracks(NamedTuple):
+    """Tracks says which kinds of track a file has."""
+
     has_video: bool
     """Whether it has moving pictures, which an album's cover is not."""
     has_audio: bool
 
 
 def tracks_of(source: object) -> Tracks:
-    """What a path or a file's bytes hold, from the header."""
+    """Returns the tracks in a path or a file's bytes, from the header."""
     with open_container(source) as (container, _):
         return Tracks(bool(moving_streams(container)), bool(container.streams.audio))
 
 
 def is_video(source: object) -> bool:
-    """False for a pipe, which is left unread, and for whatever cannot be opened."""
+    """Says whether a source has video. A pipe is left unread, and counts as having none.
+
+    So does whatever cannot be opened.
+    """
     try:
         return not is_pipe(source) and tracks_of(source).has_video
     except InputError:
@@ -45,16 +51,17 @@ def is_video(source: object) -> bool:
 
 
 def read_video(source: object, fps: int, max_frames: int) -> NDArray[np.uint8]:
-    """The start of a video as a player shows it, in the shape [frames, height, width, 3].
+    """Returns the start of a video as a player shows it, as [frames, height, width, 3].
 
-    Frames are dropped or repeated by their timestamps, as FFmpeg's `fps` filter does. They start
-    at the same moment as the samples that `media.audio` reads from the file.
+    Frames are dropped or repeated by their timestamps, as FFmpeg's `fps` filter does. They start at
+    the same moment as the samples that `media.audio` reads from the file.
     """
     frames: list[NDArray[np.uint8]] = []
     with open_container(source) as (container, file):
-        if not (streams := moving_streams(container)):
+        streams = moving_streams(container)
+        if not streams:
             raise InputError(f"{file.title} has no video track. Give a video, such as an MP4.")
-        for frame, until in _shown_until(container, streams[0], file):
+        for frame, until in _timed_frames(container, streams[0], file):
             count = min(math.floor(until * fps + 0.5 + 1e-6), max_frames)
             if count * frame.width * frame.height > MAX_PIXELS:
                 raise InputError(f"{file.title} has too many pixels. Shrink it to 1080p.")
@@ -70,33 +77,38 @@ def read_video(source: object, fps: int, max_frames: int) -> NDArray[np.uint8]:
     return np.stack(frames)
 
 
-def _shown_until(container: Any, stream: Any, file: FileView) -> Iterator[tuple[Any, float]]:
-    """Each frame, and the time in seconds at which the next one replaces it."""
-    demuxer, damage = Demuxer(container, file, stream), Damage()
-    usual_length = 1 / float(stream.average_rate or stream.guessed_rate or 25)
-    shown, last_start, end, shift = None, 0.0, 0.0, 0.0
+def _timed_frames(container: Any, stream: Any, file: FileView) -> Iterator[tuple[Any, float]]:
+    """Yields each frame, and the time in seconds at which the next one replaces it."""
+    demuxer = Demuxer(container, file, stream)
+    damage = Damage()
+    frame_seconds = 1 / float(stream.average_rate or stream.guessed_rate or _FALLBACK_FPS)
+    previous = None
+    last_start = end = shift = 0.0
     for count, frame in enumerate(_decoded(demuxer, stream, file)):
         start = end if frame.pts is None else demuxer.seconds(frame.pts) + shift
-        is_primed = shown is None and start < _PRIMING_SECONDS
-        if is_primed or start < last_start - MAX_LOST_SECONDS:  # Or else the clock began again.
-            shift, start = shift + end - start, end
+        is_primed = previous is None and start < _PRIMING_SECONDS
+        clock_restarted = start < last_start - MAX_LOST_SECONDS
+        if is_primed or clock_restarted:
+            shift = shift + end - start
+            start = end
         if demuxer.follows_damage and start - end > _PRIMING_SECONDS:
             damage.add(file.title, end, start)
         if count > MAX_FPS * (start + 1):
             raise InputError(f"{file.title} has over {MAX_FPS} frames a second. Give it fewer.")
-        if shown is not None:
-            yield shown, start
-        shown, last_start = frame, start
-        end = start + ((frame.duration or 0) * float(stream.time_base) or usual_length)
-    if shown is not None:
-        yield shown, end
-    stated = (container.duration or 0) / 1e6 - demuxer.origin
-    if stated - demuxer.reached > MAX_LOST_SECONDS and _is_cut_short(demuxer, file):
-        damage.add(file.title, end, stated)
+        if previous is not None:
+            yield previous, start
+        previous = frame
+        last_start = start
+        end = start + ((frame.duration or 0) * float(stream.time_base) or frame_seconds)
+    if previous is not None:
+        yield previous, end
+    header_seconds = (container.duration or 0) / MICROSECONDS - demuxer.origin
+    if header_seconds - demuxer.reached > MAX_LOST_SECONDS and _is_cut_short(demuxer, file):
+        damage.add(file.title, end, header_seconds)
 
 
 def _is_cut_short(demuxer: Demuxer, file: FileView) -> bool:
-    """Whether a file whose packets end before its stated length has lost some.
+    """Says whether a file whose packets end before its stated length has lost some.
 
     A Matroska file may instead be holding its last frame, so its size decides.
     """
@@ -123,13 +135,13 @@ def _decoded(demuxer: Demuxer, stream: Any, file: FileView) -> Iterator[Any]:
 
 
 def _padded(pixels: NDArray[np.uint8], first: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Recordings of calls and screens change size on the way. Players fit them to one window."""
+    """Fits a frame to the first one's size, as players do when a recording changes size."""
     height, width, _ = first.shape
     return np.asarray(ImageOps.pad(Image.fromarray(pixels), (width, height)))
 
 
 def read_frames(path: Path, count: int, side: int) -> list[Image.Image]:
-    """Previews of a video that `write_video` made: at most `count`, shrunk to fit `side`."""
+    """Returns at most `count` previews of a video that `write_video` made, shrunk to fit `side`."""
     images: list[Image.Image] = []
     with open_container(path) as (container, _):
         stream = container.streams.video[0]
@@ -141,11 +153,12 @@ def read_frames(path: Path, count: int, side: int) -> list[Image.Image]:
 
 
 def write_video(video: Video, audio: Audio | None, path: Path) -> None:
-    """H.264, with AAC if there is sound. The index comes first, so that it plays as it loads."""
+    """Writes an MP4 of H.264, with AAC if there is sound, that can play while it loads."""
     import av
 
     # By name, since moving the index opens the file again. A relative name could read as a URL.
-    name, faststart = str(path.absolute()), {"movflags": "+faststart"}
+    name = str(path.absolute())
+    faststart = {"movflags": "+faststart"}  # It puts the index first.
     with av.open(name, "w", format="mp4", container_options=faststart) as container:
         stream = container.add_stream("h264", Fraction(video.fps).limit_denominator(1001))
         first = to_yuv(video.frames[0])
@@ -166,8 +179,10 @@ def _write_sound_track(container: Any, audio: Audio) -> None:
 
     channels = len(audio.waveform)
     layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels}c")
-    is_usual = audio.sample_rate in (av.Codec("aac", "w").audio_rates or ())
-    stream = container.add_stream("aac", audio.sample_rate if is_usual else 48000, layout=layout)
+    is_supported = audio.sample_rate in (av.Codec("aac", "w").audio_rates or ())
+    stream = container.add_stream(
+        "aac", audio.sample_rate if is_supported else 48000, layout=layout
+    )
     samples = np.ascontiguousarray(audio.waveform)
     frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
     frame.sample_rate, frame.pts = audio.sample_rate, 0

@@ -28,7 +28,10 @@ _HD_HEIGHT = 720
 
 
 def to_rgb(frame: Any, sample_aspect_ratio: Any) -> NDArray[np.uint8]:
-    """[height, width, 3], by the frame's matrix, range, gamut, pixel shape and display matrix."""
+    """Returns a frame as a player shows it, as [height, width, 3].
+
+    This follows its colour matrix, range, gamut, pixel shape and display matrix.
+    """
     aspect = float(sample_aspect_ratio or 1)
     is_plausible = 1 / _WIDEST_PIXEL <= aspect <= _WIDEST_PIXEL
     width = max(round(frame.width * aspect), 1) if is_plausible else frame.width
@@ -43,7 +46,10 @@ def to_rgb(frame: Any, sample_aspect_ratio: Any) -> NDArray[np.uint8]:
 def _to_standard_gamut(
     values: NDArray[np.uint16], primaries: int, transfer: int
 ) -> NDArray[np.uint8]:
-    """PyAV can do this too, but takes seconds to begin, and moves colours that sRGB can show."""
+    """Converts wide-gamut or HDR pixels to 8 bits in sRGB's gamut.
+
+    PyAV can do this too, but takes seconds to begin, and moves colours that sRGB can show.
+    """
     light = _to_light(np.linspace(0, 1, 2**16), transfer).astype(np.float32)[values]
     if transfer == _HLG_TRANSFER:  # It records the scene's light, which a display makes steeper.
         light *= (light @ _BT2020_LUMA)[..., None] ** 0.2 * (_HLG_PEAK_NITS / _WHITE_NITS)
@@ -62,7 +68,7 @@ def _to_standard_gamut(
 
 
 def _to_light(signal: NDArray[Any], transfer: int) -> NDArray[Any]:
-    """The transfer functions of ITU-R BT.2100, sRGB and BT.1886, with their own constants."""
+    """Returns linear light, by the transfer function of ITU-R BT.2100, sRGB or BT.1886."""
     if transfer == _PQ_TRANSFER:
         root = signal ** (1 / 78.84375)
         ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)
@@ -83,11 +89,15 @@ def _upright(pixels: NDArray[np.uint8], display_matrix: Any) -> NDArray[np.uint8
     across, down = a, d
     if abs(b) > abs(a):
         pixels, across, down = pixels.swapaxes(0, 1), c, b
-    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+    if down < 0:
+        pixels = pixels[::-1]
+    if across < 0:
+        pixels = pixels[:, ::-1]
+    return pixels
 
 
 def to_yuv(image: Image.Image) -> Any:
-    """A frame for H.264, tagged as sRGB, in the matrix that a player would guess from its size."""
+    """Returns a frame for H.264, tagged as sRGB, in the matrix that players guess from its size."""
     import av
     from av.video.reformatter import ColorRange, Colorspace
 
