@@ -53,8 +53,8 @@ BY_HAND = {"audio": {"input": {"turn_detection": None}}}
 
 def deploy(folder, *kinds, limits=None, stage=None, **extras):
     """A file of stand-ins, whose breakers never open."""
-    own = {"engine_extras": {"folder": str(folder), **extras}, "breaker_failures": 10**6}
-    stages = [{"stage_id": i, "kind": k, **own, **(stage or {})} for i, k in enumerate(kinds)]
+    shared = {"engine_extras": {"folder": str(folder), **extras}, "breaker_failures": 10**6}
+    stages = [{"stage_id": i, "kind": k, **shared, **(stage or {})} for i, k in enumerate(kinds)]
     top = {"stages": stages, "session_mode": "duplex", "duplex_session": limits}
     (path := folder / "live.yaml").write_text(json.dumps(top))
     return path
@@ -90,7 +90,7 @@ class Log:
         return [event for event in self.events if event["type"].endswith(kind)]
 
     def sound(self):
-        return b"".join(base64.b64decode(own["delta"]) for own in self.of("output_audio.delta"))
+        return b"".join(base64.b64decode(event["delta"]) for event in self.of("output_audio.delta"))
 
     @staticmethod
     def is_wanted(event, kind):

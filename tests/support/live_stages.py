@@ -71,7 +71,9 @@ class StandInWriter(StandIn):
         return {"max_model_len": self.extras.get("context", 10**6)}
 
     def count(self, request):
-        return sum(len(own["content"].split()) for own in request.options.get("messages", ()))
+        return sum(
+            len(message["content"].split()) for message in request.options.get("messages", ())
+        )
 
     def check(self, request):
         if self.count(request) >= self.effective()["max_model_len"]:

@@ -55,10 +55,10 @@ def test_a_spoken_question_is_answered_aloud(server):
         response = call.until("response.done")["response"]
     assert call.of("transcription.completed")[0]["transcript"] == QUESTION
     assert "Paris" in said(response)
-    assert said(response) == "".join(own["delta"] for own in call.of("transcript.delta"))
+    assert said(response) == "".join(event["delta"] for event in call.of("transcript.delta"))
     assert "paris" in words(heard((np.frombuffer(call.sound(), "<i2"), RATE)))
     assert response["usage"]["input_tokens"] > response["usage"]["output_tokens"] > 0
-    kinds = [own["type"] for own in call.events if not own["type"].endswith("delta")]
+    kinds = [event["type"] for event in call.events if not event["type"].endswith("delta")]
     assert [kind.removeprefix("input_audio_buffer.") for kind in kinds[2:]] == [
         *("speech_started", "speech_stopped", "committed", "conversation.item.added"),
         *("response.created", "response.output_item.added", "conversation.item.added"),

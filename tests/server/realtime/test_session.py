@@ -16,8 +16,8 @@ from omni_core.server.errors import ApiError
 from omni_core.server.realtime import conversation, duplex, wire
 from omni_core.server.realtime.events import TurnDetection
 from omni_core.server.realtime.formats import FORMATS
-from omni_core.server.realtime.listener import Listener
-from omni_core.server.realtime.route import Sessions
+from omni_core.server.realtime.listener import InputBuffer
+from omni_core.server.realtime.route import LiveSessions
 from omni_core.server.service import Service
 from support.live import (
     BY_HAND,
@@ -54,7 +54,7 @@ def start(tmp_path, monkeypatch):
         def start(*kinds, server=None, **settings):
             omni = Omni(deploy=deploy(tmp_path, *kinds, **settings))
             stack.callback(omni._runtime.close)  # `Omni.close` also collects garbage, slowly.
-            return Sessions(Service(omni, server or ServerSettings(), "stand-in", None))
+            return LiveSessions(Service(omni, server or ServerSettings(), "stand-in", None))
 
         yield start
 
@@ -156,7 +156,7 @@ async def test_the_model_is_given_the_conversation_as_it_was_edited(start, tmp_p
         line.send("conversation.item.create", item=message("") | {"content": sound})
         line.send("response.create")
         await line.done()
-    assert [tuple(own.values()) for own in notes(tmp_path, "writer")[-1]] == [
+    assert [tuple(message.values()) for message in notes(tmp_path, "writer")[-1]] == [
         ("system", "Be brief."),
         ("user", "first\naa bb cc dd"),
         ("assistant", "aa bb"),
@@ -229,7 +229,7 @@ async def test_memory_is_bounded_and_leaves_room_to_answer(start, tmp_path, monk
         for turn in range(20):
             line.ask(f"turn number {turn}")
             assert (await line.done())["usage"]["total_tokens"] < 40
-        roles = [own["role"] for own in notes(tmp_path, "writer")[-1]]
+        roles = [message["role"] for message in notes(tmp_path, "writer")[-1]]
         assert roles[:3] == ["system", "user", "assistant"]
         monkeypatch.setattr(conversation, "MAX_ITEMS", 3)
         line.ask("last")
@@ -270,8 +270,8 @@ async def test_a_turn_that_may_not_interrupt_is_answered_afterwards(start, tmp_p
 
 @in_a_loop
 async def test_limits_on_sessions_sound_and_turns(start, tmp_path):
-    own = {"max_pending_input_bytes_per_session": 1000, "max_pending_turns_per_session": 2}
-    sessions = start(*TURNS, limits={"max_sessions": 1, **own})
+    pending = {"max_pending_input_bytes_per_session": 1000, "max_pending_turns_per_session": 2}
+    sessions = start(*TURNS, limits={"max_sessions": 1, **pending})
     async with connected(sessions) as line:
         with pytest.raises(ApiError, match="max_sessions"):
             async with connected(sessions):
@@ -366,8 +366,8 @@ async def test_each_response_ends_exactly_once_whatever_races(start, kinds, seed
             await asyncio.sleep(chance.choice([0, 0, 0.001, 0.01, 0.03]))
         await soon(line.task.done)
     assert len(line.of("response.created")) == len(line.of("response.done"))
-    ends = [own["response"].get("status_details", {}) for own in line.of("response.done")]
-    for error in filter(None, (own.get("error") for own in line.of("error") + ends)):
+    ends = [event["response"].get("status_details", {}) for event in line.of("response.done")]
+    for error in filter(None, (event.get("error") for event in line.of("error") + ends)):
         is_meant = error["code"] == "shutting_down" or "ZeroDivision" in error["message"]
         assert is_meant or error["type"] != "server_error"
     await soon(lambda: is_idle(sessions))
@@ -376,7 +376,7 @@ async def test_each_response_ends_exactly_once_whatever_races(start, kinds, seed
 def turn():
     """It is cut where the turn ends. Sound after that would race with the server's silence."""
     data = word() + quiet(0.9)
-    _, stop = Listener(form := FORMATS["audio/pcm"], 2**23).feed(data, TurnDetection())[1]
+    _, stop = InputBuffer(form := FORMATS["audio/pcm"], 2**23).feed(data, TurnDetection())[1]
     return data[: stop.ms * form.bytes_per_ms]
 
 
@@ -404,10 +404,10 @@ async def test_silence_planned_before_an_answer_opens_goes_to_it(start, tmp_path
 async def test_silence_is_paced_and_capped_and_what_came_before_the_answer_counts(
     start, tmp_path, monkeypatch
 ):
-    moments, second = [], duplex.Duplex._second_of_silence
+    moments, second = [], duplex.DuplexSpeaker._second_of_silence
     async with connected(start("duplex", words=99, limits={"max_silence_s": 4})) as line:
         monkeypatch.setattr(
-            duplex.Duplex,
+            duplex.DuplexSpeaker,
             "_second_of_silence",
             lambda self: moments.append(duplex.time.monotonic()) or second(self),
         )
@@ -441,9 +441,9 @@ async def test_silence_never_survives_a_barge_in(start, tmp_path, monkeypatch, h
         hold.unlink()
         await soon(lambda: not feeds[0].waiting() and notes(tmp_path, "duplex")[-1] == "sound")
         assert given(tmp_path) == [*before, "cancelled"]
-        endings = [ending(own["response"]) for own in line.of("response.done")]
+        endings = [ending(event["response"]) for event in line.of("response.done")]
         assert (endings, line.active) == ([("cancelled", "turn_detected")] * has_opened, None)
-        assert "late " not in [own["delta"] for own in line.of("transcript.delta")]
+        assert "late " not in [event["delta"] for event in line.of("transcript.delta")]
 
 
 @in_a_loop

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from omni_core.server.realtime.events import TurnDetection
-from omni_core.server.realtime.formats import FORMATS, Encoder
-from omni_core.server.realtime.listener import Listener, Started
+from omni_core.server.realtime.formats import FORMATS, WireEncoder
+from omni_core.server.realtime.listener import InputBuffer, SpeechStarted
 from omni_core.server.realtime.silero import Silero
 from omni_core.stages.speech.voices import require_piper
 from support.live import RATE, pcm, speech
@@ -20,7 +20,7 @@ PCM = FORMATS["audio/pcm"]
 
 
 def marks(data, form=PCM, sizes=None, longest=2**23, **fields):
-    listener, found, start = Listener(form, longest), [], 0
+    listener, found, start = InputBuffer(form, longest), [], 0
     while start < len(data):
         size = next(sizes) if sizes else len(data)
         found += listener.feed(data[start : start + size], TurnDetection(**fields))[1]
@@ -54,7 +54,7 @@ def noise(kind, count):
 def test_turns_are_found_in_quiet_loud_and_noisy_speech(gain, kind, level):
     samples, edges = scene()
     found = marks(pcm(gain * samples + level * noise(kind, len(samples))))
-    assert [isinstance(mark, Started) for mark in found] == [True, False] * 2
+    assert [isinstance(mark, SpeechStarted) for mark in found] == [True, False] * 2
     assert [mark.ms for mark in found] == pytest.approx(edges + [-300, 500] * 2, abs=280)
     assert found[1].audio.waveform.size == (found[1].ms - found[0].ms) * RATE // 1000
 
@@ -70,7 +70,7 @@ def test_how_the_sound_is_cut_makes_no_difference():
 
     def found(sizes):
         return [
-            (mark.ms, isinstance(mark, Started) or mark.audio.waveform.tobytes())
+            (mark.ms, isinstance(mark, SpeechStarted) or mark.audio.waveform.tobytes())
             for mark in marks(data, sizes=sizes)
         ]
 
@@ -81,16 +81,16 @@ def test_how_the_sound_is_cut_makes_no_difference():
 
 def test_the_fields_move_the_edges():
     data = pcm(scene()[0])
-    usual, own = marks(data), marks(data, prefix_padding_ms=0, silence_duration_ms=980)
-    assert [b.ms - a.ms for a, b in zip(usual, own, strict=True)] == [300, 480] * 2
+    usual, unpadded = marks(data), marks(data, prefix_padding_ms=0, silence_duration_ms=980)
+    assert [b.ms - a.ms for a, b in zip(usual, unpadded, strict=True)] == [300, 480] * 2
     assert len(marks(data + bytes(4 * RATE), silence_duration_ms=2500)) == 2
     assert marks(bytes(RATE), threshold=0)
 
 
 def test_neither_silence_nor_endless_speech_fills_the_buffer():
-    listener = Listener(PCM, longest=RATE)
+    listener = InputBuffer(PCM, longest=RATE)
     listener.feed(bytes(4 * RATE), TurnDetection())
-    assert len(listener.held) < RATE
+    assert len(listener.data) < RATE
     stops = marks(pcm(speech(FIRST)), longest=RATE)[1::2]
     assert len(stops) > 1
     assert all(stop.audio.waveform.size * 2 < RATE + 1536 for stop in stops)
@@ -107,7 +107,7 @@ def test_the_detector_matches_its_makers_own_export_without_importing_their_pack
     for start in range(0, len(sound) - 576, 512):
         window = sound[None, start : start + 576]
         chance, inputs["state"] = theirs.run(None, inputs | {"input": window})
-        assert ours.chance_of_speech(window[0, 64:]) == pytest.approx(chance.item(), abs=1e-3)
+        assert ours.speech_probability(window[0, 64:]) == pytest.approx(chance.item(), abs=1e-3)
     assert "silero_vad" not in sys.modules
 
 
@@ -125,7 +125,7 @@ def test_g711_matches_ffmpeg_and_its_turns_are_found(name, codec):
 
 
 def test_pieces_of_any_rate_join_into_one_stream():
-    encoder = Encoder(PCM)
+    encoder = WireEncoder(PCM)
     data = b"".join(encoder.feed(tone(0.5, rate)) for rate in (16000, 16000, 24000, 44100))
     samples = PCM.decode(data + encoder.finish())
     assert len(samples) == 2 * RATE

@@ -1,1 +1,1 @@
-"""Live voice, in the events of OpenAI's Realtime API."""
+"""Serves live voice sessions, in the events of OpenAI's Realtime API."""

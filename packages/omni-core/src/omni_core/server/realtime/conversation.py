@@ -1,4 +1,4 @@
-"""What has been said in a session. It keeps text, never sound, and only so much of it."""
+"""Keeps what has been said in a session: its text, up to a limit, and never its audio."""
 
 import asyncio
 from collections.abc import Iterable
@@ -7,8 +7,8 @@ from typing import Any
 
 from omni_core.options.checks import MAX_PROMPT
 from omni_core.server.errors import ApiError
-from omni_core.server.realtime.events import Message
-from omni_core.server.realtime.wire import Wire, new_id
+from omni_core.server.realtime.events import ItemMessage
+from omni_core.server.realtime.wire import EventSocket, new_id
 
 MAX_ITEMS = 512
 MAX_CHARACTERS = 1_000_000
@@ -17,100 +17,133 @@ _CHARACTERS_PER_MS = 0.015  # Of speech at a usual pace.
 
 @dataclass(eq=False)
 class Item:
+    """An Item is one message of the conversation. For audio, `text` is the transcript."""
+
     role: str
-    is_sound: bool
+    is_audio: bool
     text: str = ""
     id: str = field(default_factory=lambda: new_id("item"))
     status: str = "completed"
-    sound_ms: float = 0
-    hearing: asyncio.Task[ApiError | None] | None = None
-    """Its transcription, which gives the error if it fails."""
+    audio_ms: float = 0
+    transcription_task: asyncio.Task[ApiError | None] | None = None
+    """The task that transcribes it. Its result is the error, if transcription failed."""
 
     @classmethod
-    def of(cls, message: Message) -> "Item":
-        """Its parts are joined into one."""
-        parts, side = message.content, "output" if message.role == "assistant" else "input"
-        is_sound = message.role != "system" and [p.type for p in parts] == [f"{side}_audio"]
-        if not is_sound and any(p.type != f"{side}_text" or p.audio for p in parts):
+    def of(cls, message: ItemMessage) -> "Item":
+        """Checks a client's message, and returns it as an item with its parts joined into one."""
+        parts = message.content
+        side = _side_of(message.role)
+        is_audio = message.role != "system" and [part.type for part in parts] == [f"{side}_audio"]
+        text = "\n".join(part.text or part.transcript or "" for part in parts)
+        if not is_audio and any(part.type != f"{side}_text" or part.audio for part in parts):
             problem = f"Give this role `{side}_text` parts, or one `{side}_audio` if it can speak."
         elif side == "output" and parts[0].audio:
             problem = "An assistant's message takes no `audio`. Give its `transcript`."
-        elif len(text := "\n".join(p.text or p.transcript or "" for p in parts)) > MAX_PROMPT:
+        elif len(text) > MAX_PROMPT:
             problem = f"The message has {len(text)} characters. Shorten it to {MAX_PROMPT}."
         else:
-            return cls(message.role, is_sound, text, message.id or new_id("item"))
+            return cls(message.role, is_audio, text, message.id or new_id("item"))
         raise ApiError(problem, param="item.content")
 
-    def shown(self) -> dict[str, Any]:
-        side = "output" if self.role == "assistant" else "input"
-        kind, key = ("audio", "transcript") if self.is_sound else ("text", "text")
-        part = {"type": f"{side}_{kind}", key: self.text}
-        own = {"id": self.id, "object": "realtime.item", "type": "message", "role": self.role}
-        return own | {"status": self.status, "content": [part]}
+    def to_json(self) -> dict[str, Any]:
+        """Returns the item as events show it."""
+        side = _side_of(self.role)
+        if self.is_audio:
+            part = {"type": f"{side}_audio", "transcript": self.text}
+        else:
+            part = {"type": f"{side}_text", "text": self.text}
+        return {
+            "id": self.id,
+            "object": "realtime.item",
+            "type": "message",
+            "role": self.role,
+            "status": self.status,
+            "content": [part],
+        }
 
     def truncate(self, ms: int) -> None:
-        """No stage says when each word is spoken, so the text that was heard is an estimate."""
-        count = len(self.text) * ms / max(self.sound_ms, 1)
+        """Cuts the text to what the user heard in the first `ms` of its audio.
+
+        No stage says when each word is spoken, so the text that was heard is an estimate.
+        """
+        count = len(self.text) * ms / max(self.audio_ms, 1)
         if self.status != "completed":  # Its text had run ahead of its sound.
             count = min(count, ms * _CHARACTERS_PER_MS)
         if count < len(self.text):
             heard = self.text[: int(count) + 1 if ms else 0]
             self.text = heard.rpartition(" ")[0] if " " in self.text else heard
-        self.sound_ms = ms
+        self.audio_ms = ms
 
 
-class Conversation:
-    def __init__(self, wire: Wire) -> None:
-        self.id, self.wire = new_id("conv"), wire
+class LiveConversation:
+    """A LiveConversation holds a session's items, and tells the client of each change to them."""
+
+    def __init__(self, wire: EventSocket) -> None:
+        self.id = new_id("conv")
+        self.wire = wire
         self.items: list[Item] = []
 
     def find(self, item_id: str, param: str = "item_id") -> Item:
+        """Returns the item with this id. `param` names the client's field in the error."""
         for item in self.items:
             if item.id == item_id:
                 return item
         message = f"The conversation has no item {item_id!r}. It may have been deleted."
         raise ApiError(message, code="item_not_found", param=param)
 
-    def place(self, item: Item, after: str | None) -> int:
-        """Where a client's item goes."""
-        if any(own.id == item.id for own in self.items):
+    def index_for(self, item: Item, after: str | None) -> int:
+        """Returns where a client's item goes: after that id, first for "root", or else last."""
+        if any(other.id == item.id for other in self.items):
             raise ApiError(f"The id {item.id!r} is taken. Give another, or none.", param="item.id")
-        if after is None or after == "root":
-            return 0 if after else len(self.items)
+        if after is None:
+            return len(self.items)
+        if after == "root":
+            return 0
         return self.items.index(self.find(after, "previous_item_id")) + 1
 
-    def add(self, item: Item, place: int | None = None) -> None:
-        self.items.insert(len(self.items) if place is None else place, item)
-        self.tell("added", item)
-        while len(self.items) > MAX_ITEMS or characters(self.items) > MAX_CHARACTERS:
-            others = (own for own in self.items if own is not item and own.status != "in_progress")
-            self.delete(oldest_first(others)[0])
+    def add(self, item: Item, index: int | None = None) -> None:
+        """Inserts an item, by default last, and evicts the oldest if a limit is passed."""
+        self.items.insert(len(self.items) if index is None else index, item)
+        self.announce("added", item)
+        while len(self.items) > MAX_ITEMS or count_characters(self.items) > MAX_CHARACTERS:
+            others = (
+                other for other in self.items if other is not item and other.status != "in_progress"
+            )
+            self.delete(in_eviction_order(others)[0])
 
-    def tell(self, what: str, item: Item) -> None:
+    def announce(self, event: str, item: Item) -> None:
+        """Sends `conversation.item.<event>` for an item, unless it has been deleted."""
         if item in self.items:
-            place = self.items.index(item)
-            before = self.items[place - 1].id if place else None
-            self.wire.send(f"conversation.item.{what}", item=item.shown(), previous_item_id=before)
+            index = self.items.index(item)
+            previous = self.items[index - 1].id if index else None
+            self.wire.send(
+                f"conversation.item.{event}", item=item.to_json(), previous_item_id=previous
+            )
 
     def delete(self, item: Item) -> None:
+        """Removes an item if it is still there, and cancels its transcription."""
         if item in self.items:
             self.items.remove(item)
-            if item.hearing:
-                item.hearing.cancel()
+            if item.transcription_task:
+                item.transcription_task.cancel()
             self.wire.send("conversation.item.deleted", item_id=item.id)
 
 
-def characters(items: Iterable[Item]) -> int:
+def count_characters(items: Iterable[Item]) -> int:
+    """Returns the total length of the items' text."""
     return sum(len(item.text) for item in items)
 
 
-def oldest_first(items: Iterable[Item]) -> list[Item]:
-    """In the order in which they are dropped, which leaves system messages for last."""
+def in_eviction_order(items: Iterable[Item]) -> list[Item]:
+    """Returns the items oldest first, but with system messages last."""
     return sorted(items, key=lambda item: item.role == "system")
 
 
 def messages_of(instructions: str, items: Iterable[Item]) -> list[dict[str, str]]:
-    """Many chat templates need the roles to alternate, so neighbours of one role are joined."""
+    """Returns the instructions and the items as chat messages.
+
+    Many chat templates need the roles to alternate, so neighbours of one role are joined.
+    """
     messages = [{"role": "system", "content": instructions}] if instructions else []
     for item in items:
         if not item.text.strip():
@@ -120,3 +153,7 @@ def messages_of(instructions: str, items: Iterable[Item]) -> list[dict[str, str]
         else:
             messages.append({"role": item.role, "content": item.text})
     return messages
+
+
+def _side_of(role: str) -> str:
+    return "output" if role == "assistant" else "input"

@@ -18,54 +18,60 @@ from omni_core.runtime.executors.base import CancelledError
 from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.pool import Pool
 from omni_core.server.errors import ApiError
-from omni_core.server.realtime.conversation import Conversation, Item, messages_of
-from omni_core.server.realtime.events import Settings
+from omni_core.server.realtime.conversation import Item, LiveConversation, messages_of
+from omni_core.server.realtime.events import SessionSettings
 from omni_core.server.realtime.formats import FORMATS
-from omni_core.server.realtime.response import Response
+from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.realtime.speaker import Speaker, options_of
 from omni_core.server.service import Service
 from omni_core.server.voices import default_voice
 
 PACE_SECONDS = 1.0
-"""Between one second of silence and the next."""
+"""The wait between feeding one second of silence and the next."""
 _POLL_SECONDS = 0.02
-_LEAST_BYTES = 1024  # What a piece of sound is counted as, however short.
+_MIN_CHUNK_BYTES = 1024  # What a piece of sound is counted as, however short.
 _ALOUD = {"output_modalities": ["audio"]}
 _CANCEL = Text(sample=0, text="", finish_reason="cancelled")
 
 
 def duplex_pool(service: Service) -> Pool | None:
+    """Returns the pool of the pipeline's full-duplex stage, if it has one."""
     return next((pool for pool in service.pipeline.pools.values() if pool.info.full_duplex), None)
 
 
-class Duplex(Speaker):
-    def __init__(self, service: Service, conversation: Conversation, pool: Pool) -> None:
-        super().__init__(service, conversation)
-        self._pool, self._feed = pool, _new_feed()
-        self._settings, self._has_started = self.defaults(), False
-        self._format = FORMATS["audio/pcm"]
-        self._filling: asyncio.Task[None] | None = None
-        self._silence, self._due = Chunk(), 0.0
-        self._unconfirmed = 0
-        """Cancellations. Until the stage has confirmed them, what it says is of an old answer."""
+class DuplexSpeaker(Speaker):
+    """A DuplexSpeaker feeds a session's audio to a full-duplex stage, and relays its answers."""
 
-    def defaults(self) -> Settings:
+    def __init__(self, service: Service, conversation: LiveConversation, pool: Pool) -> None:
+        super().__init__(service, conversation)
+        self._pool = pool
+        self._feed = _new_feed()
+        self._settings = self.defaults()
+        self._has_started = False
+        self._format = FORMATS["audio/pcm"]
+        self._silence_task: asyncio.Task[None] | None = None
+        self._silence = Chunk()
+        """The latest silence that was fed. It is withdrawn if real audio comes in time."""
+        self._silence_due = 0.0
+        self._unconfirmed_cancels = 0
+        """Until the stage has confirmed every cancellation, its output is of an old answer."""
+
+    def defaults(self) -> SessionSettings:
         audio = {"input": {"turn_detection": {}}, "output": {"voice": default_voice((self._pool,))}}
-        return Settings().updated({"audio": audio, "output_modalities": ["audio"]})
+        return SessionSettings().updated({"audio": audio, "output_modalities": ["audio"]})
 
     async def warm_up(self, is_cold: bool) -> None:
         feed = _new_feed()
         feed.put(self._second_of_silence())
         feed.end()
-        with await self._prepare(self._settings, feed) as flight:
-            async for _ in flight:
+        with await self._prepare(self._settings, feed) as stream:
+            async for _ in stream:
                 pass
 
-    async def checked(self, settings: Settings) -> Settings:
-        heard = settings.audio.input
-        if heard.transcription or (
-            heard.turn_detection and not heard.turn_detection.create_response
-        ):
+    async def validate(self, settings: SessionSettings) -> SessionSettings:
+        audio_input = settings.audio.input
+        vad = audio_input.turn_detection
+        if audio_input.transcription or (vad and not vad.create_response):
             raise ApiError(
                 "A full-duplex model gives no `transcription`, and chooses when to answer "
                 "(`create_response`). Leave them out.",
@@ -81,87 +87,95 @@ class Duplex(Speaker):
             )
         return settings
 
-    async def get_ready(self, settings: Settings, for_sound: bool) -> None:
+    async def get_ready(self, settings: SessionSettings, for_audio: bool) -> None:
         if not self._has_started:
-            self._spawn(self._follow(await self._prepare(settings, self._feed)))
+            self._spawn(self._relay_output(await self._prepare(settings, self._feed)))
             self._has_started = True
         self.adopt(settings)
 
-    def adopt(self, settings: Settings) -> None:
-        """For the answers that the stage opens."""
-        self._settings, self._format = settings, FORMATS[settings.audio.input.format.type]
+    def adopt(self, settings: SessionSettings) -> None:
+        """Applies new settings to the answers that the stage starts by itself."""
+        self._settings = settings
+        self._format = FORMATS[settings.audio.input.format.type]
 
-    def pending(self) -> list[int]:
-        sounds = (chunk for chunk in self._feed.waiting() if isinstance(chunk, Audio))
-        return [max(own.waveform.size * self._format.width, _LEAST_BYTES) for own in sounds]
+    def pending_bytes(self) -> list[int]:
+        waiting = (chunk for chunk in self._feed.waiting() if isinstance(chunk, Audio))
+        return [
+            max(audio.waveform.size * self._format.width, _MIN_CHUNK_BYTES) for audio in waiting
+        ]
 
     def hear(self, audio: Audio) -> None:
+        """Passes the microphone's audio to the stage, and postpones any silence."""
         if count := audio.waveform.size:
             self._feed.withdraw(self._silence)
             self._put(audio)
             # A client that sends long pieces has not fallen silent between them.
-            self._due = time.monotonic() + PACE_SECONDS * (1 + count / audio.sample_rate)
+            self._silence_due = time.monotonic() + PACE_SECONDS * (1 + count / audio.sample_rate)
 
-    def take_turn(self, item: Item, audio: Audio, settings: Settings) -> None:
-        self.conversation.tell("done", item)  # The stage has heard it already.
+    def take_turn(self, item: Item, audio: Audio, settings: SessionSettings) -> None:
+        self.conversation.announce("done", item)  # The stage has heard it already.
 
-    def _answer_turn(self, settings: Settings) -> None:
-        self._plan_silence()
+    def _answer_turn(self, settings: SessionSettings) -> None:
+        self._start_silence()
 
-    def _begin(self, response: Response) -> None:
-        self._plan_silence()
+    def _start_answer(self, response: LiveResponse) -> None:
+        self._start_silence()
 
-    def _stop(self) -> None:
-        if self._filling or self.response:
-            self._drop_silence()
-            self._unconfirmed += 1
+    def _stop_answer(self) -> None:
+        if self._silence_task or self.response:
+            self._stop_silence()
+            self._unconfirmed_cancels += 1
             self._put(_CANCEL)
 
-    def _ended(self) -> None:
-        self._drop_silence()
-        super()._ended()
+    def _on_response_end(self) -> None:
+        self._stop_silence()
+        super()._on_response_end()
 
-    def _plan_silence(self) -> None:
-        """A plan made before an answer opens goes on as that answer's."""
-        self._filling = self._filling or self._spawn(self._fill())
+    def _start_silence(self) -> None:
+        """Starts feeding silence. If that began before the answer did, it just goes on."""
+        if self._silence_task is None:
+            self._silence_task = self._spawn(self._feed_silence())
 
-    def _drop_silence(self) -> None:
-        if self._filling:
-            self._filling.cancel()
-        self._filling = None
+    def _stop_silence(self) -> None:
+        if self._silence_task:
+            self._silence_task.cancel()
+        self._silence_task = None
         self._feed.withdraw(self._silence)
 
-    async def _fill(self) -> None:
-        for left in range(self.service.pipeline.deployment.sessions.max_silence_s, -1, -1):
-            while self._feed.waiting() or time.monotonic() < self._due:
+    async def _feed_silence(self) -> None:
+        """Feeds up to `max_silence_s` of silence, and then ends an answer that is still open."""
+        for seconds_left in range(self.service.pipeline.deployment.sessions.max_silence_s, -1, -1):
+            while self._feed.waiting() or time.monotonic() < self._silence_due:
                 if self._feed.waiting():  # A slow stage gets no more, and time to use what it has.
-                    self._due = max(self._due, time.monotonic() + PACE_SECONDS - _POLL_SECONDS)
+                    after_pause = time.monotonic() + PACE_SECONDS - _POLL_SECONDS
+                    self._silence_due = max(self._silence_due, after_pause)
                 await asyncio.sleep(_POLL_SECONDS)
-            if left:
+            if seconds_left:
                 self._silence = self._second_of_silence()
                 self._put(self._silence)
-                self._due = time.monotonic() + PACE_SECONDS
-        self._filling = None
+                self._silence_due = time.monotonic() + PACE_SECONDS
+        self._silence_task = None
         if self.response:
-            self._stop()
+            self._stop_answer()
             self.response.end("incomplete", "max_output_tokens")
 
-    async def _follow(self, flight: AsyncRequestStream) -> None:
+    async def _relay_output(self, stream: AsyncRequestStream) -> None:
         try:
-            with flight:
-                async for chunk in flight:
-                    await self._take(chunk)
+            with stream:
+                async for chunk in stream:
+                    await self._relay_chunk(chunk)
             raise OmniError(f"{self._pool.title} stopped listening. Open a new session.")
         except Exception as error:
-            self.failure, self._owed = error, None
+            self.failure = error
+            self._deferred_turn = None
             if self.response:
                 self.response.fail(error)
 
-    async def _take(self, chunk: Chunk) -> None:
+    async def _relay_chunk(self, chunk: Chunk) -> None:
         reason = chunk.finish_reason if isinstance(chunk, Text) else None
         if reason == _CANCEL.finish_reason:
-            self._unconfirmed = max(self._unconfirmed - 1, 0)
-        elif isinstance(chunk, Text | Audio) and not self._unconfirmed:
+            self._unconfirmed_cancels = max(self._unconfirmed_cancels - 1, 0)
+        elif isinstance(chunk, Text | Audio) and not self._unconfirmed_cancels:
             if not self.response and self.service.draining.is_set():
                 return
             response = self.response or self.respond(self._settings)
@@ -170,27 +184,28 @@ class Duplex(Speaker):
                 await response.complete()
 
     def _put(self, chunk: Chunk) -> None:
-        with suppress(CancelledError):  # The stage has failed, which `_follow` reports.
+        with suppress(CancelledError):  # The stage has failed, which `_relay_output` reports.
             self._feed.put(chunk)
 
     def _second_of_silence(self) -> Audio:
         rate = self._format.rate
         return Audio(sample=0, waveform=np.zeros((1, rate), np.float32), sample_rate=rate)
 
-    def _options(self, settings: Settings) -> dict[str, Any]:
+    def _options(self, settings: SessionSettings) -> dict[str, Any]:
         options = options_of((self._pool,), settings.model_copy(update=_ALOUD))
         messages = messages_of(settings.instructions, ())
         return options | {"messages": messages} if messages else options
 
-    async def _prepare(self, settings: Settings, feed: Pipe) -> AsyncRequestStream:
+    async def _prepare(self, settings: SessionSettings, feed: Pipe) -> AsyncRequestStream:
         self._pool.check_room()
-        pipeline, since = self.service.pipeline, time.perf_counter()
+        pipeline = self.service.pipeline
+        started = time.perf_counter()
         request = Request(seed=0, options=self._options(settings), upstream=())
-        seed, [job] = await asyncio.to_thread(pipeline.prepare, [request], None)
-        job = job._replace(legs=[replace(job.legs[0], feed=feed)])
-        return AsyncRequestStream(pipeline, self.service.metrics, seed, [job], since)
+        seed, [run] = await asyncio.to_thread(pipeline.prepare, [request], None)
+        run = run._replace(legs=[replace(run.legs[0], feed=feed)])
+        return AsyncRequestStream(pipeline, self.service.metrics, seed, [run], started)
 
 
 def _new_feed() -> Pipe:
-    """Putting never waits. The session limits what is pending."""
+    """Returns a pipe that never blocks its writer. The session limits what is pending."""
     return Pipe(sys.maxsize, 1)

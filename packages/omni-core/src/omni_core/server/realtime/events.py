@@ -1,4 +1,7 @@
-"""What a client may send. A field that omni lacks is taken only where it asks for nothing."""
+"""Declares the events that a client may send.
+
+A field for a feature that omni lacks is accepted only with a value that asks for nothing.
+"""
 
 import json
 from collections.abc import Mapping
@@ -8,13 +11,18 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from omni_core.options.checks import MAX_PROMPT
 from omni_core.server.bodies import Name, Part
+from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.voices import Voice
 
+MAX_EVENT_ID = 512
+
 _NULLABLE = ("turn_detection", "transcription", "language", "prompt")
-_DEEPEST = 5
+_MAX_MERGE_DEPTH = 5
 
 
 def _only(*values: object) -> BeforeValidator:
+    """Returns a validator that accepts only these values, and names them in its error."""
+
     def check(value: object) -> object:
         if value not in values:
             remedy = " or ".join(map(json.dumps, values))
@@ -24,27 +32,32 @@ def _only(*values: object) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-Words = Annotated[str, Field(max_length=MAX_PROMPT)]
+PromptText = Annotated[str, Field(max_length=MAX_PROMPT)]
 Milliseconds = Annotated[int, Field(ge=0, le=10_000)]
 Absent = Annotated[None, _only(None)]
 Empty = Annotated[list[Any] | None, _only([], None)]
 Modalities = Annotated[list[Literal["text", "audio"]], Field(min_length=1, max_length=2)]
-Tokens = Annotated[int, Field(ge=1, le=2**31)] | Literal["inf"]
+TokenLimit = Annotated[int, Field(ge=1, le=2**31)] | Literal["inf"]
 
 
 class AudioFormat(Part):
+    """An AudioFormat names the encoding of audio on the socket. Each has one rate."""
+
     type: Annotated[str, _only("audio/pcm", "audio/pcmu", "audio/pcma")] = "audio/pcm"
     rate: int | None = None
 
     @model_validator(mode="after")
     def _check_rate(self) -> Self:
-        if self.rate not in (None, rate := 24000 if self.type == "audio/pcm" else 8000):
+        rate = FORMATS[self.type].rate
+        if self.rate not in (None, rate):
             raise ValueError(f"The `rate` of {self.type} is {rate}. Resample to that")
         self.rate = rate
         return self
 
 
 class TurnDetection(Part):
+    """TurnDetection says how the server finds the start and end of the user's speech."""
+
     type: Annotated[str, _only("server_vad")] = "server_vad"
     threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
     prefix_padding_ms: Milliseconds = 300
@@ -55,66 +68,82 @@ class TurnDetection(Part):
 
 
 class Transcription(Part):
+    """Transcription asks for the user's turns as text, and says how to transcribe them."""
+
     model: Name | None = None
     language: Name | None = None
-    prompt: Words | None = None
+    prompt: PromptText | None = None
 
 
-class Input(Part):
+class InputSettings(Part):
+    """InputSettings describe the user's audio, and what is done with it."""
+
     format: AudioFormat = AudioFormat()
     transcription: Transcription | None = None
     turn_detection: TurnDetection | None = None
     noise_reduction: Absent = None
 
 
-class Output(Part):
+class OutputSettings(Part):
+    """OutputSettings describe the model's speech."""
+
     format: AudioFormat = AudioFormat()
     voice: Voice | None = None
     speed: Annotated[float, Field(gt=0)] = 1.0
 
 
-class Sound(Part):
-    input: Input = Input()
-    output: Output = Output()
+class AudioSettings(Part):
+    """AudioSettings hold the settings for both directions."""
+
+    input: InputSettings = InputSettings()
+    output: OutputSettings = OutputSettings()
 
 
-class _Answering(Part):
-    instructions: Words = ""
+class _ResponseSettings(Part):
+    instructions: PromptText = ""
     output_modalities: Modalities = Field(default=["text"])
-    max_output_tokens: Tokens = "inf"
+    max_output_tokens: TokenLimit = "inf"
     tools: Empty = Field(default=[])
     tool_choice: Annotated[str, _only("auto", "none")] = "auto"
     prompt: Absent = None
 
 
-class Settings(_Answering):
+class SessionSettings(_ResponseSettings):
+    """SessionSettings are everything that `session.update` can change."""
+
     type: Annotated[str, _only("realtime")] = "realtime"
     model: Name | None = None
-    audio: Sound = Sound()
+    audio: AudioSettings = AudioSettings()
     truncation: Annotated[str, _only("auto")] = "auto"
     include: Empty = None
     tracing: Absent = None
 
     @property
     def speaks(self) -> bool:
+        """Says whether answers are spoken."""
         return "audio" in self.output_modalities
 
-    def updated(self, changes: Mapping[str, Any]) -> "Settings":
-        return _Updated.model_validate({"session": merged(self.model_dump(), changes)}).session
+    def updated(self, changes: Mapping[str, Any]) -> "SessionSettings":
+        """Returns a validated copy with these changes merged in."""
+        return _SessionEnvelope.model_validate(
+            {"session": merged(self.model_dump(), changes)}
+        ).session
 
 
-class _Updated(Part):
-    session: Settings
+class _SessionEnvelope(Part):
+    """Makes a validation error name its field as the client did, from `session` down."""
+
+    session: SessionSettings
 
 
-class _OwnSound(Part):
-    output: Output = Output()
+class _ResponseAudio(Part):
+    output: OutputSettings = OutputSettings()
 
 
-class Overrides(_Answering):
-    """For one response."""
+class ResponseOverrides(_ResponseSettings):
+    """ResponseOverrides replace the session's settings for one response."""
 
-    audio: _OwnSound = _OwnSound()
+    audio: _ResponseAudio = _ResponseAudio()
     conversation: Annotated[str, _only("auto")] = "auto"
     input: Absent = None
     metadata: (
@@ -122,64 +151,87 @@ class Overrides(_Answering):
     ) = None
 
 
-class Content(Part):
+class ItemContent(Part):
+    """ItemContent is one part of a message: text, or base64 audio."""
+
     type: Annotated[str, _only("input_text", "input_audio", "output_text", "output_audio")]
-    text: Words | None = None
-    transcript: Words | None = None
+    text: PromptText | None = None
+    transcript: PromptText | None = None
     audio: str | None = None
 
 
-class Message(Part):
+class ItemMessage(Part):
+    """An ItemMessage is a message that a client adds to the conversation."""
+
     type: Annotated[str, _only("message")]
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Content], Field(min_length=1, max_length=64)]
+    content: Annotated[list[ItemContent], Field(min_length=1, max_length=64)]
     id: Name | None = None
     object: Literal["realtime.item"] | None = None
     status: Literal["completed", "incomplete", "in_progress"] | None = None
 
 
-class Event(Part):
+class ClientEvent(Part):
+    """A ClientEvent has the fields that all of a client's events share."""
+
     type: str
-    event_id: Annotated[str, Field(max_length=512)] | None = None
+    event_id: Annotated[str, Field(max_length=MAX_EVENT_ID)] | None = None
 
 
-class Update(Event):
+class SessionUpdate(ClientEvent):
+    """A SessionUpdate changes some of the session's settings."""
+
     session: dict[str, Any]
 
 
-class Append(Event):
+class AudioAppend(ClientEvent):
+    """An AudioAppend adds base64 audio to the input buffer."""
+
     audio: str
 
 
-class Create(Event):
-    item: Message
+class ItemCreate(ClientEvent):
+    """An ItemCreate inserts a message into the conversation."""
+
+    item: ItemMessage
     previous_item_id: Name | None = None
 
 
-class OfItem(Event):
+class ItemEvent(ClientEvent):
+    """An ItemEvent retrieves or deletes one item."""
+
     item_id: Name
 
 
-class Truncate(OfItem):
+class ItemTruncate(ItemEvent):
+    """An ItemTruncate says how much of an answer's audio the user heard."""
+
     content_index: Annotated[int, _only(0)]
     audio_end_ms: Annotated[int, Field(ge=0)]
 
 
-class Respond(Event):
-    response: Overrides = Overrides()
+class ResponseCreate(ClientEvent):
+    """A ResponseCreate asks the model to answer now."""
+
+    response: ResponseOverrides = ResponseOverrides()
 
 
-class Cancel(Event):
+class ResponseCancel(ClientEvent):
+    """A ResponseCancel stops the response in progress."""
+
     response_id: Name | None = None
 
 
 def merged(old: Mapping[str, Any], new: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    """A null counts as left out, except where it turns something off."""
-    found = dict(old)
+    """Returns `old` with `new` merged into it, at every level.
+
+    A null counts as left out, except where it turns something off.
+    """
+    result = dict(old)
     for key, value in new.items():
-        if isinstance(value, dict) and depth < _DEEPEST:
+        if isinstance(value, dict) and depth < _MAX_MERGE_DEPTH:
             is_kept = key not in ("format", "voice") and isinstance(old.get(key), dict)
-            found[key] = merged(old[key] if is_kept else {}, value, depth + 1)
+            result[key] = merged(old[key] if is_kept else {}, value, depth + 1)
         elif value is not None or key in _NULLABLE:
-            found[key] = value
-    return found
+            result[key] = value
+    return result

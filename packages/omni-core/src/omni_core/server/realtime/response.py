@@ -1,4 +1,4 @@
-"""One response's events. It ends once, whoever ends it, and nothing of it follows its end."""
+"""Sends the events of one response. It ends once, whoever ends it, and nothing follows its end."""
 
 import asyncio
 import base64
@@ -9,74 +9,97 @@ from omni_core.api import Audio, Chunk, Notice, Text
 from omni_core.options.checks import MAX_PROMPT
 from omni_core.server.errors import api_error
 from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
-from omni_core.server.realtime.conversation import Conversation, Item
-from omni_core.server.realtime.events import Settings
-from omni_core.server.realtime.formats import FORMATS, Encoder
+from omni_core.server.realtime.conversation import Item, LiveConversation
+from omni_core.server.realtime.events import SessionSettings
+from omni_core.server.realtime.formats import FORMATS, WireEncoder
 from omni_core.server.realtime.wire import new_id
 
 _DELTA_MS = 500
 
 
-class Response:
+class LiveResponse:
+    """A LiveResponse is one answer in a session. Creating it announces it to the client."""
+
     def __init__(
         self,
-        conversation: Conversation,
-        settings: Settings,
+        conversation: LiveConversation,
+        settings: SessionSettings,
         metadata: Mapping[str, str] | None,
         on_end: Callable[[], None],
     ) -> None:
-        self.id, self.settings, self.is_over = new_id("resp"), settings, False
+        self.id = new_id("resp")
+        self.settings = settings
+        self.is_over = False
         self.item = Item("assistant", settings.speaks, status="in_progress")
         self.prompt_tokens = self.tokens = self._cached_tokens = 0
-        self._conversation, self._wire = conversation, conversation.wire
-        self._metadata, self._on_end, self._is_cut = metadata, on_end, False
+        self._conversation = conversation
+        self._wire = conversation.wire
+        self._metadata = metadata
+        self._on_end = on_end
+        self._is_truncated = False
         self._notices: list[Notice] = []
         self._format = FORMATS[settings.audio.output.format.type]
-        self._encoder = Encoder(self._format)
-        self._words = "output_audio_transcript" if settings.speaks else "output_text"
-        self._wire.send("response.created", response=self._shown("in_progress"))
-        self._tell("output_item.added", item=self.item.shown() | {"content": []})
+        self._encoder = WireEncoder(self._format)
+        self._text_event = "output_audio_transcript" if settings.speaks else "output_text"
+        self._wire.send("response.created", response=self._to_json("in_progress"))
+        self._send("output_item.added", item=self.item.to_json() | {"content": []})
         conversation.add(self.item)
-        self._tell_part("content_part.added", part=self._part())
+        self._send_part("content_part.added", part=self._part())
 
     async def add(self, chunk: Chunk) -> None:
+        """Sends a stage's chunk to the client, and waits if the client is behind."""
         if isinstance(chunk, Text) and not self.is_over:
             self.item.text = (self.item.text + chunk.text)[:MAX_PROMPT]
             self.tokens += len(chunk.tokens)
             self.prompt_tokens += chunk.prompt_tokens
             self._cached_tokens += chunk.cached_tokens
-            self._is_cut |= chunk.finish_reason == "length"
+            self._is_truncated |= chunk.finish_reason == "length"
             if chunk.text:
-                self._tell_part(f"{self._words}.delta", delta=chunk.text)
-            await self._wire.room()
+                self._send_part(f"{self._text_event}.delta", delta=chunk.text)
+            await self._wire.wait_for_room()
         elif isinstance(chunk, Notice):
             self._notices.append(chunk)
-            self._is_cut |= chunk.code == SPEECH_TRUNCATED
+            self._is_truncated |= chunk.code == SPEECH_TRUNCATED
         elif isinstance(chunk, Audio) and self.settings.speaks:
-            await self._play(await asyncio.to_thread(self._encoder.feed, chunk))
+            await self._send_audio(await asyncio.to_thread(self._encoder.feed, chunk))
 
     async def complete(self) -> None:
-        await self._play(self._encoder.finish())
-        self.end(*(("incomplete", "max_output_tokens") if self._is_cut else ("completed",)))
+        """Sends the last of the audio, and ends the response, as incomplete if it hit a limit."""
+        await self._send_audio(self._encoder.finish())
+        if self._is_truncated:
+            self.end("incomplete", "max_output_tokens")
+        else:
+            self.end("completed")
 
     def fail(self, error: BaseException) -> None:
+        """Ends the response with this error, unless it has ended."""
         if not self.is_over:
             body = api_error(error).body()["error"]
             self.end("failed", error={key: body[key] for key in ("type", "code", "message")})
 
     def end(self, status: str, reason: str | None = None, error: object = None) -> None:
+        """Sends the closing events with this status, unless it has ended."""
         if self.is_over:
             return
         self.item.status = "completed" if status == "completed" else "incomplete"
         if self.settings.speaks:
-            self._tell_part("output_audio.done")
+            self._send_part("output_audio.done")
         key = "transcript" if self.settings.speaks else "text"
-        self._tell_part(f"{self._words}.done", **{key: self.item.text})
-        self._tell_part("content_part.done", part=self._part())
-        self._tell("output_item.done", item=self.item.shown())
-        self._conversation.tell("done", self.item)
-        details = {"type": status, "reason": reason, "error": error}
-        usage = {
+        self._send_part(f"{self._text_event}.done", **{key: self.item.text})
+        self._send_part("content_part.done", part=self._part())
+        self._send("output_item.done", item=self.item.to_json())
+        self._conversation.announce("done", self.item)
+        response = self._to_json(status)
+        response |= {"output": [self.item.to_json()], "usage": self._usage()}
+        response |= notices_field(self._notices)
+        if status != "completed":
+            response["status_details"] = {"type": status, "reason": reason, "error": error}
+        self._wire.send("response.done", response=response)
+        self.is_over = True
+        self._on_end()
+
+    def _usage(self) -> dict[str, Any]:
+        return {
             "input_tokens": self.prompt_tokens,
             "output_tokens": self.tokens,
             "total_tokens": self.prompt_tokens + self.tokens,
@@ -86,34 +109,29 @@ class Response:
             },
             "output_token_details": {"text_tokens": self.tokens},
         }
-        own = {"output": [self.item.shown()], "usage": usage, **notices_field(self._notices)}
-        own |= {} if status == "completed" else {"status_details": details}
-        self._wire.send("response.done", response=self._shown(status) | own)
-        self.is_over = True
-        self._on_end()
 
-    async def _play(self, data: bytes) -> None:
+    async def _send_audio(self, data: bytes) -> None:
         size = _DELTA_MS * self._format.bytes_per_ms
         for start in range(0, len(data), size):
             if self.is_over:
                 return
             piece = data[start : start + size]
-            self.item.sound_ms += len(piece) / self._format.bytes_per_ms
-            self._tell_part("output_audio.delta", delta=base64.b64encode(piece).decode())
-            await self._wire.room()
+            self.item.audio_ms += len(piece) / self._format.bytes_per_ms
+            self._send_part("output_audio.delta", delta=base64.b64encode(piece).decode())
+            await self._wire.wait_for_room()
 
-    def _tell(self, kind: str, **fields: object) -> None:
-        self._wire.send(f"response.{kind}", response_id=self.id, output_index=0, **fields)
+    def _send(self, event: str, **fields: object) -> None:
+        self._wire.send(f"response.{event}", response_id=self.id, output_index=0, **fields)
 
-    def _tell_part(self, kind: str, **fields: object) -> None:
-        self._tell(kind, item_id=self.item.id, content_index=0, **fields)
+    def _send_part(self, event: str, **fields: object) -> None:
+        self._send(event, item_id=self.item.id, content_index=0, **fields)
 
     def _part(self) -> dict[str, str]:
         if self.settings.speaks:
             return {"type": "audio", "transcript": self.item.text}
         return {"type": "text", "text": self.item.text}
 
-    def _shown(self, status: str) -> dict[str, Any]:
+    def _to_json(self, status: str) -> dict[str, Any]:
         output = self.settings.audio.output.model_dump(exclude={"speed"})
         if isinstance(output["voice"], dict):
             output["voice"] = output["voice"]["id"]

@@ -1,4 +1,4 @@
-"""The model's side of a session, which has one response at a time."""
+"""Defines the model's side of a session, which gives one response at a time."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from omni_core.api import Audio
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError, shutting_down
-from omni_core.server.realtime.conversation import Conversation, Item
-from omni_core.server.realtime.events import Settings
-from omni_core.server.realtime.response import Response
+from omni_core.server.realtime.conversation import Item, LiveConversation
+from omni_core.server.realtime.events import SessionSettings
+from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.service import Service
 from omni_core.server.voices import voice_options
 
@@ -18,94 +18,112 @@ _T = TypeVar("_T")
 
 
 class Speaker(ABC):
-    def __init__(self, service: Service, conversation: Conversation) -> None:
-        self.service, self.conversation, self.wire = service, conversation, conversation.wire
+    """A Speaker answers a session's turns. Subclasses say how the stages are run."""
+
+    def __init__(self, service: Service, conversation: LiveConversation) -> None:
+        self.service = service
+        self.conversation = conversation
+        self.wire = conversation.wire
         self.model = service.model(None)
         """The session sets it to the one that its client names."""
-        self.response: Response | None = None
+        self.response: LiveResponse | None = None
         self.failure: BaseException | None = None
-        """One that the session cannot outlive."""
-        self._owed: Settings | None = None
-        """For a turn that ended during a response."""
+        """An error that ends the whole session."""
+        self._deferred_turn: SessionSettings | None = None
+        """The settings for answering a turn that ended during a response."""
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def is_busy(self) -> bool:
-        """With something that a server that is draining should finish."""
+        """Says whether it has work that a draining server should finish."""
         return self.response is not None
 
     @abstractmethod
-    def defaults(self) -> Settings: ...
+    def defaults(self) -> SessionSettings:
+        """Returns the settings that a session starts with."""
 
     @abstractmethod
     async def warm_up(self, is_cold: bool) -> None:
         """Returns once each stage has answered."""
 
     @abstractmethod
-    async def checked(self, settings: Settings) -> Settings:
-        """As they will apply. Raises for any that a stage would not honour."""
+    async def validate(self, settings: SessionSettings) -> SessionSettings:
+        """Returns the settings as they will apply. Raises for any that a stage would not honour."""
 
     @abstractmethod
-    async def get_ready(self, settings: Settings, for_sound: bool) -> None:
-        """Before any input."""
+    async def get_ready(self, settings: SessionSettings, for_audio: bool) -> None:
+        """Prepares for audio or for a response, and raises if the pipeline cannot serve it."""
 
     @abstractmethod
-    def pending(self) -> list[int]:
-        """The bytes in each piece of sound that a stage has yet to take."""
+    def pending_bytes(self) -> list[int]:
+        """Returns the size of each piece of audio that a stage has yet to take."""
 
     @abstractmethod
-    def take_turn(self, item: Item, audio: Audio, settings: Settings) -> None: ...
+    def take_turn(self, item: Item, audio: Audio, settings: SessionSettings) -> None:
+        """Takes the audio of a turn that has just been added to the conversation."""
 
     @abstractmethod
-    def _begin(self, response: Response) -> None: ...
+    def _start_answer(self, response: LiveResponse) -> None:
+        """Starts the work on an answer."""
 
     @abstractmethod
-    def _stop(self) -> None:
+    def _stop_answer(self) -> None:
         """Stops the work on an answer."""
 
-    def respond(self, settings: Settings, metadata: Mapping[str, str] | None = None) -> Response:
+    def respond(
+        self, settings: SessionSettings, metadata: Mapping[str, str] | None = None
+    ) -> LiveResponse:
+        """Starts a response, and raises if one is in progress or the server is draining."""
         if self.response:
             message = f"{self.response.id} is in progress. Wait for its end, or cancel it."
             raise ApiError(message, code="conversation_already_has_active_response")
         if self.service.draining.is_set():
             raise shutting_down()
-        self.response = response = Response(self.conversation, settings, metadata, self._ended)
-        self._begin(response)
+        self.response = response = LiveResponse(
+            self.conversation, settings, metadata, self._on_response_end
+        )
+        self._start_answer(response)
         return response
 
-    def answer_turn(self, settings: Settings) -> None:
+    def answer_turn(self, settings: SessionSettings) -> None:
+        """Answers a turn that has ended: now, or after the response in progress."""
         if self.response:
-            self._owed = settings
+            self._deferred_turn = settings
         elif not self.service.draining.is_set():
             self._answer_turn(settings)
 
     def cancel(self, reason: str | None) -> None:
-        self._owed = None
-        self._stop()
+        """Cancels the response in progress, and any that was to follow it."""
+        self._deferred_turn = None
+        self._stop_answer()
         if self.response:
             self.response.end("cancelled", reason)
 
     async def close(self) -> None:
+        """Cancels all its work, and waits until that has stopped."""
         self.cancel(None)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _answer_turn(self, settings: Settings) -> None:
+    def _answer_turn(self, settings: SessionSettings) -> None:
         self.respond(settings)
 
-    def _ended(self) -> None:
-        self.response, owed, self._owed = None, self._owed, None
-        if owed:
-            self.answer_turn(owed)
+    def _on_response_end(self) -> None:
+        self.response = None
+        deferred, self._deferred_turn = self._deferred_turn, None
+        if deferred:
+            self.answer_turn(deferred)
 
     def _spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
 
-def options_of(route: Route, settings: Settings) -> dict[str, Any]:
+def options_of(route: Route, settings: SessionSettings) -> dict[str, Any]:
+    """Returns the request options that carry out a session's settings on this route."""
     options: dict[str, Any] = {}
     if settings.max_output_tokens != "inf":
         options["max_tokens"] = settings.max_output_tokens

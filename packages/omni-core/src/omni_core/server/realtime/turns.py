@@ -1,4 +1,4 @@
-"""A pipeline that takes turns: each one is transcribed, and then the conversation is answered."""
+"""Runs a session in turns: each is transcribed, and then the conversation is answered."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,170 +14,202 @@ from omni_core.server.abilities import Ability, Route
 from omni_core.server.cache_salt import salted
 from omni_core.server.errors import ApiError, api_error
 from omni_core.server.realtime.conversation import (
-    Conversation,
     Item,
-    characters,
+    LiveConversation,
+    count_characters,
+    in_eviction_order,
     messages_of,
-    oldest_first,
 )
-from omni_core.server.realtime.events import Settings, Transcription
+from omni_core.server.realtime.events import SessionSettings, Transcription
 from omni_core.server.realtime.formats import FORMATS
-from omni_core.server.realtime.response import Response
+from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.realtime.speaker import Speaker, options_of
 from omni_core.server.service import Service, with_room
 from omni_core.server.voices import default_voice, reads
 
-_HEARD = "conversation.item.input_audio_transcription"
-_HUSH = Audio(sample=0, waveform=np.zeros((1, 2400), np.float32), sample_rate=24000)
-_FULL = 0.75  # Of the context. The rest is for the next turn and its answer.
+_TRANSCRIPTION_EVENT = "conversation.item.input_audio_transcription"
+_SILENCE = Audio(sample=0, waveform=np.zeros((1, 2400), np.float32), sample_rate=24000)
+_CONTEXT_SHARE = 0.75  # The rest of the context is for the next turn and its answer.
+_WARM_UP_NOISE = 0.003
 
 
-class Turns(Speaker):
-    def __init__(self, service: Service, conversation: Conversation) -> None:
+class TurnSpeaker(Speaker):
+    """A TurnSpeaker makes one request to transcribe each turn, and one for each answer."""
+
+    def __init__(self, service: Service, conversation: LiveConversation) -> None:
         super().__init__(service, conversation)
-        self._answering: asyncio.Task[None] | None = None
-        self._unheard: dict[object, int] = {}
+        self._answer_task: asyncio.Task[None] | None = None
+        self._untranscribed_bytes: dict[object, int] = {}
         self._in_order = asyncio.Lock()
 
     @property
-    def _ears(self) -> Route:
-        """A model with no transcriber of its own uses the deployment's."""
+    def _transcription_route(self) -> Route:
+        """Returns the model's transcriber, or the deployment's if the model has none."""
         return self.model.routes.get("transcription", self.service.routes.get("transcription", ()))
 
     @property
-    def _chat(self) -> Route:
+    def _chat_route(self) -> Route:
         return self.model.routes.get("chat", ())
 
     @property
-    def _spoken(self) -> Route:
+    def _spoken_route(self) -> Route:
         return self.model.routes.get("spoken chat", ())
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.response or self._unheard)
+        return bool(self.response or self._untranscribed_bytes)
 
-    def defaults(self) -> Settings:
-        heard = {
-            "transcription": {"model": self._ears[0].config.model if self._ears else None},
-            "turn_detection": {"create_response": bool(self._chat or self._spoken)},
-        }
-        voice = default_voice(self._spoken) if self._spoken else None
-        audio = {"input": heard if self._ears else {}, "output": {"voice": voice}}
-        modalities = ["audio" if self._spoken else "text"]
-        return Settings().updated({"audio": audio, "output_modalities": modalities})
+    def defaults(self) -> SessionSettings:
+        audio_input: dict[str, object] = {}
+        if self._transcription_route:
+            can_answer = bool(self._chat_route or self._spoken_route)
+            audio_input = {
+                "transcription": {"model": self._transcription_route[0].config.model},
+                "turn_detection": {"create_response": can_answer},
+            }
+        voice = default_voice(self._spoken_route) if self._spoken_route else None
+        audio = {"input": audio_input, "output": {"voice": voice}}
+        modalities = ["audio" if self._spoken_route else "text"]
+        return SessionSettings().updated({"audio": audio, "output_modalities": modalities})
 
     async def warm_up(self, is_cold: bool) -> None:
         settings = self.defaults()
-        if self._ears:
+        if self._transcription_route:
             # Whisper skips silence, which is enough once it has run.
-            hiss = np.random.default_rng(0).normal(0, 0.003 * is_cold, _HUSH.waveform.shape)
-            sound = replace(_HUSH, waveform=hiss.astype(np.float32))
-            await (await self._transcription(sound, settings)).result()
-        if route := self._spoken or self._chat:
+            level = _WARM_UP_NOISE if is_cold else 0
+            noise = np.random.default_rng(0).normal(0, level, _SILENCE.waveform.shape)
+            sound = replace(_SILENCE, waveform=noise.astype(np.float32))
+            stream = await self._prepare_transcription(sound, settings)
+            await stream.result()
+        if route := self._spoken_route or self._chat_route:
             options = {"max_tokens": 1} if reads(route, "max_tokens") else {}
-            await (await self.service.prepare(route, "Hello", seed=0, options=options)).result()
+            stream = await self.service.prepare(route, "Hello", seed=0, options=options)
+            await stream.result()
 
-    async def checked(self, settings: Settings) -> Settings:
-        heard = settings.audio.input
-        if heard.transcription:
-            await self._transcription(_HUSH, settings)
-            if self._transcriber(heard.transcription) == self._ears:
-                heard.transcription.model = self._ears[0].config.model
-        answers = heard.turn_detection and heard.turn_detection.create_response
-        if self._chat or settings.speaks or answers:
-            await self._answer_to(settings, [Item("user", False, "Hello")])
+    async def validate(self, settings: SessionSettings) -> SessionSettings:
+        audio_input = settings.audio.input
+        if audio_input.transcription:
+            await self._prepare_transcription(_SILENCE, settings)
+            route = self._route_for_transcription(audio_input.transcription)
+            if route == self._transcription_route:
+                audio_input.transcription.model = self._transcription_route[0].config.model
+        vad = audio_input.turn_detection
+        if self._chat_route or settings.speaks or (vad and vad.create_response):
+            await self._prepare_answer(settings, [Item("user", is_audio=False, text="Hello")])
         return settings
 
-    async def get_ready(self, settings: Settings, for_sound: bool) -> None:
-        if for_sound:
+    async def get_ready(self, settings: SessionSettings, for_audio: bool) -> None:
+        if for_audio:
             self.service.require("transcription")
         else:
             ability: Ability = "spoken chat" if settings.speaks else "chat"
             self.service.require(ability, model=self.model.name)
 
-    def pending(self) -> list[int]:
-        return list(self._unheard.values())
+    def pending_bytes(self) -> list[int]:
+        return list(self._untranscribed_bytes.values())
 
-    def take_turn(self, item: Item, audio: Audio, settings: Settings) -> None:
-        item.hearing = task = self._spawn(self._transcribe(item, audio, settings))
+    def take_turn(self, item: Item, audio: Audio, settings: SessionSettings) -> None:
+        item.transcription_task = task = self._spawn(self._transcribe(item, audio, settings))
         width = FORMATS[settings.audio.input.format.type].width
-        self._unheard[task] = audio.waveform.size * width
-        task.add_done_callback(self._unheard.pop)
+        self._untranscribed_bytes[task] = audio.waveform.size * width
+        task.add_done_callback(self._untranscribed_bytes.pop)
 
-    def _begin(self, response: Response) -> None:
+    def _start_answer(self, response: LiveResponse) -> None:
         items = [item for item in self.conversation.items if item is not response.item]
-        self._answering = self._spawn(self._answer(response, items))
+        self._answer_task = self._spawn(self._answer(response, items))
 
-    def _stop(self) -> None:
-        if self._answering:
-            self._answering.cancel()
+    def _stop_answer(self) -> None:
+        if self._answer_task:
+            self._answer_task.cancel()
 
-    def _transcriber(self, asked: Transcription) -> Route:
-        """Clients name OpenAI's models here by default, so an unknown name is no error."""
+    def _route_for_transcription(self, requested: Transcription) -> Route:
+        """Returns the named transcriber's route, or the default one.
+
+        Clients name OpenAI's models here by default, so an unknown name is no error.
+        """
         self.service.require("transcription")
-        named = self.service.models.get(asked.model or "")
-        if named is None or asked.model == self._ears[0].config.model:
-            return self._ears
-        return named.routes.get("transcription", self._ears)
+        named = self.service.models.get(requested.model or "")
+        if named is None or requested.model == self._transcription_route[0].config.model:
+            return self._transcription_route
+        return named.routes.get("transcription", self._transcription_route)
 
-    async def _transcription(self, audio: Audio, settings: Settings) -> AsyncRequestStream:
-        own = settings.audio.input.transcription or Transcription()
-        route, options = with_room(self._transcriber(own)), {"language": own.language or None}
-        return await self.service.prepare(route, own.prompt or None, input=audio, options=options)
+    async def _prepare_transcription(
+        self, audio: Audio, settings: SessionSettings
+    ) -> AsyncRequestStream:
+        requested = settings.audio.input.transcription or Transcription()
+        route = with_room(self._route_for_transcription(requested))
+        options = {"language": requested.language or None}
+        return await self.service.prepare(
+            route, requested.prompt or None, input=audio, options=options
+        )
 
-    async def _transcribe(self, item: Item, audio: Audio, settings: Settings) -> ApiError | None:
-        def tell(what: str, **fields: object) -> None:
-            if settings.audio.input.transcription or what == "failed":
-                self.wire.send(f"{_HEARD}.{what}", item_id=item.id, content_index=0, **fields)
+    async def _transcribe(
+        self, item: Item, audio: Audio, settings: SessionSettings
+    ) -> ApiError | None:
+        """Fills in an item's text from its audio, and returns the error if that fails."""
+
+        def announce(event: str, **fields: object) -> None:
+            if settings.audio.input.transcription or event == "failed":
+                self.wire.send(
+                    f"{_TRANSCRIPTION_EVENT}.{event}", item_id=item.id, content_index=0, **fields
+                )
 
         failure = None
         try:
             async with self._in_order:
-                with await self._transcription(audio, settings) as flight:
-                    async for chunk in flight:
+                with await self._prepare_transcription(audio, settings) as stream:
+                    async for chunk in stream:
                         if isinstance(chunk, Text) and chunk.text:
                             item.text += chunk.text
-                            tell("delta", delta=chunk.text)
+                            announce("delta", delta=chunk.text)
         except Exception as error:
             failure = api_error(error)
-            failure = ApiError(str(failure), failure.status, failure.code)  # It holds no sound.
-            tell("failed", error=failure.body()["error"])
+            # A copy has no traceback, which would keep the audio in memory.
+            failure = ApiError(str(failure), failure.status, failure.code)
+            announce("failed", error=failure.body()["error"])
         else:
             usage = {"type": "duration", "seconds": audio.waveform.size / audio.sample_rate}
-            tell("completed", transcript=item.text, usage=usage)
-        self.conversation.tell("done", item)
+            announce("completed", transcript=item.text, usage=usage)
+        self.conversation.announce("done", item)
         return failure
 
-    async def _answer(self, response: Response, items: list[Item]) -> None:
+    async def _answer(self, response: LiveResponse, items: list[Item]) -> None:
         try:
-            if hearings := [item.hearing for item in items if item.hearing]:
-                await asyncio.wait(hearings)
+            tasks = [item.transcription_task for item in items if item.transcription_task]
+            if tasks:
+                await asyncio.wait(tasks)
             items = [item for item in items if item in self.conversation.items]
-            last = items[-1].hearing if items else None
-            if last and (failure := last.result()):
+            last_task = items[-1].transcription_task if items else None
+            failure = last_task.result() if last_task else None
+            if failure:
                 raise failure
-            # A sound with no words gets an empty answer, unless a question before it has none.
-            if not last or [item.role for item in items if item.text.strip()][-1:] == ["user"]:
-                with await self._fitted(response.settings, items) as flight:
-                    async for chunk in flight:
+            # Audio with no words gets an empty answer, unless a question before it has none.
+            roles = [item.role for item in items if item.text.strip()]
+            if not last_task or roles[-1:] == ["user"]:
+                with await self._prepare_within_context(response.settings, items) as stream:
+                    async for chunk in stream:
                         await response.add(chunk)
                 self._make_room(response, items)
             await response.complete()
         except Exception as error:
             response.fail(error)
 
-    def _route(self, settings: Settings) -> Route:
+    def _route(self, settings: SessionSettings) -> Route:
         return self.service.route("spoken chat" if settings.speaks else "chat", self.model.name)
 
-    async def _answer_to(self, settings: Settings, items: Sequence[Item]) -> AsyncRequestStream:
-        route, messages = self._route(settings), messages_of(settings.instructions, items)
+    async def _prepare_answer(
+        self, settings: SessionSettings, items: Sequence[Item]
+    ) -> AsyncRequestStream:
+        route = self._route(settings)
+        messages = messages_of(settings.instructions, items)
         options = options_of(route, settings) | salted(route, self.conversation.id)
         if not messages:
             raise ApiError("There is nothing to answer. Add an item, or give `instructions`.")
         if any(len(message["content"]) > MAX_PROMPT for message in messages):
             raise _TooLongError(f"A turn has over {MAX_PROMPT} characters. Shorten it.")
         if reads(route, "messages"):
-            prompt, options["messages"] = None, messages
+            prompt = None
+            options["messages"] = messages
         elif any(message["role"] == "system" for message in messages):
             raise ApiError("This model takes no `instructions` or system message. Leave it out.")
         else:
@@ -187,35 +219,39 @@ class Turns(Speaker):
         except ContextLengthError as error:
             raise _TooLongError(str(error)) from None
 
-    async def _fitted(self, settings: Settings, items: list[Item]) -> AsyncRequestStream:
+    async def _prepare_within_context(
+        self, settings: SessionSettings, items: list[Item]
+    ) -> AsyncRequestStream:
         """Drops the oldest items, from the list too, until the rest fit in the context."""
         try:
-            return await self._answer_to(settings, items)
+            return await self._prepare_answer(settings, items)
         except _TooLongError:
             latest = [item for item in items if item.text.strip()][-1:]
             try:
-                await self._answer_to(settings, latest)
+                await self._prepare_answer(settings, latest)
             except _TooLongError:  # It alone is at fault, and would fail every later turn too.
                 for item in latest:
                     self.conversation.delete(item)
                 raise
-        self._drop(items, latest, characters(items) * _FULL)
-        return await self._fitted(settings, items)
+        self._evict(items, latest, count_characters(items) * _CONTEXT_SHARE)
+        return await self._prepare_within_context(settings, items)
 
-    def _make_room(self, response: Response, items: list[Item]) -> None:
-        """A prompt that only just fits would leave none for its answer."""
-        longest = self._chat and self._chat[-1].info.effective.get("max_model_len")
+    def _make_room(self, response: LiveResponse, items: list[Item]) -> None:
+        """Evicts old items once the context is nearly full, so that the next answer has room."""
+        if not self._chat_route:
+            return
+        max_model_len = self._chat_route[-1].info.effective.get("max_model_len")
         used = response.prompt_tokens + response.tokens
-        if longest and used > longest * _FULL:
-            total = characters([*items, response.item]) + len(response.settings.instructions)
-            excess = total * (1 - longest / 2 / used)
+        if max_model_len and used > max_model_len * _CONTEXT_SHARE:
+            total = count_characters([*items, response.item]) + len(response.settings.instructions)
+            excess = total * (1 - max_model_len / 2 / used)
             kept = [item for item in items if item.role == "system"] + items[-1:]
-            self._drop(items, kept, characters(items) - excess)
+            self._evict(items, kept, count_characters(items) - excess)
 
-    def _drop(self, items: list[Item], kept: Sequence[Item], most: float) -> None:
-        """Down to `most` characters, and leaving no answer without its question."""
-        for item in oldest_first(own for own in items if own not in kept):
-            if characters(items) <= most and item.role != "assistant":
+    def _evict(self, items: list[Item], kept: Sequence[Item], max_characters: float) -> None:
+        """Deletes items down to `max_characters`, and leaves no answer without its question."""
+        for item in in_eviction_order(candidate for candidate in items if candidate not in kept):
+            if count_characters(items) <= max_characters and item.role != "assistant":
                 break
             items.remove(item)
             self.conversation.delete(item)

@@ -1,5 +1,8 @@
-"""A session's socket, with a bounded queue each way. Sending never waits, so no other task can
-come between a change of state and the events that tell of it."""
+"""Wraps a session's WebSocket, with a bounded queue in each direction.
+
+Sending never waits, so no other task can come between a change of state and the events that tell of
+it.
+"""
 
 import asyncio
 import secrets
@@ -14,93 +17,108 @@ from omni_core.server.errors import api_error
 from omni_core.server.replies import dumps
 
 MAX_EVENT = 16 * 2**20
-"""Characters. As many again may wait in each direction."""
-_AHEAD = 2**18
-_OVERHEAD = 64
+"""The most characters in an event. As many again may wait in each direction."""
+_MAX_SEND_AHEAD = 2**18
+_MESSAGE_OVERHEAD = 64
 _END = b""
 
 
-def new_id(kind: str) -> str:
-    return f"{kind}_{secrets.token_hex(12)}"
+def new_id(prefix: str) -> str:
+    """Returns a random id, such as `item_` and 24 hex digits."""
+    return f"{prefix}_{secrets.token_hex(12)}"
 
 
 class _Queue:
+    """A queue of messages, which lets a writer wait on their total size."""
+
     def __init__(self) -> None:
         self._messages: deque[str | bytes] = deque()
-        self._size, self._changed = 0, asyncio.Event()
+        self._size = 0
+        self._changed = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._messages)
 
     def put(self, message: str | bytes) -> None:
         self._messages.append(message)
-        self._size += len(message) + _OVERHEAD
+        self._size += len(message) + _MESSAGE_OVERHEAD
         self._changed.set()
 
     async def take(self) -> str | bytes:
         while not self._messages:
-            await self._change()
-        self._size -= len(self._messages[0]) + _OVERHEAD
+            await self._wait_for_change()
+        self._size -= len(self._messages[0]) + _MESSAGE_OVERHEAD
         self._changed.set()
         return self._messages.popleft()
 
-    async def within(self, size: int) -> None:
+    async def wait_until_within(self, size: int) -> None:
         while self._size > size:
-            await self._change()
+            await self._wait_for_change()
 
-    async def _change(self) -> None:
+    async def _wait_for_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
 
-class Wire:
+class EventSocket:
+    """An EventSocket sends and receives the JSON events of one session."""
+
     def __init__(self, socket: WebSocket) -> None:
-        self._socket, self._in, self._out = socket, _Queue(), _Queue()
+        self._socket = socket
+        self._incoming = _Queue()
+        self._outgoing = _Queue()
 
     @property
     def has_unread(self) -> bool:
-        return bool(self._in)
+        """Says whether the client has sent events that are not handled yet."""
+        return bool(self._incoming)
 
-    def send(self, kind: str, **fields: object) -> None:
-        self._out.put(dumps({"type": kind, "event_id": new_id("event"), **fields}))
+    def send(self, event_type: str, **fields: object) -> None:
+        """Queues an event for the client, without waiting."""
+        self._outgoing.put(dumps({"type": event_type, "event_id": new_id("event"), **fields}))
 
-    def complain(self, error: BaseException, event_id: str | None = None) -> None:
+    def send_error(self, error: BaseException, event_id: str | None = None) -> None:
+        """Queues an `error` event. `event_id` names the client's event that caused it."""
         self.send("error", error=api_error(error).body()["error"] | {"event_id": event_id})
 
-    async def room(self) -> None:
-        """An answer waits for a slow client here, so little is on its way at a barge-in."""
-        await self._out.within(_AHEAD)
+    async def wait_for_room(self) -> None:
+        """Waits for a slow client, so that little of an answer is on its way at a barge-in."""
+        await self._outgoing.wait_until_within(_MAX_SEND_AHEAD)
 
     async def receive(self) -> str | bytes:
+        """Returns the client's next message, once it has read enough of what it was sent."""
         await asyncio.sleep(0)  # A flood of events must not keep the loop to itself.
-        await self._out.within(MAX_EVENT)
-        return await self._in.take()
+        await self._outgoing.wait_until_within(MAX_EVENT)
+        return await self._incoming.take()
 
-    async def carry(self, session: Callable[[], Awaitable[tuple[int, str]]]) -> None:
-        """The session gives the code and reason to close with. A disconnect cancels it."""
+    async def run_session(self, session: Callable[[], Awaitable[tuple[int, str]]]) -> None:
+        """Runs a session, and closes with the code and reason that it returns.
 
-        async def talk() -> None:
+        A disconnect cancels the session.
+        """
+
+        async def run_to_end() -> None:
             self._ending = await session()
-            self._out.put(_END)
+            self._outgoing.put(_END)
             await asyncio.Future()  # The writer ends it, once all has been sent.
 
-        await first_of(talk(), self._read(), self._write())
+        await first_of(run_to_end(), self._read(), self._write())
 
     async def _read(self) -> None:
         while (message := await self._socket.receive())["type"] == "websocket.receive":
-            self._in.put(message.get("text") or message.get("bytes") or "")
-            await self._in.within(MAX_EVENT)
+            self._incoming.put(message.get("text") or message.get("bytes") or "")
+            await self._incoming.wait_until_within(MAX_EVENT)
 
     async def _write(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):  # uvicorn's, once it has sent a close.
-            while isinstance(message := await self._out.take(), str):
+            while isinstance(message := await self._outgoing.take(), str):
                 await self._socket.send_text(message)
             await self._socket.close(*self._ending)
 
 
 async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
-    """The outcome of the first to end, once the others have been cancelled."""
-    tasks = [asyncio.create_task(own) for own in work]
+    """Runs the coroutines until one ends, cancels the others, and returns its outcome."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
