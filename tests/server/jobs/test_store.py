@@ -1,6 +1,7 @@
 """The video job store, without a server."""
 
 import errno
+import fcntl
 import io
 import os
 import shutil
@@ -15,6 +16,7 @@ from PIL import Image
 from omni_core.api import OmniError
 from omni_core.server.jobs import database
 from omni_core.server.jobs.job import Order, Owner
+from omni_core.server.jobs.ownership import default_root
 from omni_core.server.jobs.store import MAX_ATTEMPTS, Retention, Store
 from support.jobs import FIXTURES, execute, files_with
 
@@ -25,6 +27,28 @@ OWNER = Owner('["acme/film-a"]', 0)
 
 def opened(folder, ttl=3600, undownloaded_ttl=None):
     return closing(Store(folder, Retention(ttl, undownloaded_ttl)))
+
+
+@pytest.mark.parametrize("state", [None, "", "relative", "/elsewhere"])
+def test_default_stores_are_where_earlier_releases_put_them(monkeypatch, tmp_path, state):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    if state is not None:
+        monkeypatch.setenv("XDG_STATE_HOME", state)
+    parent = state if state == "/elsewhere" else tmp_path / ".local/state"
+    assert str(default_root()) == f"{parent}/omni/jobs"
+
+
+def test_the_lock_of_an_earlier_release_and_ours_exclude_each_other(tmp_path):
+    descriptor = os.open(tmp_path, os.O_RDONLY)
+    try:
+        with opened(tmp_path), pytest.raises(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(OmniError, match="Another server is using"):
+            opened(tmp_path)
+    finally:
+        os.close(descriptor)
 
 
 def finish(store, id):
@@ -79,15 +103,15 @@ def test_a_kill_at_any_moment_leaves_a_whole_store(tmp_path, monkeypatch):
             promised = {"completed", None}
             store.delete(id)
             copy()
-    assert any(path.name.startswith("partial") for own, _ in copies for path in own.iterdir())
-    for own, statuses in copies:
-        with opened(own) as store:
+    assert any(path.name.startswith("partial") for copied, _ in copies for path in copied.iterdir())
+    for copied, statuses in copies:
+        with opened(copied) as store:
             status = (store.get(id) or {}).get("status")
             assert status in statuses
             whole = {f"{id}.mp4": b"the whole video"} if status == "completed" else {}
-            assert videos_in(own) == whole
+            assert videos_in(copied) == whole
             assert store.begin(id) == (ORDER if status in ("queued", "in_progress") else None)
-            assert bool(files_with(own, b"half a pair")) == (status is not None)
+            assert bool(files_with(copied, b"half a pair")) == (status is not None)
 
 
 def test_a_job_that_keeps_killing_the_server_fails(tmp_path):
@@ -143,13 +167,13 @@ def overwrite(folder, offset):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda own: execute(own, "PRAGMA user_version = 3"), "format 3.*Upgrade omni"),
-        (lambda own: execute(own, "PRAGMA application_id = 0"), "another program's"),
-        (lambda own: execute(own, "DROP TABLE jobs"), "cannot be used"),
-        (lambda own: overwrite(own, 0), "damaged"),
-        (lambda own: overwrite(own, 8192), "damaged|malformed"),
-        (lambda own: (own / "jobs.sqlite").write_bytes(b""), "lost its jobs.sqlite"),
-        (lambda own: (own / "jobs.sqlite").unlink(), "lost its jobs.sqlite"),
+        (lambda folder: execute(folder, "PRAGMA user_version = 3"), "format 3.*Upgrade omni"),
+        (lambda folder: execute(folder, "PRAGMA application_id = 0"), "another program's"),
+        (lambda folder: execute(folder, "DROP TABLE jobs"), "cannot be used"),
+        (lambda folder: overwrite(folder, 0), "damaged"),
+        (lambda folder: overwrite(folder, 8192), "damaged|malformed"),
+        (lambda folder: (folder / "jobs.sqlite").write_bytes(b""), "lost its jobs.sqlite"),
+        (lambda folder: (folder / "jobs.sqlite").unlink(), "lost its jobs.sqlite"),
     ],
 )
 def test_a_store_that_cannot_be_trusted_is_left_untouched(tmp_path, damage, message):

@@ -1,1 +1,1 @@
-"""Video jobs: the store that keeps them, and the runner that works through them."""
+"""Keeps video jobs in a store on disk, and works through them in the background."""

@@ -1,4 +1,4 @@
-"""Opens a job store's database, or refuses it untouched. docs/serve-pictures.md has the format."""
+"""Opens a job store's database, or refuses it and leaves it untouched."""
 
 import sqlite3
 from contextlib import ExitStack, closing
@@ -11,6 +11,11 @@ from omni_core.server.jobs.migration import copy_format_1
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"omni")
 NAME = "jobs.sqlite"
+
+# The layout of SQLite's file header.
+_HEADER_SIZE = 100
+_USER_VERSION_BYTES = slice(60, 64)
+_APPLICATION_ID_BYTES = slice(68, 72)
 
 # The database holds nothing that a client wrote. SQLite leaves copies of deleted rows in its
 # journal and in the gaps of its pages, whereas a job's own files go when they are removed.
@@ -41,18 +46,19 @@ PRAGMA journal_size_limit = 4194304;
 PRAGMA synchronous = FULL;
 PRAGMA temp_store = MEMORY;
 """
-_COLUMNS = (
+_COLUMN_CHECK = (
     "SELECT id, status, attempts, expires_at, downloaded, bytes, models, stage_id, name "
     "FROM jobs, shared_stores LIMIT 0"
 )
 
 
 def open_database(files: JobFiles) -> sqlite3.Connection:
-    """Creates the database, or brings it to today's format. The caller holds the folder's lock."""
-    folder, path = files.folder, files.folder / NAME
+    """Opens the database, after creating or migrating it. The caller holds the folder's lock."""
+    folder = files.folder
+    path = folder / NAME
     if path.exists() and path.stat().st_size:
         _check_header(path)
-    elif any(files.by_job()):
+    elif any(files.job_paths()):
         raise _refusal(folder, f"has videos but has lost its {NAME}")
     try:
         with closing(_connect(path)) as database:
@@ -64,11 +70,11 @@ def open_database(files: JobFiles) -> sqlite3.Connection:
                 database.executescript(_SCHEMA)
         if version == 1:
             _migrate(path, files)
-        with ExitStack() as failing:
-            database = failing.enter_context(closing(_connect(path)))
-            database.execute(_COLUMNS)
+        with ExitStack() as on_failure:
+            database = on_failure.enter_context(closing(_connect(path)))
+            database.execute(_COLUMN_CHECK)
             database.executescript(_SETTINGS)
-            failing.pop_all()
+            on_failure.pop_all()
     except sqlite3.DatabaseError as error:
         raise _refusal(folder, f"cannot be used ({error})") from None
     return database
@@ -86,16 +92,16 @@ def _connect(path: Path) -> sqlite3.Connection:
 def _migrate(path: Path, files: JobFiles) -> None:
     """Builds the new database beside the old one, so that a kill leaves one of them whole."""
     files.remove_scratch()  # What a kill left may take the room that is needed.
-    with ExitStack() as held:
+    with ExitStack() as cleanup:
         try:
-            new_path = held.enter_context(files.scratch(".tmp"))
+            new_path = cleanup.enter_context(files.scratch(".tmp"))
             with closing(_connect(path)) as old, closing(_connect(new_path)) as new:
                 new.execute("PRAGMA journal_mode = OFF")
                 new.executescript(_SCHEMA)
                 copy_format_1(old, new, files)
             sync(new_path)
         except (OSError, sqlite3.Error) as error:
-            for file in files.by_job():
+            for file in files.job_paths():
                 if file.suffix in (RECORD, INPUTS):  # Format 1 has neither.
                     file.unlink()
             raise OmniError(
@@ -109,11 +115,19 @@ def _migrate(path: Path, files: JobFiles) -> None:
 
 
 def _check_header(path: Path) -> None:
-    """Without SQLite, which may write to a database in order to read it."""
+    """Refuses a file that is not omni's database, or has a newer format.
+
+    This reads the header without SQLite, which may write to a database in order to read it.
+    """
     with path.open("rb") as file:
-        header = file.read(100)
-    version, owner = int.from_bytes(header[60:64]), int.from_bytes(header[68:72])
-    if not header.startswith(b"SQLite format 3\0") or owner != APPLICATION_ID or not version:
+        header = file.read(_HEADER_SIZE)
+    version = int.from_bytes(header[_USER_VERSION_BYTES])
+    application_id = int.from_bytes(header[_APPLICATION_ID_BYTES])
+    if (
+        not header.startswith(b"SQLite format 3\0")
+        or application_id != APPLICATION_ID
+        or not version
+    ):
         raise _refusal(path.parent, f"has a {NAME} that is damaged, or is another program's")
     if version > FORMAT:
         raise OmniError(

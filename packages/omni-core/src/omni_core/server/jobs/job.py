@@ -1,5 +1,6 @@
-"""What is known about one video job, and how a client is shown it."""
+"""Describes one video job, and how it is shown to a client."""
 
+import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ _MODEL_UNKNOWN = {
 
 
 class Order(NamedTuple):
-    """What a job needs in order to run."""
+    """An Order holds what a job needs in order to run."""
 
     video: VideoObject
     options: dict[str, Any]
@@ -34,7 +35,7 @@ class Order(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """The model that a job belongs to."""
+    """An Owner identifies the model that a job belongs to."""
 
     models: str
     """The real model of each stage that it passes through, as a JSON list."""
@@ -42,21 +43,36 @@ class Owner(NamedTuple):
     """The last of those stages. It tells apart two copies of one model in a deploy file."""
 
 
+def new_job_id(created_ns: int) -> str:
+    """Returns an id that starts with the job's creation time, so that ids sort by age."""
+    return f"video_{created_ns:016x}{secrets.token_hex(8)}"
+
+
+def created_ns_of(job_id: str) -> int:
+    """Returns the creation time in a job's id, in nanoseconds since the epoch."""
+    return int(job_id.removeprefix("video_")[:16], 16)
+
+
 def failure(error: Mapping[str, str]) -> ApiError:
-    """What to raise so that a job fails with this error."""
+    """Returns the exception to raise so that a job fails with this error."""
     return ApiError(error["message"], 500, error["code"])
 
 
 def video_object(
-    job_id: str, status: str, expires_at: object, record: Mapping[str, Any], *, is_held: bool
+    job_id: str,
+    status: str,
+    expires_at: object,
+    record: Mapping[str, Any],
+    *,
+    awaits_adoption: bool,
 ) -> VideoObject:
-    """It has every field, whatever damage has been done to the job's row or its record."""
+    """Returns a job as a client sees it, with every field even if its row or record is damaged."""
     video: VideoObject = {
         "id": job_id,
         "object": "video",
         "status": status if status in (*UNFINISHED, "completed") else "failed",
         "progress": 100 if status == "completed" else 0,
-        "created_at": int(job_id[6:22], 16) // 10**9,
+        "created_at": created_ns_of(job_id) // 10**9,
         "completed_at": None,
         "expires_at": int(expires_at) if isinstance(expires_at, float) else None,
         "error": None,
@@ -66,11 +82,12 @@ def video_object(
         "seconds": "",
     }
     # The outcome is written just before the status, so a kill can leave one on an unfinished job.
-    for part in ("video",) if status in UNFINISHED else ("video", "outcome"):
-        if isinstance(record.get(part), dict):
-            video |= record[part]
+    sections = ("video",) if status in UNFINISHED else ("video", "outcome")
+    for section in sections:
+        if isinstance(record.get(section), dict):
+            video |= record[section]
     if video["status"] == "failed" and not video["error"]:
         video["error"] = DAMAGED
-    if is_held and status in UNFINISHED:
+    if awaits_adoption and status in UNFINISHED:
         video["notices"] = [_MODEL_UNKNOWN]
     return video

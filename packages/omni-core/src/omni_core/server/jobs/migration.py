@@ -20,7 +20,8 @@ def copy_format_1(old: sqlite3.Connection, new: sqlite3.Connection, files: JobFi
     Format 1 did not record a job's real model, so `models` is left empty. ownership.py fills it in
     where the model can be told.
     """
-    records, now = [], time.time()
+    record_paths = []
+    now = time.time()
     new.execute("BEGIN")
     rows = old.execute("SELECT id, status, attempts, expires_at, video, options FROM jobs")
     for job_id, status, attempts, expires_at, video, options in rows:
@@ -39,14 +40,15 @@ def copy_format_1(old: sqlite3.Connection, new: sqlite3.Connection, files: JobFi
                 "inputs": [*inputs],
             }
             # It is written in place, since nothing reads it until the whole migration is on disk.
-            records.append(files.path(job_id, RECORD))
-            with open(records[-1], "w", opener=partial(os.open, mode=0o600)) as file:
+            record_path = files.path(job_id, RECORD)
+            record_paths.append(record_path)
+            with open(record_path, "w", opener=partial(os.open, mode=0o600)) as file:
                 file.write(json.dumps(record))
         new.execute(
             "INSERT INTO jobs (id, status, attempts, expires_at, bytes) VALUES (?, ?, ?, ?, ?)",
             (job_id, status, attempts, expires_at, files.size(job_id, *SUFFIXES)),
         )
     with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
-        list(threads.map(sync, records))
+        list(threads.map(sync, record_paths))
     sync(files.folder)
     new.execute("COMMIT")

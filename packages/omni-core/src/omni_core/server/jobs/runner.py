@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -29,11 +28,12 @@ from omni_core.server.notices import notices_field
 from omni_core.server.service import Service, with_room
 
 INPUT = "input_reference"
-"""Among an order's inputs, the one that is not an option."""
+"""The name of the one upload that is the request's input. The others are options."""
 REFERENCE = "references/"
-"""Begins the name of each file in that option, which is kept as it came."""
+"""The prefix of the uploads in the `references` option, which are passed on undecoded."""
 
 _TICK_SECONDS = 1
+_MAX_PROGRESS = 99  # The last point is for decoding and encoding.
 _OTHER_MODEL = {
     "code": "model_not_found",
     "message": "This job's model is no longer served from its job store. Ask again.",
@@ -41,45 +41,53 @@ _OTHER_MODEL = {
 
 
 @dataclass
-class _Running:
+class _RunningJob:
     route: Route
     task: asyncio.Task[None]
     progress: int = 0
 
 
 class Runner:
+    """A Runner makes the videos of a server's stored jobs, and records how each ends."""
+
     def __init__(self, service: Service) -> None:
-        self.stores, self.wake = Stores(service), asyncio.Event()
+        self.stores = Stores(service)
+        self.wake = asyncio.Event()
+        """Set it when a job may be able to start, so that it does not wait for the next tick."""
         self.fault: str | None = None
         """Why no job can start, for /health."""
         self._service = service
-        self._running: dict[str, _Running] = {}
-        self._unrecorded: dict[str, tuple[Store, dict[str, str]]] = {}
+        self._running: dict[str, _RunningJob] = {}
+        self._unrecorded_failures: dict[str, tuple[Store, dict[str, str]]] = {}
         """The failures that their store has not taken yet."""
         for route in self.stores.owners:
-            first = route[0]
-            service.metrics.backlogs[first.config.stage_id] = partial(self._backlog, first)
+            first_pool = route[0]
+            service.metrics.backlogs[first_pool.config.stage_id] = partial(
+                self._backlog, first_pool
+            )
 
     def with_progress(self, video: VideoObject) -> VideoObject:
+        """Returns the job with its current progress, which is not stored."""
         running = self._running.get(video["id"])
         if running and video["status"] in UNFINISHED:
             return video | {"progress": running.progress}
         return video
 
     async def delete(self, store: Store, job_id: str) -> None:
+        """Deletes a job, and stops it if it is running."""
         await stored(store.delete, job_id)
         log.info("Deleted %s, as a client asked.", job_id)
         if running := self._running.get(job_id):
             running.task.cancel()
 
     async def work(self) -> None:
-        """Runs until it is cancelled. Tidying is a task apart, so that no job waits for it."""
+        """Starts jobs until it is cancelled. Tidying has its own task, so no job waits for it."""
         tidying = asyncio.create_task(self._tidy())
         try:
             while True:
                 self.wake.clear()
                 try:
-                    await self._start_more()
+                    await self._start_waiting_jobs()
                     self.fault = None
                 except Exception as error:  # The next tick tries again.
                     if self.fault is None:
@@ -104,13 +112,15 @@ class Runner:
             write_video(result.video, result.audio, path)
             yield path, result.video
 
-    def _backlog(self, first: Pool) -> int:
-        """How many jobs wait to enter this stage. It blocks."""
-        with suppress(sqlite3.Error):  # The other metrics matter most when the disk fails.
-            waiting = (o for id, _, o in self.stores.unfinished() if id not in self._running)
-            routes = (route_for(owner, self.stores.owners) for owner in waiting)
-            return sum(route is not None and route[0] is first for route in routes)
-        return 0
+    def _backlog(self, first_pool: Pool) -> int:
+        """Returns how many jobs wait to enter this stage. It blocks."""
+        try:
+            unfinished = self.stores.unfinished()
+        except sqlite3.Error:  # The other metrics matter most when the disk fails.
+            return 0
+        waiting = [owner for job_id, _, owner in unfinished if job_id not in self._running]
+        routes = (route_for(owner, self.stores.owners) for owner in waiting)
+        return sum(route is not None and route[0] is first_pool for route in routes)
 
     async def _tidy(self) -> None:
         """Deletes the expired jobs, and records the failures that the disk refused before."""
@@ -120,31 +130,32 @@ class Runner:
                     while expired := await stored(store.expire):
                         for job_id in expired:
                             log.info("Deleted %s, which had expired.", job_id)
-            for job_id in list(self._unrecorded):
+            for job_id in list(self._unrecorded_failures):
                 await self._record_failure(job_id)
             await asyncio.sleep(_TICK_SECONDS)
 
-    async def _start_more(self) -> None:
+    async def _start_waiting_jobs(self) -> None:
         for job_id, store, owner in await asyncio.to_thread(self.stores.unfinished):
-            if job_id in self._running or job_id in self._unrecorded:
+            if job_id in self._running or job_id in self._unrecorded_failures:
                 continue
-            if (route := route_for(owner, self.stores.owners)) is None:
+            route = route_for(owner, self.stores.owners)
+            if route is None:
                 log.info("%s failed, since its model is %s.", job_id, owner.models)
-                self._unrecorded[job_id] = store, _OTHER_MODEL
+                self._unrecorded_failures[job_id] = store, _OTHER_MODEL
                 await self._record_failure(job_id)
             elif self._may_start(route):
                 task = asyncio.create_task(self._run(job_id, store, route), name=job_id)
-                self._running[job_id] = _Running(route, task)
+                self._running[job_id] = _RunningJob(route, task)
                 task.add_done_callback(self._forget)
 
     def _may_start(self, route: Route) -> bool:
-        busy = Counter(running.route for running in self._running.values())[route]
+        busy = sum(running.route == route for running in self._running.values())
         if busy >= len(route[-1].config.replicas) or self._service.draining.is_set():
             return False
         try:
             with_room(route)
         except UnavailableError:
-            return _is_lost(route)  # Then its jobs fail, and do not wait for ever.
+            return _has_dead_stage(route)  # Then its jobs fail, and do not wait for ever.
         return True
 
     def _forget(self, task: asyncio.Task[None]) -> None:
@@ -156,31 +167,38 @@ class Runner:
         with self._service.working():
             try:
                 if order := await stored(store.begin, job_id):
-                    result = await self._make(job_id, order, route)
-                    await stored(self._keep, job_id, store, result, order.video)
+                    result = await self._generate(job_id, order, route)
+                    await stored(self._store_video, job_id, store, result, order.video)
                     log.info("The video is ready.")
             except Exception as error:
-                refusal = api_error(error)
-                is_passing = isinstance(error, UnavailableError) and not _is_lost(route)
-                if is_passing or refusal.code == "shutting_down":
-                    with suppress(ApiError):
-                        await stored(store.put_back, job_id)
-                    return
-                other = "invalid_request" if refusal.status < 500 else "server_error"
-                code, message = refusal.code or other, refusal.body()["error"]["message"]
-                log.info("The video failed (%s): %s", code, describe_error(error))
-                self._unrecorded[job_id] = store, {"code": code, "message": message}
-                await self._record_failure(job_id)
+                await self._requeue_or_fail(job_id, store, route, error)
+
+    async def _requeue_or_fail(
+        self, job_id: str, store: Store, route: Route, error: Exception
+    ) -> None:
+        """Leaves a job to be run again if a restart stopped it, and otherwise fails it."""
+        refusal = api_error(error)
+        is_temporary = isinstance(error, UnavailableError) and not _has_dead_stage(route)
+        if is_temporary or refusal.code == "shutting_down":
+            with suppress(ApiError):
+                await stored(store.put_back, job_id)
+            return
+        code = refusal.code or ("invalid_request" if refusal.status < 500 else "server_error")
+        message = refusal.body()["error"]["message"]
+        log.info("The video failed (%s): %s", code, describe_error(error))
+        self._unrecorded_failures[job_id] = store, {"code": code, "message": message}
+        await self._record_failure(job_id)
 
     async def _record_failure(self, job_id: str) -> None:
-        if pending := self._unrecorded.get(job_id):
+        if pending := self._unrecorded_failures.get(job_id):
             store, error = pending
             with suppress(ApiError):  # The disk may have room at the next tick.
                 await stored(store.fail, job_id, error)
-                self._unrecorded.pop(job_id, None)
+                self._unrecorded_failures.pop(job_id, None)
 
-    async def _make(self, job_id: str, order: Order, route: Route) -> Result:
-        service, options = self._service, dict(order.options)
+    async def _generate(self, job_id: str, order: Order, route: Route) -> Result:
+        service = self._service
+        options = dict(order.options)
         if "lora" in options:  # The folder may have changed since.
             folder = service.settings.lora_dir
             options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
@@ -189,30 +207,34 @@ class Runner:
                 options.setdefault("references", []).append(file)
             else:
                 options[name] = await asyncio.to_thread(decode_image, file)
-        prompt, seed, picture = order.video["prompt"], order.video["seed"], options.pop(INPUT, None)
-        flight = await service.prepare(route, prompt, input=picture, seed=seed, options=options)
+        prompt, seed = order.video["prompt"], order.video["seed"]
+        picture = options.pop(INPUT, None)
+        stream = await service.prepare(route, prompt, input=picture, seed=seed, options=options)
         if service.draining.is_set():
             raise shutting_down()
-        chunks, running = [], self._running[job_id]
-        counted = {pool.config.stage_id for pool in route if pool.info.makes is Tensors}
-        counted.add(route[-1].config.stage_id)
-        with flight:
-            async for chunk in flight:
+        chunks = []
+        running = self._running[job_id]
+        progress_stages = {pool.config.stage_id for pool in route if pool.info.makes is Tensors}
+        progress_stages.add(route[-1].config.stage_id)
+        with stream:
+            async for chunk in stream:
                 if not isinstance(chunk, Progress):
                     chunks.append(chunk)
-                elif chunk.stage in counted and chunk.total:
-                    # The last point is for decoding and encoding.
-                    done = min(99 * chunk.step // chunk.total, 99)
+                elif chunk.stage in progress_stages and chunk.total:
+                    done = min(_MAX_PROGRESS * chunk.step // chunk.total, _MAX_PROGRESS)
                     running.progress = max(done, running.progress)
-        return collect(chunks, flight.seed, flight.call.timings)[0]
+        return collect(chunks, stream.seed, stream.call.timings)[0]
 
-    def _keep(self, job_id: str, store: Store, result: Result, asked: VideoObject) -> None:
+    def _store_video(
+        self, job_id: str, store: Store, result: Result, requested: VideoObject
+    ) -> None:
         with self.encoded(result, store) as (path, video):
             width, height = video.frames[0].size
-            seconds = asked.get("seconds") or f"{len(video.frames) / video.fps:g}"
-            made = {"size": f"{width}x{height}", "seconds": seconds}
-            store.complete(job_id, path, {**made, **notices_field(result.notices)})
+            seconds = requested.get("seconds") or f"{len(video.frames) / video.fps:g}"
+            measured = {"size": f"{width}x{height}", "seconds": seconds}
+            store.complete(job_id, path, {**measured, **notices_field(result.notices)})
 
 
-def _is_lost(route: Route) -> bool:
+def _has_dead_stage(route: Route) -> bool:
+    """Says whether some stage has given up on restarting all of its replicas."""
     return any(len(pool.given_up) == len(pool.config.replicas) for pool in route)

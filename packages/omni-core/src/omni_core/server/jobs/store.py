@@ -5,9 +5,7 @@ can only leave a file too many, which the next start removes. A status is on dis
 is shown it, and only ever moves forward: queued, in progress, and then completed or failed.
 """
 
-import fcntl
 import os
-import secrets
 import sqlite3
 import threading
 import time
@@ -30,19 +28,20 @@ from omni_core.server.jobs.files import (
     sync,
 )
 from omni_core.server.jobs.job import UNFINISHED, Order, Owner, VideoObject
+from omni_core.server.jobs.locks import lock_folder, share_folder, turn_to_open
 
 MAX_ATTEMPTS = 3
-"""A job may be what kills the server."""
+"""How often a job is started before it fails, since it may be what kills the server."""
 EXPIRY_BATCH = 200
 """How many expired jobs are deleted in one transaction."""
 
 _IS_UNFINISHED = f"status IN {UNFINISHED}"
 _IS_KEPT = "coalesce(expires_at > ?, 1)"
-_SHOWN = f"SELECT id, status, expires_at, models FROM visible WHERE {_IS_KEPT}"
+_SELECT_KEPT = f"SELECT id, status, expires_at, models FROM visible WHERE {_IS_KEPT}"
 
 
 class Retention(NamedTuple):
-    """How long an ended job is kept, in seconds."""
+    """A Retention says how long an ended job is kept, in seconds."""
 
     ttl: float
     """From its failure, or from its first whole download."""
@@ -51,28 +50,35 @@ class Retention(NamedTuple):
 
 
 class Store:
+    """A Store keeps the jobs in one folder, and holds that folder's lock until it is closed."""
+
     def __init__(
         self, folder: Path, retention: Retention, shared_as: Collection[Owner] | None = None
     ) -> None:
-        """One server holds a store, unless each gives `shared_as`, the models that it serves.
-        Then it sees those models' jobs, and the jobs whose model is unknown."""
-        self.files, self._retention, self._lock = JobFiles(folder), retention, threading.RLock()
+        """Opens the store, creating or migrating it if need be.
+
+        One server holds a store, unless each gives `shared_as`, the models that it serves. Then it
+        sees those models' jobs, and the jobs whose model is unknown.
+        """
+        self.files = JobFiles(folder)
+        self._retention = retention
+        self._lock = threading.RLock()
         try:
-            with ExitStack() as opening, ExitStack() as held:
+            with ExitStack() as opening, ExitStack() as resources:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 if shared_as is not None:
-                    opening.enter_context(_turn_to_open(folder))
+                    opening.enter_context(turn_to_open(folder))
                 directory = os.open(folder, os.O_RDONLY)
-                held.callback(os.close, directory)
-                is_alone = _lock_folder(directory, may_share=shared_as is not None)
+                resources.callback(os.close, directory)
+                is_alone = lock_folder(directory, may_share=shared_as is not None)
                 self._database = open_database(self.files)
-                held.callback(self._database.close)
+                resources.callback(self._database.close)
                 self._create_view(shared_as)
                 if is_alone:  # Otherwise another server may be writing the files that look stray.
                     self._remove_stray_files()
                 if shared_as is not None:
-                    fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                self._held = held.pop_all()
+                    share_folder(directory)
+                self._resources = resources.pop_all()
         except BlockingIOError:
             raise OmniError(
                 f"Another server is using the job store {folder}. Stop it, or give this one "
@@ -85,61 +91,68 @@ class Store:
             ) from None
 
     def close(self) -> None:
+        """Closes the database and releases the folder."""
         with self._lock:
-            self._held.close()
+            self._resources.close()
 
     def get(self, job_id: str) -> VideoObject | None:
+        """Returns a job, or None if it is unknown or has expired."""
         with self._lock:
-            rows = self._run(f"{_SHOWN} AND id = ?", time.time(), job_id)
-            return self._shown(*rows[0]) if rows else None
+            rows = self._query(f"{_SELECT_KEPT} AND id = ?", time.time(), job_id)
+            return self._video_object(*rows[0]) if rows else None
 
     def page(self, after: str | None, count: int, newest_first: bool) -> list[VideoObject]:
-        beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
-        query = f"{_SHOWN} AND coalesce(id {beyond} ?, 1) ORDER BY id {order} LIMIT ?"
+        """Returns up to `count` jobs that follow the id `after` in the chosen order."""
+        comparison, order = ("<", "DESC") if newest_first else (">", "ASC")
+        query = f"{_SELECT_KEPT} AND coalesce(id {comparison} ?, 1) ORDER BY id {order} LIMIT ?"
         with self._lock:
-            return [self._shown(*row) for row in self._run(query, time.time(), after, count)]
+            return [
+                self._video_object(*row) for row in self._query(query, time.time(), after, count)
+            ]
 
     def unfinished(self) -> dict[str, Owner]:
-        """The jobs that have a model and have not ended, oldest first."""
+        """Returns the jobs that have a model and have not ended, oldest first."""
         query = f"SELECT id, models, stage_id FROM visible WHERE {_IS_UNFINISHED} ORDER BY id"
-        rows = self._run(query)
+        rows = self._query(query)
         return {job_id: Owner(models, stage) for job_id, models, stage in rows if models}
 
     def without_model(self) -> list[VideoObject]:
-        """The jobs that came from format 1, and that no server has adopted."""
-        rows = self._run(f"{_SHOWN} AND models IS NULL ORDER BY id", time.time())
-        return [self._shown(*row) for row in rows]
+        """Returns the jobs that came from format 1, and that no server has adopted."""
+        rows = self._query(f"{_SELECT_KEPT} AND models IS NULL ORDER BY id", time.time())
+        return [self._video_object(*row) for row in rows]
 
     def size(self) -> int:
-        """The bytes in the files of the jobs that have not expired."""
+        """Returns the bytes in the files of the jobs that have not expired."""
         query = f"SELECT total(bytes) FROM visible WHERE {_IS_KEPT}"
-        return int(self._run(query, time.time())[0][0])
+        return int(self._query(query, time.time())[0][0])
 
     def shared_stores(self) -> list[str]:
-        """The folders, beside this one, in which its deployment has jobs too."""
-        return [name for (name,) in self._run("SELECT name FROM shared_stores ORDER BY name")]
+        """Returns the folders, beside this one, in which its deployment has jobs too."""
+        return [name for (name,) in self._query("SELECT name FROM shared_stores ORDER BY name")]
 
     def add_shared_store(self, name: str) -> None:
-        self._run("INSERT OR IGNORE INTO shared_stores VALUES (?)", name)
+        """Remembers that this deployment has jobs in the named folder too."""
+        self._query("INSERT OR IGNORE INTO shared_stores VALUES (?)", name)
 
     def add(self, order: Order, owner: Owner) -> VideoObject:
+        """Queues a new job, and returns it once it is on disk."""
         record = {"video": order.video, "options": order.options, "inputs": [*order.inputs]}
         with self._lock:
             # Ids sort by age, so a list can go on after one that has since been deleted.
-            latest = self._run("SELECT id FROM visible ORDER BY id DESC LIMIT 1")
-            moment = max(time.time_ns(), int(latest[0][0][6:22], 16) + 1 if latest else 0)
-            job_id = f"video_{moment:016x}{secrets.token_hex(8)}"
+            latest = self._query("SELECT id FROM visible ORDER BY id DESC LIMIT 1")
+            earliest_ns = job.created_ns_of(latest[0][0]) + 1 if latest else 0
+            job_id = job.new_job_id(max(time.time_ns(), earliest_ns))
             try:
                 self.files.write_inputs(job_id, order.inputs)
                 self.files.write_record(job_id, record)
                 sync(self.files.folder)
                 columns = "id, status, bytes, models, stage_id"
                 values = job_id, "queued", self.files.size(job_id, *SUFFIXES), *owner
-                self._run(f"INSERT INTO jobs ({columns}) VALUES (?, ?, ?, ?, ?)", *values)
+                self._query(f"INSERT INTO jobs ({columns}) VALUES (?, ?, ?, ?, ?)", *values)
             except BaseException:
                 self.files.remove(job_id, *SUFFIXES)
                 raise
-        return job.video_object(job_id, "queued", None, record, is_held=False)
+        return job.video_object(job_id, "queued", None, record, awaits_adoption=False)
 
     def adopt(self, owners: Mapping[str, Owner]) -> None:
         """Gives a model to each of these jobs, unless it has one."""
@@ -148,14 +161,19 @@ class Store:
             database.executemany(query, [(*owner, job_id) for job_id, owner in owners.items()])
 
     def begin(self, job_id: str) -> Order | None:
-        """None if it has been deleted, or has ended. Raises what it must fail with, if anything."""
+        """Marks a job as in progress and returns its order, or None if it is deleted or has ended.
+
+        If the job cannot run, this raises the error that it must fail with.
+        """
         with self._lock:
             query = f"SELECT attempts >= ? FROM jobs WHERE id = ? AND {_IS_UNFINISHED}"
-            if not (rows := self._run(query, MAX_ATTEMPTS, job_id)):
+            rows = self._query(query, MAX_ATTEMPTS, job_id)
+            if not rows:
                 return None
             if self.files.path(job_id, FAILURE_MARK).exists():
                 raise job.failure(job.STORAGE_FULL)
-            if rows[0][0]:
+            [(is_out_of_attempts,)] = rows
+            if is_out_of_attempts:
                 cause = f"The server died {MAX_ATTEMPTS} times while making this video."
                 message = f"{cause} Ask again, perhaps for a smaller one."
                 raise job.failure({"code": "interrupted", "message": message})
@@ -164,18 +182,24 @@ class Store:
         return order
 
     def put_back(self, job_id: str) -> None:
-        """For a job that was stopped through no fault of its own. It stays in progress."""
+        """Takes back the attempt of a job stopped through no fault of its own.
+
+        The job stays in progress.
+        """
         self._count_attempt(job_id, -1)
 
-    def complete(self, job_id: str, encoded: Path, changes: VideoObject) -> None:
-        """`encoded` is a scratch file, which becomes the job's video."""
-        sync(encoded)
-        self._end(job_id, changes | {"completed_at": int(time.time())}, encoded)
+    def complete(self, job_id: str, video_file: Path, changes: VideoObject) -> None:
+        """Completes a job. `video_file` is a scratch file, which becomes its video."""
+        sync(video_file)
+        self._finish(job_id, changes | {"completed_at": int(time.time())}, video_file)
 
     def fail(self, job_id: str, error: Mapping[str, str]) -> None:
-        """If the disk refuses, it leaves a mark that takes no room, and raises. Call it again."""
+        """Records that a job has failed.
+
+        If the disk refuses, this leaves a mark that takes no room, and raises. Call it again later.
+        """
         try:
-            self._end(job_id, {"error": error}, None)
+            self._finish(job_id, {"error": error}, None)
         except (OSError, sqlite3.Error):
             with self._lock:
                 if self._is_unfinished(job_id):
@@ -184,12 +208,14 @@ class Store:
             raise
 
     def record_download(self, job_id: str) -> None:
-        """The first whole download starts the time for which a video is kept."""
-        now, change = time.time(), "UPDATE jobs SET downloaded = 1, expires_at = ?"
+        """Notes a whole download. The first starts the time for which a video is kept."""
+        now = time.time()
+        change = "UPDATE jobs SET downloaded = 1, expires_at = ?"
         query = f"{change} WHERE id = ? AND NOT downloaded AND {_IS_KEPT}"
-        self._run(query, now + self._retention.ttl, job_id, now)
+        self._query(query, now + self._retention.ttl, job_id, now)
 
     def delete(self, *job_ids: str) -> None:
+        """Deletes these jobs: first their rows, and then their files."""
         with self._transaction() as database:
             database.executemany("DELETE FROM jobs WHERE id = ?", zip(job_ids))
         for job_id in job_ids:
@@ -198,7 +224,7 @@ class Store:
     def expire(self) -> list[str]:
         """Deletes one batch of expired jobs, and returns their ids."""
         query = "SELECT id FROM visible WHERE expires_at <= ? LIMIT ?"
-        expired = [job_id for (job_id,) in self._run(query, time.time(), EXPIRY_BATCH)]
+        expired = [job_id for (job_id,) in self._query(query, time.time(), EXPIRY_BATCH)]
         if expired:
             self.delete(*expired)
         return expired
@@ -208,17 +234,18 @@ class Store:
 
         A video with no model is left alone, since it may be another project's.
         """
-        if (ttl := self._retention.undownloaded_ttl) is None:
+        ttl = self._retention.undownloaded_ttl
+        if ttl is None:
             return
         unlimited = "status = 'completed' AND expires_at IS NULL AND models IS NOT NULL"
         with self._transaction() as database:
-            for row in self._run(f"{_SHOWN} AND {unlimited}", time.time()):
-                completed_at = self._shown(*row)["completed_at"]
+            for row in self._query(f"{_SELECT_KEPT} AND {unlimited}", time.time()):
+                completed_at = self._video_object(*row)["completed_at"]
                 since = completed_at if isinstance(completed_at, int) else time.time()
                 query = "UPDATE jobs SET expires_at = ? WHERE id = ?"
                 database.execute(query, (since + ttl, row[0]))
 
-    def _run(self, query: str, *values: object) -> list[Any]:
+    def _query(self, query: str, *values: object) -> list[Any]:
         with self._lock:
             return self._database.execute(query, values).fetchall()
 
@@ -229,11 +256,11 @@ class Store:
             yield database
 
     def _is_unfinished(self, job_id: str) -> bool:
-        return bool(self._run(f"SELECT 1 FROM jobs WHERE id = ? AND {_IS_UNFINISHED}", job_id))
+        return bool(self._query(f"SELECT 1 FROM jobs WHERE id = ? AND {_IS_UNFINISHED}", job_id))
 
     def _count_attempt(self, job_id: str, change: int) -> None:
         update = "UPDATE jobs SET status = 'in_progress', attempts = attempts + ?"
-        self._run(f"{update} WHERE id = ? AND {_IS_UNFINISHED}", change, job_id)
+        self._query(f"{update} WHERE id = ? AND {_IS_UNFINISHED}", change, job_id)
 
     def _read_order(self, job_id: str) -> Order:
         match self.files.read_record(job_id):
@@ -246,23 +273,26 @@ class Store:
                     return Order(dict(video), options, self.files.read_inputs(job_id, names))
         raise job.failure(job.DAMAGED)
 
-    def _shown(self, job_id: str, status: str, expires_at: object, models: object) -> VideoObject:
+    def _video_object(
+        self, job_id: str, status: str, expires_at: object, models: object
+    ) -> VideoObject:
         record = {}
         with suppress(OSError):  # One unreadable file must not fail a whole list.
             record = self.files.read_record(job_id)
         if status in UNFINISHED and self.files.path(job_id, FAILURE_MARK).exists():
-            status, record = "failed", record | {"outcome": {"error": job.STORAGE_FULL}}
-        return job.video_object(job_id, status, expires_at, record, is_held=models is None)
+            status = "failed"
+            record |= {"outcome": {"error": job.STORAGE_FULL}}
+        return job.video_object(job_id, status, expires_at, record, awaits_adoption=models is None)
 
-    def _end(self, job_id: str, outcome: Mapping[str, object], encoded: Path | None) -> None:
-        """It has completed if it has a video, and has failed if not."""
-        status = "completed" if encoded else "failed"
-        ttl = self._retention.undownloaded_ttl if encoded else self._retention.ttl
+    def _finish(self, job_id: str, outcome: Mapping[str, object], video_file: Path | None) -> None:
+        """Ends a job: as completed if there is a video, and otherwise as failed."""
+        status = "completed" if video_file else "failed"
+        ttl = self._retention.undownloaded_ttl if video_file else self._retention.ttl
         with self._transaction() as database:
             if not self._is_unfinished(job_id):
                 return
-            if encoded:
-                encoded.replace(self.files.path(job_id, VIDEO))
+            if video_file:
+                video_file.replace(self.files.path(job_id, VIDEO))
             else:
                 self.files.remove(job_id, VIDEO)  # An attempt to complete it may have left one.
             self.files.write_record(job_id, self.files.read_record(job_id) | {"outcome": outcome})
@@ -275,17 +305,19 @@ class Store:
         self.files.remove(job_id, INPUTS, FAILURE_MARK)
 
     def _create_view(self, shared_as: Collection[Owner] | None) -> None:
-        """`visible` leaves out other servers' jobs, and any row whose id is damaged."""
+        """Creates the view `visible`, without other servers' jobs or rows whose id is damaged."""
         condition = f"typeof(id) = 'text' AND id GLOB 'video_{'[0-9a-f]' * 32}'"
         if shared_as is not None:
-            ours = [self._run("SELECT quote(?)", owner.models)[0][0] for owner in shared_as]
-            condition += f" AND (models IS NULL OR models IN ({', '.join(ours)}))"
-        self._run(f"CREATE TEMP VIEW visible AS SELECT * FROM jobs WHERE {condition}")
+            served_models = [
+                self._query("SELECT quote(?)", owner.models)[0][0] for owner in shared_as
+            ]
+            condition += f" AND (models IS NULL OR models IN ({', '.join(served_models)}))"
+        self._query(f"CREATE TEMP VIEW visible AS SELECT * FROM jobs WHERE {condition}")
 
     def _remove_stray_files(self) -> None:
         """Removes what a kill left behind. It writes nothing, since the disk may be full."""
         self.files.remove_scratch()
-        statuses = dict(self._run("SELECT id, status FROM jobs"))
+        statuses = dict(self._query("SELECT id, status FROM jobs"))
         unwanted: dict[str | None, Collection[str]] = {
             None: SUFFIXES,
             "queued": [VIDEO],
@@ -293,29 +325,6 @@ class Store:
             "completed": [INPUTS, FAILURE_MARK],
             "failed": [INPUTS, FAILURE_MARK, VIDEO],
         }
-        for path in self.files.by_job():
+        for path in self.files.job_paths():
             if path.suffix in unwanted.get(statuses.get(path.stem), ()):
                 path.unlink()
-
-
-@contextmanager
-def _turn_to_open(folder: Path) -> Iterator[None]:
-    """Servers open shared stores one at a time, so each waits for a migration that has begun."""
-    parent = os.open(folder.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(parent, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(parent)
-
-
-def _lock_folder(directory: int, may_share: bool) -> bool:
-    """Whether this process has the folder to itself."""
-    try:
-        fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        if not may_share:
-            raise
-        fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        return False
-    return True

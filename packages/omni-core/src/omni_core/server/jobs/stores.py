@@ -1,4 +1,4 @@
-"""The stores in which one server has jobs. Every method blocks, apart from `stored`.
+"""Gathers the stores in which one server has jobs. Everything here blocks, except `stored`.
 
 New jobs go to the deployment's own store. A default folder of format 1 was named after the served
 name, so several projects may have jobs in it, and nothing says which are whose. Moving them would
@@ -29,18 +29,21 @@ _Value = TypeVar("_Value")
 
 
 class Stores:
+    """Stores joins a deployment's own store with any shared stores of format 1."""
+
     def __init__(self, service: Service) -> None:
         settings = service.settings
         # Found once, since a link may be pointed elsewhere while its old model is still loaded.
         self.owners = {
             route: ownership.owner_of(route) for route in ownership.video_routes(service)
         }
-        self._most_bytes, self._adding = settings.max_job_store_size, threading.Lock()
+        self._max_bytes = settings.max_job_store_size
+        self._add_lock = threading.Lock()
         retention = Retention(settings.job_ttl, settings.undownloaded_job_ttl)
         self.main = Store(settings.job_dir or ownership.default_folder(service), retention)
         self.all = [self.main]
-        with ExitStack() as failing:
-            failing.callback(self.close)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
             try:
                 if settings.job_dir is None:
                     self._open_shared(service, retention)
@@ -54,46 +57,52 @@ class Stores:
             for store in self.all:
                 with suppress(sqlite3.Error):  # On a full disk, they are kept until a later start.
                     store.limit_undownloaded()
-            failing.pop_all()
+            on_failure.pop_all()
         log.info("Video jobs are kept in %s.", self.main.files.folder)
 
     def close(self) -> None:
+        """Closes every store."""
         for store in self.all:
             store.close()
 
     def find(self, job_id: str) -> tuple[Store, VideoObject] | None:
+        """Returns a job and the store that has it, or None."""
         for store in self.all:
             if video := store.get(job_id):
                 return store, video
         return None
 
     def page(self, after: str | None, count: int, newest_first: bool) -> list[VideoObject]:
+        """Returns up to `count` jobs that follow the id `after`, from all the stores."""
         videos = [video for store in self.all for video in store.page(after, count, newest_first)]
         return sorted(videos, key=lambda video: video["id"], reverse=newest_first)[:count]
 
     def unfinished(self) -> list[tuple[str, Store, Owner]]:
-        """Oldest first."""
-        jobs = [
-            (id, store, owner) for store in self.all for id, owner in store.unfinished().items()
-        ]
+        """Returns the id, store and owner of each job that has not ended, oldest first."""
+        jobs = []
+        for store in self.all:
+            jobs += [(job_id, store, owner) for job_id, owner in store.unfinished().items()]
         return sorted(jobs, key=lambda entry: entry[0])
 
     def check_room(self, route: Route) -> None:
         """Refuses a new job if its model's queue is full, or the store is."""
-        most = len(route[-1].config.replicas) + route[-1].limits.max_queued_requests
-        if sum(owner == self.owners[route] for _, _, owner in self.unfinished()) >= most:
-            message = f"{most} videos are unfinished (`max_queued_requests`). Try again later."
+        max_unfinished = len(route[-1].config.replicas) + route[-1].limits.max_queued_requests
+        if sum(owner == self.owners[route] for _, _, owner in self.unfinished()) >= max_unfinished:
+            message = (
+                f"{max_unfinished} videos are unfinished (`max_queued_requests`). Try again later."
+            )
             raise ApiError(message, 429, "queue_full")
-        if sum(store.size() for store in self.all) >= self._most_bytes:
+        if sum(store.size() for store in self.all) >= self._max_bytes:
             raise ApiError(
                 f"The job store has reached its --max-job-store-size of "
-                f"{in_bytes(self._most_bytes, True)}. Delete some videos, and ask again.",
+                f"{in_bytes(self._max_bytes, True)}. Delete some videos, and ask again.",
                 507,
                 "storage_full",
             )
 
     def add(self, order: Order, route: Route) -> VideoObject:
-        with self._adding:
+        """Queues a job in the deployment's own store, if there is room for it."""
+        with self._add_lock:
             self.check_room(route)
             return self.main.add(order, self.owners[route])
 
@@ -115,15 +124,17 @@ class Stores:
 
 
 def _adopt_jobs(service: Service, store: Store) -> None:
-    owners, held = {}, []
+    """Claims the jobs of format 1 that are this server's, and warns of those that must wait."""
+    owners = {}
+    unadopted = []
     for video in store.without_model():
         if owner := ownership.format_1_owner(service, store.files.folder, video):
             owners[video["id"]] = owner
         elif video["status"] in UNFINISHED:
-            held.append(video["id"])
+            unadopted.append(video["id"])
     if owners:
         store.adopt(owners)
-    for job_id in held:
+    for job_id in unadopted:
         log.warning(
             "%s in %s was stored without its model, and waits. If it is this server's, start it "
             "with `--adopt-job %s`, or with `--adopt-job all` if no other project used that store.",
