@@ -71,14 +71,14 @@ def question(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser(question):
-    with chromium(microphone=question) as own:
-        yield own
+    with chromium(microphone=question) as browser:
+        yield browser
 
 
 @pytest.fixture
 def page(browser):
-    with tab(browser) as own:
-        yield own
+    with tab(browser) as page:
+        yield page
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def short_and_seeded(route):
 
 
 def played(page):
-    text = page.evaluate("played.map((own) => own.buffer.getChannelData(0).join()).join()")
+    text = page.evaluate("played.map((source) => source.buffer.getChannelData(0).join()).join()")
     return Audio(sample=0, waveform=np.array([text.split(",")], np.float32), sample_rate=24000)
 
 
@@ -151,7 +151,7 @@ def test_it_asks_for_the_key_and_then_shows_what_the_model_can_do(page, voice):
     expect(page.locator("#stages .state")).to_have_text(["ready"] * 3)
     page.get_by_role("tab", name="Chat").press("ArrowLeft")
     expect(page.get_by_role("tabpanel")).to_have_id("transcribe")
-    assert all(own.startswith(voice.url) and "signs" not in own for own in addresses)
+    assert all(url.startswith(voice.url) and "signs" not in url for url in addresses)
 
 
 def test_chat_keeps_its_history_and_markup_stays_text(page, voice):
@@ -165,7 +165,7 @@ def test_chat_keeps_its_history_and_markup_stays_text(page, voice):
     with page.expect_request("**/completions") as sent:
         page.keyboard.type(f"Repeat this: {MARKUP}\n")
     wait_until_idle(panel)
-    history = [own["content"] for own in sent.value.post_data_json["messages"]]
+    history = [message["content"] for message in sent.value.post_data_json["messages"]]
     assert history == [QUESTION, turns.nth(1).text_content(), f"Repeat this: {MARKUP}"]
     assert (turns.nth(2).text_content(), turns.locator("*").count()) == (history[2], 0)
     check_layout(page, "chat")
@@ -202,7 +202,7 @@ def test_an_answer_is_read_aloud_until_it_is_stopped(page, voice):
     until(page, "window.hasAllSound")
     press(panel, "Stop")
     wait_until_idle(panel)
-    assert page.evaluate("played.every((own) => own.isStopped)")
+    assert page.evaluate("played.every((source) => source.isStopped)")
     assert "paris" in words(heard(played(page)))
 
 
@@ -238,7 +238,10 @@ def test_a_spoken_question_is_answered_aloud_and_can_be_talked_over(page, voice)
     say(QUESTION)
     expect(questions).to_have_text([QUESTION])
     expect(answer).to_contain_text("Paris")
-    until(page, "played.some((own) => own.buffer.getChannelData(0).some((level) => level > 0.1))")
+    until(
+        page,
+        "played.some((source) => source.buffer.getChannelData(0).some((level) => level > 0.1))",
+    )
 
     say("Tell me about cats.")
     expect(answer).to_contain_text("Interrupted")
@@ -336,7 +339,9 @@ def test_it_shows_a_stage_that_is_down(page, painter):
     stage["healthy"] = False
     stage["replicas"][0] |= {"state": "down", "restarts": 5}
     page.expected = "status of 503"
-    page.route("**/health", lambda own: own.fulfill(status=503, json=report | {"status": "down"}))
+    page.route(
+        "**/health", lambda route: route.fulfill(status=503, json=report | {"status": "down"})
+    )
     page.goto(painter.url)
     expect(page.locator("#health")).to_have_text("A stage is down")
     expect(page.locator("#stages .state")).to_have_text("down")
@@ -356,13 +361,18 @@ def test_a_video_shows_progress_can_be_cancelled_and_plays(page, animator):
     fill(panel, Size="48x32", Frames=9, Steps=2)
     press(panel, "Make video")
     until(page, "document.querySelector('video')?.ended")
-    assert panel.locator("video").evaluate("(own) => [own.videoWidth, own.videoHeight]") == [48, 32]
+    assert panel.locator("video").evaluate("(tag) => [tag.videoWidth, tag.videoHeight]") == [48, 32]
     check_layout(page, "video")
 
 
 def test_only_the_pages_own_files_are_served(painter):
     assert "default-src 'none'" in painter.http.get("/").headers["content-security-policy"]
-    for name in ("__init__.py", "..%2faccess.py", "missing.js"):
+    script = painter.http.get("/playground/page.js", headers={"If-None-Match": "*"})
+    assert script.status_code == 200
+    assert script.headers["content-type"] == "text/javascript; charset=utf-8"
+    assert script.headers["cache-control"] == "no-cache"
+    assert "default-src 'none'" in script.headers["content-security-policy"]
+    for name in ("__init__.py", "..%2faccess.py", "missing.js", "index.html", "%00.js"):
         assert painter.http.get(f"/playground/{name}").status_code == 404
 
 
@@ -401,7 +411,7 @@ def test_another_origins_page_cannot_drive_a_server_with_no_key(page, animator, 
     eventually(lambda: was_refused("WS /v1/realtime"))
 
     frame = "(src) => document.body.append(Object.assign(document.createElement('iframe'), {src}))"
-    with page.expect_event("requestfailed", lambda own: own.url == f"{animator.url}/") as framed:
+    with page.expect_event("requestfailed", lambda sent: sent.url == f"{animator.url}/") as framed:
         page.evaluate(frame, animator.url)
     assert framed.value.failure == "net::ERR_BLOCKED_BY_RESPONSE"
 

@@ -33,7 +33,10 @@ def chromium(microphone):
     assert path, "These tests need `chromium` on PATH. Install it: apt-get install chromium."
     expect.set_options(timeout=PATIENCE_MS)
     flags = [*_FLAGS, f"--use-file-for-fake-audio-capture={microphone}"]
-    with sync_playwright() as own, own.chromium.launch(executable_path=path, args=flags) as browser:
+    with (
+        sync_playwright() as driver,
+        driver.chromium.launch(executable_path=path, args=flags) as browser,
+    ):
         yield browser
 
 
@@ -48,7 +51,7 @@ def tab(browser):
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))
         page.on("pageerror", lambda error: errors.append(str(error)))
         yield page
-        assert [own for own in errors if not re.search(page.expected, own)] == []
+        assert [error for error in errors if not re.search(page.expected, error)] == []
 
 
 def until(page, condition):
@@ -65,7 +68,7 @@ def check_layout(page, name):
     """It fits a phone, and each control has a label. SCREENSHOTS names a folder for pictures."""
     unlabelled = """[...document.querySelectorAll("input, textarea, progress, meter, button")]
         .filter((own) => !(own.labels.length || own.ariaLabel || own.textContent))"""
-    assert page.evaluate(f"{unlabelled}.map((own) => own.outerHTML)") == []
+    assert page.evaluate(f"{unlabelled}.map((node) => node.outerHTML)") == []
     for width, scheme in ((360, "dark"), (1200, "light")):
         page.set_viewport_size({"width": width, "height": 780})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

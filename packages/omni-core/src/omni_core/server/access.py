@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the rules that keep other sites' pages out."""
+"""Decides who may call: checks the API key, and keeps other sites' pages out."""
 
 import hmac
 import ipaddress
@@ -16,24 +16,24 @@ KEY_PROTOCOL = "openai-insecure-api-key."
 
 
 def is_page(path: str) -> bool:
+    """Says whether a path is of the playground, whose files need no key."""
     return path == "/" or path.startswith("/playground/")
 
 
 def check_access(connection: HTTPConnection, settings: ServerSettings) -> None:
-    headers, path = connection.headers, connection.scope["path"]
-    host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+    """Raises a 403 for a foreign host name or origin, and a 401 for a missing or wrong key."""
+    path = connection.scope["path"]
+    host = connection.headers.get("host", "").lower()
+    origin = connection.headers.get("origin", "").lower()
     # A site can point a name of its own at this address, and is then of the same origin.
-    if settings.api_key is None and not _is_ours(host, settings):
+    if settings.api_key is None and not _is_allowed_host(host, settings):
         raise ApiError(
             f"This server does not answer to the name {host!r:.300}. Start it with that "
             f"--allow-host, or with a key in {KEY_VARIABLE}.",
             403,
             "host_not_allowed",
         )
-    site = headers.get("sec-fetch-site")
-    is_own = site == "same-origin" or origin in (f"http://{host}", f"https://{host}")
-    is_foreign = not is_own if origin else site in ("cross-site", "same-site") and path != "/"
-    if is_foreign and origin not in settings.allow_origin:
+    if _is_from_another_site(connection, host, origin) and origin not in settings.allow_origin:
         raise ApiError(
             "Another site's page may not call this server. Start it with that --allow-origin.",
             403,
@@ -48,23 +48,40 @@ def check_access(connection: HTTPConnection, settings: ServerSettings) -> None:
 
 
 def has_key(connection: HTTPConnection, settings: ServerSettings) -> bool:
-    """True too where none is needed."""
+    """Says whether the client gave the right API key, or the server needs none."""
     if settings.api_key is None:
         return True
+    expected = settings.api_key.encode()
+    return any(hmac.compare_digest(key.encode(), expected) for key in _offered_keys(connection))
+
+
+def _offered_keys(connection: HTTPConnection) -> list[str]:
+    keys = []
+    for protocol in connection.scope.get("subprotocols", ()):
+        if protocol.startswith(KEY_PROTOCOL):
+            key = protocol.removeprefix(KEY_PROTOCOL)
+            keys += [key, unquote(key)]  # A subprotocol has no "=" or "/", unless escaped.
+            break  # Only the first counts, so one request cannot try many keys.
     scheme, _, token = connection.headers.get("authorization", "").partition(" ")
-    protocols = connection.scope.get("subprotocols", ())
-    keys = [own.removeprefix(KEY_PROTOCOL) for own in protocols if own.startswith(KEY_PROTOCOL)]
-    keys = [*keys[:1], *map(unquote, keys[:1])]  # A subprotocol has no "=" or "/", unless escaped.
-    keys += [token.strip()] if scheme.lower() == "bearer" else []
-    return any(hmac.compare_digest(key.encode(), settings.api_key.encode()) for key in keys)
+    if scheme.lower() == "bearer":
+        keys.append(token.strip())
+    return keys
 
 
-def _is_ours(host: str, settings: ServerSettings) -> bool:
-    """No other site can own an address, or a name with no dot."""
+def _is_from_another_site(connection: HTTPConnection, host: str, origin: str) -> bool:
+    site = connection.headers.get("sec-fetch-site")
+    if origin:
+        return site != "same-origin" and origin not in (f"http://{host}", f"https://{host}")
+    # Another site may link to the playground's page.
+    return site in ("cross-site", "same-site") and connection.scope["path"] != "/"
+
+
+def _is_allowed_host(host: str, settings: ServerSettings) -> bool:
+    """Accepts the configured names, and those no other site can own: addresses and dotless ones."""
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or ""
         names = (*settings.allow_host, settings.host.lower(), socket.gethostname().lower())
         if "." in name and not name.endswith(".localhost") and name not in names:
-            ipaddress.ip_address(name)
+            ipaddress.ip_address(name)  # It raises for anything but an address.
         return True
     return False

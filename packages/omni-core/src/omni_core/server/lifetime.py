@@ -25,22 +25,25 @@ from omni_core.server.service import Service
 from omni_core.server.sockets import cannot_listen, url_of
 
 IDLE_SECONDS = 30
-"""For a connection to send its next request's headers."""
-_LAST_SECONDS = 3
-_LEAVING_SECONDS = 10
+"""How long a connection has to send its next request's headers."""
+_GRACEFUL_SHUTDOWN_SECONDS = 3
+_FORCED_EXIT_SECONDS = 10
 _THREADS = 32
+_WIND_DOWN_POLLS = 100
+_WIND_DOWN_POLL_SECONDS = 0.01
+_NO_REQUEST = object()
 
 
 def serve(service: Service, listener: socket.socket) -> None:
+    """Serves on a bound socket until a signal has drained the server."""
     settings = service.settings
     try:
         listener.listen()
     except OSError as error:  # Another server took the port while the model loaded.
         raise cannot_listen(settings, error) from None
     with suppress(ValueError, OSError):  # Each request to a worker takes two files or more.
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
-        )
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     release_thread_pool()
     config = uvicorn.Config(
         build_app(service),
@@ -53,7 +56,7 @@ def serve(service: Service, listener: socket.socket) -> None:
         access_log=False,
         server_header=False,
         timeout_keep_alive=IDLE_SECONDS,
-        timeout_graceful_shutdown=_LAST_SECONDS,
+        timeout_graceful_shutdown=_GRACEFUL_SHUTDOWN_SECONDS,
     )
     server = _Server(config, service)
     server.run([listener])
@@ -62,7 +65,7 @@ def serve(service: Service, listener: socket.socket) -> None:
 
 
 class _Server(uvicorn.Server):
-    """It keeps listening while it drains, so that /health can say so."""
+    """A uvicorn server that keeps listening while it drains, so that /health can say so."""
 
     def __init__(self, config: uvicorn.Config, service: Service) -> None:
         super().__init__(config)
@@ -84,7 +87,7 @@ class _Server(uvicorn.Server):
             print(url_of(sockets[0]), flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal ends the wait."""
+        """Starts the drain on the first signal, and ends its wait on the second."""
         patience = self._service.settings.drain_timeout if self._deadline is None else 0
         self._deadline = time.monotonic() + patience
 
@@ -95,48 +98,62 @@ class _Server(uvicorn.Server):
                 log.info("Draining. A second signal stops what is running.")
                 service.draining.set()
             elif not self._is_busy() or time.monotonic() > self._deadline:
-                service.pipeline.stop_calls(shutting_down())
-                # A live session needs a moment to end its response, before uvicorn cuts it off.
-                for _ in range(100):
-                    await asyncio.sleep(0.01 * bool(service.work))
-                self.should_exit = True
-                last_resort = threading.Timer(_LEAVING_SECONDS, _leave)
-                last_resort.daemon = True
-                last_resort.start()
+                await self._stop_serving()
         return await super().on_tick(counter)
 
+    async def _stop_serving(self) -> None:
+        """Stops what is still running, and makes sure that the process ends."""
+        self._service.pipeline.stop_calls(shutting_down())
+        # A live session needs a moment to end its response, before uvicorn cuts it off.
+        for _ in range(_WIND_DOWN_POLLS):
+            await asyncio.sleep(_WIND_DOWN_POLL_SECONDS if self._service.work else 0)
+        self.should_exit = True
+        last_resort = threading.Timer(_FORCED_EXIT_SECONDS, _force_exit)
+        last_resort.daemon = True
+        last_resort.start()
+
     def _is_busy(self) -> bool:
-        """A request ends when its answer is buffered, which a slow client has yet to read."""
-        unsent = (own.transport.get_write_buffer_size() for own in self.server_state.connections)
+        """Says whether a request is open, or a slow client has yet to read its buffered answer."""
+        connections = self.server_state.connections
+        unsent = (connection.transport.get_write_buffer_size() for connection in connections)
         return bool(self._service.work) or any(unsent)
 
 
-def _leave() -> None:
-    """Workers and shared memory end with this process, and jobs are stored as they change."""
+def _force_exit() -> None:
+    """Ends the process at once.
+
+    Workers and shared memory end with this process, and jobs are stored as they change.
+    """
     log.warning("A stage is still in its step. Leaving without it.")
     os._exit(0)
 
 
 class _Connection(H11Protocol):
-    """uvicorn waits for ever for a request that has not begun, or whose headers trickle in."""
+    """An HTTP connection that closes when it has been idle for `IDLE_SECONDS`.
+
+    uvicorn waits for ever for a request that has not begun, or whose headers trickle in.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._watch(False)
+        self._check_idle(_NO_REQUEST)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def _watch(self, ended: object, was_unsent: int = 0) -> None:
-        """`ended` is the last request that had ended at the look before."""
+    def _check_idle(self, last_ended: object, last_unsent: int = 0) -> None:
+        """Closes the connection if nothing has happened since the last check, and plans the next.
+
+        `last_ended` is the request that had ended by then, and `last_unsent` the bytes then unsent.
+        """
         is_idle = self.cycle is None or self.cycle.response_complete
         if self not in self.connections:  # It has become a WebSocket.
             return
         unsent = self.transport.get_write_buffer_size()
-        if self.transport.is_closing() and unsent == was_unsent:
+        if self.transport.is_closing() and unsent == last_unsent:
             self.transport.abort()  # `close` keeps the answer in memory until it is read.
-        elif is_idle and ended is self.cycle:
+        elif is_idle and last_ended is self.cycle:
             self.transport.close()
-        latest = self.cycle if is_idle else False
-        self._timer = self.loop.call_later(IDLE_SECONDS, self._watch, latest, unsent)
+        latest = self.cycle if is_idle else _NO_REQUEST
+        self._timer = self.loop.call_later(IDLE_SECONDS, self._check_idle, latest, unsent)

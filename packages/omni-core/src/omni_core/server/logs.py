@@ -1,4 +1,4 @@
-"""One line for each record, with its request's id. No client's text can start a line of its own."""
+"""Logs one line for each record, with its request's id. No client's text can start a new line."""
 
 import logging
 from contextvars import ContextVar
@@ -6,7 +6,7 @@ from contextvars import ContextVar
 log = logging.getLogger("omni_core.server")
 request_id: ContextVar[str] = ContextVar("request_id", default="-")
 
-_LONGEST = 2000
+_MAX_LINE_LENGTH = 2000
 
 
 class _Formatter(logging.Formatter):
@@ -20,11 +20,12 @@ class _Formatter(logging.Formatter):
 
 
 def _printable(text: str) -> str:
-    text = text[:_LONGEST]
-    return text if text.isprintable() else "".join(ascii(own)[1:-1] for own in text)
+    text = text[:_MAX_LINE_LENGTH]
+    return text if text.isprintable() else "".join(ascii(character)[1:-1] for character in text)
 
 
 def configure(debug: bool) -> None:
+    """Sends omni's and uvicorn's logs to stderr. With `debug`, uvicorn says more."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     for name, level in (("omni_core", logging.INFO), ("uvicorn", logging.WARNING)):

@@ -8,13 +8,17 @@ from omni_core.plugin import InputError
 
 
 def bind(settings: ServerSettings) -> socket.socket:
-    """It does not listen yet: until the model is ready, a connection is refused."""
-    host, listener = settings.host.strip("[]"), None
+    """Returns a bound socket that does not listen yet, so clients are refused while models load."""
+    host = settings.host.strip("[]")
+    listener = None
     try:
-        found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda own: own[0])  # IPv4 first.
+        candidates = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)
+        # IPv4 has the lowest family number, so it is preferred.
+        family, socket_type, protocol, _, address = min(
+            candidates, key=lambda candidate: candidate[0]
+        )
         _refuse_unless_protected(settings, str(address[0]))
-        listener = socket.socket(family, kind, protocol)
+        listener = socket.socket(family, socket_type, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
@@ -25,6 +29,7 @@ def bind(settings: ServerSettings) -> socket.socket:
 
 
 def cannot_listen(settings: ServerSettings, error: Exception) -> InputError:
+    """Returns the error for an address that cannot be used."""
     cause = getattr(error, "strerror", error)
     return InputError(
         f"Cannot listen on {settings.host}:{settings.port} ({cause}). Change --host or --port."
@@ -32,6 +37,7 @@ def cannot_listen(settings: ServerSettings, error: Exception) -> InputError:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Returns the URL at which a bound socket is reached."""
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

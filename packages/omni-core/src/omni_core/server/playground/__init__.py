@@ -1,16 +1,21 @@
-"""The playground: one static page, which calls the same routes as any other client."""
+"""Serves the playground: one static page, which calls the same routes as any other client."""
 
-from importlib import resources
-from pathlib import PurePath
+from contextlib import suppress
+from pathlib import Path, PurePath
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
 
 from omni_core.server.errors import ApiError
 
+_PAGE = "index.html"
+# Only these files are served. The types are stated, since the system's table of them varies.
 _TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
+    ".html": "text/html; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
     ".svg": "image/svg+xml",
 }
 _POLICY = (
@@ -30,27 +35,34 @@ _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "Cache-Control": "no-cache",  # The files of two releases must not be mixed.
 }
-_FILES = {
-    file.name: (file.read_bytes(), kind)
-    for file in resources.files(__name__).iterdir()
-    if (kind := _TYPES.get(PurePath(file.name).suffix))
-}
-_PAGE = _FILES.pop("index.html")
 
+
+class _PlaygroundFiles(StaticFiles):
+    def is_not_modified(self, response_headers: Headers, request_headers: Headers) -> bool:
+        """Always sends the file. Its tag is only of size and time, which two releases may share."""
+        return False
+
+
+_files = _PlaygroundFiles(directory=Path(__file__).parent)
 router = APIRouter(include_in_schema=False)
 
 
 @router.get("/")
-async def page() -> Response:
-    return _response(*_PAGE)
+async def page(request: Request) -> Response:
+    """Sends the playground's page."""
+    return await _send_file(_PAGE, request)
 
 
 @router.get("/playground/{name}")
-async def asset(name: str) -> Response:
-    if name not in _FILES:
-        raise ApiError("The playground has no such file. Its page is at /.", 404)
-    return _response(*_FILES[name])
+async def asset(name: str, request: Request) -> Response:
+    """Sends one of the page's scripts, its style sheet or its icon."""
+    if name != _PAGE and PurePath(name).suffix in _TYPES:
+        with suppress(HTTPException):  # There is no such file.
+            return await _send_file(name, request)
+    raise ApiError("The playground has no such file. Its page is at /.", 404)
 
 
-def _response(content: bytes, kind: str) -> Response:
-    return Response(content, headers=_HEADERS, media_type=kind)
+async def _send_file(name: str, request: Request) -> Response:
+    response = await _files.get_response(name, request.scope)
+    response.headers.update({**_HEADERS, "Content-Type": _TYPES[PurePath(name).suffix]})
+    return response

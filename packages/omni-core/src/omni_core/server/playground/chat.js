@@ -6,8 +6,10 @@ import { events } from "./server.js";
 
 const ALOUD = { modalities: ["text", "audio"], audio: { voice: "alloy", format: "pcm16" } };
 
+/** Runs the Chat panel, which sends the whole conversation with each message. */
 export function chat(panel, model) {
-  const [form, log] = [panel.querySelector("form"), panel.querySelector(".log")];
+  const form = panel.querySelector("form");
+  const log = panel.querySelector(".log");
   const { message, aloud, stop, forget } = form.elements;
   let history = [];
   aloud.parentNode.hidden = !model.abilities.includes("spoken chat");
@@ -21,10 +23,13 @@ export function chat(panel, model) {
   });
 
   onSubmit(form, async (signal) => {
-    const [earlier, asked] = [history, { role: "user", content: message.value }];
-    const [question, answer] = [new Turn(log, "user", asked.content), new Turn(log, "assistant")];
+    const earlier = history; // Forgetting replaces `history`, so a stopped turn does not join the new one.
+    const userMessage = { role: "user", content: message.value };
+    const question = new Turn(log, "user", userMessage.content);
+    const answer = new Turn(log, "assistant");
     const player = aloud.checked ? new Player() : null;
-    const body = { model: model.id, messages: [...earlier, asked], stream: true, ...(player && ALOUD) };
+    const body = { model: model.id, messages: [...earlier, userMessage], stream: true };
+    if (player) Object.assign(body, ALOUD);
     signal.addEventListener("abort", () => {
       player?.stop();
       answer.note("Stopped");
@@ -43,11 +48,11 @@ export function chat(panel, model) {
       player?.close();
       log.removeAttribute("aria-busy");
       if (answer.text) {
-        earlier.push(asked, { role: "assistant", content: answer.text });
+        earlier.push(userMessage, { role: "assistant", content: answer.text });
       } else { // The message goes back in the box, to be changed or sent again.
         question.node.remove();
         answer.node.remove();
-        message.value ||= asked.content;
+        message.value ||= userMessage.content;
       }
     }
   });

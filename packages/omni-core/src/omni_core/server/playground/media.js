@@ -6,10 +6,11 @@ import { call, events, fromBase64, json } from "./server.js";
 const POLL_MS = 500;
 const KEPT_RESULTS = 12;
 
+/** Runs the Pictures panel, which makes or edits a picture and shows each step. */
 export function pictures(panel, model) {
-  makes(panel, model, async (fields, signal, report) => {
-    const asked = { ...fields, stream: true, progress: true };
-    const [path, body] = fields.image ? ["edits", multipart(asked)] : ["generations", asked];
+  onGenerate(panel, model, async (fields, signal, report) => {
+    const request = { ...fields, stream: true, progress: true };
+    const [path, body] = fields.image ? ["edits", multipart(request)] : ["generations", request];
     for await (const event of events(`v1/images/${path}`, { body, signal })) {
       if (event.total) report(`Step ${event.step} of ${event.total}`, event.step / event.total);
       if (!event.type.endsWith(".completed")) continue;
@@ -21,8 +22,9 @@ export function pictures(panel, model) {
   });
 }
 
+/** Runs the Video panel, which queues a job and polls it. */
 export function video(panel, model) {
-  makes(panel, model, async (fields, signal, report) => {
+  onGenerate(panel, model, async (fields, signal, report) => {
     let job = await json("v1/videos", { body: multipart(fields) }); // Not aborted: cancelling needs its id.
     const path = `v1/videos/${encodeURIComponent(job.id)}`;
     while (job.status !== "completed") {
@@ -40,8 +42,9 @@ export function video(panel, model) {
   });
 }
 
+/** Runs the Speak panel, which reads a text aloud. */
 export function speak(panel, model) {
-  makes(panel, model, async (fields, signal) => {
+  onGenerate(panel, model, async (fields, signal) => {
     const body = { ...fields, voice: "alloy", response_format: "wav" }; // The stage's default voice.
     const file = await (await call("v1/audio/speech", { body, signal })).blob();
     const player = element("audio", { controls: true, autoplay: true, ariaLabel: "The speech" });
@@ -49,17 +52,22 @@ export function speak(panel, model) {
   });
 }
 
+/** Runs the Transcribe panel, which writes down an uploaded recording. */
 export function transcribe(panel, model) {
-  makes(panel, model, async (fields, signal) => {
+  onGenerate(panel, model, async (fields, signal) => {
     const { text } = await json("v1/audio/transcriptions", { body: multipart(fields), signal });
     const name = element("figcaption", {}, fields.file.name);
     return element("figure", {}, element("p", {}, text.trim() || "No words were heard."), name);
   });
 }
 
-/** `make` gets the fields that were filled in, so that the rest take the model's defaults. */
-function makes(panel, model, make) {
-  const [form, results] = [panel.querySelector("form"), panel.querySelector(".results")];
+/**
+ * Calls `make` when the panel's form is sent, and shows the element that it returns.
+ * It gets only the fields that were filled in, so that the rest take the model's defaults.
+ */
+function onGenerate(panel, model, make) {
+  const form = panel.querySelector("form");
+  const results = panel.querySelector(".results");
   form.querySelector("[name=remove]")?.addEventListener("click", () => {
     for (const input of form.querySelectorAll("details input")) input.value = "";
   });
@@ -83,9 +91,13 @@ function multipart(fields) {
   return body;
 }
 
+/** Returns a result's figure: `media` showing `file`, over a caption with a link to save it. */
 function figure(media, file, name, prompt, seed) {
   media.src = URL.createObjectURL(file);
   const save = element("a", { href: media.src, download: name }, "Save");
-  const facts = [prompt, seed !== undefined && `seed ${seed}`].filter(Boolean);
-  return element("figure", {}, media, element("figcaption", {}, ...facts.map((own) => `${own} · `), save));
+  const caption = element("figcaption");
+  if (prompt) caption.append(`${prompt} · `);
+  if (seed !== undefined) caption.append(`seed ${seed} · `);
+  caption.append(save);
+  return element("figure", {}, media, caption);
 }

@@ -18,7 +18,8 @@ const PANELS = [ // A section's id, what runs it, and the abilities that it need
 const STATES = { ok: ["Healthy", "good"], down: ["A stage is down", "bad"], draining: ["Shutting down", ""] };
 
 const $ = (selector) => document.querySelector(selector);
-const [unlock, tabList] = [$("#unlock"), $("[role=tablist]")];
+const unlock = $("#unlock");
+const tabList = $("[role=tablist]");
 let model = null;
 
 function select(chosen) {
@@ -29,6 +30,7 @@ function select(chosen) {
   }
 }
 
+/** Adds a tab for each panel that the first model can serve. It does so only once. */
 async function offerPanels() {
   const { data } = await json("v1/models");
   if (model) return;
@@ -48,24 +50,25 @@ async function offerPanels() {
   setText($("#problem"), tabList.firstChild ? "" : "The playground has no panel for this pipeline.");
 }
 
+/** Returns the list item that shows one stage's health. */
 function stageItem({ kind, model: name, healthy, requests, replicas }) {
   const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
   const ready = replicas.filter(({ state }) => state === "ready").length;
-  const restarts = replicas.reduce((sum, own) => sum + own.restarts, 0);
+  const restarts = replicas.reduce((sum, replica) => sum + replica.restarts, 0);
   const isStarting = replicas.some(({ state }) => state === "starting");
-  const [state, tone] = healthy ? ["ready", "good"] : isStarting ? ["starting", ""] : ["down", "bad"];
-  const facts = [
-    requests ? count(requests, "request") : "idle",
-    replicas.length > 1 && `${ready} of ${replicas.length} replicas ready`,
-    restarts && count(restarts, "restart"),
-  ];
+  let [state, tone] = ["down", "bad"];
+  if (healthy) [state, tone] = ["ready", "good"];
+  else if (isStarting) [state, tone] = ["starting", ""];
+  const facts = [requests ? count(requests, "request") : "idle"];
+  if (replicas.length > 1) facts.push(`${ready} of ${replicas.length} replicas ready`);
+  if (restarts) facts.push(count(restarts, "restart"));
   return element(
     "li",
     {},
     element("b", {}, kind),
     element("span", { className: `state ${tone}` }, state),
     element("span", { className: "note" }, name ?? ""),
-    element("span", { className: "note" }, facts.filter(Boolean).join(" · ")),
+    element("span", { className: "note" }, facts.join(" · ")),
   );
 }
 
@@ -76,12 +79,14 @@ async function showHealth() {
   $("#health").className = `state ${tone}`;
   $("aside").hidden = !report.stages;
   setText($("#backend"), report.platform ?? "");
-  const [list, items] = [$("#stages"), (report.stages ?? []).map(stageItem)];
+  const list = $("#stages");
+  const items = (report.stages ?? []).map(stageItem);
   const isSame = items.map((item) => item.textContent).join("") === list.textContent;
-  if (!isSame) list.replaceChildren(...items); // Which would drop the reader's selection.
+  if (!isSame) list.replaceChildren(...items); // Replacing them drops the reader's selection.
   return report;
 }
 
+/** Polls the server's health, and asks for the key or offers the panels when that is due. */
 async function watch() {
   const isAsking = !unlock.hidden; // Read first: the key may be given while this poll is out.
   const { status, stages } = await showHealth();

@@ -1,21 +1,26 @@
 // What the panels share. Text reaches the page only as text nodes, never as markup.
 
+const FOLLOW_PIXELS = 40; // A log that is this near its end follows new text.
+
+/** Returns a new element with these properties and children. */
 export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
-/** A screen reader would repeat a status that was written again. */
+/** Sets a node's text only if it differs, since a screen reader would repeat it. */
 export function setText(node, text) {
   if (node && node.textContent !== text) node.textContent = text;
 }
 
 /** Runs `work` when the form is sent, one at a time, and shows its progress, stop button and error. */
 export function onSubmit(form, work) {
-  const [submit, stop, bar, status, alert] = [
-    "button:not([type])", "[name=stop]", "progress", "[role=status]", "[role=alert]",
-  ].map((selector) => form.querySelector(selector));
+  const submit = form.querySelector("button:not([type])");
+  const stop = form.querySelector("[name=stop]");
+  const bar = form.querySelector("progress");
+  const status = form.querySelector("[role=status]");
+  const alert = form.querySelector("[role=alert]");
   let running = null;
 
   function report(text, fraction) {
@@ -28,7 +33,7 @@ export function onSubmit(form, work) {
     running = controller;
     submit.setAttribute("aria-disabled", Boolean(running)); // `disabled` would drop the focus.
     if (document.activeElement === stop) submit.focus();
-    for (const part of [stop, bar]) part?.toggleAttribute("hidden", !running);
+    for (const control of [stop, bar]) control?.toggleAttribute("hidden", !running);
   }
 
   stop?.addEventListener("click", () => running?.abort());
@@ -88,7 +93,7 @@ export class Turn {
 
   #following(change) {
     const log = this.#log;
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_PIXELS;
     change();
     if (isAtEnd) log.scrollTop = log.scrollHeight;
   }

@@ -8,11 +8,11 @@ const LEAD_SECONDS = 0.05; // A piece that starts late would overlap the next.
 export class Player {
   #context = new AudioContext({ sampleRate: RATE });
   #playing = new Set();
-  #given = new Map();
+  #queuedSeconds = new Map(); // For each item.
   #end = 0;
   #ended = Promise.resolve();
 
-  /** `item` names the answer that the sound belongs to. */
+  /** Queues a piece of sound after the last. `item` names the answer that the sound belongs to. */
   play(base64, item) {
     const samples = new Int16Array(fromBase64(base64).buffer);
     if (!samples.length) return;
@@ -20,9 +20,9 @@ export class Player {
     buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     const start = Math.max(this.#end, this.#context.currentTime + LEAD_SECONDS);
-    const piece = { source, item, start, offset: this.#given.get(item) ?? 0 };
+    const piece = { source, item, start, offset: this.#queuedSeconds.get(item) ?? 0 };
     this.#end = start + buffer.duration;
-    this.#given.set(item, piece.offset + buffer.duration);
+    this.#queuedSeconds.set(item, piece.offset + buffer.duration);
     this.#playing.add(piece);
     this.#ended = new Promise((resolve) => {
       source.onended = () => resolve(this.#playing.delete(piece));

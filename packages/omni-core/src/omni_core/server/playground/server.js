@@ -2,8 +2,9 @@
 
 let key = "";
 
-export function useKey(given) {
-  key = given.trim();
+/** Sends this API key with every later call. */
+export function useKey(text) {
+  key = text.trim();
 }
 
 async function send(path, { body, ...options } = {}) {
@@ -20,7 +21,7 @@ async function send(path, { body, ...options } = {}) {
   }
 }
 
-/** A refusal is thrown, in the server's own words. */
+/** Returns the response to a request, or throws a refusal in the server's own words. */
 export async function call(path, options) {
   const response = await send(path, options);
   if (response.ok) return response;
@@ -30,17 +31,20 @@ export async function call(path, options) {
 
 export const json = async (path, options) => (await call(path, options)).json();
 
-/** A 503 has the same report as a 200. */
+/** Returns the server's health report, which a 503 carries just as a 200 does. */
 export const health = async () => (await send("health", { signal: AbortSignal.timeout(10_000) })).json();
 
 /** Yields each server-sent event. */
 export async function* events(path, options) {
   const reader = (await call(path, options)).body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
+  while (true) {
+    const piece = await reader.read();
+    if (piece.done) return;
     const lines = (rest + piece.value).split("\n");
     rest = lines.pop();
-    for (const line of lines.filter((own) => own.startsWith("data: {"))) {
+    for (const line of lines) {
+      if (!line.startsWith("data: {")) continue;
       options.signal.throwIfAborted();
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
@@ -49,13 +53,13 @@ export async function* events(path, options) {
   }
 }
 
-/** A browser's WebSocket takes no header, and a subprotocol few signs, so the key's are escaped. */
+/** Opens a WebSocket. A browser's takes no header, so the key goes in a subprotocol, escaped. */
 export function openSocket(path) {
   const url = new URL(path, location.href);
   url.protocol = url.protocol.replace("http", "ws");
-  const escaped = key.replace(/[^\w.-]/g, (sign) => `%${sign.charCodeAt(0).toString(16)}`);
+  const escaped = key.replace(/[^\w.-]/g, (character) => `%${character.charCodeAt(0).toString(16)}`);
   return new WebSocket(url, ["realtime", ...(key ? [`openai-insecure-api-key.${escaped}`] : [])]);
 }
 
-export const fromBase64 = (text) => Uint8Array.from(atob(text), (sign) => sign.charCodeAt(0));
+export const fromBase64 = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
 export const toBase64 = (buffer) => btoa(String.fromCharCode(...new Uint8Array(buffer)));

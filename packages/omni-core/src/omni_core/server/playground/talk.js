@@ -4,14 +4,18 @@ import { Turn, onSubmit, setText } from "./parts.js";
 import { Player, RATE } from "./player.js";
 import { openSocket, toBase64 } from "./server.js";
 
+/** Runs the Talk panel, which streams the microphone to a live session and plays its answers. */
 export function talk(panel) {
-  const [form, log, meter] = ["form", ".log", "meter"].map((own) => panel.querySelector(own));
+  const form = panel.querySelector("form");
+  const log = panel.querySelector(".log");
+  const meter = panel.querySelector("meter");
 
   onSubmit(form, async (signal, report) => {
     if (!isSecureContext) {
       throw new Error("A browser gives the microphone only to localhost or HTTPS. Open the page there.");
     }
-    const [player, context] = [new Player(), new AudioContext()];
+    const player = new Player();
+    const context = new AudioContext();
     let stream, socket;
     try {
       report("Opening the microphone");
@@ -59,14 +63,18 @@ async function recorder(context) {
   return new AudioWorkletNode(context, "microphone", { ...mono, processorOptions: { rate: RATE } });
 }
 
+/** Shows one live session's events in the panel, and sends it the microphone's sound. */
 class Conversation {
   #turns = new Map();
   #early = []; // What is said while the session opens.
   #error = "";
 
   constructor(socket, player, panel, report) {
-    const [log, alert] = [panel.querySelector(".log"), panel.querySelector("[role=alert]")];
-    Object.assign(this, { socket, player, log, alert, report });
+    this.socket = socket;
+    this.player = player;
+    this.log = panel.querySelector(".log");
+    this.alert = panel.querySelector("[role=alert]");
+    this.report = report;
   }
 
   hear(samples) {
@@ -93,7 +101,8 @@ class Conversation {
         return this.report("Listening");
       case "conversation.item.input_audio_transcription.completed":
         this.#turn(event, "user").text = event.transcript;
-        return event.transcript.trim() || this.#turn(event).note("No words were heard");
+        if (!event.transcript.trim()) this.#turn(event).note("No words were heard");
+        return;
       case "response.output_audio_transcript.delta":
       case "response.output_text.delta":
         return this.#turn(event, "assistant").add(event.delta);
@@ -112,7 +121,7 @@ class Conversation {
     return this.#error || reason || "The server closed the connection. Its log has the cause.";
   }
 
-  /** The model is told how much was heard, so that it does not take the rest as said. */
+  /** Stops the answer, and tells the model how much was heard, so that it drops the rest. */
   #interrupt() {
     for (const [item_id, audio_end_ms] of this.player.stop()) {
       this.#send("conversation.item.truncate", { item_id, content_index: 0, audio_end_ms });
