@@ -88,10 +88,10 @@ def test_the_fields_move_the_edges():
 
 
 def test_neither_silence_nor_endless_speech_fills_the_buffer():
-    listener = InputBuffer(PCM, longest=RATE)
+    listener = InputBuffer(PCM, max_turn_bytes=RATE)
     listener.feed(bytes(4 * RATE), TurnDetection())
     assert len(listener.data) < RATE
-    stops = marks(pcm(speech(FIRST)), longest=RATE)[1::2]
+    stops = marks(pcm(speech(FIRST)), max_turn_bytes=RATE)[1::2]
     assert len(stops) > 1
     assert all(stop.audio.waveform.size * 2 < RATE + 1536 for stop in stops)
 
