@@ -148,7 +148,7 @@ class TalkerStage(Stage):
         thinker_prompt = next(chunks, {})
         if HIDDEN not in thinker_prompt:
             raise InputError(_NO_THINKER)
-        text_rows = self._text_rows(thinker_prompt, chunks)
+        text_rows = self._text(thinker_prompt, chunks)
         first_row = next(text_rows, None)
         if first_row is None:
             return
@@ -184,7 +184,7 @@ class TalkerStage(Stage):
     def close(self) -> None:
         self.engine.close()
 
-    def _text_rows(self, thinker_prompt: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
+    def _text(self, thinker_prompt: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
         """Yields the Talker's input for each of the Thinker's tokens.
 
         It waits for the Thinker only when the next frame needs its next token. Each row is
