@@ -1,1 +1,4 @@
-"""Measures omni beside its peers, interleaved in one run."""
+"""Measures omni beside its peers, interleaved in one run.
+
+`suite.py` defines what a suite is, and `registry.py` lists omni's own and the families'.
+"""

@@ -12,19 +12,21 @@ import torch
 
 from omni_core.api import Chunk, Request, Stage, StageSetup, Tensors, Text
 from omni_core.bench.light_stages import deploy_file
-from omni_core.bench.pipeline_cases import Run
+from omni_core.bench.suite import Result
+from omni_core.bench.worker import Run
 from omni_core.runtime.omni import Omni
 
 BYTES = 64 * 2**20
 
 
-def payload() -> torch.Tensor:
+def _payload() -> torch.Tensor:
     return torch.arange(BYTES // 4, dtype=torch.int32)
 
 
 class Sender(Stage):
+    """A Sender emits a large tensor, with the time at which it was sent."""
     def __init__(self, setup: StageSetup) -> None:
-        self._payload = payload()
+        self._payload = _payload()
 
     @property
     def makes(self) -> type[Chunk]:
@@ -42,6 +44,7 @@ class Sender(Stage):
 
 
 class Receiver(Sender):
+    """A Receiver reports how long the tensor took to arrive, and whether it is intact."""
     streams_input = True
 
     @property
@@ -56,6 +59,7 @@ class Receiver(Sender):
 
 
 def between_workers(folder: Path, platform: str) -> Run:
+    """Starts a sender and a receiver, each in its own worker process."""
     file = deploy_file(folder, Sender, Receiver)
     sys.path.append(str(folder))
     omni = Omni(deploy=file, platform=platform, distributed_executor_backend="mp")
@@ -63,9 +67,10 @@ def between_workers(folder: Path, platform: str) -> Run:
 
 
 def memory_copy() -> Run:
-    source, target = payload().numpy(), payload().numpy()
+    """Prepares a plain copy of as many bytes, within one process."""
+    source, target = _payload().numpy(), _payload().numpy()
 
-    def run() -> dict[str, Any]:
+    def run() -> Result:
         started = time.perf_counter()
         np.copyto(target, source)
         return {"seconds": time.perf_counter() - started, "output": np.array_equal(source, target)}

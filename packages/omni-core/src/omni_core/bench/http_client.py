@@ -17,11 +17,14 @@ PATIENCE_SECONDS = 120
 """A request that is silent for this long has hung."""
 
 
-class Server:
+class ServerProcess:
+    """A ServerProcess is `omni serve` with these arguments, on a free port.
+
+    The folder takes its log, and is on its import path.
+    """
     def __init__(self, folder: Path, *arguments: object) -> None:
-        """The folder takes its log, and is on its path."""
         command = [sys.executable, "-Pm", "omni_core", "serve", "--port", "0", *map(str, arguments)]
-        environment = {name: own for name, own in os.environ.items() if name != KEY_VARIABLE}
+        environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
         environment["PYTHONPATH"] = os.pathsep.join([str(folder), *filter(None, sys.path)])
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
@@ -38,12 +41,14 @@ class Server:
             raise
 
     def close(self) -> None:
+        """Kills the server."""
         self.process.kill()
         self.process.wait()
 
 
 @contextmanager
-def ask(address: str, path: str, body: object = None) -> Iterator[HTTPResponse]:
+def http_request(address: str, path: str, body: object = None) -> Iterator[HTTPResponse]:
+    """Yields the response to a GET, or to a POST of a JSON body, on a new connection."""
     with closing(HTTPConnection(address, timeout=PATIENCE_SECONDS)) as connection:
         if body is None:
             connection.request("GET", path)
@@ -54,17 +59,22 @@ def ask(address: str, path: str, body: object = None) -> Iterator[HTTPResponse]:
 
 
 def chat_body(prompt: str, **options: object) -> dict[str, object]:
+    """Returns the body of a streamed chat request."""
     return {"messages": [{"role": "user", "content": prompt}], "stream": True, **options}
 
 
 def chat_pieces(response: HTTPResponse) -> Iterator[str]:
-    """Raises `OmniError` for an error event, or a stream that ends early."""
+    """Yields the text of a streamed chat answer.
+
+    It raises `OmniError` for an error event, and `ConnectionError` if the stream ends early.
+    """
     for line in filter(bytes.strip, response):
         if line.startswith(b"data: [DONE]"):
             return
         event: Any = json.loads(line.removeprefix(b"data: "))
         if "error" in event:
             raise OmniError(event["error"]["message"])
-        if text := event["choices"][0]["delta"].get("content"):
+        text = event["choices"][0]["delta"].get("content")
+        if text:
             yield text
     raise ConnectionError("The stream was cut short.")

@@ -1,4 +1,4 @@
-"""Stages with no model, which repeat their prompt, so that any mix-up of requests shows."""
+"""Defines stages with no model. They repeat their prompt, so any mix-up of requests shows."""
 
 import json
 import time
@@ -15,6 +15,7 @@ _BYTES = 128 * 1024  # Enough to go by shared memory.
 
 
 class Echo(Stage):
+    """An Echo emits its prompt as text, one word for each short step."""
     concurrency = 8
 
     def __init__(self, setup: StageSetup) -> None:
@@ -33,6 +34,7 @@ class Echo(Stage):
             emit(self.chunk(f"{word} "))
 
     def chunk(self, word: str) -> Chunk:
+        """Returns the chunk that carries one word."""
         return Text(sample=0, text=word)
 
     def close(self) -> None:
@@ -40,6 +42,7 @@ class Echo(Stage):
 
 
 class Pack(Echo):
+    """A Pack emits each word inside a tensor."""
     @property
     def makes(self) -> type[Chunk]:
         return Tensors
@@ -50,7 +53,9 @@ class Pack(Echo):
 
 
 class Unpack(Echo):
-    takes, streams_input = (Tensors,), True
+    """An Unpack turns the tensors of a `Pack` back into text."""
+    takes = (Tensors,)
+    streams_input = True
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         chunks: Any = request.upstream
@@ -58,12 +63,21 @@ class Unpack(Echo):
             emit(self.chunk(chunk.tensors["word"].numpy().tobytes().rstrip(b"\0").decode()))
 
 
-def deploy_file(folder: Path, *kinds: type[Stage], **top: object) -> Path:
-    """A chain of these stages. The folder must be on the path of whatever opens it."""
-    (info := folder / "bench_stages-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: bench-stages\nVersion: 1\n")
-    entries = (f"{kind.__name__} = {kind.__module__}:{kind.__name__}\n" for kind in kinds)
-    (info / "entry_points.txt").write_text("[omni.stages]\n" + "".join(entries))
-    stages = [{"stage_id": i, "kind": kind.__name__} for i, kind in enumerate(kinds)]
-    (file := folder / "deploy.yaml").write_text(json.dumps({"stages": stages, **top}))
+def deploy_file(folder: Path, *stage_classes: type[Stage], **top_level_keys: object) -> Path:
+    """Writes a deploy file for a chain of these stages, and a plugin that declares them.
+
+    The folder must be on the import path of whatever opens the file.
+    """
+    distribution = folder / "bench_stages-1.dist-info"
+    distribution.mkdir()
+    (distribution / "METADATA").write_text("Name: bench-stages\nVersion: 1\n")
+    entry_points = "[omni.stages]\n"
+    stages = []
+    for stage_id, stage_class in enumerate(stage_classes):
+        name = stage_class.__name__
+        entry_points += f"{name} = {stage_class.__module__}:{name}\n"
+        stages.append({"stage_id": stage_id, "kind": name})
+    (distribution / "entry_points.txt").write_text(entry_points)
+    file = folder / "deploy.yaml"
+    file.write_text(json.dumps({"stages": stages, **top_level_keys}))
     return file

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, on the same weights in float16."""
+"""Runs llama.cpp as a peer of the text suite, on the same weights in float16."""
 
 import json
 from pathlib import Path
@@ -7,36 +7,44 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_core.bench.pipeline_cases import PROMPTS, TOKENS, Run, chat_inputs, stock_text_model
+from omni_core.bench.pipeline_cases import PROMPTS, TOKENS, chat_inputs, stock_text_model
+from omni_core.bench.suite import Result
+from omni_core.bench.worker import Run
 
 DISTRIBUTIONS = ("llama-cpp-python", "gguf")
 
 
 def load(folder: Path) -> Run:
+    """Converts the text model in this folder, and loads it to answer one prompt greedily."""
     import llama_cpp
 
     model, tokenizer = stock_text_model()
-    _convert(model, tokenizer, path := folder / "model.gguf")
-    threads, size = torch.get_num_threads(), model.config.vocab_size
+    path = folder / "model.gguf"
+    _save_as_gguf(model, tokenizer, path)
+    threads = torch.get_num_threads()
+    shape = (model.config.vocab_size,)
     peer = llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False)
 
-    def run() -> dict[str, Any]:
+    def run() -> Result:
         peer.reset()
-        new, tokens = chat_inputs(tokenizer, PROMPTS[:1])["input_ids"][0].tolist(), []
+        pending = chat_inputs(tokenizer, PROMPTS[:1])["input_ids"][0].tolist()
+        tokens = []
         for _ in range(TOKENS):
-            peer.eval(new)
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(peer.ctx, -1), (size,))
+            peer.eval(pending)
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(peer.ctx, -1), shape)
             logits[tokenizer.eos_token_id] = -np.inf
-            tokens += (new := [int(logits.argmax())])
+            pending = [int(logits.argmax())]
+            tokens += pending
         return {"output": [tokens]}
 
     return run
 
 
-def _convert(model: Any, tokenizer: Any, path: Path) -> None:
+def _save_as_gguf(model: Any, tokenizer: Any, path: Path) -> None:
     import gguf
 
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)

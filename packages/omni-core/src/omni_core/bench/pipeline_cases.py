@@ -1,7 +1,4 @@
-"""The work of the pipeline suites. Each function loads what it needs, and returns what to time.
-
-That returns its output, and any times of its own, in seconds.
-"""
+"""Loads the contenders of the pipeline suites. Each loader returns the `Run` to time."""
 
 import time
 from collections.abc import Callable
@@ -13,11 +10,11 @@ import numpy as np
 import torch
 
 from omni_core.api import Audio, Text
+from omni_core.bench.suite import Result
+from omni_core.bench.worker import Run
 from omni_core.media.audio import read_audio
 from omni_core.runtime.omni import Omni
 from omni_core.stages.speech.voices import HUB_VOICES, Catalog
-
-Run = Callable[[], dict[str, Any]]
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PICTURE_MODEL = "google/ddpm-cifar10-32"
@@ -34,18 +31,23 @@ PROMPTS = (
 )
 QUESTION = "Can you tell me how a rainbow forms?"
 _SYSTEM = "You are a voice assistant. Answer in a few short, plain sentences."
-_EXACTLY: dict[str, Any] = {"min_tokens": TOKENS, "max_tokens": TOKENS}
-_STEPS: dict[str, Any] = {"num_inference_steps": 10}
+EXACT_LENGTH: dict[str, Any] = {"min_tokens": TOKENS, "max_tokens": TOKENS}
+PICTURE_OPTIONS: dict[str, Any] = {"num_inference_steps": 10}
+_PICTURES = 8
+_WHISPER = "openai/whisper-tiny"
+_WHISPER_RATE = 16000
 
 
-def chat_inputs(tokenizer: Any, prompts: tuple[str, ...], *before: dict[str, str]) -> Any:
-    chats = [[*before, {"role": "user", "content": prompt}] for prompt in prompts]
+def chat_inputs(tokenizer: Any, prompts: tuple[str, ...], *earlier_turns: dict[str, str]) -> Any:
+    """Returns a padded batch of token ids, with one chat for each prompt."""
+    chats = [[*earlier_turns, {"role": "user", "content": prompt}] for prompt in prompts]
     return tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, return_tensors="pt", padding=True
     )
 
 
 def stock_text_model() -> tuple[Any, Any]:
+    """Returns transformers' text model in float32, and its tokenizer."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype=torch.float32)
@@ -57,43 +59,49 @@ def _stock_tokens(model: Any, inputs: Any) -> Any:
 
 
 def transformers_text(count: int) -> Run:
+    """Loads transformers, to answer `count` prompts in one batch."""
     model, tokenizer = stock_text_model()
     prompts = PROMPTS[:count]
     return lambda: {"output": _stock_tokens(model, chat_inputs(tokenizer, prompts)).tolist()}
 
 
 def omni_text(count: int, platform: str) -> Run:
+    """Loads omni, to answer `count` prompts at once."""
     # Each round asks the same, so a prefix cache would flatter it.
     omni = Omni(TEXT_MODEL, platform=platform, dtype="float32", enable_prefix_caching=False)
 
-    def run() -> dict[str, Any]:
+    def run() -> Result:
         tokens: list[list[int]] = [[] for _ in range(count)]
-        for chunk in omni.stream(PROMPTS[:count], **_EXACTLY):
-            tokens[chunk.request] += chunk.tokens if isinstance(chunk, Text) else ()
+        for chunk in omni.stream(PROMPTS[:count], **EXACT_LENGTH):
+            if isinstance(chunk, Text):
+                tokens[chunk.request] += chunk.tokens
         return {"output": tokens}
 
     return run
 
 
 def save_question(folder: Path) -> None:
+    """Saves a spoken question, for the voice contenders to answer."""
     with Omni(HUB_VOICES) as omni:
         omni.generate(QUESTION, seed=0)[0].save(folder / "question.wav")
 
 
 def sequential_voice(folder: Path) -> Run:
+    """Loads a plain script that transcribes, answers and speaks, one after another."""
     from piper import PiperVoice
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-    ears = WhisperForConditionalGeneration.from_pretrained(name := "openai/whisper-tiny")
-    processor, (model, tokenizer) = WhisperProcessor.from_pretrained(name), stock_text_model()
+    whisper = WhisperForConditionalGeneration.from_pretrained(_WHISPER)
+    processor = WhisperProcessor.from_pretrained(_WHISPER)
+    model, tokenizer = stock_text_model()
     catalog = Catalog(HUB_VOICES)
     voice = PiperVoice.load(*catalog.files(catalog.default))
 
-    def run() -> dict[str, Any]:
-        sound = np.concatenate(list(read_audio(folder / "question.wav", 16000)))
-        features = processor(sound, sampling_rate=16000, return_tensors="pt").input_features
-        heard = processor.decode(ears.generate(features)[0], skip_special_tokens=True).strip()
-        inputs = chat_inputs(tokenizer, (heard,), {"role": "system", "content": _SYSTEM})
+    def run() -> Result:
+        sound = np.concatenate(list(read_audio(folder / "question.wav", _WHISPER_RATE)))
+        features = processor(sound, sampling_rate=_WHISPER_RATE, return_tensors="pt").input_features
+        question = processor.decode(whisper.generate(features)[0], skip_special_tokens=True).strip()
+        inputs = chat_inputs(tokenizer, (question,), {"role": "system", "content": _SYSTEM})
         answer = tokenizer.decode(_stock_tokens(model, inputs)[0], skip_special_tokens=True)
         list(voice.synthesize(answer))
         return {"output": answer}
@@ -102,39 +110,48 @@ def sequential_voice(folder: Path) -> Run:
 
 
 def omni_voice(folder: Path, platform: str) -> Run:
+    """Loads the voice-chat recipe. A run also reports how early its sound arrives."""
     omni = Omni("voice-chat", platform=platform, system_prompt=_SYSTEM, enable_prefix_caching=False)
 
-    def run() -> dict[str, Any]:
-        started, answer, arrivals, lengths = time.perf_counter(), "", [], []
-        for chunk in omni.stream(input=folder / "question.wav", seed=0, **_EXACTLY):
-            answer += chunk.text if isinstance(chunk, Text) else ""
-            if isinstance(chunk, Audio):
+    def run() -> Result:
+        started = time.perf_counter()
+        answer = ""
+        arrivals = []
+        durations = []
+        for chunk in omni.stream(input=folder / "question.wav", seed=0, **EXACT_LENGTH):
+            if isinstance(chunk, Text):
+                answer += chunk.text
+            elif isinstance(chunk, Audio):
                 arrivals.append(time.perf_counter() - started)
-                lengths.append(chunk.waveform.shape[1] / chunk.sample_rate)
-        spare = arrivals[0] + np.cumsum(lengths[:-1]) - arrivals[1:]
-        return {"output": answer, "first_audio_s": arrivals[0], "least_sound_ahead_s": min(spare)}
+                durations.append(chunk.waveform.shape[1] / chunk.sample_rate)
+        # How much sound is still left to play when each later chunk arrives.
+        leads = arrivals[0] + np.cumsum(durations[:-1]) - arrivals[1:]
+        return {"output": answer, "first_audio_s": arrivals[0], "least_sound_ahead_s": min(leads)}
 
     return run
 
 
-def omni_pictures(concurrently: bool, platform: str) -> Run:
-    omni, threads = Omni(PICTURE_MODEL, platform=platform), ThreadPoolExecutor(8)
+def omni_pictures(platform: str, concurrently: bool) -> Run:
+    """Loads omni, to make the pictures in concurrent requests, or else in one request."""
+    omni = Omni(PICTURE_MODEL, platform=platform)
+    threads = ThreadPoolExecutor(_PICTURES)
 
     def ask(seed: int, n: int = 1) -> Any:
-        return np.array(omni.generate(seed=seed, n=n, **_STEPS)[0].images)
+        return np.array(omni.generate(seed=seed, n=n, **PICTURE_OPTIONS)[0].images)
 
     if concurrently:
-        return lambda: {"output": np.concatenate(list(threads.map(ask, range(8))))}
-    return lambda: {"output": ask(0, 8)}
+        return lambda: {"output": np.concatenate(list(threads.map(ask, range(_PICTURES))))}
+    return lambda: {"output": ask(0, _PICTURES)}
 
 
 def diffusers_pictures() -> Run:
+    """Loads diffusers, to make the pictures one by one."""
     from diffusers import DDPMPipeline
 
     pipeline = DDPMPipeline.from_pretrained(PICTURE_MODEL)
     pipeline.set_progress_bar_config(disable=True)
 
     def ask(seed: int) -> Any:
-        return pipeline(generator=torch.Generator().manual_seed(seed), **_STEPS).images[0]
+        return pipeline(generator=torch.Generator().manual_seed(seed), **PICTURE_OPTIONS).images[0]
 
-    return lambda: {"output": np.array([ask(seed) for seed in range(8)])}
+    return lambda: {"output": np.array([ask(seed) for seed in range(_PICTURES)])}

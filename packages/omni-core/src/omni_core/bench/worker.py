@@ -1,4 +1,4 @@
-"""One contender in a process of its own, so that its threads and peak memory are its own."""
+"""Runs a contender in a separate process, so that it shares no threads or memory with another."""
 
 import multiprocessing
 import os
@@ -6,23 +6,28 @@ import resource
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from omni_core.bench import contenders
-from omni_core.bench.contenders import Job
+from omni_core.bench.suite import Result, interleave
 from omni_core.plugin.errors import OmniError, summarize
 
+Run = Callable[[], Result]
+"""Does the timed work once. Returns its "output", and any times that it took itself, in seconds."""
+
 _DEADLINE_SECONDS = 1800
+_EXIT_SECONDS = 2
 
 
 class Worker:
+    """A Worker is a process that holds a copy of a session, and calls its methods on command."""
+
     def __init__(self, session: object) -> None:
-        """The session's methods are its commands."""
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(session, far_end))
@@ -30,6 +35,7 @@ class Worker:
         far_end.close()
 
     def ask(self, command: str) -> Any:
+        """Calls the session's method of this name, and returns its result."""
         try:
             self._pipe.send(command)
             if not self._pipe.poll(_DEADLINE_SECONDS):
@@ -42,48 +48,71 @@ class Worker:
         return answer
 
     def close(self) -> None:
+        """Ends the process, by force if it does not exit promptly."""
         self._pipe.close()
-        self._process.join(2)
+        self._process.join(_EXIT_SECONDS)
         self._process.kill()
         self._process.join()
 
 
 class Session:
-    """The commands of a contender for speed."""
+    """A Session loads one contender in a worker, and times its runs."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, load: Callable[[], Run], threads: int) -> None:
+        self._load = load
+        self._threads = threads
 
-    def export(self) -> None:
-        contenders.export(self.job)
+    def start(self) -> None:
+        """Loads the contender."""
+        import torch  # Not at the top: a peer that needs no torch must not pay for its memory.
 
-    def start(self) -> tuple[float, float, Any]:
-        """Seconds to set up, seconds for the first call, and its output."""
-        self.contender = contenders.load(self.job)
+        torch.set_num_threads(self._threads)
+        torch.set_grad_enabled(False)
+        self._run = self._load()
+
+    def time(self) -> Result:
+        """Returns the result of one run, with its "seconds" unless the run timed itself."""
         started = time.perf_counter()
-        self.function = self.contender.start()
-        ready = time.perf_counter()
-        output = np.array(self.function())
-        first_call = time.perf_counter() - ready
-        self.function()
-        with suppress(OSError):  # The peak should be the timed runs', not a compiler's.
-            Path("/proc/self/clear_refs").write_text("5")
-        return ready - started, first_call, output
+        result = self._run()
+        return {"seconds": time.perf_counter() - started} | result
 
-    def time(self) -> float:
-        started = time.perf_counter()
-        self.function()
-        return time.perf_counter() - started
 
-    def finish(self) -> dict[str, Any]:
-        return {"peak_memory_bytes": peak_memory(), **self.contender.notes()}
+def time_workers(
+    workers: Mapping[str, Worker], rounds: int, settle_seconds: float = 0
+) -> dict[str, list[Any]]:
+    """Gives the workers the command "time" in turn, and returns each one's answers."""
+    commands = {name: partial(worker.ask, "time") for name, worker in workers.items()}
+    return interleave(commands, rounds, settle_seconds)
+
+
+@contextmanager
+def rank_workers(sessions: Sequence[object]) -> Iterator[Callable[[str], list[Any]]]:
+    """Starts a worker for each rank, and yields a function that gives them all one command."""
+    # The workers end before the threads are joined, since a rank waits for a failed one for ever.
+    with ThreadPoolExecutor(len(sessions)) as threads, ExitStack() as stack:
+        workers = [stack.enter_context(closing(Worker(session))) for session in sessions]
+
+        def ask_all(command: str) -> list[Any]:
+            answers = [threads.submit(worker.ask, command) for worker in workers]
+            for answer in as_completed(answers):
+                answer.result()
+            return [answer.result() for answer in answers]
+
+        yield ask_all
 
 
 def peak_memory() -> int:
+    """Returns the most bytes that this process has had resident."""
     with suppress(OSError):
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Bytes, on macOS.
+
+
+def reset_peak_memory() -> None:
+    """Makes `peak_memory` count from now. Only Linux can."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def _serve(session: object, pipe: Connection) -> None:

@@ -101,16 +101,21 @@ class Family:
     conformance_models: str | None = None
     """By name, the tiny models that `omni conform` runs on each backend."""
     benchmarks: Mapping[str, str] = field(default_factory=dict)
-    """By the name of an `omni bench` suite, a reference to its cases."""
+    """By "GROUP/SUITE", a reference to what it adds to `omni bench`. That is a new
+    `bench.suite.Suite`, in any group; or, for a suite that exists, a workload for it to measure."""
 
-    def __new__(cls, **given: object) -> Self:
+    def __new__(cls, **keywords: object) -> Self:
         # Another contract may have other fields. Name the versions, not the first such field.
-        if "contract" in given:
-            check_contract(given["contract"])
+        if "contract" in keywords:
+            check_contract(keywords["contract"])
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recipes", tuple(self.recipes))
+        for key in self.benchmarks:
+            group, _, suite = key.partition("/")
+            if not group or not suite:
+                raise ValueError(f'The benchmark {key!r} must be named as "GROUP/SUITE".')
         for declared in fields(self):
             value = getattr(self, declared.name)
             if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Two ranks' host memory for one transformer: resident, with rank-local offload, and gathered.
+"""Measures two ranks' host memory for a transformer: resident, offloaded by rank, and gathered.
 
 Memory is what the system reports for each rank between calls. Pages that are mapped from the
 checkpoint are listed apart, since ranks on one machine share them and the system can drop them.
@@ -7,20 +7,21 @@ pins every block on every rank.
 """
 
 import statistics
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
-from omni_core.bench import memory_cases as cases
-from omni_core.bench.scaling import Row, relative_error
-from omni_core.bench.worker import Worker
+from omni_core.bench.memory import folder_on_disk
+from omni_core.bench.offload import OffloadWorkload
+from omni_core.bench.scaling import relative_error, scaling_suite
+from omni_core.bench.suite import Result, SuiteRun
+from omni_core.bench.tables import MIB
+from omni_core.bench.worker import rank_workers
 from omni_core.config.parallel import Parallel, RankAssignment
 from omni_core.config.settings import resolve
 from omni_core.integrations import features
@@ -28,10 +29,11 @@ from omni_core.integrations.routing import route
 from omni_core.kernels.platforms import open_platform
 from omni_core.mesh.world import join
 from omni_core.weights.memory.heap import trim
-from omni_core.weights.memory.pages import scratch_folder
 from omni_core.weights.offload.strategies import start_request
 
-TOKENS, RANKS = 256, 2
+_TOKENS = 256
+_RANKS = 2
+_ROUNDS = 5
 _OFFLOADS = {
     "resident": "none",
     "rank-local": "layer",
@@ -39,95 +41,106 @@ _OFFLOADS = {
 }
 
 
+class _HostBytes(NamedTuple):
+    private: int
+    mapped: int
+
+
 @dataclass
-class _Rank:
+class _RankSession:
+    workload: OffloadWorkload
     folder: Path
     platform: str
     rank: int
 
     def join(self) -> None:
+        """Joins the other rank, and warms the libraries up."""
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
-        self._selector = open_platform(self.platform)
-        if (on := self._selector.platform).device().type != "cpu":
+        selector = open_platform(self.platform)
+        self._platform = selector.platform
+        if self._platform.device().type != "cpu":
             torch.accelerator.set_device_index(self.rank)
-        seat = RankAssignment(rank=self.rank, rendezvous=f"file://{self.folder}/ranks")
-        self._ranks = join(Parallel(vae=RANKS), seat, self._selector.backend.collective_backend)
-        self._device, self._models = on.device(), list[Any]()
+        assignment = RankAssignment(rank=self.rank, rendezvous=f"file://{self.folder}/ranks")
+        self._mesh = join(Parallel(vae=_RANKS), assignment, selector.backend.collective_backend)
         self._load("none", "warm")  # What the libraries take on first use is no one's weights.
-        self._models.clear()
+        self._steps: dict[str, Callable[[], torch.Tensor]] = {}
 
-    def load(self) -> tuple[int, int]:
-        """The next contender. Gives the private and the mapped bytes that it adds."""
-        before = _memory()
-        self._load(list(_OFFLOADS.values())[len(self._models)], "transformer")
-        after = _memory()
-        return after[0] - before[0], after[1] - before[1]
+    def load_next(self) -> _HostBytes:
+        """Loads the next contender, and returns the memory that it adds."""
+        name = list(_OFFLOADS)[len(self._steps)]
+        before = _host_bytes()
+        self._steps[name] = self._load(_OFFLOADS[name], "transformer")
+        after = _host_bytes()
+        return _HostBytes(after.private - before.private, after.mapped - before.mapped)
 
-    def time(self) -> list[tuple[float, Any]]:
-        results = []
-        for call in self._models:
-            self._ranks.control.each(None)
+    def time(self) -> dict[str, tuple[float, Any]]:
+        """Returns the seconds and the output of one step of each contender."""
+        results = {}
+        for name, step in self._steps.items():
+            self._mesh.control.each(None)  # A barrier.
             started = time.perf_counter()
-            output = call().cpu().numpy()
-            results.append((time.perf_counter() - started, output))
+            output = step().cpu().numpy()
+            results[name] = time.perf_counter() - started, output
         return results
 
-    def _load(self, offload: object, name: str) -> None:
-        from diffusers import WanTransformer3DModel
-
-        model = WanTransformer3DModel.from_pretrained(self.folder / name)
+    def _load(self, offload: object, subfolder: str) -> Callable[[], torch.Tensor]:
+        model = self.workload.load(self.folder / subfolder)
         settings = resolve({"platform": self.platform, "offload": offload})
-        parts, on = {"transformer": model}, self._selector.platform
+        components = {"transformer": model}
         route(model, settings)
-        features.place(model, parts, settings.offload, on, False, self._ranks.weights)
-        self._models.append(cases.step(model, TOKENS, self._device))
-        self._models[-1]()
-        start_request(parts)  # Drops the block that was prefetched.
+        features.place(
+            model, components, settings.offload, self._platform, False, self._mesh.weights
+        )
+        step = self.workload.step(model, _TOKENS, self._platform.device())
+        step()
+        start_request(components)  # Drops the block that was prefetched.
+        return step
 
 
-def _memory() -> tuple[int, int]:
+def _host_bytes() -> _HostBytes:
     trim()
     info = psutil.Process().memory_info()
     mapped = getattr(info, "shared", 0)  # Only Linux tells them apart.
-    return info.rss - mapped, mapped
+    return _HostBytes(info.rss - mapped, mapped)
 
 
-def run(platform: str, rounds: int | None, heads: int = 8, layers: int = 30) -> list[Row]:
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch_folder())))
-        cases.transformer(heads, 1).save_pretrained(folder / "warm")
-        (model := cases.transformer(heads, layers)).save_pretrained(folder / "transformer")
-        weights = sum(weight.nbytes for weight in model.parameters())
-        del model
-        threads = stack.enter_context(ThreadPoolExecutor(RANKS))
-        ranks = [
-            stack.enter_context(closing(Worker(_Rank(folder, platform, n)))) for n in range(RANKS)
-        ]
+def compare(workload: OffloadWorkload, platform: str, rounds: int) -> Result:
+    """Returns the memory and the time of each way to hold the workload's weights."""
+    with folder_on_disk() as folder:
+        workload.build(workload.heads, 1).save_pretrained(folder / "warm")
+        weight_bytes = workload.save(folder / "transformer")
+        sessions = [_RankSession(workload, folder, platform, rank) for rank in range(_RANKS)]
+        with rank_workers(sessions) as ask_ranks:
+            ask_ranks("join")
+            memory = {name: max(ask_ranks("load_next"), key=sum) for name in _OFFLOADS}
+            runs = []
+            for _ in range(rounds):
+                runs += ask_ranks("time")
 
-        def ask(command: str) -> list[Any]:
-            return list(threads.map(lambda rank: rank.ask(command), ranks))
-
-        ask("join")
-        held = {name: max(ask("load"), key=sum) for name in _OFFLOADS}
-        runs = [own for _ in range(rounds or 5) for own in ask("time")]
-    measurements, seconds = {"weights": (weights / 2**20, "MiB")}, {}
-    for index, (name, (private, mapped)) in enumerate(held.items()):
-        seconds[name] = statistics.median(own[index][0] for own in runs)
-        measurements[f"{name}, private"] = private / 2**20, "MiB"
-        measurements[f"{name}, mapped from the file"] = mapped / 2**20, "MiB"
+    measurements = {"weights": (weight_bytes / MIB, "MiB")}
+    seconds = {}
+    outputs = []
+    for name in _OFFLOADS:
+        seconds[name] = statistics.median(run[name][0] for run in runs)
+        outputs += [torch.from_numpy(run[name][1]) for run in runs]
+        measurements[f"{name}, private"] = memory[name].private / MIB, "MiB"
+        measurements[f"{name}, mapped from the file"] = memory[name].mapped / MIB, "MiB"
         measurements[f"{name}, a call"] = seconds[name] * 1000, "ms"
-    ours, outputs = sum(held["all-gather"]), [torch.from_numpy(x) for own in runs for _, x in own]
-    row = {
-        "title": f"Host memory on the fuller of {RANKS} ranks: a transformer at {TOKENS} tokens",
+    ratios = {"all-gather's host memory over the weights": sum(memory["all-gather"]) / weight_bytes}
+    for name in ("resident", "rank-local"):
+        ratios[f"all-gather's time over {name}'s"] = seconds["all-gather"] / seconds[name]
+    return {
+        "title": f"Host memory on the fuller of {_RANKS} ranks: a transformer at {_TOKENS} tokens",
         "measurements": measurements,
-        "ratios": {
-            "all-gather's host memory over the weights": ours / weights,
-            **{
-                f"all-gather's time over {name}'s": seconds["all-gather"] / seconds[name]
-                for name in ("resident", "rank-local")
-            },
-        },
+        "ratios": ratios,
         "error": max(relative_error(output, outputs[0]) for output in outputs),
     }
-    return [row]
+
+
+def _run(run: SuiteRun) -> Iterator[Result]:
+    for workload in run.workloads:
+        yield compare(workload, run.platform, run.rounds or _ROUNDS)
+
+
+SUITE = scaling_suite(_run)

@@ -1,4 +1,4 @@
-"""Two replicas beside one: a diffusion model in workers that have one core and one thread each."""
+"""Times two replicas of a diffusion model beside one. Each has one core and one thread."""
 
 import statistics
 import time
@@ -11,24 +11,24 @@ import numpy as np
 import torch
 
 from omni_core.bench.pipeline_cases import PICTURE_MODEL
-from omni_core.bench.scaling import Row, relative_error
+from omni_core.bench.scaling import relative_error, scaling_suite
+from omni_core.bench.suite import Result
 from omni_core.runtime.omni import Omni
 
-REQUESTS, STEPS = 8, 5
+_REQUESTS = 8
+_STEPS = 5
+_ROUNDS = 15
 
 
-def run(platform: str, rounds: int | None) -> list[Row]:
-    return [compare(PICTURE_MODEL, platform, rounds or 15)]
-
-
-def compare(model: str, platform: str, rounds: int) -> Row:
+def compare(model: str, platform: str, rounds: int) -> Result:
+    """Returns the throughput of one replica and of two, which are timed in alternating order."""
     seconds: dict[int, list[float]] = {1: [], 2: []}
     with ExitStack() as stack:
-        clients = stack.enter_context(ThreadPoolExecutor(REQUESTS))
-        omnis = {count: stack.enter_context(_start(model, platform, count)) for count in seconds}
+        clients = stack.enter_context(ThreadPoolExecutor(_REQUESTS))
+        deployments = {count: stack.enter_context(_start(model, platform, count)) for count in seconds}
 
         def ask_all(count: int) -> torch.Tensor:
-            pictures = clients.map(partial(_ask, omnis[count]), range(REQUESTS))
+            pictures = clients.map(partial(_ask, deployments[count]), range(_REQUESTS))
             return torch.from_numpy(np.array(list(pictures)))
 
         expected = ask_all(1)
@@ -41,9 +41,9 @@ def compare(model: str, platform: str, rounds: int) -> Row:
                 errors.append(relative_error(pictures, expected))
     gains = [one / two for one, two in zip(seconds[1], seconds[2], strict=True)]
     return {
-        "title": f"{model}: {REQUESTS} requests at once, of {STEPS} steps, one core a replica",
+        "title": f"{model}: {_REQUESTS} requests at once, of {_STEPS} steps, one core a replica",
         "measurements": {
-            name: (REQUESTS / statistics.median(seconds[count]), "requests/s")
+            name: (_REQUESTS / statistics.median(seconds[count]), "requests/s")
             for count, name in ((1, "one replica"), (2, "two replicas"))
         },
         "ratios": {"two replicas' throughput over one's": statistics.median(gains)},
@@ -63,4 +63,7 @@ def _start(model: str, platform: str, count: int) -> Omni:
 
 
 def _ask(omni: Omni, seed: int) -> Any:
-    return np.array(omni.generate(seed=seed, num_inference_steps=STEPS)[0].images)
+    return np.array(omni.generate(seed=seed, num_inference_steps=_STEPS)[0].images)
+
+
+SUITE = scaling_suite(lambda run: [compare(PICTURE_MODEL, run.platform, run.rounds or _ROUNDS)])

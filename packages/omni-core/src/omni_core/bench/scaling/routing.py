@@ -1,4 +1,4 @@
-"""What the driver spends on routing and supervision, with stages that do no work of their own.
+"""Measures what the driver spends on routing and supervision, with stages that do no work.
 
 Each number of replicas has a process, so that its CPU time is its own. A deploy file puts replicas
 in workers; here they are in that process, behind the same `Pipeline`, `RequestGroup` and `Pool`.
@@ -17,7 +17,8 @@ from pathlib import Path
 
 from omni_core.api import Chunk, Request, Text
 from omni_core.bench.light_stages import Echo, deploy_file
-from omni_core.bench.scaling import Row
+from omni_core.bench.scaling import scaling_suite
+from omni_core.bench.suite import Result
 from omni_core.bench.worker import Worker
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.kernels.platforms import open_platform
@@ -25,8 +26,11 @@ from omni_core.runtime.pipeline import Pipeline
 from omni_core.runtime.recognition import kinds_of
 from omni_core.runtime.request_group import RequestGroup
 
-COUNTS = (2, 100, 1000)
-_REQUESTS, _CHUNKS, _CLIENTS = 400, 4000, 8
+_REPLICA_COUNTS = (2, 100, 1000)
+_ROUNDS = 7
+_REQUESTS = 400
+_CHUNKS = 4000
+_CLIENTS = 8
 _IDLE_SECONDS = 1
 _HOLD = "hold"
 _COSTS = {
@@ -39,9 +43,11 @@ _COSTS = {
 
 
 class Instant(Echo):
+    """An Instant emits its words at once. For the prompt "hold", it first waits to be released."""
     concurrency = 1
     # Shared by every replica.
-    holding, released = threading.Semaphore(0), threading.Event()
+    holding = threading.Semaphore(0)
+    released = threading.Event()
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         if request.prompt == _HOLD:
@@ -52,16 +58,19 @@ class Instant(Echo):
 
 
 class _Driver:
+    """Runs a pipeline with so many replicas. Each key of `_COSTS` is one of its commands."""
     def __init__(self, file: Path, platform: str, count: int) -> None:
-        self._file, self._platform, self._count = file, platform, count
+        self._file = file
+        self._platform = platform
+        self._count = count
         self._wrong = False
 
     def start(self) -> None:
         sys.path.append(str(self._file.parent))
         backend = open_platform(self._platform).backend
-        one = resolve_deployment(None, self._file, {}, backend, kinds_of=kinds_of, device_count=1)
-        stage = replace(one.stages[0], replicas=((),) * self._count)
-        self._pipeline = Pipeline(replace(one, stages=(stage,)), backend, served=True)
+        deployment = resolve_deployment(None, self._file, {}, backend, kinds_of=kinds_of, device_count=1)
+        stage = replace(deployment.stages[0], replicas=((),) * self._count)
+        self._pipeline = Pipeline(replace(deployment, stages=(stage,)), backend, served=True)
 
     def request(self) -> float:
         started = time.process_time()
@@ -71,14 +80,14 @@ class _Driver:
 
     def busy(self) -> float:
         Instant.released.clear()
-        held = []
+        waiting = []
         for _ in range(self._count - 1):
-            held.append(self._call(_HOLD))
+            waiting.append(self._submit(_HOLD))
             Instant.holding.acquire()
         cost = self.request()
         Instant.released.set()
-        for call in held:
-            self._read(call, _HOLD)
+        for group in waiting:
+            self._read(group, _HOLD)
         return cost
 
     def chunk(self) -> float:
@@ -98,26 +107,28 @@ class _Driver:
         return (time.process_time() - started) / _IDLE_SECONDS * 1e6
 
     def error(self) -> float:
-        """1 if an answer was not its prompt, or a replica was never chosen."""
+        """Returns 1 if an answer was not its prompt, or a replica was never chosen."""
         used = sum(replica.served > 0 for replica in self._pipeline.pools[0].live)
         return float(self._wrong or used != self._count)
 
     def _ask(self, *words: int) -> None:
         prompt = " ".join(map(str, words))
-        self._read(self._call(prompt), prompt)
+        self._read(self._submit(prompt), prompt)
 
-    def _call(self, prompt: str) -> RequestGroup:
-        _, jobs = self._pipeline.prepare([Request(seed=0, prompt=prompt)], 0)
-        (call := self._pipeline.call(jobs)).start()
-        return call
+    def _submit(self, prompt: str) -> RequestGroup:
+        _, runs = self._pipeline.prepare([Request(seed=0, prompt=prompt)], 0)
+        group = self._pipeline.call(runs)
+        group.start()
+        return group
 
-    def _read(self, call: RequestGroup, prompt: str) -> None:
-        words = [chunk.text for chunk in iter(call.take, None) if isinstance(chunk, Text)]
+    def _read(self, group: RequestGroup, prompt: str) -> None:
+        words = [chunk.text for chunk in iter(group.take, None) if isinstance(chunk, Text)]
         self._wrong |= words != prompt.split()
 
 
-def run(platform: str, rounds: int | None, counts: Sequence[int] = COUNTS) -> list[Row]:
-    found = {cost: {count: list[float]() for count in counts} for cost in _COSTS}
+def measure(platform: str, rounds: int, counts: Sequence[int] = _REPLICA_COUNTS) -> list[Result]:
+    """Returns a result for each of the driver's costs, at each number of replicas."""
+    costs = {cost: {count: list[float]() for count in counts} for cost in _COSTS}
     with ExitStack() as stack:
         file = deploy_file(Path(stack.enter_context(tempfile.TemporaryDirectory())), Instant)
         drivers = {
@@ -127,17 +138,17 @@ def run(platform: str, rounds: int | None, counts: Sequence[int] = COUNTS) -> li
         for driver in drivers.values():
             driver.ask("start")
             driver.ask("request")
-        for _ in range(rounds or 7):
-            for cost, samples in found.items():
+        for _ in range(rounds):
+            for cost, samples in costs.items():
                 for count, driver in drivers.items():
                     samples[count].append(driver.ask(cost))
         error = max(driver.ask("error") for driver in drivers.values())
-    return [_row(cost, samples) | {"error": error} for cost, samples in found.items()]
+    return [_result(cost, samples) | {"error": error} for cost, samples in costs.items()]
 
 
-def _row(cost: str, samples: dict[int, list[float]]) -> Row:
+def _result(cost: str, samples: dict[int, list[float]]) -> Result:
     title, unit = _COSTS[cost]
-    medians = {count: statistics.median(own) for count, own in samples.items()}
+    medians = {count: statistics.median(values) for count, values in samples.items()}
     fewest, *others = medians
     measurements = {f"{count:,} replicas": (value, unit) for count, value in medians.items()}
     if cost == "idle":
@@ -145,3 +156,6 @@ def _row(cost: str, samples: dict[int, list[float]]) -> Row:
         measurements["each further replica"] = slope, unit
     ratios = {f"{count:,} over {fewest}": medians[count] / medians[fewest] for count in others}
     return {"title": title, "measurements": measurements, "ratios": ratios}
+
+
+SUITE = scaling_suite(lambda run: measure(run.platform, run.rounds or _ROUNDS))

@@ -1,70 +1,64 @@
-"""Two Ulysses ranks beside one rank, and beside diffusers' context parallelism on the same two."""
+"""Times two Ulysses ranks beside one rank, and beside diffusers' context parallelism on two."""
 
 import copy
-import multiprocessing
 import os
 import statistics
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omni_core.bench.scaling import Row, relative_error
+from omni_core.bench.scaling import relative_error, scaling_suite
+from omni_core.bench.suite import Result, SuiteRun
+from omni_core.bench.tables import MIB
+from omni_core.bench.worker import rank_workers
 from omni_core.config.parallel import Parallel, RankAssignment
 from omni_core.distributed import ulysses
 from omni_core.integrations.optimize import optimize
+from omni_core.internals.bench_peers import enable_context_parallel_on_cpu
 from omni_core.kernels.platforms import open_platform
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.mesh.world import Mesh, join
 from omni_core.plugin import InputError
 from omni_core.runtime.executors.placement import visible_cores
 
-# Wan 2.1 1.3B, with 2 of its 30 blocks. Latents of 4 x 64 x 64 are 4,096 tokens.
-MODEL = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 2}
-LATENTS, WORDS = (4, 64, 64), 512
-_ONE, _TWO, _PEER = "one rank", "two ranks", "diffusers, two ranks"
+_RANKS = 2
+_ROUNDS = 5
+_ONE = "one rank"
+_TWO = "two ranks"
+_PEER = "diffusers, two ranks"
 _BOTH = "one rank's work on both at once"  # Cores slow each other, even with no exchange.
 
 
-def run(platform: str, rounds: int | None) -> list[Row]:
-    return [compare(MODEL, LATENTS, platform, rounds or 5)]
+@dataclass(frozen=True)
+class UlyssesWorkload:
+    """A UlyssesWorkload is a diffusers transformer that both omni and diffusers can split."""
+
+    description: str
+    """Completes "One step of ..."."""
+    build: Callable[[], tuple[Any, Sequence[Tensor]]]
+    """Returns the model and its inputs, drawn from torch's generator. It must be picklable."""
 
 
-def compare(model: dict[str, int], latents: tuple[int, ...], platform: str, rounds: int) -> Row:
-    selector = open_platform(platform)
-    if selector.backend.device_type != "cpu" and selector.platform.device_count() < 2:
-        raise InputError("Two ranks need two devices. Pass `--platform cpu` to use two cores.")
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
-        seats = (
-            RankAssignment(rank=rank, rendezvous=f"file://{folder}/store") for rank in range(2)
-        )
-        ranks = [pool.submit(_rank, seat, model, latents, platform, rounds) for seat in seats]
-        for rank in as_completed(ranks):
-            if rank.exception():  # The other would wait for it for ever.
-                for process in pool._processes.values():
-                    process.kill()
-            rank.result()
-        return ranks[0].result()
+class _MeteredGroup(RankGroup):
+    """Counts the bytes that this rank sends, and its time in collectives, waits included."""
 
-
-class _Metered(RankGroup):
-    """Its time includes waiting for the other rank."""
-
-    seconds, sent = 0.0, 0
+    seconds = 0.0
+    sent_bytes = 0
     synchronize: Callable[[], None]
 
-    def all_gather(self, output: Tensor, part: Tensor, *rest: Any) -> Any:
-        self.sent += part.nbytes
-        return self._timed(super().all_gather, output, part, *rest)
+    def all_gather(self, output: Tensor, shard: Tensor, *rest: Any) -> Any:
+        self.sent_bytes += shard.nbytes
+        return self._timed(super().all_gather, output, shard, *rest)
 
-    def all_to_all(self, output: Tensor, parts: Tensor, *sizes: Any) -> Any:
-        self.sent += parts.nbytes - sizes[1][self.rank] * parts.itemsize
-        return self._timed(super().all_to_all, output, parts, *sizes)
+    def all_to_all(self, output: Tensor, shards: Tensor, *sizes: Any) -> Any:
+        kept_elements = sizes[1][self.rank]
+        self.sent_bytes += shards.nbytes - kept_elements * shards.itemsize
+        return self._timed(super().all_to_all, output, shards, *sizes)
 
     def _timed(self, collective: Callable[..., Any], *args: Any) -> None:
         self.synchronize()
@@ -74,91 +68,117 @@ class _Metered(RankGroup):
         self.seconds += perf_counter() - started
 
 
-def _context_parallel(model: Any, rank: int) -> Any:
-    """What `enable_parallelism` does, which itself fails on a machine with no accelerator."""
-    from diffusers import ContextParallelConfig, ParallelConfig
-    from diffusers.hooks.context_parallel import apply_context_parallel
-    from torch.distributed.device_mesh import init_device_mesh
+@dataclass
+class _RankSession:
+    workload: UlyssesWorkload
+    platform: str
+    assignment: RankAssignment
+    rounds: int
 
-    context: Any = ContextParallelConfig(ulysses_degree=2)
-    config: Any = ParallelConfig(context_parallel_config=context)
-    mesh = init_device_mesh("cpu", context.mesh_shape, mesh_dim_names=context.mesh_dim_names)
-    config.setup(rank, 2, torch.device("cpu"), mesh=mesh)
-    for processor in model.attn_processors.values():
-        processor._parallel_config = config
-    apply_context_parallel(model, context, model._cp_plan)
-    return model
+    def start(self) -> None:
+        """Joins the other rank, and builds each contender."""
+        rank = self.assignment.rank
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(False)
+        if hasattr(os, "sched_setaffinity"):  # gloo's threads start later, and share this core.
+            cores = visible_cores()
+            os.sched_setaffinity(0, [cores[rank % len(cores)]])
+        selector = open_platform(self.platform)
+        device = selector.platform.device()
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(rank)
+        mesh = join(Parallel(ulysses=_RANKS), self.assignment, selector.backend.collective_backend)
+        self._control = mesh.control
+        self._metered = _MeteredGroup(mesh.ulysses.members, rank, mesh.ulysses.group)
+        self._metered.synchronize = selector.platform.synchronize
+
+        torch.manual_seed(0)
+        stock, inputs = self.workload.build()
+        stock = stock.eval().to(device)
+        self._inputs = [tensor.to(device) for tensor in inputs]
+        self._models = {
+            name: optimize(copy.deepcopy(stock), platform=self.platform) for name in (_ONE, _TWO)
+        }
+        ulysses.install(None, {"transformer": self._models[_TWO]}, Mesh(ulysses=self._metered))
+        self._models[_BOTH] = self._models[_ONE]
+        if device.type == "cpu":  # The peer's mesh is made of the default group, which is gloo's.
+            enable_context_parallel_on_cpu(stock, rank, _RANKS)
+            self._models[_PEER] = stock
+
+    def measure(self) -> Result:
+        """Times the contenders in alternating order. Only the first rank's result is whole."""
+        seconds: dict[str, list[float]] = {name: [] for name in self._models}
+        collective_seconds = []
+        outputs: dict[str, Tensor] = {}
+        errors = []
+        for turn in range(1 + self.rounds):
+            self._metered.seconds = 0
+            self._metered.sent_bytes = 0
+            for name in reversed(self._models) if turn % 2 else self._models:
+                seconds[name].append(self._time_step(name, outputs))
+            collective_seconds.append(self._metered.seconds)
+            for output in outputs.values():
+                errors.append(relative_error(output, outputs.get(_ONE, output)))
+        self._barrier()
+        after_warm_up = {name: times[1:] for name, times in seconds.items()}
+        return self._result(after_warm_up, collective_seconds[1:], errors)
+
+    def _time_step(self, name: str, outputs: dict[str, Tensor]) -> float:
+        self._barrier()
+        started = perf_counter()
+        if name != _ONE or self.assignment.rank == 0:
+            outputs[name] = self._models[name](*self._inputs, return_dict=False)[0]
+        self._metered.synchronize()
+        if name == _BOTH:
+            self._barrier()
+        return perf_counter() - started
+
+    def _barrier(self) -> None:
+        self._control.each(None)
+
+    def _result(
+        self, seconds: dict[str, list[float]], collective_seconds: list[float], errors: list[float]
+    ) -> Result:
+        def speedup(name: str, baseline: str) -> float:
+            pairs = zip(seconds[baseline], seconds[name], strict=True)
+            return statistics.median(before / after for before, after in pairs)
+
+        timings = seconds | {"in collectives, waits included": collective_seconds}
+        measurements = {
+            name: (1000 * statistics.median(times), "ms") for name, times in timings.items()
+        }
+        measurements["sent by each rank"] = self._metered.sent_bytes / MIB, "MiB"
+        ratios = {"two ranks' speed over one's": speedup(_TWO, _ONE)}
+        if _PEER in seconds:
+            ratios["two ranks' speed over diffusers'"] = speedup(_TWO, _PEER)
+        ratios["ceiling: two unconnected ranks' over one's"] = _RANKS * speedup(_BOTH, _ONE)
+        return {
+            "title": f"One step of {self.workload.description}, one core a rank",
+            "measurements": measurements,
+            "ratios": ratios,
+            "error": float(torch.tensor(errors).max()),  # Python's `max` could drop a NaN.
+        }
 
 
-@torch.no_grad()
-def _rank(
-    seat: RankAssignment,
-    config: dict[str, int],
-    latents: tuple[int, ...],
-    platform: str,
-    rounds: int,
-) -> Row:
-    import diffusers
-
-    torch.set_num_threads(1)
-    if hasattr(os, "sched_setaffinity"):  # gloo's threads start later, and share this core.
-        os.sched_setaffinity(0, [(visible_cores() * 2)[seat.rank]])
+def compare(workload: UlyssesWorkload, platform: str, rounds: int) -> Result:
+    """Returns the time of one step of the workload on one rank and on two."""
     selector = open_platform(platform)
-    device, synchronize = selector.platform.device(), selector.platform.synchronize
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(seat.rank)
-    ranks = join(Parallel(ulysses=2), seat, selector.backend.collective_backend)
-    team = _Metered(ranks.ulysses.members, seat.rank, ranks.ulysses.group)
-    team.synchronize = synchronize
+    if selector.backend.device_type != "cpu" and selector.platform.device_count() < _RANKS:
+        raise InputError("Two ranks need two devices. Pass `--platform cpu` to use two cores.")
+    with tempfile.TemporaryDirectory() as folder:
+        sessions = []
+        for rank in range(_RANKS):
+            assignment = RankAssignment(rank=rank, rendezvous=f"file://{folder}/store")
+            sessions.append(_RankSession(workload, platform, assignment, rounds))
+        with rank_workers(sessions) as ask_ranks:
+            ask_ranks("start")
+            result: Result = ask_ranks("measure")[0]
+    return result
 
-    torch.manual_seed(0)
-    stock = diffusers.WanTransformer3DModel(**config).eval().to(device)
-    words = torch.randn(1, WORDS, stock.config.text_dim)
-    inputs = [x.to(device) for x in (torch.randn(1, 16, *latents), torch.tensor([500]), words)]
-    models = {name: optimize(copy.deepcopy(stock), platform=platform) for name in (_ONE, _TWO)}
-    ulysses.install(None, {"transformer": models[_TWO]}, Mesh(ulysses=team))
-    models[_BOTH] = models[_ONE]
-    if device.type == "cpu":  # Its mesh is made of the default group, which is gloo's.
-        models[_PEER] = _context_parallel(stock, seat.rank)
 
-    seconds: dict[str, list[float]] = {name: [] for name in models}
-    outputs, errors, waits = {}, [], []
-    for turn in range(1 + rounds):  # The first warms up.
-        team.seconds, team.sent = 0, 0
-        for name in reversed(models) if turn % 2 else models:
-            ranks.control.each(None)
-            started = perf_counter()
-            if name != _ONE or seat.rank == 0:
-                outputs[name] = models[name](*inputs, return_dict=False)[0]
-            synchronize()
-            if name == _BOTH:
-                ranks.control.each(None)
-            seconds[name].append(perf_counter() - started)
-        waits.append(team.seconds)
-        errors += [relative_error(own, outputs.get(_ONE, own)) for own in outputs.values()]
-    ranks.control.each(None)
+def _run(run: SuiteRun) -> Iterator[Result]:
+    for workload in run.workloads:
+        yield compare(workload, run.platform, run.rounds or _ROUNDS)
 
-    def speed_over(other: str, own: str = _TWO) -> float:
-        pairs = zip(seconds[other][1:], seconds[own][1:], strict=True)
-        return statistics.median(theirs / ours for theirs, ours in pairs)
 
-    peers = {"one's": _ONE, "diffusers'": _PEER}
-    tokens, width = torch.Size(latents).numel() // 4, 128 * config["num_attention_heads"]
-    return {
-        "title": f"One step of a {tokens:,}-token Wan transformer, {width:,} wide, "
-        f"{config['num_layers']} blocks, one core a rank",
-        "measurements": {
-            **{name: (1000 * statistics.median(own[1:]), "ms") for name, own in seconds.items()},
-            "in collectives, waits included": (1000 * statistics.median(waits[1:]), "ms"),
-            "sent by each rank": (team.sent / 2**20, "MiB"),
-        },
-        "ratios": {
-            **{
-                f"two ranks' speed over {whose}": speed_over(name)
-                for whose, name in peers.items()
-                if name in models
-            },
-            "ceiling: two unconnected ranks' over one's": 2 * speed_over(_ONE, _BOTH),
-        },
-        "error": float(torch.tensor(errors).max()),  # Python's `max` could drop a NaN.
-    }
+SUITE = scaling_suite(_run)

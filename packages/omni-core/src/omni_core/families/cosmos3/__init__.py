@@ -18,4 +18,5 @@ COSMOS3 = Family(
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     step_caches=f"{__name__}.step_caches:STEP_CACHES",
     sample_request=f"{__name__}.conformance:sample_request",
+    benchmarks={"families/family-cosmos3": f"{__name__}.benchmark:SUITE"},
 )

@@ -12,4 +12,7 @@ FLUX = Family(
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
+    seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
+    sample_request=f"{__name__}.conformance:sample_request",
+    benchmarks={"families/family-flux": f"{__name__}.benchmark:SUITE"},
 )

@@ -8,4 +8,7 @@ LTX2 = Family(
     title="LTX-2",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
+    seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
+    sample_request=f"{__name__}.conformance:sample_request",
+    benchmarks={"families/family-ltx-2": f"{__name__}.benchmark:SUITE"},
 )

@@ -1,8 +1,7 @@
-"""Seeded MiniMax-H3 checkpoints and FastH3 adapters, in the real layouts."""
+"""Saves seeded MiniMax-H3 checkpoints and FastH3 adapters, in the real layouts."""
 
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from omni_core.bench.families.cases import Case, Functions
-from omni_core.runtime.omni import Omni
-from omni_core.stages.diffusion.batching import Batch
-
 _SPECIAL = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-_ADAPTER = "fasth3/adapter_model.safetensors"
+_VIDEO_SHIFT = 12.0
+_AUDIO_SHIFT = 3.0
+_ADAPTER_RANK = 2
 FASTH3 = {
     "format": "fastvideo-lora-v2",
     "finetuned_model": "FastVideo/FastVideo-FastH3-4-step-Preview-v1",
@@ -26,20 +23,24 @@ FASTH3 = {
 
 
 def save(folder: Path, width: int = 32, layers: int = 2, references: bool = True) -> Path:
-    """diffusers' layout. `width` and `layers` size the denoiser and the video decoder."""
+    """Saves a checkpoint in diffusers' layout.
+
+    `width` and `layers` size the denoiser and the video decoder. `references` adds the second
+    denoiser, which works from reference media.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        parts = _encoder() | _autoencoders(width, layers)
-        for name in ("transformer", "transformer_ref")[: 1 + references]:
-            parts[name] = _transformer(width, layers)
-            for block in parts[name].transformer_blocks:  # Or one keyframe would hardly count.
+        components = _encoder() | _autoencoders(width, layers)
+        for name in ("transformer", "transformer_ref") if references else ("transformer",):
+            components[name] = _transformer(width, layers)
+            for block in components[name].transformer_blocks:  # Or one keyframe would hardly count.
                 block.attn.to_v.weight.data *= 16
                 block.attn.norm_q.weight.data *= 4
-        for part in parts.values():
-            for weight in part.parameters() if isinstance(part, torch.nn.Module) else ():
-                if weight.squeeze().dim() <= 1:  # Norms, biases and gates start as constants.
-                    weight.data += 0.1 * torch.randn_like(weight)
-    parts["scheduler"], parts["audio_scheduler"] = map(diffusers.MiniMaxH3Scheduler, (12.0, 3.0))
+        for component in components.values():
+            if isinstance(component, torch.nn.Module):
+                _perturb_constants(component)
+    components["scheduler"] = diffusers.MiniMaxH3Scheduler(_VIDEO_SHIFT)
+    components["audio_scheduler"] = diffusers.MiniMaxH3Scheduler(_AUDIO_SHIFT)
     index: dict[str, Any] = {
         "_class_name": "MiniMaxH3ModularPipeline",
         "_blocks_class_name": "MiniMaxH3Blocks",
@@ -47,13 +48,19 @@ def save(folder: Path, width: int = 32, layers: int = 2, references: bool = True
         "canvas_max_pixels": 32 * 64,
         "reference_image_short_edge": 32,
     }
-    for name, part in parts.items():
-        part.save_pretrained(folder / name)
-        kind = [type(part).__module__.partition(".")[0], type(part).__name__]
-        where = {"pretrained_model_name_or_path": str(folder), "subfolder": name}
-        index[name] = [*kind, {"type_hint": kind, **where}]
+    for name, component in components.items():
+        component.save_pretrained(folder / name)
+        type_hint = [type(component).__module__.partition(".")[0], type(component).__name__]
+        location = {"pretrained_model_name_or_path": str(folder), "subfolder": name}
+        index[name] = [*type_hint, {"type_hint": type_hint, **location}]
     (folder / "modular_model_index.json").write_text(json.dumps(index))
     return folder
+
+
+def _perturb_constants(model: torch.nn.Module) -> None:
+    for weight in model.parameters():
+        if weight.squeeze().dim() <= 1:  # Norms, biases and gates start as constants.
+            weight.data += 0.1 * torch.randn_like(weight)
 
 
 def _encoder() -> dict[str, Any]:
@@ -72,10 +79,11 @@ def _encoder() -> dict[str, Any]:
     text = {"vocab_size": len(vocabulary), "num_hidden_layers": 52, "rope_parameters": rope}
     vision = {"depth": 1, "num_heads": 2, "out_hidden_size": 16, "num_position_embeddings": 16}
     names = ("vision_start", "vision_end", "image", "video")
+    media_ids = {f"{name}_token_id": vocabulary[token] for name, token in zip(names, _SPECIAL[1:], strict=True)}
     config = library.Qwen3VLConfig(
         text_config=sizes | heads | text,
         vision_config=sizes | vision | {"deepstack_visual_indexes": [0]},
-        **{f"{n}_token_id": vocabulary[t] for n, t in zip(names, _SPECIAL[1:], strict=True)},
+        **media_ids,
     )
     model = library.Qwen3VLForConditionalGeneration(config)
     return {"text_encoder": model, "tokenizer": tokenizer, "processor": processor}
@@ -83,7 +91,8 @@ def _encoder() -> dict[str, Any]:
 
 def _autoencoders(width: int, layers: int) -> dict[str, Any]:
     def statistics(channels: int) -> dict[str, list[float]]:
-        mean, spread = torch.randn(channels) / 4, 0.5 + torch.rand(channels)
+        mean = torch.randn(channels) / 4
+        spread = 0.5 + torch.rand(channels)
         return {"latents_mean": mean.tolist(), "latents_std": spread.tolist()}
 
     video = diffusers.AutoencoderKLMiniMaxH3(
@@ -123,16 +132,17 @@ def _transformer(width: int, layers: int) -> Any:
 
 
 def adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    """Factors for the blocks' matrices, and whole differences for norms and the output."""
+    """Returns an adapter: factors for the blocks' matrices, and differences for norms and output."""
     weights = load_file(folder / "transformer/diffusion_pytorch_model.safetensors")
     shapes: dict[str, tuple[int, ...]] = {}
     for name, weight in weights.items():
-        layer, _, kind = name.rpartition(".")
+        layer, _, parameter = name.rpartition(".")
         if "blocks" in layer and weight.dim() == 2:
-            shapes[f"{layer}.lora_A.weight"] = 2, weight.shape[1]
-            shapes[f"{layer}.lora_B.weight"] = len(weight), 2
+            shapes[f"{layer}.lora_A.weight"] = _ADAPTER_RANK, weight.shape[1]
+            shapes[f"{layer}.lora_B.weight"] = len(weight), _ADAPTER_RANK
         if "norm" in layer or layer == "proj_out" or layer.endswith("to_q"):
-            shapes[f"{layer}.diff{'_b' * (kind == 'bias')}"] = weight.shape
+            suffix = "diff_b" if parameter == "bias" else "diff"
+            shapes[f"{layer}.{suffix}"] = weight.shape
     generator = torch.Generator().manual_seed(1)
     return {
         key: torch.randn(shape, generator=generator) / 2 / math.sqrt(max(shape))
@@ -141,24 +151,28 @@ def adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def save_adapter(file: Path, tensors: dict[str, torch.Tensor], **changes: str | None) -> Path:
-    """`changes` are to its metadata. None takes a key out."""
+    """Saves a FastH3 adapter. `changes` are to its metadata, where None takes a key out."""
     marks = {"low_rank": ".lora_", "diff": ".diff", "set_weight": ".set_weight"}
-    counts = {f"{n}_tensors": str(sum(m in key for key in tensors)) for n, m in marks.items()}
+    metadata: dict[str, str | None] = dict(FASTH3)
+    for name, mark in marks.items():
+        metadata[f"{name}_tensors"] = str(sum(mark in key for key in tensors))
+    metadata |= changes
     file.parent.mkdir(exist_ok=True)
-    save_file(tensors, file, {k: v for k, v in {**FASTH3, **counts, **changes}.items() if v})
+    save_file(tensors, file, {key: value for key, value in metadata.items() if value})
     return file
 
 
 def stock(folder: Path, adapter: Path | None = None) -> Any:
-    """diffusers has no FastH3, so here it is fused and scheduled in the plainest way."""
+    """Loads diffusers' own pipeline. It has no FastH3, so that is fused and scheduled plainly."""
     pipeline = diffusers.MiniMaxH3ModularPipeline.from_pretrained(str(folder))
     pipeline.load_components(
-        [own.name for own in folder.iterdir() if own.name in pipeline.components]
+        [path.name for path in folder.iterdir() if path.name in pipeline.components]
     )
     pipeline.__class__ = type("ShortClips", (type(pipeline),), {"min_duration": 0})
     if adapter is None:
         return pipeline
-    tensors, weights = load_file(adapter), pipeline.transformer.state_dict()
+    tensors = load_file(adapter)
+    weights = pipeline.transformer.state_dict()
     for key, tensor in tensors.items():
         layer = key.removesuffix(".weight").rpartition(".")[0]
         if "lora_B" not in key:
@@ -169,53 +183,6 @@ def stock(folder: Path, adapter: Path | None = None) -> Any:
         def set_timesteps(self, steps: int, device: torch.device) -> None:
             super().set_timesteps(device=device, sigmas=[0.999, 0.749, 0.5, 0.25, 0])
 
-    for name, shift in (("scheduler", 12.0), ("audio_scheduler", 3.0)):
+    for name, shift in (("scheduler", _VIDEO_SHIFT), ("audio_scheduler", _AUDIO_SHIFT)):
         setattr(pipeline, name, FourSteps(shift, shift_provided_sigmas=True))
     return pipeline
-
-
-def _stock_calls(omni: Omni) -> Functions:
-    """The blocks, and the video decoder, which is called a clip at a time."""
-    pipeline = omni._stage.pipeline
-    return [(pipeline, "_run"), (pipeline.vae, "_decode_clip"), (pipeline.vae, "_blend")]
-
-
-def _case(title: str, steps: int, is_fast: bool) -> Case:
-    prompt = "A red fox runs through fresh snow at dawn."
-    options = {"width": 128, "height": 96, "num_frames": 107, "num_inference_steps": steps}
-
-    def write(folder: Path) -> None:
-        save(folder, width=384, layers=4, references=False)
-        save_adapter(folder / _ADAPTER, adapter_tensors(folder))
-
-    def load(folder: Path) -> Callable[[], Any]:
-        pipeline = stock(folder, folder / _ADAPTER if is_fast else None)
-
-        def request() -> Any:
-            state = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(0), **options)
-            return state.videos[0], state.audio[0]
-
-        return request
-
-    def start(folder: Path, platform: str) -> Omni:
-        lora = folder / _ADAPTER if is_fast else None
-        return Omni(folder, platform=platform, dtype="float32", lora=lora)
-
-    def ask(omni: Omni) -> Any:
-        result: Any = omni.generate(prompt, seed=0, **options)[0]
-        return list(result.video.frames), result.audio.waveform
-
-    return Case(
-        title=f"{title}, 128x96, 107 frames with sound",
-        library="diffusers",
-        save=write,
-        stock=load,
-        open=start,
-        ask=ask,
-        inside=_stock_calls,
-        outside=lambda omni: [(Batch, "send")],
-        rounds=3,
-    )
-
-
-CASES = (_case("MiniMax-H3, 8 steps", 8, False), _case("FastH3, 4 steps", 4, True))

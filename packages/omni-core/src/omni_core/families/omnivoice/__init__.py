@@ -22,4 +22,5 @@ OMNIVOICE = Family(
     keys={"speech": f"{__name__}.keys:OmniVoiceKeys"},
     seeded_checkpoint=f"{__name__}.seeded:save_omnivoice",
     sample_request=f"{__name__}.conformance:sample_request",
+    benchmarks={"families/family-omnivoice": f"{__name__}.benchmark:SUITE"},
 )

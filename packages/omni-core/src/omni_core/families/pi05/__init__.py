@@ -23,4 +23,5 @@ PI05 = Family(
     stages={"action": f"{__name__}.stage:ActionStage"},
     seeded_checkpoint=f"{__name__}.seeded:save_pi05",
     sample_request=f"{__name__}.conformance:sample_request",
+    benchmarks={"families/family-pi05": f"{__name__}.benchmark:SUITE"},
 )

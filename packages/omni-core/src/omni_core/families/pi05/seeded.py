@@ -1,8 +1,7 @@
-"""Pi0.5 on seeded weights, in the layout of LeRobot's checkpoints."""
+"""Saves Pi0.5 with seeded weights, in the layout of LeRobot's checkpoints."""
 
 import json
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,15 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from omni_core.bench.families.cases import Case, Functions
-from omni_core.runtime.omni import Omni
-
-LOW, HIGH = [-2.0, 0.0, -0.5, 1.0], [2.0, 3.0, 0.5, 9.0]
+LOW = [-2.0, 0.0, -0.5, 1.0]
+HIGH = [2.0, 3.0, 0.5, 9.0]
 """The robot's range, for its state and for its actions."""
-STATE, TASK = [0.3, 1.0, -0.2, 4.0], "put the mug on the plate"
+STATE = [0.3, 1.0, -0.2, 4.0]
+TASK = "put the mug on the plate"
 
-_BACKBONE, _EXPERT = "paligemma_with_expert.paligemma", "paligemma_with_expert.gemma_expert"
+_PATCH = 14
+_BACKBONE = "paligemma_with_expert.paligemma"
+_EXPERT = "paligemma_with_expert.gemma_expert"
 _PUBLISHED_PREFIXES = {
     "model.vlm.language_model.embed_tokens.": f"{_BACKBONE}.lm_head.",  # The two are tied.
     "model.vlm.vision_tower.": f"{_BACKBONE}.model.vision_tower.vision_model.",
@@ -29,7 +29,7 @@ _PUBLISHED_PREFIXES = {
 
 
 def _published_name(name: str) -> str:
-    """A tensor's name in lerobot/pi05_base. `save_pretrained` would give some of them others."""
+    """Returns a tensor's name in lerobot/pi05_base. `save_pretrained` would give some others."""
     for prefix, published in _PUBLISHED_PREFIXES.items():
         if name.startswith(prefix):
             return published + name.removeprefix(prefix)
@@ -37,38 +37,41 @@ def _published_name(name: str) -> str:
 
 
 def save_pi05(folder: Path, width: int = 32, layers: int = 2, side: int = 56) -> Path:
-    """As LeRobot's do, it names a PaliGemma for its processor. That one is in `backbone`."""
+    """Saves a checkpoint for pictures of `side` pixels.
+
+    As LeRobot's do, it names a PaliGemma for its processor. That one is saved in `backbone`.
+    """
     import transformers
 
-    stock: Any = transformers
+    library: Any = transformers
     words = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "\u2581", "\n"]
     words += map(chr, range(33, 127))
-    tokenizer = stock.GemmaTokenizer(vocab={word: i for i, word in enumerate(words)}, merges=[])
+    tokenizer = library.GemmaTokenizer(vocab={word: i for i, word in enumerate(words)}, merges=[])
     size = {"height": side, "width": side}
-    pictures = stock.SiglipImageProcessor(size=size, image_seq_length=(side // 14) ** 2)
-    processor = stock.PaliGemmaProcessor(pictures, tokenizer)
+    pictures = library.SiglipImageProcessor(size=size, image_seq_length=(side // _PATCH) ** 2)
+    processor = library.PaliGemmaProcessor(pictures, tokenizer)
     processor.save_pretrained(folder / "backbone")
 
-    def tower(kind: str, own: int, ratio: int, **others: Any) -> dict[str, Any]:
-        shape = {"hidden_size": own, "intermediate_size": ratio * own, "num_hidden_layers": layers}
-        return {"model_type": kind, "num_attention_heads": 4, **shape, **others}
+    def tower(model_type: str, hidden: int, ratio: int, **others: Any) -> dict[str, Any]:
+        shape = {"hidden_size": hidden, "intermediate_size": ratio * hidden, "num_hidden_layers": layers}
+        return {"model_type": model_type, "num_attention_heads": 4, **shape, **others}
 
     heads = {"num_key_value_heads": 1, "head_dim": width // 4, "vocab_size": len(tokenizer)}
     backbone = {
         "model_type": "paligemma",
         "text_config": tower("gemma", width, 8, **heads),
         "vision_config": tower(
-            "siglip_vision_model", width // 2, 4, image_size=side, patch_size=14
+            "siglip_vision_model", width // 2, 4, image_size=side, patch_size=_PATCH
         ),
         "projection_dim": width,
         "image_token_index": processor.image_token_id,
     }
     backbone["vision_config"]["vision_use_head"] = False
     torch.manual_seed(0)
-    config = stock.PI05Config(
+    config = library.PI05Config(
         vlm_config=backbone, dit_config=tower("gemma", width // 2, 4, **heads)
     )
-    model = stock.PI05ForConditionalGeneration(config)
+    model = library.PI05ForConditionalGeneration(config)
     for name, tensor in model.state_dict().items():  # The expert's gates start at zero.
         if name.endswith("weight") and tensor.ndim > 1:
             tensor.normal_(std=tensor[0].numel() ** -0.5 * (4 if ".dense." in name else 1))
@@ -77,43 +80,54 @@ def save_pi05(folder: Path, width: int = 32, layers: int = 2, side: int = 56) ->
     # The published files also hold the expert's head, which nothing reads.
     tensors[f"{_EXPERT}.lm_head.weight"] = torch.zeros(len(tokenizer), width // 2)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-    stated = json.loads((folder / "config.json").read_text())
-    camera = {"type": "VISUAL", "shape": [3, side, side]}
-    stated["type"] = stated.pop("model_type")
-    stated["input_features"] = {f"observation.images.{own}": camera for own in ("top", "wrist")}
-    (folder / "config.json").write_text(json.dumps(stated))
-    modes = {"norm_map": {"VISUAL": "IDENTITY", "STATE": "QUANTILES", "ACTION": "QUANTILES"}}
+    _convert_config(folder / "config.json", side)
     tokenize = {"registry_name": "tokenizer_processor", "config": {"tokenizer_name": "backbone"}}
-    for side_name, step, key, others in (
-        ("pre", "normalizer_processor", "observation.state", [tokenize]),
-        ("post", "unnormalizer_processor", "action", []),
-    ):
-        name = f"policy_{side_name}processor"
-        file = f"{name}_step_0_{step}.safetensors"
-        save_file(
-            {f"{key}.q01": torch.tensor(LOW), f"{key}.q99": torch.tensor(HIGH)}, folder / file
-        )
-        steps = [{"registry_name": step, "config": modes, "state_file": file}, *others]
-        (folder / f"{name}.json").write_text(json.dumps({"name": name, "steps": steps}))
+    _save_processor(
+        folder, "policy_preprocessor", "normalizer_processor", "observation.state", tokenize
+    )
+    _save_processor(folder, "policy_postprocessor", "unnormalizer_processor", "action")
     return folder
 
 
+def _convert_config(file: Path, side: int) -> None:
+    """Rewrites transformers' config in LeRobot's form, with two cameras."""
+    config = json.loads(file.read_text())
+    camera = {"type": "VISUAL", "shape": [3, side, side]}
+    config["type"] = config.pop("model_type")
+    config["input_features"] = {f"observation.images.{name}": camera for name in ("top", "wrist")}
+    file.write_text(json.dumps(config))
+
+
+def _save_processor(
+    folder: Path, name: str, first_step: str, feature: str, *later_steps: object
+) -> None:
+    """Saves one of LeRobot's processors, whose first step scales a feature by the robot's range."""
+    file = f"{name}_step_0_{first_step}.safetensors"
+    quantiles = {f"{feature}.q01": torch.tensor(LOW), f"{feature}.q99": torch.tensor(HIGH)}
+    save_file(quantiles, folder / file)
+    modes = {"norm_map": {"VISUAL": "IDENTITY", "STATE": "QUANTILES", "ACTION": "QUANTILES"}}
+    steps = [{"registry_name": first_step, "config": modes, "state_file": file}, *later_steps]
+    (folder / f"{name}.json").write_text(json.dumps({"name": name, "steps": steps}))
+
+
 def views(seed: int = 0) -> list[Image.Image]:
-    """Of two cameras."""
+    """Returns a picture from each of two cameras."""
     pixels = np.random.default_rng(seed).integers(0, 256, (2, 6, 8, 3), np.uint8)
-    return [Image.fromarray(own).resize((320, 240)) for own in pixels]
+    return [Image.fromarray(view).resize((320, 240)) for view in pixels]
 
 
 def load_stock(folder: Path, low: Any = LOW, high: Any = HIGH) -> Callable[..., Any]:
-    """As transformers' manual does it, but a wide picture gets LeRobot's `border`, unless that is
-    None. The actions are normalised, and padded."""
+    """Loads transformers' own model, and returns a function that plans actions with it.
+
+    It follows transformers' manual, but a wide picture gets LeRobot's `border`, unless that is
+    None. The actions are normalised, and padded.
+    """
     import transformers
     from torchvision.transforms.v2 import functional  # type: ignore[import-untyped]
 
-    stock: Any = transformers
-    model = stock.PI05ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
-    processor = stock.PI05Processor.from_pretrained(
+    library: Any = transformers
+    model = library.PI05ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    processor = library.PI05Processor.from_pretrained(
         folder / "backbone", state_q01=low, state_q99=high
     )
 
@@ -129,8 +143,10 @@ def load_stock(folder: Path, low: Any = LOW, high: Any = HIGH) -> Callable[..., 
     def act(
         pictures: Any, task: str, state: Any, seed: int, steps: Any = None, border: Any = 0
     ) -> Any:
-        options = {} if border is None else {"do_resize": False, "do_rescale": False}
-        pictures = [square(own, border) for own in pictures] if options else pictures
+        options = {}
+        if border is not None:
+            options = {"do_resize": False, "do_rescale": False}
+            pictures = [square(picture, border) for picture in pictures]
         inputs = processor([pictures], task, state=[state], return_tensors="pt", **options)
         torch.manual_seed(seed)
         return model.sample_actions(**inputs, num_steps=steps).numpy()
@@ -139,26 +155,5 @@ def load_stock(folder: Path, low: Any = LOW, high: Any = HIGH) -> Callable[..., 
 
 
 def in_robot_units(actions: Any) -> Any:
+    """Strips the padding from normalised actions, and scales them to the robot's range."""
     return (actions[..., : len(LOW)] + 1) / 2 * np.subtract(HIGH, LOW) + LOW
-
-
-def _stock(folder: Path) -> Callable[[], Any]:
-    act = load_stock(folder)
-    return lambda: in_robot_units(act(views(), TASK, STATE, 0))
-
-
-def _inside(omni: Omni) -> Functions:
-    return [(omni._stage.components["model"], "sample_actions")]
-
-
-CASES = (
-    Case(
-        title="Pi0.5, 6 layers of 768: 50 actions from two cameras, in 10 steps",
-        library="transformers",
-        save=partial(save_pi05, width=768, layers=6, side=224),
-        stock=_stock,
-        ask=lambda omni: omni.generate(TASK, input=views(), state=STATE, seed=0)[0].actions,
-        inside=_inside,
-        outside=lambda omni: [(omni._stage, "_report")],
-    ),
-)

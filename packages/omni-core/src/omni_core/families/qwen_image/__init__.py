@@ -22,4 +22,5 @@ QWEN_IMAGE = Family(
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     sample_request=f"{__name__}.conformance:sample_request",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
+    benchmarks={"families/family-qwen-image": f"{__name__}.benchmark:SUITE"},
 )

@@ -33,6 +33,7 @@ QWEN3_OMNI = Family(
     stages=_STAGES,
     seeded_checkpoint=f"{__name__}.seeded:save_qwen3_omni",
     sample_request=f"{__name__}.conformance:sample_request",
+    benchmarks={"families/family-qwen-omni": f"{__name__}.benchmark:SUITE"},
 )
 
 QWEN25_OMNI = Family(

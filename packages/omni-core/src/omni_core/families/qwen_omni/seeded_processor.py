@@ -1,4 +1,4 @@
-"""The Qwen Omni processors, with the real special tokens on a vocabulary of single bytes."""
+"""Builds the Qwen Omni processors, with the real special tokens and a vocabulary of bytes."""
 
 from typing import Any
 
@@ -28,15 +28,15 @@ _TURNS = (
 
 
 def processor_of(version: str) -> Any:
-    """`version` is "3" or "2.5"."""
+    """Returns the processor for the version "3" or "2.5"."""
     import transformers
     from tokenizers.pre_tokenizers import ByteLevel
 
-    stock: Any = transformers
-    media = {n: f"<|{own}|>" for n, own in zip(_NAMES, _MEDIA[version].split(), strict=True)}
+    library: Any = transformers
+    media = {name: f"<|{token}|>" for name, token in zip(_NAMES, _MEDIA[version].split(), strict=True)}
     merges = [(role[:end], role[end]) for role in _ROLES for end in range(1, len(role))]
     words = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
-    tokenizer = stock.Qwen2Tokenizer(
+    tokenizer = library.Qwen2Tokenizer(
         vocab={word: number for number, word in enumerate(words)},
         merges=merges,
         eos_token="<|im_end|>",
@@ -46,11 +46,14 @@ def processor_of(version: str) -> Any:
     tokenizer.add_tokens(others, special_tokens=True)
     patch = 16 if version == "3" else 14
     size = {"shortest_edge": 16 * patch**2, "longest_edge": 256 * patch**2}
-    kind = stock.Qwen3OmniMoeProcessor if version == "3" else stock.Qwen2_5OmniProcessor
-    return kind(
-        image_processor=stock.Qwen2VLImageProcessor(patch_size=patch, size=size),
-        video_processor=stock.Qwen2VLVideoProcessor(patch_size=patch, size=size),
-        feature_extractor=stock.WhisperFeatureExtractor(feature_size=128),
+    processor_class = library.Qwen3OmniMoeProcessor if version == "3" else library.Qwen2_5OmniProcessor
+    chat_template = _TURNS % media
+    if version == "2.5":
+        chat_template = _QWEN2_5_SYSTEM + chat_template
+    return processor_class(
+        image_processor=library.Qwen2VLImageProcessor(patch_size=patch, size=size),
+        video_processor=library.Qwen2VLVideoProcessor(patch_size=patch, size=size),
+        feature_extractor=library.WhisperFeatureExtractor(feature_size=128),
         tokenizer=tokenizer,
-        chat_template=_QWEN2_5_SYSTEM * (version == "2.5") + _TURNS % media,
+        chat_template=chat_template,
     )

@@ -1,4 +1,4 @@
-"""Wan: text to video, image to video, and 2.2's two layouts."""
+"""Builds tiny Wan pipelines with seeded weights. `size` multiplies the widths."""
 
 from pathlib import Path
 from typing import Any
@@ -6,48 +6,51 @@ from typing import Any
 import diffusers
 import transformers
 
-from omni_core.bench.families import diffusers_parts as parts
+from omni_core.testing import seeded
 
 
 def save_checkpoint(folder: Path) -> Path:
     """Saves a tiny Wan 2.1 pipeline with seeded weights."""
-    return parts.save(text_to_video, folder)
+    return seeded.save_pipeline(text_to_video, folder)
 
 
 def text_to_video(size: int) -> Any:
-    return diffusers.WanPipeline(**_shared(size), transformer=_transformer(size))
+    """Returns a Wan 2.1 pipeline that starts from text."""
+    return diffusers.WanPipeline(**_shared_components(size), transformer=_transformer(size))
 
 
 def image_to_video(size: int) -> Any:
-    eyes = transformers.CLIPVisionConfig(**parts.ENCODER, image_size=32, patch_size=8)
+    """Returns a Wan 2.1 pipeline that starts from a picture."""
+    vision = transformers.CLIPVisionConfig(**seeded.ENCODER, image_size=32, patch_size=8)
     return diffusers.WanImageToVideoPipeline(
-        **_shared(size),
+        **_shared_components(size),
         image_processor=transformers.CLIPImageProcessorPil(size=32, crop_size=32),
-        image_encoder=transformers.CLIPVisionModel(eyes),
+        image_encoder=transformers.CLIPVisionModel(vision),
         transformer=_transformer(
-            size, in_channels=36, image_dim=parts.TEXT_WIDTH, added_kv_proj_dim=32 * size
+            size, in_channels=36, image_dim=seeded.TEXT_WIDTH, added_kv_proj_dim=32 * size
         ),
     )
 
 
 def two_transformers(size: int) -> Any:
+    """Returns Wan 2.2's larger layout, which changes its transformer part of the way."""
     first, second = _transformer(size), _transformer(size)
     return diffusers.WanPipeline(
-        **_shared(size), transformer=first, transformer_2=second, boundary_ratio=0.875
+        **_shared_components(size), transformer=first, transformer_2=second, boundary_ratio=0.875
     )
 
 
 def text_or_image_to_video(size: int) -> Any:
-    """2.2's smaller model, whose index names only the pipeline for text."""
+    """Returns Wan 2.2's smaller layout, whose index names only the pipeline for text."""
     return diffusers.WanPipeline(
-        **_shared(size) | {"vae": patched_vae(size)},
+        **_shared_components(size) | {"vae": patched_vae(size)},
         transformer=_transformer(size, in_channels=48, out_channels=48),
         expand_timesteps=True,
     )
 
 
 def patched_vae(size: int) -> Any:
-    """2.2's, which Cosmos3 has too."""
+    """Returns Wan 2.2's VAE, which Cosmos3 has too."""
     return diffusers.AutoencoderKLWan(
         base_dim=8 * size,
         z_dim=48,
@@ -63,13 +66,14 @@ def patched_vae(size: int) -> Any:
 
 
 def scheduler() -> Any:
+    """Returns Wan's flow-matching scheduler, which Cosmos3 has too."""
     return diffusers.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
     )
 
 
-def _shared(size: int) -> dict[str, Any]:
-    encoder, tokenizer = parts.t5("UMT5")
+def _shared_components(size: int) -> dict[str, Any]:
+    encoder, tokenizer = seeded.t5_encoder("UMT5")
     vae = diffusers.AutoencoderKLWan(base_dim=8 * size, num_res_blocks=1)
     return {"text_encoder": encoder, "tokenizer": tokenizer, "vae": vae, "scheduler": scheduler()}
 
@@ -78,17 +82,8 @@ def _transformer(size: int, **changes: int) -> Any:
     return diffusers.WanTransformer3DModel(
         num_attention_heads=size,
         attention_head_dim=32,
-        text_dim=parts.TEXT_WIDTH,
+        text_dim=seeded.TEXT_WIDTH,
         ffn_dim=128 * size,
         num_layers=2,
         **changes,
     )
-
-
-_REQUEST = {"width": 128, "height": 128, "num_frames": 9, "num_inference_steps": 8}
-
-CASES = (
-    parts.case("Wan 2.1, text to video", text_to_video, 4, _REQUEST),
-    parts.case("Wan 2.1, image to video", image_to_video, 4, _REQUEST | {"input": parts.picture()}),
-    parts.case("Wan 2.2, two transformers", two_transformers, 4, _REQUEST),
-)

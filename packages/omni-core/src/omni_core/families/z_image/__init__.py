@@ -19,4 +19,5 @@ Z_IMAGE = Family(
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     sample_request=f"{__name__}.conformance:sample_request",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
+    benchmarks={"families/family-z-image": f"{__name__}.benchmark:SUITE"},
 )
