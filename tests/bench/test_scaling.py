@@ -1,12 +1,14 @@
 """The scaling benchmarks run, and a wrong output voids them. No time is asserted."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
-from omni_core.bench.scaling import replicas, routing
+from omni_core.bench.scaling import allgather, is_void, replicas, routing, ulysses
 from omni_core.cli import bench
 from omni_core.cli.parser import build_parser
+from omni_core.families.wan.benchmark_workloads import OFFLOAD, ulysses_workload
 from omni_core.plugin import OmniError
 
 pytestmark = pytest.mark.bench
@@ -19,7 +21,7 @@ def test_two_replicas_give_the_pictures_of_one(checkpoint):
 
 
 def test_routing_reaches_every_replica():
-    rows = routing.run("cpu", 1, counts=(2, 5))
+    rows = routing.measure("cpu", 1, counts=(2, 5))
     assert [row["error"] for row in rows] == [0] * 5
     assert all(list(row["ratios"]) == ["5 over 2"] for row in rows)
 
@@ -27,7 +29,7 @@ def test_routing_reaches_every_replica():
 @pytest.mark.parametrize("error", [0.1, math.nan])
 def test_a_wrong_output_voids_the_figures(monkeypatch, capsys, error):
     row = {"title": "A", "measurements": {"b": (1, "ms")}, "ratios": {"c": 2}, "error": 0}
-    monkeypatch.setattr(routing, "run", lambda platform, rounds: [row])
+    monkeypatch.setattr(routing, "measure", lambda platform, rounds: [row])
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     arguments = build_parser().parse_args(["bench", "routing", "--debug"])
     assert bench.run(arguments) == 0
@@ -36,3 +38,19 @@ def test_a_wrong_output_voids_the_figures(monkeypatch, capsys, error):
     with pytest.raises(OmniError, match="figures are void"):
         bench.run(arguments)
     assert "so this is void" in capsys.readouterr().out
+
+
+def test_the_benchmark_measures_half_on_each_rank():
+    row = allgather.compare(replace(OFFLOAD, heads=2, layers=72), "cpu", 1)
+    assert not is_void(row | {"max_error": 1e-12})
+    # The heap and the layers outside the blocks add about 25 MiB to its 293.
+    assert 0.45 < row["ratios"]["all-gather's host memory over the weights"] < 0.75
+
+
+def test_the_benchmark_and_its_peer_give_one_ranks_output():
+    model = {"num_attention_heads": 2, "ffn_dim": 64, "num_layers": 2, "text_dim": 32}
+    row = ulysses.compare(ulysses_workload(model, (3, 8, 8)), "cpu", 1)
+    assert row["error"] < 1e-5
+    assert len(row["ratios"]) == 3
+    # For each of its 24 tokens: the other head of 4 tensors in 2 blocks, and then the output.
+    assert row["measurements"]["sent by each rank"] == (24 * (128 * 4 * 2 + 64) * 4 / 2**20, "MiB")

@@ -1,6 +1,5 @@
 """The `omni` command, as a real process."""
 
-import json
 import re
 import shutil
 import signal
@@ -163,16 +162,3 @@ def test_ctrl_c_keeps_the_finished_pictures_and_nothing_else(checkpoint, tmp_pat
     for file in files:
         assert file.name.startswith(("image-", "contact-sheet"))
         Image.open(file).verify()
-
-
-@pytest.mark.bench
-def test_bench_reports_a_table_and_json():
-    done = omni("bench", "attention", "--rounds", 2, "--peers", "none", "--json")
-    case = json.loads(done.stdout)["cases"]["attention"]
-    eager, ours = case["contenders"]["eager"], case["contenders"]["omni"]
-    assert ours["kernels"] == ["cpu.attention"]
-    assert eager["error"] == 0 < ours["error"] < 1e-4
-    assert len(ours["times_s"]) == len(eager["times_s"]) == 2
-    assert case["against_eager"] == pytest.approx(eager["median_s"] / ours["median_s"])
-    assert ours["peak_memory_bytes"] > 3 * 4096 * 1024 * 4
-    assert "spread" in done.stderr

@@ -8,7 +8,6 @@ import pytest
 
 import releases
 from lanes import ROOT
-from omni_core.bench import families
 from omni_core.cli import main
 from omni_core.cli.models import listing
 from omni_core.config.deploy.documents import recipes
@@ -94,25 +93,3 @@ def test_ci_notices_a_lost_family_or_recipe(tmp_path, removed, renamed, lost):
     assert all(f" {name}," in fault for name, fault in zip(lost, faults, strict=True))
     if not renamed:  # One that is added is no fault.
         assert not list(releases.lost_models(tmp_path, CORE))
-
-
-def test_the_benchmark_counts_only_time_outside_the_stock_code(monkeypatch):
-    class Work:
-        now = 0
-
-        def ours(self):
-            self.now += 2
-
-        def stock(self):
-            self.now += 10
-            self.ours()
-            self.now += 20
-
-    work, clock = Work(), families.cases.Clock()
-    clock.watch(work, "stock", is_stock=True)
-    clock.watch(work, "ours", is_stock=False)
-    monkeypatch.setattr(families.cases, "perf_counter", lambda: work.now)
-    work.ours()
-    work.stock()
-    assert (clock.seconds, work.now) == (30, 34)
-    assert {"family-wan", "family-qwen-image", "family-z-image"} <= families.SUITES.keys()

@@ -12,15 +12,17 @@ import torch.distributed as dist
 
 from omni_core import Omni
 from omni_core.api import InputError, Picture, Request
-from omni_core.bench.families import other_diffusers
-from omni_core.bench.families.diffusers_parts import PROMPT, picture, save
+from omni_core.bench.diffusers_case import PROMPT
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.distributed import cfg_parallel
 from omni_core.distributed.deferred_cfg_output import DeferredCfgOutput
 from omni_core.families.cosmos3 import seeded as cosmos3_seeded
+from omni_core.families.flux import seeded as flux_seeded
+from omni_core.families.ltx2 import seeded as ltx2_seeded
 from omni_core.families.minimax_h3.pipeline import MiniMaxH3Pipeline
 from omni_core.families.qwen_image import seeded as qwen_image_seeded
+from omni_core.families.stable_diffusion import seeded as stable_diffusion_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.integrations.routing import components
@@ -32,6 +34,7 @@ from omni_core.stages.diffusion.model import LoadedModel
 from omni_core.stages.diffusion.siblings import build_sibling
 from omni_core.stages.diffusion.signature import parameters_of
 from omni_core.stages.diffusion.traits import from_first_frame
+from omni_core.testing.seeded import picture, save_pipeline
 from support import error, models
 from support.families import distance, ours, stock
 from support.loras import save_lora
@@ -50,23 +53,25 @@ def stable_diffusion(size):
 
 FAMILIES = {
     "sd": (stable_diffusion, STILL | {"width": 32, "height": 32}),
-    "sdxl": (other_diffusers.sdxl, STILL),
-    "sd3": (other_diffusers.sd3, STILL),
+    "sdxl": (stable_diffusion_seeded.sdxl, STILL),
+    "sd3": (stable_diffusion_seeded.sd3, STILL),
     "z-image": (z_image_seeded.generation, STILL | {"negative_prompt": "a dog in the fog " * 3}),
-    "ltx2": (other_diffusers.ltx2, LTX),
+    "ltx2": (ltx2_seeded.ltx2, LTX),
     "wan": (wan_seeded.text_to_video, CLIP),
     "wan-i2v": (wan_seeded.image_to_video, CLIP | {"image": picture()}),
     "wan-2.2": (wan_seeded.two_transformers, CLIP | {"num_inference_steps": 4}),
     "qwen-image": (qwen_image_seeded.generation, TRUE),
     "qwen-image-edit": (qwen_image_seeded.editing, TRUE | {"image": picture()}),
-    "flux": (other_diffusers.flux, TRUE),
+    "flux": (flux_seeded.flux, TRUE),
     "cosmos3": (cosmos3_seeded.generation, CLIP | {"enable_sound": True}),
 }
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return cache(lambda name: str(save(FAMILIES[name][0], tmp_path_factory.mktemp("model"))))
+    return cache(
+        lambda name: str(save_pipeline(FAMILIES[name][0], tmp_path_factory.mktemp("model")))
+    )
 
 
 def _serve(ranks, folder, requests, settings=None, meet=False):

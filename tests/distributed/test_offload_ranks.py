@@ -6,7 +6,6 @@ import torch
 
 from omni_core import Omni, explain
 from omni_core.api import InputError
-from omni_core.bench.scaling import allgather, is_void
 from omni_core.cli import main
 from omni_core.integrations.routing import components
 from omni_core.weights.memory.pages import is_mapped
@@ -213,11 +212,3 @@ def test_with_ulysses_through_omni(checkpoint):
         with pytest.raises(InputError):
             frames(omni, width=4096)  # Beyond its rotary table, so the first block fails.
         assert abs(frames(omni) - expected).max() <= 1
-
-
-@pytest.mark.bench
-def test_the_benchmark_measures_half_on_each_rank():
-    (row,) = allgather.run("cpu", 1, heads=2, layers=72)
-    assert not is_void(row | {"max_error": 1e-12})
-    # The heap and the layers outside the blocks add about 25 MiB to its 293.
-    assert 0.45 < row["ratios"]["all-gather's host memory over the weights"] < 0.75

@@ -11,17 +11,19 @@ from torch import nn
 
 from omni_core import Omni
 from omni_core.api import InputError, OmniError
-from omni_core.bench.families import other_diffusers
-from omni_core.bench.families.diffusers_parts import save
 from omni_core.cli import main
 from omni_core.distributed import pipeline_parallel
 from omni_core.families.cosmos3 import seeded as cosmos3_seeded
+from omni_core.families.flux import seeded as flux_seeded
+from omni_core.families.ltx2 import seeded as ltx2_seeded
 from omni_core.families.minimax_h3 import seeded as minimax_h3_seeded
 from omni_core.families.qwen_image import seeded as qwen_image_seeded
+from omni_core.families.stable_diffusion import seeded as stable_diffusion_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.routing import components
+from omni_core.testing.seeded import save_pipeline
 from omni_core.weights.offload.strategies import strategy_of
 from omni_core.weights.offload.structure import blocks_of, role_of, runs_of
 from omni_core.weights.offload.weight import weight_of
@@ -38,11 +40,14 @@ FAMILIES = {
     "qwen-image": (qwen_image_seeded.generation, STILL | {"negative_prompt": " "}),
     "z-image": (z_image_seeded.generation, STILL),
     "cosmos3": (cosmos3_seeded.generation, CLIP | {"enable_sound": True}),
-    "sdxl": (other_diffusers.sdxl, STILL),
-    "flux": (other_diffusers.flux, STILL),
-    "sd3": (other_diffusers.sd3, STILL | {"skip_guidance_layers": [0], "num_inference_steps": 6}),
+    "sdxl": (stable_diffusion_seeded.sdxl, STILL),
+    "flux": (flux_seeded.flux, STILL),
+    "sd3": (
+        stable_diffusion_seeded.sd3,
+        STILL | {"skip_guidance_layers": [0], "num_inference_steps": 6},
+    ),
     "ltx2": (
-        other_diffusers.ltx2,
+        ltx2_seeded.ltx2,
         CLIP | {"num_frames": 9, "height": 64, "max_sequence_length": 128},
     ),
 }
@@ -51,7 +56,7 @@ SMALL = CLIP | {"width": 32, "max_sequence_length": 8}
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return cache(lambda build: save(build, tmp_path_factory.mktemp(build.__name__)))
+    return cache(lambda build: save_pipeline(build, tmp_path_factory.mktemp(build.__name__)))
 
 
 def every_block(model):

@@ -14,16 +14,17 @@ from torch.utils._pytree import tree_leaves
 
 from omni_core import Omni, optimize
 from omni_core.api import InputError, Request
-from omni_core.bench.families import other_diffusers
-from omni_core.bench.families.diffusers_parts import PROMPT, picture, save
-from omni_core.bench.scaling import ulysses as ulysses_benchmark
+from omni_core.bench.diffusers_case import PROMPT
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.distributed import ulysses
 from omni_core.distributed.ulysses_exchange import AttentionExchange, TokenStream, tokens_on_rank
 from omni_core.families.cosmos3 import seeded as cosmos3_seeded
+from omni_core.families.flux import seeded as flux_seeded
+from omni_core.families.ltx2 import seeded as ltx2_seeded
 from omni_core.families.minimax_h3 import seeded as minimax_h3_seeded
 from omni_core.families.qwen_image import seeded as qwen_image_seeded
+from omni_core.families.stable_diffusion import seeded as stable_diffusion_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.integrations.explain import kernel_calls
@@ -34,6 +35,7 @@ from omni_core.kernels.platforms import open_platform
 from omni_core.mesh.world import Mesh
 from omni_core.plugin.families import family_table
 from omni_core.stages.diffusion.model import LoadedModel
+from omni_core.testing.seeded import picture, save_pipeline
 from support import error, h3, models, oracle
 from support.loras import save_lora
 from support.ranks import World
@@ -44,7 +46,9 @@ KINDS = ("plain", "causal", "spans", "padding", "padded spans", "bool mask", "bi
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return cache(lambda build: save(build, tmp_path_factory.mktemp(build.__name__), size=3))
+    return cache(
+        lambda build: save_pipeline(build, tmp_path_factory.mktemp(build.__name__), size=3)
+    )
 
 
 # The exchange
@@ -183,12 +187,12 @@ FAMILIES = {
     "z-image": (z_image_seeded.generation, "layers.1.feed_forward", STILL | PROMPTS),
     "cosmos3": (cosmos3_seeded.generation, "layers.1.mlp_moe_gen", COARSE | {"enable_sound": True}),
     "flux": (
-        other_diffusers.flux,
+        flux_seeded.flux,
         "single_transformer_blocks.1.proj_mlp",
         STILL | {"max_sequence_length": 33},
     ),
-    "sd3": (other_diffusers.sd3, JOINT, STILL | {"max_sequence_length": 32}),
-    "ltx2": (other_diffusers.ltx2, JOINT, COARSE | {"num_frames": 17, "max_sequence_length": 128}),
+    "sd3": (stable_diffusion_seeded.sd3, JOINT, STILL | {"max_sequence_length": 32}),
+    "ltx2": (ltx2_seeded.ltx2, JOINT, COARSE | {"num_frames": 17, "max_sequence_length": 128}),
 }
 
 
@@ -256,7 +260,7 @@ def _qwen(text=7):
 
 
 def _flux(text=5):
-    model = other_diffusers.flux(3).transformer
+    model = flux_seeded.flux(3).transformer
     inputs = torch.randn(2, 21, 64), torch.randn(2, text, 32), torch.randn(2, 32), torch.rand(2)
     mask = {"attention_mask": torch.randn(2, 3, 21 + text, 21 + text)}
     return model, [*inputs, 9 * torch.rand(21, 3), 9 * torch.rand(text, 3), torch.rand(2), mask]
@@ -277,7 +281,7 @@ def _flux2():
 
 
 def _sd3():
-    model = other_diffusers.sd3(3).transformer
+    model = stable_diffusion_seeded.sd3(3).transformer
     inputs = torch.randn(2, 16, 6, 10), torch.randn(2, 5, 32), torch.randn(2, 32), torch.rand(2)
     return model, [*inputs, None, None, True, [0]]
 
@@ -292,7 +296,7 @@ def _z_image():
 
 def _ltx2():
     """A timestep for each token, a mask among them, and guidance that skips an attention."""
-    config = other_diffusers.ltx2(3).transformer.config
+    config = ltx2_seeded.ltx2(3).transformer.config
     changes = {"rope_type": "interleaved", "perturbed_attn": True, "gated_attn": True}
     return diffusers.LTX2VideoTransformer3DModel(**config | changes), {
         "hidden_states": torch.randn(2, 27, 16),
@@ -448,13 +452,3 @@ def test_minimax_h3_through_omni(tmp_path):
             (result,) = omni.generate(h3.PROMPT, seed=1, num_inference_steps=3, **h3.SMALL)
             outputs.append(h3.made(result))
     assert h3.agree(*outputs)
-
-
-@pytest.mark.bench
-def test_the_benchmark_and_its_peer_give_one_ranks_output():
-    model = {"num_attention_heads": 2, "ffn_dim": 64, "num_layers": 2, "text_dim": 32}
-    row = ulysses_benchmark.compare(model, (3, 8, 8), "cpu", 1)
-    assert row["error"] < TOLERANCE
-    assert len(row["ratios"]) == 3
-    # For each of its 24 tokens: the other head of 4 tensors in 2 blocks, and then the output.
-    assert row["measurements"]["sent by each rank"] == (24 * (128 * 4 * 2 + 64) * 4 / 2**20, "MiB")

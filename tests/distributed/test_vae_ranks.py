@@ -10,7 +10,6 @@ import torch
 
 from omni_core import Omni
 from omni_core.api import InputError, Kernel, Limits
-from omni_core.bench.families.diffusers_parts import save
 from omni_core.cli import main
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
@@ -22,6 +21,7 @@ from omni_core.integrations import features
 from omni_core.integrations.routing import route
 from omni_core.kernels.platforms import open_platform
 from omni_core.mesh.world import Mesh
+from omni_core.testing.seeded import save_pipeline
 from omni_core.vae import adapters, grid
 from omni_core.vae.method import Room, costs_of
 from omni_core.vae.tiled import tiled_of
@@ -231,7 +231,7 @@ def test_refusals(make, settings, message):
 
 
 def test_omni_encodes_and_streams_a_video_over_ranks_with_an_offloaded_vae(tmp_path):
-    folder = save(wan_seeded.image_to_video, tmp_path)
+    folder = save_pipeline(wan_seeded.image_to_video, tmp_path)
     options = {"width": 96, "height": 64, "num_frames": 9, "num_inference_steps": 2}
     options["input"] = h3.picture(0)
     settings = {"enable_cpu_offload": True, "vae_tiling": True, "vae_patch_parallel_size": 2}

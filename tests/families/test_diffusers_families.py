@@ -16,15 +16,18 @@ from PIL import Image
 import omni_core
 from omni_core import Omni, explain, optimize
 from omni_core.api import InputError
-from omni_core.bench.families import other_diffusers
-from omni_core.bench.families.diffusers_parts import PROMPT, picture, save
+from omni_core.bench.diffusers_case import PROMPT
 from omni_core.cli import main
 from omni_core.families.cosmos3 import seeded as cosmos3_seeded
+from omni_core.families.flux import seeded as flux_seeded
+from omni_core.families.ltx2 import seeded as ltx2_seeded
 from omni_core.families.qwen_image import seeded as qwen_image_seeded
+from omni_core.families.stable_diffusion import seeded as stable_diffusion_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.integrations.routing import components
 from omni_core.planning.work import Shapes
+from omni_core.testing.seeded import picture, save_pipeline
 from support import error
 from support.families import (
     distance,
@@ -63,10 +66,10 @@ FAMILIES = {
     ),
     "z-image": (z_image_seeded.generation, "z-image", STILL, TURBO),
     "cosmos3": (cosmos3_seeded.generation, "cosmos3", CLIP | {"enable_sound": True}, SHIFTED),
-    "sdxl": (other_diffusers.sdxl, None, STILL, {}),
-    "flux": (other_diffusers.flux, None, STILL, {}),
-    "sd3": (other_diffusers.sd3, None, STILL, {}),
-    "ltx2": (other_diffusers.ltx2, None, CLIP | {"height": 96, "max_sequence_length": 128}, {}),
+    "sdxl": (stable_diffusion_seeded.sdxl, None, STILL, {}),
+    "flux": (flux_seeded.flux, None, STILL, {}),
+    "sd3": (stable_diffusion_seeded.sd3, None, STILL, {}),
+    "ltx2": (ltx2_seeded.ltx2, None, CLIP | {"height": 96, "max_sequence_length": 128}, {}),
 }
 RATES = {"cosmos3": (24, 48000), "ltx2": (24, 24000)}
 
@@ -74,7 +77,7 @@ RATES = {"cosmos3": (24, 48000), "ltx2": (24, 24000)}
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """A builder's folder."""
-    return cache(lambda build: save(build, tmp_path_factory.mktemp(build.__name__)))
+    return cache(lambda build: save_pipeline(build, tmp_path_factory.mktemp(build.__name__)))
 
 
 @pytest.fixture(autouse=True)
@@ -174,7 +177,7 @@ def test_the_other_pipelines_have_no_code_of_their_own():
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
-        (other_diffusers.ltx2, {"width": 768, "height": 512, "num_frames": 121, "fps": 24}),
+        (ltx2_seeded.ltx2, {"width": 768, "height": 512, "num_frames": 121, "fps": 24}),
         (cosmos3_seeded.generation, {"width": 1280, "height": 720, "num_frames": 189, "fps": 24}),
         (z_image_seeded.generation, {"width": 1024, "height": 1024}),
     ],
@@ -193,7 +196,7 @@ def test_defaults_that_a_signature_leaves_open_are_known(build, expected, saved)
     ("build", "kind", "options"),
     [
         (wan_seeded.text_or_image_to_video, "WanImageToVideoPipeline", CLIP),
-        (other_diffusers.ltx2, "LTX2ImageToVideoPipeline", FAMILIES["ltx2"][2]),
+        (ltx2_seeded.ltx2, "LTX2ImageToVideoPipeline", FAMILIES["ltx2"][2]),
         (cosmos3_seeded.generation, "Cosmos3OmniPipeline", CLIP),
     ],
 )

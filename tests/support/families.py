@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from starlette.testclient import TestClient
 
-from omni_core.bench.families import diffusers_parts as parts
+from omni_core.bench.diffusers_case import PROMPT, omni_output, stock_output
 from omni_core.config.server import server_settings
 from omni_core.server.app import build_app
 from omni_core.server.service import Service
@@ -21,11 +21,11 @@ def stock(folder, seed=3, kind=diffusers.DiffusionPipeline, flow_shift=None, **o
     if flow_shift:
         scheduler = pipeline.scheduler
         pipeline.scheduler = scheduler.from_config(scheduler.config, flow_shift=flow_shift)
-    return parts.stock_output(pipeline, parts.PROMPT, seed, **options)
+    return stock_output(pipeline, PROMPT, seed, **options)
 
 
-def ours(omni, seed=3, prompt=parts.PROMPT, **options):
-    return parts.omni_output(omni, prompt, seed, **options)
+def ours(omni, seed=3, prompt=PROMPT, **options):
+    return omni_output(omni, prompt, seed, **options)
 
 
 def distance(actual, expected):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from omni_core.api import Request
-from omni_core.bench.families.diffusers_parts import PROMPT, stock_output
+from omni_core.bench.diffusers_case import PROMPT, stock_output
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform
 from omni_core.mesh.world import Mesh

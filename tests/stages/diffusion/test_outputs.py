@@ -14,8 +14,8 @@ from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
 from omni_core import Omni
 from omni_core.api import Notice, OmniError, Picture, Progress
-from omni_core.bench.families.diffusers_parts import ENCODER
 from omni_core.cli import main
+from omni_core.testing.seeded import ENCODER
 from support import models
 from support.families import http
 from support.runtime import eventually

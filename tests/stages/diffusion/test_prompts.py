@@ -9,14 +9,16 @@ import torch
 
 from omni_core import Omni
 from omni_core.api import InputError, Progress
-from omni_core.bench.families import diffusers_parts as parts
-from omni_core.bench.families import other_diffusers
+from omni_core.bench.diffusers_case import stock_output
 from omni_core.families.cosmos3 import seeded as cosmos3_seeded
+from omni_core.families.flux import seeded as flux_seeded
 from omni_core.families.qwen_image import seeded as qwen_image_seeded
+from omni_core.families.stable_diffusion import seeded as stable_diffusion_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.stages.diffusion.calling import call_pipeline
 from omni_core.stages.diffusion.prompts import check_before_running, reading_whole, watch_tokenizers
+from omni_core.testing import seeded
 from support import models
 from support.families import distance, http, ours
 from support.server import serving
@@ -26,9 +28,9 @@ CLIP = FAST | {"num_frames": 1}
 
 
 def stable_diffusion(size):
-    encoder, tokenizer = parts.clip()
+    encoder, tokenizer = seeded.clip_encoder()
     return diffusers.StableDiffusionPipeline(
-        vae=parts.image_vae(size),
+        vae=seeded.image_vae(size),
         text_encoder=encoder,
         tokenizer=tokenizer,
         unet=models.conditional_unet(),
@@ -46,7 +48,7 @@ def letters(count, letter="a"):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return cache(lambda build: parts.save(build, tmp_path_factory.mktemp(build.__name__)))
+    return cache(lambda build: seeded.save_pipeline(build, tmp_path_factory.mktemp(build.__name__)))
 
 
 @pytest.fixture(scope="module")
@@ -70,10 +72,10 @@ def stock_from_chunks(folder, prompts, negatives):
     if pooled:
         given["pooled_prompt_embeds"] = pooled[0][0]
         given["negative_pooled_prompt_embeds"] = pooled[1][0]
-    return parts.stock_output(pipeline, None, 3, **given, **FAST)
+    return stock_output(pipeline, None, 3, **given, **FAST)
 
 
-@pytest.mark.parametrize("build", [stable_diffusion, other_diffusers.sdxl])
+@pytest.mark.parametrize("build", [stable_diffusion, stable_diffusion_seeded.sdxl])
 def test_clip_reads_a_long_prompt_and_a_long_negative_prompt_in_chunks(build, saved):
     head, tail = letters(73), "zebra quick"  # "zebra" would straddle the first chunk's end.
     cases = [
@@ -89,7 +91,7 @@ def test_clip_reads_a_long_prompt_and_a_long_negative_prompt_in_chunks(build, sa
 
 
 def test_a_long_prompt_without_spaces_reaches_image_to_image(sd):
-    made = [ours(sd, prompt="ab" * 60 + end, input=parts.picture(), **FAST) for end in "xy"]
+    made = [ours(sd, prompt="ab" * 60 + end, input=seeded.picture(), **FAST) for end in "xy"]
     assert distance(*made) > 0
 
 
@@ -109,14 +111,14 @@ def test_chunks_have_a_limit(sd):
         sd.stream(letters(2401), **FAST)
 
 
-@pytest.mark.parametrize("build", [other_diffusers.flux, other_diffusers.sd3])
+@pytest.mark.parametrize("build", [flux_seeded.flux, stable_diffusion_seeded.sd3])
 def test_a_second_encoder_that_reads_the_end_is_enough(build, saved):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(saved(build))
     with Omni(saved(build)) as omni:
-        expected = parts.stock_output(pipeline, letters(100), 3, **FAST)
+        expected = stock_output(pipeline, letters(100), 3, **FAST)
         assert distance(ours(omni, prompt=letters(100), **FAST), expected) <= 1
         # This is past Stable Diffusion 3's default length, and within the one that it allows.
-        expected = parts.stock_output(pipeline, letters(200), 3, max_sequence_length=512, **FAST)
+        expected = stock_output(pipeline, letters(200), 3, max_sequence_length=512, **FAST)
         assert distance(ours(omni, prompt=letters(200), **FAST), expected) <= 1
         steps = []
         with pytest.raises(InputError, match=r"`prompt` comes to 601 tokens.*only 512"):
@@ -125,7 +127,7 @@ def test_a_second_encoder_that_reads_the_end_is_enough(build, saved):
 
 
 def test_a_prompt_that_only_clip_is_given_is_refused(saved):
-    with Omni(saved(other_diffusers.flux)) as omni, pytest.raises(InputError, match="only 77"):
+    with Omni(saved(flux_seeded.flux)) as omni, pytest.raises(InputError, match="only 77"):
         ours(omni, prompt=letters(100), prompt_2="a cat", **FAST)
 
 
@@ -147,8 +149,8 @@ def test_wan_refuses_450_words_before_anything_runs(saved, tmp_path):
 def test_qwen_image_reads_past_its_default_length_and_refuses_past_its_longest(saved):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(saved(qwen_image_seeded.generation))
     long = f"{letters(256)} {letters(130, 'z')}"  # The seeded template adds about 160 tokens.
-    expected = parts.stock_output(pipeline, long, 3, max_sequence_length=1024, **FAST)
-    assert distance(parts.stock_output(pipeline, long, 3, **FAST), expected) > 1
+    expected = stock_output(pipeline, long, 3, max_sequence_length=1024, **FAST)
+    assert distance(stock_output(pipeline, long, 3, **FAST), expected) > 1
     with Omni(saved(qwen_image_seeded.generation)) as omni:
         assert distance(ours(omni, prompt=long, **FAST), expected) <= 1
         with pytest.raises(InputError, match="only 1024"):
@@ -180,7 +182,7 @@ def test_a_refusal_does_not_repeat_a_prompt_that_the_pipeline_quoted(sd, monkeyp
 
 def test_a_prompt_of_96_tokens_puts_no_word_in_the_servers_log(saved):
     # Flux's CLIP does cut the prompt, and diffusers then logs the words that were cut.
-    with serving(saved(other_diffusers.flux)) as server:
+    with serving(saved(flux_seeded.flux)) as server:
         for head, status in [(letters(87), 200), (letters(300), 400)]:
             body = {"prompt": f"{head} zqxjkvw", **FAST}
             answer = server.http.post("/v1/images/generations", json=body)

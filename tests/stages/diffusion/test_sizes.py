@@ -9,12 +9,14 @@ from PIL import Image
 
 from omni_core import Omni
 from omni_core.api import Request
-from omni_core.bench.families import diffusers_parts as parts
-from omni_core.bench.families import other_diffusers
-from omni_core.bench.families.diffusers_parts import picture
+from omni_core.bench.diffusers_case import PROMPT
+from omni_core.families.flux import seeded as flux_seeded
 from omni_core.families.qwen_image import seeded as qwen_image_seeded
+from omni_core.families.stable_diffusion import seeded as stable_diffusion_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.stages.diffusion.arguments import pipeline_call
+from omni_core.testing import seeded
+from omni_core.testing.seeded import picture
 from support.families import distance, http, ours, pictures_in, png, stock
 
 FAST = {"num_inference_steps": 2}
@@ -23,13 +25,13 @@ INPAINT = diffusers.AutoPipelineForInpainting
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return cache(lambda build: parts.save(build, tmp_path_factory.mktemp(build.__name__)))
+    return cache(lambda build: seeded.save_pipeline(build, tmp_path_factory.mktemp(build.__name__)))
 
 
 @pytest.fixture(scope="module")
 def sdxl(saved):
     """Its own size is 64x64, and its sides are multiples of 8."""
-    with Omni(saved(other_diffusers.sdxl)) as omni:
+    with Omni(saved(stable_diffusion_seeded.sdxl)) as omni:
         yield omni
 
 
@@ -48,7 +50,9 @@ def test_image_to_image_keeps_each_pixel_in_its_place(sdxl, saved):
     given = picture(0, 100, 75)
     padded = Image.fromarray(np.pad(given, [(0, 5), (0, 4), (0, 0)], mode="edge"))
     kind = diffusers.AutoPipelineForImage2Image
-    (whole,) = stock(saved(other_diffusers.sdxl), kind=kind, input=padded, strength=0.5, **FAST)
+    (whole,) = stock(
+        saved(stable_diffusion_seeded.sdxl), kind=kind, input=padded, strength=0.5, **FAST
+    )
     assert (
         distance(ours(sdxl, input=given, strength=0.5, **FAST), [whole.crop((0, 0, 100, 75))]) <= 1
     )
@@ -56,7 +60,9 @@ def test_image_to_image_keeps_each_pixel_in_its_place(sdxl, saved):
 
 def test_inpainting_keeps_the_pictures_size(sdxl, saved):
     options = {"input": picture(0, 96, 64), "mask_image": left_third((96, 64)), **FAST}
-    expected = stock(saved(other_diffusers.sdxl), kind=INPAINT, width=96, height=64, **options)
+    expected = stock(
+        saved(stable_diffusion_seeded.sdxl), kind=INPAINT, width=96, height=64, **options
+    )
     assert distance(ours(sdxl, **options), expected) <= 1
 
 
@@ -64,7 +70,7 @@ def test_another_shape_crops_the_picture_and_its_mask_alike(sdxl, saved):
     given, mask = picture(0, 96, 64), left_third((96, 64))
     middle, options = (16, 0, 80, 64), {"width": 64, "height": 64, **FAST}
     cropped = {"input": given.crop(middle), "mask_image": mask.crop(middle)}
-    expected = stock(saved(other_diffusers.sdxl), kind=INPAINT, **cropped, **options)
+    expected = stock(saved(stable_diffusion_seeded.sdxl), kind=INPAINT, **cropped, **options)
     assert distance(ours(sdxl, input=given, mask_image=mask, **options), expected) <= 1
     plain = [ours(sdxl, input=each, strength=1, **options) for each in (given, cropped["input"])]
     assert distance(*plain) == 0
@@ -128,7 +134,7 @@ def test_strokes_on_a_transparent_layer_repaint_only_the_strokes(sdxl, tmp_path)
     hole = left_third(size, "RGBA", "white", (0, 0, 0, 0))
     with http(sdxl, tmp_path) as client:
         for name, mask in [("mask_image", strokes), ("mask", hole)]:
-            body, files = {"prompt": parts.PROMPT, "seed": 3, **FAST}, {name: png(mask)}
+            body, files = {"prompt": PROMPT, "seed": 3, **FAST}, {name: png(mask)}
             answer = client.post(
                 "/v1/images/edits", data=body, files={"image": png(given), **files}
             )
@@ -157,7 +163,7 @@ def test_wan_gives_a_portrait_picture_a_portrait_video(saved):
 
 
 def test_a_model_with_fixed_shapes_gets_the_nearest(saved):
-    pipeline = diffusers.FluxKontextPipeline.from_pretrained(saved(other_diffusers.flux))
+    pipeline = diffusers.FluxKontextPipeline.from_pretrained(saved(flux_seeded.flux))
     arguments = arguments_for(pipeline, picture(0, 300, 400))
     assert (arguments["width"], arguments["height"]) == arguments["image"].size == (880, 1184)
     assert arguments["max_area"] == 880 * 1184

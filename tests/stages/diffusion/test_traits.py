@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from omni_core.api import InputError, Request
-from omni_core.bench.families import other_diffusers
+from omni_core.families.stable_diffusion import seeded as stable_diffusion_seeded
 from omni_core.internals import pipeline_source, pipeline_traits
 from omni_core.internals.pipeline_traits import PipelineTraits, declared_traits
 from omni_core.stages.diffusion.arguments import pipeline_call
@@ -81,7 +81,7 @@ def test_a_pipeline_without_readable_source_gets_the_plain_answers():
 
 
 def test_declared_traits_change_how_a_request_is_prepared(declare):
-    pipeline = diffusers.AutoPipelineForImage2Image.from_pipe(other_diffusers.sdxl(1))
+    pipeline = diffusers.AutoPipelineForImage2Image.from_pipe(stable_diffusion_seeded.sdxl(1))
     request = Request(seed=0, prompt="a cat", input=Image.new("RGB", (96, 64)))
     assert pipeline_call(pipeline, request).arguments["image"].size == (96, 64)
     make_scheduler(pipeline, pipeline.scheduler, "ddim", 2)

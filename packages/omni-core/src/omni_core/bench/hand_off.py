@@ -25,6 +25,7 @@ def _payload() -> torch.Tensor:
 
 class Sender(Stage):
     """A Sender emits a large tensor, with the time at which it was sent."""
+
     def __init__(self, setup: StageSetup) -> None:
         self._payload = _payload()
 
@@ -45,6 +46,7 @@ class Sender(Stage):
 
 class Receiver(Sender):
     """A Receiver reports how long the tensor took to arrive, and whether it is intact."""
+
     streams_input = True
 
     @property

@@ -22,6 +22,7 @@ class ServerProcess:
 
     The folder takes its log, and is on its import path.
     """
+
     def __init__(self, folder: Path, *arguments: object) -> None:
         command = [sys.executable, "-Pm", "omni_core", "serve", "--port", "0", *map(str, arguments)]
         environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}

@@ -16,6 +16,7 @@ _BYTES = 128 * 1024  # Enough to go by shared memory.
 
 class Echo(Stage):
     """An Echo emits its prompt as text, one word for each short step."""
+
     concurrency = 8
 
     def __init__(self, setup: StageSetup) -> None:
@@ -43,6 +44,7 @@ class Echo(Stage):
 
 class Pack(Echo):
     """A Pack emits each word inside a tensor."""
+
     @property
     def makes(self) -> type[Chunk]:
         return Tensors
@@ -54,6 +56,7 @@ class Pack(Echo):
 
 class Unpack(Echo):
     """An Unpack turns the tensors of a `Pack` back into text."""
+
     takes = (Tensors,)
     streams_input = True
 

@@ -16,7 +16,13 @@ from typing import Any
 
 import psutil
 
-from omni_core.bench.http_client import PATIENCE_SECONDS, ServerProcess, chat_body, chat_pieces, http_request
+from omni_core.bench.http_client import (
+    PATIENCE_SECONDS,
+    ServerProcess,
+    chat_body,
+    chat_pieces,
+    http_request,
+)
 from omni_core.bench.light_stages import Echo, Pack, Unpack, deploy_file
 from omni_core.bench.suite import Result
 from omni_core.bench.worker import Worker

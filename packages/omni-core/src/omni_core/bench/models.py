@@ -54,7 +54,9 @@ def _run(title: str, build: str, default_rounds: int, run: SuiteRun) -> Iterator
             rows[name]["error"] = array_error(outputs[name], outputs["eager"])
 
     medians = {name: rows[name]["median_s"] for name in workers}
-    accurate_peers = [name for name in workers if name != "omni" and rows[name]["error"] < MAX_ERROR]
+    accurate_peers = [
+        name for name in workers if name != "omni" and rows[name]["error"] < MAX_ERROR
+    ]
     fastest = min(accurate_peers, key=lambda name: medians[name], default="eager")
     yield {
         "title": title,

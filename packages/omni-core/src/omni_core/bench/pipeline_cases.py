@@ -1,7 +1,6 @@
 """Loads the contenders of the pipeline suites. Each loader returns the `Run` to time."""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any

@@ -48,7 +48,7 @@ def one_word_tokenizer() -> Any:
 
 def _load(model: str, settings: dict[str, Any], request: Mapping[str, Any]) -> Run:
     """Opens a model as `omni generate` does. The output of a run is its plan."""
-    options = dict(request, num_inference_steps=_STEPS)
+    options: dict[str, Any] = dict(request, num_inference_steps=_STEPS)
     n = options.pop("n", 1)
     prompt = options.pop("prompt", None)
     omni = CommandOmni(model, settings, Request(seed=0, n=n, options=options))

@@ -29,6 +29,7 @@ _IDLE_SECONDS = 20
 
 class PacedEcho(Echo):
     """A PacedEcho emits its words at once, but waits a step before each negative number."""
+
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         for word in (request.prompt or "").split():
             if word.startswith("-"):  # As a model's steps do, these come one at a time.
@@ -38,6 +39,7 @@ class PacedEcho(Echo):
 
 class _Driver:
     """Runs the same stage in each of the places."""
+
     def __init__(self, file: Path, platform: str) -> None:
         self._file = file
         self._platform = platform

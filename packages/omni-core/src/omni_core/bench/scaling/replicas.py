@@ -25,7 +25,9 @@ def compare(model: str, platform: str, rounds: int) -> Result:
     seconds: dict[int, list[float]] = {1: [], 2: []}
     with ExitStack() as stack:
         clients = stack.enter_context(ThreadPoolExecutor(_REQUESTS))
-        deployments = {count: stack.enter_context(_start(model, platform, count)) for count in seconds}
+        deployments = {
+            count: stack.enter_context(_start(model, platform, count)) for count in seconds
+        }
 
         def ask_all(count: int) -> torch.Tensor:
             pictures = clients.map(partial(_ask, deployments[count]), range(_REQUESTS))

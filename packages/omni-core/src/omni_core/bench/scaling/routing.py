@@ -44,6 +44,7 @@ _COSTS = {
 
 class Instant(Echo):
     """An Instant emits its words at once. For the prompt "hold", it first waits to be released."""
+
     concurrency = 1
     # Shared by every replica.
     holding = threading.Semaphore(0)
@@ -59,6 +60,7 @@ class Instant(Echo):
 
 class _Driver:
     """Runs a pipeline with so many replicas. Each key of `_COSTS` is one of its commands."""
+
     def __init__(self, file: Path, platform: str, count: int) -> None:
         self._file = file
         self._platform = platform
@@ -68,7 +70,9 @@ class _Driver:
     def start(self) -> None:
         sys.path.append(str(self._file.parent))
         backend = open_platform(self._platform).backend
-        deployment = resolve_deployment(None, self._file, {}, backend, kinds_of=kinds_of, device_count=1)
+        deployment = resolve_deployment(
+            None, self._file, {}, backend, kinds_of=kinds_of, device_count=1
+        )
         stage = replace(deployment.stages[0], replicas=((),) * self._count)
         self._pipeline = Pipeline(replace(deployment, stages=(stage,)), backend, served=True)
 

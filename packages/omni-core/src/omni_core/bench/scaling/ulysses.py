@@ -112,7 +112,7 @@ class _RankSession:
         outputs: dict[str, Tensor] = {}
         errors = []
         for turn in range(1 + self.rounds):
-            self._metered.seconds = 0
+            self._metered.seconds = 0.0
             self._metered.sent_bytes = 0
             for name in reversed(self._models) if turn % 2 else self._models:
                 seconds[name].append(self._time_step(name, outputs))

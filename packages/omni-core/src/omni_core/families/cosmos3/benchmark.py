@@ -7,7 +7,13 @@ from omni_core.bench.family_suite import family_suite
 from omni_core.families.cosmos3.seeded import generation
 from omni_core.testing.seeded import save_pipeline
 
-_REQUEST = {"width": 192, "height": 192, "num_frames": 9, "num_inference_steps": 8, "enable_sound": True}
+_REQUEST = {
+    "width": 192,
+    "height": 192,
+    "num_frames": 9,
+    "num_inference_steps": 8,
+    "enable_sound": True,
+}
 
 CASES = (
     diffusers_case("Cosmos3, with sound", partial(save_pipeline, generation, size=4), _REQUEST),

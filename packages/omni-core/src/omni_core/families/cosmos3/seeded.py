@@ -5,8 +5,8 @@ from typing import Any
 
 import diffusers
 
-from omni_core.testing import seeded
 from omni_core.families.wan import seeded as wan_seeded
+from omni_core.testing import seeded
 
 
 def save_checkpoint(folder: Path) -> Path:

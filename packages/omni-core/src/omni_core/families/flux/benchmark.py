@@ -9,7 +9,5 @@ from omni_core.testing.seeded import save_pipeline
 
 _REQUEST = {"width": 384, "height": 384, "num_inference_steps": 8}
 
-CASES = (
-    diffusers_case("Flux", partial(save_pipeline, flux, size=6), _REQUEST),
-)
+CASES = (diffusers_case("Flux", partial(save_pipeline, flux, size=6), _REQUEST),)
 SUITE = family_suite(f"{__name__}:CASES")

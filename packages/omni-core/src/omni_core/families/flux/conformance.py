@@ -1,20 +1,13 @@
-"""The tiny Flux transformer that `omni conform` runs on each backend, and a request."""
+"""The tiny Flux transformer that `omni conform` runs on each backend."""
 
 from typing import Any
 
 import torch
 
-from omni_core.api import Request
 from omni_core.testing.models import ConformanceModel, Place
 
 _TEXT_TOKENS = 5
 _IMAGE_TOKENS = 16
-
-
-def sample_request() -> Request:
-    """Returns a request for a tiny picture."""
-    options = {"width": 32, "height": 32, "num_inference_steps": 2}
-    return Request(seed=0, prompt="a red cat", options=options)
 
 
 def _transformer() -> ConformanceModel:

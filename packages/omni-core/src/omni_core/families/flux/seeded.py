@@ -5,12 +5,19 @@ from typing import Any
 
 import diffusers
 
+from omni_core.api import Request
 from omni_core.testing import seeded
 
 
 def save_checkpoint(folder: Path) -> Path:
     """Saves a tiny Flux pipeline with seeded weights."""
     return seeded.save_pipeline(flux, folder)
+
+
+def sample_request() -> Request:
+    """Returns a request for a tiny picture."""
+    options = {"width": 32, "height": 32, "num_inference_steps": 2}
+    return Request(seed=0, prompt="a red cat", options=options)
 
 
 def flux(size: int) -> Any:
@@ -31,5 +38,3 @@ def flux(size: int) -> Any:
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
     )
-
-

@@ -9,6 +9,6 @@ LTX2 = Family(
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
-    sample_request=f"{__name__}.conformance:sample_request",
+    sample_request=f"{__name__}.seeded:sample_request",
     benchmarks={"families/family-ltx-2": f"{__name__}.benchmark:SUITE"},
 )

@@ -9,7 +9,5 @@ from omni_core.testing.seeded import save_pipeline
 
 _REQUEST = {"width": 384, "height": 384, "num_frames": 17, "num_inference_steps": 8}
 
-CASES = (
-    diffusers_case("LTX-2, with sound", partial(save_pipeline, ltx2, size=8), _REQUEST),
-)
+CASES = (diffusers_case("LTX-2, with sound", partial(save_pipeline, ltx2, size=8), _REQUEST),)
 SUITE = family_suite(f"{__name__}:CASES")

@@ -7,12 +7,19 @@ from typing import Any
 import diffusers
 import transformers
 
+from omni_core.api import Request
 from omni_core.testing import seeded
 
 
 def save_checkpoint(folder: Path) -> Path:
     """Saves a tiny LTX-2 pipeline with seeded weights."""
     return seeded.save_pipeline(ltx2, folder)
+
+
+def sample_request() -> Request:
+    """Returns a request for a tiny clip."""
+    options = {"width": 64, "height": 64, "num_frames": 9, "num_inference_steps": 2}
+    return Request(seed=0, prompt="a red cat", options=options)
 
 
 def ltx2(size: int) -> Any:
@@ -26,7 +33,7 @@ def ltx2(size: int) -> Any:
         mm_tokens_per_image=4,
     )
     connector = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 1}
-    connectors = {}
+    connectors: dict[str, int] = {}
     for stream in ("video", "audio"):
         connectors |= {f"{stream}_connector_{key}": value for key, value in connector.items()}
     vocabulary = {word: index for index, word in enumerate(words)}
@@ -70,5 +77,3 @@ def ltx2(size: int) -> Any:
         ),
         vocoder=LTX2Vocoder(hidden_channels=64, resnet_kernel_sizes=[3], resnet_dilations=[[1]]),
     )
-
-

@@ -25,7 +25,10 @@ MINIMAX_H3 = Family(
     seeded_checkpoint=f"{__name__}.seeded:save",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
     sample_request=f"{__name__}.conformance:sample_request",
-    benchmarks={"device/device-vae": f"{__name__}.benchmark_vae:SUITE", "families/family-minimax-h3": f"{__name__}.benchmark:SUITE"},
+    benchmarks={
+        "device/device-vae": f"{__name__}.benchmark_vae:SUITE",
+        "families/family-minimax-h3": f"{__name__}.benchmark:SUITE",
+    },
 )
 
 FASTH3 = Family(

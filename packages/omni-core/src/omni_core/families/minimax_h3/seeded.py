@@ -79,7 +79,10 @@ def _encoder() -> dict[str, Any]:
     text = {"vocab_size": len(vocabulary), "num_hidden_layers": 52, "rope_parameters": rope}
     vision = {"depth": 1, "num_heads": 2, "out_hidden_size": 16, "num_position_embeddings": 16}
     names = ("vision_start", "vision_end", "image", "video")
-    media_ids = {f"{name}_token_id": vocabulary[token] for name, token in zip(names, _SPECIAL[1:], strict=True)}
+    media_ids = {
+        f"{name}_token_id": vocabulary[token]
+        for name, token in zip(names, _SPECIAL[1:], strict=True)
+    }
     config = library.Qwen3VLConfig(
         text_config=sizes | heads | text,
         vision_config=sizes | vision | {"deepstack_visual_indexes": [0]},
@@ -132,7 +135,7 @@ def _transformer(width: int, layers: int) -> Any:
 
 
 def adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    """Returns an adapter: factors for the blocks' matrices, and differences for norms and output."""
+    """Returns factors for the blocks' matrices, and whole differences for norms and the output."""
     weights = load_file(folder / "transformer/diffusion_pytorch_model.safetensors")
     shapes: dict[str, tuple[int, ...]] = {}
     for name, weight in weights.items():

@@ -10,7 +10,6 @@ import torch
 _MARKS = "denoise lang_start lang_end instruct_start instruct_end text_start text_end"
 
 
-
 def save_omnivoice(folder: Path, width: int = 32, layers: int = 2) -> Path:
     """Saves a checkpoint with its codec. `width` and `layers` size the language model."""
     import transformers
@@ -31,7 +30,9 @@ def save_omnivoice(folder: Path, width: int = 32, layers: int = 2) -> Path:
         num_key_value_heads=2,
         head_dim=width // 2,
     )
-    config = _omnivoice_package().OmniVoiceConfig(audio_vocab_size=65, audio_mask_id=64, llm_config=backbone)
+    config = _omnivoice_package().OmniVoiceConfig(
+        audio_vocab_size=65, audio_mask_id=64, llm_config=backbone
+    )
     _reinitialized(_omnivoice_package().OmniVoice(config)).save_pretrained(folder)
     ratios = [8, 5, 4, 2, 3]  # 25 frames a second.
     codec = library.HiggsAudioV2TokenizerConfig(
@@ -56,7 +57,9 @@ def save_omnivoice(folder: Path, width: int = 32, layers: int = 2) -> Path:
             "num_conv_pos_embeddings": 16,
         },
     )
-    _reinitialized(library.HiggsAudioV2TokenizerModel(codec)).save_pretrained(folder / "audio_tokenizer")
+    _reinitialized(library.HiggsAudioV2TokenizerModel(codec)).save_pretrained(
+        folder / "audio_tokenizer"
+    )
     features = library.DacFeatureExtractor(sampling_rate=24000, hop_length=960)
     features.save_pretrained(folder / "audio_tokenizer")
     return folder

@@ -53,7 +53,11 @@ def save_pi05(folder: Path, width: int = 32, layers: int = 2, side: int = 56) ->
     processor.save_pretrained(folder / "backbone")
 
     def tower(model_type: str, hidden: int, ratio: int, **others: Any) -> dict[str, Any]:
-        shape = {"hidden_size": hidden, "intermediate_size": ratio * hidden, "num_hidden_layers": layers}
+        shape = {
+            "hidden_size": hidden,
+            "intermediate_size": ratio * hidden,
+            "num_hidden_layers": layers,
+        }
         return {"model_type": model_type, "num_attention_heads": 4, **shape, **others}
 
     heads = {"num_key_value_heads": 1, "head_dim": width // 4, "vocab_size": len(tokenizer)}

@@ -10,8 +10,7 @@ import torch
 
 from omni_core.api import Cores
 from omni_core.bench.family_suite import FamilyCase, Functions, family_suite
-from omni_core.families.qwen_omni import code2wav, scripts, token2wav
-from omni_core.families.qwen_omni import seeded
+from omni_core.families.qwen_omni import code2wav, scripts, seeded, token2wav
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder
 from omni_core.runtime.omni import Omni
 from omni_core.stages.text.sampler import Sampler
@@ -31,9 +30,7 @@ def _load_stock(frames: int, folder: Path) -> Callable[[], Any]:
     def request() -> Any:
         torch.manual_seed(0)
         inputs = seeded.stock_inputs(processor, [{"role": "user", "content": _QUESTION}])
-        tokens, waveform = seeded.stock_generate(
-            model, inputs, talker_do_sample=False, **limits
-        )
+        tokens, waveform = seeded.stock_generate(model, inputs, talker_do_sample=False, **limits)
         return processor.decode(tokens, skip_special_tokens=True), waveform
 
     return request

@@ -33,7 +33,9 @@ def processor_of(version: str) -> Any:
     from tokenizers.pre_tokenizers import ByteLevel
 
     library: Any = transformers
-    media = {name: f"<|{token}|>" for name, token in zip(_NAMES, _MEDIA[version].split(), strict=True)}
+    media = {
+        name: f"<|{token}|>" for name, token in zip(_NAMES, _MEDIA[version].split(), strict=True)
+    }
     merges = [(role[:end], role[end]) for role in _ROLES for end in range(1, len(role))]
     words = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
     tokenizer = library.Qwen2Tokenizer(
@@ -46,7 +48,9 @@ def processor_of(version: str) -> Any:
     tokenizer.add_tokens(others, special_tokens=True)
     patch = 16 if version == "3" else 14
     size = {"shortest_edge": 16 * patch**2, "longest_edge": 256 * patch**2}
-    processor_class = library.Qwen3OmniMoeProcessor if version == "3" else library.Qwen2_5OmniProcessor
+    processor_class = (
+        library.Qwen3OmniMoeProcessor if version == "3" else library.Qwen2_5OmniProcessor
+    )
     chat_template = _TURNS % media
     if version == "2.5":
         chat_template = _QWEN2_5_SYSTEM + chat_template

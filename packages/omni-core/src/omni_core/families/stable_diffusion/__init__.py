@@ -10,6 +10,12 @@ STABLE_DIFFUSION = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
-    sample_request=f"{__name__}.conformance:sample_request",
-    benchmarks={"all/vae": f"{__name__}.benchmark_vae:SUITE", "memory/tiling": f"{__name__}.benchmark_workloads:TRAINED_VAE", "memory/tiling-large": f"{__name__}.benchmark_workloads:TRAINED_VAE", "memory/plan": f"{__name__}.benchmark_workloads:PLAN", "families/family-stable-diffusion": f"{__name__}.benchmark:SUITE"},
+    sample_request=f"{__name__}.seeded:sample_request",
+    benchmarks={
+        "all/vae": f"{__name__}.benchmark_vae:SUITE",
+        "memory/tiling": f"{__name__}.benchmark_workloads:TRAINED_VAE",
+        "memory/tiling-large": f"{__name__}.benchmark_workloads:TRAINED_VAE",
+        "memory/plan": f"{__name__}.benchmark_workloads:PLAN",
+        "families/family-stable-diffusion": f"{__name__}.benchmark:SUITE",
+    },
 )

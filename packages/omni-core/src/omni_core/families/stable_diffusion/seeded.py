@@ -5,6 +5,7 @@ from typing import Any
 
 import diffusers
 
+from omni_core.api import Request
 from omni_core.testing import seeded
 
 _PROJECTING = "CLIPTextModelWithProjection"
@@ -13,6 +14,12 @@ _PROJECTING = "CLIPTextModelWithProjection"
 def save_checkpoint(folder: Path) -> Path:
     """Saves a tiny Stable Diffusion XL pipeline with seeded weights."""
     return seeded.save_pipeline(sdxl, folder)
+
+
+def sample_request() -> Request:
+    """Returns a request for a tiny picture."""
+    options = {"width": 32, "height": 32, "num_inference_steps": 2}
+    return Request(seed=0, prompt="a red cat", options=options)
 
 
 def sdxl(size: int) -> Any:
@@ -55,10 +62,12 @@ def sd3(size: int) -> Any:
     )
     half = seeded.TEXT_WIDTH // 2
     return diffusers.StableDiffusion3Pipeline(
-        **seeded.numbered_encoders(seeded.clip_encoder(_PROJECTING, half), seeded.clip_encoder(_PROJECTING, half), seeded.t5_encoder()),
+        **seeded.numbered_encoders(
+            seeded.clip_encoder(_PROJECTING, half),
+            seeded.clip_encoder(_PROJECTING, half),
+            seeded.t5_encoder(),
+        ),
         vae=seeded.image_vae(size, **seeded.FLOW_LATENTS),
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
     )
-
-

@@ -25,5 +25,13 @@ WAN = Family(
     step_caches=f"{__name__}.step_caches:STEP_CACHES",
     sample_request=f"{__name__}.conformance:sample_request",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
-    benchmarks={"all/wan": f"{__name__}.benchmark_vae:SUITE", "device/device-offload": f"{__name__}.benchmark_workloads:OFFLOAD", "memory/offload": f"{__name__}.benchmark_workloads:OFFLOAD", "memory/plan": f"{__name__}.benchmark_workloads:PLAN", "scaling/allgather": f"{__name__}.benchmark_workloads:OFFLOAD", "scaling/ulysses": f"{__name__}.benchmark_workloads:ULYSSES", "families/family-wan": f"{__name__}.benchmark:SUITE"},
+    benchmarks={
+        "all/wan": f"{__name__}.benchmark_vae:SUITE",
+        "device/device-offload": f"{__name__}.benchmark_workloads:OFFLOAD",
+        "memory/offload": f"{__name__}.benchmark_workloads:OFFLOAD",
+        "memory/plan": f"{__name__}.benchmark_workloads:PLAN",
+        "scaling/allgather": f"{__name__}.benchmark_workloads:OFFLOAD",
+        "scaling/ulysses": f"{__name__}.benchmark_workloads:ULYSSES",
+        "families/family-wan": f"{__name__}.benchmark:SUITE",
+    },
 )

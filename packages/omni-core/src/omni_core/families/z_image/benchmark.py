@@ -9,7 +9,5 @@ from omni_core.testing.seeded import save_pipeline
 
 _REQUEST = {"width": 256, "height": 256, "num_inference_steps": 8, "guidance_scale": 0}
 
-CASES = (
-    diffusers_case("Z-Image", partial(save_pipeline, generation, size=8), _REQUEST),
-)
+CASES = (diffusers_case("Z-Image", partial(save_pipeline, generation, size=8), _REQUEST),)
 SUITE = family_suite(f"{__name__}:CASES")
