@@ -1,5 +1,7 @@
 """The commands and deploy files that the docs show. A release promises that they keep working."""
 
+import json
+
 import pytest
 import yaml
 from PIL import Image
@@ -57,17 +59,34 @@ def test_the_readme_asks_aloud_and_is_answered(tmp_path):
 
 
 def test_speech_is_transcribed(tmp_path):
-    done = run_example("docs/speech.md", "--input question.wav", tmp_path)
+    done = run_example("docs/guides/speech.md", "pip install", tmp_path)
     assert "capital of france" in done.stdout.lower()
 
 
 def test_a_language_model_answers(tmp_path):
-    assert "Paris" in run_example("docs/text.md", "capital of France", tmp_path).stdout
+    done = run_example("docs/guides/run-a-model.md", "capital of France", tmp_path)
+    assert "Paris" in done.stdout
+
+
+def test_a_run_is_planned_and_explained(tmp_path):
+    done = run_example("docs/guides/run-a-model.md", "--explain", tmp_path)
+    assert "cpu.convolution" in done.stdout + done.stderr
 
 
 def test_a_deploy_file_is_planned_for_another_machine(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "chat.yaml").write_text(docs.block("yaml", "docs/deploy.md", "version: 1"))
-    plan, _ = docs.commands(docs.block("sh", "docs/deploy.md", "omni plan --deploy chat.yaml"))
+    page = "docs/guides/build-a-pipeline.md"
+    (tmp_path / "chat.yaml").write_text(docs.block("yaml", page, "version: 1"))
+    plan, _ = docs.commands(docs.block("sh", page, "omni plan --deploy chat.yaml"))
     assert main(plan) == 0
     assert "enable_prefix_caching false" in " ".join(capsys.readouterr().out.split())
+
+
+def test_the_deploy_file_for_gpus_is_planned_without_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/guides/deploy-on-a-gpu.md"
+    (tmp_path / "video.yaml").write_text(docs.block("yaml", page, "pipeline: wan"))
+    (plan,) = docs.commands(docs.block("sh", page, "omni plan"))
+    assert main([*plan, "--json"]) == 0
+    (stage,) = json.loads(capsys.readouterr().out)["stages"]
+    assert (stage["dtype"], stage["num_replicas"]) == ("bfloat16", 2)

@@ -20,11 +20,13 @@ from PIL import Image
 
 import omni_core
 from omni_core import Omni, optimize
-from omni_core.api import Audio
+from omni_core.api import Audio, InputError
 from omni_core.families.omnivoice import seeded as omnivoice_seeded
 from omni_core.families.pi05 import seeded as pi05_seeded
 from omni_core.families.qwen_omni import seeded as qwen_omni_seeded
+from omni_core.internals import pipeline_traits
 from omni_core.media.audio_writer import write_audio
+from omni_core.options.http import http_rule_of
 from omni_core.testing.suite import checks
 from support import docs
 from support.families import uri
@@ -90,20 +92,20 @@ def test_optimize_in_one_line(source, pipe, capsys):
     assert "unet" in capsys.readouterr().out.lower()
 
 
-@example("docs/usage.md", "DiffusionPipeline")
+@example("docs/guides/run-a-model.md", "DiffusionPipeline")
 def test_optimize_a_real_pipeline(source, capsys):
     run(source)
     assert Image.open("picture.png").size == (32, 32)
     assert "cpu.convolution" in capsys.readouterr().out
 
 
-@example("docs/usage.md", 'result.save("out/")')
+@example("docs/guides/run-a-model.md", 'result.save("out/")')
 def test_generate_and_save(source, tmp_path):
     run(source)
     assert len(list(tmp_path.glob("out/*.png"))) == 5  # The last is the contact sheet.
 
 
-@example("docs/usage.md", "AsyncOmni")
+@example("docs/reference/python.md", "AsyncOmni")
 def test_stream_asynchronously(source, question):
     program, chunks = f"async def main():\n{textwrap.indent(source, '    ')}", []
     names = {"AsyncOmni": omni_core.AsyncOmni, "chunks": chunks}
@@ -111,7 +113,7 @@ def test_stream_asynchronously(source, question):
     assert any(isinstance(chunk, Audio) for chunk in chunks)
 
 
-@example("docs/usage.md", "attend(")
+@example("docs/reference/python.md", "attend(")
 def test_the_signature_of_attend(source):
     shown = run(f"def {source.strip()}: ...")["attend"]
 
@@ -123,7 +125,7 @@ def test_the_signature_of_attend(source):
     assert parameters(shown) == parameters(omni_core.attend)
 
 
-@example("docs/pipelines.md", "omni.stream")
+@example("docs/guides/speech.md", "omni.stream")
 def test_stream_a_pipeline(source, question, capsys):
     played = []
     run(source, play=lambda waveform, rate: played.append(waveform.shape[-1] / rate))
@@ -131,7 +133,7 @@ def test_stream_a_pipeline(source, question, capsys):
     assert sum(played) > 1
 
 
-@example("docs/pipelines.md", "class Shout")
+@example("docs/guides/build-a-pipeline.md", "class Shout")
 def test_add_a_stage(source, tmp_path, monkeypatch):
     (info := tmp_path / "site/shouting-1.0.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: shouting\nVersion: 1.0\n")
@@ -143,25 +145,25 @@ def test_add_a_stage(source, tmp_path, monkeypatch):
         assert omni.generate("hello")[0].text == "HELLO!"
 
 
-@example("docs/serve.md", "chat.completions")
+@example("docs/guides/serve.md", "chat.completions")
 def test_chat(source, voice_chat, capsys):
     run(source, address_of(voice_chat))
     assert "Paris" in capsys.readouterr().out
 
 
-@example("docs/serve-audio.md", "audio.speech")
+@example("docs/guides/speech.md", "audio.transcriptions")
 def test_speak_and_transcribe(source, voice_chat, capsys):
     run(source, address_of(voice_chat))
     assert "good morning" in capsys.readouterr().out.lower()
 
 
-@example("docs/live-voice.md", "realtime.connect")
+@example("docs/guides/speech.md", "realtime.connect")
 def test_talk(source, voice_chat):
     answer = run(source, address_of(voice_chat))["answer"]
     assert np.abs(np.frombuffer(answer, "<i2")).max() > 1000
 
 
-@example("docs/serve-pictures.md", "videos.create_and_poll")
+@example("docs/guides/serve.md", "videos.create_and_poll")
 def test_pictures_and_videos(source, checkpoint):
     pictures, videos = source.split("# omni serve A_VIDEO_MODEL")
     with serving(checkpoint("ddpm")) as server:
@@ -174,7 +176,7 @@ def test_pictures_and_videos(source, checkpoint):
         assert clip.duration / av.time_base == pytest.approx(4, abs=0.2)
 
 
-@example("docs/lora-and-caches.md", "style.safetensors")
+@example("docs/guides/lora-and-caches.md", "style.safetensors")
 def test_lora(source, pipe, checkpoint):
     stock = pipe.unet.conv_in.weight.clone()
     style = save_lora("style.safetensors", {"unet": pipe.unet}, seed=0)
@@ -187,20 +189,20 @@ def test_lora(source, pipe, checkpoint):
     assert np.allclose(pipe.unet.conv_in.weight, stock + change, atol=1e-5)
 
 
-@example("docs/lora-and-caches.md", "first_block_cache")
+@example("docs/guides/lora-and-caches.md", "first_block_cache")
 def test_a_step_cache(source, checkpoint):
     run(source, pipe=(pipe := DiffusionPipeline.from_pretrained(checkpoint("wan21"))))
     assert "first_block_cache" in str(omni_core.explain(pipe))
 
 
-@example("docs/memory.md", "offload=")
+@example("docs/guides/fit-in-memory.md", "offload=")
 def test_offload(source, checkpoint):
     pipe = DiffusionPipeline.from_pretrained(checkpoint("wan"))
     run(source, {"Wan-AI/Wan2.1-T2V-14B-Diffusers": checkpoint("wan")}, pipe=pipe)
     assert "layer" in str(omni_core.explain(pipe))
 
 
-@example("docs/actions.md", "robot.apply")
+@example("docs/reference/models/pi05.md", "robot.apply")
 def test_robot_actions(source, tmp_path):
     applied, (top, wrist) = [], pi05_seeded.views()
     model = {"lerobot/pi05_libero_finetuned_v044": pi05_seeded.save_pi05(tmp_path / "pi05")}
@@ -221,7 +223,7 @@ def hum(path):
     write_audio(Audio(sample=0, waveform=waveform, sample_rate=24000), Path(path))
 
 
-@example("docs/text.md", "qwen3-omni")
+@example("docs/reference/models/qwen3-omni.md", "with Omni(")
 def test_pictures_and_sound_as_inputs(source, qwen3_omni):
     folder, short = qwen3_omni
     picture(0).save("chart.png")
@@ -233,7 +235,7 @@ def test_pictures_and_sound_as_inputs(source, qwen3_omni):
     assert not names["written"].audios
 
 
-@example("recipes/models/qwen3-omni.md", "chat.completions")
+@example("docs/reference/models/qwen3-omni.md", "chat.completions")
 def test_a_spoken_answer_about_a_picture(source, qwen3_omni):
     folder, short = qwen3_omni
     flags = "--served-model-name", "qwen3-omni", "--stage-overrides", short
@@ -242,7 +244,7 @@ def test_a_spoken_answer_about_a_picture(source, qwen3_omni):
     assert answer.choices[0].message.audio.data
 
 
-@example("recipes/models/omnivoice.md", "ref_audio")
+@example("docs/reference/models/omnivoice.md", "ref_audio")
 def test_clone_a_voice(source, question, tmp_path):
     (tmp_path / "question.wav").rename("me.m4a")
     folder = omnivoice_seeded.save_omnivoice(tmp_path / "omnivoice")
@@ -252,7 +254,26 @@ def test_clone_a_voice(source, question, tmp_path):
         assert speech.duration > 0
 
 
-@example("docs/writing-a-backend.md", "BackendConformance")
+@example("docs/guides/write-a-backend.md", "BackendConformance")
 def test_the_conformance_class_names_a_check_that_exists(source):
     expected_failures = run(source)["TestMine"].expected_failures
     assert expected_failures.keys() <= {check.name for check in checks("reference")}
+
+
+@example("docs/reference/extensions.md", "PosterOptions")
+def test_declare_the_options_of_a_stage(source):
+    model = run(source)["PosterOptions"]
+    assert model.parse({"coats": 2}).coats == 2
+    with pytest.raises(InputError, match=r"`coats`.* from 1 to 99"):
+        model.parse({"coats": 0})
+    rules = {name: http_rule_of(field) for name, field in model.declared().items()}
+    assert (rules["coats"].counts, rules["backdrop"].upload) == ("steps", "picture")
+    assert not rules["stencil"].forms
+
+
+@example("docs/reference/extensions.md", "PIPELINE_TRAITS")
+def test_the_traits_that_match_a_pipeline_are_merged(source, monkeypatch):
+    table = run(source)["PIPELINE_TRAITS"]
+    monkeypatch.setattr(pipeline_traits, "family_table", lambda name: table)
+    traits = pipeline_traits.traits_by_name("AcmeEditPipeline")
+    assert (traits.combines_pictures, traits.max_sequence_length) == (True, 1024)

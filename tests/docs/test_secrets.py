@@ -15,4 +15,4 @@ def test_examples_that_serve_other_machines_take_the_key_from_the_variable():
             if typed.host == "0.0.0.0":
                 public.append(page)
                 assert "OMNI_API_KEY=" in script, page
-    assert "docs/scaling.md" in public
+    assert {"docs/guides/serve.md", "docs/guides/scale-out.md"} <= set(public)
