@@ -18,7 +18,7 @@ CORE = "packages/omni-core/src/omni_core"
 @pytest.mark.parametrize(
     ("files", "needed"),
     [
-        (["packages/omni-npu/src/omni_npu/probe.py", "docs/usage.md"], ["npu"]),
+        (["packages/omni-npu/src/omni_npu/probe.py", "docs/README.md"], ["npu"]),
         (["packages/omni-triton/src/omni_triton/rope.py"], ["cuda", "rocm"]),
         (["packages/omni-xpu/pyproject.toml", "ci/arm"], ["xpu"]),
         (["packages/omni-cuda/lane.toml", "ci/reports/cuda.json"], ["cuda"]),

@@ -46,7 +46,9 @@ def test_every_relative_link_resolves(page):
 
 def test_a_missing_file_and_a_missing_anchor_are_noticed(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("# A `real` one\n[a](#a-real-one) [b](gone.md) [c](#code)\n```sh\n# code\n```\n")
+    page.write_text(
+        "# A `real` one\n[a](#a-real-one) [b](gone.md) [c](#code)\n```sh\n# code\n```\n"
+    )
     assert broken_links(page) == [f"{tmp_path / 'gone.md'}#", f"{page}#code"]
 
 

@@ -136,7 +136,7 @@ def unknown_key(noun: str, name: object, known: Collection[str]) -> InputError:
     if len(known) <= _MAX_CHOICES_LISTED:
         remedy = f"Choose from: {', '.join(sorted(known))}."
     else:
-        remedy = "See docs/deploy.md."
+        remedy = "See docs/reference/deploy-files.md."
     return InputError(f"Unknown {noun} {name!r:.100}.{guess} {remedy}")
 
 

@@ -246,7 +246,8 @@ def _connect(address: str, cleanup: ExitStack) -> None:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             what = "start Ray" if is_private else f"join the Ray cluster at {address}"
-            raise OmniError(f"Could not {what} ({summarize(error)}). See docs/ray.md.") from error
+            message = f"Could not {what} ({summarize(error)}). See docs/reference/ray.md."
+            raise OmniError(message) from error
 
 
 def _private_home(cleanup: ExitStack) -> dict[str, str]:
