@@ -1,6 +1,8 @@
 """The channel between a process and its child, with both ends in this process."""
 
+import gc
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -70,3 +72,22 @@ def test_a_fork_can_drop_its_copy_without_ending_the_stream(ends):
     os.waitpid(child, 0)
     near.send("still open")
     assert far.receive() == "still open"
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_a_channel_holds_one_descriptor_and_closes_it_once(is_closed, monkeypatch):
+    """Every open request has a channel or two, and a process may be limited to 1024 descriptors."""
+    gc.collect()  # Earlier tests' garbage may hold descriptors too.
+    errors = []
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+    descriptors = psutil.Process().num_fds()
+    channel, far = Channel.pair()
+    far.close()
+    assert psutil.Process().num_fds() == descriptors + 1
+    if is_closed:
+        channel.close()
+        channel.close()
+    del channel
+    assert psutil.Process().num_fds() == descriptors
+    assert errors == []

@@ -22,7 +22,7 @@ from omni_core.mesh.serialization import tensor_bytes, tensor_from_bytes
 from omni_core.mesh.shared_memory import BufferLocation, SharedMemory
 
 _MIN_SHARED_BYTES = 64 * 1024
-_MAX_DESCRIPTORS = 250
+_MAX_DESCRIPTORS = 250  # Linux passes at most 253 in one message.
 _DESCRIPTOR_CARRIER = b"\0"  # A socket passes descriptors only along with some data.
 
 
@@ -41,6 +41,13 @@ class _TensorPickler(pickle.Pickler):
         return NotImplemented
 
 
+class _Frames(Connection):
+    """Frames messages on a socket's own descriptor. A copy would double what each request holds."""
+
+    def __del__(self) -> None:
+        """Leaves the descriptor of a channel that was never closed to its socket's finalizer."""
+
+
 class Channel:
     """A Channel is one end of a two-way stream of messages. Any thread may use it.
 
@@ -50,7 +57,7 @@ class Channel:
     def __init__(self, end: socket.socket, memory: SharedMemory | None = None) -> None:
         end.settimeout(None)
         self._socket = end
-        self._frames: Connection[Any, Any] = Connection(os.dup(end.fileno()))
+        self._frames = _Frames(end.fileno())
         self._memory = memory
         self._send_lock = threading.Lock()
         self._receive_lock = threading.Lock()
@@ -133,22 +140,24 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Hangs up, and releases the descriptors."""
+        """Hangs up, and releases the descriptor."""
         self.hang_up()
-        with self._send_lock, self._receive_lock:  # No frame may be half read as they close.
-            self._frames.close()
-            self._socket.close()
+        with self._send_lock, self._receive_lock:  # No frame may be half read as it closes.
+            self._close_descriptor()
 
     def close_in_fork(self) -> None:
-        """Drops a forked child's copies of the descriptors, and leaves the parent's stream open."""
-        self._frames.close()
-        self._socket.close()
+        """Drops a forked child's copy of the descriptor, and leaves the parent's stream open."""
+        self._close_descriptor()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _close_descriptor(self) -> None:
+        self._socket.detach()  # So that both know it has gone, and only one closes it.
+        self._frames.close()
 
     def _write(self, frame: bytes | None, descriptors: Sequence[int]) -> None:
         try:
