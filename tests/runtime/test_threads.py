@@ -1,5 +1,6 @@
 """The lasting threads that requests run on."""
 
+import asyncio
 import contextvars
 import threading
 import weakref
@@ -8,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+from omni_core import AsyncOmni
 from omni_core.runtime import threads
 from support import python
 from support.runtime import WORKER, eventually, on_both, say
@@ -93,24 +95,40 @@ def test_an_idle_thread_keeps_nothing_of_its_last_work():
     assert threads.submit(lambda: variable.get(None)).result() is None
 
 
-def test_an_idle_thread_has_no_openmp_workers():
-    def native_threads():
-        return {thread.id for thread in psutil.Process().threads()}
+def native_threads():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+@pytest.fixture
+def start_openmp_workers():
+    """Gives a function that computes on the calling thread, and returns its new workers' ids."""
 
     def compute():
         before = native_threads()
         torch.set_num_threads(3)
         torch.ones(2**22).sum()
+        assert native_threads() - before
         return native_threads() - before
 
     earlier = torch.get_num_threads()
-    try:
-        torch.set_num_threads(3)  # This starts torch's own pool, which is not OpenMP's.
-        workers = threads.submit(compute).result()
-    finally:
-        torch.set_num_threads(earlier)
-    assert workers
+    torch.set_num_threads(3)  # This starts torch's own pool, which is not OpenMP's.
+    yield compute
+    torch.set_num_threads(earlier)
+
+
+def test_an_idle_thread_has_no_openmp_workers(start_openmp_workers):
+    workers = threads.submit(start_openmp_workers).result()
     eventually(lambda: not workers & native_threads())
+
+
+def test_an_async_request_ends_the_openmp_workers_of_its_caller(deploy_file, start_openmp_workers):
+    async def main():
+        async with AsyncOmni(deploy=deploy_file({})) as omni:
+            workers = start_openmp_workers()
+            await omni.generate("x")
+            eventually(lambda: not workers & native_threads())
+
+    threads.submit(lambda: asyncio.run(main())).result()  # On a thread with no workers yet.
 
 
 def test_an_error_that_escapes_is_reported_and_the_thread_goes_on(monkeypatch):

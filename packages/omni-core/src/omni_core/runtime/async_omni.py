@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from omni_core.api import Chunk, InputError, OmniError
+from omni_core.api.cores import release_thread_pool
 from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.runtime.omni import Location, Omni, pipeline_of
 from omni_core.runtime.pipeline import CLOSED, Prompts
@@ -127,6 +128,7 @@ class AsyncOmni:
             seed, runs = await asyncio.to_thread(pipeline.prepare_prompts, *arguments)
             if call.is_aborted:
                 raise OmniError(_ABORTED)
+            release_thread_pool()  # The caller may have computed on the loop's thread.
             with AsyncRequestStream(pipeline, None, seed, runs) as stream:
                 call.stream = stream
                 async for chunk in stream:
