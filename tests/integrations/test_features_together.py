@@ -257,7 +257,7 @@ def test_video_is_decoded_and_written_frame_by_frame(checkpoint, load, tmp_path,
 
 def test_a_pipeline_that_works_on_its_decoded_video_gets_all_of_it(checkpoint, load):
     with Omni(checkpoint("wan22"), vae_tiling=True) as omni:
-        expected, stock = pixels(generate(omni, "wan22")), type(omni._pipeline)
+        expected, stock = pixels(generate(omni, "wan22")), type(omni._stage.pipeline)
 
         class Mirrored(stock):
             def __call__(self, prompt, generator=None, output_type=None, num_frames=5):
@@ -269,7 +269,7 @@ def test_a_pipeline_that_works_on_its_decoded_video_gets_all_of_it(checkpoint, l
                 frames = self.video_processor.postprocess_video(video, output_type=output_type)
                 return diffusers.pipelines.wan.pipeline_output.WanPipelineOutput(frames)
 
-        omni._pipeline.__class__ = Mirrored
+        omni._stage.pipeline.__class__ = Mirrored
         (result,) = omni.generate("a cat", seed=3, num_frames=5)
     assert np.abs(pixels(result) - expected[:, :, ::-1]).max() <= 1
 

@@ -18,7 +18,7 @@ from PIL import Image
 
 from omni_core import Omni
 from omni_core.api import Cores, InputError, OmniError, Progress, Request
-from omni_core.config.deploy.resolve import refuse_unrunnable
+from omni_core.config.deploy.runnable import refuse_unrunnable
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform

@@ -22,7 +22,7 @@ _REPLACEMENTS = dict.fromkeys(_CONTROL_CHARACTERS, "\ufffd")
 
 
 class _ProgressBar(LoneBar):
-    """Each subclass of `LoneBar` has a lock of its own."""
+    """Draws the steps. It is a subclass only because each of those gets a lock of its own."""
 
 
 class Display:
@@ -75,7 +75,7 @@ class Display:
             self._waiting_texts[position, sample] = result.texts
             while self._unshown and self._unshown[0] in self._waiting_texts:
                 self._print_texts(self._waiting_texts.pop(self._unshown.popleft()))
-        # A transcriber has no such flag, and raises a notice of its own.
+        # --max-tokens does not apply to a transcriber, which sends a notice of its own.
         is_transcript = self._runs[position].legs[-1].pool.info.transcribes
         if result.finish_reason == "length" and not is_transcript:
             self._show_notice("The text was cut short at its limit of tokens (--max-tokens).")

@@ -54,7 +54,8 @@ class AsyncRequestStream:
 
         self.call = self._pipeline.call(self._runs)
         self.call.on_change = wake
-        loop.run_in_executor(None, self.call.start)  # If it needs a new thread, it waits for that.
+        # Starting may have to wait for a new thread to come up, which the loop must not do.
+        loop.run_in_executor(None, self.call.start)
         return self
 
     def __exit__(self, *exception: object) -> None:

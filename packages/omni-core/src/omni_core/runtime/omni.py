@@ -6,13 +6,14 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
 from omni_core.api import Chunk, InputError, OmniError, Request
-from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deployment
+from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment
+from omni_core.config.deploy.runnable import refuse_unrunnable
 from omni_core.config.settings import requested_platform
 from omni_core.integrations import routing
 from omni_core.integrations.explain import KernelReport, kernel_reports, routes
@@ -31,6 +32,7 @@ from omni_core.runtime.threads import run_from_finalizer
 Location = str | os.PathLike[str] | None
 
 _pipelines: "weakref.WeakKeyDictionary[Omni, Pipeline]" = weakref.WeakKeyDictionary()
+"""This serves `pipeline_of`, so that `Omni` needs no public attribute for its pipeline."""
 
 
 class Omni:
@@ -96,7 +98,7 @@ class Omni:
 
     def _take_over(self, pipeline: Pipeline) -> None:
         self._runtime = _pipelines[self] = pipeline
-        # At the process's exit, the pipeline closes itself.
+        # The finalizer is only for garbage collection. At exit, the pipeline closes itself.
         weakref.finalize(self, run_from_finalizer, pipeline.close).atexit = False
 
     @property
@@ -108,11 +110,6 @@ class Omni:
     def _stage(self) -> Any:
         """Lets tests reach the first stage that runs in this process."""
         return next(iter(self._stages.values()), None)
-
-    @property
-    def _pipeline(self) -> Any:
-        """Is temporary, until tests/integrations/test_features_together.py has moved."""
-        return _models_in_process(self)
 
 
 class CommandOmni(Omni):
@@ -241,7 +238,7 @@ def _start_pipeline(
         deploy,
         settings,
         backend,
-        kinds_of=cache(kinds_of),
+        kinds_of=kinds_of,
         device_count=None if platform_error else _device_count(selector),
         command_line=expected_request is not None,
         count_of=lambda name: _device_count(open_platform(name)),

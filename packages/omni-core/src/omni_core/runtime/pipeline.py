@@ -224,7 +224,7 @@ class Pipeline:
     def _start(self, backend: Backend, expected_request: Request | None) -> None:
         executors = ExecutorFactory(self.deployment, backend, expected_request, self._cleanup)
         atexit.unregister(self.close)
-        atexit.register(self.close)  # The last runs first, and Ray has just registered its own.
+        atexit.register(self.close)  # Again, to run before the handler that Ray has just added.
         coordinator = Coordinator(self._publish)
         self._cleanup.callback(coordinator.close)
         for pool in self.pools.values():
@@ -280,19 +280,19 @@ def _check_on(replica: Replica, task: StageTask) -> None:
     """Runs the stage's check, and stops waiting for it if the replica is lost or closed."""
     check = partial(replica.executor.check, task.request)
     with replica.working():
-        # An actor's check ends when the actor is closed.
+        # No watch is needed on an actor, whose check ends when it is closed, or without a timeout.
         if task.pool.config.on_ray or not math.isfinite(task.pool.limits.step_timeout):
             check()
             return
         checking = threads.submit(check)
         while not wait([checking], _CHECK_POLL_SECONDS).done:
-            if replica.over.is_set():
+            if replica.ended.is_set():
                 raise StageError("it has been closed")
         checking.result()
 
 
 def _limits(stage: StageConfig, is_alone: bool) -> Supervision:
-    """Returns a stage's limits. A lone model in its user's process has only those asked for."""
+    """Returns a stage's limits. A lone model in its user's process has only those they set."""
     if not (is_alone and stage.in_process):
         return stage.supervision
     names = ("step_timeout", "breaker_failures", "max_queued_requests")

@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.05
 _MAX_HEAP_ENTRIES_PER_REPLICA = 4
 
 StopCheck = Callable[[], None]
-"""Raises if a request group has been stopped. It also identifies that group."""
+"""Raises if a request group has been stopped. Each group has one, so a pool uses it as its key."""
 
 
 class _Waiter(NamedTuple):

@@ -25,7 +25,7 @@ class Replica:
         self.loss: str | None = None
         """Why it was lost, once it has been."""
         self.hung = False
-        self.over = threading.Event()
+        self.ended = threading.Event()
         """Is set when it is lost, or no longer wanted."""
         self.on_lost: set[Callable[[str], None]] = set()
         """Each of these is called with the reason, if it is lost."""
@@ -92,7 +92,7 @@ class Replica:
             self.hung = hung
         for callback in self.on_lost.copy():
             callback(reason)
-        self.over.set()
+        self.ended.set()
 
     @contextmanager
     def _counting(self, requests: int) -> Iterator[None]:

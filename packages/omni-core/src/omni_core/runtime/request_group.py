@@ -70,7 +70,7 @@ class _ActiveRun:
     """By stage id, the chunks that wait for that stage."""
     unfinished: set[int]
     """The ids of the stages that have yet to finish with it."""
-    succeeded: int = 0
+    succeeded_stages: int = 0
 
 
 def _ignore_change() -> None:
@@ -84,17 +84,18 @@ class RequestGroup:
     """
 
     def __init__(
-        self, runs: Sequence[PipelineRun], async_chunk: bool, has_company: Callable[[], bool]
+        self, runs: Sequence[PipelineRun], async_chunk: bool, has_other_groups: Callable[[], bool]
     ) -> None:
-        """`has_company` says whether other groups run, which a paused reader must not hold up."""
+        """While `has_other_groups` returns true, a paused reader must not hold those groups up."""
         self.timings: dict[int, dict[str, float]] = {run.position: {} for run in runs}
         self.on_change: Callable[[], object] = _ignore_change
         """Is called, from any thread, when `is_ready` or `ended` may have changed."""
         self.reports_ends = False
+        """Whether a `RunEnded` follows each run that succeeds."""
         self.ended = threading.Event()
         """Is set once every stage has finished or stopped."""
         self._async_chunk = async_chunk
-        self._has_company = has_company
+        self._has_other_groups = has_other_groups
         self._thread_state = ThreadState.here()
         self._pools = [task.pool for task in runs[0].legs] if runs else []
         self._batches_in_step = any(pool.info.batches_in_step for pool in self._pools)
@@ -114,9 +115,9 @@ class RequestGroup:
 
         That happens on another thread, so that Ctrl-C cannot leave them half started.
         """
-        release_thread_pool()
+        release_thread_pool()  # The caller's idle OpenMP workers would slow the stages' own.
         try:
-            threads.run_soon(self._start_here)
+            threads.run_soon(self._launch_first_runs)
         except RuntimeError as error:  # The system has no thread to give.
             self.stop(error)
 
@@ -145,7 +146,7 @@ class RequestGroup:
             raise self._error
         return chunk
 
-    def _start_here(self) -> None:
+    def _launch_first_runs(self) -> None:
         threads.offer_this_thread()  # It goes on to run the first stage.
         self._advance()
 
@@ -166,8 +167,9 @@ class RequestGroup:
         return any(pool.has_waiters for pool in self._pools)
 
     def _may_overfill_output(self) -> bool:
-        # Where a batch moves in step, one paused reader would hold up the others in its batch.
-        return (self._batches_in_step or self._has_waiting_requests()) and self._has_company()
+        # A stage that waits for a paused reader holds up its queue, and a batch that moves in step.
+        holds_up_others = self._batches_in_step or self._has_waiting_requests()
+        return holds_up_others and self._has_other_groups()
 
     def _raise_if_stopped(self) -> None:
         if self._error is not None:
@@ -226,8 +228,8 @@ class RequestGroup:
     def _report_success(self, active: _ActiveRun) -> None:
         """Counts one stage's success. After the last, it tells the caller that the run is over."""
         with self._lock:
-            active.succeeded += 1
-            is_last = active.succeeded == len(active.run.legs)
+            active.succeeded_stages += 1
+            is_last = active.succeeded_stages == len(active.run.legs)
         if is_last:
             self._output.put(RunEnded(request=active.run.position))
 
@@ -252,7 +254,7 @@ class RequestGroup:
         def emit(chunk: Chunk) -> None:
             self._raise_if_stopped()
             if type(chunk) is Chunk:
-                return
+                return  # A bare chunk only asks whether the request has been stopped.
             replica.note_progress()
             if retry is not None and not isinstance(chunk, Progress):
                 retry.forget()
@@ -278,7 +280,7 @@ class RequestGroup:
             is_stage_fault = isinstance(error, StageError) or not isinstance(error, OmniError)
             is_new_fault = is_stage_fault and self._error is None
             if replica.loss is not None:
-                replica.over.wait()  # By then, every `on_lost` has been called.
+                replica.ended.wait()  # By then, every `on_lost` has been called.
                 if may_retry():
                     raise _RetryError from None
             elif is_new_fault:

@@ -9,7 +9,7 @@ from omni_core.api import Connector, Cores, Request, Stage, StageSetup, StageSpe
 from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
 from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import OmniError, unknown
-from omni_core.plugin.families import load_reference
+from omni_core.plugin.families import load_reference, package_of
 from omni_core.runtime.stage_providers import StageProvider, plugin_provider, provider_of
 from omni_core.weights.offload.choice import check_name
 
@@ -67,7 +67,7 @@ def open_connector(config: ConnectorConfig) -> Connector:
     if config.name not in entries.names:
         raise unknown(f"entry in {_CONNECTOR_GROUP}:", config.name, entries.names)
     entry = entries[config.name]
-    package = entry.dist.name if entry.dist else entry.module
+    package = package_of(entry)
     connector = load_reference(entry.value, repr(config.name), package)(config.extra)
     if not isinstance(connector, Connector):
         raise OmniError(f"{config.name!r}, of the package {package}, did not return a Connector.")

@@ -70,7 +70,7 @@ class Supervisor:
         executor = self.executor
         self.executor = None
         if replica is not None:
-            replica.over.set()
+            replica.ended.set()
         if executor is not None:
             executor.close(hung=replica is not None and (replica.hung or replica.load > 0))
 
@@ -102,7 +102,7 @@ class Supervisor:
         attempts = 0
         while self.replica is not None and not self._closed.done():
             replica = self.replica
-            replica.over.wait()
+            replica.ended.wait()
             self._coordinator.withdraw(replica)
             # A node takes many replicas with it, which must not close the stage to the rest.
             if replica.loss and not (self.pool.config.on_ray and self.pool.live):

@@ -32,16 +32,16 @@ class _IdleThreads:
     def __init__(self) -> None:
         self.generation = 0
         """It rises with each `retire_threads`. A thread of an earlier one takes no more work."""
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Starts afresh, as the child of a fork must: it has none of its parent's threads."""
         self.lock = threading.Lock()
         self.stack: list[_LastingThread] = []
 
 
 _idle = _IdleThreads()
-os.register_at_fork(after_in_child=_idle.forget)
+os.register_at_fork(after_in_child=_idle.reset)
 
 
 class _LastingThread(threading.Thread):
@@ -58,7 +58,7 @@ class _LastingThread(threading.Thread):
             release_thread_pool()
 
     def offer(self) -> None:
-        """Makes this thread available to the next work. Only its first call for each work acts."""
+        """Lists this thread as idle, unless its current work has done so already."""
         if self._is_offered:
             return
         self._is_offered = True
@@ -69,14 +69,17 @@ class _LastingThread(threading.Thread):
                 self.inbox.put(None)
 
     def _run_next(self) -> bool:
-        """Returns False if the thread should end. Once it returns, nothing refers to the work."""
+        """Runs one piece of work, or returns False if the thread should end.
+
+        It is a method of its own so that an idle thread keeps no reference to its last work.
+        """
         work = self._wait_for_work()
         if work is None:
             return False
         self._is_offered = False
         try:
-            contextvars.Context().run(work)  # As on a new thread, no earlier request's are set.
-        except BaseException as error:  # The thread may have been given its next work already.
+            contextvars.Context().run(work)  # As on a new thread, no context variable is set.
+        except BaseException as error:  # The thread must survive: its next work may be queued.
             threading.excepthook(
                 threading.ExceptHookArgs((type(error), error, error.__traceback__, self))
             )

@@ -61,9 +61,8 @@ class SlotPool:
                 f"A chunk of {in_bytes(size)} is larger than Mooncake's pool of "
                 f"{in_bytes(len(self._used) * BLOCK)}. Raise `memory_pool_size`."
             )
-        with (
-            self._take_lock
-        ):  # Held while it waits, so that small chunks cannot starve a large one.
+        # The lock is held while it waits, so that small chunks cannot starve a large one.
+        with self._take_lock:
             while (block := self._find_room(length)) < 0:
                 if self.is_closed:
                     raise OmniError("The Mooncake connector has been closed.")

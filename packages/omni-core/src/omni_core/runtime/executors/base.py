@@ -91,7 +91,7 @@ class ExecutorTask:
     emits_chunks: bool = True
     """Whether the caller, or a stage that has no connector, wants the chunks themselves."""
     connector_only: ChunkClasses = ()
-    """The classes that go only through connectors, even so."""
+    """The classes that go only through connectors, even if `emits_chunks` is true."""
 
 
 class Heartbeat(NamedTuple):
@@ -124,7 +124,10 @@ class Executor(Protocol):
         """Asks each of the replica's ranks for what `explain` shows about it."""
 
     def close(self, hung: bool = False) -> None:
-        """Ends the replica. Any thread may call this, at any time, and more than once."""
+        """Ends the replica. Any thread may call this, at any time, and more than once.
+
+        If it has `hung`, this does not wait for it to stop in good order.
+        """
 
 
 def raise_if_error(reply: Any) -> Any:

@@ -88,7 +88,7 @@ class ProcessExecutor(Executor):
                 except BaseException as error:
                     failures.append(error)
                 del message  # Its shared memory can then go back.
-                channel.send(not failures)
+                channel.send(not failures)  # Whether the worker should go on.
             raise_if_error(failures[0] if failures else message)
 
     def heartbeat(self) -> Heartbeat:

@@ -73,7 +73,7 @@ class RanksExecutor(Executor):
         try:
             self.ranks[0].run(task, upstream, emit)
         except ReplicaLostError as error:
-            # A heartbeat would say so too late: this request could not retry, and the next fail.
+            # To wait for the next heartbeat would cost this request its retry, and fail the next.
             self._cause_of_death = self._cause_of_death or str(error)
             raise
 

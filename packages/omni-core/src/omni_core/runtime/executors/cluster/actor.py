@@ -63,6 +63,7 @@ class _ActorRequest:
         self._max_unread_chunks = max_unread_chunks
         self._unsent: list[Packed] = []
         self._chunks_in_transit = 0
+        """How many chunks were in the last reply, until the driver asks for the next."""
         self._is_stopped = False
         self._began_reading = False
         self._has_ended = False
@@ -205,7 +206,10 @@ class ReplicaActor:
         return await _on_thread(lambda: pack(self._executor.kernel_reports()))
 
     async def run(self, number: int, task: Packed, upstream: list[Packed] | bool) -> ActorReply:
-        """Starts a request. `upstream` is all of its input, or else whether that will be fed."""
+        """Starts a request, and returns its first reply.
+
+        `upstream` lists all of its input, or is True if `feed` will bring it, or False for none.
+        """
         request = self._requests[number] = _ActorRequest(self._max_unread_chunks)
         threads.run_soon(partial(self._serve, request, task, upstream))
         return await self.next_reply(number)

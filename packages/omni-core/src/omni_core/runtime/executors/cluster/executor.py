@@ -97,8 +97,8 @@ class RayExecutor(Executor):
 
         def notice_cancellation() -> None:
             self._check_alive()
-            pass_on(Chunk())  # A cancelled request need not wait for its next chunk.
-            if failures:  # It is sent each time, since calls may overtake each other.
+            pass_on(Chunk())  # `emit` raises for a bare chunk if the request has been cancelled.
+            if failures:  # "stop" is repeated, since an earlier one may have overtaken "run".
                 self._send("stop", number)
 
         try:
@@ -115,9 +115,8 @@ class RayExecutor(Executor):
                         break
                     reply = fetch(self._send("next_reply", number), notice_cancellation)
                 if isinstance(reply.error, StageError) and not failures:
-                    self._fetch_heartbeat(
-                        0
-                    )  # If it has lost a rank or its engine, this is retried.
+                    # A replica that has lost a rank or its engine says so now, in time for a retry.
+                    self._fetch_heartbeat(0)
             raise_if_error(failures[0] if failures else reply.error)
         finally:
             # An error's traceback keeps this frame, which must then keep no stored chunk.
