@@ -312,6 +312,33 @@ def test_the_plan_names_the_kernel_or_says_why_it_is_passed_over():
     assert "exact bands" in dict(in_bands.refusals)["whole"]
 
 
+@pytest.mark.parametrize(
+    ("build", "work", "latent_shape"),
+    [
+        (models.image_vae, Work(width=20, height=24), (1, 4, 6, 5)),
+        (models.video_vae, Work(width=16, height=24, frames=5), (1, 16, 2, 3, 2)),
+        (audio_vae, Work(width=24, height=1), (1, 4, 24)),
+        (
+            lambda: token_models.h3_vae()[0],
+            Work(width=32, height=272, frames=45),
+            (1, 24, 12, 17, 2),
+        ),
+    ],
+    ids=["image", "video", "audio", "trained tiles"],
+)
+def test_the_plan_offers_a_kernel_the_problem_that_a_run_does(build, work, latent_shape):
+    vae, problems = build().eval(), []
+    kernels, _ = vae_kernels(declines=problems.append, proven=True)
+    arguments = Shapes(None, {"vae": vae}), resolve({}), work, replace(NO_ROOM, usable=2**40)
+    with planted(*kernels) as selector:
+        method = vae_memory.decode_method(*arguments, selector.platform, 1, 4)
+        vae_memory.decode_route(*arguments, method, selector)
+        selector.choose.cache_clear()
+        optimized(vae).decode(torch.randn(latent_shape))
+    planned, run = problems
+    assert planned == run
+
+
 def test_a_stage_applies_vae_calls_of_its_own():
     kernels, sizes = vae_kernels()
     with planted(*kernels) as selector:

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from torch import nn
+
 from omni_core.api import Platform, Problem, VaeShape
 from omni_core.config.settings import Settings
 from omni_core.kernels.selection import Route, Selector
@@ -21,6 +23,7 @@ from omni_core.vae.router import passed_over
 from omni_core.vae.stock_tiles import guess_method
 
 _BYTES_PER_PIXEL = 3 * 12  # RGB, with the copies that a pipeline makes.
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def tiles_are_chosen(shapes: Shapes, settings: Settings) -> bool:
@@ -61,12 +64,12 @@ def decode_method(
         costs = costs_of(chain, shapes.latents(work), dtype, platform)
         on_cpu = platform.device_type == "cpu"
         return choose_method(costs, passes_of(vae, chain), tiling, room, ranks, on_cpu)
-    most_bytes = math.inf
+    tile_above = math.inf
     if hasattr(vae, "use_tiling") and tiles_are_chosen(shapes, settings):
-        most_bytes = 0
+        tile_above = 0
     elif hasattr(vae, "use_tiling") and tiling.tiles:
-        most_bytes = room.usable + room.reserve
-    return guess_method(work.frames, work.height * work.width, itemsize, most_bytes)
+        tile_above = room.usable + room.reserve
+    return guess_method(work.frames, work.height * work.width, itemsize, tile_above)
 
 
 def decoded_at_once(
@@ -85,30 +88,52 @@ def decode_route(
     """Returns the `vae_decode` kernel that a plan would run, and why better-ranked ones would not.
 
     It returns None for a model with no VAE. What only a run can show is left out: autocast,
-    conditioning, and whether the kernel passes its first use.
+    conditioning, whether the kernel passes its first use, and how diffusers cuts its own tiles.
     """
-    vae: Any = shapes.vae
-    if vae is None:
+    if shapes.vae is None:
         return None
-    frames, height, width = shapes.latents(work)
-    if method.tile is not None and method.bands is None:
-        tile = method.tile // shapes.geometry.spatial
-        height, width = min(height, tile), min(width, tile)
-    config = getattr(vae, "config", None)
-    channels = getattr(config, "latent_channels", None) or getattr(config, "z_dim", 0)
     batch = decoded_at_once(shapes, settings, work, room, method)
-    shape = VaeShape(type(vae).__name__, batch, channels, frames, height, width)
-    features = frozenset({"video"} if shapes.geometry.temporal > 1 else ())
-    dtype = next(getattr(vae, "decoder", vae).parameters()).dtype
-    problem = Problem("vae_decode", selector.backend.device_type, dtype, features, shape)
+    problem = _decode_problem(shapes, settings, work, method, batch, selector.backend.device_type)
     choice = selector.choose(problem, None)
 
     reason = method.reason_to_skip_kernel()
-    if not reason and _streams(shapes, settings) and isinstance(adapter_of(vae), StepwiseAdapter):
-        video_bytes = decoded_bytes(shapes.geometry, frames * height * width, dtype.itemsize)
+    is_stepwise = isinstance(adapter_of(shapes.vae), StepwiseAdapter)
+    if not reason and is_stepwise and _streams(shapes, settings):
+        latent_pixels = math.prod(shapes.latents(work))
+        video_bytes = decoded_bytes(shapes.geometry, latent_pixels, problem.dtype.itemsize)
         if method.tile is not None or method.peak_bytes + video_bytes > room.usable:
             reason = STREAMS_TO_FIT
     return passed_over(choice, reason) if reason else choice.route
+
+
+def _decode_problem(
+    shapes: Shapes, settings: Settings, work: Work, method: Method, batch: int, device_type: str
+) -> Problem:
+    """Returns the problem that a run will offer to the kernels: a whole batch, or one tile."""
+    vae: Any = shapes.vae
+    adapter = adapter_of(vae)
+    frames, height, width = shapes.latents(work)
+    if isinstance(adapter, TrainedTilesAdapter):
+        tile_size = adapter.tile_latents(settings.vae_tiling)
+        frames, height, width = map(min, (frames, height, width), tile_size)
+    elif method.tile is not None and method.bands is None:
+        tile = method.tile // shapes.geometry.spatial
+        height, width = min(height, tile), min(width, tile)
+
+    decoder = getattr(vae, "decoder", vae)
+    config = getattr(vae, "config", None)
+    channels = getattr(config, "latent_channels", None) or getattr(config, "z_dim", 0)
+    features = {"video"} if shapes.geometry.temporal > 1 else set()
+    convolutions = (m for m in decoder.modules() if isinstance(m, _CONVOLUTIONS))
+    first_convolution = next(convolutions, None)
+    if isinstance(first_convolution, nn.Conv1d):
+        features = {"audio"}
+        frames, height, width = 1, 1, work.width  # The size of audio is given in latents already.
+    if first_convolution is not None and not channels:
+        channels = first_convolution.in_channels
+    shape = VaeShape(type(vae).__name__, batch, channels, frames, height, width)
+    dtype = next(decoder.parameters()).dtype
+    return Problem("vae_decode", device_type, dtype, frozenset(features), shape)
 
 
 def _streams(shapes: Shapes, settings: Settings) -> bool:

@@ -93,6 +93,10 @@ class TrainedTilesAdapter(VaeAdapter):
         """Decodes one video, a few frames at a time."""
         raise NotImplementedError
 
+    def tile_latents(self, tiling: Tiling) -> tuple[int, int, int]:
+        """Returns the frames, height and width of the largest tile that a VAE kernel decodes."""
+        raise NotImplementedError
+
     def working_memory(self, height: int, width: int, itemsize: int) -> int:
         """Returns the bytes that decoding one sample of that many pixels takes."""
         raise NotImplementedError
@@ -108,9 +112,10 @@ class StepwiseAdapter(VaeAdapter):
         in_latents(tiling, self.geometry().spatial)
 
     def chain(self, decodes: bool, opaque: bool = False) -> Chain:
-        """Returns the decoder or the encoder as steps, with its quantizing convolution.
+        """Returns the decoder with `post_quant_conv`, or the encoder with `quant_conv`, as steps.
 
-        A network that is hooked, or is not the stock one, becomes a single opaque step.
+        A network that is hooked, or is not diffusers' own, becomes a single opaque step.
+        `opaque` asks for that step in any case.
         """
         network = self.vae.decoder if decodes else self.vae.encoder
         opaque = opaque or not self._is_stock(network)
@@ -243,10 +248,10 @@ def _middle_steps(block: Any) -> Iterator[ChainStep]:
 
 
 def _attend(attention: Any, x: Tensor) -> Any:
-    """Runs self-attention, whose time would grow with the square of the area.
+    """Runs self-attention, approximately on a large picture, where it would take quadratic time.
 
-    So a large picture is dealt into lattices, each an even sample of all of it, and a pixel attends
-    only to the lattice that it is in.
+    Such a picture is split into lattices, each of which has every nth row and column. A pixel
+    attends only to its lattice, which is an even sample of the whole picture.
     """
     height, width = x.shape[-2:]
     stride = math.ceil(math.sqrt(height * width / _MAX_ATTENDED))

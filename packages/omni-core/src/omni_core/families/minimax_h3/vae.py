@@ -29,7 +29,7 @@ class MiniMaxH3Adapter(TrainedTilesAdapter):
     """Serves `AutoencoderKLMiniMaxH3`."""
 
     kernel_methods = vae_internals.CLIP_METHODS
-    watches_infinities = True  # Besides, a hook on its decoder would stop its graph from replaying.
+    watches_infinities = True  # The core's hook would also stop the decoder's graph from replaying.
     tiling_attributes = (
         "tile_sample_min_height",
         "tile_sample_min_width",
@@ -71,6 +71,15 @@ class MiniMaxH3Adapter(TrainedTilesAdapter):
     def decode_frames(self, latents: Tensor) -> Iterator[Tensor]:
         return decode_frames(self.vae, latents.to(self.vae.post_quant_conv.weight.dtype))
 
+    def tile_latents(self, tiling: Tiling) -> tuple[int, int, int]:
+        vae = self.vae
+        spatial = self.geometry().spatial
+        return (
+            vae.tokens_chunk_size + vae.token_overlap,
+            (tiling.tile or vae.tile_sample_min_height) // spatial,
+            (tiling.tile or vae.tile_sample_min_width) // spatial,
+        )
+
     def working_memory(self, height: int, width: int, itemsize: int) -> int:
         vae = self.vae
         latent_frames = vae.tokens_chunk_size + vae.token_overlap
@@ -85,9 +94,9 @@ class MiniMaxH3Adapter(TrainedTilesAdapter):
 def stitch(
     tiles: list[list[Tensor]], row_overlaps: list[int], column_overlaps: list[int]
 ) -> Tensor:
-    """Joins tiles seamlessly, and takes the same arguments as the stock stitcher.
+    """Joins tiles seamlessly, in place of diffusers' stitcher and with the same arguments.
 
-    That one blends each tile with its unblended neighbours, so it jumps where two overlaps cross.
+    Diffusers blends each tile with its unblended neighbours, so it jumps where two overlaps cross.
     """
     rows = _overlapping_spans([row[0].shape[-2] for row in tiles], row_overlaps)
     columns = _overlapping_spans([tile.shape[-1] for tile in tiles[0]], column_overlaps)
@@ -108,7 +117,8 @@ def decode_frames(vae: Any, latents: Tensor) -> Iterator[Tensor]:
     latent_frames = latents.shape[2]
     dropped = vae.config.token_drop
     if not dropped or (latent_frames + dropped) % stride or latent_frames < stride:
-        yield vae_internals.decode_sample(vae, latents)  # No pipeline makes such a length.
+        # The last clip would need padding. No pipeline makes such a length, so decode it whole.
+        yield vae_internals.decode_sample(vae, latents)
         return
     clip_frames = stride * vae.temporal_compression_ratio
     padding = vae.frame_pre_padding
