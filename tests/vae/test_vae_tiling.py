@@ -52,7 +52,7 @@ def test_tiles_cover_the_line_and_their_weights_sum_to_one(length, tile, data):
     assert (line[0][0], line[-1][1]) == (0, length)
     assert all(0 < end - start <= tile for start, end in line)
     total = torch.zeros(length, dtype=torch.float64)
-    for (start, end), weight in zip(line, grid.weights(line), strict=True):
+    for (start, end), weight in zip(line, grid.blend_weights(line), strict=True):
         total[start:end] += weight
     assert (total - 1).abs().max() < 1e-12
 

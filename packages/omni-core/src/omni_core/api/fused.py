@@ -1,8 +1,8 @@
 """The operators that save passes over memory. Each computes in float32 or better.
 
-A problem's shape is that of `input`. Tensors are not empty, and may have any strides. A kernel that
-declares "mixed_dtypes" takes other tensors, and a `dtype`, unlike the input's. Autocast has no
-effect on these operators.
+A problem's shape is that of `input`. Tensors are not empty, and may have any strides. With the
+feature "mixed_dtypes", the other tensors or the output's `dtype` differ from the input's dtype.
+Autocast has no effect on these operators.
 """
 
 from dataclasses import dataclass

@@ -24,7 +24,10 @@ _COMPARABLE = Tensor | int | float | str | None
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compiles with `torch.compile`, and copies outputs whose buffers the options let it reuse."""
+    """Compiles with `torch.compile`, so that an output stays valid after the next call.
+
+    A mode, a backend or options may make torch reuse its output buffers, so then they are copied.
+    """
     inner: Callable[..., Any] = torch.compile(function, **options)
     if not options.keys() & {"mode", "backend", "options"}:
         return inner

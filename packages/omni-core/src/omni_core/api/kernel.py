@@ -60,11 +60,11 @@ class Limits:
     alignment: int = 1
     """Bytes. The core copies attention inputs whose address or strides are not multiples."""
     segments: bool = False
-    """An attention kernel is given no `intervals`: a call is full, causal from the bottom right,
-    or masked, and every row sees a key. If it declares "intervals", the core cuts spans and padding
-    into such calls."""
+    """The attention kernel never reads `Attention.intervals`. Each of its calls is full, causal
+    from the bottom right, or masked, and every row sees a key. It may still declare the feature
+    "intervals", and the core then cuts spans and padding into several such calls."""
     packed: bool = False
-    """A segment kernel also takes a `Packing`, so samples that differ share a launch."""
+    """A kernel with `segments` also takes a `Packing`, so samples that differ share a launch."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,7 @@ class VaeDecode:
     latents: Tensor
     stock: Callable[..., Tensor]
     """Runs the library's own decode: `stock()` on these latents, and `stock(x)` on others.
-    Whoever builds a call gives a function of one tensor."""
+    The constructor takes a function of one tensor, and gives it that default."""
     conditioning: Mapping[str, Any] = field(default_factory=dict)
     """The VAE's other arguments, by name. `stock` already passes them on."""
 
@@ -91,7 +91,7 @@ class VaeEncode:
     pixels: Tensor
     stock: Callable[..., Tensor]
     """Runs the library's own encode: `stock()` on these pixels, and `stock(x)` on others.
-    Whoever builds a call gives a function of one tensor."""
+    The constructor takes a function of one tensor, and gives it that default."""
     conditioning: Mapping[str, Any] = field(default_factory=dict)
     """The VAE's other arguments, by name. `stock` already passes them on."""
 

@@ -58,7 +58,7 @@ class AttentionRequest:
             self.spans = check_spans(self.spans, shape)
             self.causal = True
             self.mask = None
-        if shape.queries == 1:  # It is the last, so it sees every key.
+        if shape.queries == 1:  # A lone query is at the last position, so it sees every key.
             self.causal = False
             self.spans = None
         mask = self.mask
@@ -124,7 +124,8 @@ class AttentionRequest:
         if mask is not None:
             if keep is not None:
                 mask = reference.restrict(mask, keep[:, None, None])
-            key, value = _zero_padding(key, value, reference.visible(mask).any(2).any(1))
+            seen_by_any_query = reference.visible(mask).any(2).any(1)
+            key, value = _zero_padding(key, value, seen_by_any_query)
         elif keep is not None and intervals is not None:
             if in_segments:
                 host_keep = keep.cpu()

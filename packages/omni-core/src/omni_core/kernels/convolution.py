@@ -20,17 +20,18 @@ _FEATURES = (
 )
 
 
-def convolution_problem(call: Convolution, block: Problem) -> Problem:
+def convolution_problem(call: Convolution, general: Problem) -> Problem:
     """Returns what selection needs to know about a call.
 
-    `block` is the `outline` of the input, or of the input of the block that makes the call.
+    `general` is the problem with no shape, of this input or of the enclosing block's. A block works
+    it out once, for all of its convolutions.
     """
     x, norm = call.input, call.norm
     tensors = [x, call.weight, call.bias, call.history, call.sample_bias, call.residual]
     if norm is not None:
         tensors += norm.weight, norm.bias
     features = _features(
-        block.features | tensor_features(block.dtype, tensors),
+        general.features | tensor_features(general.dtype, tensors),
         x.ndim == 5,
         type(norm) is GroupNorm,
         type(norm) is RmsNorm,
@@ -42,7 +43,7 @@ def convolution_problem(call: Convolution, block: Problem) -> Problem:
         call.residual is not None,
         call.output_scale != 1,
     )
-    return Problem("convolution", block.device_type, block.dtype, features, call.shape)
+    return Problem("convolution", general.device_type, general.dtype, features, call.shape)
 
 
 @cache

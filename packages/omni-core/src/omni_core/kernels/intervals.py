@@ -21,7 +21,7 @@ def check_spans(spans: Spans, shape: AttentionShape) -> Spans:
             "`full_attn_spans` needs a list of integer (start, end) pairs for each sample, "
             "such as [[(1, 4)]]."
         ) from None
-    if samples == [[]]:
+    if samples == [[]]:  # One empty list stands for a whole batch with no spans.
         return samples
     if len(samples) != shape.batch:
         raise InputError(

@@ -29,7 +29,7 @@ def outline(operator: str, first: Tensor, *others: Tensor | None) -> Problem:
     if operations_are_recorded():
         features.add("tracing")
     for tensor in tensors:
-        if tensor is not None and tensor.is_neg():  # Negated lazily, so its memory is not.
+        if tensor is not None and tensor.is_neg():  # Its memory still holds the other sign.
             features.add("tracing")
     return Problem(operator, device_type, first.dtype, frozenset(features), None)
 

@@ -38,7 +38,7 @@ def open_platform(requested: str | None) -> Selector:
 
 @cache
 def selector_for(requested: str | None, device_type: str) -> Selector:
-    """Returns the selector for tensors on this type of device, unless a platform was requested."""
+    """Returns the requested platform's selector, or else the best for this type of device."""
     selector = open_platform(requested)
     if requested is None and selector.backend.device_type != device_type:
         return _best_for(device_type)
@@ -88,7 +88,8 @@ def _best_for(device_type: str) -> Selector:
         except OmniError as error:
             if device_type != "cpu":
                 raise
-            log.warning("%s", error)  # No hardware is left idle: the next one runs on it too.
+            # The next backend uses the same CPU, so falling back leaves no hardware idle.
+            log.warning("%s", error)
             usable.remove(chosen)
     return _open("reference")
 

@@ -23,11 +23,11 @@ from omni_core.api import (
     VaeDecode,
     VaeEncode,
 )
-from omni_core.kernels.decoding import linear, paged_attention
+from omni_core.kernels.reference_decoding import linear, paged_attention
 
 # Masks are built for this many query-key pairs at a time, so memory stays linear.
 _MASK_ELEMENTS = 1 << 22
-_SCORE_ELEMENTS = 1 << 26
+_SCORE_ELEMENTS = 1 << 26  # Likewise, for the scores of `math_attention`.
 
 
 class ReferencePlatform(Platform):
@@ -91,9 +91,9 @@ def math_attention(call: Attention) -> Tensor:
 
 
 def open_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the mask with each row that sees no key opened, and which rows those are.
+    """Unmasks the blind rows, which see no key. Returns the new mask, and which rows those are.
 
-    Some devices give NaN for such a row. So it sees every key, and the caller zeroes its output.
+    Some devices give NaN for a blind row. The caller must zero the output of these rows.
     """
     blind = ~visible(mask).any(-1, keepdim=True)
     return mask.masked_fill(blind, True if mask.dtype == torch.bool else 0.0), blind

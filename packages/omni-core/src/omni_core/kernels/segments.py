@@ -36,7 +36,7 @@ def cut(stops: np.ndarray) -> tuple[QuerySegment, ...]:
     no key is in no segment.
     """
     rises = np.diff(stops)
-    # The query after each run of equal rises.
+    # Where each run of queries with equal rises ends, exclusive.
     run_ends = np.append(np.flatnonzero(np.diff(rises)) + 2, len(stops))
     segments = []
     first = int(np.count_nonzero(stops == 0))  # Stops never fall, so the blind queries come first.

@@ -30,8 +30,6 @@ from omni_core.plugin.errors import summarize, unknown
 
 log = logging.getLogger("omni_core")
 
-FAILED_FIRST_USE = "on first use it"
-
 _REMEMBERED_CHOICES = 4096
 _TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _WIDE_TOLERANCE = 1e-4
@@ -75,8 +73,8 @@ class Selector:
         self._kernels = (*self._platform_kernels(), *reference.KERNELS.values())
         # The next three are keyed by operator and kernel name.
         self._functions: dict[tuple[str, str], Callable[[Any], Tensor]] = {}
-        self._faults: dict[tuple[str, str], str] = {}
-        self._retired: dict[tuple[str, str], str] = {}
+        self._faults: dict[tuple[str, str], str] = {}  # It failed to load, or on first use.
+        self._retired: dict[tuple[str, str], str] = {}  # Only those that failed on first use.
         self._passed_trials: set[object] = set()
         self.choose = lru_cache(maxsize=_REMEMBERED_CHOICES)(self._choose)
         """Returns the `Choice` for a problem, given a kernel's name or None for the best."""
@@ -225,7 +223,7 @@ class Selector:
 
     def _retire(self, kernel: Kernel, fault: str) -> None:
         key = (kernel.operator, kernel.name)
-        self._faults[key] = self._retired[key] = f"{FAILED_FIRST_USE} {fault}"
+        self._faults[key] = self._retired[key] = f"on first use it {fault}"
         self.choose.cache_clear()
         log.warning("Kernel %s %s, and will not be used.", kernel.name, fault)
 
@@ -259,6 +257,9 @@ def difference(output: Tensor, expected: Tensor, operator: str | None = None) ->
 
 
 def _size_class(problem: Problem) -> Problem:
-    # Kernels change path with size, but checking every length would double the cost of decoding.
+    """Rounds a problem's sizes to powers of two. Each such class gets one first-use check.
+
+    Kernels change path with size, but checking every length would double the cost of decoding.
+    """
     sizes = tuple(n.bit_length() if isinstance(n, int) else n for n in problem.shape)
     return problem._replace(shape=sizes)

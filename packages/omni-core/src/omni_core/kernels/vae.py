@@ -36,8 +36,10 @@ def vae_problem(call: VaeCall) -> Problem:
 
 @contextmanager
 def running_vae_call() -> Iterator[None]:
-    """Marks a VAE kernel's run, so that a kernel which calls `vae.decode` gets the library's own
-    method, and is not selected again."""
+    """Marks the `with` block as the run of a VAE kernel.
+
+    A kernel that calls `vae.decode` then gets the library's method, and is not selected again.
+    """
     token = _IN_VAE_CALL.set(True)
     try:
         yield

@@ -17,9 +17,9 @@ from omni_core.internals.vae_latents import packs_latents
 from omni_core.vae.adapters import adapter_of
 from omni_core.weights.offload.structure import blocks_of, role_of
 
-_USUAL_SIDE = 1024  # Of the pipelines that state none.
+_USUAL_SIDE = 1024  # Pixels, for a pipeline that has no default size.
 _USUAL_PROMPT_TOKENS = 77
-_BATCH_PIXELS = 512 * 512
+_BATCH_PIXELS = 512 * 512  # Smaller pictures are batched up to this area.
 _MAX_BATCH = 16
 _LATENTS_IN_A_PACKED_TOKEN = 4
 # A UNet's peak, in tensors the size of its first block's, with and without attention there.
@@ -37,7 +37,7 @@ class Work:
     frames: int = 1
     batch: int = 1
     tokens: ClassVar[int] = 0
-    """The denoiser's tokens, in the subclass of a pipeline that counts them itself."""
+    """The denoiser's tokens. Only a pipeline that counts them itself sets this, in a subclass."""
 
     def __str__(self) -> str:
         frames = f", {self.frames} frames" if self.frames > 1 else ""
@@ -72,7 +72,7 @@ class Shapes:
             self.geometry = adapter_of(self.vae).geometry()
         self._packs_latents = packs_latents(pipeline_class) and self.geometry.temporal == 1
         self._defaults: dict[str, Any] = {}
-        self._rows_per_sample = 1
+        self._rows_per_sample = 1  # Two if guidance doubles the denoiser's batch.
         self.decodes_whole = False
         """Whether the pipeline needs all of a video's frames at once."""
         if pipeline_class is not None:
@@ -94,7 +94,7 @@ class Shapes:
         latent_height, latent_width = self._default_latent_size()
         makes_video = "num_frames" in self._defaults
         if not makes_video and any("audio_" in name for name in self._defaults):
-            return Work(width=latent_width, height=1)
+            return Work(width=latent_width, height=1)  # Audio, whose length stays in latents.
 
         def option(name: str, otherwise: int) -> int:
             values = (options.get(name), self._defaults.get(name), otherwise)

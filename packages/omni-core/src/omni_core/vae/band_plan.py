@@ -13,7 +13,7 @@ from omni_core.vae.passes import AttentionPass, Pass
 _COPIES = 5
 _COPIES_WITH_NO_NORM = 3
 # The CPU's convolution computes six rows at a time, so other heights waste part of its work.
-_ROW_STEP = 6
+_ROW_MULTIPLE = 6
 # Larger bands are hardly faster, so further memory goes to the activations.
 _MOST_BYTES_A_THREAD = 128 * 2**20
 _MOST_BYTES_ON_A_DEVICE = 2 * 2**30
@@ -28,17 +28,17 @@ class BandPlan:
     working_bytes: int
     """For the band that is running."""
     resident_bytes: float
-    """For whole activations on the device. Those that do not fit wait elsewhere."""
+    """For whole activations on the device. Those that do not fit wait on the host or on disk."""
     peak_bytes: int
     """The most that is expected on the device, apart from the input and the output."""
     least_bytes: int
-    """What the thinnest bands would take, with every activation elsewhere."""
+    """What the thinnest bands would take, with no whole activation on the device."""
     rows: int
     """The height of a band at the picture's full size."""
 
-    def band_rows(self, step: Pass, width: int) -> int:
+    def band_rows(self, pass_: Pass, width: int) -> int:
         """Returns how many rows of output a pass makes at a time, from an input of that width."""
-        return _band_rows(step, width, self.itemsize, self.working_bytes)
+        return _band_rows(pass_, width, self.itemsize, self.working_bytes)
 
 
 def plan_bands(
@@ -54,29 +54,31 @@ def plan_bands(
     Each rank has an equal share of the rows.
     """
     sized_passes = list(_input_sizes(passes, size))
-    thinnest = max(
-        (_ROW_STEP + 2) * _row_bytes(step, width, itemsize) for step, _, width in sized_passes
+    thinnest = max(  # Such a band also reads one row above and one below.
+        (_ROW_MULTIPLE + 2) * _row_bytes(pass_, width, itemsize) for pass_, _, width in sized_passes
     )
     keys_and_values = max(
-        2 * height * width * step.channels[0] * itemsize if isinstance(step, AttentionPass) else 0
-        for step, height, width in sized_passes
+        2 * height * width * pass_.channels[0] * itemsize if isinstance(pass_, AttentionPass) else 0
+        for pass_, height, width in sized_passes
     )
-    most = _MOST_BYTES_A_THREAD * torch.get_num_threads() if on_cpu else _MOST_BYTES_ON_A_DEVICE
+    most_useful = (
+        _MOST_BYTES_A_THREAD * torch.get_num_threads() if on_cpu else _MOST_BYTES_ON_A_DEVICE
+    )
     whole_share = max(
-        math.ceil(height * step.zoom / ranks + _ROW_STEP) * _row_bytes(step, width, itemsize)
-        for step, height, width in sized_passes
+        math.ceil(height * pass_.zoom / ranks + _ROW_MULTIPLE) * _row_bytes(pass_, width, itemsize)
+        for pass_, height, width in sized_passes
     )
-    working = int(max(min((room - keys_and_values) / 2, most, whole_share), thinnest))
+    # The running band gets half of the room, if it can use that much.
+    working = int(max(min((room - keys_and_values) / 2, most_useful, whole_share), thinnest))
     resident = max(room - keys_and_values - working, 0)
+    resident_peak = _resident_peak(sized_passes, itemsize, ranks, resident)
     widest, height, width = max(sized_passes, key=lambda item: (item[2], item[0].channels[0]))
     return BandPlan(
         passes=passes,
         itemsize=itemsize,
         working_bytes=working,
         resident_bytes=resident,
-        peak_bytes=working
-        + keys_and_values
-        + _resident_peak(sized_passes, itemsize, ranks, resident),
+        peak_bytes=working + keys_and_values + resident_peak,
         least_bytes=thinnest + keys_and_values,
         rows=min(_band_rows(widest, width, itemsize, working), math.ceil(height / ranks)),
     )
@@ -85,24 +87,24 @@ def plan_bands(
 def _input_sizes(passes: Sequence[Pass], size: tuple[int, int]) -> Iterator[tuple[Pass, int, int]]:
     """Yields each pass with its input's height and width."""
     height, width = size
-    for step in passes:
-        yield step, height, width
-        height, width = int(height * step.zoom), int(width * step.zoom)
+    for pass_ in passes:
+        yield pass_, height, width
+        height, width = int(height * pass_.zoom), int(width * pass_.zoom)
 
 
-def _row_bytes(step: Pass, width: int, itemsize: int) -> int:
+def _row_bytes(pass_: Pass, width: int, itemsize: int) -> int:
     """Returns what each row of a band's output costs while it is computed."""
-    read = step.channels[0] * width / step.zoom
-    written = step.channels[1] * width * step.zoom
-    copies = _COPIES_WITH_NO_NORM if step.norm is None else _COPIES
+    read = pass_.channels[0] * width / pass_.zoom
+    written = pass_.channels[1] * width * pass_.zoom
+    copies = _COPIES_WITH_NO_NORM if pass_.norm is None else _COPIES
     return math.ceil(copies * (read + written) * itemsize)
 
 
-def _band_rows(step: Pass, width: int, itemsize: int, working_bytes: int) -> int:
-    fitting = working_bytes // _row_bytes(step, width, itemsize)
-    rows = max(fitting // _ROW_STEP, 1) * _ROW_STEP
+def _band_rows(pass_: Pass, width: int, itemsize: int, working_bytes: int) -> int:
+    fitting = working_bytes // _row_bytes(pass_, width, itemsize)
+    rows = max(fitting // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
     # An upsampler also computes the four rows of its context, and they are thrown away.
-    return max(rows - 4, 8) if step.zoom > 1 else rows
+    return max(rows - 4, 8) if pass_.zoom > 1 else rows
 
 
 def _resident_peak(
@@ -110,11 +112,11 @@ def _resident_peak(
 ) -> int:
     """Returns the most that stays on the device, if each activation does when it has room."""
     peak = input_bytes = 0
-    for step, height, width in sized_passes:
-        if step.in_place:
+    for pass_, height, width in sized_passes:
+        if pass_.in_place:
             continue
-        rows = math.ceil(height * step.zoom / ranks)
-        output_bytes = rows * int(width * step.zoom) * step.channels[1] * itemsize
+        rows = math.ceil(height * pass_.zoom / ranks)
+        output_bytes = rows * int(width * pass_.zoom) * pass_.channels[1] * itemsize
         if input_bytes + output_bytes > room:
             output_bytes = 0  # It waits elsewhere.
         peak = max(peak, input_bytes + output_bytes)

@@ -24,7 +24,7 @@ from omni_core.vae.band_plan import BandPlan
 from omni_core.vae.chain import Chain
 from omni_core.vae.grid import Span, first_ranks
 from omni_core.vae.passes import AttentionPass, ConvolutionPass, LocalPass, Pass
-from omni_core.vae.statistics import Moments, channel_moments, group_moments, pooled, shared
+from omni_core.vae.statistics import Moments, channel_moments, group_moments, pooled, using_moments
 from omni_core.vae.storage import ActivationFormat, ActivationStore, Storage, TensorStore
 from omni_core.weights.memory.heap import HeapLimit
 
@@ -39,19 +39,19 @@ class BandKernels:
     """Computes a band with the model's own layers. A subclass offers that work to our kernels."""
 
     def convolve(
-        self, step: ConvolutionPass, x: Tensor, context: tuple[int, int], residual: Tensor | None
+        self, pass_: ConvolutionPass, x: Tensor, context: tuple[int, int], residual: Tensor | None
     ) -> Tensor:
         """Activates and convolves a band that is normalized already, and adds the residual.
 
         `context` counts the rows of `x` that lie above and below the band.
         """
-        output: Tensor = step.module(step.activation(x))
+        output: Tensor = pass_.module(pass_.activation(x))
         output = output[:, :, context[0] : output.shape[2] - context[1]]
         if residual is None:
             return output
-        if step.block.conv_shortcut is not None:
-            residual = step.block.conv_shortcut(residual)
-        return (output + residual).div_(step.block.output_scale_factor)
+        if pass_.block.conv_shortcut is not None:
+            residual = pass_.block.conv_shortcut(residual)
+        return (output + residual).div_(pass_.block.output_scale_factor)
 
     def attend(self, block: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Runs attention. The inputs and the result are [1, pixels, heads, channels]."""
@@ -99,7 +99,7 @@ class _Activation:
     def normalized(self, norm: Any, start: int, stop: int) -> Tensor:
         """Returns those rows after a GroupNorm that uses the whole picture's statistics."""
         assert self.moments is not None
-        with shared([group_moments(self.moments, norm.num_groups)]):
+        with using_moments([group_moments(self.moments, norm.num_groups)]):
             band: Tensor = norm(self.read(start, stop))
         return band
 
@@ -130,36 +130,38 @@ class BandRunner:
         )
         residual = None
         passes = self._plan.passes
-        for step, following in zip(passes, [*passes[1:], None], strict=True):
+        for pass_, following in zip(passes, [*passes[1:], None], strict=True):
             measures = following is not None and following.norm is not None
-            output = self._run_pass(step, current, residual, measures)
+            output = self._run_pass(pass_, current, residual, measures)
             if residual is not None:
                 self._storage.release(residual.store)
-            residual = current if step.keeps_input else None
-            if not step.keeps_input and not step.in_place:
+            residual = current if pass_.keeps_input else None
+            if not pass_.keeps_input and not pass_.in_place:
                 self._storage.release(current.store)
             current = output
         return self._whole(current)
 
     def _run_pass(
-        self, step: Pass, source: _Activation, residual: _Activation | None, measures: bool
+        self, pass_: Pass, source: _Activation, residual: _Activation | None, measures: bool
     ) -> _Activation:
         """Runs a pass on this rank's rows, and then exchanges statistics and edge rows.
 
         `measures` says that the next pass needs the output's statistics.
         """
-        if isinstance(step, AttentionPass):
-            compute = partial(self._attend, step, source, *self._keys_and_values(step, source))
-        elif isinstance(step, ConvolutionPass):
-            compute = partial(self._convolve, step, source, residual)
+        if isinstance(pass_, AttentionPass):
+            compute = partial(self._attend, pass_, source, *self._keys_and_values(pass_, source))
+        elif isinstance(pass_, ConvolutionPass):
+            compute = partial(self._convolve, pass_, source, residual)
         else:
-            assert isinstance(step, LocalPass)
-            compute = partial(self._run_local, step, source)
-        shares = [(int(start * step.zoom), int(stop * step.zoom)) for start, stop in source.shares]
-        outputs: list[_Activation] = []
+            assert isinstance(pass_, LocalPass)
+            compute = partial(self._run_local, pass_, source)
+        shares = [
+            (int(start * pass_.zoom), int(stop * pass_.zoom)) for start, stop in source.shares
+        ]
+        outputs: list[_Activation] = []  # Kept apart, since the result below is sent to every rank.
 
         def run_share() -> tuple[Moments | None, list[Tensor]]:
-            output = self._write_bands(step, source, shares, compute, measures)
+            output = self._write_bands(pass_, source, shares, compute, measures)
             outputs.append(output)
             start, stop = shares[self._group.rank]
             edges = (start, stop - 1) if self._group.size > 1 else ()
@@ -177,21 +179,21 @@ class BandRunner:
 
     def _write_bands(
         self,
-        step: Pass,
+        pass_: Pass,
         source: _Activation,
         shares: Sequence[Span],
         compute: Callable[[int, int], Tensor],
         measures: bool,
     ) -> _Activation:
         """Computes this rank's rows. The result's moments are those of these rows alone."""
-        bands = self._bands(step, source, shares[self._group.rank])
+        bands = self._bands(pass_, source, shares[self._group.rank])
         output = None
         moments = None
         unwritten = None
         for index, (start, stop) in enumerate(bands):
             band = compute(start, stop)
             if output is None:
-                output = source if step.in_place else self._allocate(band, shares)
+                output = source if pass_.in_place else self._allocate(band, shares)
             if measures:
                 measured = torch.stack(channel_moments(band))
                 if moments is None:  # Many small tensors that last would splinter the heap.
@@ -200,7 +202,7 @@ class BandRunner:
                 del measured
             if unwritten is not None:
                 output.write(*unwritten)
-            if step.in_place and index + 1 < len(bands):
+            if pass_.in_place and index + 1 < len(bands):
                 unwritten = start, band  # The next band has yet to read a row that this replaces.
             else:
                 output.write(start, band)
@@ -211,8 +213,8 @@ class BandRunner:
         output.moments = None if moments is None else pooled(moments, heights)
         return output
 
-    def _bands(self, step: Pass, source: _Activation, share: Span) -> list[Span]:
-        cuts = range(*share, self._plan.band_rows(step, source.width))
+    def _bands(self, pass_: Pass, source: _Activation, share: Span) -> list[Span]:
+        cuts = range(*share, self._plan.band_rows(pass_, source.width))
         return list(pairwise([*cuts, share[1]]))
 
     def _allocate(self, band: Tensor, shares: Sequence[Span]) -> _Activation:
@@ -221,35 +223,35 @@ class BandRunner:
         store = self._storage.allocate(ActivationFormat(shape, band.dtype, band.device))
         return _Activation(store=store, first_row=start, shares=shares)
 
-    def _run_local(self, step: LocalPass, source: _Activation, start: int, stop: int) -> Tensor:
-        top = max(int(start / step.zoom) - step.context[0], 0)
-        bottom = min(int(stop / step.zoom) + step.context[1], source.height)
-        output: Tensor = step.module(source.read(top, bottom))
-        skipped = start - int(top * step.zoom)
+    def _run_local(self, pass_: LocalPass, source: _Activation, start: int, stop: int) -> Tensor:
+        top = max(int(start / pass_.zoom) - pass_.context[0], 0)
+        bottom = min(int(stop / pass_.zoom) + pass_.context[1], source.height)
+        output: Tensor = pass_.module(source.read(top, bottom))
+        skipped = start - int(top * pass_.zoom)
         return output[:, :, skipped : skipped + stop - start]
 
     def _convolve(
         self,
-        step: ConvolutionPass,
+        pass_: ConvolutionPass,
         source: _Activation,
         residual: _Activation | None,
         start: int,
         stop: int,
     ) -> Tensor:
         top, bottom = max(start - 1, 0), min(stop + 1, source.height)
-        x = source.normalized(step.norm, top, bottom)
+        x = source.normalized(pass_.norm, top, bottom)
         added = None if residual is None else residual.read(start, stop)
-        return self._kernels.convolve(step, x, (start - top, bottom - stop), added)
+        return self._kernels.convolve(pass_, x, (start - top, bottom - stop), added)
 
-    def _keys_and_values(self, step: AttentionPass, source: _Activation) -> tuple[Tensor, Tensor]:
-        """Returns the whole picture's keys and values: all that must be on the device at once."""
-        block = step.module
+    def _keys_and_values(self, pass_: AttentionPass, source: _Activation) -> tuple[Tensor, Tensor]:
+        """Returns the whole picture's keys and values, which alone must be on the device whole."""
+        block = pass_.module
         share = source.shares[self._group.rank]
         tables: list[Tensor] = []
 
         def project() -> None:
-            for start, stop in self._bands(step, source, share):
-                pixels = _pixels(source.normalized(step.norm, start, stop))
+            for start, stop in self._bands(pass_, source, share):
+                pixels = _pixels(source.normalized(pass_.norm, start, stop))
                 key, value = block.to_k(pixels), block.to_v(pixels)
                 if not tables:
                     shape = 1, source.height * source.width, key.shape[2]
@@ -269,15 +271,15 @@ class BandRunner:
 
     def _attend(
         self,
-        step: AttentionPass,
+        pass_: AttentionPass,
         source: _Activation,
         key: Tensor,
         value: Tensor,
         start: int,
         stop: int,
     ) -> Tensor:
-        block = step.module
-        query = block.to_q(_pixels(source.normalized(step.norm, start, stop)))
+        block = pass_.module
+        query = block.to_q(_pixels(source.normalized(pass_.norm, start, stop)))
         query = query.unflatten(2, (block.heads, -1))
         fitting = self._plan.working_bytes // (_BYTES_PER_SCORE * block.heads * key.shape[1])
         chunks = [query] if query.is_cpu else query.split(max(fitting, _FEWEST_QUERIES), dim=1)

@@ -24,7 +24,8 @@ class ChainStep:
     """A ChainStep is one block of a network, with what tiling and memory estimates need of it."""
 
     start: Callable[[], Function]
-    """Gives a function for one picture, or for one video's chunks in order."""
+    """Returns a new function that runs the block. A video's keeps earlier frames, so it serves one
+    tile of one video, and takes its chunks in order."""
     channels: tuple[int, int]
     """The channels of its input and of its output."""
     zoom: Fraction = Fraction(1)
@@ -107,10 +108,10 @@ def zoom_of(steps: Sequence[ChainStep]) -> Fraction:
     return math.prod((step.zoom for step in steps), start=Fraction(1))
 
 
-def windows(steps: Sequence[ChainStep], length: int, wanted: Span) -> list[Span]:
-    """Returns what each step must read to give the wanted part of the output, and then that part.
+def input_spans(steps: Sequence[ChainStep], length: int, wanted: Span) -> list[Span]:
+    """Returns the span that each step must read, along one side, to give the `wanted` output.
 
-    `length` is the whole input's, along the same side.
+    `wanted` itself ends the list. `length` is the length of that side of the first step's input.
     """
     input_lengths = [length]
     for step in steps[:-1]:
@@ -135,24 +136,24 @@ def start_tile(
 ) -> Function:
     """Returns a function from the steps' whole input to one tile of their output.
 
-    Each step computes only the margin that later ones read, so margins are cheap where pixels are
-    many.
+    Each step computes only the margin that later steps read, so the margin is thinnest in a
+    decoder's last and largest layers.
     """
-    row_windows = windows(steps, size[0], rows)
-    column_windows = windows(steps, size[1], columns)
+    row_spans = input_spans(steps, size[0], rows)
+    column_spans = input_spans(steps, size[1], columns)
     functions = [step.start() for step in steps]
 
-    def needed_part(line: list[Span], index: int) -> slice:
+    def needed_part(spans: list[Span], index: int) -> slice:
         """Returns the part of a step's output that the next one reads."""
-        origin = int(line[index][0] * steps[index].zoom)
-        start, end = line[index + 1]
+        origin = int(spans[index][0] * steps[index].zoom)
+        start, end = spans[index + 1]
         return slice(start - origin, end - origin)
 
     def run(x: Tensor) -> Tensor:
-        x = x[..., slice(*row_windows[0]), slice(*column_windows[0])]
+        x = x[..., slice(*row_spans[0]), slice(*column_spans[0])]
         for index, function in enumerate(functions):
             x = function(x)
-            x = x[..., needed_part(row_windows, index), needed_part(column_windows, index)]
+            x = x[..., needed_part(row_spans, index), needed_part(column_spans, index)]
         return x
 
     return run

@@ -21,20 +21,20 @@ def spans(length: int, tile: int, overlap: int) -> list[Span]:
     return [(starts[index], starts[index + 1] + overlap) for index in range(count)]
 
 
-def weights(line: Sequence[Span]) -> list[Tensor]:
+def blend_weights(tiles: Sequence[Span]) -> list[Tensor]:
     """Returns each tile's weights along a side. They ramp over each overlap, and sum to one."""
-    total = torch.zeros(line[-1][1], dtype=torch.float64, device="cpu")
+    total = torch.zeros(tiles[-1][1], dtype=torch.float64, device="cpu")
     ramps = []
-    for index, (start, end) in enumerate(line):
+    for index, (start, end) in enumerate(tiles):
         position = torch.arange(0.5, end - start, dtype=torch.float64, device="cpu")
-        overlap_before = line[index - 1][1] - start if index > 0 else 0
-        overlap_after = end - line[index + 1][0] if index + 1 < len(line) else 0
+        overlap_before = tiles[index - 1][1] - start if index > 0 else 0
+        overlap_after = end - tiles[index + 1][0] if index + 1 < len(tiles) else 0
         # With no overlap the quotient is infinite, so the weight is one.
         rise = (position / overlap_before).clamp(max=1)
         fall = (position.flip(0) / overlap_after).clamp(max=1)
         ramps.append(rise * fall)
         total[start:end] += ramps[-1]
-    return [ramp / total[start:end] for ramp, (start, end) in zip(ramps, line, strict=True)]
+    return [ramp / total[start:end] for ramp, (start, end) in zip(ramps, tiles, strict=True)]
 
 
 def first_ranks(latents: Tensor, group: RankGroup) -> Tensor:
@@ -55,8 +55,8 @@ class Blender:
         self.columns = columns
         self.size = rows[-1][1], columns[-1][1]
         """The picture's height and width."""
-        self._row_weights = weights(rows)
-        self._column_weights = weights(columns)
+        self._row_weights = blend_weights(rows)
+        self._column_weights = blend_weights(columns)
 
     def add(self, picture: Tensor, row: int, column: int, tile: Tensor) -> None:
         """Adds the tile that has this place in the grid to the picture, in place."""

@@ -42,8 +42,8 @@ class NetworkInterceptor:
         self._quantizer_name = "post_quant_conv" if decodes else "quant_conv"
         self._network = getattr(vae, self._network_name, None)
         self._quantizer = getattr(vae, self._quantizer_name, None)
-        self._tiles = 0
-        self._between: Tensor | None = None
+        self._tile_count = 0
+        self._handed_over: Tensor | None = None
         """The tensor that one stand-in has returned, and that the other must be given next."""
         self.may_have_tiled = not tiled_methods(vae)
         """False if the method is known to have left the picture whole."""
@@ -61,7 +61,7 @@ class NetworkInterceptor:
             stand_ins[name] = partial(self._call_tiled_method, getattr(self._vae, name))
         with _shadowing(self._vae, stand_ins):
             output = method()
-        if self._between is not None or not self._tiles:
+        if self._handed_over is not None or not self._tile_count:
             raise NotInterceptableError
         return output
 
@@ -103,20 +103,20 @@ class NetworkInterceptor:
         real_modules = dict.fromkeys((self._network_name, self._quantizer_name), _ABSENT)
         with _shadowing(self._vae, real_modules):
             output = self._run_tile(tile, stock, conditioning_of(arguments))
-        self._tiles += 1
+        self._tile_count += 1
         if quantizer is not None and not self._decodes:
             self._hand_over(output)
         return output
 
     def _hand_over(self, x: Tensor) -> None:
-        if self._between is not None:
+        if self._handed_over is not None:
             raise NotInterceptableError
-        self._between = x
+        self._handed_over = x
 
     def _take_over(self, x: Tensor) -> None:
-        if x is not self._between:
+        if x is not self._handed_over:
             raise NotInterceptableError
-        self._between = None
+        self._handed_over = None
 
 
 class _StandIn:

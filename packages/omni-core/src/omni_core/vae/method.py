@@ -22,7 +22,7 @@ class Room:
 
     usable: float
     reserve: float
-    """More, which is kept back because costs are estimates. It is used only to stay exact."""
+    """A safety margin beyond `usable`. It is spent only to avoid an approximate result."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,21 +92,21 @@ def choose_method(
 ) -> Method:
     """Returns how a sample runs in that room. `passes` is None if it cannot run in bands."""
     chain = costs.chain
-    whole = Method(peak_bytes=costs.whole())
+    whole = Method(peak_bytes=costs.whole_peak())
     if 0 in costs.latents:
         return whole
     if passes is not None and tiling.tile is None:
-        return _whole_or_bands(costs, passes, tiling, room, ranks, on_cpu)
+        return _bands(costs, passes, tiling, room, ranks, on_cpu) or whole
     # Only the video VAEs have no norm that ties a tile to the rest of the picture.
     is_approximate = chain.is_opaque or not chain.is_video
-    is_optional = tiling.tile is None and ranks == 1
-    if is_approximate and is_optional and whole.peak_bytes <= room.usable + room.reserve:
+    may_run_whole = tiling.tile is None and ranks == 1
+    if is_approximate and may_run_whole and whole.peak_bytes <= room.usable + room.reserve:
         return whole
     layout = costs.spread(tiling, room.usable, ranks)
     if layout is None:
         return whole
     return Method(
-        peak_bytes=costs.tiled(layout),
+        peak_bytes=costs.tiled_peak(layout),
         layout=layout,
         tile=layout.tile * chain.geometry.spatial,
         ranks=ranks,
@@ -114,17 +114,18 @@ def choose_method(
     )
 
 
-def _whole_or_bands(
+def _bands(
     costs: MemoryCosts, passes: Sequence[Pass], tiling: Tiling, room: Room, ranks: int, on_cpu: bool
-) -> Method:
-    whole = Method(peak_bytes=costs.whole())
+) -> Method | None:
+    """Returns the method of exact bands, or None if they are not needed or would save nothing."""
+    whole_bytes = costs.whole_peak()
     _, height, width = costs.latents
     if height < ranks:  # Each rank needs a row of latents.
         ranks = 1
-    if ranks == 1 and (not tiling.tiles or whole.peak_bytes <= room.usable):
-        return whole
+    if ranks == 1 and (not tiling.tiles or whole_bytes <= room.usable):
+        return None
     size = height * costs.chain.input_scale, width * costs.chain.input_scale
     bands = plan_bands(passes, size, costs.itemsize, room.usable, ranks, on_cpu)
-    if ranks == 1 and bands.least_bytes >= whole.peak_bytes:
-        return whole
+    if ranks == 1 and bands.least_bytes >= whole_bytes:
+        return None
     return Method(peak_bytes=bands.peak_bytes, bands=bands, tile=bands.rows, ranks=ranks)

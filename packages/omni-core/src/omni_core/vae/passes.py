@@ -65,7 +65,7 @@ class AttentionPass(Pass):
 
 
 class _NotStockError(Exception):
-    """A block may compute something other than what its passes would."""
+    """A block is not as diffusers builds it, so its passes might compute something else."""
 
 
 def passes_of(vae: Any, chain: Chain) -> list[Pass] | None:

@@ -38,7 +38,7 @@ class RouteCounter(Protocol):
 class VaeRouter:
     """Stands in for a VAE's methods, and sends each batch or tile to the chosen kernel.
 
-    Where the reference is chosen, the library's method runs with its arguments untouched.
+    On a platform with no VAE kernel, the library's method runs with its arguments untouched.
     """
 
     def __init__(self, vae: Any, counter: RouteCounter) -> None:
@@ -118,8 +118,8 @@ class VaeRouter:
             self._counter.count(Route(_operator(decodes), "reference", ()))
             return library_method(*args, **kwargs)
 
-        # A public method wraps its result in a class that only the library knows. Like the
-        # library's own tiles, it reaches a kernel when it calls its network.
+        # A kernel cannot replace a public method, whose result has a class that only the library
+        # knows, nor the library's loop over tiles. There it replaces each call of the network.
         is_public = name in PUBLIC_METHODS
         if is_public or getattr(self._vae, "use_tiling", False):
             interceptor = NetworkInterceptor(self._vae, decodes, partial(self.run, decodes))
@@ -149,7 +149,7 @@ class VaeRouter:
 
         def stock(tensor: Tensor) -> Any:
             output = library_method(tensor, *other_arguments, **arguments.kwargs)
-            forget_frames(self._vae)  # The first use runs both the reference and the kernel.
+            forget_frames(self._vae)  # A first-use check runs the same input twice.
             return output if isinstance(output, Tensor) else output[0]
 
         output = self.run(decodes, x, stock, conditioning)

@@ -1,8 +1,8 @@
 """Picks a few patches of a picture, with weights, whose statistics stand for all of it.
 
 A random sample does not do: in a trained decoder, one spot can hold half of the variance. So the
-picture is cut into cells. The loudest cells each stand for themselves, the others are clustered,
-and one cell stands for each cluster.
+picture is cut into cells. The loudest cells, those with the largest activations, each stand for
+themselves. The others are clustered, and one cell stands for each cluster.
 """
 
 import heapq
@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_SWEEPS = 3
+_SWEEPS = 3  # How often each cluster's cell is chosen again.
 _POWER_ITERATIONS = 4
-_EDGE = 0.25  # How unlike the others a cell at the picture's edge counts as.
-_PATCHES_PER_LOUD_CELL = 3
+_EDGE = 0.25  # The value of the feature that marks a cell at the picture's edge.
+_PATCHES_PER_LOUD_CELL = 3  # So a third of the patches go to the loudest cells.
 
 
 @torch.no_grad()
-def representatives(x: Tensor, side: int, count: int, raw: bool) -> tuple[Tensor, Tensor]:
+def representatives(x: Tensor, side: int, count: int, is_pixels: bool) -> tuple[Tensor, Tensor]:
     """Returns the patches' top left corners, as [count, 2], and their shares of the picture.
 
-    Both are on the host. `raw` says that no layer has yet mixed the picture's pixels.
+    Both are on the host. `is_pixels` says that `x` has been through no layer yet.
     """
     height, width = x.shape[-2:]
     rows, columns = math.ceil(height / side), math.ceil(width / side)
@@ -31,7 +31,7 @@ def representatives(x: Tensor, side: int, count: int, raw: bool) -> tuple[Tensor
     bands = [_cell_features(x[0, :, top : top + side], columns) for top in tops.tolist()]
     features = torch.cat(bands).cpu().nan_to_num_()
     with torch.autocast("cpu", enabled=False):
-        if raw:
+        if is_pixels:
             features = _with_surroundings(features, rows, columns)
         by_loudness = _loudness(features, rows, columns).argsort(descending=True, stable=True)
         loud_count = min(count // _PATCHES_PER_LOUD_CELL, len(by_loudness) - 1)
@@ -67,9 +67,9 @@ def _with_surroundings(features: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _loudness(features: Tensor, rows: int, columns: int) -> Tensor:
-    """Returns how likely each cell is to become a spot.
+    """Returns how likely each cell is to hold much of the variance at a later layer.
 
-    Spots grow from the largest activations, and spread to the cells around them.
+    Such spots grow from the largest activations, and spread to the cells around them.
     """
     size = features.norm(dim=1).view(1, rows, columns)
     excess = (size - size.median()).clamp(min=0)

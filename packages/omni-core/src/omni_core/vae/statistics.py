@@ -57,7 +57,10 @@ def group_moments(channels: Moments, groups: int) -> Moments:
 
 
 def margins_of(steps: Sequence[ChainStep]) -> list[int]:
-    """Returns a patch's margin before each step up to the last that normalizes, and after it."""
+    """Returns the context that a patch needs at each step's input, in pixels, and then a zero.
+
+    The list ends with the last step that normalizes, since the survey stops there.
+    """
     margins = [0]
     for step in dropwhile(lambda step: not step.normalizes, reversed(steps)):
         margins.insert(0, aligned(step, max(_MARGIN, math.ceil(margins[0] / step.zoom))))
@@ -65,18 +68,18 @@ def margins_of(steps: Sequence[ChainStep]) -> list[int]:
 
 
 def survey(
-    steps: Sequence[ChainStep], x: Tensor, side: int, count: int, raw: bool, group: RankGroup
+    steps: Sequence[ChainStep], x: Tensor, side: int, count: int, is_pixels: bool, group: RankGroup
 ) -> list[Moments]:
     """Estimates the moments for each GroupNorm in order, from `count` patches of one picture.
 
-    `side` is a patch's, and `raw` says that no layer has yet mixed the picture's pixels.
+    `side` is the side of a patch. `is_pixels` says that `x` has been through no layer yet.
     """
     margins = margins_of(steps)
     measured: list[Moments] = []
-    if len(margins) == 1:
+    if len(margins) == 1:  # No step normalizes.
         return measured
-    corners, shares = representatives(x, side, count, raw)
-    if group.size > 1:
+    corners, shares = representatives(x, side, count, is_pixels)
+    if group.size > 1:  # All use the first rank's patches.
         corners, shares = group.each((corners, shares))[0]
     if len(corners) < group.size:  # Too few to share, so each rank measures them all.
         group = RankGroup()
@@ -86,7 +89,7 @@ def survey(
 
     def normalize(x: Tensor, norm: GroupNorm) -> Tensor:
         centre = (..., slice(margin, -margin), slice(margin, -margin))
-        measured.append(_moments(x[centre], norm.groups, shares, group))
+        measured.append(_weighted_moments(x[centre], norm.groups, shares, group))
         return normalized(x, norm, measured[-1]).mul_(inside)
 
     for step, next_margin in zip(steps, margins[1:], strict=False):
@@ -101,7 +104,7 @@ def survey(
 
 
 @contextmanager
-def shared(moments: Sequence[Moments]) -> Iterator[None]:
+def using_moments(moments: Sequence[Moments]) -> Iterator[None]:
     """Has the GroupNorms inside the `with` block use these moments, in order."""
     remaining = iter(moments)
     if not moments:
@@ -126,8 +129,8 @@ def _patches(x: Tensor, corners: Tensor, side: int) -> tuple[Tensor, Tensor]:
     return x[0].permute(1, 2, 0)[rows, columns].permute(0, 3, 1, 2), inside[:, None].to(x.dtype)
 
 
-def _moments(x: Tensor, groups: int, shares: Tensor, group: RankGroup) -> Moments:
-    """Returns each group's moments. `x` holds this rank's patches, and `shares` is for all."""
+def _weighted_moments(x: Tensor, groups: int, shares: Tensor, group: RankGroup) -> Moments:
+    """Returns each group's moments. `x` has this rank's patches, and `shares` every patch's."""
     x = x.float()
     means = x.mean((2, 3))
     variances = (x - means[..., None, None]).square().mean((2, 3))

@@ -112,7 +112,7 @@ class StepwiseTiler:
 
     @torch.compiler.disable(reason=_NOT_ONE_GRAPH)  # type: ignore[untyped-decorator]
     def _run(self, x: Tensor, decodes: bool) -> Tensor | None:
-        """Runs a batch sample by sample, or returns None if it is to run together and whole."""
+        """Runs a batch sample by sample. Returns None if the caller should run it in one piece."""
         if is_in_vae_call() or x.ndim != (5 if self._adapter.is_video else 4) or not x.numel():
             return None
         chain, together, method = self._plan_call(x, decodes)
@@ -138,7 +138,7 @@ class StepwiseTiler:
         if method.bands is not None and not self._verifier.bands_match(chain, method.bands, x):
             together, method = self._choose(chain, None, x, room)
         if method.layout is not None:
-            chain = self._verified(chain, x)
+            chain = self._verified(chain, x)  # An opaque chain has other costs, so choose again.
             together, method = self._choose(chain, None, x, room)
         if method.layout is not None and method.is_approximate:
             side = method.layout.tile * chain.input_scale
@@ -206,7 +206,7 @@ class StepwiseTiler:
     def _pass_over_kernel(self, chain: Chain, x: Tensor, reason: str | None) -> None:
         router = router_of(self._vae)
         if router is not None:
-            # With no reason of ours, the kernel took this rank's tiles and not another's.
+            # If the method gives no reason, and a kernel takes this input, another rank refused it.
             router.pass_over(chain.decodes, x, reason or "another rank cannot use it")
 
     def _records_gradients(self, x: Tensor) -> bool:
@@ -214,7 +214,10 @@ class StepwiseTiler:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
     def _from_each_rank(self, chain: Chain, value: Any) -> list[Any]:
-        """Gathers a value if the ranks share the tiles, or must denoise the same latents."""
+        """Returns every rank's value if the ranks must agree, and otherwise this rank's alone.
+
+        They must if they share the tiles, or if they encode the latents that all will denoise.
+        """
         must_agree = self._ranks.vae.size > 1 or not chain.decodes
         return self._ranks.control.each(value) if must_agree else [value]
 
@@ -235,7 +238,7 @@ class StepwiseTiler:
         return method
 
     def _keep_library_tiles_off(self) -> None:
-        """The VAE's user may turn them on at any time, and they would change the picture."""
+        """Turns off diffusers' tiles, which change the picture. Users can enable them any time."""
         if self._tiling.tiles:
             self._vae.use_tiling = False
 
@@ -247,7 +250,7 @@ class StepwiseTiler:
         if previous_method is not None and not is_router_method(previous_method):
             raise InputError(f"This VAE's `{name}` was replaced, so it cannot be tiled.")
         for layer in self._vae.modules():
-            # Recipes for seamless textures do either.
+            # People make seamless textures in either of these two ways.
             if getattr(layer, "padding_mode", "") == "circular" or replaces_convolution(layer):
                 raise InputError("This VAE wraps around, which tiles cannot. Turn tiling off.")
 

@@ -18,25 +18,25 @@ from omni_core.vae.notices import report_approximate_tiles
 from omni_core.vae.router import PUBLIC_METHODS, first_tensor
 
 _VALUES_PER_PIXEL = 640  # A guess, from the VAEs that declare their steps.
-_FRAMES_AT_ONCE = 8
-_USUAL_TILE = 512
+_FRAMES_AT_ONCE = 8  # A video VAE is taken to work on this many at a time.
+_USUAL_TILE = 512  # Pixels along each side of diffusers' tiles.
 
 
-def guess_method(frames: int, pixels: int, itemsize: int, most_bytes: float) -> Method:
+def guess_method(frames: int, pixels: int, itemsize: int, tile_above: float) -> Method:
     """Estimates how one sample runs, given its frames and the pixels in each.
 
-    It is tiled if it needs more than `most_bytes` whole, and tiles would need less.
+    It is tiled if it needs more than `tile_above` bytes whole, and tiles would need less.
     """
     bytes_per_pixel = _VALUES_PER_PIXEL * itemsize * min(frames, _FRAMES_AT_ONCE)
     whole_bytes = bytes_per_pixel * pixels
     tiled_bytes = bytes_per_pixel * _USUAL_TILE**2
-    if whole_bytes <= max(most_bytes, tiled_bytes):
+    if whole_bytes <= max(tile_above, tiled_bytes):
         return Method(peak_bytes=whole_bytes)
     return Method(peak_bytes=tiled_bytes, tile=_USUAL_TILE, is_approximate=True)
 
 
 class LastResortTiles:
-    """Stands before one VAE instance's `encode` and `decode`, and decides for each call."""
+    """Wraps a VAE's `encode` and `decode`, and slices or tiles only the calls that do not fit."""
 
     def __init__(self, vae: Any, calls: Counter[str]) -> None:
         """`calls` receives a description of each call that is sliced or tiled."""
@@ -99,8 +99,8 @@ class LastResortTiles:
             frames = self._geometry.frames(frames)
             pixels *= self._geometry.spatial**2
         can_tile = hasattr(self._vae, "use_tiling")
-        most_bytes = self.room.usable + self.room.reserve if can_tile else math.inf
-        return guess_method(frames, pixels, x.element_size(), most_bytes)
+        tile_above = self.room.usable + self.room.reserve if can_tile else math.inf
+        return guess_method(frames, pixels, x.element_size(), tile_above)
 
     def _call_tiled(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         self._has_tiled = True

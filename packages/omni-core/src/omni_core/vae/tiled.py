@@ -19,9 +19,9 @@ from omni_core.vae.router import is_router_method
 from omni_core.vae.stepwise import StepwiseTiler
 from omni_core.vae.stock_tiles import LastResortTiles
 
-ATTRIBUTE = "_omni_tiled"
+_ATTRIBUTE = "_omni_tiled"
 RANKS = "_omni_ranks"
-"""Set on the VAE of a pipeline that has several ranks."""
+"""The attribute that holds a VAE's `Mesh`, if its pipeline has several ranks."""
 
 
 class Tiled:
@@ -30,7 +30,7 @@ class Tiled:
     def __init__(
         self, vae: Any, tiling: Tiling, platform: Platform, kernels: BandKernels, requested: bool
     ) -> None:
-        """`requested` says that the user turned tiling on, where otherwise the plan did."""
+        """`requested` is True if the user asked for this tiling, and False if the plan chose it."""
         self.vae = vae
         self.tiling = tiling
         self.requested = requested
@@ -60,7 +60,7 @@ class Tiled:
     def install(self) -> None:
         """Changes the instance so that its `encode` and `decode` follow the settings."""
         vae, tiling = self.vae, self.tiling
-        vars(vae)[ATTRIBUTE] = self
+        vars(vae)[_ATTRIBUTE] = self
         if self._stepwise is not None:
             self._stepwise.install()
         elif isinstance(self._adapter, TrainedTilesAdapter):
@@ -78,7 +78,7 @@ class Tiled:
         """Gives the instance back the methods and settings that it had."""
         if self._last_resort is not None:
             self._last_resort.remove()
-        for name in (*self._changed_names, ATTRIBUTE):
+        for name in (*self._changed_names, _ATTRIBUTE):
             vars(self.vae).pop(name, None)
         vars(self.vae).update(self.previous)
 
@@ -98,7 +98,7 @@ class Tiled:
         return description
 
     def streams(self) -> bool:
-        """Returns whether `frames` gives what the instance's `decode` would."""
+        """Returns whether `frames` may replace the VAE's `decode`, as it gives the same video."""
         if not (self.tiling.tiles and self._adapter.streams_frames):
             return False
         inner_decode = self.previous.get(SAMPLE_METHODS.decode)
@@ -121,7 +121,7 @@ class Tiled:
 
 def tiled_of(vae: Any) -> Tiled | None:
     """Returns the tiling that is installed on a VAE, or None for any other object."""
-    return getattr(unwrapped(vae), "__dict__", {}).get(ATTRIBUTE)
+    return getattr(unwrapped(vae), "__dict__", {}).get(_ATTRIBUTE)
 
 
 def ranks_of(vae: object) -> Mesh:

@@ -21,8 +21,8 @@ from omni_core.vae.chain import (
     zoom_of,
 )
 from omni_core.vae.grid import Blender, Span, first_ranks, spans
-from omni_core.vae.layout import TileLayout, patches
-from omni_core.vae.statistics import shared, survey
+from omni_core.vae.layout import TileLayout, survey_patches
+from omni_core.vae.statistics import survey, using_moments
 from omni_core.weights.memory.heap import trim
 from omni_core.weights.memory.pages import release, zeros_on_disk
 
@@ -98,14 +98,16 @@ def _run_up_to_last_tiled_step(
         for side in size
     )
     _trim_heap(x)
-    patch_latents, patch_count = patches(chain, layout)
+    patch_latents, patch_count = survey_patches(chain, layout)
     patch_side = min(patch_latents, min(size) // input_scale) * input_scale
-    moments = survey(steps, chunks[0], patch_side, patch_count, not chain.decodes, group)
+    moments = survey(
+        steps, chunks[0], patch_side, patch_count, is_pixels=not chain.decodes, group=group
+    )
 
     def make_tile(row: int, column: int) -> Tensor:
         run = start_tile(steps, size, rows[row], columns[column])
         _trim_heap(x)
-        with shared(moments):
+        with using_moments(moments):
             return torch.cat([run(chunk) for chunk in chunks], dim=2)
 
     return _blend(Blender(rows, columns), make_tile, group, x.device, make_zeros)
@@ -150,7 +152,7 @@ def _trim_heap(x: Tensor) -> None:
 def _tile_spans(length: int, scale: int, tile: int, overlap: int) -> list[Span]:
     """Returns the tiles along a side that has `scale` values for each latent.
 
-    They are cut between latents. An encoder's input may end in part of one, which the last takes.
+    They are cut between latents. The last tile also takes any pixels short of a whole latent.
     """
     latent_spans = spans(length // scale, tile, overlap)
     last_end = latent_spans[-1][1]

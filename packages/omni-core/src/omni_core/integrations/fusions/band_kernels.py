@@ -42,18 +42,18 @@ class FusedBandKernels(BandKernels):
     """Runs the convolutions and attention of exact bands on the platform's kernels."""
 
     def convolve(
-        self, step: ConvolutionPass, x: Tensor, context: tuple[int, int], residual: Tensor | None
+        self, pass_: ConvolutionPass, x: Tensor, context: tuple[int, int], residual: Tensor | None
     ) -> Tensor:
-        patch = patch_of(step.module if step.block is None else step.block)
+        patch = patch_of(pass_.module if pass_.block is None else pass_.block)
         if patch is not None:
             run = Operators(patch, x)
             try:
                 if run.serves_any(("convolution",)):
-                    return _fused(run, step, x, context, residual)
+                    return _fused(run, pass_, x, context, residual)
             except UnfusableError as reason:
-                if step.block is not None:  # A lone convolution still reaches a kernel.
+                if pass_.block is not None:  # A lone convolution still reaches a kernel.
                     patch.not_routed(str(reason), "convolution")
-        return super().convolve(step, x, context, residual)
+        return super().convolve(pass_, x, context, residual)
 
     def attend(self, block: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         patch = patch_of(block)
@@ -64,17 +64,17 @@ class FusedBandKernels(BandKernels):
 
 def _fused(
     run: Operators,
-    step: ConvolutionPass,
+    pass_: ConvolutionPass,
     x: Tensor,
     context: tuple[int, int],
     residual: Tensor | None,
 ) -> Tensor:
-    bypass(step.activation, "SiLU")
+    bypass(pass_.activation, "SiLU")
     # Zeros stand only for the rows beyond the picture, so no row is computed twice.
     padding = (1, 1, 1 - context[0], 1 - context[1])
-    call = conv2d(bypass(step.module, "Conv2d"), x, silu=True, padding=padding)
+    call = conv2d(bypass(pass_.module, "Conv2d"), x, silu=True, padding=padding)
     if residual is not None:
-        if (shortcut := step.block.conv_shortcut) is not None:
+        if (shortcut := pass_.block.conv_shortcut) is not None:
             residual = run.convolve(conv2d(bypass(shortcut, "Conv2d"), residual))
-        call.residual, call.output_scale = residual, 1 / step.block.output_scale_factor
+        call.residual, call.output_scale = residual, 1 / pass_.block.output_scale_factor
     return run.convolve(call)

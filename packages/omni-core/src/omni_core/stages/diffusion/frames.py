@@ -60,7 +60,7 @@ def _discard(file: IO[bytes]) -> None:
 
 
 class _Final(str):
-    """Tells the caller's output type from one that a pipeline asks for on its own account."""
+    """Marks the caller's `output_type`, since a pipeline may also ask for "np" for its own use."""
 
 
 FINAL = _Final("np")
@@ -71,11 +71,12 @@ class _Undecoded(Tensor):
     """Stands for a decoded video, and decodes all of it as soon as any operation reads it."""
 
     latents: Tensor
-    whole: Any
+    decode_whole: Any
+    """Returns the decoded video, and caches it."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, lambda x: x.whole(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda x: x.decode_whole(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -101,7 +102,7 @@ def frame_by_frame(
             return stock_decode(z, return_dict=return_dict)
         video = torch.empty(0).as_subclass(_Undecoded)
         video.latents = latents = z.clone()
-        video.whole = cache(lambda: stock_decode(latents, return_dict=False)[0])
+        video.decode_whole = cache(lambda: stock_decode(latents, return_dict=False)[0])
         return (video,)
 
     def pictures(latents: Tensor) -> Iterator[Image.Image]:
@@ -111,8 +112,8 @@ def frame_by_frame(
 
     def finish(video: Any, *args: Any, **kwargs: Any) -> Any:
         options = [*args, *kwargs.values()]
-        is_untouched = isinstance(video, _Undecoded) and not video.whole.cache_info().currsize
-        if not (is_untouched and len(options) == 1 and options[0] is FINAL):
+        is_final = isinstance(video, _Undecoded) and len(options) == 1 and options[0] is FINAL
+        if not is_final or video.decode_whole.cache_info().currsize:  # Or it is decoded already.
             return stock_finish(video, *args, **kwargs)
         return [Frames(pictures(sample)) for sample in video.latents.split(1)]
 
