@@ -14,6 +14,7 @@ from omni_core.stages.diffusion.stage import DiffusionStage
 from omni_core.stages.speech.stage import SpeechStage
 from omni_core.stages.text.stage import TextStage
 from omni_core.stages.transcribe.stage import TranscribeStage
+from support.deploy import resolved
 
 WHISPER = "kind: transcribe, model: openai/whisper-tiny"
 PIPER = "kind: speech, model: rhasspy/piper-voices"
@@ -64,6 +65,13 @@ def test_plan_and_a_start_refuse_alike_before_any_stage_opens(
     printed = capsys.readouterr()
     assert json.loads(printed.out)["cannot_run"][0] == str(refusal.value)
     assert str(refusal.value) in printed.err
+
+
+def test_a_recipe_cut_down_to_one_part_is_refused():
+    deployment = resolved(None, "minimax-h3", "cpu", model_stage="denoiser")
+    assert list(preflight.start_obstacles(deployment)) == [
+        "The denoiser needs the encoder before it. Add that stage."
+    ]
 
 
 def test_a_decimal_comma_in_a_block_mapping(tmp_path, checkpoint, capsys):

@@ -225,6 +225,13 @@ def test_a_file_for_a_video_model():
     assert not one("enforce_eager: false", "diffusion", on="cpu").settings.graph_capture
 
 
+def test_an_enforce_eager_argument_beats_the_variable_even_when_false(monkeypatch):
+    monkeypatch.setenv("OMNI_GRAPH_CAPTURE", "1")
+    assert one("enforce_eager: false", on="npu").settings.graph_capture
+    assert not one(on="npu", enforce_eager=False).settings.graph_capture
+    assert not one(on="npu", stage_overrides={0: {"enforce_eager": False}}).settings.graph_capture
+
+
 @pytest.mark.parametrize("platform", backends())
 def test_attention_backends_name_kernels_that_exist(monkeypatch, platform):
     listed = getattr(backends()[platform].defaults.get("kernel_order"), "value", ())

@@ -116,7 +116,10 @@ def _examine(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
     has_user_defaults = bool(stage.values["default_sampling_params"]) and not _is_from_recipe(
         stage, "default_sampling_params"
     )
-    if len(stages) == 1 and _is_from_recipe(stage, "model") and not has_user_defaults:
+    # A lone stage of a recipe is not worth importing torch for. A diffusion stage's plan imports
+    # it anyway, and the user may have asked for one part of its model without the others.
+    is_lone_recipe_stage = len(stages) == 1 and _is_from_recipe(stage, "model")
+    if is_lone_recipe_stage and not has_user_defaults and stage.kind != "diffusion":
         return Interface()
 
     providers = providers_to_check(stage)

@@ -94,6 +94,9 @@ class StageValues:
     def _with_defaults_and_variables(self, layers: list[Layer], plans_memory: bool) -> list[Layer]:
         # Most variables are for diffusion stages, and a stage of no kind may not be one.
         variables = self._keys if self._kind else keys.core_keys_of("text")
+        above_variables = [layer for layer in layers if layer.precedence > Precedence.VARIABLE]
+        if "enforce_eager" in flattened(above_variables):
+            variables -= {"graph_capture"}  # False sets nothing, but still beats the variable.
         return [
             *([COMMAND_LINE_DEFAULTS] if plans_memory else []),
             *default_layers(self._backend.defaults, self._kind, self._keys),
