@@ -8,7 +8,8 @@ import pytest
 
 from omni_core.cli.parser import build_parser
 from omni_core.cli.settings import settings_of
-from omni_core.config.deploy.resolve import refuse_unrunnable, resolve_deployment
+from omni_core.config.deploy.resolve import resolve_deployment
+from omni_core.config.deploy.runnable import refuse_unrunnable
 from omni_core.config.lora import Lora
 from omni_core.plugin import Host, InputError
 from omni_core.plugin.discovery import known_backends

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from omni_core.cli import main
-from omni_core.config.deploy.resolve import refuse_unrunnable
-from omni_core.config.deploy.runnable import obstacles
+from omni_core.config.deploy.runnable import obstacles, refuse_unrunnable
 from omni_core.plugin import Host, InputError
 from omni_core.runtime import recognition
 from support.deploy import backends, resolved

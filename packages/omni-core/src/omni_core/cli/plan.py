@@ -28,7 +28,7 @@ from omni_core.runtime.preflight import local_obstacles, providers_to_check, sta
 from omni_core.runtime.stage_providers import plugin_provider, provider_of
 
 if TYPE_CHECKING:
-    from omni_core.kernels.selection import Route, Selector
+    from omni_core.kernels.selection import Selector
     from omni_core.planning.planner import Plan, Planner
 
 _LINE_WIDTH = 100
@@ -105,7 +105,7 @@ def _resolve(
     )
     if backend.record.device_type == "cpu":
         return resolve(device_count=_device_count(backend))
-    # Counting imports torch, so it waits for a stage that needs more than the first device.
+    # Counting accelerators imports torch, so it is done only if a stage needs more than the first.
     deployment = resolve(device_count=None)
     if backend.available and any(map(_needs_more_than_device_0, deployment.stages)):
         return resolve(device_count=_device_count(backend))
@@ -240,11 +240,11 @@ def _add_memory_plan(
 
     stage_class, provider = diffusion_class_of(stage), provider_of(stage)
     # Another package's stage may wrap omni's own, or may load a model that omni's cannot read.
-    is_opaque = stage_class is DiffusionStage and provider != plugin_provider("diffusion")
+    is_other_stage = stage_class is DiffusionStage and provider != plugin_provider("diffusion")
     try:
         checkpoint, settings = stage_class.inspect_checkpoint(stage)
     except InputError as error:
-        if not is_opaque:
+        if not is_other_stage:
             raise
         result.add_note(
             f"not planned, since {provider.name} loads this model itself. omni's own stage would "
@@ -261,14 +261,17 @@ def _add_memory_plan(
     dtype = str(checkpoint.dtype).removeprefix("torch.")
     result.report |= _memory_report(stage, planner, plan, dtype)
     result.rows += _memory_rows(stage, planner, plan, dtype)
-    if is_opaque:
+    if is_other_stage:
         result.add_note(f"as omni's own stage would use it; that of {provider.name} may differ")
     if selector is not None:
         route = decode_route(
             planner.shapes, settings, plan.work, plan.vae_room, plan.vae_method, selector
         )
         if route is not None:
-            _add_vae_kernel(result, route)
+            result.report["vae_kernel"] = route.kernel
+            result.report["vae_kernel_refusals"] = dict(route.refusals)
+            result.rows.append(("VAE kernel", f"{route.kernel}, for this request"))
+            result.rows += [("", f"{kernel} refused: {why}") for kernel, why in route.refusals]
 
 
 def _memory_report(
@@ -321,12 +324,6 @@ def _describe_offload(plan: "Plan", settings: Settings) -> str:
         text += f"; {plan.offload.resident_layers} blocks resident"
     chosen_by = "auto, from" if settings.offload.mode == "auto" else "from"
     return f"{text} ({chosen_by} {settings.sources['offload']})"
-
-
-def _add_vae_kernel(result: _DiffusionReport, route: "Route") -> None:
-    result.report |= {"vae_kernel": route.kernel, "vae_kernel_refusals": dict(route.refusals)}
-    result.rows.append(("VAE kernel", f"{route.kernel}, for this request"))
-    result.rows += [("", f"{kernel} refused: {reason}") for kernel, reason in route.refusals]
 
 
 def _add_kernels(

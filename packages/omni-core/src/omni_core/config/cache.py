@@ -129,7 +129,7 @@ class StepCache:
 
 
 def parse_cache(value: object, config: object = None) -> StepCache | None:
-    """Returns the step cache that a name or a mapping asks for. Options in `config` beat its."""
+    """Returns the step cache that a name or a mapping asks for. `config` overrides options."""
     backend, options = value, {}
     if isinstance(value, StepCache):
         backend, options = value.backend, dict(value.options)

@@ -29,7 +29,7 @@ def known_kinds() -> set[str]:
 def default_layers(
     defaults: Mapping[str, Default], kind: str | None, wanted_keys: Collection[str]
 ) -> list[Layer]:
-    """Returns a backend's defaults for these keys: those for any kind, then those for this one.
+    """Returns a backend's defaults for `wanted_keys`: those for any kind, then those for `kind`.
 
     A backend may be newer than the core, so a name that is not known gets a warning, not an error.
     """
@@ -87,7 +87,7 @@ def _problem_with_name(name: str) -> str | None:
 
 
 def _problems_with_values(kind: str, values: Table, below: Table) -> list[str]:
-    """Checks the defaults for one kind, or for any kind, one setting at a time."""
+    """Resolves one kind's defaults on top of `below`, a setting at a time to find every problem."""
     keys_by_setting: dict[str, list[str]] = {}
     for key in values:
         keys_by_setting.setdefault(SETTING_OF_KEY.get(key, key), []).append(key)

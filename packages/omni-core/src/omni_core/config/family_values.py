@@ -21,6 +21,7 @@ def resolve_family_keys(kind: str | None, written: Table) -> Table:
     """
     models = family_key_models(kind)
     is_only_family = kind is not None and kind not in KINDS and len(models) == 1
+    # Where two families declare a key, the first one's default and canonical value win.
     defaults, accepted = Table(), Table()
     refusals = []
     for declared in models:

@@ -17,6 +17,7 @@ from omni_core.plugin.families import InstalledFamily, installed_families
 log = logging.getLogger("omni_core")
 
 MAX_REPLICAS = 1024
+EXECUTOR = "distributed_executor_backend"
 CONNECTION_KEYS = ("inputs", "input_connectors", "output_connectors")
 VLLM_ARGUMENTS = frozenset(
     resources.files(__package__).joinpath("deploy/vllm_arguments.txt").read_text().split()
@@ -36,6 +37,11 @@ Index = Annotated[int, Field(ge=0, le=65_535)]
 Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 Name = Annotated[str, Field(min_length=1)]
 AnyMapping = dict[str, Any]
+
+
+def same_key(section: type[Section], name: str) -> Any:
+    """Declares a key that another section has too, with that one's description and no default."""
+    return Field(None, description=section.model_fields[name].description)
 
 
 class ParallelConfig(Section):
@@ -147,9 +153,7 @@ class CommonKeys(SharedKeys, PlacementKeys):
 class LargeModelKeys(Section):
     """LargeModelKeys are vLLM's ways of fitting a large model on its devices."""
 
-    tensor_parallel_size: Count | None = key(
-        "How many devices share each layer's weights, which needs vLLM"
-    )
+    tensor_parallel_size: Count | None = same_key(ParallelConfig, "tensor_parallel_size")
     quantization: Name | None = key("The quantization method, which needs vLLM")
 
 
@@ -198,10 +202,8 @@ class SpeechKeys(Section):
     voice: Name | None = key("The voice that speaks when a request names none")
 
 
-class TalkerKeys(DecodingKeys):
+class TalkerKeys(SpeechKeys, DecodingKeys):
     """TalkerKeys are the keys of a talker stage."""
-
-    voice: Name | None = key("The voice that speaks when a request names none")
 
 
 class VocoderKeys(Section):
@@ -213,12 +215,10 @@ class VocoderKeys(Section):
 class DiffusionKeys(LargeModelKeys):
     """DiffusionKeys are the keys of a diffusion stage. The resolver checks inside their values."""
 
-    pipeline_parallel_size: Count | None = key("How many ranks share the denoiser's blocks")
-    ulysses_degree: Count | None = key("How many ranks share the denoiser's tokens")
-    cfg_parallel_size: Count | None = key(
-        "How many ranks share the guidance branches: 2 gives each branch a rank"
-    )
-    vae_patch_parallel_size: Count | None = key("How many ranks share the VAE's tiles")
+    pipeline_parallel_size: Count | None = same_key(ParallelConfig, "pipeline_parallel_size")
+    ulysses_degree: Count | None = same_key(ParallelConfig, "ulysses_degree")
+    cfg_parallel_size: Count | None = same_key(ParallelConfig, "cfg_parallel_size")
+    vae_patch_parallel_size: Count | None = same_key(ParallelConfig, "vae_patch_parallel_size")
     offload: bool | str | AnyMapping | None = key(
         "Where weights wait: `auto`, `none`, `module`, `layer`, or a backend's own strategy"
     )
@@ -275,8 +275,6 @@ class StageKeys(UnreadKeys, DiffusionKeys, SpeechKeys, TranscribeKeys, TextKeys,
     It accepts the installed families' keys by name. Their own models check their values.
     """
 
-    passed_on = VLLM_ARGUMENTS
-
     @classmethod
     def known_keys(cls) -> frozenset[str]:
         return super().known_keys().union(family_keys())
@@ -329,7 +327,7 @@ KINDS = {
 
 
 def rules_of(kind: str | None) -> StageKind:
-    """Returns a kind's rules. Any key may turn out to apply to a stage whose kind is unknown."""
+    """Returns a kind's keys and rules. A stage whose kind is not known yet may have any key."""
     return StageKind(StageKeys) if kind is None else KINDS.get(kind, StageKind())
 
 
@@ -360,20 +358,18 @@ def family_key_models(kind: str | None = None) -> list[FamilyKeyModel]:
             if kind not in (None, its_kind):
                 continue
             try:
-                models.append(FamilyKeyModel(family, its_kind, _load_model(family, reference)))
+                model = family.load(reference)
             except OmniError as error:  # One broken package must not stop the others' models.
                 warn_once(str(error))
+                continue
+            if isinstance(model, type) and issubclass(model, BaseModel):
+                models.append(FamilyKeyModel(family, its_kind, model))
+            else:
+                warn_once(
+                    f"The keys of the family {family.record.name!r}, {reference}, are not a "
+                    f"pydantic model. Upgrade or uninstall {family.package}."
+                )
     return models
-
-
-def _load_model(family: InstalledFamily, reference: str) -> type[BaseModel]:
-    model = family.load(reference)
-    if not (isinstance(model, type) and issubclass(model, BaseModel)):
-        raise OmniError(
-            f"The keys of the family {family.record.name!r}, {reference}, are not a pydantic "
-            f"model. Upgrade or uninstall {family.package}."
-        )
-    return model
 
 
 def family_keys(kind: str | None = None) -> dict[str, FieldInfo]:
@@ -386,7 +382,7 @@ def family_keys(kind: str | None = None) -> dict[str, FieldInfo]:
 
 @cache
 def core_keys_of(kind: str | None) -> frozenset[str]:
-    """Returns the keys that omni itself gives a kind of stage."""
+    """Returns the keys that omni itself gives a kind of stage. None stands for all kinds."""
     section = rules_of(kind).keys
     return section.passed_on.union(
         section.names(), CommonKeys.names(), CONNECTION_KEYS, ["platform"]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Any
 
@@ -10,6 +10,7 @@ from omni_core.config import offload, tiling
 from omni_core.config.keys import StageKeys
 from omni_core.config.sources import ARGUMENT, Source, SourceKind, implied
 from omni_core.config.table import Table, with_source
+from omni_core.plugin.errors import InputError
 
 COMPOUND_SETTINGS = {
     "offload": offload.SPELLINGS,
@@ -20,7 +21,7 @@ COMPOUND_SETTINGS = {
 }
 """The settings that resolve to a value of their own type, each with all of its spellings."""
 
-VARIABLES = {
+_VARIABLES = {
     "platform": "OMNI_PLATFORM",
     "graph_capture": "OMNI_GRAPH_CAPTURE",
     "offload": "OMNI_OFFLOAD",
@@ -35,7 +36,8 @@ MERGED_BY_FILES = (
     "subtalker_sampling_params",
     "engine_extras",
 )
-"""The keys whose mappings a file merges with its base's. Other layers merge `env` too."""
+"""The keys whose mappings a file merges with its base's, and does not replace."""
+MERGED_BY_OTHER_LAYERS = (*MERGED_BY_FILES, "env")
 
 _COMPOUND_KEYS = frozenset().union(*COMPOUND_SETTINGS.values())
 _SWITCH_WORDS = {"0": False, "false": False, "1": True, "true": True}
@@ -60,20 +62,20 @@ class Layer:
     values: Table
     precedence: Precedence
     is_for_all_stages: bool = False
-    """A file's top level and the arguments speak to every stage that has the key."""
-    merged_keys: Collection[str] | None = (*MERGED_BY_FILES, "env")
+    """Whether it is for every stage that has the key, as a file's top level and arguments are."""
+    merged_keys: Collection[str] | None = MERGED_BY_OTHER_LAYERS
     """The keys whose mappings merge with those below, and do not replace them. None means all."""
 
     def only(self, keys: Collection[str]) -> "Layer":
         """Returns a copy that has just these keys."""
-        values = self.values.only(keys)
-        return Layer(values, self.precedence, self.is_for_all_stages, self.merged_keys)
+        return replace(self, values=self.values.only(keys))
 
     def on_top_of(self, below: Table) -> Table:
         """Returns `below` with this layer's values. A merged mapping names both of its sources."""
         values = below.merged(self.values, self.merged_keys)
         for key, source in self.values.sources.items():
-            if values[key] is not self.values[key]:
+            was_merged = values[key] is not self.values[key]
+            if was_merged:
                 values.sources[key] = source.reworded(f"{source} over {below.sources[key]}")
         return values
 
@@ -83,30 +85,20 @@ COMMAND_LINE_DEFAULTS = Layer(
 )
 
 
-def in_order(layers: Iterable[Layer]) -> list[Layer]:
-    """Returns the layers from the lowest precedence to the highest."""
-    return sorted(layers, key=lambda layer: layer.precedence)
-
-
 def flattened(layers: Iterable[Layer]) -> Table:
     """Returns the value that wins for each key, with no spelling translated."""
     values = Table()
-    for layer in in_order(layers):
+    for layer in sorted(layers, key=lambda layer: layer.precedence):
         values = layer.on_top_of(values)
     return values
 
 
-def variable(name: str) -> str | None:
-    """Returns an environment variable's value, or None if it is unset or blank."""
-    return os.environ.get(name, "").strip() or None
-
-
 def variable_layer(keys: Collection[str]) -> Layer:
-    """Returns what the environment says about these keys."""
+    """Returns what the environment says about these keys. A blank variable counts as unset."""
     values = Table()
-    for key, name in VARIABLES.items():
-        text = variable(name) if key in keys else None
-        if text is not None:
+    for key, name in _VARIABLES.items():
+        text = os.environ.get(name, "").strip()
+        if text and key in keys:
             source = Source(name, SourceKind.VARIABLE)
             values.put(key, _as_in_a_file(key, text, source), source)
     return Layer(values, Precedence.VARIABLE, is_for_all_stages=True)
@@ -114,10 +106,8 @@ def variable_layer(keys: Collection[str]) -> Layer:
 
 def argument_layer(arguments: Mapping[str, object]) -> Layer:
     """Validates flags or Python arguments, and returns their layer. None counts as left out."""
-    values = Table(ARGUMENT)
-    for key, value in arguments.items():
-        if value is not None:
-            values.put(key, value, ARGUMENT)
+    not_none = {key: value for key, value in arguments.items() if value is not None}
+    values = Table.of(not_none, ARGUMENT)
     return Layer(checked_python_values(values), Precedence.ARGUMENT, is_for_all_stages=True)
 
 
@@ -130,18 +120,13 @@ def checked_python_values(values: Table) -> Table:
     converted = Table(values.source)
     for key, source in values.sources.items():
         converted.put(key, _as_in_a_file(key, values[key], source), source)
-    if "platform" in converted:
-        check_platform_name(converted["platform"])
+    platform = converted.get("platform", "")
+    if not isinstance(platform, str):  # Discovery knows which names exist.
+        raise InputError(f"`platform` must be text, not {platform!r:.80}.")
     schema_keys = converted.without({*_COMPOUND_KEYS, "platform"})
     if schema_keys:
         StageKeys.check(schema_keys)
     return converted
-
-
-def check_platform_name(name: object) -> None:
-    """Refuses a `platform` argument that is not text. Discovery knows which names exist."""
-    if not isinstance(name, str):
-        raise ARGUMENT.refusal(f"`platform` must be text, not {name!r:.80}.")
 
 
 def _as_in_a_file(key: str, value: Any, source: Source) -> object:

@@ -15,22 +15,21 @@ from typing import Any
 
 from omni_core.config import parallel
 from omni_core.config.cache import StepCache, check_options, parse_cache
-from omni_core.config.layers import COMPOUND_SETTINGS, Layer, Precedence, in_order
+from omni_core.config.layers import COMPOUND_SETTINGS, Layer, Precedence
 from omni_core.config.lora import Lora, parse_loras, with_scales
 from omni_core.config.offload import LEGACY, Offload, parse_offload
-from omni_core.config.sources import implied
+from omni_core.config.sources import CORE, implied
 from omni_core.config.table import SettingError, Table, located
 from omni_core.config.tiling import Tiling, parse_tiling
 from omni_core.config.values import agreed, byte_count, device_indices, environment_variables
 
-ATTENTION_SPELLINGS = ("attention", "attention_backend", "diffusion_attention_backend")
 SPELLINGS_BY_SETTING = {
     "dtype": ("dtype",),
-    "attention_backend": ATTENTION_SPELLINGS,
+    "attention_backend": ("attention", "attention_backend", "diffusion_attention_backend"),
     "graph_capture": ("graph_capture", "enforce_eager"),
     **COMPOUND_SETTINGS,
 }
-"""The settings that are more than their highest layer's value, with the keys that give each."""
+"""The settings with rules of their own, and their keys. For any other, the highest layer wins."""
 
 SETTING_OF_KEY = {key: name for name, keys in SPELLINGS_BY_SETTING.items() for key in keys}
 _PARSERS: dict[str, Callable[[Any], object]] = {
@@ -55,7 +54,7 @@ def resolve_layers(
         degree_keys: The keys that stand for an entry of `parallel_config`.
     """
     resolver = _Resolver(degree_keys)
-    for layer in in_order(layers):
+    for layer in sorted(layers, key=lambda layer: layer.precedence):
         resolver.apply(layer)
     return resolver.finish(plans_tiling)
 
@@ -68,14 +67,16 @@ class _Resolver:
         self._values = Table()
         self._defaults = Table()
         """The values as the layers of defaults left them, for a layer that goes back to one."""
-        self._pairs: dict[str, dict[str, Any]] = {"lora": {}, "cache": {}}
-        """How these were last spelled, since a layer may give only half of a pair."""
+        # A layer may give a scale without its LoRA, or options without their cache. So the keys
+        # that last gave each of these settings are kept, for the next layer to complete.
+        self._lora_keys: dict[str, Any] = {}
+        self._cache_keys: dict[str, Any] = {}
         self._is_tiling_set = False
 
     def apply(self, layer: Layer) -> None:
         """Puts a layer on top of those that were applied before."""
         keys = layer.values.keys()
-        simple_keys = {key for key in keys if key not in SETTING_OF_KEY} - {*self._degree_keys}
+        simple_keys = keys - {*SETTING_OF_KEY, *self._degree_keys}
         self._values = layer.only(simple_keys).on_top_of(self._values)
         self._apply_degrees(layer.values.only(self._degree_keys))
         for setting in dict.fromkeys(SETTING_OF_KEY[key] for key in keys if key in SETTING_OF_KEY):
@@ -94,10 +95,9 @@ class _Resolver:
         for key in values.keys() & _PARSERS.keys():
             with located(values.sources[key]):
                 values[key] = _PARSERS[key](values[key])
-        if "graph_capture" in values and values.sources["graph_capture"].is_given:
-            values.put(
-                "enforce_eager", not values["graph_capture"], values.sources["graph_capture"]
-            )
+        capture_source = values.sources.get("graph_capture", CORE)
+        if capture_source.is_given:
+            values.put("enforce_eager", not values["graph_capture"], capture_source)
 
         has_memory_limit = "max_memory" in values
         if has_memory_limit and "offload" not in values:
@@ -149,7 +149,7 @@ class _Resolver:
         """`enforce_eager: true` turns graph capture off, and false leaves it to the platform."""
         if "enforce_eager" in spelled:
             is_eager, source = spelled["enforce_eager"], spelled.sources["enforce_eager"]
-            if spelled.get("graph_capture") is is_eager:
+            if spelled.get("graph_capture") is is_eager:  # They are opposites.
                 problem = "`enforce_eager` and `graph_capture` disagree. Give only one."
                 raise SettingError(problem, "enforce_eager")
             self._values.put("enforce_eager", is_eager, source)
@@ -168,27 +168,29 @@ class _Resolver:
         return Offload() if any(LEGACY[switch] == below for switch in spelled) else None
 
     def _loras(self, spelled: Table) -> tuple[Lora, ...]:
-        below = self._pairs["lora"]
-        paths = agreed(spelled, "lora", "lora_path")
-        pair = dict(spelled)
+        """A scale alone applies to the LoRAs below, and a single path keeps a single scale."""
+        below, keys = self._lora_keys, dict(spelled)
+        paths = agreed(keys, "lora", "lora_path")
         if paths is None:
-            paths, pair = agreed(below, "lora", "lora_path"), below | pair
+            keys = below | keys
+            paths = agreed(keys, "lora", "lora_path")
         elif isinstance(paths, str) and isinstance(below.get("lora_scale"), int | float):
-            pair.setdefault("lora_scale", below["lora_scale"])
-        self._pairs["lora"] = pair
+            keys.setdefault("lora_scale", below["lora_scale"])
+        self._lora_keys = keys
         loras = () if paths is None else parse_loras(paths)
-        return with_scales(loras, pair["lora_scale"]) if "lora_scale" in pair else loras
+        return with_scales(loras, keys["lora_scale"]) if "lora_scale" in keys else loras
 
     def _step_cache(self, spelled: Table) -> StepCache | None:
-        below, cache_below = self._pairs["cache"], self._values.get("cache")
-        backend = agreed(spelled, "cache", "cache_backend")
-        pair = dict(spelled)
+        """Options alone apply to the cache below, and naming that cache again keeps its options."""
+        below, keys = self._cache_keys, dict(spelled)
+        backend = agreed(keys, "cache", "cache_backend")
         if backend is None:
-            backend, pair = agreed(below, "cache", "cache_backend"), below | pair
-        elif cache_below is not None and backend == cache_below.backend:
-            pair.setdefault("cache_config", below.get("cache_config"))
-        self._pairs["cache"] = pair
-        cache = parse_cache(backend, pair.get("cache_config"))
+            keys = below | keys
+            backend = agreed(keys, "cache", "cache_backend")
+        elif self._values.get("cache") and backend == self._values["cache"].backend:
+            keys.setdefault("cache_config", below.get("cache_config"))
+        self._cache_keys = keys
+        cache = parse_cache(backend, keys.get("cache_config"))
         if cache is not None:
             check_options(cache)
         return cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from omni_core.config import layers
 from omni_core.config.cache import StepCache
@@ -67,15 +67,15 @@ class Settings:
 
     def was_argument(self, name: str) -> bool:
         """Returns whether an argument or a deploy file asked for a setting."""
-        return Source.of(self.sources.get(name, CORE)).is_stated
+        return self.sources.get(name, CORE).is_stated
 
     def was_given(self, name: str) -> bool:
         """Returns whether an argument, a deploy file or a variable asked for a setting."""
-        return Source.of(self.sources.get(name, CORE)).is_given
+        return self.sources.get(name, CORE).is_given
 
     @classmethod
     def from_resolved(cls, resolved: Table) -> Self:
-        """Returns the view of what `resolve_layers` gives."""
+        """Returns the settings in a table from `resolve_layers`. Other keys are passed over."""
         fields, sources = {}, {}
         for setting, source in resolved.only(_FIELD_OF_SETTING).sources.items():
             name = _FIELD_OF_SETTING[setting]
@@ -85,15 +85,16 @@ class Settings:
         return cls(**fields, sources=Frozen(sources))
 
     def to_keys(self, with_compound_settings: bool) -> Table:
-        """Returns these settings, but for the platform, by the deploy file's key names.
+        """Returns every setting except the platform as a deploy file's keys, with JSON values.
 
-        The values are those that JSON can hold. `omni plan` shows them, and a stage is given them.
+        `omni plan` shows these keys, and a `StageSpec` carries them.
         """
         values = Table()
 
-        def put(name: str, **keys: object) -> None:
+        def put(setting: str, **keys: object) -> None:
+            """Adds the keys that spell one setting, with that setting's source."""
             for key, value in keys.items():
-                values.put(key, value, Source.of(self.sources.get(name, CORE)))
+                values.put(key, value, self.sources.get(setting, CORE))
 
         for name in _SIMPLE_SETTINGS:
             put(name, **{name: getattr(self, name)})
@@ -122,7 +123,7 @@ class Settings:
         """Returns the settings that `to_keys` wrote. Other keys are passed over."""
         keys: set[str] = {*SPELLINGS, "attention_backend"}
         keys.discard("vae_use_tiling")  # It only says whether `vae_tiling` was asked for.
-        if values.get("enable_cpu_offload"):
+        if values.get("enable_cpu_offload"):  # The other two cannot name the VAE.
             keys -= {"offload", "diffusion_offload_config"}
         written = values.only({key for key in keys if values.get(key) is not None})
         return cls.from_resolved(resolve_layers([Layer(written, Precedence.FILE)]))
@@ -150,12 +151,10 @@ def resolve(
     return Settings.from_resolved(resolve_layers(stack, plans_tiling=command_line))
 
 
-def requested_platform(argument: Any) -> str | None:
+def requested_platform(argument: object) -> str | None:
     """Returns the platform that an argument or the environment names, if either does.
 
     It is resolved alone and first, since its defaults are one of the layers.
     """
-    if argument is None:
-        return layers.variable(layers.VARIABLES["platform"])
-    layers.check_platform_name(argument)
-    return str(argument)
+    stack = [layers.variable_layer(["platform"]), layers.argument_layer({"platform": argument})]
+    return layers.flattened(stack).get("platform")

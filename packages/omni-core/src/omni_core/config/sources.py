@@ -42,19 +42,14 @@ class Source(str):
         source.recipe = recipe
         return source
 
-    @classmethod
-    def of(cls, source: str) -> "Source":
-        """Returns the Source for one of a `StageSpec`'s sources. Plain text counts as a file."""
-        return source if isinstance(source, Source) else cls(source)
-
     @property
     def is_stated(self) -> bool:
-        """Whether a file or an argument asked for the value."""
+        """Whether a recipe, a file, an argument or an override asked for the value."""
         return self.kind in _STATED
 
     @property
     def is_given(self) -> bool:
-        """Whether a file, an argument or an environment variable asked for the value."""
+        """Whether it is stated, or an environment variable asked for the value."""
         return self.is_stated or self.kind is SourceKind.VARIABLE
 
     @property

@@ -57,9 +57,11 @@ class Table(dict[Any, Any]):
         return self.only({key for key in self if key not in keys})
 
     def merged(self, upper: "Table", deep: Collection[Any] | None = None) -> "Table":
-        """Returns this table with another on top.
+        """Returns a copy of this table with another on top.
 
-        Mappings under the keys in `deep` (all, if it is None) merge. Other values are replaced.
+        Args:
+            deep: The keys whose mappings merge with those below. None means all keys. Any other
+                value of `upper` replaces the one below.
         """
         table = self.only(self)
         for key, value in upper.items():
@@ -102,7 +104,10 @@ def plain(value: Any) -> Any:
 
 @contextmanager
 def located(source: Source, within: Table | None = None) -> Iterator[None]:
-    """Adds a source to any `InputError`. For a `SettingError`, it is its key's in `within`."""
+    """Makes an `InputError` from the block say where the wrong value was written.
+
+    That is `source`, unless the error is a `SettingError` whose key is in `within`.
+    """
     try:
         yield
     except InputError as error:

@@ -8,6 +8,7 @@ from importlib import metadata, resources
 from typing import Any
 
 from omni_core.plugin.errors import OmniError, summarize
+from omni_core.plugin.families import package_of
 from omni_core.plugin.host import Host
 from omni_core.plugin.record import Backend, Finding, check_contract
 
@@ -72,7 +73,8 @@ def discover(host: Host) -> list[Candidate]:
 
 
 def _examine(entry: metadata.EntryPoint, host: Host) -> Candidate:
-    package, version = (entry.dist.name, entry.dist.version) if entry.dist else ("unknown", "")
+    package = package_of(entry)
+    version = entry.dist.version if entry.dist else ""
     try:
         record = entry.load()
         if hasattr(record, "contract"):

@@ -13,11 +13,12 @@ from omni_core.config.deploy.interfaces import Interface, mismatches
 from omni_core.config.deploy.resolved import Deployment, StageConfig
 from omni_core.config.sources import SourceKind
 from omni_core.plugin.errors import InputError, OmniError
-from omni_core.runtime.stage_providers import StageProvider, possible_providers
+from omni_core.runtime.stage_providers import StageProvider, possible_providers, provider_of
 
 if TYPE_CHECKING:
     from omni_core.api import Stage
 
+_OPTIONS = "default_sampling_params"
 _MOONCAKE = "MooncakeTransferEngineConnector"
 BY_KIND = {
     "transcribe": Interface(takes=("Audio",), makes=("Text",)),
@@ -66,15 +67,15 @@ def check_model(stage: StageConfig) -> None:
     """
     from omni_core.runtime.stage_loading import spec_of
 
-    provider = possible_providers(stage, may_read_model=True)[-1]
-    if stage_class := _stage_class(provider):
+    if stage_class := _stage_class(provider_of(stage)):
         stage_class.check_model(spec_of(stage))
 
 
 def may_read_model(stage: StageConfig) -> bool:
     """Returns whether this process should read the files of a stage's model.
 
-    Only a stage's worker may have the model or the token, and a recipe is known to be right.
+    On Ray, or with hub variables of its own, only the stage's worker may have the model or the
+    token. A recipe's model is known to be right.
     """
     has_own_hub = any(name.startswith("HF_") for name in stage.env)
     return not (stage.on_ray or has_own_hub or _is_from_recipe(stage, "model"))
@@ -113,9 +114,7 @@ def _check_connectors(stage: StageConfig) -> None:
 def _examine(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
     """Checks a stage's settings, and returns as much of its interface as can be known."""
     has_readers = any(stage.stage_id in other.inputs for other in stages)
-    has_user_defaults = bool(stage.values["default_sampling_params"]) and not _is_from_recipe(
-        stage, "default_sampling_params"
-    )
+    has_user_defaults = bool(stage.values[_OPTIONS]) and not _is_from_recipe(stage, _OPTIONS)
     # A lone stage of a recipe is not worth importing torch for. A diffusion stage's plan imports
     # it anyway, and the user may have asked for one part of its model without the others.
     is_lone_recipe_stage = len(stages) == 1 and _is_from_recipe(stage, "model")
@@ -123,12 +122,13 @@ def _examine(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
         return Interface()
 
     providers = providers_to_check(stage)
-    is_generic = all(provider.family is None for provider in providers)
-    # What a diffusion stage makes depends on its model.
+    is_built_in = providers[0].family is None and providers[0].package == "omni-core"
+    # Only the class knows a stage's options, and what a diffusion stage's model makes.
     needs_class = has_user_defaults or (stage.kind == "diffusion" and has_readers)
-    if is_generic and providers[0].package == "omni-core" and not needs_class:
+    if is_built_in and not needs_class:
         return BY_KIND[stage.kind or ""]
 
+    # The model may turn out to be any provider's, so it is refused only if they all refuse it.
     interfaces, refusals = [], []
     for provider in providers:
         try:
@@ -147,6 +147,7 @@ def providers_to_check(stage: StageConfig) -> Sequence[StageProvider]:
     except HubError:
         providers = possible_providers(stage, may_read_model=False)
     if len(providers) > 1 and _is_from_recipe(stage, "model"):
+        # A recipe's model is not read. It belongs to the recipe's family, or else to none.
         recipe_name = stage.source_of("model").recipe
         for provider in providers:
             recipes = provider.family.record.recipes if provider.family else ()

@@ -19,7 +19,7 @@ _PIPELINE_INDEX = "model_index.json"
 def kinds_of(model: str, revision: str | None = None) -> Sequence[str]:
     """Returns the kinds of a model's stages, in order. Most models have one.
 
-    A model that is nothing else counts as diffusion, whose loader says what is wrong with it.
+    A model whose files do not tell counts as diffusion, whose loader says what is wrong with it.
     """
     folder = local_folder(model)
     if is_voice_model(model) and not (folder and (folder / _PIPELINE_INDEX).is_file()):

@@ -17,7 +17,12 @@ from omni_core.config.sources import SourceKind
 from omni_core.plugin import Host
 from omni_core.plugin.discovery import discover
 from omni_core.plugin.errors import unknown
-from omni_core.plugin.families import InstalledFamily, installed_families, load_reference
+from omni_core.plugin.families import (
+    InstalledFamily,
+    installed_families,
+    load_reference,
+    package_of,
+)
 from omni_core.runtime.recognition import family_of, is_piper_model
 
 
@@ -43,9 +48,8 @@ class StageProvider:
 
 def provider_of(stage: StageConfig) -> StageProvider:
     """Returns the provider that runs a stage. It may read the model's configuration files."""
-    providers = possible_providers(stage, may_read_model=True)
     # If the model does not say what it is, the most general loader says what is wrong with it.
-    return providers[-1]
+    return possible_providers(stage, may_read_model=True)[-1]
 
 
 def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[StageProvider]:
@@ -73,7 +77,7 @@ def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[Sta
     if general is None and len(families) == 1:  # The model's files could change nothing.
         return [provider_for(families[0])]
 
-    # Only one family reads such a key, so the model should be one of its.
+    # A stage that sets a family's own key is probably meant for a model of that family.
     named_by_keys = [family for family in families if _keys_given(stage, family)]
     if families and (may_read_model or is_piper_model(stage)):
         try:
@@ -81,15 +85,14 @@ def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[Sta
         except MissingFileError:
             pass
         except (HubError, NoAccessError):
-            if not named_by_keys:  # Otherwise that family's stage may first lack a package.
+            # That family's stage may have more to say than the hub, such as a missing package.
+            if not named_by_keys:
                 raise
         else:
-            if recognized is not None:
+            provider = general if recognized is None else provider_for(recognized)
+            if provider is not None:
                 _refuse_keys_of_others(stage, recognized)
-                return [provider_for(recognized)]
-            if general is not None:
-                _refuse_keys_of_others(stage, None)
-                return [general]
+                return [provider]
 
     if named_by_keys:
         return [provider_for(named_by_keys[0])]
@@ -100,11 +103,7 @@ def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[Sta
 def plugin_provider(kind: str) -> StageProvider | None:
     """Returns the `omni.stages` entry point for a kind. omni's own wins over another package's."""
     providers = [
-        StageProvider(
-            name=f"the stage {kind!r}",
-            package=entry.dist.name if entry.dist else entry.module,
-            reference=entry.value,
-        )
+        StageProvider(name=f"the stage {kind!r}", package=package_of(entry), reference=entry.value)
         for entry in _stage_plugins().select(name=kind)
     ]
     return min(providers, key=lambda provider: provider.package != "omni-core", default=None)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from omni_core.config.keys import EXECUTOR
 from omni_core.config.table import Table, located
 from omni_core.plugin.errors import InputError
 
@@ -12,7 +13,6 @@ Replicas = tuple[tuple[int, ...], ...]
 """Each replica's devices."""
 
 MAX_DEVICES = 65_536
-_EXECUTOR = "distributed_executor_backend"
 _KEYS_THAT_NEED_DEVICES = (
     "devices",
     "num_replicas",
@@ -80,8 +80,8 @@ def assign(values: Table, on_cpu: bool, visible: int | None, ranks: int) -> Repl
 
 
 def _split(listed: list[int], count: int, width: int) -> Replicas:
-    """Splits all replicas' devices in order, or shifts the first replica's for each of the rest."""
-    if len(listed) == width:
+    """Splits the listed devices among `count` replicas, in order."""
+    if len(listed) == width:  # These are the first replica's, and the others' follow on.
         listed = [device + width * replica for replica in range(count) for device in listed]
     if len(listed) != count * width:
         raise InputError(
@@ -99,12 +99,12 @@ def shares_process(
 ) -> bool:
     """Returns whether a stage runs in the calling process, and not in workers."""
     key = _key_that_needs_workers(values, replicas, on_cpu, ranks)
-    if values[_EXECUTOR] != "uni":
+    if values[EXECUTOR] != "uni":
         # Unless told to, one process does not load the libraries of two platforms.
-        return key is None and values[_EXECUTOR] is None and not is_on_other_platform
+        return key is None and values[EXECUTOR] is None and not is_on_other_platform
     if key is not None:
-        raise values.sources[_EXECUTOR].refusal(
-            f"`{_EXECUTOR}: uni` keeps the stage in this process, but `{key}` "
+        raise values.sources[EXECUTOR].refusal(
+            f"`{EXECUTOR}: uni` keeps the stage in this process, but `{key}` "
             f"({values.sources[key]}) needs one of its own. Remove one of them."
         )
     return True

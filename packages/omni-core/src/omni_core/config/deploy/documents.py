@@ -37,9 +37,16 @@ def is_known_pipeline(name: str) -> bool:
     return name in recipes() or name in installed_topologies()
 
 
-def load(model: str | None, deploy: str | None) -> tuple[list[Chain], str | None]:
+def load(model: str | None, deploy: object) -> tuple[list[Chain], str | None]:
     """Returns the files from low precedence to high, and MODEL unless it named one of them."""
-    names = [] if deploy is None else [deploy]
+    if not isinstance(deploy, str | os.PathLike | None):
+        raise InputError(f"`deploy` must be the path of a deploy file, not {deploy!r:.80}.")
+    if model is None and deploy is None:
+        raise InputError(
+            "Give a model (a Hugging Face id or a folder), a deploy file, or a recipe: "
+            f"{', '.join(recipes())}."
+        )
+    names = [] if deploy is None else [os.fspath(deploy)]
     if model is not None and names_deployment(model):
         names.insert(0, model)
         model = None
@@ -73,11 +80,7 @@ def top_level(chains: list[Chain]) -> Table:
 
 def stage_entries(*sections: Table | None) -> list[Table]:
     """Returns the items of `stages` in some files or overlays, in order."""
-    entries: list[Table] = []
-    for section in sections:
-        if section:
-            entries += section.get("stages") or []
-    return entries
+    return [entry for section in sections if section for entry in section.get("stages") or []]
 
 
 def overlays(file: Table) -> Table:

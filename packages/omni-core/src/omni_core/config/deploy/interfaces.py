@@ -18,19 +18,11 @@ class Interface:
 
     takes: Sequence[str] | None = None
     makes: Sequence[str] | None = None
-    """Its kind of chunk, and then that kind's base classes."""
+    """The class of the chunks that it makes, and then that class's bases."""
     gives_hidden_states: bool = False
     """It also makes `Tensors` for a talker, when it is asked for audio."""
     options: Collection[str] | None = None
     """The request options that it reads."""
-
-    def can_read(self, producer: "Interface") -> bool:
-        """Returns False if it is known to take nothing that the producer makes."""
-        if self.takes is None or producer.makes is None:
-            return True
-        if producer.gives_hidden_states and list(self.takes) == ["Tensors"]:
-            return True
-        return not set(producer.makes).isdisjoint(self.takes)
 
 
 def mismatches(stages: Sequence[StageConfig], interfaces: Mapping[int, Interface]) -> Iterator[str]:
@@ -40,7 +32,10 @@ def mismatches(stages: Sequence[StageConfig], interfaces: Mapping[int, Interface
         reader = interfaces[stage.stage_id]
         for producer_id in stage.inputs:
             producer = interfaces[producer_id]
-            if reader.takes is not None and producer.makes and not reader.can_read(producer):
+            if reader.takes is None or not producer.makes:
+                continue
+            reads_hidden_states = producer.gives_hidden_states and list(reader.takes) == ["Tensors"]
+            if set(producer.makes).isdisjoint(reader.takes) and not reads_hidden_states:
                 yield (
                     f"{stage.title} takes {' or '.join(reader.takes)}, but its input, "
                     f"{titles[producer_id]}, makes {producer.makes[0]}. Change its `inputs`: a "

@@ -19,7 +19,9 @@ _MODELS_FILES = implied("the model's files")
 def implied_stages(
     chains: list[documents.Chain], model: str | None, arguments: list[Table], kinds_of: KindsOf
 ) -> list[documents.Chain]:
-    """Returns a file of stages to go below the others, if `pipeline` or the model implies some.
+    """Returns the stages that `pipeline` or the model implies, as a file to go below the others.
+
+    The list is empty if they imply none.
 
     Args:
         arguments: The arguments for all stages, and then each stage's overrides.

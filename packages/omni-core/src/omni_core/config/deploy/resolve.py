@@ -20,14 +20,12 @@ from omni_core.config.table import Table, located, plain
 from omni_core.config.values import Frozen
 from omni_core.plugin import Backend
 from omni_core.plugin.choice import record_of
-from omni_core.plugin.errors import InputError
 
 __all__ = ["refuse_unrunnable", "resolve_deployment"]
 
 _TOP_LEVEL_KEYS = ("pipeline", "async_chunk", "session_mode", "duplex_session")
-_EXECUTOR = "distributed_executor_backend"
 _ON_RAY = Layer(
-    Table.of({_EXECUTOR: "ray"}, implied("implied by the Ray address")), Precedence.DEFAULT
+    Table.of({keys.EXECUTOR: "ray"}, implied("implied by the Ray address")), Precedence.DEFAULT
 )
 _GIVES_HIDDEN_STATES = Layer(
     Table.of({"engine": "embedded"}, implied("the only one that gives a talker its hidden states")),
@@ -36,8 +34,8 @@ _GIVES_HIDDEN_STATES = Layer(
 
 
 @dataclass
-class _PlacedStage:
-    """What is known about a stage once its platform is, and before its kind is."""
+class _StageOnPlatform:
+    """A stage whose platform is known, but whose kind may not be yet."""
 
     backend: Backend
     platform_source: Source
@@ -67,22 +65,22 @@ def resolve_deployment(
         command_line: Diffusion stages plan their memory, unless told otherwise.
         count_of: Gives `device_count` for a stage's own platform.
     """
-    chains, model = _load_files(model, deploy)
+    chains, model = documents.load(model, deploy)
     shared_arguments = stage_layers.shared_argument_layer(arguments)
     override_entries = stage_layers.override_entries(arguments)
     kinds_of = cache(kinds_of)
-    typed = [shared_arguments.values, *(entry for _, entry in override_entries)]
-    chains = [*implied_stages(chains, model, typed, kinds_of), *chains]
+    all_arguments = [shared_arguments.values, *(entry for _, entry in override_entries)]
+    chains = [*implied_stages(chains, model, all_arguments, kinds_of), *chains]
     top = documents.top_level(chains)
 
     overrides = stage_layers.override_layers(override_entries, stage_layers.stage_ids(chains))
     placed = {
-        stage_id: _place(chains, stage_id, [shared_arguments, *its_overrides], backend)
+        stage_id: _find_platform(chains, stage_id, shared_arguments, its_overrides, backend)
         for stage_id, its_overrides in overrides.items()
     }
     written = {stage_id: flattened(stage.layers) for stage_id, stage in placed.items()}
     inputs = topology.connect(written, top)
-    # A topology that we do not know gives its stages their kinds; the model does not.
+    # In a `pipeline` that we do not know, a stage's kind need not be the one its model suggests.
     is_known = not top.get("pipeline") or documents.is_known_pipeline(top["pipeline"])
     identities = identify(written, model, kinds_of if is_known else None)
     kinds = {stage_id: identity.get("kind") for stage_id, identity in identities.items()}
@@ -108,7 +106,7 @@ def resolve_deployment(
         values = values.merged(resolved.values).merged(_input_keys(inputs[stage_id]))
 
         is_on_other_platform = stage.backend is not backend
-        if values[_EXECUTOR] == "ray":
+        if values[keys.EXECUTOR] == "ray":
             visible = None  # The devices are the cluster's, and are counted when it is joined.
         else:
             visible = count_of(stage.backend.name) if is_on_other_platform else device_count
@@ -129,28 +127,25 @@ def resolve_deployment(
     )
 
 
-def _load_files(model: str | None, deploy: object) -> tuple[list[documents.Chain], str | None]:
-    if not isinstance(deploy, str | os.PathLike | None):
-        raise InputError(f"`deploy` must be the path of a deploy file, not {deploy!r:.80}.")
-    if model is None and deploy is None:
-        raise InputError(
-            "Give a model (a Hugging Face id or a folder), a deploy file, or a recipe: "
-            f"{', '.join(documents.recipes())}."
-        )
-    return documents.load(model, None if deploy is None else os.fspath(deploy))
+def _find_platform(
+    chains: list[documents.Chain],
+    stage_id: int,
+    arguments: Layer,
+    overrides: list[Layer],
+    backend: Backend,
+) -> _StageOnPlatform:
+    """Returns a stage on the platform that it states, or else on the deployment's `backend`.
 
-
-def _place(
-    chains: list[documents.Chain], stage_id: int, arguments: list[Layer], backend: Backend
-) -> _PlacedStage:
-    """Finds a stage's platform. It may state one, even in the deployment's platform's overlay."""
+    The overlay for the deployment's platform may move the stage. The overlay for the platform that
+    it moves to then applies instead, and must not move it again.
+    """
 
     def layers_on(platform: str) -> list[Layer]:
         files = stage_layers.file_layers(chains, stage_id, platform)
-        return stage_layers.without_nulls([*files, *arguments])
+        return stage_layers.without_nulls([*files, arguments, *overrides])
 
     def stated_platform(layers: list[Layer]) -> Table:
-        # The `platform` argument names the deployment's.
+        # The `platform` argument names the deployment's platform, not the stage's.
         return flattened(
             layer.only(["platform"]) for layer in layers if not layer.is_for_all_stages
         )
@@ -158,9 +153,9 @@ def _place(
     layers = layers_on(backend.name)
     named = stated_platform(layers)
     if not named:
-        requested = flattened([variable_layer(["platform"]), arguments[0].only(["platform"])])
+        requested = flattened([variable_layer(["platform"]), arguments.only(["platform"])])
         source = requested.sources.get("platform", implied(""))
-        return _PlacedStage(backend, source.reworded("the deployment's"), layers)
+        return _StageOnPlatform(backend, source.reworded("the deployment's"), layers)
 
     source = named.sources["platform"]
     if named["platform"] != backend.name:
@@ -168,12 +163,13 @@ def _place(
             backend = record_of(named["platform"])
         layers = layers_on(backend.name)
         named_there = stated_platform(layers)
-        if named_there not in ({}, named, stated_platform(layers_on(""))):
+        named_without_overlay = stated_platform(layers_on(""))
+        if named_there not in ({}, named, named_without_overlay):
             raise named_there.sources["platform"].refusal(
                 f"The overlay for {backend.name} moves a stage that {source} has moved there. "
                 "Remove one of them."
             )
-    return _PlacedStage(backend, source, layers)
+    return _StageOnPlatform(backend, source, layers)
 
 
 def _with_devices(
@@ -201,6 +197,7 @@ def _declaration_of(chains: list[documents.Chain], stage_id: int) -> Source:
 
 
 def _input_keys(inputs: Table) -> Table:
+    """Returns a stage's edges as keys, whose source lists every place that states one."""
     stated = list(dict.fromkeys(source for source in inputs.sources.values() if source is not CORE))
     source = stated[0].reworded(", ".join(stated)) if stated else CORE
     return Table.of({"inputs": list(inputs), "input_connectors": connector_keys(inputs)}, source)

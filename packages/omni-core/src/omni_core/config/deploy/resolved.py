@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
-from omni_core.config.keys import core_keys_of, default_of
+from omni_core.config.keys import EXECUTOR, core_keys_of, default_of
 from omni_core.config.parallel import Parallel, RankAssignment
 from omni_core.config.settings import Settings
 from omni_core.config.sources import CORE, Source, SourceKind
@@ -14,7 +14,6 @@ from omni_core.config.values import Frozen
 
 SHARED_MEMORY = "SharedMemoryConnector"
 INPUT_PREFIX = "from_stage_"
-_EXECUTOR = "distributed_executor_backend"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,14 +26,12 @@ class ConnectorConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Supervision:
-    """Supervision holds a stage's limits on time, restarts and queues. Times are in seconds."""
+    """Supervision holds a stage's limits on time, restarts and queues. See `SharedKeys`."""
 
     stage_init_timeout: float = default_of("stage_init_timeout")
     step_timeout: float = default_of("step_timeout")
-    """A replica that has work and makes nothing for this long has hung."""
     heartbeat_timeout: float = default_of("heartbeat_timeout")
     max_restarts: int = default_of("max_restarts")
-    """How many restarts may come in a row, with no request served between them."""
     breaker_failures: int = default_of("breaker_failures")
     breaker_cooldown: float = default_of("breaker_cooldown")
     max_queued_requests: int = default_of("max_queued_requests")
@@ -43,17 +40,15 @@ class Supervision:
 
 @dataclass(frozen=True, kw_only=True)
 class SessionLimits:
-    """SessionLimits holds the keys of `duplex_session` that live voice honours."""
+    """SessionLimits holds the keys of `duplex_session` that live voice honours. See its schema."""
 
     idle_ttl_s: float = 300
     cold_open_timeout_s: float = 300
-    """The time for a session to open, if its stages have answered none since they started."""
     open_timeout_s: float = 30
     max_sessions: int = 16
     max_pending_input_bytes_per_session: int = 16 * 2**20
     max_pending_turns_per_session: int = 8
     max_silence_s: int = 30
-    """How much silence a full-duplex stage is given for one answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +89,7 @@ class StageConfig:
 
     def source_of(self, key: str) -> Source:
         """Returns where a key's value came from."""
-        return Source.of(self.sources.get(key, CORE))
+        return self.sources.get(key, CORE)
 
     def is_core_default(self, key: str) -> bool:
         """Returns whether nobody chose a key's value: no user, recipe or backend."""
@@ -109,7 +104,7 @@ class StageConfig:
         ]
 
     def placement(self) -> dict[str, Any]:
-        """Returns what follows from its keys, which `omni plan` and a `StageSpec` add to them."""
+        """Returns the fields that are no keys, but that `omni plan` and a `StageSpec` list too."""
         return {
             "replicas": self.replicas,
             "in_process": self.in_process,
@@ -144,13 +139,13 @@ class StageConfig:
             seat=rank,
             platform=values.get("platform") or "",
             in_process=in_process,
-            on_ray=values.get(_EXECUTOR) == "ray",
+            on_ray=values.get(EXECUTOR) == "ray",
             env=Frozen(values.get("env") or {}),
             supervision=Supervision(**supervision),
             settings=_settings_of(values),
             values=Frozen(values),
             sources=Frozen(values.sources),
-            not_applying=tuple(not_applying),
+            not_applying=tuple(dict.fromkeys(not_applying)),
         )
 
     def spec_fields(self) -> dict[str, Any]:
@@ -176,11 +171,13 @@ class StageConfig:
         It reads only the spec's public fields. Their type is not imported, since it needs torch.
         """
         settings = dict(spec.settings)
-        placement = {name: settings.pop(name, value) for name, value in cls().placement().items()}
+        placement = {name: settings.pop(name) for name in cls().placement() if name in settings}
         settings.update(stage_id=spec.stage_id, kind=spec.kind or None, model=spec.model)
         values = Table()
         for key, value in settings.items():
-            values.put(key, value, Source.of(spec.sources.get(key, CORE)))
+            source = spec.sources.get(key, CORE)
+            # Another package may have written a source as plain text, which counts as a file.
+            values.put(key, value, source if isinstance(source, Source) else Source(source))
         rank = None
         if spec.rendezvous is not None:
             rank = RankAssignment(rank=spec.rank, rendezvous=spec.rendezvous)
@@ -192,7 +189,7 @@ class StageConfig:
             "input_connectors": connector_keys(self.inputs),
             "parallel_config": self.parallel.as_config(),
             "env": dict(self.env),
-            _EXECUTOR: "ray" if self.on_ray else None,
+            EXECUTOR: "ray" if self.on_ray else None,
             **asdict(self.supervision),
         }
         return Table.of(keys, CORE).merged(self.settings.to_keys(has_compound_settings(self.kind)))

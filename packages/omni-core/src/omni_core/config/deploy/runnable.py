@@ -51,7 +51,7 @@ def _top_level_obstacles(deployment: Deployment) -> Iterator[str]:
         if value is not None and not hasattr(SessionLimits, key):
             yield f"{sources['duplex_session']}: `duplex_session.{key}` {_NOT_YET}. Remove it."
     if deployment.ray_address and not any(stage.on_ray for stage in deployment.stages):
-        source = deployment.stages[0].sources["distributed_executor_backend"]
+        source = deployment.stages[0].sources[keys.EXECUTOR]
         yield (
             f"{source}: Every stage states another `distributed_executor_backend`, so none would "
             "use the Ray address. Change one to `ray`, or leave the address out."
@@ -59,7 +59,7 @@ def _top_level_obstacles(deployment: Deployment) -> Iterator[str]:
 
 
 def _stage_obstacles(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[str, str]]:
-    """Yields each problem, after the key whose source it should point at."""
+    """Yields (key, problem) pairs. The message will point at that key's source."""
     name = f"Stage {stage.stage_id}"
     if stage.model is None and (stage.kind is None or stage.kind in keys.KINDS):
         yield "stage_id", f"{name} has no `model`. Give MODEL, or state it in the file."
@@ -82,15 +82,15 @@ def _engine_obstacles(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[
     if engine == "vllm" or stage.kind is None:
         return
 
+    where = "the embedded engine"
     if feeds_talker:
-        where, remedy = "the embedded engine, which speech needs", f"Remove it, or {_TEXT_ALONE}"
+        where += ", which speech needs"
+        remedy = f"Remove it, or {_TEXT_ALONE}"
     elif engine == "embedded":
-        where, remedy = (
-            "the embedded engine",
-            "Remove it, or use `engine: vllm` (`omni-core[vllm]`)",
-        )
+        remedy = "Remove it, or use `engine: vllm` (`omni-core[vllm]`)"
     else:
-        where, remedy = f"a {stage.kind} stage", "Remove it"
+        where = f"a {stage.kind} stage"
+        remedy = "Remove it"
     for key in keys.LargeModelKeys.names():
         # A family's own kind may give one of these names a meaning of its own.
         if key in keys.core_keys_of(stage.kind) and stage.values.get(key) not in (None, 1):

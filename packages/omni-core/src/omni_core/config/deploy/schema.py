@@ -23,6 +23,7 @@ from omni_core.config.keys import (
     SharedKeys,
     StageKeys,
     family_keys,
+    same_key,
 )
 from omni_core.config.validation import Section, key
 
@@ -66,12 +67,10 @@ class Overlay(SharedKeys):
     stages: Annotated[list[StageEntry], Field(max_length=MAX_STAGES)] | None = key(
         "The stages, which are merged with those of lower files by `stage_id`"
     )
-    enable_prefix_caching: bool | None = key("Reuse the KV cache of a prefix that prompts share")
-    enable_chunked_prefill: bool | None = key("Spread a long prompt's prefill over several steps")
-    quantization: Name | None = key("The quantization method, which needs vLLM")
-    model_runner: Literal["v1", "v2"] | None = key(
-        "vLLM-Omni's choice of model runner, which is listed as not applying"
-    )
+    enable_prefix_caching: bool | None = same_key(StageKeys, "enable_prefix_caching")
+    enable_chunked_prefill: bool | None = same_key(StageKeys, "enable_chunked_prefill")
+    quantization: Name | None = same_key(StageKeys, "quantization")
+    model_runner: Literal["v1", "v2"] | None = same_key(StageKeys, "model_runner")
 
 
 class ConnectorEntry(Section):
@@ -153,6 +152,7 @@ def json_schema() -> str:
     """Returns the JSON Schema of a deploy file, with one line for each key."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     text = json.dumps(dialect | DeployFile.model_json_schema(), indent=1)
+    # Lines that are indented more deeply than a key join that key's line.
     return re.sub(r"\n {5,}|\n {4}(?=})", " ", text) + "\n"
 
 

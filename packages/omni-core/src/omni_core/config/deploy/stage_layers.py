@@ -6,7 +6,13 @@ from typing import Any
 from omni_core.config.deploy.documents import Chain, files_of, overlays, stage_entries
 from omni_core.config.deploy.schema import DeployFile, Overlay, StageOverride
 from omni_core.config.keys import StageKeys
-from omni_core.config.layers import MERGED_BY_FILES, Layer, Precedence, argument_layer
+from omni_core.config.layers import (
+    MERGED_BY_FILES,
+    MERGED_BY_OTHER_LAYERS,
+    Layer,
+    Precedence,
+    argument_layer,
+)
 from omni_core.config.sources import ARGUMENT, Source, SourceKind
 from omni_core.config.table import Table, with_source
 from omni_core.config.validation import unknown_key
@@ -17,7 +23,6 @@ _OVERRIDES = Source("--stage-overrides", SourceKind.OVERRIDE)
 _OVERRIDES_EXAMPLE = '{"0": {"max_num_seqs": 4}}'
 _DEPLOYMENT_ARGUMENTS = ("async_chunk", "stage_overrides", "ray_address")
 _TOP_LEVEL_DEFAULTS = frozenset(Overlay.names()) - {"stages"}
-_MERGED_BY_OVERLAYS = (*MERGED_BY_FILES, "env")
 
 
 def stage_ids(chains: list[Chain]) -> list[int]:
@@ -42,20 +47,22 @@ def existing_stage(name: object, ids: Collection[int], source: Source) -> int:
 def file_layers(chains: list[Chain], stage_id: int, platform: str) -> list[Layer]:
     """Returns what the files say about one stage on one platform.
 
-    Within a chain, inheritance comes first: a base's overlay is above its child's stages.
+    A chain's files come before all its overlays, so a base's overlay beats its child's stages.
     """
+
+    def layers_of(sections: list[Table], merged_keys: Collection[str]) -> list[Layer]:
+        top_levels = [section.only(_TOP_LEVEL_DEFAULTS) for section in sections]
+        entries = [entry for entry in stage_entries(*sections) if entry["stage_id"] == stage_id]
+        return [
+            *(Layer(values, Precedence.FILE, is_for_all_stages=True) for values in top_levels),
+            *_entry_layers(entries, Precedence.FILE, merged_keys),
+        ]
+
     layers = []
     for chain in chains:
         its_overlays = [overlays(file)[platform] for file in chain if overlays(file).get(platform)]
-        for sections, merged_keys in (
-            (chain, MERGED_BY_FILES),
-            (its_overlays, _MERGED_BY_OVERLAYS),
-        ):
-            for section in sections:
-                top_level = section.only(_TOP_LEVEL_DEFAULTS)
-                layers.append(Layer(top_level, Precedence.FILE, is_for_all_stages=True))
-            entries = [entry for entry in stage_entries(*sections) if entry["stage_id"] == stage_id]
-            layers += _entry_layers(entries, Precedence.FILE, merged_keys)
+        layers += layers_of(chain, MERGED_BY_FILES)
+        layers += layers_of(its_overlays, MERGED_BY_OTHER_LAYERS)
     return layers
 
 
@@ -92,7 +99,7 @@ def override_layers(
     layers: dict[int, list[Layer]] = {stage_id: [] for stage_id in ids}
     for name, entry in entries:
         stage_id = existing_stage(name, ids, _OVERRIDES)
-        layers[stage_id] += _entry_layers([entry], Precedence.OVERRIDE, _MERGED_BY_OVERLAYS)
+        layers[stage_id] += _entry_layers([entry], Precedence.OVERRIDE, MERGED_BY_OTHER_LAYERS)
     return layers
 
 
@@ -116,7 +123,8 @@ def _entry_layers(
 def without_nulls(layers: list[Layer]) -> list[Layer]:
     """Applies the nulls. Each takes back what the layers below it gave for its key.
 
-    A null at a file's top level concerns only top levels, and any other null only the rest.
+    A null at a file's top level takes back only what top levels gave. Any other null takes back
+    only what the other layers gave, so that the stage goes back to the top level's value.
     """
     nulled_at_top: set[str] = set()
     nulled_in_stage: set[str] = set()

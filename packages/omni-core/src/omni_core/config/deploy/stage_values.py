@@ -49,7 +49,8 @@ class StageValues:
         self._kind: str | None = identity.get("kind")
         self._backend = backend
         self._keys = keys.keys_of(self._kind)
-        self._unused: list[str] = []
+        self.not_applying: list[str] = []
+        """The keys that the user gave, and that its engine has no use for. Some may repeat."""
         for layer in user_layers:
             self._note_foreign_keys(layer, keys_in_use)
 
@@ -72,11 +73,6 @@ class StageValues:
         self._apply_kind_rules()
         self._add_family_keys(layers, identity)
 
-    @property
-    def not_applying(self) -> list[str]:
-        """The keys that the user gave, and that its engine has no use for."""
-        return list(dict.fromkeys(self._unused))
-
     def _note_foreign_keys(self, layer: Layer, keys_in_use: Collection[str]) -> None:
         """Refuses the keys of other kinds, or lists them as not applying if they are vLLM's."""
         is_argument = layer.precedence is Precedence.ARGUMENT
@@ -84,7 +80,7 @@ class StageValues:
             if layer.is_for_all_stages and key in keys_in_use:
                 continue
             if key in _TOLERATED_ON_ANY_KIND and not is_argument:
-                self._unused.append(key)
+                self.not_applying.append(key)
                 continue
             kinds = [kind for kind in keys.kinds_with_models() if key in keys.keys_of(kind)]
             use = f"is for {' and '.join(kinds)} stages" if kinds else "is read by no kind of stage"
@@ -105,11 +101,12 @@ class StageValues:
         ]
 
     def _degree_keys(self) -> set[str]:
+        """Returns the keys that join `parallel_config`. On other kinds, one of them is vLLM's."""
         degrees = set(parallel.KEYS.values())
         return degrees if self._kind == "diffusion" else degrees - keys.ONLY_FOR_VLLM
 
     def _core_defaults(self) -> Table:
-        """Returns the defaults of the keys that are shown as they are, the common ones first."""
+        """Returns the defaults of the keys that need no translation, the common ones first."""
         translated = {*SETTING_OF_KEY, *parallel.KEYS.values()}
         values = Table()
         for key in dict.fromkeys([*keys.CommonKeys.names(), *keys.StageKeys.names()]):
@@ -121,6 +118,7 @@ class StageValues:
         return values
 
     def _add_settings(self) -> None:
+        """Adds the keys that `Settings` holds, in their canonical spellings."""
         resolved = self._resolved
         if "attention_backend" in resolved and uses_omni_kernels(self.values):
             has_one_kernel = self.values.get("engine") == "embedded"
@@ -162,7 +160,7 @@ class StageValues:
         if engine == "embedded":
             self._note_unused(arguments)
             arguments = Table()
-        if "engine" not in self.values:
+        if "engine" not in self.values:  # Only a stage that may be text has `engine_args`.
             return
         source = CORE
         if arguments:
@@ -208,10 +206,10 @@ class StageValues:
         self.values = self.values.merged(values.without(self.values))
 
     def _note_unused(self, values: Table, prefix: str = "") -> None:
-        """Lists keys as not applying. A backend's default is only meant for where it applies."""
+        """Lists keys as not applying, unless they are only a backend's defaults."""
         for key, source in values.sources.items():
             if source.kind is not SourceKind.PLATFORM:
-                self._unused.append(f"{prefix}{key}")
+                self.not_applying.append(f"{prefix}{key}")
 
 
 def _default_engine(backend: Backend) -> tuple[str, str]:

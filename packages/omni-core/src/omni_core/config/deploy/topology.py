@@ -32,7 +32,9 @@ def installed_connectors() -> set[str]:
 
 
 def connect(stages: Mapping[int, Table], top: Table) -> dict[int, Table]:
-    """Returns each stage's connectors by the stage that they read, all in running order.
+    """Returns each stage's inputs, as a table from the producer's id to that edge's connector.
+
+    Each stage comes after those that it reads. One that states no input reads the one before it.
 
     Args:
         stages: By id, the values that won among each stage's layers.
