@@ -19,8 +19,8 @@ FIRST, SECOND = "What is the capital of France?", "Stop."
 PCM = FORMATS["audio/pcm"]
 
 
-def marks(data, form=PCM, sizes=None, longest=2**23, **fields):
-    listener, found, start = InputBuffer(form, longest), [], 0
+def marks(data, form=PCM, sizes=None, max_turn_bytes=2**23, **fields):
+    listener, found, start = InputBuffer(form, max_turn_bytes), [], 0
     while start < len(data):
         size = next(sizes) if sizes else len(data)
         found += listener.feed(data[start : start + size], TurnDetection(**fields))[1]
