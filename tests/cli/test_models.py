@@ -23,15 +23,18 @@ OPTIONAL = ("torchvision", "cosmos_guardrail", "omnivoice", "piper", "vllm")
 
 
 def test_every_recipe_is_listed_with_a_summary_a_page_and_a_row():
-    listed, table = listing(Host(distributions={})), (ROOT / "docs/models.md").read_text()
+    listed, table = (
+        listing(Host(distributions={})),
+        (ROOT / "docs/reference/models/README.md").read_text(),
+    )
     extras = releases._project(CORE)["optional-dependencies"]
     assert {family["name"] for family in listed} >= FAMILIES
     assert sorted(own["name"] for family in listed for own in family["recipes"]) == sorted(
         recipes()
     )
     for family in listed:
-        page = (ROOT / f"recipes/models/{family['name']}.md").read_text()
-        assert f"(../recipes/models/{family['name']}.md)" in table
+        page = (ROOT / f"docs/reference/models/{family['name']}.md").read_text()
+        assert f"({family['name']}.md)" in table
         for recipe in family["recipes"]:
             assert recipes()[recipe["name"]].read_text().startswith(f"# {recipe['summary']}\n")
             assert recipe["name"] in page
