@@ -8,6 +8,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 
 from omni_core import Omni, explain, optimize
 from omni_core.api import InputError, OffloadEstimate, OffloadStrategy, OmniError
@@ -68,6 +69,17 @@ class Complete(Estimating):
 
     def describe(self, component):
         return f"{self.requests} requests"
+
+
+class Deferring(Minimal):
+    abilities = frozenset({"deferred_weights"})
+
+    def install(self, components, platform):
+        parameters = [p for component in components.values() for p in component.parameters()]
+        self.deferred = sum(bool(parameter.isnan().all()) for parameter in parameters)
+        for parameter in parameters:
+            self.options.materialize(parameter)
+        super().install(components, platform)
 
 
 class Broken(OffloadStrategy):
@@ -189,6 +201,47 @@ def test_a_strategy_that_fails_is_named_and_the_earlier_one_stays(wan):
     assert torch.equal(call(model), expected)
 
 
+def test_running_out_of_memory_leaves_the_earlier_strategy_and_nothing_else(wan, monkeypatch):
+    model, call, expected = wan
+    optimize(model, offload="module")
+
+    def fail_once(components, device):
+        monkeypatch.undo()
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("omni_core.weights.offload.grouped.settle", fail_once)
+    with pytest.raises(torch.OutOfMemoryError):
+        optimize(model, offload="layer")
+    assert "module offload" in explain(model)
+    assert "forward" not in vars(model.blocks[0])
+    assert torch.equal(call(model), expected)
+
+
+def test_a_strategy_is_put_back_on_just_the_components_that_it_had(acme, folder):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
+    optimize(pipeline.transformer, platform="acme", offload="layer")
+    with pytest.raises(OmniError, match="failed to install"):
+        optimize(pipeline, platform="acme", offload="broken")
+    assert "layer offload of" in explain(pipeline.transformer)
+    assert strategy_of(pipeline.vae) is None
+
+
+def test_only_library_hooks_that_the_strategy_did_not_bring_are_refused(wan):
+    class OnAccelerate(OffloadStrategy):
+        def install(self, components, platform):
+            add_hook_to_module(model.proj_out, ModelHook())
+
+        def uninstall(self, components, platform):
+            remove_hook_from_module(model.proj_out)
+
+    model, call, expected = wan
+    optimize(model, offload=OnAccelerate())
+    assert torch.equal(call(optimize(model, offload="complete")), expected)
+    add_hook_to_module(model.norm_out, ModelHook())
+    with pytest.raises(InputError, match="Another library's hooks"):
+        optimize(model, offload="layer")
+
+
 def test_a_pipeline_puts_its_inputs_on_the_device(folder):
     class OnTheHost(OffloadStrategy):
         def install(self, components, platform):
@@ -252,6 +305,16 @@ def test_a_stage_gives_it_real_weights_and_refuses_a_requests_lora(acme, folder,
             picture(omni, lora=str(lora))
         assert np.array_equal(picture(omni), expected)
         assert omni._stage.effective()["offload"] == "minimal"
+
+
+def test_any_strategy_may_ask_for_weights_whose_cast_is_deferred(folder):
+    settings = {"platform": "acme", "dtype": "bfloat16"}
+    with vendor(deferring=Deferring):
+        with Omni(folder, **settings) as resident:
+            expected = picture(resident)
+        with Omni(folder, offload="deferring", **settings) as omni:
+            assert strategy_of(omni._stage.pipeline.transformer).deferred > 0
+            assert np.array_equal(picture(omni), expected)
 
 
 def test_a_stage_switches_loras_under_it_beside_a_step_cache(acme, folder, lora):

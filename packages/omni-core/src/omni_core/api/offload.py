@@ -10,12 +10,12 @@ required:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from omni_core.api.platform import Platform
 from omni_core.plugin import InputError
@@ -47,6 +47,8 @@ class OffloadOptions:
     rank_group: Any = None
     """Those ranks, with `rank`, `size` and `all_gather(whole, share, async_op)`. It is None while
     memory is planned."""
+    materialize: Callable[[Tensor], None] = lambda parameter: None
+    """Gives one parameter its real values, where it is. See the ability "deferred_weights"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,7 @@ class OffloadStrategy(ABC):
     options: OffloadOptions = OffloadOptions()
 
     abilities: Collection[str] = frozenset()
-    """What it works with. Whatever it does not list is refused, by name.
+    """What it works with. A request that needs something unlisted is refused, by name.
 
     - "lora": it has `uninstall` or `changing_weights`, and moves a weight by setting its `.data`,
       without replacing the `Parameter` or writing to it in place.
@@ -97,6 +99,10 @@ class OffloadStrategy(ABC):
     - "ranks": it may run in each of several ranks that serve one request together.
     - "pipeline_parallel": it also leaves alone the blocks of other ranks, which hold NaN.
     - "components", "resident_layers", "pin_memory", "allgather": it honours that option.
+    - "deferred_weights": it takes parameters whose cast or LoRA is still to be applied, and calls
+      `options.materialize` on each before it reads or moves it. Until then only the shape and dtype
+      are right. Otherwise the core materializes them all before `install`, so the host must have
+      room for the whole cast model.
     """
 
     @abstractmethod

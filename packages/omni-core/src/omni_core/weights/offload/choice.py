@@ -15,6 +15,7 @@ from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.plugin.errors import summarize, unknown
 from omni_core.weights.offload.structure import allows, declared_by, role_of
+from omni_core.weights.offload.weight import materialize
 
 ABILITIES = {
     "lora": "LoRA",
@@ -25,6 +26,7 @@ ABILITIES = {
     "resident_layers": "`resident_layers`",
     "pin_memory": "`pin_memory: false`",
     "allgather": "all-gather transfer",
+    "deferred_weights": "deferred weights",
 }
 """What a strategy may list in its `abilities`, and how messages speak of each."""
 
@@ -66,6 +68,7 @@ def options_for(
         allgather=tuple(name for name in roles if roles[name] in offload.allgather),
         allgather_ranks=allgather_ranks,
         rank_group=rank_group,
+        materialize=materialize,
     )
 
 
@@ -99,13 +102,14 @@ def is_removable(strategy: OffloadStrategy) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class OffloadContext:
-    """An OffloadContext is a model, loaded or not, with all that a strategy must work with."""
+    """An OffloadContext says which offloads can work for one model, which need not be loaded."""
 
     components: Mapping[str, nn.Module]
     platform: Platform
     declared: Collection[str]
     """The strategies that the pipeline says it supports."""
     lora: bool = False
+    """Whether a LoRA is in use."""
     step_cache: bool = False
     parallel: Parallel = field(default_factory=Parallel)
 
@@ -168,7 +172,7 @@ class OffloadContext:
             "pin_memory": not offload.pin_memory,
             "allgather": bool(offload.allgather),
         }
-        for ability, words in ABILITIES.items():
-            if is_needed[ability] and ability not in strategy.abilities:
-                return f"it does not support {words}"
+        for ability, needed in is_needed.items():
+            if needed and ability not in strategy.abilities:
+                return f"it does not support {ABILITIES[ability]}"
         return None

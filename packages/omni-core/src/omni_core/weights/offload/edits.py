@@ -7,9 +7,14 @@ from torch import nn
 
 from omni_core.api import InputError
 from omni_core.internals.weights import parameters_by_name
-from omni_core.weights.offload.group import ordinary_tensors
 from omni_core.weights.offload.strategies import changing_weights
-from omni_core.weights.offload.weight import Weight, WeightEdit, tracked, weight_of
+from omni_core.weights.offload.weight import (
+    Weight,
+    WeightEdit,
+    ordinary_tensors,
+    tracked,
+    weight_of,
+)
 
 
 def set_edits(
@@ -17,7 +22,7 @@ def set_edits(
     edits: Mapping[str, Mapping[str, WeightEdit]],
     apply: bool = True,
 ) -> None:
-    """Gives these edits to their weights and takes all others away, or fails and changes nothing.
+    """Replaces all of a model's LoRA edits by these, or fails and changes nothing.
 
     Args:
         edits: By component, and then by the name of a parameter.

@@ -13,9 +13,9 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.weights.memory.heap import short_lived_like
-from omni_core.weights.offload.group import WeightGroup, is_separate, ordinary_tensors
+from omni_core.weights.offload.group import WeightGroup, is_separate
 from omni_core.weights.offload.host import host_buffers, round_up
-from omni_core.weights.offload.weight import Weight
+from omni_core.weights.offload.weight import Weight, ordinary_tensors
 
 _ALIGNMENT = 512  # What a device's allocator would give each weight.
 
@@ -52,7 +52,7 @@ class GatheredGroup(WeightGroup):
         *self._offsets, total = accumulate(sizes, initial=0)
         self._share_bytes = round_up(total, ranks.size * _ALIGNMENT) // ranks.size
         self.pieces: list[tuple[int, Tensor]] = []
-        """This rank's bytes, each piece after its offset in the whole block."""
+        """This rank's share, as pairs of an offset in the whole block and the bytes there."""
         self.pinned = False
         self._all_gather: Any = None
 
@@ -69,7 +69,7 @@ class GatheredGroup(WeightGroup):
         return spans
 
     def prefetch(self, stream: AbstractContextManager[Any] | None) -> None:
-        """Starts the all-gather, whatever is pinned, since that may differ among ranks."""
+        """Starts the all-gather, even from unpinned memory, since every rank must join in."""
         if self._prefetched or self.loaded or not self._share_bytes:
             return
         with ordinary_tensors():
@@ -110,7 +110,7 @@ class GatheredGroup(WeightGroup):
 
 
 def keep_shares(groups: Sequence[GatheredGroup], platform: Platform, pin: bool) -> None:
-    """Reads only this rank's part of each weight, and leaves none of the file's pages mapped."""
+    """Copies this rank's share of each group to the host, and drops the file's mapped pages."""
     spans = [(group, span) for group in groups for span in group.spans()]
     buffers = host_buffers([len(span.byte_range) for _, span in spans], platform, pin)
     for (group, span), (buffer, pinned) in zip(spans, buffers, strict=True):
@@ -120,4 +120,4 @@ def keep_shares(groups: Sequence[GatheredGroup], platform: Platform, pin: bool) 
         buffer.view(dtype).copy_(span.weight.base.reshape(-1)[start:end])
         span.weight.release()
         group.pieces.append((span.offset + span.byte_range.start, buffer))
-        group.pinned = pinned  # The buffers that are not pinned come last.
+        group.pinned = pinned  # Unpinned buffers come last, so this ends true only if all are.

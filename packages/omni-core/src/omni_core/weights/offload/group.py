@@ -1,7 +1,7 @@
 """Moves weights to the device, and off it, in groups."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,14 +10,7 @@ from torch import Tensor
 from omni_core.api import Platform
 from omni_core.weights.memory.free import HOST
 from omni_core.weights.memory.pages import read_ahead
-from omni_core.weights.offload.weight import Weight
-
-
-@contextmanager
-def ordinary_tensors() -> Iterator[None]:
-    """Leaves inference mode, since a parameter cannot take a tensor that was made in it."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+from omni_core.weights.offload.weight import Weight, ordinary_tensors
 
 
 class WeightGroup:

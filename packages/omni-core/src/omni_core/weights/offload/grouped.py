@@ -1,4 +1,4 @@
-"""What omni's two strategies share: weights wait on the host in groups, and gates load them."""
+"""Holds what "module" and "layer" share: weights wait on the host in groups, which gates load."""
 
 import threading
 from abc import abstractmethod
@@ -15,12 +15,12 @@ from omni_core.internals.offload import placement_hook, set_placement_hook
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.weights.offload.gate import Gate
 from omni_core.weights.offload.gathered import GatheredGroup, keep_shares
-from omni_core.weights.offload.group import WeightGroup, ordinary_tensors
+from omni_core.weights.offload.group import WeightGroup
 from omni_core.weights.offload.hook import DeviceHook
 from omni_core.weights.offload.host import keep_in_files, keep_on_host
 from omni_core.weights.offload.resident import check_room, settle
 from omni_core.weights.offload.structure import private_parameters, role_of
-from omni_core.weights.offload.weight import is_elsewhere, tracked, weight_of
+from omni_core.weights.offload.weight import is_elsewhere, ordinary_tensors, tracked, weight_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -28,12 +28,20 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class GroupedOffload(OffloadStrategy):
     """A GroupedOffload divides components into units, each of whose weights load together.
 
-    It makes each parameter's values from its `Weight` record whenever the unit loads. So LoRAs and
-    casts to another dtype cost no memory while a unit is on the host.
+    A unit is a block, or a whole component. Its parameters' values are made from their `Weight`
+    records whenever it loads, so LoRAs and casts cost no memory while it is on the host.
     """
 
     abilities = frozenset(
-        {"lora", "step_cache", "ranks", "pipeline_parallel", "components", "pin_memory"}
+        {
+            "lora",
+            "step_cache",
+            "ranks",
+            "pipeline_parallel",
+            "components",
+            "pin_memory",
+            "deferred_weights",
+        }
     )
 
     def __init__(self) -> None:
@@ -47,7 +55,7 @@ class GroupedOffload(OffloadStrategy):
 
     @abstractmethod
     def leave(self, group: WeightGroup) -> None:
-        """Is told that a unit has finished, or has failed."""
+        """Runs after the group's unit has finished or failed."""
 
     @abstractmethod
     def before_vae(self, vae: nn.Module) -> None:
@@ -65,10 +73,8 @@ class GroupedOffload(OffloadStrategy):
 
     def refusal(self, components: Mapping[str, nn.Module], platform: Platform) -> str | None:
         for name, component in self._offloaded(components).items():
-            subclasses = {type(weight).__name__ for weight in component.parameters()} - {
-                "Parameter"
-            }
-            if subclasses:
+            class_names = {type(weight).__name__ for weight in component.parameters()}
+            if subclasses := class_names - {"Parameter"}:
                 return f"{name} has weights of the kind {min(subclasses)}, which cannot be swapped"
         return None
 
@@ -85,14 +91,16 @@ class GroupedOffload(OffloadStrategy):
         self._reset()
         groups = {name: self._make_groups(name, units[name]) for name in units}
         self._move_to_host([group for name in groups for group in groups[name].values()])
-        for name, component in components.items():
-            if component in self.groups:  # One module may be listed under two names.
-                continue
+        for name, component in _distinct(components).items():
             role = role_of(name, component)
             self.groups[component] = list(groups.get(name, {}).values())
             self._add_gates(component, role, groups.get(name, {}))
             set_placement_hook(unwrapped(component), _ComponentHook(self, component, role))
-        settle(components, platform.device())
+        try:
+            settle(components, platform.device())
+        except BaseException:
+            self.uninstall(components, platform)  # The core does not record a failed install.
+            raise
 
     def uninstall(self, components: Mapping[str, nn.Module], platform: Platform) -> None:
         for component in components.values():
@@ -140,18 +148,13 @@ class GroupedOffload(OffloadStrategy):
 
         A parameter that a unit shares with anything else stays resident.
         """
-        first_names: dict[nn.Module, str] = {}
-        for name, component in components.items():
-            first_names.setdefault(component, name)
         private_to = private_parameters(components)
         units = {}
-        for component, name in first_names.items():
-            role = role_of(name, component)
-            if self._is_offloaded(name, role):
-                units[name] = {
-                    unit: [weight for weight in private_to(unit) if not is_elsewhere(weight)]
-                    for unit in self._units_of(component, role)
-                }
+        for name, component in self._offloaded(_distinct(components)).items():
+            units[name] = {
+                unit: [weight for weight in private_to(unit) if not is_elsewhere(weight)]
+                for unit in self._units_of(component, role_of(name, component))
+            }
         return units
 
     def _make_groups(
@@ -205,6 +208,14 @@ class _ComponentHook(DeviceHook):
         if self.role == "vae":
             with self.strategy.lock:
                 self.strategy.before_vae(self.component)
+
+
+def _distinct(components: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Returns each module under its first name only, since a pipeline may list one twice."""
+    first_names: dict[nn.Module, str] = {}
+    for name, component in components.items():
+        first_names.setdefault(component, name)
+    return {name: component for component, name in first_names.items()}
 
 
 def _fill_placeholders(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

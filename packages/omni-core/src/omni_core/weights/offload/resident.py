@@ -9,8 +9,7 @@ from omni_core.api import OffloadStrategy, OmniError, Platform
 from omni_core.config.values import in_bytes
 from omni_core.internals.torch_modules import map_tensors
 from omni_core.weights.memory.free import free_on_device
-from omni_core.weights.offload.group import ordinary_tensors
-from omni_core.weights.offload.weight import is_elsewhere, tracked
+from omni_core.weights.offload.weight import is_elsewhere, ordinary_tensors, tracked
 
 
 class Resident(OffloadStrategy):

@@ -15,11 +15,9 @@ from omni_core.internals.offload import diffusers_moves_weights, placement_hook,
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import summarize
 from omni_core.weights.offload.choice import is_removable, make_strategy
-from omni_core.weights.offload.group import ordinary_tensors
-from omni_core.weights.offload.grouped import GroupedOffload
 from omni_core.weights.offload.hook import DeviceHook
 from omni_core.weights.offload.resident import Resident
-from omni_core.weights.offload.weight import tracked
+from omni_core.weights.offload.weight import materialize
 
 Components = Mapping[str, nn.Module]
 HookLifter = Callable[[], AbstractContextManager[object]]
@@ -34,10 +32,13 @@ class InstalledOffload:
 
     offload: Offload
     options: OffloadOptions
+    """What the strategy was installed with. A later check may set others on the same object."""
     strategy: OffloadStrategy
     platform: Platform
     components: dict[str, nn.Module]
     without_outer_hooks: HookLifter
+    uses_library_hooks: bool = False
+    """Whether the strategy is itself built on accelerate's or diffusers' hooks."""
 
     def __getstate__(self) -> NoReturn:
         raise InputError("An offloaded model cannot be copied or pickled. Copy it before offload.")
@@ -89,6 +90,7 @@ def changing_weights(components: Components) -> Iterator[None]:
                     f"The offload strategy {record.offload.mode!r} does not support LoRA. Leave "
                     "the LoRA out, or choose another `offload`."
                 )
+            # The default uninstalls and installs again, which would reorder the hooks.
             is_reinstalled = (
                 type(record.strategy).changing_weights is OffloadStrategy.changing_weights
             )
@@ -103,15 +105,22 @@ def changing_weights(components: Components) -> Iterator[None]:
 def check_owner(components: Components) -> None:
     """Refuses a model whose weights another library already moves or casts."""
     for name, component in components.items():
-        if not isinstance(strategy_of(component), GroupedOffload | None):
-            continue  # A backend's strategy may be built on such hooks.
-        for module in component.modules():
-            is_foreign = not isinstance(placement_hook(module), DeviceHook | None)
-            if is_foreign or diffusers_moves_weights(module):
-                raise InputError(
-                    f"Another library's hooks already move or cast the weights of {name}. Load "
-                    "the model without them, and use `offload` instead."
-                )
+        record = installed_on(component)
+        if record is not None and record.uses_library_hooks:
+            continue
+        if _has_library_hooks(component):
+            raise InputError(
+                f"Another library's hooks already move or cast the weights of {name}. Load "
+                "the model without them, and use `offload` instead."
+            )
+
+
+def _has_library_hooks(component: nn.Module) -> bool:
+    """Returns whether accelerate's or diffusers' hooks move or cast any of its weights."""
+    return any(
+        diffusers_moves_weights(module) or not isinstance(placement_hook(module), DeviceHook | None)
+        for module in component.modules()
+    )
 
 
 def install(
@@ -123,9 +132,9 @@ def install(
 ) -> None:
     """Places the weights as `offload` says, in place of any earlier strategy.
 
-    If the new strategy refuses, as for want of room, the earlier one is put back.
+    If the new strategy fails, as for want of room, the earlier one is put back.
     """
-    if _is_in_force_for_good(components, offload, options):
+    if _is_permanently_installed(components, offload, options):
         return
     record = None
     if offload.mode != "none":
@@ -134,44 +143,45 @@ def install(
             offload, options, strategy, platform, dict(components), without_outer_hooks
         )
     with without_outer_hooks():
-        removed = uninstall(components)
+        removed = _uninstall(components)
         try:
             if record is None:
                 Resident().install(components, platform)
             else:
                 _install(record)
-        except OmniError:
-            for earlier in removed:
+        except Exception:
+            for earlier, its_components in removed.items():
                 if not earlier.components:  # Otherwise it still serves another pipeline.
-                    earlier.components = dict(components)
+                    earlier.components = its_components
                     _install(earlier)
             raise
 
 
-def uninstall(components: Components) -> list[InstalledOffload]:
-    """Takes the components away from their strategies, and returns the records of those."""
+def _uninstall(components: Components) -> dict[InstalledOffload, dict[str, nn.Module]]:
+    """Takes the components away from their strategies, and returns which each one had."""
     models = {unwrapped(component) for component in components.values()}
-    records = installed_offloads(components)
-    for record in records:
+    removed = {}
+    for record in installed_offloads(components):
         leaving = {
             name: component
             for name, component in record.components.items()
             if unwrapped(component) in models
         }
         record.strategy.uninstall(leaving, record.platform)
+        removed[record] = leaving
         for name, component in leaving.items():
             model = unwrapped(component)
             del record.components[name]
             vars(model).pop(_ATTRIBUTE, None)
             if type(placement_hook(model)) is DeviceHook:
                 set_placement_hook(model, None)
-    return records
+    return removed
 
 
-def _is_in_force_for_good(
+def _is_permanently_installed(
     components: Components, offload: Offload, options: OffloadOptions
 ) -> bool:
-    """Returns whether just this offload is installed already, and could not be installed anew."""
+    """Returns whether exactly this offload is already installed, and cannot be removed."""
     records = {installed_on(component) for component in components.values()}
     record = records.pop() if len(records) == 1 else None
     if record is None or is_removable(record.strategy):
@@ -181,29 +191,15 @@ def _is_in_force_for_good(
 
 
 def _install(record: InstalledOffload) -> None:
-    record.strategy.options = record.options
-    if isinstance(record.strategy, GroupedOffload):
-        record.strategy.install(record.components, record.platform)
-    else:
-        _install_on_plain_weights(record)
-    for component in record.components.values():
-        model = unwrapped(component)
-        vars(model)[_ATTRIBUTE] = record
-        if placement_hook(model) is None:
-            set_placement_hook(model, DeviceHook(record.platform.device()))
-
-
-def _install_on_plain_weights(record: InstalledOffload) -> None:
-    """Installs a strategy that knows nothing of `Weight` records, so must see real values.
-
-    A parameter holds NaN until then if the loader deferred its cast, or a LoRA awaits fusing.
-    """
-    with ordinary_tensors():
-        for component in record.components.values():
-            for weight in tracked(component):
-                weight.materialize()
+    strategy = record.strategy
+    components = record.components
+    strategy.options = record.options
+    if "deferred_weights" not in strategy.abilities:
+        for component in components.values():
+            for parameter in component.parameters():
+                materialize(parameter)
     try:
-        record.strategy.install(record.components, record.platform)
+        strategy.install(components, record.platform)
     except (OmniError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -211,3 +207,9 @@ def _install_on_plain_weights(record: InstalledOffload) -> None:
             f"The offload strategy {record.offload.mode!r} failed to install "
             f"({summarize(error)}). Report this to its makers, or choose another `offload`."
         ) from error
+    record.uses_library_hooks = any(map(_has_library_hooks, components.values()))
+    for component in components.values():
+        model = unwrapped(component)
+        vars(model)[_ATTRIBUTE] = record
+        if placement_hook(model) is None:
+            set_placement_hook(model, DeviceHook(record.platform.device()))

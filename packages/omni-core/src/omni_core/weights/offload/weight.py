@@ -1,9 +1,11 @@
-"""The record of one parameter, whose values are made from a base tensor that is never written.
+"""Keeps a record for each parameter, whose values are made from a base that is never written.
 
 A LoRA is applied to a copy of the base, and a copy is dropped rather than moved back. So no failure
 or interrupt can leave a weight changed for good.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -39,7 +41,9 @@ class Weight:
         self.pinned = False
         """Whether its base is in pinned memory."""
         self.from_file = False
-        """Whether its base is the checkpoint's tensor in another dtype, which is free to keep."""
+        """Whether its base is the checkpoint's mapped tensor, whose cast the loader deferred.
+
+        Such a base takes no memory, so it is kept even while the parameter is resident."""
         self.is_elsewhere = False
         """Whether only another rank has its values."""
         self._base: Tensor | None = None  # None while the parameter itself holds the base.
@@ -64,7 +68,7 @@ class Weight:
             )
 
     def keep_writes(self) -> None:
-        """Takes what its user wrote to the loaded copy, as by `load_state_dict`, as the base."""
+        """Makes the loaded copy the new base if its user wrote to it, as `load_state_dict` does."""
         if self.edit is None and self._was_written():
             self._base = self.parameter.data.to(HOST)
             self.pinned = False
@@ -101,6 +105,7 @@ class Weight:
             self.parameter.data = self._nan(device)
             return
         if self.edit is not None and not self.base.is_cpu:
+            # The device will hold the edited copy, so the base moves to the host.
             self.assign(self.parameter.data)
             self._base = self.base.to(HOST)
         self.assign(self.values_on(device))
@@ -157,6 +162,20 @@ def weight_of(parameter: Tensor) -> Weight:
         vars(parameter)[_ATTRIBUTE] = Weight(parameter)
     weight: Weight = vars(parameter)[_ATTRIBUTE]
     return weight
+
+
+def materialize(parameter: Tensor) -> None:
+    """Applies a parameter's deferred cast and its LoRA, if it has either, and leaves it in place."""
+    if _ATTRIBUTE in vars(parameter):
+        with ordinary_tensors():
+            weight_of(parameter).materialize()
+
+
+@contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Leaves inference mode, since a parameter cannot take a tensor that was made in it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def is_elsewhere(tensor: Tensor) -> bool:
