@@ -1,7 +1,7 @@
 """A backend's offload strategies, written with nothing but the public contract."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import diffusers
@@ -262,7 +262,7 @@ def test_an_unknown_name_is_refused_with_the_platforms_names(wan, folder, monkey
     with pytest.raises(InputError, match=f"Unknown offload 'disk'. {names}"):
         Omni(folder, platform="acme", offload="disk")
     monkeypatch.setenv("OMNI_OFFLOAD", "disk")
-    with pytest.raises(InputError, match="OMNI_OFFLOAD is wrong. Unknown offload 'disk'"):
+    with pytest.raises(InputError, match=r"OMNI_OFFLOAD is wrong. Unknown offload 'disk'"):
         Omni(folder, platform="acme")
 
 
@@ -293,6 +293,23 @@ def test_a_feature_that_it_does_not_support_is_refused(acme, folder, lora, featu
     optimize(pipeline, **first)
     with pytest.raises(InputError, match=f"'minimal' offload is refused: .* support {words}"):
         optimize(pipeline, **second)
+
+
+def test_no_lora_is_fused_by_a_call_that_cannot_replace_the_strategy(acme, folder, lora):
+    class Permanent(OffloadStrategy):
+        abilities = frozenset({"lora"})
+
+        def install(self, components, platform):
+            pass
+
+        def changing_weights(self, components, platform):
+            return nullcontext()
+
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
+    optimize(pipeline, platform="acme", offload=Permanent())
+    with pytest.raises(InputError, match="cannot be removed"):
+        optimize(pipeline, offload="layer", lora=lora)
+    assert "LoRA" not in explain(pipeline)
 
 
 def test_a_stage_gives_it_real_weights_and_refuses_a_requests_lora(acme, folder, lora):

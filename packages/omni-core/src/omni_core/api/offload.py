@@ -100,7 +100,7 @@ class OffloadStrategy(ABC):
     - "pipeline_parallel": it also leaves alone the blocks of other ranks, which hold NaN.
     - "components", "resident_layers", "pin_memory", "allgather": it honours that option.
     - "deferred_weights": it takes parameters whose cast or LoRA is still to be applied, and calls
-      `options.materialize` on each before it reads or moves it. Until then only the shape and dtype
+      `options.materialize` on each before it is read or moved. Until then only the shape and dtype
       are right. Otherwise the core materializes them all before `install`, so the host must have
       room for the whole cast model.
     """

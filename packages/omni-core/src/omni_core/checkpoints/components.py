@@ -34,8 +34,8 @@ class Component:
     class_name: str
 
     @property
-    def home(self) -> str:
-        """Its folder. Some checkpoints keep their one model beside the index."""
+    def subfolder(self) -> str:
+        """Its folder in the repository, or "" if the checkpoint keeps it beside the index."""
         return self.name if self.repository.has_folder(self.name) else ""
 
     @property
@@ -57,11 +57,11 @@ class Component:
         """Refuses a model that has no configuration, or whose class its library lacks."""
         repository = self.repository
         if self.model_class:
-            if not self.home and not repository.has("config.json"):
+            if not self.subfolder and not repository.has("config.json"):
                 raise MissingFileError(
                     f"{repository.name} lacks its folder {self.name!r}. Download or copy it again."
                 )
-            repository.read_json(join(self.home, "config.json"))
+            repository.read_json(join(self.subfolder, "config.json"))  # It must be readable.
         elif self.library in _LIBRARIES and self._has_weights() and not self._named_class():
             raise unknown_class(repository.name, self.library, self.class_name)
 
@@ -69,7 +69,7 @@ class Component:
         """Refuses a tokenizer, or a processor that has one, whose vocabulary is missing."""
         is_processor = self.class_name.endswith("Processor")
         if "Tokenizer" in self.class_name and not (self.model_class or self._has_weights()):
-            check_vocabulary(self.repository, self.home, self.class_name)
+            check_vocabulary(self.repository, self.subfolder, self.class_name)
         elif is_processor and self.repository.has(f"{self.name}/tokenizer_config.json"):
             check_vocabulary(self.repository, self.name)
 
@@ -77,13 +77,13 @@ class Component:
         """Returns the weight files that it will load, or None if it has none."""
         if model_class := self.model_class:
             stems = TRANSFORMERS if is_transformers_class(model_class) else DIFFUSERS
-            return choose_weights(self.repository, self.home, settings, stems)
+            return choose_weights(self.repository, self.subfolder, settings, stems)
         if self._has_weights():
-            return choose_weights(self.repository, self.home, settings)
+            return choose_weights(self.repository, self.subfolder, settings)
         return None
 
     def other_files(self, settings: Settings) -> list[str]:
-        """Returns all that it may read, if it loads itself from files of unknown names."""
+        """Returns the files to download for a component whose weights omni does not choose."""
         names = self.repository.files(self.name, recursive=True)
         unwanted = [*_OTHER_FRAMEWORKS]
         if not settings.trust_remote_code:
@@ -99,7 +99,7 @@ class Component:
         return [name for name in names if not name.endswith(tuple(unwanted))]
 
     def _has_weights(self) -> bool:
-        return bool(self.home and available_weights(self.repository, self.home))
+        return bool(self.subfolder and available_weights(self.repository, self.subfolder))
 
     def _named_class(self) -> Any:
         from diffusers import pipelines
@@ -123,11 +123,11 @@ def components_of(
     return components
 
 
-def is_outline(repository: Repository, homes: Iterable[str]) -> bool:
+def is_outline(repository: Repository, subfolders: Iterable[str]) -> bool:
     """Returns whether it is a folder of configurations without weights, as planning may use."""
     if repository.listing is not None:
         return False
-    names = (name for home in homes for name in repository.files(home))
+    names = (name for subfolder in subfolders for name in repository.files(subfolder))
     return not any(name.endswith((".safetensors", ".bin")) for name in names)
 
 

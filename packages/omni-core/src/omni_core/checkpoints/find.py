@@ -91,18 +91,18 @@ def _open_by_id(model: str, revision: str | None, read: Callable[[Repository], T
     from omni_core.checkpoints import hub
 
     snapshots = cache.cached_snapshots(model, revision)
-    listed = None
+    on_hub = None
     try:
-        listed = _ask_briefly(model, revision) if snapshots else _ask_patiently(model, revision)
-        return _read_listed(listed, revision, read)
+        on_hub = _ask_briefly(model, revision) if snapshots else _ask_patiently(model, revision)
+        return _read_from_hub(on_hub, revision, read)
     except (HubError, NoAccessError) as error:
         hub_failure = error
 
-    latest_commit = listed.folder.name if listed else cache.cached_commit(model, revision)
-    if listed and revision:  # The hub said what the revision means, so no other commit will do.
-        snapshots = [listed.folder]
+    latest_commit = on_hub.folder.name if on_hub else cache.cached_commit(model, revision)
+    if on_hub and revision:  # The hub said what the revision means, so no other commit will do.
+        snapshots = [on_hub.folder]
     for snapshot in snapshots:
-        if listed and snapshot == listed.folder and _lacks_defaults(listed):
+        if on_hub and snapshot == on_hub.folder and _lacks_defaults(on_hub):
             continue
         try:
             result = read(Repository(model, snapshot, is_partial=True))
@@ -116,34 +116,34 @@ def _open_by_id(model: str, revision: str | None, read: Callable[[Repository], T
 
     # The hub was given little time because of a cache that has now proved too small.
     if snapshots and isinstance(hub_failure, hub.HubTimeoutError):
-        return _read_listed(_ask_patiently(model, revision), revision, read)
+        return _read_from_hub(_ask_patiently(model, revision), revision, read)
     raise hub_failure
 
 
-def _lacks_defaults(listed: Repository) -> bool:
+def _lacks_defaults(on_hub: Repository) -> bool:
     """Returns whether the cache lacks a file that a loader would silently do without."""
     return any(
-        _sets_defaults(listed, name) and not (listed.folder / name).is_file()
-        for name in listed.listing or ()
+        _sets_defaults(on_hub, name) and not (on_hub.folder / name).is_file()
+        for name in on_hub.listing or ()
     )
 
 
-def _sets_defaults(listed: Repository, name: str) -> bool:
+def _sets_defaults(on_hub: Repository, name: str) -> bool:
     """Returns whether a file would be read for its defaults.
 
     One that goes unread does not count, since a cache that another library filled lacks those.
     """
-    path = listed.folder / name
-    if listed.has("model_index.json") and ("/" not in name or path.stem == "generation_config"):
+    path = on_hub.folder / name
+    if on_hub.has("model_index.json") and ("/" not in name or path.stem == "generation_config"):
         return False
     if path.name in _PROCESSOR_FILES:  # A model that is run for text alone has no processor.
         return (path.parent / "preprocessor_config.json").is_file()
     return name.endswith(_DEFAULTS_FILES) and path.parent.is_dir()
 
 
-def _read_listed(listed: Repository, revision: str | None, read: Callable[[Repository], T]) -> T:
-    result = read(listed)
-    cache.remember_commit(listed.name, revision, commit=listed.folder.name)
+def _read_from_hub(on_hub: Repository, revision: str | None, read: Callable[[Repository], T]) -> T:
+    result = read(on_hub)
+    cache.remember_commit(on_hub.name, revision, commit=on_hub.folder.name)
     return result
 
 

@@ -56,8 +56,8 @@ def _diffusers_name(class_name: str) -> str:
 class Checkpoint:
     """A Checkpoint is a diffusers pipeline on disk or on the hub, checked and ready to load.
 
-    Opening one downloads it, and reads its configurations and headers, but no weight. Without
-    `weights` it downloads none either, and is good only for planning.
+    Opening one downloads it, and reads its configurations and headers, but no weight. With
+    `weights=False` the weights are not downloaded, and it is good only for planning.
     """
 
     def __init__(self, model: str, settings: Settings, weights: bool = True) -> None:
@@ -76,34 +76,23 @@ class Checkpoint:
         self.dtype = _dtype(self.pipeline_class, self._settings)
         settings = replace(self._settings, dtype=str(self.dtype).removeprefix("torch."))
 
-        homes = {component.home for component in components}
-        for home in sorted(homes | {""} if settings.trust_remote_code else homes):
-            repository.download_metadata(home, with_code=settings.trust_remote_code)
+        subfolders = {component.subfolder for component in components}
+        with_code = settings.trust_remote_code  # A pipeline's own code lies beside the index.
+        for subfolder in sorted(subfolders | {""} if with_code else subfolders):
+            repository.download_metadata(subfolder, with_code)
         if loads_connected_pipelines(self.pipeline_class):
             repository.download(["README.md"])  # It names the other half of a combined pipeline.
         for component in components:
             component.check_class()
         chosen: dict[str, Weights] = {}
-        if wants_weights or not is_outline(repository, homes):
+        if wants_weights or not is_outline(repository, subfolders):
             chosen = _choose_weights(repository, components, settings)
 
         self._record_components(components, chosen)
         if wants_weights:
             self.check_quantization()
-            self._download_weights(repository, components, chosen, settings)
-            self._record_components(components, chosen)
-
-    @staticmethod
-    def _download_weights(
-        repository: Repository,
-        components: list[Component],
-        chosen: Mapping[str, Weights],
-        settings: Settings,
-    ) -> None:
-        for component in components:
-            if component.name not in chosen:
-                repository.download(component.other_files(settings))
-        repository.download(name for weights in chosen.values() for name in weights.file_names())
+            _download_weights(repository, components, chosen, settings)
+            self._record_components(components, chosen)  # Now with their files.
 
     def _record_components(
         self, components: list[Component], chosen: Mapping[str, Weights]
@@ -117,8 +106,8 @@ class Checkpoint:
             weights = chosen.get(component.name)
             files = weights.files_at_hand() if weights else []
             if model_class := component.model_class:
-                home = self.folder / component.home
-                self.models[component.name] = Stored(model_class, home, files, weights)
+                folder = self.folder / component.subfolder
+                self.models[component.name] = Stored(model_class, folder, files, weights)
             elif weights:
                 self.others += files
                 self._others_variant = self._others_variant or weights.variant
@@ -217,8 +206,20 @@ def _choose_weights(
         component.check_vocabulary()
         if weights := component.weights(settings):
             chosen[component.name] = weights
-    require_variant(repository, [component.home for component in components], settings.variant)
+    require_variant(repository, [component.subfolder for component in components], settings.variant)
     return chosen
+
+
+def _download_weights(
+    repository: Repository,
+    components: list[Component],
+    chosen: Mapping[str, Weights],
+    settings: Settings,
+) -> None:
+    for component in components:
+        if component.name not in chosen:
+            repository.download(component.other_files(settings))
+    repository.download(name for weights in chosen.values() for name in weights.file_names())
 
 
 def _dtype(pipeline_class: Any, settings: Settings) -> torch.dtype:

@@ -12,7 +12,7 @@ from omni_core.plugin.errors import InputError, summarize
 _METADATA_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
 _NOT_METADATA = (
     ".index.",  # The index of a sharded model is downloaded with the weights that it belongs to.
-    "adapter_config.json",  # Merged fine-tunes often keep it. transformers would add the adapter.
+    "adapter_config.json",  # Given it, transformers would add a merged fine-tune's adapter again.
 )
 
 
@@ -31,7 +31,7 @@ class Repository:
     """Every file that the hub has. None means that the folder holds all that can be had."""
     downloader: Callable[[list[str]], None] | None = None
     is_partial: bool = False
-    """Whether it is the cache's share of a repository, which may have more files."""
+    """Whether it is a cached snapshot, which may lack some of the files that the hub has."""
 
     @classmethod
     def local(cls, folder: Path) -> "Repository":

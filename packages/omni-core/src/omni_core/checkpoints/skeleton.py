@@ -117,6 +117,7 @@ class Stored:
                 continue
             weight = weight_of(tensor)
             if not weight.from_file:  # A tied weight comes up more than once.
+                # `rest` keeps the parameter's dtype, so the parameter gets its new one first.
                 tensor.data = torch.empty(0, dtype=targets[name].dtype)
                 weight.rest(source)
                 weight.from_file = source.dtype != tensor.dtype

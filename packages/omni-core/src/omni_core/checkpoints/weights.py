@@ -135,15 +135,15 @@ def choose_weights(
     # As in diffusers, a component that lacks the variant that was asked for is loaded plain.
     preferred = _PREFERRED_VARIANTS["float32" if settings.variant else settings.dtype]
 
-    def rank(weights: Weights) -> tuple[bool, int, str, bool]:
+    def best_first(weights: Weights) -> tuple[bool, int, str, bool]:
         # diffusers finds an index of the early form only under some paths, so it comes last.
         is_early_form = weights.entry.endswith(f".{weights.variant}.index.json")
         order = preferred.index(weights.variant) if weights.variant in preferred else len(preferred)
-        # Given both a single file and an index, diffusers reads the index and transformers not.
+        # If there are both, diffusers reads the index, and transformers the single file.
         prefers_index = PurePosixPath(weights.entry).name.startswith(DIFFUSERS)
         return is_early_form, order, weights.variant or "", weights.is_sharded != prefers_index
 
-    ranked = sorted(safe or candidates, key=rank)
+    ranked = sorted(safe or candidates, key=best_first)
     # A folder may hold the index of a variant whose shards were never downloaded.
     return next((weights for weights in ranked if not weights.missing_shards()), ranked[0])
 

@@ -1,11 +1,9 @@
 """Checks LoRAs, offload, VAE tiling and step caches together, and installs them on a model."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-
-from torch import nn
 
 from omni_core.api import InputError, Platform
 from omni_core.config.lora import Lora
@@ -23,13 +21,12 @@ from omni_core.weights.lora.library import Library, stamp
 from omni_core.weights.offload import strategies
 from omni_core.weights.offload.choice import options_for
 from omni_core.weights.offload.edits import set_edits
+from omni_core.weights.offload.strategies import Components
 from omni_core.weights.offload.structure import role_of
-
-Components = Mapping[str, nn.Module]
 
 
 def check(settings: Settings, pipeline_class: type | None, components: Components) -> None:
-    """Refuses a step cache or tiling that this model cannot have, or a second owner of its weights.
+    """Refuses a step cache or tiling that this model cannot have, or offload over another's hooks.
 
     It needs no weights. LoRAs are checked as they are read, and the choice of an offload strategy
     by `OffloadContext`, since that depends on the platform.
@@ -48,7 +45,7 @@ def check(settings: Settings, pipeline_class: type | None, components: Component
 
 
 class _LoraStack(NamedTuple):
-    """Some LoRAs, and the edits that they make together."""
+    """A _LoraStack is some LoRAs, with the edits that they make together."""
 
     stamp: Hashable
     loras: Sequence[Lora]
@@ -67,7 +64,7 @@ class Adapters:
         self.components = components
         self.active: Sequence[Lora] = ()
         self._library = Library(components, pipeline_class, allow_pickle=allow_pickle)
-        self._fused: _LoraStack | None = _NO_LORAS  # None if the weights may hold any.
+        self._fused: _LoraStack | None = _NO_LORAS  # None if what is fused is unknown.
         self._last_read = _NO_LORAS
 
     def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, Edit]]:
@@ -75,7 +72,7 @@ class Adapters:
         return self._read(loras).edits
 
     def switch(self, loras: Sequence[Lora], apply: bool = True) -> None:
-        """Fuses these LoRAs in place of the active ones, now or when the weights are placed."""
+        """Replaces the active LoRAs. Without `apply`, they are fused when weights are placed."""
         self._fuse(self._read(loras), apply)
 
     @contextmanager
@@ -116,7 +113,8 @@ class Adapters:
         self.active = stack.loras
 
     def __reduce__(self) -> Any:
-        return type(None), ()  # A copy of the model has the fused weights, and no more.
+        # It is copied or pickled as None, so a copy of the model keeps its LoRAs fused for good.
+        return type(None), ()
 
 
 def place(
@@ -179,10 +177,10 @@ def tile(
         tiler.set_room(plan.vae_room if plan else None)
 
 
-def describe(obj: object, parts: Components, adapters: Adapters | None) -> list[str]:
+def describe(obj: object, components: Components, adapters: Adapters | None) -> list[str]:
     """Returns the lines with which `explain` shows offload, tiling, LoRAs and the step cache."""
     lines = []
-    for name, component in parts.items():
+    for name, component in components.items():
         if offload := strategies.describe(component):
             lines.append(f"{name}: {offload}")
         if tiler := tiled.tiled_of(component):

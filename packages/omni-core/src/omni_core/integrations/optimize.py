@@ -8,17 +8,16 @@ from torch import nn
 
 from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.settings import Settings, resolve
-from omni_core.integrations import features
-from omni_core.integrations.features import Adapters, Components
-from omni_core.integrations.routing import ROUTING, components, pipeline_of, route
+from omni_core.integrations import features, routing
+from omni_core.integrations.features import Adapters
 from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.kernels.platforms import open_platform
 from omni_core.planning.planner import Plan, Planner
 from omni_core.vae.tiled import tiled_of
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.memory.pages import is_mapped
-from omni_core.weights.offload.choice import OffloadContext, offload_for_instance
-from omni_core.weights.offload.strategies import installed_offloads
+from omni_core.weights.offload.choice import OffloadContext, is_removable, offload_for_instance
+from omni_core.weights.offload.strategies import Components, installed_offloads
 from omni_core.weights.offload.structure import declared_by
 
 T = TypeVar("T")
@@ -54,106 +53,118 @@ def optimize(
     if isinstance(offload, type):
         raise InputError(f"`offload` takes an object, not a class. Give {offload.__name__}().")
     arguments = {"offload": offload, "vae_tiling": vae_tiling, "lora": lora, "cache": cache}
-    named = {name: value for name, value in arguments.items() if value is not None}
-    values = {"platform": platform, "attention": attention, **named}
+    requested = {name: value for name, value in arguments.items() if value is not None}
+    values = {"platform": platform, "attention": attention, **requested}
     if offload is None or isinstance(offload, OffloadStrategy):
         values["offload"] = False  # So that OMNI_OFFLOAD is not read.
     settings = resolve(values)
-    parts = components(obj)
-    if not named:
-        route(obj, settings)
+    components = routing.components(obj)
+    if not requested:
+        routing.route(obj, settings)
         return obj
-    is_omni = pipeline_of(obj) is not obj
-    if is_omni and any(value is not False for value in named.values()):
-        raise InputError(f"Give `{min(named)}` to Omni itself, when you create it.")
+    is_omni_object = routing.pipeline_of(obj) is not obj
+    if is_omni_object and any(value is not False for value in requested.values()):
+        raise InputError(f"Give `{min(requested)}` to Omni itself, when you create it.")
 
-    target = open_platform(platform or _routed_platform(parts) or settings.platform).platform
+    target = open_platform(platform or _routed_platform(components) or settings.platform).platform
     if isinstance(offload, OffloadStrategy):
         settings = replace(settings, offload=offload_for_instance(offload, target))
-    _change_features(obj, parts, settings, named.keys(), target)
+    _change_features(obj, components, settings, requested.keys(), target)
     return obj
 
 
 def _change_features(
-    obj: object, parts: Components, settings: Settings, named: Collection[str], platform: Platform
+    obj: object,
+    components: Components,
+    settings: Settings,
+    requested: Collection[str],
+    platform: Platform,
 ) -> None:
-    """Changes the `named` features. Whatever can be refused is refused before anything changes."""
+    """Changes the requested features. What can be refused is refused before anything changes."""
     pipeline_class = None if isinstance(obj, nn.Module) else type(obj)
-    features.check(settings, pipeline_class, parts)
-    adapters = _adapters_of(obj, pipeline_class, parts)
-    cache = settings.cache if "cache" in named else step_cache.installed(obj)
-    loras = settings.lora if "lora" in named else tuple(adapters.active)
+    features.check(settings, pipeline_class, components)
+    adapters = _adapters_of(obj, pipeline_class, components)
+    cache = settings.cache if "cache" in requested else step_cache.installed(obj)
+    loras = settings.lora if "lora" in requested else tuple(adapters.active)
     context = OffloadContext(
-        components=parts,
+        components=components,
         platform=platform,
         declared=declared_by(obj),
         lora=bool(loras),
         step_cache=bool(cache),
     )
-    installed = next(iter(installed_offloads(parts)), None)
-    if "offload" in named:
+    installed = next(iter(installed_offloads(components)), None)
+    if "offload" in requested:
         context.check(settings.offload)
     elif installed is not None:
         context.check_abilities(installed.offload, installed.strategy)
-    adapters.edits(settings.lora)
+    adapters.edits(settings.lora)  # This refuses a LoRA that does not fit.
     plan = None
     if settings.offload.mode == "auto":
-        if "vae_tiling" not in named:
-            settings = _with_installed_tiling(settings, parts)
-        plan = _plan(pipeline_class, context, replace(settings, cache=cache, lora=loras))
+        if "vae_tiling" not in requested:
+            settings = _with_installed_tiling(settings, components)
+        plan = _automatic_plan(pipeline_class, context, replace(settings, cache=cache, lora=loras))
 
     def place() -> None:
-        if "offload" in named:
-            if installed is not None or settings.offload.mode != "none":
-                offload = plan.offload if plan else settings.offload
-                features.place(obj, parts, offload, platform, bool(cache))
-        elif installed is not None and cache and not installed.options.step_cache:
-            features.place(obj, parts, installed.offload, installed.platform, True)
+        if "offload" not in requested:
+            if installed is not None and cache and not installed.options.step_cache:
+                # The strategy must learn of the new cache.
+                features.place(
+                    obj, components, installed.offload, installed.platform, has_step_cache=True
+                )
+        elif installed is not None or settings.offload.mode != "none":
+            offload = plan.offload if plan else settings.offload
+            features.place(obj, components, offload, platform, has_step_cache=bool(cache))
 
-    route(obj, settings)
-    # LoRAs go in first, unless the strategy that is being replaced would refuse them.
-    place_first = installed is not None and "lora" not in installed.strategy.abilities
+    routing.route(obj, settings)
+    # LoRAs go in first, unless the installed strategy would refuse them, or refuse to be replaced.
+    place_first = installed is not None and not (
+        "lora" in installed.strategy.abilities and is_removable(installed.strategy)
+    )
     if place_first:
         place()
-    if "lora" in named:
+    if "lora" in requested:
         adapters.switch(settings.lora)
         vars(obj)[ADAPTERS] = adapters
     if not place_first:
         place()
-    if "vae_tiling" in named or plan:
-        features.tile(parts, settings, platform, plan)
-    if "cache" in named:
-        step_cache.install(obj, parts, settings.cache)
+    if "vae_tiling" in requested or plan:
+        features.tile(components, settings, platform, plan)
+    if "cache" in requested:
+        step_cache.install(obj, components, settings.cache)
 
 
-def _routed_platform(parts: Components) -> str | None:
+def _routed_platform(components: Components) -> str | None:
     """Returns the platform that an earlier call of `optimize` named, if there was one."""
-    for component in parts.values():
-        if ROUTING in vars(component):
-            name: str | None = vars(component)[ROUTING].platform
+    for component in components.values():
+        if routing.ROUTING in vars(component):
+            name: str | None = vars(component)[routing.ROUTING].platform
             return name
     return None
 
 
-def _adapters_of(obj: object, pipeline_class: type | None, parts: Components) -> Adapters:
+def _adapters_of(obj: object, pipeline_class: type | None, components: Components) -> Adapters:
+    """Returns the model's record of its LoRAs, or a new one if its components have changed."""
     adapters: Adapters | None = vars(obj).get(ADAPTERS)
-    if adapters is None or adapters.components != parts:
-        adapters = Adapters(parts, pipeline_class, allow_pickle=False)
+    if adapters is None or adapters.components != components:
+        adapters = Adapters(components, pipeline_class, allow_pickle=False)
     adapters.forget()
     return adapters
 
 
-def _with_installed_tiling(settings: Settings, parts: Components) -> Settings:
+def _with_installed_tiling(settings: Settings, components: Components) -> Settings:
     """Returns settings under which a plan keeps the tile size that an earlier call gave."""
-    for component in parts.values():
+    for component in components.values():
         if tiler := tiled_of(component):
             return replace(settings, vae_tiling=replace(tiler.tiling, tiles=True))
     return settings
 
 
-def _plan(pipeline_class: type | None, context: OffloadContext, settings: Settings) -> Plan:
-    parts, platform = context.components, context.platform
-    weights = {weight for component in parts.values() for weight in component.parameters()}
+def _automatic_plan(
+    pipeline_class: type | None, context: OffloadContext, settings: Settings
+) -> Plan:
+    components, platform = context.components, context.platform
+    weights = {weight for component in components.values() for weight in component.parameters()}
     # The plan counts the weights itself, so the memory that they hold now is available to it.
     bytes_on_device = sum(
         weight.nbytes
@@ -163,11 +174,11 @@ def _plan(pipeline_class: type | None, context: OffloadContext, settings: Settin
     available = settings.max_memory or free_on_device(platform) + bytes_on_device
     planner = Planner(
         pipeline_class,
-        parts,
+        components,
         settings,
         platform,
         available,
         declared=context.declared,
-        copied=parts,
+        copied=components,
     )
     return planner.for_any_request()

@@ -1,7 +1,7 @@
 """Lists the offloads that a plan may use, and asks each one's strategy what its weights take."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import nn
@@ -39,6 +39,7 @@ class OffloadCandidates:
     def __init__(self, context: OffloadContext, copied: Collection[str]) -> None:
         """`copied` names the components whose weights cannot be used where the file maps them."""
         self._context = context
+        # A pipeline may list one module under two names, and it counts once.
         names = {component: name for name, component in context.components.items()}
         self.sizes = {
             name: _sizes_by_rank(name, component, name in copied, context.parallel.pipeline)
@@ -46,20 +47,18 @@ class OffloadCandidates:
         }
         """For each distinct component, its size on each rank that holds different blocks of it."""
         self._memory: dict[Offload, WeightMemory | None] = {}
-        self._automatic: list[Offload] | None = None
 
+    @cached_property
     def automatic(self) -> Sequence[Offload]:
-        """Returns what `offload: auto` chooses from, in the order in which it tries them.
+        """What `offload: auto` chooses from, in the order in which it tries them.
 
         A backend's strategies come before omni's, since they were written for its device.
         """
-        if self._automatic is None:
-            names = self._context.platform.offload_strategies()
-            omnis = [offload for offload in _OMNIS_FASTEST_FIRST if offload.mode in names]
-            others = [name for name in names if name not in ("module", "layer")]
-            offloads = [Offload(), *(Offload(mode=name, components=ROLES) for name in others)]
-            self._automatic = [offload for offload in offloads + omnis if self.is_usable(offload)]
-        return self._automatic
+        names = self._context.platform.offload_strategies()
+        omnis = [offload for offload in _OMNIS_FASTEST_FIRST if offload.mode in names]
+        omnis_names = {offload.mode for offload in omnis}
+        others = [Offload(mode=name, components=ROLES) for name in names if name not in omnis_names]
+        return [offload for offload in (Offload(), *others, *omnis) if self.is_usable(offload)]
 
     def is_usable(self, offload: Offload) -> bool:
         """Returns whether an offload works for this model, and can say what memory it takes."""
@@ -91,11 +90,6 @@ class OffloadCandidates:
             resident_bytes += max(int(resident) for resident, _ in estimates)
             running_bytes[name] = max(int(running) for _, running in estimates)
         return WeightMemory(resident_bytes, running_bytes)
-
-
-def with_another_resident_layer(offload: Offload) -> Offload:
-    """Returns the same offload, with one more of the denoiser's blocks kept on the device."""
-    return replace(offload, resident_layers=offload.resident_layers + 1)
 
 
 def _sizes_by_rank(

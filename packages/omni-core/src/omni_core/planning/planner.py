@@ -1,7 +1,7 @@
 """Picks the fastest offload and tiling whose expected peak fits in the available memory."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from omni_core.api import InputError, Platform
+from omni_core.api import ComponentSize, InputError, Platform
 from omni_core.config.cache import held_copies
 from omni_core.config.offload import Offload
 from omni_core.config.parallel import Parallel
@@ -18,12 +18,7 @@ from omni_core.config.settings import Settings
 from omni_core.config.values import in_bytes
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.planning import vae_memory
-from omni_core.planning.offload_options import (
-    LAYER_OFFLOAD,
-    OffloadCandidates,
-    WeightMemory,
-    with_another_resident_layer,
-)
+from omni_core.planning.offload_options import LAYER_OFFLOAD, OffloadCandidates, WeightMemory
 from omni_core.planning.work import Shapes, Work
 from omni_core.vae.method import Method, Room
 from omni_core.weights.offload.choice import OffloadContext, check_name
@@ -31,9 +26,9 @@ from omni_core.weights.offload.group import is_separate
 from omni_core.weights.offload.structure import size_of
 
 _OVERHEAD_BYTES = 96 * 2**20  # Code and scratch that libraries take on first use.
-_FILL = 0.9  # Optional uses of memory stop at this share, since the figures are estimates.
+_USABLE_SHARE = 0.9  # Optional uses of memory stop at this share, since the figures are estimates.
 _SMALLEST_GOOD_TILE = 256  # Smaller tiles cost more time than offload does.
-_TILE_FLOORS = (512, _SMALLEST_GOOD_TILE, 0)
+_TILE_FLOORS = (512, _SMALLEST_GOOD_TILE, 0)  # Every offload is tried at one before the next.
 _GUIDANCE_PASSES = 2
 
 
@@ -121,17 +116,20 @@ class Planner:
         self.weights = fixed
         """The bytes of all the weights that one rank has, on the device or not."""
         for name, sizes in self._candidates.sizes.items():
-            block_bytes = [sum(size.block_bytes) for size in sizes]
-            self.weights += size_of(components[name]) - sum(block_bytes) + max(block_bytes)
+            by_rank = [sum(size.block_bytes) for size in sizes]
+            outside_blocks = size_of(components[name]) - sum(by_rank)
+            self.weights += outside_blocks + max(by_rank)
 
     def for_request(self, options: Mapping[str, Any], n: int, current: Plan | None = None) -> Plan:
         """Returns the plan for `n` samples, batched as far as there is room, or refuses them.
 
-        It keeps the current plan's offload for as long as that serves.
+        It keeps the current plan's offload for as long as that is acceptable.
         """
         work = self.shapes.work(options)
         plan = None if current is None else self.estimate(current.offload, work)
-        if plan is None or not self._serves(plan, _SMALLEST_GOOD_TILE, may_approximate=False):
+        if plan is None or not self._is_acceptable(
+            plan, _SMALLEST_GOOD_TILE, may_approximate=False
+        ):
             plan = self.choose(work)
         if not plan.fits:
             raise self._refusal(plan)
@@ -151,7 +149,7 @@ class Planner:
         return plan
 
     def note_installed(self, offload: Offload) -> None:
-        """Is told which offload was installed. One that cannot be removed is in all later plans."""
+        """Keeps the offload that was just installed in all later plans, if it cannot be removed."""
         if self._candidates.is_permanent(offload):
             self._only_offload = offload
 
@@ -160,13 +158,13 @@ class Planner:
 
         Approximate tiles come after every exact plan.
         """
-        offloads = self._offloads()
+        offloads = [self._only_offload] if self._only_offload else self._candidates.automatic
         estimate = cache(partial(self.estimate, work=work))
         for may_approximate, smallest_tile, offload in product(
             (False, True), _TILE_FLOORS, offloads
         ):
             plan = estimate(offload)
-            if self._serves(plan, smallest_tile, may_approximate):
+            if self._is_acceptable(plan, smallest_tile, may_approximate):
                 return self._with_resident_layers(plan)
         return min(map(estimate, offloads), key=lambda plan: plan.peak)
 
@@ -209,7 +207,10 @@ class Planner:
         """Returns the VAE's room beside `used` bytes, how it decodes in that, and the peak then."""
         shapes, settings = self.shapes, self._settings
         used += vae_memory.output_bytes(shapes, settings, work)
-        room = Room(usable=_FILL * self.available - used, reserve=(1 - _FILL) * self.available)
+        room = Room(
+            usable=_USABLE_SHARE * self.available - used,
+            reserve=(1 - _USABLE_SHARE) * self.available,
+        )
         method = vae_memory.decode_method(
             shapes, settings, work, room, self._platform, self._parallel.vae, itemsize
         )
@@ -221,17 +222,12 @@ class Planner:
         sizes = self._candidates.sizes[name]
         values = self.shapes.values(sizes[0].role, component, work)
         if sizes[0].role == "dit" and self._settings.cache:
-            block_count = sum(len(size.block_bytes) for size in sizes)
-            copies = _GUIDANCE_PASSES * held_copies(self._settings.cache, block_count)
+            copies = _GUIDANCE_PASSES * held_copies(self._settings.cache, _block_count(sizes))
             values += copies * self.shapes.hidden_values(component, work)
         return values * self._itemsizes[name]
 
-    def _offloads(self) -> Sequence[Offload]:
-        if self._only_offload is not None:
-            return [self._only_offload]
-        return self._candidates.automatic()
-
-    def _serves(self, plan: Plan, smallest_tile: int, may_approximate: bool) -> bool:
+    def _is_acceptable(self, plan: Plan, smallest_tile: int, may_approximate: bool) -> bool:
+        """Returns whether a plan fits, without worse VAE tiles than these."""
         method = plan.vae_method
         if method.tile is None or method.bands is not None:
             return plan.fits
@@ -242,16 +238,15 @@ class Planner:
 
     def _has_room_for(self, plan: Plan, instead_of: Plan) -> bool:
         """Returns whether a faster plan leaves a margin, and does not change the VAE's tiles."""
-        return plan.peak <= _FILL * self.available and plan.tile == instead_of.tile
+        return plan.peak <= _USABLE_SHARE * self.available and plan.tile == instead_of.tile
 
     def _with_resident_layers(self, plan: Plan) -> Plan:
         """Fills the spare memory of an automatic layer offload with the denoiser's first blocks."""
         if self._only_offload is not None or plan.offload != LAYER_OFFLOAD:
             return plan
         denoisers = [sizes for sizes in self._candidates.sizes.values() if sizes[0].role == "dit"]
-        block_counts = [sum(len(size.block_bytes) for size in sizes) for sizes in denoisers]
-        for _ in range(min(block_counts, default=0)):
-            offload = with_another_resident_layer(plan.offload)
+        for _ in range(min(map(_block_count, denoisers), default=0)):
+            offload = replace(plan.offload, resident_layers=plan.offload.resident_layers + 1)
             if not self._candidates.is_usable(offload):
                 break
             fuller = self.estimate(offload, plan.work)
@@ -270,6 +265,10 @@ class Planner:
             f"Try {try_auto}a smaller size or dtype, or more memory (--max-memory overrides the "
             "free memory)."
         )
+
+
+def _block_count(sizes_by_rank: list[ComponentSize]) -> int:
+    return sum(len(size.block_bytes) for size in sizes_by_rank)
 
 
 def _itemsize(component: nn.Module) -> int:

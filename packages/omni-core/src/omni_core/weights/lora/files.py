@@ -122,7 +122,9 @@ def _checked(key: str, role: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _low_rank_terms(layer: str, tensors: Mapping[str, Tensor], configs: Any) -> dict[str, Term]:
+def _low_rank_terms(
+    layer: str, tensors: Mapping[str, Tensor], configs: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Term]:
     """Returns the terms of a layer's pair of factors and of their bias, by their tensors' role."""
     roles = tensors.keys() - keys.DIFFERENCES
     has_only_differences = not roles or (roles == {"alpha"} and len(tensors) > 1)

@@ -29,7 +29,7 @@ class ParameterInfo(NamedTuple):
     is_transposed: bool
     """transformers' Conv1D keeps a linear layer's weight as [in, out]."""
     obstacle: str | None
-    """Why it cannot be edited, with the remedy, as the rest of a sentence about it."""
+    """Why it cannot be edited, and the remedy. It follows the name, as in "is quantized"."""
 
 
 @dataclass
@@ -87,7 +87,7 @@ def _obstacle(path: str, parameter: nn.Parameter, modules: Mapping[str, nn.Modul
 
 def _readings(flat_name: str) -> Iterator[list[str]]:
     """Yields the flat names that a layer may have in a model: its own, then each rename's."""
-    yield flat_name.split()
+    yield flat_name.split()  # As a list of one name, or of none if it is empty.
     renames = list(_RENAMES)
     for lora_format in lora_formats():
         renames += lora_format.renames

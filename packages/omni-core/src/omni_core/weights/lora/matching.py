@@ -47,7 +47,8 @@ def match_terms(
 ) -> list[MatchedTerm]:
     """Returns a file's changes as terms of the model's parameters. Every one must have a place.
 
-    `chosen_component` takes the denoiser's keys, and the keys that name no component.
+    The main component takes the denoiser's keys, and the keys that name no component. It is
+    `chosen_component`, or else is guessed from the keys.
     """
     if chosen_component is not None and chosen_component not in layouts:
         raise unknown("component", chosen_component, layouts)

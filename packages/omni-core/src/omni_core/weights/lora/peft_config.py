@@ -82,14 +82,17 @@ def _look_up(patterns: Any, layer: str, default: Any) -> Any:
         if pattern.removeprefix("^").replace(".", "_").isidentifier():
             if pattern == f"^{layer}" or f".{layer}".endswith(f".{pattern}"):
                 return value
-        elif (
-            re.search(r"\)[*+{]", pattern)
-            or sum(map(pattern.count, "*+{")) > _MAX_REPEATS_IN_PATTERN
-        ):
+        elif _may_backtrack(pattern):
             raise ValueError(f"the pattern {pattern} repeats too much to be matched quickly")
         elif re.search(rf"(^|\.)({pattern})$", layer):
             return value
     return default
+
+
+def _may_backtrack(pattern: str) -> bool:
+    """Returns whether a pattern repeats a group, or has many repeats."""
+    repeats = sum(map(pattern.count, "*+{"))
+    return repeats > _MAX_REPEATS_IN_PATTERN or bool(re.search(r"\)[*+{]", pattern))
 
 
 def _damaged(error: Exception) -> InputError:

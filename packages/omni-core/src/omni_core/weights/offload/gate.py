@@ -23,7 +23,7 @@ class Gate:
         self.strategy: Any = None
         self.group: WeightGroup | None = None
         self.relay: Callable[[Callable[..., Any], Any, Any], Any] | None = None
-        """Is given the call and its arguments, and has the rank that owns the module make it."""
+        """Under pipeline parallelism, takes the call and its arguments, and runs it on its rank."""
         self._forward = module.forward
         self._forward_was_patched = "forward" in vars(module)
 
@@ -69,7 +69,7 @@ class Gate:
         self.stay_outside_compiled_code()
 
     def stay_outside_compiled_code(self) -> None:
-        """Wraps the result of `Module.compile`, which takes in hooks and `forward` alike."""
+        """Loads the weights before the module's compiled code, which would trace the gate too."""
         wrap_compiled_call(self.module, lambda compiled: partial(self._call_loaded, compiled))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

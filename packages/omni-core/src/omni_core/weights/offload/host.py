@@ -20,7 +20,7 @@ def keep_on_host(weights: Sequence[Weight], platform: Platform, pin: bool) -> No
     """Moves weights to host memory. What does not fit there is read from a file each time."""
     if is_separate(platform):
         unpinned = [weight for weight in weights if not weight.pinned]
-        # Those that are in host memory already only change places.
+        # Only weights that come from the device or from a file take more host memory.
         arriving = [weight for weight in unpinned if not weight.base.is_cpu or _is_in_file(weight)]
         free_bytes = free_on_host()
         if sum(_sizes(arriving)) <= PINNED_SHARE * free_bytes:
@@ -36,7 +36,7 @@ def keep_on_host(weights: Sequence[Weight], platform: Platform, pin: bool) -> No
 
 
 def keep_in_files(weights: Sequence[Weight]) -> None:
-    """Leaves unpinned weights in the checkpoint's file if they are there, or in a temporary one."""
+    """Backs unpinned weights by a file: the checkpoint's if it has them, else a temporary one."""
     unsaved = [weight for weight in weights if not weight.pinned and not _is_in_file(weight)]
     for weight, buffer in zip(unsaved, _file_buffers(_sizes(unsaved)), strict=True):
         _move(weight, buffer)
@@ -100,10 +100,10 @@ def _move(weight: Weight, buffer: Tensor) -> None:
     layout = torch.empty_like(weight.base, device="meta")
     flat = buffer.view(weight.parameter.dtype)
     moved = flat.as_strided(layout.shape, layout.stride()).copy_(weight.base)
-    weight.release()
+    weight.release()  # The old base's pages.
     weight.rest(moved)
     weight.from_file = False
-    weight.release()
+    weight.release()  # The new base's, if the buffer is in a file.
 
 
 def _is_in_file(weight: Weight) -> bool:

@@ -28,7 +28,8 @@ class LayerOffload(GroupedOffload):
     _successors: dict[WeightGroup, WeightGroup]
     """For each block's group, the one that is expected to run next."""
     _previous: WeightGroup | None
-    _expected: WeightGroup | None
+    """The group that loaded last."""
+    _prefetching: WeightGroup | None
 
     def refusal(self, components: Mapping[str, nn.Module], platform: Platform) -> str | None:
         if reason := super().refusal(components, platform):
@@ -75,8 +76,7 @@ class LayerOffload(GroupedOffload):
         # What is prefetched decides which collectives are made, so all ranks must start alike,
         # wherever each left the last request.
         if self.options.allgather and self.options.allgather_ranks > 1:
-            self._expect(None)
-            self._previous = None
+            self._end_sequence()
             self._successors = dict(self._listed_successors)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -85,13 +85,13 @@ class LayerOffload(GroupedOffload):
             if self._previous is not None:
                 # Blocks need not run in the order in which they are listed, so it is learnt.
                 self._successors[self._previous] = group
-            self._expect(group)
+            self._drop_prefetch(unless=group)
             group.load()
             self._previous = group
-            self._expected = None
+            self._prefetching = None
             successor = self._successors.get(group, group)
             if successor is not group:
-                self._expected = successor
+                self._prefetching = successor
                 successor.prefetch(self._stream)
         return args, kwargs
 
@@ -103,15 +103,14 @@ class LayerOffload(GroupedOffload):
             trim()
 
     def before_vae(self, vae: nn.Module) -> None:
-        self._expect(None)
-        self._previous = None
+        self._end_sequence()
 
     def _reset(self) -> None:
         self._blocks_run = 0
         self._listed_successors: dict[WeightGroup, WeightGroup] = {}
         self._successors = {}
         self._previous = None
-        self._expected = None
+        self._prefetching = None
         self._stream = self.platform.stream() if is_separate(self.platform) else None
 
     def _resident_layers(self, role: str | None) -> int:
@@ -139,8 +138,13 @@ class LayerOffload(GroupedOffload):
         for block, group in groups.items():
             Gate.attach(block, self, group)
 
-    def _expect(self, group: WeightGroup | None) -> None:
-        """Drops what was prefetched, unless it is this group."""
-        if self._expected is not None and self._expected is not group:
-            self._expected.evict()
-        self._expected = group
+    def _end_sequence(self) -> None:
+        """Frees the prefetched block, and learns no order from whichever block runs next."""
+        self._drop_prefetch(unless=None)
+        self._previous = None
+
+    def _drop_prefetch(self, unless: WeightGroup | None) -> None:
+        """Evicts the prefetched group, unless it is the one that is about to load."""
+        if self._prefetching is not None and self._prefetching is not unless:
+            self._prefetching.evict()
+        self._prefetching = unless

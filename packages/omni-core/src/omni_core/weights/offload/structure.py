@@ -34,8 +34,8 @@ def role_of(name: str, module: nn.Module) -> str | None:
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """Returns a model's blocks: the repeated parts that run whole, one after another.
 
-    They are the modules of the classes that the model names. If those have under half the weights
-    of the members of its lists, they are those members instead.
+    They are the modules of the classes that the model declares as blocks. If those have under half
+    as many bytes as the members of its `ModuleList`s, the members are used instead.
     """
     model = unwrapped(model)
     named = _distinct_with_weights(_innermost_of_classes(model, block_class_names(model)))
@@ -87,6 +87,7 @@ def runs_of(blocks: Sequence[nn.Module], count: int) -> list[list[nn.Module]]:
         return runs
 
     limits = range(max(sizes, default=0), sum(sizes) + 1)
+    # This is a binary search for the smallest limit that needs no more than `count` runs.
     first_that_fits = bisect_left(limits, True, key=lambda limit: len(pack(limit)) <= count)
     return pack(limits[first_that_fits])
 

@@ -165,7 +165,7 @@ def weight_of(parameter: Tensor) -> Weight:
 
 
 def materialize(parameter: Tensor) -> None:
-    """Applies a parameter's deferred cast and its LoRA, if it has either, and leaves it in place."""
+    """Applies a parameter's deferred cast and its LoRA, if it has either, without moving it."""
     if _ATTRIBUTE in vars(parameter):
         with ordinary_tensors():
             weight_of(parameter).materialize()
