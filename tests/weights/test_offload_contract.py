@@ -204,6 +204,7 @@ def test_a_strategy_that_fails_is_named_and_the_earlier_one_stays(wan):
 def test_running_out_of_memory_leaves_the_earlier_strategy_and_nothing_else(wan, monkeypatch):
     model, call, expected = wan
     optimize(model, offload="module")
+    attributes = set(vars(model.blocks[0]))
 
     def fail_once(components, device):
         monkeypatch.undo()
@@ -213,7 +214,7 @@ def test_running_out_of_memory_leaves_the_earlier_strategy_and_nothing_else(wan,
     with pytest.raises(torch.OutOfMemoryError):
         optimize(model, offload="layer")
     assert "module offload" in explain(model)
-    assert "forward" not in vars(model.blocks[0])
+    assert set(vars(model.blocks[0])) == attributes
     assert torch.equal(call(model), expected)
 
 
