@@ -10,7 +10,6 @@ from omni_core.config import keys
 from omni_core.config.deploy import devices, documents, stage_layers, topology
 from omni_core.config.deploy.kinds import KindsOf, identify, implied_stages
 from omni_core.config.deploy.resolved import Deployment, StageConfig, connector_keys
-from omni_core.config.deploy.runnable import refuse_unrunnable
 from omni_core.config.deploy.schema import DeployFile
 from omni_core.config.deploy.stage_values import StageValues
 from omni_core.config.layers import Layer, Precedence, flattened, variable_layer
@@ -20,8 +19,6 @@ from omni_core.config.table import Table, located, plain
 from omni_core.config.values import Frozen
 from omni_core.plugin import Backend
 from omni_core.plugin.choice import record_of
-
-__all__ = ["refuse_unrunnable", "resolve_deployment"]
 
 _TOP_LEVEL_KEYS = ("pipeline", "async_chunk", "session_mode", "duplex_session")
 _ON_RAY = Layer(
