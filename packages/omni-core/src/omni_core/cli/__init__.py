@@ -14,6 +14,7 @@ from omni_core.runtime.stage_errors import summarize_with_stage
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the `omni` command, and returns its exit status. `argv` defaults to the process's."""
     status = _run(argv)
     # A stage that hung or was interrupted may be in native code, where a normal exit would abort.
     if argv is None and status and any(t.name.startswith("omni-") for t in threading.enumerate()):
