@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 import pytest
 
+from omni_core.families.minimax_h3.options import H3Options
 from omni_core.options.checks import clean_options
 from omni_core.options.http import (
     Counts,
@@ -21,6 +22,7 @@ from omni_core.options.model import Options, option
 from omni_core.options.signature import options_from_signature
 from omni_core.options.text import TextOptions
 from omni_core.plugin import InputError
+from omni_core.server.videos import VideoBody
 from support import python
 
 
@@ -93,6 +95,13 @@ def test_marking_an_option_in_a_subclass_leaves_its_base_alone():
     assert http_rules_of(TextOptions)["messages"].forms == {"structure"}
 
 
+def test_an_upload_can_be_made_local_only():
+    class Stricter(SketchOptions):
+        paper: object = SketchOptions.marked("paper", LocalOnly())
+
+    assert http_rules_of(Stricter)["paper"] == HttpRule()
+
+
 def call(
     self,
     prompt: str,
@@ -105,6 +114,7 @@ def call(
     prior_steps: int = 5,
     enable_safety_check: bool = True,
     output_latent: bool = False,
+    return_index: int = -1,
     settings: dict[str, str] | None = None,
     _auto_resize: bool = True,
     copy=None,
@@ -118,6 +128,7 @@ def test_a_pipelines_arguments_are_declared_by_their_annotations():
     assert not rules.keys() & {"self", "prompt", "more"}
     assert rules["num_inference_steps"].counts == rules["prior_steps"].counts == "steps"
     assert rules["eta"] == HttpRule(forms={"numbers"}, range=ServerRange(-10_000, 10_000))
+    assert rules["return_index"] == rules["eta"]
     assert rules["lyrics"].forms == {"text"}
     assert rules["style_image"].upload == "picture"
     assert rules["prompts_per_image"].forms == rules["_auto_resize"].forms == {"numbers"}
@@ -138,6 +149,11 @@ def test_other_spellings_become_one():
     assert type(cleaned["fps"]) is int
     with pytest.raises(InputError, match="`size` and `width` disagree"):
         clean_options({"size": "8x16", "width": 9})
+
+
+def test_a_family_may_take_a_larger_shift_than_stock_pipelines_do():
+    options = clean_options(VideoBody.model_validate({"flow_shift": 150}).options())
+    assert H3Options.parse(options).flow_shift == 150
 
 
 def test_the_top_level_help_imports_no_pydantic():

@@ -25,7 +25,8 @@ def post(server, **options):
 
 def test_declared_values_and_uploads_arrive_whatever_their_names(server):
     backdrop = uri(Image.new("RGB", (6, 4), "blue"))
-    (picture,) = pictures_in(post(server, backdrop=backdrop, frame_colour="red", coats=5))
+    options = {"frame_colour": "red", "coats": 5, "dabs": [1] * 5, "slogans": ["one", "two"]}
+    (picture,) = pictures_in(post(server, backdrop=backdrop, **options))
     assert picture.size == (6, 4)
     assert (picture.getpixel((0, 0)), picture.getpixel((1, 1))) == ((255, 0, 0), (0, 0, 255))
 
@@ -38,6 +39,14 @@ def test_declared_values_and_uploads_arrive_whatever_their_names(server):
         ({"coats": 6}, "--max-steps"),
         ({"coats": 0}, "`coats` must be a whole number from 1 to 99"),
         ({"frame_colour": {"a": 1}}, "`frame_colour` must be text"),
+        ({"dabs": [0.5] * 6}, "--max-steps"),
+        ({"dabs": [0.5, 2]}, "`dabs` must be from 0 to 1"),
+        ({"dabs": [10**400]}, "only finite numbers"),
+        ({"slogans": ["a", "long"]}, "Shorten it to 3"),
+        ({"num_inference_steps": 6}, "--max-steps"),
+        ({"num_frames": 2000}, "--max-frames"),
+        ({"mask_image": __file__}, "must be an upload"),
+        ({"ref_audio": __file__}, "must be an upload"),
         ({"coat": 1}, "Did you mean 'coats'"),
     ],
 )

@@ -150,6 +150,7 @@ def test_each_field_reaches_diffusers_and_the_shift_does_not_stay(wan, checkpoin
         ({"extra_params": {"colour": "red"}}, "Unknown option"),
         ({"extra_params": {"attention_kwargs": 1}}, "attention_kwargs"),
         ({"flow_shift": 0}, "`flow_shift` must be"),
+        ({"flow_shift": 101}, "`flow_shift` must be from 0.01 to 100"),
         ({"fps": 0}, "`fps` must be"),
         ({"seconds": "1", "frame_rate": 49}, "`seconds` comes to 49"),
         ({"fps": 8, "frame_rate": 9}, "disagree"),

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from omni_core.api import Audio, Notice, Picture, Progress, Stage, Text, Video
-from omni_core.options.http import Counts, Upload
+from omni_core.options.http import Counts, ServerLength, ServerRange, Upload
 from omni_core.options.model import Options, option
 
 ENTRY_POINTS = """[omni.stages]
@@ -53,6 +53,13 @@ class PosterOptions(Options):
     frame_colour: str = option("The colour of the corner", default="white")
     coats: int = option("How many coats to paint", Counts("steps"), default=1, ge=1, le=99)
     stencil: str | Path | None = option("The file of a stencil")
+    dabs: list[float] | None = option("How hard each dab is", Counts("schedule"), ServerRange(0, 1))
+    slogans: list[str] | None = option("The words on it", ServerLength(3))
+    # The server holds these to its usual rules, though their author has marked none.
+    num_inference_steps: int | None = option("How many passes to make")
+    num_frames: int | None = option("How many copies to print")
+    mask_image: str | None = option("Where to paint")
+    ref_audio: str | None = option("What to listen to meanwhile")
 
 
 class StandInPoster(Stage):

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from omni_core.options.http import MAX_SERVED_NAME, Counts, ServerLength, ServerRange, Upload
+from omni_core.options.http import (
+    MAX_SERVED_NAME,
+    MAX_SERVED_NUMBER,
+    Counts,
+    ServerLength,
+    ServerRange,
+    Upload,
+)
 from omni_core.options.model import MAX_TEXT_LENGTH, option
 from omni_core.options.request import DenoisingOptions
 
@@ -81,11 +88,13 @@ class DiffusionOptions(DenoisingOptions):
         default_text="the model's",
         max_length=MAX_TEXT_LENGTH,
     )
+    # A family may allow any shift over 0, so it is the scheduler's code that holds it to 100.
     flow_shift: float | None = option(
-        "The timestep shift of a flow-matching model, also in place of one that follows the size",
+        "The timestep shift of a flow-matching model, which replaces one that follows the size. "
+        "A stock pipeline takes from 0.01 to 100",
+        ServerRange(0, MAX_SERVED_NUMBER),
         default_text="the model's",
-        ge=0.01,
-        le=100,
+        gt=0,
     )
     lora: Any = option(
         "The LoRAs to apply to this request alone",

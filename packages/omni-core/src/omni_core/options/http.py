@@ -15,6 +15,8 @@ from omni_core.options.model import Options
 
 MAX_SERVED_NAME = 256
 """The most characters in a name that a client sends, such as that of a language."""
+MAX_SERVED_NUMBER = 10_000
+"""The largest number that a client may send where no other limit applies, and the longest list."""
 
 Quantity = Literal["steps", "schedule", "frames", "seconds", "pixels", "side", "samples"]
 """What a number measures. A "schedule" has one number for each step, and a "side" is in pixels."""
@@ -87,13 +89,13 @@ def http_rules_of(model: type[Options] | None) -> dict[str, HttpRule] | None:
 
 def http_rule_of(field: FieldInfo) -> HttpRule:
     """Returns the rule that follows from one option's type and markers."""
+    if LocalOnly() in field.metadata:
+        return HttpRule()
     rule = HttpRule(forms=_forms_of(field.annotation))
     for marker in field.metadata:
         match marker:
             case HttpRule():  # The declaration spells its rule out.
                 return marker
-            case LocalOnly():
-                return HttpRule()
             case Upload(kind):
                 return HttpRule(upload=kind)
             case Counts(quantity):
@@ -106,7 +108,7 @@ def http_rule_of(field: FieldInfo) -> HttpRule:
 
 
 def members_of(annotation: Any) -> list[Any]:
-    """Returns the types that an annotation allows, apart from None. A Literal gives its values'."""
+    """Returns the types in a union, apart from None. A Literal counts as its values' types."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return members_of(arguments[0])
@@ -118,6 +120,7 @@ def members_of(annotation: Any) -> list[Any]:
 
 
 def _forms_of(annotation: Any) -> frozenset[ValueForm]:
+    """Returns the forms in which a client may send a type, which are none unless it is plain."""
     forms = {_form_of(member) for member in members_of(annotation)}
     # The stage might open the text of a `str | Path` as a file, so one such member bars them all.
     if None in forms:
@@ -130,10 +133,11 @@ def _form_of(member: Any) -> ValueForm | None:
         return "text"
     if member in (bool, int, float):
         return "numbers"
-    container, arguments = get_origin(member), get_args(member)
-    if isinstance(container, type) and issubclass(container, Mapping):
-        arguments = tuple(argument for argument in arguments if argument is not Any)
+    container = get_origin(member)
     if isinstance(container, type) and issubclass(container, Iterable):
-        is_plain = all(argument is ... or _forms_of(argument) for argument in arguments)
+        item_types = [item for item in get_args(member) if item is not ...]
+        if issubclass(container, Mapping):  # `dict[str, Any]` stands for any JSON object.
+            item_types = [item for item in item_types if item is not Any]
+        is_plain = all(_forms_of(item) for item in item_types)
         return "structure" if is_plain else None
     return None

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, create_model
 
 from omni_core.options.diffusion import MAX_SERVED_TOKENS, DiffusionOptions
 from omni_core.options.http import (
+    MAX_SERVED_NUMBER,
     HttpRule,
     Quantity,
     ServerRange,
@@ -25,11 +26,8 @@ from omni_core.options.http import (
 from omni_core.options.model import option
 from omni_core.plugin import InputError
 
-MAX_SERVED_NUMBER = 10_000
-"""The largest number that a client may send for an argument that no other limit covers."""
-
 _NAMES_OF_OBJECTS = re.compile(r"callback|_kwargs$|embeds|(^|_)latents$")
-_NAMES_OF_OPERATOR_SWITCHES = re.compile(r"safety|^return_|^output($|_type|_latent|_uncertainty)")
+_NAMES_OF_OPERATOR_SWITCHES = re.compile(r"safety|^output($|_type|_latent|_uncertainty)")
 _NAMES_OF_FILES = re.compile(r"(^|_)(image|video|audio|mask|frame|font|path|file|url|dir)s?(_|$)")
 _NAMES_OF_TOKEN_COUNTS = re.compile(r"max_\w*(length|tokens)$")
 _NAMES_OF_QUANTITIES: Mapping[Quantity, re.Pattern[str]] = {
@@ -85,22 +83,29 @@ def rule_for_argument(name: str, annotation: Any = Any) -> HttpRule:
         return HttpRule(upload="picture")
     if _NAMES_OF_OBJECTS.search(name) or _NAMES_OF_OPERATOR_SWITCHES.search(name):
         return HttpRule()
-    quantities = (key for key, pattern in _NAMES_OF_QUANTITIES.items() if pattern.search(name))
-    quantity = next(quantities, None)
+    quantity = _quantity_named_by(name)
     counts_tokens = _NAMES_OF_TOKEN_COUNTS.search(name)
-    has_server_limit = quantity not in (None, "schedule")
-    if has_server_limit or counts_tokens or _NAMES_OF_FILES.search(name):
+    # A schedule's limit is on its length, so its numbers still need a range.
+    is_amount = quantity not in (None, "schedule")
+    if is_amount or counts_tokens or _NAMES_OF_FILES.search(name):
         forms.discard("text")
     largest = MAX_SERVED_TOKENS if counts_tokens else MAX_SERVED_NUMBER
     return HttpRule(
         forms=frozenset(forms),
         counts=quantity,
-        range=None if has_server_limit else ServerRange(-largest, largest),
+        range=None if is_amount else ServerRange(-largest, largest),
     )
 
 
+def _quantity_named_by(name: str) -> Quantity | None:
+    for quantity, pattern in _NAMES_OF_QUANTITIES.items():
+        if pattern.search(name):
+            return quantity
+    return None
+
+
 def _is_untyped(annotation: Any) -> bool:
-    """Text is an annotation that could not be evaluated."""
+    """Returns whether an annotation says nothing, as one that stayed a string does."""
     return isinstance(annotation, str) or annotation in (Any, inspect.Parameter.empty)
 
 

@@ -4,13 +4,21 @@ Stages take a string for a path, so this is also where a client's media is decod
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from omni_core.options.checks import clean_options
-from omni_core.options.http import HttpRule, Quantity, UploadKind, ValueForm, http_rule_of
+from omni_core.options.diffusion import DiffusionOptions
+from omni_core.options.http import (
+    MAX_SERVED_NUMBER,
+    HttpRule,
+    Quantity,
+    UploadKind,
+    ValueForm,
+    http_rule_of,
+)
 from omni_core.options.request import DenoisingOptions
-from omni_core.options.signature import MAX_SERVED_NUMBER, rule_for_argument
+from omni_core.options.signature import rule_for_argument
 from omni_core.options.speech import CloningOptions
 from omni_core.plugin.errors import unknown
 from omni_core.runtime.pool import Pool
@@ -44,7 +52,7 @@ _STANDARD_RULES = {
     "num_inference_steps": http_rule_of(DenoisingOptions.declared()["num_inference_steps"]),
     "ref_audio": http_rule_of(CloningOptions.declared()["ref_audio"]),
 }
-"""These mean the same for any stage, even one that declares only its options' names."""
+"""The rules that hold for these options on every stage, whatever else it declares."""
 
 
 async def vet_options(
@@ -62,13 +70,12 @@ async def vet_options(
     uploads: dict[str, UploadKind] = {}
     for name, value in options.items():
         for pool in _readers_of(route, name):
-            rule = _rule_for(pool, name, value, has_diffusion)
-            if rule is None:
-                continue
-            if rule.upload:
-                uploads[name] = rule.upload
-            else:
-                _check_value(service, route, name, value, rule)
+            for rule in _rules_for(pool, name, value, has_diffusion):
+                if rule.upload:
+                    uploads[name] = rule.upload
+                else:
+                    _check_form(name, value, rule)
+                    _check_limits(service, route, name, value, rule)
     pictures = [name for name, upload in uploads.items() if upload == "picture"]
     if len(pictures) > MAX_PICTURES:
         raise ApiError(f"Give at most {MAX_PICTURES} pictures as options.", param=pictures[-1])
@@ -87,54 +94,86 @@ def _readers_of(route: Route, name: str) -> list[Pool]:
     return readers or [pool for pool in route if pool.info.options is None]
 
 
-def _rule_for(pool: Pool, name: str, value: object, has_diffusion: bool) -> HttpRule | None:
-    """Returns what a stage may be sent for an option, or None if it is the only judge of that."""
+def _rules_for(pool: Pool, name: str, value: object, has_diffusion: bool) -> list[HttpRule]:
+    """Returns the rules that an option must meet. With none, its stage is the only judge."""
+    rules = []
+    if name in _STANDARD_RULES:
+        rules.append(_STANDARD_RULES[name])
+    elif is_diffusion(pool) and name in DiffusionOptions.declared():
+        rules.append(rule_for_argument(name))
     declared = pool.info.http_rules
     if declared is not None and name in declared:
-        return declared[name]
+        return [*rules, declared[name]]
     # An undeclared option counts as an argument of a diffusers pipeline that has no annotation.
-    assumed = rule_for_argument(name, bool if isinstance(value, bool) else Any)
+    guessed = rule_for_argument(name, bool if isinstance(value, bool) else Any)
     if declared is not None:
         # It may belong to the image-to-image or inpainting form of the stage's pipeline, which is
         # built when it is first needed. Those add numbers and pictures, and no text.
-        if isinstance(value, str) and not assumed.upload:
+        if isinstance(value, str) and not guessed.upload:
             allowed = [option for option, rule in declared.items() if rule.forms or rule.upload]
             message = str(unknown("option over HTTP:", name, allowed))
             raise ApiError(message, code="unsupported_parameter", param=name)
-        return assumed
-    if is_diffusion(pool) or (has_diffusion and assumed.upload):
-        return assumed
-    return _STANDARD_RULES.get(name)
+        return [*rules, guessed]
+    takes_any_option = pool.info.options is None
+    if is_diffusion(pool) or (has_diffusion and (takes_any_option or guessed.upload)):
+        return [*rules, guessed]
+    return rules
 
 
-def _check_value(service: Service, route: Route, name: str, value: Any, rule: HttpRule) -> None:
+def _check_form(name: str, value: object, rule: HttpRule) -> None:
     if not rule.forms:
         message = f"`{name}` cannot be given over HTTP. Leave it out."
         raise ApiError(message, code="unsupported_parameter", param=name)
-    if "structure" in rule.forms and isinstance(value, list | dict):
-        return
-    if "text" in rule.forms and isinstance(value, str):
-        if rule.max_length is not None and len(value) > rule.max_length:
-            message = f"`{name}` has {len(value)} characters. Shorten it to {rule.max_length}."
-            raise ApiError(message, param=name)
-        return
-    numbers = _as_numbers(value)
-    if numbers is None or "numbers" not in rule.forms:
+    if not any(_has_form(value, form) for form in rule.forms):
         allowed = ", or ".join(words for form, words in _FORM_WORDS.items() if form in rule.forms)
         raise ApiError(f"`{name}` must be {allowed} over HTTP.", param=name)
+
+
+def _has_form(value: object, form: ValueForm) -> bool:
+    match form:
+        case "text":
+            return isinstance(value, str)
+        case "structure":
+            return isinstance(value, list | dict)
+        case "numbers":
+            if isinstance(value, list):
+                return 0 < len(value) <= MAX_SERVED_NUMBER and all(map(_is_finite_number, value))
+            return _is_finite_number(value)
+
+
+def _is_finite_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER
+
+
+def _check_limits(service: Service, route: Route, name: str, value: object, rule: HttpRule) -> None:
+    """Holds a value to its rule's limits, which cover every item of a list or an object too."""
+    if rule.max_length is not None:
+        length = max((len(item) for item in _scalars_in(value) if isinstance(item, str)), default=0)
+        if length > rule.max_length:
+            message = f"`{name}` has {length} characters. Shorten it to {rule.max_length}."
+            raise ApiError(message, param=name)
+    if rule.counts is None and rule.range is None:
+        return
+    numbers = [item for item in _scalars_in(value) if isinstance(item, int | float)]
+    if not all(map(_is_finite_number, numbers)):
+        raise ApiError(f"`{name}` must have only finite numbers.", param=name)
     if rule.counts:
         service.check_limit(*_limit_and_amount(route, rule.counts, numbers), name)
-    if rule.range and not rule.range.low <= min(numbers) <= max(numbers) <= rule.range.high:
+    if rule.range and not all(rule.range.low <= number <= rule.range.high for number in numbers):
         raise ApiError(f"`{name}` must be from {rule.range.low} to {rule.range.high}.", param=name)
 
 
-def _as_numbers(value: Any) -> list[float] | None:
-    """Returns a finite number, or a list of them, as a list. Anything else gives None."""
-    is_list = isinstance(value, list) and 0 < len(value) <= MAX_SERVED_NUMBER
-    numbers = value if is_list else [value]
-    if all(isinstance(item, int | float) and abs(item) < _LARGEST_NUMBER for item in numbers):
-        return numbers
-    return None
+def _scalars_in(value: object) -> Iterator[object]:
+    """Yields a value, or the items at any depth of a list or an object."""
+    pending = [value]  # A client's JSON may be nested too deeply for recursion.
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
+        else:
+            yield item
 
 
 def _limit_and_amount(route: Route, quantity: Quantity, numbers: list[float]) -> tuple[str, float]:

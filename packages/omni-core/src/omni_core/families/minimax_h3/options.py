@@ -11,9 +11,8 @@ from omni_core.families.minimax_h3 import fasth3, references
 from omni_core.families.minimax_h3.pipeline import FPS
 from omni_core.media.images import fit_image, read_image
 from omni_core.options.diffusion import DiffusionOptions
-from omni_core.options.http import Counts, ServerRange, Upload
+from omni_core.options.http import MAX_SERVED_NUMBER, Counts, ServerRange, Upload
 from omni_core.options.model import Options, option
-from omni_core.options.signature import MAX_SERVED_NUMBER
 
 DEFAULT_STEPS = 50
 DENOISERS = {"t2va": "transformer", "fl2va": "transformer", "ref2va": "transformer_ref"}
@@ -57,6 +56,12 @@ class H3Options(DiffusionOptions):
         Counts("seconds"),
         gt=0,
         le=15,
+    )
+    flow_shift: float | None = option(
+        "The timestep shift for the picture",
+        ServerRange(0, MAX_SERVED_NUMBER),
+        default_text=f"{fasth3.SHIFTS['flow_shift']:g}",
+        gt=0,
     )
     audio_flow_shift: float | None = option(
         "The timestep shift for the sound",
