@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from omni_core.plugin import InputError
 
@@ -43,11 +44,12 @@ def describe_default(field: FieldInfo) -> str | None:
         return None
     if isinstance(field.default, float):
         return f"{field.default:g}"
-    return field.default if isinstance(field.default, str) else json.dumps(field.default)
+    value = to_jsonable_python(field.default, fallback=str)
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def main_problem(error: ValidationError) -> Mapping[str, Any]:
-    """Returns the problem to report. Of a union's, the deepest is about the nearest fit."""
+    """Returns the deepest problem, which in a union is that of the member that came closest."""
     return max(error.errors(), key=lambda problem: len(problem["loc"]))
 
 
