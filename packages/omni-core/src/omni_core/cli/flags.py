@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from omni_core.config.deploy.schema import stage_keys
 from omni_core.config.keys import family_key_models
-from omni_core.config.server import Metavar, ServerSettings, flag_of
+from omni_core.config.server import ServerSettings, flag_of, metavar_of
 from omni_core.config.settings import DTYPES
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.http import members_of
@@ -112,18 +112,18 @@ def add_key_flags(parser: argparse.ArgumentParser, *more_keys: str) -> None:
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     """Adds a flag for each of the server's settings, which validate the text themselves."""
     for name, field in ServerSettings.model_fields.items():
-        metavars = [marker.word for marker in field.metadata if isinstance(marker, Metavar)]
-        if not metavars:
+        metavar = metavar_of(field)
+        if metavar is None:
             _add(parser, flag_of(name), field)
             continue
         action = "append" if field.default == () else "store"
         if name == "api_key":
             action = "once"
-        _add(parser, flag_of(name), field, metavar=metavars[0], action=action, type=str)
+        _add(parser, flag_of(name), field, metavar=metavar, action=action, type=str)
 
 
 def family_dest(key: str) -> str:
-    """Returns the name of a family's key among the parsed arguments, apart from omni's own."""
+    """Returns a family key's name among the parsed arguments, prefixed to avoid any clash."""
     return f"family_{key}"
 
 

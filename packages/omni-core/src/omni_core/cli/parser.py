@@ -87,7 +87,7 @@ def _add_common_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_deployment_flags(parser: argparse.ArgumentParser, *more_keys: str) -> None:
-    """Call it last, so that no family's key takes the flag of one of the command's own."""
+    """Adds the flags that say what to load. Call it last, so that omni's flags win any clash."""
     from omni_core.cli import flags
 
     add = parser.add_argument

@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 from omni_core.config import keys
 from omni_core.config.defaults import STAGE_GROUP
 from omni_core.config.deploy import schema
-from omni_core.config.server import Metavar, ServerSettings, flag_of
+from omni_core.config.server import ServerSettings, flag_of, metavar_of
 from omni_core.options.http import HttpRule, http_rule_of
 from omni_core.options.model import Options
 from omni_core.options.request import RequestOptions
@@ -155,10 +155,10 @@ def _keys_table(fields: Mapping[str, FieldInfo]) -> str:
 def _server_table() -> str:
     rows = []
     for name, field in ServerSettings.model_fields.items():
-        metavars = [marker.word for marker in field.metadata if isinstance(marker, Metavar)]
-        usage = " ".join([flag_of(name), *metavars])
+        metavar = metavar_of(field)
+        usage = f"{flag_of(name)} {metavar}" if metavar else flag_of(name)
         repeats = ". It may be repeated" if field.default == () else ""
-        default = describe_default(field) if metavars else None
+        default = describe_default(field) if metavar else None
         rows.append([f"`{usage}`", f"{field.description}{repeats}", default or ""])
     return _markdown(["Flag", "Meaning", "Default"], rows)
 

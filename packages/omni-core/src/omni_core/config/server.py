@@ -16,6 +16,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
 )
+from pydantic.fields import FieldInfo
 
 from omni_core.config.values import byte_count
 from omni_core.options.model import option
@@ -31,6 +32,11 @@ class Metavar:
     """A Metavar is the word that stands for a setting's value in `--help`."""
 
     word: str
+
+
+def metavar_of(field: FieldInfo) -> str | None:
+    """Returns the word for a setting's value, or None for a switch, which takes no value."""
+    return next((marker.word for marker in field.metadata if isinstance(marker, Metavar)), None)
 
 
 def flag_of(name: str) -> str:

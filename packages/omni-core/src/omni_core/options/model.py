@@ -45,7 +45,7 @@ class Options(BaseModel):
     """Options declares the request options that a stage reads, with one field for each.
 
     Types are strict: "5" is not a number, and neither is True. An option that is None counts as
-    left out.
+    left out. Declare a sequence as a `list`, since a caller's tuple is turned into one.
     """
 
     model_config = ConfigDict(
@@ -121,7 +121,7 @@ def _fields_by_option_name(model: type[Options]) -> dict[str, FieldInfo]:
 
 
 def _as_builtin(value: object) -> object:
-    """Strict validation takes only Python's own types, and callers have NumPy's and tuples too."""
+    """Converts tuples, mappings and NumPy's integers, which strict validation would refuse."""
     if isinstance(value, list | tuple):
         return [_item_as_builtin(item) for item in value]
     return _item_as_builtin(value)

@@ -137,7 +137,7 @@ def _refuse_stray_text(name: str, annotation: Any, value: object) -> object:
         return value
     if annotation is inspect.Parameter.empty or re.search("str|Literal|Any", str(annotation)):
         return value
-    if "text" in _plain_forms(annotation) and not isinstance(annotation, str):  # An enum of text.
+    if "text" in _plain_forms(annotation) and not isinstance(annotation, str):  # A `str` enum.
         return value
     wanted = inspect.formatannotation(annotation)
     raise InputError(f"`{name}` takes {wanted}, not the text {value!r}.")

@@ -13,7 +13,7 @@ MAX_STOP_LENGTH = 256
 MAX_MESSAGES = 4096
 MAX_VARIABLES_LENGTH = 1_000_000
 MAX_COUNT = 2**31
-"""The largest count of tokens, and so in effect no limit."""
+"""The upper bound on a number of tokens, which is so large that it limits nothing."""
 
 
 class TextOptions(Options):

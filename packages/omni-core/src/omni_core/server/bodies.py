@@ -24,7 +24,9 @@ from omni_core.server.errors import ApiError
 MAX_EXTRAS = 64
 """The most fields that a body may have beyond those that it declares."""
 ANY_VALUE = None
-"""In `Body.harmless_values`, it marks a hint, which cannot change the answer at any value."""
+"""In `Body.harmless_values`, it marks a field that is only a hint, and so is always accepted."""
+NO_VALUE = ()
+"""In `Body.harmless_values`, it marks a field that is always refused."""
 
 Name = Annotated[str, Field(max_length=MAX_SERVED_NAME)]
 HarmlessValues = Mapping[str, tuple[object, ...] | None]
@@ -71,7 +73,7 @@ class Body(Part):
 
     model_config = ConfigDict(extra="allow")
     harmless_values: ClassVar[HarmlessValues] = {}
-    """OpenAI's fields that omni lacks, each with the values at which it asks for nothing."""
+    """OpenAI's fields that omni does not implement, each with the values that need no action."""
 
     model: Name | None = None
     user: str | None = None

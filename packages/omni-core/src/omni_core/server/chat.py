@@ -10,7 +10,7 @@ from omni_core.options.request import RequestOptions
 from omni_core.options.text import MAX_MESSAGES, TextOptions
 from omni_core.options.transcribe import TranscribeOptions
 from omni_core.server.abilities import Ability, writes_text
-from omni_core.server.bodies import ANY_VALUE, Body, HarmlessValues, Part, option_field
+from omni_core.server.bodies import ANY_VALUE, NO_VALUE, Body, HarmlessValues, Part, option_field
 from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.chat_answer import ChatAnswer
 from omni_core.server.client_options import vet_options
@@ -52,7 +52,7 @@ class ChatRequest(Body):
         **dict.fromkeys(("tools", "functions"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
         **dict.fromkeys(("store", "logprobs", "top_logprobs"), (False,)),
-        **dict.fromkeys(("web_search_options", "moderation", "voice", "ref_audio"), ()),
+        **dict.fromkeys(("web_search_options", "moderation", "voice", "ref_audio"), NO_VALUE),
         "logit_bias": ({},),
         "response_format": ({"type": "text"},),
         "verbosity": ("medium",),

@@ -83,8 +83,8 @@ async def vet_options(
         check_pixels(service, options, default_dimensions(route))
     for name, upload in uploads.items():
         options[name] = await _receive(service, upload, name, options[name])
-    if "control_image" in pictures:  # The result takes its shape.
-        check_pixels(service, with_missing_side(options, options["control_image"]), {})
+    if "control_image" in pictures:  # A side that is left out follows this picture's shape.
+        check_pixels(service, with_missing_side(options, options["control_image"]), defaults={})
     return options
 
 

@@ -92,7 +92,7 @@ def api_error(error: BaseException) -> ApiError:
 
 
 def _invalid_request(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    # Of a union's problems, the deepest is about the nearest fit.
+    # In a union, the deepest problem is that of the member that came closest.
     problem = max(problems, key=lambda problem: len(problem["loc"]))
     if problem["type"] == "json_invalid":
         return ApiError(f"The body is not JSON ({problem['ctx']['error']}). Send one JSON object.")

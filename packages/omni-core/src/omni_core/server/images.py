@@ -16,7 +16,7 @@ from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.request import RequestOptions
 from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Route
-from omni_core.server.bodies import HarmlessValues, option_field
+from omni_core.server.bodies import NO_VALUE, HarmlessValues, option_field
 from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.client_options import MAX_PICTURES, vet_options
 from omni_core.server.diffusion_bodies import DiffusionBody, MediaField
@@ -49,7 +49,7 @@ class ImageRequest(DiffusionBody):
         "moderation": ("auto", "low"),
         "partial_images": (0,),
         "quality": ("auto", "standard"),
-        **dict.fromkeys(_UNSUPPORTED, ()),
+        **dict.fromkeys(_UNSUPPORTED, NO_VALUE),
     }
 
     n: int | None = option_field(RequestOptions, "n")
@@ -96,7 +96,7 @@ async def edit_image(service: Served, request: Request) -> Response:
     options |= cache_salt_option(route, body)
     pictures = [await picture_field(service, source, "image") for source in sources]
     first = pictures[0]
-    check_pixels(service, with_missing_side(options, first), {})
+    check_pixels(service, with_missing_side(options, first), defaults={})
     if body.mask is not None:
         mask = await picture_field(service, body.mask, "mask")
         options["mask_image"] = await asyncio.to_thread(_white_where_transparent, mask)
@@ -117,6 +117,7 @@ async def edit_image(service: Served, request: Request) -> Response:
 
 
 def _checked_route(service: Service, body: ImageRequest) -> Route:
+    """Returns a request's route, once the fields that no stage reads have been checked."""
     route = service.route("images", body.model)
     service.check_limit("max_n", body.n or 1, "n")
     is_lossy = body.output_compression not in (None, _BEST_QUALITY)
@@ -132,6 +133,7 @@ def _checked_route(service: Service, body: ImageRequest) -> Route:
 
 
 def _white_where_transparent(mask: Image.Image) -> Image.Image:
+    """Converts OpenAI's form of a mask into diffusers'."""
     white = ImageOps.invert(mask.convert("RGBA").getchannel("A"))
     if white.getbbox() is None:
         raise ApiError(

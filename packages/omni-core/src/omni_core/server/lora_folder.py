@@ -31,10 +31,13 @@ def _with_path(item: object) -> object:
 
 
 def _find_in(folder: Path, lora: Lora) -> Lora:
-    """Every miss has the same answer, so that none tells what lies outside the folder."""
+    """Returns the LoRA with its real path, which must be in the folder.
+
+    Every failure gets the same error, so that a client cannot learn which files exist outside it.
+    """
     for name in (lora.path, f"{lora.path}.safetensors"):
         with suppress(OSError, ValueError, RuntimeError):
-            # `..` goes first, or whether it can be followed would depend on what is outside.
+            # `..` is removed as text, since following it would reveal which folders exist.
             path = Path(os.path.normpath(folder / name)).resolve(strict=True)
             if path.is_relative_to(folder):
                 resolved = replace(lora, path=str(path))

@@ -20,8 +20,10 @@ from omni_core.server.sounds import sound_seconds
 
 MAX_RECORDINGS = 16
 MAX_PICTURES = 16
+"""The most pictures in a chat, for a model that reads them in its messages."""
 MAX_KEPT_ANSWERS = 1024
 KEPT_SECONDS = 3600
+"""How long a spoken answer may be named by its id."""
 _EMPTY_MESSAGE = "The last message has no words in it. Give some."
 _EARLIER_MESSAGES = Notice(
     code="earlier_messages_ignored",
@@ -162,8 +164,8 @@ async def read_chat(
             raise ApiError("This model takes no `language`. Leave it out.", param="language")
         return await _with_media_in_place(service, messages)
     notices = []
-    reads_only_last = route[0].info.is_diffusion
-    if reads_only_last:
+    reads_only_last_message = route[0].info.is_diffusion
+    if reads_only_last_message:
         _check_single_prompt(messages)
         if len(messages) > 1:
             notices.append(_EARLIER_MESSAGES)
@@ -174,7 +176,7 @@ async def read_chat(
         notices += transcript.notices
     turns = _as_text_turns(messages, transcripts)
     last = turns[-1]
-    if reads_only_last:
+    if reads_only_last_message:
         return ChatInput(last["content"] or None, [], picture, notices)
     if last["role"] == "user" and not last["content"].strip() and picture is None:
         raise ApiError(_EMPTY_MESSAGE, param="messages")

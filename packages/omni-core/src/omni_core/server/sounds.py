@@ -18,7 +18,8 @@ async def sound_seconds(
 ) -> float:
     """Returns a recording's length, and holds it to --max-audio-seconds.
 
-    It refuses by the header if it can. That may lie, so it then decodes, up to the limit.
+    A header that states too long a length is refused at once. Since a header may lie, the recording
+    is then decoded, up to the limit.
     """
     lengths = measure_audio(data, damage)
     seconds = 0.0
@@ -40,7 +41,7 @@ async def sound_seconds(
         raise
     except InputError as error:
         raise ApiError(f"`{param}`: {error}", param=param) from error
-    except Exception as error:  # What a damaged file raises here would be a fault in a stage.
+    except Exception as error:  # If a stage met this error, it would count as a fault.
         message = f"`{param}` could not be decoded. Send a whole WAV, MP3, FLAC or Ogg file."
         raise ApiError(message, param=param) from error
     return seconds

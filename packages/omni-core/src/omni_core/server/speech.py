@@ -101,7 +101,8 @@ async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[
             del options[name]
     if body.speed == 1 and not reads(route, "speed"):
         del options["speed"]
-    if not any(pool.info.is_diffusion for pool in route):  # There, the pipeline's arguments decide.
+    # A diffusion stage refuses for itself whatever its pipeline has no argument for.
+    if not any(pool.info.is_diffusion for pool in route):
         for name, reason in _WHY_UNSUPPORTED.items():
             if name in options and not reads(route, name):
                 model = service.model(body.model).name

@@ -103,7 +103,7 @@ class VideoBody(DiffusionBody):
                     f"`extra_params` cannot have `{name:.300}` here. Give it once, as a field.",
                     param="extra_params",
                 )
-        # Some pipelines' name for `fps`, from which `seconds` and the frame limit are worked out.
+        # Some pipelines call it `frame_rate`, but `seconds` and the frame limit go by `fps`.
         frame_rate = options.pop("frame_rate", None)
         if frame_rate is not None and options.setdefault("fps", frame_rate) != frame_rate:
             raise ApiError("`fps` and `frame_rate` disagree. Give only one.", param="frame_rate")
@@ -306,8 +306,8 @@ async def _prepare(service: Service, body: VideoBody) -> tuple[AsyncRequestStrea
 
 
 def _frames_for(seconds: float, options: Mapping[str, Any], route: Route) -> int:
-    """Returns the nearest length that the model can make: its first frames, then whole steps."""
+    """Returns the nearest number of frames that the model can make, which is step * n + offset."""
     step: int = route[-1].info.effective.get("frame_step", 1)
-    first: int = route[-1].info.effective.get("frame_offset", 1)
+    offset: int = route[-1].info.effective.get("frame_offset", 1)
     frames: float = seconds * (default_dimensions(route) | dict(options))["fps"]
-    return max(round((frames - first) / step), 0) * step + first
+    return max(round((frames - offset) / step), 0) * step + offset

@@ -99,7 +99,7 @@ def _normalize_language(name: str) -> str:
 
 
 def _is_among(language: str, names: Sequence[str]) -> bool:
-    """A language with no region agrees with any region, as "en" does with "en_US"."""
+    """Returns whether a language is one of these. With no region it matches any: en is en_US."""
     normalized = [_normalize_language(name) for name in names]
     return any(language in (name, name.partition("-")[0]) for name in normalized)
 

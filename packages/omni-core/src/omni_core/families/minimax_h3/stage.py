@@ -119,6 +119,7 @@ class H3Stage(DiffusionStage):
         if request.upstream is None:
             inputs = self._encoder_inputs(request)
             planned = _for_planning(_with_routed_loras(request, inputs), inputs)
+            # If another request is running, memory is checked when this one's turn comes.
             if self._batcher.busy.acquire(blocking=False):
                 try:
                     self._model.check(planned)

@@ -42,7 +42,7 @@ from omni_core.stages.text.stage import TextStage
 _SPEECH_SYSTEM_PROMPT = "You are Qwen, a virtual human"
 """How Qwen2.5-Omni's system prompt for speech begins."""
 _SYSTEM_PROMPT_TOKENS = 64
-"""How far into the prompt that is looked for."""
+"""How many of a prompt's first tokens are searched for that text."""
 _OTHER_SYSTEM_PROMPT = Notice(
     code="speech_system_prompt",
     message="Qwen2.5-Omni's speech may be poor without its makers' system prompt. Use --deploy "
@@ -180,7 +180,7 @@ def _for_vllm(media: Media) -> dict[str, Any]:
 class _TalkerRelay:
     """Emits the Thinker's tokens and hidden states as chunks for the Talker.
 
-    Rows that come while it is behind go together, so that the text need not wait for the speech.
+    Rows that have queued up go as one chunk, so that the text need not wait for the speech.
     The rows of a stop string are never sent.
     """
 
@@ -197,7 +197,7 @@ class _TalkerRelay:
         self._certain_count = 0
         """How many tokens are known not to be part of a stop string."""
 
-    def __call__(self, delivery: Tokens, detokenizer: Detokenizer, is_behind: bool) -> None:
+    def __call__(self, delivery: Tokens, detokenizer: Detokenizer, more_are_waiting: bool) -> None:
         assert delivery.hidden is not None
         if self._tokens:
             self._hidden.append(delivery.hidden)
@@ -207,7 +207,7 @@ class _TalkerRelay:
         if not detokenizer.stopped and (delivery.finish_reason or not detokenizer.holds_back):
             self._certain_count = len(self._tokens)
         unsent = slice(self._sent_count, min(self._certain_count, len(self._hidden)))
-        if unsent.stop > unsent.start and not is_behind:
+        if unsent.stop > unsent.start and not more_are_waiting:
             self._sent_count = unsent.stop
             self._send(self._rows(self._tokens[unsent], torch.cat(self._hidden[unsent])))
 

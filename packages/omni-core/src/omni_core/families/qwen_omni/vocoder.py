@@ -37,7 +37,7 @@ _CHUNK_KEYS = {
 }
 """The keys in the input connector's `extra` that size the chunks, each with its least value."""
 _DEFAULT_CONCURRENCY = 16
-"""A request spends most of its time here waiting for frames."""
+"""It is high, since a request spends most of its time waiting for frames."""
 _NO_TALKER = "A vocoder reads one talker, of the same model. Change its `inputs`."
 
 
@@ -53,14 +53,14 @@ class VocoderStage(Stage):
         self.check_settings(setup)
         config = StageConfig.from_spec(setup)
         self._cores = setup.cores
-        self._replays = config.settings.graph_capture
+        self._captures_graphs = config.settings.graph_capture
         parts = Parts(config.model or "", config.settings)
         codec_class = Code2Wav if parts.is_qwen3 else Token2Wav
         model = parts.load(codec_class.part, setup.platform.device(), codec_class.dtype)
         route(model, config.settings)
 
         def capture(function: Any) -> Any:
-            return Captured(function, setup.platform) if self._replays else function
+            return Captured(function, setup.platform) if self._captures_graphs else function
 
         self._codec = codec_class(model, capture)
         extra = _connector_extra(config)
@@ -89,7 +89,7 @@ class VocoderStage(Stage):
     def effective(self) -> Mapping[str, Any]:
         return self._chunk_sizes | {
             "dtype": str(self._codec.model.dtype).removeprefix("torch."),
-            "enforce_eager": not self._replays,
+            "enforce_eager": not self._captures_graphs,
             "max_num_seqs": self.concurrency,
         }
 

@@ -39,9 +39,9 @@ class PipelineCall:
     pipeline: Any
     arguments: dict[str, Any]
     canvas: Canvas | None
-    """None unless the result lines up with an input picture."""
+    """How the result lines up with an input picture, or None if it does not."""
     scheduler: Any = None
-    """None unless the request needs one of its own."""
+    """The scheduler that the request asks for, or None for the pipeline's."""
 
     def sized(self, request: Request) -> Request:
         """Returns the request with the size that the pipeline will work at, for the memory plan."""
@@ -113,7 +113,7 @@ def _option_arguments(
         name: value for name, value in request.options.items() if name not in _STAGE_OPTIONS
     }
     if "num_frames" in parameters and "fps" not in parameters:
-        fps = arguments.pop("fps", None)  # The file's frame rate, whatever the pipeline knows.
+        fps = arguments.pop("fps", None)  # It still sets the file's frame rate.
         if fps and "frame_rate" in parameters:
             arguments["frame_rate"] = fps
     # Image-to-image keeps its input's size, so the input is brought to the one that is asked for.
@@ -181,7 +181,7 @@ def _refuse_ineffective(values: dict[str, Any], request: Request, guides_above: 
 def _check_dimensions(
     pipeline: Any, parameters: dict[str, Any], arguments: dict[str, Any], resizes: bool
 ) -> None:
-    """Checks the size and the frames. A pipeline that makes only one size is not told it."""
+    """Checks the size and the frames, and removes the size if the pipeline has only that one."""
     width, height = arguments.get("width"), arguments.get("height")
     if "width" in parameters or resizes:
         check_sides(pipeline, width, height)

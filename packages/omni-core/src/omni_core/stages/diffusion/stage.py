@@ -191,15 +191,15 @@ class DiffusionStage(Stage):
         has_plain_options = all(
             isinstance(value, str | int | float) for value in request.options.values()
         )
-        # Requests share a batch if their likenesses are equal. None is like no other.
-        likeness = None
-        room = 1
+        # Requests with equal keys may share a batch. One whose key is None runs alone.
+        batch_key = None
+        max_samples = 1
         if can_batch and has_plain_options and request.input is None and self.concurrency > 1:
-            likeness = (dict(request.options), request.prompt is None, ThreadState.here())
-            room = batch_size
+            batch_key = (dict(request.options), request.prompt is None, ThreadState.here())
+            max_samples = batch_size
 
         def run_turn(turn: Request, send: Callable[[Chunk], None]) -> None:
-            self._batcher.run(BatchMember(turn, send, likeness, room))
+            self._batcher.run(BatchMember(turn, send, batch_key, max_samples))
 
         run_in_turns(request, batch_size, run_turn, emit)
 
@@ -209,7 +209,10 @@ class DiffusionStage(Stage):
         self.components = {}
 
     def _checked_call(self, request: Request) -> PipelineCall | None:
-        """Checks as much as a running request allows. Returns None if that is nothing."""
+        """Checks a request as far as it can without disturbing one that is running.
+
+        Returns None if it needs a sibling pipeline that cannot be built until that one ends.
+        """
         if self._batcher.busy.acquire(blocking=False):
             try:
                 call = self._prepare(request)
@@ -217,9 +220,10 @@ class DiffusionStage(Stage):
                 return call
             finally:
                 self._batcher.busy.release()
-        # Whatever touches the model waits for the request's turn. So does the trial of a
-        # scheduler, if the running request draws from torch's own generator, as ranks may.
-        pipeline = self._siblings.for_request(request, self.makes, False)
+        # The model is busy, so any check that touches it is left until this request runs. So is
+        # the trial of a scheduler, which draws random numbers, if the running request may be
+        # drawing from torch's global generator.
+        pipeline = self._siblings.for_request(request, self.makes, may_build=False)
         if pipeline is None:
             return None
         is_seeded = "generator" in parameters_of(pipeline) and not self._lockstep
@@ -265,15 +269,15 @@ class DiffusionStage(Stage):
             raise InputError(f"This model has only {usable} timesteps. Ask for no more steps.")
 
     def _serve(self, batch: Batch) -> None:
-        """Runs a batch of like requests as one, whose `n` is the number of all their samples."""
+        """Runs a batch's requests as a single one, whose `n` is the total of their samples."""
         samples = [(member, i) for member in batch.members for i in range(member.request.n)]
         request = replace(batch.members[0].request, n=len(samples))
         call = self._prepare(request)
         for notice in ignored_options(call.pipeline, call.arguments):
             batch.send(notice)
-        with self._model.serving(call.sized(request)) as room:
+        with self._model.serving(call.sized(request)) as samples_that_fit:
             can_batch = self._can_batch(parameters_of(call.pipeline))
-            size = min(self._batch_size(request), room) if can_batch else 1
+            size = min(self._batch_size(request), samples_that_fit) if can_batch else 1
             groups = [samples[start : start + size] for start in range(0, len(samples), size)]
             run = _BatchRun(request, batch, call, groups)
             try:

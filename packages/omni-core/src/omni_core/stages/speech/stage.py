@@ -28,7 +28,7 @@ from omni_core.stages.speech.voices import HUB_VOICES, Catalog, Voice, require_p
 MAX_VOICES = 4
 """How many voices stay loaded, including the default."""
 _DEFAULT_CONCURRENCY = 16
-"""A request spends most of its time here waiting for text."""
+"""It is high, since a request spends most of its time waiting for text."""
 
 
 class SpeechStage(Stage):

@@ -62,8 +62,8 @@ class TextStage(Stage):
             self.components = {"model": self.engine.decoder.model}
         effective = self.engine.effective()
         self._max_model_len = effective["max_model_len"]
-        # A pipeline sends each sample as a request. The engine can only give another client a
-        # turn among those if that client's request is let in beside them.
+        # A pipeline sends each sample as a request, so one client can fill the engine. Admitting
+        # twice as many lets the engine see other clients' requests, and give them a turn.
         self.concurrency = 2 * effective["max_num_seqs"]
         try:
             options = _default_options(config)
