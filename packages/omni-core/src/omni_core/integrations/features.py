@@ -12,6 +12,7 @@ from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
 from omni_core.integrations.fusions.band_kernels import FusedBandKernels
 from omni_core.integrations.step_cache import hooks as step_cache
+from omni_core.integrations.step_cache import limits as step_cache_limits
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.planning.planner import Plan
@@ -34,7 +35,7 @@ def check(settings: Settings, pipeline_class: type | None, components: Component
     if settings.offload.mode != "none":
         strategies.check_owner(components)
     if settings.cache is not None:
-        step_cache.check(settings.cache, pipeline_class, components)
+        step_cache_limits.check(settings.cache, pipeline_class, components)
     tiling = settings.vae_tiling
     is_requested = settings.was_argument("vae_tiling")
     if tiling.slices or (tiling.tiles and is_requested):
