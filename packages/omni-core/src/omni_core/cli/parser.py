@@ -164,6 +164,7 @@ def _conform(parser: argparse.ArgumentParser) -> None:
     add("--model", action="append", default=[], metavar="MODEL", help="Check its stage on it too")
     add("--stand-in", action="store_true", help="Use the stand-in in its tests, not its device")
     add("--stand-in-file", metavar="FILE", help="Use the stand-in in this file")
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="The limit of a stage's call")
     add("--json", action="store_true", help="Print JSON, with the table on stderr")
 
 
