@@ -109,6 +109,18 @@ def test_a_list_of_end_tokens_stops_it(tmp_path):
         assert len(text.tokens) < 10
 
 
+def test_a_model_that_takes_no_language_writes_timestamps(cramped_whisper, tmp_path):
+    """An English-only model has no token between the start token and its first timestamp."""
+    model = fine_tuned(cramped_whisper, tmp_path / "model", lang_to_id=None)
+    stage, fed = build(TranscribeStage, model), []
+    decoder = stage._whisper.model.model.decoder
+    decoder.register_forward_pre_hook(lambda _, arguments: fed.append(arguments[0][0].tolist()))
+    outputs(stage, input=spoken(QUESTION), options={"timestamps": True})
+    [start], [first] = fed[:2]
+    assert start == 50258
+    assert first > stage._whisper.model.generation_config.no_timestamps_token_id
+
+
 @pytest.mark.parametrize(
     "changes",
     [

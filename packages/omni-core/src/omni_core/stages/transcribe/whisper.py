@@ -128,38 +128,39 @@ class Whisper:
         return (self._tokenizer.convert_tokens_to_ids("<|startofprev|>"), *ids)
 
     @torch.inference_mode()
-    def hear(self, sound: Samples, start: Start, pause: Callable[[], None]) -> WindowTranscript:
+    def hear(self, sound: Samples, options: Start, pause: Callable[[], None]) -> WindowTranscript:
         """Transcribes one window of sound. It calls `pause` between the decoder's steps."""
         if is_silent(sound):
             return WindowTranscript()
-        if start.timestamps:
-            return self._transcribe_with_times(sound, start, pause)
-        tokens, language, is_cut = self._decode(self._spectrogram(sound), start, pause)
-        if is_cut:  # Only timestamps can say where to go on from.
-            with_times = replace(start, language=language, timestamps=True)
+        if options.timestamps:
+            return self._transcribe_with_times(sound, options, pause)
+        tokens, language, is_cut = self._decode(self._spectrogram(sound), options, pause)
+        if is_cut:  # Only with timestamps can decoding resume where the tokens ran out.
+            with_times = replace(options, language=language, timestamps=True)
             retry = self._transcribe_with_times(sound, with_times, pause)
             if retry.tokens and (not retry.is_cut or len(retry.tokens) > len(tokens)):
                 return replace(retry, segments=())
         return WindowTranscript(self._text(tokens), tuple(tokens), language, is_cut)
 
     def _transcribe_with_times(
-        self, sound: Samples, start: Start, pause: Callable[[], None]
+        self, sound: Samples, options: Start, pause: Callable[[], None]
     ) -> WindowTranscript:
         """Transcribes each stretch between silences alone, since Whisper's times skip silence."""
         segments: list[Segment] = []
         tokens: list[int] = []
         is_cut = False
         for first, last in sounding_stretches(sound, self.rate):
-            stretch = self._transcribe_stretch(sound[first:last], first / self.rate, start, pause)
-            start = replace(start, language=stretch.language)
+            offset = first / self.rate
+            stretch = self._transcribe_stretch(sound[first:last], offset, options, pause)
+            options = replace(options, language=stretch.language)
             segments += stretch.segments
             tokens += stretch.tokens
             is_cut |= stretch.is_cut
         text = "".join(segment.text for segment in segments)
-        return WindowTranscript(text, tuple(tokens), start.language, is_cut, tuple(segments))
+        return WindowTranscript(text, tuple(tokens), options.language, is_cut, tuple(segments))
 
     def _transcribe_stretch(
-        self, sound: Samples, offset: float, start: Start, pause: Callable[[], None]
+        self, sound: Samples, offset: float, options: Start, pause: Callable[[], None]
     ) -> WindowTranscript:
         """Transcribes a stretch that begins `offset` seconds into its window.
 
@@ -184,10 +185,10 @@ class Whisper:
                 break
             skipped_frames = _FRAMES_PER_TIMESTAMP * seek
             shifted = torch.nn.functional.pad(features[..., skipped_frames:], (0, skipped_frames))
-            tokens, language, is_cut = self._decode(shifted, start, pause)
+            tokens, language, is_cut = self._decode(shifted, options, pause)
             if not tokens:
                 break
-            start = replace(start, language=language)
+            options = replace(options, language=language)
             code = self._language_codes.get(language or -1, "en")
             spans, resume_at = spans_of(tokens, first_timestamp, is_cut)
             for span in spans:
@@ -204,7 +205,9 @@ class Whisper:
                 break
             seek += resume_at
         text = "".join(segment.text for segment in segments)
-        return WindowTranscript(text, tuple(text_tokens), start.language, ends_cut, tuple(segments))
+        return WindowTranscript(
+            text, tuple(text_tokens), options.language, ends_cut, tuple(segments)
+        )
 
     def _spectrogram(self, sound: Samples) -> Tensor:
         features = self._feature_extractor(sound, sampling_rate=self.rate, return_tensors="pt")
@@ -212,7 +215,7 @@ class Whisper:
         return spectrogram
 
     def _decode(
-        self, features: Tensor, start: Start, pause: Callable[[], None]
+        self, features: Tensor, options: Start, pause: Callable[[], None]
     ) -> tuple[list[int], int | None, bool]:
         """Returns the tokens, their language, and whether they reached Whisper's limit.
 
@@ -238,51 +241,50 @@ class Whisper:
         no_speech = float(logits.softmax(0)[no_speech_token])
         if np.isnan(no_speech):
             raise OmniError(f"Whisper made NaN in {model.dtype}. Choose the dtype float32.")
-        language = start.language
+        language = options.language
         if language is None and self._languages:
             candidates = list(self._languages.values())
             language = candidates[int(logits[candidates].argmax())]
 
-        no_timestamps = None if start.timestamps else config.no_timestamps_token_id
-        prefix = [token for token in (language, start.task, no_timestamps) if token is not None]
-        room = model.config.max_target_positions - len(start.prompt) - 1 - len(prefix)
-        if start.prompt:  # It goes before the start token, so the decoder must begin again.
+        no_timestamps = None if options.timestamps else config.no_timestamps_token_id
+        prefix = [token for token in (language, options.task, no_timestamps) if token is not None]
+        room = model.config.max_target_positions - len(options.prompt) - 1 - len(prefix)
+        if options.prompt:  # It goes before the start token, so the decoder must begin again.
             cache = EncoderDecoderCache(DynamicCache(), cache.cross_attention_cache)
-            prefix = [*start.prompt, config.decoder_start_token_id, *prefix]
-        suppression = torch.zeros_like(logits)
-        suppression[config.suppress_tokens or []] = -torch.inf
-        tokens, mean_log_probability = self._generate(forward, prefix, room, suppression, start)
+            prefix = [*options.prompt, config.decoder_start_token_id, *prefix]
+        if prefix:  # An English-only model that writes timestamps has none.
+            logits = forward(prefix)
+        tokens, mean_log_probability = self._generate(forward, logits, room, options)
 
         text_length = len(tokens)
-        if start.timestamps:
+        if options.timestamps:
             text_length -= sum(token > config.no_timestamps_token_id for token in tokens)
         if _is_hallucinated(no_speech, mean_log_probability, text_length):
             return [], None, False
         return tokens, language, len(tokens) == room
 
     def _generate(
-        self,
-        forward: Callable[[list[int]], Tensor],
-        prefix: list[int],
-        room: int,
-        suppression: Tensor,
-        start: Start,
+        self, forward: Callable[[list[int]], Tensor], logits: Tensor, room: int, options: Start
     ) -> tuple[list[int], float]:
-        """Returns up to `room` tokens that follow the prefix, and their mean log-probability."""
+        """Returns up to `room` tokens, the first from `logits`, and their mean log-probability."""
         from transformers import WhisperTimeStampLogitsProcessor
 
         timestamp_rules = WhisperTimeStampLogitsProcessor(self._config, begin_index=0)
         timestamp_rules.eos_token_id = min(self._end_tokens)  # It cannot take a list.
+        suppression = torch.zeros_like(logits)
+        suppression[self._config.suppress_tokens or []] = -torch.inf
         tokens: list[int] = []
         total_log_probability = 0.0
         while len(tokens) < room:
-            logits = forward(tokens[-1:] or prefix) + suppression
-            if not tokens:
+            if tokens:
+                logits = forward(tokens[-1:]) + suppression
+            else:
+                logits = logits + suppression
                 logits[self._config.begin_suppress_tokens or []] = -torch.inf
-            if start.timestamps:
+            if options.timestamps:
                 so_far: Any = torch.tensor([tokens], dtype=torch.long)
                 logits = timestamp_rules(so_far, logits[None])[0]
-            token, log_probability = _sample(logits.log_softmax(0), start)
+            token, log_probability = _sample(logits.log_softmax(0), options)
             total_log_probability += log_probability
             if token in self._end_tokens:
                 break
@@ -304,15 +306,15 @@ class Whisper:
         return self._selector.run(problem, None, lambda _: call)[0]
 
 
-def _sample(log_probabilities: Tensor, start: Start) -> tuple[int, float]:
+def _sample(log_probabilities: Tensor, options: Start) -> tuple[int, float]:
     """Returns a token and its log-probability.
 
     It samples by adding Gumbel noise, since dividing by a tiny temperature would overflow.
     """
     scores = log_probabilities
-    if start.temperature:
-        noise = torch.empty(len(scores)).exponential_(generator=start.generator).clamp_min(1e-30)
-        scores = scores - start.temperature * noise.log().to(scores.device)
+    if options.temperature:
+        noise = torch.empty(len(scores)).exponential_(generator=options.generator).clamp_min(1e-30)
+        scores = scores - options.temperature * noise.log().to(scores.device)
     token = int(scores.argmax())
     return token, float(log_probabilities[token])
 
