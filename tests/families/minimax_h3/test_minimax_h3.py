@@ -189,6 +189,7 @@ def test_a_cancelled_request_leaves_nothing_behind(whole, tasks):
         ({"input": [FIRST] * 3}, "a first and a last frame"),
         ({"references": [FIRST], "last_image": LAST}, "not both"),
         ({"references": [FIRST] * 10}, "10 image references"),
+        ({"references": [FIRST] * 13}, "13 references. Give at most 12"),
         ({"references": [b"junk"]}, "Could not read a reference"),
         ({"references": ["missing.mp4"]}, "Could not read a reference"),
         ({"references": [picture(0, (200, 20))]}, "4:1"),

@@ -21,7 +21,7 @@ MAX_REFERENCES = 12
 def check(sources: Sequence[object]) -> None:
     """Refuses too many references, or unreadable ones. It reads only their headers."""
     if len(sources) > MAX_REFERENCES:
-        raise InputError(f"There are {len(sources)} references. Give at limit {MAX_REFERENCES}.")
+        raise InputError(f"There are {len(sources)} references. Give at most {MAX_REFERENCES}.")
     kinds = [_kind_of(source) for source in sources]
     for kind, limit in MAX_OF_KIND.items():
         count = kinds.count(kind)
