@@ -1,4 +1,4 @@
-"""The real vLLM engine, on a CPU. test_text_stage.py has what both engines must do."""
+"""The real vLLM engine, on a CPU. test_stage.py has what both engines must do."""
 
 import os
 import subprocess

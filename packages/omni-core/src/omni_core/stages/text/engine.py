@@ -37,15 +37,15 @@ class Sampling:
     suppressed: tuple[int, ...] = ()
     """Tokens that are never drawn."""
     generation_config: Mapping[str, Any] = field(default_factory=dict)
-    """The model's fields that change the tokens, beyond those above. The engine honours them."""
+    """The other fields of the model's generation config that affect which tokens are drawn."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
-    """A Prompt is more than tokens, for an embedded engine that was handed a `Backbone`.
+    """A Prompt is the embedded engine's input: tokens, with optional embeddings and positions.
 
-    Its tensors may be on any device. Two prompts share cached blocks only as far as all of their
-    inputs are the same.
+    Only an engine that runs a `Backbone` reads the tensors, which may be on any device. Two prompts
+    share cached blocks only as far as all of their inputs are the same.
     """
 
     tokens: Sequence[int]
@@ -104,6 +104,9 @@ class NotReplayableError(OmniError):
             "The KV cache ran out, and this stage cannot replay a request (`replayable: false`), "
             "so this one was stopped. Raise `kv_cache_memory_bytes`, or lower `max_num_seqs`."
         )
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # By default, unpickling would pass the message to `__init__`.
 
 
 class Engine(Protocol):

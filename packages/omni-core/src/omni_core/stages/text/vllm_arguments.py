@@ -16,7 +16,7 @@ from omni_core.stages.text.processors import bad_words
 VLLM_FIELDS = frozenset({"bad_words_ids", "suppress_tokens"})
 """The fields of a generation config that vLLM's own sampler can honour. transformers' processors
 cannot stand in for the rest, since its sampler for CPUs skips custom processors without a word."""
-# vLLM's core dies of more than 128 words or 1,024 tokens. A request may add a few of its own.
+# vLLM's core crashes above 128 banned words or 1,024 tokens. These leave room for a request's few.
 _MAX_BANNED_WORDS = 120
 _MAX_BANNED_TOKENS = 1000
 _LONG_PROMPT_SHARE = 7 / 8  # Of each step's tokens.
@@ -61,7 +61,7 @@ def engine_arguments(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _refuse_other_revisions(engine_args: Mapping[str, Any], revision: str) -> None:
-    """vLLM is given a folder, for which it would ignore a revision."""
+    """Refuses a revision in `engine_args`, which vLLM would ignore since it is given a folder."""
     keys = ["code_revision", "revision"]
     if "tokenizer" not in engine_args:
         keys.append("tokenizer_revision")
@@ -143,7 +143,7 @@ def sampling_arguments(sampling: Sampling) -> dict[str, Any]:
         "seed": sampling.seed % 2**63,  # It keeps an int64, and reads -1 as no seed.
         "stop_token_ids": sorted(sampling.stop_token_ids),
         "ignore_eos": True,  # Otherwise it adds the model's own stop tokens.
-        # It would hold those back until min_tokens even so.
+        # Even with `ignore_eos`, vLLM would ban those tokens until `min_tokens` is reached.
         "min_tokens": sampling.min_tokens if sampling.stop_token_ids else 0,
         "detokenize": False,
     }

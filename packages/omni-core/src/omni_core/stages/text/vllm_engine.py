@@ -19,7 +19,7 @@ from omni_core.api import OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.channel import Channel, ClosedError
-from omni_core.stages.text.engine import Deliver, NotReplayableError, Sampling, Tokens
+from omni_core.stages.text.engine import Deliver, Sampling, Tokens
 from omni_core.stages.text.vllm_arguments import engine_arguments
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
@@ -71,7 +71,6 @@ class VllmEngine:
 
     @property
     def alive(self) -> bool:
-        """Returns whether the host's process is still running."""
         return not self._stopped
 
     def submit(
@@ -89,7 +88,7 @@ class VllmEngine:
         sequence_id = next(self._sequence_ids)
         self._receivers[sequence_id] = deliver
         self._send(SubmitSequence(sequence_id, list(prompt), sampling, cache_salt, media))
-        if self._stopped:
+        if self._stopped:  # The reader may have failed the others before this one was added.
             self._fail(sequence_id)
 
         def abort() -> None:
@@ -99,7 +98,6 @@ class VllmEngine:
         return abort
 
     def effective(self) -> Mapping[str, Any]:
-        """Returns the settings that vLLM started with, under their deploy keys."""
         return dict(self._effective)
 
     def close(self) -> None:
@@ -124,6 +122,7 @@ class VllmEngine:
             self._channel.send(message)
 
     def _read_updates(self) -> None:
+        """Delivers updates until the host goes, and then fails every unfinished sequence."""
         try:
             with suppress(ClosedError):
                 while True:
@@ -135,11 +134,11 @@ class VllmEngine:
                 self._fail(sequence_id)
 
     def _deliver(self, update: SequenceUpdate) -> None:
-        delivery = NotReplayableError() if update.delivery is None else update.delivery
+        sequence_id, delivery = update
         if isinstance(delivery, Tokens) and not delivery.finish_reason:
-            deliver = self._receivers.get(update.sequence_id)
+            deliver = self._receivers.get(sequence_id)
         else:
-            deliver = self._receivers.pop(update.sequence_id, None)
+            deliver = self._receivers.pop(sequence_id, None)
         if deliver:
             deliver(delivery)
 

@@ -23,7 +23,7 @@ from omni_core.config import private_log
 from omni_core.mesh.channel import Channel, ClosedError
 from omni_core.plugin.errors import summarize
 from omni_core.stages.text.blocks import root_digest
-from omni_core.stages.text.engine import Tokens
+from omni_core.stages.text.engine import NotReplayableError, Tokens
 from omni_core.stages.text.vllm_arguments import (
     effective_settings,
     leave_room_beside_long_prompts,
@@ -75,7 +75,7 @@ class _Host:
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._listen, args=[loop], daemon=True).start()
         try:
-            self._llm = _start(start.arguments, start.device_type)
+            self._llm = _start_vllm(start.arguments, start.device_type)
             private_log.start_if_requested()
             effective = effective_settings(self._llm.vllm_config)
             self._slots = SequenceSlots(effective["max_num_seqs"])
@@ -157,18 +157,17 @@ class _Host:
                 async for output in outputs:
                     # The count rises with the first output that follows the recomputation.
                     if not self._replayable and output.metrics.num_preemptions:
-                        self._send(request, None)
-                        return
+                        raise NotReplayableError
                     self._send(request, _tokens_of(output))
 
-    def _send(self, request: SubmitSequence, delivery: Tokens | OmniError | None) -> None:
+    def _send(self, request: SubmitSequence, delivery: Tokens | OmniError) -> None:
         if self._ending or self._llm.errored:
             return  # The parent fails all the sequences that are left.
         with suppress(ClosedError):
             self._channel.send(SequenceUpdate(request.sequence_id, delivery))
 
 
-def _start(arguments: dict[str, Any], device_type: str) -> Any:
+def _start_vllm(arguments: dict[str, Any], device_type: str) -> Any:
     from vllm.v1.engine.async_llm import AsyncLLM
 
     config = engine_config(arguments)

@@ -40,5 +40,4 @@ class SequenceUpdate(NamedTuple):
     """Reports a sequence's new tokens, or its failure."""
 
     sequence_id: int
-    delivery: Tokens | OmniError | None
-    """None means that it was preempted, and may not be replayed."""
+    delivery: Tokens | OmniError

@@ -24,7 +24,7 @@ class SequenceSlots:
 
     @asynccontextmanager
     async def hold(self, group: Hashable) -> AsyncIterator[None]:
-        """Holds a slot for one sample. A prompt's samples are a group, whose first never waits."""
+        """Holds a slot for one sample. `group` names its prompt, whose first sample never waits."""
         while group in self._slots_by_group and self._slots_in_use >= self._open_to_all:
             await self._freed.wait()
         self._slots_by_group[group] += 1
