@@ -32,7 +32,7 @@ def run_offload_hook(module: Any) -> None:
 
 
 class PipelineProperties:
-    """A mixin that answers diffusers' private questions of a pipeline from public attributes."""
+    """Gives a pipeline the private properties that diffusers reads, from two public names."""
 
     compute_device: Any
     """The device that it runs on. The stock property walks every module at each use."""

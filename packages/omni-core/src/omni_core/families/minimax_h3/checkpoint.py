@@ -39,7 +39,7 @@ _COMPONENTS_OF_PART = {
     "denoiser": (*layout.PARTITIONS, "scheduler", "audio_scheduler"),
     "decoder": ("vae", "audio_vae"),
 }
-_ENCODER_LAYERS = 51  # The model reads the input of the last of these.
+_ENCODER_LAYERS = 51  # The prompt's embeddings are the hidden states that enter the 51st layer.
 _ROLES_OF_PART = {"encoder": {"text_encoder", "vae"}, "denoiser": {"dit"}, "decoder": {"vae"}}
 
 
@@ -67,7 +67,7 @@ class H3Checkpoint(Checkpoint):
         self.index = self._read_index()
         self._refuse_distilled()
         self._describe_components()
-        homes = [self._subfolder(model) for model in self.models.values()]
+        homes = [self._weights_folder(model) for model in self.models.values()]
         if weights or not is_outline(repository, homes):
             self._find_files(homes, download=weights)
         self._refuse_added_layers()
@@ -131,8 +131,8 @@ class H3Checkpoint(Checkpoint):
         chosen = {}
         file_names = {}
         for name, stored in self.models.items():
-            subfolder = self._subfolder(stored)
-            if stored.config is None:
+            subfolder = self._weights_folder(stored)
+            if stored.config is None:  # Only native components have a translated configuration.
                 chosen[name] = choose_weights(repository, subfolder, self.settings)
                 file_names[name] = chosen[name].file_names()
             else:
@@ -204,10 +204,8 @@ class H3Checkpoint(Checkpoint):
             stored = self.models[name]
             if any(fasth3.GATE in key for key in stored.header):
                 raise InputError(f"{self.name} {fasth3.NO_SPARSE_KERNEL}")
-            added = stored.header.keys() - {
-                *self._full_skeletons[name].state_dict(),
-                "rope.inv_freq",
-            }
+            expected = {*self._full_skeletons[name].state_dict(), "rope.inv_freq"}
+            added = stored.header.keys() - expected
             if added and not self._partitions:  # Native names are checked as they are converted.
                 raise InputError(
                     f"{stored.home} has tensors that MiniMax-H3 has not, such as {min(added)}. "
@@ -238,7 +236,8 @@ class H3Checkpoint(Checkpoint):
         folder = {"vae": "video_vae", "transformer_ref": "transformer"}.get(name, name)
         return join(partition, folder)
 
-    def _subfolder(self, stored: Stored) -> str:
+    def _weights_folder(self, stored: Stored) -> str:
+        """Returns the folder of a model's weights, which for the native VAE is one level down."""
         return stored.home.relative_to(self.folder).as_posix()
 
     def _stored(self, name: str) -> Stored:
@@ -263,7 +262,7 @@ class H3Checkpoint(Checkpoint):
 
 
 def _without_unused_layers(name: str, model: Any) -> nn.Module:
-    """Drops the fifth of the text encoder whose results are never read."""
+    """Drops the text encoder's head and last layers, a fifth of it, whose output is never read."""
     if name == "text_encoder":
         del model.model.language_model.layers[_ENCODER_LAYERS:]
         model.lm_head = nn.Identity()

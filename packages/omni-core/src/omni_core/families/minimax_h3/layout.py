@@ -15,7 +15,7 @@ STUDENT = "fastvideo_inference.json"
 
 _INDEXES = (INDEX, MODULAR_INDEX, *(f"{name}/{INDEX}" for name in PARTITIONS.values()))
 _PIPELINE_CLASSES = ("MiniMaxH3ModularPipeline", "MiniMaxH3Pipeline")
-_DESCRIPTIONS = ("model_index.json", "config.json", "metadata.json", STUDENT)
+_DESCRIPTIONS = (INDEX, "config.json", "metadata.json", STUDENT)
 
 
 def recognize(files: ModelFiles) -> Sequence[str]:

@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from omni_core.api import InputError, VaeGeometry
-from omni_core.families.minimax_h3 import vae as h3
+from omni_core.families.minimax_h3.vae import decode_frames
 from omni_core.internals.models import PipelineProperties, run_offload_hook
 from omni_core.planning.work import Work
 from omni_core.stages.diffusion.outputs import finite
@@ -44,7 +44,7 @@ _GEOMETRY_PROPERTIES = (
     "patch_size",
 )
 _TYPICAL_CONTEXT_TOKENS = 256
-# Only tensors pass between the parts, so these words go as their indices.
+# Only tensors pass between the parts, so each of these names is sent as its index.
 _ANCHORS = ("first", "last")
 _REFERENCE_KINDS = ("image", "video", "audio")
 _TENSOR_LISTS = ("condition_latents", "audio_condition_latents")
@@ -62,7 +62,7 @@ class Clip(Work):
 
 
 class MiniMaxH3Pipeline(PipelineProperties, MiniMaxH3ModularPipeline):  # type: ignore[misc]
-    """Runs the stock blocks in three parts: `encode`, a call, and `frames` with `sound`."""
+    """Encodes with `encode`, denoises when called, and decodes with `frames` and `sound`."""
 
     # diffusers refuses both ends of the makers' 4 to 15 seconds, which are 107 and 362 frames.
     min_duration = 0.0
@@ -88,7 +88,7 @@ class MiniMaxH3Pipeline(PipelineProperties, MiniMaxH3ModularPipeline):  # type: 
         blocks = MiniMaxH3Blocks()
         super().__init__(blocks=blocks)
         self.update_components(**self.canvas)
-        self._steps = blocks.sub_blocks
+        self._stock_blocks = blocks.sub_blocks
         self._defaults = {
             name: value for name, value in self.default_call_parameters.items() if value is not None
         }
@@ -166,7 +166,7 @@ class MiniMaxH3Pipeline(PipelineProperties, MiniMaxH3ModularPipeline):  # type: 
         for name in ("before_encode", "text_encoder", "vae_encoder"):
             pause()
             try:
-                self._run(self._steps[name], state)
+                self._run(self._stock_blocks[name], state)
             except ValueError as error:  # The blocks word these for whoever sent the media.
                 raise InputError(str(error)) from error
         size = list(state.get(["width", "height", "num_frames"]).values())
@@ -207,7 +207,7 @@ class MiniMaxH3Pipeline(PipelineProperties, MiniMaxH3ModularPipeline):  # type: 
             "generator": generator,
         }
         state = PipelineState(values)
-        block = self._steps["denoise"].sub_blocks[task_of(encoded)]
+        block = self._stock_blocks["denoise"].sub_blocks[task_of(encoded)]
         block.sub_blocks["denoise"].progress_bar = partial(StepBar, report)
         self._run(block, state)
         return {
@@ -231,10 +231,10 @@ class MiniMaxH3Pipeline(PipelineProperties, MiniMaxH3ModularPipeline):  # type: 
         run_offload_hook(vae)
         latents = denoised["latents"].to(self.compute_device) * by_channel(vae.config.latents_std)
         latents += by_channel(vae.config.latents_mean)
-        for clip in h3.decode_frames(vae, latents.to(vae.post_quant_conv.weight.dtype)):
+        for clip in decode_frames(vae, latents.to(vae.post_quant_conv.weight.dtype)):
             pause()
             pixels = (clip * by_channel(self.pixel_std)).add_(by_channel(self.pixel_mean))
-            finite(pixels.sum())
+            finite(pixels.sum())  # One NaN or infinity spoils the sum, and is refused.
             # Each line's colours lie one after another, since interleaving them is slow in torch.
             levels = pixels[0].clamp_(0, 1).mul_(255).round_().byte().permute(1, 2, 0, 3)
             size = clip.shape[-1], clip.shape[-2]
@@ -244,11 +244,12 @@ class MiniMaxH3Pipeline(PipelineProperties, MiniMaxH3ModularPipeline):  # type: 
     def sound(self, denoised: Handoff) -> Tensor:
         """Decodes the sound, as [1, channels, samples]."""
         state = PipelineState({"audio_latents": denoised["audio_latents"].to(self.compute_device)})
-        self._run(self._steps["decode"].sub_blocks["audio"], state)
+        self._run(self._stock_blocks["decode"].sub_blocks["audio"], state)
         sound: Tensor = state.get("audio")
         return sound
 
     def _run(self, block: Any, state: PipelineState) -> None:
+        """Runs a block. It is a method so that the benchmark can wrap it."""
         block(self, state)
 
     def context_of(self, encoded: Handoff) -> int:

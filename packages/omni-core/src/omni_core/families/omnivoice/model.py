@@ -44,7 +44,7 @@ _DEFAULT_CODEC = "eustlb/higgs-audio-v2-tokenizer"
 
 
 def check_omnivoice(repository: Repository, settings: Settings) -> Weights:
-    """Refuses what needs no weights to know, and returns the weights to download."""
+    """Checks the checkpoint without downloading its weights, and returns those to download."""
     check_stated_quantization(repository)
     repository.download_metadata()
     repository.download_metadata(_CODEC_FOLDER)

@@ -14,13 +14,13 @@ from omni_core.media.audio import Samples, first_rate, read_audio
 
 MIN_SECONDS = 0.5
 MAX_SECONDS = 300
-MAX_TRANSCRIBED_SECONDS = 60
+MAX_SECONDS_WITH_TEXT = 60
 """The limit for a recording that comes with its transcript, and so cannot be cut."""
 CACHED_PROMPTS = 32
 
 _SILENT_AMPLITUDE = 1e-3
 _MIN_COMMON_DIVISOR = 50  # The makers' resampler needs a huge filter for rates that share less.
-_SILENT = "The reference recording is silent. Give 3 to 10 seconds of speech."
+_SILENT_MESSAGE = "The reference recording is silent. Give 3 to 10 seconds of speech."
 
 Transcribe = Callable[[Audio], str]
 
@@ -37,7 +37,7 @@ class References:
 
         Without `text`, it calls `transcribe` on the same prepared waveform that the codec gets.
         """
-        max_seconds = MAX_TRANSCRIBED_SECONDS if text else MAX_SECONDS
+        max_seconds = MAX_SECONDS_WITH_TEXT if text else MAX_SECONDS
         samples, rate = _read(source, self._model.sampling_rate, max_seconds)
         key = hashlib.sha256(samples.tobytes()).digest(), rate, text
         if key not in self._prompts:
@@ -61,7 +61,7 @@ class References:
             return self._model.create_voice_clone_prompt(sound, text)
         except ValueError as error:
             if "empty after silence removal" in str(error):
-                raise InputError(_SILENT) from error
+                raise InputError(_SILENT_MESSAGE) from error
             raise
         finally:
             del vars(self._model)["transcribe"], vars(self._model)["load_asr_model"]
@@ -86,5 +86,5 @@ def _read(source: object, model_rate: int, max_seconds: int) -> tuple[Samples, i
         raise InputError(f"The reference recording is under {MIN_SECONDS} s. Give 3 to 10 s.")
     samples = np.concatenate(blocks)
     if np.ptp(samples) < _SILENT_AMPLITUDE:  # The makers would amplify its hiss.
-        raise InputError(_SILENT)
+        raise InputError(_SILENT_MESSAGE)
     return samples, rate

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
@@ -26,6 +27,8 @@ from omni_core.checkpoints.pretrained import (
 from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.checkpoints.weights import Weights
 from omni_core.config.settings import Settings
+
+_stock: Any = transformers  # Older releases lack the classes, so their types cannot be checked.
 
 _DEFAULT_PROCESSOR = "google/paligemma-3b-pt-224"
 # LeRobot's ways to normalise, and the statistics of each. All but the first are ranges.
@@ -48,7 +51,7 @@ _UNSUPPORTED_SWITCHES = ("use_visual_memory", "use_proprioceptive_memory", "use_
 
 
 def check_policy(repository: Repository, settings: Settings) -> Weights:
-    """Refuses what needs no weights to know, and returns the weights to download."""
+    """Checks the checkpoint without downloading its weights, and returns those to download."""
     config_json = repository.read_json("config.json")
     if "pi05" not in (config_json.get("type"), config_json.get("model_type")):
         raise InputError(f"{repository.name!r} is not a Pi0.5 model. Give one: lerobot/pi05_base.")
@@ -64,12 +67,9 @@ def check_policy(repository: Repository, settings: Settings) -> Weights:
 
 
 def _model_config(config_json: dict[str, Any]) -> Any:
-    import transformers
-
-    stock: Any = transformers
-    if not hasattr(stock, "PI05Config"):
+    if not hasattr(_stock, "PI05Config"):
         raise InputError("Pi0.5 needs a newer transformers. Install 5.25 or later.")
-    return stock.PI05Config.from_dict(config_json | {"model_type": "pi05"})
+    return _stock.PI05Config.from_dict(config_json | {"model_type": "pi05"})
 
 
 def _download(repository: Repository, settings: Settings) -> tuple[Path, Path]:
@@ -102,13 +102,13 @@ class Policy:
             action_shape = (config_json.get("output_features") or {}).get("action", {}).get("shape")
         self.max_tokens: int = config_json.get("tokenizer_max_length", _DEFAULT_MAX_TOKENS)
         self.state_size = self._statistics_size("state")
-        """The state's length. It is None without statistics, and the state must be normalised."""
+        """The state's length, or None without statistics. The client then normalises the state."""
         self.action_size = self._statistics_size("actions")
-        """An action's length. It is None without statistics, and actions stay normalised."""
+        """An action's length, or None without statistics. Actions then stay normalised."""
         configured_width = action_shape[0] if action_shape else config.max_action_dim
         self.width: int = self.action_size or configured_width
         """How many values each action has, with statistics or without."""
-        if self.state_size is None:
+        if self.state_size is None:  # These make the processor leave the state as it is.
             self.processor.state_mean = [0.0]
             self.processor.state_std = [1.0]
         if self._predates_lerobot_0_5:
@@ -156,22 +156,16 @@ class Policy:
 
 
 def _load_processor(processor_folder: Path, model_folder: Path, steps: dict[str, Any]) -> Any:
-    import transformers
-
-    stock: Any = transformers
-    processor = stock.PI05Processor.from_pretrained(processor_folder)
+    processor = _stock.PI05Processor.from_pretrained(processor_folder)
     _add_statistics(processor, "state", model_folder, steps.get("normalizer_processor"))
     _add_statistics(processor, "actions", model_folder, steps.get("unnormalizer_processor"))
     return processor
 
 
 def _load_model(folder: Path, config: Any, settings: Settings) -> Any:
-    import transformers
-
-    stock: Any = transformers
     dtype = getattr(torch, settings.dtype)
     model = load_weights(
-        stock.PI05ForConditionalGeneration, folder, config, settings, dtype, "sdpa"
+        _stock.PI05ForConditionalGeneration, folder, config, settings, dtype, "sdpa"
     )
     backbone = model.model.vlm.language_model
     # The expert reads only the backbone's keys and values, and none comes after this layer.

@@ -34,14 +34,14 @@ class Code2Wav:
     block = 1
     """A chunk's length is a multiple of this many frames."""
     ahead = 0
-    """A chunk waits for this many frames after its end."""
+    """How many frames of look-ahead must have arrived before a chunk is decoded."""
 
-    def __init__(self, model: Any, captured: Wrap) -> None:
+    def __init__(self, model: Any, capture: Wrap) -> None:
         self.model = model
         self.codes = model.config.num_quantizers
         """How many codes each frame has."""
         layers = nn.Sequential(*chain.from_iterable(model.upsample), *model.decoder)
-        self.convolve = captured(layers)
+        self.convolve = capture(layers)
         self.receptive_field = math.ceil(_receptive_field(layers))
 
     def stream(
@@ -53,11 +53,11 @@ class Code2Wav:
 
         def decode(frames: Tensor, stop: int) -> Tensor:
             nonlocal span
-            sounds = [span.more(frames[:stop])]
+            sounds = [span.decode(frames[:stop])]
             while span.frames.stop < stop:
                 pause()
                 span = _Span(self, span.frames.stop, context)
-                sounds.append(span.more(frames[:stop]))
+                sounds.append(span.decode(frames[:stop]))
             return torch.cat(sounds)
 
         return decode
@@ -79,7 +79,7 @@ class _Span:
         self._cache = DynamicCache(config=model.config)
         self._states = model.code_embedding.weight.new_empty(1, model.config.hidden_size, 0)
 
-    def more(self, frames: Tensor) -> Tensor:
+    def decode(self, frames: Tensor) -> Tensor:
         """Takes all the frames so far, and returns the span's samples that are not yet sent."""
         model = self._codec.model
         new_frames = frames[self.frames][self._states.shape[2] :]

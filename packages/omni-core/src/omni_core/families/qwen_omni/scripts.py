@@ -1,4 +1,8 @@
-"""Builds what each model's Talker reads: a prompt, and then a frame plus a row of text a step."""
+"""Builds each model's Talker inputs.
+
+A Talker first reads a prompt. At each later step it reads the sum of two embeddings: that of the
+codec frame which it has just made, and that of the answer's next token.
+"""
 
 from collections.abc import Mapping
 from typing import Any

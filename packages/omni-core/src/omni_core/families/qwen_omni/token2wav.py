@@ -38,10 +38,10 @@ class Token2Wav:
     sizes = (48, 96, 24)
     codes = 1
 
-    def __init__(self, model: Any, captured: Wrap) -> None:
+    def __init__(self, model: Any, capture: Wrap) -> None:
         self.model = model
         flow = model.code2wav_dit_model
-        self.velocity = captured(flow)
+        self.velocity = capture(flow)
         self.block = frames_per_block(flow.config)
         self.ahead = _BLOCKS_AHEAD * self.block
         self.receptive_field: int = len(flow.config.look_backward_layers) * self.block

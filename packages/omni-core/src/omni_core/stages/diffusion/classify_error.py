@@ -80,7 +80,7 @@ def _suspects(error: Exception, request: Request, stepped: bool) -> list[str]:
 
 
 def _looks_like_argument_check(error: Exception, lacks_a_picture: bool) -> bool:
-    """Pipelines check their arguments before their first step, or trip over a picture of None."""
+    """Returns whether the error is like an argument check's, or comes from a picture of None."""
     if isinstance(error, ValueError | TypeError | IndexError):
         return True
     return lacks_a_picture and isinstance(error, AttributeError) and error.obj is None

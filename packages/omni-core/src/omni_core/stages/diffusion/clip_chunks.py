@@ -73,7 +73,7 @@ def long_prompts_in_chunks(pipeline: Any, arguments: Mapping[str, Any]) -> Itera
 def _encode_in_chunks(
     encode: Callable[..., Any], fits: Callable[[str], bool], length: int, *args: Any, **kwargs: Any
 ) -> tuple[Any, ...]:
-    """Calls the pipeline's own `encode_prompt` for each chunk, and joins the results."""
+    """Calls the pipeline's `encode_prompt` for each chunk of `length` tokens, and joins them."""
     arguments = inspect.signature(encode).bind(*args, **kwargs).arguments
     chunks_by_name = {
         name: _split(text, fits) for name, text in arguments.items() if _is_prompt(name, text)

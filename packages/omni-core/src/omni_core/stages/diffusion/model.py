@@ -26,7 +26,7 @@ from omni_core.weights.offload.strategies import start_request
 
 _CHECKED_SETTINGS = {"offload", "vae_tiling", "lora", "cache"}
 """The settings that a model may be unable to honour."""
-_GLOBAL_SEED_MASK = 2**31  # So that torch's own generator does not repeat the request's noise.
+_GLOBAL_SEED_FLIP = 2**31  # So that torch's own generator does not repeat the request's noise.
 
 
 class LoadedModel:
@@ -48,7 +48,7 @@ class LoadedModel:
         self.plan: Plan | None = None
         """The plan in force, if memory is planned."""
         self._is_planned = "offload" in settings.sources
-        self._has_served = False  # Until it has, the plan is for a guess.
+        self._has_served = False  # Until then, the plan is only for an expected request.
 
         checkpoint = Checkpoint(model, settings) if isinstance(model, str) else model
         if ranks.control.size > 1:
@@ -63,7 +63,7 @@ class LoadedModel:
             self.plan = self._plan_for(expected)
 
         needs_check = bool(settings.sources.keys() & _CHECKED_SETTINGS or ranks.degrees)
-        # Whatever can be refused is refused before weights load, unless a model hides its shape.
+        # Settings are checked before the weights load, if every component has a skeleton.
         checks_early = needs_check and checkpoint.skeletons.keys() == checkpoint.models.keys()
         if checks_early:
             check_and_plan(checkpoint.skeletons)
@@ -102,7 +102,7 @@ class LoadedModel:
             with self._adapters.trying(self._loras(request)):
                 if self.ranks.control.size > 1:
                     # Some draws take no generator, and the ranks must agree on those too.
-                    torch.manual_seed(request.seed ^ _GLOBAL_SEED_MASK)
+                    torch.manual_seed(request.seed ^ _GLOBAL_SEED_FLIP)
                 yield plan.work.batch if plan else request.n
         finally:
             step_cache.reset(self.pipeline)

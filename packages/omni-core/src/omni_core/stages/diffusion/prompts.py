@@ -141,7 +141,7 @@ def _check_read_whole(
     for entry in sorted(truncated, key=lambda entry: entry.limit or 0, reverse=True):
         if _is_read_by_another(entry, whole):
             continue
-        # A text that the request did not give, such as a default negative prompt, is the model's.
+        # A text that the request did not give, such as a default negative prompt, may be cut.
         name = _argument_within(entry.text, arguments)
         overflow = _overflow(pipeline, arguments, entry)
         if name and overflow:

@@ -14,6 +14,7 @@ from PIL import Image
 
 from omni_core.api import InputError
 from omni_core.internals import pipeline_source
+from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.media.images import fit_image
 from omni_core.options.checks import MAX_SIDE
 from omni_core.stages.diffusion import traits
@@ -71,7 +72,7 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
     Returns the canvas, or None if no picture lines up with the result.
     """
     picture = _leading_picture(arguments)
-    if picture is None or not _lines_up(pipeline):
+    if picture is None or not _aligns_input(pipeline):
         return None
     parameters = parameters_of(pipeline)
     width = arguments.pop("width", None)
@@ -93,7 +94,7 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
     if isinstance(mask, Image.Image) and _ratio(mask) != _ratio(picture):
         # A mask covers its whole picture, so cropping it alone would move what is repainted.
         arguments["mask_image"] = mask.resize(picture.size)
-    resizes = "width" in parameters and not traits.needs_resized_input(pipeline)
+    resizes = "width" in parameters and not declared_traits(pipeline.__class__).needs_resized_input
     for name in arguments.keys() & _ALIGNED_ARGUMENTS:
         arguments[name] = _fit_to_canvas(arguments[name], input_canvas, resizes)
     if "width" in parameters:
@@ -101,7 +102,7 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
     return canvas
 
 
-def _lines_up(pipeline: Any) -> bool:
+def _aligns_input(pipeline: Any) -> bool:
     """Returns whether it brings its input to the result's shape.
 
     Editors that only look at a reference picture keep its shape themselves.
@@ -125,7 +126,7 @@ def _asked_size(
     pipeline: Any, picture: Image.Image, width: int | None, height: int | None
 ) -> Size | None:
     """Returns the size that was asked for, if any. A missing side follows the picture's shape."""
-    step = _step_to_choose(pipeline)
+    step = _rounding_step(pipeline)
     if width and not height:
         height = max(round(width / _ratio(picture) / step), 1) * step
     elif height and not width:
@@ -141,18 +142,22 @@ def _asked_size(
 
 
 def _default_canvas(pipeline: Any, picture: Image.Image) -> Canvas:
-    """An edit keeps its picture's size. A video has the model's area, in the picture's shape."""
-    step = _step_to_choose(pipeline)
+    """Returns the canvas for a request that names no size.
+
+    An edit keeps its picture's size. A video has the model's area, in the picture's shape.
+    """
+    step = _rounding_step(pipeline)
     defaults = default_options(pipeline)
     area = defaults.get("width", 0) * defaults.get("height", 0) or _trained_area(pipeline)
-    if _makes_video(pipeline) or picture.width * picture.height > _largest_kept(pipeline, area):
+    is_too_large = picture.width * picture.height > _max_unscaled_area(pipeline, area)
+    if _makes_video(pipeline) or is_too_large:
         size = _size_of_area(area, _ratio(picture), step)
         return Canvas(size, size)
     width, height = (math.ceil(side / step) * step for side in picture.size)
     return Canvas((width, height), picture.size)
 
 
-def _largest_kept(pipeline: Any, trained_area: int) -> float:
+def _max_unscaled_area(pipeline: Any, trained_area: int) -> float:
     """Returns the area past which a picture is scaled down.
 
     Far beyond the size that it was trained for, a model is slow and its results are poor.
@@ -171,23 +176,21 @@ def _trained_area(pipeline: Any) -> int:
 
 
 def _size_of_area(area: int, ratio: float, step: int) -> Size:
-    """Returns the size nearest to that shape which has about that area, and no more."""
+    """Returns the size whose shape is nearest to `ratio`, with about `area` pixels and no more."""
     most_steps = max(min(area // step, MAX_SIDE) // step, 1)
 
     def multiples_around(side: float) -> list[int]:
         counts = math.floor(side / step), math.ceil(side / step)
         return [min(max(count, 1), most_steps) * step for count in counts]
 
-    sizes = list(
-        product(
-            multiples_around(math.sqrt(area * ratio)), multiples_around(math.sqrt(area / ratio))
-        )
-    )
+    widths = multiples_around(math.sqrt(area * ratio))
+    heights = multiples_around(math.sqrt(area / ratio))
+    sizes = list(product(widths, heights))
     within = [size for size in sizes if size[0] * size[1] <= area] or sizes[:1]
     return min(within, key=lambda size: (abs(math.log(size[0] / size[1] / ratio)), -size[0]))
 
 
-def _step_to_choose(pipeline: Any) -> int:
+def _rounding_step(pipeline: Any) -> int:
     """Returns the multiple that omni rounds a side to, when it chooses that side itself."""
     step = side_step(pipeline)
     return _SAFE_STEP if step == 1 and "width" in parameters_of(pipeline) else step

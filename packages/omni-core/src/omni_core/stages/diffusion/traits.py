@@ -21,8 +21,8 @@ def combines_pictures(pipeline: Any) -> bool:
 def first_frame_class(pipeline: Any) -> Any:
     """Returns the class of its image-to-video sibling, if that can run on the same weights.
 
-    Those that can hold the first frame still with a mask. The others need a denoiser with more
-    inputs, and for them this returns None.
+    It can if it conditions on the first frame by masking it. Any other sibling needs a denoiser
+    with more input channels, and then this returns None.
     """
     import diffusers
 
@@ -41,11 +41,6 @@ def from_first_frame(pipeline: Any) -> Any:
     available = {**pipeline.config, **pipeline.components}
     parameters = inspect.signature(sibling_class).parameters
     return sibling_class(**{name: available[name] for name in parameters if name in available})
-
-
-def needs_resized_input(pipeline: Any) -> bool:
-    """Returns whether it takes a size, and then fails unless its picture already has that size."""
-    return bool(declared_traits(pipeline.__class__).needs_resized_input)
 
 
 def trained_sizes(pipeline: Any) -> list[tuple[int, int]]:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from omni_core.checkpoints.cache import cached_snapshots
 from omni_core.checkpoints.errors import MissingFileError
-from omni_core.checkpoints.find import open_model, refuse_revision
-from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.find import is_model_id, local_folder, open_model, refuse_revision
+from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.plugin.errors import InputError, OmniError, summarize, unknown
 
 if TYPE_CHECKING:
@@ -41,7 +41,13 @@ def is_voice_model(model: str) -> bool:
     return model == HUB_VOICES or model.endswith(".onnx") or bool(_local_voices(model))
 
 
+def _may_be_hub_collection(model: str) -> bool:
+    is_path = model.endswith(".onnx") or local_folder(model) is not None
+    return "/" in model and not is_path and is_model_id(model)
+
+
 def _local_voices(model: str) -> dict[str, Path]:
+    """Returns the graph of each voice in a file or folder on this disk, by the voice's name."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111  Path's own raises for an unknown user.
     try:
         if path.is_file():
@@ -71,8 +77,8 @@ def downloaded_voices(model: str, revision: str | None) -> dict[str, Path]:
 
 def _language(graph: Path) -> list[str]:
     """Returns the code of a voice's language, and its English name if the voice gives one."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        config = json.loads(Path(f"{graph}.json").read_bytes())
+    with suppress(InputError, LookupError, TypeError):
+        config = read_json(Path(f"{graph}.json"))
         if "language" in config:
             return [config["language"][key] for key in ("code", "name_english")]
         return [config["espeak"]["voice"]]
@@ -90,8 +96,7 @@ class Catalog:
             raise InputError("Piper's voices have no variants. Remove `variant`.")
         if self._local:
             refuse_revision(model, self._revision)
-        is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not model.endswith(".onnx")
-        if not self._local and (not is_hub_id or Path(model).exists()):
+        elif not _may_be_hub_collection(model):
             raise InputError(
                 f"{model!r} holds no Piper voice. Give {HUB_VOICES}, a voice's .onnx file with its "
                 ".onnx.json beside it, or a folder of those."

@@ -35,7 +35,7 @@ class Detokenizer:
         self._decode = decode
         self._stops = stops
         self._keeps_stop = keeps_stop
-        self._tokens_to_minimum = min_tokens
+        self._tokens_until_stops = min_tokens  # Stop strings apply once this is negative.
 
         # The window starts with tokens whose text is already known, as context for the rest.
         self._window = list(before[-_CONTEXT_TOKENS:])
@@ -58,7 +58,7 @@ class Detokenizer:
         It holds back a partial character, and whatever could be the start of a stop string.
         """
         self._window.append(token)
-        self._tokens_to_minimum -= 1
+        self._tokens_until_stops -= 1
         if token in self._controls_in_stops:
             return self._append_text(self._controls_in_stops[token], is_visible=False)
         new_text = self._decode_new_tokens()
@@ -91,7 +91,7 @@ class Detokenizer:
         self._pending += new_text
         self._is_visible += [is_visible] * len(new_text)
         text = self._pending
-        stop = _first_stop(text, self._stops) if self._tokens_to_minimum < 0 else None
+        stop = _first_stop(text, self._stops) if self._tokens_until_stops < 0 else None
         if stop is None:
             return self._release(len(text) - _partial_stop_length(text, self._stops))
         self.stopped = True

@@ -73,7 +73,6 @@ class EmbeddedEngine:
         deliver: Deliver,
         cache_salt: str | None = None,
     ) -> Callable[[], None]:
-        """Starts an answer to a prompt of plain tokens, and returns the function that aborts it."""
         return self.start(Prompt(tokens=prompt, cache_salt=cache_salt), sampling, deliver).abort
 
     def start(
@@ -107,7 +106,6 @@ class EmbeddedEngine:
         return self._thread.is_alive() and self._failed_steps < _MAX_FAILED_STEPS
 
     def effective(self) -> Mapping[str, Any]:
-        """Returns the settings that the engine runs with, under their deploy keys."""
         key_cache = self.decoder.caches[0][0]
         return asdict(self.scheduler.config) | {
             "engine": "embedded",
@@ -135,6 +133,7 @@ class EmbeddedEngine:
                 batch = self.scheduler.schedule()
                 if batch:
                     self._step(batch)
+            # A preemption frees blocks, so the next round may have work even if this had none.
             if not batch and self.scheduler.preemptions == earlier_preemptions:
                 self._wait_for_work()
 
@@ -199,16 +198,18 @@ def _size_cache(decoder: Decoder, keys: Mapping[str, Any], max_num_seqs: int) ->
 def _cache_bytes(
     decoder: Decoder, keys: Mapping[str, Any], sequence_bytes: int, max_num_seqs: int
 ) -> int:
+    """Returns the size of the KV cache, given what one sequence of the longest length needs."""
     if "kv_cache_memory_bytes" in keys:
         return byte_count("kv_cache_memory_bytes", keys["kv_cache_memory_bytes"])
     platform = decoder.selector.platform
-    usable = sequence_bytes * max_num_seqs
+    free_bytes = free_on_device(platform)
+    full_batch_bytes = sequence_bytes * max_num_seqs
     if "gpu_memory_utilization" in keys and decoder.device.type != "cpu":
         weight_bytes = sum(parameter.nbytes for parameter in decoder.model.parameters())
         _, device_bytes = platform.memory()
         allowed = int(device_bytes * keys["gpu_memory_utilization"]) - weight_bytes
-        return min(allowed, usable, int(_MAX_SHARE_OF_FREE_MEMORY * free_on_device(platform)))
-    return min(max(sequence_bytes, _DEFAULT_CACHE_BYTES), usable, free_on_device(platform) // 2)
+        return min(allowed, full_batch_bytes, int(_MAX_SHARE_OF_FREE_MEMORY * free_bytes))
+    return min(max(sequence_bytes, _DEFAULT_CACHE_BYTES), full_batch_bytes, free_bytes // 2)
 
 
 def _sample_next(

@@ -26,7 +26,8 @@ _OPTION_NAMES = {
     "stop_strings": "stop",
 }
 """The fields that give a request's option its default, and that option's name."""
-_SET_OPTIONS = {*_OPTION_NAMES, "do_sample", "min_length"}
+_OPTION_FIELDS = {*_OPTION_NAMES, "do_sample", "min_length"}
+"""All the fields that `GenerationDefaults.options` reads."""
 _WITHOUT_EFFECT = {
     # These say how to compute the answer, or what to return beside it.
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
@@ -65,7 +66,7 @@ class GenerationDefaults:
         self.active: dict[str, Any] = {}
         """The fields that change the tokens, and that no request option stands for."""
         # transformers reads only the fields that it declares, so a model's additions do nothing.
-        for name in _declared_fields() - _SET_OPTIONS - _WITHOUT_EFFECT:
+        for name in _declared_fields() - _OPTION_FIELDS - _WITHOUT_EFFECT:
             value = getattr(self._config, name, None)
             if value not in (None, [], _NEUTRAL_VALUES.get(name)):
                 self.active[name] = value
@@ -124,7 +125,7 @@ def check_override_names(overrides: Mapping[str, Any]) -> None:
     """Refuses an override of a field that no generation config has."""
     if not overrides:
         return
-    known = _declared_fields() | _SET_OPTIONS
+    known = _declared_fields() | _OPTION_FIELDS
     unknown_names = overrides.keys() - known
     if unknown_names:
         raise unknown("field in `override_generation_config`:", min(unknown_names), known)

@@ -1,4 +1,4 @@
-"""Gives a step the embeddings and rope positions of the prompts that are more than tokens."""
+"""Gives a step the embeddings and rope positions of its multimodal and fed sequences."""
 
 from bisect import bisect_left
 from collections import abc, defaultdict
@@ -16,7 +16,7 @@ _ROPE_AXES = 3  # Multimodal rope has a position in time, in height and in width
 
 
 def mm_hashes_of(prompt: Prompt) -> dict[int, bytes]:
-    """Returns a digest of the other inputs, for each block that its tokens do not describe."""
+    """Returns, by block, a digest of the prompt's embeddings and rope positions in that block."""
     hashes: dict[int, blake2b] = defaultdict(blake2b)
 
     def add(name: str, rows: abc.Sequence[int], values: Tensor) -> None:

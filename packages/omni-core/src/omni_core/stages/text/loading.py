@@ -137,7 +137,7 @@ def longest_sequence(decoder: Decoder) -> int:
         limits.append(rope.get("original_max_position_embeddings") or limits[0])
     layer_types = getattr(config, "layer_types", None)
     may_slide = not layer_types or "sliding_attention" in layer_types
-    # If no layer states its window, only the model's own mask would apply one.
+    # The decoder applies only the windows that layers state, so it must stay within any other.
     if may_slide and not any(window for *_, window in decoder.layers):
         limits.append(getattr(config, "sliding_window", None) or limits[0])
     return int(min(limits))

@@ -56,6 +56,7 @@ class Sequence:
     """How many sequences have started ahead of it while it waited for blocks."""
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
+    """The results of `digest` so far, each of which depends on the one before."""
 
     def __post_init__(self) -> None:
         self.group = hash((self.prompt.cache_salt, *self.tokens))
@@ -104,12 +105,12 @@ class Scheduler:
     def schedule(self) -> StepBatch:
         """Returns the next step's work, which from now on counts as computed."""
         for sequence in [sequence for sequence in self.running if sequence.ended]:
-            self._stop(sequence)
+            self._release(sequence)
         earlier_preemptions = self.preemptions
         for sequence in self._decoding():
             if sequence.blocks:  # An earlier one may have preempted it.
                 self._make_room(sequence)
-        may_admit = self.preemptions == earlier_preemptions
+        may_admit = self.preemptions == earlier_preemptions  # Otherwise blocks are already short.
         if may_admit:
             self._admit()
 
@@ -131,7 +132,7 @@ class Scheduler:
             unwritten.update(piece.blocks[piece.position // BLOCK :])
         for sequence in self.running[::-1]:
             if sequence not in batch and not unwritten.isdisjoint(sequence.blocks):
-                self._stop(sequence)
+                self._release(sequence)
                 self.waiting.appendleft(sequence)
         self.blocks.forget_prefixes()
 
@@ -150,7 +151,7 @@ class Scheduler:
         slots = self.config.max_num_seqs
         any_started = False
         running_groups = {sequence.group for sequence in self.running}
-        deferred_groups: set[int] = set()
+        deferred_groups: set[int] = set()  # When one sample must wait, its group's later ones do.
         first_without_blocks: Sequence | None = None
         for sequence in list(self.waiting):
             if sequence.ended:
@@ -280,7 +281,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         """Takes a sequence's blocks away. It waits to be replayed, or fails if it cannot be."""
-        self._stop(sequence)
+        self._release(sequence)
         self.preemptions += 1
         can_replay = self.config.replayable and not sequence.prompt.is_fed
         if can_replay or not sequence.generated:
@@ -303,7 +304,7 @@ class Scheduler:
                 self.blocks.publish(sequence.blocks[index], sequence.digest(index))
         return Piece(sequence.tokens[start:stop], start, sequence.blocks, stop == length)
 
-    def _stop(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.blocks.release(sequence.blocks)
         sequence.blocks = []

@@ -47,6 +47,7 @@ class Template:
         messages = self._inline_what_template_drops(messages)
         # The limit is on the rendered text, since a template may leave out old reasoning.
         ids = self._encode_within(self._render(messages, variables), max_model_len)
+        # A random mark inside the messages' control names tells them from the template's own.
         mark = secrets.token_hex(16)
         marked = self._break_control_names(messages, mark)
         if marked == messages:
@@ -104,9 +105,9 @@ class Template:
 
     @cached_property
     def _literal_tokenizer(self) -> Any:
-        """Returns a copy that spells names out, since that is a mode of the whole tokenizer."""
+        """Returns a copy that reads control names as text, which is a mode of a whole tokenizer."""
         tokenizer = copy.deepcopy(self._tokenizer)
-        _encode(tokenizer, "a", split_special_tokens=True)  # Before threads share it.
+        _encode(tokenizer, "a", split_special_tokens=True)  # Sets the mode before threads share it.
         return tokenizer
 
     def _break_control_names(self, value: Any, mark: str) -> Any:
