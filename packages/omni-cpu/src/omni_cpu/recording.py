@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode  # torch has no public name for it.
 from torch.utils.dlpack import to_dlpack
 
 from omni_core.api import OmniError
@@ -24,7 +24,7 @@ class _Recording:
         self.tape = _native.Tape()
         self._outputs: dict[int, Tensor] = {}
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
-        self._borrowed: list[Any] = []
+        self._inputs_kept_alive: list[Any] = []
 
     def output(self, shape: tuple[int, ...]) -> Tensor:
         """Reuses the memory of outputs that are no longer referred to, so it stays in cache."""
@@ -32,18 +32,21 @@ class _Recording:
         memory = free.pop() if free else torch.from_numpy(np.empty(math.prod(shape), np.float32))
         self._outputs[memory.data_ptr()] = memory
         lent = memory.numpy().reshape(shape)
+        # When the last tensor made from `lent` dies, its memory goes back to the pool.
         weakref.finalize(lent, free.append, memory).atexit = False
         return torch.from_numpy(lent)
 
     def keep_alive(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()).data_ptr() not in self._outputs:
-            self._borrowed.append(storage)
+            self._inputs_kept_alive.append(storage)
 
     def replay(self) -> None:
         self.tape.replay()
 
 
 class _OnlyViews(TorchDispatchMode):
+    """Refuses any torch operation but a view, since the tape would not replay it."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view:
             raise OmniError(f"cpu has no graphs for torch's operations, such as {func}")

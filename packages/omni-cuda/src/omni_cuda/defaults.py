@@ -2,9 +2,9 @@
 
 from omni_core.plugin import Default
 
-# FlashAttention-3 leads on every GPU, so that `explain` says why it did not run.
-_CUDNN_FIRST = ("cuda.fa3", "cuda.cudnn", "triton.attention", "cuda.flash")
-_ON_BLACKWELL = Default(_CUDNN_FIRST, "only cuDNN is tuned for Blackwell")
+# FlashAttention-3 is listed first even where it cannot run, so that `explain` says why it did not.
+_CUDNN_BEFORE_TRITON = ("cuda.fa3", "cuda.cudnn", "triton.attention", "cuda.flash")
+_ON_BLACKWELL = Default(_CUDNN_BEFORE_TRITON, "only cuDNN is tuned for Blackwell")
 
 DEFAULTS = {
     "dtype": Default("bfloat16", "it runs on tensor cores, and keeps float32's range"),
@@ -15,7 +15,8 @@ DEFAULTS = {
         "before Hopper, and on desktop GPUs, cuDNN gains little and is slow to plan each new shape",
     ),
     "kernel_order.sm_90": Default(
-        _CUDNN_FIRST, "FlashAttention-3 and cuDNN use Hopper's instructions; flash SDPA does not"
+        _CUDNN_BEFORE_TRITON,
+        "FlashAttention-3 and cuDNN use Hopper's instructions; flash SDPA does not",
     ),
     "kernel_order.sm_100": _ON_BLACKWELL,
     "kernel_order.sm_103": _ON_BLACKWELL,

@@ -34,8 +34,8 @@ class CudaPlatform(Platform):
         return f"sm_{major}{minor}"
 
     def kernels(self) -> Sequence[Kernel]:
-        def stages() -> int:
+        def pipeline_depth() -> int:
             return 3 if self.architecture() in LARGE_SHARED_MEMORY else 2
 
-        shared = omni_triton.kernels(AMPERE_AND_LATER, stages)
-        return fa3.KERNEL, cudnn.KERNEL, flash.KERNEL, *shared
+        triton_kernels = omni_triton.kernels(AMPERE_AND_LATER, pipeline_depth)
+        return fa3.KERNEL, cudnn.KERNEL, flash.KERNEL, *triton_kernels

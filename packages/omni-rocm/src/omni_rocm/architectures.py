@@ -2,7 +2,7 @@
 
 INSTINCT = {"gfx90a", "gfx942", "gfx950"}
 RADEON = {"gfx1100", "gfx1101", "gfx1200", "gfx1201"}
-FUSED = INSTINCT | RADEON
+WITH_FUSED_ATTENTION = INSTINCT | RADEON
 """Every other GPU gets the math kernel."""
 
 MAX_RADEON_HEAD_DIM = 256

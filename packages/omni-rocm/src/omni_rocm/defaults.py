@@ -9,6 +9,6 @@ DEFAULTS = {
     "enforce_eager.vocoder": Default(True, "a vocoder's transposed convolutions break capture"),
     "kernel_order": Default(
         ("rocm.aiter", "rocm.flash_attn", "triton.attention", "rocm.sdpa", "rocm.math"),
-        "AMD's own kernels lead; math is slow, but right on every GPU",
+        "AMD's own kernels come first; math is slow, but right on every GPU",
     ),
 }

@@ -7,7 +7,7 @@ import torch
 
 import omni_triton
 from omni_core.api import Kernel, OmniError, Platform
-from omni_rocm.architectures import FUSED
+from omni_rocm.architectures import WITH_FUSED_ATTENTION
 from omni_rocm.kernels import flash, math, sdpa
 from omni_rocm.probe import INSTALL_TORCH
 
@@ -34,5 +34,13 @@ class RocmPlatform(Platform):
         return name.partition(":")[0]  # Features follow, as in "gfx942:sramecc+:xnack-".
 
     def kernels(self) -> Sequence[Kernel]:
-        shared = omni_triton.kernels(FUSED, stages=lambda: 1)  # There are 64 KiB of shared memory.
-        return flash.AITER, flash.FLASH_ATTN, sdpa.kernel(self.architecture), math.KERNEL, *shared
+        triton_kernels = omni_triton.kernels(
+            WITH_FUSED_ATTENTION, stages=lambda: 1
+        )  # There are 64 KiB of shared memory.
+        return (
+            flash.AITER,
+            flash.FLASH_ATTN,
+            sdpa.kernel(self.architecture),
+            math.KERNEL,
+            *triton_kernels,
+        )

@@ -22,8 +22,8 @@ def probe(host: Host) -> Finding:
             "pass --device /dev/kfd --device /dev/dri.",
         )
     # ROCR's list filters first. Then HIP's applies or, without it, CUDA's.
-    second = "HIP" if "HIP_VISIBLE_DEVICES" in host.environment else "CUDA"
-    for variable in ("ROCR_VISIBLE_DEVICES", f"{second}_VISIBLE_DEVICES"):
+    runtime = "HIP" if "HIP_VISIBLE_DEVICES" in host.environment else "CUDA"
+    for variable in ("ROCR_VISIBLE_DEVICES", f"{runtime}_VISIBLE_DEVICES"):
         if host.environment.get(variable, "0").strip() in ("", "-1"):
             return Finding(
                 present=False, reason=f"{variable} hides every GPU", remedy=f"Unset {variable}."
@@ -39,7 +39,7 @@ def probe(host: Host) -> Finding:
     if torch_version is None or build.startswith(("cpu", "cu", "xpu")):
         reason = f"{summary}, but torch is {torch_version or 'not installed'}"
         return Finding(present=True, ready=False, reason=reason, remedy=INSTALL_TORCH)
-    return Finding(present=True, reason=summary)  # Built from source, perhaps. The worker confirms.
+    return Finding(present=True, reason=summary)  # Built from source, perhaps. `confirm` decides.
 
 
 def _architecture(properties: str) -> str | None:

@@ -18,7 +18,8 @@ _MAX_NORM_WIDTH = 16384  # A row stays in registers.
 def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[Kernel]:
     """Returns the Triton kernels for a backend's architectures.
 
-    `stages` gives how many blocks of keys and values fit in the device's shared memory.
+    `stages` returns Triton's `num_stages`: how many blocks of keys and values fit in the device's
+    shared memory.
     """
     attention = Kernel(
         name="triton.attention",

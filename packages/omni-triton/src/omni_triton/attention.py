@@ -72,6 +72,7 @@ def _attend(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    # Arguments such as `query_token` are strides, in elements.
     # Late queries see the most keys, so they start first. Neighbouring programs share their keys.
     row_blocks = tl.cdiv(queries, ROWS)
     program = tl.program_id(0)
@@ -103,6 +104,7 @@ def _attend(
     weighted = tl.zeros([ROWS, PADDED_DIM], tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     peak = tl.full([ROWS], float("-inf"), tl.float32)
+    # The blocks before, inside and after the range that every row sees. The outer two need a mask.
     for part in tl.static_range(3):
         if part == 0:
             first, last = low, tl.minimum(inner_low, high)

@@ -29,12 +29,12 @@ def group_norm_silu(call: GroupNormSilu) -> Tensor:
         channel_block = min(power_of_two(channels), 128)
         pixel_block = min(power_of_two(pixels), TILE // channel_block)
     tile = {"CHANNELS": channel_block, "PIXELS": pixel_block, "num_warps": 8}
-    columns, tiles = batch * blocks(channels, channel_block), blocks(pixels, pixel_block)
-    splits = min(tiles, blocks(_PROGRAMS, columns))
+    channel_blocks, tiles = batch * blocks(channels, channel_block), blocks(pixels, pixel_block)
+    splits = min(tiles, blocks(_PROGRAMS, channel_blocks))
     layout = (channels, pixels, *strides)
 
     sums = x.new_empty(batch, splits, 2, channels, dtype=torch.float32)
-    launch(_sum, (columns * splits,), sums, x, *layout, splits, **tile)
+    launch(_sum, (channel_blocks * splits,), sums, x, *layout, splits, **tile)
     weight, bias = (
         None if values is None else values.expand(batch, channels)
         for values in (norm.weight, norm.bias)
@@ -59,7 +59,7 @@ def group_norm_silu(call: GroupNormSilu) -> Tensor:
         SPLITS=max(1, TILE // 4 // power_of_two(group_size)),
     )
     output = torch.empty_like(x, dtype=call.dtype)
-    launch(_apply, (columns * tiles,), output, x, affine, *layout, tiles, **tile)
+    launch(_apply, (channel_blocks * tiles,), output, x, affine, *layout, tiles, **tile)
     return output
 
 

@@ -57,6 +57,7 @@ def _swiglu(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    # `source_row` and `gate_row` are strides, in elements.
     row, column, in_bounds = _tile(rows, WIDTH, ROWS, COLUMNS)
     row = row.to(tl.int64)
     x = tl.load(source + row * source_row + column, in_bounds, 0.0).to(tl.float32)
@@ -83,6 +84,7 @@ def _scaled_residual(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    # Arguments such as `source_token` are strides, in elements.
     row, column, in_bounds = _tile(rows, WIDTH, ROWS, COLUMNS)
     sample, token = (row // length).to(tl.int64), (row % length).to(tl.int64)
     x = tl.load(source + sample * source_sample + token * source_token + column, in_bounds, 0.0)

@@ -85,6 +85,7 @@ def _rope(
     HEADS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
+    # Arguments such as `source_token` are strides, in elements.
     program = tl.program_id(0).to(tl.int64)
     sample, token = program // length, program % length
     head = tl.program_id(1).to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]

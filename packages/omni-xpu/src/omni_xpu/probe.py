@@ -33,4 +33,4 @@ def probe(host: Host) -> Finding:
     if torch_version is None or build.startswith(("cpu", "cu", "rocm")):
         reason = f"{summary}, but torch is {torch_version or 'not installed'}"
         return Finding(present=True, ready=False, reason=reason, remedy=INSTALL_TORCH)
-    return Finding(present=True, reason=summary)  # Built from source, perhaps. The worker confirms.
+    return Finding(present=True, reason=summary)  # Built from source, perhaps. `confirm` decides.

@@ -159,11 +159,11 @@ class ServerSettings(BaseModel):
         32 * 2**20,
         default_text="32MiB",
     )
-    max_pixels: _Count = _setting("The most pixels in a picture or frame, in or out", "N", 4096**2)
+    max_pixels: _Count = _setting("The most pixels in an image or frame, in or out", "N", 4096**2)
     max_frames: _Count = _setting("The most frames that a request may ask for", "N", 1024)
     max_video_pixels: _Count = _setting("The most pixels in all the frames of a video", "N", 2**30)
     max_steps: _Count = _setting("The most denoising steps that a request may ask for", "N", 1000)
-    max_audio_seconds: _Seconds = _setting("The most sound in one request", "SECONDS", 3600)
+    max_audio_seconds: _Seconds = _setting("The most audio in one request", "SECONDS", 3600)
     max_n: _Count = _setting("The most samples in one request", "N", 16)
     max_connections: _Count = _setting(
         "The most requests and live sessions that may be open at once", "N", 512

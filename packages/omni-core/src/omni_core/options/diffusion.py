@@ -69,14 +69,14 @@ class DiffusionOptions(DenoisingOptions):
         default_text="the model's",
     )
     strength: float | None = option(
-        "How far an edit may depart from its input picture",
+        "How far an edit may depart from its input image",
         ServerRange(0, 1),
         default_text="the model's",
     )
     mask_image: Any = option(
-        "A mask that is white where the input picture should be repainted",
+        "A mask that is white where the input image should be repainted",
         Upload("picture"),
-        values_text="a picture",
+        values_text="an image",
     )
     max_sequence_length: int | None = option(
         "How many tokens of the prompt the text encoder reads",

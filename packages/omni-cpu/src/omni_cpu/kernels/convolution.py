@@ -75,22 +75,22 @@ def convolve(isa: str, call: Convolution) -> Tensor:
         isa,
         torch.get_num_threads(),
         to_dlpack(output),
-        _channels_last_buffer(x),
+        _channels_last_dlpack(x),
         to_dlpack(weight),
         call.stride,
-        call.padding[2],
-        call.padding[0],
+        call.padding[2],  # At the top.
+        call.padding[0],  # At the left.
         call.upsample,
         _NORMS[type(norm)],
         norm.groups if isinstance(norm, GroupNorm) else 1,
         norm.epsilon if norm else 0.0,
-        _contiguous_buffer(norm.weight) if norm else None,
-        _contiguous_buffer(norm.bias) if norm else None,
+        _contiguous_dlpack(norm.weight) if norm else None,
+        _contiguous_dlpack(norm.bias) if norm else None,
         call.silu,
-        _channels_last_buffer(call.history),
-        _contiguous_buffer(call.bias),
-        _contiguous_buffer(call.sample_bias),
-        _channels_last_buffer(call.residual),
+        _channels_last_dlpack(call.history),
+        _contiguous_dlpack(call.bias),
+        _contiguous_dlpack(call.sample_bias),
+        _channels_last_dlpack(call.residual),
         call.output_scale,
     )
     return output
@@ -104,11 +104,11 @@ def _output_layout(shape: ConvolutionShape, rank: int) -> tuple[torch.Size, tupl
     return template.shape, template.stride()
 
 
-def _channels_last_buffer(tensor: Tensor | None) -> object:
+def _channels_last_dlpack(tensor: Tensor | None) -> object:
     if tensor is not None and tensor.stride(1) != 1:
         tensor = tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
     return None if tensor is None else to_dlpack(tensor)
 
 
-def _contiguous_buffer(tensor: Tensor | None) -> object:
+def _contiguous_dlpack(tensor: Tensor | None) -> object:
     return None if tensor is None else to_dlpack(tensor.contiguous())

@@ -26,20 +26,20 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
             operator="paged_attention",
             load=lambda: partial(attend_paged, isa),
             limits=Limits(dtypes={torch.float32}, features={"window"}),
-            declines=_odd_heads,
+            declines=_unsupported_head_size,
             proven=proven,
         ),
     ]
 
 
 def _too_wide(problem: Problem) -> str | None:
-    limit = _native.MAX_LINEAR_INPUTS
-    return f"it takes up to {limit} input features" if problem.shape[1] > limit else None
+    in_features, limit = problem.shape[1], _native.MAX_LINEAR_INPUTS
+    return f"it takes up to {limit} input features" if in_features > limit else None
 
 
-def _odd_heads(problem: Problem) -> str | None:
-    size = problem.shape[2]
-    return f"the head size is {size}; it needs a multiple of 16" if size % 16 else None
+def _unsupported_head_size(problem: Problem) -> str | None:
+    head_dim = problem.shape[2]
+    return f"the head size is {head_dim}; it needs a multiple of 16" if head_dim % 16 else None
 
 
 def linear(isa: str, call: Linear) -> Tensor:

@@ -18,14 +18,14 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
     def kernel(function: Callable[[str, Any], Tensor], *features: str) -> Kernel:
         return Kernel(
             name=f"cpu.{function.__name__}",
-            operator=function.__name__,
+            operator=function.__name__,  # Each function below has the name of its operator.
             load=lambda: partial(function, isa),
             limits=Limits(dtypes={torch.float32}, features=features),
             proven=proven,
         )
 
-    rotary = ("norm", "interleaved", "partial", "sample_tables")
-    return [kernel(rms_norm), kernel(rope, *rotary), kernel(swiglu)]
+    rope_features = ("norm", "interleaved", "partial", "sample_tables")
+    return [kernel(rms_norm), kernel(rope, *rope_features), kernel(swiglu)]
 
 
 def rms_norm(isa: str, call: RmsNormalization) -> Tensor:

@@ -20,6 +20,7 @@ def _load() -> Callable[[Attention], Tensor]:
 
 def _attend(call: Attention) -> Tensor:
     query, key, value = (x.transpose(1, 2) for x in (call.query, call.key, call.value))
+    # The positional None and False ask for no bias, and no log-sum-exp.
     output: Tensor = torch.ops.aten._scaled_dot_product_cudnn_attention(
         query, key, value, None, False, is_causal=call.causal, scale=call.scale
     )[0]

@@ -1,4 +1,8 @@
-"""torch's FlashAttention-2. Unlike SDPA, its own operator is causal from the bottom right."""
+"""Binds torch's FlashAttention-2.
+
+Its aten operator is called directly, since that aligns causal attention to the bottom right, where
+SDPA aligns it to the top left.
+"""
 
 import torch
 from torch import Tensor

@@ -21,13 +21,15 @@ def _load() -> Callable[[Attention], Tensor]:
 
 def _attend(fusion_attention: Any, call: Attention) -> Any:
     query, key, value, packing = call.query, call.key, call.value, call.packing
-    # Its scale defaults to 1. In its masks True blocks, and without one it ignores the mode.
+    # The scale is always given, since its default is 1. In its masks, True hides a key. It
+    # ignores `sparse_mode` unless it is given a mask, so even causal attention needs one.
     options: dict[str, Any] = {"head_num": query.shape[2], "scale": call.scale}
     options["sparse_mode"] = _FULL
     if call.causal:
         options.update(atten_mask=_compressed_causal(query.device), sparse_mode=_BOTTOM_RIGHT)
     elif call.mask is not None:
-        samples = len(query) if call.mask.shape[1] > 1 else -1  # It cannot broadcast these.
+        # A mask for each head must also be one for each sample.
+        samples = len(query) if call.mask.shape[1] > 1 else -1
         blocked = (~call.mask).expand(samples, -1, query.shape[1], key.shape[1])
         options.update(atten_mask=blocked.contiguous(), sparse_mode=_EXPLICIT_MASK)
     if packing is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omni_core.api import Kernel, Limits, Problem, RmsNormalization, Rope, SwiGlu
 
-_MAX_ROTATED, _MAX_HEADS = 894, 999
+_MAX_HEAD_DIM, _MAX_HEADS = 894, 999
 
 
 def _normalize(npu: Any, x: Tensor, weight: Tensor | None, epsilon: float) -> Any:
@@ -26,17 +26,13 @@ def _rms_norm(npu: Any, call: RmsNormalization) -> Any:
 
 
 def _rope(npu: Any, call: Rope) -> Any:
-    x, rotated = call.input, call.cos.shape[2]
+    x, rotary_dim = call.input, call.cos.shape[2]
     if call.epsilon is not None:
         x = _normalize(npu, x, call.weight, call.epsilon).to(x.dtype)
     cos, sin = (table[:, :, None].to(x.dtype) for table in (call.cos, call.sin))
     mode = "interleave" if call.interleaved else "half"
-    rotated_channels = npu.npu_rotary_mul(x[..., :rotated], cos, sin, rotary_mode=mode)
-    return (
-        rotated_channels
-        if rotated == x.shape[3]
-        else torch.cat([rotated_channels, x[..., rotated:]], dim=3)
-    )
+    rotated = npu.npu_rotary_mul(x[..., :rotary_dim], cos, sin, rotary_mode=mode)
+    return rotated if rotary_dim == x.shape[3] else torch.cat([rotated, x[..., rotary_dim:]], dim=3)
 
 
 def _swiglu(npu: Any, call: SwiGlu) -> Any:
@@ -49,8 +45,8 @@ def _rope_declines(problem: Problem) -> str | None:
     interleaved = "interleaved" in problem.features
     if interleaved and "sample_tables" in problem.features:
         return "interleaved samples must share their tables"
-    if dim > _MAX_ROTATED:
-        return f"the head size is {dim}; it supports up to {_MAX_ROTATED}"
+    if dim > _MAX_HEAD_DIM:
+        return f"the head size is {dim}; it supports up to {_MAX_HEAD_DIM}"
     if (batch * heads if interleaved else max(batch, heads)) > _MAX_HEADS:
         return f"it supports up to {_MAX_HEADS} samples and heads"
     return None

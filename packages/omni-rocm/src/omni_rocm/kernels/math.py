@@ -1,6 +1,7 @@
 """Attention as two float32 products, a chunk of queries at a time, so its memory is bounded.
 
-It takes every call, since the core's reference would use the fused kernel that this avoids.
+It declines nothing: a declined call would go to omni's reference, which uses the fused SDPA that is
+wrong on some AMD GPUs.
 """
 
 import torch
@@ -37,8 +38,8 @@ def _attend(call: Attention) -> Tensor:
             .to(precise)
             .unflatten(1, (key_heads, -1))
         )
-        part = torch.einsum("bhgqk,bkhd->bqhgd", weights, value).flatten(2, 3)
-        output[:, rows] = part.masked_fill(sees_no_key.transpose(1, 2), 0.0)
+        attended = torch.einsum("bhgqk,bkhd->bqhgd", weights, value).flatten(2, 3)
+        output[:, rows] = attended.masked_fill(sees_no_key.transpose(1, 2), 0.0)
     return output
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from omni_core.api import Attention, AttentionShape, Kernel, Limits, Problem
-from omni_rocm.architectures import FUSED, MAX_RADEON_HEAD_DIM, RADEON
+from omni_rocm.architectures import MAX_RADEON_HEAD_DIM, RADEON, WITH_FUSED_ATTENTION
 
 
 def kernel(architecture: Callable[[], str]) -> Kernel:
@@ -20,7 +20,7 @@ def kernel(architecture: Callable[[], str]) -> Kernel:
         limits=Limits(
             dtypes={torch.float16, torch.bfloat16, torch.float32},
             features={"causal", "bool_mask", "additive_mask", "grouped_heads", "gradients"},
-            architectures=FUSED,
+            architectures=WITH_FUSED_ATTENTION,
             max_head_dim=512,
             views=True,
             alignment=16,

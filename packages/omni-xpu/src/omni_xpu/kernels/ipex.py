@@ -34,9 +34,9 @@ def _attend(varlen_attention: Any, call: Attention) -> Tensor:
     query, default_scale = call.query, call.query.shape[3] ** -0.5
     if call.scale != default_scale:
         query = query * (call.scale / default_scale)
-    padding = call.key.shape[1] - query.shape[1] if call.causal else 0
-    if padding:
-        query = functional.pad(query, (0, 0, 0, 0, padding, 0))
+    dummy_queries = call.key.shape[1] - query.shape[1] if call.causal else 0
+    if dummy_queries:
+        query = functional.pad(query, (0, 0, 0, 0, dummy_queries, 0))
     queries, keys = queries_and_keys(replace(call, query=query))
     output = query.new_empty(query.shape)
     varlen_attention(
@@ -56,7 +56,7 @@ def _attend(varlen_attention: Any, call: Attention) -> Tensor:
         return_softmax=False,
         gen_=None,
     )
-    return output[:, padding:]
+    return output[:, dummy_queries:]
 
 
 KERNEL = Kernel(

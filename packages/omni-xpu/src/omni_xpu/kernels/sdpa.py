@@ -16,8 +16,9 @@ def _attend(call: Attention) -> Tensor:
 
 
 def _declines(problem: Problem) -> str | None:
-    offset = "causal" in problem.features and problem.shape.queries != problem.shape.keys
-    return "its causal mask is top-left, so it needs as many queries as keys" if offset else None
+    if "causal" in problem.features and problem.shape.queries != problem.shape.keys:
+        return "its causal mask is top-left, so it needs as many queries as keys"
+    return None
 
 
 KERNEL = Kernel(

@@ -98,7 +98,7 @@ class DuplexSession(Section):
     resume_replay_ttl_s: Seconds | None = key(_PLANNED_ONLY)
     resume_replay_max_bytes_per_session: Count | None = key(_PLANNED_ONLY)
     max_pending_input_bytes_per_session: Count | None = key(
-        "Bytes of sound that may wait for a stage"
+        "Bytes of audio that may wait for a stage"
     )
     max_pending_turns_per_session: Count | None = key("How many turns may wait to be transcribed")
     max_sessions: Count | None = key("How many live sessions may be open at once")

@@ -39,12 +39,12 @@ class H3Options(DiffusionOptions):
     last_image: Any = option(
         "The video's last frame, which a second input gives too",
         Upload("picture"),
-        values_text="a picture",
+        values_text="an image",
     )
     references: Any = option(
-        "Pictures, videos and sounds that the video follows, in order",
+        "Images, videos and audio clips that the video follows, in order",
         Upload("files"),
-        values_text="a list of up to 9 pictures, 3 videos and 3 sounds, and 12 in all",
+        values_text="a list of up to 9 images, 3 videos and 3 audio clips, and 12 in all",
     )
     aspect_ratio: str | None = option(
         "The shape of a video whose size is left out",
@@ -58,13 +58,13 @@ class H3Options(DiffusionOptions):
         le=15,
     )
     flow_shift: float | None = option(
-        "The timestep shift for the picture",
+        "The timestep shift for the video",
         ServerRange(0, MAX_SERVED_NUMBER),
         default_text=f"{fasth3.SHIFTS['flow_shift']:g}",
         gt=0,
     )
     audio_flow_shift: float | None = option(
-        "The timestep shift for the sound",
+        "The timestep shift for the audio",
         ServerRange(0, MAX_SERVED_NUMBER),
         default_text=f"{fasth3.SHIFTS['audio_flow_shift']:g}",
         gt=0,
