@@ -3,17 +3,22 @@
 import base64
 import io
 import json
+import runpy
 import threading
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from PIL import Image
 from playwright.sync_api import expect
 
 from omni_core.api import Audio
+from omni_core.server import playground
 from support.browser import check_layout, chromium, tab, until
 from support.runtime import eventually
 from support.server import serving
@@ -374,6 +379,17 @@ def test_only_the_pages_own_files_are_served(painter):
     assert "default-src 'none'" in script.headers["content-security-policy"]
     for name in ("__init__.py", "..%2faccess.py", "missing.js", "index.html", "%00.js"):
         assert painter.http.get(f"/playground/{name}").status_code == 404
+
+
+def test_the_page_is_served_from_an_install_of_symlinks(tmp_path):
+    """As `uv sync --link-mode symlink` makes one."""
+    for file in Path(playground.__file__).parent.iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    app = FastAPI()
+    app.include_router(runpy.run_path(str(tmp_path / "__init__.py"))["router"])
+    with TestClient(app) as client:
+        assert client.get("/").status_code == 200
+        assert client.get("/playground/page.js").status_code == 200
 
 
 @pytest.fixture

@@ -39,11 +39,12 @@ _HEADERS = {
 
 class _PlaygroundFiles(StaticFiles):
     def is_not_modified(self, response_headers: Headers, request_headers: Headers) -> bool:
-        """Always sends the file. Its tag is only of size and time, which two releases may share."""
+        """Always sends the file. Its ETag is only its size and time, which releases may share."""
         return False
 
 
-_files = _PlaygroundFiles(directory=Path(__file__).parent)
+# Some installers make each file a symlink into their cache.
+_files = _PlaygroundFiles(directory=Path(__file__).parent, follow_symlink=True)
 router = APIRouter(include_in_schema=False)
 
 
