@@ -119,7 +119,7 @@ def test_a_job_that_keeps_killing_the_server_fails(tmp_path):
         id = store.add(ORDER, OWNER)["id"]
         for _ in range(2 * MAX_ATTEMPTS):  # An orderly stop does not count.
             store.begin(id)
-            store.put_back(id)
+            store.refund_attempt(id)
     for _ in range(MAX_ATTEMPTS):
         with opened(tmp_path) as store:
             assert store.begin(id) == ORDER
@@ -132,7 +132,7 @@ def test_a_job_that_has_begun_is_never_queued_again(tmp_path):
     with opened(tmp_path) as store:
         stopped, killed = (store.add(ORDER, OWNER)["id"] for _ in range(2))
         store.begin(stopped)
-        store.put_back(stopped)
+        store.refund_attempt(stopped)
         store.begin(killed)
     with opened(tmp_path) as store:
         assert [video["status"] for video in store.page(None, 9, True)] == ["in_progress"] * 2

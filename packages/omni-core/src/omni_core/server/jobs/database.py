@@ -10,7 +10,7 @@ from omni_core.server.jobs.migration import copy_format_1
 
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"omni")
-NAME = "jobs.sqlite"
+DATABASE_NAME = "jobs.sqlite"
 
 # The layout of SQLite's file header.
 _HEADER_SIZE = 100
@@ -55,11 +55,11 @@ _COLUMN_CHECK = (
 def open_database(files: JobFiles) -> sqlite3.Connection:
     """Opens the database, after creating or migrating it. The caller holds the folder's lock."""
     folder = files.folder
-    path = folder / NAME
+    path = folder / DATABASE_NAME
     if path.exists() and path.stat().st_size:
         _check_header(path)
     elif any(files.job_paths()):
-        raise _refusal(folder, f"has videos but has lost its {NAME}")
+        raise _refusal(folder, f"has videos but has lost its {DATABASE_NAME}")
     try:
         with closing(_connect(path)) as database:
             if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
@@ -72,7 +72,7 @@ def open_database(files: JobFiles) -> sqlite3.Connection:
             _migrate(path, files)
         with ExitStack() as on_failure:
             database = on_failure.enter_context(closing(_connect(path)))
-            database.execute(_COLUMN_CHECK)
+            database.execute(_COLUMN_CHECK)  # It raises if a table or a column is missing.
             database.executescript(_SETTINGS)
             on_failure.pop_all()
     except sqlite3.DatabaseError as error:
@@ -109,7 +109,8 @@ def _migrate(path: Path, files: JobFiles) -> None:
                 "and is as it was. That needs room for a second copy of its prompts and uploads. "
                 "Check its disk, and start again."
             ) from None
-        path.with_name(f"{NAME}-journal").unlink(missing_ok=True)  # It holds deleted jobs' prompts.
+        # The old journal holds the prompts of deleted jobs.
+        path.with_name(f"{DATABASE_NAME}-journal").unlink(missing_ok=True)
         new_path.replace(path)
         sync(files.folder)
 
@@ -123,12 +124,10 @@ def _check_header(path: Path) -> None:
         header = file.read(_HEADER_SIZE)
     version = int.from_bytes(header[_USER_VERSION_BYTES])
     application_id = int.from_bytes(header[_APPLICATION_ID_BYTES])
-    if (
-        not header.startswith(b"SQLite format 3\0")
-        or application_id != APPLICATION_ID
-        or not version
-    ):
-        raise _refusal(path.parent, f"has a {NAME} that is damaged, or is another program's")
+    is_sqlite = header.startswith(b"SQLite format 3\0")
+    if not is_sqlite or application_id != APPLICATION_ID or not version:
+        fault = f"has a {DATABASE_NAME} that is damaged, or is another program's"
+        raise _refusal(path.parent, fault)
     if version > FORMAT:
         raise OmniError(
             f"The job store {path.parent} has format {version}, and this omni reads up to "

@@ -13,8 +13,8 @@ from pathlib import Path
 
 
 @contextmanager
-def turn_to_open(folder: Path) -> Iterator[None]:
-    """Lets servers open shared stores one at a time, so each waits for a migration in progress."""
+def lock_parent(folder: Path) -> Iterator[None]:
+    """Locks the parent folder, so a server that opens a shared store waits for any migration."""
     parent = os.open(folder.parent, os.O_RDONLY)
     try:
         fcntl.flock(parent, fcntl.LOCK_EX)

@@ -28,9 +28,10 @@ def copy_format_1(old: sqlite3.Connection, new: sqlite3.Connection, files: JobFi
         if not re.fullmatch(ID, str(job_id)):
             continue  # No client can name it.
         if status == "completed":
-            expires_at = None  # Downloads were not recorded, so it may never have had one.
+            expires_at = None  # Format 1 recorded no downloads, so nobody may have fetched it yet.
+        has_expired = isinstance(expires_at, float) and expires_at <= now
         # An expired job needs only its row, by which it is deleted and logged as any other is.
-        if not (isinstance(expires_at, float) and expires_at <= now):
+        if not has_expired:
             query = "SELECT CAST(name AS TEXT), CAST(png AS BLOB) FROM inputs WHERE job = ?"
             inputs = dict(old.execute(query, (job_id,)))
             files.write_inputs(job_id, inputs)

@@ -67,8 +67,11 @@ def format_1_owner(service: Service, folder: Path, video: VideoObject) -> Owner 
     # The operator chose this folder for this server, so the names in it are this server's.
     if folder.parent != default_root().resolve() and folder == service.settings.job_dir:
         return owner_of(named_route) if named_route else None
+    # Otherwise only a route of one model qualifies, if the request or the folder names that model.
     routes = video_routes(service)
-    for route in [named_route, *routes] if named_route else routes:
+    if named_route:
+        routes.insert(0, named_route)
+    for route in routes:
         match _real_models(route):
             case [model] if model == name or format_1_folder(model).name == folder.name:
                 return owner_of(route)

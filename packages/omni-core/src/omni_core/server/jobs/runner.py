@@ -33,8 +33,8 @@ REFERENCE = "references/"
 """The prefix of the uploads in the `references` option, which are passed on undecoded."""
 
 _TICK_SECONDS = 1
-_MAX_PROGRESS = 99  # The last point is for decoding and encoding.
-_OTHER_MODEL = {
+_MAX_PROGRESS = 99  # In percent. The last one is for decoding and encoding the video.
+_MODEL_NOT_SERVED = {
     "code": "model_not_found",
     "message": "This job's model is no longer served from its job store. Ask again.",
 }
@@ -59,12 +59,9 @@ class Runner:
         self._service = service
         self._running: dict[str, _RunningJob] = {}
         self._unrecorded_failures: dict[str, tuple[Store, dict[str, str]]] = {}
-        """The failures that their store has not taken yet."""
+        """The failures that are not on disk yet. `_tidy` keeps trying to store them."""
         for route in self.stores.owners:
-            first_pool = route[0]
-            service.metrics.backlogs[first_pool.config.stage_id] = partial(
-                self._backlog, first_pool
-            )
+            service.metrics.backlogs[route[0].config.stage_id] = partial(self._backlog, route[0])
 
     def with_progress(self, video: VideoObject) -> VideoObject:
         """Returns the job with its current progress, which is not stored."""
@@ -141,7 +138,7 @@ class Runner:
             route = route_for(owner, self.stores.owners)
             if route is None:
                 log.info("%s failed, since its model is %s.", job_id, owner.models)
-                self._unrecorded_failures[job_id] = store, _OTHER_MODEL
+                self._unrecorded_failures[job_id] = store, _MODEL_NOT_SERVED
                 await self._record_failure(job_id)
             elif self._may_start(route):
                 task = asyncio.create_task(self._run(job_id, store, route), name=job_id)
@@ -153,7 +150,7 @@ class Runner:
         if busy >= len(route[-1].config.replicas) or self._service.draining.is_set():
             return False
         try:
-            with_room(route)
+            with_room(route)  # It raises if a stage can take no request now.
         except UnavailableError:
             return _has_dead_stage(route)  # Then its jobs fail, and do not wait for ever.
         return True
@@ -181,7 +178,7 @@ class Runner:
         is_temporary = isinstance(error, UnavailableError) and not _has_dead_stage(route)
         if is_temporary or refusal.code == "shutting_down":
             with suppress(ApiError):
-                await stored(store.put_back, job_id)
+                await stored(store.refund_attempt, job_id)
             return
         code = refusal.code or ("invalid_request" if refusal.status < 500 else "server_error")
         message = refusal.body()["error"]["message"]
@@ -214,6 +211,7 @@ class Runner:
             raise shutting_down()
         chunks = []
         running = self._running[job_id]
+        # Progress counts the steps of the last stage, and of any that makes latents for it.
         progress_stages = {pool.config.stage_id for pool in route if pool.info.makes is Tensors}
         progress_stages.add(route[-1].config.stage_id)
         with stream:

@@ -28,7 +28,7 @@ from omni_core.server.jobs.files import (
     sync,
 )
 from omni_core.server.jobs.job import UNFINISHED, Order, Owner, VideoObject
-from omni_core.server.jobs.locks import lock_folder, share_folder, turn_to_open
+from omni_core.server.jobs.locks import lock_folder, lock_parent, share_folder
 
 MAX_ATTEMPTS = 3
 """How often a job is started before it fails, since it may be what kills the server."""
@@ -36,8 +36,8 @@ EXPIRY_BATCH = 200
 """How many expired jobs are deleted in one transaction."""
 
 _IS_UNFINISHED = f"status IN {UNFINISHED}"
-_IS_KEPT = "coalesce(expires_at > ?, 1)"
-_SELECT_KEPT = f"SELECT id, status, expires_at, models FROM visible WHERE {_IS_KEPT}"
+_IS_UNEXPIRED = "coalesce(expires_at > ?, 1)"  # Its parameter is the present time.
+_SELECT_UNEXPIRED = f"SELECT id, status, expires_at, models FROM visible WHERE {_IS_UNEXPIRED}"
 
 
 class Retention(NamedTuple):
@@ -57,8 +57,8 @@ class Store:
     ) -> None:
         """Opens the store, creating or migrating it if need be.
 
-        One server holds a store, unless each gives `shared_as`, the models that it serves. Then it
-        sees those models' jobs, and the jobs whose model is unknown.
+        Only one server may hold a store, unless each passes the models that it serves as
+        `shared_as`. Each then sees only its models' jobs, and those whose model is unknown.
         """
         self.files = JobFiles(folder)
         self._retention = retention
@@ -67,7 +67,7 @@ class Store:
             with ExitStack() as opening, ExitStack() as resources:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 if shared_as is not None:
-                    opening.enter_context(turn_to_open(folder))
+                    opening.enter_context(lock_parent(folder))
                 directory = os.open(folder, os.O_RDONLY)
                 resources.callback(os.close, directory)
                 is_alone = lock_folder(directory, may_share=shared_as is not None)
@@ -98,17 +98,17 @@ class Store:
     def get(self, job_id: str) -> VideoObject | None:
         """Returns a job, or None if it is unknown or has expired."""
         with self._lock:
-            rows = self._query(f"{_SELECT_KEPT} AND id = ?", time.time(), job_id)
+            rows = self._query(f"{_SELECT_UNEXPIRED} AND id = ?", time.time(), job_id)
             return self._video_object(*rows[0]) if rows else None
 
     def page(self, after: str | None, count: int, newest_first: bool) -> list[VideoObject]:
         """Returns up to `count` jobs that follow the id `after` in the chosen order."""
         comparison, order = ("<", "DESC") if newest_first else (">", "ASC")
-        query = f"{_SELECT_KEPT} AND coalesce(id {comparison} ?, 1) ORDER BY id {order} LIMIT ?"
+        follows = f"coalesce(id {comparison} ?, 1)"
+        query = f"{_SELECT_UNEXPIRED} AND {follows} ORDER BY id {order} LIMIT ?"
         with self._lock:
-            return [
-                self._video_object(*row) for row in self._query(query, time.time(), after, count)
-            ]
+            rows = self._query(query, time.time(), after, count)
+            return [self._video_object(*row) for row in rows]
 
     def unfinished(self) -> dict[str, Owner]:
         """Returns the jobs that have a model and have not ended, oldest first."""
@@ -118,12 +118,12 @@ class Store:
 
     def without_model(self) -> list[VideoObject]:
         """Returns the jobs that came from format 1, and that no server has adopted."""
-        rows = self._query(f"{_SELECT_KEPT} AND models IS NULL ORDER BY id", time.time())
+        rows = self._query(f"{_SELECT_UNEXPIRED} AND models IS NULL ORDER BY id", time.time())
         return [self._video_object(*row) for row in rows]
 
     def size(self) -> int:
         """Returns the bytes in the files of the jobs that have not expired."""
-        query = f"SELECT total(bytes) FROM visible WHERE {_IS_KEPT}"
+        query = f"SELECT total(bytes) FROM visible WHERE {_IS_UNEXPIRED}"
         return int(self._query(query, time.time())[0][0])
 
     def shared_stores(self) -> list[str]:
@@ -138,7 +138,8 @@ class Store:
         """Queues a new job, and returns it once it is on disk."""
         record = {"video": order.video, "options": order.options, "inputs": [*order.inputs]}
         with self._lock:
-            # Ids sort by age, so a list can go on after one that has since been deleted.
+            # Ids must sort by age even if the clock goes back, since a list pages by id. That
+            # lets it go on after a job that has since been deleted.
             latest = self._query("SELECT id FROM visible ORDER BY id DESC LIMIT 1")
             earliest_ns = job.created_ns_of(latest[0][0]) + 1 if latest else 0
             job_id = job.new_job_id(max(time.time_ns(), earliest_ns))
@@ -178,15 +179,12 @@ class Store:
                 message = f"{cause} Ask again, perhaps for a smaller one."
                 raise job.failure({"code": "interrupted", "message": message})
             order = self._read_order(job_id)
-            self._count_attempt(job_id, 1)
+            self._mark_in_progress(job_id, added_attempts=1)
         return order
 
-    def put_back(self, job_id: str) -> None:
-        """Takes back the attempt of a job stopped through no fault of its own.
-
-        The job stays in progress.
-        """
-        self._count_attempt(job_id, -1)
+    def refund_attempt(self, job_id: str) -> None:
+        """Uncounts an attempt that ended through no fault of the job, which stays in progress."""
+        self._mark_in_progress(job_id, added_attempts=-1)
 
     def complete(self, job_id: str, video_file: Path, changes: VideoObject) -> None:
         """Completes a job. `video_file` is a scratch file, which becomes its video."""
@@ -211,13 +209,13 @@ class Store:
         """Notes a whole download. The first starts the time for which a video is kept."""
         now = time.time()
         change = "UPDATE jobs SET downloaded = 1, expires_at = ?"
-        query = f"{change} WHERE id = ? AND NOT downloaded AND {_IS_KEPT}"
+        query = f"{change} WHERE id = ? AND NOT downloaded AND {_IS_UNEXPIRED}"
         self._query(query, now + self._retention.ttl, job_id, now)
 
     def delete(self, *job_ids: str) -> None:
         """Deletes these jobs: first their rows, and then their files."""
         with self._transaction() as database:
-            database.executemany("DELETE FROM jobs WHERE id = ?", zip(job_ids))
+            database.executemany("DELETE FROM jobs WHERE id = ?", [(job_id,) for job_id in job_ids])
         for job_id in job_ids:
             self.files.remove(job_id, *SUFFIXES)
 
@@ -229,8 +227,8 @@ class Store:
             self.delete(*expired)
         return expired
 
-    def limit_undownloaded(self) -> None:
-        """Gives `undownloaded_ttl` to the videos that were completed, or migrated, without it.
+    def set_missing_expiries(self) -> None:
+        """Applies `undownloaded_ttl` to the videos that were completed or migrated without one.
 
         A video with no model is left alone, since it may be another project's.
         """
@@ -239,7 +237,7 @@ class Store:
             return
         unlimited = "status = 'completed' AND expires_at IS NULL AND models IS NOT NULL"
         with self._transaction() as database:
-            for row in self._query(f"{_SELECT_KEPT} AND {unlimited}", time.time()):
+            for row in self._query(f"{_SELECT_UNEXPIRED} AND {unlimited}", time.time()):
                 completed_at = self._video_object(*row)["completed_at"]
                 since = completed_at if isinstance(completed_at, int) else time.time()
                 query = "UPDATE jobs SET expires_at = ? WHERE id = ?"
@@ -258,9 +256,9 @@ class Store:
     def _is_unfinished(self, job_id: str) -> bool:
         return bool(self._query(f"SELECT 1 FROM jobs WHERE id = ? AND {_IS_UNFINISHED}", job_id))
 
-    def _count_attempt(self, job_id: str, change: int) -> None:
+    def _mark_in_progress(self, job_id: str, added_attempts: int) -> None:
         update = "UPDATE jobs SET status = 'in_progress', attempts = attempts + ?"
-        self._query(f"{update} WHERE id = ? AND {_IS_UNFINISHED}", change, job_id)
+        self._query(f"{update} WHERE id = ? AND {_IS_UNFINISHED}", added_attempts, job_id)
 
     def _read_order(self, job_id: str) -> Order:
         match self.files.read_record(job_id):
@@ -315,11 +313,11 @@ class Store:
         self._query(f"CREATE TEMP VIEW visible AS SELECT * FROM jobs WHERE {condition}")
 
     def _remove_stray_files(self) -> None:
-        """Removes what a kill left behind. It writes nothing, since the disk may be full."""
+        """Removes what a kill left behind. It only deletes, since the disk may be full."""
         self.files.remove_scratch()
         statuses = dict(self._query("SELECT id, status FROM jobs"))
         unwanted: dict[str | None, Collection[str]] = {
-            None: SUFFIXES,
+            None: SUFFIXES,  # The job has no row.
             "queued": [VIDEO],
             "in_progress": [VIDEO],
             "completed": [INPUTS, FAILURE_MARK],

@@ -19,7 +19,7 @@ from omni_core.config.values import in_bytes
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError
 from omni_core.server.jobs import ownership
-from omni_core.server.jobs.database import NAME
+from omni_core.server.jobs.database import DATABASE_NAME
 from omni_core.server.jobs.job import UNFINISHED, Order, Owner, VideoObject
 from omni_core.server.jobs.store import Retention, Store
 from omni_core.server.logs import log
@@ -33,7 +33,7 @@ class Stores:
 
     def __init__(self, service: Service) -> None:
         settings = service.settings
-        # Found once, since a link may be pointed elsewhere while its old model is still loaded.
+        # Resolved only once, since a model's symlink may be changed while the old model is loaded.
         self.owners = {
             route: ownership.owner_of(route) for route in ownership.video_routes(service)
         }
@@ -55,8 +55,8 @@ class Stores:
                     f"of {self.main.files.folder}, and start again."
                 ) from None
             for store in self.all:
-                with suppress(sqlite3.Error):  # On a full disk, they are kept until a later start.
-                    store.limit_undownloaded()
+                with suppress(sqlite3.Error):  # On a full disk, a later start does this.
+                    store.set_missing_expiries()
             on_failure.pop_all()
         log.info("Video jobs are kept in %s.", self.main.files.folder)
 
@@ -107,11 +107,12 @@ class Stores:
             return self.main.add(order, self.owners[route])
 
     def _open_shared(self, service: Service, retention: Retention) -> None:
+        """Opens the folders of format 1 in which this deployment may have jobs."""
         # The name is remembered, so that a later --served-model-name does not hide those jobs.
         remembered = self.main.shared_stores()
         for name in dict.fromkeys([*remembered, ownership.format_1_folder(service.name).name]):
             folder = ownership.default_root() / name
-            if not (folder / NAME).exists():
+            if not (folder / DATABASE_NAME).exists():
                 continue
             if name not in remembered:
                 self.main.add_shared_store(name)
@@ -145,7 +146,7 @@ def _adopt_jobs(service: Service, store: Store) -> None:
 
 
 async def stored(work: Callable[..., _Value], *arguments: object) -> _Value:
-    """Runs work on the store on a thread, and turns the disk's failures into a 507."""
+    """Calls a blocking function of a store on a thread, and turns a disk failure into a 507."""
     try:
         return await asyncio.to_thread(work, *arguments)
     except (OSError, sqlite3.Error) as error:
