@@ -32,12 +32,16 @@ class Item:
     def of(cls, message: ItemMessage) -> "Item":
         """Checks a client's message, and returns it as an item with its parts joined into one."""
         parts = message.content
-        side = _side_of(message.role)
-        is_audio = message.role != "system" and [part.type for part in parts] == [f"{side}_audio"]
+        direction = _direction_of(message.role)
+        part_types = [part.type for part in parts]
+        is_audio = message.role != "system" and part_types == [f"{direction}_audio"]
         text = "\n".join(part.text or part.transcript or "" for part in parts)
-        if not is_audio and any(part.type != f"{side}_text" or part.audio for part in parts):
-            problem = f"Give this role `{side}_text` parts, or one `{side}_audio` if it can speak."
-        elif side == "output" and parts[0].audio:
+        if not is_audio and any(part.type != f"{direction}_text" or part.audio for part in parts):
+            problem = (
+                f"Give this role `{direction}_text` parts, or one `{direction}_audio` if it can "
+                "speak."
+            )
+        elif direction == "output" and parts[0].audio:
             problem = "An assistant's message takes no `audio`. Give its `transcript`."
         elif len(text) > MAX_PROMPT:
             problem = f"The message has {len(text)} characters. Shorten it to {MAX_PROMPT}."
@@ -47,11 +51,11 @@ class Item:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the item as events show it."""
-        side = _side_of(self.role)
+        direction = _direction_of(self.role)
         if self.is_audio:
-            part = {"type": f"{side}_audio", "transcript": self.text}
+            part = {"type": f"{direction}_audio", "transcript": self.text}
         else:
-            part = {"type": f"{side}_text", "text": self.text}
+            part = {"type": f"{direction}_text", "text": self.text}
         return {
             "id": self.id,
             "object": "realtime.item",
@@ -66,11 +70,12 @@ class Item:
 
         No stage says when each word is spoken, so the text that was heard is an estimate.
         """
-        count = len(self.text) * ms / max(self.audio_ms, 1)
+        heard_length = len(self.text) * ms / max(self.audio_ms, 1)
         if self.status != "completed":  # Its text had run ahead of its sound.
-            count = min(count, ms * _CHARACTERS_PER_MS)
-        if count < len(self.text):
-            heard = self.text[: int(count) + 1 if ms else 0]
+            heard_length = min(heard_length, ms * _CHARACTERS_PER_MS)
+        if heard_length < len(self.text):
+            # One character more shows whether the last word is whole. If it is not, it is dropped.
+            heard = self.text[: int(heard_length) + 1] if ms else ""
             self.text = heard.rpartition(" ")[0] if " " in self.text else heard
         self.audio_ms = ms
 
@@ -78,9 +83,9 @@ class Item:
 class LiveConversation:
     """A LiveConversation holds a session's items, and tells the client of each change to them."""
 
-    def __init__(self, wire: EventSocket) -> None:
+    def __init__(self, socket: EventSocket) -> None:
         self.id = new_id("conv")
-        self.wire = wire
+        self.socket = socket
         self.items: list[Item] = []
 
     def find(self, item_id: str, param: str = "item_id") -> Item:
@@ -116,7 +121,7 @@ class LiveConversation:
         if item in self.items:
             index = self.items.index(item)
             previous = self.items[index - 1].id if index else None
-            self.wire.send(
+            self.socket.send(
                 f"conversation.item.{event}", item=item.to_json(), previous_item_id=previous
             )
 
@@ -126,7 +131,7 @@ class LiveConversation:
             self.items.remove(item)
             if item.transcription_task:
                 item.transcription_task.cancel()
-            self.wire.send("conversation.item.deleted", item_id=item.id)
+            self.socket.send("conversation.item.deleted", item_id=item.id)
 
 
 def count_characters(items: Iterable[Item]) -> int:
@@ -155,5 +160,5 @@ def messages_of(instructions: str, items: Iterable[Item]) -> list[dict[str, str]
     return messages
 
 
-def _side_of(role: str) -> str:
+def _direction_of(role: str) -> str:
     return "output" if role == "assistant" else "input"

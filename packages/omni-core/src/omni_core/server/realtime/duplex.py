@@ -1,6 +1,7 @@
-"""A full-duplex stage hears the whole session in one request, and speaks when it chooses.
+"""Runs a session on a full-duplex stage, which hears it all in one request, and speaks at will.
 
-It advances only on sound, so while an answer is due and the client sends none, it is given silence.
+Such a stage advances only on audio. So if the client sends none while an answer is due, the stage
+is fed silence.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ PACE_SECONDS = 1.0
 """The wait between feeding one second of silence and the next."""
 _POLL_SECONDS = 0.02
 _MIN_CHUNK_BYTES = 1024  # What a piece of sound is counted as, however short.
-_ALOUD = {"output_modalities": ["audio"]}
+_SPOKEN_OUTPUT = {"output_modalities": ["audio"]}
 _CANCEL = Text(sample=0, text="", finish_reason="cancelled")
 
 
@@ -50,9 +51,9 @@ class DuplexSpeaker(Speaker):
         self._has_started = False
         self._format = FORMATS["audio/pcm"]
         self._silence_task: asyncio.Task[None] | None = None
-        self._silence = Chunk()
-        """The latest silence that was fed. It is withdrawn if real audio comes in time."""
-        self._silence_due = 0.0
+        self._latest_silence = Chunk()
+        """It is withdrawn from the feed if real audio comes before the stage has taken it."""
+        self._next_silence_at = 0.0
         self._unconfirmed_cancels = 0
         """Until the stage has confirmed every cancellation, its output is of an old answer."""
 
@@ -78,7 +79,7 @@ class DuplexSpeaker(Speaker):
                 code="unsupported_parameter",
             )
         if not self._has_started:
-            await self._prepare(settings, self._feed)
+            await self._prepare(settings, self._feed)  # This checks the request, and runs nothing.
         elif self._options(settings) != self._options(self._settings):
             raise ApiError(
                 "A full-duplex model's `instructions`, `voice`, `speed` and `max_output_tokens` "
@@ -91,9 +92,9 @@ class DuplexSpeaker(Speaker):
         if not self._has_started:
             self._spawn(self._relay_output(await self._prepare(settings, self._feed)))
             self._has_started = True
-        self.adopt(settings)
+        self.apply_settings(settings)
 
-    def adopt(self, settings: SessionSettings) -> None:
+    def apply_settings(self, settings: SessionSettings) -> None:
         """Applies new settings to the answers that the stage starts by itself."""
         self._settings = settings
         self._format = FORMATS[settings.audio.input.format.type]
@@ -107,15 +108,16 @@ class DuplexSpeaker(Speaker):
     def hear(self, audio: Audio) -> None:
         """Passes the microphone's audio to the stage, and postpones any silence."""
         if count := audio.waveform.size:
-            self._feed.withdraw(self._silence)
+            self._feed.withdraw(self._latest_silence)
             self._put(audio)
             # A client that sends long pieces has not fallen silent between them.
-            self._silence_due = time.monotonic() + PACE_SECONDS * (1 + count / audio.sample_rate)
+            seconds = count / audio.sample_rate
+            self._next_silence_at = time.monotonic() + PACE_SECONDS * (1 + seconds)
 
     def take_turn(self, item: Item, audio: Audio, settings: SessionSettings) -> None:
         self.conversation.announce("done", item)  # The stage has heard it already.
 
-    def _answer_turn(self, settings: SessionSettings) -> None:
+    def _answer_turn_now(self, settings: SessionSettings) -> None:
         self._start_silence()
 
     def _start_answer(self, response: LiveResponse) -> None:
@@ -132,7 +134,7 @@ class DuplexSpeaker(Speaker):
         super()._on_response_end()
 
     def _start_silence(self) -> None:
-        """Starts feeding silence. If that began before the answer did, it just goes on."""
+        """Starts feeding silence, unless that began at the end of the turn, before the answer."""
         if self._silence_task is None:
             self._silence_task = self._spawn(self._feed_silence())
 
@@ -140,24 +142,27 @@ class DuplexSpeaker(Speaker):
         if self._silence_task:
             self._silence_task.cancel()
         self._silence_task = None
-        self._feed.withdraw(self._silence)
+        self._feed.withdraw(self._latest_silence)
 
     async def _feed_silence(self) -> None:
         """Feeds up to `max_silence_s` of silence, and then ends an answer that is still open."""
-        for seconds_left in range(self.service.pipeline.deployment.sessions.max_silence_s, -1, -1):
-            while self._feed.waiting() or time.monotonic() < self._silence_due:
-                if self._feed.waiting():  # A slow stage gets no more, and time to use what it has.
-                    after_pause = time.monotonic() + PACE_SECONDS - _POLL_SECONDS
-                    self._silence_due = max(self._silence_due, after_pause)
-                await asyncio.sleep(_POLL_SECONDS)
-            if seconds_left:
-                self._silence = self._second_of_silence()
-                self._put(self._silence)
-                self._silence_due = time.monotonic() + PACE_SECONDS
+        for _ in range(self.service.pipeline.deployment.sessions.max_silence_s):
+            await self._wait_until_silence_is_due()
+            self._latest_silence = self._second_of_silence()
+            self._put(self._latest_silence)
+            self._next_silence_at = time.monotonic() + PACE_SECONDS
+        await self._wait_until_silence_is_due()  # The stage may still answer the last second.
         self._silence_task = None
         if self.response:
             self._stop_answer()
             self.response.end("incomplete", "max_output_tokens")
+
+    async def _wait_until_silence_is_due(self) -> None:
+        while self._feed.waiting() or time.monotonic() < self._next_silence_at:
+            if self._feed.waiting():  # A slow stage gets no more, and time to use what it has.
+                after_pause = time.monotonic() + PACE_SECONDS - _POLL_SECONDS
+                self._next_silence_at = max(self._next_silence_at, after_pause)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _relay_output(self, stream: AsyncRequestStream) -> None:
         try:
@@ -192,7 +197,7 @@ class DuplexSpeaker(Speaker):
         return Audio(sample=0, waveform=np.zeros((1, rate), np.float32), sample_rate=rate)
 
     def _options(self, settings: SessionSettings) -> dict[str, Any]:
-        options = options_of((self._pool,), settings.model_copy(update=_ALOUD))
+        options = options_of((self._pool,), settings.model_copy(update=_SPOKEN_OUTPUT))
         messages = messages_of(settings.instructions, ())
         return options | {"messages": messages} if messages else options
 

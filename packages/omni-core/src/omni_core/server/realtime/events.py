@@ -17,6 +17,7 @@ from omni_core.server.voices import Voice
 MAX_EVENT_ID = 512
 
 _NULLABLE = ("turn_detection", "transcription", "language", "prompt")
+_REPLACED_WHOLE = ("format", "voice")
 _MAX_MERGE_DEPTH = 5
 
 
@@ -125,9 +126,8 @@ class SessionSettings(_ResponseSettings):
 
     def updated(self, changes: Mapping[str, Any]) -> "SessionSettings":
         """Returns a validated copy with these changes merged in."""
-        return _SessionEnvelope.model_validate(
-            {"session": merged(self.model_dump(), changes)}
-        ).session
+        fields = merged(self.model_dump(), changes)
+        return _SessionEnvelope.model_validate({"session": fields}).session
 
 
 class _SessionEnvelope(Part):
@@ -230,8 +230,8 @@ def merged(old: Mapping[str, Any], new: Mapping[str, Any], depth: int = 0) -> di
     result = dict(old)
     for key, value in new.items():
         if isinstance(value, dict) and depth < _MAX_MERGE_DEPTH:
-            is_kept = key not in ("format", "voice") and isinstance(old.get(key), dict)
-            result[key] = merged(old[key] if is_kept else {}, value, depth + 1)
+            is_replaced = key in _REPLACED_WHOLE or not isinstance(old.get(key), dict)
+            result[key] = merged({} if is_replaced else old[key], value, depth + 1)
         elif value is not None or key in _NULLABLE:
             result[key] = value
     return result

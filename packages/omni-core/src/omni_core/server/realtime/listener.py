@@ -14,7 +14,7 @@ from omni_core.server.realtime.silero import FRAME_MS, Silero
 
 _ONSET_FRAMES = 3  # A click is shorter.
 _HYSTERESIS = 0.7  # Speech goes on while its probability is over this share of the threshold.
-_KEPT_MS = 10_000  # Of sound with no speech, for the padding or a commit by hand.
+_KEPT_MS = 10_000  # How much audio with no speech is kept, for prefix padding or a manual commit.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class InputBuffer:
     def trim(self) -> None:
         """Keeps only the latest audio, unless someone is speaking."""
         if not self._is_speaking:
-            self._keep_last(min(_KEPT_MS, self._turn_limit // 2 // self.format.bytes_per_ms))
+            self._keep_last(min(_KEPT_MS, self._turn_limit_bytes // 2 // self.format.bytes_per_ms))
 
     def _detect_start(self, probability: float, vad: TurnDetection) -> SpeechStarted | None:
         is_speech = probability >= vad.threshold
@@ -103,7 +103,7 @@ class InputBuffer:
         is_silent = probability < vad.threshold * _HYSTERESIS
         self._contrary_frames = self._contrary_frames + 1 if is_silent else 0
         is_over = self._contrary_frames * FRAME_MS >= max(vad.silence_duration_ms, 1)
-        if not is_over and self._analysed_bytes < self._turn_limit:
+        if not is_over and self._analysed_bytes < self._turn_limit_bytes:
             return None
         self._set_speaking(False)
         audio = self.format.audio(self._take(self._analysed_bytes))
@@ -114,7 +114,7 @@ class InputBuffer:
         self._contrary_frames = 0
 
     @property
-    def _turn_limit(self) -> int:
+    def _turn_limit_bytes(self) -> int:
         """Returns the most bytes in a turn, which depends on the current format."""
         by_duration = self._max_turn_seconds * 1000 * self.format.bytes_per_ms
         return int(min(self._max_turn_bytes, by_duration))

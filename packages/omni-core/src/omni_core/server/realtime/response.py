@@ -14,7 +14,7 @@ from omni_core.server.realtime.events import SessionSettings
 from omni_core.server.realtime.formats import FORMATS, WireEncoder
 from omni_core.server.realtime.wire import new_id
 
-_DELTA_MS = 500
+_DELTA_MS = 500  # The most audio in one event.
 
 
 class LiveResponse:
@@ -31,9 +31,9 @@ class LiveResponse:
         self.settings = settings
         self.is_over = False
         self.item = Item("assistant", settings.speaks, status="in_progress")
-        self.prompt_tokens = self.tokens = self._cached_tokens = 0
+        self.prompt_tokens = self.output_tokens = self._cached_tokens = 0
         self._conversation = conversation
-        self._wire = conversation.wire
+        self._socket = conversation.socket
         self._metadata = metadata
         self._on_end = on_end
         self._is_truncated = False
@@ -41,7 +41,7 @@ class LiveResponse:
         self._format = FORMATS[settings.audio.output.format.type]
         self._encoder = WireEncoder(self._format)
         self._text_event = "output_audio_transcript" if settings.speaks else "output_text"
-        self._wire.send("response.created", response=self._to_json("in_progress"))
+        self._socket.send("response.created", response=self._to_json("in_progress"))
         self._send("output_item.added", item=self.item.to_json() | {"content": []})
         conversation.add(self.item)
         self._send_part("content_part.added", part=self._part())
@@ -50,13 +50,13 @@ class LiveResponse:
         """Sends a stage's chunk to the client, and waits if the client is behind."""
         if isinstance(chunk, Text) and not self.is_over:
             self.item.text = (self.item.text + chunk.text)[:MAX_PROMPT]
-            self.tokens += len(chunk.tokens)
+            self.output_tokens += len(chunk.tokens)
             self.prompt_tokens += chunk.prompt_tokens
             self._cached_tokens += chunk.cached_tokens
             self._is_truncated |= chunk.finish_reason == "length"
             if chunk.text:
                 self._send_part(f"{self._text_event}.delta", delta=chunk.text)
-            await self._wire.wait_for_room()
+            await self._socket.wait_for_room()
         elif isinstance(chunk, Notice):
             self._notices.append(chunk)
             self._is_truncated |= chunk.code == SPEECH_TRUNCATED
@@ -94,20 +94,20 @@ class LiveResponse:
         response |= notices_field(self._notices)
         if status != "completed":
             response["status_details"] = {"type": status, "reason": reason, "error": error}
-        self._wire.send("response.done", response=response)
+        self._socket.send("response.done", response=response)
         self.is_over = True
         self._on_end()
 
     def _usage(self) -> dict[str, Any]:
         return {
             "input_tokens": self.prompt_tokens,
-            "output_tokens": self.tokens,
-            "total_tokens": self.prompt_tokens + self.tokens,
+            "output_tokens": self.output_tokens,
+            "total_tokens": self.prompt_tokens + self.output_tokens,
             "input_token_details": {
                 "text_tokens": self.prompt_tokens,
                 "cached_tokens": self._cached_tokens,
             },
-            "output_token_details": {"text_tokens": self.tokens},
+            "output_token_details": {"text_tokens": self.output_tokens},
         }
 
     async def _send_audio(self, data: bytes) -> None:
@@ -118,10 +118,10 @@ class LiveResponse:
             piece = data[start : start + size]
             self.item.audio_ms += len(piece) / self._format.bytes_per_ms
             self._send_part("output_audio.delta", delta=base64.b64encode(piece).decode())
-            await self._wire.wait_for_room()
+            await self._socket.wait_for_room()
 
     def _send(self, event: str, **fields: object) -> None:
-        self._wire.send(f"response.{event}", response_id=self.id, output_index=0, **fields)
+        self._socket.send(f"response.{event}", response_id=self.id, output_index=0, **fields)
 
     def _send_part(self, event: str, **fields: object) -> None:
         self._send(event, item_id=self.item.id, content_index=0, **fields)

@@ -32,15 +32,16 @@ class LiveSessions:
         self._warm_replicas: set[object] = set()
         """The replicas that were live at the last open. One that has started since is cold."""
 
-    async def serve(self, socket: WebSocket) -> None:
+    async def serve(self, websocket: WebSocket) -> None:
         """Runs one client's session, or refuses the handshake if there is no room."""
-        model = socket.query_params.get("model")
+        model = websocket.query_params.get("model")
         await self._admit(model)
         self._count += 1
         try:
-            await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
-            wire = EventSocket(socket)
-            await wire.run_session(lambda: self._run_session(wire, model))
+            subprotocol = "realtime" if "realtime" in websocket.scope["subprotocols"] else None
+            await websocket.accept(subprotocol)
+            socket = EventSocket(websocket)
+            await socket.run_session(lambda: self._run_session(socket, model))
         finally:
             self._count -= 1
 
@@ -48,43 +49,39 @@ class LiveSessions:
         service = self._service
         max_sessions = self._limits.max_sessions
         if pool := duplex_pool(service):
-            max_sessions = min(
-                max_sessions, pool.capacity
-            )  # Each session keeps a place in the stage.
+            # Each session is one request, which stays in the stage until the session ends.
+            max_sessions = min(max_sessions, pool.capacity)
         else:
             service.require("spoken chat", "chat", "transcription", model=model)
-        service.model(model)
+        service.model(model)  # It refuses a name that is not served.
         if self._count >= max_sessions:
             await asyncio.sleep(_POLL_SECONDS)  # This client may have closed one just now.
         if self._count >= max_sessions:
-            limit = (
-                "`max_sessions`"
-                if max_sessions == self._limits.max_sessions
-                else "its stage's limit"
-            )
+            is_stage_limit = max_sessions < self._limits.max_sessions
+            limit = "its stage's limit" if is_stage_limit else "`max_sessions`"
             message = f"The server has {max_sessions} live sessions ({limit}). Try again later."
             raise ApiError(message, 429, "too_many_sessions")
 
-    async def _run_session(self, wire: EventSocket, model: str | None) -> tuple[int, str]:
+    async def _run_session(self, socket: EventSocket, model: str | None) -> tuple[int, str]:
         """Handles events until the session must end, and returns the close code and reason."""
-        session = LiveSession(self._service, wire, model)
+        session = LiveSession(self._service, socket, model)
         idle_since = math.inf  # Never idle while it opens, or while it handles an event.
         speaker = session.speaker
 
-        async def listen() -> NoReturn:
+        async def handle_events() -> NoReturn:
             nonlocal idle_since
             await self._open(session)
             while True:
                 idle_since = time.monotonic()
-                message = await wire.receive()
+                message = await socket.receive()
                 idle_since = math.inf
                 await session.handle(message)
 
-        async def watch() -> NoReturn:
+        async def watch_for_end() -> NoReturn:
             nonlocal idle_since
             limit = self._limits.idle_ttl_s
             while not speaker.failure:
-                if speaker.response or speaker.pending_bytes() or wire.has_unread:
+                if speaker.response or speaker.pending_bytes() or socket.has_unread:
                     idle_since = max(idle_since, time.monotonic())
                 elif time.monotonic() - idle_since > limit:
                     message = f"The session was idle for {limit:g} s (`idle_ttl_s`). Open another."
@@ -95,27 +92,27 @@ class LiveSessions:
             raise speaker.failure
 
         try:
-            await first_of(listen(), watch())
+            await first_of(handle_events(), watch_for_end())
         except Exception as error:
             ending = api_error(error)
         finally:
             await speaker.close()
-        wire.send_error(ending)
+        socket.send_error(ending)
         return _close_code(ending), ending.code or ""
 
     async def _open(self, session: LiveSession) -> None:
         """Warms the stages up. This follows the handshake, for which clients wait only briefly."""
         pools = self._service.pipeline.pools.values()
         is_cold = not all(pool.live and self._warm_replicas.issuperset(pool.live) for pool in pools)
-        key = "cold_open_timeout_s" if is_cold else "open_timeout_s"
-        seconds = getattr(self._limits, key)
+        setting = "cold_open_timeout_s" if is_cold else "open_timeout_s"
+        seconds = getattr(self._limits, setting)
         try:
             async with asyncio.timeout(seconds):
                 await session.speaker.warm_up(is_cold)
         except TimeoutError:
             raise ApiError(
-                f"The model did not answer within {seconds:g} s (`{key}`), so the session did not "
-                "open. Try again later.",
+                f"The model did not answer within {seconds:g} s (`{setting}`), so the session did "
+                "not open. Try again later.",
                 503,
                 "session_open_timeout",
             ) from None
@@ -141,6 +138,6 @@ router = APIRouter(lifespan=_lifespan)
 
 
 @router.websocket("/v1/realtime")
-async def realtime(socket: WebSocket) -> None:
+async def realtime(websocket: WebSocket) -> None:
     """Holds a live voice session on this socket."""
-    await socket.app.state.sessions.serve(socket)
+    await websocket.app.state.sessions.serve(websocket)

@@ -21,16 +21,18 @@ from omni_core.server.service import Service
 _BUFFER = "input_audio_buffer"
 _MAX_JSON_MARKS = 50_000  # Parsing holds up the loop, and its time goes by the number of values.
 
+_Handler = Callable[[Any], Awaitable[None]]
+
 
 class LiveSession:
     """A LiveSession holds one client's settings, input buffer and conversation."""
 
-    def __init__(self, service: Service, wire: EventSocket, model: str | None) -> None:
+    def __init__(self, service: Service, socket: EventSocket, model: str | None) -> None:
         self._id = new_id("sess")
         self._service = service
-        self._wire = wire
+        self._socket = socket
         self._limits = service.pipeline.deployment.sessions
-        self._conversation = LiveConversation(wire)
+        self._conversation = LiveConversation(socket)
         self.speaker: DuplexSpeaker | TurnSpeaker
         if pool := duplex_pool(service):
             self.speaker = DuplexSpeaker(service, self._conversation, pool)
@@ -43,17 +45,16 @@ class LiveSession:
             FORMATS["audio/pcm"], max_turn_bytes, service.settings.max_audio_seconds
         )
         self._turn_id = new_id("item")
-        self._handlers: dict[
-            str, tuple[type[events.ClientEvent], Callable[[Any], Awaitable[None]]]
-        ] = {
+        """The id that the buffer's audio will have as an item, which speech events already give."""
+        self._handlers: dict[str, tuple[type[events.ClientEvent], _Handler]] = {
             "session.update": (events.SessionUpdate, self._update),
             f"{_BUFFER}.append": (events.AudioAppend, self._append),
             f"{_BUFFER}.commit": (events.ClientEvent, self._commit),
             f"{_BUFFER}.clear": (events.ClientEvent, self._clear),
-            "conversation.item.create": (events.ItemCreate, self._create),
-            "conversation.item.retrieve": (events.ItemEvent, self._retrieve),
-            "conversation.item.truncate": (events.ItemTruncate, self._truncate),
-            "conversation.item.delete": (events.ItemEvent, self._delete),
+            "conversation.item.create": (events.ItemCreate, self._create_item),
+            "conversation.item.retrieve": (events.ItemEvent, self._retrieve_item),
+            "conversation.item.truncate": (events.ItemTruncate, self._truncate_item),
+            "conversation.item.delete": (events.ItemEvent, self._delete_item),
             "response.create": (events.ResponseCreate, self._respond),
             "response.cancel": (events.ResponseCancel, self._cancel),
         }
@@ -61,7 +62,7 @@ class LiveSession:
     def announce(self, change: str) -> None:
         """Sends `session.<change>`, with the settings in force."""
         identity = {"id": self._id, "object": "realtime.session", "model": self.speaker.model.name}
-        self._wire.send(f"session.{change}", session=self._settings.model_dump() | identity)
+        self._socket.send(f"session.{change}", session=self._settings.model_dump() | identity)
 
     async def handle(self, message: str | bytes) -> None:
         """Carries out one event. A failure is sent as an `error` event, and the session goes on."""
@@ -76,15 +77,14 @@ class LiveSession:
                 problem = f"The event {name!r:.80} is not available on this server. Send: {known}."
                 raise ApiError(problem, code="unsupported_event", param="type")
             event_class, handler = self._handlers[name]
-            await handler(event_class.model_validate(events.merged({}, fields)))
+            without_nulls = events.merged({}, fields)
+            await handler(event_class.model_validate(without_nulls))
         except Exception as error:
-            self._wire.send_error(error, event_id)
+            self._socket.send_error(error, event_id)
 
     async def _update(self, event: events.SessionUpdate) -> None:
-        # A client may send back the session that it was given.
-        changes = {
-            key: value for key, value in event.session.items() if key not in ("id", "object")
-        }
+        read_only = ("id", "object")  # A client may send back the session that it was given.
+        changes = {key: value for key, value in event.session.items() if key not in read_only}
         settings = self._settings.updated(changes)
         earlier_model = self.speaker.model
         model = self._service.model(settings.model) if settings.model else earlier_model
@@ -100,14 +100,14 @@ class LiveSession:
             self.speaker.model = earlier_model
             raise
         if isinstance(self.speaker, DuplexSpeaker):
-            self.speaker.adopt(self._settings)
+            self.speaker.apply_settings(self._settings)
         self.announce("updated")
 
     async def _append(self, event: events.AudioAppend) -> None:
         await self.speaker.get_ready(self._settings, for_audio=True)
         vad = self._settings.audio.input.turn_detection
         decoded_size = len(event.audio) * 3 // 4 - event.audio[-2:].count("=")
-        self._check_room(decoded_size, joins_buffer=isinstance(self.speaker, TurnSpeaker))
+        self._check_room_for_audio(decoded_size, joins_buffer=isinstance(self.speaker, TurnSpeaker))
         data = await from_base64(event.audio, "audio")
         bytes_per_second = 1000 * self._buffer.format.bytes_per_ms
         for start in range(0, len(data), bytes_per_second):
@@ -132,27 +132,27 @@ class LiveSession:
         self._announce_speech("stopped", audio_end_ms=mark.ms)
         vad = self._settings.audio.input.turn_detection
         try:
-            self._check_turn()
+            self._check_room_for_turn()
             self._commit_turn(mark.audio)
             if vad and vad.create_response:
                 self.speaker.answer_turn(self._settings)
         except ApiError as refusal:  # That turn is lost, but not the audio after it.
             self._turn_id = new_id("item")
-            self._wire.send_error(refusal, event_id)
+            self._socket.send_error(refusal, event_id)
 
     async def _commit(self, event: events.ClientEvent) -> None:
         if len(self._buffer.data) < self._buffer.format.width:
             message = "The input buffer is empty. Append sound first."
             raise ApiError(message, code="input_audio_buffer_commit_empty")
-        self._check_turn()
+        self._check_room_for_turn()
         self._commit_turn(self._buffer.commit())
 
     async def _clear(self, event: events.ClientEvent) -> None:
         self._buffer.clear()
         self._turn_id = new_id("item")
-        self._wire.send(f"{_BUFFER}.cleared")
+        self._socket.send(f"{_BUFFER}.cleared")
 
-    async def _create(self, event: events.ItemCreate) -> None:
+    async def _create_item(self, event: events.ItemCreate) -> None:
         self._check_editable(event)
         item = Item.of(event.item)
         audio = None
@@ -169,18 +169,18 @@ class LiveSession:
         """Returns the base64 audio of a client's item, if there is room for another turn."""
         wire_format = self._buffer.format
         await self.speaker.get_ready(self._settings, for_audio=True)
-        self._check_room(len(encoded) * 3 // 4, joins_buffer=False)
+        self._check_room_for_audio(len(encoded) * 3 // 4, joins_buffer=False)
         data = await from_base64(encoded, "item.content")
         if not data or len(data) % wire_format.width:
             raise ApiError("The `audio` must be one or more whole samples.", param="item.content")
-        self._check_turn()
+        self._check_room_for_turn()
         return wire_format.audio(data)
 
-    async def _retrieve(self, event: events.ItemEvent) -> None:
+    async def _retrieve_item(self, event: events.ItemEvent) -> None:
         item = self._conversation.find(event.item_id)
-        self._wire.send("conversation.item.retrieved", item=item.to_json())
+        self._socket.send("conversation.item.retrieved", item=item.to_json())
 
-    async def _truncate(self, event: events.ItemTruncate) -> None:
+    async def _truncate_item(self, event: events.ItemTruncate) -> None:
         item = self._conversation.find(event.item_id)
         if item.role != "assistant" or not item.is_audio:
             raise ApiError("Only an assistant's sound can be truncated.", param="item_id")
@@ -190,9 +190,9 @@ class LiveSession:
         self._cancel_response_of(item)
         item.truncate(event.audio_end_ms)
         fields = event.model_dump(exclude={"type", "event_id"})
-        self._wire.send("conversation.item.truncated", **fields)
+        self._socket.send("conversation.item.truncated", **fields)
 
-    async def _delete(self, event: events.ItemEvent) -> None:
+    async def _delete_item(self, event: events.ItemEvent) -> None:
         self._check_editable(event)
         item = self._conversation.find(event.item_id)
         self._cancel_response_of(item)
@@ -219,13 +219,13 @@ class LiveSession:
             self.speaker.cancel("client_cancelled")
 
     def _announce_speech(self, change: str, **fields: int) -> None:
-        self._wire.send(f"{_BUFFER}.speech_{change}", item_id=self._turn_id, **fields)
+        self._socket.send(f"{_BUFFER}.speech_{change}", item_id=self._turn_id, **fields)
 
     def _commit_turn(self, audio: Audio) -> None:
         item = Item("user", is_audio=True, id=self._turn_id)
         self._turn_id = new_id("item")
         previous = self._conversation.items[-1].id if self._conversation.items else None
-        self._wire.send(f"{_BUFFER}.committed", item_id=item.id, previous_item_id=previous)
+        self._socket.send(f"{_BUFFER}.committed", item_id=item.id, previous_item_id=previous)
         self._conversation.add(item)
         self.speaker.take_turn(item, audio, self._settings)
 
@@ -234,10 +234,11 @@ class LiveSession:
             message = f"A full-duplex model keeps its own memory, so takes no {event.type}."
             raise ApiError(f"{message} Send sound.", code="unsupported_event", param="type")
 
-    def _check_room(self, size: int, joins_buffer: bool) -> None:
+    def _check_room_for_audio(self, size: int, joins_buffer: bool) -> None:
         """Refuses `size` more bytes of audio if the turn or the backlog would pass its limit."""
         buffered = len(self._buffer.data) if joins_buffer else 0
-        # Detection ends a turn at the limit. Refusing its sound would leave the session deaf.
+        # Turn detection cuts a long turn by itself, so then the buffer does not count. Refusing
+        # all further audio would leave the session deaf.
         turn_bytes = size if self._settings.audio.input.turn_detection else size + buffered
         seconds = turn_bytes / self._buffer.format.bytes_per_ms / 1000
         self._service.check_limit("max_audio_seconds", seconds, "audio")
@@ -250,7 +251,7 @@ class LiveSession:
                 "input_audio_buffer_full",
             )
 
-    def _check_turn(self) -> None:
+    def _check_room_for_turn(self) -> None:
         """Refuses another turn while the server drains, or too many await transcription."""
         if self._service.draining.is_set():
             raise shutting_down()

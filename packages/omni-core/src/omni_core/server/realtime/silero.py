@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from omni_core.media.audio import Samples
+from omni_core.media.samples import Samples
 
 FRAME_MS = 32
 # These three are in samples, at 16 kHz.
@@ -30,9 +30,10 @@ class Silero:
 
     def speech_probability(self, frame: Samples) -> float:
         """Returns the probability of speech in the stream's next `FRAME_MS`, given at any rate."""
-        positions = np.arange(_FRAME) * (len(frame) / _FRAME)
+        positions = np.arange(_FRAME) * (len(frame) / _FRAME)  # For resampling it to 16 kHz.
         frame = np.interp(positions, np.arange(len(frame)), frame).astype(np.float32)
-        padded = np.concatenate([self._context, frame, frame[-2 : -2 - _CONTEXT : -1]])
+        reflection = frame[-2 : -2 - _CONTEXT : -1]
+        padded = np.concatenate([self._context, frame, reflection])
         self._context = frame[-_CONTEXT:]
         windows = np.stack([padded[i : i + _WINDOW] for i in range(0, _FRAME, _WINDOW // 2)])
         x = np.hypot(*np.split(_layer(windows, "stft_conv.{}"), 2, axis=1))

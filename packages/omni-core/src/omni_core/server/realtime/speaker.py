@@ -23,9 +23,9 @@ class Speaker(ABC):
     def __init__(self, service: Service, conversation: LiveConversation) -> None:
         self.service = service
         self.conversation = conversation
-        self.wire = conversation.wire
+        self.socket = conversation.socket
         self.model = service.model(None)
-        """The session sets it to the one that its client names."""
+        """The served model that answers. It is the default one until the client names another."""
         self.response: LiveResponse | None = None
         self.failure: BaseException | None = None
         """An error that ends the whole session."""
@@ -44,7 +44,7 @@ class Speaker(ABC):
 
     @abstractmethod
     async def warm_up(self, is_cold: bool) -> None:
-        """Returns once each stage has answered."""
+        """Sends a small request through each stage. `is_cold` says that one may never have run."""
 
     @abstractmethod
     async def validate(self, settings: SessionSettings) -> SessionSettings:
@@ -79,9 +79,8 @@ class Speaker(ABC):
             raise ApiError(message, code="conversation_already_has_active_response")
         if self.service.draining.is_set():
             raise shutting_down()
-        self.response = response = LiveResponse(
-            self.conversation, settings, metadata, self._on_response_end
-        )
+        response = LiveResponse(self.conversation, settings, metadata, self._on_response_end)
+        self.response = response
         self._start_answer(response)
         return response
 
@@ -90,7 +89,7 @@ class Speaker(ABC):
         if self.response:
             self._deferred_turn = settings
         elif not self.service.draining.is_set():
-            self._answer_turn(settings)
+            self._answer_turn_now(settings)
 
     def cancel(self, reason: str | None) -> None:
         """Cancels the response in progress, and any that was to follow it."""
@@ -106,7 +105,8 @@ class Speaker(ABC):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _answer_turn(self, settings: SessionSettings) -> None:
+    def _answer_turn_now(self, settings: SessionSettings) -> None:
+        """Has the model answer a turn, while no response is in progress."""
         self.respond(settings)
 
     def _on_response_end(self) -> None:

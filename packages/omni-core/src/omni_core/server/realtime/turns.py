@@ -29,7 +29,7 @@ from omni_core.server.voices import default_voice, reads
 
 _TRANSCRIPTION_EVENT = "conversation.item.input_audio_transcription"
 _SILENCE = Audio(sample=0, waveform=np.zeros((1, 2400), np.float32), sample_rate=24000)
-_CONTEXT_SHARE = 0.75  # The rest of the context is for the next turn and its answer.
+_CONTEXT_SHARE = 0.75  # What the history may fill. The rest is for the next turn and its answer.
 _WARM_UP_NOISE = 0.003
 
 
@@ -40,10 +40,12 @@ class TurnSpeaker(Speaker):
         super().__init__(service, conversation)
         self._answer_task: asyncio.Task[None] | None = None
         self._untranscribed_bytes: dict[object, int] = {}
-        self._in_order = asyncio.Lock()
+        """The size of the audio of each unfinished transcription task."""
+        self._transcription_lock = asyncio.Lock()
+        """Makes the turns be transcribed one at a time, in order."""
 
     @property
-    def _transcription_route(self) -> Route:
+    def _default_transcriber(self) -> Route:
         """Returns the model's transcriber, or the deployment's if the model has none."""
         return self.model.routes.get("transcription", self.service.routes.get("transcription", ()))
 
@@ -61,10 +63,10 @@ class TurnSpeaker(Speaker):
 
     def defaults(self) -> SessionSettings:
         audio_input: dict[str, object] = {}
-        if self._transcription_route:
+        if self._default_transcriber:
             can_answer = bool(self._chat_route or self._spoken_route)
             audio_input = {
-                "transcription": {"model": self._transcription_route[0].config.model},
+                "transcription": {"model": self._default_transcriber[0].config.model},
                 "turn_detection": {"create_response": can_answer},
             }
         voice = default_voice(self._spoken_route) if self._spoken_route else None
@@ -74,8 +76,8 @@ class TurnSpeaker(Speaker):
 
     async def warm_up(self, is_cold: bool) -> None:
         settings = self.defaults()
-        if self._transcription_route:
-            # Whisper skips silence, which is enough once it has run.
+        if self._default_transcriber:
+            # Whisper skips silence, so a cold one gets noise. For a warm one, an answer is enough.
             level = _WARM_UP_NOISE if is_cold else 0
             noise = np.random.default_rng(0).normal(0, level, _SILENCE.waveform.shape)
             sound = replace(_SILENCE, waveform=noise.astype(np.float32))
@@ -87,12 +89,13 @@ class TurnSpeaker(Speaker):
             await stream.result()
 
     async def validate(self, settings: SessionSettings) -> SessionSettings:
+        # Preparing a request checks it, and runs nothing.
         audio_input = settings.audio.input
         if audio_input.transcription:
             await self._prepare_transcription(_SILENCE, settings)
-            route = self._route_for_transcription(audio_input.transcription)
-            if route == self._transcription_route:
-                audio_input.transcription.model = self._transcription_route[0].config.model
+            route = self._requested_transcriber(audio_input.transcription)
+            if route == self._default_transcriber:
+                audio_input.transcription.model = self._default_transcriber[0].config.model
         vad = audio_input.turn_detection
         if self._chat_route or settings.speaks or (vad and vad.create_response):
             await self._prepare_answer(settings, [Item("user", is_audio=False, text="Hello")])
@@ -122,22 +125,22 @@ class TurnSpeaker(Speaker):
         if self._answer_task:
             self._answer_task.cancel()
 
-    def _route_for_transcription(self, requested: Transcription) -> Route:
+    def _requested_transcriber(self, requested: Transcription) -> Route:
         """Returns the named transcriber's route, or the default one.
 
         Clients name OpenAI's models here by default, so an unknown name is no error.
         """
         self.service.require("transcription")
         named = self.service.models.get(requested.model or "")
-        if named is None or requested.model == self._transcription_route[0].config.model:
-            return self._transcription_route
-        return named.routes.get("transcription", self._transcription_route)
+        if named is None or requested.model == self._default_transcriber[0].config.model:
+            return self._default_transcriber
+        return named.routes.get("transcription", self._default_transcriber)
 
     async def _prepare_transcription(
         self, audio: Audio, settings: SessionSettings
     ) -> AsyncRequestStream:
         requested = settings.audio.input.transcription or Transcription()
-        route = with_room(self._route_for_transcription(requested))
+        route = with_room(self._requested_transcriber(requested))
         options = {"language": requested.language or None}
         return await self.service.prepare(
             route, requested.prompt or None, input=audio, options=options
@@ -150,13 +153,13 @@ class TurnSpeaker(Speaker):
 
         def announce(event: str, **fields: object) -> None:
             if settings.audio.input.transcription or event == "failed":
-                self.wire.send(
+                self.socket.send(
                     f"{_TRANSCRIPTION_EVENT}.{event}", item_id=item.id, content_index=0, **fields
                 )
 
         failure = None
         try:
-            async with self._in_order:
+            async with self._transcription_lock:
                 with await self._prepare_transcription(audio, settings) as stream:
                     async for chunk in stream:
                         if isinstance(chunk, Text) and chunk.text:
@@ -183,9 +186,10 @@ class TurnSpeaker(Speaker):
             failure = last_task.result() if last_task else None
             if failure:
                 raise failure
-            # Audio with no words gets an empty answer, unless a question before it has none.
+            # Audio with no words gets an empty answer, unless an earlier question is unanswered.
             roles = [item.role for item in items if item.text.strip()]
-            if not last_task or roles[-1:] == ["user"]:
+            has_open_question = roles[-1:] == ["user"]
+            if not last_task or has_open_question:
                 with await self._prepare_within_context(response.settings, items) as stream:
                     async for chunk in stream:
                         await response.add(chunk)
@@ -194,13 +198,10 @@ class TurnSpeaker(Speaker):
         except Exception as error:
             response.fail(error)
 
-    def _route(self, settings: SessionSettings) -> Route:
-        return self.service.route("spoken chat" if settings.speaks else "chat", self.model.name)
-
     async def _prepare_answer(
         self, settings: SessionSettings, items: Sequence[Item]
     ) -> AsyncRequestStream:
-        route = self._route(settings)
+        route = self.service.route("spoken chat" if settings.speaks else "chat", self.model.name)
         messages = messages_of(settings.instructions, items)
         options = options_of(route, settings) | salted(route, self.conversation.id)
         if not messages:
@@ -222,7 +223,7 @@ class TurnSpeaker(Speaker):
     async def _prepare_within_context(
         self, settings: SessionSettings, items: list[Item]
     ) -> AsyncRequestStream:
-        """Drops the oldest items, from the list too, until the rest fit in the context."""
+        """Prepares an answer, after evicting the oldest of `items` until the rest fit."""
         try:
             return await self._prepare_answer(settings, items)
         except _TooLongError:
@@ -241,10 +242,10 @@ class TurnSpeaker(Speaker):
         if not self._chat_route:
             return
         max_model_len = self._chat_route[-1].info.effective.get("max_model_len")
-        used = response.prompt_tokens + response.tokens
+        used = response.prompt_tokens + response.output_tokens
         if max_model_len and used > max_model_len * _CONTEXT_SHARE:
             total = count_characters([*items, response.item]) + len(response.settings.instructions)
-            excess = total * (1 - max_model_len / 2 / used)
+            excess = total * (1 - max_model_len / 2 / used)  # The characters past half the context.
             kept = [item for item in items if item.role == "system"] + items[-1:]
             self._evict(items, kept, count_characters(items) - excess)
 

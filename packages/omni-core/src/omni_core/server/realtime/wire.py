@@ -18,9 +18,9 @@ from omni_core.server.replies import dumps
 
 MAX_EVENT = 16 * 2**20
 """The most characters in an event. As many again may wait in each direction."""
-_MAX_SEND_AHEAD = 2**18
-_MESSAGE_OVERHEAD = 64
-_END = b""
+_MAX_SEND_AHEAD = 2**18  # The characters that a response may queue before it waits for the client.
+_MESSAGE_OVERHEAD = 64  # Added to each size, so that empty messages fill a queue too.
+_END = b""  # Tells the writer to close the socket. Every event is a str.
 
 
 def new_id(prefix: str) -> str:
@@ -98,7 +98,7 @@ class EventSocket:
         """
 
         async def run_to_end() -> None:
-            self._ending = await session()
+            self._close_code_and_reason = await session()
             self._outgoing.put(_END)
             await asyncio.Future()  # The writer ends it, once all has been sent.
 
@@ -113,7 +113,7 @@ class EventSocket:
         with suppress(WebSocketDisconnect, RuntimeError):  # uvicorn's, once it has sent a close.
             while isinstance(message := await self._outgoing.take(), str):
                 await self._socket.send_text(message)
-            await self._socket.close(*self._ending)
+            await self._socket.close(*self._close_code_and_reason)
 
 
 async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
