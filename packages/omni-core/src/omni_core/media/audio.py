@@ -21,7 +21,7 @@ _CANCELLED_SHARE = 0.25  # A mix with less of its channels' power than this is c
 
 
 def check_audio(source: object, damage: Damage | None = None) -> None:
-    """Refuses what the header alone shows to be wrong. A pipe can be read only once, so passes."""
+    """Refuses audio whose header is wrong. It skips a pipe, which can be read only once."""
     if not is_pipe(source):
         with _open_blocks(source, damage):
             pass

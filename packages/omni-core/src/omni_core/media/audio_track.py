@@ -14,7 +14,7 @@ from omni_core.media.samples import Block, check_limits, to_float
 
 REMEDY = "Give a whole WAV, MP3, FLAC, Ogg, M4A or WebM file, or a video with sound."
 
-_BARE_FRAMES = ("aac", "ac3", "eac3", "mp3")  # They have no timestamps, so FFmpeg counts frames.
+_UNTIMED_FORMATS = ("aac", "ac3", "eac3", "mp3")  # With no timestamps, FFmpeg counts their frames.
 _LENGTH_GUESSED = ("aac", "ac3", "amr", "eac3", "mpeg", "mpegts")
 _END_STATED = ("asf", "matroska", "ogg")  # Their header states the last timestamp, not the length.
 _UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe put this or more in the header.
@@ -25,7 +25,7 @@ _ADTS_PREFIX = 16  # A frame's header, and enough of its data to recognise it.
 _XING_FRAME_COUNT = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f](.{4})", re.DOTALL)
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _SHORTEST_GAP = 0.1  # Less is jitter in a recorder's clock. FFmpeg's aresample takes the same.
-_SHORTEST_DELAY = 0.02
+_SHORTEST_DELAY = 0.02  # The same, for a gap before the first frame.
 
 
 class AudioTrack:
@@ -118,7 +118,7 @@ class AudioTrack:
 
     def _account_for_junk(self, packet: Any, frames: list[Any]) -> None:
         """In a format with no timestamps, moves the clock on by what unreadable bytes once held."""
-        if self._demuxer.format not in _BARE_FRAMES or packet.pos is None:
+        if self._demuxer.format not in _UNTIMED_FORMATS or packet.pos is None:
             return
         start = self._good_until
         position = packet.pos
@@ -135,20 +135,21 @@ class AudioTrack:
             self._demuxer.note_damage()
 
     def _check_end(self, undecoded_until: float) -> None:
-        """Notes a loss if decoding ended well before the file should have."""
+        """Notes a loss if decoding ended well before the file should have.
+
+        `undecoded_until` is where the last packet ends if it could not be decoded, and otherwise 0.
+        """
         demuxer = self._demuxer
         position = self._position
-        header_seconds = self.stated_seconds
-        missing = 0.0 if demuxer.format in _BARE_FRAMES else undecoded_until - position
+        missing = 0.0 if demuxer.format in _UNTIMED_FORMATS else undecoded_until - position
         if demuxer.format in ("flac", "mp3", "ogg"):
-            missing = max(missing, header_seconds - position)
+            missing = max(missing, self.stated_seconds - position)
         elif demuxer.format in ("matroska", "mov") or demuxer.has_skipped or demuxer.has_failed:
-            missing = max(
-                missing, header_seconds - demuxer.reached
-            )  # A video may outlast its sound.
+            # A video may outlast its sound, so this counts every track.
+            missing = max(missing, self.stated_seconds - demuxer.reached)
         if missing > MAX_LOST_SECONDS:
             self._damage.add(self._file.title, position, position + missing)
-        elif (not header_seconds or demuxer.format == "ogg") and demuxer.stopped_early():
+        elif (not self.stated_seconds or demuxer.format == "ogg") and demuxer.stopped_early():
             self._damage.add(self._file.title, position)
 
     def _stated_seconds(self, container: Any) -> float:
@@ -158,9 +159,8 @@ class AudioTrack:
             return 0
         stream_seconds = (stream.duration or 0) * stream.time_base
         seconds = float(stream_seconds or (container.duration or 0) / MICROSECONDS)
-        if (
-            file_format == "mp3"
-        ):  # FFmpeg guesses, even with a header, if much follows the last frame.
+        # FFmpeg guesses an MP3's length, even with a header, if much follows the last frame.
+        if file_format == "mp3":
             return min(seconds, _xing_seconds(self._file, stream.rate)) if stream.start_time else 0
         return max(seconds - self._demuxer.origin, 0) if file_format in _END_STATED else seconds
 

@@ -48,7 +48,7 @@ class Encoder:
     """
 
     def __init__(self, format: Format, file: io.BytesIO | None = None) -> None:
-        """With `file`, it writes there instead, and goes back to state the length."""
+        """Given a `file`, it returns no bytes, but writes there, and states the length in it."""
         self._format = format
         self._output = bytearray()
         self._sink: Any = file or SimpleNamespace(write=self._output.extend)
@@ -80,10 +80,8 @@ class Encoder:
         if self._stream is None:
             self._open(PCM_RATE, 1)
         self._flush_resampler()
-        if not self._samples_written and self._format not in (
-            "wav",
-            "pcm",
-        ):  # No player opens those empty.
+        # No player opens an empty file of a compressed format, so it gets 0.1 s of silence.
+        if not self._samples_written and self._format not in ("wav", "pcm"):
             self._write(np.zeros((self._stream.rate // 10, self._stream.channels), np.float32))
         self._container.mux(self._stream.encode(None))
         self._container.close()
@@ -95,8 +93,7 @@ class Encoder:
         encoding = FORMATS[self._format]
         if self._format == "pcm":
             rate, channels = PCM_RATE, 1
-        elif rate not in (av.Codec(encoding.codec, "w").audio_rates or [rate]):
-            rate = _FALLBACK_RATE
+        rate = supported_rate(encoding.codec, rate)
         options = {**_MUXING, **encoding.options}
         self._container = av.open(self._sink, "w", encoding.container, container_options=options)
         layout = "stereo" if channels == 2 else "mono"
@@ -145,6 +142,14 @@ def write_audio(audio: Audio, path: Path) -> None:
         writer.setsampwidth(2)
         writer.setframerate(audio.sample_rate)
         writer.writeframes(_to_16_bits(audio.waveform.T).tobytes())
+
+
+def supported_rate(codec: str, rate: int) -> int:
+    """Returns `rate` if the codec can encode at it, and otherwise 48 kHz."""
+    import av
+
+    rates = av.Codec(codec, "w").audio_rates
+    return _FALLBACK_RATE if rates and rate not in rates else rate
 
 
 def _to_16_bits(samples: Samples) -> NDArray[np.int16]:

@@ -14,7 +14,7 @@ class Damage:
     """Damage records the losses found in one reading of one file."""
 
     is_allowed: bool = False
-    """Read on whatever is lost. Otherwise the file is refused past `MAX_LOST_SECONDS` in all."""
+    """Whether to keep reading however much is lost, and not refuse past `MAX_LOST_SECONDS`."""
     remedy: str = "Give a whole copy of it."
     spans: list[tuple[float, float]] = field(default_factory=list)
     """In seconds. A span ends at infinity if the file does not say how long it should be."""

@@ -25,8 +25,8 @@ _PADDED_FORMATS = ("aac", "ac3", "eac3", "mp3", "mpegts")  # Their padding is an
 _SUSPECT_PACKETS = 3  # Parsers hold packets back, and Ogg times a page by the one before it.
 _BROADCAST_FORMATS = ("flv", "mpeg", "mpegts")
 _CLOCK_JUMP_SECONDS = 10  # The same as FFmpeg's -dts_delta_threshold.
-_STEP_SECONDS = 0.05
-_LATE_START_SECONDS = (0.5, 30)
+_SHORTEST_GAP_SECONDS = 0.05
+_LATE_START_SECONDS = (0.5, 30)  # The range of a wait that is part of the recording.
 
 
 class Demuxer:
@@ -49,7 +49,7 @@ class Demuxer:
         self._clock_shift = 0.0
         self._track_time = self.origin  # The timestamp of this track's latest packet.
         self._suspect_packets = 0  # How many more packets count as following damage.
-        self._skip_is_pending = False
+        self._skip_is_pending = False  # Bytes were skipped before a packet on another clock.
         self._bytes_used = _LARGEST_HEADER + sum(map(_attachment_size, container.streams))
         self._last_position: int | None = None
 
@@ -123,14 +123,14 @@ class Demuxer:
             return  # It may be of another programme, which has a clock of its own.
         if stream.type in ("audio", "video"):
             # Damage takes from every track at once. Ogg's timestamps show that only later.
-            has_gap = step > _STEP_SECONDS or self.format == "ogg"
+            has_gap = step > _SHORTEST_GAP_SECONDS or self.format == "ogg"
             if has_gap and (skipped or self._skip_is_pending):
                 self.note_damage()
             self.has_failed = self._skip_is_pending = False
             if stream is self._stream:
-                went_back = start < self._track_time - _CLOCK_JUMP_SECONDS
-                went_on = step > _CLOCK_JUMP_SECONDS and not self.follows_damage
-                if is_broadcast and (went_back or went_on):  # Two broadcasts were joined.
+                jumped_back = start < self._track_time - _CLOCK_JUMP_SECONDS
+                jumped_ahead = step > _CLOCK_JUMP_SECONDS and not self.follows_damage
+                if is_broadcast and (jumped_back or jumped_ahead):  # Two broadcasts were joined.
                     self._clock_shift -= step
                     start -= step
                 self._track_time = start
@@ -151,8 +151,8 @@ class Demuxer:
     def _find_origin(self) -> float:
         """Returns where the earliest track starts, as FFmpeg does. A broadcast may be hours in.
 
-        A lone sound track has no other to be late for. Matroska and MP4 count from zero, so in them
-        a short wait before it is part of the recording.
+        The exception is a Matroska or MP4 file with only sound. These count from zero, so a short
+        wait before their sound is part of the recording.
         """
         if self.format == "mpegts" and self._stream.start_time is not None:
             earliest = _start_of(self._stream) - _CLOCK_JUMP_SECONDS  # Not another programme's.

@@ -12,7 +12,7 @@ from omni_core.api import InputError
 from omni_core.plugin.errors import summarize
 
 MICROSECONDS = 1e6
-"""In a second. A container's times are in this unit."""
+"""The microseconds in a second. FFmpeg gives a container's times in microseconds."""
 
 # Formats that hold their own data. Playlists and scripts would open other files, or URLs.
 _FORMATS = (

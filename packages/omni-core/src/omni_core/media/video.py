@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from omni_core.api import Audio, InputError, Video
+from omni_core.media.audio_writer import supported_rate
 from omni_core.media.damage import MAX_LOST_SECONDS, Damage
 from omni_core.media.demuxer import Demuxer
 from omni_core.media.files import MICROSECONDS, FileView, is_pipe, moving_streams, open_container
@@ -40,10 +41,7 @@ def tracks_of(source: object) -> Tracks:
 
 
 def is_video(source: object) -> bool:
-    """Says whether a source has video. A pipe is left unread, and counts as having none.
-
-    So does whatever cannot be opened.
-    """
+    """Says whether a source has video. It is false for an unreadable one, and an unread pipe."""
     try:
         return not is_pipe(source) and tracks_of(source).has_video
     except InputError:
@@ -62,6 +60,7 @@ def read_video(source: object, fps: int, max_frames: int) -> NDArray[np.uint8]:
         if not streams:
             raise InputError(f"{file.title} has no video track. Give a video, such as an MP4.")
         for frame, until in _timed_frames(container, streams[0], file):
+            # How many frames have been shown by then, rounded half up despite float error.
             count = min(math.floor(until * fps + 0.5 + 1e-6), max_frames)
             if count * frame.width * frame.height > MAX_PIXELS:
                 raise InputError(f"{file.title} has too many pixels. Shrink it to 1080p.")
@@ -179,10 +178,7 @@ def _write_sound_track(container: Any, audio: Audio) -> None:
 
     channels = len(audio.waveform)
     layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels}c")
-    is_supported = audio.sample_rate in (av.Codec("aac", "w").audio_rates or ())
-    stream = container.add_stream(
-        "aac", audio.sample_rate if is_supported else 48000, layout=layout
-    )
+    stream = container.add_stream("aac", supported_rate("aac", audio.sample_rate), layout=layout)
     samples = np.ascontiguousarray(audio.waveform)
     frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
     frame.sample_rate, frame.pts = audio.sample_rate, 0

@@ -15,11 +15,6 @@ KEY_PROTOCOL = "openai-insecure-api-key."
 """A browser's WebSocket can send no header, so OpenAI's clients give the key as a subprotocol."""
 
 
-def is_page(path: str) -> bool:
-    """Says whether a path is of the playground, whose files need no key."""
-    return path == "/" or path.startswith("/playground/")
-
-
 def check_access(connection: HTTPConnection, settings: ServerSettings) -> None:
     """Raises a 403 for a foreign host name or origin, and a 401 for a missing or wrong key."""
     path = connection.scope["path"]
@@ -39,7 +34,8 @@ def check_access(connection: HTTPConnection, settings: ServerSettings) -> None:
             403,
             "origin_not_allowed",
         )
-    if not (is_page(path) or path == "/health" or has_key(connection, settings)):
+    is_public = path in ("/", "/health") or path.startswith("/playground/")
+    if not is_public and not has_key(connection, settings):
         raise ApiError(
             "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
             401,

@@ -31,7 +31,7 @@ _FORCED_EXIT_SECONDS = 10
 _THREADS = 32
 _WIND_DOWN_POLLS = 100
 _WIND_DOWN_POLL_SECONDS = 0.01
-_NO_REQUEST = object()
+_NOT_IDLE = object()
 
 
 def serve(service: Service, listener: socket.socket) -> None:
@@ -73,8 +73,8 @@ class _Server(uvicorn.Server):
         self._deadline: float | None = None
 
     async def startup(self, sockets: Any = None) -> None:
-        # The default of a few threads would let slow decoding hold up every check. Starting them
-        # now spares the loop from waiting for each under load.
+        # With the default of a few threads, slow decoding would hold up every request's checks.
+        # Starting them all now spares the loop from waiting for each to start under load.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "omni-http"))
         started = threading.Barrier(_THREADS)
         await asyncio.gather(*(asyncio.to_thread(started.wait) for _ in range(_THREADS)))
@@ -136,16 +136,17 @@ class _Connection(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._check_idle(_NO_REQUEST)
+        self._check_idle(_NOT_IDLE)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def _check_idle(self, last_ended: object, last_unsent: int = 0) -> None:
+    def _check_idle(self, idle_cycle: object, last_unsent: int = 0) -> None:
         """Closes the connection if nothing has happened since the last check, and plans the next.
 
-        `last_ended` is the request that had ended by then, and `last_unsent` the bytes then unsent.
+        `idle_cycle` is `self.cycle`, uvicorn's latest request, as it was at the last check, if the
+        connection was idle then. `last_unsent` is how many bytes were unsent then.
         """
         is_idle = self.cycle is None or self.cycle.response_complete
         if self not in self.connections:  # It has become a WebSocket.
@@ -153,7 +154,7 @@ class _Connection(H11Protocol):
         unsent = self.transport.get_write_buffer_size()
         if self.transport.is_closing() and unsent == last_unsent:
             self.transport.abort()  # `close` keeps the answer in memory until it is read.
-        elif is_idle and last_ended is self.cycle:
+        elif is_idle and idle_cycle is self.cycle:
             self.transport.close()
-        latest = self.cycle if is_idle else _NO_REQUEST
-        self._timer = self.loop.call_later(IDLE_SECONDS, self._check_idle, latest, unsent)
+        idle_cycle = self.cycle if is_idle else _NOT_IDLE
+        self._timer = self.loop.call_later(IDLE_SECONDS, self._check_idle, idle_cycle, unsent)

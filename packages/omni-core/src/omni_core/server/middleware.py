@@ -33,7 +33,7 @@ _HEADERS = [(b"x-content-type-options", b"nosniff")]
 
 
 class RequestMiddleware:
-    """A RequestMiddleware admits each request, words its errors, and logs how it ended."""
+    """A RequestMiddleware admits each request, answers its errors, and logs how it ended."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
@@ -52,7 +52,8 @@ class RequestMiddleware:
             with ExitStack() as cleanup:
                 self._admit(exchange, cleanup)
                 if path not in _PROBES:
-                    async with self._entry_lock:  # A burst enters one at a time, between probes.
+                    # One request enters in each pass of the loop, so a burst cannot delay a probe.
+                    async with self._entry_lock:
                         await asyncio.sleep(0)
                 if scope["type"] == "http":
                     await self._serve_http(exchange, receive, cleanup)
@@ -70,14 +71,8 @@ class RequestMiddleware:
             self._service.metrics.ended(route, exchange.status, seconds)
             if path not in _PROBES or exchange.status not in (200, 503):
                 method = scope.get("method", "WS")
-                log.info(
-                    "%s %.200s %d %.3f s%s",
-                    method,
-                    path,
-                    exchange.status,
-                    seconds,
-                    exchange.refusal_note,
-                )
+                outcome = f"{exchange.status} {seconds:.3f} s{exchange.refusal_note}"
+                log.info("%s %.200s %s", method, path, outcome)
 
     def _admit(self, exchange: "_Exchange", cleanup: ExitStack) -> None:
         """Refuses a request, or counts it as open until `cleanup` runs."""
@@ -108,17 +103,17 @@ class RequestMiddleware:
         inbox: asyncio.Queue[Message] = asyncio.Queue(1)
         reading = asyncio.create_task(self._relay_body(exchange, receive, inbox, cleanup))
         try:
-            async with asyncio.timeout(None) as limit:
+            async with asyncio.timeout(None) as cancellation:  # `interrupt` makes it expire.
 
                 def interrupt(_: object) -> None:
                     if not exchange.is_complete:
                         with suppress(RuntimeError):  # It has ended meanwhile.
-                            limit.reschedule(0)
+                            cancellation.reschedule(0)
 
                 reading.add_done_callback(interrupt)
                 await self._app(exchange.connection.scope, inbox.get, exchange.send)
         except TimeoutError:
-            if not limit.expired():
+            if not cancellation.expired():
                 raise
             reading.result()  # It raises if the body was refused. Otherwise the client left.
             exchange.status = _CLIENT_LEFT
@@ -152,7 +147,7 @@ class RequestMiddleware:
                 marks += sum(map(piece.count, _VALUE_MARKS))
             self._check_size(size, marks)
             await inbox.put(message)
-        await receive()
+        await receive()  # After the body, the only message is the disconnect.
 
     def _check_size(self, size: int, marks: int) -> None:
         max_size = self._settings.max_body_size

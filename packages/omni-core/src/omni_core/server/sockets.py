@@ -14,9 +14,7 @@ def bind(settings: ServerSettings) -> socket.socket:
     try:
         candidates = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)
         # IPv4 has the lowest family number, so it is preferred.
-        family, socket_type, protocol, _, address = min(
-            candidates, key=lambda candidate: candidate[0]
-        )
+        family, socket_type, protocol, _, address = min(candidates, key=lambda info: info[0])
         _refuse_unless_protected(settings, str(address[0]))
         listener = socket.socket(family, socket_type, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
