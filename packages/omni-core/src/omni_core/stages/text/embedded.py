@@ -16,7 +16,7 @@ from omni_core.config.values import byte_count, in_bytes
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.integrations.decoding.decoder import BLOCK, Decoder, Step
 from omni_core.kernels.selection import Selector
-from omni_core.stages.text.engine import Deliver, Prompt, Sampling, SequenceHandle, Tokens
+from omni_core.stages.text.engine import Deliver, Engine, Prompt, Sampling, SequenceHandle, Tokens
 from omni_core.stages.text.inputs import mm_hashes_of, with_inputs
 from omni_core.stages.text.loading import decoder_of, load_decoder, longest_sequence
 from omni_core.stages.text.sampler import Sampler
@@ -32,7 +32,7 @@ _MAX_FAILED_STEPS = 3
 _FEED_SECONDS = 0.001  # A sequence that is fed this soon finds the compute threads still awake.
 
 
-class EmbeddedEngine:
+class EmbeddedEngine(Engine):
     """An EmbeddedEngine is the `Engine` that runs in the stage's process, on omni's kernels."""
 
     def __init__(

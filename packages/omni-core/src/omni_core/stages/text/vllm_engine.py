@@ -19,7 +19,7 @@ from omni_core.api import OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.channel import Channel, ClosedError
-from omni_core.stages.text.engine import Deliver, Sampling, Tokens
+from omni_core.stages.text.engine import Deliver, Engine, Sampling, Tokens
 from omni_core.stages.text.vllm_arguments import engine_arguments
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
@@ -38,7 +38,7 @@ _EXIT_POLL_SECONDS = 0.05
 _STDERR = 2
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     """A VllmEngine is the `Engine` that forwards its requests to vLLM, in a child process.
 
     With `replayable: false`, a request that vLLM preempts fails with `NotReplayableError`, and
