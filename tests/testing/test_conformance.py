@@ -209,6 +209,7 @@ def test_a_stand_in_labels_its_report():
         (["cpu", "--stand-in"], 2, "no tests/stand_in.py in the source of omni-cpu"),
         (["cpu", "--stand-in-file", "nowhere.py"], 2, "is not a file"),
         (["cpu", "--platform", "cuda"], 2, "another backend"),
+        (["cpu", "--timeout", "0"], 2, "--timeout must be over 0"),
         ([], 2, "Name either a backend, or a family"),
         (["cpu", "--family", "flux"], 2, "Name either a backend, or a family"),
         (["--family", "flx"], 2, "Did you mean 'flux'"),

@@ -1,17 +1,20 @@
 """Conformance passes a backend's right stage and defaults, and catches each planted fault."""
 
+import json
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from omni_core.api import Audio, InputError, Picture, StageWrapper, Text
+from omni_core.api import Audio, InputError, Picture, Stage, StageWrapper, Text
 from omni_core.testing.subject import NotExercisedError, UnavailableError, open_subject
 from omni_core.testing.suite import checks
-from support import plugin_source
+from support import omni, plugin_source
 
 
 class Right(StageWrapper):
@@ -89,15 +92,21 @@ class NeverFinishes(Right):
         super().run(request, emit_unfinished)
 
 
+class ForgetsToTurnGradientsOff(Right):
+    def run(self, request, emit):
+        torch.nn.Linear(1, 1)(torch.ones(1)).numpy()
+        super().run(request, emit)
+
+
 @pytest.fixture
 def run_check(install_plugin, monkeypatch):
-    def run(name, factory=None, body="", **fields):
+    def run(name, factory=None, body="", timeout=600, **fields):
         monkeypatch.setitem(sys.modules, "toy_stage", SimpleNamespace(factory=factory))
         if factory is not None:
             fields["stages"] = repr({name.removeprefix("stage/"): "toy_stage:factory"})
         install_plugin("toy", plugin_source("toy", body, contract='"1.4"', **fields))
         (check,) = (check for check in checks("toy") if check.name == name)
-        with open_subject("toy", None) as subject:
+        with open_subject("toy", None, timeout) as subject:
             return check.run(subject)
 
     return run
@@ -120,6 +129,7 @@ def test_a_right_stage_passes(run_check, kind):
         ("diffusion", IgnoresCancellation, "cancellation: it went on emitting"),
         ("diffusion", StaysBusyAfterCancellation, "cancellation: the device is busy"),
         ("diffusion", Mirrors, "it disagrees with omni's own stage"),
+        ("diffusion", ForgetsToTurnGradientsOff, "a good request: .*requires grad"),
         ("text", IgnoresTheSeed, "the same seed again"),
         ("text", NeverFinishes, "has no finish_reason"),
     ],
@@ -127,6 +137,60 @@ def test_a_right_stage_passes(run_check, kind):
 def test_a_planted_fault_is_caught(run_check, kind, wrong, complaint):
     with pytest.raises(AssertionError, match=complaint):
         run_check(f"stage/{kind}", wrong)
+
+
+class Instant(Stage):
+    """It takes no time, so that only a planted hang can miss a short deadline."""
+
+    makes = Text
+    options = ()
+
+    def check(self, request):
+        if request.n > 1:
+            raise InputError("one at a time")
+
+    def run(self, request, emit):
+        emit(Text(sample=0, text="a", finish_reason="stop"))
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("method", "step"),
+    [
+        ("__init__", "loading"),
+        ("check", "a good request"),
+        ("run", "a good request"),
+        ("explain", "its reports"),
+        ("close", "closing"),
+    ],
+)
+def test_a_stage_that_hangs_fails_at_the_step_that_hung(run_check, method, step):
+    release = threading.Event()
+    hanging = type("Hanging", (Instant,), {method: lambda *_: release.wait(60)})
+    try:
+        with pytest.raises(AssertionError, match=f"^{step}: it did not return within 2 s"):
+            run_check("stage/text", lambda setup: hanging(), timeout=2)
+    finally:
+        release.set()
+
+
+def test_the_command_reports_a_hang_shows_where_it_is_and_exits(install_plugin):
+    body = """
+def never_loads(setup):
+    from concurrent.futures import ThreadPoolExecutor
+    from threading import Event
+
+    ThreadPoolExecutor().submit(Event().wait).result()  # A normal exit would wait for this thread.
+"""
+    stages = '{"text": __name__ + ":never_loads"}'
+    install_plugin("toy", plugin_source("toy", body, contract='"1.4"', stages=stages))
+    done = omni("conform", "toy", "--timeout", 2, "--json", "--debug")
+    last = json.loads(done.stdout)["checks"][-1]
+    assert (done.returncode, last["name"], last["status"]) == (1, "stage/text", "failed")
+    assert "loading: it did not return within 2 s" in last["detail"]
+    assert "in never_loads" in done.stderr
 
 
 def test_a_stage_that_leaves_the_model_to_omni_is_not_exercised(run_check):

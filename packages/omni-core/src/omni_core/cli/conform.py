@@ -1,5 +1,6 @@
 """`omni conform` runs the conformance suite on a backend or a model family."""
 
+import faulthandler
 import json
 import os
 import sys
@@ -23,10 +24,15 @@ if TYPE_CHECKING:
     from omni_core.testing.subject import Check, Subject
 
 _STATUSES = ("passed", "failed", "not run", "not exercised")
+_MAX_TIMEOUT = 86_400
 
 
 def run(arguments: Namespace) -> int:
     """Prints a line for each check and then a summary. Returns 1 if any check failed."""
+    if not 0 < arguments.timeout <= _MAX_TIMEOUT:
+        raise InputError(
+            f"--timeout must be over 0 and up to {_MAX_TIMEOUT}, not {arguments.timeout}."
+        )
     candidates = discover(Host())
     backend = _backend(candidates, arguments)
     os.environ["OMNI_PLATFORM"] = backend.name
@@ -70,17 +76,18 @@ def _backend(candidates: list[Candidate], arguments: Namespace) -> Candidate:
 def _conform(
     backend: Candidate, stand_in: Path | None, arguments: Namespace, table: TextIO
 ) -> dict[str, Any]:
+    """Runs the checks, prints a line to `table` as each one ends, and returns the report."""
     from omni_core.testing.subject import open_subject
 
-    with open_subject(backend.name, stand_in) as subject:
+    with open_subject(backend.name, stand_in, arguments.timeout) as subject:
         # These are imported after the stand-in has started, since it may set variables.
         from omni_core.testing.family import family_named
         from omni_core.testing.suite import checks, family_checks
 
         architecture = subject.selector.architecture
-        where = (
-            f"a STAND-IN, which is not hardware, for {architecture}" if stand_in else architecture
-        )
+        where = architecture
+        if stand_in:
+            where = f"a STAND-IN, which is not hardware, for {architecture}"
         heading = f"{backend.package} {backend.version} on {where}"
         packages = [backend.package, "torch"]
         if arguments.family is None:
@@ -110,6 +117,7 @@ def _conform(
 
 def _run_check(check: "Check", subject: "Subject", debug: bool) -> tuple[str, str]:
     """Returns the check's status, and what it covered or why it did not pass."""
+    from omni_core.testing.deadline import has_stuck_call
     from omni_core.testing.subject import NotExercisedError, UnavailableError, complaint_of
 
     try:
@@ -121,6 +129,8 @@ def _run_check(check: "Check", subject: "Subject", debug: bool) -> tuple[str, st
     except Exception as error:
         if debug:
             traceback.print_exc()
+            if has_stuck_call():
+                faulthandler.dump_traceback()
         return "failed", complaint_of(error)
 
 

@@ -75,8 +75,13 @@ def _head_dims(draw: Draw) -> list[int]:
 
 
 def _plain(
-    draw: Draw, lengths: str = "any", batch: int = 0, dim: int = 0, **options: Any
+    draw: Draw,
+    lengths: str = "any",
+    batch: int | None = None,
+    dim: int | None = None,
+    **options: Any,
 ) -> _AttentionCase:
+    """Returns a case with no spans, padding or mask. It draws the sizes that are not given."""
     short, long = sorted(draw.shapes.sample(_LENGTHS, 2))
     queries, keys = {
         "any": draw.pick((short, long), (long, short), (long, long)),
@@ -100,6 +105,7 @@ def _plain(
 
 
 def _spans(draw: Draw, lengths: str, batch: int = 3, with_mask: bool = False) -> _AttentionCase:
+    """Returns a case whose samples have two spans, none and one. A mask repeats what they say."""
     case = _plain(draw, lengths, batch)
     keys = case.key.shape[1]
     spans = []
@@ -109,19 +115,19 @@ def _spans(draw: Draw, lengths: str, batch: int = 3, with_mask: bool = False) ->
         spans.append(list(zip(ends[::2], ends[1::2], strict=True)))
     case.options["spans"] = spans
     if with_mask:
-        case.options["mask"] = draw.keep(case.visible_keys())
+        case.options["mask"] = draw.as_input(case.visible_keys())
     return case
 
 
 def _padded(draw: Draw, pattern: str) -> _AttentionCase:
-    """Pads four samples with NaN: on the right, on the left, in two holes, and everywhere."""
+    """Returns four samples, padded with NaN: on the right, on the left, in holes, and all over."""
     case = _spans(draw, "any", 4) if pattern == "spans" else _plain(draw, "any", 4)
     case.options.setdefault("causal", pattern == "causal")
     keys = case.key.shape[1]
     column = torch.arange(keys)
     cut = draw.shapes.randrange(1, keys)
     holes = (column != cut) & (column != cut // 2 - 1)
-    is_token = draw.keep(torch.stack([column < cut, column >= cut, holes, column < 0]))
+    is_token = draw.as_input(torch.stack([column < cut, column >= cut, holes, column < 0]))
     case.options["padding"] = is_token
     for tensor in (case.key, case.value):
         tensor.masked_fill_(~is_token[:, :, None, None], torch.nan)
@@ -140,19 +146,20 @@ def _masked(draw: Draw, form: str, causal: bool = False) -> _AttentionCase:
         mask[:, :, 1:, 0] = True  # Every other row sees a key.
         hidden[:, :, 0] = -torch.inf
         mask = torch.where(mask, torch.randn(shape), hidden).to(additive_dtype)
-    case.options["mask"] = draw.keep(mask)
+    case.options["mask"] = draw.as_input(mask)
     return case
 
 
 def _one_token(draw: Draw) -> _AttentionCase:
     """Returns views into a fused projection, whose strides of size one are arbitrary."""
     dim = draw.pick(*_head_dims(draw))
-    fused = draw.keep(torch.randn(1, 1, 1, 3 * dim + 1).to(draw.dtype))
+    fused = draw.as_input(torch.randn(1, 1, 1, 3 * dim + 1).to(draw.dtype))
     query, key, value = fused[..., 1:].chunk(3, dim=-1)
     return _AttentionCase(query, key, value, {"scale": None})
 
 
 def _wide(draw: Draw, dim: int) -> _AttentionCase:
+    """Returns a case with the largest head size, up to `dim`, that the kernel takes."""
     dim = min(dim, draw.limits.max_head_dim)
     return _plain(draw, "square", 1, dim - dim % draw.limits.head_dim_multiple)
 

@@ -56,8 +56,8 @@ class Draw:
             return self.pick(torch.float32, torch.bfloat16, torch.float16)
         return self.dtype
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """Returns the tensor on the device, and notes it as an input."""
+    def as_input(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor on the device, and adds it to `inputs`."""
         self.inputs.append(tensor.to(self.device))
         return self.inputs[-1]
 
@@ -68,10 +68,10 @@ class Draw:
         """
 
         def stored(*sizes: int) -> Tensor:
-            return self.keep((torch.randn(sizes) * gain).to(dtype or self.dtype))
+            return self.as_input((torch.randn(sizes) * gain).to(dtype or self.dtype))
 
         layout = self.pick("plain", "plain", "transposed", "slice", "gaps")
-        # This dimension changes places with the one before it. In a matrix those are its two.
+        # "transposed" swaps `axis` with the dimension before it. For a matrix, those are 0 and -1.
         axis = self.shapes.randrange(max(len(shape) - 2, 1))
         if len(shape) > 2:
             axis += 1

@@ -62,8 +62,8 @@ def _check_names_in_default(key: str, value: object, subject: Subject) -> None:
     """Fails if a default names a kernel or an offload strategy that the platform lacks."""
     if key == "kernel_order":
         listed = value if isinstance(value, tuple | list) else [value]
-        strays = set(listed) - {kernel.name for kernel in subject.platform.kernels()}
-        expect(not strays, f"it names {strays}, which the backend does not have")
+        unknown_kernels = set(listed) - {kernel.name for kernel in subject.platform.kernels()}
+        expect(not unknown_kernels, f"it names {unknown_kernels}, which the backend does not have")
     elif key == "attention":
         subject.selector.named("attention", str(value))
     elif key == "offload":
@@ -107,6 +107,7 @@ def _check_graphs(subject: Subject) -> str:
     double = Captured(lambda x: x * 2, subject.platform)
     inputs = [torch.full((8,), float(number), device=subject.device) for number in range(1, 6)]
     outputs = [double(x) for x in inputs]
+    # The first call warms up and the second captures, so three of the five are replays.
     expect(double.replays == 3, f"it did not replay: {double.failure}")
     for x, output in zip(inputs, outputs, strict=True):
         is_right = torch.equal(output, x * 2)

@@ -19,6 +19,7 @@ from omni_core.runtime.omni import Omni
 from omni_core.runtime.recognition import kinds_of
 from omni_core.runtime.stage_providers import plugin_provider, provider_of
 from omni_core.testing.contract import imports_torch
+from omni_core.testing.deadline import call_within
 from omni_core.testing.models import SampleRequest
 from omni_core.testing.stages import check_chain, stage_configs
 from omni_core.testing.subject import NotExercisedError, Subject, counted, expect, failing_as
@@ -48,7 +49,7 @@ def family_named(name: str) -> InstalledFamily:
 
 
 def check_record(family: InstalledFamily, subject: Subject) -> str:
-    """Checks that the record is quick to load, and that its parts fit together."""
+    """Checks that the record loads without torch, and that each kind it names has a stage."""
     record = family.record
     expect(not imports_torch(_LOAD_RECORD, record.name), "loading it or its keys imports torch")
     expect(record.title, "it has no title")
@@ -63,8 +64,8 @@ def check_record(family: InstalledFamily, subject: Subject) -> str:
 def check_references(family: InstalledFamily, subject: Subject) -> str:
     """Checks that each of the record's references imports, and is the right sort of thing."""
     record = family.record
-    tables = [getattr(record, name) for name in get_args(TableName)]
-    functions = [record.seeded_checkpoint, record.sample_request]
+    tables = list(filter(None, [getattr(record, name) for name in get_args(TableName)]))
+    functions = list(filter(None, [record.seeded_checkpoint, record.sample_request]))
 
     def is_subclass(value: object, base: type) -> bool:
         return isinstance(value, type) and issubclass(value, base)
@@ -74,14 +75,14 @@ def check_references(family: InstalledFamily, subject: Subject) -> str:
     for reference in record.keys.values():
         is_model = is_subclass(family.load(reference), BaseModel)
         expect(is_model, f"{reference} is not a pydantic model")
-    for reference in filter(None, tables):
+    for reference in tables:
         expect(isinstance(family.load(reference), Mapping), f"{reference} is not a table")
-    for reference in filter(None, functions):
+    for reference in functions:
         expect(callable(family.load(reference)), f"{reference} is not a function")
     for reference in record.benchmarks.values():
         family.load(reference)
     references = [*record.stages, *record.keys, *record.benchmarks, *tables, *functions]
-    return counted(sum(reference is not None for reference in references), "reference")
+    return counted(len(references), "reference")
 
 
 def check_recipes(family: InstalledFamily, subject: Subject) -> str:
@@ -89,7 +90,7 @@ def check_recipes(family: InstalledFamily, subject: Subject) -> str:
     record = family.record
     if not record.recipes:
         raise NotExercisedError("it has no recipe")
-    kinds = tuple(record.stages) or ("diffusion",)
+    kinds = tuple(record.stages) or ("diffusion",)  # Assumed, in place of recognizing the model.
     for recipe in record.recipes:
         with failing_as(recipe.name):
             has_summary = recipe.path.read_text(encoding="utf-8").startswith("# ")
@@ -129,18 +130,23 @@ def check_stages(family: InstalledFamily, subject: Subject) -> str:
 
 def check_stages_on(model: str, family: InstalledFamily, subject: Subject) -> str:
     """Checks each of a model's stages alone, and then all of them together through `Omni`."""
-    request: Request | None = None
+    sample: Request | None = None
     if family.record.sample_request is not None:
-        request = family.load(family.record.sample_request)()
-        expect(isinstance(request, Request), "its `sample_request` did not return a Request")
-    settings = request.settings if isinstance(request, SampleRequest) else {}
+        sample = family.load(family.record.sample_request)()
+        expect(isinstance(sample, Request), "its `sample_request` did not return a Request")
+    settings = sample.settings if isinstance(sample, SampleRequest) else {}
     configs = stage_configs(model, subject, settings)
     is_claimed = any(provider_of(config).family == family for config in configs)
     expect(is_claimed or not family.record.stages, "none of the family's stages runs this model")
-    request, stage_names = check_chain(configs, request, subject)
-    with failing_as("through Omni"), Omni(model, platform=subject.record.name, **settings) as omni:
+    request, stage_names = check_chain(configs, sample, subject)
+
+    def generate() -> None:
         options: Mapping[str, Any] = request.options
-        omni.generate(request.prompt, input=request.input, seed=request.seed, **options)
+        with Omni(model, platform=subject.record.name, **settings) as omni:
+            omni.generate(request.prompt, input=request.input, seed=request.seed, **options)
+
+    with failing_as("through Omni"):
+        call_within(subject.timeout, generate)
     return ", ".join(stage_names)
 
 

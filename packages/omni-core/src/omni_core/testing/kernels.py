@@ -19,6 +19,7 @@ _UNTESTED_FEATURES = {"gradients", "autocast", "tracing", "mixed_dtypes", "condi
 _AUTOMATIC_LIMITS = Limits(
     dtypes=(), features={"grouped_heads"}, max_head_dim=512, head_dim_multiple=8
 )
+"""The limits within which cases are drawn when no kernel is named."""
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _APPROXIMATE_TOLERANCE = 0.2
 
@@ -38,10 +39,13 @@ def check(operator: str, name: str | None, subject: Subject) -> str:
         dtypes = [dtype for dtype in _DTYPES if dtype in limits.dtypes]
         expect(dtypes, f"it declares none of the dtypes that can be checked, {_DTYPES}")
 
-    covered: set[object] = set()
+    covered: set[torch.dtype | str] = set()  # The dtypes and features that some case has had.
     kernels_run = []
     for index, scenario in enumerate(_scenarios(operator)):
-        for dtype in [dtypes[index % len(dtypes)]] if scenario.is_slow else dtypes:
+        scenario_dtypes = dtypes
+        if scenario.is_slow:  # The slow scenarios take the dtypes in turn.
+            scenario_dtypes = [dtypes[index % len(dtypes)]]
+        for dtype in scenario_dtypes:
             draw_case = _accepted_draw(scenario, kernel, limits, dtype, subject)
             if draw_case is None:
                 continue
@@ -99,7 +103,7 @@ def _run_case(subject: Subject, name: str | None, draw_case: _DrawCase, twice: b
     first_output = output.to("cpu", copy=True)
     _compare_rows(first_output, exact, _allowed_error(choice.kernel, dtype, inputs))
     expect(all(map(_same, inputs, inputs_before)), "it changed an input")
-    if twice:
+    if twice:  # This catches an output that shares memory with an input, or with the next output.
         later_case, later_inputs = draw_case(1)
         later_case.run(subject.selector, name)
         for tensor in (*inputs, *later_inputs):
@@ -112,7 +116,7 @@ def _run_case(subject: Subject, name: str | None, draw_case: _DrawCase, twice: b
 def _allowed_error(kernel: Kernel, output_dtype: torch.dtype, inputs: Sequence[Tensor]) -> float:
     if kernel.approximate:
         return _APPROXIMATE_TOLERANCE
-    if kernel.operator == "linear":  # A narrow weight is widened exactly.
+    if kernel.operator == "linear":  # A bfloat16 weight is widened exactly, so it adds no error.
         return tolerance(output_dtype)
     dtypes = [output_dtype, *(tensor.dtype for tensor in inputs)]
     return max(tolerance(dtype, kernel.operator) for dtype in dtypes)
@@ -131,4 +135,5 @@ def _compare_rows(output: Tensor, exact: Tensor, limit: float) -> None:
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
+    """Returns whether two tensors are equal, counting a NaN as equal to a NaN."""
     return bool(((one == other) | (one.isnan() & other.isnan())).all())

@@ -24,7 +24,7 @@ class ConformanceModel:
     run: Callable[[Any, Place], Tensor]
     """Runs the model that it is given, always on the same inputs, and returns the output."""
     operators: Collection[str]
-    """The operators that the model must offer to a backend that has kernels for them."""
+    """The operators that the model must call through omni, if the backend has kernels for them."""
     autocast: bool = False
     """Its weights stay in float32, and it runs under autocast to the backend's dtype."""
 

@@ -1,4 +1,4 @@
-"""Draws cases for convolution and the fused operators, whose reference in float64 judges them."""
+"""Draws cases for convolution and the fused operators. The reference in float64 gives answers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -152,7 +152,7 @@ def _paged_attention(draw: Draw, large: bool) -> _OperatorCase:
     tokens = []
     for sequence in (2, 0, 1):
         tokens += [(sequence, cached[sequence] + offset) for offset in range(new[sequence])]
-    sequences, positions = draw.keep(torch.tensor(tokens, dtype=torch.int32).T.contiguous())
+    sequences, positions = draw.as_input(torch.tensor(tokens, dtype=torch.int32).T.contiguous())
     return _OperatorCase(
         PagedAttention(
             input=draw.tensor(len(tokens), key_heads * group, dim),
@@ -160,7 +160,7 @@ def _paged_attention(draw: Draw, large: bool) -> _OperatorCase:
             value=draw.tensor(len(tokens), key_heads, dim),
             key_cache=keys.mT.contiguous().to(draw.device, draw.dtype),
             value_cache=values.to(draw.device, draw.dtype),
-            blocks=draw.keep(blocks.int()),
+            blocks=draw.as_input(blocks.int()),
             sequences=sequences,
             positions=positions,
             scale=dim**-0.5,
@@ -175,7 +175,7 @@ def _image(draw: Draw, *shape: int) -> Tensor:
     if draw.pick(False, True):
         return draw.tensor(*shape)
     batch, channels, *pixels = shape
-    return draw.keep(torch.randn(batch, *pixels, channels).to(draw.dtype)).movedim(-1, 1)
+    return draw.as_input(torch.randn(batch, *pixels, channels).to(draw.dtype)).movedim(-1, 1)
 
 
 def _group_norm(draw: Draw, batch: int, groups: int, channels: int) -> GroupNorm:
@@ -222,9 +222,8 @@ def _convolution(draw: Draw, large: bool) -> _OperatorCase:
     if draw.maybe("sample_bias"):
         call.sample_bias = draw.tensor(draw.pick(1, batch), outputs)
     if draw.maybe("residual"):
-        call.residual = _image(
-            draw, batch, outputs, *frames, *call.shape[4:6]
-        )  # The output's size.
+        output_pixels = call.shape.out_height, call.shape.out_width
+        call.residual = _image(draw, batch, outputs, *frames, *output_pixels)
     return _OperatorCase(call)
 
 

@@ -48,19 +48,19 @@ def _values(chunks: Sequence[Chunk]) -> dict[str, str | NDArray[np.float64]]:
     for chunk in chunks:
         if type(chunk) in _SIGNALS:
             continue
-        owner = f"sample {getattr(chunk, 'sample', 0)}'s {type(chunk).__name__}"
+        prefix = f"sample {getattr(chunk, 'sample', 0)}'s {type(chunk).__name__}"
         if isinstance(chunk, Text):  # Its counts of cached tokens differ from run to run.
-            texts[f"{owner}.text"] += chunk.text
-            last_values[f"{owner}.finish_reason"] = str(chunk.finish_reason)
+            texts[f"{prefix}.text"] += chunk.text
+            last_values[f"{prefix}.finish_reason"] = str(chunk.finish_reason)
         elif isinstance(chunk, Audio):
-            arrays[f"{owner}.waveform"] += _arrays_in(chunk.waveform.T)
-            last_values[f"{owner}.sample_rate"] = str(chunk.sample_rate)
+            arrays[f"{prefix}.waveform"] += _arrays_in(chunk.waveform.T)
+            last_values[f"{prefix}.sample_rate"] = str(chunk.sample_rate)
         elif isinstance(chunk, Tensors):
             for key, tensor in chunk.tensors.items():
-                arrays[f"{owner}[{key!r}]"] += _arrays_in(tensor)
+                arrays[f"{prefix}[{key!r}]"] += _arrays_in(tensor)
         else:
             for declared in fields(chunk):
-                name, value = f"{owner}.{declared.name}", getattr(chunk, declared.name)
+                name, value = f"{prefix}.{declared.name}", getattr(chunk, declared.name)
                 if isinstance(value, str):
                     texts[name] += value
                 elif declared.name not in _BOOKKEEPING_FIELDS:

@@ -6,14 +6,22 @@ from typing import Any, ClassVar
 
 from omni_core.config.settings import requested_platform
 from omni_core.kernels.platforms import open_platform
-from omni_core.testing.subject import Check, NotExercisedError, UnavailableError, open_subject
+from omni_core.testing.subject import (
+    DEFAULT_TIMEOUT,
+    Check,
+    NotExercisedError,
+    UnavailableError,
+    open_subject,
+)
 
 
 class _Conformance:
     models: ClassVar[Sequence[str]] = ()
     """More models to check the stages on, each a folder or a Hugging Face id."""
     expected_failures: ClassVar[Mapping[str, str]] = {}
-    """Reasons, by the name of a check. Such a check fails if it passes."""
+    """The checks that are known to fail, each with its reason. One that passes fails its test."""
+    timeout: ClassVar[float] = DEFAULT_TIMEOUT
+    """How many seconds a stage may take to load, and then to return from each call."""
 
     def _checks(self) -> list[Check]:
         raise NotImplementedError
@@ -50,10 +58,10 @@ class BackendConformance(_Conformance):
         return checks(self.backend, self.models)
 
     def test_conformance(self, check: Check, record_property: Any) -> None:
-        """Runs one check, and records what it is evidence of for the lane's report."""
+        """Runs one check. For the lane's report, it records which kernel passed, and on what."""
         import pytest
 
-        with open_subject(self.backend, self.stand_in) as subject:
+        with open_subject(self.backend, self.stand_in, self.timeout) as subject:
             try:
                 check.run(subject)
             except NotExercisedError as reason:
@@ -82,7 +90,7 @@ class FamilyConformance(_Conformance):
         import pytest
 
         backend = open_platform(requested_platform(None)).backend.name
-        with open_subject(backend, None) as subject:
+        with open_subject(backend, None, self.timeout) as subject:
             try:
                 check.run(subject)
             except NotExercisedError as reason:

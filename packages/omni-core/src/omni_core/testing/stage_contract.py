@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
 from omni_core.api import Chunk, InputError, Request, Stage, Text
 from omni_core.options.checks import clean_options
 from omni_core.testing.outputs import output_difference
@@ -20,12 +18,12 @@ class _CancelledByCheckError(Exception):
 
 
 def check_stage(
-    stage: Stage, request: Request, tolerance: float, is_alone: bool = True
+    stage: Stage, request: Request, tolerance: float, is_only_stage: bool = True
 ) -> list[Chunk]:
     """Checks a stage on a request for one sample, and returns what the stage emitted for it.
 
     `tolerance` is the relative error allowed between two runs from one seed, since batching and
-    caching change how numbers round. `is_alone` says that the stage is its pipeline's only one.
+    caching change how numbers round.
     """
     if stage.full_duplex:
         raise UnavailableError("conformance has no live session for a full-duplex stage")
@@ -37,7 +35,7 @@ def check_stage(
         _check_output(stage, request, output)
     with failing_as("the same seed again"):
         _expect_same(run_stage(stage, request), output, tolerance)
-    if is_alone:  # Through several stages, each sample goes by itself.
+    if is_only_stage:  # A pipeline of several stages sends each sample as a request of its own.
         with failing_as("two samples"):
             _check_two_samples(stage, request, output, tolerance)
     with failing_as("a bad option"):
@@ -56,8 +54,7 @@ def check_stage(
 def run_stage(stage: Stage, request: Request) -> list[Chunk]:
     """Runs a request, and returns everything that the stage emitted."""
     chunks: list[Chunk] = []
-    with torch.no_grad():
-        stage.run(_with_fresh_upstream(request), chunks.append)
+    stage.run(_with_fresh_upstream(request), chunks.append)
     return chunks
 
 
@@ -67,7 +64,7 @@ def _before_upstream(request: Request) -> Request:
 
 
 def _with_fresh_upstream(request: Request) -> Request:
-    """A stage may read its upstream only once, as it would a live one."""
+    """Returns the request with an upstream that can be read only once, like a live one."""
     if request.upstream is None:
         return request
     return replace(request, upstream=iter(request.upstream))
@@ -125,10 +122,10 @@ def _as_sample(chunk: Chunk, sample: int) -> Chunk:
 
 
 def _check_bad_options(stage: Stage, request: Request) -> None:
-    """Gives each option a value that nothing could honour.
+    """Checks that each of the stage's options is refused if its value is meaningless.
 
-    The runtime refuses unknown options for a stage that lists its own. One that lists none is
-    given every option, so it must refuse them itself.
+    A stage that lists no options is tried with an unknown one instead. The runtime gives such a
+    stage every option, and refuses unknown ones only on behalf of a stage that lists its own.
     """
     names = [_UNKNOWN_OPTION] if stage.options is None else sorted(stage.options)
     for name in names:

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -19,6 +20,7 @@ from omni_core.runtime.executors.local import gather_upstream
 from omni_core.runtime.recognition import kinds_of
 from omni_core.runtime.stage_loading import open_stage
 from omni_core.runtime.stage_providers import StageProvider, plugin_provider, provider_of
+from omni_core.testing.deadline import TimedStage
 from omni_core.testing.outputs import output_difference
 from omni_core.testing.pipelines import tiny_llama, tiny_unet
 from omni_core.testing.stage_contract import check_stage, run_stage
@@ -44,7 +46,7 @@ def stage_configs(
     ).stages
 
 
-def generic_request(kind: str, stage: Stage) -> Request:
+def _generic_request(kind: str, stage: Stage) -> Request:
     """Returns a small request that a stage of this kind should take, whatever its model."""
     options: dict[str, object] = {}
     if kind == "transcribe":
@@ -55,7 +57,8 @@ def generic_request(kind: str, stage: Stage) -> Request:
     elif kind == "text":
         options = {"max_tokens": 4, "temperature": 1.0}
     without_prompt = Request(seed=0, options=options)
-    with suppress(InputError):  # Only the stage knows whether its model reads a prompt.
+    # Only the stage knows whether its model reads a prompt.
+    with failing_as("a good request"), suppress(InputError):
         stage.check(without_prompt)
         return without_prompt
     return replace(without_prompt, prompt=_PROMPT)
@@ -71,19 +74,21 @@ def check_chain(
     with ExitStack() as stack:
         stages = {}
         for config in configs:
-            with failing_as(f"{config.title}: loading"):
+            with failing_as(config.title):
                 stages[config.stage_id] = stack.enter_context(closing(_open(config, subject)))
-        request = request or generic_request(configs[0].kind or "", stages[configs[0].stage_id])
+        if request is None:
+            first = configs[0]
+            request = _generic_request(first.kind or "", stages[first.stage_id])
         outputs: dict[int, list[Chunk]] = {}
         for config in configs:
             stage = stages[config.stage_id]
-            readers = [stages[c.stage_id] for c in configs if config.stage_id in c.inputs]
-            stage_request = _request_for(stage, config, readers, request, outputs)
+            downstream = [stages[c.stage_id] for c in configs if config.stage_id in c.inputs]
+            stage_request = _request_for(stage, config, downstream, request, outputs)
             with failing_as(config.title):
                 outputs[config.stage_id] = check_stage(
-                    stage, stage_request, _tolerance(subject), is_alone=len(configs) == 1
+                    stage, stage_request, _tolerance(subject), is_only_stage=len(configs) == 1
                 )
-    return request, [type(stage).__name__ for stage in stages.values()]
+    return request, [stage.class_name for stage in stages.values()]
 
 
 def check_backend_stage(kind: str, subject: Subject) -> str:
@@ -103,24 +108,27 @@ def check_backend_stage_on(model: str, subject: Subject) -> str:
     if kind not in subject.record.stages or provider_of(config).family is not None:
         raise NotExercisedError(f"the backend has no {kind} stage that runs this model")
     with closing(_open(config, subject)) as stage:
-        request = _request_for(stage, config, [], generic_request(kind, stage), {})
+        request = _request_for(stage, config, [], _generic_request(kind, stage), {})
         output = check_stage(stage, request, _tolerance(subject))
 
     stock_provider = plugin_provider(kind)
     if stock_provider is None:
-        return f"{type(stage).__name__} keeps the contract"
+        return f"{stage.class_name} keeps the contract"
     with closing(_open(config, subject, stock_provider)) as stock:
-        if type(stock) is type(stage):
+        if type(stock.inner) is type(stage.inner):
             raise NotExercisedError(
                 "it left this model to omni's stage. Give another with --model."
             )
         fault = output_difference(output, run_stage(stock, request), _tolerance(subject))
     expect(fault is None, f"it disagrees with omni's own stage: {fault}")
-    return f"{type(stage).__name__} keeps the contract, and agrees with omni's own stage"
+    return f"{stage.class_name} keeps the contract, and agrees with omni's own stage"
 
 
-def _open(config: StageConfig, subject: Subject, provider: StageProvider | None = None) -> Stage:
-    return open_stage(config, subject.selector, Cores(), None, provider)
+def _open(
+    config: StageConfig, subject: Subject, provider: StageProvider | None = None
+) -> TimedStage:
+    load = partial(open_stage, config, subject.selector, Cores(), None, provider)
+    return TimedStage(load, subject.timeout)
 
 
 def _tolerance(subject: Subject) -> float:
@@ -130,7 +138,7 @@ def _tolerance(subject: Subject) -> float:
 def _request_for(
     stage: Stage,
     config: StageConfig,
-    readers: Sequence[Stage],
+    downstream: Sequence[Stage],
     request: Request,
     outputs: Mapping[int, Sequence[Chunk]],
 ) -> Request:
@@ -142,7 +150,7 @@ def _request_for(
         if stage.options is None or name in stage.options:
             options[name] = value
     options = clean_options(options)
-    feeds_tensors = any(reader.takes == (Tensors,) for reader in readers)
+    feeds_tensors = any(later.takes == (Tensors,) for later in downstream)
     if feeds_tensors and "modalities" in (stage.options or ()):
         options["modalities"] = ("text", "audio")  # This makes a text stage give hidden states.
     if not config.inputs:
@@ -153,8 +161,8 @@ def _request_for(
     upstream = []
     for source in config.inputs:
         upstream += [chunk for chunk in outputs[source] if isinstance(chunk, stage.takes)]
-    fed = Request(seed=request.seed, options=options, upstream=tuple(upstream))
-    return fed if stage.streams_input else gather_upstream(fed, tuple(upstream))
+    streamed = Request(seed=request.seed, options=options, upstream=tuple(upstream))
+    return streamed if stage.streams_input else gather_upstream(streamed, tuple(upstream))
 
 
 def _save_diffusion_model(folder: Path) -> None:
@@ -178,3 +186,4 @@ TINY_CHECKPOINTS: dict[str, Callable[[Path], None]] = {
     "diffusion": _save_diffusion_model,
     "text": _save_text_model,
 }
+"""For each kind of stage that has one, a function that saves a tiny model in a folder."""

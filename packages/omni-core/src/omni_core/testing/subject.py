@@ -17,6 +17,8 @@ from omni_core.plugin.choice import installed
 from omni_core.plugin.discovery import discover
 from omni_core.plugin.errors import summarize
 
+DEFAULT_TIMEOUT = 600.0
+
 
 class UnavailableError(Exception):
     """The check could not run here, for instance because its kernel does not load."""
@@ -32,6 +34,8 @@ class Subject:
 
     record: Backend
     selector: Selector
+    timeout: float = DEFAULT_TIMEOUT
+    """How many seconds a stage may take to load, and then to return from each call."""
 
     @property
     def platform(self) -> Platform:
@@ -61,7 +65,7 @@ class Check:
 
     name: str
     run: Callable[[Subject], str]
-    """Returns what it covered, or raises."""
+    """Runs the check. It returns a few words on what it covered, and raises if it does not pass."""
     kernel: str | None = None
     """The kernel for which a pass is evidence."""
 
@@ -74,7 +78,7 @@ def expect(condition: object, complaint: str) -> None:
 
 def complaint_of(error: Exception) -> str:
     """Returns the words with which a failure is reported."""
-    return str(error) if type(error) is AssertionError else summarize(error)
+    return str(error) if isinstance(error, AssertionError) and error.args else summarize(error)
 
 
 @contextmanager
@@ -101,8 +105,13 @@ def record_of(name: str) -> Backend:
 
 
 @contextmanager
-def open_subject(name: str, stand_in: Path | None) -> Iterator[Subject]:
-    """Opens a backend on its device or on a stand-in. Meanwhile it serves all who name it."""
+def open_subject(
+    name: str, stand_in: Path | None, timeout: float = DEFAULT_TIMEOUT
+) -> Iterator[Subject]:
+    """Opens a backend on its device or on a stand-in.
+
+    Inside the block, any code that asks for the backend by name gets this one, stand-in included.
+    """
     record = record_of(name)
     with ExitStack() as stack:
         if stand_in is None:
@@ -114,9 +123,9 @@ def open_subject(name: str, stand_in: Path | None) -> Iterator[Subject]:
                 raise InputError(f"{stand_in} has no `stand_in()` that yields a platform.")
             platform = stack.enter_context(provide())
             served_record = replace(record, device_type=platform.device_type)
-        # The check on first use would hide a wrong kernel behind the reference.
+        # On first use, omni would replace a wrong kernel with the reference, which would then pass.
         selector = Selector(served_record, platform, checks_first_use=False)
         stack.enter_context(substitute(selector))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        yield Subject(record, selector)
+        yield Subject(record, selector, timeout)

@@ -36,6 +36,7 @@ def checks(backend: str, models: Sequence[str] = ()) -> list[Check]:
 
     kinds_with_a_model = {kinds_of(model)[0] for model in models}
     for kind in record.stages:
+        # Without a tiny model this check is "not run", which is untrue if `models` covers the kind.
         if kind in stages.TINY_CHECKPOINTS or kind not in kinds_with_a_model:
             suite.append(Check(f"stage/{kind}", partial(stages.check_backend_stage, kind)))
     for model in models:

@@ -83,23 +83,26 @@ def check_tiled(operator: str, subject: Subject) -> str:
     stock = _seeded(_GENERIC_VAES["image"], subject.dtype)
     x = torch.randn(_TILED_INPUT_SHAPES[operator]).to(subject.dtype)
     with substitute(Selector(_STOCK_TILES, _StockTilesPlatform())):
-        judge = optimize(
+        on_stock_tiles = optimize(
             copy.deepcopy(stock).float(), platform=_STOCK_TILES.name, vae_tiling=_TILING
         )
-        expected = _run_vae(operator, judge, x.float()).to(subject.dtype)
+        expected = _run_vae(operator, on_stock_tiles, x.float()).to(subject.dtype)
 
     tiled = optimize(stock.to(subject.device), platform=subject.record.name, vae_tiling=_TILING)
     output = _run_vae(operator, tiled, x.to(subject.device)).cpu()
-    tiles = {route: count for route, count in routes(tiled).items() if route.operator == operator}
-    kernels_run = sorted({route.kernel for route in tiles if route.kernel})
+    calls = {route: count for route, count in routes(tiled).items() if route.operator == operator}
+    kernels_run = sorted({route.kernel for route in calls if route.kernel})
     subject.require_exercised(kernels_run)
     fault = difference(output, expected, operator)
     expect(not fault, f"the tiled result {fault}")
-    return f"{counted(sum(tiles.values()), 'tile')} on {', '.join(kernels_run)}"
+    return f"{counted(sum(calls.values()), 'tile')} on {', '.join(kernels_run)}"
 
 
 class _StockTilesPlatform(Platform):
-    """Has the library's code as its VAE kernels. With no kernel, the tiler would cut otherwise."""
+    """Offers the library's own code as VAE kernels, to give the expected result of tiling.
+
+    The tiler cuts differently for a platform that has no VAE kernel, so the reference cannot serve.
+    """
 
     device_type = "cpu"
 
