@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 MASK = "OMNI_LANE_DEVICES"
-"""This variable holds the name of the vendor's visibility variable."""
+"""This variable passes the name of the vendor's visibility variable on to pytest's workers."""
 
 _MAX_DEVICES = 2
 _WAIT_SECONDS = 1800
@@ -30,7 +30,7 @@ print("", selector.backend.visibility_variable, selector.platform.device_count()
 
 @contextmanager
 def leased(backend: str, python: Sequence[str]) -> Iterator[int]:
-    """Masks every device but those that this job holds, and yields how many it does."""
+    """Locks some free devices, hides the others from child processes, and yields the count."""
     command = [*python, "-c", _COUNT_DEVICES, backend]
     counted = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if counted.returncode:

@@ -35,9 +35,10 @@ class Lane:
     commands: Sequence[Path] = ()
     """The scripts that it runs, if it has no tests of its own to give to pytest."""
     paths: Sequence[Path] = ()
-    """The files that a slow lane checks, as git pathspecs. It is due when one has changed."""
+    """The files that it checks, as git pathspecs. They make it a slow lane, which `.ci/run` skips
+    unless one of them has changed."""
     requirements: Sequence[str] = ()
-    """What an outside package needs beyond omni's environment. Their own needs are not followed."""
+    """What an outside package needs beyond omni's environment, including indirect dependencies."""
     wheels: Sequence[str] = ()
     """Optional bindings that it installs on the device's machine."""
     bench: str = ""
@@ -62,7 +63,7 @@ class Lane:
 
     @property
     def mark(self) -> str:
-        """The pytest mark of the tests that it runs without a device."""
+        """The pytest mark of the tests that it runs without a device. A slow lane has its own."""
         return self.name if self.paths else "lane"
 
     @property
@@ -86,7 +87,8 @@ def read_lane(file: Path) -> Lane:
     for key, value in values.items():
         if key not in keys:
             sys.exit(f"{file} has the unknown key {key!r}. The keys are {', '.join(keys)}.")
-        if getattr(Lane, key, None) == () and not isinstance(value, list):
+        takes_a_list = getattr(Lane, key, None) == ()  # Such a field's default is ().
+        if takes_a_list and not isinstance(value, list):
             sys.exit(f"In {file}, {key!r} must be a list.")
     if "name" not in values:
         sys.exit(f"{file} has no `name`. Give it the name of its backend.")

@@ -51,6 +51,13 @@ def test_generate_recognizes_it_honours_its_key_and_explains_it():
     assert 0 < np.abs(plain - fine).mean() < plain.std()
 
 
+def test_it_honours_the_dtype():
+    for dtype in ("float32", "bfloat16"):
+        succeed("generate", "model", "--seed", 0, "--dtype", dtype, "-o", f"{dtype}.png")
+    one, other = (np.asarray(Image.open(name), int) for name in ("float32.png", "bfloat16.png"))
+    assert 0 < np.abs(one - other).mean() < one.std()
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [

@@ -34,7 +34,7 @@ class PaintOptions(Options):
 class PaintStage(Stage):
     """Paints one picture for each sample, in the style that its seed draws."""
 
-    takes = ()
+    takes = ()  # It reads nothing from an earlier stage.
     makes = Picture
     options_model = PaintOptions
 
@@ -44,11 +44,12 @@ class PaintStage(Stage):
             raise InputError(f"Swirl needs a folder with model.safetensors, unlike {spec.model!r}.")
 
     def __init__(self, setup: StageSetup) -> None:
-        self.check_model(setup)
+        self.check_model(setup)  # `omni plan` calls this too, but loading does not.
         self.setup = setup
         self.supersampling: int = setup.settings["supersampling"]
         self.device = setup.platform.device()
-        self.model = load_model(Path(setup.model or "")).to(self.device)
+        self.dtype: torch.dtype = getattr(torch, setup.settings["dtype"])
+        self.model = load_model(Path(setup.model or "")).to(self.device, self.dtype)
 
     def check(self, request: Request) -> None:
         if request.prompt or request.input is not None:
@@ -57,21 +58,21 @@ class PaintStage(Stage):
             )
         PaintOptions.parse(request.options)
 
-    @torch.no_grad()
+    @torch.no_grad()  # omni does not turn gradients off for a stage.
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         options = PaintOptions.parse(request.options)
         points = grid(options.width * self.supersampling, options.height * self.supersampling)
-        bands = points.to(self.device).split(ROWS_PER_STEP)
+        bands = points.to(self.device, self.dtype).split(ROWS_PER_STEP)
         for sample in range(request.n):
             generator = torch.Generator("cpu").manual_seed(request.seed + sample)
-            style = torch.randn(STYLE_SIZE, generator=generator).to(self.device)
+            style = torch.randn(STYLE_SIZE, generator=generator).to(self.device, self.dtype)
             painted = []
             for step, band in enumerate(bands, start=sample * len(bands) + 1):
                 with self.setup.cores.turn():  # Other stages may share this processor.
                     painted.append(self.model(band, style, self.setup.kernels))
                 # This raises if the request has been cancelled, which ends the run.
                 emit(Progress(step=step, total=request.n * len(bands)))
-            pixels = (torch.cat(painted) * 255).round().to("cpu", torch.uint8)
+            pixels = (torch.cat(painted).float() * 255).round().to("cpu", torch.uint8)
             image = Image.fromarray(pixels.numpy()).reduce(self.supersampling)
             emit(Picture(sample=sample, image=image))
 

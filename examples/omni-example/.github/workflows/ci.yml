@@ -22,4 +22,5 @@ jobs:
           repository: ${{ vars.OMNI_REPOSITORY }}
           ref: ${{ vars.OMNI_REF }}
           path: omni
-      - run: omni/ci/lane backend
+      # This runner has no device, so the lane runs the tests that are marked `lane`.
+      - run: omni/ci/lane backend --stand-in

@@ -25,6 +25,7 @@ class Swap(OffloadStrategy):
         return self.options.components is None or name in self.options.components
 
     def refusal(self, components: Mapping[str, nn.Module], platform: Platform) -> str | None:
+        # Swapping relies on a hook of `forward`, which a VAE's `decode` does not go through.
         for name, component in components.items():
             if self.is_swapped(name) and hasattr(component, "decode"):
                 return f"it would not notice a call to {name}.decode"

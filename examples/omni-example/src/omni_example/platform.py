@@ -9,7 +9,7 @@ from omni_example.vae import VAE_DECODE
 
 
 class ExamplePlatform(Platform):
-    """Memory queries, streams and events are left to torch's module for the device."""
+    """Describes the device. What it does not override, such as memory and streams, is torch's."""
 
     device_type = "cpu"
 

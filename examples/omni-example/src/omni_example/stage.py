@@ -11,7 +11,7 @@ class OneSampleAtATime(StageWrapper):
     """Runs omni's own stage once for each sample, so that memory does not grow with `n`."""
 
     def __init__(self, setup: StageSetup) -> None:
-        assert setup.stock is not None, "omni has a diffusion stage of its own"
+        assert setup.stock is not None  # It is None only for a kind that omni has no stage for.
         super().__init__(setup.stock())
         self.samples_made = 0
 
