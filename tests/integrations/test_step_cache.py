@@ -16,6 +16,7 @@ from omni_core.api import InputError
 from omni_core.config.cache import StepCache, held_copies, parse_cache
 from omni_core.integrations.routing import components
 from omni_core.integrations.step_cache import hooks as step_cache
+from omni_core.integrations.step_cache import limits
 from support import models, pipelines
 
 STEPS = 8
@@ -373,14 +374,14 @@ def test_refusals_need_no_weights(cache, pipeline_class, make, message):
         model = make()
     before = [set(vars(module)) for module in model.modules()]
     with pytest.raises(InputError, match=message):
-        step_cache.check(cache, pipeline_class, {"transformer": model})
+        limits.check(cache, pipeline_class, {"transformer": model})
     assert [set(vars(module)) for module in model.modules()] == before
 
 
 def test_a_controlnet_rules_out_skipping_blocks():
     models_by_name = {"transformer": build("flux").transformer, "controlnet": torch.nn.Identity()}
     with pytest.raises(InputError, match=r"`controlnet`.*takes pyramid_attention_broadcast"):
-        step_cache.check(FIRST_BLOCK, diffusers.FluxControlNetPipeline, models_by_name)
+        limits.check(FIRST_BLOCK, diffusers.FluxControlNetPipeline, models_by_name)
 
 
 def test_spellings():

@@ -1,8 +1,10 @@
 """Implements CFG parallelism, in which each branch of guidance runs on a rank of its own.
 
-A doubled batch is cut in two. Of two calls, each rank makes one and skips the other. The first
-returns stand-ins, so the second rank reaches its call while the first rank is still computing.
-Each call thus runs where the pipeline made it, in its cache context and on its own arguments.
+A pipeline that calls its denoiser once, on a doubled batch, has that batch cut in two.
+
+Where a pipeline calls it twice, rank 0 runs the first call and rank 1 the second. The first call
+returns stand-ins, so rank 1 reaches the second while rank 0 is still computing. Each call thus runs
+where the pipeline made it, in its cache context and on its own arguments.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +18,7 @@ from torch import Tensor, nn
 from omni_core.api import InputError
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
-from omni_core.distributed.cfg_plans import CfgPlan, cfg_plan_of, cfg_plan_titles
+from omni_core.distributed.cfg_plans import CfgPlan, cfg_plan_of
 from omni_core.distributed.deferred_cfg_output import DeferredCfgOutput, fetch_deferred
 from omni_core.integrations.patch import parameter_names
 from omni_core.integrations.step_cache.limits import denoisers
@@ -29,6 +31,7 @@ from omni_core.internals.torch_pytree import (
 )
 from omni_core.mesh.outcomes import attempt, exchanged
 from omni_core.mesh.world import Mesh
+from omni_core.plugin.families import family_table
 
 _ATTRIBUTE = "_omni_guidance"
 _REMEDY = "Leave `cfg_parallel_size` out"
@@ -45,9 +48,10 @@ def check(
     name = pipeline_class.__name__
     plan = cfg_plan_of(pipeline_class)
     if plan is None:
+        titles = dict.fromkeys(known.title for known in family_table("cfg_plans").values())
         raise InputError(
             f"{name} has no classifier-free guidance that omni can divide. {_REMEDY}. It serves "
-            f"the plain pipelines of {'; '.join(cfg_plan_titles())}."
+            f"the plain pipelines of {'; '.join(titles)}."
         )
     for model in denoisers(pipeline_class, components):
         if getattr(model, "config", {}).get("time_cond_proj_dim"):
@@ -93,11 +97,11 @@ class _DividedGuidance:
         self.first_call: _FirstCall | None = None
         """The call that waits for its second, if there is one."""
         self._plan = plan
-        self._mesh = mesh
+        self._has_one_rank_per_branch = mesh.parallel.denoisers == _BRANCHES
         self._group = mesh.cfg
 
     def wrap(self, model: nn.Module) -> None:
-        """Steps in outside the model's hooks, so that caches and offload see no skipped call."""
+        """Intercepts calls outside the model's hooks, so caches and offload see no skipped one."""
         names = parameter_names(type(model).forward)
         wrap_call(model, lambda denoise: partial(self._call, denoise, names))
 
@@ -152,7 +156,7 @@ class _DividedGuidance:
         self.first_call = first_call
 
         def fetch(index: int) -> Any:
-            if not first_call.is_shared:  # It had no second branch.
+            if not first_call.is_shared:  # Its result is needed, and no second call has come.
                 self._share(first_call, None)
             return tree_leaves(first_call.outcome)[index]
 
@@ -173,11 +177,10 @@ class _DividedGuidance:
 
     def _attempt(self, run: Callable[[], Any]) -> Any:
         """Returns the call's result, or its error for the other branch's rank to hear of."""
-        if self._mesh.parallel.denoisers == _BRANCHES:
+        if self._has_one_rank_per_branch:
             return attempt(run)
-        return (
-            run()
-        )  # Other ranks may be waiting inside the call, and only raising ends their wait.
+        # This branch's other ranks may be waiting inside the call, and only raising ends that wait.
+        return run()
 
 
 def _join_halves(first: Any, second: Any) -> Any:

@@ -6,6 +6,7 @@ calls do not say enough: some, such as PAG's, double the batch and then mix its 
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from omni_core.integrations.class_names import table_name
@@ -23,22 +24,18 @@ class CfgPlan:
     batches_are_lists: bool = False
     """Whether those arguments may be lists, with an item for each sample."""
     outputs_like: tuple[str, ...] = ()
-    """For two calls: for each item of the tuple that the denoiser returns, the argument that holds
-    the latents that it predicts. The item has their structure, dtype and device."""
+    """For two calls: the arguments that hold the latents, in the order in which the denoiser
+    returns its predictions for them. A prediction has its latents' structure, dtype and device."""
     deferred_operations: tuple[str, ...] = ("__getitem__",)
     """For two calls: the names of the torch functions that the pipeline applies to the first result
-    before it makes the second call. They must not be enough for a scheduler's step."""
+    before it makes the second call. These are put off, and any other waits for the result. A
+    scheduler's step must use at least one other."""
 
 
 def cfg_plan_of(pipeline_class: type) -> CfgPlan | None:
     """Returns the plan that a family lists for this pipeline, if any does."""
-    plans: dict[str, CfgPlan] = dict(family_table("cfg_plans"))
+    plans: Mapping[str, CfgPlan] = family_table("cfg_plans")
     for pattern, plan in plans.items():
         if re.fullmatch(pattern, table_name(pipeline_class)):
             return plan
     return None
-
-
-def cfg_plan_titles() -> list[str]:
-    """Returns the titles of all families' plans, each once."""
-    return list(dict.fromkeys(plan.title for plan in family_table("cfg_plans").values()))

@@ -15,7 +15,7 @@ _DTYPE_AND_DEVICE: Any = (Tensor.dtype.__get__, Tensor.device.__get__)  # type: 
 class DeferredCfgOutput(Tensor):
     """Stands in for the denoiser's output for the first branch of guidance.
 
-    The operations named in `deferred` give another stand-in. Any other use fetches the tensor.
+    The torch functions named in `deferred` give another stand-in. Any other use fetches the tensor.
     """
 
     fetch: Callable[[], Tensor]

@@ -40,7 +40,6 @@ def install(pipeline: object, components: Mapping[str, nn.Module], mesh: Mesh) -
         ulysses.install(pipeline, components, mesh)
     if mesh.parallel.cfg > 1:
         cfg_parallel.install(pipeline, components, mesh)
-    if (
-        mesh.control.size > 1
-    ):  # Ranks that only share the denoiser still agree on an encoder's tiles.
+    # Ranks that share only the denoiser must still agree on the tiles of the VAE's encoder.
+    if mesh.control.size > 1:
         vae_parallel.install(pipeline, components, mesh)

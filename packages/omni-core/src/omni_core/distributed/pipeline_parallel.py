@@ -1,4 +1,4 @@
-"""Implements pipeline parallelism: each rank holds and runs one run of each denoiser's blocks."""
+"""Implements pipeline parallelism: each rank holds and runs a range of each denoiser's blocks."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -84,7 +84,7 @@ class _BlockReport(NamedTuple):
     """What the rank that owns a block tells the others about one call of it."""
 
     output_structure: Any
-    """The block's output, with a number in place of each leaf."""
+    """The block's output with a number in place of each leaf, which shows how they are nested."""
     output_leaves: list[Any]
     """The leaves of that output, with a layout in place of each tensor."""
     written_inputs: list[int]
@@ -96,11 +96,11 @@ def _call_block(
 ) -> Any:
     """Runs a block on the rank that owns it. On every rank, it returns stand-ins for the output."""
     leaves, structure = tree_flatten((args, kwargs))
-    # What the owner's earlier blocks made need not be sent. All ranks have every other input.
-    is_with_owner = [isinstance(x, RemoteBlockOutput) and x.owner == owner for x in leaves]
+    # The outputs of this owner's earlier blocks stay with it. Every rank gets all other inputs.
+    stays_on_owner = [isinstance(x, RemoteBlockOutput) and x.owner == owner for x in leaves]
     inputs = [
-        leaf.value if with_owner else fetch_remote(leaf)
-        for leaf, with_owner in zip(leaves, is_with_owner, strict=True)
+        leaf.value if stays else fetch_remote(leaf)
+        for leaf, stays in zip(leaves, stays_on_owner, strict=True)
     ]
     if channel.group.rank == owner:
         outputs, report = _run_and_report(channel, forward, inputs, structure)
@@ -109,7 +109,7 @@ def _call_block(
         outputs = [None] * len(report.output_leaves)
 
     for index in report.written_inputs:
-        if not is_with_owner[index]:  # The other ranks' copies are now out of date.
+        if not stays_on_owner[index]:  # The other ranks' copies are now out of date.
             written = inputs[index]
             written.copy_(channel.broadcast(written, TensorLayout.of(written), owner))
     stand_ins = [
@@ -158,8 +158,8 @@ def _run_block(
         index: write_count(x) for index, x in enumerate(inputs) if isinstance(x, Tensor)
     }
     outputs, output_structure = tree_flatten(forward(*args, **kwargs))
-    kept_its_lists = list(map(id, tree_leaves((args, kwargs)))) == list(map(id, inputs))
-    if not kept_its_lists or not all(isinstance(leaf, _SENDABLE) for leaf in outputs):
+    arguments_are_intact = list(map(id, tree_leaves((args, kwargs)))) == list(map(id, inputs))
+    if not arguments_are_intact or not all(isinstance(leaf, _SENDABLE) for leaf in outputs):
         raise OmniError(
             "A block changes a list that it is given, or returns an object that cannot pass "
             f"between ranks. Leave {_KEY} out for this model."

@@ -31,9 +31,10 @@ from omni_core.mesh.world import Mesh
 from omni_core.plugin.families import family_table
 from omni_core.weights.offload.structure import role_of
 
-# These skip by the step alone. The others look at the tokens, on which ranks would disagree.
+# These decide what to skip by the step alone. The others read the tokens, so ranks would disagree.
 _USABLE_CACHES = ("mag_cache", "pyramid_attention_broadcast", "taylorseer_cache")
-# In any family, these add to the blocks' tokens, or set processors that pick tokens by position.
+# Parts of the names of pipelines, in any family, that add to the blocks' tokens, or that set
+# processors which pick tokens by position.
 _REFUSED_PIPELINES = ("ControlNet", "PAG")
 _REMEDY = "Leave `ulysses_degree` out"
 
@@ -143,6 +144,7 @@ class _DividedDenoiser:
                 self._hook(module, path, entry)
 
     def _hook(self, module: nn.Module, path: str, entry: Any) -> None:
+        """Applies an entry of the plan's `cuts`: a join, cuts of outputs, or cuts of arguments."""
         # torch's hooks run outside step caches, and so for the blocks that those skip too.
         if not isinstance(entry, Mapping):
             module.register_forward_hook(partial(self._join_output, entry.gather_dim))
@@ -168,10 +170,13 @@ class _DividedDenoiser:
         self.model.forward = forward
 
     def streams(self, names: tuple[str, ...], local_length: int) -> list[TokenStream]:
-        """Describes the named streams of a sequence of which this rank has so many tokens."""
+        """Describes the streams of a sequence, of which this rank has `local_length` tokens.
+
+        The cut streams' lengths were noted as they were cut. The tokens left over are `WHOLE`.
+        """
         cut = {name: self._stream(self._stream_lengths[name]) for name in names if name != WHOLE}
-        local_cut = length_of(*tokens_on_rank(list(cut.values()), self.group.size, self.group.rank))
-        whole_length = local_length - local_cut
+        local_shares = tokens_on_rank(list(cut.values()), self.group.size, self.group.rank)
+        whole_length = local_length - length_of(*local_shares)
         if whole_length < 0 or (whole_length and WHOLE not in names):
             raise OmniError(f"{type(self.model).__name__} attends to unplanned tokens. {_REMEDY}.")
         return [cut.get(name, TokenStream(whole_length, is_split=False)) for name in names]
@@ -268,7 +273,7 @@ class _DividedAttention:
         return self._attend_across_ranks(self._calls[index], attend_locally, *args, **kwargs)
 
     def finish(self, calls: int, arguments: Mapping[str, Any]) -> None:
-        """Refuses attention that we may not have seen, which covered only this rank's keys."""
+        """Refuses a forward that may have attended without us, and so over one rank's keys only."""
         plan = self._denoiser.plan
         processor = getattr(self._module, "processor", None)
         if processor is not None and table_name(type(processor)) not in plan.processors:

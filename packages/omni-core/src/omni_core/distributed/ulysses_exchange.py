@@ -1,8 +1,8 @@
 """Implements the two all-to-all exchanges that Ulysses makes around each attention call.
 
-The first trades a share of the tokens with every head for every token with a share of the heads,
-and the second trades back. Tokens regain their true order in between, so masks, padding and spans
-apply unchanged. Tensors here are [batch, tokens, heads, dim].
+Outside attention, a rank has all heads of some tokens. The first exchange gives it some heads of
+all tokens, and the second undoes that. Tokens are in their true order in between, so masks, padding
+and spans apply unchanged. Tensors here are [batch, tokens, heads, dim].
 """
 
 import math
@@ -33,7 +33,8 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 def shares(length: int, ranks: int) -> list[slice]:
     """Returns each rank's share of so many items, as `torch.tensor_split` would cut them."""
     each, extra = divmod(length, ranks)
-    return _consecutive_slices([each + 1] * extra + [each] * (ranks - extra))
+    sizes = [each + 1] * extra + [each] * (ranks - extra)
+    return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def tokens_on_rank(streams: Streams, ranks: int, rank: int) -> list[slice]:
@@ -76,7 +77,10 @@ class _Operand(NamedTuple):
 
 
 class AttentionExchange:
-    """Runs one attention call across ranks. The queries have the keys' split streams, or none."""
+    """Runs one attention call across ranks.
+
+    If any stream of the queries is split, the queries and the keys must have the same split ones.
+    """
 
     def __init__(self, group: RankGroup, query_streams: Streams, key_streams: Streams) -> None:
         self._group = group
@@ -92,7 +96,7 @@ class AttentionExchange:
         query, key, value = (x.to(autocast_dtype(x)) for x in (query, key, value))
         heads_by_rank = shares(query.shape[2], self._group.size)
         heads_per_key = query.shape[2] // key.shape[2]
-        # Ranks that divide the query heads of one key head each take that key head.
+        # With grouped queries, a key head goes to every rank that has one of its query heads.
         key_heads_by_rank = [
             slice(heads.start // heads_per_key, math.ceil(heads.stop / heads_per_key))
             for heads in heads_by_rank
@@ -212,7 +216,3 @@ class AttentionExchange:
 
 def _any_split(streams: Streams) -> bool:
     return any(stream.is_split for stream in streams)
-
-
-def _consecutive_slices(sizes: list[int]) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]

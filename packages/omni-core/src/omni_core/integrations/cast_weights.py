@@ -19,22 +19,26 @@ from omni_core.internals.torch_tensors import is_unwritten, mark_unwritten, unde
 from omni_core.kernels.limits import autocast_dtype
 from omni_core.kernels.selection import Route
 
-_KEEP_FREE = 0.25  # No copy is kept once less than this share of the device's memory is free.
+_MIN_FREE_SHARE = 0.25  # No copy is kept that would leave less of the device's memory free.
 _CAST_ONCE = Route("weight_cast", "cast once", ())
 
 CAPTURER_CHECKS_CASTS: ContextVar[bool] = ContextVar("capturer_checks_casts", default=False)
-"""Allows casts to be kept while a graph is captured, because the capturer looks for changed casts
-before each replay. Any other graph must not keep one, and is captured with autocast's cache off."""
+"""Set by `GraphReplay`, whose graphs may use kept casts, since it checks them before each replay.
+
+Graphs are captured with autocast's cache off. Without this, that also turns our casts off, since
+any other graph would go on reading a cast after its weight had changed.
+"""
 
 
 class _Cast(NamedTuple):
-    view: object
-    """The dtype that was cast to, and which view of the storage was cast."""
+    key: object
+    """The dtype that was cast to, with the dtype and layout in which the storage was read."""
     tensor: Tensor
 
 
 _casts: WeakKeyDictionary[torch.UntypedStorage, _Cast] = WeakKeyDictionary()
-_refused: WeakSet[torch.UntypedStorage] = WeakSet()
+_uncacheable: WeakSet[torch.UntypedStorage] = WeakSet()
+"""The storages whose cast could not be kept, for lack of memory or of a mark. None is retried."""
 
 
 def _wants_cast(weight: Tensor) -> bool:
@@ -51,26 +55,26 @@ def cast_once(weight: Tensor, platform: Platform) -> Tensor:
     if not _wants_cast(weight):
         return weight
     storage = weight.untyped_storage()
-    if storage in _refused:
+    if storage in _uncacheable:
         return weight
     dtype = autocast_dtype(weight)
-    view = (dtype, weight.dtype, weight.shape, weight.stride(), weight.storage_offset())
+    key = (dtype, weight.dtype, weight.shape, weight.stride(), weight.storage_offset())
     cached = _casts.get(storage)
     if cached is not None and is_unwritten(weight):
-        return cached.tensor if cached.view == view else weight
+        return cached.tensor if cached.key == key else weight
     if under_dispatch_mode():  # A tracer's tensors must not be kept.
         return weight
 
     _casts.pop(storage, None)
     free, total = platform.memory()
-    if free - weight.nbytes >= _KEEP_FREE * total:
+    if free - weight.nbytes >= _MIN_FREE_SHARE * total:
         with torch.inference_mode(False), torch.no_grad(), suppress(RuntimeError):
             # Whether it needs gradients steers torch's choice of product, even while they are off.
             cast = weight.to(dtype).requires_grad_(weight.requires_grad)
             mark_unwritten(weight)  # Raises for mapped files and shared memory.
-            _casts[storage] = _Cast(view, cast)
+            _casts[storage] = _Cast(key, cast)
             return cast
-    _refused.add(storage)
+    _uncacheable.add(storage)
     return weight
 
 

@@ -10,9 +10,9 @@ from omni_core.api import Captured, Platform
 from omni_core.config.settings import resolve
 from omni_core.integrations.cast_weights import CAPTURER_CHECKS_CASTS, CastOnce, cast_once
 from omni_core.integrations.class_names import is_stock
-from omni_core.integrations.fusions.base import UnfusableError, is_hooked, require
-from omni_core.integrations.patch import Patch, Routing, patch_of
-from omni_core.internals.torch_modules import direct_tensors
+from omni_core.integrations.fusions.base import UnfusableError, require
+from omni_core.integrations.patch import Patch, Routing, is_patch_entry, patch_of
+from omni_core.internals.torch_modules import direct_tensors, is_hooked
 from omni_core.internals.torch_tensors import address_of
 from omni_core.kernels.limits import outline
 from omni_core.kernels.selection import Route
@@ -42,8 +42,8 @@ class GraphReplay(Patch):
     def __init__(self, module: nn.Module, role: str, routing: Routing) -> None:
         super().__init__(module, role, routing)
         self._capture: _Capture | None = None
-        self._backend_defaults: dict[str, bool] = {}
-        """By a backend's name, whether it wants graphs. Resolving that is too slow for a step."""
+        self._wanted_by_backend: dict[str, bool] = {}
+        """Each backend's default for `graph_capture`, which is too slow to resolve at each step."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else None
@@ -52,8 +52,8 @@ class GraphReplay(Patch):
         platform = self.routing.selector(x).platform
         try:
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-            special = outline("graph", *tensors).features - {"autocast", "mixed_dtypes"}
-            require(not special and not torch.is_grad_enabled(), "gradients or tracing are on")
+            obstacles = outline("graph", *tensors).features - {"autocast", "mixed_dtypes"}
+            require(not obstacles and not torch.is_grad_enabled(), "gradients or tracing are on")
             args = tuple(_graph_argument(value, x.device) for value in args)
             kwargs = {name: _graph_argument(value, x.device) for name, value in kwargs.items()}
             fingerprint = self._fingerprint(platform)
@@ -81,9 +81,9 @@ class GraphReplay(Patch):
             return False
         if self.routing.graph_capture is not None:
             return self.routing.graph_capture
-        if backend.name not in self._backend_defaults:
-            self._backend_defaults[backend.name] = resolve({}, backend.defaults).graph_capture
-        return self._backend_defaults[backend.name]
+        if backend.name not in self._wanted_by_backend:
+            self._wanted_by_backend[backend.name] = resolve({}, backend.defaults).graph_capture
+        return self._wanted_by_backend[backend.name]
 
     def _graphs_for(self, fingerprint: list[object], platform: Platform) -> Captured:
         """Returns the graphs captured so far, or starts afresh if the model has changed."""
@@ -100,39 +100,43 @@ class GraphReplay(Patch):
         self._capture = None
 
     def _fingerprint(self, platform: Platform) -> list[object]:
-        """Returns all that a graph has built in: addresses, and the settings that Python read."""
-        state: list[object] = [platform, self.routing, dict(getattr(self.module, "config", {}))]
-        for module in self.module.modules():
-            require(not module.training, "it is in training mode")
-            if module is not self.module:
-                require(self._knows(type(module)), f"it holds a {type(module).__name__}")
-                require(not is_hooked(module), "one of its layers has a hook")
+        """Returns all that a graph has built in: addresses, and the settings that Python read.
+
+        It visits every layer before every replay, so it makes few calls, and none to `require`.
+        """
+        model = self.module
+        state: list[object] = [platform, self.routing, dict(getattr(model, "config", {}))]
+        for module in model.modules():
+            if module.training:
+                raise UnfusableError("it is in training mode")
+            if not (is_stock(type(module)) or _share_package(module, model)):
+                raise UnfusableError(f"it holds a {type(module).__name__}")
+            if module is not model and is_hooked(module, ignoring=is_patch_entry):
+                raise UnfusableError("one of its layers has a hook")
             state += _scalar_settings(module)
             processor = vars(module).get("processor")
             if processor is not None:
-                require(self._knows(type(processor)), "it has a processor of its own")
+                if not (is_stock(type(processor)) or _share_package(processor, model)):
+                    raise UnfusableError("it has a processor of its own")
                 state += _scalar_settings(processor)
             is_cast = isinstance(patch_of(module), CastOnce)
             for tensor in direct_tensors(module):
                 if tensor is None:
                     continue
-                require(type(tensor) in (Tensor, nn.Parameter), "its weights are not plain")
+                if type(tensor) not in (Tensor, nn.Parameter):
+                    raise UnfusableError("its weights are not plain")
                 used = cast_once(tensor, platform) if is_cast else tensor
-                # `data_ptr` would count as a write, and discard the cast.
-                address = address_of(used)
+                address = address_of(used)  # `data_ptr` counts as a write, which discards the cast.
                 state += address, used.storage_offset(), used.dtype, used.shape, used.stride()
         return state
-
-    def _knows(self, cls: type) -> bool:
-        """Returns whether a class is stock, or from the package of the model that is replayed."""
-        return is_stock(cls) or _package_of(cls) == _package_of(type(self.module))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_capture": None}
 
 
-def _package_of(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
+def _share_package(first: object, second: object) -> bool:
+    """Returns whether the classes of two objects come from one top-level package."""
+    return type(first).__module__.partition(".")[0] == type(second).__module__.partition(".")[0]
 
 
 def _scalar_settings(owner: object) -> list[object]:
@@ -140,6 +144,7 @@ def _scalar_settings(owner: object) -> list[object]:
 
 
 def _graph_argument(value: object, device: torch.device) -> object:
+    """Returns an argument as a graph can take it. Only tensors, booleans and None can be."""
     if isinstance(value, Tensor):
         return value.to(device) if value.ndim == 0 else value  # A timestep, often on the host.
     require(isinstance(value, bool | None), "one of its arguments is not a tensor")

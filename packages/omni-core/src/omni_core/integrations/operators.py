@@ -28,13 +28,17 @@ class Operators:
         self.selector = patch.routing.selector(x)
 
     def serves_any(self, operators: tuple[str, ...]) -> bool:
-        """Returns whether a kernel could take such an input. If not, it counts the refusals."""
+        """Returns whether any of these operators has a kernel that could take such an input.
+
+        If none has, it records the kernels' refusals for `explain`.
+        """
         for operator in operators:
             if not self._choose(operator).is_reference:
                 return True
         for operator in operators:
             route = self._choose(operator).route
-            if route.refusals or operator == "convolution":  # Else there is no kernel to explain.
+            # Convolutions are always listed, and the others only if a kernel refused them.
+            if route.refusals or operator == "convolution":
                 self.patch.count(route)
         return False
 
@@ -73,6 +77,7 @@ class Operators:
         return output
 
     def _choose(self, operator: str) -> Choice:
+        """Chooses a kernel by the block's input alone, before any call has been described."""
         problem = self.input_problem
         if operator != "convolution":
             features = problem.features - {"autocast", "mixed_dtypes"}

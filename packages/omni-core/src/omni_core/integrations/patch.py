@@ -63,7 +63,7 @@ class Patch:
         self.routes: Counter[Route] = Counter()
 
     def attach(self) -> None:
-        """Records this as the module's patch, for `patch_of`, and leaves its forward alone."""
+        """Records this as the module's patch, for `patch_of`, without replacing its forward."""
         vars(self.module)[_ATTRIBUTE] = self
 
     def install(self) -> None:
@@ -83,7 +83,7 @@ class Patch:
         return MethodType(_entry_function(self.stock_forward), self)
 
     def refresh(self, routing: Routing) -> None:
-        """Takes the choices of a later call of `optimize`."""
+        """Updates the routing, when `optimize` is called on the model again."""
         self.routing = routing
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,8 +116,10 @@ class Patch:
 
 @cache
 def _entry_function(stock_forward: Any) -> Any:
+    """Returns a function that calls a patch, and has the signature of the stock forward."""
+
     def entry(owner: Any, /, *args: Any, **kwargs: Any) -> Any:  # pickle finds it by this name.
-        # accelerate binds a forward's function to the module again.
+        # `owner` is the module where accelerate has taken this function and bound it anew.
         patch = owner if isinstance(owner, Patch) else getattr(owner, _ATTRIBUTE)
         return patch(*args, **kwargs)
 

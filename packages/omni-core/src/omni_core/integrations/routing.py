@@ -59,12 +59,12 @@ def components(obj: object) -> dict[str, nn.Module]:
     """Returns the torch models of a pipeline or an Omni, by name. A model is its only component."""
     if isinstance(obj, nn.Module):
         return {type(obj).__name__: obj}
-    everything = getattr(pipeline_of(obj), "components", None)
-    if not isinstance(everything, dict):
+    members = getattr(pipeline_of(obj), "components", None)
+    if not isinstance(members, dict):
         raise InputError(
             f"Expected a diffusers pipeline or a torch model, not a {type(obj).__name__}."
         )
-    return {name: value for name, value in everything.items() if isinstance(value, nn.Module)}
+    return {name: value for name, value in members.items() if isinstance(value, nn.Module)}
 
 
 def route(obj: object, settings: Settings) -> None:
@@ -82,11 +82,14 @@ def route(obj: object, settings: Settings) -> None:
 
 
 def _routing_for(component: nn.Module, settings: Settings) -> Routing:
-    """Returns the checked choices. Those that the settings leave open stay as they were."""
+    """Returns a component's new routing, and refuses an unusable platform or attention kernel.
+
+    What the settings leave open stays as an earlier call chose it.
+    """
     previous: Routing = vars(component).get(ROUTING, Routing())
     named_platform = settings.platform if settings.was_argument("platform") else None
     graph_capture = previous.graph_capture
-    if "graph_capture" in settings.sources:
+    if "graph_capture" in settings.sources:  # A backend's default for this stage counts too.
         graph_capture = settings.graph_capture
     routing = Routing(
         platform=named_platform or previous.platform or settings.platform,
@@ -104,7 +107,8 @@ def _passes_channels_last(module: nn.Module) -> bool:
     patch = patch_of(module)
     if not isinstance(patch, Fusion) or "convolution" not in patch.uses:
         return False
-    return bool(patch.role) or not _is_from_torch(module)
+    is_inside_diffusers_module = bool(patch.role)  # Elsewhere, torch's layers keep their layout.
+    return is_inside_diffusers_module or not _is_from_torch(module)
 
 
 def _restore_layout(module: nn.Module, inputs: object, output: Any) -> Any:
@@ -149,7 +153,7 @@ def _family_patch(module: nn.Module, parent: nn.Module | None) -> type[Patch] | 
     parent_entry = _family_entry(parent)
     if isinstance(parent_entry, PatchChildren) and type(module) is parent_entry.child_class:
         return parent_entry.patch
-    if _has_known_rotary_tables(module):
+    if _has_listed_processor(module):
         return RotaryAttention
     return None
 
@@ -196,7 +200,8 @@ def _family_entry(module: object) -> object:
     return family_table("fusions").get(table_name(type(module)))
 
 
-def _has_known_rotary_tables(module: nn.Module) -> bool:
+def _has_listed_processor(module: nn.Module) -> bool:
+    """Returns whether a family has listed a `RotaryReader` for the module's attention processor."""
     if _is_from_torch(module):
         return False
     processor = getattr(module, "processor", None)
@@ -210,7 +215,7 @@ def _is_known(module: nn.Module) -> bool:
     """Returns whether the module is of diffusers, or a family has listed it or its processor."""
     if _is_from_diffusers(module):
         return True
-    return _family_entry(module) is not None or _has_known_rotary_tables(module)
+    return _family_entry(module) is not None or _has_listed_processor(module)
 
 
 def _is_from_diffusers(module: object) -> bool:

@@ -62,7 +62,10 @@ class AttentionScope(Patch):
             return function(*args, **kwargs)
 
     def cannot_route(self, reason: str, count: bool = True) -> None:
-        """Records why a call reaches no kernel. If the user named a kernel, that is an error."""
+        """Records why a call reaches no kernel. If the user named a kernel, that is an error.
+
+        While torch.compile traces, pass `count=False`: counting would break its graph.
+        """
         if self.routing.attention not in (None, "reference"):
             raise InputError(
                 f"{type(self.module).__name__} cannot use the attention kernel "
@@ -108,8 +111,7 @@ class _EagerRouter(TorchFunctionMode):
             self.scope.cannot_route(str(reason))
             return functional.scaled_dot_product_attention(*args, **kwargs)
         routing = self.scope.routing
-        problem = call.problem()
-        choice = routing.selector(call.query).choose(problem, routing.attention)
+        choice = routing.selector(call.query).choose(call.problem(), routing.attention)
         if choice.is_reference:  # The model's own call is the same thing, at no further cost.
             self.scope.count(choice.route)
             return functional.scaled_dot_product_attention(*args, **kwargs)

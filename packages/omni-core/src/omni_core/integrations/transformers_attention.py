@@ -1,6 +1,7 @@
-"""Routes transformers models through their attention interface, which is cheaper than a scope.
+"""Routes transformers models through their attention interface.
 
-Our entry wraps the stock "sdpa" one, so masks, position bias and sliding windows still apply.
+That is cheaper than an `AttentionScope`, which watches a module's whole forward. Our entry wraps
+the stock "sdpa" one, so masks, position bias and sliding windows still apply.
 """
 
 from functools import cache

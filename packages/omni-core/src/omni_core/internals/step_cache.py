@@ -1,4 +1,4 @@
-"""The private names of diffusers that its step caches depend on."""
+"""Reads and changes the private state of diffusers' step caches."""
 
 from collections.abc import Callable
 from typing import Any

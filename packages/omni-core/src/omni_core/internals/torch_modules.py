@@ -24,14 +24,19 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def runs_forward_hooks(module: nn.Module) -> bool:
-    """Returns whether a call of the module would run a hook, be it the module's or a global one."""
+def is_hooked(module: nn.Module, ignoring: Callable[[object], bool]) -> bool:
+    """Returns whether a call of the module would run more than its class's `forward`.
+
+    That is so for a hook, be it the module's or a global one, and for a `forward` that was set on
+    the instance, unless `ignoring` returns True for it.
+    """
     state = module.__dict__
     return bool(
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or global_hooks._global_forward_hooks
         or global_hooks._global_forward_pre_hooks
+        or ("forward" in state and not ignoring(state["forward"]))
     )
 
 
@@ -98,7 +103,10 @@ def is_compiled_as_one_graph(module: nn.Module) -> bool:
 
 
 def _compile_context(module: nn.Module) -> object:
-    """Returns torch's record of how the module was compiled, or else only whether it was."""
+    """Returns torch's record of how the module was compiled.
+
+    That is None if it was not compiled, and True if it was but the record cannot be found.
+    """
     call = module.__dict__.get("_compiled_call_impl")
     if call is None:
         return module.__dict__.get("dynamo_ctx")

@@ -1,4 +1,4 @@
-"""torch's functions for nested tuples, lists and dicts of values, which it has not made public."""
+"""Exposes torch's private functions for values nested in tuples, lists and dicts."""
 
 from torch.utils._pytree import (
     TreeSpec,

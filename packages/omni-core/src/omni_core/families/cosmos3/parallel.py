@@ -1,16 +1,10 @@
 """Says how Cosmos3's tokens and its branches of guidance are divided among ranks."""
 
 from omni_core.distributed.cfg_plans import CfgPlan
-from omni_core.distributed.ulysses_plans import (
-    WHOLE,
-    AttentionCall,
-    Cut,
-    Join,
-    UlyssesPlan,
-)
+from omni_core.distributed.ulysses_plans import WHOLE, AttentionCall, Cut, Join, UlyssesPlan
 
 ULYSSES_PLANS = {
-    # Only the generated tokens are split. The prompt's first attend among themselves.
+    # Only the generated tokens are split. In the first call, the prompt attends to itself alone.
     "Cosmos3OmniTransformer": UlyssesPlan(
         processors=("Cosmos3AttnProcessor",),
         attention={

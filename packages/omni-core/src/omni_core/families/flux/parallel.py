@@ -1,10 +1,7 @@
 """Says how the tokens of Flux and Flux 2, and Flux's guidance, are divided among ranks."""
 
 from omni_core.distributed.cfg_plans import CfgPlan
-from omni_core.distributed.ulysses_plans import (
-    UlyssesPlan,
-    self_attention,
-)
+from omni_core.distributed.ulysses_plans import UlyssesPlan, self_attention
 
 _JOINT = self_attention("encoder_hidden_states", "hidden_states")
 _ATTENTION = {"transformer_blocks.*.attn": _JOINT, "single_transformer_blocks.*.attn": _JOINT}

@@ -1,12 +1,7 @@
 """Says how Stable Diffusion's guidance, and the tokens of version 3, are divided among ranks."""
 
 from omni_core.distributed.cfg_plans import CfgPlan
-from omni_core.distributed.ulysses_plans import (
-    Cut,
-    Join,
-    UlyssesPlan,
-    self_attention,
-)
+from omni_core.distributed.ulysses_plans import Cut, Join, UlyssesPlan, self_attention
 
 ULYSSES_PLANS = {
     "SD3Transformer2DModel": UlyssesPlan(

@@ -1,10 +1,7 @@
 """Says how Wan's tokens and its branches of guidance are divided among ranks."""
 
 from omni_core.distributed.cfg_plans import CfgPlan
-from omni_core.distributed.ulysses_plans import (
-    UlyssesPlan,
-    self_attention,
-)
+from omni_core.distributed.ulysses_plans import UlyssesPlan, self_attention
 
 ULYSSES_PLANS = {
     "WanTransformer3DModel": UlyssesPlan(

@@ -6,7 +6,7 @@ from omni_core.integrations.step_cache.traits import SeaCacheSupport, StepCacheT
 
 
 def _is_text_to_video(model: Any) -> bool:
-    """The other models take further channels, which hold their input picture."""
+    """Returns False for a model that takes an input picture, which comes as further channels."""
     return bool(model.config.in_channels == model.config.out_channels)
 
 

@@ -1,12 +1,7 @@
 """Says how Z-Image's tokens and its branches of guidance are divided among ranks."""
 
 from omni_core.distributed.cfg_plans import CfgPlan
-from omni_core.distributed.ulysses_plans import (
-    Cut,
-    Join,
-    UlyssesPlan,
-    self_attention,
-)
+from omni_core.distributed.ulysses_plans import Cut, Join, UlyssesPlan, self_attention
 
 _BLOCK_CUTS = {"freqs_cis": Cut(1), "noise_mask": Cut(1)}
 

@@ -22,7 +22,7 @@ BLOCK = PagedAttention.BLOCK
 
 _IMPLEMENTATION = "omni_paged"
 _IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "output_attentions", "dropout"}
-_MAX_CHOICES = 4096
+_MAX_CACHED_CHOICES = 4096
 
 _ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 """The function that attends for the forward that is running."""
@@ -54,7 +54,7 @@ class Step:
     wanted: Tensor
     """The indices of the tokens whose logits are wanted."""
     embeddings: Tensor | None = None
-    """These replace the tokens' own. This field and the next two are for a `Backbone`."""
+    """Used in place of the tokens' embeddings. This field and the next two are for a `Backbone`."""
     rope: Tensor | None = None
     """The positions for multimodal RoPE, as [3, 1, tokens]."""
     deepstack: tuple[Tensor, Sequence[Tensor]] | None = None
@@ -97,6 +97,7 @@ class Decoder:
         self.dtype = dtype
         self.device = selector.platform.device()
         self.hidden_layer: int | None = getattr(model, "hidden_layer", None)
+        """The layer whose hidden states are kept, if the model is a `Backbone` that names one."""
         self.hidden: Any = None
         """That layer's states in the last step, as [tokens, width]."""
         self.caches: list[tuple[Tensor, Tensor]] = []
@@ -164,18 +165,18 @@ class Decoder:
         )
         return self.apply(call, call.window)
 
-    def apply(self, call: Fused, site: object = None) -> Tensor:
+    def apply(self, call: Fused, variant: object = None) -> Tensor:
         """Runs an operator on the kernel that was chosen for the first such call.
 
-        Layers are alike, so one choice serves all of them. `site` tells apart the calls whose
-        inputs have one shape, and which may still need different kernels.
+        Layers are alike, so one choice serves every call with this operator and input shape.
+        `variant` is whatever else may need another kernel, such as a linear layer's output width.
         """
-        key = call.operator, site, call.input.shape
+        key = call.operator, variant, call.input.shape
         choice = self._choices.get(key)
         if choice is not None:
             output = choice.function(call)
         else:
-            if len(self._choices) >= _MAX_CHOICES:
+            if len(self._choices) >= _MAX_CACHED_CHOICES:
                 self._choices.clear()
             output, choice = self.selector.run(fused_problem(call), None, lambda kernel: call)
             self._choices[key] = choice

@@ -1,4 +1,4 @@
-"""Fuses Llama's kind of decoder, so that each step is nothing but our operators."""
+"""Runs models with Llama's architecture entirely on our operators, without their stock forward."""
 
 import logging
 from collections import Counter
@@ -23,7 +23,7 @@ _REPLAYED = Route("graph", "replayed", ())
 
 
 def is_fusable(config: Any) -> bool:
-    """Returns whether `FusedDecoder` restates the model that has this transformers config."""
+    """Returns whether `FusedDecoder` can run the model that has this transformers config."""
     return (
         type(config).__module__.startswith("transformers.")
         and not getattr(config, "quantization_config", None)
@@ -33,7 +33,10 @@ def is_fusable(config: Any) -> bool:
 
 
 def reads_bfloat16(selector: Selector) -> bool:
-    """Returns whether a float32 model can leave its matrices in bfloat16, to read half as much."""
+    """Returns whether a kernel multiplies float32 inputs by bfloat16 weights.
+
+    A float32 model can then leave its matrices in bfloat16, and read half as many bytes.
+    """
     features = frozenset({"bfloat16_weight"})
     problem = Problem("linear", selector.backend.device_type, torch.float32, features, None)
     return not selector.choose(problem, None).is_reference
@@ -98,7 +101,7 @@ class FusedDecoder(Decoder):
     def _capture(self, step: Step, inputs: list[Tensor], routes: Counter[Route]) -> None:
         """Captures a graph for decode steps of this size, given the routes of an eager one."""
         if any(route.kernel == "reference" for route in routes):
-            return  # Those may wait for the device.
+            return  # A reference kernel may wait for the device, which no graph can.
         blocks_in_cache = len(self.caches[0][0])
         max_blocks = min(self.model.config.max_position_embeddings // BLOCK + 1, blocks_in_cache)
         # The graph gets buffers of its own, since each replay writes to them.
@@ -116,7 +119,7 @@ class FusedDecoder(Decoder):
             log.warning("Graph capture failed, so this runs eagerly: %s", summarize(error))
             return
         finally:
-            self.hidden = eager_hidden  # The graph's are not computed yet.
+            self.hidden = eager_hidden  # The graph's own are computed only by a replay.
         self.patch.routes -= routes  # The capture counted them a second time.
         self._graphs[len(step.tokens)] = _DecodeGraph(
             step, inputs, replay, logits, graph_hidden, routes + Counter([_REPLAYED])
@@ -139,27 +142,26 @@ class FusedDecoder(Decoder):
             self.hidden = x
         for index, layer in enumerate(body.layers):
             _, head_dim, window = self.layers[index]
-            attention = layer.self_attn
-            children = children_of(attention)
-            normed = self._norm(layer.input_layernorm, x)
-            query = rotated(
-                self._linear(children["q_proj"], normed), head_dim, children.get("q_norm")
-            )
-            key = rotated(
-                self._linear(children["k_proj"], normed), head_dim, children.get("k_norm")
-            )
-            value = self._linear(children["v_proj"], normed).view(rows, -1, head_dim)
-            scale = attention.scaling
+            sublayers = children_of(layer)
+            attention = children_of(sublayers["self_attn"])
+            normed = self._norm(sublayers["input_layernorm"], x)
+            query = self._linear(attention["q_proj"], normed)
+            query = rotated(query, head_dim, attention.get("q_norm"))
+            key = self._linear(attention["k_proj"], normed)
+            key = rotated(key, head_dim, attention.get("k_norm"))
+            value = self._linear(attention["v_proj"], normed).view(rows, -1, head_dim)
+            scale = sublayers["self_attn"].scaling
             attended = self.attend(step, caches, query, key, value, scale=scale, window=window)
-            x = self._linear(children["o_proj"], attended.flatten(1), residual=x)
+            x = self._linear(attention["o_proj"], attended.flatten(1), residual=x)
 
-            mlp = layer.mlp
-            normed = self._norm(layer.post_attention_layernorm, x)
+            normed = self._norm(sublayers["post_attention_layernorm"], x)
             if self._is_dense[index]:
-                gate, up = self._linear(mlp.gate_proj, normed), self._linear(mlp.up_proj, normed)
-                x = self._linear(mlp.down_proj, self.apply(SwiGlu(input=up, gate=gate)), residual=x)
+                mlp = children_of(sublayers["mlp"])
+                gate = self._linear(mlp["gate_proj"], normed)
+                gated = self.apply(SwiGlu(input=self._linear(mlp["up_proj"], normed), gate=gate))
+                x = self._linear(mlp["down_proj"], gated, residual=x)
             else:
-                x = x + mlp(normed[None])[0]
+                x = x + sublayers["mlp"](normed[None])[0]
 
             if index + 1 == self.hidden_layer:
                 self.hidden = x

@@ -11,11 +11,7 @@ from omni_core.integrations.class_names import is_stock, table_name
 from omni_core.integrations.operators import CompiledOperators, Operators
 from omni_core.integrations.patch import Patch, Routing, is_patch_entry
 from omni_core.integrations.sdpa import AttentionScope
-from omni_core.internals.torch_modules import (
-    replaces_convolution,
-    runs_forward_hooks,
-    weight_and_bias,
-)
+from omni_core.internals.torch_modules import is_hooked, replaces_convolution, weight_and_bias
 from omni_core.internals.torch_pytree import tree_leaves
 from omni_core.kernels import custom_ops
 from omni_core.kernels.selection import difference
@@ -30,7 +26,7 @@ UNKNOWN_ARGUMENTS = "it was called with arguments that the fusion does not know"
 
 
 class UnfusableError(Exception):
-    """Makes the stock forward run instead. `fused` must raise it before it changes anything."""
+    """Raised by `fused` to have the stock forward run instead, so before it changes anything."""
 
 
 class PatchChildren(NamedTuple):
@@ -54,7 +50,7 @@ class Fusion(Patch):
         """Whether it gives the stock forward's result. That is unknown until its first call."""
 
     def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Does the block's work on `ops`. After that, it takes the stock forward's arguments."""
+        """Does the block's work through `ops`. The other arguments are the stock forward's."""
         raise NotImplementedError
 
     def unfused(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,14 +65,14 @@ class Fusion(Patch):
             # Where only torch would run, the stock forward does, and gives exactly its own result.
             if ops.serves_any(self.uses):
                 if not self.is_trusted:
-                    self._earn_trust(ops, args, kwargs)
+                    self._require_trust(ops, args, kwargs)
                 return self.fused(ops, *args, **kwargs)
         except UnfusableError as reason:
             self.not_routed(str(reason), self.uses[0])
         return self.unfused(*args, **kwargs)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
-        """Keeps only the convolutions, since the compiler fuses the other operators itself."""
+        """Fuses only blocks of convolutions, since the compiler fuses other operators itself."""
         x = args[0] if args else None
         if (
             self.uses[0] == "convolution"
@@ -92,10 +88,11 @@ class Fusion(Patch):
         return super().compiled(*args, **kwargs)
 
     def _is_tested(self) -> bool:
+        """Returns whether our tests have compared the fusion with this very block's code."""
         return DIFFUSERS_IS_TESTED and self.is_stock_block
 
-    def _earn_trust(self, ops: Operators, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Decides, once, whether the fusion is right for this block. Raises if it is not."""
+    def _require_trust(self, ops: Operators, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Gives up on fusing unless the fusion is right for this block, which is decided once."""
         if self.is_trusted is None:
             self.is_trusted = self._is_tested() or self._matches_stock(ops, args, kwargs)
         if not self.is_trusted:
@@ -136,14 +133,15 @@ def require(condition: object, reason: str) -> None:
 
 
 def bypass(layer: Any, *class_names: str) -> Any:
-    """Returns the layer if its forward may be skipped, and gives up on fusing the call if not.
+    """Returns a layer whose work the fusion is about to do without calling it.
 
-    It must have no hook, and be of one of these classes, which are named as in a family's table.
+    It gives up on fusing the call unless the layer has no hook, and is of one of these classes,
+    which are named as in a family's table.
     """
     layer_class: Any = type(layer)
     if table_name(layer_class) not in class_names:
         raise UnfusableError(f"it holds a {layer_class.__module__}.{layer_class.__name__}")
-    if is_hooked(layer):
+    if is_hooked(layer, ignoring=is_patch_entry):
         raise UnfusableError("one of its layers has a hook")
     return layer
 
@@ -151,14 +149,6 @@ def bypass(layer: Any, *class_names: str) -> Any:
 def bypass_dropout(layer: Any) -> None:
     """Gives up on fusing the call unless the layer is a Dropout that would do nothing."""
     require(not (bypass(layer, "Dropout").training and layer.p), "its dropout is active")
-
-
-def is_hooked(layer: nn.Module) -> bool:
-    """Returns whether a call of the layer would run a hook, or another library's `forward`."""
-    if runs_forward_hooks(layer):
-        return True
-    attributes = layer.__dict__
-    return "forward" in attributes and not is_patch_entry(attributes["forward"])
 
 
 def is_ordinary(layer: nn.Conv2d | nn.Conv3d) -> bool:

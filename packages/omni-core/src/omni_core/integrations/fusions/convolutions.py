@@ -26,7 +26,8 @@ class LoneConvolution(Fusion):
     def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         call = self.describe(x, *args, **kwargs)
         if ops.leaves_to_torch(call):
-            if self.role == "conv_in" and x.ndim == 4:  # Cheaper here than on its wide output.
+            if self.role == "conv_in" and x.ndim == 4:
+                # The fused blocks want channels-last, and the input is smaller than the output.
                 x = x.contiguous(memory_format=torch.channels_last)
             output: Tensor = self.stock(x, *args, **kwargs)
             return output.contiguous() if self.role == "conv_out" else output
@@ -45,7 +46,7 @@ class PrepaddedConvolution(LoneConvolution):
 
     @staticmethod
     def fits(layer: nn.Conv3d) -> bool:
-        """Returns whether a Conv3d is of that kind."""
+        """Returns whether a Conv3d is a plain 3x3x3 one, with no padding of its own in time."""
         return (
             layer.kernel_size == (3, 3, 3)
             and layer.stride == (1, 1, 1)

@@ -11,7 +11,7 @@ from omni_core.integrations.fusions.rotary import PENDING_ROTATIONS, rms_norm_sh
 from omni_core.integrations.operators import Operators
 from omni_core.kernels.limits import autocast_dtype
 
-_output_dtypes: dict[tuple[object, ...], torch.dtype] = {}
+_rms_norm_output_dtypes: dict[tuple[object, ...], torch.dtype] = {}
 
 
 def rms_norm(layer: Any, x: Tensor, dtype: torch.dtype) -> RmsNormalization:
@@ -33,9 +33,9 @@ class RmsNormLayer(Fusion):
         if rotation is None:
             return super().forward(*args, **kwargs)
         (x,) = args
-        if not rotation.fuses_norm:
-            return rotation.apply(super().forward(x), None)
-        return rotation.apply(x, self.module)
+        if rotation.fuses_norm:
+            return rotation.apply(x, norm=self.module)
+        return rotation.apply(super().forward(x), norm=None)
 
     def fused(self, ops: Operators, x: Tensor) -> Tensor:
         call = rms_norm(self.module, x, x.dtype)
@@ -43,9 +43,9 @@ class RmsNormLayer(Fusion):
         weight_dtype = None if call.weight is None else call.weight.dtype
         autocast = autocast_dtype(x) if "autocast" in ops.input_problem.features else None
         key = (type(self.module), x.device.type, x.dtype, weight_dtype, autocast)
-        if key not in _output_dtypes:
-            _output_dtypes[key] = self.stock(x.new_ones(1, x.shape[-1])).dtype
-        call.dtype = _output_dtypes[key]
+        if key not in _rms_norm_output_dtypes:
+            _rms_norm_output_dtypes[key] = self.stock(x.new_ones(1, x.shape[-1])).dtype
+        call.dtype = _rms_norm_output_dtypes[key]
         return ops.apply(call)
 
 

@@ -29,7 +29,7 @@ class RotaryTables(NamedTuple):
 
     @classmethod
     def from_pairs(cls, cos: Tensor, sin: Tensor) -> "RotaryTables":
-        """Returns the tables for one angle to each pair of neighbouring channels."""
+        """Returns interleaved tables, given one cosine and one sine for each pair of channels."""
         cos, sin = (x[..., None].expand(*x.shape, 2).flatten(-2) for x in (cos, sin))
         return cls(cos, sin, interleaved=True)
 
@@ -99,7 +99,7 @@ class Rotation:
 
 
 PENDING_ROTATIONS: ContextVar[dict[nn.Module, Rotation]] = ContextVar("rotations", default={})  # noqa: B039
-"""By QK norm, the rotations that the running attention module still waits for."""
+"""The rotation that each QK norm of the running attention module has yet to apply."""
 
 
 class RotaryAttention(AttentionFusion):
@@ -114,7 +114,8 @@ class RotaryAttention(AttentionFusion):
 
     def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         block = self.module
-        kwargs.update(zip(parameter_names(self.stock_forward)[1:], args, strict=False))
+        names_after_x = parameter_names(self.stock_forward)[1:]
+        kwargs.update(zip(names_after_x, args, strict=False))
         reader = rotary_reader_of(block.processor)
         if reader is None:
             raise UnfusableError(f"its processor is {type(block.processor).__name__}")

@@ -30,7 +30,7 @@ class _DenoiserCall(NamedTuple):
 
     shapes: list[torch.Size]
     timestep: float | None
-    """It is read only when there is no scheduler to ask."""
+    """It is None where there is a scheduler, whose new schedule marks a new request anyway."""
 
     def continues(self, previous: "_DenoiserCall") -> bool:
         """Returns whether this is a later step of the same request, whose timesteps fall."""
@@ -115,7 +115,7 @@ class DenoiserCache:
 
     @property
     def was_wrapped(self) -> bool:
-        """Whether another library has wrapped a hooked layer since, and would be removed too."""
+        """Whether another library has since wrapped a hooked layer, which `remove` would undo."""
         return self.is_enabled and any(
             vars(module).get("forward") is not forward
             for module, forward in self._hooked_forwards.items()
@@ -135,6 +135,7 @@ class DenoiserCache:
         """Forgets the current request."""
         self._clear_states()
         self._schedule: Any = None
+        """The scheduler's `timesteps`, whose identity tells one request from the next."""
         self._step: object = None
         self._pass_in_step = 0
 
@@ -144,9 +145,9 @@ class DenoiserCache:
         for hook in self._hooks:
             hook.reset_state(self.model)
         self._broadcast_states: dict[tuple[str, object], object] = {}
-        """By the name of a guidance pass, and by hook."""
+        """Attention broadcast's state, for each name of a guidance pass and each hook."""
         self._last_calls: dict[str, _DenoiserCall] = {}
-        """By the name of a guidance pass."""
+        """The last call of each guidance pass, by the pass's name."""
 
     def _before_call(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Gives the hooks the state of this call's request and guidance pass."""
@@ -179,7 +180,7 @@ class DenoiserCache:
             self._choose_broadcast_states(pipeline, context.name)
 
     def _context_by_order(self, pipeline: Any, inputs: Mapping[str, Any]) -> Any:
-        """Names a guidance pass by its place in its step.
+        """Returns a cache context that names a guidance pass by its place in its step.
 
         Many pipelines name no pass, but make theirs in the same order at each step.
         """
@@ -204,8 +205,8 @@ class DenoiserCache:
         from diffusers.hooks.mag_cache import nearest_interp
 
         ratios = torch.tensor(self.settings.options["mag_ratios"], device="cpu")
-        schedule = ratios if self._schedule is None else self._schedule
-        scheduled_steps = context.num_inference_steps or len(schedule)
+        default_steps = len(ratios if self._schedule is None else self._schedule)
+        scheduled_steps = context.num_inference_steps or default_steps
         steps = steps_in_run(pipeline) or scheduled_steps
         # Image-to-image runs only the end of the schedule.
         self._config.mag_ratios = nearest_interp(ratios, max(scheduled_steps, steps))[-steps:]

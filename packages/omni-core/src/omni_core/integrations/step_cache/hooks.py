@@ -11,8 +11,6 @@ from omni_core.integrations.step_cache.denoiser_cache import DenoiserCache, cach
 from omni_core.integrations.step_cache.limits import check, denoisers
 from omni_core.internals.torch_modules import unwrapped
 
-__all__ = ["check", "describe", "install", "installed", "reset"]
-
 
 def install(obj: object, components: Mapping[str, nn.Module], cache: StepCache | None) -> None:
     """Sets, replaces or removes the cache. After a failure, the earlier one is in place."""
@@ -21,17 +19,18 @@ def install(obj: object, components: Mapping[str, nn.Module], cache: StepCache |
         pipeline_class = None if isinstance(obj, nn.Module) else type(pipeline_of(obj))
         check(cache, pipeline_class, components)
         for model in denoisers(pipeline_class, components):
-            ours = cache_of(model)
-            if model.is_cache_enabled and not (ours and ours.is_enabled):
+            existing = cache_of(model)
+            is_ours = existing is not None and existing.is_enabled
+            if model.is_cache_enabled and not is_ours:
                 raise InputError("The model already has a cache. Call its `disable_cache()` first.")
             wanted[model] = cache
     current = _caches_in(obj)
-    if any(attached.was_wrapped for attached in current):
+    if any(old.was_wrapped for old in current):
         raise InputError(
             "The cache cannot be changed, because another library has wrapped its layers since. "
             "Undo that first, or set the cache last."
         )
-    previous = {attached.model: attached.settings for attached in current if attached.is_enabled}
+    previous = {old.model: old.settings for old in current if old.is_enabled}
     try:
         _replace(obj, wanted)
     except BaseException:
@@ -41,16 +40,16 @@ def install(obj: object, components: Mapping[str, nn.Module], cache: StepCache |
 
 def installed(obj: object) -> StepCache | None:
     """Returns the cache that `install` set, unless it was removed or disabled since."""
-    for attached in _caches_in(obj):
-        if attached.is_enabled:
-            return attached.settings
+    for denoiser_cache in _caches_in(obj):
+        if denoiser_cache.is_enabled:
+            return denoiser_cache.settings
     return None
 
 
 def reset(obj: object) -> None:
     """Frees what the cache holds of the last request, which may have ended early."""
-    for attached in _caches_in(obj):
-        attached.reset()
+    for denoiser_cache in _caches_in(obj):
+        denoiser_cache.reset()
 
 
 def describe(obj: object) -> str | None:
@@ -58,10 +57,10 @@ def describe(obj: object) -> str | None:
     cache = installed(obj)
     if cache is None:
         return None
-    calls = sum(attached.calls for attached in _caches_in(obj))
+    calls = sum(denoiser_cache.calls for denoiser_cache in _caches_in(obj))
     if not calls:
         return cache.backend
-    reused = sum(attached.reusing_calls for attached in _caches_in(obj))
+    reused = sum(denoiser_cache.reusing_calls for denoiser_cache in _caches_in(obj))
     return f"{cache.backend}: reused earlier work in {reused} of {calls} denoiser calls"
 
 
@@ -70,11 +69,11 @@ def _caches_in(obj: object) -> list[DenoiserCache]:
     if not isinstance(obj, nn.Module):
         members = list(getattr(pipeline_of(obj), "__dict__", {}).values())
     models = dict.fromkeys(unwrapped(member) for member in members if isinstance(member, nn.Module))
-    return [attached for attached in map(cache_of, models) if attached is not None]
+    return [cache for cache in map(cache_of, models) if cache is not None]
 
 
 def _replace(obj: object, wanted: Mapping[nn.Module, StepCache]) -> None:
-    for attached in _caches_in(obj):
-        attached.remove()
+    for denoiser_cache in _caches_in(obj):
+        denoiser_cache.remove()
     for model, cache in wanted.items():
         DenoiserCache(model, cache).enable()

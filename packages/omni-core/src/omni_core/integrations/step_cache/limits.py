@@ -1,11 +1,10 @@
-"""Checks that one of diffusers' step caches works on a model, by its structure and no weight.
+"""Checks that one of diffusers' step caches works on a model, without reading any weight.
 
-Each function here that is named for an obstacle returns why the cache cannot be used, or None.
+Each `*_obstacle` function returns the reason why the cache cannot be used, or None if it sees none.
 """
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from omni_core.config.cache import (
     check_options,
 )
 from omni_core.integrations.class_names import table_name
-from omni_core.integrations.step_cache.traits import SeaCacheSupport, StepCacheTraits
+from omni_core.integrations.step_cache.traits import StepCacheTraits
 from omni_core.internals.offload import placement_hook
 from omni_core.internals.step_cache import (
     attention_layers,
@@ -30,9 +29,7 @@ from omni_core.internals.step_cache import (
 )
 from omni_core.internals.torch_modules import is_compiled, is_compiled_as_one_graph, unwrapped
 from omni_core.plugin.families import family_table
-from omni_core.weights.offload.strategies import strategy_of
-
-Components = Mapping[str, nn.Module]
+from omni_core.weights.offload.strategies import Components, strategy_of
 
 _CONFIG_CLASSES = {
     "first_block_cache": "FirstBlockCacheConfig",
@@ -42,8 +39,8 @@ _CONFIG_CLASSES = {
     "taylorseer_cache": "TaylorSeerCacheConfig",
     "text_kv_cache": "TextKVCacheConfig",
 }
-# These work between the blocks, as do the children that families list in their traits. A cached sum
-# over the blocks would count their part twice.
+# These modules add to the hidden states between the blocks, and families' traits name more.
+# The cached residual of a run of blocks includes what they added, so it would be added twice.
 _BETWEEN_BLOCKS = ("controlnet", "temporal_transformer_blocks")
 _DEFAULT_BROADCAST_RANGE = 2
 
@@ -120,15 +117,15 @@ def _model_obstacle(cache: StepCache, model: nn.Module, components: Components) 
 
 def _wrapper_obstacle(backend: str, model: nn.Module, components: Components) -> str | None:
     """Looks at what accelerate and torch.compile have wrapped around the model."""
-    is_accelerated = placement_hook(model) is not None and strategy_of(model) is None
-    if backend in ("sea_cache", "text_kv_cache") and is_accelerated:
+    has_accelerate_offload = placement_hook(model) is not None and strategy_of(model) is None
+    if backend in ("sea_cache", "text_kv_cache") and has_accelerate_offload:
         return "accelerate's offload would undo it after one request. Use `offload` instead"
     outermost = next(module for module in components.values() if unwrapped(module) is model)
     if backend == "mag_cache" and any(map(is_compiled, outermost.modules())):
         return "it would switch torch.compile off for every block. Do not compile the model"
-    # Attention broadcast works inside blocks that are each one graph, if the model is not compiled.
-    fits_in_graphs = backend == "pyramid_attention_broadcast" and not is_compiled(outermost)
-    if not fits_in_graphs and any(map(is_compiled_as_one_graph, outermost.modules())):
+    # Only attention broadcast works with `fullgraph`, and only on blocks compiled one by one.
+    allows_fullgraph = backend == "pyramid_attention_broadcast" and not is_compiled(outermost)
+    if not allows_fullgraph and any(map(is_compiled_as_one_graph, outermost.modules())):
         return "it makes choices that no graph can hold. Compile without `fullgraph`"
     return None
 
@@ -141,7 +138,7 @@ def _pipeline_obstacle(
     if cache.backend == "sea_cache" and pipeline_class is not None:
         class_names = {table_name(base) for base in pipeline_class.__mro__}
         for model in models:
-            support = _sea_cache_support(model)
+            support = _traits_of(type(model)).sea_cache
             if support is None or class_names.isdisjoint(support.pipelines):
                 return f"{pipeline_class.__name__} does not tell it the noise level"
     if cache.backend == "mag_cache" and len(models) > 1:
@@ -157,8 +154,8 @@ def _pipeline_obstacle(
 def _block_run_obstacle(backend: str, model: nn.Module, components: Components) -> str | None:
     """Looks at the blocks, for the caches that stand in for a whole run of them."""
     model_name = type(model).__name__
-    present = {*dict(model.named_children()), *components}
-    between = present & _names_between_blocks(model)
+    module_names = {*dict(model.named_children()), *components}
+    between = module_names & _names_between_blocks(model)
     if between:
         return f"`{min(between)}` changes the hidden states between the blocks that it would skip"
     blocks = [block_metadata(type(unwrapped(block))) for block in skippable_blocks(model)]
@@ -191,12 +188,8 @@ def _names_between_blocks(model: nn.Module) -> set[str]:
     return names
 
 
-def _sea_cache_support(model: nn.Module) -> SeaCacheSupport | None:
-    return _traits_of(type(model)).sea_cache
-
-
 def _sea_cache_obstacle(model: nn.Module) -> str | None:
-    support = _sea_cache_support(model)
+    support = _traits_of(type(model)).sea_cache
     if support is not None and (support.accepts is None or support.accepts(model)):
         return None
     all_traits = family_table("step_caches").values()
