@@ -3,9 +3,10 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from omni_core.bench.scaling import allgather, is_void, replicas, routing, ulysses
+from omni_core.bench.scaling import allgather, is_void, replicas, routing, ulysses, worst_error
 from omni_core.cli import bench
 from omni_core.cli.parser import build_parser
 from omni_core.families.wan.benchmark_workloads import OFFLOAD, ulysses_workload
@@ -38,6 +39,12 @@ def test_a_wrong_output_voids_the_figures(monkeypatch, capsys, error):
     with pytest.raises(OmniError, match="figures are void"):
         bench.run(arguments)
     assert "so this is void" in capsys.readouterr().out
+
+
+def test_a_nan_after_a_good_output_is_the_worst_error():
+    expected = np.ones(2)
+    assert math.isnan(worst_error([expected, expected * math.nan, expected], expected))
+    assert worst_error([expected, np.ones((2, 2))], expected) == math.inf
 
 
 def test_the_benchmark_measures_half_on_each_rank():

@@ -19,8 +19,8 @@ from omni_core.api import (
     SwiGlu,
 )
 from omni_core.bench.device import Comparison, DeviceSetup, device_suite
+from omni_core.bench.model_calls import sdpa, span_and_mask
 from omni_core.bench.offload import OffloadWorkload
-from omni_core.bench.workloads import sdpa, span_and_mask
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.optimize import optimize
 from omni_core.kernels import reference

@@ -21,7 +21,7 @@ from omni_core.plugin import OmniError
 from omni_core.runtime.omni import Omni, pipeline_of
 
 Functions = Iterable[tuple[Any, str]]
-"""Each is an owner and a name. An owner is an instance, or one of omni's classes or modules."""
+"""Functions to patch, as (owner, attribute). An owner is an instance, or omni's class or module."""
 
 
 def first_stage(omni: Omni) -> Any:
@@ -59,9 +59,9 @@ class FamilyCase:
     stock_calls: Callable[[Omni], Functions]
     """Returns the functions that do the stock code's work. All other time is overhead."""
     omni_callbacks: Callable[[Omni], Functions] = _no_functions
-    """Returns omni's functions that those call back, such as the one that reports a step."""
+    """Returns omni's functions that the stock code calls, such as the one that reports a step."""
     omni_blocks: Callable[[Omni], Functions] = _no_functions
-    """Returns context managers whose `with` blocks are such callbacks."""
+    """Returns omni's context managers, if a whole `with` block is such a callback."""
     rounds: int = 5
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_core.api import Chunk, Request, Stage, StageSetup, Tensors, Text
-from omni_core.bench.light_stages import deploy_file
+from omni_core.api import Chunk, Request, StageSetup, Tensors, Text
+from omni_core.bench.light_stages import LightStage, deploy_file
 from omni_core.bench.suite import Result
 from omni_core.bench.worker import Run
 from omni_core.runtime.omni import Omni
@@ -23,7 +23,7 @@ def _payload() -> torch.Tensor:
     return torch.arange(BYTES // 4, dtype=torch.int32)
 
 
-class Sender(Stage):
+class Sender(LightStage):
     """A Sender emits a large tensor, with the time at which it was sent."""
 
     def __init__(self, setup: StageSetup) -> None:
@@ -33,30 +33,23 @@ class Sender(Stage):
     def makes(self) -> type[Chunk]:
         return Tensors
 
-    def check(self, request: Request) -> None:
-        pass
-
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         sent = torch.tensor(time.monotonic_ns())
         emit(Tensors(sample=0, tensors={"payload": self._payload, "sent": sent}))
 
-    def close(self) -> None:
-        pass
 
-
-class Receiver(Sender):
+class Receiver(LightStage):
     """A Receiver reports how long the tensor took to arrive, and whether it is intact."""
 
     streams_input = True
 
-    @property
-    def makes(self) -> type[Chunk]:
-        return Text
+    def __init__(self, setup: StageSetup) -> None:
+        self._expected = _payload()
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         chunk: Any = next(iter(request.upstream or ()))
         seconds = (time.monotonic_ns() - int(chunk.tensors["sent"])) / 1e9
-        intact = torch.equal(chunk.tensors["payload"], self._payload)
+        intact = torch.equal(chunk.tensors["payload"], self._expected)
         emit(Text(sample=0, text=json.dumps({"seconds": seconds, "output": intact})))
 
 

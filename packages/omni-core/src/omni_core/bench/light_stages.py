@@ -14,10 +14,8 @@ STEP_SECONDS = 0.002
 _BYTES = 128 * 1024  # Enough to go by shared memory.
 
 
-class Echo(Stage):
-    """An Echo emits its prompt as text, one word for each short step."""
-
-    concurrency = 8
+class LightStage(Stage):
+    """A LightStage loads nothing, accepts every request, and makes text."""
 
     def __init__(self, setup: StageSetup) -> None:
         pass
@@ -29,6 +27,15 @@ class Echo(Stage):
     def check(self, request: Request) -> None:
         pass
 
+    def close(self) -> None:
+        pass
+
+
+class Echo(LightStage):
+    """An Echo emits its prompt as text, one word for each short step."""
+
+    concurrency = 8
+
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         for word in (request.prompt or "").split():
             time.sleep(STEP_SECONDS)
@@ -37,9 +44,6 @@ class Echo(Stage):
     def chunk(self, word: str) -> Chunk:
         """Returns the chunk that carries one word."""
         return Text(sample=0, text=word)
-
-    def close(self) -> None:
-        pass
 
 
 class Pack(Echo):

@@ -106,7 +106,7 @@ def crowd(folder: Path, platform: str, clients: int, rounds: int) -> Result:
 def soak(folder: Path, platform: str, requests: int, kill_every: int) -> Result:
     """Returns the outcomes of a long run with faults, and the resources held before and after.
 
-    It has two worker processes, with tensors between them. They are killed in turn.
+    The server has two worker processes, with tensors between them. They are killed in turn.
     """
     file = deploy_file(folder, Pack, Unpack, distributed_executor_backend="mp")
     leavers = set(random.Random(0).sample(range(requests), requests // 10))
@@ -136,6 +136,7 @@ def _health(server: ServerProcess) -> Any:
 
 
 def _ready_workers(server: ServerProcess, idle: bool = False) -> list[int]:
+    """Waits until every stage is healthy, and idle if asked. Returns their workers' process ids."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         stages = _health(server)["stages"]

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import torch
 
-from omni_core.bench.suite import Result, array_error
+from omni_core.bench.suite import Result, relative_error
 from omni_core.bench.tables import Columns, format_table, mebibytes, speed_column
 from omni_core.bench.worker import (
     Run,
@@ -76,7 +76,7 @@ def folder_on_disk() -> Iterator[Path]:
 
 
 def in_worker(prepare: Callable[[], Any], threads: int) -> Any:
-    """Returns what a function returns in another process, which takes its memory away with it."""
+    """Calls a function in a short-lived process, so that the memory it takes is freed."""
     with closing(Worker(Session(partial(_as_run, prepare), threads))) as worker:
         worker.ask("start")
         return worker.ask("time")["output"]
@@ -109,7 +109,7 @@ def race_for_memory(
                 "median_s": statistics.median(times),
                 "times_s": times,
                 "memory_bytes": worker.ask("finish"),
-                "error": array_error(output, expected),
+                "error": relative_error(output, expected),
                 "largest_difference": float(np.abs(output - expected).max()),
             }
     return rows

@@ -7,8 +7,15 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from omni_core.bench.contenders import EXPORTED, ONNX_FILE, PEERS, ModelSession
-from omni_core.bench.suite import MAX_ERROR, Result, Suite, SuiteRun, array_error, summarize_times
+from omni_core.bench.model_session import EXPORTED, ONNX_FILE, PEERS, ModelSession
+from omni_core.bench.suite import (
+    MAX_ERROR,
+    Result,
+    Suite,
+    SuiteRun,
+    relative_error,
+    summarize_times,
+)
 from omni_core.bench.tables import Columns, format_table, mebibytes, speed_column
 from omni_core.bench.worker import Worker, time_workers
 from omni_core.plugin import Host, OmniError
@@ -19,7 +26,7 @@ _SETTLE_SECONDS = 0.05
 def model_suite(title: str, build: str, rounds: int) -> Suite:
     """Returns the suite for one model call.
 
-    `build` is a reference, "module:name", to a function that returns a `workloads.ModelCall`. Each
+    `build` is a reference, "module:name", to a function that returns a `ModelCall`. Each
     contender's process imports that module, and so its imports count in the peak memory.
     """
     return Suite(
@@ -51,7 +58,7 @@ def _run(title: str, build: str, default_rounds: int, run: SuiteRun) -> Iterator
         times = time_workers(workers, rounds, _SETTLE_SECONDS)
         for name, worker in workers.items():
             rows[name] |= worker.ask("finish") | summarize_times(times[name])
-            rows[name]["error"] = array_error(outputs[name], outputs["eager"])
+            rows[name]["error"] = relative_error(outputs[name], outputs["eager"])
 
     medians = {name: rows[name]["median_s"] for name in workers}
     accurate_peers = [
@@ -96,7 +103,7 @@ def _table(result: Result) -> str:
     return format_table(result["title"], result["contenders"], columns, [note])
 
 
-_WORKLOADS = "omni_core.bench.workloads"
-UNET_8 = model_suite("ddpm-cifar10-32 UNet step, batch 8", f"{_WORKLOADS}:unet_8", rounds=15)
-UNET_1 = model_suite("ddpm-cifar10-32 UNet step, batch 1", f"{_WORKLOADS}:unet_1", rounds=41)
-ATTENTION = model_suite("span attention, 4,096 tokens", f"{_WORKLOADS}:span_attention", rounds=11)
+_CALLS = "omni_core.bench.model_calls"
+UNET_8 = model_suite("ddpm-cifar10-32 UNet step, batch 8", f"{_CALLS}:unet_8", rounds=15)
+UNET_1 = model_suite("ddpm-cifar10-32 UNet step, batch 1", f"{_CALLS}:unet_1", rounds=41)
+ATTENTION = model_suite("span attention, 4,096 tokens", f"{_CALLS}:span_attention", rounds=11)

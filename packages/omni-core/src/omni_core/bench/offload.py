@@ -40,10 +40,10 @@ class OffloadWorkload:
     """The name of its pipeline in diffusers, which is imported before memory is counted."""
     heads: int
     layers: int
-    """With `heads`, its size where host memory is measured."""
+    """The suites offload and allgather build it with these numbers of heads and blocks."""
 
     def save(self, folder: Path) -> int:
-        """Saves the model at that size, and returns the bytes of its weights."""
+        """Saves the model with `heads` and `layers`, and returns the bytes of its weights."""
         model = self.build(self.heads, self.layers)
         model.save_pretrained(folder)
         return sum(weight.nbytes for weight in model.parameters())

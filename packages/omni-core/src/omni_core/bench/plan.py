@@ -33,13 +33,13 @@ class PlanWorkload:
     """Each is one of those subfolders (or, without `save`, a model on the hub) and its settings."""
 
 
-_TRAINED = PlanWorkload(
+_TRAINED_PIPELINE = PlanWorkload(
     pipeline_class="DDPMPipeline", options={"n": 16}, deployments=[(PICTURE_MODEL, {})]
 )
 
 
 def one_word_tokenizer() -> Any:
-    """Returns the least tokenizer that a pipeline accepts. The prompt does not affect memory."""
+    """Returns the smallest tokenizer that a pipeline accepts. The prompt does not affect memory."""
     import transformers
 
     vocabulary = {"<|startoftext|>": 0, "<|endoftext|>": 1}
@@ -78,7 +78,7 @@ def _measure(workload: PlanWorkload, folder: Path, run: SuiteRun) -> dict[str, R
 
 def _run(run: SuiteRun) -> Iterator[Result]:
     rows: dict[str, Result] = {}
-    for workload in (_TRAINED, *run.workloads):
+    for workload in (_TRAINED_PIPELINE, *run.workloads):
         with folder_on_disk() as folder:
             rows |= _measure(workload, folder, run)
     yield {"title": "the plan's expected peak", "plans": rows}

@@ -19,7 +19,10 @@ _FLOAT_TOLERANCE = 1e-3
 
 
 def race(contenders: Contenders, threads: int, rounds: int) -> dict[str, Result]:
-    """Warms each contender up, and returns its times. Its error is 1 if any output differed."""
+    """Warms the contenders up, times them in turn, and returns a row for each.
+
+    A row's "error" is 1 if any of its outputs differed from the reference's, and otherwise 0.
+    """
     with ExitStack() as stack:
         workers = {}
         for name, load in contenders.items():

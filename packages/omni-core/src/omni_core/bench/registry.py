@@ -11,6 +11,7 @@ from omni_core.plugin.errors import OmniError, unknown
 from omni_core.plugin.families import installed_families
 
 DEFAULT_GROUP = "all"
+"""The group that runs when none is named. It holds only the suites for single model calls."""
 DEVICE_GROUP = "device"
 
 # In the form of `Family.benchmarks`. A suite's module is imported only when it is chosen.

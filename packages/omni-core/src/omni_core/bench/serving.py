@@ -39,7 +39,7 @@ _SOAK_KILL_EVERY = 200
 
 
 class _Requests(NamedTuple):
-    """A model, and how to make its numbered requests of an `Omni` and of a server's address."""
+    """A model, and the functions that send its nth request to an `Omni` and to a server."""
 
     model: str
     in_process: Callable[[Omni, int], Any]

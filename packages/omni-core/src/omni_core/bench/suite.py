@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 Result = dict[str, Any]
-"""One entry of the JSON report. It has a "title"."""
+"""Figures by name: an entry of the JSON report, which has a "title", or a part of one."""
 
 MAX_ERROR = 1e-4
 """The relative error at which a result is void, unless it states a "max_error"."""
@@ -51,7 +51,7 @@ class Suite:
     takes_peers: bool = False
     """Whether `--peers` chooses its contenders."""
     has_one_result: bool = False
-    """Whether the report lists it under its name alone, and not as "name: title"."""
+    """Whether its result's key in the report is the suite's name, in place of "name: title"."""
 
 
 def interleave(
@@ -80,7 +80,9 @@ def summarize_times(times: list[float]) -> Result:
     return {"median_s": median, "spread": (high - low) / median, "times_s": times}
 
 
-def array_error(output: Any, expected: Any) -> float:
+def relative_error(output: Any, expected: Any) -> float:
     """Returns the norm of two arrays' difference, relative to the norm of the expected one."""
+    if output.shape != expected.shape:
+        return float("inf")
     expected = expected.astype(np.float64)
     return float(np.linalg.norm(output - expected) / np.linalg.norm(expected))

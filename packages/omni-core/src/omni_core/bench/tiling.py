@@ -32,7 +32,7 @@ _ROUNDS = 3
 _TILE = 256
 _PIXELS_PER_LATENT = 8
 _EXACT_BYTES = 320 * MIB
-"""What exact tiling may use of 400 MiB of free memory, which is about what those tiles take."""
+"""Exact tiling's budget when 400 MiB are free, which is about what tiles of `_TILE` take."""
 _BYTES_PER_PIXEL = 3 * 4
 _LEVELS_PER_UNIT = 127.5  # Pixels span -1 to 1.
 
@@ -75,7 +75,7 @@ def _load(model: str, latents_file: Path, contender: str, platform: str) -> Run:
         tiling = {"omni": True, "omni, approximate": {"tile": _TILE}}.get(contender)
         optimize(vae, platform=platform, vae_tiling=tiling)
     exact_tiling = tiled_of(vae) if contender == "omni" else None
-    if exact_tiling:
+    if exact_tiling:  # With no memory to spare, even the small warm-up below is tiled.
         exact_tiling.set_room(Room(usable=0, reserve=0))
     vae.decode(latents[..., :40, :2])  # Reads the weights, and makes the tiler's first-use check.
     if exact_tiling:

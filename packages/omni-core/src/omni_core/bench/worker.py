@@ -18,7 +18,7 @@ from omni_core.bench.suite import Result, interleave
 from omni_core.plugin.errors import OmniError, summarize
 
 Run = Callable[[], Result]
-"""Does the timed work once. Returns its "output", and any times that it took itself, in seconds."""
+"""A Run does a contender's work once, and returns its "output" and any figures that it measured."""
 
 _DEADLINE_SECONDS = 1800
 _EXIT_SECONDS = 2
@@ -94,7 +94,7 @@ def rank_workers(sessions: Sequence[object]) -> Iterator[Callable[[str], list[An
 
         def ask_all(command: str) -> list[Any]:
             answers = [threads.submit(worker.ask, command) for worker in workers]
-            for answer in as_completed(answers):
+            for answer in as_completed(answers):  # Raises as soon as any rank fails.
                 answer.result()
             return [answer.result() for answer in answers]
 
@@ -112,7 +112,7 @@ def peak_memory() -> int:
 def reset_peak_memory() -> None:
     """Makes `peak_memory` count from now. Only Linux can."""
     with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # The kernel's code for resetting the peak.
 
 
 def _serve(session: object, pipe: Connection) -> None:

@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from omni_core.bench.contenders import PEERS
+from omni_core.bench.model_session import PEERS
 from omni_core.bench.registry import DEFAULT_GROUP, DEVICE_GROUP, select_suites
 from omni_core.bench.suite import SuiteRun
 from omni_core.cli.generate import quiet_libraries
@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> int:
 
     selector = open_platform(requested_platform(arguments.platform))
     is_cpu = selector.backend.device_type == "cpu"
-    if not is_cpu and arguments.suite == DEFAULT_GROUP:
+    if not is_cpu and arguments.suite == DEFAULT_GROUP:  # That group's suites are for CPUs.
         entries = select_suites(DEVICE_GROUP)
     suites = [(entry.name, *entry.load()) for entry in entries]
     if not is_cpu and any(suite.cpu_only for _, suite, _ in suites):
@@ -44,9 +44,9 @@ def run(arguments: Namespace) -> int:
         raise InputError("This suite has fixed peers. Leave --peers out.")
 
     report = _empty_report(selector.backend.name, selector.architecture)
-    tables = sys.stderr if arguments.json else sys.stdout
+    table_stream = sys.stderr if arguments.json else sys.stdout
     heading = "{processor}, {threads} threads, {platform} ({architecture})"
-    print(heading.format_map(report), file=tables)
+    print(heading.format_map(report), file=table_stream)
     faults = []
     for name, suite, workloads in suites:
         print(f"[{name}] running", file=sys.stderr)
@@ -63,7 +63,7 @@ def run(arguments: Namespace) -> int:
             while key in report["cases"]:  # Two families' workloads may have the same title.
                 key += " (again)"
             report["cases"][key] = result
-            print(suite.table(result), file=tables, flush=True)
+            print(suite.table(result), file=table_stream, flush=True)
             fault = suite.fault(key, result)
             if fault:
                 faults.append(fault)

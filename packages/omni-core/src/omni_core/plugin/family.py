@@ -39,7 +39,7 @@ class Recipe:
 
     path: Path
     extras: Mapping[str, str] = field(default_factory=dict)
-    """The extras of the family's package that it needs, each with a distribution that it brings."""
+    """By each extra that it needs, a distribution whose presence shows that extra is installed."""
 
     @property
     def name(self) -> str:

@@ -16,6 +16,8 @@ import transformers
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
+from omni_core.api import Request
+
 VOCAB_SIZE = 272
 """Enough for any of the tokenizers."""
 TEXT_WIDTH = 32
@@ -26,10 +28,11 @@ ENCODER = {
     "num_attention_heads": 2,
 }
 DECODER = {**ENCODER, "vocab_size": VOCAB_SIZE, "num_key_value_heads": 1, "head_dim": 16}
+"""ENCODER and DECODER are the sizes for transformers' configs of such models."""
 FLOW_LATENTS = {"latent_channels": 16, "scaling_factor": 0.36, "shift_factor": 0.12}
 """The changes to `image_vae` that flow-matching transformers expect."""
 _PROMPT_WEIGHTS = re.compile(r"(attn2.to_v|add_v_proj|norm_added_k|attn2.norm_k).weight")
-"""At their usual scale, another prompt would change a picture by less than a level."""
+"""These are scaled up, or another prompt would change no pixel by even one level of 255."""
 _BYTES = sorted(ByteLevel.alphabet())
 _CHAT_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
@@ -56,6 +59,12 @@ def _perturb(model: torch.nn.Module) -> None:
             weight.data += 0.1 * torch.randn_like(weight)
         if _PROMPT_WEIGHTS.search(name):
             weight.data *= 4
+
+
+def picture_request() -> Request:
+    """Returns a request for a tiny picture, to serve as a family's `sample_request`."""
+    options = {"width": 32, "height": 32, "num_inference_steps": 2}
+    return Request(seed=0, prompt="a red cat", options=options)
 
 
 def picture(seed: int = 0, width: int = 48, height: int = 32) -> Image.Image:

@@ -9,20 +9,21 @@ Each of their results has this form:
         "error": 2e-7,
     }
 
-`error` is how far the output is from that of one rank or replica; `relative_error` gives it. Unless
+`error` is how far the output is from that of one rank or replica; `worst_error` gives it. Unless
 it is below the result's `max_error` (by default `MAX_ERROR`), the result is void.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-import torch
+import numpy as np
 
-from omni_core.bench.suite import MAX_ERROR, Result, Suite, SuiteRun
+from omni_core.bench.suite import MAX_ERROR, Result, Suite, SuiteRun, relative_error
 from omni_core.bench.tables import format_lines
 
 
 def scaling_suite(measure: Callable[[SuiteRun], Iterable[Result]]) -> Suite:
-    """Returns the suite for such results. Every rank and replica has one thread."""
+    """Returns a suite whose results have the form above. Every rank and replica has one thread."""
 
     def run_with_limit(run: SuiteRun) -> Iterator[Result]:
         for result in measure(run):
@@ -31,11 +32,10 @@ def scaling_suite(measure: Callable[[SuiteRun], Iterable[Result]]) -> Suite:
     return Suite(run=run_with_limit, table=_table, fault=_fault)
 
 
-def relative_error(output: torch.Tensor, expected: torch.Tensor) -> float:
-    """Returns the norm of two tensors' difference, relative to the norm of the expected one."""
-    if output.shape != expected.shape:
-        return float("inf")
-    return float((output.double() - expected.double()).norm() / expected.double().norm())
+def worst_error(outputs: Iterable[Any], expected: Any) -> float:
+    """Returns the largest relative error among some arrays, or NaN if any error is NaN."""
+    # Python's `max` could drop a NaN.
+    return float(np.max([relative_error(output, expected) for output in outputs]))
 
 
 def is_void(result: Result) -> bool:

@@ -18,7 +18,7 @@ import torch
 
 from omni_core.bench.memory import folder_on_disk
 from omni_core.bench.offload import OffloadWorkload
-from omni_core.bench.scaling import relative_error, scaling_suite
+from omni_core.bench.scaling import scaling_suite, worst_error
 from omni_core.bench.suite import Result, SuiteRun
 from omni_core.bench.tables import MIB
 from omni_core.bench.worker import rank_workers
@@ -62,8 +62,9 @@ class _RankSession:
         if self._platform.device().type != "cpu":
             torch.accelerator.set_device_index(self.rank)
         assignment = RankAssignment(rank=self.rank, rendezvous=f"file://{self.folder}/ranks")
+        # VAE parallelism gives two ranks that both run all of the transformer.
         self._mesh = join(Parallel(vae=_RANKS), assignment, selector.backend.collective_backend)
-        self._load("none", "warm")  # What the libraries take on first use is no one's weights.
+        self._load("none", "warm")  # So that no contender counts the libraries' first-use memory.
         self._steps: dict[str, Callable[[], torch.Tensor]] = {}
 
     def load_next(self) -> _HostBytes:
@@ -90,7 +91,12 @@ class _RankSession:
         components = {"transformer": model}
         route(model, settings)
         features.place(
-            model, components, settings.offload, self._platform, False, self._mesh.weights
+            model,
+            components,
+            settings.offload,
+            self._platform,
+            has_step_cache=False,
+            ranks=self._mesh.weights,
         )
         step = self.workload.step(model, _TOKENS, self._platform.device())
         step()
@@ -123,7 +129,7 @@ def compare(workload: OffloadWorkload, platform: str, rounds: int) -> Result:
     outputs = []
     for name in _OFFLOADS:
         seconds[name] = statistics.median(run[name][0] for run in runs)
-        outputs += [torch.from_numpy(run[name][1]) for run in runs]
+        outputs += [run[name][1] for run in runs]
         measurements[f"{name}, private"] = memory[name].private / MIB, "MiB"
         measurements[f"{name}, mapped from the file"] = memory[name].mapped / MIB, "MiB"
         measurements[f"{name}, a call"] = seconds[name] * 1000, "ms"
@@ -134,7 +140,7 @@ def compare(workload: OffloadWorkload, platform: str, rounds: int) -> Result:
         "title": f"Host memory on the fuller of {_RANKS} ranks: a transformer at {_TOKENS} tokens",
         "measurements": measurements,
         "ratios": ratios,
-        "error": max(relative_error(output, outputs[0]) for output in outputs),
+        "error": worst_error(outputs, outputs[0]),
     }
 
 

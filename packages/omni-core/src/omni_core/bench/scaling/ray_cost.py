@@ -43,7 +43,7 @@ class _Driver:
     def __init__(self, file: Path, platform: str) -> None:
         self._file = file
         self._platform = platform
-        self._wrong = False
+        self._answered_wrongly = False
 
     def start(self) -> None:
         sys.path.append(str(self._file.parent))
@@ -67,7 +67,8 @@ class _Driver:
         """Returns microseconds of this process's CPU time, with its stage on Ray."""
         omni = self._running["on Ray"]
         requests = _cpu_microseconds(lambda: [self._ask(omni, n) for n in range(_REQUESTS)])
-        chunks = _cpu_microseconds(lambda: self._ask(omni, *range(-_CHUNKS, 0)))
+        paced_words = range(-_CHUNKS, 0)
+        chunks = _cpu_microseconds(lambda: self._ask(omni, *paced_words))
         return {"a request": requests / _REQUESTS, "a chunk that comes alone": chunks / _CHUNKS}
 
     def idle(self) -> float:
@@ -82,7 +83,7 @@ class _Driver:
         """Closes the stages, and returns 1 if an answer was not its prompt."""
         for omni in self._running.values():
             omni.close()
-        return float(self._wrong)
+        return float(self._answered_wrongly)
 
     def _open(self, executor: str, replicas: int = 1) -> Omni:
         return Omni(
@@ -94,11 +95,14 @@ class _Driver:
         )
 
     def _ask(self, omni: Omni, *numbers: int) -> float:
+        """Returns the seconds that a request takes to echo these numbers, a chunk for each."""
         words = list(map(str, numbers))
         started = time.perf_counter()
         chunks = list(omni.stream(" ".join(words)))
         seconds = time.perf_counter() - started
-        self._wrong |= [chunk.text for chunk in chunks if isinstance(chunk, Text)] != words
+        self._answered_wrongly |= [
+            chunk.text for chunk in chunks if isinstance(chunk, Text)
+        ] != words
         return seconds
 
 

@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from omni_core.bench.pipeline_cases import PICTURE_MODEL
-from omni_core.bench.scaling import relative_error, scaling_suite
+from omni_core.bench.scaling import scaling_suite, worst_error
 from omni_core.bench.suite import Result
 from omni_core.runtime.omni import Omni
 
@@ -29,18 +28,18 @@ def compare(model: str, platform: str, rounds: int) -> Result:
             count: stack.enter_context(_start(model, platform, count)) for count in seconds
         }
 
-        def ask_all(count: int) -> torch.Tensor:
+        def ask_all(count: int) -> Any:
             pictures = clients.map(partial(_ask, deployments[count]), range(_REQUESTS))
-            return torch.from_numpy(np.array(list(pictures)))
+            return np.array(list(pictures))
 
         expected = ask_all(1)
-        errors = [relative_error(ask_all(2), expected)]
+        outputs = [ask_all(2)]
         for turn in range(rounds):
             for count in (2, 1) if turn % 2 else (1, 2):
                 started = time.perf_counter()
                 pictures = ask_all(count)
                 seconds[count].append(time.perf_counter() - started)
-                errors.append(relative_error(pictures, expected))
+                outputs.append(pictures)
     gains = [one / two for one, two in zip(seconds[1], seconds[2], strict=True)]
     return {
         "title": f"{model}: {_REQUESTS} requests at once, of {_STEPS} steps, one core a replica",
@@ -49,7 +48,7 @@ def compare(model: str, platform: str, rounds: int) -> Result:
             for count, name in ((1, "one replica"), (2, "two replicas"))
         },
         "ratios": {"two replicas' throughput over one's": statistics.median(gains)},
-        "error": max(errors),
+        "error": worst_error(outputs, expected),
     }
 
 

@@ -59,13 +59,13 @@ class Instant(Echo):
 
 
 class _Driver:
-    """Runs a pipeline with so many replicas. Each key of `_COSTS` is one of its commands."""
+    """Runs a pipeline with so many replicas. It has a method to measure each of `_COSTS`."""
 
     def __init__(self, file: Path, platform: str, count: int) -> None:
         self._file = file
         self._platform = platform
         self._count = count
-        self._wrong = False
+        self._answered_wrongly = False
 
     def start(self) -> None:
         sys.path.append(str(self._file.parent))
@@ -113,7 +113,7 @@ class _Driver:
     def error(self) -> float:
         """Returns 1 if an answer was not its prompt, or a replica was never chosen."""
         used = sum(replica.served > 0 for replica in self._pipeline.pools[0].live)
-        return float(self._wrong or used != self._count)
+        return float(self._answered_wrongly or used != self._count)
 
     def _ask(self, *words: int) -> None:
         prompt = " ".join(map(str, words))
@@ -127,7 +127,7 @@ class _Driver:
 
     def _read(self, group: RequestGroup, prompt: str) -> None:
         words = [chunk.text for chunk in iter(group.take, None) if isinstance(chunk, Text)]
-        self._wrong |= words != prompt.split()
+        self._answered_wrongly |= words != prompt.split()
 
 
 def measure(platform: str, rounds: int, counts: Sequence[int] = _REPLICA_COUNTS) -> list[Result]:

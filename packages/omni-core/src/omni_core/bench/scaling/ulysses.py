@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from omni_core.bench.scaling import relative_error, scaling_suite
+from omni_core.bench.scaling import scaling_suite, worst_error
 from omni_core.bench.suite import Result, SuiteRun
 from omni_core.bench.tables import MIB
 from omni_core.bench.worker import rank_workers
@@ -56,8 +57,8 @@ class _MeteredGroup(RankGroup):
         return self._timed(super().all_gather, output, shard, *rest)
 
     def all_to_all(self, output: Tensor, shards: Tensor, *sizes: Any) -> Any:
-        kept_elements = sizes[1][self.rank]
-        self.sent_bytes += shards.nbytes - kept_elements * shards.itemsize
+        _, shard_sizes = sizes
+        self.sent_bytes += shards.nbytes - shard_sizes[self.rank] * shards.itemsize
         return self._timed(super().all_to_all, output, shards, *sizes)
 
     def _timed(self, collective: Callable[..., Any], *args: Any) -> None:
@@ -73,7 +74,6 @@ class _RankSession:
     workload: UlyssesWorkload
     platform: str
     assignment: RankAssignment
-    rounds: int
 
     def start(self) -> None:
         """Joins the other rank, and builds each contender."""
@@ -104,24 +104,22 @@ class _RankSession:
         if device.type == "cpu":  # The peer's mesh is made of the default group, which is gloo's.
             enable_context_parallel_on_cpu(stock, rank, _RANKS)
             self._models[_PEER] = stock
+        self._seconds: dict[str, list[float]] = {name: [] for name in self._models}
+        self._collective_seconds: list[float] = []
+        self._errors: list[float] = []
 
-    def measure(self) -> Result:
-        """Times the contenders in alternating order. Only the first rank's result is whole."""
-        seconds: dict[str, list[float]] = {name: [] for name in self._models}
-        collective_seconds = []
+    def time_round(self) -> None:
+        """Times one step of each contender, in the opposite order to the last round's."""
+        self._metered.seconds = 0.0
+        self._metered.sent_bytes = 0
         outputs: dict[str, Tensor] = {}
-        errors = []
-        for turn in range(1 + self.rounds):
-            self._metered.seconds = 0.0
-            self._metered.sent_bytes = 0
-            for name in reversed(self._models) if turn % 2 else self._models:
-                seconds[name].append(self._time_step(name, outputs))
-            collective_seconds.append(self._metered.seconds)
-            for output in outputs.values():
-                errors.append(relative_error(output, outputs.get(_ONE, output)))
-        self._barrier()
-        after_warm_up = {name: times[1:] for name, times in seconds.items()}
-        return self._result(after_warm_up, collective_seconds[1:], errors)
+        is_odd_round = len(self._collective_seconds) % 2
+        for name in reversed(self._models) if is_odd_round else self._models:
+            self._seconds[name].append(self._time_step(name, outputs))
+        self._collective_seconds.append(self._metered.seconds)
+        if self.assignment.rank == 0:  # Only this rank has the reference.
+            arrays = {name: output.double().numpy(force=True) for name, output in outputs.items()}
+            self._errors.append(worst_error(arrays.values(), arrays[_ONE]))
 
     def _time_step(self, name: str, outputs: dict[str, Tensor]) -> float:
         self._barrier()
@@ -136,14 +134,15 @@ class _RankSession:
     def _barrier(self) -> None:
         self._control.each(None)
 
-    def _result(
-        self, seconds: dict[str, list[float]], collective_seconds: list[float], errors: list[float]
-    ) -> Result:
+    def result(self) -> Result:
+        """Returns the figures of every round but the warm-up. Only rank 0's are complete."""
+        seconds = {name: times[1:] for name, times in self._seconds.items()}
+
         def speedup(name: str, baseline: str) -> float:
             pairs = zip(seconds[baseline], seconds[name], strict=True)
             return statistics.median(before / after for before, after in pairs)
 
-        timings = seconds | {"in collectives, waits included": collective_seconds}
+        timings = seconds | {"in collectives, waits included": self._collective_seconds[1:]}
         measurements = {
             name: (1000 * statistics.median(times), "ms") for name, times in timings.items()
         }
@@ -156,7 +155,7 @@ class _RankSession:
             "title": f"One step of {self.workload.description}, one core a rank",
             "measurements": measurements,
             "ratios": ratios,
-            "error": float(torch.tensor(errors).max()),  # Python's `max` could drop a NaN.
+            "error": float(np.max(self._errors, initial=0)),
         }
 
 
@@ -169,10 +168,12 @@ def compare(workload: UlyssesWorkload, platform: str, rounds: int) -> Result:
         sessions = []
         for rank in range(_RANKS):
             assignment = RankAssignment(rank=rank, rendezvous=f"file://{folder}/store")
-            sessions.append(_RankSession(workload, platform, assignment, rounds))
+            sessions.append(_RankSession(workload, platform, assignment))
         with rank_workers(sessions) as ask_ranks:
             ask_ranks("start")
-            result: Result = ask_ranks("measure")[0]
+            for _ in range(1 + rounds):  # The first warms up.
+                ask_ranks("time_round")
+            result: Result = ask_ranks("result")[0]
     return result
 
 

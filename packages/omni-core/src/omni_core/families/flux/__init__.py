@@ -13,6 +13,6 @@ FLUX = Family(
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
-    sample_request=f"{__name__}.seeded:sample_request",
+    sample_request="omni_core.testing.seeded:picture_request",
     benchmarks={"families/family-flux": f"{__name__}.benchmark:SUITE"},
 )

@@ -5,19 +5,12 @@ from typing import Any
 
 import diffusers
 
-from omni_core.api import Request
 from omni_core.testing import seeded
 
 
 def save_checkpoint(folder: Path) -> Path:
     """Saves a tiny Flux pipeline with seeded weights."""
     return seeded.save_pipeline(flux, folder)
-
-
-def sample_request() -> Request:
-    """Returns a request for a tiny picture."""
-    options = {"width": 32, "height": 32, "num_inference_steps": 2}
-    return Request(seed=0, prompt="a red cat", options=options)
 
 
 def flux(size: int) -> Any:

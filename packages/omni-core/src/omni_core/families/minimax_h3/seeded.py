@@ -33,7 +33,8 @@ def save(folder: Path, width: int = 32, layers: int = 2, references: bool = True
         components = _encoder() | _autoencoders(width, layers)
         for name in ("transformer", "transformer_ref") if references else ("transformer",):
             components[name] = _transformer(width, layers)
-            for block in components[name].transformer_blocks:  # Or one keyframe would hardly count.
+            # With attention at its usual scale, a keyframe would hardly affect the output.
+            for block in components[name].transformer_blocks:
                 block.attn.to_v.weight.data *= 16
                 block.attn.norm_q.weight.data *= 4
         for component in components.values():
@@ -166,21 +167,23 @@ def save_adapter(file: Path, tensors: dict[str, torch.Tensor], **changes: str | 
 
 
 def stock(folder: Path, adapter: Path | None = None) -> Any:
-    """Loads diffusers' own pipeline. It has no FastH3, so that is fused and scheduled plainly."""
+    """Loads diffusers' own pipeline. It does not know FastH3, so an adapter is applied here."""
     pipeline = diffusers.MiniMaxH3ModularPipeline.from_pretrained(str(folder))
     pipeline.load_components(
         [path.name for path in folder.iterdir() if path.name in pipeline.components]
     )
+    # Lifts the minimum length of a clip, so that short ones can be compared.
     pipeline.__class__ = type("ShortClips", (type(pipeline),), {"min_duration": 0})
     if adapter is None:
         return pipeline
     tensors = load_file(adapter)
     weights = pipeline.transformer.state_dict()
     for key, tensor in tensors.items():
-        layer = key.removesuffix(".weight").rpartition(".")[0]
-        if "lora_B" not in key:
-            change = tensors[key.replace("lora_A", "lora_B")] @ tensor if "lora" in key else tensor
-            weights[f"{layer}.{'bias' if key.endswith('_b') else 'weight'}"] += change
+        layer, _, suffix = key.removesuffix(".weight").rpartition(".")
+        if suffix == "lora_A":
+            weights[f"{layer}.weight"] += tensors[key.replace("lora_A", "lora_B")] @ tensor
+        elif suffix != "lora_B":
+            weights[f"{layer}.bias" if suffix.endswith("_b") else f"{layer}.weight"] += tensor
 
     class FourSteps(diffusers.MiniMaxH3Scheduler):  # type: ignore[misc]
         def set_timesteps(self, steps: int, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_MARKS = "denoise lang_start lang_end instruct_start instruct_end text_start text_end"
+_SPECIAL_TOKENS = "denoise lang_start lang_end instruct_start instruct_end text_start text_end"
 
 
 def save_omnivoice(folder: Path, width: int = 32, layers: int = 2) -> Path:
@@ -18,7 +18,7 @@ def save_omnivoice(folder: Path, width: int = 32, layers: int = 2) -> Path:
     library: Any = transformers
     vocabulary = {word: i for i, word in enumerate(sorted(ByteLevel.alphabet()))}
     tokenizer = library.Qwen2Tokenizer(vocab=vocabulary, merges=[])
-    tokenizer.add_tokens([f"<|{mark}|>" for mark in _MARKS.split()], special_tokens=True)
+    tokenizer.add_tokens([f"<|{name}|>" for name in _SPECIAL_TOKENS.split()], special_tokens=True)
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
     backbone = library.Qwen3Config(

@@ -29,7 +29,7 @@ _PUBLISHED_PREFIXES = {
 
 
 def _published_name(name: str) -> str:
-    """Returns a tensor's name in lerobot/pi05_base. `save_pretrained` would give some others."""
+    """Returns a tensor's name in lerobot/pi05_base. Those of `save_pretrained` differ."""
     for prefix, published in _PUBLISHED_PREFIXES.items():
         if name.startswith(prefix):
             return published + name.removeprefix(prefix)
@@ -123,8 +123,8 @@ def views(seed: int = 0) -> list[Image.Image]:
 def load_stock(folder: Path, low: Any = LOW, high: Any = HIGH) -> Callable[..., Any]:
     """Loads transformers' own model, and returns a function that plans actions with it.
 
-    It follows transformers' manual, but a wide picture gets LeRobot's `border`, unless that is
-    None. The actions are normalised, and padded.
+    The function pads a wide picture to a square with the value `border`, as LeRobot does. With
+    `border=None` it follows transformers' manual. Its actions are still normalised and padded.
     """
     import transformers
     from torchvision.transforms.v2 import functional  # type: ignore[import-untyped]

@@ -1,6 +1,5 @@
 """Times a long spoken answer of Qwen3-Omni and Qwen2.5-Omni, beside transformers' `generate`."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -37,8 +36,6 @@ def _load_stock(frames: int, folder: Path) -> Callable[[], Any]:
 
 
 def _open_omni(frames: int, folder: Path, platform: str) -> Omni:
-    # Seeded weights never stop, so each answer would bring the warning that it was cut.
-    logging.getLogger("omni_core").addFilter(lambda record: record.module != "talker")
     talker = {"default_sampling_params": {"temperature": 0, "max_tokens": frames}}
     return Omni(folder, platform=platform, dtype="float32", stage_overrides={"1": talker})
 
@@ -50,7 +47,7 @@ def _ask_omni(omni: Omni) -> Any:
 
 
 def _stock_calls(omni: Omni) -> Functions:
-    """Yields what stands for the stock layers, and for the choice of each token.
+    """Yields omni's counterparts of the stock layers and of the stock sampling.
 
     Scheduling, the caches' bookkeeping, text, and every hand-off between threads and stages count
     as overhead.

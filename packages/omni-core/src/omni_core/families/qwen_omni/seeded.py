@@ -36,7 +36,7 @@ def save_qwen3_omni(folder: Path, size: int = 1) -> Path:
         | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
         | {"image_size": 64, "apply_vit_abs_pos_embed": True},  # Only vLLM reads these.
     }
-    thinker["text_config"]["rope_parameters"]["mrope_interleaved"] = True  # And this.
+    thinker["text_config"]["rope_parameters"]["mrope_interleaved"] = True  # Also for vLLM.
     talker = {
         "text_config": _decoder(48 * size, 2 * size)
         | experts
@@ -133,7 +133,8 @@ def save_qwen2_5_omni(folder: Path, size: int = 1) -> Path:
 
 
 def _decoder(width: int, layers: int, sections: bool = True) -> dict[str, Any]:
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 100.0}  # Every section turns.
+    # The base is small, so that even the slowest section of the rotary embedding turns visibly.
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 100.0}
     return {
         "hidden_size": width,
         "intermediate_size": 2 * width,
@@ -186,12 +187,12 @@ def _seeded(model_class: Any, config: Any) -> Any:
                     weight.normal_(std=inputs**-0.5)
         for name, weight in model.named_parameters():
             if name.endswith(("q_proj.weight", "q_norm.weight")):
-                weight *= 2  # Attention that is even would hide the positions.
+                weight *= 2  # Uniform attention would hide the positions.
     return model
 
 
 def _save(folder: Path, model: Any, processor: Any) -> Path:
-    model.thinker.lm_head.weight[processor.tokenizer.pad_token_id :] = 0
+    model.thinker.lm_head.weight[processor.tokenizer.pad_token_id :] = 0  # The special tokens.
     shard_bytes = sum(weight.nbytes for weight in model.parameters()) // 3
     model.save_pretrained(folder, max_shard_size=shard_bytes)
     processor.save_pretrained(folder)

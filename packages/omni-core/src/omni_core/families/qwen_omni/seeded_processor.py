@@ -3,8 +3,16 @@
 from typing import Any
 
 _ROLES = ("system", "user", "assistant")  # Qwen3's Talker finds a turn by its role's one token.
-_NAMES = ("audio_bos", "audio", "audio_eos", "vision_bos", "image", "video", "vision_eos")
-_MEDIA = {
+_MEDIA_TOKEN_NAMES = (
+    "audio_bos",
+    "audio",
+    "audio_eos",
+    "vision_bos",
+    "image",
+    "video",
+    "vision_eos",
+)
+_MEDIA_TOKENS = {
     "3": "audio_start audio_pad audio_end vision_start image_pad video_pad vision_end",
     "2.5": "audio_bos AUDIO audio_eos vision_bos IMAGE VIDEO vision_eos",
 }
@@ -12,7 +20,7 @@ _QWEN2_5_SYSTEM = (
     "{% if messages[0].role != 'system' %}"
     "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
 )
-_TURNS = (
+_CHAT_TEMPLATE = (
     "{%% for message in messages %%}<|im_start|>{{ message.role }}\n"
     "{%% if message.content is string %%}{{ message.content }}"
     "{%% else %%}{%% for part in message.content %%}"
@@ -34,7 +42,8 @@ def processor_of(version: str) -> Any:
 
     library: Any = transformers
     media = {
-        name: f"<|{token}|>" for name, token in zip(_NAMES, _MEDIA[version].split(), strict=True)
+        name: f"<|{token}|>"
+        for name, token in zip(_MEDIA_TOKEN_NAMES, _MEDIA_TOKENS[version].split(), strict=True)
     }
     merges = [(role[:end], role[end]) for role in _ROLES for end in range(1, len(role))]
     words = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
@@ -51,7 +60,7 @@ def processor_of(version: str) -> Any:
     processor_class = (
         library.Qwen3OmniMoeProcessor if version == "3" else library.Qwen2_5OmniProcessor
     )
-    chat_template = _TURNS % media
+    chat_template = _CHAT_TEMPLATE % media
     if version == "2.5":
         chat_template = _QWEN2_5_SYSTEM + chat_template
     return processor_class(

@@ -10,7 +10,7 @@ STABLE_DIFFUSION = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
-    sample_request=f"{__name__}.seeded:sample_request",
+    sample_request="omni_core.testing.seeded:picture_request",
     benchmarks={
         "all/vae": f"{__name__}.benchmark_vae:SUITE",
         "memory/tiling": f"{__name__}.benchmark_workloads:TRAINED_VAE",

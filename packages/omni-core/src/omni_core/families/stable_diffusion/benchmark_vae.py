@@ -2,8 +2,8 @@
 
 import torch
 
+from omni_core.bench.model_calls import ModelCall, vae_decode_call
 from omni_core.bench.models import model_suite
-from omni_core.bench.workloads import ModelCall, vae_decode_call
 
 
 def decode_call() -> ModelCall:

@@ -5,7 +5,6 @@ from typing import Any
 
 import diffusers
 
-from omni_core.api import Request
 from omni_core.testing import seeded
 
 _PROJECTING = "CLIPTextModelWithProjection"
@@ -14,12 +13,6 @@ _PROJECTING = "CLIPTextModelWithProjection"
 def save_checkpoint(folder: Path) -> Path:
     """Saves a tiny Stable Diffusion XL pipeline with seeded weights."""
     return seeded.save_pipeline(sdxl, folder)
-
-
-def sample_request() -> Request:
-    """Returns a request for a tiny picture."""
-    options = {"width": 32, "height": 32, "num_inference_steps": 2}
-    return Request(seed=0, prompt="a red cat", options=options)
 
 
 def sdxl(size: int) -> Any:

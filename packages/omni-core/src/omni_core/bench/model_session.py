@@ -18,7 +18,7 @@ from omni_core.bench.suite import Result
 from omni_core.bench.worker import peak_memory, reset_peak_memory
 
 if TYPE_CHECKING:
-    from omni_core.bench.workloads import ModelCall
+    from omni_core.bench.model_calls import ModelCall
 
 PEERS = {"compile": "torch", "openvino": "openvino", "onnxruntime": "onnxruntime"}
 """Each peer, with the distribution that it needs. "eager" always runs: it is the reference."""
@@ -68,7 +68,7 @@ class ModelSession:
         ready = time.perf_counter()
         output = np.array(self._function())
         first_call_seconds = time.perf_counter() - ready
-        self._function()
+        self._function()  # A second warm-up.
         reset_peak_memory()  # The peak should be the timed runs', not a compiler's.
         return ready - started, first_call_seconds, output
 
