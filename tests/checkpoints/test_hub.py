@@ -22,7 +22,7 @@ from omni_core.kernels.platforms import open_platform
 from omni_core.runtime import stage_loading
 from omni_core.runtime.preflight import check_model
 from omni_core.runtime.recognition import kinds_of
-from omni_core.stages.speech.voices import DEFAULT_VOICE, HUB_VOICES, Catalog
+from omni_core.stages.speech.voices import DEFAULT_VOICE, HUB_VOICES, VoiceCatalog
 from support.hub import mock_hub, point_at
 from support.tiny import edit_json, edit_tensors, save_text_model
 
@@ -162,10 +162,10 @@ def test_a_voice_comes_from_its_revision(hub, tmp_path):
         graph.with_suffix(".onnx.json").write_text("{}")
         hub.publish(HUB_VOICES, tmp_path / branch, branch)
     for revision, expected in (("old", "old"), (None, "main"), ("old", "old")):
-        graph, _ = Catalog(HUB_VOICES, Settings(revision=revision)).files(DEFAULT_VOICE)
+        graph, _ = VoiceCatalog(HUB_VOICES, Settings(revision=revision)).files(DEFAULT_VOICE)
         assert graph.read_text() == expected
     with pytest.raises(InputError, match="has no voice 'en_US-nobody-low'"):
-        Catalog(HUB_VOICES).files("en_US-nobody-low")
+        VoiceCatalog(HUB_VOICES).files("en_US-nobody-low")
 
 
 def test_a_tokenizer_that_transformers_corrects_by_id_is_corrected(hub, published):
@@ -198,10 +198,10 @@ def test_a_failed_generation_config_is_not_an_absent_one(hub, published):
     with pytest.raises(HubError, match="not fully downloaded"):
         Omni(MODEL)
     hub.outage, hub.failing = None, {}
-    assert open_text_model(MODEL, Settings()).ends == {0, 5}
+    assert open_text_model(MODEL, Settings()).eos_token_ids == {0, 5}
 
     (published("text", name="next") / "generation_config.json").unlink()
-    assert open_text_model(MODEL, Settings()).ends == {0}
+    assert open_text_model(MODEL, Settings()).eos_token_ids == {0}
 
 
 @pytest.mark.parametrize("kind", ["text", "whisper", "diffusion"])

@@ -95,11 +95,11 @@ def test_stages_that_fit_or_are_independent_have_nothing_against_them(write, cap
 @pytest.mark.parametrize(
     ("interface", "stage_class"),
     [
-        (preflight.BY_KIND["text"], TextStage),
-        (preflight.BY_KIND["transcribe"], TranscribeStage),
-        (preflight.BY_KIND["speech"], SpeechStage),
-        (preflight.BY_KIND["speech"], OmniVoiceStage),
-        (preflight.BY_KIND["diffusion"], DiffusionStage),
+        (preflight.INTERFACES_BY_KIND["text"], TextStage),
+        (preflight.INTERFACES_BY_KIND["transcribe"], TranscribeStage),
+        (preflight.INTERFACES_BY_KIND["speech"], SpeechStage),
+        (preflight.INTERFACES_BY_KIND["speech"], OmniVoiceStage),
+        (preflight.INTERFACES_BY_KIND["diffusion"], DiffusionStage),
     ],
 )
 def test_what_is_known_without_torch_is_what_the_stage_declares(interface, stage_class):

@@ -45,7 +45,7 @@ def test_every_stage_comes_back(deploy):
 )
 def test_a_stage_gets_the_settings_that_optimize_would(arguments):
     rank = RankAssignment(rank=1, rendezvous="tcp://head:1")
-    stage = replace(one("cfg_parallel_size: 2", "diffusion", **arguments), seat=rank)
+    stage = replace(one("cfg_parallel_size: 2", "diffusion", **arguments), rank_assignment=rank)
     rebuilt = round_trip(stage)
     assert rebuilt == stage
     expected = resolve({"dtype": "bfloat16", "graph_capture": True, "platform": "cuda"} | arguments)

@@ -25,7 +25,7 @@ from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.routing import components
 from omni_core.testing.seeded import save_pipeline
 from omni_core.weights.offload.strategies import strategy_of
-from omni_core.weights.offload.structure import blocks_of, role_of, runs_of
+from omni_core.weights.offload.structure import blocks_of, role_of, split_blocks
 from omni_core.weights.offload.weight import weight_of
 from support import h3, models
 from support.device import device
@@ -302,7 +302,7 @@ def test_four_ranks_alone_and_with_other_modes(checkpoint, tmp_path):
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_runs_are_as_even_as_can_be(sizes, count):
     blocks = [nn.Linear(size, 1, bias=False) for size in sizes]
-    runs = runs_of(blocks, count)
+    runs = split_blocks(blocks, count)
     best = min(
         max(sum(sizes[a:b]) for a, b in pairwise((0, *cuts, len(sizes))))
         for cuts in combinations(range(1, len(sizes)), count - 1)

@@ -23,8 +23,8 @@ from omni_core.kernels.platforms import open_platform
 from omni_core.mesh.world import Mesh
 from omni_core.testing.seeded import save_pipeline
 from omni_core.vae import adapters, grid
-from omni_core.vae.method import Room, costs_of
-from omni_core.vae.tiled import tiled_of
+from omni_core.vae.method import VaeMemory, costs_of
+from omni_core.vae.tiled import tiling_of
 from support import error, h3, models
 from support.families import distance, ours, stock
 from support.planted import planted
@@ -59,7 +59,7 @@ def _prepared(ranks, name, tiling):
     settings = resolve({"platform": "cpu"} | ({"vae_tiling": tiling} if tiling else {}))
     route(vae, settings)
     vae_parallel.install(None, {"vae": vae}, ranks)
-    features.tile({"vae": vae}, settings, open_platform("cpu").platform)
+    features.install_tiling({"vae": vae}, settings, open_platform("cpu").platform)
     for layer in (vae.encoder.conv_in, getattr(vae.decoder, "conv_out", vae.decoder)):
         layer.register_forward_hook(lambda _, args, output: runs.append(len(output)))
     return vae, runs
@@ -69,17 +69,17 @@ def _run(ranks, name, verb, tiling, shape=None, rooms=None):
     vae, runs = _prepared(ranks, name, tiling)
     x = torch.randn(shape or VAES[name][2 if verb == "encode" else 1])
     if rooms:
-        tiled_of(vae).set_room(Room(usable=rooms[ranks.control.rank], reserve=0))
+        tiling_of(vae).set_room(VaeMemory(usable=rooms[ranks.control.rank], reserve=0))
 
     @torch.no_grad()
     def run():
         runs.clear()
         if verb == "frames":
-            return torch.cat(list(tiled_of(vae).frames(x)), dim=2)
+            return torch.cat(list(tiling_of(vae).frames(x)), dim=2)
         return vae.decode(x).sample if verb == "decode" else vae.encode(x).latent_dist.parameters
 
     run()  # The first also checks a corner.
-    return run().numpy(), list(runs), tiled_of(vae) and tiled_of(vae).describe()
+    return run().numpy(), list(runs), tiling_of(vae) and tiling_of(vae).describe()
 
 
 def is_close(ours, expected, tolerance=1e-5):
@@ -110,14 +110,14 @@ def _in_bands(ranks, verb, shape, room):
     """The result, and how many rows of pixels this rank read or made."""
     vae, _ = _prepared(ranks, "image", None if room is None else True)
     if room is not None:
-        tiled_of(vae).set_room(Room(usable=room, reserve=0))
+        tiling_of(vae).set_room(VaeMemory(usable=room, reserve=0))
     x, rows = torch.randn(shape), []
     layer = vae.decoder.conv_out if verb == "decode" else vae.encoder.conv_in
     layer.register_forward_hook(lambda _, args, output: rows.append(output.shape[2]))
     for _ in range(2):  # The first also checks a corner.
         rows.clear()
         made = vae.decode(x).sample if verb == "decode" else vae.encode(x).latent_dist.parameters
-    return made.numpy(), sum(rows), tiled_of(vae) and tiled_of(vae).describe()
+    return made.numpy(), sum(rows), tiling_of(vae) and tiling_of(vae).describe()
 
 
 @pytest.mark.parametrize("room", [None, 0])
@@ -150,7 +150,7 @@ def test_with_no_tiling_asked_for_each_rank_has_one_large_tile(two_ranks, name, 
 def test_the_layout_keeps_the_ranks_busy_with_few_tiles(ranks, latents):
     chain = adapters.adapter_of(models.image_vae()).chain(True)
     costs = costs_of(chain, latents, torch.float32, open_platform("cpu").platform)
-    layout = costs.spread(Tiling(), 0, ranks)
+    layout = costs.choose_layout(Tiling(), 0, ranks)
     rows, columns = (grid.spans(side, layout.tile, layout.overlap) for side in latents)
     count = len(rows) * len(columns)
     assert ranks <= count <= 3 * ranks
@@ -244,7 +244,7 @@ def test_omni_runs_minimax_h3s_own_tiles_over_ranks(tmp_path):
     folder = minimax_h3_seeded.save(tmp_path)
     options = {"width": 288, "height": 32, "num_frames": 22, "num_inference_steps": 2}
     picture = h3.picture(0).resize((288, 32))
-    expected = h3.expected(minimax_h3_seeded.stock(folder), image=picture, **options)
+    expected = h3.expected(minimax_h3_seeded.load_stock(folder), image=picture, **options)
     with Omni(folder, vae_patch_parallel_size=2) as omni:
         (result,) = omni.generate(h3.PROMPT, seed=1, input=picture, **options)
     assert h3.agree(h3.made(result), expected)
@@ -266,7 +266,7 @@ def _on_a_vae_kernel(ranks, name, tiling):
         settings = resolve({"platform": "planted", "vae_tiling": tiling})
         route(vae, settings)
         vae_parallel.install(None, {"vae": vae}, ranks)
-        features.tile({"vae": vae}, settings, selector.platform)
+        features.install_tiling({"vae": vae}, settings, selector.platform)
         return vae.decode(latents).sample.numpy(), len(tiles)
 
 

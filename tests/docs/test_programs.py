@@ -267,7 +267,7 @@ def test_declare_the_options_of_a_stage(source):
     with pytest.raises(InputError, match=r"`coats`.* from 1 to 99"):
         model.parse({"coats": 0})
     rules = {name: http_rule_of(field) for name, field in model.declared().items()}
-    assert (rules["coats"].counts, rules["backdrop"].upload) == ("steps", "picture")
+    assert (rules["coats"].counts, rules["backdrop"].upload) == ("steps", "image")
     assert not rules["stencil"].forms
 
 

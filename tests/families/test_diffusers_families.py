@@ -26,7 +26,7 @@ from omni_core.families.stable_diffusion import seeded as stable_diffusion_seede
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.integrations.routing import components
-from omni_core.planning.work import Shapes
+from omni_core.planning.work import PipelineShapes
 from omni_core.testing.seeded import picture, save_pipeline
 from support import error
 from support.families import (
@@ -186,7 +186,7 @@ def test_defaults_that_a_signature_leaves_open_are_known(build, expected, saved)
     with Omni(saved(build)) as omni:
         (stage,) = omni._stages.values()
         assert stage.effective()["default_sampling_params"] == expected
-        shapes = Shapes(type(stage.pipeline), components(stage.pipeline))
+        shapes = PipelineShapes(type(stage.pipeline), components(stage.pipeline))
         assert shapes.vae is stage.pipeline.vae  # And not the one for sound.
     work = shapes.work({})
     assert (work.height, work.frames) == (expected["height"], expected.get("num_frames", 1))

@@ -10,7 +10,7 @@ from torch.profiler import profile
 
 from omni_core import explain, optimize
 from omni_core.api import Platform
-from omni_core.integrations.cast_weights import held_bytes
+from omni_core.integrations.cast_weights import cast_weight_bytes
 
 X = torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
 
@@ -73,12 +73,12 @@ def test_another_autocast_dtype_is_honoured(pair):
 
 def test_the_copies_go_with_the_model():
     gc.collect()
-    before, model = held_bytes(), optimize(FeedForward(16))
+    before, model = cast_weight_bytes(), optimize(FeedForward(16))
     run(model)
-    assert held_bytes() - before == sum(weight.nbytes for weight in model.parameters()) // 2
+    assert cast_weight_bytes() - before == sum(weight.nbytes for weight in model.parameters()) // 2
     del model
     gc.collect()
-    assert held_bytes() == before
+    assert cast_weight_bytes() == before
 
 
 def test_nothing_is_kept_when_memory_is_short(monkeypatch):

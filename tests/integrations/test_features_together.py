@@ -13,7 +13,7 @@ import torch
 from omni_core import Omni, explain, optimize
 from omni_core.api import InputError, Progress
 from omni_core.integrations.routing import components
-from omni_core.stages.diffusion.frames import Frames
+from omni_core.stages.diffusion.frames import FramesOnDisk
 from omni_core.weights.offload.weight import Weight
 from support import error, models, token_models
 from support.device import device
@@ -248,7 +248,7 @@ def test_video_is_decoded_and_written_frame_by_frame(checkpoint, load, tmp_path,
         result = generate(omni, "wan22")
         assert "vae: decoded frame by frame" in explain(omni)
         assert "vae: module offload, 1 loads" in explain(omni)
-    assert isinstance(result.video.frames, Frames)
+    assert isinstance(result.video.frames, FramesOnDisk)
     assert_like_stock(result, load("wan22"), "wan22")
     assert copy.deepcopy(result.video.frames)[-2:] == result.video.frames[-2:]
     with av.open(str(*result.save(tmp_path / "a.mp4"))) as file:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from omni_core import optimize
 from omni_core.api import InputError
-from omni_core.config.cache import StepCache, held_copies, parse_cache
+from omni_core.config.cache import StepCache, cached_tensor_count, parse_cache
 from omni_core.integrations.routing import components
 from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.integrations.step_cache import limits
@@ -417,6 +417,6 @@ def test_bad_spellings(value, config, message):
 
 
 def test_held_copies():
-    assert held_copies(FIRST_BLOCK, 40) == held_copies(FIRST_BLOCK, 4)
-    assert held_copies(BROADCAST, 40) == 40
-    assert held_copies(StepCache(TAYLOR.backend, {"max_order": 2}), 40) == 120
+    assert cached_tensor_count(FIRST_BLOCK, 40) == cached_tensor_count(FIRST_BLOCK, 4)
+    assert cached_tensor_count(BROADCAST, 40) == 40
+    assert cached_tensor_count(StepCache(TAYLOR.backend, {"max_order": 2}), 40) == 120

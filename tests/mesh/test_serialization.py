@@ -104,14 +104,14 @@ def test_a_message_that_names_anything_but_data_is_refused(tree, capsys):
 
 def _hear_a_pickle(ranks, path):
     """The second rank's messages are pickles, framed as torch's collectives for objects do."""
-    team, value = ranks.control, Touches(path)
-    assert team.each({"rank": "x" * team.rank}) == [{"rank": ""}, {"rank": "x"}]
-    assert team.told_by(1, (team.rank,)) == (1,)
-    if team.rank == 1:
-        dist.broadcast_object_list([value], 1, team.group)
+    group, value = ranks.control, Touches(path)
+    assert group.all_gather_values({"rank": "x" * group.rank}) == [{"rank": ""}, {"rank": "x"}]
+    assert group.broadcast_value(1, (group.rank,)) == (1,)
+    if group.rank == 1:
+        dist.broadcast_object_list([value], 1, group.process_group)
         return
     with pytest.raises(OmniError, match="cannot be read"):
-        team.told_by(1, None)
+        group.broadcast_value(1, None)
 
 
 ADDED_CHUNK = """

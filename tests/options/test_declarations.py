@@ -34,7 +34,7 @@ class SketchOptions(Options):
     pen: Literal["ink", "chalk"] = option("What to draw with", default="ink")
     title: str | None = option("The words below the sketch", max_length=5)
     stops: list[int] | None = option("Where to lift the pen")
-    paper: object = option("A picture to draw on", Upload("picture"))
+    paper: object = option("A picture to draw on", Upload("image"))
     brush: str | Path | None = option("A brush's name, or its file")
     brushes: list[Path] | None = option("The files of more brushes")
     on_stroke: Callable[[int], None] | None = option("What to call after each stroke")
@@ -82,7 +82,7 @@ def test_only_plain_values_and_uploads_may_come_over_http():
     assert rules["strokes"] == HttpRule(forms={"numbers"}, counts="steps")
     assert rules["pressure"].range == ServerRange(0, 1)
     assert (rules["pen"].forms, rules["stops"].forms) == ({"text"}, {"structure"})
-    assert rules["paper"] == HttpRule(upload="picture")
+    assert rules["paper"] == HttpRule(upload="image")
     for name in ("brush", "brushes", "on_stroke", "palette"):
         assert rules[name] == HttpRule(), name
 
@@ -130,7 +130,7 @@ def test_a_pipelines_arguments_are_declared_by_their_annotations():
     assert rules["eta"] == HttpRule(forms={"numbers"}, range=ServerRange(-10_000, 10_000))
     assert rules["return_index"] == rules["eta"]
     assert rules["lyrics"].forms == {"text"}
-    assert rules["style_image"].upload == "picture"
+    assert rules["style_image"].upload == "image"
     assert rules["prompts_per_image"].forms == rules["_auto_resize"].forms == {"numbers"}
     for name in ("hint", "audio_file", "enable_safety_check", "output_latent", "settings"):
         assert (rules[name].forms, rules[name].upload) == (set(), None), name

@@ -17,9 +17,9 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform
 from omni_core.planning.planner import Planner
-from omni_core.planning.work import Shapes
+from omni_core.planning.work import PipelineShapes
 from omni_core.plugin.container import within_limits
-from omni_core.weights.offload.structure import declared_by, size_of
+from omni_core.weights.offload.structure import declared_strategies, parameter_bytes
 from support import made_up_host, omni, pipelines, python
 from support.device import Device
 from support.loras import save_lora
@@ -46,7 +46,7 @@ def wan_14b():
 
 
 def planner(parts, available, declared=None, parallel=None, on=None, **settings):
-    declared = declared_by(None, {"_offload_strategies": declared})
+    declared = declared_strategies(None, {"_offload_strategies": declared})
     settings = resolve({"offload": "auto", **settings})
     given = diffusers.WanPipeline, parts, settings, on or Device(0), available
     return Planner(*given, declared=declared, parallel=parallel)
@@ -58,8 +58,8 @@ def test_ranks_that_divide_the_blocks_fit_a_larger_model(wan_14b):
         return ranked.for_request({}, 1)
 
     assert [plan(ranks, 42).offload.mode for ranks in (1, 2)] == ["layer", "none"]
-    one, two, four = (plan(ranks, 200, offload="none").peak for ranks in (1, 2, 4))
-    blocks = size_of(wan_14b["transformer"].blocks)
+    one, two, four = (plan(ranks, 200, offload="none").peak_bytes for ranks in (1, 2, 4))
+    blocks = parameter_bytes(wan_14b["transformer"].blocks)
     assert (one - two, one - four) == (blocks // 2, 3 * blocks // 4)
 
 
@@ -67,11 +67,11 @@ def test_a_gathered_share_counts_only_where_the_host_is_the_device(wan_14b):
     def peak(ranks, on):
         settings = {"offload": {"mode": "layer", "layer_options": {"dit": shares}}}
         ranked = planner(wan_14b, 200 * GIB, parallel=Parallel(ulysses=ranks), on=on, **settings)
-        return ranked.for_request({}, 1).peak
+        return ranked.for_request({}, 1).peak_bytes
 
     shares, cpu = {"weight_transfer": "allgather"}, open_platform("cpu").platform
     assert peak(2, Device(0)) == peak(1, Device(0))
-    assert peak(2, cpu) - peak(4, cpu) == size_of(wan_14b["transformer"].blocks) // 4
+    assert peak(2, cpu) - peak(4, cpu) == parameter_bytes(wan_14b["transformer"].blocks) // 4
 
 
 def test_a_device_that_torch_cannot_name_is_planned(wan_14b):
@@ -192,7 +192,7 @@ omni = Omni({!r}, max_memory={!r})
 (result,) = omni.generate("a", seed=0, num_inference_steps=2, max_sequence_length=8, **{})
 digest = hashlib.sha256(result.video.frames[-1].tobytes()).hexdigest()
 plan = omni._stage.plan
-print(json.dumps([plan.offload.mode, plan.peak, peak_memory() - before, digest]))
+print(json.dumps([plan.offload.mode, plan.peak_bytes, peak_memory() - before, digest]))
 """
     roomy, tight = (
         json.loads(python(source.format(str(heavy), m, SMALL))) for m in ("20G", "300M")
@@ -255,8 +255,8 @@ def test_sizes_are_read_as_each_pipeline_reads_them():
         video = {"transformer": diffusers.CogVideoXTransformer3DModel(num_layers=1)}
         video["vae"] = diffusers.AutoencoderKLCogVideoX()
         masked = {"transformer": diffusers.UVit2DModel(num_hidden_layers=1)}
-    assert str(Shapes(diffusers.CogVideoXPipeline, video).work({})) == "720x480, 49 frames"
-    shapes = Shapes(diffusers.AmusedPipeline, masked)
+    assert str(PipelineShapes(diffusers.CogVideoXPipeline, video).work({})) == "720x480, 49 frames"
+    shapes = PipelineShapes(diffusers.AmusedPipeline, masked)
     assert shapes.values("dit", masked["transformer"], shapes.work({})) > 0
-    assert Shapes(diffusers.StableDiffusionPipeline, {}).follows_its_input
-    assert not Shapes(diffusers.FluxPipeline, {}).follows_its_input
+    assert PipelineShapes(diffusers.StableDiffusionPipeline, {}).follows_its_input
+    assert not PipelineShapes(diffusers.FluxPipeline, {}).follows_its_input

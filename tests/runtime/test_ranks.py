@@ -42,7 +42,7 @@ from support.runtime import eventually, is_gone, replicas
 
 
 def _teams(ranks):
-    return [list(team.members) for team in ranks.teams[1:]]
+    return [list(group.members) for group in ranks.groups[1:]]
 
 
 def test_four_ranks_form_teams_along_each_degree(tmp_path):
@@ -60,19 +60,19 @@ def test_four_ranks_form_teams_along_each_degree(tmp_path):
 
 def _batches(ranks, scripts):
     """A script says what happens at a step: "1:2:refuse" is rank 1 refusing at step 2."""
-    team, steps, outcomes = ranks.ulysses, [], []
+    group, steps, outcomes = ranks.ulysses, [], []
 
     def serve(batch):
         for step in range(4):
             steps.append(step)
             batch.send(Progress(step=step, total=4))
-            match batch.members[0].request.options.get(f"{team.rank}:{step}"):
+            match batch.members[0].request.options.get(f"{group.rank}:{step}"):
                 case "refuse":
                     raise InputError("It is bad.")
                 case "break":
                     raise ZeroDivisionError("it broke")
             if "alone" not in batch.members[0].request.options:
-                assert team.sum(torch.ones(1)) == 2
+                assert group.sum(torch.ones(1)) == 2
 
     def emit(chunk):
         if script.get("cancel") == chunk.step:
@@ -83,11 +83,11 @@ def _batches(ranks, scripts):
         batch = Batch([BatchMember(Request(seed=0, options=script), emit, None, 1)], Cores())
         steps.clear()
         try:
-            lockstep.serve(None if team.rank else batch)
+            lockstep.serve(None if group.rank else batch)
             outcomes.append((len(steps), "done"))
         except BaseException as error:
             outcomes.append((len(steps), f"{type(error).__name__} {error}".strip()))
-    return outcomes, lockstep.death
+    return outcomes, lockstep.cause_of_death
 
 
 def test_a_request_ends_on_every_rank_at_once_and_the_next_one_works(two_ranks):
@@ -102,7 +102,7 @@ def test_a_request_ends_on_every_rank_at_once_and_the_next_one_works(two_ranks):
     (first, death), (second, _) = two_ranks.run(_batches, scripts, ulysses=2)
     assert death is None
     assert first == [
-        (2, "AllLeftError"),
+        (2, "BatchCancelledError"),
         (3, "InputError It is bad."),
         (2, "InputError On rank 1: It is bad."),
         (4, "RuntimeError On rank 1: ZeroDivisionError: it broke"),
@@ -122,7 +122,7 @@ def _left_in_a_collective(ranks):
     lockstep = Lockstep(ranks, serve, patience=60)
     with pytest.raises(OutOfStepError, match="out of step"):
         lockstep.serve(None if ranks.ulysses.rank else Batch([], Cores()))
-    return lockstep.death
+    return lockstep.cause_of_death
 
 
 def test_ranks_that_made_different_collective_calls_ask_to_be_restarted(two_ranks):
@@ -136,7 +136,7 @@ def _unanswered(ranks):
         raise MemoryError("no room")
 
     if ranks.ulysses.rank:
-        ranks.control.told_by(0, None)
+        ranks.control.broadcast_value(0, None)
         # It went on to agree on a VAE's tiles. Taken for a meeting, that would abort the process.
         agreeing = ranks.control.all_gather(torch.zeros(2), torch.zeros(1), async_op=True)
         with suppress(RuntimeError):
@@ -145,7 +145,7 @@ def _unanswered(ranks):
     lockstep = Lockstep(ranks, serve, patience=0.5)
     with pytest.raises(OutOfStepError, match="out of step"):
         lockstep.serve(Batch([], Cores()))
-    return lockstep.death
+    return lockstep.cause_of_death
 
 
 def test_a_rank_that_fails_alone_does_not_wait_for_ever(two_ranks):
@@ -259,7 +259,7 @@ def test_a_request_that_is_not_data_is_refused_before_any_other_rank_hears_of_it
     member = BatchMember(Request(seed=0, options={"callback_on_step_end": print}), Mock(), None, 1)
     with pytest.raises(InputError, match="cannot be sent to the other ranks"):
         lockstep.serve(Batch([member], Cores()))
-    assert (ranks.control.calls, lockstep.death) == (0, None)
+    assert (ranks.control.calls, lockstep.cause_of_death) == (0, None)
 
 
 def workers():

@@ -13,7 +13,7 @@ import soxr
 
 from omni_core.api import Audio
 from omni_core.media.audio import read_audio
-from omni_core.stages.speech.voices import DEFAULT_VOICE, Catalog
+from omni_core.stages.speech.voices import DEFAULT_VOICE, VoiceCatalog
 from support import cloning
 from support.runtime import eventually
 from support.server import serving
@@ -28,7 +28,7 @@ RATE = 24000
 
 @pytest.fixture(scope="module")
 def server():
-    Catalog(VOICES).files(OTHER_VOICE)
+    VoiceCatalog(VOICES).files(OTHER_VOICE)
     with serving("voice-chat", "--max-audio-seconds", 60) as server:
         yield server
 

@@ -14,7 +14,7 @@ import soxr
 from omni_core.api import Audio, Segment
 from omni_core.config.server import ServerSettings
 from omni_core.media.audio import measure_audio
-from omni_core.media.audio_writer import FORMATS, Encoder, encode_audio
+from omni_core.media.audio_writer import FORMATS, AudioEncoder, encode_audio
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 from omni_core.server.sounds import sound_seconds
@@ -31,7 +31,7 @@ def tone(seconds, rate=22050, channels=1, level=0.5):
 
 
 def streamed(format, *pieces):
-    encoder = Encoder(format)
+    encoder = AudioEncoder(format)
     return b"".join(map(encoder.feed, pieces)) + encoder.finish()
 
 

@@ -18,8 +18,8 @@ from PIL import Image
 
 from omni_core.api import OmniError, Video
 from omni_core.media.video import write_video
-from omni_core.server.jobs.job import Order, Owner
-from omni_core.server.jobs.store import Retention, Store
+from omni_core.server.jobs.job import JobOrder, JobOwner
+from omni_core.server.jobs.store import JobStore, Retention
 from support import film
 from support.runtime import eventually
 from support.server import serving
@@ -195,9 +195,9 @@ def test_jobs_survive_a_kill(checkpoint, tmp_path):
         queued = server.client.videos.create(prompt="a cat", extra_body={"seed": done.seed})
         eventually(lambda: server.client.videos.retrieve(running.id).progress)
         server.process.kill()
-    with closing(Store(tmp_path, Retention(0))) as store:
-        order = Order({"model": server.model, "prompt": "a", "seed": 0}, {}, {})
-        foreign = store.add(order, Owner('["acme/another"]', 0))["id"]
+    with closing(JobStore(tmp_path, Retention(0))) as store:
+        order = JobOrder({"model": server.model, "prompt": "a", "seed": 0}, {}, {})
+        foreign = store.add(order, JobOwner('["acme/another"]', 0))["id"]
     with serving_wan(checkpoint, "--job-dir", tmp_path) as server:
         refused = server.client.videos.poll(foreign, poll_interval_ms=10)
         assert (refused.status, refused.error.code) == ("failed", "model_not_found")
@@ -268,7 +268,7 @@ def test_a_fault_or_a_full_disk_fails_only_that_job(stand_in):
 
 def test_the_store_of_a_running_server_is_refused(stand_in):
     with pytest.raises(OmniError, match=r"Another server.*--job-dir"):
-        Store(stand_in.jobs, Retention(0))
+        JobStore(stand_in.jobs, Retention(0))
 
 
 def test_draining_finishes_the_running_job_and_keeps_the_rest(tmp_path):

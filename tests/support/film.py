@@ -49,7 +49,7 @@ class StandInFilm(Stage):
 
 
 class PosterOptions(Options):
-    backdrop: object = option("The picture to draw on", Upload("picture"))
+    backdrop: object = option("The picture to draw on", Upload("image"))
     frame_colour: str = option("The colour of the corner", default="white")
     coats: int = option("How many coats to paint", Counts("steps"), default=1, ge=1, le=99)
     stencil: str | Path | None = option("The file of a stencil")

@@ -82,7 +82,7 @@ def serve(tmp_path, monkeypatch):
                 yield Videos(http)
             finally:  # As the server does when its time to drain is over.
                 http.portal.call(service.draining.set)
-                service.pipeline.stop_calls(shutting_down())
+                service.pipeline.stop_requests(shutting_down())
 
     return serve
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from omni_core.config.parallel import Parallel, RankAssignment
-from omni_core.mesh.world import form_teams, join
+from omni_core.mesh.world import form_groups, join
 
 
 class World:
@@ -76,6 +76,6 @@ def serve(descriptor):
         try:
             function = getattr(importlib.import_module(module), name)
             with torch.no_grad():
-                end.send((None, function(form_teams(parallel, "gloo"), *arguments)))
+                end.send((None, function(form_groups(parallel, "gloo"), *arguments)))
         except BaseException:
             end.send((f"On rank {seat.rank}:\n{traceback.format_exc()}", None))

@@ -26,12 +26,12 @@ from omni_core.planning.planner import Planner
 from omni_core.vae import adapters
 from omni_core.vae.band_plan import plan_bands
 from omni_core.vae.bands import BandKernels, BandRunner
-from omni_core.vae.method import Room
+from omni_core.vae.method import VaeMemory
 from omni_core.vae.passes import passes_of
 from omni_core.vae.router import is_router_method
 from omni_core.vae.storage import ActivationFormat, Storage
-from omni_core.vae.tiled import tiled_of
-from omni_core.weights.offload.structure import declared_by
+from omni_core.vae.tiled import tiling_of
+from omni_core.weights.offload.structure import declared_strategies
 from support import error, models, python
 from support.device import Device, device
 
@@ -42,7 +42,7 @@ ONE_STEP = {"seed": 0, "num_inference_steps": 1, "guidance_scale": 1}
 def cramped(vae, room=0, **settings):
     """A copy that has so little room that every activation leaves the device."""
     vae = optimize(copy.deepcopy(vae), vae_tiling=True, **settings)
-    tiled_of(vae).set_room(Room(usable=room, reserve=0))
+    tiling_of(vae).set_room(VaeMemory(usable=room, reserve=0))
     return vae
 
 
@@ -124,7 +124,7 @@ def test_bands_equal_the_whole_at_sizes_that_divide_by_nothing(platform, room):
     assert decoded.is_contiguous()
     assert error(decoded, vae.decode(z).sample) < 2e-5
     assert error(encoded(ours, x), encoded(vae, x)) < 2e-5
-    assert tiled_of(ours).describe().count("exactly in bands") == 2
+    assert tiling_of(ours).describe().count("exactly in bands") == 2
     fused = {"cpu.convolution", "cpu.attention"}
     assert (fused <= kernel_calls(ours).keys()) == (platform == "cpu")
 
@@ -139,7 +139,7 @@ def test_real_stable_diffusion_weights():
     vae = optimize(diffusers.AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse"))
     z = 4 * torch.randn(1, 4, 14, 4)
     whole = vae.decode(z).sample
-    tiled_of(optimize(vae, vae_tiling=True)).set_room(Room(usable=0, reserve=0))
+    tiling_of(optimize(vae, vae_tiling=True)).set_room(VaeMemory(usable=0, reserve=0))
     assert 127.5 * (vae.decode(z).sample - whole).abs().max() < 0.1
     assert "exactly in bands" in explain(vae)
 
@@ -175,9 +175,9 @@ def test_an_offloaded_vae_on_a_device_keeps_its_activations_on_the_host(checkpoi
     with device() as platform, Omni(folder, **settings) as omni:
         vae = omni._stage.pipeline.vae
         assert not platform.holds(vae)
-        tiled_of(vae).set_room(Room(usable=0, reserve=0))
+        tiling_of(vae).set_room(VaeMemory(usable=0, reserve=0))
         assert error(vae.decode(z).sample, expected) < 2e-5
-        assert tiled_of(vae).describe().endswith("with activations on the host (1x)")
+        assert tiling_of(vae).describe().endswith("with activations on the host (1x)")
 
 
 def test_hooked_layers_are_still_called_and_still_exact():
@@ -199,7 +199,7 @@ def test_a_hooked_network_or_block_is_approximated_last_and_says_so(part):
     with pytest.warns(RuntimeWarning, match="hooked or modified, and so has only approximate"):
         ours.decode(z)
     assert "decoded approximately in tiles of 128" in explain(ours)
-    tiled_of(ours).set_room(Room(usable=0, reserve=GIB))
+    tiling_of(ours).set_room(VaeMemory(usable=0, reserve=GIB))
     assert error(ours.decode(z).sample, vae.decode(z).sample) < 2e-5
 
 
@@ -289,7 +289,7 @@ def test_approximate_tiles_come_after_offload():
             resolve({"offload": "auto"}),
             Device(0),
         )
-        planner = Planner(*arguments, gib * GIB, declared=declared_by(None, {}))
+        planner = Planner(*arguments, gib * GIB, declared=declared_strategies(None, {}))
         return planner.for_request({"width": 1024, "height": 1024}, 1)
 
     assert (plan(12).offload.mode, plan(12).tile) == ("none", None)

@@ -14,13 +14,13 @@ from omni_core.api import Kernel, Limits, VaeDecode, VaeEncode
 from omni_core.config.settings import resolve
 from omni_core.integrations.explain import routes
 from omni_core.planning import vae_memory
-from omni_core.planning.work import Shapes, Work
-from omni_core.vae.method import Room
-from omni_core.vae.tiled import tiled_of
+from omni_core.planning.work import PipelineShapes, RequestSize
+from omni_core.vae.method import VaeMemory
+from omni_core.vae.tiled import tiling_of
 from support import error, models, token_models
 from support.planted import planted
 
-NO_ROOM = Room(usable=0, reserve=0)
+NO_ROOM = VaeMemory(usable=0, reserve=0)
 FEATURES = {"video", "audio", "conditioning", "autocast"}
 
 
@@ -230,7 +230,7 @@ def test_a_vae_that_was_trained_on_tiles_gives_the_kernel_each_tile_of_each_clip
     kernels, sizes = vae_kernels()
     with planted(*kernels):
         ours = optimized(vae, vae_tiling=True)
-        streamed = torch.cat(list(tiled_of(ours).frames(z)), dim=2)
+        streamed = torch.cat(list(tiling_of(ours).frames(z)), dim=2)
     assert error(streamed, vae.decode(z).sample) < 1e-5
     assert sizes == [(16, 2)] * 4
 
@@ -247,7 +247,7 @@ def test_exact_tiling_is_never_given_up_for_a_kernel(name, tiling, shape, reason
     kernels, sizes = vae_kernels()
     with planted(*kernels):
         ours = optimized(vae, vae_tiling=tiling)
-        tiled_of(ours).set_room(NO_ROOM)
+        tiling_of(ours).set_room(NO_ROOM)
         assert error(ours.decode(z).sample, vae.decode(z).sample) < 2e-5
         assert f"reference: 1 call\n      whole refused: {reason}" in explain(ours)
     assert not sizes
@@ -258,8 +258,8 @@ def test_a_video_goes_to_the_kernel_whole_if_it_fits_and_is_streamed_if_not():
     with planted(*vae_kernels()[0]):
         ours = optimized(vae, vae_tiling=True)
         for room in (None, NO_ROOM):
-            tiled_of(ours).set_room(room)
-            chunks = list(tiled_of(ours).frames(z))
+            tiling_of(ours).set_room(room)
+            chunks = list(tiling_of(ours).frames(z))
             assert error(torch.cat(chunks, dim=2), vae.decode(z).sample) < 1e-5
         assert calls(ours) == {"whole": 1, "reference": 1}
         assert "whole refused: the video does not fit in memory whole" in explain(ours)
@@ -296,8 +296,8 @@ def test_omni_generates_through_the_kernel(checkpoint, settings):
 
 def test_the_plan_names_the_kernel_or_says_why_it_is_passed_over():
     with torch.device("meta"):
-        shapes = Shapes(None, {"vae": models.image_vae()})
-    work = Work(width=512, height=512)
+        shapes = PipelineShapes(None, {"vae": models.image_vae()})
+    work = RequestSize(width=512, height=512)
 
     def route(selector, tiling, room):
         arguments = shapes, resolve({"vae_tiling": tiling}), work, room
@@ -315,12 +315,12 @@ def test_the_plan_names_the_kernel_or_says_why_it_is_passed_over():
 @pytest.mark.parametrize(
     ("build", "work", "latent_shape"),
     [
-        (models.image_vae, Work(width=20, height=24), (1, 4, 6, 5)),
-        (models.video_vae, Work(width=16, height=24, frames=5), (1, 16, 2, 3, 2)),
-        (audio_vae, Work(width=24, height=1), (1, 4, 24)),
+        (models.image_vae, RequestSize(width=20, height=24), (1, 4, 6, 5)),
+        (models.video_vae, RequestSize(width=16, height=24, frames=5), (1, 16, 2, 3, 2)),
+        (audio_vae, RequestSize(width=24, height=1), (1, 4, 24)),
         (
             lambda: token_models.h3_vae()[0],
-            Work(width=32, height=272, frames=45),
+            RequestSize(width=32, height=272, frames=45),
             (1, 24, 12, 17, 2),
         ),
     ],
@@ -329,7 +329,12 @@ def test_the_plan_names_the_kernel_or_says_why_it_is_passed_over():
 def test_the_plan_offers_a_kernel_the_problem_that_a_run_does(build, work, latent_shape):
     vae, problems = build().eval(), []
     kernels, _ = vae_kernels(declines=problems.append, proven=True)
-    arguments = Shapes(None, {"vae": vae}), resolve({}), work, replace(NO_ROOM, usable=2**40)
+    arguments = (
+        PipelineShapes(None, {"vae": vae}),
+        resolve({}),
+        work,
+        replace(NO_ROOM, usable=2**40),
+    )
     with planted(*kernels) as selector:
         method = vae_memory.decode_method(*arguments, selector.platform, 1, 4)
         vae_memory.decode_route(*arguments, method, selector)

@@ -17,7 +17,7 @@ from omni_core.families.minimax_h3 import vae as h3
 from omni_core.integrations.explain import kernel_calls
 from omni_core.vae import adapters, grid, stepwise
 from omni_core.vae.router import is_router_method
-from omni_core.vae.tiled import tiled_of
+from omni_core.vae.tiled import tiling_of
 from support import error, models, token_models
 
 PATCHED = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
@@ -136,7 +136,7 @@ def test_video_tiles_equal_the_whole(name, frames):
     assert error(ours.encode(x).latent_dist.mean, z) < 1e-5
     whole = vae.decode(z).sample
     assert error(ours.decode(z, return_dict=False)[0], whole) < 1e-5
-    assert error(torch.cat(list(tiled_of(ours).frames(z)), dim=2), whole) < 1e-5
+    assert error(torch.cat(list(tiling_of(ours).frames(z)), dim=2), whole) < 1e-5
     assert f"encoded in tiles of {3 * spatial} (1x); decoded in tiles" in explain(ours)
 
 
@@ -144,7 +144,7 @@ def test_an_untiled_video_is_decoded_only_as_far_as_it_is_read():
     vae, z = tiled(models.video_vae()), torch.randn(1, 16, 4, 2, 2)
     calls = []
     vae.decoder.conv_out.register_forward_hook(lambda *_: calls.append(1))
-    whole, chunks = vae.decode(z).sample, tiled_of(vae).frames(z)
+    whole, chunks = vae.decode(z).sample, tiling_of(vae).frames(z)
     calls.clear()
     first = next(chunks)
     assert len(calls) == 1
@@ -175,7 +175,7 @@ def test_tile_size_and_slicing_follow_free_memory(monkeypatch):
         monkeypatch.setattr(stepwise, "free_on_host", lambda free=free: free)
         ours = tiled(vae)
         assert ours.decode(z).sample.shape == (2, 3, 512, 512)
-        reports.append(tiled_of(ours).describe())
+        reports.append(tiling_of(ours).describe())
     assert reports[:2] == ["decoded whole (1x)", "decoded one by one whole (1x)"]
     assert reports[2].startswith("decoded one by one exactly in bands of ")
 
@@ -199,9 +199,9 @@ def test_half_precision(dtype):
 def test_turning_it_off_gives_the_stock_methods_back():
     vae = tiled(models.image_vae(), tile=16)
     optimize(vae, attention="reference")
-    assert tiled_of(vae).tiling.tile == 16
+    assert tiling_of(vae).tiling.tile == 16
     optimize(vae, vae_tiling=False)
-    assert tiled_of(vae) is None
+    assert tiling_of(vae) is None
     assert all(map(is_router_method, (vae._decode, vae._encode)))
 
 
@@ -216,7 +216,7 @@ def test_h3_keeps_its_own_tiling_unless_asked(h3_vae):
     ours, whole = tiled(h3_vae), h3_vae.decode(z).sample
     assert error(ours.decode(z).sample, whole) < 1e-5
     assert error(ours.encode(x).latent_dist.mean, h3_vae.encode(x).latent_dist.mean) < 1e-5
-    chunks = list(tiled_of(ours).frames(z))
+    chunks = list(tiling_of(ours).frames(z))
     assert [chunk.shape[2] for chunk in chunks] == [17, 17, 5]
     assert error(torch.cat(chunks, dim=2), whole) < 1e-5
     seamless = tiled(h3_vae, blend="seamless").decode(z).sample

@@ -19,8 +19,8 @@ from torch.testing import assert_close
 from omni_core.config.lora import Lora, locate, parse_loras
 from omni_core.plugin import InputError
 from omni_core.weights.lora import edit, files, library
-from omni_core.weights.lora.edit import Edit, Term
-from omni_core.weights.lora.library import Library, stamp
+from omni_core.weights.lora.edit import LoraEdit, LoraTerm
+from omni_core.weights.lora.library import LoraLibrary, stack_identity
 from support import models, token_models
 from support.loras import save_lora
 
@@ -42,7 +42,9 @@ def write(tmp_path):
 def deltas(components, loras, converter=None, **options):
     """What the edits add to each parameter."""
     found = {}
-    for home, edits in Library(components, converter, **options).edits(parse_loras(loras)).items():
+    for home, edits in (
+        LoraLibrary(components, converter, **options).edits(parse_loras(loras)).items()
+    ):
         parameters = components[home].named_parameters(remove_duplicate=False)
         shapes = {name.replace("_orig_mod.", ""): value.shape for name, value in parameters}
         found[home] = {name: torch.zeros(shapes[name]) for name in edits}
@@ -235,7 +237,7 @@ def test_original_unet_names_that_diffusers_misreads(write):
         tensors |= (pair := factors(f"diffusion_model.{theirs}", 32, (32, 3, 3)))
         expected[f"{ours}.weight"] = product(pair)
     with torch.device("meta"):
-        edits = Library({"UNet": unet}).edits(parse_loras(write(tensors)))["UNet"]
+        edits = LoraLibrary({"UNet": unet}).edits(parse_loras(write(tensors)))["UNet"]
     assert_close({k: (e.up @ e.down).view(32, 32, 3, 3) for k, e in edits.items()}, expected)
 
 
@@ -492,7 +494,7 @@ def test_underscores_that_could_mean_two_layers(write):
 )
 def test_a_model_that_can_no_longer_be_edited(spoil, message, write):
     model = token_models.flux()[0]
-    shelf = Library({"transformer": model})
+    shelf = LoraLibrary({"transformer": model})
     loras = parse_loras(write(factors("transformer_blocks.0.attn.to_q", 32, 32)))
     assert shelf.edits(loras)
     spoil(model)
@@ -543,18 +545,18 @@ def test_locating(tmp_path, write):
 
 def test_the_stamp_follows_files_and_scales(tmp_path):
     save_lora(tmp_path, {"unet": small()}, form="peft")
-    first = stamp([Lora(str(tmp_path))])
-    assert first == stamp([Lora(str(tmp_path / "adapter_model.safetensors"), name="x")])
-    assert first != stamp([Lora(str(tmp_path), 0.5)])
-    assert first != stamp([Lora(str(tmp_path), component="unet")])
+    first = stack_identity([Lora(str(tmp_path))])
+    assert first == stack_identity([Lora(str(tmp_path / "adapter_model.safetensors"), name="x")])
+    assert first != stack_identity([Lora(str(tmp_path), 0.5)])
+    assert first != stack_identity([Lora(str(tmp_path), component="unet")])
     (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 2}')
-    assert hash(first) != hash(stamp([Lora(str(tmp_path))]))
+    assert hash(first) != hash(stack_identity([Lora(str(tmp_path))]))
 
 
 def test_a_file_that_is_overwritten_in_place(write):
     old, new = factors("a"), factors("a")
     path, other = write(old), write(new, "new.safetensors")
-    shelf, loras, before = Library({"unet": small()}), parse_loras(path), path.stat()
+    shelf, loras, before = LoraLibrary({"unet": small()}), parse_loras(path), path.stat()
     held = files.read(path, None, False)[0].term.down
     shelf.edits(loras)
     while path.stat().st_ctime_ns == before.st_ctime_ns:
@@ -572,7 +574,7 @@ def test_the_least_recent_adapter_goes_first(max_bytes, count, reads, write, mon
     seen, paths = [], {name: write(factors("a"), name) for name in "abc"}  # 80 bytes each
     monkeypatch.setattr(library, "MAX_ADAPTERS", count)
     monkeypatch.setattr(library, "read", lambda *a: seen.append(a[0].name) or files.read(*a))
-    shelf = Library({"unet": small()}, max_bytes=max_bytes)
+    shelf = LoraLibrary({"unet": small()}, max_bytes=max_bytes)
     for name in "abacab":
         assert shelf.edits(parse_loras(paths[name]))
     assert "".join(seen) == reads
@@ -587,8 +589,8 @@ def test_an_edit_rounds_once(dtype, order, monkeypatch):
     """Small whole numbers make float32 exact, and too long for 16 bits."""
     monkeypatch.setattr(edit, "CHUNK", 40)
     up, down, dense = (torch.randint(-99, 99, size).float() for size in ((7, 4), (4, 18), (7, 18)))
-    change = Edit.stack(
-        [Term(1, up[:, :1], down[:1]), Term(1, up[:, 1:], down[1:]), Term(2, dense)]
+    change = LoraEdit.stack(
+        [LoraTerm(1, up[:, :1], down[:1]), LoraTerm(1, up[:, 1:], down[1:]), LoraTerm(2, dense)]
     )
     weight = nn.Parameter(torch.randint(99, (7, 2, 3, 3)).to(dtype, memory_format=order))
     expected = (weight.double() + (up @ down + 2 * dense).view(7, 2, 3, 3)).to(dtype)
@@ -601,7 +603,7 @@ def test_an_edit_rounds_once(dtype, order, monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 0), (torch.bfloat16, 4 * edit.CHUNK)])
 def test_temporaries_are_small(dtype, most):
-    change = Edit.stack([Term(1, torch.ones(2048, 2), torch.ones(2, 2048))])
+    change = LoraEdit.stack([LoraTerm(1, torch.ones(2048, 2), torch.ones(2, 2048))])
     weight = torch.zeros(2048, 2048, dtype=dtype)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         change.apply(weight)

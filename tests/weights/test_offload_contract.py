@@ -23,7 +23,7 @@ from omni_core.kernels.reference_backend import REFERENCE
 from omni_core.kernels.selection import Selector
 from omni_core.planning.planner import Planner
 from omni_core.weights.offload.strategies import strategy_of
-from omni_core.weights.offload.structure import declared_by, size_of
+from omni_core.weights.offload.structure import declared_strategies, parameter_bytes
 from support import token_models
 from support.loras import save_lora
 
@@ -356,7 +356,7 @@ def large():
 
 
 def planner(parts, platform, gib, offload="auto", declared=None, parallel=None):
-    declared = declared_by(None, {"_offload_strategies": declared})
+    declared = declared_strategies(None, {"_offload_strategies": declared})
     settings = resolve({"offload": offload})
     return Planner(None, parts, settings, platform, gib * GIB, declared=declared, parallel=parallel)
 
@@ -372,7 +372,7 @@ def test_auto_considers_a_strategy_only_if_it_estimates(large):
         assert plan(planner(large, platform, 200)).offload.mode == "none"
         chosen = plan(planner(large, platform, 20))
         assert chosen.offload.mode == "mine"
-        assert chosen.weight_peak == 1000 + size_of(large["transformer"].blocks[0])
+        assert chosen.weight_peak == 1000 + parameter_bytes(large["transformer"].blocks[0])
         assert plan(planner(large, platform, 20, declared=["layer"])).offload.mode == "layer"
         on_ranks = planner(large, platform, 20, parallel=Parallel(ulysses=2))
         assert plan(on_ranks).offload.mode == "layer"
@@ -380,7 +380,7 @@ def test_auto_considers_a_strategy_only_if_it_estimates(large):
 
 def test_a_strategy_without_an_estimate_is_not_refused_for_its_weights(large, acme):
     roomy, tight = (plan(planner(large, acme, gib, "minimal")) for gib in (200, 20))
-    assert roomy.peak - tight.peak >= size_of(large["transformer"])
+    assert roomy.peak_bytes - tight.peak_bytes >= parameter_bytes(large["transformer"])
     assert roomy.weight_peak is tight.weight_peak is None
     assert "gives no estimate" in tight.describe_weights()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omni_core.api import Linear, OmniError, PagedAttention, SwiGlu
-from omni_core.kernels.platforms import start
+from omni_core.kernels.platforms import start_backend
 from omni_core.testing import kernels as conformance
 from omni_core.testing.subject import Subject
 from omni_cpu import BACKEND, _native, recording
@@ -21,7 +21,7 @@ BEST = _native.INSTRUCTION_SETS[0]
 @pytest.mark.parametrize("operator", ["linear", "paged_attention", "rms_norm", "rope", "swiglu"])
 def test_against_float64(isa, operator, monkeypatch):
     monkeypatch.setenv("OMNI_CPU_ISA", isa)
-    selector = start(BACKEND)
+    selector = start_backend(BACKEND)
     subject = Subject(BACKEND, selector)
     assert selector.architecture == isa
     assert conformance.check(operator, f"cpu.{operator}", subject) == "12 cases"

@@ -11,8 +11,8 @@ from torch.utils.dlpack import to_dlpack
 from omni_core.api import Attention, Convolution, GroupNorm, KeyIntervals, OmniError, RmsNorm
 from omni_core.kernels import reference
 from omni_core.kernels.convolution import convolution_problem
-from omni_core.kernels.limits import outline
-from omni_core.kernels.platforms import open_platform, start
+from omni_core.kernels.limits import general_problem
+from omni_core.kernels.platforms import open_platform, start_backend
 from omni_cpu import BACKEND, _native
 from omni_cpu.kernels.attention import attend
 from omni_cpu.kernels.convolution import convolve
@@ -138,7 +138,7 @@ def test_the_widest_input_stays_under_the_memory_cap():
 def test_other_shapes_are_declined(weight, changes, reason):
     call = Convolution(input=torch.ones(1, weight[1], 6, 6), weight=torch.ones(weight), **changes)
     choice = open_platform("cpu").choose(
-        convolution_problem(call, outline("convolution", call.input)), None
+        convolution_problem(call, general_problem("convolution", call.input)), None
     )
     assert choice.is_reference
     assert reason in choice.route.refusals[0][1]
@@ -235,12 +235,12 @@ def test_attention_buffers_are_checked(changes, message):
 
 
 def test_the_instruction_set_can_be_chosen(monkeypatch):
-    assert start(BACKEND).architecture == _native.INSTRUCTION_SETS[0]
+    assert start_backend(BACKEND).architecture == _native.INSTRUCTION_SETS[0]
     monkeypatch.setenv("OMNI_CPU_ISA", "portable")
-    assert start(BACKEND).architecture == "portable"
+    assert start_backend(BACKEND).architecture == "portable"
     monkeypatch.setenv("OMNI_CPU_ISA", "mmx")
     with pytest.raises(OmniError, match="this processor runs"):
-        start(BACKEND)
+        start_backend(BACKEND)
 
 
 def test_on_arm_the_kernels_are_checked_at_first_use(monkeypatch):

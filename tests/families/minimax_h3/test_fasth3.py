@@ -57,7 +57,7 @@ def dense(folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def theirs(folder, dense):
-    return expected(minimax_h3_seeded.stock(folder, dense), num_inference_steps=4, **SMALL)
+    return expected(minimax_h3_seeded.load_stock(folder, dense), num_inference_steps=4, **SMALL)
 
 
 @pytest.fixture(scope="module")

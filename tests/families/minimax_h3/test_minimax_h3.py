@@ -40,7 +40,7 @@ def native(folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stock(folder):
-    return minimax_h3_seeded.stock(folder)
+    return minimax_h3_seeded.load_stock(folder)
 
 
 @pytest.fixture(scope="module")
@@ -202,7 +202,11 @@ def test_bad_requests_are_refused(whole, options, message):
 
 @pytest.fixture(scope="module")
 def loras(folder, tmp_path_factory):
-    edited, wanted, home = minimax_h3_seeded.stock(folder), [], tmp_path_factory.mktemp("loras")
+    edited, wanted, home = (
+        minimax_h3_seeded.load_stock(folder),
+        [],
+        tmp_path_factory.mktemp("loras"),
+    )
     base = {name: weight.clone() for name, weight in edited.transformer.state_dict().items()}
     for seed in (1, 2):
         parts = {"transformer": edited.transformer}

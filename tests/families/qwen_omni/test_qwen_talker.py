@@ -17,7 +17,7 @@ from omni_core import Omni
 from omni_core.api import Audio, InputError, Notice, Request, Tensors, Text
 from omni_core.config.settings import Settings
 from omni_core.families.qwen_omni import seeded as checkpoints
-from omni_core.families.qwen_omni.parts import Parts
+from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.integrations.explain import kernel_calls
 from omni_core.stages.text.engine import NotReplayableError
 from support.qwen import picture, sound
@@ -345,8 +345,8 @@ def test_how_the_thinkers_rows_are_grouped_changes_no_bit(model):
 
     def text(size):
         chunks = ({n: x[at : at + size] for n, x in rows.items()} for at in range(0, 9, size))
-        with mock.patch.object(talker._script, "begun", return_value=[]):
-            return torch.stack(list(talker._text({}, chunks)))
+        with mock.patch.object(talker._script, "answer_rows_in_prompt", return_value=[]):
+            return torch.stack(list(talker._text_rows({}, chunks)))
 
     assert text(1).equal(text(9))
 
@@ -364,7 +364,7 @@ def test_what_cannot_speak_is_refused_at_start_up(model, checkpoint, tmp_path):
         with pytest.raises(InputError, match=f"A {kind} reads"):
             Omni(model.folder, stage_overrides={"0": {"kind": kind}})
     with pytest.raises(InputError, match="needs Qwen3-Omni or"):
-        Parts(str(checkpoint("llama")), Settings())
+        SpeechCheckpoint(str(checkpoint("llama")), Settings())
     folder = shutil.copytree(model.folder, tmp_path / "copy")
     torch.save({"Ethan": queue.Empty()}, folder / "spk_dict.pt")
     with pytest.raises(InputError, match="only tensors and plain data"):

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from omni_core.media.images import encode_image
-from omni_core.server.jobs.store import Retention, Store
+from omni_core.server.jobs.store import JobStore, Retention
 from support import film
 from support.jobs import execute, files_with, maker_of, serve
 from support.runtime import eventually
@@ -181,14 +181,14 @@ def test_a_new_job_does_not_wait_for_expired_ones_to_be_deleted(serve, monkeypat
         folder = server.folder
     rows = ",".join(f"('video_{number:032x}', 'failed', 1, 0)" for number in range(5000))
     execute(folder, f"INSERT INTO jobs (id, status, expires_at, bytes) VALUES {rows}")
-    delete, batches, may_delete = Store.delete, [], threading.Event()
+    delete, batches, may_delete = JobStore.delete, [], threading.Event()
 
     def held_up(store, *ids):
         may_delete.wait()
         delete(store, *ids)
         batches.append(len(ids))
 
-    monkeypatch.setattr(Store, "delete", held_up)
+    monkeypatch.setattr(JobStore, "delete", held_up)
     with serve() as server:
         try:
             assert server.made("a cat")["status"] == "completed"
@@ -212,7 +212,7 @@ def test_a_failure_on_a_full_disk_outlives_a_kill(serve, tmp_path):
         assert error["code"] == "storage_full"
         server.process.kill()
         server.process.wait()
-    with closing(Store(folder, Retention(3600))) as store:
+    with closing(JobStore(folder, Retention(3600))) as store:
         assert store.get(job)["status"] == "failed"
     with serve("--job-dir", folder) as server:
         eventually(lambda: server.get(job)["expires_at"])

@@ -15,18 +15,20 @@ from PIL import Image
 
 from omni_core.api import OmniError
 from omni_core.server.jobs import database
-from omni_core.server.jobs.job import Order, Owner
+from omni_core.server.jobs.job import JobOrder, JobOwner
 from omni_core.server.jobs.ownership import default_root
-from omni_core.server.jobs.store import MAX_ATTEMPTS, Retention, Store
+from omni_core.server.jobs.store import MAX_ATTEMPTS, JobStore, Retention
 from support.jobs import FIXTURES, execute, files_with
 
 FORMAT_1 = (FIXTURES / "format-1.sql").read_text()
-ORDER = Order({"prompt": "half a pair: \ud800", "seed": 2**63 - 1}, {"fps": 8}, {"a_image": b"png"})
-OWNER = Owner('["acme/film-a"]', 0)
+ORDER = JobOrder(
+    {"prompt": "half a pair: \ud800", "seed": 2**63 - 1}, {"fps": 8}, {"a_image": b"png"}
+)
+OWNER = JobOwner('["acme/film-a"]', 0)
 
 
 def opened(folder, ttl=3600, undownloaded_ttl=None):
-    return closing(Store(folder, Retention(ttl, undownloaded_ttl)))
+    return closing(JobStore(folder, Retention(ttl, undownloaded_ttl)))
 
 
 @pytest.mark.parametrize("state", [None, "", "relative", "/elsewhere"])
@@ -182,7 +184,7 @@ def test_a_store_that_cannot_be_trusted_is_left_untouched(tmp_path, damage, mess
     damage(tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(OmniError, match=f"({message}).*--job-dir"):
-        Store(tmp_path, Retention(0))
+        JobStore(tmp_path, Retention(0))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -203,7 +205,7 @@ def test_a_kill_at_any_moment_of_a_migration_loses_nothing(tmp_path, monkeypatch
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", copy_and_sync)
-        store = Store(folder, Retention(0))
+        store = JobStore(folder, Retention(0))
     with closing(store):
         whole = contents(store)
     assert (len(whole[0]), len(whole[2])) == (4, 1)
@@ -234,7 +236,7 @@ def test_a_migration_on_a_full_disk_leaves_the_store_as_it_was(
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         with pytest.raises(OmniError, match=r"No space left.*is as it was"):
-            Store(folder, Retention(0))
+            JobStore(folder, Retention(0))
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     with opened(folder) as store:
         assert len(store.page(None, 10, True)) == 4
@@ -244,7 +246,7 @@ def test_a_server_that_starts_during_anothers_migration_waits_for_it(tmp_path, m
     folder, copy, second = format_1_copy(tmp_path), database.copy_format_1, []
 
     def shared():
-        return closing(Store(folder, Retention(0), shared_as=[OWNER]))
+        return closing(JobStore(folder, Retention(0), shared_as=[OWNER]))
 
     def copy_as_another_starts(*arguments):
         second.append(threads.submit(shared))

@@ -13,10 +13,10 @@ from omni_core.api import InputError, Notice
 from omni_core.config.server import ServerSettings
 from omni_core.runtime.pipe import Pipe
 from omni_core.server.errors import ApiError
-from omni_core.server.realtime import conversation, duplex, wire
+from omni_core.server.realtime import conversation, duplex, event_socket
 from omni_core.server.realtime.events import TurnDetection
 from omni_core.server.realtime.formats import FORMATS
-from omni_core.server.realtime.listener import InputBuffer
+from omni_core.server.realtime.input_buffer import InputBuffer
 from omni_core.server.realtime.route import LiveSessions
 from omni_core.server.service import Service
 from support.live import (
@@ -106,7 +106,14 @@ async def test_what_is_wrong_or_lacking_is_refused_by_name_and_the_session_goes_
             error = await line.error()
             assert (error["event_id"], error["type"]) == (name, "invalid_request_error")
             assert name in error["message"]
-        for raw in ("", "[]", "[" * 9000, '{"type": []}', b"{}", " " * (wire.MAX_EVENT + 1)):
+        for raw in (
+            "",
+            "[]",
+            "[" * 9000,
+            '{"type": []}',
+            b"{}",
+            " " * (event_socket.MAX_EVENT + 1),
+        ):
             line.send_raw(raw)
             assert (await line.error())["type"] == "invalid_request_error"
         assert await line.update(line.session) == line.session

@@ -9,7 +9,7 @@ import pytest
 
 from omni_core.server.realtime.events import TurnDetection
 from omni_core.server.realtime.formats import FORMATS, WireEncoder
-from omni_core.server.realtime.listener import InputBuffer, SpeechStarted
+from omni_core.server.realtime.input_buffer import InputBuffer, SpeechStarted
 from omni_core.server.realtime.silero import Silero
 from omni_core.stages.speech.voices import require_piper
 from support.live import RATE, pcm, speech

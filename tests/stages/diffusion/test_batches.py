@@ -142,7 +142,7 @@ def test_cancelling_while_queued_preprocessing_or_denoising(omni, batches, part,
         go.wait()
 
     def begin(steps):
-        call = omni._runtime.call(
+        call = omni._runtime.create_group(
             omni._runtime.prepare_prompts("cat", None, 1, 0, {"num_inference_steps": steps})[1]
         )
         call.start()

@@ -111,7 +111,7 @@ def test_many_samples_arrive_by_the_batch_and_let_a_short_request_through(checkp
             if len(batches) == 1:  # The short request arrives during the first batch.
                 options = {"num_inference_steps": 1}
                 _, request = omni._runtime.prepare_prompts(None, None, 1, 0, options)
-                short.append(omni._runtime.call(request))
+                short.append(omni._runtime.create_group(request))
                 short[0].start()
                 eventually(lambda: batcher._waiting)
 

@@ -12,9 +12,9 @@ import torch
 from omni_core.api import Audio, InputError, OmniError, Progress, Request, Text
 from omni_core.stages.speech import stage as speech
 from omni_core.stages.speech import voices
-from omni_core.stages.speech.sentences import MAX_SENTENCE, Sentences
+from omni_core.stages.speech.sentences import MAX_SENTENCE, SentenceSplitter
 from omni_core.stages.speech.stage import SpeechStage
-from omni_core.stages.speech.voices import DEFAULT_VOICE, MAX_PHONEMES, Catalog, is_voice_model
+from omni_core.stages.speech.voices import DEFAULT_VOICE, MAX_PHONEMES, VoiceCatalog, is_voice_model
 from support.speech import VOICES, Watched, build, heard, outputs, speaker, spoken, words
 
 TEXT = "Good morning. How are you?"
@@ -33,7 +33,7 @@ SPLITS = [
 
 
 def split(pieces):
-    splitter = Sentences()
+    splitter = SentenceSplitter()
     return [sentence for piece in pieces for sentence in splitter.feed(piece)] + splitter.finish()
 
 
@@ -49,7 +49,7 @@ def test_sentences(marked):
 
 
 def test_a_sentence_is_released_by_the_character_after_it():
-    splitter = Sentences()
+    splitter = SentenceSplitter()
     assert [splitter.feed(piece) for piece in ("It is 3.", "5.", " ")] == [[], [], ["It is 3.5."]]
 
 
@@ -66,7 +66,7 @@ def test_the_cut_of_the_pieces_changes_nothing():
 
 
 def test_an_endless_sentence_is_cut_at_a_clause_or_a_word():
-    assert Sentences().feed("word " * 30 + "end, " + "word " * 40) == ["word " * 30 + "end,"]
+    assert SentenceSplitter().feed("word " * 30 + "end, " + "word " * 40) == ["word " * 30 + "end,"]
     assert set(" ".join(split(["seven " * 200])).split()) == {"seven"}
 
 
@@ -96,7 +96,7 @@ def test_without_noise_the_changed_graph_equals_pipers(monkeypatch):
     voice = speaker()._default_voice
     from piper import PiperVoice, SynthesisConfig
 
-    stock = PiperVoice.load(*Catalog(VOICES).files(DEFAULT_VOICE))
+    stock = PiperVoice.load(*VoiceCatalog(VOICES).files(DEFAULT_VOICE))
     [expected] = stock.synthesize("Good morning.", SynthesisConfig(noise_scale=0, noise_w_scale=0))
     monkeypatch.setattr(torch, "randn", lambda size, **_: torch.zeros(size))
     [ids] = voice.phrases("Good morning.")
@@ -200,7 +200,7 @@ def test_the_check_refuses(change, message):
 
 
 def test_local_voices(tmp_path, monkeypatch):
-    graph, config = Catalog(VOICES).files(DEFAULT_VOICE)
+    graph, config = VoiceCatalog(VOICES).files(DEFAULT_VOICE)
     assert not is_voice_model(str(tmp_path))
     with pytest.raises(InputError, match="no Piper voice"):
         build(SpeechStage, tmp_path)
@@ -230,7 +230,7 @@ def test_local_voices(tmp_path, monkeypatch):
 
 
 def test_downloaded_voices_are_listed_and_found_without_the_hub(tmp_path, monkeypatch):
-    graph, config = Catalog(VOICES).files(DEFAULT_VOICE)
+    graph, config = VoiceCatalog(VOICES).files(DEFAULT_VOICE)
     for revision, speaker_name, is_whole in (
         ("a", "old", True),
         ("b", "new", True),
@@ -243,8 +243,8 @@ def test_downloaded_voices_are_listed_and_found_without_the_hub(tmp_path, monkey
             (folder / f"en_US-{speaker_name}-low.onnx").symlink_to(graph)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
-    catalog, english = Catalog("me/voices"), ["en_US", "English"]
-    assert catalog.at_hand() == {"en_US-new-low": english, "en_US-old-low": english}
+    catalog, english = VoiceCatalog("me/voices"), ["en_US", "English"]
+    assert catalog.downloaded() == {"en_US-new-low": english, "en_US-old-low": english}
     assert catalog.files("en_US-old-low")[0].samefile(graph)
 
 

@@ -11,7 +11,7 @@ import torch
 from omni_core import Omni
 from omni_core.api import Text
 from omni_core.config.deploy.resolved import StageConfig, Supervision
-from omni_core.integrations.decoding.decoder import BLOCK
+from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS
 from omni_core.runtime.executors.base import StageInfo
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.replica import Replica
@@ -68,7 +68,7 @@ class Simulation:
         return self.steps_until(lambda: all(sequence.ended for sequence in self._lengths))
 
     def _slot(self, piece, position):
-        return piece.blocks[position // BLOCK], position % BLOCK
+        return piece.blocks[position // KV_BLOCK_TOKENS], position % KV_BLOCK_TOKENS
 
     def _entry(self, sequence, position):
         tokens = sequence.tokens
@@ -107,7 +107,10 @@ def test_a_long_prompt_that_waits_for_blocks_is_overtaken_only_so_often():
     simulation, firsts = Simulation(blocks=20), iter(range(2, 10**6))
     simulation.add(words(20, 0), length=3)
     simulation.step()
-    (long,), (hi,) = simulation.add(words(19 * BLOCK, 1)), simulation.add(words(20, 10**6))
+    (long,), (hi,) = (
+        simulation.add(words(19 * KV_BLOCK_TOKENS, 1)),
+        simulation.add(words(20, 10**6)),
+    )
     assert simulation.steps_until(lambda: hi.generated) == 1
     simulation.steps_until(
         lambda: long.generated, lambda: simulation.add(words(20, next(firsts)), length=3), most=40

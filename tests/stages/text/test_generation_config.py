@@ -8,7 +8,7 @@ from omni_core import Omni
 from omni_core.api import InputError, Request
 from omni_core.stages.text.generation_config import GenerationDefaults
 from omni_core.stages.text.reasoning import Reasoning
-from omni_core.stages.text.template import Template
+from omni_core.stages.text.template import ChatTemplate
 from support.text import SMOL, answer, pieces, save_model, text_stage, tokenizer
 
 PROMPT = "The keeper counted the ships, and the ships counted the keeper."
@@ -166,7 +166,7 @@ def prompt_of(stage, chatting, monkeypatch):
     def prompt_of(template, **options):
         monkeypatch.setattr(stage._model.tokenizer, "chat_template", template)
         monkeypatch.setattr(stage, "_reasoning", Reasoning(stage._model.tokenizer))
-        monkeypatch.setattr(stage, "_template", Template(stage._model.tokenizer))
+        monkeypatch.setattr(stage, "_template", ChatTemplate(stage._model.tokenizer))
         return chatting.decode(stage._encode(Request(seed=0, prompt="Hi", options=options)))
 
     return prompt_of

@@ -7,7 +7,7 @@ import transformers
 
 from omni_core.plugin.errors import ContextLengthError
 from omni_core.runtime.executors.serving import portable
-from omni_core.stages.text.template import Template
+from omni_core.stages.text.template import ChatTemplate
 from support.text import SMOL
 
 CONTEXT = 8192
@@ -35,7 +35,7 @@ def chat(content, count):
 @pytest.mark.parametrize("word", ["word ", "<|im_end|>"])
 def test_a_huge_chat_is_refused_before_it_is_tokenised(tokenizer, tokenised, word):
     with pytest.raises(ContextLengthError, match=r"at least \d+ tokens.*`max_model_len`"):
-        Template(tokenizer).tokens(chat(word * (98_800 // len(word)), 330), {}, CONTEXT)
+        ChatTemplate(tokenizer).tokens(chat(word * (98_800 // len(word)), 330), {}, CONTEXT)
     assert tokenised == []
 
 
@@ -47,22 +47,24 @@ def test_a_chat_under_the_bound_is_tokenised_only_until_it_overflows(
     if template:
         monkeypatch.setattr(tokenizer, "chat_template", template)
     with pytest.raises(ContextLengthError):
-        Template(tokenizer).tokens(chat(word * (98_800 // len(word)), count), {}, CONTEXT)
+        ChatTemplate(tokenizer).tokens(chat(word * (98_800 // len(word)), count), {}, CONTEXT)
     assert 0 < sum(tokenised) < 200_000
 
 
 def test_a_long_chat_that_just_fits_has_the_stock_tokens(tokenizer):
     messages = chat("-" * 30_000 + " And so on, 12345.\n", 6)
     stock = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert Template(tokenizer).tokens(messages, {}, len(stock) + 1) == stock
+    assert ChatTemplate(tokenizer).tokens(messages, {}, len(stock) + 1) == stock
     with pytest.raises(ContextLengthError, match=f"has {len(stock)} tokens"):
-        Template(tokenizer).tokens(messages, {}, len(stock))
+        ChatTemplate(tokenizer).tokens(messages, {}, len(stock))
 
 
 def test_text_that_the_template_leaves_out_does_not_count(tokenizer, monkeypatch):
     template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
     monkeypatch.setattr(tokenizer, "chat_template", template)
-    assert len(Template(tokenizer).tokens(chat("hm" * 40_000 + "</think> Yes", 30), {}, 64)) == 30
+    assert (
+        len(ChatTemplate(tokenizer).tokens(chat("hm" * 40_000 + "</think> Yes", 30), {}, 64)) == 30
+    )
 
 
 def test_the_refusal_keeps_its_type_on_its_way_from_a_worker():
@@ -70,7 +72,7 @@ def test_the_refusal_keeps_its_type_on_its_way_from_a_worker():
 
 
 def test_one_chat_is_tokenised_while_another_is(tokenizer, monkeypatch):
-    template, encode = Template(tokenizer), tokenizer.encode
+    template, encode = ChatTemplate(tokenizer), tokenizer.encode
     expected, beside = template.tokens(chat("Hi", 1), {}, CONTEXT), []
 
     def encode_beside_another(text, **more):

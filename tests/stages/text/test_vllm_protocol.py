@@ -12,7 +12,7 @@ from PIL import Image
 from omni_core.api import InputError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.platforms import open_platform
-from omni_core.stages.text.engine import NotReplayableError, Sampling, Tokens
+from omni_core.stages.text.engine import NotReplayableError, Sampling, TokenDelivery
 from omni_core.stages.text.vllm_engine import VllmEngine
 
 PATIENCE = 120
@@ -108,7 +108,7 @@ def test_tokens_errors_media_and_aborts_cross_the_channel(engine, tmp_path):
     assert engine.effective()["max_num_seqs"] == 4
 
     receive, _ = submit(engine, ECHO, cache_salt="")
-    assert [receive(), receive()] == [Tokens((7,)), Tokens((9,), "length", 3)]
+    assert [receive(), receive()] == [TokenDelivery((7,)), TokenDelivery((9,), "length", 3)]
 
     receive, _ = submit(engine, REFUSE)
     error = receive()
@@ -116,12 +116,12 @@ def test_tokens_errors_media_and_aborts_cross_the_channel(engine, tmp_path):
     assert "too long" in str(error)
 
     receive, _ = submit(engine, PREEMPT)
-    assert receive() == Tokens((7,))
+    assert receive() == TokenDelivery((7,))
     assert isinstance(receive(), NotReplayableError)
 
     media = {"image": [Image.new("RGB", (5, 2))], "audio": [np.ones(100_000, np.float32)]}
     receive, _ = submit(engine, MEASURE_MEDIA, media=media)
-    assert receive() == Tokens((100_005,))
+    assert receive() == TokenDelivery((100_005,))
 
     receive, abort = submit(engine, HANG)
     receive()
@@ -137,7 +137,7 @@ def test_tokens_errors_media_and_aborts_cross_the_channel(engine, tmp_path):
 
 def test_a_crash_fails_running_and_later_sequences(engine):
     receive, _ = submit(engine, CRASH)
-    assert receive() == Tokens((7,))
+    assert receive() == TokenDelivery((7,))
     assert type(receive()) is RuntimeError
     assert not engine.alive
     receive, _ = submit(engine, ECHO)

@@ -167,7 +167,9 @@ def test_the_check_refuses(change, message):
 
 
 def test_a_prompt_is_only_text():
-    prompt = listener()._whisper.start(None, None, "<|endoftext|> <|de|> <|0.00|>").prompt
+    prompt = (
+        listener()._whisper.decoding_options(None, None, "<|endoftext|> <|de|> <|0.00|>").prompt
+    )
     assert max(prompt[1:]) < 50257
 
 

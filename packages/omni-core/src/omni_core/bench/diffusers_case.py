@@ -56,6 +56,6 @@ def diffusers_case(
         save=save,
         load_stock=load_stock,
         ask_omni=lambda omni: omni_output(omni, PROMPT, 0, **options),
-        stock_calls=lambda omni: [(calling, "_call")],
+        stock_calls=lambda omni: [(calling, "call_seeded")],
         omni_callbacks=lambda omni: [(Batch, "send"), (diffusion_stage, "picture")],
     )

@@ -13,7 +13,7 @@ from omni_core.bench.suite import Result
 from omni_core.bench.worker import Run
 from omni_core.media.audio import read_audio
 from omni_core.runtime.omni import Omni
-from omni_core.stages.speech.voices import HUB_VOICES, Catalog
+from omni_core.stages.speech.voices import HUB_VOICES, VoiceCatalog
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PICTURE_MODEL = "google/ddpm-cifar10-32"
@@ -93,7 +93,7 @@ def sequential_voice(folder: Path) -> Run:
     whisper = WhisperForConditionalGeneration.from_pretrained(_WHISPER)
     processor = WhisperProcessor.from_pretrained(_WHISPER)
     model, tokenizer = stock_text_model()
-    catalog = Catalog(HUB_VOICES)
+    catalog = VoiceCatalog(HUB_VOICES)
     voice = PiperVoice.load(*catalog.files(catalog.default))
 
     def run() -> Result:

@@ -56,7 +56,7 @@ def _load(model: str, settings: dict[str, Any], request: Mapping[str, Any]) -> R
     def generate() -> Result:
         omni.generate(prompt, n=n, seed=0, **options)
         plan = first_stage(omni).plan
-        row = {"expected_bytes": plan.peak, "offload": plan.offload.mode, "tile": plan.tile}
+        row = {"expected_bytes": plan.peak_bytes, "offload": plan.offload.mode, "tile": plan.tile}
         return {"output": row}
 
     return generate

@@ -24,8 +24,8 @@ from omni_core.bench.suite import Result, Suite, SuiteRun
 from omni_core.bench.tables import MIB
 from omni_core.bench.worker import Run
 from omni_core.integrations.optimize import optimize
-from omni_core.vae.method import Room
-from omni_core.vae.tiled import tiled_of
+from omni_core.vae.method import VaeMemory
+from omni_core.vae.tiled import tiling_of
 
 _CONTENDERS = ("untiled", "omni", "omni, approximate", "diffusers", "diffusers, our kernels")
 _ROUNDS = 3
@@ -74,12 +74,12 @@ def _load(model: str, latents_file: Path, contender: str, platform: str) -> Run:
     if contender != "diffusers":
         tiling = {"omni": True, "omni, approximate": {"tile": _TILE}}.get(contender)
         optimize(vae, platform=platform, vae_tiling=tiling)
-    exact_tiling = tiled_of(vae) if contender == "omni" else None
+    exact_tiling = tiling_of(vae) if contender == "omni" else None
     if exact_tiling:  # With no memory to spare, even the small warm-up below is tiled.
-        exact_tiling.set_room(Room(usable=0, reserve=0))
+        exact_tiling.set_room(VaeMemory(usable=0, reserve=0))
     vae.decode(latents[..., :40, :2])  # Reads the weights, and makes the tiler's first-use check.
     if exact_tiling:
-        exact_tiling.set_room(Room(usable=_EXACT_BYTES, reserve=0))
+        exact_tiling.set_room(VaeMemory(usable=_EXACT_BYTES, reserve=0))
     return lambda: {"output": vae.decode(latents).sample}
 
 

@@ -14,7 +14,7 @@ from omni_core.checkpoints.skeleton import is_transformers_class
 from omni_core.checkpoints.weights import (
     DIFFUSERS,
     TRANSFORMERS,
-    Weights,
+    WeightFiles,
     available_weights,
     choose_weights,
 )
@@ -73,7 +73,7 @@ class Component:
         elif is_processor and self.repository.has(f"{self.name}/tokenizer_config.json"):
             check_vocabulary(self.repository, self.name)
 
-    def weights(self, settings: Settings) -> Weights | None:
+    def weights(self, settings: Settings) -> WeightFiles | None:
         """Returns the weight files that it will load, or None if it has none."""
         if model_class := self.model_class:
             stems = TRANSFORMERS if is_transformers_class(model_class) else DIFFUSERS
@@ -123,7 +123,7 @@ def components_of(
     return components
 
 
-def is_outline(repository: Repository, subfolders: Iterable[str]) -> bool:
+def has_only_configs(repository: Repository, subfolders: Iterable[str]) -> bool:
     """Returns whether it is a folder of configurations without weights, as planning may use."""
     if repository.listing is not None:
         return False

@@ -12,13 +12,18 @@ from torch import nn
 
 from omni_core.api import InputError
 from omni_core.checkpoints.checks import check_layers, check_quantization
-from omni_core.checkpoints.components import Component, components_of, is_outline, unknown_class
+from omni_core.checkpoints.components import (
+    Component,
+    components_of,
+    has_only_configs,
+    unknown_class,
+)
 from omni_core.checkpoints.errors import CODE_REMEDY, MissingFileError
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import explaining_failures, load_checked
 from omni_core.checkpoints.repository import Repository, read_json
-from omni_core.checkpoints.skeleton import Stored
-from omni_core.checkpoints.weights import Weights, require_variant
+from omni_core.checkpoints.skeleton import StoredModel
+from omni_core.checkpoints.weights import WeightFiles, require_variant
 from omni_core.config.settings import Settings
 from omni_core.internals.loading import PIPELINE_CLASS_KEY, loads_connected_pipelines
 from omni_core.internals.pipeline_source import supports_bfloat16
@@ -84,8 +89,8 @@ class Checkpoint:
             repository.download(["README.md"])  # It names the other half of a combined pipeline.
         for component in components:
             component.check_class()
-        chosen: dict[str, Weights] = {}
-        if wants_weights or not is_outline(repository, subfolders):
+        chosen: dict[str, WeightFiles] = {}
+        if wants_weights or not has_only_configs(repository, subfolders):
             chosen = _choose_weights(repository, components, settings)
 
         self._record_components(components, chosen)
@@ -95,27 +100,27 @@ class Checkpoint:
             self._record_components(components, chosen)  # Now with their files.
 
     def _record_components(
-        self, components: list[Component], chosen: Mapping[str, Weights]
+        self, components: list[Component], chosen: Mapping[str, WeightFiles]
     ) -> None:
         """Records each component with those of its weights that are on this disk."""
-        self.models: dict[str, Stored] = {}
-        self.others: list[Path] = []
+        self.models: dict[str, StoredModel] = {}
+        self.other_weight_files: list[Path] = []
         """The weight files of components that load themselves."""
         self._others_variant: str | None = None
         for component in components:
             weights = chosen.get(component.name)
-            files = weights.files_at_hand() if weights else []
+            files = weights.downloaded_files() if weights else []
             if model_class := component.model_class:
                 folder = self.folder / component.subfolder
-                self.models[component.name] = Stored(model_class, folder, files, weights)
+                self.models[component.name] = StoredModel(model_class, folder, files, weights)
             elif weights:
-                self.others += files
+                self.other_weight_files += files
                 self._others_variant = self._others_variant or weights.variant
 
     def check_quantization(self) -> None:
         """Refuses a component that is quantized in a way that this machine cannot load."""
         for name, stored in self.models.items():
-            config = stored.config or read_json(stored.home / "config.json")
+            config = stored.config or read_json(stored.folder / "config.json")
             where = f"The {name} of {self.name}"
             check_quantization(where, config.get("quantization_config"), stored.is_transformers)
 
@@ -128,7 +133,7 @@ class Checkpoint:
             if skeleton is None:
                 continue
             if stored.weights:
-                check_layers(str(stored.home), skeleton, stored.weights.tensor_names())
+                check_layers(str(stored.folder), skeleton, stored.weights.tensor_names())
             skeletons[name] = skeleton
         return skeletons
 
@@ -153,13 +158,15 @@ class Checkpoint:
             )
 
 
-def load_model(stored: Stored, skeleton: nn.Module | None, dtype: torch.dtype) -> Any:
+def load_model(stored: StoredModel, skeleton: nn.Module | None, dtype: torch.dtype) -> Any:
     """Loads one component. Given its skeleton, it defers the casts to `dtype` where it can."""
     assert stored.weights is not None
     defers = skeleton is not None and stored.dtype != dtype and stored.can_defer_casts(skeleton)
     dtype_key = "dtype" if stored.is_transformers else "torch_dtype"
     options = {dtype_key: stored.dtype if defers else dtype}
-    model = load_checked(stored.kind.from_pretrained, stored.home, stored.weights, **options)
+    model = load_checked(
+        stored.model_class.from_pretrained, stored.folder, stored.weights, **options
+    )
     if defers:
         stored.defer_casts(model, skeleton)
     return model
@@ -200,7 +207,7 @@ def _check_code(
 
 def _choose_weights(
     repository: Repository, components: list[Component], settings: Settings
-) -> dict[str, Weights]:
+) -> dict[str, WeightFiles]:
     chosen = {}
     for component in components:
         component.check_vocabulary()
@@ -213,7 +220,7 @@ def _choose_weights(
 def _download_weights(
     repository: Repository,
     components: list[Component],
-    chosen: Mapping[str, Weights],
+    chosen: Mapping[str, WeightFiles],
     settings: Settings,
 ) -> None:
     for component in components:

@@ -11,12 +11,12 @@ from omni_core.api import InputError, OmniError
 from omni_core.checkpoints.checks import check_loaded, check_quantization
 from omni_core.checkpoints.errors import CODE_REMEDY
 from omni_core.checkpoints.repository import Repository
-from omni_core.checkpoints.weights import TRANSFORMERS, Weights, choose_weights, require_variant
+from omni_core.checkpoints.weights import TRANSFORMERS, WeightFiles, choose_weights, require_variant
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import summarize
 
 
-def find_weights(repository: Repository, settings: Settings) -> Weights:
+def find_weights(repository: Repository, settings: Settings) -> WeightFiles:
     """Returns the weights of a repository that holds one model. It does not download them."""
     weights = choose_weights(repository, "", settings, TRANSFORMERS)
     require_variant(repository, [""], settings.variant)
@@ -24,7 +24,7 @@ def find_weights(repository: Repository, settings: Settings) -> Weights:
     return weights
 
 
-def check_stated_quantization(repository: Repository) -> None:
+def check_model_quantization(repository: Repository) -> None:
     """Refuses a transformers model that is quantized in a way that this machine cannot load."""
     config = repository.read_json("config.json")
     text_config = config.get("text_config") or {}
@@ -41,7 +41,7 @@ def read_config(name: str, folder: Path, trust_remote_code: bool) -> Any:
 
 
 def load_checked(
-    from_pretrained: Callable[..., Any], folder: Path, weights: Weights, **options: Any
+    from_pretrained: Callable[..., Any], folder: Path, weights: WeightFiles, **options: Any
 ) -> Any:
     """Loads exactly these weights through a library's loader, and refuses them unless they fit.
 

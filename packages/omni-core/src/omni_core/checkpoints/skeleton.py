@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import nn
 
 from omni_core.checkpoints.headers import TensorHeader, read_headers
-from omni_core.checkpoints.weights import Weights
+from omni_core.checkpoints.weights import WeightFiles
 from omni_core.internals import loading
 from omni_core.weights.offload.weight import weight_of
 
@@ -29,23 +29,23 @@ def is_transformers_class(model_class: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredModel:
     """Describes one model of a pipeline, as it lies in the checkpoint."""
 
-    kind: Any
+    model_class: Any
     """Its class."""
-    home: Path
+    folder: Path
     """Its folder."""
     files: list[Path]
     """Its safetensors files. There are none if it is pickled, or is not downloaded."""
-    weights: Weights | None = None
+    weights: WeightFiles | None = None
     config: dict[str, Any] | None = None
     """A configuration to use in place of its folder's, if that is in another library's terms."""
 
     @property
     def is_transformers(self) -> bool:
         """Whether transformers loads it, rather than diffusers."""
-        return is_transformers_class(self.kind)
+        return is_transformers_class(self.model_class)
 
     def fingerprint(self) -> int:
         """Returns a checksum of pages from all over its files, which tells revisions apart."""
@@ -73,7 +73,7 @@ class Stored:
     def size(self, dtype: torch.dtype) -> int:
         """Returns its bytes, once it is loaded in this dtype."""
         if self.dtype is None:
-            return sum(file.stat().st_size for file in self.files or self.home.glob("*.bin"))
+            return sum(file.stat().st_size for file in self.files or self.folder.glob("*.bin"))
         return sum(tensor.numel for tensor in self.header.values()) * dtype.itemsize
 
     def skeleton(self, dtype: torch.dtype) -> nn.Module | None:
@@ -139,9 +139,11 @@ class Stored:
             _default_dtype(dtype),
         ):
             if not self.is_transformers:
-                return self.kind.from_config(self.config or self.kind.load_config(self.home))
-            config = self.kind.config_class.from_pretrained(self.home)
-            model = loading.transformers_model_from_config(self.kind, config, dtype)
+                return self.model_class.from_config(
+                    self.config or self.model_class.load_config(self.folder)
+                )
+            config = self.model_class.config_class.from_pretrained(self.folder)
+            model = loading.transformers_model_from_config(self.model_class, config, dtype)
         model.tie_weights()
         return model
 

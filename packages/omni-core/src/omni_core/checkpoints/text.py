@@ -18,7 +18,7 @@ from omni_core.checkpoints.checks import check_layers, check_vocabulary
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import explaining_failures, find_weights, read_config
 from omni_core.checkpoints.repository import Repository
-from omni_core.checkpoints.weights import Weights, available_weights
+from omni_core.checkpoints.weights import WeightFiles, available_weights
 from omni_core.config.settings import Settings
 
 EngineCheck = Callable[[Repository, Any], None]
@@ -31,13 +31,13 @@ class TextModel:
 
     folder: Path
     tokenizer: Any
-    generation: Any
+    generation_config: Any
     """Its transformers `GenerationConfig`."""
-    ends: frozenset[int]
+    eos_token_ids: frozenset[int]
     """The ids of the tokens that end an answer."""
-    vocabulary: int
+    vocab_size: int
     """How many token ids the model has."""
-    weights: Weights
+    weights: WeightFiles
 
     @cached_property
     def plain_folder(self) -> Path:
@@ -113,7 +113,7 @@ def causal_skeleton(config: Any, settings: Settings) -> nn.Module | None:
 
 
 def _read_text_model(
-    repository: Repository, config: Any, weights: Weights, settings: Settings
+    repository: Repository, config: Any, weights: WeightFiles, settings: Settings
 ) -> TextModel:
     from transformers import AutoTokenizer, GenerationConfig
 

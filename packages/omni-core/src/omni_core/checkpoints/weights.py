@@ -31,7 +31,7 @@ _PREFERRED_VARIANTS = {
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightFiles:
     """Weights are one set of a model's weight files: a single file, or an index and its shards."""
 
     repository: Repository
@@ -68,15 +68,17 @@ class Weights:
     def download(self) -> list[Path]:
         """Downloads them, and returns the safetensors files, each checked to be whole."""
         self.repository.download(self.file_names())
-        return self.files_at_hand()
+        return self.downloaded_files()
 
-    def files_at_hand(self) -> list[Path]:
+    def downloaded_files(self) -> list[Path]:
         """Returns the safetensors files if they are all on this disk, and otherwise nothing."""
-        return files_at_hand(self.repository, self.file_names())
+        return downloaded_files(self.repository, self.file_names())
 
     def tensor_names(self) -> list[str]:
         """Returns the tensors' names, as far as is known without downloading or unpickling any."""
-        return list(self._weight_map() if self.is_sharded else read_headers(self.files_at_hand()))
+        return list(
+            self._weight_map() if self.is_sharded else read_headers(self.downloaded_files())
+        )
 
     def _shards(self) -> list[str]:
         return sorted({join(self.subfolder, shard) for shard in self._weight_map().values()})
@@ -93,7 +95,7 @@ class Weights:
 
 def available_weights(
     repository: Repository, subfolder: str, stems: Collection[str] = (*DIFFUSERS, *TRANSFORMERS)
-) -> list[Weights]:
+) -> list[WeightFiles]:
     """Returns every set of weights in a folder, in all its variants and formats."""
     available = []
     for name in repository.files(subfolder):
@@ -101,7 +103,9 @@ def available_weights(
             match = pattern.fullmatch(PurePosixPath(name).name)
             if match and match["stem"] in stems:
                 is_pickled = match["format"] == "bin"
-                available.append(Weights(repository, subfolder, name, match["variant"], is_pickled))
+                available.append(
+                    WeightFiles(repository, subfolder, name, match["variant"], is_pickled)
+                )
                 break
     return available
 
@@ -111,7 +115,7 @@ def choose_weights(
     subfolder: str,
     settings: Settings,
     stems: Collection[str] = (*DIFFUSERS, *TRANSFORMERS),
-) -> Weights:
+) -> WeightFiles:
     """Returns the variant that was asked for if the folder has it, or the best for the dtype."""
     candidates = available_weights(repository, subfolder, stems)
     if repository.is_partial:
@@ -135,7 +139,7 @@ def choose_weights(
     # As in diffusers, a component that lacks the variant that was asked for is loaded plain.
     preferred = _PREFERRED_VARIANTS["float32" if settings.variant else settings.dtype]
 
-    def best_first(weights: Weights) -> tuple[bool, int, str, bool]:
+    def best_first(weights: WeightFiles) -> tuple[bool, int, str, bool]:
         # diffusers finds an index of the early form only under some paths, so it comes last.
         is_early_form = weights.entry.endswith(f".{weights.variant}.index.json")
         order = preferred.index(weights.variant) if weights.variant in preferred else len(preferred)
@@ -164,7 +168,7 @@ def require_variant(repository: Repository, subfolders: Iterable[str], variant: 
     raise MissingFileError(f"{repository.name} has no variant {variant!r}. {remedy}.")
 
 
-def files_at_hand(repository: Repository, names: list[str]) -> list[Path]:
+def downloaded_files(repository: Repository, names: list[str]) -> list[Path]:
     """Returns those that are safetensors, each checked to be whole, once all are downloaded."""
     paths = [repository.folder / name for name in names if name.endswith(".safetensors")]
     if not all(path.is_file() for path in paths):

@@ -9,17 +9,17 @@ from omni_core.checkpoints.checks import check_vocabulary
 from omni_core.checkpoints.errors import MissingFileError
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import (
-    check_stated_quantization,
+    check_model_quantization,
     explaining_failures,
     find_weights,
     load_weights,
 )
 from omni_core.checkpoints.repository import Repository
-from omni_core.checkpoints.weights import Weights
+from omni_core.checkpoints.weights import WeightFiles
 from omni_core.config.settings import Settings
 
 
-def check_whisper(repository: Repository, settings: Settings) -> Weights:
+def check_whisper(repository: Repository, settings: Settings) -> WeightFiles:
     """Refuses what needs no weights to know, and returns the weights to download."""
     is_whisper = (
         repository.has("config.json")
@@ -29,7 +29,7 @@ def check_whisper(repository: Repository, settings: Settings) -> Weights:
         raise MissingFileError(
             f"{repository.name!r} is not a Whisper model. Give one: openai/whisper-tiny."
         )
-    check_stated_quantization(repository)
+    check_model_quantization(repository)
     repository.download_metadata()
     check_vocabulary(repository, "", "WhisperTokenizer")
     generation = "generation_config.json"

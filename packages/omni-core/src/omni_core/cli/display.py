@@ -76,7 +76,7 @@ class Display:
             while self._unshown and self._unshown[0] in self._waiting_texts:
                 self._print_texts(self._waiting_texts.pop(self._unshown.popleft()))
         # --max-tokens does not apply to a transcriber, which sends a notice of its own.
-        is_transcript = self._runs[position].legs[-1].pool.info.transcribes
+        is_transcript = self._runs[position].tasks[-1].pool.info.transcribes
         if result.finish_reason == "length" and not is_transcript:
             self._show_notice("The text was cut short at its limit of tokens (--max-tokens).")
 
@@ -125,7 +125,7 @@ class Display:
 
 def is_question(segment: Segment, run: PipelineRun) -> bool:
     """Returns whether it is part of what a later stage answers, and so not of the result."""
-    return any(task.makes_transcript and task.stage_id == segment.stage for task in run.legs)
+    return any(task.makes_transcript and task.stage_id == segment.stage for task in run.tasks)
 
 
 def timed_line(segment: Segment) -> str:

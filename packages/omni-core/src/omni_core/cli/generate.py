@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from omni_core.cli.flags import OPTION_FLAGS
 from omni_core.cli.prompts import STDIN, read_prompts, require_prompt
-from omni_core.cli.settings import is_alone, settings_of
+from omni_core.cli.settings import runs_on_flags_alone, settings_of
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment, StageConfig
 from omni_core.config.settings import requested_platform
-from omni_core.config.values import in_bytes
+from omni_core.config.values import format_bytes
 from omni_core.options.checks import clean_options
 from omni_core.options.request import RequestOptions
 from omni_core.plugin import Backend, Host, InputError
@@ -92,7 +92,7 @@ def run(arguments: Namespace) -> int:
             prompts or None, request_input, arguments.n, arguments.seed, options
         )
         samples = Samples(runs, seed, destination if is_saved else None)
-        group = pipeline.call(samples.jobs)
+        group = pipeline.create_group(samples.runs)
         started = time.perf_counter()
         samples.run(group)
         seconds = time.perf_counter() - started
@@ -134,7 +134,9 @@ def _request_input(paths: list[str] | None) -> str | list[str] | None:
 def _check_platform_and_deploy_file(arguments: Namespace, settings: dict[str, Any]) -> None:
     name = requested_platform(arguments.platform)
     # A stage that runs on another machine needs its backend's record here, and not its device.
-    may_be_remote = arguments.ray_address or arguments.stage_overrides or not is_alone(arguments)
+    may_be_remote = (
+        arguments.ray_address or arguments.stage_overrides or not runs_on_flags_alone(arguments)
+    )
     if name and may_be_remote:
         backend: Backend | None = record_of(name)
     else:
@@ -162,7 +164,7 @@ def _print_memory_plans(pipeline: "Pipeline") -> None:
         plan = getattr(stage, "plan", None)
         if plan is not None and (plan.offload.mode != "none" or plan.tile):
             tiles = f"; the VAE decodes {plan.vae_method.describe()}" if plan.tile else ""
-            peak = in_bytes(plan.peak)
+            peak = format_bytes(plan.peak_bytes)
             print(f"Offload: {plan.offload.mode}{tiles}. Expected peak: {peak}.", file=sys.stderr)
 
 

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from omni_core.cli.generate import quiet_libraries
 from omni_core.cli.settings import settings_of
-from omni_core.config.deploy.devices import width_of
+from omni_core.config.deploy.devices import devices_per_replica
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment, StageConfig, shown
 from omni_core.config.deploy.runnable import obstacles
 from omni_core.config.settings import Settings, requested_platform
 from omni_core.config.sources import CORE, Source, SourceKind
-from omni_core.config.values import in_bytes
-from omni_core.options.checks import MAX_SAMPLES, clean_options, whole_number
+from omni_core.config.values import format_bytes
+from omni_core.options.checks import clean_options, whole_number
+from omni_core.options.request import MAX_SAMPLES
 from omni_core.plugin import Backend, Host, InputError, OmniError
 from omni_core.plugin.choice import choose, installed
 from omni_core.plugin.discovery import Candidate, discover
@@ -114,7 +115,7 @@ def _resolve(
 
 def _needs_more_than_device_0(stage: StageConfig) -> bool:
     highest_device = max(max(devices, default=0) for devices in stage.replicas)
-    return width_of(stage.values) > 1 or highest_device > 0
+    return devices_per_replica(stage.values) > 1 or highest_device > 0
 
 
 def _device_count(backend: Candidate) -> int | None:
@@ -235,7 +236,7 @@ def _add_memory_plan(
 ) -> None:
     from omni_core.planning.vae_memory import decode_route
     from omni_core.runtime.stage_loading import diffusion_class_of
-    from omni_core.stages.diffusion.planning import available_memory, prepare
+    from omni_core.stages.diffusion.planning import available_memory, make_planner
     from omni_core.stages.diffusion.stage import DiffusionStage
 
     stage_class, provider = diffusion_class_of(stage), provider_of(stage)
@@ -254,7 +255,7 @@ def _add_memory_plan(
 
     has_device_here = selector is not None and not stage.on_ray  # A node's memory is not ours.
     available = available_memory(settings, platform if has_device_here else None, stage.parallel)
-    planner = prepare(
+    planner = make_planner(
         checkpoint, checkpoint.skeletons, settings, platform, available, stage.parallel
     )
     plan = planner.for_request(stage.values["default_sampling_params"] | options, samples)
@@ -287,8 +288,8 @@ def _memory_report(
         "vae_tile": plan.tile,
         "vae_tiles_approximate": plan.vae_method.is_approximate,
         "request": asdict(plan.work),
-        "weight_bytes": planner.weights,
-        "expected_peak_bytes": plan.peak,
+        "weight_bytes": planner.weight_bytes,
+        "expected_peak_bytes": plan.peak_bytes,
         "available_bytes": None if math.isinf(plan.available) else int(plan.available),
     }
 
@@ -299,7 +300,7 @@ def _memory_rows(
     loras = ", ".join(f"{lora.path} at {lora.scale:g}" for lora in stage.settings.lora)
     available = "unknown; give --max-memory"
     if not math.isinf(plan.available):
-        available = in_bytes(int(plan.available))
+        available = format_bytes(int(plan.available))
     return [
         ("model", str(stage.model)),
         ("platform", stage.platform),
@@ -309,9 +310,9 @@ def _memory_rows(
         ("VAE", f"decodes {plan.vae_method.describe()}"),
         ("LoRA", loras or "none"),
         ("step cache", stage.values["cache_backend"]),
-        ("weights", in_bytes(planner.weights)),
+        ("weights", format_bytes(planner.weight_bytes)),
         ("on the device", plan.describe_weights()),
-        ("expected peak", f"{in_bytes(plan.peak)}, beyond Python and its libraries"),
+        ("expected peak", f"{format_bytes(plan.peak_bytes)}, beyond Python and its libraries"),
         ("available", available),
     ]
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from omni_core.config.deploy.resolved import Deployment, StageConfig
-from omni_core.options.checks import MAX_PROMPT, text
+from omni_core.options.checks import text
+from omni_core.options.model import MAX_TEXT_LENGTH
 from omni_core.plugin import InputError, OmniError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def read_prompts(flags: Sequence[str]) -> list[str]:
 def _read_stdin() -> str:
     try:
         with open(0, encoding="utf-8-sig", closefd=False) as stdin:
-            prompt = stdin.read(MAX_PROMPT + 1)
+            prompt = stdin.read(MAX_TEXT_LENGTH + 1)
             is_too_long = bool(stdin.read(1))
     except UnicodeDecodeError as error:
         raise InputError(
@@ -35,8 +36,10 @@ def _read_stdin() -> str:
             f"Cannot read standard input ({error.strerror}). Pipe the prompt in, or give its text."
         ) from error
     prompt = prompt.rstrip("\n")  # As the shell's $(cat FILE) does.
-    if is_too_long or len(prompt) > MAX_PROMPT:
-        raise InputError(f"Standard input has over {MAX_PROMPT} characters. Shorten the prompt.")
+    if is_too_long or len(prompt) > MAX_TEXT_LENGTH:
+        raise InputError(
+            f"Standard input has over {MAX_TEXT_LENGTH} characters. Shorten the prompt."
+        )
     if "\0" in prompt:
         raise InputError("Standard input has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
     if not prompt.strip():

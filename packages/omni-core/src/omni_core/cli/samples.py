@@ -31,11 +31,11 @@ class Samples:
         runs = [single for run in runs for single in _split_by_sample(run)]
         self._prompt_of_run = [run.position for run in runs]
         # With a position of its own for each run, a chunk's `request` says which run made it.
-        self.jobs = [run._replace(position=index) for index, run in enumerate(runs)]
+        self.runs = [run._replace(position=index) for index, run in enumerate(runs)]
         self._seed = seed
         self._destination = destination
         self._is_single = sum(run.sample_count for run in runs) == 1
-        self._display = Display(self.jobs, seed, destination.path if destination else None)
+        self._display = Display(self.runs, seed, destination.path if destination else None)
         self._unsaved: defaultdict[int, dict[int, list[Chunk]]] = defaultdict(dict)
         """By run and then by sample, the chunks that have not been written yet."""
         self._segments_of_run: defaultdict[int, list[Segment]] = defaultdict(list)
@@ -43,7 +43,7 @@ class Samples:
         self._finished: list[SampleKey] = []
 
     def run(self, group: RequestGroup) -> None:
-        """Starts the group that was made for `self.jobs`, and handles its output to the end."""
+        """Starts the group that was made for `self.runs`, and handles its output to the end."""
         group.reports_ends = True
         try:
             group.start()
@@ -77,7 +77,7 @@ class Samples:
             self._save_finished()
 
     def _add(self, chunk: Chunk) -> None:
-        run = self.jobs[chunk.request]
+        run = self.runs[chunk.request]
         unsaved = self._unsaved[run.position]
         if isinstance(chunk, RunEnded):
             self._finished += [(run.position, sample) for sample in sorted(unsaved)]
@@ -105,7 +105,7 @@ class Samples:
         if self._destination is None:
             return
         medium, writers = writers_of(result, self._destination)
-        has_one_stage = len(self.jobs[index].legs) == 1
+        has_one_stage = len(self.runs[index].tasks) == 1
         is_silent = not any(audio.waveform.size for audio in result.audios)
         if medium == "audio" and has_one_stage and is_silent:
             raise InputError("The prompt has nothing to say aloud. Give some words with --prompt.")
@@ -133,7 +133,7 @@ def _completes_sample(chunk: Chunk) -> bool:
 
 def _split_by_sample(run: PipelineRun) -> list[PipelineRun]:
     """Returns a run for each sample, unless it makes pictures or texts, which gain from a batch."""
-    task = run.legs[0]
+    task = run.tasks[0]
     if run.sample_count == 1 or task.pool.info.makes in (Picture, Text):
         return [run]
     return [

@@ -12,7 +12,7 @@ from omni_core.config.settings import resolve
 from omni_core.kernels import reference
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.convolution import convolution_problem
-from omni_core.kernels.limits import outline
+from omni_core.kernels.limits import general_problem
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import difference
 from omni_core.plugin.errors import summarize
@@ -36,7 +36,7 @@ def self_test(name: str) -> str:
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
 
     attention, convolution = _calls(tensor.to(device) for tensor in inputs)
-    problem = convolution_problem(convolution, outline("convolution", convolution.input))
+    problem = convolution_problem(convolution, general_problem("convolution", convolution.input))
     runs = [attention.run(selector, None), selector.run(problem, None, lambda kernel: convolution)]
     selector.platform.synchronize()
 

@@ -17,7 +17,7 @@ def settings_of(arguments: Namespace) -> dict[str, Any]:
     typed = {name: value for name, value in vars(arguments).items() if value is not None}
     settings = {name: typed[name] for name in SPELLINGS if name in typed}
     # A file may hold the other half of a pair, such as the backend for --cache-config.
-    checkable = settings if is_alone(arguments) else {"lora": settings.get("lora")}
+    checkable = settings if runs_on_flags_alone(arguments) else {"lora": settings.get("lora")}
     for lora in resolve(checkable).lora:
         locate(lora)
     for name in (*_OTHER_SETTINGS, *KEY_FLAGS):
@@ -29,6 +29,6 @@ def settings_of(arguments: Namespace) -> dict[str, Any]:
     return settings
 
 
-def is_alone(arguments: Namespace) -> bool:
+def runs_on_flags_alone(arguments: Namespace) -> bool:
     """Returns whether a model runs on the flags alone, with no deploy file or recipe."""
     return arguments.deploy is None and not names_deployment(arguments.model or "")

@@ -39,8 +39,8 @@ _SERVER_LIMITS = {
     "samples": "--max-n",
 }
 _UPLOADS = {
-    "picture": "an upload",
-    "sound": "an upload",
+    "image": "an upload",
+    "audio": "an upload",
     "files": "uploads",
     "lora": "a name in `--lora-dir`",
 }

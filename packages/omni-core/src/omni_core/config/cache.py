@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from omni_core.config.table import SettingError
 from omni_core.config.validation import Form, builtin, must_be
-from omni_core.config.values import table
+from omni_core.config.values import read_mapping
 from omni_core.plugin.errors import InputError, unknown
 
 ATTENTION_KINDS = ("spatial", "temporal", "cross")
@@ -90,7 +90,7 @@ class _TaylorOptions(Form):
     use_lite_mode: bool = must_be("true or false")
 
 
-OPTIONS: dict[str, type[Form]] = {
+OPTIONS_BY_CACHE: dict[str, type[Form]] = {
     "first_block_cache": _ThresholdOptions,
     "mag_cache": _MagOptions,
     "pyramid_attention_broadcast": _BroadcastOptions,
@@ -137,13 +137,13 @@ def parse_cache(value: object, config: object = None) -> StepCache | None:
         options = dict(value)
         backend = options.pop("backend", None)
     if config is not None:
-        options.update(table("cache_config", config, None, '{"threshold": 0.1}'))
+        options.update(read_mapping("cache_config", config, None, '{"threshold": 0.1}'))
 
     if backend is None or backend is False or (isinstance(backend, str) and backend == "none"):
         if options:
             raise InputError(
                 f"The cache options {', '.join(map(str, options))} have no backend. Leave them "
-                f"out, or name one with `--cache-backend`: {', '.join(OPTIONS)}."
+                f"out, or name one with `--cache-backend`: {', '.join(OPTIONS_BY_CACHE)}."
             )
         return None
     name = _offered_backend(backend)
@@ -166,14 +166,14 @@ def _offered_backend(name: object) -> str:
         raise InputError(
             f"The cache backend {name!r} is not offered: {reason}. The nearest is {nearest!r}."
         )
-    if not isinstance(name, str) or name not in OPTIONS:
-        raise unknown("cache backend", name, [*OPTIONS, "none"])
+    if not isinstance(name, str) or name not in OPTIONS_BY_CACHE:
+        raise unknown("cache backend", name, [*OPTIONS_BY_CACHE, "none"])
     return name
 
 
 def check_options(cache: StepCache) -> None:
     """Refuses an option that the cache does not take, or whose value is not allowed."""
-    form = OPTIONS[_offered_backend(cache.backend)]
+    form = OPTIONS_BY_CACHE[_offered_backend(cache.backend)]
     for name in cache.options:
         if name in _FROM_EACH_REQUEST:
             raise SettingError(f"The cache takes `{name}` from each request. Leave it out.", name)
@@ -189,7 +189,7 @@ def broadcast_kinds(cache: StepCache) -> list[str]:
     ]
 
 
-def held_copies(cache: StepCache, blocks: int) -> int:
+def cached_tensor_count(cache: StepCache, blocks: int) -> int:
     """Returns about how many tensors of the hidden states' size are kept for one guidance pass."""
     options: Any = cache.options
     layers = blocks * len(options.get("cache_identifiers", ["attention"]))

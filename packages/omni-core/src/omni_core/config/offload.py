@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omni_core.config.table import SettingError
-from omni_core.config.values import switch, table
+from omni_core.config.values import read_mapping, read_switch
 from omni_core.options.checks import whole_number
 from omni_core.plugin.errors import InputError, unknown
 
@@ -78,7 +78,7 @@ SPELLINGS = ("offload", "diffusion_offload_config", *LEGACY)
 
 def parse_offload(values: Mapping[str, object]) -> Offload | None:
     """Returns the offload that any of `SPELLINGS` ask for, or None. Those given must agree."""
-    flags = [flag for flag in LEGACY if flag in values and switch(flag, values[flag])]
+    flags = [flag for flag in LEGACY if flag in values and read_switch(flag, values[flag])]
     keys = [key for key in ("offload", "diffusion_offload_config") if key in values]
     if not keys:
         return LEGACY[flags[-1]] if flags else None
@@ -109,7 +109,7 @@ def _parse(key: str, value: object) -> Offload:
 
 
 def _parse_mapping(key: str, value: object) -> Offload:
-    form = table(key, value, ("mode", "components", "layer_options", "pin_memory"), _EXAMPLE)
+    form = read_mapping(key, value, ("mode", "components", "layer_options", "pin_memory"), _EXAMPLE)
     if "mode" not in form:
         raise InputError(f"`{key}` has no `mode`. Write it like {_EXAMPLE}.")
     mode = form["mode"]
@@ -126,9 +126,11 @@ def _parse_mapping(key: str, value: object) -> Offload:
     offload = Offload(
         mode=mode,
         components=tuple(role for role in ROLES if role in roles),
-        pin_memory=switch("pin_memory", form.get("pin_memory", True)),
+        pin_memory=read_switch("pin_memory", form.get("pin_memory", True)),
     )
-    layer_options = table("layer_options", form.get("layer_options", {}), ROLES, '{"dit": {...}}')
+    layer_options = read_mapping(
+        "layer_options", form.get("layer_options", {}), ROLES, '{"dit": {...}}'
+    )
     for role in sorted(layer_options):
         offload = _with_layer_options(offload, role, layer_options[role])
     return offload
@@ -144,7 +146,9 @@ def _with_layer_options(offload: Offload, role: str, value: object) -> Offload:
             f"`layer_options` names {role}, which is not in `components`. Add it.", "layer_options"
         )
     key = f"layer_options.{role}"
-    options = table(key, value, ("weight_transfer", "resident_layers"), '{"resident_layers": 4}')
+    options = read_mapping(
+        key, value, ("weight_transfer", "resident_layers"), '{"resident_layers": 4}'
+    )
     transfer = options.get("weight_transfer", "rank-local")
     if transfer not in _TRANSFERS:
         raise SettingError(unknown("weight_transfer", transfer, _TRANSFERS), "weight_transfer")

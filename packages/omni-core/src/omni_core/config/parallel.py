@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-KEYS = {
+DEGREE_KEYS = {
     "ulysses": "ulysses_degree",
     "cfg": "cfg_parallel_size",
     "pipeline": "pipeline_parallel_size",
@@ -25,14 +25,16 @@ class Parallel:
     @classmethod
     def of(cls, parallel_config: Mapping[str, Any]) -> Self:
         """Returns the degrees that a `parallel_config` gives."""
-        degrees = {name: parallel_config.get(key) or 1 for name, key in KEYS.items()}
+        degrees = {name: parallel_config.get(key) or 1 for name, key in DEGREE_KEYS.items()}
         if not parallel_config.get("ulysses_degree"):
             degrees["ulysses"] = parallel_config.get("sequence_parallel_size") or 1
         return cls(**degrees)
 
     def as_config(self) -> dict[str, int]:
         """Returns the `parallel_config` that gives these degrees."""
-        return {key: getattr(self, name) for name, key in KEYS.items() if getattr(self, name) > 1}
+        return {
+            key: getattr(self, name) for name, key in DEGREE_KEYS.items() if getattr(self, name) > 1
+        }
 
     @property
     def denoisers(self) -> int:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from omni_core.config.table import SettingError
 from omni_core.config.validation import Form, must_be
-from omni_core.config.values import switch, table
-from omni_core.options.checks import MAX_SIDE
+from omni_core.config.values import read_mapping, read_switch
+from omni_core.options.diffusion import MAX_SIDE
 
 SPELLINGS = ("vae_tiling", "vae_use_tiling", "vae_use_slicing")
 _SWITCH_WORDS = {"auto": True, "on": True, "true": True, "off": False, "false": False}
@@ -46,13 +46,13 @@ def parse_tiling(values: Mapping[str, object], below: Tiling) -> Tiling:
     """Returns the tiling that any of `SPELLINGS` ask for. The rest stays as it is in `below`."""
     tiling = below
     if "vae_use_tiling" in values:
-        tiling = Tiling(tiles=switch("vae_use_tiling", values["vae_use_tiling"]))
+        tiling = Tiling(tiles=read_switch("vae_use_tiling", values["vae_use_tiling"]))
     if "vae_tiling" in values:
         tiling = _parse(values["vae_tiling"])
         if values.get("vae_use_tiling", tiling.tiles) != tiling.tiles:
             problem = "`vae_tiling` and `vae_use_tiling` disagree. Give only one of them."
             raise SettingError(problem, "vae_use_tiling")
-    slices = switch("vae_use_slicing", values.get("vae_use_slicing", below.slices))
+    slices = read_switch("vae_use_slicing", values.get("vae_use_slicing", below.slices))
     return replace(tiling, slices=slices)
 
 
@@ -65,7 +65,9 @@ def _parse(value: object) -> Tiling:
         return Tiling(tiles=value)
     if isinstance(value, int):
         value = {"tile": value}
-    form = _TilingForm.parse(table("vae_tiling", value, None, _EXAMPLE), "key in `vae_tiling`:")
+    form = _TilingForm.parse(
+        read_mapping("vae_tiling", value, None, _EXAMPLE), "key in `vae_tiling`:"
+    )
     if form.tile and form.overlap and form.overlap >= form.tile:
         problem = f"An overlap of {form.overlap} fills a tile of {form.tile}. Make it smaller."
         raise SettingError(problem, "overlap")

@@ -27,7 +27,9 @@ class Frozen(dict[Any, Any]):
         return Frozen, (dict(self),)
 
 
-def table(name: str, value: object, keys: Iterable[str] | None, example: str) -> Mapping[str, Any]:
+def read_mapping(
+    name: str, value: object, keys: Iterable[str] | None, example: str
+) -> Mapping[str, Any]:
     """Returns the mapping that a setting holds, itself or as JSON text.
 
     Args:
@@ -63,7 +65,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def switch(name: str, value: object) -> bool:
+def read_switch(name: str, value: object) -> bool:
     """Returns a setting's value if it is true or false, and refuses anything else."""
     if not isinstance(value, bool):
         raise SettingError(f"`{name}` must be true or false, not {value!r}.", name)
@@ -98,7 +100,7 @@ def byte_count(name: str, value: object) -> int:
     return count
 
 
-def in_bytes(count: int, exactly: bool = False) -> str:
+def format_bytes(count: int, exactly: bool = False) -> str:
     """Returns a number of bytes for people to read, such as "1.5 GiB"."""
     rounded = f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
     return f"{count:,} bytes ({rounded})" if exactly else rounded

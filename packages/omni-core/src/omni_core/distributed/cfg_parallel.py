@@ -29,7 +29,7 @@ from omni_core.internals.torch_pytree import (
     tree_map_only,
     tree_unflatten,
 )
-from omni_core.mesh.outcomes import attempt, exchanged
+from omni_core.mesh.outcomes import exchange_outcomes, result_or_error
 from omni_core.mesh.world import Mesh
 from omni_core.plugin.families import family_table
 
@@ -126,7 +126,7 @@ class _DividedGuidance:
                 if name in arguments:
                     arguments[name] = self._half_of(arguments[name], batch_size)
             device = arguments[plan.batched_arguments[0]][0].device
-            return _join_halves(*exchanged(self._group, self._attempt(run), device))
+            return _join_halves(*exchange_outcomes(self._group, self._attempt(run), device))
 
         if not plan.outputs_like:
             return run()
@@ -171,14 +171,16 @@ class _DividedGuidance:
         """Gives both ranks both calls' results, and returns the second's."""
         self.first_call = None
         local_outcome = first_call.outcome if self._group.rank == 0 else second_outcome
-        first_call.outcome, second = exchanged(self._group, local_outcome, first_call.device)
+        first_call.outcome, second = exchange_outcomes(
+            self._group, local_outcome, first_call.device
+        )
         first_call.is_shared = True
         return second
 
     def _attempt(self, run: Callable[[], Any]) -> Any:
         """Returns the call's result, or its error for the other branch's rank to hear of."""
         if self._has_one_rank_per_branch:
-            return attempt(run)
+            return result_or_error(run)
         # This branch's other ranks may be waiting inside the call, and only raising ends that wait.
         return run()
 

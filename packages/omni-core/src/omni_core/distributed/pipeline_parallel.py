@@ -22,7 +22,7 @@ from omni_core.mesh.outcomes import Failure
 from omni_core.mesh.serialization import encode
 from omni_core.mesh.world import Mesh
 from omni_core.weights.offload.gate import Gate
-from omni_core.weights.offload.structure import blocks_of, private_parameters, role_of, runs_of
+from omni_core.weights.offload.structure import blocks_of, private_parameters, role_of, split_blocks
 from omni_core.weights.offload.weight import weight_of
 
 _KEY = "`pipeline_parallel_size`"
@@ -64,12 +64,12 @@ def install(pipeline: object, components: Mapping[str, nn.Module], mesh: Mesh) -
     channel = ActivationChannel(group)
     parameters_only_in = private_parameters(components)
     for model in _denoiser_names(components):
-        for owner, blocks in enumerate(runs_of(blocks_of(model), group.size)):
+        for owner, blocks in enumerate(split_blocks(blocks_of(model), group.size)):
             for block in blocks:
                 Gate.of(block).relay = partial(_call_block, channel, owner)
                 if owner != group.rank:
                     for parameter in parameters_only_in(block):
-                        weight_of(parameter).give_up()
+                        weight_of(parameter).leave_to_other_rank()
 
 
 def _denoiser_names(components: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
@@ -132,17 +132,17 @@ def _run_and_report(
         outputs, report = _run_block(forward, inputs, structure)
         encode(report)  # If it cannot be sent, the others must be told that instead.
     except Exception as error:
-        group.told_by(group.rank, Failure.of(error))
+        group.broadcast_value(group.rank, Failure.of(error))
         raise
     finally:
         channel.is_running_block = False
-    group.told_by(group.rank, report)
+    group.broadcast_value(group.rank, report)
     return outputs, report
 
 
 def _await_report(channel: ActivationChannel, owner: int) -> _BlockReport:
     """Waits for another rank's block to end, and raises its error if it failed."""
-    message: Any = channel.group.told_by(owner, None)
+    message: Any = channel.group.broadcast_value(owner, None)
     if isinstance(message, Failure):
         raise message.error()
     report: _BlockReport = message

@@ -235,7 +235,7 @@ class _DividedDenoiser:
         finally:
             self.is_dividing = True
         output = call()
-        for mismatch in self.group.each(_first_difference(output, expected)):
+        for mismatch in self.group.all_gather_values(_first_difference(output, expected)):
             if mismatch:
                 raise InputError(
                     f"With this release of diffusers, a divided {type(self.model).__name__} "

@@ -78,7 +78,7 @@ def cast_once(weight: Tensor, platform: Platform) -> Tensor:
     return weight
 
 
-def held_bytes() -> int:
+def cast_weight_bytes() -> int:
     """Returns the size of all the cast copies that this process keeps."""
     return sum(cast.tensor.nbytes for cast in _casts.values())
 

@@ -8,7 +8,7 @@ from functools import singledispatch
 from torch import nn
 
 from omni_core.api import Stage
-from omni_core.integrations.cast_weights import held_bytes
+from omni_core.integrations.cast_weights import cast_weight_bytes
 from omni_core.integrations.features import describe
 from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.patch import Patch, patch_of
@@ -139,7 +139,7 @@ def _routes_of(patches: Sequence[Patch]) -> Counter[Route]:
 
 
 def _process_lines(selectors: Sequence[Selector]) -> Iterator[str]:
-    if cast_bytes := held_bytes():
+    if cast_bytes := cast_weight_bytes():
         yield f"Weights cast for autocast, in this process: {cast_bytes / _MIB:.0f} MiB"
     for selector in selectors:
         platform = selector.backend.name

@@ -10,15 +10,15 @@ from omni_core.config.lora import Lora
 from omni_core.config.offload import Offload
 from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
-from omni_core.integrations.fusions.band_kernels import FusedBandKernels
 from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.integrations.step_cache import limits as step_cache_limits
+from omni_core.integrations.vae_kernels import FusedBandKernels
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.planning.planner import Plan
 from omni_core.vae import tiled
-from omni_core.weights.lora.edit import Edit
-from omni_core.weights.lora.library import Library, stamp
+from omni_core.weights.lora.edit import LoraEdit
+from omni_core.weights.lora.library import LoraLibrary, stack_identity
 from omni_core.weights.offload import strategies
 from omni_core.weights.offload.choice import options_for
 from omni_core.weights.offload.edits import set_edits
@@ -42,7 +42,7 @@ def check(settings: Settings, pipeline_class: type | None, components: Component
         vaes = vaes_of(components)
         if not vaes:
             raise InputError("This model has no VAE. Leave `vae_tiling` and its flags out.")
-        tiled.check(vaes[0], tiling, required=is_requested)
+        tiled.check_tiling(vaes[0], tiling, required=is_requested)
 
 
 class _LoraStack(NamedTuple):
@@ -50,13 +50,13 @@ class _LoraStack(NamedTuple):
 
     stamp: Hashable
     loras: Sequence[Lora]
-    edits: dict[str, dict[str, Edit]]
+    edits: dict[str, dict[str, LoraEdit]]
 
 
 _NO_LORAS = _LoraStack((), (), {})
 
 
-class Adapters:
+class FusedLoras:
     """Adapters keeps track of the LoRAs that are fused into one model, and switches them."""
 
     def __init__(
@@ -64,11 +64,11 @@ class Adapters:
     ) -> None:
         self.components = components
         self.active: Sequence[Lora] = ()
-        self._library = Library(components, pipeline_class, allow_pickle=allow_pickle)
+        self._library = LoraLibrary(components, pipeline_class, allow_pickle=allow_pickle)
         self._fused: _LoraStack | None = _NO_LORAS  # None if what is fused is unknown.
         self._last_read = _NO_LORAS
 
-    def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, Edit]]:
+    def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, LoraEdit]]:
         """Reads and checks LoRAs, and returns their edits by component. It changes no weight."""
         return self._read(loras).edits
 
@@ -96,7 +96,7 @@ class Adapters:
         self._last_read = _NO_LORAS
 
     def _read(self, loras: Sequence[Lora]) -> _LoraStack:
-        wanted = stamp(loras)
+        wanted = stack_identity(loras)
         if self._fused is not None and self._fused.stamp == wanted:
             edits = self._fused.edits
         elif self._last_read.stamp == wanted:
@@ -118,7 +118,7 @@ class Adapters:
         return type(None), ()
 
 
-def place(
+def place_weights(
     model: object,
     components: Components,
     offload: Offload,
@@ -155,7 +155,7 @@ def offload_in_force(components: Components) -> str:
     return records[0].offload.mode if records else "none"
 
 
-def tile(
+def install_tiling(
     components: Components, settings: Settings, platform: Platform, plan: Plan | None = None
 ) -> None:
     """Gives the picture VAE the tiling that the settings ask for, and the plan's room to run in."""
@@ -165,26 +165,26 @@ def tile(
     vae = vaes[0]
     tiling = settings.vae_tiling
     is_requested = settings.was_argument("vae_tiling")
-    tiler = tiled.tiled_of(vae)
+    tiler = tiled.tiling_of(vae)
     if tiler is not None and not is_requested and tiler.tiling == tiling:
         is_requested = tiler.requested  # By an earlier call of `optimize`.
     if tiler is not None and (tiler.tiling != tiling or tiler.requested != is_requested):
         tiler.remove()
         tiler = None
     if tiler is None and (tiling != Tiling() or tiled.ranks_of(vae).vae.size > 1):
-        tiler = tiled.Tiled(vae, tiling, platform, FusedBandKernels(), is_requested)
+        tiler = tiled.VaeTiling(vae, tiling, platform, FusedBandKernels(), is_requested)
         tiler.install()
     if tiler is not None:
         tiler.set_room(plan.vae_room if plan else None)
 
 
-def describe(obj: object, components: Components, adapters: Adapters | None) -> list[str]:
+def describe(obj: object, components: Components, adapters: FusedLoras | None) -> list[str]:
     """Returns the lines with which `explain` shows offload, tiling, LoRAs and the step cache."""
     lines = []
     for name, component in components.items():
         if offload := strategies.describe(component):
             lines.append(f"{name}: {offload}")
-        if tiler := tiled.tiled_of(component):
+        if tiler := tiled.tiling_of(component):
             lines.append(f"{name}: {tiler.describe()}")
     if adapters and adapters.active:
         names = (f"{lora.name or lora.path} at {lora.scale:g}" for lora in adapters.active)

@@ -14,7 +14,7 @@ from omni_core.integrations.fusions.base import UnfusableError, require
 from omni_core.integrations.patch import Patch, Routing, is_patch_entry, patch_of
 from omni_core.internals.torch_modules import direct_tensors, is_hooked
 from omni_core.internals.torch_tensors import address_of
-from omni_core.kernels.limits import outline
+from omni_core.kernels.limits import general_problem
 from omni_core.kernels.selection import Route
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -52,7 +52,7 @@ class GraphReplay(Patch):
         platform = self.routing.selector(x).platform
         try:
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-            obstacles = outline("graph", *tensors).features - {"autocast", "mixed_dtypes"}
+            obstacles = general_problem("graph", *tensors).features - {"autocast", "mixed_dtypes"}
             require(not obstacles and not torch.is_grad_enabled(), "gradients or tracing are on")
             args = tuple(_graph_argument(value, x.device) for value in args)
             kwargs = {name: _graph_argument(value, x.device) for name, value in kwargs.items()}

@@ -10,12 +10,12 @@ from omni_core.integrations.patch import Patch
 from omni_core.kernels import custom_ops
 from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.fused import Fused, fused_problem
-from omni_core.kernels.limits import autocast_dtype, outline
+from omni_core.kernels.limits import autocast_dtype, general_problem
 from omni_core.kernels.selection import Choice
 from omni_core.vae.statistics import NORMALIZER
 
 
-class Operators:
+class OperatorRunner:
     """Chooses and runs a kernel for each operator that a block calls on one input, `x`."""
 
     __slots__ = ("input_problem", "patch", "selector")
@@ -23,7 +23,7 @@ class Operators:
     def __init__(self, patch: Patch, x: Tensor) -> None:
         weight = next(patch.module.parameters(), None) if torch.is_grad_enabled() else None
         self.patch = patch
-        self.input_problem = outline("convolution", x, weight)
+        self.input_problem = general_problem("convolution", x, weight)
         """What all of the block's calls have in common: the device, the dtype and the features."""
         self.selector = patch.routing.selector(x)
 
@@ -85,7 +85,7 @@ class Operators:
         return self.selector.choose(problem, None)
 
 
-class CompiledOperators(Operators):
+class CompiledOperatorRunner(OperatorRunner):
     """Stands in while torch.compile traces a block, and puts each convolution in the graph."""
 
     def __init__(self, patch: Patch) -> None:

@@ -9,21 +9,21 @@ from torch import nn
 from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.settings import Settings, resolve
 from omni_core.integrations import features, routing
-from omni_core.integrations.features import Adapters
+from omni_core.integrations.features import FusedLoras
 from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.kernels.platforms import open_platform
 from omni_core.planning.planner import Plan, Planner
-from omni_core.vae.tiled import tiled_of
+from omni_core.vae.tiled import tiling_of
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.memory.pages import is_mapped
 from omni_core.weights.offload.choice import OffloadContext, is_removable, offload_for_instance
 from omni_core.weights.offload.strategies import Components, installed_offloads
-from omni_core.weights.offload.structure import declared_by
+from omni_core.weights.offload.structure import declared_strategies
 
 T = TypeVar("T")
 
 ADAPTERS = "_omni_adapters"
-"""The attribute in which a pipeline or a model keeps its `Adapters`."""
+"""The attribute in which a pipeline or a model keeps its `FusedLoras`."""
 
 
 def optimize(
@@ -89,7 +89,7 @@ def _change_features(
     context = OffloadContext(
         components=components,
         platform=platform,
-        declared=declared_by(obj),
+        declared=declared_strategies(obj),
         lora=bool(loras),
         step_cache=bool(cache),
     )
@@ -109,12 +109,12 @@ def _change_features(
         if "offload" not in requested:
             if installed is not None and cache and not installed.options.step_cache:
                 # The strategy must learn of the new cache.
-                features.place(
+                features.place_weights(
                     obj, components, installed.offload, installed.platform, has_step_cache=True
                 )
         elif installed is not None or settings.offload.mode != "none":
             offload = plan.offload if plan else settings.offload
-            features.place(obj, components, offload, platform, has_step_cache=bool(cache))
+            features.place_weights(obj, components, offload, platform, has_step_cache=bool(cache))
 
     routing.route(obj, settings)
     # LoRAs go in first, unless the installed strategy would refuse them, or refuse to be replaced.
@@ -129,7 +129,7 @@ def _change_features(
     if not place_first:
         place()
     if "vae_tiling" in requested or plan:
-        features.tile(components, settings, platform, plan)
+        features.install_tiling(components, settings, platform, plan)
     if "cache" in requested:
         step_cache.install(obj, components, settings.cache)
 
@@ -143,11 +143,11 @@ def _routed_platform(components: Components) -> str | None:
     return None
 
 
-def _adapters_of(obj: object, pipeline_class: type | None, components: Components) -> Adapters:
+def _adapters_of(obj: object, pipeline_class: type | None, components: Components) -> FusedLoras:
     """Returns the model's record of its LoRAs, or a new one if its components have changed."""
-    adapters: Adapters | None = vars(obj).get(ADAPTERS)
+    adapters: FusedLoras | None = vars(obj).get(ADAPTERS)
     if adapters is None or adapters.components != components:
-        adapters = Adapters(components, pipeline_class, allow_pickle=False)
+        adapters = FusedLoras(components, pipeline_class, allow_pickle=False)
     adapters.forget()
     return adapters
 
@@ -155,7 +155,7 @@ def _adapters_of(obj: object, pipeline_class: type | None, components: Component
 def _with_installed_tiling(settings: Settings, components: Components) -> Settings:
     """Returns settings under which a plan keeps the tile size that an earlier call gave."""
     for component in components.values():
-        if tiler := tiled_of(component):
+        if tiler := tiling_of(component):
             return replace(settings, vae_tiling=replace(tiler.tiling, tiles=True))
     return settings
 

@@ -15,7 +15,6 @@ from omni_core.config.settings import Settings
 from omni_core.integrations.cast_weights import CastOnce
 from omni_core.integrations.class_names import is_stock, table_name
 from omni_core.integrations.fusions import convolutions, image_blocks, layers
-from omni_core.integrations.fusions.band_kernels import VaePatch
 from omni_core.integrations.fusions.base import Fusion, PatchChildren, is_ordinary
 from omni_core.integrations.fusions.group_norms import GroupNormLayer
 from omni_core.integrations.fusions.rotary import RotaryAttention, rotary_reader_of
@@ -23,6 +22,7 @@ from omni_core.integrations.graph_replay import GraphReplay
 from omni_core.integrations.patch import Patch, Routing, patch_of
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.integrations.transformers_attention import InterfaceAttention, uses_interface
+from omni_core.integrations.vae_kernels import VaePatch
 from omni_core.internals.fusion_layers import gates_with_silu
 from omni_core.internals.torch_modules import hooks_after_forward
 from omni_core.internals.torch_pytree import tree_map_only

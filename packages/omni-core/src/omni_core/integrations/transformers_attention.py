@@ -18,7 +18,7 @@ from omni_core.internals.attention_interface import (
     set_attention_implementation,
 )
 
-IMPLEMENTATION = "omni_sdpa"
+ROUTED_SDPA = "omni_sdpa"
 """The name of our entry in transformers' attention interface."""
 
 
@@ -28,7 +28,7 @@ class InterfaceAttention(AttentionScope):
     def install(self) -> None:
         _register_with_transformers()
         self.attach()
-        set_attention_implementation(self.module.config, IMPLEMENTATION)
+        set_attention_implementation(self.module.config, ROUTED_SDPA)
 
     def refresh(self, routing: Routing) -> None:
         super().refresh(routing)
@@ -44,7 +44,7 @@ class InterfaceAttention(AttentionScope):
 
 def uses_interface(module: Any) -> bool:
     """Returns whether an attention module can be routed through transformers' interface."""
-    if attention_implementation(getattr(module, "config", None)) not in ("sdpa", IMPLEMENTATION):
+    if attention_implementation(getattr(module, "config", None)) not in ("sdpa", ROUTED_SDPA):
         return False
     module_class: Any = type(module)
     return defers_to_attention_interface(module_class)
@@ -64,6 +64,6 @@ def _register_with_transformers() -> None:
             return patch.trace_routed(stock, module, *args, **kwargs)
         return patch.run_routed(stock, module, *args, **kwargs)
 
-    AttentionInterface.register(IMPLEMENTATION, attention)
+    AttentionInterface.register(ROUTED_SDPA, attention)
     # Without this, transformers builds no mask for the name, and padding is silently lost.
-    AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+    AttentionMaskInterface.register(ROUTED_SDPA, AttentionMaskInterface()["sdpa"])

@@ -17,7 +17,7 @@ from omni_core.kernels.intervals import (
     without_padding,
 )
 from omni_core.kernels.layout import laid_out
-from omni_core.kernels.limits import autocast_dtype, outline, tensor_features
+from omni_core.kernels.limits import autocast_dtype, general_problem, tensor_features
 from omni_core.kernels.selection import Choice, Selector
 
 
@@ -84,7 +84,7 @@ class AttentionRequest:
 
     def problem(self) -> Problem:
         """Returns what selection needs to know about the call."""
-        general = outline("attention", self.query, self.key, self.value)
+        general = general_problem("attention", self.query, self.key, self.value)
         features = set(general.features)
         if self._autocast:  # `prepare` casts, as torch's attention would.
             features -= {"autocast", "mixed_dtypes"}

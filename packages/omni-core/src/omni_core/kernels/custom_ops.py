@@ -14,7 +14,7 @@ from omni_core.internals.kernel_modes import is_exporting
 from omni_core.kernels import reference
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.convolution import convolution_problem
-from omni_core.kernels.limits import outline
+from omni_core.kernels.limits import general_problem
 from omni_core.kernels.platforms import selector_for
 
 # First-use checks and padding wait for the device, which a captured graph cannot.
@@ -135,7 +135,7 @@ def _convolution(
     call = _rebuild(*tensors, epsilon, groups, stride, padding, silu, upsample, output_scale)
     selector = selector_for(platform, x.device.type)
     with torch.no_grad():
-        problem = convolution_problem(call, outline("convolution", x))
+        problem = convolution_problem(call, general_problem("convolution", x))
         output, choice = selector.run(problem, None, lambda kernel: call)
     selector.compiled_routes[choice.route] += 1
     return _channels_last(output)

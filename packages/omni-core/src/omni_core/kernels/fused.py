@@ -12,7 +12,7 @@ from omni_core.api import (
     ScaledResidual,
     SwiGlu,
 )
-from omni_core.kernels.limits import outline
+from omni_core.kernels.limits import general_problem
 
 Fused = RmsNormalization | Rope | SwiGlu | ScaledResidual | GroupNormSilu | Linear | PagedAttention
 
@@ -52,6 +52,6 @@ def fused_problem(call: Fused) -> Problem:
             features = {name for name in ("window", "softcap") if getattr(call, name)}
     if getattr(call, "dtype", x.dtype) != x.dtype:
         features.add("mixed_dtypes")
-    general = outline(call.operator, x, *others)
+    general = general_problem(call.operator, x, *others)
     features |= general.features - {"autocast"}
     return general._replace(features=frozenset(features), shape=shape)

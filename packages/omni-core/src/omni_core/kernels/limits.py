@@ -17,7 +17,7 @@ _EXPLANATIONS = {
 }
 
 
-def outline(operator: str, first: Tensor, *others: Tensor | None) -> Problem:
+def general_problem(operator: str, first: Tensor, *others: Tensor | None) -> Problem:
     """Returns a problem with no shape, and only the features that any operator can have."""
     tensors = (first, *others)
     features = tensor_features(first.dtype, tensors)

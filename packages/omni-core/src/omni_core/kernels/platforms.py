@@ -8,7 +8,7 @@ from functools import cache
 from omni_core.api import OmniError, Platform
 from omni_core.kernels.selection import Selector
 from omni_core.plugin import Backend, Host
-from omni_core.plugin.choice import best, choose, notices, without_it
+from omni_core.plugin.choice import best, choose, how_to_run_without, notices
 from omni_core.plugin.discovery import Candidate, discover
 from omni_core.plugin.errors import summarize
 
@@ -33,7 +33,7 @@ def open_platform(requested: str | None) -> Selector:
     try:
         return _open(chosen.name)
     except OmniError as error:
-        raise OmniError(f"{error} {without_it(_candidates(), chosen)}") from error
+        raise OmniError(f"{error} {how_to_run_without(_candidates(), chosen)}") from error
 
 
 @cache
@@ -59,7 +59,7 @@ def substitute(selector: Selector) -> Iterator[None]:
         selector_for.cache_clear()
 
 
-def start(backend: Backend) -> Selector:
+def start_backend(backend: Backend) -> Selector:
     """Creates a backend's platform, confirms that its device works, and returns its selector."""
     platform = backend.factory()
     if not isinstance(platform, Platform):
@@ -99,7 +99,7 @@ def _open(name: str) -> Selector:
     candidate = choose(_candidates(), Host(), name)
     assert candidate.record is not None
     try:
-        return start(candidate.record)
+        return start_backend(candidate.record)
     except (Exception, SystemExit) as error:
         raise OmniError(
             f"Backend {name!r} ({candidate.package} {candidate.version}) failed to start: "

@@ -23,7 +23,7 @@ from omni_core.api import (
 from omni_core.kernels import reference, segments
 from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.fused import Fused, fused_problem
-from omni_core.kernels.limits import outline, refusal, wrong_architecture
+from omni_core.kernels.limits import general_problem, refusal, wrong_architecture
 from omni_core.kernels.vae import VaeCall, running_vae_call, vae_problem
 from omni_core.plugin import Backend
 from omni_core.plugin.errors import summarize, unknown
@@ -84,7 +84,7 @@ class Selector:
         if isinstance(call, Fused):
             output, choice = self.run(fused_problem(call), None, lambda kernel: call)
         elif isinstance(call, Convolution):
-            problem = convolution_problem(call, outline("convolution", call.input))
+            problem = convolution_problem(call, general_problem("convolution", call.input))
             output, choice = self.run(problem, None, lambda kernel: call)
         elif isinstance(call, VaeCall):
             output, choice = self.run_vae(call)

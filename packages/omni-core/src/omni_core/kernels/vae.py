@@ -10,7 +10,7 @@ from torch import nn
 
 from omni_core.api import Problem, VaeDecode, VaeEncode, VaeShape
 from omni_core.internals.vae import forward_hooks
-from omni_core.kernels.limits import outline
+from omni_core.kernels.limits import general_problem
 
 VaeCall = VaeDecode | VaeEncode
 
@@ -21,7 +21,7 @@ _IN_VAE_CALL = ContextVar("in_vae_call", default=False)
 def vae_problem(call: VaeCall) -> Problem:
     """Returns what selection needs to know about a call."""
     x = call.input
-    general = outline(call.operator, x, next(call.vae.parameters(), None))
+    general = general_problem(call.operator, x, next(call.vae.parameters(), None))
     features = set(general.features)
     if x.ndim in _FEATURE_BY_NDIM:
         features.add(_FEATURE_BY_NDIM[x.ndim])

@@ -11,11 +11,9 @@ import numpy as np
 from omni_core.api import Audio, InputError
 from omni_core.media.audio_track import REMEDY, AudioTrack
 from omni_core.media.damage import Damage
-from omni_core.media.files import UnreadableError, is_pipe, open_container, title_of
+from omni_core.media.files import UnreadableError, is_pipe, open_container, source_name
 from omni_core.media.samples import Block, Samples, check_limits, check_peak, to_float
 from omni_core.plugin.errors import summarize
-
-__all__ = ["Samples", "check_audio", "first_rate", "measure_audio", "read_audio", "read_stereo"]
 
 _CANCELLED_SHARE = 0.25  # A mix with less of its channels' power than this is cancelling itself.
 
@@ -111,7 +109,7 @@ def _open_track(source: object, damage: Damage | None) -> Iterator[AudioTrack]:
         with open_container(source) as (container, file):
             yield AudioTrack(container, file, damage or Damage())
     except UnreadableError as error:
-        message = f"{title_of(source)} is empty, damaged or not a sound file. {REMEDY}"
+        message = f"{source_name(source)} is empty, damaged or not a sound file. {REMEDY}"
         raise InputError(message) from error
 
 
@@ -183,4 +181,4 @@ def _to_mono(blocks: Iterable[Samples], channels: int) -> Iterator[Samples]:
 
 
 def _no_samples(source: object) -> InputError:
-    return InputError(f"{title_of(source)} has no samples. {REMEDY}")
+    return InputError(f"{source_name(source)} has no samples. {REMEDY}")

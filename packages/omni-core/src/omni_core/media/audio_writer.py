@@ -14,7 +14,7 @@ from omni_core.api import Audio
 from omni_core.media.samples import Samples
 
 PCM_RATE = 24000
-Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
+AudioFileFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 
 _FALLBACK_RATE = 48000
 # No version tags or random serial numbers, so a seed gives the same bytes; and nothing held back.
@@ -40,14 +40,14 @@ FORMATS: Mapping[str, _Encoding] = {
 }
 
 
-class Encoder:
+class AudioEncoder:
     """An Encoder encodes audio piece by piece, into a stream that does not state its length.
 
     The first piece sets the rate and the channels, if the format allows them. Over two channels are
     mixed to one, and pcm is always 24 kHz mono.
     """
 
-    def __init__(self, format: Format, file: io.BytesIO | None = None) -> None:
+    def __init__(self, format: AudioFileFormat, file: io.BytesIO | None = None) -> None:
         """Given a `file`, it returns no bytes, but writes there, and states the length in it."""
         self._format = format
         self._output = bytearray()
@@ -125,10 +125,10 @@ class Encoder:
         return data
 
 
-def encode_audio(audio: Audio, format: Format) -> bytes:
+def encode_audio(audio: Audio, format: AudioFileFormat) -> bytes:
     """Returns a whole file's bytes, which state its length if the format can."""
     file = io.BytesIO()
-    encoder = Encoder(format, file)
+    encoder = AudioEncoder(format, file)
     encoder.feed(audio)
     encoder.finish()
     return file.getvalue()

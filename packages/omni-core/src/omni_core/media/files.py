@@ -104,7 +104,7 @@ def is_pipe(source: Any) -> bool:
     return is_open and not (hasattr(source, "seekable") and source.seekable())
 
 
-def title_of(source: object) -> str:
+def source_name(source: object) -> str:
     """Returns what error messages call a source."""
     return repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "The input"
 
@@ -116,7 +116,7 @@ def open_container(source: Any) -> Iterator[tuple[Any, FileView]]:
 
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     with ExitStack() as stack:
-        file: Any = FileView(_binary_file(source, stack), title_of(source))
+        file: Any = FileView(_binary_file(source, stack), source_name(source))
         try:
             container = av.open(file, "r", container_options=options, metadata_errors="ignore")
         except (av.FFmpegError, OSError, ValueError) as error:

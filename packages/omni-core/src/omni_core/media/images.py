@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from omni_core.api import InputError
 from omni_core.media.color import is_deep, to_8_bits, to_srgb
 from omni_core.media.files import is_pipe
-from omni_core.options.checks import MAX_SIDE
+from omni_core.options.diffusion import MAX_SIDE
 from omni_core.plugin.errors import summarize
 
 # Bytes may come from a client, so they get only well-tried decoders. EPS would start Ghostscript.

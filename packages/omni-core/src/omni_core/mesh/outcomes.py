@@ -58,7 +58,7 @@ class _TensorOutline:
     dtype: torch.dtype
 
 
-def attempt(work: Callable[[], Any]) -> Any:
+def result_or_error(work: Callable[[], Any]) -> Any:
     """Returns the work's result or its error. Raising at once would leave other ranks waiting."""
     try:
         return work()
@@ -66,16 +66,16 @@ def attempt(work: Callable[[], Any]) -> Any:
         return error
 
 
-def exchanged(group: RankGroup, outcome: Any, device: torch.device) -> Iterator[Any]:
+def exchange_outcomes(group: RankGroup, outcome: Any, device: torch.device) -> Iterator[Any]:
     """Yields every member's outcome, in order of rank. If one is an error, all members raise.
 
     An outcome holds tensors of any shapes, nested in any way. Each is sent as it is read, so all
     members must read equally many.
     """
     if isinstance(outcome, Exception):
-        group.each(Failure.of(outcome))
+        group.all_gather_values(Failure.of(outcome))
         raise outcome
-    outlines = group.each(
+    outlines = group.all_gather_values(
         tree_map_only(Tensor, lambda x: _TensorOutline(x.shape, x.dtype), outcome)
     )
     for outline in outlines:
@@ -92,7 +92,7 @@ def exchanged(group: RankGroup, outcome: Any, device: torch.device) -> Iterator[
         yield tree_map_only((Tensor, _TensorOutline), partial(broadcast, source=source), tree)
 
 
-def dealt(
+def run_across_ranks(
     group: RankGroup, tasks: Sequence[Callable[[], Tensor]], device: torch.device
 ) -> Iterator[Tensor]:
     """Shares tasks out among the members, one each in a round, and yields all results in order."""
@@ -101,5 +101,7 @@ def dealt(
         return
     for first in range(0, len(tasks), group.size):
         this_round = tasks[first : first + group.size]
-        outcome = attempt(this_round[group.rank]) if group.rank < len(this_round) else None
-        yield from (result for result in exchanged(group, outcome, device) if result is not None)
+        outcome = result_or_error(this_round[group.rank]) if group.rank < len(this_round) else None
+        yield from (
+            result for result in exchange_outcomes(group, outcome, device) if result is not None
+        )

@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from omni_core.config.parallel import KEYS, Parallel, RankAssignment
+from omni_core.config.parallel import DEGREE_KEYS, Parallel, RankAssignment
 from omni_core.mesh.rank_group import RankGroup
 
 # A rank waits as long as the pipeline is idle. Its supervisor is what notices a hang.
@@ -36,11 +36,11 @@ class Mesh:
     @property
     def degrees(self) -> dict[str, int]:
         """Gives the parallel degrees that are over 1, by the deploy file's key names."""
-        sizes = {key: getattr(self, name).size for name, key in KEYS.items()}
+        sizes = {key: getattr(self, name).size for name, key in DEGREE_KEYS.items()}
         return {key: size for key, size in sizes.items() if size > 1}
 
     @property
-    def teams(self) -> tuple[RankGroup, ...]:
+    def groups(self) -> tuple[RankGroup, ...]:
         """Lists all of its groups, in the same order on every rank."""
         return self.control, self.ulysses, self.pipeline, self.cfg, self.vae, self.weights
 
@@ -59,10 +59,10 @@ def join(parallel: Parallel, assignment: RankAssignment | None, backend: str) ->
         world_size=parallel.size,
         timeout=_FOR_EVER,
     )
-    return form_teams(parallel, backend)
+    return form_groups(parallel, backend)
 
 
-def form_teams(parallel: Parallel, backend: str) -> Mesh:
+def form_groups(parallel: Parallel, backend: str) -> Mesh:
     """Divides ranks that have joined into a group for each kind of parallelism."""
     size = parallel.size
     rank = dist.get_rank()

@@ -5,14 +5,9 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from omni_core.options import diffusion, model, request
 from omni_core.options.diffusion import DiffusionOptions
+from omni_core.options.model import MAX_TEXT_LENGTH
 from omni_core.plugin import InputError
-
-MAX_SAMPLES = request.MAX_SAMPLES
-MAX_SEED = request.MAX_SEED
-MAX_SIDE = diffusion.MAX_SIDE
-MAX_PROMPT = model.MAX_TEXT_LENGTH
 
 _SIZE = re.compile(r"\s*(\d{1,9})\s*[xX\u00d7*]\s*(\d{1,9})\s*")
 
@@ -28,8 +23,8 @@ def text(name: str, value: object) -> str:
     """Returns a value, and raises `InputError` unless it is text that would fit in a prompt."""
     if not isinstance(value, str):
         raise InputError(f"`{name}` must be text, not a {type(value).__name__}.")
-    if len(value) > MAX_PROMPT:
-        raise InputError(f"`{name}` has {len(value)} characters. Shorten it to {MAX_PROMPT}.")
+    if len(value) > MAX_TEXT_LENGTH:
+        raise InputError(f"`{name}` has {len(value)} characters. Shorten it to {MAX_TEXT_LENGTH}.")
     return value
 
 

@@ -75,7 +75,7 @@ class DiffusionOptions(DenoisingOptions):
     )
     mask_image: Any = option(
         "A mask that is white where the input image should be repainted",
-        Upload("picture"),
+        Upload("image"),
         values_text="an image",
     )
     max_sequence_length: int | None = option(

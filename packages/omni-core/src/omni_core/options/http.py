@@ -20,7 +20,7 @@ MAX_SERVED_NUMBER = 10_000
 
 Quantity = Literal["steps", "schedule", "frames", "seconds", "pixels", "side", "samples"]
 """What a number measures. A "schedule" has one number for each step, and a "side" is in pixels."""
-UploadKind = Literal["picture", "sound", "files", "lora"]
+UploadKind = Literal["image", "audio", "files", "lora"]
 ValueForm = Literal["text", "numbers", "structure"]
 """Text; a boolean, a number or a list of numbers; or lists and mappings of plain values."""
 
@@ -54,7 +54,7 @@ class ServerLength:
 class Upload:
     """Upload marks an option that takes media, which a client sends rather than names by a path.
 
-    The stage is given a "picture" as a PIL image, a "sound" as bytes, and "files" as a list of
+    The stage is given an "image" as a PIL image, "audio" as bytes, and "files" as a list of
     bytes. A "lora" is looked up in the server's `--lora-dir`.
     """
 

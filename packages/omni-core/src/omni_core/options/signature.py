@@ -80,7 +80,7 @@ def rule_for_argument(name: str, annotation: Any = Any) -> HttpRule:
         return HttpRule(upload="files")
     forms = _plain_forms(annotation)
     if name.endswith("_image") and forms != {"numbers"}:
-        return HttpRule(upload="picture")
+        return HttpRule(upload="image")
     if _NAMES_OF_OBJECTS.search(name) or _NAMES_OF_OPERATOR_SWITCHES.search(name):
         return HttpRule()
     quantity = _quantity_named_by(name)

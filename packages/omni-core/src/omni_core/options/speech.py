@@ -40,7 +40,7 @@ class CloningOptions(SpeedOptions):
 
     ref_audio: Any = option(
         "A recording of the voice to clone, which may be given as the input instead",
-        Upload("sound"),
+        Upload("audio"),
         values_text="a recording",
         default_text="a voice that the seed picks",
     )

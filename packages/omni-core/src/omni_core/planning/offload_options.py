@@ -97,17 +97,17 @@ def _sizes_by_rank(
 ) -> list[ComponentSize]:
     role = structure.role_of(name, component)
     blocks = structure.blocks_of(component)
-    other_bytes = structure.size_of(component) - sum(map(structure.size_of, blocks))
+    other_bytes = structure.parameter_bytes(component) - sum(map(structure.parameter_bytes, blocks))
     other_bytes += sum(buffer.nbytes for buffer in component.buffers())
     if not is_copied:  # Then only the pages that are read take memory.
         other_bytes -= _rarely_read_bytes(component, role)
     is_divided = role == "dit" and pipeline_ranks > 1
-    runs = structure.runs_of(blocks, pipeline_ranks) if is_divided else [blocks]
+    runs = structure.split_blocks(blocks, pipeline_ranks) if is_divided else [blocks]
     return [
         ComponentSize(
             name=name,
             role=role,
-            block_bytes=tuple(map(structure.size_of, run)),
+            block_bytes=tuple(map(structure.parameter_bytes, run)),
             other_bytes=other_bytes,
             is_copied=is_copied,
         )
@@ -121,4 +121,4 @@ def _rarely_read_bytes(component: nn.Module, role: str | None) -> int:
     encoder = getattr(component, "encoder", None)
     if role == "vae" and encoder is not None:
         modules.append(encoder)
-    return structure.size_of(modules)
+    return structure.parameter_bytes(modules)

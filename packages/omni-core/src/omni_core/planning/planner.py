@@ -11,19 +11,19 @@ import torch
 from torch import nn
 
 from omni_core.api import ComponentSize, InputError, Platform
-from omni_core.config.cache import held_copies
+from omni_core.config.cache import cached_tensor_count
 from omni_core.config.offload import Offload
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
-from omni_core.config.values import in_bytes
+from omni_core.config.values import format_bytes
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.planning import vae_memory
 from omni_core.planning.offload_options import LAYER_OFFLOAD, OffloadCandidates, WeightMemory
-from omni_core.planning.work import Shapes, Work
-from omni_core.vae.method import Method, Room
+from omni_core.planning.work import PipelineShapes, RequestSize
+from omni_core.vae.method import TilingMethod, VaeMemory
 from omni_core.weights.offload.choice import OffloadContext, check_name
-from omni_core.weights.offload.group import is_separate
-from omni_core.weights.offload.structure import size_of
+from omni_core.weights.offload.group import has_device_memory
+from omni_core.weights.offload.structure import parameter_bytes
 
 _OVERHEAD_BYTES = 96 * 2**20  # Code and scratch that libraries take on first use.
 _USABLE_SHARE = 0.9  # Optional uses of memory stop at this share, since the figures are estimates.
@@ -37,14 +37,14 @@ class Plan:
     """A Plan says how one request is run within the memory that there is."""
 
     offload: Offload
-    work: Work
-    peak: int
+    work: RequestSize
+    peak_bytes: int
     """Bytes on the device, beyond what the process holds before it loads the model."""
     weight_peak: int | None
     """The most bytes of weights on the device at once. None if the strategy gives no estimate."""
     available: float
-    vae_room: Room
-    vae_method: Method
+    vae_room: VaeMemory
+    vae_method: TilingMethod
     """How each sample is decoded."""
 
     @property
@@ -55,13 +55,13 @@ class Plan:
     @property
     def fits(self) -> bool:
         """Whether the expected peak is within the available memory."""
-        return self.peak <= self.available
+        return self.peak_bytes <= self.available
 
     def describe_weights(self) -> str:
         """Returns the offload strategy's estimate, as `omni plan` shows it."""
         if self.weight_peak is None:
             return f"unknown, since the strategy {self.offload.mode!r} gives no estimate"
-        return f"at most {in_bytes(self.weight_peak)} of weights at once"
+        return f"at most {format_bytes(self.weight_peak)} of weights at once"
 
 
 class Planner:
@@ -102,23 +102,23 @@ class Planner:
         check_name(settings, platform)
         context.check(settings.offload)
 
-        self.shapes = Shapes(pipeline_class, components)
+        self.shapes = PipelineShapes(pipeline_class, components)
         self.available = available
         self._components = components
         self._settings = settings
         self._platform = platform
         self._fixed_bytes = fixed + _OVERHEAD_BYTES
         self._candidates = OffloadCandidates(
-            context, copied=components if is_separate(platform) else copied
+            context, copied=components if has_device_memory(platform) else copied
         )
         self._only_offload = None if settings.offload.mode == "auto" else settings.offload
         self._itemsizes = {name: _itemsize(components[name]) for name in self._candidates.sizes}
-        self.weights = fixed
+        self.weight_bytes = fixed
         """The bytes of all the weights that one rank has, on the device or not."""
         for name, sizes in self._candidates.sizes.items():
             by_rank = [sum(size.block_bytes) for size in sizes]
-            outside_blocks = size_of(components[name]) - sum(by_rank)
-            self.weights += outside_blocks + max(by_rank)
+            outside_blocks = parameter_bytes(components[name]) - sum(by_rank)
+            self.weight_bytes += outside_blocks + max(by_rank)
 
     def for_request(self, options: Mapping[str, Any], n: int, current: Plan | None = None) -> Plan:
         """Returns the plan for `n` samples, batched as far as there is room, or refuses them.
@@ -143,7 +143,7 @@ class Planner:
         """Returns the plan for the pipeline's default size, or failing that for the smallest."""
         plan = self.choose(self.shapes.work({}))
         if not plan.fits:
-            plan = self.estimate(plan.offload, Work(width=1, height=1))
+            plan = self.estimate(plan.offload, RequestSize(width=1, height=1))
         if not plan.fits:
             raise self._refusal(plan)
         return plan
@@ -153,7 +153,7 @@ class Planner:
         if self._candidates.is_permanent(offload):
             self._only_offload = offload
 
-    def choose(self, work: Work) -> Plan:
+    def choose(self, work: RequestSize) -> Plan:
         """Returns the fastest plan that fits, or the leanest if none does.
 
         Approximate tiles come after every exact plan.
@@ -166,9 +166,9 @@ class Planner:
             plan = estimate(offload)
             if self._is_acceptable(plan, smallest_tile, may_approximate):
                 return self._with_resident_layers(plan)
-        return min(map(estimate, offloads), key=lambda plan: plan.peak)
+        return min(map(estimate, offloads), key=lambda plan: plan.peak_bytes)
 
-    def estimate(self, offload: Offload, work: Work) -> Plan:
+    def estimate(self, offload: Offload, work: RequestSize) -> Plan:
         """Returns the plan that runs this work under this offload, whether or not it fits."""
         memory = self._candidates.memory(offload)
         if memory is not None:
@@ -182,10 +182,10 @@ class Planner:
             plan = self._plan(offload, work, WeightMemory(0, {}))
         return replace(plan, weight_peak=None)
 
-    def _plan(self, offload: Offload, work: Work, memory: WeightMemory) -> Plan:
+    def _plan(self, offload: Offload, work: RequestSize, memory: WeightMemory) -> Plan:
         peak = self._fixed_bytes
-        room = Room(usable=math.inf, reserve=0)
-        method = Method(peak_bytes=0)
+        room = VaeMemory(usable=math.inf, reserve=0)
+        method = TilingMethod(peak_bytes=0)
         for name, sizes in self._candidates.sizes.items():
             used = self._fixed_bytes + memory.resident_bytes + memory.running_bytes.get(name, 0)
             if sizes[0].role != "vae":
@@ -196,18 +196,20 @@ class Planner:
         return Plan(
             offload=offload,
             work=work,
-            peak=peak,
+            peak_bytes=peak,
             weight_peak=memory.peak_bytes,
             available=self.available,
             vae_room=room,
             vae_method=method,
         )
 
-    def _decode(self, work: Work, used: int, itemsize: int) -> tuple[Room, Method, int]:
+    def _decode(
+        self, work: RequestSize, used: int, itemsize: int
+    ) -> tuple[VaeMemory, TilingMethod, int]:
         """Returns the VAE's room beside `used` bytes, how it decodes in that, and the peak then."""
         shapes, settings = self.shapes, self._settings
         used += vae_memory.output_bytes(shapes, settings, work)
-        room = Room(
+        room = VaeMemory(
             usable=_USABLE_SHARE * self.available - used,
             reserve=(1 - _USABLE_SHARE) * self.available,
         )
@@ -217,12 +219,14 @@ class Planner:
         samples = vae_memory.decoded_at_once(shapes, settings, work, room, method)
         return room, method, used + samples * method.peak_bytes
 
-    def _activation_bytes(self, name: str, work: Work) -> int:
+    def _activation_bytes(self, name: str, work: RequestSize) -> int:
         component = self._components[name]
         sizes = self._candidates.sizes[name]
         values = self.shapes.values(sizes[0].role, component, work)
         if sizes[0].role == "dit" and self._settings.cache:
-            copies = _GUIDANCE_PASSES * held_copies(self._settings.cache, _block_count(sizes))
+            copies = _GUIDANCE_PASSES * cached_tensor_count(
+                self._settings.cache, _block_count(sizes)
+            )
             values += copies * self.shapes.hidden_values(component, work)
         return values * self._itemsizes[name]
 
@@ -238,7 +242,7 @@ class Planner:
 
     def _has_room_for(self, plan: Plan, instead_of: Plan) -> bool:
         """Returns whether a faster plan leaves a margin, and does not change the VAE's tiles."""
-        return plan.peak <= _USABLE_SHARE * self.available and plan.tile == instead_of.tile
+        return plan.peak_bytes <= _USABLE_SHARE * self.available and plan.tile == instead_of.tile
 
     def _with_resident_layers(self, plan: Plan) -> Plan:
         """Fills the spare memory of an automatic layer offload with the denoiser's first blocks."""
@@ -259,9 +263,11 @@ class Planner:
         try_auto = "" if self._settings.offload.mode == "auto" else "--offload auto, "
         size = plan.work if plan.work.width > 1 else "any size"
         limit = "--max-memory allows" if self._settings.max_memory else "there are"
+        needed = format_bytes(plan.peak_bytes, exactly=True)
+        available = format_bytes(int(plan.available), exactly=True)
         return InputError(
-            f"At {size} this model needs {in_bytes(plan.peak, exactly=True)} with offload "
-            f"{plan.offload.mode!r}, and {limit} {in_bytes(int(plan.available), exactly=True)}. "
+            f"At {size} this model needs {needed} with offload {plan.offload.mode!r}, and "
+            f"{limit} {available}. "
             f"Try {try_auto}a smaller size or dtype, or more memory (--max-memory overrides the "
             "free memory)."
         )

@@ -8,25 +8,25 @@ from torch import nn
 from omni_core.api import Platform, Problem, VaeShape
 from omni_core.config.settings import Settings
 from omni_core.kernels.selection import Route, Selector
-from omni_core.planning.work import Shapes, Work
+from omni_core.planning.work import PipelineShapes, RequestSize
 from omni_core.vae.adapters import StepwiseAdapter, TrainedTilesAdapter, adapter_of
+from omni_core.vae.library_tiles import guess_method
 from omni_core.vae.method import (
     STREAMS_TO_FIT,
-    Method,
-    Room,
+    TilingMethod,
+    VaeMemory,
     choose_method,
     costs_of,
     decoded_bytes,
 )
 from omni_core.vae.passes import passes_of
 from omni_core.vae.router import passed_over
-from omni_core.vae.stock_tiles import guess_method
 
 _BYTES_PER_PIXEL = 3 * 12  # RGB, with the copies that a pipeline makes.
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def tiles_are_chosen(shapes: Shapes, settings: Settings) -> bool:
+def tiles_are_chosen(shapes: PipelineShapes, settings: Settings) -> bool:
     """Returns whether the user or the model has settled the tiles, whatever the memory."""
     tiling = settings.vae_tiling
     if shapes.vae is None or adapter_of(shapes.vae).declares_geometry:
@@ -35,7 +35,7 @@ def tiles_are_chosen(shapes: Shapes, settings: Settings) -> bool:
     return requested or getattr(shapes.vae, "use_tiling", False)
 
 
-def output_bytes(shapes: Shapes, settings: Settings, work: Work) -> int:
+def output_bytes(shapes: PipelineShapes, settings: Settings, work: RequestSize) -> int:
     """Returns the size of the decoded pixels, with the copies that a pipeline makes of them."""
     frames = work.frames
     if _streams(shapes, settings):
@@ -44,20 +44,20 @@ def output_bytes(shapes: Shapes, settings: Settings, work: Work) -> int:
 
 
 def decode_method(
-    shapes: Shapes,
+    shapes: PipelineShapes,
     settings: Settings,
-    work: Work,
-    room: Room,
+    work: RequestSize,
+    room: VaeMemory,
     platform: Platform,
     ranks: int,
     itemsize: int,
-) -> Method:
+) -> TilingMethod:
     """Returns how one sample will be decoded: whole, in bands or in tiles."""
     vae: Any = shapes.vae
     tiling = settings.vae_tiling
     adapter = adapter_of(vae)
     if isinstance(adapter, TrainedTilesAdapter):
-        return Method(peak_bytes=adapter.working_memory(work.height, work.width, itemsize))
+        return TilingMethod(peak_bytes=adapter.working_memory(work.height, work.width, itemsize))
     if isinstance(adapter, StepwiseAdapter):
         dtype = next(vae.decoder.parameters()).dtype
         chain = adapter.chain(decodes=True)
@@ -73,7 +73,11 @@ def decode_method(
 
 
 def decoded_at_once(
-    shapes: Shapes, settings: Settings, work: Work, room: Room, method: Method
+    shapes: PipelineShapes,
+    settings: Settings,
+    work: RequestSize,
+    room: VaeMemory,
+    method: TilingMethod,
 ) -> int:
     """Returns how many samples are decoded together. A batch is sliced before it is tiled."""
     tiling = settings.vae_tiling
@@ -83,7 +87,12 @@ def decoded_at_once(
 
 
 def decode_route(
-    shapes: Shapes, settings: Settings, work: Work, room: Room, method: Method, selector: Selector
+    shapes: PipelineShapes,
+    settings: Settings,
+    work: RequestSize,
+    room: VaeMemory,
+    method: TilingMethod,
+    selector: Selector,
 ) -> Route | None:
     """Returns the `vae_decode` kernel that a plan would run, and why better-ranked ones would not.
 
@@ -107,7 +116,12 @@ def decode_route(
 
 
 def _decode_problem(
-    shapes: Shapes, settings: Settings, work: Work, method: Method, batch: int, device_type: str
+    shapes: PipelineShapes,
+    settings: Settings,
+    work: RequestSize,
+    method: TilingMethod,
+    batch: int,
+    device_type: str,
 ) -> Problem:
     """Returns the problem that a run will offer to the kernels: a whole batch, or one tile."""
     vae: Any = shapes.vae
@@ -136,7 +150,7 @@ def _decode_problem(
     return Problem("vae_decode", device_type, dtype, frozenset(features), shape)
 
 
-def _streams(shapes: Shapes, settings: Settings) -> bool:
+def _streams(shapes: PipelineShapes, settings: Settings) -> bool:
     """Returns whether the video will be decoded a few frames at a time."""
     can_stream = adapter_of(shapes.vae).streams_frames and not shapes.decodes_whole
     return settings.vae_tiling.tiles and can_stream

@@ -12,8 +12,8 @@ from torch import nn
 
 from omni_core.api import VaeGeometry
 from omni_core.internals import pipeline_source
+from omni_core.internals.packed_latents import packs_latents
 from omni_core.internals.torch_modules import unwrapped
-from omni_core.internals.vae_latents import packs_latents
 from omni_core.vae.adapters import adapter_of
 from omni_core.weights.offload.structure import blocks_of, role_of
 
@@ -29,7 +29,7 @@ _MODULATION = re.compile("norm|mod|ada", re.IGNORECASE)  # These layers see one 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class RequestSize:
     """Work is the size of what a pipeline makes in one call, in pixels and frames."""
 
     width: int
@@ -45,7 +45,7 @@ class Work:
         return f"{self.width}x{self.height}{frames}{batch}"
 
 
-def batch_for(width: int, height: int) -> int:
+def best_batch_size(width: int, height: int) -> int:
     """Returns how many pictures of this size are worth making at once."""
     return min(max(_BATCH_PIXELS // (width * height), 1), _MAX_BATCH)
 
@@ -60,7 +60,7 @@ def defaults_of(pipeline_class: type) -> dict[str, Any]:
     return defaults
 
 
-class Shapes:
+class PipelineShapes:
     """Works out a pipeline's tensor sizes from its class and configurations, with no weights."""
 
     def __init__(self, pipeline_class: type | None, components: Mapping[str, nn.Module]) -> None:
@@ -85,34 +85,36 @@ class Shapes:
         """Whether a result that starts from a picture takes that picture's size."""
         return self._pipeline_class is not None and _follows_its_input(self._pipeline_class)
 
-    def work(self, options: Mapping[str, Any]) -> Work:
+    def work(self, options: Mapping[str, Any]) -> RequestSize:
         """Returns the size of a request. The pipeline's defaults fill in the options."""
         work_for = getattr(self._pipeline_class, "work_for", None)
         if work_for is not None:
-            work: Work = work_for(options)
+            work: RequestSize = work_for(options)
             return work
         latent_height, latent_width = self._default_latent_size()
         makes_video = "num_frames" in self._defaults
         if not makes_video and any("audio_" in name for name in self._defaults):
-            return Work(width=latent_width, height=1)  # Audio, whose length stays in latents.
+            return RequestSize(
+                width=latent_width, height=1
+            )  # Audio, whose length stays in latents.
 
         def option(name: str, otherwise: int) -> int:
             values = (options.get(name), self._defaults.get(name), otherwise)
             return next(value for value in values if isinstance(value, int))
 
         frames = self._config.get("sample_frames") or self._config.get("num_frames") or 1
-        return Work(
+        return RequestSize(
             width=option("width", latent_width * self.geometry.spatial),
             height=option("height", latent_height * self.geometry.spatial),
             frames=option("num_frames", option("frames", frames)),
         )
 
-    def best_batch(self, work: Work) -> int:
+    def best_batch(self, work: RequestSize) -> int:
         """Returns the fastest batch size. Only small pictures gain from batches."""
         makes_pictures = "num_frames" not in self._defaults and work.height > 1 and not work.tokens
-        return batch_for(work.width, work.height) if makes_pictures else 1
+        return best_batch_size(work.width, work.height) if makes_pictures else 1
 
-    def latents(self, work: Work) -> tuple[int, int, int]:
+    def latents(self, work: RequestSize) -> tuple[int, int, int]:
         """Returns the frames, height and width of one sample's latents."""
         return (
             self.geometry.latent_frames(work.frames),
@@ -120,7 +122,7 @@ class Shapes:
             math.ceil(work.width / self.geometry.spatial),
         )
 
-    def values(self, role: str | None, model: nn.Module, work: Work) -> int:
+    def values(self, role: str | None, model: nn.Module, work: RequestSize) -> int:
         """Returns how many activation values a component holds at the peak of one call.
 
         The count includes the allocator's slack, as measured on a CPU.
@@ -141,7 +143,7 @@ class Shapes:
         pixels = work.batch * self._rows_per_sample * math.prod(self.latents(work))
         return int(pixels * channels * copies)
 
-    def hidden_values(self, model: nn.Module, work: Work) -> int:
+    def hidden_values(self, model: nn.Module, work: RequestSize) -> int:
         """Returns how many values pass from one of the denoiser's blocks to the next."""
         hidden_size, _ = _widths(model)
         return self._tokens(work) * hidden_size
@@ -162,7 +164,7 @@ class Shapes:
         height, width = (size, size) if isinstance(size, int) else (1, *size)[-2:]
         return config.get("sample_height") or height, config.get("sample_width") or width
 
-    def _tokens(self, work: Work) -> int:
+    def _tokens(self, work: RequestSize) -> int:
         """Returns the tokens in one call of the denoiser, over its whole batch."""
         if work.tokens:
             return work.tokens

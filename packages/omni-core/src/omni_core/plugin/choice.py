@@ -30,7 +30,7 @@ def choose(candidates: Sequence[Candidate], host: Host, requested: str | None) -
             is_present_accelerator = candidate.finding.present and _is_accelerator(candidate)
             leaves_hardware_idle = is_present_accelerator and not has_usable_accelerator
         if leaves_hardware_idle:
-            raise OmniError(f"{candidate.problem} {without_it(candidates, candidate)}")
+            raise OmniError(f"{candidate.problem} {how_to_run_without(candidates, candidate)}")
     return best(usable)
 
 
@@ -44,7 +44,7 @@ def best(usable: Sequence[Candidate]) -> Candidate:
     return tied[0]
 
 
-def without_it(candidates: Sequence[Candidate], failed: Candidate) -> str:
+def how_to_run_without(candidates: Sequence[Candidate], failed: Candidate) -> str:
     """Returns a sentence that tells the user how to run on another backend than a failed one."""
     others = ", ".join(
         other.name for other in candidates if other.available and other is not failed

@@ -12,7 +12,7 @@ from omni_core.plugin.families import package_of
 from omni_core.plugin.host import Host
 from omni_core.plugin.record import Backend, Finding, check_contract
 
-GROUP = "omni.backends"
+BACKEND_GROUP = "omni.backends"
 
 REFERENCE_NAME = "reference"
 """The backend in plain torch that omni-core itself registers. It runs anywhere."""
@@ -57,7 +57,7 @@ def detected_hardware(host: Host) -> dict[str, str]:
 
 def discover(host: Host) -> list[Candidate]:
     """Returns every installed backend with its probe's answer, by name, with the reference last."""
-    examined = [_examine(entry, host) for entry in metadata.entry_points(group=GROUP)]
+    examined = [_examine(entry, host) for entry in metadata.entry_points(group=BACKEND_GROUP)]
     name_counts = Counter(candidate.name for candidate in examined)
     clash = Finding(
         present=False,

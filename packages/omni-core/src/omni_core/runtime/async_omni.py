@@ -59,7 +59,7 @@ class AsyncOmni:
         assert call.stream is not None
         pipeline = pipeline_of(await self._started())
         files_read = await asyncio.to_thread(pipeline.files_read_for, input, options)
-        return collect(chunks, call.stream.seed, call.stream.call.timings, files_read)
+        return collect(chunks, call.stream.seed, call.stream.group.timings, files_read)
 
     def stream(
         self,

@@ -25,7 +25,7 @@ class AsyncRequestStream:
     Entering `with` starts the requests, and leaving it stops each stage at its next step.
     """
 
-    call: RequestGroup
+    group: RequestGroup
     """It is set on entering `with`."""
 
     def __init__(
@@ -52,24 +52,24 @@ class AsyncRequestStream:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._changed.set)
 
-        self.call = self._pipeline.call(self._runs)
-        self.call.on_change = wake
+        self.group = self._pipeline.create_group(self._runs)
+        self.group.on_change = wake
         # Starting may have to wait for a new thread to come up, which the loop must not do.
-        loop.run_in_executor(None, self.call.start)
+        loop.run_in_executor(None, self.group.start)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.call.stop(OmniError(CANCELLED))
+        self.group.stop(OmniError(CANCELLED))
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        if self.call.is_ready():
+        if self.group.is_ready():
             await asyncio.sleep(0)  # A quick stage must not keep the loop to itself.
-        while not self.call.is_ready():
+        while not self.group.is_ready():
             await self._next_change()
-        chunk = self.call.take()
+        chunk = self.group.take()
         if chunk is None:
             raise StopAsyncIteration
         if self._observer is not None and type(chunk) not in self._classes_seen:
@@ -81,12 +81,12 @@ class AsyncRequestStream:
         """Runs the request from start to end, and returns its result."""
         with self:
             chunks = [chunk async for chunk in self]
-        return collect(chunks, self.seed, self.call.timings)[0]
+        return collect(chunks, self.seed, self.group.timings)[0]
 
     async def stop(self, error: OmniError) -> None:
         """Ends a started stream with this error, and returns once every stage has stopped."""
-        self.call.stop(error)
-        while not self.call.ended.is_set():
+        self.group.stop(error)
+        while not self.group.ended.is_set():
             await self._next_change()
 
     async def _next_change(self) -> None:

@@ -10,7 +10,8 @@ from typing import Any, Self
 from omni_core.api import Audio, Chunk, InputError, Request, Tensors, Text
 from omni_core.config.deploy.interfaces import Interface, mismatches
 from omni_core.config.deploy.resolved import SHARED_MEMORY
-from omni_core.options.checks import MAX_SEED, clean_options, whole_number
+from omni_core.options.checks import clean_options, whole_number
+from omni_core.options.request import MAX_SEED
 from omni_core.plugin.errors import unknown
 from omni_core.runtime.executors.base import ExecutorTask, StageInfo
 from omni_core.runtime.pipe import Pipe

@@ -154,7 +154,7 @@ class ChunkStream(Generator[Chunk, None, None]):
             raise StopIteration
         try:
             if self.group is None:
-                self.group = pipeline_of(self._omni).call(self._runs)
+                self.group = pipeline_of(self._omni).create_group(self._runs)
                 self.group.start()
             chunk = self.group.take()
             if chunk is None:

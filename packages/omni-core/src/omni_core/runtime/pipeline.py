@@ -19,7 +19,8 @@ from omni_core.api import InputError, OmniError, Request, Stage
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import Selector
-from omni_core.options.checks import MAX_SAMPLES, MAX_SEED, clean_options, text, whole_number
+from omni_core.options.checks import clean_options, text, whole_number
+from omni_core.options.request import MAX_SAMPLES, MAX_SEED
 from omni_core.plugin import Backend
 from omni_core.runtime import threads
 from omni_core.runtime.coordinator import Coordinator
@@ -135,7 +136,7 @@ class Pipeline:
                 runs.append(PipelineRun(position, sample, seeded))
         return seed, runs
 
-    def call(self, runs: Sequence[PipelineRun]) -> RequestGroup:
+    def create_group(self, runs: Sequence[PipelineRun]) -> RequestGroup:
         """Returns a group for prepared runs. The caller must start it, or else stop it."""
         group = RequestGroup(runs, self.deployment.async_chunk, self._has_several_groups)
         with self._lock:
@@ -144,7 +145,7 @@ class Pipeline:
             self._groups = {group, *(other for other in self._groups if not other.ended.is_set())}
         return group
 
-    def stop_calls(self, error: OmniError) -> None:
+    def stop_requests(self, error: OmniError) -> None:
         """Ends every request with this error."""
         for group in self._groups:
             group.stop(error)
@@ -194,7 +195,7 @@ class Pipeline:
             cleanup = self._cleanup.pop_all()
         atexit.unregister(self.close)
         with cleanup:
-            self.stop_calls(OmniError(CLOSED))
+            self.stop_requests(OmniError(CLOSED))
             for supervisor in self.supervisors:
                 if not supervisor.pool.config.in_process:
                     supervisor.close()

@@ -10,7 +10,7 @@ from itertools import count
 from typing import NamedTuple
 
 from omni_core.config.deploy.resolved import StageConfig, Supervision
-from omni_core.runtime.executors.base import BusyError, StageError, StageInfo, UnavailableError
+from omni_core.runtime.executors.base import BusyError, StageError, StageInfo, StageUnavailableError
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.stage_errors import name_stage_in
 
@@ -102,7 +102,7 @@ class Pool:
         return error
 
     def check_room(self) -> None:
-        """Raises `UnavailableError` if the stage is down, or its queue is full."""
+        """Raises `StageUnavailableError` if the stage is down, or its queue is full."""
         self._refuse_if_down()
         if self.admitted >= self.max_admitted:
             raise BusyError(f"{self.title} is full (`max_queued_requests`). Try again later.")
@@ -229,4 +229,4 @@ class Pool:
 
     def _refuse_if_down(self) -> None:
         if reason := self.refusal():
-            raise UnavailableError(reason)
+            raise StageUnavailableError(reason)

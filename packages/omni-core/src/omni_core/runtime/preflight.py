@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = "default_sampling_params"
 _MOONCAKE = "MooncakeTransferEngineConnector"
-BY_KIND = {
+INTERFACES_BY_KIND = {
     "transcribe": Interface(takes=("Audio",), makes=("Text",)),
     "text": Interface(takes=("Text",), makes=("Text",)),
     "speech": Interface(takes=("Text",), makes=("Audio",)),
@@ -126,7 +126,7 @@ def _examine(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
     # Only the class knows a stage's options, and what a diffusion stage's model makes.
     needs_class = has_user_defaults or (stage.kind == "diffusion" and has_readers)
     if is_built_in and not needs_class:
-        return BY_KIND[stage.kind or ""]
+        return INTERFACES_BY_KIND[stage.kind or ""]
 
     # The model may turn out to be any provider's, so it is refused only if they all refuse it.
     interfaces, refusals = [], []

@@ -44,13 +44,13 @@ class PipelineRun(NamedTuple):
     position: int
     """The position of its prompt in the call."""
     first_sample: int
-    legs: Sequence[StageTask]
+    tasks: Sequence[StageTask]
     """Each stage's task, in running order."""
 
     @property
     def sample_count(self) -> int:
         """Is the number of samples that it makes."""
-        return self.legs[0].request.n
+        return self.tasks[0].request.n
 
 
 class RunEnded(Chunk):
@@ -97,7 +97,7 @@ class RequestGroup:
         self._async_chunk = async_chunk
         self._has_other_groups = has_other_groups
         self._thread_state = ThreadState.here()
-        self._pools = [task.pool for task in runs[0].legs] if runs else []
+        self._pools = [task.pool for task in runs[0].tasks] if runs else []
         self._batches_in_step = any(pool.info.batches_in_step for pool in self._pools)
         sizes = [pool.config.supervision.max_queued_chunks for pool in self._pools]
         self._output = Pipe(min(sizes, default=1), 1, self._may_overfill_output)
@@ -176,21 +176,21 @@ class RequestGroup:
             raise CancelledError
 
     def _launch(self, run: PipelineRun) -> None:
-        _admit_everywhere(run.legs)
-        has_branches = any(len(task.inputs) > 1 or len(task.readers) > 1 for task in run.legs)
+        _admit_everywhere(run.tasks)
+        has_branches = any(len(task.inputs) > 1 or len(task.readers) > 1 for task in run.tasks)
 
         def may_overfill() -> bool:
             # Requests could otherwise wait in a ring, each holding a stage that the next needs.
             return has_branches and self._has_waiting_requests()
 
         inboxes = {}
-        for task in run.legs:
+        for task in run.tasks:
             size = task.pool.config.supervision.max_queued_chunks
             inboxes[task.stage_id] = task.feed or Pipe(size, len(task.inputs), may_overfill)
         active = _ActiveRun(run, inboxes, unfinished=set(inboxes))
         self._active.append(active)
         self._start_times.setdefault(run.position, time.perf_counter())
-        for task in run.legs:
+        for task in run.tasks:
             try:
                 threads.run_soon(partial(self._run_stage, active, task))
             except RuntimeError as error:  # The system has no thread to give.
@@ -229,7 +229,7 @@ class RequestGroup:
         """Counts one stage's success. After the last, it tells the caller that the run is over."""
         with self._lock:
             active.succeeded_stages += 1
-            is_last = active.succeeded_stages == len(active.run.legs)
+            is_last = active.succeeded_stages == len(active.run.tasks)
         if is_last:
             self._output.put(RunEnded(request=active.run.position))
 

@@ -136,7 +136,7 @@ def collect(
     ]
 
 
-def joined(pieces: Sequence[Audio]) -> Audio:
+def join_audio(pieces: Sequence[Audio]) -> Audio:
     """Returns consecutive pieces of sound as one."""
     if len(pieces) == 1:
         return pieces[0]
@@ -163,7 +163,7 @@ def result_of(chunks: Sequence[Chunk], seed: int) -> Result:
         segments=[chunk for chunk in chunks if isinstance(chunk, Segment)],
         images=[picture.image for picture in chain(*_pieces_by_sample(chunks, Picture))],
         videos=list(chain(*_pieces_by_sample(chunks, Video))),
-        audios=[joined(pieces) for pieces in _pieces_by_sample(chunks, Audio)],
+        audios=[join_audio(pieces) for pieces in _pieces_by_sample(chunks, Audio)],
         tensors=list(chain(*_pieces_by_sample(chunks, Tensors))),
         actions=np.stack(actions) if actions else None,
         notices=[chunk for chunk in chunks if isinstance(chunk, Notice)],

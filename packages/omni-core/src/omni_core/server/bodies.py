@@ -62,13 +62,13 @@ def option_field(model: type[Options], name: str) -> Any:
     return field
 
 
-class Part(BaseModel):
+class ClosedObject(BaseModel):
     """Subclass this for a JSON object that may have only the fields that it declares."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class Body(Part):
+class Body(ClosedObject):
     """A Body is a request's JSON, whose undeclared fields are options for the stages."""
 
     model_config = ConfigDict(extra="allow")

@@ -20,10 +20,10 @@ def cache_salt_option(route: Route, body: Body) -> dict[str, str]:
     if all(value is None for value in values):
         return {}
     # A digest has a fixed length, and keeps the client's name out of the stages and the job store.
-    return salted(route, hashlib.sha256(json.dumps(values).encode()).hexdigest())
+    return salt_option(route, hashlib.sha256(json.dumps(values).encode()).hexdigest())
 
 
-def salted(route: Route, salt: str) -> dict[str, str]:
+def salt_option(route: Route, salt: str) -> dict[str, str]:
     """Returns the option that gives requests with this salt a prefix cache of their own."""
     is_read = any("cache_salt" in (pool.info.options or ()) for pool in route)
     return {"cache_salt": salt} if is_read else {}

@@ -5,12 +5,19 @@ from typing import Annotated, ClassVar, Literal
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from omni_core.media.audio_writer import Format
+from omni_core.media.audio_writer import AudioFileFormat
 from omni_core.options.request import RequestOptions
 from omni_core.options.text import MAX_MESSAGES, TextOptions
 from omni_core.options.transcribe import TranscribeOptions
 from omni_core.server.abilities import Ability, writes_text
-from omni_core.server.bodies import ANY_VALUE, NO_VALUE, Body, HarmlessValues, Part, option_field
+from omni_core.server.bodies import (
+    ANY_VALUE,
+    NO_VALUE,
+    Body,
+    ClosedObject,
+    HarmlessValues,
+    option_field,
+)
 from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.chat_answer import ChatAnswer
 from omni_core.server.client_options import vet_options
@@ -25,14 +32,14 @@ router = APIRouter(dependencies=[needs("chat", "spoken chat", "images")])
 Modality = Literal["text", "audio", "image"]
 
 
-class AudioOutput(Part):
+class AudioOutput(ClosedObject):
     """AudioOutput says in what voice and format an answer is spoken."""
 
     voice: Voice | None = None
     format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] | None = None
 
 
-class StreamOptions(Part):
+class StreamOptions(ClosedObject):
     """StreamOptions say what a streamed answer includes."""
 
     include_usage: bool | None = None
@@ -124,7 +131,7 @@ def _ability_for(body: ChatRequest, modalities: set[Modality]) -> Ability:
     return "images" if "image" in modalities else "chat"
 
 
-def _audio_format(body: ChatRequest) -> Format:
+def _audio_format(body: ChatRequest) -> AudioFileFormat:
     requested = body.audio.format if body.audio else None
     if requested is None:
         return "pcm" if body.stream else "wav"

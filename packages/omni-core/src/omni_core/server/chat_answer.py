@@ -11,10 +11,10 @@ from typing import Any
 from PIL.Image import Image
 
 from omni_core.api import Audio, Chunk, Notice, Picture, Text
-from omni_core.media.audio_writer import Encoder, Format, encode_audio
+from omni_core.media.audio_writer import AudioEncoder, AudioFileFormat, encode_audio
 from omni_core.media.images import encode_image
 from omni_core.runtime.async_stream import AsyncRequestStream
-from omni_core.runtime.result import joined
+from omni_core.runtime.result import join_audio
 from omni_core.server.messages import SPOKEN_ANSWERS, new_audio_id
 from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
 
@@ -29,7 +29,7 @@ class ChatAnswer:
         model: str,
         n: int,
         has_text: bool,
-        audio_format: Format | None,
+        audio_format: AudioFileFormat | None,
         notices: Iterable[Notice],
     ) -> None:
         """`audio_format` is None unless speech was asked for. `notices` are those raised so far."""
@@ -70,7 +70,7 @@ class ChatAnswer:
         encoders = {}
         if self._audio_format:
             audio_ids = {sample: new_audio_id() for sample in self._samples}
-            encoders = {sample: Encoder(self._audio_format) for sample in self._samples}
+            encoders = {sample: AudioEncoder(self._audio_format) for sample in self._samples}
         has_begun = False
         with self._stream as stream:
             async for chunk in stream:
@@ -115,7 +115,7 @@ class ChatAnswer:
         return message
 
     async def _delta(
-        self, chunk: Text | Audio | Picture, encoder: Encoder | None
+        self, chunk: Text | Audio | Picture, encoder: AudioEncoder | None
     ) -> dict[str, Any]:
         """Returns what a chunk adds to its choice, which may be nothing."""
         if isinstance(chunk, Picture):
@@ -178,8 +178,8 @@ async def _image_part(image: Image) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
 
-def _encode_sounds(sounds: list[Audio], audio_format: Format) -> str:
-    return _base64(encode_audio(joined(sounds), audio_format))
+def _encode_sounds(sounds: list[Audio], audio_format: AudioFileFormat) -> str:
+    return _base64(encode_audio(join_audio(sounds), audio_format))
 
 
 def _base64(data: bytes) -> str:

@@ -76,7 +76,7 @@ async def vet_options(
                 else:
                     _check_form(name, value, rule)
                     _check_limits(service, route, name, value, rule)
-    pictures = [name for name, upload in uploads.items() if upload == "picture"]
+    pictures = [name for name, upload in uploads.items() if upload == "image"]
     if len(pictures) > MAX_PICTURES:
         raise ApiError(f"Give at most {MAX_PICTURES} pictures as options.", param=pictures[-1])
     if has_diffusion:
@@ -191,11 +191,11 @@ def _limit_and_amount(route: Route, quantity: Quantity, numbers: list[float]) ->
 async def _receive(service: Service, upload: UploadKind, name: str, value: Any) -> object:
     """Returns what the stage is given for an option that takes media."""
     match upload:
-        case "picture":
+        case "image":
             return await inputs.picture_field(service, value, name)
         case "lora":
             return await asyncio.to_thread(loras_in, service.settings.lora_dir, value)
-        case "sound":
+        case "audio":
             data = await inputs.media_bytes(service, inputs.source_of(value, name), name)
             await sound_seconds(service, data, name)
             return data

@@ -6,13 +6,13 @@ from pydantic import WithJsonSchema
 
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.request import RequestOptions
-from omni_core.server.bodies import Body, Name, Part, option_field
+from omni_core.server.bodies import Body, ClosedObject, Name, option_field
 
 MediaField = Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
 """An upload, a data URI or a URL, as `inputs.picture_field` takes it."""
 
 
-class LoraChoice(Part):
+class LoraChoice(ClosedObject):
     """A LoraChoice names a LoRA in the server's --lora-dir, and says how to apply it."""
 
     name: Name | None = None

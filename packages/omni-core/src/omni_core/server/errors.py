@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from omni_core.api import InputError, OmniError
 from omni_core.config.private_log import describe_error
 from omni_core.plugin.errors import ContextLengthError, summarize
-from omni_core.runtime.executors.base import BusyError, StageError, UnavailableError
+from omni_core.runtime.executors.base import BusyError, StageError, StageUnavailableError
 from omni_core.server.logs import log, request_id
 
 _MAX_MESSAGE_LENGTH = 2000
@@ -66,7 +66,7 @@ def api_error(error: BaseException) -> ApiError:
             return ApiError(summarize(error))
         case BusyError():
             return ApiError(summarize(error), 429, "queue_full")
-        case UnavailableError():
+        case StageUnavailableError():
             return ApiError(summarize(error), 503, "stage_down")
         case RequestValidationError():
             # FastAPI starts each location with "body" or "query".

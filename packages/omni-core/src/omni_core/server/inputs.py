@@ -11,7 +11,7 @@ from starlette.datastructures import UploadFile
 
 from omni_core.api import InputError
 from omni_core.config.server import ServerSettings
-from omni_core.config.values import in_bytes
+from omni_core.config.values import format_bytes
 from omni_core.media.images import TooManyPixelsError, decode_image, image_size
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
@@ -147,6 +147,6 @@ async def _read_content(response: httpx2.Response, limit: int, param: str) -> by
     async for piece in response.aiter_raw():
         content += piece
         if len(content) > limit:
-            message = f"`{param}` is over --max-body-size, {in_bytes(limit, True)}. Send less."
+            message = f"`{param}` is over --max-body-size, {format_bytes(limit, True)}. Send less."
             raise ApiError(message, 413, "request_too_large", param)
     return bytes(content)

@@ -103,10 +103,10 @@ class _Server(uvicorn.Server):
 
     async def _stop_serving(self) -> None:
         """Stops what is still running, and makes sure that the process ends."""
-        self._service.pipeline.stop_calls(shutting_down())
+        self._service.pipeline.stop_requests(shutting_down())
         # A live session needs a moment to end its response, before uvicorn cuts it off.
         for _ in range(_WIND_DOWN_POLLS):
-            await asyncio.sleep(_WIND_DOWN_POLL_SECONDS if self._service.work else 0)
+            await asyncio.sleep(_WIND_DOWN_POLL_SECONDS if self._service.open_requests else 0)
         self.should_exit = True
         last_resort = threading.Timer(_FORCED_EXIT_SECONDS, _force_exit)
         last_resort.daemon = True
@@ -116,7 +116,7 @@ class _Server(uvicorn.Server):
         """Says whether a request is open, or a slow client has yet to read its buffered answer."""
         connections = self.server_state.connections
         unsent = (connection.transport.get_write_buffer_size() for connection in connections)
-        return bool(self._service.work) or any(unsent)
+        return bool(self._service.open_requests) or any(unsent)
 
 
 def _force_exit() -> None:

@@ -13,7 +13,7 @@ from omni_core.api import Notice, Picture
 from omni_core.runtime.result import Result
 from omni_core.server import inputs
 from omni_core.server.abilities import Route, reads_media_in_messages
-from omni_core.server.bodies import Name, Part
+from omni_core.server.bodies import ClosedObject, Name
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 from omni_core.server.sounds import sound_seconds
@@ -31,42 +31,42 @@ _EARLIER_MESSAGES = Notice(
 )
 
 
-class TextPart(Part):
+class TextPart(ClosedObject):
     """A TextPart is text in a message."""
 
     type: Literal["text"]
     text: str
 
 
-class ImageUrl(Part):
+class ImageUrl(ClosedObject):
     """An ImageUrl locates a picture, as a data URI or a URL."""
 
     url: str
     detail: Literal["auto", "low", "high"] | None = None
 
 
-class ImagePart(Part):
+class ImagePart(ClosedObject):
     """An ImagePart is a picture in a message."""
 
     type: Literal["image_url"]
     image_url: ImageUrl
 
 
-class InputAudio(Part):
+class InputAudio(ClosedObject):
     """InputAudio is a recording, as base64, a data URI or a URL."""
 
     data: str
     format: Name | None = None  # The file's own header decides.
 
 
-class AudioPart(Part):
+class AudioPart(ClosedObject):
     """An AudioPart is a recording in a message."""
 
     type: Literal["input_audio"]
     input_audio: InputAudio
 
 
-class SpokenAnswer(Part):
+class SpokenAnswer(ClosedObject):
     """A SpokenAnswer is an earlier answer's audio, given back whole or by its id."""
 
     id: Name
@@ -76,10 +76,10 @@ class SpokenAnswer(Part):
 
 
 Content = Annotated[TextPart | ImagePart | AudioPart, Field(discriminator="type")]
-_PartT = TypeVar("_PartT", bound=Part)
+_PartT = TypeVar("_PartT", bound=ClosedObject)
 
 
-class ChatMessage(Part):
+class ChatMessage(ClosedObject):
     """A ChatMessage is one turn of a chat, as OpenAI's clients send it."""
 
     role: Literal["system", "developer", "user", "assistant"]

@@ -51,7 +51,7 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def ended(self, route: str, status: int, seconds: float) -> None:
+    def observe_request(self, route: str, status: int, seconds: float) -> None:
         """Records a request that has ended, with its HTTP status."""
         self._requests.labels(route, status).inc()
         self._durations.labels(route).observe(seconds)

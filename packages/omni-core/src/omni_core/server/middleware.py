@@ -10,11 +10,11 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_core.config.private_log import describe_error
-from omni_core.config.values import in_bytes
+from omni_core.config.values import format_bytes
 from omni_core.server.access import check_access
 from omni_core.server.errors import ApiError, api_error, shutting_down
 from omni_core.server.logs import log, request_id
-from omni_core.server.replies import refusal
+from omni_core.server.replies import error_response
 from omni_core.server.service import Service
 
 STALL_SECONDS = 60
@@ -68,7 +68,7 @@ class RequestMiddleware:
         finally:
             seconds = time.perf_counter() - exchange.arrival
             route = getattr(scope.get("route"), "path", "other")
-            self._service.metrics.ended(route, exchange.status, seconds)
+            self._service.metrics.observe_request(route, exchange.status, seconds)
             if path not in _PROBES or exchange.status not in (200, 503):
                 method = scope.get("method", "WS")
                 outcome = f"{exchange.status} {seconds:.3f} s{exchange.refusal_note}"
@@ -152,7 +152,9 @@ class RequestMiddleware:
     def _check_size(self, size: int, marks: int) -> None:
         max_size = self._settings.max_body_size
         if size > max_size:
-            message = f"The body is over --max-body-size, {in_bytes(max_size, True)}. Send less."
+            message = (
+                f"The body is over --max-body-size, {format_bytes(max_size, True)}. Send less."
+            )
             raise ApiError(message, 413, "request_too_large")
         if marks > MAX_JSON_MARKS:
             message = f"The body has over {MAX_JSON_MARKS} commas and brackets. Send less."
@@ -225,5 +227,5 @@ class _Exchange:
             self.refusal_note = f"{code}: {describe_error(cause)}"
         if not self.has_started:
             with suppress(OSError):
-                await refusal(error)(self.connection.scope, receive, self.send)
+                await error_response(error)(self.connection.scope, receive, self.send)
         self.status = error.status

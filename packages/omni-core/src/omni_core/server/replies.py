@@ -25,7 +25,7 @@ def dumps(content: object) -> str:
     return json.dumps(content, separators=(",", ":"), default=str)
 
 
-def refusal(error: ApiError) -> JsonResponse:
+def error_response(error: ApiError) -> JsonResponse:
     """Returns the response that carries an error to the client."""
     return JsonResponse(error.body(), error.status, error.headers)
 

@@ -38,7 +38,7 @@ class Service:
         self.started = int(time.time())
         self.draining = asyncio.Event()
         """It is set on SIGTERM. No new work may start then."""
-        self.work = 0
+        self.open_requests = 0
         """How many requests and sockets are open."""
         self._open_pixels = 0
 
@@ -61,11 +61,11 @@ class Service:
     @contextmanager
     def working(self) -> Iterator[None]:
         """Marks a request or a socket as open. Draining waits for it, up to --drain-timeout."""
-        self.work += 1
+        self.open_requests += 1
         try:
             yield
         finally:
-            self.work -= 1
+            self.open_requests -= 1
 
     def model(self, name: str | None) -> ServedModel:
         """Returns the model that a request names. With no name, it is the whole deployment."""
@@ -101,14 +101,14 @@ class Service:
 
         It refuses a full queue or a stage that is down, so call it before decoding any media.
         """
-        return with_room(self.model(model).routes[self.require(ability, model=model)])
+        return require_room(self.model(model).routes[self.require(ability, model=model)])
 
     def transcriber_for(self, route: Route) -> Route:
         """Returns the transcriber for a chat's recordings: the one that feeds it, or any other."""
         pools = self.pipeline.pools
         feeders = upstream_of(pools, {pool.config.stage_id for pool in route})
         if transcriber := routes_of(pools, feeders).get("transcription"):
-            return with_room(transcriber)
+            return require_room(transcriber)
         return self.route("transcription")
 
     def check_limit(self, limit: str, value: float, param: str) -> None:
@@ -164,7 +164,7 @@ class Service:
         return AsyncRequestStream(self.pipeline, self.metrics, seed, runs, arrival_time)
 
 
-def with_room(route: Route) -> Route:
+def require_room(route: Route) -> Route:
     """Returns the route, or raises if one of its stages is down or has a full queue."""
     for pool in route:
         pool.check_room()

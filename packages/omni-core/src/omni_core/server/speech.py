@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from omni_core.api import Audio, Notice
-from omni_core.media.audio_writer import FORMATS, Encoder, Format
+from omni_core.media.audio_writer import FORMATS, AudioEncoder, AudioFileFormat
 from omni_core.options.speech import MAX_SERVED_SPEECH, CloningOptions
 from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Route
@@ -24,7 +24,7 @@ from omni_core.server.voices import (
     Voice,
     check_language,
     default_voice,
-    reads,
+    reads_option,
     voice_options,
     voices_of,
 )
@@ -49,7 +49,7 @@ class SpeechRequest(Body):
 
     input: Annotated[str, Field(max_length=MAX_SERVED_SPEECH)]
     voice: Voice | None = None
-    response_format: Format | None = None
+    response_format: AudioFileFormat | None = None
     stream_format: Literal["audio", "sse"] | None = None
     speed: float | None = option_field(CloningOptions, "speed")
     language: str | None = option_field(CloningOptions, "language")
@@ -99,25 +99,25 @@ async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[
     for name in (*_WHY_UNSUPPORTED, "language"):
         if options.get(name) == "":  # An empty field asks for nothing.
             del options[name]
-    if body.speed == 1 and not reads(route, "speed"):
+    if body.speed == 1 and not reads_option(route, "speed"):
         del options["speed"]
     # A diffusion stage refuses for itself whatever its pipeline has no argument for.
     if not any(pool.info.is_diffusion for pool in route):
         for name, reason in _WHY_UNSUPPORTED.items():
-            if name in options and not reads(route, name):
+            if name in options and not reads_option(route, name):
                 model = service.model(body.model).name
                 message = f"{model} {reason}, so it takes no `{name}`. Leave it out."
                 raise ApiError(message, code="unsupported_parameter", param=name)
-        if "language" in options and not reads(route, "language"):
+        if "language" in options and not reads_option(route, "language"):
             check_language(route, voice.get("voice"), options.pop("language"))
     return await vet_options(service, route, options) | voice
 
 
 async def _encoded_pieces(
-    stream: AsyncRequestStream, format: Format, notices: list[Notice]
+    stream: AsyncRequestStream, format: AudioFileFormat, notices: list[Notice]
 ) -> AsyncGenerator[bytes, None]:
     """Yields the encoded sound, and adds the stages' notices to `notices` as they come."""
-    encoder = Encoder(format)
+    encoder = AudioEncoder(format)
     with stream:
         async for chunk in stream:
             if isinstance(chunk, Notice):

@@ -19,7 +19,7 @@ from omni_core.server.notices import notices_field, notices_header
 from omni_core.server.replies import EventStreamResponse, JsonResponse
 from omni_core.server.service import Served, Service, needs
 from omni_core.server.sounds import sound_seconds
-from omni_core.server.voices import reads
+from omni_core.server.voices import reads_option
 
 router = APIRouter(dependencies=[needs("transcription")])
 
@@ -123,17 +123,17 @@ def _refuse_unsupported(body: TranscriptionRequest) -> None:
 
 def _options(route: Route, body: TranscriptionRequest, task: str) -> dict[str, Any]:
     options: dict[str, Any] = {"language": body.language}
-    if task == "translate" or reads(route, "task"):
+    if task == "translate" or reads_option(route, "task"):
         options["task"] = task
     if body.skip_damaged:
         options["skip_damaged"] = True
     if body.response_format in _TIMED_FORMATS:
-        if not reads(route, "timestamps"):
+        if not reads_option(route, "timestamps"):
             raise _unsupported("response_format", "must be json or text: this model gives no times")
         options["timestamps"] = True
     # A stage that does not declare itself a transcriber knows only OpenAI's name for it.
     name = "transcript_temperature" if route[0].info.transcribes else "temperature"
-    if body.temperature or reads(route, name):
+    if body.temperature or reads_option(route, name):
         options[name] = body.temperature
     return options
 

@@ -28,11 +28,11 @@ from omni_core.server.diffusion_bodies import DiffusionBody, MediaField
 from omni_core.server.errors import ApiError
 from omni_core.server.forms import openapi_body, read_body
 from omni_core.server.inputs import picture_field
-from omni_core.server.jobs.files import ID, VIDEO
-from omni_core.server.jobs.job import Order, VideoObject
-from omni_core.server.jobs.runner import INPUT, REFERENCE, Runner
-from omni_core.server.jobs.store import Store
-from omni_core.server.jobs.stores import stored
+from omni_core.server.jobs.files import JOB_ID_PATTERN, VIDEO
+from omni_core.server.jobs.job import JobOrder, VideoObject
+from omni_core.server.jobs.runner import INPUT_UPLOAD, REFERENCE_PREFIX, JobRunner
+from omni_core.server.jobs.store import JobStore
+from omni_core.server.jobs.stores import run_on_store
 from omni_core.server.notices import notices_header
 from omni_core.server.replies import JsonResponse
 from omni_core.server.service import Served, Service, needs
@@ -64,20 +64,20 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
         jobs.stores.close()
 
 
-def open_jobs(service: Service) -> Runner | None:
+def open_jobs(service: Service) -> JobRunner | None:
     """Opens the job store of a server that makes video, and returns the runner of its jobs.
 
     Call it before the app starts, so that a refused store ends the command with its own message.
     """
-    return Runner(service) if "videos" in service.routes else None
+    return JobRunner(service) if "videos" in service.routes else None
 
 
-async def _jobs(request: Request) -> Runner:
-    jobs: Runner = request.app.state.jobs
+async def _jobs(request: Request) -> JobRunner:
+    jobs: JobRunner = request.app.state.jobs
     return jobs
 
 
-Jobs = Annotated[Runner, Depends(_jobs)]
+Jobs = Annotated[JobRunner, Depends(_jobs)]
 router = APIRouter(dependencies=[needs("videos")], lifespan=_lifespan)
 
 
@@ -97,7 +97,7 @@ class VideoBody(DiffusionBody):
         if self.fps is not None and self.fps.is_integer():  # Some pipelines take only an `int`.
             options["fps"] = int(self.fps)
         for name, value in (self.extra_params or {}).items():
-            is_allowed = name != INPUT and len(name) <= MAX_SERVED_NAME
+            is_allowed = name != INPUT_UPLOAD and len(name) <= MAX_SERVED_NAME
             if not is_allowed or options.setdefault(name, value) != value:
                 raise ApiError(
                     f"`extra_params` cannot have `{name:.300}` here. Give it once, as a field.",
@@ -115,12 +115,12 @@ async def create_video(service: Served, jobs: Jobs, request: Request) -> JsonRes
     """Checks a request for a video, stores it, and answers with its queued job."""
     body = await read_body(service, request, VideoBody)
     route = service.route("videos", body.model)
-    await stored(jobs.stores.check_room, route)  # Before any picture is decoded.
+    await run_on_store(jobs.stores.check_room, route)  # Before any picture is decoded.
     stream, options = await _prepare(service, body)
     dimensions = default_dimensions(route) | options
     seconds = body.seconds or dimensions.get("num_frames", 0) / dimensions["fps"]
     # A first frame decides the sides that the request leaves out.
-    sides = options if INPUT in options else dimensions
+    sides = options if INPUT_UPLOAD in options else dimensions
     has_size = "width" in sides and "height" in sides
     video = {
         "model": body.model or service.name,
@@ -136,12 +136,12 @@ async def create_video(service: Served, jobs: Jobs, request: Request) -> JsonRes
         pictures = [name for name, value in options.items() if isinstance(value, Image.Image)]
         files = {name: _as_png(options.pop(name)) for name in pictures}
         for index, data in enumerate(options.pop("references", ())):
-            files[f"{REFERENCE}{index:02}"] = data
+            files[f"{REFERENCE_PREFIX}{index:02}"] = data
         if not _is_json(options):
             raise ApiError("A stored job cannot hold these uploads. Use /v1/videos/sync.")
-        return jobs.stores.add(Order(video, options, files), route)
+        return jobs.stores.add(JobOrder(video, options, files), route)
 
-    accepted = await stored(add_job)
+    accepted = await run_on_store(add_job)
     jobs.wake.set()
     return JsonResponse(accepted)
 
@@ -170,18 +170,18 @@ async def create_video_now(service: Served, jobs: Jobs, request: Request) -> Res
             return path.read_bytes()
 
     headers = {"X-Seed": str(stream.seed), **notices_header(result.notices)}
-    return Response(await stored(content), headers=headers, media_type="video/mp4")
+    return Response(await run_on_store(content), headers=headers, media_type="video/mp4")
 
 
 @router.get("/v1/videos")
 async def list_videos(
     jobs: Jobs,
-    after: Annotated[str | None, Query(pattern=f"^{ID}$")] = None,
+    after: Annotated[str | None, Query(pattern=f"^{JOB_ID_PATTERN}$")] = None,
     limit: Annotated[int, Query(ge=0, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> JsonResponse:
     """Lists one page of the stored jobs."""
-    videos = await stored(jobs.stores.page, after, limit + 1, order == "desc")
+    videos = await run_on_store(jobs.stores.page, after, limit + 1, order == "desc")
     data = [jobs.with_progress(video) for video in videos[:limit]]
     page = {
         "object": "list",
@@ -241,7 +241,7 @@ async def download_video(
 class _Download(FileResponse):
     """Sends a job's video, and tells its store if one answer has carried all of it."""
 
-    def __init__(self, store: Store, video: VideoObject) -> None:
+    def __init__(self, store: JobStore, video: VideoObject) -> None:
         self._store = store
         self._job_id = video["id"]
         path = store.files.path(self._job_id, VIDEO)
@@ -266,15 +266,15 @@ class _Download(FileResponse):
             raise _removed() from None  # It was deleted, or expired, a moment ago.
         if sent == self._size:
             with suppress(ApiError):  # The client has its video, which is only kept for longer.
-                await stored(self._store.record_download, self._job_id)
+                await run_on_store(self._store.record_download, self._job_id)
 
 
 def _removed() -> ApiError:
     return ApiError("This video's file has been removed. Create it again.", 404, "video_not_found")
 
 
-async def _find_job(jobs: Runner, video_id: str) -> tuple[Store, VideoObject]:
-    job = await stored(jobs.stores.find, video_id)
+async def _find_job(jobs: JobRunner, video_id: str) -> tuple[JobStore, VideoObject]:
+    job = await run_on_store(jobs.stores.find, video_id)
     if job is None:
         message = f"There is no video {video_id!r:.100}. It may have expired, or been deleted."
         raise ApiError(message, 404, "video_not_found", "video_id")
@@ -295,14 +295,14 @@ async def _prepare(service: Service, body: VideoBody) -> tuple[AsyncRequestStrea
             raise ApiError(message, param="seconds")
     picture = None
     if body.input_reference is not None:
-        picture = await picture_field(service, body.input_reference, INPUT)
+        picture = await picture_field(service, body.input_reference, INPUT_UPLOAD)
     sized = with_missing_side(options, picture)
     check_pixels(service, sized, default_dimensions(route))
     check_video_pixels(service, route, sized)
     stream = await service.prepare(
         route, body.prompt, input=picture, seed=body.seed, options=options
     )
-    return stream, options | ({INPUT: picture} if picture else {})
+    return stream, options | ({INPUT_UPLOAD: picture} if picture else {})
 
 
 def _frames_for(seconds: float, options: Mapping[str, Any], route: Route) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from omni_core.plugin.errors import unknown
 from omni_core.runtime.pool import Pool
 from omni_core.server.abilities import Route
-from omni_core.server.bodies import Name, Part
+from omni_core.server.bodies import ClosedObject, Name
 from omni_core.server.errors import ApiError
 
 _DEFAULT_VOICE_NAMES = {
@@ -16,7 +16,7 @@ _DEFAULT_VOICE_NAMES = {
 """OpenAI's voices, which all mean the model's default, as "default" does."""
 
 
-class VoiceId(Part):
+class VoiceId(ClosedObject):
     """A VoiceId is OpenAI's other way to name a voice."""
 
     id: Name
@@ -25,7 +25,7 @@ class VoiceId(Part):
 Voice = Name | VoiceId
 
 
-def reads(route: Route, option: str) -> bool:
+def reads_option(route: Route, option: str) -> bool:
     """Returns whether a stage of the route reads an option.
 
     A stage that names no options counts, unless it is a diffusion stage, whose pipeline decides.
@@ -71,7 +71,7 @@ def voice_options(route: Route, voice: Voice | None) -> dict[str, Any]:
             code="voice_not_found",
             param="voice",
         )
-    if not reads(route, "voice"):
+    if not reads_option(route, "voice"):
         raise ApiError('This model has no voices. Give "default" as `voice`.', param="voice")
     return {"voice": name}
 

@@ -17,7 +17,7 @@ from omni_core.kernels.selection import difference
 from omni_core.planning.offload_options import OffloadCandidates
 from omni_core.testing.subject import Subject, UnavailableError, expect, failing_as
 from omni_core.weights.offload.choice import ABILITIES, OffloadContext, is_removable
-from omni_core.weights.offload.structure import declared_by
+from omni_core.weights.offload.structure import declared_strategies
 
 _CALLS = 3  # Only later calls find their first block prefetched.
 _WIDTH = 64
@@ -30,7 +30,7 @@ def check(name: str, subject: Subject) -> str:
     backend = subject.record.name
     components = {"transformer": stock}
     context = OffloadContext(
-        components=components, platform=subject.platform, declared=declared_by(stock)
+        components=components, platform=subject.platform, declared=declared_strategies(stock)
     )
     offload = Offload(mode=name, components=ROLES)
     strategy = context.strategy(offload)

@@ -24,7 +24,7 @@ from omni_core.api import (
 from omni_core.kernels import reference
 from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.fused import Fused, fused_problem
-from omni_core.kernels.limits import outline
+from omni_core.kernels.limits import general_problem
 from omni_core.kernels.selection import Choice, Selector
 from omni_core.testing.case import Draw, Scenario
 
@@ -35,7 +35,7 @@ class _OperatorCase:
 
     def problem(self) -> Problem:
         if isinstance(self.call, Convolution):
-            return convolution_problem(self.call, outline("convolution", self.call.input))
+            return convolution_problem(self.call, general_problem("convolution", self.call.input))
         return fused_problem(self.call)
 
     def run(self, selector: Selector, kernel: str | None) -> tuple[Tensor, Choice]:

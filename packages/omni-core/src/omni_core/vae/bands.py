@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.mesh.outcomes import attempt, exchanged
+from omni_core.mesh.outcomes import exchange_outcomes, result_or_error
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.vae.band_plan import BandPlan
 from omni_core.vae.chain import Chain
-from omni_core.vae.grid import Span, first_ranks
+from omni_core.vae.grid import Span, latents_of_first_rank
 from omni_core.vae.passes import AttentionPass, ConvolutionPass, LocalPass, Pass
 from omni_core.vae.statistics import Moments, channel_moments, group_moments, pooled, using_moments
 from omni_core.vae.storage import ActivationFormat, ActivationStore, Storage, TensorStore
@@ -118,7 +118,7 @@ class BandRunner:
 
     def run(self, x: Tensor, chain: Chain) -> Tensor:
         """Encodes or decodes one sample. Ranks' shares are cut between latents."""
-        x = first_ranks(x, self._group) if chain.decodes else x
+        x = latents_of_first_rank(x, self._group) if chain.decodes else x
         self._device = x.device
         ranks = self._group.size
         latents = x.shape[2] // chain.input_scale
@@ -303,7 +303,7 @@ class BandRunner:
         """Gives every rank's result. If one fails, all raise, so that none is left waiting."""
         if self._group.size == 1:
             return iter([work()])
-        return exchanged(self._group, attempt(work), self._device)
+        return exchange_outcomes(self._group, result_or_error(work), self._device)
 
 
 def _pixels(band: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def blend_weights(tiles: Sequence[Span]) -> list[Tensor]:
     return [ramp / total[start:end] for ramp, (start, end) in zip(ramps, tiles, strict=True)]
 
 
-def first_ranks(latents: Tensor, group: RankGroup) -> Tensor:
+def latents_of_first_rank(latents: Tensor, group: RankGroup) -> Tensor:
     """Returns the first rank's latents, on every rank.
 
     Ranks that each denoise alone can drift apart, and then their tiles would not meet.

@@ -72,7 +72,7 @@ class MemoryCosts:
             layout
         )
 
-    def spread(self, tiling: Tiling, room: float, ranks: int) -> TileLayout | None:
+    def choose_layout(self, tiling: Tiling, room: float, ranks: int) -> TileLayout | None:
         """Returns the layout with the largest tiles that keep the ranks busy, and fit.
 
         It returns None if the picture is to run whole. Large tiles waste the least on margins, and

@@ -17,7 +17,7 @@ STREAMS_TO_FIT = "the video does not fit in memory whole, so it is decoded a few
 
 
 @dataclass(frozen=True, kw_only=True)
-class Room:
+class VaeMemory:
     """Room is the memory that there is for a VAE's work, in bytes."""
 
     usable: float
@@ -26,7 +26,7 @@ class Room:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Method:
+class TilingMethod:
     """A Method says how one sample runs: in bands, in tiles, or whole if it has no `tile`."""
 
     peak_bytes: int
@@ -86,13 +86,13 @@ def choose_method(
     costs: MemoryCosts,
     passes: Sequence[Pass] | None,
     tiling: Tiling,
-    room: Room,
+    room: VaeMemory,
     ranks: int,
     on_cpu: bool,
-) -> Method:
+) -> TilingMethod:
     """Returns how a sample runs in that room. `passes` is None if it cannot run in bands."""
     chain = costs.chain
-    whole = Method(peak_bytes=costs.whole_peak())
+    whole = TilingMethod(peak_bytes=costs.whole_peak())
     if 0 in costs.latents:
         return whole
     if passes is not None and tiling.tile is None:
@@ -102,10 +102,10 @@ def choose_method(
     may_run_whole = tiling.tile is None and ranks == 1
     if is_approximate and may_run_whole and whole.peak_bytes <= room.usable + room.reserve:
         return whole
-    layout = costs.spread(tiling, room.usable, ranks)
+    layout = costs.choose_layout(tiling, room.usable, ranks)
     if layout is None:
         return whole
-    return Method(
+    return TilingMethod(
         peak_bytes=costs.tiled_peak(layout),
         layout=layout,
         tile=layout.tile * chain.geometry.spatial,
@@ -115,8 +115,13 @@ def choose_method(
 
 
 def _bands(
-    costs: MemoryCosts, passes: Sequence[Pass], tiling: Tiling, room: Room, ranks: int, on_cpu: bool
-) -> Method | None:
+    costs: MemoryCosts,
+    passes: Sequence[Pass],
+    tiling: Tiling,
+    room: VaeMemory,
+    ranks: int,
+    on_cpu: bool,
+) -> TilingMethod | None:
     """Returns the method of exact bands, or None if they are not needed or would save nothing."""
     whole_bytes = costs.whole_peak()
     _, height, width = costs.latents
@@ -128,4 +133,4 @@ def _bands(
     bands = plan_bands(passes, size, costs.itemsize, room.usable, ranks, on_cpu)
     if ranks == 1 and bands.least_bytes >= whole_bytes:
         return None
-    return Method(peak_bytes=bands.peak_bytes, bands=bands, tile=bands.rows, ranks=ranks)
+    return TilingMethod(peak_bytes=bands.peak_bytes, bands=bands, tile=bands.rows, ranks=ranks)

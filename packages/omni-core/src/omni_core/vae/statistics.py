@@ -80,7 +80,7 @@ def survey(
         return measured
     corners, shares = representatives(x, side, count, is_pixels)
     if group.size > 1:  # All use the first rank's patches.
-        corners, shares = group.each((corners, shares))[0]
+        corners, shares = group.all_gather_values((corners, shares))[0]
     if len(corners) < group.size:  # Too few to share, so each rank measures them all.
         group = RankGroup()
     margin = margins[0]

@@ -24,8 +24,8 @@ from omni_core.vae.chain import Chain, causal_chunks
 from omni_core.vae.layout import blended_overlap
 from omni_core.vae.method import (
     STREAMS_TO_FIT,
-    Method,
-    Room,
+    TilingMethod,
+    VaeMemory,
     choose_method,
     costs_of,
     decoded_bytes,
@@ -63,7 +63,7 @@ class StepwiseTiler:
         calls: Counter[str],
     ) -> None:
         """`calls` receives a description of how each call ran."""
-        self.room: Room | None = None
+        self.room: VaeMemory | None = None
         """What a plan leaves for the VAE's work. Without one, free memory decides."""
         self._adapter = adapter
         self._vae = adapter.vae
@@ -126,7 +126,7 @@ class StepwiseTiler:
             return None
         return samples[0] if len(samples) == 1 else torch.cat(samples)
 
-    def _plan_call(self, x: Tensor, decodes: bool) -> tuple[Chain, bool, Method]:
+    def _plan_call(self, x: Tensor, decodes: bool) -> tuple[Chain, bool, TilingMethod]:
         """Returns the chain to run, whether the batch runs together, and how each sample does."""
         chain = self._adapter.chain(decodes)
         room = self._agreed_room(chain, x, _output_bytes(chain, x))
@@ -134,7 +134,7 @@ class StepwiseTiler:
         self._check_tileable(chain, method)
         if method.bands is not None and self._records_gradients(x):
             # Autograd would keep every band, so they would save nothing.
-            return chain, True, Method(peak_bytes=0)
+            return chain, True, TilingMethod(peak_bytes=0)
         if method.bands is not None and not self._verifier.bands_match(chain, method.bands, x):
             together, method = self._choose(chain, None, x, room)
         if method.layout is not None:
@@ -146,7 +146,9 @@ class StepwiseTiler:
                 method = replace(method, tiles_on_kernel=True)
         return chain, together, method
 
-    def _run_sample(self, chain: Chain, method: Method, x: Tensor, places: set[str]) -> Tensor:
+    def _run_sample(
+        self, chain: Chain, method: TilingMethod, x: Tensor, places: set[str]
+    ) -> Tensor:
         """Runs one sample, and adds to `places` where its activations waited."""
         if method.tile is None:
             return self._run_whole(x, chain.decodes)
@@ -171,19 +173,19 @@ class StepwiseTiler:
         places |= storage.places
         return output
 
-    def _agreed_room(self, chain: Chain, x: Tensor, output_bytes: int) -> Room:
+    def _agreed_room(self, chain: Chain, x: Tensor, output_bytes: int) -> VaeMemory:
         """Returns the room of the rank that has least, so that all choose the same method."""
         trim()  # Give back what the denoiser has freed.
         room = self.room
         if room is None:
             free = free_on_host() if x.is_cpu else free_on_device(self._platform)
-            room = Room(usable=_USABLE * free - output_bytes, reserve=(1 - _USABLE) * free)
+            room = VaeMemory(usable=_USABLE * free - output_bytes, reserve=(1 - _USABLE) * free)
         usable, reserve = min(self._from_each_rank(chain, [room.usable, room.reserve]))
-        return Room(usable=usable, reserve=reserve)
+        return VaeMemory(usable=usable, reserve=reserve)
 
     def _choose(
-        self, chain: Chain, passes: list[Pass] | None, x: Tensor, room: Room
-    ) -> tuple[bool, Method]:
+        self, chain: Chain, passes: list[Pass] | None, x: Tensor, room: VaeMemory
+    ) -> tuple[bool, TilingMethod]:
         """Returns whether the batch runs together, and how each sample does."""
         size = tuple(x.shape[2:])
         if not chain.decodes:
@@ -219,7 +221,7 @@ class StepwiseTiler:
         They must if they share the tiles, or if they encode the latents that all will denoise.
         """
         must_agree = self._ranks.vae.size > 1 or not chain.decodes
-        return self._ranks.control.each(value) if must_agree else [value]
+        return self._ranks.control.all_gather_values(value) if must_agree else [value]
 
     def _run_whole(self, x: Tensor, decodes: bool) -> Tensor:
         return _as_tensor(self._whole_method(decodes)(x))
@@ -242,7 +244,7 @@ class StepwiseTiler:
         if self._tiling.tiles:
             self._vae.use_tiling = False
 
-    def _check_tileable(self, chain: Chain, method: Method) -> None:
+    def _check_tileable(self, chain: Chain, method: TilingMethod) -> None:
         if method.tile is None:
             return
         name = SAMPLE_METHODS.of(chain.decodes)
@@ -261,7 +263,7 @@ class StepwiseTiler:
         return self._adapter.chain(chain.decodes, opaque=True)
 
     def _record(
-        self, verb: str, chain: Chain, method: Method, places: Collection[str] = ()
+        self, verb: str, chain: Chain, method: TilingMethod, places: Collection[str] = ()
     ) -> None:
         how = f"{verb} {method.describe()}"
         if method.ranks > 1:

@@ -14,7 +14,7 @@ from torch import Tensor
 from omni_core.api import OmniError
 from omni_core.weights.memory.free import HOST
 from omni_core.weights.memory.heap import short_lived_like
-from omni_core.weights.memory.pages import no_scratch, scratch_folder
+from omni_core.weights.memory.pages import scratch_error, scratch_folder
 
 
 class ActivationFormat(NamedTuple):
@@ -184,6 +184,6 @@ def _explaining_disk_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise OmniError(
-            f"{no_scratch(error)} The VAE's activations wait there when memory is short. A tile "
+            f"{scratch_error(error)} The VAE's activations wait there when memory is short. A tile "
             "size, such as --vae-tiling 512, needs no disk, but its result is approximate."
         ) from error

@@ -14,17 +14,17 @@ from omni_core.internals.vae import SAMPLE_METHODS, run_offload_hook
 from omni_core.mesh.world import Mesh
 from omni_core.vae.adapters import StepwiseAdapter, TrainedTilesAdapter, adapter_of
 from omni_core.vae.bands import BandKernels
-from omni_core.vae.method import Room
+from omni_core.vae.library_tiles import LastResortTiles
+from omni_core.vae.method import VaeMemory
 from omni_core.vae.router import is_router_method
 from omni_core.vae.stepwise import StepwiseTiler
-from omni_core.vae.stock_tiles import LastResortTiles
 
 _ATTRIBUTE = "_omni_tiled"
 RANKS = "_omni_ranks"
 """The attribute that holds a VAE's `Mesh`, if its pipeline has several ranks."""
 
 
-class Tiled:
+class VaeTiling:
     """Holds a VAE's tiling settings, installs what carries them out, and can undo that."""
 
     def __init__(
@@ -50,12 +50,12 @@ class Tiled:
                 self._adapter, tiling, platform, kernels, self.ranks, self.calls
             )
 
-    def set_room(self, room: Room | None) -> None:
+    def set_room(self, room: VaeMemory | None) -> None:
         """Takes what a plan leaves for the VAE's work. Without one, free memory decides."""
         if self._stepwise is not None:
             self._stepwise.room = room
         if self._last_resort is not None:
-            self._last_resort.room = room or Room(usable=math.inf, reserve=0)
+            self._last_resort.room = room or VaeMemory(usable=math.inf, reserve=0)
 
     def install(self) -> None:
         """Changes the instance so that its `encode` and `decode` follow the settings."""
@@ -119,7 +119,7 @@ class Tiled:
         return self._stepwise is None and getattr(self.vae, "use_tiling", False)
 
 
-def tiled_of(vae: Any) -> Tiled | None:
+def tiling_of(vae: Any) -> VaeTiling | None:
     """Returns the tiling that is installed on a VAE, or None for any other object."""
     return getattr(unwrapped(vae), "__dict__", {}).get(_ATTRIBUTE)
 
@@ -131,10 +131,10 @@ def ranks_of(vae: object) -> Mesh:
 
 def untiled_attribute(vae: object, name: str) -> Any:
     """Returns the value that one of a VAE's tiling attributes had before tiling was installed."""
-    tiled = tiled_of(vae)
+    tiled = tiling_of(vae)
     return vars(vae)[name] if tiled is None else tiled.previous[name]
 
 
-def check(vae: Any, tiling: Tiling, required: bool) -> None:
+def check_tiling(vae: Any, tiling: Tiling, required: bool) -> None:
     """Refuses a tiling that the VAE cannot honour. It needs no weights."""
     adapter_of(vae).check_tiling(tiling, required)

@@ -9,7 +9,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from omni_core.mesh.outcomes import dealt
+from omni_core.mesh.outcomes import run_across_ranks
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.vae.chain import (
     Chain,
@@ -20,7 +20,7 @@ from omni_core.vae.chain import (
     start_whole,
     zoom_of,
 )
-from omni_core.vae.grid import Blender, Span, first_ranks, spans
+from omni_core.vae.grid import Blender, Span, latents_of_first_rank, spans
 from omni_core.vae.layout import TileLayout, survey_patches
 from omni_core.vae.statistics import survey, using_moments
 from omni_core.weights.memory.heap import trim
@@ -51,7 +51,7 @@ def run_blended(
     The tile and the overlap are in latents.
     """
     if chain.decodes:
-        x = first_ranks(x, group)
+        x = latents_of_first_rank(x, group)
     input_scale = chain.input_scale
     output_scale = chain.geometry.spatial if chain.decodes else 1
     zoom = Fraction(output_scale, input_scale)
@@ -86,7 +86,7 @@ def _run_up_to_last_tiled_step(
     chain: Chain, layout: TileLayout, x: Tensor, group: RankGroup, make_zeros: _MakeZeros
 ) -> Tensor:
     if chain.decodes:
-        x = first_ranks(x, group)
+        x = latents_of_first_rank(x, group)
     steps = chain.steps[layout.first : layout.last]
     chunks = list(map(start_whole(chain.steps[: layout.first]), chain.chunks(x)))
     size = chunks[0].shape[-2:]
@@ -123,7 +123,7 @@ def _blend(
     """Deals the tiles to the ranks, and adds each to the picture as it arrives."""
     picture = None
     places = list(product(range(len(blender.rows)), range(len(blender.columns))))
-    tiles = dealt(group, [partial(make_tile, *place) for place in places], device)
+    tiles = run_across_ranks(group, [partial(make_tile, *place) for place in places], device)
     for (row, column), tile in zip(places, tiles, strict=True):
         if picture is None:
             picture = make_zeros(tile, (*tile.shape[:-2], *blender.size))

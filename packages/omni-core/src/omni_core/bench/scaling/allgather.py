@@ -79,7 +79,7 @@ class _RankSession:
         """Returns the seconds and the output of one step of each contender."""
         results = {}
         for name, step in self._steps.items():
-            self._mesh.control.each(None)  # A barrier.
+            self._mesh.control.all_gather_values(None)  # A barrier.
             started = time.perf_counter()
             output = step().cpu().numpy()
             results[name] = time.perf_counter() - started, output
@@ -90,7 +90,7 @@ class _RankSession:
         settings = resolve({"platform": self.platform, "offload": offload})
         components = {"transformer": model}
         route(model, settings)
-        features.place(
+        features.place_weights(
             model,
             components,
             settings.offload,

@@ -121,7 +121,7 @@ class _Driver:
 
     def _submit(self, prompt: str) -> RequestGroup:
         _, runs = self._pipeline.prepare([Request(seed=0, prompt=prompt)], 0)
-        group = self._pipeline.call(runs)
+        group = self._pipeline.create_group(runs)
         group.start()
         return group
 

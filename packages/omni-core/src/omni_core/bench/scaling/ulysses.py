@@ -89,7 +89,7 @@ class _RankSession:
             torch.accelerator.set_device_index(rank)
         mesh = join(Parallel(ulysses=_RANKS), self.assignment, selector.backend.collective_backend)
         self._control = mesh.control
-        self._metered = _MeteredGroup(mesh.ulysses.members, rank, mesh.ulysses.group)
+        self._metered = _MeteredGroup(mesh.ulysses.members, rank, mesh.ulysses.process_group)
         self._metered.synchronize = selector.platform.synchronize
 
         torch.manual_seed(0)
@@ -132,7 +132,7 @@ class _RankSession:
         return perf_counter() - started
 
     def _barrier(self) -> None:
-        self._control.each(None)
+        self._control.all_gather_values(None)
 
     def result(self) -> Result:
         """Returns the figures of every round but the warm-up. Only rank 0's are complete."""

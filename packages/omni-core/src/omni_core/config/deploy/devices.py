@@ -23,7 +23,7 @@ _KEYS_THAT_NEED_DEVICES = (
 """An error about devices points at the first of these keys that was given."""
 
 
-def width_of(values: Mapping[str, Any]) -> int:
+def devices_per_replica(values: Mapping[str, Any]) -> int:
     """Returns how many accelerators one replica of a stage spans."""
     degrees = dict(values.get("engine_args") or {})
     degrees["tensor_parallel_size"] = values.get("tensor_parallel_size")
@@ -55,7 +55,7 @@ def assign(values: Table, on_cpu: bool, visible: int | None, ranks: int) -> Repl
         ranks: How many processes one replica has.
     """
     count: int = values["num_replicas"]
-    width, devices = width_of(values), values["devices"]
+    width, devices = devices_per_replica(values), values["devices"]
     if devices is None and (on_cpu or count * width == 1):
         return ((),) * count
     cause = next(key for key in _KEYS_THAT_NEED_DEVICES if values.get(key) not in (None, 1, {}))

@@ -9,7 +9,7 @@ from omni_core.config.deploy.schema import VERSION, DeployFile
 from omni_core.config.sources import Source, SourceKind
 from omni_core.config.table import Table, located
 from omni_core.config.validation import near_miss
-from omni_core.plugin.discovery import GROUP, known_backends
+from omni_core.plugin.discovery import BACKEND_GROUP, known_backends
 from omni_core.plugin.errors import InputError
 from omni_core.plugin.families import installed_recipes, installed_topologies
 
@@ -137,7 +137,7 @@ def _refuse_misspelled_platforms(by_platform: Table) -> None:
     """An overlay may be for a platform that omni has no backend for, so only near misses count."""
     if not by_platform:
         return
-    known = {*known_backends(), *metadata.entry_points(group=GROUP).names}
+    known = {*known_backends(), *metadata.entry_points(group=BACKEND_GROUP).names}
     for name, source in by_platform.sources.items():
         if nearest := near_miss(name, known, _PLATFORM_LIKENESS):
             raise source.refusal(f"Unknown platform {name!r}. Did you mean {nearest!r}?")

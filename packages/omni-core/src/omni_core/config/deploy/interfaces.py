@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.options.checks import MAX_SEED, clean_options, whole_number
+from omni_core.options.checks import clean_options, whole_number
+from omni_core.options.request import MAX_SEED
 from omni_core.plugin.errors import InputError, unknown
 
 

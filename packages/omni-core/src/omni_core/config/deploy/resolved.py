@@ -65,7 +65,7 @@ class StageConfig:
     """Each replica's devices, as indices into the visible ones. On a CPU they are cores. A replica
     with an empty tuple is not confined."""
     parallel: Parallel = field(default_factory=Parallel)
-    seat: RankAssignment | None = None
+    rank_assignment: RankAssignment | None = None
     """The runtime sets this, in the copy that it gives to each of several ranks."""
     platform: str = ""
     """The stage's own platform, or else the deployment's."""
@@ -136,7 +136,7 @@ class StageConfig:
             inputs=Frozen(inputs),
             replicas=tuple(map(tuple, replicas)),
             parallel=Parallel.of(parallel_config or {}),
-            seat=rank,
+            rank_assignment=rank,
             platform=values.get("platform") or "",
             in_process=in_process,
             on_ray=values.get(EXECUTOR) == "ray",
@@ -160,8 +160,8 @@ class StageConfig:
             "model": self.model,
             "settings": Frozen(values | self.placement()),
             "sources": Frozen(values.sources),
-            "rank": self.seat.rank if self.seat else 0,
-            "rendezvous": self.seat.rendezvous if self.seat else None,
+            "rank": self.rank_assignment.rank if self.rank_assignment else 0,
+            "rendezvous": self.rank_assignment.rendezvous if self.rank_assignment else None,
         }
 
     @classmethod

@@ -11,7 +11,7 @@ from omni_core.plugin.errors import InputError
 MAX_RANKS = 64
 _GUIDANCE_BRANCHES = 2
 _NOT_YET = "is not available in this release"
-_SUPPORTED_DEGREES = (*parallel.KEYS.values(), "sequence_parallel_size")
+_SUPPORTED_DEGREES = (*parallel.DEGREE_KEYS.values(), "sequence_parallel_size")
 _REMEDY_BY_DEGREE = {
     "data_parallel_size": "Use `num_replicas`",
     "ring_degree": "Use `ulysses_degree`",

@@ -16,7 +16,7 @@ from omni_core.config.layers import (
 from omni_core.config.sources import ARGUMENT, Source, SourceKind
 from omni_core.config.table import Table, with_source
 from omni_core.config.validation import unknown_key
-from omni_core.config.values import table
+from omni_core.config.values import read_mapping
 from omni_core.plugin.errors import InputError
 
 _OVERRIDES = Source("--stage-overrides", SourceKind.OVERRIDE)
@@ -85,8 +85,10 @@ def override_entries(arguments: Mapping[str, Any]) -> list[tuple[object, Table]]
     if overrides is None:
         return []
     entries: list[tuple[object, Table]] = []
-    for name, keys in table("stage_overrides", overrides, None, _OVERRIDES_EXAMPLE).items():
-        entry = with_source(table("stage_overrides", keys, None, _OVERRIDES_EXAMPLE), _OVERRIDES)
+    for name, keys in read_mapping("stage_overrides", overrides, None, _OVERRIDES_EXAMPLE).items():
+        entry = with_source(
+            read_mapping("stage_overrides", keys, None, _OVERRIDES_EXAMPLE), _OVERRIDES
+        )
         StageOverride.check(entry)
         entries.append((name, entry))
     return entries

@@ -102,12 +102,12 @@ class StageValues:
 
     def _degree_keys(self) -> set[str]:
         """Returns the keys that join `parallel_config`. On other kinds, one of them is vLLM's."""
-        degrees = set(parallel.KEYS.values())
+        degrees = set(parallel.DEGREE_KEYS.values())
         return degrees if self._kind == "diffusion" else degrees - keys.ONLY_FOR_VLLM
 
     def _core_defaults(self) -> Table:
         """Returns the defaults of the keys that need no translation, the common ones first."""
-        translated = {*SETTING_OF_KEY, *parallel.KEYS.values()}
+        translated = {*SETTING_OF_KEY, *parallel.DEGREE_KEYS.values()}
         values = Table()
         for key in dict.fromkeys([*keys.CommonKeys.names(), *keys.StageKeys.names()]):
             if key in keys.core_keys_of(self._kind) and key not in translated:

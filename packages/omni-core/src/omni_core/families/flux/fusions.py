@@ -6,13 +6,13 @@ from omni_core.api import SwiGlu
 from omni_core.integrations.fusions.base import bypass, require
 from omni_core.integrations.fusions.layers import SwiGluFusion
 from omni_core.integrations.fusions.rotary import RotaryReader, RotaryTables, StreamTables
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 
 
 class Flux2SwiGlu(SwiGluFusion):
     """Fuses a SwiGLU whose input is the gate and then the value, side by side."""
 
-    def fused(self, ops: Operators, x: Tensor) -> Tensor:
+    def fused(self, ops: OperatorRunner, x: Tensor) -> Tensor:
         bypass(self.module.gate_fn, "SiLU")
         require(x.numel() and x.shape[-1] % 2 == 0, "its input has no two halves")
         gate, value = x.chunk(2, dim=-1)

@@ -31,7 +31,7 @@ def _case(title: str, steps: int, uses_adapter: bool) -> FamilyCase:
     options = {"width": 128, "height": 96, "num_frames": 107, "num_inference_steps": steps}
 
     def load_stock(folder: Path) -> Callable[[], Any]:
-        pipeline = seeded.stock(folder, folder / _ADAPTER if uses_adapter else None)
+        pipeline = seeded.load_stock(folder, folder / _ADAPTER if uses_adapter else None)
 
         def request() -> Any:
             state = pipeline(prompt=_PROMPT, generator=torch.Generator().manual_seed(0), **options)

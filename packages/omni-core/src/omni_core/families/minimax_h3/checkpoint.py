@@ -13,14 +13,14 @@ from torch import nn
 
 from omni_core.api import InputError
 from omni_core.checkpoints.checks import check_layers, check_vocabulary
-from omni_core.checkpoints.components import is_outline
+from omni_core.checkpoints.components import has_only_configs
 from omni_core.checkpoints.errors import MissingFileError
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pipeline import Checkpoint, load_model
 from omni_core.checkpoints.pretrained import explaining_failures
 from omni_core.checkpoints.repository import Repository, join
-from omni_core.checkpoints.skeleton import Stored
-from omni_core.checkpoints.weights import choose_weights, files_at_hand, require_variant
+from omni_core.checkpoints.skeleton import StoredModel
+from omni_core.checkpoints.weights import choose_weights, downloaded_files, require_variant
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.families.minimax_h3 import fasth3, layout, native
@@ -61,14 +61,14 @@ class H3Checkpoint(Checkpoint):
         self._partitions = layout.partitions(repository)
         self.denoisers = self._choose_denoisers(stage.values.get("task_type"))
         self._take_settings(stage.settings)
-        self.others = []
+        self.other_weight_files = []
         if weights and "encoder" in self.parts and not find_spec("torchvision"):
             raise InputError("MiniMax-H3's encoder needs torchvision. Install `omni-core[vision]`.")
         self.index = self._read_index()
         self._refuse_distilled()
         self._describe_components()
         homes = [self._weights_folder(model) for model in self.models.values()]
-        if weights or not is_outline(repository, homes):
+        if weights or not has_only_configs(repository, homes):
             self._find_files(homes, download=weights)
         self._refuse_added_layers()
         self.pipeline_class = MiniMaxH3Pipeline.shaped_like(self._full_skeletons, self.index)
@@ -141,10 +141,10 @@ class H3Checkpoint(Checkpoint):
             repository.download(file for files in file_names.values() for file in files)
         for name, stored in self.models.items():
             weights = chosen.get(name)
-            files = files_at_hand(repository, file_names[name])
+            files = downloaded_files(repository, file_names[name])
             self.models[name] = replace(stored, weights=weights, files=files)
             if weights:
-                check_layers(str(stored.home), self._full_skeletons[name], weights.tensor_names())
+                check_layers(str(stored.folder), self._full_skeletons[name], weights.tensor_names())
 
     @cached_property
     def skeletons(self) -> dict[str, nn.Module]:
@@ -208,7 +208,7 @@ class H3Checkpoint(Checkpoint):
             added = stored.header.keys() - expected
             if added and not self._partitions:  # Native names are checked as they are converted.
                 raise InputError(
-                    f"{stored.home} has tensors that MiniMax-H3 has not, such as {min(added)}. "
+                    f"{stored.folder} has tensors that MiniMax-H3 has not, such as {min(added)}. "
                     "Use the makers' own checkpoint."
                 )
 
@@ -236,11 +236,11 @@ class H3Checkpoint(Checkpoint):
         folder = {"vae": "video_vae", "transformer_ref": "transformer"}.get(name, name)
         return join(partition, folder)
 
-    def _weights_folder(self, stored: Stored) -> str:
+    def _weights_folder(self, stored: StoredModel) -> str:
         """Returns the folder of a model's weights, which for the native VAE is one level down."""
-        return stored.home.relative_to(self.folder).as_posix()
+        return stored.folder.relative_to(self.folder).as_posix()
 
-    def _stored(self, name: str) -> Stored:
+    def _stored(self, name: str) -> StoredModel:
         """Returns a component as its configuration describes it, with no weights yet."""
         home = self.folder / self._folder_of(name)
         config = None
@@ -249,14 +249,14 @@ class H3Checkpoint(Checkpoint):
         if self._partitions and name != "text_encoder":
             home, config = native.describe(name, home)
         library, class_name = _MODEL_CLASSES[name]
-        return Stored(getattr(library, class_name), home, [], config=config)
+        return StoredModel(getattr(library, class_name), home, [], config=config)
 
-    def _skeleton(self, stored: Stored) -> nn.Module:
+    def _skeleton(self, stored: StoredModel) -> nn.Module:
         skeleton = stored.skeleton(self.dtype)
         if skeleton is None:
             raise InputError(
-                f"{stored.home} is quantized, or its config.json is not that of a "
-                f"{stored.kind.__name__}. Use the makers' own checkpoint."
+                f"{stored.folder} is quantized, or its config.json is not that of a "
+                f"{stored.model_class.__name__}. Use the makers' own checkpoint."
             )
         return skeleton
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from omni_core.config.lora import Lora, locate
 from omni_core.config.offload import Offload
 from omni_core.plugin.errors import InputError
-from omni_core.weights.lora.edit import Edit, Term
+from omni_core.weights.lora.edit import LoraEdit, LoraTerm
 from omni_core.weights.lora.formats import LoraFormat
 
 POSITIONS = (0.999, 0.749, 0.5, 0.25, 0.0)
@@ -145,12 +145,12 @@ class FastH3:
                 }
                 terms = []
                 if _UP in tensors:
-                    terms.append(Term(1.0, tensors.pop(_UP), tensors.pop(_DOWN)))
-                terms += [Term(1.0, diff.reshape(len(diff), -1)) for diff in tensors.values()]
+                    terms.append(LoraTerm(1.0, tensors.pop(_UP), tensors.pop(_DOWN)))
+                terms += [LoraTerm(1.0, diff.reshape(len(diff), -1)) for diff in tensors.values()]
                 parameter = model.get_parameter(name)
                 # It is copied, since the loader maps the checkpoint's file.
                 parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-                Edit.stack(terms).apply(parameter.data)
+                LoraEdit.stack(terms).apply(parameter.data)
 
     def _add_key(self, key: str) -> str:
         """Records what one of the file's tensors is for, and returns its key's suffix."""

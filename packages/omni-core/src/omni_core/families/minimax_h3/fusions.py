@@ -14,7 +14,7 @@ from omni_core.integrations.fusions.transformer_blocks import (
     require_tokens,
 )
 from omni_core.integrations.graph_replay import GraphReplay
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 from omni_core.internals.attention_interface import dispatch_attention
 from omni_core.kernels.limits import autocast_dtype
 
@@ -24,7 +24,7 @@ class H3Block(ScaledResidualFusion):
 
     def fused(
         self,
-        ops: Operators,
+        ops: OperatorRunner,
         x: Tensor,
         temb: Tensor,
         adaln_indices: Tensor,
@@ -48,7 +48,7 @@ class H3Block(ScaledResidualFusion):
 class H3DecoderBlock(ScaledResidualFusion):
     """Fuses the norms and the scaled residuals of the video decoder's block."""
 
-    def fused(self, ops: Operators, x: Tensor, rotary_emb: Any = None) -> Tensor:
+    def fused(self, ops: OperatorRunner, x: Tensor, rotary_emb: Any = None) -> Tensor:
         block = self.module
         require_tokens(x)
         norm1, norm2 = bypass(block.norm1, "RMSNorm"), bypass(block.norm2, "RMSNorm")
@@ -66,7 +66,7 @@ class H3DecoderAttention(AttentionFusion):
 
     uses = ("rope",)
 
-    def fused(self, ops: Operators, x: Tensor, rotary_emb: Any = None) -> Any:
+    def fused(self, ops: OperatorRunner, x: Tensor, rotary_emb: Any = None) -> Any:
         block = self.module
         has_stock_processor = table_name(type(block.processor)) == "MiniMaxH3VideoAttnProcessor"
         require(

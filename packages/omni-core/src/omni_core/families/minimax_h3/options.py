@@ -38,7 +38,7 @@ class H3Options(DiffusionOptions):
     )
     last_image: Any = option(
         "The video's last frame, which a second input gives too",
-        Upload("picture"),
+        Upload("image"),
         values_text="an image",
     )
     references: Any = option(

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from omni_core.api import InputError, VaeGeometry
 from omni_core.families.minimax_h3.vae import decode_frames
 from omni_core.internals.models import PipelineProperties, run_offload_hook
-from omni_core.planning.work import Work
+from omni_core.planning.work import RequestSize
 from omni_core.stages.diffusion.outputs import finite
 from omni_core.stages.diffusion.progress import StepBar
 from omni_core.vae.geometry import check_size
@@ -55,7 +55,7 @@ Handoff = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clip(Work):
+class Clip(RequestSize):
     """A Clip is the size of a request, with the number of tokens that the denoiser will see."""
 
     tokens: int = 0  # type: ignore[misc]

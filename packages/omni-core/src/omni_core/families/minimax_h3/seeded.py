@@ -166,7 +166,7 @@ def save_adapter(file: Path, tensors: dict[str, torch.Tensor], **changes: str | 
     return file
 
 
-def stock(folder: Path, adapter: Path | None = None) -> Any:
+def load_stock(folder: Path, adapter: Path | None = None) -> Any:
     """Loads diffusers' own pipeline. It does not know FastH3, so an adapter is applied here."""
     pipeline = diffusers.MiniMaxH3ModularPipeline.from_pretrained(str(folder))
     pipeline.load_components(

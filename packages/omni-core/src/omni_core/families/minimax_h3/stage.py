@@ -35,7 +35,7 @@ from omni_core.families.minimax_h3.options import (
 )
 from omni_core.families.minimax_h3.pipeline import FPS, size_of, task_of
 from omni_core.stages.diffusion.batching import Batch, BatchMember
-from omni_core.stages.diffusion.frames import Frames
+from omni_core.stages.diffusion.frames import FramesOnDisk
 from omni_core.stages.diffusion.outputs import chunks_of
 from omni_core.stages.diffusion.stage import DiffusionStage
 
@@ -127,7 +127,7 @@ class H3Stage(DiffusionStage):
                     self._batcher.busy.release()
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        self._batcher.run(BatchMember(request, emit, likeness=None, room=1))
+        self._batcher.run(BatchMember(request, emit, batch_key=None, max_samples=1))
 
     def _encoder_inputs(self, request: Request) -> dict[str, Any]:
         defaults = self._default_options
@@ -201,7 +201,7 @@ class H3Stage(DiffusionStage):
     ) -> list[Chunk]:
         size = size_of(latents)
         with self._model.serving(_for_planning(request, size)):
-            frames = Frames(self.pipeline.frames(latents, pause))
+            frames = FramesOnDisk(self.pipeline.frames(latents, pause))
             pause()
             output = SimpleNamespace(videos=[frames], audio=self.pipeline.sound(latents))
         return chunks_of(output, self.pipeline, range(sample, sample + 1), size, FPS)

@@ -13,10 +13,10 @@ from torch import Tensor
 from omni_core.api import InputError, VaeGeometry
 from omni_core.config.tiling import Tiling
 from omni_core.internals import vae as vae_internals
-from omni_core.mesh.outcomes import dealt
+from omni_core.mesh.outcomes import run_across_ranks
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.vae.adapters import TrainedTilesAdapter
-from omni_core.vae.grid import Blender, Span, first_ranks
+from omni_core.vae.grid import Blender, Span, latents_of_first_rank
 from omni_core.vae.layout import in_latents
 from omni_core.vae.router import run_operator
 from omni_core.vae.tiled import untiled_attribute
@@ -152,14 +152,14 @@ def _run_clip_on_ranks(group: RankGroup, vae: Any, decodes: bool, x: Tensor) -> 
     if not vae.use_tiling:
         return run_operator(vae, decodes, x, stock)
     if decodes:
-        x = first_ranks(x, group)
+        x = latents_of_first_rank(x, group)
     rows, row_overlaps = _tile_slices(vae, decodes, x.shape[-2], "height")
     columns, column_overlaps = _tile_slices(vae, decodes, x.shape[-1], "width")
     tasks = [
         partial(run_operator, vae, decodes, x[..., row, column], stock)
         for row, column in product(rows, columns)
     ]
-    tiles = list(dealt(group, tasks, x.device))
+    tiles = list(run_across_ranks(group, tasks, x.device))
     grid = [tiles[first : first + len(columns)] for first in range(0, len(tiles), len(columns))]
     return vae_internals.stitch_tiles(vae, grid, row_overlaps, column_overlaps)
 

@@ -57,7 +57,7 @@ CASES = (
         load_stock=_load_stock,
         ask_omni=_ask_omni,
         stock_calls=_stock_calls,
-        omni_callbacks=lambda omni: [(omnivoice_model, "_unpadded")],
+        omni_callbacks=lambda omni: [(omnivoice_model, "unpadded_logits")],
         omni_blocks=lambda omni: [(Cores, "aside")],  # The stage reports each step in one.
     ),
 )

@@ -18,19 +18,19 @@ from omni_core.api import InputError, OmniError
 from omni_core.checkpoints.checks import check_vocabulary
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import (
-    check_stated_quantization,
+    check_model_quantization,
     explaining_failures,
     find_weights,
     load_weights,
 )
 from omni_core.checkpoints.repository import Repository
-from omni_core.checkpoints.weights import TRANSFORMERS, Weights, choose_weights
+from omni_core.checkpoints.weights import TRANSFORMERS, WeightFiles, choose_weights
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
-from omni_core.integrations.transformers_attention import IMPLEMENTATION
+from omni_core.integrations.transformers_attention import ROUTED_SDPA
 from omni_core.internals.attention_interface import set_attention_implementation
 from omni_core.internals.models import estimate_speech_frames, watching_speech_inputs
-from omni_core.media.audio import Samples
+from omni_core.media.samples import Samples
 from omni_core.plugin.errors import summarize
 
 MAX_MINUTES = 30
@@ -43,9 +43,9 @@ _DEFAULT_CODEC = "eustlb/higgs-audio-v2-tokenizer"
 """The makers' choice of codec for a checkpoint that has none."""
 
 
-def check_omnivoice(repository: Repository, settings: Settings) -> Weights:
+def check_omnivoice(repository: Repository, settings: Settings) -> WeightFiles:
     """Checks the checkpoint without downloading its weights, and returns those to download."""
-    check_stated_quantization(repository)
+    check_model_quantization(repository)
     repository.download_metadata()
     repository.download_metadata(_CODEC_FOLDER)
     check_vocabulary(repository, "")
@@ -129,7 +129,9 @@ def speak(model: Any, seed: int, on_step: Callable[[], None], **arguments: Any) 
     def forward(input_ids: Tensor, audio_mask: Tensor, attention_mask: Tensor) -> Any:
         with noise.suspended():
             on_step()
-            return SimpleNamespace(logits=_unpadded(stock_forward, input_ids, audio_mask, frames))
+            return SimpleNamespace(
+                logits=unpadded_logits(stock_forward, input_ids, audio_mask, frames)
+            )
 
     vars(model)["forward"] = forward
     try:
@@ -158,7 +160,9 @@ def _check_duration(model: Any, text: str, voice_clone_prompt: Any, speed: float
         )
 
 
-def _unpadded(forward: Callable[..., Any], ids: Tensor, is_audio: Tensor, frames: int) -> Tensor:
+def unpadded_logits(
+    forward: Callable[..., Any], ids: Tensor, is_audio: Tensor, frames: int
+) -> Tensor:
     """Returns the logits of both rows of a guided step, without computing any padding.
 
     The second row has only the frames that are being made. The makers pad it to the length of the
@@ -187,7 +191,7 @@ def _attend_apart(
     from transformers import AttentionInterface
 
     implementations = AttentionInterface()
-    attend = implementations.get(IMPLEMENTATION) or implementations["sdpa"]
+    attend = implementations.get(ROUTED_SDPA) or implementations["sdpa"]
     options = others | {"is_causal": False}
     queries, keys, values = (tensor.split_with_sizes(lengths, 2) for tensor in (query, key, value))
     rows = zip(queries, keys, values, strict=True)

@@ -10,7 +10,8 @@ import numpy as np
 from cachetools import LRUCache
 
 from omni_core.api import Audio, InputError
-from omni_core.media.audio import Samples, first_rate, read_audio
+from omni_core.media.audio import first_rate, read_audio
+from omni_core.media.samples import Samples
 
 MIN_SECONDS = 0.5
 MAX_SECONDS = 300
@@ -25,7 +26,7 @@ _SILENT_MESSAGE = "The reference recording is silent. Give 3 to 10 seconds of sp
 Transcribe = Callable[[Audio], str]
 
 
-class References:
+class VoicePromptCache:
     """Makes the model's voice-cloning prompts, and caches them by their recording and text."""
 
     def __init__(self, model: Any) -> None:

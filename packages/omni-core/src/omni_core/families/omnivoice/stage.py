@@ -23,7 +23,7 @@ from omni_core.checkpoints.find import open_model
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.omnivoice.model import check_omnivoice, load_omnivoice, speak
 from omni_core.families.omnivoice.options import OmniVoiceOptions
-from omni_core.families.omnivoice.reference import References
+from omni_core.families.omnivoice.reference import VoicePromptCache
 from omni_core.internals.models import check_voice_description
 from omni_core.media.audio import check_audio
 from omni_core.stages.transcribe.stage import TranscribeStage
@@ -44,7 +44,7 @@ class OmniVoiceStage(Stage):
         config = StageConfig.from_spec(setup)
         self._cores = setup.cores
         self._model = load_omnivoice(config.model or "", config.settings, setup.platform.device())
-        self._references = References(self._model)
+        self._references = VoicePromptCache(self._model)
         self.components = {"model": self._model}
         self._defaults = config.values.get("default_sampling_params") or {}
         configured_whisper = config.values.get("transcribe_model")
@@ -120,7 +120,7 @@ class OmniVoiceStage(Stage):
 
     def close(self) -> None:
         self._model = self._whisper = None
-        self._references = References(None)
+        self._references = VoicePromptCache(None)
         self.components = {}
 
     def _transcribe(self, emit: Callable[[Chunk], None], sound: Audio) -> str:

@@ -19,13 +19,13 @@ from omni_core.checkpoints.checks import check_vocabulary
 from omni_core.checkpoints.errors import HubError
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import (
-    check_stated_quantization,
+    check_model_quantization,
     explaining_failures,
     find_weights,
     load_weights,
 )
 from omni_core.checkpoints.repository import Repository, read_json
-from omni_core.checkpoints.weights import Weights
+from omni_core.checkpoints.weights import WeightFiles
 from omni_core.config.settings import Settings
 
 _stock: Any = transformers  # Older releases lack the classes, so their types cannot be checked.
@@ -50,12 +50,12 @@ _KNOWN_STEPS = {
 _UNSUPPORTED_SWITCHES = ("use_visual_memory", "use_proprioceptive_memory", "use_relative_actions")
 
 
-def check_policy(repository: Repository, settings: Settings) -> Weights:
+def check_policy(repository: Repository, settings: Settings) -> WeightFiles:
     """Checks the checkpoint without downloading its weights, and returns those to download."""
     config_json = repository.read_json("config.json")
     if "pi05" not in (config_json.get("type"), config_json.get("model_type")):
         raise InputError(f"{repository.name!r} is not a Pi0.5 model. Give one: lerobot/pi05_base.")
-    check_stated_quantization(repository)
+    check_model_quantization(repository)
     repository.download_metadata()
     with explaining_failures(repository.name):
         side = _model_config(config_json).vlm_config.vision_config.image_size

@@ -49,21 +49,21 @@ class Code2Wav:
     ) -> Stream:
         """Starts one sound, whose chunks each see up to `context` earlier frames."""
         context = min(context, self.receptive_field)
-        span = _Span(self, 0, context)
+        span = Code2WavSpan(self, 0, context)
 
         def decode(frames: Tensor, stop: int) -> Tensor:
             nonlocal span
             sounds = [span.decode(frames[:stop])]
             while span.frames.stop < stop:
                 pause()
-                span = _Span(self, span.frames.stop, context)
+                span = Code2WavSpan(self, span.frames.stop, context)
                 sounds.append(span.decode(frames[:stop]))
             return torch.cat(sounds)
 
         return decode
 
 
-class _Span:
+class Code2WavSpan:
     """Decodes, a chunk at a time, the frames that transformers would decode in one call."""
 
     def __init__(self, codec: Code2Wav, start: int, context: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from omni_core.api import InputError
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import (
-    check_stated_quantization,
+    check_model_quantization,
     explaining_failures,
     find_weights,
     load_checked,
@@ -40,7 +40,7 @@ def check_transformers() -> None:
         )
 
 
-class Parts:
+class SpeechCheckpoint:
     """Loads the parts of a checkpoint that make speech, each by itself.
 
     Without `weights`, it only checks the checkpoint, and can load nothing.
@@ -60,7 +60,7 @@ class Parts:
         self.is_qwen3: bool = self.config.model_type == "qwen3_omni_moe"
         if not self.config.enable_audio_output:
             raise InputError(f"{self._name} cannot speak. Remove its talker and vocoder stages.")
-        check_stated_quantization(repository)
+        check_model_quantization(repository)
         repository.download_metadata()
         if not self.is_qwen3:
             repository.path(_SPEAKERS_FILE)

@@ -13,9 +13,9 @@ from torch import Tensor
 from omni_core.api import InputError
 from omni_core.families.qwen_omni.code_predictor import CodePredictor
 from omni_core.families.qwen_omni.handoff import AUDIO_LENGTHS, EMBEDDINGS, GRIDS, HIDDEN, IDS
-from omni_core.families.qwen_omni.parts import Parts
+from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.families.qwen_omni.token2wav import frames_per_block
-from omni_core.stages.text.engine import Prompt, Tokens
+from omni_core.stages.text.engine import Prompt, TokenDelivery
 from omni_core.stages.text.sampler import Sampler
 
 Rows = Mapping[str, Tensor]
@@ -38,7 +38,7 @@ class Qwen3Script:
     block = 1
     """How many frames are sent on together. The vocoder has no use for fewer."""
 
-    def __init__(self, parts: Parts, talker: Any, predictor: CodePredictor) -> None:
+    def __init__(self, parts: SpeechCheckpoint, talker: Any, predictor: CodePredictor) -> None:
         self._config = config = parts.config
         self._talker = talker
         self._predictor = predictor
@@ -58,7 +58,7 @@ class Qwen3Script:
         projected: Tensor = self._talker.text_projection(_to_talker(self._talker, rows[EMBEDDINGS]))
         return projected
 
-    def begun(self, prompt_rows: Rows) -> Tensor:
+    def answer_rows_in_prompt(self, prompt_rows: Rows) -> Tensor:
         """Returns the projected rows of as much of the answer as the prompt already holds."""
         start = self._assistant_turn(prompt_rows[IDS]) + _ROLE_ROWS
         return self.text({EMBEDDINGS: prompt_rows[EMBEDDINGS][start:]})
@@ -88,7 +88,7 @@ class Qwen3Script:
             is_fed=True,
         )
 
-    def frame(self, delivery: Tokens, sampler: Sampler) -> tuple[list[int], Tensor]:
+    def frame(self, delivery: TokenDelivery, sampler: Sampler) -> tuple[list[int], Tensor]:
         """Returns the codes of the frame that a delivery begins, and the frame's embedding."""
         assert delivery.hidden is not None
         first_embedding = _embed_codes(self._talker, list(delivery.ids))[0]
@@ -141,7 +141,7 @@ class Qwen25Script:
     sampling = _SAMPLING | {"top_k": 40, "top_p": 0.8}
     speaks_last_code = True
 
-    def __init__(self, parts: Parts, talker: Any) -> None:
+    def __init__(self, parts: SpeechCheckpoint, talker: Any) -> None:
         self._config = parts.config
         self._talker = talker
         self.voices: Mapping[str, Any] = parts.speakers()
@@ -164,7 +164,7 @@ class Qwen25Script:
         projected: Tensor = self._project(_to_talker(self._talker, rows[HIDDEN] + rows[EMBEDDINGS]))
         return projected
 
-    def begun(self, prompt_rows: Rows) -> Tensor:
+    def answer_rows_in_prompt(self, prompt_rows: Rows) -> Tensor:
         """Returns no rows, since this Talker takes none of the prompt as part of the answer."""
         return prompt_rows[HIDDEN][:0]
 
@@ -186,7 +186,7 @@ class Qwen25Script:
             is_fed=True,
         )
 
-    def frame(self, delivery: Tokens, sampler: Sampler) -> tuple[list[int], Tensor]:
+    def frame(self, delivery: TokenDelivery, sampler: Sampler) -> tuple[list[int], Tensor]:
         """Returns the frame's one code, and its embedding."""
         return list(delivery.ids), self._projected_codes[delivery.ids[0]]
 

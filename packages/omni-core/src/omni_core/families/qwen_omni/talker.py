@@ -28,7 +28,7 @@ from omni_core.api import (
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni.code_predictor import CodePredictor
 from omni_core.families.qwen_omni.handoff import HIDDEN
-from omni_core.families.qwen_omni.parts import Parts
+from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.families.qwen_omni.scripts import Qwen3Script, Qwen25Script, Rows
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.kernels.selection import selector_of
@@ -36,7 +36,7 @@ from omni_core.options.speech import VoiceOptions
 from omni_core.options.text import MAX_COUNT, TextOptions
 from omni_core.plugin.errors import unknown
 from omni_core.stages.text.embedded import EmbeddedEngine
-from omni_core.stages.text.engine import Prompt, Sampling, Tokens
+from omni_core.stages.text.engine import Prompt, Sampling, TokenDelivery
 from omni_core.stages.text.options import sampling_of
 from omni_core.stages.text.sampler import Sampler
 from omni_core.stages.text.stage import TextStage
@@ -84,7 +84,7 @@ class TalkerStage(Stage):
         selector = selector_of(setup)
         self._cores = setup.cores
         defaults = config.values.get("default_sampling_params") or {}
-        parts = Parts(config.model or "", config.settings)
+        parts = SpeechCheckpoint(config.model or "", config.settings)
         talker = parts.load("talker", selector.platform.device())
         self.components: dict[str, Any] = {}
         script: Qwen3Script | Qwen25Script
@@ -129,7 +129,7 @@ class TalkerStage(Stage):
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
         config = StageConfig.from_spec(spec)
-        Parts(config.model or "", config.settings, weights=False)
+        SpeechCheckpoint(config.model or "", config.settings, weights=False)
 
     def failure(self) -> str | None:
         return None if self.engine.alive else "its engine has died"
@@ -148,7 +148,7 @@ class TalkerStage(Stage):
         thinker_prompt = next(chunks, {})
         if HIDDEN not in thinker_prompt:
             raise InputError(_NO_THINKER)
-        text_rows = self._text(thinker_prompt, chunks)
+        text_rows = self._text_rows(thinker_prompt, chunks)
         first_row = next(text_rows, None)
         if first_row is None:
             return
@@ -157,7 +157,7 @@ class TalkerStage(Stage):
         timbre = script.timbre(voice)
         text_rows = chain(text_rows, [script.end], repeat(script.pad))
         sampler = Sampler(self._sampling_for(prompt, request.seed))
-        arrivals: queue.SimpleQueue[Tokens | BaseException] = queue.SimpleQueue()
+        arrivals: queue.SimpleQueue[TokenDelivery | BaseException] = queue.SimpleQueue()
         running = self.engine.start(prompt, sampler.sampling, arrivals.put, sampler)
         unsent: list[list[int]] = []
         try:
@@ -184,14 +184,14 @@ class TalkerStage(Stage):
     def close(self) -> None:
         self.engine.close()
 
-    def _text(self, thinker_prompt: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
+    def _text_rows(self, thinker_prompt: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
         """Yields the Talker's input for each of the Thinker's tokens.
 
         It waits for the Thinker only when the next frame needs its next token. Each row is
         projected alone: how many share a chunk depends on timing, and would change the rounding.
         """
         with self._cores.turn():
-            rows = self._script.begun(thinker_prompt)
+            rows = self._script.answer_rows_in_prompt(thinker_prompt)
         yield from rows
         for chunk in chunks:
             projected = []
@@ -223,8 +223,8 @@ class TalkerStage(Stage):
 
 
 def _next_delivery(
-    arrivals: queue.SimpleQueue[Tokens | BaseException], emit: Callable[[Chunk], None]
-) -> Tokens:
+    arrivals: queue.SimpleQueue[TokenDelivery | BaseException], emit: Callable[[Chunk], None]
+) -> TokenDelivery:
     """Waits for the engine's next tokens, and meanwhile lets the request be cancelled."""
     while True:
         try:

@@ -28,14 +28,14 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni import handoff
 from omni_core.families.qwen_omni.options import ThinkerOptions
 from omni_core.families.qwen_omni.parts import check_transformers
-from omni_core.families.qwen_omni.thinker_media import Media, audio_lengths, embedded
+from omni_core.families.qwen_omni.thinker_media import RequestMedia, audio_lengths, encode_media
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import summarize
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.embedded import EmbeddedEngine
-from omni_core.stages.text.engine import Deliver, Prompt, Sampling, Tokens
+from omni_core.stages.text.engine import Deliver, Prompt, Sampling, TokenDelivery
 from omni_core.stages.text.options import messages_of
 from omni_core.stages.text.stage import TextStage
 
@@ -92,7 +92,7 @@ class ThinkerStage(TextStage):
         if media.pictures or media.sounds:
             emit(Chunk())
             with self._encoder_lock, self._cores.turn(), torch.no_grad():
-                prompt = embedded(self._thinker, inputs)
+                prompt = encode_media(self._thinker, inputs)
         prompt = replace(prompt, cache_salt=options.cache_salt)
         relay = None
         if "audio" in (options.modalities or ()):
@@ -150,13 +150,13 @@ class ThinkerStage(TextStage):
         tokens: list[int] = inputs["input_ids"][0].tolist()
         return tokens
 
-    def _read(self, request: Request) -> tuple[list[int], Media, Mapping[str, Any]]:
+    def _read(self, request: Request) -> tuple[list[int], RequestMedia, Mapping[str, Any]]:
         """Returns the prompt's tokens, its pictures and sounds, and the processor's output.
 
         Among those tokens, each picture or sound is still a single placeholder.
         """
         options = self._options(request)
-        media = Media(self._processor, self._max_model_len)
+        media = RequestMedia(self._processor, self._max_model_len)
         messages = messages_of(options, media.part)
         last_turn: Any = request.prompt
         sources = request.input if isinstance(request.input, list) else [request.input]
@@ -168,7 +168,7 @@ class ThinkerStage(TextStage):
         return tokens, media, media.processed(tokens)
 
 
-def _for_vllm(media: Media) -> dict[str, Any]:
+def _for_vllm(media: RequestMedia) -> dict[str, Any]:
     """Returns the pictures and sounds in the form of vLLM's `multi_modal_data`."""
     by_modality = {
         "image": media.pictures,
@@ -197,7 +197,9 @@ class _TalkerRelay:
         self._certain_count = 0
         """How many tokens are known not to be part of a stop string."""
 
-    def __call__(self, delivery: Tokens, detokenizer: Detokenizer, more_are_waiting: bool) -> None:
+    def __call__(
+        self, delivery: TokenDelivery, detokenizer: Detokenizer, more_are_waiting: bool
+    ) -> None:
         assert delivery.hidden is not None
         if self._tokens:
             self._hidden.append(delivery.hidden)

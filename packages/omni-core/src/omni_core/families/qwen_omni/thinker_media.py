@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 
 from omni_core.api import InputError
-from omni_core.media.audio import Samples, read_audio
+from omni_core.media.audio import read_audio
 from omni_core.media.images import is_image, read_image
+from omni_core.media.samples import Samples
 from omni_core.media.video import is_video
 from omni_core.options.checks import text
 from omni_core.plugin.errors import ContextLengthError, summarize
@@ -27,7 +28,7 @@ _BAD_PART = (
 )
 
 
-class Media:
+class RequestMedia:
     """Collects one request's pictures and sounds, in the order in which they are read."""
 
     def __init__(self, processor: Any, max_model_len: int) -> None:
@@ -150,7 +151,7 @@ def audio_lengths(inputs: Mapping[str, Any]) -> Any:
     return None if mask is None else mask.sum(1)
 
 
-def embedded(thinker: Any, inputs: Mapping[str, Any]) -> Prompt:
+def encode_media(thinker: Any, inputs: Mapping[str, Any]) -> Prompt:
     """Runs the encoders on the processor's output, and returns the language model's prompt.
 
     This is what the stock Thinker does before it calls its language model.

@@ -50,10 +50,10 @@ class Token2Wav:
         self, timbre: Mapping[str, Tensor], seed: int, context: int, pause: Callable[[], None]
     ) -> Stream:
         """Starts one sound, whose chunks each see up to `context` earlier frames."""
-        return _Stream(self, timbre, seed, min(context, self.receptive_field), pause)
+        return Token2WavStream(self, timbre, seed, min(context, self.receptive_field), pause)
 
 
-class _Stream:
+class Token2WavStream:
     """Decodes one sound. A frame is one of the Talker's codes, and several spectrogram rows."""
 
     def __init__(

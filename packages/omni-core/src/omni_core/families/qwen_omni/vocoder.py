@@ -23,7 +23,7 @@ from omni_core.api import (
 )
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni.code2wav import Code2Wav
-from omni_core.families.qwen_omni.parts import Parts
+from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.families.qwen_omni.talker import CODES
 from omni_core.families.qwen_omni.token2wav import Token2Wav
 from omni_core.integrations.routing import route
@@ -54,7 +54,7 @@ class VocoderStage(Stage):
         config = StageConfig.from_spec(setup)
         self._cores = setup.cores
         self._captures_graphs = config.settings.graph_capture
-        parts = Parts(config.model or "", config.settings)
+        parts = SpeechCheckpoint(config.model or "", config.settings)
         codec_class = Code2Wav if parts.is_qwen3 else Token2Wav
         model = parts.load(codec_class.part, setup.platform.device(), codec_class.dtype)
         route(model, config.settings)
@@ -84,7 +84,7 @@ class VocoderStage(Stage):
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
         config = StageConfig.from_spec(spec)
-        Parts(config.model or "", config.settings, weights=False)
+        SpeechCheckpoint(config.model or "", config.settings, weights=False)
 
     def effective(self) -> Mapping[str, Any]:
         return self._chunk_sizes | {

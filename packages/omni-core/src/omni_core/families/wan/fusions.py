@@ -12,7 +12,7 @@ from omni_core.integrations.fusions.transformer_blocks import (
     add_scaled,
     require_tokens,
 )
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 
 
 class WanBlock(ScaledResidualFusion):
@@ -20,7 +20,7 @@ class WanBlock(ScaledResidualFusion):
 
     def fused(
         self,
-        ops: Operators,
+        ops: OperatorRunner,
         x: Tensor,
         encoder_hidden_states: Tensor,
         temb: Tensor,

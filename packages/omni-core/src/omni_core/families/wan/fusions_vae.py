@@ -17,7 +17,7 @@ from omni_core.integrations.fusions.base import (
     require_batch,
 )
 from omni_core.integrations.fusions.convolutions import HISTORY_FRAMES, LoneConvolution
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 from omni_core.internals.fusion_layers import causal_padding
 
 
@@ -52,7 +52,7 @@ class CausalResidualBlock(Fusion):
 
     def fused(
         self,
-        ops: Operators,
+        ops: OperatorRunner,
         x: Tensor,
         feat_cache: list[Any] | None = None,
         feat_idx: list[int] | None = None,
@@ -96,7 +96,7 @@ class FrameResample(Fusion):
 
     upsample_class = "WanUpsample"
 
-    def fused(self, ops: Operators, x: Tensor) -> Tensor:
+    def fused(self, ops: OperatorRunner, x: Tensor) -> Tensor:
         require(len(self.module) == 2, "it is not a resampling and a convolution")
         first = bypass(self.module[0], "ZeroPad2d", self.upsample_class)
         call = conv2d(bypass(self.module[1], "Conv2d"), x)

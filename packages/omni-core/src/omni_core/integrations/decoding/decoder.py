@@ -17,7 +17,7 @@ from omni_core.internals.attention_interface import swap_attention_implementatio
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.selection import Choice, Selector
 
-BLOCK = PagedAttention.BLOCK
+KV_BLOCK_TOKENS = PagedAttention.BLOCK
 """The number of tokens in one block of the KV cache."""
 
 _IMPLEMENTATION = "omni_paged"
@@ -28,7 +28,7 @@ _ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 """The function that attends for the forward that is running."""
 
 
-class Piece(NamedTuple):
+class SequenceChunk(NamedTuple):
     """Holds the tokens of one sequence that a step computes: a chunk of prefill, or one token."""
 
     tokens: Sequence[int]
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Step:
+class DecoderStep:
     """Holds the inputs of one forward pass, with all sequences' new tokens packed in one row."""
 
     tokens: Tensor
@@ -51,7 +51,7 @@ class Step:
     """Each token's row of `blocks`."""
     blocks: Tensor
     """The block table: a row of blocks of the KV cache for each sequence."""
-    wanted: Tensor
+    logit_indices: Tensor
     """The indices of the tokens whose logits are wanted."""
     embeddings: Tensor | None = None
     """Used in place of the tokens' embeddings. This field and the next two are for a `Backbone`."""
@@ -61,7 +61,7 @@ class Step:
     """A mask of tokens, and what is added to them after each of the first layers."""
 
     @classmethod
-    def of(cls, pieces: Sequence[Piece], device: torch.device) -> Self:
+    def of(cls, pieces: Sequence[SequenceChunk], device: torch.device) -> Self:
         """Packs the new tokens of several sequences."""
         token_rows = []
         logit_indices = []
@@ -111,7 +111,7 @@ class Decoder:
     def block_bytes(self) -> int:
         """The memory that one block takes, over all layers and with its hidden states."""
         values_per_token = sum(2 * layer.key_heads * layer.head_dim for layer in self.layers)
-        return (values_per_token + self._hidden_width) * BLOCK * self.dtype.itemsize
+        return (values_per_token + self._hidden_width) * KV_BLOCK_TOKENS * self.dtype.itemsize
 
     @property
     def _hidden_width(self) -> int:
@@ -121,29 +121,32 @@ class Decoder:
         """Makes a KV cache of so many blocks. On a CPU, a block takes memory only once used."""
         empty = partial(torch.empty, dtype=self.dtype, device=self.device)
         self.caches = [
-            (empty(blocks, heads, head_dim, BLOCK), empty(blocks, heads, BLOCK, head_dim))
+            (
+                empty(blocks, heads, head_dim, KV_BLOCK_TOKENS),
+                empty(blocks, heads, KV_BLOCK_TOKENS, head_dim),
+            )
             for heads, head_dim, _ in self.layers
         ]
-        self.hidden_cache = empty(blocks, BLOCK, self._hidden_width)
+        self.hidden_cache = empty(blocks, KV_BLOCK_TOKENS, self._hidden_width)
 
-    def keep_hidden(self, step: Step) -> None:
+    def keep_hidden(self, step: DecoderStep) -> None:
         """Stores the last step's hidden states beside its keys, where a later prompt finds both."""
-        blocks = step.blocks[step.sequences, step.positions // BLOCK]
-        self.hidden_cache[blocks, step.positions % BLOCK] = self.hidden
+        blocks = step.blocks[step.sequences, step.positions // KV_BLOCK_TOKENS]
+        self.hidden_cache[blocks, step.positions % KV_BLOCK_TOKENS] = self.hidden
 
     def kept_hidden(self, blocks: Sequence[int], start: int, stop: int) -> Tensor:
         """Returns a copy of the stored hidden states, for those positions of a sequence."""
-        covering_blocks = list(blocks[start // BLOCK : math.ceil(stop / BLOCK)])
+        covering_blocks = list(blocks[start // KV_BLOCK_TOKENS : math.ceil(stop / KV_BLOCK_TOKENS)])
         states = self.hidden_cache[covering_blocks].flatten(0, 1)
-        return states[start % BLOCK :][: stop - start].clone()
+        return states[start % KV_BLOCK_TOKENS :][: stop - start].clone()
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: DecoderStep) -> Tensor:
         """Runs a step, and returns the logits of its wanted tokens."""
         return self._forward(step, partial(self.attend, step, iter(self.caches)))
 
     def attend(
         self,
-        step: Step,
+        step: DecoderStep,
         caches: Iterator[tuple[Tensor, Tensor]],
         query: Tensor,
         key: Tensor,
@@ -183,7 +186,7 @@ class Decoder:
         self.patch.routes[choice.route] += 1
         return output
 
-    def _forward(self, step: Step, attend: Callable[..., Tensor]) -> Tensor:
+    def _forward(self, step: DecoderStep, attend: Callable[..., Tensor]) -> Tensor:
         inputs: dict[str, Any] = {
             "position_ids": step.positions[None].long() if step.rope is None else step.rope
         }
@@ -197,7 +200,7 @@ class Decoder:
         token = _ATTEND.set(attend)
         previous = swap_attention_implementation(self.model.config, _IMPLEMENTATION)
         try:
-            output = self.model(**inputs, use_cache=False, logits_to_keep=step.wanted)
+            output = self.model(**inputs, use_cache=False, logits_to_keep=step.logit_indices)
         finally:
             swap_attention_implementation(self.model.config, previous)
             _ATTEND.reset(token)
@@ -213,8 +216,8 @@ class Decoder:
             layers.append(KvLayer(key.shape[1], key.shape[2], options["window"]))
             return query
 
-        one_token = Piece(tokens=[0], position=0, blocks=[0], is_last=True)
-        self._forward(Step.of([one_token], self.device), record)
+        one_token = SequenceChunk(tokens=[0], position=0, blocks=[0], is_last=True)
+        self._forward(DecoderStep.of([one_token], self.device), record)
         return layers
 
 
@@ -224,7 +227,7 @@ class _KernelCounts(Patch):
     operator = "paged_attention"
 
 
-def unsupported(reason: str) -> InputError:
+def unsupported_model_error(reason: str) -> InputError:
     """Returns the error for a model that the embedded engine cannot run."""
     return InputError(
         f"The embedded engine cannot run this model: {reason}. Install `omni-core[vllm]` and set "
@@ -259,9 +262,9 @@ def _paged_attention(
         if isinstance(argument, Tensor) and name not in _IGNORED_ARGUMENTS
     ]
     if extra_tensors:
-        raise unsupported(f"its attention has {extra_tensors}")
+        raise unsupported_model_error(f"its attention has {extra_tensors}")
     if attention_mask is not None or key.shape != value.shape:
-        raise unsupported("its attention has a mask, or values unlike its keys")
+        raise unsupported_model_error("its attention has a mask, or values unlike its keys")
     tokens_first = (x[0].transpose(0, 1) for x in (query, key.to(query), value.to(query)))
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     output = _ATTEND.get()(*tokens_first, scale=scale, window=sliding_window, softcap=softcap)

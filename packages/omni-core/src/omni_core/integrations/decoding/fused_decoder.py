@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from omni_core.api import Linear, Problem, RmsNormalization, Rope, SwiGlu
-from omni_core.integrations.decoding.decoder import BLOCK, Decoder, KvLayer, Step
+from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS, Decoder, DecoderStep, KvLayer
 from omni_core.internals.torch_modules import children_of, weight_and_bias
 from omni_core.kernels.selection import Route, Selector
 from omni_core.plugin.errors import summarize
@@ -45,7 +45,7 @@ def reads_bfloat16(selector: Selector) -> bool:
 class _DecodeGraph(NamedTuple):
     """A captured decode step for one batch size, with the buffers that it reads and writes."""
 
-    step: Step
+    step: DecoderStep
     inputs: list[Tensor]
     """The embeddings, and RoPE's cosines and sines."""
     replay: Callable[[], None]
@@ -69,7 +69,7 @@ class FusedDecoder(Decoder):
         super().allocate(blocks)
         self._graphs.clear()
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: DecoderStep) -> Tensor:
         """Runs a step, and returns logits that are valid until the next call."""
         rows = len(step.tokens)
         x = step.embeddings
@@ -77,18 +77,18 @@ class FusedDecoder(Decoder):
             x = self._embed(step.tokens).to(self.dtype)
         positions = step.positions[None] if step.rope is None else step.rope
         inputs = [x, *self.model.model.rotary_emb(x, positions)]
-        is_decode = len(step.wanted) == rows and not step.deepstack
+        is_decode = len(step.logit_indices) == rows and not step.deepstack
         if is_decode and rows in self._graphs:
             return self._replay(self._graphs[rows], step, inputs)
 
         routes_before = self.patch.routes.copy()
         x = self._layers(step, *inputs)
-        logits = self._head(x[step.wanted]) if len(step.wanted) else x[:0]
+        logits = self._head(x[step.logit_indices]) if len(step.logit_indices) else x[:0]
         if is_decode and self.replays and rows <= _MAX_REPLAYED_ROWS:
             self._capture(step, inputs, self.patch.routes - routes_before)
         return logits
 
-    def _replay(self, graph: _DecodeGraph, step: Step, inputs: list[Tensor]) -> Tensor:
+    def _replay(self, graph: _DecodeGraph, step: DecoderStep, inputs: list[Tensor]) -> Tensor:
         for buffer, value in zip(graph.inputs, inputs, strict=True):
             buffer.copy_(value)
         graph.step.positions.copy_(step.positions)
@@ -98,12 +98,14 @@ class FusedDecoder(Decoder):
         self.hidden = graph.hidden
         return graph.logits
 
-    def _capture(self, step: Step, inputs: list[Tensor], routes: Counter[Route]) -> None:
+    def _capture(self, step: DecoderStep, inputs: list[Tensor], routes: Counter[Route]) -> None:
         """Captures a graph for decode steps of this size, given the routes of an eager one."""
         if any(route.kernel == "reference" for route in routes):
             return  # A reference kernel may wait for the device, which no graph can.
         blocks_in_cache = len(self.caches[0][0])
-        max_blocks = min(self.model.config.max_position_embeddings // BLOCK + 1, blocks_in_cache)
+        max_blocks = min(
+            self.model.config.max_position_embeddings // KV_BLOCK_TOKENS + 1, blocks_in_cache
+        )
         # The graph gets buffers of its own, since each replay writes to them.
         blocks = step.blocks.new_zeros(len(step.blocks), max_blocks)
         step = replace(step, positions=step.positions.clone(), blocks=blocks)
@@ -125,7 +127,7 @@ class FusedDecoder(Decoder):
             step, inputs, replay, logits, graph_hidden, routes + Counter([_REPLAYED])
         )
 
-    def _layers(self, step: Step, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _layers(self, step: DecoderStep, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Runs every layer on [tokens, width], and keeps the hidden states that are wanted."""
         body = self.model.model
         caches = iter(self.caches)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from omni_core.api import Convolution, GroupNorm
 from omni_core.integrations.class_names import is_stock, table_name
-from omni_core.integrations.operators import CompiledOperators, Operators
+from omni_core.integrations.operators import CompiledOperatorRunner, OperatorRunner
 from omni_core.integrations.patch import Patch, Routing, is_patch_entry
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.internals.torch_modules import is_hooked, replaces_convolution, weight_and_bias
@@ -49,7 +49,7 @@ class Fusion(Patch):
         self.is_trusted: bool | None = None
         """Whether it gives the stock forward's result. That is unknown until its first call."""
 
-    def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def fused(self, ops: OperatorRunner, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Does the block's work through `ops`. The other arguments are the stock forward's."""
         raise NotImplementedError
 
@@ -61,7 +61,7 @@ class Fusion(Patch):
         try:
             if not args or not isinstance(args[0], Tensor):
                 raise UnfusableError("its input was not passed first")
-            ops = Operators(self, args[0])
+            ops = OperatorRunner(self, args[0])
             # Where only torch would run, the stock forward does, and gives exactly its own result.
             if ops.serves_any(self.uses):
                 if not self.is_trusted:
@@ -82,7 +82,7 @@ class Fusion(Patch):
             and self.routing.serves("convolution", x)
         ):
             try:
-                return self.fused(CompiledOperators(self), *args, **kwargs)
+                return self.fused(CompiledOperatorRunner(self), *args, **kwargs)
             except UnfusableError:
                 pass
         return super().compiled(*args, **kwargs)
@@ -91,7 +91,9 @@ class Fusion(Patch):
         """Returns whether our tests have compared the fusion with this very block's code."""
         return DIFFUSERS_IS_TESTED and self.is_stock_block
 
-    def _require_trust(self, ops: Operators, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _require_trust(
+        self, ops: OperatorRunner, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         """Gives up on fusing unless the fusion is right for this block, which is decided once."""
         if self.is_trusted is None:
             self.is_trusted = self._is_tested() or self._matches_stock(ops, args, kwargs)
@@ -99,7 +101,9 @@ class Fusion(Patch):
             culprit = "this release of diffusers" if self.is_stock_block else "its own forward"
             raise UnfusableError(f"{culprit} computes the block differently")
 
-    def _matches_stock(self, ops: Operators, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _matches_stock(
+        self, ops: OperatorRunner, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
         def trial(forward: Callable[..., Any]) -> list[Any]:
             # Video blocks write to the lists that they are given.
             copies = {name: _copy_if_list(value) for name, value in kwargs.items()}

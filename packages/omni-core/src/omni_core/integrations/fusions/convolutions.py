@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from omni_core.api import Convolution
 from omni_core.integrations.fusions.base import Fusion, conv2d, require, require_batch
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 from omni_core.internals.torch_modules import replaces_convolution
 from omni_core.internals.torch_tensors import suggest_memory_format
 
@@ -23,7 +23,7 @@ class LoneConvolution(Fusion):
         """Returns the call that the layer would make. It takes the stock forward's arguments."""
         return conv2d(self.module, x)
 
-    def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(self, ops: OperatorRunner, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         call = self.describe(x, *args, **kwargs)
         if ops.leaves_to_torch(call):
             if self.role == "conv_in" and x.ndim == 4:

@@ -18,7 +18,7 @@ from omni_core.integrations.fusions.base import (
     pointwise,
     require,
 )
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 from omni_core.integrations.sdpa import routed_attention
 from omni_core.internals.torch_modules import children_of, weight_and_bias
 from omni_core.kernels.attention import AttentionRequest
@@ -30,7 +30,7 @@ class ResnetBlock(Fusion):
     uses = ("convolution", "group_norm_silu")
 
     def fused(
-        self, ops: Operators, x: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any
+        self, ops: OperatorRunner, x: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         block = self.module
         layers = children_of(block)
@@ -64,7 +64,7 @@ class ResnetBlock(Fusion):
         return ops.convolve(second)
 
     def _project_time(
-        self, ops: Operators, projection: Any, temb: Tensor | None, x: Tensor
+        self, ops: OperatorRunner, projection: Any, temb: Tensor | None, x: Tensor
     ) -> Tensor:
         """Projects the time embedding to the block's channels, as a picture of one pixel."""
         if temb is None or temb.shape[:-1] not in ((1,), x.shape[:1]):
@@ -79,7 +79,7 @@ class Upsample(Fusion):
     """Runs an Upsample2D as one convolution, which doubles its input as it reads it."""
 
     def fused(
-        self, ops: Operators, x: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
+        self, ops: OperatorRunner, x: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         block = self.module
         require(not args and not kwargs, UNKNOWN_ARGUMENTS)
@@ -95,7 +95,7 @@ class Upsample(Fusion):
 class Downsample(Fusion):
     """Runs a Downsample2D as one convolution, with no padded copy of its input."""
 
-    def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(self, ops: OperatorRunner, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         block = self.module
         require(not args and not kwargs, UNKNOWN_ARGUMENTS)
         require(block.use_conv and block.norm is None, "it is not a plain convolution")
@@ -108,7 +108,7 @@ class Downsample(Fusion):
 class PixelAttention(AttentionFusion):
     """Runs self-attention over an image's pixels, with its projections as 1x1 convolutions."""
 
-    def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def fused(self, ops: OperatorRunner, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         block = self.module
         kwargs.pop("temb", None)  # Only a spatial norm reads it.
         require(all(value is None for value in (*args, *kwargs.values())), UNKNOWN_ARGUMENTS)

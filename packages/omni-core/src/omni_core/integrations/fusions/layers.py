@@ -8,7 +8,7 @@ from torch import Tensor
 from omni_core.api import RmsNormalization, SwiGlu
 from omni_core.integrations.fusions.base import Fusion, bypass, require
 from omni_core.integrations.fusions.rotary import PENDING_ROTATIONS, rms_norm_shape
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 from omni_core.kernels.limits import autocast_dtype
 
 _rms_norm_output_dtypes: dict[tuple[object, ...], torch.dtype] = {}
@@ -37,7 +37,7 @@ class RmsNormLayer(Fusion):
             return rotation.apply(x, norm=self.module)
         return rotation.apply(super().forward(x), norm=None)
 
-    def fused(self, ops: Operators, x: Tensor) -> Tensor:
+    def fused(self, ops: OperatorRunner, x: Tensor) -> Tensor:
         call = rms_norm(self.module, x, x.dtype)
         # Autocast's rules differ by device and release, so the stock layer is asked for its dtype.
         weight_dtype = None if call.weight is None else call.weight.dtype
@@ -60,7 +60,7 @@ class SwiGluFusion(Fusion):
 class ProjectedSwiGlu(SwiGluFusion):
     """Fuses diffusers' SwiGLU, whose one projection makes the value and then the gate."""
 
-    def fused(self, ops: Operators, x: Tensor) -> Tensor:
+    def fused(self, ops: OperatorRunner, x: Tensor) -> Tensor:
         bypass(self.module.activation, "SiLU")
         require(x.numel(), "its input is empty")
         value, gate = self.module.proj(x).chunk(2, dim=-1)
@@ -70,7 +70,7 @@ class ProjectedSwiGlu(SwiGluFusion):
 class GatedFeedForward(SwiGluFusion):
     """Fuses a feed-forward layer that computes w2(silu(w1(x)) * w3(x))."""
 
-    def fused(self, ops: Operators, x: Tensor) -> Any:
+    def fused(self, ops: OperatorRunner, x: Tensor) -> Any:
         require(x.numel(), "its input is empty")
         block = self.module
         return block.w2(ops.apply(SwiGlu(gate=block.w1(x), input=block.w3(x))))

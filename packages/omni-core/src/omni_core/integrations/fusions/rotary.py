@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from omni_core.api import OmniError, Rope
 from omni_core.integrations.class_names import table_name
 from omni_core.integrations.fusions.base import AttentionFusion, UnfusableError, bypass, require
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 from omni_core.integrations.patch import is_patch_entry, parameter_names
 from omni_core.plugin.families import family_table
 
@@ -86,7 +86,7 @@ def rotary_reader_of(processor: object) -> RotaryReader | None:
 class Rotation:
     """A Rotation is the RoPE that one QK norm is to apply to its output."""
 
-    ops: Operators
+    ops: OperatorRunner
     tables: RotaryTables
     heads: int
     fuses_norm: bool
@@ -112,7 +112,7 @@ class RotaryAttention(AttentionFusion):
             args = (kwargs.pop("hidden_states"),)
         return super().forward(*args, **kwargs)
 
-    def fused(self, ops: Operators, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def fused(self, ops: OperatorRunner, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         block = self.module
         names_after_x = parameter_names(self.stock_forward)[1:]
         kwargs.update(zip(names_after_x, args, strict=False))
@@ -139,7 +139,7 @@ class RotaryAttention(AttentionFusion):
 
     def _rotations(
         self,
-        ops: Operators,
+        ops: OperatorRunner,
         reader: RotaryReader,
         tables: RotaryTables,
         tokens: Tensor,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from omni_core.api import ScaledResidual
 from omni_core.integrations.fusions.base import Fusion, require
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 
 
 class ScaledResidualFusion(Fusion):
@@ -17,7 +17,7 @@ class ScaledResidualFusion(Fusion):
 
 
 def add_scaled(
-    ops: Operators, x: Tensor, update: Tensor, scale: Tensor, dtype: torch.dtype | None = None
+    ops: OperatorRunner, x: Tensor, update: Tensor, scale: Tensor, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Returns x + update * scale, in the dtype that torch would give unless one is named."""
     if dtype is None:

@@ -13,7 +13,7 @@ from torch import nn
 from omni_core.api import InputError
 from omni_core.config.cache import (
     ATTENTION_KINDS,
-    OPTIONS,
+    OPTIONS_BY_CACHE,
     StepCache,
     broadcast_kinds,
     check_options,
@@ -77,7 +77,7 @@ def check(cache: StepCache, pipeline_class: type | None, components: Components)
         return
     others = [
         backend
-        for backend in OPTIONS
+        for backend in OPTIONS_BY_CACHE
         if backend != cache.backend
         and _obstacle(StepCache(backend), pipeline_class, components) is None
     ]

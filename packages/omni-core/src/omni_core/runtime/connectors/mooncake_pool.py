@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from omni_core.api import OmniError
-from omni_core.config.values import in_bytes
+from omni_core.config.values import format_bytes
 from omni_core.mesh.shared_memory import Bytes
 
 BLOCK = 64 * 1024
@@ -58,8 +58,8 @@ class SlotPool:
         length = _blocks_for(size)
         if length > len(self._used):
             raise OmniError(
-                f"A chunk of {in_bytes(size)} is larger than Mooncake's pool of "
-                f"{in_bytes(len(self._used) * BLOCK)}. Raise `memory_pool_size`."
+                f"A chunk of {format_bytes(size)} is larger than Mooncake's pool of "
+                f"{format_bytes(len(self._used) * BLOCK)}. Raise `memory_pool_size`."
             )
         # The lock is held while it waits, so that small chunks cannot starve a large one.
         with self._take_lock:

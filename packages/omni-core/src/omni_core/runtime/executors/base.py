@@ -24,11 +24,11 @@ class ReplicaLostError(StageError):
     """The request failed, and left its replica unable to serve another."""
 
 
-class UnavailableError(OmniError):
+class StageUnavailableError(OmniError):
     """The request was refused without being tried, since a stage is down."""
 
 
-class BusyError(UnavailableError):
+class BusyError(StageUnavailableError):
     """The request was refused without being tried, since a stage's queue is full."""
 
 

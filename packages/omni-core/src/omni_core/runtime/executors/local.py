@@ -32,7 +32,7 @@ from omni_core.runtime.executors.base import (
     StageError,
     StageInfo,
 )
-from omni_core.runtime.result import joined
+from omni_core.runtime.result import join_audio
 from omni_core.runtime.stage_loading import open_connector, open_stage
 from omni_core.runtime.stage_providers import provider_of
 
@@ -169,7 +169,7 @@ def gather_upstream(request: Request, chunks: tuple[Chunk, ...]) -> Request:
     if texts := _in_stage_order(chunks, Text):
         changes["prompt"] = "".join(chunk.text for chunk in texts)
     if sounds := _in_stage_order(chunks, Audio):
-        changes["input"] = joined(sounds)
+        changes["input"] = join_audio(sounds)
     if pictures := [chunk.image for chunk in chunks if isinstance(chunk, Picture)]:
         changes["input"] = pictures[0] if len(pictures) == 1 else pictures
     return replace(request, upstream=chunks, **changes)

@@ -45,7 +45,7 @@ class RanksExecutor(Executor):
             rendezvous = self._tcp_rendezvous(host) if host else self._file_rendezvous()
             for rank in range(config.parallel.size):
                 assignment = RankAssignment(rank=rank, rendezvous=rendezvous)
-                self.ranks.append(make_rank(replace(config, seat=assignment), rank))
+                self.ranks.append(make_rank(replace(config, rank_assignment=assignment), rank))
         except BaseException:
             self.close()
             raise

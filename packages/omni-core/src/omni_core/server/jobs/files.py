@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-ID = r"video_[0-9a-f]{32}"
+JOB_ID_PATTERN = r"video_[0-9a-f]{32}"
 
 RECORD = ".json"
 """The prompt and the options, and once the job has ended, its outcome."""
@@ -37,7 +37,7 @@ class JobFiles:
     def job_paths(self) -> Iterator[Path]:
         """Yields every job's files. The stem of each is its job's id."""
         for path in self.folder.iterdir():
-            if path.suffix in SUFFIXES and re.fullmatch(ID, path.stem):
+            if path.suffix in SUFFIXES and re.fullmatch(JOB_ID_PATTERN, path.stem):
                 yield path
 
     def size(self, job_id: str, *suffixes: str) -> int:

@@ -26,7 +26,7 @@ _MODEL_UNKNOWN = {
 }
 
 
-class Order(NamedTuple):
+class JobOrder(NamedTuple):
     """An Order holds what a job needs in order to run."""
 
     video: VideoObject
@@ -34,7 +34,7 @@ class Order(NamedTuple):
     inputs: dict[str, bytes]
 
 
-class Owner(NamedTuple):
+class JobOwner(NamedTuple):
     """An Owner identifies the model that a job belongs to."""
 
     models: str

@@ -8,7 +8,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from omni_core.server.jobs.files import ID, RECORD, SUFFIXES, JobFiles, json_object, sync
+from omni_core.server.jobs.files import (
+    JOB_ID_PATTERN,
+    RECORD,
+    SUFFIXES,
+    JobFiles,
+    json_object,
+    sync,
+)
 
 _SYNCS_AT_ONCE = 64
 """A file system commits the syncs that wait together in one go."""
@@ -25,7 +32,7 @@ def copy_format_1(old: sqlite3.Connection, new: sqlite3.Connection, files: JobFi
     new.execute("BEGIN")
     rows = old.execute("SELECT id, status, attempts, expires_at, video, options FROM jobs")
     for job_id, status, attempts, expires_at, video, options in rows:
-        if not re.fullmatch(ID, str(job_id)):
+        if not re.fullmatch(JOB_ID_PATTERN, str(job_id)):
             continue  # No client can name it.
         if status == "completed":
             expires_at = None  # Format 1 recorded no downloads, so nobody may have fetched it yet.

@@ -16,7 +16,7 @@ from platformdirs.unix import Unix
 
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError
-from omni_core.server.jobs.job import Owner, VideoObject
+from omni_core.server.jobs.job import JobOwner, VideoObject
 from omni_core.server.service import Service
 
 
@@ -26,9 +26,9 @@ def video_routes(service: Service) -> list[Route]:
     return list(dict.fromkeys(route for route in routes if route))
 
 
-def owner_of(route: Route) -> Owner:
+def owner_of(route: Route) -> JobOwner:
     """Returns the identity under which this route's jobs are stored."""
-    return Owner(json.dumps(_real_models(route)), route[-1].config.stage_id)
+    return JobOwner(json.dumps(_real_models(route)), route[-1].config.stage_id)
 
 
 def default_root() -> Path:
@@ -52,7 +52,7 @@ def format_1_folder(served_name: str) -> Path:
     return _folder(Path(name).name, name, digits=12)
 
 
-def format_1_owner(service: Service, folder: Path, video: VideoObject) -> Owner | None:
+def format_1_owner(service: Service, folder: Path, video: VideoObject) -> JobOwner | None:
     """Returns the model of a job that format 1 stored, if it is known to be this server's.
 
     Such a job has only the name that its request used, and the name of its folder.
@@ -78,7 +78,7 @@ def format_1_owner(service: Service, folder: Path, video: VideoObject) -> Owner 
     return None
 
 
-def route_for(owner: Owner, served: Mapping[Route, Owner]) -> Route | None:
+def route_for(owner: JobOwner, served: Mapping[Route, JobOwner]) -> Route | None:
     """Returns the route that may finish this owner's jobs, even if its stage was renumbered."""
     matching = [route for route in served if served[route].models == owner.models]
     if len(matching) > 1:

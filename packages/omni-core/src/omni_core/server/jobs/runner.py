@@ -12,24 +12,24 @@ from omni_core.api import OmniError, Progress, Tensors, Video
 from omni_core.config.private_log import describe_error
 from omni_core.media.images import decode_image
 from omni_core.media.video import write_video
-from omni_core.runtime.executors.base import UnavailableError
+from omni_core.runtime.executors.base import StageUnavailableError
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.result import Result, collect
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError, api_error, shutting_down
 from omni_core.server.jobs.files import VIDEO
-from omni_core.server.jobs.job import UNFINISHED, Order, VideoObject
+from omni_core.server.jobs.job import UNFINISHED, JobOrder, VideoObject
 from omni_core.server.jobs.ownership import route_for
-from omni_core.server.jobs.store import Store
-from omni_core.server.jobs.stores import Stores, stored
+from omni_core.server.jobs.store import JobStore
+from omni_core.server.jobs.stores import JobStores, run_on_store
 from omni_core.server.logs import log, request_id
 from omni_core.server.lora_folder import loras_in
 from omni_core.server.notices import notices_field
-from omni_core.server.service import Service, with_room
+from omni_core.server.service import Service, require_room
 
-INPUT = "input_reference"
+INPUT_UPLOAD = "input_reference"
 """The name of the one upload that is the request's input. The others are options."""
-REFERENCE = "references/"
+REFERENCE_PREFIX = "references/"
 """The prefix of the uploads in the `references` option, which are passed on undecoded."""
 
 _TICK_SECONDS = 1
@@ -47,18 +47,18 @@ class _RunningJob:
     progress: int = 0
 
 
-class Runner:
+class JobRunner:
     """A Runner makes the videos of a server's stored jobs, and records how each ends."""
 
     def __init__(self, service: Service) -> None:
-        self.stores = Stores(service)
+        self.stores = JobStores(service)
         self.wake = asyncio.Event()
         """Set it when a job may be able to start, so that it does not wait for the next tick."""
         self.fault: str | None = None
         """Why no job can start, for /health."""
         self._service = service
         self._running: dict[str, _RunningJob] = {}
-        self._unrecorded_failures: dict[str, tuple[Store, dict[str, str]]] = {}
+        self._unrecorded_failures: dict[str, tuple[JobStore, dict[str, str]]] = {}
         """The failures that are not on disk yet. `_tidy` keeps trying to store them."""
         for route in self.stores.owners:
             service.metrics.backlogs[route[0].config.stage_id] = partial(self._backlog, route[0])
@@ -70,9 +70,9 @@ class Runner:
             return video | {"progress": running.progress}
         return video
 
-    async def delete(self, store: Store, job_id: str) -> None:
+    async def delete(self, store: JobStore, job_id: str) -> None:
         """Deletes a job, and stops it if it is running."""
-        await stored(store.delete, job_id)
+        await run_on_store(store.delete, job_id)
         log.info("Deleted %s, as a client asked.", job_id)
         if running := self._running.get(job_id):
             running.task.cancel()
@@ -101,7 +101,7 @@ class Runner:
             await asyncio.gather(tidying, *tasks, return_exceptions=True)
 
     @contextmanager
-    def encoded(self, result: Result, store: Store) -> Iterator[tuple[Path, Video]]:
+    def encoded(self, result: Result, store: JobStore) -> Iterator[tuple[Path, Video]]:
         """Writes the result's video to a scratch file in the store. It blocks."""
         if result.video is None or not result.video.frames:
             raise OmniError("The model made no frames. Check its stage.")
@@ -124,7 +124,7 @@ class Runner:
         while True:
             for store in self.stores.all:
                 with suppress(ApiError):  # The disk may work again at the next tick.
-                    while expired := await stored(store.expire):
+                    while expired := await run_on_store(store.expire):
                         for job_id in expired:
                             log.info("Deleted %s, which had expired.", job_id)
             for job_id in list(self._unrecorded_failures):
@@ -150,8 +150,8 @@ class Runner:
         if busy >= len(route[-1].config.replicas) or self._service.draining.is_set():
             return False
         try:
-            with_room(route)  # It raises if a stage can take no request now.
-        except UnavailableError:
+            require_room(route)  # It raises if a stage can take no request now.
+        except StageUnavailableError:
             return _has_dead_stage(route)  # Then its jobs fail, and do not wait for ever.
         return True
 
@@ -159,26 +159,26 @@ class Runner:
         del self._running[task.get_name()]
         self.wake.set()
 
-    async def _run(self, job_id: str, store: Store, route: Route) -> None:
+    async def _run(self, job_id: str, store: JobStore, route: Route) -> None:
         request_id.set(job_id)
         with self._service.working():
             try:
-                if order := await stored(store.begin, job_id):
+                if order := await run_on_store(store.begin, job_id):
                     result = await self._generate(job_id, order, route)
-                    await stored(self._store_video, job_id, store, result, order.video)
+                    await run_on_store(self._store_video, job_id, store, result, order.video)
                     log.info("The video is ready.")
             except Exception as error:
                 await self._requeue_or_fail(job_id, store, route, error)
 
     async def _requeue_or_fail(
-        self, job_id: str, store: Store, route: Route, error: Exception
+        self, job_id: str, store: JobStore, route: Route, error: Exception
     ) -> None:
         """Leaves a job to be run again if a restart stopped it, and otherwise fails it."""
         refusal = api_error(error)
-        is_temporary = isinstance(error, UnavailableError) and not _has_dead_stage(route)
+        is_temporary = isinstance(error, StageUnavailableError) and not _has_dead_stage(route)
         if is_temporary or refusal.code == "shutting_down":
             with suppress(ApiError):
-                await stored(store.refund_attempt, job_id)
+                await run_on_store(store.refund_attempt, job_id)
             return
         code = refusal.code or ("invalid_request" if refusal.status < 500 else "server_error")
         message = refusal.body()["error"]["message"]
@@ -190,22 +190,22 @@ class Runner:
         if pending := self._unrecorded_failures.get(job_id):
             store, error = pending
             with suppress(ApiError):  # The disk may have room at the next tick.
-                await stored(store.fail, job_id, error)
+                await run_on_store(store.fail, job_id, error)
                 self._unrecorded_failures.pop(job_id, None)
 
-    async def _generate(self, job_id: str, order: Order, route: Route) -> Result:
+    async def _generate(self, job_id: str, order: JobOrder, route: Route) -> Result:
         service = self._service
         options = dict(order.options)
         if "lora" in options:  # The folder may have changed since.
             folder = service.settings.lora_dir
             options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
         for name, file in sorted(order.inputs.items()):
-            if name.startswith(REFERENCE):
+            if name.startswith(REFERENCE_PREFIX):
                 options.setdefault("references", []).append(file)
             else:
                 options[name] = await asyncio.to_thread(decode_image, file)
         prompt, seed = order.video["prompt"], order.video["seed"]
-        picture = options.pop(INPUT, None)
+        picture = options.pop(INPUT_UPLOAD, None)
         stream = await service.prepare(route, prompt, input=picture, seed=seed, options=options)
         if service.draining.is_set():
             raise shutting_down()
@@ -221,10 +221,10 @@ class Runner:
                 elif chunk.stage in progress_stages and chunk.total:
                     done = min(_MAX_PROGRESS * chunk.step // chunk.total, _MAX_PROGRESS)
                     running.progress = max(done, running.progress)
-        return collect(chunks, stream.seed, stream.call.timings)[0]
+        return collect(chunks, stream.seed, stream.group.timings)[0]
 
     def _store_video(
-        self, job_id: str, store: Store, result: Result, requested: VideoObject
+        self, job_id: str, store: JobStore, result: Result, requested: VideoObject
     ) -> None:
         with self.encoded(result, store) as (path, video):
             width, height = video.frames[0].size

@@ -27,7 +27,7 @@ from omni_core.server.jobs.files import (
     JobFiles,
     sync,
 )
-from omni_core.server.jobs.job import UNFINISHED, Order, Owner, VideoObject
+from omni_core.server.jobs.job import UNFINISHED, JobOrder, JobOwner, VideoObject
 from omni_core.server.jobs.locks import lock_folder, lock_parent, share_folder
 
 MAX_ATTEMPTS = 3
@@ -49,11 +49,11 @@ class Retention(NamedTuple):
     """From its completion, while nobody has downloaded it. None is for ever."""
 
 
-class Store:
+class JobStore:
     """A Store keeps the jobs in one folder, and holds that folder's lock until it is closed."""
 
     def __init__(
-        self, folder: Path, retention: Retention, shared_as: Collection[Owner] | None = None
+        self, folder: Path, retention: Retention, shared_as: Collection[JobOwner] | None = None
     ) -> None:
         """Opens the store, creating or migrating it if need be.
 
@@ -110,11 +110,11 @@ class Store:
             rows = self._query(query, time.time(), after, count)
             return [self._video_object(*row) for row in rows]
 
-    def unfinished(self) -> dict[str, Owner]:
+    def unfinished(self) -> dict[str, JobOwner]:
         """Returns the jobs that have a model and have not ended, oldest first."""
         query = f"SELECT id, models, stage_id FROM visible WHERE {_IS_UNFINISHED} ORDER BY id"
         rows = self._query(query)
-        return {job_id: Owner(models, stage) for job_id, models, stage in rows if models}
+        return {job_id: JobOwner(models, stage) for job_id, models, stage in rows if models}
 
     def without_model(self) -> list[VideoObject]:
         """Returns the jobs that came from format 1, and that no server has adopted."""
@@ -134,7 +134,7 @@ class Store:
         """Remembers that this deployment has jobs in the named folder too."""
         self._query("INSERT OR IGNORE INTO shared_stores VALUES (?)", name)
 
-    def add(self, order: Order, owner: Owner) -> VideoObject:
+    def add(self, order: JobOrder, owner: JobOwner) -> VideoObject:
         """Queues a new job, and returns it once it is on disk."""
         record = {"video": order.video, "options": order.options, "inputs": [*order.inputs]}
         with self._lock:
@@ -155,13 +155,13 @@ class Store:
                 raise
         return job.video_object(job_id, "queued", None, record, awaits_adoption=False)
 
-    def adopt(self, owners: Mapping[str, Owner]) -> None:
+    def adopt(self, owners: Mapping[str, JobOwner]) -> None:
         """Gives a model to each of these jobs, unless it has one."""
         query = "UPDATE jobs SET models = ?, stage_id = ? WHERE id = ? AND models IS NULL"
         with self._transaction() as database:
             database.executemany(query, [(*owner, job_id) for job_id, owner in owners.items()])
 
-    def begin(self, job_id: str) -> Order | None:
+    def begin(self, job_id: str) -> JobOrder | None:
         """Marks a job as in progress and returns its order, or None if it is deleted or has ended.
 
         If the job cannot run, this raises the error that it must fail with.
@@ -260,7 +260,7 @@ class Store:
         update = "UPDATE jobs SET status = 'in_progress', attempts = attempts + ?"
         self._query(f"{update} WHERE id = ? AND {_IS_UNFINISHED}", added_attempts, job_id)
 
-    def _read_order(self, job_id: str) -> Order:
+    def _read_order(self, job_id: str) -> JobOrder:
         match self.files.read_record(job_id):
             case {
                 "video": {"prompt": str() | None, "seed": int()} as video,
@@ -268,7 +268,7 @@ class Store:
                 "inputs": list(names),
             }:
                 with suppress(FileNotFoundError, KeyError, zipfile.BadZipFile):
-                    return Order(dict(video), options, self.files.read_inputs(job_id, names))
+                    return JobOrder(dict(video), options, self.files.read_inputs(job_id, names))
         raise job.failure(job.DAMAGED)
 
     def _video_object(
@@ -302,7 +302,7 @@ class Store:
             )
         self.files.remove(job_id, INPUTS, FAILURE_MARK)
 
-    def _create_view(self, shared_as: Collection[Owner] | None) -> None:
+    def _create_view(self, shared_as: Collection[JobOwner] | None) -> None:
         """Creates the view `visible`, without other servers' jobs or rows whose id is damaged."""
         condition = f"typeof(id) = 'text' AND id GLOB 'video_{'[0-9a-f]' * 32}'"
         if shared_as is not None:

@@ -15,20 +15,20 @@ from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from omni_core.api import OmniError
-from omni_core.config.values import in_bytes
+from omni_core.config.values import format_bytes
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError
 from omni_core.server.jobs import ownership
 from omni_core.server.jobs.database import DATABASE_NAME
-from omni_core.server.jobs.job import UNFINISHED, Order, Owner, VideoObject
-from omni_core.server.jobs.store import Retention, Store
+from omni_core.server.jobs.job import UNFINISHED, JobOrder, JobOwner, VideoObject
+from omni_core.server.jobs.store import JobStore, Retention
 from omni_core.server.logs import log
 from omni_core.server.service import Service
 
 _Value = TypeVar("_Value")
 
 
-class Stores:
+class JobStores:
     """Stores joins a deployment's own store with any shared stores of format 1."""
 
     def __init__(self, service: Service) -> None:
@@ -40,7 +40,7 @@ class Stores:
         self._max_bytes = settings.max_job_store_size
         self._add_lock = threading.Lock()
         retention = Retention(settings.job_ttl, settings.undownloaded_job_ttl)
-        self.main = Store(settings.job_dir or ownership.default_folder(service), retention)
+        self.main = JobStore(settings.job_dir or ownership.default_folder(service), retention)
         self.all = [self.main]
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -65,7 +65,7 @@ class Stores:
         for store in self.all:
             store.close()
 
-    def find(self, job_id: str) -> tuple[Store, VideoObject] | None:
+    def find(self, job_id: str) -> tuple[JobStore, VideoObject] | None:
         """Returns a job and the store that has it, or None."""
         for store in self.all:
             if video := store.get(job_id):
@@ -77,7 +77,7 @@ class Stores:
         videos = [video for store in self.all for video in store.page(after, count, newest_first)]
         return sorted(videos, key=lambda video: video["id"], reverse=newest_first)[:count]
 
-    def unfinished(self) -> list[tuple[str, Store, Owner]]:
+    def unfinished(self) -> list[tuple[str, JobStore, JobOwner]]:
         """Returns the id, store and owner of each job that has not ended, oldest first."""
         jobs = []
         for store in self.all:
@@ -95,12 +95,12 @@ class Stores:
         if sum(store.size() for store in self.all) >= self._max_bytes:
             raise ApiError(
                 f"The job store has reached its --max-job-store-size of "
-                f"{in_bytes(self._max_bytes, True)}. Delete some videos, and ask again.",
+                f"{format_bytes(self._max_bytes, True)}. Delete some videos, and ask again.",
                 507,
                 "storage_full",
             )
 
-    def add(self, order: Order, route: Route) -> VideoObject:
+    def add(self, order: JobOrder, route: Route) -> VideoObject:
         """Queues a job in the deployment's own store, if there is room for it."""
         with self._add_lock:
             self.check_room(route)
@@ -117,14 +117,14 @@ class Stores:
             if name not in remembered:
                 self.main.add_shared_store(name)
             try:
-                store = Store(folder, retention, shared_as=self.owners.values())
+                store = JobStore(folder, retention, shared_as=self.owners.values())
             except OmniError as error:  # It may be another project's, so this server still starts.
                 log.warning("The jobs in an earlier store are left out, and untouched. %s", error)
                 continue
             self.all.append(store)
 
 
-def _adopt_jobs(service: Service, store: Store) -> None:
+def _adopt_jobs(service: Service, store: JobStore) -> None:
     """Claims the jobs of format 1 that are this server's, and warns of those that must wait."""
     owners = {}
     unadopted = []
@@ -145,7 +145,7 @@ def _adopt_jobs(service: Service, store: Store) -> None:
         )
 
 
-async def stored(work: Callable[..., _Value], *arguments: object) -> _Value:
+async def run_on_store(work: Callable[..., _Value], *arguments: object) -> _Value:
     """Calls a blocking function of a store on a thread, and turns a disk failure into a 507."""
     try:
         return await asyncio.to_thread(work, *arguments)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_core.options.checks import MAX_PROMPT
+from omni_core.options.model import MAX_TEXT_LENGTH
 from omni_core.server.errors import ApiError
+from omni_core.server.realtime.event_socket import EventSocket, new_id
 from omni_core.server.realtime.events import ItemMessage
-from omni_core.server.realtime.wire import EventSocket, new_id
 
 MAX_ITEMS = 512
 MAX_CHARACTERS = 1_000_000
@@ -43,8 +43,8 @@ class Item:
             )
         elif direction == "output" and parts[0].audio:
             problem = "An assistant's message takes no `audio`. Give its `transcript`."
-        elif len(text) > MAX_PROMPT:
-            problem = f"The message has {len(text)} characters. Shorten it to {MAX_PROMPT}."
+        elif len(text) > MAX_TEXT_LENGTH:
+            problem = f"The message has {len(text)} characters. Shorten it to {MAX_TEXT_LENGTH}."
         else:
             return cls(message.role, is_audio, text, message.id or new_id("item"))
         raise ApiError(problem, param="item.content")

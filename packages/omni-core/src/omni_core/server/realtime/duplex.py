@@ -207,7 +207,7 @@ class DuplexSpeaker(Speaker):
         started = time.perf_counter()
         request = Request(seed=0, options=self._options(settings), upstream=())
         seed, [run] = await asyncio.to_thread(pipeline.prepare, [request], None)
-        run = run._replace(legs=[replace(run.legs[0], feed=feed)])
+        run = run._replace(tasks=[replace(run.tasks[0], feed=feed)])
         return AsyncRequestStream(pipeline, self.service.metrics, seed, [run], started)
 
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from omni_core.options.checks import MAX_PROMPT
-from omni_core.server.bodies import Name, Part
+from omni_core.options.model import MAX_TEXT_LENGTH
+from omni_core.server.bodies import ClosedObject, Name
 from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.voices import Voice
 
@@ -33,7 +33,7 @@ def _only(*values: object) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-PromptText = Annotated[str, Field(max_length=MAX_PROMPT)]
+PromptText = Annotated[str, Field(max_length=MAX_TEXT_LENGTH)]
 Milliseconds = Annotated[int, Field(ge=0, le=10_000)]
 Absent = Annotated[None, _only(None)]
 Empty = Annotated[list[Any] | None, _only([], None)]
@@ -41,7 +41,7 @@ Modalities = Annotated[list[Literal["text", "audio"]], Field(min_length=1, max_l
 TokenLimit = Annotated[int, Field(ge=1, le=2**31)] | Literal["inf"]
 
 
-class AudioFormat(Part):
+class AudioFormat(ClosedObject):
     """An AudioFormat names the encoding of audio on the socket. Each has one rate."""
 
     type: Annotated[str, _only("audio/pcm", "audio/pcmu", "audio/pcma")] = "audio/pcm"
@@ -56,7 +56,7 @@ class AudioFormat(Part):
         return self
 
 
-class TurnDetection(Part):
+class TurnDetection(ClosedObject):
     """TurnDetection says how the server finds the start and end of the user's speech."""
 
     type: Annotated[str, _only("server_vad")] = "server_vad"
@@ -68,7 +68,7 @@ class TurnDetection(Part):
     idle_timeout_ms: Absent = None
 
 
-class Transcription(Part):
+class Transcription(ClosedObject):
     """Transcription asks for the user's turns as text, and says how to transcribe them."""
 
     model: Name | None = None
@@ -76,7 +76,7 @@ class Transcription(Part):
     prompt: PromptText | None = None
 
 
-class InputSettings(Part):
+class InputSettings(ClosedObject):
     """InputSettings describe the user's audio, and what is done with it."""
 
     format: AudioFormat = AudioFormat()
@@ -85,7 +85,7 @@ class InputSettings(Part):
     noise_reduction: Absent = None
 
 
-class OutputSettings(Part):
+class OutputSettings(ClosedObject):
     """OutputSettings describe the model's speech."""
 
     format: AudioFormat = AudioFormat()
@@ -93,14 +93,14 @@ class OutputSettings(Part):
     speed: Annotated[float, Field(gt=0)] = 1.0
 
 
-class AudioSettings(Part):
+class AudioSettings(ClosedObject):
     """AudioSettings hold the settings for both directions."""
 
     input: InputSettings = InputSettings()
     output: OutputSettings = OutputSettings()
 
 
-class _ResponseSettings(Part):
+class _ResponseSettings(ClosedObject):
     instructions: PromptText = ""
     output_modalities: Modalities = Field(default=["text"])
     max_output_tokens: TokenLimit = "inf"
@@ -130,13 +130,13 @@ class SessionSettings(_ResponseSettings):
         return _SessionEnvelope.model_validate({"session": fields}).session
 
 
-class _SessionEnvelope(Part):
+class _SessionEnvelope(ClosedObject):
     """Makes a validation error name its field as the client did, from `session` down."""
 
     session: SessionSettings
 
 
-class _ResponseAudio(Part):
+class _ResponseAudio(ClosedObject):
     output: OutputSettings = OutputSettings()
 
 
@@ -151,7 +151,7 @@ class ResponseOverrides(_ResponseSettings):
     ) = None
 
 
-class ItemContent(Part):
+class ItemContent(ClosedObject):
     """ItemContent is one part of a message: text, or base64 audio."""
 
     type: Annotated[str, _only("input_text", "input_audio", "output_text", "output_audio")]
@@ -160,7 +160,7 @@ class ItemContent(Part):
     audio: str | None = None
 
 
-class ItemMessage(Part):
+class ItemMessage(ClosedObject):
     """An ItemMessage is a message that a client adds to the conversation."""
 
     type: Annotated[str, _only("message")]
@@ -171,7 +171,7 @@ class ItemMessage(Part):
     status: Literal["completed", "incomplete", "in_progress"] | None = None
 
 
-class ClientEvent(Part):
+class ClientEvent(ClosedObject):
     """A ClientEvent has the fields that all of a client's events share."""
 
     type: str

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from omni_core.api import Audio, Chunk, Notice, Text
-from omni_core.options.checks import MAX_PROMPT
+from omni_core.options.model import MAX_TEXT_LENGTH
 from omni_core.server.errors import api_error
 from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
 from omni_core.server.realtime.conversation import Item, LiveConversation
+from omni_core.server.realtime.event_socket import new_id
 from omni_core.server.realtime.events import SessionSettings
 from omni_core.server.realtime.formats import FORMATS, WireEncoder
-from omni_core.server.realtime.wire import new_id
 
 _DELTA_MS = 500  # The most audio in one event.
 
@@ -49,7 +49,7 @@ class LiveResponse:
     async def add(self, chunk: Chunk) -> None:
         """Sends a stage's chunk to the client, and waits if the client is behind."""
         if isinstance(chunk, Text) and not self.is_over:
-            self.item.text = (self.item.text + chunk.text)[:MAX_PROMPT]
+            self.item.text = (self.item.text + chunk.text)[:MAX_TEXT_LENGTH]
             self.output_tokens += len(chunk.tokens)
             self.prompt_tokens += chunk.prompt_tokens
             self._cached_tokens += chunk.cached_tokens

@@ -11,8 +11,8 @@ from fastapi import APIRouter, FastAPI, WebSocket, status
 
 from omni_core.server.errors import ApiError, api_error, shutting_down
 from omni_core.server.realtime.duplex import duplex_pool
+from omni_core.server.realtime.event_socket import EventSocket, first_of
 from omni_core.server.realtime.session import LiveSession
-from omni_core.server.realtime.wire import EventSocket, first_of
 from omni_core.server.service import Service
 
 _POLL_SECONDS = 0.05

@@ -12,10 +12,10 @@ from omni_core.server.inputs import from_base64
 from omni_core.server.realtime import events
 from omni_core.server.realtime.conversation import Item, LiveConversation
 from omni_core.server.realtime.duplex import DuplexSpeaker, duplex_pool
+from omni_core.server.realtime.event_socket import MAX_EVENT, EventSocket, new_id
 from omni_core.server.realtime.formats import FORMATS
-from omni_core.server.realtime.listener import InputBuffer, SpeechStarted, SpeechStopped
+from omni_core.server.realtime.input_buffer import InputBuffer, SpeechStarted, SpeechStopped
 from omni_core.server.realtime.turns import TurnSpeaker
-from omni_core.server.realtime.wire import MAX_EVENT, EventSocket, new_id
 from omni_core.server.service import Service
 
 _BUFFER = "input_audio_buffer"

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from omni_core.api import Audio, Text
-from omni_core.options.checks import MAX_PROMPT
+from omni_core.options.model import MAX_TEXT_LENGTH
 from omni_core.plugin.errors import ContextLengthError
 from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Ability, Route
-from omni_core.server.cache_salt import salted
+from omni_core.server.cache_salt import salt_option
 from omni_core.server.errors import ApiError, api_error
 from omni_core.server.realtime.conversation import (
     Item,
@@ -24,8 +24,8 @@ from omni_core.server.realtime.events import SessionSettings, Transcription
 from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.realtime.speaker import Speaker, options_of
-from omni_core.server.service import Service, with_room
-from omni_core.server.voices import default_voice, reads
+from omni_core.server.service import Service, require_room
+from omni_core.server.voices import default_voice, reads_option
 
 _TRANSCRIPTION_EVENT = "conversation.item.input_audio_transcription"
 _SILENCE = Audio(sample=0, waveform=np.zeros((1, 2400), np.float32), sample_rate=24000)
@@ -84,7 +84,7 @@ class TurnSpeaker(Speaker):
             stream = await self._prepare_transcription(sound, settings)
             await stream.result()
         if route := self._spoken_route or self._chat_route:
-            options = {"max_tokens": 1} if reads(route, "max_tokens") else {}
+            options = {"max_tokens": 1} if reads_option(route, "max_tokens") else {}
             stream = await self.service.prepare(route, "Hello", seed=0, options=options)
             await stream.result()
 
@@ -140,7 +140,7 @@ class TurnSpeaker(Speaker):
         self, audio: Audio, settings: SessionSettings
     ) -> AsyncRequestStream:
         requested = settings.audio.input.transcription or Transcription()
-        route = with_room(self._requested_transcriber(requested))
+        route = require_room(self._requested_transcriber(requested))
         options = {"language": requested.language or None}
         return await self.service.prepare(
             route, requested.prompt or None, input=audio, options=options
@@ -203,12 +203,12 @@ class TurnSpeaker(Speaker):
     ) -> AsyncRequestStream:
         route = self.service.route("spoken chat" if settings.speaks else "chat", self.model.name)
         messages = messages_of(settings.instructions, items)
-        options = options_of(route, settings) | salted(route, self.conversation.id)
+        options = options_of(route, settings) | salt_option(route, self.conversation.id)
         if not messages:
             raise ApiError("There is nothing to answer. Add an item, or give `instructions`.")
-        if any(len(message["content"]) > MAX_PROMPT for message in messages):
-            raise _TooLongError(f"A turn has over {MAX_PROMPT} characters. Shorten it.")
-        if reads(route, "messages"):
+        if any(len(message["content"]) > MAX_TEXT_LENGTH for message in messages):
+            raise _TooLongError(f"A turn has over {MAX_TEXT_LENGTH} characters. Shorten it.")
+        if reads_option(route, "messages"):
             prompt = None
             options["messages"] = messages
         elif any(message["role"] == "system" for message in messages):

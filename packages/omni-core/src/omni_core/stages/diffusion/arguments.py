@@ -83,7 +83,7 @@ def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{title} needs {how_to_give(name)}.")
     values = {name: parameter.default for name, parameter in parameters.items()} | arguments
-    _refuse_ineffective(values, request, traits.guides_above(pipeline))
+    _refuse_ineffective(values, request, traits.guidance_off_scale(pipeline))
     traits.check_ignored(pipeline, arguments)
     return PipelineCall(pipeline, arguments, canvas)
 

@@ -19,9 +19,9 @@ class BatchMember:
 
     request: Request
     emit: Callable[[Chunk], None]
-    likeness: object
+    batch_key: object
     """It is equal for requests that can share a batch, and None for one that runs alone."""
-    room: int
+    max_samples: int
     """How many samples a batch of such requests may have."""
     thread_state: ThreadState = field(default_factory=ThreadState.here)
     error: BaseException | None = None
@@ -30,7 +30,7 @@ class BatchMember:
     """A key for each chunk that it has been sent, which a second attempt must not send again."""
 
 
-class AllLeftError(BaseException):
+class BatchCancelledError(BaseException):
     """Every request in the batch has been cancelled, so the pipeline should stop."""
 
 
@@ -42,7 +42,7 @@ class Batch:
         self._cores = cores
 
     def send(self, chunk: Chunk, to: BatchMember | None = None) -> None:
-        """Sends a chunk to one member, or to all. It raises `AllLeftError` once none is left."""
+        """Sends a chunk to one member, or to all. Raises `BatchCancelledError` if none is left."""
         key = chunk if isinstance(chunk, Notice) else (type(chunk), getattr(chunk, "sample", 0))
         with self._cores.aside():
             for member in self.members if to is None else [to]:
@@ -53,7 +53,7 @@ class Batch:
                 except BaseException as error:
                     member.error = error
                     if all(other.error for other in self.members):
-                        raise AllLeftError from None
+                        raise BatchCancelledError from None
                     member.done.set()
                 else:
                     if not isinstance(chunk, Progress):
@@ -135,20 +135,20 @@ class Batcher:
         """Returns the first waiting request, and the later ones that can share its batch."""
         members = self._waiting[:1]
         for other in self._waiting[1:]:
-            is_alike = other.likeness is not None and other.likeness == members[0].likeness
-            if is_alike and _samples_in([*members, other]) <= other.room:
+            is_alike = other.batch_key is not None and other.batch_key == members[0].batch_key
+            if is_alike and _samples_in([*members, other]) <= other.max_samples:
                 members.append(other)
         return members
 
     def _next_batch_has_room(self) -> bool:
         members = self._next_batch()
-        return bool(members) and _samples_in(members) < members[0].room
+        return bool(members) and _samples_in(members) < members[0].max_samples
 
     def _attempt(self, members: Sequence[BatchMember]) -> None:
         """Runs a batch. If that fails, each member runs alone, so only the one at fault fails."""
         try:
             self._run_batch(Batch(members, self._cores))
-        except AllLeftError:
+        except BatchCancelledError:
             return
         except BaseException as error:
             if len(members) == 1:

@@ -58,7 +58,7 @@ def call_pipeline(
                 report(step, total)
 
             pipeline.progress_bar = partial(StepBar, check_and_report)
-            return _call(pipeline, arguments, seeds)
+            return call_seeded(pipeline, arguments, seeds)
     except prompts.PromptTooLongError:
         longer = prompts.with_longest_length(pipeline, arguments)
         # More padding would change a batch's other pictures, so its requests run one by one.
@@ -67,7 +67,7 @@ def call_pipeline(
     return call_pipeline(pipeline, longer, seeds, report)
 
 
-def _call(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
+def call_seeded(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
     """Calls the pipeline with all of its randomness drawn from these seeds."""
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     generator = generators if len(seeds) > 1 else generators[0]

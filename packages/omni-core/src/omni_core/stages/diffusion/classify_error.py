@@ -35,7 +35,7 @@ class _OverDeviceMemoryError(InputError, torch.OutOfMemoryError):
     pass
 
 
-def refusal(
+def client_error_for(
     error: Exception, request: Request, pipeline: Any, arguments: Mapping[str, Any], stepped: bool
 ) -> InputError | None:
     """Returns the error for the client if the request caused this failure, and otherwise None.

@@ -17,11 +17,11 @@ from PIL import Image
 from torch import Tensor
 
 from omni_core.internals.torch_pytree import tree_map_only
-from omni_core.vae.tiled import tiled_of
-from omni_core.weights.memory.pages import no_scratch, scratch_folder
+from omni_core.vae.tiled import tiling_of
+from omni_core.weights.memory.pages import scratch_error, scratch_folder
 
 
-class Frames(Sequence[Image.Image]):
+class FramesOnDisk(Sequence[Image.Image]):
     """Frames holds a video's pictures on disk, and reads each when it is asked for."""
 
     def __init__(self, images: Iterable[Image.Image]) -> None:
@@ -36,7 +36,7 @@ class Frames(Sequence[Image.Image]):
                 self._count += 1
             self._file.flush()
         except OSError as error:
-            raise no_scratch(error) from error
+            raise scratch_error(error) from error
 
     def __len__(self) -> int:
         return self._count
@@ -64,7 +64,7 @@ class _Final(str):
 
 
 FINAL = _Final("np")
-"""The `output_type` that a caller gives, to have `Frames` in place of an array."""
+"""The `output_type` that a caller gives, to have `FramesOnDisk` in place of an array."""
 
 
 class _Undecoded(Tensor):
@@ -90,7 +90,7 @@ def frame_by_frame(
     """
     vae: Any = getattr(pipeline, "vae", None)
     processor = getattr(pipeline, "video_processor", None)
-    tiled = tiled_of(vae)
+    tiled = tiling_of(vae)
     if not (tiled and tiled.streams() and processor):
         yield
         return
@@ -115,7 +115,7 @@ def frame_by_frame(
         is_final = isinstance(video, _Undecoded) and len(options) == 1 and options[0] is FINAL
         if not is_final or video.decode_whole.cache_info().currsize:  # Or it is decoded already.
             return stock_finish(video, *args, **kwargs)
-        return [Frames(pictures(sample)) for sample in video.latents.split(1)]
+        return [FramesOnDisk(pictures(sample)) for sample in video.latents.split(1)]
 
     vars(vae)["decode"] = decode
     processor.postprocess_video = finish

@@ -20,7 +20,7 @@ from omni_core.mesh.rank_group import all_gather
 from omni_core.mesh.serialization import NotDataError, encode
 from omni_core.mesh.world import Mesh
 from omni_core.plugin.errors import summarize
-from omni_core.stages.diffusion.batching import AllLeftError, Batch, BatchMember
+from omni_core.stages.diffusion.batching import Batch, BatchCancelledError, BatchMember
 
 
 class _State(IntEnum):
@@ -53,7 +53,7 @@ class Lockstep:
 
         Then all of them call `recover`.
         """
-        self.death: str | None = None
+        self.cause_of_death: str | None = None
         """Why the ranks cannot be brought back into step, once that is so."""
         self._ranks = ranks
         self._serve = serve
@@ -64,14 +64,14 @@ class Lockstep:
 
     def follow(self) -> None:
         """Runs whatever the first rank runs. Every other rank spends its life here."""
-        while not self.death:
+        while not self.cause_of_death:
             with torch.no_grad(), suppress(BaseException):  # The first rank reports any error.
                 self.serve(None)
 
     def serve(self, batch: Batch | None) -> None:
         """Runs one batch. The first rank gives the batch, and the others wait to be sent it."""
-        if self.death:
-            raise OutOfStepError(self.death)
+        if self.cause_of_death:
+            raise OutOfStepError(self.cause_of_death)
         if batch is not None:
             for member in batch.members:
                 _check_sendable(member.request)  # Before any other rank is involved.
@@ -89,9 +89,9 @@ class Lockstep:
     def _share(self, batch: Batch | None) -> Batch:
         """Sends the first rank's requests to the others, which discard their own output."""
         if batch is not None:
-            self._ranks.control.told_by(0, [member.request for member in batch.members])
+            self._ranks.control.broadcast_value(0, [member.request for member in batch.members])
             return batch
-        requests: list[Request] = self._ranks.control.told_by(0, [])
+        requests: list[Request] = self._ranks.control.broadcast_value(0, [])
         return Batch([BatchMember(request, _discard, None, 1) for request in requests], Cores())
 
     def _meet_after_step(self, is_cancelled: bool) -> None:
@@ -104,7 +104,9 @@ class Lockstep:
             raise _BatchEndedError
 
     def _all_know_it_has_ended(self) -> bool:
-        return bool(self.death) or any(state is not _State.STEPPING for state in self._states)
+        return bool(self.cause_of_death) or any(
+            state is not _State.STEPPING for state in self._states
+        )
 
     def _conclude(self, failure: BaseException | None) -> None:
         """Agrees with the other ranks on how the batch ended, and raises unless it succeeded."""
@@ -115,17 +117,17 @@ class Lockstep:
                 failure = self._exchange_failures(failure)
         except Exception as error:
             self._die(failure or error)
-            raise OutOfStepError(self.death) from failure
-        if self.death:
+            raise OutOfStepError(self.cause_of_death) from failure
+        if self.cause_of_death:
             if failure:  # It says more than the counts of calls do.
                 self._die(failure)
-            raise OutOfStepError(self.death) from failure
+            raise OutOfStepError(self.cause_of_death) from failure
         if failure:
             if self._recover is not None:
                 self._recover()
             raise failure
         if _State.CANCELLED in self._states:
-            raise AllLeftError
+            raise BatchCancelledError
         if _State.STEPPING in self._states:
             raise RuntimeError("The ranks took different numbers of steps.")
 
@@ -134,7 +136,7 @@ class Lockstep:
         report = (
             _RankFailure(isinstance(failure, InputError), summarize(failure)) if failure else None
         )
-        reports: Sequence[_RankFailure | None] = self._ranks.control.each(report)
+        reports: Sequence[_RankFailure | None] = self._ranks.control.all_gather_values(report)
         if failure:
             return failure
         for rank, report in enumerate(reports):
@@ -144,10 +146,10 @@ class Lockstep:
         return None
 
     def _die(self, cause: BaseException) -> None:
-        self.death = f"it fell out of step with the other ranks ({describe_error(cause)})"
+        self.cause_of_death = f"it fell out of step with the other ranks ({describe_error(cause)})"
 
     def _meet(self, state: _State) -> None:
-        groups = self._ranks.teams
+        groups = self._ranks.groups
         row = torch.tensor([[state, *(group.calls for group in groups)]])
         rows = row.new_empty(self._ranks.control.size, row.shape[1])
         # The others may be inside a collective that this rank will never make. So meetings alone
@@ -176,7 +178,7 @@ class _SynchronizedBatch(Batch):
     def send(self, chunk: Chunk, to: BatchMember | None = None) -> None:
         try:
             self._batch.send(chunk, to)
-        except AllLeftError:
+        except BatchCancelledError:
             self._is_cancelled = True
         if isinstance(chunk, Progress) and chunk != self._latest_progress:
             self._latest_progress = chunk

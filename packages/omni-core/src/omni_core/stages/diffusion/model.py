@@ -19,7 +19,7 @@ from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.mesh.world import Mesh
 from omni_core.planning.planner import Plan
 from omni_core.stages.diffusion.arguments import first_picture
-from omni_core.stages.diffusion.planning import available_memory, prepare
+from omni_core.stages.diffusion.planning import available_memory, make_planner
 from omni_core.stages.diffusion.rank_loras import refuse_other_loras
 from omni_core.weights.offload.choice import check_name
 from omni_core.weights.offload.strategies import start_request
@@ -54,10 +54,12 @@ class LoadedModel:
         if ranks.control.size > 1:
             _refuse_other_weights(checkpoint, ranks)
         # Every rank must make the same plan.
-        available = min(ranks.control.each(available_memory(settings, platform, ranks.parallel)))
+        available = min(
+            ranks.control.all_gather_values(available_memory(settings, platform, ranks.parallel))
+        )
 
         def check_and_plan(models: Mapping[str, nn.Module]) -> None:
-            self._planner = prepare(
+            self._planner = make_planner(
                 checkpoint, models, settings, platform, available, ranks.parallel
             )
             self.plan = self._plan_for(expected)
@@ -78,11 +80,13 @@ class LoadedModel:
         settings = self._settings
         route(pipeline, settings)
         parallel.install(pipeline, self._components, self.ranks)
-        self._adapters = features.Adapters(self._components, type(pipeline), settings.allow_pickle)
+        self._adapters = features.FusedLoras(
+            self._components, type(pipeline), settings.allow_pickle
+        )
         vars(pipeline)[ADAPTERS] = self._adapters
         self._adapters.switch(settings.lora, apply=False)
         self._place(self.plan)
-        features.tile(self._components, settings, self._platform, self.plan)
+        features.install_tiling(self._components, settings, self._platform, self.plan)
         step_cache.install(pipeline, self._components, settings.cache)
 
     def check(self, request: Request) -> None:
@@ -137,13 +141,13 @@ class LoadedModel:
             self._place(plan)
         self.plan = plan
         self._has_served = True
-        features.tile(self._components, self._settings, self._platform, plan)
+        features.install_tiling(self._components, self._settings, self._platform, plan)
 
     def _place(self, plan: Plan | None) -> None:
         """Puts the weights where the plan wants them, or without one where the settings do."""
         offload = self._settings.offload if plan is None else plan.offload
         has_cache = self._settings.cache is not None
-        features.place(
+        features.place_weights(
             self.pipeline, self._components, offload, self._platform, has_cache, self.ranks.weights
         )
         if plan is not None:
@@ -153,7 +157,7 @@ class LoadedModel:
 def _refuse_other_weights(checkpoint: Checkpoint, ranks: Mesh) -> None:
     """Refuses copies of a model that differ between nodes, which would run without an error."""
     fingerprint = {name: stored.fingerprint() for name, stored in checkpoint.models.items()}
-    fingerprints = ranks.control.each(fingerprint)
+    fingerprints = ranks.control.all_gather_values(fingerprint)
     for rank, other in enumerate(fingerprints):
         if other != fingerprints[0]:
             raise InputError(

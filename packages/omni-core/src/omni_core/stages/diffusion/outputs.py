@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from omni_core.api import Audio, Chunk, InputError, Notice, OmniError, Picture, Video
-from omni_core.stages.diffusion.frames import Frames
+from omni_core.stages.diffusion.frames import FramesOnDisk
 from omni_core.stages.diffusion.sizes import Canvas
 
 DEFAULT_FPS = 16
@@ -40,7 +40,7 @@ def chunks_of(
         chunks.append(Picture(sample=sample, image=picture(pixels, options, canvas)))
     for sample, clip in _field(output, samples, "frames", "videos", "video"):
         frames: Sequence[Image.Image] = clip
-        if not isinstance(clip, Frames):  # Those were converted as they were decoded.
+        if not isinstance(clip, FramesOnDisk):  # Those were converted as they were decoded.
             frames = [picture(frame, options, canvas) for frame in clip]
         if options.get("num_frames", len(frames)) != len(frames):
             raise InputError(

@@ -14,8 +14,8 @@ from omni_core.integrations import features
 from omni_core.planning.planner import Planner
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.offload import gathered
-from omni_core.weights.offload.group import is_separate
-from omni_core.weights.offload.structure import declared_by
+from omni_core.weights.offload.group import has_device_memory
+from omni_core.weights.offload.structure import declared_strategies
 
 
 def available_memory(settings: Settings, platform: Platform | None, degrees: Parallel) -> float:
@@ -24,11 +24,11 @@ def available_memory(settings: Settings, platform: Platform | None, degrees: Par
         return settings.max_memory
     if platform is None:
         return math.inf
-    ranks_sharing_memory = 1 if is_separate(platform) else degrees.size
+    ranks_sharing_memory = 1 if has_device_memory(platform) else degrees.size
     return free_on_device(platform) // ranks_sharing_memory
 
 
-def prepare(
+def make_planner(
     checkpoint: Checkpoint,
     components: Mapping[str, nn.Module],
     settings: Settings,
@@ -38,16 +38,16 @@ def prepare(
 ) -> Planner:
     """Returns a planner for the components, loaded or not, after refusing unfit settings."""
     pipeline_class = checkpoint.pipeline_class
-    declared = declared_by(pipeline_class, checkpoint.index)
+    declared = declared_strategies(pipeline_class, checkpoint.index)
     features.check(settings, pipeline_class, components)
     gathered.check(settings, degrees)
     parallel.check(degrees, settings, pipeline_class, components)
-    edits = features.Adapters(components, pipeline_class, settings.allow_pickle).edits(
+    edits = features.FusedLoras(components, pipeline_class, settings.allow_pickle).edits(
         settings.lora
     )
 
     # No plan can move the adapters, or what the checkpoint has besides these components.
-    fixed_bytes = sum(file.stat().st_size for file in checkpoint.others)
+    fixed_bytes = sum(file.stat().st_size for file in checkpoint.other_weight_files)
     for component_edits in edits.values():
         fixed_bytes += sum(edit.nbytes for edit in component_edits.values())
     # Weights that are edited or cast cannot stay mapped from their files.

@@ -7,7 +7,7 @@ from functools import lru_cache
 from omni_core.api import InputError
 from omni_core.config.lora import Lora, locate, locate_config
 from omni_core.mesh.rank_group import RankGroup
-from omni_core.weights.lora.library import MAX_ADAPTERS, stamp
+from omni_core.weights.lora.library import MAX_ADAPTERS, stack_identity
 
 
 def refuse_other_loras(group: RankGroup, loras: Sequence[Lora]) -> None:
@@ -19,10 +19,10 @@ def refuse_other_loras(group: RankGroup, loras: Sequence[Lora]) -> None:
         return
     for lora in loras:
         try:
-            digest = _digest(lora, stamp([lora]))
+            digest = _digest(lora, stack_identity([lora]))
         except (InputError, OSError):
             digest = None  # Raising here would leave the other ranks waiting.
-        digests = group.each(digest)
+        digests = group.all_gather_values(digest)
         for rank, other in enumerate(digests):
             if other != digests[0]:
                 raise InputError(

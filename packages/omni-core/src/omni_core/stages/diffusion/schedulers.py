@@ -53,7 +53,7 @@ def make_scheduler(pipeline: Any, original: Any, name: str, steps: int | None) -
     return _build(original, class_name)
 
 
-def shifted(scheduler: Any, shift: float) -> Any:
+def with_flow_shift(scheduler: Any, shift: float) -> Any:
     """Returns a copy with this flow shift, which also replaces one that follows the size."""
     if not _MIN_SHIFT <= shift <= _MAX_SHIFT:
         raise InputError(f"`flow_shift` must be from {_MIN_SHIFT} to {_MAX_SHIFT}, not {shift!r}.")

@@ -16,7 +16,7 @@ from omni_core.api import InputError
 from omni_core.internals import pipeline_source
 from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.media.images import fit_image
-from omni_core.options.checks import MAX_SIDE
+from omni_core.options.diffusion import MAX_SIDE
 from omni_core.stages.diffusion import traits
 from omni_core.stages.diffusion.signature import default_options, denoiser_config, parameters_of
 from omni_core.vae.geometry import check_size, geometry_of

@@ -34,7 +34,7 @@ from omni_core.options.checks import clean_options
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.model import Options
 from omni_core.planning.planner import Plan
-from omni_core.planning.work import batch_for
+from omni_core.planning.work import best_batch_size
 from omni_core.stages.diffusion import prompts
 from omni_core.stages.diffusion.arguments import (
     COUNT_ARGUMENTS,
@@ -44,7 +44,7 @@ from omni_core.stages.diffusion.arguments import (
 )
 from omni_core.stages.diffusion.batching import Batch, Batcher, BatchMember
 from omni_core.stages.diffusion.calling import call_pipeline, with_prompts
-from omni_core.stages.diffusion.classify_error import refusal
+from omni_core.stages.diffusion.classify_error import client_error_for
 from omni_core.stages.diffusion.clip_chunks import check_chunked_length, reads_in_chunks
 from omni_core.stages.diffusion.frames import FINAL, frame_by_frame
 from omni_core.stages.diffusion.infinities import expose_infinities
@@ -57,7 +57,7 @@ from omni_core.stages.diffusion.traits import ignored_options, without_karras
 from omni_core.stages.diffusion.turns import run_in_turns
 from omni_core.vae.geometry import geometry_of
 from omni_core.vae.notices import tiling_notices
-from omni_core.vae.tiled import tiled_of
+from omni_core.vae.tiled import tiling_of
 
 _DEFAULT_CONCURRENCY = 16
 _DEFAULT_TRAIN_TIMESTEPS = 1000
@@ -92,7 +92,7 @@ class DiffusionStage(Stage):
         if defaults:
             expected = expected or Request(seed=0)
             expected = replace(expected, options={**defaults, **expected.options})
-        ranks = join(config.parallel, config.seat, selector.backend.collective_backend)
+        ranks = join(config.parallel, config.rank_assignment, selector.backend.collective_backend)
         model = checkpoint or config.model or ""
         self._model: Any = LoadedModel(model, self._settings, selector.platform, expected, ranks)
         self.pipeline = self._model.pipeline
@@ -104,7 +104,7 @@ class DiffusionStage(Stage):
         prompts.watch_tokenizers(self.pipeline)
         expose_infinities(self.pipeline)
         self._lockstep = None
-        if config.seat:
+        if config.rank_assignment:
             timeout = config.supervision.heartbeat_timeout
             self._lockstep = Lockstep(ranks, self._serve, timeout, self._model.plan_anew)
         serve = self._lockstep.serve if self._lockstep else self._serve
@@ -140,7 +140,7 @@ class DiffusionStage(Stage):
         return cls.takes, output_kind(pipeline_class) if pipeline_class else None
 
     def failure(self) -> str | None:
-        return self._lockstep.death if self._lockstep else None
+        return self._lockstep.cause_of_death if self._lockstep else None
 
     def explain(self) -> Sequence[str]:
         adapters = vars(self.pipeline).get(ADAPTERS)
@@ -158,7 +158,7 @@ class DiffusionStage(Stage):
 
     def effective(self) -> Mapping[str, Any]:
         modules = components(self.pipeline).values()
-        tilers = (tiled_of(module) for module in modules)
+        tilers = (tiling_of(module) for module in modules)
         tiler = next((tiler for tiler in tilers if tiler is not None), None)
         cache = step_cache.installed(self.pipeline)
         attention = next((vars(module)[ROUTING].attention for module in modules), None)
@@ -241,7 +241,7 @@ class DiffusionStage(Stage):
         if self.makes is not Picture or request.input is not None or native is None:
             return 1
         options: Any = request.options
-        return batch_for(options.get("width", native[0]), options.get("height", native[1]))
+        return best_batch_size(options.get("width", native[0]), options.get("height", native[1]))
 
     def _prepare(self, request: Request) -> PipelineCall:
         """Returns the call that serves a request, with any scheduler that it asks for."""
@@ -251,13 +251,13 @@ class DiffusionStage(Stage):
         options: Mapping[str, Any] = request.options
         if "scheduler" not in options and "flow_shift" not in options:
             return call
-        from omni_core.stages.diffusion.schedulers import make_scheduler, shifted
+        from omni_core.stages.diffusion.schedulers import make_scheduler, with_flow_shift
 
         scheduler = self._scheduler
         if "scheduler" in options:
             scheduler = make_scheduler(call.pipeline, scheduler, options["scheduler"], steps)
         if "flow_shift" in options:
-            scheduler = shifted(without_karras(scheduler), options["flow_shift"])
+            scheduler = with_flow_shift(without_karras(scheduler), options["flow_shift"])
         return replace(call, scheduler=scheduler)
 
     def _check_timesteps(self, steps: int | None) -> None:
@@ -284,7 +284,7 @@ class DiffusionStage(Stage):
                 run.run()
             except Exception as error:
                 by_caller = self._without_defaults(request)
-                input_error = refusal(
+                input_error = client_error_for(
                     error, by_caller, call.pipeline, call.arguments, run.has_stepped
                 )
                 if input_error:

@@ -80,7 +80,7 @@ def tokens_before_slice(pipeline: Any, text: str) -> int | None:
     return sum(len(ids) for ids in pipeline.tokenizer(pieces, add_special_tokens=False).input_ids)
 
 
-def guides_above(pipeline: Any) -> int:
+def guidance_off_scale(pipeline: Any) -> int:
     """Returns the `guidance_scale` that turns guidance off. Any higher one turns it on."""
     declared = declared_traits(pipeline.__class__).guidance_off_scale
     return 1 if declared is None else declared

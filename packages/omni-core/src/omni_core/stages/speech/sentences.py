@@ -37,7 +37,7 @@ _SENTENCE_OPENERS = re.compile(
 )
 
 
-class Sentences:
+class SentenceSplitter:
     """Splits one stream of text into sentences, each as soon as it is sure to have ended."""
 
     def __init__(self) -> None:

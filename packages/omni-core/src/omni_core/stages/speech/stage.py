@@ -22,8 +22,8 @@ from omni_core.api import (
 )
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.options.speech import SpeechOptions
-from omni_core.stages.speech.sentences import Sentences
-from omni_core.stages.speech.voices import HUB_VOICES, Catalog, Voice, require_piper
+from omni_core.stages.speech.sentences import SentenceSplitter
+from omni_core.stages.speech.voices import HUB_VOICES, Voice, VoiceCatalog, require_piper
 
 MAX_VOICES = 4
 """How many voices stay loaded, including the default."""
@@ -44,7 +44,7 @@ class SpeechStage(Stage):
         config = StageConfig.from_spec(setup)
         self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
         self._cores = setup.cores
-        self._catalog = Catalog(config.model or HUB_VOICES, config.settings)
+        self._catalog = VoiceCatalog(config.model or HUB_VOICES, config.settings)
         name = config.values.get("voice") or self._catalog.default
         self._default_name = self._catalog.check(name)
         self._default_voice: Any = self._load(self._default_name)
@@ -54,7 +54,7 @@ class SpeechStage(Stage):
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
         config = StageConfig.from_spec(spec)
-        catalog = Catalog(config.model or HUB_VOICES, config.settings)
+        catalog = VoiceCatalog(config.model or HUB_VOICES, config.settings)
         catalog.check_exists(config.values.get("voice") or catalog.default)
 
     def check(self, request: Request) -> None:
@@ -87,7 +87,7 @@ class SpeechStage(Stage):
         session = self._default_voice.session
         return {
             "voice": self._default_name,
-            "voices": self._catalog.at_hand(),
+            "voices": self._catalog.downloaded(),
             "dtype": {"tensor(float)": "float32"}.get(session.get_outputs()[0].type),
             "device": session.get_providers()[0].removesuffix("ExecutionProvider").lower(),
             "threads": session.get_session_options().intra_op_num_threads,
@@ -126,11 +126,11 @@ def _normalized(text: str) -> str:
 def _sentences(request: Request) -> Iterator[tuple[int, str]]:
     """Yields each sample's sentences, in the order in which they end."""
     if request.upstream is None:
-        splitter = Sentences()
+        splitter = SentenceSplitter()
         for sentence in splitter.feed(request.prompt or "") + splitter.finish():
             yield from ((sample, sentence) for sample in range(request.n))
         return
-    splitters: defaultdict[tuple[int, int], Sentences] = defaultdict(Sentences)
+    splitters: defaultdict[tuple[int, int], SentenceSplitter] = defaultdict(SentenceSplitter)
     for chunk in request.upstream:
         if isinstance(chunk, Text):
             splitter = splitters[chunk.stage, chunk.sample]

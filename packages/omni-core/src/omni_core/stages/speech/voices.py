@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Generator
 
     from omni_core.config.settings import Settings
-    from omni_core.media.audio import Samples
+    from omni_core.media.samples import Samples
 
 HUB_VOICES = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"
@@ -85,7 +85,7 @@ def _language(graph: Path) -> list[str]:
     return []
 
 
-class Catalog:
+class VoiceCatalog:
     """Finds the voices of one model by their names, in a folder or on the hub."""
 
     def __init__(self, model: str, settings: "Settings | None" = None) -> None:
@@ -113,7 +113,7 @@ class Catalog:
             raise InputError(f"{name!r} is not a voice's name. Give one such as {DEFAULT_VOICE}.")
         return name
 
-    def at_hand(self) -> dict[str, list[str]]:
+    def downloaded(self) -> dict[str, list[str]]:
         """Returns the voices that need no download, each with the names of its language."""
         files = self._local or downloaded_voices(self._model, self._revision)
         return {name: _language(files[name]) for name in sorted(files)}

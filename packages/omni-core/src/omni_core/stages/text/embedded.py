@@ -12,11 +12,18 @@ import torch
 
 from omni_core.api import Cores, InputError, OmniError
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.config.values import byte_count, in_bytes
+from omni_core.config.values import byte_count, format_bytes
 from omni_core.integrations.decoding.backbone import Backbone
-from omni_core.integrations.decoding.decoder import BLOCK, Decoder, Step
+from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS, Decoder, DecoderStep
 from omni_core.kernels.selection import Selector
-from omni_core.stages.text.engine import Deliver, Engine, Prompt, Sampling, SequenceHandle, Tokens
+from omni_core.stages.text.engine import (
+    Deliver,
+    Engine,
+    Prompt,
+    Sampling,
+    SequenceHandle,
+    TokenDelivery,
+)
 from omni_core.stages.text.inputs import mm_hashes_of, with_inputs
 from omni_core.stages.text.loading import decoder_of, load_decoder, longest_sequence
 from omni_core.stages.text.sampler import Sampler
@@ -147,7 +154,7 @@ class EmbeddedEngine(Engine):
         """Runs the model once, and delivers a token to each sequence that is ready for one."""
         ready = [sequence for sequence, piece in batch.items() if piece.is_last]
         try:
-            step = Step.of(list(batch.values()), self.decoder.device)
+            step = DecoderStep.of(list(batch.values()), self.decoder.device)
             if self._takes_embeddings:
                 step = with_inputs(step, self.decoder, batch)
             logits = self.decoder(step).float().cpu()
@@ -182,17 +189,17 @@ def _size_cache(decoder: Decoder, keys: Mapping[str, Any], max_num_seqs: int) ->
         raise InputError(
             f"`max_model_len` is {max_model_len}. Lower it to this model's {model_limit}."
         )
-    sequence_bytes = math.ceil(max_model_len / BLOCK) * decoder.block_bytes
+    sequence_bytes = math.ceil(max_model_len / KV_BLOCK_TOKENS) * decoder.block_bytes
     cache_bytes = _cache_bytes(decoder, keys, sequence_bytes, max_num_seqs)
     # A length that nobody asked for shrinks to fit the cache.
     needed = sequence_bytes if "max_model_len" in keys else decoder.block_bytes
     if cache_bytes < needed:
         raise InputError(
-            f"The KV cache has {in_bytes(max(cache_bytes, 0), True)}, and a sequence needs "
-            f"{in_bytes(needed, True)}. Raise `kv_cache_memory_bytes` or lower `max_model_len`."
+            f"The KV cache has {format_bytes(max(cache_bytes, 0), True)}, and a sequence needs "
+            f"{format_bytes(needed, True)}. Raise `kv_cache_memory_bytes` or lower `max_model_len`."
         )
     blocks = int(cache_bytes // decoder.block_bytes)
-    return blocks, min(max_model_len, blocks * BLOCK)
+    return blocks, min(max_model_len, blocks * KV_BLOCK_TOKENS)
 
 
 def _cache_bytes(
@@ -214,7 +221,7 @@ def _cache_bytes(
 
 def _sample_next(
     sequence: Sequence, logits: torch.Tensor, hidden: torch.Tensor | None
-) -> Tokens | BaseException:
+) -> TokenDelivery | BaseException:
     """Appends a token to the sequence, and returns what its caller is to be sent."""
     try:
         token = sequence.sampler(logits, sequence.tokens, sequence.generated)
@@ -229,6 +236,6 @@ def _sample_next(
         is_stop = False  # That token was forced on an answer that had not ended.
     if not is_stop and not is_full:
         sequence.awaits_input = sequence.prompt.is_fed
-        return Tokens((token,), hidden=hidden)
+        return TokenDelivery((token,), hidden=hidden)
     sequence.ended = True
-    return Tokens((token,), "stop" if is_stop else "length", sequence.cached, hidden)
+    return TokenDelivery((token,), "stop" if is_stop else "length", sequence.cached, hidden)

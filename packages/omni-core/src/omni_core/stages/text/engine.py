@@ -76,7 +76,7 @@ class SequenceHandle(NamedTuple):
     """Gives the next input, [width]. Any thread may call it, once for each token delivered."""
 
 
-class Tokens(NamedTuple):
+class TokenDelivery(NamedTuple):
     """An engine sends one of these whenever a sequence has generated more tokens."""
 
     ids: tuple[int, ...]
@@ -91,7 +91,7 @@ class Tokens(NamedTuple):
     before its own. So the last row is always that of the position that gave this token."""
 
 
-Deliver = Callable[[Tokens | BaseException], None]
+Deliver = Callable[[TokenDelivery | BaseException], None]
 """Receives a sequence's tokens, on the engine's thread. It must not block. An exception is the
 last delivery."""
 

@@ -8,7 +8,12 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
-from omni_core.integrations.decoding.decoder import BLOCK, Decoder, Piece, Step
+from omni_core.integrations.decoding.decoder import (
+    KV_BLOCK_TOKENS,
+    Decoder,
+    DecoderStep,
+    SequenceChunk,
+)
 from omni_core.stages.text.engine import Prompt
 from omni_core.stages.text.scheduler import Sequence, StepBatch
 
@@ -22,7 +27,7 @@ def mm_hashes_of(prompt: Prompt) -> dict[int, bytes]:
     def add(name: str, rows: abc.Sequence[int], values: Tensor) -> None:
         data = values.contiguous().cpu().view(torch.uint8).numpy()
         for row, row_bytes in zip(rows, data, strict=True):
-            block_hash = hashes[row // BLOCK]
+            block_hash = hashes[row // KV_BLOCK_TOKENS]
             block_hash.update(f"{name} {row}".encode())
             block_hash.update(row_bytes)
 
@@ -39,7 +44,7 @@ def mm_hashes_of(prompt: Prompt) -> dict[int, bytes]:
     return {block: block_hash.digest() for block, block_hash in hashes.items()}
 
 
-def with_inputs(step: Step, decoder: Decoder, batch: StepBatch) -> Step:
+def with_inputs(step: DecoderStep, decoder: Decoder, batch: StepBatch) -> DecoderStep:
     """Returns the step with an embedding and a multimodal rope position for each of its tokens."""
     if all(_is_fed_with_positions(sequence) for sequence in batch):
         return _with_fed_inputs(step, decoder, batch)
@@ -77,7 +82,7 @@ def _is_fed_with_positions(sequence: Sequence) -> bool:
     return sequence.fed_embedding is not None and sequence.prompt.positions is not None
 
 
-def _with_fed_inputs(step: Step, decoder: Decoder, batch: StepBatch) -> Step:
+def _with_fed_inputs(step: DecoderStep, decoder: Decoder, batch: StepBatch) -> DecoderStep:
     """Does the work of `with_inputs` for a talker's usual step, in a third of the operations."""
     positions = []
     for sequence, piece in batch.items():
@@ -90,7 +95,7 @@ def _with_fed_inputs(step: Step, decoder: Decoder, batch: StepBatch) -> Step:
     return replace(step, embeddings=torch.stack(embeddings), rope=rope)
 
 
-def _rope_positions(prompt_positions: Tensor, prompt_length: int, piece: Piece) -> Tensor:
+def _rope_positions(prompt_positions: Tensor, prompt_length: int, piece: SequenceChunk) -> Tensor:
     """Returns a piece's positions. Past the prompt, they count on from the prompt's last."""
     stop = piece.position + len(piece.tokens)
     indices = torch.arange(piece.position, stop, device=prompt_positions.device)
@@ -103,7 +108,7 @@ def _embedded_rows(prompt: Prompt) -> abc.Sequence[int]:
     return range(len(prompt.tokens)) if prompt.rows is None else prompt.rows
 
 
-def _embeddings_within(prompt: Prompt, piece: Piece) -> slice:
+def _embeddings_within(prompt: Prompt, piece: SequenceChunk) -> slice:
     """Returns which of the prompt's `embeddings` belong to this piece's tokens."""
     rows = _embedded_rows(prompt)
     stop = piece.position + len(piece.tokens)

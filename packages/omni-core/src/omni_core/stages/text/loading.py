@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from omni_core.api import Linear, OmniError
 from omni_core.checkpoints.headers import read_headers
 from omni_core.checkpoints.pretrained import (
-    check_stated_quantization,
+    check_model_quantization,
     find_weights,
     load_weights,
     read_config,
@@ -21,7 +21,12 @@ from omni_core.checkpoints.text import TextModel, open_text_model
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.integrations.decoding.backbone import Backbone
-from omni_core.integrations.decoding.decoder import Decoder, Piece, Step, unsupported
+from omni_core.integrations.decoding.decoder import (
+    Decoder,
+    DecoderStep,
+    SequenceChunk,
+    unsupported_model_error,
+)
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
 from omni_core.kernels.selection import Selector
 
@@ -40,7 +45,7 @@ def open_for_engine(
     """
 
     def check(repository: Repository, model_config: Any) -> None:
-        check_stated_quantization(repository)
+        check_model_quantization(repository)
         if not builds_backbone:
             _check_architecture(model_config, config.settings)
 
@@ -55,16 +60,18 @@ def _check_architecture(config: Any, settings: Settings) -> None:
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
     other_types = set(layer_types) - _LAYER_TYPES
     if other_types:
-        raise unsupported(f"it has {min(other_types)} layers")
+        raise unsupported_model_error(f"it has {min(other_types)} layers")
     if getattr(config, "attn_temperature_tuning", False):
-        raise unsupported("it takes a token's place in the batch for its position")
+        raise unsupported_model_error("it takes a token's place in the batch for its position")
     if settings.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         return  # Its class is known only once its own code has run.
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise unsupported(f"transformers has no causal language model for {config.model_type}")
+        raise unsupported_model_error(
+            f"transformers has no causal language model for {config.model_type}"
+        )
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not model_class.is_backend_compatible():
-        raise unsupported(_NO_ATTENTION_INTERFACE)
+        raise unsupported_model_error(_NO_ATTENTION_INTERFACE)
 
 
 @torch.no_grad()
@@ -89,7 +96,7 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
     model = load_weights(AutoModelForCausalLM, folder, config, settings, weight_dtype)
     model.to(selector.platform.device())
     if not model.is_backend_compatible():
-        raise unsupported(_NO_ATTENTION_INTERFACE)
+        raise unsupported_model_error(_NO_ATTENTION_INTERFACE)
     if keeps_bfloat16:
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -122,7 +129,7 @@ def _verified_decoder(
     decoder = Decoder(model.float() if keeps_bfloat16 else model, selector, dtype)
     if _matches_stock(decoder):
         return decoder
-    raise unsupported("in a batch, its logits differ from those that it gives alone")
+    raise unsupported_model_error("in a batch, its logits differ from those that it gives alone")
 
 
 def longest_sequence(decoder: Decoder) -> int:
@@ -145,7 +152,7 @@ def longest_sequence(decoder: Decoder) -> int:
 
 def _is_stored_in_bfloat16(folder: Path, settings: Settings) -> bool:
     """Reads the files' headers, since the dtype in a configuration may be out of date."""
-    files = find_weights(Repository.local(folder), settings).files_at_hand()
+    files = find_weights(Repository.local(folder), settings).downloaded_files()
     return {header.dtype for header in read_headers(files).values()} == {"BF16"}
 
 
@@ -158,10 +165,13 @@ def _matches_stock(decoder: Decoder) -> bool:
     tokens = [3, 1, 4, 1, 5]
     neighbour = [2, 7]
     decoder.allocate(2)
-    first_step = [Piece(neighbour, 0, [0], True), Piece(tokens[:3], 0, [1], False)]
-    second_step = [Piece(neighbour[:1], 2, [0], True), Piece(tokens[3:], 3, [1], True)]
-    decoder(Step.of(first_step, decoder.device))
-    logits = decoder(Step.of(second_step, decoder.device))[1].float()
+    first_step = [SequenceChunk(neighbour, 0, [0], True), SequenceChunk(tokens[:3], 0, [1], False)]
+    second_step = [
+        SequenceChunk(neighbour[:1], 2, [0], True),
+        SequenceChunk(tokens[3:], 3, [1], True),
+    ]
+    decoder(DecoderStep.of(first_step, decoder.device))
+    logits = decoder(DecoderStep.of(second_step, decoder.device))[1].float()
     with _MixedPrecision(decoder):
         output = decoder.model(torch.tensor([tokens], device=decoder.device), use_cache=False)
     expected = output.logits[0, -1].float()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_core.integrations.decoding.decoder import BLOCK, Piece
+from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS, SequenceChunk
 from omni_core.stages.text.blocks import BlockPool, block_digest, root_digest
 from omni_core.stages.text.engine import Deliver, NotReplayableError, Prompt
 from omni_core.stages.text.sampler import Sampler
@@ -76,12 +76,12 @@ class Sequence:
         """Returns the prefix cache's key for one of its full blocks."""
         for index in range(len(self.digests), block_index + 1):
             previous = self.digests[-1] if index else root_digest(self.prompt.cache_salt)
-            tokens = self.tokens[index * BLOCK : (index + 1) * BLOCK]
+            tokens = self.tokens[index * KV_BLOCK_TOKENS : (index + 1) * KV_BLOCK_TOKENS]
             self.digests.append(block_digest(previous, tokens, self.mm_hashes.get(index, b"")))
         return self.digests[block_index]
 
 
-StepBatch = dict[Sequence, Piece]
+StepBatch = dict[Sequence, SequenceChunk]
 """The sequences in one step, each with the run of its tokens that the step computes."""
 
 
@@ -129,7 +129,7 @@ class Scheduler:
         """Recovers from a step that failed, and so never wrote the blocks that it published."""
         unwritten: set[int] = set()
         for piece in batch.values():
-            unwritten.update(piece.blocks[piece.position // BLOCK :])
+            unwritten.update(piece.blocks[piece.position // KV_BLOCK_TOKENS :])
         for sequence in self.running[::-1]:
             if sequence not in batch and not unwritten.isdisjoint(sequence.blocks):
                 self._release(sequence)
@@ -197,12 +197,12 @@ class Scheduler:
         """
         if not self.config.enable_prefix_caching or block_index >= _shareable_blocks(sequence):
             return False
-        start = block_index * BLOCK
+        start = block_index * KV_BLOCK_TOKENS
         wanted = sequence.digest(block_index)
         prefilling = self._prefilling()
         longest_wait = len(sequence.tokens) - start + self.config.max_num_batched_tokens
         for other in prefilling:
-            will_compute_it = other.computed < start + BLOCK <= len(other.tokens)
+            will_compute_it = other.computed < start + KV_BLOCK_TOKENS <= len(other.tokens)
             is_soon = other is prefilling[0] or other.remaining <= longest_wait
             if will_compute_it and is_soon and other.digest(block_index) == wanted:
                 return True
@@ -210,12 +210,12 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, shared: list[int]) -> bool:
         """Gives a waiting sequence its blocks. Returns False if too few are free."""
-        needed = math.ceil(len(sequence.tokens) / BLOCK) - len(shared)
+        needed = math.ceil(len(sequence.tokens) / KV_BLOCK_TOKENS) - len(shared)
         blocks = self.blocks.take(needed, shared)
         if blocks is None:
             return False
         sequence.blocks = blocks
-        sequence.computed = len(shared) * BLOCK
+        sequence.computed = len(shared) * KV_BLOCK_TOKENS
         if not sequence.generated:
             sequence.cached = sequence.computed
         self.waiting.remove(sequence)
@@ -269,7 +269,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence) -> None:
         """Finds a block for a sequence's next token. The sequence itself may be preempted."""
-        while len(sequence.blocks) * BLOCK < len(sequence.tokens):
+        while len(sequence.blocks) * KV_BLOCK_TOKENS < len(sequence.tokens):
             new_blocks = self.blocks.take(1)
             if new_blocks:
                 sequence.blocks += new_blocks
@@ -290,7 +290,7 @@ class Scheduler:
             sequence.ended = True
             sequence.deliver(NotReplayableError())
 
-    def _advance(self, sequence: Sequence, budget: int) -> Piece:
+    def _advance(self, sequence: Sequence, budget: int) -> SequenceChunk:
         """Counts up to `budget` more of a sequence's tokens as computed, and returns them."""
         start = sequence.computed
         length = len(sequence.tokens)
@@ -300,9 +300,9 @@ class Scheduler:
             # Fed inputs are in no digest, so only the prompt's blocks can be shared.
             shareable = min(stop, sequence.prompt_length) if sequence.prompt.is_fed else stop
             # Others in this same step may share them: a layer writes every key before it attends.
-            for index in range(start // BLOCK, shareable // BLOCK):
+            for index in range(start // KV_BLOCK_TOKENS, shareable // KV_BLOCK_TOKENS):
                 self.blocks.publish(sequence.blocks[index], sequence.digest(index))
-        return Piece(sequence.tokens[start:stop], start, sequence.blocks, stop == length)
+        return SequenceChunk(sequence.tokens[start:stop], start, sequence.blocks, stop == length)
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -321,7 +321,7 @@ def _interleave_groups(sequences: Iterable[Sequence]) -> list[Sequence]:
 
 
 def _shareable_blocks(sequence: Sequence) -> int:
-    return (len(sequence.tokens) - 1) // BLOCK  # The last token must run, for its logits.
+    return (len(sequence.tokens) - 1) // KV_BLOCK_TOKENS  # The last token must run, for its logits.
 
 
 def _token_count(batch: StepBatch) -> int:

@@ -18,12 +18,12 @@ from omni_core.options.text import TextOptions
 from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.embedded import EmbeddedEngine
-from omni_core.stages.text.engine import Deliver, Engine, Sampling, Tokens
+from omni_core.stages.text.engine import Deliver, Engine, Sampling, TokenDelivery
 from omni_core.stages.text.generation_config import GenerationDefaults, check_override_names
 from omni_core.stages.text.loading import open_for_engine
 from omni_core.stages.text.options import messages_of, sampling_of
 from omni_core.stages.text.reasoning import Reasoning
-from omni_core.stages.text.template import Template, check_room
+from omni_core.stages.text.template import ChatTemplate, check_room
 
 _POLL_SECONDS = 0.05
 _PLACEHOLDER_PROMPT = "a"
@@ -45,10 +45,10 @@ class TextStage(Stage):
         selector = selector_of(setup)
         self._model = model = self._open(config)
         engine_name = config.values.get("engine") or "embedded"
-        self._defaults = GenerationDefaults(model.generation, _generation_overrides(config))
-        self._defaults.check(config.model or "", engine_name, model.vocabulary)
+        self._defaults = GenerationDefaults(model.generation_config, _generation_overrides(config))
+        self._defaults.check(config.model or "", engine_name, model.vocab_size)
         self._system_prompt = config.values.get("system_prompt")
-        self._template = Template(model.tokenizer)
+        self._template = ChatTemplate(model.tokenizer)
         self._reasoning = Reasoning(model.tokenizer)
         self.engine: Engine
         if engine_name == "vllm":
@@ -129,7 +129,7 @@ class TextStage(Stage):
         prompt: list[int],
         submit: Callable[[Sampling, Deliver], Callable[[], None]],
         emit: Callable[[Chunk], None],
-        on_tokens: Callable[[Tokens, Detokenizer, bool], None] | None = None,
+        on_tokens: Callable[[TokenDelivery, Detokenizer, bool], None] | None = None,
     ) -> None:
         """Submits each sample to the engine, and emits their text until all have finished.
 
@@ -137,11 +137,11 @@ class TextStage(Stage):
         its text is emitted, and whether more are waiting.
         """
         sampling, new_detokenizer = self._prepare(request, prompt)
-        arrivals: queue.SimpleQueue[tuple[int, Tokens | BaseException]] = queue.SimpleQueue()
+        arrivals: queue.SimpleQueue[tuple[int, TokenDelivery | BaseException]] = queue.SimpleQueue()
         unfinished = {sample: new_detokenizer() for sample in range(request.n)}
         aborts = {}
 
-        def deliver(sample: int, delivery: Tokens | BaseException) -> None:
+        def deliver(sample: int, delivery: TokenDelivery | BaseException) -> None:
             arrivals.put((sample, delivery))
 
         with ExitStack() as stack:
@@ -182,8 +182,8 @@ class TextStage(Stage):
             options,
             seed=request.seed,
             room=self._max_model_len - len(prompt),
-            end_tokens=model.ends,
-            vocabulary=model.vocabulary,
+            end_tokens=model.eos_token_ids,
+            vocabulary=model.vocab_size,
         )
         sampling = replace(
             sampling,
@@ -237,7 +237,7 @@ class TextStage(Stage):
             raise
         except Exception as error:
             raise InputError(f"The model's tokenizer refused this ({summarize(error)}).") from error
-        if not tokens or max(tokens) >= self._model.vocabulary:
+        if not tokens or max(tokens) >= self._model.vocab_size:
             raise InputError("The prompt has no tokens, or one that the model lacks. Reword it.")
         return tokens
 
@@ -265,7 +265,7 @@ def _bad_defaults(config: StageConfig, error: InputError) -> InputError:
     return InputError(f"Stage {config.stage_id}'s defaults fail every request. {error}")
 
 
-def _detokenize(sample: int, detokenizer: Detokenizer, delivery: Tokens) -> Text:
+def _detokenize(sample: int, detokenizer: Detokenizer, delivery: TokenDelivery) -> Text:
     """Returns the text of one delivery, up to any stop string."""
     text = ""
     count = 0

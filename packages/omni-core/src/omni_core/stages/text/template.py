@@ -17,7 +17,7 @@ _MAX_UNCUT_CHARACTERS = 2**18
 _INVISIBLE_ASCII = bytes([*range(33), 127])
 
 
-class Template:
+class ChatTemplate:
     """Applies a chat template so that only the template writes the model's control tokens.
 
     Any number of threads may use it at once.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_core.api import InputError
-from omni_core.config.deploy.devices import width_of
+from omni_core.config.deploy.devices import devices_per_replica
 from omni_core.internals.vllm import banned_token_arguments
 from omni_core.stages.text.engine import Sampling
 from omni_core.stages.text.processors import bad_words
@@ -46,7 +46,9 @@ def engine_arguments(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     from_keys["model"] = str(folder)
     if from_keys.get("distributed_executor_backend") == "ray":
         # The actor has all of its devices. vLLM's own Ray executor would reserve as many again.
-        from_keys["distributed_executor_backend"] = "mp" if width_of(values) > 1 else "uni"
+        from_keys["distributed_executor_backend"] = (
+            "mp" if devices_per_replica(values) > 1 else "uni"
+        )
     engine_args = dict(values.get("engine_args") or {})
     _refuse_other_revisions(engine_args, values.get("revision") or "main")
     for key in sorted(from_keys.keys() & engine_args.keys()):

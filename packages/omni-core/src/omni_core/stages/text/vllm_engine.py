@@ -19,7 +19,7 @@ from omni_core.api import OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.channel import Channel, ClosedError
-from omni_core.stages.text.engine import Deliver, Engine, Sampling, Tokens
+from omni_core.stages.text.engine import Deliver, Engine, Sampling, TokenDelivery
 from omni_core.stages.text.vllm_arguments import engine_arguments
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
@@ -135,7 +135,7 @@ class VllmEngine(Engine):
 
     def _deliver(self, update: SequenceUpdate) -> None:
         sequence_id, delivery = update
-        if isinstance(delivery, Tokens) and not delivery.finish_reason:
+        if isinstance(delivery, TokenDelivery) and not delivery.finish_reason:
             deliver = self._receivers.get(sequence_id)
         else:
             deliver = self._receivers.pop(sequence_id, None)

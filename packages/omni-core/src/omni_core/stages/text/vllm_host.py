@@ -23,7 +23,7 @@ from omni_core.config import private_log
 from omni_core.mesh.channel import Channel, ClosedError
 from omni_core.plugin.errors import summarize
 from omni_core.stages.text.blocks import root_digest
-from omni_core.stages.text.engine import NotReplayableError, Tokens
+from omni_core.stages.text.engine import NotReplayableError, TokenDelivery
 from omni_core.stages.text.vllm_arguments import (
     effective_settings,
     leave_room_beside_long_prompts,
@@ -160,7 +160,7 @@ class _Host:
                         raise NotReplayableError
                     self._send(request, _tokens_of(output))
 
-    def _send(self, request: SubmitSequence, delivery: Tokens | OmniError) -> None:
+    def _send(self, request: SubmitSequence, delivery: TokenDelivery | OmniError) -> None:
         if self._ending or self._llm.errored:
             return  # The parent fails all the sequences that are left.
         with suppress(ClosedError):
@@ -181,12 +181,12 @@ def _start_vllm(arguments: dict[str, Any], device_type: str) -> Any:
     return AsyncLLM.from_vllm_config(config, **log_arguments)
 
 
-def _tokens_of(output: Any) -> Tokens:
+def _tokens_of(output: Any) -> TokenDelivery:
     (sample,) = output.outputs
     if sample.finish_reason not in (None, "stop", "length"):
         raise OmniError(f"vLLM ended this request early ({sample.finish_reason}). See its log.")
     cached = output.num_cached_tokens if sample.finish_reason else 0
-    return Tokens(tuple(sample.token_ids), sample.finish_reason, cached or 0)
+    return TokenDelivery(tuple(sample.token_ids), sample.finish_reason, cached or 0)
 
 
 async def _main() -> None:

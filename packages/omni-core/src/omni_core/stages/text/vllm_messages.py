@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from omni_core.api import OmniError
-from omni_core.stages.text.engine import Sampling, Tokens
+from omni_core.stages.text.engine import Sampling, TokenDelivery
 
 
 class StartVllm(NamedTuple):
@@ -40,4 +40,4 @@ class SequenceUpdate(NamedTuple):
     """Reports a sequence's new tokens, or its failure."""
 
     sequence_id: int
-    delivery: Tokens | OmniError
+    delivery: TokenDelivery | OmniError

@@ -24,10 +24,11 @@ from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.whisper import check_whisper
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import selector_of
-from omni_core.media.audio import Samples, check_audio, read_audio
+from omni_core.media.audio import check_audio, read_audio
 from omni_core.media.damage import Damage
+from omni_core.media.samples import Samples
 from omni_core.options.transcribe import TranscribeOptions
-from omni_core.stages.transcribe.whisper import Start, Whisper
+from omni_core.stages.transcribe.whisper import DecodingOptions, Whisper
 
 _DEFAULT_CONCURRENCY = 4
 _PAUSE_SECONDS = 0.3
@@ -52,7 +53,9 @@ class TranscribeStage(Stage):
         self.components = {"model": self._whisper.model}
         self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
         self._language = config.values.get("language") or self._whisper.default_language
-        self._whisper.start(self._language, None, None)  # It refuses a language that it lacks.
+        self._whisper.decoding_options(
+            self._language, None, None
+        )  # It refuses a language that it lacks.
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
@@ -83,7 +86,7 @@ class TranscribeStage(Stage):
             for window, is_last in windows(blocks, whisper.window, whisper.rate):
                 emit(Chunk())
                 with self._cores.turn():
-                    heard = whisper.hear(window, start, pause)
+                    heard = whisper.transcribe(window, start, pause)
                 if heard.tokens:
                     start = replace(start, language=heard.language)
                 offset = position / whisper.rate
@@ -117,7 +120,7 @@ class TranscribeStage(Stage):
         self._whisper.model = None
         self.components = {}
 
-    def _decoder_start(self, request: Request, options: TranscribeOptions) -> Start:
+    def _decoder_start(self, request: Request, options: TranscribeOptions) -> DecodingOptions:
         """Checks a request, and returns how Whisper begins to decode each of its windows."""
         if request.upstream is None and request.input is None:
             raise InputError("There is no sound to transcribe. Give it with --input FILE.")
@@ -125,7 +128,7 @@ class TranscribeStage(Stage):
             raise InputError("`transcript_temperature` gives one sample at a time. Leave out `n`.")
         language = self._language if options.language is None else options.language
         return replace(
-            self._whisper.start(language, options.task, request.prompt),
+            self._whisper.decoding_options(language, options.task, request.prompt),
             timestamps=options.timestamps,
             temperature=options.transcript_temperature,
             generator=torch.Generator().manual_seed(request.seed),

@@ -15,7 +15,7 @@ from omni_core.checkpoints.whisper import load_whisper
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
-from omni_core.media.audio import Samples
+from omni_core.media.samples import Samples
 from omni_core.plugin.errors import unknown
 from omni_core.stages.transcribe.timestamps import is_silent, sounding_stretches, spans_of
 
@@ -28,7 +28,7 @@ _FRAMES_PER_TIMESTAMP = 2
 
 
 @dataclass(frozen=True)
-class Start:
+class DecodingOptions:
     """These settings say how a window is decoded, and which tokens the decoding starts from."""
 
     prompt: tuple[int, ...]
@@ -93,7 +93,9 @@ class Whisper:
             language = language[0]
         return language, task or "transcribe"
 
-    def start(self, language: object, task: object, prompt: str | None) -> Start:
+    def decoding_options(
+        self, language: object, task: object, prompt: str | None
+    ) -> DecodingOptions:
         """Returns the settings for a request's options, or refuses those that the model lacks."""
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
@@ -107,7 +109,7 @@ class Whisper:
         task_name = self._default_task if task is None else str(task)
         if task_name not in self._tasks:
             raise unknown("task", task_name, self._tasks)
-        return Start(
+        return DecodingOptions(
             self._encode_prompt(prompt),
             None if detects else self._languages.get(code),
             self._tasks[task_name],
@@ -128,7 +130,9 @@ class Whisper:
         return (self._tokenizer.convert_tokens_to_ids("<|startofprev|>"), *ids)
 
     @torch.inference_mode()
-    def hear(self, sound: Samples, options: Start, pause: Callable[[], None]) -> WindowTranscript:
+    def transcribe(
+        self, sound: Samples, options: DecodingOptions, pause: Callable[[], None]
+    ) -> WindowTranscript:
         """Transcribes one window of sound. It calls `pause` between the decoder's steps."""
         if is_silent(sound):
             return WindowTranscript()
@@ -143,7 +147,7 @@ class Whisper:
         return WindowTranscript(self._text(tokens), tuple(tokens), language, is_cut)
 
     def _transcribe_with_times(
-        self, sound: Samples, options: Start, pause: Callable[[], None]
+        self, sound: Samples, options: DecodingOptions, pause: Callable[[], None]
     ) -> WindowTranscript:
         """Transcribes each stretch between silences alone, since Whisper's times skip silence."""
         segments: list[Segment] = []
@@ -160,7 +164,7 @@ class Whisper:
         return WindowTranscript(text, tuple(tokens), options.language, is_cut, tuple(segments))
 
     def _transcribe_stretch(
-        self, sound: Samples, offset: float, options: Start, pause: Callable[[], None]
+        self, sound: Samples, offset: float, options: DecodingOptions, pause: Callable[[], None]
     ) -> WindowTranscript:
         """Transcribes a stretch that begins `offset` seconds into its window.
 
@@ -215,7 +219,7 @@ class Whisper:
         return spectrogram
 
     def _decode(
-        self, features: Tensor, options: Start, pause: Callable[[], None]
+        self, features: Tensor, options: DecodingOptions, pause: Callable[[], None]
     ) -> tuple[list[int], int | None, bool]:
         """Returns the tokens, their language, and whether they reached Whisper's limit.
 
@@ -264,7 +268,11 @@ class Whisper:
         return tokens, language, len(tokens) == room
 
     def _generate(
-        self, forward: Callable[[list[int]], Tensor], logits: Tensor, room: int, options: Start
+        self,
+        forward: Callable[[list[int]], Tensor],
+        logits: Tensor,
+        room: int,
+        options: DecodingOptions,
     ) -> tuple[list[int], float]:
         """Returns up to `room` tokens, the first from `logits`, and their mean log-probability."""
         from transformers import WhisperTimeStampLogitsProcessor
@@ -306,7 +314,7 @@ class Whisper:
         return self._selector.run(problem, None, lambda _: call)[0]
 
 
-def _sample(log_probabilities: Tensor, options: Start) -> tuple[int, float]:
+def _sample(log_probabilities: Tensor, options: DecodingOptions) -> tuple[int, float]:
     """Returns a token and its log-probability.
 
     It samples by adding Gumbel noise, since dividing by a tiny temperature would overflow.

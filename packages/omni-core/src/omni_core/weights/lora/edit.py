@@ -10,7 +10,7 @@ from torch import Tensor
 CHUNK = 2**20  # Elements that are widened to float32 at a time.
 
 
-class Term(NamedTuple):
+class LoraTerm(NamedTuple):
     """A Term is the matrix `gain * up @ down`, or `gain * up` where there is no `down`."""
 
     gain: float
@@ -24,7 +24,7 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Edit:
+class LoraEdit:
     """An Edit is the matrix `up @ down + dense` in float32, with a row for each of a weight's."""
 
     up: Tensor | None
@@ -32,7 +32,7 @@ class Edit:
     dense: Tensor | None
 
     @classmethod
-    def stack(cls, terms: Sequence[Term]) -> "Edit":
+    def stack(cls, terms: Sequence[LoraTerm]) -> "LoraEdit":
         """Returns the sum of some terms. Low-rank ones are joined along their rank."""
         ups, downs = [], []
         dense = None
@@ -53,10 +53,10 @@ class Edit:
         tensors = (self.up, self.down, self.dense)
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
-    def to(self, device: torch.device | str) -> "Edit":
+    def to(self, device: torch.device | str) -> "LoraEdit":
         """Returns the same edit, with its tensors on the device."""
         tensors = (self.up, self.down, self.dense)
-        return Edit(*(None if tensor is None else tensor.to(device) for tensor in tensors))
+        return LoraEdit(*(None if tensor is None else tensor.to(device) for tensor in tensors))
 
     def apply(self, weight: Tensor) -> None:
         """Adds it to a weight in place. A narrow weight is widened in chunks, and rounded once."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omni_core.plugin.errors import InputError, summarize
 from omni_core.weights.lora import keys, peft_config
-from omni_core.weights.lora.edit import Term
+from omni_core.weights.lora.edit import LoraTerm
 from omni_core.weights.lora.formats import lora_formats
 
 MAX_BYTES = 8 * 2**30
@@ -27,7 +27,7 @@ class LayerChange(NamedTuple):
     """A key of the file that holds the term, for messages."""
     layer: str
     is_bias: bool
-    term: Term
+    term: LoraTerm
     """Its tensors have the shapes that they have in the file."""
 
 
@@ -105,7 +105,9 @@ def _changes(
         # The copy lets go of the mapped file, which its owner may overwrite.
         tensors = {role: _checked(key, role, load(key)).clone() for role, key in layer_keys.items()}
         terms = _low_rank_terms(layer, tensors, configs)
-        terms |= {role: Term(1.0, tensors[role]) for role in tensors if role in keys.DIFFERENCES}
+        terms |= {
+            role: LoraTerm(1.0, tensors[role]) for role in tensors if role in keys.DIFFERENCES
+        }
         for role, term in terms.items():
             target = f"{layer}.modulation" if role == "diff_m" else layer
             is_bias = role in ("diff_b", "up_bias")
@@ -124,7 +126,7 @@ def _checked(key: str, role: str, tensor: Tensor) -> Tensor:
 
 def _low_rank_terms(
     layer: str, tensors: Mapping[str, Tensor], configs: Mapping[str, Mapping[str, Any]]
-) -> dict[str, Term]:
+) -> dict[str, LoraTerm]:
     """Returns the terms of a layer's pair of factors and of their bias, by their tensors' role."""
     roles = tensors.keys() - keys.DIFFERENCES
     has_only_differences = not roles or (roles == {"alpha"} and len(tensors) > 1)
@@ -149,7 +151,7 @@ def _low_rank_terms(
         raise InputError(f"The alpha of {layer} is {gain:g} times its rank. Save it again.")
     if up_role == "embedding_up":
         up, down = down.flatten(1).T, up.flatten(1).T
-    terms = {up_role: Term(gain, up, down)}
+    terms = {up_role: LoraTerm(gain, up, down)}
     if "up_bias" in tensors:
-        terms["up_bias"] = Term(gain, tensors["up_bias"])
+        terms["up_bias"] = LoraTerm(gain, tensors["up_bias"])
     return terms

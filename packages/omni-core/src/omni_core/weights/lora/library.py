@@ -10,7 +10,7 @@ from torch import nn
 
 from omni_core.config.lora import Lora, locate, locate_config
 from omni_core.plugin import InputError
-from omni_core.weights.lora.edit import Edit, Term
+from omni_core.weights.lora.edit import LoraEdit, LoraTerm
 from omni_core.weights.lora.files import read
 from omni_core.weights.lora.layout import ParameterLayout
 from omni_core.weights.lora.matching import MatchedTerm, match_terms
@@ -19,7 +19,7 @@ MAX_BYTES = 2**30
 MAX_ADAPTERS = 32
 
 
-def stamp(loras: Sequence[Lora]) -> Hashable:
+def stack_identity(loras: Sequence[Lora]) -> Hashable:
     """Returns a value that is equal for stacks with the same edits, as far as `stat` can tell."""
     return tuple((_identity(lora), lora.scale) for lora in loras)
 
@@ -39,7 +39,7 @@ class _MatchedLora(NamedTuple):
     nbytes: int
 
 
-class Library:
+class LoraLibrary:
     """A Library reads LoRAs for one model, whose components may be on the meta device.
 
     It keeps the most recently used: at most `MAX_ADAPTERS` of them, and at most `max_bytes`.
@@ -66,14 +66,14 @@ class Library:
         )
         self._lock = Lock()
 
-    def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, Edit]]:
+    def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, LoraEdit]]:
         """Returns a stack's edits, by component and then by parameter.
 
         A LoRA at scale 0 is checked, and edits nothing.
         """
         if not loras:
             return {}
-        terms: dict[tuple[str, str], list[Term]] = {}
+        terms: dict[tuple[str, str], list[LoraTerm]] = {}
         # The caller may be building a model under `torch.device("meta")`.
         with self._lock, torch.device("cpu"):
             self._read_layouts()
@@ -82,9 +82,9 @@ class Library:
                     scaled = term._replace(gain=term.gain * lora.scale)
                     if scaled.gain != 0:
                         terms.setdefault((component, parameter), []).append(scaled)
-        edits: dict[str, dict[str, Edit]] = {}
+        edits: dict[str, dict[str, LoraEdit]] = {}
         for (component, parameter), stack in terms.items():
-            edits.setdefault(component, {})[parameter] = Edit.stack(stack)
+            edits.setdefault(component, {})[parameter] = LoraEdit.stack(stack)
         return edits
 
     def _read_layouts(self) -> None:

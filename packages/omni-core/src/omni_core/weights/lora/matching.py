@@ -10,7 +10,7 @@ from torch import nn
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import InputError, unknown
 from omni_core.weights.lora.converters import LayerTargets, convert
-from omni_core.weights.lora.edit import Term
+from omni_core.weights.lora.edit import LoraTerm
 from omni_core.weights.lora.files import LayerChange
 from omni_core.weights.lora.keys import a_few
 from omni_core.weights.lora.layout import ParameterLayout
@@ -35,7 +35,7 @@ class MatchedTerm(NamedTuple):
 
     component: str
     parameter: str
-    term: Term
+    term: LoraTerm
 
 
 def match_terms(
@@ -168,7 +168,7 @@ def _split_component(layer: str, main: str, layouts: Layouts) -> tuple[list[str]
     return ([head], rest) if head in layouts else ([main], layer)
 
 
-def _as_matrices(term: Term, key: str, parameter: str, layout: ParameterLayout) -> Term:
+def _as_matrices(term: LoraTerm, key: str, parameter: str, layout: ParameterLayout) -> LoraTerm:
     """Returns the term reshaped to have a row for each of the parameter's, if it fits that."""
     if parameter not in layout.parameters:
         raise InputError(f"{key} changes {parameter}, which the model lacks. {_REMEDY}")
@@ -189,7 +189,7 @@ def _as_matrices(term: Term, key: str, parameter: str, layout: ParameterLayout) 
             f"{_REMEDY}"
         )
     up = up.reshape(shape[:1].numel(), -1)
-    return Term(gain, up, None if down is None else down.flatten(1))
+    return LoraTerm(gain, up, None if down is None else down.flatten(1))
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

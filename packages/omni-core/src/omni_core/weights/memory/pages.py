@@ -52,7 +52,7 @@ def zeros_on_disk(count: int, dtype: torch.dtype) -> Tensor:
             file.truncate(size)
             return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype)[:count]
     except OSError as error:
-        raise no_scratch(error) from error
+        raise scratch_error(error) from error
 
 
 def scratch_folder() -> str:
@@ -61,7 +61,7 @@ def scratch_folder() -> str:
     return "/var/tmp" if usable else tempfile.gettempdir()
 
 
-def no_scratch(error: OSError) -> OmniError:
+def scratch_error(error: OSError) -> OmniError:
     """Returns the error to raise when a temporary file cannot be written."""
     return OmniError(
         f"Could not write a temporary file in {scratch_folder()} ({error.strerror}). Free some "

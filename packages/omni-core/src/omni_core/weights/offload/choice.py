@@ -14,7 +14,7 @@ from omni_core.config.sources import ARGUMENT
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.plugin.errors import summarize, unknown
-from omni_core.weights.offload.structure import allows, declared_by, role_of
+from omni_core.weights.offload.structure import allows, declared_strategies, role_of
 from omni_core.weights.offload.weight import materialize
 
 ABILITIES = {
@@ -146,7 +146,7 @@ class OffloadContext:
         if not names and "components" in strategy.abilities:
             return f"this model has no {' or '.join(offload.components)} that can be offloaded"
         for name in names:
-            if not allows(declared_by(unwrapped(self.components[name])), offload.strategy):
+            if not allows(declared_strategies(unwrapped(self.components[name])), offload.strategy):
                 return f"{name} declares that it does not support it"
         return strategy.refusal(self.components, self.platform)
 

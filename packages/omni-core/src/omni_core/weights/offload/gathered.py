@@ -13,7 +13,7 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.weights.memory.heap import short_lived_like
-from omni_core.weights.offload.group import WeightGroup, is_separate
+from omni_core.weights.offload.group import WeightGroup, has_device_memory
 from omni_core.weights.offload.host import host_buffers, round_up
 from omni_core.weights.offload.weight import Weight, ordinary_tensors
 
@@ -97,7 +97,7 @@ class GatheredGroup(WeightGroup):
 
     def _empty_block(self) -> Tensor:
         layout = torch.empty(self._ranks.size * self._share_bytes, dtype=torch.uint8, device="meta")
-        if is_separate(self.platform):
+        if has_device_memory(self.platform):
             return torch.empty_like(layout, device=self.device)
         return short_lived_like(layout, torch.uint8)
 

@@ -101,7 +101,7 @@ class WeightGroup:
         return copies
 
 
-def is_separate(platform: Platform) -> bool:
+def has_device_memory(platform: Platform) -> bool:
     """Returns whether the device has memory of its own, apart from the host's."""
     # The type comes first, since torch cannot name a device whose plugin is not installed.
     return platform.device_type != "cpu" or platform.device() != HOST

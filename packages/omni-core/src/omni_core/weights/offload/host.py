@@ -8,7 +8,7 @@ from torch import Tensor
 from omni_core.api import Platform
 from omni_core.weights.memory.free import HOST, free_on_host
 from omni_core.weights.memory.pages import is_mapped, zeros_on_disk
-from omni_core.weights.offload.group import is_separate
+from omni_core.weights.offload.group import has_device_memory
 from omni_core.weights.offload.weight import Weight
 
 PINNED_SHARE = 0.75  # Of free host memory. Pinned pages cannot be reclaimed.
@@ -18,7 +18,7 @@ _ALIGNMENT = 4096
 
 def keep_on_host(weights: Sequence[Weight], platform: Platform, pin: bool) -> None:
     """Moves weights to host memory. What does not fit there is read from a file each time."""
-    if is_separate(platform):
+    if has_device_memory(platform):
         unpinned = [weight for weight in weights if not weight.pinned]
         # Only weights that come from the device or from a file take more host memory.
         arriving = [weight for weight in unpinned if not weight.base.is_cpu or _is_in_file(weight)]
@@ -47,7 +47,7 @@ def keep_in_files(weights: Sequence[Weight]) -> None:
 
 def host_buffers(sizes: list[int], platform: Platform, pin: bool) -> Iterator[tuple[Tensor, bool]]:
     """Yields a buffer of each size, and whether it is pinned. Short of memory, it is in a file."""
-    pin = pin and is_separate(platform)
+    pin = pin and has_device_memory(platform)
     in_memory = 0
     free_bytes = free_on_host()
     if sum(sizes) <= PINNED_SHARE * free_bytes:

@@ -12,7 +12,7 @@ from omni_core.api.offload import ComponentSize, OffloadEstimate
 from omni_core.weights.memory.heap import trim
 from omni_core.weights.offload.gate import Gate
 from omni_core.weights.offload.gathered import GatheredGroup
-from omni_core.weights.offload.group import WeightGroup, is_separate
+from omni_core.weights.offload.group import WeightGroup, has_device_memory
 from omni_core.weights.offload.grouped import Arguments, GroupedOffload
 from omni_core.weights.offload.structure import blocks_of, role_of
 from omni_core.weights.offload.weight import is_elsewhere
@@ -51,7 +51,7 @@ class LayerOffload(GroupedOffload):
         streamed = component.block_bytes[self._resident_layers(component.role) :]
         resident_bytes = max(component.total_bytes - sum(streamed), 0)
         blocks_at_once: float
-        if is_separate(platform):
+        if has_device_memory(platform):
             blocks_at_once = 2  # The one that runs, and the one that is prefetched.
         elif self._is_gathered(component.name):
             # The host is the device. It has its share, two blocks, and the collective's own copy.
@@ -111,7 +111,7 @@ class LayerOffload(GroupedOffload):
         self._successors = {}
         self._previous = None
         self._prefetching = None
-        self._stream = self.platform.stream() if is_separate(self.platform) else None
+        self._stream = self.platform.stream() if has_device_memory(self.platform) else None
 
     def _resident_layers(self, role: str | None) -> int:
         if role != "dit":

@@ -10,7 +10,7 @@ from omni_core.api.offload import ComponentSize, OffloadEstimate
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.internals.torch_pytree import tree_map_only
 from omni_core.weights.offload.gate import Gate
-from omni_core.weights.offload.group import WeightGroup, is_separate
+from omni_core.weights.offload.group import WeightGroup, has_device_memory
 from omni_core.weights.offload.grouped import Arguments, GroupedOffload
 from omni_core.weights.offload.structure import blocks_of
 
@@ -40,7 +40,7 @@ class ModuleOffload(GroupedOffload):
                 self._active.evict()
             self._active = group
             group.load()
-        if not is_separate(self.platform):
+        if not has_device_memory(self.platform):
             return args, kwargs
         # While its weights are away a model says that it is on the host, so inputs may be there.
         moved: Arguments = tree_map_only(Tensor, lambda x: x.to(group.device), (args, kwargs))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_core.api import OffloadStrategy, OmniError, Platform
-from omni_core.config.values import in_bytes
+from omni_core.config.values import format_bytes
 from omni_core.internals.torch_modules import map_tensors
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.offload.weight import is_elsewhere, ordinary_tensors, tracked
@@ -42,8 +42,8 @@ def check_room(
     free = free_on_device(platform)
     if needed > free:
         raise OmniError(
-            f"The weights need {in_bytes(needed)}, and {device} has {in_bytes(free)} free. Use "
-            "--offload auto (offload='auto'), or free some memory."
+            f"The weights need {format_bytes(needed)}, and {device} has {format_bytes(free)} "
+            "free. Use --offload auto (offload='auto'), or free some memory."
         )
 
 

@@ -40,7 +40,11 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     model = unwrapped(model)
     named = _distinct_with_weights(_innermost_of_classes(model, block_class_names(model)))
     listed = _distinct_with_weights(_list_members(model, is_root=True))
-    return named if 2 * sum(map(size_of, named)) >= sum(map(size_of, listed)) else listed
+    return (
+        named
+        if 2 * sum(map(parameter_bytes, named)) >= sum(map(parameter_bytes, listed))
+        else listed
+    )
 
 
 def _innermost_of_classes(module: nn.Module, class_names: set[str]) -> Iterator[nn.Module]:
@@ -62,17 +66,17 @@ def _list_members(module: nn.Module, is_root: bool = False) -> Iterator[nn.Modul
 
 
 def _distinct_with_weights(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    return [module for module in dict.fromkeys(modules) if size_of(module)]
+    return [module for module in dict.fromkeys(modules) if parameter_bytes(module)]
 
 
-def size_of(module: nn.Module) -> int:
+def parameter_bytes(module: nn.Module) -> int:
     """Returns the bytes of a module's parameters."""
     return sum(parameter.nbytes for parameter in module.parameters())
 
 
-def runs_of(blocks: Sequence[nn.Module], count: int) -> list[list[nn.Module]]:
+def split_blocks(blocks: Sequence[nn.Module], count: int) -> list[list[nn.Module]]:
     """Divides blocks, in order, into `count` runs, so that the largest has the fewest bytes."""
-    sizes = [size_of(block) for block in blocks]
+    sizes = [parameter_bytes(block) for block in blocks]
 
     def pack(limit: int) -> list[list[nn.Module]]:
         runs: list[list[nn.Module]] = []
@@ -112,7 +116,7 @@ def _each_use(module: nn.Module) -> Iterator[Tensor]:
     return (parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-def declared_by(owner: Any, config: Any = None) -> Collection[str]:
+def declared_strategies(owner: Any, config: Any = None) -> Collection[str]:
     """Returns the strategies that a pipeline or a model supports: all, unless it lists some.
 
     The list is read from its configuration, or else from an attribute of the same name.

@@ -135,7 +135,7 @@ class Weight:
             self._base = base
             self.assign(self._nan(HOST))
 
-    def give_up(self) -> None:
+    def leave_to_other_rank(self) -> None:
         """Leaves it to another rank, for good. Code that reads it here gets NaN."""
         self.release()
         self.parameter.data = self._nan(HOST)

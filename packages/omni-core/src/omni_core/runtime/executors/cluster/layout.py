@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
-from omni_core.config.deploy.devices import width_of
+from omni_core.config.deploy.devices import devices_per_replica
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.runtime.executors.placement import ProcessKey, devices_by_rank
 
@@ -63,7 +63,7 @@ def _replicas_of(stages: Sequence[StageConfig], on_cpu: bool) -> Iterator[_Repli
     for stage in stages:
         for index, devices in enumerate(stage.replicas):
             if not devices and not on_cpu:
-                devices = tuple(range(width_of(stage.values)))
+                devices = tuple(range(devices_per_replica(stage.values)))
             ranks = devices_by_rank(devices, stage.parallel.size, on_cpu)
             yield {(stage.stage_id, index, rank): ranks[rank] for rank in range(len(ranks))}
 

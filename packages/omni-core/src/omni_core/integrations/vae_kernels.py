@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from omni_core.integrations.fusions.base import UnfusableError, bypass, conv2d
-from omni_core.integrations.operators import Operators
+from omni_core.integrations.operators import OperatorRunner
 from omni_core.integrations.patch import Patch, patch_of
 from omni_core.integrations.sdpa import routed_attention
 from omni_core.kernels.attention import AttentionRequest
@@ -46,7 +46,7 @@ class FusedBandKernels(BandKernels):
     ) -> Tensor:
         patch = patch_of(pass_.module if pass_.block is None else pass_.block)
         if patch is not None:
-            run = Operators(patch, x)
+            run = OperatorRunner(patch, x)
             try:
                 if run.serves_any(("convolution",)):
                     return _fused(run, pass_, x, context, residual)
@@ -63,7 +63,7 @@ class FusedBandKernels(BandKernels):
 
 
 def _fused(
-    run: Operators,
+    run: OperatorRunner,
     pass_: ConvolutionPass,
     x: Tensor,
     context: tuple[int, int],

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from omni_core.internals.vae import tiled_methods
 from omni_core.vae.adapters import adapter_of
-from omni_core.vae.method import Method, Room
+from omni_core.vae.method import TilingMethod, VaeMemory
 from omni_core.vae.notices import report_approximate_tiles
 from omni_core.vae.router import PUBLIC_METHODS, first_tensor
 
@@ -22,7 +22,7 @@ _FRAMES_AT_ONCE = 8  # A video VAE is taken to work on this many at a time.
 _USUAL_TILE = 512  # Pixels along each side of diffusers' tiles.
 
 
-def guess_method(frames: int, pixels: int, itemsize: int, tile_above: float) -> Method:
+def guess_method(frames: int, pixels: int, itemsize: int, tile_above: float) -> TilingMethod:
     """Estimates how one sample runs, given its frames and the pixels in each.
 
     It is tiled if it needs more than `tile_above` bytes whole, and tiles would need less.
@@ -31,8 +31,8 @@ def guess_method(frames: int, pixels: int, itemsize: int, tile_above: float) -> 
     whole_bytes = bytes_per_pixel * pixels
     tiled_bytes = bytes_per_pixel * _USUAL_TILE**2
     if whole_bytes <= max(tile_above, tiled_bytes):
-        return Method(peak_bytes=whole_bytes)
-    return Method(peak_bytes=tiled_bytes, tile=_USUAL_TILE, is_approximate=True)
+        return TilingMethod(peak_bytes=whole_bytes)
+    return TilingMethod(peak_bytes=tiled_bytes, tile=_USUAL_TILE, is_approximate=True)
 
 
 class LastResortTiles:
@@ -40,7 +40,7 @@ class LastResortTiles:
 
     def __init__(self, vae: Any, calls: Counter[str]) -> None:
         """`calls` receives a description of each call that is sliced or tiled."""
-        self.room = Room(usable=math.inf, reserve=0)
+        self.room = VaeMemory(usable=math.inf, reserve=0)
         self._vae = vae
         self._calls = calls
         self._geometry = adapter_of(vae).geometry()
@@ -92,7 +92,7 @@ class LastResortTiles:
         self._record(decodes, slices)
         return output
 
-    def _guess_method(self, x: Tensor, decodes: bool) -> Method:
+    def _guess_method(self, x: Tensor, decodes: bool) -> TilingMethod:
         frames = x.shape[2] if x.ndim == 5 else 1
         pixels = x.shape[-2] * x.shape[-1]
         if decodes:
