@@ -55,10 +55,11 @@ def test_a_family_brings_its_recipes_topologies_and_tables(install_family):
         (family_source("other"), "its record is named 'other'"),
         (family_source("toy", recipes="[Recipe(HERE / 'absent.yaml')]"), "absent.yaml is missing"),
         (family_source("toy", recipes="[Recipe(HERE / 'wan.yaml')]"), "also has a recipe named"),
+        (family_source("toy", topologies="{'qwen2_5_omni': ['text']}"), "also has a pipeline"),
         (family_source("toy", contract="'1.99'", new_field="1"), "1.99, and this omni-core"),
         (family_source("toy", contract="'0.1'"), "upgrade the plugin"),
     ],
-    ids=["import", "exit", "type", "name", "recipe", "clash", "too new", "too old"],
+    ids=["import", "exit", "type", "name", "recipe", "clash", "topology", "too new", "too old"],
 )
 def test_a_broken_family_is_left_out_with_a_warning(install_family, caplog, source, cause):
     install_family("toy", source, files={"wan.yaml": "stages: []"})
@@ -72,6 +73,14 @@ def test_another_package_cannot_take_the_name_of_one_of_ours(install_family, cap
     install_family("wan", family_source("wan"))
     assert packages_by_name()["wan"] == "omni-core"
     assert "omni-core has a family of the same name" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["acme", "zeta"])
+def test_another_package_cannot_replace_an_entry_of_ours(install_family, caplog, name):
+    body = "PLANS = {'WanTransformer3DModel': 'theirs'}"
+    install_family(name, family_source(name, body, ulysses_plans="f'{__name__}:PLANS'"))
+    assert family_table("ulysses_plans")["WanTransformer3DModel"] != "theirs"
+    assert f"of the family {name!r} is not used" in caplog.text
 
 
 def test_a_table_that_cannot_be_imported_leaves_the_others(install_family, caplog):

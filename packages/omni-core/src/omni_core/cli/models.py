@@ -9,7 +9,7 @@ import yaml
 from omni_core.plugin import Host, Recipe
 from omni_core.plugin.families import installed_families
 
-_OTHERS = (
+_FOOTER = (
     "Give a recipe's name as MODEL, or run it on another checkpoint: FOLDER --deploy RECIPE.\n"
     "Other diffusers pipelines and causal language models need no recipe: give an id or a folder."
 )
@@ -24,11 +24,12 @@ def run(arguments: Namespace) -> int:
     for family in families:
         print(family["title"])
         for recipe in family["recipes"]:
-            print(f"  {recipe['name']:19}{recipe['summary']}")
-            print(f"  {'':19}{', '.join(recipe['models'])}")
-            if missing := ",".join(recipe["missing_extras"]):
-                print(f"  {'':19}To run it, install `{family['package']}[{missing}]`.")
-    print(f"\n{_OTHERS}")
+            print(_row(recipe["name"], recipe["summary"]))
+            print(_row("", ", ".join(recipe["models"])))
+            missing = ",".join(recipe["missing_extras"])
+            if missing:
+                print(_row("", f"To run it, install `{family['package']}[{missing}]`."))
+    print(f"\n{_FOOTER}")
     return 0
 
 
@@ -46,6 +47,10 @@ def listing(host: Host) -> list[dict[str, Any]]:
     ]
 
 
+def _row(name: str, text: str) -> str:
+    return f"  {name:18} {text}"
+
+
 def _describe(recipe: Recipe, host: Host) -> dict[str, Any]:
     text = recipe.path.read_text(encoding="utf-8")
     models = [stage["model"] for stage in yaml.safe_load(text)["stages"] if "model" in stage]
@@ -55,6 +60,6 @@ def _describe(recipe: Recipe, host: Host) -> dict[str, Any]:
         "models": list(dict.fromkeys(models)),
         "extras": list(recipe.extras),
         "missing_extras": [
-            extra for extra, package in recipe.extras.items() if not host.version(package)
+            extra for extra, distribution in recipe.extras.items() if not host.version(distribution)
         ],
     }

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from omni_core.integrations.class_names import table_name
-from omni_core.internals.parallel_plans import context_parallel_plan
+from omni_core.internals.diffusers_models import context_parallel_plan
 from omni_core.plugin.families import family_table
 
 WHOLE = "a stream that is never cut"

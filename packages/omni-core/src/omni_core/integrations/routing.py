@@ -23,7 +23,7 @@ from omni_core.integrations.patch import Patch, Routing, patch_of
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.integrations.transformers_attention import InterfaceAttention, uses_interface
 from omni_core.integrations.vae_kernels import VaePatch
-from omni_core.internals.fusion_layers import gates_with_silu
+from omni_core.internals.diffusers_models import gates_with_silu
 from omni_core.internals.torch_modules import hooks_after_forward
 from omni_core.internals.torch_pytree import tree_map_only
 from omni_core.kernels.platforms import open_platform

@@ -1,4 +1,4 @@
-"""The private parts of libraries that only the benchmarks use."""
+"""Holds the private parts of libraries that only the benchmarks use."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The private names of diffusers and transformers that say how a checkpoint loads."""
+"""Reads the private names of diffusers and transformers that say how a checkpoint loads."""
 
 import re
 from collections.abc import Callable, Collection
@@ -36,3 +36,22 @@ def ignored_tensor_patterns(model: Any) -> Collection[str]:
 def loads_connected_pipelines(pipeline_class: Any) -> bool:
     """Returns whether it is a combined pipeline, which loads its other half from another model."""
     return bool(getattr(pipeline_class, "_load_connected_pipes", False))
+
+
+def load_submodel(model_class: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Calls transformers' `from_pretrained`, building and loading only the child called `name`.
+
+    The child's own class cannot do that, since only the whole model knows how the checkpoint's
+    names become its weights. Any `from_pretrained` of the whole model's own is bypassed.
+    """
+
+    class Submodel(model_class):  # type: ignore[misc]
+        __module__ = model_class.__module__  # transformers converts no names for others' classes.
+
+        def post_init(self) -> None:
+            for other in self._modules.keys() - {name}:
+                delattr(self, other)
+            super().post_init()
+            self._keys_to_ignore_on_load_unexpected = {rf"^(?!{name}\.)"}
+
+    return super(model_class, Submodel).from_pretrained(*args, **kwargs)

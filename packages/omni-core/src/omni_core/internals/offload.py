@@ -1,4 +1,4 @@
-"""The private names of diffusers, transformers and accelerate that offload depends on."""
+"""Reads and sets the private hooks and declarations that offload depends on."""
 
 from typing import Any
 
@@ -35,3 +35,10 @@ def block_class_names(model: nn.Module) -> set[str]:
     repeated = getattr(model, "_repeated_blocks", None) or ()
     unsplittable = getattr(model, "_no_split_modules", None) or ()
     return {*repeated, *unsplittable}
+
+
+def run_offload_hook(module: Any) -> None:
+    """Brings a module that accelerate has offloaded to its device, as its `forward` would."""
+    hook = getattr(module, _PLACEMENT_HOOK, None)
+    if hook:
+        hook.pre_forward(module)

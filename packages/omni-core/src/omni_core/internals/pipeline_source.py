@@ -1,7 +1,7 @@
 """Infers how a diffusers pipeline behaves, by searching its source text.
 
 There is one function for each decision, and each takes the pipeline's class. A family can
-override any of them, with the `PipelineTraits` field of the same name.
+override a decision with the `PipelineTraits` field of the same name.
 """
 
 import ast

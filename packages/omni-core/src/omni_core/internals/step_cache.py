@@ -40,17 +40,17 @@ def _hooks_on(module: nn.Module) -> list[Any]:
     return [] if registry is None else list(registry.hooks.values())
 
 
-def enabled_config(model: Any) -> Any:
+def enabled_cache_config(model: Any) -> Any:
     """Returns the config of the model's step cache, or None if it has none."""
     return model._cache_config
 
 
-def set_enabled_config(model: Any, config: object) -> None:
+def set_enabled_cache_config(model: Any, config: object) -> None:
     """Says which cache the model has, and so which hooks its `disable_cache` removes."""
     model._cache_config = config
 
 
-def after_each_run(model: Any, callback: Callable[[], None]) -> None:
+def on_cache_reset(model: Any, callback: Callable[[], None]) -> None:
     """Has `callback` called when a pipeline resets the model's cache, after a successful run."""
 
     def reset(recurse: bool = True) -> None:

@@ -71,7 +71,7 @@ def map_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     module._apply(convert)
 
 
-def replaces_convolution(layer: nn.Module) -> bool:
+def has_custom_convolution(layer: nn.Module) -> bool:
     """Returns whether a convolution layer was given its own way to convolve.
 
     Recipes for seamless textures do that.
@@ -113,3 +113,19 @@ def _compile_context(module: nn.Module) -> object:
     if not inspect.isfunction(call):
         return True
     return inspect.getclosurevars(call).nonlocals.get("self", True)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns the hooks that run before and after this one module's `forward`."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def parameters_by_name(model: nn.Module) -> dict[str, Tensor]:
+    """Returns every parameter, tied ones too, named as it was before any `torch.compile`."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {uncompiled_name(name): parameter for name, parameter in named}
+
+
+def uncompiled_name(name: str) -> str:
+    """Returns a dotted or flattened name, less the levels that `torch.compile` adds to it."""
+    return name.replace("_orig_mod.", "").replace("_orig_mod_", "")

@@ -1,9 +1,9 @@
-"""The private methods of diffusers' VAEs, and the private state of torch that tiling reads."""
+"""Calls the private methods of diffusers' VAEs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 
 class MethodNames(NamedTuple):
@@ -77,15 +77,3 @@ def forget_frames(vae: object) -> None:
     clear = getattr(vae, "_clear_conv_cache", None)
     if clear is not None:
         clear()
-
-
-def run_offload_hook(vae: nn.Module) -> None:
-    """Brings an offloaded VAE to the device, as its public `encode` and `decode` do first."""
-    hook = getattr(vae, "_hf_hook", None)
-    if hook:
-        hook.pre_forward(vae)
-
-
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """Returns the hooks that run before and after this one module's `forward`."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from omni_core.api import Problem, VaeDecode, VaeEncode, VaeShape
-from omni_core.internals.vae import forward_hooks
+from omni_core.internals.torch_modules import forward_hooks
 from omni_core.kernels.limits import general_problem
 
 VaeCall = VaeDecode | VaeEncode

@@ -12,7 +12,7 @@ from torch import nn
 
 from omni_core.api import VaeGeometry
 from omni_core.internals import pipeline_source
-from omni_core.internals.packed_latents import packs_latents
+from omni_core.internals.diffusers_models import packs_latents
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.vae.adapters import adapter_of
 from omni_core.weights.offload.structure import blocks_of, role_of

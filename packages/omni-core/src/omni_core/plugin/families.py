@@ -40,7 +40,7 @@ class InstalledFamily:
 
 
 def load_reference(reference: str, owner: str, package: str) -> Any:
-    """Imports "module:name". If that fails, the error names the plugin that owns it."""
+    """Imports "module:name" for a plugin. `owner` opens any error, as in "The family 'x'"."""
     try:
         return pkgutil.resolve_name(reference)
     except (Exception, SystemExit) as error:  # Some vendor libraries exit when they are unhappy.
@@ -54,8 +54,8 @@ def load_reference(reference: str, owner: str, package: str) -> Any:
 def installed_families() -> tuple[InstalledFamily, ...]:
     """Returns the families in order of their names. A broken one is left out, with a warning."""
     families: list[InstalledFamily] = []
-    # omni's own come first, so that another package cannot take one of their names.
     entries = metadata.entry_points(group=FAMILY_GROUP)
+    # omni's own come first, so that another package cannot take one of their names.
     for entry in sorted(entries, key=lambda entry: package_of(entry) != "omni-core"):
         package = package_of(entry)
         try:
@@ -93,17 +93,27 @@ def family_table(name: TableName) -> Mapping[str, Any]:
     """Returns one kind of table, merged from every family that has one.
 
     A table that cannot be imported is left out, with a warning, so that one broken package does
-    not stop the models of the others.
+    not stop the models of the others. So is an entry that another family has already given.
     """
     merged: dict[str, Any] = {}
-    for family in installed_families():
+    for family in sorted(installed_families(), key=lambda family: family.package != "omni-core"):
         reference = getattr(family.record, name)
         if reference is None:
             continue
         try:
-            merged.update(family.load(reference))
+            table = family.load(reference)
         except OmniError as error:
             log.warning("%s", error)
+            continue
+        for key, entry in table.items():
+            if merged.setdefault(key, entry) is not entry:
+                log.warning(
+                    "The entry %r in the %s of the family %r is not used, since another family "
+                    "has one. Remove one of them.",
+                    key,
+                    name,
+                    family.record.name,
+                )
     return merged
 
 
@@ -131,6 +141,8 @@ def _check_record(
     for other in earlier:
         if other.record.name == record.name:
             raise OmniError(f"{other.package} has a family of the same name")
+        if shared := sorted(record.topologies.keys() & other.record.topologies.keys()):
+            raise OmniError(f"{other.package} also has a pipeline named {shared[0]!r}")
         for recipe in other.record.recipes:
             if recipe.name in recipe_names:
                 raise OmniError(f"{other.package} also has a recipe named {recipe.name!r}")

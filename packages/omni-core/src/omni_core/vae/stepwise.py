@@ -13,7 +13,7 @@ from torch import Tensor
 
 from omni_core.api import InputError, Platform
 from omni_core.config.tiling import Tiling
-from omni_core.internals.torch_modules import replaces_convolution
+from omni_core.internals.torch_modules import has_custom_convolution
 from omni_core.internals.vae import SAMPLE_METHODS
 from omni_core.kernels.vae import is_in_vae_call
 from omni_core.mesh.rank_group import RankGroup
@@ -253,7 +253,7 @@ class StepwiseTiler:
             raise InputError(f"This VAE's `{name}` was replaced, so it cannot be tiled.")
         for layer in self._vae.modules():
             # People make seamless textures in either of these two ways.
-            if getattr(layer, "padding_mode", "") == "circular" or replaces_convolution(layer):
+            if getattr(layer, "padding_mode", "") == "circular" or has_custom_convolution(layer):
                 raise InputError("This VAE wraps around, which tiles cannot. Turn tiling off.")
 
     def _verified(self, chain: Chain, x: Tensor) -> Chain:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from omni_core.api import Platform
 from omni_core.config.tiling import Tiling
+from omni_core.internals.offload import run_offload_hook
 from omni_core.internals.torch_modules import unwrapped
-from omni_core.internals.vae import SAMPLE_METHODS, run_offload_hook
+from omni_core.internals.vae import SAMPLE_METHODS
 from omni_core.mesh.world import Mesh
 from omni_core.vae.adapters import StepwiseAdapter, TrainedTilesAdapter, adapter_of
 from omni_core.vae.bands import BandKernels

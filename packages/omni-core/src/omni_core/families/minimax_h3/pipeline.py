@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from omni_core.api import InputError, VaeGeometry
 from omni_core.families.minimax_h3.vae import decode_frames
-from omni_core.internals.models import PipelineProperties, run_offload_hook
+from omni_core.internals.diffusers_models import PipelineProperties
+from omni_core.internals.offload import run_offload_hook
 from omni_core.planning.work import RequestSize
 from omni_core.stages.diffusion.outputs import finite
 from omni_core.stages.diffusion.progress import StepBar

@@ -29,7 +29,7 @@ from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
 from omni_core.integrations.transformers_attention import ROUTED_SDPA
 from omni_core.internals.attention_interface import set_attention_implementation
-from omni_core.internals.models import estimate_speech_frames, watching_speech_inputs
+from omni_core.internals.voice_cloning import estimate_speech_frames, watching_speech_inputs
 from omni_core.media.samples import Samples
 from omni_core.plugin.errors import summarize
 

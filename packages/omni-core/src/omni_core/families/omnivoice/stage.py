@@ -24,7 +24,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.omnivoice.model import check_omnivoice, load_omnivoice, speak
 from omni_core.families.omnivoice.options import OmniVoiceOptions
 from omni_core.families.omnivoice.reference import VoicePromptCache
-from omni_core.internals.models import check_voice_description
+from omni_core.internals.voice_cloning import check_voice_description
 from omni_core.media.audio import check_audio
 from omni_core.stages.transcribe.stage import TranscribeStage
 

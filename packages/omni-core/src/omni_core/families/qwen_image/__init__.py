@@ -20,7 +20,7 @@ QWEN_IMAGE = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
-    sample_request=f"{__name__}.conformance:sample_request",
+    sample_request="omni_core.testing.seeded:picture_request",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     benchmarks={"families/family-qwen-image": f"{__name__}.benchmark:SUITE"},
 )

@@ -20,7 +20,7 @@ from omni_core.checkpoints.pretrained import (
 )
 from omni_core.checkpoints.repository import Repository
 from omni_core.config.settings import Settings
-from omni_core.internals.models import load_submodel
+from omni_core.internals.loading import load_submodel
 
 _MODEL_CLASSES = {
     "qwen3_omni_moe": "Qwen3OmniMoeForConditionalGeneration",

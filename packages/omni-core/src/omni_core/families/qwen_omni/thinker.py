@@ -22,7 +22,7 @@ from omni_core.api import (
     Tensors,
     Text,
 )
-from omni_core.checkpoints.pretrained import load_weights
+from omni_core.checkpoints.pretrained import load_weights, read_config
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni import handoff
@@ -132,7 +132,7 @@ class ThinkerStage(TextStage):
 
         folder = self._model.folder
         settings = config.settings
-        model_config = transformers.AutoConfig.from_pretrained(folder)
+        model_config = read_config(config.model or "", folder, settings.trust_remote_code)
         thinker_class = getattr(transformers, _THINKER_CLASSES[model_config.model_type])
         dtype = getattr(torch, settings.dtype)
         self._thinker = thinker = load_weights(

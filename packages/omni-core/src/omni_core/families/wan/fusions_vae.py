@@ -18,7 +18,7 @@ from omni_core.integrations.fusions.base import (
 )
 from omni_core.integrations.fusions.convolutions import HISTORY_FRAMES, LoneConvolution
 from omni_core.integrations.operators import OperatorRunner
-from omni_core.internals.fusion_layers import causal_padding
+from omni_core.internals.diffusers_models import causal_padding
 
 
 @dataclass(frozen=True)

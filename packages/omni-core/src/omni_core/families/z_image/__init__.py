@@ -17,7 +17,7 @@ Z_IMAGE = Family(
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
-    sample_request=f"{__name__}.conformance:sample_request",
+    sample_request="omni_core.testing.seeded:picture_request",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
     benchmarks={"families/family-z-image": f"{__name__}.benchmark:SUITE"},
 )

@@ -11,7 +11,7 @@ from omni_core.integrations.class_names import is_stock, table_name
 from omni_core.integrations.operators import CompiledOperatorRunner, OperatorRunner
 from omni_core.integrations.patch import Patch, Routing, is_patch_entry
 from omni_core.integrations.sdpa import AttentionScope
-from omni_core.internals.torch_modules import is_hooked, replaces_convolution, weight_and_bias
+from omni_core.internals.torch_modules import has_custom_convolution, is_hooked, weight_and_bias
 from omni_core.internals.torch_pytree import tree_leaves
 from omni_core.kernels import custom_ops
 from omni_core.kernels.selection import difference
@@ -163,7 +163,7 @@ def is_ordinary(layer: nn.Conv2d | nn.Conv3d) -> bool:
         and layer.stride[-2] == layer.stride[-1]
         and layer.padding_mode == "zeros"
         and not isinstance(layer.padding, str)
-        and not replaces_convolution(layer)
+        and not has_custom_convolution(layer)
     )
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from omni_core.api import Convolution
 from omni_core.integrations.fusions.base import Fusion, conv2d, require, require_batch
 from omni_core.integrations.operators import OperatorRunner
-from omni_core.internals.torch_modules import replaces_convolution
+from omni_core.internals.torch_modules import has_custom_convolution
 from omni_core.internals.torch_tensors import suggest_memory_format
 
 HISTORY_FRAMES = 2
@@ -59,7 +59,7 @@ class PrepaddedConvolution(LoneConvolution):
         layer = self.module
         require_batch(x, layer.weight)
         require(
-            self.fits(layer) and not replaces_convolution(layer) and x.shape[2] > HISTORY_FRAMES,
+            self.fits(layer) and not has_custom_convolution(layer) and x.shape[2] > HISTORY_FRAMES,
             "its convolution or its input is unusual",
         )
         _, rows, columns = layer.padding

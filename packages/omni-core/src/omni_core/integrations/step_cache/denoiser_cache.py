@@ -11,13 +11,13 @@ from omni_core.api import InputError
 from omni_core.config.cache import StepCache
 from omni_core.integrations.step_cache.limits import diffusers_config
 from omni_core.internals.step_cache import (
-    after_each_run,
     cache_attributes,
     current_context,
     current_timestep,
-    enabled_config,
+    enabled_cache_config,
+    on_cache_reset,
     remove_cache_leftovers,
-    set_enabled_config,
+    set_enabled_cache_config,
     stateful_hooks,
     steps_in_run,
 )
@@ -83,7 +83,7 @@ class DenoiserCache:
         self._state_managers = list(managers)
         # diffusers gives the context to each StateManager that is an attribute of a hook.
         self._hooks[0].listener = self._context_listener
-        after_each_run(model, self.reset)
+        on_cache_reset(model, self.reset)
         # torch's hooks run outside every wrapper of `forward`, and outlast accelerate's.
         before_call = torch.compiler.disable(self._before_call)
         self._torch_hook_handles = [
@@ -99,7 +99,7 @@ class DenoiserCache:
         try:
             self.model.enable_cache(self._config)
         finally:
-            set_enabled_config(self.model, self._config)  # So that `disable_cache` undoes it.
+            set_enabled_cache_config(self.model, self._config)  # So that `disable_cache` undoes it.
             for module, before in snapshot.items():
                 if cache_attributes(module) != before:
                     self._attributes_before[module] = before
@@ -111,7 +111,7 @@ class DenoiserCache:
     @property
     def is_enabled(self) -> bool:
         """Whether it is in force, which it is until someone calls the model's `disable_cache`."""
-        return enabled_config(self.model) is self._config
+        return enabled_cache_config(self.model) is self._config
 
     @property
     def was_wrapped(self) -> bool:

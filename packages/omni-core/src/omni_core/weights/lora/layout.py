@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from omni_core.internals.weights import uncompiled_name
+from omni_core.internals.torch_modules import uncompiled_name
 from omni_core.plugin import InputError
 from omni_core.weights.lora.formats import lora_formats
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from omni_core.api import InputError
-from omni_core.internals.weights import parameters_by_name
+from omni_core.internals.torch_modules import parameters_by_name
 from omni_core.weights.offload.strategies import changing_weights
 from omni_core.weights.offload.weight import (
     Weight,
