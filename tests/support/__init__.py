@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from omni_core.kernels import platforms
-from omni_core.plugin import Host, families
+from omni_core.plugin import Host
+from omni_core.plugin import families as family_registry  # `families` is also a module here.
 
 OMNI = [sys.executable, "-P", "-m", "omni_core"]
 
@@ -38,7 +39,7 @@ def run(command, cwd, environment):
 
 def forget_platforms():
     importlib.invalidate_caches()
-    for value in (*vars(platforms).values(), *vars(families).values()):
+    for value in (*vars(platforms).values(), *vars(family_registry).values()):
         if hasattr(value, "cache_clear"):
             value.cache_clear()
 

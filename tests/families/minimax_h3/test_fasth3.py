@@ -94,7 +94,7 @@ def test_the_vsa_row(folder, column, settings, tmp_path):
 
 
 def test_a_plan_never_chooses_layer_offload_for_it(fast):
-    offloads = fast._stage._model._planner._offloads()
+    offloads = fast._stage._model._planner._candidates.automatic
     assert {offload.mode for offload in offloads} == {"none", "module"}
 
 

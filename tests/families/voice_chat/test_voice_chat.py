@@ -44,7 +44,7 @@ def test_text_waits_for_the_transcript_and_speech_for_one_sentence(chat):
     pieces = [chunk.waveform for chunk in chunks if isinstance(chunk, Audio)]
     assert np.array_equal(result.audio.waveform, np.concatenate(pieces, axis=1))
     assert result.timings.keys() == {"first_text", "first_audio", "total"}
-    assert "stage 1 model: platform cpu" in explain(chat)
+    assert "\nmodel: platform cpu" in explain(chat).partition("Stage 1 (text)")[2]
 
 
 def test_a_typed_question_skips_whisper_and_a_sample_is_the_same_in_any_company(chat):

@@ -45,7 +45,8 @@ class Options(BaseModel):
     """Options declares the request options that a stage reads, with one field for each.
 
     Types are strict: "5" is not a number, and neither is True. An option that is None counts as
-    left out. Declare a sequence as a `list`, since a caller's tuple is turned into one.
+    left out. Declare a sequence as a `list`, since a caller's tuple is turned into one. An option
+    of type `Any` or `object` is passed on exactly as it was given.
     """
 
     model_config = ConfigDict(
@@ -82,7 +83,7 @@ class Options(BaseModel):
         """Works as `parse` does, but passes over the options that this model does not declare."""
         declared = cls.declared()
         values = {
-            name: _as_builtin(value)
+            name: value if declared[name].annotation in (Any, object) else _as_builtin(value)
             for name, value in options.items()
             if name in declared and value is not None
         }

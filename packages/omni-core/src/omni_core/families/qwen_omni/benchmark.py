@@ -55,7 +55,7 @@ def _stock_calls(omni: Omni) -> Functions:
     yield FusedDecoder, "__call__"
     yield Sampler, "__call__"
     yield token2wav.Token2WavStream, "__call__"
-    yield code2wav.Code2WavSpan, "more"
+    yield code2wav.Code2WavSpan, "decode"
     for script in (scripts.Qwen3Script, scripts.Qwen25Script):
         for name in ("text", "prompt", "frame"):
             yield script, name
