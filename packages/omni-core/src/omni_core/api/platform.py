@@ -23,7 +23,7 @@ OFFLOAD_GROUP = "omni.offload"
 class Platform:
     """A Platform gives the core one kind of device, with its kernels and offload strategies.
 
-    Each method has a default, built on torch's module for `device_type` (such as `torch.cuda`).
+    Each method has a default, built on torch's module for `device_type`.
     """
 
     device_type: str
