@@ -131,6 +131,15 @@ def test_an_async_request_ends_the_openmp_workers_of_its_caller(deploy_file, sta
     threads.submit(lambda: asyncio.run(main())).result()  # On a thread with no workers yet.
 
 
+def test_loading_ends_the_openmp_workers_of_its_thread(start, start_openmp_workers):
+    def load():
+        workers = start_openmp_workers()
+        start({})
+        eventually(lambda: not workers & native_threads())
+
+    threads.submit(load).result()  # On a thread with no workers yet.
+
+
 def test_an_error_that_escapes_is_reported_and_the_thread_goes_on(monkeypatch):
     reported = []
     monkeypatch.setattr(threading, "excepthook", reported.append)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_core.api import InputError, OmniError, Request, Stage
+from omni_core.api.cores import release_thread_pool
 from omni_core.config.deploy.resolved import Deployment, StageConfig, Supervision
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import Selector
@@ -85,6 +86,8 @@ class Pipeline:
         except BaseException:
             self.close()
             raise
+        # Requests may come from other threads, which the workers left by loading would slow.
+        release_thread_pool()
 
     def prepare_prompts(
         self,
