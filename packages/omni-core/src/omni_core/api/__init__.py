@@ -4,10 +4,13 @@ from omni_core.api.attention import Attention, AttentionShape, KeyIntervals, Pac
 from omni_core.api.connector import Connector
 from omni_core.api.convolution import Convolution, ConvolutionShape, GroupNorm, RmsNorm
 from omni_core.api.cores import Cores
-from omni_core.api.decoding import Linear, PagedAttention
+from omni_core.api.decoding import PagedAttention
+from omni_core.api.formats import Fp8Format, Int8Format, Nvfp4Format
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
+from omni_core.api.gguf_format import GgufFormat
 from omni_core.api.graphs import Captured, compiled
 from omni_core.api.kernel import OPERATORS, Kernel, KernelSelector, Limits, Problem
+from omni_core.api.linear import InputNorm, Linear, Projection
 from omni_core.api.offload import ComponentSize, OffloadEstimate, OffloadOptions, OffloadStrategy
 from omni_core.api.platform import Platform
 from omni_core.api.stage import (
@@ -29,6 +32,7 @@ from omni_core.api.stage import (
     Video,
 )
 from omni_core.api.vae import VaeDecode, VaeEncode, VaeGeometry, VaeShape
+from omni_core.api.weights import QuantizedWeight, TensorLayout, WeightFormat
 from omni_core.internals.pipeline_traits import PipelineTraits
 from omni_core.options.http import Counts, LocalOnly, ServerLength, ServerRange, Upload
 from omni_core.options.model import Options, option
@@ -48,9 +52,13 @@ __all__ = [
     "ConvolutionShape",
     "Cores",
     "Counts",
+    "Fp8Format",
+    "GgufFormat",
     "GroupNorm",
     "GroupNormSilu",
     "InputError",
+    "InputNorm",
+    "Int8Format",
     "Kernel",
     "KernelSelector",
     "KeyIntervals",
@@ -58,6 +66,7 @@ __all__ = [
     "Linear",
     "LocalOnly",
     "Notice",
+    "Nvfp4Format",
     "OffloadEstimate",
     "OffloadOptions",
     "OffloadStrategy",
@@ -70,6 +79,8 @@ __all__ = [
     "Platform",
     "Problem",
     "Progress",
+    "Projection",
+    "QuantizedWeight",
     "Request",
     "RmsNorm",
     "RmsNormalization",
@@ -83,6 +94,7 @@ __all__ = [
     "StageSpec",
     "StageWrapper",
     "SwiGlu",
+    "TensorLayout",
     "Tensors",
     "Text",
     "Transcript",
@@ -92,6 +104,7 @@ __all__ = [
     "VaeGeometry",
     "VaeShape",
     "Video",
+    "WeightFormat",
     "compiled",
     "option",
 ]

@@ -1,25 +1,9 @@
-"""The operators of a text model's step. Autocast has no effect on them."""
+"""The attention of a text model's step. Autocast has no effect on it."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
-
-
-@dataclass(slots=True, kw_only=True)
-class Linear:
-    """A Linear computes input @ weight.T + bias + residual, in the input's dtype.
-
-    A problem's shape is (rows, input features, output features). With the feature
-    "bfloat16_weight" the input is float32, and the weight is widened exactly as it is read.
-    """
-
-    operator: ClassVar[str] = "linear"
-    input: Tensor
-    """[rows, input features]"""
-    weight: Tensor
-    bias: Tensor | None = None
-    residual: Tensor | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -65,6 +65,9 @@ class Limits:
     "intervals", and the core then cuts spans and padding into several such calls."""
     packed: bool = False
     """A kernel with `segments` also takes a `Packing`, so samples that differ share a launch."""
+    batch_invariant: bool = False
+    """A linear kernel rounds each row alike whatever the other rows are. If it is the best for one
+    row, the text engine uses it for any number, so that a batch never changes an answer."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from omni_core.api.kernel import Kernel
+from omni_core.api.weights import QuantizedWeight
 from omni_core.plugin import Host, OmniError
 from omni_core.plugin.container import within_limits
 from omni_core.plugin.errors import summarize
@@ -102,6 +103,15 @@ class Platform:
         The core puts its reference kernels after them. Listing them must not need the device.
         """
         return ()
+
+    def repack(self, weight: QuantizedWeight) -> QuantizedWeight:
+        """Returns the same matrix in the layout that this platform's kernels read fastest.
+
+        That may be a `WeightFormat` of the backend's own, which must dequantize to the same values.
+        The core calls this once for a weight that stays on the device, and drops the original.
+        Offloaded weights reach the kernels as they were stored.
+        """
+        return weight
 
     def kernel_memory(self) -> tuple[int, int]:
         """Returns the bytes of packed weights and scratch that kernels keep, and their cap."""

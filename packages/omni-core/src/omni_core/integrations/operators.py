@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from omni_core.api import Convolution, GroupNorm, GroupNormSilu
+from omni_core.api import Convolution, GroupNorm, GroupNormSilu, Linear
 from omni_core.integrations.patch import Patch
 from omni_core.kernels import custom_ops
 from omni_core.kernels.convolution import convolution_problem
@@ -75,6 +75,10 @@ class OperatorRunner:
         output, choice = self.selector.run(fused_problem(call), None, lambda kernel: call)
         self.patch.count(choice.route)
         return output
+
+    def linear(self, call: Linear) -> Tensor:
+        """Runs a linear layer, with whatever is fused into it."""
+        return self.selector.run_linear(call, self.patch.count)
 
     def _choose(self, operator: str) -> Choice:
         """Chooses a kernel by the block's input alone, before any call has been described."""

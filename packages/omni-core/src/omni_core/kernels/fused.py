@@ -1,7 +1,5 @@
 """Describes a call to a fused operator for kernel selection."""
 
-import torch
-
 from omni_core.api import (
     GroupNormSilu,
     Linear,
@@ -13,12 +11,15 @@ from omni_core.api import (
     SwiGlu,
 )
 from omni_core.kernels.limits import general_problem
+from omni_core.kernels.linear import linear_problem
 
 Fused = RmsNormalization | Rope | SwiGlu | ScaledResidual | GroupNormSilu | Linear | PagedAttention
 
 
 def fused_problem(call: Fused) -> Problem:
     """Returns what selection needs to know about a call."""
+    if isinstance(call, Linear):
+        return linear_problem(call)
     x = call.input
     features: set[str] = set()
     shape = tuple(x.shape)
@@ -40,13 +41,6 @@ def fused_problem(call: Fused) -> Problem:
             others = [call.scale, call.residual]
         case GroupNormSilu():
             others = [call.norm.weight, call.norm.bias]
-        case Linear():
-            others = [call.bias, call.residual]
-            shape = (*shape, len(call.weight))
-            if (x.dtype, call.weight.dtype) == (torch.float32, torch.bfloat16):
-                features = {"bfloat16_weight"}
-            else:
-                others.append(call.weight)
         case PagedAttention():
             others = [call.key, call.value, call.key_cache, call.value_cache]
             features = {name for name in ("window", "softcap") if getattr(call, name)}

@@ -23,7 +23,8 @@ from omni_core.api import (
     VaeDecode,
     VaeEncode,
 )
-from omni_core.kernels.reference_decoding import linear, paged_attention
+from omni_core.kernels.linear import linear
+from omni_core.kernels.reference_decoding import paged_attention
 
 # Masks are built for this many query-key pairs at a time, so memory stays linear.
 _MASK_ELEMENTS = 1 << 22

@@ -1,4 +1,4 @@
-"""The reference kernels for the operators of a text model's step."""
+"""The reference kernel for the attention of a text model's step."""
 
 import math
 
@@ -6,15 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.api import Linear, PagedAttention
+from omni_core.api import PagedAttention
 
 _BLOCK = PagedAttention.BLOCK
-
-
-def linear(call: Linear) -> Tensor:
-    """Multiplies by the weight in the input's dtype, and adds the bias and the residual."""
-    output = functional.linear(call.input, call.weight.to(call.input.dtype), call.bias)
-    return output if call.residual is None else output + call.residual
 
 
 def paged_attention(call: PagedAttention) -> Tensor:

@@ -15,15 +15,18 @@ from omni_core.api import (
     Convolution,
     InputError,
     Kernel,
+    Linear,
     OmniError,
     Platform,
     Problem,
+    QuantizedWeight,
     StageSetup,
 )
 from omni_core.kernels import reference, segments
 from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.limits import general_problem, refusal, wrong_architecture
+from omni_core.kernels.linear import FUSED_FEATURES, bare_product, in_parts, linear_problem
 from omni_core.kernels.vae import VaeCall, running_vae_call, vae_problem
 from omni_core.plugin import Backend
 from omni_core.plugin.errors import summarize, unknown
@@ -81,6 +84,8 @@ class Selector:
 
     def apply(self, call: Any) -> Tensor:
         """Runs a stage's call on the best kernel that takes it, and counts it."""
+        if isinstance(call, Linear):
+            return self.run_linear(call, lambda route: self.direct_routes.update([route]))
         if isinstance(call, Fused):
             output, choice = self.run(fused_problem(call), None, lambda kernel: call)
         elif isinstance(call, Convolution):
@@ -116,6 +121,27 @@ class Selector:
             output = self._run_trial(choice, call, prepare, trial)
             if output is not None:
                 return output, choice
+
+    def run_linear(self, call: Linear, count: Callable[[Route], None]) -> Tensor:
+        """Runs a `Linear`, in several parts if its product's kernel does not take all of it.
+
+        `count` is given the route of each call that is made.
+        """
+
+        def run_part(part: Linear, problem: Problem | None = None) -> Tensor:
+            output, choice = self.run(problem or linear_problem(part), None, lambda kernel: part)
+            count(choice.route)
+            return output
+
+        problem = linear_problem(call)
+        if problem.features & FUSED_FEATURES and self.choose(problem, None).is_reference:
+            choice = self.choose(linear_problem(bare_product(call)), None)
+            if not choice.is_reference:
+                fusable = choice.kernel.limits.features
+                takes_all = (problem.features & FUSED_FEATURES).issubset(fusable)
+                # A kernel that declares them all has refused the call for some other reason.
+                return in_parts(call, () if takes_all else fusable, run_part)
+        return run_part(call, problem)
 
     def run_vae(self, call: VaeCall) -> tuple[Tensor, Choice]:
         """Runs a VAE call on the best kernel that takes it."""
@@ -209,7 +235,7 @@ class Selector:
             output = choice.function(call)
             if not expected.isfinite().all():
                 return expected  # This call can prove nothing.
-            fault = difference(output, expected, operator)
+            fault = difference(output, expected, operator, input_rounding(call))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -241,7 +267,19 @@ def tolerance(dtype: torch.dtype, operator: str | None = None) -> float:
     return _TOLERANCES.get(dtype, _WIDE_TOLERANCE)
 
 
-def difference(output: Tensor, expected: Tensor, operator: str | None = None) -> str | None:
+def input_rounding(call: object) -> float:
+    """Returns the relative error that a kernel may add by quantizing this call's input."""
+    if not isinstance(call, Linear):
+        return 0.0
+    weights = [layer.weight for layer in call.projections]
+    formats = [weight.format for weight in weights if isinstance(weight, QuantizedWeight)]
+    error = max((weight_format.product_tolerance for weight_format in formats), default=0.0)
+    return 2 * error if call.activation else error  # An activation can magnify it.
+
+
+def difference(
+    output: Tensor, expected: Tensor, operator: str | None = None, allowance: float = 0.0
+) -> str | None:
     """Returns how an output differs from the reference's by more than rounding, if it does."""
     if (output.shape, output.dtype) != (expected.shape, expected.dtype):
         return (
@@ -251,7 +289,7 @@ def difference(output: Tensor, expected: Tensor, operator: str | None = None) ->
     gap = torch.linalg.vector_norm((output - expected).detach(), dtype=wide)
     size = torch.linalg.vector_norm(expected.detach(), dtype=wide)
     error = float(gap / size.clamp(min=1e-30))
-    if error <= tolerance(expected.dtype, operator):
+    if error <= tolerance(expected.dtype, operator) + allowance:
         return None
     return f"differed from the reference (relative error {error:.1e})"
 

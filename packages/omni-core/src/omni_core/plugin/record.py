@@ -9,7 +9,7 @@ from typing import Self
 from omni_core.plugin.errors import OmniError
 from omni_core.plugin.host import Host
 
-CONTRACT = (1, 4)
+CONTRACT = (1, 5)
 
 
 @dataclass(frozen=True, kw_only=True)

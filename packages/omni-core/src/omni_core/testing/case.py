@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from omni_core.api import Limits, Problem
+from omni_core.api import Limits, Platform, Problem
 from omni_core.kernels.selection import Choice, Selector
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ class Draw:
     limits: Limits
     dtype: torch.dtype
     device: torch.device
+    platform: Platform
     inputs: list[Tensor] = field(default_factory=list)
     """The tensors that the kernel must leave alone."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_core.api import Kernel, Limits
 from omni_core.kernels.limits import refusal
-from omni_core.kernels.selection import tolerance
+from omni_core.kernels.selection import Choice, input_rounding, tolerance
 from omni_core.testing import attention_cases, operator_cases, vae
 from omni_core.testing.case import Draw, KernelCase, Scenario
 from omni_core.testing.subject import Subject, UnavailableError, expect, failing_as
@@ -80,7 +80,9 @@ def _accepted_draw(
 
     def draw_case(shapes_seed: str, values_seed: int) -> tuple[KernelCase, list[Tensor]]:
         torch.default_generator.manual_seed(values_seed)
-        draw = Draw(random.Random(shapes_seed), limits, dtype, subject.device)
+        draw = Draw(
+            random.Random(shapes_seed), limits, dtype, subject.device, subject.selector.platform
+        )
         return scenario.make(draw), draw.inputs
 
     for attempt in range(_ATTEMPTS):
@@ -101,7 +103,7 @@ def _run_case(subject: Subject, name: str | None, draw_case: _DrawCase, twice: b
     form = (output.shape, output.dtype, output.device.type)
     expect(form == (exact.shape, dtype, subject.device.type), f"its output is {form}")
     first_output = output.to("cpu", copy=True)
-    _compare_rows(first_output, exact, _allowed_error(choice.kernel, dtype, inputs))
+    _compare_rows(first_output, exact, _allowed_error(choice, case, dtype, inputs))
     expect(all(map(_same, inputs, inputs_before)), "it changed an input")
     if twice:  # This catches an output that shares memory with an input, or with the next output.
         later_case, later_inputs = draw_case(1)
@@ -113,11 +115,14 @@ def _run_case(subject: Subject, name: str | None, draw_case: _DrawCase, twice: b
     return choice.kernel.name
 
 
-def _allowed_error(kernel: Kernel, output_dtype: torch.dtype, inputs: Sequence[Tensor]) -> float:
+def _allowed_error(
+    choice: Choice, case: KernelCase, output_dtype: torch.dtype, inputs: Sequence[Tensor]
+) -> float:
+    kernel = choice.kernel
     if kernel.approximate:
         return _APPROXIMATE_TOLERANCE
     if kernel.operator == "linear":  # A bfloat16 weight is widened exactly, so it adds no error.
-        return tolerance(output_dtype)
+        return tolerance(output_dtype) + input_rounding(getattr(case, "call", None))
     dtypes = [output_dtype, *(tensor.dtype for tensor in inputs)]
     return max(tolerance(dtype, kernel.operator) for dtype in dtypes)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from omni_core.api import (
     Convolution,
     GroupNorm,
     GroupNormSilu,
-    Linear,
     PagedAttention,
     Problem,
+    Projection,
+    QuantizedWeight,
     RmsNorm,
     RmsNormalization,
     Rope,
@@ -27,6 +29,7 @@ from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.limits import general_problem
 from omni_core.kernels.selection import Choice, Selector
 from omni_core.testing.case import Draw, Scenario
+from omni_core.testing.linear_cases import FORMATS, draw_linear
 
 
 @dataclass
@@ -48,6 +51,12 @@ class _OperatorCase:
 
 def _in_float64(value: Any) -> Any:
     """Returns a copy of a call, or of one of its fields, on the host and in float64."""
+    if isinstance(value, QuantizedWeight):
+        return value.dequantize().cpu().double()
+    if isinstance(value, Projection):
+        return Projection(*map(_in_float64, value))
+    if isinstance(value, list):
+        return [_in_float64(member) for member in value]
     if is_dataclass(value) and not isinstance(value, type):
         return replace(
             value, **{f.name: _in_float64(getattr(value, f.name)) for f in fields(value)}
@@ -118,18 +127,19 @@ def _scaled_residual(draw: Draw, large: bool) -> _OperatorCase:
     )
 
 
-def _linear(draw: Draw, large: bool) -> _OperatorCase:
-    rows = draw.pick(50, 131) if large else draw.pick(1, 2, 3, 5, 8)
-    inputs, outputs = draw.pick(7, 64, 203, 1536), draw.pick(1, 37, 96)
-    narrow = draw.dtype == torch.float32 and draw.maybe("bfloat16_weight")
-    return _OperatorCase(
-        Linear(
-            input=draw.tensor(rows, inputs),
-            weight=draw.tensor(outputs, inputs, dtype=torch.bfloat16 if narrow else None, gain=0.1),
-            bias=draw.pick(None, draw.tensor(outputs)),
-            residual=draw.pick(None, draw.tensor(rows, outputs)),
-        )
-    )
+def _linear(draw: Draw, large: bool, **options: Any) -> _OperatorCase:
+    return _OperatorCase(draw_linear(draw, large, **options))
+
+
+def _quantized_linear_scenarios() -> list[Scenario]:
+    """Returns cases of few and of many rows for each format, as it is stored and as repacked."""
+    scenarios = []
+    for weight_format, repacks, large in product(FORMATS, (False, True), (False, True)):
+        title = f"{weight_format}, {'repacked' if repacks else 'as stored'}"
+        title += ", many rows" if large else ", few rows"
+        make = partial(_linear, large=large, weight_format=weight_format, repacks=repacks)
+        scenarios.append(Scenario(title, make))
+    return scenarios
 
 
 def _paged_attention(draw: Draw, large: bool) -> _OperatorCase:
@@ -235,7 +245,7 @@ def _scenarios(make: Callable[..., _OperatorCase]) -> list[Scenario]:
 
 SCENARIOS = {
     "convolution": _scenarios(_convolution),
-    "linear": _scenarios(_linear),
+    "linear": _scenarios(_linear) + _quantized_linear_scenarios(),
     "paged_attention": _scenarios(_paged_attention),
     "rms_norm": _scenarios(_rms_norm),
     "rope": _scenarios(_rope),

@@ -44,6 +44,7 @@ def _unsupported_head_size(problem: Problem) -> str | None:
 
 def linear(isa: str, call: Linear) -> Tensor:
     """Multiplies a few rows by a weight matrix, and adds the bias and the residual."""
+    assert isinstance(call.weight, Tensor)
     weight = call.weight if call.weight.is_contiguous() else call.weight.contiguous()
     return launch(
         _native.linear,

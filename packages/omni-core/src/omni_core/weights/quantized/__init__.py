@@ -1,0 +1,1 @@
+"""Layers whose weights are quantized, and the making of such weights."""
