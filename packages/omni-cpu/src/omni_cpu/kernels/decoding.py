@@ -9,6 +9,8 @@ from omni_core.api import Kernel, Limits, Linear, PagedAttention, Problem
 from omni_cpu import _native
 from omni_cpu.recording import dense_rows, launch
 
+_FEW_ROWS = 32
+
 
 def kernels(isa: str, proven: bool) -> list[Kernel]:
     """Returns the records of both kernels for one instruction set."""
@@ -17,8 +19,11 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
             name="cpu.linear",
             operator="linear",
             load=lambda: partial(linear, isa),
-            limits=Limits(dtypes={torch.float32}, features={"bfloat16_weight"}),
+            limits=Limits(
+                dtypes={torch.float32}, features={"bfloat16_weight"}, batch_invariant=True
+            ),
             declines=_too_wide,
+            slower=_many_float32_rows,
             proven=proven,
         ),
         Kernel(
@@ -35,6 +40,12 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
 def _too_wide(problem: Problem) -> str | None:
     in_features, limit = problem.shape[1], _native.MAX_LINEAR_INPUTS
     return f"it takes up to {limit} input features" if in_features > limit else None
+
+
+def _many_float32_rows(problem: Problem) -> str | None:
+    if problem.shape[0] > _FEW_ROWS and "bfloat16_weight" not in problem.features:
+        return f"it is made for up to {_FEW_ROWS} rows"
+    return None
 
 
 def _unsupported_head_size(problem: Problem) -> str | None:
