@@ -38,6 +38,8 @@ class Problem(NamedTuple):
     shape: Any
     """An `AttentionShape`, a `ConvolutionShape`, a `VaeShape`, or the shape of a fused operator's
     input."""
+    prefers_invariance: bool = False
+    """Whether a kernel that is `batch_invariant` should be chosen over a faster one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +68,8 @@ class Limits:
     packed: bool = False
     """A kernel with `segments` also takes a `Packing`, so samples that differ share a launch."""
     batch_invariant: bool = False
-    """A linear kernel rounds each row alike whatever the other rows are. If it is the best for one
-    row, the text engine uses it for any number, so that a batch never changes an answer."""
+    """A linear kernel rounds each row alike whatever the other rows are. The text engine prefers
+    such a kernel even where it is `slower`, so that a batch never changes an answer."""
 
 
 @dataclass(frozen=True, kw_only=True)

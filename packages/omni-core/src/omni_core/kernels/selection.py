@@ -187,6 +187,8 @@ class Selector:
         refusals: list[tuple[str, str]] = []
         operator = problem.operator
         candidates = [self.named(operator, wanted)] if wanted else self.ranking(operator)
+        if problem.prefers_invariance:
+            candidates.sort(key=lambda kernel: not kernel.limits.batch_invariant)
         for kernel in candidates:
             reason = self._refusal(kernel, problem, by_name=bool(wanted)) or self._load(kernel)
             if reason is None:
@@ -208,7 +210,8 @@ class Selector:
         if kernel.approximate and not by_name:
             return "it is approximate, so it runs only when chosen by name"
         reason = refusal(kernel, problem, self.architecture)
-        if not reason and not by_name and kernel.slower and problem.shape:
+        is_preferred = by_name or (problem.prefers_invariance and kernel.limits.batch_invariant)
+        if not reason and not is_preferred and kernel.slower and problem.shape:
             return kernel.slower(problem)
         return reason
 

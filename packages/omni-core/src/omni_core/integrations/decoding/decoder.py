@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_core.api import InputError, PagedAttention
+from omni_core.api import InputError, PagedAttention, Problem, RmsNormalization
 from omni_core.integrations.patch import Patch, Routing
 from omni_core.internals.attention_interface import swap_attention_implementation
 from omni_core.kernels.fused import Fused, fused_problem
@@ -59,6 +59,8 @@ class DecoderStep:
     """The positions for multimodal RoPE, as [3, 1, tokens]."""
     deepstack: tuple[Tensor, Sequence[Tensor]] | None = None
     """A mask of tokens, and what is added to them after each of the first layers."""
+    longest: int = 0
+    """The length that the longest sequence has after this step."""
 
     @classmethod
     def of(cls, pieces: Sequence[SequenceChunk], device: torch.device) -> Self:
@@ -75,7 +77,7 @@ class DecoderStep:
         tokens, positions, sequences = np.array(token_rows, np.int32).T.copy()
         arrays = (tokens, positions, sequences, block_table, np.array(logit_indices, np.int64))
         on_device: list[Any] = [torch.from_numpy(array).to(device) for array in arrays]
-        return cls(*on_device)
+        return cls(*on_device, longest=int(positions.max()) + 1)
 
 
 class KvLayer(NamedTuple):
@@ -172,7 +174,7 @@ class Decoder:
         """Runs an operator on the kernel that was chosen for the first such call.
 
         Layers are alike, so one choice serves every call with this operator and input shape.
-        `variant` is whatever else may need another kernel, such as a linear layer's output width.
+        `variant` is whatever else may need another kernel, such as a linear layer's weight format.
         """
         key = call.operator, variant, call.input.shape
         choice = self._choices.get(key)
@@ -181,10 +183,17 @@ class Decoder:
         else:
             if len(self._choices) >= _MAX_CACHED_CHOICES:
                 self._choices.clear()
-            output, choice = self.selector.run(fused_problem(call), None, lambda kernel: call)
+            output, choice = self.selector.run(decoding_problem(call), None, lambda kernel: call)
             self._choices[key] = choice
         self.patch.routes[choice.route] += 1
         return output
+
+    def normalize(self, norm: Any, x: Tensor) -> Tensor:
+        """Runs one of the model's RMSNorm layers."""
+        epsilon = norm.variance_epsilon
+        return self.apply(
+            RmsNormalization(input=x, epsilon=epsilon, weight=norm.weight, dtype=x.dtype)
+        )
 
     def _forward(self, step: DecoderStep, attend: Callable[..., Tensor]) -> Tensor:
         inputs: dict[str, Any] = {
@@ -225,6 +234,11 @@ class _KernelCounts(Patch):
     """Holds a decoder's counts where `explain` looks for them. It replaces no forward."""
 
     operator = "paged_attention"
+
+
+def decoding_problem(call: Fused) -> Problem:
+    """Returns a call's problem, for which a kernel that no batch can affect is preferred."""
+    return fused_problem(call)._replace(prefers_invariance=True)
 
 
 def unsupported_model_error(reason: str) -> InputError:

@@ -4,14 +4,15 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from omni_core.api import Linear, Problem, RmsNormalization, Rope, SwiGlu
+from omni_core.api import Problem, Rope
 from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS, Decoder, DecoderStep, KvLayer
-from omni_core.internals.torch_modules import children_of, weight_and_bias
+from omni_core.integrations.decoding.products import Product
+from omni_core.integrations.decoding.rope_tables import RopeTables
 from omni_core.kernels.selection import Route, Selector
 from omni_core.plugin.errors import summarize
 
@@ -42,6 +43,39 @@ def reads_bfloat16(selector: Selector) -> bool:
     return not selector.choose(problem, None).is_reference
 
 
+class _Layer(NamedTuple):
+    """Holds the matrix products of one transformer layer, and what is needed between them."""
+
+    qkv: Product
+    query_norm: Any
+    key_norm: Any
+    attention_scale: float
+    attention_output: Product
+    gate_and_up: Product | None
+    """None for a mixture of experts, as is `down`. Its stock forward runs instead."""
+    down: Product | None
+    stock: Any
+
+    @classmethod
+    def of(cls, layer: Any) -> Self:
+        attention, mlp = layer.self_attn, layer.mlp
+        gate_and_up = down = None
+        if hasattr(mlp, "gate_proj"):
+            norm = layer.post_attention_layernorm
+            gate_and_up = Product([mlp.gate_proj, mlp.up_proj], norm, is_swiglu=True)
+            down = Product([mlp.down_proj])
+        return cls(
+            Product([attention.q_proj, attention.k_proj, attention.v_proj], layer.input_layernorm),
+            getattr(attention, "q_norm", None),
+            getattr(attention, "k_norm", None),
+            attention.scaling,
+            Product([attention.o_proj]),
+            gate_and_up,
+            down,
+            layer,
+        )
+
+
 class _DecodeGraph(NamedTuple):
     """A captured decode step for one batch size, with the buffers that it reads and writes."""
 
@@ -59,8 +93,11 @@ class FusedDecoder(Decoder):
     """Runs the model's layers as our operators. If `replays` is set, decode steps become graphs."""
 
     def __init__(self, model: Any, selector: Selector, dtype: torch.dtype, replays: bool) -> None:
-        self._is_dense = [hasattr(layer.mlp, "gate_proj") for layer in model.model.layers]
-        self.replays = replays and all(self._is_dense)  # Experts are chosen in Python.
+        self._transformer_layers = [_Layer.of(layer) for layer in model.model.layers]
+        is_dense = all(layer.down is not None for layer in self._transformer_layers)
+        self.replays = replays and is_dense  # Experts are chosen in Python.
+        self._lm_head = Product([model.lm_head], model.model.norm)
+        self._rope_tables = RopeTables(model.model.rotary_emb)
         self._embed = model.get_input_embeddings()
         self._graphs: dict[int, _DecodeGraph] = {}
         super().__init__(model, selector, dtype)
@@ -75,15 +112,14 @@ class FusedDecoder(Decoder):
         x = step.embeddings
         if x is None:
             x = self._embed(step.tokens).to(self.dtype)
-        positions = step.positions[None] if step.rope is None else step.rope
-        inputs = [x, *self.model.model.rotary_emb(x, positions)]
+        inputs = [x, *self._rope_tables(x, step)]
         is_decode = len(step.logit_indices) == rows and not step.deepstack
         if is_decode and rows in self._graphs:
             return self._replay(self._graphs[rows], step, inputs)
 
         routes_before = self.patch.routes.copy()
         x = self._layers(step, *inputs)
-        logits = self._head(x[step.logit_indices]) if len(step.logit_indices) else x[:0]
+        logits = self._lm_head(self, x) if len(x) else x
         if is_decode and self.replays and rows <= _MAX_REPLAYED_ROWS:
             self._capture(step, inputs, self.patch.routes - routes_before)
         return logits
@@ -113,7 +149,7 @@ class FusedDecoder(Decoder):
         eager_hidden = self.hidden
         try:
             replay, logits = self.selector.platform.capture(
-                lambda: self._head(self._layers(step, *inputs))
+                lambda: self._lm_head(self, self._layers(step, *inputs))
             )
             graph_hidden = self.hidden
         except RuntimeError as error:
@@ -128,11 +164,18 @@ class FusedDecoder(Decoder):
         )
 
     def _layers(self, step: DecoderStep, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Runs every layer on [tokens, width], and keeps the hidden states that are wanted."""
-        body = self.model.model
+        """Runs every layer on [tokens, width], and returns the rows whose logits are wanted.
+
+        It also keeps the hidden states that are wanted.
+        """
         caches = iter(self.caches)
         rows = len(x)
         deepstack_mask, deepstack_additions = step.deepstack or (None, ())
+        depth = len(self.layers)
+        has_unwanted_rows = len(step.logit_indices) < rows
+        # The last layer must write every token's key and value. The rest of it matters only to the
+        # logits, unless its states are kept or added to.
+        drops_early = has_unwanted_rows and self.hidden_layer != depth and not step.deepstack
 
         def rotated(projected: Tensor, head_dim: int, norm: Any) -> Tensor:
             call = Rope(input=projected.view(1, rows, -1, head_dim), cos=cos, sin=sin)
@@ -142,50 +185,38 @@ class FusedDecoder(Decoder):
 
         if self.hidden_layer == 0:
             self.hidden = x
-        for index, layer in enumerate(body.layers):
+        for index, layer in enumerate(self._transformer_layers):
             _, head_dim, window = self.layers[index]
-            sublayers = children_of(layer)
-            attention = children_of(sublayers["self_attn"])
-            normed = self._norm(sublayers["input_layernorm"], x)
-            query = self._linear(attention["q_proj"], normed)
-            query = rotated(query, head_dim, attention.get("q_norm"))
-            key = self._linear(attention["k_proj"], normed)
-            key = rotated(key, head_dim, attention.get("k_norm"))
-            value = self._linear(attention["v_proj"], normed).view(rows, -1, head_dim)
-            scale = sublayers["self_attn"].scaling
-            attended = self.attend(step, caches, query, key, value, scale=scale, window=window)
-            x = self._linear(attention["o_proj"], attended.flatten(1), residual=x)
-
-            normed = self._norm(sublayers["post_attention_layernorm"], x)
-            if self._is_dense[index]:
-                mlp = children_of(sublayers["mlp"])
-                gate = self._linear(mlp["gate_proj"], normed)
-                gated = self.apply(SwiGlu(input=self._linear(mlp["up_proj"], normed), gate=gate))
-                x = self._linear(mlp["down_proj"], gated, residual=x)
-            else:
-                x = x + sublayers["mlp"](normed[None])[0]
-
+            query, key, value = layer.qkv.each(self, x)
+            attended = self.attend(
+                step,
+                caches,
+                rotated(query, head_dim, layer.query_norm),
+                rotated(key, head_dim, layer.key_norm),
+                value.view(rows, -1, head_dim),
+                scale=layer.attention_scale,
+                window=window,
+            )
+            if drops_early and index + 1 == depth:
+                x, attended = x[step.logit_indices], attended[step.logit_indices]
+                if not len(x):
+                    return x
+            x = layer.attention_output(self, attended.flatten(1), residual=x)
+            x = self._feed_forward(layer, x)
             if index + 1 == self.hidden_layer:
                 self.hidden = x
             if deepstack_mask is not None and index < len(deepstack_additions):
                 x = x.index_put((deepstack_mask,), x[deepstack_mask] + deepstack_additions[index])
-        if self.hidden_layer == len(self.layers):
-            self.hidden = self._norm(body.norm, x)
-        return x
+        if self.hidden_layer == depth:
+            self.hidden = self.normalize(self.model.model.norm, x)
+        return x[step.logit_indices] if has_unwanted_rows and not drops_early else x
 
-    def _head(self, x: Tensor) -> Tensor:
-        return self._linear(self.model.lm_head, self._norm(self.model.model.norm, x))
-
-    def _linear(self, layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weight, bias = weight_and_bias(layer)
-        call = Linear(input=x, weight=weight, bias=bias, residual=residual)
-        return self.apply(call, layer.out_features)
-
-    def _norm(self, layer: Any, x: Tensor) -> Tensor:
-        epsilon = layer.variance_epsilon
-        return self.apply(
-            RmsNormalization(input=x, epsilon=epsilon, weight=layer.weight, dtype=x.dtype)
-        )
+    def _feed_forward(self, layer: _Layer, x: Tensor) -> Tensor:
+        if layer.gate_and_up is not None and layer.down is not None:
+            return layer.down(self, layer.gate_and_up(self, x), residual=x)
+        normed = self.normalize(layer.stock.post_attention_layernorm, x)
+        update: Tensor = layer.stock.mlp(normed[None])[0]
+        return x + update
 
     def _measure_layers(self) -> list[KvLayer]:
         config = self.model.config

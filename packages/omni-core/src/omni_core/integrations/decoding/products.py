@@ -1,0 +1,85 @@
+"""Runs a language model's linear layers, fused with their norm where a kernel takes that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from omni_core.api import InputNorm, Linear, Projection, QuantizedWeight, SwiGlu
+from omni_core.integrations.decoding.decoder import Decoder, decoding_problem
+from omni_core.weights.quantized.layers import QuantizedLinear
+
+
+class Product:
+    """A Product is some linear layers that read one input, with the RMSNorm before them."""
+
+    def __init__(self, layers: Sequence[Any], norm: Any = None, is_swiglu: bool = False) -> None:
+        """With `is_swiglu`, the layers are a gate and a value, and the output is their SwiGLU."""
+        self._projections = [_projection(layer) for layer in layers]
+        self._widths = [layer.out_features for layer in layers]
+        self._norm = norm
+        self._input_norm = None
+        if norm is not None:
+            self._input_norm = InputNorm(epsilon=norm.variance_epsilon, scale=norm.weight[None])
+        self._is_swiglu = is_swiglu
+        # Layers with equal variants share a choice of kernel. One file may mix several formats.
+        self._variants = [_variant(projection) for projection in self._projections]
+        self._fused_variant = (*self._variants, norm is not None, is_swiglu)
+        self._fuses_by_rows: dict[int, bool] = {}
+
+    def __call__(self, decoder: Decoder, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Returns the output of a SwiGLU, or that of a single layer plus any residual."""
+        call = self._fused_call(x, residual)
+        if self._is_taken_whole(decoder, call):
+            return decoder.apply(call, self._fused_variant)
+        outputs = self._unfused(decoder, x, residual)
+        if self._is_swiglu:
+            return decoder.apply(SwiGlu(gate=outputs[0], input=outputs[1]))
+        return outputs[0]
+
+    def each(self, decoder: Decoder, x: Tensor) -> Sequence[Tensor]:
+        """Returns the output of each layer."""
+        call = self._fused_call(x, None)
+        if self._is_taken_whole(decoder, call):
+            return decoder.apply(call, self._fused_variant).split_with_sizes(self._widths, dim=1)
+        return self._unfused(decoder, x, None)
+
+    def _fused_call(self, x: Tensor, residual: Tensor | None) -> Linear:
+        (weight, bias), *stacked = self._projections
+        return Linear(
+            input=x,
+            weight=weight,
+            bias=bias,
+            residual=residual,
+            norm=self._input_norm,
+            stacked=stacked,
+            activation="swiglu" if self._is_swiglu else None,
+        )
+
+    def _is_taken_whole(self, decoder: Decoder, call: Linear) -> bool:
+        """Returns whether a kernel takes the call. Otherwise other kernels may take its parts."""
+        rows = call.input.shape[0]
+        if rows not in self._fuses_by_rows:
+            choice = decoder.selector.choose(decoding_problem(call), None)
+            self._fuses_by_rows[rows] = not choice.is_reference
+        return self._fuses_by_rows[rows]
+
+    def _unfused(self, decoder: Decoder, x: Tensor, residual: Tensor | None) -> list[Tensor]:
+        if self._norm is not None:
+            x = decoder.normalize(self._norm, x)
+        return [
+            decoder.apply(Linear(input=x, weight=weight, bias=bias, residual=residual), variant)
+            for (weight, bias), variant in zip(self._projections, self._variants, strict=True)
+        ]
+
+
+def _projection(layer: Any) -> Projection:
+    weight = layer.quantized if isinstance(layer, QuantizedLinear) else layer.weight
+    return Projection(weight, layer.bias)
+
+
+def _variant(projection: Projection) -> str:
+    """Describes all about a layer on which the choice of its kernel depends."""
+    weight = projection.weight
+    storage = weight.format if isinstance(weight, QuantizedWeight) else weight.dtype
+    return f"{weight.shape[0]} outputs in {storage}"
