@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from omni_core.api import Kernel, Limits
 from omni_core.kernels import reference
+from omni_core.kernels.linear import FUSED_FEATURES
 from omni_core.kernels.platforms import substitute
 from omni_core.kernels.reference_backend import REFERENCE
 from omni_core.kernels.selection import Selector
@@ -23,6 +24,13 @@ def fused_kernels():
         dtypes = {torch.float32, torch.float16, torch.bfloat16}
         limits = Limits(dtypes=dtypes, features={"mixed_dtypes", *features})
         yield replace(reference.KERNELS[name], name=name, limits=limits)
+
+
+def linear_kernel():
+    """A kernel that takes all of the linear operator's fused work, and does it with torch."""
+    features = {*FUSED_FEATURES, "int8_weight"}
+    limits = Limits(dtypes={torch.float32, torch.bfloat16}, features=features)
+    return replace(reference.KERNELS["linear"], name="planted", limits=limits)
 
 
 def attention_kernel(function, **limits):

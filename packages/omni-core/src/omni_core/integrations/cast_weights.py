@@ -6,21 +6,17 @@ instead, in a way that any write clears.
 
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from omni_core.api import Platform
-from omni_core.integrations.patch import Patch
 from omni_core.internals.torch_tensors import is_unwritten, mark_unwritten, under_dispatch_mode
 from omni_core.kernels.limits import autocast_dtype
-from omni_core.kernels.selection import Route
 
 _MIN_FREE_SHARE = 0.25  # No copy is kept that would leave less of the device's memory free.
-_CAST_ONCE = Route("weight_cast", "cast once", ())
 
 CAPTURER_CHECKS_CASTS: ContextVar[bool] = ContextVar("capturer_checks_casts", default=False)
 """Set by `GraphReplay`, whose graphs may use kept casts, since it checks them before each replay.
@@ -41,7 +37,8 @@ _uncacheable: WeakSet[torch.UntypedStorage] = WeakSet()
 """The storages whose cast could not be kept, for lack of memory or of a mark. None is retried."""
 
 
-def _wants_cast(weight: Tensor) -> bool:
+def wants_cast(weight: Tensor) -> bool:
+    """Returns whether autocast would cast the weight now, and a kept copy may stand in."""
     return (
         autocast_dtype(weight) != weight.dtype
         and type(weight) is nn.Parameter
@@ -52,7 +49,7 @@ def _wants_cast(weight: Tensor) -> bool:
 
 def cast_once(weight: Tensor, platform: Platform) -> Tensor:
     """Returns the weight as autocast would cast it, or the weight itself if no copy can be kept."""
-    if not _wants_cast(weight):
+    if not wants_cast(weight):
         return weight
     storage = weight.untyped_storage()
     if storage in _uncacheable:
@@ -81,22 +78,3 @@ def cast_once(weight: Tensor, platform: Platform) -> Tensor:
 def cast_weight_bytes() -> int:
     """Returns the size of all the cast copies that this process keeps."""
     return sum(cast.tensor.nbytes for cast in _casts.values())
-
-
-class CastOnce(Patch):
-    """Runs a Linear layer under autocast on weights that were cast by an earlier call."""
-
-    operator = "weight_cast"
-    quiet = True
-
-    def forward(self, input: Tensor) -> Any:
-        weight, bias = self.module.weight, self.module.bias
-        if _wants_cast(weight):
-            platform = self.routing.selector(weight).platform
-            weight = cast_once(weight, platform)
-            bias = None if bias is None else cast_once(bias, platform)
-            if weight is self.module.weight:
-                self.not_routed("memory is short, or the weights are mapped from a file")
-            else:
-                self.count(_CAST_ONCE)
-        return functional.linear(input, weight, bias)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from omni_core.api import Captured, Platform
 from omni_core.config.settings import resolve
-from omni_core.integrations.cast_weights import CAPTURER_CHECKS_CASTS, CastOnce, cast_once
+from omni_core.integrations.cast_weights import CAPTURER_CHECKS_CASTS, cast_once
 from omni_core.integrations.class_names import is_stock
 from omni_core.integrations.fusions.base import UnfusableError, require
+from omni_core.integrations.linear_layers import LinearLayer
 from omni_core.integrations.patch import Patch, Routing, is_patch_entry, patch_of
 from omni_core.internals.torch_modules import direct_tensors, is_hooked
 from omni_core.internals.torch_tensors import address_of
@@ -119,7 +120,7 @@ class GraphReplay(Patch):
                 if not (is_stock(type(processor)) or _share_package(processor, model)):
                     raise UnfusableError("it has a processor of its own")
                 state += _scalar_settings(processor)
-            is_cast = isinstance(patch_of(module), CastOnce)
+            is_cast = type(patch_of(module)) is LinearLayer
             for tensor in direct_tensors(module):
                 if tensor is None:
                     continue

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from omni_core.api import InputError
 from omni_core.config.settings import Settings
-from omni_core.integrations.cast_weights import CastOnce
 from omni_core.integrations.class_names import is_stock, table_name
 from omni_core.integrations.fusions import convolutions, image_blocks, layers
 from omni_core.integrations.fusions.base import Fusion, PatchChildren, is_ordinary
 from omni_core.integrations.fusions.group_norms import GroupNormLayer
 from omni_core.integrations.fusions.rotary import RotaryAttention, rotary_reader_of
 from omni_core.integrations.graph_replay import GraphReplay
+from omni_core.integrations.linear_layers import linear_patch
 from omni_core.integrations.patch import Patch, Routing, patch_of
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.integrations.transformers_attention import InterfaceAttention, uses_interface
@@ -43,7 +43,6 @@ _COMMON_DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
 # These are patched only inside a module of diffusers, or one that a family's table lists.
 _TORCH_LAYERS: dict[type, type[Patch]] = {
     nn.GroupNorm: GroupNormLayer,
-    nn.Linear: CastOnce,
     nn.RMSNorm: layers.RmsNormLayer,
 }
 _ATTENTION_SUFFIXES = ("Attention", "AttentionBlock", "Attn", "AttnBlock")
@@ -79,6 +78,18 @@ def route(obj: object, settings: Settings) -> None:
         if needs_hook and _restore_layout not in hooks_after_forward(model):
             model.register_forward_hook(_restore_layout)
         vars(model)[ROUTING] = routing
+
+
+def route_linears(model: nn.Module, routing: Routing) -> None:
+    """Patches only a model's linear layers, for an engine that handles attention by itself."""
+    for module in model.modules():
+        patch_class = linear_patch(module)
+        if patch_class is None:
+            continue
+        if (patch := patch_of(module)) is not None:
+            patch.refresh(routing)
+        else:
+            patch_class(module, "", routing).install()
 
 
 def _routing_for(component: nn.Module, settings: Settings) -> Routing:
@@ -134,6 +145,7 @@ def _patch_tree(
     else:
         patch_class = (
             _family_patch(module, parent)
+            or linear_patch(module)
             or _torch_layer_patch(module, in_known_model)
             or _diffusers_patch(module)
             or _attention_patch(module, holds_attention)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_core.api import InputError, Linear, OmniError, Problem, Segment
+from omni_core.api import InputError, OmniError, Segment
 from omni_core.checkpoints.whisper import load_whisper
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
@@ -61,7 +61,6 @@ class Whisper:
     def __init__(self, name: str, settings: Settings, selector: Selector) -> None:
         model, processor = load_whisper(name, settings)
         self.model: Any = model.to(selector.platform.device())
-        self._selector = selector
         route(self.model, settings)
         self._feature_extractor = processor.feature_extractor
         self._tokenizer = processor.tokenizer
@@ -237,7 +236,7 @@ class Whisper:
             pause()
             ids = torch.tensor([tokens], device=model.device)
             states = model.model.decoder(ids, None, encoded, cache, use_cache=True)[0]
-            return self._logits(states[0, -1:])[0].float()
+            return self.model.proj_out(states[0, -1:])[0].float()
 
         # The first step tells whether there is speech, and in which language.
         logits = forward([config.decoder_start_token_id])
@@ -304,14 +303,6 @@ class Whisper:
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return text
-
-    def _logits(self, state: Tensor) -> Tensor:
-        """Runs the head on a selected kernel: reading it is half of a small model's step."""
-        weight = self.model.proj_out.weight
-        shape = (*state.shape, len(weight))
-        problem = Problem("linear", state.device.type, state.dtype, frozenset(), shape)
-        call = Linear(input=state, weight=weight)
-        return self._selector.run(problem, None, lambda _: call)[0]
 
 
 def _sample(log_probabilities: Tensor, options: DecodingOptions) -> tuple[int, float]:
