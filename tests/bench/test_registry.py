@@ -15,6 +15,7 @@ GROUPS = {
     "all": "unet-8 unet-1 vae wan attention",
     "unet": "unet-8 unet-1",
     "device": "device-attention device-spans device-operators device-vae device-offload",
+    "gguf": "gguf-135m gguf-1.6b",
     "memory": "offload tiling tiling-large plan",
     "pipelines": "text voice batching hand-off",
     "serving": "served crowd soak",

@@ -6,12 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from omni_core.bench import hand_off, llama_peer
+from omni_core.bench import hand_off
 from omni_core.bench import pipeline_cases as cases
 from omni_core.bench.race import Contenders, race, race_table
 from omni_core.bench.suite import Result, Suite, SuiteRun
 from omni_core.bench.tables import MIB
-from omni_core.plugin import Host
 
 
 class _Race(NamedTuple):
@@ -27,11 +26,6 @@ def _text(folder: Path, platform: str) -> Iterator[_Race]:
             "transformers": partial(cases.transformers_text, count),
             "omni": partial(cases.omni_text, count, platform),
         }
-        if count == 1:
-            if all(map(Host().version, llama_peer.DISTRIBUTIONS)):
-                contenders["llama.cpp f16"] = partial(llama_peer.load, folder)
-            else:
-                title += " (no llama.cpp: run `uv sync --group llama`)"
         yield _Race(title, contenders, rounds)
 
 

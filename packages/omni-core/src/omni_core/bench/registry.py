@@ -23,6 +23,8 @@ _BUILT_IN = {
     "device/device-spans": "device_cases:SPANS",
     "device/device-operators": "device_cases:OPERATORS",
     "device/device-offload": "device_cases:OFFLOAD",
+    "gguf/gguf-135m": "gguf.suites:REAL",
+    "gguf/gguf-1.6b": "gguf.suites:SEEDED",
     "memory/offload": "offload:SUITE",
     "memory/tiling": "tiling:SMALL",
     "memory/tiling-large": "tiling:LARGE",

@@ -17,7 +17,7 @@ from omni_core.plugin import Host, InputError, OmniError
 from omni_core.plugin.errors import unknown
 
 _MAX_ROUNDS = 1000
-_LIBRARIES = ("omni-core", "diffusers", "transformers", "llama-cpp-python", *PEERS.values())
+_LIBRARIES = ("omni-core", "diffusers", "transformers", *PEERS.values())
 
 
 def run(arguments: Namespace) -> int:
