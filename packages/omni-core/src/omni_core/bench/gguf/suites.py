@@ -23,6 +23,7 @@ from omni_core.plugin import OmniError
 _FILE_TYPES = ("Q8_0", "Q4_0")
 _MEASURES = ("decode", "prefill", "eight at once")
 _SETTLE_SECONDS = 0.2
+_NO_PREFIX_CACHE = json.dumps({"0": {"enable_prefix_caching": False}})
 # The two engines round differently, so a near tie may fall either way. A wrong model would almost
 # never pick one of the other's likeliest few tokens.
 _CHECKED_TOKENS = 12
@@ -63,7 +64,7 @@ def _compare(model: Path, run: SuiteRun, rounds: int) -> Result:
             for name, flash in llama_cpp.FLASH_ATTENTION.items()
         }
         error = _share_unlikely(answer, addresses["llama.cpp"])
-        arguments = (model, "--platform", run.platform, "--set", "enable_prefix_caching=false")
+        arguments = (model, "--platform", run.platform, "--stage-overrides", _NO_PREFIX_CACHE)
         addresses["omni"] = stack.enter_context(
             closing(ServerProcess(model.parent, *arguments))
         ).address

@@ -28,11 +28,15 @@ from omni_core.integrations.decoding.decoder import (
     unsupported_model_error,
 )
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
+from omni_core.integrations.patch import Routing, patch_of
+from omni_core.integrations.routing import route_linears
 from omni_core.kernels.selection import Selector
+from omni_core.weights.quantized.layers import QuantizedLinear
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _NO_ATTENTION_INTERFACE = "it does not use transformers' attention interface"
 _DEFAULT_MAX_POSITIONS = 2048
+_PRODUCT_ERRORS_IN_A_MODEL = 4
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
@@ -122,10 +126,14 @@ def _verified_decoder(
     keeps_bfloat16: bool,
 ) -> Decoder:
     """Returns the fastest decoder that gives the same logits as the model's own forward."""
+    routing = Routing(selector.backend.name)
     if may_fuse:
+        if _quantization_error(model):  # The stock forward would expand every matrix.
+            route_linears(model, routing)
         fused_decoder = FusedDecoder(model, selector, dtype, replays)
         if _matches_stock(fused_decoder):
             return fused_decoder
+    route_linears(model, routing)
     decoder = Decoder(model.float() if keeps_bfloat16 else model, selector, dtype)
     if _matches_stock(decoder):
         return decoder
@@ -178,11 +186,23 @@ def _matches_stock(decoder: Decoder) -> bool:
     pairs = [(logits, expected)]
     if decoder.hidden_layer is not None:
         pairs.append((decoder.hidden[-1].float(), output.hidden[-1].float()))
-    decoder.patch.routes.clear()
+    for module in decoder.model.modules():
+        if (patch := patch_of(module)) is not None:
+            patch.routes.clear()
     if not expected.isfinite().all():
         raise OmniError("The model's output has NaNs. Try --dtype float32, and check the weights.")
-    tolerance = _TOLERANCE[decoder.dtype]
+    tolerance = _TOLERANCE[decoder.dtype] + _quantization_error(decoder.model)
     return all((ours - stock).norm() <= tolerance * stock.norm() for ours, stock in pairs)
+
+
+def _quantization_error(model: Any) -> float:
+    """Returns how far two right results may differ because kernels quantize their inputs.
+
+    The least difference in an input can change how it is rounded, and each layer adds such errors.
+    """
+    layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
+    one_product = max((layer.format.product_tolerance for layer in layers), default=0.0)
+    return _PRODUCT_ERRORS_IN_A_MODEL * one_product
 
 
 class _MixedPrecision(TorchFunctionMode):
