@@ -158,6 +158,7 @@ PYBIND11_MODULE(_native, module) {
   py::list names;
   for (const Kernels& kernels : available()) names.append(kernels.name);
   module.attr("INSTRUCTION_SETS") = py::tuple(names);
+  module.attr("INTEGER_INSTRUCTION_SETS") = py::tuple(py::cast(integer_instruction_sets()));
   module.attr("THREADED") = kThreaded;
   module.attr("MAX_CHANNELS") = kMaxChannels;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;

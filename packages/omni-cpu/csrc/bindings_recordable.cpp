@@ -1,28 +1,8 @@
 // Bindings for the operators of a decoding step. Given a tape, each records its call and returns.
-#include <functional>
-
 #include "binding.h"
-#include "memory.h"
 
 namespace omni {
 namespace {
-
-// It holds addresses: Python keeps their memory alive.
-struct Tape {
-  std::vector<std::function<void()>> calls;
-
-  void replay() const {
-    for (const auto& call : calls) call();
-  }
-};
-
-template <class Work>
-void run(Tape* tape, const Array<float>& output, const Work& work) {
-  if (tape) return tape->calls.push_back(work);
-  py::gil_scoped_release unlocked;
-  prefer_huge_pages(output.data(), output.bytes());
-  work();
-}
 
 Rows rows(const char* name, const py::capsule& capsule, Index width, const Array<float>& output) {
   const Array<float> array(name, capsule, {output.size(0), width});

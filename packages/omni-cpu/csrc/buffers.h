@@ -38,8 +38,11 @@ class Array {
       : name_(name), rank_(shape.size()) {
     check(PyCapsule_IsValid(capsule.ptr(), "dltensor"), "is not an unused DLPack capsule");
     const DlTensor& tensor = *capsule.get_pointer<DlTensor>();
-    constexpr int kHost = 1, kPinnedHost = 3, kInt = 0, kFloat = 2, kBfloat = 4;
-    constexpr int kTypeCode = std::is_floating_point_v<Item> ? kFloat : sizeof(Item) == 2 ? kBfloat : kInt;
+    constexpr int kHost = 1, kPinnedHost = 3, kInt = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4;
+    constexpr int kTypeCode = std::is_floating_point_v<Item>        ? kFloat
+                              : std::is_same_v<Item, std::uint16_t> ? kBfloat
+                              : std::is_unsigned_v<Item>            ? kUnsigned
+                                                                    : kInt;
     check(tensor.device_type == kHost || tensor.device_type == kPinnedHost, "is not on the CPU");
     check(tensor.type_code == kTypeCode && tensor.type_bits == 8 * sizeof(Item) &&
               tensor.type_lanes == 1,
@@ -89,7 +92,8 @@ class Array {
     if (!condition) throw pybind11::value_error(std::string(name_) + " " + problem);
   }
 
-  const Array& apart_from(const Array<float>& output) const {
+  template <class Other>
+  const Array& apart_from(const Array<Other>& output) const {
     check(address() + bytes() <= output.address() || output.address() + output.bytes() <= address(),
           "overlaps the output");
     return *this;

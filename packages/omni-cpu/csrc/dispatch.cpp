@@ -1,5 +1,9 @@
 #include "kernels.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace omni {
 
 namespace avx512 { extern const Kernels kernels; }
@@ -18,6 +22,20 @@ std::vector<Kernels> supported_kernels() {
 #endif
   found.push_back(portable::kernels);
   return found;
+}
+
+std::vector<std::string> integer_instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels& kernels : supported_kernels()) names.push_back(kernels.name);
+#if defined(__x86_64__)
+  if (names[0] == "avx512" && __builtin_cpu_supports("avx512vnni"))
+    names.insert(names.begin(), "avx512_vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.insert(names.begin(), "dotprod");
+#elif defined(__aarch64__) && defined(__APPLE__)
+  names.insert(names.begin(), "dotprod");
+#endif
+  return names;
 }
 
 }  // namespace omni

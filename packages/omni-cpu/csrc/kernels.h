@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace omni {
@@ -142,5 +143,9 @@ struct Kernels {
 
 // What this processor can run, fastest first.
 std::vector<Kernels> supported_kernels();
+
+// The same instruction sets, after the one that adds a dot product of bytes to the best of them,
+// if the processor has it: "avx512_vnni", or "dotprod" on Arm. Integer kernels are built for these.
+std::vector<std::string> integer_instruction_sets();
 
 }  // namespace omni

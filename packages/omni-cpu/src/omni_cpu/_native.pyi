@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 Capsule: TypeAlias = Any  # from torch.utils.dlpack.to_dlpack
 
 INSTRUCTION_SETS: tuple[str, ...]
+INTEGER_INSTRUCTION_SETS: tuple[str, ...]
 THREADED: bool
 MAX_CHANNELS: int
 MAX_HEAD_DIM: int
