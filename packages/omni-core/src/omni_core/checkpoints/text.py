@@ -17,6 +17,9 @@ from omni_core.api import InputError
 from omni_core.checkpoints.checks import check_layers, check_vocabulary
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import explaining_failures, find_weights, read_config
+from omni_core.checkpoints.quantized.find import find_file, names_gguf, refuse_unchosen_gguf
+from omni_core.checkpoints.quantized.gguf_text import GgufLanguageModel
+from omni_core.checkpoints.quantized.gguf_tokenizer import generation_fields, tokenizer_of
 from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.weights import WeightFiles, available_weights
 from omni_core.config.settings import Settings
@@ -30,6 +33,7 @@ class TextModel:
     """A TextModel is all that a text engine needs to know about a model before it loads it."""
 
     folder: Path
+    """Its folder, or its GGUF file."""
     tokenizer: Any
     generation_config: Any
     """Its transformers `GenerationConfig`."""
@@ -37,7 +41,8 @@ class TextModel:
     """The ids of the tokens that end an answer."""
     vocab_size: int
     """How many token ids the model has."""
-    weights: WeightFiles
+    weights: WeightFiles | None
+    """Its weight files, unless it is a GGUF file."""
 
     @cached_property
     def plain_folder(self) -> Path:
@@ -46,6 +51,7 @@ class TextModel:
         Where that is not the model's own, it holds links, and lasts as long as this object.
         """
         weights = self.weights
+        assert weights is not None
         repository = Repository.local(self.folder)
         if not any(other.variant for other in available_weights(repository, "")):
             return self.folder
@@ -65,6 +71,13 @@ class TextModel:
         return view
 
 
+def check_text_model(model: str, settings: Settings, check: EngineCheck | None = None) -> None:
+    """Refuses what `open_text_model` would, as far as can be known without downloading weights."""
+    if names_gguf(model) and not find_file(model, settings.revision, download=False).is_file():
+        return  # All that describes it is in the file.
+    open_text_model(model, settings, check, weights=False)
+
+
 def open_text_model(
     model: str, settings: Settings, check: EngineCheck | None = None, weights: bool = True
 ) -> TextModel:
@@ -72,8 +85,11 @@ def open_text_model(
 
     Whatever can be refused is refused before the weights are downloaded.
     """
+    if names_gguf(model):
+        return _open_gguf(model, settings)
 
     def read(repository: Repository) -> TextModel:
+        refuse_unchosen_gguf(repository)
         repository.path("config.json")  # This refuses a model that has none.
         repository.download_metadata(with_code=settings.trust_remote_code)
         config = read_config(model, repository.folder, settings.trust_remote_code)
@@ -110,6 +126,23 @@ def causal_skeleton(config: Any, settings: Settings) -> nn.Module | None:
     except Exception:
         return None
     return skeleton
+
+
+def _open_gguf(model: str, settings: Settings) -> TextModel:
+    from transformers import GenerationConfig
+
+    if settings.variant:
+        raise InputError(f"{model!r} names one GGUF file, so it has no variants. Remove `variant`.")
+    path = find_file(model, settings.revision)
+    stored = GgufLanguageModel(path)
+    stored.check()
+    with explaining_failures(model):
+        tokenizer = tokenizer_of(stored.file)
+        fields = generation_fields(stored.file)
+        generation = GenerationConfig(**fields)
+    vocabulary = stored.config.vocab_size
+    end_ids = frozenset(token for token in fields["eos_token_id"] if token < vocabulary)
+    return TextModel(path, tokenizer, generation, end_ids, vocabulary, weights=None)
 
 
 def _read_text_model(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
 from omni_core.checkpoints.find import is_model_id, local_folder, open_model
+from omni_core.checkpoints.quantized.find import names_gguf, refuse_unchosen_gguf
 from omni_core.checkpoints.repository import Repository
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.plugin.errors import InputError
@@ -21,6 +22,8 @@ def kinds_of(model: str, revision: str | None = None) -> Sequence[str]:
 
     A model whose files do not tell counts as diffusion, whose loader says what is wrong with it.
     """
+    if names_gguf(model):  # Its loader says what to do with a file that is no language model.
+        return ("text",)
     folder = local_folder(model)
     if is_voice_model(model) and not (folder and (folder / _PIPELINE_INDEX).is_file()):
         return ("speech",)
@@ -38,7 +41,7 @@ def family_of(stage: StageConfig, candidates: Sequence[InstalledFamily]) -> Inst
     Raises:
         MissingFileError: The model has none of the files that would say what it is.
     """
-    if not stage.model or is_piper_model(stage):
+    if not stage.model or names_gguf(stage.model) or is_piper_model(stage):
         return None
 
     def find(repository: Repository) -> InstalledFamily | None:
@@ -89,6 +92,7 @@ def _generic_kind(repository: Repository) -> str:
         return "diffusion"
     if repository.has("modular_model_index.json") and not repository.has("config.json"):
         return "diffusion"
+    refuse_unchosen_gguf(repository)
     config = repository.read_json("config.json")
     if "model_type" not in config:
         return "diffusion"

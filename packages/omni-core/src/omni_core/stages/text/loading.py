@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from omni_core.api import Linear, OmniError
+from omni_core.api import InputError, Linear, OmniError
 from omni_core.checkpoints.headers import read_headers
 from omni_core.checkpoints.pretrained import (
     check_model_quantization,
@@ -16,8 +16,10 @@ from omni_core.checkpoints.pretrained import (
     load_weights,
     read_config,
 )
+from omni_core.checkpoints.quantized.find import names_gguf
+from omni_core.checkpoints.quantized.gguf_text import GgufLanguageModel
 from omni_core.checkpoints.repository import Repository
-from omni_core.checkpoints.text import TextModel, open_text_model
+from omni_core.checkpoints.text import EngineCheck, TextModel, check_text_model, open_text_model
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.integrations.decoding.backbone import Backbone
@@ -31,7 +33,7 @@ from omni_core.integrations.decoding.fused_decoder import FusedDecoder, is_fusab
 from omni_core.integrations.patch import Routing, patch_of
 from omni_core.integrations.routing import route_linears
 from omni_core.kernels.selection import Selector
-from omni_core.weights.quantized.layers import QuantizedLinear
+from omni_core.weights.quantized.layers import QuantizedLinear, repack_layers
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _NO_ATTENTION_INTERFACE = "it does not use transformers' attention interface"
@@ -40,22 +42,35 @@ _PRODUCT_ERRORS_IN_A_MODEL = 4
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
-def open_for_engine(
-    config: StageConfig, weights: bool = True, builds_backbone: bool = False
-) -> TextModel:
+def open_for_engine(config: StageConfig, builds_backbone: bool = False) -> TextModel:
     """Opens a stage's model, and refuses what its engine cannot run before the weights download.
 
     A stage that builds a `Backbone` for the embedded engine vouches for the architecture itself.
     """
+    check = _engine_check(config, builds_backbone)
+    return open_text_model(config.model or "", config.settings, check)
 
+
+def check_for_engine(config: StageConfig, builds_backbone: bool = False) -> None:
+    """Refuses what `open_for_engine` would, and downloads no weights."""
+    check = _engine_check(config, builds_backbone)
+    check_text_model(config.model or "", config.settings, check)
+
+
+def _engine_check(config: StageConfig, builds_backbone: bool) -> EngineCheck | None:
     def check(repository: Repository, model_config: Any) -> None:
         check_model_quantization(repository)
         if not builds_backbone:
             _check_architecture(model_config, config.settings)
 
-    is_embedded = config.values.get("engine") != "vllm"
-    model = config.model or ""
-    return open_text_model(model, config.settings, check if is_embedded else None, weights)
+    if config.values.get("engine") != "vllm":
+        return check
+    if names_gguf(config.model or ""):
+        raise InputError(
+            f"{config.model!r} is a GGUF file, which only the embedded engine loads. Set "
+            "`engine: embedded`, or give vLLM the model's original folder or id."
+        )
+    return None
 
 
 def _check_architecture(config: Any, settings: Settings) -> None:
@@ -82,23 +97,32 @@ def _check_architecture(config: Any, settings: Settings) -> None:
 def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: bool) -> Decoder:
     """Loads a causal language model, and returns a decoder that has been checked against it.
 
-    With `replays`, the decoder may capture its steps and replay them.
+    `folder` may also be a GGUF file. With `replays`, the decoder may capture its steps and replay
+    them.
     """
     from transformers import AutoModelForCausalLM
 
     dtype = getattr(torch, settings.dtype)
-    config = read_config(str(folder), folder, settings.trust_remote_code)
+    gguf_model = GgufLanguageModel(folder) if folder.is_file() else None
+    if gguf_model:
+        config = gguf_model.config
+    else:
+        config = read_config(str(folder), folder, settings.trust_remote_code)
     may_fuse = is_fusable(config)
     # Weights that are stored in bfloat16 lose nothing by staying so, and are quicker to read.
     keeps_bfloat16 = (
         may_fuse
         and dtype == torch.float32
         and reads_bfloat16(selector)
-        and _is_stored_in_bfloat16(folder, settings)
+        and (gguf_model.is_bfloat16 if gguf_model else _is_stored_in_bfloat16(folder, settings))
     )
     weight_dtype = torch.bfloat16 if keeps_bfloat16 else dtype
-    model = load_weights(AutoModelForCausalLM, folder, config, settings, weight_dtype)
+    if gguf_model:
+        model = gguf_model.load(weight_dtype, vector_dtype=dtype)
+    else:
+        model = load_weights(AutoModelForCausalLM, folder, config, settings, weight_dtype)
     model.to(selector.platform.device())
+    repack_layers(model, selector.platform)
     if not model.is_backend_compatible():
         raise unsupported_model_error(_NO_ATTENTION_INTERFACE)
     if keeps_bfloat16:

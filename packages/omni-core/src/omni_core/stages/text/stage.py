@@ -20,7 +20,7 @@ from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Engine, Sampling, TokenDelivery
 from omni_core.stages.text.generation_config import GenerationDefaults, check_override_names
-from omni_core.stages.text.loading import open_for_engine
+from omni_core.stages.text.loading import check_for_engine, open_for_engine
 from omni_core.stages.text.options import messages_of, sampling_of
 from omni_core.stages.text.reasoning import Reasoning
 from omni_core.stages.text.template import ChatTemplate, check_room
@@ -85,7 +85,7 @@ class TextStage(Stage):
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
         config = StageConfig.from_spec(spec)
-        open_for_engine(config, weights=False, builds_backbone=cls.builds_backbone)
+        check_for_engine(config, builds_backbone=cls.builds_backbone)
 
     def failure(self) -> str | None:
         return None if self.engine.alive else "its engine has died"
