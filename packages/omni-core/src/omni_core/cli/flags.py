@@ -67,6 +67,8 @@ KEY_FLAGS: Mapping[str, Mapping[str, Any]] = {
     "lora_scale": {"metavar": "X", "action": "append", "type": float},
     "cache_backend": {"metavar": "NAME"},
     "cache_config": {"metavar": "JSON", "action": "once"},
+    "quantization": {"metavar": "METHOD", "action": "once"},
+    "diffusion_quantization_config": {"metavar": "JSON", "action": "once"},
     "revision": {"metavar": "NAME"},
     "variant": {"metavar": "NAME"},
     "dtype": {"metavar": None, "choices": DTYPES, "description": _DTYPE_HELP},

@@ -7,7 +7,7 @@ for one kind alone. "kernel_order" and "kernel_order.ARCHITECTURE" are for kerne
 from collections.abc import Collection, Mapping
 from importlib import metadata
 
-from omni_core.config import keys
+from omni_core.config import keys, quantization
 from omni_core.config.family_values import resolve_family_keys
 from omni_core.config.layers import Layer, Precedence, checked_python_values, flattened
 from omni_core.config.resolver import SETTING_OF_KEY, SPELLINGS_BY_SETTING, resolve_layers
@@ -74,6 +74,8 @@ def _problem_with_name(name: str) -> str | None:
         return None
     if key in _NOT_FOR_A_BACKEND:
         return f"`{key}` says what a stage is, which is not for a backend to choose. Remove it."
+    if key in quantization.SPELLINGS:
+        return "Quantization changes results, so only a user may turn it on. Remove it."
     # The usual names are known without looking at any plugin.
     if key in keys.core_keys_of(kind or None) and (not kind or kind in keys.KINDS):
         return None

@@ -37,6 +37,7 @@ Index = Annotated[int, Field(ge=0, le=65_535)]
 Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 Name = Annotated[str, Field(min_length=1)]
 AnyMapping = dict[str, Any]
+QuantizationValue = Name | AnyMapping | Literal[False]
 
 
 def same_key(section: type[Section], name: str) -> Any:
@@ -150,11 +151,18 @@ class CommonKeys(SharedKeys, PlacementKeys):
     )
 
 
-class LargeModelKeys(Section):
-    """LargeModelKeys are vLLM's ways of fitting a large model on its devices."""
+class QuantizationKeys(Section):
+    """QuantizationKeys are the keys of a stage that can quantize its model as it loads."""
+
+    quantization: QuantizationValue | None = key(
+        "Quantize on load: `int8`, `fp8`, `int4`, or a mapping by component. vLLM has its own names"
+    )
+
+
+class LargeModelKeys(QuantizationKeys):
+    """LargeModelKeys are the ways of fitting a large model on its devices."""
 
     tensor_parallel_size: Count | None = same_key(ParallelConfig, "tensor_parallel_size")
-    quantization: Name | None = key("The quantization method, which needs vLLM")
 
 
 class DecodingKeys(LargeModelKeys):
@@ -190,7 +198,7 @@ class TextKeys(DecodingKeys):
     )
 
 
-class TranscribeKeys(Section):
+class TranscribeKeys(QuantizationKeys):
     """TranscribeKeys are the keys of a transcribe stage."""
 
     language: Name | None = key("The language of the recordings, as a code such as `en`")
@@ -249,6 +257,9 @@ class DiffusionKeys(LargeModelKeys):
     cache_backend: str | None = key("A step cache, such as `first_block_cache`")
     cache_config: str | AnyMapping | None = key(
         'The step cache\'s options, such as `{"threshold": 0.1}`'
+    )
+    diffusion_quantization_config: QuantizationValue | None = key(
+        '`quantization` for diffusion stages only, such as `{"method": "fp8"}`'
     )
     diffusion_attention_backend: Name | None = key(
         "`attention_backend` for diffusion stages only, such as `FLASH_ATTN` or `TORCH_SDPA`"

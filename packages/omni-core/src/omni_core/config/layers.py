@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Any
 
-from omni_core.config import offload, tiling
+from omni_core.config import offload, quantization, tiling
 from omni_core.config.keys import StageKeys
 from omni_core.config.sources import ARGUMENT, Source, SourceKind, implied
 from omni_core.config.table import Table, with_source
@@ -18,6 +18,7 @@ COMPOUND_SETTINGS = {
     "max_memory": ("max_memory",),
     "lora": ("lora", "lora_path", "lora_scale"),
     "cache": ("cache", "cache_backend", "cache_config"),
+    "quantization": quantization.SPELLINGS,
 }
 """The settings that resolve to a value of their own type, each with all of its spellings."""
 

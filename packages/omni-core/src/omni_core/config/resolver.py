@@ -18,6 +18,7 @@ from omni_core.config.cache import StepCache, check_options, parse_cache
 from omni_core.config.layers import COMPOUND_SETTINGS, Layer, Precedence
 from omni_core.config.lora import Lora, parse_loras, with_scales
 from omni_core.config.offload import LEGACY, Offload, parse_offload
+from omni_core.config.quantization import parse_quantization
 from omni_core.config.sources import CORE, implied
 from omni_core.config.table import SettingError, Table, located
 from omni_core.config.tiling import Tiling, parse_tiling
@@ -136,6 +137,8 @@ class _Resolver:
                 value = self._loras(spelled)
             case "cache":
                 value = self._step_cache(spelled)
+            case "quantization":
+                value = parse_quantization(spelled)
             case _:
                 value = agreed(spelled, *SPELLINGS_BY_SETTING[setting])
         self._values.put(setting, value, spelled.source)

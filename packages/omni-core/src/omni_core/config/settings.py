@@ -1,6 +1,6 @@
 """Defines the typed view of the settings with which one model is loaded and run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
@@ -10,6 +10,7 @@ from omni_core.config.defaults import default_layers
 from omni_core.config.layers import COMPOUND_SETTINGS, Layer, Precedence
 from omni_core.config.lora import Lora
 from omni_core.config.offload import Offload
+from omni_core.config.quantization import Quantization
 from omni_core.config.resolver import resolve_layers
 from omni_core.config.sources import CORE, Source, SourceKind
 from omni_core.config.table import Table
@@ -62,6 +63,7 @@ class Settings:
     max_memory: int | None = None
     lora: tuple[Lora, ...] = ()
     cache: StepCache | None = None
+    quantization: Quantization | None = None
     sources: Mapping[str, Source] = field(default_factory=dict)
     """By field, where each value that is not the core's default came from."""
 
@@ -84,10 +86,13 @@ class Settings:
                 sources[name] = source
         return cls(**fields, sources=Frozen(sources))
 
-    def to_keys(self, with_compound_settings: bool) -> Table:
+    def to_keys(self, stage_keys: Collection[str]) -> Table:
         """Returns every setting except the platform as a deploy file's keys, with JSON values.
 
         `omni plan` shows these keys, and a `StageSpec` carries them.
+
+        Args:
+            stage_keys: The keys of the stage's kind, which say what compound settings it has.
         """
         values = Table()
 
@@ -99,7 +104,9 @@ class Settings:
         for name in _SIMPLE_SETTINGS:
             put(name, **{name: getattr(self, name)})
         put("attention", attention_backend=self.attention)
-        if not with_compound_settings:
+        if "quantization" in stage_keys:
+            put("quantization", quantization=self.quantization and self.quantization.compact())
+        if "offload" not in stage_keys:  # Then it has no tiling, LoRAs or step cache either.
             return values
         put("offload", offload=self.offload.mode, diffusion_offload_config=self.offload.compact())
         if "vae" in self.offload.components:  # Only this switch can ask for that.

@@ -24,6 +24,7 @@ from omni_core.mesh.world import Mesh
 from omni_core.weights.offload.gate import Gate
 from omni_core.weights.offload.structure import blocks_of, private_parameters, role_of, split_blocks
 from omni_core.weights.offload.weight import weight_of
+from omni_core.weights.quantized.layers import QuantizedLayer
 
 _KEY = "`pipeline_parallel_size`"
 _SENDABLE = (Tensor, torch.Size, int, float, str, type(None))
@@ -54,8 +55,11 @@ def check(
             raise InputError(
                 f"{_KEY} is {parallel.pipeline}, and {name} has {count} blocks. {remedy}."
             )
-        if any(map(_is_quantized, model.parameters())):
-            raise InputError(f"{_KEY} cannot divide the quantized weights of {name}. Leave it out.")
+        if any(map(_is_quantized_by_library, model.modules())):
+            raise InputError(
+                f"{_KEY} cannot divide the quantized weights of {name}, which another library "
+                "holds. Leave it out, or use `quantization` on a float checkpoint."
+            )
 
 
 def install(pipeline: object, components: Mapping[str, nn.Module], mesh: Mesh) -> None:
@@ -76,8 +80,11 @@ def _denoiser_names(components: Mapping[str, nn.Module]) -> dict[nn.Module, str]
     return {model: name for name, model in components.items() if role_of(name, model) == "dit"}
 
 
-def _is_quantized(parameter: Tensor) -> bool:
-    return type(parameter) is not nn.Parameter or not parameter.is_floating_point()
+def _is_quantized_by_library(layer: nn.Module) -> bool:
+    return not isinstance(layer, QuantizedLayer) and any(
+        type(parameter) is not nn.Parameter or not parameter.is_floating_point()
+        for parameter in layer.parameters(recurse=False)
+    )
 
 
 class _BlockReport(NamedTuple):

@@ -1,13 +1,17 @@
 """Checks LoRAs, offload, VAE tiling and step caches together, and installs them on a model."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from omni_core.api import InputError, Platform
 from omni_core.config.lora import Lora
 from omni_core.config.offload import Offload
+from omni_core.config.quantization import Quantization
 from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
 from omni_core.integrations.step_cache import hooks as step_cache
@@ -20,10 +24,12 @@ from omni_core.vae import tiled
 from omni_core.weights.lora.edit import LoraEdit
 from omni_core.weights.lora.library import LoraLibrary, stack_identity
 from omni_core.weights.offload import strategies
-from omni_core.weights.offload.choice import options_for
+from omni_core.weights.offload.choice import is_removable, options_for
 from omni_core.weights.offload.edits import set_edits
 from omni_core.weights.offload.strategies import Components
 from omni_core.weights.offload.structure import role_of
+from omni_core.weights.quantized.layers import QuantizedLayer
+from omni_core.weights.quantized.selection import ChosenLayer, choose_layers
 
 
 def check(settings: Settings, pipeline_class: type | None, components: Components) -> None:
@@ -43,6 +49,24 @@ def check(settings: Settings, pipeline_class: type | None, components: Component
         if not vaes:
             raise InputError("This model has no VAE. Leave `vae_tiling` and its flags out.")
         tiled.check_tiling(vaes[0], tiling, required=is_requested)
+
+
+def layers_to_quantize(
+    quantization: Quantization | None, components: Components
+) -> list[ChosenLayer]:
+    """Returns the layers of a model in use that the setting covers, if they can be replaced."""
+    chosen = choose_layers(quantization, components)
+    if not chosen:
+        return []
+    strategies.check_owner(components, remedy="then give `quantization`")
+    for record in strategies.installed_offloads(components):
+        is_shared = not set(record.components.values()) <= set(components.values())
+        if is_shared or not is_removable(record.strategy):
+            raise InputError(
+                f"The offload strategy {record.offload.mode!r} cannot let go of these layers. "
+                "Give `quantization` before `offload`, or in the same call."
+            )
+    return chosen
 
 
 class _LoraStack(NamedTuple):
@@ -136,6 +160,7 @@ def place_weights(
     )
     without_step_cache = partial(_without_step_cache, model, components)
     strategies.install(components, offload, options, platform, without_step_cache)
+    strategies.repack_resident(components, platform)
 
 
 @contextmanager
@@ -179,9 +204,11 @@ def install_tiling(
 
 
 def describe(obj: object, components: Components, adapters: FusedLoras | None) -> list[str]:
-    """Returns the lines with which `explain` shows offload, tiling, LoRAs and the step cache."""
+    """Returns the lines with which `explain` shows the features that are installed."""
     lines = []
     for name, component in components.items():
+        if quantized := _describe_quantized(component):
+            lines.append(f"{name}: {quantized}")
         if offload := strategies.describe(component):
             lines.append(f"{name}: {offload}")
         if tiler := tiled.tiling_of(component):
@@ -192,6 +219,12 @@ def describe(obj: object, components: Components, adapters: FusedLoras | None) -
     if cache := step_cache.describe(obj):
         lines.append(f"Step cache {cache}")
     return lines
+
+
+def _describe_quantized(component: nn.Module) -> str:
+    layers = (layer for layer in component.modules() if isinstance(layer, QuantizedLayer))
+    counts = Counter(layer.format_name for layer in layers)
+    return ", ".join(f"{count} layers in {name}" for name, count in counts.items())
 
 
 def vaes_of(components: Components) -> list[Any]:

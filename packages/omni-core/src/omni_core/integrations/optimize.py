@@ -1,6 +1,6 @@
 """`optimize` is the one line that a user adds to speed up a stock model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,8 +17,10 @@ from omni_core.vae.tiled import tiling_of
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.memory.pages import is_mapped
 from omni_core.weights.offload.choice import OffloadContext, is_removable, offload_for_instance
-from omni_core.weights.offload.strategies import Components, installed_offloads
+from omni_core.weights.offload.strategies import Components, installed_offloads, lifted, repack_resident
 from omni_core.weights.offload.structure import declared_strategies
+from omni_core.weights.quantized.conversion import as_if_quantized, quantize_layers
+from omni_core.weights.quantized.selection import ChosenLayer
 
 T = TypeVar("T")
 
@@ -35,11 +37,12 @@ def optimize(
     vae_tiling: Any = None,
     lora: Any = None,
     cache: Any = None,
+    quantization: Any = None,
 ) -> T:
     """Speeds up a diffusers pipeline, or a diffusers or transformers model, in place.
 
-    Only `lora` changes weights, and only `offload` moves them. A second call changes only what it
-    names, and False turns a feature off.
+    Only `lora` and `quantization` change weights, and only `offload` moves them. A second call
+    changes only what it names, and False turns a feature off. Quantization cannot be undone.
 
     Args:
         platform: The backend whose kernels run. By default, the best one for the tensors' device.
@@ -49,10 +52,13 @@ def optimize(
         vae_tiling: True to follow free memory, or {"tile": pixels, "overlap": pixels}.
         lora: A path, a mapping with "path" and "scale", or a list of them.
         cache: A step cache's name, or a mapping with "backend" and its options.
+        quantization: "int8", "fp8" or "int4" for the denoiser or for a model alone, a mapping with
+            "method" and "ignored_layers", or a mapping from components to either.
     """
     if isinstance(offload, type):
         raise InputError(f"`offload` takes an object, not a class. Give {offload.__name__}().")
     arguments = {"offload": offload, "vae_tiling": vae_tiling, "lora": lora, "cache": cache}
+    arguments["quantization"] = quantization
     requested = {name: value for name, value in arguments.items() if value is not None}
     values = {"platform": platform, "attention": attention, **requested}
     if offload is None or isinstance(offload, OffloadStrategy):
@@ -98,12 +104,16 @@ def _change_features(
         context.check(settings.offload)
     elif installed is not None:
         context.check_abilities(installed.offload, installed.strategy)
+    chosen = []
+    if "quantization" in requested:
+        chosen = features.layers_to_quantize(settings.quantization, components)
     adapters.edits(settings.lora)  # This refuses a LoRA that does not fit.
     plan = None
     if settings.offload.mode == "auto":
         if "vae_tiling" not in requested:
             settings = _with_installed_tiling(settings, components)
-        plan = _automatic_plan(pipeline_class, context, replace(settings, cache=cache, lora=loras))
+        planned = replace(settings, cache=cache, lora=loras)
+        plan = _automatic_plan(pipeline_class, context, planned, chosen)
 
     def place() -> None:
         if "offload" not in requested:
@@ -117,6 +127,10 @@ def _change_features(
             features.place_weights(obj, components, offload, platform, has_step_cache=bool(cache))
 
     routing.route(obj, settings)
+    if chosen:
+        with lifted(components):
+            quantize_layers(chosen, platform)
+            routing.route(obj, settings)  # The new layers need their patches too.
     # LoRAs go in first, unless the installed strategy would refuse them, or refuse to be replaced.
     place_first = installed is not None and not (
         "lora" in installed.strategy.abilities and is_removable(installed.strategy)
@@ -128,6 +142,8 @@ def _change_features(
         vars(obj)[ADAPTERS] = adapters
     if not place_first:
         place()
+    if "quantization" in requested:
+        repack_resident(components, platform)
     if "vae_tiling" in requested or plan:
         features.install_tiling(components, settings, platform, plan)
     if "cache" in requested:
@@ -161,7 +177,10 @@ def _with_installed_tiling(settings: Settings, components: Components) -> Settin
 
 
 def _automatic_plan(
-    pipeline_class: type | None, context: OffloadContext, settings: Settings
+    pipeline_class: type | None,
+    context: OffloadContext,
+    settings: Settings,
+    chosen: Sequence[ChosenLayer],
 ) -> Plan:
     components, platform = context.components, context.platform
     weights = {weight for component in components.values() for weight in component.parameters()}
@@ -172,13 +191,14 @@ def _automatic_plan(
         if weight.device.type == platform.device_type and not is_mapped(weight)
     )
     available = settings.max_memory or free_on_device(platform) + bytes_on_device
-    planner = Planner(
-        pipeline_class,
-        components,
-        settings,
-        platform,
-        available,
-        declared=context.declared,
-        copied=components,
-    )
+    with as_if_quantized(chosen):
+        planner = Planner(
+            pipeline_class,
+            components,
+            settings,
+            platform,
+            available,
+            declared=context.declared,
+            copied=components,
+        )
     return planner.for_any_request()

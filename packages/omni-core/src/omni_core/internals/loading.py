@@ -28,6 +28,15 @@ def diffusers_float32_rule(model: Any) -> Callable[[str], bool]:
     return lambda name: not module_names.isdisjoint(name.split("."))
 
 
+def float32_module_names(model: Any) -> list[str]:
+    """Returns the names of the modules that a model of either library says need float32."""
+    names: list[str] = []
+    for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+        declared = getattr(model, attribute, None) or []
+        names += [declared] if isinstance(declared, str) else declared
+    return names
+
+
 def ignored_tensor_patterns(model: Any) -> Collection[str]:
     """Returns patterns for the tensors that a model expects in checkpoints, and does not use."""
     return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()

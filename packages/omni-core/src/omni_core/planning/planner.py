@@ -24,6 +24,7 @@ from omni_core.vae.method import TilingMethod, VaeMemory
 from omni_core.weights.offload.choice import OffloadContext, check_name
 from omni_core.weights.offload.group import has_device_memory
 from omni_core.weights.offload.structure import parameter_bytes
+from omni_core.weights.quantized.layers import QuantizedLayer
 
 _OVERHEAD_BYTES = 96 * 2**20  # Code and scratch that libraries take on first use.
 _USABLE_SHARE = 0.9  # Optional uses of memory stop at this share, since the figures are estimates.
@@ -279,4 +280,7 @@ def _block_count(sizes_by_rank: list[ComponentSize]) -> int:
 
 def _itemsize(component: nn.Module) -> int:
     """Returns the bytes of one value in the dtype of the component's largest weight."""
+    for layer in component.modules():
+        if isinstance(layer, QuantizedLayer):  # Its tensors say nothing about its activations.
+            return layer.weight.itemsize
     return max(component.parameters(), key=torch.numel, default=torch.empty(0)).itemsize

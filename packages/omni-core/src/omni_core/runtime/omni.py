@@ -39,9 +39,9 @@ class Omni:
     """Starts a model (a Hugging Face id or a folder), a recipe, or a deploy file's stages.
 
     Settings are `platform`, `dtype`, `attention`, `graph_capture`, `offload`, `max_memory`,
-    `vae_tiling`, `lora`, `cache`, `trust_remote_code`, `allow_pickle`, `stage_overrides`,
-    `ray_address`, and any key of a stage in a deploy file. Requests from several threads are
-    batched where they can be.
+    `vae_tiling`, `lora`, `cache`, `quantization`, `trust_remote_code`, `allow_pickle`,
+    `stage_overrides`, `ray_address`, and any key of a stage in a deploy file. Requests from several
+    threads are batched where they can be.
     """
 
     def __init__(self, model: Location = None, *, deploy: Any = None, **settings: Any) -> None:

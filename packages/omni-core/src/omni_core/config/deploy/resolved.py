@@ -192,12 +192,7 @@ class StageConfig:
             EXECUTOR: "ray" if self.on_ray else None,
             **asdict(self.supervision),
         }
-        return Table.of(keys, CORE).merged(self.settings.to_keys(has_compound_settings(self.kind)))
-
-
-def has_compound_settings(kind: str | None) -> bool:
-    """Returns whether a kind of stage has offload, VAE tiling, LoRAs and step caches."""
-    return "offload" in core_keys_of(kind)
+        return Table.of(keys, CORE).merged(self.settings.to_keys(core_keys_of(self.kind)))
 
 
 def uses_omni_kernels(values: Mapping[str, Any]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from omni_core.config import keys, parallel
 from omni_core.config.deploy.documents import is_known_pipeline, recipes
-from omni_core.config.deploy.resolved import Deployment, SessionLimits, StageConfig
+from omni_core.config.deploy.resolved import Deployment, SessionLimits, StageConfig, shown
 from omni_core.config.deploy.topology import hidden_state_sources, installed_connectors
 from omni_core.plugin.errors import InputError
 
@@ -79,6 +79,10 @@ def _engine_obstacles(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[
     if engine == "vllm" and feeds_talker:
         problem = f"`engine: vllm` gives a talker no hidden states. Remove it, or {_TEXT_ALONE}."
         yield "engine", problem
+    quantization = stage.settings.quantization
+    if engine == "vllm" and quantization and not isinstance(quantization.compact(), str):
+        problem = "vLLM takes only a method's name as `quantization`."
+        yield "quantization", f"{problem} Give one, or use `engine: embedded`."
     if engine == "vllm" or stage.kind is None:
         return
 
@@ -91,10 +95,19 @@ def _engine_obstacles(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[
     else:
         where = f"a {stage.kind} stage"
         remedy = "Remove it"
-    for key in keys.LargeModelKeys.names():
+    unavailable = ["tensor_parallel_size"]
+    if feeds_talker or stage.kind == "talker":
+        unavailable.append("quantization")
+    elif quantization is not None:
+        try:
+            quantization.check_methods()
+        except InputError as error:
+            vllms = " vLLM's own methods need `engine: vllm`." if engine == "embedded" else ""
+            yield "quantization", f"{error}{vllms}"
+    for key in unavailable:
         # A family's own kind may give one of these names a meaning of its own.
         if key in keys.core_keys_of(stage.kind) and stage.values.get(key) not in (None, 1):
-            yield key, f"`{key}: {stage.values[key]}` is not available on {where}. {remedy}."
+            yield key, f"`{key}: {shown(stage.values[key])}` is not available on {where}. {remedy}."
     if engine == "embedded" and stage.settings.attention is not None:
         yield "attention_backend", "The embedded engine has one attention kernel. Name none."
 

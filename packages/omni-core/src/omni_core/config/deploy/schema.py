@@ -17,6 +17,7 @@ from omni_core.config.keys import (
     Count,
     Index,
     Name,
+    QuantizationValue,
     ParallelConfig,
     PlacementKeys,
     Seconds,
@@ -69,7 +70,7 @@ class Overlay(SharedKeys):
     )
     enable_prefix_caching: bool | None = same_key(StageKeys, "enable_prefix_caching")
     enable_chunked_prefill: bool | None = same_key(StageKeys, "enable_chunked_prefill")
-    quantization: Name | None = same_key(StageKeys, "quantization")
+    quantization: QuantizationValue | None = same_key(StageKeys, "quantization")
     model_runner: Literal["v1", "v2"] | None = same_key(StageKeys, "model_runner")
 
 

@@ -1,10 +1,11 @@
 """Resolves the keys of one stage, and applies the rules of its kind, engine and platform."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from omni_core.config import keys, parallel
 from omni_core.config.defaults import default_layers
-from omni_core.config.deploy.resolved import has_compound_settings, uses_omni_kernels
+from omni_core.config.deploy.resolved import uses_omni_kernels
 from omni_core.config.family_values import resolve_family_keys
 from omni_core.config.layers import (
     COMMAND_LINE_DEFAULTS,
@@ -13,6 +14,7 @@ from omni_core.config.layers import (
     flattened,
     variable_layer,
 )
+from omni_core.config.quantization import METHODS
 from omni_core.config.resolver import SETTING_OF_KEY, resolve_layers
 from omni_core.config.settings import Settings
 from omni_core.config.sources import CORE, SourceKind, implied
@@ -24,6 +26,7 @@ from omni_core.plugin.discovery import REFERENCE_NAME, known_backends
 
 _OPTIONS = "default_sampling_params"
 _OPTION_LIKENESS = 0.85
+_VLLM_QUANTIZATION = "quantization_config"
 _TOLERATED_ON_ANY_KIND = keys.VLLM_ARGUMENTS.union(keys.UnreadKeys.names())
 """vLLM-Omni's files carry these keys on stages of any kind."""
 
@@ -51,6 +54,7 @@ class StageValues:
         self._keys = keys.keys_of(self._kind)
         self.not_applying: list[str] = []
         """The keys that the user gave, and that its engine has no use for. Some may repeat."""
+        user_layers = [self._with_own_quantization(layer, keys_in_use) for layer in user_layers]
         for layer in user_layers:
             self._note_foreign_keys(layer, keys_in_use)
 
@@ -72,6 +76,27 @@ class StageValues:
         self._check_sampling_options()
         self._apply_kind_rules()
         self._add_family_keys(layers, identity)
+
+    def _with_own_quantization(self, layer: Layer, keys_in_use: Collection[str]) -> Layer:
+        """Sorts out the two spellings of quantization that may be meant for vLLM instead."""
+        values = layer.values
+        if self._kind == "diffusion" and values.get(_VLLM_QUANTIZATION) is not None:
+            # On a diffusion stage, it is vLLM-Omni's name for the whole setting.
+            respelled = values.without([_VLLM_QUANTIZATION])
+            source = values.sources[_VLLM_QUANTIZATION]
+            if "diffusion_quantization_config" in values:
+                raise source.refusal(
+                    f"Give only one of `{_VLLM_QUANTIZATION}` and `diffusion_quantization_config`."
+                )
+            respelled.put("diffusion_quantization_config", values[_VLLM_QUANTIZATION], source)
+            return replace(layer, values=respelled)
+        is_shared_with_text = layer.is_for_all_stages and "engine" in keys_in_use
+        method = values.get("quantization")
+        is_vllms = isinstance(method, str) and "{" not in method and method not in METHODS
+        if self._kind == "transcribe" and is_shared_with_text and is_vllms and method != "none":
+            self.not_applying.append("quantization")  # The text stage takes it, or refuses it.
+            return layer.only(values.keys() - {"quantization"})
+        return layer
 
     def _note_foreign_keys(self, layer: Layer, keys_in_use: Collection[str]) -> None:
         """Refuses the keys of other kinds, or lists them as not applying if they are vLLM's."""
@@ -126,7 +151,7 @@ class StageValues:
                 resolved.discard("attention_backend")
             else:
                 resolved["attention_backend"] = self._attention_kernel()
-        settings = Settings.from_resolved(resolved).to_keys(has_compound_settings(self._kind))
+        settings = Settings.from_resolved(resolved).to_keys(keys.core_keys_of(self._kind))
         settings.put("enforce_eager", None, CORE)
         self.values = self.values.merged(settings).merged(resolved.only(["enforce_eager"]))
 

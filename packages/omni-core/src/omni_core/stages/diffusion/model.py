@@ -19,12 +19,13 @@ from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.mesh.world import Mesh
 from omni_core.planning.planner import Plan
 from omni_core.stages.diffusion.arguments import first_picture
-from omni_core.stages.diffusion.planning import available_memory, make_planner
+from omni_core.stages.diffusion.planning import available_memory, layers_to_quantize, make_planner
 from omni_core.stages.diffusion.rank_loras import refuse_other_loras
 from omni_core.weights.offload.choice import check_name
 from omni_core.weights.offload.strategies import start_request
+from omni_core.weights.quantized.conversion import quantize_layers
 
-_CHECKED_SETTINGS = {"offload", "vae_tiling", "lora", "cache"}
+_CHECKED_SETTINGS = {"offload", "vae_tiling", "lora", "cache", "quantization"}
 """The settings that a model may be unable to honour."""
 _GLOBAL_SEED_FLIP = 2**31  # So that torch's own generator does not repeat the request's noise.
 
@@ -69,7 +70,8 @@ class LoadedModel:
         checks_early = needs_check and checkpoint.skeletons.keys() == checkpoint.models.keys()
         if checks_early:
             check_and_plan(checkpoint.skeletons)
-        self.pipeline = checkpoint.load(defer_casts=self._is_planned or ranks.pipeline.size > 1)
+        defer_casts = self._is_planned or ranks.pipeline.size > 1 or bool(settings.quantization)
+        self.pipeline = checkpoint.load(defer_casts=defer_casts)
         self._components = components(self.pipeline)
         if needs_check and not checks_early:
             check_and_plan(self._components)
@@ -78,6 +80,10 @@ class LoadedModel:
     def _optimize(self) -> None:
         pipeline = self.pipeline
         settings = self._settings
+        # What will be offloaded, or left to other ranks, may not fit in memory even when quantized.
+        offload = settings.offload if self.plan is None else self.plan.offload
+        to_file = offload.mode != "none" or self.ranks.pipeline.size > 1
+        quantize_layers(layers_to_quantize(settings, self._components), self._platform, to_file)
         route(pipeline, settings)
         parallel.install(pipeline, self._components, self.ranks)
         self._adapters = features.FusedLoras(

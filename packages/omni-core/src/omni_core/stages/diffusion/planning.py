@@ -16,6 +16,8 @@ from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.offload import gathered
 from omni_core.weights.offload.group import has_device_memory
 from omni_core.weights.offload.structure import declared_strategies
+from omni_core.weights.quantized.conversion import as_if_quantized
+from omni_core.weights.quantized.selection import ChosenLayer, choose_layers
 
 
 def available_memory(settings: Settings, platform: Platform | None, degrees: Parallel) -> float:
@@ -26,6 +28,19 @@ def available_memory(settings: Settings, platform: Platform | None, degrees: Par
         return math.inf
     ranks_sharing_memory = 1 if has_device_memory(platform) else degrees.size
     return free_on_device(platform) // ranks_sharing_memory
+
+
+def layers_to_quantize(
+    settings: Settings, components: Mapping[str, nn.Module]
+) -> list[ChosenLayer]:
+    """Returns the layers to quantize on load. Without the setting, all stay as they are stored."""
+    return choose_layers(settings.quantization, components) if settings.quantization else []
+
+
+def check_layers_to_quantize(checkpoint: Checkpoint, settings: Settings) -> None:
+    """Refuses a `quantization` that does not fit the model, if its configurations can tell."""
+    if settings.quantization and checkpoint.skeletons.keys() == checkpoint.models.keys():
+        choose_layers(settings.quantization, checkpoint.skeletons)
 
 
 def make_planner(
@@ -57,14 +72,15 @@ def make_planner(
             fixed_bytes += stored.size(checkpoint.dtype)
         if stored.dtype not in (None, checkpoint.dtype):
             copied.add(name)
-    return Planner(
-        pipeline_class,
-        components,
-        settings,
-        platform,
-        available,
-        declared=declared,
-        fixed=fixed_bytes,
-        copied=copied,
-        parallel=degrees,
-    )
+    with as_if_quantized(layers_to_quantize(settings, components)):
+        return Planner(
+            pipeline_class,
+            components,
+            settings,
+            platform,
+            available,
+            declared=declared,
+            fixed=fixed_bytes,
+            copied=copied,
+            parallel=degrees,
+        )

@@ -51,6 +51,7 @@ from omni_core.stages.diffusion.infinities import expose_infinities
 from omni_core.stages.diffusion.lockstep import Lockstep
 from omni_core.stages.diffusion.model import LoadedModel
 from omni_core.stages.diffusion.outputs import DEFAULT_FPS, chunks_of, flag_notices, picture
+from omni_core.stages.diffusion.planning import check_layers_to_quantize
 from omni_core.stages.diffusion.siblings import Siblings
 from omni_core.stages.diffusion.signature import default_options, native_size, parameters_of
 from omni_core.stages.diffusion.traits import ignored_options, without_karras
@@ -94,6 +95,8 @@ class DiffusionStage(Stage):
             expected = replace(expected, options={**defaults, **expected.options})
         ranks = join(config.parallel, config.rank_assignment, selector.backend.collective_backend)
         model = checkpoint or config.model or ""
+        if checkpoint is None and self._settings.quantization:  # Before the weights download.
+            check_layers_to_quantize(*self.inspect_checkpoint(config))
         self._model: Any = LoadedModel(model, self._settings, selector.platform, expected, ranks)
         self.pipeline = self._model.pipeline
         self.components = self.pipeline.components
@@ -126,8 +129,9 @@ class DiffusionStage(Stage):
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
-        checkpoint, _ = cls.inspect_checkpoint(StageConfig.from_spec(spec))
+        checkpoint, settings = cls.inspect_checkpoint(StageConfig.from_spec(spec))
         checkpoint.check_quantization()
+        check_layers_to_quantize(checkpoint, settings)
 
     @classmethod
     def expected_edges(

@@ -53,6 +53,11 @@ class LoraEdit:
         tensors = (self.up, self.down, self.dense)
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
+    @property
+    def device(self) -> torch.device:
+        """The device that holds its tensors."""
+        return next(tensor.device for tensor in (self.up, self.dense) if tensor is not None)
+
     def to(self, device: torch.device | str) -> "LoraEdit":
         """Returns the same edit, with its tensors on the device."""
         tensors = (self.up, self.down, self.dense)

@@ -11,6 +11,7 @@ from torch import nn
 from omni_core.internals.torch_modules import uncompiled_name
 from omni_core.plugin import InputError
 from omni_core.weights.lora.formats import lora_formats
+from omni_core.weights.quantized.layers import QuantizedEmbedding, QuantizedLinear
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ATTENTION_PROJECTION = re.compile(r"(.*)\.(to_[qkv]|add_[qkv]_proj)")
@@ -49,8 +50,11 @@ class ParameterLayout:
             name = uncompiled_name(path).replace(".base_layer.", ".")
             name = name.removeprefix("base_model.model.")
             layer = modules[path.rpartition(".")[0]]
+            shape = parameter.shape
+            if isinstance(layer, QuantizedLinear) and parameter is layer.weight:
+                shape = torch.Size((layer.out_features, layer.in_features))
             layout.parameters[name] = ParameterInfo(
-                shape=parameter.shape,
+                shape=shape,
                 is_transposed=type(layer).__name__ == "Conv1D",
                 obstacle=_obstacle(path, parameter, modules),
             )
@@ -77,6 +81,8 @@ class ParameterLayout:
 def _obstacle(path: str, parameter: nn.Parameter, modules: Mapping[str, nn.Module]) -> str | None:
     if ".base_layer." in path:
         return "is wrapped by PEFT. Call unload_lora_weights() or unload() first"
+    if isinstance(modules[path.rpartition(".")[0]], QuantizedEmbedding):
+        return "is a quantized embedding. Load the model in 16 or 32 bits"
     if parameter.dtype not in _FLOATS or type(parameter) is not nn.Parameter:
         return f"is quantized ({parameter.dtype}). Load the model in 16 or 32 bits"
     projection = _ATTENTION_PROJECTION.fullmatch(path.rpartition(".")[0])

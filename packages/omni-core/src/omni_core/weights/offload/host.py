@@ -38,7 +38,7 @@ def keep_on_host(weights: Sequence[Weight], platform: Platform, pin: bool) -> No
 def keep_in_files(weights: Sequence[Weight]) -> None:
     """Backs unpinned weights by a file: the checkpoint's if it has them, else a temporary one."""
     unsaved = [weight for weight in weights if not weight.pinned and not _is_in_file(weight)]
-    for weight, buffer in zip(unsaved, _file_buffers(_sizes(unsaved)), strict=True):
+    for weight, buffer in zip(unsaved, file_buffers(_sizes(unsaved)), strict=True):
         _move(weight, buffer)
     for weight in weights:
         weight.rest()
@@ -54,7 +54,7 @@ def host_buffers(sizes: list[int], platform: Platform, pin: bool) -> Iterator[tu
         for buffer in _memory_buffers(sizes, free_bytes, pin_for=platform if pin else None):
             in_memory += 1
             yield buffer, pin
-    for buffer in _file_buffers(sizes[in_memory:]):
+    for buffer in file_buffers(sizes[in_memory:]):
         yield buffer, False
 
 
@@ -86,7 +86,8 @@ def _memory_buffers(
         remaining -= _padded(size)
 
 
-def _file_buffers(sizes: list[int]) -> Iterator[Tensor]:
+def file_buffers(sizes: list[int]) -> Iterator[Tensor]:
+    """Yields a buffer of each size. They all lie in one temporary file."""
     if not sizes:
         return
     mapped = zeros_on_disk(sum(map(_padded, sizes)), torch.uint8)

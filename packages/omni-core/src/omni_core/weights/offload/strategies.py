@@ -17,7 +17,9 @@ from omni_core.plugin.errors import summarize
 from omni_core.weights.offload.choice import is_removable, make_strategy
 from omni_core.weights.offload.hook import DeviceHook
 from omni_core.weights.offload.resident import Resident
-from omni_core.weights.offload.weight import materialize
+from omni_core.weights.offload.weight import materialize, ordinary_tensors, weight_of
+from omni_core.weights.quantized.layers import QuantizedLayer, repack_layers
+from omni_core.weights.offload.grouped import GroupedOffload
 
 Components = Mapping[str, nn.Module]
 HookLifter = Callable[[], AbstractContextManager[object]]
@@ -102,7 +104,7 @@ def changing_weights(components: Components) -> Iterator[None]:
         yield
 
 
-def check_owner(components: Components) -> None:
+def check_owner(components: Components, remedy: str = "use `offload` instead") -> None:
     """Refuses a model whose weights another library already moves or casts."""
     for name, component in components.items():
         record = installed_on(component)
@@ -111,7 +113,7 @@ def check_owner(components: Components) -> None:
         if _has_library_hooks(component):
             raise InputError(
                 f"Another library's hooks already move or cast the weights of {name}. Load "
-                "the model without them, and use `offload` instead."
+                f"the model without them, and {remedy}."
             )
 
 
@@ -155,6 +157,21 @@ def install(
                     earlier.components = its_components
                     _install(earlier)
             raise
+
+
+@contextmanager
+def lifted(components: Components) -> Iterator[None]:
+    """Takes the components from their strategies for a while, so that layers can be replaced."""
+    with ExitStack() as stack:
+        for record in installed_offloads(components):
+            stack.enter_context(record.without_outer_hooks())
+        removed = _uninstall(components)
+        try:
+            yield
+        finally:
+            for record, its_components in removed.items():
+                record.components = its_components
+                _install(record)
 
 
 def _uninstall(components: Components) -> dict[InstalledOffload, dict[str, nn.Module]]:
@@ -213,3 +230,18 @@ def _install(record: InstalledOffload) -> None:
         vars(model)[_ATTRIBUTE] = record
         if placement_hook(model) is None:
             set_placement_hook(model, DeviceHook(record.platform.device()))
+
+
+def repack_resident(components: Components, platform: Platform) -> None:
+    """Gives the quantized matrices that stay on the platform's device its fastest layout."""
+
+    def is_resident(layer: QuantizedLayer) -> bool:
+        weight = weight_of(layer.weight)
+        is_on_device = layer.weight.device.type == platform.device_type
+        return is_on_device and weight.group is None and not weight.is_elsewhere
+
+    for component in components.values():
+        # Only omni's own strategies say which weights they move.
+        if isinstance(strategy_of(component), GroupedOffload | None):
+            with ordinary_tensors():
+                repack_layers(component, platform, only=is_resident)

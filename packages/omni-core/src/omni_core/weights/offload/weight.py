@@ -149,7 +149,9 @@ class Weight:
             release(self.base)
 
     def _nan(self, device: torch.device) -> Tensor:
-        nan = torch.full((), torch.nan, dtype=self.parameter.dtype, device=device)
+        # A quantized tensor holds integers. All ones are NaN, once it is read as a scale.
+        value = torch.nan if self.parameter.is_floating_point() else -1
+        nan = torch.full((), value, device=device).to(self.parameter.dtype)
         return nan.expand(self.base.shape)
 
     def _was_written(self) -> bool:
@@ -162,6 +164,11 @@ def weight_of(parameter: Tensor) -> Weight:
         vars(parameter)[_ATTRIBUTE] = Weight(parameter)
     weight: Weight = vars(parameter)[_ATTRIBUTE]
     return weight
+
+
+def forget(parameter: Tensor) -> None:
+    """Drops a parameter's record, so that both are freed as soon as nothing else holds them."""
+    vars(parameter).pop(_ATTRIBUTE, None)
 
 
 def materialize(parameter: Tensor) -> None:

@@ -4,13 +4,15 @@ Their tensors are ordinary parameters, so whatever moves, counts or shares a mod
 the same for these. They are kept as integers, so that `model.to(dtype)` cannot round them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from omni_core.api import Platform, QuantizedWeight
+from omni_core.api import InputError, Platform, QuantizedWeight
+from omni_core.weights.memory.pages import release
 
 _PREFIX = "quantized_"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -26,6 +28,8 @@ class QuantizedLayer(nn.Module):
         placeholder = torch.empty(weight.shape[0], 0, dtype=dtype, device=weight.device)
         self.weight = nn.Parameter(placeholder, requires_grad=False)
         self._dtypes: dict[str, torch.dtype] = {}
+        self.format_name = weight.format.name
+        """What users call its format, whichever layout a platform gives it later."""
         self.set_quantized(weight)
 
     @property
@@ -52,6 +56,15 @@ class QuantizedLayer(nn.Module):
         self.set_quantized(other.quantized)
         for name in self._dtypes:
             setattr(self, _PREFIX + name, getattr(other, _PREFIX + name))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuses to give tensors that could be saved, since no loader could read them back."""
+        if not (kwargs.get("keep_vars") or self.weight.is_meta):
+            raise InputError(
+                "A quantized model has no state_dict, so it cannot be saved. Keep the checkpoint "
+                "that it came from, and load that in the same way next time."
+            )
+        return super().state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"{self._shape[0]}x{self._shape[1]}, {self.format.name}"
@@ -80,6 +93,8 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         if self.lora is None:
             return None
         edit = self.lora
+        if edit.device != input.device:
+            edit = self.lora = edit.to(input.device)
         terms = []
         if edit.up is not None:
             low_rank = functional.linear(input, edit.down.to(input))
@@ -102,14 +117,17 @@ class QuantizedEmbedding(QuantizedLayer):
         return rows.to(self.weight.dtype).view(*input.shape, self.embedding_dim)
 
 
-def repack_layers(model: nn.Module, platform: Platform) -> None:
+def repack_layers(
+    model: nn.Module, platform: Platform, only: Callable[[QuantizedLayer], bool] | None = None
+) -> None:
     """Lays out each quantized matrix as the platform's kernels read it fastest.
 
-    It is for weights that stay on the platform's device. Tied layers stay tied.
+    It is for weights that stay on the platform's device, which `only` may pick out. Tied layers
+    stay tied.
     """
     layers_by_matrix: dict[int, list[QuantizedLayer]] = {}
     for layer in model.modules():
-        if isinstance(layer, QuantizedLayer):
+        if isinstance(layer, QuantizedLayer) and (only is None or only(layer)):
             address = next(iter(layer.quantized.tensors.values())).data_ptr()
             layers_by_matrix.setdefault(address, []).append(layer)
     for first, *tied in layers_by_matrix.values():
@@ -119,3 +137,6 @@ def repack_layers(model: nn.Module, platform: Platform) -> None:
             first.set_quantized(repacked)
             for layer in tied:
                 layer.share_quantized(first)
+            for tensor in weight.tensors.values():
+                if tensor.is_cpu:
+                    release(tensor)  # Other tensors may keep its file mapped.

@@ -42,20 +42,13 @@ def format_for(method: str, inputs: int) -> WeightFormat | None:
     raise unknown("quantization method", method, _QUANTIZERS)
 
 
-def quantize(
-    matrix: Tensor,
-    method: str,
-    *,
-    device: torch.device | None = None,
-    after_piece: Callable[[Tensor], None] | None = None,
-) -> QuantizedWeight:
+def quantize(matrix: Tensor, method: str, device: torch.device | None = None) -> QuantizedWeight:
     """Returns an [outputs, inputs] matrix as "int8", "fp8" or "int4", on the matrix's device.
 
     A matrix on the meta device gives tensors of the right sizes there, as a memory plan needs.
 
     Args:
         device: Where the arithmetic is done. By default that is the matrix's device too.
-        after_piece: Is given each run of rows once it has been read, so that it can be released.
     """
     outputs, inputs = matrix.shape
     format = format_for(method, inputs)
@@ -76,8 +69,6 @@ def quantize(
             for name, rows in _QUANTIZERS[method](piece.to(device).float(), format).items():
                 # As bytes, since not every device copies FP8.
                 tensors[name][start : start + step].view(torch.uint8).copy_(rows.view(torch.uint8))
-            if after_piece is not None:
-                after_piece(piece)
     return QuantizedWeight(format, (outputs, inputs), tensors)
 
 
