@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from omni_core.checkpoints.checks import check_vocabulary
+from omni_core.checkpoints.deferred import load_deferring_casts
 from omni_core.checkpoints.errors import MissingFileError
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import (
@@ -13,10 +15,12 @@ from omni_core.checkpoints.pretrained import (
     explaining_failures,
     find_weights,
     load_weights,
+    read_config,
 )
 from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.weights import WeightFiles
 from omni_core.config.settings import Settings
+from omni_core.weights.quantized.conversion import check_model
 
 
 def check_whisper(repository: Repository, settings: Settings) -> WeightFiles:
@@ -38,11 +42,24 @@ def check_whisper(repository: Repository, settings: Settings) -> WeightFiles:
         raise MissingFileError(
             f"{repository.name!r} lacks Whisper's generation_config.json. Copy its base model's."
         )
+    if settings.quantization:
+        check_model(_skeleton(repository), settings.quantization)
     return find_weights(repository, settings)
 
 
+def _skeleton(repository: Repository) -> nn.Module:
+    from transformers import WhisperForConditionalGeneration
+
+    config = read_config(repository.name, repository.folder, trust_remote_code=False)
+    with explaining_failures(repository.name), torch.device("meta"):
+        return WhisperForConditionalGeneration(config)
+
+
 def load_whisper(name: str, settings: Settings) -> tuple[Any, Any]:
-    """Downloads a Whisper model if necessary, and returns it and its processor."""
+    """Downloads a Whisper model if necessary, and returns it and its processor.
+
+    With `quantization`, its weights are not cast until `quantize_model` has been called on it.
+    """
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
     def download(repository: Repository) -> Path:
@@ -53,7 +70,6 @@ def load_whisper(name: str, settings: Settings) -> tuple[Any, Any]:
     with explaining_failures(name):
         processor = WhisperProcessor.from_pretrained(folder)
     dtype = getattr(torch, settings.dtype)
-    model = load_weights(
-        WhisperForConditionalGeneration, folder, None, settings, dtype, attention=None
-    )
+    load = load_deferring_casts if settings.quantization else load_weights
+    model = load(WhisperForConditionalGeneration, folder, None, settings, dtype, attention=None)
     return model, processor

@@ -33,6 +33,8 @@ class Source(str):
     kind: SourceKind
     recipe: str | None
     """The recipe's name, if the value came from one."""
+    is_top_level = False
+    """Whether it is at a file's top level, and so reaches every stage that has the key."""
 
     def __new__(
         cls, text: str, kind: SourceKind = SourceKind.FILE, recipe: str | None = None
@@ -54,8 +56,8 @@ class Source(str):
 
     @property
     def is_for_one_stage(self) -> bool:
-        """Whether a file or an override gave it. Flags, variables and defaults reach all stages."""
-        return self.is_stated and self.kind is not SourceKind.ARGUMENT
+        """Whether a stage's own entry or an override gave it. Other sources reach all stages."""
+        return self.is_stated and self.kind is not SourceKind.ARGUMENT and not self.is_top_level
 
     def reworded(self, text: str) -> "Source":
         """Returns a source of the same kind with another text."""

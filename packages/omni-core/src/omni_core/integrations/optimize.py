@@ -17,7 +17,12 @@ from omni_core.vae.tiled import tiling_of
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.memory.pages import is_mapped
 from omni_core.weights.offload.choice import OffloadContext, is_removable, offload_for_instance
-from omni_core.weights.offload.strategies import Components, installed_offloads, lifted, repack_resident
+from omni_core.weights.offload.strategies import (
+    Components,
+    installed_offloads,
+    lifted,
+    repack_resident,
+)
 from omni_core.weights.offload.structure import declared_strategies
 from omni_core.weights.quantized.conversion import as_if_quantized, quantize_layers
 from omni_core.weights.quantized.selection import ChosenLayer

@@ -51,7 +51,7 @@ def file_layers(chains: list[Chain], stage_id: int, platform: str) -> list[Layer
     """
 
     def layers_of(sections: list[Table], merged_keys: Collection[str]) -> list[Layer]:
-        top_levels = [section.only(_TOP_LEVEL_DEFAULTS) for section in sections]
+        top_levels = [_top_level_defaults(section) for section in sections]
         entries = [entry for entry in stage_entries(*sections) if entry["stage_id"] == stage_id]
         return [
             *(Layer(values, Precedence.FILE, is_for_all_stages=True) for values in top_levels),
@@ -64,6 +64,14 @@ def file_layers(chains: list[Chain], stage_id: int, platform: str) -> list[Layer
         layers += layers_of(chain, MERGED_BY_FILES)
         layers += layers_of(its_overlays, MERGED_BY_OTHER_LAYERS)
     return layers
+
+
+def _top_level_defaults(section: Table) -> Table:
+    values = section.only(_TOP_LEVEL_DEFAULTS)
+    for key, source in values.sources.items():
+        values.sources[key] = source.reworded(source)
+        values.sources[key].is_top_level = True
+    return values
 
 
 def shared_argument_layer(arguments: Mapping[str, Any]) -> Layer:

@@ -22,11 +22,13 @@ from omni_core.checkpoints.repository import Repository, join
 from omni_core.checkpoints.skeleton import StoredModel
 from omni_core.checkpoints.weights import choose_weights, downloaded_files, require_variant
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.quantization import Quantization, Scheme
 from omni_core.config.settings import Settings
 from omni_core.families.minimax_h3 import fasth3, layout, native
 from omni_core.families.minimax_h3.options import DENOISERS, for_references
 from omni_core.families.minimax_h3.pipeline import MiniMaxH3Pipeline
 from omni_core.weights.offload.structure import DECLARATION
+from omni_core.weights.quantized.selection import choose_layers
 
 _MODEL_CLASSES = {
     "text_encoder": (transformers, "Qwen3VLForConditionalGeneration"),
@@ -67,6 +69,7 @@ class H3Checkpoint(Checkpoint):
         self.index = self._read_index()
         self._refuse_distilled()
         self._describe_components()
+        self._take_quantization()
         homes = [self._weights_folder(model) for model in self.models.values()]
         if weights or not has_only_configs(repository, homes):
             self._find_files(homes, download=weights)
@@ -116,6 +119,29 @@ class H3Checkpoint(Checkpoint):
             for name, stored in described.items()
             if name != "text_encoder" or name in self.models
         }
+
+    def _take_quantization(self) -> None:
+        """Checks `quantization` against the whole model, and keeps what concerns this stage."""
+        quantization = self.settings.quantization
+        if quantization is None:
+            return
+        encoder = self._skeleton(self._stored("text_encoder"))
+        whole = self._full_skeletons | {
+            "text_encoder": _without_unused_layers("text_encoder", encoder)
+        }
+        chosen = choose_layers(quantization, whole)
+        schemes = {
+            f"{layer.component}.{layer.name}": Scheme(layer.method)
+            for layer in chosen
+            if layer.component in self.models
+        }
+        source = self.settings.sources["quantization"]
+        if not schemes and source.is_for_one_stage:
+            raise InputError(
+                f"{source}: The {self.parts[0]} has no use for this `quantization`. Remove it."
+            )
+        own_part = Quantization(by_prefix=schemes) if schemes else None
+        self.settings = self._settings = replace(self.settings, quantization=own_part)
 
     def _find_files(self, homes: list[str], download: bool) -> None:
         """Checks the files of the stage's own components, and downloads no others."""

@@ -13,7 +13,6 @@ from omni_core.checkpoints.headers import read_headers
 from omni_core.checkpoints.pretrained import (
     check_model_quantization,
     find_weights,
-    load_weights,
     read_config,
 )
 from omni_core.checkpoints.quantized.find import names_gguf
@@ -33,6 +32,8 @@ from omni_core.integrations.decoding.fused_decoder import FusedDecoder, is_fusab
 from omni_core.integrations.patch import Routing, patch_of
 from omni_core.integrations.routing import route_linears
 from omni_core.kernels.selection import Selector
+from omni_core.stages.text.quantization import check_quantization, load_causal_model
+from omni_core.weights.quantized.conversion import quantize_model
 from omni_core.weights.quantized.layers import QuantizedLinear, repack_layers
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -60,6 +61,7 @@ def check_for_engine(config: StageConfig, builds_backbone: bool = False) -> None
 def _engine_check(config: StageConfig, builds_backbone: bool) -> EngineCheck | None:
     def check(repository: Repository, model_config: Any) -> None:
         check_model_quantization(repository)
+        check_quantization(model_config, config.settings, builds_backbone)
         if not builds_backbone:
             _check_architecture(model_config, config.settings)
 
@@ -100,8 +102,6 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
     `folder` may also be a GGUF file. With `replays`, the decoder may capture its steps and replay
     them.
     """
-    from transformers import AutoModelForCausalLM
-
     dtype = getattr(torch, settings.dtype)
     gguf_model = GgufLanguageModel(folder) if folder.is_file() else None
     if gguf_model:
@@ -120,14 +120,16 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
     if gguf_model:
         model = gguf_model.load(weight_dtype, vector_dtype=dtype)
     else:
-        model = load_weights(AutoModelForCausalLM, folder, config, settings, weight_dtype)
+        model = load_causal_model(folder, config, settings, weight_dtype)
+    if settings.quantization:
+        quantize_model(model, settings.quantization, selector.platform, dtype)
     model.to(selector.platform.device())
     repack_layers(model, selector.platform)
     if not model.is_backend_compatible():
         raise unsupported_model_error(_NO_ATTENTION_INTERFACE)
     if keeps_bfloat16:
         for parameter in model.parameters():
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 and parameter.is_floating_point():
                 parameter.data = parameter.data.float()
     return _verified_decoder(model, selector, dtype, replays, may_fuse, keeps_bfloat16)
 

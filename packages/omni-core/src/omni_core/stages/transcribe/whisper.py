@@ -18,6 +18,8 @@ from omni_core.kernels.selection import Selector
 from omni_core.media.samples import Samples
 from omni_core.plugin.errors import unknown
 from omni_core.stages.transcribe.timestamps import is_silent, sounding_stretches, spans_of
+from omni_core.weights.quantized.conversion import quantize_model
+from omni_core.weights.quantized.layers import repack_layers
 
 # These two are the thresholds of Whisper's own test for a window without speech.
 _NO_SPEECH_PROBABILITY = 0.6
@@ -60,7 +62,11 @@ class Whisper:
 
     def __init__(self, name: str, settings: Settings, selector: Selector) -> None:
         model, processor = load_whisper(name, settings)
+        if settings.quantization:
+            dtype = getattr(torch, settings.dtype)
+            quantize_model(model, settings.quantization, selector.platform, dtype)
         self.model: Any = model.to(selector.platform.device())
+        repack_layers(model, selector.platform)
         route(self.model, settings)
         self._feature_extractor = processor.feature_extractor
         self._tokenizer = processor.tokenizer

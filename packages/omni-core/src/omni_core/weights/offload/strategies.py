@@ -15,11 +15,11 @@ from omni_core.internals.offload import diffusers_moves_weights, placement_hook,
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import summarize
 from omni_core.weights.offload.choice import is_removable, make_strategy
+from omni_core.weights.offload.grouped import GroupedOffload
 from omni_core.weights.offload.hook import DeviceHook
 from omni_core.weights.offload.resident import Resident
 from omni_core.weights.offload.weight import materialize, ordinary_tensors, weight_of
 from omni_core.weights.quantized.layers import QuantizedLayer, repack_layers
-from omni_core.weights.offload.grouped import GroupedOffload
 
 Components = Mapping[str, nn.Module]
 HookLifter = Callable[[], AbstractContextManager[object]]

@@ -8,13 +8,36 @@ import torch
 from torch import nn
 
 from omni_core.api import InputError, Platform, QuantizedWeight
+from omni_core.config.quantization import Quantization
 from omni_core.weights.memory.heap import trim
 from omni_core.weights.memory.pages import release
 from omni_core.weights.offload.host import file_buffers
-from omni_core.weights.offload.weight import forget, ordinary_tensors, weight_of
+from omni_core.weights.offload.weight import forget, materialize, ordinary_tensors, weight_of
 from omni_core.weights.quantized.layers import QuantizedLinear
 from omni_core.weights.quantized.methods import quantize
-from omni_core.weights.quantized.selection import ChosenLayer
+from omni_core.weights.quantized.selection import ChosenLayer, choose_layers
+
+
+def check_model(skeleton: nn.Module, quantization: Quantization) -> None:
+    """Refuses a setting that does not fit a model that stands alone, which needs no weights."""
+    choose_layers(quantization, {type(skeleton).__name__: skeleton})
+
+
+def quantize_model(
+    model: nn.Module, quantization: Quantization, platform: Platform, dtype: torch.dtype
+) -> None:
+    """Quantizes a model that a stage has just loaded, and then makes its deferred casts.
+
+    Its quantized layers will compute in `dtype`, whatever their weights were loaded in.
+    """
+    chosen = choose_layers(quantization, {type(model).__name__: model})
+    quantize_layers(chosen, platform)
+    for choice in chosen:
+        placeholder = _layer_of(choice).weight
+        placeholder.data = placeholder.data.to(dtype)
+    for parameter in model.parameters():
+        materialize(parameter)
+        forget(parameter)
 
 
 def quantize_layers(
