@@ -38,4 +38,7 @@ void run(Tape* tape, const Array<Item>& output, const Work& work) {
 // Adds the operators that a tape can record, and the tape.
 void bind_recordable(py::module_& module);
 
+// Adds the linear layers of gemm.h.
+void bind_gemm(py::module_& module);
+
 }  // namespace omni

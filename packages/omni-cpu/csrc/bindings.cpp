@@ -164,6 +164,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("SCRATCH_CAP_BYTES") = kScratchCapBytes;
   bind_recordable(module);
+  bind_gemm(module);
   module.def("scratch_bytes", &scratch_bytes);
   module.def("convolve", &convolve, "isa"_a, "threads"_a, "output"_a, "input"_a, "weight"_a,
              "stride"_a = 1, "pad_top"_a = 0, "pad_left"_a = 0, "upsample"_a = false,

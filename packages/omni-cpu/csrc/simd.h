@@ -132,8 +132,8 @@ OMNI_NOINLINE void transpose_edge(const float* from, Index from_stride, Index ro
 
 // to[column][row] = from[row][column]. Each row of `to` is filled with zeros to a whole vector,
 // unless `exact`.
-void transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
-               Index to_stride, bool exact = false) {
+inline void transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
+                      Index to_stride, bool exact = false) {
   for (Index row = 0; row < rows; row += kLanes)
     for (Index column = 0; column < columns; column += kLanes) {
       const float* source = from + row * from_stride + column;

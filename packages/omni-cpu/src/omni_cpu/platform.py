@@ -9,7 +9,7 @@ import torch  # Before the kernels, so that they share the OpenMP runtime that i
 
 from omni_core.api import Kernel, OmniError, Platform
 from omni_cpu import _native, recording
-from omni_cpu.kernels import attention, convolution, decoding, fused
+from omni_cpu.kernels import attention, convolution, decoding, fused, gemm
 
 
 class CpuPlatform(Platform):
@@ -41,6 +41,7 @@ class CpuPlatform(Platform):
             attention.kernel(self._isa, proven),
             convolution.kernel(self._isa, proven),
             *fused.kernels(self._isa, proven),
+            *gemm.kernels(self._isa, proven),
             *decoding.kernels(self._isa, proven),
         )
 

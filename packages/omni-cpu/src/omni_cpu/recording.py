@@ -64,6 +64,11 @@ def capture(work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         _RECORDING.reset(token)
 
 
+def is_recording() -> bool:
+    """Returns whether calls are being recorded, in which case torch's operations cannot be used."""
+    return _RECORDING.get() is not None
+
+
 def launch(function: Any, isa: str, shape: tuple[int, ...], *arguments: object) -> Tensor:
     """Calls a native operator on a new float32 output, or records the call."""
     if (recording := _RECORDING.get()) is None:

@@ -1,0 +1,63 @@
+// Compiles the linear layers of gemm.h for the instruction set that the including file describes.
+// As in isa.h, shared headers come before the target pragma.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "gemm.h"
+#include "memory.h"
+#include "threads.h"
+
+#define OMNI_QUOTE_(text) #text
+#define OMNI_QUOTE(text) OMNI_QUOTE_(text)
+#define OMNI_PRAGMA(text) _Pragma(OMNI_QUOTE(text))
+
+#if defined(OMNI_TARGET) && defined(__clang__)
+OMNI_PRAGMA(clang attribute push(__attribute__((target(OMNI_TARGET))), apply_to = function))
+#elif defined(OMNI_TARGET)
+OMNI_PRAGMA(GCC target(OMNI_TARGET))
+#endif
+
+namespace omni::gemm::OMNI_ISA {
+namespace {
+// In dependency order.
+#include "simd.h"
+#include "gemm_words.h"
+#include "gemm_weights.h"
+#include "gemm_input.h"
+#include "gemm_output.h"
+#include "gemm_tiles.h"
+#include "gemm_dots.h"
+
+template <class Weights>
+void multiply(const Gemm& call, int threads) {
+  if (call.input.rows <= kFewRows) multiply_few_rows<Weights>(call, threads);
+  else multiply_many_rows<Weights>(call, threads);
+}
+
+void linear(const Gemm& call, int threads) {
+  switch (call.storage) {
+    case Storage::float32: return multiply<Float32Weights>(call, threads);
+    case Storage::bfloat16: return multiply<Bfloat16Weights>(call, threads);
+    case Storage::int8: return multiply<Int8Weights>(call, threads);
+    case Storage::fp8:
+    case Storage::grouped_fp8: return multiply<Fp8Weights>(call, threads);
+    case Storage::nvfp4:
+    case Storage::nvfp4_divided: return multiply<Nvfp4Weights>(call, threads);
+  }
+}
+}  // namespace
+
+extern const GemmKernels kernels = {OMNI_QUOTE(OMNI_ISA), linear, quantize_input, finish_sums};
+}  // namespace omni::gemm::OMNI_ISA
+
+#if defined(OMNI_TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif

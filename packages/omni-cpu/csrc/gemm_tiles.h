@@ -1,0 +1,180 @@
+// The product of many rows.
+//
+// The input's rows lie along the vector lanes, and each weight is broadcast. So only the input is
+// packed, which the prologue has to rewrite anyway, and the weights are read in the order in which
+// they are stored. The sums come out transposed, and the epilogue turns them back.
+
+constexpr int kTileVectors = 2;
+constexpr int kPanelRows = kTileVectors * kLanes;  // of the input, packed as [word][kPanelRows]
+constexpr int kTileOutputs = OMNI_REGISTERS == 32 ? 12 : 6;
+constexpr int kColumnUnit = 48;  // whole tiles, and whole cache lines
+
+// A tile's weights for one slice of the words stay in the L1 cache. A block's sums, and that slice
+// of its rows, stay in the L2 cache.
+#ifndef SLICE
+#define SLICE 256
+#define BROWS (kLanes == 16 ? 256 : 128)
+#define BCOLS 384
+#endif
+constexpr Index kSliceWords = SLICE;
+constexpr Index kBlockRows = BROWS;
+constexpr Index kBlockColumns = BCOLS;
+constexpr Index kPassWords = 1 << 20;  // of packed input, if that is more than one block
+constexpr Index kMostPassWords = 4 << 20;
+
+// Rows of weights that a tile fetches as it runs, for the tile after it.
+struct Ahead {
+  const std::uint8_t* address = nullptr;
+  Index rows = 0, row_bytes = 0, bytes_per_line = 0;
+};
+
+// sums[output][row] (+)= weights[output][word] * panel[word][row]
+template <class Arithmetic, int Vectors>
+OMNI_NOINLINE void multiply_tile(const Word* weights, const Word* panel, Index words, Word* sums,
+                                 bool accumulate, Ahead ahead) {
+  IntVec totals[kTileOutputs][Vectors] = {};
+  const Word* fetched_sums = sums;
+  for (const Word* end = weights + words; weights < end; ahead.address += ahead.bytes_per_line) {
+    for (Index row = 0; row < ahead.rows; ++row)
+      __builtin_prefetch(ahead.address + row * ahead.row_bytes, 0, 2);
+    __builtin_prefetch(fetched_sums, 1), __builtin_prefetch(fetched_sums + kLineWords, 1);
+    fetched_sums += 2 * kLineWords;
+    _Pragma("GCC unroll 2") for (int step = 0; step < kLineWords; ++step) {
+      IntVec inputs[Vectors];
+      OMNI_UNROLL for (int v = 0; v < Vectors; ++v) inputs[v] = load_words(panel + v * kLanes);
+      OMNI_UNROLL for (int o = 0; o < kTileOutputs; ++o) {
+        const IntVec weight = IntVec{} + weights[o * kSliceWords];
+        OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
+          totals[o][v] = Arithmetic::multiply_add(totals[o][v], weight, inputs[v]);
+      }
+      ++weights, panel += kPanelRows;
+    }
+  }
+  OMNI_UNROLL for (int o = 0; o < kTileOutputs; ++o)
+    OMNI_UNROLL for (int v = 0; v < Vectors; ++v) {
+      Word* to = sums + o * kPanelRows + v * kLanes;
+      store_words(to, accumulate ? Arithmetic::add(load_words(to), totals[o][v]) : totals[o][v]);
+    }
+}
+
+// Some rows of the input, after the prologue.
+struct PackedRows {
+  Index first, count, words;
+  Word* panels;  // [panel][word][kPanelRows]
+  RowScale* scales;
+
+  PackedRows part(Index offset, Index most) const {
+    return {first + offset, std::min(most, count - offset), words, panels + offset * words,
+            scales + offset};
+  }
+};
+
+template <class Arithmetic>
+void pack_input(const GemmInput& input, const PackedRows& packed, int threads) {
+  const Index words = packed.words, pitch = words + kLineWords;  // so that rows share no cache set
+  parallel_for(ceil_div(packed.count, kLanes), threads, [&](Index task) {
+    Word* rows = scratch_words(Use::panel, kLanes * pitch);
+    const Index first = task * kLanes;
+    for (Index i = 0; i < kLanes; ++i)
+      if (first + i < packed.count)
+        packed.scales[first + i] = prepare_row<Arithmetic>(input, packed.first + first + i, rows + i * pitch);
+      else
+        std::fill_n(rows + i * pitch, words, 0);
+    Word* to = packed.panels + first / kPanelRows * kPanelRows * words + first % kPanelRows;
+    for (Index word = 0; word < words; word += kLanes)
+      transpose_words(rows + word, pitch, to + word * kPanelRows, kPanelRows);
+  });
+}
+
+// Writes a slice of a tile's weights as [kTileOutputs][kSliceWords]. Missing outputs are zero.
+template <class Weights>
+OMNI_NOINLINE void expand_weights(const WeightRows<Weights> matrix, Index first_output, Index outputs,
+                                  Index first_word, Index words, Word* to) {
+  const Index whole = std::clamp<Index>(matrix.whole_words() - first_word, 0, words);
+  for (Index row = first_output; row < first_output + outputs; ++row, to += kSliceWords) {
+    for (Index i = 0; i < whole; i += kLanes) store_words(to + i, matrix.read(row, first_word + i));
+    for (Index i = whole; i < words; i += kLanes)
+      store_words(to + i, matrix.read_tail(row, first_word + i));
+  }
+  std::fill_n(to, (kTileOutputs - outputs) * kSliceWords, 0);
+}
+
+// Writes one layer's sums as [panel][column][kPanelRows], with `panel_stride` words in a panel.
+template <class Weights>
+void multiply_block(const WeightRows<Weights>& matrix, const Columns& columns,
+                    const PackedRows& rows, Word* sums, Index panel_stride) {
+  using Arithmetic = typename Weights::Arithmetic;
+  alignas(64) Word weights[kTileOutputs * kSliceWords];
+  const Index panels = ceil_div(rows.count, kPanelRows), fetched = ceil_div(kTileOutputs, panels);
+  const Index slice = round_up(ceil_div(rows.words, ceil_div(rows.words, kSliceWords)), kLineWords);
+  for (Index word = 0; word < rows.words; word += slice) {
+    const Index words = std::min(slice, rows.words - word);
+    for (Index column = 0; column < columns.count; column += kTileOutputs) {
+      expand_weights(matrix, columns.first + column,
+                     std::min<Index>(kTileOutputs, columns.count - column), word, words, weights);
+      Index next_output = columns.first + column + kTileOutputs, next_word = word;
+      if (column + kTileOutputs >= columns.count) {
+        if (word + slice < rows.words) next_output = columns.first, next_word += slice;
+        else next_word = 0;
+      }
+      for (Index panel = 0; panel < panels; ++panel) {
+        const Ahead ahead{matrix.address(next_output + panel * fetched, next_word),
+                          std::min(fetched, kTileOutputs - panel * fetched), matrix.row_bytes(),
+                          matrix.bytes_of(kLineWords)};
+        const bool is_short = rows.count - panel * kPanelRows <= kLanes;
+        (is_short ? multiply_tile<Arithmetic, 1> : multiply_tile<Arithmetic, kTileVectors>)(
+            weights, rows.panels + (panel * rows.words + word) * kPanelRows, words,
+            sums + panel * panel_stride + column * kPanelRows, word > 0, ahead);
+      }
+    }
+  }
+}
+
+// `sums` has the panels of multiply_block, in each of which a layer has `pitch` columns.
+void finish_block(const Gemm& call, const Columns& columns, const PackedRows& rows,
+                  const Word* sums, Index pitch) {
+  constexpr Index kRowWords = kBlockColumns + kLineWords;
+  alignas(64) Word turned[kLanes][kRowWords];
+  const Index width = layers_at_once(call) * pitch;
+  for (Index first = 0; first < rows.count; first += kLanes) {
+    const Word* from = sums + first / kPanelRows * kPanelRows * width + first % kPanelRows;
+    for (Index column = 0; column < width; column += kLanes)
+      transpose_words(from + column * kPanelRows, kPanelRows, turned[0] + column, kRowWords);
+    for (Index i = 0; i < std::min<Index>(kLanes, rows.count - first); ++i)
+      finish_row(call, columns, rows.first + first + i, rows.scales[first + i], turned[i],
+                 turned[i] + pitch);
+  }
+}
+
+template <class Weights>
+void multiply_many_rows(const Gemm& call, int threads) {
+  using Arithmetic = typename Weights::Arithmetic;
+  const Index rows = call.input.rows, words = words_in_row<Arithmetic>(call.input.width);
+  const Index most_rows = std::min(kBlockRows, kMostPassWords / words / kPanelRows * kPanelRows);
+  const Index block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kPanelRows);
+  const Index pass_blocks = std::clamp<Index>(kPassWords / (block_rows * words), 1, ceil_div(rows, block_rows));
+  const Index pass_rows = pass_blocks * block_rows, layers = layers_at_once(call);
+
+  // Narrow blocks, if wide ones would not give each thread several.
+  const Index share = ceil_div(output_width(call) * pass_blocks, threads > 1 ? 4 * threads : 1);
+  const Index most_columns = std::min(kBlockColumns / layers, round_up(share, kColumnUnit));
+  const std::vector<Columns> pieces = cut_columns(call, most_columns, kColumnUnit);
+
+  std::vector<RowScale> scales(pass_rows);
+  Word* panels = scratch_words(Use::tiles, pass_rows * words);
+  for (Index first = 0; first < rows; first += pass_rows) {
+    const PackedRows pass{first, std::min(pass_rows, rows - first), words, panels, scales.data()};
+    pack_input<Arithmetic>(call.input, pass, threads);
+    const Index blocks = ceil_div(pass.count, block_rows), count = pieces.size();
+    parallel_for(blocks * count, threads, [&](Index task) {
+      const PackedRows block = pass.part(task / count * block_rows, block_rows);
+      const Columns& columns = pieces[task % count];
+      const Index pitch = round_up(columns.count, kColumnUnit);
+      Word* sums = scratch_words(Use::panel, block_rows * layers * pitch);
+      for (Index i = 0; i < layers; ++i)
+        multiply_block(WeightRows<Weights>(call, call.layers[columns.layer + i]), columns, block,
+                       sums + i * pitch * kPanelRows, layers * pitch * kPanelRows);
+      finish_block(call, columns, block, sums, pitch);
+    });
+  }
+}

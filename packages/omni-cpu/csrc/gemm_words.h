@@ -1,0 +1,155 @@
+// The arithmetic of the products. It works on words of 32 bits, each of which holds one float, two
+// int16 or four int8 of neighbouring inputs, so the same loops serve every precision.
+
+typedef std::int32_t Word __attribute__((may_alias));
+typedef std::int32_t UnalignedWords __attribute__((vector_size(4 * kLanes), aligned(1), may_alias));
+
+constexpr Index kLineWords = 16;  // A row of words is filled with zeros to a multiple of this.
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+template <int... Lane>
+constexpr IntVec lane_indices(std::integer_sequence<int, Lane...>) {
+  return IntVec{Lane...};
+}
+constexpr IntVec kLaneIndex = lane_indices(std::make_integer_sequence<int, kLanes>{});
+
+OMNI_INLINE IntVec load_words(const void* from) { return *static_cast<const UnalignedWords*>(from); }
+OMNI_INLINE void store_words(void* to, IntVec words) { *static_cast<UnalignedWords*>(to) = words; }
+
+Word* scratch_words(Use use, Index count) { return reinterpret_cast<Word*>(scratch(use, count)); }
+
+// to[column][row] = from[row][column], for kLanes rows and columns.
+OMNI_INLINE void transpose_words(const Word* from, Index from_stride, Word* to, Index to_stride) {
+  transpose_square(reinterpret_cast<const float*>(from), from_stride, reinterpret_cast<float*>(to),
+                   to_stride);
+}
+
+// Reads kLanes narrow integers, and extends each to a word.
+template <class Item>
+OMNI_INLINE IntVec load_extended(const Item* from) {
+  static_assert(std::is_unsigned_v<Item>);
+#if OMNI_LANES == 16
+  if constexpr (sizeof(Item) == 1) return (IntVec)_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i*)from));
+  else return (IntVec)_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256((const __m256i*)from));
+#elif OMNI_LANES == 8
+  if constexpr (sizeof(Item) == 1) return (IntVec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+  else return (IntVec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
+#else
+  return IntVec{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+// Writes the low part of each word.
+template <class Item>
+OMNI_INLINE void store_truncated(Item* to, IntVec words) {
+  typedef Item Items __attribute__((vector_size(sizeof(Item) * kLanes)));
+  const Items items = __builtin_convertvector(words, Items);
+  __builtin_memcpy(to, &items, sizeof items);
+}
+
+struct FloatArithmetic {
+  using Item = float;
+  static constexpr int kPerWord = 1;
+
+  static OMNI_INLINE IntVec multiply_add(IntVec sums, IntVec weights, IntVec inputs) {
+    return (IntVec)((Vec)sums + (Vec)weights * (Vec)inputs);
+  }
+  static OMNI_INLINE IntVec add(IntVec a, IntVec b) { return (IntVec)((Vec)a + (Vec)b); }
+};
+
+// Products of int8 are exact, so every instruction set, and every way of cutting the work, gives
+// the same sums.
+#if defined(OMNI_DOT_PRODUCT)
+struct IntegerArithmetic {
+  using Item = std::int8_t;
+  static constexpr int kPerWord = 4;
+#if defined(__x86_64__)
+  // VNNI wants one side unsigned, so this is added to each weight. The epilogue takes it off.
+  static constexpr int kWeightOffset = 128;
+
+  static OMNI_INLINE IntVec read_weights(const std::int8_t* from) {
+    return load_words(from) ^ static_cast<std::int32_t>(0x80808080);
+  }
+  static OMNI_INLINE IntVec multiply_add(IntVec sums, IntVec weights, IntVec inputs) {
+    // With the intrinsic, GCC 12 copies the sums to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+  }
+#else
+  static constexpr int kWeightOffset = 0;
+
+  static OMNI_INLINE IntVec read_weights(const std::int8_t* from) { return load_words(from); }
+  static OMNI_INLINE IntVec multiply_add(IntVec sums, IntVec weights, IntVec inputs) {
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(inputs));
+    return sums;
+  }
+#endif
+  static OMNI_INLINE IntVec add(IntVec a, IntVec b) { return a + b; }
+};
+#else
+// With no dot product of bytes, both sides are widened to int16. That takes no more instructions
+// than vpmaddubsw with the signs moved, and cannot saturate.
+struct IntegerArithmetic {
+  using Item = std::int16_t;
+  static constexpr int kPerWord = 2;
+  static constexpr int kWeightOffset = 0;
+
+  static OMNI_INLINE IntVec read_weights(const std::int8_t* from) {
+#if OMNI_LANES == 16
+    return (IntVec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)from));
+#elif OMNI_LANES == 8
+    return (IntVec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from));
+#else
+    typedef std::int8_t Bytes __attribute__((vector_size(8), aligned(1), may_alias));
+    typedef std::int16_t Shorts __attribute__((vector_size(16)));
+    return (IntVec)__builtin_convertvector(*reinterpret_cast<const Bytes*>(from), Shorts);
+#endif
+  }
+  static OMNI_INLINE IntVec multiply_add(IntVec sums, IntVec weights, IntVec inputs) {
+#if OMNI_LANES == 16
+    sums += (IntVec)_mm512_madd_epi16((__m512i)weights, (__m512i)inputs);
+#elif OMNI_LANES == 8
+    sums += (IntVec)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+#elif defined(__x86_64__)
+    sums += (IntVec)_mm_madd_epi16((__m128i)weights, (__m128i)inputs);
+#else
+    const auto low = [](IntVec pairs) { return (IntVec)((BitVec)pairs << 16) >> 16; };
+    sums += low(weights) * low(inputs) + (weights >> 16) * (inputs >> 16);
+#endif
+#if defined(__x86_64__)
+    asm("" : "+v"(sums));  // Otherwise the compiler regroups the additions, and spills.
+#endif
+    return sums;
+  }
+  static OMNI_INLINE IntVec add(IntVec a, IntVec b) { return a + b; }
+};
+#endif
+
+template <class Arithmetic>
+constexpr Index words_in_row(Index width) {
+  return round_up(ceil_div(width, Arithmetic::kPerWord), kLineWords);
+}
+
+// The first `count` numbers of a RealMatrix's row, from `column`. The other lanes read as zero.
+OMNI_NOINLINE Vec load_short_bfloat16(const std::uint16_t* from, Index count) {
+  std::uint16_t items[kLanes] = {};
+  std::copy_n(from, count, items);
+  return (Vec)((BitVec)load_extended(items) << 16);
+}
+
+OMNI_INLINE Vec load(const RealMatrix& row, Index column, Index count) {
+  if (!row.bfloat16) return load(static_cast<const float*>(row.data) + column, count);
+  const auto* from = static_cast<const std::uint16_t*>(row.data) + column;
+  if (count < kLanes) return load_short_bfloat16(from, count);
+  return (Vec)((BitVec)load_extended(from) << 16);
+}
+
+OMNI_INLINE void store(const RealMatrix& row, Index column, Vec value, Index count) {
+  if (!row.bfloat16) return store(static_cast<float*>(row.data) + column, value, count);
+  const BitVec bits = (BitVec)value;
+  const IntVec nearest_even = (IntVec)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  const IntVec narrow = value == value ? nearest_even : IntVec{} + 0x7fc0;
+  auto* to = static_cast<std::uint16_t*>(row.data) + column;
+  if (count >= kLanes) return store_truncated(to, narrow);
+  for (Index i = 0; i < count; ++i) to[i] = narrow[i];
+}

@@ -1,0 +1,252 @@
+"""Each instruction set's linear layers of any number of rows. `ci/sanitize` runs these."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from omni_core.api import (
+    Fp8Format,
+    InputNorm,
+    Int8Format,
+    Linear,
+    Nvfp4Format,
+    Projection,
+    QuantizedWeight,
+)
+from omni_core.kernels import linear as reference
+from omni_core.kernels.platforms import start_backend
+from omni_core.testing import kernels as conformance
+from omni_core.testing.linear_cases import random_weight
+from omni_core.testing.subject import Subject
+from omni_cpu import BACKEND, _native, onednn, recording
+from omni_cpu.kernels.gemm import gemm, int8_gemm
+
+BUILDS = _native.INTEGER_INSTRUCTION_SETS
+every_build = pytest.mark.parametrize("build", BUILDS)
+FLOAT_STORAGES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "fp8": Fp8Format(),
+    "fp8 in groups": Fp8Format(group=32),
+    "fp8 in odd groups": Fp8Format(group=7),
+    "nvfp4": Nvfp4Format(),
+    "nvfp4 divided": Nvfp4Format(divides=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def layer(storage, outputs, inputs, dtype=torch.float32):
+    bias = torch.randn(outputs).to(dtype)
+    if isinstance(storage, torch.dtype):
+        return Projection((0.05 * torch.randn(outputs, inputs)).to(storage), bias)
+    weight = random_weight(storage, outputs, inputs)
+    if getattr(storage, "divides", False):
+        weight.tensors["scale"].reciprocal_()
+    return Projection(weight, bias)
+
+
+def fused_call(storage, rows, inputs, outputs, activation=None, dtype=torch.float32):
+    """Returns a call with every kind of fused work, whose input and residual are strided views."""
+    samples = 2 - rows % 2
+    second = outputs if activation == "swiglu" else 19
+    width = outputs if activation == "swiglu" else outputs + second
+    weight, bias = layer(storage, outputs, inputs, dtype)
+    return Linear(
+        input=(1 + torch.randn(rows, inputs + 3)).to(dtype)[:, :inputs],
+        weight=weight,
+        bias=bias,
+        stacked=[layer(storage, second, inputs, dtype)],
+        norm=InputNorm(
+            epsilon=1e-6,
+            centered=activation != "swiglu",
+            scale=torch.randn(samples, inputs),
+            shift=torch.randn(1, inputs).to(dtype),
+        ),
+        activation=activation,
+        gate=torch.randn(samples, width).to(dtype),
+        residual=torch.randn(rows, width + 5).to(dtype)[:, :width],
+    )
+
+
+def in_float64(call):
+    def wide(x):
+        if isinstance(x, QuantizedWeight):
+            x = x.dequantize()
+        return None if x is None else x.double()
+
+    first, *stacked = (Projection(*map(wide, layer)) for layer in call.projections)
+    wide_call = replace(call, input=wide(call.input), weight=first.weight, bias=first.bias)
+    return reference.linear(replace(wide_call, stacked=stacked))
+
+
+def worst_row_error(output, call):
+    exact = in_float64(call)
+    return float(((output - exact).norm(dim=1) / exact.norm(dim=1)).max())
+
+
+@pytest.mark.parametrize("isa", _native.INSTRUCTION_SETS)
+@pytest.mark.parametrize("kernel", ["cpu.gemm", "cpu.int8_gemm"])
+def test_conformance(isa, kernel, monkeypatch):
+    monkeypatch.setenv("OMNI_CPU_ISA", isa)
+    report = conformance.check("linear", kernel, Subject(BACKEND, start_backend(BACKEND)))
+    assert int(report.split()[0]) >= 12
+
+
+@every_build
+@pytest.mark.parametrize("storage", FLOAT_STORAGES.values(), ids=FLOAT_STORAGES)
+def test_float_products_add_only_float32_rounding(build, storage):
+    odd = 0 if isinstance(storage, Nvfp4Format) else 5
+    for rows, activation in [(1, "gelu"), (6, "swiglu"), (13, "gelu_tanh"), (50, "silu")]:
+        call = fused_call(storage, rows, 528 + odd, 53, activation)
+        assert worst_row_error(gemm(build, call), call) < 3e-6
+
+
+@every_build
+@pytest.mark.parametrize("shape", [(530, 40, 801), (270, 4200, 13), (130, 32768, 1), (40, 1, 1)])
+def test_sizes_that_take_several_blocks_and_passes(build, shape):
+    call = fused_call(torch.float32, *shape, activation="swiglu")
+    assert (gemm(build, call) - in_float64(call)).norm() < 1e-5 * in_float64(call).norm()
+
+
+@every_build
+def test_every_fp8_code_is_read_exactly(build):
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None]
+    weight = QuantizedWeight(Fp8Format(), (256, 1), {"values": codes, "scale": torch.ones(256)})
+    output = gemm(build, Linear(input=torch.ones(1, 1), weight=weight))
+    torch.testing.assert_close(output, codes.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+@every_build
+@pytest.mark.parametrize("rotation", Int8Format.ROTATIONS)
+def test_int8_adds_only_the_rounding_of_eight_bits(build, rotation):
+    for rows in (3, 40):
+        call = fused_call(Int8Format(rotation), rows, rotation * (1100 // rotation + 1), 200)
+        call.norm.scale = call.norm.scale.sign()  # The input then has no outliers.
+        assert worst_row_error(gemm(build, call), call) < 0.011  # Seven bits would give 0.016.
+
+
+@every_build
+@pytest.mark.parametrize("rows", [2, 34])
+def test_int8_sums_never_saturate(build, rows):
+    width = _native.MAX_GEMM_INPUTS
+    values = torch.tensor([[-128], [127]], dtype=torch.int8).repeat(1, width)
+    weight = QuantizedWeight(Int8Format(1), (2, width), {"values": values, "scale": torch.ones(2)})
+    x = torch.tensor([[127.0], [-127.0]]).repeat(rows // 2, width)
+    expected = (x.double() @ values.double().T).float()
+    assert torch.equal(gemm(build, Linear(input=x, weight=weight)), expected)
+
+
+@every_build
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+def test_an_int8_row_has_the_same_bits_in_any_batch(build, activation):
+    call = fused_call(Int8Format(4), 301, 1092, 101, activation)
+
+    def run(rows):
+        return gemm(build, replace(call, input=call.input[rows], residual=call.residual[rows]))
+
+    whole = run(slice(None))
+    for count in (*range(1, 18), 33):
+        assert torch.equal(run(slice(count, 2 * count)), whole[count : 2 * count])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu"])
+def test_the_path_for_amx_gives_the_same_bits(dtype, activation, monkeypatch):
+    """It runs on whatever torch's int8 product uses here, which stands in for AMX."""
+    products, product = [], onednn.int8_product
+    monkeypatch.setattr(onednn, "int8_product", lambda *x: products.append(x) or product(*x))
+    call = fused_call(Int8Format(64), 70, 320, 100, activation, dtype)
+    assert torch.equal(int8_gemm(BUILDS[0], True, call), gemm(BUILDS[0], call))
+    assert len(products) == 2
+
+
+@every_build
+@pytest.mark.parametrize("storage", [Int8Format(64), Int8Format(1), torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(build, storage, dtype):
+    weight, bias = layer(storage, 21, 128, dtype)
+    for rows in (5, 40):
+        x = torch.randn(rows, 128).to(dtype)
+        x[3] = 0
+        clean = gemm(build, Linear(input=x, weight=weight, bias=bias))
+        x[0, 5], x[1, 127], x[2, 64] = torch.nan, torch.inf, -torch.inf
+        output = gemm(build, Linear(input=x, weight=weight, bias=bias))
+        assert not output[:3].isfinite().any()
+        assert torch.equal(output[3:], clean[3:]) and torch.equal(output[3], bias)
+
+
+@every_build
+@pytest.mark.parametrize("storage", [torch.bfloat16, Int8Format(16)], ids=str)
+def test_bfloat16_is_rounded_once_at_the_end(build, storage):
+    for rows in (2, 40):
+        call = fused_call(storage, rows, 208, 37, "silu", torch.bfloat16)
+        wide = gemm(build, replace(call, input=call.input.float()))
+        assert torch.equal(gemm(build, call), wide.bfloat16())
+
+
+def test_a_write_to_the_weights_is_seen_by_the_next_call():
+    call = Linear(input=torch.randn(40, 64), weight=torch.randn(24, 64))
+    before = gemm(BUILDS[0], call)
+    call.weight.numpy()[:] *= 2
+    assert torch.equal(gemm(BUILDS[0], call), 2 * before)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_tape_replays_int8_on_new_inputs_even_with_amx(rows):
+    call = fused_call(Int8Format(64), rows, 128, 40, "swiglu")
+    replay, output = recording.capture(lambda: int8_gemm(BUILDS[0], True, call))
+    call.input.normal_()
+    replay()
+    assert torch.equal(output, gemm(BUILDS[0], call))
+
+
+@pytest.mark.parametrize(
+    ("storage", "rows", "expected"),
+    [
+        (torch.float32, 8, "cpu.linear"),
+        (torch.float32, 64, "cpu.gemm"),
+        (torch.bfloat16, 64, "cpu.gemm"),
+        (Fp8Format(), 1, "cpu.gemm"),
+        (Int8Format(), 1, "cpu.int8_gemm"),
+        (Int8Format(), 64, "cpu.int8_gemm"),
+    ],
+    ids=str,
+)
+def test_which_kernel_runs(storage, rows, expected):
+    selector = start_backend(BACKEND)
+    if selector.architecture == "portable" and storage in (torch.float32, torch.bfloat16):
+        pytest.skip("the portable build leaves float products to torch")
+    selector.apply(Linear(input=torch.randn(rows, 64), weight=layer(storage, 8, 64).weight))
+    assert [route.kernel for route in selector.direct_routes] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"input": torch.randn(4, 32)}, "weight has a shape"),
+        ({"bias": torch.randn(9)}, "bias has a shape"),
+        ({"gate": torch.randn(3, 8)}, "rows that divide"),
+        ({"residual": torch.randn(2, 8)}, "residual has a shape"),
+        ({"residual": torch.randn(4, 8).half()}, "wrong element type"),
+        ({"norm": InputNorm(epsilon=0, scale=torch.randn(1, 63))}, "scale has a shape"),
+        ({"activation": "swiglu"}, "two layers"),
+        ({"activation": "relu"}, "no option"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused(change, problem):
+    call = Linear(input=torch.randn(4, 64), weight=random_weight(Int8Format(16), 8, 64))
+    with pytest.raises(ValueError, match=problem):
+        gemm(BUILDS[0], replace(call, **change))
+
+
+def test_an_output_that_overlaps_the_input_is_refused():
+    x, weight = torch.randn(4, 8), to_dlpack(torch.randn(8, 8))
+    options = ("none", 0.0, None, None, 1, "float32", 0, "none", None, None)
+    with pytest.raises(ValueError, match="overlaps the output"):
+        _native.gemm(BUILDS[0], 1, None, to_dlpack(x), to_dlpack(x), *options, weight, *[None] * 3)
