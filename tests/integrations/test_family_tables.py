@@ -13,7 +13,6 @@ from torch.nn import functional
 from omni_core import explain, optimize
 from omni_core.api import InputError, SwiGlu
 from omni_core.config.cache import StepCache
-from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.fusions.base import bypass
 from omni_core.integrations.fusions.layers import SwiGluFusion
 from omni_core.integrations.fusions.rotary import RotaryReader, RotaryTables
@@ -23,6 +22,7 @@ from omni_core.integrations.step_cache.traits import SeaCacheSupport, StepCacheT
 from omni_core.plugin.families import family_table
 from support import error, models, pipelines
 from support.planted import fused_kernels, planted
+from support.routes import calls_besides_linear
 
 X = torch.randn(2, 6, 16, generator=torch.Generator().manual_seed(0))
 
@@ -93,7 +93,7 @@ def test_a_block_is_compared_with_its_forward_once_and_then_fused(listed):
     fast = listed(stock, GatedBlock=GatedFusion)
     for _ in range(3):
         assert error(fast(X), stock(X)) < 1e-6
-    assert kernel_calls(fast) == {"swiglu": 4}
+    assert calls_besides_linear(fast) == {"swiglu": 4}
 
 
 def test_a_wrong_fusion_is_never_used(listed):
@@ -108,7 +108,7 @@ def test_an_entry_matches_neither_a_subclass_nor_a_namesake_of_a_stock_class(lis
     for name in ("Subclass", "WanTransformerBlock"):
         fast = listed(type(name, (GatedBlock,), {})(), GatedBlock=GatedFusion)
         fast(X)
-        assert not kernel_calls(fast)
+        assert not calls_besides_linear(fast)
 
 
 def test_a_processors_rope_is_fused_into_its_norms(listed):
@@ -118,8 +118,8 @@ def test_a_processors_rope_is_fused_into_its_norms(listed):
     stock, angles = models.shaken(Mixer()), torch.randn(6, 4).repeat(1, 2)
     fast = listed(stock, Processor=RotaryReader("angles", read))
     assert error(fast(X, angles), stock(X, angles)) < 1e-5
-    assert kernel_calls(fast)["rope"] == 4  # Half of them for the comparison.
-    assert not kernel_calls(fast)["not routed"]
+    assert calls_besides_linear(fast)["rope"] == 4  # Half of them for the comparison.
+    assert not calls_besides_linear(fast)["not routed"]
 
 
 def test_a_model_is_replayed_with_the_layers_of_its_own_package(listed):
@@ -127,7 +127,7 @@ def test_a_model_is_replayed_with_the_layers_of_its_own_package(listed):
     fast = listed(stock, GatedBlock=GraphReplay)
     for x in torch.randn(4, 3, 16):
         assert torch.equal(fast(x), stock(x))
-    assert kernel_calls(fast)["replayed"] == 2
+    assert calls_besides_linear(fast)["replayed"] == 2
 
 
 class OwnTransformer(diffusers.WanTransformer3DModel):

@@ -1,7 +1,6 @@
 """Every linear layer offers its product to the backend, and stays right wherever that runs."""
 
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.patch import Routing
 from omni_core.integrations.routing import route_linears
 from omni_core.testing.linear_cases import random_weight
+from omni_core.weights.lora.edit import LoraEdit
 from omni_core.weights.quantized.layers import QuantizedLinear
 from support.planted import linear_kernel, planted
 
@@ -100,10 +100,29 @@ def test_a_subclass_keeps_its_own_forward(platform):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_quantized_layer_adds_its_unmerged_lora(platform, autocast):
     stock = QuantizedLinear(random_weight(Int8Format(), 8, 64), torch.randn(8), torch.float32)
-    stock.lora = SimpleNamespace(down=torch.randn(2, 64), up=torch.randn(8, 2), dense=None)
+    stock.lora = LoraEdit(down=torch.randn(2, 64), up=torch.randn(8, 2), dense=None)
     fast, x = copy.deepcopy(stock), torch.randn(2, 5, 64)
     route_linears(fast, Routing(platform))
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         torch.testing.assert_close(fast(x), stock(x))
         assert fast(x[:0]).shape == (0, 5, 8)
     assert kernel_calls(fast) == {"planted": 1, "not routed": 1}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_compiled_quantized_layers_run_on_the_kernel_and_share_one_graph(platform, autocast):
+    graphs, x = [], torch.randn(5, 64)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    run = torch.compile(lambda layer: layer(x).relu(), backend=backend, fullgraph=True)
+    for _ in range(2):
+        stock = QuantizedLinear(random_weight(Int8Format(), 8, 64), torch.randn(8), torch.float32)
+        fast = copy.deepcopy(optimize(copy.deepcopy(stock), platform=platform))
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            torch.testing.assert_close(run(fast), stock(x).relu())
+        assert kernel_calls(fast) == {"planted": 1}
+    assert len(graphs) == 1

@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from omni_core import explain, optimize
 from omni_core.api import InputError
-from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.fusions import base as fusion
 from support import error, models
+from support.routes import calls_besides_linear
 
 NOISE = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -76,7 +76,7 @@ def test_it_matches_stock_on_our_kernels(name):
     expected, output = same_inputs(run, stock, fast)
     assert error(output, expected) < 1e-4
     assert output.is_contiguous() or not expected.is_contiguous()
-    calls = kernel_calls(fast)
+    calls = calls_besides_linear(fast)
     assert calls["cpu.convolution"] > 20
     assert calls["cpu.attention"] > 0
     # An odd-sized upsampling, and the encoders' convolutions that drop frames, stay on torch.
@@ -90,21 +90,21 @@ def test_the_reference_platform_changes_no_bit(name):
     make, run = ARCHITECTURES[name]
     stock, fast = pair(make(), platform="reference")
     assert torch.equal(*same_inputs(run, stock, fast))
-    assert set(kernel_calls(fast)) == {"reference"}
+    assert set(calls_besides_linear(fast)) == {"reference"}
 
 
 def test_a_transformer_behind_the_private_dispatcher_is_routed():
     stock, fast = pair(models.wan_transformer())
     inputs = torch.randn(1, 16, 2, 8, 8), torch.tensor([5]), torch.randn(1, 7, 32)
     assert error(fast(*inputs).sample, stock(*inputs).sample) < 1e-5
-    assert kernel_calls(fast) == {"cpu.attention": 4, "cpu.rms_norm": 8, "cpu.rope": 4}
+    assert calls_besides_linear(fast) == {"cpu.attention": 4, "cpu.rms_norm": 8, "cpu.rope": 4}
 
 
 def test_a_one_pixel_latent():
     stock, fast = pair(models.video_vae(), attention="cpu.attention")
     latents = torch.randn(1, 16, 2, 1, 1)
     assert error(fast.decode(latents).sample, stock.decode(latents).sample) < 1e-4
-    assert kernel_calls(fast)["cpu.attention"] == 2
+    assert calls_besides_linear(fast)["cpu.attention"] == 2
 
 
 def test_real_stable_diffusion_vae_weights():
@@ -115,7 +115,7 @@ def test_real_stable_diffusion_vae_weights():
     optimize(vae)
     assert error(vae.encode(picture).latent_dist.mode(), latents) < 1e-4
     assert error(vae.decode(latents).sample, expected) < 1e-4
-    assert kernel_calls(vae)["cpu.convolution"] > 60
+    assert calls_besides_linear(vae)["cpu.convolution"] > 60
 
 
 @pytest.mark.parametrize(
@@ -126,11 +126,11 @@ def test_real_stable_diffusion_vae_weights():
 def test_blocks_that_cannot_be_fused_still_match(changes):
     stock, fast = pair(models.unet(**changes))
     assert error(step(fast), step(stock)) < 1e-4
-    assert kernel_calls(fast)["not routed"] > 0
+    assert calls_besides_linear(fast)["not routed"] > 0
 
 
 def test_a_model_with_nothing_to_speed_up():
-    stock, fast = pair(torch.nn.Sequential(torch.nn.Linear(16, 4), torch.nn.ReLU()))
+    stock, fast = pair(torch.nn.Sequential(torch.nn.LayerNorm(16), torch.nn.ReLU()))
     assert torch.equal(fast(NOISE), stock(NOISE))
     assert "runs unchanged" in explain(fast)
     assert "not optimized" in explain(stock)
@@ -145,7 +145,7 @@ def test_callers_get_the_stock_layout():
 
     custom = optimize(torch.nn.ModuleDict({"conv_in": torch.nn.Conv2d(64, 8, 3)}))
     assert custom.conv_in(torch.randn(1, 64, 8, 8)).is_contiguous()
-    assert kernel_calls(custom) == {"cpu.convolution": 1}
+    assert calls_besides_linear(custom) == {"cpu.convolution": 1}
 
 
 def test_twice_is_once():
@@ -153,7 +153,7 @@ def test_twice_is_once():
     twice = copy.deepcopy(once)
     assert optimize(twice) is twice
     assert torch.equal(step(twice), step(once))
-    assert kernel_calls(twice) == kernel_calls(once)
+    assert calls_besides_linear(twice) == calls_besides_linear(once)
 
 
 def test_only_the_instance_changes():
@@ -173,7 +173,7 @@ def test_a_copy_uses_its_own_weights(clone):
     for parameter in fast.parameters():
         parameter.zero_()
     assert error(step(twin), step(stock)) < 1e-4
-    assert kernel_calls(twin)["cpu.convolution"]
+    assert calls_besides_linear(twin)["cpu.convolution"]
 
 
 def add_lora(unet):
@@ -282,7 +282,7 @@ def test_a_video_block_may_stop_fusing_between_frames():
         if index == 2:
             fast.norm1.register_forward_hook(lambda *_: None)
         assert error(fast(frame, caches[0], [0]), stock(frame, caches[1], [0])) < 1e-4
-    assert kernel_calls(fast)["not routed"] == 1
+    assert calls_besides_linear(fast)["not routed"] == 1
 
 
 def test_an_untested_diffusers_is_checked_block_by_block(monkeypatch):

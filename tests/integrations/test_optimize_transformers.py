@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from omni_core import explain, optimize
 from omni_core.api import InputError
-from omni_core.integrations.explain import kernel_calls
 from support import error
+from support.routes import calls_besides_linear
 
 SMALL = {
     "vocab_size": 50,
@@ -49,7 +49,7 @@ def test_it_matches_stock(family, padding):
         model(tokens, attention_mask=keep.long()).last_hidden_state[keep] for model in (stock, fast)
     )
     assert error(output, expected) < 1e-5
-    calls = kernel_calls(fast)
+    calls = calls_besides_linear(fast)
     assert calls.total() == 2
     if padding == "none" and family in ("grouped heads", "encoder"):
         assert calls == {"cpu.attention": 2}
@@ -70,7 +70,7 @@ def test_a_second_optimize_routes_a_model_that_was_switched_back():
     model = optimize(build("grouped heads"))
     model.set_attn_implementation("sdpa")
     optimize(model)(torch.ones(1, 20).long())
-    assert kernel_calls(model) == {"cpu.attention": 2}
+    assert calls_besides_linear(model) == {"cpu.attention": 2}
 
 
 def test_a_saved_model_does_not_mention_us(tmp_path):
@@ -94,7 +94,7 @@ def test_real_weights_give_the_same_greedy_tokens(cache):
     options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
     expected = model.generate(**prompt, **options)
     assert torch.equal(optimize(model).generate(**prompt, **options), expected)
-    assert kernel_calls(model) == {"cpu.attention": 30, "reference": 150}
+    assert calls_besides_linear(model) == {"cpu.attention": 30, "reference": 150}
 
 
 class BareAttention(torch.nn.Module):
@@ -122,4 +122,4 @@ def test_torchs_own_conventions_are_kept(query, key, options, route):
         torch.manual_seed(0)
         outputs.append(module(*tensors, **options))
     assert error(*outputs) < 1e-5
-    assert kernel_calls(fast) == {route: 1}
+    assert calls_besides_linear(fast) == {route: 1}

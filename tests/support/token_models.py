@@ -72,3 +72,48 @@ def h3_vae():
     )
     latents = torch.randn(1, 24, 7, 2, 3)
     return models.shaken(model), lambda model: model.decode(latents).sample
+
+
+def qwen_image_edit():
+    """Its input picture's tokens are modulated for a timestep of zero."""
+    model = diffusers.QwenImageTransformer2DModel(
+        **HEADS,
+        in_channels=8,
+        num_layers=1,
+        joint_attention_dim=12,
+        axes_dims_rope=(4, 6, 6),
+        zero_cond_t=True,
+    )
+    inputs = torch.randn(2, 10, 8), torch.randn(2, 5, 12), None, torch.tensor([0.3, 0.7])
+    return models.shaken(model), lambda model: model(*inputs, [[(1, 2, 3), (1, 2, 2)]] * 2).sample
+
+
+def sd3():
+    model = diffusers.SD3Transformer2DModel(
+        **HEADS,
+        sample_size=8,
+        in_channels=4,
+        num_layers=2,
+        joint_attention_dim=12,
+        caption_projection_dim=32,
+        pooled_projection_dim=4,
+        dual_attention_layers=(0,),
+        qk_norm="rms_norm",
+    )
+    inputs = torch.randn(2, 4, 4, 6), torch.randn(2, 5, 12), torch.randn(2, 4), torch.ones(2)
+    return models.shaken(model), lambda model: model(*inputs).sample
+
+
+def unet(use_linear_projection=False):
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(32,),
+        layers_per_block=1,
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        cross_attention_dim=12,
+        attention_head_dim=2,
+        use_linear_projection=use_linear_projection,
+    )
+    inputs = torch.randn(2, 4, 4, 6), 10, torch.randn(2, 5, 12)
+    keep = torch.arange(5) < torch.tensor([[5], [2]])
+    return models.shaken(model), lambda model: model(*inputs, encoder_attention_mask=keep).sample

@@ -16,9 +16,9 @@ from omni_core import Omni
 from omni_core.api import Audio, InputError, OmniError, Progress
 from omni_core.cli import main
 from omni_core.families.omnivoice.seeded import hum, load_stock, save_omnivoice
-from omni_core.integrations.explain import kernel_calls
 from omni_core.media.audio import read_audio
 from omni_core.stages.transcribe.stage import TranscribeStage
+from support.routes import calls_besides_linear
 from support.server import serving
 from support.speech import VOICES, WHISPER, encoded, spoken, words
 
@@ -91,9 +91,9 @@ def wav(samples, rate=RATE):
 def test_each_clone_matches_the_makers(omni, stock, tmp_path):
     (path := tmp_path / "voice.wav").write_bytes(wav(hum(1, 44100), 44100))
     options = {"ref_audio": path, "ref_text": SAID, "num_inference_steps": 4}
-    before, (result,) = kernel_calls(omni), omni.generate(TEXT, n=2, seed=5, **options)
+    before, (result,) = calls_besides_linear(omni), omni.generate(TEXT, n=2, seed=5, **options)
     # The codec's one layer; then for each sample, two rows in two layers in four steps.
-    assert kernel_calls(omni) - before == {"cpu.attention": 1 + 2 * 2 * 2 * 4}
+    assert calls_besides_linear(omni) - before == {"cpu.attention": 1 + 2 * 2 * 2 * 4}
     for i, audio in enumerate(result.audios):
         assert audio.sample_rate == RATE
         assert same(audio.waveform[0], stock(5 + i, str(path)))

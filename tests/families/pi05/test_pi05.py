@@ -26,8 +26,8 @@ from omni_core.families.pi05.seeded import (
     save_pi05,
     views,
 )
-from omni_core.integrations.explain import kernel_calls
 from support.hub import mock_hub
+from support.routes import calls_besides_linear
 from support.server import serving
 from support.tiny import edit_json, edit_tensors
 
@@ -116,12 +116,12 @@ def test_by_id_it_is_checked_first_and_takes_its_backbones_processor(
 
 
 def test_each_sample_matches_transformers(omni, stock):
-    before, actions = kernel_calls(omni), act(omni, n=2)
+    before, actions = calls_besides_linear(omni), act(omni, n=2)
     assert (actions.shape, actions.dtype) == ((2, 50, 4), np.float32)
     for i in range(2):
         assert close(actions[i], in_robot_units(stock(views(), TASK, STATE, 3 + i))[0])
     # In each of two layers: the pictures, the prompt, and ten steps.
-    assert kernel_calls(omni) - before == {"cpu.attention": 2 * 2 * (1 + 1 + 10)}
+    assert calls_besides_linear(omni) - before == {"cpu.attention": 2 * 2 * (1 + 1 + 10)}
 
 
 def test_one_camera_as_an_array_in_fewer_steps(omni, stock):

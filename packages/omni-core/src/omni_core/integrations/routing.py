@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from omni_core.api import InputError
 from omni_core.config.settings import Settings
 from omni_core.integrations.class_names import is_stock, table_name
-from omni_core.integrations.fusions import convolutions, image_blocks, layers
+from omni_core.integrations.fusions import common_blocks, convolutions, image_blocks, layers
 from omni_core.integrations.fusions.base import Fusion, PatchChildren, is_ordinary
+from omni_core.integrations.fusions.encoder_blocks import ENCODER_PATCHES
 from omni_core.integrations.fusions.group_norms import GroupNormLayer
 from omni_core.integrations.fusions.rotary import RotaryAttention, rotary_reader_of
 from omni_core.integrations.graph_replay import GraphReplay
@@ -38,6 +39,8 @@ _COMMON_DIFFUSERS_BLOCKS: dict[str, type[Patch]] = {
     "Upsample2D": image_blocks.Upsample,
     "Downsample2D": image_blocks.Downsample,
     "SwiGLU": layers.ProjectedSwiGlu,
+    "BasicTransformerBlock": common_blocks.BasicBlock,
+    "Transformer2DModel": common_blocks.SpatialTransformer,
     "UNet2DModel": GraphReplay,
 }
 # These are patched only inside a module of diffusers, or one that a family's table lists.
@@ -148,6 +151,7 @@ def _patch_tree(
             or linear_patch(module)
             or _torch_layer_patch(module, in_known_model)
             or _diffusers_patch(module)
+            or _transformers_patch(module)
             or _attention_patch(module, holds_attention)
         )
         if patch_class is not None:
@@ -190,9 +194,17 @@ def _diffusers_patch(module: nn.Module) -> type[Patch] | None:
         return layers.RmsNormLayer
     if name == "FeedForward" and gates_with_silu(module):
         return layers.GatedFeedForward
+    if name == "FeedForward" and type(module).__module__ == "diffusers.models.attention":
+        return common_blocks.FeedForwardLayer
     if name == "Attention" and getattr(module, "group_norm", None) is not None:
         return image_blocks.PixelAttention
     return _COMMON_DIFFUSERS_BLOCKS.get(name)
+
+
+def _transformers_patch(module: nn.Module) -> type[Patch] | None:
+    patch_class = ENCODER_PATCHES.get(table_name(type(module)))
+    is_attention = patch_class is not None and issubclass(patch_class, InterfaceAttention)
+    return None if is_attention and not uses_interface(module) else patch_class
 
 
 def _attention_patch(module: nn.Module, holds_attention: bool) -> type[Patch] | None:

@@ -41,3 +41,8 @@ def causal_padding(layer: Any) -> tuple[int, int, int, int, int, int]:
 def gates_with_silu(feed_forward: object) -> bool:
     """Returns whether a `FeedForward` is the kind that computes w2(silu(w1(x)) * w3(x))."""
     return hasattr(feed_forward, "_forward_silu_gating")
+
+
+def chunks_feed_forward(block: Any) -> bool:
+    """Returns whether a block was told to run its feed-forward layer in chunks, to save memory."""
+    return block._chunk_size is not None

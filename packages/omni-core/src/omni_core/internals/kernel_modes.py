@@ -1,5 +1,7 @@
 """Reads the private modes of torch that decide whether a kernel may take a call."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch.autograd import forward_ad
 
@@ -24,3 +26,8 @@ def is_exporting() -> bool:
     In torch 2.8 to 2.11, at least, the public `is_exporting()` is true under torch.compile too.
     """
     return torch.compiler._is_exporting_flag
+
+
+def without_function_modes() -> AbstractContextManager[None]:
+    """Hides torch calls from every `TorchFunctionMode`, under which even `x.shape` is slow."""
+    return torch._C.DisableTorchFunction()

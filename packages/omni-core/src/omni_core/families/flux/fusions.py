@@ -1,12 +1,103 @@
-"""Fuses the RoPE of Flux and Flux 2, and the SwiGLU of Flux 2."""
+"""Fuses the blocks of Flux, the RoPE of Flux and Flux 2, and the SwiGLU of Flux 2."""
 
+from dataclasses import replace
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from omni_core.api import SwiGlu
-from omni_core.integrations.fusions.base import bypass, require
+from omni_core.integrations.class_names import table_name
+from omni_core.integrations.fusions.base import UnfusableError, bypass, require
+from omni_core.integrations.fusions.branches import attend, feed_forward, gelu_named
+from omni_core.integrations.fusions.common_blocks import (
+    ProductFusion,
+    clip_float16,
+    modulated,
+    modulation,
+)
 from omni_core.integrations.fusions.layers import SwiGluFusion
+from omni_core.integrations.fusions.products import product, projection_of, takes
 from omni_core.integrations.fusions.rotary import RotaryReader, RotaryTables, StreamTables
+from omni_core.integrations.fusions.transformer_blocks import require_tokens
 from omni_core.integrations.operators import OperatorRunner
+
+_PROCESSORS = ("FluxAttnProcessor",)
+
+
+class DoubleStreamBlock(ProductFusion):
+    """Fuses a FluxTransformerBlock, in which the picture and the text have their own weights."""
+
+    def fused(
+        self,
+        ops: OperatorRunner,
+        x: Tensor,
+        encoder_hidden_states: Tensor,
+        temb: Tensor,
+        image_rotary_emb: Any = None,
+        joint_attention_kwargs: dict[str, Any] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        block, text = self.module, encoder_hidden_states
+        require_tokens(x)
+        require_tokens(text)
+        processor_class = type(block.attn.processor)
+        if table_name(processor_class) not in _PROCESSORS:  # An IP-Adapter's has a third output.
+            raise UnfusableError(f"its attention processor is {processor_class.__name__}")
+        values = modulation(block.norm1, "AdaLayerNormZero", temb, 6)
+        text_values = modulation(block.norm1_context, "AdaLayerNormZero", temb, 6)
+
+        def run(tokens: Tensor, text: Tensor) -> Any:
+            return block.attn(
+                hidden_states=tokens,
+                encoder_hidden_states=text,
+                image_rotary_emb=image_rotary_emb,
+                **joint_attention_kwargs or {},
+            )
+
+        branches = [
+            modulated(x, block.norm1.norm, *values[:3]),
+            modulated(text, block.norm1_context.norm, *text_values[:3]),
+        ]
+        x, text = attend(ops, block.attn, _PROCESSORS, branches, run)
+        x = feed_forward(ops, block.ff, modulated(x, block.norm2, *values[3:]))
+        text_branch = modulated(text, block.norm2_context, *text_values[3:])
+        return clip_float16(feed_forward(ops, block.ff_context, text_branch)), x
+
+
+class SingleStreamBlock(ProductFusion):
+    """Fuses a FluxSingleTransformerBlock, whose attention and MLP share their last product."""
+
+    def is_served(self, ops: OperatorRunner, x: Tensor) -> bool:
+        return takes(self.module.proj_mlp, x, "gelu_tanh")
+
+    def fused(
+        self,
+        ops: OperatorRunner,
+        x: Tensor,
+        encoder_hidden_states: Tensor,
+        temb: Tensor,
+        image_rotary_emb: Any = None,
+        joint_attention_kwargs: dict[str, Any] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        block, text_length = self.module, encoder_hidden_states.shape[1]
+        require_tokens(x)
+        x = torch.cat([encoder_hidden_states, x], dim=1)
+        widening = projection_of(ops, block.proj_mlp, x)
+        last = projection_of(ops, block.proj_out, x)
+        activation = gelu_named(bypass(block.act_mlp, "GELU").approximate)
+        values = modulation(block.norm, "AdaLayerNormZeroSingle", temb, 3)
+        branch = modulated(x, block.norm.norm, *values)
+        norm = branch.input_norm()
+
+        def run(tokens: Tensor) -> Any:
+            options = joint_attention_kwargs or {}
+            return block.attn(hidden_states=tokens, image_rotary_emb=image_rotary_emb, **options)
+
+        attention_branch = replace(branch, adds_residual=False)
+        (attended,) = attend(ops, block.attn, _PROCESSORS, [attention_branch], run)
+        hidden = product(ops, x, [widening], norm=norm, activation=activation)
+        x = clip_float16(branch.last_product(ops, last, torch.cat([attended, hidden], dim=2)))
+        return x[:, :text_length], x[:, text_length:]
 
 
 class Flux2SwiGlu(SwiGluFusion):
@@ -31,6 +122,8 @@ def _read_tables(cos_and_sin: tuple[Tensor, Tensor], text: Tensor | None) -> Str
 _ROTARY = RotaryReader("image_rotary_emb", _read_tables)
 
 FUSIONS = {
+    "FluxTransformerBlock": DoubleStreamBlock,
+    "FluxSingleTransformerBlock": SingleStreamBlock,
     "FluxAttnProcessor": _ROTARY,
     "Flux2AttnProcessor": _ROTARY,
     "Flux2ParallelSelfAttnProcessor": _ROTARY,

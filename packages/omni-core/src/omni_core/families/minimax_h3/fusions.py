@@ -6,6 +6,8 @@ from torch import Tensor
 
 from omni_core.integrations.class_names import table_name
 from omni_core.integrations.fusions.base import AttentionFusion, bypass, require
+from omni_core.integrations.fusions.branches import Branch, attend, feed_forward
+from omni_core.integrations.fusions.common_blocks import ScaledProductFusion
 from omni_core.integrations.fusions.layers import rms_norm
 from omni_core.integrations.fusions.rotary import RotaryReader, RotaryTables, StreamTables
 from omni_core.integrations.fusions.transformer_blocks import (
@@ -19,7 +21,7 @@ from omni_core.internals.attention_interface import dispatch_attention
 from omni_core.kernels.limits import autocast_dtype
 
 
-class H3Block(ScaledResidualFusion):
+class H3Block(ScaledProductFusion):
     """Fuses the modulation and the gated residuals of the denoiser's block."""
 
     def fused(
@@ -36,13 +38,15 @@ class H3Block(ScaledResidualFusion):
         # Each is a table, of which `adaln_indices` picks a row for each token.
         shift, scale, gate, ff_shift, ff_scale, ff_gate = block.adaln_proj(temb)
 
-        def modulated(norm: Any, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-            return add_scaled(ops, shift[adaln_indices], norm(x), (1.0 + scale)[adaln_indices])
+        def branch(x: Tensor, norm: Any, shift: Tensor, scale: Tensor, gate: Tensor) -> Branch:
+            return Branch(x, norm, *(table[adaln_indices] for table in (1.0 + scale, shift, gate)))
 
-        update = block.attn(modulated(block.norm1, x, shift, scale), rotary_emb, attention_mask)
-        x = add_scaled(ops, x, update, gate[adaln_indices])
-        update = block.ff(modulated(block.norm2, x, ff_shift, ff_scale))
-        return add_scaled(ops, x, update, ff_gate[adaln_indices])
+        def run(tokens: Tensor) -> Any:
+            return block.attn(tokens, rotary_emb, attention_mask)
+
+        first = branch(x, block.norm1, shift, scale, gate)
+        (x,) = attend(ops, block.attn, ("MiniMaxH3AttnProcessor",), [first], run)
+        return feed_forward(ops, block.ff, branch(x, block.norm2, ff_shift, ff_scale, ff_gate))
 
 
 class H3DecoderBlock(ScaledResidualFusion):

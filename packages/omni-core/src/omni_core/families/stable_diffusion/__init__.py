@@ -6,6 +6,7 @@ STABLE_DIFFUSION = Family(
     name="stable-diffusion",
     contract="1.4",
     title="Stable Diffusion",
+    fusions=f"{__name__}.fusions:FUSIONS",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",

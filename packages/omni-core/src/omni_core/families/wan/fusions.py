@@ -6,17 +6,19 @@ from torch import Tensor, nn
 
 from omni_core.families.wan.fusions_vae import CausalConvolution, CausalResidualBlock, FrameResample
 from omni_core.integrations.fusions.base import PatchChildren, require
+from omni_core.integrations.fusions.branches import Branch, attend, feed_forward
+from omni_core.integrations.fusions.common_blocks import ScaledProductFusion
 from omni_core.integrations.fusions.rotary import RotaryReader, RotaryTables, StreamTables
-from omni_core.integrations.fusions.transformer_blocks import (
-    ScaledResidualFusion,
-    add_scaled,
-    require_tokens,
-)
+from omni_core.integrations.fusions.transformer_blocks import require_tokens
 from omni_core.integrations.operators import OperatorRunner
 
+_PROCESSORS = ("WanAttnProcessor",)
 
-class WanBlock(ScaledResidualFusion):
-    """Fuses the modulation and the gated residuals of a WanTransformerBlock."""
+
+class WanBlock(ScaledProductFusion):
+    """Fuses the norms, the modulation and the gated residuals of a WanTransformerBlock."""
+
+    feed_forward_name = "ffn"
 
     def fused(
         self,
@@ -31,15 +33,20 @@ class WanBlock(ScaledResidualFusion):
         temb_by_token = temb if temb.ndim == 4 else temb[:, None]
         modulation = block.scale_shift_table + temb_by_token.float()
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = modulation.unbind(2)
+        text = encoder_hidden_states
 
-        def modulated(norm: Any, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-            return add_scaled(ops, shift, norm(x.float()), 1 + scale, x.dtype)
+        def self_attention(tokens: Tensor) -> Any:
+            return block.attn1(tokens, None, None, rotary_emb)
 
-        update = block.attn1(modulated(block.norm1, x, shift, scale), None, None, rotary_emb)
-        x = add_scaled(ops, x, update, gate, x.dtype)
-        x = x + block.attn2(block.norm2(x.float()).type_as(x), encoder_hidden_states, None, None)
-        update = block.ffn(modulated(block.norm3, x, ffn_shift, ffn_scale))
-        return add_scaled(ops, x, update, ffn_gate, x.dtype)
+        def cross_attention(tokens: Tensor) -> Any:
+            return block.attn2(tokens, text, None, None)
+
+        branch = Branch(x, block.norm1, 1 + scale, shift, gate, in_float32=True)
+        (x,) = attend(ops, block.attn1, _PROCESSORS, [branch], self_attention)
+        branch = Branch(x, block.norm2, in_float32=True)
+        (x,) = attend(ops, block.attn2, _PROCESSORS, [branch], cross_attention, context=text)
+        branch = Branch(x, block.norm3, 1 + ffn_scale, ffn_shift, ffn_gate, in_float32=True)
+        return feed_forward(ops, block.ffn, branch)
 
 
 def _read_tables(cos_and_sin: tuple[Tensor, Tensor], text: Tensor | None) -> StreamTables:

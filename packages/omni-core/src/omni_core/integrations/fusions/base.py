@@ -6,21 +6,25 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from omni_core.api import Convolution, GroupNorm
+from omni_core.api import Convolution, GroupNorm, OmniError
 from omni_core.integrations.class_names import is_stock, table_name
 from omni_core.integrations.operators import CompiledOperatorRunner, OperatorRunner
-from omni_core.integrations.patch import Patch, Routing, is_patch_entry
+from omni_core.integrations.patch import Patch, Routing, is_patch_entry, parameter_names
 from omni_core.integrations.sdpa import AttentionScope
 from omni_core.internals.torch_modules import has_custom_convolution, is_hooked, weight_and_bias
 from omni_core.internals.torch_pytree import tree_leaves
 from omni_core.kernels import custom_ops
 from omni_core.kernels.selection import difference
 from omni_core.plugin import Host
+from omni_core.weights.quantized.layers import QuantizedLayer
 
 # Fusions restate the arithmetic of these releases' blocks. With any other release, and for a class
 # from any other package, each block is compared with its stock forward on first use.
 TESTED_DIFFUSERS = ("0.43.",)
 DIFFUSERS_IS_TESTED = (Host().version("diffusers") or "").startswith(TESTED_DIFFUSERS)
+
+# A kernel may round its input to 8 bits, where the least difference can move a value a whole step.
+_REQUANTIZING_ERROR = 0.01
 
 UNKNOWN_ARGUMENTS = "it was called with arguments that the fusion does not know"
 
@@ -57,13 +61,19 @@ class Fusion(Patch):
         """Does the block's work when it cannot be fused."""
         return self.stock(*args, **kwargs)
 
+    def is_served(self, ops: OperatorRunner, x: Tensor) -> bool:
+        """Returns whether a kernel would do any of the block's work on this input."""
+        return ops.serves_any(self.uses)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not args and (first_name := parameter_names(self.stock_forward)[0]) in kwargs:
+            args = (kwargs.pop(first_name),)
         try:
             if not args or not isinstance(args[0], Tensor):
                 raise UnfusableError("its input was not passed first")
             ops = OperatorRunner(self, args[0])
             # Where only torch would run, the stock forward does, and gives exactly its own result.
-            if ops.serves_any(self.uses):
+            if self.is_served(ops, args[0]):
                 if not self.is_trusted:
                     self._require_trust(ops, args, kwargs)
                 return self.fused(ops, *args, **kwargs)
@@ -107,14 +117,17 @@ class Fusion(Patch):
         def trial(forward: Callable[..., Any]) -> list[Any]:
             # Video blocks write to the lists that they are given.
             copies = {name: _copy_if_list(value) for name, value in kwargs.items()}
-            return tree_leaves(forward(*map(_copy_if_list, args), **copies))
+            leaves = tree_leaves(forward(*map(_copy_if_list, args), **copies))
+            return [leaf for leaf in leaves if leaf is not None]
 
         try:
             outputs = trial(partial(self.fused, ops))
-        except (AttributeError, KeyError, TypeError):
+        except (AttributeError, KeyError, TypeError, OmniError):
             return False
         pairs = zip(outputs, trial(self.unfused), strict=True)
-        return not any(difference(output, expected) for output, expected in pairs)
+        is_quantized = any(isinstance(layer, QuantizedLayer) for layer in self.module.modules())
+        allowance = _REQUANTIZING_ERROR if is_quantized else 0.0
+        return not any(difference(*pair, allowance=allowance) for pair in pairs)
 
 
 class AttentionFusion(Fusion, AttentionScope):

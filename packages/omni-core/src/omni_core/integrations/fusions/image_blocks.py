@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from omni_core.integrations.class_names import table_name
 from omni_core.integrations.fusions.base import (
@@ -22,6 +23,7 @@ from omni_core.integrations.operators import OperatorRunner
 from omni_core.integrations.sdpa import routed_attention
 from omni_core.internals.torch_modules import children_of, weight_and_bias
 from omni_core.kernels.attention import AttentionRequest
+from omni_core.weights.quantized.layers import QuantizedLinear
 
 
 class ResnetBlock(Fusion):
@@ -69,6 +71,10 @@ class ResnetBlock(Fusion):
         """Projects the time embedding to the block's channels, as a picture of one pixel."""
         if temb is None or temb.shape[:-1] not in ((1,), x.shape[:1]):
             raise UnfusableError("its time embedding is not one row a sample")
+        if isinstance(projection, QuantizedLinear):
+            activated = temb if self.module.skip_time_act else functional.silu(temb)
+            projected: Tensor = projection(activated)
+            return projected
         weight, bias = weight_and_bias(bypass(projection, "Linear"))
         pixel = temb.view(*temb.shape, 1, 1)
         call = pointwise(weight, bias, pixel, silu=not self.module.skip_time_act)

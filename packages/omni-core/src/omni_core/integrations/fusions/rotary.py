@@ -107,11 +107,6 @@ class RotaryAttention(AttentionFusion):
 
     uses = ("rope",)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not args and "hidden_states" in kwargs:
-            args = (kwargs.pop("hidden_states"),)
-        return super().forward(*args, **kwargs)
-
     def fused(self, ops: OperatorRunner, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         block = self.module
         names_after_x = parameter_names(self.stock_forward)[1:]
