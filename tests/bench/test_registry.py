@@ -16,6 +16,7 @@ GROUPS = {
     "unet": "unet-8 unet-1",
     "device": "device-attention device-spans device-operators device-vae device-offload",
     "gguf": "gguf-135m gguf-1.6b",
+    "accuracy": "accuracy",
     "memory": "offload tiling tiling-large plan",
     "pipelines": "text voice batching hand-off",
     "serving": "served crowd soak",

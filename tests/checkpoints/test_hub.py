@@ -393,6 +393,14 @@ def test_what_is_refused_is_refused_before_the_weights_download(
     assert not hub.asked_for(WEIGHTS)
 
 
+@pytest.mark.parametrize("kind", ["text", "whisper", "diffusion"])
+def test_a_misspelt_ignored_layer_is_refused_before_the_weights_download(hub, published, kind):
+    published(kind)
+    with pytest.raises(InputError, match="Unknown layer in `ignored_layers`: 'to_z'"):
+        Omni(MODEL, quantization={"method": "int8", "ignored_layers": ["to_z"]})
+    assert not hub.asked_for(WEIGHTS)
+
+
 @pytest.mark.parametrize(
     ("kind", "stage"), [("text", "text"), ("whisper", "transcribe"), ("diffusion", "diffusion")]
 )

@@ -300,7 +300,7 @@ def test_refused_devices(keys, message):
     [
         ("duplex_session: {max_sessions: 1, warmup_frames: 0}", "", "1: `.*warmup_frames` is not"),
         ("pipeline: later", "", "1: `pipeline: later`"),
-        ("quantization: fp8", "", "1: `quantization: fp8` is not available on the embedded"),
+        ("quantization: awq", "", "1: Unknown quantization method .*need `engine: vllm`"),
         ("", "tensor_parallel_size: 2", "4: `tensor_parallel_size: 2`"),
         ("", "parallel_config: {ulysses_degree: 2}", "4: `parallel_config.ulysses_degree`"),
         ("", "model: null", "4: Stage 1 has no `model`"),

@@ -16,11 +16,12 @@ from omni_core.api import InputError, OmniError, Progress
 from omni_core.families.minimax_h3 import seeded as minimax_h3_seeded
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.routing import components
-from support import h3
+from support import error, h3
 from support.device import device
 from support.h3 import PROMPT, agree, expected, made, picture
 from support.hub import mock_hub
 from support.loras import save_lora
+from support.quantized import formats
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -120,6 +121,19 @@ def test_three_stages_each_load_their_part_and_give_the_same_bytes(folder, whole
         check_every_task(omni, tasks)
         assert h3.mp4_of(ask(omni), tmp_path) == h3.mp4_of(ask(whole), tmp_path)
         assert agree(made(ask(omni, seed=0, n=2), sample=1), tasks["text"][1])
+
+
+def test_each_of_three_stages_quantizes_its_own_part(native, tasks, tmp_path):
+    file = tmp_path / "deploy.yaml"
+    file.write_text("base_config: minimax-h3-stages\nquantization: {default: int8}")
+    with Omni(native, deploy=file) as omni:
+        found = [formats(stage.pipeline) for stage in omni._stages.values()]
+        assert found == [{"text_encoder": {"int8"}}, {"transformer": {"int8"}}, {}]
+        for ours, theirs in zip(made(ask(omni)), tasks["text"][1], strict=True):
+            assert 1e-5 < error(torch.as_tensor(ours), torch.as_tensor(theirs)) < 0.05
+    overrides = {2: {"quantization": "int8"}}
+    with pytest.raises(InputError, match="decoder has no use for this `quantization`"):
+        Omni(native, deploy="minimax-h3-stages", stage_overrides=overrides)
 
 
 def test_the_same_seed_gives_the_same_bytes(whole, tmp_path):

@@ -25,6 +25,7 @@ _BUILT_IN = {
     "device/device-offload": "device_cases:OFFLOAD",
     "gguf/gguf-135m": "gguf.suites:REAL",
     "gguf/gguf-1.6b": "gguf.suites:SEEDED",
+    "accuracy/accuracy": "accuracy:SUITE",
     "memory/offload": "offload:SUITE",
     "memory/tiling": "tiling:SMALL",
     "memory/tiling-large": "tiling:LARGE",
