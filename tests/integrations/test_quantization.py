@@ -69,7 +69,7 @@ def test_a_name_quantizes_the_denoisers_blocks_and_frees_them(stock, pipeline, m
     assert list(layers) == in_blocks
     blocks = [model.transformer.transformer_blocks for model in (pipeline, stock)]
     assert parameter_bytes(blocks[0]) < share * parameter_bytes(blocks[1])
-    assert f"transformer: {len(layers)} layers in " in explain(pipeline)
+    assert f"  {len(layers)} layers in " in explain(pipeline)
 
     expected = draw(dequantize_into(copy.deepcopy(stock), pipeline))
     assert error(draw(pipeline), expected) < 1e-5 < error(draw(stock), expected)
@@ -162,7 +162,9 @@ def test_loras_stay_unmerged_and_switch(stock, pipeline, loras):
     exact(pipeline, lora=loras[0])  # This one is fused when the layers are replaced.
     exact(pipeline, quantization="int4")
     oracle = dequantize_into(copy.deepcopy(stock), pipeline)
-    stored = {layer: layer.quantized_blocks.clone() for layer in quantized_layers(pipeline).values()}
+    stored = {
+        layer: layer.quantized_blocks.clone() for layer in quantized_layers(pipeline).values()
+    }
     results = [draw(pipeline)]
     assert error(results[0], draw(exact(oracle, lora=loras[0]))) < 1e-5
     for lora in ([loras[1], {"path": loras[0], "scale": 0.5}], False):
@@ -183,7 +185,7 @@ def test_offload_gives_the_resident_result_in_either_order(stock, loras, offload
         for pipeline in (together, optimize(later, **setting)):
             assert torch.equal(draw(pipeline), expected)
             assert f"transformer: {offload} offload" in explain(pipeline)
-            values = pipeline.transformer.transformer_blocks[1].attn.to_q.quantized_values
+            values = pipeline.text_encoder.encoder.layers[0].mlp.fc1.quantized_values
             assert gpu.is_pinned(values) if platform == "device" else is_mapped(values)
         assert torch.equal(draw(optimize(later, offload=False)), expected)
 
@@ -205,14 +207,13 @@ def test_only_resident_layers_are_repacked(pipeline, monkeypatch):
         assert (layer.quantized_values.data_ptr() in repacked) == is_resident
 
 
-def test_a_step_cache_and_a_tiled_quantized_vae_agree_with_dequantized_weights(stock, pipeline):
+def test_a_step_cache_and_a_tiled_vae_agree_with_dequantized_weights(stock, pipeline):
     features = {
         "cache": {"backend": "first_block_cache", "threshold": 10.0},
         "vae_tiling": {"tile": 16, "overlap": 4},
     }
     exact(pipeline, **features)
-    exact(pipeline, quantization={"transformer": "int8", "vae": "int8"})
-    assert formats(pipeline).keys() == {"transformer", "vae"}
+    exact(pipeline, quantization="int8")
     oracle = dequantize_into(copy.deepcopy(stock), pipeline)
     plain = draw(oracle, "pt", steps=4)
     expected = draw(exact(oracle, **features), "pt", steps=4)

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,7 +126,8 @@ def test_three_stages_each_load_their_part_and_give_the_same_bytes(folder, whole
 
 def test_each_of_three_stages_quantizes_its_own_part(native, tasks, tmp_path):
     file = tmp_path / "deploy.yaml"
-    file.write_text("base_config: minimax-h3-stages\nquantization: {default: int8}")
+    recipe = Path(minimax_h3_seeded.__file__).with_name("minimax-h3-stages.yaml")
+    file.write_text(f"base_config: {recipe}\nquantization: {{default: int8}}")
     with Omni(native, deploy=file) as omni:
         found = [formats(stage.pipeline) for stage in omni._stages.values()]
         assert found == [{"text_encoder": {"int8"}}, {"transformer": {"int8"}}, {}]

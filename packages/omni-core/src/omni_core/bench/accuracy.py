@@ -31,7 +31,16 @@ MAX_INT8_KL = 0.005
 _T5 = "google/flan-t5-small"
 _VIT = "google/vit-base-patch16-224"
 _WHISPER = "openai/whisper-small"
-_TOPICS = ("objects", "execmodel", "exceptions", "customization", "function", "import", "types", "try")
+_TOPICS = (
+    "objects",
+    "execmodel",
+    "exceptions",
+    "customization",
+    "function",
+    "import",
+    "types",
+    "try",
+)
 _PASSAGE_TOKENS = 256
 _ANSWER_TOKENS = 48
 _PICTURES = 16

@@ -175,7 +175,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default="all",
         metavar="SUITE",
-        help="all (default): unet, vae, attention and the families' own; device; "
+        help="all (default): unet, vae, attention and the families' own; accuracy; device; "
         "memory: offload, tiling, tiling-large, plan; "
         "pipelines: text, voice, batching, hand-off; serving: served, crowd, soak; "
         "scaling: replicas, routing, ulysses, allgather, ray; "

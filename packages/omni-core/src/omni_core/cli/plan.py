@@ -310,6 +310,7 @@ def _memory_rows(
         ("VAE", f"decodes {plan.vae_method.describe()}"),
         ("LoRA", loras or "none"),
         ("step cache", stage.values["cache_backend"]),
+        ("quantization", shown(stage.values["quantization"] or "none")),
         ("weights", format_bytes(planner.weight_bytes)),
         ("on the device", plan.describe_weights()),
         ("expected peak", f"{format_bytes(plan.peak_bytes)}, beyond Python and its libraries"),

@@ -15,6 +15,7 @@ from omni_core.integrations.patch import Patch, patch_of
 from omni_core.integrations.routing import ROUTING, components
 from omni_core.kernels.platforms import open_platform, selector_for
 from omni_core.kernels.selection import Route, Selector
+from omni_core.weights.quantized.layers import QuantizedLayer
 
 _MIB = 2**20
 
@@ -123,8 +124,15 @@ def _report_on_models(
         counts = _routes_of(patches)
         total.update(counts)
         lines.append(f"{name}: platform {selector.backend.name} ({selector.architecture})")
+        lines += _quantization_lines(model)
         lines += _operator_lines(patches, counts, selector)
     return lines, total, selectors
+
+
+def _quantization_lines(model: nn.Module) -> list[str]:
+    layers = (layer for layer in model.modules() if isinstance(layer, QuantizedLayer))
+    counts = Counter(layer.format_name for layer in layers)
+    return [f"  {count} layers in {name}" for name, count in counts.items()]
 
 
 def _patches_of(model: nn.Module) -> list[Patch]:

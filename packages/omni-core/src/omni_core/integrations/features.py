@@ -1,12 +1,9 @@
 """Checks LoRAs, offload, VAE tiling and step caches together, and installs them on a model."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-
-from torch import nn
 
 from omni_core.api import InputError, Platform
 from omni_core.config.lora import Lora
@@ -28,7 +25,6 @@ from omni_core.weights.offload.choice import is_removable, options_for
 from omni_core.weights.offload.edits import set_edits
 from omni_core.weights.offload.strategies import Components
 from omni_core.weights.offload.structure import role_of
-from omni_core.weights.quantized.layers import QuantizedLayer
 from omni_core.weights.quantized.selection import ChosenLayer, choose_layers
 
 
@@ -204,11 +200,9 @@ def install_tiling(
 
 
 def describe(obj: object, components: Components, adapters: FusedLoras | None) -> list[str]:
-    """Returns the lines with which `explain` shows the features that are installed."""
+    """Returns the lines with which `explain` shows offload, tiling, LoRAs and the step cache."""
     lines = []
     for name, component in components.items():
-        if quantized := _describe_quantized(component):
-            lines.append(f"{name}: {quantized}")
         if offload := strategies.describe(component):
             lines.append(f"{name}: {offload}")
         if tiler := tiled.tiling_of(component):
@@ -219,12 +213,6 @@ def describe(obj: object, components: Components, adapters: FusedLoras | None) -
     if cache := step_cache.describe(obj):
         lines.append(f"Step cache {cache}")
     return lines
-
-
-def _describe_quantized(component: nn.Module) -> str:
-    layers = (layer for layer in component.modules() if isinstance(layer, QuantizedLayer))
-    counts = Counter(layer.format_name for layer in layers)
-    return ", ".join(f"{count} layers in {name}" for name, count in counts.items())
 
 
 def vaes_of(components: Components) -> list[Any]:

@@ -73,7 +73,7 @@ def _memory_buffers(
     remaining = sum(map(_padded, sizes))
     slab = torch.empty(0)
     for size in sizes:
-        if len(slab) < _padded(size):
+        if len(slab) < max(_padded(size), 1):  # Even an empty buffer must lie in a slab.
             if free_on_host() < (1 - PINNED_SHARE) * free_bytes:
                 return
             at_least = max(_padded(size), min(remaining // 2, _MAX_SLAB_BYTES))
