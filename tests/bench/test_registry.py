@@ -14,6 +14,8 @@ from omni_core.plugin.families import InstalledFamily
 GROUPS = {
     "all": "unet-8 unet-1 vae wan attention",
     "unet": "unet-8 unet-1",
+    "blocks": "blocks",
+    "sd-unet": "sd-unet",
     "device": "device-attention device-spans device-operators device-vae device-offload",
     "gguf": "gguf-135m gguf-1.6b",
     "accuracy": "accuracy",
@@ -26,6 +28,7 @@ GROUPS = {
     "family-stable-diffusion",
 }
 NEED_WORKLOADS = {
+    "blocks",
     "offload",
     "device-offload",
     "allgather",

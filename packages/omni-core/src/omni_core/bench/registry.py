@@ -19,6 +19,7 @@ _BUILT_IN = {
     "all/unet-8": "models:UNET_8",
     "all/unet-1": "models:UNET_1",
     "all/attention": "models:ATTENTION",
+    "blocks/blocks": "real_size.blocks:SUITE",
     "device/device-attention": "device_cases:ATTENTION",
     "device/device-spans": "device_cases:SPANS",
     "device/device-operators": "device_cases:OPERATORS",

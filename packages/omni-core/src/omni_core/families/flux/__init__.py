@@ -14,5 +14,8 @@ FLUX = Family(
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     sample_request="omni_core.testing.seeded:picture_request",
-    benchmarks={"families/family-flux": f"{__name__}.benchmark:SUITE"},
+    benchmarks={
+        "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
+        "families/family-flux": f"{__name__}.benchmark:SUITE",
+    },
 )

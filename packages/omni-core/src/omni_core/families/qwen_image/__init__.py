@@ -22,5 +22,8 @@ QWEN_IMAGE = Family(
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     sample_request="omni_core.testing.seeded:picture_request",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
-    benchmarks={"families/family-qwen-image": f"{__name__}.benchmark:SUITE"},
+    benchmarks={
+        "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
+        "families/family-qwen-image": f"{__name__}.benchmark:SUITE",
+    },
 )

@@ -14,6 +14,7 @@ STABLE_DIFFUSION = Family(
     sample_request="omni_core.testing.seeded:picture_request",
     benchmarks={
         "all/vae": f"{__name__}.benchmark_vae:SUITE",
+        "sd-unet/sd-unet": f"{__name__}.benchmark_unet:SUITE",
         "memory/tiling": f"{__name__}.benchmark_workloads:TRAINED_VAE",
         "memory/tiling-large": f"{__name__}.benchmark_workloads:TRAINED_VAE",
         "memory/plan": f"{__name__}.benchmark_workloads:PLAN",

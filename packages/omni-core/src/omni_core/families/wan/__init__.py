@@ -27,6 +27,7 @@ WAN = Family(
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
     benchmarks={
         "all/wan": f"{__name__}.benchmark_vae:SUITE",
+        "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
         "device/device-offload": f"{__name__}.benchmark_workloads:OFFLOAD",
         "memory/offload": f"{__name__}.benchmark_workloads:OFFLOAD",
         "memory/plan": f"{__name__}.benchmark_workloads:PLAN",

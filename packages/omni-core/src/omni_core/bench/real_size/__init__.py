@@ -1,0 +1,1 @@
+"""Measures seeded models at their real widths, on several engines and in several precisions."""

@@ -1,0 +1,83 @@
+"""Times the denoising steps of stable-diffusion.cpp's own program, on a seeded checkpoint."""
+
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from omni_core.bench.real_size.session import SeededModel
+from omni_core.plugin import OmniError
+
+_PROGRAM = "sd-cli"
+_FLAGS_FOR_SPEED = ("--diffusion-fa", "--diffusion-conv-direct")
+_STEPS = 1000  # More than any run times. The program is ended long before it decodes.
+_STEP_DONE = re.compile(rb"/%d - [0-9.]+(s/it|it/s)" % _STEPS)
+
+
+@contextmanager
+def denoising(model: SeededModel, threads: int) -> Iterator[Callable[[], float]]:
+    """Starts a 512x512 picture, and yields a function that times its next step.
+
+    The program is suspended between steps, so that other contenders can take their turns.
+    """
+    if model.small:
+        raise OmniError("it takes only the real architecture")
+    if shutil.which(_PROGRAM) is None:
+        raise OmniError(f"needs {_PROGRAM} on the PATH, built for this processor")
+    with tempfile.TemporaryDirectory() as folder:
+        _save_checkpoint(model, Path(folder))
+        command = [_PROGRAM, "--model", folder, "--prompt", "a cat", "--threads", str(threads)]
+        command += ["--width", "512", "--height", "512", "--steps", str(_STEPS), *_FLAGS_FOR_SPEED]
+        # Without guidance, a step of this sampler is one call of the UNet.
+        command += ["--cfg-scale", "1", "--sampling-method", "euler"]
+        with subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0
+        ) as process:
+            try:
+                _time_step(process)  # This one includes loading, and warms it up.
+                yield lambda: _time_step(process)
+            finally:
+                process.kill()
+
+
+def _time_step(process: subprocess.Popen[bytes]) -> float:
+    assert process.stdout is not None
+    started = time.perf_counter()
+    process.send_signal(signal.SIGCONT)
+    printed = b""
+    while not _STEP_DONE.search(printed):
+        more = process.stdout.read(4096)
+        if not more:
+            raise OmniError(f"{_PROGRAM} failed: {printed[-300:].decode(errors='replace')}")
+        printed += more
+    process.send_signal(signal.SIGSTOP)
+    return time.perf_counter() - started
+
+
+def _save_checkpoint(model: SeededModel, folder: Path) -> None:
+    """Saves the UNet, and the parts that the program insists on, in float16 as its users have."""
+    import diffusers
+    import transformers
+
+    clip = transformers.CLIPTextConfig(
+        hidden_size=768, intermediate_size=3072, num_attention_heads=12
+    )
+    parts = {
+        "unet": model.call().model,
+        "text_encoder": transformers.CLIPTextModel(clip),
+        "vae": diffusers.AutoencoderKL(
+            block_out_channels=(128, 256, 512, 512),
+            down_block_types=("DownEncoderBlock2D",) * 4,
+            up_block_types=("UpDecoderBlock2D",) * 4,
+            layers_per_block=2,
+        ),
+    }
+    for name, part in parts.items():
+        part.to(torch.float16).save_pretrained(folder / name)
