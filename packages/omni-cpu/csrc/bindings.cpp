@@ -3,7 +3,6 @@
 
 #include "binding.h"
 #include "memory.h"
-#include "threads.h"
 
 namespace omni {
 
@@ -13,7 +12,7 @@ static const std::vector<Kernels>& available() {
 }
 
 const Kernels& find_kernels(const std::string& isa, int threads) {
-  require(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096");
+  require_threads(threads);
   for (const Kernels& kernels : available())
     if (isa == kernels.name) return kernels;
   throw py::value_error("this processor cannot run '" + isa + "'");
@@ -159,12 +158,12 @@ PYBIND11_MODULE(_native, module) {
   for (const Kernels& kernels : available()) names.append(kernels.name);
   module.attr("INSTRUCTION_SETS") = py::tuple(names);
   module.attr("INTEGER_INSTRUCTION_SETS") = py::tuple(py::cast(integer_instruction_sets()));
-  module.attr("THREADED") = kThreaded;
   module.attr("MAX_CHANNELS") = kMaxChannels;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("SCRATCH_CAP_BYTES") = kScratchCapBytes;
   bind_recordable(module);
   bind_gemm(module);
+  bind_linear(module);
   module.def("scratch_bytes", &scratch_bytes);
   module.def("convolve", &convolve, "isa"_a, "threads"_a, "output"_a, "input"_a, "weight"_a,
              "stride"_a = 1, "pad_top"_a = 0, "pad_left"_a = 0, "upsample"_a = false,

@@ -4,55 +4,12 @@
 namespace omni {
 namespace {
 
-Rows rows(const char* name, const py::capsule& capsule, Index width, const Array<float>& output) {
-  const Array<float> array(name, capsule, {output.size(0), width});
-  array.check(array.dense({1}), "must have an adjacent last dimension");
-  return {array.apart_from(output).data(), array.stride(0)};
-}
-
-const float* vector(const char* name, const Optional& capsule, Index size,
-                    const Array<float>& output) {
-  if (!capsule) return nullptr;
-  const Array<float> array(name, *capsule, {size});
-  array.check(array.dense({0}), "must be dense");
-  return array.apart_from(output).data();
-}
-
-Array<float> matrix_output(const py::capsule& capsule) {
-  const Array<float> output("output", capsule, {kAny, kAny});
-  output.check(output.dense({0, 1}), "must be dense");
-  return output;
-}
-
 // `lacking` is the axis that the tensor may leave out.
 Sequence sequence(const char* name, const py::capsule& capsule, std::initializer_list<Index> shape,
                   int lacking, const Array<float>& output) {
   const Array<float> array(name, capsule, shape, lacking);
   array.check(array.dense({3}), "must have an adjacent last dimension");
   return {array.apart_from(output).data(), array.stride(0), array.stride(1), array.stride(2)};
-}
-
-template <class Item>
-void read_weight(const py::capsule& capsule, const Array<float>& output, Linear& call) {
-  const Array<Item> weight("weight", capsule, {call.outputs, kAny});
-  weight.check(weight.dense({0, 1}), "must be dense");
-  weight.check(weight.size(1) <= kMaxLinearInputs, "has too many inputs");
-  call.weight = weight.apart_from(output).data(), call.inputs = weight.size(1);
-}
-
-void linear(const std::string& isa, int threads, Tape* tape, const py::capsule& output_capsule,
-            const py::capsule& input, const py::capsule& weight, bool bfloat16,
-            const Optional& bias, const Optional& residual) {
-  const auto kernel = find_kernels(isa, threads).linear;
-  const auto output = matrix_output(output_capsule);
-  Linear call{};
-  call.output = output.data(), call.rows = output.size(0), call.outputs = output.size(1);
-  call.bfloat16 = bfloat16;
-  (bfloat16 ? read_weight<std::uint16_t> : read_weight<float>)(weight, output, call);
-  call.input = rows("input", input, call.inputs, output);
-  call.bias = vector("bias", bias, call.outputs, output);
-  if (residual) call.residual = rows("residual", *residual, call.outputs, output);
-  run(tape, output, [=] { kernel(call, threads); });
 }
 
 void rms_norm(const std::string& isa, int threads, Tape* tape, const py::capsule& output_capsule,
@@ -153,8 +110,7 @@ void bind_recordable(py::module_& module) {
   py::class_<Tape>(module, "Tape")
       .def(py::init<>())
       .def("replay", &Tape::replay, py::call_guard<py::gil_scoped_release>());
-  module.attr("MAX_LINEAR_INPUTS") = kMaxLinearInputs;
-  module.def("linear", &linear).def("rms_norm", &rms_norm).def("swiglu", &swiglu);
+  module.def("rms_norm", &rms_norm).def("swiglu", &swiglu);
   module.def("rope", &rope).def("attend_paged", &attend_paged);
 }
 

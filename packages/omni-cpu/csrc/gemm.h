@@ -24,7 +24,6 @@ struct RealMatrix {
 };
 
 enum class RowNorm { none, rms, layer };
-enum class Nonlinearity { none, gelu, gelu_tanh, silu, swiglu };
 enum class Storage { float32, bfloat16, int8, fp8, grouped_fp8, nvfp4, nvfp4_divided };
 
 // What is multiplied: rotate(norm(values) * scale + shift).

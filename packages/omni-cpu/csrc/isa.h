@@ -37,13 +37,16 @@ namespace {
 #include "few_products.h"
 #include "tiles.h"
 #include "convolution.h"
-#include "linear.h"
 #include "rows.h"
+#include "linear_fusions.h"
+#include "linear.h"
 #include "paged_attention.h"
+#include "read_memory.h"
 }  // namespace
 
 extern const Kernels kernels = {
-    OMNI_QUOTE(OMNI_ISA), convolve, attend, linear, rms_norm, swiglu, rope, attend_paged};
+    OMNI_QUOTE(OMNI_ISA), convolve, attend, linear, rms_norm, swiglu, rope, attend_paged,
+    read_memory};
 }  // namespace omni::OMNI_ISA
 
 #if defined(OMNI_TARGET) && defined(__clang__)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -79,12 +80,47 @@ struct Rows {
   const float* row(Index index) const { return data + index * stride; }
 };
 
+// A matrix of which each row serves some neighbouring rows of another.
+struct BySample {
+  Rows samples;
+  Index rows_in_sample = 1;
+
+  const float* of(Index row) const { return samples.data ? samples.row(row / rows_in_sample) : nullptr; }
+};
+
+enum class WeightType { float32, bfloat16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k };
+
+// Dense [outputs, inputs], unless it is interleaved as gguf_types.h describes.
+struct Matrix {
+  const void* data;
+  WeightType type;
+  bool interleaved;
+  Index outputs, inputs;
+};
+
+struct Projection {
+  Matrix weight;
+  const float* bias;
+};
+
+struct InputNorm {
+  float epsilon;
+  bool centered;
+  BySample scale, shift;
+};
+
+enum class Nonlinearity { none, gelu, gelu_tanh, silu, swiglu };
+
+// output = activation(norm(input) @ weights.T + biases) * gate + residual, with the projections side
+// by side. SwiGLU has two of one size, and multiplies the second by the SiLU of the first.
+//
 // Outputs are dense, here and below. Weights, biases and residuals that are optional may be null.
 struct Linear {
   Rows input, residual;
-  const void* weight;  // dense [outputs, inputs]
-  bool bfloat16;
-  const float* bias;
+  std::optional<InputNorm> norm;
+  std::vector<Projection> projections;
+  Nonlinearity activation;
+  BySample gate;
   float* output;
   Index rows, inputs, outputs;
 };
@@ -139,6 +175,7 @@ struct Kernels {
   void (*swiglu)(const SwiGlu&, int threads);
   void (*rope)(const Rope&, int threads);
   void (*attend_paged)(const PagedAttention&, int threads);
+  void (*read_memory)(const std::uint8_t* data, Index bytes, int threads);
 };
 
 // What this processor can run, fastest first.

@@ -51,25 +51,36 @@ OMNI_INLINE Quad sum_each(const Vec (&four)[4]) {
   return parts[0];
 }
 
-// to[step][row][kStep], in the order in which half_step gives the weights.
+// One projection's share of a pass, which is some rows of the call.
+struct Pass {
+  const void* weight;
+  const float* bias;
+  float* output;  // of the first of those rows
+  Index output_stride, inputs;
+};
+
+// to[step][row][kStep], in the order in which half_step gives the weights. The inputs that fill no
+// step follow, row by row.
 template <class Weight>
 void pack_rows(const Linear& call, Index first, Index rows, float* to) {
+  const Index left_over = call.inputs % kStep, whole = call.inputs - left_over;
   for (Index row = 0; row < rows; ++row) {
-    const float* from = call.input.row(first + row);
-    for (Index step = 0; step < call.inputs / kStep; ++step, from += kStep) {
+    const float* from = normalized_row(call, first + row);
+    for (Index step = 0; step < whole / kStep; ++step, from += kStep) {
       float* target = to + (step * rows + row) * kStep;
       OMNI_UNROLL for (int i = 0; i < kStep; ++i)
         target[i] = from[sizeof(Weight) == 4 ? i : i % kLanes * 2 + i / kLanes];
     }
+    std::copy_n(from, left_over, to + whole * rows + row * left_over);
   }
 }
 
 // Outputs `out`, `out + gap` and so on.
 template <class Weight, int Rows, int Outputs>
-OMNI_INLINE void linear_tile(const Linear& call, const float* packed, Index row, Index out,
+OMNI_INLINE void linear_tile(const Pass& pass, const float* packed, Index row, Index out,
                              Index gap) {
-  const Index inputs = call.inputs, whole = inputs / kStep * kStep;
-  const Weight* weight = static_cast<const Weight*>(call.weight) + out * inputs;
+  const Index inputs = pass.inputs, whole = inputs / kStep * kStep;
+  const Weight* weight = static_cast<const Weight*>(pass.weight) + out * inputs;
   Vec sums[Rows][Outputs] = {};
   for (Index k = 0; k < whole; k += kStep, packed += Rows * kStep) {
     OMNI_UNROLL for (int half = 0; half < 2; ++half) {
@@ -93,66 +104,107 @@ OMNI_INLINE void linear_tile(const Linear& call, const float* packed, Index row,
     const Quad totals = sum_each(four);
     OMNI_UNROLL for (int i = 0; i < 4; ++i)
       if (const int r = (first + i) / Outputs; r < Rows)
-        call.output[(row + r) * call.outputs + out + i % Outputs * gap] = totals[i];
+        pass.output[(row + r) * pass.output_stride + out + i % Outputs * gap] = totals[i];
   }
 }
 
 // Outputs [out, end) of each stream. With no gap, just those.
 template <class Weight, int Rows = kMostRows>
-OMNI_NOINLINE void linear_group(const Linear& call, const float* packed, Index row, Index rows,
+OMNI_NOINLINE void linear_group(const Pass& pass, const float* packed, Index row, Index rows,
                                 Index out, Index end, Index gap) {
   if constexpr (Rows > 1)
-    if (rows < Rows) return linear_group<Weight, Rows - 1>(call, packed, row, rows, out, end, gap);
+    if (rows < Rows) return linear_group<Weight, Rows - 1>(pass, packed, row, rows, out, end, gap);
   constexpr int kOutputs = Rows <= 2 || OMNI_REGISTERS > 16 ? 4 : 2;
   for (; out < end; ++out)
-    if (!gap) linear_tile<Weight, Rows, 1>(call, packed, row, out, 0);
+    if (!gap) linear_tile<Weight, Rows, 1>(pass, packed, row, out, 0);
     else
       for (Index stream = 0; stream < kStreams; stream += kOutputs)
-        linear_tile<Weight, Rows, kOutputs>(call, packed, row, out + stream * gap, gap);
+        linear_tile<Weight, Rows, kOutputs>(pass, packed, row, out + stream * gap, gap);
 }
 
-// The inputs that fill no step, the bias and the residual.
+// Adds the products of the inputs that fill no step, and the bias, to outputs [first, end).
 template <class Weight>
-OMNI_NOINLINE void finish_row(const Linear& call, Index row, Index first, Index end) {
-  float* output = call.output + row * call.outputs;
-  const Weight* weight = static_cast<const Weight*>(call.weight);
-  for (Index k = call.inputs / kStep * kStep; k < call.inputs; ++k)
-    for (Index out = first; out < end; ++out)
-      output[out] += call.input.row(row)[k] * widen(weight[out * call.inputs + k]);
-  for (const float* added : {call.bias, call.residual.data ? call.residual.row(row) : nullptr})
-    if (added)
-      for (Index out = first; out < end; ++out) output[out] += added[out];
+OMNI_NOINLINE void complete_group(const Pass& pass, const float* packed, Index row, Index rows,
+                                  Index first, Index end) {
+  const Index left_over = pass.inputs % kStep, whole = pass.inputs - left_over;
+  const Weight* weight = static_cast<const Weight*>(pass.weight) + whole;
+  for (Index r = 0; r < rows; ++r) {
+    float* output = pass.output + (row + r) * pass.output_stride;
+    const float* input = packed + whole * rows + r * left_over;
+    for (Index k = 0; k < left_over; ++k)
+      for (Index out = first; out < end; ++out)
+        output[out] += input[k] * widen(weight[out * pass.inputs + k]);
+    if (pass.bias)
+      for (Index out = first; out < end; ++out) output[out] += pass.bias[out];
+  }
+}
+
+// The rows of a pass, packed in groups of at most kMostRows.
+struct PackedRows {
+  float* data;
+  Index rows, width;
+
+  Index groups() const { return ceil_div(rows, kMostRows); }
+  Index start(Index group) const { return rows * group / groups(); }
+  Index count(Index group) const { return start(group + 1) - start(group); }
+  float* of(Index group) const { return data + start(group) * width; }
+};
+
+// The last task has the outputs that are left when they are divided among the streams.
+Index linear_tasks(Index outputs) {
+  return ceil_div(outputs / kStreams, kOutputsPerTask) + (outputs % kStreams > 0);
+}
+
+template <class Weight>
+void linear_task(const Pass& pass, const PackedRows& packed, Index outputs, Index task) {
+  Index gap = outputs / kStreams, out = task * kOutputsPerTask;
+  Index end = std::min(out + kOutputsPerTask, gap);
+  if (out >= gap) out = gap * kStreams, end = outputs, gap = 0;
+  for (Index g = 0; g < packed.groups(); ++g) {
+    linear_group<Weight>(pass, packed.of(g), packed.start(g), packed.count(g), out, end, gap);
+    if (pass.bias || pass.inputs % kStep)
+      for (Index stream = 0; stream < (gap ? kStreams : 1); ++stream)
+        complete_group<Weight>(pass, packed.of(g), packed.start(g), packed.count(g),
+                               out + stream * gap, end + stream * gap);
+  }
 }
 
 template <class Weight>
 void linear_as(const Linear& call, int threads) {
-  const Index most = std::max<Index>(kFloatsPerPass / call.inputs, 4 * kMostRows);
-  const Index per_pass = ceil_div(call.rows, ceil_div(call.rows, most));
-  const Index width = round_up(call.inputs, kLine);
-  float* packed = scratch(Use::tiles, per_pass * width);
+  const bool is_swiglu = call.activation == Nonlinearity::swiglu;
+  const Index width = round_up(call.inputs, kLine), second_width = is_swiglu ? call.outputs : 0;
+  const Index fitting = kFloatsPerPass / std::max(call.inputs, second_width / 8);
+  const Index per_pass = ceil_div(call.rows, ceil_div(call.rows, std::max<Index>(fitting, 4 * kMostRows)));
+  float* room = scratch(Use::tiles, per_pass * (width + second_width));
+  float* second = room + per_pass * width;  // SwiGLU's second product has no place in the output.
+  Index tasks = 0;
+  for (const Projection& projection : call.projections) tasks += linear_tasks(projection.weight.outputs);
+
   for (Index first = 0; first < call.rows; first += per_pass) {
-    const Index rows = std::min(per_pass, call.rows - first), groups = ceil_div(rows, kMostRows);
-    const auto edge = [&](Index group) { return rows * group / groups; };
-    parallel_for(groups, groups > 2 ? threads : 1, [&](Index g) {
-      pack_rows<Weight>(call, first + edge(g), edge(g + 1) - edge(g), packed + edge(g) * width);
+    const PackedRows packed{room, std::min(per_pass, call.rows - first), width};
+    float* output = call.output + first * call.outputs;
+    parallel_for(packed.groups(), packed.groups() > 2 ? threads : 1, [&](Index g) {
+      pack_rows<Weight>(call, first + packed.start(g), packed.count(g), packed.of(g));
     });
-    const auto compute = [&](Index out, Index end, Index gap) {
-      for (Index g = 0; g < groups; ++g)
-        linear_group<Weight>(call, packed + edge(g) * width, first + edge(g),
-                             edge(g + 1) - edge(g), out, end, gap);
-      if (call.bias || call.residual.data || call.inputs % kStep)
-        for (Index row = first; row < first + rows; ++row)
-          for (Index stream = 0; stream < (gap ? kStreams : 1); ++stream)
-            finish_row<Weight>(call, row, out + stream * gap, end + stream * gap);
-    };
-    const Index gap = call.outputs / kStreams;
-    parallel_for(ceil_div(gap, kOutputsPerTask), threads, [&](Index task) {
-      compute(task * kOutputsPerTask, std::min((task + 1) * kOutputsPerTask, gap), gap);
+    parallel_for(tasks, threads, [&](Index task) {
+      const Projection* own = call.projections.data();
+      float* target = output;
+      for (; task >= linear_tasks(own->weight.outputs); ++own) {
+        task -= linear_tasks(own->weight.outputs);
+        target = is_swiglu ? second : target + own->weight.outputs;
+      }
+      const Pass pass{own->weight.data, own->bias, target, call.outputs, call.inputs};
+      linear_task<Weight>(pass, packed, own->weight.outputs, task);
     });
-    compute(gap * kStreams, call.outputs, 0);
+    if (call.activation != Nonlinearity::none || call.gate.samples.data || call.residual.data)
+      each_row(packed.rows, call.outputs, threads, [&](Index row) {
+        finish_outputs(call, first + row, 0, call.outputs, output + row * call.outputs,
+                       second + row * second_width);
+      });
   }
 }
 
 void linear(const Linear& call, int threads) {
-  call.bfloat16 ? linear_as<std::uint16_t>(call, threads) : linear_as<float>(call, threads);
+  const bool bfloat16 = call.projections[0].weight.type == WeightType::bfloat16;
+  bfloat16 ? linear_as<std::uint16_t>(call, threads) : linear_as<float>(call, threads);
 }

@@ -1,11 +1,11 @@
+// Runs tasks on several threads: torch's own, where it has OpenMP, and otherwise a pool of ours.
 #pragma once
+
+#include <functional>
 
 #include "kernels.h"
 
 namespace omni {
-
-// False when built without OpenMP: every task then runs on the calling thread.
-extern const bool kThreaded;
 
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context);
 
@@ -15,5 +15,9 @@ void parallel_for(Index count, int threads, const Task& task) {
   const auto call = [](const void* context, Index i) { (*static_cast<const Task*>(context))(i); };
   run_tasks(count, threads, call, &task);
 }
+
+// Calls `work` on this thread while the others stand by, so that each `parallel_for` in it starts
+// and ends sooner. That pays when there are hundreds of them, each a few microseconds long.
+void with_threads_ready(int threads, const std::function<void()>& work);
 
 }  // namespace omni

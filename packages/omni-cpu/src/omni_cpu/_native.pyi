@@ -5,11 +5,11 @@ Capsule: TypeAlias = Any  # from torch.utils.dlpack.to_dlpack
 
 INSTRUCTION_SETS: tuple[str, ...]
 INTEGER_INSTRUCTION_SETS: tuple[str, ...]
-THREADED: bool
 MAX_CHANNELS: int
 MAX_GEMM_INPUTS: int
 MAX_HEAD_DIM: int
 MAX_LINEAR_INPUTS: int
+PANEL_OUTPUTS: int
 SCRATCH_CAP_BYTES: int
 
 class Norm(Enum):
@@ -17,6 +17,32 @@ class Norm(Enum):
     group = 1
     rms = 2
 
+class WeightType(Enum):
+    float32 = 0
+    bfloat16 = 1
+    Q8_0 = 2
+    Q4_0 = 3
+    Q4_1 = 4
+    Q5_0 = 5
+    Q5_1 = 6
+    Q4_K = 7
+    Q5_K = 8
+    Q6_K = 9
+
+class Nonlinearity(Enum):
+    none = 0
+    gelu = 1
+    gelu_tanh = 2
+    silu = 3
+    swiglu = 4
+
+# Its memory, its type, whether it is interleaved, its outputs and its inputs.
+Matrix: TypeAlias = tuple[Capsule, WeightType, bool, int, int]
+
+def panel_bytes(weight_type: WeightType, inputs: int, /) -> int: ...
+def interleave(threads: int, output: Capsule, stored: Matrix, /) -> None: ...
+def dequantize(threads: int, output: Capsule, weight: Matrix, rows: Capsule, /) -> None: ...
+def read_memory(isa: str, threads: int, memory: Capsule, /) -> None: ...
 def scratch_bytes() -> int: ...
 def convolve(
     isa: str,
@@ -53,7 +79,7 @@ def attend(
 ) -> None: ...
 
 class Tape:
-    def replay(self) -> None: ...
+    def replay(self, threads: int) -> None: ...
 
 def linear(isa: str, threads: int, tape: Tape | None, /, *arguments: Any) -> None: ...
 def gemm(isa: str, threads: int, tape: Tape | None, /, *arguments: Any) -> None: ...

@@ -5,11 +5,14 @@ import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch  # Before the kernels, so that they share the OpenMP runtime that it ships.
+import torch
+from torch.utils.dlpack import to_dlpack
 
-from omni_core.api import Kernel, OmniError, Platform
-from omni_cpu import _native, recording
+from omni_core.api import Kernel, OmniError, Platform, QuantizedWeight
+from omni_core.plugin import Host
+from omni_cpu import _native, gguf_weights, recording
 from omni_cpu.kernels import attention, convolution, decoding, fused, gemm
+from omni_cpu.quota import keep_within_quota
 
 
 class CpuPlatform(Platform):
@@ -26,11 +29,7 @@ class CpuPlatform(Platform):
                 f"OMNI_CPU_ISA is {self._isa!r}, but this processor runs "
                 f"{', '.join(_native.INSTRUCTION_SETS)}; set it to one of those, or unset it"
             )
-        if not _native.THREADED and torch.get_num_threads() > 1:
-            raise OmniError(
-                "it was built without OpenMP, so torch is faster; rebuild it with a compiler "
-                "that takes -fopenmp"
-            )
+        keep_within_quota(Host())
 
     def architecture(self) -> str:
         return self._isa
@@ -44,6 +43,13 @@ class CpuPlatform(Platform):
             *gemm.kernels(self._isa, proven),
             *decoding.kernels(self._isa, proven),
         )
+
+    def repack(self, weight: QuantizedWeight) -> QuantizedWeight:
+        return gguf_weights.interleave(weight)
+
+    def read_through(self, tensor: torch.Tensor) -> None:
+        memory = tensor.detach().reshape(-1).view(torch.uint8)
+        _native.read_memory(self._isa, torch.get_num_threads(), to_dlpack(memory))
 
     def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         return recording.capture(work)

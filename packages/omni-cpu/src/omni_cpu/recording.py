@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,7 +41,7 @@ class _Recording:
             self._inputs_kept_alive.append(storage)
 
     def replay(self) -> None:
-        self.tape.replay()
+        self.tape.replay(torch.get_num_threads())
 
 
 class _OnlyViews(TorchDispatchMode):
@@ -75,12 +75,23 @@ def launch(function: Any, isa: str, shape: tuple[int, ...], *arguments: object) 
         output, tape = torch.empty(shape, dtype=torch.float32, device="cpu"), None
     else:
         output, tape = recording.output(shape), recording.tape
-        for argument in arguments:
-            if isinstance(argument, Tensor):
-                recording.keep_alive(argument)
-    passed = [to_dlpack(x) if isinstance(x, Tensor) else x for x in arguments]
-    function(isa, torch.get_num_threads(), tape, to_dlpack(output), *passed)
+    function(isa, torch.get_num_threads(), tape, to_dlpack(output), *_lend(arguments, recording))
     return output
+
+
+def _lend(arguments: Sequence[object], recording: _Recording | None) -> list[object]:
+    """Replaces each tensor by its DLPack capsule, in nested tuples too."""
+    lent: list[object] = []
+    for argument in arguments:
+        if type(argument) is tuple:
+            lent.append(_lend(argument, recording))
+        elif isinstance(argument, Tensor):
+            if recording is not None:
+                recording.keep_alive(argument)
+            lent.append(to_dlpack(argument))
+        else:
+            lent.append(argument)
+    return lent
 
 
 def dense_rows(x: Tensor | None) -> Any:

@@ -45,7 +45,7 @@ class Linear:
 
     A quantized weight has its format's feature, such as "int8_weight". With "bfloat16_weight" the
     input is float32, and the weight is widened exactly as it is read. With "mixed_formats" the
-    stacked weights are not all stored alike.
+    stacked weights are not all stored alike, and with "mixed_with_plain" some of those are tensors.
 
     A tensor with a row for each sample is in float32 or the input's dtype. Its number of rows
     divides the input's, and each applies to that many neighbouring rows.

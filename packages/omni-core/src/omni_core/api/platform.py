@@ -113,6 +113,14 @@ class Platform:
         """
         return weight
 
+    def read_through(self, tensor: torch.Tensor) -> None:
+        """Reads a contiguous tensor as fast as the device can, and returns when it has.
+
+        Benchmarks time this, since no decode step can be faster than reading its weights.
+        """
+        tensor.sum()
+        self.synchronize()
+
     def kernel_memory(self) -> tuple[int, int]:
         """Returns the bytes of packed weights and scratch that kernels keep, and their cap."""
         return 0, 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.api import InputNorm, Linear, Problem, QuantizedWeight
+from omni_core.api import InputNorm, Linear, Problem, Projection, QuantizedWeight
 from omni_core.kernels.limits import general_problem
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -40,6 +40,8 @@ def linear_problem(call: Linear) -> Problem:
             features.add("bfloat16_weight")
         else:
             same_dtype.append(weight)
+    if "mixed_formats" in features and any(map(_is_plain, call.projections)):
+        features.add("mixed_with_plain")
     general = general_problem("linear", x, *same_dtype)
     features |= general.features - {"autocast"}
     for tensor in any_dtype:
@@ -63,6 +65,10 @@ def _fused_features(call: Linear) -> set[str]:
     if call.gate is not None:
         features.add("gate")
     return features
+
+
+def _is_plain(layer: Projection) -> bool:
+    return not isinstance(layer.weight, QuantizedWeight)
 
 
 def _storage(weight: Tensor | QuantizedWeight) -> object:

@@ -1,4 +1,4 @@
-"""Reads the memory limit that a container, or systemd, puts on this process."""
+"""Reads the limits that a container, or systemd, puts on this process's memory and CPU time."""
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -10,22 +10,22 @@ from omni_core.plugin.host import Host
 class _CgroupFiles(NamedTuple):
     """Where one version of cgroups keeps a group's figures for memory."""
 
-    mount: str
     limit: str
     usage: str
     totals_prefix: str
     """It starts the names in memory.stat that count the group's descendants too."""
 
 
-_V2 = _CgroupFiles("/sys/fs/cgroup", "memory.max", "memory.current", "")
-_V1 = _CgroupFiles(
-    "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-)
+_MEMORY_FILES = {
+    2: _CgroupFiles("memory.max", "memory.current", ""),
+    1: _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def within_limits(host: Host, free: int, total: int) -> tuple[int, int]:
     """Lowers the machine's free and total bytes to those of the tightest enclosing cgroup."""
-    for folder, files in _enclosing_groups(host):
+    for folder, version in _enclosing_groups(host, "memory"):
+        files = _MEMORY_FILES[version]
         limit = host.read(f"{folder}/{files.limit}")
         if not limit.isdecimal():  # It is "max" for a group that has none.
             continue
@@ -37,6 +37,20 @@ def within_limits(host: Host, free: int, total: int) -> tuple[int, int]:
     return free, total
 
 
+def cpu_quota(host: Host) -> float | None:
+    """Returns how many cores' time the tightest enclosing cgroup allows, or None for no limit."""
+    quotas = []
+    for folder, version in _enclosing_groups(host, "cpu"):
+        if version == 2:
+            quota, _, period = host.read(f"{folder}/cpu.max").partition(" ")
+        else:
+            quota = host.read(f"{folder}/cpu.cfs_quota_us")
+            period = host.read(f"{folder}/cpu.cfs_period_us")
+        if quota.isdecimal() and period.isdecimal():  # It is "max" or -1 for a group that has none.
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
+
+
 def _cached_file_bytes(host: Host, folder: str, prefix: str) -> int:
     cached = 0
     for line in host.read(f"{folder}/memory.stat").splitlines():
@@ -46,12 +60,12 @@ def _cached_file_bytes(host: Host, folder: str, prefix: str) -> int:
     return cached
 
 
-def _enclosing_groups(host: Host) -> Iterator[tuple[str, _CgroupFiles]]:
-    """Yields the folder of this process's cgroup for memory, and that of each of its parents."""
+def _enclosing_groups(host: Host, controller: str) -> Iterator[tuple[str, int]]:
+    """Yields the folder and the version of this process's cgroup, and of each of its parents."""
     for line in host.read("/proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers or "memory" in controllers.split(","):
-            files = _V1 if controllers else _V2
+        if not controllers or controller in controllers.split(","):
+            mount = f"/sys/fs/cgroup/{controller}" if controllers else "/sys/fs/cgroup"
             # Inside a container its own group is often mounted as the root.
             for group in (PurePosixPath(path), *PurePosixPath(path).parents):
-                yield f"{files.mount}{group}", files
+                yield f"{mount}{group}", 1 if controllers else 2

@@ -23,7 +23,7 @@ FORMATS: tuple[WeightFormat, ...] = (
     Fp8Format(),
     Fp8Format(group=128),
     Nvfp4Format(),
-    *(GgufFormat(name) for name in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K", "Q5_K", "Q6_K")),
+    *map(GgufFormat, ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")),
 )
 """The formats that conformance draws."""
 
@@ -35,6 +35,7 @@ _BLOCK_SCALES = {
     "Q4_0": {0: 1e-2},
     "Q4_1": {0: 1e-2, 2: -7e-2},
     "Q5_0": {0: 5e-3},
+    "Q5_1": {0: 5e-3, 2: -7e-2},
     "Q4_K": {0: 2e-4, 2: 1.5e-3},
     "Q5_K": {0: 1e-4, 2: 1.5e-3},
     "Q6_K": {208: 4e-5},

@@ -1,0 +1,6 @@
+#if defined(__x86_64__)
+#define OMNI_ISA avx2
+#define OMNI_TARGET "avx2,fma,f16c"
+#define OMNI_LANES 8
+#include "gguf_isa.h"
+#endif
