@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from omni_core.checkpoints.load import load_quantized
     from omni_core.integrations.explain import explain
     from omni_core.integrations.optimize import optimize
     from omni_core.kernels.attend import attend
     from omni_core.runtime.async_omni import AsyncOmni
     from omni_core.runtime.omni import Omni
 
-__all__ = ["AsyncOmni", "Omni", "attend", "explain", "optimize"]
+__all__ = ["AsyncOmni", "Omni", "attend", "explain", "load_quantized", "optimize"]
 
 # Loaded on first use, so that the command line and backend records start without torch.
 _MODULE_OF_NAME = {
@@ -18,6 +19,7 @@ _MODULE_OF_NAME = {
     "Omni": "runtime.omni",
     "attend": "kernels.attend",
     "explain": "integrations.explain",
+    "load_quantized": "checkpoints.load",
     "optimize": "integrations.optimize",
 }
 

@@ -49,7 +49,10 @@ def open_model(model: str, revision: str | None, read: Callable[[Repository], T]
         return read(Repository(model, folder))
     if not is_model_id(model):
         if os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113
-            raise InputError(f"{model!r} is a file. Give the folder of a whole model, or an id.")
+            raise InputError(
+                f"{model!r} is a file. Give the folder of a whole model, or an id. A file of "
+                """weights goes with its model, as --quantization '{"file": "FILE"}'."""
+            )
         raise InputError(
             f"{model!r} is neither a folder nor a Hugging Face id such as google/ddpm-cifar10-32."
         )

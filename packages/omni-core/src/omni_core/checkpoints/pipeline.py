@@ -21,13 +21,20 @@ from omni_core.checkpoints.components import (
 from omni_core.checkpoints.errors import CODE_REMEDY, MissingFileError
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import explaining_failures, load_checked
+from omni_core.checkpoints.quantized.declaration import declaration_of
+from omni_core.checkpoints.quantized_component import (
+    QuantizedComponent,
+    files_by_component,
+    given_file,
+)
 from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.checkpoints.skeleton import StoredModel
-from omni_core.checkpoints.weights import WeightFiles, require_variant
+from omni_core.checkpoints.weights import WeightFiles, require_safetensors, require_variant
 from omni_core.config.settings import Settings
 from omni_core.internals.loading import PIPELINE_CLASS_KEY, loads_connected_pipelines
 from omni_core.internals.pipeline_source import supports_bfloat16
 from omni_core.internals.pipeline_traits import traits_by_name
+from omni_core.plugin.errors import unknown
 
 INDEX = "model_index.json"
 
@@ -89,18 +96,24 @@ class Checkpoint:
             repository.download(["README.md"])  # It names the other half of a combined pipeline.
         for component in components:
             component.check_class()
+        given = files_by_component(settings, [each.name for each in components if each.model_class])
+        stored_here = [component for component in components if component.name not in given]
         chosen: dict[str, WeightFiles] = {}
         if wants_weights or not has_only_configs(repository, subfolders):
-            chosen = _choose_weights(repository, components, settings)
+            chosen = _choose_weights(repository, stored_here, settings)
 
-        self._record_components(components, chosen)
+        files = {name: given_file(file, wants_weights) for name, file in given.items()}
+        self._record_components(components, chosen, files)
         if wants_weights:
             self.check_quantization()
-            _download_weights(repository, components, chosen, settings)
-            self._record_components(components, chosen)  # Now with their files.
+            _download_weights(repository, stored_here, chosen, settings)
+            self._record_components(components, chosen, files)  # Now with their files.
 
     def _record_components(
-        self, components: list[Component], chosen: Mapping[str, WeightFiles]
+        self,
+        components: list[Component],
+        chosen: Mapping[str, WeightFiles],
+        given: Mapping[str, list[Path]],
     ) -> None:
         """Records each component with those of its weights that are on this disk."""
         self.models: dict[str, StoredModel] = {}
@@ -109,17 +122,18 @@ class Checkpoint:
         self._others_variant: str | None = None
         for component in components:
             weights = chosen.get(component.name)
-            files = weights.downloaded_files() if weights else []
-            if model_class := component.model_class:
-                folder = self.folder / component.subfolder
-                self.models[component.name] = StoredModel(model_class, folder, files, weights)
+            if component.model_class:
+                self.models[component.name] = _stored(component, weights, given.get(component.name))
             elif weights:
-                self.other_weight_files += files
+                self.other_weight_files += weights.downloaded_files()
                 self._others_variant = self._others_variant or weights.variant
 
     def check_quantization(self) -> None:
         """Refuses a component that is quantized in a way that this machine cannot load."""
         for name, stored in self.models.items():
+            if isinstance(stored, QuantizedComponent):
+                stored.skeleton(self.dtype)  # This checks its files, if they are downloaded.
+                continue
             config = stored.config or read_json(stored.folder / "config.json")
             where = f"The {name} of {self.name}"
             check_quantization(where, config.get("quantization_config"), stored.is_transformers)
@@ -158,8 +172,48 @@ class Checkpoint:
             )
 
 
+def open_component(model: str, name: str, settings: Settings) -> StoredModel:
+    """Downloads one of a pipeline's models, and no other."""
+
+    def read(repository: Repository) -> StoredModel:
+        index = _read_index(repository)
+        components = components_of(repository, index, pipeline_class(index))
+        models = {component.name: component for component in components if component.model_class}
+        if name not in models:
+            raise unknown(f"component of {model!r}:", name, models)
+        component = models[name]
+        repository.download_metadata(component.subfolder)
+        component.check_class()
+        if file := files_by_component(settings, models).get(name):
+            return _stored(component, None, given_file(file, download=True))
+        weights = component.weights(settings)
+        assert weights is not None
+        weights.download()
+        return _stored(component, weights, None)
+
+    return open_model(model, settings.revision, read)
+
+
+def _stored(
+    component: Component, weights: WeightFiles | None, given: list[Path] | None
+) -> StoredModel:
+    """Describes a model with those of its weights that are on this disk, or with given ones."""
+    model_class, repository = component.model_class, component.repository
+    folder = repository.folder / component.subfolder
+    if given is not None:
+        return QuantizedComponent(model_class, folder, given)
+    files = weights.downloaded_files() if weights else []
+    declaration = declaration_of(repository, component.subfolder)
+    if declaration is None:
+        return StoredModel(model_class, folder, files, weights)
+    require_safetensors(weights)
+    return QuantizedComponent(model_class, folder, files, weights, declaration=declaration)
+
+
 def load_model(stored: StoredModel, skeleton: nn.Module | None, dtype: torch.dtype) -> Any:
     """Loads one component. Given its skeleton, it defers the casts to `dtype` where it can."""
+    if isinstance(stored, QuantizedComponent):
+        return stored.load(dtype)
     assert stored.weights is not None
     defers = skeleton is not None and stored.dtype != dtype and stored.can_defer_casts(skeleton)
     dtype_key = "dtype" if stored.is_transformers else "torch_dtype"

@@ -10,6 +10,7 @@ import torch
 from omni_core.api import InputError, OmniError
 from omni_core.checkpoints.checks import check_loaded, check_quantization
 from omni_core.checkpoints.errors import CODE_REMEDY
+from omni_core.checkpoints.quantized.declaration import MODELOPT_FILE
 from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.weights import TRANSFORMERS, WeightFiles, choose_weights, require_variant
 from omni_core.config.settings import Settings
@@ -29,6 +30,8 @@ def check_model_quantization(repository: Repository) -> None:
     config = repository.read_json("config.json")
     text_config = config.get("text_config") or {}
     quantization = config.get("quantization_config") or text_config.get("quantization_config")
+    if not quantization and repository.has(MODELOPT_FILE):  # transformers would drop its scales.
+        quantization = {"quant_method": "modelopt"}
     check_quantization(repository.name, quantization, is_transformers=True)
 
 

@@ -138,14 +138,17 @@ class StoredModel:
             init_empty_weights(include_buffers=False),
             _default_dtype(dtype),
         ):
+            config = self._library_config()
             if not self.is_transformers:
-                return self.model_class.from_config(
-                    self.config or self.model_class.load_config(self.folder)
-                )
-            config = self.model_class.config_class.from_pretrained(self.folder)
+                return self.model_class.from_config(config)
             model = loading.transformers_model_from_config(self.model_class, config, dtype)
         model.tie_weights()
         return model
+
+    def _library_config(self) -> Any:
+        if self.is_transformers:
+            return self.model_class.config_class.from_pretrained(self.folder)
+        return self.config or self.model_class.load_config(self.folder)
 
     def _is_stored_unlike(self, name: str, dtype: torch.dtype) -> bool:
         """Returns whether the files hold this tensor as floats of another dtype."""

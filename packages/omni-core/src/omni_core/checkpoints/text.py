@@ -17,12 +17,17 @@ from omni_core.api import InputError
 from omni_core.checkpoints.checks import check_layers, check_vocabulary
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import explaining_failures, find_weights, read_config
+from omni_core.checkpoints.quantized.declaration import declaration_of
+from omni_core.checkpoints.quantized.files import QuantizedFiles
 from omni_core.checkpoints.quantized.find import find_file, names_gguf, refuse_unchosen_gguf
-from omni_core.checkpoints.quantized.gguf_text import GgufLanguageModel
+from omni_core.checkpoints.quantized.gguf_file import read_gguf
 from omni_core.checkpoints.quantized.gguf_tokenizer import generation_fields, tokenizer_of
+from omni_core.checkpoints.quantized.language_model import QuantizedLanguageModel
 from omni_core.checkpoints.repository import Repository
-from omni_core.checkpoints.weights import WeightFiles, available_weights
+from omni_core.checkpoints.weights import WeightFiles, available_weights, require_safetensors
+from omni_core.config.quantization import MAIN
 from omni_core.config.settings import Settings
+from omni_core.weights.quantized.conversion import check_model
 
 EngineCheck = Callable[[Repository, Any], None]
 """Given the files and the transformers config, refuses a model that an engine cannot run."""
@@ -42,7 +47,7 @@ class TextModel:
     vocab_size: int
     """How many token ids the model has."""
     weights: WeightFiles | None
-    """Its weight files, unless it is a GGUF file."""
+    """Its weight files, unless they are in a GGUF file or in one that `quantization` names."""
 
     @cached_property
     def plain_folder(self) -> Path:
@@ -73,9 +78,18 @@ class TextModel:
 
 def check_text_model(model: str, settings: Settings, check: EngineCheck | None = None) -> None:
     """Refuses what `open_text_model` would, as far as can be known without downloading weights."""
-    if names_gguf(model) and not find_file(model, settings.revision, download=False).is_file():
-        return  # All that describes it is in the file.
-    open_text_model(model, settings, check, weights=False)
+    if names_gguf(model):  # All that describes it is in the file.
+        if find_file(model, settings.revision, download=False).is_file():
+            _open_gguf(model, settings)
+        return
+    opened = open_text_model(model, settings, check, weights=False)
+    if opened.weights:
+        is_downloaded = bool(opened.weights.downloaded_files())
+    else:
+        is_downloaded = find_file(settings.quantized_files[MAIN], download=False).is_file()
+    # An engine that gives no check reads quantized folders in its own way.
+    if check and is_downloaded and (quantized := open_quantized(opened.folder, settings)):
+        quantized.skeleton()
 
 
 def open_text_model(
@@ -96,6 +110,9 @@ def open_text_model(
         if check:
             check(repository, config)
         check_vocabulary(repository, "")
+        if file := _given_file(settings):
+            find_file(file, download=weights)
+            return _read_text_model(repository, config, None, settings)
         chosen = find_weights(repository, settings)
         text_model = _read_text_model(repository, config, chosen, settings)
         skeleton = causal_skeleton(config, settings)
@@ -108,6 +125,23 @@ def open_text_model(
         return text_model
 
     return open_model(model, settings.revision, read)
+
+
+def open_quantized(folder: Path, settings: Settings) -> QuantizedLanguageModel | None:
+    """Returns the model at a `TextModel.folder`, unless transformers is to load its weights."""
+    if folder.is_file():
+        return QuantizedLanguageModel.from_gguf(read_gguf(folder))
+    repository = Repository.local(folder)
+    if file := _given_file(settings):
+        files = QuantizedFiles([find_file(file)])
+    elif declaration := declaration_of(repository):
+        weights = find_weights(repository, settings)
+        require_safetensors(weights)
+        files = QuantizedFiles(weights.downloaded_files(), declaration)
+    else:
+        return None
+    config = read_config(str(folder), folder, settings.trust_remote_code)
+    return QuantizedLanguageModel.from_files(files, config, settings.trust_remote_code)
 
 
 def causal_skeleton(config: Any, settings: Settings) -> nn.Module | None:
@@ -128,17 +162,33 @@ def causal_skeleton(config: Any, settings: Settings) -> nn.Module | None:
     return skeleton
 
 
+def _given_file(settings: Settings) -> str | None:
+    """Returns the file that `quantization` names in place of the model's own weights."""
+    files = settings.quantized_files
+    if files.keys() - {MAIN}:
+        raise InputError(
+            f"A language model has no component {min(files)!r}. Give its file in `quantization` "
+            'as {"file": ...}.'
+        )
+    return files.get(MAIN)
+
+
 def _open_gguf(model: str, settings: Settings) -> TextModel:
     from transformers import GenerationConfig
 
     if settings.variant:
         raise InputError(f"{model!r} names one GGUF file, so it has no variants. Remove `variant`.")
+    if settings.quantized_files:
+        raise InputError(f"{model!r} is a file of weights already. Remove `quantization`.")
     path = find_file(model, settings.revision)
-    stored = GgufLanguageModel(path)
-    stored.check()
+    file = read_gguf(path)
+    stored = QuantizedLanguageModel.from_gguf(file)
+    skeleton = stored.skeleton()
+    if settings.quantization:
+        check_model(skeleton, settings.quantization)
     with explaining_failures(model):
-        tokenizer = tokenizer_of(stored.file)
-        fields = generation_fields(stored.file)
+        tokenizer = tokenizer_of(file)
+        fields = generation_fields(file)
         generation = GenerationConfig(**fields)
     vocabulary = stored.config.vocab_size
     end_ids = frozenset(token for token in fields["eos_token_id"] if token < vocabulary)
@@ -146,7 +196,7 @@ def _open_gguf(model: str, settings: Settings) -> TextModel:
 
 
 def _read_text_model(
-    repository: Repository, config: Any, weights: WeightFiles, settings: Settings
+    repository: Repository, config: Any, weights: WeightFiles | None, settings: Settings
 ) -> TextModel:
     from transformers import AutoTokenizer, GenerationConfig
 

@@ -168,6 +168,15 @@ def require_variant(repository: Repository, subfolders: Iterable[str], variant: 
     raise MissingFileError(f"{repository.name} has no variant {variant!r}. {remedy}.")
 
 
+def require_safetensors(weights: WeightFiles | None) -> None:
+    """Refuses quantized weights that are pickled, since they cannot be mapped."""
+    if weights and weights.is_pickled:
+        raise InputError(
+            f"{weights.repository.describe(weights.entry)} is a quantized model in a pickle. "
+            "Export it again, as safetensors."
+        )
+
+
 def downloaded_files(repository: Repository, names: list[str]) -> list[Path]:
     """Returns those that are safetensors, each checked to be whole, once all are downloaded."""
     paths = [repository.folder / name for name in names if name.endswith(".safetensors")]

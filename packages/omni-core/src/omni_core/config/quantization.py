@@ -1,19 +1,22 @@
-"""Reads every spelling of quantization on load into one `Quantization` value. It needs no model."""
+"""Reads every spelling of quantization into one `Quantization` value. It needs no model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from omni_core.config.table import SettingError
 from omni_core.config.validation import Form, must_be
 from omni_core.config.values import Frozen, agreed, read_mapping
-from omni_core.plugin.errors import unknown
+from omni_core.plugin.errors import InputError, unknown
 
 SPELLINGS = ("quantization", "diffusion_quantization_config")
 METHODS = ("int8", "fp8", "int4")
 DEFAULT = "default"
 """The prefix that stands for whatever no other prefix covers."""
+MAIN = ""
+"""In `Quantization.files`, it stands for a pipeline's denoiser, or a model that stands alone."""
 
+_STORED_METHODS = ("gguf", "modelopt", "compressed-tensors", "nvfp4")
 _EXAMPLE = '"int8", {"method": "fp8", "ignored_layers": ["to_out"]} or {"transformer": "int4"}'
 
 
@@ -34,12 +37,19 @@ class Scheme:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    """A Quantization is the resolved setting. It has either `main` or `by_prefix`."""
+    """A Quantization is the resolved setting. It has `main`, or `by_prefix` and `files`."""
 
     main: Scheme | None = None
     """The scheme of a pipeline's denoisers, or of a model that stands alone."""
     by_prefix: Mapping[str, Scheme | None] = field(default_factory=dict)
     """The scheme of the layers whose paths start so. None leaves them as they are."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """By component, a file of quantized weights that replace the checkpoint's own."""
+
+    @property
+    def on_load(self) -> "Quantization | None":
+        """What remains to be quantized once the files are loaded, if anything does."""
+        return replace(self, files={}) if self.schemes else None
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -49,6 +59,12 @@ class Quantization:
     def check_methods(self) -> None:
         """Refuses a method that omni itself does not have."""
         for scheme in self.schemes:
+            if scheme.method.startswith(_STORED_METHODS):
+                raise InputError(
+                    f"omni does not quantize to {scheme.method!r}, but it loads a model that is "
+                    "stored so. For that, leave `quantization` out, or name a file in it, as in "
+                    '{"method": "gguf", "gguf_model": "owner/repository:Q4_K_M"}.'
+                )
             if scheme.method not in METHODS:
                 raise unknown("quantization method", scheme.method, METHODS)
 
@@ -56,7 +72,10 @@ class Quantization:
         """Returns it as a value of `quantization`."""
         if self.main is not None:
             return self.main.compact()
-        return {prefix: scheme and scheme.compact() for prefix, scheme in self.by_prefix.items()}
+        if MAIN in self.files:
+            return {"file": self.files[MAIN]}
+        schemes = {prefix: scheme and scheme.compact() for prefix, scheme in self.by_prefix.items()}
+        return schemes | {name: {"file": file} for name, file in self.files.items()}
 
 
 class _SchemeForm(Form):
@@ -64,6 +83,13 @@ class _SchemeForm(Form):
     ignored_layers: list[str] | None = must_be("a list of layers' paths")
     # vLLM-Omni's examples state it. The other scheme, "static", would need calibration.
     activation_scheme: Literal["dynamic"] = "dynamic"
+
+
+class _FileForm(Form):
+    file: str | None = must_be("a file's path or its name on the hub", min_length=1)
+    # These two are vLLM-Omni's spelling.
+    method: Literal["gguf"] = "gguf"
+    gguf_model: str | None = must_be("a file's path or its name on the hub", min_length=1)
 
 
 def parse_quantization(values: Mapping[str, object]) -> Quantization | None:
@@ -76,15 +102,31 @@ def parse_quantization(values: Mapping[str, object]) -> Quantization | None:
 def _parse(name: str, value: Any) -> Quantization | None:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = read_mapping(name, value, None, _EXAMPLE)
+    if file := _parse_file(name, value):
+        return Quantization(files=Frozen({MAIN: file}))
     if not isinstance(value, Mapping) or value.keys() & _SchemeForm.model_fields.keys():
         main = _parse_scheme(name, value)
         return None if main is None else Quantization(main=main)
-    by_prefix = {}
+    by_prefix, files = {}, {}
     for prefix, scheme in value.items():
         if not isinstance(prefix, str) or not prefix:
             raise SettingError(f"`{name}` names a component by text, not by {prefix!r}.", name)
-        by_prefix[prefix] = _parse_scheme(name, scheme)
-    return Quantization(by_prefix=Frozen(by_prefix)) if any(by_prefix.values()) else None
+        if file := _parse_file(name, scheme):
+            files[prefix] = file
+        else:
+            by_prefix[prefix] = _parse_scheme(name, scheme)
+    if not files and not any(by_prefix.values()):
+        return None
+    return Quantization(by_prefix=Frozen(by_prefix), files=Frozen(files))
+
+
+def _parse_file(name: str, value: object) -> str | None:
+    if not isinstance(value, Mapping) or not value.keys() & {"file", "gguf_model"}:
+        return None
+    form = _FileForm.parse(value, f"key beside a file in `{name}`:", "A quantized file's")
+    if (form.file is None) == (form.gguf_model is None):
+        raise SettingError(f"`{name}` takes one file, as `file` or as `gguf_model`.", name)
+    return form.file or form.gguf_model
 
 
 def _parse_scheme(name: str, value: object) -> Scheme | None:

@@ -86,6 +86,16 @@ class Settings:
                 sources[name] = source
         return cls(**fields, sources=Frozen(sources))
 
+    @property
+    def quantization_on_load(self) -> Quantization | None:
+        """`quantization` without its files, which are quantized already."""
+        return self.quantization and self.quantization.on_load
+
+    @property
+    def quantized_files(self) -> Mapping[str, str]:
+        """The files that `quantization` names, by component."""
+        return self.quantization.files if self.quantization else {}
+
     def to_keys(self, stage_keys: Collection[str]) -> Table:
         """Returns every setting except the platform as a deploy file's keys, with JSON values.
 

@@ -42,6 +42,34 @@ def ignored_tensor_patterns(model: Any) -> Collection[str]:
     return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
 
 
+def transformers_renamer(model: Any) -> Callable[[str], str]:
+    """Returns what gives a checkpoint's tensor the name that it has in a transformers model."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    own = model.state_dict()
+
+    def rename(name: str) -> str:
+        renamed = rename_source_key(name, renamings, [], model.base_model_prefix, own)[0]
+        return name if name in own and renamed not in own else renamed
+
+    return rename
+
+
+def single_file_converter(model: Any) -> Callable[[dict[str, Any]], dict[str, Any]] | None:
+    """Returns diffusers' converter from the makers' names for a model's tensors, if it has one."""
+    from diffusers.loaders import single_file_model
+
+    find_class: Any = single_file_model._get_single_file_loadable_mapping_class
+    functions: Any = single_file_model.SINGLE_FILE_LOADABLE_CLASSES.get(find_class(type(model)))
+    if functions is None:
+        return None
+    convert = functions["checkpoint_mapping_fn"]
+    return lambda tensors: convert(checkpoint=tensors, config=dict(model.config))
+
+
 def loads_connected_pipelines(pipeline_class: Any) -> bool:
     """Returns whether it is a combined pipeline, which loads its other half from another model."""
     return bool(getattr(pipeline_class, "_load_connected_pipes", False))

@@ -1,6 +1,6 @@
 """Gives a stock model that has no weights the tensors of a file, with quantized layers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ def fill(model: nn.Module, tensors: Mapping[str, StoredTensor], on_meta: bool = 
     With `on_meta` nothing is read, and the model gets only the layers, for planning.
     """
     targets = model.state_dict(keep_vars=True)
-    for names in _tied_names(model):
+    for names in _sharing_names(model, tensors, on_meta):
         stored = next(tensors[name] for name in names if name in tensors)
         target = targets[names[0]]
         makers = [_quantized_layer_maker(model, name) for name in names]
@@ -75,6 +75,29 @@ def _tied_names(model: nn.Module) -> list[list[str]]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(id(tensor), []).append(name)
     return list(names.values())
+
+
+def _sharing_names(
+    model: nn.Module, tensors: Mapping[str, StoredTensor], on_meta: bool
+) -> Iterator[list[str]]:
+    """Yields the names that get one tensor. A tied head that the file stores apart is untied."""
+    for names in _tied_names(model):
+        first, *others = [name for name in names if name in tensors]
+        apart = [name for name in others if not _is_copy(tensors[name], tensors[first], on_meta)]
+        yield [name for name in names if name not in apart]
+        yield from ([name] for name in apart)
+
+
+def _is_copy(one: StoredTensor, other: StoredTensor, on_meta: bool) -> bool:
+    if (one.format, one.dtype) != (other.format, other.dtype):
+        return False
+    return on_meta or all(map(torch.equal, _bytes_of(one), _bytes_of(other)))
+
+
+def _bytes_of(stored: StoredTensor) -> list[Tensor]:
+    read = stored.read()
+    tensors = [read] if isinstance(read, Tensor) else read.tensors.values()
+    return [tensor.flatten().view(torch.uint8) for tensor in tensors]
 
 
 def _quantized_layer_maker(

@@ -48,8 +48,6 @@ class GgufFile:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
-    type_names: dict[str, str]
-    """The type of each tensor, such as "Q4_K" or "F32"."""
 
     @property
     def architecture(self) -> str:
@@ -71,7 +69,6 @@ def read_gguf(path: Path) -> GgufFile:
         if is_repeated or part.metadata.get("split.no") != number:
             raise damaged(part.path, f"it is not part {number + 1} of {first.path.name}")
         first.tensors.update(part.tensors)
-        first.type_names.update(part.type_names)
     return first
 
 
@@ -147,7 +144,7 @@ def _read_part(path: Path) -> GgufFile:
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise damaged(path, f"its alignment is {alignment!r:.20}")
     data_start = cursor.offset + -cursor.offset % alignment
-    part = GgufFile(path, metadata, {}, {})
+    part = GgufFile(path, metadata, {})
     previous_end = data_start
     for name, shape, type_id, offset in sorted(table, key=lambda entry: entry[-1]):
         type_name = _type_name(path, name, type_id)
@@ -160,7 +157,6 @@ def _read_part(path: Path) -> GgufFile:
         stored = _stored_tensor(file, start, shape, type_name)
         original = metadata.get(_ORIGINAL_SHAPE + name)
         part.tensors[name] = _reshaped(path, name, stored, original) if original else stored
-        part.type_names[name] = type_name
     return part
 
 
@@ -225,7 +221,8 @@ def _stored_tensor(
     file: MappedFile, offset: int, shape: tuple[int, ...], type_name: str
 ) -> StoredTensor:
     if type_name in _PLAIN_TYPES:
-        return StoredTensor(shape, partial(file.tensor, offset, _PLAIN_TYPES[type_name], shape))
+        dtype = _PLAIN_TYPES[type_name]
+        return StoredTensor(shape, partial(file.tensor, offset, dtype, shape), dtype=dtype)
     weight_format = GgufFormat(type_name)
     matrix_shape = math.prod(shape[:-1]), shape[-1]
 

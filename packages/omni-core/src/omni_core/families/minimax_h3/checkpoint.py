@@ -18,6 +18,11 @@ from omni_core.checkpoints.errors import MissingFileError
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pipeline import Checkpoint, load_model
 from omni_core.checkpoints.pretrained import explaining_failures
+from omni_core.checkpoints.quantized_component import (
+    QuantizedComponent,
+    files_by_component,
+    given_file,
+)
 from omni_core.checkpoints.repository import Repository, join
 from omni_core.checkpoints.skeleton import StoredModel
 from omni_core.checkpoints.weights import choose_weights, downloaded_files, require_variant
@@ -68,7 +73,7 @@ class H3Checkpoint(Checkpoint):
             raise InputError("MiniMax-H3's encoder needs torchvision. Install `omni-core[vision]`.")
         self.index = self._read_index()
         self._refuse_distilled()
-        self._describe_components()
+        self._describe_components(download=weights)
         self._take_quantization()
         homes = [self._weights_folder(model) for model in self.models.values()]
         if weights or not has_only_configs(repository, homes):
@@ -101,7 +106,7 @@ class H3Checkpoint(Checkpoint):
             name = layout.INDEX
         return self._repository.read_json(name)
 
-    def _describe_components(self) -> None:
+    def _describe_components(self, download: bool) -> None:
         """Lists the components to load, and builds the skeletons that give the model's geometry."""
         unused = layout.PARTITIONS.keys() - self.denoisers
         self._component_names: list[str] = []
@@ -110,6 +115,17 @@ class H3Checkpoint(Checkpoint):
                 name for name in _COMPONENTS_OF_PART[part] if name not in unused
             ]
         described = {name: self._stored(name) for name in _MODEL_CLASSES if name not in unused}
+        for name, file in files_by_component(self.settings, described).items():
+            if name == "transformer" and self.fasth3:
+                raise InputError(
+                    "FastH3's adapter is fused into float weights, so it cannot go with a "
+                    "quantized file. Leave the file out, and quantize on load."
+                )
+            if name in self._component_names:
+                own, files = described[name], given_file(file, download)
+                described[name] = QuantizedComponent(
+                    own.model_class, own.folder, files, config=own.config
+                )
         self.models = {
             name: stored for name, stored in described.items() if name in self._component_names
         }
@@ -122,7 +138,7 @@ class H3Checkpoint(Checkpoint):
 
     def _take_quantization(self) -> None:
         """Checks `quantization` against the whole model, and keeps what concerns this stage."""
-        quantization = self.settings.quantization
+        quantization = self.settings.quantization_on_load
         if quantization is None:
             return
         encoder = self._skeleton(self._stored("text_encoder"))
@@ -156,7 +172,12 @@ class H3Checkpoint(Checkpoint):
         )
         chosen = {}
         file_names = {}
-        for name, stored in self.models.items():
+        stored_here = {
+            name: stored
+            for name, stored in self.models.items()
+            if not isinstance(stored, QuantizedComponent)
+        }
+        for name, stored in stored_here.items():
             subfolder = self._weights_folder(stored)
             if stored.config is None:  # Only native components have a translated configuration.
                 chosen[name] = choose_weights(repository, subfolder, self.settings)
@@ -165,7 +186,7 @@ class H3Checkpoint(Checkpoint):
                 file_names[name] = native.weight_files(repository, subfolder, self.settings)
         if download:
             repository.download(file for files in file_names.values() for file in files)
-        for name, stored in self.models.items():
+        for name, stored in stored_here.items():
             weights = chosen.get(name)
             files = downloaded_files(repository, file_names[name])
             self.models[name] = replace(stored, weights=weights, files=files)
@@ -197,7 +218,9 @@ class H3Checkpoint(Checkpoint):
             return self._load_scheduler(name, home)
         stored = self.models[name]
         adapter = self.fasth3 if name == "transformer" else None
-        if stored.config is not None:
+        if isinstance(stored, QuantizedComponent):
+            model = stored.load(self.dtype)
+        elif stored.config is not None:
             model = native.fill(name, self._skeleton(stored), stored.files, home)
         else:
             skeleton = self._skeleton(stored) if defer_casts and not adapter else None
@@ -228,6 +251,8 @@ class H3Checkpoint(Checkpoint):
         """Refuses a variant that adds layers, which diffusers would drop with only a warning."""
         for name in self.models.keys() & self.denoisers:
             stored = self.models[name]
+            if isinstance(stored, QuantizedComponent):  # Its file must fit exactly.
+                continue
             if any(fasth3.GATE in key for key in stored.header):
                 raise InputError(f"{self.name} {fasth3.NO_SPARSE_KERNEL}")
             expected = {*self._full_skeletons[name].state_dict(), "rope.inv_freq"}

@@ -70,7 +70,8 @@ class LoadedModel:
         checks_early = needs_check and checkpoint.skeletons.keys() == checkpoint.models.keys()
         if checks_early:
             check_and_plan(checkpoint.skeletons)
-        defer_casts = self._is_planned or ranks.pipeline.size > 1 or bool(settings.quantization)
+        quantizes = settings.quantization_on_load is not None
+        defer_casts = self._is_planned or ranks.pipeline.size > 1 or quantizes
         self.pipeline = checkpoint.load(defer_casts=defer_casts)
         self._components = components(self.pipeline)
         if needs_check and not checks_early:

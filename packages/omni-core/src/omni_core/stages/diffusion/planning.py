@@ -34,13 +34,14 @@ def layers_to_quantize(
     settings: Settings, components: Mapping[str, nn.Module]
 ) -> list[ChosenLayer]:
     """Returns the layers to quantize on load. Without the setting, all stay as they are stored."""
-    return choose_layers(settings.quantization, components) if settings.quantization else []
+    quantization = settings.quantization_on_load
+    return choose_layers(quantization, components) if quantization else []
 
 
 def check_layers_to_quantize(checkpoint: Checkpoint, settings: Settings) -> None:
     """Refuses a `quantization` that does not fit the model, if its configurations can tell."""
     if settings.quantization and checkpoint.skeletons.keys() == checkpoint.models.keys():
-        choose_layers(settings.quantization, checkpoint.skeletons)
+        layers_to_quantize(settings, checkpoint.skeletons)
 
 
 def make_planner(

@@ -15,10 +15,17 @@ from omni_core.checkpoints.pretrained import (
     find_weights,
     read_config,
 )
+from omni_core.checkpoints.quantized.declaration import declaration_of
 from omni_core.checkpoints.quantized.find import names_gguf
-from omni_core.checkpoints.quantized.gguf_text import GgufLanguageModel
+from omni_core.checkpoints.quantized.language_model import QuantizedLanguageModel
 from omni_core.checkpoints.repository import Repository
-from omni_core.checkpoints.text import EngineCheck, TextModel, check_text_model, open_text_model
+from omni_core.checkpoints.text import (
+    EngineCheck,
+    TextModel,
+    check_text_model,
+    open_quantized,
+    open_text_model,
+)
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.integrations.decoding.backbone import Backbone
@@ -60,7 +67,9 @@ def check_for_engine(config: StageConfig, builds_backbone: bool = False) -> None
 
 def _engine_check(config: StageConfig, builds_backbone: bool) -> EngineCheck | None:
     def check(repository: Repository, model_config: Any) -> None:
-        check_model_quantization(repository)
+        is_read_by_omni = config.settings.quantized_files or declaration_of(repository)
+        if builds_backbone or not is_read_by_omni:
+            check_model_quantization(repository)
         check_quantization(model_config, config.settings, builds_backbone)
         if not builds_backbone:
             _check_architecture(model_config, config.settings)
@@ -103,9 +112,9 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
     them.
     """
     dtype = getattr(torch, settings.dtype)
-    gguf_model = GgufLanguageModel(folder) if folder.is_file() else None
-    if gguf_model:
-        config = gguf_model.config
+    quantized = open_quantized(folder, settings)
+    if quantized:
+        config = quantized.config
     else:
         config = read_config(str(folder), folder, settings.trust_remote_code)
     may_fuse = is_fusable(config)
@@ -114,15 +123,15 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
         may_fuse
         and dtype == torch.float32
         and reads_bfloat16(selector)
-        and (gguf_model.is_bfloat16 if gguf_model else _is_stored_in_bfloat16(folder, settings))
+        and (quantized is not None or _is_stored_in_bfloat16(folder, settings))
     )
-    weight_dtype = torch.bfloat16 if keeps_bfloat16 else dtype
-    if gguf_model:
-        model = gguf_model.load(weight_dtype, vector_dtype=dtype)
+    if quantized:
+        model = _load_quantized(quantized, settings, selector, keeps_bfloat16)
     else:
+        weight_dtype = torch.bfloat16 if keeps_bfloat16 else dtype
         model = load_causal_model(folder, config, settings, weight_dtype)
-    if settings.quantization:
-        quantize_model(model, settings.quantization, selector.platform, dtype)
+        if settings.quantization:
+            quantize_model(model, settings.quantization, selector.platform, dtype)
     model.to(selector.platform.device())
     repack_layers(model, selector.platform)
     if not model.is_backend_compatible():
@@ -132,6 +141,22 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
             if parameter.ndim == 1 and parameter.is_floating_point():
                 parameter.data = parameter.data.float()
     return _verified_decoder(model, selector, dtype, replays, may_fuse, keeps_bfloat16)
+
+
+def _load_quantized(
+    stored: QuantizedLanguageModel, settings: Settings, selector: Selector, keeps_bfloat16: bool
+) -> Any:
+    """Loads a model from quantized files. A GGUF file of plain floats may be quantized next."""
+    dtype = getattr(torch, settings.dtype)
+    kept = {torch.bfloat16} if keeps_bfloat16 else set()
+    if settings.quantization_on_load is None:
+        return stored.load(dtype, unwidened=kept)
+    model = stored.load(dtype, unwidened={torch.bfloat16, torch.float16})
+    quantize_model(model, settings.quantization_on_load, selector.platform, dtype)
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and parameter.dtype not in kept:
+            parameter.data = parameter.data.to(dtype)
+    return model
 
 
 @torch.no_grad()

@@ -23,8 +23,8 @@ def check_quantization(config: Any, settings: Settings, builds_backbone: bool) -
             "Remove it, or use `engine: vllm` (`omni-core[vllm]`)."
         )
     skeleton = causal_skeleton(config, settings)
-    if skeleton is not None:
-        check_model(skeleton, settings.quantization)
+    if skeleton is not None and settings.quantization_on_load:
+        check_model(skeleton, settings.quantization_on_load)
 
 
 def load_causal_model(folder: Path, config: Any, settings: Settings, dtype: torch.dtype) -> Any:

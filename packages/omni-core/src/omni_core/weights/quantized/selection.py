@@ -55,6 +55,11 @@ def choose_layers(
         for layer in layers:
             _refuse_change(layer, None)
         return []
+    if quantization.files:
+        raise InputError(
+            "A file in `quantization` is for a text or diffusion stage that has yet to load its "
+            "model. For `optimize`, load the file with `omni_core.load_quantized`."
+        )
     quantization.check_methods()
     _check_names(quantization, components, layers)
 
