@@ -29,6 +29,10 @@ auto as_reals(const char* name, const py::capsule& capsule, std::initializer_lis
   return use(Array<float>(name, capsule, shape, 0));
 }
 
+Index width_of(const char* name, const py::capsule& capsule) {
+  return as_reals(name, capsule, {kAny, kAny}, [](const auto& array) { return array.size(1); });
+}
+
 // Reads the tensors of a call, and checks that none overlaps its output.
 template <class Output>
 class Reader {
@@ -39,7 +43,7 @@ class Reader {
 
   GemmInput input(const py::capsule& values, const std::string& norm, float epsilon,
                   const Optional& scale, const Optional& shift, Index rotation) const {
-    const Index width = as_reals("input", values, {rows_, kAny}, [](auto x) { return x.size(1); });
+    const Index width = width_of("input", values);
     require(width <= kMaxGemmInputs, "input has too many features");
     const bool is_power_of_four =
         rotation == 1 || rotation == 4 || rotation == 16 || rotation == 64 || rotation == 256;
@@ -70,8 +74,10 @@ class Reader {
     output_.check(output_.size(1) == width, "has a shape that does not match the others");
     call.gate = reals("gate", gate, kAny, width);
     call.residual = reals("residual", residual, rows_, width);
-    call.output = {output_.data(), sizeof(Output) == 2, output_.stride(0)};
+    call.output = output();
   }
+
+  RealMatrix output() const { return {output_.data(), sizeof(Output) == 2, output_.stride(0)}; }
 
   RealMatrix reals(const char* name, const Optional& capsule, Index rows, Index width) const {
     if (!capsule) return {};
@@ -171,28 +177,48 @@ void quantize_input(const std::string& isa, int threads, const py::capsule& outp
   run(nullptr, output, [&] { kernel(input, output.data(), scales, threads); });
 }
 
-// Each layer has its int32 sums in place of its weights.
+void normalize_input(const std::string& isa, int threads, const py::capsule& output_capsule,
+                     const py::capsule& values, const std::string& norm, float epsilon,
+                     const Optional& scale, const Optional& shift, Index rotation) {
+  const auto kernel = find_build(isa, threads).normalize_input;
+  as_reals("output", output_capsule, {kAny, kAny}, [&](const auto& output) {
+    const Reader reader(output);
+    const GemmInput input = reader.input(values, norm, epsilon, scale, shift, rotation);
+    output.check(output.size(1) == input.width, "has a shape that does not match the others");
+    require(rotation == 1, "only int8 weights are rotated");
+    run(nullptr, output, [&] { kernel(input, reader.output(), threads); });
+  });
+}
+
+// Each layer has its sums in place of its weights. They are int32 if there are `row_scales`.
 void finish_sums(const std::string& isa, int threads, const py::capsule& output_capsule,
-                 const py::capsule& row_scales, const std::string& nonlinearity,
-                 const Optional& gate, const Optional& residual, const py::args& layers) {
+                 const Optional& row_scales, const std::string& nonlinearity, const Optional& gate,
+                 const Optional& residual, const py::args& layers) {
   const auto kernel = find_build(isa, threads).finish_sums;
   as_reals("output", output_capsule, {kAny, kAny}, [&](const auto& output) {
     const Reader reader(output);
     const Index rows = output.size(0);
     Gemm call{};
-    call.storage = Storage::int8, call.input.rows = rows;
-    std::vector<const std::int32_t*> sums;
+    call.storage = row_scales ? Storage::int8 : Storage::float32, call.input.rows = rows;
+    std::vector<RealMatrix> sums;
     for (Index i = 0; i < layer_arguments(layers); i += kLayerArguments) {
-      const auto array = reader.template dense<std::int32_t>("sums", layers[i], rows, kAny);
       GemmLayer layer{};
-      layer.outputs = array.size(1);
-      layer.scale = reader.template dense<float>("scale", layers[i + 1], 1, layer.outputs).data();
+      if (row_scales) {
+        const auto array = reader.template dense<std::int32_t>("sums", layers[i], rows, kAny);
+        layer.outputs = array.size(1);
+        layer.scale = reader.template dense<float>("scale", layers[i + 1], 1, layer.outputs).data();
+        sums.push_back({array.data(), false, array.stride(0)});
+      } else {
+        const auto capsule = layers[i].cast<py::capsule>();
+        layer.outputs = width_of("sums", capsule);
+        sums.push_back(reader.reals("sums", capsule, rows, layer.outputs));
+      }
       layer.bias = reader.reals("bias", layers[i + 3].cast<Optional>(), 1, layer.outputs);
       call.layers.push_back(layer);
-      sums.push_back(array.data());
     }
     reader.read_epilogue(call, nonlinearity, gate, residual);
-    const float* scales = reader.template dense<float>("row_scales", row_scales, 1, rows).data();
+    const float* scales =
+        row_scales ? reader.template dense<float>("row_scales", *row_scales, 1, rows).data() : nullptr;
     run(nullptr, output, [&] { kernel(call, sums.data(), scales, threads); });
   });
 }
@@ -202,6 +228,11 @@ void finish_sums(const std::string& isa, int threads, const py::capsule& output_
 
 void omni::bind_gemm(py::module_& module) {
   module.attr("MAX_GEMM_INPUTS") = gemm::kMaxGemmInputs;
-  module.def("gemm", &gemm::linear);
+#if defined(__x86_64__)
+  module.attr("IS_INTEL") = __builtin_cpu_is("intel") != 0;
+#else
+  module.attr("IS_INTEL") = false;
+#endif
+  module.def("gemm", &gemm::linear).def("normalize_input", &gemm::normalize_input);
   module.def("quantize_input", &gemm::quantize_input).def("finish_sums", &gemm::finish_sums);
 }

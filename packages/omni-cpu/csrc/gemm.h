@@ -61,11 +61,11 @@ struct GemmKernels {
   const char* name;
   void (*linear)(const Gemm&, int threads);
 
-  // The first and the last step of an int8 product, for when a library does the one between.
-  // `values` is dense [rows, width], and each layer's `sums` are dense [rows, outputs].
+  // The steps before and after the product, for when a library does that. `values` is dense.
+  // Each layer has a matrix of `sums`, which for int8 are the bits of int32.
+  void (*normalize_input)(const GemmInput&, RealMatrix output, int threads);
   void (*quantize_input)(const GemmInput&, std::int8_t* values, float* row_scales, int threads);
-  void (*finish_sums)(const Gemm&, const std::int32_t* const* sums, const float* row_scales,
-                      int threads);
+  void (*finish_sums)(const Gemm&, const RealMatrix* sums, const float* row_scales, int threads);
 };
 
 // Returns the build for one of `integer_instruction_sets()`. It throws for any other name.

@@ -5,24 +5,22 @@ constexpr Index kFewRows = kLanes == 16 ? 12 : 6;
 constexpr int kDotRows = OMNI_REGISTERS == 32 ? 4 : 2;
 // A core reads four distant parts of memory about half again as fast as one.
 constexpr int kStreams = 4;
-constexpr Index kDotColumns = 512;  // in one task, at most
-constexpr Index kBytesAhead = 1024;
+constexpr Index kBytesAhead = 2048;
 
-typedef std::int32_t FourWords __attribute__((vector_size(16)));
+template <int Distance, class Sums>
+OMNI_INLINE Sums fold(Sums a, Sums b) {
+  Vec low, high;
+  exchange<Distance>((Vec)a, (Vec)b, low, high);
+  return (Sums)low + (Sums)high;
+}
 
-// Adds up the lanes of each of four vectors.
-template <class Arithmetic>
-OMNI_INLINE FourWords sum_lanes(const IntVec (&four)[4]) {
-  const auto fold = [](auto distance, IntVec a, IntVec b) __attribute__((always_inline)) {
-    Vec low, high;
-    exchange<distance>((Vec)a, (Vec)b, low, high);
-    return Arithmetic::add((IntVec)low, (IntVec)high);
-  };
-  constexpr std::integral_constant<int, 1> kNeighbours;
-  IntVec sums = fold(kNeighbours, fold(kNeighbours, four[0], four[2]), fold(kNeighbours, four[1], four[3]));
-  if constexpr (kLanes > 4) sums = fold(std::integral_constant<int, 4>{}, sums, sums);
-  if constexpr (kLanes > 8) sums = fold(std::integral_constant<int, 8>{}, sums, sums);
-  return FourWords{sums[0], sums[1], sums[2], sums[3]};
+// The first four lanes of the result are the totals of the four vectors.
+template <class Sums>
+OMNI_INLINE IntVec sum_lanes(const Sums (&four)[4]) {
+  Sums sums = fold<1>(fold<1>(four[0], four[2]), fold<1>(four[1], four[3]));
+  if constexpr (kLanes > 4) sums = fold<4>(sums, sums);
+  if constexpr (kLanes > 8) sums = fold<8>(sums, sums);
+  return (IntVec)sums;
 }
 
 // sums[row][column] for one column of each stream. `inputs` is [row][words].
@@ -34,7 +32,7 @@ OMNI_INLINE void multiply_streams(const WeightRows<Weights>& matrix, Index first
     if (rows < Rows)
       return multiply_streams<Weights, Rows - 1>(matrix, first_output, columns, inputs, rows, words, sums);
   using Arithmetic = typename Weights::Arithmetic;
-  IntVec totals[Rows][kStreams] = {};
+  typename Arithmetic::Sums totals[Rows][kStreams] = {};
   const auto add = [&](int stream, Index word, IntVec weights) __attribute__((always_inline)) {
     OMNI_UNROLL for (int r = 0; r < Rows; ++r)
       totals[r][stream] = Arithmetic::multiply_add(totals[r][stream], weights, load_words(inputs + r * words + word));
@@ -48,12 +46,12 @@ OMNI_INLINE void multiply_streams(const WeightRows<Weights>& matrix, Index first
   }
   for (Index word = 0; word < whole; word += kLanes)
     OMNI_UNROLL for (int s = 0; s < kStreams; ++s) {
-      __builtin_prefetch(matrix.address(first_output + columns[s], word) + kBytesAhead, 0, 2);
+      __builtin_prefetch(matrix.address(first_output + columns[s], word) + kBytesAhead);
       add(s, word, matrix.read(first_output + columns[s], word));
     }
   OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
-    const FourWords four = sum_lanes<Arithmetic>(totals[r]);
-    OMNI_UNROLL for (int s = 0; s < kStreams; ++s) sums[r * kDotColumns + columns[s]] = four[s];
+    const IntVec four = sum_lanes(totals[r]);
+    OMNI_UNROLL for (int s = 0; s < kStreams; ++s) sums[r * kMostColumns + columns[s]] = four[s];
   }
 }
 
@@ -66,7 +64,7 @@ OMNI_NOINLINE void multiply_columns(const WeightRows<Weights> matrix, const Colu
     OMNI_UNROLL for (int s = 0; s < kStreams; ++s) columns[s] = std::min(s * length + i, piece.count - 1);
     for (Index row = 0; row < rows; row += kDotRows)
       multiply_streams(matrix, piece.first, columns, inputs + row * words, rows - row, words,
-                       sums + row * kDotColumns);
+                       sums + row * kMostColumns);
   }
 }
 
@@ -80,14 +78,15 @@ void multiply_few_rows(const Gemm& call, int threads) {
     scales[row] = prepare_row<Arithmetic>(call.input, row, inputs + row * words);
   });
   const Index share = round_up(ceil_div(output_width(call), 2 * threads), kLineWords);
-  const std::vector<Columns> pieces = cut_columns(call, std::min(share, kDotColumns), kLineWords);
+  const std::vector<Columns> pieces = cut_columns(call, std::min(share, kMostColumns), kLineWords);
   parallel_for(pieces.size(), threads, [&](Index task) {
     const Columns& piece = pieces[task];
-    alignas(64) Word sums[2][kFewRows][kDotColumns];
+    alignas(64) Word sums[2][kFewRows][kMostColumns];
     for (Index i = 0; i < layers_at_once(call); ++i)
       multiply_columns(WeightRows<Weights>(call, call.layers[piece.layer + i]), piece, inputs, rows,
                        words, sums[i][0]);
+    const Epilogue epilogue(call, piece);
     for (Index row = 0; row < rows; ++row)
-      finish_row(call, piece, row, scales[row], sums[0][row], sums[1][row]);
+      epilogue.finish(row, scales[row], sums[0][row], sums[1][row]);
   });
 }

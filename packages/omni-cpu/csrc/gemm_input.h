@@ -22,21 +22,16 @@ void normalize(const GemmInput& input, Index row, float* x) {
     squares += centered * centered;
   }
   const float gain = 1 / std::sqrt(sum(squares) / width + input.epsilon);
-  const RealMatrix scale = input.scale.from(row, 0), shift = input.shift.from(row, 0);
-  for (Index i = 0; i < width; i += kLanes) {
-    Vec value = (load(x + i) - mean) * gain;
-    if (scale) value *= load(scale, i, width - i);
-    if (shift) value += load(shift, i, width - i);
-    store(x + i, inside(i) ? value : Vec{});
-  }
+  for (Index i = 0; i < width; i += kLanes)
+    store(x + i, inside(i) ? (load(x + i) - mean) * gain : Vec{});
+  if (input.scale) update<Update::multiply>(x, input.scale.from(row, 0), width);
+  if (input.shift) update<Update::add>(x, input.shift.from(row, 0), width);
 }
 
 // Writes a row after its norm, and zeros up to `padded`.
 OMNI_NOINLINE void read_row(const GemmInput& input, Index row, float* x, Index padded) {
-  const RealMatrix values = input.values.from(row, 0);
-  const Index width = input.width;
-  for (Index i = 0; i < padded; i += kLanes)
-    store(x + i, i < width ? load(values, i, width - i) : Vec{});
+  update<Update::copy>(x, input.values.from(row, 0), input.width);
+  std::fill(x + input.width, x + padded, 0.0f);
   if (input.norm != RowNorm::none) normalize(input, row, x);
 }
 
@@ -143,5 +138,14 @@ void quantize_input(const GemmInput& input, std::int8_t* values, float* row_scal
     auto* items = reinterpret_cast<IntegerArithmetic::Item*>(scratch(Use::panel, padded));
     row_scales[row] = quantize_row(input, row, items, padded).step;
     std::copy_n(items, input.width, values + row * input.width);
+  });
+}
+
+void normalize_input(const GemmInput& input, RealMatrix output, int threads) {
+  const Index padded = round_up(input.width, kLanes);
+  parallel_for(input.rows, threads, [&](Index row) {
+    float* x = scratch(Use::pixels, padded);
+    read_row(input, row, x, padded);
+    copy_to(x, output.from(row, 0), input.width);
   });
 }

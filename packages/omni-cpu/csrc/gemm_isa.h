@@ -45,8 +45,8 @@ void multiply(const Gemm& call, int threads) {
 void linear(const Gemm& call, int threads) {
   switch (call.storage) {
     case Storage::float32: return multiply<Float32Weights>(call, threads);
-    case Storage::bfloat16: return multiply<Bfloat16Weights>(call, threads);
     case Storage::int8: return multiply<Int8Weights>(call, threads);
+    case Storage::bfloat16: return multiply<Bfloat16Weights>(call, threads);
     case Storage::fp8:
     case Storage::grouped_fp8: return multiply<Fp8Weights>(call, threads);
     case Storage::nvfp4:
@@ -55,7 +55,8 @@ void linear(const Gemm& call, int threads) {
 }
 }  // namespace
 
-extern const GemmKernels kernels = {OMNI_QUOTE(OMNI_ISA), linear, quantize_input, finish_sums};
+extern const GemmKernels kernels = {OMNI_QUOTE(OMNI_ISA), linear, normalize_input, quantize_input,
+                                    finish_sums};
 }  // namespace omni::gemm::OMNI_ISA
 
 #if defined(OMNI_TARGET) && defined(__clang__)

@@ -7,19 +7,15 @@
 constexpr int kTileVectors = 2;
 constexpr int kPanelRows = kTileVectors * kLanes;  // of the input, packed as [word][kPanelRows]
 constexpr int kTileOutputs = OMNI_REGISTERS == 32 ? 12 : 6;
+constexpr int kUnrolledSteps = OMNI_REGISTERS == 32 ? 1 : kLineWords;
 constexpr int kColumnUnit = 48;  // whole tiles, and whole cache lines
 
 // A tile's weights for one slice of the words stay in the L1 cache. A block's sums, and that slice
 // of its rows, stay in the L2 cache.
-#ifndef SLICE
-#define SLICE 256
-#define BROWS (kLanes == 16 ? 256 : 128)
-#define BCOLS 384
-#endif
-constexpr Index kSliceWords = SLICE;
-constexpr Index kBlockRows = BROWS;
-constexpr Index kBlockColumns = BCOLS;
-constexpr Index kPassWords = 1 << 20;  // of packed input, if that is more than one block
+constexpr Index kSliceWords = 384;
+constexpr Index kBlockRows = kLanes == 16 ? 256 : 128;
+constexpr Index kBlockColumns = 192;
+constexpr Index kPassWords = 2 << 20;  // of packed input, if that is more than one block
 constexpr Index kMostPassWords = 4 << 20;
 
 // Rows of weights that a tile fetches as it runs, for the tile after it.
@@ -32,28 +28,32 @@ struct Ahead {
 template <class Arithmetic, int Vectors>
 OMNI_NOINLINE void multiply_tile(const Word* weights, const Word* panel, Index words, Word* sums,
                                  bool accumulate, Ahead ahead) {
-  IntVec totals[kTileOutputs][Vectors] = {};
+  using Sums = typename Arithmetic::Sums;
+  Sums totals[kTileOutputs][Vectors];
+  OMNI_UNROLL for (int o = 0; o < kTileOutputs; ++o)
+    OMNI_UNROLL for (int v = 0; v < Vectors; ++v) totals[o][v] = Sums{};
   const Word* fetched_sums = sums;
-  for (const Word* end = weights + words; weights < end; ahead.address += ahead.bytes_per_line) {
+  for (Index line = 0; line < words / kLineWords; ++line) {
     for (Index row = 0; row < ahead.rows; ++row)
       __builtin_prefetch(ahead.address + row * ahead.row_bytes, 0, 2);
+    ahead.address += ahead.bytes_per_line;
     __builtin_prefetch(fetched_sums, 1), __builtin_prefetch(fetched_sums + kLineWords, 1);
     fetched_sums += 2 * kLineWords;
-    _Pragma("GCC unroll 2") for (int step = 0; step < kLineWords; ++step) {
+    _Pragma("GCC unroll kUnrolledSteps") for (int step = 0; step < kLineWords; ++step) {
       IntVec inputs[Vectors];
-      OMNI_UNROLL for (int v = 0; v < Vectors; ++v) inputs[v] = load_words(panel + v * kLanes);
+      OMNI_UNROLL for (int v = 0; v < Vectors; ++v) inputs[v] = load_words(panel + step * kPanelRows + v * kLanes);
       OMNI_UNROLL for (int o = 0; o < kTileOutputs; ++o) {
-        const IntVec weight = IntVec{} + weights[o * kSliceWords];
+        const IntVec weight = IntVec{} + weights[o * kSliceWords + step];
         OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
           totals[o][v] = Arithmetic::multiply_add(totals[o][v], weight, inputs[v]);
       }
-      ++weights, panel += kPanelRows;
     }
+    weights += kLineWords, panel += kLineWords * kPanelRows;
   }
   OMNI_UNROLL for (int o = 0; o < kTileOutputs; ++o)
     OMNI_UNROLL for (int v = 0; v < Vectors; ++v) {
       Word* to = sums + o * kPanelRows + v * kLanes;
-      store_words(to, accumulate ? Arithmetic::add(load_words(to), totals[o][v]) : totals[o][v]);
+      store_words(to, (IntVec)(accumulate ? (Sums)load_words(to) + totals[o][v] : totals[o][v]));
     }
 }
 
@@ -101,11 +101,12 @@ OMNI_NOINLINE void expand_weights(const WeightRows<Weights> matrix, Index first_
 
 // Writes one layer's sums as [panel][column][kPanelRows], with `panel_stride` words in a panel.
 template <class Weights>
-void multiply_block(const WeightRows<Weights>& matrix, const Columns& columns,
+void multiply_block(const Epilogue& epilogue, const WeightRows<Weights>& matrix, const Columns& columns,
                     const PackedRows& rows, Word* sums, Index panel_stride) {
   using Arithmetic = typename Weights::Arithmetic;
   alignas(64) Word weights[kTileOutputs * kSliceWords];
   const Index panels = ceil_div(rows.count, kPanelRows), fetched = ceil_div(kTileOutputs, panels);
+  const Index tiles = ceil_div(columns.count, kTileOutputs);
   const Index slice = round_up(ceil_div(rows.words, ceil_div(rows.words, kSliceWords)), kLineWords);
   for (Index word = 0; word < rows.words; word += slice) {
     const Index words = std::min(slice, rows.words - word);
@@ -121,6 +122,11 @@ void multiply_block(const WeightRows<Weights>& matrix, const Columns& columns,
         const Ahead ahead{matrix.address(next_output + panel * fetched, next_word),
                           std::min(fetched, kTileOutputs - panel * fetched), matrix.row_bytes(),
                           matrix.bytes_of(kLineWords)};
+        if (word + words == rows.words) {
+          const Index end = std::min(rows.count, (panel + 1) * kPanelRows);
+          for (Index row = panel * kPanelRows + column / kTileOutputs; row < end; row += tiles)
+            epilogue.prefetch_row(rows.first + row);
+        }
         const bool is_short = rows.count - panel * kPanelRows <= kLanes;
         (is_short ? multiply_tile<Arithmetic, 1> : multiply_tile<Arithmetic, kTileVectors>)(
             weights, rows.panels + (panel * rows.words + word) * kPanelRows, words,
@@ -131,18 +137,17 @@ void multiply_block(const WeightRows<Weights>& matrix, const Columns& columns,
 }
 
 // `sums` has the panels of multiply_block, in each of which a layer has `pitch` columns.
-void finish_block(const Gemm& call, const Columns& columns, const PackedRows& rows,
-                  const Word* sums, Index pitch) {
-  constexpr Index kRowWords = kBlockColumns + kLineWords;
+void finish_block(const Epilogue& epilogue, const PackedRows& rows, const Word* sums, Index layers,
+                  Index pitch) {
+  constexpr Index kRowWords = 2 * kBlockColumns + kLineWords;
   alignas(64) Word turned[kLanes][kRowWords];
-  const Index width = layers_at_once(call) * pitch;
+  const Index width = layers * pitch;
   for (Index first = 0; first < rows.count; first += kLanes) {
     const Word* from = sums + first / kPanelRows * kPanelRows * width + first % kPanelRows;
     for (Index column = 0; column < width; column += kLanes)
       transpose_words(from + column * kPanelRows, kPanelRows, turned[0] + column, kRowWords);
     for (Index i = 0; i < std::min<Index>(kLanes, rows.count - first); ++i)
-      finish_row(call, columns, rows.first + first + i, rows.scales[first + i], turned[i],
-                 turned[i] + pitch);
+      epilogue.finish(rows.first + first + i, rows.scales[first + i], turned[i], turned[i] + pitch);
   }
 }
 
@@ -157,7 +162,7 @@ void multiply_many_rows(const Gemm& call, int threads) {
 
   // Narrow blocks, if wide ones would not give each thread several.
   const Index share = ceil_div(output_width(call) * pass_blocks, threads > 1 ? 4 * threads : 1);
-  const Index most_columns = std::min(kBlockColumns / layers, round_up(share, kColumnUnit));
+  const Index most_columns = std::min(kBlockColumns, round_up(share, kColumnUnit));
   const std::vector<Columns> pieces = cut_columns(call, most_columns, kColumnUnit);
 
   std::vector<RowScale> scales(pass_rows);
@@ -169,12 +174,13 @@ void multiply_many_rows(const Gemm& call, int threads) {
     parallel_for(blocks * count, threads, [&](Index task) {
       const PackedRows block = pass.part(task / count * block_rows, block_rows);
       const Columns& columns = pieces[task % count];
+      const Epilogue epilogue(call, columns);
       const Index pitch = round_up(columns.count, kColumnUnit);
       Word* sums = scratch_words(Use::panel, block_rows * layers * pitch);
       for (Index i = 0; i < layers; ++i)
-        multiply_block(WeightRows<Weights>(call, call.layers[columns.layer + i]), columns, block,
+        multiply_block(epilogue, WeightRows<Weights>(call, call.layers[columns.layer + i]), columns, block,
                        sums + i * pitch * kPanelRows, layers * pitch * kPanelRows);
-      finish_block(call, columns, block, sums, pitch);
+      finish_block(epilogue, block, sums, layers, pitch);
     });
   }
 }

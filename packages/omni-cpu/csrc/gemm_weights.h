@@ -19,9 +19,7 @@ struct Bfloat16Weights {
 
   static OMNI_INLINE IntVec decode(const std::uint8_t* bytes, const Gemm&, const GemmLayer&, Index,
                                    Index) {
-    std::uint16_t items[kLanes];
-    __builtin_memcpy(items, bytes, sizeof items);
-    return (IntVec)((BitVec)load_extended(items) << 16);
+    return (IntVec)widen_bfloat16(reinterpret_cast<const std::uint16_t*>(bytes));
   }
 };
 
@@ -97,7 +95,11 @@ class WeightRows {
       : call_(call), layer_(layer), data_(static_cast<const std::uint8_t*>(layer.weights)),
         row_bytes_(call.input.width * Weights::kBits / 8) {}
 
-  static constexpr Index bytes_of(Index words) { return words * kPerWord * Weights::kBits / 8; }
+  static constexpr Index bytes_of(Index words) {
+    constexpr Index kWordBits = kPerWord * Weights::kBits;
+    if constexpr (kWordBits < 8) return words / (8 / kWordBits);
+    else return words * (kWordBits / 8);
+  }
 
   Index row_bytes() const { return row_bytes_; }
 

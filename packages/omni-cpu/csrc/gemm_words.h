@@ -35,7 +35,9 @@ OMNI_INLINE IntVec load_extended(const Item* from) {
   if constexpr (sizeof(Item) == 1) return (IntVec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
   else return (IntVec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
 #else
-  return IntVec{from[0], from[1], from[2], from[3]};
+  Item items[kLanes];
+  __builtin_memcpy(items, from, sizeof items);
+  return IntVec{items[0], items[1], items[2], items[3]};
 #endif
 }
 
@@ -49,12 +51,12 @@ OMNI_INLINE void store_truncated(Item* to, IntVec words) {
 
 struct FloatArithmetic {
   using Item = float;
+  using Sums = Vec;
   static constexpr int kPerWord = 1;
 
-  static OMNI_INLINE IntVec multiply_add(IntVec sums, IntVec weights, IntVec inputs) {
-    return (IntVec)((Vec)sums + (Vec)weights * (Vec)inputs);
+  static OMNI_INLINE Vec multiply_add(Vec sums, IntVec weights, IntVec inputs) {
+    return sums + (Vec)weights * (Vec)inputs;
   }
-  static OMNI_INLINE IntVec add(IntVec a, IntVec b) { return (IntVec)((Vec)a + (Vec)b); }
 };
 
 // Products of int8 are exact, so every instruction set, and every way of cutting the work, gives
@@ -62,6 +64,7 @@ struct FloatArithmetic {
 #if defined(OMNI_DOT_PRODUCT)
 struct IntegerArithmetic {
   using Item = std::int8_t;
+  using Sums = IntVec;
   static constexpr int kPerWord = 4;
 #if defined(__x86_64__)
   // VNNI wants one side unsigned, so this is added to each weight. The epilogue takes it off.
@@ -84,13 +87,13 @@ struct IntegerArithmetic {
     return sums;
   }
 #endif
-  static OMNI_INLINE IntVec add(IntVec a, IntVec b) { return a + b; }
 };
 #else
 // With no dot product of bytes, both sides are widened to int16. That takes no more instructions
 // than vpmaddubsw with the signs moved, and cannot saturate.
 struct IntegerArithmetic {
   using Item = std::int16_t;
+  using Sums = IntVec;
   static constexpr int kPerWord = 2;
   static constexpr int kWeightOffset = 0;
 
@@ -121,7 +124,6 @@ struct IntegerArithmetic {
 #endif
     return sums;
   }
-  static OMNI_INLINE IntVec add(IntVec a, IntVec b) { return a + b; }
 };
 #endif
 
@@ -130,26 +132,55 @@ constexpr Index words_in_row(Index width) {
   return round_up(ceil_div(width, Arithmetic::kPerWord), kLineWords);
 }
 
-// The first `count` numbers of a RealMatrix's row, from `column`. The other lanes read as zero.
-OMNI_NOINLINE Vec load_short_bfloat16(const std::uint16_t* from, Index count) {
-  std::uint16_t items[kLanes] = {};
-  std::copy_n(from, count, items);
-  return (Vec)((BitVec)load_extended(items) << 16);
-}
-
-OMNI_INLINE Vec load(const RealMatrix& row, Index column, Index count) {
-  if (!row.bfloat16) return load(static_cast<const float*>(row.data) + column, count);
-  const auto* from = static_cast<const std::uint16_t*>(row.data) + column;
-  if (count < kLanes) return load_short_bfloat16(from, count);
+OMNI_INLINE Vec widen_bfloat16(const std::uint16_t* from) {
   return (Vec)((BitVec)load_extended(from) << 16);
 }
 
-OMNI_INLINE void store(const RealMatrix& row, Index column, Vec value, Index count) {
-  if (!row.bfloat16) return store(static_cast<float*>(row.data) + column, value, count);
+// Rounds to the nearest even, and keeps a NaN.
+OMNI_INLINE IntVec round_to_bfloat16(Vec value) {
   const BitVec bits = (BitVec)value;
-  const IntVec nearest_even = (IntVec)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-  const IntVec narrow = value == value ? nearest_even : IntVec{} + 0x7fc0;
-  auto* to = static_cast<std::uint16_t*>(row.data) + column;
-  if (count >= kLanes) return store_truncated(to, narrow);
-  for (Index i = 0; i < count; ++i) to[i] = narrow[i];
+  const IntVec nearest = (IntVec)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  return value == value ? nearest : IntVec{} + 0x7fc0;
+}
+
+// Reads fewer than kLanes numbers. The other lanes are zero.
+OMNI_NOINLINE Vec load_tail(const RealMatrix& row, Index first, Index count) {
+  if (!row.bfloat16) return load_short(static_cast<const float*>(row.data) + first, count);
+  std::uint16_t items[kLanes] = {};
+  std::copy_n(static_cast<const std::uint16_t*>(row.data) + first, count, items);
+  return widen_bfloat16(items);
+}
+
+enum class Update { copy, multiply, add };
+
+template <Update How>
+OMNI_INLINE void update_vector(float* x, Vec value) {
+  store(x, How == Update::copy ? value : How == Update::multiply ? load(x) * value : load(x) + value);
+}
+
+// Updates `count` numbers of `x`, which has room for whole vectors, with those of `row`.
+template <Update How>
+OMNI_NOINLINE void update(float* x, const RealMatrix& row, Index count) {
+  const Index whole = count / kLanes * kLanes;
+  if (row.bfloat16) {
+    const auto* from = static_cast<const std::uint16_t*>(row.data);
+    for (Index i = 0; i < whole; i += kLanes) update_vector<How>(x + i, widen_bfloat16(from + i));
+  } else {
+    const auto* from = static_cast<const float*>(row.data);
+    for (Index i = 0; i < whole; i += kLanes) update_vector<How>(x + i, load(from + i));
+  }
+  if (whole < count) update_vector<How>(x + whole, load_tail(row, whole, count - whole));
+}
+
+OMNI_NOINLINE void copy_to(const float* x, const RealMatrix& row, Index count) {
+  const Index whole = count / kLanes * kLanes;
+  if (row.bfloat16) {
+    auto* to = static_cast<std::uint16_t*>(row.data);
+    for (Index i = 0; i < whole; i += kLanes) store_truncated(to + i, round_to_bfloat16(load(x + i)));
+    for (Index i = whole; i < count; ++i) to[i] = round_to_bfloat16(splat(x[i]))[0];
+  } else {
+    auto* to = static_cast<float*>(row.data);
+    for (Index i = 0; i < whole; i += kLanes) store(to + i, load(x + i));
+    if (whole < count) store_short(to + whole, load(x + whole), count - whole);
+  }
 }

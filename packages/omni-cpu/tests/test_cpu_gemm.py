@@ -20,7 +20,7 @@ from omni_core.kernels.platforms import start_backend
 from omni_core.testing import kernels as conformance
 from omni_core.testing.linear_cases import random_weight
 from omni_core.testing.subject import Subject
-from omni_cpu import BACKEND, _native, onednn, recording
+from omni_cpu import BACKEND, _native, recording, torch_products
 from omni_cpu.kernels.gemm import gemm, int8_gemm
 
 BUILDS = _native.INTEGER_INSTRUCTION_SETS
@@ -159,8 +159,8 @@ def test_an_int8_row_has_the_same_bits_in_any_batch(build, activation):
 @pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu"])
 def test_the_path_for_amx_gives_the_same_bits(dtype, activation, monkeypatch):
     """It runs on whatever torch's int8 product uses here, which stands in for AMX."""
-    products, product = [], onednn.int8_product
-    monkeypatch.setattr(onednn, "int8_product", lambda *x: products.append(x) or product(*x))
+    products, product = [], torch_products.int8_product
+    monkeypatch.setattr(torch_products, "int8_product", lambda *x: products.append(x) or product(*x))
     call = fused_call(Int8Format(64), 70, 320, 100, activation, dtype)
     assert torch.equal(int8_gemm(BUILDS[0], True, call), gemm(BUILDS[0], call))
     assert len(products) == 2
@@ -178,7 +178,8 @@ def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(build, storage, dt
         x[0, 5], x[1, 127], x[2, 64] = torch.nan, torch.inf, -torch.inf
         output = gemm(build, Linear(input=x, weight=weight, bias=bias))
         assert not output[:3].isfinite().any()
-        assert torch.equal(output[3:], clean[3:]) and torch.equal(output[3], bias)
+        assert torch.equal(output[3:], clean[3:])
+        assert torch.equal(output[3], bias)
 
 
 @every_build

@@ -3,12 +3,12 @@
 The kernels read weights where and as they are stored, so nothing is repacked and no copy is kept.
 """
 
-import platform
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.dlpack import to_dlpack
 
 from omni_core.api import (
@@ -22,7 +22,7 @@ from omni_core.api import (
     Projection,
     QuantizedWeight,
 )
-from omni_cpu import _native, onednn
+from omni_cpu import _native, torch_products
 from omni_cpu.instruction_sets import integer_instruction_set
 from omni_cpu.recording import dense_rows, is_recording, launch
 
@@ -30,17 +30,19 @@ _DTYPES = {torch.float32, torch.bfloat16}
 _FUSED = {"rms_norm", "layer_norm", "stacked", "gelu", "gelu_tanh", "silu", "swiglu", "gate"}
 _EXPANDED_FORMATS = {"fp8_weight", "grouped_fp8_weight", "nvfp4_weight"}
 _FEW_ROWS = 32
+_FEW_ROWS_REASON = f"cpu.linear is faster for up to {_FEW_ROWS} rows"
+_FEW_BFLOAT16_ROWS = 6
 _AMX_ROWS = 32  # From here on, AMX's speed is worth two more passes over memory.
 
 
 def kernels(isa: str, proven: bool) -> list[Kernel]:
-    """Returns the records of the int8 kernel and of the float kernel, for one instruction set."""
+    """Returns the records of the three kernels for one instruction set."""
     build = integer_instruction_set(isa)
     return [
         Kernel(
             name="cpu.int8_gemm",
             operator="linear",
-            load=lambda: partial(int8_gemm, build, build == "avx512_vnni" and onednn.has_amx()),
+            load=lambda: partial(int8_gemm, build, build == "avx512_vnni" and torch_products.has_amx()),
             limits=Limits(dtypes=_DTYPES, features={"int8_weight", *_FUSED}, batch_invariant=True),
             declines=_declines_int8,
             proven=proven,
@@ -53,7 +55,16 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
                 dtypes=_DTYPES, features={"bfloat16_weight", *_EXPANDED_FORMATS, *_FUSED}
             ),
             declines=_declines_shape,
-            slower=partial(_slower, isa),
+            slower=partial(_gemm_is_slower, isa),
+            proven=proven,
+        ),
+        Kernel(
+            name="cpu.torch_gemm",
+            operator="linear",
+            load=lambda: partial(torch_gemm, build),
+            limits=Limits(dtypes=_DTYPES, features=_FUSED),
+            declines=_declines_shape,
+            slower=_torch_gemm_is_slower,
             proven=proven,
         ),
     ]
@@ -73,16 +84,23 @@ def _declines_shape(problem: Problem) -> str | None:
     return None
 
 
-def _slower(isa: str, problem: Problem) -> str | None:
+def _gemm_is_slower(isa: str, problem: Problem) -> str | None:
     if problem.features & _EXPANDED_FORMATS:
         return None
+    if problem.dtype is torch.bfloat16:
+        if problem.shape[0] > _FEW_BFLOAT16_ROWS and torch_products.has_bfloat16():
+            return "torch's product is faster on a processor that multiplies bfloat16"
+    elif problem.shape[0] <= _FEW_ROWS:
+        return _FEW_ROWS_REASON
+    elif _native.IS_INTEL and torch_products.has_mkl() and "bfloat16_weight" not in problem.features:
+        return "torch's product is MKL's, which is faster on Intel's processors"
+    return "torch's product is faster than the portable one" if isa == "portable" else None
+
+
+def _torch_gemm_is_slower(problem: Problem) -> str | None:
     if problem.dtype is torch.float32 and problem.shape[0] <= _FEW_ROWS:
-        return f"cpu.linear is faster for up to {_FEW_ROWS} rows"
-    if problem.dtype is torch.bfloat16 and onednn.has_bfloat16():
-        return "torch is faster on a processor that multiplies bfloat16"
-    if isa == "portable":
-        return f"torch's product is tuned for {platform.machine()}, and the portable one is not"
-    return None
+        return _FEW_ROWS_REASON
+    return None if problem.features else "there is no work to fuse around torch's product"
 
 
 def gemm(build: str, call: Linear) -> Tensor:
@@ -109,9 +127,24 @@ def int8_gemm(build: str, has_amx: bool, call: Linear) -> Tensor:
     _native.quantize_input(build, threads, *_capsules(quantized, row_scales, *_prologue(call)))
     layers = []
     for values, *others in map(_layer, call.projections):
-        layers += [onednn.int8_product(quantized, values), *others]
+        layers += [torch_products.int8_product(quantized, values), *others]
     output = call.input.new_empty(rows, call.output_features)
     _native.finish_sums(build, threads, *_capsules(output, row_scales, *_epilogue(call), *layers))
+    return output
+
+
+def torch_gemm(build: str, call: Linear) -> Tensor:
+    """Leaves the product to torch, and makes one pass before it and one after it for the rest."""
+    threads, x = torch.get_num_threads(), call.input
+    if call.norm is not None:
+        x = x.new_empty(x.shape)
+        _native.normalize_input(build, threads, *_capsules(x, *_prologue(call)))
+    layers = []
+    with torch.autocast("cpu", enabled=False):
+        for weight, *others in map(_layer, call.projections):
+            layers += [functional.linear(x, weight), *others]
+    output = x.new_empty(len(x), call.output_features)
+    _native.finish_sums(build, threads, *_capsules(output, None, *_epilogue(call), *layers))
     return output
 
 

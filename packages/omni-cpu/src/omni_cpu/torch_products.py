@@ -1,4 +1,4 @@
-"""What the kernels take from oneDNN through torch, which has no public names for it."""
+"""What torch's own matrix products can do here. It has no public names for most of that."""
 
 import os
 
@@ -22,6 +22,11 @@ def has_bfloat16() -> bool:
     # oneDNN also claims bfloat16 on plain AVX-512, where it only emulates it.
     is_present = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
     return is_present and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def has_mkl() -> bool:
+    """Returns whether torch's float32 product is MKL's."""
+    return bool(torch.backends.mkl.is_available())  # type: ignore[no-untyped-call]
 
 
 def int8_product(input: Tensor, weight: Tensor) -> Tensor:
