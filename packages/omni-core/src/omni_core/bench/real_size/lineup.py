@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_core.bench.real_size import openvino_peer
-from omni_core.bench.real_size.session import SeededModel, Setup, SetupSession
+from omni_core.bench.real_size.session import ConversionSession, SeededModel, Setup, SetupSession
 from omni_core.bench.suite import (
     MAX_ERROR,
     Result,
@@ -71,12 +71,18 @@ def compare(
 
         for model in models:
             print(f"[{run.name}] setting up {model.title}", file=sys.stderr)
-            outputs, rows = _start(workers, setups)
+            for worker in workers.values():
+                worker.ask("advance")
+            rows = _convert(model, {name: setups[name] for name in workers}, run, Path(folder))
+            ready = {name: worker for name, worker in workers.items() if name not in rows}
+            outputs, failed = _start(ready, setups)
+            rows |= failed
             with ExitStack() as running:
+                timers: dict[str, Callable[[], float]]
                 timers = {name: partial(workers[name].ask, "time") for name in outputs}
                 for name, program in (programs or {}).items():
                     try:
-                        timers[name] = running.enter_context(program(model, run.threads))  # type: ignore[assignment]
+                        timers[name] = running.enter_context(program(model, run.threads))
                     except OmniError as error:
                         rows[name] = {"skipped": str(error)}
                 print(f"[{run.name}] timing {run.rounds or rounds} rounds", file=sys.stderr)
@@ -92,39 +98,47 @@ def compare(
 
 
 def _cannot_run(setup: Setup, has_bfloat16: bool) -> str | None:
-    if setup.precision == "bfloat16" and not has_bfloat16:
+    if setup.precision.endswith("bfloat16") and not has_bfloat16:
         return "these instructions include no bfloat16 product"
     needed = openvino_peer.distributions(setup.precision) if setup.engine == "openvino" else ()
     missing = [distribution for distribution in needed if not Host().version(distribution)]
     return f"needs {', '.join(missing)}: run `uv sync --group bench`" if missing else None
 
 
+def _convert(
+    model: SeededModel, setups: Mapping[str, Setup], run: SuiteRun, folder: Path
+) -> dict[str, Result]:
+    """Prepares the model for OpenVINO's contenders. If that fails, it returns their rows."""
+    precisions = {
+        name: setup.precision for name, setup in setups.items() if setup.engine == "openvino"
+    }
+    if not precisions:
+        return {}
+    session = ConversionSession(model, list(precisions.values()), run.threads, folder)
+    try:
+        with closing(Worker(session)) as converter:
+            converter.ask("convert")
+    except OmniError as error:
+        return {name: {"skipped": str(error)} for name in precisions}
+    return {}
+
+
 def _start(
     workers: Mapping[str, Worker], setups: Mapping[str, Setup]
 ) -> tuple[dict[str, Any], dict[str, Result]]:
-    """Loads the next model in each worker. Returns their outputs, and the rows of any that failed."""
-    for worker in workers.values():
-        worker.ask("advance")
-    converted = [name for name in workers if setups[name].engine == "openvino"]
+    """Loads the model in each worker. Returns their outputs, and the rows of peers that failed."""
+    with ThreadPoolExecutor(_STARTS_AT_ONCE) as threads:
+        answers = {name: threads.submit(worker.ask, "start") for name, worker in workers.items()}
     outputs: dict[str, Any] = {}
     failed: dict[str, Result] = {}
-
-    def start(names: Sequence[str]) -> None:
-        for name in names:
-            try:
-                if converted[:1] == [name]:
-                    workers[name].ask("convert")
-                outputs[name] = workers[name].ask("start")
-            except OmniError as error:
-                if name == REFERENCE or setups[name].engine == "omni":
-                    raise OmniError(f"Could not run {name}: {error}") from error
-                failed[name] = {"skipped": str(error)}
-
-    # OpenVINO's contenders share one conversion, so they start in order, beside the others.
-    groups = [converted, *([name] for name in workers if name not in converted)]
-    with ThreadPoolExecutor(_STARTS_AT_ONCE) as threads:
-        list(threads.map(start, groups))
-    return {name: outputs[name] for name in workers if name in outputs}, failed
+    for name, answer in answers.items():
+        try:
+            outputs[name] = answer.result()
+        except OmniError as error:
+            if name == REFERENCE or setups[name].engine == "omni":
+                raise OmniError(f"Could not run {name}: {error}") from error
+            failed[name] = {"skipped": str(error)}
+    return outputs, failed
 
 
 def wrong_output(key: str, result: Result) -> str | None:

@@ -11,7 +11,6 @@ import numpy as np
 if TYPE_CHECKING:
     from omni_core.bench.model_calls import ModelCall
 
-_MODEL_FILE = "model.xml"
 _INPUTS_FILE = "inputs.npz"
 _PRECISION_HINTS = {"float32": "f32", "bfloat16": "bf16"}
 
@@ -25,11 +24,39 @@ def convert(call: "ModelCall", folder: Path) -> None:
     """Saves the model in float32, with fixed shapes, and its inputs."""
     _stop_telemetry()
     import openvino
+    import torch
 
     np.savez(folder / _INPUTS_FILE, *(tensor.numpy() for tensor in call.inputs))
     shapes = [list(tensor.shape) for tensor in call.inputs]
-    model = openvino.convert_model(call, example_input=call.inputs, input=shapes)
-    openvino.save_model(model, folder / _MODEL_FILE, compress_to_fp16=False)
+    # The converter would trace it too, but then run it twice more as a check.
+    traced = torch.jit.trace(call, call.inputs, check_trace=False)  # type: ignore[no-untyped-call]
+    model = openvino.convert_model(traced, example_input=call.inputs, input=shapes)
+    openvino.save_model(model, _model_file(folder, "float32"), compress_to_fp16=False)
+
+
+def quantize(folder: Path, precision: str) -> None:
+    """Saves the converted model again as NNCF quantizes it, if this precision needs that."""
+    if precision in _PRECISION_HINTS:
+        return
+    _stop_telemetry()
+    import nncf
+    import openvino
+
+    nncf.disable_logging()
+    model = openvino.Core().read_model(_model_file(folder, "float32"))
+    if precision == "int8 weights":
+        model = nncf.compress_weights(model)
+    else:
+        # It is calibrated on the very input that is timed, which can only flatter its error.
+        # Correcting its biases would double the set-up, and cannot change its speed.
+        model = nncf.quantize(
+            model,
+            nncf.Dataset([tuple(_inputs(folder))]),
+            model_type=nncf.ModelType.TRANSFORMER,
+            subset_size=1,
+            advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True),
+        )
+    openvino.save_model(model, _model_file(folder, precision), compress_to_fp16=False)
 
 
 def load(folder: Path, precision: str, threads: int) -> tuple[Callable[[], Any], int]:
@@ -37,29 +64,22 @@ def load(folder: Path, precision: str, threads: int) -> tuple[Callable[[], Any],
     _stop_telemetry()
     import openvino
 
-    inputs = list(np.load(folder / _INPUTS_FILE).values())
-    core = openvino.Core()
-    model = core.read_model(folder / _MODEL_FILE)
+    inputs, file = _inputs(folder), _model_file(folder, precision)
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    # What a quantized model leaves in floats runs in the precision that OpenVINO chooses.
     if precision in _PRECISION_HINTS:
         config["INFERENCE_PRECISION_HINT"] = _PRECISION_HINTS[precision]
-    else:  # What stays unquantized runs in the precision that OpenVINO chooses.
-        model = _quantized(model, inputs, precision)
-    constants = [node for node in model.get_ops() if node.get_type_name() == "Constant"]
-    weight_bytes = sum(node.get_byte_size() for node in constants)
-    request = core.compile_model(model, "CPU", config).create_infer_request()
+    request = openvino.Core().compile_model(file, "CPU", config).create_infer_request()
+    weight_bytes = file.with_suffix(".bin").stat().st_size
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0], weight_bytes
 
 
-def _quantized(model: Any, inputs: list[Any], precision: str) -> Any:
-    import nncf
+def _model_file(folder: Path, precision: str) -> Path:
+    return folder / f"{'float32' if precision in _PRECISION_HINTS else precision}.xml"
 
-    nncf.disable_logging()
-    if precision == "int8 weights":
-        return nncf.compress_weights(model)
-    # It is calibrated on the very input that is timed, which can only flatter its error.
-    data = nncf.Dataset([tuple(inputs)])
-    return nncf.quantize(model, data, model_type=nncf.ModelType.TRANSFORMER, subset_size=1)
+
+def _inputs(folder: Path) -> list[Any]:
+    return list(np.load(folder / _INPUTS_FILE).values())
 
 
 def _stop_telemetry() -> None:

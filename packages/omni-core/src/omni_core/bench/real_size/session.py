@@ -28,10 +28,12 @@ class SeededModel(NamedTuple):
     small: bool = False
     """Whether it is shrunk, which only shows that the suite works."""
 
-    def call(self) -> "ModelCall":
-        """Builds the model and its inputs, in float32."""
+    def call(self, threads: int) -> "ModelCall":
+        """Builds the model and its inputs in float32, and sets torch up to run it."""
         import torch
 
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
         build = pkgutil.resolve_name(self.build)
         torch.manual_seed(0)
         call: ModelCall = build(self.small).eval()
@@ -43,7 +45,25 @@ class Setup(NamedTuple):
 
     engine: Literal["torch", "omni", "openvino"]
     precision: str
-    """"float32", "bfloat16" or "int8". OpenVINO also takes "int8 weights"."""
+    """Any takes "float32", "bfloat16" and "int8". OpenVINO also takes "int8 weights", and omni
+    takes "int8 in bfloat16"."""
+
+
+@dataclass
+class ConversionSession:
+    """A ConversionSession prepares a model for OpenVINO, which takes much memory for a while."""
+
+    model: SeededModel
+    precisions: Sequence[str]
+    threads: int
+    folder: Path
+
+    def convert(self) -> None:
+        """Saves the model in each precision."""
+        openvino_peer.convert(self.model.call(self.threads), self.folder)
+        gc.collect()
+        for precision in self.precisions:
+            openvino_peer.quantize(self.folder, precision)
 
 
 @dataclass
@@ -78,10 +98,6 @@ class SetupSession:
         names = ("avx512_bf16", "amx_bf16", "bf16")
         return any(capabilities.get(name) for name in names)
 
-    def convert(self) -> None:
-        """Converts the model, for all of OpenVINO's contenders."""
-        openvino_peer.convert(self._model_call(), self.folder)
-
     def start(self) -> Any:
         """Loads the model, and returns the output of a first call, which warms it up."""
         if self.setup.engine == "openvino":
@@ -104,26 +120,19 @@ class SetupSession:
         """Returns the size of the weights and, for omni, the kernels that ran."""
         return self._notes()
 
-    def _model_call(self) -> "ModelCall":
-        import torch
-
-        torch.set_num_threads(self.threads)
-        torch.set_grad_enabled(False)
-        return self.models[self.index].call()
-
     def _load_in_torch(self) -> None:
         import torch
 
         from omni_core.integrations.optimize import optimize
         from omni_core.kernels.platforms import open_platform
 
-        call, (engine, precision) = self._model_call(), self.setup
+        call, (engine, precision) = self.models[self.index].call(self.threads), self.setup
         inputs = call.inputs
-        if precision == "bfloat16":
+        if precision.endswith("bfloat16"):
             call.to(torch.bfloat16)
             inputs = tuple(x.bfloat16() if x.is_floating_point() else x for x in inputs)
         if engine == "omni":
-            quantization = "int8" if precision == "int8" else None
+            quantization = "int8" if precision.startswith("int8") else None
             optimize(call.model, platform=self.platform, quantization=quantization)
         elif precision == "int8":
             _quantize_with_torch(call.model)
@@ -132,7 +141,9 @@ class SetupSession:
         def notes() -> Result:
             row: Result = {"weight_bytes": _weight_bytes(call.model)}
             if engine == "omni":
-                row["kernel_memory_bytes"] = open_platform(self.platform).platform.kernel_memory()[0]
+                row["kernel_memory_bytes"] = open_platform(self.platform).platform.kernel_memory()[
+                    0
+                ]
                 row["kernels"] = call.kernels()
             return row
 

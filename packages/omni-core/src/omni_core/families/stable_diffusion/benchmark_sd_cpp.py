@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from omni_core.bench.real_size.session import SeededModel
 from omni_core.plugin import OmniError
@@ -32,7 +33,7 @@ def denoising(model: SeededModel, threads: int) -> Iterator[Callable[[], float]]
     if shutil.which(_PROGRAM) is None:
         raise OmniError(f"needs {_PROGRAM} on the PATH, built for this processor")
     with tempfile.TemporaryDirectory() as folder:
-        _save_checkpoint(model, Path(folder))
+        _save_checkpoint(model.call(threads).model, Path(folder))
         command = [_PROGRAM, "--model", folder, "--prompt", "a cat", "--threads", str(threads)]
         command += ["--width", "512", "--height", "512", "--steps", str(_STEPS), *_FLAGS_FOR_SPEED]
         # Without guidance, a step of this sampler is one call of the UNet.
@@ -61,7 +62,7 @@ def _time_step(process: subprocess.Popen[bytes]) -> float:
     return time.perf_counter() - started
 
 
-def _save_checkpoint(model: SeededModel, folder: Path) -> None:
+def _save_checkpoint(unet: nn.Module, folder: Path) -> None:
     """Saves the UNet, and the parts that the program insists on, in float16 as its users have."""
     import diffusers
     import transformers
@@ -70,7 +71,7 @@ def _save_checkpoint(model: SeededModel, folder: Path) -> None:
         hidden_size=768, intermediate_size=3072, num_attention_heads=12
     )
     parts = {
-        "unet": model.call().model,
+        "unet": unet,
         "text_encoder": transformers.CLIPTextModel(clip),
         "vae": diffusers.AutoencoderKL(
             block_out_channels=(128, 256, 512, 512),
