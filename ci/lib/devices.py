@@ -80,9 +80,12 @@ def _try_lock(path: Path) -> int | None:
 
 
 def narrow_to_worker() -> None:
-    """Leaves a pytest-xdist worker with one device. Call it before anything opens a device."""
+    """Leaves a pytest-xdist worker with one device. Call it before anything opens a device.
+
+    If there are more workers than devices, they take the devices in turn.
+    """
     worker = os.environ.get("PYTEST_XDIST_WORKER")
     variable = os.environ.get(MASK)
     if worker and variable:
         locked = os.environ[variable].split(",")
-        os.environ[variable] = locked[int(worker.removeprefix("gw"))]
+        os.environ[variable] = locked[int(worker.removeprefix("gw")) % len(locked)]

@@ -13,7 +13,7 @@ from lanes import ROOT, Lane
 
 # What a device's machine needs beside its own torch, transformers and pytest.
 _WHEELS = """accelerate annotated-types cachetools certifi charset-normalizer diffusers execnet
-hypothesis idna importlib-metadata pillow pip platformdirs psutil pydantic pydantic-core
+gguf hypothesis idna importlib-metadata pillow pip platformdirs psutil pydantic pydantic-core
 pytest-xdist requests setuptools sortedcontainers soxr typing-extensions typing-inspection urllib3
 zipp"""
 _MAX_BUNDLE_BYTES = 60 * 2**20  # With the checkout, under the 64 MiB that an offline host takes.

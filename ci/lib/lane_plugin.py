@@ -17,7 +17,7 @@ def pytest_addoption(parser: Any) -> None:
 
 
 def pytest_configure(config: Any) -> None:
-    """Keeps a crashed worker from being replaced, since its successor would have no device."""
+    """Keeps a crashed worker from being replaced, since its device may be unusable."""
     config.option.maxworkerrestart = "0"
 
 

@@ -169,6 +169,6 @@ def test_it(worker_id):
     pathlib.Path(worker_id).write_text(SEEN)
 """)
     mask = {devices.MASK: "TOY_MASK", "TOY_MASK": "4,7", "PYTHONPATH": str(lanes.ROOT / "ci/lib")}
-    command = [sys.executable, "-m", "pytest", "-p", "lane_plugin", "-n2", "--dist=each"]
+    command = [sys.executable, "-m", "pytest", "-p", "lane_plugin", "-n3", "--dist=each"]
     assert run(command, tmp_path, mask).returncode == 0
-    assert [(tmp_path / worker).read_text() for worker in ("gw0", "gw1")] == ["4", "7"]
+    assert [(tmp_path / f"gw{worker}").read_text() for worker in range(3)] == ["4", "7", "4"]
