@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from importlib import metadata
 from types import MappingProxyType
@@ -93,6 +93,12 @@ class Platform:
         try:
             with module.graph(graph, stream=module.Stream(), **self.graph_options):
                 output = work()
+        except RuntimeError:
+            # After a capture that the device rejects, torch 2.11 raises on every use of the
+            # device's random generator until some capture has ended well (pytorch#171263).
+            with suppress(RuntimeError), module.graph(graph_class(), **self.graph_options):
+                torch.zeros(1, device=self.device())
+            raise
         finally:
             module.set_stream(earlier_stream)  # torch stays on the capture's stream if it fails.
         return graph.replay, output
