@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -115,12 +116,13 @@ def strict_sdpa(module, corrupts=lambda query: False):
 
 @cache
 def interpret_triton():
-    """Must come before anything imports Triton. It gives the interpreter a GPU's bfloat16."""
+    """Must come before anything imports Triton. It gives the interpreter a GPU's roundings."""
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     stock_cast, stock_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    stock_narrow = InterpreterBuilder.create_fp_to_fp
 
     def cast(self, x, dtype):  # The stock one truncates, and is slow.
         if x.dtype.scalar == tl.bfloat16 and dtype.scalar == tl.float32:
@@ -129,12 +131,43 @@ def interpret_triton():
             bits = x.data.view("uint32")
             rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
             return TensorHandle(rounded.astype("uint16"), tl.bfloat16)
+        if x.dtype.scalar == tl.float8e4nv and dtype.scalar == tl.float32:
+            codes = torch.tensor(x.data).view(torch.float8_e4m3fn)
+            return TensorHandle(codes.float().numpy(), tl.float32)
         return stock_cast(self, x, dtype)
 
+    def narrow(self, x, dtype, rounding):  # The stock one loses the carry when it rounds up.
+        if dtype.scalar != tl.float8e4nv:
+            return stock_narrow(self, x, dtype, rounding)
+        codes = torch.tensor(x.data).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
+
     def dot(self, a, b, *others):  # The stock one multiplies the bits as integers.
+        if a.dtype.scalar.is_int():
+            return stock_dot(self, a, b, *others)
         return stock_dot(self, cast(self, a, tl.float32), cast(self, b, tl.float32), *others)
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
+    InterpreterBuilder.create_fp_to_fp = narrow
+    _speed_up_the_interpreter()
+
+
+def _speed_up_the_interpreter():
+    """Spares it two chores that take most of its time, and that change no result."""
+    from triton.runtime import interpreter
+
+    stock_call, prepared = interpreter.InterpretedFunction.__call__, set()
+
+    def call(self, *args, **kwargs):  # The stock one patches the whole language again each time.
+        if self in prepared:
+            return self.rewrite()(*args, **kwargs)
+        prepared.add(self)
+        return stock_call(self, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call
+    # It computes each integer operation again in 64 bits, for an assertion that is switched off.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def on_the_host(platform_class, architecture):

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import torch
 
+from omni_core.api import Linear
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.platforms import substitute
 from omni_core.kernels.selection import Selector
+from omni_core.testing.linear_cases import random_weight
 from support import error, oracle
 
 ROOT = Path(__file__).parents[2]
@@ -43,6 +45,15 @@ def route(selector, dtype=torch.bfloat16, queries=40, keys=None, dim=64, kernel=
     exact = oracle.attention(q, k, v, **{names.get(name, name): x for name, x in options.items()})
     assert error(output, exact) < (1e-5 if dtype == torch.float32 else 1e-2)
     return choice.route.kernel, dict(choice.route.refusals)
+
+
+def route_linear(selector, weight_format, outputs=16):
+    """Checks one quantized product's numbers. Returns the kernel that ran, and others' reasons."""
+    x, routes = torch.randn(2, 64).bfloat16(), []
+    weight = random_weight(weight_format, outputs, 64)
+    output = selector.run_linear(Linear(input=x, weight=weight), routes.append)
+    assert error(output, weight.multiply(x.float())) < weight_format.product_tolerance
+    return routes[0].kernel, dict(routes[0].refusals)
 
 
 def wheel(requirement):

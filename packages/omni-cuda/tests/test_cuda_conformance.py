@@ -17,7 +17,7 @@ class TestOnAStandIn(BackendConformance):
 @pytest.mark.cuda
 class TestOnHardware(BackendConformance):
     backend = "cuda"
-    optional_kernels = ("cuda.fa3",)
+    optional_kernels = ("cuda.fa3", "triton.fp8_linear")
 
 
 @pytest.mark.cuda

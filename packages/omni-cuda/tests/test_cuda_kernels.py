@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from omni_core import explain, optimize
-from omni_core.api import InputError
+from omni_core.api import Fp8Format, InputError, Int8Format
 from omni_cuda import BACKEND
 from support import error, models, vendors
-from support.vendors import route
+from support.vendors import route, route_linear
 
 gpu = partial(vendors.standing_in, BACKEND, __file__)
 SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
@@ -84,7 +84,7 @@ def test_streams_events_and_graphs_use_torch_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=lambda: log.append(1)))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay="replay"))
     monkeypatch.setattr(
-        torch.cuda, "graph", lambda graph, stream, capture_error_mode: scope("graph")
+        torch.cuda, "graph", lambda graph, capture_error_mode, stream=None: scope("graph")
     )
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: "main")
     monkeypatch.setattr(torch.cuda, "set_stream", log.append)
@@ -98,6 +98,29 @@ def test_streams_events_and_graphs_use_torch_cuda(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         platform.capture(lambda: 1 / 0)
     assert log[-2:] == ["enter graph", "main"]
+
+    def rejected():
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    log.clear()
+    monkeypatch.setattr(platform, "device", lambda: torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="not permitted"):
+        platform.capture(rejected)
+    assert log == ["enter graph", "enter graph", "leave graph", "main"]  # A second one mends torch.
+
+
+@pytest.mark.parametrize(
+    ("architecture", "weight_format", "kernel"),
+    [
+        ("sm_80", Int8Format(), "triton.int8_linear"),
+        ("sm_89", Fp8Format(), "triton.fp8_linear"),
+        ("sm_80", Fp8Format(), "triton.weight_only_linear"),
+        ("sm_75", Int8Format(), "reference"),
+    ],
+)
+def test_quantized_products(architecture, weight_format, kernel):
+    with gpu(architecture) as selector:
+        assert route_linear(selector, weight_format)[0] == kernel
 
 
 @pytest.mark.lane

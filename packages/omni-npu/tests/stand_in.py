@@ -22,7 +22,14 @@ SCHEMAS = [
     "npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half', "
     "Tensor? rotate=None) -> Tensor",
     "npu_swiglu(Tensor input, int dim=-1) -> Tensor",
+    "npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, "
+    'int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)',
+    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, "
+    "Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, "
+    "int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None, "
+    "int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
 ]
+SCALAR_TYPES = {5: torch.float16, 15: torch.bfloat16}  # A dtype reaches an `int` as its number.
 DTYPES = (*stand_ins.HALF, torch.float32)
 
 
@@ -92,6 +99,25 @@ def npu_swiglu(input, dim=-1):
     return (first * first.sigmoid() * second).to(input.dtype)
 
 
+def npu_dynamic_quant(input):
+    require(input.dtype in stand_ins.HALF and input.ndim > 1, "unsupported input")
+    scale = input.float().abs().amax(-1) / 127
+    return (input / scale[..., None]).round().to(torch.int8), scale
+
+
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
+    require(x1.dtype == x2.dtype == torch.int8 and x1.numel(), "it multiplies int8 by int8")
+    require(max(x1.shape[-1], x2.shape[-1]) <= 65535, "a last dimension is too large")
+    for scales, length in ((scale, x2.shape[1]), (pertoken_scale, len(x1))):
+        require((scales.dtype, scales.shape) == (torch.float32, (length,)), "unsupported scales")
+    require(output_dtype in SCALAR_TYPES, "without a dtype, the output is int8")
+    output = (x1.double() @ x2.double()) * scale * pertoken_scale[:, None]
+    if bias is not None:
+        require(bias.dtype in (torch.bfloat16, torch.float32), "unsupported bias")
+        output += bias
+    return output.to(SCALAR_TYPES[output_dtype])
+
+
 @contextmanager
 def stand_in():
     # Both look for torch_npu when they are imported, and would then drive a real device.
@@ -103,9 +129,9 @@ def stand_in():
     is_torch_npu_available()
     with torch.library._scoped_library("npu_stand_in", "DEF") as library:
         operators = {}
-        for function in (npu_fusion_attention, npu_rms_norm, npu_rotary_mul, npu_swiglu):
-            name = library.define(next(s for s in SCHEMAS if s.startswith(function.__name__)))
-            library.impl(name, function, "CPU")
+        for schema in SCHEMAS:
+            name = library.define(schema)
+            library.impl(name, globals()[name], "CPU")
             operators[name] = getattr(torch.ops.npu_stand_in, name)
         with stand_ins.installed(torch_npu=operators):
             yield stand_ins.on_the_host(NpuPlatform, "Ascend910B3")

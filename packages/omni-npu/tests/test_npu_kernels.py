@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from omni_core.api import Fp8Format, Int8Format
 from omni_npu import BACKEND
 from support import vendors
-from support.vendors import route
+from support.vendors import route, route_linear
 
 SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
 
@@ -45,6 +46,12 @@ def test_the_stand_in_rejects_what_the_real_schema_does(selector, wrong):
 
     with pytest.raises(RuntimeError, match="npu_fusion_attention"):
         torch_npu.npu_fusion_attention(*torch.randn(3, 1, 4, 1, 8), 1, "BSND", **wrong)
+
+
+def test_quantized_products(selector):
+    assert route_linear(selector, Int8Format()) == ("npu.int8_linear", {})
+    refusal = {"npu.int8_linear": "it does not support fp8_weight"}
+    assert route_linear(selector, Fp8Format()) == ("reference", refusal)
 
 
 @pytest.mark.lane

@@ -9,9 +9,10 @@ from omni_core.testing import BackendConformance
 class TestOnAStandIn(BackendConformance):
     backend = "rocm"
     stand_in = Path(__file__).with_name("stand_in.py")
+    optional_kernels = ("triton.fp8_linear",)  # The stand-in is a gfx942.
 
 
 @pytest.mark.rocm
 class TestOnHardware(BackendConformance):
     backend = "rocm"
-    optional_kernels = ("rocm.aiter", "rocm.flash_attn")
+    optional_kernels = ("rocm.aiter", "rocm.flash_attn", "triton.fp8_linear")

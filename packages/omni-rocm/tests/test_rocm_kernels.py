@@ -9,11 +9,12 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanAttentionBlock
 from torch.profiler import profile
 
 from omni_core import explain, optimize
+from omni_core.api import Fp8Format
 from omni_core.kernels.attention import AttentionRequest
 from omni_rocm import BACKEND
 from omni_rocm.kernels import math, sdpa
 from support import error, models, vendors
-from support.vendors import route
+from support.vendors import route, route_linear
 
 gpu = partial(vendors.standing_in, BACKEND, __file__)
 SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
@@ -80,3 +81,12 @@ def test_math_has_gradients():
         ours, exact = (torch.autograd.grad(loss, tensors, retain_graph=True) for loss in losses)
     assert runs[0][1].kernel.name == "rocm.math"
     assert error(ours[0], exact[0]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kernel"),
+    [("gfx950", "triton.fp8_linear"), ("gfx942", "triton.weight_only_linear")],
+)
+def test_fp8_weights_never_reach_fnuz_instructions(architecture, kernel):
+    with vendors.standing_in(BACKEND, __file__, architecture) as selector:
+        assert route_linear(selector, Fp8Format())[0] == kernel

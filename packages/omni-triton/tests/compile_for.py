@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 import omni_triton.launch
 from omni_core import api
+from omni_core.testing.linear_cases import random_weight
 from omni_cuda.platform import CudaPlatform
 from omni_rocm.platform import RocmPlatform
 
@@ -36,6 +37,19 @@ def calls():
     norm = api.GroupNorm(groups=32, epsilon=1e-5, weight=weight[:128], bias=weight[:128])
     for image in (empty(1, 128, 64, 64), empty(1, 64, 64, 128).movedim(3, 1)):
         yield "group_norm_silu", api.GroupNormSilu(input=image, norm=norm, dtype=dtype)
+    yield from linear_calls(tokens.flatten(0, 1))
+
+
+def linear_calls(x):
+    norm = api.InputNorm(epsilon=1e-6, centered=True, scale=x[:2], shift=x[:2])
+    fused = {"norm": norm, "activation": "gelu_tanh", "gate": x[:2]}
+    for name, weight_format in (("int8", api.Int8Format(256)), ("fp8", api.Fp8Format())):
+        weight = random_weight(weight_format, 2048, 2048)
+        yield f"{name}_linear", api.Linear(input=x[:2], weight=weight)
+        yield f"{name}_linear", api.Linear(input=x.repeat(8, 1), weight=weight, **fused)
+    for weight_format, rows in ((api.Fp8Format(), 2), (api.GgufFormat("Q4_K"), 600)):
+        weight = random_weight(weight_format, 16, 2048)
+        yield "weight_only_linear", api.Linear(input=x[:rows], weight=weight)
 
 
 def main(architecture):
@@ -67,8 +81,10 @@ def main(architecture):
     kernels = {kernel.name: kernel for kernel in platform.kernels()}
     with mock.patch.object(omni_triton.launch, "launch", build):
         for operator, call in calls():
-            compiled.setdefault(name := f"triton.{operator}", [])
-            kernels[name].load()(call)
+            name = f"triton.{operator}"
+            if architecture in kernels[name].limits.architectures:
+                compiled.setdefault(name, [])
+                kernels[name].load()(call)
     print(json.dumps(compiled))
 
 

@@ -1,9 +1,15 @@
-"""Stands in for an Intel GPU: vllm-xpu-kernels, SDPA, and IPEX."""
+"""Stands in for an Intel GPU: vllm-xpu-kernels, SDPA, the FP8 product, and IPEX.
+
+The int8 product is torch's own for the CPU, which has the same limits.
+"""
 
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
+
+import torch
 
 sys.path.append(str(Path(__file__).parents[3] / "tests"))
 from support import stand_ins
@@ -39,6 +45,17 @@ def varlen_attention(
 # fmt: on
 
 
+def scaled_mm(a, b, scale_a, scale_b, *, out_dtype):
+    """With the limits of torch's XPU operator, for a scale in each row."""
+    require(a.dtype == b.dtype == torch.float8_e4m3fn, "it multiplies FP8 by FP8")
+    require(a.is_contiguous() and b.t().is_contiguous(), "a is row-major, and b column-major")
+    require(b.shape[0] % 16 == b.shape[1] % 16 == 0, "b's sizes must be divisible by 16")
+    for scale, shape in ((scale_a, (len(a), 1)), (scale_b, (1, b.shape[1]))):
+        is_valid = (scale.dtype, scale.shape) == (torch.float32, shape) and scale.is_contiguous()
+        require(is_valid, "invalid scaling configuration")
+    return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
+
+
 @contextmanager
 def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=True):
     from omni_xpu.kernels import sdpa
@@ -53,5 +70,9 @@ def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=Tru
     if ipex:
         functional = SimpleNamespace(varlen_attention=varlen_attention)
         modules["intel_extension_for_pytorch"] = {"llm": SimpleNamespace(functional=functional)}
-    with stand_ins.installed(**modules), stand_ins.strict_sdpa(sdpa):
+    with (
+        stand_ins.installed(**modules),
+        stand_ins.strict_sdpa(sdpa),
+        mock.patch.object(torch, "_scaled_mm", scaled_mm),
+    ):
         yield stand_ins.on_the_host(XpuPlatform, architecture)

@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 import torch
 
+from omni_core.api import Fp8Format, Int8Format
 from omni_xpu import BACKEND
 from support import error, vendors
-from support.vendors import route
+from support.vendors import route, route_linear
 
 gpu = partial(vendors.standing_in, BACKEND, __file__)
 SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
@@ -42,6 +43,15 @@ def test_events_are_the_kind_that_any_stream_waits_for(monkeypatch):
     monkeypatch.setattr(torch, "Event", Event)
     event = BACKEND.factory().event()
     assert (event, event.recorded) == ("xpu", True)
+
+
+def test_quantized_products():
+    with vendors.standing_in(BACKEND, __file__) as selector:
+        assert route_linear(selector, Int8Format(), outputs=5) == ("xpu.int8_linear", {})
+        assert route_linear(selector, Fp8Format())[0] == "xpu.fp8_linear"
+        kernel, refusals = route_linear(selector, Fp8Format(), outputs=5)
+    assert kernel == "reference"
+    assert "multiples of 16" in refusals["xpu.fp8_linear"]
 
 
 @pytest.mark.lane

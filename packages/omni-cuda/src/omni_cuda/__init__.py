@@ -13,7 +13,7 @@ def _create_platform() -> object:
 
 BACKEND = Backend(
     name="cuda",
-    contract="1.1",
+    contract="1.5",
     device_type="cuda",
     priority=100,
     probe=probe,

@@ -1,4 +1,5 @@
 """The GPUs that have bfloat16 tensor cores, which every kernel here needs."""
 
 AMPERE_AND_LATER = {f"sm_{n}" for n in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)}
+WITH_FP8 = AMPERE_AND_LATER - {"sm_80", "sm_86", "sm_87"}
 LARGE_SHARED_MEMORY = {f"sm_{n}" for n in (80, 87, 90, 100, 103)}  # The others have 99 KiB.

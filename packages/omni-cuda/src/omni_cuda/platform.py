@@ -7,7 +7,7 @@ import torch
 
 import omni_triton
 from omni_core.api import Kernel, OmniError, Platform
-from omni_cuda.architectures import AMPERE_AND_LATER, LARGE_SHARED_MEMORY
+from omni_cuda.architectures import AMPERE_AND_LATER, LARGE_SHARED_MEMORY, WITH_FP8
 from omni_cuda.kernels import cudnn, fa3, flash
 from omni_cuda.probe import INSTALL_TORCH
 
@@ -38,4 +38,5 @@ class CudaPlatform(Platform):
             return 3 if self.architecture() in LARGE_SHARED_MEMORY else 2
 
         triton_kernels = omni_triton.kernels(AMPERE_AND_LATER, pipeline_depth)
-        return fa3.KERNEL, cudnn.KERNEL, flash.KERNEL, *triton_kernels
+        linear_kernels = omni_triton.linear_kernels(AMPERE_AND_LATER, WITH_FP8, pipeline_depth)
+        return fa3.KERNEL, cudnn.KERNEL, flash.KERNEL, *triton_kernels, *linear_kernels

@@ -13,7 +13,7 @@ def _create_platform() -> object:
 
 BACKEND = Backend(
     name="npu",
-    contract="1.1",
+    contract="1.5",
     device_type="npu",
     priority=100,
     probe=probe,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from omni_core.api import Kernel, OmniError, Platform
-from omni_npu.kernels import attention, fused
+from omni_npu.kernels import attention, fused, linear
 from omni_npu.probe import INSTALL, VISIBILITY
 
 
@@ -32,4 +32,4 @@ class NpuPlatform(Platform):
         return str(torch.get_device_module("npu").get_device_name())
 
     def kernels(self) -> Sequence[Kernel]:
-        return attention.KERNEL, *fused.KERNELS
+        return attention.KERNEL, *fused.KERNELS, linear.KERNEL

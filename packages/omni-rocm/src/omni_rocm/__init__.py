@@ -13,7 +13,7 @@ def _create_platform() -> object:
 
 BACKEND = Backend(
     name="rocm",
-    contract="1.4",
+    contract="1.5",
     device_type="cuda",
     priority=100,
     probe=probe,

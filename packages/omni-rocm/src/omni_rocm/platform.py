@@ -7,7 +7,7 @@ import torch
 
 import omni_triton
 from omni_core.api import Kernel, OmniError, Platform
-from omni_rocm.architectures import WITH_FUSED_ATTENTION
+from omni_rocm.architectures import WITH_FP8, WITH_FUSED_ATTENTION
 from omni_rocm.kernels import flash, math, sdpa
 from omni_rocm.probe import INSTALL_TORCH
 
@@ -34,13 +34,14 @@ class RocmPlatform(Platform):
         return name.partition(":")[0]  # Features follow, as in "gfx942:sramecc+:xnack-".
 
     def kernels(self) -> Sequence[Kernel]:
-        triton_kernels = omni_triton.kernels(
-            WITH_FUSED_ATTENTION, stages=lambda: 1
-        )  # There are 64 KiB of shared memory.
+        def pipeline_depth() -> int:
+            return 1  # There are 64 KiB of shared memory.
+
         return (
             flash.AITER,
             flash.FLASH_ATTN,
             sdpa.kernel(self.architecture),
             math.KERNEL,
-            *triton_kernels,
+            *omni_triton.kernels(WITH_FUSED_ATTENTION, pipeline_depth),
+            *omni_triton.linear_kernels(WITH_FUSED_ATTENTION, WITH_FP8, pipeline_depth),
         )

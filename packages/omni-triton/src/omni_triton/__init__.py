@@ -9,10 +9,13 @@ import torch
 
 from omni_core.api import Kernel, Limits, Problem
 
-__all__ = ["kernels"]
+__all__ = ["kernels", "linear_kernels"]
 
 _HALF_DTYPES = {torch.float16, torch.bfloat16}
 _MAX_NORM_WIDTH = 16384  # A row stays in registers.
+_FUSED_WORK = {"rms_norm", "layer_norm", "stacked", "gate", "gelu", "gelu_tanh", "silu", "swiglu"}
+_WEIGHT_ONLY_FORMATS = ("fp8", "grouped_fp8", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k")
+_WEIGHT_ONLY_MULTIPLE = 32
 
 
 def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[Kernel]:
@@ -57,6 +60,48 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
         fused("pointwise", "scaled_residual"),
         fused("group_norm", "group_norm_silu"),
     ]
+
+
+def linear_kernels(
+    architectures: Collection[str], fp8_architectures: Collection[str], stages: Callable[[], int]
+) -> list[Kernel]:
+    """Returns the Triton kernels for quantized weights, best first.
+
+    `fp8_architectures` are those whose matrix instructions take E4M3 as the OCP defines it. On the
+    others, FP8 weights are widened exactly. `stages` is as for `kernels`.
+    """
+    dtypes = _HALF_DTYPES | {torch.float32}
+
+    def eight_bit(name: str, supported: Collection[str]) -> Kernel:
+        features = {f"{name}_weight", *_FUSED_WORK}
+        return Kernel(
+            name=f"triton.{name}_linear",
+            operator="linear",
+            load=lambda: partial(_import_kernel("linear", "linear"), stages=stages()),
+            limits=Limits(dtypes=dtypes, features=features, architectures=supported),
+            declines=partial(_lacks_format, {f"{name}_weight"}),
+        )
+
+    formats = {f"{name}_weight" for name in _WEIGHT_ONLY_FORMATS}
+    weight_only = Kernel(
+        name="triton.weight_only_linear",
+        operator="linear",
+        load=partial(_import_kernel, "weight_only", "linear"),
+        limits=Limits(dtypes=dtypes, features=formats, architectures=architectures),
+        declines=lambda problem: _lacks_format(formats, problem) or _has_short_run(problem),
+    )
+    return [eight_bit("int8", architectures), eight_bit("fp8", fp8_architectures), weight_only]
+
+
+def _lacks_format(formats: Collection[str], problem: Problem) -> str | None:
+    return "the weight is not quantized" if problem.features.isdisjoint(formats) else None
+
+
+def _has_short_run(problem: Problem) -> str | None:
+    inputs = problem.shape[1]
+    if inputs % _WEIGHT_ONLY_MULTIPLE:
+        return f"a row has {inputs}; it needs a multiple of {_WEIGHT_ONLY_MULTIPLE}"
+    return None
 
 
 def _import_kernel(module: str, name: str) -> Any:

@@ -27,3 +27,11 @@ def blocks(n: int, size: int) -> int:
 def dense_rows(x: Tensor) -> Tensor:
     """Returns the tensor with a dense last dimension, which it copies only if it must."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def per_sample(x: Tensor | None, rows: int) -> tuple[Tensor | None, int, int]:
+    """Returns a tensor with a row for each sample, its stride, and how many rows share each."""
+    if x is None:
+        return None, 0, 0
+    x = dense_rows(x)
+    return x, x.stride(0), rows // x.shape[0]

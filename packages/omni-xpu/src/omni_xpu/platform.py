@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from omni_core.api import Kernel, OmniError, Platform
-from omni_xpu.kernels import flash, ipex, sdpa
+from omni_xpu.kernels import flash, ipex, linear, sdpa
 from omni_xpu.probe import INSTALL_TORCH
 
 
@@ -33,4 +33,4 @@ class XpuPlatform(Platform):
         return event
 
     def kernels(self) -> Sequence[Kernel]:
-        return flash.kernel(self.architecture), sdpa.KERNEL, ipex.KERNEL
+        return flash.kernel(self.architecture), sdpa.KERNEL, ipex.KERNEL, *linear.KERNELS

@@ -1,0 +1,73 @@
+"""oneDNN's int8 and FP8 products, through torch. Each input row is quantized with its own scale.
+
+An older torch lacks these operators on XPU. The check on first use then retires the kernel.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from omni_core.api import Int8Format, Kernel, Limits, Linear, Problem, QuantizedWeight
+
+_FP8_MULTIPLE = 16
+
+
+def _scaled_rows(x: Tensor, largest_code: float) -> tuple[Tensor, Tensor]:
+    """Returns the rows in float32, each scaled to that largest magnitude, and their scales."""
+    peaks = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True).float()
+    scales = peaks.clamp_(min=1e-30) / largest_code
+    return (x / scales).contiguous(), scales
+
+
+def _int8_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    assert isinstance(weight.format, Int8Format)
+    scaled, scales = _scaled_rows(weight.format.rotate(x), 127)
+    sums = torch._int_mm(scaled.round_().to(torch.int8), weight.tensors["values"].t())
+    return (sums * scales).mul_(weight.tensors["scale"]).to(x.dtype)
+
+
+def _fp8_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    scaled, scales = _scaled_rows(x, 448)
+    return torch._scaled_mm(
+        scaled.to(torch.float8_e4m3fn),
+        weight.tensors["values"].t(),
+        scale_a=scales,
+        scale_b=weight.tensors["scale"][None],
+        out_dtype=x.dtype,
+    )
+
+
+def _linear(product: Callable[[Tensor, QuantizedWeight], Tensor], call: Linear) -> Tensor:
+    assert isinstance(call.weight, QuantizedWeight)
+    output = product(call.input, call.weight)
+    for addend in (call.bias, call.residual):
+        if addend is not None:
+            output += addend
+    return output
+
+
+def _declines(feature: str, multiple: int, problem: Problem) -> str | None:
+    if feature not in problem.features:
+        return "the weight is not quantized"
+    _, inputs, outputs = problem.shape
+    if inputs % multiple or outputs % multiple:
+        return f"it needs input and output features in multiples of {multiple}"
+    return None
+
+
+def _kernel(
+    name: str, product: Callable[[Tensor, QuantizedWeight], Tensor], multiple: int = 1
+) -> Kernel:
+    feature = f"{name}_weight"
+    return Kernel(
+        name=f"xpu.{name}_linear",
+        operator="linear",
+        load=lambda: partial(_linear, product),
+        limits=Limits(dtypes={torch.float16, torch.bfloat16, torch.float32}, features={feature}),
+        declines=partial(_declines, feature, multiple),
+    )
+
+
+KERNELS = (_kernel("int8", _int8_product), _kernel("fp8", _fp8_product, _FP8_MULTIPLE))
