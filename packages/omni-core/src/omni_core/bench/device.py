@@ -37,6 +37,8 @@ class Comparison:
     """If set, omni's speed is also given as a share of a plain copy's bandwidth."""
     skipped: dict[str, str] = field(default_factory=dict)
     """The peers that cannot run, each with its reason."""
+    added_error: float = 0.0
+    """The relative error that quantization may add to that of rounding."""
 
 
 class DeviceSetup:
@@ -104,7 +106,7 @@ def _compare(comparison: Comparison, platform: Platform, rounds: int) -> Result:
         "title": comparison.title,
         "rounds": rounds,
         "contenders": rows | {name: {"skipped": why} for name, why in comparison.skipped.items()},
-        "max_error": tolerance(comparison.dtype),
+        "max_error": tolerance(comparison.dtype) + comparison.added_error,
         "fastest_peer": fastest,
         "against_fastest_peer": rows[fastest]["median_s"] / omni_seconds,
     }

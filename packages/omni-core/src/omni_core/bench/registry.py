@@ -23,6 +23,8 @@ _BUILT_IN = {
     "device/device-attention": "device_cases:ATTENTION",
     "device/device-spans": "device_cases:SPANS",
     "device/device-operators": "device_cases:OPERATORS",
+    "device/device-linear": "device_linear:SUITE",
+    "device/device-blocks": "device_blocks:SUITE",
     "device/device-offload": "device_cases:OFFLOAD",
     "gguf/gguf-135m": "gguf.suites:REAL",
     "gguf/gguf-1.6b": "gguf.suites:SEEDED",

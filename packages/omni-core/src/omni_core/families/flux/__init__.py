@@ -16,6 +16,7 @@ FLUX = Family(
     sample_request="omni_core.testing.seeded:picture_request",
     benchmarks={
         "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
+        "device/device-blocks": f"{__name__}.benchmark_device:DENOISERS",
         "families/family-flux": f"{__name__}.benchmark:SUITE",
     },
 )

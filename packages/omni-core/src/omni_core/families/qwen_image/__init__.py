@@ -24,6 +24,7 @@ QWEN_IMAGE = Family(
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     benchmarks={
         "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
+        "device/device-blocks": f"{__name__}.benchmark_device:DENOISERS",
         "families/family-qwen-image": f"{__name__}.benchmark:SUITE",
     },
 )

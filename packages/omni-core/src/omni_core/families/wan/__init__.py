@@ -28,6 +28,7 @@ WAN = Family(
     benchmarks={
         "all/wan": f"{__name__}.benchmark_vae:SUITE",
         "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
+        "device/device-blocks": f"{__name__}.benchmark_device:DENOISERS",
         "device/device-offload": f"{__name__}.benchmark_workloads:OFFLOAD",
         "memory/offload": f"{__name__}.benchmark_workloads:OFFLOAD",
         "memory/plan": f"{__name__}.benchmark_workloads:PLAN",
