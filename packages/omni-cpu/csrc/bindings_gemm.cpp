@@ -15,7 +15,7 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
 }
 
 const GemmKernels& find_build(const std::string& isa, int threads) {
-  require(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096");
+  require_threads(threads);
   return kernels_for(isa);
 }
 

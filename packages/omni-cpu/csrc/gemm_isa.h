@@ -15,15 +15,7 @@
 #include "memory.h"
 #include "threads.h"
 
-#define OMNI_QUOTE_(text) #text
-#define OMNI_QUOTE(text) OMNI_QUOTE_(text)
-#define OMNI_PRAGMA(text) _Pragma(OMNI_QUOTE(text))
-
-#if defined(OMNI_TARGET) && defined(__clang__)
-OMNI_PRAGMA(clang attribute push(__attribute__((target(OMNI_TARGET))), apply_to = function))
-#elif defined(OMNI_TARGET)
-OMNI_PRAGMA(GCC target(OMNI_TARGET))
-#endif
+#include "target_begin.h"
 
 namespace omni::gemm::OMNI_ISA {
 namespace {
@@ -59,6 +51,4 @@ extern const GemmKernels kernels = {OMNI_QUOTE(OMNI_ISA), linear, normalize_inpu
                                     finish_sums};
 }  // namespace omni::gemm::OMNI_ISA
 
-#if defined(OMNI_TARGET) && defined(__clang__)
-#pragma clang attribute pop
-#endif
+#include "target_end.h"

@@ -36,22 +36,6 @@ Index output_width(const Gemm& call) {
   return outputs / layers_at_once(call);
 }
 
-// The complementary error function is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
-OMNI_INLINE Vec gelu(Vec x) {
-  const Vec t = 1.0f / (1.0f + max(x, -x) * (0.3275911f * 0.70710678f));
-  Vec series = t * 1.061405429f - 1.453152027f;
-  series = series * t + 1.421413741f;
-  series = series * t - 0.284496736f;
-  series = series * t + 0.254829592f;
-  const Vec tail = 0.5f * t * series * exp2(x * x * (-0.5f * kLog2E));
-  return x * (x > 0.0f ? 1.0f - tail : tail);
-}
-
-OMNI_INLINE Vec gelu_tanh(Vec x) {
-  constexpr float kGain = -2 * 0.79788456f * kLog2E;
-  return x / (1.0f + exp2(x * (x * x * (0.044715f * kGain) + kGain)));
-}
-
 OMNI_INLINE void prefetch_to_write(const char* address) {
 #if defined(__x86_64__) && OMNI_LANES > 4
   asm volatile("prefetchw (%0)" : : "r"(address));  // A processor that lacks it ignores it.

@@ -13,15 +13,7 @@
 #include "memory.h"
 #include "threads.h"
 
-#define OMNI_QUOTE_(text) #text
-#define OMNI_QUOTE(text) OMNI_QUOTE_(text)
-#define OMNI_PRAGMA(text) _Pragma(OMNI_QUOTE(text))
-
-#if defined(OMNI_TARGET) && defined(__clang__)
-OMNI_PRAGMA(clang attribute push(__attribute__((target(OMNI_TARGET))), apply_to = function))
-#elif defined(OMNI_TARGET)
-OMNI_PRAGMA(GCC target(OMNI_TARGET))
-#endif
+#include "target_begin.h"
 
 namespace omni::OMNI_ISA {
 namespace {
@@ -49,6 +41,4 @@ extern const Kernels kernels = {
     read_memory};
 }  // namespace omni::OMNI_ISA
 
-#if defined(OMNI_TARGET) && defined(__clang__)
-#pragma clang attribute pop
-#endif
+#include "target_end.h"

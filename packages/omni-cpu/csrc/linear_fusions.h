@@ -30,22 +30,6 @@ inline const float* normalized_row(const Linear& call, Index row) {
   return to;
 }
 
-// The normal distribution's tail is Abramowitz and Stegun's 7.1.26, which is right to 1e-7.
-OMNI_INLINE Vec gelu(Vec x) {
-  const Vec t = 1.0f / (1.0f + 0.23164189f * max(-x, x));
-  Vec series = t * 0.5307027145f - 0.7265760135f;
-  series = series * t + 0.7107068705f;
-  series = series * t - 0.142248368f;
-  series = series * t + 0.127414796f;
-  const Vec tail = series * t * exp2(x * x * (-0.5f * kLog2E));
-  return x * (x < 0.0f ? tail : 1.0f - tail);
-}
-
-// (1 + tanh(u)) / 2 is the sigmoid of 2u.
-OMNI_INLINE Vec gelu_tanh(Vec x) {
-  return x / (1.0f + exp2((x * x * 0.044715f + 1.0f) * x * (-1.5957691216f * kLog2E)));
-}
-
 // Finishes `count` neighbouring outputs of a row, given their products with the biases added.
 // `second` holds those of the second projection, and is read only by SwiGLU.
 OMNI_INLINE void finish_outputs(const Linear& call, Index row, Index column, Index count,

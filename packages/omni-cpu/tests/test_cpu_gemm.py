@@ -160,7 +160,9 @@ def test_an_int8_row_has_the_same_bits_in_any_batch(build, activation):
 def test_the_path_for_amx_gives_the_same_bits(dtype, activation, monkeypatch):
     """It runs on whatever torch's int8 product uses here, which stands in for AMX."""
     products, product = [], torch_products.int8_product
-    monkeypatch.setattr(torch_products, "int8_product", lambda *x: products.append(x) or product(*x))
+    monkeypatch.setattr(
+        torch_products, "int8_product", lambda *x: products.append(x) or product(*x)
+    )
     call = fused_call(Int8Format(64), 70, 320, 100, activation, dtype)
     assert torch.equal(int8_gemm(BUILDS[0], True, call), gemm(BUILDS[0], call))
     assert len(products) == 2
