@@ -31,6 +31,7 @@ from omni_core.testing.suite import checks
 from support import docs
 from support.families import uri
 from support.loras import save_lora
+from support.quantized import formats
 from support.qwen import picture
 from support.server import serving
 
@@ -193,6 +194,12 @@ def test_lora(source, pipe, checkpoint):
 def test_a_step_cache(source, checkpoint):
     run(source, pipe=(pipe := DiffusionPipeline.from_pretrained(checkpoint("wan21"))))
     assert "first_block_cache" in str(omni_core.explain(pipe))
+
+
+@example("docs/guides/quantization.md", "optimize")
+def test_quantization(source, pipe):
+    run(source, pipe=pipe)
+    assert formats(pipe) == {"unet": {"int8"}}
 
 
 @example("docs/guides/fit-in-memory.md", "offload=")
