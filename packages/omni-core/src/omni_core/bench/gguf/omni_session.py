@@ -11,7 +11,7 @@ from omni_core.bench.pipeline_cases import PROMPTS, TOKENS
 from omni_core.kernels.platforms import open_platform
 from omni_core.runtime.omni import Omni
 
-LONG_PROMPT = " ".join(PROMPTS * 7)
+LONG_PROMPT = " ".join(PROMPTS * 8)
 """This is a little over 512 tokens."""
 
 _READS = 5
