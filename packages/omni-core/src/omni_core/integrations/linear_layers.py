@@ -1,6 +1,6 @@
 """Offers the product of each linear layer, quantized or not, to the `linear` operator."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -42,12 +42,12 @@ class LinearLayer(Patch):
         # Describing each call anew would keep an accelerator waiting. Neither record can make a
         # result wrong, since every call that does reach a kernel is described in full.
         self._left_to_torch: dict[object, Route] = {}
-        self._kernel_features: dict[object, Collection[str]] = {}
+        self._fused_by_kernel: dict[object, bool] = {}
 
     def refresh(self, routing: Routing) -> None:
         super().refresh(routing)
         self._left_to_torch.clear()
-        self._kernel_features.clear()
+        self._fused_by_kernel.clear()
 
     def forward(self, input: Tensor) -> Any:
         with without_function_modes():  # An attention module runs under one of ours.
@@ -72,23 +72,22 @@ class LinearLayer(Patch):
         """Returns the weight and the bias, for a product in this dtype."""
         return Projection(*weight_and_bias(self.module))
 
-    def kernel_features(self, x: Tensor) -> Collection[str]:
-        """Returns the features of the kernel for this input. They are empty if torch would run."""
+    def kernel_takes(self, x: Tensor, feature: str) -> bool:
+        """Returns whether a kernel would take the product of this input, with a fused feature."""
         weight = weight_and_bias(self.module)[0]
-        kind = (x.shape, x.device, x.dtype, weight.dtype, vars(self.module).get("format"))
-        features = self._kernel_features.get(kind)
-        if features is None:
+        kind = (feature, x.shape, x.device, x.dtype, weight.dtype, vars(self.module).get("format"))
+        is_taken = self._fused_by_kernel.get(kind)
+        if is_taken is None:
             layer = self.projection(x.dtype)
             if not fits(x, layer):
-                return ()
+                return False
             stored = layer.weight
-            needs = frozenset() if isinstance(stored, Tensor) else {stored.format.feature}
+            features = {feature} if isinstance(stored, Tensor) else {feature, stored.format.feature}
             shape = (x.numel() // x.shape[-1], x.shape[-1], stored.shape[0])
-            problem = Problem("linear", x.device.type, x.dtype, frozenset(needs), shape)
-            choice = self.routing.selector(x).choose(problem, None)
-            features = () if choice.is_reference else choice.kernel.limits.features
-            _remember(self._kernel_features, kind, features)
-        return features
+            problem = Problem("linear", x.device.type, x.dtype, frozenset(features), shape)
+            is_taken = not self.routing.selector(x).choose(problem, None).is_reference
+            _remember(self._fused_by_kernel, kind, is_taken)
+        return is_taken
 
     def _route(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor | None] | None:
         """Returns a kernel's output, or else the weights for torch, or None for the stock ones."""

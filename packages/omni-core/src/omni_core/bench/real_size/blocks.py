@@ -10,13 +10,14 @@ SETUPS = {
     REFERENCE: Setup("torch", "float32"),
     "omni": Setup("omni", "float32"),
     "omni int8": Setup("omni", "int8"),
-    # OpenVINO too runs the rest of an int8 model in bfloat16, where the processor has it.
-    "omni int8, bfloat16": Setup("omni", "int8 in bfloat16"),
     "torch dynamic int8": Setup("torch", "int8"),
     "OpenVINO int8": Setup("openvino", "int8"),
     "OpenVINO int8 weights": Setup("openvino", "int8 weights"),
     "eager bfloat16": Setup("torch", "bfloat16"),
     "omni bfloat16": Setup("omni", "bfloat16"),
+    "omni int8, bfloat16": Setup("omni", "int8 in bfloat16"),
+    # This is OpenVINO's own choice, where the processor has bfloat16.
+    "OpenVINO int8, bfloat16": Setup("openvino", "int8 in bfloat16"),
 }
 _ROUNDS = 3
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +12,18 @@ if TYPE_CHECKING:
     from omni_core.bench.model_calls import ModelCall
 
 _INPUTS_FILE = "inputs.npz"
-_PRECISION_HINTS = {"float32": "f32", "bfloat16": "bf16"}
+_FILES = {
+    "float32": "float32.xml",
+    "bfloat16": "float32.xml",
+    "int8": "int8.xml",
+    "int8 in bfloat16": "int8.xml",
+    "int8 weights": "int8 weights.xml",
+}
 
 
 def distributions(precision: str) -> tuple[str, ...]:
     """Returns what must be installed for a contender of this precision."""
-    return ("openvino",) if precision in _PRECISION_HINTS else ("openvino", "nncf")
+    return ("openvino", "nncf") if precision.startswith("int8") else ("openvino",)
 
 
 def convert(call: "ModelCall", folder: Path) -> None:
@@ -31,20 +37,23 @@ def convert(call: "ModelCall", folder: Path) -> None:
     # The converter would trace it too, but then run it twice more as a check.
     traced = torch.jit.trace(call, call.inputs, check_trace=False)  # type: ignore[no-untyped-call]
     model = openvino.convert_model(traced, example_input=call.inputs, input=shapes)
-    openvino.save_model(model, _model_file(folder, "float32"), compress_to_fp16=False)
+    openvino.save_model(model, folder / _FILES["float32"], compress_to_fp16=False)
 
 
-def quantize(folder: Path, precision: str) -> None:
-    """Saves the converted model again as NNCF quantizes it, if this precision needs that."""
-    if precision in _PRECISION_HINTS:
-        return
+def quantize(folder: Path, precisions: Iterable[str]) -> None:
+    """Saves the converted model again as NNCF quantizes it, in each way that these need."""
+    for file in {_FILES[precision] for precision in precisions} - {_FILES["float32"]}:
+        _save_quantized(folder, file)
+
+
+def _save_quantized(folder: Path, file: str) -> None:
     _stop_telemetry()
     import nncf
     import openvino
 
     nncf.disable_logging()
-    model = openvino.Core().read_model(_model_file(folder, "float32"))
-    if precision == "int8 weights":
+    model = openvino.Core().read_model(folder / _FILES["float32"])
+    if file == _FILES["int8 weights"]:
         model = nncf.compress_weights(model)
     else:
         # It is calibrated on the very input that is timed, which can only flatter its error.
@@ -56,7 +65,7 @@ def quantize(folder: Path, precision: str) -> None:
             subset_size=1,
             advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True),
         )
-    openvino.save_model(model, _model_file(folder, precision), compress_to_fp16=False)
+    openvino.save_model(model, folder / file, compress_to_fp16=False)
 
 
 def load(folder: Path, precision: str, threads: int) -> tuple[Callable[[], Any], int]:
@@ -64,18 +73,12 @@ def load(folder: Path, precision: str, threads: int) -> tuple[Callable[[], Any],
     _stop_telemetry()
     import openvino
 
-    inputs, file = _inputs(folder), _model_file(folder, precision)
+    inputs, file = _inputs(folder), folder / _FILES[precision]
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    # What a quantized model leaves in floats runs in the precision that OpenVINO chooses.
-    if precision in _PRECISION_HINTS:
-        config["INFERENCE_PRECISION_HINT"] = _PRECISION_HINTS[precision]
+    config["INFERENCE_PRECISION_HINT"] = "bf16" if precision.endswith("bfloat16") else "f32"
     request = openvino.Core().compile_model(file, "CPU", config).create_infer_request()
     weight_bytes = file.with_suffix(".bin").stat().st_size
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0], weight_bytes
-
-
-def _model_file(folder: Path, precision: str) -> Path:
-    return folder / f"{'float32' if precision in _PRECISION_HINTS else precision}.xml"
 
 
 def _inputs(folder: Path) -> list[Any]:

@@ -45,8 +45,8 @@ class Setup(NamedTuple):
 
     engine: Literal["torch", "omni", "openvino"]
     precision: str
-    """Any takes "float32", "bfloat16" and "int8". OpenVINO also takes "int8 weights", and omni
-    takes "int8 in bfloat16"."""
+    """One of "float32", "bfloat16", "int8" and "int8 in bfloat16", where the last word says how
+    the work outside the products is done. OpenVINO also takes "int8 weights"."""
 
 
 @dataclass
@@ -62,8 +62,7 @@ class ConversionSession:
         """Saves the model in each precision."""
         openvino_peer.convert(self.model.call(self.threads), self.folder)
         gc.collect()
-        for precision in self.precisions:
-            openvino_peer.quantize(self.folder, precision)
+        openvino_peer.quantize(self.folder, self.precisions)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from omni_core.bench.real_size.session import SeededModel
@@ -70,15 +70,22 @@ def _save_checkpoint(unet: nn.Module, folder: Path) -> None:
     clip = transformers.CLIPTextConfig(
         hidden_size=768, intermediate_size=3072, num_attention_heads=12
     )
-    parts = {
-        "unet": unet,
-        "text_encoder": transformers.CLIPTextModel(clip),
-        "vae": diffusers.AutoencoderKL(
-            block_out_channels=(128, 256, 512, 512),
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-            layers_per_block=2,
-        ),
+    vae = diffusers.AutoencoderKL(
+        block_out_channels=(128, 256, 512, 512),
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        layers_per_block=2,
+    )
+    text_model = transformers.CLIPTextModel(clip).state_dict()
+    files = {
+        "unet/diffusion_pytorch_model.safetensors": unet.state_dict(),
+        "vae/diffusion_pytorch_model.safetensors": vae.state_dict(),
+        # Published checkpoints have this prefix, which transformers no longer writes.
+        "text_encoder/model.safetensors": {
+            f"text_model.{name.removeprefix('text_model.')}": tensor
+            for name, tensor in text_model.items()
+        },
     }
-    for name, part in parts.items():
-        part.to(torch.float16).save_pretrained(folder / name)
+    for file, tensors in files.items():
+        (folder / file).parent.mkdir()
+        save_file({name: tensor.half() for name, tensor in tensors.items()}, folder / file)

@@ -27,12 +27,12 @@ _OBSTACLES = {
 
 
 def takes(layer: nn.Module, x: Tensor, feature: str) -> bool:
-    """Returns whether the kernel for this layer's product, on as many rows, has a fused feature.
+    """Returns whether a kernel would take this layer's product along with a fused feature.
 
-    Without one, torch's own steps around the product are faster than the core's stand-ins for them.
+    If none would, the block's own steps are faster than those that the core would take for it.
     """
     patch = patch_of(layer)
-    return isinstance(patch, LinearLayer) and feature in patch.kernel_features(x)
+    return isinstance(patch, LinearLayer) and patch.kernel_takes(x, feature)
 
 
 def projection_of(ops: OperatorRunner, layer: Any, x: Tensor) -> Projection:
