@@ -9,6 +9,7 @@ import transformers
 from omni_core.api import GgufFormat, Int8Format
 from omni_core.integrations.decoding.decoder import DecoderStep, SequenceChunk
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder
+from omni_core.integrations.decoding.rope_tables import RopeTables
 from omni_core.integrations.explain import kernel_calls
 from omni_core.kernels.platforms import open_platform
 from omni_core.testing.linear_cases import random_weight
@@ -80,9 +81,9 @@ def test_logits_are_the_same_in_pieces_in_a_batch_and_in_a_replay(models, decode
     assert kernel_calls(models[0])["replayed"] == 1
 
 
-def test_positions_beyond_the_first_rope_table_are_the_models_own(models, decoder):
-    prompt = [token % 64 for token in range(1100)]
-    decoder.allocate(70)
-    logits = last_logits(decoder, [SequenceChunk(prompt, 0, range(70), True)])
-    expected = models[1](torch.tensor([prompt])).logits[0, -1]
-    assert (logits - expected).norm() < 0.05 * expected.norm()
+def test_rope_tables_grow_to_hold_the_models_own_values(models):
+    rotary_embedding = models[1].model.rotary_emb
+    tables, x = RopeTables(rotary_embedding), torch.zeros(1)
+    for start in (0, 1022, 3000, 5):
+        step = DecoderStep.of([SequenceChunk([1] * 4, start, [0], True)], x.device)
+        torch.testing.assert_close(tables(x, step), rotary_embedding(x, step.positions[None]))
