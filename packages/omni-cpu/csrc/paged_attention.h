@@ -1,16 +1,47 @@
-// Attention of single tokens over a cache of blocks. A block's keys lie along the vector lanes.
+// Attention over a cache of blocks. A block's keys lie along the vector lanes.
+//
+// Queries that read the same keys are taken together: a token's heads that share a key head, and in
+// a prefill its neighbours' too. Each query's sums are taken in one order, in which the keys that
+// only its neighbours see add zeros, so it is rounded alike however its prompt was cut.
 
-constexpr int kBlockVectors = kBlockTokens / kLanes;
-constexpr int kMostHeads = 4;
+constexpr Index kMostQueries = 2 * kTileRows;
+constexpr Index kPanelKeys = std::max<Index>(kPanel, kBlockTokens);
+static_assert(kPanelKeys % kBlockTokens == 0 && kPanelKeys % kPanel == 0);
 
-struct Visible {
-  const std::int32_t* blocks;
-  Index first, stop;  // positions
-  Index origin() const { return first / kBlockTokens * kBlockTokens; }
+// Neighbouring queries of one sequence, numbered by token and then by head within a key head.
+struct QuerySpan {
+  Index first, count;
+  bool is_decode;  // Its token is alone, so no other span brings its keys into the caches.
 };
 
-OMNI_INLINE Index cached(const PagedAttention& call, Index block, Index head) {
-  return (block * call.key_heads + head) * call.dim * kBlockTokens;
+std::vector<QuerySpan> query_spans(const PagedAttention& call) {
+  const Index group = call.heads / call.key_heads;
+  std::vector<QuerySpan> spans;
+  for (Index token = 0, end; token < call.tokens; token = end) {
+    for (end = token + 1; end < call.tokens; ++end)
+      if (call.sequences[end] != call.sequences[token] ||
+          call.positions[end] - 1 != call.positions[end - 1])
+        break;
+    for (Index first = token * group; first < end * group; first += kMostQueries)
+      spans.push_back({first, std::min(kMostQueries, end * group - first), end == token + 1});
+  }
+  return spans;
+}
+
+// Where a key head's block that holds this position of a token's sequence starts, in either cache.
+OMNI_INLINE Index block_offset(const PagedAttention& call, Index token, Index key_head,
+                               Index position) {
+  const Index block = call.blocks[call.sequences[token] * call.table_width + position / kBlockTokens];
+  return (block * call.key_heads + key_head) * call.dim * kBlockTokens;
+}
+
+void cache_token(const PagedAttention& call, Index token, Index key_head) {
+  const Index position = call.positions[token], slot = position % kBlockTokens;
+  const Index offset = block_offset(call, token, key_head, position);
+  const float* key = call.key.token(0, token, key_head);
+  for (Index d = 0; d < call.dim; ++d) call.key_cache[offset + d * kBlockTokens + slot] = key[d];
+  std::copy_n(call.value.token(0, token, key_head), call.dim,
+              call.value_cache + offset + slot * call.dim);
 }
 
 // Turns scores, in powers of two, into weights. Returns their sum.
@@ -26,78 +57,142 @@ OMNI_INLINE float exponentiate(float* scores, Index count) {
   return sum(total);
 }
 
-template <int Heads = kMostHeads>
-void attend_heads(const PagedAttention& call, const Visible& seen, Index token, Index key_head,
-                  Index head, Index heads) {
-  if constexpr (Heads > 1)
-    if (heads < Heads) return attend_heads<Heads - 1>(call, seen, token, key_head, head, heads);
-  const Index dim = call.dim, origin = seen.origin();
-  const Index width = round_up(seen.stop, kBlockTokens) - origin;
-  float* scores = scratch(Use::panel, Heads * round_up(width, 1024));
-  const float* query = call.query.token(0, token, head);
+// The attention of one span's queries, for one key head.
+class SpanAttention {
+ public:
+  SpanAttention(const PagedAttention& call, const QuerySpan& span, Index key_head)
+      : call_(call), span_(span), key_head_(key_head) {
+    const Index group = call.heads / call.key_heads;
+    token_ = span.first / group;
+    for (Index q = 0, token = token_, member = span.first % group; q < span.count; ++q) {
+      const Index head = key_head * group + member, stop = call.positions[token] + Index{1};
+      queries_[q] = {call.query.token(0, token, head),
+                     call.output + (token * call.heads + head) * call.dim,
+                     call.window ? std::max<Index>(stop - call.window, 0) : 0, stop, 0};
+      if (++member == group) member = 0, ++token;
+    }
+    origin_ = queries_[0].first / kBlockTokens * kBlockTokens;
+    stop_ = queries_[span.count - 1].stop;
+    // The extra line keeps the rows of scores from sharing the sets of the L1 cache.
+    stride_ = round_up(stop_ - origin_, kPanelKeys) + kLine;
+    scores_ = scratch(Use::panel, round_up(span.count * stride_, 1024));
+  }
 
-  for (Index at = 0; at < width; at += kBlockTokens) {
-    const Index offset = cached(call, seen.blocks[(origin + at) / kBlockTokens], key_head);
-    Vec sums[Heads][kBlockVectors] = {};
-    for (Index d = 0; d < dim; ++d) {
-      prefetch(call.value_cache + offset + d * kBlockTokens);
-      OMNI_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-        const Vec keys = load(call.key_cache + offset + d * kBlockTokens + v * kLanes);
-        OMNI_UNROLL for (int h = 0; h < Heads; ++h)
-          sums[h][v] += keys * query[h * call.query.head_stride + d];
+  void run() {
+    for (Index at = origin_; at < stop_; at += kPanel)
+      for (Index q = 0; q < span_.count; q += kTileRows) score_keys(q, at);
+    const Index width = round_up(stop_, kBlockTokens) - origin_;
+    for (Index q = 0; q < span_.count; ++q) {
+      float* own = scores_ + q * stride_;  // A block's other slots may hold anything.
+      std::fill(own, own + (queries_[q].first - origin_), -kInfinity);
+      std::fill(own + (queries_[q].stop - origin_), own + width, -kInfinity);
+      queries_[q].total = exponentiate(own, width);
+    }
+    for (Index q = 0; q < span_.count; q += kTileRows) {
+      Index d = 0;
+      for (; d + kPanel <= call_.dim; d += kPanel) mix_values<kPanelVectors>(q, d);
+      for (; d < call_.dim; d += kLanes) mix_values<1>(q, d);
+    }
+  }
+
+ private:
+  struct Query {
+    const float* input;
+    float* output;
+    Index first, stop;  // the positions that it sees
+    float total;        // of its weights
+  };
+
+  // A position past the last stands for the last, whose block is known to be in the table.
+  OMNI_INLINE Index offset_of(Index position) const {
+    return block_offset(call_, token_, key_head_, std::min(position, stop_ - 1));
+  }
+
+  // Scores a panel of keys, from position `at`, for a tile of queries from `q`.
+  template <int Rows = kTileRows>
+  OMNI_NOINLINE void score_keys(Index q, Index at) const {
+    if constexpr (Rows > 1)
+      if (span_.count - q < Rows) return score_keys<Rows - 1>(q, at);
+    const float *keys[kPanelVectors], *values[kPanelVectors], *next_keys[kPanelVectors];
+    OMNI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      const Index position = at + v * kLanes, offset = offset_of(position);
+      keys[v] = call_.key_cache + offset + position % kBlockTokens;
+      values[v] = call_.value_cache + offset;
+      next_keys[v] = call_.key_cache + offset_of(position + kPanelKeys);
+    }
+    Vec sums[Rows][kPanelVectors] = {};
+    const auto add_dimension = [&](Index d) __attribute__((always_inline)) {
+      Vec row[kPanelVectors];
+      OMNI_UNROLL for (int v = 0; v < kPanelVectors; ++v) row[v] = load(keys[v] + d * kBlockTokens);
+      OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec factor = splat(queries_[q + r].input[d]);
+        OMNI_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] += factor * row[v];
+      }
+    };
+    if (span_.is_decode && q == 0)
+      for (Index d = 0; d < call_.dim; ++d) {
+        OMNI_UNROLL for (int v = 0; v < kPanelVectors; v += kBlockTokens / kLanes)
+          prefetch(values[v] + d * kLine), prefetch(next_keys[v] + d * kLine);
+        add_dimension(d);
+      }
+    else
+      for (Index d = 0; d < call_.dim; ++d) add_dimension(d);
+    const float scale = call_.scale * kLog2E;
+    OMNI_UNROLL for (int r = 0; r < Rows; ++r)
+      OMNI_UNROLL for (int v = 0; v < kPanelVectors; ++v)
+        store(scores_ + (q + r) * stride_ + (at - origin_) + v * kLanes, sums[r][v] * scale);
+  }
+
+  // Computes some vectors of the output, from dimension `d`, for a tile of queries from `q`.
+  template <int Vectors, int Rows = kTileRows>
+  OMNI_NOINLINE void mix_values(Index q, Index d) const {
+    if constexpr (Rows > 1)
+      if (span_.count - q < Rows) return mix_values<Vectors, Rows - 1>(q, d);
+    const Index dim = call_.dim, stride = stride_, stop = queries_[q + Rows - 1].stop;
+    Vec sums[Rows][Vectors] = {};
+    Index at = queries_[q].first;
+    const float* weights = scores_ + q * stride + (at - origin_);
+    while (at < stop) {
+      const float* values = call_.value_cache + offset_of(at) + at % kBlockTokens * dim + d;
+      const Index end = std::min(round_up(at + 1, kBlockTokens), stop);
+      for (; at < end; ++at, ++weights, values += dim) {
+        Vec row[Vectors];
+        OMNI_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = load(values + v * kLanes);
+        OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
+          const Vec weight = splat(weights[r * stride]);
+          OMNI_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += weight * row[v];
+        }
       }
     }
-    OMNI_UNROLL for (int h = 0; h < Heads; ++h)
-      OMNI_UNROLL for (int v = 0; v < kBlockVectors; ++v)
-        store(scores + h * width + at + v * kLanes, sums[h][v] * (call.scale * kLog2E));
-  }
-
-  float totals[Heads];
-  for (int h = 0; h < Heads; ++h) {
-    float* own = scores + h * width;  // A block's other slots may hold anything.
-    std::fill(own, own + seen.first - origin, -kInfinity);
-    std::fill(own + seen.stop - origin, own + width, -kInfinity);
-    totals[h] = exponentiate(own, width);
-  }
-
-  for (Index d = 0; d < dim; d += kLine) {
-    Vec sums[Heads][kLine / kLanes] = {};
-    for (Index at = seen.first; at < seen.stop;) {
-      const float* values = call.value_cache + cached(call, seen.blocks[at / kBlockTokens], key_head) +
-                            at % kBlockTokens * dim + d;
-      for (const Index end = std::min(round_up(at + 1, kBlockTokens), seen.stop); at < end;
-           ++at, values += dim)
-        OMNI_UNROLL for (int v = 0; v < kLine / kLanes; ++v)
-          OMNI_UNROLL for (int h = 0; h < Heads; ++h)
-            sums[h][v] += load(values + v * kLanes) * scores[h * width + at - origin];
+    OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Query& query = queries_[q + r];
+      const float inverse = 1 / query.total;
+      OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
+        store(query.output + d + v * kLanes, sums[r][v] * inverse);
     }
-    OMNI_UNROLL for (int h = 0; h < Heads; ++h)
-      OMNI_UNROLL for (int v = 0; v < kLine / kLanes; ++v)
-        store(call.output + (token * call.heads + head + h) * dim + d + v * kLanes,
-              sums[h][v] / totals[h]);
   }
-}
+
+  const PagedAttention& call_;
+  const QuerySpan span_;
+  const Index key_head_;
+  Query queries_[kMostQueries];
+  Index token_;         // the first one
+  Index origin_, stop_;  // the positions that have scores
+  float* scores_;       // [queries][stride_]
+  Index stride_;
+};
 
 void attend_paged(const PagedAttention& call, int threads) {
-  const auto visible = [&](Index token) {
-    const Index stop = call.positions[token] + Index{1};
-    return Visible{call.blocks + call.sequences[token] * call.table_width,
-                   call.window ? std::max<Index>(stop - call.window, 0) : 0, stop};
-  };
-  parallel_for(call.key_heads, call.tokens > 16 ? threads : 1, [&](Index head) {
-    for (Index token = 0; token < call.tokens; ++token) {
-      const Index position = call.positions[token], slot = position % kBlockTokens;
-      const Index offset = cached(call, visible(token).blocks[position / kBlockTokens], head);
-      const float* key = call.key.token(0, token, head);
-      for (Index d = 0; d < call.dim; ++d) call.key_cache[offset + d * kBlockTokens + slot] = key[d];
-      std::copy_n(call.value.token(0, token, head), call.dim,
-                  call.value_cache + offset + slot * call.dim);
-    }
+  const std::vector<QuerySpan> spans = query_spans(call);
+  const Index count = spans.size(), group = call.heads / call.key_heads;
+  // Both passes have the same tasks, so a thread mostly reads the keys that it wrote.
+  parallel_for(call.key_heads * count, threads, [&](Index task) {
+    const QuerySpan& span = spans[task % count];
+    const Index end = ceil_div(span.first + span.count, group);
+    for (Index token = ceil_div(span.first, group); token < end; ++token)
+      cache_token(call, token, task / count);
   });
-  const Index group = call.heads / call.key_heads;
-  parallel_for(call.key_heads * call.tokens, threads, [&](Index task) {
-    const Index key_head = task / call.tokens, token = task % call.tokens;
-    for (Index h = 0; h < group; h += kMostHeads)
-      attend_heads(call, visible(token), token, key_head, key_head * group + h, group - h);
+  parallel_for(call.key_heads * count, threads, [&](Index task) {
+    SpanAttention(call, spans[task % count], task / count).run();
   });
 }

@@ -36,6 +36,38 @@ def test_a_row_is_rounded_alike_alone_and_in_any_batch(isa, dtype):
         assert torch.equal(linear(isa, Linear(input=x[:rows], weight=weight)), alone[:rows])
 
 
+@every_isa
+@pytest.mark.parametrize(("heads", "dim", "window"), [(3, 64, None), (14, 80, None), (1, 16, 21)])
+def test_a_token_attends_alike_however_its_prompt_was_cut(isa, heads, dim, window):
+    tokens = 75
+    query, (key, value) = torch.randn(tokens, 2 * heads, dim), torch.randn(2, tokens, 2, dim)
+
+    def attend_in_chunks(size):
+        caches = {
+            "key_cache": torch.full((5, 2, dim, 16), torch.nan),
+            "value_cache": torch.full((5, 2, 16, dim), torch.nan),
+        }
+        outputs = []
+        for positions in torch.arange(tokens, dtype=torch.int32).split(size):
+            call = PagedAttention(
+                input=query[positions],
+                key=key[positions],
+                value=value[positions],
+                blocks=torch.tensor([[3, 0, 4, 2, 1]], dtype=torch.int32),
+                sequences=torch.zeros_like(positions),
+                positions=positions,
+                scale=0.2,
+                window=window,
+                **caches,
+            )
+            outputs.append(attend_paged(isa, call))
+        return torch.cat(outputs)
+
+    one_by_one = attend_in_chunks(1)
+    for size in (7, tokens):
+        assert torch.equal(attend_in_chunks(size), one_by_one)
+
+
 def paged(**changes):
     tables = {"blocks": [[1, 0]], "sequences": [0], "positions": [17]} | changes
     return PagedAttention(
