@@ -39,7 +39,7 @@ def test_the_unet_runs_and_a_missing_peer_is_reported():
     rows = result["contenders"]
     assert suite.fault("sd-unet", result) is None
     assert "cpu.convolution" in rows["omni"]["kernels"]
-    assert "stable-diffusion.cpp  skipped: " in suite.table(result)
+    assert "stable-diffusion.cpp Q8_0  skipped: " in suite.table(result)
 
 
 @pytest.mark.parametrize(

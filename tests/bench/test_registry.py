@@ -23,9 +23,8 @@ GROUPS = {
     "pipelines": "text voice batching hand-off",
     "serving": "served crowd soak",
     "scaling": "replicas routing ulysses allgather ray",
-    "families": "family-wan family-qwen-image family-z-image family-cosmos3 family-minimax-h3 "
-    "family-qwen-omni family-omnivoice family-pi05 family-flux family-ltx-2 "
-    "family-stable-diffusion",
+    "families": "family-z-image family-cosmos3 family-minimax-h3 family-qwen-omni "
+    "family-omnivoice family-pi05 family-ltx-2",
 }
 NEED_WORKLOADS = {
     "blocks",
@@ -77,8 +76,8 @@ def test_each_group_has_its_documented_suites(group):
 
 
 def test_an_unknown_suite_is_refused():
-    with pytest.raises(InputError, match="Did you mean 'family-wan'"):
-        registry.select_suites("family-wam")
+    with pytest.raises(InputError, match="Did you mean 'family-z-image'"):
+        registry.select_suites("family-z-imago")
 
 
 def test_a_benchmark_needs_a_group():

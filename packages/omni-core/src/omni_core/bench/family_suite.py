@@ -1,4 +1,8 @@
-"""Times a family's request on omni and in its stock library, on the same seeded checkpoint."""
+"""Measures omni's overhead on a family's request, and checks its output against the stock library.
+
+The checkpoints are seeded and shrunk. Their speed says little of the real models', so it is not
+compared. Their overhead is an upper bound, since it does not grow with a model's width.
+"""
 
 import pkgutil
 import tempfile
@@ -14,8 +18,9 @@ import torch
 from PIL.Image import Image
 
 from omni_core.bench.overhead import StockClock
-from omni_core.bench.race import race, race_table
+from omni_core.bench.race import race
 from omni_core.bench.suite import Result, Suite, SuiteRun
+from omni_core.bench.tables import format_lines
 from omni_core.bench.worker import Run
 from omni_core.plugin import OmniError
 from omni_core.runtime.omni import Omni, pipeline_of
@@ -70,7 +75,7 @@ def family_suite(cases: str) -> Suite:
 
     They are given as a reference, "module:name", which each contender's process imports.
     """
-    return Suite(run=partial(_run, cases), table=race_table)
+    return Suite(run=partial(_run, cases), table=_table)
 
 
 def _run(cases: str, run: SuiteRun) -> Iterator[Result]:
@@ -83,6 +88,17 @@ def _run(cases: str, run: SuiteRun) -> Iterator[Result]:
             }
             rows = race(contenders, run.threads, run.rounds or case.rounds)
         yield {"title": case.title, "contenders": rows}
+
+
+def _table(result: Result) -> str:
+    omni = result["contenders"]["omni"]
+    lines = [
+        f"omni's output {'differs from' if omni['error'] else 'equals'} the stock library's",
+        f"{omni['overhead']:.1%} of its {omni['median_s']:.2f} s is outside the stock code",
+    ]
+    if "first_audio_s" in omni:
+        lines.append(f"its first audio comes after {omni['first_audio_s']:.2f} s")
+    return format_lines(result["title"], lines)
 
 
 def _load_stock(cases: str, index: int, folder: Path) -> Run:

@@ -50,8 +50,6 @@ def race_table(result: Result) -> str:
         notes.append(f"omni's first audio: {seconds:.2f} s, {share:.0%} of the first row's time")
     if "least_sound_ahead_s" in omni:
         notes.append(f"playback's least lead: {omni['least_sound_ahead_s']:.2f} s")
-    if "overhead" in omni:
-        notes.append(f"omni's time outside the stock code: {omni['overhead']:.1%}")
     return format_table(result["title"], rows, columns, notes)
 
 

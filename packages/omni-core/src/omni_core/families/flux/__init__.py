@@ -17,6 +17,5 @@ FLUX = Family(
     benchmarks={
         "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
         "device/device-blocks": f"{__name__}.benchmark_device:DENOISERS",
-        "families/family-flux": f"{__name__}.benchmark:SUITE",
     },
 )

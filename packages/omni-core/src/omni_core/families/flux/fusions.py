@@ -21,6 +21,7 @@ from omni_core.integrations.fusions.products import product, projection_of, take
 from omni_core.integrations.fusions.rotary import RotaryReader, RotaryTables, StreamTables
 from omni_core.integrations.fusions.transformer_blocks import require_tokens
 from omni_core.integrations.operators import OperatorRunner
+from omni_core.weights.memory.heap import short_lived_like
 
 _PROCESSORS = ("FluxAttnProcessor",)
 
@@ -96,8 +97,17 @@ class SingleStreamBlock(ProductFusion):
         attention_branch = replace(branch, adds_residual=False)
         (attended,) = attend(ops, block.attn, _PROCESSORS, [attention_branch], run)
         hidden = product(ops, x, [widening], norm=norm, activation=activation)
-        x = clip_float16(branch.last_product(ops, last, torch.cat([attended, hidden], dim=2)))
+        x = clip_float16(branch.last_product(ops, last, _side_by_side(attended, hidden)))
         return x[:, :text_length], x[:, text_length:]
+
+
+def _side_by_side(attended: Tensor, hidden: Tensor) -> Tensor:
+    """Joins them along the width. On a CPU, a page fault for each 4 KiB would cost the most."""
+    if not hidden.is_cpu or attended.requires_grad or hidden.requires_grad:
+        return torch.cat([attended, hidden], dim=2)
+    shape = (*hidden.shape[:2], attended.shape[2] + hidden.shape[2])
+    joined = short_lived_like(torch.empty(shape, device="meta"), hidden.dtype)
+    return torch.cat([attended, hidden], dim=2, out=joined)
 
 
 class Flux2SwiGlu(SwiGluFusion):

@@ -25,6 +25,5 @@ QWEN_IMAGE = Family(
     benchmarks={
         "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
         "device/device-blocks": f"{__name__}.benchmark_device:DENOISERS",
-        "families/family-qwen-image": f"{__name__}.benchmark:SUITE",
     },
 )

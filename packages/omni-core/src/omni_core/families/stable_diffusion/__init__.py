@@ -18,6 +18,5 @@ STABLE_DIFFUSION = Family(
         "memory/tiling": f"{__name__}.benchmark_workloads:TRAINED_VAE",
         "memory/tiling-large": f"{__name__}.benchmark_workloads:TRAINED_VAE",
         "memory/plan": f"{__name__}.benchmark_workloads:PLAN",
-        "families/family-stable-diffusion": f"{__name__}.benchmark:SUITE",
     },
 )

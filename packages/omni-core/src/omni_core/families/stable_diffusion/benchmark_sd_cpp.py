@@ -17,7 +17,8 @@ from omni_core.bench.real_size.session import SeededModel
 from omni_core.plugin import OmniError
 
 _PROGRAM = "sd-cli"
-_FLAGS_FOR_SPEED = ("--diffusion-fa", "--diffusion-conv-direct")
+# On a CPU its flash attention is slower, and its direct convolution is no faster.
+_FLAGS_FOR_SPEED = ("--type", "q8_0")
 _STEPS = 1000  # More than any run times. The program is ended long before it decodes.
 _STEP_DONE = re.compile(rb"/%d - [0-9.]+(s/it|it/s)" % _STEPS)
 

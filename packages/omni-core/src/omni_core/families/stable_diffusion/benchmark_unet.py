@@ -22,7 +22,7 @@ SETUPS = {
 }
 UNET = SeededModel("Stable Diffusion 1.5's UNet, a step at 512x512", f"{__name__}:build")
 
-_PROGRAMS = {"stable-diffusion.cpp": benchmark_sd_cpp.denoising}
+_PROGRAMS = {"stable-diffusion.cpp Q8_0": benchmark_sd_cpp.denoising}
 _ROUNDS = 3
 _TEXT_TOKENS = 77
 _TEXT_WIDTH = 768

@@ -34,6 +34,5 @@ WAN = Family(
         "memory/plan": f"{__name__}.benchmark_workloads:PLAN",
         "scaling/allgather": f"{__name__}.benchmark_workloads:OFFLOAD",
         "scaling/ulysses": f"{__name__}.benchmark_workloads:ULYSSES",
-        "families/family-wan": f"{__name__}.benchmark:SUITE",
     },
 )
