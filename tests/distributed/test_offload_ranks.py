@@ -1,4 +1,4 @@
-"""Layer offload on several ranks: shares that are gathered, and rank-local transfer."""
+"""Weights on several ranks: gathered shares, rank-local transfer, and quantized layers."""
 
 import numpy as np
 import pytest
@@ -12,10 +12,12 @@ from omni_core.weights.memory.pages import is_mapped
 from omni_core.weights.offload import host
 from omni_core.weights.offload.gathered import GatheredGroup
 from omni_core.weights.offload.strategies import strategy_of
-from omni_core.weights.offload.weight import weight_of
+from omni_core.weights.offload.weight import is_elsewhere, weight_of
+from support import error
 from support.device import device
 from support.loaded import CLIP, ask, load
 from support.loras import save_lora
+from support.quantized import quantized_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -212,3 +214,40 @@ def test_with_ulysses_through_omni(checkpoint):
         with pytest.raises(InputError):
             frames(omni, width=4096)  # Beyond its rotary table, so the first block fails.
         assert abs(frames(omni) - expected).max() <= 1
+
+
+def _quantized_answers(ranks, folder, lora, given):
+    model = load(folder, ranks, "reference", quantization="int8", **given)
+    layers = quantized_layers(model.pipeline).values()
+    held = sum(not is_elsewhere(layer.quantized_values) for layer in layers) / len(layers)
+    return [torch.from_numpy(ask(model, SMALL, chosen)) for chosen in (lora, None)], held
+
+
+@pytest.fixture(scope="module")
+def quantized_alone(checkpoint, tmp_path_factory):
+    folder = checkpoint("wan21", torch.bfloat16)
+    lora = str(tmp_path_factory.mktemp("lora") / "lora.safetensors")
+    save_lora(lora, {"transformer": components(load(folder).pipeline)["transformer"]})
+    expected, _ = _quantized_answers(None, folder, lora, {})
+    assert error(*expected) > 1e-3
+    return folder, lora, expected
+
+
+@pytest.mark.parametrize(
+    ("degree", "given"),
+    [
+        ("ulysses", {}),
+        ("cfg", {}),
+        ("pipeline", {"offload": "layer"}),
+        ("ulysses", {"offload": BOTH}),
+    ],
+    ids=["ulysses", "cfg", "pipeline", "gathered"],
+)
+def test_quantized_layers_and_their_loras_on_two_ranks_equal_one(
+    two_ranks, quantized_alone, degree, given
+):
+    folder, lora, expected = quantized_alone
+    results = two_ranks.run(_quantized_answers, folder, lora, given, **{degree: 2})
+    for answers, _ in results:
+        assert max(map(error, answers, expected)) < 1e-5
+    assert sum(held for _, held in results) == pytest.approx(1 if degree == "pipeline" else 2)

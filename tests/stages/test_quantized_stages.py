@@ -58,7 +58,7 @@ def test_the_plan_counts_quantized_bytes(checkpoint, capsys):
     setting = '{"transformer": "int8", "text_encoder_2": {"method": "int4"}}'
     plain, quantized = plan(), plan("--diffusion-quantization-config", setting)
     assert quantized["quantization"] == {"transformer": "int8", "text_encoder_2": "int4"}
-    loaded = components(load(folder, quantization=setting).pipeline)
+    loaded = components(load(folder, platform="reference", quantization=setting).pipeline)
     assert quantized["weight_bytes"] == sum(map(parameter_bytes, loaded.values()))
     assert quantized["weight_bytes"] < plain["weight_bytes"]
 

@@ -22,9 +22,10 @@ from omni_core.weights.lora.edit import LoraEdit
 from omni_core.weights.lora.library import LoraLibrary, stack_identity
 from omni_core.weights.offload import strategies
 from omni_core.weights.offload.choice import is_removable, options_for
-from omni_core.weights.offload.edits import set_edits
 from omni_core.weights.offload.strategies import Components
 from omni_core.weights.offload.structure import role_of
+from omni_core.weights.quantized.lora import set_loras
+from omni_core.weights.quantized.resident import repack_resident
 from omni_core.weights.quantized.selection import ChosenLayer, choose_layers
 
 
@@ -129,7 +130,7 @@ class FusedLoras:
     def _fuse(self, stack: _LoraStack, apply: bool = True) -> None:
         if self._fused is None or self._fused.stamp != stack.stamp:
             self._fused = None  # Unknown, should this be interrupted.
-            set_edits(self.components, stack.edits, apply)
+            set_loras(self.components, stack.edits, apply)
         self._fused = stack
         self.active = stack.loras
 
@@ -156,7 +157,7 @@ def place_weights(
     )
     without_step_cache = partial(_without_step_cache, model, components)
     strategies.install(components, offload, options, platform, without_step_cache)
-    strategies.repack_resident(components, platform)
+    repack_resident(components, platform)
 
 
 @contextmanager

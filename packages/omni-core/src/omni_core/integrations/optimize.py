@@ -21,10 +21,10 @@ from omni_core.weights.offload.strategies import (
     Components,
     installed_offloads,
     lifted,
-    repack_resident,
 )
 from omni_core.weights.offload.structure import declared_strategies
 from omni_core.weights.quantized.conversion import as_if_quantized, quantize_layers
+from omni_core.weights.quantized.resident import repack_resident
 from omni_core.weights.quantized.selection import ChosenLayer
 
 T = TypeVar("T")

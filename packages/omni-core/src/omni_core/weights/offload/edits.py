@@ -15,7 +15,6 @@ from omni_core.weights.offload.weight import (
     tracked,
     weight_of,
 )
-from omni_core.weights.quantized.layers import QuantizedLinear
 
 
 def set_edits(
@@ -25,27 +24,13 @@ def set_edits(
 ) -> None:
     """Replaces all of a model's LoRA edits by these, or fails and changes nothing.
 
-    The edit of a quantized matrix stays unmerged, and its layer adds it to each product.
-
     Args:
         edits: By component, and then by the name of a parameter.
         apply: If False, they take effect only when a strategy is next installed.
     """
     changes = _changes(components, edits)
-    unmerged = {}
-    for component in components.values():
-        for layer in component.modules():
-            if isinstance(layer, QuantizedLinear):
-                unmerged[layer] = changes.pop(weight_of(layer.weight), None)
-    if changes:
-        _fuse(components, changes, apply)
-    for layer, edit in unmerged.items():
-        layer.lora = edit
-
-
-def _fuse(
-    components: Mapping[str, nn.Module], changes: Mapping[Weight, WeightEdit | None], apply: bool
-) -> None:
+    if not changes:
+        return
     for weight in changes:
         weight.check_unchanged()
     earlier = {weight: weight.edit for weight in changes}

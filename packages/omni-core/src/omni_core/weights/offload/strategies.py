@@ -15,11 +15,9 @@ from omni_core.internals.offload import diffusers_moves_weights, placement_hook,
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import summarize
 from omni_core.weights.offload.choice import is_removable, make_strategy
-from omni_core.weights.offload.grouped import GroupedOffload
 from omni_core.weights.offload.hook import DeviceHook
 from omni_core.weights.offload.resident import Resident
-from omni_core.weights.offload.weight import materialize, ordinary_tensors, weight_of
-from omni_core.weights.quantized.layers import QuantizedLayer, repack_layers
+from omni_core.weights.offload.weight import materialize
 
 Components = Mapping[str, nn.Module]
 HookLifter = Callable[[], AbstractContextManager[object]]
@@ -230,18 +228,3 @@ def _install(record: InstalledOffload) -> None:
         vars(model)[_ATTRIBUTE] = record
         if placement_hook(model) is None:
             set_placement_hook(model, DeviceHook(record.platform.device()))
-
-
-def repack_resident(components: Components, platform: Platform) -> None:
-    """Gives the quantized matrices that stay on the platform's device its fastest layout."""
-
-    def is_resident(layer: QuantizedLayer) -> bool:
-        weight = weight_of(layer.weight)
-        is_on_device = layer.weight.device.type == platform.device_type
-        return is_on_device and weight.group is None and not weight.is_elsewhere
-
-    for component in components.values():
-        # Only omni's own strategies say which weights they move.
-        if isinstance(strategy_of(component), GroupedOffload | None):
-            with ordinary_tensors():
-                repack_layers(component, platform, only=is_resident)
