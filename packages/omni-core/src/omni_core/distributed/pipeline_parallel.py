@@ -12,8 +12,8 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.distributed.remote_block_output import (
     ActivationChannel,
+    ActivationLayout,
     RemoteBlockOutput,
-    TensorLayout,
     fetch_remote,
 )
 from omni_core.internals.torch_pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
@@ -118,10 +118,10 @@ def _call_block(
     for index in report.written_inputs:
         if not stays_on_owner[index]:  # The other ranks' copies are now out of date.
             written = inputs[index]
-            written.copy_(channel.broadcast(written, TensorLayout.of(written), owner))
+            written.copy_(channel.broadcast(written, ActivationLayout.of(written), owner))
     stand_ins = [
         RemoteBlockOutput.of(channel, owner, leaf, value)
-        if isinstance(leaf, TensorLayout)
+        if isinstance(leaf, ActivationLayout)
         else leaf
         for leaf, value in zip(report.output_leaves, outputs, strict=True)
     ]
@@ -173,7 +173,7 @@ def _run_block(
         )
     return outputs, _BlockReport(
         output_structure=tree_unflatten(range(len(outputs)), output_structure),
-        output_leaves=[TensorLayout.of(x) if isinstance(x, Tensor) else x for x in outputs],
+        output_leaves=[ActivationLayout.of(x) if isinstance(x, Tensor) else x for x in outputs],
         written_inputs=[
             index for index, writes in writes_before.items() if write_count(inputs[index]) != writes
         ],

@@ -10,7 +10,7 @@ from omni_core.internals.torch_pytree import tree_map
 from omni_core.mesh.rank_group import RankGroup
 
 
-class TensorLayout(NamedTuple):
+class ActivationLayout(NamedTuple):
     """Holds all that a rank needs to allocate a tensor that it is about to receive."""
 
     shape: tuple[int, ...]
@@ -33,7 +33,7 @@ class ActivationChannel:
         self.is_running_block = False
         """While this rank runs a block, the others cannot join it in a collective."""
 
-    def broadcast(self, value: Tensor | None, layout: TensorLayout, owner: int) -> Tensor:
+    def broadcast(self, value: Tensor | None, layout: ActivationLayout, owner: int) -> Tensor:
         """Returns, on every rank, a copy of the value that the rank `owner` has.
 
         Its strides are kept, since they steer kernels.
@@ -60,13 +60,13 @@ class RemoteBlockOutput(Tensor):
 
     channel: ActivationChannel
     owner: int
-    value_layout: TensorLayout
+    value_layout: ActivationLayout
     value: Tensor | None
     """The output itself, which only the owner has."""
 
     @classmethod
     def of(
-        cls, channel: ActivationChannel, owner: int, layout: TensorLayout, value: Tensor | None
+        cls, channel: ActivationChannel, owner: int, layout: ActivationLayout, value: Tensor | None
     ) -> Self:
         """Returns a stand-in for a tensor of this layout that the rank `owner` has computed."""
         stand_in = torch.empty(0, dtype=layout.dtype, device=layout.device_type).as_subclass(cls)
