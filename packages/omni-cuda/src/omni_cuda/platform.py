@@ -38,5 +38,7 @@ class CudaPlatform(Platform):
             return 3 if self.architecture() in LARGE_SHARED_MEMORY else 2
 
         triton_kernels = omni_triton.kernels(AMPERE_AND_LATER, pipeline_depth)
-        linear_kernels = omni_triton.linear_kernels(AMPERE_AND_LATER, WITH_FP8, pipeline_depth)
+        linear_kernels = omni_triton.linear_kernels(
+            AMPERE_AND_LATER, WITH_FP8, pipeline_depth, caps_registers=True
+        )
         return fa3.KERNEL, cudnn.KERNEL, flash.KERNEL, *triton_kernels, *linear_kernels

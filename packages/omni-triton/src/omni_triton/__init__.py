@@ -63,12 +63,16 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
 
 
 def linear_kernels(
-    architectures: Collection[str], fp8_architectures: Collection[str], stages: Callable[[], int]
+    architectures: Collection[str],
+    fp8_architectures: Collection[str],
+    stages: Callable[[], int],
+    caps_registers: bool = False,
 ) -> list[Kernel]:
     """Returns the Triton kernels for quantized weights, best first.
 
     `fp8_architectures` are those whose matrix instructions take E4M3 as the OCP defines it. On the
-    others, FP8 weights are widened exactly. `stages` is as for `kernels`.
+    others, FP8 weights are widened exactly. `stages` is as for `kernels`. `caps_registers` says
+    whether the compiler takes `maxnreg`, as only NVIDIA's does.
     """
     dtypes = _HALF_DTYPES | {torch.float32}
 
@@ -77,7 +81,9 @@ def linear_kernels(
         return Kernel(
             name=f"triton.{name}_linear",
             operator="linear",
-            load=lambda: partial(_import_kernel("linear", "linear"), stages=stages()),
+            load=lambda: partial(
+                _import_kernel("linear", "linear"), stages=stages(), caps_registers=caps_registers
+            ),
             limits=Limits(dtypes=dtypes, features=features, architectures=supported),
             declines=partial(_lacks_format, {f"{name}_weight"}),
         )

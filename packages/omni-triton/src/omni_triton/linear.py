@@ -21,9 +21,12 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int | None = None
+    """A cap for each thread. It lets two programs share a multiprocessor, so that one multiplies
+    while the other writes its output."""
 
 
-def linear(call: Linear, stages: int) -> Tensor:
+def linear(call: Linear, stages: int, caps_registers: bool) -> Tensor:
     """Quantizes the input once, and multiplies it by each weight."""
     assert isinstance(call.weight, QuantizedWeight)
     weight_format = call.weight.format
@@ -33,6 +36,7 @@ def linear(call: Linear, stages: int) -> Tensor:
     rows, inputs = codes.shape
     output = call.input.new_empty((rows, call.output_features))
     residual = None if call.residual is None else dense_rows(call.residual)
+    gate, gate_stride, gate_rows = per_sample(call.gate, rows)
 
     first_column = 0
     for index, (weight, bias) in enumerate(call.projections):
@@ -50,7 +54,9 @@ def linear(call: Linear, stages: int) -> Tensor:
             weight.tensors["values"],
             weight.tensors["scale"],
             None if bias is None else bias.contiguous(),
-            *per_sample(None if is_unfinished else call.gate, rows),
+            None if is_unfinished else gate,
+            gate_stride,
+            gate_rows,
             None if is_unfinished else residual,
             0 if residual is None else residual.stride(0),
             output.stride(0),
@@ -59,11 +65,13 @@ def linear(call: Linear, stages: int) -> Tensor:
             outputs,
             INPUTS=inputs,
             ACTIVATION="silu" if is_unfinished else call.activation,
+            ONE_GATE=gate_rows == rows or gate_rows % tile.rows == 0,
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             DEPTH=tile.depth,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            **({"maxnreg": tile.registers} if caps_registers else {}),
         )
         if not is_unfinished:
             first_column += outputs
@@ -75,7 +83,7 @@ def _tile(rows: int, outputs: int, stages: int) -> Tile:
         return Tile(16, 32, 256, 4, stages + 1)
     if blocks(rows, 128) * blocks(outputs, 128) < 128:
         return Tile(64, 64, 128, 4, stages + 1)
-    return Tile(128, 128, 128, 8, stages)
+    return Tile(128, 128, 128, 8, stages, registers=128)
 
 
 @triton.jit
@@ -108,6 +116,7 @@ def _multiply(
     outputs: tl.tensor,
     INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ONE_GATE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -116,7 +125,8 @@ def _multiply(
     band_start = tl.program_id(0) // band_programs * _BAND
     band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, _BAND)
     place = tl.program_id(0) % band_programs
-    row = (band_start + place % band_height) * ROWS + tl.arange(0, ROWS)
+    first_row = (band_start + place % band_height) * ROWS
+    row = first_row + tl.arange(0, ROWS)
     column = place // band_height * COLUMNS + tl.arange(0, COLUMNS)
     in_bounds = (row < rows)[:, None] & (column < outputs)[None, :]
 
@@ -145,8 +155,10 @@ def _multiply(
     if ACTIVATION == "swiglu":
         result *= tl.load(output, in_bounds, 0.0).to(tl.float32)
     if gate is not None:
-        gate += (row // gate_rows).to(tl.int64)[:, None] * gate_stride + output_column
-        result *= tl.load(gate, in_bounds, 0.0).to(tl.float32)
+        # Where a tile's rows share their gate, reading it once saves many registers.
+        sample = (first_row if ONE_GATE else row[:, None]) // gate_rows
+        gate += sample.to(tl.int64) * gate_stride + output_column
+        result *= tl.load(gate, (column < outputs)[None, :], 0.0).to(tl.float32)
     if residual is not None:
         residual += row.to(tl.int64)[:, None] * residual_stride + output_column
         result += tl.load(residual, in_bounds, 0.0).to(tl.float32)

@@ -18,7 +18,8 @@ def _scaled_rows(x: Tensor, largest_code: float) -> tuple[Tensor, Tensor]:
     """Returns the rows in float32, each scaled to that largest magnitude, and their scales."""
     peaks = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True).float()
     scales = peaks.clamp_(min=1e-30) / largest_code
-    return (x / scales).contiguous(), scales
+    # A single row counts as contiguous whatever its stride, but torch's int8 product reads that.
+    return (x / scales).flatten().view(x.shape), scales
 
 
 def _int8_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
