@@ -39,7 +39,7 @@ def can_quantize(name, tensor):
 
 
 def round_like_gguf(model, type_name):
-    """Gives a stock model the values that its matrices will have in the file, and returns the old."""
+    """Gives a stock model the values that a file will have, and returns its earlier state."""
     originals = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     kind = gguf.GGMLQuantizationType[type_name]
     for name, parameter in model.named_parameters():

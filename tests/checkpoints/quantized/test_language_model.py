@@ -22,6 +22,7 @@ from support.quantized_files import (
     write_language_model,
 )
 from support.text import answer, text_stage
+from support.tiny import save_text_model
 
 IDS = torch.arange(3, 43)[None]
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
@@ -128,6 +129,17 @@ def test_the_tokenizer_and_the_end_tokens_are_the_files(tmp_path):
     assert (generation.do_sample, generation.temperature, generation.top_k) == (True, 0.7, 20)
 
 
+def test_a_file_takes_its_tokenizer_and_configuration_from_a_folder_if_told_to(tmp_path):
+    stock = seeded_language_model()
+    file = write_language_model(tmp_path / "m.gguf", stock, keys={"tokenizer.ggml.pre": "next"})
+    save_text_model(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    stock.config.save_pretrained(tmp_path)
+    with Omni(str(tmp_path), quantization={"file": file}) as omni:
+        model = omni._stage.components["model"]
+        assert error(model(IDS).logits, stock(IDS).logits) < 0.05
+
+
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(tmp_path):
     tokens = ["<unk>", "<s>", "</s>", "<0x21>", "\u2581", "a", "b", "c", "ab", "bc"]
     keys = {
@@ -152,7 +164,7 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(tmp_path):
         ({"llama.rope.dimension_count": 16}, {}, r"rope\.dimension_count = 16"),
         ({"llama.rope.scaling.type": "next"}, {}, "RoPE scaling of type 'next'"),
         ({"llama.attention.head_count_kv": [2, 1]}, {}, "for each layer"),
-        ({"llama.block_count": None}, {}, "block_count is .?missing"),
+        ({"llama.block_count": None}, {}, "block_count is missing"),
         ({"llama.block_count": 2**23}, {}, "claims 8,388,608 layers"),
         ({"llama.block_count": 1}, {}, "no place for 9 of its tensors"),
         ({"llama.feed_forward_length": 2**24}, {}, r"has the shape \[96, 64\], and must have"),

@@ -58,6 +58,11 @@ def run(*command):
     return result.stdout
 
 
+def llama_cpp_tokens(file, text):
+    (prompt := file.with_name("prompt")).write_bytes(text.encode())
+    return json.loads(run("llama-tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape"))
+
+
 @pytest.fixture(scope="module")
 def smol_folder():
     return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
@@ -85,18 +90,13 @@ def test_tokens_are_those_of_llama_cpps_own_test_cases(source, name):
     assert all(tokenizer.decode(ids) == text for text, ids in cases.items())
 
 
-def test_smollm2s_tokens_are_the_originals_and_llama_cpps(source, smol, smol_folder, tmp_path):
+def test_smollm2s_tokens_are_the_originals_and_llama_cpps(source, smol, smol_folder):
     ours = open_text_model(str(smol), Settings()).tokenizer
     original = transformers.PreTrainedTokenizerFast.from_pretrained(smol_folder)
     chat = [{"role": "user", "content": "".join(vocabulary_cases(source, "gpt-2")[1])}]
     ids = ours.apply_chat_template(chat)["input_ids"]
     assert ids == original.apply_chat_template(chat)["input_ids"]
-    (prompt := tmp_path / "prompt").write_bytes(
-        ours.apply_chat_template(chat, tokenize=False).encode()
-    )
-    assert ids == json.loads(
-        run("llama-tokenize", "-m", smol, "-f", prompt, "--ids", "--no-escape")
-    )
+    assert ids == llama_cpp_tokens(smol, ours.apply_chat_template(chat, tokenize=False))
 
 
 def test_smollm2_in_bfloat16_is_the_original(smol, smol_folder):
@@ -129,6 +129,7 @@ def sentencepiece_model(source, tmp_path_factory):
         vocab_size=512,
         model_type="bpe",
         byte_fallback=True,
+        user_defined_symbols=["<start_of_turn>", "<end_of_turn>", "\n"],
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
@@ -174,6 +175,8 @@ def test_each_architecture_gives_the_logits_of_its_original(
     stock = save_seeded(tmp_path / "model", model_type, changes, sentencepiece_model, smol_folder)
     file = convert(tmp_path / "model", tmp_path / "f32.gguf", "f32")
     assert error(load_quantized(file)(IDS).logits, stock(IDS).logits) < 1e-5
+    text = "The  quick <end_of_turn>\nfox ran 1234 miles \U0001f999."
+    assert tokenizer_of(read_gguf(file)).encode(text) == llama_cpp_tokens(file, text)
     run("llama-quantize", file, tmp_path / "q8.gguf", "Q8_0", "1")
     quantized = load_quantized(tmp_path / "q8.gguf")
     assert "q8_0" in formats_in(quantized).values()

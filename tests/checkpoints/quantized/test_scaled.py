@@ -167,7 +167,7 @@ AMBIGUOUS = "does not say how its NVFP4 weights are laid out"
         (lambda: without("weight_scale_2", nvfp4("comfy")), None, IN_HEADER, "is missing"),
         (plain_cast, modelopt("FP8"), None, "its weight_scale is missing"),
         (lambda: fp8(pre_quant_scale=torch.ones(COLUMNS)), modelopt("FP8"), None, "not apply"),
-        (lambda: fp8(smooth=ONE), modelopt("FP8"), None, r"no place .*down_proj\.smooth"),
+        (lambda: fp8(smooth=ONE), modelopt("FP8"), None, r"down_proj\.smooth, which .* not apply"),
         (fp8, modelopt("W4A8_AWQ"), None, "by ModelOpt as W4A8_AWQ"),
         (fp8, compressed("float-quantized", {}, transform_config={"a": 1}), None, "compressed-t"),
         (fp8, {"quant_method": "fp8", "weight_block_size": [0]}, None, "config .* is damaged"),

@@ -103,7 +103,8 @@ def open_text_model(
         return _open_gguf(model, settings)
 
     def read(repository: Repository) -> TextModel:
-        refuse_unchosen_gguf(repository)
+        if not settings.quantized_files:
+            refuse_unchosen_gguf(repository)
         repository.path("config.json")  # This refuses a model that has none.
         repository.download_metadata(with_code=settings.trust_remote_code)
         config = read_config(model, repository.folder, settings.trust_remote_code)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any, Literal
 
 from omni_core.config.table import SettingError
@@ -123,7 +124,8 @@ def _parse(name: str, value: Any) -> Quantization | None:
 def _parse_file(name: str, value: object) -> str | None:
     if not isinstance(value, Mapping) or not value.keys() & {"file", "gguf_model"}:
         return None
-    form = _FileForm.parse(value, f"key beside a file in `{name}`:", "A quantized file's")
+    given = {key: str(each) if isinstance(each, PurePath) else each for key, each in value.items()}
+    form = _FileForm.parse(given, f"key beside a file in `{name}`:", "A quantized file's")
     if (form.file is None) == (form.gguf_model is None):
         raise SettingError(f"`{name}` takes one file, as `file` or as `gguf_model`.", name)
     return form.file or form.gguf_model

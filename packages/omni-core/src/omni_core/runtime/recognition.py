@@ -92,7 +92,8 @@ def _generic_kind(repository: Repository) -> str:
         return "diffusion"
     if repository.has("modular_model_index.json") and not repository.has("config.json"):
         return "diffusion"
-    refuse_unchosen_gguf(repository)
+    if not repository.has("config.json"):
+        refuse_unchosen_gguf(repository)
     config = repository.read_json("config.json")
     if "model_type" not in config:
         return "diffusion"

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from omni_core.api import InputError
 from omni_core.checkpoints.repository import Repository, join
+from omni_core.plugin.errors import InputError
 
 MODELOPT_FILE = "hf_quant_config.json"
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
@@ -18,7 +18,7 @@ class Declaration:
     """A Declaration is a folder's word that its weights are FP8 or NVFP4, as omni reads them."""
 
     maker: str
-    """"ModelOpt", "compressed-tensors" or "transformers"."""
+    """Whose layout it is: ModelOpt's, compressed-tensors' or transformers'."""
     blocks: frozenset[tuple[int, int]] = frozenset()
     """The rows and columns that may share an FP8 scale, besides a row and a whole matrix."""
 
@@ -74,7 +74,8 @@ def _modelopt(where: str, details: Mapping[str, Any], has_experts: bool) -> Decl
 
 def _compressed_tensors(config: Mapping[str, Any]) -> Declaration | None:
     is_sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
-    is_compressed = config.get("quantization_status") == "compressed"
+    # Early releases left the status at "frozen". Then only the format says that it is compressed.
+    is_compressed = config.get("quantization_status") in ("compressed", "frozen")
     groups = list((config.get("config_groups") or {}).values())
     if config.get("transform_config") or is_sparse or not is_compressed or not groups:
         return None

@@ -72,9 +72,10 @@ def split_parts(name: str) -> list[str]:
 
 def refuse_unchosen_gguf(repository: Repository) -> None:
     """Refuses a model that is only GGUF files, since the user must say which of them to load."""
-    if repository.has("model_index.json") or not (choices := _gguf_models(repository)):
+    if any(".safetensors" in name or name.endswith(".bin") for name in repository.files()):
         return
-    if not any(".safetensors" in name or name.endswith(".bin") for name in repository.files()):
+    # A folder on this disk may be anything, so it is not searched.
+    if choices := _gguf_models(repository, recursive=repository.listing is not None):
         raise InputError(
             f"{repository.name} holds GGUF files. Name one, as in "
             f"{repository.describe(choices[0])}, or its type, as in {repository.name}:Q4_K_M. "
@@ -97,9 +98,9 @@ def _split_tag(reference: str) -> tuple[str, str] | None:
     return (model, tagged["tag"]) if is_repository else None
 
 
-def _gguf_models(repository: Repository) -> list[str]:
+def _gguf_models(repository: Repository, recursive: bool = True) -> list[str]:
     """Returns a file for each GGUF model. An mmproj file is a vision tower, and no model."""
-    names = (name for name in repository.files(recursive=True) if name.lower().endswith(".gguf"))
+    names = (name for name in repository.files("", recursive) if name.lower().endswith(".gguf"))
     return sorted({split_parts(name)[0] for name in names if "mmproj" not in name.lower()})
 
 

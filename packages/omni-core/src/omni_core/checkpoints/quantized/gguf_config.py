@@ -54,9 +54,8 @@ class _Keys:
         name = f"{self.file.architecture}.{key}"
         if isinstance(value, list):
             return self.refusal(f"a {name} for each layer")
-        return damaged(
-            self.file.path, f"its {name} is {'missing' if value is None else value!r:.40}"
-        )
+        shown = "missing" if value is None else f"{value!r:.40}"
+        return damaged(self.file.path, f"its {name} is {shown}")
 
 
 def _biases(keys: _Keys, config: dict[str, Any]) -> None:

@@ -233,5 +233,6 @@ def _chat_templates(file: GgufFile) -> str | dict[str, str] | None:
 def _unknown_tokenizer(file: GgufFile, what: str) -> InputError:
     return InputError(
         f"{file.path} has {what}, which omni does not know, so it would read text wrongly. Give "
-        "the model's original folder or id, with --quantization if it must be smaller."
+        "the model's original folder or id for its tokenizer, and this file as "
+        """--quantization '{"file": "FILE"}'."""
     )

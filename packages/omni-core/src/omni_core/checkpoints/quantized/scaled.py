@@ -32,7 +32,7 @@ _ACTIVATION_SCALE = re.compile(
     r"|kv_scale|prob_scale|(input|output|softmax|[qkv]_bmm|bmm2_output)_quantizer\._amax)$"
 )
 """These are calibrated for kernels that round activations by a fixed scale. omni's do not."""
-_UNAPPLIED = re.compile(r"pre_quant_scale|svdquant|weight_zero_point|weight_g_idx|_transform\b")
+_UNAPPLIED = re.compile(r"pre_quant_scale|svdquant")
 _OLD_COMFY_MARKER = "scaled_fp8"
 _COMFY_FORMATS = {
     "float8_e4m3fn": torch.float8_e4m3fn,
@@ -86,13 +86,17 @@ class _Joiner:
     def join(self) -> dict[str, StoredTensor]:
         tensors = self._tensors
         for name in list(tensors):
-            if _UNAPPLIED.search(name):
-                raise self._refusal(f"has {name}, which is a step that omni does not apply")
             if _ACTIVATION_SCALE.search(name):
                 del tensors[name]
         for name in [name for name in tensors if name.endswith((".weight", ".weight_packed"))]:
             layer = name.rpartition(".")[0]
             tensors[f"{layer}.weight"] = self._weight(layer, tensors.pop(name))
+        # diffusers' converters drop names that they do not know, so these must be refused here.
+        quantized = {name.removesuffix(".weight") for name in tensors if tensors[name].format}
+        for name in tensors:
+            layer, _, kind = name.rpartition(".")
+            if _UNAPPLIED.search(name) or (layer in quantized and kind not in ("weight", "bias")):
+                raise self._refusal(f"has {name}, which is for a step that omni does not apply")
         return tensors
 
     def _weight(self, layer: str, values: StoredTensor) -> StoredTensor:
@@ -244,7 +248,7 @@ class _Joiner:
                 descriptions[layer] = dict(given.pop("params", {})) | given
         except (AttributeError, TypeError, ValueError, RecursionError) as error:
             raise self._damaged(
-                "its description of the quantized layers is no such JSON"
+                "its description of the quantized layers is not the JSON that ComfyUI writes"
             ) from error
         for layer, description in descriptions.items():
             if str(description.get("format")) not in _COMFY_FORMATS:
