@@ -4,9 +4,9 @@
 // not grow with the sequence, and keys that no query of a panel sees are skipped.
 
 constexpr int kKeyBlock = 96;
-constexpr int kDimBlock = 64;                   // the scores' row length for keys
+constexpr int kDimBlock = 128;                  // the scores' row length for keys
 constexpr int kValueBlock = 48;                 // and for values
-constexpr Index kMaxPanels = 256 / kPanel;      // that share one copy of a key block
+constexpr Index kMaxPanels = 512 / kPanel;      // that share one copy of a key block
 
 // Up to kPanel queries of one head, and their running softmax.
 struct QueryPanel {
@@ -43,41 +43,53 @@ void open_panel(const Attention& call, Index sample, Index head, QueryPanel& pan
   }
   transpose(call.query.token(sample, panel.first, head), call.query.token_stride, panel.count,
             call.dim, panel.query, kPanel);
+  // Scores then come out scaled, and in base two.
+  for (Index d = 0; d < call.dim; ++d)
+    for (Index v = 0; v < panel.vectors; ++v) {
+      float* query = panel.query + d * kPanel + v * kLanes;
+      store(query, load(query) * (call.scale * kLog2E));
+    }
   std::fill_n(panel.output, call.value_dim * kPanel, 0.0f);
 }
 
-// Turns the scores of keys [begin, end) into weights, and rescales what the panel has so far.
-void softmax_step(const Attention& call, QueryPanel& panel, float* scores, Index begin, Index end) {
-  const bool masked = begin < panel.common_begin || end > panel.common_end;
-  for (Index v = 0; v < panel.vectors; ++v) {
-    float* column = scores + v * kLanes;
-    Vec peak = panel.peak[v];
-    for (Index key = begin; key < end; ++key) {
-      Vec score = load(column + (key - begin) * kPanel) * call.scale;
-      if (masked) {
-        const IntVec position = IntVec{} + static_cast<std::int32_t>(key);
-        score = position >= panel.start[v] ? score : splat(-kInfinity);
-        score = position < panel.stop[v] ? score : splat(-kInfinity);
-      }
-      store(column + (key - begin) * kPanel, score);
-      peak = max(score, peak);
-    }
-    Vec total{};
-    for (Index key = 0; key < end - begin; ++key) {
-      // Weights under 2^-100 become zero: subnormal products are slow on many processors.
-      const Vec exponent = (load(column + key * kPanel) - peak) * kLog2E;
-      const Vec weight = exponent < -100.0f ? Vec{} : exp2(exponent);
-      store(column + key * kPanel, weight);
-      total += weight;
-    }
-    const Vec fade = exp2((panel.peak[v] - peak) * kLog2E);
-    panel.peak[v] = peak;
-    panel.total[v] = panel.total[v] * fade + total;
-    for (Index d = 0; d < call.value_dim; ++d) {
-      float* output = panel.output + d * kPanel + v * kLanes;
-      store(output, load(output) * fade);
+void mask_scores(const QueryPanel& panel, float* scores, Index begin, Index end) {
+  for (Index key = begin; key < end; ++key, scores += kPanel) {
+    const IntVec position = IntVec{} + static_cast<std::int32_t>(key);
+    for (Index v = 0; v < panel.vectors; ++v) {
+      Vec score = load(scores + v * kLanes);
+      score = position >= panel.start[v] ? score : splat(-kInfinity);
+      store(scores + v * kLanes, position < panel.stop[v] ? score : splat(-kInfinity));
     }
   }
+}
+
+// Turns the scores of some keys into weights, and rescales what the panel has so far. The vectors
+// go side by side, so that none waits for its own last maximum or sum.
+template <int Vectors = kPanelVectors>
+void softmax_step(const Attention& call, QueryPanel& panel, float* scores, Index keys) {
+  if constexpr (Vectors > 1)
+    if (panel.vectors < Vectors) return softmax_step<Vectors - 1>(call, panel, scores, keys);
+  Vec peak[Vectors], total[Vectors] = {}, fade[Vectors];
+  OMNI_UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = panel.peak[v];
+  for (const float* row = scores; row < scores + keys * kPanel; row += kPanel)
+    OMNI_UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = max(load(row + v * kLanes), peak[v]);
+  for (float* row = scores; row < scores + keys * kPanel; row += kPanel)
+    OMNI_UNROLL for (int v = 0; v < Vectors; ++v) {
+      // Weights under 2^-100 become zero: subnormal products are slow on many processors.
+      const Vec exponent = load(row + v * kLanes) - peak[v];
+      const Vec weight = exponent < -100.0f ? Vec{} : exp2_in_range(exponent);
+      store(row + v * kLanes, weight);
+      total[v] += weight;
+    }
+  OMNI_UNROLL for (int v = 0; v < Vectors; ++v) {
+    fade[v] = exp2(panel.peak[v] - peak[v]);
+    panel.peak[v] = peak[v];
+    panel.total[v] = panel.total[v] * fade[v] + total[v];
+  }
+  float* output = panel.output;
+  for (Index d = 0, dim = call.value_dim; d < dim; ++d, output += kPanel)
+    OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
+      store(output + v * kLanes, load(output + v * kLanes) * fade[v]);
 }
 
 void close_panel(const Attention& call, Index sample, Index head, QueryPanel& panel) {
@@ -150,7 +162,8 @@ void attend_queries(const Attention& call, Index sample, Index head, Index first
             {keys + d * kKeyBlock + (from - block) * kDimBlock, panel.query + d * kPanel, kPanel,
              scores, to - from, std::min<Index>(kDimBlock, call.dim - d), panel.vectors, d > 0},
             next_keys);
-      softmax_step(call, panel, scores, from, to);
+      if (from < panel.common_begin || to > panel.common_end) mask_scores(panel, scores, from, to);
+      softmax_step(call, panel, scores, to - from);
       for (Index d = 0; d < call.value_dim; d += kValueBlock)
         multiply<1, kValueBlock>(
             {values + d * kKeyBlock + (from - block) * kValueBlock, scores, kPanel,

@@ -52,9 +52,8 @@ OMNI_INLINE float sum(Vec value) {
 
 constexpr float kLog2E = 1.44269504088896341f;
 
-// 2^x to about 2e-7. It is 0 below -126.5 and infinite above 127.5, and keeps a NaN.
-OMNI_INLINE Vec exp2(Vec x) {
-  x = min(splat(128), max(splat(-127), x));
+// 2^x to about 2e-7, for x from -127 to 128. It keeps a NaN.
+OMNI_INLINE Vec exp2_in_range(Vec x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
   const Vec shifted = x + kRounder;
   const Vec f = x - (shifted - kRounder);
@@ -65,6 +64,9 @@ OMNI_INLINE Vec exp2(Vec x) {
   series = series * f + 1.00000007f;
   return series * (Vec)((BitVec)shifted << 23);
 }
+
+// It is 0 below -126.5 and infinite above 127.5.
+OMNI_INLINE Vec exp2(Vec x) { return exp2_in_range(min(splat(128), max(splat(-127), x))); }
 
 OMNI_INLINE Vec silu(Vec x) { return x / (1.0f + exp2(x * -kLog2E)); }
 
