@@ -92,7 +92,8 @@ class Reader {
   // A matrix, or a vector if it has one row.
   template <class Item>
   Array<Item> dense(const char* name, py::handle capsule, Index rows, Index width) const {
-    if (!py::isinstance<py::capsule>(capsule)) throw py::value_error(name + std::string(" is missing"));
+    if (!py::isinstance<py::capsule>(capsule))
+      throw py::value_error(name + std::string(" is missing"));
     const Array<Item> array(name, capsule.cast<py::capsule>(), {rows, width}, 0);
     array.check(array.dense({0, 1}), "must be dense");
     return array.apart_from(output_);
@@ -217,8 +218,9 @@ void finish_sums(const std::string& isa, int threads, const py::capsule& output_
       call.layers.push_back(layer);
     }
     reader.read_epilogue(call, nonlinearity, gate, residual);
-    const float* scales =
-        row_scales ? reader.template dense<float>("row_scales", *row_scales, 1, rows).data() : nullptr;
+    const float* scales = nullptr;
+    if (row_scales)
+      scales = reader.template dense<float>("row_scales", *row_scales, 1, rows).data();
     run(nullptr, output, [&] { kernel(call, sums.data(), scales, threads); });
   });
 }

@@ -30,18 +30,22 @@ OMNI_INLINE void multiply_streams(const WeightRows<Weights>& matrix, Index first
                                   Index words, Word* sums) {
   if constexpr (Rows > 1)
     if (rows < Rows)
-      return multiply_streams<Weights, Rows - 1>(matrix, first_output, columns, inputs, rows, words, sums);
+      return multiply_streams<Weights, Rows - 1>(matrix, first_output, columns, inputs, rows,
+                                                 words, sums);
   using Arithmetic = typename Weights::Arithmetic;
   typename Arithmetic::Sums totals[Rows][kStreams] = {};
   const auto add = [&](int stream, Index word, IntVec weights) __attribute__((always_inline)) {
-    OMNI_UNROLL for (int r = 0; r < Rows; ++r)
-      totals[r][stream] = Arithmetic::multiply_add(totals[r][stream], weights, load_words(inputs + r * words + word));
+    OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
+      const IntVec input = load_words(inputs + r * words + word);
+      totals[r][stream] = Arithmetic::multiply_add(totals[r][stream], weights, input);
+    }
   };
   const Index whole = matrix.whole_words();
-  IntVec tails[kStreams];
-  const bool has_tail = matrix.bytes_of(whole) < matrix.row_bytes();
-  if (has_tail) {
-    for (int s = 0; s < kStreams; ++s) tails[s] = matrix.read_tail(first_output + columns[s], whole);
+  // The tail goes first, since its calls would push the totals out of the registers.
+  if (matrix.bytes_of(whole) < matrix.row_bytes()) {
+    IntVec tails[kStreams];
+    for (int s = 0; s < kStreams; ++s)
+      tails[s] = matrix.read_tail(first_output + columns[s], whole);
     OMNI_UNROLL for (int s = 0; s < kStreams; ++s) add(s, whole, tails[s]);
   }
   for (Index word = 0; word < whole; word += kLanes)
@@ -61,7 +65,8 @@ OMNI_NOINLINE void multiply_columns(const WeightRows<Weights> matrix, const Colu
   const Index length = ceil_div(piece.count, kStreams);
   for (Index i = 0; i < length; ++i) {
     Index columns[kStreams];  // A stream that runs out repeats the last column.
-    OMNI_UNROLL for (int s = 0; s < kStreams; ++s) columns[s] = std::min(s * length + i, piece.count - 1);
+    OMNI_UNROLL for (int s = 0; s < kStreams; ++s)
+      columns[s] = std::min(s * length + i, piece.count - 1);
     for (Index row = 0; row < rows; row += kDotRows)
       multiply_streams(matrix, piece.first, columns, inputs + row * words, rows - row, words,
                        sums + row * kMostColumns);

@@ -60,7 +60,8 @@ OMNI_INLINE void mix_fours(Vec (&x)[Vectors]) {
     sums[v] = x[v] + partner<Stride>(x, v);
     differences[v] = x[v] - partner<Stride>(x, v);
   }
-  OMNI_UNROLL for (int v = 0; v < Vectors; ++v) x[v] = sums[v] + partner<2 * Stride>(differences, v);
+  OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
+    x[v] = sums[v] + partner<2 * Stride>(differences, v);
 }
 
 // Rotates each group, and leaves it too large by the square root of the group's size.
@@ -116,7 +117,8 @@ OMNI_NOINLINE RowScale quantize_row(const GemmInput& input, Index row, Item* to,
   }
   std::int32_t total = 0;
   OMNI_UNROLL for (int lane = 0; lane < kLanes; ++lane) total += totals[lane];
-  return {peak / (127 * std::sqrt(float(input.rotation))), total * IntegerArithmetic::kWeightOffset};
+  const float step = peak / (127 * std::sqrt(float(input.rotation)));
+  return {step, total * IntegerArithmetic::kWeightOffset};
 }
 
 // Writes one row of the input as words.

@@ -47,7 +47,8 @@ OMNI_INLINE void prefetch_to_write(const char* address) {
 // Finishes some columns, a row at a time. Each step is a short loop over the row's sums.
 class Epilogue {
  public:
-  OMNI_NOINLINE Epilogue(const Gemm& call, const Columns& columns) : call_(call), columns_(columns) {
+  OMNI_NOINLINE Epilogue(const Gemm& call, const Columns& columns)
+      : call_(call), columns_(columns) {
     const Index count = columns.count;
     for (Index i = 0; i < layers_at_once(call); ++i) {
       const GemmLayer& layer = call.layers[columns.layer + i];
@@ -97,8 +98,9 @@ class Epilogue {
     const bool is_integer = call_.storage == Storage::int8;
     for (Index i = 0, count = columns_.count; i < count; i += kLanes) {
       const IntVec words = load_words(sums + i);
+      const IntVec exact = (IntVec)((BitVec)words - std::uint32_t(row_scale.excess));
       const Vec value =
-          is_integer ? __builtin_convertvector(words - row_scale.excess, Vec) * row_scale.step : (Vec)words;
+          is_integer ? __builtin_convertvector(exact, Vec) * row_scale.step : (Vec)words;
       store(x + i, value * load(scale + i) + load(bias + i));
     }
     return x;
@@ -106,7 +108,8 @@ class Epilogue {
 
   template <Vec Function(Vec)>
   OMNI_INLINE void apply(float* x) const {
-    for (Index i = 0, count = columns_.count; i < count; i += kLanes) store(x + i, Function(load(x + i)));
+    for (Index i = 0, count = columns_.count; i < count; i += kLanes)
+      store(x + i, Function(load(x + i)));
   }
 
   const Gemm& call_;
@@ -123,7 +126,8 @@ void finish_sums(const Gemm& call, const RealMatrix* sums, const float* row_scal
       const Epilogue epilogue(call, columns);
       for (Index row = task * kRows; row < std::min(call.input.rows, (task + 1) * kRows); ++row) {
         for (Index i = 0; i < layers_at_once(call); ++i)
-          update<Update::copy>(copies[i], sums[columns.layer + i].from(row, columns.first), columns.count);
+          update<Update::copy>(copies[i], sums[columns.layer + i].from(row, columns.first),
+                               columns.count);
         epilogue.finish(row, {row_scales ? row_scales[row] : 1}, reinterpret_cast<Word*>(copies[0]),
                         reinterpret_cast<Word*>(copies[1]));
       }

@@ -15,8 +15,15 @@ constexpr int kColumnUnit = 48;  // whole tiles, and whole cache lines
 constexpr Index kSliceWords = 384;
 constexpr Index kBlockRows = kLanes == 16 ? 256 : 128;
 constexpr Index kBlockColumns = 192;
-constexpr Index kPassWords = 2 << 20;  // of packed input, if that is more than one block
+// The input is packed a pass at a time. A pass has as many blocks as fit in kPassWords, and at
+// least one, which has fewer rows if it would be over kMostPassWords.
+constexpr Index kPassWords = 2 << 20;
 constexpr Index kMostPassWords = 4 << 20;
+
+// The size that cuts `total` into the fewest and most even parts of up to `most`, in whole units.
+constexpr Index even_part(Index total, Index most, Index unit) {
+  return round_up(ceil_div(total, ceil_div(total, most)), unit);
+}
 
 // Rows of weights that a tile fetches as it runs, for the tile after it.
 struct Ahead {
@@ -32,16 +39,17 @@ OMNI_NOINLINE void multiply_tile(const Word* weights, const Word* panel, Index w
   Sums totals[kTileOutputs][Vectors];
   OMNI_UNROLL for (int o = 0; o < kTileOutputs; ++o)
     OMNI_UNROLL for (int v = 0; v < Vectors; ++v) totals[o][v] = Sums{};
-  const Word* fetched_sums = sums;
   for (Index line = 0; line < words / kLineWords; ++line) {
     for (Index row = 0; row < ahead.rows; ++row)
       __builtin_prefetch(ahead.address + row * ahead.row_bytes, 0, 2);
     ahead.address += ahead.bytes_per_line;
-    __builtin_prefetch(fetched_sums, 1), __builtin_prefetch(fetched_sums + kLineWords, 1);
-    fetched_sums += 2 * kLineWords;
+    if (line < kTileOutputs)  // The sums so far, which are needed at the end.
+      for (Index i = 0; i < kPanelRows; i += kLineWords)
+        __builtin_prefetch(sums + line * kPanelRows + i, 1);
     _Pragma("GCC unroll kUnrolledSteps") for (int step = 0; step < kLineWords; ++step) {
       IntVec inputs[Vectors];
-      OMNI_UNROLL for (int v = 0; v < Vectors; ++v) inputs[v] = load_words(panel + step * kPanelRows + v * kLanes);
+      OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
+        inputs[v] = load_words(panel + step * kPanelRows + v * kLanes);
       OMNI_UNROLL for (int o = 0; o < kTileOutputs; ++o) {
         const IntVec weight = IntVec{} + weights[o * kSliceWords + step];
         OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
@@ -75,11 +83,11 @@ void pack_input(const GemmInput& input, const PackedRows& packed, int threads) {
   parallel_for(ceil_div(packed.count, kLanes), threads, [&](Index task) {
     Word* rows = scratch_words(Use::panel, kLanes * pitch);
     const Index first = task * kLanes;
-    for (Index i = 0; i < kLanes; ++i)
-      if (first + i < packed.count)
-        packed.scales[first + i] = prepare_row<Arithmetic>(input, packed.first + first + i, rows + i * pitch);
-      else
-        std::fill_n(rows + i * pitch, words, 0);
+    const Index count = std::min<Index>(kLanes, packed.count - first);
+    for (Index i = 0; i < count; ++i)
+      packed.scales[first + i] =
+          prepare_row<Arithmetic>(input, packed.first + first + i, rows + i * pitch);
+    std::fill(rows + count * pitch, rows + kLanes * pitch, 0);
     Word* to = packed.panels + first / kPanelRows * kPanelRows * words + first % kPanelRows;
     for (Index word = 0; word < words; word += kLanes)
       transpose_words(rows + word, pitch, to + word * kPanelRows, kPanelRows);
@@ -88,8 +96,8 @@ void pack_input(const GemmInput& input, const PackedRows& packed, int threads) {
 
 // Writes a slice of a tile's weights as [kTileOutputs][kSliceWords]. Missing outputs are zero.
 template <class Weights>
-OMNI_NOINLINE void expand_weights(const WeightRows<Weights> matrix, Index first_output, Index outputs,
-                                  Index first_word, Index words, Word* to) {
+OMNI_NOINLINE void expand_weights(const WeightRows<Weights> matrix, Index first_output,
+                                  Index outputs, Index first_word, Index words, Word* to) {
   const Index whole = std::clamp<Index>(matrix.whole_words() - first_word, 0, words);
   for (Index row = first_output; row < first_output + outputs; ++row, to += kSliceWords) {
     for (Index i = 0; i < whole; i += kLanes) store_words(to + i, matrix.read(row, first_word + i));
@@ -101,36 +109,39 @@ OMNI_NOINLINE void expand_weights(const WeightRows<Weights> matrix, Index first_
 
 // Writes one layer's sums as [panel][column][kPanelRows], with `panel_stride` words in a panel.
 template <class Weights>
-void multiply_block(const Epilogue& epilogue, const WeightRows<Weights>& matrix, const Columns& columns,
-                    const PackedRows& rows, Word* sums, Index panel_stride) {
+void multiply_block(const WeightRows<Weights>& matrix, const Columns& columns,
+                    const PackedRows& rows, const Epilogue& epilogue, Word* sums,
+                    Index panel_stride) {
   using Arithmetic = typename Weights::Arithmetic;
   alignas(64) Word weights[kTileOutputs * kSliceWords];
-  const Index panels = ceil_div(rows.count, kPanelRows), fetched = ceil_div(kTileOutputs, panels);
+  const Index panels = ceil_div(rows.count, kPanelRows);
   const Index tiles = ceil_div(columns.count, kTileOutputs);
-  const Index slice = round_up(ceil_div(rows.words, ceil_div(rows.words, kSliceWords)), kLineWords);
+  const Index slice = even_part(rows.words, kSliceWords, kLineWords);
   for (Index word = 0; word < rows.words; word += slice) {
     const Index words = std::min(slice, rows.words - word);
-    for (Index column = 0; column < columns.count; column += kTileOutputs) {
-      expand_weights(matrix, columns.first + column,
-                     std::min<Index>(kTileOutputs, columns.count - column), word, words, weights);
-      Index next_output = columns.first + column + kTileOutputs, next_word = word;
-      if (column + kTileOutputs >= columns.count) {
-        if (word + slice < rows.words) next_output = columns.first, next_word += slice;
-        else next_word = 0;
-      }
+    const bool is_last_slice = word + words == rows.words;
+    for (Index tile = 0; tile < tiles; ++tile) {
+      const Index column = tile * kTileOutputs, output = columns.first + column;
+      const Index outputs = std::min<Index>(kTileOutputs, columns.count - column);
+      expand_weights(matrix, output, outputs, word, words, weights);
+
+      // Next come the tile below, the next slice's first, or most likely the next block's first.
+      const std::uint8_t* next = tile + 1 < tiles ? matrix.address(output + outputs, word)
+                                 : !is_last_slice ? matrix.address(columns.first, word + words)
+                                                  : matrix.address(output + outputs, 0);
+      const Index share = ceil_div(kTileOutputs, panels);  // of its rows, for each panel to fetch
       for (Index panel = 0; panel < panels; ++panel) {
-        const Ahead ahead{matrix.address(next_output + panel * fetched, next_word),
-                          std::min(fetched, kTileOutputs - panel * fetched), matrix.row_bytes(),
+        const Ahead ahead{next + panel * share * matrix.row_bytes(),
+                          std::min(share, kTileOutputs - panel * share), matrix.row_bytes(),
                           matrix.bytes_of(kLineWords)};
-        if (word + words == rows.words) {
-          const Index end = std::min(rows.count, (panel + 1) * kPanelRows);
-          for (Index row = panel * kPanelRows + column / kTileOutputs; row < end; row += tiles)
-            epilogue.prefetch_row(rows.first + row);
-        }
-        const bool is_short = rows.count - panel * kPanelRows <= kLanes;
-        (is_short ? multiply_tile<Arithmetic, 1> : multiply_tile<Arithmetic, kTileVectors>)(
-            weights, rows.panels + (panel * rows.words + word) * kPanelRows, words,
-            sums + panel * panel_stride + column * kPanelRows, word > 0, ahead);
+        const Index first_row = panel * kPanelRows;
+        const Index row_count = std::min<Index>(kPanelRows, rows.count - first_row);
+        for (Index row = tile; is_last_slice && row < row_count; row += tiles)
+          epilogue.prefetch_row(rows.first + first_row + row);
+        const auto multiply = row_count <= kLanes ? multiply_tile<Arithmetic, 1>
+                                                  : multiply_tile<Arithmetic, kTileVectors>;
+        multiply(weights, rows.panels + first_row * rows.words + word * kPanelRows, words,
+                 sums + panel * panel_stride + column * kPanelRows, word > 0, ahead);
       }
     }
   }
@@ -156,8 +167,9 @@ void multiply_many_rows(const Gemm& call, int threads) {
   using Arithmetic = typename Weights::Arithmetic;
   const Index rows = call.input.rows, words = words_in_row<Arithmetic>(call.input.width);
   const Index most_rows = std::min(kBlockRows, kMostPassWords / words / kPanelRows * kPanelRows);
-  const Index block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kPanelRows);
-  const Index pass_blocks = std::clamp<Index>(kPassWords / (block_rows * words), 1, ceil_div(rows, block_rows));
+  const Index block_rows = even_part(rows, most_rows, kPanelRows);
+  const Index pass_blocks =
+      std::clamp<Index>(kPassWords / (block_rows * words), 1, ceil_div(rows, block_rows));
   const Index pass_rows = pass_blocks * block_rows, layers = layers_at_once(call);
 
   // Narrow blocks, if wide ones would not give each thread several.
@@ -178,8 +190,8 @@ void multiply_many_rows(const Gemm& call, int threads) {
       const Index pitch = round_up(columns.count, kColumnUnit);
       Word* sums = scratch_words(Use::panel, block_rows * layers * pitch);
       for (Index i = 0; i < layers; ++i)
-        multiply_block(epilogue, WeightRows<Weights>(call, call.layers[columns.layer + i]), columns, block,
-                       sums + i * pitch * kPanelRows, layers * pitch * kPanelRows);
+        multiply_block(WeightRows<Weights>(call, call.layers[columns.layer + i]), columns, block,
+                       epilogue, sums + i * pitch * kPanelRows, layers * pitch * kPanelRows);
       finish_block(epilogue, block, sums, layers, pitch);
     });
   }

@@ -58,13 +58,41 @@ struct Fp8Weights {
     return (IntVec)(values * scales[std::uint32_t(first) / group]);
   }
 
-  static OMNI_NOINLINE Vec gather_scales(const float* scales, Index first, Index width, Index group) {
+  static OMNI_NOINLINE Vec gather_scales(const float* scales, Index first, Index width,
+                                         Index group) {
     Vec gathered{};
     for (Index i = 0; i < std::min<Index>(kLanes, width - first); ++i)
       gathered[i] = scales[(first + i) / group];
     return gathered;
   }
 };
+
+// The same values, for reading one at a time.
+struct Fp8Table {
+  float of[256] = {};
+
+  constexpr Fp8Table() {
+    for (int code = 0; code < 128; ++code) {
+      const int exponent = code / 8, fraction = code % 8;
+      of[code] = (exponent ? (8 + fraction) << (exponent - 1) : fraction) * 0x1p-9f;
+      of[code + 128] = -of[code];
+    }
+    of[127] = of[255] = kNan;
+  }
+};
+constexpr Fp8Table kFp8Values;
+
+// E2M1, from the low four bits of each lane.
+OMNI_INLINE Vec fp4_values(BitVec codes) {
+#if OMNI_LANES == 16
+  const Vec table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, table);
+#else
+  const IntVec magnitude = (IntVec)(codes & 7);
+  const IntVec bits = magnitude < 2 ? -magnitude & 126 << 23 : (magnitude << 22) + (126 << 23);
+  return (Vec)((BitVec)bits | (codes & 8) << 28);
+#endif
+}
 
 struct Nvfp4Weights {
   using Arithmetic = FloatArithmetic;
@@ -77,11 +105,10 @@ struct Nvfp4Weights {
     __builtin_memcpy(eights, bytes, kLanes / 2);
     const BitVec packed = kLaneIndex < 8 ? BitVec{} + eights[0] : BitVec{} + eights[1];
     const BitVec codes = packed >> (BitVec)(kLaneIndex % 8 * 4);
-    const IntVec magnitude = (IntVec)(codes & 7);
-    const IntVec bits = magnitude < 2 ? -magnitude & 126 << 23 : (magnitude << 22) + (126 << 23);
-    const Vec values = (Vec)((BitVec)bits | (codes & 8) << 28);
+    const Vec values = fp4_values(codes);
     const auto* scales = static_cast<const std::uint8_t*>(layer.group_scale);
-    return (IntVec)(values * fp8_values(IntVec{} + scales[(row * call.input.width + first) / kGroup]));
+    const std::uint8_t scale = scales[(row * call.input.width + first) / kGroup];
+    return (IntVec)(values * kFp8Values.of[scale]);
   }
 };
 

@@ -13,7 +13,9 @@ constexpr IntVec lane_indices(std::integer_sequence<int, Lane...>) {
 }
 constexpr IntVec kLaneIndex = lane_indices(std::make_integer_sequence<int, kLanes>{});
 
-OMNI_INLINE IntVec load_words(const void* from) { return *static_cast<const UnalignedWords*>(from); }
+OMNI_INLINE IntVec load_words(const void* from) {
+  return *static_cast<const UnalignedWords*>(from);
+}
 OMNI_INLINE void store_words(void* to, IntVec words) { *static_cast<UnalignedWords*>(to) = words; }
 
 Word* scratch_words(Use use, Index count) { return reinterpret_cast<Word*>(scratch(use, count)); }
@@ -24,16 +26,18 @@ OMNI_INLINE void transpose_words(const Word* from, Index from_stride, Word* to, 
                    to_stride);
 }
 
-// Reads kLanes narrow integers, and extends each to a word.
+// Reads kLanes narrow integers, and extends each to a word. GCC 12 would do that in two halves.
 template <class Item>
 OMNI_INLINE IntVec load_extended(const Item* from) {
   static_assert(std::is_unsigned_v<Item>);
 #if OMNI_LANES == 16
-  if constexpr (sizeof(Item) == 1) return (IntVec)_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i*)from));
-  else return (IntVec)_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256((const __m256i*)from));
+  if constexpr (sizeof(Item) == 1)
+    return (IntVec)_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i*)from));
+  return (IntVec)_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256((const __m256i*)from));
 #elif OMNI_LANES == 8
-  if constexpr (sizeof(Item) == 1) return (IntVec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
-  else return (IntVec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
+  if constexpr (sizeof(Item) == 1)
+    return (IntVec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+  return (IntVec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
 #else
   Item items[kLanes];
   __builtin_memcpy(items, from, sizeof items);
@@ -74,7 +78,6 @@ struct IntegerArithmetic {
     return load_words(from) ^ static_cast<std::int32_t>(0x80808080);
   }
   static OMNI_INLINE IntVec multiply_add(IntVec sums, IntVec weights, IntVec inputs) {
-    // With the intrinsic, GCC 12 copies the sums to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
     return sums;
   }
@@ -155,7 +158,9 @@ enum class Update { copy, multiply, add };
 
 template <Update How>
 OMNI_INLINE void update_vector(float* x, Vec value) {
-  store(x, How == Update::copy ? value : How == Update::multiply ? load(x) * value : load(x) + value);
+  if constexpr (How == Update::multiply) value *= load(x);
+  if constexpr (How == Update::add) value += load(x);
+  store(x, value);
 }
 
 // Updates `count` numbers of `x`, which has room for whole vectors, with those of `row`.
@@ -176,7 +181,8 @@ OMNI_NOINLINE void copy_to(const float* x, const RealMatrix& row, Index count) {
   const Index whole = count / kLanes * kLanes;
   if (row.bfloat16) {
     auto* to = static_cast<std::uint16_t*>(row.data);
-    for (Index i = 0; i < whole; i += kLanes) store_truncated(to + i, round_to_bfloat16(load(x + i)));
+    for (Index i = 0; i < whole; i += kLanes)
+      store_truncated(to + i, round_to_bfloat16(load(x + i)));
     for (Index i = whole; i < count; ++i) to[i] = round_to_bfloat16(splat(x[i]))[0];
   } else {
     auto* to = static_cast<float*>(row.data);

@@ -98,8 +98,10 @@ double linear_error(const Kernels& kernels) {
   return error.relative();
 }
 
+#include "standalone_gemm.h"
+
 int main() {
-  bool right = true;
+  bool right = gemm_checks::all_are_right();
   for (const Kernels& kernels : supported_kernels())
     // Sides that choose the direct, few-tile, 4x4 and 6x6 paths.
     for (const double error : {convolution_error(kernels, 2), convolution_error(kernels, 7),

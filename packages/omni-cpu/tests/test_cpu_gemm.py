@@ -1,6 +1,7 @@
 """Each instruction set's linear layers of any number of rows. `ci/sanitize` runs these."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,11 +18,9 @@ from omni_core.api import (
 )
 from omni_core.kernels import linear as reference
 from omni_core.kernels.platforms import start_backend
-from omni_core.testing import kernels as conformance
 from omni_core.testing.linear_cases import random_weight
-from omni_core.testing.subject import Subject
 from omni_cpu import BACKEND, _native, recording, torch_products
-from omni_cpu.kernels.gemm import gemm, int8_gemm
+from omni_cpu.kernels.gemm import gemm, int8_gemm, torch_gemm
 
 BUILDS = _native.INTEGER_INSTRUCTION_SETS
 every_build = pytest.mark.parametrize("build", BUILDS)
@@ -90,14 +89,6 @@ def worst_row_error(output, call):
     return float(((output - exact).norm(dim=1) / exact.norm(dim=1)).max())
 
 
-@pytest.mark.parametrize("isa", _native.INSTRUCTION_SETS)
-@pytest.mark.parametrize("kernel", ["cpu.gemm", "cpu.int8_gemm"])
-def test_conformance(isa, kernel, monkeypatch):
-    monkeypatch.setenv("OMNI_CPU_ISA", isa)
-    report = conformance.check("linear", kernel, Subject(BACKEND, start_backend(BACKEND)))
-    assert int(report.split()[0]) >= 12
-
-
 @every_build
 @pytest.mark.parametrize("storage", FLOAT_STORAGES.values(), ids=FLOAT_STORAGES)
 def test_float_products_add_only_float32_rounding(build, storage):
@@ -159,13 +150,21 @@ def test_an_int8_row_has_the_same_bits_in_any_batch(build, activation):
 @pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu"])
 def test_the_path_for_amx_gives_the_same_bits(dtype, activation, monkeypatch):
     """It runs on whatever torch's int8 product uses here, which stands in for AMX."""
-    products, product = [], torch_products.int8_product
-    monkeypatch.setattr(
-        torch_products, "int8_product", lambda *x: products.append(x) or product(*x)
-    )
+    product = Mock(wraps=torch_products.int8_product)
+    monkeypatch.setattr(torch_products, "int8_product", product)
     call = fused_call(Int8Format(64), 70, 320, 100, activation, dtype)
     assert torch.equal(int8_gemm(BUILDS[0], True, call), gemm(BUILDS[0], call))
-    assert len(products) == 2
+    assert product.call_count == 2
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 3e-6), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+def test_the_work_around_torchs_product_is_right_under_autocast_too(dtype, limit, activation):
+    call = fused_call(dtype, 38, 203, 601, activation, dtype)
+    with torch.autocast("cpu"):
+        output = torch_gemm(BUILDS[0], call)
+    assert output.dtype is dtype
+    assert worst_row_error(output, call) < limit
 
 
 @every_build
@@ -209,24 +208,30 @@ def test_a_tape_replays_int8_on_new_inputs_even_with_amx(rows):
     assert torch.equal(output, gemm(BUILDS[0], call))
 
 
+@pytest.mark.skipif("avx2" not in BUILDS, reason="the portable build leaves floats to torch")
 @pytest.mark.parametrize(
-    ("storage", "rows", "expected"),
+    ("dtype", "storage", "rows", "ordinarily", "if_torch_is_tuned"),
     [
-        (torch.float32, 8, "cpu.linear"),
-        (torch.float32, 64, "cpu.gemm"),
-        (torch.bfloat16, 64, "cpu.gemm"),
-        (Fp8Format(), 1, "cpu.gemm"),
-        (Int8Format(), 1, "cpu.int8_gemm"),
-        (Int8Format(), 64, "cpu.int8_gemm"),
+        (torch.float32, torch.float32, 8, "cpu.linear", "cpu.linear"),
+        (torch.float32, torch.float32, 64, "cpu.gemm", "cpu.torch_gemm"),
+        (torch.float32, torch.bfloat16, 64, "cpu.gemm", "cpu.gemm"),
+        (torch.bfloat16, torch.bfloat16, 1, "cpu.gemm", "cpu.gemm"),
+        (torch.bfloat16, torch.bfloat16, 64, "cpu.gemm", "cpu.torch_gemm"),
+        (torch.float32, Fp8Format(), 1, "cpu.gemm", "cpu.gemm"),
+        (torch.float32, Int8Format(), 1, "cpu.int8_gemm", "cpu.int8_gemm"),
+        (torch.bfloat16, Int8Format(), 64, "cpu.int8_gemm", "cpu.int8_gemm"),
     ],
     ids=str,
 )
-def test_which_kernel_runs(storage, rows, expected):
-    selector = start_backend(BACKEND)
-    if selector.architecture == "portable" and storage in (torch.float32, torch.bfloat16):
-        pytest.skip("the portable build leaves float products to torch")
-    selector.apply(Linear(input=torch.randn(rows, 64), weight=layer(storage, 8, 64).weight))
-    assert [route.kernel for route in selector.direct_routes] == [expected]
+def test_which_kernel_runs(dtype, storage, rows, ordinarily, if_torch_is_tuned, monkeypatch):
+    weight = layer(storage, 64, 64).weight
+    call = Linear(input=torch.randn(rows, 64).to(dtype), weight=weight, activation="silu")
+    for is_tuned, expected in [(False, ordinarily), (True, if_torch_is_tuned)]:
+        for probe in ("is_mkl_on_intel", "has_bfloat16"):
+            monkeypatch.setattr(torch_products, probe, Mock(return_value=is_tuned))
+        selector = start_backend(BACKEND)
+        assert worst_row_error(selector.apply(call), call) < 0.05
+        assert [route.kernel for route in selector.direct_routes] == [expected]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import os
 import torch
 from torch import Tensor
 
+from omni_cpu import _native
+
 
 def has_amx() -> bool:
     """Returns whether torch's int8 product runs on Intel's matrix extensions."""
@@ -24,9 +26,9 @@ def has_bfloat16() -> bool:
     return is_present and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def has_mkl() -> bool:
-    """Returns whether torch's float32 product is MKL's."""
-    return bool(torch.backends.mkl.is_available())  # type: ignore[no-untyped-call]
+def is_mkl_on_intel() -> bool:
+    """Returns whether torch's float32 product is MKL's, on a processor that it is tuned for."""
+    return _native.IS_INTEL and bool(torch.backends.mkl.is_available())  # type: ignore[no-untyped-call]
 
 
 def int8_product(input: Tensor, weight: Tensor) -> Tensor:

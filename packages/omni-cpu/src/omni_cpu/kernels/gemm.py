@@ -38,13 +38,12 @@ _AMX_ROWS = 32  # From here on, AMX's speed is worth two more passes over memory
 def kernels(isa: str, proven: bool) -> list[Kernel]:
     """Returns the records of the three kernels for one instruction set."""
     build = integer_instruction_set(isa)
+    has_amx = build == "avx512_vnni" and torch_products.has_amx()
     return [
         Kernel(
             name="cpu.int8_gemm",
             operator="linear",
-            load=lambda: partial(
-                int8_gemm, build, build == "avx512_vnni" and torch_products.has_amx()
-            ),
+            load=lambda: partial(int8_gemm, build, has_amx),
             limits=Limits(dtypes=_DTYPES, features={"int8_weight", *_FUSED}, batch_invariant=True),
             declines=_declines_int8,
             proven=proven,
@@ -94,9 +93,7 @@ def _gemm_is_slower(isa: str, problem: Problem) -> str | None:
             return "torch's product is faster on a processor that multiplies bfloat16"
     elif problem.shape[0] <= _FEW_ROWS:
         return _FEW_ROWS_REASON
-    elif (
-        _native.IS_INTEL and torch_products.has_mkl() and "bfloat16_weight" not in problem.features
-    ):
+    elif torch_products.is_mkl_on_intel() and "bfloat16_weight" not in problem.features:
         return "torch's product is MKL's, which is faster on Intel's processors"
     return "torch's product is faster than the portable one" if isa == "portable" else None
 
