@@ -24,6 +24,7 @@ from omni_core.api import Audio, InputError
 from omni_core.families.omnivoice import seeded as omnivoice_seeded
 from omni_core.families.pi05 import seeded as pi05_seeded
 from omni_core.families.qwen_omni import seeded as qwen_omni_seeded
+from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.internals import pipeline_traits
 from omni_core.media.audio_writer import write_audio
 from omni_core.options.http import http_rule_of
@@ -32,6 +33,7 @@ from support import docs
 from support.families import uri
 from support.loras import save_lora
 from support.quantized import formats
+from support.quantized_files import write_gguf
 from support.qwen import picture
 from support.server import serving
 
@@ -200,6 +202,15 @@ def test_a_step_cache(source, checkpoint):
 def test_quantization(source, pipe):
     run(source, pipe=pipe)
     assert formats(pipe) == {"unet": {"int8"}}
+
+
+@example("docs/reference/quantized-files.md", "load_quantized")
+def test_load_a_quantized_component(source, tmp_path):
+    folder = z_image_seeded.save_checkpoint(tmp_path / "model")
+    stock = DiffusionPipeline.from_pretrained(folder).transformer
+    write_gguf("z-image-turbo-Q8_0.gguf", stock.state_dict())
+    pipe = run(source, {"Tongyi-MAI/Z-Image-Turbo": folder})["pipe"]
+    assert "layers in q8_0" in str(omni_core.explain(pipe))
 
 
 @example("docs/guides/fit-in-memory.md", "offload=")

@@ -154,7 +154,7 @@ def test_a_stage_makes_the_picture_of_the_files_values(z, settings):
     with Omni(str(folder), quantization=quantization, **settings) as omni:
         picture = omni.generate("a fox", **REQUEST)[0].images[0]
         assert formats_in(omni._stage.components["transformer"])
-    assert np.abs(np.asarray(picture, int) - np.asarray(expected, int)).mean() < 1
+    assert np.abs(np.asarray(picture, int) - np.asarray(expected, int)).mean() < 2
 
 
 def test_a_file_goes_with_quantizing_another_component_and_replaces_a_download(

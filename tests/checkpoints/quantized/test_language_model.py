@@ -6,7 +6,7 @@ import struct
 import pytest
 import torch
 
-from omni_core import Omni, load_quantized, optimize
+from omni_core import Omni, explain, load_quantized, optimize
 from omni_core.api import InputError
 from omni_core.checkpoints.text import check_text_model, open_text_model
 from omni_core.cli import main
@@ -87,7 +87,9 @@ def test_the_engine_and_optimize_run_a_file(tmp_path):
         assert len(formats_in(stage.components["model"])) == 16
     finally:
         stage.close()
-    assert error(optimize(load_quantized(path))(IDS).logits, stock(IDS).logits) < 0.05
+    optimized = optimize(load_quantized(path))
+    assert error(optimized(IDS).logits, stock(IDS).logits) < 0.05
+    assert "cpu.gguf_linear" in str(explain(optimized))
 
 
 def test_a_file_of_floats_can_be_quantized_as_it_loads(tmp_path, whole):

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from omni_core.plugin import Host
 
-_MODEL = "A Hugging Face id, a folder, or a recipe such as voice-chat"
+_MODEL = "A Hugging Face id, a folder, a GGUF file, or a recipe such as voice-chat"
 
 
 class _StoreOnce(argparse.Action):

@@ -155,7 +155,8 @@ class QuantizationKeys(Section):
     """QuantizationKeys are the keys of a stage that can quantize its model as it loads."""
 
     quantization: QuantizationValue | None = key(
-        "Quantize on load: `int8`, `fp8`, `int4`, or a mapping by component. vLLM has its own names"
+        "Quantize on load: `int8`, `fp8`, `int4`, or a mapping by component, which may name "
+        "quantized files. vLLM has its own names"
     )
 
 

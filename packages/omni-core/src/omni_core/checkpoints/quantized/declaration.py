@@ -49,7 +49,7 @@ def declaration_of(repository: Repository, subfolder: str = "") -> Declaration |
             return _compressed_tensors(quantization)
         if quantization.get("quant_method") == "fp8":
             return Declaration("transformers", _blocks([quantization.get("weight_block_size")]))
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise InputError(
             f"The quantization config of {where} is damaged ({error}). Download or copy it again."
         ) from error

@@ -47,8 +47,9 @@ class QuantizedFiles:
         )
         is_transformers = hasattr(model, "base_model_prefix")
         gguf_file = read_gguf(where) if is_gguf(self.paths[0]) else None
+        metadata: dict[str, str] = {}
         if gguf_file:
-            tensors, metadata = gguf_file.tensors, {}
+            tensors = gguf_file.tensors
         else:
             tensors, metadata = read_safetensors(self.paths)
         if is_adapter(tensors):

@@ -1,6 +1,7 @@
 """Gives a stock model that has no weights the tensors of a file, with quantized layers."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -113,9 +114,9 @@ def _quantized_layer_maker(
     if type(layer) is nn.Embedding and layer.max_norm is None:
         return lambda weight: QuantizedEmbedding(weight, layer.weight.dtype)
     scale = getattr(layer, "embed_scale", None)
-    is_scaled = type(layer).__name__.endswith("ScaledWordEmbedding") and isinstance(scale, Tensor)
-    if isinstance(layer, nn.Embedding) and is_scaled:
-        return lambda weight: ScaledQuantizedEmbedding(weight, layer.weight.dtype, scale)
+    is_scaled = type(layer).__name__.endswith("ScaledWordEmbedding")
+    if isinstance(layer, nn.Embedding) and is_scaled and isinstance(scale, Tensor):
+        return partial(ScaledQuantizedEmbedding, dtype=layer.weight.dtype, embed_scale=scale)
     return None
 
 

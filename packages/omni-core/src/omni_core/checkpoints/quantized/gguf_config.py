@@ -16,8 +16,14 @@ from omni_core.checkpoints.quantized.mapping import damaged
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 """These describe RoPE, and are no weights of the stock model."""
 _MAX_SIZE = 2**24
-_KEYS_WITHOUT_EFFECT = ("vocab_size", "rope.scaling.finetuned")
+_KEYS_WITHOUT_EFFECT = (
+    "vocab_size",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+)
+"""The last matters only to the kinds of RoPE scaling that read it."""
 _NEUTRAL_VALUES = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True}
+_NEUTRAL_VALUES |= {"attention.sliding_window": 0, "rope.scaling.attn_factor": 1}
 _OTHER_RUNNER = "Give the model's original folder or id, with --quantization if it must be smaller"
 
 
@@ -65,7 +71,11 @@ def _biases(keys: _Keys, config: dict[str, Any]) -> None:
 
 def _smollm3(keys: _Keys, config: dict[str, Any]) -> None:
     _biases(keys, config)
-    config["no_rope_layer_interval"] = 4  # The file does not say, and llama.cpp assumes this.
+    config["no_rope_layer_interval"] = 4  # llama.cpp assumes this for a file that does not say.
+    if pattern := keys.unread.pop("attention.rope_pattern", None):
+        if not isinstance(pattern, list) or len(pattern) != config["num_hidden_layers"]:
+            raise damaged(keys.file.path, "its rope_pattern is not a flag for each layer")
+        config["no_rope_layers"] = [int(bool(has_rope)) for has_rope in pattern]
 
 
 def _phi3(keys: _Keys, config: dict[str, Any]) -> None:

@@ -185,7 +185,7 @@ def _check_version(path: Path, version: int) -> None:
 
 def _type_name(path: Path, name: str, type_id: int) -> str:
     try:
-        return gguf.GGMLQuantizationType(type_id).name
+        return str(gguf.GGMLQuantizationType(type_id).name)
     except ValueError:
         raise _unreadable_type(path, name, str(type_id)) from None
 

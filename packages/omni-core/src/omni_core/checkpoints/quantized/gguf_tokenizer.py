@@ -196,7 +196,7 @@ def _sentencepiece(file: GgufFile, tokens: list[str], types: list[int]) -> Token
     unknown = None if unknown_id is None else tokens[unknown_id]
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if file.metadata.get("tokenizer.ggml.add_space_prefix", True):
         encoding.append(normalizers.Prepend(_SPACE))
