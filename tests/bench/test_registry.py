@@ -16,7 +16,8 @@ GROUPS = {
     "unet": "unet-8 unet-1",
     "blocks": "blocks",
     "sd-unet": "sd-unet",
-    "device": "device-attention device-spans device-operators device-vae device-offload",
+    "device": "device-attention device-spans device-operators device-vae device-offload "
+    "device-linear device-blocks",
     "gguf": "gguf-135m gguf-1.6b",
     "accuracy": "accuracy",
     "memory": "offload tiling tiling-large plan",
@@ -30,6 +31,7 @@ NEED_WORKLOADS = {
     "blocks",
     "offload",
     "device-offload",
+    "device-blocks",
     "allgather",
     "ulysses",
     "tiling",

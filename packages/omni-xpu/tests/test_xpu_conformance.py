@@ -4,6 +4,8 @@ import pytest
 
 from omni_core.testing import BackendConformance
 
+NEED_A_RECENT_TORCH = ("xpu.int8_linear", "xpu.fp8_linear")
+
 
 @pytest.mark.lane
 class TestOnAStandIn(BackendConformance):
@@ -14,11 +16,11 @@ class TestOnAStandIn(BackendConformance):
 @pytest.mark.xpu
 class TestOnHardware(BackendConformance):
     backend = "xpu"
-    optional_kernels = ("xpu.flash", "xpu.ipex")
+    optional_kernels = ("xpu.flash", "xpu.ipex", *NEED_A_RECENT_TORCH)
 
 
 @pytest.mark.ipex
 class TestOnTheIpexCpuWheel(BackendConformance):
     backend = "xpu"
     stand_in = Path(__file__).with_name("ipex_cpu_wheel.py")
-    optional_kernels = ("xpu.flash",)
+    optional_kernels = ("xpu.flash", *NEED_A_RECENT_TORCH)

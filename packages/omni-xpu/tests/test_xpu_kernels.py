@@ -54,6 +54,14 @@ def test_quantized_products():
     assert "multiples of 16" in refusals["xpu.fp8_linear"]
 
 
+def test_an_old_torch_leaves_quantized_products_to_the_reference(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.8.0+xpu"))
+    with vendors.standing_in(BACKEND, __file__) as selector:
+        kernel, refusals = route_linear(selector, Int8Format())
+    assert kernel == "reference"
+    assert "needs torch 2.10" in refusals["xpu.int8_linear"]
+
+
 @pytest.mark.lane
 @pytest.mark.filterwarnings("ignore")
 def test_the_flash_stand_in_is_like_the_wheel(tmp_path):

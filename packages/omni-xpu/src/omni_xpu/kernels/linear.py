@@ -1,7 +1,4 @@
-"""oneDNN's int8 and FP8 products, through torch. Each input row is quantized with its own scale.
-
-An older torch lacks these operators on XPU. The check on first use then retires the kernel.
-"""
+"""oneDNN's int8 and FP8 products, through torch. Each input row is quantized with its own scale."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from omni_core.api import Int8Format, Kernel, Limits, Linear, Problem, QuantizedWeight
+from omni_core.api import Int8Format, Kernel, Limits, Linear, OmniError, Problem, QuantizedWeight
 
 _FP8_MULTIPLE = 16
+_OLDEST_TORCH = "2.10"
+
+_Product = Callable[[Tensor, QuantizedWeight], Tensor]
+
+
+def _load(product: _Product) -> Callable[[Linear], Tensor]:
+    if torch.__version__ < _OLDEST_TORCH:  # torch's own class compares them as versions.
+        raise OmniError(f"it needs torch {_OLDEST_TORCH}, and this is {torch.__version__}")
+    return partial(_linear, product)
 
 
 def _scaled_rows(x: Tensor, largest_code: float) -> tuple[Tensor, Tensor]:
@@ -40,7 +46,7 @@ def _fp8_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
     )
 
 
-def _linear(product: Callable[[Tensor, QuantizedWeight], Tensor], call: Linear) -> Tensor:
+def _linear(product: _Product, call: Linear) -> Tensor:
     assert isinstance(call.weight, QuantizedWeight)
     output = product(call.input, call.weight)
     for addend in (call.bias, call.residual):
@@ -58,14 +64,12 @@ def _declines(feature: str, multiple: int, problem: Problem) -> str | None:
     return None
 
 
-def _kernel(
-    name: str, product: Callable[[Tensor, QuantizedWeight], Tensor], multiple: int = 1
-) -> Kernel:
+def _kernel(name: str, product: _Product, multiple: int = 1) -> Kernel:
     feature = f"{name}_weight"
     return Kernel(
         name=f"xpu.{name}_linear",
         operator="linear",
-        load=lambda: partial(_linear, product),
+        load=partial(_load, product),
         limits=Limits(dtypes={torch.float16, torch.bfloat16, torch.float32}, features={feature}),
         declines=partial(_declines, feature, multiple),
     )
