@@ -96,29 +96,28 @@ float largest_magnitude(const float* x, Index padded) {
   return ((Vec)(IntVec{} + peak))[0];
 }
 
-// Writes `padded` integers from -127 to 127. A row that is not finite gets a step of NaN, which
-// reaches every one of its outputs.
-template <class Item>
-OMNI_NOINLINE RowScale quantize_row(const GemmInput& input, Index row, Item* to, Index padded) {
+// Writes `padded` integers from -127 to 127, plus the arithmetic's offset. A row that is not finite
+// gets a step of NaN, which reaches every one of its outputs.
+template <class Arithmetic>
+OMNI_NOINLINE RowScale quantize_row(const GemmInput& input, Index row,
+                                    typename Arithmetic::Item* to, Index padded) {
   float* x = scratch(Use::pixels, padded);
   read_row(input, row, x, padded);
   if (input.rotation > 1) rotate_row(x, input.width, input.rotation);
   const float peak = largest_magnitude(x, padded), gain = 127 / peak;
   if (!std::isfinite(peak) || !std::isfinite(gain)) {
-    std::fill_n(to, padded, 0);
+    std::fill_n(to, padded, Arithmetic::kInputOffset);
     return {std::isfinite(peak) ? 0 : kNan, 0};
   }
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   IntVec totals{};
   for (Index i = 0; i < padded; i += kLanes) {
     const IntVec integers = (IntVec)(load(x + i) * gain + kRounder) - (IntVec)splat(kRounder);
-    store_truncated(to + i, integers);
+    store_truncated(to + i, integers + Arithmetic::kInputOffset);
     totals += integers;
   }
-  std::int32_t total = 0;
-  OMNI_UNROLL for (int lane = 0; lane < kLanes; ++lane) total += totals[lane];
   const float step = peak / (127 * std::sqrt(float(input.rotation)));
-  return {step, total * IntegerArithmetic::kWeightOffset};
+  return {step, sum(totals) * Arithmetic::kWeightOffset};
 }
 
 // Writes one row of the input as words.
@@ -126,8 +125,8 @@ template <class Arithmetic>
 RowScale prepare_row(const GemmInput& input, Index row, Word* to) {
   auto* items = reinterpret_cast<typename Arithmetic::Item*>(to);
   const Index padded = words_in_row<Arithmetic>(input.width) * Arithmetic::kPerWord;
-  if constexpr (std::is_same_v<Arithmetic, IntegerArithmetic>) {
-    return quantize_row(input, row, items, padded);
+  if constexpr (std::is_integral_v<typename Arithmetic::Item>) {
+    return quantize_row<Arithmetic>(input, row, items, padded);
   } else {
     read_row(input, row, items, padded);
     return {};
@@ -138,7 +137,7 @@ void quantize_input(const GemmInput& input, std::int8_t* values, float* row_scal
   const Index padded = words_in_row<IntegerArithmetic>(input.width) * IntegerArithmetic::kPerWord;
   parallel_for(input.rows, threads, [&](Index row) {
     auto* items = reinterpret_cast<IntegerArithmetic::Item*>(scratch(Use::panel, padded));
-    row_scales[row] = quantize_row(input, row, items, padded).step;
+    row_scales[row] = quantize_row<IntegerArithmetic>(input, row, items, padded).step;
     std::copy_n(items, input.width, values + row * input.width);
   });
 }

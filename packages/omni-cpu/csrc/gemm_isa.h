@@ -27,17 +27,23 @@ namespace {
 #include "gemm_output.h"
 #include "gemm_tiles.h"
 #include "gemm_dots.h"
+#if OMNI_LANES == 8
+#include "gemm_avx2_bytes.h"
+using TiledInt8Weights = ByteWeights;
+#else
+using TiledInt8Weights = Int8Weights;
+#endif
 
-template <class Weights>
+template <class Weights, class TiledWeights = Weights>
 void multiply(const Gemm& call, int threads) {
   if (call.input.rows <= kFewRows) multiply_few_rows<Weights>(call, threads);
-  else multiply_many_rows<Weights>(call, threads);
+  else multiply_many_rows<TiledWeights>(call, threads);
 }
 
 void linear(const Gemm& call, int threads) {
   switch (call.storage) {
     case Storage::float32: return multiply<Float32Weights>(call, threads);
-    case Storage::int8: return multiply<Int8Weights>(call, threads);
+    case Storage::int8: return multiply<Int8Weights, TiledInt8Weights>(call, threads);
     case Storage::bfloat16: return multiply<Bfloat16Weights>(call, threads);
     case Storage::fp8:
     case Storage::grouped_fp8: return multiply<Fp8Weights>(call, threads);

@@ -107,6 +107,16 @@ OMNI_NOINLINE void expand_weights(const WeightRows<Weights> matrix, Index first_
   std::fill_n(to, (kTileOutputs - outputs) * kSliceWords, 0);
 }
 
+// Lets an arithmetic change a tile's expanded weights, and then make up for that in the sums of
+// every panel. Most need nothing.
+template <class Arithmetic>
+class TileCorrection {
+ public:
+  void prepare(Word* /*weights*/, Index /*words*/) {}
+  void apply(const Word* /*inputs*/, Index /*input_stride*/, Word* /*sums*/, Index /*sum_stride*/,
+             Index /*panels*/) const {}
+};
+
 // Writes one layer's sums as [panel][column][kPanelRows], with `panel_stride` words in a panel.
 template <class Weights>
 void multiply_block(const WeightRows<Weights>& matrix, const Columns& columns,
@@ -114,16 +124,20 @@ void multiply_block(const WeightRows<Weights>& matrix, const Columns& columns,
                     Index panel_stride) {
   using Arithmetic = typename Weights::Arithmetic;
   alignas(64) Word weights[kTileOutputs * kSliceWords];
+  TileCorrection<Arithmetic> correction;
+  const Index input_stride = rows.words * kPanelRows;
   const Index panels = ceil_div(rows.count, kPanelRows);
   const Index tiles = ceil_div(columns.count, kTileOutputs);
   const Index slice = even_part(rows.words, kSliceWords, kLineWords);
   for (Index word = 0; word < rows.words; word += slice) {
     const Index words = std::min(slice, rows.words - word);
+    const Word* inputs = rows.panels + word * kPanelRows;
     const bool is_last_slice = word + words == rows.words;
     for (Index tile = 0; tile < tiles; ++tile) {
       const Index column = tile * kTileOutputs, output = columns.first + column;
       const Index outputs = std::min<Index>(kTileOutputs, columns.count - column);
       expand_weights(matrix, output, outputs, word, words, weights);
+      correction.prepare(weights, words);
 
       // Next come the tile below, the next slice's first, or most likely the next block's first.
       const std::uint8_t* next = tile + 1 < tiles ? matrix.address(output + outputs, word)
@@ -140,9 +154,10 @@ void multiply_block(const WeightRows<Weights>& matrix, const Columns& columns,
           epilogue.prefetch_row(rows.first + first_row + row);
         const auto multiply = row_count <= kLanes ? multiply_tile<Arithmetic, 1>
                                                   : multiply_tile<Arithmetic, kTileVectors>;
-        multiply(weights, rows.panels + first_row * rows.words + word * kPanelRows, words,
+        multiply(weights, inputs + panel * input_stride, words,
                  sums + panel * panel_stride + column * kPanelRows, word > 0, ahead);
       }
+      correction.apply(inputs, input_stride, sums + column * kPanelRows, panel_stride, panels);
     }
   }
 }

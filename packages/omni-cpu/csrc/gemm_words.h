@@ -26,6 +26,12 @@ OMNI_INLINE void transpose_words(const Word* from, Index from_stride, Word* to, 
                    to_stride);
 }
 
+OMNI_INLINE std::int32_t sum(IntVec words) {
+  std::int32_t total = 0;
+  OMNI_UNROLL for (int lane = 0; lane < kLanes; ++lane) total += words[lane];
+  return total;
+}
+
 // Reads kLanes narrow integers, and extends each to a word. GCC 12 would do that in two halves.
 template <class Item>
 OMNI_INLINE IntVec load_extended(const Item* from) {
@@ -48,6 +54,13 @@ OMNI_INLINE IntVec load_extended(const Item* from) {
 // Writes the low part of each word.
 template <class Item>
 OMNI_INLINE void store_truncated(Item* to, IntVec words) {
+#if OMNI_LANES == 8
+  if constexpr (sizeof(Item) == 1) {
+    const __m256i fours = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+    const __m128i low = _mm256_castsi256_si128(fours), high = _mm256_extracti128_si256(fours, 1);
+    return _mm_storel_epi64((__m128i*)to, _mm_unpacklo_epi32(low, high));
+  }
+#endif
   typedef Item Items __attribute__((vector_size(sizeof(Item) * kLanes)));
   const Items items = __builtin_convertvector(words, Items);
   __builtin_memcpy(to, &items, sizeof items);
@@ -69,7 +82,7 @@ struct FloatArithmetic {
 struct IntegerArithmetic {
   using Item = std::int8_t;
   using Sums = IntVec;
-  static constexpr int kPerWord = 4;
+  static constexpr int kPerWord = 4, kInputOffset = 0;
 #if defined(__x86_64__)
   // VNNI wants one side unsigned, so this is added to each weight. The epilogue takes it off.
   static constexpr int kWeightOffset = 128;
@@ -92,13 +105,12 @@ struct IntegerArithmetic {
 #endif
 };
 #else
-// With no dot product of bytes, both sides are widened to int16. That takes no more instructions
-// than vpmaddubsw with the signs moved, and cannot saturate.
+// With no dot product of bytes, both sides are widened to int16, which cannot saturate.
 struct IntegerArithmetic {
   using Item = std::int16_t;
   using Sums = IntVec;
   static constexpr int kPerWord = 2;
-  static constexpr int kWeightOffset = 0;
+  static constexpr int kWeightOffset = 0, kInputOffset = 0;
 
   static OMNI_INLINE IntVec read_weights(const std::int8_t* from) {
 #if OMNI_LANES == 16

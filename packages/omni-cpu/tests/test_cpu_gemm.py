@@ -134,6 +134,17 @@ def test_int8_sums_never_saturate(build, rows):
 
 
 @every_build
+def test_every_pair_of_int8_weights_is_summed_exactly(build):
+    pairs = torch.cartesian_prod(*[torch.arange(-128, 128, dtype=torch.int8)] * 2)
+    values = pairs.view(2048, 64)
+    tensors = {"values": values, "scale": torch.ones(2048)}
+    x = 127 * torch.randn(20, 64).sign()
+    x[0] = 127
+    call = Linear(input=x, weight=QuantizedWeight(Int8Format(1), (2048, 64), tensors))
+    assert torch.equal(gemm(build, call), x @ values.float().T)
+
+
+@every_build
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 def test_an_int8_row_has_the_same_bits_in_any_batch(build, activation):
     call = fused_call(Int8Format(4), 301, 1092, 101, activation)
