@@ -170,7 +170,8 @@ def test_an_object_need_not_be_one_of_the_platforms():
     expected, strategy = call(optimize(model)), Complete()
     with pytest.raises(InputError, match=r"Give Complete\(\)"):
         optimize(model, offload=Complete)
-    assert torch.equal(call(optimize(model, offload=strategy)), expected)
+    # The strategy runs torch's product in place of the backend's, which rounds differently.
+    torch.testing.assert_close(call(optimize(model, offload=strategy)), expected)
     assert strategy.loads > 0
     assert "Complete offload, 0 requests" in explain(model)
 

@@ -52,7 +52,8 @@ def _skeleton(repository: Repository) -> nn.Module:
 
     config = read_config(repository.name, repository.folder, trust_remote_code=False)
     with explaining_failures(repository.name), torch.device("meta"):
-        return WhisperForConditionalGeneration(config)
+        skeleton: nn.Module = WhisperForConditionalGeneration(config)
+    return skeleton
 
 
 def load_whisper(name: str, settings: Settings) -> tuple[Any, Any]:

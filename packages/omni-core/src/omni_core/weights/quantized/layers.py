@@ -24,6 +24,8 @@ class QuantizedLayer(nn.Module):
     Its `weight` has no elements. Models read its dtype and device, and any use of its values fails.
     """
 
+    weight: Tensor
+
     def _hold(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
         placeholder = torch.empty(weight.shape[0], 0, dtype=dtype, device=weight.device)
         self.weight = nn.Parameter(placeholder, requires_grad=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from omni_core.internals.torch_modules import parameters_by_name
 from omni_core.weights.offload.edits import set_edits
@@ -14,7 +14,7 @@ def set_loras(
     components: Mapping[str, nn.Module], edits: Mapping[str, Mapping[str, WeightEdit]], apply: bool
 ) -> None:
     """Gives each quantized layer its edit, and passes the other edits to `set_edits` to fuse."""
-    layers = {
+    layers: dict[Tensor, QuantizedLinear] = {
         layer.weight: layer
         for component in components.values()
         for layer in component.modules()
