@@ -5,10 +5,12 @@
 #include <pybind11/stl.h>
 
 #include <functional>
+#include <map>
 #include <optional>
 
 #include "buffers.h"
 #include "memory.h"
+#include "read_ahead.h"
 #include "threads.h"
 
 namespace omni {
@@ -25,11 +27,17 @@ const Kernels& find_kernels(const std::string& isa, int threads);
 // It holds addresses: Python keeps their memory alive.
 struct Tape {
   std::vector<std::function<void()>> calls;
+  std::map<std::size_t, Reads> reads;  // by the index of each call that says what it reads
 
   void replay(int threads) const {
     require_threads(threads);
     with_threads_ready(threads, [&] {
-      for (const auto& call : calls) call();
+      auto next = reads.begin();
+      for (std::size_t i = 0; i < calls.size(); ++i) {
+        if (next != reads.end() && next->first == i) ++next;
+        expect_reads(next != reads.end() ? &next->second : nullptr);
+        calls[i]();
+      }
     });
   }
 };

@@ -90,6 +90,7 @@ void linear(const std::string& isa, int threads, Tape* tape, const py::capsule& 
   if (residual) call.residual = rows("residual", *residual, call.outputs, output);
   const auto kernel =
       is_gguf(first.type) ? gguf::linear_kernel(isa) : find_kernels(isa, threads).linear;
+  if (tape && is_gguf(first.type)) tape->reads[tape->calls.size()] = gguf::panels_read(call);
   run(tape, output, [=] { kernel(call, threads); });
 }
 

@@ -130,11 +130,14 @@ OMNI_INLINE IntVec sum_of_lanes(IntVec x) {
   else return sum_of_lanes<Distance / 2>(x + swap_lanes<Distance>(x));
 }
 
-// Stops the compiler from reordering a chain of sums, for which it would run out of registers.
+// Stops the compiler from combining the work that made a value with what follows. It would reorder
+// a chain of sums and run out of registers, or fuse one product here and the other one there.
 template <class Vector>
 OMNI_INLINE Vector settled(Vector x) {
-#ifdef __x86_64__
+#if defined(__x86_64__)
   asm("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm("" : "+w"(x));
 #endif
   return x;
 }

@@ -103,6 +103,22 @@ void interleave(const Matrix& stored, void* to, int threads) {
   });
 }
 
+Reads panels_read(const Linear& call) {
+  Reads panels;
+  for (const Projection& projection : call.projections) {
+    const Matrix& weight = projection.weight;
+    if (!weight.interleaved) return {};
+    const Index bytes = panel_bytes(weight.type, weight.inputs);
+    for (Index panel = 0; panel * kPanel < weight.outputs; ++panel)
+      panels.push_back({static_cast<const char*>(weight.data) + panel * bytes, bytes});
+  }
+  if (call.activation != Nonlinearity::swiglu) return panels;
+  Reads alternating;
+  for (std::size_t i = 0, half = panels.size() / 2; i < half; ++i)
+    alternating.insert(alternating.end(), {panels[i], panels[half + i]});
+  return alternating;
+}
+
 void dequantize(const Matrix& interleaved, const std::int64_t* rows, Index count, float* to,
                 int threads) {
   visit(interleaved.type, [&](auto type) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "gguf_types.h"
+#include "read_ahead.h"
 
 namespace omni::gguf {
 
@@ -18,6 +19,9 @@ void interleave(const Matrix& stored, void* to, int threads);
 // Writes the exact values of some rows of an interleaved matrix.
 void dequantize(const Matrix& interleaved, const std::int64_t* rows, Index count, float* to,
                 int threads);
+
+// Returns the interleaved panels that a product reads, in its order.
+Reads panels_read(const Linear& call);
 
 using LinearKernel = void (*)(const Linear&, int threads);
 

@@ -185,6 +185,11 @@ class SpanAttention {
 void attend_paged(const PagedAttention& call, int threads) {
   const std::vector<QuerySpan> spans = query_spans(call);
   const Index count = spans.size(), group = call.heads / call.key_heads;
+  if (call.tokens == 1 && count == 1)  // No task reads what another writes.
+    return parallel_for(call.key_heads, threads, [&call, span = spans[0]](Index key_head) {
+      cache_token(call, 0, key_head);
+      SpanAttention(call, span, key_head).run();
+    });
   // Both passes have the same tasks, so a thread mostly reads the keys that it wrote.
   parallel_for(call.key_heads * count, threads, [&](Index task) {
     const QuerySpan& span = spans[task % count];

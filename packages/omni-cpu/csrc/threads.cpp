@@ -5,12 +5,9 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <condition_variable>
-#include <exception>
 #include <memory>
-#include <mutex>
-#include <thread>
+
+#include "team.h"
 
 namespace omni {
 namespace {
@@ -39,114 +36,6 @@ const OpenMp& openmp() {
   static const OpenMp runtime;
   return runtime;
 }
-
-// The tasks of one `parallel_for`.
-class Job {
- public:
-  Job(Index count, int threads, void (*task)(const void*, Index), const void* context)
-      : count_(count), task_(task), context_(context), shares_(threads) {}
-
-  // Each thread starts on its own share, which the last kernel most likely left in its cache, and
-  // then helps with the others'.
-  void work(int thread) noexcept {
-    const Index threads = shares_.size();
-    try {
-      for (Index turn = 0; turn < threads; ++turn) {
-        const Index owner = (thread + turn) % threads;
-        const Index first = count_ * owner / threads, size = count_ * (owner + 1) / threads - first;
-        std::atomic<Index>& taken = shares_[owner].taken;
-        for (Index i; taken < size && (i = taken++) < size;) task_(context_, first + i);
-      }
-    } catch (...) {
-      if (!failed_.exchange(true)) failure_ = std::current_exception();
-    }
-  }
-
-  void rethrow_failure() const {
-    if (failure_) std::rethrow_exception(failure_);
-  }
-
- private:
-  struct alignas(64) Share {
-    std::atomic<Index> taken{0};
-  };
-
-  Index count_;
-  void (*task_)(const void*, Index);
-  const void* context_;
-  std::vector<Share> shares_;
-  std::atomic<bool> failed_{false};
-  std::exception_ptr failure_;
-};
-
-// Returns whether the condition came true within about a tenth of a millisecond.
-template <class Condition>
-bool spin_until(const Condition& condition) {
-  for (int spins = 0; spins < 4000; ++spins) {
-    if (condition()) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("isb");
-#endif
-  }
-  return false;
-}
-
-// Workers that wait for a leader's jobs. The leader waits only for those that have joined a job, so
-// one that is asleep, or has lost its core, holds nothing up.
-class Team {
- public:
-  explicit Team(int threads) : threads(threads) {}
-
-  void lead(Job& job) {
-    open_job_ = &job;
-    announce();
-    job.work(0);
-    open_job_ = nullptr;
-    while (!spin_until([&] { return working_ == 0; })) std::this_thread::yield();
-  }
-
-  void serve(int thread) {
-    for (unsigned seen = 0;;) {
-      const auto has_news = [&] { return announcements_ != seen; };
-      if (!spin_until(has_news)) {
-        std::unique_lock lock(mutex_);
-        ++sleeping_;
-        wake_.wait(lock, has_news);
-        --sleeping_;
-      }
-      seen = announcements_;
-      if (dismissed_) return;
-      ++working_;  // This comes first, so that the leader cannot destroy the job that is read next.
-      if (Job* job = open_job_) job->work(thread);
-      --working_;
-    }
-  }
-
-  void dismiss() {
-    dismissed_ = true;
-    announce();
-  }
-
-  const int threads;
-
- private:
-  void announce() {
-    ++announcements_;
-    if (sleeping_ > 0) {
-      const std::lock_guard lock(mutex_);
-      wake_.notify_all();
-    }
-  }
-
-  std::atomic<Job*> open_job_{nullptr};
-  std::atomic<unsigned> announcements_{0};
-  std::atomic<int> working_{0}, sleeping_{0};
-  std::atomic<bool> dismissed_{false};
-  std::mutex mutex_;
-  std::condition_variable wake_;
-};
 
 // The workers of a process that has no OpenMP. As with OpenMP, each calling thread has its own.
 class Pool {
@@ -182,14 +71,20 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index), const
     for (Index i = 0; i < count; ++i) task(context, i);
     return;
   }
-  Job job(count, threads, task, context);
-  if (ready_team)
-    ready_team->lead(job);
-  else if (openmp())  // Always all threads: libgomp ends and restarts them when their number changes.
-    openmp().on_each_thread(threads, [&](int thread) { job.work(thread); });
-  else
-    pool.team(threads).lead(job);
-  job.rethrow_failure();
+  if (ready_team) return ready_team->lead(count, task, context);
+  if (!openmp()) return pool.team(threads).lead(count, task, context);
+  Team team(threads);
+  const Job job = team.post(count, task, context);
+  // Always all threads: libgomp ends and restarts them when their number changes.
+  openmp().on_each_thread(threads, [&team, job](int thread) {
+    team.do_share(job, thread, thread);
+    team.help_others(job, thread);
+  });
+  team.rethrow_failure();
+}
+
+void expect_reads(const Reads* reads) {
+  if (ready_team) ready_team->expect(reads);
 }
 
 void with_threads_ready(int threads, const std::function<void()>& work) {

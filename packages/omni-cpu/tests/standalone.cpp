@@ -2,15 +2,18 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 #include <random>
 
+#include "gguf_weights.h"
 #include "kernels.h"
 
 using namespace omni;
 using Floats = std::vector<float>;
 
+std::mt19937 generator;
+
 Floats noise(Index count) {
-  static std::mt19937 generator;
   std::normal_distribution<float> normal;
   Floats values(count);
   for (float& value : values) value = normal(generator);
@@ -52,6 +55,20 @@ double convolution_error(const Kernels& kernels, Index side) {
   return error.relative();
 }
 
+// Compares one query's output with its attention over keys [start, stop), at a scale of 0.1.
+void add_attention_error(Error& error, const float* query, const Floats& k, const Floats& v,
+                         Index dim, Index start, Index stop, const float* output) {
+  std::vector<double> mixed(dim);
+  double total = 0;
+  for (Index j = start; j < stop; ++j) {
+    double score = 0;
+    for (Index d = 0; d < dim; ++d) score += 0.1 * query[d] * k[j * dim + d];
+    total += std::exp(score);
+    for (Index d = 0; d < dim; ++d) mixed[d] += std::exp(score) * v[j * dim + d];
+  }
+  for (Index d = 0; d < dim; ++d) error.add(output[d], mixed[d] / total);
+}
+
 double attention_error(const Kernels& kernels) {
   const Index tokens = 130, dim = 70;
   const Floats q = noise(tokens * dim), k = noise(tokens * dim), v = noise(tokens * dim);
@@ -62,16 +79,26 @@ double attention_error(const Kernels& kernels) {
                   1, tokens, tokens, 1, 1, dim, dim, start.data(), stop.data(), 0.1f}, 2);
 
   Error error;
-  for (Index i = 0; i < tokens; ++i) {
-    std::vector<double> mixed(dim);
-    double total = 0;
-    for (Index j = start[i]; j < stop[i]; ++j) {
-      double score = 0;
-      for (Index d = 0; d < dim; ++d) score += 0.1 * q[i * dim + d] * k[j * dim + d];
-      total += std::exp(score);
-      for (Index d = 0; d < dim; ++d) mixed[d] += std::exp(score) * v[j * dim + d];
-    }
-    for (Index d = 0; d < dim; ++d) error.add(output[i * dim + d], mixed[d] / total);
+  for (Index i = 0; i < tokens; ++i)
+    add_attention_error(error, &q[i * dim], k, v, dim, start[i], stop[i], &output[i * dim]);
+  return error.relative();
+}
+
+Linear product(const Floats& input, const Matrix& weight, Floats& output) {
+  Linear call{};
+  call.input = {input.data(), weight.inputs}, call.output = output.data();
+  call.projections = {{weight, nullptr}};
+  call.rows = input.size() / weight.inputs, call.inputs = weight.inputs, call.outputs = weight.outputs;
+  return call;
+}
+
+double product_error(const Floats& input, const Floats& weight, const Floats& output, Index ins) {
+  const Index outs = weight.size() / ins;
+  Error error;
+  for (Index i = 0; i < Index(output.size()); ++i) {
+    double expected = 0;
+    for (Index k = 0; k < ins; ++k) expected += input[i / outs * ins + k] * weight[i % outs * ins + k];
+    error.add(output[i], expected);
   }
   return error.relative();
 }
@@ -87,14 +114,50 @@ double linear_error(const Kernels& kernels) {
     narrow.push_back(bits >> 16), bits &= 0xffff0000;
     std::memcpy(&value, &bits, sizeof bits);
   }
-  kernels.linear({{input.data(), ins}, {}, narrow.data(), true, nullptr, output.data(), rows, ins, outs}, 2);
+  kernels.linear(product(input, {narrow.data(), WeightType::bfloat16, false, outs, ins}, output), 2);
+  return product_error(input, weight, output, ins);
+}
+
+// The weights' values come from `dequantize`, which the Python tests compare with GGUF's own.
+template <class Type>
+double gguf_error(gguf::LinearKernel kernel, WeightType type) {
+  const Index rows = 67, ins = 512, outs = 45;
+  std::vector<Type> blocks(outs * ins / gguf::kGroup / Type::kGroups);
+  for (Type& block : blocks) {
+    for (std::size_t i = 0; i < sizeof block; ++i) reinterpret_cast<char*>(&block)[i] = generator();
+    block.scale &= 0xbfff;  // It stays finite.
+    if constexpr (Type::kHasMinimum) block.minimum &= 0xbfff;
+  }
+  const Matrix stored{blocks.data(), type, false, outs, ins};
+  std::vector<char> panels(2 * gguf::panel_bytes(type, ins));
+  gguf::interleave(stored, panels.data(), 2);
+  const Matrix interleaved{panels.data(), type, true, outs, ins};
+  std::vector<std::int64_t> every_row(outs);
+  std::iota(every_row.begin(), every_row.end(), 0);
+  Floats weight(outs * ins), input(rows * ins), output(rows * outs), again(rows * outs);
+  gguf::dequantize(interleaved, every_row.data(), outs, weight.data(), 2);
+
+  // Rounding leaves these as they are: each group has a 127, and no pair adds up to more.
+  for (Index i = 0; i < rows * ins; ++i)
+    input[i] = i % 32 == 0 ? 127 : i % 32 == 1 ? -127 : static_cast<int>(generator() % 127) - 63;
+  kernel(product(input, interleaved, output), 2);
+  kernel(product(input, stored, again), 2);
+  return output == again ? product_error(input, weight, output, ins) : 1;
+}
+
+double paged_attention_error(const Kernels& kernels) {
+  const Index tokens = 40, heads = 3, dim = 48;
+  const Floats q = noise(tokens * heads * dim), k = noise(tokens * dim), v = noise(tokens * dim);
+  Floats keys(3 * kBlockTokens * dim, NAN), values = keys, output(q.size());
+  std::vector<std::int32_t> blocks{2, 0, 1}, sequences(tokens), positions(tokens);
+  std::iota(positions.begin(), positions.end(), 0);
+  kernels.attend_paged({{q.data(), 0, heads * dim, dim}, {k.data(), 0, dim, 0}, {v.data(), 0, dim, 0},
+                        keys.data(), values.data(), output.data(), blocks.data(), sequences.data(),
+                        positions.data(), tokens, heads, 1, dim, 3, 0, 0.1f}, 2);
 
   Error error;
-  for (Index i = 0; i < rows * outs; ++i) {
-    double expected = 0;
-    for (Index k = 0; k < ins; ++k) expected += input[i / outs * ins + k] * weight[i % outs * ins + k];
-    error.add(output[i], expected);
-  }
+  for (Index i = 0; i < tokens * heads; ++i)
+    add_attention_error(error, &q[i * dim], k, v, dim, 0, i / heads + 1, &output[i * dim]);
   return error.relative();
 }
 
@@ -106,9 +169,24 @@ int main() {
     // Sides that choose the direct, few-tile, 4x4 and 6x6 paths.
     for (const double error : {convolution_error(kernels, 2), convolution_error(kernels, 7),
                                convolution_error(kernels, 15), convolution_error(kernels, 17),
-                               attention_error(kernels), linear_error(kernels)}) {
+                               attention_error(kernels), paged_attention_error(kernels),
+                               linear_error(kernels)}) {
       std::printf("%s: relative error %.1e\n", kernels.name, error);
       right = right && error < 3e-5;
     }
+  for (const std::string& isa : integer_instruction_sets()) {
+    const gguf::LinearKernel kernel = gguf::linear_kernel(isa);
+    for (const double error : {gguf_error<gguf::Q8_0>(kernel, WeightType::q8_0),
+                               gguf_error<gguf::Q4_0>(kernel, WeightType::q4_0),
+                               gguf_error<gguf::Q4_1>(kernel, WeightType::q4_1),
+                               gguf_error<gguf::Q5_0>(kernel, WeightType::q5_0),
+                               gguf_error<gguf::Q5_1>(kernel, WeightType::q5_1),
+                               gguf_error<gguf::Q4_K>(kernel, WeightType::q4_k),
+                               gguf_error<gguf::Q5_K>(kernel, WeightType::q5_k),
+                               gguf_error<gguf::Q6_K>(kernel, WeightType::q6_k)}) {
+      std::printf("%s, GGUF: relative error %.1e\n", isa.c_str(), error);
+      right = right && error < 3e-5;
+    }
+  }
   return right ? 0 : 1;
 }

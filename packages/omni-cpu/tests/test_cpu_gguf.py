@@ -156,6 +156,13 @@ def test_a_plain_weight_among_gguf_ones_is_multiplied_apart():
     torch.testing.assert_close(output[:, 45:], x @ plain.T, atol=1e-4, rtol=0)
 
 
+def test_an_input_with_no_rows_is_left_to_torch():
+    selector = start_backend(BACKEND)
+    for weight in (weight_of("Q4_0"), torch.randn(45, 512)):
+        assert selector.apply(Linear(input=torch.empty(0, 512), weight=weight)).shape == (0, 45)
+    assert {route.kernel for route in selector.direct_routes} == {"reference"}
+
+
 def test_other_formats_are_not_repacked():
     blocks = torch.zeros(1, 110, dtype=torch.uint8)
     rare = QuantizedWeight(GgufFormat("Q3_K"), (1, 256), {"blocks": blocks})

@@ -38,7 +38,7 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
                 features={"bfloat16_weight", *_FUSED_FEATURES},
                 batch_invariant=True,
             ),
-            declines=_too_wide,
+            declines=_unsupported_shape,
             slower=_many_float32_rows,
             proven=proven,
         ),
@@ -51,7 +51,7 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
                 features={"mixed_formats", *gguf_weights.FEATURES, *_FUSED_FEATURES},
                 batch_invariant=True,
             ),
-            declines=lambda problem: _not_gguf(problem) or _too_wide(problem),
+            declines=lambda problem: _not_gguf(problem) or _unsupported_shape(problem),
             proven=proven,
         ),
         Kernel(
@@ -65,7 +65,9 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
     ]
 
 
-def _too_wide(problem: Problem) -> str | None:
+def _unsupported_shape(problem: Problem) -> str | None:
+    if 0 in problem.shape:
+        return "the input or the output is empty"
     in_features, limit = problem.shape[1], _native.MAX_LINEAR_INPUTS
     return f"it takes up to {limit} input features" if in_features > limit else None
 
