@@ -220,6 +220,59 @@ def test_joined_projections_are_left_to_diffusers(work):
     assert "has joined its projections" in explain(fast)
 
 
+class HalvingWeight(torch.Tensor):
+    """Has a product of its own, as torchao's quantized weights do."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is nn.functional.linear:
+                return function(args[0], args[1] / 2, *args[2:])
+            result = function(*args, **kwargs or {})
+        return result.as_subclass(cls) if function is torch.Tensor.detach else result
+
+
+@pytest.mark.parametrize("platform", ["planted", "cpu"])
+@pytest.mark.parametrize("name", ["flux", "sd 1.5", "t5"])
+def test_a_weight_of_a_tensor_subclass_keeps_its_own_product(name, platform, work):
+    model, run = MODELS[name][0]()
+    expected = run(model)
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.weight = nn.Parameter((layer.weight * 2).as_subclass(HalvingWeight), False)
+    assert error(run(optimize(model, platform=platform)), expected) < 1e-5
+
+
+def test_a_class_that_is_changed_after_optimize_is_honoured(work):
+    stock, run = token_models.unet()
+    fast, before = optimized(stock), run(stock)
+    for model in (stock, fast):
+        block = model.mid_block.attentions[0].transformer_blocks[0]
+        block.__class__ = type("Skipped", (type(block),), {"forward": lambda self, x, **_: x})
+    assert error(run(fast), run(stock)) < 1e-5 < error(run(stock), before)
+
+
+def test_an_attention_module_may_be_compiled_alone(work):
+    stock, run = token_models.flux()
+    fast = optimized(stock)
+    fast.transformer_blocks[0].attn.compile(backend="eager")
+    assert error(run(fast), run(stock)) < 1e-5
+    assert "its attention is compiled" in explain(fast)
+
+
+@pytest.mark.parametrize("oddity", ["one prompt for two pictures", "shared projections"])
+def test_what_stock_flux_accepts_still_runs(oddity, work):
+    block = token_models.flux()[0].transformer_blocks[0]
+    prompts = 2
+    if oddity == "shared projections":
+        block.attn.add_q_proj, block.attn.to_add_out = block.attn.to_q, block.attn.to_out[0]
+    else:
+        prompts = 1
+    inputs = torch.randn(2, 6, 32), torch.randn(prompts, 5, 32), torch.randn(2, 32)
+    for output, expected in zip(optimized(block)(*inputs), block(*inputs), strict=True):
+        assert error(output, expected) < 1e-5
+
+
 def test_gradients_flow_as_before(work):
     stock, run = token_models.flux()
     fast = optimized(stock)

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from omni_core import Omni, load_quantized, optimize
 from omni_core.api import GgufFormat, InputError, QuantizedWeight
 from omni_core.checkpoints.pipeline import Checkpoint
+from omni_core.checkpoints.quantized.mapping import MappedFile
 from omni_core.checkpoints.quantized.names import ConversionError, diffusers_names
 from omni_core.checkpoints.quantized.stored import StoredTensor
 from omni_core.config.quantization import parse_quantization
@@ -90,6 +91,22 @@ def test_fused_rows_are_split_and_stay_mapped(z):
     assert_same_values(model, stock.transformer.state_dict())
     assert formats_in(model)["layers.0.attention.to_k"] == "q8_0"
     assert is_mapped(model.layers[0].attention.to_k.quantized_blocks)
+
+
+def test_optimize_gives_a_loaded_file_the_platforms_layout(z):
+    folder, file, stock = z
+    model = optimize(load_quantized(folder, "transformer", file=file), platform="cpu")
+    assert model.layers[0].attention.to_k.format.stored == GgufFormat("Q8_0")
+    assert_same_values(model, stock.transformer.state_dict())
+
+
+def test_a_write_outlives_another_view_of_the_same_bytes(tmp_path):
+    (tmp_path / "zeros").write_bytes(bytes(2**16))
+    file = MappedFile(tmp_path / "zeros")
+    written, other = (file.tensor(0, torch.float32, (2**14,)) for _ in range(2))
+    written += 1
+    del other
+    assert written.eq(1).all()
 
 
 @pytest.mark.parametrize("as_stable_diffusion_cpp", [False, True])

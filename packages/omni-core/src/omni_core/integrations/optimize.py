@@ -70,9 +70,6 @@ def optimize(
         values["offload"] = False  # So that OMNI_OFFLOAD is not read.
     settings = resolve(values)
     components = routing.components(obj)
-    if not requested:
-        routing.route(obj, settings)
-        return obj
     is_omni_object = routing.pipeline_of(obj) is not obj
     if is_omni_object and any(value is not False for value in requested.values()):
         raise InputError(f"Give `{min(requested)}` to Omni itself, when you create it.")
@@ -80,7 +77,12 @@ def optimize(
     target = open_platform(platform or _routed_platform(components) or settings.platform).platform
     if isinstance(offload, OffloadStrategy):
         settings = replace(settings, offload=offload_for_instance(offload, target))
-    _change_features(obj, components, settings, requested.keys(), target)
+    if requested:
+        _change_features(obj, components, settings, requested.keys(), target)
+    else:
+        routing.route(obj, settings)
+    if not is_omni_object:  # Its stages have done this, and may have captured their layouts.
+        repack_resident(components, target)
     return obj
 
 
@@ -147,8 +149,6 @@ def _change_features(
         vars(obj)[ADAPTERS] = adapters
     if not place_first:
         place()
-    if "quantization" in requested:
-        repack_resident(components, platform)
     if "vae_tiling" in requested or plan:
         features.install_tiling(components, settings, platform, plan)
     if "cache" in requested:

@@ -86,7 +86,17 @@ class Patch:
         """Updates the routing, when `optimize` is called on the model again."""
         self.routing = routing
 
+    @property
+    def has_stock_class(self) -> bool:
+        """Whether the module's class still has the forward that this patch stands in for.
+
+        Some libraries change a module's class, or a class's forward, after `optimize` has run.
+        """
+        return type(self.module).forward is self.stock_forward
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.has_stock_class:
+            return type(self.module).forward(self.module, *args, **kwargs)
         if torch.compiler.is_compiling():
             return self.compiled(*args, **kwargs)
         return self.forward(*args, **kwargs)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omni_core.api import InputError
+from omni_core.weights.memory.pages import release
 
 
 class MappedFile:
@@ -34,7 +35,7 @@ class MappedFile:
         if size == 0:
             return torch.empty(shape, dtype=dtype)
         view = np.frombuffer(self.bytes, np.uint8, size, offset)
-        weakref.finalize(view, _release, self.bytes, offset, offset + size).atexit = False
+        weakref.finalize(view, _release, self.bytes, offset, size).atexit = False
         stored = torch.from_numpy(view)
         if offset % dtype.itemsize:
             stored = stored.clone()
@@ -49,9 +50,6 @@ def damaged(path: Path, cause: str) -> InputError:
     )
 
 
-def _release(mapping: mmap.mmap, start: int, end: int) -> None:
-    """Drops the pages that lie wholly in a range. They come back from the file if they are read."""
-    start += -start % mmap.PAGESIZE
-    end -= end % mmap.PAGESIZE
-    if start < end and hasattr(mmap, "MADV_DONTNEED"):
-        mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+def _release(mapping: mmap.mmap, offset: int, size: int) -> None:
+    """Drops the pages of a range, unless another view of it has written to them."""
+    release(torch.from_numpy(np.frombuffer(mapping, np.uint8, size, offset)))

@@ -149,6 +149,12 @@ def require(condition: object, reason: str) -> None:
         raise UnfusableError(reason)
 
 
+def require_plain(*weights: Tensor | None) -> None:
+    """Gives up on fusing if a weight is of a tensor subclass, which may define its own product."""
+    is_plain = all(weight is None or type(weight) in (Tensor, nn.Parameter) for weight in weights)
+    require(is_plain, "one of its weights is of a tensor subclass")
+
+
 def bypass(layer: Any, *class_names: str) -> Any:
     """Returns a layer whose work the fusion is about to do without calling it.
 
@@ -206,6 +212,7 @@ def conv2d(layer: Any, x: Tensor, **fused: Any) -> Convolution:
 
 def pointwise(weight: Tensor, bias: Tensor | None, x: Tensor, **fused: Any) -> Convolution:
     """Returns the call that applies a linear layer to each pixel, as a 1x1 convolution."""
+    require_plain(weight, bias)
     weight = weight.view(*weight.shape, 1, 1)
     require_batch(x, weight)
     return Convolution(input=x, weight=weight, bias=bias, **fused)

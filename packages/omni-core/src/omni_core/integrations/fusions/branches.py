@@ -32,7 +32,7 @@ from omni_core.integrations.linear_layers import StandIn
 from omni_core.integrations.operators import OperatorRunner
 from omni_core.integrations.patch import is_patch_entry
 from omni_core.internals.diffusers_models import gates_with_silu
-from omni_core.internals.torch_modules import children_of, is_hooked
+from omni_core.internals.torch_modules import children_of, is_compiled, is_hooked
 
 _QKV = ("to_q", "to_k", "to_v")
 _TEXT_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
@@ -79,6 +79,9 @@ class Branch:
     def input_norm(self) -> InputNorm | None:
         """Returns the norm and the modulation, as work for the first product to do."""
         layer, x = self.norm, self.x
+        for values in (self.scale, self.shift, self.gate):
+            fits = values is None or _broadcasts_to(values, x)
+            require(fits, "its modulation has more samples or tokens than its input")
         if layer is not None:
             bypass(layer, "LayerNorm", "FP32LayerNorm", "RMSNorm", "Identity")
         if layer is None or isinstance(layer, nn.Identity):
@@ -168,6 +171,7 @@ def _require_plain_attention(attention: Any, processors: Collection[str]) -> Non
         raise UnfusableError(f"its attention processor is {processor_class.__name__}")
     require(type(attention).__module__.startswith("diffusers."), "its attention is not stock")
     require(not is_hooked(attention, ignoring=is_patch_entry), "its attention has a hook")
+    require(not is_compiled(attention), "its attention is compiled")
     settings, children = vars(attention), children_of(attention)
     require(not settings.get("fused_projections"), "diffusers has joined its projections")
     is_plain = (
@@ -198,6 +202,10 @@ def _attention_stand_ins(
         if branch.adds_residual:
             last = projection_of(ops, last_layer, branch.x)
             stand_ins[last_layer] = partial(branch.last_product, ops, last)
+    projections = [layer for layers, _, _ in inputs for layer in layers]
+    projections += [to_out, children.get("to_add_out")]
+    present = [layer for layer in projections if layer is not None]
+    require(len(set(present)) == len(present), "it uses one layer for two projections")
     for layers, x, _ in inputs:  # Every reason to give up is found before any product is made.
         require(x.ndim == 3, "its input is not a batch of tokens")
         for layer in layers:
@@ -273,6 +281,11 @@ def _gated_product(
         return product(ops, x, [to_gate, to_value], norm=norm, activation="swiglu")
     value = product(ops, x, [to_value], norm=norm)
     return product(ops, x, [to_gate], norm=norm, activation=activation, gate=value)
+
+
+def _broadcasts_to(values: Tensor, x: Tensor) -> bool:
+    sizes = zip(reversed(values.shape), reversed(x.shape), strict=False)
+    return values.ndim <= x.ndim and all(size in (1, wanted) for size, wanted in sizes)
 
 
 def _has_kernel(layer: Any, x: Tensor, feature: str) -> bool:

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from omni_core.api import InputNorm, Linear, OmniError, Projection
-from omni_core.integrations.fusions.base import UnfusableError, require
+from omni_core.integrations.fusions.base import UnfusableError, require, require_plain
 from omni_core.integrations.linear_layers import STAND_INS, LinearLayer, StandIn, fits
 from omni_core.integrations.operators import OperatorRunner
 from omni_core.integrations.patch import is_patch_entry, patch_of
-from omni_core.internals.torch_modules import is_hooked
+from omni_core.internals.torch_modules import is_compiled, is_hooked, weight_and_bias
 
 _Output = TypeVar("_Output")
 
@@ -46,7 +46,9 @@ def projection_of(ops: OperatorRunner, layer: Any, x: Tensor) -> Projection:
     if not isinstance(patch, LinearLayer) or patch.module is not layer:
         raise UnfusableError(f"it holds a {type(layer).__module__}.{type(layer).__name__}")
     is_ours = is_patch_entry(layer.forward) and not is_hooked(layer, ignoring=is_patch_entry)
-    require(is_ours, "one of its layers has a hook")
+    require(is_ours and patch.has_stock_class, "one of its layers has a hook")
+    require(not is_compiled(layer), "one of its layers is compiled")
+    require_plain(*weight_and_bias(layer))
     require(not patch.has_unmerged_lora, "one of its layers has an unmerged LoRA")
     projection = patch.projection(x.dtype)
     require(fits(x, projection, any_width=True), "its input is unlike its weights")

@@ -1,6 +1,7 @@
 """Repacks the quantized layers that offload leaves on the device."""
 
 from omni_core.api import Platform
+from omni_core.internals.offload import diffusers_moves_weights
 from omni_core.weights.offload.grouped import GroupedOffload
 from omni_core.weights.offload.strategies import Components, strategy_of
 from omni_core.weights.offload.weight import ordinary_tensors, weight_of
@@ -17,6 +18,7 @@ def repack_resident(components: Components, platform: Platform) -> None:
 
     for component in components.values():
         # Only omni's own strategies say which weights they move.
-        if isinstance(strategy_of(component), GroupedOffload | None):
+        is_known = isinstance(strategy_of(component), GroupedOffload | None)
+        if is_known and not any(map(diffusers_moves_weights, component.modules())):
             with ordinary_tensors():
                 repack_layers(component, platform, only=is_resident)
