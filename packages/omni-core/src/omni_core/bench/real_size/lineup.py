@@ -75,19 +75,19 @@ def compare(
                 worker.ask("advance")
             rows = _convert(model, {name: setups[name] for name in workers}, run, Path(folder))
             ready = {name: worker for name, worker in workers.items() if name not in rows}
-            outputs, failed = _start(ready, setups)
-            rows |= failed
             with ExitStack() as running:
-                timers: dict[str, Callable[[], float]]
-                timers = {name: partial(workers[name].ask, "time") for name in outputs}
+                timers: dict[str, Callable[[], float]] = {}
+                # These go first, since saving their checkpoints takes memory for a while.
                 for name, program in (programs or {}).items():
                     try:
                         timers[name] = running.enter_context(program(model, run.threads))
                     except OmniError as error:
                         rows[name] = {"skipped": str(error)}
+                outputs, failed = _start(ready, setups)
+                timers |= {name: partial(workers[name].ask, "time") for name in outputs}
                 print(f"[{run.name}] timing {run.rounds or rounds} rounds", file=sys.stderr)
                 times = interleave(timers, run.rounds or rounds, _SETTLE_SECONDS)
-            rows |= skipped | {name: summarize_times(times[name]) for name in times}
+            rows |= skipped | failed | {name: summarize_times(times[name]) for name in times}
             for name, output in outputs.items():
                 rows[name] |= workers[name].ask("finish")
                 rows[name]["error"] = relative_error(output, outputs[REFERENCE])

@@ -15,10 +15,10 @@ from omni_core.families.stable_diffusion import benchmark_sd_cpp
 SETUPS = {
     REFERENCE: Setup("torch", "float32"),
     "omni": Setup("omni", "float32"),
+    "omni int8": Setup("omni", "int8"),
     "OpenVINO": Setup("openvino", "float32"),
     # OpenVINO chooses bfloat16 by itself where the processor has it.
     "OpenVINO bfloat16": Setup("openvino", "bfloat16"),
-    "omni bfloat16": Setup("omni", "bfloat16"),
 }
 UNET = SeededModel("Stable Diffusion 1.5's UNet, a step at 512x512", f"{__name__}:build")
 
