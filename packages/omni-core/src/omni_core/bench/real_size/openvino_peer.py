@@ -35,7 +35,7 @@ def convert(call: "ModelCall", folder: Path) -> None:
     np.savez(folder / _INPUTS_FILE, *(tensor.numpy() for tensor in call.inputs))
     shapes = [list(tensor.shape) for tensor in call.inputs]
     # The converter would trace it too, but then run it twice more as a check.
-    traced = torch.jit.trace(call, call.inputs, check_trace=False)  # type: ignore[no-untyped-call]
+    traced = torch.jit.trace(call, call.inputs, check_trace=False)
     model = openvino.convert_model(traced, example_input=call.inputs, input=shapes)
     openvino.save_model(model, folder / _FILES["float32"], compress_to_fp16=False)
 

@@ -157,7 +157,7 @@ def _quantize_with_torch(model: Any) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It is deprecated.
         layers = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
-        quantization.quantize_dynamic(model, layers, inplace=True)  # type: ignore[no-untyped-call]
+        quantization.quantize_dynamic(model, layers, inplace=True)
 
 
 def _weight_bytes(model: Any) -> int:

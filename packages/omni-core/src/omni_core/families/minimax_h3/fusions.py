@@ -39,7 +39,8 @@ class H3Block(ScaledProductFusion):
         shift, scale, gate, ff_shift, ff_scale, ff_gate = block.adaln_proj(temb)
 
         def branch(x: Tensor, norm: Any, shift: Tensor, scale: Tensor, gate: Tensor) -> Branch:
-            return Branch(x, norm, *(table[adaln_indices] for table in (1.0 + scale, shift, gate)))
+            rows = adaln_indices
+            return Branch(x, norm, (1.0 + scale)[rows], shift[rows], gate[rows])
 
         def run(tokens: Tensor) -> Any:
             return block.attn(tokens, rotary_emb, attention_mask)

@@ -200,6 +200,8 @@ def _attention_stand_ins(
         if context is not None and children.get("add_k_proj") is None:
             inputs.append((layers[1:], context, None))
         if branch.adds_residual:
+            if last_layer is None:
+                raise UnfusableError("its projections are not the usual ones")
             last = projection_of(ops, last_layer, branch.x)
             stand_ins[last_layer] = partial(branch.last_product, ops, last)
     projections = [layer for layers, _, _ in inputs for layer in layers]

@@ -242,7 +242,8 @@ class Whisper:
             pause()
             ids = torch.tensor([tokens], device=model.device)
             states = model.model.decoder(ids, None, encoded, cache, use_cache=True)[0]
-            return self.model.proj_out(states[0, -1:])[0].float()
+            logits: Tensor = model.proj_out(states[0, -1:])[0]
+            return logits.float()
 
         # The first step tells whether there is speech, and in which language.
         logits = forward([config.decoder_start_token_id])
