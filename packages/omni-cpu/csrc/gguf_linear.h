@@ -209,7 +209,8 @@ void compute_panel(const Linear& call, const QuantizedRows& input, Index index, 
     first.multiply(tile, first_sums);
     if (second) second->multiply(tile, second_sums);
     for (Index row = 0; row < tile.rows; ++row)
-      finish_outputs(call, tile.first_row + row, column, first.count, first_sums[row], second_sums[row]);
+      finish_outputs(call, tile.first_row + row, column, first.count, first_sums[row],
+                     second_sums[row]);
   }
 }
 

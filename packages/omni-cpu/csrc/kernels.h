@@ -85,7 +85,9 @@ struct BySample {
   Rows samples;
   Index rows_in_sample = 1;
 
-  const float* of(Index row) const { return samples.data ? samples.row(row / rows_in_sample) : nullptr; }
+  const float* of(Index row) const {
+    return samples.data ? samples.row(row / rows_in_sample) : nullptr;
+  }
 };
 
 enum class WeightType { float32, bfloat16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k };

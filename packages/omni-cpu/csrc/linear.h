@@ -174,11 +174,13 @@ void linear_as(const Linear& call, int threads) {
   const bool is_swiglu = call.activation == Nonlinearity::swiglu;
   const Index width = round_up(call.inputs, kLine), second_width = is_swiglu ? call.outputs : 0;
   const Index fitting = kFloatsPerPass / std::max(call.inputs, second_width / 8);
-  const Index per_pass = ceil_div(call.rows, ceil_div(call.rows, std::max<Index>(fitting, 4 * kMostRows)));
+  const Index passes = ceil_div(call.rows, std::max<Index>(fitting, 4 * kMostRows));
+  const Index per_pass = ceil_div(call.rows, passes);
   float* room = scratch(Use::tiles, per_pass * (width + second_width));
   float* second = room + per_pass * width;  // SwiGLU's second product has no place in the output.
   Index tasks = 0;
-  for (const Projection& projection : call.projections) tasks += linear_tasks(projection.weight.outputs);
+  for (const Projection& projection : call.projections)
+    tasks += linear_tasks(projection.weight.outputs);
 
   for (Index first = 0; first < call.rows; first += per_pass) {
     const PackedRows packed{room, std::min(per_pass, call.rows - first), width};
