@@ -4,7 +4,7 @@
 // bytes in pairs, into 16 bits, and then widen sums of those.
 
 typedef std::int16_t ShortVec __attribute__((vector_size(4 * kLanes)));
-typedef std::int8_t ByteVec __attribute__((vector_size(4 * kLanes)));
+typedef std::uint8_t ByteVec __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t UnalignedQuads __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 OMNI_INLINE BitVec load(const Quad* from) { return *reinterpret_cast<const UnalignedQuads*>(from); }
