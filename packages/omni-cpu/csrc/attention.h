@@ -2,6 +2,8 @@
 //
 // Queries lie along the vector lanes, so the softmax needs no reduction across lanes. Memory does
 // not grow with the sequence, and keys that no query of a panel sees are skipped.
+//
+// Where kPerFloat is 2, the call's floats are pairs of bfloat16. Scores and sums are still float32.
 
 constexpr int kKeyBlock = 96;
 constexpr int kDimBlock = 128;                  // the scores' row length for keys
@@ -16,7 +18,7 @@ struct QueryPanel {
   IntVec start[kPanelVectors], stop[kPanelVectors];
   Vec peak[kPanelVectors], total[kPanelVectors];
   float* query;   // [dim][kPanel]
-  float* output;  // [value_dim][kPanel]
+  float* output;  // [value_dim * kPerFloat][kPanel]
 };
 
 void open_panel(const Attention& call, Index sample, Index head, QueryPanel& panel) {
@@ -43,13 +45,14 @@ void open_panel(const Attention& call, Index sample, Index head, QueryPanel& pan
   }
   transpose(call.query.token(sample, panel.first, head), call.query.token_stride, panel.count,
             call.dim, panel.query, kPanel);
-  // Scores then come out scaled, and in base two.
-  for (Index d = 0; d < call.dim; ++d)
+  // Scores then come out scaled, and in base two. In bfloat16 that would round the query again, so
+  // there the softmax scales them.
+  for (Index d = 0; kPerFloat == 1 && d < call.dim; ++d)
     for (Index v = 0; v < panel.vectors; ++v) {
       float* query = panel.query + d * kPanel + v * kLanes;
       store(query, load(query) * (call.scale * kLog2E));
     }
-  std::fill_n(panel.output, call.value_dim * kPanel, 0.0f);
+  std::fill_n(panel.output, call.value_dim * kPerFloat * kPanel, 0.0f);
 }
 
 void mask_scores(const QueryPanel& panel, float* scores, Index begin, Index end) {
@@ -69,6 +72,7 @@ template <int Vectors = kPanelVectors>
 void softmax_step(const Attention& call, QueryPanel& panel, float* scores, Index keys) {
   if constexpr (Vectors > 1)
     if (panel.vectors < Vectors) return softmax_step<Vectors - 1>(call, panel, scores, keys);
+  const float gain = kPerFloat == 1 ? 1.0f : call.scale * kLog2E;
   Vec peak[Vectors], total[Vectors] = {}, fade[Vectors];
   OMNI_UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = panel.peak[v];
   for (const float* row = scores; row < scores + keys * kPanel; row += kPanel)
@@ -76,30 +80,42 @@ void softmax_step(const Attention& call, QueryPanel& panel, float* scores, Index
   for (float* row = scores; row < scores + keys * kPanel; row += kPanel)
     OMNI_UNROLL for (int v = 0; v < Vectors; ++v) {
       // Weights under 2^-100 become zero: subnormal products are slow on many processors.
-      const Vec exponent = load(row + v * kLanes) - peak[v];
+      const Vec exponent = (load(row + v * kLanes) - peak[v]) * gain;
       const Vec weight = exponent < -100.0f ? Vec{} : exp2_in_range(exponent);
       store(row + v * kLanes, weight);
       total[v] += weight;
     }
   OMNI_UNROLL for (int v = 0; v < Vectors; ++v) {
-    fade[v] = exp2(panel.peak[v] - peak[v]);
+    fade[v] = exp2((panel.peak[v] - peak[v]) * gain);
     panel.peak[v] = peak[v];
     panel.total[v] = panel.total[v] * fade[v] + total[v];
   }
   float* output = panel.output;
-  for (Index d = 0, dim = call.value_dim; d < dim; ++d, output += kPanel)
+  for (Index d = 0, dim = call.value_dim * kPerFloat; d < dim; ++d, output += kPanel)
     OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
       store(output + v * kLanes, load(output + v * kLanes) * fade[v]);
+}
+
+// Rounds each two rows of a panel's matrix to one row of bfloat16 pairs, in place.
+inline void pair_rows(float* rows, Index count, Index vectors) {
+  for (Index row = 0; row < count; row += 2)
+    for (Index i = 0; i < vectors * kLanes; i += kLanes) {
+      const BitVec low = (BitVec)load(rows + row * kPanel + i);
+      const BitVec high = row + 1 < count ? (BitVec)load(rows + (row + 1) * kPanel + i) : BitVec{};
+      const BitVec pairs = (low + 0x8000) >> 16 | ((high + 0x8000) & 0xffff0000);
+      store(rows + row / 2 * kPanel + i, (Vec)pairs);
+    }
 }
 
 void close_panel(const Attention& call, Index sample, Index head, QueryPanel& panel) {
   for (Index v = 0; v < panel.vectors; ++v) {
     const Vec inverse = 1.0f / panel.total[v];
-    for (Index d = 0; d < call.value_dim; ++d) {
+    for (Index d = 0; d < call.value_dim * kPerFloat; ++d) {
       float* output = panel.output + d * kPanel + v * kLanes;
       store(output, panel.total[v] == 0.0f ? Vec{} : load(output) * inverse);
     }
   }
+  if (kPerFloat == 2) pair_rows(panel.output, call.value_dim * kPerFloat, panel.vectors);
   const Index token_stride = call.heads * call.value_dim;
   float* to = call.output + (sample * call.queries + panel.first) * token_stride;
   transpose(panel.output, kPanel, call.value_dim, panel.count, to + head * call.value_dim,
@@ -115,11 +131,31 @@ void copy_tokens(const float* from, Index stride, Index count, Index dim, float*
       store(to + (d / Block * kKeyBlock + token) * Block + d % Block, load(from + d, dim - d));
 }
 
+#ifdef OMNI_BFLOAT16_PAIRS
+// Values come in pairs of dimensions, and their product needs pairs of tokens.
+void copy_values(const float* from, Index stride, Index count, Index dim, float* to) {
+  for (Index token = 0; token < count; token += 2, from += 2 * stride)
+    for (Index d = 0; d < 2 * dim; d += kLanes) {
+      const __mmask8 inside = (1 << std::min<Index>(kLanes / 2, dim - d / 2)) - 1;
+      const __m256i first = _mm256_maskz_loadu_epi32(inside, from + d / 2);
+      const __m256i second =
+          _mm256_maskz_loadu_epi32(token + 1 < count ? inside : 0, from + stride + d / 2);
+      const BitVec low = (BitVec)_mm512_maskz_cvtepu16_epi32(0xffff, first);
+      const BitVec high = (BitVec)_mm512_maskz_cvtepu16_epi32(0xffff, second);
+      store(to + (d / kValueBlock * kKeyBlock + token / 2) * kValueBlock + d % kValueBlock,
+            (Vec)(low | high << 16));
+    }
+}
+#else
+constexpr auto copy_values = copy_tokens<kValueBlock>;
+#endif
+
 void attend_queries(const Attention& call, Index sample, Index head, Index first, Index count) {
   const Index panel_count = ceil_div(count, kPanel);
-  const Index panel_floats = (call.dim + call.value_dim) * kPanel;
+  const Index value_dim = call.value_dim * kPerFloat;
+  const Index panel_floats = (call.dim + value_dim) * kPanel;
   const Index key_floats = round_up(call.dim, kDimBlock) * kKeyBlock;
-  const Index value_floats = round_up(call.value_dim, kValueBlock) * kKeyBlock;
+  const Index value_floats = round_up(value_dim, kValueBlock) * kKeyBlock;
   float* keys = scratch(
       Use::panel, key_floats + value_floats + kKeyBlock * kPanel + panel_count * panel_floats);
   float* values = keys + key_floats;
@@ -143,8 +179,8 @@ void attend_queries(const Attention& call, Index sample, Index head, Index first
     const Index block_end = std::min(block + kKeyBlock, end);
     copy_tokens<kDimBlock>(call.key.token(sample, block, key_head), call.key.token_stride,
                            block_end - block, call.dim, keys);
-    copy_tokens<kValueBlock>(call.value.token(sample, block, key_head), call.value.token_stride,
-                             block_end - block, call.value_dim, values);
+    copy_values(call.value.token(sample, block, key_head), call.value.token_stride,
+                block_end - block, call.value_dim, values);
     const Index next = std::min<Index>(kKeyBlock, end - block_end);
     Lookahead next_keys, next_values;
     if (next > 0) {
@@ -155,8 +191,10 @@ void attend_queries(const Attention& call, Index sample, Index head, Index first
     }
     for (Index i = 0; i < panel_count; ++i) {
       QueryPanel& panel = panels[i];
-      const Index from = std::max(block, panel.begin), to = std::min(block_end, panel.end);
+      const Index to = std::min(block_end, panel.end);
+      Index from = std::max(block, panel.begin);
       if (from >= to) continue;
+      from -= (from - block) % kPerFloat;  // Pairs of values start at the block's first key.
       for (Index d = 0; d < call.dim; d += kDimBlock)
         multiply<kDimBlock, 1>(
             {keys + d * kKeyBlock + (from - block) * kDimBlock, panel.query + d * kPanel, kPanel,
@@ -164,11 +202,12 @@ void attend_queries(const Attention& call, Index sample, Index head, Index first
             next_keys);
       if (from < panel.common_begin || to > panel.common_end) mask_scores(panel, scores, from, to);
       softmax_step(call, panel, scores, to - from);
-      for (Index d = 0; d < call.value_dim; d += kValueBlock)
+      if (kPerFloat == 2) pair_rows(scores, to - from, panel.vectors);
+      for (Index d = 0; d < value_dim; d += kValueBlock)
         multiply<1, kValueBlock>(
-            {values + d * kKeyBlock + (from - block) * kValueBlock, scores, kPanel,
-             panel.output + d * kPanel, std::min<Index>(kValueBlock, call.value_dim - d), to - from,
-             panel.vectors, true},
+            {values + d * kKeyBlock + (from - block) / kPerFloat * kValueBlock, scores, kPanel,
+             panel.output + d * kPanel, std::min<Index>(kValueBlock, value_dim - d),
+             ceil_div(to - from, kPerFloat), panel.vectors, true},
             next_values);
     }
   }

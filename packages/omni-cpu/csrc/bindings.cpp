@@ -1,6 +1,7 @@
 // The Python module. It takes DLPack capsules and never links libtorch, so one build serves every torch.
 #include <limits>
 
+#include "attention_bfloat16.h"
 #include "binding.h"
 #include "memory.h"
 
@@ -103,8 +104,10 @@ void convolve(const std::string& isa, int threads, const py::capsule& output_cap
 void attend(const std::string& isa, int threads, const py::capsule& output_capsule,
             const py::capsule& query_capsule, const py::capsule& key_capsule,
             const py::capsule& value_capsule, const Optional& start, const Optional& stop,
-            float scale) {
+            float scale, bool bfloat16_pairs) {
   const Kernels& kernels = find_kernels(isa, threads);
+  require(!bfloat16_pairs || (can_attend_bfloat16() && scale > 0),
+          "pairs of bfloat16 need a processor that multiplies them, and a positive scale");
   const Array<float> output("output", output_capsule, {kAny, kAny, kAny, kAny});
   output.check(output.dense({0, 1, 2, 3}), "must be dense");
   Attention call{};
@@ -141,7 +144,7 @@ void attend(const std::string& isa, int threads, const py::capsule& output_capsu
 
   py::gil_scoped_release unlocked;
   prefer_huge_pages(output.data(), output.bytes());
-  kernels.attend(call, threads);
+  (bfloat16_pairs ? attend_bfloat16 : kernels.attend)(call, threads);
 }
 
 }  // namespace
@@ -158,6 +161,7 @@ PYBIND11_MODULE(_native, module) {
   for (const Kernels& kernels : available()) names.append(kernels.name);
   module.attr("INSTRUCTION_SETS") = py::tuple(names);
   module.attr("INTEGER_INSTRUCTION_SETS") = py::tuple(py::cast(integer_instruction_sets()));
+  module.attr("ATTENDS_BFLOAT16") = can_attend_bfloat16();
   module.attr("MAX_CHANNELS") = kMaxChannels;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("SCRATCH_CAP_BYTES") = kScratchCapBytes;
@@ -172,5 +176,6 @@ PYBIND11_MODULE(_native, module) {
              "history"_a = py::none(), "bias"_a = py::none(), "sample_bias"_a = py::none(),
              "residual"_a = py::none(), "output_scale"_a = 1.0f);
   module.def("attend", &attend, "isa"_a, "threads"_a, "output"_a, "query"_a, "key"_a, "value"_a,
-             "start"_a = py::none(), "stop"_a = py::none(), "scale"_a = 1.0f);
+             "start"_a = py::none(), "stop"_a = py::none(), "scale"_a = 1.0f,
+             "bfloat16_pairs"_a = false);
 }

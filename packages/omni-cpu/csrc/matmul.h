@@ -5,6 +5,20 @@ constexpr int kPanelVectors = OMNI_REGISTERS == 32 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;  // floats in a row of B or C
 constexpr int kTileRows = 6;
 
+#ifdef OMNI_BFLOAT16_PAIRS
+// Each float of A and B holds two bfloat16, for two steps along their common dimension.
+constexpr int kPerFloat = 2;
+
+OMNI_INLINE Vec multiply_add(Vec sums, Vec a, Vec b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#else
+constexpr int kPerFloat = 1;
+
+OMNI_INLINE Vec multiply_add(Vec sums, Vec a, Vec b) { return sums + a * b; }
+#endif
+
 // Walks through memory that is needed soon, so that it arrives during the arithmetic.
 struct Lookahead {
   const float* row = nullptr;
@@ -26,7 +40,8 @@ OMNI_INLINE void add_outer_product(const float* a, const float* b, Vec (&sums)[R
   OMNI_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = load(b + v * kLanes);
   OMNI_UNROLL for (int r = 0; r < Rows; ++r) {
     const Vec factor = splat(a[r * RowStride]);
-    OMNI_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * row[v];
+    OMNI_UNROLL for (int v = 0; v < Vectors; ++v)
+      sums[r][v] = multiply_add(sums[r][v], factor, row[v]);
   }
 }
 

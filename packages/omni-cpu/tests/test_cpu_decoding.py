@@ -24,7 +24,8 @@ def test_against_float64(isa, operator, monkeypatch):
     selector = start_backend(BACKEND)
     subject = Subject(BACKEND, selector)
     assert selector.architecture == isa
-    assert conformance.check(operator, f"cpu.{operator}", subject) == "12 cases"
+    cases = 24 if operator in ("rms_norm", "rope") else 12  # Those two also take bfloat16.
+    assert conformance.check(operator, f"cpu.{operator}", subject) == f"{cases} cases"
 
 
 @every_isa

@@ -1,6 +1,7 @@
 """Each instruction set's kernels against float64. `ci/sanitize` also runs these."""
 
 from dataclasses import fields, is_dataclass, replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -166,9 +167,47 @@ def test_any_intervals(isa, data):
     assert error(attend(isa, call), reference.attention(in_float64(call))) < 2e-5
 
 
+@pytest.mark.parametrize(
+    ("keys", "dim", "value_dim", "offset", "scale"),
+    [
+        (1, 2, 2, 0, 1.0),
+        (77, 40, 40, 0, 2.0),
+        (301, 300, 106, 2, 0.05),
+        (200, 64, 64, 1, 0.1),
+        (50, 7, 8, 0, 0.1),
+        (50, 8, 8, 0, -0.5),
+    ],
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_bfloat16_is_multiplied_in_pairs_if_it_can_be_and_else_widened(
+    keys, dim, value_dim, offset, scale, masked, monkeypatch
+):
+    torch.manual_seed(0)
+    monkeypatch.setattr(_native, "attend", Mock(wraps=_native.attend))
+    start = torch.randint(0, keys, (2, 1), dtype=torch.int32) | 1
+    steps = torch.arange(150, dtype=torch.int32)
+    call = Attention(
+        query=torch.randn(2, 150, 2, dim).bfloat16(),
+        key=torch.randn(2, 1, keys, dim).bfloat16().transpose(1, 2),
+        value=torch.randn(2, keys, 1, value_dim + offset).bfloat16()[..., offset:],
+        scale=scale,
+    )
+    if masked:
+        bounds = [(start + steps // slowness).clamp(max=keys) for slowness in (50, 1)]
+        call = replace(call, intervals=KeyIntervals(*bounds))
+    output = attend(_native.INSTRUCTION_SETS[0], call)
+    assert output.dtype is torch.bfloat16
+    torch.testing.assert_close(
+        output.double(), reference.attention(in_float64(call)), rtol=0.01, atol=0.01
+    )
+    can_pair = _native.ATTENDS_BFLOAT16 and dim % 2 == offset % 2 == 0 and scale > 0
+    assert _native.attend.call_args.args[-1] == can_pair
+
+
 @every_isa
-def test_a_nan_query_spoils_its_own_row_only(isa):
-    query, key, value = torch.randn(3, 1, 20, 1, 8)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_query_spoils_its_own_row_only(isa, dtype):
+    query, key, value = torch.randn(3, 1, 20, 1, 8).to(dtype)
     query[0, 3] = torch.nan
     output = attend(isa, Attention(query=query, key=key, value=value, scale=1.0))
     assert output.isnan().all(-1).flatten().tolist() == [row == 3 for row in range(20)]

@@ -5,6 +5,7 @@ Capsule: TypeAlias = Any  # from torch.utils.dlpack.to_dlpack
 
 INSTRUCTION_SETS: tuple[str, ...]
 INTEGER_INSTRUCTION_SETS: tuple[str, ...]
+ATTENDS_BFLOAT16: bool
 IS_INTEL: bool
 MAX_CHANNELS: int
 MAX_GEMM_INPUTS: int
@@ -77,6 +78,7 @@ def attend(
     start: Capsule | None = ...,
     stop: Capsule | None = ...,
     scale: float = ...,
+    bfloat16_pairs: bool = ...,
 ) -> None: ...
 
 class Tape:

@@ -1,5 +1,6 @@
 """Computes attention in which each query sees one interval of keys."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,7 +8,9 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from omni_core.api import Attention, AttentionShape, Kernel, Limits, Problem
-from omni_cpu import _native
+from omni_cpu import _native, torch_products
+
+_SMALLEST_SCALE = 1e-30  # Scores of bfloat16 are scaled after their mask, so it must be positive.
 
 
 def kernel(isa: str, proven: bool) -> Kernel:
@@ -17,7 +20,7 @@ def kernel(isa: str, proven: bool) -> Kernel:
         operator="attention",
         load=lambda: partial(attend, isa),
         limits=Limits(
-            dtypes={torch.float32},
+            dtypes={torch.float32, torch.bfloat16},
             features={"intervals", "grouped_heads", "value_dim"},
             max_head_dim=_native.MAX_HEAD_DIM,
             views=True,
@@ -33,22 +36,45 @@ def _slower(problem: Problem) -> str | None:
         return "torch is faster for fewer than 16 queries"
     if shape.head_dim > 256 and shape.batch * shape.heads * shape.queries < 128:
         return "torch is faster for a few queries on one wide head"
+    if problem.dtype is torch.bfloat16 and torch_products.has_amx():
+        return "torch is faster in bfloat16 on a processor with AMX"
     return None
 
 
 def attend(isa: str, call: Attention) -> Tensor:
     """Runs an attention call in the native library."""
-    output = call.query.new_empty(*call.query.shape[:3], call.value.shape[3])
+    tensors = (call.query, call.key, call.value)
+    if call.query.dtype is torch.float32:
+        return _attend(isa, call, tensors)
+    multiplies_bfloat16 = isa == "avx512" and _native.ATTENDS_BFLOAT16
+    if multiplies_bfloat16 and call.scale >= _SMALLEST_SCALE and all(map(_is_in_pairs, tensors)):
+        pairs = [x.view(torch.float32) for x in tensors]
+        return _attend(isa, call, pairs, bfloat16_pairs=True).view(torch.bfloat16)
+    return _attend(isa, call, [x.float() for x in tensors]).bfloat16()
+
+
+def _is_in_pairs(x: Tensor) -> bool:
+    """Returns whether each two neighbours of the last dimension lie in one aligned float32."""
+    counts = (x.shape[3], x.storage_offset(), x.data_ptr() // 2, *x.stride()[:3])
+    return x.stride(3) == 1 and all(count % 2 == 0 for count in counts)
+
+
+def _attend(
+    isa: str, call: Attention, tensors: Sequence[Tensor], bfloat16_pairs: bool = False
+) -> Tensor:
+    query, key, value = tensors
+    output = query.new_empty(*query.shape[:3], value.shape[3])
     intervals = call.intervals
     _native.attend(
         isa,
         torch.get_num_threads(),
         to_dlpack(output),
-        to_dlpack(call.query),
-        to_dlpack(call.key),
-        to_dlpack(call.value),
+        to_dlpack(query),
+        to_dlpack(key),
+        to_dlpack(value),
         to_dlpack(intervals.start) if intervals else None,
         to_dlpack(intervals.stop) if intervals else None,
         call.scale,
+        bfloat16_pairs,
     )
     return output
