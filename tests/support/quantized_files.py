@@ -105,7 +105,8 @@ def write_language_model(
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "smollm",
         "tokenizer.ggml.tokens": TOKENS,
-        "tokenizer.ggml.token_type": [3, 3, 3] + [1] * (len(TOKENS) - 3),
+        # As in some real files, <|im_end|> is not marked as a control token.
+        "tokenizer.ggml.token_type": [3, 1, 3] + [1] * (len(TOKENS) - 3),
         "tokenizer.ggml.merges": ["a b", "1 2"],
         "tokenizer.ggml.eos_token_id": 0,
         "tokenizer.chat_template": TEMPLATE,

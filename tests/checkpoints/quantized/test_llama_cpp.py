@@ -129,7 +129,7 @@ def sentencepiece_model(source, tmp_path_factory):
         vocab_size=512,
         model_type="bpe",
         byte_fallback=True,
-        user_defined_symbols=["<start_of_turn>", "<end_of_turn>", "\n"],
+        user_defined_symbols=["<|endoftext|>", "<end_of_turn>", "\n"],
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
@@ -172,8 +172,9 @@ def save_seeded(folder, model_type, changes, sentencepiece_model, smol_folder):
 def test_each_architecture_gives_the_logits_of_its_original(
     convert, sentencepiece_model, smol_folder, tmp_path, model_type, changes
 ):
-    stock = save_seeded(tmp_path / "model", model_type, changes, sentencepiece_model, smol_folder)
-    file = convert(tmp_path / "model", tmp_path / "f32.gguf", "f32")
+    folder = tmp_path / model_type  # llama.cpp knows Phi-3's tokenizer by the model's name.
+    stock = save_seeded(folder, model_type, changes, sentencepiece_model, smol_folder)
+    file = convert(folder, tmp_path / "f32.gguf", "f32")
     assert error(load_quantized(file)(IDS).logits, stock(IDS).logits) < 1e-5
     text = "The  quick <end_of_turn>\nfox ran 1234 miles \U0001f999."
     assert tokenizer_of(read_gguf(file)).encode(text) == llama_cpp_tokens(file, text)

@@ -114,11 +114,9 @@ def tokenizer_of(file: GgufFile) -> Any:
 
 def generation_fields(file: GgufFile) -> dict[str, Any]:
     """Returns the fields of the model's `GenerationConfig`: its end tokens, and how it samples."""
-    tokens, types = _vocabulary(file)
+    tokens = _array(file, "tokens", str)
     end_ids = {_token_id(file, key) for key in ("eos", "eot", "eom")}
-    for index, token in enumerate(tokens):
-        if token in _END_TOKEN_NAMES and types[index] != TokenType.NORMAL:
-            end_ids.add(index)
+    end_ids |= {index for index, token in enumerate(tokens) if token in _END_TOKEN_NAMES}
     fields: dict[str, Any] = {}
     for key, value in file.metadata.items():
         name = key.removeprefix("general.sampling.")
@@ -135,10 +133,15 @@ def generation_fields(file: GgufFile) -> dict[str, Any]:
 
 
 def _vocabulary(file: GgufFile) -> tuple[list[str], list[int]]:
+    """Returns the tokens and their types. Some files fail to mark end tokens as control tokens."""
     tokens = _array(file, "tokens", str)
-    if "tokenizer.ggml.token_type" not in file.metadata:
-        return tokens, [TokenType.NORMAL] * len(tokens)
-    return tokens, _array(file, "token_type", int, len(tokens))
+    types: list[int] = [TokenType.NORMAL] * len(tokens)
+    if "tokenizer.ggml.token_type" in file.metadata:
+        types = _array(file, "token_type", int, len(tokens))
+    return tokens, [
+        TokenType.CONTROL if token in _END_TOKEN_NAMES else token_type
+        for token, token_type in zip(tokens, types, strict=True)
+    ]
 
 
 def _array(file: GgufFile, name: str, item_type: type, length: int | None = None) -> list[Any]:
