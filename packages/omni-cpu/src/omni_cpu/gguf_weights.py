@@ -46,8 +46,7 @@ class InterleavedFormat(WeightFormat):
         indices = rows.to("cpu", torch.int64).contiguous()
         values = torch.empty(len(indices), inputs, dtype=torch.float32, device="cpu")
         if len(indices):
-            panels, *description = native_matrix(weight)
-            matrix = (to_dlpack(panels.cpu()), *description)  # Its model may have been moved.
+            matrix = _lent(weight.to("cpu"))  # Its model may have been moved.
             threads = torch.get_num_threads()
             _native.dequantize(threads, to_dlpack(values), matrix, to_dlpack(indices))
         return values.to(weight.device)
@@ -64,15 +63,19 @@ FEATURES = frozenset(
 def interleave(weight: QuantizedWeight) -> QuantizedWeight:
     """Returns the same matrix with its rows interleaved, or itself if it has another format."""
     stored = weight.format
-    is_known = isinstance(stored, GgufFormat) and stored.type_name in _TYPES
-    if not is_known or weight.device.type != "cpu":
+    if not isinstance(stored, GgufFormat) or stored.type_name not in _TYPES:
+        return weight
+    if weight.device.type != "cpu":
         return weight
     interleaved = InterleavedFormat(stored)
     panels = huge_pages.empty_bytes(interleaved.layout(*weight.shape)["panels"].shape)
-    blocks, *description = native_matrix(weight)
-    matrix = (to_dlpack(blocks), *description)
-    _native.interleave(torch.get_num_threads(), to_dlpack(panels), matrix)
+    _native.interleave(torch.get_num_threads(), to_dlpack(panels), _lent(weight))
     return QuantizedWeight(interleaved, weight.shape, {"panels": panels})
+
+
+def _lent(weight: QuantizedWeight) -> "_native.Matrix":
+    matrix = native_matrix(weight)
+    return to_dlpack(matrix[0]), *matrix[1:]
 
 
 def native_matrix(weight: QuantizedWeight) -> "_native.Matrix":
