@@ -27,7 +27,6 @@ from omni_core.families.qwen_image import seeded as qwen_image_seeded
 from omni_core.families.stable_diffusion import seeded as stable_diffusion_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.families.z_image import seeded as z_image_seeded
-from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.fusions import base as fusion
 from omni_core.integrations.routing import components
 from omni_core.kernels.attention import AttentionRequest
@@ -39,6 +38,7 @@ from omni_core.testing.seeded import picture, save_pipeline
 from support import error, h3, models, oracle
 from support.loras import save_lora
 from support.ranks import World
+from support.routes import calls_besides_linear
 
 TOLERANCE = 1e-5
 KINDS = ("plain", "causal", "spans", "padding", "padded spans", "bool mask", "bias")
@@ -161,7 +161,8 @@ def _against_one_rank(ranks, folder, layer, requests, settings=()):
             with model.serving(Request(seed=0, options=lora)):
                 runs[-1] += _outputs(model.pipeline, lambda call, options=options: call(**options))
     worst = max(error(ours, whole) for whole, ours in zip(*runs, strict=True))
-    return worst, *tokens, kernel_calls(model.pipeline.transformer), runs[1][-1].float().numpy()
+    calls = calls_besides_linear(model.pipeline.transformer)  # The hook above unfuses a branch.
+    return worst, *tokens, calls, runs[1][-1].float().numpy()
 
 
 def agree(results, tolerance=TOLERANCE):

@@ -139,18 +139,15 @@ class SpatialTransformer(Fusion):
                 cross_attention_kwargs=cross_attention_kwargs,
                 class_labels=class_labels,
             )
+        # Under pipeline parallelism, this is also what fetches the tokens from another rank.
+        pixels = tokens.reshape(len(x), *x.shape[2:], -1)
         if model.use_linear_projection:
-            return (_as_picture(model.proj_out(tokens), x) + x,)
-        return (ops.convolve(conv2d(model.proj_out, _as_picture(tokens, x), residual=x)),)
+            return (model.proj_out(pixels).permute(0, 3, 1, 2) + x,)
+        return (ops.convolve(conv2d(model.proj_out, pixels.permute(0, 3, 1, 2), residual=x)),)
 
 
 def _as_tokens(picture: Tensor) -> Tensor:
     return picture.permute(0, 2, 3, 1).flatten(1, 2)
-
-
-def _as_picture(tokens: Tensor, like: Tensor) -> Tensor:
-    batch, _, height, width = like.shape
-    return tokens.reshape(batch, height, width, -1).permute(0, 3, 1, 2)
 
 
 def modulation(layer: Any, class_name: str, temb: Tensor, parts: int) -> tuple[Tensor, ...]:
