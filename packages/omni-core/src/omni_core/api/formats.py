@@ -55,7 +55,7 @@ class Int8Format(WeightFormat):
         matrix = base
         while len(matrix) < self.rotation:
             matrix = torch.kron(matrix, base)
-        return (x.unflatten(-1, (-1, self.rotation)) @ matrix).flatten(-2)
+        return (torch.unflatten(x, -1, (-1, self.rotation)) @ matrix).flatten(-2)
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Nvfp4Format(WeightFormat):
         group_scale = _fp8_rows(weight.tensors["group_scale"], rows)
         row_scale = weight.tensors["scale"][rows][:, None]
         scale = group_scale / row_scale if self.divides else group_scale * row_scale
-        return (values.unflatten(1, (-1, self.GROUP)) * scale[..., None]).flatten(1)
+        return (torch.unflatten(values, 1, (-1, self.GROUP)) * scale[..., None]).flatten(1)
 
 
 def _fp8_rows(tensor: Tensor, rows: slice | Tensor) -> Tensor:

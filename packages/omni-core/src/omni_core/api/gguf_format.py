@@ -59,8 +59,9 @@ def _bit_fields(packed: Tensor, bits: int, run: int) -> Tensor:
     and so on.
     """
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    runs = packed.unflatten(1, (-1, 1, run))
-    return ((runs >> shifts[:, None]) & (2**bits - 1)).flatten(1)
+    runs = torch.unflatten(packed, 1, (-1, 1, run))
+    mask: int = 2**bits - 1
+    return ((runs >> shifts[:, None]) & mask).flatten(1)
 
 
 def _q8_0(blocks: Tensor) -> Tensor:
@@ -88,7 +89,7 @@ def _scale_groups(blocks: Tensor, codes: Tensor) -> Tensor:
     minimums = torch.cat([minimum_bytes & 63, (shared >> 4) | (minimum_bytes >> 6 << 4)], dim=1)
     scale = _float16_at(blocks, 0) * scales
     minimum = _float16_at(blocks, 2) * minimums
-    return (scale[..., None] * codes.unflatten(1, (8, 32)) - minimum[..., None]).flatten(1)
+    return (scale[..., None] * codes.view(-1, 8, 32) - minimum[..., None]).flatten(1)
 
 
 def _q6_k(blocks: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ def _q6_k(blocks: Tensor) -> Tensor:
     high = _bit_fields(blocks[:, 128:192], 2, run=32)
     codes = (low | (high << 4)).float() - 32
     scale = _float16_at(blocks, 208) * blocks[:, 192:208].view(torch.int8)
-    return (scale[..., None] * codes.unflatten(1, (16, 16))).flatten(1)
+    return (scale[..., None] * codes.view(-1, 16, 16)).flatten(1)
 
 
 _DEQUANTIZERS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -77,7 +77,9 @@ class DecoderStep:
         tokens, positions, sequences = np.array(token_rows, np.int32).T.copy()
         arrays = (tokens, positions, sequences, block_table, np.array(logit_indices, np.int64))
         on_device: list[Any] = [torch.from_numpy(array).to(device) for array in arrays]
-        return cls(*on_device, longest=int(positions.max()) + 1)
+        step = cls(*on_device)
+        step.longest = int(positions.max()) + 1
+        return step
 
 
 class KvLayer(NamedTuple):

@@ -204,9 +204,8 @@ def _attention_stand_ins(
                 raise UnfusableError("its projections are not the usual ones")
             last = projection_of(ops, last_layer, branch.x)
             stand_ins[last_layer] = partial(branch.last_product, ops, last)
-    projections = [layer for layers, _, _ in inputs for layer in layers]
-    projections += [to_out, children.get("to_add_out")]
-    present = [layer for layer in projections if layer is not None]
+    present = [layer for layers, _, _ in inputs for layer in layers]
+    present += [layer for layer in (to_out, children.get("to_add_out")) if layer is not None]
     require(len(set(present)) == len(present), "it uses one layer for two projections")
     for layers, x, _ in inputs:  # Every reason to give up is found before any product is made.
         require(x.ndim == 3, "its input is not a batch of tokens")
