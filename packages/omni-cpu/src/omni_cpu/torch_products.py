@@ -14,12 +14,12 @@ def has_amx() -> bool:
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "DEFAULT"
     is_allowed = cap.upper() in ("DEFAULT", "ALL") or "AMX" in cap.upper()
     is_present = getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)()
-    return is_allowed and is_present and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return is_allowed and is_present and torch.backends.mkldnn.is_available()
 
 
 def has_bfloat16() -> bool:
     """Returns whether torch multiplies bfloat16 with instructions made for it."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return False
     # oneDNN also claims bfloat16 on plain AVX-512, where it only emulates it.
     is_present = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
@@ -28,7 +28,7 @@ def has_bfloat16() -> bool:
 
 def is_mkl_on_intel() -> bool:
     """Returns whether torch's float32 product is MKL's, on a processor that it is tuned for."""
-    return _native.IS_INTEL and bool(torch.backends.mkl.is_available())  # type: ignore[no-untyped-call]
+    return _native.IS_INTEL and bool(torch.backends.mkl.is_available())
 
 
 def int8_product(input: Tensor, weight: Tensor) -> Tensor:
