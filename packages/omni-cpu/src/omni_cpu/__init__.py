@@ -11,7 +11,7 @@ def _create_platform() -> object:
 
 BACKEND = Backend(
     name="cpu",
-    contract="1.2",
+    contract="1.5",
     device_type="cpu",
     priority=10,
     probe=lambda host: Finding(present=True, reason="every machine has a processor"),
