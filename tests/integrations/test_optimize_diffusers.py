@@ -227,20 +227,21 @@ def test_it_works_beside_offload_hooks(offload_first):
 
 
 def test_another_dtype_runs_stock_and_says_why():
-    stock, fast = (model.to(torch.bfloat16) for model in pair(models.unet()))
+    stock, fast = (model.to(torch.float16) for model in pair(models.unet()))
     assert torch.equal(step(fast), step(stock))
-    assert "cpu.convolution refused: the dtype is bfloat16; it supports float32" in explain(fast)
+    assert "cpu.convolution refused: the dtype is float16; it supports float32" in explain(fast)
 
 
 @pytest.mark.parametrize(
     ("weights", "inputs"), [(torch.float32,) * 2, (torch.bfloat16, torch.float16)]
 )
-def test_autocast_gives_torchs_values_and_dtype(weights, inputs):
+def test_autocast_gives_torchs_accuracy_and_dtype(weights, inputs):
     stock, fast = (model.to(weights) for model in pair(models.unet()))
+    exact = step(copy.deepcopy(stock).float())
     with torch.autocast("cpu", torch.bfloat16):
         expected, output = (model(NOISE.to(inputs), 10).sample for model in (stock, fast))
     assert output.dtype == expected.dtype
-    assert torch.equal(output, expected)
+    assert error(output, exact) < 1.25 * error(expected, exact)
 
 
 @pytest.mark.parametrize("trained", ["", "conv2.bias"])

@@ -2,9 +2,9 @@
 // of int16 take four.
 //
 // That instruction multiplies unsigned by signed bytes, and adds each two products in 16 bits with
-// saturation. With inputs up to 255, two weights are safe if their sum is within 128 of zero, as most
-// pairs are. Of any other pair the second is set aside, and added on its own afterwards. So the
-// sums stay exact, whatever the weights.
+// saturation. With inputs up to 255, two weights are safe if their sum is within 128 of zero, as
+// most pairs are. Of any other pair the second is set aside, and added on its own afterwards. So
+// the sums stay exact, whatever the weights.
 
 struct ByteArithmetic {
   using Item = std::uint8_t;
