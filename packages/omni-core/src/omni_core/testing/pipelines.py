@@ -24,6 +24,10 @@ def tiny_models() -> dict[str, Callable[[], ConformanceModel]]:
     return dict(sorted(builders.items()))
 
 
+_OPERATORS_IN_PRODUCTS = {"rms_norm": "rms_norm", "swiglu": "swiglu", "gate": "scaled_residual"}
+"""By a linear kernel's feature, the operator whose work it takes over."""
+
+
 def check(build: Callable[[], ConformanceModel], subject: Subject) -> str:
     """Checks one model, and returns the names of the kernels that it ran on."""
     torch.default_generator.manual_seed(0)
@@ -53,9 +57,13 @@ def check(build: Callable[[], ConformanceModel], subject: Subject) -> str:
         expect(route.kernel, f"{route.operator} was not routed: {route.refusals}")
     offered = {route.operator for route in routes_taken}
     implemented = {kernel.operator for kernel in subject.platform.kernels()}
+    kernels_run = sorted({route.kernel for route in routes_taken if route.kernel})
+    for kernel in subject.platform.kernels():
+        if kernel.operator == "linear" and kernel.name in kernels_run:
+            features = _OPERATORS_IN_PRODUCTS.keys() & kernel.limits.features
+            offered.update(_OPERATORS_IN_PRODUCTS[feature] for feature in features)
     for operator in implemented.intersection(tiny.operators):
         expect(operator in offered, f"no {operator} was offered")
-    kernels_run = sorted({route.kernel for route in routes_taken if route.kernel})
     subject.require_exercised(kernels_run)
     return ", ".join(kernels_run)
 
