@@ -157,11 +157,21 @@ def test_an_int8_row_has_the_same_bits_in_any_batch(build, activation):
         assert torch.equal(run(slice(count, 2 * count)), whole[count : 2 * count])
 
 
+def exact_product(input, weight):
+    return input.int() @ weight.int().T
+
+
+def test_a_layer_of_one_input_is_right_with_amx():
+    call = Linear(input=torch.randn(40, 1), weight=random_weight(Int8Format(1), 5, 1))
+    assert torch.equal(int8_gemm(BUILDS[0], True, call), gemm(BUILDS[0], call))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu"])
 def test_the_path_for_amx_gives_the_same_bits(dtype, activation, monkeypatch):
-    """It runs on whatever torch's int8 product uses here, which stands in for AMX."""
-    product = Mock(wraps=torch_products.int8_product)
+    """VNNI stands in for AMX. Without it torch's int8 product may saturate, so int32's does."""
+    has_vnni = "avx512_vnni" in BUILDS
+    product = Mock(wraps=torch_products.int8_product if has_vnni else exact_product)
     monkeypatch.setattr(torch_products, "int8_product", product)
     call = fused_call(Int8Format(64), 70, 320, 100, activation, dtype)
     assert torch.equal(int8_gemm(BUILDS[0], True, call), gemm(BUILDS[0], call))

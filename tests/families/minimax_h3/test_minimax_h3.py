@@ -88,7 +88,7 @@ def check_every_task(omni, tasks):
 
 def test_each_task_matches_diffusers_on_our_kernels(whole, tasks):
     check_every_task(whole, tasks)
-    assert {"cpu.attention", "cpu.rms_norm", "cpu.rope", "cpu.swiglu"} <= {*kernel_calls(whole)}
+    assert {"cpu.attention", "cpu.rms_norm", "cpu.rope", "cpu.linear"} <= {*kernel_calls(whole)}
     assert "no calls yet" not in explain(whole)
 
 

@@ -119,8 +119,9 @@ def gemm(build: str, call: Linear) -> Tensor:
 
 def int8_gemm(build: str, has_amx: bool, call: Linear) -> Tensor:
     """Runs an int8 call. Its sums are exact, so both ways of getting them give the same bits."""
-    rows = call.input.shape[0]
-    if not has_amx or rows < _AMX_ROWS or is_recording():
+    rows, inputs = call.input.shape
+    # torch's product misreads the strides of a weight that has one input.
+    if not has_amx or rows < _AMX_ROWS or inputs == 1 or is_recording():
         return gemm(build, call)
     threads = torch.get_num_threads()
     quantized = call.input.new_empty(call.input.shape, dtype=torch.int8)
