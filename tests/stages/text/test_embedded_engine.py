@@ -70,7 +70,7 @@ def test_each_architecture_gives_its_own_tokens_in_chunks_and_batches(saved, ope
     assert isinstance(stage.engine.decoder, FusedDecoder) == fused
     assert ("cpu.paged_attention" in calls) == (name != "gemma2")
     if fused:
-        operators = {"linear", "paged_attention", "rms_norm", "rope", "swiglu"}
+        operators = {"linear", "paged_attention", "rope"}  # The products take the norms and SwiGLU.
         assert calls.keys() == {"replayed", *(f"cpu.{operator}" for operator in operators)}
         assert stage.components["model"].lm_head.weight.dtype == torch.bfloat16
 
