@@ -1,7 +1,4 @@
-"""Stands in for an Intel GPU: vllm-xpu-kernels, SDPA, the FP8 product, and IPEX.
-
-The int8 product is torch's own for the CPU, which has the same limits.
-"""
+"""Stands in for an Intel GPU: vllm-xpu-kernels, SDPA, the int8 and FP8 products, and IPEX."""
 
 import sys
 from contextlib import contextmanager
@@ -56,6 +53,13 @@ def scaled_mm(a, b, scale_a, scale_b, *, out_dtype):
     return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
 
 
+def int_mm(a, b):
+    """Sums exactly, which torch's own product may not do on a processor without VNNI."""
+    require(a.dtype == b.dtype == torch.int8, "it multiplies int8 by int8")
+    require(a.stride() == (a.shape[1], 1), "a is row-major, even if it has one row")
+    return a.int() @ b.int()
+
+
 @contextmanager
 def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=True):
     from omni_xpu.kernels import sdpa
@@ -73,6 +77,7 @@ def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=Tru
     with (
         stand_ins.installed(**modules),
         stand_ins.strict_sdpa(sdpa),
+        mock.patch.object(torch, "_int_mm", int_mm),
         mock.patch.object(torch, "_scaled_mm", scaled_mm),
     ):
         yield stand_ins.on_the_host(XpuPlatform, architecture)
