@@ -4,7 +4,7 @@ from omni_core.api.attention import Attention, AttentionShape, KeyIntervals, Pac
 from omni_core.api.connector import Connector
 from omni_core.api.convolution import Convolution, ConvolutionShape, GroupNorm, RmsNorm
 from omni_core.api.cores import Cores
-from omni_core.api.decoding import PagedAttention
+from omni_core.api.decoding import CacheLayout, DecodingSizes, PagedAttention, PagedBatch
 from omni_core.api.formats import Fp8Format, Int8Format, Nvfp4Format
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
 from omni_core.api.gguf_format import GgufFormat
@@ -44,6 +44,7 @@ __all__ = [
     "Attention",
     "AttentionShape",
     "Audio",
+    "CacheLayout",
     "Captured",
     "Chunk",
     "ComponentSize",
@@ -52,6 +53,7 @@ __all__ = [
     "ConvolutionShape",
     "Cores",
     "Counts",
+    "DecodingSizes",
     "Fp8Format",
     "GgufFormat",
     "GroupNorm",
@@ -74,6 +76,7 @@ __all__ = [
     "Options",
     "Packing",
     "PagedAttention",
+    "PagedBatch",
     "Picture",
     "PipelineTraits",
     "Platform",

@@ -1,10 +1,12 @@
 """The kernel contract: an implementation of one operator, and which calls it can take."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
+
+from omni_core.api.decoding import CacheLayout
 
 OPERATORS = (
     "attention",
@@ -40,6 +42,8 @@ class Problem(NamedTuple):
     input."""
     prefers_invariance: bool = False
     """Whether a kernel that is `batch_invariant` should be chosen over a faster one."""
+    cache_layout: CacheLayout | None = None
+    """That of a "paged_attention" call's KV cache. None while the cache has yet to be made."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +74,11 @@ class Limits:
     batch_invariant: bool = False
     """A linear kernel rounds each row alike whatever the other rows are. The text engine prefers
     such a kernel even where it is `slower`, so that a batch never changes an answer."""
+    cache_layout: CacheLayout = field(default_factory=CacheLayout)
+    """The KV cache that a paged attention kernel takes. The text engine makes its cache so."""
+    capturable: bool = True
+    """False if the kernel waits for the device, or depends on `PagedBatch.host_lengths`. A decode
+    step that calls such a kernel is never captured as a graph."""
 
 
 @dataclass(frozen=True, kw_only=True)

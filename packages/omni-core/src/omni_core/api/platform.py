@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from omni_core.api.decoding import DecodingSizes
 from omni_core.api.kernel import Kernel
 from omni_core.api.weights import QuantizedWeight
 from omni_core.plugin import Host, OmniError
@@ -19,6 +20,19 @@ from omni_core.plugin.errors import summarize
 log = logging.getLogger("omni_core")
 
 OFFLOAD_GROUP = "omni.offload"
+
+# A step of 256 tokens takes under a second on a CPU, which is how long a cancellation waits. Each
+# row of padding would cost as much as a real one there, so every batch size has its own graph.
+_ON_A_CPU = DecodingSizes(
+    max_num_seqs=16, max_num_batched_tokens=256, cache_bytes=2**30, graph_batch_sizes=range(1, 33)
+)
+# An accelerator's decode step is bound by reading the weights, so rows of padding are nearly free.
+_ON_AN_ACCELERATOR = DecodingSizes(
+    max_num_seqs=64,
+    max_num_batched_tokens=2048,
+    cache_bytes=None,
+    graph_batch_sizes=(1, 2, 4, 8, 16, 32, 48, 64, 96, 128),
+)
 
 
 class Platform:
@@ -81,6 +95,14 @@ class Platform:
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the host tensor, in memory from which the device can copy without blocking."""
         return tensor if self.device_type == "cpu" else tensor.pin_memory()
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a small host tensor on the device, without waiting for the device's queue."""
+        return self.pin(tensor).to(self.device(), non_blocking=True)
+
+    def decoding_sizes(self) -> DecodingSizes:
+        """Returns the sizes that suit the embedded text engine. It must not need the device."""
+        return _ON_A_CPU if self.device_type == "cpu" else _ON_AN_ACCELERATOR
 
     def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Records the work. Returns what replays it, and the output that each replay overwrites."""

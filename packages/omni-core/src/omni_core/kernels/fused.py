@@ -48,4 +48,5 @@ def fused_problem(call: Fused) -> Problem:
         features.add("mixed_dtypes")
     general = general_problem(call.operator, x, *others)
     features |= general.features - {"autocast"}
-    return general._replace(features=frozenset(features), shape=shape)
+    layout = call.layout if isinstance(call, PagedAttention) else None
+    return general._replace(features=frozenset(features), shape=shape, cache_layout=layout)

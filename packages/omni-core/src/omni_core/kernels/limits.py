@@ -86,6 +86,8 @@ def _beyond_limits(limits: Limits, problem: Problem) -> str | None:
         missing -= {"causal"}
     if missing:
         return f"it does not support {_list(_EXPLANATIONS.get(name, name) for name in missing)}"
+    if problem.cache_layout not in (None, limits.cache_layout):
+        return f"the KV cache is a {problem.cache_layout}; it takes a {limits.cache_layout}"
     if limits.segments and problem.features & _MASKS and problem.features & _INTERVALS:
         return "it takes a mask, or causal attention, but not both"
     if isinstance(problem.shape, AttentionShape):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_core.api import InputError, PagedAttention, Problem, RmsNormalization
+from omni_core.api import CacheLayout, InputError, PagedAttention, Problem, RmsNormalization
 from omni_core.integrations.patch import Patch, Routing
 from omni_core.internals.attention_interface import swap_attention_implementation
 from omni_core.kernels.fused import Fused, fused_problem
@@ -104,6 +104,7 @@ class Decoder:
         """The layer whose hidden states are kept, if the model is a `Backbone` that names one."""
         self.hidden: Any = None
         """That layer's states in the last step, as [tokens, width]."""
+        self.layout = CacheLayout()
         self.caches: list[tuple[Tensor, Tensor]] = []
         """Each layer's keys and values."""
         self.patch = _KernelCounts(model, "", Routing(selector.backend.name))

@@ -1,6 +1,5 @@
 """Runs a stock transformers model with continuous batching, on one thread for all requests."""
 
-import math
 import threading
 from collections import abc
 from collections.abc import Callable, Mapping
@@ -10,12 +9,12 @@ from typing import Any
 
 import torch
 
-from omni_core.api import Cores, InputError, OmniError
+from omni_core.api import Cores, OmniError
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.config.values import byte_count, format_bytes
 from omni_core.integrations.decoding.backbone import Backbone
-from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS, Decoder, DecoderStep
+from omni_core.integrations.decoding.decoder import DecoderStep
 from omni_core.kernels.selection import Selector
+from omni_core.stages.text.cache_size import size_cache
 from omni_core.stages.text.engine import (
     Deliver,
     Engine,
@@ -25,16 +24,10 @@ from omni_core.stages.text.engine import (
     TokenDelivery,
 )
 from omni_core.stages.text.inputs import mm_hashes_of, with_inputs
-from omni_core.stages.text.loading import decoder_of, load_decoder, longest_sequence
+from omni_core.stages.text.loading import decoder_of, load_decoder
 from omni_core.stages.text.sampler import Sampler
 from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence, StepBatch
-from omni_core.weights.memory.free import free_on_device
 
-_DEFAULT_MAX_NUM_SEQS = 16
-# A step of this many tokens takes under a second on a CPU, which is how long a cancellation waits.
-_DEFAULT_STEP_TOKENS = 256
-_DEFAULT_CACHE_BYTES = 2**30
-_MAX_SHARE_OF_FREE_MEMORY = 0.9
 _MAX_FAILED_STEPS = 3
 _FEED_SECONDS = 0.001  # A sequence that is fed this soon finds the compute threads still awake.
 
@@ -56,14 +49,15 @@ class EmbeddedEngine(Engine):
             self.decoder = decoder_of(model, config.settings, selector, replays=not self._eager)
         else:
             self.decoder = load_decoder(model, config.settings, selector, replays=not self._eager)
+        sizes = selector.platform.decoding_sizes()
         scheduling = SchedulerConfig(
-            max_num_seqs=keys.get("max_num_seqs", _DEFAULT_MAX_NUM_SEQS),
-            max_num_batched_tokens=keys.get("max_num_batched_tokens", _DEFAULT_STEP_TOKENS),
+            max_num_seqs=keys.get("max_num_seqs", sizes.max_num_seqs),
+            max_num_batched_tokens=keys.get("max_num_batched_tokens", sizes.max_num_batched_tokens),
             enable_chunked_prefill=keys.get("enable_chunked_prefill", True),
             enable_prefix_caching=keys.get("enable_prefix_caching", True),
             replayable=keys.get("replayable", True),
         )
-        blocks, self._max_model_len = _size_cache(self.decoder, keys, scheduling.max_num_seqs)
+        blocks, self._max_model_len = size_cache(self.decoder, keys, scheduling.max_num_seqs)
         self.decoder.allocate(blocks)
         self.scheduler = Scheduler(scheduling, blocks)
         self._cores = cores
@@ -179,44 +173,6 @@ class EmbeddedEngine(Engine):
         start = sequence.hidden_delivered
         sequence.hidden_delivered = sequence.computed
         return self.decoder.kept_hidden(sequence.blocks, start, sequence.computed)
-
-
-def _size_cache(decoder: Decoder, keys: Mapping[str, Any], max_num_seqs: int) -> tuple[int, int]:
-    """Returns the number of blocks in the KV cache, and the longest sequence that may run."""
-    model_limit = longest_sequence(decoder)
-    max_model_len = keys.get("max_model_len", model_limit)
-    if max_model_len > model_limit:
-        raise InputError(
-            f"`max_model_len` is {max_model_len}. Lower it to this model's {model_limit}."
-        )
-    sequence_bytes = math.ceil(max_model_len / KV_BLOCK_TOKENS) * decoder.block_bytes
-    cache_bytes = _cache_bytes(decoder, keys, sequence_bytes, max_num_seqs)
-    # A length that nobody asked for shrinks to fit the cache.
-    needed = sequence_bytes if "max_model_len" in keys else decoder.block_bytes
-    if cache_bytes < needed:
-        raise InputError(
-            f"The KV cache has {format_bytes(max(cache_bytes, 0), True)}, and a sequence needs "
-            f"{format_bytes(needed, True)}. Raise `kv_cache_memory_bytes` or lower `max_model_len`."
-        )
-    blocks = int(cache_bytes // decoder.block_bytes)
-    return blocks, min(max_model_len, blocks * KV_BLOCK_TOKENS)
-
-
-def _cache_bytes(
-    decoder: Decoder, keys: Mapping[str, Any], sequence_bytes: int, max_num_seqs: int
-) -> int:
-    """Returns the size of the KV cache, given what one sequence of the longest length needs."""
-    if "kv_cache_memory_bytes" in keys:
-        return byte_count("kv_cache_memory_bytes", keys["kv_cache_memory_bytes"])
-    platform = decoder.selector.platform
-    free_bytes = free_on_device(platform)
-    full_batch_bytes = sequence_bytes * max_num_seqs
-    if "gpu_memory_utilization" in keys and decoder.device.type != "cpu":
-        weight_bytes = sum(parameter.nbytes for parameter in decoder.model.parameters())
-        _, device_bytes = platform.memory()
-        allowed = int(device_bytes * keys["gpu_memory_utilization"]) - weight_bytes
-        return min(allowed, full_batch_bytes, int(_MAX_SHARE_OF_FREE_MEMORY * free_bytes))
-    return min(max(sequence_bytes, _DEFAULT_CACHE_BYTES), full_batch_bytes, free_bytes // 2)
 
 
 def _sample_next(
