@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from omni_core.api import GgufFormat, Int8Format
-from omni_core.integrations.decoding.decoder import DecoderStep, SequenceChunk
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder
 from omni_core.integrations.decoding.rope_tables import RopeTables
+from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.integrations.explain import kernel_calls
 from omni_core.kernels.platforms import open_platform
 from omni_core.testing.linear_cases import random_weight
@@ -50,7 +50,7 @@ def models():
 
 def last_logits(decoder, *steps):
     for chunks in steps:
-        logits = decoder(DecoderStep.of(chunks, decoder.device))
+        logits = decoder(decoder.step_of(chunks))
     return logits[0].clone()
 
 
@@ -81,9 +81,10 @@ def test_logits_are_the_same_in_pieces_in_a_batch_and_in_a_replay(models, decode
     assert kernel_calls(models[0])["replayed"] == 1
 
 
-def test_rope_tables_grow_to_hold_the_models_own_values(models):
+def test_rope_tables_grow_to_hold_the_models_own_values(models, decoder):
     rotary_embedding = models[1].model.rotary_emb
     tables, x = RopeTables(rotary_embedding), torch.zeros(1)
     for start in (0, 1022, 3000, 5):
-        step = DecoderStep.of([SequenceChunk([1] * 4, start, [0], True)], x.device)
-        torch.testing.assert_close(tables(x, step), rotary_embedding(x, step.positions[None]))
+        step = decoder.step_of([SequenceChunk([1] * 4, start, [0] * 200, True)])
+        expected = torch.cat(rotary_embedding(x, step.positions[None]))
+        torch.testing.assert_close(torch.stack(tables(x, step)), expected)

@@ -11,7 +11,6 @@ import torch
 from omni_core import Omni
 from omni_core.api import Text
 from omni_core.config.deploy.resolved import StageConfig, Supervision
-from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS
 from omni_core.runtime.executors.base import StageInfo
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.replica import Replica
@@ -21,6 +20,7 @@ from omni_core.stages.text.vllm_slots import SequenceSlots
 from support.runtime import eventually
 from support.text import save_model
 
+KV_BLOCK_TOKENS = 16
 STEP = 256
 DEFAULTS = {"max_num_seqs": 16, "max_num_batched_tokens": STEP, "replayable": True}
 DEFAULTS |= {"enable_chunked_prefill": True, "enable_prefix_caching": True}
@@ -30,7 +30,7 @@ class Simulation:
     """The real scheduler, with a KV cache that holds each position's whole history as a number."""
 
     def __init__(self, blocks=4096, **policy):
-        self.scheduler = Scheduler(SchedulerConfig(**DEFAULTS | policy), blocks)
+        self.scheduler = Scheduler(SchedulerConfig(**DEFAULTS | policy), blocks, KV_BLOCK_TOKENS)
         self.sizes, self._lengths, self._cache = [], {}, {}
 
     def add(self, tokens, n=1, length=20, salt=None):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from omni_core.api import Cores, Linear
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.decoding.backbone import Backbone
-from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS, DecoderStep, SequenceChunk
+from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.kernels.selection import Selector
 from omni_core.stages.text.engine import Sampling
 from omni_core.stages.text.loading import decoder_of
@@ -45,7 +45,7 @@ class CodePredictor:
         self.decoder = decoder_of(_Headless(stock.model), config.settings, selector, replays)
         heads = stock.lm_head
         tables = stock.model.get_input_embeddings()
-        blocks = range(math.ceil((len(heads) + 1) / KV_BLOCK_TOKENS))
+        blocks = range(math.ceil((len(heads) + 1) / self.decoder.layout.block_tokens))
         self.decoder.allocate(len(blocks))
         # The first step reads two embeddings, and each later one reads one. The ids are unused.
         pieces = [SequenceChunk([0, 0], 0, blocks, True)]
@@ -53,7 +53,7 @@ class CodePredictor:
             SequenceChunk([0], position, blocks, True) for position in range(2, len(heads) + 1)
         ]
         self._steps = [
-            (DecoderStep.of([piece], self.decoder.device), head.weight, table.weight)
+            (self.decoder.step_of([piece]), head.weight, table.weight)
             for piece, head, table in zip(pieces, heads, tables, strict=True)
         ]
         self._cores = cores

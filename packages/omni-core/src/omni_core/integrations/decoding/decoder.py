@@ -1,24 +1,21 @@
 """Runs a stock causal language model on several sequences at once, with a paged KV cache."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple, Self
+from itertools import chain
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from omni_core.api import CacheLayout, InputError, PagedAttention, Problem, RmsNormalization
+from omni_core.integrations.decoding.graphs import DecodeGraphs
+from omni_core.integrations.decoding.steps import DecoderStep, SequenceChunk, StepTable, table_width
 from omni_core.integrations.patch import Patch, Routing
 from omni_core.internals.attention_interface import swap_attention_implementation
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.selection import Choice, Selector
-
-KV_BLOCK_TOKENS = PagedAttention.BLOCK
-"""The number of tokens in one block of the KV cache."""
 
 _IMPLEMENTATION = "omni_paged"
 _IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "output_attentions", "dropout"}
@@ -28,74 +25,24 @@ _ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 """The function that attends for the forward that is running."""
 
 
-class SequenceChunk(NamedTuple):
-    """Holds the tokens of one sequence that a step computes: a chunk of prefill, or one token."""
-
-    tokens: Sequence[int]
-    position: int
-    """The position of the first of them in the sequence."""
-    blocks: Sequence[int]
-    """The sequence's blocks in the KV cache."""
-    is_last: bool
-    """Whether they end the sequence so far, so that the last one's logits are wanted."""
-
-
-@dataclass
-class DecoderStep:
-    """Holds the inputs of one forward pass, with all sequences' new tokens packed in one row."""
-
-    tokens: Tensor
-    positions: Tensor
-    """Each token's position in its sequence."""
-    sequences: Tensor
-    """Each token's row of `blocks`."""
-    blocks: Tensor
-    """The block table: a row of blocks of the KV cache for each sequence."""
-    logit_indices: Tensor
-    """The indices of the tokens whose logits are wanted."""
-    embeddings: Tensor | None = None
-    """Used in place of the tokens' embeddings. This field and the next two are for a `Backbone`."""
-    rope: Tensor | None = None
-    """The positions for multimodal RoPE, as [3, 1, tokens]."""
-    deepstack: tuple[Tensor, Sequence[Tensor]] | None = None
-    """A mask of tokens, and what is added to them after each of the first layers."""
-    longest: int = 0
-    """The length that the longest sequence has after this step."""
-
-    @classmethod
-    def of(cls, pieces: Sequence[SequenceChunk], device: torch.device) -> Self:
-        """Packs the new tokens of several sequences."""
-        token_rows = []
-        logit_indices = []
-        block_table = np.zeros((len(pieces), max(len(piece.blocks) for piece in pieces)), np.int32)
-        for sequence, piece in enumerate(pieces):
-            for position, token in enumerate(piece.tokens, piece.position):
-                token_rows.append((token, position, sequence))
-            if piece.is_last:
-                logit_indices.append(len(token_rows) - 1)
-            block_table[sequence, : len(piece.blocks)] = piece.blocks
-        tokens, positions, sequences = np.array(token_rows, np.int32).T.copy()
-        arrays = (tokens, positions, sequences, block_table, np.array(logit_indices, np.int64))
-        on_device: list[Any] = [torch.from_numpy(array).to(device) for array in arrays]
-        step = cls(*on_device)
-        step.longest = int(positions.max()) + 1
-        return step
-
-
 class KvLayer(NamedTuple):
     """Describes the keys and values of one attention call of a model."""
 
+    heads: int
     key_heads: int
     head_dim: int
     window: int | None
     """The length of its sliding window, if it has one."""
+    softcap: float | None = None
 
 
 class Decoder:
     """Runs a model's stock forward, with paged attention behind transformers' interface."""
 
-    def __init__(self, model: Any, selector: Selector, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, selector: Selector, dtype: torch.dtype, replays: bool) -> None:
+        """With `replays`, decode steps are captured as graphs wherever that is possible."""
         _register_with_transformers()
+        self.replays = replays
         self.model = model
         self.selector = selector
         self.dtype = dtype
@@ -107,16 +54,21 @@ class Decoder:
         self.layout = CacheLayout()
         self.caches: list[tuple[Tensor, Tensor]] = []
         """Each layer's keys and values."""
-        self.patch = _KernelCounts(model, "", Routing(selector.backend.name))
+        self.spare_block = 0
+        """The block after those that were asked for. The padding of a batch is written there."""
+        self._graphs: DecodeGraphs | None = None
+        self.patch: Patch = _KernelCounts(model, "", Routing(selector.backend.name))
         self.patch.attach()
         self._choices: dict[object, Choice] = {}
         self.layers = self._measure_layers()
+        self.layout = self._best_layout()
 
     @property
     def block_bytes(self) -> int:
         """The memory that one block takes, over all layers and with its hidden states."""
         values_per_token = sum(2 * layer.key_heads * layer.head_dim for layer in self.layers)
-        return (values_per_token + self._hidden_width) * KV_BLOCK_TOKENS * self.dtype.itemsize
+        token_bytes = (values_per_token + self._hidden_width) * self.dtype.itemsize
+        return token_bytes * self.layout.block_tokens
 
     @property
     def _hidden_width(self) -> int:
@@ -125,29 +77,51 @@ class Decoder:
     def allocate(self, blocks: int) -> None:
         """Makes a KV cache of so many blocks. On a CPU, a block takes memory only once used."""
         empty = partial(torch.empty, dtype=self.dtype, device=self.device)
-        self.caches = [
-            (
-                empty(blocks, heads, head_dim, KV_BLOCK_TOKENS),
-                empty(blocks, heads, KV_BLOCK_TOKENS, head_dim),
-            )
-            for heads, head_dim, _ in self.layers
-        ]
-        self.hidden_cache = empty(blocks, KV_BLOCK_TOKENS, self._hidden_width)
+        self.spare_block = blocks
+        self.caches = []
+        for layer in self.layers:
+            keys, values = self.layout.shapes(blocks + 1, layer.key_heads, layer.head_dim)
+            self.caches.append((empty(keys), empty(values)))
+        self.hidden_cache = empty(blocks * self.layout.block_tokens, self._hidden_width)
+        self._graphs = DecodeGraphs(self) if self.replays else None
+
+    def step_of(self, pieces: Sequence[SequenceChunk]) -> DecoderStep:
+        """Packs the new tokens of several sequences, and sends them to the device in one copy."""
+        block_tokens = self.layout.block_tokens
+        table = StepTable(pieces, block_tokens, table_width(pieces, block_tokens))
+        return table.step_in(self.selector.platform.upload(table.tensor))
 
     def keep_hidden(self, step: DecoderStep) -> None:
         """Stores the last step's hidden states beside its keys, where a later prompt finds both."""
-        blocks = step.blocks[step.sequences, step.positions // KV_BLOCK_TOKENS]
-        self.hidden_cache[blocks, step.positions % KV_BLOCK_TOKENS] = self.hidden
+        self.hidden_cache[step.batch.slots] = self.hidden
 
-    def kept_hidden(self, blocks: Sequence[int], start: int, stop: int) -> Tensor:
-        """Returns a copy of the stored hidden states, for those positions of a sequence."""
-        covering_blocks = list(blocks[start // KV_BLOCK_TOKENS : math.ceil(stop / KV_BLOCK_TOKENS)])
-        states = self.hidden_cache[covering_blocks].flatten(0, 1)
-        return states[start % KV_BLOCK_TOKENS :][: stop - start].clone()
+    def kept_hidden(self, slots: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+        """Returns a copy of the stored hidden states for each list of places in the KV cache."""
+        index = self.selector.platform.upload(torch.tensor(list(chain.from_iterable(slots))))
+        return torch.split_with_sizes_copy(self.hidden_cache[index], list(map(len, slots)))
 
     def __call__(self, step: DecoderStep) -> Tensor:
-        """Runs a step, and returns the logits of its wanted tokens."""
-        return self._forward(step, partial(self.attend, step, iter(self.caches)))
+        """Runs a step, and returns its wanted tokens' logits, valid until the next call."""
+        if self._graphs is not None and step.is_decode and self._can_capture(step):
+            return self._graphs(step, self.inputs_of(step))
+        return self.forward(step)
+
+    def forward(self, step: DecoderStep) -> Tensor:
+        """Runs a step without any graph of its own, so that a caller may capture it in theirs."""
+        step.batch.shared.clear()  # A graph must not read what was derived before its capture.
+        return self.run(step, self.inputs_of(step))
+
+    def inputs_of(self, step: DecoderStep) -> Sequence[Tensor]:
+        """Returns what is computed before a graph is replayed, each with a row for every token."""
+        return ()
+
+    def run(self, step: DecoderStep, inputs: Sequence[Tensor]) -> Tensor:
+        """Runs the part of a step that a graph holds, given the result of `inputs_of`."""
+        return self._stock_forward(step, partial(self.attend, step, iter(self.caches)))
+
+    def _can_capture(self, step: DecoderStep) -> bool:
+        # The stock forward calls torch, whose operations only an accelerator's graphs can hold.
+        return self.device.type != "cpu" and step.embeddings is None
 
     def attend(
         self,
@@ -166,9 +140,11 @@ class Decoder:
             value=value,
             key_cache=key_cache,
             value_cache=value_cache,
-            blocks=step.blocks,
+            blocks=step.batch.blocks,
             sequences=step.sequences,
             positions=step.positions,
+            layout=self.layout,
+            batch=step.batch,
             **options,
         )
         return self.apply(call, call.window)
@@ -198,7 +174,7 @@ class Decoder:
             RmsNormalization(input=x, epsilon=epsilon, weight=norm.weight, dtype=x.dtype)
         )
 
-    def _forward(self, step: DecoderStep, attend: Callable[..., Tensor]) -> Tensor:
+    def _stock_forward(self, step: DecoderStep, attend: Callable[..., Tensor]) -> Tensor:
         inputs: dict[str, Any] = {
             "position_ids": step.positions[None].long() if step.rope is None else step.rope
         }
@@ -225,12 +201,27 @@ class Decoder:
         layers = []
 
         def record(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-            layers.append(KvLayer(key.shape[1], key.shape[2], options["window"]))
+            sizes = query.shape[1], key.shape[1], key.shape[2]
+            layers.append(KvLayer(*sizes, options["window"], options["softcap"]))
             return query
 
         one_token = SequenceChunk(tokens=[0], position=0, blocks=[0], is_last=True)
-        self._forward(DecoderStep.of([one_token], self.device), record)
+        self._stock_forward(self.step_of([one_token]), record)
         return layers
+
+    def _best_layout(self) -> CacheLayout:
+        """Returns the layout of the best kernel that takes any of the model's attention calls."""
+        for layer in self.layers:
+            features = frozenset(name for name in ("window", "softcap") if getattr(layer, name))
+            shape = (1, layer.heads, layer.head_dim)
+            problem = Problem(
+                "paged_attention", self.device.type, self.dtype, features, shape, True
+            )
+            choice = self.selector.choose(problem, None)
+            if not choice.is_reference:
+                return choice.kernel.limits.cache_layout
+        # The reference reads whole tokens, which it need not transpose in this layout.
+        return CacheLayout(tokens_first=True)
 
 
 class _KernelCounts(Patch):

@@ -1,26 +1,19 @@
 """Runs models with Llama's architecture entirely on our operators, without their stock forward."""
 
-import logging
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from omni_core.api import Problem, Rope
-from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS, Decoder, DecoderStep, KvLayer
+from omni_core.integrations.decoding.decoder import Decoder, KvLayer
 from omni_core.integrations.decoding.products import Product
 from omni_core.integrations.decoding.rope_tables import RopeTables
-from omni_core.kernels.selection import Route, Selector
-from omni_core.plugin.errors import summarize
-
-log = logging.getLogger("omni_core")
+from omni_core.integrations.decoding.steps import DecoderStep
+from omni_core.kernels.selection import Selector
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-_MAX_REPLAYED_ROWS = 32
-_REPLAYED = Route("graph", "replayed", ())
 
 
 def is_fusable(config: Any) -> bool:
@@ -76,92 +69,32 @@ class _Layer(NamedTuple):
         )
 
 
-class _DecodeGraph(NamedTuple):
-    """A captured decode step for one batch size, with the buffers that it reads and writes."""
-
-    step: DecoderStep
-    inputs: list[Tensor]
-    """The embeddings, and RoPE's cosines and sines."""
-    replay: Callable[[], None]
-    logits: Tensor
-    hidden: Tensor | None
-    routes: Counter[Route]
-    """The kernel calls that one replay stands for."""
-
-
 class FusedDecoder(Decoder):
-    """Runs the model's layers as our operators. If `replays` is set, decode steps become graphs."""
+    """Runs the model's layers as our operators. Even a CPU can then replay its decode steps."""
 
     def __init__(self, model: Any, selector: Selector, dtype: torch.dtype, replays: bool) -> None:
         self._transformer_layers = [_Layer.of(layer) for layer in model.model.layers]
         is_dense = all(layer.down is not None for layer in self._transformer_layers)
-        self.replays = replays and is_dense  # Experts are chosen in Python.
+        replays = replays and is_dense  # Experts are chosen in Python.
         self._lm_head = Product([model.lm_head], model.model.norm)
         self._rope_tables = RopeTables(model.model.rotary_emb)
         self._embed = model.get_input_embeddings()
-        self._graphs: dict[int, _DecodeGraph] = {}
-        super().__init__(model, selector, dtype)
+        super().__init__(model, selector, dtype, replays)
 
-    def allocate(self, blocks: int) -> None:
-        super().allocate(blocks)
-        self._graphs.clear()
-
-    def __call__(self, step: DecoderStep) -> Tensor:
-        """Runs a step, and returns logits that are valid until the next call."""
-        rows = len(step.tokens)
+    def inputs_of(self, step: DecoderStep) -> Sequence[Tensor]:
+        """Returns the embeddings, and RoPE's cosines and sines."""
         x = step.embeddings
         if x is None:
             x = self._embed(step.tokens).to(self.dtype)
-        inputs = [x, *self._rope_tables(x, step)]
-        is_decode = len(step.logit_indices) == rows and not step.deepstack
-        if is_decode and rows in self._graphs:
-            return self._replay(self._graphs[rows], step, inputs)
+        return x, *self._rope_tables(x, step)
 
-        routes_before = self.patch.routes.copy()
-        x = self._layers(step, *inputs)
-        logits = self._lm_head(self, x) if len(x) else x
-        if is_decode and self.replays and rows <= _MAX_REPLAYED_ROWS:
-            self._capture(step, inputs, self.patch.routes - routes_before)
-        return logits
+    def run(self, step: DecoderStep, inputs: Sequence[Tensor]) -> Tensor:
+        x, cos, sin = inputs
+        x = self._layers(step, x, cos[None], sin[None])
+        return self._lm_head(self, x) if len(x) else x
 
-    def _replay(self, graph: _DecodeGraph, step: DecoderStep, inputs: list[Tensor]) -> Tensor:
-        for buffer, value in zip(graph.inputs, inputs, strict=True):
-            buffer.copy_(value)
-        graph.step.positions.copy_(step.positions)
-        graph.step.blocks[:, : step.blocks.size(1)].copy_(step.blocks)
-        graph.replay()
-        self.patch.routes.update(graph.routes)
-        self.hidden = graph.hidden
-        return graph.logits
-
-    def _capture(self, step: DecoderStep, inputs: list[Tensor], routes: Counter[Route]) -> None:
-        """Captures a graph for decode steps of this size, given the routes of an eager one."""
-        if any(route.kernel == "reference" for route in routes):
-            return  # A reference kernel may wait for the device, which no graph can.
-        blocks_in_cache = len(self.caches[0][0])
-        max_blocks = min(
-            self.model.config.max_position_embeddings // KV_BLOCK_TOKENS + 1, blocks_in_cache
-        )
-        # The graph gets buffers of its own, since each replay writes to them.
-        blocks = step.blocks.new_zeros(len(step.blocks), max_blocks)
-        step = replace(step, positions=step.positions.clone(), blocks=blocks)
-        inputs = [x.clone() for x in inputs]
-        eager_hidden = self.hidden
-        try:
-            replay, logits = self.selector.platform.capture(
-                lambda: self._lm_head(self, self._layers(step, *inputs))
-            )
-            graph_hidden = self.hidden
-        except RuntimeError as error:
-            self.replays = False
-            log.warning("Graph capture failed, so this runs eagerly: %s", summarize(error))
-            return
-        finally:
-            self.hidden = eager_hidden  # The graph's own are computed only by a replay.
-        self.patch.routes -= routes  # The capture counted them a second time.
-        self._graphs[len(step.tokens)] = _DecodeGraph(
-            step, inputs, replay, logits, graph_hidden, routes + Counter([_REPLAYED])
-        )
+    def _can_capture(self, step: DecoderStep) -> bool:
+        return True
 
     def _layers(self, step: DecoderStep, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Runs every layer on [tokens, width], and returns the rows whose logits are wanted.
@@ -186,7 +119,7 @@ class FusedDecoder(Decoder):
         if self.hidden_layer == 0:
             self.hidden = x
         for index, layer in enumerate(self._transformer_layers):
-            _, head_dim, window = self.layers[index]
+            head_dim, window = self.layers[index].head_dim, self.layers[index].window
             query, key, value = layer.qkv.each(self, x)
             attended = self.attend(
                 step,
@@ -224,5 +157,6 @@ class FusedDecoder(Decoder):
         layers = []
         for layer in self.model.model.layers:
             window = getattr(layer.self_attn, "sliding_window", default_window)
-            layers.append(KvLayer(config.num_key_value_heads, layer.self_attn.head_dim, window))
+            heads = config.num_attention_heads, config.num_key_value_heads
+            layers.append(KvLayer(*heads, layer.self_attn.head_dim, window))
         return layers

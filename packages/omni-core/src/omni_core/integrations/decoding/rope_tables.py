@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_core.integrations.decoding.decoder import DecoderStep
+from omni_core.integrations.decoding.steps import DecoderStep
 
 # The other types change every position's angle with the longest position that they are asked for.
 _FIXED_TYPES = ("default", "linear", "llama3", "yarn")
@@ -22,13 +22,13 @@ class RopeTables:
         """The cosines and then the sines, as [2, positions, channels]."""
 
     def __call__(self, x: Tensor, step: DecoderStep) -> tuple[Tensor, ...]:
-        """Returns the cosines and the sines as [1, tokens, channels], in the dtype of `x`."""
+        """Returns the cosines and the sines as [tokens, channels], in the dtype of `x`."""
         if step.rope is not None or not self._is_fixed:
             positions = step.positions[None] if step.rope is None else step.rope
-            return tuple(self._rotary_embedding(x, positions))
+            return tuple(table[0] for table in self._rotary_embedding(x, positions))
         while self._table.shape[1] < step.longest:
             self._grow(x)
-        return self._table.index_select(1, step.positions).split_with_sizes([1, 1])
+        return self._table.index_select(1, step.positions).unbind()
 
     def _grow(self, x: Tensor) -> None:
         start = self._table.shape[1]

@@ -3,7 +3,7 @@
 import threading
 from collections import abc
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import torch
 from omni_core.api import Cores, OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.decoding.backbone import Backbone
-from omni_core.integrations.decoding.decoder import DecoderStep
+from omni_core.integrations.decoding.steps import slots_of
 from omni_core.kernels.selection import Selector
 from omni_core.stages.text.cache_size import size_cache
+from omni_core.stages.text.device_sampler import DeviceSampler
 from omni_core.stages.text.engine import (
     Deliver,
     Engine,
@@ -25,7 +26,7 @@ from omni_core.stages.text.engine import (
 )
 from omni_core.stages.text.inputs import mm_hashes_of, with_inputs
 from omni_core.stages.text.loading import decoder_of, load_decoder
-from omni_core.stages.text.sampler import Sampler
+from omni_core.stages.text.sampler import Draw, Sampler, sample_on_host
 from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence, StepBatch
 
 _MAX_FAILED_STEPS = 3
@@ -57,9 +58,10 @@ class EmbeddedEngine(Engine):
             enable_prefix_caching=keys.get("enable_prefix_caching", True),
             replayable=keys.get("replayable", True),
         )
-        blocks, self._max_model_len = size_cache(self.decoder, keys, scheduling.max_num_seqs)
-        self.decoder.allocate(blocks)
-        self.scheduler = Scheduler(scheduling, blocks)
+        self._blocks, self._max_model_len = size_cache(self.decoder, keys, scheduling.max_num_seqs)
+        self.decoder.allocate(self._blocks)
+        self.scheduler = Scheduler(scheduling, self._blocks, self.decoder.layout.block_tokens)
+        self._device_sampler: DeviceSampler | None = None
         self._cores = cores
         self._wake = threading.Event()
         self._closed = False
@@ -83,7 +85,11 @@ class EmbeddedEngine(Engine):
 
         A caller that passes its own sampler may draw from it while the sequence awaits its input.
         """
-        mm_hashes = mm_hashes_of(prompt) if self.scheduler.config.enable_prefix_caching else {}
+        if prompt.positions is not None:  # Every step reads them on the host.
+            prompt = replace(prompt, positions=prompt.positions.float().cpu())
+        mm_hashes = {}
+        if self.scheduler.config.enable_prefix_caching:
+            mm_hashes = mm_hashes_of(prompt, self.scheduler.block_tokens)
         tokens = list(prompt.tokens)
         sampler = sampler or Sampler(sampling)
         sequence = Sequence(tokens, len(tokens), sampler, deliver, prompt, mm_hashes)
@@ -107,14 +113,13 @@ class EmbeddedEngine(Engine):
         return self._thread.is_alive() and self._failed_steps < _MAX_FAILED_STEPS
 
     def effective(self) -> Mapping[str, Any]:
-        key_cache = self.decoder.caches[0][0]
         return asdict(self.scheduler.config) | {
             "engine": "embedded",
-            "dtype": str(key_cache.dtype).removeprefix("torch."),
+            "dtype": str(self.decoder.dtype).removeprefix("torch."),
             "max_model_len": self._max_model_len,
             "enforce_eager": self._eager,
             "tensor_parallel_size": 1,
-            "kv_cache_memory_bytes": len(key_cache) * self.decoder.block_bytes,
+            "kv_cache_memory_bytes": self._blocks * self.decoder.block_bytes,
         }
 
     def close(self) -> None:
@@ -148,13 +153,15 @@ class EmbeddedEngine(Engine):
         """Runs the model once, and delivers a token to each sequence that is ready for one."""
         ready = [sequence for sequence, piece in batch.items() if piece.is_last]
         try:
-            step = DecoderStep.of(list(batch.values()), self.decoder.device)
+            step = self.decoder.step_of(list(batch.values()))
             if self._takes_embeddings:
                 step = with_inputs(step, self.decoder, batch)
-            logits = self.decoder(step).float().cpu()
+            logits = self.decoder(step)
             if self.decoder.hidden_layer is not None:
                 self.decoder.keep_hidden(step)
-            hidden = [self._undelivered_hidden(sequence) for sequence in ready]
+            hidden = self._undelivered_hidden(ready)
+            draws = [Draw(each.sampler, each.tokens, each.generated) for each in ready]
+            outcomes = self._sample(logits, draws)
         except BaseException as error:
             self._failed_steps += 1
             self.scheduler.discard(batch)
@@ -163,27 +170,40 @@ class EmbeddedEngine(Engine):
                 sequence.deliver(error)
             return
         self._failed_steps = 0
-        deliveries = [_sample_next(*row) for row in zip(ready, logits, hidden, strict=True)]
+        deliveries = [
+            _append(sequence, outcome, hidden.get(sequence))
+            for sequence, outcome in zip(ready, outcomes, strict=True)
+        ]
         for sequence, delivery in zip(ready, deliveries, strict=True):
             sequence.deliver(delivery)
 
-    def _undelivered_hidden(self, sequence: Sequence) -> torch.Tensor | None:
-        if not sequence.prompt.wants_hidden:
-            return None
-        start = sequence.hidden_delivered
-        sequence.hidden_delivered = sequence.computed
-        return self.decoder.kept_hidden(sequence.blocks, start, sequence.computed)
+    def _sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[int | OmniError]:
+        if logits.is_cpu or not draws:
+            return sample_on_host(logits, draws)
+        if self._device_sampler is None:  # Only the logits tell the vocabulary's padded size.
+            self._device_sampler = DeviceSampler(self.decoder.selector.platform, logits.shape[1])
+        return self._device_sampler(logits, draws)
+
+    def _undelivered_hidden(self, ready: list[Sequence]) -> dict[Sequence, torch.Tensor]:
+        """Returns the hidden states that each sequence's caller wants, and has not been sent."""
+        slots = {}
+        for sequence in ready:
+            if sequence.prompt.wants_hidden:
+                span = sequence.hidden_delivered, sequence.computed
+                slots[sequence] = slots_of(sequence.blocks, *span, self.scheduler.block_tokens)
+                sequence.hidden_delivered = sequence.computed
+        if not slots:
+            return {}
+        return dict(zip(slots, self.decoder.kept_hidden(list(slots.values())), strict=True))
 
 
-def _sample_next(
-    sequence: Sequence, logits: torch.Tensor, hidden: torch.Tensor | None
+def _append(
+    sequence: Sequence, token: int | OmniError, hidden: torch.Tensor | None
 ) -> TokenDelivery | BaseException:
-    """Appends a token to the sequence, and returns what its caller is to be sent."""
-    try:
-        token = sequence.sampler(logits, sequence.tokens, sequence.generated)
-    except Exception as error:
+    """Appends a drawn token to the sequence, and returns what its caller is to be sent."""
+    if isinstance(token, OmniError):
         sequence.ended = True
-        return error if isinstance(error, OmniError) else OmniError(f"Sampling failed: {error}")
+        return token
     sequence.tokens.append(token)
     sampling = sequence.sampler.sampling
     is_stop = token in sampling.stop_token_ids

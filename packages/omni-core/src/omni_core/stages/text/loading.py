@@ -29,13 +29,9 @@ from omni_core.checkpoints.text import (
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.integrations.decoding.backbone import Backbone
-from omni_core.integrations.decoding.decoder import (
-    Decoder,
-    DecoderStep,
-    SequenceChunk,
-    unsupported_model_error,
-)
+from omni_core.integrations.decoding.decoder import Decoder, unsupported_model_error
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
+from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.integrations.patch import Routing, patch_of
 from omni_core.integrations.routing import route_linears
 from omni_core.kernels.selection import Selector
@@ -185,7 +181,7 @@ def _verified_decoder(
         if _matches_stock(fused_decoder):
             return fused_decoder
     route_linears(model, routing)
-    decoder = Decoder(model.float() if keeps_bfloat16 else model, selector, dtype)
+    decoder = Decoder(model.float() if keeps_bfloat16 else model, selector, dtype, replays)
     if _matches_stock(decoder):
         return decoder
     raise unsupported_model_error("in a batch, its logits differ from those that it gives alone")
@@ -204,7 +200,7 @@ def longest_sequence(decoder: Decoder) -> int:
     layer_types = getattr(config, "layer_types", None)
     may_slide = not layer_types or "sliding_attention" in layer_types
     # The decoder applies only the windows that layers state, so it must stay within any other.
-    if may_slide and not any(window for *_, window in decoder.layers):
+    if may_slide and not any(layer.window for layer in decoder.layers):
         limits.append(getattr(config, "sliding_window", None) or limits[0])
     return int(min(limits))
 
@@ -229,8 +225,8 @@ def _matches_stock(decoder: Decoder) -> bool:
         SequenceChunk(neighbour[:1], 2, [0], True),
         SequenceChunk(tokens[3:], 3, [1], True),
     ]
-    decoder(DecoderStep.of(first_step, decoder.device))
-    logits = decoder(DecoderStep.of(second_step, decoder.device))[1].float()
+    decoder(decoder.step_of(first_step))
+    logits = decoder(decoder.step_of(second_step))[1].float()
     with _MixedPrecision(decoder):
         output = decoder.model(torch.tensor([tokens], device=decoder.device), use_cache=False)
     expected = output.logits[0, -1].float()

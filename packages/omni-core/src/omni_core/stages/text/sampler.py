@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_core.api import OmniError
 from omni_core.stages.text.engine import Sampling
+from omni_core.stages.text.history import TokenHistory
 from omni_core.stages.text.processors import build_processors, includes_filters
+
+NOT_FINITE = "The model's output has NaNs or infinities. Try --dtype float32."
 
 _NUCLEUS_CANDIDATES = 512
 """This many likeliest tokens usually hold `top_p`, and finding them is far quicker than a sort."""
@@ -25,7 +30,10 @@ class Sampler:
     def __init__(self, sampling: Sampling) -> None:
         self.sampling = sampling
         self.generator = torch.Generator("cpu").manual_seed(sampling.seed)
-        self._suppressed = torch.tensor(sampling.suppressed, dtype=torch.long)
+        penalties = sampling.presence_penalty, sampling.frequency_penalty
+        self.has_penalties = sampling.repetition_penalty != 1 or any(penalties)
+        self._history = TokenHistory()
+        self._suppressed = np.array(sampling.suppressed, np.int64)
         self._processors: Any = None
 
     def __call__(self, logits: Tensor, tokens: Sequence[int], generated: int) -> int:
@@ -45,7 +53,7 @@ class Sampler:
                 "`override_generation_config`."
             )
         if not math.isfinite(scores[best]):
-            raise OmniError("The model's output has NaNs or infinities. Try --dtype float32.")
+            raise OmniError(NOT_FINITE)
         if not sampling.temperature:
             return best
         if includes_filters(sampling):
@@ -54,21 +62,39 @@ class Sampler:
             probabilities = self._filtered_probabilities(logits - float(scores[best]), best)
         return int(torch.multinomial(probabilities, 1, generator=self.generator))
 
+    def penalties(
+        self, tokens: Sequence[int], generated: int, vocabulary: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Returns the tokens that have occurred, and what presence and frequency take from each."""
+        seen, counts = self._history.update(tokens, generated)
+        sampling = self.sampling
+        deductions = (sampling.presence_penalty + sampling.frequency_penalty * counts) * (
+            counts > 0
+        )
+        can_be_drawn = seen < vocabulary
+        return seen[can_be_drawn], deductions[can_be_drawn].astype(np.float32)
+
+    def has_bans(self, generated: int) -> bool:
+        """Returns whether `banned` may list any token."""
+        return generated < self.sampling.min_tokens or bool(self.sampling.suppressed)
+
+    def banned(self, generated: int, vocabulary: int) -> NDArray[np.int64]:
+        """Returns the tokens that may not be drawn next."""
+        banned = self._suppressed
+        if generated < self.sampling.min_tokens:
+            banned = np.append(banned, np.fromiter(self.sampling.stop_token_ids, np.int64))
+        return banned[(banned >= 0) & (banned < vocabulary)]
+
     def _apply_penalties(self, logits: Tensor, tokens: Sequence[int], generated: int) -> None:
         sampling = self.sampling
-        # With a generation config, the repetition penalty is one of transformers' processors.
-        if sampling.repetition_penalty != 1 and not sampling.generation_config:
-            seen = torch.tensor([token for token in set(tokens) if token >= 0], dtype=torch.long)
+        if self.has_penalties:
+            seen, deductions = map(torch.from_numpy, self.penalties(tokens, generated, len(logits)))
+            # With a generation config, the repetition penalty is one of transformers' processors.
+            factor = 1.0 if sampling.generation_config else sampling.repetition_penalty
             scores = logits[seen]
-            penalty = sampling.repetition_penalty
-            logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
-        if generated and (sampling.presence_penalty or sampling.frequency_penalty):
-            in_answer, counts = torch.tensor(tokens[-generated:]).unique(return_counts=True)
-            logits[in_answer] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if generated < sampling.min_tokens:
-            logits[list(sampling.stop_token_ids)] = -math.inf
-        if sampling.suppressed:
-            logits[self._suppressed] = -math.inf
+            logits[seen] = torch.where(scores < 0, scores * factor, scores / factor) - deductions
+        if self.has_bans(generated):
+            logits[torch.from_numpy(self.banned(generated, len(logits)))] = -math.inf
 
     def _apply_processors(self, logits: Tensor, tokens: Sequence[int]) -> Tensor:
         if self._processors is None:  # At the first draw, the tokens are the prompt.
@@ -88,6 +114,27 @@ class Sampler:
         if sampling.min_p:
             probabilities[probabilities < sampling.min_p * probabilities[best]] = 0
         return probabilities
+
+
+class Draw(NamedTuple):
+    """A Draw asks for the token that follows `tokens`, whose last `generated` are the answer."""
+
+    sampler: Sampler
+    tokens: Sequence[int]
+    generated: int
+
+
+def sample_on_host(logits: Tensor, draws: Sequence[Draw]) -> list[int | OmniError]:
+    """Returns each row's token, or why it has none. `logits` may be changed in place."""
+    outcomes: list[int | OmniError] = []
+    for row, (sampler, tokens, generated) in zip(logits.float().cpu(), draws, strict=True):
+        try:
+            outcomes.append(sampler(row, tokens, generated))
+        except OmniError as error:
+            outcomes.append(error)
+        except Exception as error:
+            outcomes.append(OmniError(f"Sampling failed: {error}"))
+    return outcomes
 
 
 def _nucleus_floor(probabilities: Tensor, top_p: float) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_core.integrations.decoding.decoder import KV_BLOCK_TOKENS, SequenceChunk
+from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.stages.text.blocks import BlockPool, block_digest, root_digest
 from omni_core.stages.text.engine import Deliver, NotReplayableError, Prompt
 from omni_core.stages.text.sampler import Sampler
@@ -56,7 +56,7 @@ class Sequence:
     """How many sequences have started ahead of it while it waited for blocks."""
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
-    """The results of `digest` so far, each of which depends on the one before."""
+    """The prefix cache's keys for its first blocks, each of which depends on the one before."""
 
     def __post_init__(self) -> None:
         self.group = hash((self.prompt.cache_salt, *self.tokens))
@@ -72,14 +72,6 @@ class Sequence:
         """Returns how many tokens to compute before the next is drawn. It is 1 while decoding."""
         return len(self.tokens) - self.computed
 
-    def digest(self, block_index: int) -> bytes:
-        """Returns the prefix cache's key for one of its full blocks."""
-        for index in range(len(self.digests), block_index + 1):
-            previous = self.digests[-1] if index else root_digest(self.prompt.cache_salt)
-            tokens = self.tokens[index * KV_BLOCK_TOKENS : (index + 1) * KV_BLOCK_TOKENS]
-            self.digests.append(block_digest(previous, tokens, self.mm_hashes.get(index, b"")))
-        return self.digests[block_index]
-
 
 StepBatch = dict[Sequence, SequenceChunk]
 """The sequences in one step, each with the run of its tokens that the step computes."""
@@ -93,8 +85,9 @@ class Scheduler:
     out, the sequence that started last is preempted.
     """
 
-    def __init__(self, config: SchedulerConfig, blocks: int) -> None:
+    def __init__(self, config: SchedulerConfig, blocks: int, block_tokens: int) -> None:
         self.config = config
+        self.block_tokens = block_tokens
         self.blocks = BlockPool(blocks)
         self.waiting: deque[Sequence] = deque()
         """The sequences that have no blocks yet. Any thread may append to it."""
@@ -129,7 +122,7 @@ class Scheduler:
         """Recovers from a step that failed, and so never wrote the blocks that it published."""
         unwritten: set[int] = set()
         for piece in batch.values():
-            unwritten.update(piece.blocks[piece.position // KV_BLOCK_TOKENS :])
+            unwritten.update(piece.blocks[piece.position // self.block_tokens :])
         for sequence in self.running[::-1]:
             if sequence not in batch and not unwritten.isdisjoint(sequence.blocks):
                 self._release(sequence)
@@ -183,39 +176,51 @@ class Scheduler:
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         """Returns the blocks of the longest prefix of the sequence that is in the cache."""
         shared = []
-        for index in range(_shareable_blocks(sequence)):
-            block = self.blocks.find(sequence.digest(index))
+        for index in range(self._shareable_blocks(sequence)):
+            block = self.blocks.find(self._digest(sequence, index))
             if block is None:
                 break
             shared.append(block)
         return shared
+
+    def _shareable_blocks(self, sequence: Sequence) -> int:
+        return (len(sequence.tokens) - 1) // self.block_tokens  # The last token runs, for logits.
+
+    def _digest(self, sequence: Sequence, block_index: int) -> bytes:
+        """Returns the prefix cache's key for one of a sequence's full blocks."""
+        digests = sequence.digests
+        for index in range(len(digests), block_index + 1):
+            previous = digests[-1] if index else root_digest(sequence.prompt.cache_salt)
+            tokens = sequence.tokens[index * self.block_tokens : (index + 1) * self.block_tokens]
+            digests.append(block_digest(previous, tokens, sequence.mm_hashes.get(index, b"")))
+        return digests[block_index]
 
     def _is_about_to_be_cached(self, sequence: Sequence, block_index: int) -> bool:
         """Returns whether another sequence will soon compute this block, so that waiting pays.
 
         A sequence never waits for a much longer prompt that is itself behind others.
         """
-        if not self.config.enable_prefix_caching or block_index >= _shareable_blocks(sequence):
+        if not self.config.enable_prefix_caching or block_index >= self._shareable_blocks(sequence):
             return False
-        start = block_index * KV_BLOCK_TOKENS
-        wanted = sequence.digest(block_index)
+        start = block_index * self.block_tokens
+        wanted = self._digest(sequence, block_index)
         prefilling = self._prefilling()
         longest_wait = len(sequence.tokens) - start + self.config.max_num_batched_tokens
         for other in prefilling:
-            will_compute_it = other.computed < start + KV_BLOCK_TOKENS <= len(other.tokens)
+            will_compute_it = other.computed < start + self.block_tokens <= len(other.tokens)
             is_soon = other is prefilling[0] or other.remaining <= longest_wait
-            if will_compute_it and is_soon and other.digest(block_index) == wanted:
+            if will_compute_it and is_soon and self._digest(other, block_index) == wanted:
                 return True
         return False
 
     def _start(self, sequence: Sequence, shared: list[int]) -> bool:
         """Gives a waiting sequence its blocks. Returns False if too few are free."""
-        needed = math.ceil(len(sequence.tokens) / KV_BLOCK_TOKENS) - len(shared)
+        needed = math.ceil(len(sequence.tokens) / self.block_tokens) - len(shared)
         blocks = self.blocks.take(needed, shared)
         if blocks is None:
             return False
         sequence.blocks = blocks
-        sequence.computed = len(shared) * KV_BLOCK_TOKENS
+        sequence.computed = len(shared) * self.block_tokens
         if not sequence.generated:
             sequence.cached = sequence.computed
         self.waiting.remove(sequence)
@@ -269,7 +274,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence) -> None:
         """Finds a block for a sequence's next token. The sequence itself may be preempted."""
-        while len(sequence.blocks) * KV_BLOCK_TOKENS < len(sequence.tokens):
+        while len(sequence.blocks) * self.block_tokens < len(sequence.tokens):
             new_blocks = self.blocks.take(1)
             if new_blocks:
                 sequence.blocks += new_blocks
@@ -300,8 +305,8 @@ class Scheduler:
             # Fed inputs are in no digest, so only the prompt's blocks can be shared.
             shareable = min(stop, sequence.prompt_length) if sequence.prompt.is_fed else stop
             # Others in this same step may share them: a layer writes every key before it attends.
-            for index in range(start // KV_BLOCK_TOKENS, shareable // KV_BLOCK_TOKENS):
-                self.blocks.publish(sequence.blocks[index], sequence.digest(index))
+            for index in range(start // self.block_tokens, shareable // self.block_tokens):
+                self.blocks.publish(sequence.blocks[index], self._digest(sequence, index))
         return SequenceChunk(sequence.tokens[start:stop], start, sequence.blocks, stop == length)
 
     def _release(self, sequence: Sequence) -> None:
@@ -318,10 +323,6 @@ def _interleave_groups(sequences: Iterable[Sequence]) -> list[Sequence]:
         rank_in_group[sequence] = group_sizes[sequence.group]
         group_sizes[sequence.group] += 1
     return sorted(rank_in_group, key=rank_in_group.__getitem__)
-
-
-def _shareable_blocks(sequence: Sequence) -> int:
-    return (len(sequence.tokens) - 1) // KV_BLOCK_TOKENS  # The last token must run, for its logits.
 
 
 def _token_count(batch: StepBatch) -> int:
