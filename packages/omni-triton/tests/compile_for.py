@@ -37,6 +37,10 @@ def calls():
     norm = api.GroupNorm(groups=32, epsilon=1e-5, weight=weight[:128], bias=weight[:128])
     for image in (empty(1, 128, 64, 64), empty(1, 64, 64, 128).movedim(3, 1)):
         yield "group_norm_silu", api.GroupNormSilu(input=image, norm=norm, dtype=dtype)
+    matrices = {"gate_and_up": empty(128, 1536, 2048), "down": empty(128, 2048, 768)}
+    for x in (tokens[0, :1], tokens[0]):
+        routing = {"chosen": empty(len(x), 8, dtype=torch.int64), "weights": empty(len(x), 8)}
+        yield "experts", api.Experts(input=x, residual=x, **matrices, **routing)
     yield from linear_calls(tokens.flatten(0, 1))
 
 

@@ -57,14 +57,14 @@ def test_every_kernel_compiles(architecture, instruction, shared_kib, record_pro
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     binaries = json.loads(done.stdout)
-    assert len(binaries) == (8 if architecture in ("sm_80", "gfx942") else 9)  # Those lack E4M3.
+    assert len(binaries) == (9 if architecture in ("sm_80", "gfx942") else 10)  # Those lack E4M3.
     for kernel, launches in binaries.items():
         for launch in launches:
             assert launch["bytes"] > 0
             assert launch["shared"] <= shared_kib * 1024
         multiplies = any(instruction in launch["assembly"] for launch in launches)
         if kernel != "triton.weight_only_linear":  # Its tiles are too small for Hopper's wgmma.
-            assert multiplies == kernel.endswith(("attention", "linear"))
+            assert multiplies == kernel.endswith(("attention", "experts", "linear"))
         # Without 16-byte loads a kernel cannot approach the memory's bandwidth.
         wide = ("dwordx4",) if architecture.startswith("gfx") else (".v4.", "cp.async")
         assert any(load in launch["assembly"] for launch in launches for load in wide)

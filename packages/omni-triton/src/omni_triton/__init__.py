@@ -40,6 +40,13 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
         slower=_slower_without_intervals,
     )
 
+    experts = Kernel(
+        name="triton.experts",
+        operator="experts",
+        load=lambda: partial(_import_kernel("experts", "experts"), stages=stages()),
+        limits=Limits(dtypes=_HALF_DTYPES, architectures=architectures),
+    )
+
     def fused(module: str, operator: str, *features: str, **rules: Any) -> Kernel:
         limits = Limits(
             dtypes=_HALF_DTYPES | {torch.float32},
@@ -54,6 +61,7 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
     rope_features = ("norm", "interleaved", "partial", "sample_tables")
     return [
         attention,
+        experts,
         fused("rms_norm", "rms_norm", declines=_too_wide),
         fused("rope", "rope", *rope_features, declines=_too_wide),
         fused("pointwise", "swiglu"),

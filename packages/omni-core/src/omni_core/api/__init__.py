@@ -5,6 +5,7 @@ from omni_core.api.connector import Connector
 from omni_core.api.convolution import Convolution, ConvolutionShape, GroupNorm, RmsNorm
 from omni_core.api.cores import Cores
 from omni_core.api.decoding import CacheLayout, DecodingSizes, PagedAttention, PagedBatch
+from omni_core.api.experts import Experts
 from omni_core.api.formats import Fp8Format, Int8Format, Nvfp4Format
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
 from omni_core.api.gguf_format import GgufFormat
@@ -54,6 +55,7 @@ __all__ = [
     "Cores",
     "Counts",
     "DecodingSizes",
+    "Experts",
     "Fp8Format",
     "GgufFormat",
     "GroupNorm",

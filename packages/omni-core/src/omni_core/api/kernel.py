@@ -13,6 +13,7 @@ OPERATORS = (
     "convolution",
     "linear",
     "paged_attention",
+    "experts",
     "rms_norm",
     "rope",
     "swiglu",

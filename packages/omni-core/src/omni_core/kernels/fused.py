@@ -1,6 +1,7 @@
 """Describes a call to a fused operator for kernel selection."""
 
 from omni_core.api import (
+    Experts,
     GroupNormSilu,
     Linear,
     PagedAttention,
@@ -13,7 +14,16 @@ from omni_core.api import (
 from omni_core.kernels.limits import general_problem
 from omni_core.kernels.linear import linear_problem
 
-Fused = RmsNormalization | Rope | SwiGlu | ScaledResidual | GroupNormSilu | Linear | PagedAttention
+Fused = (
+    RmsNormalization
+    | Rope
+    | SwiGlu
+    | ScaledResidual
+    | GroupNormSilu
+    | Linear
+    | PagedAttention
+    | Experts
+)
 
 
 def fused_problem(call: Fused) -> Problem:
@@ -44,6 +54,9 @@ def fused_problem(call: Fused) -> Problem:
         case PagedAttention():
             others = [call.key, call.value, call.key_cache, call.value_cache]
             features = {name for name in ("window", "softcap") if getattr(call, name)}
+        case Experts():
+            others = [call.gate_and_up, call.down, call.weights, call.residual]
+            shape += (call.down.shape[2], len(call.down), call.chosen.shape[1])
     if getattr(call, "dtype", x.dtype) != x.dtype:
         features.add("mixed_dtypes")
     general = general_problem(call.operator, x, *others)

@@ -25,6 +25,7 @@ from omni_core.api import (
 )
 from omni_core.kernels.linear import linear
 from omni_core.kernels.reference_decoding import paged_attention
+from omni_core.kernels.reference_experts import experts
 
 # Masks are built for this many query-key pairs at a time, so memory stays linear.
 _MASK_ELEMENTS = 1 << 22
@@ -229,6 +230,7 @@ _FUNCTIONS = (
     convolution,
     linear,
     paged_attention,
+    experts,
     rms_norm,
     rope,
     swiglu,

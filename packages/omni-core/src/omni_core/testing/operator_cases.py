@@ -11,6 +11,7 @@ from torch import Tensor
 
 from omni_core.api import (
     Convolution,
+    Experts,
     GroupNorm,
     GroupNormSilu,
     PagedAttention,
@@ -180,6 +181,32 @@ def _paged_attention(draw: Draw, large: bool) -> _OperatorCase:
     )
 
 
+def _experts(draw: Draw, large: bool) -> _OperatorCase:
+    """Draws a mixture in which some experts are far more popular, and the unchosen hold NaN."""
+    tokens = draw.pick(30, 260) if large else draw.pick(1, 2, 5)
+    experts, choices = (6, 4) if large else draw.pick((3, 1), (4, 2), (9, 2))
+    width, inner = draw.pick((24, 40), (136, 8), (32, 72))
+    scores = torch.rand(tokens, experts) + torch.rand(experts)
+    scores[:, draw.pick(0, 1, -1)] = -1
+    chosen = scores.topk(choices).indices
+    is_chosen = torch.isin(torch.arange(experts), chosen)[:, None, None]
+
+    def matrices(outputs: int, inputs: int) -> Tensor:
+        values = torch.randn(experts, outputs, inputs) * inputs**-0.5
+        return draw.as_input(values.where(is_chosen, torch.nan).to(draw.dtype))
+
+    return _OperatorCase(
+        Experts(
+            input=draw.tensor(tokens, width),
+            gate_and_up=matrices(2 * inner, width),
+            down=matrices(width, inner),
+            chosen=draw.as_input(draw.pick(chosen, chosen.T.contiguous().T)),
+            weights=draw.tensor(tokens, choices, dtype=draw.other_dtype()),
+            residual=draw.pick(None, draw.tensor(tokens, width)),
+        )
+    )
+
+
 def _image(draw: Draw, *shape: int) -> Tensor:
     """Returns an image or a video, which is channels-last half of the time."""
     if draw.pick(False, True):
@@ -247,6 +274,7 @@ SCENARIOS = {
     "convolution": _scenarios(_convolution),
     "linear": _scenarios(_linear) + _quantized_linear_scenarios(),
     "paged_attention": _scenarios(_paged_attention),
+    "experts": _scenarios(_experts),
     "rms_norm": _scenarios(_rms_norm),
     "rope": _scenarios(_rope),
     "swiglu": _scenarios(_swiglu),

@@ -1,6 +1,6 @@
 """Runs models with Llama's architecture entirely on our operators, without their stock forward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omni_core.api import Problem, Rope
 from omni_core.integrations.decoding.decoder import Decoder, KvLayer
+from omni_core.integrations.decoding.experts import Mixture
 from omni_core.integrations.decoding.products import Product
 from omni_core.integrations.decoding.rope_tables import RopeTables
 from omni_core.integrations.decoding.steps import DecoderStep
@@ -36,6 +37,17 @@ def reads_bfloat16(selector: Selector) -> bool:
     return not selector.choose(problem, None).is_reference
 
 
+class _DenseFeedForward:
+    """A feed-forward layer without experts."""
+
+    def __init__(self, mlp: Any, norm: Any) -> None:
+        self._gate_and_up = Product([mlp.gate_proj, mlp.up_proj], norm, is_swiglu=True)
+        self._down = Product([mlp.down_proj])
+
+    def __call__(self, decoder: Decoder, x: Tensor) -> Tensor:
+        return self._down(decoder, self._gate_and_up(decoder, x), residual=x)
+
+
 class _Layer(NamedTuple):
     """Holds the matrix products of one transformer layer, and what is needed between them."""
 
@@ -44,28 +56,20 @@ class _Layer(NamedTuple):
     key_norm: Any
     attention_scale: float
     attention_output: Product
-    gate_and_up: Product | None
-    """None for a mixture of experts, as is `down`. Its stock forward runs instead."""
-    down: Product | None
-    stock: Any
+    feed_forward: Callable[[Decoder, Tensor], Tensor]
+    """It includes the norm before it, and the residual around it."""
 
     @classmethod
     def of(cls, layer: Any) -> Self:
         attention, mlp = layer.self_attn, layer.mlp
-        gate_and_up = down = None
-        if hasattr(mlp, "gate_proj"):
-            norm = layer.post_attention_layernorm
-            gate_and_up = Product([mlp.gate_proj, mlp.up_proj], norm, is_swiglu=True)
-            down = Product([mlp.down_proj])
+        feed_forward = Mixture if hasattr(mlp, "experts") else _DenseFeedForward
         return cls(
             Product([attention.q_proj, attention.k_proj, attention.v_proj], layer.input_layernorm),
             getattr(attention, "q_norm", None),
             getattr(attention, "k_norm", None),
             attention.scaling,
             Product([attention.o_proj]),
-            gate_and_up,
-            down,
-            layer,
+            feed_forward(mlp, layer.post_attention_layernorm),
         )
 
 
@@ -74,8 +78,6 @@ class FusedDecoder(Decoder):
 
     def __init__(self, model: Any, selector: Selector, dtype: torch.dtype, replays: bool) -> None:
         self._transformer_layers = [_Layer.of(layer) for layer in model.model.layers]
-        is_dense = all(layer.down is not None for layer in self._transformer_layers)
-        replays = replays and is_dense  # Experts are chosen in Python.
         self._lm_head = Product([model.lm_head], model.model.norm)
         self._rope_tables = RopeTables(model.model.rotary_emb)
         self._embed = model.get_input_embeddings()
@@ -135,7 +137,7 @@ class FusedDecoder(Decoder):
                 if not len(x):
                     return x
             x = layer.attention_output(self, attended.flatten(1), residual=x)
-            x = self._feed_forward(layer, x)
+            x = layer.feed_forward(self, x)
             if index + 1 == self.hidden_layer:
                 self.hidden = x
             if deepstack_mask is not None and index < len(deepstack_additions):
@@ -143,13 +145,6 @@ class FusedDecoder(Decoder):
         if self.hidden_layer == depth:
             self.hidden = self.normalize(self.model.model.norm, x)
         return x[step.logit_indices] if has_unwanted_rows and not drops_early else x
-
-    def _feed_forward(self, layer: _Layer, x: Tensor) -> Tensor:
-        if layer.gate_and_up is not None and layer.down is not None:
-            return layer.down(self, layer.gate_and_up(self, x), residual=x)
-        normed = self.normalize(layer.stock.post_attention_layernorm, x)
-        update: Tensor = layer.stock.mlp(normed[None])[0]
-        return x + update
 
     def _measure_layers(self) -> list[KvLayer]:
         config = self.model.config
