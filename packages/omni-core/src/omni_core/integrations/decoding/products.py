@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from omni_core.api import InputNorm, Linear, Projection, QuantizedWeight, SwiGlu
@@ -15,6 +16,7 @@ class Product:
 
     def __init__(self, layers: Sequence[Any], norm: Any = None, is_swiglu: bool = False) -> None:
         """With `is_swiglu`, the layers are a gate and a value, and the output is their SwiGLU."""
+        self._joined = _join(layers)
         self._projections = [_projection(layer) for layer in layers]
         self._widths = [layer.out_features for layer in layers]
         self._norm = norm
@@ -67,10 +69,41 @@ class Product:
     def _unfused(self, decoder: Decoder, x: Tensor, residual: Tensor | None) -> list[Tensor]:
         if self._norm is not None:
             x = decoder.normalize(self._norm, x)
+        if self._joined is not None:
+            weight, bias = self._joined
+            output = decoder.apply(
+                Linear(input=x, weight=weight, bias=bias), _variant(self._joined)
+            )
+            return list(output.split_with_sizes(self._widths, dim=1))
         return [
             decoder.apply(Linear(input=x, weight=weight, bias=bias, residual=residual), variant)
             for (weight, bias), variant in zip(self._projections, self._variants, strict=True)
         ]
+
+
+def _join(layers: Sequence[Any]) -> Projection | None:
+    """Makes the layers' weights views of one matrix, if that lets one product do for them all.
+
+    On an accelerator, the key and value products alone are too small to keep the memory busy. A
+    CPU's kernels take stacked layers as they are, and its weights stay mapped from their file.
+    """
+    is_plain = all(type(layer) is torch.nn.Linear for layer in layers)
+    if len(layers) == 1 or not is_plain or layers[0].weight.is_cpu:
+        return None
+    if len({(layer.weight.dtype, layer.bias is None) for layer in layers}) > 1:
+        return None
+    weight = _join_parameters([layer.weight for layer in layers])
+    if layers[0].bias is None:
+        return Projection(weight, None)
+    return Projection(weight, _join_parameters([layer.bias for layer in layers]))
+
+
+def _join_parameters(parameters: list[Tensor]) -> Tensor:
+    joined = torch.cat([parameter.detach() for parameter in parameters])
+    parts = joined.split([len(parameter) for parameter in parameters])
+    for parameter, part in zip(parameters, parts, strict=True):
+        parameter.data = part
+    return joined
 
 
 def _projection(layer: Any) -> Projection:
