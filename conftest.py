@@ -62,6 +62,19 @@ def seeded_inference(monkeypatch):
 
 
 @pytest.fixture
+def simulated(request, seeded_inference):
+    """The simulated device, as the platform. See `omni_core.testing.simulated.SimulatedDevice`."""
+    from omni_core.testing.simulated import SimulatedDevice
+
+    if request.node.get_closest_marker("simulated") is None:
+        pytest.fail("The simulated device takes over its process. Mark this test `simulated`.")
+    device = SimulatedDevice()
+    gc.collect()  # Otherwise an earlier test's tensors may be freed while this one measures.
+    with device.as_platform():
+        yield device
+
+
+@pytest.fixture
 def install_plugin(tmp_path, monkeypatch):
     """Installs a one-module distribution, for this process and its children."""
     site = tmp_path / "site"

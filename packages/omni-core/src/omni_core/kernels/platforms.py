@@ -59,6 +59,12 @@ def substitute(selector: Selector) -> Iterator[None]:
         selector_for.cache_clear()
 
 
+def forget_backends() -> None:
+    """Has the next request discover and open its backend anew. It is for tests."""
+    for remembered in (open_platform, selector_for, _candidates, _best_for, _open):
+        remembered.cache_clear()
+
+
 def start_backend(backend: Backend) -> Selector:
     """Creates a backend's platform, confirms that its device works, and returns its selector."""
     platform = backend.factory()

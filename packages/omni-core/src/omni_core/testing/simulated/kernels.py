@@ -1,0 +1,83 @@
+"""The simulated backend's kernels. Each is one launch, and computes with the reference."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_core.api import Attention, CacheLayout, Kernel, Limits, PagedAttention
+from omni_core.kernels import reference
+from omni_core.testing.simulated.arithmetic import arithmetic, hollow_like
+from omni_core.testing.simulated.launches import as_kernel
+
+# A GPU's attention kernels take only half precision. These also take float32, so that a test can
+# compare their results closely with the CPU's.
+_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+_FUSED_FEATURES = {
+    "rms_norm": (),
+    "rope": ("norm", "interleaved", "partial", "sample_tables"),
+    "swiglu": (),
+    "scaled_residual": (),
+    "group_norm_silu": (),
+}
+
+
+def simulated_kernels() -> list[Kernel]:
+    """Returns kernels for the operators that a GPU's backend has. torch runs float products."""
+    attention_limits = Limits(
+        dtypes=_DTYPES, features={"intervals", "grouped_heads"}, max_head_dim=256, views=True
+    )
+    paged_limits = Limits(
+        dtypes=_DTYPES,
+        features={"window", "softcap"},
+        max_head_dim=256,
+        cache_layout=CacheLayout(tokens_first=True),
+    )
+    kernels = [
+        _kernel("attention", as_kernel(_attend, "simulated.attention"), attention_limits),
+        _kernel("paged_attention", _paged_attention, paged_limits),
+    ]
+    for operator, features in _FUSED_FEATURES.items():
+        compute = reference.JUDGES[operator]
+        function = as_kernel(compute, f"simulated.{operator}", sample=compute)
+        limits = Limits(dtypes=_DTYPES, features={"mixed_dtypes", *features})
+        kernels.append(_kernel(operator, function, limits))
+    return kernels
+
+
+def _kernel(operator: str, function: Callable[[Any], Tensor], limits: Limits) -> Kernel:
+    name = f"simulated.{operator}"
+    return Kernel(name=name, operator=operator, load=lambda: function, limits=limits)
+
+
+def _attend(call: Attention) -> Tensor:
+    if arithmetic.is_hollow:
+        return hollow_like(call.query).contiguous()
+    query, key, value = (x.float() for x in (call.query, call.key, call.value))
+    output = reference.attention(replace(call, query=query, key=key, value=value))
+    return output.to(call.query.dtype).contiguous()
+
+
+def _paged_attention(call: PagedAttention) -> Tensor:
+    call.by_sequence()  # As for any kernel, this waits if the caller has not described the batch.
+    output: Tensor = _launch_paged_attention(call)
+    return output
+
+
+def _attend_to_pages(call: PagedAttention) -> Tensor:
+    if arithmetic.is_hollow:
+        return hollow_like(call.input).contiguous()
+    # Only the tensors have the lengths of a graph's replay.
+    batch = call.by_sequence()
+    offsets, lengths = batch.offsets.tolist(), batch.lengths.tolist()
+    batch = replace(batch, host_offsets=offsets, host_lengths=lengths, shared={})
+    return reference.JUDGES["paged_attention"](replace(call, batch=batch)).contiguous()
+
+
+_launch_paged_attention = as_kernel(
+    _attend_to_pages,
+    "simulated.paged_attention",
+    sample=lambda call: call.input.new_zeros(call.input.shape),
+)
