@@ -16,6 +16,7 @@ GROUPS = {
     "unet": "unet-8 unet-1",
     "blocks": "blocks",
     "sd-unet": "sd-unet",
+    "host-time": "host-time",
     "device": "device-attention device-spans device-operators device-vae device-offload "
     "device-linear device-blocks",
     "gguf": "gguf-135m gguf-1.6b",
@@ -32,6 +33,7 @@ NEED_WORKLOADS = {
     "offload",
     "device-offload",
     "device-blocks",
+    "host-time",
     "allgather",
     "ulysses",
     "tiling",

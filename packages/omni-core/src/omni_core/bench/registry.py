@@ -29,6 +29,7 @@ _BUILT_IN = {
     "gguf/gguf-135m": "gguf.suites:REAL",
     "gguf/gguf-1.6b": "gguf.suites:SEEDED",
     "accuracy/accuracy": "accuracy:SUITE",
+    "host-time/host-time": "host_time:SUITE",
     "memory/offload": "offload:SUITE",
     "memory/tiling": "tiling:SMALL",
     "memory/tiling-large": "tiling:LARGE",

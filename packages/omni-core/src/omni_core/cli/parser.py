@@ -176,7 +176,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
         default="all",
         metavar="SUITE",
         help="all (default): unet, vae, attention and the families' own; accuracy; device; "
-        "blocks; sd-unet; "
+        "blocks; sd-unet; host-time; "
         "memory: offload, tiling, tiling-large, plan; "
         "pipelines: text, voice, batching, hand-off; serving: served, crowd, soak; "
         "scaling: replicas, routing, ulysses, allgather, ray; "

@@ -17,5 +17,6 @@ FLUX = Family(
     benchmarks={
         "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
         "device/device-blocks": f"{__name__}.benchmark_device:DENOISERS",
+        "host-time/host-time": f"{__name__}.benchmark_host_time:WORKLOAD",
     },
 )

@@ -15,6 +15,7 @@ STABLE_DIFFUSION = Family(
     benchmarks={
         "all/vae": f"{__name__}.benchmark_vae:SUITE",
         "sd-unet/sd-unet": f"{__name__}.benchmark_unet:SUITE",
+        "host-time/host-time": f"{__name__}.benchmark_host_time:WORKLOAD",
         "memory/tiling": f"{__name__}.benchmark_workloads:TRAINED_VAE",
         "memory/tiling-large": f"{__name__}.benchmark_workloads:TRAINED_VAE",
         "memory/plan": f"{__name__}.benchmark_workloads:PLAN",
