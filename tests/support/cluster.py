@@ -92,10 +92,12 @@ def __getattr__(name):
     from omni_npu import BACKEND
 
     def factory():
+        from support.stand_ins import on_host_tensors
         from support.vendors import ROOT, stand_in_of
 
         stand_in = stand_in_of(ROOT / "packages/omni-npu/tests/any.py")["stand_in"]
-        return _forever.enter_context(stand_in())
+        with on_host_tensors():
+            return _forever.enter_context(stand_in())
 
     def probe(host):
         return Finding(present=HAS_STAND_IN in os.environ, reason="a test says so")

@@ -1,14 +1,18 @@
-"""What the vendors' stand-ins share. They compute on the CPU, and are not hardware."""
+"""What the vendors' stand-ins share. They run on the simulated device, and are not hardware.
+
+That device takes over its process, so tests outside the lanes use them inside `on_host_tensors`.
+"""
 
 import os
 import sys
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from itertools import pairwise
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from unittest import mock
 
 import torch
@@ -16,7 +20,45 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
+from omni_core.api import Platform
+from omni_core.testing.simulated import as_kernel, on_simulated_device
+from omni_core.testing.simulated.backend import install_device
+from omni_core.testing.simulated.memory import is_on_device
+
 HALF = (torch.float16, torch.bfloat16)
+_is_on_host = ContextVar("is_on_host", default=False)
+
+
+@contextmanager
+def on_host_tensors():
+    """A stand-in that starts inside this leaves the simulated device alone."""
+    token = _is_on_host.set(True)
+    try:
+        yield
+    finally:
+        _is_on_host.reset(token)
+
+
+def kernel(function, **options):
+    """A function of host tensors, as a vendor's kernel. The options are those of `as_kernel`."""
+    return function if _is_on_host.get() else as_kernel(function, **options)
+
+
+def implement(library, name, function, **options):
+    """Makes a function of host tensors the device's kernel for one of torch's operators."""
+    if not _is_on_host.get():
+        install_device()  # Its own kernels must not replace this one later.
+    library.impl(name, kernel(function, **options), "CPU" if _is_on_host.get() else "PrivateUse1")
+
+
+def _with_kernels(attributes):
+    def converted(value):
+        if isinstance(value, SimpleNamespace):
+            return SimpleNamespace(**_with_kernels(vars(value)))
+        is_plain_function = isinstance(value, FunctionType) and not hasattr(value, "__wrapped__")
+        return kernel(value) if is_plain_function else value
+
+    return {name: converted(value) for name, value in attributes.items()}
 
 
 def require(condition, complaint):
@@ -82,10 +124,13 @@ def modelled(function, arguments, *names):
 
 @contextmanager
 def installed(**modules):
-    """Each keyword is a module's name, and its value a dict of the module's attributes."""
+    """Each keyword is a module's name, and its value a dict of the module's attributes.
+
+    Each function among them becomes a `kernel`, unless it is one already.
+    """
     made = {name: module_from_spec(ModuleSpec(name, None)) for name in modules}
     for name, module in made.items():
-        vars(module).update(modules[name])
+        vars(module).update(_with_kernels(modules[name]))
     earlier = {name: sys.modules[name] for name in made if name in sys.modules}
     sys.modules.update(made)
     try:
@@ -110,7 +155,7 @@ def strict_sdpa(module, corrupts=lambda query: False):
         return output.roll(1, -1) if corrupts(query) else output
 
     return mock.patch.object(
-        module, "functional", SimpleNamespace(scaled_dot_product_attention=sdpa)
+        module, "functional", SimpleNamespace(scaled_dot_product_attention=kernel(sdpa))
     )
 
 
@@ -150,6 +195,22 @@ def interpret_triton():
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     InterpreterBuilder.create_fp_to_fp = narrow
     _speed_up_the_interpreter()
+    _interpret_on_the_simulated_device()
+
+
+def _interpret_on_the_simulated_device():
+    """Makes a Triton kernel one launch there. Otherwise it would copy its arguments to the host."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    stock_run = InterpretedFunction.run
+
+    def run(self, *args, **kwargs):
+        if not any(map(is_on_device, (*args, *kwargs.values()))):
+            return stock_run(self, *args, **kwargs)
+        launch = as_kernel(partial(stock_run, self), self.__name__, sample=lambda *_, **__: None)
+        return launch(*args, **kwargs)
+
+    InterpretedFunction.run = run
 
 
 def _speed_up_the_interpreter():
@@ -170,9 +231,14 @@ def _speed_up_the_interpreter():
     builder.options = replace(builder.options, sanitize_overflow=False)
 
 
+def platform(platform_class, architecture):
+    """The vendor's platform and kernels, without its device."""
+    make = on_the_host if _is_on_host.get() else on_simulated_device
+    return make(platform_class, architecture)
+
+
 def on_the_host(platform_class, architecture):
     """The vendor's platform and kernels, with host tensors."""
-    from omni_core.api import Platform
 
     class StandIn(platform_class):
         device_type = "cpu"

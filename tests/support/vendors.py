@@ -17,7 +17,7 @@ from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.platforms import substitute
 from omni_core.kernels.selection import Selector
 from omni_core.testing.linear_cases import random_weight
-from support import error, oracle
+from support import error, oracle, stand_ins
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,8 +29,9 @@ def stand_in_of(test_file):
 
 @contextmanager
 def standing_in(backend, test_file, *args, **options):
-    """As users run it, with the check on first use."""
-    with stand_in_of(test_file)["stand_in"](*args, **options) as platform:
+    """As users run it, with the check on first use. Its tensors are the host's."""
+    stand_in = stand_in_of(test_file)["stand_in"]
+    with stand_ins.on_host_tensors(), stand_in(*args, **options) as platform:
         selector = Selector(replace(backend, device_type="cpu"), platform)
         with substitute(selector):
             yield selector

@@ -196,9 +196,9 @@ class TestOptional(TestToy):
 def test_a_stand_in_labels_its_report():
     done = omni("conform", "npu", "--stand-in", "--json")
     report = json.loads(done.stdout)
-    assert (done.returncode, report["evidence"]) == (0, "stand-in")
+    assert (done.returncode, report["evidence"]) == (0, "simulated")
     assert {check["status"] for check in report["checks"]} == {"passed"}
-    assert "STAND-IN, which is not hardware" in done.stderr
+    assert "SIMULATED device, which is not hardware" in done.stderr
 
 
 @pytest.mark.parametrize(

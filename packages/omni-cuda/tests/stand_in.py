@@ -64,6 +64,6 @@ def stand_in(architecture="sm_90", fa3=True):
         mock.patch("torch.backends.cudnn.version", return_value=91_900),
         torch.library._scoped_library("aten", "IMPL") as aten,  # torch enforces the real schemas.
     ):
-        aten.impl("_scaled_dot_product_flash_attention", _flash, "CPU")
-        aten.impl("_scaled_dot_product_cudnn_attention", _cudnn, "CPU")
-        yield stand_ins.on_the_host(CudaPlatform, architecture)
+        stand_ins.implement(aten, "_scaled_dot_product_flash_attention", _flash)
+        stand_ins.implement(aten, "_scaled_dot_product_cudnn_attention", _cudnn)
+        yield stand_ins.platform(CudaPlatform, architecture)

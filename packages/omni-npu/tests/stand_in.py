@@ -131,7 +131,7 @@ def stand_in():
         operators = {}
         for schema in SCHEMAS:
             name = library.define(schema)
-            library.impl(name, globals()[name], "CPU")
+            stand_ins.implement(library, name, globals()[name])
             operators[name] = getattr(torch.ops.npu_stand_in, name)
         with stand_ins.installed(torch_npu=operators):
-            yield stand_ins.on_the_host(NpuPlatform, "Ascend910B3")
+            yield stand_ins.platform(NpuPlatform, "Ascend910B3")

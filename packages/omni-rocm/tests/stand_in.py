@@ -67,4 +67,4 @@ def stand_in(architecture="gfx942", libraries=LIBRARIES):
 
     stand_ins.interpret_triton()
     with stand_ins.installed(**libraries), stand_ins.strict_sdpa(sdpa, corrupts):
-        yield stand_ins.on_the_host(RocmPlatform, architecture)
+        yield stand_ins.platform(RocmPlatform, architecture)

@@ -77,7 +77,7 @@ def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=Tru
     with (
         stand_ins.installed(**modules),
         stand_ins.strict_sdpa(sdpa),
-        mock.patch.object(torch, "_int_mm", int_mm),
-        mock.patch.object(torch, "_scaled_mm", scaled_mm),
+        mock.patch.object(torch, "_int_mm", stand_ins.kernel(int_mm)),
+        mock.patch.object(torch, "_scaled_mm", stand_ins.kernel(scaled_mm)),
     ):
-        yield stand_ins.on_the_host(XpuPlatform, architecture)
+        yield stand_ins.platform(XpuPlatform, architecture)

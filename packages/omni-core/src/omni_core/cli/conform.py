@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 _STATUSES = ("passed", "failed", "not run", "not exercised")
 _MAX_TIMEOUT = 86_400
+_PLACEMENT_IS_UNCHECKED = (
+    "Its tensors are the host's, so a tensor on the wrong device goes unnoticed. To check that, "
+    "have it yield omni_core.testing.simulated.on_simulated_device(...)."
+)
 
 
 def run(arguments: Namespace) -> int:
@@ -77,7 +81,7 @@ def _conform(
     backend: Candidate, stand_in: Path | None, arguments: Namespace, table: TextIO
 ) -> dict[str, Any]:
     """Runs the checks, prints a line to `table` as each one ends, and returns the report."""
-    from omni_core.testing.subject import open_subject
+    from omni_core.testing.subject import ON_HOST_TENSORS, SIMULATED, open_subject
 
     with open_subject(backend.name, stand_in, arguments.timeout) as subject:
         # These are imported after the stand-in has started, since it may set variables.
@@ -86,7 +90,9 @@ def _conform(
 
         architecture = subject.selector.architecture
         where = architecture
-        if stand_in:
+        if subject.evidence == SIMULATED:
+            where = f"a SIMULATED device, which is not hardware, for {architecture}"
+        elif subject.evidence == ON_HOST_TENSORS:
             where = f"a STAND-IN, which is not hardware, for {architecture}"
         heading = f"{backend.package} {backend.version} on {where}"
         packages = [backend.package, "torch"]
@@ -97,6 +103,8 @@ def _conform(
             packages.insert(0, family_named(arguments.family).package)
             heading = f"The family {arguments.family} of {packages[0]}, with {heading}"
         print(heading, file=table)
+        if subject.evidence == ON_HOST_TENSORS and subject.record.device_type != "cpu":
+            print(_PLACEMENT_IS_UNCHECKED, file=table)
 
         results = []
         for check in suite:
@@ -108,7 +116,7 @@ def _conform(
     return {
         "backend": backend.name,
         "family": arguments.family,
-        "evidence": "stand-in" if stand_in else "ran on hardware",
+        "evidence": subject.evidence,
         "architecture": architecture,
         "versions": {package: Host().version(package) for package in packages},
         "checks": results,

@@ -48,7 +48,8 @@ class BackendConformance(_Conformance):
     backend: ClassVar[str]
     stand_in: ClassVar[Path | None] = None
     """A Python file whose context manager `stand_in()` yields a platform to test in the device's
-    place. Without one, an absent device fails every test."""
+    place. One on the simulated device takes over the process, so run the tests on hardware in
+    another. Without a stand-in, an absent device fails every test."""
     optional_kernels: ClassVar[tuple[str, ...]] = ()
     """These are skipped where they are unavailable. Any other kernel must load."""
 
@@ -71,7 +72,7 @@ class BackendConformance(_Conformance):
                     raise
                 pytest.skip(str(reason))
             record_property("kernel", check.kernel)
-            record_property("evidence", "stand-in" if self.stand_in else "ran on hardware")
+            record_property("evidence", subject.evidence)
             record_property("architecture", subject.selector.architecture)
 
 

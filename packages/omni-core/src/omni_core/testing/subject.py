@@ -16,8 +16,14 @@ from omni_core.plugin import Backend, Host
 from omni_core.plugin.choice import installed
 from omni_core.plugin.discovery import discover
 from omni_core.plugin.errors import summarize
+from omni_core.testing.simulated.memory import DEVICE_TYPE as SIMULATED_DEVICE_TYPE
 
 DEFAULT_TIMEOUT = 600.0
+
+ON_HARDWARE = "ran on hardware"
+SIMULATED = "simulated"
+ON_HOST_TENSORS = "stand-in"
+"""The evidence of a stand-in that is not on the simulated device, and so cannot check placement."""
 
 
 class UnavailableError(Exception):
@@ -36,6 +42,8 @@ class Subject:
     selector: Selector
     timeout: float = DEFAULT_TIMEOUT
     """How many seconds a stage may take to load, and then to return from each call."""
+    evidence: str = ON_HARDWARE
+    """What a pass shows: `ON_HARDWARE`, `SIMULATED` or `ON_HOST_TENSORS`."""
 
     @property
     def platform(self) -> Platform:
@@ -128,4 +136,7 @@ def open_subject(
         stack.enter_context(substitute(selector))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        yield Subject(record, selector, timeout)
+        evidence = ON_HARDWARE if stand_in is None else ON_HOST_TENSORS
+        if platform.device_type == SIMULATED_DEVICE_TYPE:
+            evidence = SIMULATED
+        yield Subject(record, selector, timeout, evidence)

@@ -14,6 +14,7 @@ from omni_core.testing.simulated.backend import BACKEND, REFERENCE_BACKEND, Simu
 from omni_core.testing.simulated.counts import DeviceCounts
 from omni_core.testing.simulated.device import SimulatedDevice
 from omni_core.testing.simulated.launches import as_kernel
+from omni_core.testing.simulated.stand_in import on_simulated_device
 
 __all__ = [
     "BACKEND",
@@ -22,4 +23,5 @@ __all__ = [
     "SimulatedDevice",
     "SimulatedPlatform",
     "as_kernel",
+    "on_simulated_device",
 ]

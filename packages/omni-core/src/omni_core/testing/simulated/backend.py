@@ -1,4 +1,4 @@
-"""The backends of the simulated device. No entry point names them, so no user gets one by chance."""
+"""The backends of the simulated device. No entry point names them until a test asks."""
 
 import os
 import sys
@@ -21,10 +21,16 @@ from omni_core.testing.simulated.memory import DEVICE_TYPE, host_alias
 from omni_core.testing.simulated.operators import register_operators
 from omni_core.testing.simulated.torch_module import DEVICE_MODULE
 
+_OLDEST_TORCH = "2.10"
+
 
 @cache
 def install_device() -> None:
     """Adds the device to torch, for the rest of this process."""
+    if torch.__version__ < _OLDEST_TORCH:  # torch's own class compares them as versions.
+        raise OmniError(
+            f"The simulated device needs torch {_OLDEST_TORCH}, and this is {torch.__version__}."
+        )
     if other := python_device.custom_device_name():
         raise OmniError(
             f"The simulated device needs torch's one slot for a custom device, which {other!r} "
