@@ -262,8 +262,9 @@ def test_a_preempted_request_fails_clearly_and_alone(model):
         start = engine.start
 
         def together(*arguments):
-            running, waits = start(*arguments), [both.wait]
-            return running._replace(feed=lambda x: (waits and waits.pop()(), running.feed(x)))
+            running = start(*arguments)
+            both.wait()
+            return running
 
         with mock.patch.object(engine, "start", together), ThreadPoolExecutor(2) as threads:
             calls = [threads.submit(say, omni) for _ in range(2)]

@@ -57,7 +57,7 @@ def _stock_calls(omni: Omni) -> Functions:
     yield token2wav.Token2WavStream, "__call__"
     yield code2wav.Code2WavSpan, "decode"
     for script in (scripts.Qwen3Script, scripts.Qwen25Script):
-        for name in ("text", "prompt", "frame"):
+        for name in ("text", "prompt", "frames"):
             yield script, name
 
 

@@ -4,19 +4,19 @@ A Talker first reads a prompt. At each later step it reads the sum of two embedd
 codec frame which it has just made, and that of the answer's next token.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omni_core.api import InputError
+from omni_core.api import InputError, OmniError
 from omni_core.families.qwen_omni.code_predictor import CodePredictor
+from omni_core.families.qwen_omni.frames import FirstCode, Frame
 from omni_core.families.qwen_omni.handoff import AUDIO_LENGTHS, EMBEDDINGS, GRIDS, HIDDEN, IDS
 from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.families.qwen_omni.token2wav import frames_per_block
-from omni_core.stages.text.engine import Prompt, TokenDelivery
-from omni_core.stages.text.sampler import Sampler
+from omni_core.stages.text.engine import Prompt
 
 Rows = Mapping[str, Tensor]
 """One chunk of the Thinker's output, as `handoff` describes it."""
@@ -37,6 +37,8 @@ class Qwen3Script:
     """Whether the code at which the Talker reaches its limit still becomes a frame."""
     block = 1
     """How many frames are sent on together. The vocoder has no use for fewer."""
+    text_inputs: tuple[str, ...] = (EMBEDDINGS,)
+    """Which of the Thinker's tensors `text` reads."""
 
     def __init__(self, parts: SpeechCheckpoint, talker: Any, predictor: CodePredictor) -> None:
         self._config = config = parts.config
@@ -88,12 +90,9 @@ class Qwen3Script:
             is_fed=True,
         )
 
-    def frame(self, delivery: TokenDelivery, sampler: Sampler) -> tuple[list[int], Tensor]:
-        """Returns the codes of the frame that a delivery begins, and the frame's embedding."""
-        assert delivery.hidden is not None
-        first_embedding = _embed_codes(self._talker, list(delivery.ids))[0]
-        other_codes, embedding = self._predictor(delivery.hidden[-1], first_embedding, sampler)
-        return [*delivery.ids, *other_codes], embedding
+    def frames(self, first_codes: Sequence[FirstCode]) -> Sequence[Frame | OmniError]:
+        """Returns the frame that each code begins, or why there is none."""
+        return self._predictor(first_codes)
 
     def timbre(self, voice: str) -> Rows:
         """Returns what the vocoder needs to know of the speaker, which here is nothing."""
@@ -140,6 +139,7 @@ class Qwen25Script:
     voice = "Chelsie"
     sampling = _SAMPLING | {"top_k": 40, "top_p": 0.8}
     speaks_last_code = True
+    text_inputs = (EMBEDDINGS, HIDDEN)
 
     def __init__(self, parts: SpeechCheckpoint, talker: Any) -> None:
         self._config = parts.config
@@ -186,9 +186,9 @@ class Qwen25Script:
             is_fed=True,
         )
 
-    def frame(self, delivery: TokenDelivery, sampler: Sampler) -> tuple[list[int], Tensor]:
-        """Returns the frame's one code, and its embedding."""
-        return list(delivery.ids), self._projected_codes[delivery.ids[0]]
+    def frames(self, first_codes: Sequence[FirstCode]) -> Sequence[Frame | OmniError]:
+        """Returns a frame for each code, since this model's frames have only one."""
+        return [Frame([first.code], self._projected_codes[first.code]) for first in first_codes]
 
     def timbre(self, voice: str) -> Rows:
         """Returns the speaker's embedding and reference spectrogram, which the vocoder needs."""

@@ -27,6 +27,7 @@ from omni_core.api import (
 )
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni.code_predictor import CodePredictor
+from omni_core.families.qwen_omni.frames import FrameBatcher, TalkerOutput, Utterance
 from omni_core.families.qwen_omni.handoff import HIDDEN
 from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.families.qwen_omni.scripts import Qwen3Script, Qwen25Script, Rows
@@ -36,7 +37,7 @@ from omni_core.options.speech import VoiceOptions
 from omni_core.options.text import MAX_COUNT, TextOptions
 from omni_core.plugin.errors import unknown
 from omni_core.stages.text.embedded import EmbeddedEngine
-from omni_core.stages.text.engine import Prompt, Sampling, TokenDelivery
+from omni_core.stages.text.engine import Prompt, Sampling
 from omni_core.stages.text.options import sampling_of
 from omni_core.stages.text.sampler import Sampler
 from omni_core.stages.text.stage import TextStage
@@ -83,13 +84,14 @@ class TalkerStage(Stage):
         config = StageConfig.from_spec(setup)
         selector = selector_of(setup)
         self._cores = setup.cores
+        self._upload = selector.platform.upload
         defaults = config.values.get("default_sampling_params") or {}
         parts = SpeechCheckpoint(config.model or "", config.settings)
         talker = parts.load("talker", selector.platform.device())
         self.components: dict[str, Any] = {}
         script: Qwen3Script | Qwen25Script
         if parts.is_qwen3:
-            predictor = CodePredictor(talker.code_predictor, config, selector, setup.cores)
+            predictor = CodePredictor(talker, config, selector)
             script = Qwen3Script(parts, talker, predictor)
             self.components["code_predictor"] = predictor.decoder.model
         else:
@@ -110,7 +112,10 @@ class TalkerStage(Stage):
         self._sampling = replace(sampling, suppressed=tuple(soundless))
         hidden_layer = -1 if parts.is_qwen3 else None
         backbone = _EmbeddingBackbone(talker.model, talker.codec_head, hidden_layer)
-        self.engine = EmbeddedEngine(config, backbone, selector, setup.cores)
+        self._batcher = FrameBatcher(script)
+        self.engine = EmbeddedEngine(
+            config, backbone, selector, setup.cores, after_step=self._batcher.finish_step
+        )
         self.components["talker"] = backbone
         effective = self.engine.effective()
         self.concurrency = effective["max_num_seqs"]
@@ -156,16 +161,17 @@ class TalkerStage(Stage):
             prompt = script.prompt(thinker_prompt, first_row, voice)
         timbre = script.timbre(voice)
         text_rows = chain(text_rows, [script.end], repeat(script.pad))
-        sampler = Sampler(self._sampling_for(prompt, request.seed))
-        arrivals: queue.SimpleQueue[TokenDelivery | BaseException] = queue.SimpleQueue()
-        running = self.engine.start(prompt, sampler.sampling, arrivals.put, sampler)
+        utterance = Utterance(Sampler(self._sampling_for(prompt, request.seed)))
+        deliver = partial(self._batcher.deliver, utterance)
+        running = self.engine.start(prompt, utterance.sampler.sampling, deliver, utterance.sampler)
+        utterance.feed = running.feed
         unsent: list[list[int]] = []
         try:
-            while True:
-                delivery = _next_delivery(arrivals, emit)
-                finish_reason = delivery.finish_reason
-                if not finish_reason or (finish_reason == "length" and script.speaks_last_code):
-                    codes, frame = script.frame(delivery, sampler)
+            for text_row in text_rows:
+                # The row is given while its frame is being made, so that the engine can go on.
+                utterance.add_input(text_row)
+                codes, finish_reason = _next_output(utterance, emit)
+                if codes is not None:
                     unsent.append(codes)
                 if unsent and (finish_reason or len(unsent) == script.block):
                     emit(Tensors(sample=0, tensors={CODES: torch.tensor(unsent), **timbre}))
@@ -175,7 +181,6 @@ class TalkerStage(Stage):
                     emit(Chunk())
                 if finish_reason:
                     break
-                running.feed(frame + next(text_rows))
         finally:
             running.abort()
         if finish_reason == "length":
@@ -187,8 +192,8 @@ class TalkerStage(Stage):
     def _text_rows(self, thinker_prompt: Rows, chunks: Iterator[Rows]) -> Iterator[Tensor]:
         """Yields the Talker's input for each of the Thinker's tokens.
 
-        It waits for the Thinker only when the next frame needs its next token. Each row is
-        projected alone: how many share a chunk depends on timing, and would change the rounding.
+        Each row is projected alone: how many share a chunk depends on timing, and would change the
+        rounding.
         """
         with self._cores.turn():
             rows = self._script.answer_rows_in_prompt(thinker_prompt)
@@ -196,8 +201,9 @@ class TalkerStage(Stage):
         for chunk in chunks:
             projected = []
             with self._cores.turn():
+                inputs = {name: self._upload(chunk[name]) for name in self._script.text_inputs}
                 for index in range(len(chunk[HIDDEN])):
-                    row = {name: tensor[index : index + 1] for name, tensor in chunk.items()}
+                    row = {name: tensor[index : index + 1] for name, tensor in inputs.items()}
                     projected.append(self._script.text(row)[0])
             yield from projected
 
@@ -222,16 +228,14 @@ class TalkerStage(Stage):
         return voices[name.lower()]
 
 
-def _next_delivery(
-    arrivals: queue.SimpleQueue[TokenDelivery | BaseException], emit: Callable[[Chunk], None]
-) -> TokenDelivery:
-    """Waits for the engine's next tokens, and meanwhile lets the request be cancelled."""
+def _next_output(utterance: Utterance, emit: Callable[[Chunk], None]) -> TalkerOutput:
+    """Waits for the engine's next step, and meanwhile lets the request be cancelled."""
     while True:
         try:
-            delivery = arrivals.get(timeout=_POLL_SECONDS)
+            output = utterance.outputs.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             emit(Chunk())
             continue
-        if isinstance(delivery, BaseException):
-            raise delivery
-        return delivery
+        if isinstance(output, BaseException):
+            raise output
+        return output

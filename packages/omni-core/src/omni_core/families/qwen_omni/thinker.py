@@ -100,7 +100,10 @@ class ThinkerStage(TextStage):
             if self._needs_system_prompt and _SPEECH_SYSTEM_PROMPT not in opening:
                 emit(_OTHER_SYSTEM_PROMPT)
             prompt = replace(prompt, wants_hidden=True)
-            relay = _TalkerRelay(self._thinker.get_input_embeddings(), prompt, inputs, emit)
+            embed = self._thinker.get_input_embeddings()
+            relay = _TalkerRelay(
+                embed, engine.decoder.selector.platform.upload, prompt, inputs, emit
+            )
 
         def start(sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
             return engine.start(prompt, sampling, deliver).abort
@@ -185,9 +188,15 @@ class _TalkerRelay:
     """
 
     def __init__(
-        self, embed: Any, prompt: Prompt, inputs: Mapping[str, Any], emit: Callable[[Chunk], None]
+        self,
+        embed: Any,
+        upload: Callable[[Tensor], Tensor],
+        prompt: Prompt,
+        inputs: Mapping[str, Any],
+        emit: Callable[[Chunk], None],
     ) -> None:
         self._embed = embed
+        self._upload = upload
         self._prompt = prompt
         self._inputs = inputs
         self._emit = emit
@@ -217,7 +226,7 @@ class _TalkerRelay:
         prompt = self._prompt
         rows = self._rows(list(prompt.tokens), hidden)
         if prompt.embeddings is not None:
-            rows[handoff.EMBEDDINGS][prompt.rows] = prompt.embeddings
+            rows[handoff.EMBEDDINGS][prompt.rows] = prompt.embeddings.cpu()
         media_sizes = {
             handoff.GRIDS: self._inputs.get(handoff.GRIDS),
             handoff.AUDIO_LENGTHS: audio_lengths(self._inputs),
@@ -225,9 +234,10 @@ class _TalkerRelay:
         self._send(rows | {name: size for name, size in media_sizes.items() if size is not None})
 
     def _rows(self, tokens: list[int], hidden: Tensor) -> dict[str, Any]:
-        ids = torch.tensor(tokens, device=hidden.device)
-        return {handoff.IDS: ids, handoff.EMBEDDINGS: self._embed(ids), handoff.HIDDEN: hidden}
+        """Returns these tokens' rows on the host, after one wait for the device."""
+        ids = torch.tensor(tokens)
+        embeddings, hidden = torch.stack([self._embed(self._upload(ids)), hidden]).cpu()
+        return {handoff.IDS: ids, handoff.EMBEDDINGS: embeddings, handoff.HIDDEN: hidden}
 
     def _send(self, tensors: Mapping[str, Tensor]) -> None:
-        on_cpu = {name: tensor.cpu() for name, tensor in tensors.items()}
-        self._emit(Tensors(sample=0, tensors=on_cpu))
+        self._emit(Tensors(sample=0, tensors=tensors))

@@ -53,6 +53,7 @@ class VocoderStage(Stage):
         self.check_settings(setup)
         config = StageConfig.from_spec(setup)
         self._cores = setup.cores
+        self._upload = setup.platform.upload
         self._captures_graphs = config.settings.graph_capture
         parts = SpeechCheckpoint(config.model or "", config.settings)
         codec_class = Code2Wav if parts.is_qwen3 else Token2Wav
@@ -116,7 +117,7 @@ class VocoderStage(Stage):
 
         def emit_sound_up_to(end: int) -> None:
             with self._cores.turn():
-                sound = decode(torch.cat(frames).to(codec.model.device), end).float().cpu()
+                sound = decode(self._upload(torch.cat(frames)), end).float().cpu()
             if not sound.isfinite().all():
                 raise OmniError("The vocoder's output has NaNs. Try --dtype float32.")
             if len(sound):

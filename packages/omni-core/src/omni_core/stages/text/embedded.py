@@ -37,11 +37,18 @@ class EmbeddedEngine(Engine):
     """An EmbeddedEngine is the `Engine` that runs in the stage's process, on omni's kernels."""
 
     def __init__(
-        self, config: StageConfig, model: Path | Backbone, selector: Selector, cores: Cores
+        self,
+        config: StageConfig,
+        model: Path | Backbone,
+        selector: Selector,
+        cores: Cores,
+        after_step: Callable[[], None] | None = None,
     ) -> None:
         """Loads a model from its folder, or takes a backbone, and starts the engine's thread.
 
-        A backbone must already be on the device, in the stage's dtype.
+        A backbone must already be on the device, in the stage's dtype. The engine's thread calls
+        `after_step` once a step's tokens are all delivered, still in its turn on the cores. What
+        that feeds joins the next step. It must not raise.
         """
         keys = {name: value for name, value in config.values.items() if value is not None}
         self._eager = keys.get("enforce_eager", False)
@@ -63,6 +70,7 @@ class EmbeddedEngine(Engine):
         self.scheduler = Scheduler(scheduling, self._blocks, self.decoder.layout.block_tokens)
         self._device_sampler: DeviceSampler | None = None
         self._cores = cores
+        self._after_step = after_step
         self._wake = threading.Event()
         self._closed = False
         self._failed_steps = 0
@@ -176,6 +184,8 @@ class EmbeddedEngine(Engine):
         ]
         for sequence, delivery in zip(ready, deliveries, strict=True):
             sequence.deliver(delivery)
+        if self._after_step is not None:
+            self._after_step()
 
     def _sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[int | OmniError]:
         if logits.is_cpu or not draws:
