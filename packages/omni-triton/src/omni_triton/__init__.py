@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from omni_core.api import Kernel, Limits, Problem
+from omni_core.api import CacheLayout, Kernel, Limits, Problem
 
 __all__ = ["kernels", "linear_kernels"]
 
 _HALF_DTYPES = {torch.float16, torch.bfloat16}
+_MAX_HEAD_DIM = 256
 _MAX_NORM_WIDTH = 16384  # A row stays in registers.
 _FUSED_WORK = {"rms_norm", "layer_norm", "stacked", "gate", "gelu", "gelu_tanh", "silu", "swiglu"}
 _WEIGHT_ONLY_FORMATS = ("fp8", "grouped_fp8", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k")
@@ -32,7 +33,7 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
             dtypes=_HALF_DTYPES,
             features={"intervals", "grouped_heads"},
             architectures=architectures,
-            max_head_dim=256,
+            max_head_dim=_MAX_HEAD_DIM,
             head_dim_multiple=8,
             views=True,
             alignment=16,
@@ -45,6 +46,19 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
         operator="experts",
         load=lambda: partial(_import_kernel("experts", "experts"), stages=stages()),
         limits=Limits(dtypes=_HALF_DTYPES, architectures=architectures),
+    )
+
+    paged_attention = Kernel(
+        name="triton.paged_attention",
+        operator="paged_attention",
+        load=lambda: partial(_import_kernel("paged_attention", "paged_attention"), stages=stages()),
+        limits=Limits(
+            dtypes=_HALF_DTYPES,
+            features={"window", "softcap"},
+            architectures=architectures,
+            cache_layout=CacheLayout(block_tokens=16, tokens_first=True),
+        ),
+        declines=_unsupported_head_size,
     )
 
     def fused(module: str, operator: str, *features: str, **rules: Any) -> Kernel:
@@ -61,6 +75,7 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
     rope_features = ("norm", "interleaved", "partial", "sample_tables")
     return [
         attention,
+        paged_attention,
         experts,
         fused("rms_norm", "rms_norm", declines=_too_wide),
         fused("rope", "rope", *rope_features, declines=_too_wide),
@@ -126,6 +141,13 @@ def _slower_without_intervals(problem: Problem) -> str | None:
     if "intervals" in problem.features:
         return None
     return "the vendor's kernels are faster without spans or padding"
+
+
+def _unsupported_head_size(problem: Problem) -> str | None:
+    size = problem.shape[2]
+    if size > _MAX_HEAD_DIM:
+        return f"the head size is {size}; it supports up to {_MAX_HEAD_DIM}"
+    return None
 
 
 def _too_wide(problem: Problem) -> str | None:

@@ -1,12 +1,14 @@
 """The attention of a text model's step. Autocast has no effect on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,13 @@ class PagedBatch:
     def is_decode(self) -> bool:
         """Whether each sequence has exactly one new token."""
         return self.host_offsets[-1] == len(self.host_lengths)
+
+    def once(self, key: object, make: Callable[[], T]) -> T:
+        """Returns what `make` gives, which is kept in `shared` under a key of the kernel's own."""
+        if key not in self.shared:
+            self.shared[key] = make()
+        value: T = self.shared[key]
+        return value
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,17 +1,15 @@
 """The reference kernel for the attention of a text model's step. It takes any cache layout."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby, pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from omni_core.api import PagedAttention
-
-T = TypeVar("T")
 
 # Each of these bounds one scratch tensor. A larger step is taken in several parts.
 _GATHERED_ELEMENTS = 1 << 26
@@ -34,7 +32,7 @@ def write_cache(call: PagedAttention, key: Tensor, value: Tensor) -> None:
         slots = call.by_sequence().slots.long()
         return slots // block_tokens, slots % block_tokens
 
-    slots = _once_a_step(call, "slots", locate)
+    slots = call.by_sequence().once(write_cache, locate)
     keys, values = call.layout.by_token(call.key_cache, call.value_cache)
     keys[slots] = key
     values[slots] = value
@@ -98,8 +96,8 @@ class _Part(NamedTuple):
 def attend_batched(call: PagedAttention) -> Tensor:
     """Attends without waiting for the device, and with no launch for each decoding sequence."""
     _, heads, dim = call.input.shape
-    name = ("parts", call.window, call.key.shape, call.input.dtype)
-    parts = _once_a_step(call, name, lambda: list(_divide(call)))
+    key = (attend_batched, call.window, call.key.shape, call.input.dtype)
+    parts = call.by_sequence().once(key, lambda: list(_divide(call)))
     outputs = [_attend_part(call, part).reshape(-1, heads, dim) for part in parts]
     return _concatenate(outputs, dim=0)
 
@@ -202,15 +200,6 @@ def _attend(
         scores += _additive(mask, wide) if mask.dtype == torch.bool else mask
     weights = scores.softmax(-1).to(value.dtype).unflatten(1, (key_heads, -1))
     return torch.flatten(weights @ value[:, :, None], 1, 2)
-
-
-def _once_a_step(call: PagedAttention, name: object, make: Callable[[], T]) -> T:
-    """Returns what `make` gives, which is kept for the step's later layers."""
-    shared = call.by_sequence().shared
-    if (__name__, name) not in shared:
-        shared[__name__, name] = make()
-    value: T = shared[__name__, name]
-    return value
 
 
 def _concatenate(tensors: list[Tensor], dim: int) -> Tensor:
