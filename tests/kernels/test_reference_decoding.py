@@ -9,7 +9,7 @@ from torch.nn import functional
 from omni_core.api import CacheLayout
 from omni_core.kernels import reference_decoding
 from omni_core.kernels.reference_decoding import attend_batched, attend_each, write_cache
-from omni_core.testing.paged_cases import Chunk, exact_attention, paged_call
+from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
 
 HEADS = (6, 2, 8)
 STEPS = {

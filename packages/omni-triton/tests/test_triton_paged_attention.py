@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omni_core.api import CacheLayout
-from omni_core.testing.paged_cases import Chunk, exact_attention, paged_call
+from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
 from support import error
 
 LAYOUT = CacheLayout(tokens_first=True)
@@ -15,7 +15,7 @@ LAYOUT = CacheLayout(tokens_first=True)
 def attend(call):
     from omni_triton.paged_attention import paged_attention
 
-    return paged_attention(call, stages=1)
+    return paged_attention(call, stages=3)
 
 
 def step(chunks, heads=(3, 1, 16), **options):

@@ -38,10 +38,11 @@ def paged_attention(call: PagedAttention, stages: int) -> Tensor:
     _write_cache(call)
     query = dense_rows(call.input)
     output = query.new_empty(query.shape)
+    shared = _shared_arguments(call, query, stages)
     if batch.is_decode or batch.once(_has_single_token, lambda: _has_single_token(call)):
-        _decode(call, query, output, stages)
+        _decode(call, output, shared)
     if not batch.is_decode:
-        _prefill(call, query, output, stages)
+        _prefill(call, output, shared)
     return output
 
 
@@ -67,15 +68,15 @@ def _write_cache(call: PagedAttention) -> None:
     )
 
 
-def _decode(call: PagedAttention, query: Tensor, output: Tensor, stages: int) -> None:
+def _decode(call: PagedAttention, output: Tensor, shared: dict[str, Any]) -> None:
     """Fills the output's rows of the sequences that have one new token."""
-    batch, shared = call.by_sequence(), _shared_arguments(call, query)
+    batch = call.by_sequence()
     sequences, table_width = batch.blocks.shape
-    _, heads, dim = query.shape
+    _, heads, dim = output.shape
     most_keys = min(table_width * call.layout.block_tokens, shared["window"])
     splits = min(blocks(most_keys, _MIN_SPLIT_KEYS.value), _MAX_SPLITS.value)
-    partials = query.new_empty((splits, sequences, heads, dim), dtype=torch.float32)
-    log_totals = query.new_empty((splits, sequences, heads), dtype=torch.float32)
+    partials = output.new_empty((splits, sequences, heads, dim), dtype=torch.float32)
+    log_totals = output.new_empty((splits, sequences, heads), dtype=torch.float32)
     # Neighbouring programs read neighbouring heads, and those that may have no keys come last.
     launch(
         _attend_split,
@@ -85,7 +86,6 @@ def _decode(call: PagedAttention, query: Tensor, output: Tensor, stages: int) ->
         **shared,
         ROWS=max(16, power_of_two(shared["GROUP"])),
         num_warps=4,
-        num_stages=stages,
     )
     launch(
         _merge_splits,
@@ -103,12 +103,11 @@ def _decode(call: PagedAttention, query: Tensor, output: Tensor, stages: int) ->
     )
 
 
-def _prefill(call: PagedAttention, query: Tensor, output: Tensor, stages: int) -> None:
+def _prefill(call: PagedAttention, output: Tensor, shared: dict[str, Any]) -> None:
     """Fills the output's rows of the sequences that have several new tokens."""
-    shared = _shared_arguments(call, query)
     sequences = len(call.by_sequence().host_lengths)
     rows = 128 if shared["PADDED_DIM"] <= 128 else 64
-    tiles = len(query) * shared["GROUP"] // rows + sequences
+    tiles = len(output) * shared["GROUP"] // rows + sequences
     launch(
         _attend_tile,
         (tiles * shared["KEY_HEADS"],),
@@ -117,11 +116,10 @@ def _prefill(call: PagedAttention, query: Tensor, output: Tensor, stages: int) -
         **shared,
         ROWS=rows,
         num_warps=8,
-        num_stages=stages,
     )
 
 
-def _shared_arguments(call: PagedAttention, query: Tensor) -> dict[str, Any]:
+def _shared_arguments(call: PagedAttention, query: Tensor, stages: int) -> dict[str, Any]:
     """Returns the arguments that both attention kernels take."""
     batch = call.by_sequence()
     _, key_heads, dim = call.key.shape
@@ -143,7 +141,10 @@ def _shared_arguments(call: PagedAttention, query: Tensor) -> dict[str, Any]:
         "DIM": dim,
         "PADDED_DIM": max(16, power_of_two(dim)),
         "BLOCK_TOKENS": call.layout.block_tokens,
-        "COLUMNS": 64 if dim <= 128 else 32,
+        # On the GPUs that have few stages, the wider tile of keys spills registers.
+        "COLUMNS": 64 if dim <= 128 and stages >= 3 else 32,
+        # Triton gives every other stage to the block table, which the loads of keys wait for.
+        "num_stages": 2 * stages - 1,
     }
 
 

@@ -83,7 +83,8 @@ class PagedAttention:
     """A PagedAttention writes each token's key and value to the KV cache, and then attends.
 
     Each query sees its sequence's positions up to its own. Other slots may hold anything. Sequences
-    may share blocks, so every key must be written before any query attends.
+    may share blocks, so every key must be written before any query attends. The rest of a
+    sequence's last block is nobody's, and a kernel may overwrite it.
 
     A problem's shape is that of `input`. Features: "window" and "softcap". The caches and tables
     are contiguous, and the tables are int32.

@@ -38,6 +38,12 @@ def write_cache(call: PagedAttention, key: Tensor, value: Tensor) -> None:
     values[slots] = value
 
 
+def erase_step(call: PagedAttention) -> None:
+    """Zeroes the slots of the step's tokens."""
+    zeros = torch.zeros_like(call.key)
+    write_cache(call, zeros, zeros)
+
+
 def attend_each(call: PagedAttention) -> Tensor:
     """Attends one sequence at a time, over exactly its own keys.
 

@@ -17,6 +17,7 @@ from omni_core.api import (
     Kernel,
     Linear,
     OmniError,
+    PagedAttention,
     Platform,
     Problem,
     QuantizedWeight,
@@ -27,6 +28,7 @@ from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.limits import general_problem, refusal, wrong_architecture
 from omni_core.kernels.linear import FUSED_FEATURES, bare_product, in_parts, linear_problem
+from omni_core.kernels.reference_decoding import erase_step
 from omni_core.kernels.vae import VaeCall, running_vae_call, vae_problem
 from omni_core.plugin import Backend
 from omni_core.plugin.errors import summarize, unknown
@@ -234,6 +236,8 @@ class Selector:
         """Returns the kernel's output if it equals the reference's. Otherwise retires it."""
         operator = choice.kernel.operator
         expected = reference.JUDGES[operator](prepare(reference.KERNELS[operator]))
+        if isinstance(call, PagedAttention):
+            erase_step(call)  # Otherwise a kernel that fails to write the cache would pass.
         try:
             output = choice.function(call)
             if not expected.isfinite().all():

@@ -10,7 +10,7 @@ from torch import Tensor
 from omni_core.api import Kernel, Limits
 from omni_core.kernels.limits import refusal
 from omni_core.kernels.selection import Choice, input_rounding, tolerance
-from omni_core.testing import attention_cases, operator_cases, vae
+from omni_core.testing import attention_cases, operator_cases, paged_cases, vae
 from omni_core.testing.case import Draw, KernelCase, Scenario
 from omni_core.testing.subject import Subject, UnavailableError, expect, failing_as
 
@@ -68,6 +68,8 @@ def check(operator: str, name: str | None, subject: Subject) -> str:
 def _scenarios(operator: str) -> Sequence[Scenario]:
     if operator == "attention":
         return attention_cases.SCENARIOS
+    if operator == "paged_attention":
+        return paged_cases.SCENARIOS
     if operator in vae.OPERATORS:
         return vae.scenarios(operator)
     return operator_cases.SCENARIOS[operator]

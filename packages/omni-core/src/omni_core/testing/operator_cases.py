@@ -14,7 +14,6 @@ from omni_core.api import (
     Experts,
     GroupNorm,
     GroupNormSilu,
-    PagedAttention,
     Problem,
     Projection,
     QuantizedWeight,
@@ -143,44 +142,6 @@ def _quantized_linear_scenarios() -> list[Scenario]:
     return scenarios
 
 
-def _paged_attention(draw: Draw, large: bool) -> _OperatorCase:
-    """Draws three sequences in a shuffled KV cache, whose unwritten slots hold NaN."""
-    block = PagedAttention.BLOCK
-    blocks_per_sequence = 24 if large else 4
-    block_count = 3 * blocks_per_sequence
-    dim = draw.pick(16, 64, 80)
-    key_heads, group = draw.pick((1, 1), (3, 3), (2, 7))
-    cached = [draw.pick(0, 1, 15, 16, block * blocks_per_sequence - 40) for _ in range(3)]
-    new = [draw.pick(1, 1, 2, 40) for _ in cached]
-    blocks = torch.tensor(draw.shapes.sample(range(block_count), block_count)).view(3, -1)
-
-    slot_positions = torch.arange(blocks_per_sequence * block).view(-1, block)
-    is_written = torch.zeros(block_count, block, dtype=torch.bool)
-    is_written[blocks] = slot_positions < torch.tensor(cached).view(3, 1, 1)
-    caches = torch.randn(2, block_count, key_heads, block, dim)
-    keys, values = caches.where(is_written[:, None, :, None], torch.nan)
-
-    tokens = []
-    for sequence in (2, 0, 1):
-        tokens += [(sequence, cached[sequence] + offset) for offset in range(new[sequence])]
-    sequences, positions = draw.as_input(torch.tensor(tokens, dtype=torch.int32).T.contiguous())
-    return _OperatorCase(
-        PagedAttention(
-            input=draw.tensor(len(tokens), key_heads * group, dim),
-            key=draw.tensor(len(tokens), key_heads, dim),
-            value=draw.tensor(len(tokens), key_heads, dim),
-            key_cache=keys.mT.contiguous().to(draw.device, draw.dtype),
-            value_cache=values.to(draw.device, draw.dtype),
-            blocks=draw.as_input(blocks.int()),
-            sequences=sequences,
-            positions=positions,
-            scale=dim**-0.5,
-            window=draw.pick(1, 20) if draw.maybe("window") else None,
-            softcap=2.0 if draw.maybe("softcap") else None,
-        )
-    )
-
-
 def _experts(draw: Draw, large: bool) -> _OperatorCase:
     """Draws a mixture in which some experts are far more popular, and the unchosen hold NaN."""
     tokens = draw.pick(30, 260) if large else draw.pick(1, 2, 5)
@@ -273,7 +234,6 @@ def _scenarios(make: Callable[..., _OperatorCase]) -> list[Scenario]:
 SCENARIOS = {
     "convolution": _scenarios(_convolution),
     "linear": _scenarios(_linear) + _quantized_linear_scenarios(),
-    "paged_attention": _scenarios(_paged_attention),
     "experts": _scenarios(_experts),
     "rms_norm": _scenarios(_rms_norm),
     "rope": _scenarios(_rope),

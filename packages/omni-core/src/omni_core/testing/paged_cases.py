@@ -1,117 +1,143 @@
-"""Draws steps of a text model for paged attention, in the cache layout that a kernel declares."""
+"""Draws cases for paged attention, in the cache layout that a kernel declares."""
 
-import math
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
-from omni_core.api import CacheLayout, PagedAttention, PagedBatch
-
-
-class Chunk(NamedTuple):
-    """A Chunk is one sequence's share of a step."""
-
-    cached: int
-    """The tokens that are in the cache already."""
-    new: int
-    shared_blocks: int = 0
-    """How many of its first blocks are those of the step's first sequence."""
+from omni_core.api import PagedAttention, Problem
+from omni_core.kernels.fused import fused_problem
+from omni_core.kernels.selection import Choice, Selector
+from omni_core.testing.case import Draw, Scenario
+from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
+from omni_core.testing.subject import expect
 
 
-def paged_call(
-    chunks: Sequence[Chunk],
-    layout: CacheLayout,
-    heads: tuple[int, int, int],
-    dtype: torch.dtype,
-    device: torch.device | str = "cpu",
-    width: int | None = None,
-    **options: Any,
-) -> PagedAttention:
-    """Returns a random step in a shuffled KV cache, whose unwritten slots hold NaN.
+@dataclass
+class _PagedCase:
+    call: PagedAttention
 
-    `heads` is the number of query heads, the number of key heads and their size. `width` is that of
-    the block table, whose entries past a sequence's end name a block of NaN.
-    """
-    query_heads, key_heads, dim = heads
-    block_tokens = layout.block_tokens
-    lengths = [chunk.cached + chunk.new for chunk in chunks]
-    block_counts = [math.ceil(length / block_tokens) for length in lengths]
-    spare, *free = torch.randperm(sum(block_counts) + 1).tolist()
-    table = torch.full((len(chunks), width or max(block_counts)), spare)
-    for row, chunk, count in zip(table, chunks, block_counts, strict=True):
-        row[:count] = torch.tensor([free.pop() for _ in range(count)])
-        row[: chunk.shared_blocks] = table[0, : chunk.shared_blocks]
+    @cached_property
+    def _exact(self) -> tuple[Tensor, Tensor, Tensor]:
+        return exact_attention(self.call)
 
-    shapes = layout.shapes(sum(block_counts) + 1, key_heads, dim)
-    key_cache, value_cache = (torch.full(shape, torch.nan, dtype=dtype) for shape in shapes)
-    for row, chunk in zip(table, chunks, strict=True):
-        past = torch.arange(chunk.shared_blocks * block_tokens, chunk.cached)
-        slots = row[past // block_tokens], past % block_tokens
-        for cache in layout.by_token(key_cache, value_cache):
-            cache[slots] = torch.randn(len(past), key_heads, dim).to(dtype)
+    def problem(self) -> Problem:
+        return fused_problem(self.call)
 
-    counts = [chunk.new for chunk in chunks]
-    sequences = torch.arange(len(chunks)).repeat_interleave(torch.tensor(counts))
-    positions = torch.cat([torch.arange(chunk.new) + chunk.cached for chunk in chunks])
-    offsets = [0, *accumulate(counts)]
-    slot_numbers = table[sequences, positions // block_tokens] * block_tokens
-    slot_numbers += positions % block_tokens
+    def expected(self) -> tuple[Tensor, torch.dtype]:
+        return self._exact[0], self.call.input.dtype
 
-    def indices(values: Any) -> torch.Tensor:
-        return torch.as_tensor(values).to(device, torch.int32)
+    def run(self, selector: Selector, kernel: str | None) -> tuple[Tensor, Choice]:
+        call, layout = self.call, self.call.layout
+        expected = layout.by_token(*self._exact[1:])
+        output, choice = selector.run(self.problem(), kernel, lambda kernel: call)
+        found = layout.by_token(call.key_cache.cpu(), call.value_cache.cpu())
+        is_free = self._free_slots()
+        for name, cache, exact in zip(("key", "value"), found, expected, strict=True):
+            is_right = ((cache == exact) | (cache.isnan() & exact.isnan())).flatten(2).all(2)
+            wrong = int((~is_right & ~is_free).sum())
+            expect(not wrong, f"it left {wrong} slots of the {name} cache wrong")
+        return output, choice
 
-    def tokens(head_count: int) -> torch.Tensor:
-        return torch.randn(len(positions), head_count, dim).to(device, dtype)
+    def _free_slots(self) -> Tensor:
+        """Returns the slots that a kernel may overwrite, as [blocks, block_tokens]."""
+        batch, block_tokens = self.call.by_sequence(), self.call.layout.block_tokens
+        is_free = torch.zeros(len(self.call.key_cache), block_tokens, dtype=torch.bool)
+        for table, length in zip(batch.blocks.tolist(), batch.lengths.tolist(), strict=True):
+            block, place = divmod(length - 1, block_tokens)
+            is_free[table[block], place + 1 :] = True
+        return is_free
 
-    batch = PagedBatch(
-        blocks=indices(table),
-        offsets=indices(offsets),
-        lengths=indices(lengths),
-        slots=indices(slot_numbers),
-        host_offsets=offsets,
-        host_lengths=lengths,
+
+def _case(draw: Draw, chunks: list[Chunk], has_spare_width: bool = False) -> _PagedCase:
+    """Draws the heads, features and inputs of a step."""
+    layout = draw.limits.cache_layout
+    longest = max(chunk.cached + chunk.new for chunk in chunks)
+    is_long = longest > 500
+    key_heads, group = draw.pick((1, 1), (1, 4)) if is_long else draw.pick((1, 1), (3, 1), (2, 7))
+    dim = draw.pick(16, 64, 64, 80, 96, 128, 128, 256)
+    call = paged_call(
+        chunks,
+        layout,
+        (key_heads * group, key_heads, dim),
+        draw.dtype,
+        draw.device,
+        width=2 * (longest // layout.block_tokens + 1) if has_spare_width else None,
+        window=(300 if is_long else draw.pick(1, 20)) if draw.maybe("window") else None,
+        softcap=2.0 if draw.maybe("softcap") else None,
     )
-    return PagedAttention(
-        input=tokens(query_heads),
-        key=tokens(key_heads),
-        value=tokens(key_heads),
-        key_cache=key_cache.to(device),
-        value_cache=value_cache.to(device),
-        blocks=batch.blocks,
-        sequences=indices(sequences),
-        positions=indices(positions),
-        scale=dim**-0.5,
-        layout=layout,
-        batch=batch,
-        **options,
+    call.input, call.key, call.value = (
+        draw.tensor(*x.shape) for x in (call.input, call.key, call.value)
     )
+    call.scale *= draw.pick(1.0, 0.5)  # A kernel's own default is not always right.
+    batch = call.by_sequence()
+    draw.inputs += [call.sequences, call.positions]
+    draw.inputs += [batch.blocks, batch.offsets, batch.lengths, batch.slots]
+    return _PagedCase(call)
 
 
-def exact_attention(call: PagedAttention) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Returns a call's output and both caches after it, from the definition and in float64.
+def _chunks(draw: Draw, *new_counts: int) -> list[Chunk]:
+    """Draws sequences that end before, on and after the edge of a block."""
+    block = draw.limits.cache_layout.block_tokens
+    return [Chunk(draw.pick(0, 1, block - 1, block, 2 * block + 5), new) for new in new_counts]
 
-    It works token by token, shares no code with any kernel, and leaves the call alone.
-    """
-    query, new_keys, new_values, key_cache, value_cache = (
-        tensor.to("cpu", copy=True).double()
-        for tensor in (call.input, call.key, call.value, call.key_cache, call.value_cache)
-    )
-    keys, values = call.layout.by_token(key_cache, value_cache)
-    block_tokens = call.layout.block_tokens
-    tables, positions = call.blocks.cpu().long()[call.sequences.cpu()], call.positions.tolist()
-    for token, position in enumerate(positions):
-        slot = tables[token, position // block_tokens], position % block_tokens
-        keys[slot], values[slot] = new_keys[token], new_values[token]
 
-    output = torch.empty_like(query, memory_format=torch.contiguous_format)
-    for token, position in enumerate(positions):
-        seen = torch.arange(position + 1)[-(call.window or 0) :]
-        slots = tables[token, seen // block_tokens], seen % block_tokens
-        grouped = query[token].unflatten(0, (keys.shape[2], -1))
-        scores = grouped @ keys[slots].permute(1, 2, 0) * call.scale
-        if call.softcap:
-            scores = torch.tanh(scores / call.softcap) * call.softcap
-        output[token] = (scores.softmax(-1) @ values[slots].transpose(0, 1)).flatten(0, 1)
-    return output, key_cache, value_cache
+def _decode(draw: Draw) -> _PagedCase:
+    return _case(draw, _chunks(draw, 1, 1, 1))
+
+
+def _prefill(draw: Draw) -> _PagedCase:
+    return _case(draw, _chunks(draw, *draw.pick((70,), (3, 3))))
+
+
+def _mixed(draw: Draw) -> _PagedCase:
+    return _case(draw, _chunks(draw, 1, 40, 1, 2), has_spare_width=True)
+
+
+def _by_token(draw: Draw) -> _PagedCase:
+    """Draws a call with no `batch`, whose sequences do not come in the order of its table."""
+    call = _case(draw, _chunks(draw, 2, 1, 9)).call
+    blocks = draw.as_input(call.blocks.cpu().flip(0))
+    sequences = draw.as_input(2 - call.sequences.cpu())
+    return _PagedCase(replace(call, blocks=blocks, sequences=sequences, batch=None))
+
+
+def _shared_blocks(draw: Draw) -> _PagedCase:
+    """Draws sequences that read a block which another one writes in the same step."""
+    block = draw.limits.cache_layout.block_tokens
+    readers = [Chunk(block, 1, shared_blocks=1), Chunk(block + 2, 4, shared_blocks=1)]
+    return _case(draw, [Chunk(block - 5, 8), *readers])
+
+
+def _long_decode(draw: Draw) -> _PagedCase:
+    return _case(draw, [Chunk(1100, 1), Chunk(2, 1), Chunk(511, 1)])
+
+
+def _long_mixed(draw: Draw) -> _PagedCase:
+    return _case(draw, [Chunk(600, 1), Chunk(530, 35)])
+
+
+def _replayed_decode(draw: Draw) -> _PagedCase:
+    """Draws a step as a graph replays it: the host still has the lengths of the capture."""
+    case = _case(draw, [Chunk(600, 1), *_chunks(draw, 1), Chunk(0, 1)], has_spare_width=True)
+    if draw.limits.capturable:
+        case.call.by_sequence().host_lengths = [1, 1, 1]
+    return case
+
+
+def _scenarios(title: str, make: Callable[[Draw], _PagedCase], count: int) -> list[Scenario]:
+    return [Scenario(f"{title} {number}", make) for number in range(count)]
+
+
+SCENARIOS = [
+    *_scenarios("decode", _decode, 3),
+    *_scenarios("prefill", _prefill, 2),
+    *_scenarios("mixed", _mixed, 2),
+    Scenario("described by token", _by_token),
+    Scenario("shared blocks", _shared_blocks),
+    Scenario("long decode", _long_decode, is_slow=True),
+    Scenario("long and mixed", _long_mixed, is_slow=True),
+    Scenario("replayed decode", _replayed_decode, is_slow=True),
+]
