@@ -12,6 +12,7 @@ from omni_core.api.gguf_format import GgufFormat
 from omni_core.api.graphs import Captured, compiled
 from omni_core.api.kernel import OPERATORS, Kernel, KernelSelector, Limits, Problem
 from omni_core.api.linear import InputNorm, Linear, Projection
+from omni_core.api.memory import MemoryEstimate
 from omni_core.api.offload import ComponentSize, OffloadEstimate, OffloadOptions, OffloadStrategy
 from omni_core.api.platform import Platform
 from omni_core.api.stage import (
@@ -69,6 +70,7 @@ __all__ = [
     "Limits",
     "Linear",
     "LocalOnly",
+    "MemoryEstimate",
     "Notice",
     "Nvfp4Format",
     "OffloadEstimate",

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from omni_core.api.cores import Cores
 from omni_core.api.kernel import KernelSelector
+from omni_core.api.memory import MemoryEstimate
 from omni_core.api.platform import Platform
 from omni_core.options.model import Options
 
@@ -152,7 +153,8 @@ class StageSpec:
     model: str | None
     settings: Mapping[str, Any]
     """The resolved settings by the deploy file's key names, as `omni plan --json` shows them. A
-    family's own keys are among them. Keys that nobody declares are in "engine_extras"."""
+    family's own keys are among them. Keys that nobody declares are in "engine_extras". A stage that
+    starts on an accelerator beside others also finds "memory_share_bytes", to keep within."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """Where each setting came from, such as a file and a line, for use in error messages."""
     rank: int = 0
@@ -236,6 +238,15 @@ class Stage(ABC):
     def check_model(cls, spec: StageSpec) -> None:
         """Raises `InputError` for a model that would not load. It downloads no weights."""
         return
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate | None:
+        """Returns what the stage will take on each of its devices, or None if that is unknown.
+
+        It must download no weights, and must not need the device. `omni plan` calls it, and so
+        does a pipeline whose stages share an accelerator. An error counts as None.
+        """
+        return None
 
     @classmethod
     def expected_edges(

@@ -14,8 +14,7 @@ from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.kernels.platforms import open_platform
 from omni_core.planning.planner import Plan, Planner
 from omni_core.vae.tiled import tiling_of
-from omni_core.weights.memory.free import free_on_device
-from omni_core.weights.memory.pages import is_mapped
+from omni_core.weights.memory.free import room_for
 from omni_core.weights.offload.choice import OffloadContext, is_removable, offload_for_instance
 from omni_core.weights.offload.strategies import (
     Components,
@@ -74,7 +73,11 @@ def optimize(
     if is_omni_object and any(value is not False for value in requested.values()):
         raise InputError(f"Give `{min(requested)}` to Omni itself, when you create it.")
 
-    target = open_platform(platform or _routed_platform(components) or settings.platform).platform
+    selector = open_platform(platform or _routed_platform(components) or settings.platform)
+    target = selector.platform
+    if settings.offload.mode == "auto":  # The plan counts graphs, which the platform may turn on.
+        captures = resolve({}, selector.backend.defaults).graph_capture
+        settings = replace(settings, graph_capture=captures)
     if isinstance(offload, OffloadStrategy):
         settings = replace(settings, offload=offload_for_instance(offload, target))
     if requested:
@@ -188,14 +191,7 @@ def _automatic_plan(
     chosen: Sequence[ChosenLayer],
 ) -> Plan:
     components, platform = context.components, context.platform
-    weights = {weight for component in components.values() for weight in component.parameters()}
-    # The plan counts the weights itself, so the memory that they hold now is available to it.
-    bytes_on_device = sum(
-        weight.nbytes
-        for weight in weights
-        if weight.device.type == platform.device_type and not is_mapped(weight)
-    )
-    available = settings.max_memory or free_on_device(platform) + bytes_on_device
+    available = settings.max_memory or room_for(components.values(), platform)
     with as_if_quantized(chosen):
         planner = Planner(
             pipeline_class,
@@ -205,5 +201,6 @@ def _automatic_plan(
             available,
             declared=context.declared,
             copied=components,
+            captured=routing.captured_components(components) if settings.graph_capture else (),
         )
     return planner.for_any_request()

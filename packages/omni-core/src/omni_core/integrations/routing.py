@@ -4,6 +4,7 @@ The patches for torch's layers and for diffusers' common blocks are chosen here.
 family's blocks come from its `fusions` table.
 """
 
+from collections.abc import Mapping
 from functools import singledispatch
 from typing import Any
 
@@ -93,6 +94,15 @@ def route_linears(model: nn.Module, routing: Routing) -> None:
             patch.refresh(routing)
         else:
             patch_class(module, "", routing).install()
+
+
+def captured_components(models: Mapping[str, nn.Module]) -> list[str]:
+    """Returns the names of the models that graph capture applies to. They may be skeletons."""
+    return [
+        name
+        for name, model in models.items()
+        if any(GraphReplay in (_family_entry(m), _diffusers_patch(m)) for m in model.modules())
+    ]
 
 
 def _routing_for(component: nn.Module, settings: Settings) -> Routing:

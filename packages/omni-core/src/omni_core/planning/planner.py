@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from omni_core.api import ComponentSize, InputError, Platform
+from omni_core.api import ComponentSize, InputError, MemoryEstimate, Platform
 from omni_core.config.cache import cached_tensor_count
 from omni_core.config.offload import Offload
 from omni_core.config.parallel import Parallel
@@ -18,6 +19,7 @@ from omni_core.config.settings import Settings
 from omni_core.config.values import format_bytes
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.planning import vae_memory
+from omni_core.planning.margin import margin
 from omni_core.planning.offload_options import LAYER_OFFLOAD, OffloadCandidates, WeightMemory
 from omni_core.planning.work import PipelineShapes, RequestSize
 from omni_core.vae.method import TilingMethod, VaeMemory
@@ -31,6 +33,7 @@ _USABLE_SHARE = 0.9  # Optional uses of memory stop at this share, since the fig
 _SMALLEST_GOOD_TILE = 256  # Smaller tiles cost more time than offload does.
 _TILE_FLOORS = (512, _SMALLEST_GOOD_TILE, 0)  # Every offload is tried at one before the next.
 _GUIDANCE_PASSES = 2
+_GRAPHS = 2  # Each keeps its activations, and a request may call a model with two shapes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,7 @@ class Planner:
         declared: Collection[str],
         fixed: int = 0,
         copied: Collection[str] = (),
+        captured: Collection[str] = (),
         parallel: Parallel | None = None,
     ) -> None:
         """Refuses the settings' offload strategy if it is unknown, or cannot serve this model.
@@ -90,6 +94,7 @@ class Planner:
             declared: The offload strategies that the pipeline says it supports.
             fixed: Other bytes that stay on the device.
             copied: The components whose weights cannot be used where the file maps them.
+            captured: The components that are replayed as graphs, unless they are offloaded.
         """
         self._parallel = parallel or Parallel()
         context = OffloadContext(
@@ -105,12 +110,16 @@ class Planner:
 
         self.shapes = PipelineShapes(pipeline_class, components)
         self.available = available
+        self._is_accelerator = has_device_memory(platform)
+        self.target = available - margin(available, self._is_accelerator)
+        """What plans keep within if any can. Only a peak above `available` is refused."""
+        self._captured = captured if self._is_accelerator else ()
         self._components = components
         self._settings = settings
         self._platform = platform
         self._fixed_bytes = fixed + _OVERHEAD_BYTES
         self._candidates = OffloadCandidates(
-            context, copied=components if has_device_memory(platform) else copied
+            context, copied=components if self._is_accelerator else copied
         )
         self._only_offload = None if settings.offload.mode == "auto" else settings.offload
         self._itemsizes = {name: _itemsize(components[name]) for name in self._candidates.sizes}
@@ -128,9 +137,7 @@ class Planner:
         """
         work = self.shapes.work(options)
         plan = None if current is None else self.estimate(current.offload, work)
-        if plan is None or not self._is_acceptable(
-            plan, _SMALLEST_GOOD_TILE, may_approximate=False
-        ):
+        if plan is None or not self._is_good(plan):
             plan = self.choose(work)
         if not plan.fits:
             raise self._refusal(plan)
@@ -154,20 +161,49 @@ class Planner:
         if self._candidates.is_permanent(offload):
             self._only_offload = offload
 
-    def choose(self, work: RequestSize) -> Plan:
-        """Returns the fastest plan that fits, or the leanest if none does.
+    def keep_within(self, share: float) -> None:
+        """Has later plans keep within a share of the memory, which needs no margin of its own."""
+        self.target = min(self.target, share)
 
-        Approximate tiles come after every exact plan.
+    def step_down(self, room: float) -> None:
+        """Has later plans keep a margin below `room`, which is as much as there proved to be."""
+        self.keep_within(room - margin(room, self._is_accelerator))
+
+    def has_thriftier(self, plan: Plan) -> bool:
+        """Returns whether another plan would do the same work in less memory."""
+        return self._choose_within(0, replace(plan.work, batch=1)).peak_bytes < plan.peak_bytes
+
+    def memory_estimate(self, work: RequestSize) -> MemoryEstimate:
+        """Returns what the thriftiest and the fastest plans take, for sharing a device."""
+        thriftiest = self._choose_within(0, work)
+        fastest = self._choose_within(math.inf, work)
+        weight_bytes = thriftiest.weight_peak or 0
+        return MemoryEstimate(
+            weight_bytes=weight_bytes,
+            working_bytes=thriftiest.peak_bytes - weight_bytes,
+            preferred_bytes=self._settings.max_memory or fastest.peak_bytes,
+            useful_bytes=self._settings.max_memory or math.inf,  # A request may be of any size.
+            remedy="set `offload: auto`, quantize it, or ask for a smaller size",
+        )
+
+    def choose(self, work: RequestSize) -> Plan:
+        """Returns the fastest plan that keeps within the target, or else the thriftiest.
+
+        The margin is spent sooner than approximate the result, and such tiles come last.
         """
         offloads = [self._only_offload] if self._only_offload else self._candidates.automatic
         estimate = cache(partial(self.estimate, work=work))
-        for may_approximate, smallest_tile, offload in product(
-            (False, True), _TILE_FLOORS, offloads
-        ):
-            plan = estimate(offload)
-            if self._is_acceptable(plan, smallest_tile, may_approximate):
-                return self._with_resident_layers(plan)
-        return min(map(estimate, offloads), key=lambda plan: plan.peak_bytes)
+        for may_approximate in (False, True):
+            for smallest_tile, offload in product(_TILE_FLOORS, offloads):
+                plan = estimate(offload)
+                has_margin = plan.peak_bytes <= self.target
+                if has_margin and self._is_acceptable(plan, smallest_tile, may_approximate):
+                    return self._with_resident_layers(plan)
+            thriftiest_first = sorted(map(estimate, offloads), key=lambda plan: plan.peak_bytes)
+            for plan in thriftiest_first:
+                if self._is_acceptable(plan, 0, may_approximate):
+                    return plan
+        return thriftiest_first[0]
 
     def estimate(self, offload: Offload, work: RequestSize) -> Plan:
         """Returns the plan that runs this work under this offload, whether or not it fits."""
@@ -183,16 +219,23 @@ class Planner:
             plan = self._plan(offload, work, WeightMemory(0, {}))
         return replace(plan, weight_peak=None)
 
+    def _choose_within(self, target: float, work: RequestSize) -> Plan:
+        other = copy(self)
+        other.target = target
+        return other.choose(work)
+
     def _plan(self, offload: Offload, work: RequestSize, memory: WeightMemory) -> Plan:
+        held = self._fixed_bytes + memory.resident_bytes + self._graph_bytes(work, memory)
         peak = self._fixed_bytes
         room = VaeMemory(usable=math.inf, reserve=0)
         method = TilingMethod(peak_bytes=0)
-        for name, sizes in self._candidates.sizes.items():
-            used = self._fixed_bytes + memory.resident_bytes + memory.running_bytes.get(name, 0)
-            if sizes[0].role != "vae":
+        # The VAE comes last, since it may as well use whatever the others need.
+        for name in sorted(self._candidates.sizes, key=self._is_decoder):
+            used = held + memory.running_bytes.get(name, 0)
+            if self._is_decoder(name):
+                room, method, used = self._decode(work, used, peak, self._itemsizes[name])
+            else:
                 used += self._activation_bytes(name, work)
-            elif unwrapped(self._components[name]) is self.shapes.vae:
-                room, method, used = self._decode(work, used, self._itemsizes[name])
             peak = max(peak, used)
         return Plan(
             offload=offload,
@@ -204,19 +247,37 @@ class Planner:
             vae_method=method,
         )
 
+    def _is_decoder(self, name: str) -> bool:
+        return unwrapped(self._components[name]) is self.shapes.vae
+
+    def _graph_bytes(self, work: RequestSize, memory: WeightMemory) -> int:
+        """Returns the activations that captured graphs keep for themselves, between calls too."""
+        total = 0
+        for name in self._candidates.sizes:
+            if name not in self._captured or memory.running_bytes.get(name):
+                continue
+            if self._is_decoder(name):
+                unlimited = VaeMemory(usable=math.inf, reserve=0)
+                total += self._decode_method(work, unlimited, self._itemsizes[name]).peak_bytes
+            else:
+                total += self._activation_bytes(name, work)
+        return _GRAPHS * total
+
+    def _decode_method(self, work: RequestSize, room: VaeMemory, itemsize: int) -> TilingMethod:
+        return vae_memory.decode_method(
+            self.shapes, self._settings, work, room, self._platform, self._parallel.vae, itemsize
+        )
+
     def _decode(
-        self, work: RequestSize, used: int, itemsize: int
+        self, work: RequestSize, used: int, earlier_peak: int, itemsize: int
     ) -> tuple[VaeMemory, TilingMethod, int]:
         """Returns the VAE's room beside `used` bytes, how it decodes in that, and the peak then."""
         shapes, settings = self.shapes, self._settings
         used += vae_memory.output_bytes(shapes, settings, work)
-        room = VaeMemory(
-            usable=_USABLE_SHARE * self.available - used,
-            reserve=(1 - _USABLE_SHARE) * self.available,
-        )
-        method = vae_memory.decode_method(
-            shapes, settings, work, room, self._platform, self._parallel.vae, itemsize
-        )
+        limit = min(_USABLE_SHARE * self.available, max(self.target, earlier_peak))
+        reserve = math.inf if math.isinf(self.available) else self.available - limit
+        room = VaeMemory(usable=limit - used, reserve=reserve)
+        method = self._decode_method(work, room, itemsize)
         samples = vae_memory.decoded_at_once(shapes, settings, work, room, method)
         return room, method, used + samples * method.peak_bytes
 
@@ -231,6 +292,11 @@ class Planner:
             values += copies * self.shapes.hidden_values(component, work)
         return values * self._itemsizes[name]
 
+    def _is_good(self, plan: Plan) -> bool:
+        """Returns whether a plan is worth keeping, since another would mean moving weights."""
+        has_margin = plan.peak_bytes <= self.target
+        return has_margin and self._is_acceptable(plan, _SMALLEST_GOOD_TILE, may_approximate=False)
+
     def _is_acceptable(self, plan: Plan, smallest_tile: int, may_approximate: bool) -> bool:
         """Returns whether a plan fits, without worse VAE tiles than these."""
         method = plan.vae_method
@@ -243,7 +309,8 @@ class Planner:
 
     def _has_room_for(self, plan: Plan, instead_of: Plan) -> bool:
         """Returns whether a faster plan leaves a margin, and does not change the VAE's tiles."""
-        return plan.peak_bytes <= _USABLE_SHARE * self.available and plan.tile == instead_of.tile
+        limit = min(_USABLE_SHARE * self.available, self.target)
+        return plan.peak_bytes <= limit and plan.tile == instead_of.tile
 
     def _with_resident_layers(self, plan: Plan) -> Plan:
         """Fills the spare memory of an automatic layer offload with the denoiser's first blocks."""

@@ -14,6 +14,10 @@ from omni_core.config.values import Frozen
 
 SHARED_MEMORY = "SharedMemoryConnector"
 INPUT_PREFIX = "from_stage_"
+MEMORY_SHARE = "memory_share_bytes"
+"""The runtime adds this to the values of a stage that shares an accelerator, as it starts."""
+CACHE_SHARE = "kv_cache_share_bytes"
+"""It adds this too, if it knows how much of that share is left for a KV cache."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,6 +37,9 @@ class BatchCancelledError(BaseException):
 class Batch:
     """A Batch holds the requests that run together, and delivers their chunks."""
 
+    steps_down = False
+    """Whether it has run out of memory, and is to run again under a thriftier plan."""
+
     def __init__(self, members: Sequence[BatchMember], cores: Cores) -> None:
         self.members = members
         self._cores = cores

@@ -1,5 +1,6 @@
 """Decides whether a pipeline's failure is the request's fault, or the stage's."""
 
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,25 @@ class _OverHostMemoryError(InputError, MemoryError):
 
 class _OverDeviceMemoryError(InputError, torch.OutOfMemoryError):
     pass
+
+
+class _OutOfDeviceMemoryError(OmniError, torch.OutOfMemoryError):
+    pass
+
+
+def out_of_memory_error(message: str, is_requests_fault: bool) -> OmniError:
+    """Returns an error for a device's lack of memory, which is also torch's own class for that."""
+    return (_OverDeviceMemoryError if is_requests_fault else _OutOfDeviceMemoryError)(message)
+
+
+def free_tensors_of(error: BaseException) -> None:
+    """Drops the local variables that the tracebacks of an error and of its causes keep alive."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        traceback.clear_frames(cause.__traceback__)
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
 
 
 def client_error_for(

@@ -4,7 +4,6 @@ The ranks meet after each denoising step, and once more when a batch ends. At a 
 what state it is in, and how many collective calls it has made.
 """
 
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -21,6 +20,7 @@ from omni_core.mesh.serialization import NotDataError, encode
 from omni_core.mesh.world import Mesh
 from omni_core.plugin.errors import summarize
 from omni_core.stages.diffusion.batching import Batch, BatchCancelledError, BatchMember
+from omni_core.stages.diffusion.classify_error import free_tensors_of, out_of_memory_error
 
 
 class _State(IntEnum):
@@ -32,6 +32,7 @@ class _State(IntEnum):
 
 class _RankFailure(NamedTuple):
     is_refusal: bool
+    is_out_of_memory: bool
     message: str
 
 
@@ -83,16 +84,19 @@ class Lockstep:
             pass
         except BaseException as error:
             failure = error
-            _free_tensors_of(error)  # A retry may need their memory.
+            free_tensors_of(error)  # A retry may need their memory.
         self._conclude(failure)
 
     def _share(self, batch: Batch | None) -> Batch:
         """Sends the first rank's requests to the others, which discard their own output."""
         if batch is not None:
-            self._ranks.control.broadcast_value(0, [member.request for member in batch.members])
+            requests: list[Request] = [member.request for member in batch.members]
+            self._ranks.control.broadcast_value(0, (requests, batch.steps_down))
             return batch
-        requests: list[Request] = self._ranks.control.broadcast_value(0, [])
-        return Batch([BatchMember(request, _discard, None, 1) for request in requests], Cores())
+        requests, steps_down = self._ranks.control.broadcast_value(0, ([], False))
+        batch = Batch([BatchMember(request, _discard, None, 1) for request in requests], Cores())
+        batch.steps_down = steps_down
+        return batch
 
     def _meet_after_step(self, is_cancelled: bool) -> None:
         try:
@@ -133,16 +137,21 @@ class Lockstep:
 
     def _exchange_failures(self, failure: BaseException | None) -> BaseException | None:
         """Returns this rank's failure, or else that of the first rank that has one."""
-        report = (
-            _RankFailure(isinstance(failure, InputError), summarize(failure)) if failure else None
-        )
+        report = None
+        if failure:
+            is_out_of_memory = isinstance(failure, torch.OutOfMemoryError)
+            report = _RankFailure(
+                isinstance(failure, InputError), is_out_of_memory, summarize(failure)
+            )
         reports: Sequence[_RankFailure | None] = self._ranks.control.all_gather_values(report)
         if failure:
             return failure
         for rank, report in enumerate(reports):
             if report is not None:
-                error_class = InputError if report.is_refusal else RuntimeError
-                return error_class(f"On rank {rank}: {report.message}")
+                message = f"On rank {rank}: {report.message}"
+                if report.is_out_of_memory:
+                    return out_of_memory_error(message, report.is_refusal)
+                return InputError(message) if report.is_refusal else RuntimeError(message)
         return None
 
     def _die(self, cause: BaseException) -> None:
@@ -170,6 +179,7 @@ class _SynchronizedBatch(Batch):
 
     def __init__(self, batch: Batch, meet: Callable[[bool], None]) -> None:
         self.members = batch.members
+        self.steps_down = batch.steps_down
         self._batch = batch
         self._meet = meet
         self._latest_progress: Progress | None = None
@@ -193,13 +203,6 @@ def _check_sendable(request: Request) -> None:
             f"This request cannot be sent to the other ranks: {error}. Leave it out, or run the "
             "stage on one rank."
         ) from None
-
-
-def _free_tensors_of(error: BaseException) -> None:
-    """Drops the local variables that an error's traceback keeps alive."""
-    traceback.clear_frames(error.__traceback__)
-    if error.__cause__ is not None:
-        traceback.clear_frames(error.__cause__.__traceback__)
 
 
 def _discard(chunk: Chunk) -> None:

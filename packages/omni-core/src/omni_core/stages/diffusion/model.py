@@ -1,5 +1,8 @@
 """Loads a pipeline, and sets its adapters and its use of memory for each request."""
 
+import gc
+import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from omni_core.api import InputError, Platform, Request
+from omni_core.api import InputError, Notice, Platform, Request
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.config.settings import Settings
+from omni_core.config.values import format_bytes
 from omni_core.distributed import cfg_parallel, parallel
 from omni_core.integrations import features
 from omni_core.integrations.optimize import ADAPTERS
@@ -19,11 +23,15 @@ from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.mesh.world import Mesh
 from omni_core.planning.planner import Plan
 from omni_core.stages.diffusion.arguments import first_picture
+from omni_core.stages.diffusion.classify_error import free_tensors_of
 from omni_core.stages.diffusion.planning import available_memory, layers_to_quantize, make_planner
 from omni_core.stages.diffusion.rank_loras import refuse_other_loras
+from omni_core.weights.memory.free import release_unused, room_for
 from omni_core.weights.offload.choice import check_name
 from omni_core.weights.offload.strategies import start_request
 from omni_core.weights.quantized.conversion import quantize_layers
+
+log = logging.getLogger("omni_core")
 
 _CHECKED_SETTINGS = {"offload", "vae_tiling", "lora", "cache", "quantization"}
 """The settings that a model may be unable to honour."""
@@ -40,8 +48,12 @@ class LoadedModel:
         platform: Platform,
         expected: Request | None,
         ranks: Mesh,
+        share: int | None = None,
     ) -> None:
-        """Loads the model, with its memory planned for the `expected` request or for any."""
+        """Loads the model, with its memory planned for the `expected` request or for any.
+
+        `share` is its part of a device that other stages use too.
+        """
         check_name(settings, platform)
         self._settings = settings
         self._platform = platform
@@ -50,6 +62,8 @@ class LoadedModel:
         """The plan in force, if memory is planned."""
         self._is_planned = "offload" in settings.sources
         self._has_served = False  # Until then, the plan is only for an expected request.
+        self._attempted: Plan | None = None  # The latest plan, even if placing its weights failed.
+        self._shares_device = share is not None
 
         checkpoint = Checkpoint(model, settings) if isinstance(model, str) else model
         if ranks.control.size > 1:
@@ -58,11 +72,13 @@ class LoadedModel:
         available = min(
             ranks.control.all_gather_values(available_memory(settings, platform, ranks.parallel))
         )
+        least_share = min(ranks.control.all_gather_values(math.inf if share is None else share))
 
         def check_and_plan(models: Mapping[str, nn.Module]) -> None:
             self._planner = make_planner(
                 checkpoint, models, settings, platform, available, ranks.parallel
             )
+            self._planner.keep_within(least_share)
             self.plan = self._plan_for(expected)
 
         needs_check = bool(settings.sources.keys() & _CHECKED_SETTINGS or ranks.degrees)
@@ -76,9 +92,9 @@ class LoadedModel:
         self._components = components(self.pipeline)
         if needs_check and not checks_early:
             check_and_plan(self._components)
-        self._optimize()
+        self._optimize(expected)
 
-    def _optimize(self) -> None:
+    def _optimize(self, expected: Request | None) -> None:
         pipeline = self.pipeline
         settings = self._settings
         # What will be offloaded, or left to other ranks, may not fit in memory even when quantized.
@@ -92,9 +108,24 @@ class LoadedModel:
         )
         vars(pipeline)[ADAPTERS] = self._adapters
         self._adapters.switch(settings.lora, apply=False)
-        self._place(self.plan)
+        self._place_at_first(expected)
         features.install_tiling(self._components, settings, self._platform, self.plan)
         step_cache.install(pipeline, self._components, settings.cache)
+
+    def _place_at_first(self, expected: Request | None) -> None:
+        """Places the weights, and steps down once if they do not fit after all."""
+        try:
+            self._place(self.plan)
+        except torch.OutOfMemoryError as error:
+            if self.ranks.control.size > 1 or not self.can_step_down:  # The others would not know.
+                raise
+            free_tensors_of(error)
+        else:
+            return
+        self._lower_target()
+        self.plan = self._plan_for(expected)
+        log.warning("%s", self._step_down_message())
+        self._place(self.plan)
 
     def check(self, request: Request) -> None:
         """Refuses a request whose LoRAs do not fit the model, or that no plan has room for."""
@@ -126,6 +157,44 @@ class LoadedModel:
         """
         self._has_served = False
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the offload is omni's to choose."""
+        return self._is_planned and self._settings.offload.mode == "auto"
+
+    @property
+    def can_step_down(self) -> bool:
+        """Whether there is a thriftier plan than the latest, which omni may choose."""
+        plan = self._attempted
+        return self.is_automatic and plan is not None and self._planner.has_thriftier(plan)
+
+    def step_down(self) -> Notice:
+        """Makes all later plans thriftier than the one that has run out of memory.
+
+        Every rank calls it. The weights move when the next request is served.
+        """
+        self._lower_target()
+        self.plan_anew()
+        message = self._step_down_message()
+        if self.ranks.control.rank == 0:
+            log.warning("%s", message)
+        return Notice(code="stepped_down", message=message)
+
+    def _lower_target(self) -> None:
+        gc.collect()  # The failed call's tensors may be in cycles.
+        # Either the estimate was too low, or something else has taken memory since.
+        room = room_for(self._components.values(), self._platform)
+        if self._attempted is not None:
+            room = min(room, self._attempted.peak_bytes)
+        self._planner.step_down(min(self.ranks.control.all_gather_values(room)))
+
+    def _step_down_message(self) -> str:
+        return (
+            "The device ran out of memory, so omni stepped down to a thriftier plan, and now aims "
+            f"to use at most {format_bytes(int(self._planner.target))}. To start so, give a lower "
+            "--max-memory."
+        )
+
     def _loras(self, request: Request) -> Sequence[Lora]:
         requested = request.options.get("lora")
         return self._settings.lora if requested is None else parse_loras(requested)
@@ -143,6 +212,7 @@ class LoadedModel:
         return self._planner.for_request(options, request.n, current)
 
     def _adopt(self, plan: Plan) -> None:
+        self._attempted = plan
         if self.plan is None or plan.offload != self.plan.offload:
             self.plan = None  # If moving the weights is interrupted, no plan describes them.
             self._place(plan)
@@ -152,6 +222,7 @@ class LoadedModel:
 
     def _place(self, plan: Plan | None) -> None:
         """Puts the weights where the plan wants them, or without one where the settings do."""
+        self._attempted = plan
         offload = self._settings.offload if plan is None else plan.offload
         has_cache = self._settings.cache is not None
         features.place_weights(
@@ -159,6 +230,8 @@ class LoadedModel:
         )
         if plan is not None:
             self._planner.note_installed(plan.offload)
+        if self._shares_device:
+            release_unused(self._platform)
 
 
 def _refuse_other_weights(checkpoint: Checkpoint, ranks: Mesh) -> None:

@@ -11,6 +11,7 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.distributed import parallel
 from omni_core.integrations import features
+from omni_core.integrations.routing import captured_components
 from omni_core.planning.planner import Planner
 from omni_core.weights.memory.free import free_on_device
 from omni_core.weights.offload import gathered
@@ -83,5 +84,6 @@ def make_planner(
             declared=declared,
             fixed=fixed_bytes,
             copied=copied,
+            captured=captured_components(components) if settings.graph_capture else (),
             parallel=degrees,
         )

@@ -1,5 +1,6 @@
 """The diffusion stage: any diffusers pipeline, optimized, with a seed for each sample."""
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,9 @@ from omni_core.api import (
     Audio,
     Chunk,
     InputError,
+    MemoryEstimate,
     Picture,
+    Platform,
     Progress,
     Request,
     Stage,
@@ -20,7 +23,7 @@ from omni_core.api import (
     Video,
 )
 from omni_core.checkpoints.pipeline import Checkpoint
-from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.deploy.resolved import MEMORY_SHARE, StageConfig
 from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
 from omni_core.integrations import features
@@ -51,9 +54,10 @@ from omni_core.stages.diffusion.infinities import expose_infinities
 from omni_core.stages.diffusion.lockstep import Lockstep
 from omni_core.stages.diffusion.model import LoadedModel
 from omni_core.stages.diffusion.outputs import DEFAULT_FPS, chunks_of, flag_notices, picture
-from omni_core.stages.diffusion.planning import check_layers_to_quantize
+from omni_core.stages.diffusion.planning import check_layers_to_quantize, make_planner
 from omni_core.stages.diffusion.siblings import Siblings
 from omni_core.stages.diffusion.signature import default_options, native_size, parameters_of
+from omni_core.stages.diffusion.step_down import serve_stepping_down
 from omni_core.stages.diffusion.traits import ignored_options, without_karras
 from omni_core.stages.diffusion.turns import run_in_turns
 from omni_core.vae.geometry import geometry_of
@@ -97,7 +101,10 @@ class DiffusionStage(Stage):
         model = checkpoint or config.model or ""
         if checkpoint is None and self._settings.quantization:  # Before the weights download.
             check_layers_to_quantize(*self.inspect_checkpoint(config))
-        self._model: Any = LoadedModel(model, self._settings, selector.platform, expected, ranks)
+        share = config.values.get(MEMORY_SHARE)
+        self._model: Any = LoadedModel(
+            model, self._settings, selector.platform, expected, ranks, share
+        )
         self.pipeline = self._model.pipeline
         self.components = self.pipeline.components
         self.options_model = options_model_of(self.pipeline)
@@ -109,9 +116,9 @@ class DiffusionStage(Stage):
         self._lockstep = None
         if config.rank_assignment:
             timeout = config.supervision.heartbeat_timeout
-            self._lockstep = Lockstep(ranks, self._serve, timeout, self._model.plan_anew)
-        serve = self._lockstep.serve if self._lockstep else self._serve
-        self._batcher = Batcher(serve, setup.cores)
+            self._lockstep = Lockstep(ranks, self._attempt, timeout, self._model.plan_anew)
+        serve = self._lockstep.serve if self._lockstep else self._attempt
+        self._batcher = Batcher(partial(self._serve_or_step_down, serve), setup.cores)
         if self._lockstep and ranks.control.rank > 0:
             threading.Thread(target=self._lockstep.follow, name="omni-rank", daemon=True).start()
 
@@ -132,6 +139,17 @@ class DiffusionStage(Stage):
         checkpoint, settings = cls.inspect_checkpoint(StageConfig.from_spec(spec))
         checkpoint.check_quantization()
         check_layers_to_quantize(checkpoint, settings)
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        config = StageConfig.from_spec(spec)
+        checkpoint, settings = cls.inspect_checkpoint(config)
+        available = settings.max_memory or math.inf
+        planner = make_planner(
+            checkpoint, checkpoint.skeletons, settings, platform, available, config.parallel
+        )
+        options = config.values.get("default_sampling_params") or {}
+        return planner.memory_estimate(planner.shapes.work(options))
 
     @classmethod
     def expected_edges(
@@ -271,6 +289,15 @@ class DiffusionStage(Stage):
         usable = trained - config.get("steps_offset", 0)
         if "beta_start" in config and (steps or 0) > usable:
             raise InputError(f"This model has only {usable} timesteps. Ask for no more steps.")
+
+    def _serve_or_step_down(self, serve: Callable[[Batch], None], batch: Batch) -> None:
+        serve_stepping_down(serve, batch, self._model)
+
+    def _attempt(self, batch: Batch) -> None:
+        """Serves a batch on this rank, after stepping down if it has run out of memory once."""
+        if batch.steps_down:
+            batch.send(self._model.step_down())
+        self._serve(batch)
 
     def _serve(self, batch: Batch) -> None:
         """Runs a batch's requests as a single one, whose `n` is the total of their samples."""

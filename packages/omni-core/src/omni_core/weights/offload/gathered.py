@@ -13,6 +13,7 @@ from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.weights.memory.heap import short_lived_like
+from omni_core.weights.memory.pages import read_ahead
 from omni_core.weights.offload.group import WeightGroup, has_device_memory
 from omni_core.weights.offload.host import host_buffers, round_up
 from omni_core.weights.offload.weight import Weight, ordinary_tensors
@@ -56,6 +57,19 @@ class GatheredGroup(WeightGroup):
         self.pinned = False
         self._all_gather: Any = None
 
+    @property
+    def is_pinned(self) -> bool:
+        return self.pinned or not self.pieces
+
+    @property
+    def transfer_sizes(self) -> list[int]:
+        return [len(piece) for _, piece in self.pieces]
+
+    def read_ahead(self) -> None:
+        if not self.pinned:
+            for _, piece in self.pieces:
+                read_ahead(piece)
+
     def spans(self) -> list[WeightSpan]:
         """Returns the parts of weights that make up this rank's share."""
         share_start = self._ranks.rank * self._share_bytes
@@ -74,10 +88,15 @@ class GatheredGroup(WeightGroup):
             return
         with ordinary_tensors():
             block = self._empty_block()
+            sources = [piece for _, piece in self.pieces]
+            is_staged = stream is not None and self.ring is not None
+            if is_staged and self.ring:
+                sources = self.ring.stage(sources, [torch.uint8] * len(sources))
+            is_pinned = self.pinned or is_staged
 
             def fetch() -> None:
-                for offset, piece in self.pieces:
-                    block[offset : offset + len(piece)].copy_(piece, non_blocking=self.pinned)
+                for (offset, _), source in zip(self.pieces, sources, strict=True):
+                    block[offset : offset + len(source)].copy_(source, non_blocking=is_pinned)
                 share = block.view(self._ranks.size, -1)[self._ranks.rank]
                 self._all_gather = self._ranks.all_gather(block, share, async_op=True)
 
@@ -85,7 +104,7 @@ class GatheredGroup(WeightGroup):
             for weight, offset in zip(self.weights, self._offsets, strict=True):
                 raw = block[offset : offset + weight.parameter.nbytes]
                 copies.append(raw.view(weight.parameter.dtype).view(weight.base.shape))
-            if stream is not None and self.pinned:
+            if stream is not None and is_pinned:
                 self._prefetched = copies, self._queue_on(stream, fetch)
             else:
                 fetch()

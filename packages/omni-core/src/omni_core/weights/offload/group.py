@@ -10,6 +10,7 @@ from torch import Tensor
 from omni_core.api import Platform
 from omni_core.weights.memory.free import HOST
 from omni_core.weights.memory.pages import read_ahead
+from omni_core.weights.offload.staging import StagingRing
 from omni_core.weights.offload.weight import Weight, ordinary_tensors
 
 
@@ -22,30 +23,49 @@ class WeightGroup:
         self.device = platform.device()
         self.loaded = False
         self.loads = 0
+        self.ring: StagingRing | None = None
+        """What it is prefetched through, if it is not pinned itself."""
         self._prefetched: tuple[list[Tensor], Any] | None = None
         """The copies that are on their way, and the event that marks their arrival."""
         for weight in weights:
             weight.group = self
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the device can copy all of it from where it waits, without blocking."""
+        return all(weight.pinned for weight in self.weights)
+
+    @property
+    def transfer_sizes(self) -> list[int]:
+        """The bytes of each tensor that goes from the host to the device."""
+        return [weight.parameter.nbytes for weight in self.weights]
+
+    def read_ahead(self) -> None:
+        """Starts to read those of its weights that wait in a file."""
+        for weight in self.weights:
+            if not weight.pinned and weight.base.is_cpu:
+                read_ahead(weight.base)
+
     def prefetch(self, stream: AbstractContextManager[Any] | None) -> None:
         """Starts to read the weights from their file, or to copy them on the stream."""
         if self._prefetched or self.loaded:
             return
-        for weight in self.weights:
-            if not weight.pinned and weight.base.is_cpu:
-                read_ahead(weight.base)
+        self.read_ahead()
         # A copy from memory that is not pinned would hold up the block that is about to run.
-        if stream is None or not all(weight.pinned for weight in self.weights):
+        if stream is None or not (self.is_pinned or self.ring):
             return
         with ordinary_tensors():
             copies = [
                 torch.empty_like(weight.base, dtype=weight.parameter.dtype, device=self.device)
                 for weight in self.weights
             ]
+            sources = [weight.base for weight in self.weights]
+            if self.ring:
+                sources = self.ring.stage(sources, [copy.dtype for copy in copies])
 
             def fetch() -> None:
-                for copy, weight in zip(copies, self.weights, strict=True):
-                    copy.copy_(weight.base, non_blocking=True)
+                for copy, source in zip(copies, sources, strict=True):
+                    copy.copy_(source, non_blocking=True)
 
             self._prefetched = copies, self._queue_on(stream, fetch)
 
@@ -86,10 +106,13 @@ class WeightGroup:
             buffers_are_free.wait()
             try:
                 fetch()
-                return self.platform.event()
+                arrival = self.platform.event()
+                if self.ring:
+                    self.ring.keep_until(arrival)
             except BaseException:
                 self.platform.synchronize()
                 raise
+        return arrival
 
     def _take_prefetched(self) -> list[Tensor]:
         """Waits for the prefetched copies and returns them, or nothing if there are none."""

@@ -1,15 +1,20 @@
 """Finds offloaded weights a place to wait: pinned memory for a device, or else files."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from omni_core.api import Platform
+from omni_core.config.values import format_bytes
 from omni_core.weights.memory.free import HOST, free_on_host
 from omni_core.weights.memory.pages import is_mapped, zeros_on_disk
-from omni_core.weights.offload.group import has_device_memory
+from omni_core.weights.offload.group import WeightGroup, has_device_memory
+from omni_core.weights.offload.staging import SLOTS, StagingRing, slot_bytes
 from omni_core.weights.offload.weight import Weight
+
+log = logging.getLogger("omni_core")
 
 PINNED_SHARE = 0.75  # Of free host memory. Pinned pages cannot be reclaimed.
 _MAX_SLAB_BYTES = 2**30
@@ -33,6 +38,30 @@ def keep_on_host(weights: Sequence[Weight], platform: Platform, pin: bool) -> No
                 _move(weight, buffer)
                 weight.pinned = True
     keep_in_files(weights)
+
+
+def add_staging_ring(groups: Sequence[WeightGroup], platform: Platform) -> None:
+    """Gives one ring to all the groups that could not be pinned, and says that this happened."""
+    unpinned = [group for group in groups if not group.is_pinned]
+    if not unpinned:
+        return
+    sizes = [max(slot_bytes(group.transfer_sizes) for group in unpinned)] * SLOTS
+    free_bytes = free_on_host()
+    buffers = []
+    if sum(sizes) <= PINNED_SHARE * free_bytes:
+        buffers = list(_memory_buffers(sizes, free_bytes, pin_for=platform))
+    outcome = "Nothing is prefetched, so the device will wait for each block."
+    if buffers:
+        ring = StagingRing(buffers)
+        for group in unpinned:
+            group.ring = ring
+        outcome = "They are prefetched through a pinned staging ring, which is slower."
+    log.warning(
+        "The host has too little free memory to pin %s of offloaded weights, so they are read from "
+        "files. %s Free some host memory, or quantize the model.",
+        format_bytes(sum(sum(group.transfer_sizes) for group in unpinned)),
+        outcome,
+    )
 
 
 def keep_in_files(weights: Sequence[Weight]) -> None:

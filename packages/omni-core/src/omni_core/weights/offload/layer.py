@@ -14,8 +14,9 @@ from omni_core.weights.offload.gate import Gate
 from omni_core.weights.offload.gathered import GatheredGroup
 from omni_core.weights.offload.group import WeightGroup, has_device_memory
 from omni_core.weights.offload.grouped import Arguments, GroupedOffload
+from omni_core.weights.offload.host import add_staging_ring
 from omni_core.weights.offload.structure import blocks_of, role_of
-from omni_core.weights.offload.weight import is_elsewhere
+from omni_core.weights.offload.weight import is_elsewhere, ordinary_tensors
 
 _TRIM_EVERY_BLOCKS = 16
 
@@ -70,6 +71,8 @@ class LayerOffload(GroupedOffload):
         text = f"{self.options.name} offload of {len(groups)} blocks"
         if isinstance(groups[0], GatheredGroup):
             text += f", gathered from {self.options.allgather_ranks} ranks"
+        if any(group.ring for group in groups):
+            text += ", through a staging ring"
         return f"{text}, {sum(group.loads for group in groups)} loads"
 
     def start_request(self) -> None:
@@ -86,6 +89,8 @@ class LayerOffload(GroupedOffload):
                 # Blocks need not run in the order in which they are listed, so it is learnt.
                 self._successors[self._previous] = group
             self._drop_prefetch(unless=group)
+            if group.ring:  # If it was not expected, it too is copied without a wait per weight.
+                group.prefetch(self._stream)
             group.load()
             self._previous = group
             self._prefetching = None
@@ -93,6 +98,8 @@ class LayerOffload(GroupedOffload):
             if successor is not group:
                 self._prefetching = successor
                 successor.prefetch(self._stream)
+                if successor.ring:  # Staging reads the file at once, so the disk must be ahead.
+                    self._successors.get(successor, successor).read_ahead()
         return args, kwargs
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -112,6 +119,12 @@ class LayerOffload(GroupedOffload):
         self._previous = None
         self._prefetching = None
         self._stream = self.platform.stream() if has_device_memory(self.platform) else None
+
+    def _move_to_host(self, groups: list[WeightGroup]) -> None:
+        super()._move_to_host(groups)
+        if self._stream is not None and self.options.pin_memory:
+            with ordinary_tensors():
+                add_staging_ring(groups, self.platform)
 
     def _resident_layers(self, role: str | None) -> int:
         if role != "dit":

@@ -1,0 +1,41 @@
+"""Runs a batch again under a thriftier plan, if an automatic one runs out of memory."""
+
+from collections.abc import Callable
+
+import torch
+
+from omni_core.api import InputError, OmniError
+from omni_core.plugin.errors import summarize
+from omni_core.stages.diffusion.batching import Batch
+from omni_core.stages.diffusion.classify_error import free_tensors_of, out_of_memory_error
+from omni_core.stages.diffusion.model import LoadedModel
+
+_REMEDY = (
+    "Ask for a smaller size, quantize the model, stop other programs on the device, or give a "
+    "lower --max-memory."
+)
+
+
+def serve_stepping_down(serve: Callable[[Batch], None], batch: Batch, model: LoadedModel) -> None:
+    """Serves a batch, and steps down at most once. No member gets any of its chunks twice."""
+    try:
+        serve(batch)
+    except torch.OutOfMemoryError as error:
+        if not model.is_automatic:
+            raise
+        free_tensors_of(error)
+        if not model.can_step_down:
+            raise _explained(error, "under the thriftiest plan") from error
+    else:
+        return
+    batch.steps_down = True
+    try:
+        serve(batch)
+    except torch.OutOfMemoryError as error:
+        free_tensors_of(error)
+        raise _explained(error, "again, after stepping down to a thriftier plan") from error
+
+
+def _explained(error: Exception, when: str) -> OmniError:
+    message = f"The device ran out of memory {when} ({summarize(error).rstrip('.')}). {_REMEDY}"
+    return out_of_memory_error(message, isinstance(error, InputError))
