@@ -44,9 +44,21 @@ def forget_platforms():
             value.cache_clear()
 
 
+def torch_build(runtime):
+    """The file in which torch says what it was built for."""
+    lines = [
+        f"{name}: Optional[str] = {'13.0' if name == runtime else None!r}\n"
+        for name in ("cuda", "hip", "xpu")
+    ]
+    return {"/site-packages/torch/version.py": "".join(lines)}
+
+
 def made_up_host(root, files=(), environment=None, **distributions):
-    """`files` maps absolute paths to their text."""
-    for path, text in dict(files).items():
+    """`files` maps absolute paths to their text. Unless they say otherwise, torch is the build
+    that its version's suffix names, or with no suffix the default package index's, for CUDA."""
+    build = distributions.get("torch", "").partition("+")[2] or "cu130"
+    runtime = {"cu": "cuda", "ro": "hip", "xp": "xpu"}.get(build[:2])
+    for path, text in (torch_build(runtime) | dict(files)).items():
         file = Path(root, path.lstrip("/"))
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)

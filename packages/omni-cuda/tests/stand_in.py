@@ -3,9 +3,11 @@
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.nn import functional
 
 sys.path.append(str(Path(__file__).parents[3] / "tests"))
 from support import stand_ins
@@ -56,11 +58,23 @@ FA3 = {"flash_attn_func": flash_attn_func, "flash_attn_varlen_func": flash_attn_
 
 @contextmanager
 def stand_in(architecture="sm_90", fa3=True):
+    from omni_cuda.kernels import efficient
     from omni_cuda.platform import CudaPlatform
+
+    def fused_sdpa(q, k, v, mask, **options):
+        """It refuses the calls that torch's memory-efficient kernel leaves to the math."""
+        require(q.shape[1] == k.shape[1], "it has no grouped heads")
+        require(q.shape[3] % 8 == v.shape[3] % 8 == 0, "head sizes must be multiples of 8")
+        require(q.dtype != torch.bfloat16 or int(architecture[3:]) >= 80, "bfloat16 needs Ampere")
+        require(mask is None or mask.stride(3) == 1, "a mask's rows must be dense")
+        return functional.scaled_dot_product_attention(q, k, v, mask, **options)
+
+    fused = SimpleNamespace(scaled_dot_product_attention=fused_sdpa, pad=functional.pad)
 
     stand_ins.interpret_triton()
     with (
         stand_ins.installed(**({"fa3_fwd_interface": FA3} if fa3 else {})),
+        mock.patch.object(efficient, "functional", fused),
         mock.patch("torch.backends.cudnn.version", return_value=91_900),
         torch.library._scoped_library("aten", "IMPL") as aten,  # torch enforces the real schemas.
     ):

@@ -10,8 +10,10 @@ import torch
 
 from omni_core import explain, optimize
 from omni_core.api import Fp8Format, InputError, Int8Format
+from omni_core.config.settings import resolve
+from omni_core.kernels.attention import AttentionRequest
 from omni_cuda import BACKEND
-from support import error, models, vendors
+from support import error, models, oracle, vendors
 from support.vendors import route, route_linear
 
 gpu = partial(vendors.standing_in, BACKEND, __file__)
@@ -43,6 +45,39 @@ def test_selection(architecture, call, kernel, why_not_fa3):
         ran, refusals = route(selector, **call)
     assert ran == kernel
     assert why_not_fa3 in refusals["cuda.fa3"] if why_not_fa3 else not refusals
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [("sm_70", "float16"), ("sm_75", "float16"), ("sm_80", "bfloat16"), ("sm_120", "bfloat16")],
+)
+def test_the_dtype_follows_the_architecture(architecture, dtype):
+    with gpu(architecture) as selector:
+        assert resolve({}, selector.backend.defaults).dtype == dtype
+        assert selector.platform.check_dtype(getattr(torch, dtype)) is None
+        warning = selector.platform.check_dtype(torch.bfloat16)
+    assert "only emulates bfloat16" in warning if dtype == "float16" else warning is None
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "key_heads", "dim", "kernel"),
+    [
+        ("sm_75", torch.float16, 4, 64, "reference"),
+        ("sm_75", torch.float16, 2, 64, "cuda.efficient"),
+        ("sm_75", torch.float16, 4, 20, "cuda.efficient"),
+        ("sm_70", torch.bfloat16, 4, 512, "cuda.efficient"),
+        ("sm_90", torch.float32, 2, 64, "cuda.efficient"),
+        ("sm_90", torch.bfloat16, 4, 512, "reference"),
+    ],
+)
+def test_no_call_is_left_to_torchs_unbounded_math(architecture, dtype, key_heads, dim, kernel):
+    q, (k, v) = torch.randn(2, 9, 4, dim).to(dtype), torch.randn(2, 2, 9, key_heads, dim).to(dtype)
+    with gpu(architecture) as selector:
+        q, k, v = (x.to(selector.platform.device()) for x in (q, k, v))
+        output, choice = AttentionRequest(q, k, v, causal=True).run(selector, None)
+        exact = oracle.attention(q.cpu(), k.cpu(), v.cpu(), causal=True)
+        assert (choice.kernel.name, output.dtype) == (kernel, dtype)
+        assert error(output.cpu(), exact) < 1e-2
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dt
 
 
 @contextmanager
-def stand_in():
+def stand_in(architecture="Ascend910B3"):
     # Both look for torch_npu when they are imported, and would then drive a real device.
     import diffusers.utils  # noqa: F401
     from transformers.utils import is_torch_npu_available
@@ -134,4 +134,4 @@ def stand_in():
             stand_ins.implement(library, name, globals()[name])
             operators[name] = getattr(torch.ops.npu_stand_in, name)
         with stand_ins.installed(torch_npu=operators):
-            yield stand_ins.platform(NpuPlatform, "Ascend910B3")
+            yield stand_ins.platform(NpuPlatform, architecture)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from omni_core.api import Fp8Format, Int8Format
+from omni_core.api import Fp8Format, InputError, Int8Format
+from omni_core.config.settings import resolve
 from omni_npu import BACKEND
 from support import vendors
 from support.vendors import route, route_linear
@@ -36,8 +37,28 @@ def test_fusion_attention_takes_it(selector, kernel, call):
 
 def test_an_additive_mask_is_never_read_as_a_boolean_one(selector):
     mask = torch.tensor([0.0, 0.0, -1e4, -1e4]).view(1, 1, 1, 4)
-    refusal = {"npu.fusion_attention": "it does not support additive_mask"}
-    assert route(selector, torch.float32, 4, mask=mask) == ("reference", refusal)
+    kernel, refusals = route(selector, torch.float32, 4, mask=mask)
+    assert kernel == "reference"
+    assert refusals["npu.fusion_attention"] == "it does not support additive_mask"
+
+
+@pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910A", "Ascend910ProB", "Ascend910B"])
+def test_the_first_generation_gets_float16_and_attention_in_chunks(chip):
+    with vendors.standing_in(BACKEND, __file__, chip) as selector:
+        assert resolve({}, selector.backend.defaults).dtype == "float16"
+        assert "saturates" in selector.platform.check_dtype(torch.float16)
+        with pytest.raises(InputError, match=f"{chip} cannot compute in bfloat16"):
+            selector.platform.check_dtype(torch.bfloat16)
+        kernel, refusals = route(selector, torch.float16)
+    assert kernel == "npu.math"
+    assert "does not have it" in refusals["npu.fusion_attention"]
+
+
+@pytest.mark.parametrize("chip", ["Ascend910B1", "Ascend910B4-1", "Ascend910_9391"])
+def test_later_generations_keep_bfloat16(chip):
+    with vendors.standing_in(BACKEND, __file__, chip) as selector:
+        assert resolve({}, selector.backend.defaults).dtype == "bfloat16"
+        assert selector.platform.check_dtype(torch.bfloat16) is None
 
 
 @pytest.mark.parametrize("wrong", [{"pre_tokens": 1}, {"attn_mask": None}, {"scale": None}])

@@ -1,8 +1,10 @@
 """Stands in for an AMD GPU: AITER, flash-attn, fused SDPA, and Triton."""
 
+import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 sys.path.append(str(Path(__file__).parents[3] / "tests"))
 from support import stand_ins
@@ -51,6 +53,9 @@ def flash_attn_varlen_func(
 # fmt: on
 
 
+# The GPUs on which AOTriton has torch ask for this variable.
+EXPERIMENTAL = {"gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153", "gfx1200"}
+ENABLE_EXPERIMENTAL = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 LIBRARIES = {
     "aiter": {"flash_attn_func": aiter_dense, "flash_attn_varlen_func": aiter_varlen},
     "flash_attn": {f.__name__: f for f in (flash_attn_func, flash_attn_varlen_func)},
@@ -65,6 +70,13 @@ def stand_in(architecture="gfx942", libraries=LIBRARIES):
     def corrupts(query):
         return architecture == "gfx1100" and query.shape[-1] > 256
 
+    def is_fused(call):
+        return architecture not in EXPERIMENTAL or os.environ.get(ENABLE_EXPERIMENTAL) == "1"
+
     stand_ins.interpret_triton()
-    with stand_ins.installed(**libraries), stand_ins.strict_sdpa(sdpa, corrupts):
+    with (
+        stand_ins.installed(**libraries),
+        stand_ins.strict_sdpa(sdpa, corrupts),
+        mock.patch("torch.backends.cuda.can_use_efficient_attention", is_fused),
+    ):
         yield stand_ins.platform(RocmPlatform, architecture)

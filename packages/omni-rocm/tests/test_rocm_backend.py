@@ -7,9 +7,10 @@ import torch
 
 from omni_core.api import OmniError
 from omni_rocm import BACKEND
-from support import made_up_host
+from support import made_up_host, torch_build
 
 ROCM = {"torch": "2.14.0+rocm7.2"}
+WSL = {"/dev/dxg": ""}
 
 
 def machine(*targets):
@@ -35,6 +36,12 @@ def machine(*targets):
         (machine(90402), {}, {"torch": "2.14.0+cpu"}, "unready", "2.14.0+cpu"),
         (machine(110003), {}, {"torch": "2.14.0"}, "absent", "integrated"),
         (machine(110501), {}, ROCM, "ready", "gfx1151"),
+        (machine(110000), {}, {"torch": "2.14.0"}, "unready", "not a ROCm build"),
+        (machine(110501) | torch_build("hip"), {}, {"torch": "2.9.0+git1c57"}, "ready", "gfx1151"),
+        (WSL, {}, ROCM, "ready", "/dev/dxg"),
+        (WSL, {"HIP_VISIBLE_DEVICES": ""}, ROCM, "absent", "HIP_VISIBLE_DEVICES"),
+        (WSL, {}, {"torch": "2.14.0"}, "absent", "no AMD GPU"),
+        (WSL | {"/opt/rocm/lib/librocdxg.so": ""}, {}, {"torch": "2.14.0"}, "unready", "/dev/dxg"),
     ],
 )
 def test_probe(tmp_path, files, environment, versions, state, reason):

@@ -9,10 +9,11 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanAttentionBlock
 from torch.profiler import profile
 
 from omni_core import explain, optimize
-from omni_core.api import Fp8Format
+from omni_core.api import Fp8Format, chunked_attention
+from omni_core.config.settings import resolve
 from omni_core.kernels.attention import AttentionRequest
 from omni_rocm import BACKEND
-from omni_rocm.kernels import math, sdpa
+from omni_rocm.kernels import sdpa
 from support import error, models, vendors
 from support.vendors import route, route_linear
 
@@ -31,6 +32,9 @@ SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
         ("gfx1100", {}, "rocm.sdpa"),
         ("gfx1100", SPANS, "triton.attention"),
         ("gfx1100", {"dim": 384}, "rocm.math"),
+        ("gfx1151", {}, "rocm.sdpa"),
+        ("gfx1151", SPANS, "triton.attention"),
+        ("gfx1102", {}, "triton.attention"),
         ("gfx1030", {}, "rocm.math"),
         ("gfx908", {"mask": torch.randn(2, 1, 40, 40)}, "rocm.math"),
     ],
@@ -38,6 +42,42 @@ SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
 def test_selection(architecture, call, kernel):
     with gpu(architecture) as selector:
         assert route(selector, **call)[0] == kernel
+
+
+@pytest.mark.parametrize("architecture", ["gfx1101", "gfx1200"])
+def test_sdpa_runs_only_where_torch_fuses_it(architecture, monkeypatch):
+    variable, masked = (
+        "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL",
+        {"mask": torch.randn(2, 1, 40, 40)},
+    )
+    monkeypatch.delenv(variable, raising=False)
+    with gpu(architecture) as selector:
+        assert route(selector)[0] == "triton.attention"
+        kernel, refusals = route(selector, **masked)
+    assert kernel == "rocm.math"
+    assert f"{variable}=1" in refusals["rocm.sdpa"]
+    monkeypatch.setenv(variable, "1")
+    with gpu(architecture) as selector:
+        assert route(selector)[0] == route(selector, **masked)[0] == "rocm.sdpa"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [
+        ("gfx906", "float16"),
+        ("gfx1030", "float16"),
+        ("gfx908", "bfloat16"),
+        ("gfx90a", "bfloat16"),
+        ("gfx942", "bfloat16"),
+        ("gfx1100", "bfloat16"),
+    ],
+)
+def test_the_dtype_follows_the_architecture(architecture, dtype):
+    with gpu(architecture) as selector:
+        assert resolve({}, selector.backend.defaults).dtype == dtype
+        assert selector.platform.check_dtype(getattr(torch, dtype)) is None
+        warning = selector.platform.check_dtype(torch.bfloat16)
+    assert "only emulates bfloat16" in warning if dtype == "float16" else warning is None
 
 
 def test_an_unrelated_aiter_is_refused():
@@ -62,7 +102,7 @@ def test_the_wan_vae_head_avoids_a_corrupting_kernel(pixels, known, monkeypatch)
 
 
 def test_math_goes_in_chunks(monkeypatch):
-    monkeypatch.setattr(math, "_MAX_SCORES", 1 << 14)
+    monkeypatch.setattr(chunked_attention, "_MAX_SCORES", 1 << 14)
     with gpu("gfx1030") as selector:
         options = {"spans": [[(100, 300)], []]}
         assert route(selector, torch.float32, 512, dim=8, **options)[0] == "rocm.math"

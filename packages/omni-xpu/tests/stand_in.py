@@ -23,7 +23,8 @@ def flash_attn_varlen_func(
     host_kv_lens=None,
 ):
     modelled(flash_attn_varlen_func, locals(), "cu_seqlens_k", "softmax_scale", "causal")
-    require(q.shape[-1] in (64, 96, 128, 192, 256, 512, 576), "no kernel for this head size")
+    compiled = (64, 128, 192, 256) if causal else (64, 80, 96, 128, 256)
+    require(q.shape[-1] in compiled, "the wheel would fall back to a square mask")
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return stand_ins.flash_varlen(q, k, v, *lengths, softmax_scale, causal, max_head_dim=576)
 
@@ -61,7 +62,7 @@ def int_mm(a, b):
 
 
 @contextmanager
-def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=True):
+def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=True, xmx=True):
     from omni_xpu.kernels import sdpa
     from omni_xpu.platform import XpuPlatform
 
@@ -70,6 +71,9 @@ def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=Tru
         FA2_AVAILABLE=flash,
         FA2_UNAVAILABLE_REASON=None if flash else "libsycl.so.8 is missing",
     )
+    properties = SimpleNamespace(
+        has_bfloat16_conversions=False, has_subgroup_matrix_multiply_accumulate=xmx
+    )
     modules = {"vllm_xpu_kernels": {"flash_attn_interface": interface}}
     if ipex:
         functional = SimpleNamespace(varlen_attention=varlen_attention)
@@ -77,6 +81,7 @@ def stand_in(architecture="Intel(R) Arc(TM) B580 Graphics", flash=True, ipex=Tru
     with (
         stand_ins.installed(**modules),
         stand_ins.strict_sdpa(sdpa),
+        mock.patch.object(torch.xpu, "get_device_properties", return_value=properties),
         mock.patch.object(torch, "_int_mm", stand_ins.kernel(int_mm)),
         mock.patch.object(torch, "_scaled_mm", stand_ins.kernel(scaled_mm)),
     ):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from omni_core.api import Fp8Format, Int8Format
+from omni_core.config.settings import resolve
 from omni_xpu import BACKEND
 from support import error, vendors
 from support.vendors import route, route_linear
@@ -21,6 +22,12 @@ SPANS = {"spans": [[(3, 20)], [(9, 12), (30, 38)]]}
         ({}, {}, "xpu.flash", ""),
         ({}, {"queries": 25, "keys": 40, **SPANS}, "xpu.flash", ""),
         ({}, {"dim": 160}, "xpu.sdpa", "it is built for"),
+        ({}, {"dim": 512}, "xpu.sdpa", "the head size is 512"),
+        ({}, {"dim": 96}, "xpu.flash", ""),
+        ({}, {"dim": 96, "causal": True}, "xpu.sdpa", "for causal attention it is built for"),
+        ({}, {"dim": 192, "causal": True}, "xpu.flash", ""),
+        ({}, {"dim": 192}, "xpu.sdpa", "for full attention it is built for"),
+        ({}, {"dim": 192, **SPANS}, "xpu.ipex", "for spans and padding it is built for"),
         ({}, {"mask": torch.randn(2, 1, 40, 40)}, "xpu.sdpa", "additive_mask"),
         ({"architecture": "Intel(R) Data Center GPU Max 1550"}, {}, "xpu.sdpa", "not reliable"),
         ({"flash": False}, {}, "xpu.sdpa", "libsycl.so.8 is missing"),
@@ -33,6 +40,18 @@ def test_selection(machine, call, kernel, reason):
         ran, refusals = route(selector, **call)
     assert ran == kernel
     assert reason in " ".join(refusals.values()) if reason else not refusals
+
+
+@pytest.mark.parametrize(
+    ("xmx", "dtype"),
+    [(False, "float16"), (True, "bfloat16")],
+)
+def test_the_dtype_follows_the_matrix_engines(xmx, dtype):
+    with gpu(xmx=xmx) as selector:
+        assert resolve({}, selector.backend.defaults).dtype == dtype
+        assert selector.platform.check_dtype(getattr(torch, dtype)) is None
+        warning = selector.platform.check_dtype(torch.bfloat16)
+    assert "only emulates bfloat16" in warning if dtype == "float16" else warning is None
 
 
 def test_events_are_the_kind_that_any_stream_waits_for(monkeypatch):

@@ -7,7 +7,9 @@ _CUDNN_BEFORE_TRITON = ("cuda.fa3", "cuda.cudnn", "triton.attention", "cuda.flas
 _ON_BLACKWELL = Default(_CUDNN_BEFORE_TRITON, "only cuDNN is tuned for Blackwell")
 
 DEFAULTS = {
-    "dtype": Default("bfloat16", "it runs on tensor cores, and keeps float32's range"),
+    "dtype": Default(
+        "bfloat16", "it keeps float32's range; a GPU before Ampere lacks it, and gets float16"
+    ),
     "enable_prefix_caching": Default(True, "vLLM's CUDA kernels support it"),
     "graph_capture": Default(True, "short kernels finish faster than Python can launch them"),
     "kernel_order": Default(

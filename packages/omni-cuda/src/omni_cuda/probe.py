@@ -4,13 +4,15 @@ from omni_core.plugin import Finding, Host
 
 VISIBILITY = "CUDA_VISIBLE_DEVICES"
 INSTALL_TORCH = "Install a CUDA build of torch."
+# WSL shares /dev/dxg among all vendors. A container there gets only the second of these.
+_WSL_DRIVERS = ("/usr/lib/wsl/lib/libcuda.so*", "/usr/lib/wsl/drivers/nv*/libcuda.so*")
 
 
 def probe(host: Host) -> Finding:
     """Returns whether this machine has NVIDIA GPUs, and a torch that can drive them."""
     devices = host.glob("/dev/nvidia[0-9]*")
-    if host.glob("/usr/lib/wsl/lib/libcuda.so*"):  # WSL shares one node among all vendors.
-        devices += host.glob("/dev/dxg")
+    if host.glob("/dev/dxg") and any(map(host.glob, _WSL_DRIVERS)):
+        devices.append("/dev/dxg")
     if not devices:
         return Finding(
             present=False,
@@ -24,8 +26,9 @@ def probe(host: Host) -> Finding:
             present=False, reason=f"{VISIBILITY} hides every GPU", remedy=f"Unset {VISIBILITY}."
         )
     summary = f"found {', '.join(devices)}"
-    torch_version = host.version("torch")
-    if torch_version is None or torch_version.partition("+")[2].startswith(("cpu", "rocm", "xpu")):
-        reason = f"{summary}, but torch is {torch_version or 'not installed'}"
+    if host.torch_has("cuda") is False:  # If that cannot be read, `confirm` decides.
+        version = host.version("torch")
+        torch = f"{version}, which is not a CUDA build" if version else "not installed"
+        reason = f"{summary}, but torch is {torch}"
         return Finding(present=True, ready=False, reason=reason, remedy=INSTALL_TORCH)
     return Finding(present=True, reason=summary)

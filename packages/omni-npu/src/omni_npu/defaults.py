@@ -3,7 +3,9 @@
 from omni_core.plugin import Default
 
 DEFAULTS = {
-    "dtype": Default("bfloat16", "it runs on the cube units, and keeps float32's range"),
+    "dtype": Default(
+        "bfloat16", "it keeps float32's range; the 310P and 910A lack it, and get float16"
+    ),
     "enable_prefix_caching": Default(False, "vLLM-Omni ships its Ascend deployments without it"),
     "graph_capture": Default(False, "fusion attention cannot be captured"),
     "kernel_order": Default(

@@ -13,7 +13,7 @@ import torch
 from omni_core.api.decoding import DecodingSizes
 from omni_core.api.kernel import Kernel
 from omni_core.api.weights import QuantizedWeight
-from omni_core.plugin import Host, OmniError
+from omni_core.plugin import Default, Host, OmniError
 from omni_core.plugin.container import within_limits
 from omni_core.plugin.errors import summarize
 
@@ -63,6 +63,21 @@ class Platform:
     def architecture(self) -> str:
         """Returns the name that `Limits.architectures` is matched against, such as "sm_90"."""
         return "generic"
+
+    def default_dtype(self) -> Default | None:
+        """Returns the dtype for this device, if the one in the backend's `defaults` does not suit.
+
+        It is asked in the process that runs a stage, so each worker follows its own device.
+        """
+        return None
+
+    def check_dtype(self, dtype: torch.dtype) -> str | None:
+        """Returns a warning for whoever runs a model in this dtype here, if one is due.
+
+        Raises:
+            InputError: The device cannot compute in it.
+        """
+        return None
 
     def memory(self) -> tuple[int, int]:
         """Returns the device's free and total bytes. On a CPU, a container's limit counts."""

@@ -5,7 +5,7 @@ import math
 import textwrap
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +50,8 @@ def run(arguments: Namespace) -> int:
     if not arguments.debug:
         quiet_libraries()
     deployment = _resolve(arguments, settings, backend, candidates)
+    stages = tuple(_fitted_to_device(stage, candidates) for stage in deployment.stages)
+    deployment = replace(deployment, stages=stages)
     if (options or arguments.n != 1) and not any(map(_has_memory_plan, deployment.stages)):
         raise InputError("-n, --size and --frames size a diffusion model, and there is none here.")
 
@@ -111,6 +113,18 @@ def _resolve(
     if backend.available and any(map(_needs_more_than_device_0, deployment.stages)):
         return resolve(device_count=_device_count(backend))
     return deployment
+
+
+def _fitted_to_device(stage: StageConfig, candidates: Sequence[Candidate]) -> StageConfig:
+    """Returns the stage with the dtype that its accelerator needs, if that is on this machine."""
+    backend = installed(candidates, stage.platform)
+    assert backend.record is not None
+    if stage.on_ray or not backend.available or backend.record.device_type == "cpu":
+        return stage
+    from omni_core.kernels.platforms import open_platform
+    from omni_core.runtime.device_dtype import fit_dtype
+
+    return fit_dtype(stage, open_platform(backend.name))
 
 
 def _needs_more_than_device_0(stage: StageConfig) -> bool:

@@ -30,7 +30,8 @@ def self_test(name: str) -> str:
     """
     selector = open_platform(name)
     device = selector.platform.device()
-    dtype = getattr(torch, resolve({}, selector.backend.defaults).dtype)
+    dtype_name = resolve({}, selector.backend.defaults).dtype
+    dtype = getattr(torch, dtype_name)
     torch.manual_seed(0)
     shapes = [_ATTENTION_SHAPE] * 3 + [_IMAGE_SHAPE, _FILTER_SHAPE]
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
@@ -55,7 +56,11 @@ def self_test(name: str) -> str:
 
     kernels = ", ".join(f"{choice.kernel.operator} on {choice.kernel.name}" for _, choice in runs)
     free_bytes, _ = selector.platform.memory()
-    return f"{kernels} ({selector.architecture}, {free_bytes / 2**30:.0f} GiB free)"
+    summary = f"{kernels} ({selector.architecture}, {free_bytes / 2**30:.0f} GiB free)"
+    device_default = selector.platform.default_dtype()
+    if device_default is not None:
+        summary += f"; the default dtype is {dtype_name}: {device_default.reason}"
+    return summary
 
 
 def _calls(inputs: Iterable[Tensor]) -> tuple[AttentionRequest, Convolution]:

@@ -27,6 +27,8 @@ class KernelReport:
     provider: str = ""
     """For a stage, whose code runs it."""
     lines: Sequence[str] = ()
+    defaults: Sequence[str] = ()
+    """For a stage, the backend's defaults that are in force on its device, with their reasons."""
     routes: Mapping[Route, int] = field(default_factory=dict)
     """How many calls of its components went each way."""
     process_lines: Sequence[str] = ()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from omni_core.api import InputError, OffloadStrategy, Platform
+from omni_core.config.keys import warn_once
 from omni_core.config.settings import Settings, resolve
 from omni_core.integrations import features, routing
 from omni_core.integrations.features import FusedLoras
@@ -78,6 +79,7 @@ def optimize(
     if settings.offload.mode == "auto":  # The plan counts graphs, which the platform may turn on.
         captures = resolve({}, selector.backend.defaults).graph_capture
         settings = replace(settings, graph_capture=captures)
+    _check_dtypes(components, target, moves_them=bool(offload))
     if isinstance(offload, OffloadStrategy):
         settings = replace(settings, offload=offload_for_instance(offload, target))
     if requested:
@@ -87,6 +89,16 @@ def optimize(
     if not is_omni_object:  # Its stages have done this, and may have captured their layouts.
         repack_resident(components, target)
     return obj
+
+
+def _check_dtypes(components: Components, platform: Platform, moves_them: bool) -> None:
+    """Warns of a dtype that suits the device badly. The models keep whichever they have."""
+    for model in components.values():
+        weight = next((x for x in model.parameters() if x.is_floating_point()), None)
+        if weight is not None and (moves_them or weight.device.type == platform.device_type):
+            warning = platform.check_dtype(weight.dtype)
+            if warning is not None:
+                warn_once(warning)
 
 
 def _change_features(

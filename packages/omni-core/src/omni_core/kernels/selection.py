@@ -32,6 +32,7 @@ from omni_core.kernels.reference_decoding import erase_step
 from omni_core.kernels.vae import VaeCall, running_vae_call, vae_problem
 from omni_core.plugin import Backend
 from omni_core.plugin.errors import summarize, unknown
+from omni_core.plugin.record import with_default_dtype
 
 log = logging.getLogger("omni_core")
 
@@ -68,7 +69,8 @@ class Selector:
 
     def __init__(self, backend: Backend, platform: Platform, checks_first_use: bool = True) -> None:
         self._checks_first_use = checks_first_use
-        self.backend = backend
+        self.backend = with_default_dtype(backend, platform.default_dtype())
+        """The backend's record, with the default dtype of this device."""
         self.platform = platform
         self.architecture = platform.architecture()
         self.compiled_routes: Counter[Route] = Counter()

@@ -55,9 +55,11 @@ def how_to_run_without(candidates: Sequence[Candidate], failed: Candidate) -> st
 def notices(candidates: Sequence[Candidate], host: Host) -> list[str]:
     """Returns the problems that the user should hear about, though they stop nothing."""
     problems = []
+    runs_on_cpu = not any(_is_accelerator(other) for other in candidates if other.available)
     for candidate in candidates:
         is_unready = candidate.finding.present and not candidate.available
-        if candidate.record is None or is_unready:
+        may_be_missed = candidate.finding.uncertain and runs_on_cpu
+        if candidate.record is None or is_unready or may_be_missed:
             problems.append(candidate.problem)
     return problems + missing_backends(candidates, host)
 

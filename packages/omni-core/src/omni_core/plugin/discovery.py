@@ -48,11 +48,13 @@ def known_backends() -> dict[str, Any]:
 
 def detected_hardware(host: Host) -> dict[str, str]:
     """Returns the hardware that each known backend would drive here, installed or not."""
-    return {
-        name: known["hardware"]
-        for name, known in known_backends().items()
-        if any(host.glob(pattern) for pattern in known["device_files"])
-    }
+    has_wsl_gpu = bool(host.glob("/dev/dxg"))
+    hardware = {}
+    for name, known in known_backends().items():
+        wsl_files = known.get("wsl_files", []) if has_wsl_gpu else []
+        if any(host.glob(pattern) for pattern in (*known["device_files"], *wsl_files)):
+            hardware[name] = known["hardware"]
+    return hardware
 
 
 def discover(host: Host) -> list[Candidate]:

@@ -1,9 +1,11 @@
 """Defines the view of a machine that backends' probes read."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 
@@ -17,7 +19,8 @@ class Host:
     root: Path = Path("/")
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
     distributions: Mapping[str, str] | None = None
-    """Versions by distribution name. None reads what is installed."""
+    """Versions by distribution name. None reads what is installed. With these, the installed
+    packages' files are read from site-packages/ under the root."""
 
     def glob(self, pattern: str) -> list[str]:
         """Returns the absolute paths that match an absolute pattern."""
@@ -39,3 +42,22 @@ class Host:
             return metadata.version(distribution)
         except metadata.PackageNotFoundError:
             return None
+
+    def torch_has(self, runtime: str) -> bool | None:
+        """Returns whether `torch.version` names a runtime, or None if that cannot be read.
+
+        It does not import torch. A version does not tell the build, since the one on the default
+        package index has no suffix, and a vendor's container may have a commit there.
+        """
+        if self.version("torch") is None:
+            return False
+        line = re.search(rf"^{runtime}\b[^=\n]*= *(\S+)", self._torch_version_file(), re.MULTILINE)
+        return None if line is None else line[1] != "None"
+
+    def _torch_version_file(self) -> str:
+        if self.distributions is not None:
+            return self.read("/site-packages/torch/version.py")
+        spec = find_spec("torch")
+        if spec is None or spec.origin is None:
+            return ""
+        return Host().read(str(Path(spec.origin).absolute().with_name("version.py")))

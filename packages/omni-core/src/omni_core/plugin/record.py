@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Self
 
@@ -22,6 +22,9 @@ class Finding:
     remedy: str = ""
     ready: bool = True
     """False when the hardware is present but software that it needs is not."""
+    uncertain: bool = False
+    """True when it is not `present` only because the probe cannot tell. The user then hears the
+    reason, unless an accelerator is usable."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,18 @@ class Backend:
     def __post_init__(self) -> None:
         object.__setattr__(self, "defaults", MappingProxyType(dict(self.defaults)))
         object.__setattr__(self, "stages", MappingProxyType(dict(self.stages)))
+
+
+def with_default_dtype(backend: Backend, dtype: Default | None) -> Backend:
+    """Returns the record with another default dtype for every kind of stage, if one is given."""
+    if dtype is None:
+        return backend
+    others = {
+        name: default
+        for name, default in backend.defaults.items()
+        if name.partition(".")[0] != "dtype"
+    }
+    return replace(backend, defaults={"dtype": dtype, **others})
 
 
 def check_contract(version: object) -> None:

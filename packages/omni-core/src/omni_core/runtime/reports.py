@@ -32,6 +32,7 @@ def stage_status(pool: Pool, supervisors: Sequence[Supervisor], is_closed: bool)
 def stage_reports(supervisors: Sequence[Supervisor]) -> Iterator[KernelReport]:
     """Yields a report for each rank of each replica, under a heading that says which it is."""
     platforms_reported_here: set[str] = set()
+    shown_defaults: set[tuple[int, str]] = set()
     for supervisor in supervisors:
         config = supervisor.pool.config
         title = supervisor.pool.title
@@ -45,8 +46,10 @@ def stage_reports(supervisors: Sequence[Supervisor]) -> Iterator[KernelReport]:
         for rank, report in enumerate(reports):
             heading = f"{title}, rank {rank}" if len(reports) > 1 else title
             lines = [f"{heading}: {report.provider}", *report.lines]
-            if supervisor.index == 0 and rank == 0:  # They are the same for all of the stage.
-                lines += config.defaults_in_force()
+            for default in report.defaults:  # Replicas differ only if their devices do.
+                if (config.stage_id, default) not in shown_defaults:
+                    shown_defaults.add((config.stage_id, default))
+                    lines.append(default)
             if config.in_process and config.platform in platforms_reported_here:
                 yield KernelReport(lines=lines, routes=report.routes)
             else:

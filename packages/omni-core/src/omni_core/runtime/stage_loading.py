@@ -10,6 +10,7 @@ from omni_core.config.deploy.resolved import ConnectorConfig, StageConfig
 from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import OmniError, unknown
 from omni_core.plugin.families import load_reference, package_of
+from omni_core.runtime.device_dtype import fit_dtype
 from omni_core.runtime.stage_providers import StageProvider, plugin_provider, provider_of
 from omni_core.weights.offload.choice import check_name
 
@@ -34,6 +35,7 @@ def open_stage(
     """Loads a stage's model. `expected` is the request that its memory is planned for."""
     if config.settings.attention is not None and config.values.get("engine") != "vllm":
         selector.named("attention", config.settings.attention)  # It raises for an unknown name.
+    config = fit_dtype(config, selector)
     check_name(config.settings, selector.platform)
     provider = provider or provider_of(config)
     setup = StageSetup(

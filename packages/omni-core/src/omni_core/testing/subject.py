@@ -58,7 +58,7 @@ class Subject:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype in which models run on this backend by default."""
-        dtype: torch.dtype = getattr(torch, resolve({}, self.record.defaults).dtype)
+        dtype: torch.dtype = getattr(torch, resolve({}, self.selector.backend.defaults).dtype)
         return dtype
 
     def require_exercised(self, kernels_run: Iterable[str]) -> None:

@@ -7,13 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_core.api import Attention, AttentionShape, Kernel, Limits, Problem
+from omni_core.api import Attention, AttentionShape, Kernel, Limits, OmniError, Problem
+from omni_npu.architectures import is_first_generation
 
 _FULL, _EXPLICIT_MASK, _BOTTOM_RIGHT = 0, 1, 3  # Values of `sparse_mode`.
 _MAX_HEADS, _MAX_LENGTH = 256, 1 << 20
 
 
-def _load() -> Callable[[Attention], Tensor]:
+def kernel(architecture: Callable[[], str]) -> Kernel:
+    """Returns the kernel's record. `architecture` is called only when the kernel loads."""
+    return Kernel(
+        name="npu.fusion_attention",
+        operator="attention",
+        load=partial(_load, architecture),
+        limits=Limits(
+            dtypes={torch.float16, torch.bfloat16, torch.float32},
+            features={"intervals", "bool_mask", "grouped_heads"},
+            max_head_dim=768,
+            segments=True,
+            packed=True,
+        ),
+        declines=_declines,
+    )
+
+
+def _load(architecture: Callable[[], str]) -> Callable[[Attention], Tensor]:
+    if is_first_generation(architecture()):
+        raise OmniError(f"the {architecture()} does not have it")
     import torch_npu
 
     return partial(_attend, torch_npu.npu_fusion_attention)
@@ -54,18 +74,3 @@ def _declines(problem: Problem) -> str | None:
     if (tokens := packed_samples * max(shape.queries, shape.keys)) > _MAX_LENGTH:
         return f"there are {tokens} tokens; it supports {_MAX_LENGTH}"
     return None
-
-
-KERNEL = Kernel(
-    name="npu.fusion_attention",
-    operator="attention",
-    load=_load,
-    limits=Limits(
-        dtypes={torch.float16, torch.bfloat16, torch.float32},
-        features={"intervals", "bool_mask", "grouped_heads"},
-        max_head_dim=768,
-        segments=True,
-        packed=True,
-    ),
-    declines=_declines,
-)

@@ -7,16 +7,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.api import Attention, AttentionShape, Kernel, Limits, Problem
+from omni_core.api import Attention, AttentionShape, Kernel, Limits, OmniError, Problem
 from omni_rocm.architectures import MAX_RADEON_HEAD_DIM, RADEON, WITH_FUSED_ATTENTION
 
 
-def kernel(architecture: Callable[[], str]) -> Kernel:
-    """Returns the kernel's record. `architecture` is called only once there is a call to judge."""
+def is_fused(device: torch.device) -> bool:
+    """Returns whether torch has a fused kernel for this GPU, and would not fall to its math.
+
+    Which GPUs count as experimental changes with each release of AOTriton, so torch is asked.
+    """
+    x = torch.empty(1, 1, 16, 64, dtype=torch.float16, device=device)
+    # These ask for no mask, no dropout, no causal mask and no grouped heads.
+    call = torch.backends.cuda.SDPAParams(x, x, x, None, 0.0, False, False)
+    return torch.backends.cuda.can_use_efficient_attention(call)
+
+
+def kernel(architecture: Callable[[], str], is_fused_here: Callable[[], bool]) -> Kernel:
+    """Returns the kernel's record. The two are called only once there is a call to judge."""
     return Kernel(
         name="rocm.sdpa",
         operator="attention",
-        load=lambda: _attend,
+        load=partial(_load, architecture, is_fused_here),
         limits=Limits(
             dtypes={torch.float16, torch.bfloat16, torch.float32},
             features={"causal", "bool_mask", "additive_mask", "grouped_heads", "gradients"},
@@ -28,6 +39,17 @@ def kernel(architecture: Callable[[], str]) -> Kernel:
         ),
         declines=partial(_declines, architecture),
     )
+
+
+def _load(
+    architecture: Callable[[], str], is_fused_here: Callable[[], bool]
+) -> Callable[[Attention], Tensor]:
+    if not is_fused_here():
+        raise OmniError(
+            f"this torch has no fused attention for {architecture()}, or only with "
+            "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1"
+        )
+    return _attend
 
 
 def _attend(call: Attention) -> Tensor:

@@ -10,7 +10,9 @@ from torch import Tensor
 from omni_core.api import Attention, Kernel, Limits, OmniError, Problem
 from omni_xpu.kernels.packing import queries_and_keys
 
-_HEAD_DIMS = (64, 96, 128, 192, 256, 512)
+# What the wheel is compiled for. For any other size it falls back to keeping every score in memory.
+_FULL_HEAD_DIMS = {64, 96, 128, 256}
+_CAUSAL_HEAD_DIMS = {64, 128, 192, 256}
 _DATA_CENTER_MAX = ("Max 1100", "Max 1550")
 
 
@@ -23,7 +25,7 @@ def kernel(architecture: Callable[[], str]) -> Kernel:
         limits=Limits(
             dtypes={torch.float16, torch.bfloat16},
             features={"intervals", "grouped_heads"},
-            max_head_dim=max(_HEAD_DIMS),
+            max_head_dim=256,
             head_dim_multiple=32,
             alignment=64,
             segments=True,
@@ -61,5 +63,13 @@ def _attend(flash_attention: Any, call: Attention) -> Any:
 
 
 def _declines(problem: Problem) -> str | None:
+    if "intervals" in problem.features:  # These become both full and causal segments.
+        kind, sizes = "spans and padding", _FULL_HEAD_DIMS & _CAUSAL_HEAD_DIMS
+    elif "causal" in problem.features and problem.shape.keys > 1:
+        kind, sizes = "causal attention", _CAUSAL_HEAD_DIMS
+    else:
+        kind, sizes = "full attention", _FULL_HEAD_DIMS
     size = problem.shape.head_dim
-    return None if size in _HEAD_DIMS else f"the head size is {size}; it is built for {_HEAD_DIMS}"
+    if size in sizes:
+        return None
+    return f"the head size is {size}; for {kind} it is built for {sorted(sizes)}"

@@ -23,6 +23,7 @@ from omni_core.api import (
 from omni_core.config.deploy.resolved import SHARED_MEMORY, ConnectorConfig, StageConfig
 from omni_core.integrations.explain import KernelReport, report_on_stage
 from omni_core.kernels.platforms import open_platform
+from omni_core.runtime.device_dtype import fit_dtype
 from omni_core.runtime.executors.base import (
     ChunkRef,
     Emit,
@@ -124,7 +125,9 @@ class LocalExecutor(Executor):
     def kernel_reports(self) -> list[KernelReport]:
         stage = self._live_stage()
         provider = self._provider.describe()
-        return [report_on_stage(stage, provider, self._selector, self._earlier_direct_routes)]
+        report = report_on_stage(stage, provider, self._selector, self._earlier_direct_routes)
+        defaults = fit_dtype(self._setup.config, self._selector).defaults_in_force()
+        return [replace(report, defaults=defaults)]
 
     def close(self, hung: bool = False) -> None:
         self._is_closed = True

@@ -63,6 +63,12 @@ class RanksExecutor(Executor):
                 start.result()
             except StageError as error:
                 raise StageError(f"on rank {starts.index(start)}, {error}") from error
+        dtypes = {str(start.result().effective.get("dtype")) for start in starts}
+        if len(dtypes) > 1:  # They would misread each other's tensors.
+            raise InputError(
+                f"The ranks' devices default to {' and '.join(sorted(dtypes))}. Give the stage a "
+                "`dtype`, or devices of one kind."
+            )
         self.pid = self.ranks[0].pid
         return starts[0].result()
 

@@ -1,15 +1,27 @@
-"""Attention as two float32 products, a chunk of queries at a time, so its memory is bounded.
-
-It declines nothing: a declined call would go to omni's reference, which uses the fused SDPA that is
-wrong on some AMD GPUs.
-"""
+"""An attention kernel for devices on which torch's own is wrong, or takes quadratic memory."""
 
 import torch
 from torch import Tensor
 
-from omni_core.api import Attention, Kernel, Limits
+from omni_core.api.attention import Attention
+from omni_core.api.kernel import Kernel, Limits
 
 _MAX_SCORES = 1 << 26  # They take 256 MiB.
+
+
+def chunked_attention_kernel(name: str) -> Kernel:
+    """Returns a kernel that takes every call, as two float32 products for each chunk of queries.
+
+    It is slow, but its memory is bounded. List it after the backend's other attention kernels.
+    """
+    features = {"intervals", "bool_mask", "additive_mask", "grouped_heads", "value_dim"}
+    limits = Limits(
+        dtypes={torch.float16, torch.bfloat16, torch.float32, torch.float64},
+        features={*features, "gradients"},
+        max_head_dim=1 << 16,
+        views=True,
+    )
+    return Kernel(name=name, operator="attention", load=lambda: _attend, limits=limits)
 
 
 def _attend(call: Attention) -> Tensor:
@@ -41,23 +53,3 @@ def _attend(call: Attention) -> Tensor:
         attended = torch.einsum("bhgqk,bkhd->bqhgd", weights, value).flatten(2, 3)
         output[:, rows] = attended.masked_fill(sees_no_key.transpose(1, 2), 0.0)
     return output
-
-
-KERNEL = Kernel(
-    name="rocm.math",
-    operator="attention",
-    load=lambda: _attend,
-    limits=Limits(
-        dtypes={torch.float16, torch.bfloat16, torch.float32, torch.float64},
-        features={
-            "intervals",
-            "bool_mask",
-            "additive_mask",
-            "grouped_heads",
-            "value_dim",
-            "gradients",
-        },
-        max_head_dim=1 << 16,
-        views=True,
-    ),
-)
