@@ -123,6 +123,7 @@ def test_streams_events_and_graphs_use_torch_cuda(monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: "main")
     monkeypatch.setattr(torch.cuda, "set_stream", log.append)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     platform = BACKEND.factory()
     stream = platform.stream()
     for _ in range(2):

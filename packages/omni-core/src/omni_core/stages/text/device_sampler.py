@@ -32,10 +32,14 @@ class DeviceSampler:
         self._platform = platform
         self._vocabulary = vocabulary
         generator = torch.Generator("cpu").manual_seed(0)
-        size = (2, _NOISE_WINDOWS + vocabulary)
-        bits = torch.randint(_RANDOM_RANGE, size, generator=generator, dtype=torch.int32)
-        # Each table is seen as overlapping windows, with a random number for every token in each.
-        self._windows = bits.to(platform.device()).unfold(1, vocabulary, 1).unbind()
+        table_size = _NOISE_WINDOWS + vocabulary
+        bits = torch.randint(
+            _RANDOM_RANGE, [2 * table_size], generator=generator, dtype=torch.int32
+        )
+        self._random_bits = bits.to(platform.device())
+        """Two tables, end to end. A window of either has a random number for every token."""
+        window = torch.arange(vocabulary, dtype=torch.int32)
+        self._first_windows = torch.stack([window, window + table_size]).to(platform.device())
 
     def __call__(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | OmniError]:
         """Returns each row's token, or why it has none. `logits` may be changed in place.
@@ -107,9 +111,9 @@ class DeviceSampler:
 
     def _exponential_noise(self, keys: Tensor) -> Tensor:
         """Returns [rows, vocabulary] by tabulation: a window of each table and a key, combined."""
-        starts = keys[:, :2] % _NOISE_WINDOWS
-        first, second = self._windows
-        bits = first[starts[:, 0]] ^ second[starts[:, 1]] ^ keys[:, 2:]
+        places = self._first_windows + keys[:, :2, None] % _NOISE_WINDOWS
+        windows = self._random_bits.index_select(0, places.flatten()).view_as(places)
+        bits = windows[:, 0] ^ windows[:, 1] ^ keys[:, 2:]
         uniform = (bits + 0.5) / _RANDOM_RANGE
         return -torch.log1p(-uniform)
 
