@@ -18,7 +18,7 @@ _QWEN25_CODES = 8192
 """The sizes of the codecs' vocabularies. The Talkers' special tokens come after them."""
 
 
-def save_qwen3_omni(folder: Path, size: int = 1) -> Path:
+def save_qwen3_omni(folder: Path, size: int = 1, codes_per_frame: int | None = None) -> Path:
     """Saves a Qwen3-Omni checkpoint with a Thinker, a Talker and a vocoder."""
     from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 
@@ -26,7 +26,7 @@ def save_qwen3_omni(folder: Path, size: int = 1) -> Path:
     width = 64 * size
     token_id = processor.tokenizer.convert_tokens_to_ids
     media = _media_config(processor, 13)
-    codes_per_frame = min(4 * size, 16)  # The real model has 16.
+    codes_per_frame = codes_per_frame or min(4 * size, 16)  # The real model has 16.
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width // 2}
     experts |= {"norm_topk_prob": True}
     thinker: dict[str, Any] = {

@@ -117,10 +117,12 @@ class Token2WavStream:
             if done:
                 state = torch.cat([self._context_states.popleft(), state], 1)
             self._context_states.append(state[:, next_context])
+            time = state.new_full((), float(time))
             guided, plain = self._velocity(state, self._reference, speaker, codes, time).chunk(2)
             return (guided + (guided - plain) * _GUIDANCE_SCALE)[:, done - first :]
 
-        times = torch.linspace(0, 1, _STEPS, device=codes.device)
+        # The solver compares its times, so on the device they would make it wait at every step.
+        times = torch.linspace(0, 1, _STEPS)
         times -= torch.cos(torch.pi / 2 * times) - 1 + times
         solver: Any = RungeKutta4ODESolver
         mel: Tensor = solver(velocity, self._noise[:, done:]).integrate(times)[-1]

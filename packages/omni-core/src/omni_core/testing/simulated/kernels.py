@@ -21,6 +21,7 @@ _FUSED_FEATURES = {
     "swiglu": (),
     "scaled_residual": (),
     "group_norm_silu": (),
+    "experts": (),
 }
 
 
