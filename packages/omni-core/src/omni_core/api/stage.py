@@ -144,6 +144,31 @@ class Actions(Chunk):
     """[steps, the numbers in one action]."""
 
 
+class Emitter(ABC):
+    """An Emitter is an `emit` that can also be used without waiting.
+
+    It lets one thread pass on a whole step of a batch: offer each request its chunk, and then flush
+    each. From a worker process they travel as one message. The `emit` that `Stage.run` is given may
+    be a plain function instead, so test it with `isinstance`.
+    """
+
+    @abstractmethod
+    def __call__(self, chunk: Chunk) -> None:
+        """Passes a chunk on, as `Stage.run` describes."""
+
+    @abstractmethod
+    def offer(self, chunk: Chunk) -> bool:
+        """Takes a chunk of output if that needs no waiting, and returns whether it did.
+
+        It refuses while the reader is behind or the request is cancelled, and may refuse a large
+        chunk. Then emit that chunk from the request's own thread, before you offer any later one.
+        """
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Sends the chunks that `offer` has taken. Until then, they may be held back."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class StageSpec:
     """A StageSpec is what is known about a stage before it starts, even without its device."""
@@ -274,7 +299,8 @@ class Stage(ABC):
 
         Call `emit` at least once a step. It raises when the request is cancelled, and the stage
         must then stop and stay usable. It blocks while the reader is behind. A bare `Chunk()` goes
-        nowhere, and gives a request that is waiting the chance to be cancelled.
+        nowhere, and gives a request that is waiting the chance to be cancelled. `emit` may be an
+        `Emitter`.
         """
 
     def failure(self) -> str | None:

@@ -43,6 +43,7 @@ _BUILT_IN = {
     "serving/soak": "serving:SOAK",
     "scaling/replicas": "scaling.replicas:SUITE",
     "scaling/routing": "scaling.routing:SUITE",
+    "scaling/streams": "scaling.streams:SUITE",
     "scaling/ulysses": "scaling.ulysses:SUITE",
     "scaling/allgather": "scaling.allgather:SUITE",
     "scaling/ray": "scaling.ray_cost:SUITE",

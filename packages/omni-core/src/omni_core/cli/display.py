@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from omni_core.api import Chunk, Notice, Progress, Segment, Text, Transcript
 from omni_core.runtime.files import is_stdout
-from omni_core.runtime.request_group import PipelineRun
+from omni_core.runtime.graph import PipelineRun
 from omni_core.runtime.result import Result
 from omni_core.stages.diffusion.progress import LoneBar
 

@@ -13,7 +13,8 @@ from omni_core.cli.display import Display, SampleKey, is_question, timed_line
 from omni_core.media.images import contact_sheet, write_image
 from omni_core.plugin import OmniError
 from omni_core.runtime.destination import Destination
-from omni_core.runtime.request_group import CANCELLED, PipelineRun, RequestGroup, RunEnded
+from omni_core.runtime.graph import PipelineRun
+from omni_core.runtime.request_group import CANCELLED, RequestGroup, RunEnded
 from omni_core.runtime.result import Result, pictures_of, result_of, writers_of
 
 

@@ -14,16 +14,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from omni_core.mesh.serialization import tensor_bytes, tensor_from_bytes
-from omni_core.mesh.shared_memory import BufferLocation, SharedMemory
+from omni_core.mesh.shared_memory import SharedMemory
 
 _MIN_SHARED_BYTES = 64 * 1024
 _MAX_DESCRIPTORS = 250  # Linux passes at most 253 in one message.
 _DESCRIPTOR_CARRIER = b"\0"  # A socket passes descriptors only along with some data.
+_NO_LOCATIONS = pickle.dumps([])
 
 
 class ClosedError(Exception):
@@ -39,6 +40,29 @@ class _TensorPickler(pickle.Pickler):
         if isinstance(value, MappingProxyType):
             return dict, (dict(value),)
         return NotImplemented
+
+
+class PickledMessage(NamedTuple):
+    """A PickledMessage is a value that is ready to be sent, so that its size is known."""
+
+    body: bytes
+    large_buffers: Sequence[pickle.PickleBuffer]
+    """What the body leaves out, to go by shared memory. These are views of the value's own data."""
+
+    @classmethod
+    def of(cls, message: object, shares_memory: bool = True) -> Self:
+        """Pickles any value. Unless it `shares_memory`, the body holds all of it."""
+        large_buffers: list[pickle.PickleBuffer] = []
+
+        def stays_in_body(buffer: pickle.PickleBuffer) -> bool:
+            if not shares_memory or buffer.raw().nbytes < _MIN_SHARED_BYTES:
+                return True
+            large_buffers.append(buffer)
+            return False
+
+        body = io.BytesIO()
+        _TensorPickler(body, protocol=5, buffer_callback=stays_in_body).dump(message)
+        return cls(body.getvalue(), large_buffers)
 
 
 class _Frames(Connection):
@@ -76,22 +100,17 @@ class Channel:
 
     def send(self, message: object) -> None:
         """Sends any value that can be pickled."""
-        large_buffers: list[pickle.PickleBuffer] = []
+        self.send_pickled(PickledMessage.of(message, self._memory is not None))
 
-        def stays_in_frame(buffer: pickle.PickleBuffer) -> bool:
-            if self._memory is None or buffer.raw().nbytes < _MIN_SHARED_BYTES:
-                return True
-            large_buffers.append(buffer)
-            return False
-
-        body = io.BytesIO()
-        _TensorPickler(body, protocol=5, buffer_callback=stays_in_frame).dump(message)
-        descriptors: list[int] = []
-        locations: list[BufferLocation] = []
+    def send_pickled(self, message: PickledMessage) -> None:
+        """Sends a value that has been pickled already."""
+        if not message.large_buffers:
+            self._write(_NO_LOCATIONS + message.body, ())
+            return
+        assert self._memory is not None
         with ExitStack() as until_sent:
-            if self._memory is not None and large_buffers:
-                descriptors, locations = self._memory.lend(large_buffers, until_sent)
-            self._write(pickle.dumps(locations) + body.getvalue(), descriptors)
+            descriptors, locations = self._memory.lend(message.large_buffers, until_sent)
+            self._write(pickle.dumps(locations) + message.body, descriptors)
 
     def receive(self) -> Any:
         """Waits for the next message, and returns it."""
@@ -114,12 +133,16 @@ class Channel:
         except OSError as error:
             raise ClosedError from error
 
-    def open(self) -> "Channel":
-        """Returns another channel to the same process, which takes it with `accept`."""
+    def open(self, announcement: object = None) -> "Channel":
+        """Returns another channel to the same process, which takes it with `accept`.
+
+        If there is an announcement, that process receives it just before.
+        """
+        frame = None if announcement is None else _NO_LOCATIONS + pickle.dumps(announcement)
         channel, far = Channel.pair(self._memory)
         with far:
             try:
-                self._write(None, [far.fileno()])
+                self._write(frame, [far.fileno()])
             except BaseException:
                 channel.close()
                 raise

@@ -2,13 +2,17 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol, Self
+from weakref import WeakValueDictionary
 
 from omni_core.api import Chunk, OmniError
+from omni_core.runtime.forwarding import GroupListener
+from omni_core.runtime.graph import PipelineRun
 from omni_core.runtime.pipeline import Pipeline
-from omni_core.runtime.request_group import CANCELLED, PipelineRun, RequestGroup
+from omni_core.runtime.request_group import CANCELLED, RequestGroup
 from omni_core.runtime.result import Result, collect
 
 
@@ -17,6 +21,60 @@ class LatencyObserver(Protocol):
 
     def observe_first_chunk(self, chunk: Chunk, seconds: float) -> None:
         """Is given a request's first chunk of each class, and the time since it arrived."""
+
+
+class _LoopWaker:
+    """Wakes one event loop for all of its streams, since each wake-up costs a system call."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.due: deque[_LoopListener] = deque()
+        self._loop = loop
+        self._is_scheduled = False
+
+    def wake(self) -> None:
+        if self.due and not self._is_scheduled:
+            self._is_scheduled = True
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._resume_readers)
+
+    def _resume_readers(self) -> None:
+        self._is_scheduled = False  # First, so that a change from here on wakes the loop again.
+        for _ in range(len(self.due)):
+            self.due.popleft().resume_readers()
+
+
+_wakers: WeakValueDictionary[asyncio.AbstractEventLoop, _LoopWaker] = WeakValueDictionary()
+
+
+class _LoopListener(GroupListener):
+    """Lets the tasks of the running loop wait for a group's next change."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waker = _wakers.setdefault(self._loop, _LoopWaker(self._loop))
+        self._readers: list[asyncio.Future[None]] = []
+        self._is_due = False
+
+    def next_change(self) -> asyncio.Future[None]:
+        # Only the loop resumes readers, so no change is lost between a test and this call.
+        reader = self._loop.create_future()
+        self._readers.append(reader)
+        return reader
+
+    def resume_readers(self) -> None:
+        self._is_due = False
+        for reader in self._readers:
+            if not reader.cancelled():
+                reader.set_result(None)
+        self._readers.clear()
+
+    def note_change(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._waker.due.append(self)
+
+    def wake(self) -> None:
+        self._waker.wake()
 
 
 class AsyncRequestStream:
@@ -42,20 +100,13 @@ class AsyncRequestStream:
         self._observer = observer
         self._runs = runs
         self._arrival_time = arrival_time
-        self._changed = asyncio.Event()
         self._classes_seen: set[type[Chunk]] = set()
 
     def __enter__(self) -> Self:
-        loop = asyncio.get_running_loop()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._changed.set)
-
         self.group = self._pipeline.create_group(self._runs)
-        self.group.on_change = wake
+        self.group.listener = self._listener = _LoopListener()
         # Starting may have to wait for a new thread to come up, which the loop must not do.
-        loop.run_in_executor(None, self.group.start)
+        asyncio.get_running_loop().run_in_executor(None, self.group.start)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -68,7 +119,7 @@ class AsyncRequestStream:
         if self.group.is_ready():
             await asyncio.sleep(0)  # A quick stage must not keep the loop to itself.
         while not self.group.is_ready():
-            await self._next_change()
+            await self._listener.next_change()
         chunk = self.group.take()
         if chunk is None:
             raise StopAsyncIteration
@@ -87,9 +138,4 @@ class AsyncRequestStream:
         """Ends a started stream with this error, and returns once every stage has stopped."""
         self.group.stop(error)
         while not self.group.ended.is_set():
-            await self._next_change()
-
-    async def _next_change(self) -> None:
-        # The event is set only by the loop, so no change is lost between a test and this call.
-        self._changed.clear()
-        await self._changed.wait()
+            await self._listener.next_change()

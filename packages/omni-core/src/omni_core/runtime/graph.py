@@ -5,7 +5,7 @@ Every mapping of pools here is by stage id, in running order.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from omni_core.api import Audio, Chunk, InputError, Request, Tensors, Text
 from omni_core.config.deploy.interfaces import Interface, mismatches
@@ -53,6 +53,21 @@ class StageTask:
     def unchecked(self) -> Self:
         """Returns a copy whose stage checks the request when it comes to run it."""
         return replace(self, executor_task=replace(self.executor_task, is_checked=False))
+
+
+class PipelineRun(NamedTuple):
+    """A PipelineRun is one pass through the stages, for one prompt or one sample of it."""
+
+    position: int
+    """The position of its prompt in the call."""
+    first_sample: int
+    tasks: Sequence[StageTask]
+    """Each stage's task, in running order."""
+
+    @property
+    def sample_count(self) -> int:
+        """Is the number of samples that it makes."""
+        return self.tasks[0].request.n
 
 
 def check_edges(pools: Mapping[int, Pool]) -> None:

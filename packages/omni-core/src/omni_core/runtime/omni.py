@@ -22,10 +22,11 @@ from omni_core.kernels.selection import Route, Selector
 from omni_core.plugin.choice import record_of
 from omni_core.plugin.discovery import REFERENCE_NAME
 from omni_core.runtime.executors.placement import visible_cores
+from omni_core.runtime.graph import PipelineRun
 from omni_core.runtime.pipeline import Pipeline, Prompts
 from omni_core.runtime.recognition import kinds_of
 from omni_core.runtime.reports import stage_reports
-from omni_core.runtime.request_group import CANCELLED, PipelineRun, RequestGroup
+from omni_core.runtime.request_group import CANCELLED, RequestGroup
 from omni_core.runtime.result import Result, collect
 from omni_core.runtime.threads import run_from_finalizer
 

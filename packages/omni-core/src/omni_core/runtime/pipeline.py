@@ -28,13 +28,13 @@ from omni_core.runtime.coordinator import Coordinator
 from omni_core.runtime.executors.base import StageError
 from omni_core.runtime.executors.factory import ExecutorFactory
 from omni_core.runtime.executors.local import LocalExecutor
-from omni_core.runtime.graph import StageTask, check_edges, default_seeds, stage_tasks
+from omni_core.runtime.graph import PipelineRun, StageTask, check_edges, default_seeds, stage_tasks
 from omni_core.runtime.input_files import deployment_files, input_files
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.preflight import start_obstacles
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.reports import stage_status
-from omni_core.runtime.request_group import PipelineRun, RequestGroup
+from omni_core.runtime.request_group import RequestGroup
 from omni_core.runtime.stage_errors import name_stage_in
 from omni_core.runtime.supervisor import Supervisor
 

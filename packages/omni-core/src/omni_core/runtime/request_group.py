@@ -5,52 +5,25 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
 
-from omni_core.api import (
-    Audio,
-    Chunk,
-    Notice,
-    OmniError,
-    Progress,
-    Segment,
-    Tensors,
-    Text,
-    Transcript,
-)
+from omni_core.api import Chunk, OmniError
 from omni_core.api.cores import release_thread_pool
 from omni_core.config.deploy.resolved import SHARED_MEMORY
 from omni_core.config.private_log import describe_error
 from omni_core.kernels.thread_state import ThreadState
 from omni_core.runtime import threads
-from omni_core.runtime.executors.base import CancelledError, ChunkRef, StageError
-from omni_core.runtime.graph import StageTask
+from omni_core.runtime.executors.base import CancelledError, StageError, TaskOutput
+from omni_core.runtime.forwarding import ChunkForwarder, GroupListener, RunDestinations
+from omni_core.runtime.graph import PipelineRun, StageTask
 from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.replay import RetryBuffer
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.stage_errors import name_stage_in
 
 CANCELLED = "The request was cancelled."
-
-_FIRST_CHUNK_TIMINGS = {Text: "first_text", Audio: "first_audio"}
-
-
-class PipelineRun(NamedTuple):
-    """A PipelineRun is one pass through the stages, for one prompt or one sample of it."""
-
-    position: int
-    """The position of its prompt in the call."""
-    first_sample: int
-    tasks: Sequence[StageTask]
-    """Each stage's task, in running order."""
-
-    @property
-    def sample_count(self) -> int:
-        """Is the number of samples that it makes."""
-        return self.tasks[0].request.n
 
 
 class RunEnded(Chunk):
@@ -70,11 +43,8 @@ class _ActiveRun:
     """By stage id, the chunks that wait for that stage."""
     unfinished: set[int]
     """The ids of the stages that have yet to finish with it."""
+    outputs: list[TaskOutput] = field(default_factory=list)
     succeeded_stages: int = 0
-
-
-def _ignore_change() -> None:
-    pass
 
 
 class RequestGroup:
@@ -88,8 +58,8 @@ class RequestGroup:
     ) -> None:
         """While `has_other_groups` returns true, a paused reader must not hold those groups up."""
         self.timings: dict[int, dict[str, float]] = {run.position: {} for run in runs}
-        self.on_change: Callable[[], object] = _ignore_change
-        """Is called, from any thread, when `is_ready` or `ended` may have changed."""
+        self.listener = GroupListener()
+        """A caller that must not wait in `take` replaces this before `start`."""
         self.reports_ends = False
         """Whether a `RunEnded` follows each run that succeeds."""
         self.ended = threading.Event()
@@ -130,6 +100,9 @@ class RequestGroup:
             for active in self._active:
                 for inbox in active.inboxes.values():
                     inbox.stop()
+                for output in active.outputs:
+                    if output.on_stop is not None:
+                        output.on_stop()
             self._output.stop()
             for pool in self._pools:
                 pool.wake(self._raise_if_stopped)
@@ -161,7 +134,8 @@ class RequestGroup:
             if not self._active and not self.ended.is_set():
                 self.ended.set()
                 self._output.end()
-        self.on_change()
+        self.listener.note_change()
+        self.listener.wake()
 
     def _has_waiting_requests(self) -> bool:
         return any(pool.has_waiters for pool in self._pools)
@@ -251,15 +225,15 @@ class RequestGroup:
         upstream: Iterator[Chunk] | None,
         retry: RetryBuffer | None = None,
     ) -> None:
-        def emit(chunk: Chunk) -> None:
-            self._raise_if_stopped()
-            if type(chunk) is Chunk:
-                return  # A bare chunk only asks whether the request has been stopped.
-            replica.note_progress()
-            if retry is not None and not isinstance(chunk, Progress):
-                retry.forget()
-            with replica.waiting(replica.info.concurrency):  # Its whole batch may wait too.
-                self._forward(active, task, chunk)
+        destinations = RunDestinations(
+            inboxes=active.inboxes,
+            caller=self._output,
+            listener=self.listener,
+            record_time=partial(self._record_time, active.run),
+            raise_if_stopped=self._raise_if_stopped,
+        )
+        emit = ChunkForwarder(active.run, task, destinations, replica, retry)
+        active.outputs.append(emit)
 
         def may_retry() -> bool:
             return retry is not None and retry.is_possible and not replica.has_stalled
@@ -296,27 +270,6 @@ class RequestGroup:
         replica.served += 1
         task.pool.record_success()
 
-    def _forward(self, active: _ActiveRun, task: StageTask, chunk: Chunk) -> None:
-        """Passes a stage's chunk to the stages that read it, and to the caller if it is theirs."""
-        run = active.run
-        chunk = replace(chunk, request=run.position, stage=task.stage_id)
-        if isinstance(chunk, ChunkRef):
-            active.inboxes[chunk.to].put(chunk)
-            return
-        if not isinstance(chunk, Progress | Notice):
-            for reader in task.readers:
-                reader_id = reader.config.stage_id
-                has_connector = reader_id in task.executor_task.connector_readers
-                if isinstance(chunk, reader.info.takes) and not has_connector:
-                    active.inboxes[reader_id].put(chunk)
-        output = _as_output(chunk, run, task)
-        if output is None:
-            return
-        if timing := _FIRST_CHUNK_TIMINGS.get(type(output)):
-            self.timings[run.position].setdefault(timing, self._elapsed(run))
-        self._output.put(output)
-        self.on_change()
-
     def _finish(self, active: _ActiveRun, task: StageTask) -> None:
         """Releases a task's place in its stage. Calling it again does nothing."""
         with self._lock:
@@ -332,6 +285,9 @@ class RequestGroup:
                 inbox.discard()
             self.timings[active.run.position]["total"] = self._elapsed(active.run)
             self._advance()
+
+    def _record_time(self, run: PipelineRun, name: str) -> None:
+        self.timings[run.position].setdefault(name, self._elapsed(run))
 
     def _elapsed(self, run: PipelineRun) -> float:
         return time.perf_counter() - self._start_times[run.position]
@@ -354,24 +310,6 @@ def _can_be_retried(task: StageTask) -> bool:
         return False
     # A named connector gives each chunk only once.
     return all(connector.name == SHARED_MEMORY for connector in config.inputs.values())
-
-
-def _as_output(chunk: Any, run: PipelineRun, task: StageTask) -> Chunk | None:
-    """Returns the chunk as the caller should get it, or None if it is only for other stages."""
-    # Every sample has the same transcript, so only the first reports it.
-    is_transcript = task.makes_transcript and run.first_sample == 0
-    if is_transcript and isinstance(chunk, Text) and chunk.text:
-        return Transcript(request=chunk.request, stage=chunk.stage, text=chunk.text)
-    if not task.makes_output:
-        is_timed_transcript = is_transcript and isinstance(chunk, Segment)
-        if not (is_timed_transcript or isinstance(chunk, Progress | Notice)):
-            return None
-    if isinstance(chunk, Tensors) and task.readers:
-        return None  # They are hidden states, for the stage that speaks.
-    if run.first_sample and getattr(chunk, "sample", None) is not None:
-        chunk = replace(chunk, sample=chunk.sample + run.first_sample)
-    output: Chunk = chunk
-    return output
 
 
 def _without_stalling(upstream: Iterator[Chunk], replica: Replica) -> Iterator[Chunk]:

@@ -1,9 +1,11 @@
-"""Runs the work of requests on lasting threads, which every pipeline in the process shares.
+"""Runs the work of requests on lasting threads.
+
+Every pipeline in the process shares one pool, and each replica has another to run its model on.
 
 This differs from `ThreadPoolExecutor` in what the runtime needs. Work never queues behind other
 work, since the stages of a request wait for each other: if no thread is idle, one is started. A
 thread that hangs is left behind, and delays neither later work nor the process's exit. The number
-of threads is bounded by the requests that the stages admit, and falls again when they go idle.
+of threads is bounded by the requests that the stages admit.
 """
 
 import contextvars
@@ -16,6 +18,7 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
+from weakref import WeakSet
 
 from omni_core.api.cores import release_thread_pool
 
@@ -23,33 +26,73 @@ T = TypeVar("T")
 Work = Callable[[], object]
 
 IDLE_SECONDS = 5.0
-"""A thread ends after this long without work, which frees what native libraries keep for it."""
+"""A thread ends after this long without work, unless its pool keeps idle threads."""
 
 
-class _IdleThreads:
-    """The threads that wait for work. The latest is reused first, so that spare ones time out."""
+class ThreadPool:
+    """A ThreadPool reuses the thread that went idle last, so that work stays on few threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, keeps_idle_threads: bool = False) -> None:
+        self.name = name
+        self.keeps_idle_threads = keeps_idle_threads
         self.generation = 0
-        """It rises with each `retire_threads`. A thread of an earlier one takes no more work."""
+        """It rises with each `retire`. A thread of an earlier one takes no more work."""
         self.reset()
+        _pools.add(self)
 
     def reset(self) -> None:
         """Starts afresh, as the child of a fork must: it has none of its parent's threads."""
         self.lock = threading.Lock()
-        self.stack: list[_LastingThread] = []
+        self.idle: list[_LastingThread] = []
+
+    def run_soon(self, work: Work) -> None:
+        """Runs `work` on an idle thread, or on a new one if all are busy."""
+        with self.lock:
+            if self.idle:
+                self.idle.pop().inbox.put(work)
+                return
+        thread = _LastingThread(self)
+        thread.inbox.put(work)
+        thread.start()
+
+    def call(self, work: Work) -> None:
+        """Runs `work` as `run_soon` does, waits for it, and raises its error if it has one."""
+        # A future would keep the error in a cycle, and with it the chunks in its traceback.
+        outcome: SimpleQueue[BaseException | None] = SimpleQueue()
+        self.run_soon(partial(_report, outcome, work))
+        error = outcome.get()
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error
+
+    def retire(self) -> None:
+        """Ends the idle threads now, and the busy ones when they finish. Later ones time out."""
+        with self.lock:
+            self.generation += 1
+            self.keeps_idle_threads = False
+            while self.idle:
+                self.idle.pop().inbox.put(None)
 
 
-_idle = _IdleThreads()
-os.register_at_fork(after_in_child=_idle.reset)
+def _reset_pools() -> None:
+    for pool in _pools:
+        pool.reset()
+
+
+_pools: WeakSet[ThreadPool] = WeakSet()
+_shared = ThreadPool("omni-request")
+os.register_at_fork(after_in_child=_reset_pools)
 
 
 class _LastingThread(threading.Thread):
-    def __init__(self) -> None:
-        super().__init__(name="omni-request", daemon=True)
+    def __init__(self, pool: ThreadPool) -> None:
+        super().__init__(name=pool.name, daemon=True)
         self.inbox: SimpleQueue[Work | None] = SimpleQueue()
         """It holds the next work, or None to end the thread."""
-        self._generation = _idle.generation
+        self._pool = pool
+        self._generation = pool.generation
         self._is_offered = False
 
     def run(self) -> None:
@@ -62,9 +105,9 @@ class _LastingThread(threading.Thread):
         if self._is_offered:
             return
         self._is_offered = True
-        with _idle.lock:
-            if self._generation == _idle.generation:
-                _idle.stack.append(self)
+        with self._pool.lock:
+            if self._generation == self._pool.generation:
+                self._pool.idle.append(self)
             else:
                 self.inbox.put(None)
 
@@ -87,24 +130,18 @@ class _LastingThread(threading.Thread):
 
     def _wait_for_work(self) -> Work | None:
         with suppress(Empty):
-            return self.inbox.get(timeout=IDLE_SECONDS)
-        with _idle.lock:
+            return self.inbox.get(timeout=None if self._pool.keeps_idle_threads else IDLE_SECONDS)
+        with self._pool.lock:
             if not self.inbox.empty():  # It came just as the time ran out.
                 return self.inbox.get()
-            if self in _idle.stack:
-                _idle.stack.remove(self)
+            if self in self._pool.idle:
+                self._pool.idle.remove(self)
         return None
 
 
 def run_soon(work: Work) -> None:
-    """Runs `work` on an idle thread, or on a new one if all are busy."""
-    with _idle.lock:
-        if _idle.stack:
-            _idle.stack.pop().inbox.put(work)
-            return
-    thread = _LastingThread()
-    thread.inbox.put(work)
-    thread.start()
+    """Runs `work` on a thread of the shared pool."""
+    _shared.run_soon(work)
 
 
 def offer_this_thread() -> None:
@@ -140,11 +177,8 @@ def run_from_finalizer(work: Work) -> None:
 
 
 def retire_threads() -> None:
-    """Ends the idle threads now, and the busy ones when they finish. Later work gets new ones."""
-    with _idle.lock:
-        _idle.generation += 1
-        while _idle.stack:
-            _idle.stack.pop().inbox.put(None)
+    """Ends the shared pool's threads as they go idle. Later work gets new ones."""
+    _shared.retire()
 
 
 def _running_future() -> Future[T]:
@@ -162,3 +196,14 @@ def _settle(future: Future[T], work: Callable[[], T]) -> None:
     else:
         offer_this_thread()
         future.set_result(result)
+
+
+def _report(outcome: SimpleQueue[BaseException | None], work: Work) -> None:
+    try:
+        work()
+    except BaseException as error:
+        offer_this_thread()
+        outcome.put(error)
+    else:
+        offer_this_thread()
+        outcome.put(None)

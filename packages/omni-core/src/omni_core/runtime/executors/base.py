@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
-from omni_core.api import Chunk, OmniError, Request, Stage
+from omni_core.api import Chunk, Emitter, OmniError, Request, Stage
 from omni_core.integrations.explain import KernelReport
 from omni_core.options.http import HttpRule, http_rules_of
 
@@ -94,6 +94,14 @@ class ExecutorTask:
     """The classes that go only through connectors, even if `emits_chunks` is true."""
 
 
+class TaskOutput(Emitter):
+    """A TaskOutput is the `emit` that an executor is given for one task."""
+
+    on_stop: Callable[[], object] | None = None
+    """An executor may set this, to learn at once that `emit` has begun to raise. It is called from
+    any thread, and must not wait."""
+
+
 class Heartbeat(NamedTuple):
     """A Heartbeat is the latest sign of life from a replica."""
 
@@ -114,7 +122,7 @@ class Executor(Protocol):
     def check(self, request: Request) -> None:
         """Raises `InputError` for a request that the stage would not honour."""
 
-    def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
+    def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: TaskOutput) -> None:
         """Serves one request. `upstream` holds the chunks of the stages that it reads."""
 
     def heartbeat(self) -> Heartbeat:

@@ -23,6 +23,7 @@ from omni_core.api import (
 from omni_core.config.deploy.resolved import SHARED_MEMORY, ConnectorConfig, StageConfig
 from omni_core.integrations.explain import KernelReport, report_on_stage
 from omni_core.kernels.platforms import open_platform
+from omni_core.kernels.thread_state import ThreadState
 from omni_core.runtime.device_dtype import fit_dtype
 from omni_core.runtime.executors.base import (
     ChunkRef,
@@ -36,6 +37,7 @@ from omni_core.runtime.executors.base import (
 from omni_core.runtime.result import join_audio
 from omni_core.runtime.stage_loading import open_connector, open_stage
 from omni_core.runtime.stage_providers import provider_of
+from omni_core.runtime.threads import ThreadPool
 
 C = TypeVar("C", bound=Chunk)
 
@@ -61,6 +63,9 @@ class LocalExecutor(Executor):
         """`default_connector` serves the edges that name none, if their chunks go by reference."""
         self.pid: int | None = os.getpid()
         self.stage: Stage | None = None
+        self.model_threads = ThreadPool("omni-model", keeps_idle_threads=True)
+        """The only threads that run the stage. They last as long as it does, since a library such
+        as cuDNN builds its plans again for each new thread, and never frees them."""
         self._setup = setup
         self._cores = cores
         self._default_connector = default_connector
@@ -93,6 +98,18 @@ class LocalExecutor(Executor):
         self._live_stage().check(request)
 
     def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
+        thread_state = ThreadState.here()
+
+        def run_in_thread_state() -> None:
+            with thread_state.applied():
+                self.run_on_this_thread(task, upstream, emit)
+
+        self.model_threads.call(run_in_thread_state)
+
+    def run_on_this_thread(
+        self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit
+    ) -> None:
+        """Does as `run` does, for a caller that is on one of `model_threads` already."""
         stage = self._live_stage()
         request = task.request
 
@@ -115,7 +132,8 @@ class LocalExecutor(Executor):
                 request = replace(request, upstream=chunks)
             else:
                 request = gather_upstream(request, tuple(chunks))
-        stage.run(request, send)
+        is_plain = task.emits_chunks and not task.connector_readers
+        stage.run(request, emit if is_plain else send)
 
     def heartbeat(self) -> Heartbeat:
         if failure := self._live_stage().failure():
@@ -132,6 +150,7 @@ class LocalExecutor(Executor):
     def close(self, hung: bool = False) -> None:
         self._is_closed = True
         self.stage = None
+        self.model_threads.retire()
         cleanup = self._cleanup.pop_all()
         if hung:  # A thread cannot be killed, so it is left behind.
             self._cores.evict()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from pickle import PicklingError
 
@@ -19,23 +20,30 @@ from omni_core.mesh.shared_memory import SharedMemory
 from omni_core.plugin.errors import summarize
 from omni_core.runtime import threads
 from omni_core.runtime.executors.base import (
-    Emit,
     Executor,
     ExecutorTask,
     Heartbeat,
     StageError,
     StageInfo,
+    TaskOutput,
     raise_if_error,
 )
 from omni_core.runtime.executors.local import ReplicaSetup
-from omni_core.runtime.executors.placement import WorkerPlacement
-from omni_core.runtime.executors.serving import (
+from omni_core.runtime.executors.messages import (
     END_OF_UPSTREAM,
+    ON_OWN_CHANNEL,
     UPSTREAM_FAILED,
     CheckCall,
+    ChunkBatch,
+    Credits,
+    NewCall,
     ReportCall,
     RunCall,
+    StopRun,
+    unpack_chunk,
 )
+from omni_core.runtime.executors.placement import WorkerPlacement
+from omni_core.runtime.executors.relay import CHECK_FOR_STOP, ChunkRelay
 
 _CLOSE_SECONDS = 5
 _EXIT_STATUS_SECONDS = 1
@@ -54,6 +62,9 @@ class ProcessExecutor(Executor):
         self._is_serving = False
         self._cause_of_death: str | None = None
         self._open_calls: set[Channel] = set()
+        self._run_numbers = count()
+        self._relays: dict[int, ChunkRelay] = {}
+        """By number, the runs that have not ended."""
         self._close_lock = threading.Lock()
         self._cleanup = ExitStack()
         try:
@@ -68,28 +79,34 @@ class ProcessExecutor(Executor):
             self._control.send(self._setup)
             info: StageInfo = raise_if_error(self._control.receive())
         self._is_serving = True
-        threading.Thread(target=self._read_heartbeats, name="omni-heartbeat", daemon=True).start()
+        threading.Thread(target=self._read_control, name="omni-relay", daemon=True).start()
         return info
 
     def check(self, request: Request) -> None:
         with self._call(CheckCall(_with_absolute_input(request))) as channel:
             raise_if_error(channel.receive())
 
-    def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
-        task = replace(task, request=_with_absolute_input(task.request))
+    def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: TaskOutput) -> None:
+        call = RunCall(
+            replace(task, request=_with_absolute_input(task.request)), upstream is not None
+        )
+        number = next(self._run_numbers)
+        relay = ChunkRelay(emit, self._setup.config.supervision.max_queued_chunks, unpack_chunk)
+        emit(CHECK_FOR_STOP)  # From here on, the relay hears of a stop.
         failures: list[BaseException] = []
-        with self._call(RunCall(task, upstream is not None)) as channel, ExitStack() as cleanup:
+        with ExitStack() as cleanup:
             cleanup.callback(failures.clear)  # Their tracebacks hold this frame, and chunks.
+            self._relays[number] = relay
+            cleanup.callback(self._relays.pop, number)
+            channel = cleanup.enter_context(self._call(call, number))
             if upstream is not None:
                 threads.run_soon(partial(_feed_upstream, channel.open(), upstream, failures))
-            while isinstance(message := channel.receive(), Chunk):
-                try:
-                    emit(message)
-                except BaseException as error:
-                    failures.append(error)
-                del message  # Its shared memory can then go back.
-                channel.send(not failures)  # Whether the worker should go on.
-            raise_if_error(failures[0] if failures else message)
+            try:
+                reply = self._work_off_backlog(number, channel, failures)
+            except BaseException:
+                self._tell(StopRun(number))
+                raise
+            raise_if_error(failures[0] if failures else reply)
 
     def heartbeat(self) -> Heartbeat:
         if self._cause_of_death:
@@ -135,19 +152,75 @@ class ProcessExecutor(Executor):
             workers_control.close()
             os.close(workers_lifeline)
 
-    def _read_heartbeats(self) -> None:
+    def _work_off_backlog(
+        self, number: int, channel: Channel, failures: list[BaseException]
+    ) -> object:
+        """Emits the chunks that `_read_control` has left to this thread, and returns the reply."""
+        relay = self._relays[number]
+        while True:
+            item = relay.backlog.get()
+            if item is ON_OWN_CHANNEL:
+                message = channel.receive()
+                if not isinstance(message, Chunk):
+                    return message
+            else:
+                message = item if item is CHECK_FOR_STOP else unpack_chunk(item)
+            try:
+                relay.output(message)
+            except BaseException as error:
+                if not failures:
+                    failures.append(error)
+                self._tell(StopRun(number))
+            del message  # Its shared memory can then go back.
+            # A large chunk has taken all of the run's credit.
+            if item is not CHECK_FOR_STOP and (relay.note_done() or item is ON_OWN_CHANNEL):
+                self._tell(Credits({number: relay.passed_on}))
+
+    def _read_control(self) -> None:
+        """Takes the worker's heartbeats, and the chunks of all its runs, until it has gone."""
         try:
-            with self._noticing_death():
+            with suppress(StageError), self._noticing_death():
                 while True:
-                    self._heartbeat = raise_if_error(self._control.receive())
-                    self._memory.release_if_idle()
-        except StageError as error:
-            self._cause_of_death = str(error)
+                    match self._control.receive():
+                        case ChunkBatch(items):
+                            self._pass_on(items)
+                        case Heartbeat() as heartbeat:
+                            self._heartbeat = heartbeat
+                            self._memory.release_if_idle()
+                        case error:  # The stage has failed, but its runs may still reply.
+                            self._cause_of_death = str(error)
+        finally:
+            self._control.hang_up()  # So that no run can begin from here on.
+            for relay in self._relays.copy().values():
+                relay.receive(ON_OWN_CHANNEL)  # There it finds that the worker has gone.
+
+    def _pass_on(self, items: list[tuple[int, bytes | None]]) -> None:
+        credits = {}
+        outputs = set()
+        for number, item in items:
+            if relay := self._relays.get(number):
+                outputs.add(relay.output)
+                if relay.receive(item):
+                    credits[number] = relay.passed_on
+        for output in outputs:
+            output.flush()
+        if credits:
+            self._tell(Credits(credits))
+
+    def _tell(self, message: Credits | StopRun) -> None:
+        with suppress(ClosedError):  # `_read_control` reports a worker that has gone.
+            self._control.send(message)
 
     @contextmanager
-    def _call(self, call: CheckCall | RunCall | ReportCall) -> Iterator[Channel]:
+    def _call(
+        self, call: CheckCall | RunCall | ReportCall, run_number: int | None = None
+    ) -> Iterator[Channel]:
         """Sends a call on a new channel, and gives that channel for the replies."""
-        with self._noticing_death(), self._control.open() as channel, ExitStack() as cleanup:
+        with (
+            self._noticing_death(),
+            self._control.open(NewCall(run_number)) as channel,
+            ExitStack() as cleanup,
+        ):
             self._open_calls.add(channel)
             cleanup.callback(self._open_calls.discard, channel)
             try:

@@ -13,13 +13,13 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.parallel import RankAssignment
 from omni_core.integrations.explain import KernelReport
 from omni_core.runtime.executors.base import (
-    Emit,
     Executor,
     ExecutorTask,
     Heartbeat,
     ReplicaLostError,
     StageError,
     StageInfo,
+    TaskOutput,
 )
 from omni_core.runtime.threads import submit_to_new_thread
 
@@ -75,7 +75,7 @@ class RanksExecutor(Executor):
     def check(self, request: Request) -> None:
         self.ranks[0].check(request)
 
-    def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
+    def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: TaskOutput) -> None:
         try:
             self.ranks[0].run(task, upstream, emit)
         except ReplicaLostError as error:

@@ -1,7 +1,6 @@
 """Hosts one replica in a worker process, and answers its parent's calls.
 
-The control channel carries the setup and then the heartbeats. Each call has a channel of its own,
-on which it is answered by a thread of its own.
+The main thread reads the control channel, and each call is answered by a thread of its own.
 """
 
 import os
@@ -12,9 +11,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from omni_core.api import Chunk, Cores, InputError, OmniError, Request
+from omni_core.api import Chunk, Cores, InputError, OmniError
 from omni_core.api.cores import release_thread_pool
 from omni_core.config import private_log
 from omni_core.mesh.channel import Channel, ClosedError
@@ -24,38 +23,23 @@ from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.runtime import threads
 from omni_core.runtime.executors.base import (
     CancelledError,
-    ExecutorTask,
     ReplicaLostError,
     StageError,
 )
 from omni_core.runtime.executors.local import LocalExecutor
+from omni_core.runtime.executors.messages import (
+    END_OF_UPSTREAM,
+    UPSTREAM_FAILED,
+    CheckCall,
+    Credits,
+    NewCall,
+    ReportCall,
+    RunCall,
+    StopRun,
+)
+from omni_core.runtime.executors.outbox import Outbox, WorkerEmitter
 
 _HEARTBEAT_SECONDS = 0.25
-
-END_OF_UPSTREAM = None
-UPSTREAM_FAILED = False
-
-
-class CheckCall(NamedTuple):
-    """A CheckCall asks the worker to check a request. It answers None, or an error."""
-
-    request: Request
-
-
-class RunCall(NamedTuple):
-    """A RunCall asks the worker to serve a request. It sends chunks, and then None or an error.
-
-    The parent answers each chunk with whether to go on. If there is an upstream, the parent opens a
-    second channel, on which the worker asks for each chunk. The answer is that chunk, or
-    `END_OF_UPSTREAM`, or `UPSTREAM_FAILED`.
-    """
-
-    task: ExecutorTask
-    has_upstream: bool
-
-
-class ReportCall(NamedTuple):
-    """A ReportCall asks the worker for its kernel reports."""
 
 
 def serve(control_descriptor: int) -> NoReturn:
@@ -64,9 +48,11 @@ def serve(control_descriptor: int) -> NoReturn:
     control = Channel.inherit(control_descriptor, memory)
     status = 0
     try:
-        executor = LocalExecutor(control.receive(), Cores())
+        setup = control.receive()
+        executor = LocalExecutor(setup, Cores())
         try:
-            _host(executor, control, memory)
+            _start(executor, control, memory)
+            _take_calls(executor, control, setup.config.supervision.max_queued_chunks)
         except ClosedError:
             executor.close()
     except BaseException as error:
@@ -96,15 +82,41 @@ def portable(error: BaseException) -> OmniError:
     return copy
 
 
-def _host(executor: LocalExecutor, control: Channel, memory: SharedMemory) -> NoReturn:
+def _start(executor: LocalExecutor, control: Channel, memory: SharedMemory) -> None:
     info = executor.start()
     private_log.start_if_requested()
     control.send(info)
     release_thread_pool()
     heartbeats = partial(_send_heartbeats, control, executor, memory)
     threading.Thread(target=heartbeats, name="omni-heartbeat", daemon=True).start()
+
+
+def _take_calls(executor: LocalExecutor, control: Channel, window: int) -> NoReturn:
+    outbox = Outbox(control)
+    emitters: dict[int, WorkerEmitter] = {}
+    """By run number. A message may still come for a run that has ended."""
+
+    def run(number: int, channel: Channel) -> None:
+        try:
+            _run(channel, executor, emitters[number])
+        finally:
+            del emitters[number]
+
     while True:
-        threads.run_soon(partial(_answer, control.accept(), executor))
+        match control.receive():
+            case NewCall(None):
+                threads.run_soon(partial(_answer, control.accept(), executor))
+            case NewCall(number):
+                channel = control.accept()
+                emitters[number] = WorkerEmitter(number, channel, outbox, window)
+                executor.model_threads.run_soon(partial(run, number, channel))
+            case Credits(passed_on):
+                for number, count in passed_on.items():
+                    if emitter := emitters.get(number):
+                        emitter.note_passed_on(count)
+            case StopRun(number):
+                if emitter := emitters.get(number):
+                    emitter.stop()
 
 
 def _send_heartbeats(control: Channel, executor: LocalExecutor, memory: SharedMemory) -> None:
@@ -119,31 +131,33 @@ def _send_heartbeats(control: Channel, executor: LocalExecutor, memory: SharedMe
 
 
 def _answer(channel: Channel, executor: LocalExecutor) -> None:
-    emit_lock = threading.Lock()
-
-    def emit(chunk: Chunk) -> None:
-        with emit_lock:  # Waiting for each answer is the back-pressure.
-            channel.send(chunk)
-            if not channel.receive():
-                raise CancelledError
-
-    with suppress(ClosedError), channel, ExitStack() as cleanup:
+    with suppress(ClosedError), channel:
         reply: object = None
         try:
             match channel.receive():
                 case CheckCall(request):
                     executor.check(request)
-                case RunCall(task, has_upstream=True):
-                    feed = cleanup.enter_context(channel.accept())
-                    executor.run(task, _read_upstream(feed), emit)
-                case RunCall(task):
-                    executor.run(task, None, emit)
                 case ReportCall():
                     reply = executor.kernel_reports()
         except BaseException as error:
             reply = portable(error)
         threads.offer_this_thread()
         channel.send(reply)
+
+
+def _run(channel: Channel, executor: LocalExecutor, emit: WorkerEmitter) -> None:
+    with suppress(ClosedError), channel, ExitStack() as cleanup:
+        reply: object = None
+        try:
+            call: RunCall = channel.receive()
+            upstream = None
+            if call.has_upstream:
+                upstream = _read_upstream(cleanup.enter_context(channel.accept()))
+            executor.run_on_this_thread(call.task, upstream, emit)
+        except BaseException as error:
+            reply = portable(error)
+        threads.offer_this_thread()
+        emit.end(reply)
 
 
 def _read_upstream(feed: Channel) -> Iterator[Chunk]:

@@ -1,8 +1,6 @@
 """The text stage: a chat template in, text out as it is made, on either engine."""
 
-import queue
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,14 +16,14 @@ from omni_core.options.text import TextOptions
 from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.embedded import EmbeddedEngine
-from omni_core.stages.text.engine import Deliver, Engine, Sampling, TokenDelivery
+from omni_core.stages.text.engine import Deliver, Engine, Sampling
 from omni_core.stages.text.generation_config import GenerationDefaults, check_override_names
 from omni_core.stages.text.loading import check_for_engine, open_for_engine
 from omni_core.stages.text.options import messages_of, sampling_of
+from omni_core.stages.text.output import OnTokens, OutputThread, TextAnswer
 from omni_core.stages.text.reasoning import Reasoning
 from omni_core.stages.text.template import ChatTemplate, check_room
 
-_POLL_SECONDS = 0.05
 _PLACEHOLDER_PROMPT = "a"
 """Stands for a prompt that is not known yet, so that the rest of a request can be checked."""
 
@@ -65,6 +63,7 @@ class TextStage(Stage):
         # A pipeline sends each sample as a request, so one client can fill the engine. Admitting
         # twice as many lets the engine see other clients' requests, and give them a turn.
         self.concurrency = 2 * effective["max_num_seqs"]
+        self._output_thread = OutputThread()
         try:
             options = _default_options(config)
             self.check(Request(seed=0, prompt=_PLACEHOLDER_PROMPT, options=options))
@@ -107,6 +106,7 @@ class TextStage(Stage):
 
     def close(self) -> None:
         self.engine.close()
+        self._output_thread.close()
 
     def _options(self, request: Request) -> TextOptions:
         """Returns the options that the request itself gives, without the model's defaults."""
@@ -129,46 +129,20 @@ class TextStage(Stage):
         prompt: list[int],
         submit: Callable[[Sampling, Deliver], Callable[[], None]],
         emit: Callable[[Chunk], None],
-        on_tokens: Callable[[TokenDelivery, Detokenizer, bool], None] | None = None,
+        on_tokens: OnTokens | None = None,
     ) -> None:
         """Submits each sample to the engine, and emits their text until all have finished.
 
-        `submit` returns a function that aborts the sample. `on_tokens` is given each delivery after
-        its text is emitted, and whether more are waiting.
+        `submit` returns a function that aborts the sample.
         """
         sampling, new_detokenizer = self._prepare(request, prompt)
-        arrivals: queue.SimpleQueue[tuple[int, TokenDelivery | BaseException]] = queue.SimpleQueue()
-        unfinished = {sample: new_detokenizer() for sample in range(request.n)}
-        aborts = {}
 
-        def deliver(sample: int, delivery: TokenDelivery | BaseException) -> None:
-            arrivals.put((sample, delivery))
+        def submit_sample(sample: int, deliver: Deliver) -> Callable[[], None]:
+            return submit(replace(sampling, seed=request.seed + sample), deliver)
 
-        with ExitStack() as stack:
-            for sample in unfinished:
-                seeded = replace(sampling, seed=request.seed + sample)
-                aborts[sample] = submit(seeded, partial(deliver, sample))
-                stack.callback(aborts[sample])
-            while unfinished:
-                try:
-                    sample, delivery = arrivals.get(timeout=_POLL_SECONDS)
-                except queue.Empty:
-                    emit(Chunk())
-                    continue
-                if sample not in unfinished:  # A stop string ended it before the engine did.
-                    continue
-                if isinstance(delivery, BaseException):
-                    raise delivery
-                detokenizer = unfinished[sample]
-                chunk = _detokenize(sample, detokenizer, delivery)
-                if chunk.finish_reason:
-                    del unfinished[sample]
-                    aborts[sample]()
-                    chunk = replace(chunk, prompt_tokens=len(prompt), cached_tokens=delivery.cached)
-                emit(chunk)
-                if on_tokens:
-                    has_more = not chunk.finish_reason and not arrivals.empty()
-                    on_tokens(delivery, detokenizer, has_more)
+        detokenizers = [new_detokenizer() for _ in range(request.n)]
+        answer = TextAnswer(detokenizers, len(prompt), emit, on_tokens)
+        answer.run(submit_sample, self._output_thread)
 
     def _prepare(
         self, request: Request, prompt: list[int]
@@ -263,19 +237,3 @@ def _default_options(config: StageConfig) -> dict[str, Any]:
 
 def _bad_defaults(config: StageConfig, error: InputError) -> InputError:
     return InputError(f"Stage {config.stage_id}'s defaults fail every request. {error}")
-
-
-def _detokenize(sample: int, detokenizer: Detokenizer, delivery: TokenDelivery) -> Text:
-    """Returns the text of one delivery, up to any stop string."""
-    text = ""
-    count = 0
-    for count, token in enumerate(delivery.ids, 1):
-        is_stop_token = delivery.finish_reason == "stop" and count == len(delivery.ids)
-        if not is_stop_token:
-            text += detokenizer.add(token)
-        if detokenizer.stopped:
-            break
-    if delivery.finish_reason:
-        text += detokenizer.finish()
-    finish_reason = "stop" if detokenizer.stopped else delivery.finish_reason
-    return Text(sample=sample, text=text, tokens=delivery.ids[:count], finish_reason=finish_reason)

@@ -211,7 +211,7 @@ class ReplicaActor:
         `upstream` lists all of its input, or is True if `feed` will bring it, or False for none.
         """
         request = self._requests[number] = _ActorRequest(self._max_unread_chunks)
-        threads.run_soon(partial(self._serve, request, task, upstream))
+        self._executor.model_threads.run_soon(partial(self._serve, request, task, upstream))
         return await self.next_reply(number)
 
     async def next_reply(self, number: int) -> ActorReply:
@@ -255,7 +255,8 @@ class ReplicaActor:
             elif packed_upstream:
                 upstream = request.upstream()
             with with_attachments_saved(task.request) as local_request:
-                self._executor.run(replace(task, request=local_request), upstream, request.emit)
+                task = replace(task, request=local_request)
+                self._executor.run_on_this_thread(task, upstream, request.emit)
 
         error = _result_or_error(run)
         threads.offer_this_thread()

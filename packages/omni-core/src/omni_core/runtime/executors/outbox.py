@@ -1,0 +1,134 @@
+"""Sends the chunks of all a worker's requests to its parent, together and within their credit."""
+
+import threading
+from collections import deque
+from contextlib import suppress
+from queue import SimpleQueue
+
+from omni_core.api import Chunk, Emitter
+from omni_core.mesh.channel import Channel, ClosedError, PickledMessage
+from omni_core.runtime.executors.base import CancelledError
+from omni_core.runtime.executors.messages import ON_OWN_CHANNEL, ChunkBatch, pack_chunk
+
+
+class Outbox:
+    """An Outbox gathers chunks into as few messages as it can without ever waiting for more.
+
+    A thread that finds nobody sending sends at once. Whatever others add meanwhile goes in the
+    next message.
+    """
+
+    def __init__(self, control: Channel) -> None:
+        self.items: deque[tuple[int, bytes | None]] = deque()
+        """What the next `ChunkBatch` will hold. Any thread may append to it."""
+        self._control = control
+        self._sending = threading.Lock()
+        self._leftovers: SimpleQueue[None] = SimpleQueue()
+        threading.Thread(target=self._send_leftovers, name="omni-outbox", daemon=True).start()
+
+    def flush(self) -> None:
+        """Sends the items, or leaves them to follow the message that is being sent."""
+        if not self.items or not self._sending.acquire(blocking=False):
+            return
+        try:
+            if batch := [self.items.popleft() for _ in range(len(self.items))]:
+                with suppress(
+                    ClosedError
+                ):  # The main thread notices that too, and ends the worker.
+                    self._control.send(ChunkBatch(batch))
+        finally:
+            self._sending.release()
+        if self.items:  # To go on sending for the others would starve this thread's own request.
+            self._leftovers.put(None)
+
+    def _send_leftovers(self) -> None:
+        while True:
+            self._leftovers.get()
+            self.flush()
+
+
+class WorkerEmitter(Emitter):
+    """A WorkerEmitter is the `emit` of one run in a worker.
+
+    The run has credit for `window` chunks that the parent has yet to pass on. A large chunk takes
+    all of that credit, which bounds the bytes as well.
+    """
+
+    def __init__(self, run_number: int, channel: Channel, outbox: Outbox, window: int) -> None:
+        self._run_number = run_number
+        self._channel = channel
+        self._outbox = outbox
+        self._window = window
+        self._sent = 0
+        self._sent_with_last_large = 0
+        self._passed_on = 0
+        self._is_stopped = False
+        self._changed = threading.Event()
+        self._emit_lock = threading.Lock()
+
+    def __call__(self, chunk: Chunk) -> None:
+        if self._is_stopped:
+            raise CancelledError
+        if type(chunk) is Chunk:
+            return
+        with self._emit_lock:
+            self._wait_for_credit()
+            # It is packed before `emit` returns, since the stage may then reuse its buffers.
+            packed = pack_chunk(chunk)
+            self._sent += 1
+            if not isinstance(packed, bytes):
+                self._sent_with_last_large = self._sent
+                self._send_on_own_channel(packed)
+                return
+            self._outbox.items.append((self._run_number, packed))
+        self._outbox.flush()
+
+    def offer(self, chunk: Chunk) -> bool:
+        if not self._emit_lock.acquire(blocking=False):
+            return False
+        try:
+            if self._is_stopped or not self._has_credit():
+                return False
+            packed = pack_chunk(chunk)
+            if not isinstance(packed, bytes):
+                return False
+            self._sent += 1
+            self._outbox.items.append((self._run_number, packed))
+            return True
+        finally:
+            self._emit_lock.release()
+
+    def flush(self) -> None:
+        self._outbox.flush()
+
+    def note_passed_on(self, count: int) -> None:
+        """Takes the parent's count of the chunks that it has passed on, which gives credit back."""
+        self._passed_on = max(self._passed_on, count)
+        self._changed.set()
+
+    def stop(self) -> None:
+        """Makes `emit` raise, even if it is waiting for credit."""
+        self._is_stopped = True
+        self._changed.set()
+
+    def end(self, reply: object) -> None:
+        """Sends the run's reply, which follows all of its chunks."""
+        self.stop()
+        self._send_on_own_channel(PickledMessage.of(reply))
+
+    def _has_credit(self) -> bool:
+        is_large_under_way = self._passed_on < self._sent_with_last_large
+        return self._sent - self._passed_on < self._window and not is_large_under_way
+
+    def _wait_for_credit(self) -> None:
+        while not (self._is_stopped or self._has_credit()):
+            self._changed.wait()
+            self._changed.clear()
+        if self._is_stopped:
+            raise CancelledError
+
+    def _send_on_own_channel(self, pickled: PickledMessage) -> None:
+        # The parent is told first, since a long message is written only as fast as it is read.
+        self._outbox.items.append((self._run_number, ON_OWN_CHANNEL))
+        self._outbox.flush()
+        self._channel.send_pickled(pickled)

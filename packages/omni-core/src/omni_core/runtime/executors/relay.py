@@ -1,0 +1,56 @@
+"""Passes on the chunks that come from a replica in another process, and counts its credit."""
+
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from omni_core.api import Chunk
+from omni_core.runtime.executors.base import TaskOutput
+
+CHECK_FOR_STOP = Chunk()
+"""This is put in a backlog when the request is stopped. `emit` then raises for it."""
+
+
+class ChunkRelay:
+    """A ChunkRelay takes one request's chunks from the thread that reads all of a replica's.
+
+    That thread passes a chunk on itself if there is room, so no other has to wake. It never waits:
+    anything else goes to the backlog, which the request's own thread works off.
+    """
+
+    def __init__(self, output: TaskOutput, window: int, unpack: Callable[[bytes], Chunk]) -> None:
+        """The replica may send `window` chunks that have not been passed on."""
+        self.output = output
+        self.backlog: SimpleQueue[Any] = SimpleQueue()
+        self.passed_on = 0
+        self._unpack = unpack
+        # Credit goes back at half the window, so that a replica need not stop to wait for it.
+        self._credit_interval = max(window // 2, 1)
+        # Each count has one writer. While they differ, only the request's thread may emit.
+        self._deferred_count = 0
+        self._done_count = 0
+        output.on_stop = partial(self.backlog.put, CHECK_FOR_STOP)
+
+    def receive(self, item: object) -> bool:
+        """Takes the next item, and returns whether credit is due. Bytes are a packed chunk."""
+        if self._deferred_count == self._done_count and type(item) is bytes:
+            try:
+                is_taken = self.output.offer(self._unpack(item))
+            except Exception:  # The request's thread will meet the same error, and report it.
+                is_taken = False
+            if is_taken:
+                return self._count_one()
+        self._deferred_count += 1
+        self.backlog.put(item)
+        return False
+
+    def note_done(self) -> bool:
+        """Counts a chunk of the backlog as passed on, and returns whether credit is due."""
+        is_due = self._count_one()
+        self._done_count += 1
+        return is_due
+
+    def _count_one(self) -> bool:
+        self.passed_on += 1
+        return self.passed_on % self._credit_interval == 0
