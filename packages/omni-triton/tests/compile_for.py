@@ -1,7 +1,10 @@
 """Compiles each kernel's usual launches for the architecture in argv, with no device."""
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 import omni_triton.launch
 from omni_core import api
 from omni_core.testing.linear_cases import random_weight
+from omni_core.testing.paged_steps import Chunk, paged_call
 from omni_cuda.platform import CudaPlatform
 from omni_rocm.platform import RocmPlatform
 
@@ -41,7 +45,19 @@ def calls():
     for x in (tokens[0, :1], tokens[0]):
         routing = {"chosen": empty(len(x), 8, dtype=torch.int64), "weights": empty(len(x), 8)}
         yield "experts", api.Experts(input=x, residual=x, **matrices, **routing)
+    yield from paged_calls()
     yield from linear_calls(tokens.flatten(0, 1))
+
+
+def paged_calls():
+    """Two models. The first takes steps whose sizes Triton would specialize on, if it were let."""
+    layout, mixed = api.CacheLayout(tokens_first=True), [Chunk(40, 1), Chunk(3, 9)]
+    for chunks, window in ((mixed, None), ([Chunk(0, 2)], 1), ([Chunk(250, 1)] * 16, 100)):
+        call = paged_call(chunks, layout, (8, 2, 128), torch.bfloat16, window=window)
+        yield "paged_attention", call
+    call.batch.lengths = torch.ones(17, dtype=torch.int32)[1:]  # As a slice of one upload.
+    yield "paged_attention", call
+    yield "paged_attention", paged_call(mixed, layout, (8, 4, 256), torch.float16, softcap=50.0)
 
 
 def linear_calls(x):
@@ -54,6 +70,17 @@ def linear_calls(x):
     for weight_format, rows in ((api.Fp8Format(), 2), (api.GgufFormat("Q4_K"), 600)):
         weight = random_weight(weight_format, 16, 2048)
         yield "weight_only_linear", api.Linear(input=x[:rows], weight=weight)
+
+
+def spilled_bytes(binary):
+    """The memory that each thread needs for what does not fit in its registers."""
+    if "amdgcn" in binary.asm:
+        return int(re.search(r"ScratchSize: (\d+)", binary.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.kernel)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(rb"STACK:(\d+)", subprocess.check_output(command))[1])
 
 
 def main(architecture):
@@ -76,6 +103,8 @@ def main(architecture):
         binary = kernel.warmup(*args, grid=grid, **options)
         compiled[name].append(
             {
+                "hash": binary.hash,
+                "spilled": spilled_bytes(binary),
                 "bytes": len(binary.kernel),
                 "shared": binary.metadata.shared,
                 "assembly": binary.asm["amdgcn" if target.backend == "hip" else "ptx"],
