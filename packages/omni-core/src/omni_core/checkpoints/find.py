@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -57,6 +57,17 @@ def open_model(model: str, revision: str | None, read: Callable[[Repository], T]
             f"{model!r} is neither a folder nor a Hugging Face id such as google/ddpm-cifar10-32."
         )
     return _open_by_id(model, revision, read)
+
+
+def file_bytes(repository: Repository, names: Sequence[str]) -> int:
+    """Returns the size of these files. The hub is asked only if some are not on this disk."""
+    paths = [repository.folder / name for name in names]
+    if repository.listing is None or all(path.is_file() for path in paths):
+        return sum(path.stat().st_size for path in paths)
+    from omni_core.checkpoints import hub
+
+    sizes = hub.file_sizes(repository)
+    return sum(sizes[name] for name in names)
 
 
 def local_folder(model: str) -> Path | None:

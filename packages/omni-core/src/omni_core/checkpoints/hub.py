@@ -16,6 +16,7 @@ from omni_core.plugin.errors import OmniError, summarize
 T = TypeVar("T")
 
 _PARALLEL_DOWNLOADS = 8
+_SIZES_SECONDS = 10
 _ABANDONED_SECONDS = 60
 """How long a request to the hub may go on after its caller has stopped waiting."""
 
@@ -46,6 +47,21 @@ def list_repository(model: str, revision: str | None, seconds: float) -> Reposit
         listing=frozenset(file.rfilename for file in info.siblings),
         downloader=partial(_download, model, commit),
     )
+
+
+def file_sizes(repository: Repository) -> dict[str, int]:
+    """Returns the bytes of each file of a repository that `list_repository` has listed."""
+    model, commit = repository.name, repository.folder.name
+    try:
+        info = HfApi().model_info(
+            model, revision=commit, files_metadata=True, timeout=_SIZES_SECONDS
+        )
+    except Exception as error:
+        raise _listing_error(model, commit, error) from error
+    sizes = {file.rfilename: file.size for file in info.siblings or () if file.size is not None}
+    if not sizes:
+        raise HubError(f"The hub does not say how large the files of {model!r} are.")
+    return sizes
 
 
 def _download(model: str, commit: str, names: list[str]) -> None:

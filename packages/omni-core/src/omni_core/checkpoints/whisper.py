@@ -43,13 +43,15 @@ def check_whisper(repository: Repository, settings: Settings) -> WeightFiles:
             f"{repository.name!r} lacks Whisper's generation_config.json. Copy its base model's."
         )
     if settings.quantization:
-        check_model(_skeleton(repository), settings.quantization)
+        check_model(whisper_skeleton(repository), settings.quantization)
     return find_weights(repository, settings)
 
 
-def _skeleton(repository: Repository) -> nn.Module:
+def whisper_skeleton(repository: Repository) -> nn.Module:
+    """Returns the model on the meta device."""
     from transformers import WhisperForConditionalGeneration
 
+    repository.path("config.json")
     config = read_config(repository.name, repository.folder, trust_remote_code=False)
     with explaining_failures(repository.name), torch.device("meta"):
         skeleton: nn.Module = WhisperForConditionalGeneration(config)

@@ -143,6 +143,9 @@ def _plan(parser: argparse.ArgumentParser) -> None:
 
     flags.add_sample_count_flag(parser)
     flags.add_option_flags(parser, "size", "num_frames")
+    parser.add_argument(
+        "--device-memory", metavar="SIZE", help="Plan for devices of this size, such as 24GiB"
+    )
     parser.add_argument("--json", action="store_true", help="Print JSON")
     _add_deployment_flags(parser)
 

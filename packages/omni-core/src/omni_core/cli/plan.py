@@ -1,11 +1,10 @@
 """Runs `omni plan`, which shows what would run and with which settings, without loading it."""
 
 import json
-import math
 import textwrap
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,27 +12,24 @@ from omni_core.cli.generate import quiet_libraries
 from omni_core.cli.settings import settings_of
 from omni_core.config.deploy.devices import devices_per_replica
 from omni_core.config.deploy.resolve import resolve_deployment
-from omni_core.config.deploy.resolved import Deployment, StageConfig, shown
+from omni_core.config.deploy.resolved import MEMORY_SHARE, Deployment, StageConfig, shown
 from omni_core.config.deploy.runnable import obstacles
-from omni_core.config.settings import Settings, requested_platform
+from omni_core.config.settings import requested_platform
 from omni_core.config.sources import CORE, Source, SourceKind
-from omni_core.config.values import format_bytes
+from omni_core.config.values import byte_count
 from omni_core.options.checks import clean_options, whole_number
 from omni_core.options.request import MAX_SAMPLES
-from omni_core.plugin import Backend, Host, InputError, OmniError
+from omni_core.plugin import Host, InputError, OmniError
 from omni_core.plugin.choice import choose, installed
 from omni_core.plugin.discovery import Candidate, discover
 from omni_core.runtime import recognition
 from omni_core.runtime.executors.placement import visible_cores
 from omni_core.runtime.preflight import local_obstacles, providers_to_check, start_obstacles
-from omni_core.runtime.stage_providers import plugin_provider, provider_of
 
 if TYPE_CHECKING:
-    from omni_core.kernels.selection import Selector
-    from omni_core.planning.planner import Plan, Planner
+    from omni_core.cli.plan_devices import DeviceFit
 
 _LINE_WIDTH = 100
-_OPERATORS_SHOWN = ("attention", "vae_decode", "vae_encode")
 
 
 def run(arguments: Namespace) -> int:
@@ -41,6 +37,9 @@ def run(arguments: Namespace) -> int:
     settings = settings_of(arguments)
     options = clean_options({"size": arguments.size, "num_frames": arguments.frames})
     whole_number("n", arguments.n, 1, MAX_SAMPLES)
+    device_memory = None
+    if arguments.device_memory is not None:
+        device_memory = byte_count("--device-memory", arguments.device_memory)
     candidates = discover(Host())
     platform = requested_platform(arguments.platform)
     # A platform that is named can be planned for without its hardware.
@@ -59,22 +58,16 @@ def run(arguments: Namespace) -> int:
     if deployment.ray_address:
         top_level["ray_address"] = deployment.ray_address
     tables = [_table(f"{'platform':15}{backend.name}", top_level, deployment.sources)]
-    reports = []
-    for stage in deployment.stages:
-        report = {**stage.values, **stage.placement(), "provider": _describe_provider(stage)}
-        tables.append(_table(f"stage {stage.stage_id}", report, stage.sources))
-        if _has_memory_plan(stage):
-            diffusion = _plan_diffusion(
-                stage, installed(candidates, stage.platform), options, arguments.n
-            )
-            report |= diffusion.report
-            tables.append("\n".join(f"{name:15}{text}" for name, text in diffusion.rows))
-        reports.append(report | {"sources": {**stage.settings.sources, **stage.sources}})
+    reports, stage_tables, devices = _plan_stages(
+        deployment, candidates, options, arguments.n, device_memory
+    )
+    tables += stage_tables + [device.table() for device in devices]
 
     cannot_run = _all_obstacles(deployment, backend, candidates)
     if arguments.json:
         document = {"platform": backend.name, "stages": reports, **top_level}
         document |= {"sources": deployment.sources, "cannot_run": cannot_run}
+        document["devices"] = [device.report() for device in devices]
         print(json.dumps(document, indent=2))
     else:
         if cannot_run:
@@ -83,6 +76,53 @@ def run(arguments: Namespace) -> int:
     if cannot_run:
         raise InputError(cannot_run[0])
     return 0
+
+
+def _plan_stages(
+    deployment: Deployment,
+    candidates: Sequence[Candidate],
+    options: dict[str, Any],
+    samples: int,
+    device_memory: int | None,
+) -> "tuple[list[dict[str, Any]], list[str], list[DeviceFit]]":
+    """Returns the stages' entries for `--json`, their tables, and how they use each device."""
+    # These import torch, which a mistake in the settings should not have to wait for.
+    from omni_core.cli.plan_devices import describe_estimate, device_fits, estimate_report
+    from omni_core.cli.plan_diffusion import DiffusionReport
+    from omni_core.runtime.tenants import estimate_of
+
+    diffusion, estimates, unknown_reasons = {}, {}, {}
+    for stage in deployment.stages:
+        backend = installed(candidates, stage.platform)
+        assert backend.record is not None
+        if _has_memory_plan(stage):
+            diffusion[stage.stage_id] = DiffusionReport(stage, backend, options, device_memory)
+            estimate, reason = diffusion[stage.stage_id].estimate()
+        else:
+            estimate, reason = estimate_of(stage, backend.record)
+        estimates[stage.stage_id], unknown_reasons[stage.stage_id] = estimate, reason
+    devices = device_fits(deployment.stages, estimates, candidates, device_memory)
+
+    reports, tables = [], []
+    for stage in deployment.stages:
+        stage_id = stage.stage_id
+        shares = [device.shares() for device in devices]
+        share = min((each[stage_id] for each in shares if stage_id in each), default=None)
+        report = {**stage.values, **stage.placement(), "provider": _describe_provider(stage)}
+        tables.append(_table(f"stage {stage_id}", report, stage.sources))
+        rows = []
+        if stage_id in diffusion:
+            diffusion[stage_id].plan(samples, share)
+            report |= diffusion[stage_id].report
+            rows += diffusion[stage_id].rows
+        rows.append(
+            ("least memory", describe_estimate(estimates[stage_id], unknown_reasons[stage_id]))
+        )
+        tables.append("\n".join(f"{name:15}{text}" for name, text in rows))
+        report |= estimate_report(estimates[stage_id], unknown_reasons[stage_id])
+        report[MEMORY_SHARE] = share
+        reports.append(report | {"sources": {**stage.settings.sources, **stage.sources}})
+    return reports, tables, devices
 
 
 def _has_memory_plan(stage: StageConfig) -> bool:
@@ -199,168 +239,3 @@ def _table(title: str, values: Mapping[str, Any], sources: Mapping[str, Source])
             break_long_words=False,
         )
     return "\n".join(rows)
-
-
-# What follows is for diffusion stages. It needs torch, which is imported only when it is reached.
-
-
-@dataclass
-class _DiffusionReport:
-    """Holds what `omni plan` adds for a diffusion stage, in both of its forms."""
-
-    report: dict[str, Any] = field(default_factory=dict)
-    """The keys for `--json`."""
-    rows: list[tuple[str, str]] = field(default_factory=list)
-    """The table's rows, each a name and a text."""
-
-    def add_note(self, note: str) -> None:
-        """Says why there is no memory plan, or how far it can be trusted."""
-        self.report["memory"] = note
-        self.rows.append(("memory", note))
-
-
-def _plan_diffusion(
-    stage: StageConfig, backend: Candidate, options: dict[str, Any], samples: int
-) -> _DiffusionReport:
-    """Plans one request, of this many samples with these options. It loads no weights."""
-    from omni_core.kernels.platforms import open_platform
-    from omni_core.weights.offload.choice import check_name
-
-    assert backend.record is not None
-    selector = open_platform(backend.name) if backend.available else None
-    platform: Any = backend.record.factory() if selector is None else selector.platform
-    check_name(stage.settings, platform)
-    result = _DiffusionReport()
-    # A recipe's own model is known to exist, so its settings are worth showing without it.
-    if stage.source_of("model").kind is SourceKind.RECIPE and recognition.is_out_of_reach(stage):
-        result.add_note(f"not planned, since {stage.model} is not cached or within reach")
-    else:
-        _add_memory_plan(result, stage, platform, selector, options, samples)
-    _add_kernels(result, stage, backend.record, selector)
-    return result
-
-
-def _add_memory_plan(
-    result: _DiffusionReport,
-    stage: StageConfig,
-    platform: Any,
-    selector: "Selector | None",
-    options: dict[str, Any],
-    samples: int,
-) -> None:
-    from omni_core.planning.vae_memory import decode_route
-    from omni_core.runtime.stage_loading import diffusion_class_of
-    from omni_core.stages.diffusion.planning import available_memory, make_planner
-    from omni_core.stages.diffusion.stage import DiffusionStage
-
-    stage_class, provider = diffusion_class_of(stage), provider_of(stage)
-    # Another package's stage may wrap omni's own, or may load a model that omni's cannot read.
-    is_other_stage = stage_class is DiffusionStage and provider != plugin_provider("diffusion")
-    try:
-        checkpoint, settings = stage_class.inspect_checkpoint(stage)
-    except InputError as error:
-        if not is_other_stage:
-            raise
-        result.add_note(
-            f"not planned, since {provider.name} loads this model itself. omni's own stage would "
-            f"say: {error}"
-        )
-        return
-
-    has_device_here = selector is not None and not stage.on_ray  # A node's memory is not ours.
-    available = available_memory(settings, platform if has_device_here else None, stage.parallel)
-    planner = make_planner(
-        checkpoint, checkpoint.skeletons, settings, platform, available, stage.parallel
-    )
-    plan = planner.for_request(stage.values["default_sampling_params"] | options, samples)
-    dtype = str(checkpoint.dtype).removeprefix("torch.")
-    result.report |= _memory_report(stage, planner, plan, dtype)
-    result.rows += _memory_rows(stage, planner, plan, dtype)
-    if is_other_stage:
-        result.add_note(f"as omni's own stage would use it; that of {provider.name} may differ")
-    if selector is not None:
-        route = decode_route(
-            planner.shapes, settings, plan.work, plan.vae_room, plan.vae_method, selector
-        )
-        if route is not None:
-            result.report["vae_kernel"] = route.kernel
-            result.report["vae_kernel_refusals"] = dict(route.refusals)
-            result.rows.append(("VAE kernel", f"{route.kernel}, for this request"))
-            result.rows += [("", f"{kernel} refused: {why}") for kernel, why in route.refusals]
-
-
-def _memory_report(
-    stage: StageConfig, planner: "Planner", plan: "Plan", dtype: str
-) -> dict[str, Any]:
-    return {
-        "dtype": dtype,
-        "offload": plan.offload.mode,
-        "offload_components": list(plan.offload.components),
-        "offload_weight_bytes": plan.weight_peak,
-        "diffusion_offload_config": plan.offload.compact(),
-        "vae_use_tiling": bool(plan.tile or stage.values["vae_use_tiling"]),
-        "vae_tile": plan.tile,
-        "vae_tiles_approximate": plan.vae_method.is_approximate,
-        "request": asdict(plan.work),
-        "weight_bytes": planner.weight_bytes,
-        "expected_peak_bytes": plan.peak_bytes,
-        "available_bytes": None if math.isinf(plan.available) else int(plan.available),
-    }
-
-
-def _memory_rows(
-    stage: StageConfig, planner: "Planner", plan: "Plan", dtype: str
-) -> list[tuple[str, str]]:
-    loras = ", ".join(f"{lora.path} at {lora.scale:g}" for lora in stage.settings.lora)
-    available = "unknown; give --max-memory"
-    if not math.isinf(plan.available):
-        available = format_bytes(int(plan.available))
-    return [
-        ("model", str(stage.model)),
-        ("platform", stage.platform),
-        ("dtype", dtype),
-        ("request", str(plan.work)),
-        ("offload", _describe_offload(plan, stage.settings)),
-        ("VAE", f"decodes {plan.vae_method.describe()}"),
-        ("LoRA", loras or "none"),
-        ("step cache", stage.values["cache_backend"]),
-        ("quantization", shown(stage.values["quantization"] or "none")),
-        ("weights", format_bytes(planner.weight_bytes)),
-        ("on the device", plan.describe_weights()),
-        ("expected peak", f"{format_bytes(plan.peak_bytes)}, beyond Python and its libraries"),
-        ("available", available),
-    ]
-
-
-def _describe_offload(plan: "Plan", settings: Settings) -> str:
-    text = plan.offload.mode
-    if plan.offload.components:
-        text += f" of {', '.join(plan.offload.components)}"
-    if plan.offload.resident_layers:
-        text += f"; {plan.offload.resident_layers} blocks resident"
-    chosen_by = "auto, from" if settings.offload.mode == "auto" else "from"
-    return f"{text} ({chosen_by} {settings.sources['offload']})"
-
-
-def _add_kernels(
-    result: _DiffusionReport, stage: StageConfig, backend: Backend, selector: "Selector | None"
-) -> None:
-    """Lists the kernels that each call is offered to, in order."""
-    if selector is None:  # Which kernels exist, and their order, may depend on the device.
-        result.report["kernels"] = None
-        text = "known only where its hardware is"
-        order: Any = backend.defaults.get("kernel_order")
-        if order is not None:
-            text += f"; its default order is {', '.join(order.value)} ({order.reason})"
-        result.rows.append(("kernels", text))
-        return
-
-    kernels = {}
-    for operator in _OPERATORS_SHOWN:
-        # An approximate kernel runs only when it is chosen by name.
-        ranking = selector.ranking(operator)
-        kernels[operator] = [kernel.name for kernel in ranking if not kernel.approximate]
-    if stage.settings.attention is not None:
-        kernels["attention"] = [stage.settings.attention]
-    result.report["kernels"] = kernels
-    result.rows += [(operator, ", then ".join(names)) for operator, names in kernels.items()]

@@ -5,13 +5,24 @@ It does not import torch.
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from omni_core.checkpoints.errors import MissingFileError
-from omni_core.checkpoints.find import is_model_id, local_folder, open_model, refuse_revision
+from omni_core.checkpoints.find import (
+    file_bytes,
+    is_model_id,
+    local_folder,
+    open_model,
+    refuse_revision,
+)
 from omni_core.checkpoints.repository import Repository
 from omni_core.plugin.errors import InputError
+
+T = TypeVar("T")
 
 GGUF_MAGIC = b"GGUF"
 _SUFFIXES = (".gguf", ".safetensors")
@@ -43,12 +54,27 @@ def find_file(reference: str, revision: str | None = None, download: bool = True
     Of a split GGUF model, it downloads every part and returns the first. Without `download`, it
     only checks that the hub has them, so the path may not exist.
     """
+    return _open_file(reference, revision, partial(_get, download=download))
+
+
+def size_of_file(reference: str, revision: str | None = None) -> int:
+    """Returns the bytes of a file of weights, with all its parts, and downloads nothing."""
+
+    def measure(repository: Repository, name: str) -> int:
+        _get(repository, name, download=False)
+        return file_bytes(repository, split_parts(name))
+
+    return _open_file(reference, revision, measure)
+
+
+def _open_file(reference: str, revision: str | None, read: Callable[[Repository, str], T]) -> T:
+    """Returns what `read` makes of a file's repository, and of its name there."""
     if path := _local_file(reference):
         refuse_revision(reference, revision)
-        return _get(Repository.local(path.parent), path.name, download=False)
+        return read(Repository.local(path.parent), path.name)
     if tagged := _split_tag(reference):
         model, tag = tagged
-        return open_model(model, revision, lambda files: _get(files, _choose(files, tag), download))
+        return open_model(model, revision, lambda files: read(files, _choose(files, tag)))
     owner, _, rest = reference.partition("/")
     repository, _, name = rest.partition("/")
     model = f"{owner}/{repository}"
@@ -58,7 +84,7 @@ def find_file(reference: str, revision: str | None = None, download: bool = True
             f"There is no file {reference!r}. Give a file's path, or one on Hugging Face as "
             "owner/repository/file.gguf or owner/repository:Q4_K_M."
         )
-    return open_model(model, revision, lambda files: _get(files, name, download))
+    return open_model(model, revision, lambda files: read(files, name))
 
 
 def split_parts(name: str) -> list[str]:

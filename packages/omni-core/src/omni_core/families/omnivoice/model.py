@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from omni_core.api import InputError, OmniError
+from omni_core.api import InputError, MemoryEstimate, OmniError
 from omni_core.checkpoints.checks import check_vocabulary
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import (
@@ -24,6 +24,7 @@ from omni_core.checkpoints.pretrained import (
     load_weights,
 )
 from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.sizes import loaded_bytes
 from omni_core.checkpoints.weights import TRANSFORMERS, WeightFiles, choose_weights
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import route
@@ -31,12 +32,14 @@ from omni_core.integrations.transformers_attention import ROUTED_SDPA
 from omni_core.internals.attention_interface import set_attention_implementation
 from omni_core.internals.voice_cloning import estimate_speech_frames, watching_speech_inputs
 from omni_core.media.samples import Samples
+from omni_core.planning.decoding_memory import DecoderShape
 from omni_core.plugin.errors import summarize
 
 MAX_MINUTES = 30
 MAX_TOKENS = 4096
 """The most tokens in one pass: a piece of the text, the reference, and the sound being made."""
 
+_BYTES_PER_LOGIT = 12  # In float32, with the copies that guidance makes.
 _ROWWISE_ATTENTION = "omni_two_rows"
 _CODEC_FOLDER = "audio_tokenizer"
 _DEFAULT_CODEC = "eustlb/higgs-audio-v2-tokenizer"
@@ -50,6 +53,27 @@ def check_omnivoice(repository: Repository, settings: Settings) -> WeightFiles:
     repository.download_metadata(_CODEC_FOLDER)
     check_vocabulary(repository, "")
     return find_weights(repository, settings)
+
+
+def estimate_omnivoice(repository: Repository, settings: Settings) -> MemoryEstimate:
+    """Returns the memory of the model and its codec, and of the longest pass with guidance."""
+
+    def codec_bytes(codec: Repository, subfolder: str = "") -> int:
+        weights = choose_weights(codec, subfolder, _for_codec(settings), TRANSFORMERS)
+        return loaded_bytes(weights, torch.float32)
+
+    dtype = getattr(torch, settings.dtype)
+    weight_bytes = loaded_bytes(find_weights(repository, settings), dtype)
+    if repository.has_folder(_CODEC_FOLDER):
+        weight_bytes += codec_bytes(repository, _CODEC_FOLDER)
+    else:
+        weight_bytes += open_model(_DEFAULT_CODEC, None, codec_bytes)
+    config = repository.read_json("config.json")
+    shape = DecoderShape.of(SimpleNamespace(**config["llm_config"]))
+    tokens = 2 * MAX_TOKENS
+    logits = tokens * config["num_audio_codebook"] * config["audio_vocab_size"]
+    working_bytes = shape.activation_bytes(tokens, dtype.itemsize) + logits * _BYTES_PER_LOGIT
+    return MemoryEstimate(weight_bytes=weight_bytes, working_bytes=working_bytes)
 
 
 def _download(repository: Repository, settings: Settings) -> tuple[Path, Path]:

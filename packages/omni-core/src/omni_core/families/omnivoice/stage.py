@@ -12,6 +12,8 @@ from omni_core.api import (
     Audio,
     Chunk,
     InputError,
+    MemoryEstimate,
+    Platform,
     Progress,
     Request,
     Stage,
@@ -21,11 +23,17 @@ from omni_core.api import (
 )
 from omni_core.checkpoints.find import open_model
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.families.omnivoice.model import check_omnivoice, load_omnivoice, speak
+from omni_core.families.omnivoice.model import (
+    check_omnivoice,
+    estimate_omnivoice,
+    load_omnivoice,
+    speak,
+)
 from omni_core.families.omnivoice.options import OmniVoiceOptions
 from omni_core.families.omnivoice.reference import VoicePromptCache
 from omni_core.internals.voice_cloning import check_voice_description
 from omni_core.media.audio import check_audio
+from omni_core.stages.transcribe.memory import estimate_whisper
 from omni_core.stages.transcribe.stage import TranscribeStage
 
 WHISPER = "openai/whisper-small"
@@ -66,6 +74,20 @@ class OmniVoiceStage(Stage):
             )
         if (values.get("max_num_seqs") or 1) > 1:
             raise InputError("OmniVoice runs one request at a time. Remove `max_num_seqs`.")
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        config = StageConfig.from_spec(spec)
+        measure = partial(estimate_omnivoice, settings=config.settings)
+        estimate = open_model(config.model or "", config.settings.revision, measure)
+        if not config.values.get("transcribe_model"):
+            return replace(estimate, note="Whisper, which loads on first use, is left out")
+        settings = replace(config.settings, revision=None, variant=None)
+        whisper = estimate_whisper(config.values["transcribe_model"], settings, concurrency=1)
+        return MemoryEstimate(
+            weight_bytes=estimate.weight_bytes + whisper.weight_bytes,
+            working_bytes=max(estimate.working_bytes, whisper.working_bytes),
+        )
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.api import InputError
+from omni_core.api import InputError, MemoryEstimate
 from omni_core.checkpoints.checks import check_vocabulary
 from omni_core.checkpoints.errors import HubError
 from omni_core.checkpoints.find import open_model
@@ -25,8 +25,10 @@ from omni_core.checkpoints.pretrained import (
     load_weights,
 )
 from omni_core.checkpoints.repository import Repository, read_json
+from omni_core.checkpoints.sizes import skeleton_bytes
 from omni_core.checkpoints.weights import WeightFiles
 from omni_core.config.settings import Settings
+from omni_core.planning.decoding_memory import DecoderShape
 
 _stock: Any = transformers  # Older releases lack the classes, so their types cannot be checked.
 
@@ -47,6 +49,7 @@ _KNOWN_STEPS = {
     *("normalizer_processor", "unnormalizer_processor", "tokenizer_processor"),
     "pi05_prepare_state_tokenizer_processor_step",
 }
+_USUAL_CAMERAS = 3
 _UNSUPPORTED_SWITCHES = ("use_visual_memory", "use_proprioceptive_memory", "use_relative_actions")
 
 
@@ -64,6 +67,22 @@ def check_policy(repository: Repository, settings: Settings) -> WeightFiles:
             if statistics := step.get("state_file"):
                 repository.path(statistics)
     return find_weights(repository, settings)
+
+
+def estimate_policy(repository: Repository, settings: Settings) -> MemoryEstimate:
+    """Returns the memory of the model, and of one request with three cameras."""
+    config = _model_config(repository.read_json("config.json"))
+    with torch.device("meta"):
+        skeleton = _stock.PI05ForConditionalGeneration(config)
+    dtype = getattr(torch, settings.dtype)
+    vision = config.vlm_config.vision_config
+    tokens = _USUAL_CAMERAS * (vision.image_size // vision.patch_size) ** 2 + _DEFAULT_MAX_TOKENS
+    shape = DecoderShape.of(config.vlm_config.text_config)
+    return MemoryEstimate(
+        weight_bytes=skeleton_bytes(skeleton, dtype),
+        working_bytes=shape.activation_bytes(tokens, dtype.itemsize)
+        + tokens * shape.token_bytes(dtype.itemsize),
+    )
 
 
 def _model_config(config_json: dict[str, Any]) -> Any:

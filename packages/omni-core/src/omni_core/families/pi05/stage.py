@@ -15,8 +15,10 @@ from omni_core.api import (
     Actions,
     Chunk,
     InputError,
+    MemoryEstimate,
     OmniError,
     Picture,
+    Platform,
     Progress,
     Request,
     Stage,
@@ -26,7 +28,7 @@ from omni_core.api import (
 )
 from omni_core.checkpoints.find import open_model
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.families.pi05.checkpoint import Policy, check_policy
+from omni_core.families.pi05.checkpoint import Policy, check_policy, estimate_policy
 from omni_core.integrations.routing import route
 from omni_core.media.images import read_image
 from omni_core.options.action import MAX_CAMERAS, ActionOptions
@@ -52,6 +54,12 @@ class ActionStage(Stage):
         self._tokenizer_lock = threading.Lock()
         route(self._policy.model.to(setup.platform.device()), config.settings)
         self.components = {"model": self._policy.model}
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        config = StageConfig.from_spec(spec)
+        estimate = partial(estimate_policy, settings=config.settings)
+        return open_model(config.model or "", config.settings.revision, estimate)
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:

@@ -22,7 +22,7 @@ from omni_core.checkpoints.repository import Repository
 from omni_core.config.settings import Settings
 from omni_core.internals.loading import load_submodel
 
-_MODEL_CLASSES = {
+MODEL_CLASSES = {
     "qwen3_omni_moe": "Qwen3OmniMoeForConditionalGeneration",
     "qwen2_5_omni": "Qwen2_5OmniForConditionalGeneration",
 }
@@ -54,7 +54,7 @@ class SpeechCheckpoint:
 
     def _read(self, repository: Repository, wants_weights: bool) -> None:
         self._folder = repository.folder
-        if repository.read_json("config.json").get("model_type") not in _MODEL_CLASSES:
+        if repository.read_json("config.json").get("model_type") not in MODEL_CLASSES:
             raise InputError(f"This stage needs Qwen3-Omni or Qwen2.5-Omni, not {self._name!r}.")
         self.config = read_config(self._name, self._folder, trust_remote_code=False)
         self.is_qwen3: bool = self.config.model_type == "qwen3_omni_moe"
@@ -74,7 +74,7 @@ class SpeechCheckpoint:
         """Loads the part called "talker", "code2wav" or "token2wav" onto the device."""
         import transformers
 
-        model_class = getattr(transformers, _MODEL_CLASSES[self.config.model_type])
+        model_class = getattr(transformers, MODEL_CLASSES[self.config.model_type])
         from_pretrained = partial(load_submodel, model_class, name)
         torch_dtype = getattr(torch, dtype or self._settings.dtype)
         with explaining_failures(self._name):

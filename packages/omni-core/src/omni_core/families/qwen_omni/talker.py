@@ -18,7 +18,9 @@ from torch.nn.functional import embedding
 from omni_core.api import (
     Chunk,
     InputError,
+    MemoryEstimate,
     Notice,
+    Platform,
     Request,
     Stage,
     StageSetup,
@@ -29,6 +31,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni.code_predictor import CodePredictor
 from omni_core.families.qwen_omni.frames import FrameBatcher, TalkerOutput, Utterance
 from omni_core.families.qwen_omni.handoff import HIDDEN
+from omni_core.families.qwen_omni.memory import estimate_talker
 from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.families.qwen_omni.scripts import Qwen3Script, Qwen25Script, Rows
 from omni_core.integrations.decoding.backbone import Backbone
@@ -120,6 +123,10 @@ class TalkerStage(Stage):
         effective = self.engine.effective()
         self.concurrency = effective["max_num_seqs"]
         self._max_model_len = effective["max_model_len"]
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        return estimate_talker(spec, platform)
 
     @classmethod
     def check_settings(cls, spec: StageSpec) -> None:

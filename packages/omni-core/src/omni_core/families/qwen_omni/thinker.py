@@ -14,8 +14,10 @@ from omni_core.api import (
     Audio,
     Chunk,
     InputError,
+    MemoryEstimate,
     Notice,
     Picture,
+    Platform,
     Request,
     StageSetup,
     StageSpec,
@@ -26,6 +28,7 @@ from omni_core.checkpoints.pretrained import load_weights, read_config
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni import handoff
+from omni_core.families.qwen_omni.memory import estimate_thinker
 from omni_core.families.qwen_omni.options import ThinkerOptions
 from omni_core.families.qwen_omni.parts import check_transformers
 from omni_core.families.qwen_omni.thinker_media import RequestMedia, audio_lengths, encode_media
@@ -68,6 +71,10 @@ class ThinkerStage(TextStage):
         super().__init__(setup)
         if isinstance(self.engine, EmbeddedEngine):
             self.components |= self._encoders
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        return estimate_thinker(spec, platform)
 
     @classmethod
     def check_settings(cls, spec: StageSpec) -> None:

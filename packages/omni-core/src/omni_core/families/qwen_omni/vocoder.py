@@ -14,7 +14,9 @@ from omni_core.api import (
     Captured,
     Chunk,
     InputError,
+    MemoryEstimate,
     OmniError,
+    Platform,
     Request,
     Stage,
     StageSetup,
@@ -23,6 +25,7 @@ from omni_core.api import (
 )
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni.code2wav import Code2Wav
+from omni_core.families.qwen_omni.memory import estimate_vocoder
 from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.families.qwen_omni.talker import CODES
 from omni_core.families.qwen_omni.token2wav import Token2Wav
@@ -72,6 +75,10 @@ class VocoderStage(Stage):
         }
         self.components = {"vocoder": model}
         self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        return estimate_vocoder(spec)
 
     @classmethod
     def check_settings(cls, spec: StageSpec) -> None:

@@ -20,6 +20,7 @@ from omni_core.runtime.executors.local import LocalExecutor, ReplicaSetup
 from omni_core.runtime.executors.placement import place_workers
 from omni_core.runtime.executors.process import ProcessExecutor
 from omni_core.runtime.executors.ranks import RanksExecutor
+from omni_core.runtime.sharing import DeviceSharing
 
 if TYPE_CHECKING:
     from omni_core.runtime.executors.cluster.reservation import Reservations
@@ -43,6 +44,7 @@ class ExecutorFactory:
         self._memory = SharedMemory()
         cleanup.callback(self._memory.clear)
         self._share_this_machine(backend, cleanup)
+        self._sharing = DeviceSharing(deployment.stages)
         if any(stage.on_ray for stage in deployment.stages):
             self._reserve_cluster(backend, cleanup)
 
@@ -82,8 +84,9 @@ class ExecutorFactory:
             for reader in self._deployment.stages
             if stage.stage_id in reader.inputs
         }
-        setup = ReplicaSetup(stage, output_connectors, self._expected_request)
         key = (stage.stage_id, replica_index, rank)
+        shared_devices = self._sharing.devices_of(*key)
+        setup = ReplicaSetup(stage, output_connectors, self._expected_request, shared_devices)
         if stage.on_ray:
             from omni_core.runtime.executors.cluster.executor import RayExecutor
 

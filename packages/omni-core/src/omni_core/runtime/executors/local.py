@@ -35,6 +35,7 @@ from omni_core.runtime.executors.base import (
     StageInfo,
 )
 from omni_core.runtime.result import join_audio
+from omni_core.runtime.sharing import SharedDevice, with_share
 from omni_core.runtime.stage_loading import open_connector, open_stage
 from omni_core.runtime.stage_providers import provider_of
 from omni_core.runtime.threads import ThreadPool
@@ -52,6 +53,7 @@ class ReplicaSetup(NamedTuple):
     """By the id of each stage that reads this one, the connector of that edge."""
     expected_request: Request | None = None
     """The request that memory is planned for."""
+    shared_devices: tuple[SharedDevice, ...] = ()
 
 
 class LocalExecutor(Executor):
@@ -82,6 +84,7 @@ class LocalExecutor(Executor):
             if _LOADING_LOCK.acquire(timeout=config.supervision.stage_init_timeout / 2):
                 loading.callback(_LOADING_LOCK.release)
             self._selector = open_platform(config.platform)
+            config = with_share(config, self._setup.shared_devices, self._selector.platform)
             self._provider = provider_of(config)
             self._earlier_direct_routes = self._selector.direct_routes.copy()
             stage = open_stage(

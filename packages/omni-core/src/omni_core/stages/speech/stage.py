@@ -14,6 +14,8 @@ from omni_core.api import (
     Audio,
     Chunk,
     InputError,
+    MemoryEstimate,
+    Platform,
     Request,
     Stage,
     StageSetup,
@@ -27,6 +29,8 @@ from omni_core.stages.speech.voices import HUB_VOICES, Voice, VoiceCatalog, requ
 
 MAX_VOICES = 4
 """How many voices stay loaded, including the default."""
+_LARGE_VOICE_BYTES = 120 * 10**6
+_LONGEST_CALL_BYTES = 450 * 10**6  # See `MAX_PHONEMES`.
 _DEFAULT_CONCURRENCY = 16
 """It is high, since a request spends most of its time waiting for text."""
 
@@ -50,6 +54,18 @@ class SpeechStage(Stage):
         self._default_voice: Any = self._load(self._default_name)
         self._load_cached = lru_cache(MAX_VOICES - 1)(self._load)
         self._load_lock = threading.Lock()
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        config = StageConfig.from_spec(spec)
+        catalog = VoiceCatalog(config.model or HUB_VOICES, config.settings)
+        size = catalog.size(config.values.get("voice") or catalog.default)
+        return MemoryEstimate(
+            weight_bytes=size or _LARGE_VOICE_BYTES,
+            working_bytes=_LONGEST_CALL_BYTES,
+            on_host=True,
+            note=None if size else "its voice is taken to be a large one, until it is downloaded",
+        )
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:

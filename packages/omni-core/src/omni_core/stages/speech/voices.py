@@ -127,6 +127,11 @@ class VoiceCatalog:
         graph = graph or open_model(self._model, self._revision, partial(_download_voice, name))
         return graph, Path(f"{graph}.json")
 
+    def size(self, name: str) -> int | None:
+        """Returns the bytes of a voice's graph, or None if it is not on this disk."""
+        graph = (self._local or downloaded_voices(self._model, self._revision)).get(name)
+        return graph.stat().st_size if graph else None
+
     def check_exists(self, name: str) -> None:
         """Refuses a voice or revision that the hub lacks, without downloading the voice."""
         self.check(name)

@@ -6,7 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from omni_core.api import Chunk, InputError, Request, Stage, StageSetup, StageSpec, Text
+from omni_core.api import (
+    Chunk,
+    InputError,
+    MemoryEstimate,
+    Platform,
+    Request,
+    Stage,
+    StageSetup,
+    StageSpec,
+    Text,
+)
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.decoding.backbone import Backbone
@@ -19,6 +29,7 @@ from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Engine, Sampling
 from omni_core.stages.text.generation_config import GenerationDefaults, check_override_names
 from omni_core.stages.text.loading import check_for_engine, open_for_engine
+from omni_core.stages.text.memory import estimate_text_model
 from omni_core.stages.text.options import messages_of, sampling_of
 from omni_core.stages.text.output import OnTokens, OutputThread, TextAnswer
 from omni_core.stages.text.reasoning import Reasoning
@@ -80,6 +91,10 @@ class TextStage(Stage):
             messages_of(options, read_part=lambda part: part)
         except InputError as error:
             raise _bad_defaults(config, error) from None
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        return estimate_text_model(StageConfig.from_spec(spec), platform)
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:

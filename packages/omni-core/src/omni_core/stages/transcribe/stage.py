@@ -13,7 +13,9 @@ from omni_core.api import (
     Audio,
     Chunk,
     InputError,
+    MemoryEstimate,
     Notice,
+    Platform,
     Request,
     Stage,
     StageSetup,
@@ -28,6 +30,7 @@ from omni_core.media.audio import check_audio, read_audio
 from omni_core.media.damage import Damage
 from omni_core.media.samples import Samples
 from omni_core.options.transcribe import TranscribeOptions
+from omni_core.stages.transcribe.memory import estimate_whisper
 from omni_core.stages.transcribe.whisper import DecodingOptions, Whisper
 
 _DEFAULT_CONCURRENCY = 4
@@ -56,6 +59,12 @@ class TranscribeStage(Stage):
         self._whisper.decoding_options(
             self._language, None, None
         )  # It refuses a language that it lacks.
+
+    @classmethod
+    def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
+        config = StageConfig.from_spec(spec)
+        concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
+        return estimate_whisper(config.model or "", config.settings, concurrency)
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:

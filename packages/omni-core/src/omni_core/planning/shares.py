@@ -1,0 +1,65 @@
+"""Divides one device's memory among the stages that use it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from omni_core.api import MemoryEstimate
+
+_CONTEXT_BYTES = 2**29
+_LARGEST_CONTEXT_SHARE = 1 / 16
+
+
+@dataclass(frozen=True)
+class MemoryClaim:
+    """A MemoryClaim is what one replica asks of one device."""
+
+    estimate: MemoryEstimate | None
+    fraction: float | None = None
+    """Its `gpu_memory_utilization`, if the user gave one. It then takes exactly that."""
+
+    def levels(self, total: float) -> tuple[float, float, float]:
+        """Returns what it needs, prefers and could use, of a device with so many bytes."""
+        if self.fraction is not None and math.isfinite(total):
+            fixed = self.fraction * total
+            return fixed, fixed, fixed
+        if self.estimate is None:
+            return 0, 0, math.inf
+        preferred = max(self.estimate.needed_bytes, self.estimate.preferred_bytes)
+        return self.estimate.needed_bytes, preferred, max(preferred, self.estimate.useful_bytes)
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether nothing says how much it will take."""
+        return self.estimate is None and self.fraction is None
+
+
+def context_bytes(total: float) -> int:
+    """Returns what a process takes of an accelerator by opening it and loading its libraries."""
+    return int(min(_CONTEXT_BYTES, _LARGEST_CONTEXT_SHARE * total))
+
+
+def divide(claims: Sequence[MemoryClaim], total: float, usable: float) -> list[int]:
+    """Returns each claim's share of the `usable` bytes. None gets less than it needs.
+
+    Beside a claim of unknown size, the others get no more than they prefer, and it gets the rest.
+    """
+    needed, preferred, useful = zip(*(claim.levels(total) for claim in claims), strict=True)
+    if any(claim.is_unknown for claim in claims):
+        useful = tuple(
+            math.inf if c.is_unknown else p for c, p in zip(claims, preferred, strict=True)
+        )
+    shares = _fill(_fill(needed, preferred, usable), useful, usable)
+    return [int(share) for share in shares]
+
+
+def _fill(shares: Sequence[float], limits: Sequence[float], usable: float) -> list[float]:
+    """Adds equal parts of what is spare to the shares. What one cannot use goes to the others."""
+    filled = list(shares)
+    spare = max(usable - sum(shares), 0)
+    modest_first = sorted(range(len(shares)), key=lambda index: limits[index] - shares[index])
+    for position, index in enumerate(modest_first):
+        addition = min(limits[index] - shares[index], spare / (len(shares) - position))
+        filled[index] += addition
+        spare -= addition
+    return filled

@@ -1,0 +1,170 @@
+"""Gives each stage that shares an accelerator its part of the memory, as it starts.
+
+The driver only collects the stages' estimates. Each stage's own process, which opens the device in
+any case, measures it and makes the same division as the others.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from omni_core.api import MemoryEstimate, OmniError, Platform
+from omni_core.config.deploy.resolved import CACHE_SHARE, MEMORY_SHARE, StageConfig
+from omni_core.config.sources import implied
+from omni_core.config.values import Frozen, format_bytes
+from omni_core.kernels.platforms import open_platform
+from omni_core.planning.margin import margin
+from omni_core.planning.shares import MemoryClaim, context_bytes, divide
+from omni_core.plugin import Backend
+from omni_core.plugin.choice import record_of
+from omni_core.plugin.errors import summarize
+from omni_core.runtime.tenants import (
+    HOST_KEY,
+    UTILIZATION,
+    Tenant,
+    claim_of,
+    estimate_of,
+    given_utilization,
+    process_count,
+    tenants_by_device,
+)
+from omni_core.weights.memory.free import release_unused
+
+log = logging.getLogger("omni_core")
+
+_SOURCE = implied("its share of the device")
+_UTILIZATION_STEPS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedDevice:
+    """A SharedDevice is what a replica is told about one of its devices that others use too."""
+
+    name: str
+    claims: tuple[MemoryClaim, ...]
+    """In the order in which the replicas start."""
+    position: int
+    """Which of them is this replica's."""
+    processes: int
+    is_restart: bool = False
+    """Whether all the others have loaded by now."""
+
+    def share(self, free: int, total: int) -> int:
+        """Returns the replica's share. Only other programs' memory makes the order matter."""
+        claims, claim = self.claims, self.claims[self.position]
+        kept = margin(total, is_accelerator=True)
+        usable = total - kept - self.processes * context_bytes(total)
+        needs = [other.levels(total)[0] for other in claims]
+        if sum(needs) > usable + kept and self.position == 0 and not self.is_restart:
+            log.warning(
+                "The stages on %s may not fit in its %s. `omni plan` shows what each needs.",
+                self.name,
+                format_bytes(total),
+            )
+        # Those that have loaded have yet to take their working memory, and the rest all of theirs.
+        room = free - kept
+        for position, other in enumerate(claims):
+            if position > self.position and not self.is_restart:
+                room -= int(needs[position])
+            elif position != self.position and other.estimate is not None:
+                room -= other.estimate.working_bytes
+        if claim.is_unknown:  # It may need all that there is.
+            return max(room, 0)
+        return max(
+            min(divide(claims, total, usable)[self.position], room), int(needs[self.position])
+        )
+
+
+class DeviceSharing:
+    """DeviceSharing knows which of a deployment's replicas share an accelerator.
+
+    It estimates nothing for a stage on a CPU, or for one that has its devices to itself.
+    """
+
+    def __init__(self, stages: Sequence[StageConfig]) -> None:
+        self._started: set[tuple[int, int, int]] = set()
+        self._estimates: dict[int, MemoryEstimate | None] = {}
+        self._shared: dict[str, list[Tenant]] = {}
+        if len(stages) == 1:
+            return
+        stages_by_id = {stage.stage_id: stage for stage in stages}
+        backend_of = cache(_backend_of)
+        for tenants in self._shared_devices(stages, backend_of).values():
+            for stage_id in {tenant.stage.stage_id for tenant in tenants} - self._estimates.keys():
+                self._estimates[stage_id] = _estimate(stages_by_id[stage_id], backend_of)
+        self._shared = self._shared_devices(stages, backend_of)  # Some may compute on the host.
+
+    def devices_of(self, stage_id: int, replica: int, rank: int) -> tuple[SharedDevice, ...]:
+        """Returns the shared devices of a replica, one of whose ranks is about to start."""
+        is_restart = (stage_id, replica, rank) in self._started
+        self._started.add((stage_id, replica, rank))
+        devices = []
+        for name, tenants in self._shared.items():
+            replicas = [(tenant.stage.stage_id, tenant.replica) for tenant in tenants]
+            if (stage_id, replica) in replicas:
+                claims = (claim_of(t.stage, self._estimates[t.stage.stage_id]) for t in tenants)
+                devices.append(
+                    SharedDevice(
+                        name=name,
+                        claims=tuple(claims),
+                        position=replicas.index((stage_id, replica)),
+                        processes=process_count(tenants),
+                        is_restart=is_restart,
+                    )
+                )
+        return tuple(devices)
+
+    def _shared_devices(
+        self, stages: Sequence[StageConfig], backend_of: Callable[[str], Backend]
+    ) -> dict[str, list[Tenant]]:
+        by_device = tenants_by_device(stages, backend_of, self._estimates)
+        return {
+            str(key): tenants
+            for key, tenants in by_device.items()
+            if key != HOST_KEY and len(tenants) > 1
+        }
+
+
+def with_share(
+    config: StageConfig, devices: Sequence[SharedDevice], platform: Platform
+) -> StageConfig:
+    """Returns a stage's settings with its share, or as they are if that cannot be worked out."""
+    if not devices:
+        return config
+    try:
+        release_unused(platform)  # A stage that loaded in this process may have left some.
+        free, total = platform.memory()
+        share = min(device.share(free, total) for device in devices)
+    except Exception as error:
+        log.warning("%s starts without a share of its device (%s).", config.title, summarize(error))
+        return config
+    additions: dict[str, float] = {MEMORY_SHARE: share}
+    estimate = devices[0].claims[devices[0].position].estimate
+    if estimate is not None and estimate.cache_bytes:
+        additions[CACHE_SHARE] = share - estimate.weight_bytes - estimate.working_bytes
+    if config.values.get("engine") == "vllm" and given_utilization(config) is None:
+        # vLLM refuses to start with less than this free, even if it is given its cache's size.
+        allowed = min(share, free - 2 * context_bytes(total)) if share else free // 2
+        steps = max(math.floor(_UTILIZATION_STEPS * allowed / total), 1)
+        additions[UTILIZATION] = steps / _UTILIZATION_STEPS
+    return replace(
+        config,
+        values=Frozen({**config.values, **additions}),
+        sources=Frozen({**config.sources, **dict.fromkeys(additions, _SOURCE)}),
+    )
+
+
+def _backend_of(name: str) -> Backend:
+    try:
+        return open_platform(name).backend
+    except OmniError:  # A driver needs none of the hardware of its Ray stages.
+        return record_of(name)
+
+
+def _estimate(stage: StageConfig, backend_of: Callable[[str], Backend]) -> MemoryEstimate | None:
+    estimate, reason = estimate_of(stage, backend_of(stage.platform))
+    if reason:
+        log.info("%s shares a device, and its memory is unknown: %s.", stage.title, reason)
+    return estimate
