@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_core.api import Attention, CacheLayout, Kernel, Limits, PagedAttention
+from omni_core.api import Attention, CacheLayout, Experts, Kernel, Limits, PagedAttention, Problem
 from omni_core.kernels import reference
 from omni_core.testing.simulated.arithmetic import arithmetic, hollow_like
 from omni_core.testing.simulated.launches import as_kernel
@@ -15,6 +15,7 @@ from omni_core.testing.simulated.launches import as_kernel
 # A GPU's attention kernels take only half precision. These also take float32, so that a test can
 # compare their results closely with the CPU's.
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+_WEIGHT_FORMATS = {f"{name}_weight" for name in ("int8", "fp8", "q8_0", "q4_0", "q4_k", "q6_k")}
 _FUSED_FEATURES = {
     "rms_norm": (),
     "rope": ("norm", "interleaved", "partial", "sample_tables"),
@@ -39,13 +40,25 @@ def simulated_kernels() -> list[Kernel]:
     kernels = [
         _kernel("attention", as_kernel(_attend, "simulated.attention"), attention_limits),
         _kernel("paged_attention", _paged_attention, paged_limits),
+        _kernel("experts", _launch_experts, Limits(dtypes=_DTYPES)),
+        replace(
+            _reference_in_one_launch("linear", Limits(dtypes=_DTYPES, features=_WEIGHT_FORMATS)),
+            declines=_float_weight,
+        ),
     ]
     for operator, features in _FUSED_FEATURES.items():
-        compute = reference.JUDGES[operator]
-        function = as_kernel(compute, f"simulated.{operator}", sample=compute)
         limits = Limits(dtypes=_DTYPES, features={"mixed_dtypes", *features})
-        kernels.append(_kernel(operator, function, limits))
+        kernels.append(_reference_in_one_launch(operator, limits))
     return kernels
+
+
+def _reference_in_one_launch(operator: str, limits: Limits) -> Kernel:
+    compute = reference.JUDGES[operator]
+    return _kernel(operator, as_kernel(compute, f"simulated.{operator}", sample=compute), limits)
+
+
+def _float_weight(problem: Problem) -> str | None:
+    return "the weight is not quantized" if problem.features.isdisjoint(_WEIGHT_FORMATS) else None
 
 
 def _kernel(operator: str, function: Callable[[Any], Tensor], limits: Limits) -> Kernel:
@@ -62,8 +75,9 @@ def _attend(call: Attention) -> Tensor:
 
 
 def _paged_attention(call: PagedAttention) -> Tensor:
-    call.by_sequence()  # As for any kernel, this waits if the caller has not described the batch.
-    output: Tensor = _launch_paged_attention(call)
+    # As for any kernel, `by_sequence` waits if the caller has not described the batch.
+    batch = replace(call.by_sequence(), shared={})
+    output: Tensor = _launch_paged_attention(replace(call, batch=batch))
     return output
 
 
@@ -77,8 +91,17 @@ def _attend_to_pages(call: PagedAttention) -> Tensor:
     return reference.JUDGES["paged_attention"](replace(call, batch=batch)).contiguous()
 
 
+def _experts(call: Experts) -> Tensor:
+    if arithmetic.is_hollow:
+        return hollow_like(call.input).contiguous()
+    return reference.JUDGES["experts"](call)
+
+
+def _like_the_input(call: PagedAttention | Experts) -> Tensor:
+    return call.input.new_zeros(call.input.shape)
+
+
 _launch_paged_attention = as_kernel(
-    _attend_to_pages,
-    "simulated.paged_attention",
-    sample=lambda call: call.input.new_zeros(call.input.shape),
+    _attend_to_pages, "simulated.paged_attention", sample=_like_the_input
 )
+_launch_experts = as_kernel(_experts, "simulated.experts", sample=_like_the_input)

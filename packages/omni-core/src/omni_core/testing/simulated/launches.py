@@ -54,6 +54,8 @@ class Launch:
             return value
         if kind in (list, tuple):
             return kind(map(self.to_host, value))
+        if kind is dict:
+            return {key: self.to_host(item) for key, item in value.items()}
         if kind is torch.device:
             return HOST
         if kind is torch.Generator:
