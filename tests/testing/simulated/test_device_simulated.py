@@ -96,6 +96,17 @@ def test_a_download_to_pinned_memory_arrives_when_the_host_waits(simulated, x):
     assert (counts.uploads, counts.uploaded_bytes) == (1, 24)
 
 
+def test_the_source_of_an_upload_must_not_change_until_the_host_has_waited(simulated, x):
+    staged = simulated.platform.pin(torch.zeros(6))
+    x.copy_(staged, non_blocking=True)
+    simulated.platform.event().synchronize()
+    x.copy_(staged.fill_(1), non_blocking=True)
+    simulated.platform.event().wait()  # Only a stream waits for this.
+    staged.numpy()[0] = 2
+    with pytest.raises(RuntimeError, match="wrote to pinned memory while"):
+        x.tolist()
+
+
 def test_memory_has_a_capacity_and_a_peak(simulated):
     before = simulated.used
     simulated.capacity = before + 1000

@@ -7,11 +7,13 @@ import torch
 import transformers
 
 from omni_core import Omni, optimize
+from omni_core.config.settings import requested_platform
 from omni_core.families.flux import seeded as flux
 from omni_core.families.qwen_omni import seeded as qwen_omni
 from omni_core.families.stable_diffusion import seeded as stable_diffusion
 from omni_core.families.wan import seeded as wan
 from omni_core.integrations.explain import routes
+from omni_core.kernels.platforms import open_platform
 from omni_core.testing.seeded import save_pipeline
 from support import error, qwen, speech
 from support.loras import save_lora
@@ -42,8 +44,7 @@ def kernels_in(counts):
 def generate(model, settings, *prompt, **options):
     with Omni(model, **settings) as omni:
         results = omni.generate(*prompt, seed=0, **options)
-        for stage in omni.status()["stages"]:
-            assert not any(replica["retired_kernels"] for replica in stage["replicas"])
+        assert not open_platform(requested_platform(settings.get("platform"))).retired()
     return results
 
 

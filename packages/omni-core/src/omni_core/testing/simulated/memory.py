@@ -16,8 +16,6 @@ HOST = torch.device("cpu")
 CAPACITY_VARIABLE = "OMNI_SIMULATED_CAPACITY"
 DEFAULT_CAPACITY = 2 * 2**30
 
-# The key's own name works before the device has been given ours.
-_DEVICE = torch.device("privateuseone", 0)
 allocation_numbers = count()
 
 
@@ -75,7 +73,7 @@ def adopt(host: Tensor) -> Tensor:
 def rebind(tensor: Tensor, host: Tensor) -> Tensor:
     """Gives a device tensor the memory and layout of a host tensor."""
     allocation = DeviceAllocation(host)
-    bind_memory(tensor, host, _DEVICE).allocation = allocation
+    bind_memory(tensor, host, tensor.device).allocation = allocation
     return tensor
 
 
@@ -88,6 +86,8 @@ def host_alias(tensor: Tensor) -> Tensor:
     """Returns a host tensor over the same memory as a device tensor."""
     allocation = allocation_of(tensor)
     if allocation is None:
+        if tensor.numel():
+            raise RuntimeError("The simulated device did not allocate this tensor's storage.")
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST)
     host = allocation.host
     if host.dtype == tensor.dtype and not host.is_complex():

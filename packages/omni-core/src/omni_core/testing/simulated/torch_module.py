@@ -12,7 +12,7 @@ from torch import Tensor
 
 from omni_core.testing.simulated.graphs import SimulatedGraph, this_thread
 from omni_core.testing.simulated.memory import memory
-from omni_core.testing.simulated.transfers import finish_downloads, queue_positions, wait
+from omni_core.testing.simulated.transfers import finish_transfers, queue_positions, wait
 
 
 class _Event:
@@ -26,7 +26,7 @@ class _Event:
         pass
 
     def query(self) -> bool:
-        finish_downloads(self._position)
+        finish_transfers(self._position)
         return True
 
     def synchronize(self) -> None:
