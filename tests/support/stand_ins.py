@@ -115,6 +115,28 @@ def flash_varlen(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, **limits):
     return by_sequence(one, q, k, v, cu_q.tolist(), cu_k.tolist())
 
 
+def paged(q, key_cache, value_cache, table, offsets, lengths, scale, window=None, whole=False):
+    """Causal attention over [blocks, tokens, heads, dim]. `offsets` and `lengths` are lists.
+
+    With `whole`, it gives the rest of a last block a weight of zero, so a NaN there spreads.
+    """
+    block_tokens = key_cache.shape[1]
+    require(table.dtype == torch.int32 and table.is_contiguous(), "the table must be int32")
+    require(len(table) == len(lengths) == len(offsets) - 1, "the table needs a row a sequence")
+    require(table.shape[1] * block_tokens >= max(lengths), "the table is too narrow")
+    require((offsets[0], offsets[-1]) == (0, len(q)), "offsets must cover all")
+    outputs = []
+    for row, (start, stop), length in zip(table, pairwise(offsets), lengths, strict=True):
+        blocks = row[: -(-length // block_tokens)]
+        k, v = (
+            x[blocks].flatten(0, 1)[: None if whole else length] for x in (key_cache, value_cache)
+        )
+        distance = torch.arange(length - (stop - start), length)[:, None] - torch.arange(len(k))
+        blocked = (distance < 0) | (distance >= (window or length))
+        outputs.append(attention(q[None, start:stop], k[None], v[None], scale, blocked=blocked)[0])
+    return torch.cat(outputs)
+
+
 def modelled(function, arguments, *names):
     """Refuses any other optional argument that is not at its default."""
     parameters = function.__code__.co_varnames[: function.__code__.co_argcount]

@@ -28,6 +28,24 @@ SCHEMAS = [
     "Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, "
     "int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None, "
     "int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
+    "npu_fused_infer_attention_score(Tensor query, Tensor key, Tensor value, *, "
+    "Tensor? pse_shift=None, Tensor? atten_mask=None, SymInt[]? actual_seq_lengths=None, "
+    "SymInt[]? actual_seq_lengths_kv=None, Tensor? dequant_scale1=None, "
+    "Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, "
+    "Tensor? quant_offset2=None, Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, "
+    "Tensor? key_antiquant_scale=None, Tensor? key_antiquant_offset=None, "
+    "Tensor? value_antiquant_scale=None, Tensor? value_antiquant_offset=None, "
+    "Tensor? block_table=None, Tensor? query_padding_size=None, Tensor? kv_padding_size=None, "
+    "Tensor? key_shared_prefix=None, Tensor? value_shared_prefix=None, "
+    "SymInt[]? actual_shared_prefix_len=None, Tensor? query_rope=None, Tensor? key_rope=None, "
+    "Tensor? key_rope_antiquant_scale=None, int num_heads=1, float scale=1.0, "
+    'int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout="BSH", '
+    "int num_key_value_heads=0, int sparse_mode=0, int inner_precise=0, int block_size=0, "
+    "int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0, "
+    "bool softmax_lse_flag=False) -> (Tensor, Tensor)",
+    "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
+    "Tensor(b!) value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None, "
+    "Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> ()",
 ]
 SCALAR_TYPES = {5: torch.float16, 15: torch.bfloat16}  # A dtype reaches an `int` as its number.
 DTYPES = (*stand_ins.HALF, torch.float32)
@@ -68,7 +86,36 @@ def npu_fusion_attention(
         require(input_layout == "BSND", "not modelled")
         output = one(query, key, value)
     return output, torch.empty(0), torch.empty(0), torch.empty(0), 0, 0, 0
+
+
+def npu_fused_infer_attention_score(
+    query, key, value, *, atten_mask=None, actual_seq_lengths=None, actual_seq_lengths_kv=None,
+    block_table=None, num_heads=1, scale=1.0, input_layout="BSH", num_key_value_heads=0,
+    sparse_mode=0, block_size=0,
+):
+    require((input_layout, sparse_mode) == ("TND", 3) and block_table is not None, "not modelled")
+    require(all(x.is_contiguous() for x in (query, key, value)), "tensors must be contiguous")
+    require(query.dtype in stand_ins.HALF and query.shape[2] in (64, 128, 192), "unsupported query")
+    key_heads = num_key_value_heads or num_heads
+    require(num_heads == query.shape[1] <= min(256, 64 * key_heads), "unsupported heads")
+    require(block_size in (128, 256, 384, 512), "unsupported block size")
+    block_shape = (block_size, key_heads * query.shape[2])
+    require(key.shape[1:] == value.shape[1:] == block_shape, "a cache is [blocks, tokens, width]")
+    compressed = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+    require(torch.equal(atten_mask.bool(), compressed), "this mode needs the fixed mask")
+    caches = (x.unflatten(2, (key_heads, -1)) for x in (key, value))
+    lengths = [0, *actual_seq_lengths], actual_seq_lengths_kv
+    return stand_ins.paged(query, *caches, block_table, *lengths, scale), torch.zeros(1)
 # fmt: on
+
+
+def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slots, *, cache_mode="PA_NZ"):
+    require(cache_mode in (None, "Norm"), "this mode needs caches in the NZ format")
+    require(slots.dtype in (torch.int32, torch.int64), "the slots must be integers")
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        require(new.is_contiguous() and cache.is_contiguous(), "tensors must be contiguous")
+        require(new.shape == (len(slots), *cache.shape[2:]), "unsupported shape")
+        cache.flatten(0, 1)[slots] = new
 
 
 def npu_rms_norm(input, gamma, epsilon=1e-6):

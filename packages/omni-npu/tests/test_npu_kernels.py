@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from omni_core.api import Fp8Format, InputError, Int8Format
+from omni_core.api import CacheLayout, Fp8Format, InputError, Int8Format
 from omni_core.config.settings import resolve
 from omni_npu import BACKEND
 from support import vendors
@@ -67,6 +67,24 @@ def test_the_stand_in_rejects_what_the_real_schema_does(selector, wrong):
 
     with pytest.raises(RuntimeError, match="npu_fusion_attention"):
         torch_npu.npu_fusion_attention(*torch.randn(3, 1, 4, 1, 8), 1, "BSND", **wrong)
+
+
+@pytest.mark.parametrize(
+    ("chip", "call", "reason"),
+    [
+        ("Ascend910B3", {}, None),
+        ("Ascend910B3", {"heads": (9, 3, 64)}, None),
+        ("Ascend910B3", {"heads": (4, 2, 256)}, "the head size is 256"),
+        ("Ascend910B3", {"window": 5}, "does not support window"),
+        ("Ascend310P3", {}, "the Ascend310P3 does not have it"),
+    ],
+)
+def test_paged_attention(chip, call, reason):
+    with vendors.standing_in(BACKEND, __file__, chip) as selector:
+        layout = CacheLayout(128, tokens_first=True)
+        kernel, refusals = vendors.route_paged(selector, layout, **call)
+    assert kernel == ("reference" if reason else "npu.paged_attention")
+    assert reason is None or reason in refusals["npu.paged_attention"]
 
 
 def test_quantized_products(selector):

@@ -12,6 +12,14 @@ sys.path.append(str(Path(__file__).parents[3] / "tests"))
 from support import stand_ins
 from support.stand_ins import modelled, require
 
+PAGED_HEAD_DIMS = {
+    (8, False): {64, 96, 128, 192, 256, 512},
+    (8, True): {64, 96, 128, 256},
+    (16, False): {64, 128, 256},
+    (16, True): {128},
+}
+"""What Xe2 has for blocks of 64, by the tile of grouped heads and by whether there is a window."""
+
 
 # fmt: off
 def flash_attn_varlen_func(
@@ -22,6 +30,12 @@ def flash_attn_varlen_func(
     v_descale=None, num_splits=0, fa_version=2, s_aux=None, num_splits_kv=None, is_mix_batch=True,
     host_kv_lens=None,
 ):
+    if block_table is not None:
+        paged_names = ("seqused_k", "block_table", "window_size", "softmax_scale", "causal")
+        modelled(flash_attn_varlen_func, locals(), *paged_names)
+        require(causal, "the stand-in models only causal paged attention")
+        lengths = cu_seqlens_q, seqused_k, max_seqlen_q, max_seqlen_k
+        return paged_attention(q, k, v, block_table, *lengths, softmax_scale, window_size)
     modelled(flash_attn_varlen_func, locals(), "cu_seqlens_k", "softmax_scale", "causal")
     compiled = (64, 128, 192, 256) if causal else (64, 80, 96, 128, 256)
     require(q.shape[-1] in compiled, "the wheel would fall back to a square mask")
@@ -41,6 +55,22 @@ def varlen_attention(
     result = stand_ins.flash_varlen(query, key, value, *lengths, None, is_causal, top_left=True)
     return out.copy_(result)
 # fmt: on
+
+
+def paged_attention(q, k, v, table, offsets, lengths, max_queries, max_keys, scale, window_size):
+    """The wheel's paged kernels, which do not mask the values past a sequence's end."""
+    require(q.dtype in stand_ins.HALF, "it supports only fp16 and bf16")
+    for x in (q, k, v):
+        is_aligned = x.data_ptr() % 64 == 0 and not any(stride % 8 for stride in x.stride()[:-1])
+        require(x.stride(-1) == 1 and is_aligned, "misaligned address")
+    require(offsets.dtype == lengths.dtype == torch.int32, "the lengths must be int32")
+    require(max_queries >= offsets.diff().max() and max_keys >= lengths.max(), "a maximum is short")
+    require(k.ndim == 4 and k.shape[1] == 64, "the stand-in models only blocks of 64")
+    window = window_size and window_size[0] + 1  # Zero for the wheel's (-1, -1).
+    group_tile = 8 if q.shape[1] <= 8 * k.shape[2] else 16
+    require(q.shape[2] in PAGED_HEAD_DIMS[group_tile, bool(window)], "it is not compiled")
+    sizes = offsets.tolist(), lengths.tolist()
+    return stand_ins.paged(q, k, v, table, *sizes, scale, window, whole=True)
 
 
 def scaled_mm(a, b, scale_a, scale_b, *, out_dtype):

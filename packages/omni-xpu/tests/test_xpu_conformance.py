@@ -16,11 +16,11 @@ class TestOnAStandIn(BackendConformance):
 @pytest.mark.xpu
 class TestOnHardware(BackendConformance):
     backend = "xpu"
-    optional_kernels = ("xpu.flash", "xpu.ipex", *NEED_A_RECENT_TORCH)
+    optional_kernels = ("xpu.flash", "xpu.paged_attention", "xpu.ipex", *NEED_A_RECENT_TORCH)
 
 
 @pytest.mark.ipex
 class TestOnTheIpexCpuWheel(BackendConformance):
     backend = "xpu"
     stand_in = Path(__file__).with_name("ipex_cpu_wheel.py")
-    optional_kernels = ("xpu.flash", *NEED_A_RECENT_TORCH)
+    optional_kernels = ("xpu.flash", "xpu.paged_attention", *NEED_A_RECENT_TORCH)

@@ -8,7 +8,7 @@ import torch
 from omni_core.api import InputError, Kernel, OmniError, Platform, Problem, chunked_attention_kernel
 from omni_core.plugin import Default
 from omni_npu.architectures import is_first_generation
-from omni_npu.kernels import attention, fused, linear
+from omni_npu.kernels import attention, fused, linear, paged_attention
 from omni_npu.probe import INSTALL, VISIBILITY
 
 
@@ -57,4 +57,5 @@ class NpuPlatform(Platform):
             return None if is_needed else "it is for chips that have no fusion attention"
 
         math = replace(chunked_attention_kernel("npu.math"), slower=slower_than_torch)
-        return attention.kernel(self.architecture), math, *fused.KERNELS, linear.KERNEL
+        paged = paged_attention.kernel(self.architecture)
+        return attention.kernel(self.architecture), math, paged, *fused.KERNELS, linear.KERNEL

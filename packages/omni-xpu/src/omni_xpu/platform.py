@@ -7,7 +7,7 @@ import torch
 
 from omni_core.api import Kernel, OmniError, Platform
 from omni_core.plugin import Default
-from omni_xpu.kernels import flash, ipex, linear, sdpa
+from omni_xpu.kernels import flash, ipex, linear, paged_attention, sdpa
 from omni_xpu.probe import INSTALL_TORCH
 
 
@@ -54,7 +54,13 @@ class XpuPlatform(Platform):
         return event
 
     def kernels(self) -> Sequence[Kernel]:
-        return flash.kernel(self.architecture), sdpa.KERNEL, ipex.KERNEL, *linear.KERNELS
+        return (
+            flash.kernel(self.architecture),
+            sdpa.KERNEL,
+            ipex.KERNEL,
+            paged_attention.kernel(self.architecture),
+            *linear.KERNELS,
+        )
 
 
 def _has_bfloat16() -> bool:

@@ -46,7 +46,7 @@ def _attend(fusion_attention: Any, call: Attention) -> Any:
     options: dict[str, Any] = {"head_num": query.shape[2], "scale": call.scale}
     options["sparse_mode"] = _FULL
     if call.causal:
-        options.update(atten_mask=_compressed_causal(query.device), sparse_mode=_BOTTOM_RIGHT)
+        options.update(atten_mask=compressed_causal(query.device), sparse_mode=_BOTTOM_RIGHT)
     elif call.mask is not None:
         # A mask for each head must also be one for each sample.
         samples = len(query) if call.mask.shape[1] > 1 else -1
@@ -61,7 +61,7 @@ def _attend(fusion_attention: Any, call: Attention) -> Any:
 
 
 @cache
-def _compressed_causal(device: torch.device) -> Tensor:
+def compressed_causal(device: torch.device) -> Tensor:
     """The one mask that it takes for causal attention of any length."""
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 

@@ -36,6 +36,11 @@ def kernel(architecture: Callable[[], str]) -> Kernel:
 
 
 def _load(architecture: Callable[[], str]) -> Callable[[Attention], Tensor]:
+    return partial(_attend, import_flash_attention(architecture))
+
+
+def import_flash_attention(architecture: Callable[[], str]) -> Any:
+    """Returns the wheel's `flash_attn_varlen_func`, or raises if it cannot be used here."""
     if any(name in architecture() for name in _DATA_CENTER_MAX):
         raise OmniError(f"it is not reliable on the {architecture()}")
     try:
@@ -44,7 +49,7 @@ def _load(architecture: Callable[[], str]) -> Callable[[Attention], Tensor]:
         raise OmniError(f"{error}: install `omni-xpu[flash]`") from error
     if not flash_attn_interface.FA2_AVAILABLE:  # The import succeeds without the kernel.
         raise OmniError(f"its library did not load: {flash_attn_interface.FA2_UNAVAILABLE_REASON}")
-    return partial(_attend, flash_attn_interface.flash_attn_varlen_func)
+    return flash_attn_interface.flash_attn_varlen_func
 
 
 def _attend(flash_attention: Any, call: Attention) -> Any:
