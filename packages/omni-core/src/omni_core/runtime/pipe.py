@@ -99,9 +99,11 @@ class Pipe:
         with self._lock:
             while not self.is_ready():
                 self._wait()
-            if self._waiting_threads:
+            chunk = self._chunks.popleft() if self._chunks else None
+            # To wake a writer for every free place would cost a switch of threads for each chunk.
+            if self._waiting_threads and len(self._chunks) <= self._size // 2:
                 self._changed.notify_all()
-            return self._chunks.popleft() if self._chunks else None
+            return chunk
 
     def __iter__(self) -> Iterator[Chunk]:
         """Yields a stage's input. A stop raises, so that it is not taken for the input's end."""

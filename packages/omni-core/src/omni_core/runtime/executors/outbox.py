@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from contextlib import suppress
-from queue import SimpleQueue
 
 from omni_core.api import Chunk, Emitter
 from omni_core.mesh.channel import Channel, ClosedError, PickledMessage
@@ -12,19 +11,17 @@ from omni_core.runtime.executors.messages import ON_OWN_CHANNEL, ChunkBatch, pac
 
 
 class Outbox:
-    """An Outbox gathers chunks into as few messages as it can without ever waiting for more.
-
-    A thread that finds nobody sending sends at once. Whatever others add meanwhile goes in the
-    next message.
-    """
+    """An Outbox gathers chunks into as few messages as it can without ever waiting for more."""
 
     def __init__(self, control: Channel) -> None:
         self.items: deque[tuple[int, bytes | None]] = deque()
         """What the next `ChunkBatch` will hold. Any thread may append to it."""
+        self.last_run_number: int | None = None
+        """The run that called `emit` last."""
         self._control = control
         self._sending = threading.Lock()
-        self._leftovers: SimpleQueue[None] = SimpleQueue()
-        threading.Thread(target=self._send_leftovers, name="omni-outbox", daemon=True).start()
+        self._is_flush_due = threading.Event()
+        threading.Thread(target=self._flush_when_due, name="omni-outbox", daemon=True).start()
 
     def flush(self) -> None:
         """Sends the items, or leaves them to follow the message that is being sent."""
@@ -32,18 +29,22 @@ class Outbox:
             return
         try:
             if batch := [self.items.popleft() for _ in range(len(self.items))]:
-                with suppress(
-                    ClosedError
-                ):  # The main thread notices that too, and ends the worker.
+                with suppress(ClosedError):  # The main thread notices too, and ends the worker.
                     self._control.send(ChunkBatch(batch))
         finally:
             self._sending.release()
         if self.items:  # To go on sending for the others would starve this thread's own request.
-            self._leftovers.put(None)
+            self.flush_soon()
 
-    def _send_leftovers(self) -> None:
+    def flush_soon(self) -> None:
+        """Has the outbox's thread flush. The threads that are ready to run add theirs meanwhile."""
+        if not self._is_flush_due.is_set():
+            self._is_flush_due.set()
+
+    def _flush_when_due(self) -> None:
         while True:
-            self._leftovers.get()
+            self._is_flush_due.wait()
+            self._is_flush_due.clear()
             self.flush()
 
 
@@ -81,7 +82,14 @@ class WorkerEmitter(Emitter):
                 self._send_on_own_channel(packed)
                 return
             self._outbox.items.append((self._run_number, packed))
-        self._outbox.flush()
+        # Runs that take turns are in a batch, so others are about to emit. A first chunk, or a lone
+        # run's, does not wait even for another thread.
+        is_in_batch = self._outbox.last_run_number != self._run_number and self._sent > 1
+        self._outbox.last_run_number = self._run_number
+        if is_in_batch:
+            self._outbox.flush_soon()
+        else:
+            self._outbox.flush()
 
     def offer(self, chunk: Chunk) -> bool:
         if not self._emit_lock.acquire(blocking=False):
