@@ -39,6 +39,12 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return call
 
 
+def is_capturing(device_type: str) -> bool:
+    """Returns whether this thread's work on such a device is being captured as a graph."""
+    ask = getattr(getattr(torch, device_type, None), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
+
+
 @dataclass(frozen=True)
 class _Graph:
     inputs: list[Any]
@@ -103,11 +109,9 @@ class Captured:
         log.warning("Graph capture failed, so this runs eagerly: %s", self.failure)
 
     def _must_run_eagerly(self) -> bool:
-        module = torch.get_device_module(self._platform.device_type)
-        is_capturing = getattr(module, "is_current_stream_capturing", None)
         if torch.is_grad_enabled() or self.failure:
             return True
-        return is_capturing is not None and bool(is_capturing())
+        return is_capturing(self._platform.device_type)
 
     def _modes(self) -> tuple[object, ...]:
         """Returns torch's modes that change what a graph records."""

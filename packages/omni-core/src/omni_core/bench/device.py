@@ -14,7 +14,8 @@ from omni_core.bench.suite import Result, Suite, SuiteRun, interleave, summarize
 from omni_core.bench.tables import Columns, format_table, speed_column
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform
-from omni_core.kernels.selection import Selector, tolerance
+from omni_core.kernels.selection import Selector
+from omni_core.kernels.tolerances import tolerance
 
 _ROUNDS = 11
 _WARM_UP_CALLS = 3  # They cover compiling, the check on first use and graph capture.

@@ -14,7 +14,7 @@ from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.convolution import convolution_problem
 from omni_core.kernels.limits import general_problem
 from omni_core.kernels.platforms import open_platform
-from omni_core.kernels.selection import difference
+from omni_core.kernels.tolerances import difference
 from omni_core.plugin.errors import summarize
 
 _ATTENTION_SHAPE = (1, 256, 2, 64)

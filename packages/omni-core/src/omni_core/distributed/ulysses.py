@@ -25,7 +25,7 @@ from omni_core.integrations.patch import is_patch_entry, parameter_names, patch_
 from omni_core.integrations.sdpa import AttentionScope, with_four_dimensions
 from omni_core.internals.torch_modules import children_of
 from omni_core.internals.torch_pytree import tree_leaves
-from omni_core.kernels.selection import difference
+from omni_core.kernels.tolerances import difference
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.mesh.world import Mesh
 from omni_core.plugin.families import family_table

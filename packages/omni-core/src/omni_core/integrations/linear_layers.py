@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from omni_core.api import Linear, Problem, Projection
 from omni_core.integrations.cast_weights import cast_once, wants_cast
-from omni_core.integrations.patch import Patch, Routing
-from omni_core.internals.kernel_modes import without_function_modes
+from omni_core.integrations.patch import Patch, Routing, patch_of
+from omni_core.internals.kernel_modes import is_any_autocast_enabled, without_function_modes
 from omni_core.internals.torch_modules import weight_and_bias
 from omni_core.kernels import custom_ops
 from omni_core.kernels.limits import autocast_dtype
@@ -29,6 +31,7 @@ STAND_INS: ContextVar[dict[nn.Module, StandIn]] = ContextVar("stand_ins", defaul
 _MAX_REMEMBERED_CALLS = 256
 _CAST_ONCE = Route("weight_cast", "cast once", ())
 _UNUSUAL = Route("linear", None, (("", "its input is empty, or unlike its weights"),))
+_NO_CALL = (None, _UNUSUAL)
 
 
 class LinearLayer(Patch):
@@ -43,11 +46,18 @@ class LinearLayer(Patch):
         # result wrong, since every call that does reach a kernel is described in full.
         self._left_to_torch: dict[object, Route] = {}
         self._fused_by_kernel: dict[object, bool] = {}
+        self.last_left_to_torch: tuple[object, Route] = _NO_CALL
+        """The shape, dtype and device of the latest input that no kernel took, and its route."""
+
+    @property
+    def entry(self) -> MethodType:
+        return MethodType(_linear_entry, self)
 
     def refresh(self, routing: Routing) -> None:
         super().refresh(routing)
         self._left_to_torch.clear()
         self._fused_by_kernel.clear()
+        self.last_left_to_torch = _NO_CALL
 
     def forward(self, input: Tensor) -> Any:
         with without_function_modes():  # An attention module runs under one of ours.
@@ -100,6 +110,8 @@ class LinearLayer(Patch):
         route = self._left_to_torch.get(kind)
         if route is not None:
             self.count(route)
+            if not needs_gradients and input.dtype is dtype and route in self.routes:
+                self.last_left_to_torch = (input.shape, dtype, input.device), route
             return weight, bias
 
         route, is_traced = _UNUSUAL, False
@@ -126,6 +138,35 @@ class LinearLayer(Patch):
         else:
             self.count(_CAST_ONCE)
         return cast, None if bias is None else cast_once(bias, platform)
+
+
+def _linear_entry(owner: Any, /, input: Tensor) -> Any:
+    """Goes straight to torch's product, if the layer's last call of this kind went there.
+
+    On a GPU that is true of every layer that is not quantized. A model has hundreds of them, so
+    this is written to cost no more than the stock forward.
+    """
+    # `owner` is the module where accelerate has taken this function and bound it anew.
+    patch = owner if isinstance(owner, Patch) else patch_of(owner)
+    assert isinstance(patch, LinearLayer)
+    module = patch.module
+    if type(module).forward is not patch.stock_forward:
+        return type(module).forward(module, input)
+    if is_compiling():
+        return patch.compiled(input)
+    kind, route = patch.last_left_to_torch
+    if (
+        kind is not None
+        and type(input) is Tensor
+        and not (is_any_autocast_enabled() or STAND_INS.get() or input.is_nested)
+        and (input.shape, input.dtype, input.device) == kind
+    ):
+        patch.routes[route] += 1
+        return functional.linear(input, *weight_and_bias(module))
+    return patch.forward(input)
+
+
+_linear_entry.__name__ = "entry"  # pickle finds a bound method by its function's name.
 
 
 class QuantizedLinearLayer(LinearLayer):

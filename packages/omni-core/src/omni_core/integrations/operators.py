@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from omni_core.api import Convolution, GroupNorm, GroupNormSilu, Linear
+from omni_core.api import Convolution, GroupNorm, GroupNormSilu, Linear, Problem
 from omni_core.integrations.patch import Patch
 from omni_core.kernels import custom_ops
 from omni_core.kernels.convolution import convolution_problem
@@ -18,14 +18,25 @@ from omni_core.vae.statistics import NORMALIZER
 class OperatorRunner:
     """Chooses and runs a kernel for each operator that a block calls on one input, `x`."""
 
-    __slots__ = ("input_problem", "patch", "selector")
+    __slots__ = ("_input", "_input_problem", "patch", "selector")
 
     def __init__(self, patch: Patch, x: Tensor) -> None:
-        weight = next(patch.module.parameters(), None) if torch.is_grad_enabled() else None
         self.patch = patch
-        self.input_problem = general_problem("convolution", x, weight)
-        """What all of the block's calls have in common: the device, the dtype and the features."""
         self.selector = patch.routing.selector(x)
+        self._input = x
+        self._input_problem: Problem | None = None  # A block that runs unfused may never need it.
+
+    @property
+    def input_problem(self) -> Problem:
+        """What all of the block's calls have in common: the device, the dtype and the features."""
+        if self._input_problem is None:
+            weight = next(self.patch.module.parameters(), None) if torch.is_grad_enabled() else None
+            self._input_problem = general_problem("convolution", self._input, weight)
+        return self._input_problem
+
+    def serves(self, operator: str) -> bool:
+        """Returns whether an operator has a kernel that could take such an input."""
+        return not self._choose(operator).is_reference
 
     def serves_any(self, operators: tuple[str, ...]) -> bool:
         """Returns whether any of these operators has a kernel that could take such an input.
@@ -44,7 +55,7 @@ class OperatorRunner:
 
     def leaves_to_torch(self, call: Convolution) -> bool:
         """Returns whether every kernel refuses the call. If so, it is counted as torch's."""
-        choice = self.selector.choose(convolution_problem(call, self.input_problem), None)
+        choice = self.selector.choose(self._problem_of(call), None)
         if choice.is_reference:
             self.patch.count(choice.route)
         return choice.is_reference
@@ -55,20 +66,19 @@ class OperatorRunner:
             normalize = NORMALIZER.get()
             if normalize is not None:  # A VAE's tile is normalized as part of the whole picture.
                 call = replace(call, input=normalize(call.input, call.norm), norm=None)
-        problem = convolution_problem(call, self.input_problem)
-        if (
-            type(call.norm) is GroupNorm
-            and call.silu
-            and self.selector.choose(problem, None).is_reference
-            and not self._choose("group_norm_silu").is_reference
-        ):
-            # torch will convolve, but a kernel can still do the norm and the activation.
+        problem = self._problem_of(call)
+        choice = self.selector.choose(problem, None)
+        if not choice.is_reference:
+            output, choice = self.selector.run(problem, None, lambda kernel: call)
+            self.patch.count(choice.route)
+            return output
+        if type(call.norm) is GroupNorm and call.silu and self.serves("group_norm_silu"):
+            # torch would convolve, but a kernel can still do the norm and the activation.
             x = call.input
             x = self.apply(GroupNormSilu(input=x, norm=call.norm, dtype=autocast_dtype(x)))
             return self.convolve(replace(call, input=x, norm=None, silu=False))
-        output, choice = self.selector.run(problem, None, lambda kernel: call)
         self.patch.count(choice.route)
-        return output
+        return choice.function(call)
 
     def apply(self, call: Fused) -> Tensor:
         """Runs one of the small fused operators, such as RoPE or SwiGLU."""
@@ -80,12 +90,19 @@ class OperatorRunner:
         """Runs a linear layer, with whatever is fused into it."""
         return self.selector.run_linear(call, self.patch.count)
 
+    def _problem_of(self, call: Convolution) -> Problem:
+        """Describes a convolution, and leaves out its details if no kernel could take any."""
+        problem = self.input_problem
+        if self.selector.choose(problem, None).is_reference:
+            return problem
+        return convolution_problem(call, problem)
+
     def _choose(self, operator: str) -> Choice:
         """Chooses a kernel by the block's input alone, before any call has been described."""
         problem = self.input_problem
         if operator != "convolution":
             features = problem.features - {"autocast", "mixed_dtypes"}
-            problem = problem._replace(operator=operator, features=features)
+            problem = Problem(operator, problem.device_type, problem.dtype, features, None)
         return self.selector.choose(problem, None)
 
 
@@ -94,6 +111,9 @@ class CompiledOperatorRunner(OperatorRunner):
 
     def __init__(self, patch: Patch) -> None:
         self.patch = patch
+
+    def serves(self, operator: str) -> bool:
+        return operator == "convolution"
 
     def leaves_to_torch(self, call: Convolution) -> bool:
         return False

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from omni_core.api import Problem
 from omni_core.kernels.limits import autocast_dtype
@@ -94,13 +95,6 @@ class Patch:
         """
         return type(self.module).forward is self.stock_forward
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.has_stock_class:
-            return type(self.module).forward(self.module, *args, **kwargs)
-        if torch.compiler.is_compiling():
-            return self.compiled(*args, **kwargs)
-        return self.forward(*args, **kwargs)
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Does the module's work, outside torch.compile. It takes the stock forward's arguments."""
         raise NotImplementedError
@@ -131,7 +125,12 @@ def _entry_function(stock_forward: Any) -> Any:
     def entry(owner: Any, /, *args: Any, **kwargs: Any) -> Any:  # pickle finds it by this name.
         # `owner` is the module where accelerate has taken this function and bound it anew.
         patch = owner if isinstance(owner, Patch) else getattr(owner, _ATTRIBUTE)
-        return patch(*args, **kwargs)
+        module = patch.module
+        if type(module).forward is not patch.stock_forward:  # `has_stock_class`, without a call.
+            return type(module).forward(module, *args, **kwargs)
+        if is_compiling():
+            return patch.compiled(*args, **kwargs)
+        return patch.forward(*args, **kwargs)
 
     # Libraries choose which arguments to pass by reading `forward`'s signature.
     entry.__signature__ = inspect.signature(stock_forward)  # type: ignore[attr-defined]

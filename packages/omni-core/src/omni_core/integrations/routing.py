@@ -18,6 +18,7 @@ from omni_core.integrations.fusions import common_blocks, convolutions, image_bl
 from omni_core.integrations.fusions.base import Fusion, PatchChildren, is_ordinary
 from omni_core.integrations.fusions.encoder_blocks import ENCODER_PATCHES
 from omni_core.integrations.fusions.group_norms import GroupNormLayer
+from omni_core.integrations.fusions.processors import TokenAttention
 from omni_core.integrations.fusions.rotary import RotaryAttention, rotary_reader_of
 from omni_core.integrations.graph_replay import GraphReplay
 from omni_core.integrations.linear_layers import linear_patch
@@ -208,6 +209,8 @@ def _diffusers_patch(module: nn.Module) -> type[Patch] | None:
         return common_blocks.FeedForwardLayer
     if name == "Attention" and getattr(module, "group_norm", None) is not None:
         return image_blocks.PixelAttention
+    if name == "Attention" and type(module).__module__ == "diffusers.models.attention_processor":
+        return TokenAttention
     return _COMMON_DIFFUSERS_BLOCKS.get(name)
 
 

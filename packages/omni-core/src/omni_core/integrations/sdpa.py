@@ -12,6 +12,7 @@ from omni_core.api import InputError
 from omni_core.integrations.patch import Patch
 from omni_core.kernels import custom_ops
 from omni_core.kernels.attention import AttentionRequest
+from omni_core.kernels.padding import PaddingOrigin
 
 
 class AttentionAcrossRanks(Protocol):
@@ -32,7 +33,8 @@ class AttentionAcrossRanks(Protocol):
 class AttentionScope(Patch):
     """Runs a module's stock forward, and routes the attention calls that it makes.
 
-    Catching them costs microseconds for every torch call, so only attention modules get this patch.
+    Catching them costs microseconds for every torch call, so only attention modules get this patch,
+    and its subclasses restate the commonest processors.
     """
 
     operator = "attention"
@@ -46,7 +48,7 @@ class AttentionScope(Patch):
 
     def run_routed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function, and offers each attention call that it makes to our kernels."""
-        with _EagerRouter(self) as router:
+        with _EagerRouter(self, kwargs) as router:
             output = function(*args, **kwargs)
         if self.across_ranks is not None:
             self.across_ranks.finish(router.calls, kwargs)
@@ -60,6 +62,23 @@ class AttentionScope(Patch):
             raise InputError("A model that Ulysses divides cannot be compiled.")
         with _TracedRouter(self):
             return function(*args, **kwargs)
+
+    def padding_source(self, arguments: Mapping[str, Any]) -> Tensor | None:
+        """Returns the argument from which the module builds its key padding, if that is known."""
+        return None
+
+    def attend_on_kernel(self, call: AttentionRequest) -> Tensor | None:
+        """Counts a call and runs it, or returns None if only the reference would take it.
+
+        The model's own call of torch's attention is then the same thing, at no further cost.
+        """
+        selector, problem = self.routing.selector(call.query), call.problem()
+        choice = selector.choose(problem, self.routing.attention)
+        output = None
+        if not choice.is_reference:
+            output, choice = call.run(selector, self.routing.attention, problem)
+        self.count(choice.route)
+        return output
 
     def cannot_route(self, reason: str, count: bool = True) -> None:
         """Records why a call reaches no kernel. If the user named a kernel, that is an error.
@@ -88,9 +107,10 @@ def routed_attention(patch: Patch, call: AttentionRequest) -> Tensor:
 class _EagerRouter(TorchFunctionMode):
     """Sees every torch call in its scope, and routes and counts those that are attention."""
 
-    def __init__(self, scope: AttentionScope) -> None:
+    def __init__(self, scope: AttentionScope, arguments: Mapping[str, Any]) -> None:
         super().__init__()
         self.scope = scope
+        self.arguments = arguments
         self.calls = 0
 
     def __torch_function__(
@@ -110,12 +130,14 @@ class _EagerRouter(TorchFunctionMode):
         except (InputError, TypeError) as reason:
             self.scope.cannot_route(str(reason))
             return functional.scaled_dot_product_attention(*args, **kwargs)
-        routing = self.scope.routing
-        choice = routing.selector(call.query).choose(call.problem(), routing.attention)
-        if choice.is_reference:  # The model's own call is the same thing, at no further cost.
-            self.scope.count(choice.route)
+        if call.padding is not None:
+            call.padding_origin = PaddingOrigin(
+                self.scope, self.scope.padding_source(self.arguments)
+            )
+        output = self.scope.attend_on_kernel(call)
+        if output is None:
             return functional.scaled_dot_product_attention(*args, **kwargs)
-        return routed_attention(self.scope, call).transpose(1, 2)
+        return output.transpose(1, 2)
 
 
 class _TracedRouter(TorchFunctionMode):

@@ -44,6 +44,19 @@ def defers_to_attention_interface(module_class: type[nn.Module]) -> bool:
     return "ALL_ATTENTION_FUNCTIONS" in forward_source and not tests_the_name
 
 
+def dispatches_to_sdpa(processor: Any) -> bool:
+    """Returns whether a processor of diffusers is set to call torch's attention, on one rank."""
+    backend = processor._attention_backend or _backend_registry()._active_backend
+    return bool(backend == "native") and processor._parallel_config is None
+
+
+@cache
+def _backend_registry() -> Any:
+    from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+
+    return _AttentionBackendRegistry
+
+
 def dispatch_attention(processor: Any, query: Tensor, key: Tensor, value: Tensor) -> Any:
     """Attends on the backend, and across the ranks, that a processor of diffusers is set to."""
     from diffusers.models.attention_dispatch import dispatch_attention_fn

@@ -1,5 +1,6 @@
 """Reads the private modes of torch that decide whether a kernel may take a call."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -28,6 +29,8 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def without_function_modes() -> AbstractContextManager[None]:
-    """Hides torch calls from every `TorchFunctionMode`, under which even `x.shape` is slow."""
-    return torch._C.DisableTorchFunction()
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+"""Returns whether autocast is on for any device. It is faster than asking about a tensor's."""
+
+without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
+"""Hides torch calls from every `TorchFunctionMode`, under which even `x.shape` is slow."""

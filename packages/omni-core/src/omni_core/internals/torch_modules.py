@@ -61,6 +61,15 @@ def weight_and_bias(layer: Any) -> tuple[Any, Any]:
         return layer.weight, layer.bias
 
 
+def parameter_named(layer: Any, name: str) -> Any:
+    """Returns `getattr(layer, name, None)`, several times as fast for a parameter or for none."""
+    parameters = layer._parameters
+    if name in parameters:
+        return parameters[name]
+    may_exist = name in layer.__dict__ or name in layer._buffers or hasattr(type(layer), name)
+    return getattr(layer, name) if may_exist else None
+
+
 def direct_tensors(module: nn.Module) -> tuple[Tensor | None, ...]:
     """Returns the module's parameters and buffers, without its children's. An unset one is None."""
     return (*module._parameters.values(), *module._buffers.values())

@@ -18,6 +18,7 @@ from omni_core.kernels.intervals import (
 )
 from omni_core.kernels.layout import laid_out
 from omni_core.kernels.limits import autocast_dtype, general_problem, tensor_features
+from omni_core.kernels.padding import PaddingOrigin, padding_on_host
 from omni_core.kernels.selection import Choice, Selector
 
 
@@ -36,13 +37,13 @@ class AttentionRequest:
     padding: Tensor | None = None
     mask: Tensor | None = None
     scale: float | None = None
+    padding_origin: PaddingOrigin | None = None
 
     def __post_init__(self) -> None:
         self.shape = shape = _check_tensors(self.query, self.key, self.value)
-        self.dtype = autocast_dtype(self.query)
-        self._autocast = not self.query.is_meta and torch.is_autocast_enabled(
-            self.query.device.type
-        )
+        query = self.query
+        self._autocast = not query.is_meta and torch.is_autocast_enabled(query.device.type)
+        self.dtype = autocast_dtype(query) if self._autocast else query.dtype
         if self.scale is not None and not (
             isinstance(self.scale, Real) and math.isfinite(self.scale)
         ):
@@ -74,9 +75,14 @@ class AttentionRequest:
         padded = self.padding is not None and self.mask is None
         return bool(self.causal) and not padded and not any(self.spans or ())
 
-    def run(self, selector: Selector, kernel: str | None) -> tuple[Tensor, Choice]:
-        """Runs the call on the kernel of that name, or else on the best one."""
-        problem = self.problem()
+    def run(
+        self, selector: Selector, kernel: str | None, problem: Problem | None = None
+    ) -> tuple[Tensor, Choice]:
+        """Runs the call on the kernel of that name, or else on the best one.
+
+        A caller that has the call's `problem` already can pass it.
+        """
+        problem = problem or self.problem()
         if not self._autocast:
             return selector.run(problem, kernel, self.prepare)
         with torch.autocast(problem.device_type, enabled=False):
@@ -99,7 +105,9 @@ class AttentionRequest:
             features.add("grouped_heads")
         if self.shape.head_dim != self.shape.value_dim:
             features.add("value_dim")
-        return general._replace(dtype=self.dtype, features=frozenset(features), shape=self.shape)
+        return Problem(
+            "attention", general.device_type, self.dtype, frozenset(features), self.shape
+        )
 
     def usable_mask(self) -> Tensor | None:
         """Returns the mask on the keys' device, in a dtype that torch's attention takes."""
@@ -128,7 +136,7 @@ class AttentionRequest:
             key, value = _zero_padding(key, value, seen_by_any_query)
         elif keep is not None and intervals is not None:
             if in_segments:
-                host_keep = keep.cpu()
+                host_keep = padding_on_host(keep, self.padding_origin)
                 intervals = without_padding(intervals, host_keep)
                 # No segment reaches padding on the right, so only other padding must move.
                 if (host_keep[:, 1:] > host_keep[:, :-1]).any():
@@ -175,7 +183,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> AttentionShape:
                 f"not {_describe(tensor)}."
             )
     (batch, queries, heads, dim), (key_batch, keys, key_heads, key_dim) = q.shape, k.shape
-    if (key_batch, key_dim) != (batch, dim) or v.shape[:3] != k.shape[:3]:
+    *value_sizes, value_dim = v.shape
+    if (key_batch, key_dim) != (batch, dim) or value_sizes != [key_batch, keys, key_heads]:
         raise InputError(
             f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not match. All are "
             "[batch, sequence, heads, dim]; q and k share dim, and k and v sequence and heads."
@@ -191,7 +200,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> AttentionShape:
     ):
         described = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
         raise InputError(f"q, k and v need one dtype and device, not {described}.")
-    return AttentionShape(batch, queries, keys, heads, key_heads, dim, v.shape[3])
+    return AttentionShape(batch, queries, keys, heads, key_heads, dim, value_dim)
 
 
 def _check_padding(padding: Tensor, shape: AttentionShape) -> None:

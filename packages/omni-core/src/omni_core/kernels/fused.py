@@ -1,5 +1,7 @@
 """Describes a call to a fused operator for kernel selection."""
 
+from itertools import compress
+
 from omni_core.api import (
     Experts,
     GroupNormSilu,
@@ -38,13 +40,14 @@ def fused_problem(call: Fused) -> Problem:
             others = [call.weight]
         case Rope():
             others = [call.cos, call.sin, call.weight]
-            used = {
-                "norm": call.epsilon is not None,
-                "interleaved": call.interleaved,
-                "partial": call.cos.shape[2] < x.shape[3],
-                "sample_tables": call.cos.shape[0] > 1,
-            }
-            features = {name for name, is_used in used.items() if is_used}
+            table_batch, _, rotated = call.cos.shape
+            is_used = (
+                call.epsilon is not None,
+                call.interleaved,
+                rotated < shape[3],
+                table_batch > 1,
+            )
+            features.update(compress(("norm", "interleaved", "partial", "sample_tables"), is_used))
         case SwiGlu():
             others = [call.gate]
         case ScaledResidual():
@@ -62,4 +65,6 @@ def fused_problem(call: Fused) -> Problem:
     general = general_problem(call.operator, x, *others)
     features |= general.features - {"autocast"}
     layout = call.layout if isinstance(call, PagedAttention) else None
-    return general._replace(features=frozenset(features), shape=shape, cache_layout=layout)
+    return Problem(
+        call.operator, general.device_type, x.dtype, frozenset(features), shape, cache_layout=layout
+    )

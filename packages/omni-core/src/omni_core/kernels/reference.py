@@ -80,13 +80,13 @@ def math_attention(call: Attention) -> Tensor:
         mask, blind = open_blind_rows(_dense_mask(call, rows)) if masked else (None, None)
         for head in range(heads):  # One at a time, so that the float32 copies are small.
             key_head = head // (heads // key_heads)
-            key, value = _wide(call.key[:, :, key_head]), _wide(call.value[:, :, key_head])
-            scores = _wide(call.query[:, rows, head]) * call.scale @ key.mT
+            key, value = call.key[:, :, key_head], call.value[:, :, key_head]
+            scores = _wide(call.query[:, rows, head]) * call.scale @ _wide(key).mT
             if mask is not None:
                 head_mask = mask[:, head % mask.shape[1]]
                 is_boolean = head_mask.dtype == torch.bool
                 scores = restrict(scores, head_mask) if is_boolean else scores + head_mask
-            output[:, rows, head] = scores.softmax(-1) @ value
+            output[:, rows, head] = scores.softmax(-1) @ _wide(value)
         if blind is not None:
             output[:, rows].masked_fill_(blind.transpose(1, 2), 0.0)
     return output

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 
 from omni_core.api import Attention, Limits, Packing
+from omni_core.api.graphs import is_capturing
 from omni_core.kernels.layout import laid_out
 from omni_core.kernels.reference import open_blind_rows
 
 _MAX_PACKED = 512
+_REMEMBERED_PACKINGS = 64
 
 
 class QuerySegment(NamedTuple):
@@ -115,13 +118,18 @@ def _run_launch(
 
     if len(launch) == 1:
         return [attend(queries[0], keys[0], values[0], None)]
-    query_lengths = [query.shape[1] for query in queries]
-    packing = _packing(query_lengths, [key.shape[1] for key in keys], call.query.device)
+    query_lengths = tuple(query.shape[1] for query in queries)
+    device = call.query.device
+    # A graph must not read offsets that may be forgotten, and so freed.
+    make_packing = _packing if is_capturing(device.type) else _remembered_packing
+    packing = make_packing(query_lengths, tuple(key.shape[1] for key in keys), device)
     output = attend(torch.cat(queries, 1), torch.cat(keys, 1), torch.cat(values, 1), packing)
-    return torch.split(output, query_lengths, dim=1)
+    return torch.split(output, list(query_lengths), dim=1)
 
 
-def _packing(query_lengths: list[int], key_lengths: list[int], device: torch.device) -> Packing:
+def _packing(
+    query_lengths: tuple[int, ...], key_lengths: tuple[int, ...], device: torch.device
+) -> Packing:
     query_ends = tuple(accumulate(query_lengths))
     key_ends = tuple(accumulate(key_lengths))
     return Packing(
@@ -132,3 +140,7 @@ def _packing(query_lengths: list[int], key_lengths: list[int], device: torch.dev
         longest_query=max(query_lengths),
         longest_key=max(key_lengths),
     )
+
+
+# Copying the offsets waits for the device, and each layer and step of a request has the same ones.
+_remembered_packing = lru_cache(maxsize=_REMEMBERED_PACKINGS)(_packing)

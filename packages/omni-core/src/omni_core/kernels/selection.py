@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from omni_core.api import (
@@ -17,18 +16,17 @@ from omni_core.api import (
     Kernel,
     Linear,
     OmniError,
-    PagedAttention,
     Platform,
     Problem,
-    QuantizedWeight,
     StageSetup,
 )
+from omni_core.api.graphs import is_capturing
 from omni_core.kernels import reference, segments
 from omni_core.kernels.convolution import convolution_problem
+from omni_core.kernels.first_use import run_trial
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.limits import general_problem, refusal, wrong_architecture
 from omni_core.kernels.linear import FUSED_FEATURES, bare_product, in_parts, linear_problem
-from omni_core.kernels.reference_decoding import erase_step
 from omni_core.kernels.vae import VaeCall, running_vae_call, vae_problem
 from omni_core.plugin import Backend
 from omni_core.plugin.errors import summarize, unknown
@@ -37,11 +35,7 @@ from omni_core.plugin.record import with_default_dtype
 log = logging.getLogger("omni_core")
 
 _REMEMBERED_CHOICES = 4096
-_TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_WIDE_TOLERANCE = 1e-4
-# A VAE's rounding adds up over dozens of layers, and its float32 convolutions may run in TF32.
-_VAE_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2}
-_WIDE_VAE_TOLERANCE = 3e-3
+_UNCHECKED = "it has yet to be checked on a call of this size, and a graph is being captured"
 
 
 class Route(NamedTuple):
@@ -54,6 +48,13 @@ class Route(NamedTuple):
     """Kernel names and their reasons, in ranking order."""
 
 
+@dataclass
+class FirstUseCheck:
+    """A FirstUseCheck is shared by all of one kernel's problems of one class of sizes."""
+
+    has_passed: bool = False
+
+
 @dataclass(frozen=True)
 class Choice:
     """A Choice is the kernel that selection picked for a problem, loaded and ready to call."""
@@ -62,6 +63,7 @@ class Choice:
     function: Callable[[Any], Tensor]
     route: Route
     is_reference: bool
+    check: FirstUseCheck
 
 
 class Selector:
@@ -82,7 +84,7 @@ class Selector:
         self._functions: dict[tuple[str, str], Callable[[Any], Tensor]] = {}
         self._faults: dict[tuple[str, str], str] = {}  # It failed to load, or on first use.
         self._retired: dict[tuple[str, str], str] = {}  # Only those that failed on first use.
-        self._passed_trials: set[object] = set()
+        self._checks: dict[tuple[str, Problem], FirstUseCheck] = {}
         self.choose = lru_cache(maxsize=_REMEMBERED_CHOICES)(self._choose)
         """Returns the `Choice` for a problem, given a kernel's name or None for the best."""
 
@@ -115,14 +117,12 @@ class Selector:
         """
         while True:
             choice = self.choose(problem, wanted)
-            kernel = choice.kernel
-            call = prepare(kernel)
-            if kernel.proven or kernel.approximate or not self._checks_first_use:
-                return choice.function(call), choice
-            trial = (kernel.name, _size_class(problem))
-            if trial in self._passed_trials:
-                return choice.function(call), choice
-            output = self._run_trial(choice, call, prepare, trial)
+            if choice.check.has_passed:
+                return choice.function(prepare(choice.kernel)), choice
+            if is_capturing(problem.device_type):  # A check would wait, and join the graph.
+                choice = self._in_place_of_unchecked(choice, by_name=bool(wanted))
+                return choice.function(prepare(choice.kernel)), choice
+            output = self._run_trial(choice, prepare)
             if output is not None:
                 return output, choice
 
@@ -198,7 +198,8 @@ class Selector:
             if reason is None:
                 route = Route(operator, kernel.name, tuple(refusals))
                 function = self._functions[operator, kernel.name]
-                return Choice(kernel, function, route, kernel is reference.KERNELS[operator])
+                is_reference = kernel is reference.KERNELS[operator]
+                return Choice(kernel, function, route, is_reference, self._check(kernel, problem))
             refusals.append((kernel.name, reason))
         # The reference takes every call, so only a kernel that was asked for by name ends here.
         raise InputError(
@@ -232,29 +233,33 @@ class Selector:
                 self._faults[key] = f"it failed to load ({summarize(error)})"
         return self._faults.get(key)
 
-    def _run_trial(
-        self, choice: Choice, call: object, prepare: Callable[[Kernel], object], trial: object
-    ) -> Tensor | None:
+    def _check(self, kernel: Kernel, problem: Problem) -> FirstUseCheck:
+        if kernel.proven or kernel.approximate or not self._checks_first_use:
+            return FirstUseCheck(has_passed=True)
+        return self._checks.setdefault((kernel.name, _size_class(problem)), FirstUseCheck())
+
+    def _in_place_of_unchecked(self, choice: Choice, by_name: bool) -> Choice:
+        """Returns the reference, for a call on which the chosen kernel cannot be checked."""
+        name, operator = choice.kernel.name, choice.kernel.operator
+        if by_name:
+            raise InputError(
+                f"The {operator} kernel {name!r} cannot run: {_UNCHECKED}. "
+                "Run the same call once before capturing it, on values that are not all zero."
+            )
+        kernel = reference.KERNELS[operator]
+        route = Route(operator, kernel.name, (*choice.route.refusals, (name, _UNCHECKED)))
+        return Choice(kernel, kernel.load(), route, True, FirstUseCheck(has_passed=True))
+
+    def _run_trial(self, choice: Choice, prepare: Callable[[Kernel], object]) -> Tensor | None:
         """Returns the kernel's output if it equals the reference's. Otherwise retires it."""
-        operator = choice.kernel.operator
-        expected = reference.JUDGES[operator](prepare(reference.KERNELS[operator]))
-        if isinstance(call, PagedAttention):
-            erase_step(call)  # Otherwise a kernel that fails to write the cache would pass.
-        try:
-            output = choice.function(call)
-            if not expected.isfinite().all():
-                return expected  # This call can prove nothing.
-            fault = difference(output, expected, operator, input_rounding(call))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            fault = f"raised {summarize(error)}"
-        if fault is not None:
-            self._retire(choice.kernel, fault)
-            return None
-        if expected.any():  # A warm-up on zeros proves nothing either.
-            self._passed_trials.add(trial)
-        return output
+        kernel = choice.kernel
+        reference_call = partial(prepare, reference.KERNELS[kernel.operator])
+        outcome = run_trial(kernel.operator, choice.function, prepare(kernel), reference_call)
+        if outcome.output is None:
+            self._retire(kernel, outcome.fault)
+        elif outcome.is_proof:
+            choice.check.has_passed = True
+        return outcome.output
 
     def _retire(self, kernel: Kernel, fault: str) -> None:
         key = (kernel.operator, kernel.name)
@@ -269,44 +274,10 @@ def selector_of(setup: StageSetup) -> Selector:
     return setup.kernels
 
 
-def tolerance(dtype: torch.dtype, operator: str | None = None) -> float:
-    """Returns the relative L2 error that rounding explains, which is larger for a whole VAE."""
-    if operator in ("vae_decode", "vae_encode"):
-        return _VAE_TOLERANCES.get(dtype, _WIDE_VAE_TOLERANCE)
-    return _TOLERANCES.get(dtype, _WIDE_TOLERANCE)
-
-
-def input_rounding(call: object) -> float:
-    """Returns the relative error that a kernel may add by quantizing this call's input."""
-    if not isinstance(call, Linear):
-        return 0.0
-    weights = [layer.weight for layer in call.projections]
-    formats = [weight.format for weight in weights if isinstance(weight, QuantizedWeight)]
-    error = max((weight_format.product_tolerance for weight_format in formats), default=0.0)
-    return 2 * error if call.activation else error  # An activation can magnify it.
-
-
-def difference(
-    output: Tensor, expected: Tensor, operator: str | None = None, allowance: float = 0.0
-) -> str | None:
-    """Returns how an output differs from the reference's by more than rounding, if it does."""
-    if (output.shape, output.dtype) != (expected.shape, expected.dtype):
-        return (
-            f"gave {output.dtype} {list(output.shape)} for {expected.dtype} {list(expected.shape)}"
-        )
-    wide = torch.promote_types(expected.dtype, torch.float32)
-    gap = torch.linalg.vector_norm((output - expected).detach(), dtype=wide)
-    size = torch.linalg.vector_norm(expected.detach(), dtype=wide)
-    error = float(gap / size.clamp(min=1e-30))
-    if error <= tolerance(expected.dtype, operator) + allowance:
-        return None
-    return f"differed from the reference (relative error {error:.1e})"
-
-
 def _size_class(problem: Problem) -> Problem:
     """Rounds a problem's sizes to powers of two. Each such class gets one first-use check.
 
     Kernels change path with size, but checking every length would double the cost of decoding.
     """
-    sizes = tuple(n.bit_length() if isinstance(n, int) else n for n in problem.shape)
+    sizes = tuple(n.bit_length() if isinstance(n, int) else n for n in problem.shape or ())
     return problem._replace(shape=sizes)

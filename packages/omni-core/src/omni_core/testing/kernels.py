@@ -9,7 +9,8 @@ from torch import Tensor
 
 from omni_core.api import Kernel, Limits
 from omni_core.kernels.limits import refusal
-from omni_core.kernels.selection import Choice, input_rounding, tolerance
+from omni_core.kernels.selection import Choice
+from omni_core.kernels.tolerances import input_rounding, tolerance
 from omni_core.testing import attention_cases, operator_cases, paged_cases, vae
 from omni_core.testing.case import Draw, KernelCase, Scenario
 from omni_core.testing.subject import Subject, UnavailableError, expect, failing_as

@@ -13,7 +13,7 @@ from torch import Tensor
 from omni_core.config.offload import ROLES, Offload
 from omni_core.integrations.optimize import optimize
 from omni_core.internals.torch_modules import has_forward_hooks
-from omni_core.kernels.selection import difference
+from omni_core.kernels.tolerances import difference
 from omni_core.planning.offload_options import OffloadCandidates
 from omni_core.testing.subject import Subject, UnavailableError, expect, failing_as
 from omni_core.weights.offload.choice import ABILITIES, OffloadContext, is_removable

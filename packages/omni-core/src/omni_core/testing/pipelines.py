@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_core.integrations.explain import routes
 from omni_core.integrations.optimize import optimize
-from omni_core.kernels.selection import tolerance
+from omni_core.kernels.tolerances import tolerance
 from omni_core.plugin.families import family_table
 from omni_core.testing.models import ConformanceModel, ConformanceVae, Place
 from omni_core.testing.subject import Subject, expect

@@ -14,7 +14,7 @@ import torch
 from omni_core.api import Chunk, Cores, InputError, Request, Stage, Tensors
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.kernels.selection import tolerance
+from omni_core.kernels.tolerances import tolerance
 from omni_core.options.checks import clean_options
 from omni_core.runtime.executors.local import gather_upstream
 from omni_core.runtime.recognition import kinds_of

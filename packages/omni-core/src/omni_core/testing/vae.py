@@ -14,7 +14,8 @@ from omni_core.integrations.optimize import optimize
 from omni_core.kernels import reference
 from omni_core.kernels.platforms import substitute
 from omni_core.kernels.reference_backend import REFERENCE
-from omni_core.kernels.selection import Choice, Selector, difference
+from omni_core.kernels.selection import Choice, Selector
+from omni_core.kernels.tolerances import difference
 from omni_core.kernels.vae import running_vae_call, vae_problem
 from omni_core.plugin.families import family_table
 from omni_core.testing.case import Draw, Scenario

@@ -148,8 +148,10 @@ class VaeRouter:
         _, *other_arguments = arguments.args
 
         def stock(tensor: Tensor) -> Any:
-            output = library_method(tensor, *other_arguments, **arguments.kwargs)
-            forget_frames(self._vae)  # A first-use check runs the same input twice.
+            try:
+                output = library_method(tensor, *other_arguments, **arguments.kwargs)
+            finally:
+                forget_frames(self._vae)  # A first-use check runs the same input twice.
             return output if isinstance(output, Tensor) else output[0]
 
         output = self.run(decodes, x, stock, conditioning)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_core.api import SwiGlu
 from omni_core.integrations.class_names import table_name
@@ -17,10 +17,24 @@ from omni_core.integrations.fusions.common_blocks import (
     modulation,
 )
 from omni_core.integrations.fusions.layers import SwiGluFusion
+from omni_core.integrations.fusions.processors import (
+    attend_unmasked,
+    is_token_batch,
+    may_restate,
+    project_output,
+)
 from omni_core.integrations.fusions.products import product, projection_of, takes
-from omni_core.integrations.fusions.rotary import RotaryReader, RotaryTables, StreamTables
+from omni_core.integrations.fusions.rotary import (
+    RotaryAttention,
+    RotaryReader,
+    RotaryTables,
+    Rotation,
+    StreamTables,
+)
 from omni_core.integrations.fusions.transformer_blocks import require_tokens
 from omni_core.integrations.operators import OperatorRunner
+from omni_core.internals.attention_interface import dispatches_to_sdpa
+from omni_core.internals.torch_modules import children_of
 from omni_core.weights.memory.heap import short_lived_like
 
 _PROCESSORS = ("FluxAttnProcessor",)
@@ -110,6 +124,50 @@ def _side_by_side(attended: Tensor, hidden: Tensor) -> Tensor:
     return torch.cat([attended, hidden], dim=2, out=joined)
 
 
+class FluxJointAttention(RotaryAttention):
+    """Restates Flux's attention where it has no mask, so that no function mode need watch it."""
+
+    def run_rotated(
+        self, rotations: dict[nn.Module, Rotation], x: Tensor, arguments: dict[str, Any]
+    ) -> Any:
+        if not self._is_plain(x, arguments):
+            return super().run_rotated(rotations, x, arguments)
+        layers, text = children_of(self.module), arguments.get("encoder_hidden_states")
+        head_shape = (-1, self.module.head_dim)
+
+        def project(tokens: Tensor, name: str, norm_name: str | None = None) -> Tensor:
+            by_head = torch.unflatten(layers[name](tokens), 2, head_shape)
+            if norm_name is None:
+                return by_head
+            norm = layers[norm_name]
+            return rotations[norm].apply(by_head, norm)
+
+        query, key = project(x, "to_q", "norm_q"), project(x, "to_k", "norm_k")
+        value = project(x, "to_v")
+        if text is None:
+            return attend_unmasked(self, query, key, value)
+        query = torch.cat([project(text, "add_q_proj", "norm_added_q"), query], dim=1)
+        key = torch.cat([project(text, "add_k_proj", "norm_added_k"), key], dim=1)
+        value = torch.cat([project(text, "add_v_proj"), value], dim=1)
+        attended = attend_unmasked(self, query, key, value)
+        text, x = attended.split_with_sizes([text.shape[1], x.shape[1]], dim=1)
+        x = project_output(layers["to_out"], x.contiguous())
+        return x, layers["to_add_out"](text.contiguous())
+
+    def _is_plain(self, x: Tensor, arguments: dict[str, Any]) -> bool:
+        block, text = self.module, arguments.get("encoder_hidden_states")
+        return (
+            arguments.keys() <= {"encoder_hidden_states", "attention_mask"}
+            and arguments.get("attention_mask") is None
+            and may_restate(self, "FluxAttnProcessor")
+            and dispatches_to_sdpa(block.processor)
+            and not block.fused_projections
+            and (text is None) == (block.added_kv_proj_dim is None)
+            and is_token_batch(x)
+            and (text is None or is_token_batch(text))
+        )
+
+
 class Flux2SwiGlu(SwiGluFusion):
     """Fuses a SwiGLU whose input is the gate and then the value, side by side."""
 
@@ -122,11 +180,12 @@ class Flux2SwiGlu(SwiGluFusion):
 
 def _read_tables(cos_and_sin: tuple[Tensor, Tensor], text: Tensor | None) -> StreamTables:
     """Reads tables that cover the text's tokens and then the picture's."""
-    tables = RotaryTables(cos_and_sin[0][None], cos_and_sin[1][None], interleaved=True)
+    cos, sin = cos_and_sin
     if text is None:  # A single-stream block has joined them already.
-        return tables, None
-    text_length = text.shape[1]
-    return tables.for_tokens(slice(text_length, None)), tables.for_tokens(slice(text_length))
+        return RotaryTables(cos[None], sin[None], interleaved=True), None
+    length = text.shape[1]
+    picture_tables = RotaryTables(cos[None, length:], sin[None, length:], interleaved=True)
+    return picture_tables, RotaryTables(cos[None, :length], sin[None, :length], interleaved=True)
 
 
 _ROTARY = RotaryReader("image_rotary_emb", _read_tables)
@@ -134,6 +193,7 @@ _ROTARY = RotaryReader("image_rotary_emb", _read_tables)
 FUSIONS = {
     "FluxTransformerBlock": DoubleStreamBlock,
     "FluxSingleTransformerBlock": SingleStreamBlock,
+    "FluxAttention": FluxJointAttention,
     "FluxAttnProcessor": _ROTARY,
     "Flux2AttnProcessor": _ROTARY,
     "Flux2ParallelSelfAttnProcessor": _ROTARY,

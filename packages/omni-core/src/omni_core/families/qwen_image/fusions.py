@@ -81,7 +81,9 @@ def _read_tables(angles: tuple[Tensor, Tensor], text: Tensor | None) -> StreamTa
 
 FUSIONS = {
     "QwenImageTransformerBlock": QwenImageBlock,
-    "QwenDoubleStreamAttnProcessor2_0": RotaryReader("image_rotary_emb", _read_tables),
+    "QwenDoubleStreamAttnProcessor2_0": RotaryReader(
+        "image_rotary_emb", _read_tables, padding_argument="encoder_hidden_states_mask"
+    ),
     "QwenImageCausalConv3d": CausalConvolution,
     "QwenImageResidualBlock": _ResidualBlock,
     "QwenImageResample": PatchChildren(nn.Sequential, _FrameResample),

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from omni_core.api import Convolution, GroupNorm, OmniError
+from omni_core.api.graphs import is_capturing
 from omni_core.integrations.class_names import is_stock, table_name
 from omni_core.integrations.operators import CompiledOperatorRunner, OperatorRunner
 from omni_core.integrations.patch import Patch, Routing, is_patch_entry, parameter_names
@@ -14,7 +15,7 @@ from omni_core.integrations.sdpa import AttentionScope
 from omni_core.internals.torch_modules import has_custom_convolution, is_hooked, weight_and_bias
 from omni_core.internals.torch_pytree import tree_leaves
 from omni_core.kernels import custom_ops
-from omni_core.kernels.selection import difference
+from omni_core.kernels.tolerances import difference
 from omni_core.plugin import Host
 from omni_core.weights.quantized.layers import QuantizedLayer
 
@@ -106,6 +107,8 @@ class Fusion(Patch):
     ) -> None:
         """Gives up on fusing unless the fusion is right for this block, which is decided once."""
         if self.is_trusted is None:
+            may_compare = not is_capturing(ops.input_problem.device_type)
+            require(self._is_tested() or may_compare, "it was first called in a graph's capture")
             self.is_trusted = self._is_tested() or self._matches_stock(ops, args, kwargs)
         if not self.is_trusted:
             culprit = "this release of diffusers" if self.is_stock_block else "its own forward"

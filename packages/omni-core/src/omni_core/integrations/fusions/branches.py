@@ -230,7 +230,7 @@ def fuses_feed_forward(module: Any, x: Tensor) -> bool:
     """Returns whether a kernel would take an activation along with the module's first product."""
     children = children_of(module)
     if "net" in children:
-        children = children_of(children["net"][0])
+        children = children_of(children_of(children["net"])["0"])
     return _has_kernel(children.get("proj", children.get("w1")), x, "silu")
 
 

@@ -71,7 +71,7 @@ class ResnetBlock(Fusion):
         """Projects the time embedding to the block's channels, as a picture of one pixel."""
         if temb is None or temb.shape[:-1] not in ((1,), x.shape[:1]):
             raise UnfusableError("its time embedding is not one row a sample")
-        if isinstance(projection, QuantizedLinear):
+        if isinstance(projection, QuantizedLinear) or not ops.serves("convolution"):
             activated = temb if self.module.skip_time_act else functional.silu(temb)
             projected: Tensor = projection(activated)
             return projected

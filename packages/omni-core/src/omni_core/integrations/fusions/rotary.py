@@ -4,7 +4,7 @@ Each processor rotates queries and keys just after it normalizes them. So the st
 called with no tables, and the norms rotate instead. A family says how to read its tables.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from omni_core.integrations.class_names import table_name
 from omni_core.integrations.fusions.base import AttentionFusion, UnfusableError, bypass, require
 from omni_core.integrations.operators import OperatorRunner
 from omni_core.integrations.patch import is_patch_entry, parameter_names
+from omni_core.internals.torch_modules import children_of, parameter_named
 from omni_core.plugin.families import family_table
 
 
@@ -33,10 +34,6 @@ class RotaryTables(NamedTuple):
         cos, sin = (x[..., None].expand(*x.shape, 2).flatten(-2) for x in (cos, sin))
         return cls(cos, sin, interleaved=True)
 
-    def for_tokens(self, tokens: slice) -> "RotaryTables":
-        """Returns the tables for a part of the sequence."""
-        return self._replace(cos=self.cos[:, tokens], sin=self.sin[:, tokens])
-
     def require_fit(self, x: Tensor, head_dim: int) -> None:
         """Gives up on fusing unless the tables fit these tokens.
 
@@ -46,14 +43,14 @@ class RotaryTables(NamedTuple):
         alike = cos.ndim == x.ndim == 3 and cos.shape == sin.shape and cos.device == x.device
         require(alike and x.numel(), "its rotary tables are unusual")
         batch, length, width = cos.shape
-        fits = batch in (1, len(x)) and length == x.shape[1] and width % 2 == 0
+        fits = batch in (1, x.shape[0]) and length == x.shape[1] and width % 2 == 0
         require(fits and 0 < width <= head_dim, "its rotary tables do not fit its input")
 
     def rope(self, x: Tensor, norm: Any) -> Rope:
         """Returns the call that rotates `x`, after an RMSNorm unless `norm` is None."""
         call = Rope(input=x, cos=self.cos, sin=self.sin, interleaved=self.interleaved)
         if norm is not None:
-            call.epsilon, call.weight = norm.eps, norm.weight
+            call.epsilon, call.weight = norm.eps, parameter_named(norm, "weight")
         return call
 
 
@@ -74,6 +71,10 @@ class RotaryReader(NamedTuple):
     """Returns the tables, given that argument and `encoder_hidden_states`."""
     norms_each_head: bool = True
     """False if the QK norms span all heads, and come before the heads are split."""
+    padding_argument: str | None = None
+    """The name of the mask from which the processor builds its key padding, alike in each block.
+
+    A kernel that needs the padding on the host then waits for it once a step."""
 
 
 def rotary_reader_of(processor: object) -> RotaryReader | None:
@@ -94,7 +95,9 @@ class Rotation:
 
     def apply(self, x: Tensor, norm: Any) -> Tensor:
         """Returns `x` rotated, and first normalized unless `norm` is None."""
-        by_head = x if self.fuses_norm else x.unflatten(2, (self.heads, -1))
+        if self.fuses_norm:
+            return self.ops.apply(self.tables.rope(x, norm))
+        by_head = x.unflatten(2, (self.heads, -1))
         return self.ops.apply(self.tables.rope(by_head, norm)).reshape(x.shape)
 
 
@@ -123,13 +126,28 @@ class RotaryAttention(AttentionFusion):
         if text_tables is not None and text is not None:
             text_norms = ("norm_added_q", "norm_added_k")
             rotations |= self._rotations(ops, reader, text_tables, text, text_norms)
+        return self.run_rotated(rotations, x, kwargs)
+
+    def padding_source(self, arguments: Mapping[str, Any]) -> Tensor | None:
+        reader = rotary_reader_of(self.module.processor)
+        if reader is None or reader.padding_argument is None:
+            return None
+        source: Tensor | None = arguments.get(reader.padding_argument)
+        return source
+
+    def run_rotated(
+        self, rotations: dict[nn.Module, Rotation], x: Tensor, arguments: dict[str, Any]
+    ) -> Any:
+        """Runs the module, given what each QK norm is to apply, and arguments with no tables."""
         token = PENDING_ROTATIONS.set(rotations)
         try:
-            output = self.unfused(x, **kwargs)
+            output = self.unfused(x, **arguments)
         finally:
             PENDING_ROTATIONS.reset(token)
         if rotations:  # Each norm removes its entry as it runs.
-            raise OmniError(f"{type(block).__name__} skipped a norm that was to apply its RoPE.")
+            raise OmniError(
+                f"{type(self.module).__name__} skipped a norm that was to apply its RoPE."
+            )
         return output
 
     def _rotations(
@@ -143,14 +161,13 @@ class RotaryAttention(AttentionFusion):
         """Returns what each QK norm of one stream of tokens is to apply."""
         heads = self.module.heads
         rotation = Rotation(ops, tables, heads, fuses_norm=reader.norms_each_head)
-        rotations = {}
-        for name in norm_names:
-            norm = bypass(getattr(self.module, name, None), "RMSNorm")
+        layers = children_of(self.module)
+        norms = [bypass(layers.get(name), "RMSNorm") for name in norm_names]
+        for norm in norms:
             require(is_patch_entry(norm.forward), "its QK norms are not optimized")
-            width = rms_norm_shape(norm)[-1]
-            tables.require_fit(tokens, width if reader.norms_each_head else width // heads)
-            rotations[norm] = rotation
-        return rotations
+        width = min(rms_norm_shape(norm)[-1] for norm in norms)
+        tables.require_fit(tokens, width if reader.norms_each_head else width // heads)
+        return dict.fromkeys(norms, rotation)
 
 
 def rms_norm_shape(layer: Any) -> Sequence[int]:
@@ -158,7 +175,7 @@ def rms_norm_shape(layer: Any) -> Sequence[int]:
 
     It gives up on fusing the call if our operators cannot express the layer.
     """
-    is_plain = layer.eps is not None and getattr(layer, "bias", None) is None
+    is_plain = layer.eps is not None and parameter_named(layer, "bias") is None
     require(is_plain, "its norm has a bias, or no epsilon")
     shape: Sequence[int] = layer.normalized_shape if isinstance(layer, nn.RMSNorm) else layer.dim
     return shape

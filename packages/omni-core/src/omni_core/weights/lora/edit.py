@@ -7,7 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-CHUNK = 2**20  # Elements that are widened to float32 at a time.
+# How many elements are widened to float32 at a time. A CPU wants them to stay in its cache, and an
+# accelerator wants few launches.
+CHUNK = 2**20
+_DEVICE_CHUNK = 2**26
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class LoraTerm(NamedTuple):
@@ -64,14 +68,18 @@ class LoraEdit:
         return LoraEdit(*(None if tensor is None else tensor.to(device) for tensor in tensors))
 
     def apply(self, weight: Tensor) -> None:
-        """Adds it to a weight in place. A narrow weight is widened in chunks, and rounded once."""
+        """Adds it to a weight in place. The sum is made in float32 or better, and rounded once."""
         edit = self.to(weight.device)
         weight = torch.atleast_1d(weight.detach())
         wide_dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
-        if weight.dtype == wide_dtype and weight.is_contiguous():
+        # An accelerator's half-precision product adds up in float32. So with only the factors
+        # rounded, an offloaded weight is fused at each load in one pass, and with no wide copy.
+        is_one_product = not weight.is_cpu and weight.dtype in _HALF_DTYPES and self.dense is None
+        if (weight.dtype == wide_dtype or is_one_product) and weight.is_contiguous():
             edit._add(weight, slice(None))
             return
-        rows_at_once = min(len(weight), max(1, CHUNK // weight.shape[1:].numel()))
+        elements = CHUNK if weight.is_cpu else _DEVICE_CHUNK
+        rows_at_once = min(len(weight), max(1, elements // weight.shape[1:].numel()))
         buffer = weight.new_empty((rows_at_once, *weight.shape[1:]), dtype=wide_dtype)
         for start in range(0, len(weight), rows_at_once):
             rows = slice(start, start + rows_at_once)
