@@ -1,5 +1,6 @@
 """Speech from both Qwen Omni models, on tiny seeded checkpoints, against transformers' own."""
 
+import itertools
 import queue
 import shutil
 import threading
@@ -293,6 +294,43 @@ def test_a_reader_that_leaves_stops_the_talker_and_frees_its_cache(model):
             eventually(lambda: not scheduler.running)
             assert len(frames[0]) < 20_000  # Queues keep it short, however slow we are.
             assert frames[0][:4] == model.hello[1][:4]
+
+
+@QWEN3
+def test_requests_share_batches_and_one_that_stalls_or_leaves_harms_no_other(model):
+    talker, stalled = model.omni._stages[1], threading.Event()
+    run, start, all_begun = talker.run, talker.engine.start, threading.Barrier(3, timeout=120)
+
+    def together(*arguments):
+        running = start(*arguments)
+        all_begun.wait()
+        return running
+
+    def disturbed(request, emit):
+        frames = itertools.count()
+
+        def emit_or_fail(chunk):
+            if request.seed and isinstance(chunk, Tensors) and next(frames) == FRAMES // 2:
+                if request.seed == 2:
+                    stalled.wait(120)  # The limit only ends a test that has failed.
+                raise InputError("The reader has left.")
+            emit(chunk)
+
+        run(request, emit_or_fail)
+
+    with (
+        mock.patch.object(talker, "run", disturbed),
+        mock.patch.object(talker.engine, "start", together),
+        mock.patch.object(talker._script, "frames", wraps=talker._script.frames) as frames,
+        ThreadPoolExecutor(3) as threads,
+    ):
+        served, leaving, stalling = (threads.submit(say, model.omni, seed=i) for i in range(3))
+        assert_close(served.result(), model.hello[2])
+        assert not stalling.done()
+        stalled.set()
+    assert all(isinstance(call.exception(), InputError) for call in (leaving, stalling))
+    assert max(len(call.args[0]) for call in frames.call_args_list) == 3
+    eventually(lambda: not talker.engine.scheduler.running)
 
 
 @QWEN2_5

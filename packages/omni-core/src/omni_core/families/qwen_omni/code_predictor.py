@@ -54,16 +54,17 @@ class CodePredictor:
     def __init__(self, talker: Any, config: StageConfig, selector: Selector) -> None:
         stock = talker.code_predictor
         self._platform = selector.platform
-        replays = not config.values.get("enforce_eager")
+        sizes = self._platform.decoding_sizes()
+        replays = bool(sizes.graph_batch_sizes) and not config.values.get("enforce_eager")
         self.decoder = decoder_of(_Headless(stock.model), config.settings, selector, replays)
         self._first_table = talker.get_input_embeddings().weight
         self._heads = [head.weight for head in stock.lm_head]
         self._tables = [table.weight for table in stock.model.get_input_embeddings()]
 
-        sizes = self._platform.decoding_sizes()
         most_rows = config.values.get("max_num_seqs") or sizes.max_num_seqs
-        self._batch_sizes = [size for size in sizes.graph_batch_sizes if size < most_rows]
-        self._batch_sizes.append(most_rows)
+        powers_of_two = (2**power for power in range(most_rows.bit_length()))
+        usual_sizes = sorted({*sizes.graph_batch_sizes, *powers_of_two})
+        self._batch_sizes = [*(size for size in usual_sizes if size < most_rows), most_rows]
         self._blocks_per_row = math.ceil((len(self._heads) + 1) / self.decoder.layout.block_tokens)
         self.decoder.allocate(most_rows * self._blocks_per_row)
         self._steps_by_rows: dict[int, list[DecoderStep]] = {}
