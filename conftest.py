@@ -61,6 +61,16 @@ def seeded_inference(monkeypatch):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_stray_simulated_device(request):
+    """The simulated device changes torch for good, so only the lanes' tests may start it."""
+    was_started = hasattr(torch, "sim")
+    yield
+    may_start = any(map(request.node.get_closest_marker, ("simulated", "lane")))
+    if hasattr(torch, "sim") and not (was_started or may_start):
+        pytest.fail("This test started the simulated device. Mark it `simulated`.")
+
+
 @pytest.fixture
 def simulated(request, seeded_inference):
     """The simulated device, as the platform. See `omni_core.testing.simulated.SimulatedDevice`."""
@@ -68,6 +78,8 @@ def simulated(request, seeded_inference):
 
     if request.node.get_closest_marker("simulated") is None:
         pytest.fail("The simulated device takes over its process. Mark this test `simulated`.")
+    if not request.path.name.endswith("_simulated.py"):
+        pytest.fail("`ci/lane simulated` would miss this test. Name its file test_*_simulated.py.")
     device = SimulatedDevice()
     gc.collect()  # Otherwise an earlier test's tensors may be freed while this one measures.
     with device.as_platform():

@@ -11,7 +11,7 @@ import lanes
 from support import plugin_source, run
 
 EVERY = ["cuda", "npu", "rocm", "xpu"]
-QUICK = {"cpu", *EVERY}
+QUICK = {"cpu", *EVERY, "simulated"}
 CORE = "packages/omni-core/src/omni_core"
 
 

@@ -29,7 +29,7 @@ from omni_core.internals import pipeline_traits
 from omni_core.media.audio_writer import write_audio
 from omni_core.options.http import http_rule_of
 from omni_core.testing.suite import checks
-from support import docs
+from support import docs, python
 from support.families import uri
 from support.loras import save_lora
 from support.quantized import formats
@@ -114,6 +114,24 @@ def test_stream_asynchronously(source, question):
     names = {"AsyncOmni": omni_core.AsyncOmni, "chunks": chunks}
     asyncio.run(run(program, {"...": "chunks.append(chunk)"}, **names)["main"]())
     assert any(isinstance(chunk, Audio) for chunk in chunks)
+
+
+@example("docs/reference/simulated-device.md", "counting()")
+def test_count_on_the_simulated_device(source):
+    assert python(source).strip() == source.rpartition("# ")[2].strip()
+
+
+@example("docs/guides/write-a-backend.md", "def stand_in")
+def test_a_stand_in_on_the_simulated_device(source):
+    ours = "from omni_core.api import Platform as MinePlatform"
+    use = """
+import torch
+with stand_in() as platform:
+    x = torch.ones(2, device=platform.device())
+    print(platform.architecture(), sys.modules["mine_ops"].swiglu(x, x).device)
+"""
+    source = source.replace("from omni_mine.platform import MinePlatform", ours)
+    assert python(source + use) == "mine-v1 sim:0\n"
 
 
 @example("docs/reference/python.md", "attend(")

@@ -1,7 +1,6 @@
-"""On the simulated device, conformance notices a tensor in the wrong place. On the host it cannot."""
+"""On the simulated device, conformance notices a misplaced tensor. On the host it cannot."""
 
 import json
-
 
 import pytest
 import torch
@@ -35,10 +34,11 @@ def kernels():
     def returns_a_host_tensor(call):
         return right(call).cpu()
 
+    functions = right, makes_a_host_tensor, hands_over_a_host_tensor, returns_a_host_tensor
     return [
         Kernel(name=f"toy.{function.__name__}", operator="swiglu",
                load=lambda function=function: function, limits=Limits(dtypes={torch.float32}))
-        for function in (right, makes_a_host_tensor, hands_over_a_host_tensor, returns_a_host_tensor)
+        for function in functions
     ]
 """
 LIBRARY = """
@@ -77,7 +77,7 @@ def stand_in():
 
 @pytest.fixture
 def conform_with(install_plugin, tmp_path, monkeypatch, capsys):
-    """Runs `omni conform` on the toy's kernels alone. Gives the status, the report and the table."""
+    """Runs `omni conform` on the toy's kernels alone. Gives the status, report and table."""
     install_plugin("toy", plugin_source("toy", KERNELS, device_type='"toy"'))
     monkeypatch.setenv("OMNI_PLATFORM", "toy")  # The command sets this, so it must be put back.
     kernel_checks = [check for check in suite.checks("toy") if check.kernel]

@@ -8,6 +8,8 @@ import torch
 from omni_core.api import Captured
 from omni_core.internals.torch_tensors import is_unwritten, mark_unwritten
 from omni_core.testing.simulated import as_kernel
+from omni_core.testing.subject import open_subject
+from omni_core.testing.suite import checks
 
 pytestmark = pytest.mark.simulated
 
@@ -200,3 +202,12 @@ def test_there_is_a_backend_with_only_the_reference(simulated):
     assert simulated.selector.ranking("rope")[0].name == "simulated.rope"
     with simulated.reference_only():
         assert [kernel.name for kernel in simulated.selector.ranking("rope")] == ["reference"]
+
+
+def test_its_own_kernels_are_declared_well_and_right(simulated):
+    wanted = ("contract/declarations", "paged_attention/", "experts/")
+    with open_subject("simulated", None) as subject:
+        passed = [
+            check.run(subject) for check in checks("simulated") if check.name.startswith(wanted)
+        ]
+    assert (len(passed), subject.evidence) == (3, "simulated")

@@ -14,6 +14,7 @@ from omni_core.families.stable_diffusion import seeded as stable_diffusion
 from omni_core.families.wan import seeded as wan
 from omni_core.integrations.explain import routes
 from omni_core.kernels.platforms import open_platform
+from omni_core.plugin.families import installed_families
 from omni_core.testing.seeded import save_pipeline
 from support import error, qwen, speech
 from support.loras import save_lora
@@ -33,6 +34,12 @@ PIPELINES = {
         PICTURE | {"num_frames": 5, "max_sequence_length": 16},
         {"attention", "rope"},
     ),
+}
+COMPARED = {"flux", "stable-diffusion", "wan", "qwen3-omni", "qwen2.5-omni"}
+OTHER_FAMILIES = {
+    family.record.name: family
+    for family in installed_families()
+    if family.record.seeded_checkpoint and family.record.name not in COMPARED
 }
 
 
@@ -179,3 +186,14 @@ def test_an_optimized_transformers_model_agrees_with_the_cpu(simulated, llama, q
         assert error(logits("simulated", simulated.device), logits("reference", "cpu")) < 1e-4
     assert "attention" in kernels_in(counts)
     assert ("linear" in kernels_in(counts)) == bool(quantization)
+
+
+@pytest.mark.parametrize("name", sorted(OTHER_FAMILIES))
+def test_no_other_family_misplaces_a_tensor(simulated, tmp_path, name):
+    family = OTHER_FAMILIES[name]
+    checkpoint = family.load(family.record.seeded_checkpoint)(tmp_path)
+    sample = family.load(family.record.sample_request)()
+    settings = getattr(sample, "settings", {})
+    with simulated.counting() as counts:
+        generate(checkpoint, settings, sample.prompt, input=sample.input, **sample.options)
+    assert "attention" in kernels_in(counts)

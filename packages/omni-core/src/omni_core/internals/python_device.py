@@ -113,7 +113,7 @@ def replace_allocator_calls(device_type: str, host_alias: Callable[[Tensor], Ten
         if tensor.device.type != device_type:
             return stock_clone(tensor)
         stock_clone(host_alias(tensor))  # The host's memory carries the copy-on-write mark.
-        return tensor.clone()
+        return tensor.to("meta")  # omni wants only the mark, and a real copy would take memory.
 
     def is_cow(tensor: Tensor) -> Any:
         return stock_is_cow(host_alias(tensor) if tensor.device.type == device_type else tensor)

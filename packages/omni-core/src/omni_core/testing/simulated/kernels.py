@@ -22,7 +22,6 @@ _FUSED_FEATURES = {
     "swiglu": (),
     "scaled_residual": (),
     "group_norm_silu": (),
-    "experts": (),
 }
 
 
