@@ -4,8 +4,8 @@ The kernel runs on the whole, real call. The reference needs far more memory, so
 some slices of a large call: those at both ends and in the middle of each dimension that is cut.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -73,12 +73,8 @@ class _Trial(NamedTuple):
         return TrialOutcome(output, is_proof=bool(expected.any()))
 
     def run_kernel(self, call: Any) -> Tensor:
-        try:
+        with _blaming_the_kernel():
             output = self.function(call)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise _KernelFaultError(f"raised {summarize(error)}") from None
         if not isinstance(output, Tensor):
             raise _KernelFaultError(f"returned a {type(output).__name__}")
         return output
@@ -106,9 +102,20 @@ class _Trial(NamedTuple):
         return reference.JUDGES[self.operator](call)
 
     def _compare(self, output: Tensor, expected: Tensor, call: Any) -> None:
-        fault = difference(output, expected, self.operator, input_rounding(call))
+        with _blaming_the_kernel():  # Its output may be on the wrong device.
+            fault = difference(output, expected, self.operator, input_rounding(call))
         if fault is not None:
             raise _KernelFaultError(fault)
+
+
+@contextmanager
+def _blaming_the_kernel() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise _KernelFaultError(f"raised {summarize(error)}") from None
 
 
 def _run_vae_trial(trial: _Trial, call: VaeDecode | VaeEncode) -> TrialOutcome:
