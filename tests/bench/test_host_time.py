@@ -11,8 +11,8 @@ from omni_core.families.stable_diffusion.benchmark_host_time import WORKLOAD as 
 @pytest.mark.parametrize(
     ("workload", "kernel_calls", "most"),
     [
-        (SDXL, {"attention": 140, "group_norm_silu": 34}, 1.15),
-        (FLUX, {"attention": 57, "rope": 152}, 1.8),  # It trades a thousand launches for calls.
+        (SDXL, {"attention": 140, "group_norm_silu": 34}, 0.95),
+        (FLUX, {"attention": 57, "rope": 152}, 1.5),  # Its kernels' calls save many launches.
     ],
     ids=["sdxl", "flux"],
 )

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import diffusers
 import pytest
@@ -9,11 +10,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from omni_core import optimize
+from omni_core import Omni, optimize
 from omni_core.api import Kernel, Limits
+from omni_core.families.flux import seeded as seeded_flux
 from omni_core.integrations.explain import kernel_calls
 from omni_core.kernels.platforms import substitute
 from omni_core.kernels.selection import Selector
+from omni_core.testing.seeded import save_pipeline
 from omni_core.testing.simulated import BACKEND, SimulatedPlatform, as_kernel
 from omni_core.testing.simulated.kernels import simulated_kernels
 from support import error, models, stand_ins, token_models
@@ -94,6 +97,23 @@ def test_a_step_waits_no_more_than_stock(simulated, build):
     stock, fast = pair(model)
     assert waits_added(simulated, stock, fast, inputs) <= 0
     assert kernel_calls(fast)["simulated.attention"]
+
+
+def test_a_step_of_omni_waits_no_more_than_a_pipelines(simulated, tmp_path):
+    def waits_of_one_step(generate):
+        waits = []
+        for steps in (2, 2, 3):  # The first call checks the kernels.
+            with simulated.counting() as counts:
+                generate(f"a cat {len(waits)}", width=32, height=32, num_inference_steps=steps)
+            waits.append(counts.waits.total())
+        return waits[2] - waits[1]
+
+    folder = save_pipeline(seeded_flux.flux, tmp_path)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder).to("sim")
+    with simulated.hollow(), Omni(folder, dtype="float32") as omni:
+        ours = waits_of_one_step(partial(omni.generate, seed=0, max_sequence_length=16))
+        stock = waits_of_one_step(partial(pipeline, max_sequence_length=16))
+    assert ours <= stock
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

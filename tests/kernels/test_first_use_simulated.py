@@ -124,7 +124,7 @@ def test_the_check_needs_little_memory_and_catches_faults_at_the_ends(simulated,
     with simulated.counting() as counts:
         output = run(selector, call)
     assert (len(calls), selector.retired()) == (1, {})
-    assert counts.peak - before < 1.25 * output.nbytes
+    assert counts.peak - before < 1.15 * output.nbytes
 
     # One row, or one head of one row, is wrong. A NaN is found wherever it is.
     depth = {"attention": 3, "rope": 3, "linear": 1}.get(operator, 2)

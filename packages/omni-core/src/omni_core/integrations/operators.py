@@ -18,21 +18,14 @@ from omni_core.vae.statistics import NORMALIZER
 class OperatorRunner:
     """Chooses and runs a kernel for each operator that a block calls on one input, `x`."""
 
-    __slots__ = ("_input", "_input_problem", "patch", "selector")
+    __slots__ = ("input_problem", "patch", "selector")
 
     def __init__(self, patch: Patch, x: Tensor) -> None:
+        weight = next(patch.module.parameters(), None) if torch.is_grad_enabled() else None
         self.patch = patch
-        self.selector = patch.routing.selector(x)
-        self._input = x
-        self._input_problem: Problem | None = None  # A block that runs unfused may never need it.
-
-    @property
-    def input_problem(self) -> Problem:
+        self.input_problem = general_problem("convolution", x, weight)
         """What all of the block's calls have in common: the device, the dtype and the features."""
-        if self._input_problem is None:
-            weight = next(self.patch.module.parameters(), None) if torch.is_grad_enabled() else None
-            self._input_problem = general_problem("convolution", self._input, weight)
-        return self._input_problem
+        self.selector = patch.routing.selector(x)
 
     def serves(self, operator: str) -> bool:
         """Returns whether an operator has a kernel that could take such an input."""

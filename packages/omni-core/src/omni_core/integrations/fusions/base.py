@@ -12,6 +12,7 @@ from omni_core.integrations.class_names import is_stock, table_name
 from omni_core.integrations.operators import CompiledOperatorRunner, OperatorRunner
 from omni_core.integrations.patch import Patch, Routing, is_patch_entry, parameter_names
 from omni_core.integrations.sdpa import AttentionScope
+from omni_core.internals.kernel_modes import is_any_autocast_enabled
 from omni_core.internals.torch_modules import has_custom_convolution, is_hooked, weight_and_bias
 from omni_core.internals.torch_pytree import tree_leaves
 from omni_core.kernels import custom_ops
@@ -47,12 +48,19 @@ class Fusion(Patch):
     operator = "convolution"
     uses: ClassVar[tuple[str, ...]] = ("convolution",)
     """It runs if the platform has a kernel for any of these operators."""
+    remembers_unserved: ClassVar[bool] = False
+    """Set if `is_served` counts nothing, and gives one answer for inputs that are alike."""
 
     def __init__(self, module: nn.Module, role: str, routing: Routing) -> None:
         super().__init__(module, role, routing)
         self.is_stock_block = is_stock(type(module))
         self.is_trusted: bool | None = None
         """Whether it gives the stock forward's result. That is unknown until its first call."""
+        self._last_unserved: object = None
+
+    def refresh(self, routing: Routing) -> None:
+        super().refresh(routing)
+        self._last_unserved = None
 
     def fused(self, ops: OperatorRunner, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Does the block's work through `ops`. The other arguments are the stock forward's."""
@@ -72,12 +80,17 @@ class Fusion(Patch):
         try:
             if not args or not isinstance(args[0], Tensor):
                 raise UnfusableError("its input was not passed first")
-            ops = OperatorRunner(self, args[0])
-            # Where only torch would run, the stock forward does, and gives exactly its own result.
-            if self.is_served(ops, args[0]):
-                if not self.is_trusted:
-                    self._require_trust(ops, args, kwargs)
-                return self.fused(ops, *args, **kwargs)
+            x, kind = args[0], None
+            if self.remembers_unserved and not x.is_nested:
+                kind = (x.shape, x.dtype, x.device, is_any_autocast_enabled())
+            if kind is None or kind != self._last_unserved:
+                ops = OperatorRunner(self, x)
+                # Where only torch would run, the stock forward does, and gives its exact result.
+                if self.is_served(ops, x):
+                    if not self.is_trusted:
+                        self._require_trust(ops, args, kwargs)
+                    return self.fused(ops, *args, **kwargs)
+                self._last_unserved = kind
         except UnfusableError as reason:
             self.not_routed(str(reason), self.uses[0])
         return self.unfused(*args, **kwargs)

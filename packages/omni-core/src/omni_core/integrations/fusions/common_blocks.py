@@ -35,6 +35,7 @@ class ProductFusion(Fusion):
     operator = "linear_fusion"
     uses = ("linear_fusion",)
     quiet = True
+    remembers_unserved = True
     feed_forward_name: ClassVar[str] = "ff"
     """The `FeedForward` whose kernel decides whether the block is fused."""
 
@@ -44,6 +45,8 @@ class ProductFusion(Fusion):
 
 class ScaledProductFusion(ProductFusion):
     """A `ProductFusion` that also pays where only its modulation and its gates have a kernel."""
+
+    remembers_unserved = False
 
     def is_served(self, ops: OperatorRunner, x: Tensor) -> bool:
         return super().is_served(ops, x) or ops.serves_any(("scaled_residual",))
