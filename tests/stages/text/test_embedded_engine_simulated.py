@@ -24,7 +24,7 @@ pytestmark = pytest.mark.simulated
 MODELS = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 1.0},
-    "llama": {"max_position_embeddings": 2048},
+    "llama": {"max_position_embeddings": 2048, "intermediate_size": 96},
 }
 GREEDY = Sampling(seed=0, max_tokens=8)
 RANDOM = replace(GREEDY, temperature=0.8, top_p=0.9, repetition_penalty=1.2, min_tokens=8)
@@ -219,3 +219,12 @@ def test_two_engines_never_capture_at_once(simulated, saved, open_stage, monkeyp
     assert first == second
     assert both_inside.broken
     assert not overlaps
+
+
+@pytest.mark.parametrize("method", ["int8", "fp8", "int4"])
+def test_a_quantized_model_is_replayed_with_one_wait(simulated, saved, open_stage, method):
+    stage = open_stage(saved("llama"), quantization=method)
+    counts = last_decode_step(simulated, stage, 3, GREEDY)
+    assert (counts.launches["graph"], counts.waits.total()) == (1, 1)
+    eager = open_stage(saved("llama"), quantization=method, enforce_eager=True)
+    assert generate(stage, prompts(2), GREEDY) == generate(eager, prompts(2), GREEDY)
