@@ -298,7 +298,7 @@ def _attend_tile(
     tile, key_head = program // KEY_HEADS, program % KEY_HEADS
     # Each token has GROUP rows. Sequence s starts at tile `offsets[s] * GROUP // ROWS + s`, which
     # leaves room for its last, partial tile.
-    sequence = -1
+    sequence = tl.full([], -1, tl.int32)
     for first in range(0, sequences, ROWS):
         candidate = first + tl.arange(0, ROWS)
         exists = candidate < sequences

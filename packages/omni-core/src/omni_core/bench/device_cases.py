@@ -13,6 +13,7 @@ from omni_core.api import (
     GroupNorm,
     GroupNormSilu,
     InputError,
+    PagedAttention,
     RmsNormalization,
     Rope,
     ScaledResidual,
@@ -111,6 +112,38 @@ def _operators(setup: DeviceSetup) -> Iterator[Comparison]:
             {"reference": partial(reference.JUDGES[call.operator], call)},
             dtype,
             bytes_moved=passes * x.nbytes,
+        )
+    yield from _paged_decoding(setup)
+
+
+def _paged_decoding(setup: DeviceSetup) -> Iterator[Comparison]:
+    """Yields decode steps with an 8B model's heads, each of which reads 512 MiB of KV cache."""
+    selector = setup.selector
+    layout = selector.ranking("paged_attention")[0].limits.cache_layout
+    indices = partial(torch.tensor, dtype=torch.int32, device=setup.device)
+    for sequences, length in [(1, 512)] if setup.is_trial else [(4, 32768), (64, 2048)]:
+        blocks = sequences * length // layout.block_tokens
+        key_shape, value_shape = layout.shapes(blocks, key_heads=8, dim=128)
+        call = PagedAttention(
+            input=setup.random(sequences, 32, 128),
+            key=setup.random(sequences, 8, 128),
+            value=setup.random(sequences, 8, 128),
+            key_cache=setup.random(*key_shape),
+            value_cache=setup.random(*value_shape),
+            blocks=indices(torch.randperm(blocks).view(sequences, -1).numpy()),
+            sequences=indices(range(sequences)),
+            positions=indices([length - 1] * sequences),
+            scale=128**-0.5,
+            layout=layout,
+        )
+        kernel = selector.choose(fused_problem(call), None).kernel.name
+        yield Comparison(
+            f"paged_attention, decoding {sequences} x {length:,} tokens",
+            partial(selector.apply, call),
+            partial(list, [kernel]),
+            {"reference": partial(reference.JUDGES[call.operator], call)},
+            setup.dtype,
+            bytes_moved=(call.key.nbytes + call.value.nbytes) * length,
         )
 
 
