@@ -9,13 +9,30 @@ from torch.nn import functional
 from omni_core.api import CacheLayout
 from omni_core.kernels import reference_decoding
 from omni_core.kernels.reference_decoding import attend_batched, attend_each, write_cache
-from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
+from omni_core.testing.paged_steps import PagedChunk, exact_attention, paged_call
 
 HEADS = (6, 2, 8)
 STEPS = {
-    "decode": [Chunk(0, 1), Chunk(15, 1), Chunk(16, 1), Chunk(200, 1), Chunk(3, 1)],
-    "mixed": [Chunk(9, 1), Chunk(140, 1), Chunk(0, 1), Chunk(0, 37), Chunk(130, 5), Chunk(2, 5)],
-    "shared": [Chunk(0, 40), Chunk(32, 3, shared_blocks=1), Chunk(32, 1, shared_blocks=1)],
+    "decode": [
+        PagedChunk(0, 1),
+        PagedChunk(15, 1),
+        PagedChunk(16, 1),
+        PagedChunk(200, 1),
+        PagedChunk(3, 1),
+    ],
+    "mixed": [
+        PagedChunk(9, 1),
+        PagedChunk(140, 1),
+        PagedChunk(0, 1),
+        PagedChunk(0, 37),
+        PagedChunk(130, 5),
+        PagedChunk(2, 5),
+    ],
+    "shared": [
+        PagedChunk(0, 40),
+        PagedChunk(32, 3, shared_blocks=1),
+        PagedChunk(32, 1, shared_blocks=1),
+    ],
 }
 
 
@@ -59,7 +76,7 @@ def test_a_decode_step_is_one_attention_that_ignores_the_hosts_lengths(attention
 
 def test_many_lengths_share_a_few_shapes(attention_shapes):
     for length in range(2, 250, 3):
-        chunks = [Chunk(length, 1)] * (length % 4 + 5) + [Chunk(0, length)]
+        chunks = [PagedChunk(length, 1)] * (length % 4 + 5) + [PagedChunk(0, length)]
         attend_batched(paged_call(chunks, CacheLayout(), HEADS, torch.float32))
     assert len(set(attention_shapes)) == 7  # Five for the prefills, and two for the decodes.
 

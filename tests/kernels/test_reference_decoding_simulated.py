@@ -7,7 +7,7 @@ import torch
 
 from omni_core.api import CacheLayout
 from omni_core.kernels.reference_decoding import paged_attention
-from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
+from omni_core.testing.paged_steps import PagedChunk, exact_attention, paged_call
 from support import error
 
 pytestmark = pytest.mark.simulated
@@ -28,7 +28,7 @@ def counted(simulated, call):
 @pytest.mark.parametrize("options", [{}, {"window": 9, "softcap": 2.0}])
 def test_a_decode_step_never_waits_and_its_launches_do_not_grow(simulated, options):
     few, many = (
-        counted(simulated, step(simulated, [Chunk(7 * n, 1) for n in range(size)], **options))
+        counted(simulated, step(simulated, [PagedChunk(7 * n, 1) for n in range(size)], **options))
         for size in (2, 40)
     )
     assert (few.waits, many.waits, many.uploads) == ({}, {}, 0)
@@ -36,18 +36,20 @@ def test_a_decode_step_never_waits_and_its_launches_do_not_grow(simulated, optio
 
 
 def test_a_mixed_step_never_waits(simulated):
-    counts = counted(simulated, step(simulated, [Chunk(5, 1), Chunk(0, 37), Chunk(20, 1)]))
+    counts = counted(
+        simulated, step(simulated, [PagedChunk(5, 1), PagedChunk(0, 37), PagedChunk(20, 1)])
+    )
     assert (counts.waits, counts.uploads) == ({}, 0)
 
 
 def test_later_layers_reuse_the_first_ones_indices(simulated):
-    call = step(simulated, [Chunk(5, 1)] * 4)
+    call = step(simulated, [PagedChunk(5, 1)] * 4)
     counted(simulated, call)
     assert counted(simulated, call).launches.total() <= 7
 
 
 def test_a_captured_step_follows_its_tensors(simulated):
-    call = step(simulated, [Chunk(150, 1), Chunk(40, 1)])
+    call = step(simulated, [PagedChunk(150, 1), PagedChunk(40, 1)])
     lengths = call.batch.lengths.clone()
     call.batch = replace(call.batch, lengths=torch.ones_like(lengths), host_lengths=[1, 1])
     replay, output = simulated.platform.capture(lambda: paged_attention(call))

@@ -18,7 +18,7 @@ from omni_core.kernels.fused import fused_problem
 from omni_core.kernels.platforms import substitute
 from omni_core.kernels.selection import Selector
 from omni_core.testing.linear_cases import random_weight
-from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
+from omni_core.testing.paged_steps import PagedChunk, exact_attention, paged_call
 from support import error, oracle, stand_ins
 
 ROOT = Path(__file__).parents[2]
@@ -61,7 +61,9 @@ def route_linear(selector, weight_format, outputs=16):
 
 def route_paged(selector, layout, heads=(4, 2, 128), **options):
     """Checks one mixed step's numbers. Returns the kernel that ran, and the others' reasons."""
-    call = paged_call([Chunk(130, 1), Chunk(3, 9)], layout, heads, torch.bfloat16, **options)
+    call = paged_call(
+        [PagedChunk(130, 1), PagedChunk(3, 9)], layout, heads, torch.bfloat16, **options
+    )
     expected = exact_attention(call)[0]
     output, choice = selector.run(fused_problem(call), None, lambda kernel: call)
     assert error(output, expected) < 1e-2

@@ -8,7 +8,7 @@ import torch
 from omni_core.api import CacheLayout, Kernel, Limits
 from omni_core.kernels.reference_decoding import attend_each, paged_attention, write_cache
 from omni_core.testing import kernels
-from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
+from omni_core.testing.paged_steps import PagedChunk, exact_attention, paged_call
 from omni_core.testing.subject import Subject
 from support import error
 from support.planted import planted
@@ -94,7 +94,7 @@ def test_a_planted_fault_is_caught(wrong, caught_by):
 
 @pytest.mark.parametrize(("function", "retired"), [(paged_attention, []), (attend_each, ["paged"])])
 def test_a_kernel_that_writes_no_cache_fails_its_first_use(function, retired):
-    call = paged_call([Chunk(0, 5)], LAYOUT, (2, 1, 8), torch.float32)
+    call = paged_call([PagedChunk(0, 5)], LAYOUT, (2, 1, 8), torch.float32)
     expected, *caches = exact_attention(call)
     with planted(kernel(function, proven=False)) as selector:
         assert error(selector.apply(call), expected) < 1e-5

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 import omni_triton.launch
 from omni_core import api
 from omni_core.testing.linear_cases import random_weight
-from omni_core.testing.paged_steps import Chunk, paged_call
+from omni_core.testing.paged_steps import PagedChunk, paged_call
 from omni_cuda.platform import CudaPlatform
 from omni_rocm.platform import RocmPlatform
 
@@ -51,8 +51,12 @@ def calls():
 
 def paged_calls():
     """Two models. The first takes steps whose sizes Triton would specialize on, if it were let."""
-    layout, mixed = api.CacheLayout(tokens_first=True), [Chunk(40, 1), Chunk(3, 9)]
-    for chunks, window in ((mixed, None), ([Chunk(0, 2)], 1), ([Chunk(250, 1)] * 16, 100)):
+    layout, mixed = api.CacheLayout(tokens_first=True), [PagedChunk(40, 1), PagedChunk(3, 9)]
+    for chunks, window in (
+        (mixed, None),
+        ([PagedChunk(0, 2)], 1),
+        ([PagedChunk(250, 1)] * 16, 100),
+    ):
         call = paged_call(chunks, layout, (8, 2, 128), torch.bfloat16, window=window)
         yield "paged_attention", call
     call.batch.lengths = torch.ones(17, dtype=torch.int32)[1:]  # As a slice of one upload.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omni_core.api import CacheLayout
-from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
+from omni_core.testing.paged_steps import PagedChunk, exact_attention, paged_call
 from support import error
 
 LAYOUT = CacheLayout(tokens_first=True)
@@ -38,27 +38,27 @@ def only(call, tokens, width=None):
 
 @pytest.mark.parametrize("heads", [(2, 2, 64), (3, 1, 80), (20, 1, 96), (2, 1, 128), (5, 5, 256)])
 def test_the_usual_head_sizes(heads):
-    assert_right(step([Chunk(70, 1), Chunk(30, 9)], heads))
+    assert_right(step([PagedChunk(70, 1), PagedChunk(30, 9)], heads))
 
 
 def test_splits_grow_once_there_are_as_many_as_it_merges():
-    assert_right(step([Chunk(8192, 1)]))
+    assert_right(step([PagedChunk(8192, 1)]))
 
 
 @pytest.mark.parametrize("window", [1, 256, 257])
 def test_keys_before_the_window_are_never_loaded(window):
-    call = step([Chunk(400, 1), Chunk(400, 50)], window=window)
+    call = step([PagedChunk(400, 1), PagedChunk(400, 50)], window=window)
     hidden = torch.arange(401 - window)
     call.value_cache[call.blocks[:, hidden // 16], hidden % 16] = torch.nan
     assert_right(call)
 
 
 def test_a_tile_finds_its_sequence_among_many():
-    assert_right(step([Chunk(0, 2)] * 64 + [Chunk(3, 70)], (1, 1, 136)))
+    assert_right(step([PagedChunk(0, 2)] * 64 + [PagedChunk(3, 70)], (1, 1, 136)))
 
 
 def test_a_sequence_gives_the_same_bits_alone_and_in_any_batch():
-    call = step([Chunk(5, 50), Chunk(600, 1), Chunk(1100, 1)], width=128)
+    call = step([PagedChunk(5, 50), PagedChunk(600, 1), PagedChunk(1100, 1)], width=128)
     mixed = attend(call)
     assert torch.equal(attend(only(call, slice(50, 52))), mixed[50:])
     assert torch.equal(attend(only(call, slice(50, 51), width=38)), mixed[50:51])
@@ -66,7 +66,7 @@ def test_a_sequence_gives_the_same_bits_alone_and_in_any_batch():
 
 
 def test_a_slot_may_lie_beyond_32_bit_offsets():
-    call = step([Chunk(20, 1), Chunk(20, 3)])
+    call = step([PagedChunk(20, 1), PagedChunk(20, 3)])
     expected = attend(call)
     first_block = 2**31 // call.key_cache[0].numel()
     # The two caches overlap, and only their ends are touched, so they take almost no memory.

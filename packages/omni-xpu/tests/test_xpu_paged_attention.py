@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from omni_core.api import CacheLayout
-from omni_core.testing.paged_steps import Chunk, paged_call
+from omni_core.testing.paged_steps import PagedChunk, paged_call
 from omni_xpu import BACKEND
 from support import error, vendors
 
@@ -42,7 +42,7 @@ def test_the_stand_in_agrees_with_the_wheels_own_fallback(window, tmp_path):
     path = vendors.wheel(WHEEL).extract("vllm_xpu_kernels/flash_attn_interface.py", tmp_path)
     spec = importlib.util.spec_from_file_location("interface", path)
     spec.loader.exec_module(real := importlib.util.module_from_spec(spec))
-    call = paged_call([Chunk(70, 1), Chunk(3, 9)], LAYOUT, (4, 2, 128), torch.float16)
+    call = paged_call([PagedChunk(70, 1), PagedChunk(3, 9)], LAYOUT, (4, 2, 128), torch.float16)
     q, batch = call.input, call.batch
     k, v = torch.randn(2, *call.key_cache.shape).half()
     tables = batch.offsets, None, batch.lengths, batch.blocks

@@ -11,7 +11,7 @@ from omni_core.api import PagedAttention, Problem
 from omni_core.kernels.fused import fused_problem
 from omni_core.kernels.selection import Choice, Selector
 from omni_core.testing.case import Draw, Scenario
-from omni_core.testing.paged_steps import Chunk, exact_attention, paged_call
+from omni_core.testing.paged_steps import PagedChunk, exact_attention, paged_call
 from omni_core.testing.subject import expect
 
 
@@ -51,7 +51,7 @@ class _PagedCase:
         return is_free
 
 
-def _case(draw: Draw, chunks: list[Chunk], has_spare_width: bool = False) -> _PagedCase:
+def _case(draw: Draw, chunks: list[PagedChunk], has_spare_width: bool = False) -> _PagedCase:
     """Draws the heads, features and inputs of a step."""
     layout = draw.limits.cache_layout
     longest = max(chunk.cached + chunk.new for chunk in chunks)
@@ -78,10 +78,10 @@ def _case(draw: Draw, chunks: list[Chunk], has_spare_width: bool = False) -> _Pa
     return _PagedCase(call)
 
 
-def _chunks(draw: Draw, *new_counts: int) -> list[Chunk]:
+def _chunks(draw: Draw, *new_counts: int) -> list[PagedChunk]:
     """Draws sequences that end before, on and after the edge of a block."""
     block = draw.limits.cache_layout.block_tokens
-    return [Chunk(draw.pick(0, 1, block - 1, block, 2 * block + 5), new) for new in new_counts]
+    return [PagedChunk(draw.pick(0, 1, block - 1, block, 2 * block + 5), new) for new in new_counts]
 
 
 def _decode(draw: Draw) -> _PagedCase:
@@ -107,21 +107,23 @@ def _by_token(draw: Draw) -> _PagedCase:
 def _shared_blocks(draw: Draw) -> _PagedCase:
     """Draws sequences that read a block which another one writes in the same step."""
     block = draw.limits.cache_layout.block_tokens
-    readers = [Chunk(block, 1, shared_blocks=1), Chunk(block + 2, 4, shared_blocks=1)]
-    return _case(draw, [Chunk(block - 5, 8), *readers])
+    readers = [PagedChunk(block, 1, shared_blocks=1), PagedChunk(block + 2, 4, shared_blocks=1)]
+    return _case(draw, [PagedChunk(block - 5, 8), *readers])
 
 
 def _long_decode(draw: Draw) -> _PagedCase:
-    return _case(draw, [Chunk(1100, 1), Chunk(2, 1), Chunk(511, 1)])
+    return _case(draw, [PagedChunk(1100, 1), PagedChunk(2, 1), PagedChunk(511, 1)])
 
 
 def _long_mixed(draw: Draw) -> _PagedCase:
-    return _case(draw, [Chunk(600, 1), Chunk(530, 35)])
+    return _case(draw, [PagedChunk(600, 1), PagedChunk(530, 35)])
 
 
 def _replayed_decode(draw: Draw) -> _PagedCase:
     """Draws a step as a graph replays it: the host still has the lengths of the capture."""
-    case = _case(draw, [Chunk(600, 1), *_chunks(draw, 1), Chunk(0, 1)], has_spare_width=True)
+    case = _case(
+        draw, [PagedChunk(600, 1), *_chunks(draw, 1), PagedChunk(0, 1)], has_spare_width=True
+    )
     if draw.limits.capturable:
         case.call.by_sequence().host_lengths = [1, 1, 1]
     return case

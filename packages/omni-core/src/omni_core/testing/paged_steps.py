@@ -10,8 +10,8 @@ import torch
 from omni_core.api import CacheLayout, PagedAttention, PagedBatch
 
 
-class Chunk(NamedTuple):
-    """A Chunk is one sequence's share of a step."""
+class PagedChunk(NamedTuple):
+    """A PagedChunk is one sequence's share of a step."""
 
     cached: int
     """The tokens that are in the cache already."""
@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
 
 
 def paged_call(
-    chunks: Sequence[Chunk],
+    chunks: Sequence[PagedChunk],
     layout: CacheLayout,
     heads: tuple[int, int, int],
     dtype: torch.dtype,
