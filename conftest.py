@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from support import forget_platforms, stand_ins, warm
 
+pytest.register_assert_rewrite("support.device_models")
 settings.register_profile(
     "seeded",
     derandomize=True,

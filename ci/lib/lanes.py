@@ -4,6 +4,7 @@ A backend keeps its lanes in its own package, as lane*.toml, with paths relative
 The core's lanes are in ci/lanes/, with paths relative to the repository.
 """
 
+import math
 import os
 import subprocess
 import sys
@@ -11,13 +12,37 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 LAST_FULL_RUN = "ci/last-full-run"
 """This file holds the commit on which `.ci/run --all` last passed."""
 
 _CORE_LANES = ROOT / "ci/lanes"
-_KEYS_WITH_PATHS = ("packages", "commands", "paths", "plugins", "tests", "quick")
+_KEYS_WITH_PATHS = ("packages", "commands", "paths", "plugins", "tests", "quick", "rehearsal")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """A Part is the tests or the benchmarks that a lane can run alone on its device.
+
+    Each field but `name` is a key of a table under `parts` in a lane file.
+    """
+
+    name: str
+    tests: Sequence[Path] = ()
+    """The files and folders whose tests it runs, if they have the lane's name as a mark."""
+    without: Sequence[Path] = ()
+    """The files among those that are left to another part."""
+    workers: int = 0
+    """How many test workers suit it, given the cores. By default each device has one."""
+    bench: Sequence[str] = ()
+    """The suites of `omni bench` that it runs, each in a process of its own."""
+
+    @property
+    def kind(self) -> str:
+        """The value of `--part` that chooses it along with the other parts like it."""
+        return "bench" if self.bench else "tests"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +68,14 @@ class Lane:
     """Optional bindings that it installs on the device's machine."""
     bench: str = ""
     """The benchmark suite to run on the device. A lane without one needs no device."""
+    parts: Sequence[Part] = ()
+    """What it runs on the device. By default one part has all its tests, and another `bench`."""
+    part_minutes: float = math.inf
+    """How long one part may take before it is stopped."""
+    total_minutes: float = math.inf
+    """How long all of them may take together."""
+    rehearsal: Sequence[Path] = ()
+    """The tests that run its parts' code on the simulated device, for `--stand-in --python`."""
     environment: Sequence[str] = ()
     """Requirements that replace the locked ones."""
     extra: str = ""
@@ -83,21 +116,55 @@ def read_lane(file: Path) -> Lane:
         values = tomllib.loads(file.read_text())
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot read the lane {file}: {error}")
-    keys = [declared.name for declared in fields(Lane) if declared.name != "file"]
-    for key, value in values.items():
-        if key not in keys:
-            sys.exit(f"{file} has the unknown key {key!r}. The keys are {', '.join(keys)}.")
-        takes_a_list = getattr(Lane, key, None) == ()  # Such a field's default is ().
-        if takes_a_list and not isinstance(value, list):
-            sys.exit(f"In {file}, {key!r} must be a list.")
+    tables = values.pop("parts", {})
+    _check_keys(values, Lane, "file", str(file))
     if "name" not in values:
         sys.exit(f"{file} has no `name`. Give it the name of its backend.")
     if not values.keys() & {"packages", "tests", "commands"}:
         sys.exit(f'{file} has nothing to run. Add `packages = ["."]`.')
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        sys.exit(f"In {file}, each part must be a table, such as [parts.kernels].")
     base = ROOT if file.parent == _CORE_LANES else file.parent
     for key in _KEYS_WITH_PATHS:
-        values[key] = [Path(os.path.normpath(base / path)) for path in values.get(key, ())]
-    return Lane(file=file, **values)
+        values[key] = _absolute(values.get(key, ()), base)
+    parts = [_read_part(name, table, file, base) for name, table in tables.items()]
+    if not parts and values.get("bench"):
+        all_tests = Part(name="tests", tests=[*values["tests"], *values["packages"]])
+        parts = [all_tests, Part(name="bench", bench=[values["bench"]])]
+    return Lane(file=file, parts=parts, **values)
+
+
+def _read_part(name: str, table: dict[str, Any], file: Path, base: Path) -> Part:
+    place = f"the part {name!r} of {file}"
+    _check_keys(table, Part, "name", place)
+    if bool(table.get("tests")) == bool(table.get("bench")):
+        sys.exit(f"Give {place} either `tests` or `bench`.")
+    for key in ("tests", "without"):
+        table[key] = _absolute(table.get(key, ()), base)
+    return Part(name=name, **table)
+
+
+def _check_keys(values: Mapping[str, Any], record: type[Any], not_a_key: str, place: str) -> None:
+    keys = [declared.name for declared in fields(record) if declared.name != not_a_key]
+    for key, value in values.items():
+        if key not in keys:
+            sys.exit(f"In {place} is the unknown key {key!r}. The keys are {', '.join(keys)}.")
+        takes_a_list = getattr(record, key, None) == ()  # Such a field's default is ().
+        if takes_a_list and not isinstance(value, list):
+            sys.exit(f"In {place}, {key!r} must be a list.")
+
+
+def _absolute(paths: Sequence[str], base: Path) -> list[Path]:
+    return [Path(os.path.normpath(base / path)) for path in paths]
+
+
+def chosen_parts(lane: Lane, names: Sequence[str]) -> list[Part]:
+    """Returns the parts of these names or kinds, in the lane's order, or with no names all."""
+    known = dict.fromkeys(name for part in lane.parts for name in (part.name, part.kind))
+    for name in names:
+        if name not in known:
+            sys.exit(f"The lane {lane.name} has no part {name!r}. Give one of {', '.join(known)}.")
+    return [part for part in lane.parts if not names or {part.name, part.kind} & set(names)]
 
 
 def _workspace_lanes() -> dict[str, Lane]:

@@ -1,9 +1,7 @@
 from pathlib import Path
 
 import pytest
-import torch
 
-from omni_core.api import Captured
 from omni_core.kernels.platforms import open_platform
 from omni_core.testing import BackendConformance
 
@@ -25,13 +23,3 @@ def test_fa3_loads_on_hopper():
     selector = open_platform("cuda")
     reason = selector.unavailable(selector.named("attention", "cuda.fa3"))
     assert reason is None if selector.architecture == "sm_90" else "architecture" in reason
-
-
-@pytest.mark.cuda
-def test_the_device_works_after_a_failed_capture():
-    stream, x = torch.cuda.current_stream(), torch.ones(4, device="cuda")
-    waits = Captured(lambda x: x * x.sum().item(), open_platform("cuda").platform)
-    assert [waits(x).tolist() for _ in range(3)] == [[4.0] * 4] * 3
-    assert waits.failure
-    assert torch.cuda.current_stream() == stream
-    assert torch.randn(4, device="cuda").isfinite().all()

@@ -1,6 +1,7 @@
 """Times omni beside its peers on one device, interleaved in this process."""
 
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from omni_core.api import Platform
-from omni_core.bench.suite import Result, Suite, SuiteRun, interleave, summarize_times
-from omni_core.bench.tables import Columns, format_table, speed_column
+from omni_core.bench.suite import Result, Suite, SuiteRun, interleave, summarize_times, wrong_output
+from omni_core.bench.tables import Columns, format_lines, format_table, speed_column
 from omni_core.config.settings import resolve
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import Selector
 from omni_core.kernels.tolerances import tolerance
+from omni_core.plugin.errors import summarize
+from omni_core.testing.simulated.memory import DEVICE_TYPE as SIMULATED_DEVICE_TYPE
 
 _ROUNDS = 11
 _WARM_UP_CALLS = 3  # They cover compiling, the check on first use and graph capture.
@@ -50,8 +53,8 @@ class DeviceSetup:
         self.workloads = workloads
         self.device = selector.platform.device()
         self.dtype = getattr(torch, resolve({}, selector.backend.defaults).dtype)
-        self.is_trial = self.device.type == "cpu"
-        """On a CPU the work is shrunk, and only tries the suite out."""
+        self.is_trial = self.device.type in ("cpu", SIMULATED_DEVICE_TYPE)
+        """On a CPU or the simulated device the work is shrunk, and only tries the suite out."""
         self.shrink = _CPU_SHRINK if self.is_trial else 1
 
     def random(self, *shape: int) -> Tensor:
@@ -66,9 +69,20 @@ def device_suite(comparisons: Callable[[DeviceSetup], Iterable[Comparison]]) -> 
         selector = open_platform(run.platform)
         torch.manual_seed(0)
         for comparison in comparisons(DeviceSetup(selector, run.workloads)):
-            yield _compare(comparison, selector.platform, run.rounds or _ROUNDS)
+            try:
+                result = _compare(comparison, selector.platform, run.rounds or _ROUNDS)
+            except Exception as error:  # Time on a device is scarce, so the others still run.
+                traceback.print_exc()
+                result = {"title": comparison.title, "failure": summarize(error)}
+            yield result
 
-    return Suite(run=run_comparisons, table=_table, cpu_only=False)
+    return Suite(run=run_comparisons, table=_table, fault=_fault, cpu_only=False)
+
+
+def _fault(key: str, result: Result) -> str | None:
+    if "failure" in result:
+        return f"{key} failed: {result['failure']}."
+    return wrong_output(key, result)
 
 
 def _seconds_per_call(platform: Platform, function: Callable[[], Tensor], calls: int) -> float:
@@ -117,6 +131,8 @@ def _compare(comparison: Comparison, platform: Platform, rounds: int) -> Result:
 
 
 def _table(result: Result) -> str:
+    if "failure" in result:
+        return format_lines(result["title"], [f"failed: {result['failure']}"])
     columns: Columns = {
         "median": lambda row: f"{row['median_s'] * 1e3:.3f} ms",
         "spread": lambda row: f"{row['spread']:.0%}",

@@ -25,6 +25,7 @@ _BUILT_IN = {
     "device/device-operators": "device_cases:OPERATORS",
     "device/device-linear": "device_linear:SUITE",
     "device/device-blocks": "device_blocks:SUITE",
+    "device/device-text": "device_text:SUITE",
     "device/device-offload": "device_cases:OFFLOAD",
     "gguf/gguf-135m": "gguf.suites:REAL",
     "gguf/gguf-1.6b": "gguf.suites:SEEDED",

@@ -5,11 +5,11 @@ import os
 import platform
 import sys
 from argparse import Namespace
-from typing import Any
+from typing import Any, TextIO
 
 from omni_core.bench.model_session import PEERS
 from omni_core.bench.registry import DEFAULT_GROUP, DEVICE_GROUP, select_suites
-from omni_core.bench.suite import SuiteRun
+from omni_core.bench.suite import Result, Suite, SuiteRun
 from omni_core.cli.generate import quiet_libraries
 from omni_core.config.settings import requested_platform
 from omni_core.options.checks import whole_number
@@ -48,30 +48,41 @@ def run(arguments: Namespace) -> int:
     heading = "{processor}, {threads} threads, {platform} ({architecture})"
     print(heading.format_map(report), file=table_stream)
     faults = []
-    for name, suite, workloads in suites:
-        print(f"[{name}] running", file=sys.stderr)
-        suite_run = SuiteRun(
-            name=name,
-            platform=report["platform"],
-            threads=report["threads"],
-            rounds=arguments.rounds,
-            peers=peers,
-            workloads=workloads,
-        )
-        for result in suite.run(suite_run):
-            key = name if suite.has_one_result else f"{name}: {result['title']}"
-            while key in report["cases"]:  # Two families' workloads may have the same title.
-                key += " (again)"
-            report["cases"][key] = result
-            print(suite.table(result), file=table_stream, flush=True)
-            fault = suite.fault(key, result)
-            if fault:
-                faults.append(fault)
-    if arguments.json:
-        print(json.dumps(report, indent=2))
+    try:
+        for name, suite, workloads in suites:
+            print(f"[{name}] running", file=sys.stderr)
+            suite_run = SuiteRun(
+                name=name,
+                platform=report["platform"],
+                threads=report["threads"],
+                rounds=arguments.rounds,
+                peers=peers,
+                workloads=workloads,
+            )
+            faults += _run_suite(suite, suite_run, report["cases"], table_stream)
+    finally:  # An error or an interruption loses none of the results before it.
+        if arguments.json:
+            print(json.dumps(report, indent=2))
     if faults:
         raise OmniError(" ".join(faults))
     return 0
+
+
+def _run_suite(
+    suite: Suite, run: SuiteRun, cases: dict[str, Result], table_stream: TextIO
+) -> list[str]:
+    """Adds each result to `cases` and prints it. Returns why any of them is void."""
+    faults = []
+    for result in suite.run(run):
+        key = run.name if suite.has_one_result else f"{run.name}: {result['title']}"
+        while key in cases:  # Two families' workloads may have the same title.
+            key += " (again)"
+        cases[key] = result
+        print(suite.table(result), file=table_stream, flush=True)
+        fault = suite.fault(key, result)
+        if fault:
+            faults.append(fault)
+    return faults
 
 
 def _parse_peers(text: str | None) -> list[str]:
