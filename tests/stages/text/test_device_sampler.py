@@ -8,7 +8,7 @@ from omni_core.api import OmniError
 from omni_core.kernels.platforms import open_platform
 from omni_core.stages.text.device_sampler import DeviceSampler
 from omni_core.stages.text.engine import Sampling
-from omni_core.stages.text.sampler import Draw, Sampler, sample_on_host
+from omni_core.stages.text.sampler import Sampler, TokenDraw, sample_on_host
 
 VOCABULARY = 60
 FILTERS = [
@@ -27,7 +27,7 @@ def sample():
 
 
 def new_draw(seed=0, tokens=(), generated=0, **options):
-    return Draw(Sampler(Sampling(seed=seed, max_tokens=99, **options)), tokens, generated)
+    return TokenDraw(Sampler(Sampling(seed=seed, max_tokens=99, **options)), tokens, generated)
 
 
 def probabilities(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):

@@ -228,3 +228,19 @@ def test_a_quantized_model_is_replayed_with_one_wait(simulated, saved, open_stag
     assert (counts.launches["graph"], counts.waits.total()) == (1, 1)
     eager = open_stage(saved("llama"), quantization=method, enforce_eager=True)
     assert generate(stage, prompts(2), GREEDY) == generate(eager, prompts(2), GREEDY)
+
+
+def test_a_kernel_that_is_wrong_only_on_long_contexts_is_retired(
+    simulated, change_paged_kernel, saved, open_stage
+):
+    def forgetting_past_256(function):
+        def attend(call):
+            output = function(call)
+            return 0 * output if call.batch.is_decode and call.blocks.shape[1] > 16 else output
+
+        return attend
+
+    change_paged_kernel(forgetting_past_256)
+    stage, long = open_stage(saved("llama")), [list(range(3, 255))]
+    assert generate(stage, long, GREEDY) == stock(saved("llama"), long)
+    assert list(simulated.selector.retired()) == ["simulated.paged_attention"]

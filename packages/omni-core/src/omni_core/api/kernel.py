@@ -45,6 +45,8 @@ class Problem(NamedTuple):
     """Whether a kernel that is `batch_invariant` should be chosen over a faster one."""
     cache_layout: CacheLayout | None = None
     """That of a "paged_attention" call's KV cache. None while the cache has yet to be made."""
+    context: int = 0
+    """The most keys that a sequence can have in that call's block table."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,8 @@ def fused_problem(call: Fused) -> Problem:
         features.add("mixed_dtypes")
     general = general_problem(call.operator, x, *others)
     features |= general.features - {"autocast"}
-    layout = call.layout if isinstance(call, PagedAttention) else None
-    return Problem(
-        call.operator, general.device_type, x.dtype, frozenset(features), shape, cache_layout=layout
-    )
+    problem = Problem(call.operator, general.device_type, x.dtype, frozenset(features), shape)
+    if isinstance(call, PagedAttention):
+        context = call.blocks.shape[1] * call.layout.block_tokens
+        return problem._replace(cache_layout=call.layout, context=context)
+    return problem

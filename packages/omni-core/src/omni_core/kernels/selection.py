@@ -280,4 +280,4 @@ def _size_class(problem: Problem) -> Problem:
     Kernels change path with size, but checking every length would double the cost of decoding.
     """
     sizes = tuple(n.bit_length() if isinstance(n, int) else n for n in problem.shape or ())
-    return problem._replace(shape=sizes)
+    return problem._replace(shape=sizes, context=problem.context.bit_length())

@@ -22,7 +22,7 @@ from omni_core.kernels.selection import Route, Selector
 from omni_core.stages.text.device_sampler import NO_TOKEN, DeviceSampler
 from omni_core.stages.text.engine import Sampling
 from omni_core.stages.text.loading import decoder_of
-from omni_core.stages.text.sampler import NOT_FINITE, Draw, Sampler, sample_on_host
+from omni_core.stages.text.sampler import NOT_FINITE, Sampler, TokenDraw, sample_on_host
 
 _GREEDY = Sampling(seed=0, max_tokens=1)
 _RANDOM = replace(_GREEDY, temperature=1, top_k=50, top_p=0.8)  # Fixed, in transformers too.
@@ -90,7 +90,7 @@ class CodePredictor:
         for first in first_codes:
             sampler = Sampler(_sampling_for(first))
             sampler.generator = first.sampler.generator
-            draws.append(Draw(sampler, (), 0))
+            draws.append(TokenDraw(sampler, (), 0))
 
         def draw(index: int, logits: Tensor) -> Tensor:
             outcomes = sample_on_host(logits, draws)

@@ -76,13 +76,15 @@ class Decoder:
 
     def allocate(self, blocks: int) -> None:
         """Makes a KV cache of so many blocks. On a CPU, a block takes memory only once used."""
-        empty = partial(torch.empty, dtype=self.dtype, device=self.device)
+        # A vendor's kernel may multiply an unwritten slot by zero, which would not hide a NaN.
+        make = torch.empty if self.device.type == "cpu" else torch.zeros
+        blank = partial(make, dtype=self.dtype, device=self.device)
         self.spare_block = blocks
         self.caches = []
         for layer in self.layers:
             keys, values = self.layout.shapes(blocks + 1, layer.key_heads, layer.head_dim)
-            self.caches.append((empty(keys), empty(values)))
-        self.hidden_cache = empty(blocks * self.layout.block_tokens, self._hidden_width)
+            self.caches.append((blank(keys), blank(values)))
+        self.hidden_cache = blank(blocks * self.layout.block_tokens, self._hidden_width)
         self._graphs = DecodeGraphs(self) if self.replays else None
 
     def step_of(self, pieces: Sequence[SequenceChunk]) -> DecoderStep:
@@ -147,7 +149,7 @@ class Decoder:
             batch=step.batch,
             **options,
         )
-        return self.apply(call, call.window)
+        return self.apply(call, (call.window, call.blocks.shape[1]))
 
     def apply(self, call: Fused, variant: object = None) -> Tensor:
         """Runs an operator on the kernel that was chosen for the first such call.

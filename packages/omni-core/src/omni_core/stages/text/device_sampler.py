@@ -14,7 +14,7 @@ from torch import Tensor
 
 from omni_core.api import OmniError, Platform
 from omni_core.stages.text.engine import Sampling
-from omni_core.stages.text.sampler import NOT_FINITE, Draw, sample_on_host
+from omni_core.stages.text.sampler import NOT_FINITE, TokenDraw, sample_on_host
 
 NO_TOKEN = -1
 """What `DeviceSampler.draw` gives for a row whose best logit is not finite."""
@@ -41,7 +41,7 @@ class DeviceSampler:
         window = torch.arange(vocabulary, dtype=torch.int32)
         self._first_windows = torch.stack([window, window + table_size]).to(platform.device())
 
-    def __call__(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | OmniError]:
+    def __call__(self, logits: Tensor, draws: Sequence[TokenDraw]) -> list[int | OmniError]:
         """Returns each row's token, or why it has none. `logits` may be changed in place.
 
         A model whose generation config needs transformers' own processors is sampled on the host.
@@ -117,7 +117,7 @@ class DeviceSampler:
         uniform = (bits + 0.5) / _RANDOM_RANGE
         return -torch.log1p(-uniform)
 
-    def _penalize(self, scores: Tensor, draws: Sequence[Draw]) -> None:
+    def _penalize(self, scores: Tensor, draws: Sequence[TokenDraw]) -> None:
         """Applies the repetition, presence and frequency penalties to the flattened logits."""
         indices, amounts = [], []
         for row, (sampler, tokens, generated) in enumerate(draws):
@@ -133,7 +133,7 @@ class DeviceSampler:
         before = scores[index]
         scores[index] = torch.where(before < 0, before * factor, before / factor) - deduction
 
-    def _ban(self, scores: Tensor, draws: Sequence[Draw]) -> None:
+    def _ban(self, scores: Tensor, draws: Sequence[TokenDraw]) -> None:
         indices = [
             sampler.banned(generated, self._vocabulary) + row * self._vocabulary
             for row, (sampler, _, generated) in enumerate(draws)

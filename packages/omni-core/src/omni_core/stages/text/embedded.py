@@ -26,7 +26,7 @@ from omni_core.stages.text.engine import (
 )
 from omni_core.stages.text.inputs import mm_hashes_of, with_inputs
 from omni_core.stages.text.loading import decoder_of, load_decoder
-from omni_core.stages.text.sampler import Draw, Sampler, sample_on_host
+from omni_core.stages.text.sampler import Sampler, TokenDraw, sample_on_host
 from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence, StepBatch
 
 _MAX_FAILED_STEPS = 3
@@ -168,7 +168,7 @@ class EmbeddedEngine(Engine):
             if self.decoder.hidden_layer is not None:
                 self.decoder.keep_hidden(step)
             hidden = self._undelivered_hidden(ready)
-            draws = [Draw(each.sampler, each.tokens, each.generated) for each in ready]
+            draws = [TokenDraw(each.sampler, each.tokens, each.generated) for each in ready]
             outcomes = self._sample(logits, draws)
         except BaseException as error:
             self._failed_steps += 1
@@ -187,7 +187,7 @@ class EmbeddedEngine(Engine):
         if self._after_step is not None:
             self._after_step()
 
-    def _sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[int | OmniError]:
+    def _sample(self, logits: torch.Tensor, draws: list[TokenDraw]) -> list[int | OmniError]:
         if logits.is_cpu or not draws:
             return sample_on_host(logits, draws)
         if self._device_sampler is None:  # Only the logits tell the vocabulary's padded size.

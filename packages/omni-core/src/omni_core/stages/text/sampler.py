@@ -116,15 +116,15 @@ class Sampler:
         return probabilities
 
 
-class Draw(NamedTuple):
-    """A Draw asks for the token that follows `tokens`, whose last `generated` are the answer."""
+class TokenDraw(NamedTuple):
+    """A TokenDraw asks for the token after `tokens`, whose last `generated` are the answer."""
 
     sampler: Sampler
     tokens: Sequence[int]
     generated: int
 
 
-def sample_on_host(logits: Tensor, draws: Sequence[Draw]) -> list[int | OmniError]:
+def sample_on_host(logits: Tensor, draws: Sequence[TokenDraw]) -> list[int | OmniError]:
     """Returns each row's token, or why it has none. `logits` may be changed in place."""
     outcomes: list[int | OmniError] = []
     for row, (sampler, tokens, generated) in zip(logits.float().cpu(), draws, strict=True):
