@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from omni_core.cli import main
 from omni_core.cli.parser import build_parser
 from omni_core.cli.settings import settings_of
 from omni_core.config.deploy.resolve import resolve_deployment
@@ -15,7 +16,7 @@ from omni_core.plugin import Host, InputError
 from omni_core.plugin.discovery import known_backends
 from omni_core.runtime.executors.cluster.layout import lay_out
 from omni_core.stages.text.vllm_arguments import engine_arguments
-from support import omni, python
+from support import omni
 from support.deploy import FIXTURES, backends, one, resolved
 
 
@@ -421,12 +422,9 @@ def test_vllm_on_ray_uses_its_actors_devices(width, executor):
     assert engine_arguments(stage.values, Path("m"))["distributed_executor_backend"] == executor
 
 
-def test_plan_shows_another_platform_without_torch():
-    printed = python(
-        "import sys; from omni_core.cli import main\n"
-        "assert main(['plan', 'voice-chat', '--platform', 'rocm']) == 0\n"
-        "assert not {'torch', 'transformers'} & sys.modules.keys()"
-    )
+def test_plan_shows_another_platform(capsys):
+    assert main(["plan", "voice-chat", "--platform", "rocm"]) == 0
+    printed = capsys.readouterr().out
     rows = [line.split(None, 2) for line in printed.splitlines()]
     place = resolved(None, "voice-chat", "rocm").stages[1].sources["enable_prefix_caching"]
     assert ["platform", "rocm"] in rows

@@ -5,10 +5,14 @@ import pytest
 import torch
 
 from omni_core import Omni, explain
-from omni_core.api import InputError
+from omni_core.api import Cores, InputError, Request
 from omni_core.cli import main
 from omni_core.integrations.routing import components
+from omni_core.stages.diffusion.batching import Batch, BatchMember
+from omni_core.stages.diffusion.lockstep import Lockstep
+from omni_core.stages.diffusion.step_down import serve_stepping_down
 from omni_core.weights.memory.pages import is_mapped
+from omni_core.weights.offload import gathered as gathered_module
 from omni_core.weights.offload import host
 from omni_core.weights.offload.gathered import GatheredGroup
 from omni_core.weights.offload.strategies import strategy_of
@@ -167,6 +171,54 @@ def _cramped(ranks, folder):
 def test_a_rank_that_is_short_of_memory_keeps_its_share_in_a_file(two_ranks, checkpoint):
     results = two_ranks.run(_cramped, checkpoint("wan21"), vae=2)
     assert results == [(True, True, False), (True, False, True)]
+
+
+def _staged(ranks, folder):
+    with device() as gpu, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gathered_module, "host_buffers", _buffers_in_a_file)
+        model = load(folder, ranks, "device", offload=BOTH)
+        is_equal = np.array_equal(ask(model, SMALL), ask(load(folder, platform="device"), SMALL))
+    group = gathered(model)["transformer"][0]
+    return is_equal, group.pinned, group.ring is not None, gpu.prefetched > 0
+
+
+def _buffers_in_a_file(sizes, platform, pin):
+    return [(buffer, False) for buffer in host.file_buffers(sizes)]
+
+
+def test_a_share_in_a_file_is_gathered_through_the_staging_ring(two_ranks, checkpoint):
+    assert two_ranks.run(_staged, checkpoint("wan21"), vae=2) == [(True, False, True, True)] * 2
+
+
+def _steps_down(ranks, folder):
+    model = load(folder, ranks, "cpu", offload="auto", max_memory="4GiB")
+    modes, chunks = [], []
+
+    def attempt(batch):
+        if batch.steps_down:
+            batch.send(model.step_down())
+        with model.serving(Request(seed=0, options=SMALL)):
+            modes.append(model.plan.offload.mode)
+            if ranks.control.rank == 1 and len(modes) == 1:
+                raise torch.OutOfMemoryError("no room")
+
+    lockstep = Lockstep(ranks, attempt, patience=60, recover=model.plan_anew)
+    if ranks.control.rank == 0:
+        batch = Batch([BatchMember(Request(seed=0), chunks.append, None, 1)], Cores())
+        serve_stepping_down(lockstep.serve, batch, model)
+    else:
+        with pytest.raises(torch.OutOfMemoryError):
+            lockstep.serve(None)
+        lockstep.serve(None)
+    return modes, model.plan.peak_bytes, [chunk.code for chunk in chunks]
+
+
+def test_all_ranks_step_down_when_one_runs_out_of_memory(two_ranks, checkpoint):
+    first, second = two_ranks.run(_steps_down, checkpoint("wan21"), vae=2)
+    assert first[:2] == second[:2]
+    (before, after), _, notices = first
+    assert before == "none" != after
+    assert notices == ["stepped_down"]
 
 
 def _crowded(ranks, folder, offload):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 import shutil
 
@@ -15,7 +16,9 @@ from omni_core.api import InputError, Platform
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
+from omni_core.integrations.routing import captured_components
 from omni_core.kernels.platforms import open_platform
+from omni_core.planning.margin import margin
 from omni_core.planning.planner import Planner
 from omni_core.planning.work import PipelineShapes
 from omni_core.plugin.container import within_limits
@@ -95,6 +98,54 @@ def test_less_memory_gives_a_leaner_plan(wan_14b):
     experts = wan_14b | {"transformer_2": copy.deepcopy(wan_14b["transformer"])}
     assert planner(experts, 42 * GIB).for_request({}, 1).offload.mode == "module"
     assert all(plan.fits and str(plan.work) == "832x480, 81 frames" for plan in plans)
+
+
+def test_a_plan_keeps_a_margin_unless_only_that_lets_it_run(wan_14b):
+    resident = planner(wan_14b, 200 * GIB, vae_tiling=False).for_request({}, 1).peak_bytes
+    just_enough = planner(wan_14b, resident + MIB, vae_tiling=False).for_request({}, 1)
+    assert just_enough.offload.mode == "layer"
+    assert just_enough.peak_bytes <= 0.95 * resident
+    assert planner(wan_14b, resident + MIB, offload="none").for_request({}, 1).fits
+
+    small = planner(wan_14b, 14 * GIB).for_request({}, 1)
+    assert small.offload.resident_layers > 0
+    assert small.peak_bytes <= 13 * GIB
+    least = planner(wan_14b, 14 * GIB).memory_estimate(small.work).needed_bytes
+    assert planner(wan_14b, least + MIB).for_request({}, 1).offload.resident_layers == 0
+
+    sizes = 80 * GIB, 12 * GIB, 64 * MIB, math.inf
+    assert [margin(size, is_accelerator=True) for size in sizes] == [4 * GIB, GIB, 16 * MIB, 0]
+    assert margin(10 * GIB, is_accelerator=False) == GIB // 2
+
+
+def test_captured_graphs_count_unless_their_model_is_offloaded():
+    with torch.device("meta"):
+        parts = {"unet": diffusers.UNet2DModel(sample_size=256)}
+    assert captured_components(parts) == ["unet"]
+
+    def peak(offload, captured):
+        given = diffusers.DDPMPipeline, parts, resolve({"offload": offload}), Device(0), 80 * GIB
+        return (
+            Planner(*given, declared=declared_strategies(None, {}), captured=captured)
+            .for_request({}, 1)
+            .peak_bytes
+        )
+
+    activations = 256 * 256 * 224 * 12 * 4
+    assert peak("none", ["unet"]) - peak("none", []) == 2 * activations
+    assert peak("layer", ["unet"]) == peak("layer", [])
+
+
+def test_stepping_down_gives_the_next_plan_and_refuses_nothing(wan_14b):
+    stepping = planner(wan_14b, 80 * GIB)
+    first = stepping.for_request({}, 1)
+    assert stepping.has_thriftier(first)
+    stepping.step_down(first.peak_bytes)
+    second = stepping.for_request({}, 1, first)
+    assert second.peak_bytes <= 0.95 * first.peak_bytes
+    assert "dit" not in second.offload.components
+    stepping.step_down(GIB)
+    assert not stepping.has_thriftier(stepping.for_request({}, 1, second))
 
 
 def test_what_cannot_fit_is_refused_with_both_figures(wan_14b):

@@ -55,6 +55,9 @@ class Event:
         self.device.prefetched += len(self.copies)
         self.copies = []
 
+    def synchronize(self):
+        self.wait()
+
 
 class Device(reference.ReferencePlatform):
     """torch copies a tensor that is moved to "cpu:0"."""

@@ -60,6 +60,9 @@ class _Handler(BaseHTTPRequestHandler):
         if is_listing:
             files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
             siblings = [{"rfilename": file.as_posix()} for file in files]
+            if "blobs=true" in self.path.lower():
+                for sibling in siblings:
+                    sibling["size"] = (folder / sibling["rfilename"]).stat().st_size
             listing = {"id": f"{owner}/{name}", "sha": commit, "siblings": siblings}
             return self._answer(200, body=json.dumps(listing).encode())
         for pattern, status in hub.failing.items():

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni_core import explain, optimize
 from omni_core.api import InputError
@@ -18,7 +19,7 @@ from omni_core.weights.memory import pages
 from omni_core.weights.offload import host
 from omni_core.weights.offload.structure import blocks_of
 from support import error, models, pipelines, token_models
-from support.device import Strict, device
+from support.device import Event, Strict, device
 from support.loras import save_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -149,6 +150,49 @@ def test_without_pinned_memory_a_device_reads_from_the_host_or_from_files(gpu, m
     assert torch.equal(call(model), expected)
     assert not gpu.pinned
     assert pages.is_mapped(model.blocks[0].ffn.net[2].weight) == short
+
+
+def test_a_staging_buffer_is_filled_only_after_the_device_has_read_it(gpu, monkeypatch):
+    model, call, events = (
+        pipelines.wan_transformer(num_layers=4, ffn_dim=1024),
+        token_models.wan()[1],
+        [],
+    )
+    expected = call(optimize(model, platform="device"))
+    size = sum(weight.nbytes for weight in model.blocks.parameters())
+    monkeypatch.setattr(host, "free_on_host", lambda: size)
+    monkeypatch.setattr(host, "_is_in_file", lambda weight: True)  # So none counts as on the host.
+    optimize(model, offload="layer")
+
+    def buffer_of(tensor):
+        return [slab.data_ptr() for slab in gpu.pinned].index(tensor.untyped_storage().data_ptr())
+
+    class Arrival(Event):
+        def __init__(self, device):
+            super().__init__(device)
+            self.buffer = buffer_of(self.copies[0][1]) if self.copies else None
+            events.extend([f"queue {self.buffer}"] * bool(self.copies))
+
+        def synchronize(self):
+            events.append(f"wait {self.buffer}")
+
+    class Fills(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.copy_.default and gpu.is_pinned(args[0]):
+                fill = f"fill {buffer_of(args[0])}"
+                events.extend([fill] * (events[-1:] != [fill]))
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(gpu, "event", lambda: Arrival(gpu))
+    for index, block in enumerate(model.blocks):
+        block.ffn.register_forward_pre_hook(lambda *_, index=index: events.append(f"run {index}"))
+    with Fills():
+        assert torch.equal(call(model), expected)
+    assert ", ".join(events) == (
+        "fill 0, queue 0, fill 1, queue 1, run 0, wait 0, fill 0, queue 0, run 1, "
+        "wait 1, fill 1, queue 1, run 2, wait 0, fill 0, queue 0, run 3"
+    )
+    assert sum(slab.nbytes for slab in gpu.pinned) < size
 
 
 @each_platform

@@ -7,6 +7,7 @@ from typing import Any, Self
 _FLOAT32_BYTES = 4
 _SAMPLING_BYTES_PER_LOGIT = 40
 """Float32 logits, weights and noise, and for `top_p` a sort with int64 indices and sums."""
+_NOISE_TABLE_BYTES = 2**23  # The sampler keeps this much on the device.
 _DEFAULT_MAX_POSITIONS = 2048
 
 
@@ -71,4 +72,5 @@ class DecoderShape:
             self.activation_bytes(tokens + graph_rows, itemsize)
             + sequences * self.vocabulary * _SAMPLING_BYTES_PER_LOGIT
             + graph_rows * self.vocabulary * _FLOAT32_BYTES
+            + _NOISE_TABLE_BYTES
         )

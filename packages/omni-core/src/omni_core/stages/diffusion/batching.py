@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from omni_core.api import Chunk, Cores, Notice, Progress, Request
 from omni_core.kernels.thread_state import ThreadState
+from omni_core.stages.diffusion.classify_error import free_tensors_of
 
 _POLL_SECONDS = 0.05
 _GATHER_SECONDS = 0.01  # Requests that are sent together arrive a little apart.
@@ -154,6 +155,7 @@ class Batcher:
         except BatchCancelledError:
             return
         except BaseException as error:
+            free_tensors_of(error)  # Whoever keeps the error must not keep the device's memory.
             if len(members) == 1:
                 members[0].error = error
         else:

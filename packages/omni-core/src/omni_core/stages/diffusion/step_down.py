@@ -23,19 +23,20 @@ def serve_stepping_down(serve: Callable[[Batch], None], batch: Batch, model: Loa
     except torch.OutOfMemoryError as error:
         if not model.is_automatic:
             raise
-        free_tensors_of(error)
         if not model.can_step_down:
             raise _explained(error, "under the thriftiest plan") from error
+        free_tensors_of(error)
     else:
         return
     batch.steps_down = True
     try:
         serve(batch)
     except torch.OutOfMemoryError as error:
-        free_tensors_of(error)
         raise _explained(error, "again, after stepping down to a thriftier plan") from error
 
 
 def _explained(error: Exception, when: str) -> OmniError:
-    message = f"The device ran out of memory {when} ({summarize(error).rstrip('.')}). {_REMEDY}"
+    # An error that blames the request only wraps the device's own.
+    cause = error.__cause__ if isinstance(error, InputError) and error.__cause__ else error
+    message = f"The device ran out of memory {when} ({summarize(cause).rstrip('.')}). {_REMEDY}"
     return out_of_memory_error(message, isinstance(error, InputError))
