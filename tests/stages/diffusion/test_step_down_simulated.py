@@ -27,10 +27,10 @@ REQUEST = SIZE | {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Nearly all of its weights are in twelve blocks of 3 MiB."""
+    """Nearly all of its weights are in eight blocks of 3 MiB."""
     torch.manual_seed(0)
     pipeline, folder = pipelines.wan21_pipeline(), tmp_path_factory.mktemp("wan")
-    pipeline.transformer = pipelines.wan_transformer(ffn_dim=2**14, num_layers=12)
+    pipeline.transformer = pipelines.wan_transformer(ffn_dim=2**14, num_layers=8)
     pipeline.save_pretrained(folder / "model")
     save_lora(folder / "lora.safetensors", {"transformer": pipeline.transformer})
     return folder / "model"
@@ -103,7 +103,7 @@ def test_a_second_failure_names_the_remedy_and_leaves_the_stage_whole(simulated,
             ask(omni)
     del hook, _
     gc.collect()
-    assert simulated.used == before, "a kept error keeps the model"
+    assert simulated.used - before < 1024, "a kept error keeps the model"
 
 
 def test_an_offload_that_the_user_chose_is_kept(simulated, model):

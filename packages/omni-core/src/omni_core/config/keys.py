@@ -172,7 +172,7 @@ class DecodingKeys(LargeModelKeys):
     max_model_len: Count | None = key("The most tokens in one request, with its answer")
     max_num_batched_tokens: Count | None = key("The most tokens in one step")
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = key(
-        "The share of the device's memory to use. It does not apply on a CPU"
+        "The fraction of the device's memory to use, in place of its share. Not on a CPU"
     )
     kv_cache_memory_bytes: Annotated[int, Field(ge=1)] | str | None = key(
         "The size of the KV cache, in bytes or as a size such as `2GiB`"

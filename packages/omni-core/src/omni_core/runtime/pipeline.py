@@ -204,6 +204,7 @@ class Pipeline:
                     supervisor.close()
             for group in self._groups:
                 group.ended.wait()  # A step at most, or until the stage is found to have hung.
+            self._groups = set()  # A failed one has an error, whose traceback may hold a model.
 
     def _checked(self, task: StageTask) -> StageTask:
         """Has a replica check the task. While all are restarting, that is left until it runs."""

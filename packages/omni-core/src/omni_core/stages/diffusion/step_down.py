@@ -23,16 +23,22 @@ def serve_stepping_down(serve: Callable[[Batch], None], batch: Batch, model: Loa
     except torch.OutOfMemoryError as error:
         if not model.is_automatic:
             raise
-        if not model.can_step_down:
-            raise _explained(error, "under the thriftiest plan") from error
+        failure = _explained(error, "under the thriftiest plan")
         free_tensors_of(error)
     else:
         return
-    batch.steps_down = True
-    try:
-        serve(batch)
-    except torch.OutOfMemoryError as error:
-        raise _explained(error, "again, after stepping down to a thriftier plan") from error
+    if model.can_step_down:
+        batch.steps_down = True
+        try:
+            serve(batch)
+        except torch.OutOfMemoryError as error:
+            failure = _explained(error, "again, after stepping down to a thriftier plan")
+            free_tensors_of(error)
+        else:
+            return
+    # It is raised apart from its cause, whose traceback would keep the model for as long as the
+    # caller keeps the error, and so get in the way of loading a smaller one.
+    raise failure
 
 
 def _explained(error: Exception, when: str) -> OmniError:
