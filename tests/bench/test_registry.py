@@ -24,7 +24,7 @@ GROUPS = {
     "memory": "offload tiling tiling-large plan",
     "pipelines": "text voice batching hand-off",
     "serving": "served crowd soak",
-    "scaling": "replicas routing streams ulysses allgather ray",
+    "scaling": "replicas routing streams ulysses allgather ray ray-streams",
     "families": "family-z-image family-cosmos3 family-minimax-h3 family-qwen-omni "
     "family-omnivoice family-pi05 family-ltx-2",
 }

@@ -6,7 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from omni_core.bench.scaling import allgather, is_void, replicas, routing, ulysses, worst_error
+from omni_core.bench.scaling import (
+    allgather,
+    is_void,
+    replicas,
+    routing,
+    streams,
+    ulysses,
+    worst_error,
+)
 from omni_core.cli import bench
 from omni_core.cli.parser import build_parser
 from omni_core.families.wan.benchmark_workloads import OFFLOAD, ulysses_workload
@@ -25,6 +33,14 @@ def test_routing_reaches_every_replica():
     rows = routing.measure("cpu", 1, counts=(2, 5))
     assert [row["error"] for row in rows] == [0] * 5
     assert all(list(row["ratios"]) == ["5 over 2"] for row in rows)
+
+
+def test_every_token_of_64_streams_arrives_in_few_messages():
+    rows = streams.measure("cpu", 1, steps=100)
+    assert [row["error"] for row in rows] == [0] * 4
+    assert [row["measurements"]["in a chunk"] for row in rows[:3]] == [(1, "tokens")] * 3
+    # A worker's step has 32 tokens. Its heartbeats and its requests' replies count too.
+    assert rows[0]["measurements"]["a worker's messages for each step"][0] < 3
 
 
 @pytest.mark.parametrize("error", [0.1, math.nan])

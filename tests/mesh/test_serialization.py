@@ -171,3 +171,5 @@ def test_only_the_channel_to_a_workers_own_socket_pair_unpickles():
     )
     users = [path for path in root.rglob("*.py") if any(s in path.read_text() for s in signs)]
     assert users == [root / "mesh/channel.py"]
+    nesting = {path for path in root.rglob("*.py") if "unpickle_nested" in path.read_text()}
+    assert nesting == {root / "mesh/channel.py", root / "runtime/executors/messages.py"}

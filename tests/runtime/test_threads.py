@@ -39,7 +39,7 @@ def started(monkeypatch):
 def test_sequential_requests_start_no_thread_after_the_first(start, started):
     omni = start({}, {}, {})
     say(omni, "x y")
-    assert started.count("omni-request") == 3, "one for each stage"
+    assert started.count("omni-request") == started.count("omni-model") == 3, "one for each stage"
     started.clear()
     for _ in range(200):
         assert say(omni, "x y") == ["x", "y"]
@@ -56,6 +56,23 @@ def test_workers_and_their_feeders_keep_their_threads_too(start, started):
     # How many of the first request's threads ran at once depends on timing, but has a bound.
     assert len(started) <= 1
     assert len(served_on) == 1
+
+
+@pytest.mark.parametrize("place", [{}, WORKER], ids=["in the process", "in a worker"])
+def test_a_model_keeps_its_thread_through_pauses_and_other_work(start, place):
+    """cuDNN builds its plans again for each thread that runs the model, and never frees them."""
+    omni = start({}, place, {})
+    say(omni, "0:idle=0.001 1:idle=0.001")  # Any other thread now ends as soon as it is idle.
+    threads.retire_threads()
+    served_on = set()
+    for _ in range(5):
+        eventually(lambda: all(thread.name != "omni-request" for thread in threading.enumerate()))
+        for result in omni.generate(["0:thread 1:thread 2:thread"] * 3):
+            served_on.add(tuple(result.text.split()))
+    (one_for_each_stage,) = served_on
+    assert len(set(one_for_each_stage)) == 3
+    omni.close()
+    eventually(lambda: not set(map(int, one_for_each_stage)) & native_threads())
 
 
 def test_work_never_waits_for_a_busy_or_hung_thread():

@@ -23,6 +23,7 @@ from omni_core.api import (
     Tensors,
     Text,
 )
+from omni_core.runtime import threads
 
 ENTRY_POINTS = """
 [omni.stages]
@@ -32,6 +33,8 @@ looks = support.scripted:Looks
 reads = support.scripted:Reads
 sums = support.scripted:Sums
 double = support.scripted:Doubles
+steps = support.scripted:Steps
+mixed = support.scripted:Mixes
 [omni.connectors]
 Files = support.scripted:Files
 Broken = a_library_that_is_missing:Connector
@@ -91,6 +94,11 @@ class Words(Stage):
             self.kernels.apply(Linear(input=torch.ones(2, 16), weight=torch.ones(16, 16)))
         if action == "thread":
             return str(threading.get_native_id())
+        if action == "idle":
+            threads.IDLE_SECONDS = float(argument)
+        while action == "poll":
+            time.sleep(0.01)
+            emit(Chunk())
         if action == "reject":
             raise InputError("That word is bad.")
         if action == "exit":
@@ -163,6 +171,45 @@ class Doubles(MakesTensors):
         for chunk in request.upstream:
             emit(Tensors(sample=0, tensors={k: 2 * v for k, v in chunk.tensors.items()}))
             emit(Chunk())
+
+
+class Steps(Words):
+    """Waits for a full batch. One thread then offers each request its next word, step by step."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.batch = []
+        self.gathered = threading.Barrier(self.concurrency, self.run_batch)
+
+    def run(self, request, emit):
+        self.batch.append((request.prompt.split(), emit))
+        self.gathered.wait()
+
+    def run_batch(self):
+        batch, self.batch = self.batch, []
+        for step in range(len(batch[0][0])):
+            for words, emit in batch:
+                assert emit.offer(Text(sample=0, text=f"{words[step]} "))
+            for _, emit in batch:
+                emit.flush()
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("it cannot be unpickled",)
+
+
+class Mixes(MakesTensors):
+    """Emits a numbered tensor for each word: "small", "large" or "unreadable". All share memory."""
+
+    def run(self, request, emit):
+        buffer = torch.empty(2**15)
+        for number, word in enumerate(request.prompt.split() * request.options.get("repeat", 1)):
+            with self.journal.open("a") as journal:
+                print(word, file=journal)
+            values = {"small": buffer[:4], "large": buffer, "unreadable": Unreadable()}
+            buffer.fill_(number)
+            emit(Tensors(sample=0, tensors={word: values[word]}))
 
 
 class Files(Connector):

@@ -48,6 +48,7 @@ _BUILT_IN = {
     "scaling/ulysses": "scaling.ulysses:SUITE",
     "scaling/allgather": "scaling.allgather:SUITE",
     "scaling/ray": "scaling.ray_cost:SUITE",
+    "scaling/ray-streams": "scaling.streams:ON_RAY",
 }
 
 

@@ -65,6 +65,14 @@ class PickledMessage(NamedTuple):
         return cls(body.getvalue(), large_buffers)
 
 
+def unpickle_nested(body: bytes) -> Any:
+    """Returns a value that came pickled inside a channel's message. No other bytes are safe.
+
+    Values are nested so that one that cannot be read spoils nothing else in the message.
+    """
+    return pickle.loads(body)
+
+
 class _Frames(Connection):
     """Frames messages on a socket's own descriptor. A copy would double what each request holds."""
 

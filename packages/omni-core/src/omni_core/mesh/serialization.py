@@ -37,6 +37,7 @@ Buffer = NDArray[np.uint8]
 
 _JSON_LENGTH = struct.Struct("<Q")
 _COLLECTIONS = {cls.__name__: cls for cls in (list, tuple, set, frozenset, torch.Size)}
+_JSON_SCALARS = frozenset({type(None), bool, int, float, str})
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
@@ -105,6 +106,8 @@ class _Encoder:
         self._apart_from = apart_from
 
     def encode(self, value: Any) -> object:
+        if type(value) in _JSON_SCALARS:  # Most values are, and the cases below are slow to try.
+            return value
         match value:
             case CarriedFile():
                 return ["file", Path(value).name, self._buffer(Path(value).read_bytes())]

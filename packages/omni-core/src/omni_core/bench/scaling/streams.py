@@ -17,16 +17,18 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import psutil
 
-from omni_core.api import Chunk, Request, StageSetup, StageSpec, Text
+from omni_core.api import Chunk, InputError, Request, StageSetup, StageSpec, Text
 from omni_core.bench.light_stages import deploy_file
 from omni_core.bench.scaling import scaling_suite
-from omni_core.bench.suite import Result
+from omni_core.bench.suite import Result, SuiteRun
 from omni_core.runtime.async_omni import AsyncOmni
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.engine import Deliver, Sampling, TokenDelivery
@@ -36,7 +38,8 @@ from omni_core.stages.text.stage import TextStage
 _WORKERS = 2
 _STREAMS_PER_WORKER = 32
 _STEPS = 200
-_ROUNDS = 3
+_SECONDS = 20
+"""Without `--rounds`, new rounds begin for this long."""
 _LONE_REQUESTS = 200
 _WORDS = [f" w{token}" for token in range(1009)]
 
@@ -132,11 +135,12 @@ _LOADS = (
     _Load("a stage that only calls `emit`, at most 2 steps ahead", 2, only_calls_emit=True),
     _Load("the text stage, with engines that never wait", sys.maxsize),
 )
+_MESSAGES = "a worker's messages for each step"
 _UNITS = {
     "received": "tokens/s",
     "the driver's CPU time for a token": "us",
     "the workers' CPU time for a token": "us",
-    "a worker's messages for each step": "messages",
+    _MESSAGES: "messages",
     "in a chunk": "tokens",
 }
 
@@ -232,7 +236,7 @@ async def _lone_request(omni: AsyncOmni, seed: int) -> tuple[float, float, bool]
     return arrivals[0][0] - started, time.perf_counter() - started, is_wrong
 
 
-async def _measure(omni: AsyncOmni, folder: Path, rounds: int, steps: int) -> list[Result]:
+async def _measure(omni: AsyncOmni, folder: Path, rounds: int | None, steps: int) -> list[Result]:
     samples: dict[_Load, list[dict[str, float]]] = {load: [] for load in _LOADS}
     is_wrong = False
     with ExitStack() as stack:
@@ -241,11 +245,14 @@ async def _measure(omni: AsyncOmni, folder: Path, rounds: int, steps: int) -> li
             descriptor = os.open(folder / f"permits-{replica['pid']}", os.O_WRONLY)
             stack.callback(os.close, descriptor)
             permits[psutil.Process(replica["pid"])] = descriptor
-        for _ in range(rounds):
+        deadline = time.monotonic() + _SECONDS
+        for done in count(1):
             for load in _LOADS:
                 reading = _Round(omni, permits, load, steps)
                 samples[load].append(await reading.measure())
                 is_wrong |= reading.is_wrong
+            if done == rounds or (rounds is None and time.monotonic() > deadline):
+                break
     lone = [await _lone_request(omni, seed) for seed in range(min(_LONE_REQUESTS, steps))]
     first_tokens, ends, wrong_answers = zip(*lone, strict=True)
 
@@ -267,14 +274,17 @@ async def _measure(omni: AsyncOmni, folder: Path, rounds: int, steps: int) -> li
     ]
 
 
-def measure(platform: str, rounds: int, steps: int = _STEPS) -> list[Result]:
+def measure(
+    platform: str, rounds: int | None, steps: int = _STEPS, executor: str = "mp"
+) -> list[Result]:
     """Returns a result for each kind of load, and one for a lone request."""
 
     async def start_and_measure(folder: Path) -> list[Result]:
         async with AsyncOmni(
             deploy=deploy_file(folder, LightText),
             platform=platform,
-            distributed_executor_backend="mp",
+            distributed_executor_backend=executor,
+            ray_address="local" if executor == "ray" else None,
             num_replicas=_WORKERS,
             engine_extras={"folder": str(folder)},
         ) as omni:
@@ -288,4 +298,15 @@ def measure(platform: str, rounds: int, steps: int = _STEPS) -> list[Result]:
             sys.path.remove(folder)
 
 
-SUITE = scaling_suite(lambda run: measure(run.platform, run.rounds or _ROUNDS))
+def _measure_on_ray(run: SuiteRun) -> list[Result]:
+    """Does as `measure` does, on a private Ray that stays on loopback."""
+    if find_spec("ray") is None:
+        raise InputError("Ray is not installed. Install `omni-core[ray]`.")
+    results = measure(run.platform, run.rounds, executor="ray")
+    for result in results:
+        result["measurements"].pop(_MESSAGES, None)  # Ray's are not `write` calls.
+    return results
+
+
+SUITE = scaling_suite(lambda run: measure(run.platform, run.rounds))
+ON_RAY = scaling_suite(_measure_on_ray)

@@ -10,7 +10,7 @@ import pickle
 from typing import NamedTuple
 
 from omni_core.api import Chunk, Request, Text
-from omni_core.mesh.channel import PickledMessage
+from omni_core.mesh.channel import PickledMessage, unpickle_nested
 from omni_core.runtime.executors.base import ChunkRef, ExecutorTask
 from omni_core.runtime.text_chunks import text_from_values, values_of_text
 
@@ -84,5 +84,5 @@ def pack_chunk(chunk: Chunk) -> bytes | PickledMessage:
 
 def unpack_chunk(body: bytes) -> Chunk:
     """Returns the small chunk that `pack_chunk` made these bytes from."""
-    value = pickle.loads(body)
+    value = unpickle_nested(body)
     return text_from_values(value) if type(value) is tuple else value

@@ -7,6 +7,7 @@ from contextlib import suppress
 from omni_core.api import Chunk, Emitter
 from omni_core.mesh.channel import Channel, ClosedError, PickledMessage
 from omni_core.runtime.executors.base import CancelledError
+from omni_core.runtime.executors.credit import RunCredit
 from omni_core.runtime.executors.messages import ON_OWN_CHANNEL, ChunkBatch, pack_chunk
 
 
@@ -51,40 +52,34 @@ class Outbox:
 class WorkerEmitter(Emitter):
     """A WorkerEmitter is the `emit` of one run in a worker.
 
-    The run has credit for `window` chunks that the parent has yet to pass on. A large chunk takes
-    all of that credit, which bounds the bytes as well.
+    A large chunk takes all of the run's credit, which bounds the bytes as well as the chunks.
     """
 
     def __init__(self, run_number: int, channel: Channel, outbox: Outbox, window: int) -> None:
+        self.credit = RunCredit(window)
         self._run_number = run_number
         self._channel = channel
         self._outbox = outbox
-        self._window = window
-        self._sent = 0
-        self._sent_with_last_large = 0
-        self._passed_on = 0
-        self._is_stopped = False
-        self._changed = threading.Event()
         self._emit_lock = threading.Lock()
 
     def __call__(self, chunk: Chunk) -> None:
-        if self._is_stopped:
+        if self.credit.is_stopped:
             raise CancelledError
         if type(chunk) is Chunk:
             return
         with self._emit_lock:
-            self._wait_for_credit()
+            self.credit.wait()
             # It is packed before `emit` returns, since the stage may then reuse its buffers.
             packed = pack_chunk(chunk)
-            self._sent += 1
             if not isinstance(packed, bytes):
-                self._sent_with_last_large = self._sent
+                self.credit.spend_all()
                 self._send_on_own_channel(packed)
                 return
+            self.credit.spend()
             self._outbox.items.append((self._run_number, packed))
         # Runs that take turns are in a batch, so others are about to emit. A first chunk, or a lone
         # run's, does not wait even for another thread.
-        is_in_batch = self._outbox.last_run_number != self._run_number and self._sent > 1
+        is_in_batch = self._outbox.last_run_number != self._run_number and self.credit.sent > 1
         self._outbox.last_run_number = self._run_number
         if is_in_batch:
             self._outbox.flush_soon()
@@ -95,12 +90,12 @@ class WorkerEmitter(Emitter):
         if not self._emit_lock.acquire(blocking=False):
             return False
         try:
-            if self._is_stopped or not self._has_credit():
+            if not self.credit.is_available():
                 return False
             packed = pack_chunk(chunk)
             if not isinstance(packed, bytes):
                 return False
-            self._sent += 1
+            self.credit.spend()
             self._outbox.items.append((self._run_number, packed))
             return True
         finally:
@@ -109,31 +104,10 @@ class WorkerEmitter(Emitter):
     def flush(self) -> None:
         self._outbox.flush()
 
-    def note_passed_on(self, count: int) -> None:
-        """Takes the parent's count of the chunks that it has passed on, which gives credit back."""
-        self._passed_on = max(self._passed_on, count)
-        self._changed.set()
-
-    def stop(self) -> None:
-        """Makes `emit` raise, even if it is waiting for credit."""
-        self._is_stopped = True
-        self._changed.set()
-
     def end(self, reply: object) -> None:
         """Sends the run's reply, which follows all of its chunks."""
-        self.stop()
+        self.credit.stop()
         self._send_on_own_channel(PickledMessage.of(reply))
-
-    def _has_credit(self) -> bool:
-        is_large_under_way = self._passed_on < self._sent_with_last_large
-        return self._sent - self._passed_on < self._window and not is_large_under_way
-
-    def _wait_for_credit(self) -> None:
-        while not (self._is_stopped or self._has_credit()):
-            self._changed.wait()
-            self._changed.clear()
-        if self._is_stopped:
-            raise CancelledError
 
     def _send_on_own_channel(self, pickled: PickledMessage) -> None:
         # The parent is told first, since a long message is written only as fast as it is read.

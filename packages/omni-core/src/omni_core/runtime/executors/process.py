@@ -43,7 +43,7 @@ from omni_core.runtime.executors.messages import (
     unpack_chunk,
 )
 from omni_core.runtime.executors.placement import WorkerPlacement
-from omni_core.runtime.executors.relay import CHECK_FOR_STOP, ChunkRelay
+from omni_core.runtime.executors.relay import CHECK_FOR_STOP, ChunkRelay, pass_on
 
 _CLOSE_SECONDS = 5
 _EXIT_STATUS_SECONDS = 1
@@ -183,7 +183,8 @@ class ProcessExecutor(Executor):
                 while True:
                     match self._control.receive():
                         case ChunkBatch(items):
-                            self._pass_on(items)
+                            if credits := pass_on(items, self._relays):
+                                self._tell(Credits(credits))
                         case Heartbeat() as heartbeat:
                             self._heartbeat = heartbeat
                             self._memory.release_if_idle()
@@ -193,19 +194,6 @@ class ProcessExecutor(Executor):
             self._control.hang_up()  # So that no run can begin from here on.
             for relay in self._relays.copy().values():
                 relay.receive(ON_OWN_CHANNEL)  # There it finds that the worker has gone.
-
-    def _pass_on(self, items: list[tuple[int, bytes | None]]) -> None:
-        credits = {}
-        outputs = set()
-        for number, item in items:
-            if relay := self._relays.get(number):
-                outputs.add(relay.output)
-                if relay.receive(item):
-                    credits[number] = relay.passed_on
-        for output in outputs:
-            output.flush()
-        if credits:
-            self._tell(Credits(credits))
 
     def _tell(self, message: Credits | StopRun) -> None:
         with suppress(ClosedError):  # `_read_control` reports a worker that has gone.

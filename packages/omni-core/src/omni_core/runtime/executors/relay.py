@@ -1,6 +1,6 @@
 """Passes on the chunks that come from a replica in another process, and counts its credit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -51,6 +51,34 @@ class ChunkRelay:
         self._done_count += 1
         return is_due
 
+    def note_signal_done(self) -> None:
+        """Counts an item of the backlog that was not a chunk, and so took no credit."""
+        self._done_count += 1
+
+    def discard_backlog(self) -> None:
+        """Drops what is left when the request ends, since its chunks may hold others' memory."""
+        while not self.backlog.empty():
+            self.backlog.get()
+
     def _count_one(self) -> bool:
         self.passed_on += 1
         return self.passed_on % self._credit_interval == 0
+
+
+def pass_on(
+    items: Iterable[tuple[int, object]], relays: Mapping[int, ChunkRelay]
+) -> dict[int, int]:
+    """Gives each item of one message to the relay with its number, and then wakes their readers.
+
+    It returns, for each run whose credit is due, how many chunks have been passed on in all.
+    """
+    credits = {}
+    outputs = set()
+    for number, item in items:
+        if relay := relays.get(number):
+            outputs.add(relay.output)
+            if relay.receive(item):
+                credits[number] = relay.passed_on
+    for output in outputs:
+        output.flush()
+    return credits

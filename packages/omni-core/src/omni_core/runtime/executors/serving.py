@@ -113,10 +113,10 @@ def _take_calls(executor: LocalExecutor, control: Channel, window: int) -> NoRet
             case Credits(passed_on):
                 for number, count in passed_on.items():
                     if emitter := emitters.get(number):
-                        emitter.note_passed_on(count)
+                        emitter.credit.note_passed_on(count)
             case StopRun(number):
                 if emitter := emitters.get(number):
-                    emitter.stop()
+                    emitter.credit.stop()
 
 
 def _send_heartbeats(control: Channel, executor: LocalExecutor, memory: SharedMemory) -> None:

@@ -126,7 +126,8 @@ class VllmEngine(Engine):
         try:
             with suppress(ClosedError):
                 while True:
-                    self._deliver(self._channel.receive())
+                    for update in self._channel.receive():
+                        self._deliver(update)
         finally:
             self._stopped = True
             self._kill_and_wait()

@@ -66,6 +66,7 @@ class _Host:
         self._parent_pid = parent_pid
         self._llm: Any = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._unsent: list[SequenceUpdate] = []
         self._ending = False
 
     async def serve(self) -> None:
@@ -163,8 +164,14 @@ class _Host:
     def _send(self, request: SubmitSequence, delivery: TokenDelivery | OmniError) -> None:
         if self._ending or self._llm.errored:
             return  # The parent fails all the sequences that are left.
+        if not self._unsent:  # The tasks of the step's other sequences are ready, and run first.
+            asyncio.get_running_loop().call_soon(self._send_updates)
+        self._unsent.append(SequenceUpdate(request.sequence_id, delivery))
+
+    def _send_updates(self) -> None:
+        updates, self._unsent = self._unsent, []
         with suppress(ClosedError):
-            self._channel.send(SequenceUpdate(request.sequence_id, delivery))
+            self._channel.send(updates)
 
 
 def _start_vllm(arguments: dict[str, Any], device_type: str) -> Any:

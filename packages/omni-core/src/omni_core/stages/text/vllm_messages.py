@@ -2,7 +2,8 @@
 
 The stage sends `StartVllm`, and the host answers with the effective settings or an `OmniError`.
 Then the stage sends any number of `SubmitSequence` and `AbortSequence`, and None to end the host.
-The host sends a `SequenceUpdate` whenever a sequence has new tokens or has failed.
+After each step, the host sends a list with a `SequenceUpdate` for each sequence that has new tokens
+or has failed.
 """
 
 from collections.abc import Mapping

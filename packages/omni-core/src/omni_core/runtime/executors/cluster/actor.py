@@ -1,7 +1,7 @@
 """Hosts one replica in a Ray actor, and runs each request on a thread.
 
-A request's first call starts it, and that and each later one return whatever it has made since.
-So a short request costs one round trip, and a fast stage's chunks travel together.
+The driver keeps one call to `next_batch` open while it has requests here. That returns whatever all
+of them have made since the last, so a step of a batch costs one round trip.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeVar
 
 import ray
 
-from omni_core.api import Chunk, Cores, OmniError
+from omni_core.api import Chunk, Cores, Emitter, OmniError, Text
 from omni_core.api.cores import release_thread_pool
 from omni_core.config import private_log
 from omni_core.runtime import threads
@@ -28,6 +28,7 @@ from omni_core.runtime.executors.base import CancelledError, Heartbeat, StageErr
 from omni_core.runtime.executors.cluster.attachments import with_attachments_saved
 from omni_core.runtime.executors.cluster.nodes import DriverContext
 from omni_core.runtime.executors.cluster.wire import ObjectStoreConnector, Packed, pack, unpack
+from omni_core.runtime.executors.credit import RunCredit
 from omni_core.runtime.executors.local import LocalExecutor, ReplicaSetup
 from omni_core.runtime.executors.serving import portable
 
@@ -39,53 +40,88 @@ _END_OF_UPSTREAM = None
 _STOPPED = False
 
 
-class ActorReply(NamedTuple):
-    """An ActorReply holds what has happened to a request since the last one."""
+class BeganReading(NamedTuple):
+    """BeganReading says that a stage has begun to read its upstream, which the driver must feed."""
 
-    chunks: list[Packed]
-    began_reading: bool
-    """Whether the stage has just begun to read its upstream, which the driver must now feed."""
-    has_ended: bool
+
+class RequestEnded(NamedTuple):
+    """RequestEnded follows the last chunk of a request."""
+
     error: OmniError | None
 
 
-class _ActorRequest:
-    """Passes one request's chunks between its thread and the actor's event loop."""
+ActorBatch = list[tuple[int, Packed | BeganReading | RequestEnded]]
+"""What has happened since the last one, in order, each with the number of its request."""
 
-    def __init__(self, max_unread_chunks: int) -> None:
+
+class _ActorOutbox:
+    """Passes the news of every request from their threads to the actor's event loop."""
+
+    def __init__(self) -> None:
+        self.items: deque[tuple[int, Packed | BeganReading | RequestEnded]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._has_news = asyncio.Event()
+        self._is_announced = False
+
+    def flush(self) -> None:
+        if self.items and not self._is_announced:
+            self._is_announced = True
+            self._loop.call_soon_threadsafe(self._has_news.set)
+
+    async def take_all(self) -> ActorBatch:
+        while True:
+            self._is_announced = False  # First, so that any later item is announced.
+            if self.items:
+                return [self.items.popleft() for _ in range(len(self.items))]
+            await self._has_news.wait()
+            self._has_news.clear()
+
+
+class _ActorRequest(Emitter):
+    """Is one request's `emit`, and gives it its input."""
+
+    def __init__(self, number: int, outbox: _ActorOutbox, window: int) -> None:
+        self.number = number
+        self.credit = RunCredit(window)
         self.inbox: SimpleQueue[Packed | bool | None] = SimpleQueue()
         """It holds the next upstream chunk, or `_END_OF_UPSTREAM`, or `_STOPPED`."""
         self.wants_next: asyncio.Queue[bool] = asyncio.Queue()
         """It gets True when the stage asks for another chunk, and False when it has ended."""
         self._loop = asyncio.get_running_loop()
-        self._has_news = asyncio.Event()
-        self._changed = threading.Condition()
-        self._max_unread_chunks = max_unread_chunks
-        self._unsent: list[Packed] = []
-        self._chunks_in_transit = 0
-        """How many chunks were in the last reply, until the driver asks for the next."""
-        self._is_stopped = False
-        self._began_reading = False
-        self._has_ended = False
-        self._error: OmniError | None = None
+        self._outbox = outbox
+        self._emit_lock = threading.Lock()
 
-    def emit(self, chunk: Chunk) -> None:
-        if self._is_stopped:
+    def __call__(self, chunk: Chunk) -> None:
+        if self.credit.is_stopped:
             raise CancelledError
         if type(chunk) is Chunk:
             return
         packed = pack(chunk)
-        with self._changed:
-            self._changed.wait_for(lambda: self._is_stopped or self._has_room())
-            if self._is_stopped:
-                raise CancelledError
-            self._unsent.append(packed)
-            self._announce()
+        with self._emit_lock:
+            self.credit.wait()
+            self.credit.spend()
+            self._outbox.items.append((self.number, packed))
+        self.flush()
+
+    def offer(self, chunk: Chunk) -> bool:
+        # Any other kind may have to wait for room in the object store.
+        if not isinstance(chunk, Text) or not self._emit_lock.acquire(blocking=False):
+            return False
+        try:
+            if not self.credit.is_available():
+                return False
+            self._outbox.items.append((self.number, pack(chunk)))
+            self.credit.spend()
+            return True
+        finally:
+            self._emit_lock.release()
+
+    def flush(self) -> None:
+        self._outbox.flush()
 
     def upstream(self) -> Iterator[Chunk]:
         """Yields the input. Each chunk is asked for, so the driver knows when the stage waits."""
-        self._began_reading = True
-        self._announce()
+        self._announce(BeganReading())
         while (packed := self.inbox.get()) is not _END_OF_UPSTREAM:
             if packed is _STOPPED:
                 raise CancelledError
@@ -93,39 +129,16 @@ class _ActorRequest:
             self._loop.call_soon_threadsafe(self.wants_next.put_nowait, True)
 
     def end(self, error: OmniError | None) -> None:
-        with self._changed:
-            self._error = error
-            self._has_ended = True
-        self._announce()
+        self.credit.stop()
+        self._announce(RequestEnded(error))
 
     def stop(self) -> None:
-        with self._changed:
-            self._is_stopped = True
-            self._unsent.clear()
-            self._changed.notify_all()
+        self.credit.stop()
         self.inbox.put(_STOPPED)
 
-    async def next_reply(self) -> ActorReply:
-        """Waits for news. Asking says that the last reply was passed on, which makes room."""
-        with self._changed:
-            self._chunks_in_transit = 0
-            self._changed.notify_all()
-        while not (self._unsent or self._began_reading or self._has_ended):
-            await self._has_news.wait()
-            self._has_news.clear()
-        with self._changed:
-            reply = ActorReply(self._unsent, self._began_reading, self._has_ended, self._error)
-            if reply.began_reading:
-                self._began_reading = False
-            self._chunks_in_transit = len(self._unsent)
-            self._unsent = []
-        return reply
-
-    def _has_room(self) -> bool:
-        return len(self._unsent) + self._chunks_in_transit < self._max_unread_chunks
-
-    def _announce(self) -> None:
-        self._loop.call_soon_threadsafe(self._has_news.set)
+    def _announce(self, news: BeganReading | RequestEnded) -> None:
+        self._outbox.items.append((self.number, news))
+        self.flush()
 
 
 class _WarningCollector(QueueHandler):
@@ -174,7 +187,8 @@ class ReplicaActor:
             private_log.start_if_requested()
             return info
 
-        self._max_unread_chunks = setup.config.supervision.max_queued_chunks
+        self._outbox = _ActorOutbox()
+        self._window = setup.config.supervision.max_queued_chunks
         return await asyncio.to_thread(_result_or_error, load)
 
     async def heartbeat(
@@ -205,21 +219,28 @@ class ReplicaActor:
         """Returns what `explain` shows about this rank."""
         return await _on_thread(lambda: pack(self._executor.kernel_reports()))
 
-    async def run(self, number: int, task: Packed, upstream: list[Packed] | bool) -> ActorReply:
-        """Starts a request, and returns its first reply.
+    async def run(self, number: int, task: Packed, upstream: list[Packed] | bool) -> None:
+        """Starts a request.
 
         `upstream` lists all of its input, or is True if `feed` will bring it, or False for none.
         """
-        request = self._requests[number] = _ActorRequest(self._max_unread_chunks)
+        request = self._requests[number] = _ActorRequest(number, self._outbox, self._window)
         self._executor.model_threads.run_soon(partial(self._serve, request, task, upstream))
-        return await self.next_reply(number)
 
-    async def next_reply(self, number: int) -> ActorReply:
-        """Waits until a request has news, and returns that."""
-        reply = await self._requests[number].next_reply()
-        if reply.has_ended:
-            self._requests.pop(number).wants_next.put_nowait(False)
-        return reply
+    async def next_batch(self, passed_on: Mapping[int, int]) -> ActorBatch:
+        """Does as `give_credit` does, and then waits until any request has news."""
+        await self.give_credit(passed_on)
+        batch = await self._outbox.take_all()
+        for number, item in batch:
+            if isinstance(item, RequestEnded):
+                self._requests.pop(number).wants_next.put_nowait(False)
+        return batch
+
+    async def give_credit(self, passed_on: Mapping[int, int]) -> None:
+        """Takes, by request number, how many chunks the driver has passed on in all."""
+        for number, count in passed_on.items():
+            if request := self._requests.get(number):
+                request.credit.note_passed_on(count)
 
     async def feed(self, number: int, chunk: Packed | None) -> bool:
         """Gives a request an upstream chunk, or None for the end, and returns if it wants more."""
@@ -256,7 +277,7 @@ class ReplicaActor:
                 upstream = request.upstream()
             with with_attachments_saved(task.request) as local_request:
                 task = replace(task, request=local_request)
-                self._executor.run_on_this_thread(task, upstream, request.emit)
+                self._executor.run_on_this_thread(task, upstream, request)
 
         error = _result_or_error(run)
         threads.offer_this_thread()

@@ -15,17 +15,18 @@ import ray
 from omni_core.api import Chunk, InputError, OmniError, Request
 from omni_core.integrations.explain import KernelReport
 from omni_core.mesh.serialization import NotDataError
+from omni_core.plugin.errors import summarize
 from omni_core.runtime import threads
 from omni_core.runtime.executors.base import (
-    Emit,
     Executor,
     ExecutorTask,
     Heartbeat,
     StageError,
     StageInfo,
+    TaskOutput,
     raise_if_error,
 )
-from omni_core.runtime.executors.cluster.actor import ReplicaActor
+from omni_core.runtime.executors.cluster.actor import BeganReading, ReplicaActor, RequestEnded
 from omni_core.runtime.executors.cluster.attachments import with_files_attached
 from omni_core.runtime.executors.cluster.connection import (
     DisconnectedError,
@@ -37,6 +38,7 @@ from omni_core.runtime.executors.cluster.nodes import live_nodes
 from omni_core.runtime.executors.cluster.reservation import ActorPlacement
 from omni_core.runtime.executors.cluster.wire import Packed, pack, unpack
 from omni_core.runtime.executors.local import ReplicaSetup
+from omni_core.runtime.executors.relay import CHECK_FOR_STOP, ChunkRelay, pass_on
 
 _CLOSE_SECONDS = 5
 _HEARTBEAT_SECONDS = 5  # An actor answers sooner if it has news, and Ray does if it has died.
@@ -63,6 +65,10 @@ class RayExecutor(Executor):
         self._cause_of_death: str | None = None
         self._heartbeat = Heartbeat()
         self._request_numbers = count()
+        self._relays: dict[int, ChunkRelay] = {}
+        """By number, the requests whose end has not been read from the actor."""
+        self._is_reading_batches = False
+        self._relays_lock = threading.Lock()
         self._lock = threading.Lock()
         create_actor = partial(self._create_actor, find_placement)
         self._created = threads.submit_to_new_thread(create_actor, "omni-place")
@@ -82,45 +88,27 @@ class RayExecutor(Executor):
         with self._noticing_death():
             raise_if_error(self._ask("check", _pack_request(self._with_files(request))))
 
-    def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: Emit) -> None:
+    def run(self, task: ExecutorTask, upstream: Iterator[Chunk] | None, emit: TaskOutput) -> None:
         number = next(self._request_numbers)
+        relay = ChunkRelay(emit, self._setup.config.supervision.max_queued_chunks, unpack)
+        emit(CHECK_FOR_STOP)  # From here on, the relay hears of a stop.
         failures: list[BaseException] = []
-
-        def pass_on(packed: Packed | Chunk) -> None:
-            if failures:
-                return
-            try:
-                emit(unpack(packed, self._check_alive))
-            except BaseException as error:
-                failures.append(error.with_traceback(None))  # Its frames hold stored chunks.
-                self._send("stop", number)
-
-        def notice_cancellation() -> None:
-            self._check_alive()
-            pass_on(Chunk())  # `emit` raises for a bare chunk if the request has been cancelled.
-            if failures:  # "stop" is repeated, since an earlier one may have overtaken "run".
-                self._send("stop", number)
-
         try:
             with self._noticing_death():
-                # No reference to a reply is kept, since it would keep the reply's stored chunks.
-                reply = fetch(self._begin(number, task, upstream), notice_cancellation)
-                while True:
-                    if reply.began_reading:
-                        assert upstream is not None
-                        threads.run_soon(partial(self._feed, number, upstream, failures))
-                    while reply.chunks:
-                        pass_on(reply.chunks.pop(0))
-                    if reply.has_ended:
-                        break
-                    reply = fetch(self._send("next_reply", number), notice_cancellation)
-                if isinstance(reply.error, StageError) and not failures:
+                self._relays[number] = relay
+                started = self._begin(number, task, upstream)
+                self._start_reading_batches()
+                fetch(started, self._check_alive)  # Or else "stop" could overtake "run".
+                error = self._work_off_backlog(number, relay, upstream, failures)
+                if isinstance(error, StageError) and not failures:
                     # A replica that has lost a rank or its engine says so now, in time for a retry.
                     self._fetch_heartbeat(0)
-            raise_if_error(failures[0] if failures else reply.error)
+            raise_if_error(failures[0] if failures else error)
         finally:
+            self._relays.pop(number, None)
             # An error's traceback keeps this frame, which must then keep no stored chunk.
-            reply = upstream = None
+            relay.discard_backlog()
+            error = upstream = None
             failures.clear()
 
     def heartbeat(self) -> Heartbeat:
@@ -184,6 +172,67 @@ class RayExecutor(Executor):
         if upstream is None or self._info.streams_input or self._info.full_duplex:
             return self._send("run", number, packed, upstream is not None)
         return self._send("run", number, packed, list(map(pack, upstream)))
+
+    def _work_off_backlog(
+        self,
+        number: int,
+        relay: ChunkRelay,
+        upstream: Iterator[Chunk] | None,
+        failures: list[BaseException],
+    ) -> OmniError | None:
+        """Emits the chunks that `_read_batch` has left to this thread, and returns the error."""
+        while not isinstance(item := relay.backlog.get(), RequestEnded):
+            if isinstance(item, BeganReading):
+                assert upstream is not None
+                threads.run_soon(partial(self._feed, number, upstream, failures))
+                relay.note_signal_done()
+                continue
+            if not failures:
+                try:
+                    relay.output(unpack(item, self._check_alive))
+                except BaseException as error:
+                    failures.append(error.with_traceback(None))  # Its frames hold stored chunks.
+                    self._send("stop", number)
+            is_chunk = item is not CHECK_FOR_STOP
+            del item  # Its stored chunk can then be freed.
+            if is_chunk and not failures and relay.note_done():
+                self._send("give_credit", {number: relay.passed_on})
+            self._check_alive()
+        return item.error
+
+    def _start_reading_batches(self) -> None:
+        with self._relays_lock:
+            if not self._is_reading_batches:
+                threads.run_soon(self._read_batches)
+                self._is_reading_batches = True
+
+    def _read_batches(self) -> None:
+        """Takes the chunks of all its requests, for as long as it has any."""
+        credits: dict[int, int] = {}
+        while True:
+            try:
+                with self._noticing_death():
+                    credits = self._read_batch(credits)
+            except Exception as error:
+                self._note_death(f"its chunks could not be read ({summarize(error)})")
+            with self._relays_lock:
+                if self._cause_of_death:
+                    for relay in self._relays.copy().values():
+                        relay.backlog.put(CHECK_FOR_STOP)  # Its thread then finds the cause.
+                if self._cause_of_death or not self._relays:
+                    self._is_reading_batches = False
+                    threads.offer_this_thread()
+                    return
+
+    def _read_batch(self, credits: dict[int, int]) -> dict[int, int]:
+        """Passes one batch on, and returns the credits that are due for it."""
+        # No reference to a batch is kept, since it would keep the batch's stored chunks.
+        batch = fetch(self._send("next_batch", credits), self._check_alive)
+        credits = pass_on(batch, self._relays)
+        for number, item in batch:
+            if isinstance(item, RequestEnded):
+                self._relays.pop(number, None)
+        return credits
 
     def _feed(self, number: int, upstream: Iterator[Chunk], failures: list[BaseException]) -> None:
         try:
