@@ -77,6 +77,8 @@ class ChunkForwarder(TaskOutput):
         self.flush()
 
     def offer(self, chunk: Chunk) -> bool:
+        if type(chunk) is Chunk:
+            return False
         for pipe in self._pipes:
             if not pipe.has_room():
                 return False

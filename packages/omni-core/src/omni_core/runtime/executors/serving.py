@@ -26,6 +26,7 @@ from omni_core.runtime.executors.base import (
     ReplicaLostError,
     StageError,
 )
+from omni_core.runtime.executors.credit import RunCredit
 from omni_core.runtime.executors.local import LocalExecutor
 from omni_core.runtime.executors.messages import (
     END_OF_UPSTREAM,
@@ -52,7 +53,7 @@ def serve(control_descriptor: int) -> NoReturn:
         executor = LocalExecutor(setup, Cores())
         try:
             _start(executor, control, memory)
-            _take_calls(executor, control, setup.config.supervision.max_queued_chunks)
+            _Calls(executor, control, setup.config.supervision.max_queued_chunks).serve()
         except ClosedError:
             executor.close()
     except BaseException as error:
@@ -91,32 +92,56 @@ def _start(executor: LocalExecutor, control: Channel, memory: SharedMemory) -> N
     threading.Thread(target=heartbeats, name="omni-heartbeat", daemon=True).start()
 
 
-def _take_calls(executor: LocalExecutor, control: Channel, window: int) -> NoReturn:
-    outbox = Outbox(control)
-    emitters: dict[int, WorkerEmitter] = {}
-    """By run number. A message may still come for a run that has ended."""
+class _Calls:
+    """Acts on the parent's messages: starts each call on a thread, and gives credit or stops it."""
 
-    def run(number: int, channel: Channel) -> None:
+    def __init__(self, executor: LocalExecutor, control: Channel, window: int) -> None:
+        self._executor = executor
+        self._control = control
+        self._window = window
+        self._outbox = Outbox(control)
+        self._credits: dict[int, RunCredit] = {}
+        """By run number. A message may still come for a run that has ended."""
+
+    def serve(self) -> NoReturn:
         try:
-            _run(channel, executor, emitters[number])
+            while True:
+                self._act_on(self._control.receive())
         finally:
-            del emitters[number]
+            for credit in self._credits.copy().values():  # The stage cannot close while they wait.
+                credit.stop()
 
-    while True:
-        match control.receive():
+    def _act_on(self, message: NewCall | Credits | StopRun) -> None:
+        match message:
             case NewCall(None):
-                threads.run_soon(partial(_answer, control.accept(), executor))
-            case NewCall(number):
-                channel = control.accept()
-                emitters[number] = WorkerEmitter(number, channel, outbox, window)
-                executor.model_threads.run_soon(partial(run, number, channel))
+                threads.run_soon(partial(_answer, self._control.accept(), self._executor))
+            case NewCall(int(number)):
+                channel = self._control.accept()
+                emit = WorkerEmitter(number, channel, self._outbox, self._window)
+                self._credits[number] = emit.credit
+                self._executor.model_threads.run_soon(partial(self._run, number, channel, emit))
             case Credits(passed_on):
                 for number, count in passed_on.items():
-                    if emitter := emitters.get(number):
-                        emitter.credit.note_passed_on(count)
+                    if credit := self._credits.get(number):
+                        credit.note_passed_on(count)
             case StopRun(number):
-                if emitter := emitters.get(number):
-                    emitter.credit.stop()
+                if credit := self._credits.get(number):
+                    credit.stop()
+
+    def _run(self, number: int, channel: Channel, emit: WorkerEmitter) -> None:
+        with suppress(ClosedError), channel, ExitStack() as cleanup:
+            cleanup.callback(self._credits.pop, number)
+            reply: object = None
+            try:
+                call: RunCall = channel.receive()
+                upstream = None
+                if call.has_upstream:
+                    upstream = _read_upstream(cleanup.enter_context(channel.accept()))
+                self._executor.run_on_this_thread(call.task, upstream, emit)
+            except BaseException as error:
+                reply = portable(error)
+            threads.offer_this_thread()
+            emit.end(reply)
 
 
 def _send_heartbeats(control: Channel, executor: LocalExecutor, memory: SharedMemory) -> None:
@@ -143,21 +168,6 @@ def _answer(channel: Channel, executor: LocalExecutor) -> None:
             reply = portable(error)
         threads.offer_this_thread()
         channel.send(reply)
-
-
-def _run(channel: Channel, executor: LocalExecutor, emit: WorkerEmitter) -> None:
-    with suppress(ClosedError), channel, ExitStack() as cleanup:
-        reply: object = None
-        try:
-            call: RunCall = channel.receive()
-            upstream = None
-            if call.has_upstream:
-                upstream = _read_upstream(cleanup.enter_context(channel.accept()))
-            executor.run_on_this_thread(call.task, upstream, emit)
-        except BaseException as error:
-            reply = portable(error)
-        threads.offer_this_thread()
-        emit.end(reply)
 
 
 def _read_upstream(feed: Channel) -> Iterator[Chunk]:
