@@ -35,7 +35,7 @@ stages:
   - {{stage_id: 0, kind: transcribe, model: openai/whisper-tiny}}
   - {{stage_id: 1, kind: text, model: {SMOL}, engine: vllm, {keys}}}
 """).stages
-    return stages[1], DeviceSharing(stages).devices_of(1, 0, 0)
+    return stages[1], DeviceSharing(stages, {}).devices_of(1, 0, 0)
 
 
 def utilization(stage, devices, platform):
@@ -101,7 +101,7 @@ def test_only_stages_on_one_accelerator_are_estimated(monkeypatch, platform, fir
         f"{{stage_id: {i}, kind: text, model: m, {keys}}}" for i, keys in enumerate((first, second))
     ]
     stages = resolved(f"stages: [{', '.join(entries)}]", on=platform).stages
-    plan = DeviceSharing(stages)
+    plan = DeviceSharing(stages, {})
     names = {
         (stage.stage_id, replica): [
             each.name for each in plan.devices_of(stage.stage_id, replica, 0)

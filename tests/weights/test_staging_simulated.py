@@ -43,3 +43,6 @@ def test_the_ring_waits_once_a_block_and_never_for_a_copy(simulated, monkeypatch
     assert torch.equal(output, expected)
     assert blocking_waits == pinned_waits + len(list(model.blocks.parameters()))
     assert "Nothing is prefetched" in caplog.text
+    monkeypatch.setattr(host, "free_on_host", lambda: 0)
+    optimize(model, offload="module")
+    assert "Each component will load more slowly" in caplog.text

@@ -14,8 +14,8 @@ from omni_core.config.values import format_bytes
 from omni_core.kernels.platforms import open_platform
 from omni_core.planning.margin import margin
 from omni_core.planning.shares import context_bytes, divide
-from omni_core.plugin import Backend, OmniError
-from omni_core.plugin.choice import installed
+from omni_core.plugin import OmniError
+from omni_core.plugin.choice import installed, record_of
 from omni_core.plugin.discovery import Candidate
 from omni_core.runtime.tenants import (
     HOST_KEY,
@@ -47,7 +47,7 @@ class DeviceFit:
         """The least that each tenant takes, or None where that is unknown."""
         claims = [claim_of(t.stage, self.estimates[t.stage.stage_id]) for t in self.tenants]
         if self.key == HOST_KEY or math.isinf(self.total):  # A fraction then means nothing.
-            return [claim.estimate and claim.estimate.needed_bytes for claim in claims]
+            return [claim.estimate.needed_bytes if claim.estimate else None for claim in claims]
         return [None if c.is_unknown else int(c.levels(self.total)[0]) for c in claims]
 
     @property
@@ -156,13 +156,8 @@ def device_fits(
     device_memory: int | None,
 ) -> list[DeviceFit]:
     """Returns how each device is used. `device_memory` is the size to assume for every device."""
-
-    def backend_of(name: str) -> Backend:
-        record = installed(candidates, name).record
-        assert record is not None
-        return record
-
-    by_device = tenants_by_device(stages, backend_of, estimates)
+    backends = {stage.platform: record_of(stage.platform) for stage in stages}
+    by_device = tenants_by_device(stages, backends, estimates)
     has_accelerator = any(key != HOST_KEY for key in by_device)
     fits = []
     for key, tenants in by_device.items():
@@ -185,7 +180,7 @@ def _measure(key: DeviceKey, candidates: Sequence[Candidate]) -> tuple[float, fl
         return math.inf, math.inf
     try:
         platform = open_platform(key.platform).platform
-        with torch.accelerator.device_index(key.index) if key.index else nullcontext():
+        with torch.accelerator.device_index(key.number) if key.number else nullcontext():
             free, total = platform.memory()
     except (OmniError, RuntimeError):
         return math.inf, math.inf

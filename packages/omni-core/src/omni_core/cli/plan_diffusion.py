@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from omni_core.api import MemoryEstimate
+from omni_core.api import MemoryEstimate, Platform
 from omni_core.config.deploy.resolved import StageConfig, shown
 from omni_core.config.settings import Settings
 from omni_core.config.sources import SourceKind
@@ -46,9 +46,8 @@ class DiffusionReport:
         self._backend = backend.record
         self._options = stage.values["default_sampling_params"] | options
         self._selector = open_platform(backend.name) if backend.available else None
-        self._platform: Any = (
-            self._selector.platform if self._selector else backend.record.factory()
-        )
+        platform: Any = self._selector.platform if self._selector else backend.record.factory()
+        self._platform: Platform = platform
         self._planner: Planner | None = None
         self._is_other_stage = False
         self._note: str | None = None

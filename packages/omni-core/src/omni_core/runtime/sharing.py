@@ -6,15 +6,13 @@ any case, measures it and makes the same division as the others.
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
-from omni_core.api import MemoryEstimate, OmniError, Platform
+from omni_core.api import MemoryEstimate, Platform
 from omni_core.config.deploy.resolved import CACHE_SHARE, MEMORY_SHARE, StageConfig
 from omni_core.config.sources import implied
 from omni_core.config.values import Frozen, format_bytes
-from omni_core.kernels.platforms import open_platform
 from omni_core.planning.margin import margin
 from omni_core.planning.shares import MemoryClaim, context_bytes, divide
 from omni_core.plugin import Backend
@@ -83,18 +81,19 @@ class DeviceSharing:
     It estimates nothing for a stage on a CPU, or for one that has its devices to itself.
     """
 
-    def __init__(self, stages: Sequence[StageConfig]) -> None:
+    def __init__(self, stages: Sequence[StageConfig], backends: Mapping[str, Backend]) -> None:
+        """`backends` holds, by name, those that the driver has found already."""
         self._started: set[tuple[int, int, int]] = set()
         self._estimates: dict[int, MemoryEstimate | None] = {}
-        self._shared: dict[str, list[Tenant]] = {}
-        if len(stages) == 1:
-            return
-        stages_by_id = {stage.stage_id: stage for stage in stages}
-        backend_of = cache(_backend_of)
-        for tenants in self._shared_devices(stages, backend_of).values():
-            for stage_id in {tenant.stage.stage_id for tenant in tenants} - self._estimates.keys():
-                self._estimates[stage_id] = _estimate(stages_by_id[stage_id], backend_of)
-        self._shared = self._shared_devices(stages, backend_of)  # Some may compute on the host.
+        self._backends = dict(backends)
+        for name in {stage.platform for stage in stages} - backends.keys():
+            self._backends[name] = record_of(name)
+        self._stages = [s for s in stages if self._backends[s.platform].device_type != "cpu"]
+        for tenants in self._shared_devices().values():
+            for stage, _ in tenants:
+                if stage.stage_id not in self._estimates:
+                    self._estimates[stage.stage_id] = self._estimate(stage)
+        self._shared = self._shared_devices()  # Some have turned out to compute on the host.
 
     def devices_of(self, stage_id: int, replica: int, rank: int) -> tuple[SharedDevice, ...]:
         """Returns the shared devices of a replica, one of whose ranks is about to start."""
@@ -116,15 +115,19 @@ class DeviceSharing:
                 )
         return tuple(devices)
 
-    def _shared_devices(
-        self, stages: Sequence[StageConfig], backend_of: Callable[[str], Backend]
-    ) -> dict[str, list[Tenant]]:
-        by_device = tenants_by_device(stages, backend_of, self._estimates)
+    def _shared_devices(self) -> dict[str, list[Tenant]]:
+        by_device = tenants_by_device(self._stages, self._backends, self._estimates)
         return {
             str(key): tenants
             for key, tenants in by_device.items()
             if key != HOST_KEY and len(tenants) > 1
         }
+
+    def _estimate(self, stage: StageConfig) -> MemoryEstimate | None:
+        estimate, reason = estimate_of(stage, self._backends[stage.platform])
+        if reason:
+            log.info("%s shares a device, and its memory is unknown: %s.", stage.title, reason)
+        return estimate
 
 
 def with_share(
@@ -154,17 +157,3 @@ def with_share(
         values=Frozen({**config.values, **additions}),
         sources=Frozen({**config.sources, **dict.fromkeys(additions, _SOURCE)}),
     )
-
-
-def _backend_of(name: str) -> Backend:
-    try:
-        return open_platform(name).backend
-    except OmniError:  # A driver needs none of the hardware of its Ray stages.
-        return record_of(name)
-
-
-def _estimate(stage: StageConfig, backend_of: Callable[[str], Backend]) -> MemoryEstimate | None:
-    estimate, reason = estimate_of(stage, backend_of(stage.platform))
-    if reason:
-        log.info("%s shares a device, and its memory is unknown: %s.", stage.title, reason)
-    return estimate

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from omni_core.api import MemoryEstimate
@@ -24,16 +24,16 @@ class DeviceKey(NamedTuple):
 
     platform: str | None
     """None for the host's memory, which all stages on a CPU share."""
-    index: int = 0
+    number: int = 0
     visible: str | None = None
-    """The devices that `index` counts among, if a stage's `env` chooses them."""
+    """The devices that `number` counts among, if a stage's `env` chooses them."""
     on_ray: bool = False
 
     def __str__(self) -> str:
         if self.platform is None:
             return "host"
         among = "" if self.visible is None else f" of {self.visible}"
-        return f"{self.platform}:{self.index}{among}{' on Ray' if self.on_ray else ''}"
+        return f"{self.platform}:{self.number}{among}{' on Ray' if self.on_ray else ''}"
 
 
 HOST_KEY = DeviceKey(None)
@@ -48,7 +48,7 @@ class Tenant(NamedTuple):
 
 def tenants_by_device(
     stages: Sequence[StageConfig],
-    backend_of: Callable[[str], Backend],
+    backends: Mapping[str, Backend],
     estimates: Mapping[int, MemoryEstimate | None],
 ) -> dict[DeviceKey, list[Tenant]]:
     """Returns each device's tenants, in the order in which they start."""
@@ -57,7 +57,7 @@ def tenants_by_device(
         estimate = estimates.get(stage.stage_id)
         on_host = estimate is not None and estimate.on_host
         for replica, devices in enumerate(stage.replicas):
-            for key in _devices_of(stage, devices, backend_of(stage.platform), on_host):
+            for key in _devices_of(stage, devices, backends[stage.platform], on_host):
                 tenants[key].append(Tenant(stage, replica))
     return dict(tenants)
 

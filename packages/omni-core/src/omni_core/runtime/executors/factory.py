@@ -44,7 +44,6 @@ class ExecutorFactory:
         self._memory = SharedMemory()
         cleanup.callback(self._memory.clear)
         self._share_this_machine(backend, cleanup)
-        self._sharing = DeviceSharing(deployment.stages)
         if any(stage.on_ray for stage in deployment.stages):
             self._reserve_cluster(backend, cleanup)
 
@@ -61,6 +60,7 @@ class ExecutorFactory:
         for stage in stages:
             if not stage.on_ray and stage.platform not in backends:
                 backends[stage.platform] = open_platform(stage.platform).backend
+        self._sharing = DeviceSharing(stages, backends)
         in_process = [stage for stage in stages if stage.in_process]
         on_cpu = [stage for stage in in_process if backends[stage.platform].device_type == "cpu"]
         self._cores = Cores(shared=len(on_cpu) > 1)

@@ -56,12 +56,19 @@ def add_staging_ring(groups: Sequence[WeightGroup], platform: Platform) -> None:
         for group in unpinned:
             group.ring = ring
         outcome = "They are prefetched through a pinned staging ring, which is slower."
-    log.warning(
-        "The host has too little free memory to pin %s of offloaded weights, so they are read from "
-        "files. %s Free some host memory, or quantize the model.",
-        format_bytes(sum(sum(group.transfer_sizes) for group in unpinned)),
-        outcome,
-    )
+    warn_if_unpinned(unpinned, outcome)
+
+
+def warn_if_unpinned(groups: Sequence[WeightGroup], outcome: str) -> None:
+    """Tells the user about weights that were to be pinned and are not, and what follows."""
+    unpinned_bytes = sum(sum(group.transfer_sizes) for group in groups if not group.is_pinned)
+    if unpinned_bytes:
+        log.warning(
+            "The host has too little free memory to pin %s of offloaded weights, so they are read "
+            "from files. %s Free some host memory, or quantize the model.",
+            format_bytes(unpinned_bytes),
+            outcome,
+        )
 
 
 def keep_in_files(weights: Sequence[Weight]) -> None:

@@ -12,6 +12,7 @@ from omni_core.internals.torch_pytree import tree_map_only
 from omni_core.weights.offload.gate import Gate
 from omni_core.weights.offload.group import WeightGroup, has_device_memory
 from omni_core.weights.offload.grouped import Arguments, GroupedOffload
+from omni_core.weights.offload.host import warn_if_unpinned
 from omni_core.weights.offload.structure import blocks_of
 
 _FIRST_VAE_LAYERS = ("post_quant_conv", "encoder.conv_in", "decoder.conv_in")
@@ -55,6 +56,11 @@ class ModuleOffload(GroupedOffload):
 
     def _reset(self) -> None:
         self._active = None
+
+    def _move_to_host(self, groups: list[WeightGroup]) -> None:
+        super()._move_to_host(groups)
+        if has_device_memory(self.platform) and self.options.pin_memory:
+            warn_if_unpinned(groups, "Each component will load more slowly.")
 
     def _units_of(self, component: nn.Module, role: str | None) -> list[nn.Module]:
         return [component]
