@@ -16,7 +16,7 @@ _WHEELS = """accelerate annotated-types cachetools certifi charset-normalizer di
 gguf hypothesis idna importlib-metadata pillow pip platformdirs psutil pydantic pydantic-core
 pytest-xdist requests setuptools sortedcontainers soxr typing-extensions typing-inspection urllib3
 zipp"""
-_MAX_BUNDLE_BYTES = 60 * 2**20  # With the checkout, under the 64 MiB that an offline host takes.
+_MAX_BYTES = 64 * 2**20  # What an offline host takes, for the bundle and the checkout together.
 _GLIBC_MINOR_VERSIONS = range(12, 29)
 _CORE = ROOT / "packages/omni-core"
 _PINS = ROOT / "ci/pins.txt"
@@ -55,21 +55,37 @@ def over_vendor_python(python: str, lane: Lane, site: Path) -> list[str]:
 
 
 def bundle(lane: Lane, python_version: str) -> Path:
-    """Returns the folder of wheels for this kind of processor. It downloads them once."""
+    """Returns the folder of wheels for this kind of processor. They are downloaded once."""
     folder = ROOT / ".bundle" / f"{lane.name}-{python_version}"
-    if folder.is_dir():
+    usual = [name for name in _WHEELS.split() if name not in lane.provided]
+    requirements = [*usual, *lane.requirements, *lane.wheels]
+    contents = folder / "requirements.txt"
+    if contents.exists() and contents.read_text().splitlines() == requirements:
         return folder
     machine = os.uname().machine
     download = ["ci/pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
     download.append(f"--python-version={python_version}")
     download += [f"--platform=manylinux_2_{minor}_{machine}" for minor in _GLIBC_MINOR_VERSIONS]
-    requirements = [*_WHEELS.split(), *lane.requirements, *lane.wheels]
     with tempfile.TemporaryDirectory() as downloads:
         _call(*download, "-c", _PINS, "-d", downloads, *requirements)
-        if sum(path.stat().st_size for path in Path(downloads).iterdir()) > _MAX_BUNDLE_BYTES:
-            sys.exit(f"The bundle is over {_MAX_BUNDLE_BYTES >> 20} MiB. Take a wheel out.")
+        shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(downloads, folder)
+    contents.write_text("\n".join(requirements) + "\n")
     return folder
+
+
+def check_size(bundle_folder: Path) -> None:
+    """Exits unless an offline host can take the bundle together with the checkout."""
+    listed = _call(
+        "git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard"
+    )
+    files = [*bundle_folder.iterdir(), *(ROOT / name for name in listed.split("\0"))]
+    size = sum(file.stat().st_size for file in files if file.is_file())
+    if size > _MAX_BYTES:
+        sys.exit(
+            f"The bundle and the checkout take {size / 2**20:.1f} MiB, over {_MAX_BYTES >> 20}. "
+            "Take a wheel out, or list it under `provided`."
+        )
 
 
 def prepend_to_python_path(folder: Path) -> None:

@@ -65,7 +65,9 @@ class Lane:
     requirements: Sequence[str] = ()
     """What an outside package needs beyond omni's environment, including indirect dependencies."""
     wheels: Sequence[str] = ()
-    """Optional bindings that it installs on the device's machine."""
+    """Optional bindings, and newer libraries, that it installs on the device's machine."""
+    provided: Sequence[str] = ()
+    """Usual wheels that its bundle leaves out for room, and that the machine must then have."""
     bench: str = ""
     """The benchmark suite to run on the device. A lane without one needs no device."""
     parts: Sequence[Part] = ()

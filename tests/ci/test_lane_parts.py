@@ -5,6 +5,7 @@ import runpy
 import signal
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
@@ -202,3 +203,21 @@ def test_a_lane_with_no_parts_of_its_own_has_two_and_no_limit():
     unlimited = lanes.LANES["npu"]
     assert [part.name for part in unlimited.parts] == ["tests", "bench"]
     assert part_runner.deadline_of(unlimited, 1, 0, 0) == float("inf")
+
+
+def test_a_bundle_that_leaves_no_room_for_the_checkout_is_refused(tmp_path):
+    environments.check_size(tmp_path)
+    with (tmp_path / "large.whl").open("wb") as wheel:
+        wheel.truncate(63 * 2**20)
+    with pytest.raises(SystemExit, match="over 64"):
+        environments.check_size(tmp_path)
+
+
+def test_a_bundle_is_downloaded_again_only_when_its_wheels_change(tmp_path, monkeypatch):
+    downloads = []
+    monkeypatch.setattr(environments, "ROOT", tmp_path)
+    monkeypatch.setattr(environments, "_call", lambda *command: downloads.append(command))
+    cuda = lanes.LANES["cuda"]
+    for lane in (cuda, cuda, replace(cuda, provided=[])):
+        environments.bundle(lane, "3.12")
+    assert ["pillow" in command for command in downloads] == [False, True]
