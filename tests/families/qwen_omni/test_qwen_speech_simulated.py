@@ -32,6 +32,13 @@ def qwen3(tmp_path_factory):
     return seeded.save_qwen3_omni(tmp_path_factory.mktemp("qwen3"), codes_per_frame=16)
 
 
+@pytest.fixture(scope="module")
+def expected(qwen3):
+    """The greedy waveform on a CPU, which other tests compare with transformers'."""
+    with open_model(qwen3, temperature=0, platform="reference") as omni:
+        return say(omni)[0]
+
+
 def open_model(folder, temperature=0.9, **settings):
     sampling = {"default_sampling_params": {"temperature": temperature, "max_tokens": FRAMES + 1}}
     stages = {"0": SMALL_CACHE, "1": SMALL_CACHE | sampling}
@@ -60,9 +67,9 @@ def first_codes(predictor, seeds, temperature=0.9):
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
-def test_a_frame_waits_under_ten_times_from_thinker_to_vocoder(simulated, qwen3, has_kernels):
-    with open_model(qwen3, temperature=0, platform="reference") as omni:
-        (expected,) = say(omni)
+def test_a_frame_waits_under_ten_times_from_thinker_to_vocoder(
+    simulated, qwen3, expected, has_kernels
+):
     with ExitStack() as stack:
         if not has_kernels:
             stack.enter_context(simulated.reference_only())

@@ -195,11 +195,11 @@ class _LoopGraph:
                 self._captured = Captured(self._loop, decoder.selector.platform)
             return prediction
         replays_before = self._captured.replays
-        prediction = self._captured(*inputs)
+        codes, embeddings = self._captured(*inputs)
         # A replay counts no kernel calls by itself, and a capture counts them twice.
         replays = Counter({REPLAYED: self._captured.replays - replays_before})
         decoder.patch.routes = routes_before + self._routes + replays
-        return prediction
+        return codes, embeddings
 
 
 def _sampling_for(first: FirstCode) -> Sampling:
