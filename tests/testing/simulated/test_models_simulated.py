@@ -67,8 +67,9 @@ def llama(tmp_path_factory):
 def test_smollm2_writes_what_it_does_on_the_cpu(simulated):
     prompts = ["The capital of France is", "Count to five."]
     expected = texts(generate(SMOL, ON_THE_CPU, prompts, **GREEDY))
+    settings = {"dtype": "float32", "max_num_seqs": 2}
     with simulated.counting() as counts:
-        assert texts(generate(SMOL, {"dtype": "float32"}, prompts, **GREEDY)) == expected
+        assert texts(generate(SMOL, settings, prompts, **GREEDY)) == expected
     assert "Paris" in expected[0]
     assert kernels_in(counts) >= {"paged_attention", "rms_norm", "rope", "swiglu"}
     assert counts.replayed["simulated.paged_attention"]

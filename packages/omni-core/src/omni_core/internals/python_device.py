@@ -107,7 +107,7 @@ def without_autocast() -> Any:
 def replace_allocator_calls(device_type: str, host_alias: Callable[[Tensor], Tensor]) -> None:
     """Replaces the functions of torch that need a C++ allocator, without which they crash."""
     stock_clone, stock_is_cow = torch._lazy_clone, _C._is_cow_tensor
-    stock_deepcopy = Tensor.__deepcopy__
+    stock_deepcopy: Callable[..., Any] = Tensor.__deepcopy__
 
     def lazy_clone(tensor: Tensor) -> Tensor:
         if tensor.device.type != device_type:

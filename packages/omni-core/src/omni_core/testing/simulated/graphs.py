@@ -66,7 +66,8 @@ class SimulatedGraph:
         self._pool = Reservation(usage.peak - memory.used)
         with below_autograd():
             for host in self._own_memory.values():
-                host.untyped_storage().fill_(0xFF)  # NaN in every float type, and -1 in integers.
+                storage: Any = host.untyped_storage()
+                storage.fill_(0xFF)  # NaN in every float type, and -1 in integers.
 
     def refuse(self, what: str) -> None:
         """Fails the capture, because of something that a graph cannot hold."""
