@@ -117,19 +117,22 @@ def test_streams_events_and_graphs_use_torch_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda: "side")
     monkeypatch.setattr(torch.cuda, "stream", scope)
     monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=lambda: log.append(1)))
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay="replay"))
+    monkeypatch.setattr(
+        torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: log.append(3), pool=object)
+    )
     monkeypatch.setattr(
         torch.cuda, "graph", lambda graph, capture_error_mode, stream=None: scope("graph")
     )
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: "main")
     monkeypatch.setattr(torch.cuda, "set_stream", log.append)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     platform = BACKEND.factory()
     stream = platform.stream()
     for _ in range(2):
         with stream:
             platform.event()
-    assert platform.capture(lambda: log.append(2) or "output") == ("replay", "output")
+    replay, output = platform.capture(lambda: log.append(2) or "output")
+    replay()
+    assert (output, log.pop()) == ("output", 3)
     assert log == [*["enter side", 1, "leave side"] * 2, "enter graph", 2, "leave graph", "main"]
     with pytest.raises(ZeroDivisionError):
         platform.capture(lambda: 1 / 0)

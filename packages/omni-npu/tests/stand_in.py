@@ -105,7 +105,7 @@ def npu_fused_infer_attention_score(
     require(torch.equal(atten_mask.bool(), compressed), "this mode needs the fixed mask")
     caches = (x.unflatten(2, (key_heads, -1)) for x in (key, value))
     lengths = [0, *actual_seq_lengths], actual_seq_lengths_kv
-    return stand_ins.paged(query, *caches, block_table, *lengths, scale), torch.zeros(1)
+    return stand_ins.paged(query, *caches, block_table, *lengths, scale, whole=True), torch.zeros(1)
 # fmt: on
 
 

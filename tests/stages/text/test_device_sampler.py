@@ -106,3 +106,13 @@ def test_a_logit_that_is_not_finite_fails_only_its_own_row(sample, temperature, 
     assert isinstance(failure, OmniError)
     assert "NaNs" in str(failure)
     assert token == 5
+
+
+def test_the_only_token_left_is_drawn_even_with_the_largest_noise(sample):
+    logits = torch.full((1, VOCABULARY), -torch.inf)
+    logits[0, 5] = 0
+    windows = sample._random_bits[sample._first_windows[:, 5].long()]
+    keys = torch.tensor([[0, 0, windows[0] ^ windows[1] ^ (2**31 - 1)]], dtype=torch.int32)
+    filters = sample.filters([Sampling(seed=0, max_tokens=1, temperature=1.0)])
+    assert sample._exponential_noise(keys)[0, 5] > 16
+    assert sample.draw(logits, filters, keys, candidates=0).tolist() == [5]

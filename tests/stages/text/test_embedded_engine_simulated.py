@@ -166,10 +166,13 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(saved, open_stage):
     assert generate(stage, prompts(3), RANDOM, first_seed=7) != together
 
 
-def test_a_graph_is_captured_again_when_a_sequence_outgrows_it(saved, open_stage):
+def test_each_width_of_the_block_table_is_captured_once(simulated, saved, open_stage):
     stage, long = open_stage(saved("llama")), [list(range(3, 255))]
-    assert generate(stage, long, GREEDY) == stock(saved("llama"), long)
-    assert kernel_calls(stage.components["model"])["replayed"] == 5  # Two of seven are captures.
+    for captures in (2, 0):  # The sequence outgrows the first graph, at 256 tokens.
+        with simulated.counting() as counts:
+            assert generate(stage, long, GREEDY) == stock(saved("llama"), long)
+        assert sum(n for cause, n in counts.waits.items() if "capture" in cause) == captures
+    assert kernel_calls(stage.components["model"])["replayed"] == 5 + 7
 
 
 def test_the_cache_has_the_kernels_layout(change_paged_kernel, saved, open_stage):
@@ -244,3 +247,6 @@ def test_a_kernel_that_is_wrong_only_on_long_contexts_is_retired(
     stage, long = open_stage(saved("llama")), [list(range(3, 255))]
     assert generate(stage, long, GREEDY) == stock(saved("llama"), long)
     assert list(simulated.selector.retired()) == ["simulated.paged_attention"]
+    later = last_decode_step(simulated, stage, 1, GREEDY)
+    assert later.launches["graph"] == 1
+    assert "simulated.paged_attention" not in later.replayed

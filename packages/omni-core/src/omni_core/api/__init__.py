@@ -10,6 +10,7 @@ from omni_core.api.experts import Experts
 from omni_core.api.formats import Fp8Format, Int8Format, Nvfp4Format
 from omni_core.api.fused import GroupNormSilu, RmsNormalization, Rope, ScaledResidual, SwiGlu
 from omni_core.api.gguf_format import GgufFormat
+from omni_core.api.graph_group import GraphGroup
 from omni_core.api.graphs import Captured, compiled
 from omni_core.api.kernel import OPERATORS, Kernel, KernelSelector, Limits, Problem
 from omni_core.api.linear import InputNorm, Linear, Projection
@@ -62,6 +63,7 @@ __all__ = [
     "Experts",
     "Fp8Format",
     "GgufFormat",
+    "GraphGroup",
     "GroupNorm",
     "GroupNormSilu",
     "InputError",

@@ -70,6 +70,21 @@ class PagedBatch:
         """Whether each sequence has exactly one new token."""
         return self.host_offsets[-1] == len(self.host_lengths)
 
+    def tail_slots(self, block_tokens: int) -> Tensor:
+        """Returns the slots from each sequence's last token to the end of its block, as int64.
+
+        A kernel that multiplies whole blocks must clear them before it writes the new values, since
+        a weight of zero would not cancel a NaN that an earlier request left there.
+        """
+
+        def find() -> Tensor:
+            last = self.slots[self.offsets[1:] - 1, None].long()
+            block_ends = last - last % block_tokens + (block_tokens - 1)
+            following = last + torch.arange(block_tokens, device=last.device)
+            return torch.minimum(following, block_ends).flatten()
+
+        return self.once("tail_slots", find)
+
     def once(self, key: object, make: Callable[[], T]) -> T:
         """Returns what `make` gives, which is kept in `shared` under a key of the kernel's own."""
         if key not in self.shared:

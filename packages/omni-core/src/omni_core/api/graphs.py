@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omni_core.api.graph_group import GraphGroup
 from omni_core.api.platform import Platform
 from omni_core.internals.torch_pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from omni_core.plugin.errors import OmniError, summarize
 
 log = logging.getLogger("omni_core")
 
-_MAX_GRAPHS = 4  # Each holds its activations' memory.
+_MAX_GRAPHS = 4  # Each holds its inputs and its output.
 _MAX_SIGNATURES = 256
 _TOLERANCE = 1e-2
 _COMPARABLE = Tensor | int | float | str | None
@@ -68,7 +69,11 @@ class Captured:
     on, beyond four graphs, and for good once a capture fails or gives another result.
     """
 
-    def __init__(self, function: Callable[..., Any], platform: Platform) -> None:
+    def __init__(
+        self, function: Callable[..., Any], platform: Platform, group: GraphGroup | None = None
+    ) -> None:
+        """Wrappers that are never called at the same time may share a `group`, and its memory."""
+        self._group = group or GraphGroup()
         self.replays = 0
         self.failure: str | None = None
         """Why it no longer captures."""
@@ -106,6 +111,7 @@ class Captured:
     def _stop_capturing(self, error: RuntimeError) -> None:
         self.failure = summarize(error)
         self._graphs.clear()
+        self._group = GraphGroup()  # The old one holds their memory.
         log.warning("Graph capture failed, so this runs eagerly: %s", self.failure)
 
     def _must_run_eagerly(self) -> bool:
@@ -131,7 +137,8 @@ class Captured:
         was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # The graph would outlive the cached weights.
         try:
-            replay, output = self._platform.capture(lambda: self._function(*args, **kwargs))
+            with self._group.joined():
+                replay, output = self._platform.capture(lambda: self._function(*args, **kwargs))
         finally:
             torch.set_autocast_cache_enabled(was_caching)
         graph = _Graph(inputs, replay, output)

@@ -47,6 +47,8 @@ class Problem(NamedTuple):
     """That of a "paged_attention" call's KV cache. None while the cache has yet to be made."""
     context: int = 0
     """The most keys that a sequence can have in that call's block table."""
+    is_decode: bool = False
+    """Whether each sequence of that call has one new token."""
 
 
 @dataclass(frozen=True, kw_only=True)

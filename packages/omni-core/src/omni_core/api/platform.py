@@ -1,9 +1,8 @@
 """The platform contract: one kind of device, and the kernels for it."""
 
 import logging
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib import metadata
 from types import MappingProxyType
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from omni_core.api.decoding import DecodingSizes
+from omni_core.api.graph_group import capture_graph
 from omni_core.api.kernel import Kernel
 from omni_core.api.weights import QuantizedWeight
 from omni_core.plugin import Default, Host, OmniError
@@ -34,10 +34,6 @@ _ON_AN_ACCELERATOR = DecodingSizes(
     cache_bytes=None,
     graph_batch_sizes=(1, 2, 4, 8, 16, 32, 48, 64, 96, 128),
 )
-
-# A capture begins by synchronizing the device, which would break one that another stage has begun.
-_capture_lock = threading.RLock()
-_capture_streams: dict[object, Any] = {}
 
 
 class Platform:
@@ -130,25 +126,7 @@ class Platform:
         graph_class = getattr(module, self.graph_class or "", None)
         if graph_class is None:
             raise OmniError(f"torch {torch.__version__} has no graphs for {self.device_type}")
-        device = self.device_type, module.current_device()
-        with _capture_lock:
-            # A library such as cuBLAS keeps a workspace for each stream that it has seen.
-            stream = _capture_streams.pop(device, None) or module.Stream()
-            graph = graph_class()
-            earlier_stream = module.current_stream()
-            try:
-                with module.graph(graph, stream=stream, **self.graph_options):
-                    output = work()
-            except RuntimeError:
-                # After a capture that the device rejects, torch 2.11 raises on every use of the
-                # device's random generator until some capture has ended well (pytorch#171263).
-                with suppress(RuntimeError), module.graph(graph_class(), **self.graph_options):
-                    torch.zeros(1, device=self.device())
-                raise
-            finally:
-                module.set_stream(earlier_stream)  # torch stays on the capture's if it fails.
-            _capture_streams[device] = stream
-        return graph.replay, output
+        return capture_graph(self.device(), module, graph_class, self.graph_options, work)
 
     def kernels(self) -> Sequence[Kernel]:
         """Returns the backend's kernels, best first unless its defaults give an order.

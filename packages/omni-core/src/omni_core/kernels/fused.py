@@ -67,5 +67,6 @@ def fused_problem(call: Fused) -> Problem:
     problem = Problem(call.operator, general.device_type, x.dtype, frozenset(features), shape)
     if isinstance(call, PagedAttention):
         context = call.blocks.shape[1] * call.layout.block_tokens
-        return problem._replace(cache_layout=call.layout, context=context)
+        is_decode = call.batch is not None and call.batch.is_decode
+        return problem._replace(cache_layout=call.layout, context=context, is_decode=is_decode)
     return problem

@@ -43,6 +43,8 @@ def _load(architecture: Callable[[], str]) -> Callable[[PagedAttention], Tensor]
 
 def _attend(write_cache: Any, attention: Any, call: PagedAttention) -> Any:
     batch = call.by_sequence()
+    # Its manual does not say whether it multiplies whole blocks.
+    call.value_cache.flatten(0, 1).index_fill_(0, batch.tail_slots(_BLOCK_TOKENS), 0)
     write_cache(
         call.key.contiguous(),
         call.value.contiguous(),

@@ -38,27 +38,20 @@ class _Step(NamedTuple):
     """A _Step holds what all layers derive from a batch."""
 
     slots: Tensor
-    tail_slots: Tensor
-    """Those from each sequence's last token to the end of its block."""
     most_queries: int
     most_keys: int
 
 
 def _describe(batch: PagedBatch) -> _Step:
-    slots = batch.slots.long()
-    last = slots[batch.offsets[1:] - 1, None]
-    block_ends = last - last % _BLOCK_TOKENS + (_BLOCK_TOKENS - 1)
-    tails = torch.minimum(last + torch.arange(_BLOCK_TOKENS, device=slots.device), block_ends)
     most_queries = max(stop - start for start, stop in pairwise(batch.host_offsets))
-    return _Step(slots, tails.flatten(), most_queries, max(batch.host_lengths))
+    return _Step(batch.slots.long(), most_queries, max(batch.host_lengths))
 
 
 def _attend(flash_attention: Any, call: PagedAttention) -> Any:
     batch = call.by_sequence()
     step = batch.once(_describe, lambda: _describe(batch))
     keys, values = call.key_cache.flatten(0, 1), call.value_cache.flatten(0, 1)
-    # It multiplies whole tiles of values, and a weight of zero would not cancel a stale NaN.
-    values.index_fill_(0, step.tail_slots, 0)
+    values.index_fill_(0, batch.tail_slots(_BLOCK_TOKENS), 0)  # It multiplies whole tiles.
     keys.index_copy_(0, step.slots, call.key)
     values.index_copy_(0, step.slots, call.value)
     return flash_attention(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
-from omni_core.api import Captured, Linear, OmniError
+from omni_core.api import Captured, GraphGroup, Linear, OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni.frames import FirstCode, Frame
 from omni_core.integrations.decoding.backbone import Backbone
@@ -32,7 +32,10 @@ _Prediction = tuple[Tensor, Tensor]
 
 
 class _Headless(Backbone):
-    """A backbone whose output is its hidden state, since each code has a head of its own."""
+    """A backbone whose output is its hidden state, since each code has a head of its own.
+
+    A decoder always ends with a head, so this one's is the identity matrix.
+    """
 
     def __init__(self, body: Any) -> None:
         width = body.config.hidden_size
@@ -69,6 +72,7 @@ class CodePredictor:
         self.decoder.allocate(most_rows * self._blocks_per_row)
         self._steps_by_rows: dict[int, list[DecoderStep]] = {}
         self._graphs: dict[tuple[int, bool], _LoopGraph] = {}
+        self._graph_group = GraphGroup()
         self._device_sampler = None
         if self.decoder.device.type != "cpu":
             self._device_sampler = DeviceSampler(self._platform, len(self._heads[0]))
@@ -118,7 +122,7 @@ class CodePredictor:
 
         if (rows, is_random) not in self._graphs:
             loop = partial(self._random_loop, sampler) if is_random else self._greedy_loop
-            self._graphs[rows, is_random] = _LoopGraph(self.decoder, loop)
+            self._graphs[rows, is_random] = _LoopGraph(self.decoder, loop, self._graph_group)
         return self._graphs[rows, is_random](*inputs)
 
     def _random_loop(
@@ -178,7 +182,10 @@ class CodePredictor:
 class _LoopGraph:
     """Captures a loop of a decoder's steps, if its first run shows that every kernel allows it."""
 
-    def __init__(self, decoder: Decoder, loop: Callable[..., _Prediction]) -> None:
+    def __init__(
+        self, decoder: Decoder, loop: Callable[..., _Prediction], group: GraphGroup
+    ) -> None:
+        self._group = group
         self._decoder = decoder
         self._loop = loop
         self._captured: Captured | None = None
@@ -192,7 +199,7 @@ class _LoopGraph:
             prediction = self._loop(*inputs)
             self._routes = decoder.patch.routes - routes_before
             if decoder.replays and all(can_capture(decoder.selector, r) for r in self._routes):
-                self._captured = Captured(self._loop, decoder.selector.platform)
+                self._captured = Captured(self._loop, decoder.selector.platform, self._group)
             return prediction
         replays_before = self._captured.replays
         codes, embeddings = self._captured(*inputs)

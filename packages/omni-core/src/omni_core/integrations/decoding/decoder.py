@@ -60,6 +60,7 @@ class Decoder:
         self.patch: Patch = _KernelCounts(model, "", Routing(selector.backend.name))
         self.patch.attach()
         self._choices: dict[object, Choice] = {}
+        self._retired = selector.retired()
         self.layers = self._measure_layers()
         self.layout = self._best_layout()
 
@@ -104,6 +105,7 @@ class Decoder:
 
     def __call__(self, step: DecoderStep) -> Tensor:
         """Runs a step, and returns its wanted tokens' logits, valid until the next call."""
+        self._forget_retired_kernels()
         if self._graphs is not None and step.is_decode and self._can_capture(step):
             return self._graphs(step, self.inputs_of(step))
         return self.forward(step)
@@ -120,6 +122,14 @@ class Decoder:
     def run(self, step: DecoderStep, inputs: Sequence[Tensor]) -> Tensor:
         """Runs the part of a step that a graph holds, given the result of `inputs_of`."""
         return self._stock_forward(step, partial(self.attend, step, iter(self.caches)))
+
+    def _forget_retired_kernels(self) -> None:
+        """Drops the choices and graphs that may hold a kernel which has since proved wrong."""
+        retired = self.selector.retired()
+        if retired != self._retired:
+            self._retired = retired
+            self._choices.clear()
+            self._graphs = DecodeGraphs(self) if self.replays else None
 
     def _can_capture(self, step: DecoderStep) -> bool:
         # The stock forward calls torch, whose operations only an accelerator's graphs can hold.
@@ -149,7 +159,7 @@ class Decoder:
             batch=step.batch,
             **options,
         )
-        return self.apply(call, (call.window, call.blocks.shape[1]))
+        return self.apply(call, (call.window, call.blocks.shape[1], step.batch.is_decode))
 
     def apply(self, call: Fused, variant: object = None) -> Tensor:
         """Runs an operator on the kernel that was chosen for the first such call.
@@ -162,10 +172,11 @@ class Decoder:
         if choice is not None:
             output = choice.function(call)
         else:
+            output, choice = self.selector.run(decoding_problem(call), None, lambda kernel: call)
             if len(self._choices) >= _MAX_CACHED_CHOICES:
                 self._choices.clear()
-            output, choice = self.selector.run(decoding_problem(call), None, lambda kernel: call)
-            self._choices[key] = choice
+            if choice.check.has_passed:
+                self._choices[key] = choice
         self.patch.routes[choice.route] += 1
         return output
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from omni_core.api import CacheLayout, OmniError
+from omni_core.api import CacheLayout, GraphGroup, OmniError
 from omni_core.integrations.decoding.steps import DecoderStep, SequenceChunk, StepTable, table_width
 from omni_core.integrations.patch import Patch
 from omni_core.kernels.selection import Route, Selector
@@ -20,8 +20,6 @@ log = logging.getLogger("omni_core")
 REPLAYED = Route("graph", "replayed", ())
 
 _LEAST_CONTEXT = 256
-# A kernel's work may grow with the width of the block table, however little of it is in use.
-_MAX_EXCESS_WIDTH = 4
 _TOLERANCE = 1e-2
 
 
@@ -71,92 +69,121 @@ class _Buffers:
         return StepTable([*pieces, *padding], self._block_tokens, self.width)
 
 
+class _Outputs(NamedTuple):
+    logits: Tensor
+    hidden: Tensor | None
+
+
 class _Graph(NamedTuple):
     buffers: _Buffers
     replay: Callable[[], None]
-    logits: Tensor
-    hidden: Tensor | None
+    outputs: _Outputs
     routes: Counter[Route]
     """The kernel calls that one replay stands for."""
 
 
 class DecodeGraphs:
-    """DecodeGraphs keeps one graph for each of the platform's batch sizes, made on first use.
+    """DecodeGraphs keeps a graph for each padded batch size and width of the block table.
 
-    A graph is captured again when its block table is too narrow for a step, or far too wide.
+    Each is captured when it is first needed. On an accelerator, they all share their memory.
     """
 
     def __init__(self, decoder: GraphedDecoder) -> None:
         self._decoder = decoder
-        self._sizes = decoder.selector.platform.decoding_sizes().graph_batch_sizes
-        self._graphs: dict[int, _Graph] = {}
-        self._eager_sizes: set[int] = set()
+        self._platform = decoder.selector.platform
+        self._sizes = self._platform.decoding_sizes().graph_batch_sizes
+        self._is_cpu = self._platform.device_type == "cpu"
+        self._group = GraphGroup()
+        self._graphs: dict[tuple[int, int], _Graph | None] = {}
+        """By rows and width. None marks a shape that runs eagerly."""
+        self._outputs_by_rows: dict[int, _Outputs] = {}
+        self._has_failed = False
 
     def __call__(self, step: DecoderStep, inputs: Sequence[Tensor]) -> Tensor:
         """Runs a decode step, and returns logits that are valid until the next call."""
         decoder = self._decoder
         rows = len(step.pieces)
         size = next((size for size in self._sizes if size >= rows), None)
-        if size is None or size in self._eager_sizes:
+        if size is None:
             return decoder.run(step, inputs)
-
-        block_tokens = decoder.layout.block_tokens
-        least_width = math.ceil(_LEAST_CONTEXT / block_tokens)
-        width = max(table_width(step.pieces, block_tokens), least_width)
-        graph = self._graphs.get(size)
-        if graph is not None and width <= graph.buffers.width <= width * _MAX_EXCESS_WIDTH:
+        shape = size, self._width(step)
+        if graph := self._graphs.get(shape):
             graph.buffers.load(step.pieces, inputs)
             graph.replay()
             decoder.patch.routes.update(graph.routes)
-            logits, hidden = graph.logits, graph.hidden
+            logits, hidden = graph.outputs
+        elif shape in self._graphs or self._has_failed:
+            return decoder.run(step, inputs)
         else:
-            del graph  # The new graph can then have the old one's memory.
-            self._graphs.pop(size, None)
-            buffers = _Buffers(decoder, size, width, inputs)
-            logits, hidden = self._run_and_capture(buffers, step, inputs)
+            logits, hidden = self._run_and_capture(_Buffers(decoder, *shape, inputs), step, inputs)
         decoder.hidden = None if hidden is None else hidden[:rows]
         return logits[:rows]
 
+    def _width(self, step: DecoderStep) -> int:
+        """Returns the width of a graph's block table, with which an accelerator's work grows."""
+        if self._is_cpu:
+            return self._decoder.spare_block  # That is as many blocks as the cache has.
+        block_tokens = self._decoder.layout.block_tokens
+        return max(table_width(step.pieces, block_tokens), math.ceil(_LEAST_CONTEXT / block_tokens))
+
     def _run_and_capture(
         self, buffers: _Buffers, step: DecoderStep, inputs: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> _Outputs:
         """Runs a padded step eagerly, which chooses and checks its kernels, and captures it."""
         decoder = self._decoder
+        shape = buffers.rows, buffers.width
+        self._graphs[shape] = None
         routes_before = decoder.patch.routes.copy()
         buffers.load(step.pieces, inputs)
-        logits, hidden = decoder.run(buffers.step(), buffers.inputs), decoder.hidden
+        eager = self._run(buffers.step(), buffers)
         routes_after = decoder.patch.routes.copy()
         routes = routes_after - routes_before
         if not all(can_capture(decoder.selector, route) for route in routes):
-            self._eager_sizes.add(buffers.rows)
-            return logits, hidden
+            return eager
         try:
-            graph = self._capture(buffers, inputs, routes)
+            replay, outputs = self._capture(buffers, inputs, eager)
             buffers.load(step.pieces, inputs)
-            graph.replay()  # It writes the same keys and values again.
-            if not _agree(graph.logits, logits):
+            replay()  # It writes the same keys and values again.
+            if not _agree(outputs.logits, eager.logits):
                 raise OmniError("its replay differed from an eager step")
-            self._graphs[buffers.rows] = graph
+            self._graphs[shape] = _Graph(buffers, replay, outputs, routes + Counter([REPLAYED]))
         except RuntimeError as error:
             log.warning("Graph capture failed, so this runs eagerly: %s", summarize(error))
-            self._eager_sizes.update(size for size in self._sizes if size not in self._graphs)
+            # Another shape may still find room, but any other fault would only be met again.
+            self._has_failed = not isinstance(error, torch.OutOfMemoryError)
             buffers.load(step.pieces, inputs)
-            decoder.run(buffers.step(), buffers.inputs)  # A wrong replay spoils the KV cache.
+            self._run(buffers.step(), buffers)  # A wrong replay spoils the KV cache.
         finally:
-            decoder.patch.routes = routes_after
-        return logits, hidden
+            decoder.patch.routes = routes_after  # The capture has counted them again.
+        return eager
+
+    def _run(self, step: DecoderStep, buffers: _Buffers) -> _Outputs:
+        logits = self._decoder.run(step, buffers.inputs)
+        return _Outputs(logits, self._decoder.hidden)
 
     def _capture(
-        self, buffers: _Buffers, inputs: Sequence[Tensor], routes: Counter[Route]
-    ) -> _Graph:
-        decoder = self._decoder
+        self, buffers: _Buffers, inputs: Sequence[Tensor], eager: _Outputs
+    ) -> tuple[Callable[[], None], _Outputs]:
         # It is captured on padding alone, so that its check fails if it has kept any host value.
         buffers.load((), [torch.zeros_like(x) for x in inputs])
         step = buffers.step()
-        replay, logits = decoder.selector.platform.capture(
-            lambda: decoder.run(step, buffers.inputs)
-        )
-        return _Graph(buffers, replay, logits, decoder.hidden, routes + Counter([REPLAYED]))
+        if self._is_cpu:
+            return self._platform.capture(lambda: self._run(step, buffers))
+
+        # Logits are large, so the graphs of one batch size all write to the same tensors.
+        if buffers.rows not in self._outputs_by_rows:
+            hidden = None if eager.hidden is None else torch.empty_like(eager.hidden)
+            self._outputs_by_rows[buffers.rows] = _Outputs(torch.empty_like(eager.logits), hidden)
+        outputs = self._outputs_by_rows[buffers.rows]
+
+        def work() -> None:
+            for kept, new in zip(outputs, self._run(step, buffers), strict=True):
+                if kept is not None and new is not None:
+                    kept.copy_(new)
+
+        with self._group.joined():
+            replay, _ = self._platform.capture(work)
+        return replay, outputs
 
 
 def can_capture(selector: Selector, route: Route) -> bool:

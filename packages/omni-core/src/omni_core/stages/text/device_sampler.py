@@ -21,6 +21,7 @@ NO_TOKEN = -1
 
 _NOISE_WINDOWS = 2**20
 _RANDOM_RANGE = 2**31
+_LARGEST_BELOW_ONE = 1 - 2**-24
 _MASS_OF_BEST = 2.0**40
 _LEAST_TEMPERATURE = 1e-30
 
@@ -114,7 +115,8 @@ class DeviceSampler:
         places = self._first_windows + keys[:, :2, None] % _NOISE_WINDOWS
         windows = self._random_bits.index_select(0, places.flatten()).view_as(places)
         bits = windows[:, 0] ^ windows[:, 1] ^ keys[:, 2:]
-        uniform = (bits + 0.5) / _RANDOM_RANGE
+        # The largest numbers would round to 1, and an infinite wait would tie with a banned token.
+        uniform = ((bits + 0.5) / _RANDOM_RANGE).clamp(max=_LARGEST_BELOW_ONE)
         return -torch.log1p(-uniform)
 
     def _penalize(self, scores: Tensor, draws: Sequence[TokenDraw]) -> None:

@@ -34,6 +34,19 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
+class _MemoryPool:
+    """A _MemoryPool holds the scratch memory of some graphs: as much as the largest needs."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._reservations: list[Reservation] = []
+
+    def grow_to(self, size: int) -> None:
+        if size > self._size:
+            self._reservations.append(Reservation(size - self._size))
+            self._size = size
+
+
 class SimulatedGraph:
     """A SimulatedGraph is a tape of launches, each with the memory that it reads and writes."""
 
@@ -44,11 +57,15 @@ class SimulatedGraph:
         self._own_memory: dict[int, Tensor] = {}
         # As on a GPU, a graph does not keep alive the tensors that were made before it.
         self._borrowed: dict[int, tuple[weakref.ref[DeviceAllocation], str]] = {}
-        self._pool: Reservation | None = None
+        self._pool = _MemoryPool()
         self._refusal: str | None = None
 
+    def pool(self) -> _MemoryPool:
+        """Returns its memory pool, which a later capture may share."""
+        return self._pool
+
     @contextmanager
-    def capturing(self) -> Iterator[None]:
+    def capturing(self, pool: _MemoryPool | None = None) -> Iterator[None]:
         """Records this thread's launches. What they compute cannot be read before a replay."""
         if this_thread.capturing is not None:
             this_thread.capturing.refuse("another capture")
@@ -63,7 +80,8 @@ class SimulatedGraph:
             active_counts[:] = [counts for counts in active_counts if counts is not usage]
         if self._refusal is not None:  # Catching the error does not save a capture.
             raise RuntimeError(self._refusal)
-        self._pool = Reservation(usage.peak - memory.used)
+        self._pool = pool or self._pool
+        self._pool.grow_to(usage.peak - memory.used)
         with below_autograd():
             for host in self._own_memory.values():
                 storage: Any = host.untyped_storage()

@@ -109,13 +109,10 @@ class _DeviceModule:
     def is_current_stream_capturing(self) -> bool:
         return this_thread.capturing is not None
 
-    def graph_pool_handle(self) -> object:
-        return object()
-
     @contextmanager
     def graph(self, graph: SimulatedGraph, **options: Any) -> Iterator[None]:
         wait("the start of a capture")
-        with graph.capturing():
+        with graph.capturing(options.get("pool")):
             yield
 
 
