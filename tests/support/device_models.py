@@ -113,6 +113,17 @@ class DeviceModelChecks:
         assert [doubles(x).tolist() for _ in range(3)] == [[2.0] * 4] * 3
         assert doubles.replays == 1
 
+    def test_a_graph_outlives_an_earlier_one_whose_memory_is_given_back(self):
+        platform = open_platform(self.platform).platform
+        x = torch.randn(8, 4096, device=platform.device())  # Such a product uses a workspace.
+        expected = x @ x.T
+        graphs = [platform.capture(lambda: x @ x.T) for _ in range(2)]
+        replay, output = graphs.pop()
+        graphs.clear()
+        torch.get_device_module(x.device).empty_cache()
+        replay()
+        torch.testing.assert_close(output.cpu(), expected.cpu(), rtol=1e-3, atol=0.1)
+
     @pytest.mark.parametrize(
         ("quantization", "allowed_gap"), [(None, 0.01), ("int8", 0.02), ("fp8", 0.1), ("int4", 0.3)]
     )
