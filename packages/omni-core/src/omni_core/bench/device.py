@@ -18,7 +18,6 @@ from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.selection import Selector
 from omni_core.kernels.tolerances import tolerance
 from omni_core.plugin.errors import summarize
-from omni_core.testing.simulated.memory import DEVICE_TYPE as SIMULATED_DEVICE_TYPE
 
 _ROUNDS = 11
 _WARM_UP_CALLS = 3  # They cover compiling, the check on first use and graph capture.
@@ -53,7 +52,7 @@ class DeviceSetup:
         self.workloads = workloads
         self.device = selector.platform.device()
         self.dtype = getattr(torch, resolve({}, selector.backend.defaults).dtype)
-        self.is_trial = self.device.type in ("cpu", SIMULATED_DEVICE_TYPE)
+        self.is_trial = self.device.type in ("cpu", "sim")
         """On a CPU or the simulated device the work is shrunk, and only tries the suite out."""
         self.shrink = _CPU_SHRINK if self.is_trial else 1
 
