@@ -183,6 +183,23 @@ def test_a_vae_kernel_is_judged_on_a_corner_if_the_library_has_no_room(simulated
     assert "differed" in selector.retired()["planted"]
 
 
+def test_a_kernel_whose_library_cannot_allocate_is_not_retired(simulated):
+    errors = [RuntimeError("Triton Error [CUDA]: out of memory")]
+
+    def kernel(call):
+        if errors:
+            raise errors.pop()
+        return reference.swiglu(call)
+
+    call = SwiGlu(input=randn(4, 8), gate=randn(4, 8))
+    selector = selector_of("swiglu", kernel)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        selector.apply(call)
+    selector.apply(call)
+    assert not selector.retired()
+    assert [route.kernel for route in selector.direct_routes] == ["planted"]
+
+
 def test_nothing_is_checked_or_trusted_inside_a_capture(simulated):
     call = SwiGlu(input=randn(4, 8), gate=randn(4, 8))
     selector = selector_of("swiglu", as_kernel(lambda call: call.input + 1, "wrong"))

@@ -106,6 +106,24 @@ def test_a_second_failure_names_the_remedy_and_leaves_the_stage_whole(simulated,
     assert simulated.used - before < 1024, "a kept error keeps the model"
 
 
+def test_a_library_that_cannot_allocate_steps_down_and_its_other_errors_do_not(simulated, model):
+    errors = []
+
+    def fail(*_):
+        if errors:
+            raise RuntimeError(errors.pop())
+
+    with start(model) as omni:
+        omni._stage.pipeline.transformer.blocks[-1].register_forward_pre_hook(fail)
+        errors.append("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED")
+        with pytest.raises(RuntimeError, match="EXECUTION_FAILED"):
+            ask(omni)
+        assert omni._stage.plan.offload.mode == "none"
+        errors.append("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+        _, notices = ask(omni)
+        assert (omni._stage.plan.offload.mode, notices) == ("layer", ["stepped_down"])
+
+
 def test_an_offload_that_the_user_chose_is_kept(simulated, model):
     with start(model, offload="module") as omni:
         calls, _ = in_the_way(omni, simulated)

@@ -5,13 +5,13 @@ some slices of a large call: those at both ends and in the middle of each dimens
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from omni_core.api import PagedAttention, VaeDecode, VaeEncode
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.kernels import reference
 from omni_core.kernels.reference_decoding import erase_step
 from omni_core.kernels.slices import Index, Slicing, slicing_of, with_input
@@ -112,9 +112,9 @@ class _Trial(NamedTuple):
 def _blaming_the_kernel() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise _KernelFaultError(f"raised {summarize(error)}") from None
 
 
@@ -122,8 +122,11 @@ def _run_vae_trial(trial: _Trial, call: VaeDecode | VaeEncode) -> TrialOutcome:
     """Judges whole samples. If the library has no room for one, it judges a corner by itself."""
     if call.conditioning or call.input.ndim < 4:
         return trial.run(call)
-    with suppress(torch.OutOfMemoryError):
+    try:
         return trial.run(call)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
     side = _CORNER_LATENTS if isinstance(call, VaeDecode) else _CORNER_PIXELS
     corner = with_input(call, call.input[-1:, ..., -side:, -side:])
     is_proof = trial._replace(reference_call=lambda: corner).run(corner).is_proof

@@ -12,6 +12,7 @@ from torch import Tensor
 from omni_core.api import CacheLayout, GraphGroup, OmniError
 from omni_core.integrations.decoding.steps import DecoderStep, SequenceChunk, StepTable, table_width
 from omni_core.integrations.patch import Patch
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.kernels.selection import Route, Selector
 from omni_core.plugin.errors import summarize
 
@@ -150,7 +151,7 @@ class DecodeGraphs:
         except RuntimeError as error:
             log.warning("Graph capture failed, so this runs eagerly: %s", summarize(error))
             # Another shape may still find room, but any other fault would only be met again.
-            self._has_failed = not isinstance(error, torch.OutOfMemoryError)
+            self._has_failed = not is_out_of_memory(error)
             buffers.load(step.pieces, inputs)
             self._run(buffers.step(), buffers)  # A wrong replay spoils the KV cache.
         finally:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from omni_core.api import InputError, OmniError, Request
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.plugin.errors import summarize
 from omni_core.stages.diffusion.arguments import how_to_give
 from omni_core.stages.diffusion.outputs import NotFiniteError
@@ -63,7 +64,9 @@ def client_error_for(
     `request` has only the options that its sender chose. `stepped` says whether the pipeline had
     finished a denoising step.
     """
-    if isinstance(error, (OmniError, *_MACHINE_FAULTS)) and not isinstance(error, NotFiniteError):
+    if isinstance(error, OmniError) and not isinstance(error, NotFiniteError):
+        return None
+    if isinstance(error, _MACHINE_FAULTS) and not is_out_of_memory(error):
         return None
     cause = _summary_without_prompts(error, arguments)
     message = f"{type(pipeline).__name__} refused the request ({cause})."
@@ -81,7 +84,7 @@ def client_error_for(
     if suspects:
         message += f" Check {', '.join(suspects)}."
 
-    if isinstance(error, torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return _OverDeviceMemoryError(message)
     if isinstance(error, MemoryError):
         return _OverHostMemoryError(message)
@@ -92,7 +95,7 @@ def _suspects(error: Exception, request: Request, stepped: bool) -> list[str]:
     """Returns the things in the request that could have caused the error."""
     suspects = [f"`{name}`" for name in sorted(request.options.keys() - _CHECKED_OPTIONS)]
     # A size that does not suit the model fails in the first step, and one too large at any time.
-    if not stepped or isinstance(error, torch.OutOfMemoryError | MemoryError):
+    if not stepped or is_out_of_memory(error) or isinstance(error, MemoryError):
         suspects += [f"`{name}`" for name in sorted(request.options.keys() & _SIZE_OPTIONS)]
         if request.input is not None:
             suspects.append("the input's size")

@@ -14,6 +14,7 @@ import torch
 
 from omni_core.api import Chunk, Cores, InputError, Progress, Request
 from omni_core.config.private_log import describe_error
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.mesh.outcomes import OutOfStepError
 from omni_core.mesh.rank_group import all_gather
 from omni_core.mesh.serialization import NotDataError, encode
@@ -139,9 +140,8 @@ class Lockstep:
         """Returns this rank's failure, or else that of the first rank that has one."""
         report = None
         if failure:
-            is_out_of_memory = isinstance(failure, torch.OutOfMemoryError)
             report = _RankFailure(
-                isinstance(failure, InputError), is_out_of_memory, summarize(failure)
+                isinstance(failure, InputError), is_out_of_memory(failure), summarize(failure)
             )
         reports: Sequence[_RankFailure | None] = self._ranks.control.all_gather_values(report)
         if failure:

@@ -20,6 +20,7 @@ from omni_core.integrations import features
 from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.routing import components, route
 from omni_core.integrations.step_cache import hooks as step_cache
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.mesh.world import Mesh
 from omni_core.planning.planner import Plan
 from omni_core.stages.diffusion.arguments import first_picture
@@ -116,7 +117,9 @@ class LoadedModel:
         """Places the weights, and steps down once if they do not fit after all."""
         try:
             self._place(self.plan)
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             if self.ranks.control.size > 1 or not self.can_step_down:  # The others would not know.
                 raise
             free_tensors_of(error)

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-import torch
-
 from omni_core.api import InputError, OmniError
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.plugin.errors import summarize
 from omni_core.stages.diffusion.batching import Batch
 from omni_core.stages.diffusion.classify_error import free_tensors_of, out_of_memory_error
@@ -20,8 +19,8 @@ def serve_stepping_down(serve: Callable[[Batch], None], batch: Batch, model: Loa
     """Serves a batch, and steps down at most once. No member gets any of its chunks twice."""
     try:
         serve(batch)
-    except torch.OutOfMemoryError as error:
-        if not model.is_automatic:
+    except RuntimeError as error:
+        if not (is_out_of_memory(error) and model.is_automatic):
             raise
         failure = _explained(error, "under the thriftiest plan")
         free_tensors_of(error)
@@ -31,7 +30,9 @@ def serve_stepping_down(serve: Callable[[Batch], None], batch: Batch, model: Loa
         batch.steps_down = True
         try:
             serve(batch)
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             failure = _explained(error, "again, after stepping down to a thriftier plan")
             free_tensors_of(error)
         else:

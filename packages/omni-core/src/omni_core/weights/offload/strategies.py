@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from typing import NoReturn
 
-import torch
 from torch import nn
 
 from omni_core.api import InputError, OffloadStrategy, OmniError, Platform
 from omni_core.api.offload import OffloadOptions
 from omni_core.config.offload import Offload
 from omni_core.internals.offload import diffusers_moves_weights, placement_hook, set_placement_hook
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import summarize
 from omni_core.weights.offload.choice import is_removable, make_strategy
@@ -215,9 +215,9 @@ def _install(record: InstalledOffload) -> None:
                 materialize(parameter)
     try:
         strategy.install(components, record.platform)
-    except (OmniError, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, OmniError | MemoryError) or is_out_of_memory(error):
+            raise
         raise OmniError(
             f"The offload strategy {record.offload.mode!r} failed to install "
             f"({summarize(error)}). Report this to its makers, or choose another `offload`."
