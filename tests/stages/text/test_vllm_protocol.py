@@ -83,6 +83,7 @@ class AsyncLLM:
             Path(__file__).with_name("aborted").touch()
             raise
         if action == CRASH:
+            await asyncio.sleep(0)  # As vLLM does between two steps.
             os._exit(1)
         yield output(sampling["seed"], "length", preemptions=action == PREEMPT)
 """
