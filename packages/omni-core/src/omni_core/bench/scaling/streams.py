@@ -149,7 +149,7 @@ class _Counters(NamedTuple):
     seconds: float
     driver_seconds: float
     worker_seconds: float
-    worker_writes: int
+    worker_writes: float
     """The system's count of their `write` calls. A message is one, and so is a heartbeat."""
 
     @classmethod
