@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lanes import Lane, Part
 from part_reports import PASSED, PartReport
@@ -97,25 +98,21 @@ class _PartRun:
         return self._run_process(command, self._log, threads)
 
     def _run_suites(self) -> str:
-        outcome = PASSED
+        worst = PASSED
         for name in self._part.bench:
             suite = self._report.benchmarks[name] = {"outcome": "unfinished"}
-            results = self._scratch / f"{name}.json"
+            output = self._scratch / f"{name}.json"
             command = [*self._runner.python, "-m", "omni_core", "bench", name, "--json", "--debug"]
-            command += ["--platform", self._report.lane]
-            suite["outcome"] = self._run_process(command, results, {})
-            text = results.read_text(errors="replace")
-            # Vendors' libraries print too, and only the report has a brace alone on its line.
-            with suppress(ValueError):
-                report_text = text[f"\n{text}".index("\n{\n") :]
-                suite["results"] = json.JSONDecoder().raw_decode(report_text)[0]
-            if suite["outcome"] == PASSED and "results" not in suite:
-                suite["outcome"] = "failed"
-            if suite["outcome"] in ("timed out", "interrupted"):
-                return suite["outcome"]
-            if suite["outcome"] != PASSED:
-                outcome = suite["outcome"]
-        return outcome
+            outcome = self._run_process([*command, "--platform", self._report.lane], output, {})
+            results = _results_in(output.read_text(errors="replace"))
+            if outcome == PASSED and results is None:
+                outcome = "failed"
+            suite.update(outcome=outcome, results=results)
+            if outcome in ("timed out", "interrupted"):
+                return outcome
+            if outcome != PASSED:
+                worst = outcome
+        return worst
 
     def _run_process(self, command: list[str], output: Path, variables: dict[str, str]) -> str:
         """Runs a command until it ends or the part's time does, and returns its outcome."""
@@ -158,6 +155,15 @@ class _PartRun:
             if report.tests.get(test, {}).get("outcome") != "failed":
                 report.tests[test] = event
         report.write(self._runner.out)
+
+
+def _results_in(output: str) -> Any:
+    """Returns what `omni bench --json` printed, or None. Vendors' libraries print there too."""
+    try:
+        start = f"\n{output}".index("\n{\n")
+        return json.JSONDecoder().raw_decode(output, start)[0]
+    except ValueError:
+        return None
 
 
 def _wait(process: subprocess.Popen[bytes], deadline: float, poll: Callable[[], None]) -> bool:
