@@ -12,10 +12,12 @@ from omni_core.api import InputError, OmniError
 from omni_core.cli import main
 from omni_core.cli.self_test import self_test
 from omni_core.config.keys import warn_once
+from omni_core.families.stable_diffusion.seeded import sdxl
 from omni_core.kernels.platforms import open_platform
 from omni_core.runtime.device_dtype import fit_dtype
 from omni_core.runtime.executors.ranks import RanksExecutor
 from omni_core.stages.text.vllm_arguments import engine_arguments
+from omni_core.testing import seeded
 from omni_core.testing.subject import open_subject, record_of
 from support import forget_platforms, tiny
 from support.deploy import one
@@ -107,6 +109,22 @@ def test_a_model_that_overflows_in_float16_is_refused(tmp_path):
         omni.generate("abc", max_tokens=2)
     with Omni(folder, dtype="float32") as omni:
         omni.generate("abc", max_tokens=2)
+
+
+def test_a_vae_that_overflows_in_float16_is_widened_as_its_makers_ask(tmp_path):
+    def overflowing(size):
+        pipeline = sdxl(size)
+        pipeline.vae.decoder.conv_in.weight *= 3e5  # As SDXL's real VAE has `force_upcast` for.
+        return pipeline
+
+    seeded.save_pipeline(overflowing, tmp_path)
+    request = {"seed": 0, "width": 32, "height": 32, "num_inference_steps": 1}
+    with Omni(tmp_path) as omni:
+        assert dtype_of(omni) == "float16"
+        assert len(omni.generate("a cat", **request)[0].images[0].getcolors(1024)) > 100
+    tiny.edit_json(tmp_path / "vae/config.json", force_upcast=False)
+    with Omni(tmp_path) as omni, pytest.raises(OmniError, match=r"NaNs.*--dtype float32"):
+        omni.generate("a cat", **request)
 
 
 def test_optimize_keeps_the_models_dtype_and_warns(caplog):
