@@ -3,6 +3,7 @@
 import pytest
 from torch.overrides import TorchFunctionMode
 
+from omni_core.api import Kernel, Limits
 from omni_core.bench import host_time
 from omni_core.families.flux.benchmark_host_time import WORKLOAD as FLUX
 from omni_core.families.stable_diffusion.benchmark_host_time import WORKLOAD as SDXL
@@ -24,3 +25,18 @@ def test_an_optimized_step_makes_few_calls(workload, kernel_calls, most, monkeyp
         monkeypatch.setattr(TorchFunctionMode, "__enter__", lambda mode: pytest.fail("a mode"))
         calls = {name: host_time.function_calls(step) for name, step in pair.steps.items()}
     assert calls["omni"] <= most * calls["stock"], calls
+
+
+def test_dry_kernels_take_over_once_the_outputs_are_compared():
+    calls = []
+
+    def launch(call):
+        calls.append(call)
+        return call.input
+
+    dry = Kernel(name="dry", operator="rope", load=lambda: launch, limits=Limits(dtypes=set()))
+    with host_time.step_pair(FLUX, [dry]) as pair:
+        assert pair.error < 1e-4
+        assert not calls
+        pair.steps["omni"]()
+    assert len(calls) == 152

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from omni_core.api import Attention, KeyIntervals
+from omni_core.api import Attention, GroupNorm, GroupNormSilu, KeyIntervals, Rope
 from omni_core.kernels import reference
 from support import error
 
@@ -38,6 +38,27 @@ def test_hidden_blocks_are_never_loaded():
     expected, _ = attend(q, k, v, start, stop)
     v[:, :128] = v[:, 299:] = torch.nan  # A weight of zero would not cancel these.
     assert torch.equal(attend(q, k, v, start, stop)[0], expected)
+
+
+def test_rope_prepares_a_launch_for_each_layout_of_one_shape():
+    from omni_triton.rope import rope
+
+    dense, shared, own = torch.randn(2, 3, 2, 8), torch.randn(1, 3, 8), torch.randn(2, 3, 16)
+    for x in (dense, torch.randn(2, 2, 3, 8).transpose(1, 2), torch.randn(2, 3, 2, 16)[..., ::2]):
+        for cos, sin in ((shared, shared), (shared, own[..., :8]), (own[..., ::2], shared)):
+            call = Rope(input=x, cos=cos, sin=sin, epsilon=0.1)
+            assert error(rope(call), reference.rope(call)) < 1e-5
+
+
+def test_group_norm_prepares_launches_for_each_layout_of_one_shape():
+    from omni_triton.group_norm import group_norm_silu
+
+    dense, values = torch.randn(2, 4, 3, 3), torch.randn(2, 8)
+    for x in (dense, dense.contiguous(memory_format=torch.channels_last), dense.mT):
+        for weight, bias in ((values[0, :4], None), (values[:1, 4:], values[:, ::2])):
+            norm = GroupNorm(groups=2, epsilon=1e-5, weight=weight, bias=bias)
+            call = GroupNormSilu(input=x, norm=norm, dtype=x.dtype)
+            assert error(group_norm_silu(call), reference.group_norm_silu(call)) < 1e-5
 
 
 @pytest.mark.triton

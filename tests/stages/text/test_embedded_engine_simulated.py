@@ -175,6 +175,19 @@ def test_each_width_of_the_block_table_is_captured_once(simulated, saved, open_s
     assert kernel_calls(stage.components["model"])["replayed"] == 5 + 7
 
 
+@pytest.mark.parametrize(("status", "attempts"), [("ALLOC_FAILED", 2), ("NOT_SUPPORTED", 1)])
+def test_capture_is_tried_at_the_next_width_only_after_a_lack_of_memory(
+    simulated, saved, open_stage, monkeypatch, caplog, status, attempts
+):
+    def fail(*args, **options):
+        raise RuntimeError(f"CUBLAS_STATUS_{status}")
+
+    monkeypatch.setattr(torch.sim, "graph", fail)
+    stage, long = open_stage(saved("llama")), [list(range(3, 255))]
+    assert generate(stage, long, GREEDY) == stock(saved("llama"), long)
+    assert caplog.text.count("Graph capture failed") == attempts
+
+
 def test_the_cache_has_the_kernels_layout(change_paged_kernel, saved, open_stage):
     change_paged_kernel(cache_layout=CacheLayout(block_tokens=64, tokens_first=True))
     stage, long = open_stage(saved("llama")), [list(range(3, 128))]

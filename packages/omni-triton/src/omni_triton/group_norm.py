@@ -4,63 +4,96 @@ A picture has too few groups to fill a GPU, so the sums are split by channel and
 taken about each channel's first pixel, so that a large mean does not cancel the variance.
 """
 
+from functools import lru_cache
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from omni_core.api import GroupNormSilu
-from omni_triton.launch import TILE, blocks, launch, power_of_two
+from omni_triton.launch import REMEMBERED_SHAPES, TILE, PreparedLaunch, blocks, power_of_two
 
 _PROGRAMS = 1024  # A few for each multiprocessor.
+
+
+class _Launches(NamedTuple):
+    sum: PreparedLaunch
+    affine: PreparedLaunch
+    apply: PreparedLaunch
+    sums_size: int
+    """In elements: [batch, splits, 2, channels]."""
+    affine_size: int
+    """In elements: [batch, 3, channels]."""
 
 
 def group_norm_silu(call: GroupNormSilu) -> Tensor:
     """Runs GroupNorm and SiLU in three launches: partial sums, statistics, and the output."""
     x, norm = call.input, call.norm
-    batch, channels, height, width = x.shape
+    channels_last = not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+    if not channels_last:
+        x = x.contiguous()
+    parameter_strides = _sample_and_channel(norm.weight) + _sample_and_channel(norm.bias)
+    launches = _prepare(x.shape, channels_last, norm.groups, norm.epsilon, parameter_strides)
+    sums = x.new_empty(launches.sums_size, dtype=torch.float32)
+    affine = sums.new_empty(launches.affine_size)
+    output = torch.empty_like(x, dtype=call.dtype)
+    launches.sum(sums, x)
+    launches.affine(affine, sums, x, norm.weight, norm.bias)
+    launches.apply(output, x, affine)
+    return output
+
+
+def _sample_and_channel(values: Tensor | None) -> tuple[int, ...]:
+    """Returns the strides of a weight or a bias, which all samples may share."""
+    if values is None:
+        return 0, 0
+    strides = values.stride()
+    return (0, strides[-1]) if len(strides) == 1 or len(values) == 1 else strides
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def _prepare(
+    shape: torch.Size,
+    channels_last: bool,
+    groups: int,
+    epsilon: float,
+    parameter_strides: tuple[int, ...],
+) -> _Launches:
+    batch, channels, height, width = shape
     pixels = height * width
-    if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
-        x, strides = x.contiguous(), (pixels, 1)
-        pixel_block = min(power_of_two(pixels), 1024)
-        channel_block = min(power_of_two(channels), TILE // pixel_block)
-    else:
+    if channels_last:
         strides = (1, channels)
         channel_block = min(power_of_two(channels), 128)
         pixel_block = min(power_of_two(pixels), TILE // channel_block)
+    else:
+        strides = (pixels, 1)
+        pixel_block = min(power_of_two(pixels), 1024)
+        channel_block = min(power_of_two(channels), TILE // pixel_block)
     tile = {"CHANNELS": channel_block, "PIXELS": pixel_block, "num_warps": 8}
     channel_blocks, tiles = batch * blocks(channels, channel_block), blocks(pixels, pixel_block)
     splits = min(tiles, blocks(_PROGRAMS, channel_blocks))
     layout = (channels, pixels, *strides)
-
-    sums = x.new_empty(batch, splits, 2, channels, dtype=torch.float32)
-    launch(_sum, (channel_blocks * splits,), sums, x, *layout, splits, **tile)
-    weight, bias = (
-        None if values is None else values.expand(batch, channels)
-        for values in (norm.weight, norm.bias)
+    group_size = channels // groups
+    return _Launches(
+        sum=PreparedLaunch(_sum, (channel_blocks * splits,), *layout, splits, **tile),
+        affine=PreparedLaunch(
+            _affine,
+            (batch * groups,),
+            *parameter_strides,
+            *layout[:3],
+            splits,
+            epsilon,
+            GROUP=group_size,
+            PADDED=power_of_two(group_size),
+            SPLITS=max(1, TILE // 4 // power_of_two(group_size)),
+            num_warps=4,
+        ),
+        apply=PreparedLaunch(_apply, (channel_blocks * tiles,), *layout, tiles, **tile),
+        sums_size=batch * splits * 2 * channels,
+        affine_size=batch * 3 * channels,
     )
-    group_size = channels // norm.groups
-    affine = x.new_empty(batch, 3, channels, dtype=torch.float32)
-    launch(
-        _affine,
-        (batch * norm.groups,),
-        affine,
-        sums,
-        x,
-        weight,
-        bias,
-        *((0, 0) if weight is None else weight.stride()),
-        *((0, 0) if bias is None else bias.stride()),
-        *layout[:3],
-        splits,
-        norm.epsilon,
-        GROUP=group_size,
-        PADDED=power_of_two(group_size),
-        SPLITS=max(1, TILE // 4 // power_of_two(group_size)),
-    )
-    output = torch.empty_like(x, dtype=call.dtype)
-    launch(_apply, (channel_blocks * tiles,), output, x, affine, *layout, tiles, **tile)
-    return output
 
 
 @triton.jit

@@ -1,33 +1,59 @@
 """RMSNorm and RoPE in one pass. A program takes one token, so its heads share the tables."""
 
+from functools import lru_cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from omni_core.api import Rope
-from omni_triton.launch import TILE, blocks, dense_rows, launch, power_of_two
+from omni_triton.launch import (
+    REMEMBERED_SHAPES,
+    TILE,
+    PreparedLaunch,
+    blocks,
+    dense_rows,
+    power_of_two,
+)
 
 
 def rope(call: Rope) -> Tensor:
     """Rotates each head by its token's angles, after an RMSNorm if the call has one."""
-    x = dense_rows(call.input)
-    batch, length, heads, dim = x.shape
-    cos, sin = (dense_rows(table).expand(batch, -1, -1) for table in (call.cos, call.sin))
-    rotated = cos.shape[2]
-    output = x.new_empty(x.shape)
+    x, cos, sin = call.input, call.cos, call.sin
+    strides = x.stride(), cos.stride(), sin.stride()
+    if strides[0][3] != 1 or strides[1][2] != 1 or strides[2][2] != 1:
+        x, cos, sin = dense_rows(x), dense_rows(cos), dense_rows(sin)
+        strides = x.stride(), cos.stride(), sin.stride()
+    run = _prepare(x.shape, cos.shape, sin.shape, *strides, call.epsilon, call.interleaved)
+    output = torch.empty_like(x, memory_format=torch.contiguous_format)
+    run(output, x, cos, sin, None if call.weight is None else call.weight.contiguous())
+    return output
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def _prepare(
+    shape: torch.Size,
+    cos_shape: torch.Size,
+    sin_shape: torch.Size,
+    strides: tuple[int, ...],
+    cos_strides: tuple[int, ...],
+    sin_strides: tuple[int, ...],
+    epsilon: float | None,
+    interleaved: bool,
+) -> PreparedLaunch:
+    batch, length, heads, dim = shape
+    rotated = cos_shape[2]
     head_block = min(power_of_two(heads), max(1, TILE // power_of_two(dim)))
-    launch(
+    return PreparedLaunch(
         _rope,
         (batch * length, blocks(heads, head_block)),
-        output,
-        x,
-        cos,
-        sin,
-        None if call.weight is None else call.weight.contiguous(),
-        call.epsilon,
-        *x.stride()[:3],
-        *cos.stride()[:2],
-        *sin.stride()[:2],
+        epsilon,
+        *strides[:3],
+        0 if cos_shape[0] == 1 else cos_strides[0],  # All samples may share a table.
+        cos_strides[1],
+        0 if sin_shape[0] == 1 else sin_strides[0],
+        sin_strides[1],
         length,
         heads,
         DIM=dim,
@@ -35,10 +61,9 @@ def rope(call: Rope) -> Tensor:
         PAIRS=power_of_two(rotated // 2),
         REST=power_of_two(max(dim - rotated, 1)),
         HEADS=head_block,
-        INTERLEAVED=call.interleaved,
+        INTERLEAVED=interleaved,
         num_warps=4,
     )
-    return output
 
 
 @triton.jit

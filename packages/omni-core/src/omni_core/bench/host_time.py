@@ -5,15 +5,19 @@ launches. Here a model has its real layers and tiny widths, and runs on one CPU 
 operator costs little more than its dispatch. The platform has an accelerator's set of kernels, and
 each of them runs the torch operators that it would replace, or for RoPE one in place of several.
 So both sides pay alike for a launch, and the difference is omni's own work.
+
+That leaves out what a kernel's own wrapper and launcher cost. So a package can offer dry kernels,
+which do all of a launch's work on the host and compute nothing. Each step is timed with those too.
 """
 
 import copy
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
@@ -30,14 +34,17 @@ from omni_core.bench.suite import (
     summarize_times,
 )
 from omni_core.bench.tables import Columns, format_table
+from omni_core.bench.worker import Worker
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.optimize import optimize
 from omni_core.kernels import reference
 from omni_core.kernels.platforms import substitute
 from omni_core.kernels.reference_backend import REFERENCE
 from omni_core.kernels.selection import Selector
+from omni_core.plugin.errors import OmniError
 
 _PLATFORM = "host-time"
+_DRY_KERNELS_GROUP = "omni.dry_kernels"
 _ROUNDS = 60
 _WARM_UP_STEPS = 3
 _FUSED_OPERATORS = ("rms_norm", "rope", "swiglu", "scaled_residual", "group_norm_silu")
@@ -126,8 +133,11 @@ class StepPair(NamedTuple):
 
 
 @contextmanager
-def step_pair(workload: HostTimeWorkload) -> Iterator[StepPair]:
-    """Builds a workload's two steps, which can be called inside the `with` block."""
+def step_pair(workload: HostTimeWorkload, dry_kernels: Sequence[Kernel] = ()) -> Iterator[StepPair]:
+    """Builds a workload's two steps, which can be called inside the `with` block.
+
+    Any `dry_kernels` take over the fused operators, once the outputs have been compared.
+    """
     platform = _AcceleratorOnHost()
     selector = Selector(replace(REFERENCE, name=_PLATFORM), platform)
     with substitute(selector), torch.no_grad():
@@ -138,6 +148,9 @@ def step_pair(workload: HostTimeWorkload) -> Iterator[StepPair]:
         error = relative_error(steps["omni"]()[0].numpy(), steps["stock"]()[0].numpy())
         calls = kernel_calls(optimized)
         platform.functions["rope"] = _rope  # It has passed its first-use checks by now.
+        for kernel in dry_kernels:
+            if kernel.operator in _FUSED_OPERATORS:
+                platform.functions[kernel.operator] = kernel.load()
         yield StepPair(steps, error, calls)
 
 
@@ -164,8 +177,8 @@ def _seconds(step: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _measure(workload: HostTimeWorkload, rounds: int) -> Result:
-    with step_pair(workload) as pair:
+def _measure(workload: HostTimeWorkload, rounds: int, dry_kernels: Sequence[Kernel] = ()) -> Result:
+    with step_pair(workload, dry_kernels) as pair:
         timers = {name: partial(_seconds, step) for name, step in pair.steps.items()}
         interleave(timers, _WARM_UP_STEPS)
         times = interleave(timers, rounds)
@@ -185,13 +198,40 @@ def _measure(workload: HostTimeWorkload, rounds: int) -> Result:
     }
 
 
+@dataclass
+class _DrySession:
+    """Times the steps with one package's dry kernels, which may take over their process."""
+
+    package: str
+    workloads: Sequence[HostTimeWorkload]
+    rounds: int
+
+    def measure(self) -> list[Result]:
+        try:
+            kernels = metadata.entry_points(group=_DRY_KERNELS_GROUP)[self.package].load()()
+        except (ImportError, OmniError) as error:
+            print(f"[host-time] {self.package}'s launches are left out: {error}", file=sys.stderr)
+            return []
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(True)  # Unwritten outputs may hold denormals, which are slow.
+        return [
+            _measure(workload, self.rounds, kernels)
+            | {"title": f"{workload.title}, with {self.package}'s launches"}
+            for workload in self.workloads
+        ]
+
+
 def _run(run: SuiteRun) -> Iterator[Result]:
+    rounds = run.rounds or _ROUNDS
     torch.set_num_threads(1)
     try:
         for workload in run.workloads:
-            yield _measure(workload, run.rounds or _ROUNDS)
+            yield _measure(workload, rounds)
     finally:
         torch.set_num_threads(run.threads)
+    for package in sorted(metadata.entry_points(group=_DRY_KERNELS_GROUP).names):
+        with closing(Worker(_DrySession(package, run.workloads, rounds))) as worker:
+            yield from worker.ask("measure")
 
 
 def _table(result: Result) -> str:
