@@ -172,9 +172,12 @@ class ProcessExecutor(Executor):
                     failures.append(error)
                 self._tell(StopRun(number))
             del message  # Its shared memory can then go back.
+            if item is CHECK_FOR_STOP:
+                continue
             # A large chunk has taken all of the run's credit.
-            if item is not CHECK_FOR_STOP and (relay.note_done() or item is ON_OWN_CHANNEL):
+            if relay.count_passed_on() or item is ON_OWN_CHANNEL:
                 self._tell(Credits({number: relay.passed_on}))
+            relay.release()
 
     def _read_control(self) -> None:
         """Takes the worker's heartbeats, and the chunks of all its runs, until it has gone."""

@@ -28,39 +28,38 @@ class ChunkRelay:
         # Credit goes back at half the window, so that a replica need not stop to wait for it.
         self._credit_interval = max(window // 2, 1)
         # Each count has one writer. While they differ, only the request's thread may emit.
-        self._deferred_count = 0
-        self._done_count = 0
+        self._holds = 0
+        self._releases = 0
         output.on_stop = partial(self.backlog.put, CHECK_FOR_STOP)
 
     def receive(self, item: object) -> bool:
         """Takes the next item, and returns whether credit is due. Bytes are a packed chunk."""
-        if self._deferred_count == self._done_count and type(item) is bytes:
+        if self._holds == self._releases and type(item) is bytes:
             try:
                 is_taken = self.output.offer(self._unpack(item))
             except Exception:  # The request's thread will meet the same error, and report it.
                 is_taken = False
             if is_taken:
-                return self._count_one()
-        self._deferred_count += 1
+                return self.count_passed_on()
+        self.hold()
         self.backlog.put(item)
         return False
 
-    def note_done(self) -> bool:
-        """Counts a chunk of the backlog as passed on, and returns whether credit is due."""
-        is_due = self._count_one()
-        self._done_count += 1
-        return is_due
+    def hold(self) -> None:
+        """Leaves all chunks to the request's thread, until that calls `release`."""
+        self._holds += 1
 
-    def note_signal_done(self) -> None:
-        """Counts an item of the backlog that was not a chunk, and so took no credit."""
-        self._done_count += 1
+    def release(self) -> None:
+        """Ends one hold. `receive` begins one for each item that it puts in the backlog."""
+        self._releases += 1
 
     def discard_backlog(self) -> None:
         """Drops what is left when the request ends, since its chunks may hold others' memory."""
         while not self.backlog.empty():
             self.backlog.get()
 
-    def _count_one(self) -> bool:
+    def count_passed_on(self) -> bool:
+        """Counts one more chunk as passed on, and returns whether credit is due."""
         self.passed_on += 1
         return self.passed_on % self._credit_interval == 0
 

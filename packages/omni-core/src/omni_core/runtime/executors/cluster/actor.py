@@ -1,7 +1,8 @@
 """Hosts one replica in a Ray actor, and runs each request on a thread.
 
-The driver keeps one call to `next_batch` open while it has requests here. That returns whatever all
-of them have made since the last, so a step of a batch costs one round trip.
+A request's first call starts it, and returns its first news, so a short request costs one round
+trip. Its later news comes from `next_batch`, with that of every other request, so a step of a batch
+costs one round trip too.
 """
 
 import asyncio
@@ -55,7 +56,7 @@ ActorBatch = list[tuple[int, Packed | BeganReading | RequestEnded]]
 
 
 class _ActorOutbox:
-    """Passes the news of every request from their threads to the actor's event loop."""
+    """Passes news from the requests' threads to the actor's event loop."""
 
     def __init__(self) -> None:
         self.items: deque[tuple[int, Packed | BeganReading | RequestEnded]] = deque()
@@ -68,19 +69,22 @@ class _ActorOutbox:
             self._is_announced = True
             self._loop.call_soon_threadsafe(self._has_news.set)
 
-    async def take_all(self) -> ActorBatch:
+    async def wait(self) -> None:
         while True:
             self._is_announced = False  # First, so that any later item is announced.
             if self.items:
-                return [self.items.popleft() for _ in range(len(self.items))]
+                return
             await self._has_news.wait()
             self._has_news.clear()
+
+    def take_all(self) -> ActorBatch:
+        return [self.items.popleft() for _ in range(len(self.items))]
 
 
 class _ActorRequest(Emitter):
     """Is one request's `emit`, and gives it its input."""
 
-    def __init__(self, number: int, outbox: _ActorOutbox, window: int) -> None:
+    def __init__(self, number: int, window: int) -> None:
         self.number = number
         self.credit = RunCredit(window)
         self.inbox: SimpleQueue[Packed | bool | None] = SimpleQueue()
@@ -88,7 +92,9 @@ class _ActorRequest(Emitter):
         self.wants_next: asyncio.Queue[bool] = asyncio.Queue()
         """It gets True when the stage asks for another chunk, and False when it has ended."""
         self._loop = asyncio.get_running_loop()
-        self._outbox = outbox
+        self._outbox = _ActorOutbox()
+        """It is the request's own until `first_batch` returns."""
+        self._outbox_lock = threading.Lock()
         self._emit_lock = threading.Lock()
 
     def __call__(self, chunk: Chunk) -> None:
@@ -100,7 +106,7 @@ class _ActorRequest(Emitter):
         with self._emit_lock:
             self.credit.wait()
             self.credit.spend()
-            self._outbox.items.append((self.number, packed))
+            self._add(packed)
         self.flush()
 
     def offer(self, chunk: Chunk) -> bool:
@@ -110,7 +116,7 @@ class _ActorRequest(Emitter):
         try:
             if not self.credit.is_available():
                 return False
-            self._outbox.items.append((self.number, pack(chunk)))
+            self._add(pack(chunk))
             self.credit.spend()
             return True
         finally:
@@ -118,6 +124,14 @@ class _ActorRequest(Emitter):
 
     def flush(self) -> None:
         self._outbox.flush()
+
+    async def first_batch(self, shared: _ActorOutbox) -> ActorBatch:
+        """Waits for the request's first news, and returns that. The rest will go to `shared`."""
+        await self._outbox.wait()
+        with self._outbox_lock:
+            batch = self._outbox.take_all()
+            self._outbox = shared
+        return batch
 
     def upstream(self) -> Iterator[Chunk]:
         """Yields the input. Each chunk is asked for, so the driver knows when the stage waits."""
@@ -137,8 +151,12 @@ class _ActorRequest(Emitter):
         self.inbox.put(_STOPPED)
 
     def _announce(self, news: BeganReading | RequestEnded) -> None:
-        self._outbox.items.append((self.number, news))
+        self._add(news)
         self.flush()
+
+    def _add(self, item: Packed | BeganReading | RequestEnded) -> None:
+        with self._outbox_lock:
+            self._outbox.items.append((self.number, item))
 
 
 class _WarningCollector(QueueHandler):
@@ -219,22 +237,20 @@ class ReplicaActor:
         """Returns what `explain` shows about this rank."""
         return await _on_thread(lambda: pack(self._executor.kernel_reports()))
 
-    async def run(self, number: int, task: Packed, upstream: list[Packed] | bool) -> None:
-        """Starts a request.
+    async def run(self, number: int, task: Packed, upstream: list[Packed] | bool) -> ActorBatch:
+        """Starts a request, and returns its first news.
 
         `upstream` lists all of its input, or is True if `feed` will bring it, or False for none.
         """
-        request = self._requests[number] = _ActorRequest(number, self._outbox, self._window)
+        request = self._requests[number] = _ActorRequest(number, self._window)
         self._executor.model_threads.run_soon(partial(self._serve, request, task, upstream))
+        return self._forget_ended(await request.first_batch(self._outbox))
 
     async def next_batch(self, passed_on: Mapping[int, int]) -> ActorBatch:
         """Does as `give_credit` does, and then waits until any request has news."""
         await self.give_credit(passed_on)
-        batch = await self._outbox.take_all()
-        for number, item in batch:
-            if isinstance(item, RequestEnded):
-                self._requests.pop(number).wants_next.put_nowait(False)
-        return batch
+        await self._outbox.wait()
+        return self._forget_ended(self._outbox.take_all())
 
     async def give_credit(self, passed_on: Mapping[int, int]) -> None:
         """Takes, by request number, how many chunks the driver has passed on in all."""
@@ -264,6 +280,12 @@ class ReplicaActor:
             request.stop()
         await asyncio.to_thread(self._executor.close)
         return warnings
+
+    def _forget_ended(self, batch: ActorBatch) -> ActorBatch:
+        for number, item in batch:
+            if isinstance(item, RequestEnded):
+                self._requests.pop(number).wants_next.put_nowait(False)
+        return batch
 
     def _serve(
         self, request: _ActorRequest, packed_task: Packed, packed_upstream: list[Packed] | bool

@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -18,6 +18,7 @@ from omni_core.mesh.serialization import NotDataError
 from omni_core.plugin.errors import summarize
 from omni_core.runtime import threads
 from omni_core.runtime.executors.base import (
+    CancelledError,
     Executor,
     ExecutorTask,
     Heartbeat,
@@ -95,11 +96,11 @@ class RayExecutor(Executor):
         failures: list[BaseException] = []
         try:
             with self._noticing_death():
+                relay.hold()  # Later chunks may overtake the first batch.
                 self._relays[number] = relay
-                started = self._begin(number, task, upstream)
-                self._start_reading_batches()
-                fetch(started, self._check_alive)  # Or else "stop" could overtake "run".
-                error = self._work_off_backlog(number, relay, upstream, failures)
+                items = self._items(number, relay, self._begin(number, task, upstream), failures)
+                with closing(items):
+                    error = self._work_off(items, number, relay, upstream, failures)
                 if isinstance(error, StageError) and not failures:
                     # A replica that has lost a rank or its engine says so now, in time for a retry.
                     self._fetch_heartbeat(0)
@@ -173,36 +174,65 @@ class RayExecutor(Executor):
             return self._send("run", number, packed, upstream is not None)
         return self._send("run", number, packed, list(map(pack, upstream)))
 
-    def _work_off_backlog(
+    def _items(
+        self, number: int, relay: ChunkRelay, first_reference: Any, failures: list[BaseException]
+    ) -> Generator[Any, None, None]:
+        """Yields the first batch of a request, and then what `_read_batch` leaves to its thread."""
+
+        def notice_cancellation() -> None:
+            self._check_alive()
+            try:
+                relay.output(CHECK_FOR_STOP)
+            except CancelledError as error:
+                if not failures:
+                    failures.append(error.with_traceback(None))
+                # It is repeated, since an earlier "stop" may have overtaken "run".
+                self._send("stop", number)
+
+        first = fetch(first_reference, notice_cancellation)
+        del first_reference  # It would keep the batch's stored chunks.
+        if not isinstance(first[-1][1], RequestEnded):
+            if failures:
+                self._send("stop", number)
+            self._start_reading_batches()
+        while first:
+            yield first.pop(0)[1]
+        is_held = True
+        while True:
+            if is_held and not failures:  # No chunk may follow one that has failed.
+                relay.release()
+            self._check_alive()
+            taken = [relay.backlog.get()]
+            is_held = taken[0] is not CHECK_FOR_STOP
+            yield taken.pop()  # Popped, so that this frame does not keep it.
+
+    def _work_off(
         self,
+        items: Iterator[Any],
         number: int,
         relay: ChunkRelay,
         upstream: Iterator[Chunk] | None,
         failures: list[BaseException],
     ) -> OmniError | None:
-        """Emits the chunks that `_read_batch` has left to this thread, and returns the error."""
-        while not isinstance(item := relay.backlog.get(), RequestEnded):
+        """Acts on each item of a request, and returns the error that it ended with."""
+        while not isinstance(item := next(items), RequestEnded):
             if isinstance(item, BeganReading):
                 assert upstream is not None
                 threads.run_soon(partial(self._feed, number, upstream, failures))
-                relay.note_signal_done()
-                continue
-            if not failures:
+            elif not failures:
                 try:
                     relay.output(unpack(item, self._check_alive))
                 except BaseException as error:
                     failures.append(error.with_traceback(None))  # Its frames hold stored chunks.
                     self._send("stop", number)
-            is_chunk = item is not CHECK_FOR_STOP
+                if not failures and relay.count_passed_on():
+                    self._send("give_credit", {number: relay.passed_on})
             del item  # Its stored chunk can then be freed.
-            if is_chunk and not failures and relay.note_done():
-                self._send("give_credit", {number: relay.passed_on})
-            self._check_alive()
         return item.error
 
     def _start_reading_batches(self) -> None:
         with self._relays_lock:
-            if not self._is_reading_batches:
+            if self._relays and not self._is_reading_batches:
                 threads.run_soon(self._read_batches)
                 self._is_reading_batches = True
 
