@@ -89,10 +89,10 @@ class GatheredGroup(WeightGroup):
         with ordinary_tensors():
             block = self._empty_block()
             sources = [piece for _, piece in self.pieces]
-            is_staged = stream is not None and self.ring is not None
-            if is_staged and self.ring:
+            is_pinned = self.pinned
+            if stream is not None and self.ring is not None:
                 sources = self.ring.stage(sources, [torch.uint8] * len(sources))
-            is_pinned = self.pinned or is_staged
+                is_pinned = True
 
             def fetch() -> None:
                 for (offset, _), source in zip(self.pieces, sources, strict=True):
