@@ -15,12 +15,14 @@ import av
 import numpy as np
 import openai
 import pytest
+import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
 import omni_core
 from omni_core import Omni, optimize
-from omni_core.api import Audio, InputError
+from omni_core.api import Audio, CacheLayout, InputError, Limits
+from omni_core.cli import main
 from omni_core.families.omnivoice import seeded as omnivoice_seeded
 from omni_core.families.pi05 import seeded as pi05_seeded
 from omni_core.families.qwen_omni import seeded as qwen_omni_seeded
@@ -313,3 +315,28 @@ def test_the_traits_that_match_a_pipeline_are_merged(source, monkeypatch):
     monkeypatch.setattr(pipeline_traits, "family_table", lambda name: table)
     traits = pipeline_traits.traits_by_name("AcmeEditPipeline")
     assert (traits.combines_pictures, traits.max_sequence_length) == (True, 1024)
+
+
+@example("docs/reference/extensions.md", "estimate_memory")
+def test_a_stage_estimates_its_memory(source, tmp_path, monkeypatch, capsys):
+    (info := tmp_path / "measured/measured-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: measured\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[omni.stages]\nmeasured = measured_stage:Measured\n")
+    (info.parent / "measured_stage.py").write_text(
+        "from omni_core.api import MemoryEstimate\n"
+        "from support.named_stages import Writes\n"
+        f"class Measured(Writes):\n{textwrap.indent(source, '    ')}"
+    )
+    monkeypatch.syspath_prepend(info.parent)
+    (tmp_path / "a.yaml").write_text("stages: [{stage_id: 0, kind: measured, model: measured}]")
+    assert main(["plan", "a.yaml"]) == 0
+    assert "needs 3.5 GiB" in capsys.readouterr().out
+
+
+@example("docs/guides/write-a-backend.md", "cache_layout")
+def test_a_kernel_declares_its_cache(source):
+    limits = run(f"limits = {source}", Limits=Limits, CacheLayout=CacheLayout, torch=torch)[
+        "limits"
+    ]
+    shapes = limits.cache_layout.shapes(10, 2, 32)
+    assert [tuple(shape) for shape in shapes] == [(10, 64, 2, 32)] * 2
