@@ -132,7 +132,7 @@ def test_captured_graphs_count_unless_their_model_is_offloaded():
         )
 
     activations = 256 * 256 * 224 * 12 * 4
-    assert peak("none", ["unet"]) - peak("none", []) == 2 * activations
+    assert peak("none", ["unet"]) - peak("none", []) == activations
     assert peak("layer", ["unet"]) == peak("layer", [])
 
 

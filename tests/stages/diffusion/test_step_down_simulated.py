@@ -1,14 +1,20 @@
 """What `offload: auto` does when the simulated device runs out of memory after all."""
 
 import gc
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from omni_core import Omni
-from omni_core.api import InputError, OmniError
+from omni_core.api import Cores, InputError, OmniError, Request
 from omni_core.integrations.routing import components
+from omni_core.stages.diffusion.batching import Batcher, BatchMember
+from omni_core.stages.diffusion.model import LoadedModel
+from omni_core.stages.diffusion.step_down import serve_stepping_down
 from omni_core.weights.offload import resident
 from support import pipelines
 from support.loras import save_lora
@@ -104,6 +110,33 @@ def test_a_second_failure_names_the_remedy_and_leaves_the_stage_whole(simulated,
     del hook, _
     gc.collect()
     assert simulated.used - before < 1024, "a kept error keeps the model"
+
+
+def test_the_requests_of_a_batch_that_fails_twice_do_not_step_down_again():
+    def serve(batch):
+        attempts.append((len(batch.members), batch.steps_down))
+        raise torch.OutOfMemoryError("no room")
+
+    attempts = []
+    model = SimpleNamespace(is_automatic=True, can_step_down=True)
+    members = [BatchMember(Request(seed=seed), print, "alike", 2) for seed in range(2)]
+    Batcher(partial(serve_stepping_down, serve, model=model), Cores())._attempt(members)
+    assert attempts == [(2, False), (2, True), (1, False), (1, False)]
+    assert all("out of memory again" in str(member.error) for member in members)
+
+
+def test_a_request_for_several_samples_steps_down_once(simulated, model, monkeypatch, caplog):
+    def fail_every_other_call(*_):
+        if next(calls) % 2 == 0:
+            raise torch.OutOfMemoryError("no room")
+
+    calls = count()
+    monkeypatch.setattr(LoadedModel, "can_step_down", True)
+    with start(model) as omni:
+        omni._stage.pipeline.transformer.register_forward_pre_hook(fail_every_other_call)
+        with pytest.raises(OmniError, match="out of memory again"):
+            ask(omni, n=2, num_inference_steps=1)
+    assert (next(calls), caplog.text.count("stepped down")) == (3, 1)
 
 
 def test_a_library_that_cannot_allocate_steps_down_and_its_other_errors_do_not(simulated, model):

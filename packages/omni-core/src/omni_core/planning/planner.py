@@ -33,7 +33,6 @@ _USABLE_SHARE = 0.9  # Optional uses of memory stop at this share, since the fig
 _SMALLEST_GOOD_TILE = 256  # Smaller tiles cost more time than offload does.
 _TILE_FLOORS = (512, _SMALLEST_GOOD_TILE, 0)  # Every offload is tried at one before the next.
 _GUIDANCE_PASSES = 2
-_GRAPHS = 2  # Each keeps its activations, and a request may call a model with two shapes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,7 +250,7 @@ class Planner:
         return unwrapped(self._components[name]) is self.shapes.vae
 
     def _graph_bytes(self, work: RequestSize, memory: WeightMemory) -> int:
-        """Returns the activations that captured graphs keep for themselves, between calls too."""
+        """Returns the activations that each model's graphs keep in their pool between calls."""
         total = 0
         for name in self._candidates.sizes:
             if name not in self._captured or memory.running_bytes.get(name):
@@ -261,7 +260,7 @@ class Planner:
                 total += self._decode_method(work, unlimited, self._itemsizes[name]).peak_bytes
             else:
                 total += self._activation_bytes(name, work)
-        return _GRAPHS * total
+        return total
 
     def _decode_method(self, work: RequestSize, room: VaeMemory, itemsize: int) -> TilingMethod:
         return vae_memory.decode_method(

@@ -29,6 +29,8 @@ class BatchMember:
     done: threading.Event = field(default_factory=threading.Event)
     sent: set[object] = field(default_factory=set)
     """A key for each chunk that it has been sent, which a second attempt must not send again."""
+    has_stepped_down: bool = False
+    """Whether its request has lowered the plan, which it may do only once."""
 
 
 class BatchCancelledError(BaseException):

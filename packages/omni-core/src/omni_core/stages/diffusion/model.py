@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -74,6 +75,7 @@ class LoadedModel:
             ranks.control.all_gather_values(available_memory(settings, platform, ranks.parallel))
         )
         least_share = min(ranks.control.all_gather_values(math.inf if share is None else share))
+        self._tiles_within_share = math.isfinite(least_share) and settings.vae_tiling.tiles
 
         def check_and_plan(models: Mapping[str, nn.Module]) -> None:
             self._planner = make_planner(
@@ -82,7 +84,9 @@ class LoadedModel:
             self._planner.keep_within(least_share)
             self.plan = self._plan_for(expected)
 
-        needs_check = bool(settings.sources.keys() & _CHECKED_SETTINGS or ranks.degrees)
+        needs_check = bool(
+            settings.sources.keys() & _CHECKED_SETTINGS or ranks.degrees or self._tiles_within_share
+        )
         # Settings are checked before the weights load, if every component has a skeleton.
         checks_early = needs_check and checkpoint.skeletons.keys() == checkpoint.models.keys()
         if checks_early:
@@ -143,6 +147,8 @@ class LoadedModel:
         plan = self._plan_for(request)
         if plan is not None:
             self._adopt(plan)
+        elif self._tiles_within_share:
+            self._fit_tiles_to_share(request)
         try:
             with self._adapters.trying(self._loras(request)):
                 if self.ranks.control.size > 1:
@@ -207,12 +213,22 @@ class LoadedModel:
             return None
         if request is None:
             return self._planner.for_any_request()
+        current = self.plan if self._has_served else None
+        return self._planner.for_request(self._sized_options(request), request.n, current)
+
+    def _sized_options(self, request: Request) -> dict[str, Any]:
+        """Returns a request's options, with its input's size if the result will have that."""
         options: dict[str, Any] = dict(request.options)
         if request.input is not None and self._planner.shapes.follows_its_input:
             width, height = first_picture(request.input).size
             options = {"width": width, "height": height} | options
-        current = self.plan if self._has_served else None
-        return self._planner.for_request(options, request.n, current)
+        return options
+
+    def _fit_tiles_to_share(self, request: Request) -> None:
+        """Gives the VAE what the share leaves, for a stage that plans nothing else."""
+        work = replace(self._planner.shapes.work(self._sized_options(request)), batch=request.n)
+        estimate = self._planner.estimate(self._settings.offload, work)
+        features.install_tiling(self._components, self._settings, self._platform, estimate)
 
     def _adopt(self, plan: Plan) -> None:
         self._attempted = plan

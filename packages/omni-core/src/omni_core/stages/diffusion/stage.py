@@ -220,8 +220,15 @@ class DiffusionStage(Stage):
             batch_key = (dict(request.options), request.prompt is None, ThreadState.here())
             max_samples = batch_size
 
+        has_stepped_down = False
+
         def run_turn(turn: Request, send: Callable[[Chunk], None]) -> None:
-            self._batcher.run(BatchMember(turn, send, batch_key, max_samples))
+            nonlocal has_stepped_down
+            member = BatchMember(
+                turn, send, batch_key, max_samples, has_stepped_down=has_stepped_down
+            )
+            self._batcher.run(member)
+            has_stepped_down = member.has_stepped_down
 
         run_in_turns(request, batch_size, run_turn, emit)
 

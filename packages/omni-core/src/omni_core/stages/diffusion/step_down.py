@@ -9,6 +9,7 @@ from omni_core.stages.diffusion.batching import Batch
 from omni_core.stages.diffusion.classify_error import free_tensors_of, out_of_memory_error
 from omni_core.stages.diffusion.model import LoadedModel
 
+_AGAIN = "again, after stepping down to a thriftier plan"
 _REMEDY = (
     "Ask for a smaller size, quantize the model, stop other programs on the device, or give a "
     "lower --max-memory."
@@ -16,24 +17,30 @@ _REMEDY = (
 
 
 def serve_stepping_down(serve: Callable[[Batch], None], batch: Batch, model: LoadedModel) -> None:
-    """Serves a batch, and steps down at most once. No member gets any of its chunks twice."""
+    """Serves a batch, and steps down at most once for any request.
+
+    No member gets any of its chunks twice.
+    """
+    has_stepped_down = any(member.has_stepped_down for member in batch.members)
     try:
         serve(batch)
     except RuntimeError as error:
         if not (is_out_of_memory(error) and model.is_automatic):
             raise
-        failure = _explained(error, "under the thriftiest plan")
+        failure = _explained(error, _AGAIN if has_stepped_down else "under the thriftiest plan")
         free_tensors_of(error)
     else:
         return
-    if model.can_step_down:
+    if not has_stepped_down and model.can_step_down:
         batch.steps_down = True
+        for member in batch.members:
+            member.has_stepped_down = True
         try:
             serve(batch)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            failure = _explained(error, "again, after stepping down to a thriftier plan")
+            failure = _explained(error, _AGAIN)
             free_tensors_of(error)
         else:
             return
