@@ -103,6 +103,25 @@ def test_it_says_for_each_device_whether_it_fits_and_what_to_change(plan):
     assert "`gpu_memory_utilization`" in plan(*greedy)["devices"][0]["remedy"]
 
 
+def test_a_lone_embedded_engine_is_shown_with_half_of_what_its_weights_leave(plan):
+    flags = "--platform cuda --device-memory 80GiB"
+    assert "KV cache will have 32.3 GiB" in plan(text(), flags=flags, as_json=False)
+    small = text(max_model_len=1024, max_num_seqs=8)
+    assert re.search(r"KV cache will have 1(\.0+)? GiB", plan(small, flags=flags, as_json=False))
+    assert "will have" not in plan(text(engine="vllm"), flags=flags, as_json=False)
+
+
+def test_the_scratch_of_the_reference_attention_grows_with_the_context_up_to_a_bound(plan):
+    def scratch(**keys):  # CUDA has no paged attention kernel for float32.
+        stages = (text(dtype=dtype, **keys) for dtype in ("float32", "float16"))
+        wide, narrow = (each["working_bytes"] for each in estimates(plan(*stages)))
+        return wide - narrow
+
+    one_short_sequence = {"max_model_len": 128, "max_num_seqs": 1, "max_num_batched_tokens": 128}
+    assert scratch(**one_short_sequence) < GIB // 16
+    assert 1.5 * GIB < scratch(max_model_len=8192) < 2.5 * GIB
+
+
 def test_replicas_and_ranks_on_a_cpu_all_count_against_the_host(plan, checkpoint):
     stage = {"kind": "diffusion", "model": str(checkpoint("wan21")), "num_replicas": 2}
     stage["parallel_config"] = {"vae_patch_parallel_size": 2}

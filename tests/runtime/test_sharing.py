@@ -84,6 +84,18 @@ def test_a_device_that_cannot_be_measured_leaves_the_stage_as_it_was(caplog):
         ("cpu", "", "", {}),
         ("cuda", "", "devices: '1'", {}),
         ("cuda", "", "env: {CUDA_VISIBLE_DEVICES: '1'}", {}),
+        (
+            "cuda",
+            "",
+            "env: {CUDA_VISIBLE_DEVICES: '0'}",
+            {(0, 0): ["cuda:0"], (1, 0): ["cuda:0"]},
+        ),
+        (
+            "cuda",
+            "devices: '2'",
+            "devices: '1', env: {CUDA_VISIBLE_DEVICES: '3, 2'}",
+            {(0, 0): ["cuda:2"], (1, 0): ["cuda:2"]},
+        ),
         ("cuda", "", "", {(0, 0): ["cuda:0"], (1, 0): ["cuda:0"]}),
         ("cuda", "num_replicas: 2", "devices: '1'", {(0, 1): ["cuda:1"], (1, 0): ["cuda:1"]}),
         (
@@ -96,6 +108,7 @@ def test_a_device_that_cannot_be_measured_leaves_the_stage_as_it_was(caplog):
 )
 def test_only_stages_on_one_accelerator_are_estimated(monkeypatch, platform, first, second, shared):
     estimated = []
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(sharing, "estimate_of", lambda *args: (estimated.append(args), None))
     entries = [
         f"{{stage_id: {i}, kind: text, model: m, {keys}}}" for i, keys in enumerate((first, second))
@@ -111,6 +124,35 @@ def test_only_stages_on_one_accelerator_are_estimated(monkeypatch, platform, fir
     }
     assert {key: each for key, each in names.items() if each} == shared
     assert len(estimated) == (2 if shared else 0)
+
+
+@pytest.mark.parametrize(("chosen", "shared"), [("2", ["cuda:0"]), ("0", []), ("GPU-1a", [])])
+def test_a_stages_devices_are_matched_with_those_that_the_caller_sees(monkeypatch, chosen, shared):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    monkeypatch.setattr(sharing, "estimate_of", lambda *_: (None, None))
+    stages = resolved(f"""
+stages:
+  - {{stage_id: 0, kind: text, model: m}}
+  - {{stage_id: 1, kind: text, model: m, env: {{CUDA_VISIBLE_DEVICES: '{chosen}'}}}}
+""").stages
+    assert [each.name for each in DeviceSharing(stages, {}).devices_of(1, 0, 0)] == shared
+
+
+def test_a_token_does_not_keep_a_stage_from_being_estimated():
+    for variable, is_unknown in ("HF_TOKEN", False), ("HF_HOME", True):
+        _, (shared,) = whisper_and_vllm(f"env: {{{variable}: x}}")
+        assert shared.claims[1].is_unknown == is_unknown
+
+
+def test_a_stage_without_an_estimate_leaves_the_others_their_shares():
+    def first_share(other):
+        claims = MemoryClaim(None), other
+        shared = sharing.SharedDevice(name="gpu", claims=claims, position=0, processes=1)
+        return shared.share(free=19.5 * GIB, total=20 * GIB) / GIB
+
+    assert first_share(MemoryClaim(None)) == 18.5 / 2
+    assert first_share(claim(2 * GIB, preferred=5 * GIB)) == 18.5 - 5
+    assert first_share(claim(2 * GIB, preferred=18 * GIB)) == (18.5 - 2) / 2
 
 
 def test_an_early_stage_leaves_later_ones_their_needs_beside_another_program():

@@ -1,14 +1,16 @@
 """Stages that share the simulated device, and a text stage that has it to itself."""
 
+import gc
 import json
 
 import pytest
 import torch
 
 from omni_core import Omni
+from omni_core.api import Request
 from omni_core.cli import main
-from omni_core.planning.margin import margin
 from omni_core.stages.text.stage import TextStage
+from omni_core.vae.tiled import tiling_of
 from support import tiny
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore")]
@@ -35,12 +37,19 @@ def cache_bytes(stage):
     return stage.effective()["kv_cache_memory_bytes"]
 
 
-def test_a_lone_text_stage_takes_what_is_left_or_a_full_batch(simulated, language_model):
+def test_a_lone_text_stage_leaves_half_unless_it_is_told_otherwise(simulated, language_model):
     simulated.capacity = CAPACITY
-    with Omni(language_model, dtype="float32") as omni, simulated.counting() as counts:
+    with Omni(language_model, dtype="float32") as omni:
+        assert 0.45 * CAPACITY < cache_bytes(omni._stage) <= CAPACITY // 2
+        with Omni(language_model, dtype="float32") as second:
+            assert cache_bytes(second._stage) > CAPACITY // 8
+    del omni, second
+    gc.collect()
+    keys = {"dtype": "float32", "gpu_memory_utilization": 0.8}
+    with Omni(language_model, **keys) as omni, simulated.counting() as counts:
         omni.generate(["abc " * 600, "b"], max_tokens=3, top_p=0.9, temperature=1, seed=0)
         assert cache_bytes(omni._stage) > CAPACITY // 2
-        assert counts.peak <= CAPACITY - 0.9 * margin(CAPACITY, is_accelerator=True)
+        assert counts.peak <= 0.8 * CAPACITY
     with Omni(language_model, dtype="float32", max_model_len=32, max_num_seqs=2) as omni:
         assert cache_bytes(omni._stage) == 2 * 32 * (3 * 2 * 32 * 4)
 
@@ -79,6 +88,42 @@ def test_each_stage_gets_the_planned_share_in_either_order(
     ]
 
 
+def test_a_stage_in_a_worker_gets_the_same_share(simulated, language_model, tmp_path, monkeypatch):
+    simulated.capacity = CAPACITY
+    monkeypatch.setenv("OMNI_SIMULATED_CAPACITY", str(CAPACITY))
+    stage = {"kind": "text", "model": language_model}
+    file = deploy_file(tmp_path, stage, stage | {"distributed_executor_backend": "mp"})
+    with Omni(deploy=file) as omni:
+        stages = omni.status()["stages"]
+    here, in_worker = (each["effective"]["kv_cache_memory_bytes"] for each in stages)
+    # Each has a simulated device of its own, of which it would take half without a share.
+    assert CAPACITY // 8 < here == in_worker < CAPACITY // 3
+
+
+def test_tiles_keep_within_a_share_where_no_offload_is_set(
+    simulated, language_model, checkpoint, tmp_path
+):
+    simulated.capacity = 4 * CAPACITY
+    pictures = {"kind": "diffusion", "model": str(checkpoint("flux")), "vae_tiling": True}
+    pictures["default_sampling_params"] = PICTURE
+    text = {"kind": "text", "model": language_model, "max_model_len": 32}
+    ways = []
+    for utilization in (0.1, 0.99):  # Its cache is tiny, so the device stays nearly empty.
+        stages = text | {"gpu_memory_utilization": utilization}, pictures | {"inputs": []}
+        with Omni(deploy=deploy_file(tmp_path, *stages)) as omni, simulated.hollow():
+            stage = omni._stages[1]
+            vae = stage.pipeline.vae
+            request = Request(seed=0, options={"width": 256, "height": 256})
+            with stage._model.serving(request), torch.no_grad():
+                side = 256 // stage.pipeline.vae_scale_factor
+                vae.decode(
+                    torch.zeros(1, vae.config.latent_channels, side, side, device=vae.device)
+                )
+            ways += tiling_of(vae).calls
+    assert ways[0] == "decoded whole"
+    assert "bands" in ways[1]
+
+
 def test_two_text_stages_start_even_if_no_estimate_can_be_made(
     simulated, language_model, tmp_path, monkeypatch
 ):
@@ -102,3 +147,19 @@ def test_the_estimate_of_a_step_covers_what_the_engine_takes(simulated, tmp_path
         options = {"max_tokens": 12, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "top_k": 0}
         omni.generate([letter * 100 for letter in "abcdefgh"], seed=0, **options)
     assert 0.7 < (counts.peak - before) / estimate["needed_bytes"] <= 1
+
+
+def test_the_references_scratch_is_counted_where_it_runs(simulated, tmp_path, capsys):
+    def needed_bytes():
+        assert main(["plan", file, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["stages"][0]["memory_estimate"]["needed_bytes"]
+
+    folder = str(tiny.save_text_model(tmp_path, max_position_embeddings=2048))
+    keys = {"kind": "text", "model": folder, "max_num_seqs": 8, "max_num_batched_tokens": 1024}
+    file = deploy_file(tmp_path, keys | {"kv_cache_memory_bytes": "8MiB"})
+    with_a_kernel, before = needed_bytes(), simulated.used
+    with simulated.reference_only():
+        with_the_reference = needed_bytes()
+        with Omni(deploy=file) as omni, simulated.counting() as counts, simulated.hollow():
+            omni.generate(["a" * 2040, *"bcdefgh"], max_tokens=6, ignore_eos=True, seed=0)
+    assert with_a_kernel < counts.peak - before <= with_the_reference < 64 * MIB

@@ -162,6 +162,9 @@ class DecodingSizes:
     max_num_batched_tokens: int
     """The tokens of one step, and so the longest chunk of a prefill."""
     cache_bytes: int | None
-    """The KV cache's usual size. With None, it takes what is left of its stage's memory."""
+    """The KV cache's usual size. With None, it is what a full batch needs.
+
+    Either is cut to what is left of its stage's share, or without one to half of the free memory.
+    """
     graph_batch_sizes: Sequence[int]
     """In rising order. A decode step is padded to the next of these, and replayed as a graph."""

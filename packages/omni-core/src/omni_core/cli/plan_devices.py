@@ -13,7 +13,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.values import format_bytes
 from omni_core.kernels.platforms import open_platform
 from omni_core.planning.margin import margin
-from omni_core.planning.shares import context_bytes, divide
+from omni_core.planning.shares import context_bytes, divide, unshared_cache_room
 from omni_core.plugin import OmniError
 from omni_core.plugin.choice import installed, record_of
 from omni_core.plugin.discovery import Candidate
@@ -22,6 +22,7 @@ from omni_core.runtime.tenants import (
     DeviceKey,
     Tenant,
     claim_of,
+    given_utilization,
     process_count,
     tenants_by_device,
 )
@@ -48,7 +49,7 @@ class DeviceFit:
         claims = [claim_of(t.stage, self.estimates[t.stage.stage_id]) for t in self.tenants]
         if self.key == HOST_KEY or math.isinf(self.total):  # A fraction then means nothing.
             return [claim.estimate.needed_bytes if claim.estimate else None for claim in claims]
-        return [None if c.is_unknown else int(c.levels(self.total)[0]) for c in claims]
+        return [None if c.is_unknown else c.needed_bytes(self.total) for c in claims]
 
     @property
     def process_bytes(self) -> int:
@@ -82,6 +83,21 @@ class DeviceFit:
         usable = self.available - self.process_bytes - self.margin_bytes
         shares = zip(self.tenants, claims, divide(claims, self.total, usable), strict=True)
         return {t.stage.stage_id: share for t, claim, share in shares if not claim.is_unknown}
+
+    def unshared_cache_bytes(self) -> int | None:
+        """Returns the size of the KV cache, if an embedded engine has an accelerator to itself."""
+        if self.key == HOST_KEY or len(self.tenants) > 1 or math.isinf(self.available):
+            return None
+        stage = self.tenants[0].stage
+        estimate = self.estimates[stage.stage_id]
+        if estimate is None or not estimate.cache_bytes or not self.fits:
+            return None
+        if stage.values.get("engine") != "embedded" or given_utilization(stage) is not None:
+            return None
+        free = int(self.available) - estimate.weight_bytes
+        room = unshared_cache_room(free, self.total, estimate.working_bytes)
+        wanted = estimate.useful_bytes - estimate.weight_bytes - estimate.working_bytes
+        return max(int(min(wanted, room)), estimate.cache_bytes)
 
     def remedy(self) -> str | None:
         """Returns what to change, starting with the largest stage, unless it may fit as it is."""
@@ -129,6 +145,8 @@ class DeviceFit:
                 text += f", {len(needs)} times"
             if stage.stage_id in shares:
                 text += f", and its share is {format_bytes(shares[stage.stage_id])}"
+            if cache_bytes := self.unshared_cache_bytes():
+                text += f", and its KV cache will have {format_bytes(cache_bytes)}"
             rows.append((f"stage {stage.stage_id} ({stage.kind})", text))
         if self.process_bytes:
             rows.append(("further processes", format_bytes(self.process_bytes)))

@@ -108,6 +108,22 @@ def attend_batched(call: PagedAttention) -> Tensor:
     return _concatenate(outputs, dim=0)
 
 
+def scratch_elements(
+    tokens: int, sequences: int, context: int, heads: int, key_width: int
+) -> tuple[int, int]:
+    """Returns the most keys' elements, and the most scores, that `attend_batched` holds at once.
+
+    The step has so many tokens and sequences, none longer than `context`. `key_width` is the size
+    of one token's keys in all heads.
+    """
+    key_count = _padded(context, _MIN_PADDED_KEYS)
+    one_sequence = key_count * key_width  # It is gathered whole, however long it is.
+    most = _floor_power_of_two(_GATHERED_ELEMENTS // one_sequence)
+    batch_size = _padded(sequences, 1)
+    queries = min(_padded(tokens, 1), batch_size * key_count)
+    return min(batch_size, most) * one_sequence, min(queries * heads * key_count, _SCORE_ELEMENTS)
+
+
 def _divide(call: PagedAttention) -> Iterator[_Part]:
     """Divides a step into parts whose gathered keys fit in the scratch memory."""
     batch = call.by_sequence()

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-_FLOAT32_BYTES = 4
+from omni_core.kernels.reference_decoding import scratch_elements
+
+_BYTES_PER_SCORE = 8  # A float32 score and its softmax.
 _SAMPLING_BYTES_PER_LOGIT = 40
 """Float32 logits, weights and noise, and for `top_p` a sort with int64 indices and sums."""
 _NOISE_TABLE_BYTES = 2**23  # The sampler keeps this much on the device.
@@ -20,6 +22,7 @@ class DecoderShape:
     """For a mixture of experts, that of all the experts that one token passes."""
     vocabulary: int
     attention_layers: int
+    heads: int
     key_heads: int
     values_per_head: int
     """What the KV cache keeps for one token, in one head of one layer."""
@@ -44,6 +47,7 @@ class DecoderShape:
             feed_forward_size=experts or size("intermediate_size", "ffn_dim") or 4 * hidden_size,
             vocabulary=config.vocab_size,
             attention_layers=config.num_hidden_layers - stateless,
+            heads=heads,
             # Latent attention keeps one compressed vector for all heads.
             key_heads=1 if size("kv_lora_rank") else key_heads,
             values_per_head=(
@@ -66,11 +70,35 @@ class DecoderShape:
         self, tokens: int, sequences: int, graph_batch_sizes: Sequence[int], itemsize: int
     ) -> int:
         """Returns what the largest step takes beside weights and cache, with what graphs keep."""
-        smaller = [size for size in graph_batch_sizes if size < sequences]
-        graph_rows = sum(graph_batch_sizes[: len(smaller) + 1])
+        graph_rows = _captured_sizes(graph_batch_sizes, sequences)
+        # The graphs share one pool for their activations, but each size keeps its own logits.
         return (
-            self.activation_bytes(tokens + graph_rows, itemsize)
+            self.activation_bytes(tokens + max(graph_rows, default=0), itemsize)
+            + sum(graph_rows) * self.vocabulary * itemsize
             + sequences * self.vocabulary * _SAMPLING_BYTES_PER_LOGIT
-            + graph_rows * self.vocabulary * _FLOAT32_BYTES
             + _NOISE_TABLE_BYTES
         )
+
+    def reference_attention_bytes(
+        self,
+        tokens: int,
+        sequences: int,
+        context: int,
+        graph_batch_sizes: Sequence[int],
+        itemsize: int,
+    ) -> int:
+        """Returns the scratch of the reference paged attention, in a prefill and in the graphs."""
+        key_width = self.key_heads * self.values_per_head // 2
+
+        def scratch(tokens: int, sequences: int) -> int:
+            keys, scores = scratch_elements(tokens, sequences, context, self.heads, key_width)
+            return 2 * keys * itemsize + scores * _BYTES_PER_SCORE  # The values are as many.
+
+        rows = max(_captured_sizes(graph_batch_sizes, sequences), default=0)
+        return scratch(tokens, sequences) + (scratch(rows, rows) if rows else 0)
+
+
+def _captured_sizes(graph_batch_sizes: Sequence[int], sequences: int) -> Sequence[int]:
+    """Returns the batch sizes to which steps of up to so many sequences are padded."""
+    smaller = sum(size < sequences for size in graph_batch_sizes)
+    return graph_batch_sizes[: smaller + 1]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from omni_core.api import MemoryEstimate
+from omni_core.planning.margin import margin
 
 _CONTEXT_BYTES = 2**29
 _LARGEST_CONTEXT_SHARE = 1 / 16
@@ -24,9 +25,13 @@ class MemoryClaim:
             fixed = self.fraction * total
             return fixed, fixed, fixed
         if self.estimate is None:
-            return 0, 0, math.inf
+            return 0, math.inf, math.inf
         preferred = max(self.estimate.needed_bytes, self.estimate.preferred_bytes)
         return self.estimate.needed_bytes, preferred, max(preferred, self.estimate.useful_bytes)
+
+    def needed_bytes(self, total: float) -> int:
+        """Returns the least that it takes of a device with so many bytes, or 0 if unknown."""
+        return int(self.levels(total)[0])
 
     @property
     def is_unknown(self) -> bool:
@@ -39,16 +44,20 @@ def context_bytes(total: float) -> int:
     return int(min(_CONTEXT_BYTES, _LARGEST_CONTEXT_SHARE * total))
 
 
+def unshared_cache_room(free: int, total: float, step_bytes: int) -> int:
+    """Returns what the KV cache of an embedded engine with no share may take of an accelerator.
+
+    Half of what its weights leave stays free, since another model or server may start later.
+    """
+    return min(free // 2, free - margin(total, is_accelerator=True) - step_bytes)
+
+
 def divide(claims: Sequence[MemoryClaim], total: float, usable: float) -> list[int]:
     """Returns each claim's share of the `usable` bytes. None gets less than it needs.
 
-    Beside a claim of unknown size, the others get no more than they prefer, and it gets the rest.
+    A claim of unknown size prefers everything, so beside it no other gets more than it prefers.
     """
     needed, preferred, useful = zip(*(claim.levels(total) for claim in claims), strict=True)
-    if any(claim.is_unknown for claim in claims):
-        useful = tuple(
-            math.inf if c.is_unknown else p for c, p in zip(claims, preferred, strict=True)
-        )
     shares = _fill(_fill(needed, preferred, usable), useful, usable)
     return [int(share) for share in shares]
 

@@ -51,28 +51,31 @@ class SharedDevice:
 
     def share(self, free: int, total: int) -> int:
         """Returns the replica's share. Only other programs' memory makes the order matter."""
-        claims, claim = self.claims, self.claims[self.position]
-        kept = margin(total, is_accelerator=True)
-        usable = total - kept - self.processes * context_bytes(total)
-        needs = [other.levels(total)[0] for other in claims]
-        if sum(needs) > usable + kept and self.position == 0 and not self.is_restart:
+        planned = divide(self.claims, total, self._usable(total))[self.position]
+        available = free - margin(total, is_accelerator=True) - self._owed_to_others(total)
+        return max(min(planned, available), self.claims[self.position].needed_bytes(total))
+
+    def warn_if_crowded(self, total: int) -> None:
+        """Warns if the replicas need more than the device has. Only the first to start does so."""
+        needed = sum(claim.needed_bytes(total) for claim in self.claims)
+        is_first = self.position == 0 and not self.is_restart
+        if is_first and needed + self.processes * context_bytes(total) > total:
             log.warning(
                 "The stages on %s may not fit in its %s. `omni plan` shows what each needs.",
                 self.name,
                 format_bytes(total),
             )
-        # Those that have loaded have yet to take their working memory, and the rest all of theirs.
-        room = free - kept
-        for position, other in enumerate(claims):
-            if position > self.position and not self.is_restart:
-                room -= int(needs[position])
-            elif position != self.position and other.estimate is not None:
-                room -= other.estimate.working_bytes
-        if claim.is_unknown:  # It may need all that there is.
-            return max(room, 0)
-        return max(
-            min(divide(claims, total, usable)[self.position], room), int(needs[self.position])
-        )
+
+    def _usable(self, total: int) -> int:
+        """Returns what the margin and the processes leave of the device."""
+        return total - margin(total, is_accelerator=True) - self.processes * context_bytes(total)
+
+    def _owed_to_others(self, total: int) -> int:
+        """Returns how much of the memory that is free now the other replicas have yet to take."""
+        earlier, later = self.claims[: self.position], self.claims[self.position + 1 :]
+        loaded, waiting = (earlier + later, ()) if self.is_restart else (earlier, later)
+        working = sum(claim.estimate.working_bytes for claim in loaded if claim.estimate)
+        return working + sum(claim.needed_bytes(total) for claim in waiting)
 
 
 class DeviceSharing:
@@ -139,6 +142,8 @@ def with_share(
     try:
         release_unused(platform)  # A stage that loaded in this process may have left some.
         free, total = platform.memory()
+        for device in devices:
+            device.warn_if_crowded(total)
         share = min(device.share(free, total) for device in devices)
     except Exception as error:
         log.warning("%s starts without a share of its device (%s).", config.title, summarize(error))

@@ -1,6 +1,7 @@
 """Finds which replicas use each device, and asks their stages how much memory they will take."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class DeviceKey(NamedTuple):
     """None for the host's memory, which all stages on a CPU share."""
     number: int = 0
     visible: str | None = None
-    """The devices that `number` counts among, if a stage's `env` chooses them."""
+    """The devices that `number` counts among, if they are not those that this process sees."""
     on_ray: bool = False
 
     def __str__(self) -> str:
@@ -69,11 +70,35 @@ def _devices_of(
         if not stage.on_ray:  # Which node it will be on is Ray's choice.
             yield from [HOST_KEY] * max(stage.parallel.size, devices_per_replica(stage.values))
         return
-    variables = (backend.visibility_variable, *backend.visibility_fallbacks)
-    visible = next((stage.env[name] for name in variables if name and name in stage.env), None)
     width = devices_per_replica(stage.values)
     for index in devices[:width] or range(width):
-        yield DeviceKey(stage.platform, index, visible, stage.on_ray)
+        yield _accelerator_key(stage, backend, index)
+
+
+def _accelerator_key(stage: StageConfig, backend: Backend, index: int) -> DeviceKey:
+    """Returns a stage's device, under this process's number for it if this process sees it."""
+    if stage.on_ray:
+        visible = ",".join(_visible_devices(backend, stage.env)) or None
+        return DeviceKey(stage.platform, index, visible, on_ray=True)
+    ours = _visible_devices(backend, os.environ)
+    theirs = _visible_devices(backend, {**os.environ, **stage.env})
+    if theirs == ours:
+        return DeviceKey(stage.platform, index)
+    if theirs and index >= len(theirs):  # It is refused when its worker is placed.
+        return DeviceKey(stage.platform, index, ",".join(theirs))
+    name = theirs[index] if theirs else str(index)
+    if name in ours:
+        return DeviceKey(stage.platform, ours.index(name))
+    if not ours and name.isdecimal():
+        return DeviceKey(stage.platform, int(name))
+    return DeviceKey(stage.platform, 0, name)
+
+
+def _visible_devices(backend: Backend, environment: Mapping[str, str]) -> list[str]:
+    """Returns the devices to which an environment confines a process, or none if it does not."""
+    variables = (backend.visibility_variable, *backend.visibility_fallbacks)
+    listed = next((environment[name] for name in variables if environment.get(name)), "")
+    return [name.strip() for name in listed.split(",") if name.strip()]
 
 
 def process_count(tenants: Sequence[Tenant]) -> int:
@@ -101,7 +126,8 @@ def estimate_of(stage: StageConfig, backend: Backend) -> tuple[MemoryEstimate | 
     """Returns a stage's estimate, or else None and the reason. It never raises."""
     if not (stage.kind and stage.model):
         return None, "its kind or its model is not known"
-    if any(name.startswith("HF_") for name in stage.env):
+    # A token only grants access. The other variables may make the model's name mean other files.
+    if any(name.startswith("HF_") and name != "HF_TOKEN" for name in stage.env):
         return None, "only its own worker has its hub variables"
     try:
         provider = provider_of(stage)

@@ -222,19 +222,24 @@ class Decoder:
         self._stock_forward(self.step_of([one_token]), record)
         return layers
 
+    def attends_with_reference(self) -> bool:
+        """Returns whether any layer's attention is left to the reference kernel."""
+        return any(self._best_attention(layer).is_reference for layer in self.layers)
+
     def _best_layout(self) -> CacheLayout:
         """Returns the layout of the best kernel that takes any of the model's attention calls."""
         for layer in self.layers:
-            features = frozenset(name for name in ("window", "softcap") if getattr(layer, name))
-            shape = (1, layer.heads, layer.head_dim)
-            problem = Problem(
-                "paged_attention", self.device.type, self.dtype, features, shape, True
-            )
-            choice = self.selector.choose(problem, None)
+            choice = self._best_attention(layer)
             if not choice.is_reference:
                 return choice.kernel.limits.cache_layout
         # The reference reads whole tokens, which it need not transpose in this layout.
         return CacheLayout(tokens_first=True)
+
+    def _best_attention(self, layer: KvLayer) -> Choice:
+        features = frozenset(name for name in ("window", "softcap") if getattr(layer, name))
+        shape = (1, layer.heads, layer.head_dim)
+        problem = Problem("paged_attention", self.device.type, self.dtype, features, shape, True)
+        return self.selector.choose(problem, None)
 
 
 class _KernelCounts(Patch):

@@ -1,7 +1,7 @@
 """Estimates the memory of a stage that decodes tokens, on either engine."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -66,7 +66,8 @@ def estimate_decoding(
     With `keeps_hidden`, the cache also holds each token's hidden state, for the next stage.
     """
     keys = {name: value for name, value in config.values.items() if value is not None}
-    itemsize = getattr(torch, config.settings.dtype).itemsize
+    dtype = getattr(torch, config.settings.dtype)
+    itemsize = dtype.itemsize
     ranks = devices_per_replica({"parallel_config": {}, **keys})
     is_vllm = keys.get("engine") == "vllm"
     is_fp8 = str(keys.get("engine_args", {}).get("kv_cache_dtype")).startswith("fp8")
@@ -90,10 +91,12 @@ def estimate_decoding(
             "kv_cache_memory_bytes", keys["kv_cache_memory_bytes"]
         )
 
-    working = most_working = embedded_step_bytes(shape, keys, platform, itemsize)
     if is_vllm:
-        working = _step_bytes(shape, keys, platform, itemsize, *_VLLM_STEP)
-        most_working = _step_bytes(shape, keys, platform, itemsize, *_VLLM_LARGE_STEP)
+        working = shape.step_bytes(*_largest_step(shape, keys, platform, *_VLLM_STEP), itemsize)
+        large_step = _largest_step(shape, keys, platform, *_VLLM_LARGE_STEP)
+        most_working = shape.step_bytes(*large_step, itemsize)
+    else:
+        working = most_working = embedded_step_bytes(shape, keys, platform, dtype)
     weight_bytes //= ranks
     return MemoryEstimate(
         weight_bytes=weight_bytes,
@@ -106,28 +109,48 @@ def estimate_decoding(
 
 
 def embedded_step_bytes(
-    shape: DecoderShape, keys: Mapping[str, Any], platform: Platform, itemsize: int
-) -> int:
-    """Returns what the embedded engine takes beside its weights and its KV cache."""
-    sizes = platform.decoding_sizes()
-    return _step_bytes(
-        shape, keys, platform, itemsize, sizes.max_num_batched_tokens, sizes.max_num_seqs
-    )
-
-
-def _step_bytes(
     shape: DecoderShape,
     keys: Mapping[str, Any],
     platform: Platform,
-    itemsize: int,
+    dtype: torch.dtype,
+    with_reference: bool | None = None,
+) -> int:
+    """Returns what the embedded engine takes beside its weights and its KV cache.
+
+    `with_reference` says whether the reference kernel attends. If that is not known yet, it is
+    taken to do so where the platform has no paged attention for this dtype.
+    """
+    sizes = platform.decoding_sizes()
+    tokens, sequences, graphs = _largest_step(
+        shape, keys, platform, sizes.max_num_batched_tokens, sizes.max_num_seqs
+    )
+    total = shape.step_bytes(tokens, sequences, graphs, dtype.itemsize)
+    if with_reference is None:
+        with_reference = not _has_paged_attention(platform, dtype)
+    if with_reference and platform.device_type != "cpu":  # There it reads one sequence at a time.
+        context = keys.get("max_model_len", shape.max_positions)
+        total += shape.reference_attention_bytes(tokens, sequences, context, graphs, dtype.itemsize)
+    return total
+
+
+def _has_paged_attention(platform: Platform, dtype: torch.dtype) -> bool:
+    kernels = (kernel for kernel in platform.kernels() if kernel.operator == "paged_attention")
+    return any(dtype in kernel.limits.dtypes for kernel in kernels)
+
+
+def _largest_step(
+    shape: DecoderShape,
+    keys: Mapping[str, Any],
+    platform: Platform,
     default_tokens: int,
     default_sequences: int,
-) -> int:
+) -> tuple[int, int, Sequence[int]]:
+    """Returns the most tokens and sequences in a step, and the batch sizes that have graphs."""
     tokens = keys.get("max_num_batched_tokens", default_tokens)
     if keys.get("enable_chunked_prefill") is False:
         tokens = max(tokens, keys.get("max_model_len", shape.max_positions))
     graphs = () if keys.get("enforce_eager") else platform.decoding_sizes().graph_batch_sizes
-    return shape.step_bytes(tokens, keys.get("max_num_seqs", default_sequences), graphs, itemsize)
+    return tokens, keys.get("max_num_seqs", default_sequences), graphs
 
 
 def _estimate_folder(
