@@ -35,7 +35,7 @@ def _driver() -> SimpleNamespace:
         """Is called as Triton's own is, but builds no C extension."""
 
         def __init__(self, source: Any, metadata: Any) -> None:
-            vars(self).update(metadata._asdict())
+            self.__dict__.update(metadata._asdict())
             self.gsan_enabled = False
             self.arg_annotations = self.kernel_signature = None
             self.launch = lambda *arguments: None

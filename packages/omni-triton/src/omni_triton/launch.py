@@ -47,8 +47,8 @@ class PreparedLaunch:
         if run is not None and (device < 0 or device == torch.cuda.current_device()):
             run(output, *inputs, *self._scalars)
             return
-        arguments = (output, *inputs, *self._scalars)
-        compiled = launch(self._kernel, self._grid, *arguments, num_warps=self._num_warps)
+        arguments = (*inputs, *self._scalars)
+        compiled = launch(self._kernel, self._grid, output, *arguments, num_warps=self._num_warps)
         if compiled is not None:  # Triton's interpreter compiles nothing.
             self._compiled[key] = compiled[self._grid]
 

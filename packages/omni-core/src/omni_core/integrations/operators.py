@@ -54,7 +54,7 @@ class OperatorRunner:
         return choice.is_reference
 
     def convolve(self, call: Convolution) -> Tensor:
-        """Runs a convolution, with whatever is fused into it."""
+        """Runs a convolution, with whatever is fused into it. It may change the call."""
         if type(call.norm) is GroupNorm:
             normalize = NORMALIZER.get()
             if normalize is not None:  # A VAE's tile is normalized as part of the whole picture.
@@ -68,8 +68,9 @@ class OperatorRunner:
         if type(call.norm) is GroupNorm and call.silu and self.serves("group_norm_silu"):
             # torch would convolve, but a kernel can still do the norm and the activation.
             x = call.input
-            x = self.apply(GroupNormSilu(input=x, norm=call.norm, dtype=autocast_dtype(x)))
-            return self.convolve(replace(call, input=x, norm=None, silu=False))
+            call.input = self.apply(GroupNormSilu(input=x, norm=call.norm, dtype=autocast_dtype(x)))
+            call.norm, call.silu = None, False
+            return self.convolve(call)
         self.patch.count(choice.route)
         return choice.function(call)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Real
 
 import torch
@@ -72,8 +73,10 @@ class AttentionRequest:
     @property
     def _plainly_causal(self) -> bool:
         """Whether a kernel's own causal flag says all that the intervals would."""
+        if not self.causal:
+            return False
         padded = self.padding is not None and self.mask is None
-        return bool(self.causal) and not padded and not any(self.spans or ())
+        return not padded and not any(self.spans or ())
 
     def run(
         self, selector: Selector, kernel: str | None, problem: Problem | None = None
@@ -91,23 +94,17 @@ class AttentionRequest:
     def problem(self) -> Problem:
         """Returns what selection needs to know about the call."""
         general = general_problem("attention", self.query, self.key, self.value)
-        features = set(general.features)
+        features = general.features
         if self._autocast:  # `prepare` casts, as torch's attention would.
             features -= {"autocast", "mixed_dtypes"}
         if self.mask is not None:
-            features.add("bool_mask" if self.mask.dtype == torch.bool else "additive_mask")
+            features |= {"bool_mask" if self.mask.dtype == torch.bool else "additive_mask"}
             features |= tensor_features(self.mask.dtype, (self.mask,))
         if self._plainly_causal:
-            features.add("causal")
+            features |= {"causal"}
         elif self.causal or (self.padding is not None and self.mask is None):
-            features.add("intervals")
-        if self.shape.heads != self.shape.key_heads:
-            features.add("grouped_heads")
-        if self.shape.head_dim != self.shape.value_dim:
-            features.add("value_dim")
-        return Problem(
-            "attention", general.device_type, self.dtype, frozenset(features), self.shape
-        )
+            features |= {"intervals"}
+        return _problem(general.device_type, self.dtype, features, self.shape)
 
     def usable_mask(self) -> Tensor | None:
         """Returns the mask on the keys' device, in a dtype that torch's attention takes."""
@@ -169,6 +166,18 @@ class AttentionRequest:
         return key_intervals(self.shape, self.causal, self.spans, device)
 
 
+@lru_cache(maxsize=4096)
+def _problem(
+    device_type: str, dtype: torch.dtype, features: frozenset[str], shape: AttentionShape
+) -> Problem:
+    """Adds the features that follow from the sizes. A step asks for the same few many times."""
+    if shape.heads != shape.key_heads:
+        features |= {"grouped_heads"}
+    if shape.head_dim != shape.value_dim:
+        features |= {"value_dim"}
+    return Problem("attention", device_type, dtype, features, shape)
+
+
 def _zero_padding(key: Tensor, value: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
     """Zeroes padded slots. They may hold anything, and a weight of zero does not cancel a NaN."""
     padded = ~keep[:, :, None, None]
@@ -183,8 +192,13 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> AttentionShape:
                 f"not {_describe(tensor)}."
             )
     (batch, queries, heads, dim), (key_batch, keys, key_heads, key_dim) = q.shape, k.shape
-    *value_sizes, value_dim = v.shape
-    if (key_batch, key_dim) != (batch, dim) or value_sizes != [key_batch, keys, key_heads]:
+    value_batch, values, value_heads, value_dim = v.shape
+    if not (
+        batch == key_batch == value_batch
+        and keys == values
+        and key_heads == value_heads
+        and dim == key_dim
+    ):
         raise InputError(
             f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not match. All are "
             "[batch, sequence, heads, dim]; q and k share dim, and k and v sequence and heads."
