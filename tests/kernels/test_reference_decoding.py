@@ -1,13 +1,13 @@
 """The reference for paged attention. Its path for accelerators runs on the CPU here."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 
 from omni_core.api import CacheLayout
-from omni_core.kernels import reference_decoding
 from omni_core.kernels.reference_decoding import attend_batched, attend_each, write_cache
 from omni_core.testing.paged_steps import PagedChunk, exact_attention, paged_call
 
@@ -82,10 +82,9 @@ def test_many_lengths_share_a_few_shapes(attention_shapes):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_scratch_memory_is_bounded(step, attention_shapes, monkeypatch):
-    monkeypatch.setattr(reference_decoding, "_GATHERED_ELEMENTS", 8192)
-    monkeypatch.setattr(reference_decoding, "_SCORE_ELEMENTS", 8192)
-    assert_exact(attend_batched, paged_call(STEPS[step], CacheLayout(), HEADS, torch.float64))
+def test_scratch_memory_is_bounded(step, attention_shapes):
+    in_parts = partial(attend_batched, scratch=8192)
+    assert_exact(in_parts, paged_call(STEPS[step], CacheLayout(), HEADS, torch.float64))
     for query, key in attention_shapes:
         assert key.numel() <= 8192
         assert query[:3].numel() * key[2] <= 8192

@@ -11,17 +11,22 @@ from torch.nn import functional
 
 from omni_core.api import PagedAttention
 
-# Each of these bounds one scratch tensor. A larger step is taken in several parts.
-_GATHERED_ELEMENTS = 1 << 26
-_SCORE_ELEMENTS = 1 << 26
+# These bound the gathered keys, and the scores. A larger step is taken in several parts.
+_SCRATCH_ELEMENTS = 1 << 26
+_JUDGES_SCRATCH_ELEMENTS = 1 << 20
 _MIN_PADDED_KEYS = 128
 _MIN_PADDED_QUERIES = 16
 
 
-def paged_attention(call: PagedAttention) -> Tensor:
+def paged_attention(call: PagedAttention, scratch: int = _SCRATCH_ELEMENTS) -> Tensor:
     """Writes the new tokens to the KV cache, and then attends."""
     write_cache(call, call.key, call.value)
-    return attend_each(call) if call.input.is_cpu else attend_batched(call)
+    return attend_each(call) if call.input.is_cpu else attend_batched(call, scratch)
+
+
+def judge_paged_attention(call: PagedAttention) -> Tensor:
+    """Does as `paged_attention` does, in small parts, since no plan leaves room for a check."""
+    return paged_attention(call, _JUDGES_SCRATCH_ELEMENTS)
 
 
 def write_cache(call: PagedAttention, key: Tensor, value: Tensor) -> None:
@@ -99,12 +104,12 @@ class _Part(NamedTuple):
     """[sequences, 1, 1, keys], if each has one query. A prefill's masks are too large to keep."""
 
 
-def attend_batched(call: PagedAttention) -> Tensor:
+def attend_batched(call: PagedAttention, scratch: int = _SCRATCH_ELEMENTS) -> Tensor:
     """Attends without waiting for the device, and with no launch for each decoding sequence."""
     _, heads, dim = call.input.shape
-    key = (attend_batched, call.window, call.key.shape, call.input.dtype)
-    parts = call.by_sequence().once(key, lambda: list(_divide(call)))
-    outputs = [_attend_part(call, part).reshape(-1, heads, dim) for part in parts]
+    key = (attend_batched, scratch, call.window, call.key.shape, call.input.dtype)
+    parts = call.by_sequence().once(key, lambda: list(_divide(call, scratch)))
+    outputs = [_attend_part(call, part, scratch).reshape(-1, heads, dim) for part in parts]
     return _concatenate(outputs, dim=0)
 
 
@@ -118,13 +123,13 @@ def scratch_elements(
     """
     key_count = _padded(context, _MIN_PADDED_KEYS)
     one_sequence = key_count * key_width  # It is gathered whole, however long it is.
-    most = _floor_power_of_two(_GATHERED_ELEMENTS // one_sequence)
+    most = _floor_power_of_two(_SCRATCH_ELEMENTS // one_sequence)
     batch_size = _padded(sequences, 1)
     queries = min(_padded(tokens, 1), batch_size * key_count)
-    return min(batch_size, most) * one_sequence, min(queries * heads * key_count, _SCORE_ELEMENTS)
+    return min(batch_size, most) * one_sequence, min(queries * heads * key_count, _SCRATCH_ELEMENTS)
 
 
-def _divide(call: PagedAttention) -> Iterator[_Part]:
+def _divide(call: PagedAttention, scratch: int) -> Iterator[_Part]:
     """Divides a step into parts whose gathered keys fit in the scratch memory."""
     batch = call.by_sequence()
     capacity = batch.blocks.shape[1] * call.layout.block_tokens
@@ -137,7 +142,7 @@ def _divide(call: PagedAttention) -> Iterator[_Part]:
         if call.window:
             longest = min(longest, call.window + token_count - 1)
         key_count = _padded(longest, _MIN_PADDED_KEYS)
-        most = _floor_power_of_two(_GATHERED_ELEMENTS // (key_count * call.key.shape[1:].numel()))
+        most = _floor_power_of_two(scratch // (key_count * call.key.shape[1:].numel()))
         for first in range(start, stop, most):
             yield _make_part(call, first, min(most, stop - first), token_count, key_count)
 
@@ -172,7 +177,7 @@ def _make_part(
     return _Part(sequence_count, token_count, tokens, query_positions, key_positions, slots, mask)
 
 
-def _attend_part(call: PagedAttention, part: _Part) -> Tensor:
+def _attend_part(call: PagedAttention, part: _Part, scratch: int) -> Tensor:
     """Returns the output of one part, as [sequences, tokens, key heads, group, dim]."""
     caches = call.layout.by_token(call.key_cache, call.value_cache)
     key, value = (cache[part.slots].transpose(1, 2) for cache in caches)
@@ -182,7 +187,7 @@ def _attend_part(call: PagedAttention, part: _Part) -> Tensor:
     # The heads that share a key become rows of one head, since few of torch's kernels take both
     # grouped heads and a mask. This is [sequences, key heads, queries, group, dim].
     query = call.input[part.tokens].unflatten(2, (key_heads, group)).transpose(1, 2)
-    step = _floor_power_of_two(_SCORE_ELEMENTS // (batch_size * heads * key_count))
+    step = _floor_power_of_two(scratch // (batch_size * heads * key_count))
     outputs = []
     for first in range(0, part.token_count, step):
         rows = slice(first, first + step)

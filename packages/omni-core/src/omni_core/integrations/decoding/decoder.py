@@ -101,7 +101,9 @@ class Decoder:
     def kept_hidden(self, slots: Sequence[Sequence[int]]) -> Sequence[Tensor]:
         """Returns a copy of the stored hidden states for each list of places in the KV cache."""
         index = self.selector.platform.upload(torch.tensor(list(chain.from_iterable(slots))))
-        return torch.split_with_sizes_copy(self.hidden_cache[index], list(map(len, slots)))
+        states, sizes = self.hidden_cache[index], list(map(len, slots))
+        # torch's type stub says that this returns nothing.
+        return torch.split_with_sizes_copy(states, sizes)  # type: ignore[func-returns-value, return-value]
 
     def __call__(self, step: DecoderStep) -> Tensor:
         """Runs a step, and returns its wanted tokens' logits, valid until the next call."""

@@ -49,7 +49,7 @@ def attend_unmasked(scope: AttentionScope, query: Tensor, key: Tensor, value: Te
     """Attends over [batch, tokens, heads, dim], and returns [batch, tokens, heads * dim]."""
     output = scope.attend_on_kernel(AttentionRequest(query, key, value))
     if output is None:
-        by_head = (x.transpose(1, 2) for x in (query, key, value))
+        by_head = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         output = functional.scaled_dot_product_attention(*by_head).transpose(1, 2)
     output = output.flatten(2)
     return output if output.dtype is query.dtype else output.to(query.dtype)

@@ -94,7 +94,8 @@ class Lockstep:
             requests: list[Request] = [member.request for member in batch.members]
             self._ranks.control.broadcast_value(0, (requests, batch.steps_down))
             return batch
-        requests, steps_down = self._ranks.control.broadcast_value(0, ([], False))
+        nothing: tuple[list[Request], bool] = [], False
+        requests, steps_down = self._ranks.control.broadcast_value(0, nothing)
         batch = Batch([BatchMember(request, _discard, None, 1) for request in requests], Cores())
         batch.steps_down = steps_down
         return batch

@@ -104,7 +104,7 @@ class DeviceSampler:
             floor = torch.maximum(floor, _least_kept(weights, top_k, top_p, candidates))
         # Of waiting times with these rates, each is the shortest with its token's probability.
         speeds = weights.where(weights >= floor, 0) / self._exponential_noise(keys)
-        tokens = speeds.argmax(1, keepdim=True).where(is_random, likeliest)
+        tokens: Tensor = speeds.argmax(1, keepdim=True).where(is_random, likeliest)
         return tokens.where(best.isfinite(), NO_TOKEN)[:, 0]
 
     def _top_k(self, sampling: Sampling) -> int:
