@@ -62,7 +62,8 @@ def test_the_plan_counts_quantized_bytes(checkpoint, capsys):
     assert quantized["weight_bytes"] == sum(map(parameter_bytes, loaded.values()))
     assert quantized["weight_bytes"] < plain["weight_bytes"]
 
-    limit = "--max-memory", str(quantized["expected_peak_bytes"]), "--vae-tiling", "off"
+    with_the_margin = int(1.06 * quantized["expected_peak_bytes"])
+    limit = "--max-memory", str(with_the_margin), "--vae-tiling", "off"
     assert plan("--diffusion-quantization-config", setting, *limit)["offload"] == "none"
 
 

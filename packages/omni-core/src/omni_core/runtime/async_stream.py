@@ -15,6 +15,9 @@ from omni_core.runtime.pipeline import Pipeline
 from omni_core.runtime.request_group import CANCELLED, RequestGroup
 from omni_core.runtime.result import Result, collect
 
+# A quick stage must not keep the loop to itself, but a turn of the loop costs as much as a chunk.
+_CHUNKS_IN_A_TURN = 4
+
 
 class LatencyObserver(Protocol):
     """A LatencyObserver records how long requests take to begin their output."""
@@ -101,6 +104,7 @@ class AsyncRequestStream:
         self._runs = runs
         self._arrival_time = arrival_time
         self._classes_seen: set[type[Chunk]] = set()
+        self._chunks_in_this_turn = 0
 
     def __enter__(self) -> Self:
         self.group = self._pipeline.create_group(self._runs)
@@ -116,9 +120,12 @@ class AsyncRequestStream:
         return self
 
     async def __anext__(self) -> Chunk:
-        if self.group.is_ready():
-            await asyncio.sleep(0)  # A quick stage must not keep the loop to itself.
+        self._chunks_in_this_turn += 1
+        if self._chunks_in_this_turn > _CHUNKS_IN_A_TURN:
+            self._chunks_in_this_turn = 0
+            await asyncio.sleep(0)
         while not self.group.is_ready():
+            self._chunks_in_this_turn = 0
             await self._listener.next_change()
         chunk = self.group.take()
         if chunk is None:

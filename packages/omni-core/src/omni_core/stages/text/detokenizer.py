@@ -88,6 +88,8 @@ class Detokenizer:
 
     def _append_text(self, new_text: str, is_visible: bool = True) -> str:
         """Adds to the pending text, and returns as much of it as cannot be in a stop string."""
+        if not self._stops:
+            return new_text
         self._pending += new_text
         self._is_visible += [is_visible] * len(new_text)
         text = self._pending
