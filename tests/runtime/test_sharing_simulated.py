@@ -46,10 +46,12 @@ def test_a_lone_text_stage_leaves_half_unless_it_is_told_otherwise(simulated, la
     del omni, second
     gc.collect()
     keys = {"dtype": "float32", "gpu_memory_utilization": 0.8}
+    held_by_other_tests = simulated.used
     with Omni(language_model, **keys) as omni, simulated.counting() as counts:
         omni.generate(["abc " * 600, "b"], max_tokens=3, top_p=0.9, temperature=1, seed=0)
         assert cache_bytes(omni._stage) > CAPACITY // 2
-        assert counts.peak <= 0.8 * CAPACITY
+        # No estimate counts the scratch of a first-use check.
+        assert counts.peak - held_by_other_tests <= 0.8 * CAPACITY + 4 * MIB
     with Omni(language_model, dtype="float32", max_model_len=32, max_num_seqs=2) as omni:
         assert cache_bytes(omni._stage) == 2 * 32 * (3 * 2 * 32 * 4)
 

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from omni_core.api import Linear
 from omni_core.kernels.attention import AttentionRequest
@@ -73,11 +74,13 @@ def route_paged(selector, layout, heads=(4, 2, 128), **options):
 def wheel(requirement):
     """The vendor's published wheel, downloaded and never installed."""
     folder = ROOT / ".tools/wheels" / requirement
-    if not any(folder.glob("*.whl")):
-        platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 24, 28)]
-        options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12"]
-        pip = [ROOT / "ci/pip", "download", *options, *platforms]
-        subprocess.run([*pip, "--dest", folder, requirement], check=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # Several workers may want it at once.
+        if not any(folder.glob("*.whl")):
+            platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 24, 28)]
+            options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12"]
+            pip = [ROOT / "ci/pip", "download", *options, *platforms]
+            subprocess.run([*pip, "--dest", folder, requirement], check=True)
     return zipfile.ZipFile(next(folder.glob("*.whl")))
 
 
