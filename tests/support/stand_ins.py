@@ -224,6 +224,8 @@ def _interpret_on_the_simulated_device():
     """Makes a Triton kernel one launch there. Otherwise it would copy its arguments to the host."""
     from triton.runtime.interpreter import InterpretedFunction
 
+    if not hasattr(InterpretedFunction, "run"):
+        return  # This Triton comes with a torch that is too old for the simulated device.
     stock_run = InterpretedFunction.run
 
     def run(self, *args, **kwargs):
