@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-LAST_FULL_RUN = "ci/last-full-run"
-"""This file holds the commit on which `.ci/run --all` last passed."""
+LAST_PASSES = "ci/last-passes"
+"""This folder has a file for each slow lane, with the commit on which all of it last passed."""
 
 _CORE_LANES = ROOT / "ci/lanes"
 _KEYS_WITH_PATHS = ("packages", "commands", "paths", "plugins", "tests", "quick", "rehearsal")
@@ -197,11 +197,12 @@ def find_lane(name_or_path: str) -> Lane:
 
 def due_lanes(root: Path = ROOT) -> list[str]:
     """Returns the lanes that `.ci/run` needs: every quick one, and each slow one that changed."""
-    commit = (root / LAST_FULL_RUN).read_text().strip()
     due = []
     for lane in LANES.values():
+        record = root / LAST_PASSES / lane.name
         watched = [str(path.relative_to(ROOT)) for path in (*lane.paths, *lane.commands, lane.file)]
-        if not lane.paths or changed_files(commit, watched, root) != []:
+        is_recorded = lane.paths and record.exists()
+        if not is_recorded or changed_files(record.read_text().strip(), watched, root) != []:
             due.append(lane.name)
     return due
 

@@ -35,7 +35,7 @@ def test_a_change_runs_the_hardware_lanes_that_it_touches(files, needed):
 
 @pytest.fixture
 def repository(tmp_path):
-    """A checkout whose only commit is recorded as the last on which everything passed."""
+    """A checkout whose only commit is recorded as the last on which each lane passed."""
     for name in ("packages/omni-cpu/csrc/simd.h", "ci/arm"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text("as it passed")
@@ -43,7 +43,9 @@ def repository(tmp_path):
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Pass"], ["rev-parse", "HEAD"]):
         done = run([*git, *arguments], tmp_path, {})
         assert done.returncode == 0, done.stderr
-    (tmp_path / lanes.LAST_FULL_RUN).write_text(done.stdout)
+    (tmp_path / lanes.LAST_PASSES).mkdir()
+    for name in lanes.LANES:
+        (tmp_path / lanes.LAST_PASSES / name).write_text(done.stdout)
     return tmp_path
 
 
@@ -64,13 +66,18 @@ def repository(tmp_path):
         ("packages/omni-core/pyproject.toml", {"floors", "install"}),
         ("packages/omni-triton/lane.toml", {"triton"}),
         ("ci/lanes/ray.toml", {"ray"}),
-        (lanes.LAST_FULL_RUN, set(lanes.LANES)),  # It then names no commit that git knows.
+        (f"{lanes.LAST_PASSES}/ray", {"ray"}),  # It then names no commit that git knows.
     ],
 )
-def test_a_slow_lane_is_due_when_its_paths_differ_from_the_last_full_run(repository, file, slow):
+def test_a_slow_lane_is_due_when_its_paths_differ_from_its_last_pass(repository, file, slow):
     (repository / file).parent.mkdir(parents=True, exist_ok=True)
     (repository / file).write_text("changed")
     assert set(lanes.due_lanes(repository)) == QUICK | slow
+
+
+def test_a_slow_lane_that_has_never_passed_is_due(repository):
+    (repository / lanes.LAST_PASSES / "arm").unlink()
+    assert set(lanes.due_lanes(repository)) == QUICK | {"arm"}
 
 
 @pytest.mark.parametrize("name", sorted(lanes.LANES.keys() - QUICK))
