@@ -1,6 +1,7 @@
 """The contracts between the core and its backends. The names below are public."""
 
 from omni_core.api.attention import Attention, AttentionShape, KeyIntervals, Packing
+from omni_core.api.block_sparse import BlockSparseAttention
 from omni_core.api.chunked_attention import chunked_attention_kernel
 from omni_core.api.connector import Connector
 from omni_core.api.convolution import Convolution, ConvolutionShape, GroupNorm, RmsNorm
@@ -49,6 +50,7 @@ __all__ = [
     "Attention",
     "AttentionShape",
     "Audio",
+    "BlockSparseAttention",
     "CacheLayout",
     "Captured",
     "Chunk",

@@ -10,6 +10,7 @@ from omni_core.api.decoding import CacheLayout
 
 OPERATORS = (
     "attention",
+    "block_sparse_attention",
     "convolution",
     "linear",
     "paged_attention",

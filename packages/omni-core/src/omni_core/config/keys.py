@@ -33,6 +33,7 @@ COMMON_OPTIONS = (
 """The usual keys of `default_sampling_params`. A model may have others."""
 
 Count = Annotated[int, Field(ge=1, le=2**31)]
+ShardCount = Annotated[int, Field(ge=-1)]
 Index = Annotated[int, Field(ge=0, le=65_535)]
 Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 Name = Annotated[str, Field(min_length=1)]
@@ -48,9 +49,7 @@ def same_key(section: type[Section], name: str) -> Any:
 class ParallelConfig(Section):
     """ParallelConfig declares the keys of `parallel_config`."""
 
-    tensor_parallel_size: Count | None = key(
-        "How many devices share each layer's weights, which needs vLLM"
-    )
+    tensor_parallel_size: Count | None = key("How many ranks share each layer's weights and work")
     pipeline_parallel_size: Count | None = key("How many ranks share the denoiser's blocks")
     data_parallel_size: Count | None = key(
         "vLLM-Omni's number of copies, for which omni has `num_replicas`"
@@ -65,13 +64,11 @@ class ParallelConfig(Section):
         "vLLM-Omni's degree of all-gather attention, which must be 1 to run"
     )
     vae_patch_parallel_size: Count | None = key("How many ranks share the VAE's tiles")
-    hsdp_shard_size: Annotated[int, Field(ge=-1)] | None = key(
-        "vLLM-Omni's number of weight shards, which must not exceed 1 to run"
+    use_hsdp: bool | None = key("Shard the denoiser's weights among the ranks")
+    hsdp_shard_size: ShardCount | None = key(
+        "How many ranks hold one copy of the denoiser. With -1, the other degrees decide"
     )
-    hsdp_replicate_size: Count | None = key(
-        "vLLM-Omni's number of sharded copies, which must be 1 to run"
-    )
-    use_hsdp: bool | None = key("vLLM-Omni's switch for sharded weights, which must be off to run")
+    hsdp_replicate_size: Count | None = key("How many sharded copies of the denoiser there are")
     enable_expert_parallel: bool | None = key(
         "vLLM-Omni's switch for expert parallelism, which must be off to run"
     )
@@ -228,6 +225,9 @@ class DiffusionKeys(LargeModelKeys):
     ulysses_degree: Count | None = same_key(ParallelConfig, "ulysses_degree")
     cfg_parallel_size: Count | None = same_key(ParallelConfig, "cfg_parallel_size")
     vae_patch_parallel_size: Count | None = same_key(ParallelConfig, "vae_patch_parallel_size")
+    use_hsdp: bool | None = same_key(ParallelConfig, "use_hsdp")
+    hsdp_shard_size: ShardCount | None = same_key(ParallelConfig, "hsdp_shard_size")
+    hsdp_replicate_size: Count | None = same_key(ParallelConfig, "hsdp_replicate_size")
     offload: bool | str | AnyMapping | None = key(
         "Where weights wait: `auto`, `none`, `module`, `layer`, or a backend's own strategy"
     )

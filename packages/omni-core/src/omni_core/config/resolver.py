@@ -45,7 +45,7 @@ def resolve_layers(
     layers: Iterable[Layer],
     *,
     plans_tiling: bool = False,
-    degree_keys: Collection[str] = tuple(parallel.DEGREE_KEYS.values()),
+    degree_keys: Collection[str] = parallel.PARALLEL_KEYS,
 ) -> Table:
     """Returns the canonical value and the source of each setting that some layer gives.
 

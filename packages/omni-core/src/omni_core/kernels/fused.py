@@ -3,6 +3,7 @@
 from itertools import compress
 
 from omni_core.api import (
+    BlockSparseAttention,
     Experts,
     GroupNormSilu,
     Linear,
@@ -25,6 +26,7 @@ Fused = (
     | Linear
     | PagedAttention
     | Experts
+    | BlockSparseAttention
 )
 
 
@@ -60,6 +62,10 @@ def fused_problem(call: Fused) -> Problem:
         case Experts():
             others = [call.gate_and_up, call.down, call.weights, call.residual]
             shape += (call.down.shape[2], len(call.down), call.chosen.shape[1])
+        case BlockSparseAttention():
+            others = [call.key, call.value]
+            blocks, choices = len(call.block_lengths), call.chosen.shape[3]
+            shape = (len(x), blocks, call.block_size, *x.shape[2:], call.global_blocks, choices)
     if getattr(call, "dtype", x.dtype) != x.dtype:
         features.add("mixed_dtypes")
     general = general_problem(call.operator, x, *others)

@@ -24,6 +24,7 @@ from omni_core.api import (
     VaeEncode,
 )
 from omni_core.kernels.linear import linear
+from omni_core.kernels.reference_block_sparse import block_sparse_attention
 from omni_core.kernels.reference_decoding import judge_paged_attention, paged_attention
 from omni_core.kernels.reference_experts import experts
 
@@ -227,6 +228,7 @@ def _kernel(operator: str, function: Callable[[Any], Tensor]) -> Kernel:
 
 _FUNCTIONS = (
     attention,
+    block_sparse_attention,
     convolution,
     linear,
     paged_attention,

@@ -11,12 +11,12 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from omni_core.config.parallel import DEGREE_KEYS, Parallel, RankAssignment
+from omni_core.config.parallel import Parallel, RankAssignment
 from omni_core.mesh.rank_group import RankGroup
 
 # A rank waits as long as the pipeline is idle. Its supervisor is what notices a hang.
 _FOR_EVER = timedelta(days=3650)
-_COPIES_AXIS, _CFG_AXIS, _PIPELINE_AXIS, _ULYSSES_AXIS = range(4)
+_COPIES_AXIS, _CFG_AXIS, _PIPELINE_AXIS, _ULYSSES_AXIS, _TENSOR_AXIS = range(5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,21 +28,24 @@ class Mesh:
     """All the ranks, for Python values and tensors on the host."""
     ulysses: RankGroup = field(default_factory=RankGroup)
     pipeline: RankGroup = field(default_factory=RankGroup)
+    tensor: RankGroup = field(default_factory=RankGroup)
     cfg: RankGroup = field(default_factory=RankGroup)
     vae: RankGroup = field(default_factory=RankGroup)
+    shards: RankGroup = field(default_factory=RankGroup)
+    """The ranks that hold one copy of the denoiser between them, under HSDP."""
     weights: RankGroup = field(default_factory=RankGroup)
     """The ranks that run the same blocks at the same time, and so can hold a share of each."""
 
     @property
     def degrees(self) -> dict[str, int]:
         """Gives the parallel degrees that are over 1, by the deploy file's key names."""
-        sizes = {key: getattr(self, name).size for name, key in DEGREE_KEYS.items()}
-        return {key: size for key, size in sizes.items() if size > 1}
+        return self.parallel.as_config()
 
     @property
     def groups(self) -> tuple[RankGroup, ...]:
         """Lists all of its groups, in the same order on every rank."""
-        return self.control, self.ulysses, self.pipeline, self.cfg, self.vae, self.weights
+        denoisers = (self.ulysses, self.pipeline, self.tensor, self.cfg)
+        return (self.control, *denoisers, self.vae, self.shards, self.weights)
 
 
 def join(parallel: Parallel, assignment: RankAssignment | None, backend: str) -> Mesh:
@@ -66,8 +69,9 @@ def form_groups(parallel: Parallel, backend: str) -> Mesh:
     """Divides ranks that have joined into a group for each kind of parallelism."""
     size = parallel.size
     rank = dist.get_rank()
-    # Ranks that only the VAE needs each run the whole denoiser, and make the first axis.
-    grid = torch.arange(size).view(-1, parallel.cfg, parallel.pipeline, parallel.ulysses)
+    # Ranks that only the VAE or HSDP needs each run the whole denoiser, and make the first axis.
+    degrees = (parallel.cfg, parallel.pipeline, parallel.ulysses, parallel.tensor)
+    grid = torch.arange(size).view(-1, *degrees)
 
     def group_among(rows: list[list[int]]) -> RankGroup:
         """Makes a group of each row, which every rank must do, and returns this rank's."""
@@ -88,8 +92,10 @@ def form_groups(parallel: Parallel, backend: str) -> Mesh:
         control=RankGroup(range(size), rank, dist.new_group(None, _FOR_EVER, "gloo")),
         ulysses=group_along(_ULYSSES_AXIS),
         pipeline=group_along(_PIPELINE_AXIS),
+        tensor=group_along(_TENSOR_AXIS),
         cfg=group_along(_CFG_AXIS),
         vae=group_among(torch.arange(size).view(-1, parallel.vae).tolist()),
+        shards=group_among(torch.arange(size).view(-1, parallel.hsdp_shards).tolist()),
         weights=group_along(_COPIES_AXIS, _CFG_AXIS, _ULYSSES_AXIS),
     )
 

@@ -114,7 +114,7 @@ def _key_that_needs_workers(
     values: Table, replicas: Replicas, on_cpu: bool, ranks: int
 ) -> str | None:
     if ranks > 1:
-        return "parallel_config"
+        return "parallel_config" if values["parallel_config"] else "tensor_parallel_size"
     if len(replicas) > 1:
         return "num_replicas"
     if values["env"]:

@@ -177,7 +177,7 @@ def _with_devices(
     is_on_other_platform: bool,
 ) -> StageConfig:
     on_cpu = backend.device_type == "cpu"
-    ranks = Parallel.of(values["parallel_config"]).size if values["kind"] == "diffusion" else 1
+    ranks = Parallel.of_stage(values).size
     replicas = devices.assign(values, on_cpu, visible, ranks)
     in_process = devices.shares_process(values, replicas, on_cpu, ranks, is_on_other_platform)
     return StageConfig.from_keys(

@@ -131,7 +131,6 @@ class StageConfig:
             int(name.removeprefix(INPUT_PREFIX)): ConnectorConfig(**connector)
             for name, connector in (values.get("input_connectors") or {}).items()
         }
-        parallel_config = values.get("parallel_config") if kind == "diffusion" else None
         supervision = values.only([declared.name for declared in fields(Supervision)])
         return cls(
             stage_id=values["stage_id"],
@@ -139,7 +138,7 @@ class StageConfig:
             model=values.get("model"),
             inputs=Frozen(inputs),
             replicas=tuple(map(tuple, replicas)),
-            parallel=Parallel.of(parallel_config or {}),
+            parallel=Parallel.of_stage(values),
             rank_assignment=rank,
             platform=values.get("platform") or "",
             in_process=in_process,

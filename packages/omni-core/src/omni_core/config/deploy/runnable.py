@@ -11,7 +11,7 @@ from omni_core.plugin.errors import InputError
 MAX_RANKS = 64
 _GUIDANCE_BRANCHES = 2
 _NOT_YET = "is not available in this release"
-_SUPPORTED_DEGREES = (*parallel.DEGREE_KEYS.values(), "sequence_parallel_size")
+_SUPPORTED_DEGREES = (*parallel.PARALLEL_KEYS, "sequence_parallel_size")
 _REMEDY_BY_DEGREE = {
     "data_parallel_size": "Use `num_replicas`",
     "ring_degree": "Use `ulysses_degree`",
@@ -95,7 +95,7 @@ def _engine_obstacles(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[
     else:
         where = f"a {stage.kind} stage"
         remedy = "Remove it"
-    unavailable = ["tensor_parallel_size"]
+    unavailable = ["tensor_parallel_size"] if stage.kind == "talker" else []
     if feeds_talker or stage.kind == "talker":
         unavailable.append("quantization")
     elif quantization is not None:

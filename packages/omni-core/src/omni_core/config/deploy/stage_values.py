@@ -126,13 +126,15 @@ class StageValues:
         ]
 
     def _degree_keys(self) -> set[str]:
-        """Returns the keys that join `parallel_config`. On other kinds, one of them is vLLM's."""
-        degrees = set(parallel.DEGREE_KEYS.values())
-        return degrees if self._kind == "diffusion" else degrees - keys.ONLY_FOR_VLLM
+        """Returns the keys that join `parallel_config`. Other kinds read two of them."""
+        degrees = set(parallel.PARALLEL_KEYS)
+        if self._kind == "diffusion":
+            return degrees
+        return degrees - {"tensor_parallel_size", "pipeline_parallel_size"}
 
     def _core_defaults(self) -> Table:
         """Returns the defaults of the keys that need no translation, the common ones first."""
-        translated = {*SETTING_OF_KEY, *parallel.DEGREE_KEYS.values()}
+        translated = {*SETTING_OF_KEY, *self._degree_keys(), "pipeline_parallel_size"}
         values = Table()
         for key in dict.fromkeys([*keys.CommonKeys.names(), *keys.StageKeys.names()]):
             if key in keys.core_keys_of(self._kind) and key not in translated:
