@@ -42,7 +42,7 @@ def test_a_family_brings_its_recipes_topologies_and_tables(install_family):
     install_family("toy", source, files={"toy.yaml": "stages: []"})
     assert packages_by_name()["toy"] == "toy-family"
     assert installed_recipes()["toy"].path.read_text() == "stages: []"
-    assert installed_topologies()["toy_pair"] == ("text", "speech")
+    assert installed_topologies()["toy_pair"] == [{"kind": "text"}, {"kind": "speech"}]
     assert family_table("cfg_plans")["ToyPipeline"] == 1
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from omni_core.config.deploy.schema import stage_keys
@@ -109,6 +110,8 @@ def add_key_flags(parser: argparse.ArgumentParser, *more_keys: str) -> None:
         _add(parser, flag_of(name), declared[name], **KEY_FLAGS.get(name, {}))
     for key_model in family_key_models():
         for name, field in key_model.fields.items():
+            if all(map(_is_mapping, members_of(field.annotation))):  # A flag gives only text.
+                continue
             description = f"For {key_model.family.record.title}. {field.description or ''}"
             # A flag that is taken stays as it is. The key still works in a deploy file.
             with suppress(argparse.ArgumentError):
@@ -161,6 +164,11 @@ def _add(
         help_text += f" ({'; '.join(notes)})"
     help_text = help_text.replace("`", "").replace("%", "%%")  # argparse would format a lone %.
     parser.add_argument(flag, *aliases, help=help_text, **keywords | overrides)
+
+
+def _is_mapping(member: Any) -> bool:
+    kind = get_origin(member) or member
+    return isinstance(kind, type) and issubclass(kind, BaseModel | Mapping)
 
 
 def _literal_choices(annotation: Any) -> list[str]:

@@ -273,6 +273,9 @@ class UnreadKeys(Section):
     model_runner: Literal["v1", "v2"] | None = key(
         "vLLM-Omni's choice of model runner, which is listed as not applying"
     )
+    request_batch_max_wait_ms: Annotated[float, Field(ge=0)] | None = key(
+        "How long vLLM-Omni waits to fill a batch, which is listed as not applying"
+    )
     default_pooling_params: AnyMapping | None = key(
         "vLLM-Omni's pooling options, which are listed as not applying"
     )

@@ -79,12 +79,12 @@ def installed_recipes() -> dict[str, Recipe]:
     return {recipe.name: recipe for family in families for recipe in family.record.recipes}
 
 
-def installed_topologies() -> dict[str, tuple[str, ...]]:
-    """Returns the kinds of the stages of each `pipeline` that some family knows."""
+def installed_topologies() -> dict[str, list[Mapping[str, Any]]]:
+    """Returns the keys of each stage of each `pipeline` that some family knows."""
     return {
-        name: tuple(kinds)
+        name: [{"kind": stage} if isinstance(stage, str) else stage for stage in stages]
         for family in installed_families()
-        for name, kinds in family.record.topologies.items()
+        for name, stages in family.record.topologies.items()
     }
 
 

@@ -1,6 +1,7 @@
 """Gives each stage its model and its kind, and a model of several parts a stage for each."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from omni_core.config.defaults import known_kinds
 from omni_core.config.deploy import documents
@@ -37,12 +38,13 @@ def implied_stages(
         return []
     revisions = [entry["revision"] for entry in entries if entry.get("revision")]
     kinds = kinds_of(model, revisions[-1] if revisions else None)
-    return [_file_of_stages(kinds, _MODELS_FILES)] if len(kinds) > 1 else []
+    stages = [{"kind": kind} for kind in kinds]
+    return [_file_of_stages(stages, _MODELS_FILES)] if len(stages) > 1 else []
 
 
-def _file_of_stages(kinds: Sequence[str], source: Source) -> documents.Chain:
-    stages = [{"stage_id": stage_id, "kind": kind} for stage_id, kind in enumerate(kinds)]
-    return [with_source({"stages": stages}, source)]
+def _file_of_stages(stages: Sequence[Mapping[str, Any]], source: Source) -> documents.Chain:
+    entries = [{"stage_id": stage_id, **keys} for stage_id, keys in enumerate(stages)]
+    return [with_source({"stages": entries}, source)]
 
 
 def identify(

@@ -1,6 +1,7 @@
 """Finds what resolves, and can be planned, but cannot run in this release."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from omni_core.config import keys, parallel
 from omni_core.config.deploy.documents import is_known_pipeline, recipes
@@ -131,5 +132,34 @@ def _degree_problems(stage: StageConfig) -> Iterator[str]:
             f"The VAE uses the denoiser's {degrees.denoisers} ranks. Choose a "
             f"`vae_patch_parallel_size` that divides that, not {degrees.vae}."
         )
+    yield from _hsdp_problems(parallel_config, degrees)
     if degrees.size > MAX_RANKS:
         yield f"A replica may have {MAX_RANKS} ranks, not {degrees.size}. Use `num_replicas`."
+
+
+def _hsdp_problems(parallel_config: Mapping[str, Any], degrees: parallel.Parallel) -> Iterator[str]:
+    shard_size = parallel_config.get("hsdp_shard_size")
+    if not parallel_config.get("use_hsdp"):
+        for key in ("hsdp_shard_size", "hsdp_replicate_size"):
+            if (parallel_config.get(key) or 1) > 1:
+                yield f"`{key}` does nothing without `use_hsdp`. Add that, or remove it."
+        return
+    for key, degree in (("tensor", degrees.tensor), ("pipeline", degrees.pipeline)):
+        if degree > 1:
+            yield f"`use_hsdp` and `{key}_parallel_size` both divide the weights. Choose one."
+    ranks = degrees.hsdp_shards * degrees.hsdp_copies
+    if degrees.hsdp_shards == 1 or shard_size == 0:
+        yield (
+            "`use_hsdp` would leave the whole denoiser on each rank. Give an `hsdp_shard_size` of "
+            "2 or more, or remove `use_hsdp`."
+        )
+    elif degrees.denoisers > 1 and ranks != degrees.denoisers:
+        yield (
+            f"HSDP uses the denoiser's {degrees.denoisers} ranks, but `hsdp_shard_size` times "
+            f"`hsdp_replicate_size` is {ranks}. Change one of them."
+        )
+    elif ranks % degrees.vae:
+        yield (
+            f"The VAE uses HSDP's {ranks} ranks. Choose a `vae_patch_parallel_size` that divides "
+            f"that, not {degrees.vae}."
+        )

@@ -25,6 +25,7 @@ from omni_core.plugin import Backend, Host
 from omni_core.plugin.discovery import REFERENCE_NAME, known_backends
 
 _OPTIONS = "default_sampling_params"
+_ONE_TOKEN_OPTIONS = ("max_tokens", "temperature", "detokenize")
 _OPTION_LIKENESS = 0.85
 _VLLM_QUANTIZATION = "quantization_config"
 _TOLERATED_ON_ANY_KIND = keys.VLLM_ARGUMENTS.union(keys.UnreadKeys.names())
@@ -73,6 +74,7 @@ class StageValues:
 
         self._add_settings()
         self._add_engine_arguments()
+        self._translate_diffusion_options()
         self._check_sampling_options()
         self._apply_kind_rules()
         self._add_family_keys(layers, identity)
@@ -194,6 +196,21 @@ class StageValues:
             listed = "; ".join(f"{key}: {source}" for key, source in arguments.sources.items())
             source = next(reversed(arguments.sources.values())).reworded(listed)
         self.values.put("engine_args", plain(arguments), source)
+
+    def _translate_diffusion_options(self) -> None:
+        """Reads vLLM-Omni's two spellings in a diffusion stage's `default_sampling_params`."""
+        options = self._resolved.get(_OPTIONS)
+        if self._kind != "diffusion" or not options:
+            return
+        # It runs an encoder as a language model that makes one token, which nothing reads.
+        if options.get("max_tokens") == 1:
+            self._note_unused(options.only(_ONE_TOKEN_OPTIONS), prefix=f"{_OPTIONS}.")
+            options = options.without(_ONE_TOKEN_OPTIONS)
+        # It nests the options that only some models have.
+        if isinstance(options.get("extra_args"), Table):
+            options = options["extra_args"].merged(options.without(["extra_args"]))
+        self._resolved[_OPTIONS] = options
+        self.values[_OPTIONS] = plain(options)
 
     def _check_sampling_options(self) -> None:
         """Refuses near misses. Only the running stage knows every option that its model has."""

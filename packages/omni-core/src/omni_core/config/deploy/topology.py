@@ -15,7 +15,11 @@ from omni_core.plugin.errors import unknown
 
 _OUTPUT_PREFIX = "to_stage_"
 # vLLM-Omni's files name these, so they plan. Running one takes a package that provides it.
-_PLANNED_CONNECTORS = ("MooncakeTransferEngineConnector", "MoriTransferEngineConnector")
+_PLANNED_CONNECTORS = (
+    "MooncakeTransferEngineConnector",
+    "MoriTransferEngineConnector",
+    "NixlConnector",
+)
 
 
 class _StatedEdge(NamedTuple):

@@ -21,6 +21,7 @@ PI05 = Family(
     recipes=[Recipe(_FOLDER / "pi05.yaml", {"vision": "torchvision"})],
     recognize=_recognize,
     stages={"action": f"{__name__}.stage:ActionStage"},
+    keys={"action": f"{__name__}.keys:Pi05Keys"},
     seeded_checkpoint=f"{__name__}.seeded:save_pi05",
     sample_request=f"{__name__}.conformance:sample_request",
     benchmarks={"families/family-pi05": f"{__name__}.benchmark:SUITE"},

@@ -28,6 +28,8 @@ from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.checkpoints.sizes import skeleton_bytes
 from omni_core.checkpoints.weights import WeightFiles
 from omni_core.config.settings import Settings
+from omni_core.families.pi05.keys import PolicyConfig
+from omni_core.options.action import MAX_CAMERAS
 from omni_core.planning.decoding_memory import DecoderShape
 
 _stock: Any = transformers  # Older releases lack the classes, so their types cannot be checked.
@@ -119,6 +121,7 @@ class Policy:
             self.cameras = [key for key, feature in features.items() if feature["type"] == "VISUAL"]
             """The names of the cameras that it was trained with, in order, if it says."""
             action_shape = (config_json.get("output_features") or {}).get("action", {}).get("shape")
+        self.max_cameras = len(self.cameras) or MAX_CAMERAS
         self.max_tokens: int = config_json.get("tokenizer_max_length", _DEFAULT_MAX_TOKENS)
         self.state_size = self._statistics_size("state")
         """The state's length, or None without statistics. The client then normalises the state."""
@@ -133,6 +136,27 @@ class Policy:
         if self._predates_lerobot_0_5:
             self._pad_the_state(config_json.get("max_state_dim", _DEFAULT_STATE_WIDTH))
         self.model = _load_model(folder, config, settings)
+
+    def configure(self, stated: PolicyConfig) -> None:
+        """Applies a deploy file's `model_config`, and refuses one that is for other weights."""
+        config = self.model.config
+        trained = {
+            "chunk_size": config.chunk_size,
+            "n_action_steps": config.chunk_size,  # A result always has the whole chunk.
+            "max_action_dim": config.max_action_dim,
+            "max_state_dim": self.processor.max_state_dim,
+            "image_resolution": [self._side, self._side],
+        }
+        for key, value in trained.items():
+            if getattr(stated, key) not in (None, value):
+                raise InputError(
+                    f"`model_config.{key}` is {getattr(stated, key)}, but this checkpoint needs "
+                    f"{value}. Remove that key."
+                )
+        config.num_inference_steps = stated.num_inference_steps or config.num_inference_steps
+        self.max_tokens = stated.tokenizer_max_length or self.max_tokens
+        self.cameras = (stated.image_feature_keys or self.cameras)[: stated.max_cameras]
+        self.max_cameras = len(self.cameras) or stated.max_cameras or MAX_CAMERAS
 
     def inputs(self, pictures: list[Image.Image], text: str, state: Tensor) -> Any:
         """Returns the model's inputs for one observation, prepared as they were in training."""

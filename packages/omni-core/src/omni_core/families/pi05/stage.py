@@ -29,9 +29,10 @@ from omni_core.api import (
 from omni_core.checkpoints.find import open_model
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.pi05.checkpoint import Policy, check_policy, estimate_policy
+from omni_core.families.pi05.keys import PolicyConfig
 from omni_core.integrations.routing import route
 from omni_core.media.images import read_image
-from omni_core.options.action import MAX_CAMERAS, ActionOptions
+from omni_core.options.action import ActionOptions
 
 MAX_ASPECT = 32
 _MAX_STATE_VALUE = 1e30
@@ -51,6 +52,7 @@ class ActionStage(Stage):
             raise InputError("An action stage runs one request at a time. Remove `max_num_seqs`.")
         self._cores = setup.cores
         self._policy = Policy(config.model or "", config.settings)
+        self._policy.configure(PolicyConfig(**config.values.get("model_config") or {}))
         self._tokenizer_lock = threading.Lock()
         route(self._policy.model.to(setup.platform.device()), config.settings)
         self.components = {"model": self._policy.model}
@@ -126,7 +128,7 @@ class ActionStage(Stage):
         else:
             sources = [] if request_input is None else [request_input]
         cameras = self._policy.cameras
-        limit = len(cameras) or MAX_CAMERAS
+        limit = self._policy.max_cameras
         if not 1 <= len(sources) <= limit:
             order = f", in the order {', '.join(cameras)}" if cameras else ""
             raise InputError(f"Give 1 to {limit} pictures, one for each camera{order}.")
