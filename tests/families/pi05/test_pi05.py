@@ -300,3 +300,24 @@ def test_the_route_answers_and_refuses(folder, stock, tmp_path):
         assert post(model="another").status_code == 404
         assert "/v1/actions" in server.http.post("/v1/audio/speech", json={"input": "Hi"}).text
         assert " ERROR " not in server.log
+
+
+def test_a_deploy_files_model_config_is_honoured_or_refused(folder, omni):
+    stated = {"num_inference_steps": 2, "image_feature_keys": ["top", "wrist"], "chunk_size": 50}
+    with Omni(folder, model_class_name="Pi05Pipeline", model_config=stated) as configured:
+        two = views()[:2]
+        assert np.array_equal(
+            act(configured, input=two), act(omni, input=two, num_inference_steps=2)
+        )
+        with pytest.raises(InputError, match="in the order top, wrist"):
+            act(configured, input=two * 2)
+    for stated, message in (
+        (
+            {"n_action_steps": 10},
+            "`model_config.n_action_steps` is 10, but this checkpoint needs 50",
+        ),
+        ({"use_relative_actions": True}, "use_relative_actions"),
+        ({"norm_stats": {}}, "norm_stats"),
+    ):
+        with pytest.raises(InputError, match=message):
+            Omni(folder, model_config=stated)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from omni_core.config import keys, parallel
 from omni_core.config.defaults import default_layers
 from omni_core.config.deploy.resolved import uses_omni_kernels
+from omni_core.config.family_spellings import with_family_spellings
 from omni_core.config.family_values import resolve_family_keys
 from omni_core.config.layers import (
     COMMAND_LINE_DEFAULTS,
@@ -61,6 +62,7 @@ class StageValues:
 
         plans_memory = command_line and self._kind == "diffusion"
         layers = self._with_defaults_and_variables(user_layers, plans_memory)
+        layers = with_family_spellings(layers, self._kind)
         core_keys = keys.core_keys_of(self._kind)
         self._resolved = resolve_layers(
             [layer.only(core_keys) for layer in layers],
