@@ -18,6 +18,7 @@ FAMILY_GROUP = "omni.families"
 TableName = Literal[
     "fusions",
     "ulysses_plans",
+    "tensor_plans",
     "cfg_plans",
     "step_caches",
     "vae_adapters",

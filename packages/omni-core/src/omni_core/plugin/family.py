@@ -66,8 +66,9 @@ class Family:
 
     recognize: Callable[[ModelFiles], Sequence[str]] | None = None
     """Returns the kinds of a model's stages, in order, or nothing for another family's model."""
-    topologies: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The names that a deploy file may give as its `pipeline`, and the kinds of their stages."""
+    topologies: Mapping[str, Sequence[str | Mapping[str, Any]]] = field(default_factory=dict)
+    """The names that a deploy file may give as its `pipeline`, and their stages. A stage is given
+    by its kind, or by a mapping of its keys, with `kind` among them."""
     stages: Mapping[str, str] = field(default_factory=dict)
     """By kind, a reference to the `Stage` class that runs the models that it recognizes."""
     keys: Mapping[str, str] = field(default_factory=dict)
@@ -88,6 +89,9 @@ class Family:
     processor's class, how to read its rotary tables."""
     ulysses_plans: str | None = None
     """By the name of a transformer class, where its tokens are split among ranks."""
+    tensor_plans: str | None = None
+    """By the name of a module's class, how tensor parallelism divides its layers, where its own
+    library does not say."""
     cfg_plans: str | None = None
     """By a pattern for pipeline class names, how they call the denoiser for guidance."""
     step_caches: str | None = None

@@ -184,18 +184,11 @@ class _Joiner:
         return self._matrix(layer, Nvfp4Format(divides), (outputs, inputs), parts)
 
     def _untiled(self, layer: str, scales: StoredTensor, rows: int, columns: int) -> StoredTensor:
-        """Undoes cuBLAS's swizzle, in which a tile interleaves four runs of 32 rows."""
-        down, across = math.ceil(rows / _TILE_ROWS), math.ceil(columns / _TILE_COLUMNS)
-        padded_shape = (down * _TILE_ROWS, across * _TILE_COLUMNS)
-        if scales.shape != padded_shape:
+        padded_shape = (rows + -rows % _TILE_ROWS, columns + -columns % _TILE_COLUMNS)
+        untiled = untiled_scales(scales, rows, columns)
+        if untiled is None or scales.shape != padded_shape:
             raise self._damaged(f"the scales of {layer} have the shape {list(scales.shape)}")
-
-        def read() -> Tensor:
-            tiles = scales.values().view(torch.uint8).view(down, across, 32, 4, _TILE_COLUMNS)
-            padded = tiles.permute(0, 3, 2, 1, 4).reshape(padded_shape)
-            return padded[:rows, :columns].contiguous().view(torch.float8_e4m3fn)
-
-        return StoredTensor((rows, columns), read)
+        return untiled
 
     def _matrix(
         self,
@@ -295,3 +288,21 @@ def _with_halves_swapped(codes: StoredTensor) -> StoredTensor:
         return (packed << 4).bitwise_or_(packed >> 4)
 
     return StoredTensor(codes.shape, read)
+
+
+def untiled_scales(scales: StoredTensor, rows: int, columns: int) -> StoredTensor | None:
+    """Undoes cuBLAS's swizzle, in which a tile interleaves four runs of 32 rows.
+
+    It returns None unless the scales, of whatever shape, fill whole tiles for this size.
+    """
+    down, across = math.ceil(rows / _TILE_ROWS), math.ceil(columns / _TILE_COLUMNS)
+    padded_shape = (down * _TILE_ROWS, across * _TILE_COLUMNS)
+    if math.prod(scales.shape) != math.prod(padded_shape):
+        return None
+
+    def read() -> Tensor:
+        tiles = scales.values().view(torch.uint8).view(down, across, 32, 4, _TILE_COLUMNS)
+        padded = tiles.permute(0, 3, 2, 1, 4).reshape(padded_shape)
+        return padded[:rows, :columns].contiguous().view(torch.float8_e4m3fn)
+
+    return StoredTensor((rows, columns), read)
