@@ -67,8 +67,7 @@ for name in {list(recipes())!r}:
     output = python(source, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     listed, *plans = map(json.loads, output.split("===="))
     assert {family["name"] for family in listed["families"]} >= FAMILIES
-    # Only a Thinker that is too large for one device is refused, since speech needs it on one.
-    assert all("tensor_parallel_size" in why for plan in plans for why in plan["cannot_run"])
+    assert not any(plan["cannot_run"] for plan in plans)
     on_cpu, on_cuda = (plan["stages"][0] for plan in plans[5 * list(recipes()).index("wan") :][:2])
     assert on_cpu["step_timeout"] > on_cuda["step_timeout"]
     assert "not planned" in on_cuda["memory"]

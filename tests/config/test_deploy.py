@@ -302,7 +302,7 @@ def test_refused_devices(keys, message):
         ("duplex_session: {max_sessions: 1, warmup_frames: 0}", "", "1: `.*warmup_frames` is not"),
         ("pipeline: later", "", "1: `pipeline: later`"),
         ("quantization: awq", "", "1: Unknown quantization method .*need `engine: vllm`"),
-        ("", "tensor_parallel_size: 2", "4: `tensor_parallel_size: 2`"),
+        ("", "kind: talker, tensor_parallel_size: 2", "4: `tensor_parallel_size: 2`"),
         ("", "parallel_config: {ulysses_degree: 2}", "4: `parallel_config.ulysses_degree`"),
         ("", "model: null", "4: Stage 1 has no `model`"),
         (
@@ -318,6 +318,51 @@ def test_what_plans_but_cannot_run(top, keys, message):
     deployment = resolved(text, on="cpu")
     with pytest.raises(InputError, match=f"^a.yaml:{message}"):
         refuse_unrunnable(deployment)
+
+
+@pytest.mark.parametrize(
+    ("keys", "ranks", "shards"),
+    [
+        ("hsdp_shard_size: 2", 2, 2),
+        ("hsdp_shard_size: 2\nhsdp_replicate_size: 3", 6, 2),
+        ("ulysses_degree: 2\ncfg_parallel_size: 2", 4, 4),
+        ("ulysses_degree: 4\nhsdp_shard_size: -1\nhsdp_replicate_size: 2", 4, 2),
+    ],
+)
+def test_hsdp_uses_the_ranks_of_the_other_degrees(keys, ranks, shards):
+    stage = one(f"use_hsdp: true\n{keys}", "diffusion")
+    assert (stage.parallel.size, stage.parallel.hsdp_shards) == (ranks, shards)
+    assert not stage.in_process
+
+
+@pytest.mark.parametrize(
+    ("degrees", "message"),
+    [
+        ({"use_hsdp": None, "hsdp_shard_size": 2}, "does nothing without `use_hsdp`"),
+        ({}, "Give an `hsdp_shard_size`"),
+        ({"hsdp_shard_size": 0, "ulysses_degree": 2}, "Give an `hsdp_shard_size`"),
+        ({"hsdp_shard_size": 2, "ulysses_degree": 4}, "the denoiser's 4 ranks"),
+        ({"hsdp_replicate_size": 2, "ulysses_degree": 5}, "the denoiser's 5 ranks"),
+        ({"hsdp_shard_size": 2, "vae_patch_parallel_size": 4}, "HSDP's 2 ranks"),
+        ({"tensor_parallel_size": 2}, "`use_hsdp` and `tensor_parallel_size`"),
+        ({"pipeline_parallel_size": 2}, "`use_hsdp` and `pipeline_parallel_size`"),
+    ],
+)
+def test_hsdp_that_does_not_fit_the_ranks_is_refused(degrees, message):
+    with pytest.raises(InputError, match=message):
+        refuse_unrunnable(resolved(None, "diffusion", **{"use_hsdp": True} | degrees))
+
+
+def test_vllm_omnis_spellings_of_a_diffusion_stages_options():
+    options = "{max_tokens: 1, temperature: 0, seed: 4, extra_args: {flow_shift: 6}}"
+    stage = one(f"default_sampling_params: {options}", "diffusion")
+    assert stage.values["default_sampling_params"] == {"seed": 4, "flow_shift": 6}
+    assert stage.not_applying == tuple(
+        f"default_sampling_params.{name}" for name in ("max_tokens", "temperature")
+    )
+    # Some pipelines have a temperature of their own.
+    stage = one("default_sampling_params: {temperature: 2}", "diffusion")
+    assert stage.values["default_sampling_params"] == {"temperature": 2}
 
 
 def test_kinds_and_connectors_of_other_packages_are_named_without_loading(tmp_path, monkeypatch):
@@ -394,7 +439,7 @@ def test_a_ray_address_sends_stages_to_ray_where_devices_are_the_clusters():
 def test_devices_that_one_process_spans_or_shares_make_one_bundle():
     deployment = resolved(
         """stages:
-- {stage_id: 0, model: text, tensor_parallel_size: 2, devices: "1,2"}
+- {stage_id: 0, model: text, engine: vllm, tensor_parallel_size: 2, devices: "1,2"}
 - {stage_id: 1, model: diffusion, cfg_parallel_size: 2, devices: "2,3"}
 - {stage_id: 2, model: speech, num_replicas: 2, devices: "0,1"}
 - {stage_id: 3, model: speech}

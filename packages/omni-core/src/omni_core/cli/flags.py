@@ -57,7 +57,7 @@ KEY_FLAGS: Mapping[str, Mapping[str, Any]] = {
     "enable_cpu_offload": {},
     "enable_layerwise_offload": {},
     "enable_distributed_layerwise_offload": {},
-    "ulysses_degree": {},
+    "ulysses_degree": {"aliases": ("--usp",)},
     "cfg_parallel_size": {},
     "pipeline_parallel_size": {},
     "tensor_parallel_size": {},

@@ -121,6 +121,8 @@ def _degree_problems(stage: StageConfig) -> Iterator[str]:
             yield f"`parallel_config.{key}` {_NOT_YET}. {_REMEDY_BY_DEGREE.get(key, 'Remove it')}."
         elif is_on and stage.kind not in ("diffusion", None):
             yield f"`parallel_config.{key}` is only for diffusion stages. Remove it."
+    if degrees.size > MAX_RANKS:
+        yield f"A replica may have {MAX_RANKS} ranks, not {degrees.size}. Use `num_replicas`."
     if stage.kind != "diffusion":
         return
     if parallel_config.get("sequence_parallel_size") not in (None, degrees.ulysses):
@@ -133,8 +135,6 @@ def _degree_problems(stage: StageConfig) -> Iterator[str]:
             f"`vae_patch_parallel_size` that divides that, not {degrees.vae}."
         )
     yield from _hsdp_problems(parallel_config, degrees)
-    if degrees.size > MAX_RANKS:
-        yield f"A replica may have {MAX_RANKS} ranks, not {degrees.size}. Use `num_replicas`."
 
 
 def _hsdp_problems(parallel_config: Mapping[str, Any], degrees: parallel.Parallel) -> Iterator[str]:
