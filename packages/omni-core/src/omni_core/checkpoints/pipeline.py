@@ -27,7 +27,7 @@ from omni_core.checkpoints.quantized_component import (
     files_by_component,
     given_file,
 )
-from omni_core.checkpoints.repository import Repository, read_json
+from omni_core.checkpoints.repository import Repository, join, read_json
 from omni_core.checkpoints.skeleton import StoredModel
 from omni_core.checkpoints.weights import WeightFiles, require_safetensors, require_variant
 from omni_core.config.settings import Settings
@@ -72,19 +72,40 @@ class Checkpoint:
     `weights=False` the weights are not downloaded, and it is good only for planning.
     """
 
-    def __init__(self, model: str, settings: Settings, weights: bool = True) -> None:
+    def __init__(
+        self,
+        model: str,
+        settings: Settings,
+        weights: bool = True,
+        *,
+        borrowed: Mapping[str, StoredModel] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Whatever `borrowed` and `arguments` name is not read from the checkpoint.
+
+        Args:
+            borrowed: By component, the models that come from elsewhere. They are planned, placed
+                and quantized like its own.
+            arguments: Other arguments for the pipeline's constructor, such as a tokenizer.
+        """
         self.name = model
         self._settings = settings
+        self._borrowed = dict(borrowed or {})
+        self._arguments = dict(arguments or {})
         open_model(model, settings.revision, partial(self._read, wants_weights=weights))
 
     def _read(self, repository: Repository, wants_weights: bool) -> None:
         self.folder = repository.folder
         self.index = index = _read_index(repository)
         self.pipeline_class: Any = pipeline_class(index)
-        components = components_of(repository, index, self.pipeline_class)
+        components = [
+            component
+            for component in components_of(repository, index, self.pipeline_class)
+            if component.name not in self._borrowed | self._arguments
+        ]
         _check_code(self.name, index, components, self._settings)
         if wants_weights:
-            check_extras(index)
+            check_extras(index | self._arguments)
         self.dtype = _dtype(self.pipeline_class, self._settings)
         settings = replace(self._settings, dtype=str(self.dtype).removeprefix("torch."))
 
@@ -96,7 +117,8 @@ class Checkpoint:
             repository.download(["README.md"])  # It names the other half of a combined pipeline.
         for component in components:
             component.check_class()
-        given = files_by_component(settings, [each.name for each in components if each.model_class])
+        model_names = [component.name for component in components if component.model_class]
+        given = files_by_component(settings, [*model_names, *self._borrowed])
         stored_here = [component for component in components if component.name not in given]
         chosen: dict[str, WeightFiles] = {}
         if wants_weights or not has_only_configs(repository, subfolders):
@@ -116,7 +138,7 @@ class Checkpoint:
         given: Mapping[str, list[Path]],
     ) -> None:
         """Records each component with those of its weights that are on this disk."""
-        self.models: dict[str, StoredModel] = {}
+        self.models: dict[str, StoredModel] = dict(self._borrowed)
         self.other_weight_files: list[Path] = []
         """The weight files of components that load themselves."""
         self._others_variant: str | None = None
@@ -169,6 +191,7 @@ class Checkpoint:
                 use_safetensors=None if self._settings.allow_pickle else True,
                 variant=self._others_variant,
                 **models,
+                **self._arguments,
             )
 
 
@@ -192,6 +215,32 @@ def open_component(model: str, name: str, settings: Settings) -> StoredModel:
         return _stored(component, weights, None)
 
     return open_model(model, settings.revision, read)
+
+
+def open_borrowed(
+    model: str, name: str, class_name: str, settings: Settings, weights: bool = True
+) -> StoredModel:
+    """Opens a transformers model of its own repository, to serve as a pipeline's component `name`.
+
+    The settings' revision and variant are the pipeline's, so they do not apply to it.
+    """
+    settings = replace(settings, revision=None, variant=None)
+
+    def read(repository: Repository) -> StoredModel:
+        component = Component(repository, name, "transformers", class_name)
+        repository.download_metadata(component.subfolder)
+        repository.path(join(component.subfolder, "config.json"))
+        if file := settings.quantized_files.get(name):
+            return _stored(component, None, given_file(file, download=weights))
+        if not weights and has_only_configs(repository, [component.subfolder]):
+            return _stored(component, None, None)
+        files = component.weights(settings)
+        assert files is not None
+        if weights:
+            files.download()
+        return _stored(component, files, None)
+
+    return open_model(model, None, read)
 
 
 def _stored(

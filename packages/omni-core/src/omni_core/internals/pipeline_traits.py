@@ -7,6 +7,8 @@ from typing import Any
 
 from omni_core.plugin.families import family_table
 
+_Values = Mapping[str, Any]
+
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineTraits:
@@ -25,7 +27,24 @@ class PipelineTraits:
     needed_extras: Callable[[Mapping[str, Any]], Mapping[str, str]] | None = None
     """Given its model_index.json, returns the modules that it needs, with omni-core's extras."""
 
+    # Calling
+    default_options: Callable[[_Values, _Values], _Values] | None = None
+    """Given its denoiser's configuration and a request's options, returns the defaults that replace
+    its own. This is for a class that serves several models, whose makers' defaults differ."""
+    call: Callable[[Any, dict[str, Any]], Any] | None = None
+    """Given the pipeline and its arguments, returns its output. The stage uses this in place of a
+    plain call, and has set the pipeline's `progress_bar` by then."""
+
+    # Memory
+    chunk_frames: int | None = None
+    """How many frames it makes at a time, if it makes a video in chunks. Memory is planned for one
+    chunk, and its `call` must return exactly `num_frames`, which may then be any number."""
+    activation_factor: float | None = None
+    """How many times the usual estimate its denoiser's activations take."""
+
     # Sizes
+    side_multiple: int | None = None
+    """What its sides must be multiples of, beyond what its VAE and its patches need."""
     default_sizes: Mapping[str, int] | None = None
     """The `width`, `height` and `num_frames` that it uses when those arguments are None."""
     has_default_size: bool | None = None
@@ -79,6 +98,12 @@ _NOTHING_DECLARED = PipelineTraits()
 def declared_traits(pipeline_class: type) -> PipelineTraits:
     """Returns what the installed families state about a pipeline class."""
     return traits_by_name(pipeline_class.__name__)
+
+
+def declared_defaults(pipeline_class: type, denoiser_config: _Values, options: _Values) -> _Values:
+    """Returns the defaults that a family states for a request, in place of the pipeline's own."""
+    default_options = declared_traits(pipeline_class).default_options
+    return {} if default_options is None else default_options(denoiser_config, options)
 
 
 def traits_by_name(class_name: str) -> PipelineTraits:

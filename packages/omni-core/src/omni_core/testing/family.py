@@ -53,7 +53,9 @@ def check_record(family: InstalledFamily, subject: Subject) -> str:
     record = family.record
     expect(not imports_torch(_LOAD_RECORD, record.name), "loading it or its keys imports torch")
     expect(record.title, "it has no title")
-    named_kinds = set(record.keys).union(*record.topologies.values())
+    stages = [stage for stages in record.topologies.values() for stage in stages]
+    kinds = (stage if isinstance(stage, str) else stage["kind"] for stage in stages)
+    named_kinds = {*record.keys, *kinds}
     for kind in sorted(named_kinds):
         has_stage = kind in record.stages or plugin_provider(kind) is not None
         expect(has_stage, f"it names the kind {kind!r}, for which there is no stage")

@@ -8,6 +8,7 @@ from typing import Any
 from PIL import Image
 
 from omni_core.api import InputError, Request
+from omni_core.internals.pipeline_traits import declared_defaults, declared_traits
 from omni_core.media.images import read_image, read_mask
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.signature import options_from_signature
@@ -78,6 +79,8 @@ def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:
             arguments[name] = _convert(parameters[name], value)
     arguments |= _input_arguments(pipeline, request.input)
     canvas = fit_pictures(pipeline, arguments)
+    defaults = declared_defaults(type(pipeline), denoiser_config(pipeline), request.options)
+    arguments = {**defaults, **arguments}
     _check_class_label(pipeline, arguments.get("class_labels"))
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
@@ -196,5 +199,6 @@ def _check_dimensions(
             raise InputError(f"This model makes only {native[0]}x{native[1]}. Leave the size out.")
         arguments.pop("width", None)
         arguments.pop("height", None)
-    if "num_frames" in arguments and "num_frames" in parameters:
+    makes_any_length = declared_traits(type(pipeline)).chunk_frames is not None
+    if "num_frames" in arguments and "num_frames" in parameters and not makes_any_length:
         check_frames(geometry_of(pipeline), arguments["num_frames"])

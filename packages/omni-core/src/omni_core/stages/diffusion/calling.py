@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.stages.diffusion import prompts
 from omni_core.stages.diffusion.clip_chunks import long_prompts_in_chunks
 from omni_core.stages.diffusion.infinities import clamps_its_prediction, exposing_infinities
@@ -80,7 +81,8 @@ def call_seeded(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> A
         scheduler = getattr(pipeline, "scheduler", None)
         if scheduler is not None:
             stack.enter_context(_patched_step(scheduler, generator))
-        return pipeline(**arguments)
+        call = declared_traits(type(pipeline)).call
+        return pipeline(**arguments) if call is None else call(pipeline, arguments)
 
 
 @contextmanager

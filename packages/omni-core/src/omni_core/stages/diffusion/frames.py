@@ -24,12 +24,19 @@ from omni_core.weights.memory.pages import scratch_error, scratch_folder
 class FramesOnDisk(Sequence[Image.Image]):
     """Frames holds a video's pictures on disk, and reads each when it is asked for."""
 
-    def __init__(self, images: Iterable[Image.Image]) -> None:
+    def __init__(self, images: Iterable[Image.Image] = ()) -> None:
         self._count = 0
         self._lock = threading.Lock()
         try:
             self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
-            weakref.finalize(self, _discard, self._file)
+        except OSError as error:
+            raise scratch_error(error) from error
+        weakref.finalize(self, _discard, self._file)
+        self.extend(images)
+
+    def extend(self, images: Iterable[Image.Image]) -> None:
+        """Adds frames at the end. They must all be added before any is read."""
+        try:
             for image in images:
                 self._format = image.mode, image.size
                 self._frame_bytes = self._file.write(image.tobytes())

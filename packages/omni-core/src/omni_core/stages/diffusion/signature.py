@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from omni_core.internals.pipeline_traits import declared_defaults
 from omni_core.planning.work import defaults_of
 from omni_core.vae.geometry import geometry_of
 
@@ -26,6 +27,7 @@ def default_options(pipeline: Any) -> dict[str, Any]:
     elif isinstance(latent_side, int):
         options["width"] = options["height"] = latent_side * geometry_of(pipeline).spatial
     defaults = defaults_of(type(pipeline))
+    defaults |= declared_defaults(type(pipeline), denoiser_config(pipeline), {})
     defaults["fps"] = defaults.get("fps", defaults.get("frame_rate"))
     for name in ("width", "height", "num_frames", "fps"):
         if isinstance(defaults.get(name), int | float):

@@ -57,7 +57,8 @@ def side_step(pipeline: Any) -> int:
     patch_step = spatial * (patch if isinstance(patch, int) else patch[-1])
     processor_step = spatial * max((processor.get("vae_scale_factor") or 1) // spatial, 1)
     adapter_step = getattr(getattr(pipeline, "adapter", None), "downscale_factor", 1)
-    return math.lcm(patch_step, processor_step, adapter_step)
+    declared_step = declared_traits(pipeline.__class__).side_multiple or 1
+    return math.lcm(patch_step, processor_step, adapter_step, declared_step)
 
 
 def check_sides(pipeline: Any, width: int | None, height: int | None) -> None:
