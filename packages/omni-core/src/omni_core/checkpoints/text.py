@@ -76,12 +76,17 @@ class TextModel:
         return view
 
 
-def check_text_model(model: str, settings: Settings, check: EngineCheck | None = None) -> None:
-    """Refuses what `open_text_model` would, as far as can be known without downloading weights."""
+def check_text_model(
+    model: str, settings: Settings, check: EngineCheck | None = None
+) -> Path | None:
+    """Refuses what `open_text_model` would, as far as can be known without downloading weights.
+
+    Returns the model's `TextModel.folder`, if its weights are there already.
+    """
     if names_gguf(model):  # All that describes it is in the file.
         if find_file(model, settings.revision, download=False).is_file():
-            _open_gguf(model, settings)
-        return
+            return _open_gguf(model, settings).folder
+        return None
     opened = open_text_model(model, settings, check, weights=False)
     if opened.weights:
         is_downloaded = bool(opened.weights.downloaded_files())
@@ -90,6 +95,7 @@ def check_text_model(model: str, settings: Settings, check: EngineCheck | None =
     # An engine that gives no check reads quantized folders in its own way.
     if check and is_downloaded and (quantized := open_quantized(opened.folder, settings)):
         quantized.skeleton()
+    return opened.folder if is_downloaded else None
 
 
 def open_text_model(

@@ -12,18 +12,25 @@ from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.sizes import skeleton_bytes
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.families.qwen_omni.parts import MODEL_CLASSES
+from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.planning.decoding_memory import DecoderShape
 from omni_core.stages.text.memory import estimate_decoding
+from omni_core.stages.text.ranks import check_division, weight_share
 
 _ENCODER_NOTE = "the activations of its picture and sound encoders are left to the margin"
 
 
 def estimate_thinker(spec: StageSpec, platform: Platform) -> MemoryEstimate:
-    """Returns the estimate for a Thinker, with its encoders."""
+    """Returns the estimate for a Thinker, with its encoders, which its first rank holds whole."""
     config = StageConfig.from_spec(spec)
     model = _skeleton(config)
     shape = DecoderShape.of(model.config.thinker_config.text_config)
-    weight_bytes = skeleton_bytes(model.thinker, getattr(torch, config.settings.dtype))
+    dtype = getattr(torch, config.settings.dtype)
+    backbone = _backbone_of(model.thinker)
+    # vLLM divides the encoders too.
+    divided = model.thinker if config.values.get("engine") == "vllm" else backbone
+    on_other_ranks = skeleton_bytes(divided, dtype) * (1 - weight_share(backbone, config))
+    weight_bytes = skeleton_bytes(model.thinker, dtype) - int(on_other_ranks)
     keeps_hidden = model.config.enable_audio_output
     estimate = estimate_decoding(config, platform, shape, weight_bytes, keeps_hidden)
     return replace(estimate, note=_ENCODER_NOTE, remedy="lower `max_model_len` or `max_num_seqs`")
@@ -53,6 +60,16 @@ def estimate_vocoder(spec: StageSpec) -> MemoryEstimate:
         working_bytes=weight_bytes,
         note="its working memory is taken to be as large as its weights",
     )
+
+
+def check_thinker_division(config: StageConfig) -> None:
+    """Refuses a `tensor_parallel_size` that cannot divide the Thinker."""
+    if config.parallel.tensor > 1:
+        check_division(_backbone_of(_skeleton(config).thinker), config)
+
+
+def _backbone_of(thinker: Any) -> Backbone:
+    return Backbone(thinker.model.language_model, thinker.lm_head)
 
 
 def _skeleton(config: StageConfig) -> Any:

@@ -85,11 +85,15 @@ class SpeechCheckpoint:
 
     def text_embeddings(self, tokens: Sequence[int]) -> Tensor:
         """Returns these rows of the Thinker's embedding table, without reading the others."""
+        return self.embedding_table()[list(tokens)]
+
+    def embedding_table(self) -> Tensor:
+        """Returns the Thinker's embedding table, mapped from its file, in its stored dtype."""
         for file in self._files:
             with safe_open(file, "pt") as weights:
                 if _EMBEDDING_TABLE in weights.keys():  # noqa: SIM118
-                    table = weights.get_slice(_EMBEDDING_TABLE)
-                    return torch.cat([table[token : token + 1] for token in tokens])
+                    table: Tensor = weights.get_tensor(_EMBEDDING_TABLE)
+                    return table
         raise InputError(f"{self._name} lacks {_EMBEDDING_TABLE}. Download or copy it again.")
 
     def speakers(self) -> dict[str, dict[str, Any]]:

@@ -27,19 +27,22 @@ from omni_core.api import (
 from omni_core.checkpoints.pretrained import load_weights, read_config
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.distributed.language_model import divide_language_model
 from omni_core.families.qwen_omni import handoff
-from omni_core.families.qwen_omni.memory import estimate_thinker
+from omni_core.families.qwen_omni.memory import check_thinker_division, estimate_thinker
 from omni_core.families.qwen_omni.options import ThinkerOptions
-from omni_core.families.qwen_omni.parts import check_transformers
+from omni_core.families.qwen_omni.parts import SpeechCheckpoint, check_transformers
 from omni_core.families.qwen_omni.thinker_media import RequestMedia, audio_lengths, encode_media
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
+from omni_core.mesh.world import Mesh
 from omni_core.plugin.errors import summarize
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Prompt, Sampling, TokenDelivery
 from omni_core.stages.text.options import messages_of
+from omni_core.stages.text.ranks import turn_to_load
 from omni_core.stages.text.stage import TextStage
 
 _SPEECH_SYSTEM_PROMPT = "You are Qwen, a virtual human"
@@ -51,6 +54,7 @@ _OTHER_SYSTEM_PROMPT = Notice(
     message="Qwen2.5-Omni's speech may be poor without its makers' system prompt. Use --deploy "
     "qwen2.5-omni, which has it, and send no system message.",
 )
+_ENCODERS = ("visual", "audio_tower")
 _THINKER_CLASSES = {
     "qwen3_omni_moe": "Qwen3OmniMoeThinkerForConditionalGeneration",
     "qwen2_5_omni": "Qwen2_5OmniThinkerForConditionalGeneration",
@@ -64,6 +68,8 @@ class ThinkerStage(TextStage):
     options_model = ThinkerOptions
     builds_backbone = True
     _needs_system_prompt = False
+    _stored_table: Tensor | None = None
+    """The whole embedding table, mapped from its file, if the ranks have divided the model's."""
 
     def __init__(self, setup: StageSetup) -> None:
         self._cores = setup.cores
@@ -75,6 +81,11 @@ class ThinkerStage(TextStage):
     @classmethod
     def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
         return estimate_thinker(spec, platform)
+
+    @classmethod
+    def check_model(cls, spec: StageSpec) -> None:
+        super().check_model(spec)
+        check_thinker_division(StageConfig.from_spec(spec))
 
     @classmethod
     def check_settings(cls, spec: StageSpec) -> None:
@@ -107,10 +118,7 @@ class ThinkerStage(TextStage):
             if self._needs_system_prompt and _SPEECH_SYSTEM_PROMPT not in opening:
                 emit(_OTHER_SYSTEM_PROMPT)
             prompt = replace(prompt, wants_hidden=True)
-            embed = self._thinker.get_input_embeddings()
-            relay = _TalkerRelay(
-                embed, engine.decoder.selector.platform.upload, prompt, inputs, emit
-            )
+            relay = _TalkerRelay(self._rows_on_host, prompt, inputs, emit)
 
         def start(sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
             return engine.start(prompt, sampling, deliver).abort
@@ -123,6 +131,7 @@ class ThinkerStage(TextStage):
         check_transformers()
         if not find_spec("torchvision"):
             raise InputError("Qwen Omni needs torchvision. Install `omni-core[vision]`.")
+        check_thinker_division(config)
         model = super()._open(config)
         processors: Any = AutoProcessor
         try:
@@ -137,7 +146,7 @@ class ThinkerStage(TextStage):
         model.tokenizer.chat_template = self._processor.chat_template
         return model
 
-    def _load(self, config: StageConfig, selector: Selector) -> Backbone:
+    def _load(self, config: StageConfig, selector: Selector, ranks: Mesh) -> Backbone:
         import transformers
 
         folder = self._model.folder
@@ -145,15 +154,34 @@ class ThinkerStage(TextStage):
         model_config = read_config(config.model or "", folder, settings.trust_remote_code)
         thinker_class = getattr(transformers, _THINKER_CLASSES[model_config.model_type])
         dtype = getattr(torch, settings.dtype)
-        self._thinker = thinker = load_weights(
-            thinker_class, folder, model_config.thinker_config, settings, dtype, "sdpa"
-        ).to(selector.platform.device())
-        self._encoders = {name: getattr(thinker.model, name) for name in ("visual", "audio_tower")}
+        speaks = model_config.enable_audio_output
+        layer = handoff.hidden_layer(model_config) if speaks else None
+        is_first_rank = ranks.control.rank == 0
+        with turn_to_load(ranks, folder):
+            self._thinker = thinker = load_weights(
+                thinker_class, folder, model_config.thinker_config, settings, dtype, "sdpa"
+            )
+            backbone = Backbone(thinker.model.language_model, thinker.lm_head, layer)
+            divide_language_model(backbone, ranks.tensor)
+            if not is_first_rank:  # It is sent the encoders' outputs.
+                for name in _ENCODERS:
+                    delattr(thinker.model, name)
+            thinker.to(selector.platform.device())
+        self._encoders = {name: getattr(thinker.model, name) for name in _ENCODERS if is_first_rank}
         for encoder in self._encoders.values():
             route(encoder, settings)
+        if speaks and is_first_rank and ranks.tensor.size > 1:
+            self._stored_table = SpeechCheckpoint(config.model or "", settings).embedding_table()
+        self._upload = selector.platform.upload
         self._needs_system_prompt = model_config.model_type == "qwen2_5_omni"
-        layer = handoff.hidden_layer(model_config) if model_config.enable_audio_output else None
-        return Backbone(thinker.model.language_model, thinker.lm_head, layer)
+        return backbone
+
+    def _rows_on_host(self, ids: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Returns some tokens' embeddings and hidden states, after one wait for the device."""
+        if self._stored_table is not None:  # Only the engine's thread may ask the other ranks.
+            return self._stored_table[ids].to(hidden.dtype), hidden.cpu()
+        embeddings = self._thinker.get_input_embeddings()(self._upload(ids))
+        return torch.stack([embeddings, hidden]).cpu().unbind()
 
     def _encode(self, request: Request) -> list[int]:
         _, _, inputs = self._read(request)
@@ -196,14 +224,12 @@ class _TalkerRelay:
 
     def __init__(
         self,
-        embed: Any,
-        upload: Callable[[Tensor], Tensor],
+        rows_on_host: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
         prompt: Prompt,
         inputs: Mapping[str, Any],
         emit: Callable[[Chunk], None],
     ) -> None:
-        self._embed = embed
-        self._upload = upload
+        self._rows_on_host = rows_on_host
         self._prompt = prompt
         self._inputs = inputs
         self._emit = emit
@@ -241,9 +267,8 @@ class _TalkerRelay:
         self._send(rows | {name: size for name, size in media_sizes.items() if size is not None})
 
     def _rows(self, tokens: list[int], hidden: Tensor) -> dict[str, Any]:
-        """Returns these tokens' rows on the host, after one wait for the device."""
         ids = torch.tensor(tokens)
-        embeddings, hidden = torch.stack([self._embed(self._upload(ids)), hidden]).cpu()
+        embeddings, hidden = self._rows_on_host(ids, hidden)
         return {handoff.IDS: ids, handoff.EMBEDDINGS: embeddings, handoff.HIDDEN: hidden}
 
     def _send(self, tensors: Mapping[str, Tensor]) -> None:

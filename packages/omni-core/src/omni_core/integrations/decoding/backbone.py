@@ -25,6 +25,14 @@ class Backbone(nn.Module):
         """Returns the table of token embeddings, as a model of transformers does."""
         return self.model.get_input_embeddings()
 
+    def get_output_embeddings(self) -> Any:
+        """Returns the head, as a model of transformers does."""
+        return self.lm_head
+
+    def get_decoder(self) -> Any:
+        """Returns the model without its head, as a model of transformers does."""
+        return self.model
+
     def forward(
         self,
         input_ids: Tensor | None = None,

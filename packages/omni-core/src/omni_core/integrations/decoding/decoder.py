@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omni_core.api import CacheLayout, InputError, PagedAttention, Problem, RmsNormalization
+from omni_core.integrations.decoding.division import Segments, division_of, run_segments
 from omni_core.integrations.decoding.graphs import DecodeGraphs
 from omni_core.integrations.decoding.steps import DecoderStep, SequenceChunk, StepTable, table_width
 from omni_core.integrations.patch import Patch, Routing
@@ -44,6 +45,7 @@ class Decoder:
         _register_with_transformers()
         self.replays = replays
         self.model = model
+        self.division = division_of(model)
         self.selector = selector
         self.dtype = dtype
         self.device = selector.platform.device()
@@ -72,8 +74,13 @@ class Decoder:
         return token_bytes * self.layout.block_tokens
 
     @property
+    def keeps_hidden(self) -> bool:
+        """Whether hidden states are stored beside the KV cache. Only the first rank needs them."""
+        return self.hidden_layer is not None and self.division.ranks.rank == 0
+
+    @property
     def _hidden_width(self) -> int:
-        return 0 if self.hidden_layer is None else int(self.model.config.hidden_size)
+        return int(self.model.config.hidden_size) if self.keeps_hidden else 0
 
     def allocate(self, blocks: int) -> None:
         """Makes a KV cache of so many blocks. On a CPU, a block takes memory only once used."""
@@ -109,13 +116,13 @@ class Decoder:
         """Runs a step, and returns its wanted tokens' logits, valid until the next call."""
         self._forget_retired_kernels()
         if self._graphs is not None and step.is_decode and self._can_capture(step):
-            return self._graphs(step, self.inputs_of(step))
+            return self._whole_logits(self._graphs(step, self.inputs_of(step)))
         return self.forward(step)
 
     def forward(self, step: DecoderStep) -> Tensor:
         """Runs a step without any graph of its own, so that a caller may capture it in theirs."""
         step.batch.shared.clear()  # A graph must not read what was derived before its capture.
-        return self.run(step, self.inputs_of(step))
+        return self._whole_logits(self.run(step, self.inputs_of(step)))
 
     def inputs_of(self, step: DecoderStep) -> Sequence[Tensor]:
         """Returns what is computed before a graph is replayed, each with a row for every token."""
@@ -123,7 +130,15 @@ class Decoder:
 
     def run(self, step: DecoderStep, inputs: Sequence[Tensor]) -> Tensor:
         """Runs the part of a step that a graph holds, given the result of `inputs_of`."""
+        return run_segments(self.segments(step, inputs), self.division.ranks.sum)
+
+    def segments(self, step: DecoderStep, inputs: Sequence[Tensor]) -> Segments:
+        """Does the work of `run`, and leaves the sums over the ranks to its caller."""
+        yield from ()  # The stock forward cannot pause, so the hooks of its layers make the sums.
         return self._stock_forward(step, partial(self.attend, step, iter(self.caches)))
+
+    def _whole_logits(self, logits: Tensor) -> Tensor:
+        return logits  # The head's hook has joined them.
 
     def _forget_retired_kernels(self) -> None:
         """Drops the choices and graphs that may hold a kernel which has since proved wrong."""

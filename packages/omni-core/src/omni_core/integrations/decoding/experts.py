@@ -32,13 +32,14 @@ class Mixture:
             return torch.cat([self(decoder, piece) for piece in x.split(_MAX_TOKENS)])
         normed = decoder.normalize(self._norm, x)
         _, weights, chosen = self._router(normed)
+        residual = x if self._shared is None else self._shared(decoder, normed, x)
         call = Experts(
             input=normed,
             gate_and_up=self._gate_and_up,
             down=self._down,
             chosen=chosen,
             weights=weights,
-            residual=x if self._shared is None else self._shared(decoder, normed, x),
+            residual=decoder.division.on_first_rank(residual),
         )
         return decoder.apply(call)
 

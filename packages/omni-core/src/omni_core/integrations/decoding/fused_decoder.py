@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omni_core.api import Problem, Rope
 from omni_core.integrations.decoding.decoder import Decoder, KvLayer
+from omni_core.integrations.decoding.division import Segments
 from omni_core.integrations.decoding.experts import Mixture
 from omni_core.integrations.decoding.products import Product
 from omni_core.integrations.decoding.rope_tables import RopeTables
@@ -45,7 +46,8 @@ class _DenseFeedForward:
         self._down = Product([mlp.down_proj])
 
     def __call__(self, decoder: Decoder, x: Tensor) -> Tensor:
-        return self._down(decoder, self._gate_and_up(decoder, x), residual=x)
+        inner = self._gate_and_up(decoder, x)
+        return self._down(decoder, inner, residual=decoder.division.on_first_rank(x))
 
 
 class _Layer(NamedTuple):
@@ -90,15 +92,18 @@ class FusedDecoder(Decoder):
             x = self._embed(step.tokens).to(self.dtype)
         return x, *self._rope_tables(x, step)
 
-    def run(self, step: DecoderStep, inputs: Sequence[Tensor]) -> Tensor:
+    def segments(self, step: DecoderStep, inputs: Sequence[Tensor]) -> Segments:
         x, cos, sin = inputs
-        x = self._layers(step, x, cos[None], sin[None])
+        x = yield from self._layers(step, x, cos[None], sin[None])
         return self._lm_head(self, x) if len(x) else x
+
+    def _whole_logits(self, logits: Tensor) -> Tensor:
+        return self.division.whole_logits(logits)
 
     def _can_capture(self, step: DecoderStep) -> bool:
         return True
 
-    def _layers(self, step: DecoderStep, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _layers(self, step: DecoderStep, x: Tensor, cos: Tensor, sin: Tensor) -> Segments:
         """Runs every layer on [tokens, width], and returns the rows whose logits are wanted.
 
         It also keeps the hidden states that are wanted.
@@ -107,6 +112,7 @@ class FusedDecoder(Decoder):
         rows = len(x)
         deepstack_mask, deepstack_additions = step.deepstack or (None, ())
         depth = len(self.layers)
+        is_divided = self.division.is_divided
         has_unwanted_rows = len(step.logit_indices) < rows
         # The last layer must write every token's key and value. The rest of it matters only to the
         # logits, unless its states are kept or added to.
@@ -136,10 +142,16 @@ class FusedDecoder(Decoder):
                 x, attended = x[step.logit_indices], attended[step.logit_indices]
                 if not len(x):
                     return x
-            x = layer.attention_output(self, attended.flatten(1), residual=x)
+            residual = self.division.on_first_rank(x)
+            x = layer.attention_output(self, attended.flatten(1), residual=residual)
+            if is_divided:
+                x = yield x
             x = layer.feed_forward(self, x)
+            if is_divided:
+                x = yield x
             if index + 1 == self.hidden_layer:
-                self.hidden = x
+                # An accelerator's graphs make every sum in the same buffer.
+                self.hidden = x.clone() if is_divided and not x.is_cpu else x
             if deepstack_mask is not None and index < len(deepstack_additions):
                 x = x.index_put((deepstack_mask,), x[deepstack_mask] + deepstack_additions[index])
         if self.hidden_layer == depth:
@@ -151,7 +163,9 @@ class FusedDecoder(Decoder):
         default_window = config.sliding_window if config.model_type == "mistral" else None
         layers = []
         for layer in self.model.model.layers:
-            window = getattr(layer.self_attn, "sliding_window", default_window)
-            heads = config.num_attention_heads, config.num_key_value_heads
-            layers.append(KvLayer(*heads, layer.self_attn.head_dim, window))
+            attention = layer.self_attn
+            window = getattr(attention, "sliding_window", default_window)
+            heads = attention.q_proj.out_features // attention.head_dim
+            key_heads = attention.k_proj.out_features // attention.head_dim
+            layers.append(KvLayer(heads, key_heads, attention.head_dim, window))
         return layers

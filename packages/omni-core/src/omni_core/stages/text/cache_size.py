@@ -54,7 +54,7 @@ def _cache_bytes(
     if usual_bytes and (on_cpu or "gpu_memory_utilization" not in keys):
         wanted = min(wanted, max(usual_bytes, sequence_bytes))
     if on_cpu:
-        return min(wanted, free_bytes // 2)
+        return min(wanted, free_bytes // 2 // decoder.division.ranks.size)
 
     room = _room(decoder, keys, free_bytes)
     least = _least_bytes(decoder, keys, sequence_bytes, free_bytes)

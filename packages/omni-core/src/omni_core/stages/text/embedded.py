@@ -11,9 +11,12 @@ import torch
 
 from omni_core.api import Cores, OmniError
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.values import format_bytes
 from omni_core.integrations.decoding.backbone import Backbone
+from omni_core.integrations.decoding.fused_decoder import FusedDecoder
 from omni_core.integrations.decoding.steps import slots_of
 from omni_core.kernels.selection import Selector
+from omni_core.mesh.world import Mesh
 from omni_core.stages.text.cache_size import size_cache
 from omni_core.stages.text.device_sampler import DeviceSampler
 from omni_core.stages.text.engine import (
@@ -24,8 +27,9 @@ from omni_core.stages.text.engine import (
     SequenceHandle,
     TokenDelivery,
 )
-from omni_core.stages.text.inputs import mm_hashes_of, with_inputs
+from omni_core.stages.text.inputs import inputs_of, mm_hashes_of
 from omni_core.stages.text.loading import decoder_of, load_decoder
+from omni_core.stages.text.lockstep import DecoderLockstep
 from omni_core.stages.text.sampler import Sampler, TokenDraw, sample_on_host
 from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence, StepBatch
 
@@ -43,20 +47,25 @@ class EmbeddedEngine(Engine):
         selector: Selector,
         cores: Cores,
         after_step: Callable[[], None] | None = None,
+        ranks: Mesh | None = None,
     ) -> None:
         """Loads a model from its folder, or takes a backbone, and starts the engine's thread.
 
         A backbone must already be on the device, in the stage's dtype. The engine's thread calls
         `after_step` once a step's tokens are all delivered, still in its turn on the cores. What
         that feeds joins the next step. It must not raise.
+
+        With several `ranks`, each makes an engine, and only the first's takes requests. A backbone
+        must then already be divided among them.
         """
         keys = {name: value for name, value in config.values.items() if value is not None}
-        self._eager = keys.get("enforce_eager", False)
+        self._ranks = ranks = ranks or Mesh()
+        replays = not keys.get("enforce_eager", False)
         self._takes_embeddings = isinstance(model, Backbone)
         if isinstance(model, Backbone):
-            self.decoder = decoder_of(model, config.settings, selector, replays=not self._eager)
+            self.decoder = decoder_of(model, config.settings, selector, replays)
         else:
-            self.decoder = load_decoder(model, config.settings, selector, replays=not self._eager)
+            self.decoder = load_decoder(model, config.settings, selector, replays, ranks)
         sizes = selector.platform.decoding_sizes()
         scheduling = SchedulerConfig(
             max_num_seqs=keys.get("max_num_seqs", sizes.max_num_seqs),
@@ -65,7 +74,9 @@ class EmbeddedEngine(Engine):
             enable_prefix_caching=keys.get("enable_prefix_caching", True),
             replayable=keys.get("replayable", True),
         )
-        self._blocks, self._max_model_len = size_cache(self.decoder, keys, scheduling.max_num_seqs)
+        # A block has the same number on every rank, so all take the smallest of their sizes.
+        cache_size = size_cache(self.decoder, keys, scheduling.max_num_seqs)
+        self._blocks, self._max_model_len = min(ranks.control.all_gather_values(cache_size))
         self.decoder.allocate(self._blocks)
         self.scheduler = Scheduler(scheduling, self._blocks, self.decoder.layout.block_tokens)
         self._device_sampler: DeviceSampler | None = None
@@ -74,7 +85,9 @@ class EmbeddedEngine(Engine):
         self._wake = threading.Event()
         self._closed = False
         self._failed_steps = 0
-        self._thread = threading.Thread(target=self._serve, name="omni-text", daemon=True)
+        self._lockstep = DecoderLockstep(self.decoder, ranks)
+        work = self._lockstep.follow if ranks.control.rank > 0 else self._serve
+        self._thread = threading.Thread(target=work, name="omni-text", daemon=True)
         self._thread.start()
 
     def submit(
@@ -118,29 +131,52 @@ class EmbeddedEngine(Engine):
     @property
     def alive(self) -> bool:
         """Returns False once steps keep failing. Some errors of a device last until it reopens."""
-        return self._thread.is_alive() and self._failed_steps < _MAX_FAILED_STEPS
+        is_failing = self._failed_steps >= _MAX_FAILED_STEPS or self.cause_of_death is not None
+        return self._thread.is_alive() and not is_failing
+
+    @property
+    def cause_of_death(self) -> str | None:
+        """Returns why its ranks can run no more steps, once that is so."""
+        return self._lockstep.cause_of_death
 
     def effective(self) -> Mapping[str, Any]:
         return asdict(self.scheduler.config) | {
             "engine": "embedded",
             "dtype": str(self.decoder.dtype).removeprefix("torch."),
             "max_model_len": self._max_model_len,
-            "enforce_eager": self._eager,
-            "tensor_parallel_size": 1,
+            "enforce_eager": not self.decoder.replays,
+            "tensor_parallel_size": self._ranks.tensor.size,
             "kv_cache_memory_bytes": self._blocks * self.decoder.block_bytes,
         }
+
+    def explain(self) -> list[str]:
+        """Returns lines on how the model is divided, if it is."""
+        decoder, ranks = self.decoder, self._ranks.tensor
+        if ranks.size == 1:
+            return []
+        weight_bytes = sum(parameter.nbytes for parameter in decoder.model.parameters())
+        lines = [
+            f"tensor parallelism: rank {ranks.rank} of {ranks.size} holds "
+            f"{format_bytes(weight_bytes)} of the language model's weights, and "
+            f"{format_bytes(self._blocks * decoder.block_bytes)} of KV cache"
+        ]
+        if not isinstance(decoder, FusedDecoder):
+            lines.append("graph capture: off, since the stock forward makes the ranks' sums itself")
+        return lines
 
     def close(self) -> None:
         """Stops the engine's thread, after the step that it is running."""
         self._closed = True
         self._wake.set()
-        self._thread.join()
+        if self._ranks.control.rank == 0:  # Another rank's thread waits for the first's.
+            self._thread.join()
 
     @torch.no_grad()
     def _serve(self) -> None:
         while True:
             self._wake.clear()
             if self._closed:
+                self._lockstep.dismiss()
                 return
             with self._cores.turn():
                 earlier_preemptions = self.scheduler.preemptions
@@ -161,12 +197,8 @@ class EmbeddedEngine(Engine):
         """Runs the model once, and delivers a token to each sequence that is ready for one."""
         ready = [sequence for sequence, piece in batch.items() if piece.is_last]
         try:
-            step = self.decoder.step_of(list(batch.values()))
-            if self._takes_embeddings:
-                step = with_inputs(step, self.decoder, batch)
-            logits = self.decoder(step)
-            if self.decoder.hidden_layer is not None:
-                self.decoder.keep_hidden(step)
+            inputs = inputs_of(batch, self.decoder) if self._takes_embeddings else None
+            logits = self._lockstep.run(list(batch.values()), inputs)
             hidden = self._undelivered_hidden(ready)
             draws = [TokenDraw(each.sampler, each.tokens, each.generated) for each in ready]
             outcomes = self._sample(logits, draws)

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import abc, defaultdict
 from dataclasses import replace
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,20 @@ from omni_core.stages.text.engine import Prompt
 from omni_core.stages.text.scheduler import Sequence, StepBatch
 
 _ROPE_AXES = 3  # Multimodal rope has a position in time, in height and in width.
+
+
+class StepInputs(NamedTuple):
+    """StepInputs holds what a `Backbone` reads in one step, beside the tokens."""
+
+    rope: NDArray[np.float32]
+    """[3, tokens]: every token's position."""
+    embedded_rows: NDArray[np.int64]
+    """The tokens that `embeddings` are for."""
+    embeddings: Tensor | None
+    """[rows, width], on the device."""
+    deepstack_rows: NDArray[np.int64]
+    deepstack: Tensor | None
+    """[rows, layers, width], on the device."""
 
 
 def mm_hashes_of(prompt: Prompt, block_tokens: int) -> dict[int, bytes]:
@@ -42,17 +57,14 @@ def mm_hashes_of(prompt: Prompt, block_tokens: int) -> dict[int, bytes]:
     return {block: block_hash.digest() for block, block_hash in hashes.items()}
 
 
-def with_inputs(step: DecoderStep, decoder: Decoder, batch: StepBatch) -> DecoderStep:
-    """Returns the step with an embedding and a multimodal rope position for each of its tokens."""
-    upload = decoder.selector.platform.upload
-    rope = np.concatenate([_rope_positions(*entry) for entry in batch.items()], axis=1)
-    step = replace(step, rope=upload(torch.from_numpy(rope))[:, None])
-
+def inputs_of(batch: StepBatch, decoder: Decoder) -> StepInputs:
+    """Collects a step's rope positions, and the embeddings that its sequences were given."""
     given_rows: list[int] = []
     given: list[Tensor] = []
     deepstack_rows: list[int] = []
     deepstack: list[Tensor] = []
-    for (sequence, piece), first_row in zip(batch.items(), step.batch.host_offsets, strict=False):
+    first_row = 0
+    for sequence, piece in batch.items():
         prompt = sequence.prompt
         if sequence.fed_embedding is not None:
             given_rows.append(first_row)
@@ -66,24 +78,37 @@ def with_inputs(step: DecoderStep, decoder: Decoder, batch: StepBatch) -> Decode
             if rows and prompt.deepstack is not None:
                 deepstack_rows += rows
                 deepstack.append(prompt.deepstack[in_piece])
+        first_row += len(piece.tokens)
+    return StepInputs(
+        rope=np.concatenate([_rope_positions(*entry) for entry in batch.items()], axis=1),
+        embedded_rows=np.array(given_rows, np.int64),
+        embeddings=_joined(given, decoder),
+        deepstack_rows=np.array(deepstack_rows, np.int64),
+        deepstack=_joined(deepstack, decoder),
+    )
 
-    if len(given_rows) == len(step.tokens):
-        step.embeddings = _joined(given, decoder)
+
+def with_inputs(step: DecoderStep, decoder: Decoder, inputs: StepInputs) -> DecoderStep:
+    """Returns the step with an embedding and a multimodal rope position for each of its tokens."""
+    upload = decoder.selector.platform.upload
+    step = replace(step, rope=upload(torch.from_numpy(inputs.rope))[:, None])
+    if len(inputs.embedded_rows) == len(step.tokens):
+        step.embeddings = inputs.embeddings
     else:
         embed = decoder.model.get_input_embeddings()
         embeddings = embed(step.tokens.clamp(min=0)).to(decoder.dtype)
-        if given:
-            embeddings[upload(torch.tensor(given_rows))] = _joined(given, decoder)
+        if inputs.embeddings is not None:
+            embeddings[upload(torch.from_numpy(inputs.embedded_rows))] = inputs.embeddings
         step.embeddings = embeddings
-    if deepstack:
-        mask = torch.zeros(len(step.tokens), dtype=torch.bool)
-        mask[deepstack_rows] = True
-        step.deepstack = upload(mask), _joined(deepstack, decoder).unbind(1)
+    if inputs.deepstack is not None:
+        mask = np.zeros(len(step.tokens), bool)
+        mask[inputs.deepstack_rows] = True
+        step.deepstack = upload(torch.from_numpy(mask)), inputs.deepstack.unbind(1)
     return step
 
 
-def _joined(rows: abc.Sequence[Tensor], decoder: Decoder) -> Tensor:
-    return torch.cat([part.to(decoder.device, decoder.dtype) for part in rows])
+def _joined(rows: abc.Sequence[Tensor], decoder: Decoder) -> Tensor | None:
+    return torch.cat([part.to(decoder.device, decoder.dtype) for part in rows]) if rows else None
 
 
 def _rope_positions(sequence: Sequence, piece: SequenceChunk) -> NDArray[np.float32]:

@@ -22,20 +22,25 @@ from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.text import (
     EngineCheck,
     TextModel,
+    causal_skeleton,
     check_text_model,
     open_quantized,
     open_text_model,
 )
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
+from omni_core.distributed.language_model import divide_language_model
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.integrations.decoding.decoder import Decoder, unsupported_model_error
+from omni_core.integrations.decoding.division import division_of
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
 from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.integrations.patch import Routing, patch_of
 from omni_core.integrations.routing import route_linears
 from omni_core.kernels.selection import Selector
+from omni_core.mesh.world import Mesh
 from omni_core.stages.text.quantization import check_quantization, load_causal_model
+from omni_core.stages.text.ranks import check_division, turn_to_load
 from omni_core.weights.quantized.conversion import quantize_model
 from omni_core.weights.quantized.layers import QuantizedLinear, repack_layers
 
@@ -58,7 +63,11 @@ def open_for_engine(config: StageConfig, builds_backbone: bool = False) -> TextM
 def check_for_engine(config: StageConfig, builds_backbone: bool = False) -> None:
     """Refuses what `open_for_engine` would, and downloads no weights."""
     check = _engine_check(config, builds_backbone)
-    check_text_model(config.model or "", config.settings, check)
+    folder = check_text_model(config.model or "", config.settings, check)
+    if config.parallel.tensor > 1 and folder is not None and not builds_backbone:
+        stored = open_quantized(folder, config.settings)
+        if stored is not None:  # Only its files say where its weights can be cut.
+            check_division(stored.skeleton(), config)
 
 
 def _engine_check(config: StageConfig, builds_backbone: bool) -> EngineCheck | None:
@@ -69,6 +78,10 @@ def _engine_check(config: StageConfig, builds_backbone: bool) -> EngineCheck | N
         check_quantization(model_config, config.settings, builds_backbone)
         if not builds_backbone:
             _check_architecture(model_config, config.settings)
+        if config.parallel.tensor > 1 and not builds_backbone:
+            skeleton = causal_skeleton(model_config, config.settings)
+            if skeleton is not None:
+                check_division(skeleton, config)
 
     if config.values.get("engine") != "vllm":
         return check
@@ -101,11 +114,13 @@ def _check_architecture(config: Any, settings: Settings) -> None:
 
 
 @torch.no_grad()
-def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: bool) -> Decoder:
+def load_decoder(
+    folder: Path, settings: Settings, selector: Selector, replays: bool, ranks: Mesh
+) -> Decoder:
     """Loads a causal language model, and returns a decoder that has been checked against it.
 
     `folder` may also be a GGUF file. With `replays`, the decoder may capture its steps and replay
-    them.
+    them. Each of several `ranks` keeps only its share of the model.
     """
     dtype = getattr(torch, settings.dtype)
     quantized = open_quantized(folder, settings)
@@ -121,14 +136,16 @@ def load_decoder(folder: Path, settings: Settings, selector: Selector, replays: 
         and reads_bfloat16(selector)
         and (quantized is not None or _is_stored_in_bfloat16(folder, settings))
     )
-    if quantized:
-        model = _load_quantized(quantized, settings, selector, keeps_bfloat16)
-    else:
-        weight_dtype = torch.bfloat16 if keeps_bfloat16 else dtype
-        model = load_causal_model(folder, config, settings, weight_dtype)
-        if settings.quantization:
-            quantize_model(model, settings.quantization, selector.platform, dtype)
-    model.to(selector.platform.device())
+    with turn_to_load(ranks, folder):
+        if quantized:
+            model = _load_quantized(quantized, settings, selector, keeps_bfloat16)
+        else:
+            weight_dtype = torch.bfloat16 if keeps_bfloat16 else dtype
+            model = load_causal_model(folder, config, settings, weight_dtype)
+            if settings.quantization:
+                quantize_model(model, settings.quantization, selector.platform, dtype)
+        divide_language_model(model, ranks.tensor)
+        model.to(selector.platform.device())
     repack_layers(model, selector.platform)
     if not model.is_backend_compatible():
         raise unsupported_model_error(_NO_ATTENTION_INTERFACE)
@@ -181,6 +198,7 @@ def _verified_decoder(
         if _matches_stock(fused_decoder):
             return fused_decoder
     route_linears(model, routing)
+    replays = replays and not division_of(model).is_divided  # No graph may hold its hooks' sums.
     decoder = Decoder(model.float() if keeps_bfloat16 else model, selector, dtype, replays)
     if _matches_stock(decoder):
         return decoder
@@ -239,7 +257,8 @@ def _matches_stock(decoder: Decoder) -> bool:
     if not expected.isfinite().all():
         raise OmniError("The model's output has NaNs. Try --dtype float32, and check the weights.")
     tolerance = _TOLERANCE[decoder.dtype] + _quantization_error(decoder.model)
-    return all((ours - stock).norm() <= tolerance * stock.norm() for ours, stock in pairs)
+    matches = all((ours - stock).norm() <= tolerance * stock.norm() for ours, stock in pairs)
+    return all(decoder.division.ranks.all_gather_values(matches))
 
 
 def _quantization_error(model: Any) -> float:

@@ -23,6 +23,8 @@ from omni_core.config.settings import Settings
 from omni_core.config.values import byte_count
 from omni_core.integrations.decoding.fused_decoder import is_fusable
 from omni_core.planning.decoding_memory import DecoderShape
+from omni_core.planning.head_shares import most_key_heads
+from omni_core.stages.text.ranks import weight_share
 from omni_core.weights.quantized.conversion import as_if_quantized
 from omni_core.weights.quantized.selection import choose_layers
 
@@ -50,7 +52,9 @@ def estimate_text_model(config: StageConfig, platform: Platform) -> MemoryEstima
         )
     stored = open_quantized(path, settings)
     assert stored is not None
-    weight_bytes = _weight_bytes(stored.skeleton(), stored.config, config, platform)
+    skeleton = stored.skeleton()
+    weight_bytes = _weight_bytes(skeleton, stored.config, config, platform)
+    weight_bytes = int(weight_bytes * weight_share(skeleton, config))
     return estimate_decoding(config, platform, DecoderShape.of(stored.config), weight_bytes)
 
 
@@ -63,6 +67,8 @@ def estimate_decoding(
 ) -> MemoryEstimate:
     """Returns the estimate for a stage whose engine runs a model of this shape and size.
 
+    `weight_bytes` is what the fullest of its ranks holds, and so the estimate is for that rank.
+
     With `keeps_hidden`, the cache also holds each token's hidden state, for the next stage.
     """
     keys = {name: value for name, value in config.values.items() if value is not None}
@@ -72,6 +78,9 @@ def estimate_decoding(
     is_vllm = keys.get("engine") == "vllm"
     is_fp8 = str(keys.get("engine_args", {}).get("kv_cache_dtype")).startswith("fp8")
     token_bytes = shape.token_bytes(1 if is_fp8 else itemsize, ranks)
+    if ranks > 1 and not is_vllm:
+        key_heads = most_key_heads(shape.heads, shape.key_heads, ranks, shape.attention_layers)
+        token_bytes = key_heads * shape.values_per_head * itemsize
     if keeps_hidden and not is_vllm:
         token_bytes += shape.hidden_size * itemsize
 
@@ -97,7 +106,6 @@ def estimate_decoding(
         most_working = shape.step_bytes(*large_step, itemsize)
     else:
         working = most_working = embedded_step_bytes(shape, keys, platform, dtype)
-    weight_bytes //= ranks
     return MemoryEstimate(
         weight_bytes=weight_bytes,
         working_bytes=working,
@@ -165,15 +173,17 @@ def _estimate_folder(
     is_stored_quantized = repository.has(MODELOPT_FILE) or any(
         getattr(each, "quantization_config", None) for each in (model_config, text_config)
     )
+    skeleton = causal_skeleton(model_config, settings)
     if MAIN in settings.quantized_files:
         weight_bytes = size_of_file(settings.quantized_files[MAIN])
     elif is_stored_quantized:
         weight_bytes = file_bytes(repository, find_weights(repository, settings).file_names())
-    elif skeleton := causal_skeleton(model_config, settings):
+    elif skeleton:
         weight_bytes = _weight_bytes(skeleton, model_config, config, platform)
     else:  # Only vLLM has its class.
         dtype = getattr(torch, settings.dtype)
         weight_bytes = loaded_bytes(find_weights(repository, settings), dtype)
+    weight_bytes = int(weight_bytes * weight_share(skeleton, config))
     estimate = estimate_decoding(config, platform, DecoderShape.of(text_config), weight_bytes)
     if settings.quantization_on_load and not (is_stored_quantized or _has_our_methods(settings)):
         return replace(estimate, note="its weights are counted as if vLLM did not quantize them")

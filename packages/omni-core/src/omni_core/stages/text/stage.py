@@ -1,6 +1,6 @@
 """The text stage: a chat template in, text out as it is made, on either engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.kernels.selection import Selector, selector_of
+from omni_core.mesh.world import Mesh, join
 from omni_core.options.checks import clean_options
 from omni_core.options.text import TextOptions
 from omni_core.plugin.errors import ContextLengthError, summarize
@@ -66,8 +67,10 @@ class TextStage(Stage):
             self.engine = VllmEngine(config, model.plain_folder, selector)
             self.components: dict[str, Any] = {}
         else:
-            weights = self._load(config, selector)
-            self.engine = EmbeddedEngine(config, weights, selector, setup.cores)
+            backend = selector.backend.collective_backend
+            ranks = join(config.parallel, config.rank_assignment, backend)
+            weights = self._load(config, selector, ranks)
+            self.engine = EmbeddedEngine(config, weights, selector, setup.cores, ranks=ranks)
             self.components = {"model": self.engine.decoder.model}
         effective = self.engine.effective()
         self._max_model_len = effective["max_model_len"]
@@ -102,7 +105,13 @@ class TextStage(Stage):
         check_for_engine(config, builds_backbone=cls.builds_backbone)
 
     def failure(self) -> str | None:
-        return None if self.engine.alive else "its engine has died"
+        if self.engine.alive:
+            return None
+        cause = self.engine.cause_of_death if isinstance(self.engine, EmbeddedEngine) else None
+        return cause or "its engine has died"
+
+    def explain(self) -> Sequence[str]:
+        return self.engine.explain() if isinstance(self.engine, EmbeddedEngine) else ()
 
     def effective(self) -> Mapping[str, Any]:
         return {**self.engine.effective(), "system_prompt": self._system_prompt}
@@ -134,7 +143,7 @@ class TextStage(Stage):
     def _open(self, config: StageConfig) -> TextModel:
         return open_for_engine(config, builds_backbone=self.builds_backbone)
 
-    def _load(self, config: StageConfig, selector: Selector) -> Path | Backbone:
+    def _load(self, config: StageConfig, selector: Selector, ranks: Mesh) -> Path | Backbone:
         """Returns what the embedded engine runs: a model's folder, or a model that is loaded."""
         return self._model.folder
 
