@@ -1,4 +1,4 @@
-"""MiniMax-H3, which makes video with sound, and FastH3, its four-step adapter."""
+"""MiniMax-H3, which makes video with sound, and FastH3, its distilled students."""
 
 from pathlib import Path
 
@@ -17,6 +17,12 @@ MINIMAX_H3 = Family(
         Recipe(_FOLDER / "minimax-h3-stages.yaml", {"vision": "torchvision"}),
     ],
     recognize=recognize,
+    topologies={
+        "minimax_h3_disaggregated": (
+            {"kind": "diffusion", "model_stage": "encoder"},
+            {"kind": "diffusion", "model_loaded": {"text_encoder": False}},
+        )
+    },
     stages={"diffusion": f"{__name__}.stage:H3Stage"},
     keys={"diffusion": f"{__name__}.keys:H3Keys"},
     fusions=f"{__name__}.fusions:FUSIONS",

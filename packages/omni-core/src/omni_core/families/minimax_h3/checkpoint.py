@@ -29,9 +29,16 @@ from omni_core.checkpoints.weights import choose_weights, downloaded_files, requ
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.quantization import Quantization, Scheme
 from omni_core.config.settings import Settings
-from omni_core.families.minimax_h3 import fasth3, layout, native
+from omni_core.families.minimax_h3 import adaln, fasth3, layout, native, nvfp4_decoder, vsa
+from omni_core.families.minimax_h3.keys import parts_of
 from omni_core.families.minimax_h3.options import DENOISERS, for_references
 from omni_core.families.minimax_h3.pipeline import MiniMaxH3Pipeline
+from omni_core.families.minimax_h3.stage_settings import (
+    check_family_keys,
+    settings_for_parts,
+    student_for,
+)
+from omni_core.families.minimax_h3.student import read_student
 from omni_core.weights.offload.structure import DECLARATION
 from omni_core.weights.quantized.selection import choose_layers
 
@@ -47,7 +54,6 @@ _COMPONENTS_OF_PART = {
     "decoder": ("vae", "audio_vae"),
 }
 _ENCODER_LAYERS = 51  # The prompt's embeddings are the hidden states that enter the 51st layer.
-_ROLES_OF_PART = {"encoder": {"text_encoder", "vae"}, "denoiser": {"dit"}, "decoder": {"vae"}}
 
 
 class H3Checkpoint(Checkpoint):
@@ -56,9 +62,15 @@ class H3Checkpoint(Checkpoint):
     def __init__(self, stage: StageConfig, weights: bool = True) -> None:
         """Finds and checks the files. Without `weights`, it downloads no weights."""
         self.name = stage.model or ""
-        part = stage.values.get("model_stage")
-        self.parts = tuple(_COMPONENTS_OF_PART) if part is None else (part,)
+        self.parts = parts_of(stage.values)
         """Which of "encoder", "denoiser" and "decoder" the stage runs."""
+        check_family_keys(stage, self.parts)
+        self._offloads_adaln = bool(stage.values.get("minimax_h3_adaln_offload"))
+        self.adaln_cache_bytes = (
+            adaln.OFFLOADED_CACHE_BYTES if self._offloads_adaln else adaln.CACHE_BYTES
+        )
+        if stage.values.get("minimax_h3_adaln_cache") is False:
+            self.adaln_cache_bytes = 0
         open_model(self.name, stage.settings.revision, partial(self._open, stage, weights))
 
     def _open(self, stage: StageConfig, weights: bool, repository: Repository) -> None:
@@ -72,13 +84,15 @@ class H3Checkpoint(Checkpoint):
         if weights and "encoder" in self.parts and not find_spec("torchvision"):
             raise InputError("MiniMax-H3's encoder needs torchvision. Install `omni-core[vision]`.")
         self.index = self._read_index()
-        self._refuse_distilled()
+        self._refuse_base_schedule()
+        self._take_student(stage)
         self._describe_components(download=weights)
         self._take_quantization()
         homes = [self._weights_folder(model) for model in self.models.values()]
         if weights or not has_only_configs(repository, homes):
             self._find_files(homes, download=weights)
-        self._refuse_added_layers()
+        self._check_added_layers()
+        self._take_video_decoder(stage.values.get("video_vae_decoder"), download=weights)
         self.pipeline_class = MiniMaxH3Pipeline.shaped_like(self._full_skeletons, self.index)
         if self.fasth3:
             self.fasth3.check_fit(self._full_skeletons["transformer"])
@@ -89,13 +103,32 @@ class H3Checkpoint(Checkpoint):
         self.fasth3 = fasth3.find(stage_settings.lora)
         if self.fasth3:
             self.fasth3.check_use(stage_settings.offload, "transformer_ref" in self.denoisers)
-        settings = _settings_for_parts(stage_settings, self.parts)
+        settings = settings_for_parts(stage_settings, self.parts)
         if "transformer" not in self.denoisers:
             settings = replace(settings, lora=for_references(settings.lora))
         if self.fasth3:  # It is fused as the weights load, unlike an ordinary LoRA.
             settings = replace(settings, lora=())
         self.settings = self._settings = settings
         self.dtype = getattr(torch, settings.dtype)
+
+    def _take_student(self, stage: StageConfig) -> None:
+        """Finds the schedule and the attention of FastH3, be it an adapter or the checkpoint."""
+        student = read_student(self._repository, self.name)
+        if student and (self.fasth3 or self.settings.lora):
+            raise InputError(f"{self.name} is a whole FastH3, which takes no LoRA. Leave it out.")
+        if student and "transformer_ref" in self.denoisers:
+            raise InputError("A FastH3 checkpoint is refused with Ref2VA. Use --task-type fl2va.")
+        if self.fasth3:
+            student = self.fasth3.student
+        self.student = student_for(stage, student) if "denoiser" in self.parts else student
+        self._sparsity = self.student.sparsity if self.student else None
+
+    def _take_video_decoder(self, source: Any, download: bool) -> None:
+        self._video_decoder = None
+        if source and "decoder" in self.parts:
+            self._video_decoder = nvfp4_decoder.find_decoder(source, download)
+        if self._video_decoder:
+            self._video_decoder.install(self._full_skeletons["vae"])
 
     def _read_index(self) -> dict[str, Any]:
         if self._partitions:
@@ -121,6 +154,11 @@ class H3Checkpoint(Checkpoint):
                     "FastH3's adapter is fused into float weights, so it cannot go with a "
                     "quantized file. Leave the file out, and quantize on load."
                 )
+            if name == "transformer" and self._sparsity:
+                raise InputError(
+                    "A quantized file cannot give FastH3 the gates of its sparse attention. Leave "
+                    "the file out, and quantize on load."
+                )
             if name in self._component_names:
                 own, files = described[name], given_file(file, download)
                 described[name] = QuantizedComponent(
@@ -135,6 +173,11 @@ class H3Checkpoint(Checkpoint):
             for name, stored in described.items()
             if name != "text_encoder" or name in self.models
         }
+        if self._sparsity:
+            vsa.install(self._full_skeletons["transformer"], self._sparsity)
+        if self._offloads_adaln:
+            for name in self.denoisers:
+                adaln.offload(self._full_skeletons[name])
 
     def _take_quantization(self) -> None:
         """Checks `quantization` against the whole model, and keeps what concerns this stage."""
@@ -216,18 +259,37 @@ class H3Checkpoint(Checkpoint):
             return transformers.Qwen3VLProcessor.from_pretrained(home, trust_remote_code=False)
         if name not in self.models:
             return self._load_scheduler(name, home)
-        stored = self.models[name]
-        adapter = self.fasth3 if name == "transformer" else None
-        if isinstance(stored, QuantizedComponent):
-            model = stored.load(self.dtype)
-        elif stored.config is not None:
-            model = native.fill(name, self._skeleton(stored), stored.files, home)
-        else:
-            skeleton = self._skeleton(stored) if defer_casts and not adapter else None
-            model = load_model(stored, skeleton, self.dtype)
-        if adapter:
-            adapter.fuse(model)
+        if name in self.denoisers:
+            return self._load_denoiser(name, home, defer_casts)
+        model = self._load_model(name, home, defer_casts)
+        if name == "vae" and self._video_decoder:
+            self._video_decoder.install(model)
         return _without_unused_layers(name, model)
+
+    def _load_denoiser(self, name: str, home: Path, defer_casts: bool) -> Any:
+        if self.fasth3:
+            model = self._load_model(name, home, defer_casts=False)
+            self.fasth3.fuse(model)
+            if self._sparsity:
+                vsa.install(model, self._sparsity, self.fasth3.gates())
+        elif self._sparsity:  # diffusers' loader would drop the gates.
+            stored = self.models[name]
+            model = self._skeleton(stored)
+            vsa.install(model, self._sparsity)
+            native.fill(name, model, stored.files, home, converts=False)
+        else:
+            model = self._load_model(name, home, defer_casts)
+        if self._offloads_adaln:
+            adaln.offload(model)
+        return model
+
+    def _load_model(self, name: str, home: Path, defer_casts: bool) -> Any:
+        stored = self.models[name]
+        if isinstance(stored, QuantizedComponent):
+            return stored.load(self.dtype)
+        if stored.config is not None:
+            return native.fill(name, self._skeleton(stored), stored.files, home)
+        return load_model(stored, self._skeleton(stored) if defer_casts else None, self.dtype)
 
     def _load_scheduler(self, name: str, home: Path) -> Any:
         if not self._partitions:
@@ -235,27 +297,35 @@ class H3Checkpoint(Checkpoint):
         shifts = self.index[layout.NATIVE_KEY]["sigma_shift_scales"]
         return diffusers.MiniMaxH3Scheduler(shifts["video" if name == "scheduler" else "audio"])
 
-    def _refuse_distilled(self) -> None:
-        """Refuses whole checkpoints distilled from this model, which load but run wrongly."""
+    def _refuse_base_schedule(self) -> None:
+        """Refuses native checkpoints distilled from this model, which load but run wrongly."""
         native_index = self.index.get(layout.NATIVE_KEY)
-        has_base_schedule = isinstance(native_index, dict) and native_index.get("base_schedule")
-        if has_base_schedule or self._repository.has(layout.STUDENT):
-            schedule = "`base_schedule`" if has_base_schedule else layout.STUDENT
+        if isinstance(native_index, dict) and native_index.get("base_schedule"):
             raise InputError(
-                f"{self.name} is distilled, with a schedule of its own in {schedule}, which is not "
-                "available in this release. Use MiniMax-H3 itself, with the dense FastH3 adapter "
-                "for four steps."
+                f"{self.name} is distilled, with a schedule of its own in `base_schedule`, which "
+                "is not available in this release. Use MiniMax-H3 itself, or FastH3."
             )
 
-    def _refuse_added_layers(self) -> None:
-        """Refuses a variant that adds layers, which diffusers would drop with only a warning."""
+    def _check_added_layers(self) -> None:
+        """Refuses layers that diffusers would drop with only a warning, and missing VSA gates."""
         for name in self.models.keys() & self.denoisers:
             stored = self.models[name]
             if isinstance(stored, QuantizedComponent):  # Its file must fit exactly.
                 continue
-            if any(fasth3.GATE in key for key in stored.header):
-                raise InputError(f"{self.name} {fasth3.NO_SPARSE_KERNEL}")
-            expected = {*self._full_skeletons[name].state_dict(), "rope.inv_freq"}
+            skeleton = self._full_skeletons[name]
+            if self._sparsity and not self.fasth3:
+                missing = vsa.gate_shapes(skeleton).keys() - stored.header.keys()
+                if missing and stored.header:
+                    raise InputError(
+                        f"{stored.folder} lacks {min(missing)}, which its sparse attention needs. "
+                        "Download it again."
+                    )
+            elif any(vsa.GATE in key for key in stored.header):
+                raise InputError(
+                    f"{self.name} is VSA FastH3, but no {layout.STUDENT} gives its sparsity and "
+                    "its schedule. Put its makers' file of that name beside its index."
+                )
+            expected = {*skeleton.state_dict(), "rope.inv_freq"}
             added = stored.header.keys() - expected
             if added and not self._partitions:  # Native names are checked as they are converted.
                 raise InputError(
@@ -319,31 +389,3 @@ def _without_unused_layers(name: str, model: Any) -> nn.Module:
         model.lm_head = nn.Identity()
     trimmed: nn.Module = model
     return trimmed
-
-
-def _settings_for_parts(settings: Settings, parts: tuple[str, ...]) -> Settings:
-    """Returns the settings without those that concern only the model's other parts.
-
-    A flag or a backend's default reaches every stage, so it is left to the stages that it concerns.
-    The same setting in this stage's own keys is refused.
-    """
-    roles: set[str] = set()
-    for part in parts:
-        roles |= _ROLES_OF_PART[part]
-    offloaded = settings.offload.components
-    unused = []
-    if settings.lora and "dit" not in roles:
-        unused.append("lora")
-    if settings.cache and "dit" not in roles:
-        unused.append("cache")
-    if offloaded and roles.isdisjoint(offloaded):
-        unused.append("offload")
-    if "vae" not in roles and settings.was_argument("vae_tiling"):
-        unused.append("vae_tiling")
-    defaults = Settings()
-    for name in unused:
-        source = settings.sources[name]
-        if source.is_for_one_stage:
-            raise InputError(f"{source}: The {parts[0]} has no use for this `{name}`. Remove it.")
-        settings = replace(settings, **{name: getattr(defaults, name)})
-    return settings

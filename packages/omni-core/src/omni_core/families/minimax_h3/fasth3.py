@@ -11,23 +11,17 @@ from torch import Tensor, nn
 
 from omni_core.config.lora import Lora, locate
 from omni_core.config.offload import Offload
+from omni_core.families.minimax_h3 import vsa
+from omni_core.families.minimax_h3.student import BASE_SHIFTS, Student
 from omni_core.plugin.errors import InputError
 from omni_core.weights.lora.edit import LoraEdit, LoraTerm
 from omni_core.weights.lora.formats import LoraFormat
 
-POSITIONS = (0.999, 0.749, 0.5, 0.25, 0.0)
-"""The noise levels that it was distilled for, before they are shifted."""
-STEPS = len(POSITIONS) - 1
-SHIFTS = {"flow_shift": 12.0, "audio_flow_shift": 3.0}
 STRATEGIES = ("none", "module")
-"""The offload strategies with which the dense adapter may run."""
-GATE = ".attn.to_gate_compress"
-"""The layer that only the variant with video sparse attention (VSA) has."""
-NO_SPARSE_KERNEL = (
-    "is VSA FastH3, which needs a kernel for video sparse attention. No backend has one, and dense "
-    "attention gives wrong videos. Use the dense adapter."
-)
+"""The offload strategies with which an adapter may run."""
 
+_POSITIONS = (0.999, 0.749, 0.5, 0.25)
+_SPARSITY = vsa.Sparsity(0.9)  # The file does not state it. This is its makers' setting.
 _DOWN = "lora_A.weight"
 _UP = "lora_B.weight"
 _METADATA_COUNT_OF_SUFFIX = {
@@ -51,11 +45,6 @@ def is_fasth3(metadata: Mapping[str, str]) -> bool:
         and "fasth3" in student
         and metadata.get("base_model", "minimaxai/minimax-h3").lower() == "minimaxai/minimax-h3"
     )
-
-
-def sigmas(shift: float) -> list[float]:
-    """Returns its fixed schedule of noise levels, under a flow shift."""
-    return [shift * position / (1 + (shift - 1) * position) for position in POSITIONS]
 
 
 def find(loras: Sequence[Lora]) -> "FastH3 | None":
@@ -83,7 +72,8 @@ class FastH3:
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.is_sparse = False
+        self._gate_keys: dict[str, str] = {}
+        """The keys of the VSA variant's gates, by the parameter that each becomes."""
         self._keys: dict[str, dict[str, str]] = {}
         """The file's keys, by the parameter that they edit and then by their suffix."""
         with safe_open(file, "pt") as opened:
@@ -102,23 +92,25 @@ class FastH3:
             if claimed != str(counts[name]):
                 raise self._damaged(f"states {claimed:.20} for `{name}`, and has {counts[name]}")
 
+    @property
+    def student(self) -> Student:
+        """How the model is run once this is fused into it."""
+        sparsity = _SPARSITY if self._gate_keys else None
+        return Student(positions=_POSITIONS, shifts=BASE_SHIFTS, sparsity=sparsity)
+
     def check_use(self, offload: Offload, takes_references: bool) -> None:
-        """Refuses the tasks and offloads that it does not support, and the sparse variant.
+        """Refuses the tasks and offloads that it does not support.
 
         "auto" is allowed, since the plan keeps within `STRATEGIES`.
         """
-        title = "VSA FastH3" if self.is_sparse else "Dense FastH3"
+        title = "VSA FastH3" if self._gate_keys else "Dense FastH3"
         if takes_references:
             raise InputError(f"{title} is refused with Ref2VA. Use --task-type fl2va.")
-        allowed = ("none",) if self.is_sparse else STRATEGIES
-        if offload.strategy not in ("auto", *allowed):
-            remedy = "Use the dense adapter, and choose" if self.is_sparse else "Choose"
+        if offload.strategy not in ("auto", *STRATEGIES):
             raise InputError(
-                f"{title} is refused with {offload.strategy} offload. {remedy} from: auto, "
+                f"{title} is refused with {offload.strategy} offload. Choose from: auto, "
                 f"{', '.join(STRATEGIES)}."
             )
-        if self.is_sparse:
-            raise InputError(f"{self.file} {NO_SPARSE_KERNEL}")
 
     def check_fit(self, model: nn.Module) -> None:
         """Refuses a transformer that it was not made for. That may be on the meta device."""
@@ -132,6 +124,16 @@ class FastH3:
         unedited = _blocks_in(parameters) - _blocks_in(self._keys)
         if unedited:
             raise self._damaged(f"has no edit for the block {min(unedited)}")
+        if self._gate_keys:
+            self._check_gates(vsa.gate_shapes(model))
+
+    def gates(self) -> dict[str, Tensor]:
+        """Reads the gates that the VSA variant adds to the model, by their parameters' names."""
+        with safe_open(self.file, "pt") as opened:
+            return {
+                name: self._finite(key, opened.get_tensor(key))
+                for name, key in self._gate_keys.items()
+            }
 
     def fuse(self, model: nn.Module) -> None:
         """Adds it to a transformer's weights for good. If this fails, the model must be dropped."""
@@ -161,11 +163,19 @@ class FastH3:
         if suffix != "set_weight":
             parameter = f"{layer}.bias" if suffix == "diff_b" else f"{layer}.weight"
             self._keys.setdefault(parameter, {})[suffix] = key
-        elif layer.endswith(GATE):
-            self.is_sparse = True
+        elif layer.endswith(vsa.GATE):
+            self._gate_keys[f"{layer}.weight"] = key
         else:
             raise self._damaged(f"has the unknown tensor {key}")
         return suffix
+
+    def _check_gates(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name, key in self._gate_keys.items():
+            if name not in shapes:
+                raise self._damaged(f"has the unknown tensor {key}")
+            self._check_shapes({"set_weight": key}, shapes[name])
+        if missing := shapes.keys() - self._gate_keys.keys():
+            raise self._damaged(f"lacks the gate {min(missing)}")
 
     def _check_shapes(self, keys: Mapping[str, str], shape: tuple[int, ...]) -> None:
         """Refuses one parameter's tensors unless they multiply or add up to its shape."""

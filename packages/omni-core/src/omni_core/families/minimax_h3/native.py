@@ -99,10 +99,13 @@ def weight_files(repository: Repository, subfolder: str, settings: Settings) -> 
     return names
 
 
-def fill(name: str, skeleton: Any, files: list[Path], home: Path) -> nn.Module:
+def fill(
+    name: str, skeleton: Any, files: list[Path], home: Path, converts: bool = True
+) -> nn.Module:
     """Loads a component's native weights into its skeleton, and returns it.
 
-    Tensors that need no new order or dtype stay mapped from their files.
+    Tensors that need no new order or dtype stay mapped from their files. Without `converts`, the
+    files have diffusers' names already.
     """
     from diffusers.loaders.single_file_utils import (
         convert_minimax_h3_transformer_checkpoint_to_diffusers as convert,
@@ -113,7 +116,9 @@ def fill(name: str, skeleton: Any, files: list[Path], home: Path) -> nn.Module:
     try:
         for file in files:
             tensors = load_file(file)
-            if name == "vae":
+            if not converts:
+                tensors.pop("rope.inv_freq", None)  # The model computes it.
+            elif name == "vae":
                 tensors = dict(_vae_tensors(tensors, skeleton.config.decoder_num_attention_heads))
             elif name != "audio_vae":
                 tensors = convert(tensors, skeleton.config, qkv_layout="interleaved")

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from omni_core.api import InputError, Request
 from omni_core.config.lora import Lora, parse_loras
-from omni_core.families.minimax_h3 import fasth3, references
+from omni_core.families.minimax_h3 import references
 from omni_core.families.minimax_h3.pipeline import FPS
+from omni_core.families.minimax_h3.student import BASE_SHIFTS, Student
 from omni_core.media.images import fit_image, read_image
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.http import MAX_SERVED_NUMBER, Counts, ServerRange, Upload
@@ -21,7 +22,7 @@ DENOISERS = {"t2va": "transformer", "fl2va": "transformer", "ref2va": "transform
 _CLIP_OPTIONS = ("width", "height", "aspect_ratio", "num_frames", "duration", "fps")
 OPTIONS_BY_PART = {
     "encoder": (*_CLIP_OPTIONS, "task", "last_image", "references"),
-    "denoiser": ("num_inference_steps", "guidance_scale", "lora", *fasth3.SHIFTS),
+    "denoiser": ("num_inference_steps", "guidance_scale", "lora", "sampler", *BASE_SHIFTS),
     "decoder": (),
 }
 _MEDIA_PLACEHOLDER = re.compile(r"<\|(image_pad|video_pad|vision_start|vision_end)\|>")
@@ -60,14 +61,17 @@ class H3Options(DiffusionOptions):
     flow_shift: float | None = option(
         "The timestep shift for the video",
         ServerRange(0, MAX_SERVED_NUMBER),
-        default_text=f"{fasth3.SHIFTS['flow_shift']:g}",
+        default_text=f"{BASE_SHIFTS['flow_shift']:g}",
         gt=0,
     )
     audio_flow_shift: float | None = option(
         "The timestep shift for the audio",
         ServerRange(0, MAX_SERVED_NUMBER),
-        default_text=f"{fasth3.SHIFTS['audio_flow_shift']:g}",
+        default_text=f"{BASE_SHIFTS['audio_flow_shift']:g}",
         gt=0,
+    )
+    sampler: Literal["euler", "res_multistep", "heun"] | None = option(
+        "How each step is computed. `heun` takes two passes a step", default_text="`euler`"
     )
 
 
@@ -116,9 +120,9 @@ def encoder_inputs(
     return task, {"prompt": request.prompt, "references": sources or None, **frames, **size}
 
 
-def check_task(task: str, denoisers: Collection[str], is_fast: bool) -> None:
+def check_task(task: str, denoisers: Collection[str], student: Student | None) -> None:
     """Raises `InputError` unless the loaded denoisers, with or without FastH3, can do a task."""
-    if is_fast and task != "t2va":
+    if student and task != "t2va":
         raise InputError(f"FastH3 has only the task t2va, not {task}. Give only a prompt.")
     if DENOISERS[task] not in denoisers:
         remedy = "Leave the references out" if task == "ref2va" else "Give references"
@@ -138,28 +142,30 @@ def for_references(loras: object) -> tuple[Lora, ...]:
     )
 
 
-def denoising_steps(request: Request, is_fast: bool) -> int:
+def denoising_steps(request: Request, student: Student | None) -> int:
     """Checks the denoiser's options, and returns how many steps it takes."""
     options = H3Options.parse_known(request.options)
     if options.guidance_scale not in (None, 1):
         raise InputError("MiniMax-H3 has its guidance built in. Leave `guidance_scale` out.")
-    if is_fast:
-        _check_fast_options(options)
-        return fasth3.STEPS
+    if student:
+        _check_student_options(options, student)
+        return student.steps
     steps = options.num_inference_steps or DEFAULT_STEPS
     if steps < 2:
         raise InputError("MiniMax-H3 counts the clean end as a step. Ask for 2 or more.")
     return steps
 
 
-def _check_fast_options(options: H3Options) -> None:
-    for name, trained in fasth3.SHIFTS.items():
+def _check_student_options(options: H3Options, student: Student) -> None:
+    for name, trained in student.shifts.items():
         if getattr(options, name) not in (None, trained):
             raise InputError(f"FastH3 was trained for a `{name}` of {trained:g}. Leave it out.")
+    if options.sampler not in (None, "euler"):
+        raise InputError("FastH3 was trained for Euler's method. Leave `sampler` out.")
     if options.lora is not None:
         raise InputError("FastH3 takes no LoRA with a request. Leave `lora` out.")
-    if options.num_inference_steps not in (None, fasth3.STEPS):
-        raise InputError(f"FastH3 takes exactly {fasth3.STEPS} steps. Leave their number out.")
+    if options.num_inference_steps not in (None, student.steps):
+        raise InputError(f"FastH3 takes exactly {student.steps} steps. Leave their number out.")
 
 
 def _frames_and_references(

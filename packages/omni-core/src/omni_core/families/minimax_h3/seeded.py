@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,18 @@ FASTH3 = {
     "format": "fastvideo-lora-v2",
     "finetuned_model": "FastVideo/FastVideo-FastH3-4-step-Preview-v1",
     "base_model": "MiniMaxAI/MiniMax-H3",
+}
+_DENOISER_FILE = "transformer/diffusion_pytorch_model.safetensors"
+_EIGHT_STEPS = {
+    "schema_version": "fasth3-inference-contract-v1",
+    "task": "t2av",
+    "dmd_denoising_steps": [999, 874, 749, 624, 500, 375, 250, 125],
+    "video_scheduler_shift": 10.0,
+    "audio_scheduler_shift": 3.0,
+    "guidance_scale": 1.0,
+    "attention_backend": "VIDEO_SPARSE_ATTN_H3",
+    "vsa_sparsity": 0.8,
+    "vsa_tile_size": 64,
 }
 
 
@@ -137,7 +150,7 @@ def _transformer(width: int, layers: int) -> Any:
 
 def adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """Returns factors for the blocks' matrices, and whole differences for norms and the output."""
-    weights = load_file(folder / "transformer/diffusion_pytorch_model.safetensors")
+    weights = load_file(folder / _DENOISER_FILE)
     shapes: dict[str, tuple[int, ...]] = {}
     for name, weight in weights.items():
         layer, _, parameter = name.rpartition(".")
@@ -152,6 +165,27 @@ def adapter_tensors(folder: Path) -> dict[str, torch.Tensor]:
         key: torch.randn(shape, generator=generator) / 2 / math.sqrt(max(shape))
         for key, shape in sorted(shapes.items())
     }
+
+
+def gate_tensors(folder: Path, suffix: str = "set_weight") -> dict[str, torch.Tensor]:
+    """Returns the VSA gates of a checkpoint's blocks, named as in an adapter by default."""
+    weights = load_file(folder / _DENOISER_FILE)
+    generator = torch.Generator().manual_seed(2)
+    gates = {}
+    for name, weight in sorted(weights.items()):
+        if name.startswith("transformer_blocks") and name.endswith("to_q.weight"):
+            gate = torch.randn(weight.shape, generator=generator) / math.sqrt(weight.shape[1])
+            gates[name.replace("to_q.weight", f"to_gate_compress.{suffix}")] = gate
+    return gates
+
+
+def save_student(base: Path, folder: Path, **changes: object) -> Path:
+    """Saves a checkpoint like FastH3's 8-step V2. `changes` are to its fastvideo_inference.json."""
+    shutil.copytree(base, folder, ignore=shutil.ignore_patterns("transformer_ref"))
+    weights = load_file(base / _DENOISER_FILE) | gate_tensors(base, "weight")
+    save_file(weights, folder / _DENOISER_FILE)
+    (folder / "fastvideo_inference.json").write_text(json.dumps(_EIGHT_STEPS | changes))
+    return folder
 
 
 def save_adapter(file: Path, tensors: dict[str, torch.Tensor], **changes: str | None) -> Path:

@@ -1,6 +1,6 @@
 """MiniMax-H3 as a diffusion stage: the whole model, or its encoder, denoiser or decoder."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,9 +23,12 @@ from omni_core.api import (
 )
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
-from omni_core.families.minimax_h3 import fasth3, references
+from omni_core.families.minimax_h3 import references, samplers
+from omni_core.families.minimax_h3.adaln import AdalnCache
 from omni_core.families.minimax_h3.checkpoint import H3Checkpoint
+from omni_core.families.minimax_h3.keys import parts_of
 from omni_core.families.minimax_h3.options import (
+    DENOISERS,
     OPTIONS_BY_PART,
     check_task,
     denoising_steps,
@@ -46,7 +49,7 @@ _UPSTREAM = {"denoiser": ("encoder", "prompt_embeds"), "decoder": ("denoiser", "
 
 
 class H3Stage(DiffusionStage):
-    """An H3Stage runs MiniMax-H3, or the one part of it that `model_stage` names."""
+    """An H3Stage runs MiniMax-H3, or the parts of it that its keys name."""
 
     options_model = options_model_for(OPTIONS_BY_PART)
     options = None  # Which of them it reads depends on its part.
@@ -56,7 +59,7 @@ class H3Stage(DiffusionStage):
         checkpoint = H3Checkpoint(StageConfig.from_spec(setup))
         self._parts = checkpoint.parts
         self._denoisers = checkpoint.denoisers
-        self._is_fast = checkpoint.fasth3 is not None
+        self._student = checkpoint.student
         self.takes, _ = self.expected_edges(setup, may_read_model=False)
         if setup.expected_request is not None:  # The memory plan must not open the inputs.
             setup = replace(setup, expected_request=replace(setup.expected_request, input=None))
@@ -64,6 +67,16 @@ class H3Stage(DiffusionStage):
         self.options_model = options_model_for(self._parts)
         self.options = frozenset(self.options_model.declared())
         self.pipeline.compute_device = setup.platform.device()
+        self._adaln_caches = {
+            name: AdalnCache(
+                self.components[name],
+                setup.platform,
+                checkpoint.adaln_cache_bytes,
+                self._model.ranks.tensor,
+            )
+            for name in self._denoisers
+            if "denoiser" in self._parts
+        }
 
     @classmethod
     def inspect_checkpoint(cls, config: StageConfig) -> tuple[H3Checkpoint, Settings]:
@@ -77,7 +90,7 @@ class H3Stage(DiffusionStage):
     @classmethod
     def check_settings(cls, spec: StageSpec) -> None:
         """Refuses a part that lacks the stage before it."""
-        part = spec.settings.get("model_stage")
+        part = parts_of(spec.settings)[0]
         if part in _UPSTREAM and not spec.settings.get("inputs"):
             source, _ = _UPSTREAM[part]
             raise InputError(f"The {part} needs the {source} before it. Add that stage.")
@@ -90,9 +103,9 @@ class H3Stage(DiffusionStage):
     def expected_edges(
         cls, spec: StageSpec, may_read_model: bool
     ) -> tuple[tuple[type[Chunk], ...], type[Chunk] | None]:
-        part = spec.settings.get("model_stage")
-        takes = (Tensors,) if part in ("denoiser", "decoder") else (Text, Picture)
-        makes = Tensors if part in ("encoder", "denoiser") else Video
+        parts = parts_of(spec.settings)
+        takes = (Text, Picture) if "encoder" in parts else (Tensors,)
+        makes = Video if "decoder" in parts else Tensors
         return takes, makes
 
     @property
@@ -113,9 +126,18 @@ class H3Stage(DiffusionStage):
             "frame_offset": pipeline.vae_latents_per_chunk,
         }
 
+    def explain(self) -> Sequence[str]:
+        caches = [f"{name}: {cache.describe()}" for name, cache in self._adaln_caches.items()]
+        return [*super().explain(), *caches]
+
+    def close(self) -> None:
+        self._adaln_caches = {}
+        super().close()
+
     def check(self, request: Request) -> None:
         if "denoiser" in self._parts:
-            denoising_steps(request, self._is_fast)
+            denoising_steps(request, self._student)
+            self._check_sampler(request.options.get("sampler") or "euler")
         if request.upstream is None:
             inputs = self._encoder_inputs(request)
             planned = _for_planning(_with_routed_loras(request, inputs), inputs)
@@ -129,10 +151,22 @@ class H3Stage(DiffusionStage):
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         self._batcher.run(BatchMember(request, emit, batch_key=None, max_samples=1))
 
+    def _check_sampler(self, sampler: object) -> None:
+        if sampler != "euler" and self.pipeline.scheduler.config.stochastic_sampling:
+            raise InputError(
+                "This checkpoint's scheduler adds fresh noise, which only Euler's method allows. "
+                "Leave `sampler` out."
+            )
+        if sampler == "heun" and self._settings.cache:
+            raise InputError(
+                "`heun` takes two passes a step, and a step cache counts one. Choose "
+                "`res_multistep`, or leave the cache out."
+            )
+
     def _encoder_inputs(self, request: Request) -> dict[str, Any]:
         defaults = self._default_options
         task, inputs = encoder_inputs(self.pipeline, request, defaults, self._denoisers)
-        check_task(task, self._denoisers, self._is_fast)
+        check_task(task, self._denoisers, self._student)
         return inputs
 
     @torch.no_grad()
@@ -186,13 +220,14 @@ class H3Stage(DiffusionStage):
     def _denoise(
         self, request: Request, encoded: Any, sample: int, report: Callable[[int, int], None]
     ) -> Any:
-        check_task(task_of(encoded), self._denoisers, self._is_fast)
-        steps = denoising_steps(request, self._is_fast)
+        check_task(task_of(encoded), self._denoisers, self._student)
+        steps = denoising_steps(request, self._student)
         generator = torch.Generator("cpu").manual_seed(request.seed + sample)
         size = size_of(encoded) | {"context": self.pipeline.context_of(encoded)}
         with (
             self._model.serving(_for_planning(request, size)),
             self._fresh_schedulers(request, generator),
+            self._adaln_caches[DENOISERS[task_of(encoded)]].serving(),
         ):
             return self.pipeline(encoded, steps, generator, report)
 
@@ -213,13 +248,16 @@ class H3Stage(DiffusionStage):
         try:
             for name, option in _SHIFT_OPTIONS.items():
                 original = originals[name]
-                if self._is_fast:
+                if self._student:
                     scheduler = type(original)(shift_provided_sigmas=False)
-                    sigmas = fasth3.sigmas(fasth3.SHIFTS[option])
+                    sigmas = self._student.sigmas(option)
                     scheduler.set_timesteps = partial(scheduler.set_timesteps, sigmas=sigmas)
                 else:
                     shift = request.options.get(option, original.shift)
-                    scheduler = original.from_config(original.config, shift=shift)
+                    sampler: Any = request.options.get("sampler") or "euler"
+                    scheduler = samplers.SCHEDULERS[sampler].from_config(
+                        original.config, shift=shift
+                    )
                 # The stock blocks pass no generator.
                 scheduler.step = partial(scheduler.step, generator=generator)
                 setattr(self.pipeline, name, scheduler)
