@@ -9,7 +9,7 @@ from omni_core.api import InputError
 from omni_core.config.lora import Lora
 from omni_core.families.minimax_h3 import fasth3
 from omni_core.families.minimax_h3 import seeded as minimax_h3_seeded
-from omni_core.families.minimax_h3.seeded import adapter_tensors, save_adapter
+from omni_core.families.minimax_h3.seeded import adapter_tensors, gate_tensors, save_adapter
 from support import h3
 from support.device import device
 from support.h3 import PROMPT, SMALL, agree, expected, made
@@ -17,7 +17,7 @@ from support.h3 import PROMPT, SMALL, agree, expected, made
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 QUERY = "transformer_blocks.0.attn.to_q"
-GATE = {"transformer_blocks.0.attn.to_gate_compress.set_weight": torch.ones(32, 32)}
+GATE = "transformer_blocks.{}.attn.to_gate_compress.set_weight"
 
 
 def compact(mode, **dit):
@@ -85,11 +85,13 @@ def test_the_dense_row(folder, dense, theirs, column, settings):
             Omni(folder, lora_path=dense, **settings)
 
 
-@pytest.mark.parametrize(("column", "settings"), [*COLUMNS, ("none", {"offload": "auto"})])
+@pytest.mark.parametrize(("column", "settings"), COLUMNS[4:])
 def test_the_vsa_row(folder, column, settings, tmp_path):
-    sparse = save_adapter(tmp_path / "a.safetensors", adapter_tensors(folder) | GATE)
-    why = ", which needs a kernel" if column == "none" else f" is refused with {column}"
-    with pytest.raises(InputError, match=f"VSA FastH3{why}"):
+    """The cells that run are in test_vsa.py."""
+    sparse = save_adapter(
+        tmp_path / "a.safetensors", adapter_tensors(folder) | gate_tensors(folder)
+    )
+    with pytest.raises(InputError, match=f"VSA FastH3 is refused with {column}"):
         Omni(folder, lora_path=sparse, **settings)
 
 
@@ -134,6 +136,7 @@ def test_the_denoiser_is_called_at_four_noise_levels(fast):
         ({"audio_flow_shift": 5}, "`audio_flow_shift` of 3"),
         ({"input": h3.picture(0)}, "only the task t2va"),
         ({"references": [h3.picture(0)]}, "only the task t2va"),
+        ({"sampler": "heun"}, "Euler's method"),
         ({"lora": []}, "no LoRA with a request"),
     ],
 )
@@ -191,6 +194,9 @@ def test_it_never_loads_as_an_ordinary_lora(folder, dense, checkpoint):
         ({"nowhere.diff": torch.ones(1)}, None, {}, "unknown tensor nowhere.diff"),
         ({f"{QUERY}.diff_b": torch.ones(32)}, None, {}, "unknown tensor"),
         ({f"{QUERY}.set_weight": torch.ones(32, 32)}, None, {}, "unknown tensor"),
+        ({GATE.format(0): torch.ones(32, 32)}, None, {}, "lacks the gate transformer_blocks.1"),
+        ({GATE.format(2): torch.ones(32, 32)}, None, {}, "unknown tensor"),
+        ({GATE.format(0): torch.ones(32, 8)}, None, {}, "wrong shape"),
         ({}, f"{QUERY}.lora_A", {}, "unpaired tensor"),
         ({f"{QUERY}.lora_B.weight": torch.ones(32, 3)}, None, {}, "wrong shape"),
         ({f"{QUERY}.diff": torch.ones(1, 32)}, None, {}, "wrong shape"),

@@ -22,7 +22,7 @@ from omni_core.internals.torch_tensors import address_of, write_count
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.weights.offload import on_demand
 from omni_core.weights.offload.group import has_device_memory
-from omni_core.weights.offload.weight import weight_of
+from omni_core.weights.offload.weight import tracked
 from omni_core.weights.quantized.layers import QuantizedLinear
 
 CACHE_BYTES = 2**28
@@ -159,13 +159,13 @@ class AdalnCache:
         stamp: list[object] = []
         for projection in self._projections:
             stamp.append(_identity(getattr(projection.linear, "lora", None)))
+            records = {weight.parameter: weight for weight in tracked(projection)}
             for parameter in projection.parameters():
-                weight = weight_of(parameter)
-                base = weight.base
+                record = records.get(parameter)
+                base = record.base if record else parameter.data
                 address = address_of(base) if type(base) is Tensor else None
-                stamp.append(
-                    (id(parameter), address, write_count(parameter), _identity(weight.edit))
-                )
+                edit = _identity(record.edit if record else None)
+                stamp.append((id(parameter), address, write_count(parameter), edit))
         return stamp
 
 
