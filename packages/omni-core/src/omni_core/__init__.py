@@ -9,14 +9,28 @@ if TYPE_CHECKING:
     from omni_core.integrations.optimize import optimize
     from omni_core.kernels.attend import attend
     from omni_core.runtime.async_omni import AsyncOmni
+    from omni_core.runtime.executors.base import StageAsleepError, StillBusyError, WakeError
     from omni_core.runtime.omni import Omni
 
-__all__ = ["AsyncOmni", "Omni", "attend", "explain", "load_quantized", "optimize"]
+__all__ = [
+    "AsyncOmni",
+    "Omni",
+    "StageAsleepError",
+    "StillBusyError",
+    "WakeError",
+    "attend",
+    "explain",
+    "load_quantized",
+    "optimize",
+]
 
 # Loaded on first use, so that the command line and backend records start without torch.
 _MODULE_OF_NAME = {
     "AsyncOmni": "runtime.async_omni",
     "Omni": "runtime.omni",
+    "StageAsleepError": "runtime.executors.base",
+    "StillBusyError": "runtime.executors.base",
+    "WakeError": "runtime.executors.base",
     "attend": "kernels.attend",
     "explain": "integrations.explain",
     "load_quantized": "checkpoints.load",

@@ -34,6 +34,11 @@ class GraphGroup:
         self._shared_options: dict[str, Any] = {}
         """The stream and the memory pool of the last capture, unless it failed."""
 
+    @property
+    def has_graphs(self) -> bool:
+        """Says whether any graph has been captured in it."""
+        return bool(self._graphs)
+
     @contextmanager
     def joined(self) -> Iterator[None]:
         """Puts in this group the graphs that `Platform.capture` makes inside the block."""
@@ -66,6 +71,13 @@ class GraphGroup:
 
     def _replay(self, graph: Any) -> None:
         graph.replay()
+
+
+@contextmanager
+def between_captures() -> Iterator[None]:
+    """Holds every capture off, for work that would break one, such as synchronizing the device."""
+    with _capture_lock:
+        yield
 
 
 def capture_graph(

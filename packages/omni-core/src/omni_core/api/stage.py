@@ -318,6 +318,15 @@ class Stage(ABC):
         """Returns lines for `explain` on how it runs, beyond the kernels of its `components`."""
         return ()
 
+    def sleep(self) -> Callable[[], None] | None:
+        """Frees the device but keeps the weights on the host, and returns what wakes the stage.
+
+        This is sleep at level 1, and is optional. A stage that returns None, or raises, is closed
+        instead, and is created again when it wakes. No request runs until it has woken. If the
+        function that wakes it raises, it must leave the stage asleep, to be called again later.
+        """
+        return None
+
     @abstractmethod
     def close(self) -> None:
         """Releases the model."""
@@ -326,7 +335,8 @@ class Stage(ABC):
 class StageWrapper(Stage):
     """A StageWrapper passes everything on to another stage, including the abilities it declares.
 
-    Subclass it, and override what should differ.
+    Subclass it, and override what should differ. Only `sleep` is not passed on, since a wrapper
+    may hold memory or graphs of its own. If yours holds none, have it return `self.inner.sleep()`.
     """
 
     def __init__(self, inner: Stage) -> None:

@@ -7,8 +7,10 @@ from torch._prims_common import suggest_memory_format
 __all__ = [
     "address_of",
     "is_unwritten",
+    "is_wrapper",
     "mark_unwritten",
     "suggest_memory_format",
+    "tensors_behind",
     "under_dispatch_mode",
     "write_count",
 ]
@@ -39,6 +41,18 @@ def is_unwritten(tensor: Tensor) -> bool:
 def address_of(tensor: Tensor) -> int:
     """Returns the address of the tensor's storage. Unlike `data_ptr`, it counts as no write."""
     return torch._C._data_address(tensor)  # type: ignore[attr-defined, no-any-return]
+
+
+def tensors_behind(tensor: Tensor) -> list[Tensor]:
+    """Returns the tensors that this one keeps alive: a view's base, and what a wrapper holds."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    inner = [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+    return [each for each in (tensor._base, *inner) if isinstance(each, Tensor)]
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Returns whether the tensor's class runs its operators itself, on tensors that it holds."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def under_dispatch_mode() -> bool:

@@ -11,6 +11,7 @@ from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.runtime.omni import Location, Omni, pipeline_of
 from omni_core.runtime.pipeline import CLOSED, Prompts
 from omni_core.runtime.result import Result, collect
+from omni_core.runtime.sleep import DEFAULT_LEVEL, DEFAULT_TIMEOUT, SleepAck, StageIds
 from omni_core.runtime.threads import submit_to_new_thread
 
 _ABORTED = "The request was aborted."
@@ -78,6 +79,22 @@ class AsyncOmni:
         """Stops a call, which then raises `OmniError`. One that has already ended is ignored."""
         if call := self._calls_by_id.get(request_id):
             await call.abort()
+
+    async def sleep(
+        self,
+        stage_ids: StageIds = None,
+        level: int = DEFAULT_LEVEL,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> list[SleepAck]:
+        """Does as `Omni.sleep` does. It goes on to its end if the task is cancelled."""
+        control = pipeline_of(await self._started()).sleep_control
+        return await asyncio.wrap_future(control.sleep(stage_ids, level, timeout))
+
+    async def wake_up(self, stage_ids: StageIds = None) -> list[SleepAck]:
+        """Does as `Omni.wake_up` does. It goes on to its end if the task is cancelled."""
+        control = pipeline_of(await self._started()).sleep_control
+        return await asyncio.wrap_future(control.wake_up(stage_ids))
 
     async def status(self) -> dict[str, Any]:
         """Does as `Omni.status` does."""

@@ -28,6 +28,7 @@ from omni_core.runtime.recognition import kinds_of
 from omni_core.runtime.reports import stage_reports
 from omni_core.runtime.request_group import CANCELLED, RequestGroup
 from omni_core.runtime.result import Result, collect
+from omni_core.runtime.sleep import DEFAULT_LEVEL, DEFAULT_TIMEOUT, SleepAck, StageIds
 from omni_core.runtime.threads import run_from_finalizer
 
 Location = str | os.PathLike[str] | None
@@ -81,6 +82,32 @@ class Omni:
         """Yields the chunks of what `generate` would make. Closing it stops within a step."""
         _, runs = self._runtime.prepare_prompts(prompt, input, n, seed, options)
         return ChunkStream(self, runs)
+
+    def sleep(
+        self,
+        stage_ids: StageIds = None,
+        level: int = DEFAULT_LEVEL,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> list[SleepAck]:
+        """Frees the devices of these stages, or of all, once their requests have ended.
+
+        Level 1 keeps the weights on the host, for a quick wake. Level 2 closes the stages. From
+        this call until `wake_up`, a new request that needs one of them raises `StageAsleepError`.
+
+        Raises:
+            StillBusyError: The requests did not end in `timeout` seconds. They go on, and no stage
+                is put to sleep.
+        """
+        return self._runtime.sleep_control.sleep(stage_ids, level, timeout).result()
+
+    def wake_up(self, stage_ids: StageIds = None) -> list[SleepAck]:
+        """Wakes those of these stages, or of all, that are asleep.
+
+        Raises:
+            WakeError: A stage could not wake, as for lack of memory, and is still asleep.
+        """
+        return self._runtime.sleep_control.wake_up(stage_ids).result()
 
     def status(self) -> dict[str, Any]:
         """Returns its health, and its stages' replicas, settings and retired kernels."""
@@ -201,6 +228,8 @@ def _models_in_process(omni: Omni) -> object:
     """Returns what `optimize` changes when it is given an `Omni`."""
     pipeline = pipeline_of(omni)
     stages = pipeline.local_stages()
+    for pool in pipeline.pools.values():
+        pool.gate.check()
     if len(pipeline.pools) == 1:
         for stage in stages.values():
             if hasattr(stage, "pipeline"):

@@ -35,6 +35,8 @@ from omni_core.runtime.preflight import start_obstacles
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.reports import stage_status
 from omni_core.runtime.request_group import RequestGroup
+from omni_core.runtime.sleep import SleepControl
+from omni_core.runtime.sleep_gate import Hold
 from omni_core.runtime.stage_errors import name_stage_in
 from omni_core.runtime.supervisor import Supervisor
 
@@ -74,6 +76,9 @@ class Pipeline:
         """The platform that this process has opened."""
         self.pools = {stage.stage_id: Pool(stage, _limits(stage, is_alone)) for stage in stages}
         self.supervisors: list[Supervisor] = []
+        self.sleep_control = SleepControl(
+            self.pools, self._supervisors_of, self.check_open, self._forget_ended_groups
+        )
         self._cleanup = ExitStack()
         self._cleanup.callback(threads.retire_threads)
         self._groups: set[RequestGroup] = set()
@@ -129,7 +134,9 @@ class Pipeline:
 
         runs = []
         for position, request in enumerate(requests):
-            tasks = [self._checked(task) for task in stage_tasks(pools, request)]
+            tasks = stage_tasks(pools, request)
+            with Hold(task.pool.gate for task in tasks):
+                tasks = [self._checked(task) for task in tasks]
             samples_per_run = 1 if len(tasks) > 1 else request.n
             for sample in range(0, request.n, samples_per_run):
                 seeded = [
@@ -141,9 +148,9 @@ class Pipeline:
 
     def create_group(self, runs: Sequence[PipelineRun]) -> RequestGroup:
         """Returns a group for prepared runs. The caller must start it, or else stop it."""
-        group = RequestGroup(runs, self.deployment.async_chunk, self._has_several_groups)
         with self._lock:
             self.check_open()
+            group = RequestGroup(runs, self.deployment.async_chunk, self._has_several_groups)
             # The set is replaced and never changed, so that others can read it without the lock.
             self._groups = {group, *(other for other in self._groups if not other.ended.is_set())}
         return group
@@ -259,6 +266,10 @@ class Pipeline:
         for stage_id, pool in self.pools.items():
             pool.publish([replica for replica in roster if replica.stage_id == stage_id])
 
+    def _forget_ended_groups(self) -> None:
+        with self._lock:
+            self._groups = {group for group in self._groups if not group.ended.is_set()}
+
     def _has_several_groups(self) -> bool:
         return sum(not group.ended.is_set() for group in self._groups) > 1
 
@@ -269,16 +280,14 @@ class Pipeline:
 def _start_replicas(stage: StageConfig, supervisors: Sequence[Supervisor]) -> None:
     if stage.on_ray:  # There may be hundreds, each with devices of its own, so they start together.
         starts = [
-            threads.submit_to_new_thread(partial(supervisor.start, has_deadline=True), "omni-start")
+            threads.submit_to_new_thread(supervisor.start, "omni-start")
             for supervisor in supervisors
         ]
         for start in as_completed(starts):
             start.result()
     else:
-        # Without a deadline a model loads on the caller's own thread, where Ctrl-C can stop it.
-        has_deadline = not stage.in_process or not stage.is_core_default("stage_init_timeout")
         for supervisor in supervisors:
-            supervisor.start(has_deadline)
+            supervisor.start()
 
 
 def _check_on(replica: Replica, task: StageTask) -> None:

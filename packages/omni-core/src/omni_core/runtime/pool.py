@@ -12,6 +12,7 @@ from typing import NamedTuple
 from omni_core.config.deploy.resolved import StageConfig, Supervision
 from omni_core.runtime.executors.base import BusyError, StageError, StageInfo, StageUnavailableError
 from omni_core.runtime.replica import Replica
+from omni_core.runtime.sleep_gate import SleepGate
 from omni_core.runtime.stage_errors import name_stage_in
 
 _POLL_SECONDS = 0.05
@@ -37,6 +38,7 @@ class Pool:
         self.config = config
         self.limits = limits
         self.title = config.title
+        self.gate = SleepGate(self.title)
         self.admitted = 0
         """How many requests are running or queued."""
         self.on_served: Callable[[float], object] | None = None
@@ -102,15 +104,14 @@ class Pool:
         return error
 
     def check_room(self) -> None:
-        """Raises `StageUnavailableError` if the stage is down, or its queue is full."""
-        self._refuse_if_down()
-        if self.admitted >= self.max_admitted:
-            raise BusyError(f"{self.title} is full (`max_queued_requests`). Try again later.")
+        """Raises `StageUnavailableError` if the stage is asleep or down, or its queue is full."""
+        self.gate.check()
+        self._refuse_if_down_or_full()
 
     def admit(self) -> None:
-        """Counts a new request in, or raises as `check_room` does."""
+        """Counts a new request in, unless the stage is down or full. Its group holds the gate."""
         with self._lock:
-            self.check_room()
+            self._refuse_if_down_or_full()
             self.admitted += 1
 
     def dismiss(self) -> None:
@@ -226,6 +227,11 @@ class Pool:
     def _wake_next(self) -> None:
         if self._waiters:
             self._next_waiter().turn.notify()
+
+    def _refuse_if_down_or_full(self) -> None:
+        self._refuse_if_down()
+        if self.admitted >= self.max_admitted:
+            raise BusyError(f"{self.title} is full (`max_queued_requests`). Try again later.")
 
     def _refuse_if_down(self) -> None:
         if reason := self.refusal():

@@ -8,6 +8,7 @@ from omni_core.integrations.explain import KernelReport
 from omni_core.runtime.executors.base import Executor, StageError
 from omni_core.runtime.executors.ranks import RanksExecutor
 from omni_core.runtime.pool import Pool
+from omni_core.runtime.sleep_gate import SleepState
 from omni_core.runtime.supervisor import Supervisor
 
 
@@ -16,12 +17,15 @@ def stage_status(pool: Pool, supervisors: Sequence[Supervisor], is_closed: bool)
     retired_kernels: dict[str, str] = {}
     for replica in pool.live:
         retired_kernels |= replica.retired_kernels()
+    is_resting = pool.gate.state not in (SleepState.AWAKE, SleepState.DRAINING)
     return {
         "stage_id": pool.config.stage_id,
         "kind": pool.config.kind,
         "model": pool.config.model,
         "platform": pool.config.platform,
-        "healthy": not is_closed and bool(pool.live) and not pool.refusal(),
+        "healthy": not is_closed and (is_resting or (bool(pool.live) and not pool.refusal())),
+        "state": pool.gate.state.value,
+        "sleep_level": max(each.sleep_level or 0 for each in supervisors) or None,
         "requests": pool.admitted,
         "replicas": [_replica_status(supervisor, is_closed) for supervisor in supervisors],
         "effective": dict(pool.info.effective),
@@ -61,26 +65,32 @@ def stage_reports(supervisors: Sequence[Supervisor]) -> Iterator[KernelReport]:
 def _ask_for_reports(supervisor: Supervisor) -> Sequence[KernelReport]:
     replica = supervisor.live_replica
     if replica is None:
-        raise StageError("it is not running")
+        raise StageError("it is asleep" if supervisor.sleep_level else "it is not running")
     return replica.executor.kernel_reports()
 
 
 def _replica_status(supervisor: Supervisor, is_closed: bool) -> dict[str, Any]:
     pool = supervisor.pool
     replica = supervisor.live_replica
+    sleep_level = supervisor.sleep_level
+    executor = replica.executor if replica else None
+    if sleep_level == 1:
+        executor = supervisor.executor
     if is_closed or supervisor.index in pool.given_up:
         state = "down"
+    elif sleep_level:
+        state = "asleep"
     else:
         state = "ready" if replica else "starting"
     status = {
         "state": state,
-        "pid": replica.executor.pid if replica else None,
+        "pid": executor.pid if executor else None,
         "devices": list(pool.config.replicas[supervisor.index]),
         "load": replica.load if replica else 0,
         "restarts": supervisor.restarts,
     }
     if pool.config.on_ray:
-        status["node"] = _node_of(replica.executor) if replica else None
+        status["node"] = _node_of(executor) if executor else None
     return status
 
 

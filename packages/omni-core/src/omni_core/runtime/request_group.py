@@ -21,6 +21,7 @@ from omni_core.runtime.graph import PipelineRun, StageTask
 from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.replay import RetryBuffer
 from omni_core.runtime.replica import Replica
+from omni_core.runtime.sleep_gate import Hold
 from omni_core.runtime.stage_errors import name_stage_in
 
 CANCELLED = "The request was cancelled."
@@ -79,6 +80,7 @@ class RequestGroup:
         self._active: list[_ActiveRun] = []
         self._start_times: dict[int, float] = {}
         self._error: BaseException | None = None
+        self._hold = Hold(pool.gate for pool in self._pools)
 
     def start(self) -> None:
         """Starts the requests.
@@ -133,6 +135,7 @@ class RequestGroup:
                 self.stop(refusal)
             if not self._active and not self.ended.is_set():
                 self.ended.set()
+                self._hold.release()
                 self._output.end()
         self.listener.note_change()
         self.listener.wake()

@@ -1,13 +1,15 @@
-"""Starts one replica within a deadline, and starts it again when it is lost."""
+"""Starts one replica within a deadline, starts it again when it is lost, and lets it sleep."""
 
 import gc
 import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from omni_core.api import OmniError
+from omni_core.kernels.platforms import open_platform
 from omni_core.plugin.errors import summarize
 from omni_core.runtime.coordinator import Coordinator
 from omni_core.runtime.executors.base import Executor, StageError, StageInfo
@@ -15,11 +17,19 @@ from omni_core.runtime.pool import Pool
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.stage_errors import name_stage_in
 from omni_core.runtime.threads import submit_to_new_thread
+from omni_core.weights.memory.reclaim import reclaim
 
 log = logging.getLogger("omni_core")
 
+T = TypeVar("T")
+
 _LONGEST_PAUSE_SECONDS = 600
 _MAX_DOUBLINGS = 20
+_JOIN_SECONDS = 0.05
+
+
+class _DeadlineError(StageError):
+    """The replica was still starting, falling asleep or waking when the wait for it ended."""
 
 
 class Supervisor:
@@ -41,13 +51,23 @@ class Supervisor:
         self._make_executor = make_executor
         self._coordinator = coordinator
         self._closed: Future[Any] = Future()  # A future, so that one wait can cover a start too.
+        self._asleep: Future[Any] = Future()
+        """It is done from when the replica is put to sleep. Each waking makes a new one."""
+        self._watcher: threading.Thread | None = None
         self._lock = threading.Lock()
 
     @property
     def live_replica(self) -> Replica | None:
-        """Is its replica, unless that has yet to start, or has been lost."""
+        """Is its replica, unless that has yet to start, has been lost, or is asleep."""
         replica = self.replica
         return replica if replica is not None and replica.loss is None else None
+
+    @property
+    def sleep_level(self) -> int | None:
+        """Is 1 while it sleeps with its weights on the host, 2 without them, and None if awake."""
+        if not self._asleep.done():
+            return None
+        return 1 if _is_alive(self.executor) else 2
 
     def launch(self) -> None:
         """Creates the executor. A worker then imports its libraries while other stages start."""
@@ -56,10 +76,61 @@ class Supervisor:
                 raise OmniError("It has been closed.")
             self.executor = self._make_executor()
 
-    def start(self, has_deadline: bool) -> None:
+    def start(self) -> None:
         """Loads the launched replica, and watches it from then on."""
+        # Without a deadline a model loads on the caller's own thread, where Ctrl-C can stop it.
+        config = self.pool.config
+        has_deadline = not config.in_process or not config.is_core_default("stage_init_timeout")
         self._load(has_deadline)
-        threading.Thread(target=self._watch, name="omni-supervisor", daemon=True).start()
+        self._start_watching()
+
+    def sleep(self, level: int) -> int:
+        """Frees the replica's device, and returns how many bytes that freed, if it can tell.
+
+        The replica must have no work. At level 2, or if level 1 fails, it is closed.
+        """
+        was_asleep = self._asleep.done()
+        replica = self._stop_watching()
+        executor = self.executor
+        if level == 1 and was_asleep and _is_alive(executor):
+            return 0
+        hung = replica is not None and replica.hung
+        if level == 1 and executor is not None and replica is not None and replica.loss is None:
+            try:
+                return self._within_deadline(executor.sleep, "omni-sleep")
+            except Exception as error:
+                hung = isinstance(error, _DeadlineError)
+                cause = summarize(error).rstrip(".")
+                log.warning("%s sleeps at level 2, since %s.", self.pool.title, cause)
+        return self._discard_executor(hung)
+
+    def wake(self) -> None:
+        """Brings a sleeping replica back. One that was closed, or has died, is started again."""
+        if self._asleep.done() and not self._wake_in_place():
+            self._asleep = Future()
+            self.launch()
+            self.start()
+
+    def _wake_in_place(self) -> bool:
+        """Returns False if the replica no longer has its weights, or is lost as it wakes."""
+        executor = self.executor
+        if executor is None:
+            return False
+        try:
+            executor.heartbeat()
+            self._within_deadline(executor.wake, "omni-wake")
+        except Exception as error:
+            if _is_alive(executor) and not isinstance(error, StageError):
+                raise
+            cause = summarize(error).rstrip(".")
+            log.warning("%s lost replica %d in its sleep: %s.", self.pool.title, self.index, cause)
+            self.restarts += 1
+            self._discard_executor(hung=isinstance(error, _DeadlineError))
+            return False
+        self._asleep = Future()
+        self._register(executor, self.pool.info)
+        self._start_watching()
+        return True
 
     def close(self) -> None:
         """Ends the replica for good."""
@@ -79,7 +150,8 @@ class Supervisor:
         if executor is None:
             raise OmniError("It has been closed.")
         try:
-            info = self._start_within_deadline(executor) if has_deadline else executor.start()
+            start = partial(self._within_deadline, executor.start, "omni-start", self._asleep)
+            info = start() if has_deadline else executor.start()
         except StageError as error:
             raise StageError(f"{self.pool.title} could not start: {error}.") from error
         except Exception as error:
@@ -87,20 +159,46 @@ class Supervisor:
                 name_stage_in(error, self.pool.title)
             raise
         self.pool.info = info
+        self._register(executor, info)
+
+    def _register(self, executor: Executor, info: StageInfo) -> None:
         self.replica = Replica(self.pool.config.stage_id, executor, info, self.pool.limits)
         self._coordinator.register(self.replica)
 
-    def _start_within_deadline(self, executor: Executor) -> StageInfo:
+    def _within_deadline(self, work: Callable[[], T], name: str, *interruptions: Future[Any]) -> T:
         seconds = self.pool.limits.stage_init_timeout
-        started = submit_to_new_thread(executor.start, "omni-start")
-        wait([started, self._closed], seconds, FIRST_COMPLETED)
-        if not started.done():
-            raise StageError(f"it took over {seconds:g} s. Raise --stage-init-timeout")
-        return started.result()
+        working = submit_to_new_thread(work, name)
+        wait([working, self._closed, *interruptions], seconds, FIRST_COMPLETED)
+        if not working.done() and self._closed.done():
+            raise _DeadlineError("it has been closed")
+        if not working.done():
+            raise _DeadlineError(f"it took over {seconds:g} s. Raise --stage-init-timeout")
+        return working.result()
+
+    def _start_watching(self) -> None:
+        self._watcher = threading.Thread(target=self._watch, name="omni-supervisor", daemon=True)
+        self._watcher.start()
+
+    def _stop_watching(self) -> Replica | None:
+        """Ends the heartbeats' checks and any restart, and returns the replica that it had."""
+        if not self._asleep.done():
+            self._asleep.set_result(None)
+        while self._watcher is not None and self._watcher.is_alive():
+            if self.replica is not None:  # A restart may bring another at the last moment.
+                self.replica.ended.set()
+            self._watcher.join(_JOIN_SECONDS)
+        replica, self.replica = self.replica, None
+        if replica is not None:
+            self._coordinator.withdraw(replica)
+        self.pool.given_up.pop(self.index, None)
+        return replica
+
+    def _is_wanted(self) -> bool:
+        return not (self._closed.done() or self._asleep.done())
 
     def _watch(self) -> None:
         attempts = 0
-        while self.replica is not None and not self._closed.done():
+        while self.replica is not None and self._is_wanted():
             replica = self.replica
             replica.ended.wait()
             self._coordinator.withdraw(replica)
@@ -111,7 +209,7 @@ class Supervisor:
                 attempts = 0
             reason = replica.loss
             hung = replica.hung
-            while reason and not self._closed.done():
+            while reason and self._is_wanted():
                 log.warning("%s lost replica %d: %s.", self.pool.title, self.index, reason)
                 attempts += 1
                 reason = self._restart(reason, hung, attempts)
@@ -130,7 +228,10 @@ class Supervisor:
             self._release_executor(hung)
             if attempts_past_limit > 0:
                 pause = limits.breaker_cooldown * 2 ** min(attempts_past_limit - 1, _MAX_DOUBLINGS)
-                wait([self._closed], min(pause, _LONGEST_PAUSE_SECONDS))
+                pause = min(pause, _LONGEST_PAUSE_SECONDS)
+                wait([self._closed, self._asleep], pause, FIRST_COMPLETED)
+            if not self._is_wanted():
+                return reason
             self.launch()
             self.restarts += 1
             self._load(has_deadline=True)
@@ -147,3 +248,30 @@ class Supervisor:
             # The old model must go before the new one loads, and a server has frozen it.
             gc.unfreeze()
             gc.collect()
+
+    def _discard_executor(self, hung: bool) -> int:
+        """Closes the executor, and returns the bytes that this freed, if it is in this process."""
+        executor, self.executor = self.executor, None
+        if executor is None:
+            return 0
+        if not self.pool.config.in_process:
+            executor.close(hung)
+            return 0
+        platform = open_platform(self.pool.config.platform).platform
+        free_before = platform.memory()[0]
+        try:
+            executor.close(hung)
+        except Exception as error:  # It is dropped all the same.
+            log.warning("%s failed to close: %s", self.pool.title, summarize(error))
+        reclaim(platform, also_frozen=True)
+        return max(platform.memory()[0] - free_before, 0)
+
+
+def _is_alive(executor: Executor | None) -> bool:
+    if executor is None:
+        return False
+    try:
+        executor.heartbeat()
+    except StageError:
+        return False
+    return True

@@ -43,6 +43,28 @@ def check_access(connection: HTTPConnection, settings: ServerSettings) -> None:
         )
 
 
+def check_operator(connection: HTTPConnection, settings: ServerSettings) -> None:
+    """Raises a 403 unless a client that passed `check_access` may also stop the service.
+
+    No other site's page may, and without a key only a client on this machine may.
+    """
+    host = connection.headers.get("host", "").lower()
+    if _is_from_another_site(connection, host, connection.headers.get("origin", "").lower()):
+        raise ApiError(
+            "Another site's page may not call this route, even with --allow-origin. Call it from "
+            "a program.",
+            403,
+            "origin_not_allowed",
+        )
+    if settings.api_key is None and not _is_on_this_machine(connection):
+        raise ApiError(
+            "Without an API key, only a client on the server's own loopback may call this route. "
+            f"Start the server with a key in {KEY_VARIABLE}.",
+            403,
+            "api_key_required",
+        )
+
+
 def has_key(connection: HTTPConnection, settings: ServerSettings) -> bool:
     """Says whether the client gave the right API key, or the server needs none."""
     if settings.api_key is None:
@@ -70,6 +92,14 @@ def _is_from_another_site(connection: HTTPConnection, host: str, origin: str) ->
         return site != "same-origin" and origin not in (f"http://{host}", f"https://{host}")
     # Another site may link to the playground's page.
     return site in ("cross-site", "same-site") and connection.scope["path"] != "/"
+
+
+def _is_on_this_machine(connection: HTTPConnection) -> bool:
+    """Behind a proxy on this machine, uvicorn gives the address in X-Forwarded-For."""
+    with suppress(ValueError):
+        address = ipaddress.ip_address(connection.client.host if connection.client else "")
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    return False
 
 
 def _is_allowed_host(host: str, settings: ServerSettings) -> bool:

@@ -14,6 +14,7 @@ from omni_core.server import (
     images,
     operations,
     playground,
+    sleep,
     speech,
     transcriptions,
     videos,
@@ -41,7 +42,7 @@ def build_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.jobs = videos.open_jobs(service)
     model_routes = (chat, images, videos, speech, transcriptions, actions, realtime)
-    for module in (*model_routes, operations, playground):
+    for module in (*model_routes, operations, sleep, playground):
         app.include_router(module.router)
     app.add_middleware(RequestMiddleware, service=service)
     if service.settings.allow_origin:

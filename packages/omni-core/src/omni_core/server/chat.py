@@ -24,7 +24,7 @@ from omni_core.server.client_options import vet_options
 from omni_core.server.errors import ApiError
 from omni_core.server.messages import ChatMessage, read_chat
 from omni_core.server.replies import EventStreamResponse, JsonResponse
-from omni_core.server.service import Served, needs
+from omni_core.server.service import Served, keep_awake_for_request, needs
 from omni_core.server.voices import Voice, voice_options
 
 router = APIRouter(dependencies=[needs("chat", "spoken chat", "images")])
@@ -92,6 +92,8 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
     usual_modality: Modality = "text" if "chat" in model.routes else "image"
     modalities = set(body.modalities or [usual_modality])
     route = service.route(_ability_for(body, modalities), body.model)
+    # Its recordings are transcribed first, and a sleep must not come between that and the answer.
+    keep_awake_for_request(route)
     n = body.n or 1
     service.check_limit("max_n", n, "n")
     options = body.options()

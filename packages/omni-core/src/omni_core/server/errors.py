@@ -11,7 +11,14 @@ from starlette.exceptions import HTTPException
 from omni_core.api import InputError, OmniError
 from omni_core.config.private_log import describe_error
 from omni_core.plugin.errors import ContextLengthError, summarize
-from omni_core.runtime.executors.base import BusyError, StageError, StageUnavailableError
+from omni_core.runtime.executors.base import (
+    BusyError,
+    StageAsleepError,
+    StageError,
+    StageUnavailableError,
+    StillBusyError,
+    WakeError,
+)
 from omni_core.server.logs import log, request_id
 
 _MAX_MESSAGE_LENGTH = 2000
@@ -66,6 +73,13 @@ def api_error(error: BaseException) -> ApiError:
             return ApiError(summarize(error))
         case BusyError():
             return ApiError(summarize(error), 429, "queue_full")
+        case StageAsleepError():
+            return ApiError(summarize(error), 503, "stage_asleep")
+        case StillBusyError():
+            return ApiError(summarize(error), 409, "stage_busy")
+        case WakeError():
+            log.error("%s", describe_error(error))
+            return ApiError(summarize(error), 503, "wake_failed")
         case StageUnavailableError():
             return ApiError(summarize(error), 503, "stage_down")
         case RequestValidationError():

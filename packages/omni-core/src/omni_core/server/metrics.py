@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from omni_core.api import Audio, Chunk, Text
 from omni_core.runtime.pipeline import Pipeline
+from omni_core.runtime.sleep_gate import SleepState
 
 _BUCKET_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, 1800)
 _STAGE_LABELS = ("stage", "kind")
@@ -77,7 +78,10 @@ class Metrics(Collector):
     def _stage_metrics(self, stages: Sequence[_StageStatus]) -> list[Metric]:
         queued = _gauge("queue_depth", "Requests that wait for a stage.", *_STAGE_LABELS)
         running = _gauge("running_requests", "Requests in a stage.", *_STAGE_LABELS)
-        healthy = _gauge("stage_healthy", "1 while a stage takes requests.", *_STAGE_LABELS)
+        healthy = _gauge("stage_healthy", "0 while a stage is down.", *_STAGE_LABELS)
+        asleep = _gauge(
+            "stage_asleep", "1 from a call to sleep until it has woken.", *_STAGE_LABELS
+        )
         restarts = CounterMetricFamily(
             "omni_stage_restarts", "Of its replicas.", labels=_STAGE_LABELS
         )
@@ -95,10 +99,11 @@ class Metrics(Collector):
             queued.add_metric(labels, max(stage["requests"] - load, 0) + backlog)
             running.add_metric(labels, load)
             healthy.add_metric(labels, stage["healthy"])
+            asleep.add_metric(labels, stage["state"] != SleepState.AWAKE)
             restarts.add_metric(labels, sum(replica["restarts"] for replica in stage["replicas"]))
             for kernel in stage["retired_kernels"]:
                 retired.add_metric([*labels, kernel], 1)
-        return [queued, running, healthy, restarts, retired]
+        return [queued, running, healthy, asleep, restarts, retired]
 
     def _histogram(self, name: str, summary: str, *labels: str) -> Histogram:
         return Histogram(

@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from omni_core.server.access import has_key
 from omni_core.server.replies import JsonResponse
-from omni_core.server.service import Served, Service
+from omni_core.server.service import Served, Service, is_awake
 
 router = APIRouter()
 
@@ -29,9 +29,10 @@ async def retrieve_model(service: Served, model: str) -> JsonResponse:
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
-async def health(service: Served, request: Request) -> JsonResponse:
+async def health(service: Served, request: Request, ready: bool = False) -> JsonResponse:
     """Answers 200, or 503 while a stage is down, no video job can start, or the server drains.
 
+    Sleep is no fault, so only with `ready` is it 503 while sleep leaves no route to serve.
     The details, such as each stage's retired kernels, need the API key if there is one.
     """
     status = service.pipeline.status()
@@ -41,11 +42,12 @@ async def health(service: Served, request: Request) -> JsonResponse:
     if jobs is not None:
         details["video_jobs"] = {"healthy": jobs.fault is None, "error": jobs.fault}
         is_healthy = is_healthy and jobs.fault is None
-    state = "ok" if is_healthy else "down"
+    state = _wakefulness(service) if is_healthy else "down"
     if service.draining.is_set():
         state = "draining"
     shown = details if has_key(request, service.settings) else {}
-    return JsonResponse({"status": state, **shown}, 200 if state == "ok" else 503)
+    passes = state in ("ok", "partly_asleep") or (state == "asleep" and not ready)
+    return JsonResponse({"status": state, **shown}, 200 if passes else 503)
 
 
 @router.get("/metrics", response_class=Response)
@@ -55,11 +57,20 @@ async def metrics(service: Served) -> Response:
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
+def _wakefulness(service: Service) -> str:
+    if is_awake(service.pipeline.pools.values()):
+        return "ok"
+    routes = (route for model in service.models.values() for route in model.routes.values())
+    return "partly_asleep" if any(map(is_awake, routes)) else "asleep"
+
+
 def _describe_model(service: Service, name: str) -> dict[str, Any]:
+    routes = service.model(name).routes
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "omni",
-        "abilities": list(service.model(name).routes),
+        "abilities": list(routes),
+        "asleep": not all(map(is_awake, routes.values())),
     }

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,8 @@ from omni_core.config.server import ServerSettings, flag_of
 from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.runtime.model_names import stages_by_name, upstream_of
 from omni_core.runtime.omni import Omni, pipeline_of
+from omni_core.runtime.pool import Pool
+from omni_core.runtime.sleep_gate import Hold
 from omni_core.server.abilities import PATHS, Ability, Route, ServedModel, routes_of
 from omni_core.server.errors import ApiError
 from omni_core.server.metrics import Metrics
@@ -99,7 +101,7 @@ class Service:
     def route(self, ability: Ability, model: str | None = None) -> Route:
         """Returns the stages that serve an ability.
 
-        It refuses a full queue or a stage that is down, so call it before decoding any media.
+        It refuses a full queue or a stage that is down or asleep, so call it before decoding media.
         """
         return require_room(self.model(model).routes[self.require(ability, model=model)])
 
@@ -165,10 +167,27 @@ class Service:
 
 
 def require_room(route: Route) -> Route:
-    """Returns the route, or raises if one of its stages is down or has a full queue."""
+    """Returns the route, or raises if one of its stages is down, is asleep or has a full queue."""
     for pool in route:
         pool.check_room()
     return route
+
+
+def is_awake(stages: Iterable[Pool]) -> bool:
+    """Says whether none of these stages is asleep, or on its way there or back."""
+    return all(pool.gate.is_awake for pool in stages)
+
+
+def keeping_awake(route: Route) -> Hold:
+    """Makes a sleep wait for work that needs this route later, or raises if it is too late."""
+    return Hold(pool.gate for pool in route).for_this_task()
+
+
+def keep_awake_for_request(route: Route) -> None:
+    """Does as `keeping_awake` does, until the request's task ends. A stream outlasts its route."""
+    if request := asyncio.current_task():
+        hold = keeping_awake(route)
+        request.add_done_callback(lambda _: hold.release())
 
 
 async def _service(connection: HTTPConnection) -> Service:

@@ -32,6 +32,18 @@ class BusyError(StageUnavailableError):
     """The request was refused without being tried, since a stage's queue is full."""
 
 
+class StageAsleepError(StageUnavailableError):
+    """The request was refused without being tried, since a stage that it needs is asleep."""
+
+
+class StillBusyError(OmniError):
+    """No stage was put to sleep, since work that had been accepted did not end in time."""
+
+
+class WakeError(OmniError):
+    """A stage could not wake, as for lack of memory. It is still asleep, and can be woken later."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class StageInfo:
     """A StageInfo holds what a started `Stage` declares, in a form that can leave its process."""
@@ -130,6 +142,15 @@ class Executor(Protocol):
 
     def kernel_reports(self) -> Sequence[KernelReport]:
         """Asks each of the replica's ranks for what `explain` shows about it."""
+
+    def sleep(self) -> int:
+        """Has the stage leave its device and keep its weights, and returns the bytes that freed.
+
+        If this raises, as it does for a stage that has no such way, the replica must be closed.
+        """
+
+    def wake(self) -> None:
+        """Undoes `sleep`. If this raises, the replica is still asleep, unless it has died."""
 
     def close(self, hung: bool = False) -> None:
         """Ends the replica. Any thread may call this, at any time, and more than once.

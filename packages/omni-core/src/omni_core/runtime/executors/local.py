@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
@@ -14,6 +14,7 @@ from omni_core.api import (
     Connector,
     Cores,
     Notice,
+    OmniError,
     Picture,
     Progress,
     Request,
@@ -24,6 +25,7 @@ from omni_core.config.deploy.resolved import SHARED_MEMORY, ConnectorConfig, Sta
 from omni_core.integrations.explain import KernelReport, report_on_stage
 from omni_core.kernels.platforms import open_platform
 from omni_core.kernels.thread_state import ThreadState
+from omni_core.plugin.errors import summarize
 from omni_core.runtime.device_dtype import fit_dtype
 from omni_core.runtime.executors.base import (
     ChunkRef,
@@ -39,6 +41,8 @@ from omni_core.runtime.sharing import SharedDevice, with_share
 from omni_core.runtime.stage_loading import open_connector, open_stage
 from omni_core.runtime.stage_providers import provider_of
 from omni_core.runtime.threads import ThreadPool
+from omni_core.weights.memory.heap import trim
+from omni_core.weights.memory.reclaim import reclaim
 
 C = TypeVar("C", bound=Chunk)
 
@@ -74,6 +78,7 @@ class LocalExecutor(Executor):
         self._cleanup = ExitStack()
         self._is_closed = False
         self._heartbeat_numbers = count()
+        self._wake_stage: Callable[[], None] | None = None
 
     def start(self) -> StageInfo:
         config = self._setup.config
@@ -150,9 +155,32 @@ class LocalExecutor(Executor):
         defaults = fit_dtype(self._setup.config, self._selector).defaults_in_force()
         return [replace(report, defaults=defaults)]
 
+    def sleep(self) -> int:
+        platform = self._selector.platform
+        free_before = platform.memory()[0]
+        self._wake_stage = self._live_stage().sleep()
+        if self._wake_stage is None:
+            raise OmniError("this kind of stage has no other way to free its device")
+        reclaim(platform)
+        return max(platform.memory()[0] - free_before, 0)
+
+    def wake(self) -> None:
+        if self._wake_stage is None:
+            raise StageError("it has been closed")
+        try:
+            self._wake_stage()
+        except Exception as error:
+            failure = OmniError(summarize(error))  # Its traceback holds what had been moved back.
+        else:
+            self._wake_stage = None
+            trim()
+            return
+        reclaim(self._selector.platform)
+        raise failure
+
     def close(self, hung: bool = False) -> None:
         self._is_closed = True
-        self.stage = None
+        self.stage = self._wake_stage = None
         self.model_threads.retire()
         cleanup = self._cleanup.pop_all()
         if hung:  # A thread cannot be killed, so it is left behind.

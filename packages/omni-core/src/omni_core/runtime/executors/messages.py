@@ -50,6 +50,14 @@ class ReportCall(NamedTuple):
     """A ReportCall asks the worker for its kernel reports."""
 
 
+class SleepCall(NamedTuple):
+    """A SleepCall asks the worker's stage to sleep. It answers the bytes freed, or an error."""
+
+
+class WakeCall(NamedTuple):
+    """A WakeCall asks the worker's stage to wake. It answers None, or an error."""
+
+
 class ChunkBatch(NamedTuple):
     """A ChunkBatch holds what a worker's requests have emitted since the last one, in order."""
 

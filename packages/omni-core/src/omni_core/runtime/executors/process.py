@@ -39,7 +39,9 @@ from omni_core.runtime.executors.messages import (
     NewCall,
     ReportCall,
     RunCall,
+    SleepCall,
     StopRun,
+    WakeCall,
     unpack_chunk,
 )
 from omni_core.runtime.executors.placement import WorkerPlacement
@@ -117,6 +119,15 @@ class ProcessExecutor(Executor):
         with self._call(ReportCall()) as channel:
             reports: list[KernelReport] = raise_if_error(channel.receive())
         return reports
+
+    def sleep(self) -> int:
+        with self._call(SleepCall()) as channel:
+            freed_bytes: int = raise_if_error(channel.receive())
+        return freed_bytes
+
+    def wake(self) -> None:
+        with self._call(WakeCall()) as channel:
+            raise_if_error(channel.receive())
 
     def close(self, hung: bool = False) -> None:
         with self._close_lock:
@@ -204,7 +215,9 @@ class ProcessExecutor(Executor):
 
     @contextmanager
     def _call(
-        self, call: CheckCall | RunCall | ReportCall, run_number: int | None = None
+        self,
+        call: CheckCall | RunCall | ReportCall | SleepCall | WakeCall,
+        run_number: int | None = None,
     ) -> Iterator[Channel]:
         """Sends a call on a new channel, and gives that channel for the replies."""
         with (

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from omni_core.api import Chunk, InputError, Request
+from omni_core.api import Chunk, InputError, OmniError, Request
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.parallel import RankAssignment
 from omni_core.integrations.explain import KernelReport
@@ -105,6 +105,27 @@ class RanksExecutor(Executor):
 
     def kernel_reports(self) -> list[KernelReport]:
         return [report for rank in self.ranks for report in rank.kernel_reports()]
+
+    def sleep(self) -> int:
+        """Has the ranks sleep in turn, so that each sees what the others have left of the host.
+
+        The first goes first, since the others may be in a step for as long as it is.
+        """
+        return sum(rank.sleep() for rank in self.ranks)
+
+    def wake(self) -> None:
+        wakes = [submit_to_new_thread(rank.wake, "omni-wake") for rank in self.ranks]
+        errors = [wake.exception() for wake in wakes]
+        failure = next(filter(None, errors), None)
+        if failure is None:
+            return
+        try:
+            for rank, error in zip(self.ranks, errors, strict=True):
+                if error is None:
+                    rank.sleep()
+        except OmniError as error:
+            self._cause_of_death = f"only some of its ranks woke ({error})"
+        raise failure
 
     def close(self, hung: bool = False) -> None:
         with self._cleanup.pop_all():

@@ -36,7 +36,9 @@ from omni_core.runtime.executors.messages import (
     NewCall,
     ReportCall,
     RunCall,
+    SleepCall,
     StopRun,
+    WakeCall,
 )
 from omni_core.runtime.executors.outbox import Outbox, WorkerEmitter
 
@@ -164,6 +166,10 @@ def _answer(channel: Channel, executor: LocalExecutor) -> None:
                     executor.check(request)
                 case ReportCall():
                     reply = executor.kernel_reports()
+                case SleepCall():
+                    reply = executor.sleep()
+                case WakeCall():
+                    executor.wake()
         except BaseException as error:
             reply = portable(error)
         threads.offer_this_thread()

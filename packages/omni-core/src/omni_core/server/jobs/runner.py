@@ -12,7 +12,7 @@ from omni_core.api import OmniError, Progress, Tensors, Video
 from omni_core.config.private_log import describe_error
 from omni_core.media.images import decode_image
 from omni_core.media.video import write_video
-from omni_core.runtime.executors.base import StageUnavailableError
+from omni_core.runtime.executors.base import StageAsleepError, StageUnavailableError
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.result import Result, collect
 from omni_core.server.abilities import Route
@@ -25,7 +25,7 @@ from omni_core.server.jobs.stores import JobStores, run_on_store
 from omni_core.server.logs import log, request_id
 from omni_core.server.lora_folder import loras_in
 from omni_core.server.notices import notices_field
-from omni_core.server.service import Service, require_room
+from omni_core.server.service import Service, keeping_awake, require_room
 
 INPUT_UPLOAD = "input_reference"
 """The name of the one upload that is the request's input. The others are options."""
@@ -163,10 +163,13 @@ class JobRunner:
         request_id.set(job_id)
         with self._service.working():
             try:
-                if order := await run_on_store(store.begin, job_id):
-                    result = await self._generate(job_id, order, route)
-                    await run_on_store(self._store_video, job_id, store, result, order.video)
-                    log.info("The video is ready.")
+                with keeping_awake(route):
+                    if order := await run_on_store(store.begin, job_id):
+                        result = await self._generate(job_id, order, route)
+                        await run_on_store(self._store_video, job_id, store, result, order.video)
+                        log.info("The video is ready.")
+            except StageAsleepError:
+                pass  # It has not begun, and stays in the queue until the stage wakes.
             except Exception as error:
                 await self._requeue_or_fail(job_id, store, route, error)
 

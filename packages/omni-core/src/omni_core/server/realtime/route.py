@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from fastapi import APIRouter, FastAPI, WebSocket, status
 
+from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError, api_error, shutting_down
 from omni_core.server.realtime.duplex import duplex_pool
 from omni_core.server.realtime.event_socket import EventSocket, first_of
@@ -51,9 +52,13 @@ class LiveSessions:
         if pool := duplex_pool(service):
             # Each session is one request, which stays in the stage until the session ends.
             max_sessions = min(max_sessions, pool.capacity)
+            route: Route = (pool,)
         else:
-            service.require("spoken chat", "chat", "transcription", model=model)
+            ability = service.require("spoken chat", "chat", "transcription", model=model)
+            route = service.model(model).routes[ability]
         service.model(model)  # It refuses a name that is not served.
+        for stage in route:
+            stage.gate.check()
         if self._count >= max_sessions:
             await asyncio.sleep(_POLL_SECONDS)  # This client may have closed one just now.
         if self._count >= max_sessions:
@@ -102,7 +107,7 @@ class LiveSessions:
 
     async def _open(self, session: LiveSession) -> None:
         """Warms the stages up. This follows the handshake, for which clients wait only briefly."""
-        pools = self._service.pipeline.pools.values()
+        pools = [pool for pool in self._service.pipeline.pools.values() if pool.gate.is_awake]
         is_cold = not all(pool.live and self._warm_replicas.issuperset(pool.live) for pool in pools)
         setting = "cold_open_timeout_s" if is_cold else "open_timeout_s"
         seconds = getattr(self._limits, setting)

@@ -252,9 +252,11 @@ class LiveSession:
             )
 
     def _check_room_for_turn(self) -> None:
-        """Refuses another turn while the server drains, or too many await transcription."""
+        """Refuses another turn while the server drains or sleeps, or too many are waiting."""
         if self._service.draining.is_set():
             raise shutting_down()
+        if isinstance(self.speaker, TurnSpeaker):
+            self.speaker.check_can_hear(self._settings)
         limit = self._limits.max_pending_turns_per_session
         if isinstance(self.speaker, TurnSpeaker) and len(self.speaker.pending_bytes()) >= limit:
             raise ApiError(

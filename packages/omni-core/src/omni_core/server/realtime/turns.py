@@ -24,7 +24,7 @@ from omni_core.server.realtime.events import SessionSettings, Transcription
 from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.realtime.speaker import Speaker, options_of
-from omni_core.server.service import Service, require_room
+from omni_core.server.service import Service, keeping_awake, require_room
 from omni_core.server.voices import default_voice, reads_option
 
 _TRANSCRIPTION_EVENT = "conversation.item.input_audio_transcription"
@@ -108,6 +108,11 @@ class TurnSpeaker(Speaker):
             ability: Ability = "spoken chat" if settings.speaks else "chat"
             self.service.require(ability, model=self.model.name)
 
+    def check_can_hear(self, settings: SessionSettings) -> None:
+        """Raises while the transcriber is asleep, so that the input buffer keeps its audio."""
+        for pool in self._transcriber_of(settings):
+            pool.gate.check()
+
     def pending_bytes(self) -> list[int]:
         return list(self._untranscribed_bytes.values())
 
@@ -136,6 +141,9 @@ class TurnSpeaker(Speaker):
             return self._default_transcriber
         return named.routes.get("transcription", self._default_transcriber)
 
+    def _transcriber_of(self, settings: SessionSettings) -> Route:
+        return self._requested_transcriber(settings.audio.input.transcription or Transcription())
+
     async def _prepare_transcription(
         self, audio: Audio, settings: SessionSettings
     ) -> AsyncRequestStream:
@@ -159,12 +167,13 @@ class TurnSpeaker(Speaker):
 
         failure = None
         try:
-            async with self._transcription_lock:
-                with await self._prepare_transcription(audio, settings) as stream:
-                    async for chunk in stream:
-                        if isinstance(chunk, Text) and chunk.text:
-                            item.text += chunk.text
-                            announce("delta", delta=chunk.text)
+            with keeping_awake(self._transcriber_of(settings)):
+                async with self._transcription_lock:
+                    with await self._prepare_transcription(audio, settings) as stream:
+                        async for chunk in stream:
+                            if isinstance(chunk, Text) and chunk.text:
+                                item.text += chunk.text
+                                announce("delta", delta=chunk.text)
         except Exception as error:
             failure = api_error(error)
             # A copy has no traceback, which would keep the audio in memory.
@@ -178,25 +187,32 @@ class TurnSpeaker(Speaker):
 
     async def _answer(self, response: LiveResponse, items: list[Item]) -> None:
         try:
-            tasks = [item.transcription_task for item in items if item.transcription_task]
-            if tasks:
-                await asyncio.wait(tasks)
-            items = [item for item in items if item in self.conversation.items]
-            last_task = items[-1].transcription_task if items else None
-            failure = last_task.result() if last_task else None
-            if failure:
-                raise failure
-            # Audio with no words gets an empty answer, unless an earlier question is unanswered.
-            roles = [item.role for item in items if item.text.strip()]
-            has_open_question = roles[-1:] == ["user"]
-            if not last_task or has_open_question:
-                with await self._prepare_within_context(response.settings, items) as stream:
-                    async for chunk in stream:
-                        await response.add(chunk)
-                self._make_room(response, items)
+            # The turn has been accepted, so a sleep must wait for its answer too.
+            with keeping_awake(
+                self._spoken_route if response.settings.speaks else self._chat_route
+            ):
+                await self._answer_when_heard(response, items)
             await response.complete()
         except Exception as error:
             response.fail(error)
+
+    async def _answer_when_heard(self, response: LiveResponse, items: list[Item]) -> None:
+        tasks = [item.transcription_task for item in items if item.transcription_task]
+        if tasks:
+            await asyncio.wait(tasks)
+        items = [item for item in items if item in self.conversation.items]
+        last_task = items[-1].transcription_task if items else None
+        failure = last_task.result() if last_task else None
+        if failure:
+            raise failure
+        # Audio with no words gets an empty answer, unless an earlier question is unanswered.
+        roles = [item.role for item in items if item.text.strip()]
+        has_open_question = roles[-1:] == ["user"]
+        if not last_task or has_open_question:
+            with await self._prepare_within_context(response.settings, items) as stream:
+                async for chunk in stream:
+                    await response.add(chunk)
+            self._make_room(response, items)
 
     async def _prepare_answer(
         self, settings: SessionSettings, items: Sequence[Item]

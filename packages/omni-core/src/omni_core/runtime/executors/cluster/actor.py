@@ -237,6 +237,14 @@ class ReplicaActor:
         """Returns what `explain` shows about this rank."""
         return await _on_thread(lambda: pack(self._executor.kernel_reports()))
 
+    async def sleep(self) -> int | OmniError:
+        """Has the stage leave its device, and returns the bytes that freed."""
+        return await _on_thread(self._executor.sleep)
+
+    async def wake(self) -> OmniError | None:
+        """Has the stage take its device again."""
+        return await _on_thread(self._executor.wake)
+
     async def run(self, number: int, task: Packed, upstream: list[Packed] | bool) -> ActorBatch:
         """Starts a request, and returns its first news.
 

@@ -122,6 +122,15 @@ class RayExecutor(Executor):
             reports: list[KernelReport] = unpack(packed, self._check_alive)
         return reports
 
+    def sleep(self) -> int:
+        with self._noticing_death():
+            freed_bytes: int = raise_if_error(self._ask("sleep"))
+        return freed_bytes
+
+    def wake(self) -> None:
+        with self._noticing_death():
+            raise_if_error(self._ask("wake"))
+
     def close(self, hung: bool = False) -> None:
         with self._lock, suppress(DisconnectedError, ray.exceptions.RayError):
             is_healthy = self._info is not None and not (hung or self._cause_of_death)
