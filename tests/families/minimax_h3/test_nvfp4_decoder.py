@@ -83,9 +83,8 @@ def test_it_decodes_as_the_stock_vae_with_the_same_weights(folder, tmp_path, dep
     source = tmp_path / FILE_NAME if settings else {"model": str(tmp_path)}
     with Omni(folder, video_vae_decoder=source, **settings) as omni:
         ours = h3.made(omni.generate(h3.PROMPT, seed=1, **SMALL)[0])
-        assert [layer.format_name for layer in quantized_layers(omni.pipeline.vae).values()] == [
-            "nvfp4"
-        ] * 6 * depth
+        layers = quantized_layers(omni.components["vae"]).values()
+        assert [layer.format_name for layer in layers] == ["nvfp4"] * 6 * depth
     assert h3.agree(ours, h3.expected(stock, **SMALL))
     assert not h3.agree(ours, original)
 
@@ -93,13 +92,13 @@ def test_it_decodes_as_the_stock_vae_with_the_same_weights(folder, tmp_path, dep
 def test_the_plan_counts_the_packed_weights(folder, tmp_path, capsys):
     save_decoder(folder, tmp_path / FILE_NAME, 2)
 
-    def vae_bytes(*flags):
+    def weight_bytes(*flags):
         assert main(["plan", str(folder), "--json", *flags]) == 0
         (stage,) = json.loads(capsys.readouterr().out)["stages"]
-        return stage["memory"]["components"]["vae"]
+        return stage["weight_bytes"]
 
     matrices = 2 * (4 + 8 + 4) * 64 * 64
-    saved = vae_bytes() - vae_bytes("--video-vae-decoder", str(tmp_path))
+    saved = weight_bytes() - weight_bytes("--video-vae-decoder", str(tmp_path))
     assert saved == pytest.approx(matrices * (4 - 4.5 / 8), rel=0.03)
 
 

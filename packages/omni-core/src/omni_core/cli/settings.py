@@ -18,7 +18,8 @@ def settings_of(arguments: Namespace) -> dict[str, Any]:
     settings = {name: typed[name] for name in SPELLINGS if name in typed}
     # A file may hold the other half of a pair, such as the backend for --cache-config.
     checkable = settings if runs_on_flags_alone(arguments) else {"lora": settings.get("lora")}
-    for lora in resolve(checkable).lora:
+    # Only the deployment's resolver knows the entries that families add to `cache_config`.
+    for lora in resolve(checkable | {"cache_config": None}).lora:
         locate(lora)
     for name in (*_OTHER_SETTINGS, *KEY_FLAGS):
         if name in typed:
