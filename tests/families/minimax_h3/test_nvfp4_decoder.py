@@ -83,7 +83,7 @@ def test_it_decodes_as_the_stock_vae_with_the_same_weights(folder, tmp_path, dep
     source = tmp_path / FILE_NAME if settings else {"model": str(tmp_path)}
     with Omni(folder, video_vae_decoder=source, **settings) as omni:
         ours = h3.made(omni.generate(h3.PROMPT, seed=1, **SMALL)[0])
-        layers = quantized_layers(omni.components["vae"]).values()
+        layers = quantized_layers(omni).values()
         assert [layer.format_name for layer in layers] == ["nvfp4"] * 6 * depth
     assert h3.agree(ours, h3.expected(stock, **SMALL))
     assert not h3.agree(ours, original)

@@ -110,7 +110,7 @@ def test_what_only_euler_suits_is_refused(folder, tmp_path):
     adapter = seeded.save_adapter(tmp_path / "fast.safetensors", seeded.adapter_tensors(folder))
     with Omni(folder, lora=adapter) as omni, pytest.raises(InputError, match="`sampler`"):
         omni.generate(h3.PROMPT, sampler="res_multistep", **h3.SMALL)
-    with Omni(folder, cache="first_block_cache") as omni, pytest.raises(InputError, match="heun"):
+    with Omni(folder, cache="taylorseer_cache") as omni, pytest.raises(InputError, match="heun"):
         omni.generate(h3.PROMPT, sampler="heun", **h3.SMALL)
 
     edit_json(folder / "scheduler/scheduler_config.json", stochastic_sampling=True)

@@ -81,6 +81,7 @@ KEY_FLAGS: Mapping[str, Mapping[str, Any]] = {
     "diffusion_attention_backend": {"metavar": "NAME"},
     "trust_remote_code": {},
     "allow_pickle": {},
+    "enable_sleep_mode": {},
 }
 """The deploy keys that are flags too, each with what its declaration does not tell argparse."""
 

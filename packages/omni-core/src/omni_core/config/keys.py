@@ -99,6 +99,9 @@ class SharedKeys(Section):
     )
     max_queued_requests: Count | None = key("How many requests may wait for a stage", 256)
     max_queued_chunks: Count | None = key("How many chunks may wait for a slow reader", 64)
+    enable_sleep_mode: bool | None = key(
+        "Let the server's clients put the stage to sleep and wake it", False
+    )
 
 
 class PlacementKeys(Section):
