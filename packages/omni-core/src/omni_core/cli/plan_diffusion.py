@@ -19,7 +19,7 @@ from omni_core.runtime import recognition
 from omni_core.runtime.stage_loading import diffusion_class_of
 from omni_core.runtime.stage_providers import plugin_provider, provider_of
 from omni_core.runtime.tenants import estimate_of
-from omni_core.stages.diffusion.planning import available_memory, make_planner
+from omni_core.stages.diffusion.planning import available_memory, describe_division, make_planner
 from omni_core.stages.diffusion.stage import DiffusionStage
 from omni_core.weights.offload.choice import check_name
 from omni_core.weights.offload.group import has_device_memory
@@ -49,6 +49,7 @@ class DiffusionReport:
         platform: Any = self._selector.platform if self._selector else backend.record.factory()
         self._platform: Platform = platform
         self._planner: Planner | None = None
+        self._division: list[str] = []
         self._is_other_stage = False
         self._note: str | None = None
         """Why there is no memory plan, or how far it can be trusted."""
@@ -79,6 +80,9 @@ class DiffusionReport:
             plan = planner.for_request(self._options, samples)
             self.report |= _memory_report(self._stage, planner, plan, self._dtype)
             self.rows += _memory_rows(self._stage, planner, plan, self._dtype)
+            if self._division:
+                self.report["weight_division"] = self._division
+                self.rows += [("ranks", line) for line in self._division]
             self._add_note()
             self._add_vae_kernel(planner, plan)
         self._add_kernels()
@@ -112,6 +116,7 @@ class DiffusionReport:
             available,
             stage.parallel,
         )
+        self._division = describe_division(checkpoint.skeletons, stage.parallel)
 
     def _available(self, device_memory: int | None) -> float:
         stage = self._stage

@@ -97,7 +97,9 @@ class _DividedGuidance:
         self.first_call: _FirstCall | None = None
         """The call that waits for its second, if there is one."""
         self._plan = plan
-        self._has_one_rank_per_branch = mesh.parallel.denoisers == _BRANCHES
+        self._shares_weights = mesh.parallel.hsdp_shards > 1
+        self._runs_alone = mesh.parallel.denoisers == _BRANCHES and not self._shares_weights
+        """Whether no other rank waits for this one inside a call of the denoiser."""
         self._group = mesh.cfg
 
     def wrap(self, model: nn.Module) -> None:
@@ -157,6 +159,8 @@ class _DividedGuidance:
 
         def fetch(index: int) -> Any:
             if not first_call.is_shared:  # Its result is needed, and no second call has come.
+                if self._shares_weights and self._group.rank == 1:
+                    run()  # The first rank is waiting in its call for this rank's shards.
                 self._share(first_call, None)
             return tree_leaves(first_call.outcome)[index]
 
@@ -179,9 +183,9 @@ class _DividedGuidance:
 
     def _attempt(self, run: Callable[[], Any]) -> Any:
         """Returns the call's result, or its error for the other branch's rank to hear of."""
-        if self._has_one_rank_per_branch:
+        if self._runs_alone:
             return result_or_error(run)
-        # This branch's other ranks may be waiting inside the call, and only raising ends that wait.
+        # Other ranks may be waiting inside the call, and only raising ends that wait.
         return run()
 
 

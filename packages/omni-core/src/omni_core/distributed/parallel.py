@@ -10,7 +10,14 @@ from torch import nn
 
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
-from omni_core.distributed import cfg_parallel, pipeline_parallel, ulysses, vae_parallel
+from omni_core.distributed import (
+    cfg_parallel,
+    hsdp,
+    pipeline_parallel,
+    tensor_parallel,
+    ulysses,
+    vae_parallel,
+)
 from omni_core.mesh.world import Mesh
 
 
@@ -21,6 +28,10 @@ def check(
     components: Mapping[str, nn.Module],
 ) -> None:
     """Refuses a mode that cannot divide this pipeline, with these settings. It needs no weights."""
+    if parallel.tensor > 1:
+        tensor_parallel.check(parallel, settings, pipeline_class, components)
+    if parallel.hsdp_shards > 1:
+        hsdp.check(parallel, settings, pipeline_class, components)
     if parallel.pipeline > 1:
         pipeline_parallel.check(parallel, settings, pipeline_class, components)
     if parallel.ulysses > 1:
@@ -32,7 +43,7 @@ def check(
 
 
 def install(pipeline: object, components: Mapping[str, nn.Module], mesh: Mesh) -> None:
-    """Divides the pipeline. Call it after routing, and before offload, tiling and step caches."""
+    """Divides the pipeline. Call it once weights are divided and routed, and before offload."""
     # The innermost mode comes first.
     if mesh.parallel.pipeline > 1:
         pipeline_parallel.install(pipeline, components, mesh)

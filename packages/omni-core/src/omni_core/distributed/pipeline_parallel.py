@@ -55,7 +55,7 @@ def check(
             raise InputError(
                 f"{_KEY} is {parallel.pipeline}, and {name} has {count} blocks. {remedy}."
             )
-        if any(map(_is_quantized_by_library, model.modules())):
+        if any(map(is_quantized_by_library, model.modules())):
             raise InputError(
                 f"{_KEY} cannot divide the quantized weights of {name}, which another library "
                 "holds. Leave it out, or use `quantization` on a float checkpoint."
@@ -80,7 +80,8 @@ def _denoiser_names(components: Mapping[str, nn.Module]) -> dict[nn.Module, str]
     return {model: name for name, model in components.items() if role_of(name, model) == "dit"}
 
 
-def _is_quantized_by_library(layer: nn.Module) -> bool:
+def is_quantized_by_library(layer: nn.Module) -> bool:
+    """Returns whether a layer's own weights are in a form that only another library can read."""
     return not isinstance(layer, QuantizedLayer) and any(
         type(parameter) is not nn.Parameter or not parameter.is_floating_point()
         for parameter in layer.parameters(recurse=False)

@@ -1,6 +1,6 @@
 """Checks LoRAs, offload, VAE tiling and step caches together, and installs them on a model."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -146,18 +146,25 @@ def place_weights(
     platform: Platform,
     has_step_cache: bool,
     ranks: RankGroup | None = None,
+    apart_from: Collection[str] = (),
 ) -> None:
-    """Places a model's weights as `offload` says. `ranks` are those that run the same blocks."""
+    """Places a model's weights as `offload` says.
+
+    Args:
+        ranks: Those that run the same blocks.
+        apart_from: The components that are in place for good.
+    """
+    placed = {name: component for name, component in components.items() if name not in apart_from}
     options = options_for(
         offload,
-        components,
+        placed,
         step_cache=has_step_cache,
         allgather_ranks=1 if ranks is None else ranks.size,
         rank_group=ranks,
     )
     without_step_cache = partial(_without_step_cache, model, components)
-    strategies.install(components, offload, options, platform, without_step_cache)
-    repack_resident(components, platform)
+    strategies.install(placed, offload, options, platform, without_step_cache)
+    repack_resident(placed, platform)
 
 
 @contextmanager

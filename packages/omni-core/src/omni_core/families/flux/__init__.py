@@ -4,10 +4,11 @@ from omni_core.plugin import Family
 
 FLUX = Family(
     name="flux",
-    contract="1.4",
+    contract="1.5",
     title="Flux",
     fusions=f"{__name__}.fusions:FUSIONS",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    tensor_plans=f"{__name__}.parallel:TENSOR_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",

@@ -23,7 +23,7 @@ from omni_core.integrations.fusions.processors import (
     may_restate,
     project_output,
 )
-from omni_core.integrations.fusions.products import product, projection_of, takes
+from omni_core.integrations.fusions.products import last_layer_of, product, projection_of, takes
 from omni_core.integrations.fusions.rotary import (
     RotaryAttention,
     RotaryReader,
@@ -98,7 +98,7 @@ class SingleStreamBlock(ProductFusion):
         require_tokens(x)
         x = torch.cat([encoder_hidden_states, x], dim=1)
         widening = projection_of(ops, block.proj_mlp, x)
-        last = projection_of(ops, block.proj_out, x)
+        last = last_layer_of(ops, block.proj_out, x)
         activation = gelu_named(bypass(block.act_mlp, "GELU").approximate)
         values = modulation(block.norm, "AdaLayerNormZeroSingle", temb, 3)
         branch = modulated(x, block.norm.norm, *values)

@@ -9,7 +9,7 @@ _FOLDER = Path(__file__).parent
 
 QWEN_IMAGE = Family(
     name="qwen-image",
-    contract="1.4",
+    contract="1.5",
     title="Qwen-Image",
     recipes=[
         Recipe(_FOLDER / "qwen-image.yaml"),
@@ -17,6 +17,7 @@ QWEN_IMAGE = Family(
     ],
     fusions=f"{__name__}.fusions:FUSIONS",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    tensor_plans=f"{__name__}.parallel:TENSOR_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",

@@ -1,6 +1,7 @@
-"""Says how Qwen-Image's tokens and its branches of guidance are divided among ranks."""
+"""Says how Qwen-Image's tokens, its layers and its branches of guidance are divided among ranks."""
 
 from omni_core.distributed.cfg_plans import CfgPlan
+from omni_core.distributed.tensor_plans import ROWWISE_SPLIT_INPUT, TensorPlan, styled
 from omni_core.distributed.ulysses_plans import Cut, UlyssesPlan, self_attention
 
 ULYSSES_PLANS = {
@@ -17,5 +18,12 @@ ULYSSES_PLANS = {
 CFG_PLANS = {
     "QwenImage(Img2Img|Inpaint|Edit|EditPlus)?Pipeline": CfgPlan(
         title="Qwen-Image", outputs_like=("hidden_states",)
+    ),
+}
+
+# diffusers' own plan leaves the modulation whole, which is a third of the weights.
+TENSOR_PLANS = {
+    "QwenImageTransformerBlock": TensorPlan(
+        layers=styled(ROWWISE_SPLIT_INPUT, "img_mod.1", "txt_mod.1")
     ),
 }

@@ -4,10 +4,11 @@ from omni_core.plugin import Family
 
 STABLE_DIFFUSION = Family(
     name="stable-diffusion",
-    contract="1.4",
+    contract="1.5",
     title="Stable Diffusion",
     fusions=f"{__name__}.fusions:FUSIONS",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    tensor_plans=f"{__name__}.parallel:TENSOR_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",

@@ -1,6 +1,13 @@
-"""Says how Stable Diffusion's guidance, and the tokens of version 3, are divided among ranks."""
+"""Says how Stable Diffusion's guidance, and version 3's tokens and layers, are divided."""
 
 from omni_core.distributed.cfg_plans import CfgPlan
+from omni_core.distributed.tensor_plans import (
+    COLWISE,
+    ROWWISE,
+    ROWWISE_SPLIT_INPUT,
+    TensorPlan,
+    styled,
+)
 from omni_core.distributed.ulysses_plans import Cut, Join, UlyssesPlan, self_attention
 
 ULYSSES_PLANS = {
@@ -35,5 +42,15 @@ CFG_PLANS = {
             "encoder_hidden_states",
             "pooled_projections",
         ),
+    ),
+}
+
+TENSOR_PLANS = {
+    "JointTransformerBlock": TensorPlan(
+        layers=styled(COLWISE, "*.to_q", "*.to_k", "*.to_v", "*.net.0.proj")
+        | styled(COLWISE, "attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj")
+        | styled(ROWWISE, "*.to_out.0", "attn.to_add_out", "*.net.2")
+        | styled(ROWWISE_SPLIT_INPUT, "norm1.linear", "norm1_context.linear"),
+        counts=("attn.heads", "attn2.heads"),
     ),
 }

@@ -9,7 +9,7 @@ _FOLDER = Path(__file__).parent
 
 WAN = Family(
     name="wan",
-    contract="1.4",
+    contract="1.5",
     title="Wan",
     recipes=[
         Recipe(_FOLDER / "wan.yaml"),
@@ -18,6 +18,7 @@ WAN = Family(
     ],
     fusions=f"{__name__}.fusions:FUSIONS",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    tensor_plans=f"{__name__}.parallel:TENSOR_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",

@@ -20,6 +20,7 @@ from omni_core.integrations.fusions.base import UnfusableError, bypass, bypass_d
 from omni_core.integrations.fusions.products import (
     by_sample,
     children_named,
+    last_layer_of,
     product,
     project_together,
     projection_of,
@@ -108,8 +109,12 @@ class Branch:
             shift=None if shift is None else by_sample(shift, x.shape),
         )
 
-    def last_product(self, ops: OperatorRunner, layer: Projection, hidden: Tensor) -> Tensor:
+    def last_product(
+        self, ops: OperatorRunner, layer: Projection | nn.Module, hidden: Tensor
+    ) -> Tensor:
         """Returns the branch's output, given the input of the layer that ends f."""
+        if isinstance(layer, nn.Module):
+            return self.output(ops, layer(hidden))
         if not self.adds_residual:
             return product(ops, hidden, [layer])
         return product(ops, hidden, [layer], gate=self.gate, residual=self.x)
@@ -137,18 +142,29 @@ def attend(
         context: What the keys and values are made from, in cross-attention.
     """
     stand_ins = None
+    outputs: Any
     if _has_kernel(children_of(attention).get("to_q"), branches[0].x, "stacked"):
         try:
             _require_plain_attention(attention, processors)
             stand_ins = _attention_stand_ins(ops, attention, branches, context)
         except UnfusableError as reason:
             _report(ops, reason)
-    if stand_ins is not None:
+    if stand_ins is None:
+        outputs = run(*(branch.input(ops) for branch in branches))
+    else:
         outputs = _run_with_all(stand_ins, partial(run, *(branch.x for branch in branches)))
-        return list(outputs) if len(branches) > 1 else [outputs]
-    outputs = run(*(branch.input(ops) for branch in branches))
-    updates = outputs if len(branches) > 1 else [outputs]
-    return [branch.output(ops, update) for branch, update in zip(branches, updates, strict=True)]
+    outputs = [*outputs] if len(branches) > 1 else [outputs]
+    for index, branch in enumerate(branches):
+        if stand_ins is None or _last_layers(attention)[index] not in stand_ins:
+            outputs[index] = branch.output(ops, outputs[index])
+    return list(outputs)
+
+
+def _last_layers(attention: Any) -> tuple[Any, Any]:
+    """Returns the output projections of the main tokens and of the text's. Either may be None."""
+    children = children_of(attention)
+    to_out, *_ = children.get("to_out") or [None]
+    return to_out, children.get("to_add_out")
 
 
 def _run_with_all(stand_ins: dict[nn.Module, StandIn], run: Callable[[], Any]) -> Any:
@@ -189,7 +205,7 @@ def _attention_stand_ins(
     to_out, *dropouts = children.get("to_out") or [None]
     for dropout in dropouts:
         bypass_dropout(dropout)
-    streams = zip(branches, (_QKV, _TEXT_QKV), (to_out, children.get("to_add_out")), strict=False)
+    streams = zip(branches, (_QKV, _TEXT_QKV), _last_layers(attention), strict=False)
 
     stand_ins: dict[nn.Module, StandIn] = {}
     inputs: list[tuple[list[nn.Module], Tensor, InputNorm | None]] = []
@@ -202,8 +218,9 @@ def _attention_stand_ins(
         if branch.adds_residual:
             if last_layer is None:
                 raise UnfusableError("its projections are not the usual ones")
-            last = projection_of(ops, last_layer, branch.x)
-            stand_ins[last_layer] = partial(branch.last_product, ops, last)
+            last = last_layer_of(ops, last_layer, branch.x)
+            if isinstance(last, Projection):
+                stand_ins[last_layer] = partial(branch.last_product, ops, last)
     present = [layer for layers, _, _ in inputs for layer in layers]
     present += [layer for layer in (to_out, children.get("to_add_out")) if layer is not None]
     require(len(set(present)) == len(present), "it uses one layer for two projections")
@@ -238,7 +255,8 @@ def fused_feed_forward(ops: OperatorRunner, module: Any, branch: Branch) -> Tens
     """Does a `FeedForward`'s work without calling it, or gives up before it has done any."""
     x, norm = branch.x, branch.input_norm()
     if gates_with_silu(module):
-        gate, value, last = (projection_of(ops, w, x) for w in (module.w1, module.w3, module.w2))
+        gate, value = projection_of(ops, module.w1, x), projection_of(ops, module.w3, x)
+        last = last_layer_of(ops, module.w2, x)
         hidden = product(ops, x, [gate, value], norm=norm, activation="swiglu")
         return branch.last_product(ops, last, hidden)
 
@@ -249,7 +267,7 @@ def fused_feed_forward(ops: OperatorRunner, module: Any, branch: Branch) -> Tens
     kind = type(bypass(first, "GELU", *_GATED_ACTIVATIONS)).__name__
     if kind == "SwiGLU":
         bypass(first.activation, "SiLU")
-    widening, last = projection_of(ops, first.proj, x), projection_of(ops, last_layer, x)
+    widening, last = projection_of(ops, first.proj, x), last_layer_of(ops, last_layer, x)
     if kind == "GELU":
         hidden = product(ops, x, [widening], norm=norm, activation=gelu_named(first.approximate))
     else:

@@ -19,6 +19,7 @@ from omni_core.internals.torch_modules import is_compiled, is_hooked, weight_and
 
 _Output = TypeVar("_Output")
 
+_IS_SUMMED = "_omni_is_summed"
 _OBSTACLES = {
     "gradients": "gradients are on",
     "tracing": "it is being traced",
@@ -53,6 +54,19 @@ def projection_of(ops: OperatorRunner, layer: Any, x: Tensor) -> Projection:
     projection = patch.projection(x.dtype)
     require(fits(x, projection, any_width=True), "its input is unlike its weights")
     return projection
+
+
+def mark_summed(layer: nn.Module) -> None:
+    """Notes that a layer's hook sums its output over ranks, which need not stop a block's fusion."""
+    vars(layer)[_IS_SUMMED] = True
+
+
+def last_layer_of(ops: OperatorRunner, layer: nn.Module, x: Tensor) -> Projection | nn.Module:
+    """Returns the weights of the layer that ends a branch, or the layer if it must be called.
+
+    A gate and a residual apply to the sum over ranks, so they cannot go into one rank's product.
+    """
+    return layer if _IS_SUMMED in vars(layer) else projection_of(ops, layer, x)
 
 
 def product(

@@ -16,7 +16,8 @@ from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.config.settings import Settings
 from omni_core.config.values import format_bytes
-from omni_core.distributed import cfg_parallel, parallel
+from omni_core.distributed import cfg_parallel, hsdp, parallel
+from omni_core.distributed.tensor_parallel import TensorParallelism
 from omni_core.integrations import features
 from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.routing import components, route
@@ -26,10 +27,16 @@ from omni_core.mesh.world import Mesh
 from omni_core.planning.planner import Plan
 from omni_core.stages.diffusion.arguments import first_picture
 from omni_core.stages.diffusion.classify_error import free_tensors_of
-from omni_core.stages.diffusion.planning import available_memory, layers_to_quantize, make_planner
+from omni_core.stages.diffusion.planning import (
+    available_memory,
+    describe_division,
+    layers_to_quantize,
+    make_planner,
+)
 from omni_core.stages.diffusion.rank_loras import refuse_other_loras
 from omni_core.weights.memory.free import release_unused, room_for
 from omni_core.weights.offload.choice import check_name
+from omni_core.weights.offload.resident import settle
 from omni_core.weights.offload.strategies import start_request
 from omni_core.weights.quantized.conversion import quantize_layers
 
@@ -92,7 +99,8 @@ class LoadedModel:
         if checks_early:
             check_and_plan(checkpoint.skeletons)
         quantizes = settings.quantization_on_load is not None
-        defer_casts = self._is_planned or ranks.pipeline.size > 1 or quantizes
+        divides_weights = max(ranks.pipeline.size, ranks.tensor.size, ranks.shards.size) > 1
+        defer_casts = self._is_planned or divides_weights or quantizes
         self.pipeline = checkpoint.load(defer_casts=defer_casts)
         self._components = components(self.pipeline)
         if needs_check and not checks_early:
@@ -102,17 +110,29 @@ class LoadedModel:
     def _optimize(self, expected: Request | None) -> None:
         pipeline = self.pipeline
         settings = self._settings
+        ranks = self.ranks
         # What will be offloaded, or left to other ranks, may not fit in memory even when quantized.
         offload = settings.offload if self.plan is None else self.plan.offload
-        to_file = offload.mode != "none" or self.ranks.pipeline.size > 1
-        quantize_layers(layers_to_quantize(settings, self._components), self._platform, to_file)
+        to_file = offload.mode != "none" or ranks.pipeline.size > 1 or ranks.shards.size > 1
+        self.division = describe_division(self._components, ranks.parallel)
+        """What `explain` says of how the ranks divide the weights."""
+        chosen = layers_to_quantize(settings, self._components)
+        tensor = TensorParallelism(self._components, ranks.tensor.size, ranks.tensor.rank)
+        tensor.cut(to_file=to_file or bool(chosen))
+        quantize_layers(chosen, self._platform, to_file)
         route(pipeline, settings)
-        parallel.install(pipeline, self._components, self.ranks)
+        tensor.connect(ranks.tensor)
+        self._sharded: Mapping[str, nn.Module] = {}
+        if ranks.shards.size > 1:
+            self._sharded = hsdp.denoisers_of(self._components)
+            hsdp.install(self._sharded, ranks.shards, self._platform, settings.cache is not None)
+        parallel.install(pipeline, self._components, ranks)
         self._adapters = features.FusedLoras(
             self._components, type(pipeline), settings.allow_pickle
         )
         vars(pipeline)[ADAPTERS] = self._adapters
         self._adapters.switch(settings.lora, apply=False)
+        settle(self._sharded, self._platform.device())  # This fuses LoRAs outside their blocks.
         self._place_at_first(expected)
         features.install_tiling(self._components, settings, self._platform, self.plan)
         step_cache.install(pipeline, self._components, settings.cache)
@@ -245,7 +265,13 @@ class LoadedModel:
         offload = self._settings.offload if plan is None else plan.offload
         has_cache = self._settings.cache is not None
         features.place_weights(
-            self.pipeline, self._components, offload, self._platform, has_cache, self.ranks.weights
+            self.pipeline,
+            self._components,
+            offload,
+            self._platform,
+            has_cache,
+            self.ranks.weights,
+            apart_from=self._sharded,
         )
         if plan is not None:
             self._planner.note_installed(plan.offload)

@@ -9,7 +9,8 @@ from omni_core.api import Platform
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
-from omni_core.distributed import parallel
+from omni_core.distributed import hsdp, parallel
+from omni_core.distributed.tensor_parallel import TensorParallelism
 from omni_core.integrations import features
 from omni_core.integrations.routing import captured_components
 from omni_core.planning.planner import Planner
@@ -45,6 +46,12 @@ def check_layers_to_quantize(checkpoint: Checkpoint, settings: Settings) -> None
         layers_to_quantize(settings, checkpoint.skeletons)
 
 
+def describe_division(components: Mapping[str, nn.Module], degrees: Parallel) -> list[str]:
+    """Returns a line for each whole component whose weights the ranks would divide, or could not."""
+    tensor = TensorParallelism(components, degrees.tensor)
+    return [*tensor.describe(), *hsdp.describe(degrees, components)]
+
+
 def make_planner(
     checkpoint: Checkpoint,
     components: Mapping[str, nn.Module],
@@ -59,6 +66,9 @@ def make_planner(
     features.check(settings, pipeline_class, components)
     gathered.check(settings, degrees)
     parallel.check(degrees, settings, pipeline_class, components)
+    tensor = TensorParallelism(components, degrees.tensor)
+    chosen = layers_to_quantize(settings, components)
+    tensor.check_quantization(chosen)
     edits = features.FusedLoras(components, pipeline_class, settings.allow_pickle).edits(
         settings.lora
     )
@@ -67,14 +77,14 @@ def make_planner(
     fixed_bytes = sum(file.stat().st_size for file in checkpoint.other_weight_files)
     for component_edits in edits.values():
         fixed_bytes += sum(edit.nbytes for edit in component_edits.values())
-    # Weights that are edited or cast cannot stay mapped from their files.
-    copied = set(edits)
+    # Weights that are edited, cut or cast cannot stay mapped from their files.
+    copied = {*edits, *tensor.names}
     for name, stored in checkpoint.models.items():
         if name not in components:
             fixed_bytes += stored.size(checkpoint.dtype)
         if stored.dtype not in (None, checkpoint.dtype):
             copied.add(name)
-    with as_if_quantized(layers_to_quantize(settings, components)):
+    with tensor.as_if_cut(), as_if_quantized(chosen):
         return Planner(
             pipeline_class,
             components,

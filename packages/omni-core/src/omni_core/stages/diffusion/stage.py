@@ -166,7 +166,8 @@ class DiffusionStage(Stage):
 
     def explain(self) -> Sequence[str]:
         adapters = vars(self.pipeline).get(ADAPTERS)
-        return features.describe(self.pipeline, components(self.pipeline), adapters)
+        lines = features.describe(self.pipeline, components(self.pipeline), adapters)
+        return [*self._model.division, *lines]
 
     @property
     def plan(self) -> Plan | None:

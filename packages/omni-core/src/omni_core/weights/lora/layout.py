@@ -11,6 +11,7 @@ from torch import nn
 from omni_core.internals.torch_modules import uncompiled_name
 from omni_core.plugin import InputError
 from omni_core.weights.lora.formats import lora_formats
+from omni_core.weights.parts import parts_of
 from omni_core.weights.quantized.layers import QuantizedEmbedding, QuantizedLinear
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -46,6 +47,7 @@ class ParameterLayout:
         """Reads a component, under the names that it had before PEFT or torch.compile."""
         layout = cls({}, {})
         modules = dict(component.named_modules(remove_duplicate=False))
+        parts = parts_of(component)
         for path, parameter in component.named_parameters(remove_duplicate=False):
             name = uncompiled_name(path).replace(".base_layer.", ".")
             name = name.removeprefix("base_model.model.")
@@ -53,6 +55,8 @@ class ParameterLayout:
             shape = parameter.shape
             if isinstance(layer, QuantizedLinear) and parameter is layer.weight:
                 shape = torch.Size((layer.out_features, layer.in_features))
+            if path in parts:  # A LoRA is made for the whole, whatever this rank has of it.
+                shape = torch.Size(parts[path].whole_shape)
             layout.parameters[name] = ParameterInfo(
                 shape=shape,
                 is_transposed=type(layer).__name__ == "Conv1D",

@@ -14,6 +14,7 @@ from omni_core.weights.lora.edit import LoraEdit, LoraTerm
 from omni_core.weights.lora.files import read
 from omni_core.weights.lora.layout import ParameterLayout
 from omni_core.weights.lora.matching import MatchedTerm, match_terms
+from omni_core.weights.parts import Part, parts_of
 
 MAX_BYTES = 2**30
 MAX_ADAPTERS = 32
@@ -32,6 +33,13 @@ def _identity(lora: Lora) -> Hashable:
     # A copy can keep the size and the modification time, but not the time of the change.
     files = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
     return lora.component, *files
+
+
+def _part_of(term: LoraTerm, part: Part) -> LoraTerm:
+    """Returns what a term adds to one rank's part of a parameter, under tensor parallelism."""
+    if part.dim == 1 and term.down is not None:
+        return term._replace(down=part.take(term.down))
+    return term._replace(up=part.take(term.up))
 
 
 class _MatchedLora(NamedTuple):
@@ -84,6 +92,8 @@ class LoraLibrary:
                         terms.setdefault((component, parameter), []).append(scaled)
         edits: dict[str, dict[str, LoraEdit]] = {}
         for (component, parameter), stack in terms.items():
+            if part := parts_of(self._components[component]).get(parameter):
+                stack = [_part_of(term, part) for term in stack]
             edits.setdefault(component, {})[parameter] = LoraEdit.stack(stack)
         return edits
 

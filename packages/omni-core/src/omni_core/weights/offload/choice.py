@@ -137,6 +137,13 @@ class OffloadContext:
         """Returns why an offload cannot work here, or None if it can."""
         if offload.mode in RESERVED_MODES:
             return None
+        if self.parallel.hsdp_shards > 1 and (
+            offload.mode != "layer" or "dit" in offload.components
+        ):
+            return (
+                "`use_hsdp` keeps the denoiser's shards on the devices, and goes only with layer "
+                "offload whose `components` are [text_encoder]"
+            )
         strategy = self.strategy(offload)
         if not allows(self.declared, offload.strategy):
             return "this model declares that it does not support it"

@@ -143,6 +143,15 @@ class Weight:
         self.edit = None
         self.is_elsewhere = True
 
+    def leave_to_group(self) -> None:
+        """Drops its base, since its group has taken the values. Unloaded, it holds NaN."""
+        self.release()
+        self.parameter.data = self._nan(self.group.device)
+        self._base = None
+        self.from_file = False
+        if self.edit is not None:
+            self.edit = self.edit.to(self.group.device)
+
     def release(self) -> None:
         """Gives back the memory of those pages of its base that can be read again from a file."""
         if self.base.is_cpu and not self.pinned:
