@@ -185,6 +185,7 @@ def _memory_report(stage: StageConfig, planner: Planner, plan: Plan, dtype: str)
         "vae_tiles_approximate": plan.vae_method.is_approximate,
         "request": asdict(plan.work),
         "weight_bytes": planner.weight_bytes,
+        "on_demand_weight_bytes": planner.on_demand_bytes,
         "expected_peak_bytes": plan.peak_bytes,
         "available_bytes": None if math.isinf(plan.available) else int(plan.available),
     }
@@ -208,10 +209,17 @@ def _memory_rows(
         ("step cache", stage.values["cache_backend"]),
         ("quantization", shown(stage.values["quantization"] or "none")),
         ("weights", format_bytes(planner.weight_bytes)),
+        *_on_demand_rows(planner),
         ("on the device", plan.describe_weights()),
         ("expected peak", f"{format_bytes(plan.peak_bytes)}, beyond Python and its libraries"),
         ("available", available),
     ]
+
+
+def _on_demand_rows(planner: Planner) -> list[tuple[str, str]]:
+    if not planner.on_demand_bytes:
+        return []
+    return [("on the host", f"{format_bytes(planner.on_demand_bytes)} of them, loaded on demand")]
 
 
 def _describe_offload(plan: Plan, settings: Settings) -> str:

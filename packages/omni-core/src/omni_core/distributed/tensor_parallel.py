@@ -47,7 +47,7 @@ class TensorParallelism:
     """
 
     def __init__(self, components: Mapping[str, nn.Module], ranks: int, rank: int = 0) -> None:
-        """Takes whole models, which need no weights, and refuses any denoiser that it must not cut.
+        """Takes whole models, which need no weights, and refuses any denoiser that it cannot cut.
 
         A text encoder that cannot be divided stays whole, unless there is nothing else to divide.
         """
@@ -118,10 +118,10 @@ class TensorParallelism:
         """Keeps only this rank's parts of the weights. It comes before their quantization."""
         for _, model, division in self._divided:
             keep_parts(model, division.parts, to_file)
-            for path in division.counts:
+            for path, divisor in division.divisors.items():
                 owner_path, _, name = path.rpartition(".")
                 owner = model.get_submodule(owner_path)
-                setattr(owner, name, getattr(owner, name) // self._ranks)
+                setattr(owner, name, getattr(owner, name) // divisor)
 
     def connect(self, group: RankGroup) -> None:
         """Makes the cut models, which must be routed by now, sum their partial results."""

@@ -36,6 +36,7 @@ _WHOLE_STYLES = (
     "replicated_with_grad_allreduce",
 )
 _HEAD_COUNTS = ("heads", "n_heads", "num_heads")
+_GROUPS = "num_key_value_groups"  # In transformers, how many heads of queries share one of keys.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +90,8 @@ class Division:
 
     styles: dict[str, str] = field(default_factory=dict)
     parts: dict[str, Part] = field(default_factory=dict)
-    counts: list[str] = field(default_factory=list)
+    divisors: dict[str, int] = field(default_factory=dict)
+    """What to divide some of the modules' numbers by, such as their counts of heads."""
 
 
 def division_of(model: nn.Module, rank: int, ranks: int) -> Division:
@@ -102,7 +104,7 @@ def division_of(model: nn.Module, rank: int, ranks: int) -> Division:
             planned |= dict.fromkeys(_paths(module, prefix, pattern), style)
         for pattern in plan.counts:
             owner, _, name = pattern.rpartition(".")
-            division.counts += [f"{path}.{name}" for path in _paths(module, prefix, owner)]
+            division.divisors |= {f"{path}.{name}": ranks for path in _paths(module, prefix, owner)}
 
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for path, planned_style in planned.items():
@@ -113,10 +115,11 @@ def division_of(model: nn.Module, rank: int, ranks: int) -> Division:
         _check_layer(path, layer, style)
         if uses[layer.weight] > 1:
             raise IndivisibleError(f"its {path} shares its weight with another layer")
-        if style == COLWISE:
-            _check_heads(model, path, ranks)
+        sharing = _ranks_per_head(model, path, ranks) if style == COLWISE else 1
+        if sharing > 1:
+            division.divisors[f"{path.rpartition('.')[0]}.{_GROUPS}"] = sharing
         division.styles[path] = style
-        division.parts |= _parts(path, layer, style, proportions, rank, ranks)
+        division.parts |= _parts(path, layer, style, proportions, rank // sharing, ranks // sharing)
     if not division.styles:
         raise IndivisibleError(f"there is no plan for a {type(model).__name__}")
     return division
@@ -155,17 +158,22 @@ def _check_layer(path: str, layer: Any, style: str) -> None:
         )
 
 
-def _check_heads(model: nn.Module, path: str, ranks: int) -> None:
-    """Refuses a projection of attention whose heads would be cut through."""
+def _ranks_per_head(model: nn.Module, path: str, ranks: int) -> int:
+    """Returns how many ranks need each output of a `COLWISE` layer, or refuses to cut its heads.
+
+    That is 1, except for the keys and values of a language model that has fewer heads than ranks.
+    """
     parent_path = path.rpartition(".")[0]
     settings, layer = vars(model.get_submodule(parent_path)), model.get_submodule(path)
-    counts = {parent_path: settings[name] for name in _HEAD_COUNTS if name in settings}
+    heads = next((settings[name] for name in _HEAD_COUNTS if name in settings), 0)
     head_dim = settings.get("head_dim")
-    if head_dim and isinstance(layer, nn.Linear) and layer.out_features % head_dim == 0:
-        counts[path] = layer.out_features // head_dim  # Keys may have fewer heads than queries.
-    for owner, heads in counts.items():
-        if heads % ranks:
-            raise IndivisibleError(f"{ranks} does not divide the heads of its {owner} ({heads})")
+    if _GROUPS in settings and head_dim and isinstance(layer, nn.Linear):
+        heads = layer.out_features // head_dim
+        if path.endswith((".k_proj", ".v_proj")) and ranks % heads == 0:
+            return int(ranks // heads)
+    if heads % ranks:
+        raise IndivisibleError(f"{ranks} does not divide the heads of its {path} ({heads})")
+    return 1
 
 
 def _parts(

@@ -8,8 +8,9 @@ from torch import nn
 
 from omni_core.api.offload import ComponentSize, OffloadEstimate
 from omni_core.config.offload import ROLES, Offload
-from omni_core.weights.offload import structure
+from omni_core.weights.offload import on_demand, structure
 from omni_core.weights.offload.choice import OffloadContext, is_removable
+from omni_core.weights.sharded import BLOCKS_AT_ONCE, sharded_parameters
 
 LAYER_OFFLOAD = Offload(mode="layer", components=ROLES)
 _OMNIS_FASTEST_FIRST = (
@@ -46,6 +47,10 @@ class OffloadCandidates:
             for component, name in names.items()
         }
         """For each distinct component, its size on each rank that holds different blocks of it."""
+        self._sharded_blocks = {
+            name: _sharded_block_bytes(name, component, context)
+            for component, name in names.items()
+        }
         self._memory: dict[Offload, WeightMemory | None] = {}
 
     @cached_property
@@ -59,6 +64,11 @@ class OffloadCandidates:
         omnis_names = {offload.mode for offload in omnis}
         others = [Offload(mode=name, components=ROLES) for name in names if name not in omnis_names]
         return [offload for offload in (Offload(), *others, *omnis) if self.is_usable(offload)]
+
+    def bytes_on_other_ranks(self, name: str) -> int:
+        """Returns how much of a component's size HSDP leaves to other ranks."""
+        sharded = sum(self._sharded_blocks[name])
+        return sharded - sharded // self._context.parallel.hsdp_shards
 
     def is_usable(self, offload: Offload) -> bool:
         """Returns whether an offload works for this model, and can say what memory it takes."""
@@ -89,7 +99,17 @@ class OffloadCandidates:
                 estimates.append(estimate)
             resident_bytes += max(int(resident) for resident, _ in estimates)
             running_bytes[name] = max(int(running) for _, running in estimates)
+            resident_bytes -= self.bytes_on_other_ranks(name)
+            running_bytes[name] += BLOCKS_AT_ONCE * max(self._sharded_blocks[name], default=0)
         return WeightMemory(resident_bytes, running_bytes)
+
+
+def _sharded_block_bytes(name: str, component: nn.Module, context: OffloadContext) -> list[int]:
+    """Returns the whole size of each of a component's blocks that HSDP shards."""
+    if context.parallel.hsdp_shards == 1 or structure.role_of(name, component) != "dit":
+        return []
+    blocks = sharded_parameters(component, context.step_cache).values()
+    return [sum(parameter.nbytes for parameter in parameters) for parameters in blocks]
 
 
 def _sizes_by_rank(
@@ -101,13 +121,17 @@ def _sizes_by_rank(
     other_bytes += sum(buffer.nbytes for buffer in component.buffers())
     if not is_copied:  # Then only the pages that are read take memory.
         other_bytes -= _rarely_read_bytes(component, role)
+    # Modules that are loaded on demand visit the device one at a time.
+    other_bytes += max(map(structure.parameter_bytes, on_demand.modules_of(component)), default=0)
     is_divided = role == "dit" and pipeline_ranks > 1
     runs = structure.split_blocks(blocks, pipeline_ranks) if is_divided else [blocks]
     return [
         ComponentSize(
             name=name,
             role=role,
-            block_bytes=tuple(map(structure.parameter_bytes, run)),
+            block_bytes=tuple(
+                structure.parameter_bytes(block) - on_demand.bytes_of(block) for block in run
+            ),
             other_bytes=other_bytes,
             is_copied=is_copied,
         )

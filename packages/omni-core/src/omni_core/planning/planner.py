@@ -23,6 +23,7 @@ from omni_core.planning.margin import margin
 from omni_core.planning.offload_options import LAYER_OFFLOAD, OffloadCandidates, WeightMemory
 from omni_core.planning.work import PipelineShapes, RequestSize
 from omni_core.vae.method import TilingMethod, VaeMemory
+from omni_core.weights.offload import on_demand
 from omni_core.weights.offload.choice import OffloadContext, check_name
 from omni_core.weights.offload.group import has_device_memory
 from omni_core.weights.offload.structure import parameter_bytes
@@ -122,12 +123,15 @@ class Planner:
         )
         self._only_offload = None if settings.offload.mode == "auto" else settings.offload
         self._itemsizes = {name: _itemsize(components[name]) for name in self._candidates.sizes}
+        self.on_demand_bytes = sum(map(on_demand.bytes_of, set(components.values())))
+        """The bytes of the weights that stay on the host under every offload."""
         self.weight_bytes = fixed
         """The bytes of all the weights that one rank has, on the device or not."""
         for name, sizes in self._candidates.sizes.items():
             by_rank = [sum(size.block_bytes) for size in sizes]
             outside_blocks = parameter_bytes(components[name]) - sum(by_rank)
             self.weight_bytes += outside_blocks + max(by_rank)
+            self.weight_bytes -= self._candidates.bytes_on_other_ranks(name)
 
     def for_request(self, options: Mapping[str, Any], n: int, current: Plan | None = None) -> Plan:
         """Returns the plan for `n` samples, batched as far as there is room, or refuses them.

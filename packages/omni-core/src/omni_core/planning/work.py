@@ -13,6 +13,7 @@ from torch import nn
 from omni_core.api import VaeGeometry
 from omni_core.internals import pipeline_source
 from omni_core.internals.diffusers_models import packs_latents
+from omni_core.internals.pipeline_traits import PipelineTraits, declared_defaults, declared_traits
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.vae.adapters import adapter_of
 from omni_core.weights.offload.structure import blocks_of, role_of
@@ -71,6 +72,7 @@ class PipelineShapes:
         if self.vae is not None:
             self.geometry = adapter_of(self.vae).geometry()
         self._packs_latents = packs_latents(pipeline_class) and self.geometry.temporal == 1
+        self._traits = declared_traits(pipeline_class) if pipeline_class else PipelineTraits()
         self._defaults: dict[str, Any] = {}
         self._rows_per_sample = 1  # Two if guidance doubles the denoiser's batch.
         self.decodes_whole = False
@@ -91,6 +93,8 @@ class PipelineShapes:
         if work_for is not None:
             work: RequestSize = work_for(options)
             return work
+        if self._pipeline_class is not None:
+            options = {**declared_defaults(self._pipeline_class, self._config, options), **options}
         latent_height, latent_width = self._default_latent_size()
         makes_video = "num_frames" in self._defaults
         if not makes_video and any("audio_" in name for name in self._defaults):
@@ -106,7 +110,7 @@ class PipelineShapes:
         return RequestSize(
             width=option("width", latent_width * self.geometry.spatial),
             height=option("height", latent_height * self.geometry.spatial),
-            frames=option("num_frames", option("frames", frames)),
+            frames=self._traits.chunk_frames or option("num_frames", option("frames", frames)),
         )
 
     def best_batch(self, work: RequestSize) -> int:
@@ -136,7 +140,8 @@ class PipelineShapes:
             return 0
         unet_channels = getattr(config, "block_out_channels", None)
         if not unet_channels:
-            return self._tokens(work) * _values_per_token(model)
+            factor = self._traits.activation_factor or 1
+            return int(factor * self._tokens(work) * _values_per_token(model))
         channels = unet_channels if isinstance(unet_channels, int) else unet_channels[0]
         attends = "CrossAttn" in str(getattr(config, "down_block_types", [""])[0])
         copies = _UNET_COPIES_WITH_ATTENTION if attends else _UNET_COPIES

@@ -104,7 +104,7 @@ class ShardedGroup(WeightGroup):
             gathering.wait()
 
     def _fill_shard(self, shard: Tensor) -> None:
-        """Copies in those bytes of the weights that fall in this rank's shard, and reads no more."""
+        """Copies in the weights' bytes that fall in this rank's shard, and reads no others."""
         shard_start = self._ranks.rank * len(shard)
         for weight, offset in zip(self.weights, self._offsets, strict=True):
             dtype = weight.parameter.dtype

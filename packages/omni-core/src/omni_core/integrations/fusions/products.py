@@ -57,7 +57,7 @@ def projection_of(ops: OperatorRunner, layer: Any, x: Tensor) -> Projection:
 
 
 def mark_summed(layer: nn.Module) -> None:
-    """Notes that a layer's hook sums its output over ranks, which need not stop a block's fusion."""
+    """Notes that a layer's hook sums its output over ranks, which need not unfuse its block."""
     vars(layer)[_IS_SUMMED] = True
 
 

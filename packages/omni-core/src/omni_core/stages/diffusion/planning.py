@@ -47,7 +47,7 @@ def check_layers_to_quantize(checkpoint: Checkpoint, settings: Settings) -> None
 
 
 def describe_division(components: Mapping[str, nn.Module], degrees: Parallel) -> list[str]:
-    """Returns a line for each whole component whose weights the ranks would divide, or could not."""
+    """Says how the ranks divide the weights of these components, which must still be whole."""
     tensor = TensorParallelism(components, degrees.tensor)
     return [*tensor.describe(), *hsdp.describe(degrees, components)]
 

@@ -14,6 +14,8 @@ from omni_core.config.sources import ARGUMENT
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.plugin.errors import summarize, unknown
+from omni_core.weights.offload import on_demand
+from omni_core.weights.offload.grouped import GroupedOffload
 from omni_core.weights.offload.structure import allows, declared_strategies, role_of
 from omni_core.weights.offload.weight import materialize
 
@@ -149,6 +151,9 @@ class OffloadContext:
             return "this model declares that it does not support it"
         if reason := self._missing_ability(offload, strategy):
             return reason
+        has_on_demand = bool(on_demand.parameters_of(*self.components.values()))
+        if has_on_demand and not isinstance(strategy, GroupedOffload):
+            return "it would move the weights that this model is set to keep on the host"
         names = strategy.options.components or ()
         if not names and "components" in strategy.abilities:
             return f"this model has no {' or '.join(offload.components)} that can be offloaded"

@@ -13,6 +13,7 @@ from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.offload import ROLES
 from omni_core.internals.offload import placement_hook, set_placement_hook
 from omni_core.internals.torch_modules import unwrapped
+from omni_core.weights.offload import on_demand
 from omni_core.weights.offload.gate import Gate
 from omni_core.weights.offload.gathered import GatheredGroup, keep_shares
 from omni_core.weights.offload.group import WeightGroup
@@ -114,8 +115,10 @@ class GroupedOffload(OffloadStrategy):
                 group.weights = []
             for module in (hook.component, *component.modules()):
                 Gate.detach(module)
+            seldom_used = on_demand.parameters_of(component)
             for weight in tracked(component):
-                weight.group = None
+                if weight.parameter not in seldom_used:
+                    weight.group = None
 
     @contextmanager
     def changing_weights(
@@ -149,10 +152,15 @@ class GroupedOffload(OffloadStrategy):
         A parameter that a unit shares with anything else stays resident.
         """
         private_to = private_parameters(components)
+        seldom_used = on_demand.parameters_of(*components.values())
         units = {}
         for name, component in self._offloaded(_distinct(components)).items():
             units[name] = {
-                unit: [weight for weight in private_to(unit) if not is_elsewhere(weight)]
+                unit: [
+                    weight
+                    for weight in private_to(unit)
+                    if not is_elsewhere(weight) and weight not in seldom_used
+                ]
                 for unit in self._units_of(component, role_of(name, component))
             }
         return units

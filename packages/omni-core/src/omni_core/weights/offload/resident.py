@@ -9,6 +9,7 @@ from omni_core.api import OffloadStrategy, OmniError, Platform
 from omni_core.config.values import format_bytes
 from omni_core.internals.torch_modules import map_tensors
 from omni_core.weights.memory.free import free_on_device
+from omni_core.weights.offload import on_demand
 from omni_core.weights.offload.weight import is_elsewhere, ordinary_tensors, tracked
 
 
@@ -30,6 +31,7 @@ def check_room(
     tensors: set[Tensor] = set()
     for component in components.values():
         tensors.update(component.parameters(), component.buffers())
+    tensors -= on_demand.parameters_of(*components.values())
     needed = sum(
         tensor.nbytes
         for tensor in tensors

@@ -14,6 +14,7 @@ from omni_core.internals.offload import diffusers_moves_weights, placement_hook,
 from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import summarize
+from omni_core.weights.offload import on_demand
 from omni_core.weights.offload.choice import is_removable, make_strategy
 from omni_core.weights.offload.hook import DeviceHook
 from omni_core.weights.offload.resident import Resident
@@ -136,6 +137,7 @@ def install(
     """
     if _is_permanently_installed(components, offload, options):
         return
+    on_demand.install(components, platform)
     record = None
     if offload.mode != "none":
         strategy = make_strategy(offload, platform, options)
