@@ -16,6 +16,9 @@ SOURCES = sorted(ROOT.glob("packages/*/src/**/*.py"))
 
 FAMILY_NAMES = {
     "cosmos3": r"cosmos",
+    "cosmos3_edge": r"cosmos.*edge|nemotron",
+    "helios": r"helios",
+    "hidream": r"hidream",
     "minimax_h3": r"minimax|(?<![a-z])h3|fasth3",
     "omnivoice": r"omnivoice",
     "pi05": r"pi0\.?5",

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from omni_core.families.cosmos3.layout import backbone_of
 from omni_core.plugin import Family, Recipe
 
 _FOLDER = Path(__file__).parent
@@ -12,6 +13,10 @@ COSMOS3 = Family(
     contract="1.4",
     title="Cosmos3",
     recipes=[Recipe(_FOLDER / "cosmos3.yaml", {"cosmos": "cosmos-guardrail"})],
+    recognize=lambda files: ("diffusion",) if backbone_of(files) == "qwen3" else (),
+    topologies={"cosmos3_omni_deploy": ("diffusion",)},
+    stages={"diffusion": f"{__name__}.stage:Cosmos3Stage"},
+    keys={"diffusion": f"{__name__}.keys:Cosmos3Keys"},
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
