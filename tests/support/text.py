@@ -6,10 +6,13 @@ import torch
 import transformers
 
 from omni_core.api import Cores, Request, Text
+from omni_core.checkpoints.quantized.gguf_file import read_gguf
+from omni_core.checkpoints.quantized.gguf_tokenizer import tokenizer_of
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.platforms import open_platform
 from omni_core.runtime.stage_loading import open_stage
 from omni_core.runtime.stage_providers import plugin_provider
+from support.quantized_files import seeded_language_model, write_language_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 16}
@@ -34,6 +37,14 @@ def save_model(folder, name, dtype=torch.bfloat16, **changes):
     config = transformers.AutoConfig.for_model(name, **SIZES | usual | changes)
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_language_model(folder, model_type="llama", **changes):
+    """A seeded model, whose tokenizer is so small that it opens at once."""
+    tokenizer_of(read_gguf(write_language_model(folder / "words.gguf"))).save_pretrained(folder)
+    (folder / "words.gguf").unlink()
+    seeded_language_model(model_type, **changes).save_pretrained(folder)
     return folder
 
 

@@ -169,6 +169,7 @@ def test_the_command_runs_vllm_omnis_keys_and_its_output_decides_on_speech(model
         assert 4 * 1920 < spoken.getnframes() <= 6 * 1920  # The Talker's own `max_tokens`.
 
 
-def test_tensor_parallelism_is_refused_at_start_up(model):
-    with pytest.raises(InputError, match=r"`tensor_parallel_size: 2`.*which speech needs"):
-        Omni(model.folder, tensor_parallel_size=2)
+def test_more_ranks_than_the_thinker_has_heads_are_refused_by_the_plan(model, capsys):
+    overrides = '{"0": {"tensor_parallel_size": 8}}'
+    assert main(["plan", str(model.folder), "--stage-overrides", overrides]) == 2
+    assert "`tensor_parallel_size: 8` cannot divide this model" in capsys.readouterr().out

@@ -63,16 +63,13 @@ def test_the_recipes_hold_the_production_contract(
     assert thinker["tensor_parallel_size"] == width
     assert list(vocoder["input_connectors"]["from_stage_1"]["extra"].values()) == [4, 25, 25]
     assert not old["cannot_run"]
-    assert [f"`tensor_parallel_size: {width}`" in problem for problem in new["cannot_run"]] == (
-        [True] if width else []
-    )
+    assert not new["cannot_run"]
 
 
-def test_speech_refuses_tensor_parallelism_and_vllm_and_the_recipes_remedies_work():
-    for key, value in (("tensor_parallel_size", 2), ("engine", "vllm")):
-        deployment = resolved(None, THREE_STAGES, stage_overrides={"0": {key: value}})
-        with pytest.raises(InputError, match=f"`{key}: {value}`.*text stage alone on vLLM"):
-            refuse_unrunnable(deployment)
+def test_speech_refuses_vllm_and_the_remedies_work():
+    deployment = resolved(None, THREE_STAGES, stage_overrides={"0": {"engine": "vllm"}})
+    with pytest.raises(InputError, match=r"`engine: vllm`.*text stage alone on vLLM"):
+        refuse_unrunnable(deployment)
     whole = {"0": {"tensor_parallel_size": 1, "devices": "0"}}
     refuse_unrunnable(resolved(None, "qwen3-omni", "npu", stage_overrides=whole))
     for alone in (

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from omni_core import Omni, explain
+from omni_core.api import Text
 from omni_core.families.qwen_omni import seeded
 from support.qwen import QUESTION, picture, sound
 
@@ -29,6 +30,8 @@ def answers(folder, ranks):
 
         with ThreadPoolExecutor(2) as threads:
             results = list(threads.map(ask, REQUESTS))
+        again = omni.stream(QUESTION, max_tokens=6, **REQUESTS[1])
+        assert any(chunk.cached_tokens for chunk in again if isinstance(chunk, Text))
         return [*results, ask(REQUESTS[1])], str(explain(omni))
 
 
@@ -41,6 +44,5 @@ def test_a_thinker_on_two_ranks_gives_one_ranks_text_and_speech(name, tmp_path):
         assert result.text == alone.text != ""
         assert alone.audio.waveform.std() > 0.01
         np.testing.assert_allclose(result.audio.waveform, alone.audio.waveform, atol=1e-3)
-    assert found[2].cached_tokens > 0
     assert len(re.findall(r"rank \d of 2 holds", explained)) == 2
     assert "graph capture: off" not in explained  # So the fused decoder passed its check.

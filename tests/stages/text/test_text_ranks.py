@@ -13,8 +13,6 @@ import torch
 
 from omni_core import Omni, explain
 from omni_core.api import OmniError, Text
-from omni_core.checkpoints.quantized.gguf_file import read_gguf
-from omni_core.checkpoints.quantized.gguf_tokenizer import tokenizer_of
 from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.integrations.explain import kernel_calls
 from omni_core.mesh.outcomes import OutOfStepError
@@ -26,7 +24,7 @@ from omni_core.stages.text.scheduler import Sequence
 from omni_core.weights.quantized.layers import QuantizedLinear
 from support.quantized_files import seeded_language_model, write_language_model
 from support.runtime import eventually, is_gone, replicas
-from support.text import SMOL, text_stage
+from support.text import SMOL, save_language_model, text_stage
 
 GREEDY = Sampling(seed=0, max_tokens=10)
 RANDOM = replace(GREEDY, temperature=0.9, top_p=0.95)
@@ -34,14 +32,6 @@ PROMPTS = [list(range(3, 8)), list(range(10, 50)), list(range(60, 77))]
 UNEVEN = {"num_attention_heads": 6, "num_key_value_heads": 3, "tie_word_embeddings": True}
 UNEVEN |= {"hidden_size": 96}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
-
-
-def saved(folder, model_type="llama", **changes):
-    """A seeded model, with the small tokenizer of a GGUF file."""
-    tokenizer_of(read_gguf(write_language_model(folder / "words.gguf"))).save_pretrained(folder)
-    (folder / "words.gguf").unlink()
-    seeded_language_model(model_type, **changes).save_pretrained(folder)
-    return folder
 
 
 def generate(engine, sampling, prompts=PROMPTS):
@@ -110,7 +100,7 @@ def on_one_and_two(world, model, **values):
 def test_fused_ranks_replay_their_shares_and_give_one_ranks_tokens(
     two_ranks, tmp_path, model_type, changes, key_heads
 ):
-    model = saved(tmp_path, model_type, **changes)
+    model = save_language_model(tmp_path, model_type, **changes)
     alone, first, second = on_one_and_two(two_ranks, model, max_num_batched_tokens=24)
     assert first["answers"] == alone["answers"]
     greedy, random = first["answers"]
@@ -132,7 +122,9 @@ def test_fused_ranks_replay_their_shares_and_give_one_ranks_tokens(
 def test_the_stock_forward_runs_on_shares_and_says_that_it_is_eager(
     two_ranks, tmp_path, model_type, changes
 ):
-    alone, first, second = on_one_and_two(two_ranks, saved(tmp_path, model_type, **changes))
+    alone, first, second = on_one_and_two(
+        two_ranks, save_language_model(tmp_path, model_type, **changes)
+    )
     assert first["answers"] == alone["answers"]
     assert max(first["weight_bytes"], second["weight_bytes"]) < 0.55 * alone["weight_bytes"]
     assert first["effective"]["enforce_eager"]
@@ -140,7 +132,7 @@ def test_the_stock_forward_runs_on_shares_and_says_that_it_is_eager(
 
 
 def test_ranks_agree_on_their_blocks_and_follow_preemptions(two_ranks, tmp_path):
-    model = saved(tmp_path, **UNEVEN | {"num_hidden_layers": 3})
+    model = save_language_model(tmp_path, **UNEVEN | {"num_hidden_layers": 3})
     block_bytes = 5 * 2 * 32 * 4 * 16  # The ranks have five KV heads in all, and four.
     first, second = two_ranks.run(
         serve, model, {"kv_cache_memory_bytes": 4 * block_bytes, "enforce_eager": True}, tensor=2
@@ -171,7 +163,10 @@ def test_quantized_weights_are_divided_as_they_are(two_ranks, tmp_path, method):
         tied = seeded_language_model(tie_word_embeddings=True)
         model, values = write_language_model(tmp_path / "model.gguf", tied), {}
     else:
-        model, values = saved(tmp_path, intermediate_size=128), {"quantization": method}
+        model, values = (
+            save_language_model(tmp_path, intermediate_size=128),
+            {"quantization": method},
+        )
     expected, formats, whole_bytes = first_logits(Mesh(), model, values)
     first, second = two_ranks.run(first_logits, model, values, tensor=2)
     # A kernel may round its inputs with one scale for each row, and a rank's rows are shorter.
@@ -198,7 +193,7 @@ def count_calls(ranks, model):
 
 
 def test_a_step_is_one_message_and_two_sums_a_layer_even_as_it_is_captured(two_ranks, tmp_path):
-    counts, _ = two_ranks.run(count_calls, saved(tmp_path), tensor=2)
+    counts, _ = two_ranks.run(count_calls, save_language_model(tmp_path), tensor=2)
     embedding, layers, logits = 1, 2, 1
     assert counts == [(1, embedding + 2 * layers + logits)] * GREEDY.max_tokens
 
@@ -231,7 +226,7 @@ def fail_a_step(ranks, model):
 
 
 def test_a_step_that_fails_ends_its_requests_and_the_replica(two_ranks, tmp_path):
-    first, second = two_ranks.run(fail_a_step, saved(tmp_path), tensor=2)
+    first, second = two_ranks.run(fail_a_step, save_language_model(tmp_path), tensor=2)
     assert first[1] == [OutOfStepError] * 2
     assert all("fell out of step" in cause and "no room" in cause for cause, _ in (first, second))
 

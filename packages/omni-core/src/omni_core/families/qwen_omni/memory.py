@@ -10,8 +10,9 @@ from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pretrained import read_config
 from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.sizes import skeleton_bytes
+from omni_core.config.deploy.devices import devices_per_replica
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.families.qwen_omni.parts import MODEL_CLASSES
+from omni_core.families.qwen_omni.parts import MODEL_CLASSES, check_transformers
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.planning.decoding_memory import DecoderShape
 from omni_core.stages.text.memory import estimate_decoding
@@ -26,11 +27,13 @@ def estimate_thinker(spec: StageSpec, platform: Platform) -> MemoryEstimate:
     model = _skeleton(config)
     shape = DecoderShape.of(model.config.thinker_config.text_config)
     dtype = getattr(torch, config.settings.dtype)
-    backbone = _backbone_of(model.thinker)
-    # vLLM divides the encoders too.
-    divided = model.thinker if config.values.get("engine") == "vllm" else backbone
-    on_other_ranks = skeleton_bytes(divided, dtype) * (1 - weight_share(backbone, config))
-    weight_bytes = skeleton_bytes(model.thinker, dtype) - int(on_other_ranks)
+    weight_bytes = skeleton_bytes(model.thinker, dtype)
+    if config.parallel.tensor > 1:
+        backbone = _backbone_of(model.thinker)
+        on_other_ranks = 1 - weight_share(backbone, config)
+        weight_bytes -= int(skeleton_bytes(backbone, dtype) * on_other_ranks)
+    else:  # vLLM divides the encoders too.
+        weight_bytes //= devices_per_replica({"parallel_config": {}, **config.values})
     keeps_hidden = model.config.enable_audio_output
     estimate = estimate_decoding(config, platform, shape, weight_bytes, keeps_hidden)
     return replace(estimate, note=_ENCODER_NOTE, remedy="lower `max_model_len` or `max_num_seqs`")
@@ -69,6 +72,7 @@ def check_thinker_division(config: StageConfig) -> None:
 
 
 def _backbone_of(thinker: Any) -> Backbone:
+    check_transformers()
     return Backbone(thinker.model.language_model, thinker.lm_head)
 
 

@@ -1,5 +1,4 @@
 # Qwen2.5-Omni: reads text, pictures and sound, and answers in text and speech, on one device.
-# With audio, the Thinker runs on the embedded engine, which refuses tensor parallelism at start-up.
 version: 1
 stages:
   - stage_id: 0

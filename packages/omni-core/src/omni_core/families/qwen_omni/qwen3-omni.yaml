@@ -28,11 +28,6 @@ platforms:
       - {stage_id: 1, devices: null}
       - {stage_id: 2, devices: null}
   reference: *one-process
-  # With audio, the Thinker runs on the embedded engine, which refuses tensor parallelism at start-up.
-  # For speech on a device that holds the whole Thinker:
-  #   omni serve qwen3-omni --stage-overrides '{"0": {"tensor_parallel_size": 1, "devices": "0"}}'
-  # For text alone, on vLLM:
-  #   omni serve MODEL_ID --stage-overrides '{"0": {"kind": "text", "tensor_parallel_size": 2}}'
   npu:
     stages:
       - {stage_id: 0, devices: "0,1", tensor_parallel_size: 2}
