@@ -35,6 +35,7 @@ sums = support.scripted:Sums
 double = support.scripted:Doubles
 steps = support.scripted:Steps
 mixed = support.scripted:Mixes
+naps = support.scripted:Naps
 [omni.connectors]
 Files = support.scripted:Files
 Broken = a_library_that_is_missing:Connector
@@ -127,6 +128,40 @@ class Words(Stage):
         self.closed = True
         with self.journal.with_suffix(".closed").open("a") as journal:
             print("closed", file=journal)
+
+
+class Naps(Words):
+    """Has a sleep at level 1. Its waking fails, or waits, while a file in its extras exists."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.rank, self.is_asleep = setup.rank, False
+
+    def note(self, event):
+        with self.journal.with_suffix(".naps").open("a") as journal:
+            print(f"{event}{self.rank}", file=journal)
+
+    def is_told(self, key):
+        return Path(f"{self.extras.get(key, '/nowhere')}{self.rank}").exists()
+
+    def check(self, request):
+        assert not self.is_asleep
+
+    def sleep(self):
+        assert not self.is_asleep
+        self.is_asleep = True
+        self.note("sleep")
+        return self.wake
+
+    def wake(self):
+        if self.is_told("full_while"):
+            raise torch.OutOfMemoryError("The device is full.")
+        if self.is_told("slow_while"):
+            self.note("waking")
+        while self.is_told("slow_while"):
+            time.sleep(0.01)
+        self.is_asleep = False
+        self.note("wake")
 
 
 class Looks(Words):

@@ -25,6 +25,7 @@ from omni_core.api import (
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.whisper import check_whisper
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.integrations.parking import ParkedTensors
 from omni_core.kernels.selection import selector_of
 from omni_core.media.audio import check_audio, read_audio
 from omni_core.media.damage import Damage
@@ -52,6 +53,7 @@ class TranscribeStage(Stage):
     def __init__(self, setup: StageSetup) -> None:
         config = StageConfig.from_spec(setup)
         self._cores = setup.cores
+        self._platform = setup.platform
         self._whisper = Whisper(config.model or "", config.settings, selector_of(setup))
         self.components = {"model": self._whisper.model}
         self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
@@ -124,6 +126,9 @@ class TranscribeStage(Stage):
             "language": self._language,
             "max_num_seqs": self.concurrency,
         }
+
+    def sleep(self) -> Callable[[], None]:
+        return ParkedTensors(self, self._platform).restore
 
     def close(self) -> None:
         self._whisper.model = None
