@@ -122,18 +122,18 @@ void close_panel(const Attention& call, Index sample, Index head, QueryPanel& pa
             token_stride, /*exact=*/true);
 }
 
-// Copies tokens to [dim / Block][kKeyBlock][Block]. In place they are often 4 KiB apart, and
-// would evict each other from the cache.
+// Copies tokens to [dim / Block][room][Block]. In place they are often 4 KiB apart, and would evict
+// each other from the cache.
 template <int Block>
-void copy_tokens(const float* from, Index stride, Index count, Index dim, float* to) {
+void copy_tokens(const float* from, Index stride, Index count, Index dim, Index room, float* to) {
   for (Index token = 0; token < count; ++token, from += stride)
     for (Index d = 0; d < dim; d += kLanes)
-      store(to + (d / Block * kKeyBlock + token) * Block + d % Block, load(from + d, dim - d));
+      store(to + (d / Block * room + token) * Block + d % Block, load(from + d, dim - d));
 }
 
 #ifdef OMNI_BFLOAT16_PAIRS
 // Values come in pairs of dimensions, and their product needs pairs of tokens.
-void copy_values(const float* from, Index stride, Index count, Index dim, float* to) {
+void copy_values(const float* from, Index stride, Index count, Index dim, Index room, float* to) {
   for (Index token = 0; token < count; token += 2, from += 2 * stride)
     for (Index d = 0; d < 2 * dim; d += kLanes) {
       const __mmask8 inside = (1 << std::min<Index>(kLanes / 2, dim - d / 2)) - 1;
@@ -142,7 +142,7 @@ void copy_values(const float* from, Index stride, Index count, Index dim, float*
           _mm256_maskz_loadu_epi32(token + 1 < count ? inside : 0, from + stride + d / 2);
       const BitVec low = (BitVec)_mm512_maskz_cvtepu16_epi32(0xffff, first);
       const BitVec high = (BitVec)_mm512_maskz_cvtepu16_epi32(0xffff, second);
-      store(to + (d / kValueBlock * kKeyBlock + token / 2) * kValueBlock + d % kValueBlock,
+      store(to + (d / kValueBlock * room + token / 2) * kValueBlock + d % kValueBlock,
             (Vec)(low | high << 16));
     }
 }
@@ -150,37 +150,96 @@ void copy_values(const float* from, Index stride, Index count, Index dim, float*
 constexpr auto copy_values = copy_tokens<kValueBlock>;
 #endif
 
-void attend_queries(const Attention& call, Index sample, Index head, Index first, Index count) {
-  const Index panel_count = ceil_div(count, kPanel);
-  const Index value_dim = call.value_dim * kPerFloat;
-  const Index panel_floats = (call.dim + value_dim) * kPanel;
-  const Index key_floats = round_up(call.dim, kDimBlock) * kKeyBlock;
-  const Index value_floats = round_up(value_dim, kValueBlock) * kKeyBlock;
-  float* keys = scratch(
-      Use::panel, key_floats + value_floats + kKeyBlock * kPanel + panel_count * panel_floats);
-  float* values = keys + key_floats;
-  float* scores = values + value_floats;
+// A copy of some neighbouring keys and their values, laid out for the two products.
+struct KeyTile {
+  Index first, count;  // of its keys, in the sequence
+  Index room;          // for keys: an even number
+  float* keys;         // [dim / kDimBlock][room][kDimBlock], and then the values
 
+  static Index key_floats(const Attention& call, Index room) {
+    return round_up(call.dim, kDimBlock) * room;
+  }
+  static Index floats(const Attention& call, Index room) {
+    const Index value_dim = round_up(call.value_dim * kPerFloat, kValueBlock);
+    return key_floats(call, room) + value_dim * room / kPerFloat;
+  }
+
+  // [value_dim * kPerFloat / kValueBlock][room / kPerFloat][kValueBlock]
+  float* values(const Attention& call) const { return keys + key_floats(call, room); }
+};
+
+void fill_tile(const Attention& call, Index sample, Index key_head, const KeyTile& tile) {
+  copy_tokens<kDimBlock>(call.key.token(sample, tile.first, key_head), call.key.token_stride,
+                         tile.count, call.dim, tile.room, tile.keys);
+  copy_values(call.value.token(sample, tile.first, key_head), call.value.token_stride, tile.count,
+              call.value_dim, tile.room / kPerFloat, tile.values(call));
+}
+
+// Adds the keys of a tile that the panel sees to its running softmax.
+void attend_tile(const Attention& call, QueryPanel& panel, const KeyTile& tile, float* scores,
+                 Lookahead& next_keys, Lookahead& next_values) {
+  const Index to = std::min(tile.first + tile.count, panel.end);
+  Index from = std::max(tile.first, panel.begin);
+  if (from >= to) return;
+  from -= (from - tile.first) % kPerFloat;  // Pairs of values start at the tile's first key.
+  const Index skipped = from - tile.first, keys = to - from;
+  for (Index d = 0; d < call.dim; d += kDimBlock)
+    multiply<kDimBlock, 1>(
+        {tile.keys + d * tile.room + skipped * kDimBlock, panel.query + d * kPanel, kPanel, scores,
+         keys, std::min<Index>(kDimBlock, call.dim - d), panel.vectors, d > 0},
+        next_keys);
+  if (from < panel.common_begin || to > panel.common_end) mask_scores(panel, scores, from, to);
+  softmax_step(call, panel, scores, keys);
+  if (kPerFloat == 2) pair_rows(scores, keys, panel.vectors);
+  const Index value_dim = call.value_dim * kPerFloat;
+  const float* values = tile.values(call) + skipped / kPerFloat * kValueBlock;
+  for (Index d = 0; d < value_dim; d += kValueBlock)
+    multiply<1, kValueBlock>(
+        {values + d * tile.room / kPerFloat, scores, kPanel, panel.output + d * kPanel,
+         std::min<Index>(kValueBlock, value_dim - d), ceil_div(keys, kPerFloat), panel.vectors, true},
+        next_values);
+}
+
+// Up to kMaxPanels panels of neighbouring queries, in this thread's scratch memory.
+struct PanelSpan {
   QueryPanel panels[kMaxPanels];
-  Index begin = call.keys, end = 0;
-  for (Index i = 0; i < panel_count; ++i) {
-    QueryPanel& panel = panels[i];
+  Index panel_count;
+  float* scores;  // [kKeyBlock][kPanel]
+
+  QueryPanel* begin() { return panels; }
+  QueryPanel* end() { return panels + panel_count; }
+};
+
+void open_span(const Attention& call, Index sample, Index head, Index first, Index count,
+               PanelSpan& span) {
+  const Index panel_floats = (call.dim + call.value_dim * kPerFloat) * kPanel;
+  span.panel_count = ceil_div(count, kPanel);
+  span.scores = scratch(Use::panel, kKeyBlock * kPanel + span.panel_count * panel_floats);
+  for (Index i = 0; i < span.panel_count; ++i) {
+    QueryPanel& panel = span.panels[i];
     panel.first = first + i * kPanel;
     panel.count = std::min<Index>(kPanel, count - i * kPanel);
-    panel.query = scores + kKeyBlock * kPanel + i * panel_floats;
+    panel.query = span.scores + kKeyBlock * kPanel + i * panel_floats;
     panel.output = panel.query + call.dim * kPanel;
     open_panel(call, sample, head, panel);
+  }
+}
+
+void attend_queries(const Attention& call, Index sample, Index head, Index first, Index count) {
+  PanelSpan span;
+  open_span(call, sample, head, first, count, span);
+  Index begin = call.keys, end = 0;
+  for (const QueryPanel& panel : span) {
     begin = std::min(begin, panel.begin);
     end = std::max(end, panel.end);
   }
 
   const Index key_head = head / (call.heads / call.key_heads);
+  float* memory = scratch(Use::tiles, KeyTile::floats(call, kKeyBlock));
   for (Index block = begin; block < end; block += kKeyBlock) {
     const Index block_end = std::min(block + kKeyBlock, end);
-    copy_tokens<kDimBlock>(call.key.token(sample, block, key_head), call.key.token_stride,
-                           block_end - block, call.dim, keys);
-    copy_values(call.value.token(sample, block, key_head), call.value.token_stride,
-                block_end - block, call.value_dim, values);
+    const KeyTile tile{block, block_end - block, kKeyBlock, memory};
+    fill_tile(call, sample, key_head, tile);
     const Index next = std::min<Index>(kKeyBlock, end - block_end);
     Lookahead next_keys, next_values;
     if (next > 0) {
@@ -189,29 +248,10 @@ void attend_queries(const Attention& call, Index sample, Index head, Index first
       next_values = {call.value.token(sample, block_end, key_head), next, call.value.token_stride,
                      call.value_dim, 12};
     }
-    for (Index i = 0; i < panel_count; ++i) {
-      QueryPanel& panel = panels[i];
-      const Index to = std::min(block_end, panel.end);
-      Index from = std::max(block, panel.begin);
-      if (from >= to) continue;
-      from -= (from - block) % kPerFloat;  // Pairs of values start at the block's first key.
-      for (Index d = 0; d < call.dim; d += kDimBlock)
-        multiply<kDimBlock, 1>(
-            {keys + d * kKeyBlock + (from - block) * kDimBlock, panel.query + d * kPanel, kPanel,
-             scores, to - from, std::min<Index>(kDimBlock, call.dim - d), panel.vectors, d > 0},
-            next_keys);
-      if (from < panel.common_begin || to > panel.common_end) mask_scores(panel, scores, from, to);
-      softmax_step(call, panel, scores, to - from);
-      if (kPerFloat == 2) pair_rows(scores, to - from, panel.vectors);
-      for (Index d = 0; d < value_dim; d += kValueBlock)
-        multiply<1, kValueBlock>(
-            {values + d * kKeyBlock + (from - block) / kPerFloat * kValueBlock, scores, kPanel,
-             panel.output + d * kPanel, std::min<Index>(kValueBlock, value_dim - d),
-             ceil_div(to - from, kPerFloat), panel.vectors, true},
-            next_values);
-    }
+    for (QueryPanel& panel : span)
+      attend_tile(call, panel, tile, span.scores, next_keys, next_values);
   }
-  for (Index i = 0; i < panel_count; ++i) close_panel(call, sample, head, panels[i]);
+  for (QueryPanel& panel : span) close_panel(call, sample, head, panel);
 }
 
 void attend(const Attention& call, int threads) {

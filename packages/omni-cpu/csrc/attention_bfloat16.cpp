@@ -1,4 +1,4 @@
-// Compiles attention.h for pairs of bfloat16. As in isa.h, shared headers come before the target.
+// Compiles attention for pairs of bfloat16. As in isa.h, shared headers come before the target.
 #include "attention_bfloat16.h"
 
 #if defined(__x86_64__)
@@ -27,9 +27,14 @@ namespace {
 #include "simd.h"
 #include "matmul.h"
 #include "attention.h"
+#include "block_sparse.h"
 }  // namespace
 
 void attend_bfloat16(const Attention& call, int threads) { attend(call, threads); }
+
+void attend_blocks_bfloat16(const BlockSparseAttention& call, int threads) {
+  attend_blocks(call, threads);
+}
 }  // namespace omni
 
 #include "target_end.h"
@@ -39,6 +44,10 @@ void attend_bfloat16(const Attention& call, int threads) { attend(call, threads)
 bool omni::can_attend_bfloat16() { return false; }
 
 void omni::attend_bfloat16(const Attention&, int) {
+  throw std::logic_error("this processor does not multiply bfloat16");
+}
+
+void omni::attend_blocks_bfloat16(const BlockSparseAttention&, int) {
   throw std::logic_error("this processor does not multiply bfloat16");
 }
 #endif

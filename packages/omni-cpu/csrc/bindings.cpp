@@ -1,4 +1,5 @@
 // The Python module. It takes DLPack capsules and never links libtorch, so one build serves every torch.
+#include <algorithm>
 #include <limits>
 
 #include "attention_bfloat16.h"
@@ -101,14 +102,12 @@ void convolve(const std::string& isa, int threads, const py::capsule& output_cap
   kernels.convolve(call, threads);
 }
 
-void attend(const std::string& isa, int threads, const py::capsule& output_capsule,
-            const py::capsule& query_capsule, const py::capsule& key_capsule,
-            const py::capsule& value_capsule, const Optional& start, const Optional& stop,
-            float scale, bool bfloat16_pairs) {
-  const Kernels& kernels = find_kernels(isa, threads);
+// Checks what dense and block-sparse attention share. Every query of the result sees every key.
+Attention full_attention(const Array<float>& output, const py::capsule& query_capsule,
+                         const py::capsule& key_capsule, const py::capsule& value_capsule,
+                         float scale, bool bfloat16_pairs) {
   require(!bfloat16_pairs || (can_attend_bfloat16() && scale > 0),
           "pairs of bfloat16 need a processor that multiplies them, and a positive scale");
-  const Array<float> output("output", output_capsule, {kAny, kAny, kAny, kAny});
   output.check(output.dense({0, 1, 2, 3}), "must be dense");
   Attention call{};
   call.output = output.data(), call.scale = scale;
@@ -130,6 +129,17 @@ void attend(const std::string& isa, int threads, const py::capsule& output_capsu
   require(call.heads % call.key_heads == 0, "key heads must divide query heads");
   require(call.dim <= kMaxHeadDim && call.value_dim <= kMaxHeadDim, "heads are too large");
   require(call.keys <= std::numeric_limits<std::int32_t>::max(), "there are too many keys");
+  return call;
+}
+
+void attend(const std::string& isa, int threads, const py::capsule& output_capsule,
+            const py::capsule& query_capsule, const py::capsule& key_capsule,
+            const py::capsule& value_capsule, const Optional& start, const Optional& stop,
+            float scale, bool bfloat16_pairs) {
+  const Kernels& kernels = find_kernels(isa, threads);
+  const Array<float> output("output", output_capsule, {kAny, kAny, kAny, kAny});
+  Attention call =
+      full_attention(output, query_capsule, key_capsule, value_capsule, scale, bfloat16_pairs);
   require(start.has_value() == stop.has_value(), "start and stop come together");
 
   const auto read_bounds = [&](const char* name, const py::capsule& capsule) {
@@ -145,6 +155,50 @@ void attend(const std::string& isa, int threads, const py::capsule& output_capsu
   py::gil_scoped_release unlocked;
   prefer_huge_pages(output.data(), output.bytes());
   (bfloat16_pairs ? attend_bfloat16 : kernels.attend)(call, threads);
+}
+
+// An array of block lengths or block numbers, each from `least` to `most`.
+const std::int32_t* within(const Array<std::int32_t>& array, Index least, Index most) {
+  const std::int32_t *begin = array.data(), *end = begin + array.bytes() / sizeof(std::int32_t);
+  const auto is_inside = [&](Index value) { return value >= least && value <= most; };
+  array.check(std::all_of(begin, end, is_inside), "has a value that is out of range");
+  return begin;
+}
+
+// `chosen` is absent if every block is global.
+void attend_blocks(const std::string& isa, int threads, const py::capsule& output_capsule,
+                   const py::capsule& query, const py::capsule& key, const py::capsule& value,
+                   const py::capsule& lengths_capsule, Index global_blocks,
+                   const Optional& chosen_capsule, float scale, bool bfloat16_pairs) {
+  const Kernels& kernels = find_kernels(isa, threads);
+  const Array<float> output("output", output_capsule, {kAny, kAny, kAny, kAny});
+  BlockSparseAttention call{};
+  const Attention& slots = call.slots =
+      full_attention(output, query, key, value, scale, bfloat16_pairs);
+  require(slots.keys == slots.queries && slots.key_heads == slots.heads,
+          "key must have the query's shape");
+
+  const Array<std::int32_t> lengths("block_lengths", lengths_capsule, {kAny});
+  lengths.check(lengths.dense({0}), "must be dense");
+  call.blocks = lengths.size(0), call.block_size = slots.queries / call.blocks;
+  require(slots.queries % call.blocks == 0, "the slots must be a whole number of blocks");
+  call.lengths = within(lengths.apart_from(output), 1, call.block_size);
+
+  call.global_blocks = global_blocks;
+  require(global_blocks >= 0 && global_blocks <= call.blocks, "global_blocks is out of range");
+  require(chosen_capsule.has_value() == (global_blocks < call.blocks),
+          "chosen is for the blocks that are not global");
+  if (chosen_capsule) {
+    const Array<std::int32_t> chosen("chosen", *chosen_capsule,
+                                     {slots.batch, slots.heads, call.blocks - global_blocks, kAny});
+    chosen.check(chosen.dense({0, 1, 2, 3}), "must be dense");
+    call.choices = chosen.size(3);
+    call.chosen = within(chosen.apart_from(output), global_blocks, call.blocks - 1);
+  }
+
+  py::gil_scoped_release unlocked;
+  prefer_huge_pages(output.data(), output.bytes());
+  (bfloat16_pairs ? attend_blocks_bfloat16 : kernels.attend_blocks)(call, threads);
 }
 
 }  // namespace
@@ -177,5 +231,8 @@ PYBIND11_MODULE(_native, module) {
              "residual"_a = py::none(), "output_scale"_a = 1.0f);
   module.def("attend", &attend, "isa"_a, "threads"_a, "output"_a, "query"_a, "key"_a, "value"_a,
              "start"_a = py::none(), "stop"_a = py::none(), "scale"_a = 1.0f,
+             "bfloat16_pairs"_a = false);
+  module.def("attend_blocks", &attend_blocks, "isa"_a, "threads"_a, "output"_a, "query"_a, "key"_a,
+             "value"_a, "block_lengths"_a, "global_blocks"_a, "chosen"_a, "scale"_a = 1.0f,
              "bfloat16_pairs"_a = false);
 }

@@ -21,6 +21,7 @@ namespace {
 #include "simd.h"
 #include "matmul.h"
 #include "attention.h"
+#include "block_sparse.h"
 #include "activation.h"
 #include "schemes.h"
 #include "tiling.h"
@@ -37,8 +38,8 @@ namespace {
 }  // namespace
 
 extern const Kernels kernels = {
-    OMNI_QUOTE(OMNI_ISA), convolve, attend, linear, rms_norm, swiglu, rope, attend_paged,
-    read_memory};
+    OMNI_QUOTE(OMNI_ISA), convolve, attend, attend_blocks, linear, rms_norm, swiglu, rope,
+    attend_paged, read_memory};
 }  // namespace omni::OMNI_ISA
 
 #include "target_end.h"

@@ -72,6 +72,15 @@ struct Attention {
   float scale;
 };
 
+// Attention over slots that come in blocks, each of which has its tokens first and then padding.
+// The first `global_blocks` see every block. The others see those, and the ones that they chose.
+struct BlockSparseAttention {
+  Attention slots;  // with as many keys as queries, as many key heads as heads, and no intervals
+  Index blocks, block_size, global_blocks, choices;
+  const std::int32_t* lengths;  // [blocks]
+  const std::int32_t* chosen;   // dense [batch, heads, blocks - global_blocks, choices]
+};
+
 // A matrix with adjacent columns.
 struct Rows {
   const float* data = nullptr;
@@ -172,6 +181,7 @@ struct Kernels {
   const char* name;
   void (*convolve)(const Convolution&, int threads);
   void (*attend)(const Attention&, int threads);
+  void (*attend_blocks)(const BlockSparseAttention&, int threads);
   void (*linear)(const Linear&, int threads);
   void (*rms_norm)(const RmsNorm&, int threads);
   void (*swiglu)(const SwiGlu&, int threads);

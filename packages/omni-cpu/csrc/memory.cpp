@@ -56,6 +56,14 @@ float* scratch(Use use, Index floats) {
 
 Index scratch_bytes() { return total_bytes; }
 
+Workspace::Workspace(Index floats) {
+  const Index bytes = floats * Index{sizeof(float)};
+  if (posix_memalign(&data_, 64, bytes)) throw std::bad_alloc();
+  prefer_huge_pages(data_, bytes);
+}
+
+Workspace::~Workspace() { std::free(data_); }
+
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   const auto address = reinterpret_cast<std::uintptr_t>(data);

@@ -16,6 +16,20 @@ float* scratch(Use use, Index floats);
 // Held now, by all threads.
 Index scratch_bytes();
 
+// Memory for one call, whose size follows the call's. Unlike scratch, it has no cap and is not kept.
+class Workspace {
+ public:
+  explicit Workspace(Index floats);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace();
+
+  float* data() const { return static_cast<float*>(data_); }
+
+ private:
+  void* data_ = nullptr;
+};
+
 // Faulting in a large output 4 KiB at a time can cost a third as much as computing it.
 void prefer_huge_pages(void* data, Index bytes);
 

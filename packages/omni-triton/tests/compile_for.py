@@ -45,8 +45,31 @@ def calls():
     for x in (tokens[0, :1], tokens[0]):
         routing = {"chosen": empty(len(x), 8, dtype=torch.int64), "weights": empty(len(x), 8)}
         yield "experts", api.Experts(input=x, residual=x, **matrices, **routing)
+    yield from block_sparse_calls()
     yield from paged_calls()
     yield from linear_calls(tokens.flatten(0, 1))
+
+
+def block_sparse_calls():
+    """FastH3's sizes at two lengths, whose counts must not be specialized on, and the largest tiles."""
+    for blocks, global_blocks, choices, size, dim in (
+        (5, 1, 1, 64, 128),
+        (48, 16, 7, 64, 128),
+        (5, 1, 2, 128, 128),
+        (5, 1, 2, 64, 256),
+    ):
+        x = empty(1, blocks * size, 2, dim)
+        call = api.BlockSparseAttention(
+            input=x,
+            key=x,
+            value=x,
+            scale=1.0,
+            block_size=size,
+            block_lengths=empty(blocks, dtype=torch.int32),
+            global_blocks=global_blocks,
+            chosen=empty(1, 2, blocks - global_blocks, choices, dtype=torch.int32),
+        )
+        yield "block_sparse_attention", call
 
 
 def paged_calls():

@@ -80,6 +80,19 @@ def attend(
     scale: float = ...,
     bfloat16_pairs: bool = ...,
 ) -> None: ...
+def attend_blocks(
+    isa: str,
+    threads: int,
+    output: Capsule,
+    query: Capsule,
+    key: Capsule,
+    value: Capsule,
+    block_lengths: Capsule,
+    global_blocks: int,
+    chosen: Capsule | None,
+    scale: float = ...,
+    bfloat16_pairs: bool = ...,
+) -> None: ...
 
 class Tape:
     def replay(self, threads: int) -> None: ...

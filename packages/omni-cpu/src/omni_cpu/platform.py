@@ -11,7 +11,7 @@ from torch.utils.dlpack import to_dlpack
 from omni_core.api import Kernel, OmniError, Platform, QuantizedWeight
 from omni_core.plugin import Host
 from omni_cpu import _native, gguf_weights, recording
-from omni_cpu.kernels import attention, convolution, decoding, fused, gemm
+from omni_cpu.kernels import attention, block_sparse, convolution, decoding, fused, gemm
 from omni_cpu.quota import keep_within_quota
 
 
@@ -38,6 +38,7 @@ class CpuPlatform(Platform):
         proven = platform.machine() == "x86_64"  # Arm has run only under emulation.
         return (
             attention.kernel(self._isa, proven),
+            block_sparse.kernel(self._isa, proven),
             convolution.kernel(self._isa, proven),
             *fused.kernels(self._isa, proven),
             *gemm.kernels(self._isa, proven),

@@ -41,6 +41,16 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
         slower=_slower_without_intervals,
     )
 
+    block_sparse_attention = Kernel(
+        name="triton.block_sparse_attention",
+        operator="block_sparse_attention",
+        load=lambda: partial(
+            _import_kernel("block_sparse", "block_sparse_attention"), stages=stages()
+        ),
+        limits=Limits(dtypes=_HALF_DTYPES, architectures=architectures),
+        declines=lambda problem: _unsupported_head_size(problem.shape.head_dim),
+    )
+
     experts = Kernel(
         name="triton.experts",
         operator="experts",
@@ -58,7 +68,7 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
             architectures=architectures,
             cache_layout=CacheLayout(block_tokens=16, tokens_first=True),
         ),
-        declines=_unsupported_head_size,
+        declines=lambda problem: _unsupported_head_size(problem.shape[2]),
     )
 
     def fused(module: str, operator: str, *features: str, **rules: Any) -> Kernel:
@@ -75,6 +85,7 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
     rope_features = ("norm", "interleaved", "partial", "sample_tables")
     return [
         attention,
+        block_sparse_attention,
         paged_attention,
         experts,
         fused("rms_norm", "rms_norm", declines=_too_wide),
@@ -143,8 +154,7 @@ def _slower_without_intervals(problem: Problem) -> str | None:
     return "the vendor's kernels are faster without spans or padding"
 
 
-def _unsupported_head_size(problem: Problem) -> str | None:
-    size = problem.shape[2]
+def _unsupported_head_size(size: int) -> str | None:
     if size > _MAX_HEAD_DIM:
         return f"the head size is {size}; it supports up to {_MAX_HEAD_DIM}"
     return None

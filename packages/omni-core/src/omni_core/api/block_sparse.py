@@ -1,9 +1,21 @@
 """Attention in which each block of queries sees only some blocks of keys."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
+
+
+class BlockSparseShape(NamedTuple):
+    """A BlockSparseShape is the `Problem.shape` of a block-sparse attention call."""
+
+    batch: int
+    blocks: int
+    block_size: int
+    heads: int
+    head_dim: int
+    global_blocks: int
+    choices: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -17,7 +29,6 @@ class BlockSparseAttention:
     The first `global_blocks` blocks see every block, and every block sees them. Each later block
     also sees those that `chosen` lists for it, which need not include itself.
 
-    A problem's shape is (batch, blocks, block size, heads, head size, global blocks, choices).
     Autocast has no effect on it.
     """
 
@@ -36,3 +47,12 @@ class BlockSparseAttention:
     chosen: Tensor
     """[batch, heads, blocks - global_blocks, choices] of int32, contiguous. A row has at least one
     choice. Its choices differ from each other, are not global blocks, and may be in any order."""
+
+    @property
+    def shape(self) -> BlockSparseShape:
+        """The call's sizes."""
+        batch, _, heads, head_dim = self.input.shape
+        blocks, choices = len(self.block_lengths), self.chosen.shape[3]
+        return BlockSparseShape(
+            batch, blocks, self.block_size, heads, head_dim, self.global_blocks, choices
+        )

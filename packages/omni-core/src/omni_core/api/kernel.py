@@ -40,8 +40,8 @@ class Problem(NamedTuple):
     may have "gradients", "autocast", "mixed_dtypes" and "tracing" (tensor subclasses, or a tracer
     that records torch operations)."""
     shape: Any
-    """An `AttentionShape`, a `ConvolutionShape`, a `VaeShape`, or the shape of a fused operator's
-    input."""
+    """An `AttentionShape`, a `BlockSparseShape`, a `ConvolutionShape`, a `VaeShape`, or the shape
+    of a fused operator's input."""
     prefers_invariance: bool = False
     """Whether a kernel that is `batch_invariant` should be chosen over a faster one."""
     cache_layout: CacheLayout | None = None

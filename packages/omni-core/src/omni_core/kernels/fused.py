@@ -64,8 +64,7 @@ def fused_problem(call: Fused) -> Problem:
             shape += (call.down.shape[2], len(call.down), call.chosen.shape[1])
         case BlockSparseAttention():
             others = [call.key, call.value]
-            blocks, choices = len(call.block_lengths), call.chosen.shape[3]
-            shape = (len(x), blocks, call.block_size, *x.shape[2:], call.global_blocks, choices)
+            shape = call.shape
     if getattr(call, "dtype", x.dtype) != x.dtype:
         features.add("mixed_dtypes")
     general = general_problem(call.operator, x, *others)

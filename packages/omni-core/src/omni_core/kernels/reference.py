@@ -24,7 +24,10 @@ from omni_core.api import (
     VaeEncode,
 )
 from omni_core.kernels.linear import linear
-from omni_core.kernels.reference_block_sparse import block_sparse_attention
+from omni_core.kernels.reference_block_sparse import (
+    block_sparse_attention,
+    judge_block_sparse_attention,
+)
 from omni_core.kernels.reference_decoding import judge_paged_attention, paged_attention
 from omni_core.kernels.reference_experts import experts
 
@@ -246,4 +249,5 @@ KERNELS = {function.__name__: _kernel(function.__name__, function) for function 
 JUDGES: dict[str, Callable[[Any], Tensor]] = {name: KERNELS[name].load() for name in KERNELS}
 """For each operator, the function whose result other kernels are compared with."""
 JUDGES["attention"] = math_attention
+JUDGES["block_sparse_attention"] = judge_block_sparse_attention
 JUDGES["paged_attention"] = judge_paged_attention

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from omni_core.api import (
     Attention,
+    BlockSparseAttention,
     Convolution,
     GroupNorm,
     GroupNormSilu,
@@ -24,6 +25,7 @@ from omni_core.api import (
     VaeDecode,
     VaeEncode,
 )
+from omni_core.kernels.reference_block_sparse import QueryBlocks, select_heads
 
 MIN_ELEMENTS = 2**16
 """A slice is no smaller than this, so a small call is not cut at all."""
@@ -206,6 +208,23 @@ def _(call: Attention) -> Slicing:
     if call.intervals is not None and call.intervals.stop.device != device:
         samples = _ranges(batch, 1)  # Each sample's padding starts at another key.
     return Slicing([samples, rows], part)
+
+
+@_slicing.register
+def _(call: BlockSparseAttention) -> Slicing:
+    """Cuts the samples, the heads and the blocks of queries. Every slice has all of the keys."""
+    shape, size = call.shape, call.block_size
+
+    def part(index: Index) -> QueryBlocks:
+        samples, slots, heads = index
+        blocks = range(slots.start // size, slots.stop // size)
+        return QueryBlocks(select_heads(call, samples, heads), blocks)
+
+    # A slice does not grow with the call, since the keys that it gathers already do.
+    sizes = (shape.batch, shape.heads, shape.blocks)
+    samples, heads, blocks = _cuts(sizes, size * shape.head_dim, call_elements=0)
+    slots = [slice(run.start * size, run.stop * size) for run in blocks]
+    return Slicing([samples, slots, heads], part)
 
 
 @_slicing.register

@@ -11,7 +11,7 @@ from omni_core.api import Kernel, Limits
 from omni_core.kernels.limits import refusal
 from omni_core.kernels.selection import Choice
 from omni_core.kernels.tolerances import input_rounding, tolerance
-from omni_core.testing import attention_cases, operator_cases, paged_cases, vae
+from omni_core.testing import attention_cases, block_sparse_cases, operator_cases, paged_cases, vae
 from omni_core.testing.case import Draw, KernelCase, Scenario
 from omni_core.testing.subject import Subject, UnavailableError, expect, failing_as
 
@@ -69,6 +69,8 @@ def check(operator: str, name: str | None, subject: Subject) -> str:
 def _scenarios(operator: str) -> Sequence[Scenario]:
     if operator == "attention":
         return attention_cases.SCENARIOS
+    if operator == "block_sparse_attention":
+        return block_sparse_cases.SCENARIOS
     if operator == "paged_attention":
         return paged_cases.SCENARIOS
     if operator in vae.OPERATORS:

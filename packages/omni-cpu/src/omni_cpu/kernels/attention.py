@@ -1,6 +1,6 @@
 """Computes attention in which each query sees one interval of keys."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -44,13 +44,25 @@ def _slower(problem: Problem) -> str | None:
 def attend(isa: str, call: Attention) -> Tensor:
     """Runs an attention call in the native library."""
     tensors = (call.query, call.key, call.value)
-    if call.query.dtype is torch.float32:
-        return _attend(isa, call, tensors)
+    return in_native_dtype(isa, tensors, call.scale, partial(_attend, isa, call))
+
+
+def in_native_dtype(
+    isa: str,
+    tensors: Sequence[Tensor],
+    scale: float,
+    run: Callable[[Sequence[Tensor], bool], Tensor],
+) -> Tensor:
+    """Calls `run` with queries, keys and values as floats, and whether those are bfloat16 pairs.
+
+    bfloat16 stays in pairs if the processor can multiply them, and is otherwise widened.
+    """
+    if tensors[0].dtype is torch.float32:
+        return run(tensors, False)
     multiplies_bfloat16 = isa == "avx512" and _native.ATTENDS_BFLOAT16
-    if multiplies_bfloat16 and call.scale >= _SMALLEST_SCALE and all(map(_is_in_pairs, tensors)):
-        pairs = [x.view(torch.float32) for x in tensors]
-        return _attend(isa, call, pairs, bfloat16_pairs=True).view(torch.bfloat16)
-    return _attend(isa, call, [x.float() for x in tensors]).bfloat16()
+    if multiplies_bfloat16 and scale >= _SMALLEST_SCALE and all(map(_is_in_pairs, tensors)):
+        return run([x.view(torch.float32) for x in tensors], True).view(torch.bfloat16)
+    return run([x.float() for x in tensors], False).bfloat16()
 
 
 def _is_in_pairs(x: Tensor) -> bool:
@@ -60,7 +72,7 @@ def _is_in_pairs(x: Tensor) -> bool:
 
 
 def _attend(
-    isa: str, call: Attention, tensors: Sequence[Tensor], bfloat16_pairs: bool = False
+    isa: str, call: Attention, tensors: Sequence[Tensor], bfloat16_pairs: bool
 ) -> Tensor:
     query, key, value = tensors
     output = query.new_empty(*query.shape[:3], value.shape[3])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_core.api import Attention, CacheLayout, Experts, Kernel, Limits, PagedAttention, Problem
+from omni_core.api import Attention, BlockSparseAttention, CacheLayout, Experts, Kernel, Limits, PagedAttention, Problem
 from omni_core.kernels import reference
 from omni_core.testing.simulated.arithmetic import arithmetic, hollow_like
 from omni_core.testing.simulated.launches import as_kernel
@@ -38,6 +38,7 @@ def simulated_kernels() -> list[Kernel]:
     )
     kernels = [
         _kernel("attention", as_kernel(_attend, "simulated.attention"), attention_limits),
+        _kernel("block_sparse_attention", _launch_block_sparse_attention, Limits(dtypes=_DTYPES)),
         _kernel("paged_attention", _paged_attention, paged_limits),
         _kernel("experts", _launch_experts, Limits(dtypes=_DTYPES)),
         replace(
@@ -73,6 +74,12 @@ def _attend(call: Attention) -> Tensor:
     return output.to(call.query.dtype).contiguous()
 
 
+def _attend_to_blocks(call: BlockSparseAttention) -> Tensor:
+    if arithmetic.is_hollow:
+        return hollow_like(call.input).contiguous()
+    return reference.JUDGES["block_sparse_attention"](call)
+
+
 def _paged_attention(call: PagedAttention) -> Tensor:
     # As for any kernel, `by_sequence` waits if the caller has not described the batch.
     batch = replace(call.by_sequence(), shared={})
@@ -96,10 +103,13 @@ def _experts(call: Experts) -> Tensor:
     return reference.JUDGES["experts"](call)
 
 
-def _like_the_input(call: PagedAttention | Experts) -> Tensor:
+def _like_the_input(call: BlockSparseAttention | PagedAttention | Experts) -> Tensor:
     return call.input.new_zeros(call.input.shape)
 
 
+_launch_block_sparse_attention = as_kernel(
+    _attend_to_blocks, "simulated.block_sparse_attention", sample=_like_the_input
+)
 _launch_paged_attention = as_kernel(
     _attend_to_pages, "simulated.paged_attention", sample=_like_the_input
 )
