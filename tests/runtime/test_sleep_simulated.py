@@ -94,7 +94,9 @@ def test_a_wake_without_room_takes_nothing_and_can_be_repeated(simulated, llama)
 def test_a_diffusion_stage_keeps_its_pictures_and_loras(simulated, checkpoint, tmp_path, settings):
     from diffusers import FluxTransformer2DModel
 
-    transformer = FluxTransformer2DModel.from_pretrained(checkpoint("flux"), subfolder="transformer")
+    transformer = FluxTransformer2DModel.from_pretrained(
+        checkpoint("flux"), subfolder="transformer"
+    )
     save_lora(lora := tmp_path / "lora.safetensors", {"transformer": transformer})
     before = simulated.used
     with Omni(checkpoint("flux"), dtype="float32", **settings) as omni:

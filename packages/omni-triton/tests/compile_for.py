@@ -51,7 +51,7 @@ def calls():
 
 
 def block_sparse_calls():
-    """FastH3's sizes at two lengths, whose counts must not be specialized on, and the largest tiles."""
+    """FastH3's sizes at two lengths, which must share one compilation, and the largest tiles."""
     for blocks, global_blocks, choices, size, dim in (
         (5, 1, 1, 64, 128),
         (48, 16, 7, 64, 128),

@@ -89,7 +89,7 @@ def _attend(
     COLUMNS: tl.constexpr,
 ) -> None:
     # Arguments such as `query_token` are strides, in elements.
-    # Neighbouring programs share a head's keys, and its global blocks, which take longest, go first.
+    # Neighbouring programs share a head's keys. Its global blocks take longest, and go first.
     ROW_TILES: tl.constexpr = (BLOCK + ROWS - 1) // ROWS
     KEY_TILES: tl.constexpr = (BLOCK + COLUMNS - 1) // COLUMNS
     program = tl.program_id(0)

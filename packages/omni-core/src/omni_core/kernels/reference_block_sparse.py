@@ -49,11 +49,15 @@ def select_heads(call: BlockSparseAttention, samples: slice, heads: slice) -> Bl
     return replace(call, input=query, key=key, value=value, chosen=call.chosen[samples, heads])
 
 
-def _torch_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _torch_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+) -> Tensor:
     return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
-def _plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+) -> Tensor:
     wide = torch.promote_types(query.dtype, torch.float32)
     scores = query.to(wide) * scale @ key.to(wide).mT
     return scores.masked_fill_(~mask, -torch.inf).softmax(-1) @ value.to(wide)

@@ -55,7 +55,9 @@ def _strided(draw: Draw, values: Tensor) -> Tensor:
         case "stacked":  # As one product leaves the queries, keys and values.
             return draw.as_input(torch.stack([-values, values], dim=2))[:, :, 1]
         case "misaligned":
-            return draw.as_input(torch.nn.functional.pad(values, (1, 2), value=torch.nan))[..., 1:-2]
+            return draw.as_input(torch.nn.functional.pad(values, (1, 2), value=torch.nan))[
+                ..., 1:-2
+            ]
     return draw.as_input(values)
 
 
@@ -90,7 +92,9 @@ def _case(
         input=query,
         key=key,
         value=value,
-        scale=sharpness * draw.pick(1.0, 0.5) * dim**-0.5,  # A kernel's default is not always right.
+        scale=sharpness
+        * draw.pick(1.0, 0.5)
+        * dim**-0.5,  # A kernel's default is not always right.
         block_size=size,
         block_lengths=draw.as_input(lengths),
         global_blocks=global_blocks,
@@ -104,7 +108,9 @@ _FEW_BLOCKS = partial(_case, blocks=4, global_blocks=1, choices=2)
 SCENARIOS = [
     Scenario("full blocks", partial(_FEW_BLOCKS, is_padded=False)),
     Scenario("short blocks", partial(_case, blocks=6, global_blocks=2, choices=2)),
-    Scenario("samples and heads", partial(_FEW_BLOCKS, choices=1, batch=2, heads=3, sizes=(16, 64))),
+    Scenario(
+        "samples and heads", partial(_FEW_BLOCKS, choices=1, batch=2, heads=3, sizes=(16, 64))
+    ),
     Scenario("no global blocks", partial(_FEW_BLOCKS, global_blocks=0, choices=1)),
     Scenario("only global blocks", partial(_case, blocks=3, global_blocks=3, choices=1)),
     Scenario("every block chosen", partial(_FEW_BLOCKS, choices=3)),

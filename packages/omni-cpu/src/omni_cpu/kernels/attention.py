@@ -71,9 +71,7 @@ def _is_in_pairs(x: Tensor) -> bool:
     return x.stride(3) == 1 and all(count % 2 == 0 for count in counts)
 
 
-def _attend(
-    isa: str, call: Attention, tensors: Sequence[Tensor], bfloat16_pairs: bool
-) -> Tensor:
+def _attend(isa: str, call: Attention, tensors: Sequence[Tensor], bfloat16_pairs: bool) -> Tensor:
     query, key, value = tensors
     output = query.new_empty(*query.shape[:3], value.shape[3])
     intervals = call.intervals

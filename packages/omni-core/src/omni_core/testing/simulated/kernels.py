@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_core.api import Attention, BlockSparseAttention, CacheLayout, Experts, Kernel, Limits, PagedAttention, Problem
+from omni_core.api import (
+    Attention,
+    BlockSparseAttention,
+    CacheLayout,
+    Experts,
+    Kernel,
+    Limits,
+    PagedAttention,
+    Problem,
+)
 from omni_core.kernels import reference
 from omni_core.testing.simulated.arithmetic import arithmetic, hollow_like
 from omni_core.testing.simulated.launches import as_kernel
