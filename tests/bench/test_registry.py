@@ -18,7 +18,8 @@ GROUPS = {
     "sd-unet": "sd-unet",
     "host-time": "host-time",
     "device": "device-attention device-spans device-operators device-vae device-offload "
-    "device-linear device-blocks device-text",
+    "device-linear device-blocks device-text device-vsa",
+    "vsa": "vsa",
     "gguf": "gguf-135m gguf-1.6b",
     "accuracy": "accuracy",
     "memory": "offload tiling tiling-large plan",

@@ -33,6 +33,8 @@ MINIMAX_H3 = Family(
     sample_request=f"{__name__}.conformance:sample_request",
     benchmarks={
         "device/device-vae": f"{__name__}.benchmark_vae:SUITE",
+        "device/device-vsa": f"{__name__}.benchmark_vsa:DEVICE_SUITE",
+        "vsa/vsa": f"{__name__}.benchmark_vsa:CPU_SUITE",
         "families/family-minimax-h3": f"{__name__}.benchmark:SUITE",
     },
 )
