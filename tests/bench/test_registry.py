@@ -27,7 +27,8 @@ GROUPS = {
     "serving": "served crowd soak",
     "scaling": "replicas routing streams ulysses allgather ray ray-streams",
     "families": "family-z-image family-cosmos3 family-minimax-h3 family-qwen-omni "
-    "family-omnivoice family-pi05 family-ltx-2",
+    "family-omnivoice family-pi05 family-ltx-2 family-helios family-hidream "
+    "family-cosmos3-edge",
 }
 NEED_WORKLOADS = {
     "blocks",

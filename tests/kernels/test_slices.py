@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from omni_core.api import (
+    BlockSparseAttention,
     Convolution,
     GroupNorm,
     GroupNormSilu,
@@ -46,7 +47,22 @@ def rope(table_batch):
     return Rope(input=randn(3, 7, 2, 6), cos=cos, sin=sin, epsilon=1e-5, weight=randn(6))
 
 
+def block_sparse():
+    query, key, value = randn(3, 2, 20, 3, 2)
+    return BlockSparseAttention(
+        input=query,
+        key=key,
+        value=value,
+        scale=0.5,
+        block_size=4,
+        block_lengths=torch.tensor([4, 1, 3, 4, 2], dtype=torch.int32),
+        global_blocks=1,
+        chosen=torch.rand(2, 3, 4, 4).argsort(-1)[..., :2].int() + 1,
+    )
+
+
 CALLS = {
+    "block-sparse attention": block_sparse,
     "rms norm": lambda: RmsNormalization(
         input=randn(3, 5, 2, 8), epsilon=1e-5, weight=randn(8), dtype=torch.float32
     ),

@@ -84,6 +84,23 @@ double attention_error(const Kernels& kernels) {
   return error.relative();
 }
 
+// Two global blocks, and two short ones that both choose the first short one.
+double block_sparse_error(const Kernels& kernels) {
+  const Index size = 70, blocks = 4, slots = size * blocks, dim = 50;
+  const Floats q = noise(slots * dim), k = noise(slots * dim), v = noise(slots * dim);
+  Floats output(slots * dim);
+  const std::int32_t lengths[] = {size, size, 33, 33}, chosen[] = {2, 2};
+  const Attention all{{q.data(), 0, dim, 0}, {k.data(), 0, dim, 0}, {v.data(), 0, dim, 0},
+                      output.data(), 1, slots, slots, 1, 1, dim, dim, nullptr, nullptr, 0.1f};
+  kernels.attend_blocks({all, blocks, size, 2, 1, lengths, chosen}, 2);
+
+  Error error;
+  for (Index block = 2; block < blocks; ++block)
+    for (Index i = block * size; i < block * size + lengths[block]; ++i)
+      add_attention_error(error, &q[i * dim], k, v, dim, 0, 2 * size + 33, &output[i * dim]);
+  return error.relative();
+}
+
 Linear product(const Floats& input, const Matrix& weight, Floats& output) {
   Linear call{};
   call.input = {input.data(), weight.inputs}, call.output = output.data();
@@ -170,7 +187,7 @@ int main() {
     for (const double error : {convolution_error(kernels, 2), convolution_error(kernels, 7),
                                convolution_error(kernels, 15), convolution_error(kernels, 17),
                                attention_error(kernels), paged_attention_error(kernels),
-                               linear_error(kernels)}) {
+                               block_sparse_error(kernels), linear_error(kernels)}) {
       std::printf("%s: relative error %.1e\n", kernels.name, error);
       right = right && error < 3e-5;
     }

@@ -78,7 +78,7 @@ def test_every_kernel_compiles(architecture, instruction, shared_kib, record_pro
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     binaries = json.loads(done.stdout)
-    assert len(binaries) == (10 if architecture in ("sm_80", "gfx942") else 11)  # Those lack E4M3.
+    assert len(binaries) == (11 if architecture in ("sm_80", "gfx942") else 12)  # Those lack E4M3.
     for kernel, launches in binaries.items():
         for launch in launches:
             assert launch["bytes"] > 0
@@ -93,5 +93,8 @@ def test_every_kernel_compiles(architecture, instruction, shared_kib, record_pro
     paged = binaries["triton.paged_attention"]
     assert len({launch["hash"] for launch in paged}) == 8  # Four for each model, at any length.
     assert max(launch["spilled"] for launch in paged) <= (64 if architecture == "sm_80" else 0)
+    short, long, *_ = binaries["triton.block_sparse_attention"]
+    assert short["hash"] == long["hash"]
+    assert short["spilled"] == 0
     record_property("evidence", "compiled")
     record_property("architecture", architecture)
