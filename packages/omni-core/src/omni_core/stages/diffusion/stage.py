@@ -28,6 +28,7 @@ from omni_core.config.settings import Settings
 from omni_core.config.tiling import Tiling
 from omni_core.integrations import features
 from omni_core.integrations.optimize import ADAPTERS
+from omni_core.integrations.parking import ParkedTensors
 from omni_core.integrations.routing import ROUTING, components
 from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.kernels.selection import selector_of
@@ -90,6 +91,7 @@ class DiffusionStage(Stage):
         """
         config = StageConfig.from_spec(setup)
         selector = selector_of(setup)
+        self._platform = selector.platform
         self._settings = settings or config.settings
         defaults = config.values.get("default_sampling_params") or {}
         self._default_options = clean_options(defaults)
@@ -232,6 +234,10 @@ class DiffusionStage(Stage):
             has_stepped_down = member.has_stepped_down
 
         run_in_turns(request, batch_size, run_turn, emit)
+
+    def sleep(self) -> Callable[[], None]:
+        with self._batcher.busy:  # A cancelled request's pipeline may still be in its last step.
+            return ParkedTensors(self, self._platform).restore
 
     def close(self) -> None:
         self._batcher.close()
