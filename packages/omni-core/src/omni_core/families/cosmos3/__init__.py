@@ -18,6 +18,7 @@ COSMOS3 = Family(
     stages={"diffusion": f"{__name__}.stage:Cosmos3Stage"},
     keys={"diffusion": f"{__name__}.keys:Cosmos3Keys"},
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    tensor_plans=f"{__name__}.parallel:TENSOR_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
     pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",

@@ -1,6 +1,7 @@
-"""Says how Cosmos3's tokens and its branches of guidance are divided among ranks."""
+"""Says how Cosmos3's tokens, its layers and its branches of guidance are divided among ranks."""
 
 from omni_core.distributed.cfg_plans import CfgPlan
+from omni_core.distributed.tensor_plans import COLWISE, ROWWISE, TensorPlan, styled
 from omni_core.distributed.ulysses_plans import WHOLE, AttentionCall, Cut, Join, UlyssesPlan
 
 ULYSSES_PLANS = {
@@ -27,5 +28,16 @@ CFG_PLANS = {
         title="Cosmos3",
         outputs_like=("vision_tokens", "sound_tokens", "action_tokens"),
         deferred_operations=("mul", "zeros_like"),
+    ),
+}
+
+TENSOR_PLANS = {
+    "Cosmos3PackedMoTAttention": TensorPlan(
+        layers=styled(COLWISE, "to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
+        | styled(ROWWISE, "to_out", "to_add_out"),
+        counts=("num_attention_heads", "num_key_value_heads"),
+    ),
+    "Cosmos3VLTextMLP": TensorPlan(
+        layers=styled(COLWISE, "gate_proj", "up_proj") | styled(ROWWISE, "down_proj")
     ),
 }

@@ -27,6 +27,7 @@ MINIMAX_H3 = Family(
     keys={"diffusion": f"{__name__}.keys:H3Keys"},
     fusions=f"{__name__}.fusions:FUSIONS",
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
+    tensor_plans=f"{__name__}.parallel:TENSOR_PLANS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     seeded_checkpoint=f"{__name__}.seeded:save",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
