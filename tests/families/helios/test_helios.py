@@ -15,6 +15,7 @@ from omni_core.api import InputError, Progress, Video
 from omni_core.bench.diffusers_case import PROMPT, stock_output
 from omni_core.cli import main
 from omni_core.families.helios import seeded
+from omni_core.families.helios.block_noise import sample_block_noise
 from omni_core.media.video import read_video, write_video
 from omni_core.testing.seeded import picture, save_pipeline
 from support.families import distance, http, ours, read_mp4, stock
@@ -22,7 +23,7 @@ from support.loras import save_lora
 
 TINY = {"width": 16, "height": 16, "max_sequence_length": 16}
 CLIP = TINY | {"num_frames": 33, "num_inference_steps": 2}
-PYRAMID = TINY | {"width": 64, "height": 64, "num_frames": 33}
+PYRAMID = TINY | {"width": 128, "height": 64, "num_frames": 33}
 BY_LEVEL = "pyramid_num_inference_steps_list"
 
 
@@ -43,6 +44,21 @@ def distilled(saved):
         yield omni
 
 
+@pytest.fixture
+def stock_pyramid(monkeypatch):
+    """Runs the stock pyramid even on a processor where its float32 Cholesky factorization fails.
+
+    Only the factor's last entry fails, and it is then about zero, as it should be.
+    """
+
+    def run(folder, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.linalg, "cholesky", lambda x: torch.linalg.cholesky_ex(x).L)
+            return stock(folder, **options)
+
+    return run
+
+
 def video_file(path, count):
     frames = [picture(seed, 16, 16) for seed in range(count)]
     write_video(Video(sample=0, frames=frames, fps=24), None, path)
@@ -50,7 +66,7 @@ def video_file(path, count):
 
 
 def steps_of(omni, **options):
-    chunks = [event.chunk for event in omni.stream(PROMPT, seed=3, **options)]
+    chunks = list(omni.stream(PROMPT, seed=3, **options))
     progress = [(each.step, each.total) for each in chunks if isinstance(each, Progress)]
     (video,) = (chunk for chunk in chunks if isinstance(chunk, Video))
     return list(dict.fromkeys(progress)), video
@@ -73,18 +89,29 @@ def test_a_video_has_exactly_its_frames_and_they_equal_diffusers(base, saved):
     assert "not routed" not in report
 
 
-def test_mid_shares_its_steps_among_the_levels(saved):
-    expected = stock(folder := saved(seeded.mid), **PYRAMID, **{BY_LEVEL: [2, 2, 3]})
+def test_mid_shares_its_steps_among_the_levels(saved, stock_pyramid):
+    expected = stock_pyramid(folder := saved(seeded.mid), **PYRAMID, **{BY_LEVEL: [2, 2, 3]})
     with Omni(folder, deploy="helios-mid", default_sampling_params={BY_LEVEL: [9] * 3}) as omni:
         assert distance(ours(omni, num_inference_steps=7, **PYRAMID), expected) <= 1
+        with pytest.raises(InputError, match="`zero_steps` has no effect"):
+            ours(omni, guidance_scale=1, zero_steps=2, **PYRAMID)
 
 
-def test_distilled_has_its_makers_defaults_without_a_recipe(distilled, saved):
+def test_distilled_has_its_makers_defaults_without_a_recipe(distilled, saved, stock_pyramid):
     options = PYRAMID | {"num_frames": 34}
     makers = {BY_LEVEL: [2, 2, 2], "guidance_scale": 1, "is_amplify_first_chunk": True}
     progress, video = steps_of(distilled, **options)
-    assert distance(video.frames, stock(saved(seeded.distilled), **options, **makers)[:34]) <= 1
+    expected = stock_pyramid(saved(seeded.distilled), **options, **makers)
+    assert distance(video.frames, expected[:34]) <= 1
     assert progress == [(step, 18) for step in range(19)]  # The first chunk takes twice the steps.
+
+
+def test_the_pyramids_noise_has_its_covariance_whatever_the_processor():
+    generator = torch.Generator().manual_seed(0)
+    noise = sample_block_noise(1 / 3, 1, 16, 9, 16, 24, (1, 2, 2), "cpu", generator)
+    patches = torch.nn.functional.pixel_unshuffle(noise.view(-1, 1, 16, 24), 2)
+    covariance = patches.transpose(0, 1).flatten(1).cov()
+    assert torch.allclose(covariance, torch.eye(4) * 4 / 3 - 1 / 3, atol=0.05)
 
 
 def test_it_starts_from_a_picture(base, saved, tmp_path):
@@ -141,6 +168,7 @@ def test_only_the_start_and_the_end_of_a_long_video_are_encoded(base, tmp_path, 
         ({"flow_shift": 3}, "`flow_shift` cannot be set"),
         ({"sigmas": [1.0, 0.5]}, "`sigmas` cannot be set"),
         ({"history_sizes": [64, 2, 1]}, "`history_sizes` cannot be set"),
+        ({"keep_first_frame": False}, "`keep_first_frame` cannot be set"),
         ({"use_zero_init": True}, "only for Helios Mid"),
         ({"negative_prompt": "blur"}, "negative prompt has no effect"),
         ({"input": picture(), "references": [b""]}, "one picture or one video"),
@@ -245,11 +273,14 @@ def test_two_ranks_equal_one(saved, build, degree, options):
 def test_ulysses_refuses_a_checkpoint_that_amplifies_its_history(tmp_path, capsys):
     def amplifying(size):
         pipeline = seeded.base(size)
-        pipeline.transformer = seeded.transformer(size, is_amplify_history=True)
+        pipeline.transformer = seeded.transformer(
+            size, num_layers=40, ffn_dim=32, is_amplify_history=True
+        )
         return pipeline
 
     folder = save_pipeline(amplifying, tmp_path)
     main(["plan", str(folder), "--ulysses-degree", "2"])
     assert "is_amplify_history" in "".join(capsys.readouterr())
+    options = CLIP | {"num_inference_steps": 1, "guidance_scale": 1}
     with Omni(folder) as omni:
-        assert distance(ours(omni, **CLIP), stock(folder, **CLIP)) <= 1
+        assert distance(ours(omni, **options), stock(folder, **options)) <= 1

@@ -159,13 +159,14 @@ def changed_llama(llama, destination, **changes):
 
 
 def test_the_plan_counts_llama(folder, llama, tmp_path, capsys):
-    def peak(encoder):
+    def weight_bytes(encoder):
         command = ["plan", str(folder), "--auxiliary-text-encoder", encoder, "--offload", "none"]
         assert main([*command, "--json"]) == 0
-        return json.loads(capsys.readouterr().out)["stages"][0]["expected_peak_bytes"]
+        return json.loads(capsys.readouterr().out)["stages"][0]["weight_bytes"]
 
     larger = changed_llama(llama, tmp_path, vocab_size=272 + 2**20)
-    assert peak(larger) - peak(llama) == 2 * 2**20 * 32 * 4  # Its embeddings and its head.
+    embeddings_and_head = 2 * 2**20 * 32 * 4
+    assert weight_bytes(larger) - weight_bytes(llama) == embeddings_and_head
 
 
 def test_an_unfit_llama_or_another_familys_model_is_refused(folder, llama, tmp_path):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from omni_core.families.helios.block_noise import sample_block_noise
 from omni_core.stages.diffusion.frames import FramesOnDisk
 from omni_core.stages.diffusion.outputs import picture
 
@@ -43,9 +44,11 @@ def call_in_chunks(pipeline: Any, arguments: dict[str, Any]) -> Any:
             bars.append(open_bar(total=total + later_steps))
         return nullcontext(bars[0])
 
+    block_noise = partial(sample_block_noise, pipeline.scheduler.config.get("gamma"))
     with (
         _replaced(pipeline.vae, "decode", decode_to_disk),
         _replaced(pipeline, "progress_bar", shared_bar),
+        _replaced(pipeline, "sample_block_noise", block_noise),  # Only a pyramid calls it.
         _noising_input_from_the_host(pipeline),
     ):
         pipeline(**arguments | {"output_type": "latent"})

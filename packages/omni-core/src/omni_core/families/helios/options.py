@@ -30,6 +30,7 @@ _REFUSED = {
     "latents": "Helios draws new noise for each chunk",
     "num_latent_frames_per_chunk": _TRAINED_LENGTHS,
     "history_sizes": _TRAINED_LENGTHS,
+    "keep_first_frame": "diffusers' Helios runs only with the first frame in its history",
 }
 """By option, why it cannot differ from the pipeline's default."""
 _NEEDS_CONFIG = {
@@ -38,6 +39,7 @@ _NEEDS_CONFIG = {
     "zero_steps": ("is_cfg_zero_star", "Helios Mid"),
 }
 """By option, the key of the pipeline's configuration without which it has no effect."""
+_NEEDS_GUIDANCE = ("use_zero_init", "zero_steps")
 
 
 def with_references(model: type[DiffusionOptions]) -> type[DiffusionOptions]:
@@ -80,6 +82,10 @@ def _refuse_ignored(pipeline: Any, options: Mapping[str, Any]) -> None:
     for name, (key, title) in _NEEDS_CONFIG.items():
         if options.get(name) and not pipeline.config.get(key):
             raise InputError(f"`{name}` is only for {title}. Leave it out.")
+    scale = options.get("guidance_scale")
+    for name in _NEEDS_GUIDANCE:
+        if options.get(name) and isinstance(scale, int | float) and scale <= 1:
+            raise InputError(f"`{name}` has no effect unless `guidance_scale` is over 1. Raise it.")
 
 
 def _gives_steps_by_level(options: Mapping[str, Any], deploy_defaults: Mapping[str, Any]) -> bool:
