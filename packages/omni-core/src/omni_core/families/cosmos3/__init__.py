@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omni_core.families.cosmos3.layout import backbone_of
+from omni_core.families.cosmos3.layout import ACTIVATION, activation_of
 from omni_core.plugin import Family, Recipe
 
 _FOLDER = Path(__file__).parent
@@ -13,7 +13,7 @@ COSMOS3 = Family(
     contract="1.4",
     title="Cosmos3",
     recipes=[Recipe(_FOLDER / "cosmos3.yaml", {"cosmos": "cosmos-guardrail"})],
-    recognize=lambda files: ("diffusion",) if backbone_of(files) == "qwen3" else (),
+    recognize=lambda files: ("diffusion",) if activation_of(files) == ACTIVATION else (),
     topologies={"cosmos3_omni_deploy": ("diffusion",)},
     stages={"diffusion": f"{__name__}.stage:Cosmos3Stage"},
     keys={"diffusion": f"{__name__}.keys:Cosmos3Keys"},

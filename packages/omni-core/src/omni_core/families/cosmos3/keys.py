@@ -1,4 +1,4 @@
-"""Declares the keys with which vLLM-Omni's deploy files describe Cosmos3 and Cosmos3 Edge."""
+"""Declares the keys with which vLLM-Omni's deploy files describe Cosmos3."""
 
 from typing import Any, Literal
 

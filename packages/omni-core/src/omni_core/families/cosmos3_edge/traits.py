@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from omni_core.families.cosmos3.layout import backbone_in
+from omni_core.families.cosmos3_edge import ACTIVATION
 from omni_core.internals.pipeline_traits import PipelineTraits
 
 _VIDEO = {
@@ -17,7 +17,7 @@ _PICTURE = {"width": 640, "height": 640, "num_inference_steps": 50, "guidance_sc
 
 
 def _default_options(config: Mapping[str, Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
-    if backbone_in(config) != "nemotron":
+    if config.get("hidden_act") != ACTIVATION:
         return {}
     if "action" in options:  # The pipeline then takes its size and its length from the action.
         return {}
