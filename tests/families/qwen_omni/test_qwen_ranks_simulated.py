@@ -69,7 +69,11 @@ def decode(simulated, folder, **values):
         stage.engine._step = counting_step
         prompt = Prompt(tokens=range(20, 30), wants_hidden=True)
         stage.engine.start(prompt, Sampling(seed=0, max_tokens=TOKENS), deliveries.put)
-        delivered = [deliveries.get(timeout=120) for _ in range(TOKENS)]
+        delivered = []
+        while len(delivered) < TOKENS:
+            delivered.append(deliveries.get(timeout=120))
+            if isinstance(delivered[-1], BaseException):
+                raise delivered[-1]
     return delivered, steps, kernel_calls(stage.components["model"])
 
 

@@ -150,8 +150,7 @@ class FusedDecoder(Decoder):
             if is_divided:
                 x = yield x
             if index + 1 == self.hidden_layer:
-                # An accelerator's graphs make every sum in the same buffer.
-                self.hidden = x.clone() if is_divided and not x.is_cpu else x
+                self.hidden = x
             if deepstack_mask is not None and index < len(deepstack_additions):
                 x = x.index_put((deepstack_mask,), x[deepstack_mask] + deepstack_additions[index])
         if self.hidden_layer == depth:

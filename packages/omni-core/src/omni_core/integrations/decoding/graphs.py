@@ -242,13 +242,13 @@ class DecodeGraphs:
         self, running: Segments, buffers: _Buffers, total: Tensor | None
     ) -> tuple[Tensor, bool]:
         """Does as `resume` does, and keeps none of the memory that the graphs share."""
-        result, is_last = resume(running, total)
-        if not is_last:
-            return buffers.addend.copy_(result), False
         outputs = self._outputs_by_rows[buffers.rows]
-        if outputs.hidden is not None:
+        self._decoder.hidden = None
+        result, is_last = resume(running, total)
+        # The hidden states may be this segment's sum, which its own addend is about to replace.
+        if outputs.hidden is not None and self._decoder.hidden is not None:
             outputs.hidden.copy_(self._decoder.hidden)
-        return outputs.logits.copy_(result), True
+        return (outputs.logits if is_last else buffers.addend).copy_(result), is_last
 
 
 def _replay(segments: Sequence[_Segment], add_up: _AddUp) -> None:
