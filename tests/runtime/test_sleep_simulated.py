@@ -1,5 +1,6 @@
 """Sleep on the simulated device: its bytes fall to zero and come back, and results are the same."""
 
+import gc
 import json
 
 import numpy as np
@@ -19,6 +20,12 @@ pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore")]
 MIB = 2**20
 PICTURE = {"width": 16, "height": 16, "num_inference_steps": 2}
 PROMPT = "abc " * 12
+
+
+@pytest.fixture(autouse=True)
+def without_garbage():
+    """A sleep would collect what earlier tests have left, and count it as freed."""
+    gc.collect()
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +61,9 @@ def test_a_text_stage_gives_up_its_weights_cache_and_graphs(simulated, llama, qu
         loaded = simulated.used - before
         tokens, _ = last_piece(omni)
         assert last_piece(omni) == (tokens, 32)
+        held = simulated.used - before
         for level in (1, 1, 2):
-            assert 0 <= cycle(omni, simulated, before, level) - loaded < MIB
+            assert loaded <= cycle(omni, simulated, before, level) < held  # It has no graphs yet.
             with simulated.counting() as counts:
                 assert last_piece(omni) == (tokens, 0)  # The prefix went with the KV cache.
             assert counts.launches["graph"] > 0
@@ -86,8 +94,8 @@ def test_a_wake_without_room_takes_nothing_and_can_be_repeated(simulated, llama)
         {},
         {"quantization": "int8"},
         {"offload": "module"},
-        {"offload": {"mode": "layer", "resident_layers": 1}, "quantization": "fp8"},
-        {"offload": "auto", "cache": "first_block"},
+        {"offload": "layer", "quantization": "fp8"},
+        {"offload": "auto", "cache": "first_block_cache"},
     ],
     ids=str,
 )
@@ -145,8 +153,9 @@ def test_unknown_graphs_or_a_full_host_make_it_level_2(simulated, llama, monkeyp
 def test_a_transcriber_keeps_its_weights_on_the_host(simulated, tmp_path):
     noise = np.random.default_rng(0).normal(0, 0.1, (1, 8000)).astype(np.float32)
     sound = Audio(sample=0, waveform=noise, sample_rate=16000)
+    save_whisper(tmp_path)
     before = simulated.used
-    with Omni(save_whisper(tmp_path), dtype="float32") as omni:
+    with Omni(tmp_path, dtype="float32") as omni:
         expected = omni.generate(input=sound)[0].text
         assert cycle(omni, simulated, before, 1) > 0
         assert omni.generate(input=sound)[0].text == expected

@@ -231,7 +231,7 @@ def test_a_step_that_fails_ends_its_requests_and_the_replica(two_ranks, tmp_path
     assert all("fell out of step" in cause and "no room" in cause for cause, _ in (first, second))
 
 
-def test_smollm2_on_two_ranks_cancels_idles_and_outlives_a_dead_rank():
+def test_smollm2_on_two_ranks_cancels_sleeps_idles_and_outlives_a_dead_rank():
     def ask(omni, seed, temperature):
         options = {"seed": seed, "temperature": temperature, "max_tokens": 12}
         return omni.generate(f"Name {seed + 2} colours.", **options)[0].text
@@ -250,10 +250,13 @@ def test_smollm2_on_two_ranks_cancels_idles_and_outlives_a_dead_rank():
 
         stream = omni.stream("Count to a thousand.", max_tokens=2000, ignore_eos=True)
         next(stream)
-        stream.close()
-        assert ask(omni, 0, 0.0) == expected[0]
-
         leader = replicas(omni)[0]["pid"]
+        stream.close()
+        assert omni.sleep(level=1)[0].metadata["level"] == 1  # Its last step may be running.
+        omni.wake_up()
+        assert ask(omni, 0, 0.0) == expected[0]
+        assert (replicas(omni)[0]["pid"], replicas(omni)[0]["restarts"]) == (leader, 0)
+
         workers = set(psutil.Process().children()) - before
         (follower,) = (w for w in workers if w.pid != leader and os.getsid(w.pid) == w.pid)
         eventually(lambda: all(is_asleep(thread.id) for thread in follower.threads()))

@@ -95,6 +95,7 @@ class Supervisor:
         if level == 1 and was_asleep and _is_alive(executor):
             return 0
         hung = replica is not None and replica.hung
+        free_before = self._free_bytes()
         if level == 1 and executor is not None and replica is not None and replica.loss is None:
             try:
                 return self._within_deadline(executor.sleep, "omni-sleep")
@@ -102,7 +103,10 @@ class Supervisor:
                 hung = isinstance(error, _DeadlineError)
                 cause = summarize(error).rstrip(".")
                 log.warning("%s sleeps at level 2, since %s.", self.pool.title, cause)
-        return self._discard_executor(hung)
+        if executor is None:
+            return 0
+        self._discard_executor(hung)
+        return max(self._free_bytes() - free_before, 0)
 
     def wake(self) -> None:
         """Brings a sleeping replica back. One that was closed, or has died, is started again."""
@@ -249,22 +253,21 @@ class Supervisor:
             gc.unfreeze()
             gc.collect()
 
-    def _discard_executor(self, hung: bool) -> int:
-        """Closes the executor, and returns the bytes that this freed, if it is in this process."""
+    def _discard_executor(self, hung: bool) -> None:
         executor, self.executor = self.executor, None
         if executor is None:
-            return 0
-        if not self.pool.config.in_process:
-            executor.close(hung)
-            return 0
-        platform = open_platform(self.pool.config.platform).platform
-        free_before = platform.memory()[0]
+            return
         try:
             executor.close(hung)
         except Exception as error:  # It is dropped all the same.
             log.warning("%s failed to close: %s", self.pool.title, summarize(error))
-        reclaim(platform, also_frozen=True)
-        return max(platform.memory()[0] - free_before, 0)
+        if self.pool.config.in_process:
+            reclaim(open_platform(self.pool.config.platform).platform, also_frozen=True)
+
+    def _free_bytes(self) -> int:
+        """Returns the device's free memory, or 0 if only a worker can measure that."""
+        config = self.pool.config
+        return open_platform(config.platform).platform.memory()[0] if config.in_process else 0
 
 
 def _is_alive(executor: Executor | None) -> bool:

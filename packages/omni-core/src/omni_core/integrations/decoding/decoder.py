@@ -95,6 +95,12 @@ class Decoder:
         self.hidden_cache = blank(blocks * self.layout.block_tokens, self._hidden_width)
         self._graphs = DecodeGraphs(self) if self.replays else None
 
+    def release(self) -> None:
+        """Drops the KV cache and the graphs that read it. No step may run until `allocate`."""
+        self.caches = []
+        self.hidden_cache = torch.empty(0)
+        self.hidden = self._graphs = None
+
     def step_of(self, pieces: Sequence[SequenceChunk]) -> DecoderStep:
         """Packs the new tokens of several sequences, and sends them to the device in one copy."""
         block_tokens = self.layout.block_tokens

@@ -4,6 +4,7 @@ import threading
 from collections import abc
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from omni_core.stages.text.loading import decoder_of, load_decoder
 from omni_core.stages.text.lockstep import DecoderLockstep
 from omni_core.stages.text.sampler import Sampler, TokenDraw, sample_on_host
 from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence, StepBatch
+from omni_core.stages.text.sleep import sleep_on_host
 
 _MAX_FAILED_STEPS = 3
 _FEED_SECONDS = 0.001  # A sequence that is fed this soon finds the compute threads still awake.
@@ -85,8 +87,11 @@ class EmbeddedEngine(Engine):
         self._wake = threading.Event()
         self._closed = False
         self._failed_steps = 0
+        self._stepping = threading.Lock()
+        """It is held during each step, on every rank."""
         self._lockstep = DecoderLockstep(self.decoder, ranks)
-        work = self._lockstep.follow if ranks.control.rank > 0 else self._serve
+        follow = partial(self._lockstep.follow, self._stepping)
+        work = follow if ranks.control.rank > 0 else self._serve
         self._thread = threading.Thread(target=work, name="omni-text", daemon=True)
         self._thread.start()
 
@@ -164,6 +169,14 @@ class EmbeddedEngine(Engine):
             lines.append("graph capture: off, since the stock forward makes the ranks' sums itself")
         return lines
 
+    def sleep(self, stage: object) -> Callable[[], None]:
+        """Frees what the engine and its `stage` hold on the device, and returns what wakes them.
+
+        Every sequence must have ended. One that was aborted may still be in its last step.
+        """
+        with self._stepping:
+            return sleep_on_host(stage, self.decoder, self.scheduler.blocks)
+
     def close(self) -> None:
         """Stops the engine's thread, after the step that it is running."""
         self._closed = True
@@ -178,7 +191,7 @@ class EmbeddedEngine(Engine):
             if self._closed:
                 self._lockstep.dismiss()
                 return
-            with self._cores.turn():
+            with self._cores.turn(), self._stepping:
                 earlier_preemptions = self.scheduler.preemptions
                 batch = self.scheduler.schedule()
                 if batch:

@@ -6,6 +6,7 @@ and cancellation need no message of their own.
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -55,11 +56,13 @@ class DecoderLockstep:
             raise OutOfStepError(self.cause_of_death) from error
 
     @torch.no_grad()
-    def follow(self) -> None:
-        """Runs whatever the first rank runs, until that stops. It sleeps between steps."""
+    def follow(self, stepping: threading.Lock) -> None:
+        """Runs whatever the first rank runs, until that stops. It holds `stepping` in each step."""
         try:
             while step := self._receive():
-                self._compute(*step)
+                with stepping:
+                    self._compute(*step)
+                    del step  # An idle rank must not keep its embeddings on the device.
         except BaseException as error:
             self._die(error)
 

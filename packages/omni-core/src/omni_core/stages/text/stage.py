@@ -128,6 +128,9 @@ class TextStage(Stage):
         submit = partial(self.engine.submit, prompt, cache_salt=cache_salt)
         self._answer(request, prompt, submit, emit)
 
+    def sleep(self) -> Callable[[], None] | None:
+        return self.engine.sleep(self) if isinstance(self.engine, EmbeddedEngine) else None
+
     def close(self) -> None:
         self.engine.close()
         self._output_thread.close()
