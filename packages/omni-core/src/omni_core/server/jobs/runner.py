@@ -25,7 +25,7 @@ from omni_core.server.jobs.stores import JobStores, run_on_store
 from omni_core.server.logs import log, request_id
 from omni_core.server.lora_folder import loras_in
 from omni_core.server.notices import notices_field
-from omni_core.server.service import Service, keeping_awake, require_room
+from omni_core.server.service import Service, is_awake, keeping_awake, require_room
 
 INPUT_UPLOAD = "input_reference"
 """The name of the one upload that is the request's input. The others are options."""
@@ -148,6 +148,8 @@ class JobRunner:
     def _may_start(self, route: Route) -> bool:
         busy = sum(running.route == route for running in self._running.values())
         if busy >= len(route[-1].config.replicas) or self._service.draining.is_set():
+            return False
+        if not is_awake(route):
             return False
         try:
             require_room(route)  # It raises if a stage can take no request now.
