@@ -45,7 +45,7 @@ def stock(folder):
 
 @pytest.fixture(scope="module")
 def omni(folder):
-    with Omni(folder, platform="cpu", transcribe_model=WHISPER) as running:
+    with Omni(folder, platform="cpu", transcribe_model=WHISPER, max_num_seqs=8) as running:
         yield running
 
 

@@ -139,7 +139,7 @@ class CommonKeys(SharedKeys, PlacementKeys):
     enforce_eager: bool | None = key(
         "True turns graph capture off, and false leaves it to the platform"
     )
-    max_num_seqs: Count | None = key("How many requests the stage works on at once")
+    max_num_seqs: Count | None = key("The most requests that the stage works on at once")
     parallel_config: ParallelConfig | None = key(
         "The degrees of parallelism within one replica", {}
     )

@@ -72,8 +72,6 @@ class OmniVoiceStage(Stage):
                 "OmniVoice has no named voices. In place of `voice`, give `ref_audio` in "
                 "`default_sampling_params`."
             )
-        if (values.get("max_num_seqs") or 1) > 1:
-            raise InputError("OmniVoice runs one request at a time. Remove `max_num_seqs`.")
 
     @classmethod
     def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:

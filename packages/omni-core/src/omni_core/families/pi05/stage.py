@@ -48,8 +48,6 @@ class ActionStage(Stage):
 
     def __init__(self, setup: StageSetup) -> None:
         config = StageConfig.from_spec(setup)
-        if (config.values.get("max_num_seqs") or 1) > 1:
-            raise InputError("An action stage runs one request at a time. Remove `max_num_seqs`.")
         self._cores = setup.cores
         self._policy = Policy(config.model or "", config.settings)
         self._policy.configure(PolicyConfig(**config.values.get("model_config") or {}))
