@@ -3,6 +3,7 @@ from functools import cache
 import diffusers
 import pytest
 
+from omni_core.families.minimax_h3 import seeded as h3_seeded
 from omni_core.families.wan import seeded as wan_seeded
 from omni_core.testing.seeded import save_pipeline
 from support.ranks import World
@@ -25,6 +26,15 @@ def deep_wan(seeded):
         return pipeline
 
     return seeded(build)
+
+
+@pytest.fixture(scope="package")
+def sparse_h3(tmp_path_factory):
+    """MiniMax-H3's folder, and the arguments that add FastH3's VSA and offload the AdaLN layers."""
+    folder = h3_seeded.save(tmp_path_factory.mktemp("h3"), references=False)
+    tensors = h3_seeded.adapter_tensors(folder) | h3_seeded.gate_tensors(folder)
+    adapter = h3_seeded.save_adapter(tmp_path_factory.mktemp("vsa") / "a.safetensors", tensors)
+    return folder, {"lora": str(adapter), "minimax_h3_adaln_offload": True}
 
 
 @pytest.fixture(scope="package")

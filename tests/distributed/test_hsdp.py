@@ -13,9 +13,18 @@ from omni_core.integrations import features
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.routing import components
 from omni_core.kernels.platforms import open_platform
+from omni_core.mesh.world import Mesh
 from omni_core.stages.diffusion.planning import make_planner
 from support import error
-from support.divided import CLIP, against_one_rank, denoisers, held_bytes, latents, share_held
+from support.divided import (
+    CLIP,
+    against_one_rank,
+    denoisers,
+    h3_against_one_rank,
+    held_bytes,
+    latents,
+    share_held,
+)
 from support.loaded import load
 from support.loras import save_lora
 
@@ -118,6 +127,17 @@ def test_groups_of_shards_may_be_replicated(four_ranks, seeded, shards, copies):
     arguments = seeded(wan_seeded.two_transformers), [CLIP, CLIP | {"guidance_scale": 1}]
     degrees = {"hsdp_shards": shards, "hsdp_copies": copies, "cfg": 2, "ulysses": 2}
     assert max(worst for worst, _ in four_ranks.run(_worst, *arguments, **degrees)) < TOLERANCE
+
+
+def _h3(ranks, folder, arguments):
+    return h3_against_one_rank(ranks, folder, encoder_ranks=Mesh(), **arguments)
+
+
+def test_h3s_sparse_denoiser_is_sharded_under_ulysses(two_ranks, sparse_h3):
+    for worst, _, denoiser in two_ranks.run(_h3, *sparse_h3, hsdp_shards=2, ulysses=2):
+        assert worst < TOLERANCE
+        assert "transformer: blocks sharded among 2 ranks" in denoiser
+        assert "8 hits, 8 misses, with the weights on the host" in denoiser
 
 
 def _cached(ranks, folder):

@@ -8,6 +8,7 @@ from omni_core.api import InputError
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import resolve
+from omni_core.families.cosmos3 import seeded as cosmos3_seeded
 from omni_core.families.flux import seeded as flux_seeded
 from omni_core.families.ltx2 import seeded as ltx2_seeded
 from omni_core.families.qwen_image import seeded as qwen_image_seeded
@@ -21,7 +22,7 @@ from omni_core.stages.diffusion.planning import make_planner
 from omni_core.testing.seeded import picture
 from omni_core.weights.parts import parts_of
 from support import error
-from support.divided import CLIP, STILL, against_one_rank, latents, share_held
+from support.divided import CLIP, STILL, against_one_rank, h3_against_one_rank, latents, share_held
 from support.loaded import load
 from support.loras import save_lora
 from support.quantized import quantized_layers
@@ -36,6 +37,11 @@ FAMILIES = {
     "z-image": (z_image_seeded.generation, STILL, ["text_encoder"]),
     "flux": (flux_seeded.flux, STILL, ["text_encoder_2"]),
     "sd3": (stable_diffusion_seeded.sd3, STILL, ["text_encoder_3"]),
+    "cosmos3": (
+        cosmos3_seeded.generation,
+        {"width": 64, "height": 32, "num_frames": 5, "num_inference_steps": 2},
+        [],
+    ),
 }
 
 
@@ -59,6 +65,18 @@ def test_a_pipeline_equals_one_rank_on_the_same_kernels(two_ranks, seeded, famil
         assert cut == [*encoders, "transformer"]
         assert kernels[1] >= kernels[0] >= {"cpu.attention"}
         assert not unfused
+
+
+def _h3(ranks, folder, arguments):
+    return h3_against_one_rank(ranks, folder, encoder_ranks=ranks, **arguments)
+
+
+def test_h3s_encoder_stage_and_sparse_denoiser_are_divided(two_ranks, sparse_h3):
+    for worst, encoder, denoiser in two_ranks.run(_h3, *sparse_h3, tensor=2):
+        assert worst < TOLERANCE
+        assert "text_encoder: 357 layers divided among 2 tensor ranks" in encoder
+        assert "transformer: 22 layers divided among 2 tensor ranks" in denoiser
+        assert "8 hits, 8 misses, with the weights on the host" in denoiser
 
 
 def _held(ranks, folder):
