@@ -10,10 +10,10 @@ import pytest
 
 from omni_core import AsyncOmni, StageAsleepError, StillBusyError, WakeError, explain, optimize
 from omni_core.api import InputError, OmniError
+from omni_core.config.parallel import Parallel
 from support.runtime import WORKER, eventually, extras, is_gone, on_both, replicas, said, say
 
 NAPS = {"kind": "naps"}
-TWO_RANKS = {"parallel_config": {"ulysses_degree": 2}}
 
 
 def stage(omni, index=0):
@@ -178,9 +178,11 @@ def test_a_worker_sleeps_at_either_level_and_may_die_meanwhile(start):
 
 
 @on_both
-def test_ranks_wake_together_or_not_at_all_and_one_may_die(start, threads, tmp_path):
+def test_ranks_wake_together_or_not_at_all_and_one_may_die(start, threads, tmp_path, monkeypatch):
+    # No key gives ranks to a scripted kind.
+    monkeypatch.setattr(Parallel, "of_stage", lambda values: Parallel(tensor=2))
     full, slow = tmp_path / "full", tmp_path / "slow"
-    omni = start(NAPS | WORKER | TWO_RANKS | extras(full_while=str(full), slow_while=str(slow)))
+    omni = start(NAPS | WORKER | extras(full_while=str(full), slow_while=str(slow)))
     first, second = (rank.pid for rank in omni._runtime.supervisors[0].executor.ranks)
     omni.sleep(level=1)
     (tmp_path / "full1").touch()

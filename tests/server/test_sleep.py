@@ -70,7 +70,7 @@ def refusal(answer):
 
 
 def state(server, stage_id):
-    return server.stages()[stage_id]["state"]
+    return next(stage["state"] for stage in server.stages() if stage["stage_id"] == stage_id)
 
 
 def chat(server, model, content="Hi", **fields):
@@ -190,7 +190,7 @@ def test_a_chat_whose_recording_is_being_transcribed_gets_its_answer(server):
     sound = {"data": base64.b64encode(recording()).decode(), "format": "wav"}
     content = [{"type": "input_audio", "input_audio": sound}]
     answer = sleep_while_held(server, [WRITER], lambda: chat(server, "voice", content))
-    assert answer.choices[0].message.content == "1600 samples "
+    assert answer.choices[0].message.content == f"{len(recording())} samples "
 
 
 def test_a_live_session_finishes_its_turn_and_keeps_its_audio_and_history(server):

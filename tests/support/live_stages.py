@@ -54,7 +54,8 @@ class StandInEars(StandIn):
     kind, takes, options = "ears", (Audio,), ("language",)
 
     def run(self, request, emit):
-        self.note(count := request.input.waveform.size)
+        is_file = isinstance(request.input, bytes)  # Each of its bytes counts as a sample.
+        self.note(count := len(request.input) if is_file else request.input.waveform.size)
         self.hold(emit)
         if count == BROKEN_SAMPLES:
             raise ZeroDivisionError("the ears broke")
