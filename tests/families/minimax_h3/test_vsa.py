@@ -145,9 +145,8 @@ def test_a_fixed_number_of_tiles_replaces_the_share(folder, adapter, dense, four
         assert agree(ask(omni), three)
 
 
-@pytest.mark.parametrize("offload", ["none", "layer"])
-def test_v2_runs_its_own_schedule_and_sparsity(v2, eight_steps, offload):
-    with Omni(v2, offload=offload) as omni:
+def test_v2_runs_its_own_schedule_and_sparsity(v2, eight_steps):
+    with Omni(v2, offload="layer") as omni:  # The test of Ulysses runs it without offload.
         assert agree(ask(omni, num_inference_steps=8, flow_shift=10), eight_steps)
         assert calls_of(omni, "block_sparse_attention") == 8 * 2
         for options, message in [
