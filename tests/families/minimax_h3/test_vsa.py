@@ -11,7 +11,7 @@ from omni_core import Omni, explain
 from omni_core.api import InputError
 from omni_core.cli import main
 from omni_core.families.minimax_h3 import seeded, vsa
-from omni_core.families.minimax_h3.vsa_tiles import BOXES, TileLayout
+from omni_core.families.minimax_h3.vsa_tiles import BOXES, VsaLayout
 from omni_core.integrations.explain import routes
 from omni_core.kernels.platforms import open_platform
 from support import error, h3
@@ -74,7 +74,7 @@ def calls_of(omni, operator):
 )
 def test_it_matches_a_dense_mask_in_float64(platform, segments, grid, tile_size, kept, monkeypatch):
     monkeypatch.setattr(vsa, "_SCORES_AT_ONCE", 300)  # So that the scores come in several pieces.
-    layout = TileLayout.of(segments, grid, tile_size)
+    layout = VsaLayout.of(segments, grid, tile_size)
     generator = torch.Generator().manual_seed(0)
     tensors = 2 * torch.randn(4, 2, len(layout.slot_of_row), 3, 32, generator=generator)
     output = vsa.sparse_attention(open_platform(platform).apply, layout, kept, *tensors)
@@ -90,7 +90,7 @@ def test_the_layout_is_read_from_the_denoisers_arguments():
     positions, _, _, audio, text, *_ = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
         torch.ones(70, dtype=torch.long), 7, 10, 18, 37, (1, 2, 2), 2, 2, 0, ("first", "last")
     )
-    layout = TileLayout.of_sequence(positions, text, audio, 64)
+    layout = VsaLayout.of_sequence(positions, text, audio, 64)
     prefix, video = oracle.tiles_of((70, 90, 74), (7, 5, 9))
     rows = layout.row_of_slot.view(-1, 64).tolist()
     assert [tile[:n] for tile, n in zip(rows, layout.lengths, strict=True)] == prefix + video
@@ -99,7 +99,7 @@ def test_the_layout_is_read_from_the_denoisers_arguments():
 
 def test_it_keeps_as_many_tiles_as_its_makers_do():
     for latent_frames, kept in ((37, 66), (107, 179)):  # 124 and 362 frames of 1344x768.
-        layout = TileLayout.of((), (latent_frames, 24, 42), 64)
+        layout = VsaLayout.of((), (latent_frames, 24, 42), 64)
         assert vsa.Sparsity(0.9).kept(layout.video_tiles) == kept
     assert vsa.Sparsity(0.9).kept(2) == 1
     assert [vsa.Sparsity(0.9, fixed_count=64).kept(tiles) for tiles in (8, 660)] == [8, 64]
@@ -115,7 +115,7 @@ def test_no_tensor_is_quadratic_at_full_size():
                 sizes.append(output.nbytes)
             return output
 
-    layout = TileLayout.of((256, 1206), (107, 24, 42), 64).to(torch.device("meta"))
+    layout = VsaLayout.of((256, 1206), (107, 24, 42), 64).to(torch.device("meta"))
     x = torch.empty(1, len(layout.slot_of_row), 56, 128, dtype=torch.bfloat16, device="meta")
     with Watch():
         vsa.sparse_attention(lambda call: call.input, layout, 179, x, x, x, x)

@@ -34,13 +34,13 @@ class HeliosBlock(ScaledProductFusion):
         temb_by_token = temb if temb.ndim == 4 else temb[:, None]
         text = encoder_hidden_states
 
-        def modulation(first: int) -> list[Tensor]:
-            """Returns a shift, a scale and a gate. Each token has its own, so they are large."""
+        def modulation(first: int) -> tuple[Tensor, Tensor, Tensor]:
+            """Returns a scale, a shift and a gate. Each token has its own, so they are large."""
             table = block.scale_shift_table.float()
             shift, scale, gate = (
                 table[:, row] + temb_by_token[:, :, row] for row in range(first, first + 3)
             )
-            return [scale.add_(1), shift, gate]
+            return scale.add_(1), shift, gate
 
         def self_attention(tokens: Tensor) -> Any:
             return block.attn1(tokens, None, None, rotary_emb, original_context_length)

@@ -10,9 +10,8 @@ from pydantic import create_model
 from omni_core.api import InputError, Request
 from omni_core.families.helios.chunks import CHUNK_FRAMES
 from omni_core.media.video import is_video, read_video
-from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.http import Upload
-from omni_core.options.model import option
+from omni_core.options.model import Options, option
 from omni_core.stages.diffusion.signature import parameters_of
 
 FPS = 24
@@ -42,7 +41,7 @@ _NEEDS_CONFIG = {
 _NEEDS_GUIDANCE = ("use_zero_init", "zero_steps")
 
 
-def with_references(model: type[DiffusionOptions]) -> type[DiffusionOptions]:
+def with_references(model: type[Options]) -> type[Options]:
     """Returns a pipeline's options, with the one by which a client uploads a video."""
     references = option("The video to continue", Upload("files"), values_text="one video")
     return create_model("HeliosOptions", __base__=model, references=(Any, references))
@@ -58,7 +57,7 @@ def makers_defaults(pipeline: Any) -> dict[str, Any]:
 def translate(pipeline: Any, request: Request, deploy_defaults: Mapping[str, Any]) -> Request:
     """Returns the request with the makers' defaults, a pyramid's steps and any video's frames."""
     _refuse_ignored(pipeline, request.options)
-    options = makers_defaults(pipeline) | dict(request.options)
+    options: dict[str, Any] = makers_defaults(pipeline) | dict(request.options)
     if _is_pyramid(pipeline):
         levels = pipeline.scheduler.config.stages
         steps = options.pop(STEPS)

@@ -107,9 +107,10 @@ class AdalnCache:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(self, index: int, stock_forward: Any, temb: Tensor) -> Any:
         key = self._key_of(temb) if self._is_active else None
-        if key in self._steps and index in self._steps[key].filled:
+        step = None if key is None else self._steps.get(key)
+        if step is not None and index in step.filled:
             self.hits += 1
-            table = self._steps[key].tables[index].to(temb.device, non_blocking=True)
+            table = step.tables[index].to(temb.device, non_blocking=True)
             return table.chunk(_PARTS, dim=-1)
         self.misses += 1
         with on_demand.loaded(self._projections[index]):

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from omni_core.api import BlockSparseAttention
 from omni_core.bench.device import Comparison, DeviceSetup, device_suite
 from omni_core.families.minimax_h3.vsa import Sparsity, sparse_attention
-from omni_core.families.minimax_h3.vsa_tiles import TileLayout
+from omni_core.families.minimax_h3.vsa_tiles import VsaLayout
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.fused import fused_problem
 from omni_core.kernels.reference_block_sparse import block_sparse_attention
@@ -40,7 +40,7 @@ def _comparisons(
     """Yields the operator alone, and then all of VSA, which adds tiling and coarse attention."""
     selector = setup.selector
     tokens = _PREFIX_TOKENS + math.prod(grid)
-    layout = TileLayout.of([_PREFIX_TOKENS], grid, _SPARSITY.tile_size).to(setup.device)
+    layout = VsaLayout.of([_PREFIX_TOKENS], grid, _SPARSITY.tile_size).to(setup.device)
     query, key, value, gate = setup.random(4, 1, tokens, heads, _HEAD_DIM).to(dtype)
 
     def vsa(run: Callable[[BlockSparseAttention], Tensor]) -> Tensor:

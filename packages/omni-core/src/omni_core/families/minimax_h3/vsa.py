@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_core.api import BlockSparseAttention, InputError, OmniError
-from omni_core.families.minimax_h3.vsa_tiles import TileLayout
+from omni_core.families.minimax_h3.vsa_tiles import VsaLayout
 from omni_core.integrations.fusions.rotary import RotaryTables
 from omni_core.integrations.operators import OperatorRunner
 from omni_core.integrations.patch import Routing, parameter_names, patch_of
@@ -69,7 +69,7 @@ def install(model: Any, sparsity: Sparsity, gates: Mapping[str, Tensor] | None =
 
 def sparse_attention(
     run: Callable[[BlockSparseAttention], Tensor],
-    layout: TileLayout,
+    layout: VsaLayout,
     kept: int,
     query: Tensor,
     key: Tensor,
@@ -101,7 +101,7 @@ def sparse_attention(
 
 
 def _coarse_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: TileLayout, kept: int
+    query: Tensor, key: Tensor, value: Tensor, layout: VsaLayout, kept: int
 ) -> tuple[Tensor, Tensor]:
     """Attends among tiles, and returns the output and the best video tiles for each video tile.
 
@@ -123,7 +123,7 @@ class _RequestLayout:
 
     def __init__(self, tile_size: int) -> None:
         self._tile_size = tile_size
-        self._layout: TileLayout | None = None
+        self._layout: VsaLayout | None = None
         self._positions: weakref.ref[Tensor] | None = None
 
     def read(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -131,12 +131,12 @@ class _RequestLayout:
         given = dict(zip(parameter_names(type(model).forward), args, strict=False)) | kwargs
         positions = given["position_ids"]
         if self._positions is None or self._positions() is not positions:
-            self._layout = TileLayout.of_sequence(
+            self._layout = VsaLayout.of_sequence(
                 positions, given["text_indices"], given["audio_indices"], self._tile_size
             )
             self._positions = weakref.ref(positions, self._forget)
 
-    def on(self, device: torch.device) -> TileLayout:
+    def on(self, device: torch.device) -> VsaLayout:
         """Returns the layout, with its tensors on the device."""
         if self._layout is None:
             raise OmniError("A block with VSA was called from outside its transformer.")

@@ -19,8 +19,8 @@ BOXES = {64: (4, 4, 4), 256: (4, 8, 8)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TileLayout:
-    """A TileLayout maps the sequence's rows to slots, of which each tile has the same number."""
+class VsaLayout:
+    """A VsaLayout maps the sequence's rows to slots, of which each tile has the same number."""
 
     tile_size: int
     prefix_tiles: int
@@ -91,5 +91,5 @@ class TileLayout:
     def means(self, tiled: Tensor) -> Tensor:
         """Returns the mean of each tile's rows in float32, as [batch, heads, tiles, head size]."""
         dtype = torch.promote_types(tiled.dtype, torch.float32)
-        sums = tiled.unflatten(1, (-1, self.tile_size)).sum(2, dtype=dtype)
+        sums: Tensor = tiled.unflatten(1, (-1, self.tile_size)).sum(2, dtype=dtype)
         return (sums / self.lengths[:, None, None]).transpose(1, 2).contiguous()
