@@ -172,6 +172,8 @@ def test_a_speaking_model_sleeps_with_all_its_stages(simulated, tmp_path):
         expected = speak()
         cycle(omni, simulated, before, 1, reached=[1, 2, 2])
         assert np.array_equal(speak(), expected)
+    gc.collect()
+    assert simulated.used == before  # The Thinker was in use as the others were collected.
 
 
 def test_a_stage_keeps_to_its_share_while_its_neighbour_sleeps(simulated, checkpoint, tmp_path):

@@ -12,13 +12,11 @@ def reclaim(platform: Platform, also_frozen: bool = False) -> None:
     """Collects garbage, and empties the allocators' caches on the device and on the host.
 
     A server freezes its models for the collector, so one that is dropped needs `also_frozen`.
+    Nothing is frozen again, since any model that is still in use could then never be collected.
     """
-    thaws = also_frozen and gc.get_freeze_count() > 0
-    if thaws:
+    if also_frozen:
         gc.unfreeze()
     with between_captures():
         gc.collect()
         release_unused(platform)
-    if thaws:
-        gc.freeze()
     trim()
