@@ -1,6 +1,7 @@
 """Sleep and wake, on scripted stages: in this process, in workers, on several ranks and on Ray."""
 
 import asyncio
+import json
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ import pytest
 
 from omni_core import AsyncOmni, StageAsleepError, StillBusyError, WakeError, explain, optimize
 from omni_core.api import InputError, OmniError
+from omni_core.cli import main
 from omni_core.config.parallel import Parallel
 from support.runtime import WORKER, eventually, extras, is_gone, on_both, replicas, said, say
 
@@ -58,6 +60,17 @@ def test_repeated_calls_change_nothing_but_may_deepen_the_sleep(start):
     assert (said(0, ".naps"), said(0, ".closed")) == (["sleep0"], ["closed"])
     omni.wake_up([0])
     assert say(omni, "a") == ["a"]
+
+
+@pytest.mark.parametrize("engine", ["embedded", "vllm"])
+def test_the_key_is_omnis_own_on_either_text_engine(tmp_path, capsys, engine):
+    stage = {"stage_id": 0, "kind": "text", "engine": engine, "enable_sleep_mode": True}
+    (file := tmp_path / "deploy.yaml").write_text(json.dumps({"stages": [stage]}))
+    main(["plan", "--deploy", str(file), "--platform", "cuda", "--json"])
+    (planned,) = json.loads(capsys.readouterr().out)["stages"]
+    assert planned["enable_sleep_mode"] is True
+    assert planned["not_applying"] == []
+    assert planned["engine_args"] == {}
 
 
 def test_bad_arguments_put_nothing_to_sleep(start):
@@ -215,7 +228,7 @@ def test_closing_ends_a_wake_that_hangs(start, threads, tmp_path):
 
 
 def test_a_cancelled_task_does_not_leave_a_stage_half_asleep(deploy_file, tmp_path):
-    async def main():
+    async def scenario():
         async with AsyncOmni(deploy=deploy_file(NAPS)) as omni:
 
             async def until(key, value):
@@ -235,4 +248,4 @@ def test_a_cancelled_task_does_not_leave_a_stage_half_asleep(deploy_file, tmp_pa
             assert levels(await omni.wake_up()) == {0: 1}
             assert (await omni.generate("a"))[0].text == "a "
 
-    asyncio.run(asyncio.wait_for(main(), 120))
+    asyncio.run(asyncio.wait_for(scenario(), 120))

@@ -20,7 +20,7 @@ REQUESTS = [
 
 
 def answers(folder, ranks):
-    """Returns the results of two requests at once, and then of one whose prompt is cached."""
+    """Returns the results of two requests at once, of a cached one, and of one after a sleep."""
     # A prompt with media then takes several steps, some of which want no logits.
     thinker = {"tensor_parallel_size": ranks, "max_num_batched_tokens": 16}
     with Omni(folder, dtype="float32", stage_overrides={"0": thinker, "1": TALKER}) as omni:
@@ -30,9 +30,12 @@ def answers(folder, ranks):
 
         with ThreadPoolExecutor(2) as threads:
             results = list(threads.map(ask, REQUESTS))
-        again = omni.stream(QUESTION, max_tokens=6, **REQUESTS[1])
+        again = list(omni.stream(QUESTION, max_tokens=6, **REQUESTS[1]))
         assert any(chunk.cached_tokens for chunk in again if isinstance(chunk, Text))
-        return [*results, ask(REQUESTS[1])], str(explain(omni))
+        results.append(ask(REQUESTS[1]))
+        assert omni.sleep([0], level=1)[0].metadata["level"] == 1
+        omni.wake_up()
+        return [*results, ask(REQUESTS[0])], str(explain(omni))
 
 
 @pytest.mark.parametrize("name", ["qwen3_omni", "qwen2_5_omni"])
