@@ -31,7 +31,6 @@ from omni_core.weights.quantized.methods import format_for
 from omni_core.weights.quantized.selection import ChosenLayer
 
 _KEY = "`tensor_parallel_size`"
-_REMEDY = "Choose another size, or leave it out. `use_hsdp` divides the weights of any denoiser"
 
 
 class _Component(NamedTuple):
@@ -53,7 +52,7 @@ class TensorParallelism:
         """
         self._ranks = ranks
         self._divided: list[_Component] = []
-        self._kept_whole: dict[str, str] = {}
+        self._kept_whole: dict[str, IndivisibleError] = {}
         """By the name of a text encoder, why it stays whole."""
         if ranks == 1:
             return
@@ -65,15 +64,13 @@ class TensorParallelism:
                 self._divided.append(_Component(name, model, division_of(model, rank, ranks)))
             except IndivisibleError as reason:
                 if role == "dit":
-                    message = f"{_KEY} cannot divide {name}, since {reason}. {_REMEDY}."
+                    message = f"{_refusal(name, reason)} To save memory, try `use_hsdp`."
                     raise InputError(message) from None
-                self._kept_whole[name] = str(reason)
+                self._kept_whole[name] = reason.with_traceback(None)
         if self._divided:
             return
-        for name, why in self._kept_whole.items():
-            raise InputError(
-                f"{_KEY} cannot divide {name}, since {why}. Choose another size, or leave it out."
-            )
+        if self._kept_whole:
+            raise InputError(" ".join(_refusal(*each) for each in self._kept_whole.items()))
         raise InputError(
             f"This model or stage has no denoiser or text encoder for {_KEY} to divide. Leave it "
             "out, or give it only to the stages that have one (--stage-overrides)."
@@ -146,6 +143,10 @@ def check(
 ) -> None:
     """Refuses settings that cannot go with it. `TensorParallelism` itself refuses models."""
     refuse_caches_that_read_tokens(settings, _KEY)
+
+
+def _refusal(name: str, reason: IndivisibleError) -> str:
+    return f"{_KEY} cannot divide {name}, since {reason}. {reason.remedy}."
 
 
 def _sum_output(group: RankGroup, layer: nn.Module, args: Any, output: Tensor) -> Tensor:

@@ -83,6 +83,14 @@ _TEXT_ENCODER_PLANS = {
 class IndivisibleError(Exception):
     """Says why a model cannot be divided among so many ranks, as a clause such as "it has..."."""
 
+    remedy = "Leave it out"
+
+
+class _UnevenError(IndivisibleError):
+    """Says that the model could be divided among some other number of ranks."""
+
+    remedy = "Choose another size, or leave it out"
+
 
 @dataclass
 class Division:
@@ -172,7 +180,7 @@ def _ranks_per_head(model: nn.Module, path: str, ranks: int) -> int:
         if path.endswith((".k_proj", ".v_proj")) and ranks % heads == 0:
             return int(ranks // heads)
     if heads % ranks:
-        raise IndivisibleError(f"{ranks} does not divide the heads of its {path} ({heads})")
+        raise _UnevenError(f"{ranks} does not divide the heads of its {path} ({heads})")
     return 1
 
 
@@ -193,10 +201,10 @@ def _parts(
     for proportion in proportions:
         width = shape[dim] * proportion // sum(proportions)
         if width % ranks:
-            raise IndivisibleError(f"{ranks} does not divide the width of its {path} ({width})")
+            raise _UnevenError(f"{ranks} does not divide the width of its {path} ({width})")
         share = width // ranks
         if share % multiple:
-            raise IndivisibleError(
+            raise _UnevenError(
                 f"its {path} is {layer.format_name}, in groups of {multiple} inputs, and a rank "
                 f"would have {share}"
             )
