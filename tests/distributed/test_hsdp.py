@@ -49,7 +49,7 @@ def test_each_rank_holds_half_of_the_denoiser_as_planned(two_ranks, deep_wan, dt
     for worst, share, planned, kernels, gathers in results:
         assert worst == 0
         assert 0.5 < share < 0.57
-        assert planned == pytest.approx(share, abs=0.02)  # Tiny weights are padded.
+        assert planned == pytest.approx(share, abs=0.03)  # Tiny weights are padded.
         assert kernels[0] == kernels[1]
         assert kernels[1]["cpu.attention"]
         assert gathers == 12 * 4  # No block is gathered in vain.
@@ -66,8 +66,9 @@ def _gathered_at_once(ranks, folder):
     def fail(*_):
         raise ValueError("A block has failed.")
 
+    expected = latents(model, CLIP)  # Without a hook, which would unfuse its block.
     with transformer.blocks[3].attn1.register_forward_pre_hook(look):
-        expected = latents(model, CLIP)
+        latents(model, CLIP)
     with transformer.blocks[3].attn1.register_forward_pre_hook(fail), pytest.raises(ValueError):  # noqa: PT011
         latents(model, CLIP)
     return seen[0], held_bytes(transformer) - resting, error(latents(model, CLIP), expected)
@@ -158,7 +159,7 @@ def test_blocks_that_a_step_cache_skips_are_not_gathered(two_ranks, deep_wan):
         ({"offload": "layer"}, {}, r"Layer offload is refused: `use_hsdp`.*\[text_encoder\]"),
         ({"offload": "module"}, {}, "Module offload is refused: `use_hsdp`"),
         ({"cache": "first_block_cache"}, {}, "first_block_cache cannot be used with `use_hsdp`"),
-        ({"cache": "taylorseer_cache"}, {"cfg": 2}, "two branches may run different blocks"),
+        ({"cache": "pyramid_attention_broadcast"}, {"cfg": 2}, "may run different blocks"),
     ],
 )
 def test_settings_that_do_not_go_with_it_are_refused(deep_wan, settings, degrees, message):

@@ -63,7 +63,9 @@ def test_a_pipeline_equals_one_rank_on_the_same_kernels(two_ranks, seeded, famil
     for worst, cut, kernels, unfused in two_ranks.run(_family, seeded(build), options, tensor=2):
         assert worst < TOLERANCE
         assert cut == [*encoders, "transformer"]
-        assert kernels[1] >= kernels[0] >= {"cpu.attention"}
+        # Wan's only RMSNorms span the ranks, so no kernel can take them.
+        assert kernels[0] - kernels[1] == ({"cpu.rms_norm"} if family == "wan-i2v" else set())
+        assert "cpu.attention" in kernels[1]
         assert not unfused
 
 
@@ -158,15 +160,15 @@ def test_it_combines_with_other_parallelism(four_ranks, seeded, other):
 def test_deferred_casts_and_a_step_cache_apply(two_ranks, seeded):
     cache = {"backend": "mag_cache", "mag_ratios": [1.0] * 4, "retention_ratio": 0.2}
     arguments = CLIP | {"num_inference_steps": 4}, {"dtype": "bfloat16", "cache": cache}
-    errors = two_ranks.run(_worst, seeded(wan_seeded.two_transformers), *arguments, tensor=2)
+    errors = two_ranks.run(_worst, seeded(wan_seeded.text_to_video), *arguments, tensor=2)
     assert max(errors) < 0.03
 
 
 @pytest.mark.parametrize(
     ("build", "ranks", "settings", "message"),
     [
-        (flux_seeded.flux, 4, {}, r"4 does not divide the heads of its .*attn.to_q \(2\)"),
-        (ltx2_seeded.ltx2, 2, {}, "no plan for a LTX2VideoTransformer3DModel.*`use_hsdp`"),
+        (flux_seeded.flux, 4, {}, r"not divide the heads of its .*to_q \(2\). Choose another"),
+        (ltx2_seeded.ltx2, 2, {}, "no plan for a LTX2.*Model. Leave it out.*`use_hsdp`"),
         (flux_seeded.flux, 2, {"cache": "first_block_cache"}, "ranks might skip different blocks"),
     ],
 )

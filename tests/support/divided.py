@@ -21,7 +21,7 @@ from support import error, vsa
 from support.loaded import load
 
 STILL = {"width": 48, "height": 32, "num_inference_steps": 2, "max_sequence_length": 16}
-CLIP = STILL | {"num_frames": 5}
+CLIP = STILL | {"width": 64, "num_frames": 5}  # Wan has 16 tokens, the fewest for `cpu.attention`.
 
 
 def latents(model, options):
@@ -77,12 +77,15 @@ def h3_against_one_rank(ranks, folder, encoder_ranks, **arguments):
 
 
 def held_bytes(model):
-    """The bytes of every storage behind a module's parameters, their bases and their shards."""
+    """The bytes of every storage behind a module's parameters, their bases and their shards.
+
+    A base that is only mapped from the checkpoint takes no memory.
+    """
     gc.collect()
     tensors = []
     for parameter in model.parameters():
         weight = weight_of(parameter)
-        tensors += [parameter, weight.base]
+        tensors += [parameter] if weight.from_file else [parameter, weight.base]
         if hasattr(weight.group, "_block"):
             state = weight.group._block._get_fsdp_state()._fsdp_param_group
             (flat,) = state.fsdp_params

@@ -24,3 +24,10 @@ def read_style(style: Any, layer: object) -> tuple[str, tuple[int, ...]]:
         return str(style), (1,)
     name, attribute = packed
     return name, tuple(style.blocks or getattr(layer, attribute))
+
+
+def copy_packing(original: object, replacement: object) -> None:
+    """Gives a layer's replacement the proportions that `read_style` would read from the layer."""
+    for _, attribute in _PACKED_STYLES.values():
+        if hasattr(original, attribute):
+            setattr(replacement, attribute, getattr(original, attribute))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from omni_core.api import InputError, QuantizedWeight
 from omni_core.checkpoints.quantized.stored import StoredTensor
+from omni_core.internals.tensor_plans import copy_packing
 from omni_core.weights.quantized.layers import QuantizedEmbedding, QuantizedLayer, QuantizedLinear
 
 
@@ -110,7 +111,7 @@ def _quantized_layer_maker(
     if attribute != "weight":
         return None
     if isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward:
-        return lambda weight: QuantizedLinear(weight, layer.bias, layer.weight.dtype)
+        return partial(_quantized_linear, layer)
     if type(layer) is nn.Embedding and layer.max_norm is None:
         return lambda weight: QuantizedEmbedding(weight, layer.weight.dtype)
     scale = getattr(layer, "embed_scale", None)
@@ -118,6 +119,12 @@ def _quantized_layer_maker(
     if isinstance(layer, nn.Embedding) and is_scaled and isinstance(scale, Tensor):
         return partial(ScaledQuantizedEmbedding, dtype=layer.weight.dtype, embed_scale=scale)
     return None
+
+
+def _quantized_linear(original: nn.Linear, weight: QuantizedWeight) -> QuantizedLinear:
+    layer = QuantizedLinear(weight, original.bias, original.weight.dtype)
+    copy_packing(original, layer)  # Tensor parallelism cuts the layer after this.
+    return layer
 
 
 def _meta_weight(stored: StoredTensor) -> QuantizedWeight:
