@@ -1,6 +1,7 @@
 """Sleep and wake, on scripted stages: in this process, in workers, on several ranks and on Ray."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -24,6 +25,14 @@ def stage(omni, index=0):
 
 def levels(acks):
     return {ack.stage_id: ack.metadata["level"] for ack in acks}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_again():
+    """A sleep at level 2 thaws the libraries' objects, which would slow every later collection."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -24,8 +24,14 @@ PROMPT = "abc " * 12
 
 @pytest.fixture(autouse=True)
 def without_garbage():
-    """A sleep would collect what earlier tests have left, and count it as freed."""
+    """A sleep would collect what earlier tests have left, and count it as freed.
+
+    At level 2 it also thaws the libraries' objects, which would slow every later collection.
+    """
     gc.collect()
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")
