@@ -15,8 +15,8 @@ from omni_core.distributed.tensor_plans import (
     COLWISE,
     NORM_ACROSS_RANKS,
     ROWWISE_SPLIT_INPUT,
-    Division,
     IndivisibleError,
+    ModelDivision,
     division_of,
 )
 from omni_core.integrations.fusions.layers import RmsNormLayer
@@ -36,7 +36,7 @@ _KEY = "`tensor_parallel_size`"
 class _Component(NamedTuple):
     name: str
     model: nn.Module
-    division: Division
+    division: ModelDivision
 
 
 class TensorParallelism:

@@ -93,8 +93,8 @@ class _UnevenError(IndivisibleError):
 
 
 @dataclass
-class Division:
-    """A Division is what one rank keeps of one model. Everything in it is named by its path."""
+class ModelDivision:
+    """A ModelDivision is what one rank keeps of one model. Everything is named by its path."""
 
     styles: dict[str, str] = field(default_factory=dict)
     parts: dict[str, Part] = field(default_factory=dict)
@@ -102,9 +102,9 @@ class Division:
     """What to divide some of the modules' numbers by, such as their counts of heads."""
 
 
-def division_of(model: nn.Module, rank: int, ranks: int) -> Division:
+def division_of(model: nn.Module, rank: int, ranks: int) -> ModelDivision:
     """Returns a rank's parts of a whole model, which needs no weights, or says why it has none."""
-    division = Division()
+    division = ModelDivision()
     planned: dict[str, Any] = {}
     for prefix, module in model.named_modules():
         plan = _listed_plan(module)
