@@ -42,7 +42,8 @@ from support.runtime import eventually, is_gone, replicas
 
 
 def _teams(ranks):
-    return [list(group.members) for group in ranks.groups[1:]]
+    groups = ranks.ulysses, ranks.pipeline, ranks.cfg, ranks.vae, ranks.weights
+    return [list(group.members) for group in groups]
 
 
 def test_four_ranks_form_teams_along_each_degree(tmp_path):
