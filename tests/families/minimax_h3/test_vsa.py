@@ -77,6 +77,7 @@ def test_it_matches_a_dense_mask_in_float64(platform, segments, grid, tile_size,
     layout = VsaLayout.of(segments, grid, tile_size)
     generator = torch.Generator().manual_seed(0)
     tensors = 2 * torch.randn(4, 2, len(layout.slot_of_row), 3, 32, generator=generator)
+    monkeypatch.setattr(vsa, "_CPU_TILED_ELEMENTS", tensors[0, :, :, :2].numel())  # Two of 3 heads.
     output = vsa.sparse_attention(open_platform(platform).apply, layout, kept, *tensors)
     tiles = oracle.tiles_of(segments, grid, BOXES[tile_size])
     assert error(output, oracle.attention(*tensors, *tiles, kept)) < 1e-5

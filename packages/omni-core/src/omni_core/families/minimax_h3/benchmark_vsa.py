@@ -70,7 +70,7 @@ def _comparisons(
 
 
 def _operator_call(vsa: Callable[..., Tensor]) -> BlockSparseAttention:
-    """Returns the call that VSA makes, with the tiles that it chose."""
+    """Returns VSA's calls, with the tiles that it chose, as one call for all of the heads."""
     calls = []
 
     def record(call: BlockSparseAttention) -> Tensor:
@@ -78,7 +78,13 @@ def _operator_call(vsa: Callable[..., Tensor]) -> BlockSparseAttention:
         return call.input
 
     vsa(record)
-    return calls[0]
+    return replace(
+        calls[0],
+        input=torch.cat([call.input for call in calls], dim=2),
+        key=torch.cat([call.key for call in calls], dim=2),
+        value=torch.cat([call.value for call in calls], dim=2),
+        chosen=torch.cat([call.chosen for call in calls], dim=1),
+    )
 
 
 def _flex_attention(call: BlockSparseAttention) -> Callable[[], Tensor]:

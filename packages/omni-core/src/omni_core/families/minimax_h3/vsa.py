@@ -24,6 +24,10 @@ from omni_core.integrations.sdpa import AttentionScope
 GATE = ".attn.to_gate_compress"
 """The end of the name of the layer that VSA adds to each block."""
 _SCORES_AT_ONCE = 2**24
+# The most elements in one tiled copy. On a CPU, a larger copy would be new memory each time, which
+# takes longer to fault in than to fill. An accelerator wants few launches.
+_CPU_TILED_ELEMENTS = 2**21
+_DEVICE_TILED_ELEMENTS = 2**27
 
 
 @dataclass(frozen=True)
@@ -79,8 +83,27 @@ def sparse_attention(
     """Returns VSA over [batch, rows, heads, head size]. `run` runs the operator's call."""
     if query.shape[1] != len(layout.slot_of_row):
         raise OmniError(f"VSA has tiles for {len(layout.slot_of_row)} rows, not {query.shape[1]}.")
+    most_elements = _CPU_TILED_ELEMENTS if query.device.type == "cpu" else _DEVICE_TILED_ELEMENTS
+    heads_at_once = max(most_elements // query[:, :, 0].numel(), 1)
+    output = query.new_empty(query.shape)
+    for first in range(0, query.shape[2], heads_at_once):
+        heads = slice(first, first + heads_at_once)
+        tiled = (layout.tiled(x[:, :, heads]) for x in (query, key, value))
+        fine, coarse = _fine_and_coarse(run, layout, kept, *tiled)
+        torch.addcmul(fine, gate[:, :, heads], coarse, out=output[:, :, heads])
+    return output
+
+
+def _fine_and_coarse(
+    run: Callable[[BlockSparseAttention], Tensor],
+    layout: VsaLayout,
+    kept: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Takes some heads in tiles, and returns both of their outputs in the order of the rows."""
     scale = query.shape[3] ** -0.5
-    query, key, value = map(layout.tiled, (query, key, value))
     coarse, chosen = _coarse_attention(
         layout.means(query) * scale, layout.means(key), layout.means(value), layout, kept
     )
@@ -95,9 +118,7 @@ def sparse_attention(
         chosen=chosen,
     )
     fine = run(call).index_select(1, layout.slot_of_row)
-    del call, query, key, value
-    coarse = coarse.transpose(1, 2).to(fine.dtype).index_select(1, layout.tile_of_row)
-    return fine.addcmul_(gate, coarse)
+    return fine, coarse.transpose(1, 2).to(fine.dtype).index_select(1, layout.tile_of_row)
 
 
 def _coarse_attention(
