@@ -23,6 +23,7 @@ import omni_core
 from omni_core import Omni, optimize
 from omni_core.api import Audio, CacheLayout, InputError, Limits
 from omni_core.cli import main
+from omni_core.distributed import tensor_plans
 from omni_core.families.omnivoice import seeded as omnivoice_seeded
 from omni_core.families.pi05 import seeded as pi05_seeded
 from omni_core.families.qwen_omni import seeded as qwen_omni_seeded
@@ -315,6 +316,18 @@ def test_the_traits_that_match_a_pipeline_are_merged(source, monkeypatch):
     monkeypatch.setattr(pipeline_traits, "family_table", lambda name: table)
     traits = pipeline_traits.traits_by_name("AcmeEditPipeline")
     assert (traits.combines_pictures, traits.max_sequence_length) == (True, 1024)
+
+
+@example("docs/reference/extensions.md", "TENSOR_PLANS")
+def test_a_tensor_plan_gives_a_rank_its_parts(source, monkeypatch):
+    table = run(source)["TENSOR_PLANS"]
+    monkeypatch.setattr(tensor_plans, "family_table", lambda name: table)
+    attention = type("Attention", (torch.nn.Module,), {"__module__": "acme.model"})()
+    attention.heads, attention.to_q = 4, torch.nn.Linear(8, 8)
+    attention.to_out = torch.nn.Sequential(torch.nn.Linear(8, 8))
+    division = tensor_plans.division_of(torch.nn.Sequential(attention), rank=1, ranks=2)
+    assert division.styles == {"0.to_q": "colwise", "0.to_out.0": "rowwise"}
+    assert division.divisors == {"0.heads": 2}
 
 
 @example("docs/reference/extensions.md", "estimate_memory")

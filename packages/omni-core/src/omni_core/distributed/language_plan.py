@@ -54,7 +54,7 @@ def plan_cuts(model: Any, ranks: int) -> list[LayerCut]:
         raise _refusal(ranks, "it runs code of its own")
     if not plan or layers is None:
         raise _refusal(ranks, f"transformers has no plan for {body.config.model_type}")
-    cuts = []
+    cuts: list[LayerCut] = []
     for index, layer in enumerate(layers):
         for name, block in layer.named_modules(prefix="layers.*"):
             cuts += _block_cuts(name, block, plan, ranks, index)

@@ -92,7 +92,7 @@ def _attend_heads(
 
     def in_blocks(x: Tensor) -> Tensor:
         """Returns [rows, blocks, block size, head size], with zeros for padding."""
-        by_head = x.transpose(1, 2).unflatten(2, (-1, size))
+        by_head: Tensor = x.transpose(1, 2).unflatten(2, (-1, size))
         return by_head.masked_fill(is_padding, 0).flatten(0, 1)
 
     query, key, value = in_blocks(call.input), in_blocks(call.key), in_blocks(call.value)
@@ -124,7 +124,7 @@ def _attend_heads(
 
     wanted = slice(blocks.start, blocks.stop)
     output = output[:, wanted].masked_fill_(is_padding[wanted], 0)
-    return output.flatten(1, 2).unflatten(0, (batch, heads)).transpose(1, 2)
+    return output.reshape(batch, heads, -1, dim).transpose(1, 2)
 
 
 def _seen_blocks(call: BlockSparseAttention) -> Tensor:

@@ -66,7 +66,8 @@ class ShardedGroup(WeightGroup):
             self._block: Any = _FlatBlock(round_up(total, ranks.size * _ALIGNMENT))
             fully_shard(self._block, mesh=device_mesh(ranks, self.device.type))
             self._block.to_empty(device=self.device)
-            self._fill_shard(self._block.flat.to_local().view(torch.uint8))
+            flat: Any = self._block.flat  # `fully_shard` has made it a DTensor.
+            self._fill_shard(flat.to_local().view(torch.uint8))
             for weight in weights:
                 weight.leave_to_group()
 
