@@ -302,7 +302,7 @@ def test_refused_devices(keys, message):
         ("duplex_session: {max_sessions: 1, warmup_frames: 0}", "", "1: `.*warmup_frames` is not"),
         ("pipeline: later", "", "1: `pipeline: later`"),
         ("quantization: awq", "", "1: Unknown quantization method .*need `engine: vllm`"),
-        ("", "kind: talker, tensor_parallel_size: 2", "4: `tensor_parallel_size: 2`"),
+        ("", "kind: talker, tensor_parallel_size: 2", "4: .* Give it to the text stage"),
         ("", "parallel_config: {ulysses_degree: 2}", "4: `parallel_config.ulysses_degree`"),
         ("", "model: null", "4: Stage 1 has no `model`"),
         (
@@ -343,6 +343,7 @@ def test_hsdp_uses_the_ranks_of_the_other_degrees(keys, ranks, shards):
         ({"hsdp_shard_size": 0, "ulysses_degree": 2}, "Give an `hsdp_shard_size`"),
         ({"hsdp_shard_size": 2, "ulysses_degree": 4}, "the denoiser's 4 ranks"),
         ({"hsdp_replicate_size": 2, "ulysses_degree": 5}, "the denoiser's 5 ranks"),
+        ({"hsdp_replicate_size": 2, "ulysses_degree": 2}, "An `hsdp_replicate_size` of 2"),
         ({"hsdp_shard_size": 2, "vae_patch_parallel_size": 4}, "HSDP's 2 ranks"),
         ({"tensor_parallel_size": 2}, "`use_hsdp` and `tensor_parallel_size`"),
         ({"pipeline_parallel_size": 2}, "`use_hsdp` and `pipeline_parallel_size`"),
@@ -351,6 +352,17 @@ def test_hsdp_uses_the_ranks_of_the_other_degrees(keys, ranks, shards):
 def test_hsdp_that_does_not_fit_the_ranks_is_refused(degrees, message):
     with pytest.raises(InputError, match=message):
         refuse_unrunnable(resolved(None, "diffusion", **{"use_hsdp": True} | degrees))
+
+
+def test_a_nested_option_beats_a_flat_one_below_it():
+    overrides = {0: {"default_sampling_params": {"extra_args": {"flow_shift": 6}}}}
+    keys = "default_sampling_params: {flow_shift: 10, seed: 4}"
+    stage = one(keys, "diffusion", stage_overrides=overrides)
+    assert stage.values["default_sampling_params"] == {"flow_shift": 6, "seed": 4}
+    with pytest.raises(InputError, match="`flow_shift` is given twice"):
+        one("default_sampling_params: {flow_shift: 10, extra_args: {flow_shift: 6}}", "diffusion")
+    with pytest.raises(InputError, match="`extra_args` must be a mapping"):
+        one("default_sampling_params: {extra_args: 3}", "diffusion")
 
 
 def test_vllm_omnis_spellings_of_a_diffusion_stages_options():

@@ -96,19 +96,23 @@ def _engine_obstacles(stage: StageConfig, feeds_talker: bool) -> Iterator[tuple[
     else:
         where = f"a {stage.kind} stage"
         remedy = "Remove it"
-    unavailable = ["tensor_parallel_size"] if stage.kind == "talker" else []
+    if stage.kind == "talker" and stage.values.get("tensor_parallel_size") not in (None, 1):
+        yield (
+            "tensor_parallel_size",
+            "`tensor_parallel_size` is not available on a talker stage. Give it to the text stage "
+            """alone, as in --stage-overrides '{"0": {"tensor_parallel_size": 2}}'.""",
+        )
     if feeds_talker or stage.kind == "talker":
-        unavailable.append("quantization")
+        method = stage.values.get("quantization")
+        if method is not None:
+            problem = f"`quantization: {shown(method)}` is not available on {where}."
+            yield "quantization", f"{problem} {remedy}."
     elif quantization is not None:
         try:
             quantization.check_methods()
         except InputError as error:
             vllms = " vLLM's own methods need `engine: vllm`." if engine == "embedded" else ""
             yield "quantization", f"{error}{vllms}"
-    for key in unavailable:
-        # A family's own kind may give one of these names a meaning of its own.
-        if key in keys.core_keys_of(stage.kind) and stage.values.get(key) not in (None, 1):
-            yield key, f"`{key}: {shown(stage.values[key])}` is not available on {where}. {remedy}."
     if engine == "embedded" and stage.settings.attention is not None:
         yield "attention_backend", "The embedded engine has one attention kernel. Name none."
 
@@ -119,6 +123,8 @@ def _degree_problems(stage: StageConfig) -> Iterator[str]:
         is_on = value is True or (value or 1) > 1
         if is_on and key not in _SUPPORTED_DEGREES:
             yield f"`parallel_config.{key}` {_NOT_YET}. {_REMEDY_BY_DEGREE.get(key, 'Remove it')}."
+        elif is_on and stage.kind == "text" and key == "tensor_parallel_size":
+            yield f"Move `{key}` out of `parallel_config`, to the text stage's own keys."
         elif is_on and stage.kind not in ("diffusion", None):
             yield f"`parallel_config.{key}` is only for diffusion stages. Remove it."
     if degrees.size > MAX_RANKS:
@@ -148,7 +154,12 @@ def _hsdp_problems(parallel_config: Mapping[str, Any], degrees: parallel.Paralle
         if degree > 1:
             yield f"`use_hsdp` and `{key}_parallel_size` both divide the weights. Choose one."
     ranks = degrees.hsdp_shards * degrees.hsdp_copies
-    if degrees.hsdp_shards == 1 or shard_size == 0:
+    if degrees.hsdp_shards == 1 and degrees.hsdp_copies >= degrees.denoisers > 1:
+        yield (
+            f"An `hsdp_replicate_size` of {degrees.hsdp_copies} would leave the whole denoiser on "
+            f"each of its {degrees.denoisers} ranks. Lower it, or remove `use_hsdp`."
+        )
+    elif degrees.hsdp_shards == 1 or shard_size == 0:
         yield (
             "`use_hsdp` would leave the whole denoiser on each rank. Give an `hsdp_shard_size` of "
             "2 or more, or remove `use_hsdp`."

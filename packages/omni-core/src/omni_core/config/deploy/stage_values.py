@@ -26,6 +26,7 @@ from omni_core.plugin import Backend, Host
 from omni_core.plugin.discovery import REFERENCE_NAME, known_backends
 
 _OPTIONS = "default_sampling_params"
+_NESTED_OPTIONS = "extra_args"
 _ONE_TOKEN_OPTIONS = ("max_tokens", "temperature", "detokenize")
 _OPTION_LIKENESS = 0.85
 _VLLM_QUANTIZATION = "quantization_config"
@@ -63,6 +64,8 @@ class StageValues:
         plans_memory = command_line and self._kind == "diffusion"
         layers = self._with_defaults_and_variables(user_layers, plans_memory)
         layers = with_family_spellings(layers, self._kind)
+        if self._kind == "diffusion":
+            layers = [_with_flat_options(layer) for layer in layers]
         core_keys = keys.core_keys_of(self._kind)
         self._resolved = resolve_layers(
             [layer.only(core_keys) for layer in layers],
@@ -76,7 +79,7 @@ class StageValues:
 
         self._add_settings()
         self._add_engine_arguments()
-        self._translate_diffusion_options()
+        self._drop_one_token_options()
         self._check_sampling_options()
         self._apply_kind_rules()
         self._add_family_keys(layers, identity)
@@ -199,18 +202,13 @@ class StageValues:
             source = next(reversed(arguments.sources.values())).reworded(listed)
         self.values.put("engine_args", plain(arguments), source)
 
-    def _translate_diffusion_options(self) -> None:
-        """Reads vLLM-Omni's two spellings in a diffusion stage's `default_sampling_params`."""
-        options = self._resolved.get(_OPTIONS)
-        if self._kind != "diffusion" or not options:
+    def _drop_one_token_options(self) -> None:
+        """vLLM-Omni runs an encoder as a language model whose one token nothing reads."""
+        options = self._resolved.get(_OPTIONS, Table())
+        if self._kind != "diffusion" or options.get("max_tokens") != 1:
             return
-        # It runs an encoder as a language model that makes one token, which nothing reads.
-        if options.get("max_tokens") == 1:
-            self._note_unused(options.only(_ONE_TOKEN_OPTIONS), prefix=f"{_OPTIONS}.")
-            options = options.without(_ONE_TOKEN_OPTIONS)
-        # It nests the options that only some models have.
-        if isinstance(options.get("extra_args"), Table):
-            options = options["extra_args"].merged(options.without(["extra_args"]))
+        self._note_unused(options.only(_ONE_TOKEN_OPTIONS), prefix=f"{_OPTIONS}.")
+        options = options.without(_ONE_TOKEN_OPTIONS)
         self._resolved[_OPTIONS] = options
         self.values[_OPTIONS] = plain(options)
 
@@ -256,6 +254,26 @@ class StageValues:
         for key, source in values.sources.items():
             if source.kind is not SourceKind.PLATFORM:
                 self.not_applying.append(f"{prefix}{key}")
+
+
+def _with_flat_options(layer: Layer) -> Layer:
+    """Unnests `extra_args`, in which vLLM-Omni keeps the options that only some models have."""
+    options = layer.values.get(_OPTIONS)
+    if not options or _NESTED_OPTIONS not in options:
+        return layer
+    nested = options[_NESTED_OPTIONS]
+    if nested is None:
+        nested = Table()
+    if not isinstance(nested, Table):
+        problem = f"`{_NESTED_OPTIONS}` must be a mapping, such as {{flow_shift: 6}}."
+        raise options.sources[_NESTED_OPTIONS].refusal(problem)
+    for name, value in nested.items():
+        if options.get(name, value) != value:
+            problem = f"`{name}` is given twice, with different values. Give it once."
+            raise nested.sources[name].refusal(problem)
+    values = layer.values.only(layer.values)
+    values[_OPTIONS] = options.without([_NESTED_OPTIONS]).merged(nested)
+    return replace(layer, values=values)
 
 
 def _default_engine(backend: Backend) -> tuple[str, str]:

@@ -1,8 +1,10 @@
 """Declares the keys with which vLLM-Omni's deploy files describe Cosmos3."""
 
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+_PIPELINE_NAMES = ("Cosmos3OmniDiffusersPipeline", "Cosmos3OmniPipeline")
 
 
 class Cosmos3Config(BaseModel):
@@ -30,9 +32,19 @@ class Cosmos3Keys(BaseModel):
 
     model_config = ConfigDict(protected_namespaces=())
 
-    model_class_name: Literal["Cosmos3OmniDiffusersPipeline", "Cosmos3OmniPipeline"] | None = Field(
+    model_class_name: str | None = Field(
         None, description="vLLM-Omni's name for the model's pipeline"
     )
     cosmos3_config: Cosmos3Config | None = Field(
         None, alias="model_config", description="Whether the guardrail runs, as `guardrails`"
     )
+
+    @field_validator("model_class_name")
+    @classmethod
+    def _refuse_other_pipelines(cls, name: str | None) -> str | None:
+        if name is not None and name not in _PIPELINE_NAMES:
+            raise ValueError(
+                f"On a diffusion stage it can only be {_PIPELINE_NAMES[0]}. omni reads the "
+                "pipeline's class from the model's files, so remove it"
+            )
+        return name

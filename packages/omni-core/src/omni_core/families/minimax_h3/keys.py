@@ -1,9 +1,9 @@
 """Declares the keys of a deploy file that only MiniMax-H3 reads."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from omni_core.plugin.errors import InputError
 
@@ -26,10 +26,19 @@ class LoadedComponents(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    transformer: Literal[True] = True
-    vae: Literal[True] = True
+    transformer: bool = True
+    vae: bool = True
     text_encoder: bool = True
     vae_encoder: bool = True
+
+    @model_validator(mode="after")
+    def _keep_denoiser_and_decoder(self) -> Self:
+        if not (self.transformer and self.vae):
+            raise ValueError(
+                "It can leave out only the encoders. For a stage without the denoiser or the "
+                "decoder, give `model_stage`"
+            )
+        return self
 
 
 def _cache_key(description: str) -> Any:

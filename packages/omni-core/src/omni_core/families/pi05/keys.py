@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from omni_core.options.action import MAX_CAMERAS
 
@@ -27,12 +27,22 @@ class PolicyConfig(BaseModel):
     paligemma_variant: Literal["gemma_2b"] | None = None
     action_expert_variant: Literal["gemma_300m"] | None = None
     state_num_bins: Literal[256] | None = None
-    use_relative_actions: Literal[False] | None = None
+    use_relative_actions: bool | None = None
 
     # These cannot change a result. The last two are for OpenPI's protocol, which omni lacks.
     relative_exclude_joints: list[str] | None = None
     image_key_map: dict[str, str] | None = None
     policy_server_config: dict[str, Any] | None = None
+
+    @field_validator("use_relative_actions")
+    @classmethod
+    def _refuse_relative_actions(cls, is_relative: bool | None) -> bool | None:
+        if is_relative:
+            raise ValueError(
+                "omni gives only absolute actions. Use a checkpoint that was trained on those, "
+                "and remove `use_relative_actions`"
+            )
+        return is_relative
 
 
 class Pi05Keys(BaseModel):
