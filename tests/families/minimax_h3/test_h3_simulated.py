@@ -44,7 +44,7 @@ def test_the_offload_frees_the_device_and_no_block_waits(simulated, student):
             with simulated.counting() as second:
                 assert torch.equal(sound_of(omni), computed)
             assert all(block.adaln_proj.linear.weight.is_cpu == offloads for block in blocks)
-            used.append(simulated.used)
+            used.append(used_after_collection(simulated))
             uploaded.append((first.uploaded_bytes, second.uploaded_bytes))
             del blocks
         used[-1] -= used_after_collection(simulated)
