@@ -40,6 +40,8 @@ from support.families import distance, ours, stock
 from support.loras import save_lora
 from support.ranks import World
 
+pytestmark = pytest.mark.ranks
+
 STILL = {"width": 96, "height": 64, "num_inference_steps": 2}
 CLIP = STILL | {"num_frames": 5}
 TRUE = STILL | {"negative_prompt": "a dog in the fog", "true_cfg_scale": 4}

@@ -28,7 +28,7 @@ from support.divided import (
 from support.loaded import load
 from support.loras import save_lora
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore")]
 
 TOLERANCE = 2e-5
 PICTURE = {"width": 32, "height": 32, "num_inference_steps": 2}

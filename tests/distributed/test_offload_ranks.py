@@ -23,7 +23,7 @@ from support.loaded import CLIP, ask, load
 from support.loras import save_lora
 from support.quantized import quantized_layers
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore")]
 
 SMALL = CLIP | {"width": 32, "max_sequence_length": 8}
 SHARES = {"weight_transfer": "allgather"}

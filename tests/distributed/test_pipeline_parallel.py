@@ -33,7 +33,7 @@ from support.loaded import CLIP, STILL, ask, load
 from support.loras import save_lora
 from support.ranks import World
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore")]
 
 FAMILIES = {
     "wan-2.2": (wan_seeded.two_transformers, CLIP | {"num_inference_steps": 4}),

@@ -28,7 +28,7 @@ from support.loras import save_lora
 from support.quantized import quantized_layers
 from support.quantized_files import write_gguf
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore")]
 
 TOLERANCE = 2e-5
 FAMILIES = {

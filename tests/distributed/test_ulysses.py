@@ -40,6 +40,8 @@ from support.loras import save_lora
 from support.ranks import World
 from support.routes import calls_besides_linear
 
+pytestmark = pytest.mark.ranks
+
 TOLERANCE = 1e-5
 KINDS = ("plain", "causal", "spans", "padding", "padded spans", "bool mask", "bias")
 

@@ -29,6 +29,8 @@ from support import error, h3, models
 from support.families import distance, ours, stock
 from support.planted import planted
 
+pytestmark = pytest.mark.ranks
+
 PATCHED = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
 # A builder, and the shapes of some latents and of some pixels. Most sides divide by nothing.
 VAES = {

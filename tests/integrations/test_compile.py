@@ -12,7 +12,7 @@ from omni_core.api import InputError
 from omni_core.kernels.platforms import open_platform
 from support import error, models, oracle, token_models
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.compile, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(autouse=True)

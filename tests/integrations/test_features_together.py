@@ -93,7 +93,9 @@ def plain(load, adapter):
     return result
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.compile)], ids=["eager", "compiled"]
+)
 @pytest.mark.parametrize("name", REQUESTS)
 def test_every_combination_equals_the_plain_run_or_is_refused(load, adapter, plain, name, compiled):
     for offload, lora, tiling, cached in product(["none", "module", "layer"], *[[False, True]] * 3):

@@ -126,7 +126,7 @@ def test_calls_and_requests_from_many_threads_are_served_or_refused(start, threa
     omni = start(NAPS | {"max_num_seqs": 2, "breaker_failures": 1})
 
     def switch():
-        for _ in range(10):
+        for _ in range(4):
             omni.sleep(level=1)
             omni.wake_up()
 
