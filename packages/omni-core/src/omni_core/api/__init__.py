@@ -36,6 +36,7 @@ from omni_core.api.stage import (
     Text,
     Transcript,
     Video,
+    Word,
 )
 from omni_core.api.vae import VaeDecode, VaeEncode, VaeGeometry, VaeShape
 from omni_core.api.weights import QuantizedWeight, TensorLayout, WeightFormat
@@ -119,6 +120,7 @@ __all__ = [
     "VaeShape",
     "Video",
     "WeightFormat",
+    "Word",
     "chunked_attention_kernel",
     "compiled",
     "option",

@@ -52,6 +52,8 @@ class Progress(Chunk):
 
     step: int
     total: int
+    unit: str = "step"
+    """What is counted: "step", "second" of a recording, or "character" of a text to be spoken."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +93,17 @@ class Transcript(Chunk):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Word:
+    """A Word is one word of a `Segment`, in seconds from the start of the recording."""
+
+    start: float
+    end: float
+    text: str
+    """It includes its punctuation and any space before it, so the words join to their segment."""
+    probability: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Segment(Chunk):
     """A Segment is a stretch of a recording, in seconds from its start, and what was said in it."""
 
@@ -98,6 +111,18 @@ class Segment(Chunk):
     end: float
     text: str
     language: str | None = None
+    """Its English name in lower case, such as "german"."""
+    words: tuple[Word, ...] = ()
+    """It is empty if the stage does not time words."""
+    tokens: tuple[int, ...] = ()
+    temperature: float | None = None
+    """The temperature at which it was decoded. This and the scores are None if they are unknown."""
+    avg_logprob: float | None = None
+    """The mean log-probability of its tokens. Under -1, the text is doubtful."""
+    compression_ratio: float | None = None
+    """How well its window's text compresses. Over 2.4, the text is probably repeating itself."""
+    no_speech_prob: float | None = None
+    """The model's own estimate that its window has no speech."""
 
 
 @dataclass(frozen=True, kw_only=True)
