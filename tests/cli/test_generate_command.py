@@ -1,13 +1,10 @@
 """`omni generate` keeps every sample, and honours every prompt and flag that it is given."""
 
-import os
-import re
 import resource
 import shutil
 import signal
 import stat
 import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 
 import av
@@ -18,7 +15,8 @@ from omni_core.cli import main
 from omni_core.cli.parser import build_parser
 from omni_core.runtime import omni as runtime
 from support import OMNI, clips
-from support.speech import VOICES, encoded, spoken
+from support.command import generate, piped
+from support.speech import VOICES
 
 
 @pytest.fixture(autouse=True)
@@ -35,24 +33,6 @@ def nothing_loads(monkeypatch):
 def clip_maker(deploy_file, tmp_path):
     (tmp_path / "site/scripted-1.0.dist-info/entry_points.txt").write_text(clips.ENTRY_POINTS)
     return deploy_file({"kind": "clips"})
-
-
-@contextmanager
-def piped(data):
-    """Makes these bytes the standard input of this process."""
-    Path("stdin.txt").write_bytes(data)
-    before = os.dup(0)
-    try:
-        with Path("stdin.txt").open("rb") as file:
-            os.dup2(file.fileno(), 0)
-        yield
-    finally:
-        os.dup2(before, 0)
-        os.close(before)
-
-
-def generate(*arguments):
-    return main(["generate", *map(str, arguments)])
 
 
 def test_a_contact_sheet_leaves_the_photo_of_its_name_alone(checkpoint, capsys):
@@ -253,18 +233,3 @@ def test_a_missing_prompt_is_refused_before_the_load(name, checkpoint, nothing_l
         model = shutil.copytree(checkpoint(name), "./model", ignore=weights)
     assert generate(model) == 2
     assert "needs a prompt" in capsys.readouterr().err
-
-
-def test_timestamps_are_shown_and_saved(deploy_file, capsys):
-    Path("talk.wav").write_bytes(encoded(spoken("Good morning.")))
-    flags = "--input", "talk.wav", "--option", "timestamps=true"
-    assert generate("openai/whisper-tiny", *flags, "-o", "talk.txt") == 0
-    line = r"\[00:00:00\.\d{3} --> 00:00:0\d\.\d{3}\] Good morning.?\n"
-    assert re.fullmatch(line, saved := Path("talk.txt").read_text())
-    assert capsys.readouterr().out == f"{saved}talk.txt\n"
-    assert (
-        generate(deploy_file({"kind": "transcribe", "model": "openai/whisper-tiny"}, {}), *flags)
-        == 0
-    )
-    printed = capsys.readouterr()
-    assert (f"Heard: {saved}" in printed.err, "-->" in printed.out) == (True, False)

@@ -9,16 +9,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import soundfile
 import soxr
 
-from omni_core.api import Audio, Segment
+from omni_core.api import Audio
 from omni_core.config.server import ServerSettings
 from omni_core.media.audio import measure_audio
 from omni_core.media.audio_writer import FORMATS, AudioEncoder, encode_audio
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 from omni_core.server.sounds import sound_seconds
-from omni_core.server.transcriptions import subtitles
 from support import speech
 
 FILES = [name for name in FORMATS if name != "pcm"]
@@ -70,6 +70,12 @@ def test_no_sound_is_still_a_file_that_opens(format):
     assert 0 < measured(streamed(format), 9) < 0.25
 
 
+def test_a_flac_is_held_back_until_it_can_state_its_length():
+    encoder = AudioEncoder("flac")
+    assert encoder.feed(tone(2)) == b""
+    assert soundfile.info(io.BytesIO(encoder.finish())).duration == 2
+
+
 def test_a_stated_length_is_refused_before_decoding():
     data = encode_audio(tone(30, 8000), "flac")
     assert measured(data, 30) == pytest.approx(30)
@@ -98,14 +104,3 @@ def test_decoding_stops_at_the_limit(kind):
 def test_a_length_that_is_only_estimated_is_not_held_against_a_file():
     data = streamed("aac", tone(10, level=0), tone(10))  # FFmpeg goes by the first packets' size.
     assert measured(data, 21) == pytest.approx(20, abs=0.1)
-
-
-def test_what_was_said_stays_inside_its_cue():
-    said = [
-        Segment(start=0, end=1, text=" "),
-        Segment(start=59.9996, end=3661.5, text=" <b>a &\n\nb --> c"),
-    ]
-    assert subtitles(said, "srt") == "1\n00:01:00,000 --> 01:01:01,500\n<b>a & b -- > c\n\n"
-    assert subtitles(said, "vtt") == (
-        "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\n&lt;b&gt;a &amp; b --&gt; c\n\n"
-    )

@@ -1,17 +1,20 @@
 """Shows a request as it runs: text and paths on stdout, and everything else on stderr."""
 
+import os
 import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from omni_core.api import Chunk, Notice, Progress, Segment, Text, Transcript
+from omni_core.cli.progress import ProgressLine
+from omni_core.media.subtitles import clock
 from omni_core.runtime.files import is_stdout
 from omni_core.runtime.graph import PipelineRun
 from omni_core.runtime.result import Result
-from omni_core.stages.diffusion.progress import LoneBar
+from omni_core.runtime.several_inputs import input_paths
 
 SampleKey = tuple[int, int]
 """The position of a run, and the number of a sample."""
@@ -21,10 +24,6 @@ _CONTROL_CHARACTERS = {*range(32), *range(127, 160)} - {ord("\t"), ord("\n")}
 _REPLACEMENTS = dict.fromkeys(_CONTROL_CHARACTERS, "\ufffd")
 
 
-class _ProgressBar(LoneBar):
-    """Draws the steps. It is a subclass only because each of those gets a lock of its own."""
-
-
 class Display:
     """A Display prints the text, progress and notices of `omni generate`.
 
@@ -32,10 +31,14 @@ class Display:
     in the order in which they were asked for.
     """
 
-    def __init__(self, runs: Sequence[PipelineRun], seed: int, output: Path | None) -> None:
+    def __init__(
+        self, runs: Sequence[PipelineRun], seed: int, output: Path | None, shows_times: bool
+    ) -> None:
         """Each run's position must be its index."""
         self._runs = runs
-        self._seed = seed
+        self._shows_times = shows_times
+        self._input_paths = input_paths(runs)
+        self._has_several_inputs = len(set(self._input_paths.values())) > 1
         # Standard output that carries the saved file must carry nothing else.
         self._result_stream = sys.stderr if output and is_stdout(output) else sys.stdout
         self._unshown: deque[SampleKey] = deque()
@@ -47,21 +50,22 @@ class Display:
         self._separator = ""
         self._timed_stages: set[int] = set()
         self._notices_shown: set[str] = set()
-        self._step_of_run: dict[int, int] = {}
-        self._bar: Any = None
+        self._finished_runs: set[int] = set()
+        self._progress = ProgressLine(len(runs), seed)
+        self._is_line_open = False
+        """Whether streamed text has left the cursor in mid-line, where a bar would overwrite it."""
 
     def show(self, chunk: Chunk) -> None:
         """Prints whatever of a chunk can be shown at once."""
         if isinstance(chunk, Segment):
-            self._timed_stages.add(chunk.stage)
-            if is_question(chunk, self._runs[chunk.request]):
-                self._print(f"Heard: {timed_line(chunk)}\n", sys.stderr)
-            elif self._streams_text:
-                self._print(f"{timed_line(chunk)}\n", self._result_stream)
+            if self._shows_times:
+                self._show_segment(chunk)
         elif isinstance(chunk, Notice):
-            self._show_notice(chunk.message)
+            source = self._input_paths.get(chunk.request) if self._has_several_inputs else None
+            self._show_notice(f"{source}: {chunk.message}" if source else chunk.message)
         elif isinstance(chunk, Progress):
-            self._show_progress(chunk)
+            self._end_line()
+            self._progress.update(chunk, self._finished_runs)
         elif chunk.stage in self._timed_stages:
             return  # Its words have been shown already, with their times.
         elif isinstance(chunk, Transcript):
@@ -71,14 +75,18 @@ class Display:
 
     def finish(self, position: int, sample: int, result: Result) -> None:
         """Takes a sample that is complete, and prints its text when its turn comes."""
+        self._finished_runs.add(position)
         if not self._streams_text:
             self._waiting_texts[position, sample] = result.texts
             while self._unshown and self._unshown[0] in self._waiting_texts:
-                self._print_texts(self._waiting_texts.pop(self._unshown.popleft()))
+                self._print_texts(self._unshown.popleft())
         # --max-tokens does not apply to a transcriber, which sends a notice of its own.
         is_transcript = self._runs[position].tasks[-1].pool.info.transcribes
         if result.finish_reason == "length" and not is_transcript:
             self._show_notice("The text was cut short at its limit of tokens (--max-tokens).")
+        if is_transcript and not (result.text or "").strip():
+            source = self._input_paths.get(position, "the recording")
+            self._show_notice(f"No speech was heard in {source}.")
 
     def show_path(self, path: Path) -> None:
         """Prints the path of a file that has been saved."""
@@ -90,37 +98,56 @@ class Display:
     def close(self) -> None:
         """Shows the finished texts that were waiting for an earlier one."""
         with suppress(OSError):  # The terminal may have gone.
-            if self._bar is not None:
-                self._bar.close()
+            if self._progress.has_begun:
+                self._end_line()
+                self._progress.close()
             for key in sorted(self._waiting_texts):
-                self._print_texts(self._waiting_texts.pop(key))
+                self._print_texts(key)
 
-    def _show_progress(self, progress: Progress) -> None:
-        self._step_of_run[progress.request] = progress.step
-        total = progress.total * len(self._runs)
-        if self._bar is None:
-            title = f"Generating from seed {self._seed}"
-            self._bar = _ProgressBar(desc=title, total=total, unit="step", miniters=1)
-        self._bar.total = total
-        self._bar.update(min(sum(self._step_of_run.values()), total) - self._bar.n)
+    def _show_segment(self, segment: Segment) -> None:
+        self._timed_stages.add(segment.stage)
+        if is_question(segment, self._runs[segment.request]):
+            self._print(f"Heard: {timed_line(segment)}\n", sys.stderr)
+        elif self._streams_text:
+            self._print(f"{timed_line(segment)}\n", self._result_stream)
 
     def _show_notice(self, message: str) -> None:
         if message not in self._notices_shown:  # Every sample may raise the same one.
             self._notices_shown.add(message)
             with suppress(OSError):
+                self._end_line()
                 self._print(f"{message}\n", sys.stderr)
 
-    def _print_texts(self, texts: Sequence[str]) -> None:
-        for text in texts:
-            self._print(f"{self._separator}{text}\n", self._result_stream)
+    def _print_texts(self, key: SampleKey) -> None:
+        position, _ = key
+        for text in self._waiting_texts.pop(key):
+            self._print(self._separator, self._result_stream)
+            if self._has_several_inputs and position in self._input_paths:
+                self._print(f"{self._input_paths[position]}:\n", sys.stderr)
+            self._print(f"{text}\n", self._result_stream)
             self._separator = "\n"
 
     def _print(self, text: str, stream: TextIO) -> None:
         if stream.isatty():
             text = text.translate(_REPLACEMENTS)
-        if self._bar is not None and (stream.isatty() or stream is sys.stderr):
-            self._bar.clear()  # Its next step draws it again, below this text.
+        if text and _is_seen_with_stderr(stream):
+            self._progress.clear()
+            self._is_line_open = not text.endswith("\n")
         print(text, end="", file=stream, flush=True)
+
+    def _end_line(self) -> None:
+        if self._is_line_open:
+            self._print("\n", sys.stderr)
+
+
+def _is_seen_with_stderr(stream: TextIO) -> bool:
+    """Returns whether what is written to a stream lands in the same place as the progress bar."""
+    if stream is sys.stderr or stream.isatty():
+        return True
+    try:
+        return os.path.sameopenfile(stream.fileno(), sys.stderr.fileno())
+    except OSError:  # It has been replaced by an object that is not a file.
+        return False
 
 
 def is_question(segment: Segment, run: PipelineRun) -> bool:
@@ -130,10 +157,5 @@ def is_question(segment: Segment, run: PipelineRun) -> bool:
 
 def timed_line(segment: Segment) -> str:
     """Returns a segment's text after its times, as a subtitle has them."""
-    return f"[{_clock(segment.start)} --> {_clock(segment.end)}] {segment.text.strip()}"
-
-
-def _clock(seconds: float) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours:02d}:{minutes:02d}:{milliseconds / 1000:06.3f}"
+    start, end = (clock(round(seconds * 1000)) for seconds in (segment.start, segment.end))
+    return f"[{start} --> {end}] {segment.text.strip()}"

@@ -10,11 +10,16 @@ import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_core.cli.flags import OPTION_FLAGS
-from omni_core.cli.prompts import STDIN, read_prompts, require_prompt
+from omni_core.cli.outputs import (
+    check_before_loading,
+    options_for_output,
+    result_kind,
+    wants_timed_lines,
+)
+from omni_core.cli.prompts import STDIN, read_inputs, read_prompts, require_prompt
 from omni_core.cli.settings import runs_on_flags_alone, settings_of
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment, StageConfig
@@ -32,30 +37,24 @@ from omni_core.runtime.recognition import kinds_of
 if TYPE_CHECKING:
     from omni_core.runtime.pipeline import Pipeline
 
-_OUTPUT_KINDS = {
-    "Picture": "image",
-    "Video": "video",
-    "Audio": "audio",
-    "Text": "text",
-    "Actions": "actions",
-}
-"""By the name of a chunk's class, the kind of file that it is saved as."""
 _TEXT_OPTION = re.compile(r"(negative_)?prompt(_\d)?|ref_text")
 """Matches the options whose value stays text even if it looks like JSON, as 1984 does."""
 
 
 def run(arguments: Namespace) -> int:
-    """Loads a model, runs one request for each prompt, and returns the exit status."""
+    """Loads a model, runs one request for each prompt or recording, and returns the exit status."""
     # Whatever can be refused without torch is refused first.
     settings = settings_of(arguments)
     options = clean_options(request_options(arguments))
     RequestOptions.parse({"n": arguments.n, "seed": arguments.seed})
-    request_input = _request_input(arguments.input)
+    sources = read_inputs(arguments.input, arguments.prompt)
+    request_input = sources[0] if len(sources) == 1 else sources or None
     prompts = read_prompts(arguments.prompt)
-    stdin = "/dev/stdin" if STDIN in arguments.prompt else None
+    stdin = "/dev/stdin" if STDIN in (*arguments.prompt, *arguments.input) else None
     inputs = input_files(request_input, options, settings, arguments.deploy, arguments.model, stdin)
-    has_output = arguments.output is not None
-    destination = Destination(arguments.output if has_output else "out/", inputs)
+    has_output = arguments.output is not None or arguments.format is not None
+    output = "out/" if arguments.output is None else arguments.output
+    destination = Destination(output, inputs, arguments.format)
     is_single = arguments.n == 1 and len(prompts) <= 1
     if has_output:
         destination.check(None, is_single)
@@ -67,11 +66,13 @@ def run(arguments: Namespace) -> int:
     from omni_core.cli.samples import Samples
     from omni_core.integrations.explain import explain, kernel_calls
     from omni_core.runtime.omni import CommandOmni, pipeline_of
+    from omni_core.runtime.several_inputs import output_stems
 
     expected = Request(seed=0, n=arguments.n, input=request_input, options=options)
 
     def before_loading(deployment: Deployment) -> None:
         require_prompt(deployment, expected, prompts)
+        check_before_loading(deployment, destination, expected, prompts)
         destination.inputs |= deployment_files(deployment)
         if has_output or deployment.stages[-1].kind == "diffusion":
             destination.check(None, is_single)
@@ -81,17 +82,21 @@ def run(arguments: Namespace) -> int:
     ) as omni:
         pipeline = pipeline_of(omni)
         _print_memory_plans(pipeline)
-        kinds = [_OUTPUT_KINDS.get(pool.info.makes.__name__) for pool in pipeline.pools.values()]
-        if "text" in kinds and destination.kind == "text":  # A text file needs no speech.
-            options.setdefault("modalities", ["text"])
-        kind = _result_kind(kinds[-1], options, destination)
+        shows_times = wants_timed_lines(pipeline.deployment, options)
+        kind = result_kind(pipeline, destination, options)
+        options = options_for_output(kind, pipeline, destination, options, shows_times)
         is_saved = has_output or kind != "text"
         if is_saved:
             destination.check(kind, is_single)
         seed, runs = pipeline.prepare_prompts(
             prompts or None, request_input, arguments.n, arguments.seed, options
         )
-        samples = Samples(runs, seed, destination if is_saved else None)
+        # A lone input's output is named by its seed, unless it is asked for as a batch's would be.
+        is_batch = len(sources) > 1 or (arguments.format is not None and len(prompts) <= 1)
+        stems = output_stems(runs) if is_batch else {}
+        if stems and STDIN in arguments.input:
+            stems[arguments.input.index(STDIN)] = "stdin"
+        samples = Samples(runs, seed, destination if is_saved else None, stems, shows_times)
         group = pipeline.create_group(samples.runs)
         started = time.perf_counter()
         samples.run(group)
@@ -124,13 +129,6 @@ def _parse_value(value: str) -> Any:
         return value
 
 
-def _request_input(paths: list[str] | None) -> str | list[str] | None:
-    for path in paths or ():
-        if not Path(path).is_file():
-            raise InputError(f"The input {path!r} is not a file. Check its path.")
-    return paths[0] if paths and len(paths) == 1 else paths
-
-
 def _check_platform_and_deploy_file(arguments: Namespace, settings: dict[str, Any]) -> None:
     name = requested_platform(arguments.platform)
     # A stage that runs on another machine needs its backend's record here, and not its device.
@@ -145,17 +143,6 @@ def _check_platform_and_deploy_file(arguments: Namespace, settings: dict[str, An
         resolve_deployment(
             None, arguments.deploy, settings, backend, kinds_of=kinds_of, device_count=None
         )
-
-
-def _result_kind(
-    last_kind: str | None, options: dict[str, Any], destination: Destination
-) -> str | None:
-    """Returns the kind of file that the request makes, which is usually the last stage's."""
-    if options.get("modalities") in ("text", ["text"]):
-        return "text"
-    if last_kind == "video" and options.get("num_frames") == 1 and destination.kind == "image":
-        return "image"
-    return last_kind
 
 
 def _print_memory_plans(pipeline: "Pipeline") -> None:

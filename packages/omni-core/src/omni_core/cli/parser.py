@@ -115,11 +115,24 @@ def _generate(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="The prompt, or - to read standard input. Repeat it for several results",
     )
-    add("--input", action="append", metavar="FILE", help="A recording or picture (may be repeated)")
+    add(
+        "--input",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="A recording, a picture or a text to read aloud, or - to read standard input "
+        "(may be repeated)",
+    )
     flags.add_sample_count_flag(parser)
     flags.add_seed_flag(parser)
     flags.add_option_flags(parser, *flags.OPTION_FLAGS)
     add("-o", "--output", action="once", metavar="PATH", help="A file or folder (default: out/)")
+    add(
+        "--format",
+        action="once",
+        metavar="EXTENSION",
+        help="The format for a folder or a pipe, such as srt, vtt, json, mp3 or jpg",
+    )
     add(
         "--option",
         action="append",

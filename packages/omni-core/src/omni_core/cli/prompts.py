@@ -1,9 +1,13 @@
-"""Reads the prompts of `omni generate`, and notices early when one is missing."""
+"""Reads the prompts and inputs of `omni generate`, and notices early when one is missing."""
 
+import io
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omni_core.config.deploy.resolved import Deployment, StageConfig
+from omni_core.config.values import format_bytes
 from omni_core.options.checks import text
 from omni_core.options.model import MAX_TEXT_LENGTH
 from omni_core.plugin import InputError, OmniError
@@ -12,6 +16,44 @@ if TYPE_CHECKING:
     from omni_core.api import Request
 
 STDIN = "-"
+MAX_STDIN_BYTES = 2 * 2**30
+"""`--input -` is held in memory. This is enough for 12 hours of 16 kHz mono WAV."""
+
+_READ_BYTES = 2**20
+
+
+def read_inputs(flags: Sequence[str], prompt_flags: Sequence[str]) -> list[str | bytes]:
+    """Returns the path of each `--input`, with standard input's bytes in place of "-"."""
+    if STDIN in flags and [*flags, *prompt_flags].count(STDIN) > 1:
+        raise InputError("Standard input can be read only once. Give `-` to one flag.")
+    for path in flags:
+        if path != STDIN and not Path(path).is_file():
+            raise InputError(
+                f"The input {path!r} is not a file. Check its path, or pipe it to `--input -`."
+            )
+    return [_read_stdin_bytes() if path == STDIN else path for path in flags]
+
+
+def _read_stdin_bytes() -> bytes:
+    content = io.BytesIO()
+    try:
+        size = os.fstat(0).st_size  # A file that the shell redirects can be refused unread.
+        with open(0, "rb", closefd=False) as stdin:
+            while size <= MAX_STDIN_BYTES and (block := stdin.read(_READ_BYTES)):
+                content.write(block)
+                size = content.tell()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read standard input ({error.strerror}). Pipe a file in, or give its path."
+        ) from error
+    if size > MAX_STDIN_BYTES:
+        raise InputError(
+            f"Standard input has over {format_bytes(MAX_STDIN_BYTES)}. Save it as a file, and give "
+            "its path."
+        )
+    if not size:
+        raise InputError("Standard input is empty. Pipe a file in, or give its path.")
+    return content.getvalue()
 
 
 def read_prompts(flags: Sequence[str]) -> list[str]:
@@ -38,7 +80,8 @@ def _read_stdin() -> str:
     prompt = prompt.rstrip("\n")  # As the shell's $(cat FILE) does.
     if is_too_long or len(prompt) > MAX_TEXT_LENGTH:
         raise InputError(
-            f"Standard input has over {MAX_TEXT_LENGTH} characters. Shorten the prompt."
+            f"Standard input has over {MAX_TEXT_LENGTH} characters. Shorten the prompt. A voice "
+            "can read a longer text from `--input -`."
         )
     if "\0" in prompt:
         raise InputError("Standard input has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
@@ -62,14 +105,17 @@ def require_prompt(deployment: Deployment, request: "Request", prompts: Sequence
     for stage in stages:
         is_given_the_prompt = running.isdisjoint(stage.inputs)
         if is_given_the_prompt and _lacks_prompt(stage, request, prompts):
-            raise InputError(f"{stage.model} needs a prompt. Give one with --prompt.")
+            or_a_file = ", or a text file with --input" if stage.kind == "speech" else ""
+            raise InputError(f"{stage.model} needs a prompt. Give one with --prompt{or_a_file}.")
 
 
 def _lacks_prompt(stage: StageConfig, request: "Request", prompts: Sequence[str]) -> bool:
     options = {**(stage.values.get("default_sampling_params") or {}), **request.options}
     match stage.kind:
-        case "speech":
-            return not prompts or not all(prompt.strip() for prompt in prompts)
+        case "speech":  # It may read its text from a file.
+            if not prompts:
+                return request.input is None
+            return not all(prompt.strip() for prompt in prompts)
         case "action":
             return not prompts
         case "text":  # A model that sees or hears may be given only a picture or a recording.

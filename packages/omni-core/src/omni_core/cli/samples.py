@@ -1,7 +1,7 @@
 """Runs the request of `omni generate`, and saves each sample as soon as it is finished."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from omni_core.runtime.destination import Destination
 from omni_core.runtime.graph import PipelineRun
 from omni_core.runtime.request_group import CANCELLED, RequestGroup, RunEnded
 from omni_core.runtime.result import Result, pictures_of, result_of, writers_of
+from omni_core.runtime.several_inputs import input_paths
 
 
 class Samples:
@@ -26,9 +27,19 @@ class Samples:
     """
 
     def __init__(
-        self, runs: Sequence[PipelineRun], seed: int, destination: Destination | None
+        self,
+        runs: Sequence[PipelineRun],
+        seed: int,
+        destination: Destination | None,
+        input_stems: Mapping[int, str],
+        shows_times: bool,
     ) -> None:
-        """With no destination, the samples are only shown."""
+        """With no destination, the samples are only shown.
+
+        `input_stems` names the outputs of the requests at those positions, if they go in a folder.
+        With `shows_times`, a transcript's text is a line for each segment, after its times.
+        """
+        self._has_several_samples = any(run.first_sample or run.sample_count > 1 for run in runs)
         runs = [single for run in runs for single in _split_by_sample(run)]
         self._prompt_of_run = [run.position for run in runs]
         # With a position of its own for each run, a chunk's `request` says which run made it.
@@ -36,7 +47,10 @@ class Samples:
         self._seed = seed
         self._destination = destination
         self._is_single = sum(run.sample_count for run in runs) == 1
-        self._display = Display(self.runs, seed, destination.path if destination else None)
+        self._input_stems = input_stems
+        self._shows_times = shows_times
+        output = destination.path if destination else None
+        self._display = Display(self.runs, seed, output, shows_times)
         self._unsaved: defaultdict[int, dict[int, list[Chunk]]] = defaultdict(dict)
         """By run and then by sample, the chunks that have not been written yet."""
         self._segments_of_run: defaultdict[int, list[Segment]] = defaultdict(list)
@@ -100,8 +114,9 @@ class Samples:
             del self._finished[0]
 
     def _save(self, index: int, sample: int, result: Result) -> None:
-        if segments := self._segments_of_run[index]:
-            result = replace(result, texts=["\n".join(map(timed_line, segments))])
+        result = replace(result, segments=self._segments_of_run[index])
+        if self._shows_times and result.segments:
+            result = replace(result, texts=["\n".join(map(timed_line, result.segments))])
         self._display.finish(index, sample, result)
         if self._destination is None:
             return
@@ -109,14 +124,19 @@ class Samples:
         has_one_stage = len(self.runs[index].tasks) == 1
         is_silent = not any(audio.waveform.size for audio in result.audios)
         if medium == "audio" and has_one_stage and is_silent:
-            raise InputError("The prompt has nothing to say aloud. Give some words with --prompt.")
+            raise _nothing_to_say(self.runs[index])
         is_single = self._is_single and len(writers) == 1
-        has_several_prompts = any(self._prompt_of_run)
-        prompt_number = self._prompt_of_run[index] + 1 if has_several_prompts else None
+        position = self._prompt_of_run[index]
+        prompt_number = position + 1 if any(self._prompt_of_run) else None
+        stem = self._input_stems.get(position) if self._destination.is_folder else None
         for write in writers:
-            path = self._destination.write_sample(
-                medium, write, result.seed, is_single, prompt_number
-            )
+            if stem:
+                seed = result.seed if self._has_several_samples else None
+                path = self._destination.write_named_after_input(medium, write, stem, seed)
+            else:
+                path = self._destination.write_sample(
+                    medium, write, result.seed, is_single, prompt_number
+                )
             self._display.show_path(path)
         if medium == "image":
             self._pictures[index, sample] += pictures_of(result)
@@ -126,6 +146,13 @@ class Samples:
         if self._destination is not None and len(pictures) > 1:
             write = partial(write_image, contact_sheet(pictures))
             self._display.show_path(self._destination.write_contact_sheet(write))
+
+
+def _nothing_to_say(run: PipelineRun) -> InputError:
+    if run.tasks[0].request.prompt is not None:
+        return InputError("The prompt has nothing to say aloud. Give some words with --prompt.")
+    source = input_paths([run]).get(run.position, "The input")
+    return InputError(f"{source} has nothing to say aloud. Give a file with some words in it.")
 
 
 def _completes_sample(chunk: Chunk) -> bool:

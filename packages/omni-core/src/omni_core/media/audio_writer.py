@@ -2,10 +2,11 @@
 
 import io
 import wave
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,14 @@ PCM_RATE = 24000
 AudioFileFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 
 _FALLBACK_RATE = 48000
+_COMPRESSED_FORMATS: Mapping[str, AudioFileFormat] = {
+    ".mp3": "mp3",
+    ".flac": "flac",
+    ".opus": "opus",
+    ".ogg": "opus",
+}
+_SECONDS_AT_A_TIME = 60
+"""A file is encoded in pieces this long, so that hours of sound are never copied whole."""
 # No version tags or random serial numbers, so a seed gives the same bytes; and nothing held back.
 _MUXING = {"fflags": "+bitexact", "flush_packets": "1"}
 
@@ -41,17 +50,24 @@ FORMATS: Mapping[str, _Encoding] = {
 
 
 class AudioEncoder:
-    """An Encoder encodes audio piece by piece, into a stream that does not state its length.
+    """An AudioEncoder encodes audio piece by piece, into a stream whose length is not yet known.
+
+    A WAV stream states the greatest length there is, so that readers go on to its end. FLAC has no
+    such value that all readers accept, so it is held back until `finish`.
 
     The first piece sets the rate and the channels, if the format allows them. Over two channels are
     mixed to one, and pcm is always 24 kHz mono.
     """
 
-    def __init__(self, format: AudioFileFormat, file: io.BytesIO | None = None) -> None:
+    def __init__(self, format: AudioFileFormat, file: BinaryIO | None = None) -> None:
         """Given a `file`, it returns no bytes, but writes there, and states the length in it."""
         self._format = format
         self._output = bytearray()
-        self._sink: Any = file or SimpleNamespace(write=self._output.extend)
+        self._held_back = io.BytesIO()
+        self._sink: Any = file
+        if file is None:
+            stream = SimpleNamespace(write=self._output.extend)
+            self._sink = self._held_back if format == "flac" else stream
         self._stream: Any = None
         self._resampler: Any = None
         self._source_rate = self._samples_written = 0
@@ -85,7 +101,7 @@ class AudioEncoder:
             self._write(np.zeros((self._stream.rate // 10, self._stream.channels), np.float32))
         self._container.mux(self._stream.encode(None))
         self._container.close()
-        return self._take_output()
+        return self._take_output() + self._held_back.getvalue()
 
     def _open(self, rate: int, channels: int) -> None:
         import av
@@ -135,13 +151,34 @@ def encode_audio(audio: Audio, format: AudioFileFormat) -> bytes:
 
 
 def write_audio(audio: Audio, path: Path) -> None:
-    """Writes a 16-bit WAV file, at the sound's own rate and with all of its channels."""
+    """Writes MP3, FLAC or Opus if the path's extension asks for one, and otherwise WAV."""
+    format = _COMPRESSED_FORMATS.get(path.suffix.lower())
+    with path.open("wb") as file:
+        if format is None:
+            _write_wav(audio, file)
+            return
+        encoder = AudioEncoder(format, file)
+        for piece in _pieces(audio):
+            encoder.feed(piece)
+        encoder.finish()
+
+
+def _write_wav(audio: Audio, file: BinaryIO) -> None:
+    """Writes 16 bits, at the sound's own rate and with all of its channels."""
     # Above two channels or 48 kHz, FFmpeg writes a header that Python 3.11's `wave` cannot read.
-    with path.open("wb") as file, wave.open(file, "wb") as writer:
+    with wave.open(file, "wb") as writer:
         writer.setnchannels(len(audio.waveform))
         writer.setsampwidth(2)
         writer.setframerate(audio.sample_rate)
-        writer.writeframes(_to_16_bits(audio.waveform.T).tobytes())
+        writer.setnframes(audio.waveform.shape[1])
+        for piece in _pieces(audio):
+            writer.writeframesraw(_to_16_bits(piece.waveform.T).tobytes())
+
+
+def _pieces(audio: Audio) -> Iterator[Audio]:
+    length = _SECONDS_AT_A_TIME * audio.sample_rate
+    for start in range(0, audio.waveform.shape[1], length):
+        yield replace(audio, waveform=audio.waveform[:, start : start + length])
 
 
 def supported_rate(codec: str, rate: int) -> int:

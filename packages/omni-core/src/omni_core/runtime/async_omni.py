@@ -11,6 +11,7 @@ from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.runtime.omni import Location, Omni, pipeline_of
 from omni_core.runtime.pipeline import CLOSED, Prompts
 from omni_core.runtime.result import Result, collect
+from omni_core.runtime.several_inputs import is_list_of_inputs, output_stems
 from omni_core.runtime.sleep import DEFAULT_LEVEL, DEFAULT_TIMEOUT, SleepAck, StageIds
 from omni_core.runtime.threads import submit_to_new_thread
 
@@ -60,7 +61,8 @@ class AsyncOmni:
         assert call.stream is not None
         pipeline = pipeline_of(await self._started())
         files_read = await asyncio.to_thread(pipeline.files_read_for, input, options)
-        return collect(chunks, call.stream.seed, call.stream.group.timings, files_read)
+        stems = output_stems(call.stream.runs) if is_list_of_inputs(input) else None
+        return collect(chunks, call.stream.seed, call.stream.group.timings, files_read, stems)
 
     def stream(
         self,

@@ -99,15 +99,15 @@ class AsyncRequestStream:
     ) -> None:
         """`arrival_time` is by `time.perf_counter`. The observer's times count from it."""
         self.seed = seed
+        self.runs = runs
         self._pipeline = pipeline
         self._observer = observer
-        self._runs = runs
         self._arrival_time = arrival_time
         self._classes_seen: set[type[Chunk]] = set()
         self._chunks_in_this_turn = 0
 
     def __enter__(self) -> Self:
-        self.group = self._pipeline.create_group(self._runs)
+        self.group = self._pipeline.create_group(self.runs)
         self.group.listener = self._listener = _LoopListener()
         # Starting may have to wait for a new thread to come up, which the loop must not do.
         asyncio.get_running_loop().run_in_executor(None, self.group.start)

@@ -17,11 +17,13 @@ from omni_core.runtime.files import (
 FORMATS = {
     "image": (".png", ".jpg", ".jpeg", ".webp"),
     "video": (".mp4",),
-    "audio": (".wav",),
+    "audio": (".wav", ".mp3", ".flac", ".opus", ".ogg"),
     "text": (".txt",),
+    "transcript": (".srt", ".vtt", ".json"),
     "actions": (".json", ".npy"),
 }
-_KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in FORMATS.items() for suffix in suffixes}
+"""By kind of result, its extensions. The first is the default."""
+SUFFIXES = tuple(dict.fromkeys(suffix for suffixes in FORMATS.values() for suffix in suffixes))
 _MAX_NAME_BYTES = 220  # Leaves room for a prompt's number and a seed within the usual 255.
 # A result's size is not known before it is made. A disk with less room than this counts as full.
 _MIN_FREE_BYTES = {"video": 2**20, "image": 2**16, "audio": 2**16}
@@ -34,7 +36,10 @@ class Destination:
     files that the request reads, is ever written to.
     """
 
-    def __init__(self, path: str | os.PathLike[str], inputs: Collection[Path] = ()) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], inputs: Collection[Path] = (), format: str | None = None
+    ) -> None:
+        """`format`, such as "srt", stands in for the extension of a folder or a stream."""
         spelled = os.fspath(path)
         self.path = Path(os.path.expanduser(spelled))  # noqa: PTH111  Path's own may raise.
         self.inputs = set(inputs)
@@ -44,11 +49,25 @@ class Destination:
         extension = self.path.suffix if self.path.suffix[1:2].isalpha() else ""  # Not "run-1.5".
         is_folder = spelled.endswith(("/", os.sep)) or os.path.isdir(self.path)  # noqa: PTH112
         self.suffix = "" if is_folder else extension
+        self._has_extension = bool(self.suffix)
         self.is_stream = not is_folder and is_stream(self.path)
         self.is_folder = not (self.suffix or self.is_stream)
         self.folder = self.path if self.is_folder else self.path.parent
-        self.kind = _KIND_OF_SUFFIX.get(self.suffix.lower())
-        """The kind of result that the extension asks for, if there is one."""
+        if format is not None:
+            self._take_format(format)
+
+    def asks_for(self, kind: str) -> bool:
+        """Returns whether its extension is one of those for this kind of result."""
+        return self.suffix.lower() in FORMATS[kind]
+
+    def check_format(self, kinds: Collection[str]) -> None:
+        """Raises unless its extension, if it has one, is for one of these kinds of result."""
+        if self.suffix and not any(map(self.asks_for, kinds)):
+            allowed = [suffix for suffix in SUFFIXES if any(suffix in FORMATS[k] for k in kinds)]
+            raise InputError(
+                f"Cannot write {' or '.join(kinds)} as {self.suffix}. Use {', '.join(allowed)}, or "
+                "end the name with a slash for a folder."
+            )
 
     def check(self, kind: str | None, is_single: bool) -> None:
         """Raises unless results of this kind, or of any, could be written. It creates nothing.
@@ -58,10 +77,11 @@ class Destination:
         self.check_name(kind, is_single)
         folder = staging_folder(self.path) if is_single and not self.is_folder else self.folder
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        kind = kind or next(filter(self.asks_for, FORMATS), "")
         try:
             # A real write also meets quotas, which the count of free bytes does not show.
             with tempfile.TemporaryFile(dir=nearest) as probe:
-                probe.write(os.urandom(_MIN_FREE_BYTES.get(kind or self.kind or "", 1)))
+                probe.write(os.urandom(_MIN_FREE_BYTES.get(kind, 1)))
         except OSError as error:
             raise InputError(
                 f"Cannot write to {self.path} ({nearest}: {error.strerror}). Check the disk and "
@@ -70,15 +90,16 @@ class Destination:
 
     def check_name(self, kind: str | None, is_single: bool) -> None:
         """Does the part of `check` that writes nothing to the disk."""
-        allowed = FORMATS[kind] if kind else tuple(_KIND_OF_SUFFIX)
-        if self.suffix and self.suffix.lower() not in allowed:
+        if kind is not None:
+            self.check_format([kind])
+        elif self.suffix and self.suffix.lower() not in SUFFIXES:
             raise InputError(
-                f"Cannot write {kind or 'results'} as {self.suffix}. Use {', '.join(allowed)}, or "
-                "end the name with a slash for a folder."
+                f"Cannot write results as {self.suffix}. Use {', '.join(SUFFIXES)}, or end the "
+                "name with a slash for a folder."
             )
         if is_single and not self.is_folder:
             self._check_named_file()
-        elif self.is_stream and not self.suffix:
+        elif self.is_stream and not self._has_extension:
             raise InputError(f"{self.path} takes only one sample. Ask for one, or give a folder.")
 
     def write_sample(
@@ -99,11 +120,32 @@ class Destination:
             stem += f"-prompt{prompt_number}"
         return self._write(self.folder / f"{stem}-{seed:04d}{suffix}", suffix, write)
 
+    def write_named_after_input(
+        self, kind: str, write: FileWriter, stem: str, seed: int | None
+    ) -> Path:
+        """Saves a sample in the folder, under its input's name. `seed` is for one of several."""
+        self.check_format([kind])
+        suffix = self.suffix or FORMATS[kind][0]
+        if seed is not None:
+            stem += f"-{seed:04d}"
+        return self._write(self.folder / f"{stem}{suffix}", suffix, write)
+
     def write_contact_sheet(self, write: FileWriter) -> Path:
         """Saves the overview of several pictures, and returns its path."""
         name = "contact-sheet" if self.is_folder else f"{self.path.stem}-contact-sheet"
         suffix = self.suffix or ".png"
         return self._write(self.folder / f"{name}{suffix}", suffix, write)
+
+    def _take_format(self, format: str) -> None:
+        suffix = f".{format.lower().removeprefix('.')}"
+        if suffix not in SUFFIXES:
+            names = ", ".join(known.removeprefix(".") for known in SUFFIXES)
+            raise InputError(f"There is no format {format!r:.80}. Use one of {names}.")
+        if self.suffix and self.suffix.lower() != suffix:
+            raise InputError(
+                f"The format {format} is not that of {self.path}. Leave it out, or give a folder."
+            )
+        self.suffix = self.suffix or suffix
 
     def _write(self, path: Path, suffix: str, write: FileWriter, is_named: bool = False) -> Path:
         try:

@@ -28,6 +28,7 @@ from omni_core.runtime.recognition import kinds_of
 from omni_core.runtime.reports import stage_reports
 from omni_core.runtime.request_group import CANCELLED, RequestGroup
 from omni_core.runtime.result import Result, collect
+from omni_core.runtime.several_inputs import is_list_of_inputs, output_stems
 from omni_core.runtime.sleep import DEFAULT_LEVEL, DEFAULT_TIMEOUT, SleepAck, StageIds
 from omni_core.runtime.threads import run_from_finalizer
 
@@ -60,6 +61,8 @@ class Omni:
     ) -> list[Result]:
         """Returns a list with one result for each prompt, each holding `n` samples.
 
+        A list of recordings to transcribe, or of text files to read aloud, gives a result for each.
+
         Sample i draws from `torch.Generator("cpu").manual_seed(seed + i)`. Each option, such as
         `max_tokens`, `voice` or `num_inference_steps`, goes to the stages that read it.
         """
@@ -68,7 +71,8 @@ class Omni:
             chunks = list(stream)
         assert stream.group is not None
         files_read = self._runtime.files_read_for(input, options)
-        return collect(chunks, seed, stream.group.timings, files_read)
+        stems = output_stems(runs) if is_list_of_inputs(input) else None
+        return collect(chunks, seed, stream.group.timings, files_read, stems)
 
     def stream(
         self,

@@ -35,6 +35,7 @@ from omni_core.runtime.preflight import start_obstacles
 from omni_core.runtime.replica import Replica
 from omni_core.runtime.reports import stage_status
 from omni_core.runtime.request_group import RequestGroup
+from omni_core.runtime.several_inputs import split_inputs
 from omni_core.runtime.sleep import SleepControl
 from omni_core.runtime.sleep_gate import Hold
 from omni_core.runtime.stage_errors import name_stage_in
@@ -104,15 +105,18 @@ class Pipeline:
         through: Sequence[int] | None = None,
     ) -> tuple[int, list[PipelineRun]]:
         """Checks the arguments of `Omni.generate`, and then does as `prepare` does."""
-        prompts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+        prompt_values = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
         n = whole_number("n", n, 1, MAX_SAMPLES)
         if seed is not None:
             seed = whole_number("seed", seed, 0, MAX_SEED)
         options = clean_options(options)
-        requests = []
-        for value in prompts:
-            checked = None if value is None else text("prompt", value)
-            requests.append(Request(prompt=checked, input=input, n=n, seed=0, options=options))
+        prompts = [None if value is None else text("prompt", value) for value in prompt_values]
+        first_stage = self.pools[through[0] if through else next(iter(self.pools))].info
+        requests = [
+            Request(prompt=each_prompt, input=each_input, n=n, seed=0, options=options)
+            for each_input in split_inputs(first_stage, input, prompts)
+            for each_prompt in prompts
+        ]
         return self.prepare(requests, seed, through)
 
     def prepare(

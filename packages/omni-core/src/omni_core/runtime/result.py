@@ -28,6 +28,7 @@ from omni_core.api import (
 )
 from omni_core.media.audio_writer import write_audio
 from omni_core.media.images import contact_sheet, write_image
+from omni_core.media.subtitles import format_json, format_srt, format_vtt
 from omni_core.media.video import write_video
 from omni_core.runtime.destination import Destination
 from omni_core.runtime.files import FileWriter
@@ -49,7 +50,7 @@ class Result:
     transcript: str | None = None
     """What was heard, in a pipeline that answers it."""
     segments: list[Segment] = field(default_factory=list)
-    """When each part of a recording was said, if `timestamps` was asked for."""
+    """When each part of a recording was said, with its words and scores."""
     images: list[Image] = field(default_factory=list)
     videos: list[Video] = field(default_factory=list)
     audios: list[Audio] = field(default_factory=list)
@@ -61,6 +62,8 @@ class Result:
     timings: dict[str, float] = field(default_factory=dict)
     """Seconds: "total", and where they apply, "first_text" and "first_audio"."""
     _input_files: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)
+    _input_stem: str | None = field(default=None, repr=False, compare=False)
+    """What it is called in a folder, if it answers one of a list of inputs."""
 
     @property
     def video(self) -> Video | None:
@@ -72,40 +75,72 @@ class Result:
         """Is the first of `audios`."""
         return self.audios[0] if self.audios else None
 
-    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+    def to_srt(self) -> str:
+        """Returns what was said in the recording as SubRip subtitles."""
+        return format_srt(self._timed_segments())
+
+    def to_vtt(self) -> str:
+        """Returns what was said in the recording as WebVTT subtitles."""
+        return format_vtt(self._timed_segments())
+
+    def to_json(self) -> str:
+        """Returns what was said in the recording as JSON, with its segments, words and scores."""
+        return format_json(self.transcript or self.text or "", self._timed_segments())
+
+    def save(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
         """Writes to a file or a folder, and returns the paths.
 
+        The file's extension chooses the format. For a folder, `format` does, as in "srt" or "mp3".
+
         In a folder, or when there are several, samples are named by their seeds, and never replace
-        other content. Several pictures also get a contact sheet. A file that you name is replaced,
-        unless the request read it.
+        other content. The result for one of a list of files is named after that file. Several
+        pictures also get a contact sheet. A file that you name is replaced, unless the request read
+        it.
         """
-        destination = Destination(path, self._input_files)
+        destination = Destination(path, self._input_files, format)
         kind, writers = writers_of(self, destination)
         is_single = len(writers) == 1
-        paths = [
-            destination.write_sample(kind, write, self.seed + sample, is_single)
-            for sample, write in enumerate(writers)
-        ]
+        paths = []
+        for seed, write in enumerate(writers, self.seed):
+            if self._input_stem and destination.is_folder:
+                stem, number = self._input_stem, None if is_single else seed
+                paths.append(destination.write_named_after_input(kind, write, stem, number))
+            else:
+                paths.append(destination.write_sample(kind, write, seed, is_single))
         if kind == "image" and len(writers) > 1:
             sheet = contact_sheet(pictures_of(self))
             paths.append(destination.write_contact_sheet(partial(write_image, sheet)))
         return paths
+
+    def _timed_segments(self) -> list[Segment]:
+        is_silent_recording = self.text is not None and not self.text.strip()
+        if not self.segments and not is_silent_recording:
+            raise InputError(
+                "This result has no times. Transcribe a recording without `timestamps=False`, or "
+                "save the text as .txt."
+            )
+        return self.segments
 
 
 def writers_of(result: Result, destination: Destination) -> tuple[str, list[FileWriter]]:
     """Returns the kind of file that a result is saved as, and a writer for each sample."""
     texts = result.texts or ([] if result.text is None else [result.text])
     has_media = result.videos or result.images or result.audios
-    if texts and destination.kind == "text":
+    if texts and destination.asks_for("text"):
         return "text", [partial(_write_text, text) for text in texts]
     if result.actions is not None:
         return "actions", [partial(_write_actions, values) for values in result.actions]
+    if texts and destination.asks_for("transcript"):
+        formatters = {".srt": result.to_srt, ".vtt": result.to_vtt, ".json": result.to_json}
+        content = formatters[destination.suffix.lower()]().encode()
+        # The samples of a recording share their segments.
+        return "transcript", [lambda path: path.write_bytes(content)] * len(texts)
     if texts and not has_media:
         return "text", [partial(_write_text, text) for text in texts]
     if result.tensors and not has_media:
         raise InputError("This result has only tensors. Read them from its `tensors`.")
     are_stills = not result.audios and all(len(video.frames) == 1 for video in result.videos)
-    if result.videos and not (are_stills and destination.kind == "image"):
+    if result.videos and not (are_stills and destination.asks_for("image")):
         sounds = {audio.sample: audio for audio in result.audios}
         return "video", [
             partial(write_video, video, sounds.get(video.sample)) for video in result.videos
@@ -125,13 +160,19 @@ def collect(
     seed: int,
     timings: Mapping[int, dict[str, float]],
     input_files: frozenset[Path] = frozenset(),
+    input_stems: Mapping[int, str] | None = None,
 ) -> list[Result]:
-    """Returns a result for each prompt of a call. `timings` has an entry for each position."""
+    """Returns a result for each request of a call. `timings` has an entry for each position."""
     by_request: dict[int, list[Chunk]] = {position: [] for position in timings}
     for chunk in chunks:
         by_request[chunk.request].append(chunk)
     return [
-        replace(result_of(request, seed), timings=timings[position], _input_files=input_files)
+        replace(
+            result_of(request, seed),
+            timings=timings[position],
+            _input_files=input_files,
+            _input_stem=(input_stems or {}).get(position),
+        )
         for position, request in by_request.items()
     ]
 

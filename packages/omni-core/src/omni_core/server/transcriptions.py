@@ -1,6 +1,6 @@
 """Serves transcriptions and translations, as text, JSON, subtitles or events."""
 
-import html
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -9,6 +9,13 @@ from pydantic import Field
 
 from omni_core.api import Notice, Segment, Text
 from omni_core.media.damage import Damage
+from omni_core.media.subtitles import (
+    format_srt,
+    format_vtt,
+    main_language,
+    segment_records,
+    word_record,
+)
 from omni_core.options.request import RequestOptions
 from omni_core.options.transcribe import TranscribeOptions
 from omni_core.runtime.async_stream import AsyncRequestStream
@@ -78,31 +85,27 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
         return Response(f"{text}\n", media_type="text/plain", headers=notices_header(notices))
     if format in ("srt", "vtt"):
         media_type = "text/vtt" if format == "vtt" else "text/plain"
-        return Response(
-            subtitles(segments, format), media_type=media_type, headers=notices_header(notices)
-        )
+        # Cutting hours of speech into cues takes seconds, which the loop must not wait for.
+        subtitles = await asyncio.to_thread(format_vtt if format == "vtt" else format_srt, segments)
+        return Response(subtitles, media_type=media_type, headers=notices_header(notices))
     answer: dict[str, Any] = {"text": text, "usage": {"type": "duration", "seconds": seconds}}
     if format == "verbose_json":
-        answer |= _verbose_fields(task, segments, seconds)
+        language = "english" if task == "translate" else main_language(segments)
+        answer |= {"task": task, "language": language, "duration": seconds}
+        answer |= _timed_fields(segments, body.granularities or ["segment"])
     return JsonResponse(answer | notices_field(notices))
 
 
-def _verbose_fields(task: str, segments: Sequence[Segment], seconds: float) -> dict[str, Any]:
-    language = next((segment.language for segment in segments if segment.language), "unknown")
-    return {
-        "task": task,
-        "language": "english" if task == "translate" else language,
-        "duration": seconds,
-        "segments": [
-            {
-                "id": index,
-                "start": round(segment.start, 3),
-                "end": round(segment.end, 3),
-                "text": segment.text,
-            }
-            for index, segment in enumerate(segments)
-        ],
-    }
+def _timed_fields(segments: Sequence[Segment], granularities: Sequence[str]) -> dict[str, Any]:
+    fields = {}
+    if "segment" in granularities:
+        fields["segments"] = segment_records(segments)
+    if "word" in granularities:
+        fields["words"] = [word_record(word) for segment in segments for word in segment.words]
+        if segments and not fields["words"]:
+            why = 'cannot have "word": this model times only segments'
+            raise _unsupported("timestamp_granularities", why)
+    return fields
 
 
 def _refuse_unsupported(body: TranscriptionRequest) -> None:
@@ -113,8 +116,6 @@ def _refuse_unsupported(body: TranscriptionRequest) -> None:
         )
     if extras := list(body.extras()):
         raise _unsupported(extras[0].partition("[")[0], "is not available on this server")
-    if "word" in body.granularities:
-        raise _unsupported("timestamp_granularities", 'cannot have "word": only segments are timed')
     if body.granularities and format not in _TIMED_FORMATS:
         raise _unsupported("timestamp_granularities", "needs the `response_format` verbose_json")
     if body.stream and format in _TIMED_FORMATS:
@@ -127,14 +128,16 @@ def _options(route: Route, body: TranscriptionRequest, task: str) -> dict[str, A
         options["task"] = task
     if body.skip_damaged:
         options["skip_damaged"] = True
-    if body.response_format in _TIMED_FORMATS:
-        if not reads_option(route, "timestamps"):
-            raise _unsupported("response_format", "must be json or text: this model gives no times")
-        options["timestamps"] = True
-    # A stage that does not declare itself a transcriber knows only OpenAI's name for it.
-    name = "transcript_temperature" if route[0].info.transcribes else "temperature"
-    if body.temperature or reads_option(route, name):
-        options[name] = body.temperature
+    is_timed = body.response_format in _TIMED_FORMATS
+    if reads_option(route, "timestamps"):
+        options["timestamps"] = is_timed
+    elif is_timed:
+        raise _unsupported("response_format", "must be json or text: this model gives no times")
+    if route[0].info.transcribes:
+        # OpenAI's 0 means to start at 0 and rise where that fails, which is the stage's default.
+        options["transcript_temperature"] = body.temperature or None
+    elif body.temperature or reads_option(route, "temperature"):
+        options["temperature"] = body.temperature  # Such a stage knows only OpenAI's name for it.
     return options
 
 
@@ -154,24 +157,3 @@ async def _events(stream: AsyncRequestStream) -> AsyncGenerator[object, None]:
                 notices.append(chunk)
     yield {"type": "transcript.text.done", "text": text, **notices_field(notices)}
     yield "[DONE]"
-
-
-def subtitles(segments: Sequence[Segment], format: str) -> str:
-    """Returns segments as subtitles, in the format "srt" or "vtt"."""
-
-    def timestamp(seconds: float) -> str:
-        whole, thousandths = divmod(round(seconds * 1000), 1000)
-        mark = "." if format == "vtt" else ","
-        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{mark}{thousandths:03}"
-
-    cues = ["WEBVTT\n\n"] if format == "vtt" else []
-    spoken = [segment for segment in segments if segment.text.strip()]
-    for number, segment in enumerate(spoken, 1):
-        # A blank line or an arrow in the text would start another cue, so neither is let through.
-        text = " ".join(segment.text.split())
-        times = f"{timestamp(segment.start)} --> {timestamp(segment.end)}"
-        if format == "vtt":
-            cues.append(f"{times}\n{html.escape(text, quote=False)}\n\n")
-        else:
-            cues.append(f"{number}\n{times}\n{text.replace('-->', '-- >')}\n\n")
-    return "".join(cues)

@@ -149,7 +149,9 @@ class TurnSpeaker(Speaker):
     ) -> AsyncRequestStream:
         requested = settings.audio.input.transcription or Transcription()
         route = require_room(self._requested_transcriber(requested))
-        options = {"language": requested.language or None}
+        options: dict[str, object] = {"language": requested.language or None}
+        if reads_option(route, "timestamps"):
+            options["timestamps"] = False  # Timing the words would only delay the answer.
         return await self.service.prepare(
             route, requested.prompt or None, input=audio, options=options
         )
