@@ -24,6 +24,9 @@ GROUPS = {
     "accuracy": "accuracy",
     "memory": "offload tiling tiling-large plan",
     "pipelines": "text voice batching hand-off",
+    "speech": "speech-short-base speech-short-small speech-long-base speech-long-small "
+    "speech-accuracy-base speech-accuracy-small",
+    "speech-long": "speech-long-base speech-long-small",
     "serving": "served crowd soak",
     "scaling": "replicas routing streams ulysses allgather ray ray-streams",
     "families": "family-z-image family-cosmos3 family-minimax-h3 family-qwen-omni "

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from omni_core.api import Audio, Text
+from omni_core.bench.speech.narrator import voice_files
 from omni_core.bench.suite import Result
 from omni_core.bench.worker import Run
 from omni_core.media.audio import read_audio
 from omni_core.runtime.omni import Omni
-from omni_core.stages.speech.voices import HUB_VOICES, VoiceCatalog
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PICTURE_MODEL = "google/ddpm-cifar10-32"
@@ -35,6 +35,7 @@ PICTURE_OPTIONS: dict[str, Any] = {"num_inference_steps": 10}
 _PICTURES = 8
 _WHISPER = "openai/whisper-tiny"
 _WHISPER_RATE = 16000
+_VOICE = "en_US-ljspeech-medium"
 
 
 def chat_inputs(tokenizer: Any, prompts: tuple[str, ...], *earlier_turns: dict[str, str]) -> Any:
@@ -79,13 +80,7 @@ def omni_text(count: int, platform: str) -> Run:
     return run
 
 
-def save_question(folder: Path) -> None:
-    """Saves a spoken question, for the voice contenders to answer."""
-    with Omni(HUB_VOICES) as omni:
-        omni.generate(QUESTION, seed=0)[0].save(folder / "question.wav")
-
-
-def sequential_voice(folder: Path) -> Run:
+def sequential_voice(recording: Path) -> Run:
     """Loads a plain script that transcribes, answers and speaks, one after another."""
     from piper import PiperVoice
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
@@ -93,11 +88,10 @@ def sequential_voice(folder: Path) -> Run:
     whisper = WhisperForConditionalGeneration.from_pretrained(_WHISPER)
     processor = WhisperProcessor.from_pretrained(_WHISPER)
     model, tokenizer = stock_text_model()
-    catalog = VoiceCatalog(HUB_VOICES)
-    voice = PiperVoice.load(*catalog.files(catalog.default))
+    voice = PiperVoice.load(*voice_files(_VOICE))
 
     def run() -> Result:
-        sound = np.concatenate(list(read_audio(folder / "question.wav", _WHISPER_RATE)))
+        sound = np.concatenate(list(read_audio(recording, _WHISPER_RATE)))
         features = processor(sound, sampling_rate=_WHISPER_RATE, return_tensors="pt").input_features
         question = processor.decode(whisper.generate(features)[0], skip_special_tokens=True).strip()
         inputs = chat_inputs(tokenizer, (question,), {"role": "system", "content": _SYSTEM})
@@ -108,7 +102,7 @@ def sequential_voice(folder: Path) -> Run:
     return run
 
 
-def omni_voice(folder: Path, platform: str) -> Run:
+def omni_voice(recording: Path, platform: str) -> Run:
     """Loads the voice-chat recipe. A run also reports how early its sound arrives."""
     omni = Omni("voice-chat", platform=platform, system_prompt=_SYSTEM, enable_prefix_caching=False)
 
@@ -117,7 +111,7 @@ def omni_voice(folder: Path, platform: str) -> Run:
         answer = ""
         arrivals = []
         durations = []
-        for chunk in omni.stream(input=folder / "question.wav", seed=0, **EXACT_LENGTH):
+        for chunk in omni.stream(input=recording, seed=0, **EXACT_LENGTH):
             if isinstance(chunk, Text):
                 answer += chunk.text
             elif isinstance(chunk, Audio):

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from omni_core.bench import hand_off
 from omni_core.bench import pipeline_cases as cases
 from omni_core.bench.race import Contenders, race, race_table
+from omni_core.bench.speech import first_sound
+from omni_core.bench.speech.recordings import spoken_sentences
 from omni_core.bench.suite import Result, Suite, SuiteRun
 from omni_core.bench.tables import MIB
 
@@ -29,13 +31,19 @@ def _text(folder: Path, platform: str) -> Iterator[_Race]:
         yield _Race(title, contenders, rounds)
 
 
-def _voice(folder: Path, platform: str) -> Iterator[_Race]:
-    cases.save_question(folder)
+def _voice(run: SuiteRun) -> Iterator[Result]:
+    (question,) = spoken_sentences([cases.QUESTION])
     contenders = {
-        "sequential script": partial(cases.sequential_voice, folder),
-        "omni": partial(cases.omni_voice, folder, platform),
+        "sequential script": partial(cases.sequential_voice, question),
+        "omni": partial(cases.omni_voice, question, run.platform),
     }
-    yield _Race(f"voice-chat, an answer of {cases.TOKENS} tokens", contenders, rounds=5)
+    rows = race(contenders, run.threads, run.rounds or 5)
+    yield {"title": f"voice-chat, an answer of {cases.TOKENS} tokens", "contenders": rows}
+    yield first_sound.measure(run)
+
+
+def _voice_table(result: Result) -> str:
+    return first_sound.table(result) if "questions" in result else race_table(result)
 
 
 def _batching(folder: Path, platform: str) -> Iterator[_Race]:
@@ -67,6 +75,6 @@ def _suite(races: Callable[[Path, str], Iterator[_Race]]) -> Suite:
 
 
 TEXT = _suite(_text)
-VOICE = _suite(_voice)
+VOICE = Suite(run=_voice, table=_voice_table)
 BATCHING = _suite(_batching)
 HAND_OFF = _suite(_hand_off)

@@ -14,6 +14,9 @@ DEFAULT_GROUP = "all"
 """The group that runs when none is named. It holds only the suites for single model calls."""
 DEVICE_GROUP = "device"
 
+_GROUPS_WITH_VARIANTS = (DEFAULT_GROUP, "speech")
+"""In these, the last part of a suite's name may be left out, to choose all of its variants."""
+
 # In the form of `Family.benchmarks`. A suite's module is imported only when it is chosen.
 _BUILT_IN = {
     "all/unet-8": "models:UNET_8",
@@ -39,6 +42,12 @@ _BUILT_IN = {
     "pipelines/voice": "pipelines:VOICE",
     "pipelines/batching": "pipelines:BATCHING",
     "pipelines/hand-off": "pipelines:HAND_OFF",
+    "speech/speech-short-base": "speech.suites:SHORT_BASE",
+    "speech/speech-short-small": "speech.suites:SHORT_SMALL",
+    "speech/speech-long-base": "speech.suites:LONG_BASE",
+    "speech/speech-long-small": "speech.suites:LONG_SMALL",
+    "speech/speech-accuracy-base": "speech.suites:ACCURACY_BASE",
+    "speech/speech-accuracy-small": "speech.suites:ACCURACY_SMALL",
     "serving/served": "serving:SERVED",
     "serving/crowd": "serving:CROWD",
     "serving/soak": "serving:SOAK",
@@ -65,8 +74,8 @@ class SuiteEntry:
     def selectors(self) -> set[str]:
         """The values of SUITE that choose it. "unet" chooses both "unet-1" and "unet-8"."""
         names = {self.group, self.name}
-        if self.group == DEFAULT_GROUP:
-            names.add(self.name.partition("-")[0])
+        if self.group in _GROUPS_WITH_VARIANTS:
+            names.add(self.name.rsplit("-", 1)[0])
         return names
 
     def load(self) -> tuple[Suite, list[Any]]:
