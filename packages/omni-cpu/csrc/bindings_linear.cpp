@@ -13,7 +13,7 @@ using ProjectionArgument = std::tuple<MatrixArgument, Optional>;  // and the bia
 // Its epsilon, whether it is centered, its scale and its shift.
 using NormArgument = std::tuple<float, bool, Optional, Optional>;
 
-bool is_gguf(WeightType type) { return type != WeightType::float32 && type != WeightType::bfloat16; }
+bool is_gguf(WeightType type) { return type >= WeightType::q8_0; }
 
 template <class Item>
 const void* dense_matrix(const py::capsule& capsule, Index rows, Index columns,
@@ -34,6 +34,8 @@ Matrix matrix(const MatrixArgument& argument, const Array<float>* output = nullp
     require(reinterpret_cast<std::uintptr_t>(data) % sizeof(gguf::Quad) == 0, "weight is not aligned");
   } else if (is_gguf(type)) {
     data = dense_matrix<std::uint8_t>(capsule, outputs, gguf::row_bytes(type, inputs), output);
+  } else if (type == WeightType::float16) {
+    data = dense_matrix<std::int16_t>(capsule, outputs, inputs, output);
   } else if (type == WeightType::bfloat16) {
     data = dense_matrix<std::uint16_t>(capsule, outputs, inputs, output);
   } else {
@@ -133,6 +135,7 @@ void bind_linear(py::module_& module) {
   py::enum_<WeightType>(module, "WeightType")
       .value("float32", WeightType::float32)
       .value("bfloat16", WeightType::bfloat16)
+      .value("float16", WeightType::float16)
       .value("Q8_0", WeightType::q8_0)
       .value("Q4_0", WeightType::q4_0)
       .value("Q4_1", WeightType::q4_1)

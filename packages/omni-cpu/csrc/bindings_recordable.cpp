@@ -67,7 +67,7 @@ void check_tables(const PagedAttention& call, Index sequences, Index blocks) {
 
 void attend_paged(const std::string& isa, int threads, Tape* tape,
                   const py::capsule& output_capsule, const py::capsule& query,
-                  const py::capsule& key, const py::capsule& value, const py::capsule& key_capsule,
+                  const Optional& key, const Optional& value, const py::capsule& key_capsule,
                   const py::capsule& value_capsule, const py::capsule& block_capsule,
                   const py::capsule& sequence_capsule, const py::capsule& position_capsule,
                   float scale, Index window) {
@@ -87,8 +87,11 @@ void attend_paged(const std::string& isa, int threads, Tape* tape,
   require(call.heads % call.key_heads == 0, "key heads must divide query heads");
   require(call.dim % 16 == 0 && window >= 0, "heads must be multiples of 16, in a window from 0");
   call.query = sequence("query", query, {1, call.tokens, call.heads, call.dim}, 0, output);
-  call.key = sequence("key", key, {1, call.tokens, call.key_heads, call.dim}, 0, output);
-  call.value = sequence("value", value, {1, call.tokens, call.key_heads, call.dim}, 0, output);
+  require(key.has_value() == value.has_value(), "a key and a value come together");
+  if (key) {
+    call.key = sequence("key", *key, {1, call.tokens, call.key_heads, call.dim}, 0, output);
+    call.value = sequence("value", *value, {1, call.tokens, call.key_heads, call.dim}, 0, output);
+  }
 
   const Array<std::int32_t> table("blocks", block_capsule, {kAny, kAny});
   const Array<std::int32_t> sequences("sequences", sequence_capsule, {1, call.tokens}, 0);

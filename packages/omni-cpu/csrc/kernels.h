@@ -99,7 +99,7 @@ struct BySample {
   }
 };
 
-enum class WeightType { float32, bfloat16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k };
+enum class WeightType { float32, bfloat16, float16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k };
 
 // Dense [outputs, inputs], unless it is interleaved as gguf_types.h describes.
 struct Matrix {
@@ -162,7 +162,7 @@ struct Rope {
 constexpr Index kBlockTokens = 16;
 
 struct PagedAttention {
-  Sequence query, key, value;  // a batch of one
+  Sequence query, key, value;  // a batch of one. A call that only reads has no key or value.
   float* key_cache;            // [blocks, key_heads, dim, kBlockTokens]
   float* value_cache;          // [blocks, key_heads, kBlockTokens, dim]
   float* output;

@@ -1,4 +1,4 @@
-// Linear layers, for weights read once from memory, where they lie, in float32 or bfloat16.
+// Linear layers, for weights read once from memory, where they lie, in float32 or a half of it.
 //
 // Each output is summed in one order whatever the number of rows, so a request is rounded alike
 // alone, in a batch, and however its prompt was cut.
@@ -19,6 +19,33 @@ OMNI_INLINE Vec half_step(const std::uint16_t* weight, int half) {
   return (Vec)(half ? pairs & 0xffff0000u : pairs << 16);
 }
 OMNI_INLINE Vec half_step(const float* weight, int half) { return load(weight + half * kLanes); }
+
+struct Float16 {
+  std::uint16_t bits;
+};
+
+OMNI_INLINE float widen(Float16 weight) {
+  const std::uint32_t magnitude = weight.bits & 0x7fff;
+  const std::uint32_t rebias = magnitude >= 0x7c00 ? 224 : 112;  // Infinity and NaN stay so.
+  const std::uint32_t bits = (magnitude << 13) + (rebias << 23);
+  float value;
+  __builtin_memcpy(&value, &bits, sizeof value);
+  if (magnitude < 0x400) value = magnitude * 0x1p-24f;  // It is subnormal.
+  return weight.bits & 0x8000 ? -value : value;
+}
+
+OMNI_INLINE Vec half_step(const Float16* weight, int half) {
+  weight += half * kLanes;
+#if OMNI_LANES == 16
+  return (Vec)_mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256((const __m256i*)weight));
+#elif OMNI_LANES == 8
+  return (Vec)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)weight));
+#elif defined(__aarch64__)
+  return (Vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&weight->bits)));
+#else
+  return Vec{widen(weight[0]), widen(weight[1]), widen(weight[2]), widen(weight[3])};
+#endif
+}
 
 OMNI_INLINE float widen(float weight) { return weight; }
 OMNI_INLINE float widen(std::uint16_t weight) {
@@ -68,8 +95,9 @@ void pack_rows(const Linear& call, Index first, Index rows, float* to) {
     const float* from = normalized_row(call, first + row);
     for (Index step = 0; step < whole / kStep; ++step, from += kStep) {
       float* target = to + (step * rows + row) * kStep;
+      constexpr bool kIsBfloat16 = std::is_same_v<Weight, std::uint16_t>;
       OMNI_UNROLL for (int i = 0; i < kStep; ++i)
-        target[i] = from[sizeof(Weight) == 4 ? i : i % kLanes * 2 + i / kLanes];
+        target[i] = from[kIsBfloat16 ? i % kLanes * 2 + i / kLanes : i];
     }
     std::copy_n(from, left_over, to + whole * rows + row * left_over);
   }
@@ -207,6 +235,9 @@ void linear_as(const Linear& call, int threads) {
 }
 
 void linear(const Linear& call, int threads) {
-  const bool bfloat16 = call.projections[0].weight.type == WeightType::bfloat16;
-  bfloat16 ? linear_as<std::uint16_t>(call, threads) : linear_as<float>(call, threads);
+  switch (call.projections[0].weight.type) {
+    case WeightType::bfloat16: return linear_as<std::uint16_t>(call, threads);
+    case WeightType::float16: return linear_as<Float16>(call, threads);
+    default: return linear_as<float>(call, threads);
+  }
 }

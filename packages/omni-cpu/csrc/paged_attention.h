@@ -11,19 +11,30 @@ static_assert(kPanelKeys % kBlockTokens == 0 && kPanelKeys % kPanel == 0);
 // Neighbouring queries of one sequence, numbered by token and then by head within a key head.
 struct QuerySpan {
   Index first, count;
-  bool is_decode;  // Its token is alone, so no other span brings its keys into the caches.
+  bool is_cold;  // No other span brings its keys into the caches.
 };
+
+// Whether a token's queries can share a span with those of the token before it.
+bool follows(const PagedAttention& call, Index token) {
+  const Index sequence = call.sequences[token], previous = call.sequences[token - 1];
+  const Index position = call.positions[token];
+  if (call.key.data) return sequence == previous && position - 1 == call.positions[token - 1];
+  // Sequences that only read may have the same keys, as the beams of one search do.
+  const std::int32_t* blocks = call.blocks + sequence * call.table_width;
+  return position == call.positions[token - 1] &&
+         std::equal(blocks, blocks + position / kBlockTokens + 1,
+                    call.blocks + previous * call.table_width);
+}
 
 std::vector<QuerySpan> query_spans(const PagedAttention& call) {
   const Index group = call.heads / call.key_heads;
   std::vector<QuerySpan> spans;
   for (Index token = 0, end; token < call.tokens; token = end) {
-    for (end = token + 1; end < call.tokens; ++end)
-      if (call.sequences[end] != call.sequences[token] ||
-          call.positions[end] - 1 != call.positions[end - 1])
-        break;
-    for (Index first = token * group; first < end * group; first += kMostQueries)
-      spans.push_back({first, std::min(kMostQueries, end * group - first), end == token + 1});
+    for (end = token + 1; end < call.tokens && follows(call, end);) ++end;
+    for (Index first = token * group; first < end * group; first += kMostQueries) {
+      const bool is_cold = call.key.data ? end == token + 1 : first == token * group;
+      spans.push_back({first, std::min(kMostQueries, end * group - first), is_cold});
+    }
   }
   return spans;
 }
@@ -129,7 +140,7 @@ class SpanAttention {
         OMNI_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] += factor * row[v];
       }
     };
-    if (span_.is_decode && q == 0)
+    if (span_.is_cold && q == 0)
       for (Index d = 0; d < call_.dim; ++d) {
         OMNI_UNROLL for (int v = 0; v < kPanelVectors; v += kBlockTokens / kLanes)
           prefetch(values[v] + d * kLine), prefetch(next_keys[v] + d * kLine);
@@ -185,6 +196,10 @@ class SpanAttention {
 void attend_paged(const PagedAttention& call, int threads) {
   const std::vector<QuerySpan> spans = query_spans(call);
   const Index count = spans.size(), group = call.heads / call.key_heads;
+  const auto attend_span = [&](Index task) {
+    SpanAttention(call, spans[task % count], task / count).run();
+  };
+  if (!call.key.data) return parallel_for(call.key_heads * count, threads, attend_span);
   if (call.tokens == 1 && count == 1)  // No task reads what another writes.
     return parallel_for(call.key_heads, threads, [&call, span = spans[0]](Index key_head) {
       cache_token(call, 0, key_head);
@@ -197,7 +212,5 @@ void attend_paged(const PagedAttention& call, int threads) {
     for (Index token = ceil_div(span.first, group); token < end; ++token)
       cache_token(call, token, task / count);
   });
-  parallel_for(call.key_heads * count, threads, [&](Index task) {
-    SpanAttention(call, spans[task % count], task / count).run();
-  });
+  parallel_for(call.key_heads * count, threads, attend_span);
 }

@@ -7,11 +7,11 @@ import av
 import numpy as np
 import pytest
 
+from omni_core.media.silero import Silero
 from omni_core.server.realtime.events import TurnDetection
 from omni_core.server.realtime.formats import FORMATS, WireEncoder
 from omni_core.server.realtime.input_buffer import InputBuffer, SpeechStarted
-from omni_core.server.realtime.silero import Silero
-from omni_core.stages.speech.voices import require_piper
+from omni_core.stages.speech.onnx_runtime import require_piper
 from support.live import RATE, pcm, speech
 from support.live_stages import tone
 

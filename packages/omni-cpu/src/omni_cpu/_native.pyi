@@ -22,14 +22,15 @@ class Norm(Enum):
 class WeightType(Enum):
     float32 = 0
     bfloat16 = 1
-    Q8_0 = 2
-    Q4_0 = 3
-    Q4_1 = 4
-    Q5_0 = 5
-    Q5_1 = 6
-    Q4_K = 7
-    Q5_K = 8
-    Q6_K = 9
+    float16 = 2
+    Q8_0 = 3
+    Q4_0 = 4
+    Q4_1 = 5
+    Q5_0 = 6
+    Q5_1 = 7
+    Q4_K = 8
+    Q5_K = 9
+    Q6_K = 10
 
 class Nonlinearity(Enum):
     none = 0

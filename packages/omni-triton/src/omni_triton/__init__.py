@@ -64,7 +64,7 @@ def kernels(architectures: Collection[str], stages: Callable[[], int]) -> list[K
         load=lambda: partial(_import_kernel("paged_attention", "paged_attention"), stages=stages()),
         limits=Limits(
             dtypes=_HALF_DTYPES,
-            features={"window", "softcap"},
+            features={"window", "softcap", "read_only"},
             architectures=architectures,
             cache_layout=CacheLayout(block_tokens=16, tokens_first=True),
         ),

@@ -35,7 +35,8 @@ _VARYING = ("table", "offsets", "lengths", "table_width", "window")
 def paged_attention(call: PagedAttention, stages: int) -> Tensor:
     """Launches a step's kernels, with about `stages` tiles of keys and values in flight."""
     batch = call.by_sequence()
-    _write_cache(call)
+    if not call.read_only:
+        _write_cache(call)
     query = dense_rows(call.input)
     output = query.new_empty(query.shape)
     shared = _shared_arguments(call, query, stages)

@@ -101,8 +101,12 @@ class PagedAttention:
     may share blocks, so every key must be written before any query attends. The rest of a
     sequence's last block is nobody's, and a kernel may overwrite it.
 
-    A problem's shape is that of `input`. Features: "window" and "softcap". The caches and tables
-    are contiguous, and the tables are int32.
+    A problem's shape is that of `input`. Features: "window", "softcap" and "read_only". The caches
+    and tables are contiguous, and the tables are int32.
+
+    A "read_only" call is cross-attention to keys that are in the cache already. Its `key` and
+    `value` have no tokens, each of its sequences has one query, and the rest of each last block
+    holds zeros. The kernel writes nothing.
     """
 
     operator: ClassVar[str] = "paged_attention"
@@ -130,6 +134,11 @@ class PagedAttention:
     """For a kernel this is always the `cache_layout` of its limits."""
     batch: PagedBatch | None = None
     """What `by_sequence` returns. A caller that knows it on the host spares the device a wait."""
+
+    @property
+    def read_only(self) -> bool:
+        """Whether it brings no keys to write."""
+        return self.key.shape[0] == 0
 
     def by_sequence(self) -> PagedBatch:
         """Returns the same step, described by sequence."""

@@ -43,9 +43,10 @@ class Linear:
     The features of the fused work are "rms_norm", "layer_norm", "stacked", "gate" and the name of
     each activation. If the kernel for the bare product lacks one, the core does that part itself.
 
-    A quantized weight has its format's feature, such as "int8_weight". With "bfloat16_weight" the
-    input is float32, and the weight is widened exactly as it is read. With "mixed_formats" the
-    stacked weights are not all stored alike, and with "mixed_with_plain" some of those are tensors.
+    A quantized weight has its format's feature, such as "int8_weight". With "bfloat16_weight" or
+    "float16_weight" the input is float32, and the weight is widened exactly as it is read. With
+    "mixed_formats" the stacked weights are not all stored alike, and with "mixed_with_plain" some
+    of those are tensors.
 
     A tensor with a row for each sample is in float32 or the input's dtype. Its number of rows
     divides the input's, and each applies to that many neighbouring rows.

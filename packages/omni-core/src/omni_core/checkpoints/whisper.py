@@ -14,7 +14,6 @@ from omni_core.checkpoints.pretrained import (
     check_model_quantization,
     explaining_failures,
     find_weights,
-    load_weights,
     read_config,
 )
 from omni_core.checkpoints.repository import Repository
@@ -61,7 +60,7 @@ def whisper_skeleton(repository: Repository) -> nn.Module:
 def load_whisper(name: str, settings: Settings) -> tuple[Any, Any]:
     """Downloads a Whisper model if necessary, and returns it and its processor.
 
-    With `quantization`, its weights are not cast until `quantize_model` has been called on it.
+    Its weights stay mapped from their files, and each is cast only by `materialize`.
     """
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
@@ -73,6 +72,5 @@ def load_whisper(name: str, settings: Settings) -> tuple[Any, Any]:
     with explaining_failures(name):
         processor = WhisperProcessor.from_pretrained(folder)
     dtype = getattr(torch, settings.dtype)
-    load = load_deferring_casts if settings.quantization else load_weights
-    model = load(WhisperForConditionalGeneration, folder, None, settings, dtype, attention=None)
-    return model, processor
+    model_class = WhisperForConditionalGeneration
+    return load_deferring_casts(model_class, folder, None, settings, dtype, None), processor

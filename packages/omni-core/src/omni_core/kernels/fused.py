@@ -58,7 +58,7 @@ def fused_problem(call: Fused) -> Problem:
             others = [call.norm.weight, call.norm.bias]
         case PagedAttention():
             others = [call.key, call.value, call.key_cache, call.value_cache]
-            features = {name for name in ("window", "softcap") if getattr(call, name)}
+            features = {name for name in ("window", "softcap", "read_only") if getattr(call, name)}
         case Experts():
             others = [call.gate_and_up, call.down, call.weights, call.residual]
             shape += (call.down.shape[2], len(call.down), call.chosen.shape[1])

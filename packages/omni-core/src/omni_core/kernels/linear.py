@@ -22,6 +22,8 @@ _EPILOGUES = frozenset({*_ACTIVATIONS, "swiglu", "gate"})
 
 FUSED_FEATURES = _NORMS | _STACKING | _EPILOGUES
 """The features of the work around a product, which can be done apart from it."""
+NARROW_WEIGHT_FEATURES = {torch.bfloat16: "bfloat16_weight", torch.float16: "float16_weight"}
+"""By a weight's dtype, the feature of its product with a float32 input."""
 
 
 def linear_problem(call: Linear) -> Problem:
@@ -36,8 +38,8 @@ def linear_problem(call: Linear) -> Problem:
         same_dtype.append(bias)
         if isinstance(weight, QuantizedWeight):
             features.add(weight.format.feature)
-        elif x.dtype is torch.float32 and weight.dtype is torch.bfloat16:
-            features.add("bfloat16_weight")
+        elif x.dtype is torch.float32 and weight.dtype in NARROW_WEIGHT_FEATURES:
+            features.add(NARROW_WEIGHT_FEATURES[weight.dtype])
         else:
             same_dtype.append(weight)
     if "mixed_formats" in features and any(map(_is_plain, call.projections)):

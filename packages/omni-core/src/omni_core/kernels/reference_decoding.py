@@ -31,6 +31,8 @@ def judge_paged_attention(call: PagedAttention) -> Tensor:
 
 def write_cache(call: PagedAttention, key: Tensor, value: Tensor) -> None:
     """Stores a key and a value in the slot of each of the step's tokens."""
+    if call.read_only:
+        return
     block_tokens = call.layout.block_tokens
 
     def locate() -> tuple[Tensor, Tensor]:

@@ -33,6 +33,18 @@ def first_rate(source: object) -> int | None:
         return next((block.rate for block in blocks), None)
 
 
+def stated_seconds(source: object) -> float:
+    """Returns a sound's length without decoding it, or 0 for a pipe or a file that does not say."""
+    if isinstance(source, Audio):
+        return source.waveform.shape[-1] / source.sample_rate
+    if isinstance(source, tuple):
+        return float(max(np.shape(source[0])) / source[1])
+    if is_pipe(source):
+        return 0
+    with _open_track(source, Damage(is_allowed=True)) as track:
+        return track.stated_seconds
+
+
 def read_audio(
     source: object, rate: int, damage: Damage | None = None
 ) -> Generator[Samples, None, None]:

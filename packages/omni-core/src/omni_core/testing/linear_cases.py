@@ -16,6 +16,7 @@ from omni_core.api import (
     QuantizedWeight,
     WeightFormat,
 )
+from omni_core.kernels.linear import NARROW_WEIGHT_FEATURES
 from omni_core.testing.case import Draw
 
 FORMATS: tuple[WeightFormat, ...] = (
@@ -85,13 +86,15 @@ def draw_linear(
         inputs, outputs = draw.pick(7, 64, 203, 1536), draw.pick(1, 37, 96)
     else:
         inputs, outputs = draw.pick(256, 768, 1280), draw.pick(37, 48, 96, 160)
-    is_narrow = draw.dtype == torch.float32 and draw.maybe("bfloat16_weight")
+    weight_dtype = None
+    for dtype, feature in NARROW_WEIGHT_FEATURES.items():
+        if draw.dtype == torch.float32 and draw.maybe(feature):
+            weight_dtype = dtype
 
     def projection(weight_format: WeightFormat | None) -> Projection:
         bias = draw.pick(None, draw.tensor(outputs))
         if weight_format is None:
-            dtype = torch.bfloat16 if is_narrow else None
-            return Projection(draw.tensor(outputs, inputs, dtype=dtype, gain=0.1), bias)
+            return Projection(draw.tensor(outputs, inputs, dtype=weight_dtype, gain=0.1), bias)
         weight = random_weight(weight_format, outputs, inputs).to(draw.device)
         return Projection(draw.platform.repack(weight) if repacks else weight, bias)
 

@@ -129,6 +129,24 @@ def _replayed_decode(draw: Draw) -> _PagedCase:
     return case
 
 
+def _read_only(draw: Draw) -> _PagedCase:
+    """Draws cross-attention, in which neighbouring sequences may have the same blocks.
+
+    A kernel that does not declare it gets a decode step.
+    """
+    if "read_only" not in draw.limits.features:
+        return _decode(draw)
+    block = draw.limits.cache_layout.block_tokens
+    length = 2 * block + 5
+    twins = [PagedChunk(length - 1, 1, shared_blocks=3)] * draw.pick(1, 13)
+    case = _case(draw, [PagedChunk(length - 1, 1), *twins, PagedChunk(length - 1, 1)])
+    call = case.call
+    call.key, call.value = call.key[:0], call.value[:0]
+    call.key_cache, call.value_cache = (x.nan_to_num(0) for x in (call.key_cache, call.value_cache))
+    draw.inputs += [call.key_cache, call.value_cache]
+    return case
+
+
 def _scenarios(title: str, make: Callable[[Draw], _PagedCase], count: int) -> list[Scenario]:
     return [Scenario(f"{title} {number}", make) for number in range(count)]
 
@@ -139,6 +157,7 @@ SCENARIOS = [
     *_scenarios("mixed", _mixed, 2),
     Scenario("described by token", _by_token),
     Scenario("shared blocks", _shared_blocks),
+    *_scenarios("read only", _read_only, 2),
     Scenario("long decode", _long_decode, is_slow=True),
     Scenario("long and mixed", _long_mixed, is_slow=True),
     Scenario("replayed decode", _replayed_decode, is_slow=True),

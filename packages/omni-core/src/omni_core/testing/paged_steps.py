@@ -47,7 +47,7 @@ def paged_call(
     shapes = layout.shapes(sum(block_counts) + 1, key_heads, dim)
     key_cache, value_cache = (torch.full(shape, torch.nan, dtype=dtype) for shape in shapes)
     for row, chunk in zip(table, chunks, strict=True):
-        past = torch.arange(chunk.shared_blocks * block_tokens, chunk.cached)
+        past = torch.arange(chunk.cached)[chunk.shared_blocks * block_tokens :]
         slots = row[past // block_tokens], past % block_tokens
         for cache in layout.by_token(key_cache, value_cache):
             cache[slots] = torch.randn(len(past), key_heads, dim).to(dtype)
@@ -101,7 +101,7 @@ def exact_attention(call: PagedAttention) -> tuple[torch.Tensor, torch.Tensor, t
     keys, values = call.layout.by_token(key_cache, value_cache)
     block_tokens = call.layout.block_tokens
     tables, positions = call.blocks.cpu().long()[call.sequences.cpu()], call.positions.tolist()
-    for token, position in enumerate(positions):
+    for token, position in enumerate(positions[: len(new_keys)]):
         slot = tables[token, position // block_tokens], position % block_tokens
         keys[slot], values[slot] = new_keys[token], new_values[token]
 

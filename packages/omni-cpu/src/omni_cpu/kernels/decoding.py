@@ -20,9 +20,11 @@ _ACTIVATIONS = {
     "swiglu": _native.Nonlinearity.swiglu,
 }
 _FUSED_FEATURES = {"rms_norm", "layer_norm", "stacked", "gate", *filter(None, _ACTIVATIONS)}
+_NARROW_FEATURES = {"bfloat16_weight", "float16_weight"}
 _FLOAT_TYPES = {
     torch.float32: _native.WeightType.float32,
     torch.bfloat16: _native.WeightType.bfloat16,
+    torch.float16: _native.WeightType.float16,
 }
 
 
@@ -35,7 +37,7 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
             load=lambda: partial(linear, isa),
             limits=Limits(
                 dtypes={torch.float32},
-                features={"bfloat16_weight", *_FUSED_FEATURES},
+                features={*_NARROW_FEATURES, *_FUSED_FEATURES},
                 batch_invariant=True,
             ),
             declines=_unsupported_shape,
@@ -58,7 +60,7 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
             name="cpu.paged_attention",
             operator="paged_attention",
             load=lambda: partial(attend_paged, isa),
-            limits=Limits(dtypes={torch.float32}, features={"window"}),
+            limits=Limits(dtypes={torch.float32}, features={"window", "read_only"}),
             declines=_unsupported_head_size,
             proven=proven,
         ),
@@ -78,7 +80,7 @@ def _not_gguf(problem: Problem) -> str | None:
 
 
 def _many_float32_rows(problem: Problem) -> str | None:
-    if problem.shape[0] > _FEW_ROWS and "bfloat16_weight" not in problem.features:
+    if problem.shape[0] > _FEW_ROWS and not problem.features & _NARROW_FEATURES:
         return f"it is made for up to {_FEW_ROWS} rows"
     return None
 
@@ -114,6 +116,8 @@ def _matrix(weight: Tensor | QuantizedWeight) -> "_native.Matrix":
         return gguf_weights.native_matrix(weight)
     outputs, inputs = weight.shape
     dense = weight if weight.is_contiguous() else weight.contiguous()
+    if weight.dtype is torch.float16:
+        dense = dense.view(torch.int16)  # The library takes its bits.
     return dense, _FLOAT_TYPES[weight.dtype], False, outputs, inputs
 
 
@@ -124,8 +128,8 @@ def attend_paged(isa: str, call: PagedAttention) -> Tensor:
         isa,
         call.input.shape,
         dense_rows(call.input),
-        dense_rows(call.key),
-        dense_rows(call.value),
+        None if call.read_only else dense_rows(call.key),
+        None if call.read_only else dense_rows(call.value),
         call.key_cache,
         call.value_cache,
         call.blocks,

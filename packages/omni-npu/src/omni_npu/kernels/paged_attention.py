@@ -27,6 +27,7 @@ def kernel(architecture: Callable[[], str]) -> Kernel:
         # It has a mode for windows, but its manual says that a single query ignores their size.
         limits=Limits(
             dtypes={torch.float16, torch.bfloat16},
+            features={"read_only"},
             cache_layout=CacheLayout(block_tokens=_BLOCK_TOKENS, tokens_first=True),
             capturable=False,  # It takes the lengths as lists on the host.
         ),
@@ -43,16 +44,17 @@ def _load(architecture: Callable[[], str]) -> Callable[[PagedAttention], Tensor]
 
 def _attend(write_cache: Any, attention: Any, call: PagedAttention) -> Any:
     batch = call.by_sequence()
-    # Its manual does not say whether it multiplies whole blocks.
-    call.value_cache.flatten(0, 1).index_fill_(0, batch.tail_slots(_BLOCK_TOKENS), 0)
-    write_cache(
-        call.key.contiguous(),
-        call.value.contiguous(),
-        call.key_cache,
-        call.value_cache,
-        batch.slots,
-        cache_mode="Norm",  # The default is a layout of Ascend's own.
-    )
+    if not call.read_only:
+        # Its manual does not say whether it multiplies whole blocks.
+        call.value_cache.flatten(0, 1).index_fill_(0, batch.tail_slots(_BLOCK_TOKENS), 0)
+        write_cache(
+            call.key.contiguous(),
+            call.value.contiguous(),
+            call.key_cache,
+            call.value_cache,
+            batch.slots,
+            cache_mode="Norm",  # The default is a layout of Ascend's own.
+        )
     return attention(
         call.input.contiguous(),
         call.key_cache.flatten(2),

@@ -26,7 +26,8 @@ def kernel(architecture: Callable[[], str]) -> Kernel:
         load=lambda: partial(_attend, import_flash_attention(architecture)),
         limits=Limits(
             dtypes={torch.float16, torch.bfloat16},
-            features={"window"},  # The wheel takes a `softcap`, but its kernels ignore it.
+            # The wheel takes a `softcap`, but its kernels ignore it.
+            features={"window", "read_only"},
             cache_layout=CacheLayout(block_tokens=_BLOCK_TOKENS, tokens_first=True),
             capturable=False,  # Before oneAPI 2026.0, a graph cannot hold its scratch memory.
         ),
@@ -50,10 +51,11 @@ def _describe(batch: PagedBatch) -> _Step:
 def _attend(flash_attention: Any, call: PagedAttention) -> Any:
     batch = call.by_sequence()
     step = batch.once(_describe, lambda: _describe(batch))
-    keys, values = call.key_cache.flatten(0, 1), call.value_cache.flatten(0, 1)
-    values.index_fill_(0, batch.tail_slots(_BLOCK_TOKENS), 0)  # It multiplies whole tiles.
-    keys.index_copy_(0, step.slots, call.key)
-    values.index_copy_(0, step.slots, call.value)
+    if not call.read_only:
+        keys, values = call.key_cache.flatten(0, 1), call.value_cache.flatten(0, 1)
+        values.index_fill_(0, batch.tail_slots(_BLOCK_TOKENS), 0)  # It multiplies whole tiles.
+        keys.index_copy_(0, step.slots, call.key)
+        values.index_copy_(0, step.slots, call.value)
     return flash_attention(
         q=call.input.clone(memory_format=torch.contiguous_format),  # Its rows must be aligned.
         k=call.key_cache,

@@ -59,7 +59,8 @@ class OmniVoiceStage(Stage):
         self._whisper_name = configured_whisper or WHISPER
         # The stage's revision and variant are OmniVoice's, and mean nothing for Whisper.
         settings = replace(config.settings, revision=None, variant=None)
-        whisper_config = replace(config, model=self._whisper_name, settings=settings, values={})
+        values = {"max_num_seqs": 1}
+        whisper_config = replace(config, model=self._whisper_name, settings=settings, values=values)
         whisper_setup = replace(setup, **whisper_config.spec_fields())
         self._open_whisper = partial(TranscribeStage, whisper_setup)
         self._whisper = self._open_whisper() if configured_whisper else None
@@ -81,7 +82,7 @@ class OmniVoiceStage(Stage):
         if not config.values.get("transcribe_model"):
             return replace(estimate, note="Whisper, which loads on first use, is left out")
         settings = replace(config.settings, revision=None, variant=None)
-        whisper = estimate_whisper(config.values["transcribe_model"], settings, concurrency=1)
+        whisper = estimate_whisper(config.values["transcribe_model"], settings, max_windows=1)
         return MemoryEstimate(
             weight_bytes=estimate.weight_bytes + whisper.weight_bytes,
             working_bytes=max(estimate.working_bytes, whisper.working_bytes),
@@ -139,6 +140,8 @@ class OmniVoiceStage(Stage):
         }
 
     def close(self) -> None:
+        if self._whisper is not None:
+            self._whisper.close()
         self._model = self._whisper = None
         self._references = VoicePromptCache(None)
         self.components = {}

@@ -195,13 +195,17 @@ class Decoder:
         if choice is not None:
             output = choice.function(call)
         else:
-            output, choice = self.selector.run(decoding_problem(call), None, lambda kernel: call)
+            output, choice = self.selector.run(self.problem_of(call), None, lambda kernel: call)
             if len(self._choices) >= _MAX_CACHED_CHOICES:
                 self._choices.clear()
             if choice.check.has_passed:
                 self._choices[key] = choice
         self.patch.routes[choice.route] += 1
         return output
+
+    def problem_of(self, call: Fused) -> Problem:
+        """Returns a call's problem, for which a kernel that no batch can affect is preferred."""
+        return fused_problem(call)._replace(prefers_invariance=True)
 
     def normalize(self, norm: Any, x: Tensor) -> Tensor:
         """Runs one of the model's RMSNorm layers."""
@@ -269,11 +273,6 @@ class _KernelCounts(Patch):
     """Holds a decoder's counts where `explain` looks for them. It replaces no forward."""
 
     operator = "paged_attention"
-
-
-def decoding_problem(call: Fused) -> Problem:
-    """Returns a call's problem, for which a kernel that no batch can affect is preferred."""
-    return fused_problem(call)._replace(prefers_invariance=True)
 
 
 def unsupported_model_error(reason: str) -> InputError:

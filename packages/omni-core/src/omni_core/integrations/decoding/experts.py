@@ -49,7 +49,7 @@ class _SharedExpert:
 
     def __init__(self, block: Any) -> None:
         expert = block.shared_expert
-        self._gate_and_up = Product([expert.gate_proj, expert.up_proj], is_swiglu=True)
+        self._gate_and_up = Product([expert.gate_proj, expert.up_proj], activation="swiglu")
         self._down = Product([expert.down_proj])
         self._gate = Product([block.shared_expert_gate])
 

@@ -13,6 +13,7 @@ from omni_core.integrations.decoding.experts import Mixture
 from omni_core.integrations.decoding.products import Product
 from omni_core.integrations.decoding.rope_tables import RopeTables
 from omni_core.integrations.decoding.steps import DecoderStep
+from omni_core.kernels.linear import NARROW_WEIGHT_FEATURES
 from omni_core.kernels.selection import Selector
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -28,12 +29,12 @@ def is_fusable(config: Any) -> bool:
     )
 
 
-def reads_bfloat16(selector: Selector) -> bool:
-    """Returns whether a kernel multiplies float32 inputs by bfloat16 weights.
+def reads_narrow_weights(selector: Selector, dtype: torch.dtype) -> bool:
+    """Returns whether a kernel multiplies float32 inputs by weights in bfloat16 or float16.
 
-    A float32 model can then leave its matrices in bfloat16, and read half as many bytes.
+    A float32 model can then leave its matrices in that dtype, and read half as many bytes.
     """
-    features = frozenset({"bfloat16_weight"})
+    features = frozenset({NARROW_WEIGHT_FEATURES[dtype]})
     problem = Problem("linear", selector.backend.device_type, torch.float32, features, None)
     return not selector.choose(problem, None).is_reference
 
@@ -42,7 +43,7 @@ class _DenseFeedForward:
     """A feed-forward layer without experts."""
 
     def __init__(self, mlp: Any, norm: Any) -> None:
-        self._gate_and_up = Product([mlp.gate_proj, mlp.up_proj], norm, is_swiglu=True)
+        self._gate_and_up = Product([mlp.gate_proj, mlp.up_proj], norm, "swiglu")
         self._down = Product([mlp.down_proj])
 
     def __call__(self, decoder: Decoder, x: Tensor) -> Tensor:

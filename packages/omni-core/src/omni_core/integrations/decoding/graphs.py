@@ -19,6 +19,7 @@ from omni_core.integrations.decoding.division import Division, Segments, resume,
 from omni_core.integrations.decoding.steps import DecoderStep, SequenceChunk, StepTable, table_width
 from omni_core.integrations.patch import Patch
 from omni_core.internals.out_of_memory import is_out_of_memory
+from omni_core.internals.torch_pytree import tree_map
 from omni_core.kernels.selection import Route, Selector
 from omni_core.plugin.errors import summarize
 
@@ -85,7 +86,8 @@ class _Buffers:
 
 class _Outputs(NamedTuple):
     logits: Tensor
-    hidden: Tensor | None
+    hidden: Any
+    """None, a tensor or a list of tensors, each with a row for every token."""
 
 
 class _Segment(NamedTuple):
@@ -159,7 +161,7 @@ class DecodeGraphs:
             return run_segments(decoder.segments(step, inputs), add_up)
         else:
             logits, hidden = self._run_and_capture(_Buffers(decoder, *shape, inputs), step, inputs)
-        decoder.hidden = None if hidden is None else hidden[:rows]
+        decoder.hidden = None if hidden is None else tree_map(lambda x: x[:rows], hidden)
         return logits[:rows]
 
     def _add_up(self, rows: int, addend: Tensor) -> Tensor:
@@ -220,7 +222,7 @@ class DecodeGraphs:
         if not self._is_cpu:
             # Logits are large, so the graphs of one batch size all write to the same tensors.
             if buffers.rows not in self._outputs_by_rows:
-                hidden = None if eager.hidden is None else torch.empty_like(eager.hidden)
+                hidden = None if eager.hidden is None else tree_map(torch.empty_like, eager.hidden)
                 logits = torch.empty_like(eager.logits)
                 self._outputs_by_rows[buffers.rows] = _Outputs(logits, hidden)
             run_next = partial(self._resume_in_buffers, running, buffers)
@@ -247,7 +249,7 @@ class DecodeGraphs:
         result, is_last = resume(running, total)
         # The hidden states may be this segment's sum, which its own addend is about to replace.
         if outputs.hidden is not None and self._decoder.hidden is not None:
-            outputs.hidden.copy_(self._decoder.hidden)
+            tree_map(Tensor.copy_, outputs.hidden, self._decoder.hidden)
         return (outputs.logits if is_last else buffers.addend).copy_(result), is_last
 
 

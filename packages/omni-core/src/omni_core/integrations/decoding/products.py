@@ -1,43 +1,51 @@
 """Runs a language model's linear layers, fused with their norm where a kernel takes that."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from omni_core.api import InputNorm, Linear, Projection, QuantizedWeight, SwiGlu
-from omni_core.integrations.decoding.decoder import Decoder, decoding_problem
+from omni_core.integrations.decoding.decoder import Decoder
 from omni_core.weights.quantized.layers import QuantizedLinear
 
 
 class Product:
-    """A Product is some linear layers that read one input, with the RMSNorm before them."""
+    """A Product is some linear layers that read one input, with the norm before them."""
 
-    def __init__(self, layers: Sequence[Any], norm: Any = None, is_swiglu: bool = False) -> None:
-        """With `is_swiglu`, the layers are a gate and a value, and the output is their SwiGLU."""
+    def __init__(
+        self,
+        layers: Sequence[Any],
+        norm: Any = None,
+        activation: Literal["gelu", "swiglu"] | None = None,
+    ) -> None:
+        """With "swiglu", the layers are a gate and a value. `norm` is a LayerNorm or an RMSNorm."""
         self._joined = _join(layers)
         self._projections = [_projection(layer) for layer in layers]
         self._widths = [layer.out_features for layer in layers]
         self._norm = norm
-        self._input_norm = None
-        if norm is not None:
-            self._input_norm = InputNorm(epsilon=norm.variance_epsilon, scale=norm.weight[None])
-        self._is_swiglu = is_swiglu
+        self._input_norm = None if norm is None else _input_norm(norm)
+        self._activation = activation
         # Layers with equal variants share a choice of kernel. One file may mix several formats.
         self._variants = [_variant(projection) for projection in self._projections]
-        self._fused_variant = (*self._variants, norm is not None, is_swiglu)
+        self._fused_variant = (*self._variants, norm is not None, activation)
         self._fuses_by_rows: dict[int, bool] = {}
 
     def __call__(self, decoder: Decoder, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Returns the output of a SwiGLU, or that of a single layer plus any residual."""
+        """Returns the output of a SwiGLU, or that of a single layer, plus any residual."""
         call = self._fused_call(x, residual)
         if self._is_taken_whole(decoder, call):
             return decoder.apply(call, self._fused_variant)
-        outputs = self._unfused(decoder, x, residual)
-        if self._is_swiglu:
-            return decoder.apply(SwiGlu(gate=outputs[0], input=outputs[1]))
-        return outputs[0]
+        if self._activation is None:
+            return self._unfused(decoder, x, residual)[0]
+        outputs = self._unfused(decoder, x, None)
+        if self._activation == "swiglu":
+            output = decoder.apply(SwiGlu(gate=outputs[0], input=outputs[1]))
+        else:
+            output = functional.gelu(outputs[0])
+        return output if residual is None else output + residual
 
     def each(self, decoder: Decoder, x: Tensor) -> Sequence[Tensor]:
         """Returns the output of each layer."""
@@ -55,19 +63,21 @@ class Product:
             residual=residual,
             norm=self._input_norm,
             stacked=stacked,
-            activation="swiglu" if self._is_swiglu else None,
+            activation=self._activation,
         )
 
     def _is_taken_whole(self, decoder: Decoder, call: Linear) -> bool:
         """Returns whether a kernel takes the call. Otherwise other kernels may take its parts."""
         rows = call.input.shape[0]
         if rows not in self._fuses_by_rows:
-            choice = decoder.selector.choose(decoding_problem(call), None)
+            choice = decoder.selector.choose(decoder.problem_of(call), None)
             self._fuses_by_rows[rows] = not choice.is_reference
         return self._fuses_by_rows[rows]
 
     def _unfused(self, decoder: Decoder, x: Tensor, residual: Tensor | None) -> list[Tensor]:
-        if self._norm is not None:
+        if isinstance(self._norm, torch.nn.LayerNorm):
+            x = self._norm(x)
+        elif self._norm is not None:
             x = decoder.normalize(self._norm, x)
         if self._joined is not None:
             weight, bias = self._joined
@@ -79,6 +89,14 @@ class Product:
             decoder.apply(Linear(input=x, weight=weight, bias=bias, residual=residual), variant)
             for (weight, bias), variant in zip(self._projections, self._variants, strict=True)
         ]
+
+
+def _input_norm(norm: Any) -> InputNorm:
+    if isinstance(norm, torch.nn.LayerNorm):
+        return InputNorm(
+            epsilon=norm.eps, centered=True, scale=norm.weight[None], shift=norm.bias[None]
+        )
+    return InputNorm(epsilon=norm.variance_epsilon, scale=norm.weight[None])
 
 
 def _join(layers: Sequence[Any]) -> Projection | None:

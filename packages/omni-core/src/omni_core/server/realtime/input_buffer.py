@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass
 
 from omni_core.api import Audio
+from omni_core.media.silero import FRAME_MS, Silero
 from omni_core.server.realtime.events import TurnDetection
 from omni_core.server.realtime.formats import WireFormat
-from omni_core.server.realtime.silero import FRAME_MS, Silero
 
 _ONSET_FRAMES = 3  # A click is shorter.
 _HYSTERESIS = 0.7  # Speech goes on while its probability is over this share of the threshold.

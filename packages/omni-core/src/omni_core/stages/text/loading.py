@@ -33,7 +33,11 @@ from omni_core.distributed.language_model import divide_language_model
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.integrations.decoding.decoder import Decoder, unsupported_model_error
 from omni_core.integrations.decoding.division import division_of
-from omni_core.integrations.decoding.fused_decoder import FusedDecoder, is_fusable, reads_bfloat16
+from omni_core.integrations.decoding.fused_decoder import (
+    FusedDecoder,
+    is_fusable,
+    reads_narrow_weights,
+)
 from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.integrations.patch import Routing, patch_of
 from omni_core.integrations.routing import route_linears
@@ -133,7 +137,7 @@ def load_decoder(
     keeps_bfloat16 = (
         may_fuse
         and dtype == torch.float32
-        and reads_bfloat16(selector)
+        and reads_narrow_weights(selector, torch.bfloat16)
         and (quantized is not None or _is_stored_in_bfloat16(folder, settings))
     )
     with turn_to_load(ranks, folder):

@@ -1,20 +1,18 @@
-"""The transcription stage: stock Whisper, one window at a time, with windows cut at pauses."""
+"""The transcription stage: it reads a recording, and has the engine transcribe its speech."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
-
-import numpy as np
-import torch
 
 from omni_core.api import (
     Audio,
     Chunk,
     InputError,
     MemoryEstimate,
-    Notice,
     Platform,
     Request,
     Stage,
@@ -25,18 +23,22 @@ from omni_core.api import (
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.whisper import check_whisper
 from omni_core.config.deploy.resolved import StageConfig
-from omni_core.integrations.parking import ParkedTensors
 from omni_core.kernels.selection import selector_of
-from omni_core.media.audio import check_audio, read_audio
+from omni_core.media.audio import check_audio, read_audio, stated_seconds
 from omni_core.media.damage import Damage
-from omni_core.media.samples import Samples
+from omni_core.media.silero import FRAME_SAMPLES, SAMPLE_RATE
 from omni_core.options.transcribe import TranscribeOptions
+from omni_core.stages.transcribe.engine import WhisperEngine, WindowTask
+from omni_core.stages.transcribe.loading import load_model
 from omni_core.stages.transcribe.memory import estimate_whisper
-from omni_core.stages.transcribe.whisper import DecodingOptions, Whisper
+from omni_core.stages.transcribe.vocabulary import Vocabulary
+from omni_core.stages.transcribe.voice_detector import VoiceDetector, has_sound
+from omni_core.stages.transcribe.window_decoding import Recording, Split, WindowTranscript
+from omni_core.stages.transcribe.windows import Window, cut_windows
+from omni_core.stages.transcribe.writer import TranscriptWriter
 
-_DEFAULT_CONCURRENCY = 4
-_PAUSE_SECONDS = 0.3
-"""A window ends in its quietest stretch of this length."""
+_DEFAULT_MAX_WINDOWS = 8
+_POLL_SECONDS = 0.05
 _DAMAGE_REMEDY = (
     "Give a whole copy of it, or --option skip_damaged=true to transcribe what remains."
 )
@@ -52,21 +54,24 @@ class TranscribeStage(Stage):
 
     def __init__(self, setup: StageSetup) -> None:
         config = StageConfig.from_spec(setup)
-        self._cores = setup.cores
-        self._platform = setup.platform
-        self._whisper = Whisper(config.model or "", config.settings, selector_of(setup))
-        self.components = {"model": self._whisper.model}
-        self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
-        self._language = config.values.get("language") or self._whisper.default_language
-        self._whisper.decoding_options(
-            self._language, None, None
-        )  # It refuses a language that it lacks.
+        model, processor = load_model(config.model or "", config.settings, selector_of(setup))
+        self.components = {"model": model.model}
+        self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_MAX_WINDOWS
+        self._vocabulary = Vocabulary(
+            processor.tokenizer, model.model.generation_config, model.text_positions
+        )
+        self._language = config.values.get("language") or self._vocabulary.default_language
+        self._vocabulary.conditions(self._language, None, None)  # It refuses an unknown language.
+        self._window_frames = processor.feature_extractor.n_samples // FRAME_SAMPLES
+        self._engine: Any = WhisperEngine(
+            model, self._vocabulary, processor.feature_extractor, setup.cores, self.concurrency
+        )
 
     @classmethod
     def estimate_memory(cls, spec: StageSpec, platform: Platform) -> MemoryEstimate:
         config = StageConfig.from_spec(spec)
-        concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
-        return estimate_whisper(config.model or "", config.settings, concurrency)
+        max_windows = config.values.get("max_num_seqs") or _DEFAULT_MAX_WINDOWS
+        return estimate_whisper(config.model or "", config.settings, max_windows)
 
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
@@ -76,50 +81,31 @@ class TranscribeStage(Stage):
 
     def check(self, request: Request) -> None:
         options = TranscribeOptions.parse(request.options)
-        self._decoder_start(request, options)
+        self._recording(request, options)
         if request.upstream is None:
             check_audio(request.input, _damage_policy(options))
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        whisper = self._whisper
         options = TranscribeOptions.parse(request.options)
-        start = self._decoder_start(request, options)
+        recording = self._recording(request, options)
         damage = _damage_policy(options)
-        has_text = False
-        finish_reason = "stop"
-        position = 0  # In samples of the recording.
+        writer = TranscriptWriter(emit, request.n, options, stated_seconds(request.input))
+        detect = partial(self._engine.on_host, VoiceDetector()) if options.vad else has_sound
+        with closing(read_audio(request.input, SAMPLE_RATE, damage)) as blocks:
+            windows = cut_windows(writer.measured(blocks), detect, self._window_frames)
+            with closing(self._transcribe(recording, windows, emit)) as transcripts:
+                for window, transcript in transcripts:
+                    writer.add(window, transcript)
+        if damage_notice := damage.notice():
+            emit(damage_notice)
+        writer.finish()
 
-        def pause() -> None:
-            with self._cores.aside():
-                emit(Chunk())
-
-        with closing(read_audio(request.input, whisper.rate, damage)) as blocks:
-            for window, is_last in windows(blocks, whisper.window, whisper.rate):
-                emit(Chunk())
-                with self._cores.turn():
-                    heard = whisper.transcribe(window, start, pause)
-                if heard.tokens:
-                    start = replace(start, language=heard.language)
-                offset = position / whisper.rate
-                position += len(window)
-                for segment in heard.segments:
-                    emit(replace(segment, start=offset + segment.start, end=offset + segment.end))
-                if heard.is_cut:
-                    finish_reason = "length"
-                    emit(_cut_notice(offset, position / whisper.rate))
-                damage_notice = damage.notice() if is_last else None
-                if damage_notice:
-                    emit(damage_notice)
-                text = heard.text if has_text else heard.text.lstrip()
-                if text or is_last:
-                    has_text = True
-                    ending = finish_reason if is_last else None
-                    piece = Text(sample=0, text=text, tokens=heard.tokens, finish_reason=ending)
-                    for sample in range(request.n):  # Decoding is greedy, so they are alike.
-                        emit(replace(piece, sample=sample))
+    def failure(self) -> str | None:
+        reason: str | None = self._engine and self._engine.failure()
+        return reason
 
     def effective(self) -> Mapping[str, Any]:
-        model = self._whisper.model
+        model = self._engine.model
         return {
             "dtype": str(model.dtype).removeprefix("torch."),
             "device": model.device.type,
@@ -128,53 +114,69 @@ class TranscribeStage(Stage):
         }
 
     def sleep(self) -> Callable[[], None]:
-        return ParkedTensors(self, self._platform).restore
+        wake: Callable[[], None] = self._engine.sleep(self)
+        return wake
 
     def close(self) -> None:
-        self._whisper.model = None
+        if self._engine is not None:
+            self._engine.close()
+        self._engine = None
         self.components = {}
 
-    def _decoder_start(self, request: Request, options: TranscribeOptions) -> DecodingOptions:
-        """Checks a request, and returns how Whisper begins to decode each of its windows."""
+    def _recording(self, request: Request, options: TranscribeOptions) -> Recording:
+        """Checks a request, and returns how its windows are to be decoded."""
         if request.upstream is None and request.input is None:
             raise InputError("There is no sound to transcribe. Give it with --input FILE.")
-        if options.transcript_temperature and request.n > 1:
+        temperature = options.transcript_temperature
+        if temperature and request.n > 1:
             raise InputError("`transcript_temperature` gives one sample at a time. Leave out `n`.")
+        if temperature and options.beam_size > 1:
+            raise InputError("A beam search has no temperature. Leave out one or the other.")
         language = self._language if options.language is None else options.language
-        return replace(
-            self._whisper.decoding_options(language, options.task, request.prompt),
-            timestamps=options.timestamps,
-            temperature=options.transcript_temperature,
-            generator=torch.Generator().manual_seed(request.seed),
+        return Recording(
+            conditions=self._vocabulary.conditions(language, options.task, request.prompt),
+            beam_size=options.beam_size,
+            temperature=temperature,
+            # The fallback's draws must not make a transcript differ from one run to the next.
+            seed=request.seed if temperature else 0,
+            has_voice_detector=options.vad,
         )
+
+    def _transcribe(
+        self, recording: Recording, windows: Iterator[Window], emit: Callable[[Chunk], None]
+    ) -> Generator[tuple[Window, WindowTranscript], None, None]:
+        """Yields each window's transcript in order, while the later windows share its batch."""
+        engine = self._engine
+        tasks: deque[WindowTask] = deque()
+        try:
+            while True:
+                # With more windows than places, a slow one at the front leaves no place empty.
+                for window in islice(windows, max(2 * engine.max_windows - len(tasks), 0)):
+                    tasks.append(WindowTask(recording, window))
+                    engine.submit(tasks[-1])
+                    if tasks[0].outcome.done():  # A pipe may take long to give the next window.
+                        break
+                if not tasks:
+                    return
+                turns = engine.turns
+                while wait([tasks[0].outcome], _POLL_SECONDS).not_done:
+                    if engine.turns != turns:  # An engine that has hung must not seem alive.
+                        turns = engine.turns
+                        emit(Chunk())
+                task = tasks.popleft()
+                window, outcome = task.window, task.outcome.result()
+                if isinstance(outcome, Split):
+                    parts = (window[: outcome.frame], window[outcome.frame :])
+                    again = [WindowTask(recording, p, outcome) for p in parts if p.is_speech.any()]
+                    tasks.extendleft(reversed(again))
+                    for task in again:
+                        engine.submit(task)
+                else:
+                    yield window, outcome
+        finally:
+            for task in tasks:
+                task.outcome.cancel()
 
 
 def _damage_policy(options: TranscribeOptions) -> Damage:
     return Damage(is_allowed=options.skip_damaged, remedy=_DAMAGE_REMEDY)
-
-
-def _cut_notice(start: float, end: float) -> Notice:
-    return Notice(
-        code="transcript_cut",
-        message=f"Whisper ran out of tokens between {start:.1f} s and {end:.1f} s, so words there "
-        "may be missing or repeated. Try a shorter prompt, or a temperature of 0.2.",
-    )
-
-
-def windows(blocks: Iterable[Samples], length: int, rate: int) -> Iterator[tuple[Samples, bool]]:
-    """Yields windows of up to `length` samples, and with each whether it is the last.
-
-    Each sample is in exactly one window. A window ends at the quietest pause in its second half.
-    """
-    pending = np.zeros(0, np.float32)
-    pause = int(_PAUSE_SECONDS * rate)
-    for block in blocks:
-        pending = np.concatenate([pending, block])
-        while len(pending) > length:
-            total_energy = np.square(pending[length // 2 : length], dtype=np.float64).cumsum()
-            pause_energies = total_energy[pause:] - total_energy[:-pause]
-            from_end = int(pause_energies[::-1].argmin())  # Of equal pauses, this is the latest.
-            end = length - pause // 2 - from_end
-            yield pending[:end], False
-            pending = pending[end:]
-    yield pending, True

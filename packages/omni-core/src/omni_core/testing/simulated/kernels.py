@@ -41,7 +41,7 @@ def simulated_kernels() -> list[Kernel]:
     )
     paged_limits = Limits(
         dtypes=_DTYPES,
-        features={"window", "softcap"},
+        features={"window", "softcap", "read_only"},
         max_head_dim=256,
         cache_layout=CacheLayout(tokens_first=True),
     )
