@@ -19,6 +19,7 @@ FAMILY_NAMES = {
     "cosmos3_edge": r"cosmos.*edge|nemotron",
     "helios": r"helios",
     "hidream": r"hidream",
+    "kokoro": r"kokoro",
     "minimax_h3": r"minimax|(?<![a-z])h3|fasth3",
     "omnivoice": r"omnivoice",
     "pi05": r"pi0\.?5",

@@ -9,6 +9,8 @@ from omni_core.options.model import MAX_TEXT_LENGTH, Options, option
 
 MAX_SERVED_SPEECH = 4096
 """The most characters that a client may send to be spoken, which is OpenAI's limit."""
+SPEAKER_SEPARATOR = ":"
+"""It joins a voice's name and one of its speakers, as in "en_GB-vctk-medium:p239"."""
 
 
 class VoiceOptions(Options):
@@ -33,6 +35,12 @@ class SpeedOptions(Options):
 
 class SpeechOptions(SpeedOptions, VoiceOptions):
     """SpeechOptions are those of omni's own speech stage."""
+
+    speaker: int | str | None = option(
+        "Who speaks, in a voice that has several speakers",
+        values_text="a speaker's name or number",
+        default_text="the voice's default",
+    )
 
 
 class CloningOptions(SpeedOptions):

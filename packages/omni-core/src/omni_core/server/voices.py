@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from omni_core.options.speech import SPEAKER_SEPARATOR
 from omni_core.plugin.errors import unknown
 from omni_core.runtime.pool import Pool
 from omni_core.server.abilities import Route
@@ -62,6 +63,8 @@ def voice_options(route: Route, voice: Voice | None) -> dict[str, Any]:
     voices = voices_of(route)
     if name in voices:
         return {"voice": name}
+    if name and reads_option(route, "speaker") and _without_speaker(name) in voices:
+        return {"voice": name}  # The stage checks the speaker.
     if not name or name.lower() in _DEFAULT_VOICE_NAMES or name == default_voice(route):
         return {}
     if voices:
@@ -81,7 +84,7 @@ def check_language(route: Route, voice: str | None, language: str) -> None:
     requested = _normalize_language(language.strip())
     voices = voices_of(route)
     voice = voice or default_voice(route) or ""
-    spoken = voices.get(voice, ())
+    spoken = voices.get(voice) or voices.get(_without_speaker(voice), ())
     if requested == "auto" or _is_among(requested, spoken):
         return
     cause = f"The voice {voice} speaks {spoken[0]}" if spoken else "This model takes no language"
@@ -92,6 +95,10 @@ def check_language(route: Route, voice: str | None, language: str) -> None:
         code="unsupported_parameter",
         param="language",
     )
+
+
+def _without_speaker(voice: str) -> str:
+    return voice.partition(SPEAKER_SEPARATOR)[0]
 
 
 def _normalize_language(name: str) -> str:

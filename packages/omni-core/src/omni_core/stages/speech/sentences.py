@@ -43,6 +43,11 @@ class SentenceSplitter:
     def __init__(self) -> None:
         self._pending = ""
 
+    @property
+    def pending(self) -> str:
+        """The start of the sentence that has not yet ended."""
+        return self._pending
+
     def feed(self, text: str) -> list[str]:
         """Takes more text, and returns the sentences that are now sure to have ended."""
         sentences = []

@@ -1,39 +1,29 @@
-"""Finds and runs Piper's voices. piper-tts is GPL, so it is optional and imported on first use."""
+"""Finds Piper's voices and their speakers, in a folder or on the hub. It imports nothing heavy."""
 
-import json
 import os
 import re
-import threading
-from collections.abc import Iterator
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from omni_core.checkpoints.cache import cached_snapshots
 from omni_core.checkpoints.errors import MissingFileError
 from omni_core.checkpoints.find import is_model_id, local_folder, open_model, refuse_revision
 from omni_core.checkpoints.repository import Repository, read_json
-from omni_core.plugin.errors import InputError, OmniError, summarize, unknown
+from omni_core.options.speech import SPEAKER_SEPARATOR
+from omni_core.plugin.errors import InputError, unknown
 
 if TYPE_CHECKING:
-    from torch import Generator
-
     from omni_core.config.settings import Settings
-    from omni_core.media.samples import Samples
 
 HUB_VOICES = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"
-MAX_PHONEMES = 400
-"""The most phonemes in one call of the model, at normal speed. That is about 25 s of sound, which
-takes about 450 MB to make. Numbers and symbols can make many phonemes from a short sentence."""
-_SHORT_CALL_IDS = 200  # Each phoneme takes two ids, so this is about 6 s of sound at normal speed.
 
 _HUB_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w{1,64})-(x_low|low|medium|high)")
 _HUB_LAYOUT = "*/*_*/*/*/*.onnx"  # language/locale/speaker/quality/voice
-_MIN_PEAK = 1e-3
-_NOISE_LENGTH = 262139  # A prime, so that no two channels line up when it is read round again.
-_ESPEAK_LOCK = threading.Lock()
+_MAX_SPEAKERS_LISTED = 12
 
 
 def is_voice_model(model: str) -> bool:
@@ -113,6 +103,24 @@ class VoiceCatalog:
             raise InputError(f"{name!r} is not a voice's name. Give one such as {DEFAULT_VOICE}.")
         return name
 
+    def parse(self, voice: str) -> tuple[str, str | None]:
+        """Returns the voice and the speaker in "NAME" or "NAME:SPEAKER"."""
+        if voice in self._local or SPEAKER_SEPARATOR not in voice:
+            return self.check(voice), None
+        name, _, speaker = voice.partition(SPEAKER_SEPARATOR)
+        return self.check(name), speaker
+
+    def check_speaker(self, name: str, speaker: str | int | None) -> None:
+        """Refuses a speaker that a voice lacks, if that can be known without a download."""
+        if speaker is not None and (graph := self._on_disk(name)):
+            _speaker_number(graph, speaker)
+
+    def speaker_number(self, name: str, speaker: str | int | None) -> int | None:
+        """Returns the number of a voice's speaker. It downloads the voice if necessary."""
+        if speaker is None:
+            return None
+        return _speaker_number(self._on_disk(name) or self.files(name)[0], speaker)
+
     def downloaded(self) -> dict[str, list[str]]:
         """Returns the voices that need no download, each with the names of its language."""
         files = self._local or downloaded_voices(self._model, self._revision)
@@ -129,7 +137,7 @@ class VoiceCatalog:
 
     def size(self, name: str) -> int | None:
         """Returns the bytes of a voice's graph, or None if it is not on this disk."""
-        graph = (self._local or downloaded_voices(self._model, self._revision)).get(name)
+        graph = self._on_disk(name)
         return graph.stat().st_size if graph else None
 
     def check_exists(self, name: str) -> None:
@@ -137,6 +145,30 @@ class VoiceCatalog:
         self.check(name)
         if not self._local:
             open_model(self._model, self._revision, partial(_find_voice, name))
+
+    def _on_disk(self, name: str) -> Path | None:
+        return (self._local or downloaded_voices(self._model, self._revision)).get(name)
+
+
+def _speaker_number(graph: Path, speaker: str | int) -> int:
+    """Looks a speaker up. Some voices name theirs with digits, so text is first tried as a name."""
+    config = read_json(Path(f"{graph}.json"))
+    numbers: dict[str, int] = config.get("speaker_id_map") or {}
+    count = config.get("num_speakers", 1)
+    positions = {str(number): number for number in range(count)}
+    known = numbers | positions if isinstance(speaker, int) else positions | numbers
+    if str(speaker) in known:
+        return known[str(speaker)]
+    if count == 1:
+        raise InputError(f"{graph.stem} has only one speaker, so it has no {speaker!r:.80}.")
+    near = get_close_matches(str(speaker)[:80], numbers, n=1)
+    guess = f" Did you mean {near[0]!r}?" if near else ""
+    names = ", ".join(list(numbers)[:_MAX_SPEAKERS_LISTED])
+    by_name = f", or a name from `speaker_id_map` in {graph.name}.json, such as {names}"
+    raise InputError(
+        f"{graph.stem} has no speaker {speaker!r:.80}.{guess} Give a number from 0 to {count - 1}"
+        f"{by_name if names else ''}."
+    )
 
 
 def _find_voice(name: str, repository: Repository) -> str:
@@ -154,140 +186,3 @@ def _download_voice(name: str, repository: Repository) -> Path:
     graph = _find_voice(name, repository)
     repository.download([graph, f"{graph}.json"])
     return repository.folder / graph
-
-
-def require_piper() -> None:
-    """Imports Piper with ONNX Runtime's telemetry off, or says how to install it."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
-    try:
-        import onnx  # noqa: F401
-        import onnxruntime
-        import piper  # noqa: F401
-    except ImportError as error:
-        raise OmniError(
-            f"Speech needs piper-tts, which is GPL-3.0 and so optional ({summarize(error)}). "
-            "Install `omni-core[piper]`."
-        ) from error
-    onnxruntime.disable_telemetry_events()
-
-
-class Voice:
-    """A Voice is one loaded Piper model, which turns sentences into seeded speech."""
-
-    def __init__(self, graph: Path, config: Path) -> None:
-        require_piper()
-        import onnx
-        import onnxruntime
-        import torch
-        from piper import PiperConfig, PiperVoice
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # ONNX Runtime would otherwise keep the memory of its longest call for good.
-        options.enable_mem_pattern = False
-        self._free_memory = onnxruntime.RunOptions()
-        self._free_memory.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        try:
-            self._config = PiperConfig.from_dict(json.loads(config.read_bytes()))
-            model = onnx.load_model_from_string(graph.read_bytes())
-            self._noise_inputs = _take_noise_as_input(model.graph)
-            self.session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-            )
-        except Exception as error:
-            raise InputError(
-                f"Could not load the voice {graph} ({summarize(error)}). Download or copy it "
-                "again, with its .onnx.json."
-            ) from error
-        if self._config.phoneme_type == "pinyin":  # Piper would fetch one to the current folder.
-            raise InputError(f"{graph.stem} needs a pinyin model. Choose another voice.")
-        self._piper = PiperVoice(session=self.session, config=self._config)
-        self.sample_rate: int = self._config.sample_rate
-
-    def phrases(self, sentence: str, speed: float = 1.0) -> list[list[int]]:
-        """Returns the phoneme ids for each call of the model. A wordless text needs none."""
-        # Piper reads "[[" as markup. espeak stops at a NUL, and takes \x01 for a command.
-        text = re.sub(r"[\x00-\x1f\x7f\ud800-\udfff]", " ", sentence)
-        text = re.sub(r"\[(?=\[)|\](?=\])", r"\g<0> ", text)
-        with _ESPEAK_LOCK:
-            groups = self._piper.phonemize(text)
-        # A call's memory grows with the length of its sound, so slow speech needs short phrases.
-        limit = int(MAX_PHONEMES * min(speed, 1))
-        phrases = []
-        for phonemes in groups:
-            for phrase in _split_between_words(phonemes, limit):
-                if any(phoneme.isalpha() for phoneme in phrase):
-                    phrases.append(self._piper.phonemes_to_ids(phrase))
-        return phrases
-
-    def say(self, ids: list[int], speed: float, generator: "Generator") -> "Samples":
-        """Returns the sound of one phrase, with its peak at 1."""
-        import numpy as np
-        import torch
-
-        config = self._config
-        scales = [config.noise_scale, config.length_scale / speed, config.noise_w_scale]
-        inputs: dict[str, Any] = {
-            "input": np.array([ids], np.int64),
-            "input_lengths": np.array([len(ids)], np.int64),
-            "scales": np.array(scales, np.float32),
-        }
-        if config.num_speakers > 1:
-            inputs["sid"] = np.array([getattr(config, "default_speaker_id", 0)], np.int64)
-        for name in self._noise_inputs:
-            noise = torch.randn(_NOISE_LENGTH, generator=generator, dtype=torch.float32)
-            inputs[name] = noise.numpy()
-        # Short calls reuse each other's memory, since getting it anew takes a tenth of their time.
-        run_options = self._free_memory if len(ids) / speed > _SHORT_CALL_IDS else None
-        sound: Samples = self.session.run(None, inputs, run_options)[0].reshape(-1)
-        peak = np.abs(sound).max()
-        if not np.isfinite(peak):
-            raise OmniError("The voice made NaN or infinity. Download or copy it again.")
-        return sound / np.float32(max(peak, _MIN_PEAK))  # Piper normalises in the same way.
-
-
-def _split_between_words(phonemes: list[str], limit: int) -> Iterator[list[str]]:
-    while len(phonemes) > limit:
-        end = next((i for i in range(limit, 0, -1) if phonemes[i] == " "), limit)
-        yield phonemes[:end]
-        phonemes = phonemes[end:]
-    yield phonemes
-
-
-def _take_noise_as_input(graph: Any) -> list[str]:
-    """Makes each random node read a new input, and returns their names.
-
-    ONNX Runtime seeds such a node once for each session. How much noise it needs is known only in
-    the middle of a run, so it takes that much from the start of the input, going round if it must.
-    """
-    from onnx import TensorProto, helper
-
-    make = helper.make_node
-    names: list[str] = []
-    for index, node in reversed(list(enumerate(graph.node))):
-        if not node.op_type.startswith("Random"):
-            continue
-        is_standard = all(attribute.name == "dtype" for attribute in node.attribute)
-        if node.op_type != "RandomNormalLike" or not is_standard:
-            raise InputError(f"its node {node.name} draws noise in a way that cannot be seeded")
-        name = f"noise{len(names)}"
-        like = node.input[0]
-        output = node.output[0]
-        names.append(name)
-        graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [_NOISE_LENGTH]))
-        del graph.node[index]
-        steps = [
-            make("Constant", [], [f"{name}.0"], value_int=0),
-            make("Constant", [], [f"{name}.1"], value_int=1),
-            make("Constant", [], [f"{name}.length"], value_int=_NOISE_LENGTH),
-            make("Size", [like], [f"{name}.size"]),
-            make("Shape", [like], [f"{name}.shape"]),
-            make("Range", [f"{name}.0", f"{name}.size", f"{name}.1"], [f"{name}.count"]),
-            make("Mod", [f"{name}.count", f"{name}.length"], [f"{name}.places"]),
-            make("Gather", [name, f"{name}.places"], [f"{name}.flat"]),
-            make("Reshape", [f"{name}.flat", f"{name}.shape"], [output]),
-        ]
-        for step in reversed(steps):
-            graph.node.insert(index, step)
-    return names
