@@ -3,13 +3,15 @@
 import base64
 import io
 import json
-from functools import cache
+import wave
 
 import av
 import numpy as np
 import openai
 import pytest
+import soundfile
 import soxr
+from openai.types.audio import TranscriptionVerbose
 
 from omni_core.api import Audio
 from omni_core.media.audio import read_audio
@@ -108,6 +110,16 @@ def test_a_streamed_wav_has_one_header_and_every_sample(server):
     assert data.count(b"RIFF") == 1
     found = np.frombuffer(data[44:], "<i2") / 32767
     np.testing.assert_allclose(found, spoken(TEXT).waveform[0], atol=2e-3)
+
+
+def test_standard_readers_get_every_sample_of_a_wav_or_a_flac(server):
+    wav, flac = (say(server, QUESTION, response_format=name).content for name in ("wav", "flac"))
+    assert wav[4:8] == wav[40:44] == b"\xff" * 4
+    with wave.open(io.BytesIO(wav)) as file:
+        expected = np.frombuffer(file.readframes(file.getnframes()), "<i2")
+    assert soundfile.info(io.BytesIO(flac)).frames == len(expected) > 22050
+    for data in (wav, flac):
+        np.testing.assert_array_equal(soundfile.read(io.BytesIO(data), dtype="int16")[0], expected)
 
 
 def test_events_carry_the_same_bytes(server):
@@ -242,24 +254,29 @@ def test_a_translation_is_whispers_translate_task(server):
     assert words(hear(server, response_format="verbose_json", **french).text) != words(QUESTION)
 
 
-@cache
-def two_windows():
-    """A file, its length, and when its second sentence starts: just after the first window."""
+def far_apart(hiss=0.0):
+    """A file of two sentences, its length, and when the second starts."""
     first, second = (spoken(text).waveform[0] for text in (QUESTION, SECOND))
     sound = np.concatenate([np.pad(first, (0, 30 * 22050 - len(first))), second])[None]
+    sound += hiss * np.random.default_rng(0).standard_normal(sound.shape, np.float32)
     return encoded(Audio(sample=0, waveform=sound, sample_rate=22050)), sound.size / 22050, 30
 
 
-def test_segments_have_true_times_across_windows(server):
-    file, length, later = two_windows()
-    reply = hear(server, file, response_format="verbose_json", timestamp_granularities=["segment"])
+def test_segments_and_words_have_true_times_and_scores(server):
+    file, length, later = far_apart()
+    both = ["word", "segment"]
+    reply = hear(server, file, response_format="verbose_json", timestamp_granularities=both)
+    TranscriptionVerbose.model_validate(reply.to_dict(), strict=True)  # The client itself is lax.
     assert (reply.language, words(reply.text)) == ("english", words(TEXT))
     assert reply.duration == reply.usage.seconds == pytest.approx(length, abs=1e-3)
     first, second = reply.segments
-    assert second.to_dict().keys() == {"id", "start", "end", "text"}
-    assert (second.id, words(second.text)) == (1, words(SECOND))
+    assert (second.id, words(second.text), second.temperature) == (1, words(SECOND), 0)
+    assert -1 < second.avg_logprob < 0 <= second.no_speech_prob < 0.5 < second.compression_ratio
+    assert len(second.tokens) >= len(words(SECOND))
     truth = [0, spoken(QUESTION).waveform.size / 22050, later, length]
     assert [first.start, first.end, second.start, second.end] == pytest.approx(truth, abs=0.6)
+    assert [word.word for word in reply.words] == reply.text.split()
+    assert (reply.words[0].start, reply.words[-1].end) == (first.start, second.end)
     for format in ("srt", "vtt"):
         text = hear(server, file, response_format=format)
         with av.open(io.BytesIO(text.encode())) as cues:
@@ -269,8 +286,15 @@ def test_segments_have_true_times_across_windows(server):
         ]
 
 
+def test_words_can_come_alone_and_beam_size_and_vad_are_fields(server):
+    fields = {"timestamp_granularities": ["word"], "extra_body": {"beam_size": 2, "vad": False}}
+    reply = hear(server, response_format="verbose_json", **fields)
+    assert ([word.word for word in reply.words], reply.segments) == (QUESTION.split(), None)
+
+
 def test_a_transcript_streams_a_window_at_a_time(server):
-    *deltas, done = hear(server, two_windows()[0], stream=True)
+    # Without the voice detector, the hiss is not left out, and fills the first window.
+    *deltas, done = hear(server, far_apart(hiss=1e-3)[0], stream=True, extra_body={"vad": False})
     assert [delta.type for delta in deltas] == ["transcript.text.delta"] * 2
     assert (done.type, done.text) == ("transcript.text.done", "".join(d.delta for d in deltas))
     assert words(done.text) == words(TEXT)
@@ -293,7 +317,7 @@ def test_silence_has_no_segments(server):
         ({"temperature": 1.5}, "temperature", "1"),
         ({"response_format": "diarized_json"}, "response_format", "speakers"),
         ({"response_format": "srt", "stream": True}, "stream", "srt"),
-        ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "word"),
+        ({"extra_body": {"beam_size": 11}}, "beam_size", "10"),
         ({"timestamp_granularities": ["segment"]}, "timestamp_granularities", "verbose_json"),
         ({"include": ["logprobs"]}, "include", "not available"),
         ({"known_speaker_names": ["Anna"]}, "known_speaker_names", "not available"),

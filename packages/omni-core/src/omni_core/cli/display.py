@@ -50,10 +50,13 @@ class Display:
         self._separator = ""
         self._timed_stages: set[int] = set()
         self._notices_shown: set[str] = set()
+        self._runs_with_notices: set[int] = set()
         self._finished_runs: set[int] = set()
         self._progress = ProgressLine(len(runs), seed)
         self._is_line_open = False
         """Whether streamed text has left the cursor in mid-line, where a bar would overwrite it."""
+        self._is_line_cut = False
+        """Whether such a line was ended early, and its text has yet to go on."""
 
     def show(self, chunk: Chunk) -> None:
         """Prints whatever of a chunk can be shown at once."""
@@ -61,8 +64,8 @@ class Display:
             if self._shows_times:
                 self._show_segment(chunk)
         elif isinstance(chunk, Notice):
-            source = self._input_paths.get(chunk.request) if self._has_several_inputs else None
-            self._show_notice(f"{source}: {chunk.message}" if source else chunk.message)
+            self._runs_with_notices.add(chunk.request)
+            self._show_notice_about(chunk.request, chunk.message)
         elif isinstance(chunk, Progress):
             self._end_line()
             self._progress.update(chunk, self._finished_runs)
@@ -71,7 +74,7 @@ class Display:
         elif isinstance(chunk, Transcript):
             self._print(f"Heard: {chunk.text.strip()}\n", sys.stderr)
         elif isinstance(chunk, Text) and self._streams_text:
-            self._print(chunk.text + ("\n" if chunk.finish_reason else ""), self._result_stream)
+            self._stream_text(chunk.text + ("\n" if chunk.finish_reason else ""))
 
     def finish(self, position: int, sample: int, result: Result) -> None:
         """Takes a sample that is complete, and prints its text when its turn comes."""
@@ -84,9 +87,9 @@ class Display:
         is_transcript = self._runs[position].tasks[-1].pool.info.transcribes
         if result.finish_reason == "length" and not is_transcript:
             self._show_notice("The text was cut short at its limit of tokens (--max-tokens).")
-        if is_transcript and not (result.text or "").strip():
-            source = self._input_paths.get(position, "the recording")
-            self._show_notice(f"No speech was heard in {source}.")
+        is_empty = is_transcript and not (result.text or "").strip()
+        if is_empty and position not in self._runs_with_notices:  # A notice would have said why.
+            self._show_notice_about(position, "No speech was heard.")
 
     def show_path(self, path: Path) -> None:
         """Prints the path of a file that has been saved."""
@@ -104,12 +107,22 @@ class Display:
             for key in sorted(self._waiting_texts):
                 self._print_texts(key)
 
+    def _stream_text(self, text: str) -> None:
+        if self._is_line_cut and text:
+            self._is_line_cut = False
+            text = text[1:] if text[0].isspace() else text  # The line break stands in for it.
+        self._print(text, self._result_stream)
+
     def _show_segment(self, segment: Segment) -> None:
         self._timed_stages.add(segment.stage)
         if is_question(segment, self._runs[segment.request]):
             self._print(f"Heard: {timed_line(segment)}\n", sys.stderr)
         elif self._streams_text:
             self._print(f"{timed_line(segment)}\n", self._result_stream)
+
+    def _show_notice_about(self, position: int, message: str) -> None:
+        source = self._input_paths.get(position) if self._has_several_inputs else None
+        self._show_notice(f"{source}: {message}" if source else message)
 
     def _show_notice(self, message: str) -> None:
         if message not in self._notices_shown:  # Every sample may raise the same one.
@@ -138,11 +151,12 @@ class Display:
     def _end_line(self) -> None:
         if self._is_line_open:
             self._print("\n", sys.stderr)
+            self._is_line_cut = True
 
 
 def _is_seen_with_stderr(stream: TextIO) -> bool:
     """Returns whether what is written to a stream lands in the same place as the progress bar."""
-    if stream is sys.stderr or stream.isatty():
+    if stream is sys.stderr or (stream.isatty() and sys.stderr.isatty()):
         return True
     try:
         return os.path.sameopenfile(stream.fileno(), sys.stderr.fileno())

@@ -45,6 +45,7 @@ OPTION_FLAGS = {
     "temperature": OptionFlag("--temperature", "T", TextOptions, "temperature"),
     "voice": OptionFlag("--voice", "NAME", VoiceOptions, "request_voice", "once"),
     "language": OptionFlag("--language", "CODE", TranscribeOptions, "request_language"),
+    "beam_size": OptionFlag("--beam-size", "N", TranscribeOptions, "beam_size"),
 }
 """By option, its flag."""
 

@@ -45,6 +45,8 @@ class TranscriptionRequest(FormBody):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt", "diarized_json"] = "json"
     temperature: float | None = option_field(TranscribeOptions, "transcript_temperature")
     stream: bool = False
+    beam_size: int | None = option_field(TranscribeOptions, "beam_size")
+    vad: bool | None = option_field(TranscribeOptions, "vad")
     skip_damaged: bool | None = option_field(TranscribeOptions, "skip_damaged")
     granularities: list[Literal["segment", "word"]] = Field([], alias="timestamp_granularities[]")
 
@@ -126,6 +128,10 @@ def _options(route: Route, body: TranscriptionRequest, task: str) -> dict[str, A
     options: dict[str, Any] = {"language": body.language}
     if task == "translate" or reads_option(route, "task"):
         options["task"] = task
+    for name, value in (("beam_size", body.beam_size), ("vad", body.vad)):
+        if value is not None and not reads_option(route, name):
+            raise _unsupported(name, "is not an option of this model")
+        options[name] = value
     if body.skip_damaged:
         options["skip_damaged"] = True
     is_timed = body.response_format in _TIMED_FORMATS
