@@ -59,7 +59,7 @@ def test_the_readme_asks_aloud_and_is_answered(tmp_path):
 
 
 def test_speech_is_transcribed(tmp_path):
-    done = run_example("docs/guides/speech.md", "pip install", tmp_path)
+    done = run_example("docs/guides/speech.md", "-o question.wav", tmp_path)
     assert "capital of france" in done.stdout.lower()
 
 

@@ -149,6 +149,13 @@ def test_the_signature_of_attend(source):
     assert parameters(shown) == parameters(omni_core.attend)
 
 
+@example("docs/guides/speech.md", "question.srt")
+def test_save_subtitles_and_list_the_words(source, question, capsys):
+    run(source)
+    assert "capital of France" in Path("question.srt").read_text()
+    assert len(capsys.readouterr().out.splitlines()) == 6
+
+
 @example("docs/guides/speech.md", "omni.stream")
 def test_stream_a_pipeline(source, question, capsys):
     played = []
