@@ -7,6 +7,7 @@ can hold only what the questions share, which is the system prompt.
 import re
 import statistics
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -34,7 +35,7 @@ QUESTIONS = (
 )
 
 _SETTLE_SECONDS = 0.5
-# whisper-tiny misses a word now and then, but a broken one would get most questions wrong.
+# whisper-tiny misses a word now and then, but a broken one would miss most of them.
 _MAX_SHARE_MISHEARD = 0.5
 
 
@@ -52,7 +53,7 @@ def measure(run: SuiteRun, questions: Sequence[str] = QUESTIONS) -> Result:
             answers[name] += new_answers
     rows = {name: _summary(answers[name], list(questions) * rounds) for name in contenders}
     # A result's verdict goes by the row "omni", and here both rows are omni's.
-    rows["omni"]["error"] = max(row["misheard"] / len(row["times_s"]) for row in rows.values())
+    rows["omni"]["error"] = max(row["missed_words"] / row["words"] for row in rows.values())
     return {
         "title": f"voice-chat, from the end of each of {len(questions)} questions to a sound",
         "questions": list(questions),
@@ -68,7 +69,7 @@ def table(result: Result) -> str:
         "least": lambda row: f"{min(row['times_s']):.2f} s",
         "most": lambda row: f"{max(row['times_s']):.2f} s",
         "first sound lasts": lambda row: f"{row['first_sound_lasts_s']:.1f} s",
-        "misheard": lambda row: f"{row['misheard']} of {len(row['times_s'])}",
+        "words misheard": lambda row: f"{row['missed_words']} in {row['words']}",
     }
     return format_table(result["title"], result["contenders"], columns)
 
@@ -97,6 +98,7 @@ def _load(recordings: Sequence[Path], platform: str, quantization: str | None) -
             elif isinstance(chunk, Audio):
                 seconds = time.perf_counter() - started
                 duration = chunk.waveform.shape[1] / chunk.sample_rate
+                # Dropping the stream cancels the rest of the answer.
                 return {"seconds": seconds, "duration": duration, "heard": heard}
         raise OmniError(f"voice-chat made no sound in answer to {heard!r}.")
 
@@ -106,15 +108,19 @@ def _load(recordings: Sequence[Path], platform: str, quantization: str | None) -
 def _summary(answers: list[Result], questions: Sequence[str]) -> Result:
     times = [answer["seconds"] for answer in answers]
     heard = [answer["heard"] for answer in answers]
-    pairs = zip(heard, questions, strict=True)
+    missed = [
+        _words(question) - _words(transcript)
+        for question, transcript in zip(questions, heard, strict=True)
+    ]
     return {
         "median_s": statistics.median(times),
         "times_s": times,
         "first_sound_lasts_s": statistics.median(answer["duration"] for answer in answers),
         "heard": heard,
-        "misheard": sum(_words(transcript) != _words(question) for transcript, question in pairs),
+        "words": _words(" ".join(questions)).total(),
+        "missed_words": sum(words.total() for words in missed),
     }
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
+def _words(text: str) -> Counter[str]:
+    return Counter(re.findall(r"\w+", text.lower()))

@@ -122,7 +122,8 @@ def _pink_noise(length: int) -> NDArray[np.float64]:
     hertz = np.fft.rfftfreq(length, 1 / SAMPLE_RATE)
     hertz[hertz < _LOWEST_NOISE_HERTZ] = np.inf
     noise = np.fft.irfft(spectrum / np.sqrt(hertz), length)
-    return noise / noise.std()
+    noise /= noise.std()
+    return noise
 
 
 def _write_wav(samples: NDArray[np.floating], path: Path) -> None:
