@@ -26,6 +26,7 @@ MARKDOWN = {
     "<!-- never closed\nmore": "never closed more.",
     "~~old~~ \\*new\\* \\\nline": "old *new*/line.",
     "你好。**再见**。": "你好。|再见。",
+    "\x1b[1;32mGreen\x1b[0m at 9 \u2103": "Green at 9 degrees Celsius",
     # These only look like Markdown.
     "2 * 3 * 4 and 2*3*4": "2 times 3 times 4 and 2 times 3 times 4.",
     "#1 is snake_case_name, f[i](x), a[i][j]": "number 1 is snake_case_name, f[i](x), a[i][j]",

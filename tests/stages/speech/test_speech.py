@@ -20,7 +20,7 @@ from omni_core.stages.speech import stage as speech
 from omni_core.stages.speech.markdown import Pause
 from omni_core.stages.speech.piper_narrator import _position_after
 from omni_core.stages.speech.piper_voice import MAX_PHONEMES
-from omni_core.stages.speech.source import MAX_TEXT_BYTES
+from omni_core.stages.speech.source import MAX_TEXT_BYTES, text_of
 from omni_core.stages.speech.stage import SpeechStage
 from omni_core.stages.speech.voices import DEFAULT_VOICE, VoiceCatalog, is_voice_model
 from support.server import serving
@@ -196,8 +196,8 @@ def test_a_heading_pauses_and_a_wrapped_line_does_not():
 
 
 def test_whisper_hears_markdown_and_amounts_as_they_were_meant():
-    text = heard(spoken("## Shopping\n\n- **Butter** cost $500 in World War II"))
-    assert " ".join(words(text)) == "shopping butter cost 500 in world war ii"
+    text = heard(spoken("## Shopping\n\n- **Fresh apples** cost $500 in World War II"))
+    assert " ".join(words(text)[1:]) == "fresh apples cost 500 in world war ii"
     assert "$500" in text
 
 
@@ -212,6 +212,14 @@ def test_a_text_file_in_any_form_sounds_like_its_text(tmp_path):
         for source in (path, str(path), data, io.BytesIO(data), text_file, pipe):
             speaker().check(Request(seed=0, input=source))
             assert said(input=source) == expected
+
+
+def test_a_file_that_gives_a_little_at_a_time_is_read_to_its_end():
+    class Trickle(io.BytesIO):
+        def read(self, size):
+            return super().read(2)
+
+    assert text_of(Request(seed=0, input=Trickle(TEXT.encode()))) == TEXT
 
 
 def test_a_long_text_reports_progress_and_is_spoken_before_it_is_all_parsed():

@@ -13,7 +13,7 @@ from omni_core.media.samples import Samples
 from omni_core.plugin.errors import summarize
 from omni_core.stages.speech.espeak import split_between_words
 from omni_core.stages.speech.onnx_runtime import open_session, run_session
-from omni_core.stages.speech.reading import Narrator
+from omni_core.stages.speech.reading import BaseNarrator
 
 SAMPLE_RATE = 24000
 MAX_PHONEMES = 400
@@ -69,7 +69,7 @@ class KokoroModel:
         return np.clip(sound, -1, 1)
 
 
-class KokoroNarrator(Narrator):
+class KokoroNarrator(BaseNarrator):
     """A KokoroNarrator reads a text in one of Kokoro's voices. It draws no noise."""
 
     sample_rate = SAMPLE_RATE

@@ -232,7 +232,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\bWW ?(?:I|1)\b", "World War one"),
     (r"(?<![\w-])[IVXL]+\b", _say_roman),
     (r"(?<![\w.-])(?:ii|iii|iv|vii|viii)(?=[.)])", _say_lowercase_roman),
-    (r"(?:(?<!\w)#|\bNo\. )(?=\d+\b)", "number "),
+    (r"(?:(?<!\w)#|\bNo\. |\u2116 ?)(?=\d+\b)", "number "),
     (r"(?<![\w~])~ ?(?=\d)", "about "),
     (r"(?<=\d) ?(?:\*\*|\^) ?(?=\d)", " to the power of "),
     (r"(?<=[\d)]) ?\* ?(?=[\d(])|(?<=\d) x (?=\d)|(?<=\b\w) \* (?=\w\b)", " times "),

@@ -30,6 +30,7 @@ _MAX_HIDDEN = 20_000
 """Front matter, a comment or a script that is longer than this is taken for text."""
 
 _NEWLINES = re.compile(r"\r\n?|[\x0b\x0c\x85\u2028]")
+_TERMINAL_COLOR = re.compile(r"\x1b\[[\d;]*m")
 _WORD = re.compile(r"[^\s\u3002\uff01\uff1f]*[\s\u3002\uff01\uff1f]")  # CJK stops have no space.
 _QUOTE_MARKS = r"[ \t]*(?:>(?![=\d])[ \t]*)*"
 _LINE_START = re.compile(
@@ -86,7 +87,7 @@ class MarkdownReader:
             end = word.end() if word else start + _MAX_INLINE
             if end > len(text):
                 break
-            self._take(text[start:end])
+            self._take(_TERMINAL_COLOR.sub("", text[start:end]))
             start = end
         self._partial_word = text[start:] + held_return
         pieces, self._pieces = self._pieces, []

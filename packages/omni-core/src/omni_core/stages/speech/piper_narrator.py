@@ -13,8 +13,8 @@ import torch
 
 from omni_core.media.samples import Samples
 from omni_core.stages.speech.piper_voice import CONTEXT, MAX_WINDOW, Latents, PiperModel
-from omni_core.stages.speech.reading import Narrator
-from omni_core.stages.speech.script import Utterance
+from omni_core.stages.speech.reading import BaseNarrator
+from omni_core.stages.speech.script import ScriptLine
 
 _FIRST_WINDOW = 40
 """How many frames are decoded first. A frame is 256 samples, so this is about half a second."""
@@ -23,7 +23,7 @@ _FIRST_SLOW_WINDOW = 256
 _KNEE = 0.8
 
 
-class PiperNarrator(Narrator):
+class PiperNarrator(BaseNarrator):
     """A PiperNarrator reads one sample's text with one speaker of a Piper voice."""
 
     def __init__(self, model: PiperModel, speaker: int | None, seed: int) -> None:
@@ -44,7 +44,7 @@ class PiperNarrator(Narrator):
             yield from self._decode(latents, latents.frames)
             self._settled_phonemes, self._settled_latents, self._frames_decoded = [], None, 0
 
-    def say_draft(self, draft: Utterance, speed: float) -> Iterator[Samples]:
+    def say_draft(self, draft: ScriptLine, speed: float) -> Iterator[Samples]:
         phrases = self._model.phrases(draft.text)
         earlier_phrases = self._model.phrases(draft.previous_text)
         if self._model.is_slow or not (phrases and earlier_phrases):

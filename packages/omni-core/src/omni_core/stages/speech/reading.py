@@ -9,7 +9,7 @@ import numpy as np
 from omni_core.api import Audio, Chunk, Progress, Request, Stage, StageSetup, Text
 from omni_core.media.samples import Samples
 from omni_core.options.speech import SpeedOptions
-from omni_core.stages.speech.script import ScriptWriter, Utterance
+from omni_core.stages.speech.script import ScriptLine, ScriptWriter
 from omni_core.stages.speech.source import check_text, text_of
 from omni_core.stages.speech.tempo import speed_up
 
@@ -23,8 +23,8 @@ _DEFAULT_CONCURRENCY = 16
 """It is high, since a request spends most of its time waiting for text."""
 
 
-class Narrator(ABC):
-    """A Narrator makes the sound of one sample, an utterance at a time."""
+class BaseNarrator(ABC):
+    """A BaseNarrator makes the sound of one sample, an utterance at a time."""
 
     sample_rate: int
     language: str
@@ -37,7 +37,7 @@ class Narrator(ABC):
         The speed is at most 1. Models slur when they hurry, so their sound is sped up afterwards.
         """
 
-    def say_draft(self, draft: Utterance, speed: float) -> Iterator[Samples]:
+    def say_draft(self, draft: ScriptLine, speed: float) -> Iterator[Samples]:
         """Yields the start of a sentence's sound, which `say` goes on from. This is optional."""
         return iter(())
 
@@ -58,7 +58,7 @@ class ReadingStage(Stage):
         """Raises `InputError` for options that it would not honour. It downloads nothing."""
 
     @abstractmethod
-    def narrators(self, request: Request) -> Sequence[Narrator]:
+    def narrators(self, request: Request) -> Sequence[BaseNarrator]:
         """Returns a narrator for each sample. It may download and load their voice."""
 
     def check(self, request: Request) -> None:
@@ -104,7 +104,7 @@ class ReadingStage(Stage):
                 yield sound
 
 
-def _sounds(narrator: Narrator, utterance: Utterance, speed: float) -> Iterator[Samples]:
+def _sounds(narrator: BaseNarrator, utterance: ScriptLine, speed: float) -> Iterator[Samples]:
     if speed > 1 and utterance.is_draft:  # A sentence is sped up in one go, to leave no seam.
         return iter(())
     if speed > 1:
@@ -116,7 +116,7 @@ def _sounds(narrator: Narrator, utterance: Utterance, speed: float) -> Iterator[
 
 def _from_text(
     text: str, samples: int, language: str, emit: Callable[[Chunk], None]
-) -> Iterator[tuple[int, Utterance]]:
+) -> Iterator[tuple[int, ScriptLine]]:
     """Yields each utterance for each sample, and reports how much of a long text has been said."""
     writer = ScriptWriter(language)
     for start in range(0, len(text), _PROGRESS_STEP):
@@ -130,7 +130,7 @@ def _from_text(
             emit(Progress(step=end, total=len(text), unit="character"))
 
 
-def _from_upstream(upstream: Iterable[Chunk], language: str) -> Iterator[tuple[int, Utterance]]:
+def _from_upstream(upstream: Iterable[Chunk], language: str) -> Iterator[tuple[int, ScriptLine]]:
     """Yields each sample's utterances, in the order in which they end."""
     texts: dict[tuple[int, int], _IncomingText] = {}
     for chunk in upstream:
@@ -153,21 +153,21 @@ class _IncomingText:
         self._writer = ScriptWriter(language)
         self._started = time.monotonic()
         self._length = 0
-        self._held: list[Utterance] = []
+        self._held: list[ScriptLine] = []
         self._is_mid_sentence = False
 
-    def feed(self, text: str) -> list[Utterance]:
+    def feed(self, text: str) -> list[ScriptLine]:
         self._length += len(text)
         self._held += self._writer.feed(text)
         is_fast = self._length >= _FAST_WRITING * (time.monotonic() - self._started)
         has_sentence = not all(utterance.is_draft for utterance in self._held)
         return self._release() if is_fast or has_sentence or self._is_mid_sentence else []
 
-    def finish(self) -> list[Utterance]:
+    def finish(self) -> list[ScriptLine]:
         self._held += self._writer.finish()
         return self._release()
 
-    def _release(self) -> list[Utterance]:
+    def _release(self) -> list[ScriptLine]:
         utterances, self._held = self._held, []
         if utterances:
             self._is_mid_sentence = utterances[-1].is_draft

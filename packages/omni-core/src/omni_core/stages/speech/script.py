@@ -17,8 +17,8 @@ those are being heard."""
 
 
 @dataclass(frozen=True)
-class Utterance:
-    """An Utterance is a sentence, or a draft of one, in words that a phonemizer reads correctly."""
+class ScriptLine:
+    """A ScriptLine is one utterance: a sentence or its draft, in words that espeak reads well."""
 
     pause: Pause
     """The pause before it."""
@@ -43,16 +43,16 @@ class ScriptWriter:
         self._length_said = 0
         self._draft_lengths = list(_DRAFT_LENGTHS)
 
-    def feed(self, text: str) -> list[Utterance]:
+    def feed(self, text: str) -> list[ScriptLine]:
         """Takes more text, and returns the utterances that are now complete."""
         return self._utterances(self._markdown.feed(text))
 
-    def finish(self) -> list[Utterance]:
+    def finish(self) -> list[ScriptLine]:
         """Returns the remaining utterances, once the text has ended."""
         return self._utterances(self._markdown.finish())
 
-    def _utterances(self, pieces: list[str | Pause]) -> list[Utterance]:
-        utterances: list[Utterance] = []
+    def _utterances(self, pieces: list[str | Pause]) -> list[ScriptLine]:
+        utterances: list[ScriptLine] = []
         for piece in pieces:
             if isinstance(piece, str):
                 sentences = self._splitter.feed(_normalized(piece))
@@ -66,22 +66,22 @@ class ScriptWriter:
                 self._pause = piece
         return utterances
 
-    def _utterance(self, sentence: str) -> Utterance:
-        utterance = Utterance(self._pause, self._verbalize(sentence))
+    def _utterance(self, sentence: str) -> ScriptLine:
+        utterance = ScriptLine(self._pause, self._verbalize(sentence))
         is_unfinished = sentence[-1].isalnum() or sentence[-1] in ",;:"
         self._pause = Pause.CLAUSE if is_unfinished else Pause.SENTENCE
         self._length_said += len(sentence)
         self._draft_lengths = list(_DRAFT_LENGTHS) if self._length_said < _OPENING_LENGTH else []
         return utterance
 
-    def _drafts(self) -> list[Utterance]:
+    def _drafts(self) -> list[ScriptLine]:
         pending = self._splitter.pending
         drafts = []
         while self._draft_lengths and (end := pending.find(" ", self._draft_lengths[0])) > 0:
             del self._draft_lengths[0]
             text = pending[:end].rstrip()
             previous_text = self._verbalize(text.rpartition(" ")[0])
-            drafts.append(Utterance(self._pause, self._verbalize(text), True, previous_text))
+            drafts.append(ScriptLine(self._pause, self._verbalize(text), True, previous_text))
         return drafts
 
     def _verbalize(self, text: str) -> str:

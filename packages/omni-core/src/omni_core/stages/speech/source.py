@@ -62,10 +62,13 @@ def _read(source: Any) -> bytes:
                 source = stack.enter_context(Path(source).expanduser().open("rb"))
             elif not is_pipe(source):
                 stack.callback(source.seek, source.tell())
-            data = source.read(MAX_TEXT_BYTES + 1)
+            data = bytearray()
+            # An unbuffered pipe gives only what it has so far.
+            while len(data) <= MAX_TEXT_BYTES and (piece := source.read(MAX_TEXT_BYTES + 1)):
+                data += piece.encode(errors="replace") if isinstance(piece, str) else piece
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(
             f"Could not read the input ({summarize(error)}). Give a UTF-8 text file, or give the "
             "text itself as the prompt."
         ) from error
-    return data.encode(errors="replace") if isinstance(data, str) else bytes(data)
+    return bytes(data)

@@ -34,11 +34,13 @@ _MONEY = re.compile(
     rf"|(?<![\d.,])(?P<leading_amount>{_NUMBER}) ?(?P<after>{_SYMBOL})(?!\d)"
 )
 _UNITS = {
+    "µm": "micrometer",
     "mm": "millimeter",
     "cm": "centimeter",
     "m": "meter",
     "km": "kilometer",
     "m²": "square-meter",
+    "\u33a1": "square-meter",
     "km²": "square-kilometer",
     "m³": "cubic-meter",
     "ft": "foot",
@@ -63,7 +65,9 @@ _UNITS = {
     "km/h": "kilometer-per-hour",
     "m/s": "meter-per-second",
     "°C": "celsius",
+    "\u2103": "celsius",
     "°F": "fahrenheit",
+    "\u2109": "fahrenheit",
     "kB": "kilobyte",
     "KB": "kilobyte",
     "MB": "megabyte",
