@@ -65,6 +65,8 @@ void check_tables(const PagedAttention& call, Index sequences, Index blocks) {
   }
 }
 
+// `Item` is the type of the caches: float, or the bits of float16.
+template <class Item>
 void attend_paged(const std::string& isa, int threads, Tape* tape,
                   const py::capsule& output_capsule, const py::capsule& query,
                   const Optional& key, const Optional& value, const py::capsule& key_capsule,
@@ -76,12 +78,15 @@ void attend_paged(const std::string& isa, int threads, Tape* tape,
   PagedAttention call{};
   call.output = output.data(), call.scale = scale, call.window = window;
   call.tokens = output.size(1), call.heads = output.size(2), call.dim = output.size(3);
-  const Array<float> keys("key_cache", key_capsule, {kAny, kAny, call.dim, kBlockTokens});
+  const Array<Item> keys("key_cache", key_capsule, {kAny, kAny, call.dim, kBlockTokens});
   call.key_heads = keys.size(1);
-  const Array<float> values("value_cache", value_capsule,
-                            {keys.size(0), call.key_heads, kBlockTokens, call.dim});
-  for (const Array<float>* array : {&output, &keys, &values})
+  const Array<Item> values("value_cache", value_capsule,
+                           {keys.size(0), call.key_heads, kBlockTokens, call.dim});
+  output.check(output.dense({0, 1, 2, 3}), "must be dense");
+  for (const Array<Item>* array : {&keys, &values})
     array->check(array->dense({0, 1, 2, 3}), "must be dense");
+  call.is_cache_float16 = sizeof(Item) == 2;
+  require(!key || !call.is_cache_float16, "a cache of float16 is only read");
   call.key_cache = keys.apart_from(output).data();
   call.value_cache = values.apart_from(output).apart_from(keys).data();
   require(call.heads % call.key_heads == 0, "key heads must divide query heads");
@@ -114,7 +119,8 @@ void bind_recordable(py::module_& module) {
       .def(py::init<>())
       .def("replay", &Tape::replay, py::call_guard<py::gil_scoped_release>());
   module.def("rms_norm", &rms_norm).def("swiglu", &swiglu);
-  module.def("rope", &rope).def("attend_paged", &attend_paged);
+  module.def("rope", &rope).def("attend_paged", &attend_paged<float>);
+  module.def("attend_paged_float16", &attend_paged<std::int16_t>);
 }
 
 }  // namespace omni

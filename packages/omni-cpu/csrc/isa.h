@@ -25,6 +25,7 @@ namespace omni::OMNI_ISA {
 namespace {
 // In dependency order.
 #include "simd.h"
+#include "float16.h"
 #include "matmul.h"
 #include "attention.h"
 #include "block_sparse.h"

@@ -163,8 +163,9 @@ constexpr Index kBlockTokens = 16;
 
 struct PagedAttention {
   Sequence query, key, value;  // a batch of one. A call that only reads has no key or value.
-  float* key_cache;            // [blocks, key_heads, dim, kBlockTokens]
-  float* value_cache;          // [blocks, key_heads, kBlockTokens, dim]
+  void* key_cache;             // [blocks, key_heads, dim, kBlockTokens]
+  void* value_cache;           // [blocks, key_heads, kBlockTokens, dim]
+  bool is_cache_float16;       // Only a call that writes nothing may have such caches.
   float* output;
   const std::int32_t *blocks, *sequences, *positions;
   Index tokens, heads, key_heads, dim, table_width;

@@ -19,33 +19,7 @@ OMNI_INLINE Vec half_step(const std::uint16_t* weight, int half) {
   return (Vec)(half ? pairs & 0xffff0000u : pairs << 16);
 }
 OMNI_INLINE Vec half_step(const float* weight, int half) { return load(weight + half * kLanes); }
-
-struct Float16 {
-  std::uint16_t bits;
-};
-
-OMNI_INLINE float widen(Float16 weight) {
-  const std::uint32_t magnitude = weight.bits & 0x7fff;
-  const std::uint32_t rebias = magnitude >= 0x7c00 ? 224 : 112;  // Infinity and NaN stay so.
-  const std::uint32_t bits = (magnitude << 13) + (rebias << 23);
-  float value;
-  __builtin_memcpy(&value, &bits, sizeof value);
-  if (magnitude < 0x400) value = magnitude * 0x1p-24f;  // It is subnormal.
-  return weight.bits & 0x8000 ? -value : value;
-}
-
-OMNI_INLINE Vec half_step(const Float16* weight, int half) {
-  weight += half * kLanes;
-#if OMNI_LANES == 16
-  return (Vec)_mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256((const __m256i*)weight));
-#elif OMNI_LANES == 8
-  return (Vec)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)weight));
-#elif defined(__aarch64__)
-  return (Vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&weight->bits)));
-#else
-  return Vec{widen(weight[0]), widen(weight[1]), widen(weight[2]), widen(weight[3])};
-#endif
-}
+OMNI_INLINE Vec half_step(const Float16* weight, int half) { return load(weight + half * kLanes); }
 
 OMNI_INLINE float widen(float weight) { return weight; }
 OMNI_INLINE float widen(std::uint16_t weight) {

@@ -50,9 +50,10 @@ void cache_token(const PagedAttention& call, Index token, Index key_head) {
   const Index position = call.positions[token], slot = position % kBlockTokens;
   const Index offset = block_offset(call, token, key_head, position);
   const float* key = call.key.token(0, token, key_head);
-  for (Index d = 0; d < call.dim; ++d) call.key_cache[offset + d * kBlockTokens + slot] = key[d];
+  float* keys = static_cast<float*>(call.key_cache) + offset;
+  for (Index d = 0; d < call.dim; ++d) keys[d * kBlockTokens + slot] = key[d];
   std::copy_n(call.value.token(0, token, key_head), call.dim,
-              call.value_cache + offset + slot * call.dim);
+              static_cast<float*>(call.value_cache) + offset + slot * call.dim);
 }
 
 // Turns scores, in powers of two, into weights. Returns their sum.
@@ -68,11 +69,14 @@ OMNI_INLINE float exponentiate(float* scores, Index count) {
   return sum(total);
 }
 
-// The attention of one span's queries, for one key head.
+// The attention of one span's queries, for one key head. The caches hold `Item`.
+template <class Item>
 class SpanAttention {
  public:
   SpanAttention(const PagedAttention& call, const QuerySpan& span, Index key_head)
-      : call_(call), span_(span), key_head_(key_head) {
+      : call_(call), span_(span), key_head_(key_head),
+        keys_(static_cast<const Item*>(call.key_cache)),
+        values_(static_cast<const Item*>(call.value_cache)) {
     const Index group = call.heads / call.key_heads;
     token_ = span.first / group;
     for (Index q = 0, token = token_, member = span.first % group; q < span.count; ++q) {
@@ -124,12 +128,12 @@ class SpanAttention {
   OMNI_NOINLINE void score_keys(Index q, Index at) const {
     if constexpr (Rows > 1)
       if (span_.count - q < Rows) return score_keys<Rows - 1>(q, at);
-    const float *keys[kPanelVectors], *values[kPanelVectors], *next_keys[kPanelVectors];
+    const Item *keys[kPanelVectors], *values[kPanelVectors], *next_keys[kPanelVectors];
     OMNI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       const Index position = at + v * kLanes, offset = offset_of(position);
-      keys[v] = call_.key_cache + offset + position % kBlockTokens;
-      values[v] = call_.value_cache + offset;
-      next_keys[v] = call_.key_cache + offset_of(position + kPanelKeys);
+      keys[v] = keys_ + offset + position % kBlockTokens;
+      values[v] = values_ + offset;
+      next_keys[v] = keys_ + offset_of(position + kPanelKeys);
     }
     Vec sums[Rows][kPanelVectors] = {};
     const auto add_dimension = [&](Index d) __attribute__((always_inline)) {
@@ -164,7 +168,7 @@ class SpanAttention {
     Index at = queries_[q].first;
     const float* weights = scores_ + q * stride + (at - origin_);
     while (at < stop) {
-      const float* values = call_.value_cache + offset_of(at) + at % kBlockTokens * dim + d;
+      const Item* values = values_ + offset_of(at) + at % kBlockTokens * dim + d;
       const Index end = std::min(round_up(at + 1, kBlockTokens), stop);
       for (; at < end; ++at, ++weights, values += dim) {
         Vec row[Vectors];
@@ -186,6 +190,7 @@ class SpanAttention {
   const PagedAttention& call_;
   const QuerySpan span_;
   const Index key_head_;
+  const Item *keys_, *values_;
   Query queries_[kMostQueries];
   Index token_;         // the first one
   Index origin_, stop_;  // the positions that have scores
@@ -197,13 +202,15 @@ void attend_paged(const PagedAttention& call, int threads) {
   const std::vector<QuerySpan> spans = query_spans(call);
   const Index count = spans.size(), group = call.heads / call.key_heads;
   const auto attend_span = [&](Index task) {
-    SpanAttention(call, spans[task % count], task / count).run();
+    const QuerySpan& span = spans[task % count];
+    if (call.is_cache_float16) SpanAttention<Float16>(call, span, task / count).run();
+    else SpanAttention<float>(call, span, task / count).run();
   };
   if (!call.key.data) return parallel_for(call.key_heads * count, threads, attend_span);
   if (call.tokens == 1 && count == 1)  // No task reads what another writes.
     return parallel_for(call.key_heads, threads, [&call, span = spans[0]](Index key_head) {
       cache_token(call, 0, key_head);
-      SpanAttention(call, span, key_head).run();
+      SpanAttention<float>(call, span, key_head).run();
     });
   // Both passes have the same tasks, so a thread mostly reads the keys that it wrote.
   parallel_for(call.key_heads * count, threads, [&](Index task) {

@@ -39,7 +39,7 @@ OMNI_INLINE void store(float* to, Vec value, Index count) {
   __builtin_expect(count >= kLanes, 1) ? store(to, value) : store_short(to, value, count);
 }
 
-OMNI_INLINE void prefetch(const float* address) { __builtin_prefetch(address, 0, 2); }
+OMNI_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 OMNI_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
 OMNI_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }

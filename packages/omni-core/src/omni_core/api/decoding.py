@@ -106,7 +106,8 @@ class PagedAttention:
 
     A "read_only" call is cross-attention to keys that are in the cache already. Its `key` and
     `value` have no tokens, each of its sequences has one query, and the rest of each last block
-    holds zeros. The kernel writes nothing.
+    holds zeros. The kernel writes nothing. With "float16_cache" too, the input is float32, and the
+    caches are float16, which is widened exactly as it is read.
     """
 
     operator: ClassVar[str] = "paged_attention"

@@ -2,6 +2,8 @@
 
 from itertools import compress
 
+import torch
+
 from omni_core.api import (
     BlockSparseAttention,
     Experts,
@@ -57,8 +59,13 @@ def fused_problem(call: Fused) -> Problem:
         case GroupNormSilu():
             others = [call.norm.weight, call.norm.bias]
         case PagedAttention():
-            others = [call.key, call.value, call.key_cache, call.value_cache]
+            others = [call.key, call.value]
             features = {name for name in ("window", "softcap", "read_only") if getattr(call, name)}
+            dtypes = x.dtype, call.key_cache.dtype, call.value_cache.dtype
+            if call.read_only and dtypes == (torch.float32, torch.float16, torch.float16):
+                features.add("float16_cache")
+            else:
+                others += [call.key_cache, call.value_cache]
         case Experts():
             others = [call.gate_and_up, call.down, call.weights, call.residual]
             shape += (call.down.shape[2], len(call.down), call.chosen.shape[1])

@@ -217,6 +217,7 @@ def _attend(
     call: PagedAttention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
     """Attends with a boolean or additive mask. Tensors are [batch, heads, sequence, dim]."""
+    key, value = key.to(query.dtype), value.to(query.dtype)
     key_heads = key.shape[1]
     if call.softcap is None:
         return functional.scaled_dot_product_attention(

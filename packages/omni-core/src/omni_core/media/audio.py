@@ -36,7 +36,7 @@ def first_rate(source: object) -> int | None:
 def stated_seconds(source: object) -> float:
     """Returns a sound's length without decoding it, or 0 for a pipe or a file that does not say."""
     if isinstance(source, Audio):
-        return source.waveform.shape[-1] / source.sample_rate
+        return float(source.waveform.shape[-1] / source.sample_rate)
     if isinstance(source, tuple):
         return float(max(np.shape(source[0])) / source[1])
     if is_pipe(source):

@@ -142,7 +142,11 @@ def _read_only(draw: Draw) -> _PagedCase:
     case = _case(draw, [PagedChunk(length - 1, 1), *twins, PagedChunk(length - 1, 1)])
     call = case.call
     call.key, call.value = call.key[:0], call.value[:0]
-    call.key_cache, call.value_cache = (x.nan_to_num(0) for x in (call.key_cache, call.value_cache))
+    is_narrow = draw.dtype == torch.float32 and draw.maybe("float16_cache")
+    call.key_cache, call.value_cache = (
+        cache.nan_to_num(0).to(torch.float16 if is_narrow else draw.dtype)
+        for cache in (call.key_cache, call.value_cache)
+    )
     draw.inputs += [call.key_cache, call.value_cache]
     return case
 
@@ -157,7 +161,7 @@ SCENARIOS = [
     *_scenarios("mixed", _mixed, 2),
     Scenario("described by token", _by_token),
     Scenario("shared blocks", _shared_blocks),
-    *_scenarios("read only", _read_only, 2),
+    *_scenarios("read only", _read_only, 3),
     Scenario("long decode", _long_decode, is_slow=True),
     Scenario("long and mixed", _long_mixed, is_slow=True),
     Scenario("replayed decode", _replayed_decode, is_slow=True),

@@ -60,7 +60,9 @@ def kernels(isa: str, proven: bool) -> list[Kernel]:
             name="cpu.paged_attention",
             operator="paged_attention",
             load=lambda: partial(attend_paged, isa),
-            limits=Limits(dtypes={torch.float32}, features={"window", "read_only"}),
+            limits=Limits(
+                dtypes={torch.float32}, features={"window", "read_only", "float16_cache"}
+            ),
             declines=_unsupported_head_size,
             proven=proven,
         ),
@@ -123,15 +125,17 @@ def _matrix(weight: Tensor | QuantizedWeight) -> "_native.Matrix":
 
 def attend_paged(isa: str, call: PagedAttention) -> Tensor:
     """Writes each token's key and value to the KV cache, and attends to its sequence."""
+    function, caches = _native.attend_paged, [call.key_cache, call.value_cache]
+    if call.key_cache.dtype is torch.float16:
+        function, caches = _native.attend_paged_float16, [x.view(torch.int16) for x in caches]
     return launch(
-        _native.attend_paged,
+        function,
         isa,
         call.input.shape,
         dense_rows(call.input),
         None if call.read_only else dense_rows(call.key),
         None if call.read_only else dense_rows(call.value),
-        call.key_cache,
-        call.value_cache,
+        *caches,
         call.blocks,
         call.sequences,
         call.positions,

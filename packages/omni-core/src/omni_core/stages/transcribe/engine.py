@@ -19,11 +19,11 @@ from omni_core.options.transcribe import MAX_BEAM_SIZE
 from omni_core.plugin.errors import summarize
 from omni_core.stages.transcribe.languages import MAX_PASSAGES
 from omni_core.stages.transcribe.model import WhisperModel
-from omni_core.stages.transcribe.search import Candidate
+from omni_core.stages.transcribe.search import TokenCandidate
 from omni_core.stages.transcribe.vocabulary import Vocabulary
 from omni_core.stages.transcribe.window_decoding import (
     Outcome,
-    Recording,
+    RecordingState,
     Split,
     WindowDecoding,
     nan_error,
@@ -44,7 +44,7 @@ def beam_count(max_windows: int) -> int:
 class WindowTask:
     """A WindowTask asks for one window to be transcribed. Cancel its `outcome` to drop it."""
 
-    recording: Recording
+    recording: RecordingState
     window: Window
     split: Split | None = None
     """What made it, if it is a part of a window that has been tried whole."""
@@ -254,7 +254,7 @@ class WhisperEngine:
 
     def _candidates(
         self, logits: Tensor, owners: Sequence[WindowDecoding]
-    ) -> list[list[Candidate]]:
+    ) -> list[list[TokenCandidate]]:
         """Returns each row's likeliest tokens, or one that is drawn at its owner's temperature."""
         logits = logits + self._suppression
         for row, owner in enumerate(owners):
@@ -267,7 +267,8 @@ class WhisperEngine:
         else:
             values, tokens = log_probabilities.topk(count)
         candidates = [
-            list(map(Candidate, *row)) for row in zip(tokens.tolist(), values.tolist(), strict=True)
+            list(map(TokenCandidate, *row))
+            for row in zip(tokens.tolist(), values.tolist(), strict=True)
         ]
         for row, owner in enumerate(owners):
             if owner.temperature:
@@ -275,11 +276,11 @@ class WhisperEngine:
         return candidates
 
 
-def _draw(log_probabilities: Tensor, owner: WindowDecoding) -> Candidate:
+def _draw(log_probabilities: Tensor, owner: WindowDecoding) -> TokenCandidate:
     """Samples by adding Gumbel noise, since dividing by a tiny temperature would overflow."""
     noise = torch.empty_like(log_probabilities).exponential_(generator=owner.generator)
     token = int((log_probabilities - owner.temperature * noise.clamp_min(1e-30).log()).argmax())
-    return Candidate(token, float(log_probabilities[token]))
+    return TokenCandidate(token, float(log_probabilities[token]))
 
 
 def _finish(task: WindowTask, outcome: Outcome) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omni_core.api import Problem
 from omni_core.checkpoints.whisper import load_whisper
 from omni_core.config.settings import Settings
 from omni_core.integrations.decoding.fused_decoder import reads_narrow_weights
@@ -44,8 +45,23 @@ def load_model(name: str, settings: Settings, selector: Selector) -> tuple[Whisp
     model.to(platform.device())
     repack_layers(model, platform)
     whisper = WhisperModel(model, selector, dtype, settings.attention)
+    if settings.quantization and dtype is torch.float32 and _reads_float16_cache(selector, whisper):
+        whisper.audio_cache_dtype = torch.float16
     trim()
     return whisper, processor
+
+
+def _reads_float16_cache(selector: Selector, whisper: WhisperModel) -> bool:
+    """Returns whether a kernel attends from float32 to an audio cache in float16.
+
+    A batch reads more of that cache than of the weights. Beside quantized weights, its rounding
+    is slight.
+    """
+    layer = whisper.layers[0]
+    features = frozenset({"read_only", "float16_cache"})
+    shape = (1, layer.heads, layer.head_dim)
+    problem = Problem("paged_attention", whisper.device.type, torch.float32, features, shape)
+    return not selector.choose(problem, None).is_reference
 
 
 def _quantize_head(model: Any, dtype: torch.dtype) -> None:

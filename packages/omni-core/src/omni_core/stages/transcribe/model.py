@@ -17,6 +17,7 @@ from omni_core.integrations.decoding.steps import DecoderStep, SequenceChunk
 from omni_core.kernels.attention import AttentionRequest
 from omni_core.kernels.fused import Fused, fused_problem
 from omni_core.kernels.selection import Selector
+from omni_core.weights.memory.heap import short_lived_like
 
 _KERNEL_WIDTH = 3  # Of both of the encoder's convolutions.
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
@@ -84,6 +85,7 @@ class WhisperModel(Decoder):
         self.alignment_heads = _alignment_heads(model)
         """The layer and head of each cross-attention that follows the speech, in rising order."""
         self._alignment_layers = sorted({layer for layer, _ in self.alignment_heads})
+        self.audio_cache_dtype = dtype
         self._audio_caches: list[tuple[Tensor, Tensor]] = []
         super().__init__(model, selector, dtype, replays=True)
 
@@ -102,13 +104,15 @@ class WhisperModel(Decoder):
 
     def allocate_audio(self, slots: int) -> None:
         """Makes the cache for so many windows. On a CPU, a slot takes memory only once used."""
-        make = torch.empty if self.device.type == "cpu" else torch.zeros
         layer = self.layers[0]
         shapes = self.layout.shapes(slots * self._slot_blocks, layer.heads, layer.head_dim)
-        self._audio_caches = []
-        for _ in self.layers:
-            keys, values = (make(shape, dtype=self.dtype, device=self.device) for shape in shapes)
-            self._audio_caches.append((keys, values))
+
+        def blank(shape: torch.Size) -> Tensor:
+            if self.device.type == "cpu":  # Huge pages are quicker to fill and to read.
+                return short_lived_like(torch.empty(shape, device="meta"), self.audio_cache_dtype)
+            return torch.zeros(shape, dtype=self.audio_cache_dtype, device=self.device)
+
+        self._audio_caches = [(blank(shapes[0]), blank(shapes[1])) for _ in self.layers]
 
     def release(self) -> None:
         super().release()

@@ -9,8 +9,8 @@ from torch import Tensor
 from omni_core.integrations.decoding.steps import SequenceChunk
 
 
-class Candidate(NamedTuple):
-    """A Candidate is a token that may come next."""
+class TokenCandidate(NamedTuple):
+    """A TokenCandidate is a token that may come next."""
 
     token: int
     log_probability: float
@@ -77,7 +77,7 @@ class Search:
         ]
 
     def advance(
-        self, candidates: Sequence[Sequence[Candidate]], queries: Sequence[Tensor]
+        self, candidates: Sequence[Sequence[TokenCandidate]], queries: Sequence[Tensor]
     ) -> list[tuple[int, int]]:
         """Takes each beam's results of a step. Returns the blocks to copy before the next one."""
         ranked = [

@@ -33,7 +33,7 @@ from omni_core.stages.transcribe.loading import load_model
 from omni_core.stages.transcribe.memory import estimate_whisper
 from omni_core.stages.transcribe.vocabulary import Vocabulary
 from omni_core.stages.transcribe.voice_detector import VoiceDetector, has_sound
-from omni_core.stages.transcribe.window_decoding import Recording, Split, WindowTranscript
+from omni_core.stages.transcribe.window_decoding import RecordingState, Split, WindowTranscript
 from omni_core.stages.transcribe.windows import Window, cut_windows
 from omni_core.stages.transcribe.writer import TranscriptWriter
 
@@ -123,7 +123,7 @@ class TranscribeStage(Stage):
         self._engine = None
         self.components = {}
 
-    def _recording(self, request: Request, options: TranscribeOptions) -> Recording:
+    def _recording(self, request: Request, options: TranscribeOptions) -> RecordingState:
         """Checks a request, and returns how its windows are to be decoded."""
         if request.upstream is None and request.input is None:
             raise InputError("There is no sound to transcribe. Give it with --input FILE.")
@@ -133,7 +133,7 @@ class TranscribeStage(Stage):
         if temperature and options.beam_size > 1:
             raise InputError("A beam search has no temperature. Leave out one or the other.")
         language = self._language if options.language is None else options.language
-        return Recording(
+        return RecordingState(
             conditions=self._vocabulary.conditions(language, options.task, request.prompt),
             beam_size=options.beam_size,
             temperature=temperature,
@@ -143,7 +143,7 @@ class TranscribeStage(Stage):
         )
 
     def _transcribe(
-        self, recording: Recording, windows: Iterator[Window], emit: Callable[[Chunk], None]
+        self, recording: RecordingState, windows: Iterator[Window], emit: Callable[[Chunk], None]
     ) -> Generator[tuple[Window, WindowTranscript], None, None]:
         """Yields each window's transcript in order, while the later windows share its batch."""
         engine = self._engine

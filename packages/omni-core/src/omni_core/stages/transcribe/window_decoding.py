@@ -27,8 +27,8 @@ _SHORTEST_HALVED = 125  # In frames, which is 4 s.
 
 
 @dataclass
-class Recording:
-    """A Recording holds what the windows of one request have in common."""
+class RecordingState:
+    """A RecordingState holds what the windows of one request have in common."""
 
     conditions: Conditions
     beam_size: int
@@ -71,7 +71,7 @@ class WindowDecoding:
         self,
         model: WhisperModel,
         vocabulary: Vocabulary,
-        recording: Recording,
+        recording: RecordingState,
         window: Window,
         slot: int,
         blocks: Sequence[int],
