@@ -77,7 +77,7 @@ def test_every_rank_reports_the_calls_that_a_lone_process_makes(checkpoint):
 def test_whispers_kernel_calls_are_counted():
     with Omni(WHISPER, language="en") as omni:
         noise = np.random.default_rng(0).normal(0, 0.1, (1, 16000)).astype(np.float32)
-        omni.generate(input=Audio(sample=0, waveform=noise, sample_rate=16000))
+        omni.generate(input=Audio(sample=0, waveform=noise, sample_rate=16000), vad=False)
         assert kernel_calls(omni)["cpu.attention"] > 0
         assert "model: platform cpu" in explain(omni)
 

@@ -162,9 +162,9 @@ def test_a_transcriber_keeps_its_weights_on_the_host(simulated, tmp_path):
     save_whisper(tmp_path)
     before = simulated.used
     with Omni(tmp_path, dtype="float32") as omni:
-        expected = omni.generate(input=sound)[0].text
+        expected = omni.generate(input=sound, vad=False)[0].text
         assert cycle(omni, simulated, before, 1) > 0
-        assert omni.generate(input=sound)[0].text == expected
+        assert omni.generate(input=sound, vad=False)[0].text == expected
 
 
 def test_a_speaking_model_sleeps_with_all_its_stages(simulated, tmp_path):

@@ -201,7 +201,7 @@ class DeviceModelChecks:
 
         def transcribe(platform, dtype):
             with Omni(tmp_path, platform=platform, dtype=dtype) as omni:
-                return omni.generate(input=sound)[0].text, kernel_calls(omni)
+                return omni.generate(input=sound, vad=False)[0].text, kernel_calls(omni)
 
         expected, _ = transcribe("reference", "float32")
         assert len(expected) > 3

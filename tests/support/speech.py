@@ -48,10 +48,14 @@ def listener():
     return build(TranscribeStage, WHISPER)
 
 
-def outputs(stage, seed=0, **request):
+def chunks_of(stage, kind, seed=0, **request):
     chunks = []
     stage.run(Request(seed=seed, **request), chunks.append)
-    return [chunk for chunk in chunks if isinstance(chunk, stage.makes)]
+    return [chunk for chunk in chunks if isinstance(chunk, kind)]
+
+
+def outputs(stage, seed=0, **request):
+    return chunks_of(stage, stage.makes, seed, **request)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Transcripts of files with gaps and damage, fine-tuned generation configs, and cut windows."""
 
+import difflib
 import json
 from pathlib import Path
 
@@ -8,12 +9,12 @@ import soxr
 from huggingface_hub import snapshot_download
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperProcessor
 
-from omni_core.api import InputError, Notice, Request, Segment, Text
+from omni_core.api import InputError, Notice, Segment, Text
 from omni_core.media.audio_writer import encode_audio, write_audio
 from omni_core.stages.transcribe.stage import TranscribeStage
 from support.ffmpeg import ffmpeg
 from support.server import serving
-from support.speech import WHISPER, build, listener, outputs, spoken, words
+from support.speech import WHISPER, build, chunks_of, listener, outputs, spoken, words
 
 QUESTION = "What is the capital of France?"
 STORY = (
@@ -35,12 +36,6 @@ def damaged(folder):
     data = ffmpeg("-i story.wav -c:a aac -cluster_time_limit 200 -f matroska -", folder)
     quarter = len(data) // 4
     return data[: 3 * quarter // 2] + bytes(quarter) + data[5 * quarter // 2 :]
-
-
-def chunks_of(stage, kind, **request):
-    chunks = []
-    stage.run(Request(seed=0, **request), chunks.append)
-    return [chunk for chunk in chunks if isinstance(chunk, kind)]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +79,7 @@ def fine_tuned(source, folder, **changes):
 )
 def test_cues_follow_the_timestamps(inputs, starts, folder):
     ffmpeg(f"{inputs.format(n=spoken(QUESTION).waveform.size)} -c:a pcm_s16le timed.mkv", folder)
-    cues = chunks_of(listener(), Segment, input=folder / "timed.mkv", options={"timestamps": True})
+    cues = chunks_of(listener(), Segment, input=folder / "timed.mkv")
     assert [cue.start for cue in cues] == pytest.approx(starts, abs=0.25)
     assert [words(cue.text) for cue in cues] == [words(QUESTION)] * len(starts)
 
@@ -92,7 +87,7 @@ def test_cues_follow_the_timestamps(inputs, starts, folder):
 def test_a_damaged_recording_is_refused_unless_what_remains_is_asked_for(damaged):
     with pytest.raises(InputError, match=r"from [34]\.\d s to [67]\.\d s.*skip_damaged=true"):
         outputs(listener(), input=damaged)
-    notice, text = chunks_of(
+    text, notice, _ = chunks_of(
         listener(), Notice | Text, input=damaged, options={"skip_damaged": True}
     )
     assert notice.code == "damaged_audio"
@@ -103,22 +98,32 @@ def test_a_list_of_end_tokens_stops_it(tmp_path):
     source = Path(snapshot_download(WHISPER, allow_patterns=["*.json", "model.safetensors"]))
     model = fine_tuned(source, tmp_path / "model", eos_token_id=[50257])
     stage = build(TranscribeStage, model, language="en")
-    for options in ({}, {"timestamps": True}):
-        [text] = outputs(stage, input=spoken(QUESTION), options=options)
-        assert (text.text, text.finish_reason) == (QUESTION, "stop")
-        assert len(text.tokens) < 10
+    text, end = outputs(stage, input=spoken(QUESTION))
+    assert (text.text, end.finish_reason) == (QUESTION, "stop")
+    assert len(text.tokens) < 10
 
 
-def test_a_model_that_takes_no_language_writes_timestamps(cramped_whisper, tmp_path):
-    """An English-only model has no token between the start token and its first timestamp."""
-    model = fine_tuned(cramped_whisper, tmp_path / "model", lang_to_id=None)
-    stage, fed = build(TranscribeStage, model), []
-    decoder = stage._whisper.model.model.decoder
-    decoder.register_forward_pre_hook(lambda _, arguments: fed.append(arguments[0][0].tolist()))
-    outputs(stage, input=spoken(QUESTION), options={"timestamps": True})
-    [start], [first] = fed[:2]
-    assert start == 50258
-    assert first > stage._whisper.model.generation_config.no_timestamps_token_id
+def prefixes_of(stage, **request):
+    """The tokens from which each search of a request starts."""
+    model, fed = stage._engine.model, []
+    decode = type(model).decode
+
+    def record(pieces, audio, replay=True):
+        fed.extend(list(piece.tokens) for piece in pieces if len(piece.tokens) > 1)
+        return decode(model, pieces, audio, replay)
+
+    model.decode = record
+    outputs(stage, **request)
+    return fed
+
+
+def test_a_model_may_take_no_language_and_name_heads_that_it_lacks(cramped_whisper, tmp_path):
+    changes = {"lang_to_id": None, "alignment_heads": [[7, 0]]}
+    stage = build(TranscribeStage, fine_tuned(cramped_whisper, tmp_path / "model", **changes))
+    assert prefixes_of(stage, input=spoken(QUESTION))[0] == [50258, 50363]
+    [segment] = chunks_of(stage, Segment, input=spoken("Good morning."))
+    assert segment.language == "english"
+    assert segment.start < segment.words[1].start < segment.end
 
 
 @pytest.mark.parametrize(
@@ -138,29 +143,21 @@ def test_the_generation_config_chooses_the_language_and_the_task(
     extract = WhisperFeatureExtractor.from_pretrained(model)
     features = extract(samples, sampling_rate=16000, return_tensors="pt")
     made = stock.generate(features.input_features, max_new_tokens=1, return_dict_in_generate=True)
-    stage, fed = build(TranscribeStage, model), []
-
-    def record(_, arguments):
-        fed.extend(arguments[0][0].tolist())
-        if len(fed) >= 4:
-            raise KeyboardInterrupt
-
-    stage._whisper.model.model.decoder.register_forward_pre_hook(record)
+    stage = build(TranscribeStage, model)
     for options, expected in (
         ({}, made.sequences[0, :4].tolist()),
         ({"language": "auto", "task": "transcribe"}, [50258, 50259, 50359, 50363]),
     ):
-        fed.clear()
-        with pytest.raises(KeyboardInterrupt):
-            outputs(stage, input=(samples, 16000), options=options)
-        assert fed == expected
+        assert prefixes_of(stage, input=(samples, 16000), options=options)[0] == expected
 
 
-def test_a_window_that_is_cut_goes_on_from_its_last_timestamp(monkeypatch):
-    """It is heard again with timestamps, so this covers a request for timestamps too."""
-    monkeypatch.setattr(listener()._whisper.model.config, "max_target_positions", 30)
-    [text] = chunks_of(listener(), Notice | Text, input=spoken(STORY))
-    assert (words(text.text), text.finish_reason) == (words(STORY), "stop")
+def test_a_window_that_runs_out_of_tokens_is_transcribed_in_parts(monkeypatch):
+    monkeypatch.setattr(listener()._engine.model, "text_positions", 30)
+    *texts, end = chunks_of(listener(), Notice | Text, input=spoken(STORY))
+    assert len(texts) > 1
+    found = words("".join(text.text for text in texts))
+    assert difflib.SequenceMatcher(None, found, words(STORY)).ratio() > 0.95
+    assert end.finish_reason == "stop"
 
 
 def test_an_http_client_is_told_of_a_cut_and_of_damage(damaged, cramped_whisper):

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,6 +17,8 @@ _END_PROBABILITY = 0.35
 _SILENT_AMPLITUDE = 1e-4
 _USUAL_PEAK = 0.5
 _MAX_GAIN = 100
+_MAX_FURTHER_GAIN = 10
+_NEARBY_FRAMES = 32
 
 
 def has_sound(frames: Samples) -> NDArray[np.bool_]:
@@ -60,9 +63,17 @@ class VoiceDetector:
 
 
 def _amplified(frames: Samples) -> Samples:
-    """Brings a quiet recording up to a usual level, since the model would miss its speech."""
-    peak = max(float(np.abs(frames).max()), _USUAL_PEAK / _MAX_GAIN)
-    return frames * np.float32(max(_USUAL_PEAK / peak, 1))
+    """Brings a quiet recording up to a usual level, since the model would miss its speech.
+
+    A quiet stretch, such as a question from the audience, gets some more. Whisper hears none of it.
+    """
+    frames = frames - frames.mean()
+    peaks = np.abs(frames).max(axis=1)
+    loudest = max(float(peaks.max()), _USUAL_PEAK / _MAX_GAIN)
+    nearby = sliding_window_view(np.pad(peaks, _NEARBY_FRAMES), 2 * _NEARBY_FRAMES + 1).max(axis=1)
+    gains = _USUAL_PEAK / np.maximum(nearby, loudest / _MAX_FURTHER_GAIN)
+    amplified: Samples = frames * np.maximum(gains, 1)[:, None]
+    return amplified
 
 
 @cache
