@@ -38,6 +38,13 @@ _BEFORE_A_YEAR = re.compile(
 )
 _BEFORE_A_DECADE = "(?:[Tt]he|my|your|his|her|our|their|early|mid|late|and)[ -]"
 _COUNTED_THINGS = re.compile(r" (?!(?:was|has|his|its|this)\b)(?:[a-z]{2,}s|people|men|feet)\b")
+_RANGE_START = re.compile(r"(?<![\w.,:])(\d[\d.,]*) to $")
+_RANGE_END = re.compile(r" to (\d{3,}|\d[\d.,]+\d)\b")
+_SIDE_AFTER = re.compile(r" (?:by|x|\u00d7) \d{3}")
+_SIDE_BEFORE = re.compile(r"\d{3} (?:x|\u00d7) $")
+_BY_BEFORE = re.compile(r"\d{3} by $")
+_FIRST_LIKELY_DEADLINE = 1800
+"""From this number on, "500 by 2030" is taken for a deadline, and below it for a size."""
 
 _NUMBERED_THINGS = (
     "act|annex|appendix|article|book|bowl|canto|chapter|class|episode|figure|grade|level|part|"
@@ -55,7 +62,11 @@ _AFTER_TITLE = re.compile(rf"\b(?:{_TITLES}) (?:[A-Z]\w+ ){{1,2}}$")
 _AFTER_RULER = re.compile(rf"\b(?:{_RULERS}) $")
 _AFTER_FULL_NAME = re.compile(rf"\b(?:{_RULERS}) (?:[A-Z][\w.]* ){{1,2}}$")
 _AFTER_NAME = re.compile(r"(?!An? |The )\b[A-Z][a-z]+ $")
-_NEVER_AFTER_THE_PRONOUN = re.compile(r"$|[.,:;!?)]|['\u2019]s\b| (?:\u2014|(?:of|is|has|in)\b)")
+_AFTER_DIVISION = re.compile(r"\b(?=[A-Z])(?i:act|book|canto|chapter|part|scene|volume) $")
+_AFTER_CHAPTER = re.compile(r"\b(?:canto|chapter|psalm|sonnet) $", re.IGNORECASE)
+_AFTER_ARTICLE = re.compile(r"\b(?:the|an?|this|that|every|my) (?:[a-z]+ )??\w+ $", re.IGNORECASE)
+_NEVER_AFTER_THE_PRONOUN = re.compile(r"$|[.:;!?)]|['\u2019]s\b| (?:of [A-Z]|(?:is|has)\b)")
+_SELDOM_AFTER_THE_PRONOUN = re.compile(r",| (?:\u2014|(?:of|in)\b)")
 
 
 def say_money(sentence: str) -> str:
@@ -148,10 +159,23 @@ def _say_decade(match: re.Match[str]) -> str:
 
 
 def _say_year(match: re.Match[str]) -> str:
-    is_count = _COUNTED_THINGS.match(match.string, match.end())
-    if is_count and not _BEFORE_A_YEAR.search(match.string, 0, match.start()):
-        return match[0]
-    return _year(match[0])
+    before, after = match.string[: match.start()], match.string[match.end() :]
+    return _year(match[0]) if _is_year(before, int(match[0]), after) else match[0]
+
+
+def _is_year(before: str, number: int, after: str) -> bool:
+    """Returns whether a number is a year, rather than a count, a size or the end of their range."""
+    if _BEFORE_A_YEAR.search(before):
+        return True
+    if _SIDE_AFTER.match(after) or _SIDE_BEFORE.search(before):
+        return False
+    if _BY_BEFORE.search(before) and number < _FIRST_LIKELY_DEADLINE:
+        return False
+    range_end = _RANGE_END.match(after)
+    other_end = range_end or _RANGE_START.search(before)
+    if other_end and not re.fullmatch(_YEAR, other_end[1]):
+        return False
+    return not _COUNTED_THINGS.match(after, range_end.end() if range_end else 0)
 
 
 def _say_fraction(match: re.Match[str]) -> str:
@@ -175,14 +199,19 @@ def _say_roman(match: re.Match[str]) -> str:
     except InvalidRomanNumeralError:
         return numeral
     before, after = match.string[: match.start()], match.string[match.end() :]
+    if _AFTER_CHAPTER.search(before) and numeral != "I":
+        return _spell(value)
+    if re.search("[CDM]", numeral):  # Elsewhere these are letters or words: Part C, CD, MIX.
+        return numeral
     if not before and after.startswith((".", ")")) and numeral[0] in "IVX":
         return _spell(value)  # It numbers a heading or an item.
     may_be_initial = len(numeral) == 1 and re.match(r"\.? [A-Z]|\.\w|-", after)
-    if numeral == "L" or (may_be_initial and not before.endswith(("War ", "Chapter ", "Part "))):
+    is_division = _AFTER_DIVISION.search(before) or before.lower().endswith("world war ")
+    if numeral == "L" or (may_be_initial and not is_division):
         return numeral
     if numeral == "I" and not _is_numeral_one(before, after):
         return numeral
-    if _AFTER_THING.search(before):
+    if _AFTER_THING.search(before) or _AFTER_CHAPTER.search(before):
         return _spell(value)
     is_heir = numeral in ("II", "III", "IV") and _AFTER_FULL_NAME.search(before)
     if _AFTER_TITLE.search(before) or _AFTER_RULER.search(before) or is_heir:
@@ -200,18 +229,24 @@ def _say_lowercase_roman(match: re.Match[str]) -> str:
 
 def _is_numeral_one(before: str, after: str) -> bool:
     """Returns whether an "I" is a numeral, rather than the pronoun."""
-    if before.endswith("World War ") or _NEVER_AFTER_THE_PRONOUN.match(after):
+    if before.lower().endswith("world war ") or _NEVER_AFTER_THE_PRONOUN.match(after):
         return True
     if after.startswith(("'", "\u2019")):
         return False
-    # In "the chapter I read" and "the King I met", the pronoun follows a noun with an article.
-    is_named = re.search(rf"(?<![Tt]he )(?:Chapter|Part|Volume|(?:{_TITLES}) \w+) $", before)
-    return bool(is_named)
+    if re.search(rf"(?<![Tt]he )(?:{_TITLES}) \w+ $", before):
+        return True
+    if _AFTER_ARTICLE.search(before):  # As in "the chapter I read".
+        return False
+    if _SELDOM_AFTER_THE_PRONOUN.match(after):  # A name is too little: "Tell Peter I, too, agree".
+        return bool(_AFTER_THING.search(before))
+    return bool(_AFTER_DIVISION.search(before))
 
 
 _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"{_START}(?:1-)?(?:\(\d{{3}}\) |\d{{3}}-)\d{{3}}-\d{{4}}{_END}", _say_digits),
     (rf"{_START}(?:555-|\d{{3}}-(?!\d\d00|{_YEAR}))\d{{4}}{_END}", _say_digits),
+    (rf"{_START}\d{{5}}-\d{{4}}{_END}", _say_digits),  # A ZIP+4 code.
+    (rf"{_START}1-[89]\d\d-(?:\d+-?)?(?=[A-Z]{{2}})", lambda match: f"{_say_digits(match)}, "),
     (rf"{_START}(\d\d?)/(\d\d?)/({_YEAR}){_END}", _say_slashed_date),
     (
         rf"\b{_MONTH}\.? {_DAY}{_END}",
@@ -230,11 +265,11 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"{_START}(?:(?P<whole>\d+) )?(?P<count>[1-9])/(?P<parts>[2-8]|10|16){_END}", _say_fraction),
     (r"\bWW ?(?:II|2)\b", "World War two"),
     (r"\bWW ?(?:I|1)\b", "World War one"),
-    (r"(?<![\w-])[IVXL]+\b", _say_roman),
+    (r"(?<![\w-])[IVXLCDM]+\b", _say_roman),
     (r"(?<![\w.-])(?:ii|iii|iv|vii|viii)(?=[.)])", _say_lowercase_roman),
     (r"(?:(?<!\w)#|\bNo\. |\u2116 ?)(?=\d+\b)", "number "),
     (r"(?<![\w~])~ ?(?=\d)", "about "),
-    (r"(?<=\d) ?(?:\*\*|\^) ?(?=\d)", " to the power of "),
+    (r"(?<=\d) ?(?:\*\*|\^) ?(?=\d)|(?<=\w)\^(?=\w)", " to the power of "),
     (r"(?<=[\d)]) ?\* ?(?=[\d(])|(?<=\d) x (?=\d)|(?<=\b\w) \* (?=\w\b)", " times "),
     (r"(?<=\d) - (?=\d[\d.,]* ?=)", " minus "),
     (r" ?(?:<=|\u2264) ?", " less than or equal to "),

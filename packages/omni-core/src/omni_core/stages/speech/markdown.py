@@ -8,7 +8,14 @@ waits until no later text can change it, so the result does not depend on how th
 import re
 from enum import Enum
 
-from omni_core.stages.speech.inline_markdown import has_markup, is_unfinished, plain_text
+from omni_core.stages.speech.inline_markdown import (
+    ATTRIBUTES,
+    end_of_emphasis,
+    has_markup,
+    is_unfinished,
+    plain_text,
+    without_open_emphasis,
+)
 
 
 class Pause(Enum):
@@ -23,9 +30,9 @@ class Pause(Enum):
 
 
 _MAX_INLINE = 1000
-"""Emphasis or a link that is still open after this many characters is taken for text."""
+"""Markup that is still open after this many characters no longer holds its words back."""
 _MAX_PARSES = 16
-"""It is also taken for text after this many attempts to find its end, as each takes time."""
+"""Nor does it after this many attempts to find its end, as each takes time."""
 _MAX_HIDDEN = 20_000
 """Front matter, a comment or a script that is longer than this is taken for text."""
 
@@ -39,10 +46,15 @@ _LINE_START = re.compile(
 )
 # A line's kind is known once it has a letter that is not part of a marker or a label.
 _KIND_IS_KNOWN = re.compile(r"[^\[\n]*?[^\W\d_]|[^\]\n]*\][^:\n][^\n]*?[^\W\d_]")
-_NEEDS_WHOLE_LINE = re.compile(rf"{_QUOTE_MARKS}(?:[-*+][ \t]+)?(?:```|~~~|[#|]|\[[^\]]*\]:)")
-_FENCE = re.compile(r"(`{3,})[^`]*|(~{3,})[^~]*")
-_HEADING = re.compile(r"#{1,6}(?:\s+(.*?))?(?:\s#+|\s\{#[\w-]+\})?")
-_RULE = re.compile(r"([-*_=])(?:\s*\1){2,}")
+_ITEM_MARKS = r"(?:(?:[-*+\u2022>]|(?P<number>\d{1,3}[.)]))[ \t]+)*"
+_NEEDS_WHOLE_LINE = re.compile(
+    rf"{_QUOTE_MARKS}(?:{_ITEM_MARKS}(?:```|~~~)|(?:[-*+][ \t]+)?(?:[#|]|\[[^\]]*\]:|\[!\w+\]))"
+)
+# Fiction breaks scenes with tildes, so they open code only when a language follows them.
+_FENCE = re.compile(rf"{_ITEM_MARKS}(?P<fence>`{{3,}}(?=[^`]*$)|~{{3,}}(?= ?[a-z{{][^~]*$))")
+_HEADING = re.compile(rf"#{{1,6}}(?:\s+(.*?))?(?:\s#+|\s{ATTRIBUTES})?")
+_ALERT = re.compile(r"\[!(?P<kind>\w+)\][-+]?(?:\s+(?P<title>.*))?")
+_RULE = re.compile(r"([-*_=~])(?:\s*\1){2,}")
 _TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[-:|\s]+")
 _LINK_DEFINITION = re.compile(r"""\[[^\]^]+\]:\s*\S*(?:[/#]|\.\w)\S*(?:\s+["'(].*["')])?""")
 _FRONT_MATTER = re.compile(
@@ -67,6 +79,8 @@ class MarkdownReader:
         self._inline = ""
         """Words that wait for the markup that they open to be closed."""
         self._failed_parses = 0
+        self._open_emphasis: list[str] = []
+        """The marks of emphasis that was too long to wait for. Its end is still to be removed."""
         self._hides_blocks = True
         self._pieces: list[str | Pause] = []
         self._is_first_line = True
@@ -165,12 +179,17 @@ class MarkdownReader:
             self._in_table = False
             self._pause(Pause.PARAGRAPH)
             self._line_end = ""
-        elif fence := _FENCE.fullmatch(re.sub(r"^[-*+]\s+", "", content)):
-            self._fence = fence[1] or fence[2]
+        elif fence := _FENCE.match(content):
+            self._fence = fence["fence"]
+            if fence["number"]:
+                self._in_list = True
+                self._read_block(fence["number"], Pause.LINE)
             self._pause(Pause.PARAGRAPH)
         elif heading := _HEADING.fullmatch(content):
             self._in_list = self._in_table = False
             self._read_block(heading[1] or "", Pause.HEADING)
+        elif alert := _ALERT.fullmatch(content):
+            self._read_block(alert["title"] or alert["kind"].capitalize(), Pause.LINE)
         elif _RULE.fullmatch(content):  # It may also be a heading's underline.
             self._pause(Pause.HEADING)
         elif _TABLE_RULE.fullmatch(content):
@@ -190,6 +209,7 @@ class MarkdownReader:
 
     def _read_word(self, word: str) -> None:
         """Reads running text, and passes it on unless it is within markup that is still open."""
+        word = self._without_end_of_emphasis(word)
         self._is_mid_line = not word.endswith("\n")
         self._line_end = (self._line_end + word)[-3:]
         if self._line_end.endswith(("  \n", "\\\n")):  # Markdown's two ways to keep a line break.
@@ -199,11 +219,24 @@ class MarkdownReader:
         self._inline += word.replace("\n", " ")
         if has_markup(word):
             self._failed_parses = self._failed_parses + 1 if is_unfinished(self._inline) else 0
-        if self._failed_parses in (0, _MAX_PARSES) or len(self._inline) > _MAX_INLINE:
+        if not self._failed_parses:
             self._flush()
+        elif self._failed_parses == _MAX_PARSES or len(self._inline) > _MAX_INLINE:
+            self._inline, marks = without_open_emphasis(self._inline)
+            self._open_emphasis = list(dict.fromkeys(marks + self._open_emphasis))
+            self._flush()
+
+    def _without_end_of_emphasis(self, word: str) -> str:
+        for mark in list(self._open_emphasis):
+            word, is_closed = end_of_emphasis(mark).subn("", word, count=1)
+            if is_closed:
+                self._open_emphasis.remove(mark)
+        return word
 
     def _pause(self, pause: Pause) -> None:
         self._flush()
+        if pause is not Pause.LINE:
+            self._open_emphasis = []
         self._pieces.append(pause)
 
     def _flush(self) -> None:

@@ -88,6 +88,11 @@ _MEASURE = re.compile(
 )
 _ISO_DATE = re.compile(r"(?<![\w/-])(\d{4})-(\d\d)-(\d\d)(?![\w/-])")
 _ROMAN = re.compile(r"\b(?=[IVX]{2})X{0,3}(?:I[XV]|V?I{0,3})(?<=[IVX])(?=e?\b)")
+# As in Pandoc, a formula's dollar signs touch it, and no digit follows the last: "$5 and $10".
+_FORMULA = re.compile(
+    r"(?<![\w$])(?P<signs>\$\$?)(?!\d[^$]* [^\W\d]{2,} )"  # An amount, then words, is money.
+    r"(?P<formula>[^\s$][^$]*)(?<![\s(])(?P=signs)(?![\w$]|\.\d)"
+)
 _ELLIPSIS = re.compile(r" ?(?:\.{3,}|\u2026) ?(?=\w)")
 _SPACED_DASH = re.compile(r"(?<=\D) (?:--?|\u2013) (?=\D)|(?<=[^\W\d])--(?=[^\W\d])")
 
@@ -97,6 +102,7 @@ def verbalize(sentence: str, language: str) -> str:
     # espeak would join the words around an ellipsis, and hurry past these dashes and bars.
     sentence = _ELLIPSIS.sub(", ", sentence).removeprefix(", ").replace(" | ", ", ")
     sentence = _SPACED_DASH.sub(" \u2014 ", sentence)
+    sentence = _FORMULA.sub(r"\g<formula>", sentence)
     locale = _locale(language)
     if locale is None:
         return sentence
