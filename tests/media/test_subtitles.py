@@ -132,10 +132,11 @@ def test_a_pause_is_a_place_to_break():
 
 
 def test_a_cue_stays_until_it_can_be_read_unless_the_next_is_due():
-    (alone,) = cues_of([said("Yes.", 8)])
+    alone, last = cues_of([said("Yes.", 8), said("No.", 20)])
+    assert last.end == 20_250  # With its word, so that it cannot outlast the recording.
     assert (alone.start, alone.end) == (8000, 9000)
     hurried = Word(start=0, end=1, text=" Sixty characters are rather a lot", probability=1)
-    assert cues_of([segment_of([hurried])])[0].end == pytest.approx(33 / 17 * 1000, abs=1)
+    assert cues_of([segment_of([hurried]), said("No.", 20)])[0].end == round(33 / 17 * 1000)
     sentence = "This sentence is long enough to need both of its lines."
     first, second = cues_of([said(sentence), said(sentence, 3.6)])
     assert (first.end, second.start) == (3520, 3600)
@@ -144,7 +145,7 @@ def test_a_cue_stays_until_it_can_be_read_unless_the_next_is_due():
 def test_punctuation_makes_no_cue_and_does_not_stretch_one():
     late_stop = Word(start=20, end=21, text=".", probability=1)
     (cue,) = cues_of([segment_of([*said("Hello").words, late_stop]), said(". ...", 30)])
-    assert cue == (0, 1000, ("Hello.",))
+    assert cue == (0, 375, ("Hello.",))
     assert lines_of(said("\u266a")) == ["\u266a"]
 
 

@@ -88,6 +88,8 @@ def cues_of(segments: Iterable[Segment]) -> list[Cue]:
 
 def _end_of_showing(start: float, end: float, lines: Sequence[str], next_start: float) -> float:
     """Returns when a cue goes, given when its words start and end."""
+    if next_start == math.inf:  # The recording may end with the last word.
+        return min(end, start + MAX_SECONDS)
     reading_seconds = width_of("".join(lines)) / _READ_CHARACTERS_A_SECOND
     shown_until = max(end + _LINGER_SECONDS, start + max(reading_seconds, _MIN_SECONDS))
     if next_start - shown_until < _FLICKER_SECONDS:
