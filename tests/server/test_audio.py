@@ -287,7 +287,7 @@ def test_segments_and_words_have_true_times_and_scores(server):
 
 
 def test_words_can_come_alone_and_beam_size_and_vad_are_fields(server):
-    fields = {"timestamp_granularities": ["word"], "extra_body": {"beam_size": 2, "vad": False}}
+    fields = {"extra_body": {"timestamp_granularities": "word", "beam_size": 2, "vad": False}}
     reply = hear(server, response_format="verbose_json", **fields)
     assert ([word.word for word in reply.words], reply.segments) == (QUESTION.split(), None)
 
@@ -319,6 +319,7 @@ def test_silence_has_no_segments(server):
         ({"response_format": "srt", "stream": True}, "stream", "srt"),
         ({"extra_body": {"beam_size": 11}}, "beam_size", "10"),
         ({"timestamp_granularities": ["segment"]}, "timestamp_granularities", "verbose_json"),
+        ({"extra_body": {"timestamp_granularities": "word"}}, "timestamp_granularities", "verbose"),
         ({"include": ["logprobs"]}, "include", "not available"),
         ({"known_speaker_names": ["Anna"]}, "known_speaker_names", "not available"),
         ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy", "not available"),

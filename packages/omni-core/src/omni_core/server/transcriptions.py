@@ -49,6 +49,12 @@ class TranscriptionRequest(FormBody):
     vad: bool | None = option_field(TranscribeOptions, "vad")
     skip_damaged: bool | None = option_field(TranscribeOptions, "skip_damaged")
     granularities: list[Literal["segment", "word"]] = Field([], alias="timestamp_granularities[]")
+    timestamp_granularities: list[Literal["segment", "word"]] = Field([])
+    """OpenAI's clients add brackets to this name, and a form that is written by hand may not."""
+
+    def all_granularities(self) -> list[Literal["segment", "word"]]:
+        """Returns the granularities that were asked for, under either name."""
+        return self.granularities + self.timestamp_granularities
 
 
 @router.post("/v1/audio/transcriptions")
@@ -94,7 +100,7 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
     if format == "verbose_json":
         language = "english" if task == "translate" else main_language(segments)
         answer |= {"task": task, "language": language, "duration": seconds}
-        answer |= _timed_fields(segments, body.granularities or ["segment"])
+        answer |= _timed_fields(segments, body.all_granularities() or ["segment"])
     return JsonResponse(answer | notices_field(notices))
 
 
@@ -118,7 +124,7 @@ def _refuse_unsupported(body: TranscriptionRequest) -> None:
         )
     if extras := list(body.extras()):
         raise _unsupported(extras[0].partition("[")[0], "is not available on this server")
-    if body.granularities and format not in _TIMED_FORMATS:
+    if body.all_granularities() and format not in _TIMED_FORMATS:
         raise _unsupported("timestamp_granularities", "needs the `response_format` verbose_json")
     if body.stream and format in _TIMED_FORMATS:
         raise _unsupported("stream", f"gives only text, not {format}")
