@@ -23,6 +23,7 @@ from omni_core.runtime import stage_loading
 from omni_core.runtime.preflight import check_model
 from omni_core.runtime.recognition import kinds_of
 from omni_core.stages.speech.voices import DEFAULT_VOICE, HUB_VOICES, VoiceCatalog
+from omni_core.weights.offload.weight import weight_of
 from support.hub import mock_hub, point_at
 from support.tiny import edit_json, edit_tensors, save_text_model
 
@@ -80,7 +81,7 @@ def start(kind, **settings):
     if kind == "diffusion":
         return Checkpoint(MODEL, settings).load().unet.conv_in.weight.tolist()
     if kind == "whisper":
-        return load_whisper(MODEL, settings)[0].proj_out.weight[:8].tolist()
+        return weight_of(load_whisper(MODEL, settings)[0].proj_out.weight).base[:8].tolist()
     folder, dtype = open_text_model(MODEL, settings).folder, getattr(torch, settings.dtype)
     model = load_weights(transformers.AutoModelForCausalLM, folder, None, settings, dtype)
     return model.lm_head.weight.tolist()

@@ -71,8 +71,8 @@ def test_a_right_kernel_passes_in_its_own_layout():
         assert (call.layout, call.key_cache.shape[1]) == (LAYOUT, 32)
         return paged_attention(call)
 
-    assert check(right) == "12 cases"
-    assert check(trusts_the_host, capturable=False) == "12 cases"
+    assert check(right) == "15 cases"
+    assert check(trusts_the_host, capturable=False) == "15 cases"
 
 
 @pytest.mark.parametrize(

@@ -24,12 +24,23 @@ def test_against_float64(isa, operator, monkeypatch):
     selector = start_backend(BACKEND)
     subject = Subject(BACKEND, selector)
     assert selector.architecture == isa
-    cases = 24 if operator in ("rms_norm", "rope") else 12  # Those two also take bfloat16.
+    # rms_norm and rope also take bfloat16.
+    cases = {"rms_norm": 24, "rope": 24, "paged_attention": 15}.get(operator, 12)
     assert conformance.check(operator, f"cpu.{operator}", subject) == f"{cases} cases"
 
 
 @every_isa
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_float16_is_widened_exactly(isa):
+    numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    weight = torch.zeros(len(numbers), 33, dtype=torch.float16)
+    for column in (5, 32):  # One is read in a vector, and the other by itself.
+        weight.zero_()[:, column] = numbers
+        output = linear(isa, Linear(input=torch.ones(1, 33), weight=weight))[0]
+        torch.testing.assert_close(output, numbers.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@every_isa
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_row_is_rounded_alike_alone_and_in_any_batch(isa, dtype):
     x, weight = torch.randn(131, 1001), torch.randn(45, 1001).to(dtype)
     alone = torch.cat([linear(isa, Linear(input=row[None], weight=weight)) for row in x])

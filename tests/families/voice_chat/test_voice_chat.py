@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from omni_core import Omni, explain
-from omni_core.api import Audio, InputError, Text, Transcript
+from omni_core.api import Audio, InputError, Segment, Text, Transcript
 from omni_core.cli import main
 from omni_core.kernels.platforms import open_platform, substitute
 from omni_core.kernels.selection import Selector
@@ -35,11 +35,11 @@ def test_text_waits_for_the_transcript_and_speech_for_one_sentence(chat):
     options = {"min_tokens": 64, "max_tokens": 64, "seed": 1}
     chunks = list(chat.stream(input=spoken("Tell me three facts about cats."), **options))
     kinds = [type(chunk) for chunk in chunks]
-    assert kinds[0] is Transcript
+    assert kinds[:2] == [Segment, Transcript]
     assert kinds.count(Audio) > 1
     assert Text in kinds[kinds.index(Audio) :], "speech began only after the whole answer"
     (result,) = chat.generate(input=spoken("Tell me three facts about cats."), **options)
-    assert (result.transcript, result.finish_reason) == (chunks[0].text, "length")
+    assert (result.transcript, result.finish_reason) == (chunks[1].text, "length")
     assert result.text == "".join(chunk.text for chunk in chunks if isinstance(chunk, Text))
     pieces = [chunk.waveform for chunk in chunks if isinstance(chunk, Audio)]
     assert np.array_equal(result.audio.waveform, np.concatenate(pieces, axis=1))

@@ -11,6 +11,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 from omni_core.api import Experts
 from omni_core.integrations.decoding.division import Division
 from omni_core.integrations.decoding.experts import Mixture
+from omni_core.kernels.fused import fused_problem
 from omni_core.kernels.platforms import open_platform
 
 SIZES = {"hidden_size": 16, "moe_intermediate_size": 8, "num_experts": 6, "num_experts_per_tok": 2}
@@ -32,7 +33,7 @@ def test_it_equals_the_stock_block_with_its_norm_and_residual(has_shared_expert,
         return selector.apply(call)
 
     decoder = SimpleNamespace(selector=selector, apply=apply, normalize=lambda norm, x: norm(x))
-    decoder.division = Division()
+    decoder.division, decoder.problem_of = Division(), fused_problem
     x = torch.randn(sum(pieces), 16)
     torch.testing.assert_close(Mixture(block, norm)(decoder, x), x + block(norm(x)[None])[0])
     assert [len(call.input) for call in calls if isinstance(call, Experts)] == pieces

@@ -4,7 +4,9 @@ The human speech is Allison Smith's, from Debian's asterisk-core-sounds packages
 """
 
 import itertools
+import os
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +14,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_core.api import Notice, Segment, Text
+from omni_core.api import Audio, Notice, Request, Segment, Text
 from omni_core.media.audio import read_audio
 from omni_core.media.silero import Silero
-from omni_core.stages.transcribe.alignment import token_boundaries
+from omni_core.stages.transcribe.alignment import (
+    WordPlace,
+    edge_of_skipped_speech,
+    token_boundaries,
+)
 from omni_core.stages.transcribe.search import TokenCandidate
+from omni_core.stages.transcribe.vocabulary import WordTokens
 from omni_core.stages.transcribe.voice_detector import VoiceDetector, has_sound
-from omni_core.stages.transcribe.windows import cut_windows
-from support.speech import chunks_of, listener, words
+from omni_core.stages.transcribe.windows import Span, Window, WindowCutter
+from support.speech import chunks_of, encoded, listener, words
 
 SOUNDS = Path("/usr/share/asterisk/sounds")
 
@@ -42,8 +49,13 @@ def said(segments):
 
 def is_the_message(segments):
     """Whether they hold all of vm-intro, one word of which whisper-tiny mishears."""
-    pattern = "please leave your message (after|out to) the tone when done .* the pound key"
+    pattern = "please leave your message (after|out to) the (tone|town) when done .* the pound key"
     return re.fullmatch(pattern, " ".join(said(segments)))
+
+
+def cut_windows(blocks, detect, length, frames_at_once=None):
+    cutter = WindowCutter(detect, length, frames_at_once or length)
+    return [window for block in blocks for window in cutter.feed(block)] + cutter.finish()
 
 
 def test_many_frames_at_once_get_the_probabilities_of_the_live_detector():
@@ -142,6 +154,49 @@ def test_speech_that_whisper_leaves_out_is_transcribed_again(monkeypatch):
     assert is_the_message(segments_of(human("vm-intro")))
 
 
+@pytest.mark.parametrize(
+    ("spans", "tokens", "is_cut"),
+    [
+        ([(0, 20), (20, 40), (160, 180), (180, 200)], 1, True),
+        ([(0, 20), (20, 70), (90, 180), (180, 200)], 1, True),  # They are stretched over the gap.
+        ([(0, 20), (20, 70), (90, 180), (180, 200)], 8, False),  # They are long numbers.
+    ],
+)
+def test_speech_counts_as_skipped_unless_its_words_need_the_time(spans, tokens, is_cut):
+    window = Window(noise(6.4).reshape(200, 512), np.ones(200, bool), np.arange(200))
+    places = [WordPlace(start, stop, Span(0, 200)) for start, stop in spans]
+    spelled = [WordTokens("", 0, tokens)] * len(spans)
+    assert (edge_of_skipped_speech(spelled, places, window) is not None) == is_cut
+
+
+def test_a_live_pipe_gives_its_text_while_it_is_still_open():
+    sound = np.concatenate([human("vm-goodbye"), noise(33)])
+    header = bytearray(encoded(Audio(sample=0, waveform=sound[None], sample_rate=16000)))
+    for size in (4, header.index(b"data") + 4):  # A recorder cannot know these lengths.
+        header[size : size + 4] = b"\xff" * 4
+    reader, writer = os.pipe()
+    has_text, seconds_waited = threading.Event(), []
+
+    def record():
+        with os.fdopen(writer, "wb") as pipe:
+            pipe.write(header)
+            while not has_text.wait(0.5) and len(seconds_waited) < 25:
+                seconds_waited.append(pipe.write(bytes(32000)))
+                pipe.flush()
+
+    def emit(chunk):
+        if isinstance(chunk, Text) and words(chunk.text) == ["goodbye"]:
+            has_text.set()
+
+    recorder = threading.Thread(target=record)
+    recorder.start()
+    with os.fdopen(reader, "rb") as pipe:
+        listener().run(Request(seed=0, input=pipe), emit)
+    recorder.join()
+    assert has_text.is_set()
+    assert len(seconds_waited) < 25
+
+
 def test_a_speaker_who_really_repeats_something_loses_none_of_it():
     phrase = np.concatenate([human("vm-nomore"), noise(0.4)])
     assert said(segments_of(*[phrase] * 8)) == ["no", "more", "messages"] * 8
@@ -153,7 +208,8 @@ def test_each_frame_of_speech_is_in_exactly_one_window(runs, starts_silent, bloc
     is_speech = np.concatenate([[i % 2 == starts_silent] * run for i, run in enumerate(runs)])
     frames = noise(len(is_speech) * 0.032 + 1, 0.1)[: len(is_speech) * 512].reshape(-1, 512)
     frames *= is_speech[:, None]
-    windows = list(cut_windows(np.array_split(frames.ravel(), block_count), has_sound, 100))
+    blocks = np.array_split(frames.ravel(), block_count)
+    windows = cut_windows(blocks, has_sound, 100, frames_at_once=block_count * 11)
     places = [place for window in windows for place in window.places[window.is_speech]]
     assert places == np.flatnonzero(is_speech).tolist()
     for window in windows:

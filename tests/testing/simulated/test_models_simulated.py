@@ -17,6 +17,7 @@ from omni_core.kernels.platforms import open_platform
 from omni_core.plugin.families import installed_families
 from omni_core.testing.seeded import save_pipeline
 from support import error, qwen, speech
+from support.device_models import save_whisper
 from support.loras import save_lora
 from support.runtime import WORKER
 from support.text import SMOL, save_model
@@ -91,13 +92,29 @@ def test_a_worker_has_a_simulated_device_of_its_own(simulated, llama):
     assert not counts.launches
 
 
-def test_whisper_hears_what_it_does_on_the_cpu(simulated):
-    sound = speech.spoken("The weather is lovely today.")
-    expected = texts(generate(speech.WHISPER, ON_THE_CPU, input=sound))
+@pytest.mark.parametrize("settings", [{}, {"quantization": "int8"}])
+def test_whisper_hears_and_times_what_it_does_on_the_cpu(simulated, settings):
+    request = {"input": speech.spoken("The weather is lovely today."), "beam_size": 3}
+    (expected,) = generate(speech.WHISPER, ON_THE_CPU, **request)
     with simulated.counting() as counts:
-        assert texts(generate(speech.WHISPER, {"dtype": "float32"}, input=sound)) == expected
-    assert "weather" in expected[0]
-    assert "attention" in kernels_in(counts)
+        (found,) = generate(speech.WHISPER, {"dtype": "float32", **settings}, **request)
+    assert "weather" in expected.text
+    assert found.text == expected.text
+    starts = [[word.start for word in each.segments[0].words] for each in (found, expected)]
+    assert starts[0] == pytest.approx(starts[1], abs=0.05)
+    assert kernels_in(counts) == {"attention", "paged_attention", *(["linear"] if settings else [])}
+    assert counts.replayed["simulated.paged_attention"] >= 4 * 2 * 4, "steps, calls and layers"
+
+
+def test_whisper_needs_no_kernels_but_the_reference(simulated, tmp_path):
+    save_whisper(tmp_path)
+    request = {"input": (np.sin(np.arange(48000) / 10), 16000), "vad": False}
+    expected = texts(generate(tmp_path, ON_THE_CPU, **request))
+    with simulated.reference_only(), simulated.counting() as counts:
+        assert texts(generate(tmp_path, {"dtype": "float32"}, **request)) == expected
+    assert len(expected[0]) > 3
+    assert counts.replayed
+    assert not kernels_in(counts)
 
 
 @pytest.mark.parametrize("name", ["qwen3_omni", "qwen2_5_omni"])

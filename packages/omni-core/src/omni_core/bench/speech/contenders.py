@@ -24,8 +24,8 @@ from omni_core.bench.worker import peak_memory, reset_peak_memory
 _LANGUAGE = "en"
 
 
-class Setup(NamedTuple):
-    """A Setup is what all the contenders of one comparison have in common."""
+class SpeechSetup(NamedTuple):
+    """A SpeechSetup is what all the contenders of one comparison have in common."""
 
     model: str
     precision: str
@@ -37,10 +37,10 @@ class Setup(NamedTuple):
 
 Transcribe = Callable[[Path], tuple[str, list[TimedWord]]]
 """Given a file, it returns the text, and the words if it times them."""
-Contender = Callable[[Setup], Transcribe]
+Contender = Callable[[SpeechSetup], Transcribe]
 
 
-def omni(setup: Setup) -> Transcribe:
+def omni(setup: SpeechSetup) -> Transcribe:
     """Loads omni with its defaults, which include the voice detector and word times."""
     import torch
 
@@ -61,7 +61,7 @@ def omni(setup: Setup) -> Transcribe:
     return transcribe
 
 
-def faster_whisper(setup: Setup, batched: bool = False, **options: bool) -> Transcribe:
+def faster_whisper(setup: SpeechSetup, batched: bool = False, **options: bool) -> Transcribe:
     """Loads faster-whisper, or its batched pipeline. All but `options` stay at its defaults."""
     from ctranslate2 import set_random_seed
     from faster_whisper import BatchedInferencePipeline
@@ -96,7 +96,7 @@ class SpeechSession:
     """A SpeechSession holds one contender in a `Worker`. Each method is one of its commands."""
 
     contender: Contender
-    setup: Setup
+    setup: SpeechSetup
     recording: Path
     warm_up_recording: Path
     imports: Sequence[str] = ()

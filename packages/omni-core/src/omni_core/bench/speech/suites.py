@@ -7,7 +7,13 @@ from functools import partial
 from itertools import product
 
 from omni_core.bench.speech import faster_whisper_peer
-from omni_core.bench.speech.contenders import Contender, Setup, SpeechSession, faster_whisper, omni
+from omni_core.bench.speech.contenders import (
+    Contender,
+    SpeechSession,
+    SpeechSetup,
+    faster_whisper,
+    omni,
+)
 from omni_core.bench.speech.recordings import Recording, recording
 from omni_core.bench.speech.scoring import time_errors, word_errors
 from omni_core.bench.suite import Result, Suite, SuiteRun, summarize_times
@@ -28,8 +34,8 @@ _PEER_WITH_WORD_TIMES: Mapping[str, Contender] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
-    """A Comparison gives one result for each precision, beam size and level of noise."""
+class SpeechComparison:
+    """A SpeechComparison gives one result for each precision, beam size and level of noise."""
 
     seconds: int
     """The length of the recording."""
@@ -50,13 +56,13 @@ class Comparison:
         versions = _require_libraries()
         for precision, beam_size, snr_db in product(self.precisions, self.beam_sizes, self.snrs_db):
             faster_whisper_peer.converted(model, precision)  # Here, its memory is not the peer's.
-            setup = Setup(model, precision, beam_size, run.platform, run.threads)
+            setup = SpeechSetup(model, precision, beam_size, run.platform, run.threads)
             rows = self._measure(setup, recording(self.seconds, snr_db), run.rounds or self.rounds)
             noise = "clean" if snr_db is None else f"in pink noise at an SNR of {snr_db} dB"
             title = f"{model}, {precision}, beam size {beam_size}, {self.seconds} s, {noise}"
             yield {"title": title, "contenders": rows, "versions": versions}
 
-    def _measure(self, setup: Setup, speech: Recording, rounds: int) -> dict[str, Result]:
+    def _measure(self, setup: SpeechSetup, speech: Recording, rounds: int) -> dict[str, Result]:
         warm_up = recording(_WARM_UP_SECONDS)
         with ExitStack() as stack:
             workers = {}
@@ -138,18 +144,20 @@ def _time_error_cell(name: str, row: Result) -> str:
     return "{median:.2f} s, {p90:.2f} s".format_map(row[name]) if name in row else "none"
 
 
-SHORT = Comparison(
+SHORT = SpeechComparison(
     seconds=22,  # The speech runs for 20 of them.
     peers={"faster-whisper": faster_whisper, **_PEER_WITH_WORD_TIMES},
     rounds=5,
     beam_sizes=(1, 5),
 )
-LONG = Comparison(
+LONG = SpeechComparison(
     seconds=600,
     peers={"faster-whisper, batched": partial(faster_whisper, batched=True)},
     measures_memory=True,
 )
-ACCURACY = Comparison(seconds=180, peers=_PEER_WITH_WORD_TIMES, snrs_db=(None, 5), is_timed=False)
+ACCURACY = SpeechComparison(
+    seconds=180, peers=_PEER_WITH_WORD_TIMES, snrs_db=(None, 5), is_timed=False
+)
 
 _BASE, _SMALL = "openai/whisper-base", "openai/whisper-small"
 SHORT_BASE, SHORT_SMALL = SHORT.suite(_BASE), SHORT.suite(_SMALL)

@@ -15,9 +15,11 @@ from omni_core.stages.transcribe.windows import FRAME_SECONDS, Span, Window
 POSITION_SECONDS = 0.02
 """The length of audio that one of the encoder's positions stands for."""
 _FRAMES_PER_POSITION = POSITION_SECONDS / FRAME_SECONDS
-# These two are in frames.
-_WORD_EDGE = 16
-_SHORTEST_SKIP = 47
+_FRAMES_PER_TOKEN = 11  # At the slowest.
+# These three are in frames.
+_SHORTEST_SKIP = 40
+_CUT_REACH = 32
+_SHORTEST_PART = 16
 
 
 class WordPlace(NamedTuple):
@@ -91,25 +93,27 @@ def seconds_of(place: WordPlace, window: Window) -> tuple[float, float]:
     return (place.start + skipped) * FRAME_SECONDS, (place.stop + skipped) * FRAME_SECONDS
 
 
-def edge_of_skipped_speech(places: Sequence[WordPlace], window: Window) -> int | None:
+def edge_of_skipped_speech(
+    words: Sequence[WordTokens], places: Sequence[WordPlace], window: Window
+) -> int | None:
     """Returns a frame at one end of some speech that has no words, if the window has any.
 
     Whisper sometimes leaves out a sentence, or stops early. Either part alone it then writes whole.
+    The words beside such a gap are stretched over it, so they count only for the time they need.
     """
-    is_skipped = window.is_speech.copy()
-    for place in places:
-        # The words beside a gap are stretched over it, so only their edges count.
-        start, stop = int(place.start), math.ceil(place.stop)
-        is_skipped[start : min(stop, start + _WORD_EDGE)] = False
-        is_skipped[max(start, stop - _WORD_EDGE) : stop] = False
-    written = np.flatnonzero(window.is_speech & ~is_skipped)
-    bounds = np.concatenate([[-1], written, [len(window)]])
-    skipped_before = np.concatenate([[0], is_skipped.cumsum()])
-    sizes = skipped_before[bounds[1:]] - skipped_before[bounds[:-1] + 1]
-    gap = int(sizes.argmax())
-    if sizes[gap] < _SHORTEST_SKIP or not len(written):
-        return None
-    edge = int(bounds[gap] if gap else bounds[1])
-    first = max(edge - 2 * _WORD_EDGE, _WORD_EDGE)
-    last = min(edge + 2 * _WORD_EDGE, len(window) - _WORD_EDGE)
-    return window.best_cut(first, last) if first <= last else None
+    speech_before = np.concatenate([[0], window.is_speech.cumsum()])
+    gaps = []  # Each is its frames of speech that no word accounts for, and one of its edges.
+    start = needed = 0
+    for word, place in zip(words, places, strict=True):
+        longest = _FRAMES_PER_TOKEN * (word.stop - word.start + 1)
+        if place.stop - place.start > longest:
+            needed += longest
+            continue
+        stop = int(place.start)
+        gaps.append((speech_before[stop] - speech_before[start] - needed, start or stop))
+        start, needed = math.ceil(place.stop), 0
+    gaps.append((speech_before[-1] - speech_before[start] - needed, start or len(window) // 2))
+    skipped, edge = max(gaps)
+    first = max(edge - _CUT_REACH, _SHORTEST_PART)
+    last = min(edge + _CUT_REACH, len(window) - _SHORTEST_PART)
+    return window.best_cut(first, last) if skipped >= _SHORTEST_SKIP and first <= last else None

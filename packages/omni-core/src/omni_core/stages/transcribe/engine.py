@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from omni_core.integrations.parking import ParkedTensors
 from omni_core.media.silero import SAMPLE_RATE
 from omni_core.options.transcribe import MAX_BEAM_SIZE
 from omni_core.plugin.errors import summarize
+from omni_core.stages.transcribe.engine_thread import EngineThread, fail
 from omni_core.stages.transcribe.languages import MAX_PASSAGES
 from omni_core.stages.transcribe.model import WhisperModel
 from omni_core.stages.transcribe.search import TokenCandidate
@@ -87,13 +88,13 @@ class WhisperEngine:
         # Only the engine's thread touches what follows.
         self._waiting: list[WindowTask] = []
         self._running: list[_RunningTask] = []
-        self._is_working = False
+        self._finished: dict[WindowTask, Outcome] = {}
         self._failures: list[Exception] = []
-        self._thread = ThreadPoolExecutor(1, "omni-transcribe")
+        self._thread = EngineThread(self._work, on_stop=self._fail_all)
 
     def submit(self, task: WindowTask) -> None:
         """Queues a window."""
-        self._thread.submit(self._enqueue, task)
+        self._thread.call_soon(lambda: self._waiting.append(task), task.outcome)
 
     def on_host(self, work: Callable[..., T], *arguments: object) -> T:
         """Runs other work of the processor's. If the model is there too, they take turns."""
@@ -104,7 +105,7 @@ class WhisperEngine:
             with self._turn():
                 return work(*arguments)
 
-        return self._thread.submit(in_turn).result()
+        return self._thread.call(in_turn)
 
     def failure(self) -> str | None:
         """Returns why steps keep failing. Some errors of a device last until it reopens."""
@@ -113,7 +114,7 @@ class WhisperEngine:
 
     def sleep(self, stage: object) -> Callable[[], None]:
         """Frees what the engine and its stage hold on the device, and returns what wakes them."""
-        self._thread.submit(self._drop_cancelled).result()  # A last step may be running.
+        self._thread.call(self._drop_cancelled)  # A last step may be running.
         self.model.release()
         parked = ParkedTensors(stage, self.model.selector.platform)
 
@@ -129,7 +130,7 @@ class WhisperEngine:
 
     def close(self) -> None:
         """Stops the engine's thread, after the step that it is running."""
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.stop()
 
     def _allocate(self) -> None:
         self.model.allocate(self._spare_blocks.stop)
@@ -151,13 +152,10 @@ class WhisperEngine:
             if not self._running and not self._waiting:
                 self._cores.rest()
 
-    def _enqueue(self, task: WindowTask) -> None:
-        self._waiting.append(task)
-        if not self._is_working:
-            self._work()
-
-    def _work(self) -> None:
-        """Encodes one window or runs one step, and then queues itself behind any other work."""
+    def _work(self) -> bool:
+        """Encodes one window or runs one step, and returns whether there is more to do."""
+        if not self._running and not self._waiting:
+            return False
         with self._turn():
             self._drop_cancelled()
             if task := self._next_task():
@@ -167,9 +165,20 @@ class WhisperEngine:
             elif self._running:
                 with self._failing([running.task for running in self._running]):
                     self._step(self._running)
-        self._is_working = bool(self._running or self._waiting)
-        if self._is_working:
-            self._thread.submit(self._work)
+            self._deliver()
+        return True
+
+    def _deliver(self) -> None:
+        """Frees what the finished windows hold, and only then lets their requests go on."""
+        finished, self._finished = self._finished, {}
+        self._running = [running for running in self._running if running.task not in finished]
+        for task, outcome in finished.items():
+            with suppress(InvalidStateError):  # It has been cancelled.
+                task.outcome.set_result(outcome)
+
+    def _fail_all(self, error: BaseException) -> None:
+        for task in (*self._waiting, *(running.task for running in self._running)):
+            fail(task.outcome, error)
 
     def _drop_cancelled(self) -> None:
         self._waiting = [task for task in self._waiting if not task.outcome.done()]
@@ -183,8 +192,7 @@ class WhisperEngine:
         except Exception as error:
             self._failures = [*self._failures, error][-_MAX_FAILURES:]
             for task in tasks:
-                if not task.outcome.done() and task.outcome.set_running_or_notify_cancel():
-                    task.outcome.set_exception(error)
+                fail(task.outcome, error)
         else:
             self._failures = []
         self._drop_cancelled()
@@ -221,7 +229,7 @@ class WhisperEngine:
         if task.split is None:
             recording.language_so_far = decoding.language
         if split is not None:
-            _finish(task, split)
+            self._finished[task] = split
             return
         running = _RunningTask(task, decoding, slot, beams)
         self._running.append(running)
@@ -243,12 +251,11 @@ class WhisperEngine:
             rows = slice(row, row + len(search.beams))
             row = rows.stop
             if any(math.isnan(own[0].log_probability) for own in candidates[rows]):
-                with self._failing([running.task]):
-                    raise nan_error(self.model)
+                fail(running.task.outcome, nan_error(self.model))
                 continue
             copies += search.advance(candidates[rows], queries[rows])
             if not search.beams and (outcome := running.decoding.conclude()) is not None:
-                _finish(running.task, outcome)
+                self._finished[running.task] = outcome
         if copies:
             self.model.copy_blocks(*zip(*copies, strict=True))
 
@@ -281,8 +288,3 @@ def _draw(log_probabilities: Tensor, owner: WindowDecoding) -> TokenCandidate:
     noise = torch.empty_like(log_probabilities).exponential_(generator=owner.generator)
     token = int((log_probabilities - owner.temperature * noise.clamp_min(1e-30).log()).argmax())
     return TokenCandidate(token, float(log_probabilities[token]))
-
-
-def _finish(task: WindowTask, outcome: Outcome) -> None:
-    if task.outcome.set_running_or_notify_cancel():
-        task.outcome.set_result(outcome)

@@ -20,8 +20,8 @@ _SHORTEST_PASSAGE = 47  # In frames, which is 1.5 s.
 _PAUSE_SHARE = 0.3
 _PRIOR_LOG_ODDS = math.log(10)
 """How much likelier the language so far is than another. A short phrase alone may be misjudged."""
-_CHANGE_LOG_ODDS = 2.0
-_CHANGE_LOG_PROBABILITY = math.log(0.5)
+_UNLIKELY_LOG_PROBABILITY = math.log(0.2)
+"""A needless cut costs only time, since each part's language is then detected afresh."""
 
 
 def passages_of(window: Window) -> list[Span]:
@@ -69,9 +69,9 @@ def first_change(passages: Sequence[Span], log_probabilities: Tensor, language: 
 
     `log_probabilities` are [passages, languages].
     """
-    best, own_languages = log_probabilities.max(dim=1)
-    is_sure = best > _CHANGE_LOG_PROBABILITY
-    is_foreign = is_sure & (best - log_probabilities[:, language] > _CHANGE_LOG_ODDS)
+    own_languages = log_probabilities.argmax(dim=1)
+    is_unlikely = log_probabilities[:, language] < _UNLIKELY_LOG_PROBABILITY
+    is_foreign = is_unlikely & (own_languages != language)
     if not is_foreign.any():
         return None
     # The other language goes on for as long as it is the likelier of the two.

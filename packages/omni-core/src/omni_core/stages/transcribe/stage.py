@@ -1,11 +1,8 @@
 """The transcription stage: it reads a recording, and has the engine transcribe its speech."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from omni_core.api import (
@@ -26,19 +23,21 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import selector_of
 from omni_core.media.audio import check_audio, read_audio, stated_seconds
 from omni_core.media.damage import Damage
+from omni_core.media.files import is_pipe
 from omni_core.media.silero import FRAME_SAMPLES, SAMPLE_RATE
 from omni_core.options.transcribe import TranscribeOptions
-from omni_core.stages.transcribe.engine import WhisperEngine, WindowTask
+from omni_core.stages.transcribe.engine import WhisperEngine
 from omni_core.stages.transcribe.loading import load_model
 from omni_core.stages.transcribe.memory import estimate_whisper
 from omni_core.stages.transcribe.vocabulary import Vocabulary
 from omni_core.stages.transcribe.voice_detector import VoiceDetector, has_sound
-from omni_core.stages.transcribe.window_decoding import RecordingState, Split, WindowTranscript
-from omni_core.stages.transcribe.windows import Window, cut_windows
+from omni_core.stages.transcribe.window_decoding import RecordingState
+from omni_core.stages.transcribe.window_queue import WindowQueue
+from omni_core.stages.transcribe.windows import WindowCutter
 from omni_core.stages.transcribe.writer import TranscriptWriter
 
 _DEFAULT_MAX_WINDOWS = 8
-_POLL_SECONDS = 0.05
+_LIVE_FRAMES = 64
 _DAMAGE_REMEDY = (
     "Give a whole copy of it, or --option skip_damaged=true to transcribe what remains."
 )
@@ -90,12 +89,15 @@ class TranscribeStage(Stage):
         recording = self._recording(request, options)
         damage = _damage_policy(options)
         writer = TranscriptWriter(emit, request.n, options, stated_seconds(request.input))
-        detect = partial(self._engine.on_host, VoiceDetector()) if options.vad else has_sound
-        with closing(read_audio(request.input, SAMPLE_RATE, damage)) as blocks:
-            windows = cut_windows(writer.measured(blocks), detect, self._window_frames)
-            with closing(self._transcribe(recording, windows, emit)) as transcripts:
-                for window, transcript in transcripts:
-                    writer.add(window, transcript)
+        cutter = self._cutter(request.input, options)
+        with (
+            closing(read_audio(request.input, SAMPLE_RATE, damage)) as blocks,
+            closing(WindowQueue(self._engine, recording, writer)) as queue,
+        ):
+            for block in writer.measured(blocks):
+                queue.add(cutter.feed(block))
+            queue.add(cutter.finish())
+            queue.finish()
         if damage_notice := damage.notice():
             emit(damage_notice)
         writer.finish()
@@ -142,40 +144,11 @@ class TranscribeStage(Stage):
             has_voice_detector=options.vad,
         )
 
-    def _transcribe(
-        self, recording: RecordingState, windows: Iterator[Window], emit: Callable[[Chunk], None]
-    ) -> Generator[tuple[Window, WindowTranscript], None, None]:
-        """Yields each window's transcript in order, while the later windows share its batch."""
-        engine = self._engine
-        tasks: deque[WindowTask] = deque()
-        try:
-            while True:
-                # With more windows than places, a slow one at the front leaves no place empty.
-                for window in islice(windows, max(2 * engine.max_windows - len(tasks), 0)):
-                    tasks.append(WindowTask(recording, window))
-                    engine.submit(tasks[-1])
-                    if tasks[0].outcome.done():  # A pipe may take long to give the next window.
-                        break
-                if not tasks:
-                    return
-                turns = engine.turns
-                while wait([tasks[0].outcome], _POLL_SECONDS).not_done:
-                    if engine.turns != turns:  # An engine that has hung must not seem alive.
-                        turns = engine.turns
-                        emit(Chunk())
-                task = tasks.popleft()
-                window, outcome = task.window, task.outcome.result()
-                if isinstance(outcome, Split):
-                    parts = (window[: outcome.frame], window[outcome.frame :])
-                    again = [WindowTask(recording, p, outcome) for p in parts if p.is_speech.any()]
-                    tasks.extendleft(reversed(again))
-                    for task in again:
-                        engine.submit(task)
-                else:
-                    yield window, outcome
-        finally:
-            for task in tasks:
-                task.outcome.cancel()
+    def _cutter(self, source: object, options: TranscribeOptions) -> WindowCutter:
+        detect = partial(self._engine.on_host, VoiceDetector()) if options.vad else has_sound
+        # A pipe may be live, and then its text must not wait for another 30 s of audio.
+        frames_at_once = _LIVE_FRAMES if is_pipe(source) else self._window_frames
+        return WindowCutter(detect, self._window_frames, frames_at_once)
 
 
 def _damage_policy(options: TranscribeOptions) -> Damage:

@@ -19,6 +19,7 @@ _USUAL_PEAK = 0.5
 _MAX_GAIN = 100
 _MAX_FURTHER_GAIN = 10
 _NEARBY_FRAMES = 32
+_RECENT_FRAMES = 320
 
 
 def has_sound(frames: Samples) -> NDArray[np.bool_]:
@@ -34,11 +35,12 @@ class VoiceDetector:
         self._context = torch.zeros(1, silero.CONTEXT_SAMPLES)
         self._state: tuple[Tensor, Tensor] | None = None
         self._is_speaking = False
+        self._recent_peaks = np.zeros(0, np.float32)
 
     def __call__(self, frames: Samples) -> NDArray[np.bool_]:
         """Returns which of the recording's next frames, [frames, samples], have speech."""
         is_speech = np.zeros(len(frames), np.bool_)
-        for index, probability in enumerate(self.probabilities(_amplified(frames)).tolist()):
+        for index, probability in enumerate(self.probabilities(self._amplified(frames)).tolist()):
             threshold = _END_PROBABILITY if self._is_speaking else _START_PROBABILITY
             self._is_speaking = is_speech[index] = probability >= threshold
         return is_speech
@@ -61,19 +63,20 @@ class VoiceDetector:
         x = functional.linear(x.relu(), weights["final_conv.weight"], weights["final_conv.bias"])
         return x.sigmoid().flatten()
 
+    def _amplified(self, frames: Samples) -> Samples:
+        """Brings a quiet recording up to a usual level, since the model would miss its speech.
 
-def _amplified(frames: Samples) -> Samples:
-    """Brings a quiet recording up to a usual level, since the model would miss its speech.
-
-    A quiet stretch, such as a question from the audience, gets some more. Whisper hears none of it.
-    """
-    frames = frames - frames.mean()
-    peaks = np.abs(frames).max(axis=1)
-    loudest = max(float(peaks.max()), _USUAL_PEAK / _MAX_GAIN)
-    nearby = sliding_window_view(np.pad(peaks, _NEARBY_FRAMES), 2 * _NEARBY_FRAMES + 1).max(axis=1)
-    gains = _USUAL_PEAK / np.maximum(nearby, loudest / _MAX_FURTHER_GAIN)
-    amplified: Samples = frames * np.maximum(gains, 1)[:, None]
-    return amplified
+        A quiet stretch, such as a question from the audience, gets some more.
+        """
+        frames = frames - frames.mean()
+        peaks = np.concatenate([self._recent_peaks, np.abs(frames).max(axis=1)])
+        self._recent_peaks = peaks[-_RECENT_FRAMES:]
+        loudest = max(float(peaks.max()), _USUAL_PEAK / _MAX_GAIN)
+        neighbours = sliding_window_view(np.pad(peaks, _NEARBY_FRAMES), 2 * _NEARBY_FRAMES + 1)
+        nearby = neighbours[-len(frames) :].max(axis=1)
+        gains = _USUAL_PEAK / np.maximum(nearby, loudest / _MAX_FURTHER_GAIN)
+        amplified: Samples = frames * np.maximum(gains, 1)[:, None]
+        return amplified
 
 
 @cache

@@ -165,7 +165,7 @@ class WindowDecoding:
         words = self._vocabulary.words(best.tokens)
         places = alignment.place_words(words, alignment.token_boundaries(affinities), window)
         knows_speech = self._recording.has_voice_detector
-        if knows_speech and (frame := alignment.edge_of_skipped_speech(places, window)):
+        if knows_speech and (frame := alignment.edge_of_skipped_speech(words, places, window)):
             return Split(frame, self.language)
 
         timed = timed_words(words, places, best.log_probabilities, window)

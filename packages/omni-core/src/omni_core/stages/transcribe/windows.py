@@ -1,6 +1,6 @@
 """Packs a recording's speech into the windows that Whisper takes, and leaves out long pauses."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -89,51 +89,65 @@ class Window:
         return last - int(energies[first : last + 1][::-1].argmin())
 
 
-def cut_windows(blocks: Iterable[Samples], detect: Detect, length: int) -> Iterator[Window]:
-    """Yields the speech of a recording in windows of up to `length` frames, which end in pauses."""
-    pending: Window | None = None
-    place = 0
-    for frames in _framed(blocks, length):
-        latest = Window(frames, detect(frames), np.arange(place, place + len(frames)))
-        place += len(frames)
-        pending = latest if pending is None else pending + latest
+class WindowCutter:
+    """A WindowCutter takes a recording as it is read, and gives windows that end in pauses."""
+
+    def __init__(self, detect: Detect, length: int, frames_at_once: int) -> None:
+        """A window has up to `length` frames. `detect` is given `frames_at_once` each time."""
+        self._detect = detect
+        self._length = length
+        self._samples_at_once = frames_at_once * FRAME_SAMPLES
+        self._unframed = np.zeros(0, np.float32)
+        self._frame_count = 0
+        no_frames = self._unframed.reshape(0, FRAME_SAMPLES)
+        self._pending = Window(no_frames, np.zeros(0, np.bool_), np.zeros(0, np.int64))
+
+    def feed(self, samples: Samples) -> list[Window]:
+        """Takes the next samples, and returns the windows that are now complete."""
+        self._unframed = np.concatenate([self._unframed, samples])
+        windows = []
+        while len(self._unframed) >= self._samples_at_once:
+            framed, self._unframed = np.split(self._unframed, [self._samples_at_once])
+            self._add(framed)
+            windows += self._cut_down_to(self._length + 2 * _MARGIN)
+            speech = self._pending.places[self._pending.is_speech]
+            # After so long a pause, the text should not wait for more speech to fill its window.
+            if len(speech) and self._frame_count - speech[-1] > self._length:
+                rest = self._pending[-_MARGIN:]
+                windows += self._flush()
+                self._pending = rest
+        return windows
+
+    def finish(self) -> list[Window]:
+        """Returns the remaining windows, once the recording has ended."""
+        if len(self._unframed):
+            self._add(np.pad(self._unframed, (0, -len(self._unframed) % FRAME_SAMPLES)))
+        return self._flush() if self._pending.is_speech.any() else []
+
+    def _add(self, samples: Samples) -> None:
+        frames = samples.reshape(-1, FRAME_SAMPLES)
+        places = self._frame_count + np.arange(len(frames))
+        self._frame_count += len(frames)
+        pending = self._pending + Window(frames, self._detect(frames), places)
         is_kept = _is_near_speech(pending)
         is_kept[-_MARGIN:] = True  # Speech may follow them.
-        pending = pending[is_kept]
-        while len(pending) > length + 2 * _MARGIN:
-            cut = pending.best_cut(2 * length // 3, length)
-            yield pending[:cut]
-            pending = pending[cut:]
-    if pending is None:
-        return
-    pending = pending[_is_near_speech(pending)]
-    if len(pending) > length:
-        cut = pending.best_cut(length // 2, length)
-        yield pending[:cut]
-        pending = pending[cut:]
-    if pending.is_speech.any():
-        yield pending
+        self._pending = pending[is_kept]
+
+    def _flush(self) -> list[Window]:
+        self._pending = self._pending[_is_near_speech(self._pending)]
+        windows = self._cut_down_to(self._length)
+        return [*windows, self._pending] if self._pending.is_speech.any() else windows
+
+    def _cut_down_to(self, most_frames: int) -> list[Window]:
+        windows = []
+        while len(self._pending) > most_frames:
+            cut = self._pending.best_cut(2 * self._length // 3, self._length)
+            windows.append(self._pending[:cut])
+            self._pending = self._pending[cut:]
+        return windows
 
 
 def _is_near_speech(window: Window) -> NDArray[np.bool_]:
     nearby = np.convolve(window.is_speech, np.ones(2 * _MARGIN + 1))
     is_near: NDArray[np.bool_] = nearby[_MARGIN:-_MARGIN] > 0
     return is_near
-
-
-def _framed(blocks: Iterable[Samples], count: int) -> Iterator[Samples]:
-    """Yields samples as [count frames, samples]. The last frame is filled with zeros."""
-    size = count * FRAME_SAMPLES
-    pending: list[Samples] = []
-    samples = 0
-    for block in blocks:
-        pending.append(block)
-        samples += len(block)
-        while samples >= size:
-            joined = np.concatenate(pending)
-            yield joined[:size].reshape(count, FRAME_SAMPLES)
-            pending = [joined[size:]]
-            samples -= size
-    if samples:
-        padding = np.zeros(-samples % FRAME_SAMPLES, np.float32)
-        yield np.concatenate([*pending, padding]).reshape(-1, FRAME_SAMPLES)

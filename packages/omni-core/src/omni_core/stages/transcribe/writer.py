@@ -45,10 +45,14 @@ class TranscriptWriter:
         """Passes the recording on as it is read, and notes its length and whether it is audible."""
         self._report_progress(0)
         for block in blocks:
-            self._emit(Chunk())  # A request can be cancelled in a long silence too.
+            self.allow_cancelling()
             self._seconds_read += len(block) / SAMPLE_RATE
             self._is_audible = self._is_audible or block.max(initial=0) > _AUDIBLE_PEAK
             yield block
+
+    def allow_cancelling(self) -> None:
+        """Raises if the request has been cancelled."""
+        self._emit(Chunk())
 
     def add(self, window: Window, transcript: WindowTranscript) -> None:
         """Emits what was said in the recording's next window."""
