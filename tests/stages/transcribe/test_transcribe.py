@@ -16,6 +16,7 @@ from omni_core.config.quantization import Quantization, Scheme
 from omni_core.config.settings import Settings
 from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.integrations.explain import kernel_calls
+from omni_core.stages.transcribe.spectrogram import LogMel
 from omni_core.stages.transcribe.stage import TranscribeStage
 from support.speech import (
     WHISPER,
@@ -91,6 +92,14 @@ def test_the_tokens_are_those_of_stock_generate(stock, options, prompt):
     assert end.finish_reason == "stop"
 
 
+@pytest.mark.parametrize("length", [512, 40_000, 479_744, 480_000])
+def test_the_spectrogram_is_the_feature_extractors(stock, length):
+    extract = stock[1].feature_extractor
+    samples = samples_of(STORY)[8000:][:length]
+    expected = extract(samples, sampling_rate=16000, return_tensors="pt").input_features[0].T
+    torch.testing.assert_close(LogMel(extract)(samples), expected, atol=1e-5, rtol=0)
+
+
 @torch.no_grad()
 def test_the_logits_are_the_stock_models_in_a_prefill_and_in_replayed_steps(stock):
     model, processor = stock
@@ -99,7 +108,7 @@ def test_the_logits_are_the_stock_models_in_a_prefill_and_in_replayed_steps(stoc
     expected = model(features.input_features, decoder_input_ids=torch.tensor([tokens])).logits[0]
     ours = listener()._engine.model
     before = kernel_calls(ours.model)
-    ours.encode(features.input_features[0], slot=1)
+    ours.encode(features.input_features[0].T, slot=1)
     audio = [ours.blocks_of(1)]
     found = [ours.decode([SequenceChunk(tokens[:4], 0, [3], True)], audio)[0].clone()]
     for position in range(4, len(tokens)):

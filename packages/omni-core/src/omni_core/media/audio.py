@@ -1,10 +1,10 @@
 """Reads sound from a file in any common format, or from an array, in bounded memory."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,11 @@ from omni_core.plugin.errors import summarize
 _CANCELLED_SHARE = 0.25  # A mix with less of its channels' power than this is cancelling itself.
 
 
+class _Sound(NamedTuple):
+    blocks: Iterator[Block]
+    stated_seconds: float
+
+
 def check_audio(source: object, damage: Damage | None = None) -> None:
     """Refuses audio whose header is wrong. It skips a pipe, which can be read only once."""
     if not is_pipe(source):
@@ -29,34 +34,27 @@ def first_rate(source: object) -> int | None:
     """Returns a sound's first sample rate, or None for a pipe, which is left unread."""
     if is_pipe(source):
         return None
-    with _open_blocks(source) as blocks:
+    with _open_blocks(source) as (blocks, _):
         return next((block.rate for block in blocks), None)
 
 
-def stated_seconds(source: object) -> float:
-    """Returns a sound's length without decoding it, or 0 for a pipe or a file that does not say."""
-    if isinstance(source, Audio):
-        return float(source.waveform.shape[-1] / source.sample_rate)
-    if isinstance(source, tuple):
-        return float(max(np.shape(source[0])) / source[1])
-    if is_pipe(source):
-        return 0
-    with _open_track(source, Damage(is_allowed=True)) as track:
-        return track.stated_seconds
-
-
 def read_audio(
-    source: object, rate: int, damage: Damage | None = None
+    source: object,
+    rate: int,
+    damage: Damage | None = None,
+    on_length: Callable[[float], None] | None = None,
 ) -> Generator[Samples, None, None]:
     """Yields mono at `rate`, about a second at a time, and notes a file's losses in `damage`.
 
     The source is a path, bytes, a binary file, an `Audio` or (samples, rate). A file is read from
-    its start, if it can seek.
+    its start, if it can seek. `on_length` is first given the seconds that it states, or else 0.
     """
     import soxr
 
     is_empty = True
-    with _open_blocks(source, damage) as blocks:
+    with _open_blocks(source, damage) as (blocks, stated_seconds):
+        if on_length is not None:
+            on_length(stated_seconds)
         for (source_rate, channels), group in _group_by_format(blocks):
             resampler = soxr.ResampleStream(source_rate, rate, 1) if source_rate != rate else None
             for samples in _to_mono(_join_blocks(group, source_rate), channels):
@@ -73,7 +71,7 @@ def read_stereo(source: object, rate: int, seconds: float) -> Samples:
     import soxr
 
     pieces = []
-    with _open_blocks(source) as blocks:
+    with _open_blocks(source) as (blocks, _):
         for (source_rate, channels), group in _group_by_format(_first_seconds(blocks, seconds)):
             samples = np.concatenate([block.samples for block in group], axis=1)
             check_peak(samples)
@@ -103,7 +101,7 @@ def measure_audio(data: bytes, damage: Damage | None = None) -> Iterator[float]:
 
 
 @contextmanager
-def _open_blocks(source: object, damage: Damage | None = None) -> Iterator[Iterator[Block]]:
+def _open_blocks(source: object, damage: Damage | None = None) -> Iterator[_Sound]:
     if isinstance(source, Audio):
         yield _array_blocks(source.waveform, source.sample_rate, channels_first=True)
     elif isinstance(source, tuple) and len(source) == 2:
@@ -112,7 +110,7 @@ def _open_blocks(source: object, damage: Damage | None = None) -> Iterator[Itera
         raise InputError("An array does not say its sample rate. Give (samples, rate).")
     else:
         with _open_track(source, damage) as track:
-            yield track.blocks()
+            yield _Sound(track.blocks(), track.stated_seconds)
 
 
 @contextmanager
@@ -125,7 +123,7 @@ def _open_track(source: object, damage: Damage | None) -> Iterator[AudioTrack]:
         raise InputError(message) from error
 
 
-def _array_blocks(values: Any, rate: Any, channels_first: bool) -> Iterator[Block]:
+def _array_blocks(values: Any, rate: Any, channels_first: bool) -> _Sound:
     """Checks the array at once, and converts it a second at a time."""
     if not isinstance(rate, Real) or rate % 1:
         raise InputError("Give sound as (samples, rate), with the rate a whole number of hertz.")
@@ -144,7 +142,8 @@ def _array_blocks(values: Any, rate: Any, channels_first: bool) -> Iterator[Bloc
     check_limits(hertz, len(samples), samples.shape[1] / max(hertz, 1))
     to_float(samples[:, :1])  # Refuses a type that has no full scale.
     starts = range(0, samples.shape[1], hertz)
-    return (Block(to_float(samples[:, start : start + hertz]), hertz) for start in starts)
+    blocks = (Block(to_float(samples[:, start : start + hertz]), hertz) for start in starts)
+    return _Sound(blocks, samples.shape[1] / hertz)
 
 
 def _group_by_format(blocks: Iterable[Block]) -> Iterator[tuple[tuple[int, int], Iterator[Block]]]:

@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 from itertools import accumulate, pairwise
-
-import budoux
+from typing import Any
 
 from omni_core.api import Segment
 from omni_core.media.function_words import TITLES, leading_words
@@ -31,11 +31,8 @@ _INITIALS = re.compile(r"(?:[A-HJ-Z]\.|(?:\w\.){2,})")
 _KANA = re.compile("[\u3040-\u30ff]")
 _HAN = re.compile("[\u3400-\u9fff]")
 _THAI = re.compile("[\u0e00-\u0e7f]")
-_UNSPACED_PARSERS = (
-    (_KANA, budoux.load_default_japanese_parser()),
-    (_HAN, budoux.load_default_simplified_chinese_parser()),
-    (_THAI, budoux.load_default_thai_parser()),
-)
+_UNSPACED_SCRIPTS = {_KANA: "japanese", _HAN: "simplified_chinese", _THAI: "thai"}
+"""By a script, the name of BudouX's model for it."""
 
 
 class Boundary(IntEnum):
@@ -122,16 +119,23 @@ def _timed_characters(segment: Segment) -> tuple[str, list[tuple[float, float]]]
 
 def _unspaced_word_starts(text: str) -> set[int]:
     """Returns the positions at which words start in Japanese, Chinese or Thai."""
-    for script, parser in _UNSPACED_PARSERS:
+    for script, language in _UNSPACED_SCRIPTS.items():
         if script.search(text):
-            starts = accumulate(map(len, parser.parse(text)[:-1]))
+            starts = accumulate(map(len, _parser(language).parse(text)[:-1]))
             # The models also cut inside Latin words and numbers.
             return {start for start in starts if _is_unspaced(text[start - 1 : start + 1])}
     return set()
 
 
+@cache
+def _parser(language: str) -> Any:
+    import budoux
+
+    return getattr(budoux, f"load_default_{language}_parser")()
+
+
 def _is_unspaced(text: str) -> bool:
-    return any(script.search(text) for script, _ in _UNSPACED_PARSERS)
+    return any(script.search(text) for script in _UNSPACED_SCRIPTS)
 
 
 def _attach_punctuation(pieces: Iterable[Piece]) -> list[Piece]:

@@ -75,7 +75,9 @@ class PiperNarrator(BaseNarrator):
         least = _FIRST_SLOW_WINDOW if self._model.is_slow else _FIRST_WINDOW
         while (start := self._frames_decoded) < end:
             window = min(max(2 * self._total_frames, least), MAX_WINDOW)
-            self._frames_decoded = end if end - start < window + CONTEXT else start + window
+            # A short remainder joins its window, unless a listener is waiting for the first sound.
+            longest = window + CONTEXT if self._total_frames else window
+            self._frames_decoded = end if end - start < longest else start + window
             self._total_frames += self._frames_decoded - start
             sound = self._model.decode(latents, start, self._frames_decoded)
             yield _limit(sound * self._model.gain(self._speaker))

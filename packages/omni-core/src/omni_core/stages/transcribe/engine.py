@@ -7,20 +7,20 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from omni_core.api import Cores
 from omni_core.integrations.parking import ParkedTensors
-from omni_core.media.silero import SAMPLE_RATE
 from omni_core.options.transcribe import MAX_BEAM_SIZE
 from omni_core.plugin.errors import summarize
 from omni_core.stages.transcribe.engine_thread import EngineThread, fail
 from omni_core.stages.transcribe.languages import MAX_PASSAGES
 from omni_core.stages.transcribe.model import WhisperModel
 from omni_core.stages.transcribe.search import TokenCandidate
+from omni_core.stages.transcribe.spectrogram import LogMel
 from omni_core.stages.transcribe.vocabulary import Vocabulary
 from omni_core.stages.transcribe.window_decoding import (
     Outcome,
@@ -68,7 +68,7 @@ class WhisperEngine:
         self,
         model: WhisperModel,
         vocabulary: Vocabulary,
-        feature_extractor: Any,
+        log_mel: LogMel,
         cores: Cores,
         max_windows: int,
     ) -> None:
@@ -77,7 +77,7 @@ class WhisperEngine:
         self.turns = 0
         """It grows for as long as the engine makes progress."""
         self._vocabulary = vocabulary
-        self._feature_extractor = feature_extractor
+        self._log_mel = log_mel
         self._cores = cores
         self._beam_blocks = math.ceil(model.text_positions / model.layout.block_tokens)
         spare = beam_count(max_windows) * self._beam_blocks
@@ -214,10 +214,7 @@ class WhisperEngine:
         slot = min(set(range(self.max_windows)) - {running.slot for running in self._running})
         beams = self._free_beams()[: task.recording.beam_size]
         blocks = [beam * self._beam_blocks + i for beam in beams for i in range(self._beam_blocks)]
-        features = self._feature_extractor(
-            task.window.frames.ravel(), sampling_rate=SAMPLE_RATE, return_tensors="pt"
-        )
-        self.model.encode(features.input_features[0], slot)
+        self.model.encode(self._log_mel(task.window.frames.ravel()), slot)
 
         recording = task.recording
         decoding = WindowDecoding(

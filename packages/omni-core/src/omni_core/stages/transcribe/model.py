@@ -129,10 +129,10 @@ class WhisperModel(Decoder):
             cache.index_copy_(0, indices[1], cache.index_select(0, indices[0]))
 
     def encode(self, features: Tensor, slot: int) -> None:
-        """Encodes a window's spectrogram, [mel bins, frames], into a slot of the audio cache."""
+        """Encodes a window's spectrogram, [frames, mel bins], into a slot of the audio cache."""
         self._forget_retired_kernels()
         encoder = self.model.model.encoder
-        x = self.selector.platform.upload(features.T.contiguous()).to(self.dtype)
+        x = self.selector.platform.upload(features).to(self.dtype)
         first, second = self._convolutions
         x = first(self, _patches(x, stride=1))
         x = second(self, _patches(x, stride=2), residual=encoder.embed_positions.weight)

@@ -21,7 +21,7 @@ from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.whisper import check_whisper
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import selector_of
-from omni_core.media.audio import check_audio, read_audio, stated_seconds
+from omni_core.media.audio import check_audio, read_audio
 from omni_core.media.damage import Damage
 from omni_core.media.files import is_pipe
 from omni_core.media.silero import FRAME_SAMPLES, SAMPLE_RATE
@@ -29,6 +29,7 @@ from omni_core.options.transcribe import TranscribeOptions
 from omni_core.stages.transcribe.engine import WhisperEngine
 from omni_core.stages.transcribe.loading import load_model
 from omni_core.stages.transcribe.memory import estimate_whisper
+from omni_core.stages.transcribe.spectrogram import LogMel
 from omni_core.stages.transcribe.vocabulary import Vocabulary
 from omni_core.stages.transcribe.voice_detector import VoiceDetector, has_sound
 from omni_core.stages.transcribe.window_decoding import RecordingState
@@ -63,7 +64,11 @@ class TranscribeStage(Stage):
         self._vocabulary.conditions(self._language, None, None)  # It refuses an unknown language.
         self._window_frames = processor.feature_extractor.n_samples // FRAME_SAMPLES
         self._engine: Any = WhisperEngine(
-            model, self._vocabulary, processor.feature_extractor, setup.cores, self.concurrency
+            model,
+            self._vocabulary,
+            LogMel(processor.feature_extractor),
+            setup.cores,
+            self.concurrency,
         )
 
     @classmethod
@@ -88,10 +93,10 @@ class TranscribeStage(Stage):
         options = TranscribeOptions.parse(request.options)
         recording = self._recording(request, options)
         damage = _damage_policy(options)
-        writer = TranscriptWriter(emit, request.n, options, stated_seconds(request.input))
+        writer = TranscriptWriter(emit, request.n, options)
         cutter = self._cutter(request.input, options)
         with (
-            closing(read_audio(request.input, SAMPLE_RATE, damage)) as blocks,
+            closing(read_audio(request.input, SAMPLE_RATE, damage, writer.start)) as blocks,
             closing(WindowQueue(self._engine, recording, writer)) as queue,
         ):
             for block in writer.measured(blocks):

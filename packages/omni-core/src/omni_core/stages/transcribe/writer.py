@@ -28,22 +28,26 @@ class TranscriptWriter:
         emit: Callable[[Chunk], None],
         samples: int,
         options: TranscribeOptions,
-        stated_seconds: float,
     ) -> None:
-        """Every one of the samples gets the same text. `stated_seconds` is 0 if it is unknown."""
+        """Every one of the samples gets the same text."""
         self._emit = emit
         self._sample_count = samples
         self._options = options
-        self._total = math.ceil(stated_seconds) if stated_seconds > _LONG_RECORDING_SECONDS else 0
+        self._total = 0
         self._seconds_read = 0.0
         self._is_audible = False
         self._has_windows = False
         self._has_text = False
         self._is_cut = False
 
+    def start(self, stated_seconds: float) -> None:
+        """Begins to report progress, if the recording says that it is long."""
+        if stated_seconds > _LONG_RECORDING_SECONDS:
+            self._total = math.ceil(stated_seconds)
+            self._report_progress(0)
+
     def measured(self, blocks: Iterable[Samples]) -> Iterator[Samples]:
         """Passes the recording on as it is read, and notes its length and whether it is audible."""
-        self._report_progress(0)
         for block in blocks:
             self.allow_cancelling()
             self._seconds_read += len(block) / SAMPLE_RATE
