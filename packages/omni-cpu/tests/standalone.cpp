@@ -135,6 +135,20 @@ double linear_error(const Kernels& kernels) {
   return product_error(input, weight, output, ins);
 }
 
+double float16_linear_error(const Kernels& kernels) {
+  const Index rows = 7, ins = 70, outs = 21;
+  const Floats input = noise(rows * ins);
+  Floats weight, output(rows * outs);
+  std::vector<std::uint16_t> narrow;
+  for (Index i = 0; i < outs * ins; ++i) {
+    const int sign = generator() % 2, exponent = 10 + generator() % 8, fraction = generator() % 1024;
+    narrow.push_back(sign << 15 | exponent << 10 | fraction);
+    weight.push_back(std::ldexp((sign ? -1.0f : 1.0f) * (1024 + fraction), exponent - 25));
+  }
+  kernels.linear(product(input, {narrow.data(), WeightType::float16, false, outs, ins}, output), 2);
+  return product_error(input, weight, output, ins);
+}
+
 // The weights' values come from `dequantize`, which the Python tests compare with GGUF's own.
 template <class Type>
 double gguf_error(gguf::LinearKernel kernel, WeightType type) {
@@ -169,8 +183,8 @@ double paged_attention_error(const Kernels& kernels) {
   std::vector<std::int32_t> blocks{2, 0, 1}, sequences(tokens), positions(tokens);
   std::iota(positions.begin(), positions.end(), 0);
   kernels.attend_paged({{q.data(), 0, heads * dim, dim}, {k.data(), 0, dim, 0}, {v.data(), 0, dim, 0},
-                        keys.data(), values.data(), output.data(), blocks.data(), sequences.data(),
-                        positions.data(), tokens, heads, 1, dim, 3, 0, 0.1f}, 2);
+                        keys.data(), values.data(), false, output.data(), blocks.data(),
+                        sequences.data(), positions.data(), tokens, heads, 1, dim, 3, 0, 0.1f}, 2);
 
   Error error;
   for (Index i = 0; i < tokens * heads; ++i)
@@ -187,7 +201,8 @@ int main() {
     for (const double error : {convolution_error(kernels, 2), convolution_error(kernels, 7),
                                convolution_error(kernels, 15), convolution_error(kernels, 17),
                                attention_error(kernels), paged_attention_error(kernels),
-                               block_sparse_error(kernels), linear_error(kernels)}) {
+                               block_sparse_error(kernels), linear_error(kernels),
+                               float16_linear_error(kernels)}) {
       std::printf("%s: relative error %.1e\n", kernels.name, error);
       right = right && error < 3e-5;
     }
