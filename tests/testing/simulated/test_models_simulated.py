@@ -37,10 +37,11 @@ PIPELINES = {
     ),
 }
 COMPARED = {"flux", "stable-diffusion", "wan", "qwen3-omni", "qwen2.5-omni"}
+ON_THE_HOST = {"kokoro"}  # ONNX Runtime runs it, on any platform.
 OTHER_FAMILIES = {
     family.record.name: family
     for family in installed_families()
-    if family.record.seeded_checkpoint and family.record.name not in COMPARED
+    if family.record.seeded_checkpoint and family.record.name not in COMPARED | ON_THE_HOST
 }
 
 
