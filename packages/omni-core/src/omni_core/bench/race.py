@@ -23,15 +23,20 @@ def race(contenders: Contenders, threads: int, rounds: int) -> dict[str, Result]
 
     A row's "error" is 1 if any of its outputs differed from the reference's, and otherwise 0.
     """
+    runs = time_in_turn(contenders, threads, rounds)
+    expected = next(iter(runs.values()))[0]["output"]
+    return {name: _summary(runs[name], expected) for name in runs}
+
+
+def time_in_turn(contenders: Contenders, threads: int, rounds: int) -> dict[str, list[Result]]:
+    """Warms each contender up in a process of its own, and returns its timed runs."""
     with ExitStack() as stack:
         workers = {}
         for name, load in contenders.items():
             workers[name] = stack.enter_context(closing(Worker(Session(load, threads))))
             workers[name].ask("start")
             workers[name].ask("time")
-        runs = time_workers(workers, rounds, _SETTLE_SECONDS)
-    expected = next(iter(runs.values()))[0]["output"]
-    return {name: _summary(runs[name], expected) for name in runs}
+        return time_workers(workers, rounds, _SETTLE_SECONDS)
 
 
 def race_table(result: Result) -> str:

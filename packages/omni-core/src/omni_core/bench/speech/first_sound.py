@@ -9,16 +9,15 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 from omni_core.api import Audio, OmniError, Transcript
-from omni_core.bench.race import Contenders
+from omni_core.bench.race import time_in_turn
 from omni_core.bench.speech.recordings import spoken_sentences
 from omni_core.bench.suite import Result, SuiteRun
 from omni_core.bench.tables import Columns, format_table
-from omni_core.bench.worker import Run, Session, Worker, time_workers
+from omni_core.bench.worker import Run
 from omni_core.runtime.omni import Omni
 
 WARM_UP_QUESTION = "Hello, are you ready to begin?"
@@ -34,7 +33,6 @@ QUESTIONS = (
     "Where do penguins live?",
 )
 
-_SETTLE_SECONDS = 0.5
 # whisper-tiny misses a word now and then, but a broken one would miss most of them.
 _MAX_SHARE_MISHEARD = 0.5
 
@@ -49,7 +47,7 @@ def measure(run: SuiteRun, questions: Sequence[str] = QUESTIONS) -> Result:
     answers: dict[str, list[Result]] = {name: [] for name in contenders}
     rounds = run.rounds or 1
     for _ in range(rounds):
-        for name, new_answers in _ask_in_turn(contenders, run.threads, len(questions)).items():
+        for name, new_answers in time_in_turn(contenders, run.threads, len(questions)).items():
             answers[name] += new_answers
     rows = {name: _summary(answers[name], list(questions) * rounds) for name in contenders}
     # A result's verdict goes by the row "omni", and here both rows are omni's.
@@ -72,16 +70,6 @@ def table(result: Result) -> str:
         "words misheard": lambda row: f"{row['missed_words']} in {row['words']}",
     }
     return format_table(result["title"], result["contenders"], columns)
-
-
-def _ask_in_turn(contenders: Contenders, threads: int, count: int) -> dict[str, list[Result]]:
-    with ExitStack() as stack:
-        workers = {}
-        for name, load in contenders.items():
-            workers[name] = stack.enter_context(closing(Worker(Session(load, threads))))
-            workers[name].ask("start")
-            workers[name].ask("time")
-        return time_workers(workers, count, _SETTLE_SECONDS)
 
 
 def _load(recordings: Sequence[Path], platform: str, quantization: str | None) -> Run:
