@@ -23,12 +23,14 @@ def race(contenders: Contenders, threads: int, rounds: int) -> dict[str, Result]
 
     A row's "error" is 1 if any of its outputs differed from the reference's, and otherwise 0.
     """
-    runs = time_in_turn(contenders, threads, rounds)
+    runs = time_in_turn(contenders, threads, rounds, _SETTLE_SECONDS)
     expected = next(iter(runs.values()))[0]["output"]
     return {name: _summary(runs[name], expected) for name in runs}
 
 
-def time_in_turn(contenders: Contenders, threads: int, rounds: int) -> dict[str, list[Result]]:
+def time_in_turn(
+    contenders: Contenders, threads: int, rounds: int, settle_seconds: float
+) -> dict[str, list[Result]]:
     """Warms each contender up in a process of its own, and returns its timed runs."""
     with ExitStack() as stack:
         workers = {}
@@ -36,7 +38,7 @@ def time_in_turn(contenders: Contenders, threads: int, rounds: int) -> dict[str,
             workers[name] = stack.enter_context(closing(Worker(Session(load, threads))))
             workers[name].ask("start")
             workers[name].ask("time")
-        return time_workers(workers, rounds, _SETTLE_SECONDS)
+        return time_workers(workers, rounds, settle_seconds)
 
 
 def race_table(result: Result) -> str:

@@ -35,6 +35,7 @@ QUESTIONS = (
 
 # whisper-tiny misses a word now and then, but a broken one would miss most of them.
 _MAX_SHARE_MISHEARD = 0.5
+_SETTLE_SECONDS = 0.5
 
 
 def measure(run: SuiteRun, questions: Sequence[str] = QUESTIONS) -> Result:
@@ -47,7 +48,8 @@ def measure(run: SuiteRun, questions: Sequence[str] = QUESTIONS) -> Result:
     answers: dict[str, list[Result]] = {name: [] for name in contenders}
     rounds = run.rounds or 1
     for _ in range(rounds):
-        for name, new_answers in time_in_turn(contenders, run.threads, len(questions)).items():
+        runs = time_in_turn(contenders, run.threads, len(questions), _SETTLE_SECONDS)
+        for name, new_answers in runs.items():
             answers[name] += new_answers
     rows = {name: _summary(answers[name], list(questions) * rounds) for name in contenders}
     # A result's verdict goes by the row "omni", and here both rows are omni's.
