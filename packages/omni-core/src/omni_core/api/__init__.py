@@ -18,6 +18,7 @@ from omni_core.api.linear import InputNorm, Linear, Projection
 from omni_core.api.memory import MemoryEstimate
 from omni_core.api.offload import ComponentSize, OffloadEstimate, OffloadOptions, OffloadStrategy
 from omni_core.api.platform import Platform
+from omni_core.api.provenance import Provenance
 from omni_core.api.stage import (
     Actions,
     Audio,
@@ -25,6 +26,7 @@ from omni_core.api.stage import (
     Emitter,
     Notice,
     Picture,
+    Preview,
     Progress,
     Request,
     Segment,
@@ -93,7 +95,9 @@ __all__ = [
     "PipelineTraits",
     "Platform",
     "Problem",
+    "Preview",
     "Progress",
+    "Provenance",
     "Projection",
     "QuantizedWeight",
     "Request",

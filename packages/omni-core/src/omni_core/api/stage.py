@@ -16,6 +16,7 @@ from omni_core.api.cores import Cores
 from omni_core.api.kernel import KernelSelector
 from omni_core.api.memory import MemoryEstimate
 from omni_core.api.platform import Platform
+from omni_core.api.provenance import Provenance
 from omni_core.options.model import Options
 
 
@@ -139,6 +140,20 @@ class Picture(Chunk):
 
     sample: int
     image: Image
+    provenance: Provenance | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview(Chunk):
+    """A Preview is a rough image of a sample that is still being denoised.
+
+    It goes to the caller, and never to another stage.
+    """
+
+    sample: int
+    index: int
+    """Its place among the sample's previews, from 0."""
+    image: Image
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +163,7 @@ class Video(Chunk):
     sample: int
     frames: Sequence[Image]
     fps: float
+    provenance: Provenance | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +174,7 @@ class Audio(Chunk):
     waveform: NDArray[np.float32]
     """[channels, samples], from -1 to 1."""
     sample_rate: int
+    provenance: Provenance | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
