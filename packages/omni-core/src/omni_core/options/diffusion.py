@@ -96,6 +96,12 @@ class DiffusionOptions(DenoisingOptions):
         default_text="the model's",
         gt=0,
     )
+    partial_images: int | None = option(
+        "How many rough previews of each picture are sent while it is denoised",
+        default_text="0",
+        ge=0,
+        le=3,
+    )
     lora: Any = option(
         "The LoRAs to apply to this request alone",
         Upload("lora"),

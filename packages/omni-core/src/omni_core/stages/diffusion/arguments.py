@@ -28,7 +28,7 @@ COUNT_ARGUMENTS = (
 _SET_BY_THE_STAGE = frozenset(
     {*COUNT_ARGUMENTS, "prompt", "image", "generator", "output_type", "return_dict"}
 )
-_STAGE_OPTIONS = ("scheduler", "flow_shift", "lora")
+_STAGE_OPTIONS = ("scheduler", "flow_shift", "lora", "partial_images")
 """The options that the stage applies itself, rather than passing them to the pipeline."""
 _PICTURE_SOURCES = (str, bytes, os.PathLike, Image.Image)
 
