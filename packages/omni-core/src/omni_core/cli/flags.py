@@ -71,6 +71,18 @@ KEY_FLAGS: Mapping[str, Mapping[str, Any]] = {
     "vae_use_slicing": {},
     "lora": {"metavar": "PATH", "action": "append", "aliases": ("--lora-path",)},
     "lora_scale": {"metavar": "X", "action": "append", "type": float},
+    "base_model": {"metavar": "MODEL", "action": "once"},
+    "components": {
+        "flag": "--component",
+        "dest": "components",
+        "metavar": "NAME=SOURCE",
+        "action": "append",
+        "description": "Replace or add a component, such as `vae` or `controlnet`, from a folder, "
+        "an id or a file",
+    },
+    "ip_adapter": {"metavar": "FILE", "action": "append"},
+    "ip_adapter_scale": {"metavar": "X", "action": "append", "type": float},
+    "textual_inversion": {"metavar": "FILE", "action": "append"},
     "cache_backend": {"metavar": "NAME"},
     "cache_config": {"metavar": "JSON", "action": "once"},
     "quantization": {"metavar": "METHOD", "action": "once"},
@@ -109,7 +121,7 @@ def add_key_flags(parser: argparse.ArgumentParser, *more_keys: str) -> None:
     """Adds the flags of `KEY_FLAGS`, of `more_keys`, and of the installed families' keys."""
     declared = stage_keys()
     for name in (*more_keys, *KEY_FLAGS):
-        _add(parser, flag_of(name), declared[name], **KEY_FLAGS.get(name, {}))
+        _add(parser, field=declared[name], **{"flag": flag_of(name), **KEY_FLAGS.get(name, {})})
     for key_model in family_key_models():
         for name, field in key_model.fields.items():
             if all(map(_is_mapping, members_of(field.annotation))):  # A flag gives only text.

@@ -9,7 +9,13 @@ from importlib import metadata
 
 from omni_core.config import keys, quantization
 from omni_core.config.family_values import resolve_family_keys
-from omni_core.config.layers import Layer, Precedence, checked_python_values, flattened
+from omni_core.config.layers import (
+    PIPELINE_PARTS,
+    Layer,
+    Precedence,
+    checked_python_values,
+    flattened,
+)
 from omni_core.config.resolver import SETTING_OF_KEY, SPELLINGS_BY_SETTING, resolve_layers
 from omni_core.config.sources import ARGUMENT, Source, SourceKind
 from omni_core.config.table import Table
@@ -76,6 +82,8 @@ def _problem_with_name(name: str) -> str | None:
         return f"`{key}` says what a stage is, which is not for a backend to choose. Remove it."
     if key in quantization.SPELLINGS:
         return "Quantization changes results, so only a user may turn it on. Remove it."
+    if SETTING_OF_KEY.get(key) in PIPELINE_PARTS:
+        return f"`{key}` changes the model, so only a user may set it. Remove it."
     # The usual names are known without looking at any plugin.
     if key in keys.core_keys_of(kind or None) and (not kind or kind in keys.KINDS):
         return None

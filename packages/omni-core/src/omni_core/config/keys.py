@@ -255,6 +255,23 @@ class DiffusionKeys(LargeModelKeys):
     )
     lora_path: str | list[str] | None = key("vLLM-Omni's name for `lora`")
     lora_scale: float | list[float] | None = key("One scale for all the LoRAs, or one for each")
+    base_model: Name | None = key(
+        "The pipeline, as a folder or an id, from which a single-file checkpoint takes its "
+        "configurations and tokenizers"
+    )
+    components: Literal[False] | AnyMapping | list[str] | None = key(
+        "Components to replace or add, each from a folder, an id or a file, such as "
+        "`{vae: stabilityai/sd-vae-ft-mse}`"
+    )
+    ip_adapter: Literal[False] | str | AnyMapping | list[str | AnyMapping] | None = key(
+        "An IP-Adapter's file, here or on the hub, or several to use together"
+    )
+    ip_adapter_scale: float | list[float] | None = key(
+        "One scale for all the IP-Adapters, or one for each"
+    )
+    textual_inversion: Literal[False] | str | AnyMapping | list[str | AnyMapping] | None = key(
+        "A textual inversion's file, folder or id, or several"
+    )
     cache: bool | str | AnyMapping | None = key(
         "A step cache's name, or a mapping of its `backend` and its options"
     )

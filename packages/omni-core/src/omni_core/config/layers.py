@@ -17,10 +17,16 @@ COMPOUND_SETTINGS = {
     "vae_tiling": tiling.SPELLINGS,
     "max_memory": ("max_memory",),
     "lora": ("lora", "lora_path", "lora_scale"),
+    "components": ("components",),
+    "ip_adapter": ("ip_adapter", "ip_adapter_scale"),
+    "textual_inversion": ("textual_inversion",),
     "cache": ("cache", "cache_backend", "cache_config"),
     "quantization": quantization.SPELLINGS,
 }
 """The settings that resolve to a value of their own type, each with all of its spellings."""
+
+PIPELINE_PARTS = ("base_model", "components", "ip_adapter", "textual_inversion")
+"""The settings that add to a diffusers pipeline, or change its parts, as it loads."""
 
 _VARIABLES = {
     "platform": "OMNI_PLATFORM",

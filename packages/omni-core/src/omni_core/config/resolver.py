@@ -14,7 +14,14 @@ from dataclasses import replace
 from typing import Any
 
 from omni_core.config import parallel
+from omni_core.config.adapters import (
+    IpAdapter,
+    parse_ip_adapters,
+    parse_textual_inversions,
+    with_ip_adapter_scales,
+)
 from omni_core.config.cache import StepCache, check_options, parse_cache
+from omni_core.config.components import parse_components
 from omni_core.config.layers import COMPOUND_SETTINGS, Layer, Precedence
 from omni_core.config.lora import Lora, parse_loras, with_scales
 from omni_core.config.offload import LEGACY, Offload, parse_offload
@@ -28,6 +35,7 @@ SPELLINGS_BY_SETTING = {
     "dtype": ("dtype",),
     "attention_backend": ("attention", "attention_backend", "diffusion_attention_backend"),
     "graph_capture": ("graph_capture", "enforce_eager"),
+    "base_model": ("base_model",),
     **COMPOUND_SETTINGS,
 }
 """The settings with rules of their own, and their keys. For any other, the highest layer wins."""
@@ -135,6 +143,12 @@ class _Resolver:
                 value = byte_count("max_memory", spelled["max_memory"])
             case "lora":
                 value = self._loras(spelled)
+            case "components":
+                value = parse_components(spelled["components"], self._values.get("components", {}))
+            case "ip_adapter":
+                value = self._ip_adapters(spelled)
+            case "textual_inversion":
+                value = parse_textual_inversions(spelled["textual_inversion"])
             case "cache":
                 value = self._step_cache(spelled)
             case "quantization":
@@ -182,6 +196,18 @@ class _Resolver:
         self._lora_keys = keys
         loras = () if paths is None else parse_loras(paths)
         return with_scales(loras, keys["lora_scale"]) if "lora_scale" in keys else loras
+
+    def _ip_adapters(self, spelled: Table) -> tuple[IpAdapter, ...]:
+        """A scale alone applies to the IP-Adapters below."""
+        adapters: tuple[IpAdapter, ...] = self._values.get("ip_adapter", ())
+        if "ip_adapter" in spelled:
+            adapters = parse_ip_adapters(spelled["ip_adapter"])
+        if "ip_adapter_scale" not in spelled:
+            return adapters
+        if "ip_adapter" in spelled and any(adapter.scale != 1 for adapter in adapters):
+            problem = "Give an IP-Adapter's `scale` or `ip_adapter_scale`, and not both."
+            raise SettingError(problem, "ip_adapter_scale")
+        return with_ip_adapter_scales(adapters, spelled["ip_adapter_scale"])
 
     def _step_cache(self, spelled: Table) -> StepCache | None:
         """Options alone apply to the cache below, and naming that cache again keeps its options."""

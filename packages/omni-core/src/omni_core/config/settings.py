@@ -5,7 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from omni_core.config import layers
+from omni_core.config.adapters import IpAdapter, TextualInversion
 from omni_core.config.cache import StepCache
+from omni_core.config.components import ComponentSources, compact_components
 from omni_core.config.defaults import default_layers
 from omni_core.config.layers import COMPOUND_SETTINGS, Layer, Precedence
 from omni_core.config.lora import Lora
@@ -31,13 +33,14 @@ _SIMPLE_SETTINGS = (
 SPELLINGS = (
     "platform",
     "attention",
+    "base_model",
     *_SIMPLE_SETTINGS,
     *(key for spellings in COMPOUND_SETTINGS.values() for key in spellings),
 )
 """The arguments that `resolve` takes."""
 
 _FIELD_OF_SETTING = {
-    **{name: name for name in ("platform", *_SIMPLE_SETTINGS, *COMPOUND_SETTINGS)},
+    **{name: name for name in ("platform", "base_model", *_SIMPLE_SETTINGS, *COMPOUND_SETTINGS)},
     "attention_backend": "attention",
 }
 _KEYS_OF_DEFAULTS = frozenset({*SPELLINGS, "attention_backend", "enforce_eager"})
@@ -58,6 +61,12 @@ class Settings:
     """A branch, tag or commit of the model's repository. None means its main branch."""
     variant: str | None = None
     """Which weight files to load, such as "fp16". None chooses by the dtype."""
+    base_model: str | None = None
+    """The pipeline from which a single-file checkpoint takes its configurations and tokenizers."""
+    components: ComponentSources = field(default_factory=Frozen)
+    """By name, the sources of the components that replace the checkpoint's or are added to it."""
+    ip_adapter: tuple[IpAdapter, ...] = ()
+    textual_inversion: tuple[TextualInversion, ...] = ()
     offload: Offload = field(default_factory=Offload)
     vae_tiling: Tiling = field(default_factory=Tiling)
     max_memory: int | None = None
@@ -129,6 +138,10 @@ class Settings:
             vae_use_slicing=self.vae_tiling.slices,
         )
         put("lora", lora=[asdict(lora) for lora in self.lora])
+        put("base_model", base_model=self.base_model)
+        put("components", components=compact_components(self.components))
+        put("ip_adapter", ip_adapter=[asdict(adapter) for adapter in self.ip_adapter])
+        put("textual_inversion", textual_inversion=[asdict(x) for x in self.textual_inversion])
         if self.cache is None:
             put("cache", cache_backend="none", cache_config={})
         else:
