@@ -8,9 +8,10 @@ from functools import partial
 
 from PIL.Image import Image
 
-from omni_core.api import Chunk, InputError, Notice, Picture, Segment, Text, Video
+from omni_core.api import Chunk, InputError, Notice, Picture, Preview, Segment, Text, Video
 from omni_core.cli.display import Display, SampleKey, is_question, timed_line
 from omni_core.media.images import contact_sheet, write_image
+from omni_core.media.metadata import ProvenanceLevel
 from omni_core.plugin import OmniError
 from omni_core.runtime.destination import Destination
 from omni_core.runtime.graph import PipelineRun
@@ -33,6 +34,7 @@ class Samples:
         destination: Destination | None,
         input_stems: Mapping[int, str],
         shows_times: bool,
+        provenance_level: ProvenanceLevel | None = None,
     ) -> None:
         """With no destination, the samples are only shown.
 
@@ -49,6 +51,7 @@ class Samples:
         self._is_single = sum(run.sample_count for run in runs) == 1
         self._input_stems = input_stems
         self._shows_times = shows_times
+        self._provenance_level = provenance_level
         output = destination.path if destination else None
         self._display = Display(self.runs, seed, output, shows_times)
         self._unsaved: defaultdict[int, dict[int, list[Chunk]]] = defaultdict(dict)
@@ -99,7 +102,7 @@ class Samples:
         elif isinstance(chunk, Segment):
             if not is_question(chunk, run):
                 self._segments_of_run[run.position].append(chunk)
-        elif hasattr(chunk, "sample") and not isinstance(chunk, Notice):
+        elif hasattr(chunk, "sample") and not isinstance(chunk, Notice | Preview):
             unsaved.setdefault(chunk.sample, []).append(chunk)
             if run.sample_count > 1 and _completes_sample(chunk):
                 self._finished.append((run.position, chunk.sample))
@@ -120,7 +123,7 @@ class Samples:
         self._display.finish(index, sample, result)
         if self._destination is None:
             return
-        medium, writers = writers_of(result, self._destination)
+        medium, writers = writers_of(result, self._destination, self._provenance_level)
         has_one_stage = len(self.runs[index].tasks) == 1
         is_silent = not any(audio.waveform.size for audio in result.audios)
         if medium == "audio" and has_one_stage and is_silent:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni_core.api import Audio
+from omni_core.media.metadata import ProvenanceLevel, parameters_text, riff_comment
 from omni_core.media.samples import Samples
 
 PCM_RATE = 24000
@@ -56,12 +57,18 @@ class AudioEncoder:
     such value that all readers accept, so it is held back until `finish`.
 
     The first piece sets the rate and the channels, if the format allows them. Over two channels are
-    mixed to one, and pcm is always 24 kHz mono.
+    mixed to one, and pcm is always 24 kHz mono. Its provenance becomes the file's comment.
     """
 
-    def __init__(self, format: AudioFileFormat, file: BinaryIO | None = None) -> None:
+    def __init__(
+        self,
+        format: AudioFileFormat,
+        file: BinaryIO | None = None,
+        level: ProvenanceLevel | None = None,
+    ) -> None:
         """Given a `file`, it returns no bytes, but writes there, and states the length in it."""
         self._format = format
+        self._level = level
         self._output = bytearray()
         self._held_back = io.BytesIO()
         self._sink: Any = file
@@ -77,7 +84,8 @@ class AudioEncoder:
         import soxr
 
         if self._stream is None:
-            self._open(audio.sample_rate, len(audio.waveform))
+            comment = parameters_text(audio.provenance, self._level)
+            self._open(audio.sample_rate, len(audio.waveform), comment)
         rate, channels = self._stream.rate, self._stream.channels
         if audio.sample_rate != self._source_rate:
             self._flush_resampler()
@@ -103,7 +111,7 @@ class AudioEncoder:
         self._container.close()
         return self._take_output() + self._held_back.getvalue()
 
-    def _open(self, rate: int, channels: int) -> None:
+    def _open(self, rate: int, channels: int, comment: str | None = None) -> None:
         import av
 
         encoding = FORMATS[self._format]
@@ -112,6 +120,8 @@ class AudioEncoder:
         rate = supported_rate(encoding.codec, rate)
         options = {**_MUXING, **encoding.options}
         self._container = av.open(self._sink, "w", encoding.container, container_options=options)
+        if comment:
+            self._container.metadata["comment"] = comment
         layout = "stereo" if channels == 2 else "mono"
         self._stream = self._container.add_stream(encoding.codec, rate, layout=layout)
         self._stream.bit_rate = encoding.bit_rate * self._stream.channels
@@ -141,29 +151,31 @@ class AudioEncoder:
         return data
 
 
-def encode_audio(audio: Audio, format: AudioFileFormat) -> bytes:
+def encode_audio(
+    audio: Audio, format: AudioFileFormat, level: ProvenanceLevel | None = None
+) -> bytes:
     """Returns a whole file's bytes, which state its length if the format can."""
     file = io.BytesIO()
-    encoder = AudioEncoder(format, file)
+    encoder = AudioEncoder(format, file, level)
     encoder.feed(audio)
     encoder.finish()
     return file.getvalue()
 
 
-def write_audio(audio: Audio, path: Path) -> None:
+def write_audio(audio: Audio, path: Path, level: ProvenanceLevel | None = None) -> None:
     """Writes MP3, FLAC or Opus if the path's extension asks for one, and otherwise WAV."""
     format = _COMPRESSED_FORMATS.get(path.suffix.lower())
     with path.open("wb") as file:
         if format is None:
-            _write_wav(audio, file)
+            _write_wav(audio, file, parameters_text(audio.provenance, level))
             return
-        encoder = AudioEncoder(format, file)
+        encoder = AudioEncoder(format, file, level)
         for piece in _pieces(audio):
             encoder.feed(piece)
         encoder.finish()
 
 
-def _write_wav(audio: Audio, file: BinaryIO) -> None:
+def _write_wav(audio: Audio, file: BinaryIO, comment: str | None) -> None:
     """Writes 16 bits, at the sound's own rate and with all of its channels."""
     # Above two channels or 48 kHz, FFmpeg writes a header that Python 3.11's `wave` cannot read.
     with wave.open(file, "wb") as writer:
@@ -173,6 +185,11 @@ def _write_wav(audio: Audio, file: BinaryIO) -> None:
         writer.setnframes(audio.waveform.shape[1])
         for piece in _pieces(audio):
             writer.writeframesraw(_to_16_bits(piece.waveform.T).tobytes())
+    if comment:
+        file.write(riff_comment(comment))
+        riff_size = file.tell() - 8  # It counts all that follows its own field.
+        file.seek(4)
+        file.write(riff_size.to_bytes(4, "little"))
 
 
 def _pieces(audio: Audio) -> Iterator[Audio]:

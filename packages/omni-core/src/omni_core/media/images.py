@@ -7,12 +7,15 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
-from omni_core.api import InputError
+from omni_core.api import InputError, Provenance
 from omni_core.media.color import is_deep, to_8_bits, to_srgb
 from omni_core.media.files import is_pipe
+from omni_core.media.metadata import ProvenanceLevel, exif_block, parameters_text
 from omni_core.options.diffusion import MAX_SIDE
 from omni_core.plugin.errors import summarize
 
@@ -27,6 +30,7 @@ _DECODING_ERRORS = (
     RuntimeError,
     struct.error,
 )
+_APPEARANCE_KEYS = ("transparency", "icc_profile")
 _SHEET_CELL = 128
 _SHEET_SIDE = 4096
 _GAP = 4
@@ -133,21 +137,48 @@ def _on_background(image: Image.Image, color: str) -> Image.Image:
     return image.convert("RGB")
 
 
-def write_image(image: Image.Image, path: Path) -> None:
+def write_image(
+    image: Image.Image,
+    path: Path,
+    provenance: Provenance | None = None,
+    level: ProvenanceLevel | None = None,
+) -> None:
     """Writes in the format that the path's suffix names."""
-    if path.suffix.lower() in (".jpg", ".jpeg"):
-        image = _on_background(image, "white")
-    image.save(path, quality=95)
+    format = Image.registered_extensions()[path.suffix.lower()].lower()
+    _save(image, path, format, provenance, level, quality=95)
 
 
-def encode_image(image: Image.Image, format: str = "png", quality: int = 100) -> bytes:
+def encode_image(
+    image: Image.Image,
+    format: str = "png",
+    quality: int = 100,
+    provenance: Provenance | None = None,
+    level: ProvenanceLevel | None = None,
+) -> bytes:
     """Returns a file's bytes. `format` is png, jpeg or webp."""
     file = io.BytesIO()
     settings = {"compress_level": 3} if format == "png" else {"quality": quality}
-    if format == "jpeg":
-        image = _on_background(image, "white")
-    image.save(file, format, **settings)
+    _save(image, file, format, provenance, level, **settings)
     return file.getvalue()
+
+
+def _save(
+    image: Image.Image,
+    file: Path | io.BytesIO,
+    format: str,
+    provenance: Provenance | None,
+    level: ProvenanceLevel | None,
+    **settings: Any,
+) -> None:
+    image = _on_background(image, "white") if format == "jpeg" else image.copy()
+    # A picture that was derived from an input has its comments too, and Pillow would write some.
+    image.info = {key: value for key, value in image.info.items() if key in _APPEARANCE_KEYS}
+    if format != "png":
+        settings["exif"] = exif_block(provenance, level, image.size)
+    elif text := parameters_text(provenance, level, image.size):
+        settings["pnginfo"] = PngInfo()
+        settings["pnginfo"].add_text("parameters", text)
+    image.save(file, format, **settings)
 
 
 def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:

@@ -16,6 +16,7 @@ from omni_core.media.audio_writer import supported_rate
 from omni_core.media.damage import MAX_LOST_SECONDS, Damage
 from omni_core.media.demuxer import Demuxer
 from omni_core.media.files import MICROSECONDS, FileView, is_pipe, moving_streams, open_container
+from omni_core.media.metadata import ProvenanceLevel, parameters_text
 from omni_core.media.video_frames import to_rgb, to_yuv
 
 MAX_FPS = 240
@@ -151,7 +152,9 @@ def read_frames(path: Path, count: int, side: int) -> list[Image.Image]:
     return images
 
 
-def write_video(video: Video, audio: Audio | None, path: Path) -> None:
+def write_video(
+    video: Video, audio: Audio | None, path: Path, level: ProvenanceLevel | None = None
+) -> None:
     """Writes an MP4 of H.264, with AAC if there is sound, that can play while it loads."""
     import av
 
@@ -159,6 +162,8 @@ def write_video(video: Video, audio: Audio | None, path: Path) -> None:
     name = str(path.absolute())
     faststart = {"movflags": "+faststart"}  # It puts the index first.
     with av.open(name, "w", format="mp4", container_options=faststart) as container:
+        if comment := parameters_text(video.provenance, level, video.frames[0].size):
+            container.metadata["comment"] = comment
         stream = container.add_stream("h264", Fraction(video.fps).limit_denominator(1001))
         first = to_yuv(video.frames[0])
         stream.width, stream.height, stream.pix_fmt = first.width, first.height, first.format.name

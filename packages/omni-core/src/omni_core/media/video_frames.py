@@ -97,14 +97,19 @@ def _upright(pixels: NDArray[np.uint8], display_matrix: Any) -> NDArray[np.uint8
 
 
 def to_yuv(image: Image.Image) -> Any:
-    """Returns a frame for H.264, tagged as sRGB, in the matrix that players guess from its size."""
+    """Returns a frame for H.264, tagged as sRGB, in the matrix that players guess from its size.
+
+    Few players take anything but 4:2:0, which needs even sides, so an odd side's edge is repeated.
+    """
     import av
     from av.video.reformatter import ColorRange, Colorspace
 
-    is_odd = image.width % 2 or image.height % 2
-    frame = av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB"))).reformat(
-        format="yuv444p" if is_odd else "yuv420p",
-        dst_colorspace=Colorspace.ITU709 if min(image.size) >= _HD_HEIGHT else Colorspace.ITU601,
+    padding = [(0, image.height % 2), (0, image.width % 2), (0, 0)]
+    pixels = np.pad(np.asarray(image.convert("RGB")), padding, mode="edge")
+    is_hd = min(pixels.shape[:2]) >= _HD_HEIGHT
+    frame = av.VideoFrame.from_ndarray(pixels).reformat(
+        format="yuv420p",
+        dst_colorspace=Colorspace.ITU709 if is_hd else Colorspace.ITU601,
         dst_color_range=ColorRange.MPEG,
     )
     frame.color_primaries, frame.color_trc = _BT709_PRIMARIES, _SRGB_TRANSFER

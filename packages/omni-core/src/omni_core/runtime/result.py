@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from PIL.Image import Image
@@ -20,6 +20,7 @@ from omni_core.api import (
     InputError,
     Notice,
     Picture,
+    Provenance,
     Segment,
     Tensors,
     Text,
@@ -28,8 +29,10 @@ from omni_core.api import (
 )
 from omni_core.media.audio_writer import write_audio
 from omni_core.media.images import contact_sheet, write_image
+from omni_core.media.metadata import ProvenanceLevel
 from omni_core.media.subtitles import format_json, format_srt, format_vtt
 from omni_core.media.video import write_video
+from omni_core.plugin.errors import unknown
 from omni_core.runtime.destination import Destination
 from omni_core.runtime.files import FileWriter
 
@@ -64,6 +67,15 @@ class Result:
     _input_files: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)
     _input_stem: str | None = field(default=None, repr=False, compare=False)
     """What it is called in a folder, if it answers one of a list of inputs."""
+    _pictures: Sequence[Picture] = field(default=(), repr=False, compare=False)
+    """The chunks that `images` came in."""
+
+    @property
+    def provenance(self) -> list[Provenance | None]:
+        """Is how each video was made, or else each image, or else each sound."""
+        if self.videos or self.images:
+            return [video.provenance for video in self.videos] or self._provenance_of_images()
+        return [audio.provenance for audio in self.audios]
 
     @property
     def video(self) -> Video | None:
@@ -87,7 +99,12 @@ class Result:
         """Returns what was said in the recording as JSON, with its segments, words and scores."""
         return format_json(self.transcript or self.text or "", self._timed_segments())
 
-    def save(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        provenance: ProvenanceLevel = "settings",
+    ) -> list[Path]:
         """Writes to a file or a folder, and returns the paths.
 
         The file's extension chooses the format. For a folder, `format` does, as in "srt" or "mp3".
@@ -96,9 +113,14 @@ class Result:
         other content. The result for one of a list of files is named after that file. Several
         pictures also get a contact sheet. A file that you name is replaced, unless the request read
         it.
+
+        A diffusion model's file says how it was made, apart from its prompts. A `provenance` of
+        "prompts" adds those, and "none" leaves everything out.
         """
+        if provenance not in get_args(ProvenanceLevel):
+            raise unknown("provenance", str(provenance), get_args(ProvenanceLevel))
         destination = Destination(path, self._input_files, format)
-        kind, writers = writers_of(self, destination)
+        kind, writers = writers_of(self, destination, provenance)
         is_single = len(writers) == 1
         paths = []
         for seed, write in enumerate(writers, self.seed):
@@ -112,6 +134,11 @@ class Result:
             paths.append(destination.write_contact_sheet(partial(write_image, sheet)))
         return paths
 
+    def _provenance_of_images(self) -> list[Provenance | None]:
+        # The caller may have sorted `images`, or put others in their place.
+        by_image = {id(picture.image): picture.provenance for picture in self._pictures}
+        return [by_image.get(id(image)) for image in self.images]
+
     def _timed_segments(self) -> list[Segment]:
         is_silent_recording = self.text is not None and not self.text.strip()
         if not self.segments and not is_silent_recording:
@@ -122,7 +149,9 @@ class Result:
         return self.segments
 
 
-def writers_of(result: Result, destination: Destination) -> tuple[str, list[FileWriter]]:
+def writers_of(
+    result: Result, destination: Destination, level: ProvenanceLevel | None = None
+) -> tuple[str, list[FileWriter]]:
     """Returns the kind of file that a result is saved as, and a writer for each sample."""
     texts = result.texts or ([] if result.text is None else [result.text])
     has_media = result.videos or result.images or result.audios
@@ -143,11 +172,15 @@ def writers_of(result: Result, destination: Destination) -> tuple[str, list[File
     if result.videos and not (are_stills and destination.asks_for("image")):
         sounds = {audio.sample: audio for audio in result.audios}
         return "video", [
-            partial(write_video, video, sounds.get(video.sample)) for video in result.videos
+            partial(write_video, video, sounds.get(video.sample), level=level)
+            for video in result.videos
         ]
     if pictures := pictures_of(result):
-        return "image", [partial(write_image, picture) for picture in pictures]
-    return "audio", [partial(write_audio, audio) for audio in result.audios]
+        return "image", [
+            partial(write_image, picture, provenance=provenance, level=level)
+            for picture, provenance in zip(pictures, result.provenance, strict=True)
+        ]
+    return "audio", [partial(write_audio, audio, level=level) for audio in result.audios]
 
 
 def pictures_of(result: Result) -> list[Image]:
@@ -195,6 +228,7 @@ def result_of(chunks: Sequence[Chunk], seed: int) -> Result:
         np.concatenate([piece.values for piece in pieces])
         for pieces in _pieces_by_sample(chunks, Actions)
     ]
+    pictures = list(chain(*_pieces_by_sample(chunks, Picture)))
     return Result(
         seed=seed,
         text=texts[0] if texts else None,
@@ -202,12 +236,13 @@ def result_of(chunks: Sequence[Chunk], seed: int) -> Result:
         finish_reason=text_pieces[0][-1].finish_reason if text_pieces else None,
         transcript="".join(transcript) if transcript else None,
         segments=[chunk for chunk in chunks if isinstance(chunk, Segment)],
-        images=[picture.image for picture in chain(*_pieces_by_sample(chunks, Picture))],
+        images=[picture.image for picture in pictures],
         videos=list(chain(*_pieces_by_sample(chunks, Video))),
         audios=[join_audio(pieces) for pieces in _pieces_by_sample(chunks, Audio)],
         tensors=list(chain(*_pieces_by_sample(chunks, Tensors))),
         actions=np.stack(actions) if actions else None,
         notices=[chunk for chunk in chunks if isinstance(chunk, Notice)],
+        _pictures=pictures,
     )
 
 

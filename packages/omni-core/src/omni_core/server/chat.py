@@ -23,6 +23,7 @@ from omni_core.server.chat_answer import ChatAnswer
 from omni_core.server.client_options import vet_options
 from omni_core.server.errors import ApiError
 from omni_core.server.messages import ChatMessage, read_chat
+from omni_core.server.provenance import ProvenanceField
 from omni_core.server.replies import EventStreamResponse, JsonResponse
 from omni_core.server.service import Served, keep_awake_for_request, needs
 from omni_core.server.voices import Voice, voice_options
@@ -61,6 +62,7 @@ class ChatRequest(Body):
         **dict.fromkeys(("store", "logprobs", "top_logprobs"), (False,)),
         **dict.fromkeys(("web_search_options", "moderation", "voice", "ref_audio"), NO_VALUE),
         "logit_bias": ({},),
+        "partial_images": (0,),
         "response_format": ({"type": "text"},),
         "verbosity": ("medium",),
     }
@@ -83,6 +85,7 @@ class ChatRequest(Body):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     cache_salt: str | None = None
+    provenance: ProvenanceField = None
 
 
 @router.post("/v1/chat/completions")
@@ -116,6 +119,7 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
         has_text="text" in modalities,
         audio_format=_audio_format(body) if "audio" in modalities else None,
         notices=chat.notices,
+        provenance_level=body.provenance,
     )
     if not body.stream:
         return JsonResponse(await answer.completion())

@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 
-from PIL.Image import Image
-
 from omni_core.api import Audio, Chunk, Notice, Picture, Text
 from omni_core.media.audio_writer import AudioEncoder, AudioFileFormat, encode_audio
 from omni_core.media.images import encode_image
+from omni_core.media.metadata import ProvenanceLevel
 from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.runtime.result import join_audio
 from omni_core.server.messages import SPOKEN_ANSWERS, new_audio_id
@@ -31,6 +30,7 @@ class ChatAnswer:
         has_text: bool,
         audio_format: AudioFileFormat | None,
         notices: Iterable[Notice],
+        provenance_level: ProvenanceLevel | None,
     ) -> None:
         """`audio_format` is None unless speech was asked for. `notices` are those raised so far."""
         self._stream = stream
@@ -38,6 +38,7 @@ class ChatAnswer:
         self._has_text = has_text
         self._audio_format = audio_format
         self._notices = list(notices)
+        self._provenance_level = provenance_level
         self._texts: defaultdict[int, list[Text]] = defaultdict(list)
         self._common_fields = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
@@ -70,7 +71,10 @@ class ChatAnswer:
         encoders = {}
         if self._audio_format:
             audio_ids = {sample: new_audio_id() for sample in self._samples}
-            encoders = {sample: AudioEncoder(self._audio_format) for sample in self._samples}
+            encoders = {
+                sample: AudioEncoder(self._audio_format, level=self._provenance_level)
+                for sample in self._samples
+            }
         has_begun = False
         with self._stream as stream:
             async for chunk in stream:
@@ -98,7 +102,7 @@ class ChatAnswer:
     async def _message(self, sample: int, media: list[Chunk]) -> dict[str, Any]:
         text = self._text(sample)
         message: dict[str, Any] = {"role": "assistant", "content": text if self._has_text else None}
-        parts = [await _image_part(chunk.image) for chunk in media if isinstance(chunk, Picture)]
+        parts = [await self._image_part(chunk) for chunk in media if isinstance(chunk, Picture)]
         if parts:
             if message["content"]:
                 parts.insert(0, {"type": "text", "text": text})
@@ -108,7 +112,9 @@ class ChatAnswer:
             audio_id = new_audio_id()
             message["audio"] = {
                 "id": audio_id,
-                "data": await asyncio.to_thread(_encode_sounds, sounds, self._audio_format),
+                "data": await asyncio.to_thread(
+                    _encode_sounds, sounds, self._audio_format, self._provenance_level
+                ),
                 "transcript": text,
                 "expires_at": SPOKEN_ANSWERS.keep(audio_id, text),
             }
@@ -119,7 +125,7 @@ class ChatAnswer:
     ) -> dict[str, Any]:
         """Returns what a chunk adds to its choice, which may be nothing."""
         if isinstance(chunk, Picture):
-            return {"content": [await _image_part(chunk.image)]}
+            return {"content": [await self._image_part(chunk)]}
         if isinstance(chunk, Audio):
             data = await asyncio.to_thread(encoder.feed, chunk) if encoder else b""
             return {"audio": {"data": _base64(data)}} if data else {}
@@ -130,6 +136,10 @@ class ChatAnswer:
         if chunk.text and self._audio_format:
             delta["audio"] = {"transcript": chunk.text}
         return delta
+
+    async def _image_part(self, picture: Picture) -> dict[str, Any]:
+        data = await asyncio.to_thread(_encode_picture, picture, self._provenance_level)
+        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
     def _last_events(self, include_usage: bool) -> list[dict[str, Any]]:
         events = [self._event(sample, {}, self._finish_reason(sample)) for sample in self._samples]
@@ -173,13 +183,14 @@ def _choice(sample: int, finish_reason: str | None, **content: object) -> dict[s
     return {"index": sample, **content, "finish_reason": finish_reason, "logprobs": None}
 
 
-async def _image_part(image: Image) -> dict[str, Any]:
-    data = await asyncio.to_thread(lambda: _base64(encode_image(image)))
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+def _encode_picture(picture: Picture, level: ProvenanceLevel | None) -> str:
+    return _base64(encode_image(picture.image, provenance=picture.provenance, level=level))
 
 
-def _encode_sounds(sounds: list[Audio], audio_format: AudioFileFormat) -> str:
-    return _base64(encode_audio(join_audio(sounds), audio_format))
+def _encode_sounds(
+    sounds: list[Audio], audio_format: AudioFileFormat, level: ProvenanceLevel | None
+) -> str:
+    return _base64(encode_audio(join_audio(sounds), audio_format, level))
 
 
 def _base64(data: bytes) -> str:

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from PIL import Image, ImageOps
 from pydantic import AliasChoices, Field
 
-from omni_core.api import Notice, Picture, Progress
+from omni_core.api import Notice, Picture, Preview, Progress, Provenance
 from omni_core.media.images import encode_image
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.request import RequestOptions
@@ -24,6 +24,7 @@ from omni_core.server.errors import ApiError
 from omni_core.server.forms import openapi_body, read_body
 from omni_core.server.inputs import picture_field
 from omni_core.server.notices import notices_field
+from omni_core.server.provenance import ProvenanceField
 from omni_core.server.replies import EventStreamResponse, JsonResponse
 from omni_core.server.service import Served, Service, needs
 from omni_core.server.sizes import check_pixels, with_missing_side
@@ -47,7 +48,6 @@ class ImageRequest(DiffusionBody):
         "background": ("auto", "opaque"),
         "frame_count": (1,),
         "moderation": ("auto", "low"),
-        "partial_images": (0,),
         "quality": ("auto", "standard"),
         **dict.fromkeys(_UNSUPPORTED, NO_VALUE),
     }
@@ -58,6 +58,14 @@ class ImageRequest(DiffusionBody):
     response_format: Literal["b64_json", "url"] | None = None
     stream: bool | None = None
     progress: bool | None = Field(None, description="Adds an event for each step to the stream.")
+    partial_images: int | None = option_field(DiffusionOptions, "partial_images")
+    provenance: ProvenanceField = None
+
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        if not self.partial_images:  # Clients send 0, also to a stage that has no such option.
+            options.pop("partial_images", None)
+        return options
 
 
 class ImageEditRequest(ImageRequest):
@@ -126,6 +134,8 @@ def _checked_route(service: Service, body: ImageRequest) -> Route:
         raise ApiError(message, param="output_compression")
     if body.progress and not body.stream:
         raise ApiError("`progress` needs `stream`. Set both.", param="progress")
+    if body.partial_images and not body.stream:
+        raise ApiError("`partial_images` needs `stream`. Set both.", param="partial_images")
     if body.stream and body.response_format == "url":
         message = "A stream's pictures come as `b64_json`. Leave `response_format` out."
         raise ApiError(message, param="response_format")
@@ -154,8 +164,10 @@ async def _answer(
 
     def encode_response() -> JsonResponse:
         data = [
-            _encoded_image(image, body) | {"seed": stream.seed + sample}
-            for sample, image in enumerate(images)
+            _encoded_image(image, body, provenance) | {"seed": stream.seed + sample}
+            for sample, (image, provenance) in enumerate(
+                zip(images, result.provenance, strict=True)
+            )
         ]
         answer = {"created": int(time.time()), "data": data, "seed": stream.seed}
         return JsonResponse(answer | _image_fields(images[0], body) | notices_field(result.notices))
@@ -174,19 +186,32 @@ async def _events(
                 yield {"type": f"{event_prefix}.progress", "step": chunk.step, "total": chunk.total}
             elif isinstance(chunk, Notice):
                 notices.append(chunk)
+            elif isinstance(chunk, Preview) and body.partial_images:
+                yield {
+                    "type": f"{event_prefix}.partial_image",
+                    "partial_image_index": chunk.index,
+                    **await asyncio.to_thread(_event_fields, chunk, stream.seed, body),
+                }
             elif isinstance(chunk, Picture):
                 # A notice comes before the picture that it is about, so the last event has all.
                 yield {
                     "type": f"{event_prefix}.completed",
-                    "created_at": int(time.time()),
-                    "index": chunk.sample,
-                    "seed": stream.seed + chunk.sample,
-                    "quality": "auto",
                     "usage": _ZERO_USAGE,
-                    **_image_fields(chunk.image, body),
                     **notices_field(notices),
-                    **await asyncio.to_thread(_encoded_image, chunk.image, body),
+                    **await asyncio.to_thread(_event_fields, chunk, stream.seed, body),
                 }
+
+
+def _event_fields(chunk: Picture | Preview, first_seed: int, body: ImageRequest) -> dict[str, Any]:
+    provenance = chunk.provenance if isinstance(chunk, Picture) else None
+    return {
+        "created_at": int(time.time()),
+        "index": chunk.sample,
+        "seed": first_seed + chunk.sample,
+        "quality": "auto",
+        **_image_fields(chunk.image, body),
+        **_encoded_image(chunk.image, body, provenance),
+    }
 
 
 def _image_fields(image: Image.Image, body: ImageRequest) -> dict[str, Any]:
@@ -197,10 +222,13 @@ def _image_fields(image: Image.Image, body: ImageRequest) -> dict[str, Any]:
     }
 
 
-def _encoded_image(image: Image.Image, body: ImageRequest) -> dict[str, Any]:
+def _encoded_image(
+    image: Image.Image, body: ImageRequest, provenance: Provenance | None
+) -> dict[str, Any]:
     format = body.output_format or "png"
     quality = _BEST_QUALITY if body.output_compression is None else body.output_compression
-    text = base64.b64encode(encode_image(image, format, quality)).decode()
+    content = encode_image(image, format, quality, provenance, body.provenance)
+    text = base64.b64encode(content).decode()
     if body.response_format == "url":
         return {"url": f"data:image/{format};base64,{text}"}
     return {"b64_json": text}

@@ -11,6 +11,7 @@ from pathlib import Path
 from omni_core.api import OmniError, Progress, Tensors, Video
 from omni_core.config.private_log import describe_error
 from omni_core.media.images import decode_image
+from omni_core.media.metadata import ProvenanceLevel
 from omni_core.media.video import write_video
 from omni_core.runtime.executors.base import StageAsleepError, StageUnavailableError
 from omni_core.runtime.pool import Pool
@@ -101,12 +102,14 @@ class JobRunner:
             await asyncio.gather(tidying, *tasks, return_exceptions=True)
 
     @contextmanager
-    def encoded(self, result: Result, store: JobStore) -> Iterator[tuple[Path, Video]]:
+    def encoded(
+        self, result: Result, store: JobStore, level: ProvenanceLevel | None = None
+    ) -> Iterator[tuple[Path, Video]]:
         """Writes the result's video to a scratch file in the store. It blocks."""
         if result.video is None or not result.video.frames:
             raise OmniError("The model made no frames. Check its stage.")
         with store.files.scratch(VIDEO) as path:
-            write_video(result.video, result.audio, path)
+            write_video(result.video, result.audio, path, level)
             yield path, result.video
 
     def _backlog(self, first_pool: Pool) -> int:
@@ -231,7 +234,7 @@ class JobRunner:
     def _store_video(
         self, job_id: str, store: JobStore, result: Result, requested: VideoObject
     ) -> None:
-        with self.encoded(result, store) as (path, video):
+        with self.encoded(result, store, requested.get("provenance")) as (path, video):
             width, height = video.frames[0].size
             seconds = requested.get("seconds") or f"{len(video.frames) / video.fps:g}"
             measured = {"size": f"{width}x{height}", "seconds": seconds}
