@@ -49,13 +49,19 @@ def is_video(source: object) -> bool:
         return False
 
 
-def read_video(source: object, fps: int, max_frames: int) -> NDArray[np.uint8]:
-    """Returns the start of a video as a player shows it, as [frames, height, width, 3].
+def read_video(source: object, fps: float, max_frames: int) -> NDArray[np.uint8]:
+    """Returns the frames of `shown_frames`, as [frames, height, width, 3]."""
+    return np.stack(list(shown_frames(source, fps, max_frames)))
+
+
+def shown_frames(source: object, fps: float, max_frames: int) -> Iterator[NDArray[np.uint8]]:
+    """Yields the start of a video as a player shows it, each frame as [height, width, 3].
 
     Frames are dropped or repeated by their timestamps, as FFmpeg's `fps` filter does. They start at
     the same moment as the samples that `media.audio` reads from the file.
     """
-    frames: list[NDArray[np.uint8]] = []
+    first = None
+    shown = 0
     with open_container(source) as (container, file):
         streams = moving_streams(container)
         if not streams:
@@ -65,16 +71,18 @@ def read_video(source: object, fps: int, max_frames: int) -> NDArray[np.uint8]:
             count = min(math.floor(until * fps + 0.5 + 1e-6), max_frames)
             if count * frame.width * frame.height > MAX_PIXELS:
                 raise InputError(f"{file.title} has too many pixels. Shrink it to 1080p.")
-            if count > len(frames):
+            if count > shown:
                 pixels = to_rgb(frame, streams[0].sample_aspect_ratio)
-                if frames and pixels.shape != frames[0].shape:
-                    pixels = _padded(pixels, frames[0])
-                frames += [pixels] * (count - len(frames))
+                if first is None:
+                    first = pixels
+                elif pixels.shape != first.shape:
+                    pixels = _padded(pixels, first)
+                yield from [pixels] * (count - shown)
+                shown = count
             if count == max_frames:
                 break
-    if not frames:
+    if not shown:
         raise InputError(f"{file.title} is damaged, or shorter than a frame. Give a longer video.")
-    return np.stack(frames)
 
 
 def _timed_frames(container: Any, stream: Any, file: FileView) -> Iterator[tuple[Any, float]]:
