@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from omni_core.api import InputError, Provenance
+from omni_core.media import heic
 from omni_core.media.color import is_deep, to_8_bits, to_srgb
 from omni_core.media.files import is_pipe
 from omni_core.media.metadata import ProvenanceLevel, exif_block, parameters_text
@@ -66,6 +67,15 @@ def fit_image(image: Image.Image, width: int, height: int) -> Image.Image:
     return ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
 
 
+def shrink_image(image: Image.Image, max_pixels: int) -> Image.Image:
+    """Returns a picture in the same shape, with at most `max_pixels` and `MAX_SIDE` a side."""
+    scale = min(math.sqrt(max_pixels / (image.width * image.height)), MAX_SIDE / max(image.size))
+    width, height = (max(int(side * scale), 1) for side in image.size)
+    # Pillow cannot blend a palette's colours, or one that stands for transparency.
+    blendable = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return blendable.resize((width, height), Image.Resampling.LANCZOS)
+
+
 def decode_image(source: object) -> Image.Image:
     """Returns the picture as a viewer shows it: upright, 8-bit and sRGB, with its transparency."""
     with _open_image(source) as image:
@@ -104,10 +114,10 @@ def _open_image(source: object) -> Iterator[Image.Image]:
         elif isinstance(source, bytes):
             Image.init()
             formats = [name for name in _FORMATS_OF_BYTES if name in Image.OPEN]
-            with Image.open(io.BytesIO(source), formats=formats) as image:
+            with _open_content(source, formats) as image:
                 yield image
         elif isinstance(source, str | os.PathLike):
-            with Image.open(Path(source).expanduser()) as image:
+            with _open_path(Path(source).expanduser()) as image:
                 yield image
         else:
             type_name = type(source).__name__
@@ -121,6 +131,20 @@ def _open_image(source: object) -> Iterator[Image.Image]:
         raise InputError(
             f"Could not read the picture{name} ({summarize(error)}). Give a PNG, JPEG or WebP."
         ) from error
+
+
+def _open_path(path: Path) -> Image.Image:
+    with path.open("rb") as file:
+        head = file.read(heic.HEAD_BYTES)
+        if heic.is_heic(head) or not file.seekable():  # A pipe cannot be opened again.
+            return _open_content(head + file.read())
+    return Image.open(path)
+
+
+def _open_content(content: bytes, formats: list[str] | None = None) -> Image.Image:
+    if heic.is_heic(content):
+        return heic.HeicImage(io.BytesIO(content))
+    return Image.open(io.BytesIO(content), formats=formats)
 
 
 def _read_within_limit(source: object) -> Image.Image:

@@ -12,7 +12,7 @@ from starlette.datastructures import UploadFile
 from omni_core.api import InputError
 from omni_core.config.server import ServerSettings
 from omni_core.config.values import format_bytes
-from omni_core.media.images import TooManyPixelsError, decode_image, image_size
+from omni_core.media.images import TooManyPixelsError, decode_image, image_size, shrink_image
 from omni_core.server.errors import ApiError
 from omni_core.server.service import Service
 
@@ -20,6 +20,7 @@ FETCH_SECONDS = 20
 MAX_REDIRECTS = 5
 _INLINE_DECODE_LENGTH = 2**18
 """Longer base64 is decoded on a thread, so that it does not hold up other requests."""
+_DEFAULT_MAX_INPUT_PIXELS = 8192**2  # It has room for a 50-megapixel photo.
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
@@ -76,14 +77,18 @@ async def from_base64(text: str, param: str) -> bytes:
 async def picture(service: Service, source: UploadFile | str, param: str) -> Image.Image:
     """Returns a picture, upright, in sRGB and with its transparency.
 
-    Its size is checked from its header, before it is decoded.
+    Its size is checked from its header, before it is decoded. It is scaled down to --max-pixels,
+    since a result may have its size.
     """
     data = await media_bytes(service, source, param)
     try:
         width, height = await asyncio.to_thread(image_size, data)
-        service.check_limit("max_pixels", width * height, param)
+        _check_input_size(service.settings, width, height, param)
         service.hold_pixels(width * height)
-        return await asyncio.to_thread(decode_image, data)
+        image = await asyncio.to_thread(decode_image, data)
+        if width * height > service.settings.max_pixels:
+            return await asyncio.to_thread(shrink_image, image, service.settings.max_pixels)
+        return image
     except ApiError:
         raise
     except TooManyPixelsError:
@@ -106,8 +111,21 @@ async def reference(service: Service, source: UploadFile | str, param: str) -> b
         width, height = await asyncio.to_thread(image_size, data)
     except InputError:  # It is not a picture, or its stage will say what is wrong with it.
         return data
-    service.check_limit("max_pixels", width * height, param)
+    _check_input_size(service.settings, width, height, param)
     return data
+
+
+def _check_input_size(settings: ServerSettings, width: int, height: int, param: str) -> None:
+    flag, most = "--max-input-pixels", settings.max_input_pixels or _DEFAULT_MAX_INPUT_PIXELS
+    if settings.max_input_pixels is None and "max_pixels" in settings.model_fields_set:
+        flag, most = "--max-pixels", settings.max_pixels
+    if width * height > most:
+        raise ApiError(
+            f"`{param}` is {width}x{height}, over this server's {flag} of {most}. Send a smaller "
+            "picture.",
+            code="limit_exceeded",
+            param=param,
+        )
 
 
 async def _fetch(settings: ServerSettings, address: str, param: str) -> bytes:
