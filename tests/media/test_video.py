@@ -152,3 +152,31 @@ def test_a_written_video_states_its_colours(size, matrix, folder):
         frame = next(container.decode(video=0))
     tags = frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc
     assert tags == (matrix, 1, 1, 13)  # Limited range, with sRGB's primaries and curve.
+
+
+def test_an_odd_side_gains_a_copy_of_its_edge_and_the_video_stays_420(folder):
+    frame = CARD.resize((63, 31), Image.Resampling.NEAREST)
+    write_video(Video(sample=0, frames=[frame], fps=24), None, path := folder / "a.mp4")
+    with av.open(path) as container:
+        assert container.streams.video[0].pix_fmt == "yuv420p"
+    [pixels] = shown(path).astype(int)
+    assert pixels.shape == (32, 64, 3)
+    assert np.abs(pixels[::31, ::63] - COLOURS).max() <= 4
+
+
+@pytest.mark.parametrize("format", ["gif", "tiff"])
+def test_a_reference_may_be_any_picture_that_is_read_elsewhere(format, folder):
+    CARD.save(path := folder / f"card.{format}", save_all=True, append_images=[CARD.rotate(180)])
+    for source in (path, path.read_bytes()):
+        references.check([source])
+        assert np.array_equal(reference(source).image, CARD)
+
+
+def test_a_reference_may_have_surround_sound(folder):
+    speech_in_the_centre = "-f lavfi -i sine=440:d=1 -af pan=5.1|FC=c0"
+    ffmpeg(f"{speech_in_the_centre} a.wav", folder)
+    ffmpeg("-loop 1 -i card.png -i a.wav -t 1 -c:a ac3 -pix_fmt yuv420p a.mkv", folder)
+    for name in ("a.wav", "a.mkv"):
+        references.check([CARD, folder / name])
+        [sound] = reference(folder / name).audio.numpy()
+        assert np.abs(np.fft.rfft(sound, 16000)).argmax() == 440
