@@ -26,6 +26,8 @@ class Hub(ThreadingHTTPServer):
         self.outage = None
         """A status for every request, or "drop" or "hang"."""
         self.requests = []
+        self.peeks = []
+        """The requests for a range of a file's bytes, which are not among `requests`."""
         self.closing = threading.Event()
 
     def publish(self, model, folder, branch="main"):
@@ -43,7 +45,8 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
+        first_bytes = self.headers.get("Range", "").removeprefix("bytes=0-")
+        (hub.peeks if first_bytes.isdecimal() else hub.requests).append(path)
         if hub.outage == "hang":
             hub.closing.wait()
         if hub.outage in ("hang", "drop"):
@@ -70,6 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
                 return self._answer(status, {"X-Error-Code": "GatedRepo"} if status == 401 else {})
         if not (folder / rest[2]).is_file():
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if first_bytes.isdecimal():
+            with (folder / rest[2]).open("rb") as file:
+                return self._answer(206, body=file.read(int(first_bytes) + 1))
         body = (folder / rest[2]).read_bytes()
         etag = f'"{hashlib.sha1(body).hexdigest()}"'
         return self._answer(200, {"X-Repo-Commit": commit, "ETag": etag}, body)

@@ -50,8 +50,9 @@ def open_model(model: str, revision: str | None, read: Callable[[Repository], T]
     if not is_model_id(model):
         if os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113
             raise InputError(
-                f"{model!r} is a file. Give the folder of a whole model, or an id. A file of "
-                """weights goes with its model, as --quantization '{"file": "FILE"}'."""
+                f"{model!r} is a file. Give the folder of a whole model, or an id. A model that "
+                "is one file is a GGUF language model, or a diffusion model whose name ends in "
+                ".safetensors, .gguf or .ckpt."
             )
         raise InputError(
             f"{model!r} is neither a folder nor a Hugging Face id such as google/ddpm-cifar10-32."

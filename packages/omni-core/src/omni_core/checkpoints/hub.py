@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub import HfApi, errors, hf_hub_download, hf_hub_url, utils
 
 from omni_core.checkpoints import cache
 from omni_core.checkpoints.errors import HubError, NoAccessError
@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _PARALLEL_DOWNLOADS = 8
 _SIZES_SECONDS = 10
+_HEADER_SECONDS = 30
 _ABANDONED_SECONDS = 60
 """How long a request to the hub may go on after its caller has stopped waiting."""
 
@@ -64,6 +65,26 @@ def file_sizes(repository: Repository) -> dict[str, int]:
     return sizes
 
 
+def file_start(repository: Repository, name: str, count: int) -> bytes:
+    """Fetches the first bytes of a listed file, which hold its header, and caches nothing."""
+    model = repository.name
+    url = hf_hub_url(model, name, revision=repository.folder.name)
+    headers = utils.build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+    start = bytearray()
+    try:
+        with utils.get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_HEADER_SECONDS
+        ) as response:
+            response.raise_for_status()
+            for piece in response.iter_bytes():
+                start += piece
+                if len(start) >= count:  # A mirror may ignore the range, and send the whole.
+                    break
+    except Exception as error:
+        raise _sending_error(model, name, error) from error
+    return bytes(start[:count])
+
+
 def _download(model: str, commit: str, names: list[str]) -> None:
     waiting = list(reversed(names))
     running: set[Future[None]] = set()
@@ -82,17 +103,21 @@ def _download_file(model: str, commit: str, name: str) -> None:
         # The library wraps most failures in an error that only says that the file is not cached.
         is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
         cause = (error.__cause__ or error) if is_wrapped else error
-        if _status(cause) in (401, 403):
-            raise _gated(model) from error
-        if isinstance(cause, OSError) and cause.errno:
+        if isinstance(cause, OSError) and cause.errno and _status(cause) is None:
             raise HubError(
                 f"Could not save {name} of {model!r} ({summarize(cause)}). Check the disk that "
                 "holds the cache, or choose another with HF_HUB_CACHE."
             ) from error
-        raise HubError(
-            f"The hub failed to send {name} of {model!r} ({summarize(cause)}). Check the network, "
-            "and try again."
-        ) from error
+        raise _sending_error(model, name, cause) from error
+
+
+def _sending_error(model: str, name: str, cause: BaseException) -> OmniError:
+    if _status(cause) in (401, 403):
+        return _gated(model)
+    return HubError(
+        f"The hub failed to send {name} of {model!r} ({summarize(cause)}). Check the network, and "
+        "try again."
+    )
 
 
 def _listing_error(model: str, revision: str | None, error: Exception) -> OmniError:

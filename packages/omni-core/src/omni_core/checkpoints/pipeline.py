@@ -1,10 +1,12 @@
 """Finds, checks and downloads a diffusers checkpoint, and loads it or says what is wrong."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -18,25 +20,33 @@ from omni_core.checkpoints.components import (
     has_only_configs,
     unknown_class,
 )
+from omni_core.checkpoints.controlnets import CONTROLNET, SeveralControlNets, open_controlnets
 from omni_core.checkpoints.errors import CODE_REMEDY, MissingFileError
+from omni_core.checkpoints.file_names import names_file, refuse_unchosen_file
 from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.model_in_file import ModelInFile
+from omni_core.checkpoints.part_sources import open_replacement
+from omni_core.checkpoints.prediction import change_scheduler, scheduler_changes
 from omni_core.checkpoints.pretrained import explaining_failures, load_checked
-from omni_core.checkpoints.quantized.declaration import declaration_of
 from omni_core.checkpoints.quantized_component import (
     QuantizedComponent,
     files_by_component,
     given_file,
+    stored_model,
 )
 from omni_core.checkpoints.repository import Repository, join, read_json
+from omni_core.checkpoints.single_file import SingleFile
 from omni_core.checkpoints.skeleton import StoredModel
-from omni_core.checkpoints.weights import WeightFiles, require_safetensors, require_variant
+from omni_core.checkpoints.weights import WeightFiles, available_weights, require_variant
 from omni_core.config.settings import Settings
 from omni_core.internals.loading import PIPELINE_CLASS_KEY, loads_connected_pipelines
 from omni_core.internals.pipeline_source import supports_bfloat16
 from omni_core.internals.pipeline_traits import traits_by_name
 from omni_core.plugin.errors import unknown
+from omni_core.weights.offload.weight import materialize
 
 INDEX = "model_index.json"
+_SAFETY_CHECKER = "safety_checker"
 
 
 def pipeline_class(index: Mapping[str, Any]) -> Any:
@@ -70,7 +80,13 @@ class Checkpoint:
 
     Opening one downloads it, and reads its configurations and headers, but no weight. With
     `weights=False` the weights are not downloaded, and it is good only for planning.
+
+    The model may be a single file, whose base pipeline then gives `folder` and `index`. The
+    settings' `components` replace its models, or add ControlNets.
     """
+
+    origins: Mapping[str, str] = MappingProxyType({})
+    """By component, where the weights are from, if they are not all in one pipeline's folder."""
 
     def __init__(
         self,
@@ -92,18 +108,42 @@ class Checkpoint:
         self._settings = settings
         self._borrowed = dict(borrowed or {})
         self._arguments = dict(arguments or {})
-        open_model(model, settings.revision, partial(self._read, wants_weights=weights))
+        if settings.base_model and not names_file(model):
+            raise InputError(
+                f"`base_model` is for a model that is a single file, and {model!r} is none. Remove "
+                "it. To take a part from another pipeline, use --component NAME=SOURCE."
+            )
+        if weights and (settings.components or names_file(model)):
+            self._open(wants_weights=False)  # A misfit is refused before any weights download.
+            self.check_quantization()
+        self._open(weights)
+
+    def _open(self, wants_weights: bool) -> None:
+        read = partial(self._read, wants_weights=wants_weights)
+        self._single_file = None
+        if names_file(self.name):
+            self._single_file = SingleFile(self.name, self._settings, download=wants_weights)
+            self._single_file.open_base(read)
+        else:
+            open_model(self.name, self._settings.revision, read)
+        self._take_components(wants_weights)
+        if self._single_file and wants_weights:
+            self._single_file.warn_of_guesses(self._from_file)
 
     def _read(self, repository: Repository, wants_weights: bool) -> None:
         self.folder = repository.folder
         self.index = index = _read_index(repository)
         self.pipeline_class: Any = pipeline_class(index)
+        if self._single_file:
+            self._single_file.check_noise_schedule(index)
+            self._leave_out_safety_checker()
         components = [
             component
             for component in components_of(repository, index, self.pipeline_class)
             if component.name not in self._borrowed | self._arguments
+            and not (component.name == CONTROLNET and CONTROLNET in self._settings.components)
         ]
-        _check_code(self.name, index, components, self._settings)
+        _check_code(repository.name, index, components, self._settings)
         if wants_weights:
             check_extras(index | self._arguments)
         self.dtype = _dtype(self.pipeline_class, self._settings)
@@ -119,7 +159,8 @@ class Checkpoint:
             component.check_class()
         model_names = [component.name for component in components if component.model_class]
         given = files_by_component(settings, [*model_names, *self._borrowed])
-        stored_here = [component for component in components if component.name not in given]
+        replaced = self._replaced_models(repository, components, given)
+        stored_here = [each for each in components if each.name not in given | replaced]
         chosen: dict[str, WeightFiles] = {}
         if wants_weights or not has_only_configs(repository, subfolders):
             chosen = _choose_weights(repository, stored_here, settings)
@@ -127,9 +168,62 @@ class Checkpoint:
         files = {name: given_file(file, wants_weights) for name, file in given.items()}
         self._record_components(components, chosen, files)
         if wants_weights:
-            self.check_quantization()
+            self.check_quantization(apart_from=replaced)
             _download_weights(repository, stored_here, chosen, settings)
             self._record_components(components, chosen, files)  # Now with their files.
+
+    def _leave_out_safety_checker(self) -> None:
+        """No single file has one, and `from_single_file` does not take the base's either."""
+        is_taken = _SAFETY_CHECKER in inspect.signature(self.pipeline_class or object).parameters
+        if is_taken and _SAFETY_CHECKER not in self._settings.components:
+            self._arguments.setdefault(_SAFETY_CHECKER, None)
+
+    def _replaced_models(
+        self, repository: Repository, components: list[Component], given: Mapping[str, str]
+    ) -> dict[str, StoredModel]:
+        """Returns, without weights, the models that the single file or `components` replace."""
+        own = self._borrowed | {
+            each.name: StoredModel(each.model_class, repository.folder / each.subfolder, [])
+            for each in components
+            if each.model_class
+        }
+        named = self._settings.components
+        _check_component_names(named, own, given)
+        self._from_file: dict[str, ModelInFile] = {}
+        if self._single_file:
+            in_file = self._single_file.models_for(own)
+            elsewhere = {*named, *given}
+            self._from_file = {name: in_file[name] for name in in_file if name not in elsewhere}
+            supplied = {*in_file, *elsewhere, *self._borrowed}
+            self._single_file.check_lacking(
+                [name for name in own if name not in supplied],
+                in_base=[name for name in own if available_weights(repository, name)],
+            )
+            self.origins = dict.fromkeys(own.keys() - self._borrowed.keys(), repository.name)
+        return {name: own[name] for name in own if name in named or name in self._from_file}
+
+    def _take_components(self, download: bool) -> None:
+        """Puts the single file's models and the settings' `components` in their places."""
+        settings = self._settings
+        own = dict(self.models)
+        self.models.update(self._from_file)
+        sources = {
+            name: [source] if isinstance(source, str) else source
+            for name, source in settings.components.items()
+        }
+        for name in [name for name in sources if name != CONTROLNET]:
+            (source,) = sources[name]
+            self.models[name] = open_replacement(name, source, own, self.name, settings, download)
+        if CONTROLNET in sources:
+            self.pipeline_class, self.models[CONTROLNET] = open_controlnets(
+                sources[CONTROLNET], self.pipeline_class, self.models, self.name, settings, download
+            )
+        origins = {**self.origins, **dict.fromkeys(self._from_file, self.name)}
+        origins |= {name: ", ".join(each) for name, each in sources.items()}
+        origins |= {
+            name: file for name, file in settings.quantized_files.items() if name in origins
+        }
+        self.origins = dict(sorted(origins.items()))
 
     def _record_components(
         self,
@@ -150,15 +244,11 @@ class Checkpoint:
                 self.other_weight_files += weights.downloaded_files()
                 self._others_variant = self._others_variant or weights.variant
 
-    def check_quantization(self) -> None:
-        """Refuses a component that is quantized in a way that this machine cannot load."""
+    def check_quantization(self, apart_from: Collection[str] = ()) -> None:
+        """Refuses a component whose file does not fit, or whose quantization cannot load here."""
         for name, stored in self.models.items():
-            if isinstance(stored, QuantizedComponent):
-                stored.skeleton(self.dtype)  # This checks its files, if they are downloaded.
-                continue
-            config = stored.config or read_json(stored.folder / "config.json")
-            where = f"The {name} of {self.name}"
-            check_quantization(where, config.get("quantization_config"), stored.is_transformers)
+            if name not in apart_from:
+                _check_stored(f"The {name} of {self.name}", stored, self.dtype)
 
     @cached_property
     def skeletons(self) -> dict[str, nn.Module]:
@@ -183,8 +273,10 @@ class Checkpoint:
                 name: load_model(stored, skeletons.get(name), self.dtype)
                 for name, stored in self.models.items()
             }
+            if CONTROLNET in models:
+                _materialize_patch_embedding(models.get("transformer"))
             # The base class would load optional components again, such as a second denoiser.
-            return (self.pipeline_class or DiffusionPipeline).from_pretrained(
+            pipeline = (self.pipeline_class or DiffusionPipeline).from_pretrained(
                 str(self.folder),
                 trust_remote_code=self._settings.trust_remote_code,
                 torch_dtype=self.dtype,
@@ -193,6 +285,10 @@ class Checkpoint:
                 **models,
                 **self._arguments,
             )
+        if isinstance(unet := self.models.get("unet"), ModelInFile):
+            is_base_guessed = self._single_file is not None and not self._settings.base_model
+            change_scheduler(pipeline, scheduler_changes(unet.part.file, is_base_guessed))
+        return pipeline
 
 
 def open_component(model: str, name: str, settings: Settings) -> StoredModel:
@@ -248,19 +344,54 @@ def _stored(
 ) -> StoredModel:
     """Describes a model with those of its weights that are on this disk, or with given ones."""
     model_class, repository = component.model_class, component.repository
-    folder = repository.folder / component.subfolder
     if given is not None:
-        return QuantizedComponent(model_class, folder, given)
-    files = weights.downloaded_files() if weights else []
-    declaration = declaration_of(repository, component.subfolder)
-    if declaration is None:
-        return StoredModel(model_class, folder, files, weights)
-    require_safetensors(weights)
-    return QuantizedComponent(model_class, folder, files, weights, declaration=declaration)
+        return QuantizedComponent(model_class, repository.folder / component.subfolder, given)
+    return stored_model(model_class, repository, component.subfolder, weights)
+
+
+def _check_component_names(
+    named: Mapping[str, Any], own: Collection[str], quantized: Collection[str]
+) -> None:
+    for name, sources in named.items():
+        if name == CONTROLNET:
+            continue
+        if name not in own:
+            raise unknown("model for `components`:", name, [*own, CONTROLNET])
+        if not isinstance(sources, str):
+            raise InputError(f"`components` has {len(sources)} sources for the {name}. Give one.")
+        if name in quantized:
+            raise InputError(
+                f"Both `components` and `quantization` name weights for the {name}. Give its file "
+                "in `components` alone."
+            )
+
+
+def _check_stored(where: str, stored: StoredModel, dtype: torch.dtype) -> None:
+    if isinstance(stored, SeveralControlNets):
+        for net in stored.nets:
+            _check_stored(where, net, dtype)
+    elif isinstance(stored, QuantizedComponent):
+        stored.skeleton(dtype)  # This checks its files, as far as they are known.
+    else:
+        config = stored.config or read_json(stored.folder / "config.json")
+        check_quantization(where, config.get("quantization_config"), stored.is_transformers)
+
+
+def _materialize_patch_embedding(transformer: Any) -> None:
+    """A pipeline may copy this into its ControlNet as it is built, so its cast cannot wait."""
+    embedding = getattr(transformer, "pos_embed", None)
+    for parameter in embedding.parameters() if isinstance(embedding, nn.Module) else ():
+        materialize(parameter)
 
 
 def load_model(stored: StoredModel, skeleton: nn.Module | None, dtype: torch.dtype) -> Any:
     """Loads one component. Given its skeleton, it defers the casts to `dtype` where it can."""
+    if isinstance(stored, SeveralControlNets):
+        skeletons: Any = [None] * len(stored.nets) if skeleton is None else skeleton.nets
+        pairs = zip(stored.nets, skeletons, strict=True)
+        return stored.model_class([load_model(net, each, dtype) for net, each in pairs]).eval()
+    if isinstance(stored, ModelInFile):
+        return stored.load(dtype, defer_casts=skeleton is not None)
     if isinstance(stored, QuantizedComponent):
         return stored.load(dtype)
     assert stored.weights is not None
@@ -277,6 +408,8 @@ def load_model(stored: StoredModel, skeleton: nn.Module | None, dtype: torch.dty
 
 def _read_index(repository: Repository) -> dict[str, Any]:
     if not repository.has(INDEX):
+        if not repository.has("config.json"):
+            refuse_unchosen_file(repository)
         raise MissingFileError(
             f"{repository.name} has no {INDEX}. Give the folder or id of a whole diffusers "
             "pipeline."

@@ -12,11 +12,13 @@ from torch import nn
 
 from omni_core.api import InputError
 from omni_core.checkpoints.headers import TensorHeader
-from omni_core.checkpoints.quantized.declaration import Declaration
+from omni_core.checkpoints.quantized.declaration import Declaration, declaration_of
 from omni_core.checkpoints.quantized.files import QuantizedFiles, drop_quantization
 from omni_core.checkpoints.quantized.fill import fill
 from omni_core.checkpoints.quantized.find import find_file
+from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.skeleton import StoredModel
+from omni_core.checkpoints.weights import WeightFiles, require_safetensors
 from omni_core.config.quantization import MAIN
 from omni_core.config.settings import Settings
 from omni_core.plugin.errors import unknown
@@ -62,6 +64,19 @@ class QuantizedComponent(StoredModel):
         if self.is_transformers:
             return drop_quantization(config)
         return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
+def stored_model(
+    model_class: Any, repository: Repository, subfolder: str, weights: WeightFiles | None
+) -> StoredModel:
+    """Describes a folder's model, quantized or not, with those weights that are on this disk."""
+    folder = repository.folder / subfolder
+    files = weights.downloaded_files() if weights else []
+    declaration = declaration_of(repository, subfolder)
+    if declaration is None:
+        return StoredModel(model_class, folder, files, weights)
+    require_safetensors(weights)
+    return QuantizedComponent(model_class, folder, files, weights, declaration=declaration)
 
 
 def files_by_component(settings: Settings, models: Collection[str]) -> dict[str, str]:

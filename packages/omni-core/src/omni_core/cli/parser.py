@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from omni_core.plugin import Host
 
-_MODEL = "A Hugging Face id, a folder, a GGUF file, or a recipe such as voice-chat"
+_MODEL = "A Hugging Face id, a folder, a safetensors or GGUF file, or a recipe such as voice-chat"
 
 
 class _StoreOnce(argparse.Action):
@@ -132,6 +132,12 @@ def _generate(parser: argparse.ArgumentParser) -> None:
         action="once",
         metavar="EXTENSION",
         help="The format for a folder or a pipe, such as srt, vtt, json, mp3 or jpg",
+    )
+    add(
+        "--provenance",
+        action="once",
+        choices=("settings", "prompts", "none"),
+        help="What a file says of how it was made: settings (default), prompts too, or none",
     )
     add(
         "--option",

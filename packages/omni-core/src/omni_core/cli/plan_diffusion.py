@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from omni_core.api import MemoryEstimate, Platform
+from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.deploy.resolved import StageConfig, shown
 from omni_core.config.settings import Settings
 from omni_core.config.sources import SourceKind
@@ -50,6 +51,7 @@ class DiffusionReport:
         self._platform: Platform = platform
         self._planner: Planner | None = None
         self._division: list[str] = []
+        self._origins: dict[str, str] = {}
         self._is_other_stage = False
         self._note: str | None = None
         """Why there is no memory plan, or how far it can be trusted."""
@@ -80,6 +82,9 @@ class DiffusionReport:
             plan = planner.for_request(self._options, samples)
             self.report |= _memory_report(self._stage, planner, plan, self._dtype)
             self.rows += _memory_rows(self._stage, planner, plan, self._dtype)
+            if self._origins:
+                self.report["component_sources"] = self._origins
+                self.rows += [("component", f"{name}: {at}") for name, at in self._origins.items()]
             if self._division:
                 self.report["weight_division"] = self._division
                 self.rows += [("ranks", line) for line in self._division]
@@ -106,6 +111,8 @@ class DiffusionReport:
             return
         if self._is_other_stage:
             self._note = f"as omni's own stage would use it; that of {provider.name} may differ"
+        if isinstance(checkpoint, Checkpoint):
+            self._origins = dict(checkpoint.origins)
         self._dtype = str(checkpoint.dtype).removeprefix("torch.")
         available = self._available(device_memory)
         self._planner = make_planner(

@@ -15,6 +15,7 @@ from omni_core.internals import pipeline_source
 from omni_core.internals.diffusers_models import packs_latents
 from omni_core.internals.pipeline_traits import PipelineTraits, declared_defaults, declared_traits
 from omni_core.internals.torch_modules import unwrapped
+from omni_core.options.media_arguments import makes_sound, makes_video
 from omni_core.vae.adapters import adapter_of
 from omni_core.weights.offload.structure import blocks_of, role_of
 
@@ -26,6 +27,7 @@ _LATENTS_IN_A_PACKED_TOKEN = 4
 # A UNet's peak, in tensors the size of its first block's, with and without attention there.
 _UNET_COPIES_WITH_ATTENTION = 36
 _UNET_COPIES = 12
+_UNET_RESIDUAL_COPIES = 6  # What a ControlNet adds to all of a UNet's skip connections.
 _MODULATION = re.compile("norm|mod|ada", re.IGNORECASE)  # These layers see one row a sample.
 
 
@@ -68,6 +70,7 @@ class PipelineShapes:
         self._pipeline_class = pipeline_class
         self.vae = _component_with_role("vae", components)
         self._denoiser = _component_with_role("dit", components)
+        self._controlnet = components.get("controlnet")
         self.geometry = VaeGeometry(spatial=1)
         if self.vae is not None:
             self.geometry = adapter_of(self.vae).geometry()
@@ -83,6 +86,11 @@ class PipelineShapes:
             self.decodes_whole = pipeline_source.decodes_whole_video(pipeline_class)
 
     @property
+    def pipeline_class(self) -> type | None:
+        """The class whose sizes these are, if it is known."""
+        return self._pipeline_class
+
+    @property
     def follows_its_input(self) -> bool:
         """Whether a result that starts from a picture takes that picture's size."""
         return self._pipeline_class is not None and _follows_its_input(self._pipeline_class)
@@ -96,26 +104,24 @@ class PipelineShapes:
         if self._pipeline_class is not None:
             options = {**declared_defaults(self._pipeline_class, self._config, options), **options}
         latent_height, latent_width = self._default_latent_size()
-        makes_video = "num_frames" in self._defaults
-        if not makes_video and any("audio_" in name for name in self._defaults):
-            return RequestSize(
-                width=latent_width, height=1
-            )  # Audio, whose length stays in latents.
+        if makes_sound(self._defaults):  # Its length stays in latents.
+            return RequestSize(width=latent_width, height=1)
 
         def option(name: str, otherwise: int) -> int:
             values = (options.get(name), self._defaults.get(name), otherwise)
             return next(value for value in values if isinstance(value, int))
 
         frames = self._config.get("sample_frames") or self._config.get("num_frames") or 1
+        frames = option("num_frames", option("frames", option("video_length", frames)))
         return RequestSize(
             width=option("width", latent_width * self.geometry.spatial),
             height=option("height", latent_height * self.geometry.spatial),
-            frames=self._traits.chunk_frames or option("num_frames", option("frames", frames)),
+            frames=self._traits.chunk_frames or frames,
         )
 
     def best_batch(self, work: RequestSize) -> int:
         """Returns the fastest batch size. Only small pictures gain from batches."""
-        makes_pictures = "num_frames" not in self._defaults and work.height > 1 and not work.tokens
+        makes_pictures = not makes_video(self._defaults) and work.height > 1 and not work.tokens
         return best_batch_size(work.width, work.height) if makes_pictures else 1
 
     def latents(self, work: RequestSize) -> tuple[int, int, int]:
@@ -136,15 +142,23 @@ class PipelineShapes:
             # T5 holds its attention scores, since it adds a bias to them.
             scores = 3 * getattr(config, "num_heads", 0) * self._prompt_tokens
             return self._prompt_tokens * (_values_per_token(model) + scores)
+        if model is self._controlnet and self._denoiser is not None:
+            return self.values("dit", self._denoiser, work)  # It is a copy of the denoiser's start.
         if role != "dit":
             return 0
         unet_channels = getattr(config, "block_out_channels", None)
+        nets = self._controlnets
+        # Several ControlNets' outputs are summed as they come, which takes two sets and the sum.
+        residual_sets = 3 if len(nets) > 1 else len(nets)
         if not unet_channels:
             factor = self._traits.activation_factor or 1
-            return int(factor * self._tokens(work) * _values_per_token(model))
+            residuals = residual_sets * max((len(blocks_of(net)) for net in nets), default=0)
+            own = int(factor * self._tokens(work) * _values_per_token(model))
+            return own + residuals * self.hidden_values(model, work)
         channels = unet_channels if isinstance(unet_channels, int) else unet_channels[0]
         attends = "CrossAttn" in str(getattr(config, "down_block_types", [""])[0])
         copies = _UNET_COPIES_WITH_ATTENTION if attends else _UNET_COPIES
+        copies += residual_sets * _UNET_RESIDUAL_COPIES
         pixels = work.batch * self._rows_per_sample * math.prod(self.latents(work))
         return int(pixels * channels * copies)
 
@@ -152,6 +166,12 @@ class PipelineShapes:
         """Returns how many values pass from one of the denoiser's blocks to the next."""
         hidden_size, _ = _widths(model)
         return self._tokens(work) * hidden_size
+
+    @property
+    def _controlnets(self) -> list[nn.Module]:
+        if self._controlnet is None:
+            return []
+        return list(getattr(self._controlnet, "nets", [self._controlnet]))
 
     @property
     def _config(self) -> Mapping[str, Any]:

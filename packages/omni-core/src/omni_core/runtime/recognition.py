@@ -6,6 +6,7 @@ Only configuration files are read, and torch is not imported.
 from collections.abc import Sequence
 
 from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
+from omni_core.checkpoints.file_names import is_diffusion_gguf, names_file
 from omni_core.checkpoints.find import is_model_id, local_folder, open_model
 from omni_core.checkpoints.quantized.find import names_gguf, refuse_unchosen_gguf
 from omni_core.checkpoints.repository import Repository
@@ -22,8 +23,8 @@ def kinds_of(model: str, revision: str | None = None) -> Sequence[str]:
 
     A model whose files do not tell counts as diffusion, whose loader says what is wrong with it.
     """
-    if names_gguf(model):  # Its loader says what to do with a file that is no language model.
-        return ("text",)
+    if names_file(model):
+        return (_kind_of_file(model, revision),)
     folder = local_folder(model)
     if is_voice_model(model) and not (folder and (folder / _PIPELINE_INDEX).is_file()):
         return ("speech",)
@@ -41,7 +42,10 @@ def family_of(stage: StageConfig, candidates: Sequence[InstalledFamily]) -> Inst
     Raises:
         MissingFileError: The model has none of the files that would say what it is.
     """
-    if not stage.model or names_gguf(stage.model) or is_piper_model(stage):
+    model, revision = stage.model, stage.settings.revision
+    if model and names_file(model):  # A single file belongs to the family of its base, if any.
+        model, revision = stage.settings.base_model, None
+    if not model or is_piper_model(stage):
         return None
 
     def find(repository: Repository) -> InstalledFamily | None:
@@ -52,7 +56,7 @@ def family_of(stage: StageConfig, candidates: Sequence[InstalledFamily]) -> Inst
             repository.path("config.json")  # It raises if this snapshot is too partial to judge.
         return None
 
-    return open_model(stage.model, stage.settings.revision, find)
+    return open_model(model, revision, find)
 
 
 def is_piper_model(stage: StageConfig) -> bool:
@@ -77,6 +81,15 @@ def _recognize(family: InstalledFamily, repository: Repository) -> Sequence[str]
     if family.record.recognize is None:
         return ()
     return family.record.recognize(repository)
+
+
+def _kind_of_file(model: str, revision: str | None) -> str:
+    if not names_gguf(model.partition("?")[0]):
+        return "diffusion"
+    try:
+        return "diffusion" if is_diffusion_gguf(model, revision) else "text"
+    except (InputError, HubError):
+        return "text"  # Its loader says why the file cannot be read.
 
 
 def _kinds_in(repository: Repository) -> Sequence[str]:

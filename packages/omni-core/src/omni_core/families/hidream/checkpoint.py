@@ -1,9 +1,11 @@
 """Opens HiDream-I1 together with the Llama that its makers' repositories leave out."""
 
+from dataclasses import replace
 from typing import Any
 
 from omni_core.api import InputError, OmniError
 from omni_core.checkpoints.checks import check_vocabulary
+from omni_core.checkpoints.file_names import names_file
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.pipeline import Checkpoint, open_borrowed
 from omni_core.checkpoints.pretrained import explaining_failures
@@ -22,11 +24,22 @@ def open_checkpoint(config: StageConfig, weights: bool) -> Checkpoint:
     """Returns the pipeline with all four text encoders. Without `weights`, it downloads none."""
     model, settings = config.model or "", config.settings
     llama = config.values.get("auxiliary_text_encoder")
-    if llama is None and open_model(model, settings.revision, _has_llama):
+    replacement = settings.components.get(_ENCODER)
+    if isinstance(replacement, str) and not names_file(replacement):
+        if llama is not None:
+            raise InputError(
+                f"Both `auxiliary_text_encoder` and `components` name the {_ENCODER}. Remove one."
+            )
+        others = {name: each for name, each in settings.components.items() if name != _ENCODER}
+        llama, settings = replacement, replace(settings, components=others)
+    # A single file is this family's only by its base, which its revision does not apply to.
+    base = (settings.base_model, None) if settings.base_model else (model, settings.revision)
+    if llama is None and open_model(*base, _has_llama):
         return Checkpoint(model, settings, weights)
     llama = llama or MAKERS_LLAMA
     try:
-        encoder = open_borrowed(llama, _ENCODER, "LlamaForCausalLM", settings, weights)
+        needs_weights = weights and _ENCODER not in settings.components
+        encoder = open_borrowed(llama, _ENCODER, "LlamaForCausalLM", settings, needs_weights)
         tokenizer = _load_tokenizer(Repository(llama, encoder.folder)) if weights else None
     except OmniError as error:
         message = f"HiDream-I1 needs Llama as its fourth text encoder. {error} {_REMEDY}"

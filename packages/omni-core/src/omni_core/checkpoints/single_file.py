@@ -1,0 +1,184 @@
+"""Finds the pipeline that a single-file model belongs to, and which of its models the file has."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from omni_core.api import InputError
+from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
+from omni_core.checkpoints.file_parts import FilePart, PartKind, parts_in, with_denoiser_prefix
+from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.model_in_file import ModelInFile
+from omni_core.checkpoints.prediction import stated_prediction
+from omni_core.checkpoints.repository import Repository, read_json
+from omni_core.checkpoints.skeleton import StoredModel
+from omni_core.checkpoints.weights_file import open_weights_file
+from omni_core.config.settings import Settings
+from omni_core.internals.single_file import InferredType, infer_type, known_type
+
+log = logging.getLogger("omni_core")
+
+DENOISER_NAMES = ("transformer", "unet", "prior", "decoder")
+_WIDTH_KEYS = ("hidden_size", "d_model")
+_UNET_INPUT = "input_blocks.0.0.weight"
+_XL_SIZE_EMBEDDING = "label_emb.0.0.weight"
+_XL_REFINER_SIZES = 2560
+_INPAINTING_CHANNELS = 9
+# diffusers also knows these files, which are no pipeline's denoiser.
+_OTHER_TYPES = ("animatediff", "autoencoder", "controlnet")
+
+
+class SingleFile:
+    """A SingleFile is a model that is given as one file, which has a denoiser and perhaps more.
+
+    Its base is the pipeline that gives the configurations and the tokenizers.
+    """
+
+    def __init__(self, reference: str, settings: Settings, download: bool) -> None:
+        """Reads the header, and refuses a file that is no model. It opens no base."""
+        self.file = open_weights_file(reference, settings.revision, settings.allow_pickle, download)
+        self._parts = parts_in(self.file)
+        if self._parts[0].kind is not PartKind.DENOISER:
+            raise self._parts[0].misplaced("a whole model")
+        self._inferred = _infer(self._parts[0])
+        self._is_base_given = settings.base_model is not None
+        self.base = settings.base_model or self._default_base()
+
+    def open_base(self, read: Callable[[Repository], None]) -> None:
+        """Has `read` open the base."""
+        try:
+            open_model(self.base, None, read)
+        except (HubError, NoAccessError) as error:
+            raise type(error)(
+                f"{self.file.name} needs the configuration and tokenizers of {self.base}. {error} "
+                "Or give a copy of that pipeline, as a folder or an id, with --base-model."
+            ) from error
+
+    def models_for(self, own: Mapping[str, StoredModel]) -> dict[str, ModelInFile]:
+        """Returns those of the base's models that the file has weights for."""
+        remedy = "If it was made from another model, give that one's pipeline with --base-model"
+        if self._inferred and self._inferred.repository != self.base:
+            remedy += f". It looks like {self._inferred.repository}"
+        return {
+            name: ModelInFile.in_place_of(
+                name,
+                own[name],
+                part,
+                f"{self.file.name} does not fit the {name} of {self.base}: {{}}. {remedy}.",
+            )
+            for name, part in assign_parts(self._parts, own).items()
+        }
+
+    def check_lacking(self, lacking: Collection[str], in_base: Collection[str]) -> None:
+        """Refuses to go without some models, unless the user named a base that has their weights.
+
+        A base that omni chose is never asked for weights, which may be tens of gigabytes.
+        """
+        missing = [name for name in lacking if not self._is_base_given or name not in in_base]
+        if not missing:
+            return
+        flags = " ".join(f"--component {name}=SOURCE" for name in missing)
+        lacks = f"{self.file.name} has no {' and no '.join(missing)}"
+        remedy = f"Give {flags}, where a source is a file, a folder or an id"
+        if self._is_base_given:
+            raise MissingFileError(f"{lacks}, and {self.base} has no weights for that. {remedy}.")
+        raise InputError(
+            f"{lacks}. {remedy}. Or take what it lacks from a whole pipeline, as with "
+            f"--base-model {self.base}."
+        )
+
+    def check_noise_schedule(self, index: Mapping[str, Any]) -> None:
+        """Refuses a model with a continuous noise schedule, on a base that has a discrete one."""
+        is_continuous = any(
+            name.startswith(("edm_vpred.", "edm_mean")) for name in self.file.tensors
+        )
+        if is_continuous and "EDM" not in str(index.get("scheduler")):
+            raise InputError(
+                f"{self.file.name} was trained on EDM's noise schedule, and {self.base} has "
+                "another. Give --base-model a pipeline with the EDM scheduler that its makers name."
+            )
+
+    def warn_of_guesses(self, used: Mapping[str, ModelInFile]) -> None:
+        """Logs what the file leaves open, and which of its weights are not used."""
+        name = self.file.name
+        is_v2 = self._inferred is not None and self._inferred.name == "v2"
+        if is_v2 and not self._is_base_given and stated_prediction(self.file) is None:
+            log.warning(
+                "%s does not say which Stable Diffusion 2 it is, so it runs as the one for 768 "
+                "pixels. If its pictures are noise, give the one for 512 with --base-model.",
+                name,
+            )
+        if any(tensor.startswith("model_ema.diffusion_model") for tensor in self.file.tensors):
+            log.warning("%s also has EMA weights, which are not used.", name)
+        prefixes = {stored.part.prefix for stored in used.values()}
+        if unused := [part.prefix for part in self._parts if part.prefix not in prefixes]:
+            log.info("These weights of %s are not used: %s*", name, "*, ".join(unused))
+
+    def _default_base(self) -> str:
+        if self._inferred is None:
+            raise InputError(
+                f"diffusers cannot tell from its tensors which model {self.file.name} is. If it is "
+                "a denoiser, give the pipeline that it was made from with --base-model. If it is "
+                "another part, give it with a model, as --component NAME=FILE."
+            )
+        return self._inferred.repository
+
+
+def assign_parts(parts: list[FilePart], own: Mapping[str, StoredModel]) -> dict[str, FilePart]:
+    """Returns a file's parts, by which of a pipeline's models each is for."""
+    names_by_kind = {
+        PartKind.DENOISER: [name for name in DENOISER_NAMES if name in own][:1],
+        PartKind.VAE: [name for name in own if name == "vae"],
+        PartKind.AUDIO_VAE: [name for name in own if name == "audio_vae"],
+        PartKind.TEXT_ENCODER: sorted(name for name in own if name.startswith("text_encoder")),
+    }
+    assigned: dict[str, FilePart] = {}
+    for part in parts:
+        names = [name for name in names_by_kind.get(part.kind, ()) if name not in assigned]
+        if part.kind is PartKind.TEXT_ENCODER:
+            names = [name for name in names if _is_clip(own[name]) == part.is_clip]
+            names = [name for name in names if _width(own[name]) == part.width] or names
+        if names:
+            assigned[names[0]] = part
+    return assigned
+
+
+def _is_clip(stored: StoredModel) -> bool:
+    return bool(stored.model_class.__name__.startswith("CLIP"))
+
+
+def _width(stored: StoredModel) -> int | None:
+    config = read_json(stored.folder / "config.json")
+    config = config.get("text_config") or config
+    return next((config[key] for key in _WIDTH_KEYS if key in config), None)
+
+
+def _infer(denoiser: FilePart) -> InferredType | None:
+    """Asks diffusers what a file is, and corrects it where it falls back on Stable Diffusion 1."""
+
+    def shapes(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
+
+    own = shapes(denoiser.tensors)
+    others = {
+        name: tensor
+        for name, tensor in shapes(denoiser.file.tensors).items()
+        if name.startswith("edm_") or not name.startswith((denoiser.prefix, "control_model."))
+    }
+    # It knows some denoisers only with the prefix, and some only without.
+    for tensors in (with_denoiser_prefix(own), own):
+        inferred = infer_type(tensors | others)
+        if inferred and inferred.name != "v1":
+            break
+    is_xl = own.keys() >= {_UNET_INPUT, _XL_SIZE_EMBEDDING}
+    if is_xl and inferred and inferred.name in ("v1", "inpainting"):
+        # It knows SDXL only by its text encoders, which a file need not have.
+        if own[_UNET_INPUT].shape[1] == _INPAINTING_CHANNELS:
+            return known_type("xl_inpaint")
+        is_refiner = own[_XL_SIZE_EMBEDDING].shape[-1] == _XL_REFINER_SIZES
+        return known_type("xl_refiner" if is_refiner else "xl_base")
+    if inferred is None or inferred.name.startswith(_OTHER_TYPES):
+        return None
+    return None if inferred.name == "v1" and _UNET_INPUT not in own else inferred
