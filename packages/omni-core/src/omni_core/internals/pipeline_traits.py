@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from omni_core.internals.media_traits import MediaTraits
 from omni_core.plugin.families import family_table
 
 _Values = Mapping[str, Any]
@@ -51,6 +52,9 @@ class PipelineTraits:
     """Whether it chooses a size when none is given. If not, it follows its input picture."""
     trained_sizes: Sequence[tuple[int, int]] | None = None
     """The only (width, height) pairs at which it reads a picture. Empty if it reads any."""
+    made_size: Callable[[Any, _Values], tuple[int, int]] | None = None
+    """Given the pipeline and all its arguments, returns the width and height that it will make.
+    This is for one that may put another size in place of the one that it is given."""
 
     # Input pictures
     combines_pictures: bool | None = None
@@ -64,6 +68,10 @@ class PipelineTraits:
     run on the weights of its text-to-video sibling."""
     ignores_input_for_one_frame: bool | None = None
     """Whether it leaves its picture unused when it is asked for a single frame."""
+
+    # Video and sound
+    media: MediaTraits | None = None
+    """How it takes videos and sounds, and how long its result is."""
 
     # Prompts
     max_sequence_length: int | None = None

@@ -1,7 +1,9 @@
 """Reports a pipeline's steps. Many pipelines take no callback, but all ask for a progress bar."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -30,11 +32,15 @@ class StepBar(LoneBar):
         report: Callable[[int, int], None],
         iterable: Iterable[Any] | None = None,
         total: int | None = None,
+        desc: str | None = None,
+        leave: bool = False,
     ) -> None:
+        """A pipeline with nested bars asks to `leave` the outer one, which counts no steps."""
         super().__init__(iterable, total=total, disable=True)
         self._report = report
+        self._counts_steps = not leave
         self._steps = total or len(self)
-        report(0, self._steps)
+        self.update(0)
 
     def __iter__(self) -> Any:
         for item in self.iterable:
@@ -43,4 +49,25 @@ class StepBar(LoneBar):
 
     def update(self, n: float | None = 1) -> None:
         self.n += n or 0
-        self._report(int(self.n), self._steps)
+        if self._counts_steps:
+            self._report(int(self.n), self._steps)
+
+
+def inner_pipelines(pipeline: Any) -> list[Any]:
+    """Returns the pipelines that a combined one calls in turn, such as a prior and a decoder."""
+    from diffusers import DiffusionPipeline
+
+    return [value for value in vars(pipeline).values() if isinstance(value, DiffusionPipeline)]
+
+
+@contextmanager
+def reporting_steps(pipeline: Any, report: Callable[[int, int], None]) -> Iterator[None]:
+    """Gives a `StepBar` to the pipeline, and to any that it calls, inside the `with` block."""
+    pipelines = [pipeline, *inner_pipelines(pipeline)]
+    for each in pipelines:
+        each.progress_bar = partial(StepBar, report)
+    try:
+        yield
+    finally:
+        for each in pipelines:
+            vars(each).pop("progress_bar", None)

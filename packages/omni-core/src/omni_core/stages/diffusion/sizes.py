@@ -17,6 +17,7 @@ from omni_core.internals import pipeline_source
 from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.media.images import fit_image
 from omni_core.options.diffusion import MAX_SIDE
+from omni_core.options.media_arguments import makes_video
 from omni_core.stages.diffusion import traits
 from omni_core.stages.diffusion.signature import default_options, denoiser_config, parameters_of
 from omni_core.vae.geometry import check_size, geometry_of
@@ -25,7 +26,7 @@ Size = tuple[int, int]
 
 _LEADING_ARGUMENTS = ("image", "control_image", "video", "control_video")
 """The arguments whose picture may give the result its shape, best first."""
-_ALIGNED_ARGUMENTS = (*_LEADING_ARGUMENTS, "mask_image", "mask", "last_image")
+_ALIGNED_ARGUMENTS = (*_LEADING_ARGUMENTS, "mask_image", "mask", "control_mask", "last_image")
 """The arguments whose pictures line up with the result. An IP-Adapter's, say, only informs it."""
 _SMALL_AREA = 512 * 512  # No model is slow at this size.
 _LARGE_AREA = 2048 * 2048  # Less than a phone's photo, and more than any model was trained for.
@@ -90,17 +91,34 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
     elif asked_size:
         canvas = input_canvas = Canvas(asked_size, asked_size)
     else:
-        canvas = input_canvas = _default_canvas(pipeline, picture)
+        canvas = input_canvas = _default_canvas(pipeline, picture, not _makes_video(pipeline))
     mask = arguments.get("mask_image")
     if isinstance(mask, Image.Image) and _ratio(mask) != _ratio(picture):
         # A mask covers its whole picture, so cropping it alone would move what is repainted.
         arguments["mask_image"] = mask.resize(picture.size)
     resizes = "width" in parameters and not declared_traits(pipeline.__class__).needs_resized_input
     for name in arguments.keys() & _ALIGNED_ARGUMENTS:
-        arguments[name] = _fit_to_canvas(arguments[name], input_canvas, resizes)
+        arguments[name] = fit_to_canvas(arguments[name], input_canvas, resizes)
     if "width" in parameters:
         arguments["width"], arguments["height"] = canvas.size
     return canvas
+
+
+def video_canvas(
+    pipeline: Any, frame: Image.Image, width: int | None, height: int | None, keeps_size: bool
+) -> Canvas:
+    """Returns the canvas for an input video. One that `keeps_size` is sized as an edit is."""
+    size = _asked_size(pipeline, frame, width, height)
+    if size is None and (trained_sizes := traits.trained_sizes(pipeline)):
+        size = min(trained_sizes, key=lambda size: abs(size[0] / size[1] - _ratio(frame)))
+    return Canvas(size, size) if size else _default_canvas(pipeline, frame, keeps_size)
+
+
+def own_canvas(pipeline: Any, picture: Image.Image) -> Canvas:
+    """Returns the canvas that keeps a picture's size, padded to what the pipeline can make."""
+    step = _rounding_step(pipeline)
+    width, height = (math.ceil(side / step) * step for side in picture.size)
+    return Canvas((width, height), picture.size)
 
 
 def _aligns_input(pipeline: Any) -> bool:
@@ -120,7 +138,7 @@ def _aligns_input(pipeline: Any) -> bool:
 
 
 def _makes_video(pipeline: Any) -> bool:
-    return bool(parameters_of(pipeline).keys() & {"num_frames", "frames"})
+    return makes_video(parameters_of(pipeline))
 
 
 def _asked_size(
@@ -142,7 +160,7 @@ def _asked_size(
     return width, height
 
 
-def _default_canvas(pipeline: Any, picture: Image.Image) -> Canvas:
+def _default_canvas(pipeline: Any, picture: Image.Image, keeps_size: bool) -> Canvas:
     """Returns the canvas for a request that names no size.
 
     An edit keeps its picture's size. A video has the model's area, in the picture's shape.
@@ -151,11 +169,10 @@ def _default_canvas(pipeline: Any, picture: Image.Image) -> Canvas:
     defaults = default_options(pipeline)
     area = defaults.get("width", 0) * defaults.get("height", 0) or _trained_area(pipeline)
     is_too_large = picture.width * picture.height > _max_unscaled_area(pipeline, area)
-    if _makes_video(pipeline) or is_too_large:
+    if is_too_large or not keeps_size:
         size = _size_of_area(area, _ratio(picture), step)
         return Canvas(size, size)
-    width, height = (math.ceil(side / step) * step for side in picture.size)
-    return Canvas((width, height), picture.size)
+    return own_canvas(pipeline, picture)
 
 
 def _max_unscaled_area(pipeline: Any, trained_area: int) -> float:
@@ -197,10 +214,10 @@ def _rounding_step(pipeline: Any) -> int:
     return _SAFE_STEP if step == 1 and "width" in parameters_of(pipeline) else step
 
 
-def _fit_to_canvas(value: Any, canvas: Canvas, pipeline_resizes: bool) -> Any:
+def fit_to_canvas(value: Any, canvas: Canvas, pipeline_resizes: bool) -> Any:
     """Crops, scales and pads the pictures in an argument's value, as far as they need it."""
     if isinstance(value, list):
-        return [_fit_to_canvas(item, canvas, pipeline_resizes) for item in value]
+        return [fit_to_canvas(item, canvas, pipeline_resizes) for item in value]
     if not isinstance(value, Image.Image):
         return value
     width, height = canvas.size
