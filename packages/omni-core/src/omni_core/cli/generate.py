@@ -37,7 +37,9 @@ from omni_core.runtime.recognition import kinds_of
 if TYPE_CHECKING:
     from omni_core.runtime.pipeline import Pipeline
 
-_TEXT_OPTION = re.compile(r"(negative_)?prompt(_\d)?|ref_text")
+_TEXT_OPTION = re.compile(
+    r"(negative_)?prompt(_\d)?|ref_text|lyrics|transcription|instruction|timesignature"
+)
 """Matches the options whose value stays text even if it looks like JSON, as 1984 does."""
 
 
@@ -96,7 +98,8 @@ def run(arguments: Namespace) -> int:
         stems = output_stems(runs) if is_batch else {}
         if stems and STDIN in arguments.input:
             stems[arguments.input.index(STDIN)] = "stdin"
-        samples = Samples(runs, seed, destination if is_saved else None, stems, shows_times)
+        saved_to = destination if is_saved else None
+        samples = Samples(runs, seed, saved_to, stems, shows_times, arguments.provenance)
         group = pipeline.create_group(samples.runs)
         started = time.perf_counter()
         samples.run(group)

@@ -40,7 +40,9 @@ _SERVER_LIMITS = {
 }
 _UPLOADS = {
     "image": "an upload",
+    "images": "uploads",
     "audio": "an upload",
+    "video": "an upload",
     "files": "uploads",
     "lora": "a name in `--lora-dir`",
 }

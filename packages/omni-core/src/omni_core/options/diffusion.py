@@ -6,6 +6,7 @@ from omni_core.options.http import (
     MAX_SERVED_NAME,
     MAX_SERVED_NUMBER,
     Counts,
+    HttpRule,
     ServerLength,
     ServerRange,
     Upload,
@@ -14,6 +15,7 @@ from omni_core.options.model import MAX_TEXT_LENGTH, option
 from omni_core.options.request import DenoisingOptions
 
 MAX_SIDE = 8192
+MAX_FRAMES = 10_000
 MAX_SERVED_TOKENS = 2048
 """The most tokens that a client may ask a pipeline's text encoder to read or write."""
 
@@ -49,12 +51,15 @@ class DiffusionOptions(DenoisingOptions):
     num_frames: int | None = option(
         "How many frames the video has",
         Counts("frames"),
-        default_text="the model's",
+        default_text="that of a video to edit, or else the model's",
         ge=1,
-        le=10_000,
+        le=MAX_FRAMES,
     )
     fps: float | None = option(
-        "The video's frame rate", default_text="the model's, or else 16", ge=0.01, le=1000
+        "The video's frame rate",
+        default_text="the input video's, or else the model's, or else 16",
+        ge=0.01,
+        le=1000,
     )
     negative_prompt: str | None = option(
         "What the result should not show, which is refused if the model would ignore it",
@@ -69,7 +74,7 @@ class DiffusionOptions(DenoisingOptions):
         default_text="the model's",
     )
     strength: float | None = option(
-        "How far an edit may depart from its input image",
+        "How far an edit may depart from its input image or video",
         ServerRange(0, 1),
         default_text="the model's",
     )
@@ -106,4 +111,10 @@ class DiffusionOptions(DenoisingOptions):
         "The LoRAs to apply to this request alone",
         Upload("lora"),
         values_text="a path, a mapping with `path` and `scale`, or a list of them",
+    )
+    ip_adapter_scale: Any = option(
+        "How strongly `ip_adapter_image` guides the result",
+        HttpRule(forms=frozenset({"numbers", "structure"}), range=ServerRange(-100, 100)),
+        values_text="a number, one for each IP-Adapter, or a mapping by block",
+        default_text="the adapter's",
     )

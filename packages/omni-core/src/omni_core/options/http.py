@@ -20,7 +20,7 @@ MAX_SERVED_NUMBER = 10_000
 
 Quantity = Literal["steps", "schedule", "frames", "seconds", "pixels", "side", "samples"]
 """What a number measures. A "schedule" has one number for each step, and a "side" is in pixels."""
-UploadKind = Literal["image", "audio", "files", "lora"]
+UploadKind = Literal["image", "images", "audio", "video", "files", "lora"]
 ValueForm = Literal["text", "numbers", "structure"]
 """Text; a boolean, a number or a list of numbers; or lists and mappings of plain values."""
 
@@ -54,8 +54,8 @@ class ServerLength:
 class Upload:
     """Upload marks an option that takes media, which a client sends rather than names by a path.
 
-    The stage is given an "image" as a PIL image, "audio" as bytes, and "files" as a list of
-    bytes. A "lora" is looked up in the server's `--lora-dir`.
+    The stage is given an "image" as a PIL image, "images" as a list of those, "audio" and "video"
+    as bytes, and "files" as a list of bytes. A "lora" is looked up in the server's `--lora-dir`.
     """
 
     kind: UploadKind

@@ -19,10 +19,12 @@ from omni_core.options.http import (
     HttpRule,
     Quantity,
     ServerRange,
+    UploadKind,
     ValueForm,
     http_rule_of,
     members_of,
 )
+from omni_core.options.media_arguments import is_sound_argument, is_video_argument
 from omni_core.options.model import option
 from omni_core.plugin import InputError
 
@@ -56,15 +58,19 @@ def options_from_signature(
     except (NameError, TypeError, AttributeError, SyntaxError):  # Some names are never imported.
         annotations = {}
     fields: dict[str, Any] = {}
-    for name, parameter in inspect.signature(call).parameters.items():
+    parameters = inspect.signature(call).parameters
+    for name, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if is_variadic or name == "self" or name in reserved or name in DiffusionOptions.declared():
             continue
         annotation = annotations.get(name, parameter.annotation)
+        rule = rule_for_argument(name, annotation)
+        if upload := _media_upload(name, parameters):
+            annotation, rule = Any, HttpRule(upload=upload)
         # The prefix keeps a name such as `_auto_resize` or `copy` from clashing with pydantic's.
         fields[f"argument_{name}"] = (
             Annotated[Any, AfterValidator(partial(_refuse_stray_text, name, annotation))],
-            option("An argument of the pipeline", rule_for_argument(name, annotation), alias=name),
+            option("An argument of the pipeline", rule, alias=name),
         )
     return create_model("PipelineOptions", __base__=DiffusionOptions, **fields)
 
@@ -95,6 +101,15 @@ def rule_for_argument(name: str, annotation: Any = Any) -> HttpRule:
         counts=quantity,
         range=None if is_amount else ServerRange(-largest, largest),
     )
+
+
+def _media_upload(name: str, names: Collection[str]) -> UploadKind | None:
+    """Returns what a client uploads for an argument that takes a video, a sound or pictures."""
+    if is_video_argument(name, names):
+        return "video"
+    if is_sound_argument(name):
+        return "audio"
+    return "images" if name == "reference_images" else None
 
 
 def _quantity_named_by(name: str) -> Quantity | None:

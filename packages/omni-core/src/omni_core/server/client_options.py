@@ -24,14 +24,15 @@ from omni_core.plugin.errors import unknown
 from omni_core.runtime.pool import Pool
 from omni_core.server import inputs
 from omni_core.server.abilities import Route, is_diffusion, makes_video
+from omni_core.server.clips import check_videos
 from omni_core.server.errors import ApiError
 from omni_core.server.lora_folder import loras_in
 from omni_core.server.service import Service
 from omni_core.server.sizes import check_pixels, default_dimensions, with_missing_side
-from omni_core.server.sounds import sound_seconds
+from omni_core.server.sounds import sound_field
 
 MAX_PICTURES = 4
-"""The most pictures among the options of one request."""
+"""The most options of one request that have pictures, and the most pictures in each."""
 MAX_FILES = 12
 """The most files in an option that takes several."""
 
@@ -83,8 +84,12 @@ async def vet_options(
         check_pixels(service, options, default_dimensions(route))
     for name, upload in uploads.items():
         options[name] = await _receive(service, upload, name, options[name])
+    videos = {name: options[name] for name, upload in uploads.items() if upload == "video"}
+    await check_videos(service, route, videos, options)
     if "control_image" in pictures:  # A side that is left out follows this picture's shape.
-        check_pixels(service, with_missing_side(options, options["control_image"]), defaults={})
+        control = options["control_image"]
+        first = control[0] if isinstance(control, list) else control
+        check_pixels(service, with_missing_side(options, first), defaults={})
     return options
 
 
@@ -191,14 +196,19 @@ def _limit_and_amount(route: Route, quantity: Quantity, numbers: list[float]) ->
 async def _receive(service: Service, upload: UploadKind, name: str, value: Any) -> object:
     """Returns what the stage is given for an option that takes media."""
     match upload:
-        case "image":
+        case "image" if not isinstance(value, list) or name == "mask_image":
             return await inputs.picture_field(service, value, name)
+        case "image" | "images":  # Several ControlNets, say, take a picture each.
+            pictures = value if isinstance(value, list) else [value]
+            if not 1 <= len(pictures) <= MAX_PICTURES:
+                raise ApiError(f"Give 1 to {MAX_PICTURES} pictures as `{name}`.", param=name)
+            return [await inputs.picture_field(service, picture, name) for picture in pictures]
+        case "video":
+            return await inputs.media_bytes(service, inputs.source_of(value, name), name)
         case "lora":
             return await asyncio.to_thread(loras_in, service.settings.lora_dir, value)
         case "audio":
-            data = await inputs.media_bytes(service, inputs.source_of(value, name), name)
-            await sound_seconds(service, data, name)
-            return data
+            return await sound_field(service, value, name)
         case "files":
             files = value if isinstance(value, list) else [value]
             if len(files) > MAX_FILES:

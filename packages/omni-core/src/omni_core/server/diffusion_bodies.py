@@ -7,6 +7,7 @@ from pydantic import WithJsonSchema
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.request import RequestOptions
 from omni_core.server.bodies import Body, ClosedObject, Name, option_field
+from omni_core.server.provenance import ProvenanceField
 
 MediaField = Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
 """An upload, a data URI or a URL, as `inputs.picture_field` takes it."""
@@ -34,6 +35,7 @@ class DiffusionBody(Body):
     true_cfg_scale: float | None = option_field(DiffusionOptions, "true_cfg_scale")
     flow_shift: float | None = option_field(DiffusionOptions, "flow_shift")
     lora: LoraChoice | list[LoraChoice | str] | str | None = None
+    provenance: ProvenanceField = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     cache_salt: str | None = None

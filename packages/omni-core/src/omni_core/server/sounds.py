@@ -7,10 +7,18 @@ from omni_core.api import InputError
 from omni_core.media.audio import measure_audio
 from omni_core.media.damage import Damage
 from omni_core.server.errors import ApiError
+from omni_core.server.inputs import media_bytes, source_of
 from omni_core.server.service import Service
 
 _TURN_SECONDS = 0.05
 """Decoding runs in turns this long, to share the threads and to stop when the client leaves."""
+
+
+async def sound_field(service: Service, value: object, param: str) -> bytes:
+    """Returns the file in a body's field, once it is known to be a sound within the limit."""
+    data = await media_bytes(service, source_of(value, param), param)
+    await sound_seconds(service, data, param)
+    return data
 
 
 async def sound_seconds(

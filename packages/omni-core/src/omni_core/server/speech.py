@@ -18,8 +18,10 @@ from omni_core.server.bodies import ANY_VALUE, Body, option_field
 from omni_core.server.client_options import vet_options
 from omni_core.server.errors import ApiError
 from omni_core.server.notices import notices_field, notices_header
+from omni_core.server.provenance import ProvenanceField
 from omni_core.server.replies import EventStreamResponse, JsonResponse, StreamedResponse
 from omni_core.server.service import Served, Service, needs
+from omni_core.server.sounds import sound_field
 from omni_core.server.voices import (
     Voice,
     check_language,
@@ -56,31 +58,42 @@ class SpeechRequest(Body):
     instructions: str | None = option_field(CloningOptions, "instructions")
     ref_audio: str | None = option_field(CloningOptions, "ref_audio")
     ref_text: str | None = option_field(CloningOptions, "ref_text")
+    input_reference: str | None = Field(
+        None, description="The sound that a diffusion model starts from, as a data URI or a URL."
+    )
+    provenance: ProvenanceField = None
 
 
 @router.post("/v1/audio/speech")
 async def create_speech(service: Served, body: SpeechRequest) -> Response:
-    """Speaks a text."""
+    """Speaks a text, or makes the sound that it describes."""
     route = service.route("speech", body.model)
-    if not body.input.strip():
+    is_diffusion = route[0].info.is_diffusion  # To these, an empty prompt is a real one.
+    if not (body.input.strip() or is_diffusion):
         raise ApiError("`input` is blank. Give the text to say.", param="input")
     options = await _options(service, route, body)
-    stream = await service.prepare(route, body.input, seed=body.seed, options=options)
+    sound = None
+    if body.input_reference is not None:
+        if not (is_diffusion and Audio in route[0].info.takes):
+            message = f"{service.model(body.model).name} takes no input sound. Leave it out."
+            raise ApiError(message, code="unsupported_parameter", param="input_reference")
+        sound = await sound_field(service, body.input_reference, "input_reference")
+    stream = await service.prepare(route, body.input, input=sound, seed=body.seed, options=options)
     format = body.response_format or "mp3"
     headers = {"X-Seed": str(stream.seed)}
     notices: list[Notice] = []
-    pieces = _encoded_pieces(stream, format, notices)
+    pieces = _encoded_pieces(stream, AudioEncoder(format, level=body.provenance), notices)
     if body.stream_format == "sse":
         return EventStreamResponse(_events(pieces, notices), headers)
 
-    async def sound() -> AsyncGenerator[bytes, None]:
+    async def content() -> AsyncGenerator[bytes, None]:
         async with aclosing(pieces):
             async for piece in pieces:
                 # The headers are sent with the first piece, so they hold the notices up to then.
                 response.headers.update(notices_header(notices))
                 yield piece
 
-    response = StreamedResponse(sound(), FORMATS[format].media_type, headers)
+    response = StreamedResponse(content(), FORMATS[format].media_type, headers)
     return response
 
 
@@ -114,10 +127,9 @@ async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[
 
 
 async def _encoded_pieces(
-    stream: AsyncRequestStream, format: AudioFileFormat, notices: list[Notice]
+    stream: AsyncRequestStream, encoder: AudioEncoder, notices: list[Notice]
 ) -> AsyncGenerator[bytes, None]:
     """Yields the encoded sound, and adds the stages' notices to `notices` as they come."""
-    encoder = AudioEncoder(format)
     with stream:
         async for chunk in stream:
             if isinstance(chunk, Notice):

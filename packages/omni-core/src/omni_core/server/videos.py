@@ -24,13 +24,14 @@ from omni_core.server.abilities import Route
 from omni_core.server.bodies import MAX_EXTRAS, HarmlessValues, option_field
 from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.client_options import vet_options
+from omni_core.server.clips import check_videos, picture_or_video
 from omni_core.server.diffusion_bodies import DiffusionBody, MediaField
 from omni_core.server.errors import ApiError
 from omni_core.server.forms import openapi_body, read_body
-from omni_core.server.inputs import picture_field
+from omni_core.server.job_uploads import INPUT_UPLOAD, take_uploads
 from omni_core.server.jobs.files import JOB_ID_PATTERN, VIDEO
 from omni_core.server.jobs.job import JobOrder, VideoObject
-from omni_core.server.jobs.runner import INPUT_UPLOAD, REFERENCE_PREFIX, JobRunner
+from omni_core.server.jobs.runner import JobRunner
 from omni_core.server.jobs.store import JobStore
 from omni_core.server.jobs.stores import run_on_store
 from omni_core.server.notices import notices_header
@@ -82,7 +83,7 @@ router = APIRouter(dependencies=[needs("videos")], lifespan=_lifespan)
 
 
 class VideoBody(DiffusionBody):
-    """A VideoBody asks for one video, and may have its first frame."""
+    """A VideoBody asks for one video, and may have a picture or a video to start from."""
 
     harmless_values: ClassVar[HarmlessValues] = {"n": (1,)}
 
@@ -118,9 +119,11 @@ async def create_video(service: Served, jobs: Jobs, request: Request) -> JsonRes
     await run_on_store(jobs.stores.check_room, route)  # Before any picture is decoded.
     stream, options = await _prepare(service, body)
     dimensions = default_dimensions(route) | options
-    seconds = body.seconds or dimensions.get("num_frames", 0) / dimensions["fps"]
-    # A first frame decides the sides that the request leaves out.
-    sides = options if INPUT_UPLOAD in options else dimensions
+    # An input decides what the request leaves out, which is filled in when the job ends.
+    has_video = any(isinstance(value, bytes) for value in options.values())
+    usual_seconds = 0 if has_video else dimensions.get("num_frames", 0) / dimensions["fps"]
+    seconds = body.seconds or usual_seconds
+    sides = options if has_video or INPUT_UPLOAD in options else dimensions
     has_size = "width" in sides and "height" in sides
     video = {
         "model": body.model or service.name,
@@ -130,13 +133,12 @@ async def create_video(service: Served, jobs: Jobs, request: Request) -> JsonRes
         "size": f"{sides['width']}x{sides['height']}" if has_size else "",
         "seconds": f"{seconds:g}" if seconds else "",
     }
+    if body.provenance:
+        video["provenance"] = body.provenance
 
     def add_job() -> VideoObject:
         # The options are stored as JSON, and their media as files beside it.
-        pictures = [name for name, value in options.items() if isinstance(value, Image.Image)]
-        files = {name: _as_png(options.pop(name)) for name in pictures}
-        for index, data in enumerate(options.pop("references", ())):
-            files[f"{REFERENCE_PREFIX}{index:02}"] = data
+        files = take_uploads(options)
         if not _is_json(options):
             raise ApiError("A stored job cannot hold these uploads. Use /v1/videos/sync.")
         return jobs.stores.add(JobOrder(video, options, files), route)
@@ -154,19 +156,15 @@ def _is_json(options: Mapping[str, Any]) -> bool:
     return True
 
 
-def _as_png(image: Image.Image) -> bytes:
-    """Encodes a picture with its transparency, which has a meaning in a mask."""
-    return encode_image(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-
-
 @router.post("/v1/videos/sync", openapi_extra=openapi_body(VideoBody), response_class=Response)
 async def create_video_now(service: Served, jobs: Jobs, request: Request) -> Response:
     """Makes a video, answers with its MP4, and keeps nothing."""
-    stream, _ = await _prepare(service, await read_body(service, request, VideoBody))
+    body = await read_body(service, request, VideoBody)
+    stream, _ = await _prepare(service, body)
     result = await stream.result()
 
     def content() -> bytes:
-        with jobs.encoded(result, jobs.stores.main) as (path, _):
+        with jobs.encoded(result, jobs.stores.main, body.provenance) as (path, _):
             return path.read_bytes()
 
     headers = {"X-Seed": str(stream.seed), **notices_header(result.notices)}
@@ -283,26 +281,33 @@ async def _find_job(jobs: JobRunner, video_id: str) -> tuple[JobStore, VideoObje
 
 
 async def _prepare(service: Service, body: VideoBody) -> tuple[AsyncRequestStream, dict[str, Any]]:
-    """Checks a request, and returns it with its options, among which is any input picture."""
+    """Checks a request, and returns it with its options, among which is any input."""
     route = service.route("videos", body.model)
     options = await vet_options(service, route, body.options())
     options |= cache_salt_option(route, body)
+    source = None
+    if body.input_reference is not None:
+        source = await picture_or_video(service, route, body.input_reference, INPUT_UPLOAD)
+    videos = {name: value for name, value in options.items() if isinstance(value, bytes)}
+    if isinstance(source, bytes):
+        videos = {INPUT_UPLOAD: source} | videos
     if body.seconds is not None:
+        if videos and "fps" not in options:  # The result has the rate of its input.
+            rates = await check_videos(service, route, videos, options)
+            options |= {"fps": rates[0]} if rates else {}
         frames = _frames_for(body.seconds, options, route)
         service.check_limit("max_frames", frames, "seconds")
         if options.setdefault("num_frames", frames) != frames:
             message = f"`seconds` comes to {frames} frames, unlike `num_frames`. Give only one."
             raise ApiError(message, param="seconds")
-    picture = None
-    if body.input_reference is not None:
-        picture = await picture_field(service, body.input_reference, INPUT_UPLOAD)
-    sized = with_missing_side(options, picture)
+    await check_videos(service, route, videos, options)
+    sized = with_missing_side(options, source if isinstance(source, Image.Image) else None)
     check_pixels(service, sized, default_dimensions(route))
     check_video_pixels(service, route, sized)
     stream = await service.prepare(
-        route, body.prompt, input=picture, seed=body.seed, options=options
+        route, body.prompt, input=source, seed=body.seed, options=options
     )
-    return stream, options | ({INPUT_UPLOAD: picture} if picture else {})
+    return stream, options | ({INPUT_UPLOAD: source} if source else {})
 
 
 def _frames_for(seconds: float, options: Mapping[str, Any], route: Route) -> int:

@@ -6,8 +6,17 @@ from typing import Any
 from omni_core.api import InputError, VaeGeometry
 
 # Pipelines name the same ratio in several ways.
-_SPATIAL_NAMES = ("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
-_TEMPORAL_NAMES = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio")
+_SPATIAL_NAMES = (
+    "vae_scale_factor_spatial",
+    "vae_spatial_compression_ratio",
+    "vae_spatial_scale_factor",
+    "vae_scale_factor",
+)
+_TEMPORAL_NAMES = (
+    "vae_scale_factor_temporal",
+    "vae_temporal_compression_ratio",
+    "vae_temporal_scale_factor",
+)
 
 
 def geometry_of(pipeline: Any) -> VaeGeometry:

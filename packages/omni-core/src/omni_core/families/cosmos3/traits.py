@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from omni_core.internals.media_traits import MediaTraits, VideoArgument
 from omni_core.internals.pipeline_traits import PipelineTraits
 
 
@@ -16,6 +17,13 @@ def _guardrail_extra(index: Mapping[str, Any]) -> dict[str, str]:
 
 PIPELINE_TRAITS = {
     "Cosmos.*": PipelineTraits(needed_extras=_guardrail_extra),
+    "Cosmos2?VideoToWorldPipeline": PipelineTraits(
+        media=MediaTraits(videos={"video": VideoArgument(role="opening")})
+    ),
+    "Cosmos(2_5_Predict|3).*": PipelineTraits(
+        media=MediaTraits(videos={"video": VideoArgument(role="context")})
+    ),
+    "Cosmos2_5_TransferPipeline": PipelineTraits(media=MediaTraits(makes_any_length=True)),
     "Cosmos3.*": PipelineTraits(ignores_input_for_one_frame=True),
     "Cosmos3OmniDiffusersPipeline": PipelineTraits(loads_as="Cosmos3OmniPipeline"),
 }

@@ -9,7 +9,7 @@ from pydantic import create_model
 
 from omni_core.api import InputError, Request
 from omni_core.families.helios.chunks import CHUNK_FRAMES
-from omni_core.media.video import is_video, read_video
+from omni_core.media.clips import is_clip, open_clip
 from omni_core.options.http import Upload
 from omni_core.options.model import Options, option
 from omni_core.stages.diffusion.signature import parameters_of
@@ -123,12 +123,15 @@ def _with_video(request: Request) -> Request:
     options: dict[str, Any] = dict(request.options)
     references = _as_list(options.pop("references", None))
     inputs = _as_list(request.input)
+    are_frames = len(inputs) >= CHUNK_FRAMES
+    if are_frames:
+        inputs = [inputs]
     if len(references) + len(inputs) + ("video" in options) > 1:
         raise InputError("Helios starts from one picture or one video. Give only one.")
     if "video" in options and not isinstance(options["video"], list):
         references = [options["video"]]
     source = next(iter(references + inputs), None)
-    if not references and not is_video(source):
+    if not (references or are_frames or is_clip(source)):
         return replace(request, options=options)
     options["video"] = _frames_of(source, round(options["fps"]) or 1)
     return replace(request, input=None, options=options)
@@ -142,7 +145,7 @@ def _as_list(value: object) -> list[Any]:
 
 def _frames_of(source: object, fps: int) -> list[Image.Image]:
     """Returns the frames of a video that the model reads: its first, and its last few seconds."""
-    frames = read_video(source, fps, _MAX_INPUT_FRAMES + 1)
+    frames = list(open_clip(source).frames(fps, _MAX_INPUT_FRAMES + 1))
     if not CHUNK_FRAMES <= len(frames) <= _MAX_INPUT_FRAMES:
         length = "shorter" if len(frames) < CHUNK_FRAMES else "longer"
         raise InputError(
@@ -150,4 +153,4 @@ def _frames_of(source: object, fps: int) -> list[Image.Image]:
             f"second, and this one is {length}. Give one of {CHUNK_FRAMES / fps:.1f} to "
             f"{_MAX_INPUT_FRAMES // fps} seconds."
         )
-    return [Image.fromarray(frame) for frame in (frames[0], *frames[1:][-_HISTORY_FRAMES:])]
+    return [frames[0], *frames[1:][-_HISTORY_FRAMES:]]

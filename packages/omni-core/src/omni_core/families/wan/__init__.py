@@ -20,6 +20,7 @@ WAN = Family(
     ulysses_plans=f"{__name__}.parallel:ULYSSES_PLANS",
     tensor_plans=f"{__name__}.parallel:TENSOR_PLANS",
     cfg_plans=f"{__name__}.parallel:CFG_PLANS",
+    pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     vae_adapters=f"{__name__}.vae:VAE_ADAPTERS",
     conformance_models=f"{__name__}.conformance:CONFORMANCE_MODELS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from omni_core.api import OmniError, Progress, Tensors, Video
 from omni_core.config.private_log import describe_error
-from omni_core.media.images import decode_image
 from omni_core.media.metadata import ProvenanceLevel
 from omni_core.media.video import write_video
 from omni_core.runtime.executors.base import StageAsleepError, StageUnavailableError
@@ -18,6 +17,7 @@ from omni_core.runtime.pool import Pool
 from omni_core.runtime.result import Result, collect
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError, api_error, shutting_down
+from omni_core.server.job_uploads import INPUT_UPLOAD, restore_uploads
 from omni_core.server.jobs.files import VIDEO
 from omni_core.server.jobs.job import UNFINISHED, JobOrder, VideoObject
 from omni_core.server.jobs.ownership import route_for
@@ -27,11 +27,6 @@ from omni_core.server.logs import log, request_id
 from omni_core.server.lora_folder import loras_in
 from omni_core.server.notices import notices_field
 from omni_core.server.service import Service, is_awake, keeping_awake, require_room
-
-INPUT_UPLOAD = "input_reference"
-"""The name of the one upload that is the request's input. The others are options."""
-REFERENCE_PREFIX = "references/"
-"""The prefix of the uploads in the `references` option, which are passed on undecoded."""
 
 _TICK_SECONDS = 1
 _MAX_PROGRESS = 99  # In percent. The last one is for decoding and encoding the video.
@@ -207,14 +202,10 @@ class JobRunner:
         if "lora" in options:  # The folder may have changed since.
             folder = service.settings.lora_dir
             options["lora"] = await asyncio.to_thread(loras_in, folder, options["lora"])
-        for name, file in sorted(order.inputs.items()):
-            if name.startswith(REFERENCE_PREFIX):
-                options.setdefault("references", []).append(file)
-            else:
-                options[name] = await asyncio.to_thread(decode_image, file)
+        options |= await asyncio.to_thread(restore_uploads, order.inputs)
         prompt, seed = order.video["prompt"], order.video["seed"]
-        picture = options.pop(INPUT_UPLOAD, None)
-        stream = await service.prepare(route, prompt, input=picture, seed=seed, options=options)
+        source = options.pop(INPUT_UPLOAD, None)
+        stream = await service.prepare(route, prompt, input=source, seed=seed, options=options)
         if service.draining.is_set():
             raise shutting_down()
         chunks = []

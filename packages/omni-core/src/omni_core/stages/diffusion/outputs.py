@@ -29,19 +29,24 @@ def chunks_of(
     options: Mapping[str, Any],
     fps: float,
     canvas: Canvas | None = None,
+    kept_frames: int | None = None,
 ) -> list[Chunk]:
     """Returns the pictures, videos and sounds in a pipeline's output, numbered by `samples`.
 
-    It refuses a result whose size or length is not the one in `options`.
+    A video is cut to `kept_frames`, with its sound. It refuses a result whose size or length is
+    then not the one in `options`.
     """
     chunks: list[Chunk] = []
     output = _batched(output)
+    kept_seconds = None
     for sample, pixels in _field(output, samples, "images"):
         chunks.append(Picture(sample=sample, image=picture(pixels, options, canvas)))
     for sample, clip in _field(output, samples, "frames", "videos", "video"):
         frames: Sequence[Image.Image] = clip
         if not isinstance(clip, FramesOnDisk):  # Those were converted as they were decoded.
             frames = [picture(frame, options, canvas) for frame in clip]
+        if kept_frames is not None and len(frames) > kept_frames:
+            frames, kept_seconds = frames[:kept_frames], kept_frames / fps
         if options.get("num_frames", len(frames)) != len(frames):
             raise InputError(
                 f"This model made {len(frames)} frames in place of {options['num_frames']}. "
@@ -50,7 +55,10 @@ def chunks_of(
         chunks.append(Video(sample=sample, frames=frames, fps=fps))
     for sample, sound in _field(output, samples, "audios", "audio", "sound"):
         waveform = np.atleast_2d(finite(sound))
-        chunks.append(Audio(sample=sample, waveform=waveform, sample_rate=_sample_rate(pipeline)))
+        rate = sample_rate_of(pipeline)
+        if kept_seconds is not None:
+            waveform = waveform[:, : round(kept_seconds * rate)]
+        chunks.append(Audio(sample=sample, waveform=waveform, sample_rate=rate))
     if not chunks:
         raise InputError(
             f"{type(pipeline).__name__} makes no pictures, video or sound. Call it directly, "
@@ -128,7 +136,8 @@ def picture(pixels: Any, options: Mapping[str, Any], canvas: Canvas | None = Non
     return image
 
 
-def _sample_rate(pipeline: Any) -> int:
+def sample_rate_of(pipeline: Any) -> int:
+    """Returns the sample rate of the sound that a pipeline reads and makes."""
     for component in ("vocoder", "sound_tokenizer", "audio_vae", "vae", "unet"):
         config = getattr(getattr(pipeline, component, None), "config", None)
         for name in ("output_sampling_rate", "sampling_rate", "sample_rate"):

@@ -1,36 +1,63 @@
-"""Finds the pipeline that takes a request's picture or mask, on the weights that are loaded."""
+"""Finds the pipeline that takes a request's input or mask, on the weights that are loaded."""
 
 from typing import Any
 
 from omni_core.api import Audio, Chunk, InputError, Request, Video
-from omni_core.stages.diffusion.arguments import picture_inputs
+from omni_core.media.clips import is_clip
+from omni_core.stages.diffusion import control
+from omni_core.stages.diffusion.arguments import first_input, media_input, picture_inputs
+from omni_core.stages.diffusion.modalities import sibling_classes
 from omni_core.stages.diffusion.signature import parameters_of
-from omni_core.stages.diffusion.traits import first_frame_class, from_first_frame
+from omni_core.stages.diffusion.traits import first_frame_class, from_first_frame, on_same_weights
+from omni_core.vae.geometry import geometry_of
 
 
 class Siblings:
-    """Siblings are a pipeline's image-to-image and inpainting forms, built when first needed."""
+    """Siblings are the forms of a pipeline that take other inputs, built when first needed."""
 
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
         self._built: dict[bool, Any] = {}
-        """The siblings so far, by whether they take a mask."""
+        """The siblings that take a picture, by whether they take a mask."""
+        self._built_by_class: dict[type, Any] = {}
+        """Those that take a video or a sound, or have a ControlNet."""
 
     def for_request(self, request: Request, makes: type[Chunk], may_build: bool = True) -> Any:
-        """Returns the pipeline itself, or the sibling that takes the request's picture or mask.
+        """Returns the pipeline itself, or the sibling that takes the request's input or mask.
 
         Without `may_build`, it returns None for a sibling that has not been built yet.
         """
         pipeline = self._pipeline
-        is_masked = "mask_image" in request.options
-        if request.input is None or _takes_input(pipeline, is_masked):
+        if control.takes_control_picture(pipeline):
+            form = control.control_class(pipeline, request)
+            if form is type(pipeline):
+                return pipeline
+            if may_build and form not in self._built_by_class:
+                self._built_by_class[form] = control.build_control_sibling(pipeline, form)
+            return self._built_by_class.get(form)
+        if request.input is None or media_input(pipeline, request.input):
             return pipeline
-        if makes is Audio or (makes is Video and (is_masked or not first_frame_class(pipeline))):
-            raise _no_sibling(pipeline, is_masked)
+        if media_class := _media_class(pipeline, request):
+            if may_build and media_class not in self._built_by_class:
+                self._built_by_class[media_class] = _build_for_media(pipeline, media_class)
+            return self._built_by_class.get(media_class)
+        if makes is Audio:
+            raise _takes_no(pipeline, "input sound")
+        if is_clip(first_input(request.input)):
+            raise _takes_no(pipeline, "input video")
+        return self._for_picture(makes, "mask_image" in request.options, may_build)
+
+    def _for_picture(self, makes: type[Chunk], is_masked: bool, may_build: bool) -> Any:
+        pipeline = self._pipeline
+        if _takes_picture(pipeline, is_masked):
+            return pipeline
+        refusal = _takes_no(pipeline, "mask" if is_masked else "input picture")
+        if makes is Video and (is_masked or not first_frame_class(pipeline)):
+            raise refusal
         if may_build and is_masked not in self._built:
             sibling = build_sibling(pipeline, makes, is_masked)
             if sibling is None:
-                raise _no_sibling(pipeline, is_masked)
+                raise refusal
             self._built[is_masked] = sibling
         return self._built.get(is_masked)
 
@@ -46,12 +73,38 @@ def build_sibling(pipeline: Any, makes: type[Chunk], is_masked: bool) -> Any:
         return None
 
 
-def _takes_input(pipeline: Any, is_masked: bool) -> bool:
+def _media_class(pipeline: Any, request: Request) -> type | None:
+    """Returns the sibling that takes the input as a video or a sound, and most of the options."""
+    candidates = sibling_classes(pipeline)
+    if not candidates:
+        return None
+    takes_pictures = bool(picture_inputs(pipeline) or first_frame_class(pipeline))
+    candidates = [form for form in candidates if media_input(form, request.input, takes_pictures)]
+    return max(
+        candidates,
+        key=lambda form: len(parameters_of(form).keys() & request.options.keys()),
+        default=None,
+    )
+
+
+def _build_for_media(pipeline: Any, sibling_class: type) -> Any:
+    """Builds a sibling, and refuses one that would leave out or misread a part of the model."""
+    sibling = on_same_weights(pipeline, sibling_class)
+    parts = {name for name, part in pipeline.components.items() if part is not None}
+    unused = sorted(parts - sibling.components.keys())
+    if unused or geometry_of(sibling) != geometry_of(pipeline):
+        raise InputError(
+            f"This checkpoint takes no such input, since {sibling_class.__name__} cannot run its "
+            f"`{unused[0] if unused else 'vae'}`. Leave the input out, or use another checkpoint."
+        )
+    return sibling
+
+
+def _takes_picture(pipeline: Any, is_masked: bool) -> bool:
     if is_masked:
         return "mask_image" in parameters_of(pipeline)
     return bool(picture_inputs(pipeline))
 
 
-def _no_sibling(pipeline: Any, is_masked: bool) -> InputError:
-    unwanted = "mask" if is_masked else "input picture"
+def _takes_no(pipeline: Any, unwanted: str) -> InputError:
     return InputError(f"{type(pipeline).__name__} takes no {unwanted}. Leave it out.")

@@ -36,8 +36,12 @@ def first_frame_class(pipeline: Any) -> Any:
 
 
 def from_first_frame(pipeline: Any) -> Any:
-    """Builds its image-to-video sibling. `from_pipe` would cast the weights that the two share."""
-    sibling_class = first_frame_class(pipeline)
+    """Builds its image-to-video sibling."""
+    return on_same_weights(pipeline, first_frame_class(pipeline))
+
+
+def on_same_weights(pipeline: Any, sibling_class: type) -> Any:
+    """Builds another class from its parts. `from_pipe` would cast the weights that they share."""
     available = {**pipeline.config, **pipeline.components}
     parameters = inspect.signature(sibling_class).parameters
     return sibling_class(**{name: available[name] for name in parameters if name in available})
@@ -113,6 +117,8 @@ def check_ignored(pipeline: Any, arguments: Mapping[str, Any]) -> None:
     is_still_from_picture = arguments.get("num_frames") == 1 and "image" in arguments
     if is_still_from_picture and declared_traits(pipeline.__class__).ignores_input_for_one_frame:
         raise InputError("This model ignores its input for one frame. Ask for more frames.")
+    if "image" in arguments and "video" in arguments:
+        raise InputError("This model starts from a picture or from a video. Give only one.")
     if "last_image" in arguments and pipeline.config.get("expand_timesteps"):
         raise InputError("This model takes only a first frame. Leave `last_image` out.")
 
