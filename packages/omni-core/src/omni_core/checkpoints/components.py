@@ -117,7 +117,8 @@ def components_of(
     accepted = inspect.signature(pipeline_class).parameters if pipeline_class else index
     components = []
     for name, entry in index.items():
-        is_library_and_class = isinstance(entry, list) and len(entry) == 2 and entry[0]
+        is_pair = isinstance(entry, list) and len(entry) == 2
+        is_library_and_class = is_pair and isinstance(entry[0], str)
         if is_library_and_class and name in accepted and not name.startswith("_"):
             components.append(Component(repository, name, str(entry[0]), str(entry[1])))
     return components

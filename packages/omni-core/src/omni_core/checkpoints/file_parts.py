@@ -77,6 +77,10 @@ _OPEN_CLIP_NAMES = {
     r"\.c_proj\.": ".fc2.",
     r"\.attn\.": ".self_attn.",
 }
+_SIZE_EMBEDDING_NAMES = {
+    r"label_emb\.0\.0": "add_embedding.linear_1",
+    r"label_emb\.0\.2": "add_embedding.linear_2",
+}
 # diffusers renames these only as it loads a folder.
 _EARLY_ATTENTION_NAMES = {
     r"(attentions\.\d+)\.(q|k|v)(uery|ey|alue)\.": r"\1.to_\2.",
@@ -155,14 +159,9 @@ class FilePart:
 
     def _in_diffusers_terms(self, model: Any, tensors: Tensors) -> Tensors:
         targets = model.state_dict().keys()
-        if self.kind is PartKind.CONTROLNET and "label_emb.0.0.weight" in tensors:
-            # diffusers' converter forgets these, with which SDXL's ControlNets read the size.
-            added = {n: tensors.pop(n) for n in list(tensors) if n.startswith("label_emb.")}
-            rules = {
-                "label_emb.0.0": "add_embedding.linear_1",
-                "label_emb.0.2": "add_embedding.linear_2",
-            }
-            return _converted(model, tensors) | _renamed(added, rules)
+        is_original_controlnet = "input_hint_block.0.weight" in tensors
+        if is_original_controlnet and hasattr(model, "add_embedding"):
+            return _converted_with_size_embedding(model, tensors)
         if self.kind not in (PartKind.VAE, PartKind.AUDIO_VAE):
             return _converted(model, tensors)
         tensors = _renamed(tensors, _EARLY_ATTENTION_NAMES)
@@ -232,6 +231,17 @@ def _converted(model: Any, tensors: Tensors) -> Tensors:
         return diffusers_names(model, tensors)
     except AttributeError as error:  # Some converters put None in place of a missing tensor.
         raise ConversionError("it lacks some of the model's tensors") from error
+
+
+def _converted_with_size_embedding(model: Any, tensors: Tensors) -> Tensors:
+    """Converts an SDXL ControlNet, whose embedding of the size diffusers' converter forgets."""
+    embedding = {name: each for name, each in tensors.items() if name.startswith("label_emb.")}
+    rest = {name: each for name, each in tensors.items() if name not in embedding}
+    layer, model.add_embedding = model.add_embedding, None
+    try:
+        return _converted(model, rest) | _renamed(embedding, _SIZE_EMBEDDING_NAMES)
+    finally:
+        model.add_embedding = layer
 
 
 def _renamed(tensors: Tensors, rules: Mapping[str, str]) -> Tensors:

@@ -42,6 +42,7 @@ from omni_core.config.settings import Settings
 from omni_core.internals.loading import PIPELINE_CLASS_KEY, loads_connected_pipelines
 from omni_core.internals.pipeline_source import supports_bfloat16
 from omni_core.internals.pipeline_traits import traits_by_name
+from omni_core.internals.pipeline_unsupported import check_runnable
 from omni_core.plugin.errors import unknown
 from omni_core.weights.offload.weight import materialize
 
@@ -133,6 +134,7 @@ class Checkpoint:
     def _read(self, repository: Repository, wants_weights: bool) -> None:
         self.folder = repository.folder
         self.index = index = _read_index(repository)
+        check_runnable(str(index[PIPELINE_CLASS_KEY]))
         self.pipeline_class: Any = pipeline_class(index)
         if self._single_file:
             self._single_file.check_noise_schedule(index)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import ParameterDict
 
 from omni_core.api import InputError
 from omni_core.checkpoints.errors import PICKLE_REMEDY
@@ -139,7 +140,9 @@ def _read_pickle(reference: str, path: Path) -> dict[str, StoredTensor]:
     try:
         is_zip = zipfile.is_zipfile(path)  # torch's format before 1.6 cannot be mapped.
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-        with torch.serialization.safe_globals([(_Unread, name) for name in foreign]):
+        # Older embeddings keep their tensors in a ParameterDict.
+        stand_ins = [(_Unread, name) for name in foreign if not name.endswith(".ParameterDict")]
+        with torch.serialization.safe_globals([ParameterDict, *stand_ins]):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except Exception as error:
         raise InputError(
@@ -152,7 +155,7 @@ def _read_pickle(reference: str, path: Path) -> dict[str, StoredTensor]:
 
 
 def _tensors_in(content: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    for key, value in content.items() if isinstance(content, Mapping) else ():
+    for key, value in content.items() if isinstance(content, Mapping | ParameterDict) else ():
         if isinstance(value, torch.Tensor):
             yield f"{prefix}{key}", value
         else:
