@@ -70,7 +70,7 @@ def test_alike_requests_share_a_batch_and_keep_their_own_pictures(omni, batches)
         sent = [
             threads.submit(pixels, omni, prompt, seed, **options) for prompt, seed, options in asked
         ]
-    assert sorted(batches) == [1, 1, 1, 4, 4, 4]
+    assert batches == [5, 5, 5]  # The last has a batch of its own, which joins the first's calls.
     assert all(
         abs(future.result() - other).max() <= 1 for future, other in zip(sent, alone, strict=True)
     )

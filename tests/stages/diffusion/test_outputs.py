@@ -117,7 +117,7 @@ def test_many_samples_arrive_by_the_batch_and_let_a_short_request_through(checkp
 
         with omni._stage.pipeline.unet.register_forward_pre_hook(record):
             chunks = list(omni.stream(n=20, seed=5, **FAST))
-        assert batches == [16, 16, 1, 4, 4]
+        assert batches == [16, 1, 16, 4, 4]
         steps = [(c.step, c.total) for c in chunks if isinstance(c, Progress)]
         assert steps == [(step, 4) for step in (0, 1, 2, 2, 3, 4)]
         pictures = [chunk for chunk in chunks if isinstance(chunk, Picture)]

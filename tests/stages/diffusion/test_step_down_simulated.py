@@ -12,7 +12,8 @@ import torch
 from omni_core import Omni
 from omni_core.api import Cores, InputError, OmniError, Request
 from omni_core.integrations.routing import components
-from omni_core.stages.diffusion.batching import Batcher, BatchMember
+from omni_core.stages.diffusion.batcher import Batcher
+from omni_core.stages.diffusion.batching import BatchMember
 from omni_core.stages.diffusion.model import LoadedModel
 from omni_core.stages.diffusion.step_down import serve_stepping_down
 from omni_core.weights.offload import resident

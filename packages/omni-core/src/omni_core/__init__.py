@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from omni_core.runtime.async_omni import AsyncOmni
     from omni_core.runtime.executors.base import StageAsleepError, StillBusyError, WakeError
     from omni_core.runtime.omni import Omni
+    from omni_core.server.embedded import serve
 
 __all__ = [
     "AsyncOmni",
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "load_quantized",
     "optimize",
+    "serve",
 ]
 
 # Loaded on first use, so that the command line and backend records start without torch.
@@ -35,6 +37,7 @@ _MODULE_OF_NAME = {
     "explain": "integrations.explain",
     "load_quantized": "checkpoints.load",
     "optimize": "integrations.optimize",
+    "serve": "server.embedded",
 }
 
 

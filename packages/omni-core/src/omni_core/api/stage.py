@@ -259,7 +259,7 @@ class Stage(ABC):
     """The kinds of chunk that it reads. Each stage that it reads from must make one of them."""
     streams_input: bool = False
     """It starts on the first chunk, and reads `upstream` as it arrives. Otherwise it starts after
-    the last, with the text joined as `prompt`, and a picture or the joined sound as `input`."""
+    the last, with the joined text as `prompt`, and a picture, video or joined sound as `input`."""
     full_duplex: bool = False
     """It listens while it speaks, as a pipeline's only stage. A live session is one `run`, whose
     `upstream` is the microphone's mono `Audio`. An answer is the `Text` and `Audio` that it emits,

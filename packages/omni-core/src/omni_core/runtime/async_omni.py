@@ -8,7 +8,7 @@ from typing import Any, Self
 from omni_core.api import Chunk, InputError, OmniError
 from omni_core.api.cores import release_thread_pool
 from omni_core.runtime.async_stream import AsyncRequestStream
-from omni_core.runtime.omni import Location, Omni, pipeline_of
+from omni_core.runtime.omni import Omni, pipeline_of
 from omni_core.runtime.pipeline import CLOSED, Prompts
 from omni_core.runtime.result import Result, collect
 from omni_core.runtime.several_inputs import is_list_of_inputs, output_stems
@@ -38,7 +38,7 @@ class AsyncOmni:
     It starts in `async with`, or else on first use. Cancelling a task cancels its request.
     """
 
-    def __init__(self, model: Location = None, *, deploy: Any = None, **settings: Any) -> None:
+    def __init__(self, model: Any = None, *, deploy: Any = None, **settings: Any) -> None:
         self._arguments: dict[str, Any] = {"model": model, "deploy": deploy, **settings}
         self._starting: asyncio.Future[Omni] | None = None
         self._calls_by_id: dict[str, _AbortableCall] = {}

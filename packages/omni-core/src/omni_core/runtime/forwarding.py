@@ -4,7 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from omni_core.api import Audio, Chunk, Notice, Progress, Segment, Tensors, Text, Transcript
+from omni_core.api import (
+    Audio,
+    Chunk,
+    Notice,
+    Preview,
+    Progress,
+    Segment,
+    Tensors,
+    Text,
+    Transcript,
+)
 from omni_core.runtime.executors.base import ChunkRef, TaskOutput
 from omni_core.runtime.graph import PipelineRun, StageTask
 from omni_core.runtime.pipe import Pipe
@@ -90,7 +100,7 @@ class ChunkForwarder(TaskOutput):
 
     def _forward(self, chunk: Chunk, put: Callable[[Pipe, Chunk], None]) -> None:
         self._replica.note_progress()
-        if self._retry is not None and not isinstance(chunk, Progress):
+        if self._retry is not None and not isinstance(chunk, Progress | Preview):
             self._retry.forget()
         if type(chunk) is Text:
             chunk = text_with_origin(chunk, self._run.position, self._stage_id)
@@ -100,7 +110,7 @@ class ChunkForwarder(TaskOutput):
             put(self._to.inboxes[chunk.to], chunk)
             return
         for takes, inbox in self._direct_readers:
-            if isinstance(chunk, takes) and not isinstance(chunk, Progress | Notice):
+            if isinstance(chunk, takes) and not isinstance(chunk, Progress | Notice | Preview):
                 put(inbox, chunk)
         output = _as_output(chunk, self._run, self._task)
         if output is None:

@@ -4,13 +4,14 @@ import gc
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
 from omni_core.api import Chunk, InputError, OmniError, Request
+from omni_core.checkpoints.loaded import is_pipeline, name_of
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment
 from omni_core.config.deploy.runnable import refuse_unrunnable
@@ -23,6 +24,7 @@ from omni_core.plugin.choice import record_of
 from omni_core.plugin.discovery import REFERENCE_NAME
 from omni_core.runtime.executors.placement import visible_cores
 from omni_core.runtime.graph import PipelineRun
+from omni_core.runtime.loaded_pipeline import with_loaded_pipeline
 from omni_core.runtime.pipeline import Pipeline, Prompts
 from omni_core.runtime.recognition import kinds_of
 from omni_core.runtime.reports import stage_reports
@@ -32,14 +34,17 @@ from omni_core.runtime.several_inputs import is_list_of_inputs, output_stems
 from omni_core.runtime.sleep import DEFAULT_LEVEL, DEFAULT_TIMEOUT, SleepAck, StageIds
 from omni_core.runtime.threads import run_from_finalizer
 
-Location = str | os.PathLike[str] | None
-
 _pipelines: "weakref.WeakKeyDictionary[Omni, Pipeline]" = weakref.WeakKeyDictionary()
 """This serves `pipeline_of`, so that `Omni` needs no public attribute for its pipeline."""
+_sources: "weakref.WeakKeyDictionary[Omni, tuple[str | None, str | None]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Omni:
-    """Starts a model (a Hugging Face id or a folder), a recipe, or a deploy file's stages.
+    """Starts a model (a Hugging Face id, a folder or a file), a recipe, or a deploy file's stages.
+
+    The model may also be a diffusers pipeline that is loaded, which is then optimized in place.
 
     Settings are `platform`, `dtype`, `attention`, `graph_capture`, `offload`, `max_memory`,
     `vae_tiling`, `lora`, `cache`, `quantization`, `trust_remote_code`, `allow_pickle`,
@@ -47,8 +52,9 @@ class Omni:
     threads are batched where they can be.
     """
 
-    def __init__(self, model: Location = None, *, deploy: Any = None, **settings: Any) -> None:
+    def __init__(self, model: Any = None, *, deploy: Any = None, **settings: Any) -> None:
         self._take_over(_start_pipeline(model, deploy, settings))
+        _sources[self] = (_text_of(model), _text_of(deploy))
 
     def generate(
         self,
@@ -168,6 +174,15 @@ def pipeline_of(omni: Omni) -> Pipeline:
     return _pipelines[omni]
 
 
+def sources_of(omni: Omni) -> tuple[str | None, str | None]:
+    """Returns the model and the deploy file that an `Omni` was given by name."""
+    return _sources[omni]
+
+
+def _text_of(value: object) -> str | None:
+    return os.fspath(value) if isinstance(value, str | os.PathLike) else None
+
+
 class ChunkStream(Generator[Chunk, None, None]):
     """A ChunkStream yields the output of one call. The requests start on the first read.
 
@@ -246,15 +261,25 @@ def _models_in_process(omni: Omni) -> object:
 
 
 def _start_pipeline(
-    model: Location,
+    model: Any,
     deploy: Any,
     settings: dict[str, Any],
     expected_request: Request | None = None,
     served: bool = False,
     before_loading: Callable[[Deployment], None] | None = None,
 ) -> Pipeline:
+    loaded = None
     if not isinstance(model, str | os.PathLike | None):
-        raise InputError("Give a model: a Hugging Face id or a folder.")
+        if not is_pipeline(model):
+            raise InputError(
+                "Give a model: a Hugging Face id, a folder, a file or a loaded diffusers pipeline. "
+                f"For a {type(model).__name__}, use optimize()."
+            )
+        loaded, model = model, name_of(model)
+
+    def kinds_in(name: str, revision: str | None) -> Sequence[str]:
+        return ("diffusion",) if loaded is not None and name == model else kinds_of(name, revision)
+
     platform = requested_platform(settings.get("platform"))
     platform_error = None
     try:
@@ -272,7 +297,7 @@ def _start_pipeline(
         deploy,
         settings,
         backend,
-        kinds_of=kinds_of,
+        kinds_of=kinds_in,
         device_count=None if platform_error else _device_count(selector),
         command_line=expected_request is not None,
         count_of=lambda name: _device_count(open_platform(name)),
@@ -281,6 +306,8 @@ def _start_pipeline(
     if platform_error is not None and platform in platforms_here:
         raise platform_error
     refuse_unrunnable(deployment)
+    if loaded is not None:
+        deployment = with_loaded_pipeline(deployment, model, loaded)
     if before_loading is not None:
         before_loading(deployment)
     return Pipeline(deployment, backend, expected_request, served, selector)

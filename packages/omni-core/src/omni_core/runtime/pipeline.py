@@ -159,6 +159,20 @@ class Pipeline:
             self._groups = {group, *(other for other in self._groups if not other.ended.is_set())}
         return group
 
+    def start_serving(self) -> None:
+        """Brings back the limits that a lone model goes without, now that others will call it."""
+        self.check_open()
+        for supervisor in self.supervisors:
+            pool = supervisor.pool
+            pool.limits = pool.config.supervision
+            if supervisor.replica is not None:
+                supervisor.replica.limits = pool.limits
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it has been closed."""
+        return self._is_closed
+
     def stop_requests(self, error: OmniError) -> None:
         """Ends every request with this error."""
         for group in self._groups:

@@ -24,7 +24,7 @@ INTERFACES_BY_KIND = {
     "transcribe": Interface(takes=("Audio",), makes=("Text",)),
     "text": Interface(takes=("Text",), makes=("Text",)),
     "speech": Interface(takes=("Text",), makes=("Audio",)),
-    "diffusion": Interface(takes=("Text", "Picture")),
+    "diffusion": Interface(takes=("Text", "Picture", "Video", "Audio")),
 }
 """What omni's own stages take and make, for checks that do not import torch."""
 
@@ -75,8 +75,10 @@ def may_read_model(stage: StageConfig) -> bool:
     """Returns whether this process should read the files of a stage's model.
 
     On Ray, or with hub variables of its own, only the stage's worker may have the model or the
-    token. A recipe's model is known to be right.
+    token. A recipe's model is known to be right, and a loaded pipeline has no files.
     """
+    if stage.loaded_pipeline is not None:
+        return False
     has_own_hub = any(name.startswith("HF_") for name in stage.env)
     return not (stage.on_ray or has_own_hub or _is_from_recipe(stage, "model"))
 

@@ -29,7 +29,7 @@ class Replica:
         """Is set when it is lost, or no longer wanted."""
         self.on_lost: set[Callable[[str], None]] = set()
         """Each of these is called with the reason, if it is lost."""
-        self._limits = limits
+        self.limits = limits
         self._lock = threading.Lock()
         self._working_requests = 0
         self._heartbeat_number = 0
@@ -39,7 +39,7 @@ class Replica:
     @property
     def has_stalled(self) -> bool:
         """Says whether it has worked for longer than `step_timeout` without making anything."""
-        return self._seconds_without_progress > self._limits.step_timeout
+        return self._seconds_without_progress > self.limits.step_timeout
 
     def working(self) -> AbstractContextManager[None]:
         """Marks the time in which it works on a request, and so must make progress."""
@@ -77,7 +77,7 @@ class Replica:
         else:
             self._seconds_without_progress = 0
 
-        limits = self._limits
+        limits = self.limits
         if self._seconds_without_heartbeat > limits.heartbeat_timeout:
             self.lose(f"it had no heartbeat for {limits.heartbeat_timeout:g} s", hung=True)
         elif self.has_stalled:

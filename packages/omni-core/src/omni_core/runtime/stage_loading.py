@@ -35,7 +35,8 @@ def open_stage(
     """Loads a stage's model. `expected` is the request that its memory is planned for."""
     if config.settings.attention is not None and config.values.get("engine") != "vllm":
         selector.named("attention", config.settings.attention)  # It raises for an unknown name.
-    config = fit_dtype(config, selector)
+    if config.loaded_pipeline is None:
+        config = fit_dtype(config, selector)
     check_name(config.settings, selector.platform)
     provider = provider or provider_of(config)
     setup = StageSetup(
@@ -45,6 +46,8 @@ def open_stage(
         cores=cores,
         expected_request=expected,
     )
+    if config.loaded_pipeline is not None:
+        return diffusion_class_of(config).of_loaded(setup, config.loaded_pipeline)
     stock = plugin_provider(setup.kind)
     if stock is not None and stock != provider:
         setup = replace(setup, stock=partial(_create_stage, stock, setup))

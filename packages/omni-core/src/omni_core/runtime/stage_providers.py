@@ -63,6 +63,9 @@ def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[Sta
     kind = stage.kind or ""
     families = [family for family in installed_families() if kind in family.record.stages]
     general = _backend_provider(stage.platform, kind) or plugin_provider(kind)
+    if stage.loaded_pipeline is not None:  # Any other stage would load a model by its name.
+        _refuse_keys_of_others(stage, None)
+        families, general = [], plugin_provider(kind)
     if general is None and not families:
         raise unknown(f"entry in {STAGE_GROUP}:", kind, _stage_plugins().names)
 

@@ -89,6 +89,8 @@ class Supervisor:
 
         The replica must have no work. At level 2, or if level 1 fails, it is closed.
         """
+        if self.pool.config.loaded_pipeline is not None:
+            level = 1  # Closing it would free nothing, since its user holds the weights.
         was_asleep = self._asleep.done()
         replica = self._stop_watching()
         executor = self.executor

@@ -126,6 +126,8 @@ def estimate_of(stage: StageConfig, backend: Backend) -> tuple[MemoryEstimate | 
     """Returns a stage's estimate, or else None and the reason. It never raises."""
     if not (stage.kind and stage.model):
         return None, "its kind or its model is not known"
+    if stage.loaded_pipeline is not None:
+        return None, "its pipeline was loaded before it started"
     # A token only grants access. The other variables may make the model's name mean other files.
     if any(name.startswith("HF_") and name != "HF_TOKEN" for name in stage.env):
         return None, "only its own worker has its hub variables"

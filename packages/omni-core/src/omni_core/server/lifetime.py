@@ -34,8 +34,11 @@ _WIND_DOWN_POLL_SECONDS = 0.01
 _NOT_IDLE = object()
 
 
-def serve(service: Service, listener: socket.socket) -> None:
-    """Serves on a bound socket until a signal has drained the server."""
+def serve(service: Service, listener: socket.socket, owns_process: bool = True) -> None:
+    """Serves on a bound socket until a signal has drained the server, or its pipeline is closed.
+
+    If the server `owns_process`, a stage that hangs cannot keep the process from ending.
+    """
     settings = service.settings
     try:
         listener.listen()
@@ -58,8 +61,10 @@ def serve(service: Service, listener: socket.socket) -> None:
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=_GRACEFUL_SHUTDOWN_SECONDS,
     )
-    server = _Server(config, service)
+    server = _Server(config, service, owns_process)
     server.run([listener])
+    if not owns_process:
+        gc.unfreeze()  # Otherwise the program could never free its model.
     if not server.started:
         raise OmniError("The server could not start. Its log says why.")
 
@@ -67,8 +72,9 @@ def serve(service: Service, listener: socket.socket) -> None:
 class _Server(uvicorn.Server):
     """A uvicorn server that keeps listening while it drains, so that /health can say so."""
 
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, owns_process: bool) -> None:
         super().__init__(config)
+        self._owns_process = owns_process
         self._service = service
         self._deadline: float | None = None
 
@@ -93,6 +99,8 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         service = self._service
+        if service.pipeline.is_closed and self._deadline is None:
+            self._deadline = time.monotonic()
         if self._deadline is not None:
             if not service.draining.is_set():
                 log.info("Draining. A second signal stops what is running.")
@@ -108,9 +116,10 @@ class _Server(uvicorn.Server):
         for _ in range(_WIND_DOWN_POLLS):
             await asyncio.sleep(_WIND_DOWN_POLL_SECONDS if self._service.open_requests else 0)
         self.should_exit = True
-        last_resort = threading.Timer(_FORCED_EXIT_SECONDS, _force_exit)
-        last_resort.daemon = True
-        last_resort.start()
+        if self._owns_process:
+            last_resort = threading.Timer(_FORCED_EXIT_SECONDS, _force_exit)
+            last_resort.daemon = True
+            last_resort.start()
 
     def _is_busy(self) -> bool:
         """Says whether a request is open, or a slow client has yet to read its buffered answer."""

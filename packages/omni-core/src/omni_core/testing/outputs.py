@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from omni_core.api import Audio, Chunk, Notice, Progress, Tensors, Text
+from omni_core.api import Audio, Chunk, Notice, Preview, Progress, Tensors, Text
 
-_SIGNALS = (Chunk, Notice, Progress)
+_SIGNALS = (Chunk, Notice, Preview, Progress)
 _BOOKKEEPING_FIELDS = ("request", "stage", "sample")
 
 

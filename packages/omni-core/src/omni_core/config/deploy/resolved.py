@@ -85,6 +85,8 @@ class StageConfig:
     """Where each of `values` came from."""
     not_applying: tuple[str, ...] = ()
     """The keys that were given, and that its engine has no use for."""
+    loaded_pipeline: Any = field(default=None, repr=False, compare=False)
+    """The diffusers pipeline that was given to `Omni`, if it runs that. `model` only names it."""
 
     @property
     def title(self) -> str:

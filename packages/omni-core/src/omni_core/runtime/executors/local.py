@@ -16,10 +16,12 @@ from omni_core.api import (
     Notice,
     OmniError,
     Picture,
+    Preview,
     Progress,
     Request,
     Stage,
     Text,
+    Video,
 )
 from omni_core.config.deploy.resolved import SHARED_MEMORY, ConnectorConfig, StageConfig
 from omni_core.integrations.explain import KernelReport, report_on_stage
@@ -122,7 +124,7 @@ class LocalExecutor(Executor):
         request = task.request
 
         def send(chunk: Chunk) -> None:
-            if type(chunk) in (Chunk, Progress, Notice):  # These never go to another stage.
+            if type(chunk) in (Chunk, Progress, Notice, Preview):  # No other stage gets these.
                 emit(chunk)
                 return
             for reader_id, takes in task.connector_readers.items():
@@ -216,13 +218,15 @@ class LocalExecutor(Executor):
 def gather_upstream(request: Request, chunks: tuple[Chunk, ...]) -> Request:
     """Returns the request for a stage that does not stream its input, once that is complete.
 
-    The text becomes its `prompt`, and the pictures or else the sound become its `input`.
+    The text becomes its `prompt`. Its `input` is the pictures, or else the video, or the sound.
     """
     changes: dict[str, Any] = {}
     if texts := _in_stage_order(chunks, Text):
         changes["prompt"] = "".join(chunk.text for chunk in texts)
     if sounds := _in_stage_order(chunks, Audio):
         changes["input"] = join_audio(sounds)
+    if videos := _in_stage_order(chunks, Video):
+        changes["input"] = videos[0] if len(videos) == 1 else videos
     if pictures := [chunk.image for chunk in chunks if isinstance(chunk, Picture)]:
         changes["input"] = pictures[0] if len(pictures) == 1 else pictures
     return replace(request, upstream=chunks, **changes)

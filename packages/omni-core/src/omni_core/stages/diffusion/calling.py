@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 
+from omni_core.internals.pipeline_state import samples_without_generator
 from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.stages.diffusion import prompts
 from omni_core.stages.diffusion.clip_chunks import long_prompts_in_chunks
 from omni_core.stages.diffusion.infinities import clamps_its_prediction, exposing_infinities
-from omni_core.stages.diffusion.progress import StepBar
+from omni_core.stages.diffusion.progress import reporting_steps
 from omni_core.stages.diffusion.signature import parameters_of
+
+StepWrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""Given a scheduler's `step`, returns the function to call in its place."""
 
 
 def with_prompts(
@@ -40,7 +44,11 @@ def with_prompts(
 
 
 def call_pipeline(
-    pipeline: Any, arguments: dict[str, Any], seeds: list[int], report: Callable[[int, int], None]
+    pipeline: Any,
+    arguments: dict[str, Any],
+    seeds: list[int],
+    report: Callable[[int, int], None],
+    wrap_step: StepWrapper | None = None,
 ) -> Any:
     """Returns the pipeline's output, calling `report(step, total)` as it goes.
 
@@ -58,35 +66,42 @@ def call_pipeline(
                     check_prompts()
                 report(step, total)
 
-            pipeline.progress_bar = partial(StepBar, check_and_report)
-            return call_seeded(pipeline, arguments, seeds)
+            with reporting_steps(pipeline, check_and_report):
+                return call_seeded(pipeline, arguments, seeds, wrap_step)
     except prompts.PromptTooLongError:
         longer = prompts.with_longest_length(pipeline, arguments)
         # More padding would change a batch's other pictures, so its requests run one by one.
         if longer is None or isinstance(arguments.get("prompt"), list):
             raise
-    return call_pipeline(pipeline, longer, seeds, report)
+    return call_pipeline(pipeline, longer, seeds, report, wrap_step)
 
 
-def call_seeded(pipeline: Any, arguments: dict[str, Any], seeds: list[int]) -> Any:
+def uses_global_generator(pipeline: Any) -> bool:
+    """Returns whether some of its noise can be seeded only through torch's own generator."""
+    return "generator" not in parameters_of(pipeline) or samples_without_generator(type(pipeline))
+
+
+def call_seeded(
+    pipeline: Any, arguments: dict[str, Any], seeds: list[int], wrap_step: StepWrapper | None = None
+) -> Any:
     """Calls the pipeline with all of its randomness drawn from these seeds."""
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     generator = generators if len(seeds) > 1 else generators[0]
     with torch.no_grad(), ExitStack() as stack:
         if "generator" in parameters_of(pipeline):
             arguments = dict(arguments, generator=generator)
-        else:  # Such a pipeline can only be seeded through torch's own generator.
+        if uses_global_generator(pipeline):
             stack.enter_context(torch.random.fork_rng(devices=[]))
-            torch.default_generator.manual_seed(seeds[0])
+            torch.manual_seed(seeds[0])
         scheduler = getattr(pipeline, "scheduler", None)
         if scheduler is not None:
-            stack.enter_context(_patched_step(scheduler, generator))
+            stack.enter_context(_patched_step(scheduler, generator, wrap_step))
         call = declared_traits(type(pipeline)).call
         return pipeline(**arguments) if call is None else call(pipeline, arguments)
 
 
 @contextmanager
-def _patched_step(scheduler: Any, generator: Any) -> Iterator[None]:
+def _patched_step(scheduler: Any, generator: Any, wrap: StepWrapper | None) -> Iterator[None]:
     """Makes a scheduler's steps draw from the request's generator, and hide no infinity."""
     try:
         if "generator" in inspect.signature(scheduler.step).parameters:
@@ -94,6 +109,8 @@ def _patched_step(scheduler: Any, generator: Any) -> Iterator[None]:
             scheduler.step = partial(scheduler.step, generator=generator)
         if clamps_its_prediction(scheduler):
             scheduler.step = exposing_infinities(scheduler.step)
+        if wrap is not None:
+            scheduler.step = wrap(scheduler.step)
         yield
     finally:
         vars(scheduler).pop("step", None)

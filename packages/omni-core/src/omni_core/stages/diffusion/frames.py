@@ -87,6 +87,22 @@ class _Undecoded(Tensor):
         return func(*args, **kwargs)
 
 
+class _DeferredDecode:
+    """Takes the place of a VAE's `decode`, for all the requests that are under way on it."""
+
+    def __init__(self, stock: Callable[..., Any]) -> None:
+        self.users = 0
+        self._stock = stock
+
+    def __call__(self, z: Tensor, return_dict: bool = True) -> Any:
+        if return_dict or torch.is_autocast_enabled(z.device.type):
+            return self._stock(z, return_dict=return_dict)
+        video = torch.empty(0).as_subclass(_Undecoded)
+        video.latents = latents = z.clone()
+        video.decode_whole = cache(lambda: self._stock(latents, return_dict=False)[0])
+        return (video,)
+
+
 @contextmanager
 def frame_by_frame(
     pipeline: Any, convert: Callable[[Any], Image.Image], pause: Callable[[], None]
@@ -101,16 +117,7 @@ def frame_by_frame(
     if not (tiled and tiled.streams() and processor):
         yield
         return
-    stock_decode = tiled.vae.decode
     stock_finish = processor.postprocess_video
-
-    def decode(z: Tensor, return_dict: bool = True) -> Any:
-        if return_dict or torch.is_autocast_enabled(z.device.type):
-            return stock_decode(z, return_dict=return_dict)
-        video = torch.empty(0).as_subclass(_Undecoded)
-        video.latents = latents = z.clone()
-        video.decode_whole = cache(lambda: stock_decode(latents, return_dict=False)[0])
-        return (video,)
 
     def pictures(latents: Tensor) -> Iterator[Image.Image]:
         for chunk in tiled.frames(latents):
@@ -124,9 +131,15 @@ def frame_by_frame(
             return stock_finish(video, *args, **kwargs)
         return [FramesOnDisk(pictures(sample)) for sample in video.latents.split(1)]
 
-    vars(vae)["decode"] = decode
+    decode = vars(vae).get("decode")
+    if not isinstance(decode, _DeferredDecode):
+        decode = vars(vae)["decode"] = _DeferredDecode(tiled.vae.decode)
+    decode.users += 1
     processor.postprocess_video = finish
     try:
         yield
     finally:
-        del vars(vae)["decode"], processor.postprocess_video
+        del processor.postprocess_video
+        decode.users -= 1
+        if not decode.users:
+            del vars(vae)["decode"]

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from omni_core.api import (
     Audio,
     Chunk,
@@ -14,7 +16,6 @@ from omni_core.api import (
     MemoryEstimate,
     Picture,
     Platform,
-    Progress,
     Request,
     Stage,
     StageSetup,
@@ -22,6 +23,8 @@ from omni_core.api import (
     Text,
     Video,
 )
+from omni_core.checkpoints.adapted import with_adapters
+from omni_core.checkpoints.loaded import LoadedCheckpoint
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.deploy.resolved import MEMORY_SHARE, StageConfig
 from omni_core.config.settings import Settings
@@ -31,6 +34,7 @@ from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.parking import ParkedTensors
 from omni_core.integrations.routing import ROUTING, components
 from omni_core.integrations.step_cache import hooks as step_cache
+from omni_core.internals.pipeline_unsupported import check_runnable
 from omni_core.kernels.selection import selector_of
 from omni_core.kernels.thread_state import ThreadState
 from omni_core.mesh.world import join
@@ -39,40 +43,52 @@ from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.model import Options
 from omni_core.planning.planner import Plan
 from omni_core.planning.work import best_batch_size
-from omni_core.stages.diffusion import prompts
+from omni_core.stages.diffusion import previews, prompts
 from omni_core.stages.diffusion.arguments import (
     COUNT_ARGUMENTS,
     PipelineCall,
     options_model_of,
     pipeline_call,
 )
-from omni_core.stages.diffusion.batching import Batch, Batcher, BatchMember
-from omni_core.stages.diffusion.calling import call_pipeline, with_prompts
+from omni_core.stages.diffusion.batch_run import BatchRun
+from omni_core.stages.diffusion.batcher import Batcher
+from omni_core.stages.diffusion.batching import Batch, BatchMember, JoinTerms
+from omni_core.stages.diffusion.calling import uses_global_generator
 from omni_core.stages.diffusion.classify_error import client_error_for
 from omni_core.stages.diffusion.clip_chunks import check_chunked_length, reads_in_chunks
-from omni_core.stages.diffusion.frames import FINAL, frame_by_frame
+from omni_core.stages.diffusion.denoiser_calls import merging_denoiser
 from omni_core.stages.diffusion.infinities import expose_infinities
+from omni_core.stages.diffusion.joining import (
+    SharedServing,
+    allows_joining,
+    expected_steps,
+    has_stateless_denoisers,
+)
+from omni_core.stages.diffusion.latent_colors import LatentColors
 from omni_core.stages.diffusion.lockstep import Lockstep
+from omni_core.stages.diffusion.modalities import input_kinds, output_kind
 from omni_core.stages.diffusion.model import LoadedModel
-from omni_core.stages.diffusion.outputs import DEFAULT_FPS, chunks_of, flag_notices, picture
+from omni_core.stages.diffusion.opening import open_checkpoint, take_over
 from omni_core.stages.diffusion.planning import check_layers_to_quantize, make_planner
+from omni_core.stages.diffusion.provenance import provenance_of
 from omni_core.stages.diffusion.siblings import Siblings
 from omni_core.stages.diffusion.signature import default_options, native_size, parameters_of
 from omni_core.stages.diffusion.step_down import serve_stepping_down
 from omni_core.stages.diffusion.traits import ignored_options, without_karras
 from omni_core.stages.diffusion.turns import run_in_turns
 from omni_core.vae.geometry import geometry_of
-from omni_core.vae.notices import tiling_notices
 from omni_core.vae.tiled import tiling_of
 
 _DEFAULT_CONCURRENCY = 16
 _DEFAULT_TRAIN_TIMESTEPS = 1000
+_JOINABLE_OFFLOADS = ("none", "module", "layer")
+"""A backend's own strategy may count on each request running from its start to its end."""
 
 
 class DiffusionStage(Stage):
     """A DiffusionStage runs any diffusers pipeline. A family may subclass it for another layout."""
 
-    takes: tuple[type[Chunk], ...] = (Text, Picture)
+    takes: tuple[type[Chunk], ...] = (Text, Picture, Video, Audio)
     options_model: type[Options] = DiffusionOptions
     options = None  # Any argument of its pipeline is an option too.
     is_diffusion = True
@@ -82,7 +98,7 @@ class DiffusionStage(Stage):
     def __init__(
         self,
         setup: StageSetup,
-        checkpoint: Checkpoint | None = None,
+        checkpoint: Checkpoint | LoadedCheckpoint | None = None,
         settings: Settings | None = None,
     ) -> None:
         """Memory is planned for the expected request, or else for the pipeline's defaults.
@@ -100,34 +116,55 @@ class DiffusionStage(Stage):
             expected = expected or Request(seed=0)
             expected = replace(expected, options={**defaults, **expected.options})
         ranks = join(config.parallel, config.rank_assignment, selector.backend.collective_backend)
-        model = checkpoint or config.model or ""
+        self._model_name = config.model or ""
+        self._is_borrowed = isinstance(checkpoint, LoadedCheckpoint)
+        """Whether the pipeline is its user's, and so outlives the stage."""
         if checkpoint is None and self._settings.quantization:  # Before the weights download.
             check_layers_to_quantize(*self.inspect_checkpoint(config))
         share = config.values.get(MEMORY_SHARE)
         self._model: Any = LoadedModel(
-            model, self._settings, selector.platform, expected, ranks, share
+            checkpoint or open_checkpoint(self._model_name, self._settings),
+            self._settings,
+            selector.platform,
+            expected,
+            ranks,
+            share,
         )
+        self._shared_model: Any = SharedServing(self._model)
         self.pipeline = self._model.pipeline
         self.components = self.pipeline.components
+        self.takes = input_kinds(self.pipeline)
         self.options_model = options_model_of(self.pipeline)
         self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
         self._scheduler = getattr(self.pipeline, "scheduler", None)
         self._siblings: Any = Siblings(self.pipeline)
+        self._latent_colors: LatentColors | None = None
         prompts.watch_tokenizers(self.pipeline)
         expose_infinities(self.pipeline)
         self._lockstep = None
         if config.rank_assignment:
             timeout = config.supervision.heartbeat_timeout
             self._lockstep = Lockstep(ranks, self._attempt, timeout, self._model.plan_anew)
+        self._allows_joining = (
+            self.concurrency > 1 and not self._lockstep and has_stateless_denoisers(self.pipeline)
+        )
         serve = self._lockstep.serve if self._lockstep else self._attempt
         self._batcher = Batcher(partial(self._serve_or_step_down, serve), setup.cores)
         if self._lockstep and ranks.control.rank > 0:
             threading.Thread(target=self._lockstep.follow, name="omni-rank", daemon=True).start()
 
     @classmethod
+    def of_loaded(cls, setup: StageSetup, pipeline: Any) -> "DiffusionStage":
+        """Returns a stage that runs a pipeline which its user has loaded."""
+        check_runnable(type(pipeline).__name__)
+        settings = take_over(pipeline, StageConfig.from_spec(setup).settings, setup.platform)
+        return cls(setup, LoadedCheckpoint(pipeline), settings)
+
+    @classmethod
     def inspect_checkpoint(cls, config: StageConfig) -> tuple[Checkpoint, Settings]:
         """Returns the model without its weights, and the settings that it would be loaded with."""
-        return Checkpoint(config.model or "", config.settings, weights=False), config.settings
+        checkpoint = open_checkpoint(config.model or "", config.settings, weights=False)
+        return with_adapters(checkpoint, config.settings, weights=False), config.settings
 
     @classmethod
     def needs_prompt(cls, config: StageConfig) -> bool:
@@ -161,7 +198,9 @@ class DiffusionStage(Stage):
             return cls.takes, None
         checkpoint, _ = cls.inspect_checkpoint(StageConfig.from_spec(spec))
         pipeline_class = checkpoint.pipeline_class
-        return cls.takes, output_kind(pipeline_class) if pipeline_class else None
+        if pipeline_class is None:
+            return cls.takes, None
+        return input_kinds(pipeline_class), output_kind(pipeline_class)
 
     def failure(self) -> str | None:
         return self._lockstep.cause_of_death if self._lockstep else None
@@ -211,7 +250,7 @@ class DiffusionStage(Stage):
             prompts.check_before_running(call.pipeline, call.arguments)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        can_batch = self._can_batch(parameters_of(self.pipeline))
+        can_batch = self._can_batch(self.pipeline)
         batch_size = self._batch_size(request) if can_batch else 1
         has_plain_options = all(
             isinstance(value, str | int | float) for value in request.options.values()
@@ -223,12 +262,13 @@ class DiffusionStage(Stage):
             batch_key = (dict(request.options), request.prompt is None, ThreadState.here())
             max_samples = batch_size
 
+        join_terms = self._join_terms(request)
         has_stepped_down = False
 
         def run_turn(turn: Request, send: Callable[[Chunk], None]) -> None:
             nonlocal has_stepped_down
             member = BatchMember(
-                turn, send, batch_key, max_samples, has_stepped_down=has_stepped_down
+                turn, send, batch_key, max_samples, join_terms, has_stepped_down=has_stepped_down
             )
             self._batcher.run(member)
             has_stepped_down = member.has_stepped_down
@@ -241,7 +281,9 @@ class DiffusionStage(Stage):
 
     def close(self) -> None:
         self._batcher.close()
-        self.pipeline = self._model = self._siblings = None
+        if self._is_borrowed and self._model is not None:
+            self._model.restore_loras()  # The last request's must not stay in its pipeline.
+        self.pipeline = self._model = self._shared_model = self._siblings = None
         self.components = {}
 
     def _checked_call(self, request: Request) -> PipelineCall | None:
@@ -262,19 +304,49 @@ class DiffusionStage(Stage):
         pipeline = self._siblings.for_request(request, self.makes, may_build=False)
         if pipeline is None:
             return None
-        is_seeded = "generator" in parameters_of(pipeline) and not self._lockstep
+        is_seeded = not uses_global_generator(self.pipeline) and not self._lockstep
         return self._prepare(request) if is_seeded else pipeline_call(pipeline, request)
 
-    def _can_batch(self, parameters: Mapping[str, Any]) -> bool:
+    def _join_terms(self, request: Request) -> JoinTerms | None:
+        """Returns the terms on which a request may run beside others, or None if it may not."""
+        is_clip = request.input is not None and self.makes is not Picture  # It is slow to read.
+        # A callback may do anything, and `*_kwargs` may rescale the model's PEFT layers.
+        reaches_model = any("callback" in name or "_kwargs" in name for name in request.options)
+        if not self._allows_joining or is_clip or reaches_model:
+            return None
+        pipeline = self._siblings.for_request(request, self.makes, may_build=False)
+        offload = features.offload_in_force(components(self.pipeline))
+        if pipeline is None or not allows_joining(pipeline) or offload not in _JOINABLE_OFFLOADS:
+            return None
+        call = pipeline_call(pipeline, request)
+        sized = call.sized(request)
+        options = default_options(pipeline) | dict(sized.options)
+        size = [options.get(name) for name in ("width", "height", "num_frames")]
+
+        def capacity() -> int:
+            if merging_denoiser(pipeline) is None:
+                return 1
+            most = self._batch_size(sized)
+            fitting: int = self._model.samples_that_fit(replace(sized, n=most))
+            return fitting
+
+        key = size, self._model.state_for(request), ThreadState.here()
+        return JoinTerms(key=key, steps=expected_steps(pipeline, call.arguments), capacity=capacity)
+
+    def _can_batch(self, pipeline: Any) -> bool:
         """Returns whether samples may share a call, which must not change any of them."""
         # A step cache decides for a whole batch, and without generators a batch has one seed.
-        takes_count = any(name in parameters for name in COUNT_ARGUMENTS)
-        return takes_count and "generator" in parameters and not self._settings.cache
+        takes_count = any(name in parameters_of(pipeline) for name in COUNT_ARGUMENTS)
+        return takes_count and not uses_global_generator(pipeline) and not self._settings.cache
 
     def _batch_size(self, request: Request) -> int:
         # Pipelines differ in how they pair one input picture with several generators.
         native = native_size(self.pipeline)
-        if self.makes is not Picture or request.input is not None or native is None:
+        has_picture = request.input is not None or any(
+            name.endswith("_image") or isinstance(value, Tensor)
+            for name, value in request.options.items()
+        )
+        if self.makes is not Picture or has_picture or native is None:
             return 1
         options: Any = request.options
         return best_batch_size(options.get("width", native[0]), options.get("height", native[1]))
@@ -285,6 +357,8 @@ class DiffusionStage(Stage):
         steps = call.arguments.get("num_inference_steps")
         self._check_timesteps(steps)
         options: Mapping[str, Any] = request.options
+        if options.get(previews.OPTION):
+            previews.check_previews(call.pipeline, self.makes)
         if "scheduler" not in options and "flow_shift" not in options:
             return call
         from omni_core.stages.diffusion.schedulers import make_scheduler, with_flow_shift
@@ -318,13 +392,14 @@ class DiffusionStage(Stage):
         samples = [(member, i) for member in batch.members for i in range(member.request.n)]
         request = replace(batch.members[0].request, n=len(samples))
         call = self._prepare(request)
-        for notice in ignored_options(call.pipeline, call.arguments):
+        for notice in (*call.notices, *ignored_options(call.pipeline, call.arguments)):
             batch.send(notice)
-        with self._model.serving(call.sized(request)) as samples_that_fit:
-            can_batch = self._can_batch(parameters_of(call.pipeline))
+        with self._shared_model.serving(call.sized(request)) as samples_that_fit:
+            can_batch = self._can_batch(call.pipeline)
             size = min(self._batch_size(request), samples_that_fit) if can_batch else 1
             groups = [samples[start : start + size] for start in range(0, len(samples), size)]
-            run = _BatchRun(request, batch, call, groups)
+            record = partial(provenance_of, model=self._model_name, settings=self._settings)
+            run = BatchRun(request, batch, call, groups, record, self._previewers(request, call))
             try:
                 run.run()
             except Exception as error:
@@ -336,6 +411,18 @@ class DiffusionStage(Stage):
                     raise input_error from error
                 raise
 
+    def _previewers(
+        self, request: Request, call: PipelineCall
+    ) -> Callable[[Any], previews.Previewer] | None:
+        """Returns what makes a previewer for each call of the pipeline, if previews are wanted."""
+        count: Any = request.options.get(previews.OPTION)
+        if not count:
+            return None
+        if self._latent_colors is None:
+            self._latent_colors = previews.colors_of(call.pipeline, self._platform.device())
+        colors = self._latent_colors
+        return partial(previews.Previewer, count=count, colors=colors, canvas=call.canvas)
+
     def _without_defaults(self, request: Request) -> Request:
         """Returns the request with only the options that its caller chose."""
         options = {
@@ -344,89 +431,3 @@ class DiffusionStage(Stage):
             if not isinstance(value, str | int | float) or self._default_options.get(name) != value
         }
         return replace(request, options=options)
-
-
-class _BatchRun:
-    """Calls the pipeline once for each group of a batch's samples, and sends out the results."""
-
-    def __init__(
-        self,
-        request: Request,
-        batch: Batch,
-        call: PipelineCall,
-        groups: list[list[tuple[BatchMember, int]]],
-    ) -> None:
-        """A sample is given as the member that asked for it, and its index in that request."""
-        self.has_stepped = False
-        """Whether a denoising step has ended, which helps to tell whose fault a failure is."""
-        self._request = request
-        self._batch = batch
-        self._call = call
-        self._groups = groups
-        self._parameters = parameters_of(call.pipeline)
-        self._progress = Progress(step=0, total=0)
-
-    def run(self) -> None:
-        pipeline = self._call.pipeline
-        if "output_type" in self._parameters:
-            self._call.arguments["output_type"] = FINAL  # A PIL image would hide NaNs.
-        default_scheduler = getattr(pipeline, "scheduler", None)
-        try:
-            if self._call.scheduler is not None:
-                pipeline.scheduler = self._call.scheduler
-            for index, group in enumerate(self._groups):
-                self._run_group(group, partial(self._report, index))
-        finally:
-            vars(pipeline).pop("progress_bar", None)
-            if self._call.scheduler is not None:
-                pipeline.scheduler = default_scheduler
-
-    def _run_group(
-        self, group: list[tuple[BatchMember, int]], report: Callable[[int, int], None]
-    ) -> None:
-        pipeline = self._call.pipeline
-        canvas = self._call.canvas
-        options = self._request.options
-        seeds = [member.request.seed + sample for member, sample in group]
-        takes_prompt = "prompt" in self._parameters
-        texts = [member.request.prompt if takes_prompt else None for member, _ in group]
-        count_name = next((name for name in COUNT_ARGUMENTS if name in self._parameters), None)
-        convert = partial(picture, options=options, canvas=canvas)
-        with (
-            tiling_notices() as notices,
-            frame_by_frame(pipeline, convert, lambda: self._batch.send(self._progress)),
-        ):
-            arguments = with_prompts(self._call.arguments, texts, count_name)
-            output = call_pipeline(pipeline, arguments, seeds, report)
-        fps = _frame_rate(self._request, self._parameters)
-        chunks: Any = chunks_of(output, pipeline, range(len(group)), options, fps, canvas)
-        # Notices go first, so that whoever handles a sample at once already has them.
-        for notice in notices:
-            self._batch.send(notice)
-        for index, notice in flag_notices(output, seeds).items():
-            member, _ = group[index]
-            self._batch.send(notice, member)
-        for chunk in chunks:
-            member, sample = group[chunk.sample]
-            self._batch.send(replace(chunk, sample=sample), member)
-
-    def _report(self, group_index: int, step: int, total: int) -> None:
-        if step > 0:
-            self.has_stepped = True
-        self._progress = Progress(step=group_index * total + step, total=len(self._groups) * total)
-        self._batch.send(self._progress)
-
-
-def output_kind(pipeline: Any) -> type[Chunk]:
-    """Returns the kind of chunk that a pipeline, or a pipeline class, makes."""
-    parameters = parameters_of(pipeline)
-    if "num_frames" in parameters:
-        return Video
-    return Audio if any(name.startswith("audio_") for name in parameters) else Picture
-
-
-def _frame_rate(request: Request, parameters: dict[str, Any]) -> float:
-    names = ("fps", "frame_rate")
-    rates = [request.options.get(name) for name in names]
-    rates += [parameters[name].default for name in names if name in parameters]
-    return next((rate for rate in rates if isinstance(rate, int | float)), DEFAULT_FPS)

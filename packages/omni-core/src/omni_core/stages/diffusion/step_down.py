@@ -25,7 +25,8 @@ def serve_stepping_down(serve: Callable[[Batch], None], batch: Batch, model: Loa
     try:
         serve(batch)
     except RuntimeError as error:
-        if not (is_out_of_memory(error) and model.is_automatic):
+        # A batch that has company runs again alone first.
+        if not (is_out_of_memory(error) and model.is_automatic and batch.is_alone()):
             raise
         failure = _explained(error, _AGAIN if has_stepped_down else "under the thriftiest plan")
         free_tensors_of(error)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from omni_core.api import Audio, Chunk, Notice, Picture, Progress, Request, Video
+from omni_core.api import Audio, Chunk, Notice, Picture, Preview, Progress, Request, Video
 
 Emit = Callable[[Chunk], None]
 
@@ -27,7 +27,7 @@ def run_in_turns(
             steps_per_turn = steps_per_turn or chunk.total
             step = turn * steps_per_turn + chunk.step * steps_per_turn // chunk.total
             chunk = replace(chunk, step=step, total=len(first_samples) * steps_per_turn)
-        elif isinstance(chunk, Picture | Video | Audio):
+        elif isinstance(chunk, Picture | Preview | Video | Audio):
             chunk = replace(chunk, sample=first_samples[turn] + chunk.sample)
         elif isinstance(chunk, Notice):
             if chunk in sent_notices:
