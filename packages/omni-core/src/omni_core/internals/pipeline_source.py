@@ -18,6 +18,7 @@ from omni_core.internals.pipeline_traits import declared_traits
 _Answer = TypeVar("_Answer")
 
 _DEFAULT_SIZE = re.compile(r"^ +(width|height|num_frames) = (?:\1 or )?(\d+)$", re.MULTILINE)
+_UNSEEDED_DRAW = re.compile(r"latent_dist\.sample\(\)|torch\.randint\(|do_sample=True|_renderer\.")
 
 
 def _overridable(search: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
@@ -78,6 +79,12 @@ def stretches_input(pipeline_class: type) -> bool:
 
 
 @_overridable
+def swaps_sides(pipeline_class: type) -> bool:
+    """Returns whether it resizes its picture to `height` by `width`, the wrong way round."""
+    return bool(re.search(r"preprocess\(\w+, width, height\)", _source(pipeline_class)))
+
+
+@_overridable
 def masks_first_frame(pipeline_class: type) -> bool:
     """Returns whether an image-to-video pipeline holds its first frame still with a mask."""
     return "conditioning_mask" in _source(pipeline_class)
@@ -112,6 +119,13 @@ def slices_token_ids(pipeline_class: type) -> bool:
 def batches_guidance(pipeline_class: type) -> bool:
     """Returns whether it doubles its latents, to run both passes of guidance as one batch."""
     return bool(re.search(r"cat\(\[\w+\] \* 2", _source(pipeline_class)))
+
+
+@_overridable
+def draws_without_generator(pipeline_class: type) -> bool:
+    """Returns whether some of its randomness ignores `generator`, or uses only the first."""
+    methods = ("__call__", "prepare_latents", "prepare_class_labels", "generate_prior_tokens")
+    return any(_UNSEEDED_DRAW.search(_source(pipeline_class, method)) for method in methods)
 
 
 @_overridable

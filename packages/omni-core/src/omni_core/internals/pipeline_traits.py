@@ -35,6 +35,8 @@ class PipelineTraits:
     call: Callable[[Any, dict[str, Any]], Any] | None = None
     """Given the pipeline and its arguments, returns its output. The stage uses this in place of a
     plain call, and has set the pipeline's `progress_bar` by then."""
+    draws_without_generator: bool | None = None
+    """Whether some of its randomness ignores `generator`. Its samples then cannot share a call."""
 
     # Memory
     chunk_frames: int | None = None
@@ -61,6 +63,8 @@ class PipelineTraits:
     """Whether a list of pictures conditions every sample. If not, it takes a list as a batch."""
     stretches_input: bool | None = None
     """Whether it resizes its picture to the result's size, or rounds the picture's sides down."""
+    swaps_sides: bool | None = None
+    """Whether it resizes its picture to `height` by `width`, the wrong way round."""
     needs_resized_input: bool | None = None
     """Whether it takes a size, and then fails unless its picture already has that size."""
     masks_first_frame: bool | None = None

@@ -14,6 +14,7 @@ from omni_core.stages.diffusion.frames import FramesOnDisk
 from omni_core.stages.diffusion.sizes import Canvas
 
 DEFAULT_FPS = 16
+_DIMENSIONS_OF_ONE_PICTURE = 3
 _DIMENSIONS_OF_ONE_VIDEO = 4
 _SAFETY_FIELDS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
@@ -39,8 +40,10 @@ def chunks_of(
     chunks: list[Chunk] = []
     output = _batched(output)
     kept_seconds = None
-    for sample, pixels in _field(output, samples, "images"):
-        chunks.append(Picture(sample=sample, image=picture(pixels, options, canvas)))
+    for sample, views in _paired(samples, _pictures_by_sample(output, pipeline)):
+        for pixels in views:
+            image = _watermarked(picture(pixels, options, canvas), pipeline)
+            chunks.append(Picture(sample=sample, image=image))
     for sample, clip in _field(output, samples, "frames", "videos", "video"):
         frames: Sequence[Image.Image] = clip
         if not isinstance(clip, FramesOnDisk):  # Those were converted as they were decoded.
@@ -93,10 +96,40 @@ def _batched(output: Any) -> Any:
     return SimpleNamespace(video=[video], sound=None if sound is None else [sound])
 
 
+def _pictures_by_sample(output: Any, pipeline: Any) -> Sequence[Sequence[Any]]:
+    """Returns each sample's pictures. Most have one, and some have views, layers or maps."""
+    if (maps := getattr(output, "prediction", None)) is not None:  # Marigold's, of one input.
+        are_normals = pipeline.config.get("prediction_type") == "normals"
+        return [(maps + 1) / 2 if are_normals else maps]
+    if hasattr(output, "rgb"):
+        return list(zip(output.rgb, output.depth, strict=True))
+    return [
+        item if getattr(item, "ndim", 0) > _DIMENSIONS_OF_ONE_PICTURE else [item]
+        for item in _first_field(output, "images", "image")
+    ]
+
+
+def _watermarked(image: Image.Image, pipeline: Any) -> Image.Image:
+    """Adds a checkpoint's visible watermark, which its pipeline puts only on PIL output."""
+    watermarker = getattr(pipeline, "watermarker", None)
+    if watermarker is None:
+        return image
+    trained_side = None if hasattr(pipeline, "vae") else pipeline.unet.config.sample_size
+    marked: Image.Image = watermarker.apply_watermark([image], trained_side)[0]
+    return marked
+
+
 def _field(output: Any, samples: range, *names: str) -> Iterator[tuple[int, Any]]:
     """Pairs the samples with the items of the first of these fields that the output has."""
+    return _paired(samples, _first_field(output, *names))
+
+
+def _first_field(output: Any, *names: str) -> Any:
     values = (getattr(output, name, None) for name in names)
-    batch = next((value for value in values if value is not None), ())
+    return next((value for value in values if value is not None), ())
+
+
+def _paired(samples: range, batch: Sequence[Any]) -> Iterator[tuple[int, Any]]:
     if len(batch) not in (0, len(samples)):
         raise InputError(
             f"The pipeline made {len(batch)} samples for {len(samples)} seeds. Give each option "

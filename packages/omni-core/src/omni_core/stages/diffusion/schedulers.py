@@ -9,6 +9,7 @@ import torch
 from omni_core.api import InputError
 from omni_core.internals import pipeline_source
 from omni_core.plugin.errors import summarize, unknown
+from omni_core.stages.diffusion.progress import inner_pipelines
 
 SHORT_NAMES = {
     "ddim": "DDIMScheduler",
@@ -26,6 +27,7 @@ SHORT_NAMES = {
 _MIN_SHIFT = 0.01
 _MAX_SHIFT = 100
 _TRIAL_STEPS = 10
+_ZERO_SNR = "rescale_betas_zero_snr"
 _FLOW_SCHEDULERS = {"FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"}
 
 
@@ -39,6 +41,11 @@ def make_scheduler(pipeline: Any, original: Any, name: str, steps: int | None) -
         raise unknown("scheduler", name, SHORT_NAMES)
     if original is None:
         raise InputError(f"{type(pipeline).__name__} has no scheduler to replace. Leave it out.")
+    if inner_pipelines(pipeline):
+        raise InputError(
+            f"{type(pipeline).__name__} combines pipelines that have their own schedulers. Leave "
+            "`scheduler` out."
+        )
     reason = _objection(pipeline, original, class_name, steps)
     if reason:
         others = [
@@ -105,6 +112,9 @@ def _objection(pipeline: Any, original: Any, class_name: str, steps: int | None)
         return None
     if class_name not in _compatible_classes(original):
         return f"the model was trained for another kind, {type(original).__name__}"
+    parameters = inspect.signature(getattr(diffusers, class_name).__init__).parameters
+    if original.config.get(_ZERO_SNR) and _ZERO_SNR not in parameters:
+        return "the model was trained with zero terminal SNR, which it lacks"
     calls = pipeline_source.scheduler_calls(type(pipeline))
     try:
         trial = _build(original, class_name)

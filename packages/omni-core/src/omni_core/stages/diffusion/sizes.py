@@ -5,6 +5,7 @@ picture's shape unless one is asked for, and a picture of another shape is cropp
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from omni_core.api import InputError
-from omni_core.internals import pipeline_source
+from omni_core.internals import pipeline_sizes, pipeline_source
 from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.media.images import fit_image
 from omni_core.options.diffusion import MAX_SIDE
@@ -59,7 +60,8 @@ def side_step(pipeline: Any) -> int:
     processor_step = spatial * max((processor.get("vae_scale_factor") or 1) // spatial, 1)
     adapter_step = getattr(getattr(pipeline, "adapter", None), "downscale_factor", 1)
     declared_step = declared_traits(pipeline.__class__).side_multiple or 1
-    return math.lcm(patch_step, processor_step, adapter_step, declared_step)
+    decoder_step = pipeline_sizes.side_multiple(pipeline)
+    return math.lcm(patch_step, processor_step, adapter_step, declared_step, decoder_step)
 
 
 def check_sides(pipeline: Any, width: int | None, height: int | None) -> None:
@@ -73,9 +75,50 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
 
     Returns the canvas, or None if no picture lines up with the result.
     """
+    asked = {side: arguments[side] for side in ("width", "height") if side in arguments}
     picture = _leading_picture(arguments)
-    if picture is None or not _aligns_input(pipeline):
-        return None
+    canvas = None
+    if picture is not None and _aligns_input(pipeline):
+        canvas = _align_pictures(pipeline, arguments, picture)
+    check_made_size(pipeline, arguments, asked)
+    if canvas is not None and pipeline_sizes.swaps_sides(pipeline):
+        arguments["height"], arguments["width"] = canvas.size
+    return canvas
+
+
+def check_made_size(pipeline: Any, arguments: dict[str, Any], asked: Mapping[str, int]) -> None:
+    """Refuses a size that the pipeline would replace. `asked` has the sides that were asked for.
+
+    For one that scales its size to `max_area`, it first puts that size's area in `arguments`.
+    """
+    parameters = parameters_of(pipeline)
+    if not asked or "width" not in parameters:
+        return
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    values = {**defaults, **default_options(pipeline), **arguments}
+    if not (values["width"] and values["height"]):
+        return
+    if "max_area" in parameters:
+        values["max_area"] = arguments.setdefault("max_area", values["width"] * values["height"])
+    width, height = pipeline_sizes.made_size(pipeline, values)
+    if (asked.get("width", width), asked.get("height", height)) == (width, height):
+        return
+    remedy = "Leave the size out"
+    if pipeline_sizes.made_size(pipeline, {**values, "width": width, "height": height}) == (
+        width,
+        height,
+    ):
+        remedy = "Ask for that size"
+    if values.get("use_resolution_binning"):
+        remedy += ", or set `use_resolution_binning` to false"
+    raise InputError(
+        f"This model would make {width}x{height} in place of {values['width']}x{values['height']}. "
+        f"{remedy}."
+    )
+
+
+def _align_pictures(pipeline: Any, arguments: dict[str, Any], picture: Image.Image) -> Canvas:
+    """Chooses the canvas for the leading `picture`, and fits the arguments to it."""
     parameters = parameters_of(pipeline)
     width = arguments.pop("width", None)
     height = arguments.pop("height", None)
