@@ -23,7 +23,7 @@ GROUPS = {
     "gguf": "gguf-135m gguf-1.6b",
     "accuracy": "accuracy",
     "memory": "offload tiling tiling-large plan",
-    "pipelines": "text voice batching hand-off",
+    "pipelines": "text voice batching joining hand-off",
     "speech": "speech-short-base speech-short-small speech-long-base speech-long-small "
     "speech-accuracy-base speech-accuracy-small",
     "speech-long": "speech-long-base speech-long-small",

@@ -108,6 +108,7 @@ expected = pipeline("a cat", num_inference_steps=2, generator=generator).images[
 with socket.create_server(("127.0.0.1", 0)) as free:
     port = free.getsockname()[1]
 errors = []
+pipeline.check_inputs = lambda prompt, *_: print(f"A library prints {prompt}.")
 
 def ask():
     eventually(lambda: not socket.socket().connect_ex(("127.0.0.1", port)))
@@ -122,6 +123,7 @@ with Omni(pipeline) as omni:
     server = threading.Thread(target=serve, args=[omni], kwargs=settings)
     server.start()
     ask()
+    print("The program's own output is whole.")
     assert omni._runtime.pools[0].limits.max_queued_requests == 256
 server.join()
 
@@ -130,8 +132,10 @@ def ask_and_stop():
     os.kill(os.getpid(), signal.SIGTERM)
 
 threading.Thread(target=ask_and_stop).start()
-serve(pipeline, **settings)
+serve(pipeline, offload="layer", **settings)
 print(len(errors), max(errors) <= 1)
 """
     tests = str(Path(__file__).parents[1])
-    assert python(source, XDG_STATE_HOME=str(tmp_path), PYTHONPATH=tests).endswith("2 True\n")
+    output = python(source, XDG_STATE_HOME=str(tmp_path), PYTHONPATH=tests)
+    said = [line for line in output.splitlines() if not line.startswith("http://")]
+    assert said == ["The program's own output is whole.", "2 True"]

@@ -1,5 +1,7 @@
 """Rough images of a request that is still being denoised."""
 
+from pathlib import Path
+
 import diffusers
 import numpy as np
 import pytest
@@ -36,9 +38,9 @@ def test_a_real_models_previews_approach_its_images_and_leave_them_as_they_are()
 
 def test_the_fitted_colors_show_a_real_vaes_latents():
     vae = diffusers.AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse")
-    fractal = Image.effect_mandelbrot((96, 96), (-2, -1.2, 0.6, 1.2), 30)
-    ramps = [ramp("L").resize((96, 96)) for ramp in (Image.linear_gradient, Image.radial_gradient)]
-    image = np.array(Image.merge("RGB", [*ramps, fractal]))
+    # It is a row of the photos that a diffusion model made.
+    photos = Image.open(Path(__file__).parents[3] / "docs/images/first-result.png")
+    image = np.array(photos.convert("RGB").crop((0, 0, 256, 96)))
     pixels = torch.from_numpy(image).permute(2, 0, 1)[None] / 127.5 - 1
     latents = vae.encode(pixels).latent_dist.mode() * vae.config.scaling_factor
     shown = LatentColors(vae, 8, False, torch.device("cpu")).pixels(latents)

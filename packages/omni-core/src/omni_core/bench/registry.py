@@ -41,6 +41,7 @@ _BUILT_IN = {
     "pipelines/text": "pipelines:TEXT",
     "pipelines/voice": "pipelines:VOICE",
     "pipelines/batching": "pipelines:BATCHING",
+    "pipelines/joining": "joining:SUITE",
     "pipelines/hand-off": "pipelines:HAND_OFF",
     "speech/speech-short-base": "speech.suites:SHORT_BASE",
     "speech/speech-short-small": "speech.suites:SHORT_SMALL",

@@ -1,4 +1,4 @@
-"""Finds, checks, downloads and loads a modular pipeline, whose parts may be in other repositories."""
+"""Finds, checks and loads a modular pipeline, whose parts may be in other repositories."""
 
 import importlib
 from collections.abc import Mapping

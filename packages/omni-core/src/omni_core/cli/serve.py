@@ -16,8 +16,7 @@ def run(arguments: Namespace) -> int:
     # Whatever can be refused without torch is refused first.
     stage_settings = settings_of(arguments)
     settings = server_settings(vars(arguments), os.environ)
-    with bind(settings) as listener:
-        logs.configure(arguments.debug)
+    with bind(settings) as listener, logs.configured(arguments.debug):
         if not settings.log_prompts:
             private_log.request()
         if not arguments.debug:

@@ -16,7 +16,8 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby, islice
 from pathlib import Path
 from types import FrameType
@@ -32,9 +33,13 @@ _CALLERS_SEARCHED = 12
 _SHORTEST_PHRASE = 8
 _PLACEHOLDER = re.compile(r"%(?:\(\w+\))?[-#+\d.]*[a-z]|\{[^{}]*\}")
 _STAGE_NOTE = re.compile(r"In stage \d+ \([\w.-]+\)\.")
+_OUR_THREADS = ("omni", "AnyIO")
 
 log = logging.getLogger("omni_core")
 _started = threading.Event()
+_serving_threads: list[threading.Thread] = []
+"""The threads on which a user's own program has called `serve`."""
+_earlier_hooks: list[tuple[Any, ...]] = []
 
 
 def request() -> None:
@@ -59,6 +64,46 @@ def start_if_requested() -> None:
     sys.stdout, sys.stderr = _GuardedStream(sys.stdout), _GuardedStream(sys.stderr)
 
 
+@contextmanager
+def within_a_program() -> Iterator[None]:
+    """Asks for a private log inside the `with` block only, and not on the program's own threads."""
+    if is_requested() and not _serving_threads:  # The whole process has asked for one.
+        yield
+        return
+    if not _serving_threads:
+        request()
+        _earlier_hooks.append(_hooks())
+    _serving_threads.append(threading.current_thread())
+    try:
+        yield
+    finally:
+        if len(_serving_threads) == 1:
+            _restore_hooks(*_earlier_hooks.pop())
+            del os.environ[_VARIABLE]
+            _started.clear()
+        _serving_threads.remove(threading.current_thread())
+
+
+def _hooks() -> tuple[Any, ...]:
+    streams = sys.stdout, sys.stderr
+    error_hooks = threading.excepthook, sys.unraisablehook
+    return logging.getLogRecordFactory(), warnings.showwarning, error_hooks, streams
+
+
+def _restore_hooks(make_record: Any, show_warning: Any, error_hooks: Any, streams: Any) -> None:
+    logging.setLogRecordFactory(make_record)
+    warnings.showwarning = show_warning
+    threading.excepthook, sys.unraisablehook = error_hooks
+    sys.stdout, sys.stderr = streams
+
+
+def _may_see_prompts() -> bool:
+    """Returns False on the threads of a program that has called `serve`, which are its own."""
+    thread = threading.current_thread()
+    is_ours = thread in _serving_threads or thread.name.startswith(_OUR_THREADS)
+    return is_ours or not _serving_threads
+
+
 def describe_error(error: BaseException) -> str:
     """Returns one line about an error, for the log or for a client that did not cause it."""
     if not _started.is_set():
@@ -77,6 +122,8 @@ def carry_description(error: BaseException, copy: BaseException) -> None:
 
 def _private(record: logging.LogRecord) -> logging.LogRecord:
     """Returns a log record with every value that a library put into it left out."""
+    if not _may_see_prompts():
+        return record
     # Our own records hold no client's text, and describe errors with `describe_error`.
     if not record.pathname.startswith(_OUR_SOURCE):
         try:
@@ -98,7 +145,7 @@ def _show_warning(
     file: TextIO | None = None,
     line: str | None = None,
 ) -> None:
-    text = _fixed_phrases(str(message), _callers())
+    text = _fixed_phrases(str(message), _callers()) if _may_see_prompts() else message
     log.warning("%s: %s (%s:%d)", category.__name__, text, Path(filename).name, lineno)
 
 
@@ -116,6 +163,8 @@ class _GuardedStream:
         self._reported: set[tuple[str, int]] = set()
 
     def write(self, text: str) -> int:
+        if not _may_see_prompts():
+            return self._stream.write(text)
         callers = _callers()
         if not callers:  # The interpreter itself is reporting an error that nothing caught.
             return len(text)

@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
+from omni_core.api import InputError
 from omni_core.config import private_log
 from omni_core.config.server import ServerSettings, server_settings
 from omni_core.plugin.errors import unknown
@@ -13,23 +14,37 @@ from omni_core.server.service import Service
 from omni_core.server.sockets import bind
 
 
-def serve(model: Any, **settings: Any) -> None:
+def serve(model: Any = None, **settings: Any) -> None:
     """Serves an `Omni`, or whatever `Omni` takes, such as a loaded pipeline, as `omni serve` does.
 
+    The settings are the server's flags with underscores, such as `port`, and `Omni`'s arguments.
     It returns after SIGTERM or Ctrl-C, or once the `Omni` is closed, which is how to stop a server
-    on another thread. The settings are the server's flags with underscores, such as `port`.
+    that runs on another thread.
     """
     fields = ServerSettings.model_fields
-    for name, value in settings.items():
-        if name not in fields:
-            raise unknown("server setting", name, fields)
-        if fields[name].default == () and isinstance(value, str):
-            settings[name] = (value,)
-    checked = server_settings(settings, os.environ)
+    flags = {name: settings.pop(name) for name in fields if name in settings}
+    for name, value in flags.items():
+        if fields[name].default == () and isinstance(value, str):  # Its flag may be repeated.
+            flags[name] = (value,)
+    checked = server_settings(flags, os.environ)
+    if isinstance(model, Omni):
+        _check_running(model, settings, checked)
     with bind(checked) as listener, ExitStack() as stack:
-        logs.configure(debug=False)
+        stack.enter_context(logs.configured(debug=False))
         if not checked.log_prompts:
-            private_log.request()
-        omni = model if isinstance(model, Omni) else stack.enter_context(Omni(model))
+            stack.enter_context(private_log.within_a_program())
+        omni = model if isinstance(model, Omni) else stack.enter_context(Omni(model, **settings))
         pipeline_of(omni).start_serving()
         lifetime.serve(Service(omni, checked, *sources_of(omni)), listener, owns_process=False)
+
+
+def _check_running(omni: Omni, others: dict[str, Any], settings: ServerSettings) -> None:
+    """Refuses what it is too late for, now that the `Omni` has started."""
+    for name in others:
+        raise unknown("server setting", name, ServerSettings.model_fields)
+    has_workers = not all(stage.in_process for stage in pipeline_of(omni).deployment.stages)
+    if has_workers and not settings.log_prompts:
+        raise InputError(
+            "This Omni's worker processes have started, and may log what clients send. Give its "
+            "arguments to `serve` itself, or accept that with `log_prompts=True`."
+        )

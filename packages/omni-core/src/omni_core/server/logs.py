@@ -1,6 +1,8 @@
 """Logs one line for each record, with its request's id. No client's text can start a new line."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 log = logging.getLogger("omni_core.server")
@@ -24,13 +26,19 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else "".join(ascii(character)[1:-1] for character in text)
 
 
-def configure(debug: bool) -> None:
-    """Sends omni's and uvicorn's logs to stderr. With `debug`, uvicorn says more."""
+@contextmanager
+def configured(debug: bool) -> Iterator[None]:
+    """Sends omni's and uvicorn's logs to stderr in the block. With `debug`, uvicorn says more."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    for name, level in (("omni_core", logging.INFO), ("uvicorn", logging.WARNING)):
-        logger = logging.getLogger(name)
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO if debug else level)
-        logger.propagate = False
     logging.getLogger("python_multipart").setLevel(logging.ERROR)  # The client is told instead.
+    with ExitStack() as restore:
+        for name, level in (("omni_core", logging.INFO), ("uvicorn", logging.WARNING)):
+            logger = logging.getLogger(name)
+            restore.callback(logger.removeHandler, handler)
+            restore.callback(logger.setLevel, logger.level)
+            restore.callback(setattr, logger, "propagate", logger.propagate)
+            logger.addHandler(handler)
+            logger.setLevel(logging.INFO if debug else level)
+            logger.propagate = False
+        yield

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 _PROBE_LATENTS = 24
 """The side, in latents, of the image to which the matrix is fitted."""
-_PROBE_PATCHES = 6
+_PROBE_PATCHES = 12
 _RIDGE = 1e-3
 
 
@@ -19,7 +19,9 @@ class LatentColors:
     def __init__(self, vae: Any, scale: int, is_video_vae: bool, device: torch.device) -> None:
         """Encodes one small image of colored patches. `scale` is a latent's side in pixels."""
         generator = torch.Generator("cpu").manual_seed(0)
-        patches = torch.rand(1, 3, _PROBE_PATCHES, _PROBE_PATCHES, generator=generator) * 2 - 1
+        noise = torch.rand(1, 4, _PROBE_PATCHES, _PROBE_PATCHES, generator=generator) * 2 - 1
+        # As in a photo, brightness varies more than hue does.
+        patches = (noise[:, :1] + 0.6 * noise[:, 1:]).clamp(-1, 1)
         probe = functional.interpolate(patches, size=_PROBE_LATENTS * scale, mode="bilinear")
         pixels = probe.to(device, vae.dtype)
         encoded = vae.encode(pixels.unsqueeze(2) if is_video_vae else pixels)
