@@ -26,7 +26,7 @@ from support.divided import (
     share_held,
 )
 from support.loaded import load
-from support.loras import save_lora
+from support.loras import save_dora, save_lora
 
 pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore")]
 
@@ -98,9 +98,11 @@ def _worst(ranks, folder, requests, settings=()):
 )
 def test_loras_switch_for_each_request(two_ranks, seeded, tmp_path, build, options, settings):
     loras = [str(tmp_path / f"{seed}.safetensors") for seed in (1, 2)]
+    models = denoisers(load(seeded(build)))
     for seed, lora in enumerate(loras):
-        save_lora(lora, denoisers(load(seeded(build))), seed)
-    requests = [options, options | {"lora": loras[1]}, options | {"lora": []}]
+        save_lora(lora, models, seed)
+    save_dora(dora := str(tmp_path / "dora.safetensors"), next(iter(models.values())))
+    requests = [options, options | {"lora": [loras[1], dora]}, options | {"lora": []}]
     arguments = seeded(build), requests, settings | {"lora": loras[0]}
     for worst, offload in two_ranks.run(_worst, *arguments, hsdp_shards=2):
         assert worst < TOLERANCE

@@ -24,7 +24,7 @@ from omni_core.weights.parts import parts_of
 from support import error
 from support.divided import CLIP, STILL, against_one_rank, h3_against_one_rank, latents, share_held
 from support.loaded import load
-from support.loras import save_lora
+from support.loras import save_dora, save_lora
 from support.quantized import quantized_layers
 from support.quantized_files import write_gguf
 
@@ -102,7 +102,7 @@ def _switching_loras(ranks, folder, loras, settings):
 
 @pytest.fixture(scope="module")
 def flux_loras(seeded, tmp_path_factory):
-    """One is of low rank. The other adds to whole matrices and to biases."""
+    """The first stack has a DoRA on top of a LoRA. The other adds to matrices and to biases."""
     folder, pipeline = tmp_path_factory.mktemp("loras"), load(seeded(flux_seeded.flux)).pipeline
     save_lora(folder / "low.safetensors", {"transformer": pipeline.transformer})
     differences = {}
@@ -111,7 +111,9 @@ def flux_loras(seeded, tmp_path_factory):
         differences[f"diffusion_model.{path}.diff"] = torch.randn_like(layer.weight) / 8
         differences[f"diffusion_model.{path}.diff_b"] = torch.randn_like(layer.bias)
     save_file(differences, folder / "dense.safetensors")
-    return [str(folder / "low.safetensors"), str(folder / "dense.safetensors")]
+    save_dora(folder / "dora.safetensors", pipeline.transformer)
+    low, dora, dense = (str(folder / f"{name}.safetensors") for name in ("low", "dora", "dense"))
+    return [[low, dora], dense]
 
 
 @pytest.mark.parametrize("offload", ["none", "layer", "module"])

@@ -49,6 +49,29 @@ def save_lora(path, components, seed=0, rank=2, alpha=1.0, form="comfy"):
     return deltas
 
 
+def save_dora(path, model, seed=0):
+    """Gives a denoiser's linear layers each kind of term in turn, with DoRA along either axis."""
+    generator = torch.Generator().manual_seed(seed)
+    linears = [(name, x.weight) for name, x in model.named_modules() if isinstance(x, nn.Linear)]
+    tensors = {}
+    for index, (name, weight) in enumerate(linears):
+        rows, columns = weight.shape
+        up, down = (rows, 2), (2, columns)
+        shapes = [
+            {"lora_up.weight": up, "lora_down.weight": down},
+            {"hada_w1_a": up, "hada_w1_b": down, "hada_w2_a": up, "hada_w2_b": down},
+            {"lokr_w1": (2, 2), "lokr_w2_a": (rows // 2, 2), "lokr_w2_b": (2, columns // 2)},
+        ][index % 3]
+        for role, shape in shapes.items():
+            tensors[f"diffusion_model.{name}.{role}"] = 0.2 * torch.randn(
+                shape, generator=generator
+            )
+        norms = weight.detach().norm(dim=(index + seed) % 2, keepdim=True)
+        factors = 0.7 + 0.6 * torch.rand(norms.shape, generator=generator)
+        tensors[f"diffusion_model.{name}.dora_scale"] = norms * factors
+    save_file(tensors, path)
+
+
 def _stem(form, component, name, alone):
     if form == "peft":
         plain = alone and component != "transformer_2"

@@ -19,8 +19,9 @@ from torch.testing import assert_close
 from omni_core.config.lora import Lora, locate, parse_loras
 from omni_core.plugin import InputError
 from omni_core.weights.lora import edit, files, library
-from omni_core.weights.lora.edit import LoraEdit, LoraTerm
+from omni_core.weights.lora.edit import LoraEdit
 from omni_core.weights.lora.library import LoraLibrary, stack_identity
+from omni_core.weights.lora.terms import LoraTerm
 from support import models, token_models
 from support.loras import save_lora
 
@@ -397,16 +398,19 @@ ONES = torch.ones(4)
         ({"a.diff": torch.ones(6, 4)}, "shape"),
         ({"b.diff_b": ONES}, "b.bias, which the model lacks"),
         ({"a.diff_b": ONES * torch.nan}, "NaN"),
-        ({"a.alpha": torch.tensor(torch.inf)}, "infinity"),
+        ({"a.alpha": torch.tensor(torch.inf)}, "inf times its rank"),
         ({"a.alpha": torch.tensor(1e30)}, "times its rank"),
         ({"a.alpha": ONES}, r"a.alpha is torch.float32 \[4\]"),
         ({"a.diff_b": ONES.to(torch.int8)}, "int8"),
         ({"a.lora_A.weight": torch.ones(2, 6)}, "holds both"),
         (factors("unet.a"), "both mean a.weight"),
-        ({"a.dora_scale": ONES}, "DoRA"),
-        ({"b.hada_w1_a": ONES}, "LoHa"),
-        ({"b.lokr_w1": ONES}, "LoKr"),
-        ({"a.lora_mid.weight": ONES}, "Tucker"),
+        ({"a.dora_scale": torch.ones(5)}, "5 DoRA magnitudes, but 4 outputs"),
+        ({"b.dora_scale": ONES}, "no pair of factors"),
+        ({"b.hada_w1_a": ONES}, "no pair of factors"),
+        ({"b.lokr_w1": ONES, "b.lokr_w2": ONES}, "not a matrix"),
+        ({"b.lokr_w1": torch.ones(2, 2), "b.lokr_w2": torch.ones(2, 2)}, r"shape \[4, 4\]"),
+        ({"a.lora_mid.weight": ONES}, "do not multiply"),
+        ({"b.oft_blocks": ONES}, "OFT"),
         ({"b.set_weight": ONES}, "set_weight"),
         ({"a.base_layer.bias": ONES}, "1 of its tensors.*a.base_layer.bias"),
     ],

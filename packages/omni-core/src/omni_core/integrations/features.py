@@ -16,8 +16,10 @@ from omni_core.integrations.step_cache import limits as step_cache_limits
 from omni_core.integrations.vae_kernels import FusedBandKernels
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.mesh.rank_group import RankGroup
+from omni_core.mesh.world import Mesh
 from omni_core.planning.planner import Plan
 from omni_core.vae import tiled
+from omni_core.weights.lora import dora
 from omni_core.weights.lora.edit import LoraEdit
 from omni_core.weights.lora.library import LoraLibrary, stack_identity
 from omni_core.weights.offload import strategies
@@ -71,31 +73,48 @@ class _LoraStack(NamedTuple):
 
     stamp: Hashable
     loras: Sequence[Lora]
-    edits: dict[str, dict[str, LoraEdit]]
+    edits: dora.StackEdits
+    measured: dict[str, dict[str, LoraEdit]] | None = None
+    """The edits as they are fused, once those of any DoRA have been fitted to the weights."""
 
 
-_NO_LORAS = _LoraStack((), (), {})
+_NO_LORAS = _LoraStack((), (), {}, {})
 
 
 class FusedLoras:
-    """Adapters keeps track of the LoRAs that are fused into one model, and switches them."""
+    """FusedLoras keeps track of the LoRAs that are fused into one model, and switches them."""
 
     def __init__(
-        self, components: Components, pipeline_class: type | None, allow_pickle: bool
+        self,
+        components: Components,
+        pipeline_class: type | None,
+        allow_pickle: bool,
+        ranks: Mesh | None = None,
     ) -> None:
+        """`ranks` are those that divide the model, all of which must switch together."""
+        self._all_ranks = RankGroup() if ranks is None else ranks.control
+        self._tensor_ranks = RankGroup() if ranks is None else ranks.tensor
         self.components = components
         self.active: Sequence[Lora] = ()
         self._library = LoraLibrary(components, pipeline_class, allow_pickle=allow_pickle)
         self._fused: _LoraStack | None = _NO_LORAS  # None if what is fused is unknown.
         self._last_read = _NO_LORAS
 
-    def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, LoraEdit]]:
+    def edits(self, loras: Sequence[Lora]) -> dora.StackEdits:
         """Reads and checks LoRAs, and returns their edits by component. It changes no weight."""
         return self._read(loras).edits
 
     def switch(self, loras: Sequence[Lora], apply: bool = True) -> None:
         """Replaces the active LoRAs. Without `apply`, they are fused when weights are placed."""
-        self._fuse(self._read(loras), apply)
+        stack = self._read(loras)
+        is_new = stack.measured is None
+        if dora.is_pending(stack.edits):
+            # Ranks measure together, and a failure may have left them with different stacks.
+            is_new = any(self._all_ranks.all_gather_values(is_new))
+        if is_new:
+            measured = dora.measured(stack.edits, self.components, self._tensor_ranks)
+            stack = stack._replace(measured=measured)
+        self._fuse(stack, apply)
 
     @contextmanager
     def trying(self, loras: Sequence[Lora]) -> Iterator[None]:
@@ -119,18 +138,15 @@ class FusedLoras:
     def _read(self, loras: Sequence[Lora]) -> _LoraStack:
         wanted = stack_identity(loras)
         if self._fused is not None and self._fused.stamp == wanted:
-            edits = self._fused.edits
-        elif self._last_read.stamp == wanted:
-            edits = self._last_read.edits
-        else:
-            edits = self._library.edits(loras)
-        self._last_read = _LoraStack(wanted, loras, edits)
-        return self._last_read
+            return self._fused._replace(loras=loras)
+        if self._last_read.stamp != wanted:
+            self._last_read = _LoraStack(wanted, loras, self._library.edits(loras))
+        return self._last_read._replace(loras=loras)
 
     def _fuse(self, stack: _LoraStack, apply: bool = True) -> None:
         if self._fused is None or self._fused.stamp != stack.stamp:
             self._fused = None  # Unknown, should this be interrupted.
-            set_loras(self.components, stack.edits, apply)
+            set_loras(self.components, stack.measured or {}, apply)
         self._fused = stack
         self.active = stack.loras
 

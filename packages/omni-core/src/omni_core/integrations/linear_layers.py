@@ -208,10 +208,12 @@ class QuantizedLinearLayer(LinearLayer):
         if not fits(input, layer):
             self.count(_UNUSUAL)
             return None
-        rows = as_rows(input)
-        update = self.module.lora_update(rows)
-        call = Linear(input=rows, weight=layer.weight, bias=layer.bias, residual=update)
-        output = self.routing.selector(input).run_linear(call, self.count)
+
+        def multiply(rows: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+            call = Linear(input=rows, weight=layer.weight, bias=bias, residual=residual)
+            return self.routing.selector(input).run_linear(call, self.count)
+
+        output: Tensor = self.module.with_lora(as_rows(input), layer.bias, multiply)
         return output.view(*input.shape[:-1], -1)
 
 

@@ -43,7 +43,7 @@ class Part:
         return tuple(shape)
 
     def take(self, whole: Tensor) -> Tensor:
-        """Returns a copy of this part of the parameter, or of a LoRA's factor that shares `dim`."""
+        """Returns a copy of this part of the parameter."""
         pieces = [whole.narrow(self.dim, kept.start, len(kept)) for kept in self.ranges]
         part = torch.cat(pieces, self.dim)
         return part.zero_() if self.is_zero else part

@@ -4,8 +4,8 @@ FSDP2 is given a block's bytes as one flat parameter, in a module of their own. 
 its class and its plain parameters, which kernels need, and may mix any dtypes, quantized ones too.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -89,6 +89,21 @@ class ShardedGroup(WeightGroup):
                 weight.assign(weight.edited(values.view(parameter.shape)))
         self.loaded = True
         self.loads += 1
+
+    @contextmanager
+    def loaded_without_edits(self) -> Iterator[None]:
+        """Puts the base values in the parameters for a while. Every rank must do so together."""
+        self.evict()
+        edits = [weight.edit for weight in self.weights]
+        try:
+            for weight in self.weights:
+                weight.edit = None
+            self.load()
+            yield
+        finally:
+            for weight, edit in zip(self.weights, edits, strict=True):
+                weight.edit = edit
+            self.evict()
 
     def evict(self) -> None:
         self.loaded = False

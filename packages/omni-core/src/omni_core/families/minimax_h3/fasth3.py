@@ -14,8 +14,9 @@ from omni_core.config.offload import Offload
 from omni_core.families.minimax_h3 import vsa
 from omni_core.families.minimax_h3.student import BASE_SHIFTS, Student
 from omni_core.plugin.errors import InputError
-from omni_core.weights.lora.edit import LoraEdit, LoraTerm
+from omni_core.weights.lora.edit import LoraEdit
 from omni_core.weights.lora.formats import LoraFormat
+from omni_core.weights.lora.terms import LoraTerm
 
 STRATEGIES = ("none", "module")
 """The offload strategies with which an adapter may run."""

@@ -30,4 +30,10 @@ _RENAMES = [
     ("img_emb_proj_4", "condition_embedder_image_embedder_norm2"),
 ]
 
-LORA_CONVERTERS = {"wan": LoraFormat(renames=_RENAMES)}
+_IMAGE_LAYERS = (
+    r"blocks_\d+_(cross_attn_(k|v|norm_k)_img|attn2_(add_[kv]_proj|norm_added_k))"
+    r"|(img_emb|condition_embedder_image_embedder)_.+"
+)
+_OPTIONAL_LAYERS = {_IMAGE_LAYERS: "with which Wan 2.1's image-to-video models read a picture"}
+
+LORA_CONVERTERS = {"wan": LoraFormat(renames=_RENAMES, optional_layers=_OPTIONAL_LAYERS)}

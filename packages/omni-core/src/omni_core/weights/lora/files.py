@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,12 +11,13 @@ from torch import Tensor
 
 from omni_core.plugin.errors import InputError, summarize
 from omni_core.weights.lora import keys, peft_config
-from omni_core.weights.lora.edit import LoraTerm
+from omni_core.weights.lora.factors import magnitude_of, weight_term
 from omni_core.weights.lora.formats import lora_formats
+from omni_core.weights.lora.peft_config import LayerConfig
+from omni_core.weights.lora.terms import LoraTerm, Magnitude, Term
 
 MAX_BYTES = 8 * 2**30
 MAX_TENSORS = 20_000
-MAX_GAIN = 1e6
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -27,8 +28,9 @@ class LayerChange(NamedTuple):
     """A key of the file that holds the term, for messages."""
     layer: str
     is_bias: bool
-    term: LoraTerm
-    """Its tensors have the shapes that they have in the file."""
+    term: Term
+    """A LoraTerm's tensors have the shapes that they have in the file."""
+    magnitude: Magnitude | None = None
 
 
 def read(file: Path, config_file: Path | None, allow_pickle: bool) -> list[LayerChange]:
@@ -104,14 +106,7 @@ def _changes(
     for layer, layer_keys in layers.items():
         # The copy lets go of the mapped file, which its owner may overwrite.
         tensors = {role: _checked(key, role, load(key)).clone() for role, key in layer_keys.items()}
-        terms = _low_rank_terms(layer, tensors, configs)
-        terms |= {
-            role: LoraTerm(1.0, tensors[role]) for role in tensors if role in keys.DIFFERENCES
-        }
-        for role, term in terms.items():
-            target = f"{layer}.modulation" if role == "diff_m" else layer
-            is_bias = role in ("diff_b", "up_bias")
-            changes.append(LayerChange(layer_keys[role], target, is_bias, term))
+        changes += _layer_changes(layer, layer_keys, tensors, LayerConfig(configs, layer))
     return changes
 
 
@@ -119,39 +114,30 @@ def _checked(key: str, role: str, tensor: Tensor) -> Tensor:
     is_well_formed = tensor.numel() == 1 if role == "alpha" else tensor.is_floating_point()
     if not is_well_formed:
         raise InputError(f"{key} is {tensor.dtype} {list(tensor.shape)}. {keys.MERGE_REMEDY}")
+    if role == "alpha":  # It is checked if it is used. A full LoKr's is not, and may be infinite.
+        return tensor
     if tensor.numel() == 0 or not tensor.float().abs().max().isfinite():
         raise InputError(f"{key} is empty, or holds NaN or infinity. Use another copy or epoch.")
     return tensor
 
 
-def _low_rank_terms(
-    layer: str, tensors: Mapping[str, Tensor], configs: Mapping[str, Mapping[str, Any]]
-) -> dict[str, LoraTerm]:
-    """Returns the terms of a layer's pair of factors and of their bias, by their tensors' role."""
+def _layer_changes(
+    layer: str, layer_keys: Mapping[str, str], tensors: Mapping[str, Tensor], config: LayerConfig
+) -> list[LayerChange]:
+    """Returns the changes that one layer's tensors make. Both mappings are by role."""
+    changes = []
     roles = tensors.keys() - keys.DIFFERENCES
     has_only_differences = not roles or (roles == {"alpha"} and len(tensors) > 1)
-    if has_only_differences:
-        return {}
-    factors = roles - {"alpha", "up_bias"}
-    if factors not in ({"down", "up"}, {"embedding_down", "embedding_up"}):
-        raise InputError(f"{layer} has {keys.a_few(roles)}, but no pair of factors. Save it again.")
-    down_role, up_role = sorted(factors)
-    down, up = tensors[down_role], tensors[up_role]
-    if min(down.dim(), up.dim()) < 2 or not up.shape[1] == up.shape[1:].numel() == len(down):
-        raise InputError(
-            f"The factors of {layer}, {list(up.shape)} and {list(down.shape)}, do not multiply. "
-            "Save it again."
-        )
-    rank = len(down)
-    if "alpha" in tensors:
-        gain = float(tensors["alpha"]) / rank
-    else:
-        gain = peft_config.gain(configs, layer, rank)
-    if not abs(gain) <= MAX_GAIN:  # Written so that NaN is refused too.
-        raise InputError(f"The alpha of {layer} is {gain:g} times its rank. Save it again.")
-    if up_role == "embedding_up":
-        up, down = down.flatten(1).T, up.flatten(1).T
-    terms = {up_role: LoraTerm(gain, up, down)}
-    if "up_bias" in tensors:
-        terms["up_bias"] = LoraTerm(gain, tensors["up_bias"])
-    return terms
+    if not has_only_differences:
+        term = weight_term(layer, tensors, config)
+        key = layer_keys[max(roles & keys.FACTORS)]
+        magnitude = magnitude_of(layer, tensors, config)
+        changes.append(LayerChange(key, layer, False, term, magnitude))
+        if "up_bias" in tensors:
+            bias = LoraTerm(term.gain, tensors["up_bias"])
+            changes.append(LayerChange(layer_keys["up_bias"], layer, True, bias))
+    for role in sorted(tensors.keys() & keys.DIFFERENCES):
+        target = f"{layer}.modulation" if role == "diff_m" else layer
+        difference = LoraTerm(1.0, tensors[role])
+        changes.append(LayerChange(layer_keys[role], target, role == "diff_b", difference))
+    return changes

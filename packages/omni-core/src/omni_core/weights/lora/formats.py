@@ -15,6 +15,9 @@ class LoraFormat:
     layer's whole name in the file, and a template for its name in the model, both with underscores
     for dots. A template lists several names, with spaces between, if they share a fused layer's
     rows. A rename counts only if the model has all of its targets."""
+    optional_layers: Mapping[str, str] = field(default_factory=dict)
+    """Layers that only some of the family's models have, which a LoRA goes without on the others.
+    Each key is a regular expression as in `renames`, and its value says what those layers are."""
     loaders: Mapping[str, str] = field(default_factory=dict)
     """By the class name of a bare model, the mixin in `diffusers.loaders` that converts its files.
     It is needed only where that cannot be guessed from the name."""

@@ -7,7 +7,16 @@ from omni_core.plugin import InputError
 
 DIFFERENCES = frozenset({"diff", "diff_b", "diff_m"})
 """The roles of tensors that are added whole: to a weight, a bias or a modulation table."""
-MERGE_REMEDY = "Give a plain LoRA, or merge this one into the model with the tool that trained it."
+_LYCORIS_FACTORS = (
+    *("hada_w1_a", "hada_w1_b", "hada_t1", "hada_w2_a", "hada_w2_b", "hada_t2"),
+    *("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2"),
+)
+FACTORS = frozenset({"down", "mid", "up", "embedding_down", "embedding_up", *_LYCORIS_FACTORS})
+"""The roles of tensors that are multiplied together."""
+MERGE_REMEDY = (
+    "Give a LoRA, DoRA, LoHa or LoKr, or merge this one into the model with the tool that trained "
+    "it."
+)
 
 _SUFFIX_OF_ROLE = {
     "down": r"[._]lora(_A(\.[\w-]+)?|_down|(_linear_layer)?\.down)\.weight|\.lora_A",
@@ -15,15 +24,16 @@ _SUFFIX_OF_ROLE = {
     "up_bias": r"\.lora_(B(\.[\w-]+)?|up)\.bias",
     "embedding_down": r"\.lora_embedding_A(\.[\w-]+)?",
     "embedding_up": r"\.lora_embedding_B(\.[\w-]+)?",
-    **{role: rf"\.{role}" for role in ("alpha", *sorted(DIFFERENCES))},
+    "mid": r"\.lora_mid\.weight",
+    "magnitude": r"\.lora_magnitude_vector(\.[\w-]+)?(\.weight)?",
+    "diff": r"\.(diff|w_norm)",
+    "diff_b": r"\.(diff_b|b_norm)",
+    **{role: rf"\.{role}" for role in ("alpha", "dora_scale", "diff_m")},
+    **{role: rf"\.{role}(\.default)?" for role in _LYCORIS_FACTORS},
 }
 _SUFFIX = re.compile("|".join(f"(?P<{role}>{end})$" for role, end in _SUFFIX_OF_ROLE.items()))
 _UNSUPPORTED_METHODS = {
-    "DoRA": "dora_scale|lora_magnitude_vector",
-    "LoHa": "hada_[wt]",
-    "LoKr": "lokr_",
     "OFT": "oft_",
-    "Tucker factors (lora_mid)": "lora_mid",
     "whole weights (modules_to_save, set_weight)": "modules_to_save|set_weight",
 }
 _NAMES_SHOWN = 3
@@ -36,7 +46,7 @@ def a_few(names: Iterable[str]) -> str:
 
 
 def group(keys: Iterable[str]) -> dict[str, dict[str, str]]:
-    """Returns a file's keys by layer and then by role, or refuses a file that is no plain LoRA."""
+    """Returns a file's keys by layer and then by role, or refuses a file of any other kind."""
     layers: dict[str, dict[str, str]] = {}
     unknown_keys = []
     for key in keys:

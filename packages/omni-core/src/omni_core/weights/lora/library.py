@@ -8,9 +8,11 @@ import torch
 from cachetools import LRUCache
 from torch import nn
 
+from omni_core.config.keys import warn_once
 from omni_core.config.lora import Lora, locate, locate_config
 from omni_core.plugin import InputError
-from omni_core.weights.lora.edit import LoraEdit, LoraTerm
+from omni_core.weights.lora.dora import PendingEdit, StackEdits, StackStep
+from omni_core.weights.lora.edit import LoraEdit
 from omni_core.weights.lora.files import read
 from omni_core.weights.lora.layout import ParameterLayout
 from omni_core.weights.lora.matching import MatchedTerm, match_terms
@@ -35,11 +37,23 @@ def _identity(lora: Lora) -> Hashable:
     return lora.component, *files
 
 
-def _part_of(term: LoraTerm, part: Part) -> LoraTerm:
-    """Returns what a term adds to one rank's part of a parameter, under tensor parallelism."""
-    if part.dim == 1 and term.down is not None:
-        return term._replace(down=part.take(term.down))
-    return term._replace(up=part.take(term.up))
+def _step_of(matched: MatchedTerm, position: int, scale: float) -> StackStep:
+    """Returns what a term does at a scale, as the tool that wrote its file would apply that."""
+    _, _, layer, term, magnitude = matched
+    if magnitude is not None and magnitude.blends:
+        return StackStep(position, layer, term, magnitude, blend=scale)
+    return StackStep(position, layer, term._replace(gain=term.gain * scale), magnitude)
+
+
+def _part_of(step: StackStep, part: Part) -> StackStep:
+    """Returns what a step does to one rank's part of a parameter, under tensor parallelism."""
+    kept = torch.cat([torch.arange(kept.start, kept.stop) for kept in part.ranges])
+    term, magnitude = step.term.take(kept, part.dim), step.magnitude
+    if part.is_zero:
+        term = term._replace(gain=0.0)
+    if magnitude is not None and magnitude.dim == part.dim:
+        magnitude = magnitude._replace(norms=magnitude.norms[kept])
+    return step._replace(term=term, magnitude=magnitude)
 
 
 class _MatchedLora(NamedTuple):
@@ -74,27 +88,32 @@ class LoraLibrary:
         )
         self._lock = Lock()
 
-    def edits(self, loras: Sequence[Lora]) -> dict[str, dict[str, LoraEdit]]:
-        """Returns a stack's edits, by component and then by parameter.
+    def edits(self, loras: Sequence[Lora]) -> StackEdits:
+        """Returns a stack's edits, by component and then by parameter. A DoRA's are pending.
 
         A LoRA at scale 0 is checked, and edits nothing.
         """
         if not loras:
             return {}
-        terms: dict[tuple[str, str], list[LoraTerm]] = {}
+        steps: dict[tuple[str, str], list[StackStep]] = {}
         # The caller may be building a model under `torch.device("meta")`.
         with self._lock, torch.device("cpu"):
             self._read_layouts()
-            for lora in loras:
-                for component, parameter, term in self._load(lora).terms:
-                    scaled = term._replace(gain=term.gain * lora.scale)
-                    if scaled.gain != 0:
-                        terms.setdefault((component, parameter), []).append(scaled)
-        edits: dict[str, dict[str, LoraEdit]] = {}
-        for (component, parameter), stack in terms.items():
-            if part := parts_of(self._components[component]).get(parameter):
-                stack = [_part_of(term, part) for term in stack]
-            edits.setdefault(component, {})[parameter] = LoraEdit.stack(stack)
+            for position, lora in enumerate(loras):
+                for matched in self._load(lora).terms:
+                    step = _step_of(matched, position, lora.scale)
+                    if lora.scale == 0 or (step.term.gain == 0 and step.magnitude is None):
+                        continue
+                    if part := parts_of(self._components[matched.component]).get(matched.parameter):
+                        step = _part_of(step, part)
+                    steps.setdefault((matched.component, matched.parameter), []).append(step)
+        edits: dict[str, dict[str, LoraEdit | PendingEdit]] = {}
+        for (component, parameter), stack in steps.items():
+            if any(step.magnitude is not None for step in stack):
+                edit: LoraEdit | PendingEdit = PendingEdit(stack)
+            else:
+                edit = LoraEdit.stack([step.term for step in stack])
+            edits.setdefault(component, {})[parameter] = edit
         return edits
 
     def _read_layouts(self) -> None:
@@ -119,9 +138,11 @@ class LoraLibrary:
         file = locate(lora)
         try:
             changes = read(file, locate_config(lora), self._allow_pickle)
-            terms = match_terms(
+            terms, notes = match_terms(
                 changes, lora.component, self._components, self._layouts, self._pipeline_class
             )
         except (InputError, OSError) as error:
             raise InputError(f"Cannot use the LoRA {file}. {error}") from error
+        for note in notes:
+            warn_once(f"The LoRA {file} is applied without {note}.")
         return _MatchedLora(terms, nbytes=sum(change.term.nbytes for change in changes))

@@ -1,19 +1,21 @@
 """Finds the parameter for each tensor of a LoRA, or refuses the LoRA."""
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.plugin.errors import InputError, unknown
 from omni_core.weights.lora.converters import LayerTargets, convert
-from omni_core.weights.lora.edit import LoraTerm
 from omni_core.weights.lora.files import LayerChange
+from omni_core.weights.lora.formats import lora_formats
 from omni_core.weights.lora.keys import a_few
 from omni_core.weights.lora.layout import ParameterLayout
+from omni_core.weights.lora.terms import LoraTerm, Magnitude, ProductTerm, Term
 
 Layouts = Mapping[str, ParameterLayout]
 
@@ -35,7 +37,10 @@ class MatchedTerm(NamedTuple):
 
     component: str
     parameter: str
-    term: LoraTerm
+    layer: str
+    """The file's name for the layer."""
+    term: Term
+    magnitude: Magnitude | None
 
 
 def match_terms(
@@ -44,8 +49,10 @@ def match_terms(
     components: Mapping[str, nn.Module],
     layouts: Layouts,
     pipeline_class: type | None,
-) -> list[MatchedTerm]:
-    """Returns a file's changes as terms of the model's parameters. Every one must have a place.
+) -> tuple[list[MatchedTerm], list[str]]:
+    """Returns a file's changes as terms of the model's parameters, and notes on those left out.
+
+    Every change must have a place, unless a family says that only some of its models have one.
 
     The main component takes the denoiser's keys, and the keys that name no component. It is
     `chosen_component`, or else is guessed from the keys.
@@ -61,7 +68,13 @@ def match_terms(
     others = [change for change in changes if change.layer not in places]
     is_diffsynth = any(change.key.endswith(".default.weight") for change in changes)
     places |= _find_by_converter(others, main, components, layouts, pipeline_class, is_diffsynth)
-    if unmatched := layers.keys() - places.keys():
+    unmatched = layers.keys() - places.keys()
+    notes = []
+    for description, absent in _optional_layers(unmatched, main, layouts).items():
+        if places:  # Otherwise nothing of the file would be left.
+            unmatched -= absent
+            notes.append(_note_on_absent(absent, description))
+    if unmatched:
         examples = a_few(change.key for change in changes if change.layer in unmatched)
         raise InputError(
             f"{len(unmatched)} of its {len(layers)} layers match no layer of the model, "
@@ -71,6 +84,8 @@ def match_terms(
     matched = []
     layer_of_parameter: dict[tuple[str, str], str] = {}
     for change in changes:
+        if change.layer not in places:
+            continue
         component, targets = places[change.layer]
         for name, rows in targets:
             first_layer = layer_of_parameter.setdefault((component, name), change.layer)
@@ -78,13 +93,29 @@ def match_terms(
                 raise InputError(
                     f"{first_layer} and {change.layer} both mean {name}. Keep only one."
                 )
-            term = change.term
-            if term.up.dim() > 0:
-                term = term._replace(up=term.up[rows])
+            term = change.term.take(rows, dim=0) if change.term.shape else change.term
             parameter = name.removesuffix("weight") + "bias" if change.is_bias else name
             term = _as_matrices(term, change.key, parameter, layouts[component])
-            matched.append(MatchedTerm(component, parameter, term))
-    return matched
+            magnitude = _fitted_magnitude(change, rows, parameter, layouts[component])
+            matched.append(MatchedTerm(component, parameter, change.layer, term, magnitude))
+    return matched, notes
+
+
+def _optional_layers(layers: Collection[str], main: str, layouts: Layouts) -> dict[str, set[str]]:
+    """Returns those of the layers that a model may lack, by their family's description of them."""
+    optional: dict[str, set[str]] = {}
+    for lora_format in lora_formats():
+        for pattern, description in lora_format.optional_layers.items():
+            for layer in layers:
+                _, name = _split_component(layer, main, layouts)
+                if re.fullmatch(pattern, name.replace(".", "_")):
+                    optional.setdefault(description, set()).add(layer)
+    return optional
+
+
+def _note_on_absent(layers: Collection[str], description: str) -> str:
+    kinds = sorted({re.sub(r"(?<=blocks[._])\d+", "N", layer) for layer in layers})
+    return f"{len(layers)} layers that this model lacks, {description}: {', '.join(kinds):.1000}"
 
 
 def _find_by_name(layer: str, main: str, layouts: Layouts) -> tuple[str, LayerTargets] | None:
@@ -117,13 +148,12 @@ def _find_by_converter(
     sizes: dict[str, tuple[int, int]] = {}
     for change in changes:
         possible_components, name = _split_component(change.layer, main, layouts)
-        up, down = change.term.up, change.term.down
-        if possible_components != [main] or up.dim() == 0:
+        shape = change.term.shape
+        if possible_components != [main] or not shape:
             continue
         inner_names[change.layer] = name
-        columns = (up if down is None else down).shape[1:].numel()
-        rows, _ = sizes.setdefault(name, (len(up), columns))
-        if rows != len(up):
+        rows, _ = sizes.setdefault(name, (shape[0], math.prod(shape[1:])))
+        if rows != shape[0]:
             raise InputError(f"The tensors of {change.layer} differ in rows. Save it again.")
     if not sizes:
         return {}
@@ -168,28 +198,60 @@ def _split_component(layer: str, main: str, layouts: Layouts) -> tuple[list[str]
     return ([head], rest) if head in layouts else ([main], layer)
 
 
-def _as_matrices(term: LoraTerm, key: str, parameter: str, layout: ParameterLayout) -> LoraTerm:
+def _as_matrices(term: Term, key: str, parameter: str, layout: ParameterLayout) -> Term:
     """Returns the term reshaped to have a row for each of the parameter's, if it fits that."""
     if parameter not in layout.parameters:
         raise InputError(f"{key} changes {parameter}, which the model lacks. {_REMEDY}")
     shape, is_transposed, obstacle = layout.parameters[parameter]
     if obstacle:
         raise InputError(f"{parameter} {obstacle}.")
+    flattened = (*shape[:1], shape[1:].numel())
+    if isinstance(term, ProductTerm):
+        if is_transposed:
+            raise InputError(f"{parameter} is stored transposed, so it takes no LoHa or LoKr.")
+        if term.shape != flattened:
+            raise _wrong_shape(key, term.shape, parameter, shape)
+        return term
     gain, up, down = term
     if down is not None and is_transposed:
         up, down = down.flatten(1).T, up.flatten(1).T
     term_shape = up.shape if down is None else (len(up), *down.shape[1:])
     # A linear layer stands in for a 1x1 convolution, and a kernel may come flattened.
-    flattened = (*shape[:1], shape[1:].numel())
     has_same_sizes = _squeezed(term_shape) in (_squeezed(shape), _squeezed(flattened))
     has_same_rows = down is None or shape[:1] == (len(up),)
     if not (has_same_sizes and has_same_rows):
-        raise InputError(
-            f"{key} gives the shape {list(term_shape)}, but {parameter} has {list(shape)}. "
-            f"{_REMEDY}"
-        )
+        raise _wrong_shape(key, term_shape, parameter, shape)
     up = up.reshape(shape[:1].numel(), -1)
     return LoraTerm(gain, up, None if down is None else down.flatten(1))
+
+
+def _fitted_magnitude(
+    change: LayerChange, rows: Tensor | slice, parameter: str, layout: ParameterLayout
+) -> Magnitude | None:
+    """Returns a parameter's share of a DoRA's norms, which must be one for each output or input."""
+    if change.magnitude is None:
+        return None
+    norms, dim, blends = change.magnitude
+    shape, is_transposed, _ = layout.parameters[parameter]
+    outputs = change.term.shape[0]
+    inputs = shape[0] if is_transposed else shape[1:2].numel()
+    # diffusers exports a convolution's norms by output in the shape of kohya's norms by input.
+    if blends and len(norms) == outputs != inputs:
+        dim = 0
+    if len(norms) != (inputs if dim else outputs):
+        raise InputError(
+            f"{change.layer} has {len(norms)} DoRA magnitudes, but {outputs} outputs and {inputs} "
+            "inputs. Save it again."
+        )
+    return Magnitude(norms if dim else norms[rows], 1 - dim if is_transposed else dim, blends)
+
+
+def _wrong_shape(
+    key: str, term_shape: Sequence[int], parameter: str, shape: Sequence[int]
+) -> InputError:
+    return InputError(
+        f"{key} gives the shape {list(term_shape)}, but {parameter} has {list(shape)}. {_REMEDY}"
+    )
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

@@ -11,8 +11,9 @@ from omni_core.weights.lora.keys import MERGE_REMEDY
 
 MAX_BYTES = 2**22
 _MAX_REPEATS_IN_PATTERN = 4
+_LYCORIS_TYPES = ("LOHA", "LOKR")
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, re.error)
 _UNSUPPORTED_METHODS = {
-    "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "BD-LoRA",
     "alora_invocation_tokens": "aLoRA",
@@ -41,37 +42,46 @@ def parse(text: str | bytes) -> dict[str, dict[str, Any]]:
         configs.setdefault(component, {})[name] = value
         if name in _UNSUPPORTED_METHODS and value:
             raise InputError(f"It uses {_UNSUPPORTED_METHODS[name]} (`{name}`). {MERGE_REMEDY}")
-        is_other_type = name == "peft_type" and value not in ("LORA", None)
+        is_other_type = name == "peft_type" and value not in ("LORA", *_LYCORIS_TYPES, None)
         changes_base = name == "init_lora_weights" and value not in _PLAIN_INITIALIZATIONS
         if is_other_type or changes_base:
             raise InputError(f"Its `{name}` is {value!r}. {MERGE_REMEDY}")
     return configs
 
 
-def gain(configs: Mapping[str, Mapping[str, Any]], layer: str, rank: int) -> float:
-    """Returns what PEFT multiplies this layer's factors by."""
-    component, _, rest = layer.partition(".")
-    if component == "diffusion_model":
-        component = "unet" if "unet" in configs else "transformer"
-    if component in configs:
-        config = configs[component]
-        layer = rest
-    elif "" in configs:
-        config = configs[""]
-    else:
-        return 1.0
-    layer = layer.removeprefix("base_model.model.")
-    try:
-        configured_rank = _look_up(config.get("rank_pattern"), layer, config.get("r", rank))
-        alpha = float(_look_up(config.get("alpha_pattern"), layer, config["lora_alpha"]))
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, re.error) as error:
-        raise _damaged(error) from error
-    if configured_rank != rank:
-        raise InputError(
-            f"{layer} has rank {rank}, but the configuration says {configured_rank!r}. Use "
-            "the configuration that was saved with these weights."
-        )
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+class LayerConfig:
+    """A LayerConfig is what PEFT's settings say about one layer. They may say nothing."""
+
+    def __init__(self, configs: Mapping[str, Mapping[str, Any]], layer: str) -> None:
+        component, _, rest = layer.partition(".")
+        if component == "diffusion_model":
+            component = "unet" if "unet" in configs else "transformer"
+        if component in configs:
+            layer = rest
+        self._config = configs.get(component, configs.get("", {}))
+        self._layer = layer.removeprefix("base_model.model.")
+        self.uses_dora = bool(self._config.get("use_dora"))
+        self.is_lokr = self._config.get("peft_type") == "LOKR"
+
+    def gain(self, rank: int | None) -> float:
+        """Returns what PEFT multiplies the layer's factors by. Full matrices have no `rank`."""
+        config, layer = self._config, self._layer
+        if not config:
+            return 1.0
+        alpha_key = "alpha" if config.get("peft_type") in _LYCORIS_TYPES else "lora_alpha"
+        try:
+            configured_rank = _look_up(config.get("rank_pattern"), layer, config.get("r", rank))
+            alpha = float(_look_up(config.get("alpha_pattern"), layer, config[alpha_key]))
+            divisor = rank or float(configured_rank)
+            gain = alpha / (math.sqrt(divisor) if config.get("use_rslora") else divisor)
+        except _DAMAGE as error:
+            raise _damaged(error) from error
+        if rank not in (None, configured_rank):
+            raise InputError(
+                f"{layer} has rank {rank}, but the configuration says {configured_rank!r}. Use "
+                "the configuration that was saved with these weights."
+            )
+        return gain
 
 
 def _look_up(patterns: Any, layer: str, default: Any) -> Any:

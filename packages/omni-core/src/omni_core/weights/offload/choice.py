@@ -61,9 +61,13 @@ def options_for(
 ) -> OffloadOptions:
     """Returns the setting as a strategy reads it, with components' names in place of roles."""
     roles = {name: role_of(name, component) for name, component in components.items()}
+    offloaded = [name for name in roles if roles[name] in offload.components]
+    # A ControlNet and the denoiser take turns at every step, so only their blocks can be swapped.
+    if offload.mode == "layer" and "dit" in offload.components and "controlnet" in roles:
+        offloaded.append("controlnet")
     return OffloadOptions(
         name=offload.mode,
-        components=tuple(name for name in roles if roles[name] in offload.components),
+        components=tuple(offloaded),
         resident_layers=offload.resident_layers,
         pin_memory=offload.pin_memory,
         step_cache=step_cache,

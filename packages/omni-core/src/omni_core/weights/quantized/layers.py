@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from omni_core.api import InputError, Platform, QuantizedWeight
 from omni_core.weights.memory.pages import release
 
 _PREFIX = "quantized_"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+QuantizedProduct = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+"""Multiplies an input by a quantized matrix, and adds a bias and a residual if they are given."""
 
 
 class QuantizedLayer(nn.Module):
@@ -86,24 +88,29 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         """The `LoraEdit` that stays unmerged on this layer, if there is one."""
 
     def forward(self, input: Tensor) -> Tensor:
-        output = self.quantized.multiply(input, self.bias)
-        update = self.lora_update(input)
-        return output if update is None else output + update
+        return self.with_lora(input, self.bias, self._reference_product)
 
-    def lora_update(self, input: Tensor) -> Tensor | None:
-        """Returns what the unmerged LoRAs add to the output, or None if there are none."""
+    def with_lora(self, input: Tensor, bias: Tensor | None, multiply: QuantizedProduct) -> Tensor:
+        """Returns the layer's output, given a way to multiply by its quantized matrix."""
         if self.lora is None:
-            return None
+            return multiply(input, bias, None)
         edit = self.lora
         if edit.device != input.device:
             edit = self.lora = edit.to(input.device)
-        terms = []
-        if edit.up is not None:
-            low_rank = functional.linear(input, edit.down.to(input))
-            terms.append(functional.linear(low_rank, edit.up.to(input)))
-        if edit.dense is not None:
-            terms.append(functional.linear(input, edit.dense.to(input)))
-        return terms[0] if len(terms) == 1 else terms[0] + terms[1]
+        added: Tensor = edit.added_output(input)
+        if edit.column_gains is not None:
+            input = (input * edit.column_gains).to(input.dtype)
+        if edit.row_gains is None:
+            return multiply(input, bias, added)
+        # The gains stay in float32, since they are near 1, where 16 bits would lose most of them.
+        output = torch.addcmul(added, multiply(input, None, None), edit.row_gains)
+        return (output if bias is None else output + bias).to(added.dtype)
+
+    def _reference_product(
+        self, input: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        output = self.quantized.multiply(input, bias)
+        return output if residual is None else output + residual
 
 
 class QuantizedEmbedding(QuantizedLayer):
