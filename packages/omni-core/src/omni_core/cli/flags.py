@@ -82,6 +82,7 @@ KEY_FLAGS: Mapping[str, Mapping[str, Any]] = {
     },
     "ip_adapter": {"metavar": "FILE", "action": "append"},
     "ip_adapter_scale": {"metavar": "X", "action": "append", "type": float},
+    "ip_adapter_encoder": {"metavar": "MODEL", "action": "once"},
     "textual_inversion": {"metavar": "FILE", "action": "append"},
     "cache_backend": {"metavar": "NAME"},
     "cache_config": {"metavar": "JSON", "action": "once"},
@@ -187,5 +188,5 @@ def _is_mapping(member: Any) -> bool:
 
 def _literal_choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
-        return [str(choice) for choice in get_args(annotation)]
+        return [str(choice) for choice in get_args(annotation) if choice is not False]
     return [choice for member in get_args(annotation) for choice in _literal_choices(member)]

@@ -44,7 +44,7 @@ class _IpAdapterForm(Form):
 
 class _TextualInversionForm(Form):
     path: object = None
-    token: str | None = must_be("a word with no spaces, such as <cat-toy>", pattern=r"^\S+$")
+    token: str | None = must_be("a word such as <cat-toy>", pattern=r"\S", max_length=200)
 
 
 def parse_ip_adapters(value: object) -> tuple[IpAdapter, ...]:

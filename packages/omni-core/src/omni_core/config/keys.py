@@ -269,6 +269,10 @@ class DiffusionKeys(LargeModelKeys):
     ip_adapter_scale: float | list[float] | None = key(
         "One scale for all the IP-Adapters, or one for each"
     )
+    ip_adapter_encoder: Name | None = key(
+        "The IP-Adapters' image encoder, as a folder or an id. The default is the folder "
+        "`image_encoder` beside the first one's file"
+    )
     textual_inversion: Literal[False] | str | AnyMapping | list[str | AnyMapping] | None = key(
         "A textual inversion's file, folder or id, or several"
     )
@@ -444,5 +448,5 @@ def default_of(name: str) -> Any:
 
 @cache
 def warn_once(message: str) -> None:
-    """Logs a warning about a plugin, only once however often settings are resolved."""
+    """Logs a warning only once, however often settings are resolved or a file is read."""
     log.warning("%s", message)

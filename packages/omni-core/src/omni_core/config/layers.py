@@ -25,7 +25,9 @@ COMPOUND_SETTINGS = {
 }
 """The settings that resolve to a value of their own type, each with all of its spellings."""
 
-PIPELINE_PARTS = ("base_model", "components", "ip_adapter", "textual_inversion")
+MODEL_NAMES = ("base_model", "ip_adapter_encoder")
+"""The settings of a diffusion stage that each name one more model, as a folder or an id."""
+PIPELINE_PARTS = (*MODEL_NAMES, "components", "ip_adapter", "textual_inversion")
 """The settings that add to a diffusers pipeline, or change its parts, as it loads."""
 
 _VARIABLES = {

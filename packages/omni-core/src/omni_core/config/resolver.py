@@ -22,7 +22,7 @@ from omni_core.config.adapters import (
 )
 from omni_core.config.cache import StepCache, check_options, parse_cache
 from omni_core.config.components import parse_components
-from omni_core.config.layers import COMPOUND_SETTINGS, Layer, Precedence
+from omni_core.config.layers import COMPOUND_SETTINGS, MODEL_NAMES, Layer, Precedence
 from omni_core.config.lora import Lora, parse_loras, with_scales
 from omni_core.config.offload import LEGACY, Offload, parse_offload
 from omni_core.config.quantization import parse_quantization
@@ -35,7 +35,7 @@ SPELLINGS_BY_SETTING = {
     "dtype": ("dtype",),
     "attention_backend": ("attention", "attention_backend", "diffusion_attention_backend"),
     "graph_capture": ("graph_capture", "enforce_eager"),
-    "base_model": ("base_model",),
+    **{name: (name,) for name in MODEL_NAMES},
     **COMPOUND_SETTINGS,
 }
 """The settings with rules of their own, and their keys. For any other, the highest layer wins."""

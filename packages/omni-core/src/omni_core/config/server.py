@@ -160,6 +160,11 @@ class ServerSettings(BaseModel):
         default_text="32MiB",
     )
     max_pixels: _Count = _setting("The most pixels in an image or frame, in or out", "N", 4096**2)
+    max_input_pixels: _Count | None = _setting(
+        "The most pixels in an image that is sent, which is then scaled down to --max-pixels",
+        "N",
+        default_text="67108864, or --max-pixels if that is given",
+    )
     max_frames: _Count = _setting("The most frames that a request may ask for", "N", 1024)
     max_video_pixels: _Count = _setting("The most pixels in all the frames of a video", "N", 2**30)
     max_steps: _Count = _setting("The most denoising steps that a request may ask for", "N", 1000)

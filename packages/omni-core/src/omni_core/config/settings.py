@@ -9,7 +9,7 @@ from omni_core.config.adapters import IpAdapter, TextualInversion
 from omni_core.config.cache import StepCache
 from omni_core.config.components import ComponentSources, compact_components
 from omni_core.config.defaults import default_layers
-from omni_core.config.layers import COMPOUND_SETTINGS, Layer, Precedence
+from omni_core.config.layers import COMPOUND_SETTINGS, MODEL_NAMES, Layer, Precedence
 from omni_core.config.lora import Lora
 from omni_core.config.offload import Offload
 from omni_core.config.quantization import Quantization
@@ -33,14 +33,14 @@ _SIMPLE_SETTINGS = (
 SPELLINGS = (
     "platform",
     "attention",
-    "base_model",
+    *MODEL_NAMES,
     *_SIMPLE_SETTINGS,
     *(key for spellings in COMPOUND_SETTINGS.values() for key in spellings),
 )
 """The arguments that `resolve` takes."""
 
 _FIELD_OF_SETTING = {
-    **{name: name for name in ("platform", "base_model", *_SIMPLE_SETTINGS, *COMPOUND_SETTINGS)},
+    **{name: name for name in ("platform", *MODEL_NAMES, *_SIMPLE_SETTINGS, *COMPOUND_SETTINGS)},
     "attention_backend": "attention",
 }
 _KEYS_OF_DEFAULTS = frozenset({*SPELLINGS, "attention_backend", "enforce_eager"})
@@ -66,6 +66,7 @@ class Settings:
     components: ComponentSources = field(default_factory=Frozen)
     """By name, the sources of the components that replace the checkpoint's or are added to it."""
     ip_adapter: tuple[IpAdapter, ...] = ()
+    ip_adapter_encoder: str | None = None
     textual_inversion: tuple[TextualInversion, ...] = ()
     offload: Offload = field(default_factory=Offload)
     vae_tiling: Tiling = field(default_factory=Tiling)
@@ -141,6 +142,7 @@ class Settings:
         put("base_model", base_model=self.base_model)
         put("components", components=compact_components(self.components))
         put("ip_adapter", ip_adapter=[asdict(adapter) for adapter in self.ip_adapter])
+        put("ip_adapter_encoder", ip_adapter_encoder=self.ip_adapter_encoder)
         put("textual_inversion", textual_inversion=[asdict(x) for x in self.textual_inversion])
         if self.cache is None:
             put("cache", cache_backend="none", cache_config={})

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from omni_core.api import InputError
 from omni_core.config.parallel import Parallel
 from omni_core.config.settings import Settings
 from omni_core.distributed import (
@@ -18,6 +19,7 @@ from omni_core.distributed import (
     ulysses,
     vae_parallel,
 )
+from omni_core.integrations.ip_adapters import projections_of
 from omni_core.mesh.world import Mesh
 
 
@@ -28,6 +30,8 @@ def check(
     components: Mapping[str, nn.Module],
 ) -> None:
     """Refuses a mode that cannot divide this pipeline, with these settings. It needs no weights."""
+    if any(projections_of(model) for model in components.values()):
+        _refuse_with_ip_adapter(parallel)
     if parallel.tensor > 1:
         tensor_parallel.check(parallel, settings, pipeline_class, components)
     if parallel.hsdp_shards > 1:
@@ -40,6 +44,21 @@ def check(
         cfg_parallel.check(parallel, settings, pipeline_class, components)
     if parallel.vae > 1:
         vae_parallel.check(parallel, settings, pipeline_class, components)
+
+
+def _refuse_with_ip_adapter(parallel: Parallel) -> None:
+    degrees = {
+        "tensor_parallel_size": parallel.tensor,
+        "ulysses_degree": parallel.ulysses,
+        "pipeline_parallel_size": parallel.pipeline,
+        "cfg_parallel_size": parallel.cfg,
+    }
+    for key, degree in degrees.items():
+        if degree > 1:
+            raise InputError(
+                f"`{key}` cannot divide a denoiser that has an IP-Adapter. Remove one of them. To "
+                "save memory, try `use_hsdp`, and to serve more requests, `num_replicas`."
+            )
 
 
 def install(pipeline: object, components: Mapping[str, nn.Module], mesh: Mesh) -> None:

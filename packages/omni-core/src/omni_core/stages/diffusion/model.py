@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from omni_core.api import InputError, Notice, Platform, Request
+from omni_core.checkpoints.adapted import with_adapters
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.lora import Lora, parse_loras
 from omni_core.config.settings import Settings
@@ -25,8 +26,10 @@ from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.mesh.world import Mesh
 from omni_core.planning.planner import Plan
-from omni_core.stages.diffusion.arguments import first_picture
 from omni_core.stages.diffusion.classify_error import free_tensors_of
+from omni_core.stages.diffusion.clip_skip import supporting_clip_skip
+from omni_core.stages.diffusion.expected_input import expected_dimensions
+from omni_core.stages.diffusion.ip_adapter import RequestScales
 from omni_core.stages.diffusion.planning import (
     available_memory,
     describe_division,
@@ -34,6 +37,7 @@ from omni_core.stages.diffusion.planning import (
     make_planner,
 )
 from omni_core.stages.diffusion.rank_loras import refuse_other_loras
+from omni_core.weights.lora.library import stack_identity
 from omni_core.weights.memory.free import release_unused, room_for
 from omni_core.weights.offload.choice import check_name
 from omni_core.weights.offload.resident import settle
@@ -75,6 +79,7 @@ class LoadedModel:
         self._shares_device = share is not None
 
         checkpoint = Checkpoint(model, settings) if isinstance(model, str) else model
+        checkpoint = with_adapters(checkpoint, settings, weights=True)
         if ranks.control.size > 1:
             _refuse_other_weights(checkpoint, ranks)
         # Every rank must make the same plan.
@@ -95,7 +100,11 @@ class LoadedModel:
             settings.sources.keys() & _CHECKED_SETTINGS or ranks.degrees or self._tiles_within_share
         )
         # Settings are checked before the weights load, if every component has a skeleton.
-        checks_early = needs_check and checkpoint.skeletons.keys() == checkpoint.models.keys()
+        checks_early = (
+            needs_check
+            and bool(checkpoint.models)
+            and checkpoint.skeletons.keys() == checkpoint.models.keys()
+        )
         if checks_early:
             check_and_plan(checkpoint.skeletons)
         quantizes = settings.quantization_on_load is not None
@@ -111,6 +120,7 @@ class LoadedModel:
         pipeline = self.pipeline
         settings = self._settings
         ranks = self.ranks
+        self._ip_scales = RequestScales(pipeline, settings.ip_adapter)
         # What will be offloaded, or left to other ranks, may not fit in memory even when quantized.
         offload = settings.offload if self.plan is None else self.plan.offload
         to_file = offload.mode != "none" or ranks.pipeline.size > 1 or ranks.shards.size > 1
@@ -128,7 +138,7 @@ class LoadedModel:
             hsdp.install(self._sharded, ranks.shards, self._platform, settings.cache is not None)
         parallel.install(pipeline, self._components, ranks)
         self._adapters = features.FusedLoras(
-            self._components, type(pipeline), settings.allow_pickle
+            self._components, type(pipeline), settings.allow_pickle, ranks
         )
         vars(pipeline)[ADAPTERS] = self._adapters
         self._adapters.switch(settings.lora, apply=False)
@@ -155,14 +165,30 @@ class LoadedModel:
         self._place(self.plan)
 
     def check(self, request: Request) -> None:
-        """Refuses a request whose LoRAs do not fit the model, or that no plan has room for."""
+        """Refuses a request whose adapters do not fit the model, or that no plan has room for."""
         self._adapters.edits(self._loras(request))
+        self._ip_scales.of(request.options)
         self._plan_for(request)
+
+    def samples_that_fit(self, request: Request) -> int:
+        """Returns how many of a request's samples there is room for at once. It changes nothing."""
+        plan = self._plan_for(request)
+        return plan.work.batch if plan else request.n
+
+    def state_for(self, request: Request) -> object:
+        """Returns a value that is equal for requests that need the same adapters in the model."""
+        return stack_identity(self._loras(request)), self._ip_scales.of(request.options)
+
+    def restore_loras(self) -> None:
+        """Goes back to the settings' LoRAs and IP-Adapter scales, from the last request's."""
+        self._ip_scales.restore()
+        self._adapters.switch(self._settings.lora)
 
     @contextmanager
     def serving(self, request: Request) -> Iterator[int]:
-        """Applies a request's memory plan and LoRAs, and yields how many samples fit at once."""
+        """Applies a request's memory plan and adapters, and yields how many samples fit at once."""
         refuse_other_loras(self.ranks.control, self._loras(request))
+        self._ip_scales.apply(request.options)
         start_request(self._components)
         plan = self._plan_for(request)
         if plan is not None:
@@ -170,7 +196,7 @@ class LoadedModel:
         elif self._tiles_within_share:
             self._fit_tiles_to_share(request)
         try:
-            with self._adapters.trying(self._loras(request)):
+            with self._adapters.trying(self._loras(request)), supporting_clip_skip(self.pipeline):
                 if self.ranks.control.size > 1:
                     # Some draws take no generator, and the ranks must agree on those too.
                     torch.manual_seed(request.seed ^ _GLOBAL_SEED_FLIP)
@@ -238,11 +264,7 @@ class LoadedModel:
 
     def _sized_options(self, request: Request) -> dict[str, Any]:
         """Returns a request's options, with its input's size if the result will have that."""
-        options: dict[str, Any] = dict(request.options)
-        if request.input is not None and self._planner.shapes.follows_its_input:
-            width, height = first_picture(request.input).size
-            options = {"width": width, "height": height} | options
-        return options
+        return expected_dimensions(self._planner.shapes, request.input) | dict(request.options)
 
     def _fit_tiles_to_share(self, request: Request) -> None:
         """Gives the VAE what the share leaves, for a stage that plans nothing else."""
