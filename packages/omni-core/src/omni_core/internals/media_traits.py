@@ -36,6 +36,8 @@ class MediaTraits:
     """Whether it makes any number of frames, rather than just those that whole latents give."""
     overshoots: bool = False
     """Whether it may make more frames than it is asked for. Its result is then cut to length."""
+    crops_own_picture: bool = False
+    """Whether it must be given its picture whole, since other arguments measure its pixels."""
     enlargement: Callable[[Mapping[str, Any]], float] | None = None
     """For an upscaler. Given its arguments, returns how many times it enlarges each side."""
     max_seconds: Callable[[Any], float] | None = None

@@ -17,12 +17,23 @@ _REASONS = {
     "VisualCloze(Generation)?Pipeline": (
         f"takes a grid of example pictures, which a request cannot hold. {_CALL_IT}"
     ),
+    "LTX2HDRPipeline": f"makes linear HDR frames, and omni's videos have 8 bits. {_CALL_IT}",
+    "LTX2(DFRTemporalRefine|VideoDiffusionDecode)Pipeline|SanaWMLTX2Refiner": (
+        f"takes the latents of another pipeline, and no picture or video. {_CALL_IT}"
+    ),
     "VersatileDiffusionPipeline": (
         "cannot be called, and has a method for each task. In model_index.json, name one task's "
         "class, such as VersatileDiffusionTextToImagePipeline."
     ),
 }
 """By a pattern of class names, the rest of a sentence that starts with the name, and a remedy."""
+_FAULTY_RELEASE = "0.43."
+_FAULTS = {
+    "EasyAnimateControlPipeline": "it gives its own `encode_prompt` an argument that is not there",
+    "I2VGenXLPipeline": "it reads a part of CLIP that transformers 5 does not have",
+    "MusicLDMPipeline": "it misreads what CLAP returns in transformers 5",
+}
+"""By class, why every call of it fails in that release of diffusers."""
 _PACKAGES = {"opencv": "opencv-python", "note_seq": "note-seq"}
 
 
@@ -35,6 +46,11 @@ def check_runnable(class_name: str) -> None:
     for pattern, reason in _REASONS.items():
         if re.fullmatch(pattern, class_name):
             raise InputError(f"{class_name} {reason}")
+    if class_name in _FAULTS and diffusers.__version__.startswith(_FAULTY_RELEASE):
+        raise InputError(
+            f"{class_name} fails in diffusers {diffusers.__version__}, since "
+            f"{_FAULTS[class_name]}. Try a later diffusers, or another model."
+        )
     # diffusers exports a placeholder for a class that needs a package which is not installed.
     placeholder = getattr(diffusers, class_name, None)
     if isinstance(placeholder, DummyObject):

@@ -110,7 +110,9 @@ def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:
     kind = output_kind(pipeline)
     input_name = None if request.input is None else media_input(pipeline, request.input)
     timeline = fit_videos(pipeline, arguments, input_name) if kind is Video else Timeline()
-    canvas = timeline.canvas or fit_pictures(pipeline, arguments)
+    canvas = timeline.canvas
+    if canvas is None and not media_traits_of(pipeline).crops_own_picture:
+        canvas = fit_pictures(pipeline, arguments)
     if kind is Audio:
         fit_sounds(pipeline, arguments, input_name)
     defaults = declared_defaults(type(pipeline), denoiser_config(pipeline), request.options)

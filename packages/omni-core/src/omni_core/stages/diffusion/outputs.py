@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from omni_core.api import Audio, Chunk, InputError, Notice, OmniError, Picture, Video
+from omni_core.options.media_arguments import makes_video
 from omni_core.stages.diffusion.frames import FramesOnDisk
+from omni_core.stages.diffusion.signature import parameters_of
 from omni_core.stages.diffusion.sizes import Canvas
 
 DEFAULT_FPS = 16
@@ -38,7 +40,7 @@ def chunks_of(
     then not the one in `options`.
     """
     chunks: list[Chunk] = []
-    output = _batched(output)
+    output = _batched(output, pipeline)
     kept_seconds = None
     for sample, views in _paired(samples, _pictures_by_sample(output, pipeline)):
         for pixels in views:
@@ -87,9 +89,11 @@ def flag_notices(output: Any, seeds: Sequence[int]) -> dict[int, Notice]:
     return notices
 
 
-def _batched(output: Any) -> Any:
+def _batched(output: Any, pipeline: Any) -> Any:
     """Wraps the output of a pipeline that returns its one video without a batch dimension."""
-    video = getattr(output, "video", None)
+    video = getattr(output, "video", getattr(output, "frames", None))
+    if hasattr(output, "images") and makes_video(parameters_of(pipeline)):
+        video = output.images
     if getattr(video, "ndim", 0) != _DIMENSIONS_OF_ONE_VIDEO:
         return output
     sound = getattr(output, "sound", None)

@@ -172,6 +172,8 @@ def _aligns_input(pipeline: Any) -> bool:
     parameters = parameters_of(pipeline)
     if _makes_video(pipeline):
         return "width" in parameters
+    if "original_image" in parameters:  # Its input is a small copy, and its mask is for this one.
+        return False
     return bool(
         parameters.keys() & {"strength", "mask_image", "control_image"}
         or pipeline.components.keys() & {"controlnet", "adapter"}

@@ -11,6 +11,7 @@ from PIL import Image
 from omni_core.api import InputError
 from omni_core.internals.media_traits import MediaTraits, VideoArgument
 from omni_core.internals.pipeline_traits import declared_traits
+from omni_core.plugin.errors import summarize
 
 _SKYREELS_OVERLAP = 17  # Its makers' choice. diffusers has no default, and fails without one.
 _SKYREELS_WINDOW = 97
@@ -112,6 +113,45 @@ def _check_ltx_schedule(pipeline: Any, arguments: dict[str, Any]) -> None:
         )
 
 
+def _default_to_empty_negative_prompt(pipeline: Any, arguments: dict[str, Any]) -> None:
+    """It fails on None, which is its own default."""
+    if "negative_prompt_embeds" not in arguments:
+        arguments.setdefault("negative_prompt", "")
+
+
+def _seed_from_generator(pipeline: Any, arguments: dict[str, Any]) -> None:
+    """Its own `seed` would give every request the same noise."""
+    arguments["seed"] = None
+
+
+def _check_camera_path(pipeline: Any, arguments: dict[str, Any]) -> None:
+    """It shortens its video to the length of the camera's path."""
+    poses, action, intrinsics = map(arguments.get, ("c2w", "action", "intrinsics"))
+    if "num_frames" not in arguments or intrinsics is None or (poses is None) == (action is None):
+        return
+    asked = arguments["num_frames"]
+    try:
+        path, _ = pipeline.prepare_camera_trajectory(poses, action, intrinsics, asked)
+    except (ValueError, TypeError, IndexError) as error:
+        raise InputError(f"The camera's path is wrong ({summarize(error)}). Check it.") from error
+    if len(path) != asked:
+        raise InputError(
+            f"The camera's path lasts {len(path)} frames. Lengthen it, or ask for that many."
+        )
+
+
+def _decode_allegro_in_tiles(pipeline: Any, arguments: dict[str, Any]) -> None:
+    """Its VAE decodes only in tiles, and drops whatever the last whole tile does not reach."""
+    vae = pipeline.vae
+    vae.enable_tiling()
+    dimensions = zip(("num_frames", "height", "width"), vae.kernel, vae.stride, strict=True)
+    for name, tile, stride in dimensions:
+        asked = arguments.get(name, tile)
+        if asked < tile or (asked - tile) % stride:
+            nearest = tile + max(round((asked - tile) / stride), 0) * stride
+            raise InputError(f"This model's `{name}` must be {tile} + {stride}n. Try {nearest}.")
+
+
 def _check_keyframes(pipeline: Any, arguments: dict[str, Any]) -> None:
     frames = arguments.get("conditioning_frames")
     places = arguments.get("controlnet_frame_indices", [0])
@@ -145,7 +185,7 @@ def _stable_audio_seconds(pipeline: Any) -> float:
 
 
 _STOCK_TRAITS = {
-    "AllegroPipeline": MediaTraits(makes_any_length=True),
+    "AllegroPipeline": MediaTraits(makes_any_length=True, prepare=_decode_allegro_in_tiles),
     "AnimateDiffPipeline": MediaTraits(siblings=["AnimateDiffVideoToVideoPipeline"]),
     "AnimateDiffSparseControlNetPipeline": MediaTraits(
         videos={"conditioning_frames": VideoArgument(role="keyframes")}, prepare=_check_keyframes
@@ -155,14 +195,15 @@ _STOCK_TRAITS = {
     ),
     "ChronoEditPipeline": MediaTraits(prepare=_check_chronoedit_length),
     "CogVideoXPipeline": MediaTraits(siblings=["CogVideoXVideoToVideoPipeline"]),
-    "EasyAnimate(Control|Inpaint)Pipeline": MediaTraits(
+    "EasyAnimate.*Pipeline": MediaTraits(
         videos={
             "video": VideoArgument(pack=_channels_first),
             "mask_video": VideoArgument(pack=_easyanimate_mask),
             "control_video": VideoArgument(pack=_channels_first),
             "control_camera_video": VideoArgument(pack=_channels_first),
             "ref_image": VideoArgument(role="keyframes", pack=_channels_first),
-        }
+        },
+        prepare=_default_to_empty_negative_prompt,
     ),
     "HunyuanVideoFramepackPipeline": MediaTraits(
         makes_any_length=True, overshoots=True, prepare=_count_framepack_sections
@@ -179,7 +220,9 @@ _STOCK_TRAITS = {
         },
         prepare=_check_ltx_schedule,
     ),
+    "LTXI2VLongMultiPromptPipeline": MediaTraits(prepare=_seed_from_generator),
     "LTXLatentUpsamplePipeline": MediaTraits(enlargement=lambda arguments: 2),
+    "SanaWMPipeline": MediaTraits(crops_own_picture=True, prepare=_check_camera_path),
     "SkyReelsV2DiffusionForcing(ImageToVideo)?Pipeline": MediaTraits(
         siblings=["SkyReelsV2DiffusionForcingVideoToVideoPipeline"]
     ),
