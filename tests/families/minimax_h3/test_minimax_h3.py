@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from omni_core import Omni, explain
-from omni_core.api import InputError, OmniError, Progress
+from omni_core.api import InputError, OmniError, Progress, Provenance
 from omni_core.families.minimax_h3 import seeded as minimax_h3_seeded
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.routing import components
@@ -121,7 +121,13 @@ def test_three_stages_each_load_their_part_and_give_the_same_bytes(folder, whole
         assert loaded == [{"text_encoder", *vaes}, {"transformer", "transformer_ref"}, vaes]
         check_every_task(omni, tasks)
         assert h3.mp4_of(ask(omni), tmp_path) == h3.mp4_of(ask(whole), tmp_path)
-        assert agree(made(ask(omni, seed=0, n=2), sample=1), tasks["text"][1])
+        pair = ask(omni, seed=0, n=2)
+        assert agree(made(pair, sample=1), tasks["text"][1])
+        prompts = {"prompt": PROMPT}
+        assert pair.provenance == [
+            Provenance(model=folder.name, seed=seed, steps=3, sampler="Euler", prompts=prompts)
+            for seed in (0, 1)
+        ]
 
 
 def test_each_of_three_stages_quantizes_its_own_part(native, tasks, tmp_path):
@@ -329,6 +335,8 @@ def test_its_keys_are_refused_where_they_mean_nothing(folder, checkpoint):
         Omni(checkpoint("wan"), task_type="fl2va")
     with pytest.raises(InputError, match="needs the encoder before it"):
         Omni(folder, model_stage="denoiser")
+    with pytest.raises(InputError, match="cannot be given `components`"):
+        Omni(folder, components={"vae": folder / "vae"})
 
 
 def test_a_missing_torchvision_names_its_extra(folder, monkeypatch):

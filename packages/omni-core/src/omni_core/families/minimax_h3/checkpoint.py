@@ -27,6 +27,7 @@ from omni_core.checkpoints.repository import Repository, join
 from omni_core.checkpoints.skeleton import StoredModel
 from omni_core.checkpoints.weights import choose_weights, downloaded_files, require_variant
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.config.layers import PIPELINE_PARTS
 from omni_core.config.quantization import Quantization, Scheme
 from omni_core.config.settings import Settings
 from omni_core.families.minimax_h3 import adaln, fasth3, layout, native, nvfp4_decoder, vsa
@@ -65,6 +66,12 @@ class H3Checkpoint(Checkpoint):
         self.parts = parts_of(stage.values)
         """Which of "encoder", "denoiser" and "decoder" the stage runs."""
         check_family_keys(stage, self.parts)
+        for name in PIPELINE_PARTS:
+            if getattr(stage.settings, name):
+                raise InputError(
+                    f"MiniMax-H3 cannot be given `{name}`. Remove it. A file of weights goes in "
+                    '`quantization`, as {"transformer": {"file": ...}}.'
+                )
         self._offloads_adaln = bool(stage.values.get("minimax_h3_adaln_offload"))
         self.adaln_cache_bytes = (
             adaln.OFFLOADED_CACHE_BYTES if self._offloads_adaln else adaln.CACHE_BYTES

@@ -37,6 +37,7 @@ from omni_core.families.minimax_h3.options import (
     options_model_for,
 )
 from omni_core.families.minimax_h3.pipeline import FPS, size_of, task_of
+from omni_core.families.minimax_h3.provenance import clip_provenance, packed, unpacked
 from omni_core.stages.diffusion.batching import Batch, BatchMember
 from omni_core.stages.diffusion.frames import FramesOnDisk
 from omni_core.stages.diffusion.outputs import chunks_of
@@ -56,14 +57,15 @@ class H3Stage(DiffusionStage):
 
     def __init__(self, setup: StageSetup) -> None:
         self.check_settings(setup)
-        checkpoint = H3Checkpoint(StageConfig.from_spec(setup))
+        self._stage_config = StageConfig.from_spec(setup)
+        checkpoint = H3Checkpoint(self._stage_config)
         self._parts = checkpoint.parts
         self._denoisers = checkpoint.denoisers
         self._student = checkpoint.student
-        self.takes, _ = self.expected_edges(setup, may_read_model=False)
         if setup.expected_request is not None:  # The memory plan must not open the inputs.
             setup = replace(setup, expected_request=replace(setup.expected_request, input=None))
         super().__init__(setup, checkpoint, checkpoint.settings)
+        self.takes, _ = self.expected_edges(setup, may_read_model=False)
         self.options_model = options_model_for(self._parts)
         self.options = frozenset(self.options_model.declared())
         self.pipeline.compute_device = setup.platform.device()
@@ -215,21 +217,25 @@ class H3Stage(DiffusionStage):
                 for source in inputs["references"]
             ]
         with self._model.serving(_for_planning(_with_routed_loras(request, inputs), inputs)):
-            return self.pipeline.encode(inputs, pause)
+            return self.pipeline.encode(inputs, pause) | {"prompt": packed(request.prompt)}
 
     def _denoise(
         self, request: Request, encoded: Any, sample: int, report: Callable[[int, int], None]
     ) -> Any:
         check_task(task_of(encoded), self._denoisers, self._student)
         steps = denoising_steps(request, self._student)
-        generator = torch.Generator("cpu").manual_seed(request.seed + sample)
+        seed = request.seed + sample
+        generator = torch.Generator("cpu").manual_seed(seed)
         size = size_of(encoded) | {"context": self.pipeline.context_of(encoded)}
         with (
             self._model.serving(_for_planning(request, size)),
             self._fresh_schedulers(request, generator),
             self._adaln_caches[DENOISERS[task_of(encoded)]].serving(),
         ):
-            return self.pipeline(encoded, steps, generator, report)
+            latents = self.pipeline(encoded, steps, generator, report)
+        request = replace(request, prompt=unpacked(encoded, "prompt"))
+        provenance = clip_provenance(self.pipeline, self._stage_config, request, seed, steps)
+        return latents | {"provenance": packed(provenance)}
 
     def _decode(
         self, request: Request, latents: Any, sample: int, pause: Callable[[], None]
@@ -239,7 +245,9 @@ class H3Stage(DiffusionStage):
             frames = FramesOnDisk(self.pipeline.frames(latents, pause))
             pause()
             output = SimpleNamespace(videos=[frames], audio=self.pipeline.sound(latents))
-        return chunks_of(output, self.pipeline, range(sample, sample + 1), size, FPS)
+        chunks: Any = chunks_of(output, self.pipeline, range(sample, sample + 1), size, FPS)
+        provenance = unpacked(latents, "provenance")
+        return [replace(chunk, provenance=provenance) for chunk in chunks]
 
     @contextmanager
     def _fresh_schedulers(self, request: Request, generator: torch.Generator) -> Iterator[None]:
