@@ -321,6 +321,23 @@ def test_a_picture_shows_its_steps_and_cancel_stops_the_stage(page, painter):
     expect(page.locator("#stages")).to_contain_text("idle")
 
 
+def test_a_preview_shows_until_the_picture_takes_its_place(page, painter):
+    page.goto(painter.url)
+    panel = page.get_by_role("tabpanel")
+    page.evaluate(
+        """() => {
+            window.loaded = [];
+            const note = ({ target }) => loaded.push(`${target.alt}: ${target.naturalWidth}`);
+            document.addEventListener("load", note, true);
+        }"""
+    )
+    fill(panel, Prompt="a cat", Size="64x64", Steps=20, Previews=1)
+    press(panel, "Make picture")
+    until(page, "loaded.includes('a cat: 64')")
+    assert page.evaluate("loaded") == ["A preview of the picture: 64", "a cat: 64"]
+    expect(panel.locator("figure")).to_have_count(1)
+
+
 def test_it_shows_a_refusal_in_the_servers_words_and_a_server_that_is_gone(page, painter):
     page.goto(painter.url)
     panel = page.get_by_role("tabpanel")

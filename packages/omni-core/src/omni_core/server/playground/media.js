@@ -6,17 +6,30 @@ import { call, events, fromBase64, json } from "./server.js";
 const POLL_MS = 500;
 const KEPT_RESULTS = 12;
 
-/** Runs the Pictures panel, which makes or edits a picture and shows each step. */
+/** Runs the Pictures panel, which makes or edits a picture and shows each step and preview. */
 export function pictures(panel, model) {
   onGenerate(panel, model, async (fields, signal, report) => {
     const request = { ...fields, stream: true, progress: true };
     const [path, body] = fields.image ? ["edits", multipart(request)] : ["generations", request];
-    for await (const event of events(`v1/images/${path}`, { body, signal })) {
-      if (event.total) report(`Step ${event.step} of ${event.total}`, event.step / event.total);
-      if (!event.type.endsWith(".completed")) continue;
-      const file = new Blob([fromBase64(event.b64_json)], { type: "image/png" });
-      const picture = element("img", { alt: fields.prompt ?? "The model's picture" });
-      return figure(picture, file, "picture.png", fields.prompt, event.seed);
+    const preview = element("img", { alt: "A preview of the picture" });
+    const previewFigure = element("figure", {}, preview, element("figcaption", {}, "Preview"));
+    try {
+      for await (const event of events(`v1/images/${path}`, { body, signal })) {
+        if (event.total) report(`Step ${event.step} of ${event.total}`, event.step / event.total);
+        if (!event.b64_json) continue;
+        const file = new Blob([fromBase64(event.b64_json)], { type: "image/png" });
+        if (event.type.endsWith(".completed")) {
+          const picture = element("img", { alt: fields.prompt ?? "The model's picture" });
+          return figure(picture, file, "picture.png", fields.prompt, event.seed);
+        }
+        const earlier = preview.src;
+        preview.src = URL.createObjectURL(file);
+        URL.revokeObjectURL(earlier);
+        panel.querySelector(".results").prepend(previewFigure);
+      }
+    } finally {
+      previewFigure.remove();
+      preview.decode().catch(() => {}).then(() => URL.revokeObjectURL(preview.src)); // It may still be loading.
     }
     throw new Error("The answer ended without a picture. Try again.");
   });
