@@ -3,12 +3,14 @@
 import base64
 import io
 import json
+from pathlib import Path
 
 import diffusers
 import numpy as np
 import openai
 import pytest
 import torch
+from openai import types
 from PIL import Image
 
 from omni_core import Omni
@@ -127,6 +129,62 @@ def test_a_stream_has_steps_only_if_asked(server):
     assert (last.type, last.seed) == ("image_edit.completed", 1)
 
 
+def test_previews_are_openais_events_and_do_not_change_the_picture(server):
+    fields = {"num_inference_steps": 6}
+    *previews, last = generate(server, fields, size="48x32", stream=True, partial_images=3)
+    for event in previews:
+        types.ImageGenPartialImageEvent.model_validate(event.to_dict() | {"size": "auto"})
+    assert [event.partial_image_index for event in previews] == [0, 1, 2]
+    assert {(event.size, event.seed) for event in previews} == {("48x32", 1)}
+    assert {picture.size for picture in pictures(previews)} == {(48, 32)}
+    [plain] = generate(server, fields, size="48x32", stream=True, partial_images=0)
+    assert last.b64_json == plain.b64_json
+
+    events = list(edit(server, fields, n=2, stream=True, partial_images=1, output_format="jpeg"))
+    for index in range(2):
+        preview, last = (event for event in events if event.index == index)
+        types.ImageEditPartialImageEvent.model_validate(preview.to_dict() | {"size": "auto"})
+        assert (last.type, pictures([preview])[0].format) == ("image_edit.completed", "JPEG")
+
+
+def test_each_route_says_how_a_picture_was_made(server, checkpoint):
+    def chat(**fields):
+        answer = server.client.chat.completions.create(
+            model="", messages=[{"role": "user", "content": "a cat"}], seed=1, extra_body=fields
+        )
+        url = answer.to_dict(warnings=False)["choices"][0]["message"]["content"][0]["image_url"]
+        return Image.open(io.BytesIO(base64.b64decode(url["url"].partition(",")[2])))
+
+    routes = (
+        lambda **fields: pictures(generate(server, fields).data)[0],
+        lambda **fields: pictures(generate(server, fields, stream=True))[0],
+        lambda **fields: pictures(edit(server, fields).data)[0],
+        lambda **fields: chat(**FAST, **fields),
+    )
+    for ask in routes:
+        settings = ask(lora="ink", scheduler="ddim").info["parameters"]
+        name = checkpoint("stable_diffusion").name
+        assert settings.startswith(f"Steps: 3, Sampler: DDIM, Seed: 1, Size: 32x32, Model: {name},")
+        assert settings.endswith('Loras: "ink: 1"')
+        assert ask(provenance="prompts").info["parameters"].startswith("a cat\nNegative prompt:")
+        assert ask(provenance="none").info == {}
+
+
+def test_a_phones_photo_is_accepted_and_scaled_down_to_the_limit(checkpoint, tmp_path):
+    Image.new("RGB", (5712, 4284), "teal").save(photo := io.BytesIO(), "jpeg")
+    heic = (Path(__file__).parents[1] / "media/heic/tiled-p3-orientation-6.heic").read_bytes()
+
+    def answer(content, data=(), **limits):
+        with http(omni, tmp_path, **limits) as client:
+            fields = {"prompt": "a cat", "num_inference_steps": 2, **dict(data)}
+            return client.post("/v1/images/edits", data=fields, files={"image": content})
+
+    with Omni(checkpoint("stable_diffusion")) as omni:
+        assert answer(photo.getvalue(), {"width": 32}).json()["size"] == "32x24"
+        assert answer(heic, max_pixels=32 * 48, max_input_pixels=15_000).json()["size"] == "32x48"
+        assert "100x150, over this server's --max-input" in answer(heic, max_input_pixels=99).text
+
+
 def test_an_edit_in_each_encoding(server, stock):
     sibling = diffusers.AutoPipelineForImage2Image.from_pipe(stock)
     expected = [sibling("a cat", NOISE, 0.7, **FAST, **seeded(i)).images[0] for i in (1, 2)]
@@ -202,7 +260,9 @@ def test_no_lora_outside_the_folder_is_used_or_revealed(server, loras):
         ({"flow_shift": 3}, "flow-matching"),
         ({"true_cfg_scale": 3}, "Unknown option"),
         ({"quality": "hd"}, "quality"),
-        ({"partial_images": 2}, "partial_images"),
+        ({"partial_images": 2}, "`partial_images` needs `stream`"),
+        ({"partial_images": 4, "stream": True}, "from 0 to 3"),
+        ({"provenance": "all"}, "provenance"),
         ({"output_format": "svg"}, "output_format"),
         ({"output_compression": 50}, "jpeg or webp"),
         ({"progress": True}, "needs `stream`"),
