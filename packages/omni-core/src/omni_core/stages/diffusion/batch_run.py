@@ -111,9 +111,10 @@ class BatchRun:
             self.has_stepped = True
         self._progress = Progress(step=index * total + step, total=len(self._groups) * total)
         self._batch.send(self._progress)
-        for chunk in previewer.after_step(step, total) if previewer else ():
+        group = self._groups[index]
+        for chunk in previewer.after_step(step, total, len(group)) if previewer else ():
             if isinstance(chunk, Preview):
-                member, sample = self._groups[index][chunk.sample]
+                member, sample = group[chunk.sample]
                 self._batch.send(replace(chunk, sample=sample), member)
             else:
                 self._batch.send(chunk)

@@ -101,10 +101,11 @@ class Previewer:
 
         return noting_step
 
-    def after_step(self, step: int, total: int) -> list[Preview | Notice]:
+    def after_step(self, step: int, total: int, samples: int) -> list[Preview | Notice]:
         """Returns a preview of each sample in the call, if one was due at this step."""
         estimate, self._estimate = self._estimate, None
-        chunks = [] if estimate is None else self._previews(estimate)
+        # A pipeline may keep its latents twice over, for guidance.
+        chunks = [] if estimate is None else self._previews(estimate[:samples])
         next_due = math.ceil(total * (self._made + 1) / (self._count + 1))
         # The last step gives the image itself.
         self._is_due = self._made < self._count and min(next_due, total - 1) <= step + 1 < total

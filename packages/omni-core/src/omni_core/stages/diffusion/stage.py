@@ -322,16 +322,18 @@ class DiffusionStage(Stage):
         sized = call.sized(request)
         options = default_options(pipeline) | dict(sized.options)
         size = [options.get(name) for name in ("width", "height", "num_frames")]
+        return JoinTerms(
+            key=(size, self._model.state_for(request), ThreadState.here()),
+            steps=expected_steps(pipeline, call.arguments),
+            capacity=partial(self._capacity, sized),
+        )
 
-        def capacity() -> int:
-            if merging_denoiser(pipeline) is None:
-                return 1
-            most = self._batch_size(sized)
-            fitting: int = self._model.samples_that_fit(replace(sized, n=most))
-            return fitting
-
-        key = size, self._model.state_for(request), ThreadState.here()
-        return JoinTerms(key=key, steps=expected_steps(pipeline, call.arguments), capacity=capacity)
+    def _capacity(self, sized: Request) -> int:
+        """Returns how many samples of this size one call of the denoiser may serve."""
+        if merging_denoiser(self.pipeline) is None:
+            return 1
+        fitting: int = self._model.samples_that_fit(replace(sized, n=self._batch_size(sized)))
+        return fitting
 
     def _can_batch(self, pipeline: Any) -> bool:
         """Returns whether samples may share a call, which must not change any of them."""
