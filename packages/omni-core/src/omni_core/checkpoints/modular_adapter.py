@@ -20,6 +20,8 @@ class ModularAdapter:
     `adapter_class` makes a subclass for each pipeline, whose `__call__` names its blocks' inputs.
     """
 
+    modular_outputs: list[str]
+    """The names of the images, video and sound that its blocks end in."""
     modular: Any
     blocks: Any
     """A copy of the pipeline's blocks, to ask what they read."""
@@ -42,7 +44,7 @@ class ModularAdapter:
         self._refuse_unread(arguments)
         with self._guided_by(scale), self._reporting_progress():
             state = self.modular(**arguments)
-        return SimpleNamespace(**{name: state.get(name) for name in output_names(self.blocks)})
+        return SimpleNamespace(**{name: state.get(name) for name in self.modular_outputs})
 
     def _refuse_unread(self, arguments: Mapping[str, Any]) -> None:
         """Refuses an input that none of the blocks which these inputs select would read."""
@@ -86,16 +88,12 @@ class ModularAdapter:
                 vars(loop).pop("progress_bar", None)
 
 
-def output_names(blocks: Any) -> list[str]:
-    """Returns the names of the images, video and sound among the outputs of some blocks."""
-    return [output.name for output in blocks.outputs if output.name in _OUTPUTS]
-
-
 def adapter_class(modular: Any) -> type[ModularAdapter]:
     """Returns the class that adapts this modular pipeline, under the name of the pipeline's own."""
     blocks = modular.blocks
     title = type(modular).__name__
-    if not output_names(blocks):
+    outputs = [output.name for output in blocks.outputs if output.name in _OUTPUTS]
+    if not outputs:
         raise InputError(
             f"The blocks of this {title} end without making `images`, `videos` or `audios`. Add "
             "the block that decodes, or call the pipeline yourself, after optimize()."
@@ -113,4 +111,4 @@ def adapter_class(modular: Any) -> type[ModularAdapter]:
         kind, annotation = inspect.Parameter.KEYWORD_ONLY, hint or inspect.Parameter.empty
         parameters.append(inspect.Parameter(name, kind, default=default, annotation=annotation))
     vars(call)["__signature__"] = inspect.Signature(parameters)
-    return type(title, (ModularAdapter,), {"__call__": call})
+    return type(title, (ModularAdapter,), {"__call__": call, "modular_outputs": outputs})
