@@ -85,6 +85,12 @@ def _of_buckets(pipeline: Any, values: _Values) -> Size:
     return width, height
 
 
+def _square(pipeline: Any, values: _Values) -> Size:
+    """Is for a pipeline that swaps its sides in one place and not in another."""
+    side = min(values["width"], values["height"])
+    return side, side
+
+
 def _of_assumed_vae(pipeline: Any, values: _Values) -> Size:
     """Is for a pipeline that never asks its VAE for its scale."""
     assumed, scale = pipeline.vae_scale_factor, _scale_of(pipeline.vae)
@@ -92,10 +98,11 @@ def _of_assumed_vae(pipeline: Any, values: _Values) -> Size:
 
 
 _RULES: Mapping[str, Callable[[Any, _Values], Size]] = {
-    "FluxKontextPipeline": _of_max_area,
+    "FluxKontext(Modular)?Pipeline": _of_max_area,
     "FluxKontextInpaintPipeline": _of_resized_input,
     "HunyuanDiT.*Pipeline": _of_standard_shapes,
     "JoyImageEditPipeline": _of_buckets,
+    "KandinskyImg2Img(Combined)?Pipeline": _square,
     "Kandinsky5[TI]2IPipeline": _of_resolutions,
     "Lumina2?Pipeline": _of_assumed_vae,
 }

@@ -8,17 +8,16 @@ import ast
 import inspect
 import re
 import sys
-import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
 from omni_core.internals.pipeline_traits import declared_traits
+from omni_core.internals.syntax import parse_method
 
 _Answer = TypeVar("_Answer")
 
 _DEFAULT_SIZE = re.compile(r"^ +(width|height|num_frames) = (?:\1 or )?(\d+)$", re.MULTILINE)
-_UNSEEDED_DRAW = re.compile(r"latent_dist\.sample\(\)|torch\.randint\(|do_sample=True|_renderer\.")
 
 
 def _overridable(search: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
@@ -122,13 +121,6 @@ def batches_guidance(pipeline_class: type) -> bool:
 
 
 @_overridable
-def draws_without_generator(pipeline_class: type) -> bool:
-    """Returns whether some of its randomness ignores `generator`, or uses only the first."""
-    methods = ("__call__", "prepare_latents", "prepare_class_labels", "generate_prior_tokens")
-    return any(_UNSEEDED_DRAW.search(_source(pipeline_class, method)) for method in methods)
-
-
-@_overridable
 def uses_true_cfg_scale(pipeline_class: type) -> bool:
     """Returns whether it scales its guidance by `true_cfg_scale`."""
     return "true_cfg_scale * " in _source(pipeline_class)
@@ -138,7 +130,7 @@ def uses_true_cfg_scale(pipeline_class: type) -> bool:
 def scheduler_calls(pipeline_class: type) -> Mapping[str, Collection[str]]:
     """Returns the methods that it calls on `self.scheduler`, with the keywords that it passes."""
     try:
-        tree = ast.parse(textwrap.dedent(_source(pipeline_class)))
+        tree = parse_method(_source(pipeline_class))
     except SyntaxError:
         return {}
     calls: dict[str, set[str]] = {}

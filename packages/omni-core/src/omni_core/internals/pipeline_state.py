@@ -3,9 +3,11 @@
 import ast
 import inspect
 import re
-import textwrap
 from collections.abc import Iterator
 from functools import lru_cache
+
+from omni_core.internals.pipeline_traits import declared_traits
+from omni_core.internals.syntax import parse_method
 
 _DENOISER = re.compile(r"self\.(?:unet|transformer|controlnet)\w*\.(\w+)")
 _READ_ONLY = {
@@ -16,7 +18,11 @@ _READ_ONLY = {
 }
 """The attributes of a denoiser that a pipeline is known to use without changing it."""
 _MOVED_IF_OFFLOADED = "final_offload_hook"
-_UNSEEDED_DRAW = re.compile(r"latent_dist\.sample\(\)")
+_UNSEEDED_DRAW = re.compile(
+    r"latent_dist\.sample\(\)|retrieve_latents\(self\.vae\.encode\(\w+\)\)"
+    r"|torch\.randint\(|do_sample=True|_renderer\."
+)
+"""A VAE's sample, a random class, a language model's tokens, or the rays of Shap-E's renderer."""
 
 
 @lru_cache(256)
@@ -36,7 +42,7 @@ def _methods_reached(pipeline_class: type, name: str, seen: set[str]) -> Iterato
     if name in seen or not inspect.isfunction(method):
         return
     seen.add(name)
-    tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
+    tree = parse_method(inspect.getsource(method))
     yield tree
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
@@ -54,7 +60,15 @@ def _may_change_denoiser(node: ast.AST) -> bool:
 
 @lru_cache(256)
 def samples_without_generator(pipeline_class: type) -> bool:
-    """Returns whether it draws an image's latents from torch's own generator, as a few do."""
+    """Returns whether some of its randomness may come from torch's own generator.
+
+    This is assumed of deprecated pipelines, several of which also mishandle a list of generators.
+    """
+    declared = declared_traits(pipeline_class).samples_without_generator
+    if declared is not None:
+        return declared
+    if ".deprecated." in pipeline_class.__module__:
+        return True
     return any(
         _UNSEEDED_DRAW.search(ast.unparse(method)) for method in _methods_of(pipeline_class) or ()
     )

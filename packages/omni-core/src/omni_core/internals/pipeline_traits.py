@@ -35,7 +35,7 @@ class PipelineTraits:
     call: Callable[[Any, dict[str, Any]], Any] | None = None
     """Given the pipeline and its arguments, returns its output. The stage uses this in place of a
     plain call, and has set the pipeline's `progress_bar` by then."""
-    draws_without_generator: bool | None = None
+    samples_without_generator: bool | None = None
     """Whether some of its randomness ignores `generator`. Its samples then cannot share a call."""
 
     # Memory
@@ -63,6 +63,8 @@ class PipelineTraits:
     """Whether a list of pictures conditions every sample. If not, it takes a list as a batch."""
     stretches_input: bool | None = None
     """Whether it resizes its picture to the result's size, or rounds the picture's sides down."""
+    reads_transparency: bool | None = None
+    """Whether it takes its picture as RGBA. The others get white behind what is transparent."""
     swaps_sides: bool | None = None
     """Whether it resizes its picture to `height` by `width`, the wrong way round."""
     needs_resized_input: bool | None = None

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import update_wrapper, wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -94,7 +95,7 @@ def call_seeded(
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.manual_seed(seeds[0])
         scheduler = getattr(pipeline, "scheduler", None)
-        if scheduler is not None:
+        if hasattr(scheduler, "step"):
             stack.enter_context(_patched_step(scheduler, generator, wrap_step))
         call = declared_traits(type(pipeline)).call
         return pipeline(**arguments) if call is None else call(pipeline, arguments)
@@ -102,15 +103,55 @@ def call_seeded(
 
 @contextmanager
 def _patched_step(scheduler: Any, generator: Any, wrap: StepWrapper | None) -> Iterator[None]:
-    """Makes a scheduler's steps draw from the request's generator, and hide no infinity."""
+    clamps = clamps_its_prediction(scheduler)
     try:
-        if "generator" in inspect.signature(scheduler.step).parameters:
-            # Some pipelines do not pass theirs on, and the scheduler's noise would be unseeded.
-            scheduler.step = partial(scheduler.step, generator=generator)
-        if clamps_its_prediction(scheduler):
-            scheduler.step = exposing_infinities(scheduler.step)
-        if wrap is not None:
-            scheduler.step = wrap(scheduler.step)
+        scheduler.step = _Step(scheduler, scheduler.step, generator, clamps, wrap)
         yield
     finally:
         vars(scheduler).pop("step", None)
+
+
+class _Step:
+    """A scheduler's `step` that draws from the request's generator, and hides no infinity."""
+
+    def __init__(
+        self,
+        scheduler: Any,
+        step: Callable[..., Any],
+        generator: Any,
+        clamps: bool,
+        wrap: StepWrapper | None = None,
+    ) -> None:
+        update_wrapper(self, step)  # Pipelines read its signature.
+        self._scheduler = scheduler
+        self._generator = generator
+        self._clamps = clamps
+        if "generator" in inspect.signature(step).parameters:
+            step = _with_generator(step, generator)
+        if clamps:
+            step = exposing_infinities(step)
+        self._step = step if wrap is None else wrap(step)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Some pipelines copy their scheduler, as for sound, and the copy must step itself."""
+        duplicate = memo.get(id(self._scheduler))
+        if duplicate is None:  # Only the scheduler's attributes are being copied, to be put back.
+            return self
+        step = MethodType(type(duplicate).step, duplicate)
+        return _Step(duplicate, step, self._generator, self._clamps)
+
+
+def _with_generator(step: Callable[..., Any], generator: Any) -> Callable[..., Any]:
+    """Gives a step the generator where its pipeline does not, and its noise would be unseeded."""
+    position = list(inspect.signature(step).parameters).index("generator")
+
+    @wraps(step)  # Pipelines read its signature.
+    def seeded_step(*args: Any, **kwargs: Any) -> Any:
+        if len(args) <= position and kwargs.get("variance_noise") is None:
+            kwargs.setdefault("generator", generator)
+        return step(*args, **kwargs)
+
+    return seeded_step

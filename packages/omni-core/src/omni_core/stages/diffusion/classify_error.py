@@ -17,7 +17,7 @@ from omni_core.stages.diffusion.signature import parameters_of
 _SIZE_OPTIONS = {"width", "height", "num_frames", "max_sequence_length"}
 _CHECKED_OPTIONS = {
     *_SIZE_OPTIONS,
-    *("num_inference_steps", "fps", "negative_prompt", "mask_image"),
+    *("num_inference_steps", "fps", "negative_prompt", "mask_image", "partial_images"),
     *("guidance_scale", "true_cfg_scale", "strength"),
 }
 """The options whose values omni checks. Any other reaches the pipeline as the client wrote it."""

@@ -58,12 +58,21 @@ def long_prompts_in_chunks(pipeline: Any, arguments: Mapping[str, Any]) -> Itera
             _token_count(tokenizer, text) <= _chunk_capacity(tokenizer) for tokenizer in tokenizers
         )
 
+    def can_cut(left: str, right: str) -> bool:
+        """A textual inversion's name may have spaces, and is read as other tokens if it is cut."""
+        return all(
+            _token_ids(tokenizer, left) + _token_ids(tokenizer, right)
+            == _token_ids(tokenizer, left + right)
+            for tokenizer in tokenizers
+        )
+
     if all(fits(text) for _, text in texts_of(arguments)):
         yield
         return
     check_chunked_length(pipeline, arguments)
     length = min(tokenizer.model_max_length for tokenizer in tokenizers)
-    pipeline.encode_prompt = partial(_encode_in_chunks, pipeline.encode_prompt, fits, length)
+    split = partial(_split, fits=fits, can_cut=can_cut)
+    pipeline.encode_prompt = partial(_encode_in_chunks, pipeline.encode_prompt, split, length)
     try:
         yield
     finally:
@@ -71,12 +80,16 @@ def long_prompts_in_chunks(pipeline: Any, arguments: Mapping[str, Any]) -> Itera
 
 
 def _encode_in_chunks(
-    encode: Callable[..., Any], fits: Callable[[str], bool], length: int, *args: Any, **kwargs: Any
+    encode: Callable[..., Any],
+    split: Callable[[str], list[str]],
+    length: int,
+    *args: Any,
+    **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Calls the pipeline's `encode_prompt` for each chunk of `length` tokens, and joins them."""
     arguments = inspect.signature(encode).bind(*args, **kwargs).arguments
     chunks_by_name = {
-        name: _split(text, fits) for name, text in arguments.items() if _is_prompt(name, text)
+        name: split(text) for name, text in arguments.items() if _is_prompt(name, text)
     }
     # Guidance runs both prompts in one batch, so the shorter is padded with blank chunks.
     rounds = list(zip_longest(*chunks_by_name.values(), fillvalue=_BLANK)) or [()]
@@ -98,7 +111,9 @@ def _join(outputs: tuple[Any, ...], length: int) -> Any:
     return torch.cat(outputs, dim=1) if has_tokens else first
 
 
-def _split(text: str, fits: Callable[[str], bool]) -> list[str]:
+def _split(
+    text: str, fits: Callable[[str], bool], can_cut: Callable[[str, str], bool]
+) -> list[str]:
     """Returns the fewest pieces that each fit, cut between words wherever there are spaces."""
     chunks = []
     rest = " ".join(text.split())
@@ -106,6 +121,8 @@ def _split(text: str, fits: Callable[[str], bool]) -> list[str]:
         end = _longest_fit(rest, fits)
         space = rest.rfind(" ", 0, end + 1)
         if space > 0:
+            end = space
+        while (space := rest.rfind(" ", 0, end)) > 0 and not can_cut(rest[:end], rest[end:]):
             end = space
         chunks.append(rest[:end])
         rest = rest[end:].lstrip()
@@ -119,7 +136,11 @@ def _longest_fit(text: str, fits: Callable[[str], bool]) -> int:
 
 
 def _token_count(tokenizer: Any, text: str) -> int:
-    return len(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    return len(_token_ids(tokenizer, text))
+
+
+def _token_ids(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
 
 def _chunk_capacity(tokenizer: Any) -> int:
