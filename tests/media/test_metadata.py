@@ -128,6 +128,16 @@ def test_each_picture_keeps_its_own_record_when_the_caller_rearranges_them(tmp_p
     assert (other, sheet) == (None, None)
 
 
+@pytest.mark.parametrize("format", ["png", "jpg", "webp"])
+def test_the_layers_of_one_sample_share_its_seed(format, tmp_path):
+    layers = Image.new("RGBA", (16, 8)), Image.new("L", (16, 8), 99)
+    result = result_of([Picture(sample=0, image=layer, provenance=MADE) for layer in layers], 42)
+    *paths, sheet = result.save(tmp_path, format)
+    assert [path.stem for path in paths] == ["image-0042", "image-0042-2"]
+    assert [text_in(path) for path in paths] == [SETTINGS] * 2
+    assert min(Image.open(sheet).getpixel((64, 32))) > 250  # What is transparent shows as white.
+
+
 @pytest.mark.parametrize("source", ["png", "jpeg", "webp"])
 def test_an_inputs_own_metadata_is_never_written(source):
     (exif := Image.Exif())[0x013B] = "private"

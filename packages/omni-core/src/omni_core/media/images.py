@@ -49,6 +49,11 @@ def read_image(source: object) -> Image.Image:
     return _on_background(_read_within_limit(source), "white")
 
 
+def read_with_transparency(source: object) -> Image.Image:
+    """Returns what `read_image` does, but in mode RGBA, and with its transparency."""
+    return _read_within_limit(source)
+
+
 def read_mask(source: object) -> Image.Image:
     """Returns an inpainting mask in mode L, where white means repaint, from any image source.
 
@@ -218,5 +223,5 @@ def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
     for index, image in enumerate(images):
         row, column = divmod(index, columns)
         corner = (_GAP + column * (width + _GAP), _GAP + row * (height + _GAP))
-        sheet.paste(image.resize((width, height), method), corner)
+        sheet.paste(_on_background(image.resize((width, height), method), "white"), corner)
     return sheet

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, get_args
@@ -123,7 +123,8 @@ class Result:
         kind, writers = writers_of(self, destination, provenance)
         is_single = len(writers) == 1
         paths = []
-        for seed, write in enumerate(writers, self.seed):
+        seeds = seeds_of_pictures(self) if kind == "image" else count(self.seed)
+        for seed, write in zip(seeds, writers, strict=False):
             if self._input_stem and destination.is_folder:
                 stem, number = self._input_stem, None if is_single else seed
                 paths.append(destination.write_named_after_input(kind, write, stem, number))
@@ -186,6 +187,14 @@ def writers_of(
 def pictures_of(result: Result) -> list[Image]:
     """Returns the pictures to save for a result: its videos of one frame, or else its images."""
     return [video.frames[0] for video in result.videos] or result.images
+
+
+def seeds_of_pictures(result: Result) -> list[int]:
+    """Returns each picture's seed. A sample may have several pictures, such as views or layers."""
+    return [
+        provenance.seed if provenance else by_position
+        for by_position, provenance in enumerate(result.provenance, result.seed)
+    ]
 
 
 def collect(

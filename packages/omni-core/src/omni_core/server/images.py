@@ -15,6 +15,7 @@ from omni_core.media.images import encode_image
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.request import RequestOptions
 from omni_core.runtime.async_stream import AsyncRequestStream
+from omni_core.runtime.result import seeds_of_pictures
 from omni_core.server.abilities import Route
 from omni_core.server.bodies import NO_VALUE, HarmlessValues, option_field
 from omni_core.server.cache_salt import cache_salt_option
@@ -163,11 +164,10 @@ async def _answer(
     images = result.images
 
     def encode_response() -> JsonResponse:
+        pictures = zip(images, result.provenance, seeds_of_pictures(result), strict=True)
         data = [
-            _encoded_image(image, body, provenance) | {"seed": stream.seed + sample}
-            for sample, (image, provenance) in enumerate(
-                zip(images, result.provenance, strict=True)
-            )
+            _encoded_image(image, body, provenance) | {"seed": seed}
+            for image, provenance, seed in pictures
         ]
         answer = {"created": int(time.time()), "data": data, "seed": stream.seed}
         return JsonResponse(answer | _image_fields(images[0], body) | notices_field(result.notices))
