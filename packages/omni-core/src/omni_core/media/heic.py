@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageFile
 
-from omni_core.media.heif_items import Item, read_items
+from omni_core.media.heif_items import HeifItem, read_items
 from omni_core.media.video_frames import to_rgb
 
 HEAD_BYTES = 256
@@ -30,7 +30,7 @@ class _Layout(NamedTuple):
     size: Size
     columns: int
     tile_size: Size
-    tiles: list[Item]
+    tiles: list[HeifItem]
 
 
 def is_heic(head: bytes) -> bool:
@@ -81,7 +81,7 @@ class HeicImage(ImageFile.ImageFile):
             self._is_decoded = True
         return Image.Image.load(self)
 
-    def _layout_of(self, item: Item) -> _Layout:
+    def _layout_of(self, item: HeifItem) -> _Layout:
         if item.type != b"grid":
             return _Layout(_stated_size(item), 1, _stated_size(item), [item])
         grid = item.data(self._file_bytes)
@@ -96,7 +96,7 @@ class HeicImage(ImageFile.ImageFile):
             raise ValueError("its tiles do not cover it")
         return _Layout((width, height), columns, (tile_width, tile_height), tiles)
 
-    def _decoded(self, item: Item) -> Image.Image:
+    def _decoded(self, item: HeifItem) -> Image.Image:
         layout = self._layout_of(item)
         tile_width, tile_height = layout.tile_size
         # Callers limit the size that is shown, so that must bound the work too.
@@ -117,7 +117,7 @@ class HeicImage(ImageFile.ImageFile):
         return _as_shown(image, item)
 
 
-def _decode_tile(tile: Item, data: bytes, size: Size) -> Any:
+def _decode_tile(tile: HeifItem, data: bytes, size: Size) -> Any:
     import av
 
     if tile.type != b"hvc1":
@@ -137,7 +137,7 @@ def _decode_tile(tile: Item, data: bytes, size: Size) -> Any:
     return frames[0]
 
 
-def _color_property(items: list[Item], kind: bytes) -> bytes:
+def _color_property(items: list[HeifItem], kind: bytes) -> bytes:
     """Returns the first of these items' colour properties of a kind, or no bytes."""
     for item in items:
         for type, content in item.properties:
@@ -154,12 +154,12 @@ def _set_colors(frame: Any, nclx: bytes) -> None:
         frame.color_range = _FULL_RANGE if flags & 0x80 else _LIMITED_RANGE
 
 
-def _stated_size(item: Item) -> Size:
+def _stated_size(item: HeifItem) -> Size:
     width, height = struct.unpack_from(">II", item.property(b"ispe"), 4)
     return width, height
 
 
-def _shown_size(size: Size, item: Item) -> Size:
+def _shown_size(size: Size, item: HeifItem) -> Size:
     for type, content in item.properties:
         if type == b"clap":
             left, top, right, bottom = _crop_box(size, content)
@@ -169,7 +169,7 @@ def _shown_size(size: Size, item: Item) -> Size:
     return size
 
 
-def _as_shown(image: Image.Image, item: Item) -> Image.Image:
+def _as_shown(image: Image.Image, item: HeifItem) -> Image.Image:
     """Crops, turns and mirrors it, in the order that the file gives."""
     for type, content in item.properties:
         if type == b"clap":

@@ -13,8 +13,8 @@ _IN_FILE, _IN_INDEX = 0, 1  # The places where an item's data may be.
 
 
 @dataclass
-class Item:
-    """An Item is one of the things in a HEIF file, such as a tile, a grid of tiles or EXIF data."""
+class HeifItem:
+    """A HeifItem is one thing in a HEIF file, such as a tile, a grid of tiles or EXIF data."""
 
     type: bytes = b""
     properties: list[tuple[bytes, bytes]] = field(default_factory=list, repr=False)
@@ -69,14 +69,14 @@ class _Reader:
         raise ValueError("the file has too many boxes")
 
 
-def read_items(content: bytes) -> tuple[int, dict[int, Item]]:
+def read_items(content: bytes) -> tuple[int, dict[int, HeifItem]]:
     """Returns the id of the item that a viewer shows, and all the items by id.
 
     Raises:
         ValueError: The index is damaged.
     """
     file = memoryview(content)
-    items: defaultdict[int, Item] = defaultdict(Item)
+    items: defaultdict[int, HeifItem] = defaultdict(HeifItem)
     try:
         index = next(box for type, box in _Reader(file).boxes() if type == b"meta")
         index.version_and_flags()
@@ -94,7 +94,7 @@ def read_items(content: bytes) -> tuple[int, dict[int, Item]]:
     return primary, items
 
 
-def _read_types(box: _Reader, items: dict[int, Item]) -> None:
+def _read_types(box: _Reader, items: dict[int, HeifItem]) -> None:
     version, _ = box.version_and_flags()
     box.take(4 if version else 2)  # The number of entries.
     for _, entry in box.boxes():
@@ -104,7 +104,7 @@ def _read_types(box: _Reader, items: dict[int, Item]) -> None:
         item.type = bytes(entry.take(4))
 
 
-def _read_properties(box: _Reader, items: dict[int, Item]) -> None:
+def _read_properties(box: _Reader, items: dict[int, HeifItem]) -> None:
     properties: list[tuple[bytes, bytes]] = []
     for type, child in box.boxes():
         if type == b"ipco":
@@ -120,7 +120,9 @@ def _read_properties(box: _Reader, items: dict[int, Item]) -> None:
                         item.properties.append(properties[place - 1])
 
 
-def _read_locations(box: _Reader, items: dict[int, Item], stores: dict[int, memoryview]) -> None:
+def _read_locations(
+    box: _Reader, items: dict[int, HeifItem], stores: dict[int, memoryview]
+) -> None:
     version, _ = box.version_and_flags()
     offset_width, length_width = divmod(box.number(1), 16)
     base_width, index_width = divmod(box.number(1), 16)
@@ -144,7 +146,7 @@ def _read_locations(box: _Reader, items: dict[int, Item], stores: dict[int, memo
             item.stated_length += length
 
 
-def _read_references(box: _Reader, items: dict[int, Item]) -> None:
+def _read_references(box: _Reader, items: dict[int, HeifItem]) -> None:
     version, _ = box.version_and_flags()
     id_width = 4 if version else 2
     for type, entry in box.boxes():

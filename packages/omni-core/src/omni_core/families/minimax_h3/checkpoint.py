@@ -78,9 +78,11 @@ class H3Checkpoint(Checkpoint):
         )
         if stage.values.get("minimax_h3_adaln_cache") is False:
             self.adaln_cache_bytes = 0
-        open_model(self.name, stage.settings.revision, partial(self._open, stage, weights))
+        open_model(
+            self.name, stage.settings.revision, partial(self._open_repository, stage, weights)
+        )
 
-    def _open(self, stage: StageConfig, weights: bool, repository: Repository) -> None:
+    def _open_repository(self, stage: StageConfig, weights: bool, repository: Repository) -> None:
         self._repository = repository
         self.folder = repository.folder
         layout.download_descriptions(repository)
