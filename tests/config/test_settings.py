@@ -1,6 +1,7 @@
 """Every spelling of a setting resolves to one value."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -134,3 +135,30 @@ def test_sizes():
     sizes = ["4096", 4096, "2 GB", "2GiB", "2g", "1.5MiB", "7b"]
     counts = [4096, 4096, 2 * 10**9, 2**31, 2**31, 3 * 2**19, 7]
     assert [byte_count("size", size) for size in sizes] == counts
+
+
+def test_components_from_flags_and_from_python():
+    flags = ["vae=owner/vae?a=b", "controlnet=one", "controlnet=two"]
+    expected = {"vae": "owner/vae?a=b", "controlnet": ("one", "two")}
+    assert resolve({"components": flags}).components == expected
+    assert resolve({"components": {"vae": Path("a"), "unet": None}}).components == {"vae": "a"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"components": ["vae"]}, "NAME=SOURCE"),
+        ({"components": {"vae": object()}}, "must be a folder"),
+        ({"components": {"../vae": "a"}}, "not a component's name"),
+        ({"ip_adapter_scale": 0.5}, "for 0 IP-Adapters"),
+        ({"ip_adapter": {"path": "a", "scale": 2}, "ip_adapter_scale": 1}, "not both"),
+        ({"ip_adapter": {"path": "a", "scale": "2"}}, "must be a number"),
+        ({"ip_adapter": ["a"] * 9}, "at most 8"),
+        ({"textual_inversion": {"path": "a", "tokn": "b"}}, "Did you mean 'token'"),
+        ({"textual_inversion": {"path": "a", "token": " "}}, "must be a word"),
+        ({"textual_inversion": True}, "must be a path"),
+    ],
+)
+def test_parts_and_adapters_that_are_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        resolve(arguments)

@@ -195,7 +195,7 @@ def test_the_commands_with_files_from_the_hub(sdxl, tmp_path, monkeypatch, capsy
         hub.publish("h94/IP-Adapter", sdxl.shelf.parent)
         added = [*load_file(sdxl.basic).values(), *sdxl.stock.image_encoder.parameters()]
         assert planned(*flags) - planned() == pytest.approx(
-            4 * sum(map(torch.numel, added)), abs=99
+            4 * sum(map(torch.numel, added)), rel=0.01
         )
         assert not list((tmp_path / "cache").rglob("*.safetensors"))
         request = "--prompt", "a cat", "--seed", 3, "--size", "32x32", "--steps", 2

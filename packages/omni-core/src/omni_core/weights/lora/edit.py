@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ class LoraEdit:
     @property
     def nbytes(self) -> int:
         """The size of its tensors."""
-        return sum(part.nbytes for part in (*self._tensors, *self.products))
+        return sum(x.nbytes for x in self._tensors) + sum(x.nbytes for x in self.products)
 
     @property
     def device(self) -> torch.device:
@@ -81,9 +82,10 @@ class LoraEdit:
 
     def to(self, device: torch.device | str) -> "LoraEdit":
         """Returns the same edit, with its tensors on the device."""
-        moved = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        products = tuple(term.to(device) for term in self.products)
-        return LoraEdit(**vars(self) | moved | {"products": products})
+        moved: dict[str, Any] = {
+            name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)
+        }
+        return replace(self, products=tuple(term.to(device) for term in self.products), **moved)
 
     def apply(self, weight: Tensor) -> None:
         """Changes a weight in place. The result is made in float32 or better, and rounded once."""

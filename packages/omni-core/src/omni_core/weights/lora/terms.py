@@ -1,6 +1,6 @@
 """Defines the matrices that adapters add to weights, kept as the factors that they are made of."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -105,8 +105,8 @@ class ProductTerm(NamedTuple):
 
     def to(self, device: torch.device | str) -> "ProductTerm":
         """Returns the same term, with its tensors on the device."""
-        parts = (x.to(device) if isinstance(x, Tensor | LoraTerm) else x for x in self)
-        return self._make(parts)
+        parts: list[Any] = [x.to(device) if isinstance(x, Tensor | LoraTerm) else x for x in self]
+        return ProductTerm(*parts)
 
     def matrix(self, rows: Indices) -> Tensor:
         """Returns some of its rows, multiplied out in float32."""
