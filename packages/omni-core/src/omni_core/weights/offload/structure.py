@@ -38,6 +38,8 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     as many bytes as the members of its `ModuleList`s, the members are used instead.
     """
     model = unwrapped(model)
+    if isinstance(nets := getattr(model, "nets", None), nn.ModuleList):  # Several ControlNets.
+        return [block for net in nets for block in blocks_of(net)]
     named = _distinct_with_weights(_innermost_of_classes(model, block_class_names(model)))
     listed = _distinct_with_weights(_list_members(model, is_root=True))
     return (
