@@ -67,7 +67,8 @@ def test_each_kind_of_source_replaces_its_model_and_nothing_else_downloads(xl, h
     with Omni(str(tmp_path / "deploy.yaml")) as omni:
         assert_same_picture(omni_pixels(omni), stock_pixels(xl.other))
     downloaded = {path for path in hub.requests if path.endswith(".safetensors")}
-    assert len(downloaded) == 2 and all("maker/other" in path for path in downloaded)
+    assert len(downloaded) == 2
+    assert all("maker/other" in path for path in downloaded)
 
 
 def test_a_vae_file_in_either_layout(xl, tmp_path):
@@ -109,7 +110,8 @@ def test_gguf_files_are_components_that_stay_quantized(tmp_path):
     tensors = llama_cpp_tensors(state, "t5encoder")
     encoder = write_gguf(tmp_path / "umt5.gguf", tensors, architecture="t5encoder")
     loaded = checkpoint_of(folder, transformer_2=second, text_encoder=encoder).load()
-    assert formats_in(loaded.transformer_2) and formats_in(loaded.text_encoder)
+    assert formats_in(loaded.transformer_2)
+    assert formats_in(loaded.text_encoder)
     for name in ("transformer", "transformer_2", "text_encoder"):
         assert_same_values(getattr(loaded, name), getattr(stock, name).state_dict())
 

@@ -169,7 +169,8 @@ def test_gguf_and_fp8_files_stay_quantized(saved, hub, tmp_path):
     fp8 = files.save(model.tensors, tmp_path / "fp8.safetensors", torch.float8_e4m3fn)
     stock = from_single_file(model, fp8)
     loaded = checkpoint_of(fp8, model.base).load()
-    assert formats_in(loaded.transformer) and formats_in(loaded.text_encoder_2)
+    assert formats_in(loaded.transformer)
+    assert formats_in(loaded.text_encoder_2)
     assert_same_picture(stock_pixels(loaded), stock_pixels(stock))
 
 
@@ -187,12 +188,14 @@ def test_a_pickle_needs_permission_and_runs_no_code(saved, tmp_path, monkeypatch
     torch.testing.assert_close(loaded.unet.state_dict(), model.tuned.unet.state_dict())
 
 
-def test_what_a_file_predicts_reaches_the_scheduler(saved, tmp_path):
+def test_what_a_file_predicts_reaches_the_scheduler(saved, tmp_path, caplog):
     model = saved("sd15")
     markers = {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)}
+    markers["model_ema.diffusion_modelout2bias"] = torch.ones(4)
     marked = files.save(model.tensors | markers, tmp_path / "marked.safetensors")
     config = checkpoint_of(marked, model.base).load().scheduler.config
     assert (config.prediction_type, config.rescale_betas_zero_snr) == ("v_prediction", True)
+    assert "also has EMA weights, which are not used" in caplog.text
 
     plain = shutil.copy(model.file, tmp_path / "plain.safetensors")
     # As Notepad saves it.

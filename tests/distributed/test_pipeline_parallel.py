@@ -7,6 +7,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 import torch
+from diffusers import FluxControlNetModel, FluxTransformer2DModel
 from torch import nn
 
 from omni_core import Omni
@@ -23,15 +24,17 @@ from omni_core.families.wan import seeded as wan_seeded
 from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.integrations.explain import kernel_calls
 from omni_core.integrations.routing import components
-from omni_core.testing.seeded import save_pipeline
+from omni_core.testing.seeded import picture, save_pipeline
 from omni_core.weights.offload.strategies import strategy_of
 from omni_core.weights.offload.structure import blocks_of, role_of, split_blocks
 from omni_core.weights.offload.weight import weight_of
 from support import h3, models
 from support.device import device
+from support.divided import against_one_rank
 from support.loaded import CLIP, STILL, ask, load
 from support.loras import save_lora
 from support.ranks import World
+from support.single_files import reseeded
 
 pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore")]
 
@@ -347,3 +350,18 @@ def test_minimax_h3_through_omni(tmp_path):
         with pytest.raises(InputError):
             omni.generate(h3.PROMPT, **options, lora=str(tmp_path / "absent.safetensors"))
         assert h3.agree(h3.made(omni.generate(h3.PROMPT, **options)[0]), expected)
+
+
+def _error_with_a_controlnet(ranks, folder):
+    request = {"control_image": picture(0, 32, 32), "width": 32, "height": 32}
+    request |= {"num_inference_steps": 2, "max_sequence_length": 16}
+    components = {"controlnet": str(folder / "net")}
+    return against_one_rank(ranks, folder / "model", [request], components=components)[-1]
+
+
+def test_a_controlnet_runs_whole_beside_a_divided_denoiser(two_ranks, tmp_path):
+    save_pipeline(flux_seeded.flux, tmp_path / "model", size=2)
+    config = FluxTransformer2DModel.load_config(tmp_path / "model/transformer")
+    reseeded(FluxControlNetModel.from_config(config)).save_pretrained(tmp_path / "net")
+    for degree in ("pipeline", "tensor", "hsdp_shards"):
+        assert max(two_ranks.run(_error_with_a_controlnet, tmp_path, **{degree: 2})) < 1e-4

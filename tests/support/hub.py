@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -75,7 +76,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if first_bytes.isdecimal():
             with (folder / rest[2]).open("rb") as file:
-                return self._answer(206, body=file.read(int(first_bytes) + 1))
+                body = file.read(int(first_bytes) + 1)
+                extent = f"bytes 0-{len(body) - 1}/{file.seek(0, os.SEEK_END)}"
+            return self._answer(206, {"Content-Range": extent}, body)
         body = (folder / rest[2]).read_bytes()
         etag = f'"{hashlib.sha1(body).hexdigest()}"'
         return self._answer(200, {"X-Repo-Commit": commit, "ETag": etag}, body)

@@ -43,7 +43,7 @@ WAN = {
 
 
 def sd15(size):
-    """It has the real one's blocks, since diffusers' converter and inference go by their numbers."""
+    """It has the real one's blocks, since diffusers' converter goes by their numbers."""
     unet = diffusers.UNet2DConditionModel(
         sample_size=8,
         block_out_channels=(8, 16, 16, 16),

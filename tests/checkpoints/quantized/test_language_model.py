@@ -188,7 +188,8 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, keys, tensors, message):
     [
         ("llama", "blk.0.attn_q.weight.lora_a", {}, "is a LoRA adapter"),
         ("clip", "v.patch_embd.weight", {}, "vision or audio tower"),
-        ("flux", "img_in.weight", {}, "give that pipeline as the model"),
+        ("flux", "img_in.weight", {}, "If it is a denoiser, give the pipeline"),
+        ("t5encoder", "token_embd.weight", {}, "give that pipeline as the model"),
         ("mamba", "token_embd.weight", {"tokenizer.ggml.model": "gpt2"}, "omni runs these"),
     ],
 )

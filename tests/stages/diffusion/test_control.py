@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import diffusers
 import pytest
 import torch
 
-from omni_core import Omni
+from omni_core import Omni, explain
 from omni_core.api import InputError
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.cli import main
@@ -149,6 +150,8 @@ def test_several_controlnets_each_read_their_picture(saved, tmp_path):
     options = {"controlnet_conditioning_scale": [1.0, 0.5, 0.8], "control_guidance_end": 0.5}
     with Omni(model.folder, components={"controlnet": sources}, offload="module") as omni:
         ours = omni_pixels(omni, input=[EDGES, DEPTH, PHOTO], **options)
+        # The two take turns at every step, and must not evict each other.
+        assert re.search(r"unet.*module offload, 1 loads", str(explain(omni)))
     assert_same_picture(ours, stock_pixels(stock, image=[EDGES, DEPTH, PHOTO], **options))
 
 
@@ -200,7 +203,8 @@ def test_a_controlnet_is_quantized_when_it_is_named(saved, tmp_path):
     settings = {"components": {"controlnet": sources}, "quantization": {"controlnet": "int8"}}
     with Omni(model.folder, **settings) as omni:
         models = components(omni)
-        assert formats_in(models["controlnet"]) and not formats_in(models["transformer"])
+        assert formats_in(models["controlnet"])
+        assert not formats_in(models["transformer"])
         ours = omni_pixels(omni, input=PHOTO, **options)
     each = {"controlnet_conditioning_scale": [1.0, 1.0], "control_mode": [None, None]}
     assert abs(ours - stock_pixels(stock, image=PHOTO, **options, **each)).mean() < 1

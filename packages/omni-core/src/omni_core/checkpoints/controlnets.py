@@ -133,7 +133,13 @@ def _form_for(net: StoredModel, pipeline_class: Any) -> Any:
     if _reads_mask(net) and (form := control_form(pipeline_class, "Inpaint", is_union=False)):
         return form
     forms = _controlled_forms(pipeline_class)
-    return next(form for form in forms if net.model_class in _accepted_classes(form))
+    form = next(form for form in forms if net.model_class in _accepted_classes(form))
+    if "control_mask" in inspect.signature(form.__call__).parameters and not _reads_mask(net):
+        raise InputError(
+            f"{form.__name__} needs a ControlNet that was made for inpainting. Give one, or use "
+            "the model's plain pipeline."
+        )
+    return form
 
 
 def _accepted_classes(form: Any) -> list[Any]:
@@ -226,6 +232,8 @@ def _transformer_keys(tensors: Tensors, transformer: Mapping[str, Any]) -> dict[
     keys: dict[str, Any] = {
         "num_layers": _length(tensors, "transformer_blocks"),
         "num_single_layers": _length(tensors, "single_transformer_blocks"),
+        # HunyuanDiT's counts the layers of a denoiser, of which it has the first half but one.
+        "transformer_num_layers": 2 * (_length(tensors, "blocks") + 1),
         "guidance_embeds": any(".guidance_embedder." in name for name in tensors),
     }
     if modes := tensors.get("controlnet_mode_embedder.weight"):

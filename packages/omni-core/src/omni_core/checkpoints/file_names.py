@@ -24,7 +24,7 @@ _HUB_URL = re.compile(
     r"(https?://)?(www\.)?(huggingface|hf)\.co/(?P<model>[^/]+/[^/]+)/(blob|resolve)/"
     r"(?P<revision>refs/pr/\d+|[^/]+)/(?P<name>[^?#]+)([?#].*)?"
 )
-_LLAMA_CPP_NAMES = (b".block_count", b"tokenizer.ggml.", b"blk.0.", b"token_embd.")
+_LLAMA_CPP_NAMES = (b".block_count", b"tokenizer.ggml.", b"blk.0.", b"_embd.")
 _MAX_FILES_SHOWN = 12
 
 
@@ -73,8 +73,8 @@ def split_id(reference: str) -> tuple[str, str]:
     return f"{owner}/{repository}", path
 
 
-def file_start(repository: Repository, name: str, count: int) -> bytes:
-    """Returns a file's first bytes. If it is not on this disk, only those are fetched."""
+def file_start(repository: Repository, name: str, count: int) -> tuple[bytes, int]:
+    """Returns a file's first bytes and its size. Of a file on the hub, only those are fetched."""
     path = repository.folder / name
     if not path.is_file():
         from omni_core.checkpoints import hub
@@ -82,7 +82,7 @@ def file_start(repository: Repository, name: str, count: int) -> bytes:
         return hub.file_start(repository, name, count)
     try:
         with path.open("rb") as file:
-            return file.read(count)
+            return file.read(count), path.stat().st_size
     except OSError as error:
         raise InputError(f"Could not read {path} ({error.strerror}). Check it.") from error
 
@@ -96,7 +96,7 @@ def is_diffusion_gguf(reference: str, revision: str | None) -> bool:
     """Returns whether a GGUF file is a diffusion model's, going by the start of its header."""
 
     def read(repository: Repository, name: str) -> bool:
-        start = file_start(repository, name, GGUF_START_BYTES)
+        start, _ = file_start(repository, name, GGUF_START_BYTES)
         return start.startswith(GGUF_MAGIC) and not is_from_llama_cpp(start)
 
     return open_file(reference, revision, read)

@@ -25,6 +25,9 @@ from omni_core.checkpoints.weights_file import WeightsFile
 
 Tensors = dict[str, StoredTensor]
 
+TEXT_CONNECTOR = "_embeddings_connector"
+"""In a denoiser's names, this marks another component, which diffusers cannot convert."""
+
 
 class PartKind(StrEnum):
     """A PartKind says what some of a file's tensors are, in the words that messages use."""
@@ -60,11 +63,12 @@ _PREFIXES = {
         r"(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model)\."
     ),
 }
-# Files carry these beside their weights. Connectors are a component that diffusers cannot convert.
+# Files carry these beside their weights.
 _NOT_WEIGHTS = re.compile(
     r"^(v_pred|ztsnr|edm_\w+|edm_vpred\.\w+|model_sampling\.\w+|model_ema\..*|loss\..*)$"
-    r"|_embeddings_connector\."
+    f"|{TEXT_CONNECTOR}"
 )
+_IDLE_REFINER = "control_noise_refiner."
 _TOKEN_TABLE = re.compile(r"(^|\.)(token_embd|token_embedding|embed_tokens|shared|wte)\.weight$")
 _EMBEDDING_NAMES = re.compile(r"emb_params|clip_[lg]|string_to_(param|token)\..*|<.*>")
 _OPEN_CLIP_NAMES = {
@@ -115,6 +119,11 @@ class FilePart:
 
     def misplaced(self, wanted: str) -> InputError:
         """Returns the error for a file that was given as something that it is not."""
+        if self.kind is PartKind.DENOISER and not self.prefix:  # It may be anything.
+            return InputError(
+                f"{self.file.name} does not have the tensors of {wanted}. Check that it is the "
+                "right file."
+            )
         return InputError(
             f"{self.file.name} is {self.kind}, and not {wanted}. Give it {_HOW_TO_GIVE[self.kind]}."
         )
@@ -162,6 +171,9 @@ class FilePart:
         is_original_controlnet = "input_hint_block.0.weight" in tensors
         if is_original_controlnet and hasattr(model, "add_embedding"):
             return _converted_with_size_embedding(model, tensors)
+        if model.config.get("add_control_noise_refiner") == "control_layers":
+            # This design of ControlNet was published with layers that it does not run.
+            tensors = {n: each for n, each in tensors.items() if not n.startswith(_IDLE_REFINER)}
         if self.kind not in (PartKind.VAE, PartKind.AUDIO_VAE):
             return _converted(model, tensors)
         tensors = _renamed(tensors, _EARLY_ATTENTION_NAMES)

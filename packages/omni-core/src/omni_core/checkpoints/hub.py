@@ -6,7 +6,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, errors, hf_hub_download, hf_hub_url, utils
+from huggingface_hub import HfApi, errors, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from omni_core.checkpoints import cache
 from omni_core.checkpoints.errors import HubError, NoAccessError
@@ -65,24 +66,27 @@ def file_sizes(repository: Repository) -> dict[str, int]:
     return sizes
 
 
-def file_start(repository: Repository, name: str, count: int) -> bytes:
-    """Fetches the first bytes of a listed file, which hold its header, and caches nothing."""
+def file_start(repository: Repository, name: str, count: int) -> tuple[bytes, int]:
+    """Returns the first bytes of a listed file, and its whole size. It caches nothing."""
     model = repository.name
     url = hf_hub_url(model, name, revision=repository.folder.name)
-    headers = utils.build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+    headers = build_hf_headers()
+    headers |= {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
     start = bytearray()
     try:
-        with utils.get_session().stream(
+        with get_session().stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=_HEADER_SECONDS
         ) as response:
             response.raise_for_status()
+            extent = response.headers.get("Content-Range") or response.headers["Content-Length"]
+            size = int(extent.rpartition("/")[2])
             for piece in response.iter_bytes():
                 start += piece
                 if len(start) >= count:  # A mirror may ignore the range, and send the whole.
                     break
     except Exception as error:
         raise _sending_error(model, name, error) from error
-    return bytes(start[:count])
+    return bytes(start[:count]), size
 
 
 def _download(model: str, commit: str, names: list[str]) -> None:

@@ -14,7 +14,7 @@ from omni_core.checkpoints.find import is_model_id, local_folder, open_model
 from omni_core.checkpoints.model_in_file import ModelInFile
 from omni_core.checkpoints.part_fit import check_replacement
 from omni_core.checkpoints.quantized_component import stored_model
-from omni_core.checkpoints.repository import Repository, join
+from omni_core.checkpoints.repository import Repository, join, read_json
 from omni_core.checkpoints.single_file import DENOISER_NAMES, assign_parts
 from omni_core.checkpoints.skeleton import StoredModel, is_transformers_class
 from omni_core.checkpoints.weights import DIFFUSERS, TRANSFORMERS, choose_weights
@@ -38,9 +38,12 @@ def open_replacement(
     problem = misfit_message(source, name, pipeline_name)
     if names_file(source):
         part = _part_for(name, open_parts(source, settings, download), own)
-        if config := part.file.beside.get("config"):  # It may say more than the tensors' shapes.
-            check_replacement(replace(own[name], folder=config.parent), own[name], problem)
-        return ModelInFile.in_place_of(name, own[name], part, problem)
+        described = own[name]
+        if config := part.file.beside.get("config"):
+            model_class = _replacing_class(read_json(config), own[name], problem)
+            described = StoredModel(model_class, config.parent, [])
+            check_replacement(described, own[name], problem)
+        return ModelInFile.in_place_of(name, described, part, problem)
 
     def class_for(config: Mapping[str, Any]) -> Any:
         return _replacing_class(config, own[name], problem)

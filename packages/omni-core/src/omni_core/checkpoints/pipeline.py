@@ -129,7 +129,7 @@ class Checkpoint:
             open_model(self.name, self._settings.revision, read)
         self._take_components(wants_weights)
         if self._single_file and wants_weights:
-            self._single_file.warn_of_guesses(self._from_file)
+            self._single_file.warn_of_guesses()
 
     def _read(self, repository: Repository, wants_weights: bool) -> None:
         self.folder = repository.folder

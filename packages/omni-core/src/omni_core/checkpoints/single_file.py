@@ -8,7 +8,13 @@ import torch
 
 from omni_core.api import InputError
 from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
-from omni_core.checkpoints.file_parts import FilePart, PartKind, parts_in, with_denoiser_prefix
+from omni_core.checkpoints.file_parts import (
+    TEXT_CONNECTOR,
+    FilePart,
+    PartKind,
+    parts_in,
+    with_denoiser_prefix,
+)
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.model_in_file import ModelInFile
 from omni_core.checkpoints.prediction import stated_prediction
@@ -42,6 +48,7 @@ class SingleFile:
         self._parts = parts_in(self.file)
         if self._parts[0].kind is not PartKind.DENOISER:
             raise self._parts[0].misplaced("a whole model")
+        self._assigned_prefixes: set[str] = set()
         self._inferred = _infer(self._parts[0])
         self._is_base_given = settings.base_model is not None
         self.base = settings.base_model or self._default_base()
@@ -61,6 +68,8 @@ class SingleFile:
         remedy = "If it was made from another model, give that one's pipeline with --base-model"
         if self._inferred and self._inferred.repository != self.base:
             remedy += f". It looks like {self._inferred.repository}"
+        assigned = assign_parts(self._parts, own)
+        self._assigned_prefixes = {part.prefix for part in assigned.values()}
         return {
             name: ModelInFile.in_place_of(
                 name,
@@ -68,7 +77,7 @@ class SingleFile:
                 part,
                 f"{self.file.name} does not fit the {name} of {self.base}: {{}}. {remedy}.",
             )
-            for name, part in assign_parts(self._parts, own).items()
+            for name, part in assigned.items()
         }
 
     def check_lacking(self, lacking: Collection[str], in_base: Collection[str]) -> None:
@@ -100,7 +109,7 @@ class SingleFile:
                 "another. Give --base-model a pipeline with the EDM scheduler that its makers name."
             )
 
-    def warn_of_guesses(self, used: Mapping[str, ModelInFile]) -> None:
+    def warn_of_guesses(self) -> None:
         """Logs what the file leaves open, and which of its weights are not used."""
         name = self.file.name
         is_v2 = self._inferred is not None and self._inferred.name == "v2"
@@ -112,9 +121,11 @@ class SingleFile:
             )
         if any(tensor.startswith("model_ema.diffusion_model") for tensor in self.file.tensors):
             log.warning("%s also has EMA weights, which are not used.", name)
-        prefixes = {stored.part.prefix for stored in used.values()}
-        if unused := [part.prefix for part in self._parts if part.prefix not in prefixes]:
-            log.info("These weights of %s are not used: %s*", name, "*, ".join(unused))
+        if any(TEXT_CONNECTOR in tensor for tensor in self.file.tensors):
+            log.warning("The connectors and the vocoder in %s cannot be converted or used.", name)
+        prefixes = {part.prefix for part in self._parts} - self._assigned_prefixes
+        if unused := ", ".join(f"{prefix}*" for prefix in sorted(prefixes)):
+            log.warning("%s has no place for these weights of %s: %s", self.base, name, unused)
 
     def _default_base(self) -> str:
         if self._inferred is None:
@@ -156,7 +167,7 @@ def _width(stored: StoredModel) -> int | None:
 
 
 def _infer(denoiser: FilePart) -> InferredType | None:
-    """Asks diffusers what a file is, and corrects it where it falls back on Stable Diffusion 1."""
+    """Asks diffusers what a file is, and corrects the answers that are known to be wrong."""
 
     def shapes(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         return {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
@@ -179,6 +190,8 @@ def _infer(denoiser: FilePart) -> InferredType | None:
             return known_type("xl_inpaint")
         is_refiner = own[_XL_SIZE_EMBEDDING].shape[-1] == _XL_REFINER_SIZES
         return known_type("xl_refiner" if is_refiner else "xl_base")
+    if "audio_patchify_proj.weight" in own:  # It takes LTX-2 for the first LTX-Video.
+        return known_type("ltx2-dev")
     if inferred is None or inferred.name.startswith(_OTHER_TYPES):
         return None
     return None if inferred.name == "v1" and _UNET_INPUT not in own else inferred

@@ -19,7 +19,6 @@ from omni_core.checkpoints.file_names import (
     is_from_llama_cpp,
     open_file,
 )
-from omni_core.checkpoints.find import file_bytes
 from omni_core.checkpoints.quantized.find import is_gguf, split_parts
 from omni_core.checkpoints.quantized.gguf_file import GgufFile, read_gguf
 from omni_core.checkpoints.quantized.safetensors_file import read_safetensors
@@ -103,9 +102,10 @@ def _read_header_on_hub(reference: str, repository: Repository, parts: list[str]
         with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
             paths = [Path(folder, Path(part).name) for part in parts]
             for part, path in zip(parts, paths, strict=True):
+                header, size = _header_and_size(repository, part)
                 with path.open("wb") as stand_in:
-                    stand_in.write(_header_bytes(repository, part))
-                    stand_in.truncate(file_bytes(repository, [part]))
+                    stand_in.write(header)
+                    stand_in.truncate(size)
             try:
                 return _read_header(reference, paths[0])
             except InputError as error:
@@ -115,14 +115,14 @@ def _read_header_on_hub(reference: str, repository: Repository, parts: list[str]
         raise scratch_error(error) from error
 
 
-def _header_bytes(repository: Repository, name: str) -> bytes:
-    start = file_start(repository, name, GGUF_START_BYTES)
+def _header_and_size(repository: Repository, name: str) -> tuple[bytes, int]:
+    start, size = file_start(repository, name, GGUF_START_BYTES)
     if name.lower().endswith(".gguf"):
         needed = _MAX_HEADER_BYTES if is_from_llama_cpp(start) else 0
     else:
         needed = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
-    is_cut = len(start) < needed <= _MAX_HEADER_BYTES
-    return file_start(repository, name, needed) if is_cut else start
+    is_cut = len(start) < min(needed, size) and needed <= _MAX_HEADER_BYTES
+    return file_start(repository, name, needed) if is_cut else (start, size)
 
 
 class _Unread:
