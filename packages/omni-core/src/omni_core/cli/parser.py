@@ -120,7 +120,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="A recording, a picture or a text to read aloud, or - to read standard input "
+        help="A recording, a picture, a video or a text to read aloud, or - to read standard input "
         "(may be repeated)",
     )
     flags.add_sample_count_flag(parser)
