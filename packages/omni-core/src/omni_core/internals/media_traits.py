@@ -32,8 +32,8 @@ class MediaTraits:
     """By name, the arguments that take a video in another way than as a list of aligned frames."""
     siblings: Sequence[str] = ()
     """The diffusers classes that take a video or a sound on the same weights, best first."""
-    makes_any_length: bool = False
-    """Whether it makes any number of frames, rather than just those that whole latents give."""
+    frame_step: int | None = None
+    """It makes `frame_step` * n + 1 frames, so 1 means any number. By default its VAE decides."""
     overshoots: bool = False
     """Whether it may make more frames than it is asked for. Its result is then cut to length."""
     crops_own_picture: bool = False

@@ -23,7 +23,7 @@ PIPELINE_TRAITS = {
     "Cosmos(2_5_Predict|3).*": PipelineTraits(
         media=MediaTraits(videos={"video": VideoArgument(role="context")})
     ),
-    "Cosmos2_5_TransferPipeline": PipelineTraits(media=MediaTraits(makes_any_length=True)),
+    "Cosmos2_5_TransferPipeline": PipelineTraits(media=MediaTraits(frame_step=1)),
     "Cosmos3.*": PipelineTraits(ignores_input_for_one_frame=True),
     "Cosmos3OmniDiffusersPipeline": PipelineTraits(loads_as="Cosmos3OmniPipeline"),
 }

@@ -7,6 +7,6 @@ PIPELINE_TRAITS = {
     "WanPipeline": PipelineTraits(media=MediaTraits(siblings=["WanVideoToVideoPipeline"])),
     "WanAnimatePipeline": PipelineTraits(
         # The face is a crop, which the pipeline brings to the size of its motion encoder.
-        media=MediaTraits(videos={"face_video": VideoArgument(role="timed")}, makes_any_length=True)
+        media=MediaTraits(videos={"face_video": VideoArgument(role="timed")}, frame_step=1)
     ),
 }

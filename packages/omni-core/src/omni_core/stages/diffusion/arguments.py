@@ -9,9 +9,9 @@ from typing import Any
 from PIL import Image
 
 from omni_core.api import Audio, InputError, Notice, Request, Video
-from omni_core.internals.pipeline_traits import declared_defaults
+from omni_core.internals.pipeline_traits import declared_defaults, declared_traits
 from omni_core.media.clips import is_animation
-from omni_core.media.images import is_image, read_image, read_mask
+from omni_core.media.images import is_image, read_image, read_mask, read_with_transparency
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.media_arguments import RATE_ARGUMENTS
 from omni_core.options.signature import options_from_signature
@@ -172,11 +172,6 @@ def first_input(request_input: object) -> object:
     return request_input
 
 
-def first_picture(request_input: object) -> Image.Image:
-    """Decodes a request's input picture, or the first of several."""
-    return read_image(first_input(request_input))
-
-
 def how_to_give(name: str) -> str:
     """Returns the words with which an error asks the user for one of a pipeline's arguments."""
     inputs = {"image": "an input picture", "video": "an input video", "audio": "an input sound"}
@@ -211,15 +206,17 @@ def _input_arguments(pipeline: Any, request_input: object) -> dict[str, Any]:
         return {}
     if name := media_input(pipeline, request_input):
         return {name: request_input}
+    keeps_alpha = declared_traits(type(pipeline)).reads_transparency
+    read = read_with_transparency if keeps_alpha else read_image
     if picture_inputs(pipeline)[0] == "images":
         sources = request_input if isinstance(request_input, list | tuple) else [request_input]
-        return {"images": [read_image(source) for source in sources]}
+        return {"images": [read(source) for source in sources]}
     if not isinstance(request_input, list | tuple) or len(request_input) <= 1:
-        return {picture_inputs(pipeline)[0]: first_picture(request_input)}
+        return {picture_inputs(pipeline)[0]: read(first_input(request_input))}
     if not traits.combines_pictures(pipeline):
         title = type(pipeline).__name__
         raise InputError(f"{title} cannot combine {len(request_input)} pictures. Send one.")
-    return {"image": [read_image(source) for source in request_input]}
+    return {"image": [read(source) for source in request_input]}
 
 
 def _convert(parameter: inspect.Parameter, value: Any) -> Any:
@@ -257,7 +254,9 @@ def _refuse_ineffective(values: dict[str, Any], request: Request, guides_above: 
             f"A negative prompt has no effect unless `{scale}` is over {guides_above}. Raise it."
         )
     steps = values.get("num_inference_steps")
-    strength = values.get("strength")
+    # A modular pipeline has a `strength` even where it starts from text, and so ignores it.
+    has_source = request.input is not None or "strength" in request.options
+    strength = values.get("strength") if has_source else None
     if isinstance(steps, int) and isinstance(strength, int | float) and 0 <= steps * strength < 1:
         raise InputError(f"{steps} steps at a strength of {strength} leave none. Raise either.")
 

@@ -1,6 +1,6 @@
 """Works out what a diffusers pipeline makes, and which of its arguments takes a request's input.
 
-Each function takes a pipeline or its class.
+Unless it says otherwise, each function takes a pipeline or its class.
 """
 
 import inspect
@@ -8,6 +8,7 @@ from typing import Any
 
 from omni_core.api import Audio, Chunk, Picture, Text, Video
 from omni_core.internals.media_traits import VideoArgument
+from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.options.media_arguments import (
     MAIN_SOUND_ARGUMENTS,
     MAIN_VIDEO_ARGUMENTS,
@@ -17,10 +18,15 @@ from omni_core.options.media_arguments import (
 )
 from omni_core.stages.diffusion.signature import parameters_of
 from omni_core.stages.diffusion.stock_media import media_traits_of
+from omni_core.vae.geometry import geometry_of
 
 
 def output_kind(pipeline: Any) -> type[Chunk]:
     """Returns the kind of chunk that is its main output."""
+    if outputs := getattr(pipeline, "modular_outputs", None):
+        if "videos" in outputs:
+            return Video
+        return Picture if "images" in outputs else Audio
     names = parameters_of(pipeline)
     if makes_video(names):
         return Video
@@ -40,6 +46,13 @@ def sibling_classes(pipeline: Any) -> list[type]:
     import diffusers
 
     return [getattr(diffusers, name) for name in media_traits_of(pipeline).siblings]
+
+
+def frame_step(pipeline: Any) -> int:
+    """Returns the step between the lengths that a loaded pipeline makes, which start at 1."""
+    if declared_traits(type(pipeline)).chunk_frames is not None:
+        return 1
+    return media_traits_of(pipeline).frame_step or geometry_of(pipeline).temporal
 
 
 def video_arguments(pipeline: Any) -> dict[str, VideoArgument]:

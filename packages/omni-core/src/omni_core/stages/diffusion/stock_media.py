@@ -185,7 +185,7 @@ def _stable_audio_seconds(pipeline: Any) -> float:
 
 
 _STOCK_TRAITS = {
-    "AllegroPipeline": MediaTraits(makes_any_length=True, prepare=_decode_allegro_in_tiles),
+    "AllegroPipeline": MediaTraits(frame_step=1, prepare=_decode_allegro_in_tiles),
     "AnimateDiffPipeline": MediaTraits(siblings=["AnimateDiffVideoToVideoPipeline"]),
     "AnimateDiffSparseControlNetPipeline": MediaTraits(
         videos={"conditioning_frames": VideoArgument(role="keyframes")}, prepare=_check_keyframes
@@ -194,7 +194,9 @@ _STOCK_TRAITS = {
         videos={"video": VideoArgument(role="opening", pack=_tensor)}
     ),
     "ChronoEditPipeline": MediaTraits(prepare=_check_chronoedit_length),
-    "CogVideoXPipeline": MediaTraits(siblings=["CogVideoXVideoToVideoPipeline"]),
+    # Its VAE decodes an even number of latents to three frames too many.
+    "CogVideoXPipeline": MediaTraits(siblings=["CogVideoXVideoToVideoPipeline"], frame_step=8),
+    "CogVideoX.+Pipeline|ConsisIDPipeline": MediaTraits(frame_step=8),
     "EasyAnimate.*Pipeline": MediaTraits(
         videos={
             "video": VideoArgument(pack=_channels_first),
@@ -206,7 +208,7 @@ _STOCK_TRAITS = {
         prepare=_default_to_empty_negative_prompt,
     ),
     "HunyuanVideoFramepackPipeline": MediaTraits(
-        makes_any_length=True, overshoots=True, prepare=_count_framepack_sections
+        frame_step=1, overshoots=True, prepare=_count_framepack_sections
     ),
     "HunyuanVideoImageToVideoPipeline": MediaTraits(prepare=_allow_for_dropped_frames),
     "Kandinsky6SRPipeline": MediaTraits(
@@ -228,7 +230,7 @@ _STOCK_TRAITS = {
     ),
     "SkyReelsV2DiffusionForcingVideoToVideoPipeline": MediaTraits(
         videos={"video": VideoArgument(role="context")},
-        makes_any_length=True,
+        frame_step=1,
         overshoots=True,
         prepare=_extend_skyreels,
     ),

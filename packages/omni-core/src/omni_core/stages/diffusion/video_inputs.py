@@ -6,7 +6,7 @@ frames are fitted beforehand, and the last one is repeated to fill a latent, and
 
 import os
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -14,10 +14,9 @@ from PIL import Image
 
 from omni_core.api import InputError, Notice, Video
 from omni_core.internals.media_traits import VideoArgument
-from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.media.clips import Clip, open_clip
 from omni_core.options.media_arguments import LENGTH_ARGUMENTS, RATE_ARGUMENTS
-from omni_core.stages.diffusion.modalities import video_arguments
+from omni_core.stages.diffusion.modalities import frame_step, video_arguments
 from omni_core.stages.diffusion.signature import default_options, denoiser_config, parameters_of
 from omni_core.stages.diffusion.sizes import Canvas, fit_to_canvas, own_canvas, video_canvas
 from omni_core.stages.diffusion.stock_media import media_traits_of
@@ -92,17 +91,11 @@ def _is_source(value: object) -> bool:
     return isinstance(value, _SOURCES) or hasattr(value, "read")
 
 
-def _makes_any_length(pipeline: Any) -> bool:
-    makes_chunks = declared_traits(type(pipeline)).chunk_frames is not None
-    return makes_chunks or media_traits_of(pipeline).makes_any_length
-
-
 def _check_length(pipeline: Any, frames: int) -> None:
     if parameters_of(pipeline).keys().isdisjoint(LENGTH_ARGUMENTS):
         title = type(pipeline).__name__
-        raise InputError(f"{title} takes its length from its input. Leave `num_frames` out.")
-    if not _makes_any_length(pipeline):
-        check_frames(geometry_of(pipeline), frames)
+        raise InputError(f"{title} has no choice of length here. Leave `num_frames` out.")
+    check_frames(replace(geometry_of(pipeline), temporal=frame_step(pipeline)), frames)
 
 
 def _read_videos(
@@ -171,7 +164,7 @@ def _match_lengths(pipeline: Any, videos: dict[str, list[Image.Image]], timeline
     """Brings the videos that the result follows to one length, which the model can make."""
     leader = max(videos, key=lambda name: len(videos[name]))
     length = timeline.frames or len(videos[leader])
-    padded = length if _makes_any_length(pipeline) else _in_whole_latents(pipeline, length)
+    padded = _padded_length(pipeline, length)
     for name, frames in videos.items():
         is_still_mask = "mask" in name and len(frames) == 1
         if len(frames) != length and not is_still_mask:
@@ -184,11 +177,13 @@ def _match_lengths(pipeline: Any, videos: dict[str, list[Image.Image]], timeline
     timeline.frames, timeline.kept_frames = padded, length
 
 
-def _in_whole_latents(pipeline: Any, frames: int) -> int:
-    """Returns the fewest frames, from this many up, that fill whole latents and whole patches."""
-    geometry = geometry_of(pipeline)
-    latents = geometry.latent_frames(frames + geometry.temporal - 1)
+def _padded_length(pipeline: Any, frames: int) -> int:
+    """Returns the fewest frames, from this many up, that the pipeline takes."""
     patch: int = denoiser_config(pipeline).get("patch_size_t") or 1
+    if patch == 1:
+        return frames + (1 - frames) % frame_step(pipeline)
+    geometry = geometry_of(pipeline)  # Its latents must fill whole patches.
+    latents = geometry.latent_frames(frames + geometry.temporal - 1)
     return geometry.frames(latents + -latents % patch)
 
 
