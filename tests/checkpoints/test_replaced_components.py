@@ -14,6 +14,7 @@ from omni_core.api import InputError
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.quantization import parse_quantization
 from omni_core.config.settings import Settings
+from omni_core.families.minimax_h3 import seeded as minimax_h3
 from omni_core.families.stable_diffusion import seeded as stable_diffusion
 from omni_core.families.wan import seeded as wan
 from omni_core.testing import seeded
@@ -165,3 +166,8 @@ def test_a_wrong_name_or_file_is_refused(xl, tmp_path):
     quantization = parse_quantization({"quantization": {"file": str(vae)}})
     with pytest.raises(InputError, match="Both `components` and `quantization`"):
         Checkpoint(str(xl.base), Settings(components={"unet": str(vae)}, quantization=quantization))
+
+
+def test_a_family_with_a_loader_of_its_own_refuses_them(xl, tmp_path):
+    with pytest.raises(InputError, match="MiniMax-H3 takes neither `components`"):
+        Omni(str(minimax_h3.save_checkpoint(tmp_path)), components={"vae": xl.base})

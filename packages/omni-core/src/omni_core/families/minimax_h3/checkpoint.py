@@ -66,6 +66,12 @@ class H3Checkpoint(Checkpoint):
         self.parts = parts_of(stage.values)
         """Which of "encoder", "denoiser" and "decoder" the stage runs."""
         check_family_keys(stage, self.parts)
+        if stage.settings.components or stage.settings.base_model:
+            raise InputError(
+                "MiniMax-H3 takes neither `components` nor `base_model`. Give its folder or id as "
+                'the model, and a file of weights in `quantization`, as {"transformer": {"file": '
+                "...}}."
+            )
         for name in PIPELINE_PARTS:
             if getattr(stage.settings, name):
                 raise InputError(
