@@ -170,4 +170,4 @@ def test_a_wrong_name_or_file_is_refused(xl, tmp_path):
 
 def test_a_family_with_a_loader_of_its_own_refuses_them(xl, tmp_path):
     with pytest.raises(InputError, match="MiniMax-H3 takes neither `components`"):
-        Omni(str(minimax_h3.save_checkpoint(tmp_path)), components={"vae": xl.base})
+        Omni(str(minimax_h3.save(tmp_path)), components={"vae": xl.base})
