@@ -120,15 +120,15 @@ def test_a_chunk_that_a_lost_replica_was_waiting_for_reaches_the_next():
 def test_files_among_the_options_go_along_and_on_to_other_ranks(tmp_path):
     (file := tmp_path / "a.png").write_text("a")
     options = {"references": [str(file)], "messages": [{"image": file}], "ref_text": str(file)}
-    request = Request(seed=0, input=file, options=options)
+    request = Request(seed=0, input=file, options=options | {"pose_video": str(file)})
     sent = with_files_attached(request, StageConfig(parallel=Parallel(cfg=2)), is_on_this_node=True)
     file.unlink()
     with with_attachments_saved(sent) as first:
         told = encode(first)
     other = decode(*told)  # The first rank's files are gone, as if on another node.
     names = other.input, *other.options["references"], other.options["messages"][0]["image"]
-    paths = list(map(Path, names))
-    assert [path.read_text() for path in paths] == ["a"] * 3
+    paths = list(map(Path, [*names, other.options["pose_video"]]))
+    assert [path.read_text() for path in paths] == ["a"] * 4
     assert other.options["ref_text"] == str(file)
     del other, names
     assert not any(path.parent.exists() for path in paths)

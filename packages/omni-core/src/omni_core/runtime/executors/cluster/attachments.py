@@ -14,6 +14,7 @@ import numpy as np
 from omni_core.api import InputError, Request
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.mesh.serialization import CarriedFile
+from omni_core.options.media_arguments import is_sound_argument, is_video_argument
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ def with_files_attached(request: Request, stage: StageConfig, is_on_this_node: b
     def attach_option(name: str, value: object) -> object:
         if isinstance(value, str):
             # Any other option's text may only happen to be a file's name.
-            is_media = name == "references" or name.endswith(("_image", "_audio"))
-            return attach(value) if is_media and value != defaults.get(name) else value
+            return attach(value) if _takes_media(name) and value != defaults.get(name) else value
         return value if name == "lora" else attach(value)
 
     options = {
@@ -58,6 +58,12 @@ def with_files_attached(request: Request, stage: StageConfig, is_on_this_node: b
         for name, value in request.options.items()
     }
     return replace(request, input=_map_leaves(request.input, attach), options=options)
+
+
+def _takes_media(name: str) -> bool:
+    if name in ("references", "mask") or name.endswith(("_image", "_images", "_audio")):
+        return True
+    return is_video_argument(name, ()) or is_sound_argument(name)
 
 
 @contextmanager
