@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import diffusers
 import numpy as np
+import pytest
 from PIL import Image
 
 from sweep.parts import build, part_for
@@ -33,9 +35,24 @@ def clip(frames, seed=0, size=(WIDTH, HEIGHT)):
     return [picture(100 * seed + frame, size) for frame in range(frames)]
 
 
+def fixed(value):
+    """Returns a patch for a class, which overrules an attribute that its constructor sets."""
+    return property(lambda _: value, lambda *_: None)
+
+
+# The usual inputs, as arguments of `Case.variant`.
+_STRENGTH = {"strength": 0.5, "num_inference_steps": 4}
+_CONTROLLED = {**_STRENGTH, "control_image": picture(1)}
+EDIT = {"input": picture(), "options": _STRENGTH}
+INPAINT = {"input": picture(), "options": {**_STRENGTH, "mask_image": mask()}}
+CONTROL = {"input": picture(), "input_name": "control_image"}
+CONTROLLED_EDIT = {"input": picture(), "options": _CONTROLLED}
+CONTROLLED_INPAINT = {"input": picture(), "options": {**_CONTROLLED, "mask_image": mask()}}
+
+
 @dataclass(frozen=True)
 class Case:
-    """A Case is expected to match stock, unless it has `refused` or `stock_fails`."""
+    """A Case is expected to match stock, unless it has `refused`, `stock_fails` or both."""
 
     name: str
     """The pipeline's class."""
@@ -57,6 +74,9 @@ class Case:
     call: Callable[[Any, dict[str, Any]], Any] | None = None
     """Given stock and its arguments, returns its output, where a plain call is not how it is used.
     It may return a dict with one sample's `images`, `frames` or `audio`."""
+    patches: Mapping[str, Any] = field(default_factory=dict)
+    """Stand-ins for names in the pipeline's module, or for whole paths under `diffusers.`. Stock
+    and omni both see them. They shrink a working size that is fixed at about a megapixel."""
     unaffected_by: tuple[str, ...] = ()
     """The arguments that truly do not change stock's result, "seed" among them."""
     tolerance: int = 1
@@ -65,6 +85,9 @@ class Case:
     """Words of omni's error. The docs give them as the reason."""
     stock_fails: str | None = None
     """Words of the error with which stock itself fails to be built, saved, loaded or called."""
+    unloadable: str | None = None
+    """Words of the error with which stock fails to save or load its own folder. The pipeline is
+    then given to `Omni` as an object."""
     note: str = ""
     """What the docs say of it, beside its verdict."""
 
@@ -83,6 +106,24 @@ class Case:
     def pipeline_class(self):
         return getattr(diffusers, self.name)
 
+    @contextmanager
+    def patched(self):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in self.patches.items():
+                module = (
+                    "" if name.startswith("diffusers.") else f"{self.pipeline_class.__module__}."
+                )
+                patch.setattr(module + name, value, raising=False)
+            yield
+
+    @property
+    def parameters(self):
+        """The names of the arguments of its call."""
+        return inspect.signature(self.pipeline_class.__call__).parameters.keys()
+
+    def load(self, folder):
+        return self.pipeline_class.from_pretrained(folder)
+
     def build(self):
         """Returns the stock pipeline, with seeded weights."""
         arguments = {}
@@ -95,9 +136,8 @@ class Case:
 
     def request(self):
         """Returns the keyword arguments of `Omni.generate`."""
-        takes = inspect.signature(self.pipeline_class.__call__).parameters
         usual = {**_USUAL_OPTIONS, "prompt": self.prompt}
-        usual = {name: value for name, value in usual.items() if name in takes}
+        usual = {name: value for name, value in usual.items() if name in self.parameters}
         return _without_none({**usual, "input": self.input, **self.options})
 
     def stock_arguments(self):

@@ -16,15 +16,15 @@ import transformers
 
 from sweep import text
 
-_LAYERS = {
+LAYERS = {
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
-ENCODER = {**_LAYERS, **text.TOKENS}
+ENCODER = {**LAYERS, **text.TOKENS}
 DECODER = {**ENCODER, "num_key_value_heads": 2, "head_dim": 16}
-VISION = {**_LAYERS, "image_size": 16, "patch_size": 8}
+VISION = {**LAYERS, "image_size": 16, "patch_size": 8}
 T5 = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 QWEN_VL_TEXT = {**DECODER, "rope_parameters": _ROPE}
@@ -34,7 +34,7 @@ _QWEN_VL = {
     "text_config": QWEN_VL_TEXT,
     "vision_config": {**_QWEN_VISION, "out_hidden_size": 32, "fullatt_block_indexes": [0]},
 }
-_QWEN3_VL = {
+QWEN3_VL = {
     **_QWEN_VL,
     "vision_config": {
         **_QWEN_VISION,
@@ -80,8 +80,8 @@ TINY = {
     "Qwen2_5_VLTextModel": QWEN_VL_TEXT,
     "Qwen3ForCausalLM": DECODER,
     "Qwen3Model": DECODER,
-    "Qwen3VLForConditionalGeneration": _QWEN3_VL,
-    "Qwen3VLModel": _QWEN3_VL,
+    "Qwen3VLForConditionalGeneration": QWEN3_VL,
+    "Qwen3VLModel": QWEN3_VL,
     "SiglipImageProcessor": {"size": {"height": 16, "width": 16}},
     "SiglipVisionModel": VISION,
     "T5EncoderModel": T5,
@@ -131,14 +131,22 @@ class Part:
         return seeded(part) if isinstance(part, torch.nn.Module) else part
 
 
+def with_layers(config, count):
+    """Returns a Qwen-VL that is deep and only 8 wide, for a pipeline that reads given layers."""
+    narrow = {"num_hidden_layers": count, "hidden_size": 8, "intermediate_size": 8}
+    return {**config, "text_config": {**config["text_config"], **narrow}}
+
+
 def seeded(model):
     """Draws every weight anew. A layer that starts as zero or one would hide a dropped input."""
-    for parameter in model.parameters():
-        if not parameter.is_floating_point():
+    for name, parameter in model.named_parameters():
+        if not (parameter.is_floating_point() and parameter.numel()):
             continue
         noise = torch.randn_like(parameter)
         if parameter.squeeze().dim() > 1:
-            parameter.data = noise / math.sqrt(parameter[0].numel())
+            # A control picture would fade away in a ControlNet's long stack of bare convolutions.
+            gain = 2 if "cond_embedding" in name else 1
+            parameter.data = gain * noise / math.sqrt(parameter[0].numel())
         else:
             parameter.data = 0.2 * noise + float((parameter == 1).all())
     return model.eval()

@@ -1,12 +1,15 @@
 """Saves a case's pipeline, calls it as a user of diffusers does, and measures differences."""
 
-import inspect
 import json
 import math
+import re
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image, ImageOps
+
+from sweep.case import PROMPT
 
 OTHER_PROMPT = "two blue dogs run in deep snow"
 _FIELDS = {
@@ -20,19 +23,27 @@ def save(case, folder):
     if case.parts is None:
         (folder / "model_index.json").write_text(json.dumps({"_class_name": case.name}))
     else:
-        case.build().save_pretrained(folder)
+        case.build().save_pretrained(str(folder))
 
 
-def load(case, folder):
-    pipeline = case.pipeline_class.from_pretrained(folder)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
+def two_copies(case, folder):
+    """Returns the stock pipeline, and the same model as `Omni` takes it."""
+
+    def saved_and_loaded():
+        save(case, folder)
+        return case.load(folder)
+
+    if case.unloadable is None:
+        return saved_and_loaded(), str(folder)
+    with pytest.raises(Exception, match=re.escape(case.unloadable)):
+        saved_and_loaded()
+    return case.build(), case.build()
 
 
 def sample(case, pipeline, arguments, seed):
     """Returns one sample's `images`, `frames` and `audio` as arrays, those that it has."""
     torch.manual_seed(seed)  # Some pipelines take no generator, or leave it out of some draws.
-    if "generator" in inspect.signature(pipeline.__call__).parameters:
+    if "generator" in case.parameters:
         arguments = {**arguments, "generator": torch.Generator().manual_seed(seed)}
     output = case.call(pipeline, dict(arguments)) if case.call else pipeline(**arguments)
     if type(output) is not dict:
@@ -69,7 +80,7 @@ def distance(sample, other):
 def changed(name, value):
     """Returns another prompt, picture, clip or recording, or None for any other argument."""
     if name == "prompt" and isinstance(value, str):
-        return OTHER_PROMPT
+        return value.replace(PROMPT, OTHER_PROMPT) if PROMPT in value else OTHER_PROMPT
     if isinstance(value, Image.Image):
         return ImageOps.flip(ImageOps.mirror(value))
     if isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -94,7 +105,8 @@ def _first_sample(output):
 def _array(kind, value):
     if kind == "audio":
         return np.atleast_2d(np.asarray(value, np.float32))
-    array = np.stack([np.atleast_3d(item) for item in value])
+    # A grey map may come with a picture in colour.
+    array = np.stack(np.broadcast_arrays(*map(np.atleast_3d, value)))
     assert np.isfinite(array).all()
     levels = array if array.dtype == np.uint8 else (array.clip(0, 1) * 255).round()
     return levels.astype(np.float32)

@@ -67,7 +67,7 @@ def trained_sizes(pipeline_class: type) -> Sequence[tuple[int, int]]:
 @_overridable
 def combines_pictures(pipeline_class: type) -> bool:
     """Returns whether a list of pictures goes into each sample. Most take a list as a batch."""
-    return "condition_images" in _source(pipeline_class)
+    return bool(re.search("condition_images|vae_images|references = ", _source(pipeline_class)))
 
 
 @_overridable

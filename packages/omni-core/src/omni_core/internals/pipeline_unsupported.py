@@ -29,9 +29,12 @@ _REASONS = {
 """By a pattern of class names, the rest of a sentence that starts with the name, and a remedy."""
 _FAULTY_RELEASE = "0.43."
 _FAULTS = {
+    "BlipDiffusionControlNetPipeline": "it calls a method that transformers 5 does not have",
+    "BlipDiffusionPipeline": "it calls a method that transformers 5 does not have",
     "EasyAnimateControlPipeline": "it gives its own `encode_prompt` an argument that is not there",
     "I2VGenXLPipeline": "it reads a part of CLIP that transformers 5 does not have",
     "MusicLDMPipeline": "it misreads what CLAP returns in transformers 5",
+    "VersatileDiffusionDualGuidedPipeline": "its UNet gives its blocks an argument that they lack",
 }
 """By class, why every call of it fails in that release of diffusers."""
 _PACKAGES = {"opencv": "opencv-python", "note_seq": "note-seq"}

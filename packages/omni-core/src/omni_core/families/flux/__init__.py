@@ -15,6 +15,7 @@ FLUX = Family(
     lora_converters=f"{__name__}.lora:LORA_CONVERTERS",
     seeded_checkpoint=f"{__name__}.seeded:save_checkpoint",
     sample_request="omni_core.testing.seeded:picture_request",
+    pipeline_traits=f"{__name__}.traits:PIPELINE_TRAITS",
     benchmarks={
         "blocks/blocks": f"{__name__}.benchmark_blocks:BLOCKS",
         "device/device-blocks": f"{__name__}.benchmark_device:DENOISERS",

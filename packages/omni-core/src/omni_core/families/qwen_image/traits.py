@@ -19,6 +19,9 @@ def _megapixel_of_input(pipeline: Any, values: Mapping[str, Any]) -> tuple[int, 
 PIPELINE_TRAITS = {
     "QwenImageEdit.*": PipelineTraits(needed_extras=lambda index: {"torchvision": "vision"}),
     "QwenImageEditInpaintPipeline": PipelineTraits(made_size=_megapixel_of_input),
-    "QwenImage21.*": PipelineTraits(side_multiple=32, reads_transparency=True),
+    "QwenImageEditPlus.*": PipelineTraits(combines_pictures=True),
+    "QwenImage21.*": PipelineTraits(
+        side_multiple=32, combines_pictures=True, reads_transparency=True
+    ),
     "QwenImageLayered.*": PipelineTraits(reads_transparency=True),
 }

@@ -91,7 +91,7 @@ def flag_notices(output: Any, seeds: Sequence[int]) -> dict[int, Notice]:
 
 def _batched(output: Any, pipeline: Any) -> Any:
     """Wraps the output of a pipeline that returns its one video without a batch dimension."""
-    video = getattr(output, "video", getattr(output, "frames", None))
+    video = _first_field(output, "frames", "videos", "video")
     if hasattr(output, "images") and makes_video(parameters_of(pipeline)):
         video = output.images
     if getattr(video, "ndim", 0) != _DIMENSIONS_OF_ONE_VIDEO:
