@@ -2,6 +2,7 @@
 
 import json
 
+import av
 import diffusers
 import numpy as np
 import pytest
@@ -100,6 +101,22 @@ def test_a_phone_video_that_is_stored_on_its_side_gives_an_upright_result(wan, t
     mp4(tmp_path / "flat.mp4", frames=2)
     ffmpeg("-i flat.mp4 -c copy -metadata:s:v rotate=90 phone.mov", tmp_path)
     assert edit(wan, tmp_path / "phone.mov").video.frames[0].size == (32, 48)
+
+
+def test_a_file_that_lacks_its_last_frames_says_so(wan, tmp_path):
+    path = mp4(tmp_path / "in.mp4", frames=6, fps=24)
+    with av.open(str(path)) as file:
+        end = [packet.pos for packet in file.demux()][3]
+    result = edit(wan, path.read_bytes()[:end])
+    assert f"it has {len(result.video.frames)} of its 6 frames" in result.notices[0].message
+
+
+def test_a_model_that_only_edits_asks_for_its_video(root):
+    with (
+        Omni(saved("WanVideoToVideoPipeline", root)) as omni,
+        pytest.raises(InputError, match="needs an input video"),
+    ):
+        edit(omni, None)
 
 
 def test_masks_and_reference_pictures_are_options_that_take_files(vace, root, tmp_path):

@@ -21,12 +21,12 @@ from omni_core.plugin.errors import summarize
 
 _ANIMATED_FORMATS = ("GIF", "WEBP", "PNG")
 _SHORTEST_DELAY_MS, _DEFAULT_DELAY_MS = 20, 100  # Browsers slow a faster animation to the default.
-_SLACK_FRAMES = 8  # Some formats only estimate their length.
+_SLACK_FRAMES = 60  # Some formats only estimate their length, to within about a second.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clip:
-    """A Clip is a video whose size and length are known, and whose frames are yet to be read."""
+class InputVideo:
+    """An InputVideo has a known size and length, and frames that are yet to be read."""
 
     title: str
     """What error messages call it."""
@@ -36,6 +36,8 @@ class Clip:
     fps: float | None = None
     """None for pictures, which have no frame rate."""
     has_sound: bool = False
+    is_length_exact: bool = False
+    """Whether the header times the video track itself, and not the longest of the tracks."""
     decode: Callable[[float, int], Iterable[Image.Image]]
     """Given a frame rate and a count, yields at most that many frames from the start."""
 
@@ -73,7 +75,7 @@ def is_animation(source: object) -> bool:
         return False
 
 
-def open_clip(source: object, *, is_mask: bool = False, max_pixels: int = MAX_PIXELS) -> Clip:
+def open_clip(source: object, *, is_mask: bool = False, max_pixels: int = MAX_PIXELS) -> InputVideo:
     """Opens a video file, an animation, a `Video`, a list of pictures or one picture.
 
     A file is given as a path or as its bytes. A mask's frames are read as `read_mask` does. An
@@ -109,7 +111,7 @@ def _check_limits(title: str, size: tuple[int, int], frames: int, max_pixels: in
         )
 
 
-def _clip_of_file(source: object, mode: str) -> Clip:
+def _clip_of_file(source: object, mode: str) -> InputVideo:
     with open_container(source) as (container, file):
         streams = moving_streams(container)
         if not streams:
@@ -123,12 +125,13 @@ def _clip_of_file(source: object, mode: str) -> Clip:
             for pixels in shown_frames(source, rate, count):
                 yield Image.fromarray(pixels).convert(mode)
 
-        return Clip(
+        return InputVideo(
             title=file.title,
             size=(stream.width, stream.height),
             stated_frames=max(round(seconds * fps), 1),
             fps=fps,
             has_sound=bool(container.streams.audio),
+            is_length_exact=bool(stream.duration),
             decode=decode,
         )
 
@@ -161,7 +164,7 @@ def _seconds_and_rate(container: Any, stream: Any, title: str) -> tuple[float, f
 
 def _clip_of_pictures(
     pictures: Sequence[Any], fps: float | None, read: Callable[[object], Image.Image]
-) -> Clip:
+) -> InputVideo:
     if not pictures:
         raise InputError("The video has no frames. Give at least one.")
     if fps is not None and not 0 < fps < math.inf:
@@ -172,10 +175,14 @@ def _clip_of_pictures(
         return map(read, islice(_shown_at(rate, pictures, delays), count))
 
     size = image_size(pictures[0])
-    return Clip(title="The video", size=size, stated_frames=len(pictures), fps=fps, decode=decode)
+    return InputVideo(
+        title="The video", size=size, stated_frames=len(pictures), fps=fps, decode=decode
+    )
 
 
-def _clip_of_animation(source: Any, read: Callable[[object], Image.Image], max_pixels: int) -> Clip:
+def _clip_of_animation(
+    source: Any, read: Callable[[object], Image.Image], max_pixels: int
+) -> InputVideo:
     title = source_name(source)
     frames = partial(_animation_frames, source, title, max_pixels)
     delays = [_delay_of(frame) for frame in frames()]
@@ -187,7 +194,9 @@ def _clip_of_animation(source: Any, read: Callable[[object], Image.Image], max_p
     shortest = min(delays)
     length = sum(round(delay / shortest) for delay in delays)
     fps = round(length / sum(delays), 3)
-    return Clip(title=title, size=image_size(source), stated_frames=length, fps=fps, decode=decode)
+    return InputVideo(
+        title=title, size=image_size(source), stated_frames=length, fps=fps, decode=decode
+    )
 
 
 def _open_animation(source: Any) -> Image.Image:

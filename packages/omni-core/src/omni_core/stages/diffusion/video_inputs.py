@@ -14,9 +14,9 @@ from PIL import Image
 
 from omni_core.api import InputError, Notice, Video
 from omni_core.internals.media_traits import VideoArgument
-from omni_core.media.clips import Clip, open_clip
+from omni_core.media.clips import InputVideo, open_clip
 from omni_core.options.media_arguments import LENGTH_ARGUMENTS, RATE_ARGUMENTS
-from omni_core.stages.diffusion.modalities import frame_step, video_arguments
+from omni_core.stages.diffusion.modalities import frame_step, video_arguments, video_input
 from omni_core.stages.diffusion.signature import default_options, denoiser_config, parameters_of
 from omni_core.stages.diffusion.sizes import Canvas, fit_to_canvas, own_canvas, video_canvas
 from omni_core.stages.diffusion.stock_media import media_traits_of
@@ -62,6 +62,7 @@ def fit_videos(pipeline: Any, arguments: dict[str, Any], input_name: str | None)
     `input_name` is the argument that holds the request's input, which is read whatever its type.
     """
     timeline = Timeline(fps=arguments.pop("fps", None), frames=arguments.pop("num_frames", None))
+    _require_video(pipeline, arguments)
     kinds = video_arguments(pipeline)
     clips = {
         name: open_clip(arguments[name], is_mask="mask" in name)
@@ -84,6 +85,16 @@ def fit_videos(pipeline: Any, arguments: dict[str, Any], input_name: str | None)
     return timeline
 
 
+def _require_video(pipeline: Any, arguments: dict[str, Any]) -> None:
+    """Refuses a request with no video to a pipeline that has nothing else to give it a length."""
+    name = video_input(pipeline)
+    has_length = not parameters_of(pipeline).keys().isdisjoint(LENGTH_ARGUMENTS)
+    has_latents = any(given.endswith("latents") for given in arguments)
+    is_modular = hasattr(pipeline, "modular_outputs")  # Its inputs choose what it does.
+    if name is not None and not (name in arguments or has_length or has_latents or is_modular):
+        raise InputError(f"{type(pipeline).__name__} needs an input video. Give one.")
+
+
 def _is_source(value: object) -> bool:
     """Returns whether omni reads it. Tensors and the pipeline's own objects pass untouched."""
     if isinstance(value, list | tuple):
@@ -99,7 +110,7 @@ def _check_length(pipeline: Any, frames: int) -> None:
 
 
 def _read_videos(
-    pipeline: Any, clips: dict[str, Clip], arguments: dict[str, Any], timeline: Timeline
+    pipeline: Any, clips: dict[str, InputVideo], arguments: dict[str, Any], timeline: Timeline
 ) -> None:
     kinds = video_arguments(pipeline)
     if timeline.fps is None:
@@ -121,12 +132,13 @@ def _read_videos(
 
 
 def _fitted_frames(
-    pipeline: Any, name: str, clip: Clip, arguments: dict[str, Any], timeline: Timeline
+    pipeline: Any, name: str, clip: InputVideo, arguments: dict[str, Any], timeline: Timeline
 ) -> list[Image.Image]:
     """Decodes a video, and fits each frame as it comes. The first video chooses the canvas."""
     kind = video_arguments(pipeline)[name]
     count = timeline.frames if kind.role in _FOLLOWED_ROLES else None
-    frames = clip.frames(None if kind.role == "keyframes" else timeline.fps, count)
+    fps = None if kind.role == "keyframes" else timeline.fps
+    frames = clip.frames(fps, count)
     if kind.role == "timed":
         return list(frames)
     first = next(frames)
@@ -140,8 +152,12 @@ def _fitted_frames(
                 f"The video's {first.width}x{first.height} was scaled to {width}x{height}, which "
                 "suits this model. To choose, give a `size`."
             )
-    canvas = timeline.canvas
-    return [fit_to_canvas(frame, canvas, False) for frame in chain([first], frames)]
+    fitted = [fit_to_canvas(frame, timeline.canvas, False) for frame in chain([first], frames)]
+    stated = clip.length_at(fps)
+    # A greater loss has been refused by now. One frame may be lost to rounding.
+    if clip.is_length_exact and len(fitted) < min(stated, count or stated) - 1:
+        timeline.tell(f"The video seems cut short: it has {len(fitted)} of its {stated} frames.")
+    return fitted
 
 
 def _choose_canvas(
