@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from omni_core.api import Audio, InputError, Notice, Request, Video
+from omni_core.internals.pipeline_calls import whole_call
 from omni_core.internals.pipeline_traits import declared_defaults, declared_traits
 from omni_core.media.clips import is_animation
 from omni_core.media.images import is_image, read_image, read_mask, read_with_transparency
@@ -80,7 +81,7 @@ class PipelineCall:
 
 def options_model_of(pipeline: Any) -> type[DiffusionOptions]:
     """Returns the declaration of a pipeline's options, which is built from its signature."""
-    return options_from_signature(type(pipeline).__call__, _SET_BY_THE_STAGE)
+    return options_from_signature(whole_call(type(pipeline)), _SET_BY_THE_STAGE)
 
 
 def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:

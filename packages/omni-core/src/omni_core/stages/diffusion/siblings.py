@@ -1,5 +1,7 @@
 """Finds the pipeline that takes a request's input or mask, on the weights that are loaded."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from omni_core.api import Audio, Chunk, InputError, Request, Video
@@ -17,49 +19,51 @@ class Siblings:
 
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
-        self._built: dict[bool, Any] = {}
-        """The siblings that take a picture, by whether they take a mask."""
-        self._built_by_class: dict[type, Any] = {}
-        """Those that take a video or a sound, or have a ControlNet."""
+        self._scheduler = getattr(pipeline, "scheduler", None)
+        self._built: dict[type | bool, Any] = {}
+        """By its class, or for one that takes a picture, by whether it takes a mask."""
 
-    def for_request(self, request: Request, makes: type[Chunk], may_build: bool = True) -> Any:
-        """Returns the pipeline itself, or the sibling that takes the request's input or mask.
+    def all(self) -> list[Any]:
+        """Returns the pipeline, and the siblings that have been built."""
+        return [self._pipeline, *self._built.values()]
 
-        Without `may_build`, it returns None for a sibling that has not been built yet.
-        """
+    def for_request(self, request: Request, makes: type[Chunk]) -> Any:
+        """Returns the pipeline itself, or the sibling that takes the request's input or mask."""
         pipeline = self._pipeline
         if control.takes_control_picture(pipeline):
             form = control.control_class(pipeline, request)
             if form is type(pipeline):
                 return pipeline
-            if may_build and form not in self._built_by_class:
-                self._built_by_class[form] = control.build_control_sibling(pipeline, form)
-            return self._built_by_class.get(form)
+            return self._sibling(form, partial(control.build_control_sibling, pipeline, form))
         if request.input is None or media_input(pipeline, request.input):
             return pipeline
         if media_class := _media_class(pipeline, request):
-            if may_build and media_class not in self._built_by_class:
-                self._built_by_class[media_class] = _build_for_media(pipeline, media_class)
-            return self._built_by_class.get(media_class)
+            return self._sibling(media_class, partial(_build_for_media, pipeline, media_class))
         if makes is Audio:
             raise _takes_no(pipeline, "input sound")
         if is_clip(first_input(request.input)):
             raise _takes_no(pipeline, "input video")
-        return self._for_picture(makes, "mask_image" in request.options, may_build)
+        return self._for_picture(makes, "mask_image" in request.options)
 
-    def _for_picture(self, makes: type[Chunk], is_masked: bool, may_build: bool) -> Any:
+    def _for_picture(self, makes: type[Chunk], is_masked: bool) -> Any:
         pipeline = self._pipeline
         if _takes_picture(pipeline, is_masked):
             return pipeline
         refusal = _takes_no(pipeline, "mask" if is_masked else "input picture")
         if makes is Video and (is_masked or not first_frame_class(pipeline)):
             raise refusal
-        if may_build and is_masked not in self._built:
-            sibling = build_sibling(pipeline, makes, is_masked)
-            if sibling is None:
-                raise refusal
-            self._built[is_masked] = sibling
-        return self._built.get(is_masked)
+        sibling = self._sibling(is_masked, partial(build_sibling, pipeline, makes, is_masked))
+        if sibling is None:
+            raise refusal
+        return sibling
+
+    def _sibling(self, key: type | bool, build: Callable[[], Any]) -> Any:
+        """Returns a sibling, which may be built while a request runs, or None if `build` does."""
+        if key not in self._built and (sibling := build()) is not None:
+            if self._scheduler is not None:  # A running request may have put its own in.
+                sibling.scheduler = self._scheduler
+            self._built.setdefault(key, sibling)
+        return self._built.get(key)
 
 
 def build_sibling(pipeline: Any, makes: type[Chunk], is_masked: bool) -> Any:

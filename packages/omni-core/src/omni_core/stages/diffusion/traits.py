@@ -11,6 +11,7 @@ from typing import Any
 from omni_core.api import InputError, Notice
 from omni_core.internals import pipeline_source
 from omni_core.internals.pipeline_traits import declared_traits
+from omni_core.stages.diffusion.signature import parameters_of
 
 
 def combines_pictures(pipeline: Any) -> bool:
@@ -136,7 +137,7 @@ def _lacks_negative_prompt(pipeline: Any, arguments: Mapping[str, Any]) -> bool:
     """Returns whether it has arguments for a negative prompt, and all of them are None."""
     values = [
         arguments.get(name, parameter.default)
-        for name, parameter in inspect.signature(pipeline.__call__).parameters.items()
+        for name, parameter in parameters_of(pipeline).items()
         if name.startswith("negative_prompt")
     ]
     return bool(values) and all(value is None for value in values)
