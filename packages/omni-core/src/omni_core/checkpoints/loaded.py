@@ -30,6 +30,8 @@ class LoadedCheckpoint:
         from diffusers import ModularPipeline
 
         self.name = name_of(pipeline)
+        self.original = pipeline
+        """The pipeline as its user gave it."""
         if isinstance(pipeline, ModularPipeline):
             pipeline = adapter_class(pipeline)(pipeline)
         self._pipeline = pipeline

@@ -13,6 +13,7 @@ from torch import nn
 from omni_core.api import VaeGeometry
 from omni_core.internals import pipeline_source
 from omni_core.internals.diffusers_models import packs_latents
+from omni_core.internals.pipeline_calls import whole_call
 from omni_core.internals.pipeline_traits import PipelineTraits, declared_defaults, declared_traits
 from omni_core.internals.torch_modules import unwrapped
 from omni_core.options.media_arguments import makes_sound, makes_video
@@ -55,7 +56,7 @@ def best_batch_size(width: int, height: int) -> int:
 
 def defaults_of(pipeline_class: type) -> dict[str, Any]:
     """Returns the defaults of a pipeline's arguments, with the sizes that it uses for None."""
-    parameters = inspect.signature(pipeline_class.__call__).parameters
+    parameters = inspect.signature(whole_call(pipeline_class)).parameters
     defaults = {name: parameter.default for name, parameter in parameters.items()}
     for name, size in pipeline_source.default_sizes(pipeline_class).items():
         if name in defaults and defaults[name] is None:
@@ -221,7 +222,7 @@ def _follows_its_input(pipeline_class: type) -> bool:
         if text_to_image is pipeline_class:
             siblings = auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
             pipeline_class = siblings.get(name, text_to_image)
-    return "width" not in inspect.signature(pipeline_class.__call__).parameters
+    return "width" not in inspect.signature(whole_call(pipeline_class)).parameters
 
 
 def _widths(model: nn.Module) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol, Self
 from weakref import WeakValueDictionary
@@ -96,13 +96,18 @@ class AsyncRequestStream:
         seed: int,
         runs: Sequence[PipelineRun],
         arrival_time: float = 0.0,
+        edit: Callable[[Chunk], Chunk] | None = None,
     ) -> None:
-        """`arrival_time` is by `time.perf_counter`. The observer's times count from it."""
+        """`arrival_time` is by `time.perf_counter`. The observer's times count from it.
+
+        `edit` is given each chunk, and returns the one to yield.
+        """
         self.seed = seed
         self.runs = runs
         self._pipeline = pipeline
         self._observer = observer
         self._arrival_time = arrival_time
+        self._edit = edit
         self._classes_seen: set[type[Chunk]] = set()
         self._chunks_in_this_turn = 0
 
@@ -133,7 +138,7 @@ class AsyncRequestStream:
         if self._observer is not None and type(chunk) not in self._classes_seen:
             self._classes_seen.add(type(chunk))
             self._observer.observe_first_chunk(chunk, time.perf_counter() - self._arrival_time)
-        return chunk
+        return self._edit(chunk) if self._edit else chunk
 
     async def result(self) -> Result:
         """Runs the request from start to end, and returns its result."""

@@ -125,8 +125,12 @@ def _examine(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
 
     providers = providers_to_check(stage)
     is_built_in = providers[0].family is None and providers[0].package == "omni-core"
-    # Only the class knows a stage's options, and what a diffusion stage's model makes.
-    needs_class = has_user_defaults or (stage.kind == "diffusion" and has_readers)
+    # Only the class knows a stage's options, what a diffusion stage's model makes, and whether that
+    # takes the sound or the video that an earlier stage may make.
+    sources = {other.kind for other in stages if other.stage_id in stage.inputs}
+    may_get_media = stage.kind == "diffusion" and not sources <= {"text", "transcribe"}
+    needs_model = has_readers or may_get_media
+    needs_class = has_user_defaults or (stage.kind == "diffusion" and needs_model)
     if is_built_in and not needs_class:
         return INTERFACES_BY_KIND[stage.kind or ""]
 
@@ -134,7 +138,7 @@ def _examine(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
     interfaces, refusals = [], []
     for provider in providers:
         try:
-            interfaces.append(_ask_class(provider, stage, may_read_model(stage) and has_readers))
+            interfaces.append(_ask_class(provider, stage, may_read_model(stage) and needs_model))
         except InputError as error:
             refusals.append(error)
     if not interfaces:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ from omni_core.runtime.sleep_gate import Hold
 from omni_core.server.abilities import PATHS, Ability, Route, ServedModel, routes_of
 from omni_core.server.errors import ApiError
 from omni_core.server.metrics import Metrics
+from omni_core.server.provenance import for_client
 
 PICTURES_AT_ONCE = 16
 """Open requests' pictures may come to this many times --max-pixels, or its default if more."""
@@ -163,7 +165,9 @@ class Service:
         seed, runs = await asyncio.to_thread(
             self.pipeline.prepare_prompts, prompt, input, n, seed, dict(options or {}), stage_ids
         )
-        return AsyncRequestStream(self.pipeline, self.metrics, seed, runs, arrival_time)
+        name = self.name if self.settings.served_model_name else None
+        edit = partial(for_client, served_name=name, sent={**(options or {}), "prompt": prompt})
+        return AsyncRequestStream(self.pipeline, self.metrics, seed, runs, arrival_time, edit)
 
 
 def require_room(route: Route) -> Route:

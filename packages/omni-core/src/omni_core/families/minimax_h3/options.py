@@ -11,7 +11,7 @@ from omni_core.families.minimax_h3 import references
 from omni_core.families.minimax_h3.pipeline import FPS
 from omni_core.families.minimax_h3.student import BASE_SHIFTS, Student
 from omni_core.media.images import fit_image, read_image
-from omni_core.options.diffusion import DiffusionOptions
+from omni_core.options.diffusion import MAX_FRAMES, DiffusionOptions
 from omni_core.options.http import MAX_SERVED_NUMBER, Counts, ServerRange, Upload
 from omni_core.options.model import Options, option
 
@@ -33,6 +33,16 @@ class H3Options(DiffusionOptions):
 
     subject = "MiniMax-H3"
 
+    num_frames: int | None = option(
+        "How many frames the video has",
+        Counts("frames"),
+        default_text="the model's",
+        ge=1,
+        le=MAX_FRAMES,
+    )
+    fps: float | None = option(
+        "The video's frame rate", values_text=f"only {FPS}", default_text=str(FPS), gt=0
+    )
     task: Literal["t2va", "fl2va", "ref2va"] | None = option(
         "What the video is made from: text, a first or last frame, or references",
         default_text="what the inputs imply",

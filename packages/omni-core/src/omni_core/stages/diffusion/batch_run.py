@@ -1,12 +1,11 @@
 """Calls a pipeline once for each group of a batch's samples, and sends out what it makes."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from omni_core.api import Preview, Progress, Provenance, Request
+from omni_core.api import Progress, Provenance, Request
 from omni_core.stages.diffusion.arguments import COUNT_ARGUMENTS, PipelineCall
 from omni_core.stages.diffusion.batching import Batch, BatchMember
 from omni_core.stages.diffusion.calling import call_pipeline, with_prompts
@@ -14,7 +13,7 @@ from omni_core.stages.diffusion.denoiser_calls import merging_denoiser
 from omni_core.stages.diffusion.frames import FINAL, frame_by_frame
 from omni_core.stages.diffusion.joining import private_copy
 from omni_core.stages.diffusion.outputs import chunks_of, flag_notices, picture
-from omni_core.stages.diffusion.previews import Previewer
+from omni_core.stages.diffusion.previews import Previewer, Previews
 from omni_core.stages.diffusion.signature import parameters_of
 from omni_core.vae.notices import tiling_notices
 
@@ -32,9 +31,9 @@ class BatchRun:
         call: PipelineCall,
         groups: list[Group],
         provenance_of: Callable[..., Provenance],
-        new_previewer: Callable[[Any], Previewer] | None,
+        previews: Previews,
     ) -> None:
-        """`request` stands for all of the batch's. `new_previewer` is given the pipeline."""
+        """`request` stands for all of the batch's."""
         self.has_stepped = False
         """Whether a denoising step has ended, which helps to tell whose fault a failure is."""
         self._request = request
@@ -42,7 +41,7 @@ class BatchRun:
         self._call = call
         self._groups = groups
         self._provenance_of = provenance_of
-        self._new_previewer = new_previewer
+        self._previews = previews
         self._parameters = parameters_of(call.pipeline)
         self._progress = Progress(step=0, total=0)
         self._pipeline = call.pipeline
@@ -72,12 +71,11 @@ class BatchRun:
         texts = [member.request.prompt if takes_prompt else None for member, _ in group]
         count_name = next((name for name in COUNT_ARGUMENTS if name in self._parameters), None)
         convert = partial(picture, options=self._request.options, canvas=self._call.canvas)
-        previewer = self._new_previewer(pipeline) if self._new_previewer else None
+        previewer = self._previews.previewer(pipeline, self._call, self._request)
         report = partial(self._after_step, index, previewer)
         with (
             tiling_notices() as notices,
             frame_by_frame(pipeline, convert, lambda: self._batch.send(self._progress)),
-            previewer.watching() if previewer else nullcontext(),
         ):
             arguments = with_prompts(self._call.arguments, texts, count_name)
             wrap_step = previewer.wrap_step if previewer else None
@@ -89,7 +87,7 @@ class BatchRun:
             output, pipeline, samples, options, call.fps, call.canvas, call.kept_frames
         )
         # Notices go first, so that whoever handles a sample at once already has them.
-        for notice in notices:
+        for notice in (*notices, *(previewer.notices() if previewer else ())):
             self._batch.send(notice)
         for position, notice in flag_notices(output, seeds).items():
             member, _ = group[position]
@@ -112,11 +110,8 @@ class BatchRun:
         self._progress = Progress(step=index * total + step, total=len(self._groups) * total)
         self._batch.send(self._progress)
         group = self._groups[index]
-        for chunk in previewer.after_step(step, total, len(group)) if previewer else ():
-            if isinstance(chunk, Preview):
-                member, sample = group[chunk.sample]
-                self._batch.send(replace(chunk, sample=sample), member)
-            else:
-                self._batch.send(chunk)
+        for preview in previewer.after_step(step, total, len(group)) if previewer else ():
+            member, sample = group[preview.sample]
+            self._batch.send(replace(preview, sample=sample), member)
         if step < total and not self._pauses_in_denoiser:
             self._batch.pause()

@@ -90,15 +90,21 @@ class Batcher:
     def _run_with_joiners(self, first: list[BatchMember]) -> None:
         """Runs a batch and all that join it, until none is under way."""
         running = RunningBatches(first[0].join_terms, self._attempt, self._has_joiners, self._cores)
-        running.start(first, self._idle_thread())
-        while running:
-            with self._changed:
-                joiners = self._joiners(running)
-                self._stop_waiting(joiners)
-            if joiners:
-                running.start(joiners, self._idle_thread())
-            else:
-                running.step()
+        starting = first
+        try:
+            while starting or running:
+                if starting:
+                    running.start(starting, self._idle_thread())
+                else:
+                    running.step()
+                with self._changed:
+                    starting = self._joiners(running) if running else []
+                    self._stop_waiting(starting)
+        except Exception as error:  # As when no more threads can start. None may wait for ever.
+            running.fail(error)
+            for member in starting:
+                member.error = member.error or error
+                member.done.set()
 
     def _idle_thread(self) -> BatchThread:
         if not any(thread.is_idle for thread in self._batch_threads):

@@ -84,6 +84,8 @@ class Batch:
                     member.progress = chunk
                 if self._emit(member, chunk) and type(chunk) not in (Chunk, Progress):
                     member.sent.add(key)
+        if all(member.error for member in self.members):
+            raise BatchCancelledError
 
     def pause(self, call: DenoiserCall | None = None) -> None:
         """Lets any other batches take their steps, and raises if it was cancelled meanwhile."""
@@ -109,9 +111,9 @@ class Batch:
             member.emit(chunk)
         except BaseException as error:
             member.error = error
-            if all(other.error for other in self.members):
-                raise BatchCancelledError from None
-            member.done.set()
+            # The last to leave waits for the batch's end.
+            if not all(other.error for other in self.members):
+                member.done.set()
             return False
         return True
 

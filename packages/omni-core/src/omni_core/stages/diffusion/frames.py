@@ -17,6 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from omni_core.internals.torch_pytree import tree_map_only
+from omni_core.stages.diffusion.overrides import overriding
 from omni_core.vae.tiled import tiling_of
 from omni_core.weights.memory.pages import scratch_error, scratch_folder
 
@@ -135,11 +136,10 @@ def frame_by_frame(
     if not isinstance(decode, _DeferredDecode):
         decode = vars(vae)["decode"] = _DeferredDecode(tiled.vae.decode)
     decode.users += 1
-    processor.postprocess_video = finish
     try:
-        yield
+        with overriding(processor, "postprocess_video", finish):
+            yield
     finally:
-        del processor.postprocess_video
         decode.users -= 1
         if not decode.users:
             del vars(vae)["decode"]

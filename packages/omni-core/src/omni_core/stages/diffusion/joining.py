@@ -36,15 +36,19 @@ def allows_joining(pipeline: Any) -> bool:
     return leaves_denoisers_alone(pipeline_class) and not uses_global_generator(pipeline)
 
 
-def has_stateless_denoisers(pipeline: Any) -> bool:
-    """Returns whether no cache or foreign code in a denoiser could remember an earlier step."""
-    for name, model in components(pipeline).items():
-        if role_of(name, model) != "dit":
-            continue
-        processors = getattr(model, "attn_processors", {}).values()
-        if stateful_hooks(model) or not all(is_stock(type(x)) for x in (model, *processors)):
-            return False
-    return True
+def has_stock_denoisers(pipeline: Any) -> bool:
+    """Returns whether its denoisers and their attention processors are all diffusers' own."""
+    return all(
+        is_stock(type(part))
+        for name, model in components(pipeline).items()
+        if role_of(name, model) == "dit"
+        for part in (model, *getattr(model, "attn_processors", {}).values())
+    )
+
+
+def has_stateful_hooks(pipeline: Any) -> bool:
+    """Returns whether any of its models has a cache of diffusers', which remembers steps."""
+    return any(stateful_hooks(model) for model in components(pipeline).values())
 
 
 def expected_steps(pipeline: Any, arguments: Mapping[str, Any]) -> float:
@@ -52,6 +56,9 @@ def expected_steps(pipeline: Any, arguments: Mapping[str, Any]) -> float:
     values = {name: parameter.default for name, parameter in parameters_of(pipeline).items()}
     values |= arguments
     steps, strength = values.get("num_inference_steps"), values.get("strength")
+    for schedule in (values.get("timesteps"), values.get("sigmas")):
+        if isinstance(schedule, list | tuple):
+            steps = len(schedule)
     if not isinstance(steps, int):
         return math.inf
     return steps * strength if isinstance(strength, int | float) else steps

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from omni_core.vae.geometry import geometry_of
+
 _PROBE_LATENTS = 24
 """The side, in latents, of the image to which the matrix is fitted."""
 _PROBE_PATCHES = 12
@@ -16,18 +18,16 @@ _RIDGE = 1e-3
 class LatentColors:
     """LatentColors map each latent, as the denoiser sees it, to the color that it decodes to."""
 
-    def __init__(self, vae: Any, scale: int, is_video_vae: bool, device: torch.device) -> None:
-        """Encodes one small image of colored patches. `scale` is a latent's side in pixels."""
+    def __init__(self, vae: Any, side: int, device: torch.device) -> None:
+        """Encodes one small image of colored patches. `side` is about a latent's, in pixels."""
         generator = torch.Generator("cpu").manual_seed(0)
         noise = torch.rand(1, 4, _PROBE_PATCHES, _PROBE_PATCHES, generator=generator) * 2 - 1
         # As in a photo, brightness varies more than hue does.
         patches = (noise[:, :1] + 0.6 * noise[:, 1:]).clamp(-1, 1)
-        probe = functional.interpolate(patches, size=_PROBE_LATENTS * scale, mode="bilinear")
-        pixels = probe.to(device, vae.dtype)
-        encoded = vae.encode(pixels.unsqueeze(2) if is_video_vae else pixels)
-        # The first field is a distribution, or else the latents themselves.
-        latents = encoded[0] if torch.is_tensor(encoded[0]) else encoded[0].mode()
-        latents = _normalized(vae, latents.float().cpu().flatten(1, -3))
+        probe = functional.interpolate(patches, size=_PROBE_LATENTS * side, mode="bilinear")
+        latents = _normalized(vae, _encoded(vae, probe.to(device)))
+        if not latents.isfinite().all():
+            raise ValueError("The VAE overflowed.")
         colors = functional.adaptive_avg_pool2d(probe, latents.shape[-2:])
         rows = _rows(latents)[0].double()
         gram = rows.T @ rows
@@ -35,25 +35,65 @@ class LatentColors:
         gram += _RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
         self._matrix = torch.linalg.solve(gram, rows.T @ colors[0].flatten(1).T.double()).float()
         self.channels = latents.shape[1]
+        self.side = probe.shape[-1] // latents.shape[-1]
+
+    @classmethod
+    def of(cls, pipeline: Any, device: torch.device) -> "LatentColors":
+        """Fits the colors of a pipeline's VAE."""
+        halvings = len(pipeline.vae.config.get("block_out_channels") or [1]) - 1
+        return cls(pipeline.vae, max(geometry_of(pipeline).spatial, 1 << halvings), device)
 
     def pixels(self, latents: Tensor) -> Tensor:
         """Returns [batch, 3, height, width] from -1 to 1, with one pixel for each latent."""
         return (_rows(latents) @ self._matrix).mT.unflatten(2, latents.shape[-2:])
 
 
-def unpacked(latents: Tensor, channels: int, height: int, width: int) -> Tensor | None:
-    """Returns latents as [batch, channels, height, width], or None if their layout is unknown.
+def unpacked(latents: Tensor, channels: int, height: float, width: float) -> Tensor:
+    """Returns latents as [batch, channels, height, width], or raises if their layout is unknown.
 
-    Many transformers take a token for each patch of latents. `height` and `width` are in latents.
+    `height` and `width` are in latents. Tokens need only their ratio.
     """
-    if latents.ndim != 3:
-        latents = latents.flatten(1, -3)  # A video VAE gives an image one frame.
-        return latents if latents.shape[1] == channels else None
-    patch = math.isqrt(latents.shape[2] // channels)
-    if not patch or latents.shape[1:] != (height * width // patch**2, channels * patch**2):
-        return None
-    grid = latents.mT.unflatten(2, (height // patch, width // patch))
-    return functional.pixel_shuffle(grid, patch)
+    if latents.ndim == 3:  # A token for each patch of latents.
+        rows = round(math.sqrt(latents.shape[1] * height / width))
+        latents = latents.mT.unflatten(2, (rows, -1))
+        return functional.pixel_shuffle(latents, _patch_side(latents, channels))
+    if latents.shape[1:] == (1, height, width, channels):
+        latents = latents.movedim(-1, 1)
+    latents = latents.flatten(1, -3)  # A video VAE gives an image one frame.
+    if latents.shape[1] == channels:
+        return latents
+    grid = functional.pixel_shuffle(latents, _patch_side(latents, channels))
+    if grid.shape[2:] != (height, width):
+        raise ValueError("These latents have an unknown layout.")
+    return grid
+
+
+def _patch_side(latents: Tensor, channels: int) -> int:
+    side = math.isqrt(latents.shape[1] // channels)
+    if latents.shape[1] != channels * side**2:
+        raise ValueError("These are not square patches of latents.")
+    return side
+
+
+def _encoded(vae: Any, pixels: Tensor) -> Tensor:
+    """Returns an RGB image's latents on the host, as [1, channels, height, width]."""
+    config = vae.config
+    if config.get("in_channels") == 4 or config.get("input_channels") == 4:
+        pixels = functional.pad(pixels, (0, 0, 0, 0, 0, 1), value=1.0)  # It is opaque.
+    has_3d_layers = any(isinstance(module, torch.nn.Conv3d) for module in vae.modules())
+    if has_3d_layers or config.get("scale_factor_temporal"):
+        pixels = pixels.unsqueeze(2)
+    # As in the pipelines, since SDXL's VAE overflows in float16.
+    upcasts = vae.dtype == torch.float16 and config.get("force_upcast")
+    try:
+        if upcasts:
+            vae.to(dtype=torch.float32)
+        encoded = vae.encode(pixels.to(vae.dtype))[0]
+    finally:
+        if upcasts:
+            vae.to(dtype=torch.float16)
+    latents: Tensor = encoded if torch.is_tensor(encoded) else encoded.mode()
+    return latents.float().cpu().flatten(1, -3)
 
 
 def _rows(latents: Tensor) -> Tensor:

@@ -1,6 +1,10 @@
-"""Makes rough images of a batch while it is denoised, without running its VAE's decoder."""
+"""Makes rough images of a batch while it is denoised, without running its VAE's decoder.
+
+Previews are a courtesy. Whatever goes wrong with them, the request goes on, and gets a notice.
+"""
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,81 +16,69 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from omni_core.api import Chunk, InputError, Notice, Picture, Preview
+from omni_core.api import Chunk, InputError, Notice, Picture, Preview, Request
+from omni_core.config.private_log import describe_error
+from omni_core.stages.diffusion.arguments import PipelineCall, first_input
 from omni_core.stages.diffusion.latent_colors import LatentColors, unpacked
 from omni_core.stages.diffusion.outputs import picture
+from omni_core.stages.diffusion.signature import working_options
 from omni_core.stages.diffusion.sizes import Canvas
-from omni_core.vae.geometry import geometry_of
+
+log = logging.getLogger("omni_core")
 
 OPTION = "partial_images"
-_NO_PREVIEWS = Notice(
-    code="ignored_option",
-    message=f"omni cannot read this model's latents, so `{OPTION}` gave no previews.",
-)
+_UNREADABLE = "omni cannot show this model's latents"
+_TOO_FEW_STEPS = "Only a step before the last has a preview"
+_FLAGGED = "The model's safety checker flagged every preview"
 
 
-def check_previews(pipeline: Any, makes: type[Chunk]) -> None:
-    """Refuses previews from a pipeline whose latents omni knows that it cannot show."""
-    title = type(pipeline).__name__
-    if makes is not Picture:
+def check_previews(pipeline: Any, makes: type[Chunk], request: Request) -> None:
+    """Refuses previews of anything but images."""
+    if request.options.get(OPTION) and makes is not Picture:
+        title = type(pipeline).__name__
         raise InputError(f"{title} makes no images to preview. Leave `{OPTION}` out.")
-    has_vae = hasattr(getattr(pipeline, "vae", None), "encode")
-    has_other_decoder = not has_vae and any(
-        hasattr(component, "decode") and isinstance(component, torch.nn.Module)
-        for component in pipeline.components.values()
-    )
-    # Pipelines without an image processor call their checkers in other ways.
-    cannot_check = _has_safety_checker(pipeline) and not hasattr(pipeline, "image_processor")
-    if has_other_decoder or cannot_check or getattr(pipeline, "scheduler", None) is None:
-        raise InputError(f"omni has no previews for {title}. Leave `{OPTION}` out.")
 
 
-def colors_of(pipeline: Any, device: torch.device) -> LatentColors | None:
-    """Fits the colors of a pipeline's latents. It returns None if the pipeline denoises pixels."""
-    vae = getattr(pipeline, "vae", None)
-    if vae is None:
-        return None
-    is_video_vae = any(isinstance(module, torch.nn.Conv3d) for module in vae.modules())
-    return LatentColors(vae, _latent_side(pipeline), is_video_vae, device)
+class Previews:
+    """Previews makes the previewers of one model, which share the colors fitted to its VAE."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._colors: LatentColors | None = None
+
+    def previewer(self, pipeline: Any, call: PipelineCall, request: Request) -> "Previewer | None":
+        """Returns a previewer for one call of the pipeline, if the request asks for previews."""
+        count: Any = request.options.get(OPTION)
+        if not count:
+            return None
+        previewer = Previewer(pipeline, count, _working_size(call, request), call.canvas)
+        if not _can_be_shown(pipeline):
+            previewer.give_up()
+        elif getattr(pipeline, "vae", None) is not None:
+            with previewer.giving_up_on_failure():
+                self._colors = self._colors or LatentColors.of(pipeline, self._device)
+                previewer.colors = self._colors
+        return previewer
 
 
 class Previewer:
     """A Previewer watches one call of a pipeline, and shows it at evenly spaced steps."""
 
     def __init__(
-        self, pipeline: Any, count: int, colors: LatentColors | None, canvas: Canvas | None
+        self, pipeline: Any, count: int, size: tuple[int, int], canvas: Canvas | None
     ) -> None:
+        """`size` is the width and height that the pipeline works at, or at least their ratio."""
+        self.colors: LatentColors | None = None
+        """It stays None for a pipeline that denoises pixels."""
         self._pipeline = pipeline
         self._count = count
-        self._colors = colors
+        self._size = size
         self._canvas = canvas
-        self._size = (0, 0)
-        """The height and width that the pipeline prepared its latents for."""
         self._made = 0
         self._is_due = False
         self._estimate: Tensor | None = None
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Learns the image's size, which latents do not show once they are packed into tokens."""
-        stock = getattr(self._pipeline, "prepare_latents", None)
-        if stock is None:
-            yield
-            return
-
-        def prepare_latents(*args: Any, **kwargs: Any) -> Any:
-            arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
-            self._size = arguments.get("height") or 0, arguments.get("width") or 0
-            return stock(*args, **kwargs)
-
-        earlier = vars(self._pipeline).get("prepare_latents")
-        self._pipeline.prepare_latents = prepare_latents
-        try:
-            yield
-        finally:
-            del self._pipeline.prepare_latents
-            if earlier is not None:
-                self._pipeline.prepare_latents = earlier
+        self._reason_for_none: str | None = _UNREADABLE
+        """Why it has shown nothing, until it shows something."""
 
     def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Returns a scheduler's `step` that also notes the clean latents when a preview is due."""
@@ -94,47 +86,74 @@ class Previewer:
         @wraps(step)  # Pipelines read its signature.
         def noting_step(*args: Any, **kwargs: Any) -> Any:
             if self._is_due:
-                arguments = inspect.signature(step).bind(*args, **kwargs).arguments
-                output, timestep, sample = list(arguments.values())[:3]
-                self._estimate = _clean_latents(self._pipeline.scheduler, output, timestep, sample)
+                with self.giving_up_on_failure():
+                    arguments = inspect.signature(step).bind(*args, **kwargs).arguments
+                    output, timestep, sample = list(arguments.values())[:3]
+                    scheduler = self._pipeline.scheduler
+                    self._estimate = _clean_latents(scheduler, output, timestep, sample)
             return step(*args, **kwargs)
 
         return noting_step
 
-    def after_step(self, step: int, total: int, samples: int) -> list[Preview | Notice]:
+    def after_step(self, step: int, total: int, samples: int) -> list[Preview]:
         """Returns a preview of each sample in the call, if one was due at this step."""
         estimate, self._estimate = self._estimate, None
-        # A pipeline may keep its latents twice over, for guidance.
-        chunks = [] if estimate is None else self._previews(estimate[:samples])
+        previews = []
+        if estimate is not None:
+            with self.giving_up_on_failure():
+                # A pipeline may keep its latents twice over, for guidance.
+                previews = self._previews(estimate[:samples])
+        if total == 1 and self._count and not self._made:
+            self._reason_for_none = _TOO_FEW_STEPS
         next_due = math.ceil(total * (self._made + 1) / (self._count + 1))
         # The last step gives the image itself.
         self._is_due = self._made < self._count and min(next_due, total - 1) <= step + 1 < total
-        return chunks
+        return previews
 
-    def _previews(self, estimate: Tensor) -> list[Preview | Notice]:
-        index = self._made
-        self._made += 1
-        pixels = self._pixels(estimate.float().cpu())
-        if pixels is None:
-            return [_NO_PREVIEWS]
+    def notices(self) -> list[Notice]:
+        """Returns, once the call has ended, a notice if it had no previews."""
+        if self._reason_for_none is None:
+            return []
+        message = f"{self._reason_for_none}, so `{OPTION}` gave none."
+        return [Notice(code="ignored_option", message=message)]
+
+    def give_up(self) -> None:
+        """Makes no more previews."""
+        self._count = 0
+        self._is_due = False
+
+    @contextmanager
+    def giving_up_on_failure(self) -> Iterator[None]:
+        """Lets an error in the block end the previews, and not the request."""
+        try:
+            yield
+        except Exception as error:
+            log.debug("A preview failed: %s", describe_error(error))
+            self.give_up()
+
+    def _previews(self, estimate: Tensor) -> list[Preview]:
         # A NaN is reported when the image is finished.
-        pixels = pixels.nan_to_num().clamp(-1, 1)
-        return [
-            Preview(sample=sample, index=index, image=self._image(pixels[sample]))
+        pixels = self._pixels(estimate.float().cpu()).nan_to_num().clamp(-1, 1)
+        previews = [
+            Preview(sample=sample, index=self._made, image=self._image(pixels[sample]))
             for sample, is_flagged in enumerate(self._flags(pixels, estimate))
             if not is_flagged
         ]
+        self._made += 1
+        if self._reason_for_none is not None:
+            self._reason_for_none = None if previews else _FLAGGED
+        return previews
 
-    def _pixels(self, latents: Tensor) -> Tensor | None:
+    def _pixels(self, latents: Tensor) -> Tensor:
         """Returns [batch, channels, height, width] from -1 to 1, at the result's size."""
-        if self._colors is None:
-            return latents if latents.ndim == 4 and latents.shape[1] in (1, 3) else None
-        side = _latent_side(self._pipeline)
-        height, width = self._size
-        grid = unpacked(latents, self._colors.channels, height // side, width // side)
-        if grid is None:
-            return None
-        return functional.interpolate(self._colors.pixels(grid), scale_factor=side, mode="bicubic")
+        colors = self.colors
+        if colors is None:
+            if latents.ndim != 4 or latents.shape[1] not in (1, 3):
+                raise ValueError("These are not pixels.")
+            return latents
+        width, height = (side / colors.side for side in self._size)
+        grid = unpacked(latents, colors.channels, height, width)
+        return functional.interpolate(colors.pixels(grid), scale_factor=colors.side, mode="bicubic")
 
     def _flags(self, pixels: Tensor, latents: Tensor) -> list[bool]:
         """Has the model's safety checker judge the previews, as it will judge the images."""
@@ -147,14 +166,29 @@ class Previewer:
         return picture(pixels.permute(1, 2, 0) / 2 + 0.5, {}, self._canvas)
 
 
+def _working_size(call: PipelineCall, request: Request) -> tuple[int, int]:
+    """Returns a call's width and height. Where the pipeline chooses them, only the ratio holds."""
+    sized = call.sized(request)
+    source = first_input(call.arguments.get("image"))
+    if "width" not in sized.options and isinstance(source, Image.Image):
+        return source.size
+    options = working_options(call.pipeline, sized)
+    return options.get("width", 1), options.get("height", 1)
+
+
+def _can_be_shown(pipeline: Any) -> bool:
+    """Returns whether it denoises pixels or a VAE's latents, and omni can call its checker."""
+    has_other_decoder = not hasattr(getattr(pipeline, "vae", None), "encode") and any(
+        hasattr(component, "decode") and isinstance(component, torch.nn.Module)
+        for component in pipeline.components.values()
+    )
+    # Pipelines without an image processor call their checkers in other ways.
+    cannot_check = _has_safety_checker(pipeline) and not hasattr(pipeline, "image_processor")
+    return not (has_other_decoder or cannot_check)
+
+
 def _has_safety_checker(pipeline: Any) -> bool:
     return getattr(pipeline, "safety_checker", None) is not None
-
-
-def _latent_side(pipeline: Any) -> int:
-    """Returns how many pixels wide one of its VAE's latents is."""
-    halvings = len(pipeline.vae.config.get("block_out_channels") or [1]) - 1
-    return max(geometry_of(pipeline).spatial, 1 << halvings)
 
 
 def _clean_latents(scheduler: Any, output: Tensor, timestep: Any, sample: Tensor) -> Tensor:

@@ -75,6 +75,15 @@ class RunningBatches:
             batch.thread.resume()
             self._remove_if_ended(batch)
 
+    def fail(self, error: Exception) -> None:
+        """Ends every batch that is under way, and gives its requests this error."""
+        for batch in list(self._batches):
+            for member in batch.members:
+                member.error = member.error or error
+            while not batch.thread.is_idle:
+                batch.thread.resume()
+            self._remove_if_ended(batch)
+
     def pause(self, batch: "_RunningBatch", call: DenoiserCall | None) -> None:
         """Holds a batch's thread until its next turn, unless no other batch wants one."""
         if len(self) == 1 and not self._has_joiners(self):
@@ -87,8 +96,12 @@ class RunningBatches:
         batch.has_paused = True
 
     def _run(self, batch: "_RunningBatch") -> None:
-        with self._cores.turn(), batch.members[0].thread_state.applied():
-            self._serve(batch.members, batch)
+        try:
+            with self._cores.turn(), batch.members[0].thread_state.applied():
+                self._serve(batch.members, batch)
+        except Exception as error:  # The caller's own thread settings may fail to apply.
+            for member in batch.members:
+                member.error = member.error or error
         if batch.has_paused or len(self) > 1:  # Another thread is to compute next.
             release_thread_pool()
         self._cores.rest()

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+from omni_core.api import Request
+from omni_core.internals.pipeline_calls import whole_call
 from omni_core.internals.pipeline_traits import declared_defaults
 from omni_core.planning.work import defaults_of
 from omni_core.vae.geometry import geometry_of
@@ -10,11 +12,18 @@ from omni_core.vae.geometry import geometry_of
 
 def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
     """Returns the named parameters of the `__call__` of a pipeline, or of its class."""
+    is_class = isinstance(pipeline, type)
+    signature = inspect.signature(whole_call(pipeline if is_class else type(pipeline)))
     return {
         name: parameter
-        for name, parameter in inspect.signature(pipeline.__call__).parameters.items()
+        for name, parameter in list(signature.parameters.items())[0 if is_class else 1 :]
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     }
+
+
+def working_options(pipeline: Any, request: Request) -> dict[str, Any]:
+    """Returns a request's options, with the pipeline's own size where the request has none."""
+    return default_options(pipeline) | dict(request.options)
 
 
 def default_options(pipeline: Any) -> dict[str, Any]:
@@ -37,7 +46,9 @@ def default_options(pipeline: Any) -> dict[str, Any]:
 
 def denoiser_config(pipeline: Any) -> Any:
     """Returns the config of a pipeline's UNet or transformer, which is empty if it has neither."""
-    denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
+    denoiser = getattr(pipeline, "unet", None)
+    if denoiser is None:  # A compiled model has no truth value.
+        denoiser = getattr(pipeline, "transformer", None)
     return getattr(denoiser, "config", {})
 
 

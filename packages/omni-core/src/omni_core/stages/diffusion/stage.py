@@ -3,16 +3,14 @@
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from omni_core.api import (
     Audio,
     Chunk,
-    InputError,
     MemoryEstimate,
     Picture,
     Platform,
@@ -34,55 +32,46 @@ from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.parking import ParkedTensors
 from omni_core.integrations.routing import ROUTING, components
 from omni_core.integrations.step_cache import hooks as step_cache
+from omni_core.internals.foreign_code import runs_foreign_code
 from omni_core.internals.pipeline_unsupported import check_runnable
 from omni_core.kernels.selection import selector_of
-from omni_core.kernels.thread_state import ThreadState
 from omni_core.mesh.world import join
 from omni_core.options.checks import clean_options
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.model import Options
 from omni_core.planning.planner import Plan
-from omni_core.planning.work import best_batch_size
-from omni_core.stages.diffusion import previews, prompts
+from omni_core.stages.diffusion import prompts
 from omni_core.stages.diffusion.arguments import (
-    COUNT_ARGUMENTS,
     PipelineCall,
     options_model_of,
     pipeline_call,
 )
 from omni_core.stages.diffusion.batch_run import BatchRun
 from omni_core.stages.diffusion.batcher import Batcher
-from omni_core.stages.diffusion.batching import Batch, BatchMember, JoinTerms
+from omni_core.stages.diffusion.batching import Batch, BatchMember
+from omni_core.stages.diffusion.borrowing import borrowing, forget_cached_steps
 from omni_core.stages.diffusion.calling import uses_global_generator
 from omni_core.stages.diffusion.classify_error import client_error_for
 from omni_core.stages.diffusion.clip_chunks import check_chunked_length, reads_in_chunks
-from omni_core.stages.diffusion.denoiser_calls import merging_denoiser
 from omni_core.stages.diffusion.infinities import expose_infinities
-from omni_core.stages.diffusion.joining import (
-    SharedServing,
-    allows_joining,
-    expected_steps,
-    has_stateless_denoisers,
-)
-from omni_core.stages.diffusion.latent_colors import LatentColors
+from omni_core.stages.diffusion.joining import SharedServing, has_stateful_hooks
 from omni_core.stages.diffusion.lockstep import Lockstep
-from omni_core.stages.diffusion.modalities import input_kinds, output_kind
+from omni_core.stages.diffusion.modalities import frame_step, input_kinds, output_kind
 from omni_core.stages.diffusion.model import LoadedModel
 from omni_core.stages.diffusion.opening import open_checkpoint, take_over
 from omni_core.stages.diffusion.planning import check_layers_to_quantize, make_planner
+from omni_core.stages.diffusion.previews import Previews, check_previews
 from omni_core.stages.diffusion.provenance import provenance_of
+from omni_core.stages.diffusion.scheduler_choice import with_scheduler
+from omni_core.stages.diffusion.sharing import Sharing
 from omni_core.stages.diffusion.siblings import Siblings
-from omni_core.stages.diffusion.signature import default_options, native_size, parameters_of
+from omni_core.stages.diffusion.signature import default_options, parameters_of
 from omni_core.stages.diffusion.step_down import serve_stepping_down
-from omni_core.stages.diffusion.traits import ignored_options, without_karras
+from omni_core.stages.diffusion.traits import ignored_options
 from omni_core.stages.diffusion.turns import run_in_turns
-from omni_core.vae.geometry import geometry_of
 from omni_core.vae.tiled import tiling_of
 
 _DEFAULT_CONCURRENCY = 16
-_DEFAULT_TRAIN_TIMESTEPS = 1000
-_JOINABLE_OFFLOADS = ("none", "module", "layer")
-"""A backend's own strategy may count on each request running from its start to its end."""
 
 
 class DiffusionStage(Stage):
@@ -117,8 +106,11 @@ class DiffusionStage(Stage):
             expected = replace(expected, options={**defaults, **expected.options})
         ranks = join(config.parallel, config.rank_assignment, selector.backend.collective_backend)
         self._model_name = config.model or ""
-        self._is_borrowed = isinstance(checkpoint, LoadedCheckpoint)
-        """Whether the pipeline is its user's, and so outlives the stage."""
+        self._loan: ExitStack | None = None
+        """If the pipeline is its user's, and so outlives the stage, this gives it back."""
+        is_modified = isinstance(checkpoint, LoadedCheckpoint) and runs_foreign_code(
+            checkpoint.original
+        )
         if checkpoint is None and self._settings.quantization:  # Before the weights download.
             check_layers_to_quantize(*self.inspect_checkpoint(config))
         share = config.values.get(MEMORY_SHARE)
@@ -138,16 +130,16 @@ class DiffusionStage(Stage):
         self.concurrency = config.values.get("max_num_seqs") or _DEFAULT_CONCURRENCY
         self._scheduler = getattr(self.pipeline, "scheduler", None)
         self._siblings: Any = Siblings(self.pipeline)
-        self._latent_colors: LatentColors | None = None
+        self._previews = Previews(self._platform.device())
+        # A step cache decides for a whole batch, and a user's code may remember anything.
+        has_cache = self._settings.cache is not None or has_stateful_hooks(self.pipeline)
+        self._sharing: Any = Sharing(self._model, has_cache or is_modified, self.concurrency > 1)
         prompts.watch_tokenizers(self.pipeline)
         expose_infinities(self.pipeline)
         self._lockstep = None
         if config.rank_assignment:
             timeout = config.supervision.heartbeat_timeout
             self._lockstep = Lockstep(ranks, self._attempt, timeout, self._model.plan_anew)
-        self._allows_joining = (
-            self.concurrency > 1 and not self._lockstep and has_stateless_denoisers(self.pipeline)
-        )
         serve = self._lockstep.serve if self._lockstep else self._attempt
         self._batcher = Batcher(partial(self._serve_or_step_down, serve), setup.cores)
         if self._lockstep and ranks.control.rank > 0:
@@ -157,8 +149,14 @@ class DiffusionStage(Stage):
     def of_loaded(cls, setup: StageSetup, pipeline: Any) -> "DiffusionStage":
         """Returns a stage that runs a pipeline which its user has loaded."""
         check_runnable(type(pipeline).__name__)
-        settings = take_over(pipeline, StageConfig.from_spec(setup).settings, setup.platform)
-        return cls(setup, LoadedCheckpoint(pipeline), settings)
+        with ExitStack() as loan:
+            loan.enter_context(borrowing(pipeline))
+            settings = take_over(pipeline, StageConfig.from_spec(setup).settings, setup.platform)
+            stage = cls(setup, LoadedCheckpoint(pipeline), settings)
+            stage._loan = loan.pop_all()
+        # A modular one runs through an adapter, but outlives that with its LoRAs fused.
+        vars(pipeline)[ADAPTERS] = vars(stage.pipeline)[ADAPTERS]
+        return stage
 
     @classmethod
     def inspect_checkpoint(cls, config: StageConfig) -> tuple[Checkpoint, Settings]:
@@ -235,34 +233,24 @@ class DiffusionStage(Stage):
             "max_num_seqs": self.concurrency,
             "parallel_config": self._model.ranks.degrees,
             "default_sampling_params": default_options(self.pipeline) | self._default_options,
-            "frame_step": geometry_of(self.pipeline).temporal,
+            "frame_step": frame_step(self.pipeline),
         }
 
     def check(self, request: Request) -> None:
         if request.upstream is not None:  # What it is given decides which options it has.
             return
         call = self._checked_call(request)
-        if call is None:
-            return
         if reads_in_chunks(call.pipeline):
             check_chunked_length(call.pipeline, call.arguments)
         else:
             prompts.check_before_running(call.pipeline, call.arguments)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
-        can_batch = self._can_batch(self.pipeline)
-        batch_size = self._batch_size(request) if can_batch else 1
-        has_plain_options = all(
-            isinstance(value, str | int | float) for value in request.options.values()
-        )
-        # Requests with equal keys may share a batch. One whose key is None runs alone.
-        batch_key = None
-        max_samples = 1
-        if can_batch and has_plain_options and request.input is None and self.concurrency > 1:
-            batch_key = (dict(request.options), request.prompt is None, ThreadState.here())
-            max_samples = batch_size
-
-        join_terms = self._join_terms(request)
+        pipeline = self._siblings.for_request(request, self.makes)
+        batch_size = self._sharing.batch_size(pipeline, request)
+        batch_key = self._sharing.batch_key(pipeline, request)
+        max_samples = 1 if batch_key is None else batch_size
+        join_terms = self._sharing.join_terms(pipeline, request)
         has_stepped_down = False
 
         def run_turn(turn: Request, send: Callable[[Chunk], None]) -> None:
@@ -281,16 +269,14 @@ class DiffusionStage(Stage):
 
     def close(self) -> None:
         self._batcher.close()
-        if self._is_borrowed and self._model is not None:
-            self._model.restore_loras()  # The last request's must not stay in its pipeline.
-        self.pipeline = self._model = self._shared_model = self._siblings = None
+        if self._loan is not None and self._model is not None:
+            with self._loan:
+                self._model.restore_loras()  # The last request's must not stay in its pipeline.
+        self.pipeline = self._model = self._shared_model = self._sharing = self._siblings = None
         self.components = {}
 
-    def _checked_call(self, request: Request) -> PipelineCall | None:
-        """Checks a request as far as it can without disturbing one that is running.
-
-        Returns None if it needs a sibling pipeline that cannot be built until that one ends.
-        """
+    def _checked_call(self, request: Request) -> PipelineCall:
+        """Checks a request as far as it can without disturbing one that is running."""
         if self._batcher.busy.acquire(blocking=False):
             try:
                 call = self._prepare(request)
@@ -301,84 +287,15 @@ class DiffusionStage(Stage):
         # The model is busy, so any check that touches it is left until this request runs. So is
         # the trial of a scheduler, which draws random numbers, if the running request may be
         # drawing from torch's global generator.
-        pipeline = self._siblings.for_request(request, self.makes, may_build=False)
-        if pipeline is None:
-            return None
-        is_seeded = not uses_global_generator(self.pipeline) and not self._lockstep
-        return self._prepare(request) if is_seeded else pipeline_call(pipeline, request)
-
-    def _join_terms(self, request: Request) -> JoinTerms | None:
-        """Returns the terms on which a request may run beside others, or None if it may not."""
-        is_clip = request.input is not None and self.makes is not Picture  # It is slow to read.
-        # A callback may do anything, and `*_kwargs` may rescale the model's PEFT layers.
-        reaches_model = any("callback" in name or "_kwargs" in name for name in request.options)
-        if not self._allows_joining or is_clip or reaches_model:
-            return None
-        pipeline = self._siblings.for_request(request, self.makes, may_build=False)
-        offload = features.offload_in_force(components(self.pipeline))
-        if pipeline is None or not allows_joining(pipeline) or offload not in _JOINABLE_OFFLOADS:
-            return None
-        call = pipeline_call(pipeline, request)
-        sized = call.sized(request)
-        options = default_options(pipeline) | dict(sized.options)
-        size = [options.get(name) for name in ("width", "height", "num_frames")]
-        return JoinTerms(
-            key=(size, self._model.state_for(request), ThreadState.here()),
-            steps=expected_steps(pipeline, call.arguments),
-            capacity=partial(self._capacity, sized),
-        )
-
-    def _capacity(self, sized: Request) -> int:
-        """Returns how many samples of this size one call of the denoiser may serve."""
-        if merging_denoiser(self.pipeline) is None:
-            return 1
-        fitting: int = self._model.samples_that_fit(replace(sized, n=self._batch_size(sized)))
-        return fitting
-
-    def _can_batch(self, pipeline: Any) -> bool:
-        """Returns whether samples may share a call, which must not change any of them."""
-        # A step cache decides for a whole batch, and without generators a batch has one seed.
-        takes_count = any(name in parameters_of(pipeline) for name in COUNT_ARGUMENTS)
-        return takes_count and not uses_global_generator(pipeline) and not self._settings.cache
-
-    def _batch_size(self, request: Request) -> int:
-        # Pipelines differ in how they pair one input picture with several generators.
-        native = native_size(self.pipeline)
-        has_picture = request.input is not None or any(
-            name.endswith("_image") or isinstance(value, Tensor)
-            for name, value in request.options.items()
-        )
-        if self.makes is not Picture or has_picture or native is None:
-            return 1
-        options: Any = request.options
-        return best_batch_size(options.get("width", native[0]), options.get("height", native[1]))
+        if self._lockstep or uses_global_generator(self.pipeline):
+            return pipeline_call(self._siblings.for_request(request, self.makes), request)
+        return self._prepare(request)
 
     def _prepare(self, request: Request) -> PipelineCall:
         """Returns the call that serves a request, with any scheduler that it asks for."""
         call = pipeline_call(self._siblings.for_request(request, self.makes), request)
-        steps = call.arguments.get("num_inference_steps")
-        self._check_timesteps(steps)
-        options: Mapping[str, Any] = request.options
-        if options.get(previews.OPTION):
-            previews.check_previews(call.pipeline, self.makes)
-        if "scheduler" not in options and "flow_shift" not in options:
-            return call
-        from omni_core.stages.diffusion.schedulers import make_scheduler, with_flow_shift
-
-        scheduler = self._scheduler
-        if "scheduler" in options:
-            scheduler = make_scheduler(call.pipeline, scheduler, options["scheduler"], steps)
-        if "flow_shift" in options:
-            scheduler = with_flow_shift(without_karras(scheduler), options["flow_shift"])
-        return replace(call, scheduler=scheduler)
-
-    def _check_timesteps(self, steps: int | None) -> None:
-        """Refuses more steps than a model with discrete timesteps was trained with."""
-        config = getattr(self._scheduler, "config", {})
-        trained = config.get("num_train_timesteps", _DEFAULT_TRAIN_TIMESTEPS)
-        usable = trained - config.get("steps_offset", 0)
-        if "beta_start" in config and (steps or 0) > usable:
-            raise InputError(f"This model has only {usable} timesteps. Ask for no more steps.")
+        check_previews(call.pipeline, self.makes, request)
+        return with_scheduler(call, self._scheduler, request.options)
 
     def _serve_or_step_down(self, serve: Callable[[Batch], None], batch: Batch) -> None:
         serve_stepping_down(serve, batch, self._model)
@@ -397,11 +314,10 @@ class DiffusionStage(Stage):
         for notice in (*call.notices, *ignored_options(call.pipeline, call.arguments)):
             batch.send(notice)
         with self._shared_model.serving(call.sized(request)) as samples_that_fit:
-            can_batch = self._can_batch(call.pipeline)
-            size = min(self._batch_size(request), samples_that_fit) if can_batch else 1
+            size = min(self._sharing.batch_size(call.pipeline, request), samples_that_fit)
             groups = [samples[start : start + size] for start in range(0, len(samples), size)]
             record = partial(provenance_of, model=self._model_name, settings=self._settings)
-            run = BatchRun(request, batch, call, groups, record, self._previewers(request, call))
+            run = BatchRun(request, batch, call, groups, record, self._previews)
             try:
                 run.run()
             except Exception as error:
@@ -412,18 +328,9 @@ class DiffusionStage(Stage):
                 if input_error:
                     raise input_error from error
                 raise
-
-    def _previewers(
-        self, request: Request, call: PipelineCall
-    ) -> Callable[[Any], previews.Previewer] | None:
-        """Returns what makes a previewer for each call of the pipeline, if previews are wanted."""
-        count: Any = request.options.get(previews.OPTION)
-        if not count:
-            return None
-        if self._latent_colors is None:
-            self._latent_colors = previews.colors_of(call.pipeline, self._platform.device())
-        colors = self._latent_colors
-        return partial(previews.Previewer, count=count, colors=colors, canvas=call.canvas)
+            finally:
+                if self._loan is not None and self._settings.cache is None:
+                    forget_cached_steps(self.pipeline)
 
     def _without_defaults(self, request: Request) -> Request:
         """Returns the request with only the options that its caller chose."""
