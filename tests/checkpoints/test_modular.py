@@ -12,7 +12,8 @@ from PIL import Image
 from omni_core import Omni, explain
 from omni_core.api import InputError, Progress
 from omni_core.families.stable_diffusion.seeded import sdxl
-from support import models
+from support import models, single_files
+from support.loras import save_lora
 
 REQUEST = {"prompt": "a red cat", "num_inference_steps": 4, "width": 64, "height": 32}
 INDEX = "modular_model_index.json"
@@ -102,6 +103,20 @@ def test_a_part_may_lie_elsewhere_and_be_offloaded_but_may_not_be_missing(folder
         Omni(moved)
 
 
+def test_components_replace_its_parts(folder, omni, tmp_path):
+    modular = diffusers.ModularPipeline.from_pretrained(str(folder))
+    modular.load_components()
+    vae = single_files.ldm_vae(single_files.reseeded(modular.vae), "")
+    single_files.reseeded(modular.unet).save_pretrained(tmp_path / "unet")
+    components = {"vae": single_files.save(vae, tmp_path / "vae.sft"), "unet": tmp_path / "unet"}
+    expected = modular(**REQUEST, generator=torch.Generator().manual_seed(5), output="images")
+    with Omni(folder, components=components, offload="layer") as swapped:
+        assert abs(made(swapped) - np.asarray(expected)).max() <= 1
+    assert abs(made(omni) - np.asarray(expected)).max() > 2
+    with pytest.raises(InputError, match="its class is UNet2DConditionModel"):
+        Omni(folder, components={"vae": tmp_path / "unet"})
+
+
 def test_blocks_of_its_own_need_trust(folder, tmp_path):
     shutil.copy(folder / INDEX, tmp_path)
     code = {"auto_map": {"ModularPipelineBlocks": "block.Mine"}}
@@ -117,3 +132,14 @@ def test_a_loaded_one_makes_video():
     with Omni(modular) as omni:
         frames = np.asarray(omni.generate(**request, seed=5)[0].video.frames, int)
     assert abs(frames - expected * 255).max() <= 1
+
+
+def test_a_later_omni_finds_the_cache_and_the_lora_of_a_loaded_one(tmp_path):
+    modular = modular_of(models.wan_pipeline(), diffusers.WanBlocks())
+    save_lora(lora := tmp_path / "ink.safetensors", {"transformer": modular.transformer})
+    before = [weight.clone() for weight in modular.transformer.parameters()]
+    with Omni(modular, lora=lora, cache="first_block_cache") as omni:
+        assert omni.status()["stages"][0]["effective"]["cache_backend"] == "first_block_cache"
+    assert not all(map(torch.equal, before, modular.transformer.parameters()))
+    Omni(modular, lora=[]).close()
+    assert all(map(torch.equal, before, modular.transformer.parameters()))

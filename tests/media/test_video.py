@@ -180,3 +180,14 @@ def test_a_reference_may_have_surround_sound(folder):
         references.check([CARD, folder / name])
         [sound] = reference(folder / name).audio.numpy()
         assert np.abs(np.fft.rfft(sound, 16000)).argmax() == 440
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.flv"])
+def test_a_truncated_file_is_not_taken_for_a_shorter_one(name, tmp_path):
+    ffmpeg(f"-f lavfi -i testsrc=s=64x64:r=10:d=6 -g 1 -q:v 1 {name}", tmp_path)
+    with av.open(str(tmp_path / name)) as file:
+        middle = [packet.pos for packet in file.demux()][30]
+    data = (tmp_path / name).read_bytes()
+    assert len(read_video(data, 10, 99)) == 60
+    with pytest.raises(InputError, match=r"lost what was from 3\.\d s to 6\.0 s"):
+        read_video(data[:middle], 10, 99)

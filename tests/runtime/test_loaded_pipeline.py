@@ -1,17 +1,21 @@
 """`Omni` and `serve`, given a pipeline that their user has loaded."""
 
+import asyncio
 import copy
 import json
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 
-from omni_core import Omni, explain, optimize
-from omni_core.api import InputError
+from omni_core import Omni, explain, optimize, serve
+from omni_core.api import InputError, Progress
 from support import models, pipelines, python
+from support.families import http
 from support.loras import save_lora
+from support.runtime import eventually
 
 OPTIONS = {"num_inference_steps": 2}
 
@@ -57,6 +61,63 @@ def test_it_keeps_the_lora_of_optimize_and_leaves_no_requests_behind(tmp_path):
     assert abs(stock(pipeline) - styled).max() <= 1
 
 
+def test_a_subclass_takes_the_options_that_it_passes_on():
+    class Styled(diffusers.StableDiffusionPipeline):
+        def __call__(self, prompt, *args, style="red", **kwargs):
+            return super().__call__(f"{prompt} {style}", *args, **kwargs)
+
+    class Deaf(diffusers.StableDiffusionPipeline):
+        def __call__(self, prompt, **kwargs):
+            return super().__call__(prompt)
+
+    parts = models.stable_diffusion_pipeline().components
+    expected = stock(Styled(**parts), style="dog", guidance_scale=3)
+    with Omni(Styled(**parts)) as omni:
+        assert abs(made(omni, style="dog", guidance_scale=3) - expected).max() <= 1
+    with Omni(Deaf(**parts)) as omni, pytest.raises(InputError, match="Unknown option"):
+        made(omni)
+
+
+def test_its_users_hook_sees_the_pipeline_itself_and_one_sample_at_a_time():
+    pipeline = models.stable_diffusion_pipeline()
+    seen = []
+
+    def note(_, args):  # As a step cache from another library does.
+        seen.append((len(args[0]), len(pipeline.scheduler.timesteps)))
+
+    pipeline.unet.register_forward_pre_hook(note)
+    with Omni(pipeline) as omni:
+        made(omni, n=2)
+    assert seen == [(2, 2)] * 4
+
+
+def test_it_leaves_training_mode_and_has_one_omni_until_that_is_closed():
+    pipeline = models.stable_diffusion_pipeline()
+    pipeline.unet.mid_block.resnets[0].dropout.p = 0.9
+    expected = stock(pipeline)
+    pipeline.unet.train()
+    with Omni(pipeline) as omni:
+        assert abs(made(omni) - expected).max() <= 1
+        with pytest.raises(InputError, match="Another Omni"):
+            Omni(diffusers.StableDiffusionImg2ImgPipeline(**pipeline.components))
+    assert (pipeline.unet.training, pipeline.vae.training) == (True, False)
+    pipeline.unet = torch.compile(pipeline.unet, backend="eager")
+    with Omni(pipeline) as omni, torch.compiler.set_stance("force_eager"):
+        assert abs(made(omni) - expected).max() <= 1
+
+
+def test_a_cancelled_request_leaves_nothing_in_a_cache_of_diffusers():
+    pipeline = pipelines.flux_pipeline()
+    pipeline.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=100))
+    size = {"width": 32, "height": 32, "max_sequence_length": 16}
+    expected = stock(pipeline, **size)
+    with Omni(pipeline) as omni:
+        stream = omni.stream("a dog", num_inference_steps=900, **size)
+        next(chunk for chunk in stream if isinstance(chunk, Progress) and chunk.step)
+        stream.close()
+        assert abs(made(omni, **size) - expected).max() <= 1
+
+
 def test_it_takes_offload_quantization_and_a_deploy_file(tmp_path):
     pipeline = pipelines.flux_pipeline()
     size = {"width": 32, "height": 32, "max_sequence_length": 16}
@@ -91,6 +152,24 @@ def test_a_model_that_is_no_pipeline_or_that_another_library_moves_is_refused():
     pipeline.unet.enable_layerwise_casting(torch.float16, torch.float32)
     with pytest.raises(InputError, match="give `offload` to Omni"):
         Omni(pipeline)
+
+
+def test_serve_tells_a_notebook_to_use_a_thread():
+    async def cell():
+        serve("someone/model", port=0)
+
+    with pytest.raises(InputError, match=r"threading\.Thread"):
+        asyncio.run(cell())
+
+
+def test_a_job_that_the_closing_of_its_omni_stops_is_kept_for_the_next_server(tmp_path):
+    body = {"prompt": "a cat", "size": "16x16", "num_frames": 5, "num_inference_steps": 900}
+    with Omni(models.wan_pipeline()) as omni, http(omni, tmp_path) as client:
+        url = f"/v1/videos/{client.post('/v1/videos', json=body).json()['id']}"
+        eventually(lambda: omni._stage._batcher.busy.locked() and client.app.state.jobs._running)
+        omni.close()
+        eventually(lambda: not client.app.state.jobs._running)
+        assert client.get(url).json()["status"] in ("queued", "in_progress")
 
 
 def test_it_is_served_from_python_until_it_is_closed_or_signalled(tmp_path):

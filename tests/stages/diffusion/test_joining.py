@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 
 from omni_core import Omni
-from omni_core.api import Progress
+from omni_core.api import OmniError, Progress
+from omni_core.stages.diffusion.batcher import Batcher
 from omni_core.stages.diffusion.joining import allows_joining
 from support import models
 from support.joining import arriving, assert_as_if_alone, denoiser_of, pixels
@@ -33,10 +34,44 @@ def test_a_request_joins_the_calls_of_a_running_one(omni):
 def test_the_first_may_end_before_those_that_joined_it(omni):
     photo = Image.new("RGB", omni.generate(**ask(1))[0].images[0].size, "red")
     requests = [ask(4), ask(5, 1, n=2), ask(8, 2, input=photo, strength=0.5)]
-    pixels(omni, requests[2])  # This builds the pipeline that edits.
     futures, rows = arriving(omni, *requests)
     assert rows == [2, 2, 8, 8, 6, 6, 4]
     assert_as_if_alone(omni, requests, futures)
+
+
+def test_a_listed_schedule_overtakes_a_full_batch_whose_size_is_left_out(omni):
+    listed = {"prompt": "a dog", "seed": 1, "scheduler": "ddpm", "timesteps": [900, 100]}
+    _, rows = arriving(omni, ask(8, n=16), listed | {"width": 32, "height": 32})
+    assert rows == [32, 32, 2, 2, *[32] * 6]
+
+
+def test_a_failure_of_the_batchers_own_thread_ends_every_request(omni, monkeypatch):
+    threads = [Batcher._idle_thread]
+
+    def first_thread_only(batcher):
+        if not threads:
+            raise RuntimeError("can't start new thread")
+        return threads.pop()(batcher)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Batcher, "_idle_thread", first_thread_only)
+        futures, _ = arriving(omni, ask(8), ask(2, 1))
+    assert all("can't start new thread" in str(future.exception()) for future in futures)
+    pixels(omni, ask(1))
+
+
+def test_closing_ends_the_requests_that_are_paused():
+    omni = Omni(models.stable_diffusion_pipeline())
+
+    def run(omni, request):
+        if request["seed"] < 2:
+            return pixels(omni, request)
+        next(x for x in omni.stream(**request) if isinstance(x, Progress) and x.step)
+        return omni.close()
+
+    futures, rows = arriving(omni, ask(900), ask(900, 1), ask(9, 2), run=run)
+    assert [type(future.exception()) for future in futures] == [OmniError, OmniError, type(None)]
+    assert len(rows) < 900
 
 
 def test_calls_that_differ_in_more_than_their_rows_take_turns(omni):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from omni_core import Omni
-from omni_core.api import InputError, Picture, Preview, Progress
+from omni_core.api import InputError, Notice, Picture, Preview, Progress
 from omni_core.stages.diffusion.latent_colors import LatentColors, unpacked
 from omni_core.stages.diffusion.previews import _clean_latents
 from support import models, pipelines
@@ -43,7 +43,7 @@ def test_the_fitted_colors_show_a_real_vaes_latents():
     image = np.array(photos.convert("RGB").crop((0, 0, 256, 96)))
     pixels = torch.from_numpy(image).permute(2, 0, 1)[None] / 127.5 - 1
     latents = vae.encode(pixels).latent_dist.mode() * vae.config.scaling_factor
-    shown = LatentColors(vae, 8, False, torch.device("cpu")).pixels(latents)
+    shown = LatentColors(vae, 8, torch.device("cpu")).pixels(latents)
     expected = torch.nn.functional.avg_pool2d(pixels, 8)
     assert torch.corrcoef(torch.stack([shown.flatten(), expected.flatten()]))[0, 1] > 0.9
 
@@ -52,7 +52,12 @@ def test_packed_latents_are_read_as_their_pipeline_reads_them():
     latents = torch.randn(2, 4, 6, 8)
     tokens = diffusers.FluxPipeline._pack_latents(latents, 2, 4, 6, 8)
     assert torch.equal(unpacked(tokens, 4, 6, 8), latents)
-    assert unpacked(tokens, 4, 6, 6) is None
+    assert torch.equal(unpacked(tokens, 4, 3, 4), latents)
+    assert torch.equal(unpacked(latents.movedim(1, -1)[:, None], 4, 6, 8), latents)
+    patches = diffusers.Flux2Pipeline._patchify_latents(latents)
+    assert torch.equal(unpacked(patches, 4, 6, 8), latents)
+    with pytest.raises(ValueError, match="unknown layout"):  # As four maps, side by side.
+        unpacked(patches, 4, 3, 4)
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
@@ -87,10 +92,26 @@ def test_a_transformers_previews_have_the_size_of_the_result_and_decode_nothing(
 def test_a_preview_that_the_safety_checker_flags_is_not_sent():
     pipeline = models.stable_diffusion_pipeline()
     vars(pipeline)["safety_checker"] = "a stand-in, which flags the first image of each call"
-    pipeline.run_safety_checker = lambda images, *_: (images, [True, False])
     with Omni(pipeline) as omni:
+        pipeline.run_safety_checker = lambda images, *_: (images, [True, False])
         chunks = list(omni.stream("a cat", n=2, num_inference_steps=2, partial_images=1))
     assert [preview.sample for preview in of_kind(chunks, Preview)] == [1]
+
+
+def test_a_request_that_gets_no_previews_is_told_and_keeps_its_image():
+    pipeline = models.stable_diffusion_pipeline()
+    with Omni(pipeline) as omni:
+
+        def reason(steps):
+            request = {"prompt": "a cat", "seed": 0, "num_inference_steps": steps}
+            chunks = list(omni.stream(**request, partial_images=2))
+            assert of_kind(chunks, Picture)[0].image == omni.generate(**request)[0].images[0]
+            (notice,) = of_kind(chunks, Notice)
+            return notice.message
+
+        with pipeline.vae.encoder.register_forward_pre_hook(lambda *_: 1 / 0):
+            assert "cannot show this model's latents" in reason(3)
+        assert "step before the last" in reason(1)
 
 
 def test_a_video_model_refuses_previews(checkpoint):

@@ -10,7 +10,7 @@ from PIL import Image
 from omni_core import Omni
 from omni_core.api import Provenance
 from support.command import generate
-from support.families import http
+from support.families import http, pictures_in
 from support.loras import save_lora
 from support.runtime import eventually
 
@@ -68,6 +68,23 @@ def test_the_command_writes_prompts_only_on_request_and_saves_no_preview(folder,
     assert f"Seed: 42, Size: 32x32, Model: {folder.name}," in first
     assert second == first.replace("Seed: 42", "Seed: 43")
     assert texts("full", "--provenance", "prompts") == [f"a cat\nNegative prompt: \n{first}"]
+
+
+def test_a_client_learns_nothing_that_the_operator_added(folder, tmp_path):
+    unet = diffusers.UNet2DConditionModel.from_pretrained(folder / "unet")
+    save_lora(lora := tmp_path / "house-style.safetensors", {"unet": unet})
+    settings = {"lora": lora, "components": {"vae": folder / "vae"}}
+    settings["default_sampling_params"] = {"negative_prompt": "rivals"}
+    body = {"prompt": "a cat", "seed": 1, "num_inference_steps": 1, "provenance": "prompts"}
+    serving = {"served_model_name": ("painter",), "lora_dir": str(tmp_path)}
+    with Omni(folder, **settings) as omni, http(omni, tmp_path, **serving) as client:
+        usual, styled = (
+            pictures_in(client.post("/v1/images/generations", json=body | more))[0].info
+            for more in ({}, {"lora": "house-style"})
+        )
+    assert usual["parameters"].startswith("a cat\nNegative prompt: \nSteps: 1")
+    assert usual["parameters"].endswith("Model: painter, CFG scale: 7.5")
+    assert styled["parameters"] == usual["parameters"] + ', Loras: "house-style: 1"'
 
 
 def test_a_video_says_how_it_was_made_whether_or_not_it_is_a_job(checkpoint, tmp_path):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from omni_core.api import InputError
+from omni_core.integrations.routing import components
 from omni_core.internals.modular import loop_blocks
 
 _GUIDANCE = "guidance_scale"
@@ -27,7 +28,8 @@ class ModularAdapter:
     """A copy of the pipeline's blocks, to ask what they read."""
 
     def __init__(self, modular: Any) -> None:
-        vars(self).update(modular=modular, blocks=modular.blocks)
+        # Its models are attributes, as a classic pipeline's are, so that their caches are found.
+        vars(self).update(components(modular), modular=modular, blocks=modular.blocks)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["modular"], name)
@@ -35,6 +37,7 @@ class ModularAdapter:
     def __setattr__(self, name: str, value: object) -> None:
         if name in self.modular.components:
             setattr(self.modular, name, value)
+            vars(self).pop(name, None)
         else:
             super().__setattr__(name, value)
 

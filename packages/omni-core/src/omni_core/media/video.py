@@ -24,6 +24,7 @@ MAX_PIXELS = 2**30
 """In all the frames that are read: 15 seconds of 1080p at 24 frames a second fit."""
 _FALLBACK_FPS = 25
 _PRIMING_SECONDS = 0.1  # Some muxers delay the picture to make room for the sound codec's priming.
+_UNKNOWN_RIFF_SIZE = 0x7FFF0000  # A writer that cannot seek states this, or more.
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"  # Its size follows, usually in eight bytes.
 
 
@@ -89,6 +90,7 @@ def _timed_frames(container: Any, stream: Any, file: FileView) -> Iterator[tuple
     """Yields each frame, and the time in seconds at which the next one replaces it."""
     demuxer = Demuxer(container, file, stream)
     damage = Damage()
+    _note_avi_loss(demuxer, stream, file, damage)
     frame_seconds = 1 / float(stream.average_rate or stream.guessed_rate or _FALLBACK_FPS)
     previous = None
     last_start = end = shift = 0.0
@@ -115,13 +117,21 @@ def _timed_frames(container: Any, stream: Any, file: FileView) -> Iterator[tuple
         damage.add(file.title, end, header_seconds)
 
 
+def _note_avi_loss(demuxer: Demuxer, stream: Any, file: FileView, damage: Damage) -> None:
+    """FFmpeg shortens a truncated AVI's length in proportion, but keeps its count of frames."""
+    stated_size = int.from_bytes(file.head[4:8], "little")
+    if demuxer.format == "avi" and file.size() < stated_size < _UNKNOWN_RIFF_SIZE:
+        seconds = float(stream.frames * stream.time_base)
+        damage.add(file.title, seconds * file.size() / stated_size, seconds)
+
+
 def _is_cut_short(demuxer: Demuxer, file: FileView) -> bool:
     """Says whether a file whose packets end before its stated length has lost some.
 
     A Matroska file may instead be holding its last frame, so its size decides.
     """
     if demuxer.format != "matroska":
-        return demuxer.format == "mov"
+        return demuxer.format in ("mov", "flv")
     _, _, segment = file.peek(0, 256).partition(_MATROSKA_SEGMENT)
     has_size = segment.startswith(b"\x01") and segment[1:2] != b"\xff"
     return demuxer.stopped_early() or (has_size and int.from_bytes(segment[1:8]) > file.size())

@@ -1,5 +1,6 @@
 """Provides `serve`, which runs the server inside a Python program."""
 
+import asyncio
 import os
 from contextlib import ExitStack
 from typing import Any
@@ -8,6 +9,7 @@ from omni_core.api import InputError
 from omni_core.config import private_log
 from omni_core.config.server import ServerSettings, server_settings
 from omni_core.plugin.errors import unknown
+from omni_core.runtime.async_omni import AsyncOmni
 from omni_core.runtime.omni import Omni, pipeline_of, sources_of
 from omni_core.server import lifetime, logs
 from omni_core.server.service import Service
@@ -21,6 +23,7 @@ def serve(model: Any = None, **settings: Any) -> None:
     It returns after SIGTERM or Ctrl-C, or once the `Omni` is closed, which is how to stop a server
     that runs on another thread.
     """
+    _check_caller(model)
     fields = ServerSettings.model_fields
     flags = {name: settings.pop(name) for name in fields if name in settings}
     for name, value in flags.items():
@@ -36,6 +39,20 @@ def serve(model: Any = None, **settings: Any) -> None:
         omni = model if isinstance(model, Omni) else stack.enter_context(Omni(model, **settings))
         pipeline_of(omni).start_serving()
         lifetime.serve(Service(omni, checked, *sources_of(omni)), listener, owns_process=False)
+
+
+def _check_caller(model: Any) -> None:
+    """Refuses, before any model loads, what the server's own event loop cannot run beside."""
+    if isinstance(model, AsyncOmni):
+        raise InputError("`serve` runs its own event loop. Give it an Omni, and not an AsyncOmni.")
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:  # No loop runs on this thread.
+        return
+    raise InputError(
+        "`serve` cannot run inside an event loop, such as a notebook's. Start it with "
+        "`threading.Thread(target=serve, args=[omni]).start()`, and close the Omni to stop it."
+    )
 
 
 def _check_running(omni: Omni, others: dict[str, Any], settings: ServerSettings) -> None:

@@ -147,7 +147,7 @@ class JobRunner:
         busy = sum(running.route == route for running in self._running.values())
         if busy >= len(route[-1].config.replicas) or self._service.draining.is_set():
             return False
-        if not is_awake(route):
+        if self._service.pipeline.is_closed or not is_awake(route):
             return False
         try:
             require_room(route)  # It raises if a stage can take no request now.
@@ -177,7 +177,8 @@ class JobRunner:
         self, job_id: str, store: JobStore, route: Route, error: Exception
     ) -> None:
         """Leaves a job to be run again if a restart stopped it, and otherwise fails it."""
-        refusal = api_error(error)
+        # A program stops the server that it runs by closing its `Omni`.
+        refusal = shutting_down() if self._service.pipeline.is_closed else api_error(error)
         is_temporary = isinstance(error, StageUnavailableError) and not _has_dead_stage(route)
         if is_temporary or refusal.code == "shutting_down":
             with suppress(ApiError):

@@ -314,6 +314,8 @@ class DiffusionStage(Stage):
         for notice in (*call.notices, *ignored_options(call.pipeline, call.arguments)):
             batch.send(notice)
         with self._shared_model.serving(call.sized(request)) as samples_that_fit:
+            for notice in self._model.notices:
+                batch.send(notice)
             size = min(self._sharing.batch_size(call.pipeline, request), samples_that_fit)
             groups = [samples[start : start + size] for start in range(0, len(samples), size)]
             record = partial(provenance_of, model=self._model_name, settings=self._settings)
