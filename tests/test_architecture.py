@@ -168,7 +168,7 @@ def test_stages_has_only_its_four_folders():
 
 
 def test_the_tests_mirror_the_source():
-    not_of_the_core = {"ci", "docs", "examples"}
+    not_of_the_core = {"ci", "docs", "examples", "sweep"}
     folders = {path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/**/test_*.py")}
     strays = {str(folder) for folder in folders if not (CORE / folder).is_dir()}
     assert strays <= not_of_the_core

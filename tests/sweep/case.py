@@ -76,7 +76,7 @@ class Case:
     It may return a dict with one sample's `images`, `frames` or `audio`."""
     patches: Mapping[str, Any] = field(default_factory=dict)
     """Stand-ins for names in the pipeline's module, or for whole paths under `diffusers.`. Stock
-    and omni both see them. They shrink a working size that is fixed at about a megapixel."""
+    and omni both see them. Most shrink a working size that is fixed at about a megapixel."""
     unaffected_by: tuple[str, ...] = ()
     """The arguments that truly do not change stock's result, "seed" among them."""
     tolerance: int = 1

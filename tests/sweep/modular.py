@@ -1,17 +1,35 @@
-"""The case of a modular pipeline, which borrows its parts from a classic one."""
+"""The case of a modular pipeline, which may borrow its parts from a classic one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import diffusers
 from PIL import Image
 
 from sweep.case import Case
+from sweep.parts import build
+
+
+def _first_sample(pipeline, arguments):
+    if "guidance_scale" in arguments.keys() - pipeline.blocks.input_names:
+        pipeline.guider = pipeline.guider.new(guidance_scale=arguments.pop("guidance_scale"))
+    state = pipeline(**arguments)
+    if (images := state.get("images")) is not None:
+        return {"images": images[0] if isinstance(images[0], list) else images}
+    outputs = {output.name: state.get(output.name) for output in pipeline.blocks.outputs}
+    made = {"frames": outputs.get("videos"), "audio": outputs.get("audio", outputs.get("audios"))}
+    if made["frames"] is not None and isinstance(
+        made["frames"][0], Image.Image
+    ):  # Cosmos3 returns its one video bare.
+        return {"frames": made["frames"]}
+    return {kind: batch[0] for kind, batch in made.items() if batch is not None}
 
 
 @dataclass(frozen=True)
 class ModularCase(Case):
+    call: Callable = _first_sample
     classic: Case | None = None
-    """The case that builds its models. Its own `parts` are only values for its configuration."""
+    """The case that builds the models which `parts` lacks. Nothing is chosen by annotation."""
 
     @property
     def blocks(self):
@@ -28,10 +46,12 @@ class ModularCase(Case):
 
     def build(self):
         pipeline = self.pipeline_class()
-        parts = self.classic.build().components
-        names = [name for name in pipeline.components if parts.get(name) is not None]
-        pipeline.update_components(**{name: parts[name] for name in names})
-        pipeline.register_to_config(**self.parts)
+        parts = {name: build(part, name) for name, part in self.parts.items()}
+        if self.classic is not None:
+            parts = self.classic.build().components | parts
+        models = {name: parts[name] for name in pipeline.components if parts.get(name) is not None}
+        pipeline.update_components(**models)
+        pipeline.register_to_config(**{name: parts[name] for name in self.parts.keys() - models})
         return pipeline
 
 
@@ -41,16 +61,4 @@ def modular(name, classic, *, options=(), **changes):
     kept = {option: value for option, value in classic.options.items() if option in takes}
     request = {"prompt": classic.prompt, "input": classic.input, "input_name": classic.input_name}
     request |= {"options": {**kept, **dict(options)}, **changes}
-    return ModularCase(name, classic=classic, call=_first_sample, **request)
-
-
-def _first_sample(pipeline, arguments):
-    if "guidance_scale" in arguments.keys() - pipeline.blocks.input_names:
-        pipeline.guider = pipeline.guider.new(guidance_scale=arguments.pop("guidance_scale"))
-    state = pipeline(**arguments)
-    if (images := state.get("images")) is not None:
-        return {"images": images[0] if isinstance(images[0], list) else images}
-    made = {"frames": state.get("videos"), "audio": state.get("audio")}
-    if isinstance(made["frames"][0], Image.Image):  # Cosmos3 returns its one video bare.
-        return {"frames": made["frames"]}
-    return {kind: batch[0] for kind, batch in made.items() if batch is not None}
+    return ModularCase(name, classic=classic, **request)

@@ -7,7 +7,6 @@ from pathlib import Path
 import diffusers
 
 from sweep.cases import all_cases
-from sweep.cases.modular import WITHOUT_A_CASE
 
 PAGE = Path(__file__).parents[2] / "docs/reference/models/pipelines.md"
 _HEAD = """\
@@ -21,7 +20,7 @@ diffusers {version} exports {total} pipeline classes. With that version:
 |---|---|
 | {matches} | [match diffusers](#pipelines-that-match) |
 | {refused} | [are refused before they run](#pipelines-that-are-refused) |
-| {unjudged} | [are not judged](#pipelines-that-are-not-judged) |
+| {unjudged} | are not judged |
 
 `ci/sweep` builds each class from tiny parts with seeded weights, saves it, and runs it through
 `Omni` on a CPU, in float32. A match means that:
@@ -30,18 +29,19 @@ diffusers {version} exports {total} pipeline classes. With that version:
   and a thousandth of the sound's peak, unless the class's note gives another tolerance;
 - this holds for two samples of one request, and for requests with another seed and another prompt
   that arrive while it runs;
-- diffusers' result is neither flat nor saturated, and changes with the seed, the prompt and each
-  input, so a dropped one would show;
+- diffusers' result is neither flat nor saturated, and changes with whichever of the seed, the
+  prompt and the inputs the class uses, so a dropped one would show;
 - the next width that omni accepts is the one that it makes.
 
 That shows that the wiring is right, for one request of each class. It says nothing about quality,
 or about speed and memory at full size. A few classes that always work at a large size are given a
-smaller one, on both sides.
+smaller one, on both sides. A class that needs another package is refused only until you install
+that package, and has not been compared.
 
 Some pipelines ignore their `generator` for part of their randomness. To get omni's result from
 diffusers, call `torch.manual_seed(seed)` as well.
 """
-_AS_AN_OBJECT = "diffusers cannot save it and load it again. Build it, and give it to `Omni`."
+_AS_AN_OBJECT = "Its folder does not load in diffusers. Build it, and give it to `Omni`."
 
 
 def exported_names():
@@ -63,20 +63,21 @@ def page():
     rows = {"matches": [], "refused": [], "unjudged": []}
     for case in all_cases():
         if case.refused:
-            rows["refused"].append((case.name, f"{case.refused} {case.note}".strip()))
+            reason = f"It {case.refused.removeprefix('it ')}."
+            rows["refused"].append((case.name, f"{reason} {case.note}".strip()))
         elif case.stock_fails:
             reason = f"diffusers itself fails: `{case.stock_fails.replace('`', '')}`. {case.note}"
             rows["unjudged"].append((case.name, reason.strip()))
         else:
             rows["matches"].append((case.name, _notes_of(case)))
-    rows["unjudged"] += WITHOUT_A_CASE.items()
     counts = Counter({verdict: len(rows[verdict]) for verdict in rows})
     sections = [
         _HEAD.format(version=diffusers.__version__, total=counts.total(), **counts),
         _section("Pipelines that match", "Notes", rows["matches"]),
-        _section("Pipelines that are refused", "The error says that it", rows["refused"]),
-        _section("Pipelines that are not judged", "Why", rows["unjudged"]),
+        _section("Pipelines that are refused", "Why", rows["refused"]),
     ]
+    if rows["unjudged"]:
+        sections.append(_section("Pipelines that are not judged", "Why", rows["unjudged"]))
     return "\n".join(sections)
 
 

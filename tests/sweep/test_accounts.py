@@ -2,11 +2,10 @@
 
 from sweep import page
 from sweep.cases import all_cases
-from sweep.cases.modular import WITHOUT_A_CASE
 
 
 def test_each_pipeline_class_of_diffusers_has_one_verdict():
-    names = [case.name for case in all_cases()] + list(WITHOUT_A_CASE)
+    names = [case.name for case in all_cases()]
     assert sorted(names) == sorted(page.exported_names())
 
 

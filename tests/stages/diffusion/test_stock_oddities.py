@@ -2,6 +2,9 @@
 
 import base64
 import io
+import json
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +82,33 @@ def test_a_checkpoints_watermark_is_kept(saved):
     with Omni(saved(case.name)) as omni:
         [made] = stock.samples_of(omni.generate(**case.request(), seed=1)[0], 1)
     assert stock.distance(marked, made) <= 1 < stock.distance(marked, plain)
+
+
+def test_a_part_that_diffusers_has_deprecated_is_not_taken_for_foreign_code(saved):
+    index = Path(saved("StableCascadeCombinedPipeline"), "model_index.json")
+    published = {**json.loads(index.read_text()), "vqgan": ["wuerstchen", "PaellaVQModel"]}
+    index.write_text(json.dumps(published))
+    with pytest.raises(ValueError, match="wuerstchen is not one of the libraries"):
+        CASES["StableCascadeCombinedPipeline"].load(index.parent)
+    with pytest.raises(InputError, match="diffusers has deprecated PaellaVQModel"):
+        Omni(str(index.parent))
+
+
+def test_a_users_own_step_and_encoding_outlast_a_request():
+    pipeline = CASES["StableDiffusionPipeline"].build()
+    stock_step, timesteps = pipeline.scheduler.step, []
+
+    def step(model_output, timestep, *args, **kwargs):
+        timesteps.append(int(timestep))
+        return stock_step(model_output, timestep, *args, **kwargs)
+
+    pipeline.scheduler.step = step
+    encode = pipeline.encode_prompt = partial(pipeline.encode_prompt)
+    with Omni(pipeline) as omni:
+        for _ in range(2):
+            omni.generate("cat " * 100, num_inference_steps=2, width=32, height=32)
+    assert (pipeline.scheduler.step, pipeline.encode_prompt) == (step, encode)
+    assert timesteps == [501, 1] * 2
 
 
 def test_the_command_saves_every_picture_of_each_sample(saved, tmp_path):

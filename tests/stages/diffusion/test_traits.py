@@ -20,6 +20,7 @@ SEARCHES = {
     "has_default_size": ("FluxPipeline", True, False),
     "trained_sizes": ("FluxPipeline", (), [(64, 32)]),
     "combines_pictures": ("QwenImageEditPlusPipeline", True, False),
+    "swaps_sides": ("KandinskyV22Img2ImgPipeline", True, False),
     "stretches_input": ("StableDiffusionImg2ImgPipeline", True, False),
     "masks_first_frame": ("LTXImageToVideoPipeline", True, False),
     "max_sequence_length": ("FluxPipeline", 512, 77),

@@ -58,6 +58,16 @@ _QWEN_AREA = {
 _WAN_22_I2V = Part(
     "WanTransformer3DModel", **{**wan.WAN.parts["transformer"].config, "in_channels": 36}
 )
+_LTX_DECODER = Part(
+    "LTX2VideoDiffusionDecoderModel",
+    latent_channels=16,
+    decoder_head_dim=16,
+    decoder_stage_channels=(128, 64, 32, 32, 16),
+    decoder_stage_depths=(1,) * 5,
+    decoder_stage_kernels=((1, 1, 1),) * 4,
+    decoder_stage5_kernel=(3, 3, 3),
+    decoder_t_emb_dim=16,
+)
 
 CASES = [
     like("Cosmos3Omni", parts=_NO_GUARDRAIL),
@@ -87,6 +97,8 @@ CASES = [
     like("Krea2Turbo", "Krea2", patches=_KREA_LAYERS),
     like("LTX"),
     like("LTX2"),
+    like("LTX25", "LTX2", parts={"diffusion_decoder": _LTX_DECODER}),
+    like("Echo", "LTX2", options={"sigmas": [1.0, 0.5, 0.0]}),
     like("QwenImage"),
     like("QwenImageEdit", patches=_QWEN_AREA),
     like("QwenImageEditPlus", patches=_QWEN_AREA),
@@ -106,14 +118,3 @@ CASES = [
     like("Wan22Vace", "WanVACE", second_denoiser("WanVACE")),
     like("ZImage"),
 ]
-
-_NO_COUNTERPART = "It has no classic counterpart whose parts the sweep could borrow."
-WITHOUT_A_CASE = {
-    f"{name}ModularPipeline": _NO_COUNTERPART
-    for name in (
-        *("Anima", "Echo", "Flux3", "Flux3Distilled", "KandinskyS2V", "KandinskyS2VDistilled"),
-        *("LTX25", "MiniMaxH3Image", "MiniMaxMusic3", "PAN2", "PH3Image", "PikaH3Flex"),
-        *("WanAnimate2", "WanAnimate2Distilled"),
-    )
-} | {"MiniMaxH3ModularPipeline": "It has [a family](minimax-h3.md), and that has its own tests."}
-"""The classes that are not judged, with the reasons."""

@@ -4,6 +4,7 @@ import importlib
 import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from omni_core.api import InputError
@@ -43,7 +44,8 @@ class Component:
         """Whether loading it would import a module that the index chose."""
         from diffusers import pipelines
 
-        return self.library not in _LIBRARIES and not hasattr(pipelines, self.library)
+        is_known = self.library in _LIBRARIES or hasattr(pipelines, self.library)
+        return not (is_known or self._is_deprecated())
 
     @property
     def model_class(self) -> Any:
@@ -56,6 +58,12 @@ class Component:
     def check_class(self) -> None:
         """Refuses a model that has no configuration, or whose class its library lacks."""
         repository = self.repository
+        if self._is_deprecated():
+            raise InputError(
+                f"Could not load {repository.name!r}: diffusers has deprecated {self.class_name}, "
+                "and no longer loads it from a pipeline's folder. Build the pipeline from its "
+                "parts in Python, and give that to Omni."
+            )
         if self.model_class:
             if not self.subfolder and not repository.has("config.json"):
                 raise MissingFileError(
@@ -97,6 +105,14 @@ class Component:
                 f"it. {PICKLE_REMEDY}"
             )
         return [name for name in names if not name.endswith(tuple(unwanted))]
+
+    def _is_deprecated(self) -> bool:
+        """Returns whether diffusers has moved its module to where no index can name it."""
+        from diffusers import pipelines
+
+        if hasattr(pipelines, self.library) or not self.library.isidentifier():
+            return False
+        return find_spec(f"diffusers.pipelines.deprecated.{self.library}") is not None
 
     def _has_weights(self) -> bool:
         return bool(self.subfolder and available_weights(self.repository, self.subfolder))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
+from omni_core.internals.pipeline_calls import calls_of, whole_call
 from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.internals.syntax import parse_method
 
@@ -33,10 +34,19 @@ def _overridable(search: Callable[[type], _Answer]) -> Callable[[type], _Answer]
 
 @lru_cache(256)
 def _source(pipeline_class: type, method: str = "__call__") -> str:
-    """Returns a method's source text, which is empty if it is absent or cannot be read."""
+    """Returns a method's source text, which is empty if it is absent or cannot be read.
+
+    A `__call__` that passes its keywords on is followed by those that it passes them to.
+    """
+    if method == "__call__":
+        return "".join(map(_text_of, calls_of(pipeline_class)))
+    return _text_of(getattr(pipeline_class, method, None))
+
+
+def _text_of(function: Any) -> str:
     try:
-        return inspect.getsource(getattr(pipeline_class, method))
-    except (AttributeError, OSError, TypeError):
+        return inspect.getsource(function)
+    except (OSError, TypeError):
         return ""
 
 
@@ -49,7 +59,7 @@ def default_sizes(pipeline_class: type) -> Mapping[str, int]:
 @_overridable
 def has_default_size(pipeline_class: type) -> bool:
     """Returns whether it chooses a size when none is given. The others follow their picture."""
-    height = inspect.signature(pipeline_class.__call__).parameters.get("height")
+    height = inspect.signature(whole_call(pipeline_class)).parameters.get("height")
     if height is None:
         return False
     if height.default is not None:

@@ -1,8 +1,8 @@
 """Calls a diffusers pipeline once, with a seed for each sample and each prompt read whole."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import update_wrapper, wraps
 from types import MethodType
 from typing import Any
@@ -14,6 +14,7 @@ from omni_core.internals.pipeline_traits import declared_traits
 from omni_core.stages.diffusion import prompts
 from omni_core.stages.diffusion.clip_chunks import long_prompts_in_chunks
 from omni_core.stages.diffusion.infinities import clamps_its_prediction, exposing_infinities
+from omni_core.stages.diffusion.overrides import overriding
 from omni_core.stages.diffusion.progress import reporting_steps
 from omni_core.stages.diffusion.signature import parameters_of
 
@@ -79,7 +80,9 @@ def call_pipeline(
 
 def uses_global_generator(pipeline: Any) -> bool:
     """Returns whether some of its noise can be seeded only through torch's own generator."""
-    return "generator" not in parameters_of(pipeline) or samples_without_generator(type(pipeline))
+    return "generator" not in parameters_of(pipeline) or samples_without_generator(
+        pipeline.__class__
+    )
 
 
 def call_seeded(
@@ -94,21 +97,13 @@ def call_seeded(
         if uses_global_generator(pipeline):
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.manual_seed(seeds[0])
-        scheduler = getattr(pipeline, "scheduler", None)
+        scheduler: Any = getattr(pipeline, "scheduler", None)
         if hasattr(scheduler, "step"):
-            stack.enter_context(_patched_step(scheduler, generator, wrap_step))
+            clamps = clamps_its_prediction(scheduler)
+            step = _Step(scheduler, scheduler.step, generator, clamps, wrap_step)
+            stack.enter_context(overriding(scheduler, "step", step))
         call = declared_traits(type(pipeline)).call
         return pipeline(**arguments) if call is None else call(pipeline, arguments)
-
-
-@contextmanager
-def _patched_step(scheduler: Any, generator: Any, wrap: StepWrapper | None) -> Iterator[None]:
-    clamps = clamps_its_prediction(scheduler)
-    try:
-        scheduler.step = _Step(scheduler, scheduler.step, generator, clamps, wrap)
-        yield
-    finally:
-        vars(scheduler).pop("step", None)
 
 
 class _Step:
@@ -122,7 +117,7 @@ class _Step:
         clamps: bool,
         wrap: StepWrapper | None = None,
     ) -> None:
-        update_wrapper(self, step)  # Pipelines read its signature.
+        update_wrapper(self, step, updated=())  # Pipelines read its signature.
         self._scheduler = scheduler
         self._generator = generator
         self._clamps = clamps

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from omni_core.internals.torch_modules import unwrapped
+from omni_core.stages.diffusion.overrides import overriding
 from omni_core.stages.diffusion.prompts import texts_of, tokenizers_of, too_long
 from omni_core.stages.diffusion.signature import denoiser_config
 
@@ -72,11 +73,9 @@ def long_prompts_in_chunks(pipeline: Any, arguments: Mapping[str, Any]) -> Itera
     check_chunked_length(pipeline, arguments)
     length = min(tokenizer.model_max_length for tokenizer in tokenizers)
     split = partial(_split, fits=fits, can_cut=can_cut)
-    pipeline.encode_prompt = partial(_encode_in_chunks, pipeline.encode_prompt, split, length)
-    try:
+    encode = partial(_encode_in_chunks, pipeline.encode_prompt, split, length)
+    with overriding(pipeline, "encode_prompt", encode):
         yield
-    finally:
-        del pipeline.encode_prompt
 
 
 def _encode_in_chunks(

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
 from omni_core.internals.pipeline_progress import separate_bar_registry
+from omni_core.stages.diffusion.overrides import overriding
 
 
 class LoneBar(tqdm):  # type: ignore[type-arg]
@@ -63,11 +64,7 @@ def inner_pipelines(pipeline: Any) -> list[Any]:
 @contextmanager
 def reporting_steps(pipeline: Any, report: Callable[[int, int], None]) -> Iterator[None]:
     """Gives a `StepBar` to the pipeline, and to any that it calls, inside the `with` block."""
-    pipelines = [pipeline, *inner_pipelines(pipeline)]
-    for each in pipelines:
-        each.progress_bar = partial(StepBar, report)
-    try:
+    with ExitStack() as stack:
+        for each in (pipeline, *inner_pipelines(pipeline)):
+            stack.enter_context(overriding(each, "progress_bar", partial(StepBar, report)))
         yield
-    finally:
-        for each in pipelines:
-            vars(each).pop("progress_bar", None)

@@ -75,7 +75,7 @@ def fit_pictures(pipeline: Any, arguments: dict[str, Any]) -> Canvas | None:
 
     Returns the canvas, or None if no picture lines up with the result.
     """
-    asked = {side: arguments[side] for side in ("width", "height") if side in arguments}
+    asked = {name: value for name, value in arguments.items() if name in ("width", "height")}
     picture = _leading_picture(arguments)
     canvas = None
     if picture is not None and _aligns_input(pipeline):
