@@ -14,6 +14,7 @@ from PIL import Image
 
 from omni_core import Omni
 from omni_core.api import InputError
+from omni_core.checkpoints.known_vaes import KNOWN_VAES
 from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.checkpoints.single_file import SingleFile
 from omni_core.cli import main
@@ -211,12 +212,9 @@ def test_the_base_is_told_by_the_header(saved, tmp_path):
         file = files.save(tensors, tmp_path / "model.safetensors")
         return SingleFile(str(file), Settings(), download=False).base
 
-    inpainting = {f"{files.DENOISER}input_blocks.0.0.weight": torch.zeros(8, 9, 3, 3)}
-    assert base_of(saved("sd15").tensors | inpainting).endswith("stable-diffusion-inpainting")
-    # diffusers itself takes each of these three for Stable Diffusion 1.5.
+    # diffusers itself takes each of these two for Stable Diffusion 1.5.
     xl_unet = files.ldm_unet(saved("sdxl").tuned.unet, prefix="")
     assert base_of(xl_unet) == "stabilityai/stable-diffusion-xl-base-1.0"
-    assert "xl-1.0-inpainting" in base_of(files.ldm_unet(saved("sdxl").tuned.unet) | inpainting)
     with pytest.raises(InputError, match=r"cannot tell.*--base-model"):
         base_of({"blocks.0.weight": torch.zeros(2, 2)})
     assert base_of(saved("flux").tensors) == "black-forest-labs/FLUX.1-dev"
@@ -243,6 +241,9 @@ def test_a_file_that_does_not_fit_its_base_is_refused_before_it_downloads(saved,
     tensors = dict(model.tensors)
     del tensors[f"{files.DENOISER}out.2.bias"]
     files.save(tensors, tmp_path / "files/cut.safetensors")
+    extra = {f"{files.DENOISER}extra.weight": torch.ones(2, 2, 3, 3)}
+    with pytest.raises(InputError, match="no place for 1 of its convolutions"):
+        checkpoint_of(files.save(model.tensors | extra, tmp_path / "more.sft"), model.base)
     shutil.copy(saved("sdxl").file, tmp_path / "files/xl.safetensors")
     hub.publish("maker/files", tmp_path / "files")
     with pytest.raises(InputError, match=r"not fit the unet.*lacks 1 .* conv_out\.bias"):
@@ -270,6 +271,54 @@ def test_a_file_that_is_no_model_says_how_to_use_it(tmp_path, shapes, message):
         checkpoint_of(files.save(tensors, tmp_path / "file.safetensors"))
 
 
+def test_a_file_is_one_of_two_experts_only_when_the_other_is_given(saved, tmp_path):
+    model = saved("wan")
+    stock = type(model.tuned).from_pretrained(model.base)
+    experts = stock.components | {"transformer_2": stock.transformer}
+    type(stock)(**experts, boundary_ratio=0.5).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="has two denoisers"):
+        checkpoint_of(model.file, tmp_path)
+    for other, ours in (("transformer", "transformer_2"), ("transformer_2", "transformer")):
+        checkpoint = checkpoint_of(model.file, tmp_path, components={other: str(tmp_path)})
+        assert checkpoint.models[ours].files == [model.file]
+        assert checkpoint.origins[other] == str(tmp_path)
+
+
+def test_a_guessed_base_and_unused_weights_are_reported(saved, hub, narrow_flux, tmp_path, caplog):
+    model = saved("flux")
+    hub.publish("black-forest-labs/FLUX.1-dev", model.base)
+    stray = {"vocoder.conv.weight": torch.ones(2, 2)}
+    with Omni(files.save(model.tensors | stray, tmp_path / "kontext.safetensors")) as omni:
+        (result,) = omni.generate(files.PROMPT, **files.STILL)
+    assert [notice.code for notice in result.notices] == ["assumed_base"]
+    assert "are not used with black-forest-labs/FLUX.1-dev: vocoder.conv\n" in caplog.text
+
+
+def test_a_vae_file_of_the_look_alike_family_is_refused(saved, tmp_path):
+    model = saved("sd15")
+    tensors = files.ldm_vae(model.tuned.vae, "")
+
+    def with_vae(known):
+        tensors["post_quant_conv.weight"] = torch.tensor(known.weight).view(4, 4, 1, 1) + 0.02
+        tensors["post_quant_conv.bias"] = torch.tensor(known.bias)
+        vae = files.save(tensors, tmp_path / "vae.safetensors", torch.float16)
+        return checkpoint_of(model.base, components={"vae": str(vae)})
+
+    with_vae(KNOWN_VAES[0])
+    with pytest.raises(InputError, match="it is the VAE of SDXL"):
+        with_vae(KNOWN_VAES[1])
+
+
+def test_a_controlnet_of_differences_is_refused(saved, tmp_path):
+    model = saved("sd15")
+    tensors = files.ldm_unet(
+        diffusers.ControlNetModel.from_unet(model.tuned.unet), "control_model."
+    )
+    file = files.save(tensors | {"difference": torch.ones(1)}, tmp_path / "diff.safetensors")
+    with pytest.raises(InputError, match="differences from a UNet"):
+        checkpoint_of(model.base, components={"controlnet": str(file)})
+
+
 def test_a_wrong_name_or_a_failed_download_is_explained(saved, tmp_path):
     (tmp_path / "page.safetensors").write_text("<!DOCTYPE html><title>Sign in</title>")
     with pytest.raises(InputError, match="truncated or damaged"):
@@ -278,5 +327,11 @@ def test_a_wrong_name_or_a_failed_download_is_explained(saved, tmp_path):
         with pytest.raises(InputError, match="There is no file"):
             checkpoint_of(name)
     base = saved("sd15").base
+    (tmp_path / "page.gguf").write_text("<!DOCTYPE html>")
+    for name, message in (("page.gguf", "GGUF|damaged"), ("absent.gguf", "There is no file")):
+        with pytest.raises(InputError, match=message):
+            Omni(tmp_path / name, base_model=str(base))
+    with pytest.raises(InputError, match="folder or id, and not a file"):
+        checkpoint_of(saved("sd15").file, saved("sd15").file)
     with pytest.raises(InputError, match="`base_model` is for a model that is a single file"):
         checkpoint_of(base, base)

@@ -238,6 +238,11 @@ def test_a_wan_lora_goes_without_the_image_layers_that_the_model_lacks(tmp_path,
     name = "blocks.0.attn2.to_k.weight"
     assert_close(found, model.state_dict() | {name: model.state_dict()[name] + 2})
     assert all(word in caplog.text for word in ("3 layers", "k_img", "v_img", "img_emb.proj.1"))
+    loras = FusedLoras({"transformer": model}, None, allow_pickle=False)
+    for stack, codes in ((path, ["partial_lora"]), (False, []), (path, ["partial_lora"])):
+        loras.switch(parse_loras(stack))
+        assert [notice.code for notice in loras.notices] == codes
+    assert loras.notices[0].message.startswith("The LoRA i2v.safetensors is applied without 3")
     for unfit in (image, image | factors("blocks.0.cross_attn.k", "blocks.9.cross_attn.k")):
         with pytest.raises(InputError, match="match no layer"):
             adapted(model, write(path, unfit))

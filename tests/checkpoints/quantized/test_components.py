@@ -31,6 +31,7 @@ from support.quantized_files import (
     write_gguf,
     write_language_model,
 )
+from support.single_files import WAN
 
 PREFIX = "model.diffusion_model."
 Z_IMAGE = {
@@ -39,21 +40,6 @@ Z_IMAGE = {
     "norm_([qk])": r"\1_norm",
 }
 Z_IMAGE |= {"to_q": "qkv"}
-WAN = {
-    "condition_embedder.time_proj": "time_projection.1",
-    r"condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
-    r"condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
-    "attn1": "self_attn",
-    "attn2": "cross_attn",
-    "to_out.0": "o",
-    "to_([qkv])": r"\1",
-    "^scale_shift_table": "head.modulation",
-    "scale_shift_table": "modulation",
-    "proj_out": "head.head",
-    "net.0.proj": "0",
-    "net.2": "2",
-    "norm2": "norm3",
-}
 REQUEST = {"seed": 0, "num_inference_steps": 2, "width": 32, "height": 32}
 
 

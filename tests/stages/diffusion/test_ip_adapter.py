@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from omni_core import Omni
+from omni_core import Omni, optimize
 from omni_core.cli import main
 from omni_core.families.flux import seeded as flux_seeded
 from omni_core.families.stable_diffusion import seeded
@@ -222,6 +222,16 @@ def test_over_http_from_a_deploy_file_with_a_dora_for_one_request(sdxl, tmp_path
         found = pictures_in(ask(ip_adapter_image=[uri(STYLE)], lora="dora"))
         assert distance(found, adapted) <= 1 < distance(adapted, sdxl.styled)
         assert ask(ip_adapter_image=str(sdxl.style)).status_code == 400
+        (tmp_path / "page.safetensors").write_text("<!DOCTYPE html>")
+        refusal = ask(ip_adapter_image=uri(STYLE), lora="page").json()["error"]["message"]
+        assert refusal.startswith("Cannot use the LoRA page.safetensors. It is truncated")
+
+
+def test_optimize_says_where_an_adapter_goes(sdxl):
+    with pytest.raises(InputError, match=r"`ip_adapter` is for a model that omni loads"):
+        optimize(sdxl.stock, ip_adapter=sdxl.basic)
+    with pytest.raises(TypeError, match="ofload"):
+        optimize(sdxl.stock, ofload="layer")
 
 
 def test_settings_that_are_refused_before_loading(sdxl, tmp_path, capsys):

@@ -175,6 +175,11 @@ def _in_file(
     part = next((part for part in parts if part.kind is PartKind.CONTROLNET), None)
     if part is None:
         raise parts[0].misplaced(PartKind.CONTROLNET)
+    if "difference" in part.file.tensors:
+        raise InputError(
+            f"{part.file.name} holds only a ControlNet's differences from a UNet. Give the whole "
+            "ControlNet, whose name usually lacks `diff`."
+        )
     if config_file := part.file.beside.get("config"):
         config = read_json(config_file)
         model_class = _class_for(config, classes, problem)

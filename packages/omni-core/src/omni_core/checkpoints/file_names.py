@@ -16,10 +16,10 @@ from omni_core.plugin.errors import InputError
 T = TypeVar("T")
 
 PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", *PICKLE_SUFFIXES)
 GGUF_START_BYTES = 2**20
 """This much holds the whole header of a GGUF file that has no vocabulary."""
 
-_SUFFIXES = (".safetensors", ".sft", ".gguf", *PICKLE_SUFFIXES)
 _HUB_URL = re.compile(
     r"(https?://)?(www\.)?(huggingface|hf)\.co/(?P<model>[^/]+/[^/]+)/(blob|resolve)/"
     r"(?P<revision>refs/pr/\d+|[^/]+)/(?P<name>[^?#]+)([?#].*)?"
@@ -37,7 +37,7 @@ def names_file(reference: str) -> bool:
     # An id may end as a file's name does, as in "owner/model.ckpt".
     owner, slash, _ = reference.partition("/")
     is_id = slash and is_model_id(reference) and not local_folder(owner)
-    return reference.lower().endswith(_SUFFIXES) and not is_id
+    return reference.lower().endswith(WEIGHT_SUFFIXES) and not is_id
 
 
 def open_file(reference: str, revision: str | None, read: Callable[[Repository, str], T]) -> T:
@@ -54,7 +54,7 @@ def open_file(reference: str, revision: str | None, read: Callable[[Repository, 
         model, name = url["model"], unquote(url["name"])
         linked_revision = unquote(url["revision"])
         revision = revision or (None if linked_revision == "main" else linked_revision)
-    elif not reference.lower().endswith(_SUFFIXES):
+    elif not reference.lower().endswith(WEIGHT_SUFFIXES):
         return _open_by_type(reference, revision, read)
     else:
         model, name = split_id(reference)
@@ -137,7 +137,7 @@ def _read_listed(repository: Repository, name: str, read: Callable[[Repository, 
 def _weights_in(repository: Repository, subfolder: str) -> list[str]:
     # A folder on this disk may be anything, so it is not searched.
     names = repository.files(subfolder, recursive=repository.listing is not None)
-    return [name for name in names if name.lower().endswith(_SUFFIXES)]
+    return [name for name in names if name.lower().endswith(WEIGHT_SUFFIXES)]
 
 
 def _choices(names: list[str]) -> str:

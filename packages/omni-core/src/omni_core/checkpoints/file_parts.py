@@ -1,7 +1,7 @@
 """Tells which models a single file holds, and gives their tensors the names of stock models."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property, partial
@@ -37,6 +37,7 @@ class PartKind(StrEnum):
     AUDIO_VAE = "a VAE for sound"
     TEXT_ENCODER = "a text encoder or a language model"
     CONTROLNET = "a ControlNet"
+    MOTION_MODULE = "an AnimateDiff motion module"
     LORA = "a LoRA"
     EMBEDDING = "a textual inversion embedding"
     IP_ADAPTER = "an IP-Adapter"
@@ -50,6 +51,7 @@ _HOW_TO_GIVE = {
         "with a model, as --component text_encoder=FILE, or give a language model's whole folder"
     ),
     PartKind.CONTROLNET: "with a model, as --component controlnet=FILE",
+    PartKind.MOTION_MODULE: "with an AnimateDiff pipeline, as --component motion_adapter=FILE",
     PartKind.LORA: "with a model, as --lora FILE",
     PartKind.EMBEDDING: "with a model, as --textual-inversion FILE",
     PartKind.IP_ADAPTER: "with a model, as --ip-adapter FILE",
@@ -63,9 +65,11 @@ _PREFIXES = {
         r"(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model)\."
     ),
 }
+_NESTING = "model."
 # Files carry these beside their weights.
 _NOT_WEIGHTS = re.compile(
-    r"^(v_pred|ztsnr|edm_\w+|edm_vpred\.\w+|model_sampling\.\w+|model_ema\..*|loss\..*)$"
+    r"^(v_pred|ztsnr|edm_\w+|edm_vpred\.\w+|model_sampling\.\w+)$"
+    r"|^(model_ema|loss|(net\.)?logvar|repa_projectors)\."  # Only training uses these.
     f"|{TEXT_CONNECTOR}"
 )
 _IDLE_REFINER = "control_noise_refiner."
@@ -99,7 +103,7 @@ class FilePart:
     file: WeightsFile
     kind: PartKind
     prefix: str = ""
-    """What all its names start with. It is empty if the file holds nothing else."""
+    """What all its names start with. It is empty for the part that no prefix marks."""
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -162,7 +166,7 @@ class FilePart:
         return {
             name: stored
             for name, stored in self.file.tensors.items()
-            if name.startswith(self.prefix)
+            if (name.startswith(self.prefix) if self.prefix else not _is_marked(name))
             and not _NOT_WEIGHTS.search(name.removeprefix(self.prefix))
         }
 
@@ -175,7 +179,11 @@ class FilePart:
             # This design of ControlNet was published with layers that it does not run.
             tensors = {n: each for n, each in tensors.items() if not n.startswith(_IDLE_REFINER)}
         if self.kind not in (PartKind.VAE, PartKind.AUDIO_VAE):
-            return _converted(model, tensors)
+            converted = _converted(model, tensors)
+            # A converter passes over names that it does not know. Only its matrices are traced.
+            if (lost := _kernel_count(tensors) - _kernel_count(converted)) > 0:
+                raise ConversionError(f"the model has no place for {lost} of its convolutions")
+            return converted
         tensors = _renamed(tensors, _EARLY_ATTENTION_NAMES)
         # Some converters of VAEs need the prefix, and others cannot have it.
         prefix = "audio_vae." if self.kind is PartKind.AUDIO_VAE else "vae."
@@ -215,7 +223,25 @@ def parts_in(file: WeightsFile) -> list[FilePart]:
         prefixes = {match[0] for name in file.tensors if (match := pattern.match(name))}
         in_order = sorted(prefixes, key=lambda prefix: (".clip_l." not in prefix, prefix))
         parts += [FilePart(file, kind, prefix) for prefix in in_order]
-    return parts or [FilePart(file, _kind_of_only_part(file.tensors))]
+    if not parts:
+        return [FilePart(file, _kind_of_unmarked(file.tensors))]
+    rest = matrices_outside(file, parts)
+    has_denoiser = parts[0].kind is PartKind.DENOISER
+    if rest and not has_denoiser and _kind_of_unmarked(rest) is PartKind.DENOISER:
+        is_nested = all(name.startswith(_NESTING) for name in rest)  # As in AuraFlow's files.
+        parts.insert(0, FilePart(file, PartKind.DENOISER, _NESTING if is_nested else ""))
+    return parts
+
+
+def matrices_outside(file: WeightsFile, parts: Iterable[FilePart]) -> Tensors:
+    """Returns a file's matrices and kernels that belong to none of these parts."""
+    taken = {part.prefix + name for part in parts for name in part.tensors}
+    return {
+        name: stored
+        for name, stored in file.tensors.items()
+        if name not in taken and name.endswith("weight") and len(stored.shape) > 1
+        if not _NOT_WEIGHTS.search(name.removeprefix(DENOISER_PREFIX))
+    }
 
 
 def with_denoiser_prefix(tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -223,12 +249,18 @@ def with_denoiser_prefix(tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {DENOISER_PREFIX + name: tensor for name, tensor in tensors.items()}
 
 
-def _kind_of_only_part(tensors: Mapping[str, StoredTensor]) -> PartKind:
-    """Tells a file that has no prefixes by its names. One that is nothing else is a denoiser."""
+def _is_marked(name: str) -> bool:
+    return any(pattern.match(name) for pattern in _PREFIXES.values())
+
+
+def _kind_of_unmarked(tensors: Mapping[str, StoredTensor]) -> PartKind:
+    """Tells a part that has no prefix by its names. One that is nothing else is a denoiser."""
     if all(map(_EMBEDDING_NAMES.fullmatch, tensors)):
         return PartKind.EMBEDDING
     if any(name.startswith(("ip_adapter.", "image_proj.")) for name in tensors):
         return PartKind.IP_ADAPTER
+    if all(".motion_modules." in name for name in tensors):
+        return PartKind.MOTION_MODULE
     if any(name.startswith(("controlnet_", "control_", "input_hint_block.")) for name in tensors):
         return PartKind.CONTROLNET
     if any(name.startswith("decoder.") and len(tensors[name].shape) > 3 for name in tensors):
@@ -243,6 +275,10 @@ def _converted(model: Any, tensors: Tensors) -> Tensors:
         return diffusers_names(model, tensors)
     except AttributeError as error:  # Some converters put None in place of a missing tensor.
         raise ConversionError("it lacks some of the model's tensors") from error
+
+
+def _kernel_count(tensors: Tensors) -> int:
+    return sum(name.endswith(".weight") and len(each.shape) > 3 for name, each in tensors.items())
 
 
 def _converted_with_size_embedding(model: Any, tensors: Tensors) -> Tensors:

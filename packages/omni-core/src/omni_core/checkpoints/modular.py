@@ -11,14 +11,21 @@ import torch
 from torch import nn
 
 from omni_core.api import InputError
-from omni_core.checkpoints.checks import check_layers, check_quantization
 from omni_core.checkpoints.components import Component, has_only_configs, unknown_class
 from omni_core.checkpoints.errors import CODE_REMEDY, MissingFileError
 from omni_core.checkpoints.find import open_model
+from omni_core.checkpoints.model_in_file import ModelInFile
 from omni_core.checkpoints.modular_adapter import adapter_class
-from omni_core.checkpoints.pipeline import load_model
+from omni_core.checkpoints.part_sources import open_replacement
+from omni_core.checkpoints.pipeline import (
+    check_component_names,
+    check_stored,
+    load_model,
+    skeletons_of,
+)
+from omni_core.checkpoints.prediction import scheduler_for
 from omni_core.checkpoints.pretrained import explaining_failures
-from omni_core.checkpoints.repository import Repository, read_json
+from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.skeleton import StoredModel
 from omni_core.config.settings import Settings
 from omni_core.internals.loading import PIPELINE_CLASS_KEY
@@ -49,29 +56,38 @@ class ModularCheckpoint:
     def __init__(self, model: str, settings: Settings, weights: bool = True) -> None:
         self.name = model
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
-        self.models: dict[str, StoredModel] = {}
+        self.origins = {name: str(source) for name, source in settings.components.items()}
         self.other_weight_files: list[Path] = []
         self._settings = settings
+        if weights and settings.components:
+            self._open(wants_weights=False)  # A misfit is refused before any weights download.
+            self.check_quantization()
+        self._open(weights)
+
+    def _open(self, wants_weights: bool) -> None:
+        settings = self._settings
+        self.models: dict[str, StoredModel] = {}
         self._others: dict[str, _Part] = {}
         """The parts that have no weights, such as tokenizers."""
-        open_model(model, settings.revision, partial(self._read, wants_weights=weights))
+        open_model(self.name, settings.revision, partial(self._read, wants_weights=wants_weights))
+        own = dict(self.models)
+        check_component_names(settings.components, own)
+        for name, source in settings.components.items():
+            if not isinstance(source, str):
+                raise InputError(f"A modular pipeline takes one {name}. Give only one.")
+            self.models[name] = open_replacement(
+                name, source, own, self.name, settings, wants_weights
+            )
 
     def check_quantization(self) -> None:
-        """Refuses a part that is quantized in a way that this machine cannot load."""
+        """Refuses a part whose file does not fit, or whose quantization cannot load here."""
         for name, stored in self.models.items():
-            declared = read_json(stored.folder / "config.json").get("quantization_config")
-            check_quantization(f"The {name} of {self.name}", declared, stored.is_transformers)
+            check_stored(f"The {name} of {self.name}", stored, self.dtype)
 
     @cached_property
     def skeletons(self) -> dict[str, nn.Module]:
         """Its models on the meta device, less any that their configuration does not describe."""
-        skeletons = {}
-        for name, stored in self.models.items():
-            if (skeleton := stored.skeleton(self.dtype)) is not None:
-                if stored.weights:
-                    check_layers(str(stored.folder), skeleton, stored.weights.tensor_names())
-                skeletons[name] = skeleton
-        return skeletons
+        return skeletons_of(self.models, self.dtype)
 
     def load(self, defer_casts: bool = False) -> Any:
         """Loads the pipeline. Its own loader would only warn of a part that fails to load."""
@@ -85,6 +101,9 @@ class ModularCheckpoint:
                 loader = getattr(importlib.import_module(part.library), part.class_name)
                 folder = part.repository.folder / part.subfolder
                 modular.register_components(**{name: loader.from_pretrained(folder)})
+        unet = self.models.get("unet")
+        if isinstance(unet, ModelInFile) and (scheduler := scheduler_for(unet.part.file, modular)):
+            modular.register_components(scheduler=scheduler)
         return self.pipeline_class(modular)
 
     def _read(self, repository: Repository, wants_weights: bool) -> None:
@@ -153,7 +172,10 @@ class ModularCheckpoint:
             self._others[part.name] = part
             return
         weights = None
-        if wants_weights or not has_only_configs(repository, [part.subfolder]):
+        is_replaced = part.name in self._settings.components
+        if not is_replaced and (
+            wants_weights or not has_only_configs(repository, [part.subfolder])
+        ):
             weights = part.weights(settings)
         if wants_weights and weights:
             weights.download()

@@ -11,6 +11,7 @@ from omni_core.checkpoints.errors import MissingFileError
 from omni_core.checkpoints.file_names import names_file, refuse_unchosen_file, split_id
 from omni_core.checkpoints.file_parts import FilePart, PartKind, parts_in
 from omni_core.checkpoints.find import is_model_id, local_folder, open_model
+from omni_core.checkpoints.known_vaes import check_latent_space
 from omni_core.checkpoints.model_in_file import ModelInFile
 from omni_core.checkpoints.part_fit import check_replacement
 from omni_core.checkpoints.quantized_component import stored_model
@@ -43,6 +44,8 @@ def open_replacement(
             model_class = _replacing_class(read_json(config), own[name], problem)
             described = StoredModel(model_class, config.parent, [])
             check_replacement(described, own[name], problem)
+        elif part.kind is PartKind.VAE:
+            check_latent_space(part, own[name], problem)
         return ModelInFile.in_place_of(name, described, part, problem)
 
     def class_for(config: Mapping[str, Any]) -> Any:

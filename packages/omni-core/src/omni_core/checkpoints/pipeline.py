@@ -1,7 +1,7 @@
 """Finds, checks and downloads a diffusers checkpoint, and loads it or says what is wrong."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from omni_core.api import InputError
+from omni_core.api import InputError, Notice
 from omni_core.checkpoints.checks import check_layers, check_quantization
 from omni_core.checkpoints.components import (
     Component,
@@ -26,7 +26,7 @@ from omni_core.checkpoints.file_names import names_file, refuse_unchosen_file
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.model_in_file import ModelInFile
 from omni_core.checkpoints.part_sources import open_replacement
-from omni_core.checkpoints.prediction import change_scheduler, scheduler_changes
+from omni_core.checkpoints.prediction import scheduler_for
 from omni_core.checkpoints.pretrained import explaining_failures, load_checked
 from omni_core.checkpoints.quantized_component import (
     QuantizedComponent,
@@ -88,6 +88,8 @@ class Checkpoint:
 
     origins: Mapping[str, str] = MappingProxyType({})
     """By component, where the weights are from, if they are not all in one pipeline's folder."""
+    notices: Sequence[Notice] = ()
+    """What every result of this model should say."""
 
     def __init__(
         self,
@@ -114,6 +116,11 @@ class Checkpoint:
                 f"`base_model` is for a model that is a single file, and {model!r} is none. Remove "
                 "it. To take a part from another pipeline, use --component NAME=SOURCE."
             )
+        if settings.base_model and names_file(settings.base_model):
+            raise InputError(
+                "`base_model` must be a pipeline's folder or id, and not a file. To take a part "
+                f"from that file, use --component NAME={settings.base_model}."
+            )
         if weights and (settings.components or names_file(model)):
             self._open(wants_weights=False)  # A misfit is refused before any weights download.
             self.check_quantization()
@@ -129,7 +136,8 @@ class Checkpoint:
             open_model(self.name, self._settings.revision, read)
         self._take_components(wants_weights)
         if self._single_file and wants_weights:
-            self._single_file.warn_of_guesses()
+            self._single_file.warn_of_unused()
+            self.notices = self._single_file.notices()
 
     def _read(self, repository: Repository, wants_weights: bool) -> None:
         self.folder = repository.folder
@@ -190,13 +198,11 @@ class Checkpoint:
             if each.model_class
         }
         named = self._settings.components
-        _check_component_names(named, own, given)
+        check_component_names(named, [*own, CONTROLNET], given)
         self._from_file: dict[str, ModelInFile] = {}
         if self._single_file:
-            in_file = self._single_file.models_for(own)
-            elsewhere = {*named, *given}
-            self._from_file = {name: in_file[name] for name in in_file if name not in elsewhere}
-            supplied = {*in_file, *elsewhere, *self._borrowed}
+            self._from_file = self._single_file.models_for(own, elsewhere={*named, *given})
+            supplied = {*self._from_file, *named, *given, *self._borrowed}
             self._single_file.check_lacking(
                 [name for name in own if name not in supplied],
                 in_base=[name for name in own if available_weights(repository, name)],
@@ -250,20 +256,12 @@ class Checkpoint:
         """Refuses a component whose file does not fit, or whose quantization cannot load here."""
         for name, stored in self.models.items():
             if name not in apart_from:
-                _check_stored(f"The {name} of {self.name}", stored, self.dtype)
+                check_stored(f"The {name} of {self.name}", stored, self.dtype)
 
     @cached_property
     def skeletons(self) -> dict[str, nn.Module]:
         """Its models on the meta device, less any that their configuration does not describe."""
-        skeletons = {}
-        for name, stored in self.models.items():
-            skeleton = stored.skeleton(self.dtype)
-            if skeleton is None:
-                continue
-            if stored.weights:
-                check_layers(str(stored.folder), skeleton, stored.weights.tensor_names())
-            skeletons[name] = skeleton
-        return skeletons
+        return skeletons_of(self.models, self.dtype)
 
     def load(self, defer_casts: bool = False) -> Any:
         """Loads the pipeline. With `defer_casts`, weights stay in their files until placed."""
@@ -289,7 +287,8 @@ class Checkpoint:
             )
         if isinstance(unet := self.models.get("unet"), ModelInFile):
             is_base_guessed = self._single_file is not None and not self._settings.base_model
-            change_scheduler(pipeline, scheduler_changes(unet.part.file, is_base_guessed))
+            if scheduler := scheduler_for(unet.part.file, pipeline, is_base_guessed):
+                pipeline.register_modules(scheduler=scheduler)
         return pipeline
 
 
@@ -351,14 +350,15 @@ def _stored(
     return stored_model(model_class, repository, component.subfolder, weights)
 
 
-def _check_component_names(
-    named: Mapping[str, Any], own: Collection[str], quantized: Collection[str]
+def check_component_names(
+    named: Mapping[str, Any], known: Collection[str], quantized: Collection[str] = ()
 ) -> None:
+    """Refuses `components` that are not among the `known` models, or that are given twice."""
     for name, sources in named.items():
+        if name not in known:
+            raise unknown("model for `components`:", name, known)
         if name == CONTROLNET:
             continue
-        if name not in own:
-            raise unknown("model for `components`:", name, [*own, CONTROLNET])
         if not isinstance(sources, str):
             raise InputError(f"`components` has {len(sources)} sources for the {name}. Give one.")
         if name in quantized:
@@ -368,10 +368,24 @@ def _check_component_names(
             )
 
 
-def _check_stored(where: str, stored: StoredModel, dtype: torch.dtype) -> None:
+def skeletons_of(models: Mapping[str, StoredModel], dtype: torch.dtype) -> dict[str, nn.Module]:
+    """Returns models on the meta device, less any that their configuration does not describe."""
+    skeletons = {}
+    for name, stored in models.items():
+        skeleton = stored.skeleton(dtype)
+        if skeleton is None:
+            continue
+        if stored.weights:
+            check_layers(str(stored.folder), skeleton, stored.weights.tensor_names())
+        skeletons[name] = skeleton
+    return skeletons
+
+
+def check_stored(where: str, stored: StoredModel, dtype: torch.dtype) -> None:
+    """Refuses a model whose file does not fit, or whose quantization cannot load here."""
     if isinstance(stored, SeveralControlNets):
         for net in stored.nets:
-            _check_stored(where, net, dtype)
+            check_stored(where, net, dtype)
     elif isinstance(stored, QuantizedComponent):
         stored.skeleton(dtype)  # This checks its files, as far as they are known.
     else:

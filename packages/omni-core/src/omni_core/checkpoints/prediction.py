@@ -12,7 +12,12 @@ from omni_core.api import InputError
 from omni_core.checkpoints.weights_file import WeightsFile
 from omni_core.plugin.errors import summarize
 
-_PREDICTION_TYPES = {"v": "v_prediction", "epsilon": "epsilon", "eps": "epsilon"}
+_PREDICTION_TYPES = {
+    "v": "v_prediction",
+    "v_prediction": "v_prediction",
+    "eps": "epsilon",
+    "epsilon": "epsilon",
+}
 _ZERO_SNR = "rescale_betas_zero_snr"
 
 
@@ -20,16 +25,38 @@ def stated_prediction(file: WeightsFile) -> str | None:
     """Returns diffusers' `prediction_type` for a file, or None if nothing states it."""
     if "v_pred" in file.tensors:
         return "v_prediction"
-    stated = _parameterization_beside(file) or file.metadata.get("modelspec.prediction_type")
-    return _PREDICTION_TYPES.get(str(stated))
+    if beside := _parameterization_beside(file):
+        if beside not in _PREDICTION_TYPES:
+            raise InputError(
+                f"{file.beside['yaml']} says that {file.name} predicts {beside!r:.40}. Set its "
+                "`parameterization` to v or eps."
+            )
+        return _PREDICTION_TYPES[beside]
+    if file.metadata.get("ss_v_parameterization") == "True":  # kohya's trainer writes this.
+        return "v_prediction"
+    return _PREDICTION_TYPES.get(file.metadata.get("modelspec.prediction_type", ""))
 
 
-def scheduler_changes(file: WeightsFile, trusts_epsilon: bool) -> dict[str, Any]:
-    """Returns the keys of a scheduler's configuration that a denoiser's file sets.
+def scheduler_for(file: WeightsFile, pipeline: Any, trusts_epsilon: bool = False) -> Any:
+    """Returns the scheduler that a UNet's file asks for, or None if the pipeline's own serves.
 
     Args:
         trusts_epsilon: Tools write "epsilon" unasked, so it must not outrank a user's own base.
     """
+    from diffusers import EulerDiscreteScheduler
+
+    changes = _scheduler_changes(file, trusts_epsilon)
+    config = getattr(getattr(pipeline, "scheduler", None), "config", {})
+    is_flow = config.get("prediction_type") not in _PREDICTION_TYPES.values()
+    if is_flow or all(config.get(key) == value for key, value in changes.items()):
+        return None
+    scheduler_class: Any = type(pipeline.scheduler)
+    if not changes.keys() <= inspect.signature(scheduler_class).parameters.keys():
+        scheduler_class = EulerDiscreteScheduler
+    return scheduler_class.from_config(config, **changes)
+
+
+def _scheduler_changes(file: WeightsFile, trusts_epsilon: bool) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     prediction = stated_prediction(file)
     if prediction == "v_prediction" or (prediction and trusts_epsilon):
@@ -40,21 +67,7 @@ def scheduler_changes(file: WeightsFile, trusts_epsilon: bool) -> dict[str, Any]
     return changes
 
 
-def change_scheduler(pipeline: Any, changes: dict[str, Any]) -> None:
-    """Gives a pipeline the scheduler that its denoiser's file asks for."""
-    from diffusers import EulerDiscreteScheduler
-
-    config = getattr(getattr(pipeline, "scheduler", None), "config", {})
-    is_flow = config.get("prediction_type") not in _PREDICTION_TYPES.values()
-    if is_flow or all(config.get(key) == value for key, value in changes.items()):
-        return
-    scheduler_class: Any = type(pipeline.scheduler)
-    if not changes.keys() <= inspect.signature(scheduler_class).parameters.keys():
-        scheduler_class = EulerDiscreteScheduler
-    pipeline.register_modules(scheduler=scheduler_class.from_config(config, **changes))
-
-
-def _parameterization_beside(file: WeightsFile) -> object:
+def _parameterization_beside(file: WeightsFile) -> str | None:
     """Reads the training configuration that model sites offer beside a file, under its name."""
     path = file.beside.get("yaml")
     if path is None:
@@ -66,7 +79,12 @@ def _parameterization_beside(file: WeightsFile) -> object:
             f"{path} may say what {file.name} predicts, and is damaged ({summarize(error)}). "
             "Download it again, or remove it."
         ) from error
+    if content is None:
+        raise InputError(
+            f"{path} should say what {file.name} predicts, and is empty. Download it again, or "
+            "remove it."
+        )
     try:
-        return content["model"]["params"].get("parameterization", "eps")
+        return str(content["model"]["params"].get("parameterization", "eps")).strip().lower()
     except (TypeError, KeyError, AttributeError):  # It is some other file, such as a deploy file.
         return None

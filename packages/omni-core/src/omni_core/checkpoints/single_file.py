@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from omni_core.api import InputError
+from omni_core.api import InputError, Notice
 from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
 from omni_core.checkpoints.file_parts import (
     TEXT_CONNECTOR,
     FilePart,
     PartKind,
+    matrices_outside,
     parts_in,
     with_denoiser_prefix,
 )
@@ -27,11 +28,14 @@ from omni_core.internals.single_file import InferredType, infer_type, known_type
 log = logging.getLogger("omni_core")
 
 DENOISER_NAMES = ("transformer", "unet", "prior", "decoder")
+_EXPERTS = frozenset({"transformer", "transformer_2"})
 _WIDTH_KEYS = ("hidden_size", "d_model")
 _UNET_INPUT = "input_blocks.0.0.weight"
 _XL_SIZE_EMBEDDING = "label_emb.0.0.weight"
 _XL_REFINER_SIZES = 2560
 _INPAINTING_CHANNELS = 9
+_V2 = "v2"
+_V2_AT_512 = "stabilityai/stable-diffusion-2-1-base"
 # diffusers also knows these files, which are no pipeline's denoiser.
 _OTHER_TYPES = ("animatediff", "autoencoder", "controlnet")
 
@@ -48,28 +52,44 @@ class SingleFile:
         self._parts = parts_in(self.file)
         if self._parts[0].kind is not PartKind.DENOISER:
             raise self._parts[0].misplaced("a whole model")
-        self._assigned_prefixes: set[str] = set()
+        self._assigned: list[FilePart] = []
         self._inferred = _infer(self._parts[0])
         self._is_base_given = settings.base_model is not None
         self.base = settings.base_model or self._default_base()
 
     def open_base(self, read: Callable[[Repository], None]) -> None:
         """Has `read` open the base."""
+
+        def read_classic(repository: Repository) -> None:
+            is_classic = repository.has("model_index.json")
+            if not is_classic and repository.has("modular_model_index.json"):
+                raise InputError(
+                    f"{self.base} is a modular pipeline, which cannot be a file's base. Give it as "
+                    f"the model, with --component transformer={self.file.name}."
+                )
+            read(repository)
+
         try:
-            open_model(self.base, None, read)
+            open_model(self.base, None, read_classic)
         except (HubError, NoAccessError) as error:
             raise type(error)(
                 f"{self.file.name} needs the configuration and tokenizers of {self.base}. {error} "
                 "Or give a copy of that pipeline, as a folder or an id, with --base-model."
             ) from error
 
-    def models_for(self, own: Mapping[str, StoredModel]) -> dict[str, ModelInFile]:
-        """Returns those of the base's models that the file has weights for."""
+    def models_for(
+        self, own: Mapping[str, StoredModel], elsewhere: Collection[str]
+    ) -> dict[str, ModelInFile]:
+        """Returns the base's models that the file has, but for those that come from `elsewhere`."""
         remedy = "If it was made from another model, give that one's pipeline with --base-model"
         if self._inferred and self._inferred.repository != self.base:
             remedy += f". It looks like {self._inferred.repository}"
+        else:
+            remedy += ". If not, it is incomplete, or in a layout that diffusers cannot convert"
         assigned = assign_parts(self._parts, own)
-        self._assigned_prefixes = {part.prefix for part in assigned.values()}
+        if _EXPERTS.issubset(own):
+            assigned[self._expert(elsewhere)] = assigned.pop("transformer")
+        self._assigned = list(assigned.values())
         return {
             name: ModelInFile.in_place_of(
                 name,
@@ -78,6 +98,7 @@ class SingleFile:
                 f"{self.file.name} does not fit the {name} of {self.base}: {{}}. {remedy}.",
             )
             for name, part in assigned.items()
+            if name not in elsewhere
         }
 
     def check_lacking(self, lacking: Collection[str], in_base: Collection[str]) -> None:
@@ -109,23 +130,45 @@ class SingleFile:
                 "another. Give --base-model a pipeline with the EDM scheduler that its makers name."
             )
 
-    def warn_of_guesses(self) -> None:
-        """Logs what the file leaves open, and which of its weights are not used."""
+    def notices(self) -> list[Notice]:
+        """Says that the base is a guess, if a model with the same header would need another.
+
+        Clients of a server read these, so they do not name the file.
+        """
+        if self._is_base_given or self._inferred is None:
+            return []
+        if self._inferred.name == _V2 and stated_prediction(self.file) is None:
+            others = f"The version for 512 pixels, {_V2_AT_512}, gives only noise that way."
+        elif _UNET_INPUT not in self._parts[0].tensors:
+            others = "A distilled, editing or later version may have the same tensors."
+        else:
+            return []
+        message = (
+            f"The model's file does not say which version it is, so it runs as {self.base}. "
+            f"{others} Confirm or correct this with --base-model."
+        )
+        return [Notice(code="assumed_base", message=message)]
+
+    def warn_of_unused(self) -> None:
+        """Logs which of the file's weights are not used."""
         name = self.file.name
-        is_v2 = self._inferred is not None and self._inferred.name == "v2"
-        if is_v2 and not self._is_base_given and stated_prediction(self.file) is None:
-            log.warning(
-                "%s does not say which Stable Diffusion 2 it is, so it runs as the one for 768 "
-                "pixels. If its pictures are noise, give the one for 512 with --base-model.",
-                name,
-            )
         if any(tensor.startswith("model_ema.diffusion_model") for tensor in self.file.tensors):
             log.warning("%s also has EMA weights, which are not used.", name)
         if any(TEXT_CONNECTOR in tensor for tensor in self.file.tensors):
             log.warning("The connectors and the vocoder in %s cannot be converted or used.", name)
-        prefixes = {part.prefix for part in self._parts} - self._assigned_prefixes
-        if unused := ", ".join(f"{prefix}*" for prefix in sorted(prefixes)):
-            log.warning("%s has no place for these weights of %s: %s", self.base, name, unused)
+        if unused := matrices_outside(self.file, self._assigned):
+            groups = ", ".join(sorted({".".join(each.split(".")[:2]) for each in unused}))
+            log.warning("These weights of %s are not used with %s: %.500s", name, self.base, groups)
+
+    def _expert(self, elsewhere: Collection[str]) -> str:
+        """Returns which of a base's two denoisers the file is, which its header cannot tell."""
+        if _EXPERTS.isdisjoint(elsewhere):
+            raise InputError(
+                f"{self.base} has two denoisers, and {self.file.name} could be either. Give the "
+                "other one too: --component transformer=SOURCE for high noise, or --component "
+                "transformer_2=SOURCE for low noise."
+            )
+        return "transformer" if "transformer_2" in elsewhere else "transformer_2"
 
     def _default_base(self) -> str:
         if self._inferred is None:
@@ -134,6 +177,8 @@ class SingleFile:
                 "a denoiser, give the pipeline that it was made from with --base-model. If it is "
                 "another part, give it with a model, as --component NAME=FILE."
             )
+        if self._inferred.name == _V2 and stated_prediction(self.file) == "epsilon":
+            return _V2_AT_512
         return self._inferred.repository
 
 
@@ -176,7 +221,7 @@ def _infer(denoiser: FilePart) -> InferredType | None:
     others = {
         name: tensor
         for name, tensor in shapes(denoiser.file.tensors).items()
-        if name.startswith("edm_") or not name.startswith((denoiser.prefix, "control_model."))
+        if name.startswith(("edm_", "conditioner.", "vae."))
     }
     # It knows some denoisers only with the prefix, and some only without.
     for tensors in (with_denoiser_prefix(own), own):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from omni_core.api import InputError
 from omni_core.checkpoints.errors import MissingFileError
-from omni_core.checkpoints.file_names import PICKLE_SUFFIXES, names_file
+from omni_core.checkpoints.file_names import WEIGHT_SUFFIXES, names_file
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.weights_file import WeightsFile, open_weights_file
@@ -124,7 +124,7 @@ def _files_of(path: str) -> list[str]:
         for suffix in (".safetensors", ".bin"):
             if names := [stem + suffix for stem in _USUAL_STEMS if repository.has(stem + suffix)]:
                 return [repository.describe(name) for name in names]
-        names = [x for x in repository.files() if x.endswith((".safetensors", *PICKLE_SUFFIXES))]
+        names = [name for name in repository.files() if name.lower().endswith(WEIGHT_SUFFIXES)]
         if len(names) != 1:
             raise MissingFileError(
                 f"{path} has no learned_embeds.safetensors, and {len(names)} other files of "

@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -83,10 +84,10 @@ def open_weights_file(
 def _descriptions_beside(repository: Repository, name: str) -> dict[str, Path]:
     """Finds the YAML file that shares its name, and the config.json of a diffusers model's file."""
     path = Path(name)
-    names = {"yaml": path.with_suffix(".yaml").as_posix()}
+    names = {path.with_suffix(suffix).as_posix(): "yaml" for suffix in (".YAML", ".yml", ".yaml")}
     if path.name.partition(".")[0] == "diffusion_pytorch_model":
-        names["config"] = path.with_name("config.json").as_posix()
-    return {role: repository.path(each) for role, each in names.items() if repository.has(each)}
+        names[path.with_name("config.json").as_posix()] = "config"
+    return {role: repository.path(each) for each, role in names.items() if repository.has(each)}
 
 
 def _read_header(reference: str, path: Path) -> WeightsFile:
@@ -145,9 +146,11 @@ def _read_pickle(reference: str, path: Path) -> dict[str, StoredTensor]:
         with torch.serialization.safe_globals([ParameterDict, *stand_ins]):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except Exception as error:
+        # torch's own words for this advise its caller to run the pickle's code.
+        cause = "" if isinstance(error, UnpicklingError) else f" ({summarize(error)})"
         raise InputError(
-            f"{reference} is damaged, or holds more than weights ({summarize(error)}). Download "
-            "it again, as safetensors if there is such a file."
+            f"{reference} is damaged, or is no pickle of weights{cause}. Download it again, as "
+            "safetensors if there is such a file."
         ) from error
     while isinstance(content, Mapping) and "state_dict" in content:
         content = content["state_dict"]

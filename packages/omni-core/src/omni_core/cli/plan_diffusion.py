@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import Any
 
 from omni_core.api import MemoryEstimate, Platform
-from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.config.deploy.resolved import StageConfig, shown
 from omni_core.config.settings import Settings
 from omni_core.config.sources import SourceKind
@@ -111,8 +110,7 @@ class DiffusionReport:
             return
         if self._is_other_stage:
             self._note = f"as omni's own stage would use it; that of {provider.name} may differ"
-        if isinstance(checkpoint, Checkpoint):
-            self._origins = dict(checkpoint.origins)
+        self._origins = dict(getattr(checkpoint, "origins", {}))
         self._dtype = str(checkpoint.dtype).removeprefix("torch.")
         available = self._available(device_memory)
         self._planner = make_planner(

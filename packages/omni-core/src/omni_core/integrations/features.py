@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from omni_core.api import InputError, Platform
+from omni_core.api import InputError, Notice, Platform
+from omni_core.config.keys import warn_once
 from omni_core.config.lora import Lora
 from omni_core.config.offload import Offload
 from omni_core.config.quantization import Quantization
@@ -76,6 +77,8 @@ class _LoraStack(NamedTuple):
     edits: dora.StackEdits
     measured: dict[str, dict[str, LoraEdit]] | None = None
     """The edits as they are fused, once those of any DoRA have been fitted to the weights."""
+    omissions: Sequence[str] = ()
+    """A sentence for each LoRA that has layers which the model lacks."""
 
 
 _NO_LORAS = _LoraStack((), (), {}, {})
@@ -103,6 +106,12 @@ class FusedLoras:
     def edits(self, loras: Sequence[Lora]) -> dora.StackEdits:
         """Reads and checks LoRAs, and returns their edits by component. It changes no weight."""
         return self._read(loras).edits
+
+    @property
+    def notices(self) -> list[Notice]:
+        """Says which layers of the fused LoRAs are left out."""
+        omissions = (self._fused or _NO_LORAS).omissions
+        return [Notice(code="partial_lora", message=message) for message in omissions]
 
     def switch(self, loras: Sequence[Lora], apply: bool = True) -> None:
         """Replaces the active LoRAs. Without `apply`, they are fused when weights are placed."""
@@ -140,7 +149,11 @@ class FusedLoras:
         if self._fused is not None and self._fused.stamp == wanted:
             return self._fused._replace(loras=loras)
         if self._last_read.stamp != wanted:
-            self._last_read = _LoraStack(wanted, loras, self._library.edits(loras))
+            omissions: list[str] = []
+            edits = self._library.edits(loras, omissions.append)
+            self._last_read = _LoraStack(wanted, loras, edits, omissions=omissions)
+            for message in omissions:
+                warn_once(message)
         return self._last_read._replace(loras=loras)
 
     def _fuse(self, stack: _LoraStack, apply: bool = True) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Never, TypeVar
 
 from torch import nn
 
 from omni_core.api import InputError, OffloadStrategy, Platform
 from omni_core.config.keys import warn_once
+from omni_core.config.layers import PIPELINE_PARTS
 from omni_core.config.settings import Settings, resolve
 from omni_core.integrations import features, routing
 from omni_core.integrations.features import FusedLoras
@@ -43,6 +44,7 @@ def optimize(
     lora: Any = None,
     cache: Any = None,
     quantization: Any = None,
+    **unsupported: Never,
 ) -> T:
     """Speeds up a diffusers pipeline, or a diffusers or transformers model, in place.
 
@@ -60,6 +62,8 @@ def optimize(
         quantization: "int8", "fp8" or "int4" for the denoiser or for a model alone, a mapping with
             "method" and "ignored_layers", or a mapping from components to either.
     """
+    for name in unsupported:
+        _refuse_argument(name)
     if isinstance(offload, type):
         raise InputError(f"`offload` takes an object, not a class. Give {offload.__name__}().")
     arguments = {"offload": offload, "vae_tiling": vae_tiling, "lora": lora, "cache": cache}
@@ -89,6 +93,15 @@ def optimize(
     if not is_omni_object:  # Its stages have done this, and may have captured their layouts.
         repack_resident(components, target)
     return obj
+
+
+def _refuse_argument(name: str) -> Never:
+    if name in (*PIPELINE_PARTS, "ip_adapter_scale"):
+        raise InputError(
+            f"`{name}` is for a model that omni loads. Give it to Omni with the model's path or "
+            "id, or change the pipeline with diffusers' own loaders before optimize()."
+        )
+    raise TypeError(f"optimize() got an unexpected keyword argument {name!r}")
 
 
 def _check_dtypes(components: Components, platform: Platform, moves_them: bool) -> None:

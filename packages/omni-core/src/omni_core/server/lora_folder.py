@@ -40,7 +40,7 @@ def _find_in(folder: Path, lora: Lora) -> Lora:
             # `..` is removed as text, since following it would reveal which folders exist.
             path = Path(os.path.normpath(folder / name)).resolve(strict=True)
             if path.is_relative_to(folder):
-                resolved = replace(lora, path=str(path))
+                resolved = replace(lora, path=str(path), name=lora.name or lora.path)
                 files = [file for file in (locate(resolved), locate_config(resolved)) if file]
                 if all(file.resolve().is_relative_to(folder) for file in files):
                     return resolved

@@ -6,6 +6,7 @@ from typing import Any
 from omni_core.config.defaults import known_kinds
 from omni_core.config.deploy import documents
 from omni_core.config.keys import KINDS
+from omni_core.config.layers import PIPELINE_PARTS
 from omni_core.config.sources import ARGUMENT, Source, implied
 from omni_core.config.table import Table, with_source
 from omni_core.plugin.errors import InputError, unknown
@@ -69,10 +70,17 @@ def identify(
         if kinds_of is not None and "model" in identity and "kind" not in identity:
             # Stages that share a model of several parts take its kinds in order.
             kinds = kinds_of(identity["model"], stages[stage_id].get("revision"))
+            if len(stages) == 1 and _is_denoiser_gguf(identity["model"], stages[stage_id]):
+                kinds = ("diffusion",)
             position = earlier_models.count(identity["model"]) % len(kinds)
             identity.put("kind", kinds[position], _MODELS_FILES)
         earlier_models.append(identity.get("model"))
     return identities
+
+
+def _is_denoiser_gguf(model: str, keys: Table) -> bool:
+    """A missing or damaged GGUF file would count as a language model, and its settings as wrong."""
+    return model.lower().endswith(".gguf") and any(keys.get(name) for name in PIPELINE_PARTS)
 
 
 def _give_model(identities: list[Table], model: str) -> None:

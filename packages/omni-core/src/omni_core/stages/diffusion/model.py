@@ -80,6 +80,7 @@ class LoadedModel:
 
         checkpoint = Checkpoint(model, settings) if isinstance(model, str) else model
         checkpoint = with_adapters(checkpoint, settings, weights=True)
+        self._checkpoint_notices: Sequence[Notice] = getattr(checkpoint, "notices", ())
         if ranks.control.size > 1:
             _refuse_other_weights(checkpoint, ranks)
         # Every rank must make the same plan.
@@ -204,6 +205,11 @@ class LoadedModel:
         finally:
             step_cache.reset(self.pipeline)
             cfg_parallel.reset(self.pipeline)
+
+    @property
+    def notices(self) -> list[Notice]:
+        """What the results of the request that is being served should say of the model."""
+        return [*self._checkpoint_notices, *self._adapters.notices]
 
     def plan_anew(self) -> None:
         """Makes the next request's plan independent of the one in force.

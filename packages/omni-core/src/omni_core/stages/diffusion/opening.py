@@ -24,12 +24,11 @@ def open_checkpoint(model: str, settings: Settings, weights: bool = True) -> Any
     except MissingFileError:
         if names_file(model) or not is_modular(model, settings):
             raise
-    for name in ("components", "base_model", "quantized_files"):
-        if getattr(settings, name):
-            raise InputError(
-                f"{model!r} is a modular pipeline, whose index names its parts. Change them in "
-                "modular_model_index.json, and give no other."
-            )
+    if settings.quantized_files:
+        raise InputError(
+            f"{model!r} is a modular pipeline, which takes no file in `quantization`. Give the "
+            "file as --component NAME=FILE."
+        )
     return ModularCheckpoint(model, settings, weights)
 
 

@@ -1,6 +1,8 @@
 """Turns a stack of LoRAs into edits of one model, and keeps recent LoRAs in memory."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
@@ -59,6 +61,7 @@ def _part_of(step: StackStep, part: Part) -> StackStep:
 class _MatchedLora(NamedTuple):
     terms: list[MatchedTerm]
     nbytes: int
+    left_out: list[str]
 
 
 class LoraLibrary:
@@ -88,10 +91,11 @@ class LoraLibrary:
         )
         self._lock = Lock()
 
-    def edits(self, loras: Sequence[Lora]) -> StackEdits:
+    def edits(self, loras: Sequence[Lora], report: Callable[[str], None] = warn_once) -> StackEdits:
         """Returns a stack's edits, by component and then by parameter. A DoRA's are pending.
 
-        A LoRA at scale 0 is checked, and edits nothing.
+        A LoRA at scale 0 is checked, and edits nothing. `report` is told of any layers that are
+        left out, in words that name no folder.
         """
         if not loras:
             return {}
@@ -100,7 +104,11 @@ class LoraLibrary:
         with self._lock, torch.device("cpu"):
             self._read_layouts()
             for position, lora in enumerate(loras):
-                for matched in self._load(lora).terms:
+                loaded = self._load(lora)
+                title = Path(lora.name or lora.path).name
+                for layers in loaded.left_out:
+                    report(f"The LoRA {title} is applied without {layers}.")
+                for matched in loaded.terms:
                     step = _step_of(matched, position, lora.scale)
                     if lora.scale == 0 or (step.term.gain == 0 and step.magnitude is None):
                         continue
@@ -138,11 +146,12 @@ class LoraLibrary:
         file = locate(lora)
         try:
             changes = read(file, locate_config(lora), self._allow_pickle)
-            terms, notes = match_terms(
+            terms, left_out = match_terms(
                 changes, lora.component, self._components, self._layouts, self._pipeline_class
             )
         except (InputError, OSError) as error:
-            raise InputError(f"Cannot use the LoRA {file}. {error}") from error
-        for note in notes:
-            warn_once(f"The LoRA {file} is applied without {note}.")
-        return _MatchedLora(terms, nbytes=sum(change.term.nbytes for change in changes))
+            message = f"Cannot use the LoRA {file}. {error}"
+            if lora.name is not None:  # A server's client knows it by its name, and not its folder.
+                message = message.replace(f"{file.parent}{os.sep}", "")
+            raise InputError(message) from error
+        return _MatchedLora(terms, sum(change.term.nbytes for change in changes), left_out)

@@ -19,6 +19,7 @@ from omni_core.weights.offload.grouped import GroupedOffload
 from omni_core.weights.offload.structure import allows, declared_strategies, role_of
 from omni_core.weights.offload.weight import materialize
 
+IMAGE_ENCODER = "image_encoder"
 ABILITIES = {
     "lora": "LoRA",
     "step_cache": "a step cache",
@@ -65,6 +66,8 @@ def options_for(
     # A ControlNet and the denoiser take turns at every step, so only their blocks can be swapped.
     if offload.mode == "layer" and "dit" in offload.components and "controlnet" in roles:
         offloaded.append("controlnet")
+    if "text_encoder" in offload.components and IMAGE_ENCODER in roles:  # It too runs only once.
+        offloaded.append(IMAGE_ENCODER)
     return OffloadOptions(
         name=offload.mode,
         components=tuple(offloaded),

@@ -68,7 +68,7 @@ class ModuleOffload(GroupedOffload):
     def _add_gates(
         self, component: nn.Module, role: str | None, groups: dict[nn.Module, WeightGroup]
     ) -> None:
-        if role is None:
+        if role is None and component not in groups:
             return
         # A resident component gets an empty group, so that calling it evicts the active one.
         group = groups.get(component) or WeightGroup([], self.platform)
@@ -80,7 +80,7 @@ class ModuleOffload(GroupedOffload):
                 Gate.attach(module, self, group)
 
 
-def _entry_modules(model: nn.Module, role: str) -> list[nn.Module]:
+def _entry_modules(model: nn.Module, role: str | None) -> list[nn.Module]:
     """Returns the submodules through which a pipeline may enter a model without its `forward`.
 
     Some pipelines call a text encoder's layers, or a VAE's inner encode method.
@@ -89,5 +89,5 @@ def _entry_modules(model: nn.Module, role: str) -> list[nn.Module]:
         return [module for name, module in model.named_modules() if name in _FIRST_VAE_LAYERS]
     children = [child for child in model.children() if list(child.parameters())]
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    blocks = blocks_of(model) if role == "text_encoder" else []
+    blocks = [] if role == "dit" else blocks_of(model)
     return [*children, *embeddings, *blocks]
