@@ -9,6 +9,9 @@ from torch import nn
 from omni_core.checkpoints.modular_adapter import adapter_class
 from omni_core.checkpoints.skeleton import StoredModel
 from omni_core.integrations.routing import components
+from omni_core.integrations.step_cache.denoiser_cache import cache_of
+from omni_core.internals.foreign_code import runs_foreign_code
+from omni_core.internals.step_cache import stateful_hooks
 
 
 def is_pipeline(value: object) -> bool:
@@ -30,8 +33,10 @@ class LoadedCheckpoint:
         from diffusers import ModularPipeline
 
         self.name = name_of(pipeline)
-        self.original = pipeline
-        """The pipeline as its user gave it."""
+        self.is_modified = runs_foreign_code(pipeline) or any(
+            stateful_hooks(model) for model in components(pipeline).values() if not cache_of(model)
+        )
+        """Whether its user has added code or a cache, which may remember earlier steps."""
         if isinstance(pipeline, ModularPipeline):
             pipeline = adapter_class(pipeline)(pipeline)
         self._pipeline = pipeline

@@ -37,7 +37,7 @@ def _parts_of(pipeline: Any) -> Iterator[Any]:
 def _code_on(part: Any) -> list[Any]:
     """Returns the functions that were set on an object, and a module's hooks and `forward`."""
     values = vars(part).values()
-    code = [value for value in values if inspect.isroutine(value) or isinstance(value, partial)]
+    code: list[Any] = [x for x in values if inspect.isroutine(x) or isinstance(x, partial)]
     if isinstance(part, nn.Module):
         code += [*forward_hooks(part), type(part).forward]
     return code

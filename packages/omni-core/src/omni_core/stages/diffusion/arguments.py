@@ -81,7 +81,8 @@ class PipelineCall:
 
 def options_model_of(pipeline: Any) -> type[DiffusionOptions]:
     """Returns the declaration of a pipeline's options, which is built from its signature."""
-    return options_from_signature(whole_call(type(pipeline)), _SET_BY_THE_STAGE)
+    pipeline_class: Any = type(pipeline)
+    return options_from_signature(whole_call(pipeline_class), _SET_BY_THE_STAGE)
 
 
 def pipeline_call(pipeline: Any, request: Request) -> PipelineCall:

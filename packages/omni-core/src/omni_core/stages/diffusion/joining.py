@@ -13,7 +13,6 @@ from omni_core.integrations.class_names import is_stock
 from omni_core.integrations.routing import components
 from omni_core.internals.pipeline_state import leaves_denoisers_alone
 from omni_core.internals.pipeline_traits import declared_traits
-from omni_core.internals.step_cache import stateful_hooks
 from omni_core.stages.diffusion.calling import uses_global_generator
 from omni_core.stages.diffusion.denoiser_calls import (
     DenoiserCall,
@@ -28,7 +27,7 @@ from omni_core.weights.offload.structure import role_of
 
 def allows_joining(pipeline: Any) -> bool:
     """Returns whether a call of the pipeline keeps all its state in itself and its scheduler."""
-    pipeline_class = type(pipeline)
+    pipeline_class: Any = type(pipeline)
     if not is_stock(pipeline_class) or declared_traits(pipeline_class).call is not None:
         return False
     if inner_pipelines(pipeline):  # A copy would still share those.
@@ -44,11 +43,6 @@ def has_stock_denoisers(pipeline: Any) -> bool:
         if role_of(name, model) == "dit"
         for part in (model, *getattr(model, "attn_processors", {}).values())
     )
-
-
-def has_stateful_hooks(pipeline: Any) -> bool:
-    """Returns whether any of its models has a cache of diffusers', which remembers steps."""
-    return any(stateful_hooks(model) for model in components(pipeline).values())
 
 
 def expected_steps(pipeline: Any, arguments: Mapping[str, Any]) -> float:

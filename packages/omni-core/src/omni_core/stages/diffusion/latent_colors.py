@@ -28,7 +28,7 @@ class LatentColors:
         latents = _normalized(vae, _encoded(vae, probe.to(device)))
         if not latents.isfinite().all():
             raise ValueError("The VAE overflowed.")
-        colors = functional.adaptive_avg_pool2d(probe, latents.shape[-2:])
+        colors = functional.adaptive_avg_pool2d(probe, (latents.shape[2], latents.shape[3]))
         rows = _rows(latents)[0].double()
         gram = rows.T @ rows
         # Some channels hardly vary in so plain an image, and must not get huge weights.
@@ -45,7 +45,7 @@ class LatentColors:
 
     def pixels(self, latents: Tensor) -> Tensor:
         """Returns [batch, 3, height, width] from -1 to 1, with one pixel for each latent."""
-        return (_rows(latents) @ self._matrix).mT.unflatten(2, latents.shape[-2:])
+        return torch.unflatten((_rows(latents) @ self._matrix).mT, 2, latents.shape[-2:])
 
 
 def unpacked(latents: Tensor, channels: int, height: float, width: float) -> Tensor:

@@ -191,7 +191,7 @@ def _has_safety_checker(pipeline: Any) -> bool:
     return getattr(pipeline, "safety_checker", None) is not None
 
 
-def _clean_latents(scheduler: Any, output: Tensor, timestep: Any, sample: Tensor) -> Tensor:
+def _clean_latents(scheduler: Any, output: Tensor, timestep: Any, sample: Tensor) -> Any:
     """Returns what the denoiser now expects the last step to give. Its input is mostly noise."""
     config = scheduler.config
     timestep = torch.as_tensor(timestep)

@@ -35,7 +35,7 @@ class RunningBatches:
         self.has_lost_first = False
         """Whether the batch that the others joined has ended."""
         self._terms = terms
-        self._capacity = cache(terms.capacity) if terms else lambda: 1
+        self._capacity: Callable[[], int] = cache(terms.capacity) if terms else lambda: 1
         self._serve = serve
         self._has_joiners = has_joiners
         self._cores = cores

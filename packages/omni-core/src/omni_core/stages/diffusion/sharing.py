@@ -9,6 +9,7 @@ from torch import Tensor
 from omni_core.api import Picture, Request
 from omni_core.integrations import features
 from omni_core.integrations.routing import components
+from omni_core.integrations.step_cache import hooks as step_cache
 from omni_core.kernels.thread_state import ThreadState
 from omni_core.planning.work import best_batch_size
 from omni_core.stages.diffusion.arguments import COUNT_ARGUMENTS, pipeline_call
@@ -31,21 +32,17 @@ _JOINABLE_OFFLOADS = ("none", "module", "layer")
 class Sharing:
     """Sharing lets requests use a model together, wherever that changes none of their samples."""
 
-    def __init__(self, model: LoadedModel, may_keep_state: bool, takes_several: bool) -> None:
-        """A step cache or a user's code `may_keep_state`, and then each sample runs alone.
+    def __init__(self, model: LoadedModel, is_modified: bool, takes_several: bool) -> None:
+        """In a pipeline that `is_modified` by its user, each sample runs alone.
 
         A stage that `takes_several` runs more than one request at a time.
         """
         self._model = model
         self._pipeline = model.pipeline
-        self._may_keep_state = may_keep_state
+        self._is_modified = is_modified
         self._takes_several = takes_several
-        self._model_allows_joining = (
-            takes_several
-            and not may_keep_state
-            and model.ranks.control.size == 1
-            and has_stock_denoisers(model.pipeline)
-        )
+        is_one_rank = model.ranks.control.size == 1
+        self._allows_joining = takes_several and is_one_rank and has_stock_denoisers(model.pipeline)
 
     def batch_size(self, pipeline: Any, request: Request) -> int:
         """Returns how many of a request's samples one call of the pipeline or a sibling makes."""
@@ -66,7 +63,7 @@ class Sharing:
         is_clip = request.input is not None and output_kind(pipeline) is not Picture
         # A callback may do anything, and `*_kwargs` may rescale the model's PEFT layers.
         reaches_model = any("callback" in name or "_kwargs" in name for name in request.options)
-        is_allowed = self._model_allows_joining and allows_joining(pipeline)
+        is_allowed = self._allows_joining and allows_joining(pipeline) and self._is_stateless()
         if is_clip or reaches_model or not is_allowed:
             return None
         if features.offload_in_force(components(self._pipeline)) not in _JOINABLE_OFFLOADS:
@@ -89,7 +86,11 @@ class Sharing:
     def _can_batch(self, pipeline: Any) -> bool:
         takes_count = any(name in parameters_of(pipeline) for name in COUNT_ARGUMENTS)
         # Without a generator for each sample, a batch has one seed.
-        return takes_count and not uses_global_generator(pipeline) and not self._may_keep_state
+        return takes_count and not uses_global_generator(pipeline) and self._is_stateless()
+
+    def _is_stateless(self) -> bool:
+        """A step cache, which `optimize` may add at any time, decides for a whole batch."""
+        return not self._is_modified and step_cache.installed(self._pipeline) is None
 
     def _best_batch_size(self, request: Request) -> int:
         # Pipelines differ in how they pair one input picture with several generators.

@@ -13,7 +13,8 @@ from omni_core.vae.geometry import geometry_of
 def parameters_of(pipeline: Any) -> dict[str, inspect.Parameter]:
     """Returns the named parameters of the `__call__` of a pipeline, or of its class."""
     is_class = isinstance(pipeline, type)
-    signature = inspect.signature(whole_call(pipeline if is_class else type(pipeline)))
+    pipeline_class: Any = pipeline if is_class else type(pipeline)
+    signature = inspect.signature(whole_call(pipeline_class))
     return {
         name: parameter
         for name, parameter in list(signature.parameters.items())[0 if is_class else 1 :]

@@ -32,7 +32,6 @@ from omni_core.integrations.optimize import ADAPTERS
 from omni_core.integrations.parking import ParkedTensors
 from omni_core.integrations.routing import ROUTING, components
 from omni_core.integrations.step_cache import hooks as step_cache
-from omni_core.internals.foreign_code import runs_foreign_code
 from omni_core.internals.pipeline_unsupported import check_runnable
 from omni_core.kernels.selection import selector_of
 from omni_core.mesh.world import join
@@ -54,7 +53,7 @@ from omni_core.stages.diffusion.calling import uses_global_generator
 from omni_core.stages.diffusion.classify_error import client_error_for
 from omni_core.stages.diffusion.clip_chunks import check_chunked_length, reads_in_chunks
 from omni_core.stages.diffusion.infinities import expose_infinities
-from omni_core.stages.diffusion.joining import SharedServing, has_stateful_hooks
+from omni_core.stages.diffusion.joining import SharedServing
 from omni_core.stages.diffusion.lockstep import Lockstep
 from omni_core.stages.diffusion.modalities import frame_step, input_kinds, output_kind
 from omni_core.stages.diffusion.model import LoadedModel
@@ -108,19 +107,13 @@ class DiffusionStage(Stage):
         self._model_name = config.model or ""
         self._loan: ExitStack | None = None
         """If the pipeline is its user's, and so outlives the stage, this gives it back."""
-        is_modified = isinstance(checkpoint, LoadedCheckpoint) and runs_foreign_code(
-            checkpoint.original
-        )
+        is_modified = isinstance(checkpoint, LoadedCheckpoint) and checkpoint.is_modified
         if checkpoint is None and self._settings.quantization:  # Before the weights download.
             check_layers_to_quantize(*self.inspect_checkpoint(config))
         share = config.values.get(MEMORY_SHARE)
+        opened: Any = checkpoint or open_checkpoint(self._model_name, self._settings)
         self._model: Any = LoadedModel(
-            checkpoint or open_checkpoint(self._model_name, self._settings),
-            self._settings,
-            selector.platform,
-            expected,
-            ranks,
-            share,
+            opened, self._settings, selector.platform, expected, ranks, share
         )
         self._shared_model: Any = SharedServing(self._model)
         self.pipeline = self._model.pipeline
@@ -131,9 +124,7 @@ class DiffusionStage(Stage):
         self._scheduler = getattr(self.pipeline, "scheduler", None)
         self._siblings: Any = Siblings(self.pipeline)
         self._previews = Previews(self._platform.device())
-        # A step cache decides for a whole batch, and a user's code may remember anything.
-        has_cache = self._settings.cache is not None or has_stateful_hooks(self.pipeline)
-        self._sharing: Any = Sharing(self._model, has_cache or is_modified, self.concurrency > 1)
+        self._sharing: Any = Sharing(self._model, is_modified, self.concurrency > 1)
         prompts.watch_tokenizers(self.pipeline)
         expose_infinities(self.pipeline)
         self._lockstep = None
@@ -287,7 +278,7 @@ class DiffusionStage(Stage):
         # The model is busy, so any check that touches it is left until this request runs. So is
         # the trial of a scheduler, which draws random numbers, if the running request may be
         # drawing from torch's global generator.
-        if self._lockstep or uses_global_generator(self.pipeline):
+        if self._lockstep or any(map(uses_global_generator, self._siblings.all())):
             return pipeline_call(self._siblings.for_request(request, self.makes), request)
         return self._prepare(request)
 
