@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import json
 import textwrap
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ import numpy as np
 import openai
 import pytest
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import ControlNetModel, DiffusionPipeline
 from PIL import Image
 
 import omni_core
@@ -31,8 +32,9 @@ from omni_core.families.z_image import seeded as z_image_seeded
 from omni_core.internals import pipeline_traits
 from omni_core.media.audio_writer import write_audio
 from omni_core.options.http import http_rule_of
+from omni_core.testing.seeded import save_pipeline
 from omni_core.testing.suite import checks
-from support import docs, python
+from support import adapters, docs, python, single_files
 from support.families import uri
 from support.loras import save_lora
 from support.quantized import formats
@@ -220,6 +222,42 @@ def test_lora(source, pipe, checkpoint):
     assert np.allclose(pipe.unet.conv_in.weight, stock + change, atol=1e-5)
 
 
+QUICK = {0: {"default_sampling_params": {"num_inference_steps": 1, "width": 32, "height": 32}}}
+
+
+@example("docs/guides/single-files.md", "components=")
+def test_a_single_file_with_a_vae_and_a_controlnet(source, tmp_path):
+    stock = DiffusionPipeline.from_pretrained(base := save_pipeline(single_files.sd15, tmp_path))
+    single_files.save(single_files.whole_file(stock), "dreamshaper.safetensors")
+    controlnet = single_files.ldm_unet(ControlNetModel.from_unet(stock.unet), "control_model.")
+    single_files.save(controlnet, "control_canny.safetensors")
+    picture(0).save("edges.png")
+    offline = partial(Omni, base_model=str(base), stage_overrides=QUICK)
+    replacements = {"stabilityai/sd-vae-ft-mse": base, "from omni_core import Omni": ""}
+    run(source, replacements, Omni=offline)
+    assert "controlnet: control_canny" in Image.open("fox.png").info["parameters"]
+
+
+@example("docs/guides/adapters.md", "ip_adapter_image")
+def test_an_ip_adapter(source, pipe, checkpoint, tmp_path):
+    adapters.save_unet_adapter(tmp_path / "ip-adapter_sdxl.safetensors", pipe.unet)
+    adapters.save_encoder(tmp_path / "image_encoder")
+    picture(0).save("style.png")
+    quick = partial(Omni, stage_overrides=QUICK)
+    run(source, Omni=quick, model=checkpoint("stable_diffusion"))["omni"].close()
+
+
+@example("docs/guides/adapters.md", "textual_inversion=")
+def test_textual_inversions(source, pipe, checkpoint):
+    for name in ("EasyNegative", "v2"):
+        vectors = torch.ones(2, pipe.text_encoder.config.hidden_size)
+        single_files.save({"emb_params": vectors}, f"{name}.safetensors")
+    with run(f"omni = {source}", model=checkpoint("stable_diffusion"))["omni"] as omni:
+        words = ("ink", "easynegative")  # They have the same vectors.
+        first, second = (adapters.omni_pictures(omni, word) for word in words)
+    assert adapters.distance(first, second) == 0
+
+
 @example("docs/guides/lora-and-caches.md", "first_block_cache")
 def test_a_step_cache(source, checkpoint):
     run(source, pipe=(pipe := DiffusionPipeline.from_pretrained(checkpoint("wan21"))))
@@ -360,3 +398,17 @@ def test_a_kernel_declares_its_cache(source):
     ]
     shapes = limits.cache_layout.shapes(10, 2, 32)
     assert [tuple(shape) for shape in shapes] == [(10, 64, 2, 32)] * 2
+
+
+@example("docs/reference/python.md", "serve(pipe")
+def test_serving_a_loaded_pipeline(source, pipe, monkeypatch):
+    served = []
+
+    def stand_in_for_uvicorn(service, *_, **__):  # It would run until a signal came.
+        served.append((service.name, list(service.routes), service.pipeline.status()["healthy"]))
+
+    monkeypatch.setattr("omni_core.server.lifetime.serve", stand_in_for_uvicorn)
+    run(source, {"8000": 0}, pipe=pipe, serve=omni_core.serve)
+    [(name, abilities, is_healthy)] = served
+    assert (name, is_healthy) == ("my-model", True)
+    assert "images" in abilities
