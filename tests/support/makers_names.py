@@ -7,7 +7,14 @@ from types import SimpleNamespace
 
 import torch
 
-from support.single_files import DENOISER, WAN, flux_transformer, renamed, stacked
+from support.single_files import (
+    DENOISER,
+    DOUBLE_BLOCK_ATTENTION,
+    WAN,
+    flux_transformer,
+    renamed,
+    stacked,
+)
 
 _QKV = ["to_q.", "to_k.", "to_v."]
 _ADDED_QKV = ["add_q_proj.", "add_k_proj.", "add_v_proj."]
@@ -84,14 +91,7 @@ def flux2(model):
         r"^single_transformer_blocks(\.\d+)\.attn\.to_out": r"single_blocks\1.linear2",
         r"^single_transformer_blocks(\.\d+)\.attn": r"single_blocks\1.norm",
         "^transformer_blocks": "double_blocks",
-        r"attn\.add_qkv": "txt_attn.qkv",
-        r"attn\.to_add_out": "txt_attn.proj",
-        r"attn\.norm_added_": "txt_attn.norm.norm_",
-        r"\.attn\.norm_": ".img_attn.norm.norm_",
-        r"\.attn\.": ".img_attn.",
-        r"to_out\.0": "proj",
-        r"norm_q\.weight": "query_norm.scale",
-        r"norm_k\.weight": "key_norm.scale",
+        **DOUBLE_BLOCK_ATTENTION,
         r"\.ff\.": ".img_mlp.",
         "ff_context": "txt_mlp",
         "linear_in": "0",

@@ -199,6 +199,19 @@ def _joint_state(model):
     return stacked(state, ["add_q_proj.", "add_k_proj.", "add_v_proj."], "add_qkv.")
 
 
+DOUBLE_BLOCK_ATTENTION = {
+    r"attn\.add_qkv": "txt_attn.qkv",
+    r"attn\.to_add_out": "txt_attn.proj",
+    r"attn\.norm_added_": "txt_attn.norm.norm_",
+    r"\.attn\.norm_": ".img_attn.norm.norm_",
+    r"\.attn\.": ".img_attn.",
+    r"to_out\.0": "proj",
+    r"norm_q\.weight": "query_norm.scale",
+    r"norm_k\.weight": "key_norm.scale",
+}
+"""The makers' names for the attention of both generations of Flux."""
+
+
 def flux_transformer(model, prefix=""):
     state = _joint_state(model)
     for name in [name for name in state if "proj_mlp" in name]:
@@ -212,14 +225,7 @@ def flux_transformer(model, prefix=""):
         "^transformer_blocks": "double_blocks",
         r"norm1\.linear": "img_mod.lin",
         r"norm1_context\.linear": "txt_mod.lin",
-        r"attn\.add_qkv": "txt_attn.qkv",
-        r"attn\.to_add_out": "txt_attn.proj",
-        r"attn\.norm_added_": "txt_attn.norm.norm_",
-        r"\.attn\.norm_": ".img_attn.norm.norm_",
-        r"\.attn\.": ".img_attn.",
-        r"to_out\.0": "proj",
-        r"norm_q\.weight": "query_norm.scale",
-        r"norm_k\.weight": "key_norm.scale",
+        **DOUBLE_BLOCK_ATTENTION,
         r"ff\.net": "img_mlp",
         r"ff_context\.net": "txt_mlp",
         r"mlp\.0\.proj": "mlp.0",

@@ -8,9 +8,9 @@ from torch import nn
 from omni_core.api import InputError
 from omni_core.checkpoints import textual_inversion
 from omni_core.checkpoints.ip_adapter import ENCODER, IpAdapterFiles
-from omni_core.checkpoints.pipeline import load_model
 from omni_core.checkpoints.pretrained import explaining_failures
 from omni_core.checkpoints.skeleton import StoredModel
+from omni_core.checkpoints.stored_models import load_model
 from omni_core.config.settings import Settings
 from omni_core.integrations.routing import components
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from omni_core.checkpoints.pipeline import load_model, open_component
+from omni_core.checkpoints.lone_components import open_component
 from omni_core.checkpoints.pretrained import check_model_quantization, load_weights
 from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.stored_models import load_model
 from omni_core.checkpoints.text import open_quantized, open_text_model
 from omni_core.config.quantization import MAIN, Quantization
 from omni_core.config.settings import Settings

@@ -17,16 +17,12 @@ from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.model_in_file import ModelInFile
 from omni_core.checkpoints.modular_adapter import adapter_class
 from omni_core.checkpoints.part_sources import open_replacement
-from omni_core.checkpoints.pipeline import (
-    check_component_names,
-    check_stored,
-    load_model,
-    skeletons_of,
-)
+from omni_core.checkpoints.pipeline import check_component_names
 from omni_core.checkpoints.prediction import scheduler_for
 from omni_core.checkpoints.pretrained import explaining_failures
 from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.skeleton import StoredModel
+from omni_core.checkpoints.stored_models import check_stored, load_model, skeletons_of
 from omni_core.config.settings import Settings
 from omni_core.internals.loading import PIPELINE_CLASS_KEY
 

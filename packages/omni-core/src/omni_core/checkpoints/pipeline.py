@@ -13,30 +13,30 @@ import torch
 from torch import nn
 
 from omni_core.api import InputError, Notice
-from omni_core.checkpoints.checks import check_layers, check_quantization
 from omni_core.checkpoints.components import (
     Component,
     components_of,
     has_only_configs,
     unknown_class,
 )
-from omni_core.checkpoints.controlnets import CONTROLNET, SeveralControlNets, open_controlnets
+from omni_core.checkpoints.controlnets import CONTROLNET, open_controlnets
 from omni_core.checkpoints.errors import CODE_REMEDY, MissingFileError
 from omni_core.checkpoints.file_names import names_file, refuse_unchosen_file
 from omni_core.checkpoints.find import open_model
 from omni_core.checkpoints.model_in_file import ModelInFile
 from omni_core.checkpoints.part_sources import open_replacement
 from omni_core.checkpoints.prediction import scheduler_for
-from omni_core.checkpoints.pretrained import explaining_failures, load_checked
+from omni_core.checkpoints.pretrained import explaining_failures
 from omni_core.checkpoints.quantized_component import (
     QuantizedComponent,
     files_by_component,
     given_file,
     stored_model,
 )
-from omni_core.checkpoints.repository import Repository, join, read_json
+from omni_core.checkpoints.repository import Repository
 from omni_core.checkpoints.single_file import SingleFile
 from omni_core.checkpoints.skeleton import StoredModel
+from omni_core.checkpoints.stored_models import check_stored, load_model, skeletons_of
 from omni_core.checkpoints.weights import WeightFiles, available_weights, require_variant
 from omni_core.config.settings import Settings
 from omni_core.internals.loading import PIPELINE_CLASS_KEY, loads_connected_pipelines
@@ -141,7 +141,7 @@ class Checkpoint:
 
     def _read(self, repository: Repository, wants_weights: bool) -> None:
         self.folder = repository.folder
-        self.index = index = _read_index(repository)
+        self.index = index = read_index(repository)
         check_runnable(str(index[PIPELINE_CLASS_KEY]))
         self.pipeline_class: Any = pipeline_class(index)
         if self._single_file:
@@ -247,7 +247,8 @@ class Checkpoint:
         for component in components:
             weights = chosen.get(component.name)
             if component.model_class:
-                self.models[component.name] = _stored(component, weights, given.get(component.name))
+                files = given.get(component.name)
+                self.models[component.name] = stored_component(component, weights, files)
             elif weights:
                 self.other_weight_files += weights.downloaded_files()
                 self._others_variant = self._others_variant or weights.variant
@@ -292,55 +293,7 @@ class Checkpoint:
         return pipeline
 
 
-def open_component(model: str, name: str, settings: Settings) -> StoredModel:
-    """Downloads one of a pipeline's models, and no other."""
-
-    def read(repository: Repository) -> StoredModel:
-        index = _read_index(repository)
-        components = components_of(repository, index, pipeline_class(index))
-        models = {component.name: component for component in components if component.model_class}
-        if name not in models:
-            raise unknown(f"component of {model!r}:", name, models)
-        component = models[name]
-        repository.download_metadata(component.subfolder)
-        component.check_class()
-        if file := files_by_component(settings, models).get(name):
-            return _stored(component, None, given_file(file, download=True))
-        weights = component.weights(settings)
-        assert weights is not None
-        weights.download()
-        return _stored(component, weights, None)
-
-    return open_model(model, settings.revision, read)
-
-
-def open_borrowed(
-    model: str, name: str, class_name: str, settings: Settings, weights: bool = True
-) -> StoredModel:
-    """Opens a transformers model of its own repository, to serve as a pipeline's component `name`.
-
-    The settings' revision and variant are the pipeline's, so they do not apply to it.
-    """
-    settings = replace(settings, revision=None, variant=None)
-
-    def read(repository: Repository) -> StoredModel:
-        component = Component(repository, name, "transformers", class_name)
-        repository.download_metadata(component.subfolder)
-        repository.path(join(component.subfolder, "config.json"))
-        if file := settings.quantized_files.get(name):
-            return _stored(component, None, given_file(file, download=weights))
-        if not weights and has_only_configs(repository, [component.subfolder]):
-            return _stored(component, None, None)
-        files = component.weights(settings)
-        assert files is not None
-        if weights:
-            files.download()
-        return _stored(component, files, None)
-
-    return open_model(model, None, read)
-
-
-def _stored(
+def stored_component(
     component: Component, weights: WeightFiles | None, given: list[Path] | None
 ) -> StoredModel:
     """Describes a model with those of its weights that are on this disk, or with given ones."""
@@ -368,31 +321,6 @@ def check_component_names(
             )
 
 
-def skeletons_of(models: Mapping[str, StoredModel], dtype: torch.dtype) -> dict[str, nn.Module]:
-    """Returns models on the meta device, less any that their configuration does not describe."""
-    skeletons = {}
-    for name, stored in models.items():
-        skeleton = stored.skeleton(dtype)
-        if skeleton is None:
-            continue
-        if stored.weights:
-            check_layers(str(stored.folder), skeleton, stored.weights.tensor_names())
-        skeletons[name] = skeleton
-    return skeletons
-
-
-def check_stored(where: str, stored: StoredModel, dtype: torch.dtype) -> None:
-    """Refuses a model whose file does not fit, or whose quantization cannot load here."""
-    if isinstance(stored, SeveralControlNets):
-        for net in stored.nets:
-            check_stored(where, net, dtype)
-    elif isinstance(stored, QuantizedComponent):
-        stored.skeleton(dtype)  # This checks its files, as far as they are known.
-    else:
-        config = stored.config or read_json(stored.folder / "config.json")
-        check_quantization(where, config.get("quantization_config"), stored.is_transformers)
-
-
 def _materialize_patch_embedding(transformer: Any) -> None:
     """A pipeline may copy this into its ControlNet as it is built, so its cast cannot wait."""
     embedding = getattr(transformer, "pos_embed", None)
@@ -400,29 +328,8 @@ def _materialize_patch_embedding(transformer: Any) -> None:
         materialize(parameter)
 
 
-def load_model(stored: StoredModel, skeleton: nn.Module | None, dtype: torch.dtype) -> Any:
-    """Loads one component. Given its skeleton, it defers the casts to `dtype` where it can."""
-    if isinstance(stored, SeveralControlNets):
-        skeletons: Any = [None] * len(stored.nets) if skeleton is None else skeleton.nets
-        pairs = zip(stored.nets, skeletons, strict=True)
-        return stored.model_class([load_model(net, each, dtype) for net, each in pairs]).eval()
-    if isinstance(stored, ModelInFile):
-        return stored.load(dtype, defer_casts=skeleton is not None)
-    if isinstance(stored, QuantizedComponent):
-        return stored.load(dtype)
-    assert stored.weights is not None
-    defers = skeleton is not None and stored.dtype != dtype and stored.can_defer_casts(skeleton)
-    dtype_key = "dtype" if stored.is_transformers else "torch_dtype"
-    options = {dtype_key: stored.dtype if defers else dtype}
-    model = load_checked(
-        stored.model_class.from_pretrained, stored.folder, stored.weights, **options
-    )
-    if defers:
-        stored.defer_casts(model, skeleton)
-    return model
-
-
-def _read_index(repository: Repository) -> dict[str, Any]:
+def read_index(repository: Repository) -> dict[str, Any]:
+    """Returns a pipeline's model_index.json, or says what the repository has in its place."""
     if not repository.has(INDEX):
         if not repository.has("config.json"):
             refuse_unchosen_file(repository)

@@ -7,7 +7,8 @@ from omni_core.api import InputError, OmniError
 from omni_core.checkpoints.checks import check_vocabulary
 from omni_core.checkpoints.file_names import names_file
 from omni_core.checkpoints.find import open_model
-from omni_core.checkpoints.pipeline import Checkpoint, open_borrowed
+from omni_core.checkpoints.lone_components import open_borrowed
+from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.checkpoints.pretrained import explaining_failures
 from omni_core.checkpoints.repository import Repository, read_json
 from omni_core.config.deploy.resolved import StageConfig

@@ -16,7 +16,7 @@ from omni_core.checkpoints.checks import check_layers, check_vocabulary
 from omni_core.checkpoints.components import has_only_configs
 from omni_core.checkpoints.errors import MissingFileError
 from omni_core.checkpoints.find import open_model
-from omni_core.checkpoints.pipeline import Checkpoint, load_model
+from omni_core.checkpoints.pipeline import Checkpoint
 from omni_core.checkpoints.pretrained import explaining_failures
 from omni_core.checkpoints.quantized_component import (
     QuantizedComponent,
@@ -25,6 +25,7 @@ from omni_core.checkpoints.quantized_component import (
 )
 from omni_core.checkpoints.repository import Repository, join
 from omni_core.checkpoints.skeleton import StoredModel
+from omni_core.checkpoints.stored_models import load_model
 from omni_core.checkpoints.weights import choose_weights, downloaded_files, require_variant
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.layers import PIPELINE_PARTS
