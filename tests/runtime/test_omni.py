@@ -118,7 +118,7 @@ def test_more_pictures_as_options(stock, tmp_path):
     picture = RED.resize((32, 32))
     picture.save(tmp_path / "edges.png")
     with Omni(tmp_path) as omni:
-        with pytest.raises(InputError, match="may need the option `control_image`"):
+        with pytest.raises(InputError, match="control picture as the option `control_image`"):
             omni.generate("cat", input=picture)
         edges = str(tmp_path / "edges.png")
         (result,) = omni.generate("cat", input=picture, control_image=edges, seed=1, **FAST)
@@ -269,7 +269,7 @@ def test_a_video_keeps_its_sound(tmp_path):
     ("fault", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), (OSError(28, "Full"), OmniError)]
 )
 def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch, fault, raised):
-    def half_write(image, path, **options):
+    def half_write(image, path, format, **options):
         path.write_bytes(b"half")
         raise fault
 

@@ -335,7 +335,7 @@ def test_its_keys_are_refused_where_they_mean_nothing(folder, checkpoint):
         Omni(checkpoint("wan"), task_type="fl2va")
     with pytest.raises(InputError, match="needs the encoder before it"):
         Omni(folder, model_stage="denoiser")
-    with pytest.raises(InputError, match="cannot be given `components`"):
+    with pytest.raises(InputError, match="takes neither `components`"):
         Omni(folder, components={"vae": folder / "vae"})
 
 

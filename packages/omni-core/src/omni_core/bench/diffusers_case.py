@@ -9,8 +9,7 @@ import torch
 
 from omni_core.bench.family_suite import FamilyCase
 from omni_core.runtime.omni import Omni
-from omni_core.stages.diffusion import calling
-from omni_core.stages.diffusion import stage as diffusion_stage
+from omni_core.stages.diffusion import batch_run, calling
 from omni_core.stages.diffusion.batching import Batch
 
 PROMPT = "a red cat"
@@ -57,5 +56,5 @@ def diffusers_case(
         load_stock=load_stock,
         ask_omni=lambda omni: omni_output(omni, PROMPT, 0, **options),
         stock_calls=lambda omni: [(calling, "call_seeded")],
-        omni_callbacks=lambda omni: [(Batch, "send"), (diffusion_stage, "picture")],
+        omni_callbacks=lambda omni: [(Batch, "send"), (batch_run, "picture")],
     )

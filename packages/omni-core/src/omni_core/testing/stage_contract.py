@@ -88,7 +88,8 @@ def _check_output(stage: Stage, request: Request, chunks: Sequence[Chunk]) -> No
     for chunk in chunks:
         expect(isinstance(chunk, Chunk), f"it emitted {chunk!r:.60}, which is not a Chunk")
     main_chunks = [chunk for chunk in chunks if isinstance(chunk, stage.makes)]
-    emitted = ", ".join(sorted({type(chunk).__name__ for chunk in chunks})) or "nothing"
+    kinds = {type(chunk).__name__ for chunk in chunks if type(chunk) is not Chunk}
+    emitted = ", ".join(sorted(kinds)) or "nothing"
     expect(main_chunks, f"it declares that it makes {stage.makes.__name__}, but emitted {emitted}")
     last_by_sample = {chunk.sample: chunk for chunk in main_chunks if hasattr(chunk, "sample")}
     samples = sorted(last_by_sample)

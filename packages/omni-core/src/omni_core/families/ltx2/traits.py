@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from omni_core.families.ltx2 import ltx_video
 from omni_core.internals.media_traits import MediaTraits, VideoArgument
 from omni_core.internals.pipeline_traits import PipelineTraits
 
@@ -24,6 +25,7 @@ _VIDEOS = {
 }
 
 PIPELINE_TRAITS = {
+    **{pattern: PipelineTraits(media=media) for pattern, media in ltx_video.MEDIA_TRAITS.items()},
     "LTX2(ImageToVideo)?Pipeline": PipelineTraits(
         media=MediaTraits(siblings=["LTX2ConditionPipeline"])
     ),

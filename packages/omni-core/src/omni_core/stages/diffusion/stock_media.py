@@ -45,12 +45,6 @@ def _easyanimate_mask(frames: list[Image.Image]) -> torch.Tensor:
     return (_channels_first(frames) >= 0.5) * 255.0
 
 
-def _ltx_conditions(frames: list[Image.Image]) -> list[Any]:
-    from diffusers.pipelines.ltx.pipeline_ltx_condition import LTXVideoCondition
-
-    return [LTXVideoCondition(video=frames)]
-
-
 def _extend_skyreels(pipeline: Any, arguments: dict[str, Any]) -> None:
     """It returns its input, and then `num_frames` more, where omni counts the whole result."""
     arguments.setdefault("overlap_history", _SKYREELS_OVERLAP)
@@ -105,23 +99,10 @@ def _check_chronoedit_length(pipeline: Any, arguments: dict[str, Any]) -> None:
         )
 
 
-def _check_ltx_schedule(pipeline: Any, arguments: dict[str, Any]) -> None:
-    if pipeline.scheduler.config.get("use_dynamic_shifting"):
-        raise InputError(
-            "This checkpoint's schedule follows the size, which LTXConditionPipeline cannot run. "
-            "To start from a video, use LTX-Video 0.9.5 or later."
-        )
-
-
 def _default_to_empty_negative_prompt(pipeline: Any, arguments: dict[str, Any]) -> None:
     """It fails on None, which is its own default."""
     if "negative_prompt_embeds" not in arguments:
         arguments.setdefault("negative_prompt", "")
-
-
-def _seed_from_generator(pipeline: Any, arguments: dict[str, Any]) -> None:
-    """Its own `seed` would give every request the same noise."""
-    arguments["seed"] = None
 
 
 def _check_camera_path(pipeline: Any, arguments: dict[str, Any]) -> None:
@@ -214,16 +195,6 @@ _STOCK_TRAITS = {
     "Kandinsky6SRPipeline": MediaTraits(
         enlargement=lambda arguments: arguments.get("resolution_scale", 2.25)
     ),
-    "LTX(ImageToVideo)?Pipeline": MediaTraits(siblings=["LTXConditionPipeline"]),
-    "LTXConditionPipeline": MediaTraits(
-        videos={
-            "video": VideoArgument(role="opening", pack=lambda frames: [frames]),
-            "conditions": VideoArgument(role="opening", pack=_ltx_conditions),
-        },
-        prepare=_check_ltx_schedule,
-    ),
-    "LTXI2VLongMultiPromptPipeline": MediaTraits(prepare=_seed_from_generator),
-    "LTXLatentUpsamplePipeline": MediaTraits(enlargement=lambda arguments: 2),
     "SanaWMPipeline": MediaTraits(crops_own_picture=True, prepare=_check_camera_path),
     "SkyReelsV2DiffusionForcing(ImageToVideo)?Pipeline": MediaTraits(
         siblings=["SkyReelsV2DiffusionForcingVideoToVideoPipeline"]
