@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import proxy
 
 from torch import Tensor
 
@@ -74,7 +75,8 @@ class Sharing:
         return JoinTerms(
             key=(size, self._model.state_for(request), ThreadState.here()),
             steps=expected_steps(pipeline, call.arguments),
-            capacity=partial(self._capacity, call.sized(request)),
+            # A request outlives the stage if its caller keeps its error.
+            capacity=partial(Sharing._capacity, proxy(self), call.sized(request)),
         )
 
     def _capacity(self, sized: Request) -> int:

@@ -242,6 +242,7 @@ class DiffusionStage(Stage):
         batch_key = self._sharing.batch_key(pipeline, request)
         max_samples = 1 if batch_key is None else batch_size
         join_terms = self._sharing.join_terms(pipeline, request)
+        del pipeline  # An error's traceback keeps this frame, and must not keep the model.
         has_stepped_down = False
 
         def run_turn(turn: Request, send: Callable[[Chunk], None]) -> None:
