@@ -1,5 +1,6 @@
 """The contracts between the core and its backends. The names below are public."""
 
+from omni_core.api.answers import TokenLogprob, ToolCall
 from omni_core.api.attention import Attention, AttentionShape, KeyIntervals, Packing
 from omni_core.api.block_sparse import BlockSparseAttention
 from omni_core.api.chunked_attention import chunked_attention_kernel
@@ -23,6 +24,7 @@ from omni_core.api.stage import (
     Actions,
     Audio,
     Chunk,
+    Embedding,
     Emitter,
     Notice,
     Picture,
@@ -64,6 +66,7 @@ __all__ = [
     "Cores",
     "Counts",
     "DecodingSizes",
+    "Embedding",
     "Emitter",
     "Experts",
     "Fp8Format",
@@ -116,6 +119,8 @@ __all__ = [
     "TensorLayout",
     "Tensors",
     "Text",
+    "TokenLogprob",
+    "ToolCall",
     "Transcript",
     "Upload",
     "VaeDecode",

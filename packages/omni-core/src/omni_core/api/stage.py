@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
+from omni_core.api.answers import TokenLogprob, ToolCall
 from omni_core.api.cores import Cores
 from omni_core.api.kernel import KernelSelector
 from omni_core.api.memory import MemoryEstimate
@@ -78,12 +79,28 @@ class Text(Chunk):
 
     sample: int
     text: str
+    """The answer itself, without the model's reasoning and tool calls."""
     tokens: tuple[int, ...] = ()
+    """All the tokens since the last piece, whichever part of the answer they are in."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    """If the request asks for them: one for each of `tokens`, apart from a final stop token."""
     finish_reason: str | None = None
-    """On the last piece: "stop" or "length"."""
+    """On the last piece: "stop", "length" or "tool_calls"."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache. Both are on the last piece."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Chunk):
+    """An Embedding is the vector that stands for one text."""
+
+    sample: int
+    vector: NDArray[np.float32]
+    """[dimensions]."""
+    prompt_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from omni_core.options.http import MAX_SERVED_NAME, ServerLength
+from omni_core.options.http import MAX_SERVED_NAME, HttpRule, ServerLength
 from omni_core.options.model import MAX_TEXT_LENGTH, Options, option
 from omni_core.plugin import InputError
 
@@ -12,6 +12,10 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_MESSAGES = 4096
 MAX_VARIABLES_LENGTH = 1_000_000
+MAX_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_TOOLS = 128
+MAX_PROMPT_TOKENS = 2**20
 MAX_COUNT = 2**31
 """The upper bound on a number of tokens, which is so large that it limits nothing."""
 
@@ -89,6 +93,37 @@ class TextOptions(Options):
         "Extra token ids that end the answer", max_length=MAX_STOPS
     )
     ignore_eos: bool = option("Keep going past the model's end-of-text token", default=False)
+    logit_bias: dict[Any, Annotated[float, Field(ge=-100, le=100)]] | None = option(
+        "What to add to some tokens' logits, where -100 all but bans a token and 100 forces it",
+        HttpRule(forms=frozenset({"structure"})),
+        values_text=f"a mapping of up to {MAX_BIASES} token ids to numbers from -100 to 100",
+        max_length=MAX_BIASES,
+    )
+    logprobs: bool = option("Report each token's log-probability", default=False)
+    top_logprobs: int = option(
+        "How many of the likeliest tokens to report at each place, which needs `logprobs`",
+        default=0,
+        ge=0,
+        le=MAX_TOP_LOGPROBS,
+    )
+    response_format: dict[str, Any] | None = option(
+        "The JSON that the answer must be",
+        values_text='{"type": "json_object"}, or {"type": "json_schema", "json_schema": '
+        '{"schema": SCHEMA}}',
+    )
+    tools: list[dict[str, Any]] | None = option(
+        "The functions that the model may call",
+        values_text=f'a list of up to {MAX_TOOLS} tools like {{"type": "function", "function": '
+        '{"name": NAME, "description": TEXT, "parameters": SCHEMA}}',
+        max_length=MAX_TOOLS,
+    )
+    tool_choice: str | dict[str, Any] = option(
+        "Whether the model may or must call a tool, and which",
+        default="auto",
+        values_text='"none", "auto", "required", {"type": "function", "function": {"name": NAME}}, '
+        "or OpenAI's `allowed_tools`",
+    )
+    parallel_tool_calls: bool = option("Allow several tool calls in one answer", default=True)
     reasoning_effort: str | None = option(
         "How much the model reasons first: `none`, or a level that its chat template has",
         ServerLength(MAX_SERVED_NAME),
@@ -100,6 +135,30 @@ class TextOptions(Options):
     chat_template_kwargs: dict[str, Any] | None = option(
         'The variables of the chat template, such as {"enable_thinking": false}',
         values_text=f"a mapping of up to {MAX_VARIABLES_LENGTH} characters",
+    )
+    add_generation_prompt: bool | None = option(
+        "End the chat with the opening of the assistant's turn",
+        default_text="true, unless `continue_final_message` is",
+    )
+    continue_final_message: bool = option(
+        "Go on writing the last of `messages`, and start no new turn", default=False
+    )
+    raw_prompt: bool = option(
+        "Continue the prompt as it is, with no chat template, reading control tokens' names as "
+        "those tokens",
+        default=False,
+    )
+    add_special_tokens: bool = option(
+        "Give a prompt that has no chat template the tokenizer's usual tokens, such as its BOS",
+        default=True,
+    )
+    prompt_token_ids: list[Annotated[int, Field(ge=0)]] | None = option(
+        "The whole prompt as tokens, in place of any text",
+        min_length=1,
+        max_length=MAX_PROMPT_TOKENS,
+    )
+    prompt_only: bool = option(
+        "Answer with the prompt's own tokens and their text, and generate nothing", default=False
     )
     skip_special_tokens: bool = option("Leave special tokens out of the text", default=True)
     include_stop_str_in_output: bool = option(

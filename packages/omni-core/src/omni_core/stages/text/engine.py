@@ -36,6 +36,12 @@ class Sampling:
     """The only tokens that end the answer. They include the model's, unless those are ignored."""
     suppressed: tuple[int, ...] = ()
     """Tokens that are never drawn."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    """What is added to some tokens' logits, before the penalties."""
+    logprobs: int | None = None
+    """Unless it is None, each token comes with its `StepLogprobs`, with this many alternatives."""
+    grammar: str | None = None
+    """A grammar in llguidance's Lark syntax, which the whole answer must follow."""
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     """The other fields of the model's generation config that affect which tokens are drawn."""
 
@@ -76,6 +82,14 @@ class SequenceHandle(NamedTuple):
     """Gives the next input, [width]. Any thread may call it, once for each token delivered."""
 
 
+class StepLogprobs(NamedTuple):
+    """StepLogprobs are log-probabilities from the model's own logits at one place of an answer."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+    """The likeliest tokens, each with its log-probability, the likeliest first."""
+
+
 class TokenDelivery(NamedTuple):
     """An engine sends one of these whenever a sequence has generated more tokens."""
 
@@ -89,6 +103,8 @@ class TokenDelivery(NamedTuple):
     """If wanted: [rows, width] on the engine's device, from the backbone's `hidden_layer`. The
     first delivery has the whole prompt's, cached or not. Each later one has a row for the token
     before its own. So the last row is always that of the position that gave this token."""
+    logprobs: tuple[StepLogprobs, ...] = ()
+    """If wanted: one for each of `ids`."""
 
 
 Deliver = Callable[[TokenDelivery | BaseException], None]
