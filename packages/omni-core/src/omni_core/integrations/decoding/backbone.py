@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 
 class Backbone(nn.Module):
-    """A Backbone joins a stock text model that has multimodal RoPE to the head for its logits."""
+    """A Backbone joins a stock text model, which may be given embeddings, to its logits' head."""
+
+    has_multimodal_rope = True
+    """Whether its positions have three axes: time, height and width."""
 
     def __init__(self, body: Any, head: nn.Module, hidden_layer: int | None = None) -> None:
         """Joins them, and chooses whose hidden states, if any, are kept beside the KV cache.

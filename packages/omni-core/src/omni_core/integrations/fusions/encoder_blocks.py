@@ -1,4 +1,4 @@
-"""Fuses the projections and the MLPs of transformers' T5, CLIP and Whisper."""
+"""Fuses the projections and the MLPs of transformers' T5, CLIP, SigLIP and Whisper."""
 
 from functools import partial
 from typing import Any, ClassVar
@@ -130,6 +130,12 @@ _MODELS = "transformers.models"
 ENCODER_PATCHES: dict[str, type[Patch]] = {
     f"{_MODELS}.clip.modeling_clip.CLIPAttention": StackedAttention,
     f"{_MODELS}.clip.modeling_clip.CLIPMLP": _ClipMlp,
+    f"{_MODELS}.idefics3.modeling_idefics3.Idefics3VisionAttention": StackedAttention,
+    f"{_MODELS}.idefics3.modeling_idefics3.Idefics3VisionMLP": _ClipMlp,
+    f"{_MODELS}.siglip.modeling_siglip.SiglipAttention": StackedAttention,
+    f"{_MODELS}.siglip.modeling_siglip.SiglipMLP": _ClipMlp,
+    f"{_MODELS}.smolvlm.modeling_smolvlm.SmolVLMVisionAttention": StackedAttention,
+    f"{_MODELS}.smolvlm.modeling_smolvlm.SmolVLMVisionMLP": _ClipMlp,
     f"{_MODELS}.t5.modeling_t5.T5Attention": _T5Attention,
     f"{_MODELS}.t5.modeling_t5.T5DenseGatedActDense": _T5GatedMlp,
     f"{_MODELS}.umt5.modeling_umt5.UMT5Attention": _T5Attention,

@@ -57,8 +57,11 @@ def mm_hashes_of(prompt: Prompt, block_tokens: int) -> dict[int, bytes]:
     return {block: block_hash.digest() for block, block_hash in hashes.items()}
 
 
-def inputs_of(batch: StepBatch, decoder: Decoder) -> StepInputs:
-    """Collects a step's rope positions, and the embeddings that its sequences were given."""
+def inputs_of(batch: StepBatch, decoder: Decoder) -> StepInputs | None:
+    """Collects a step's rope positions, and the embeddings that its sequences were given.
+
+    Returns None for a step that its tokens describe in full.
+    """
     given_rows: list[int] = []
     given: list[Tensor] = []
     deepstack_rows: list[int] = []
@@ -79,6 +82,8 @@ def inputs_of(batch: StepBatch, decoder: Decoder) -> StepInputs:
                 deepstack_rows += rows
                 deepstack.append(prompt.deepstack[in_piece])
         first_row += len(piece.tokens)
+    if not given and not decoder.model.has_multimodal_rope:
+        return None
     return StepInputs(
         rope=np.concatenate([_rope_positions(*entry) for entry in batch.items()], axis=1),
         embedded_rows=np.array(given_rows, np.int64),
@@ -89,9 +94,11 @@ def inputs_of(batch: StepBatch, decoder: Decoder) -> StepInputs:
 
 
 def with_inputs(step: DecoderStep, decoder: Decoder, inputs: StepInputs) -> DecoderStep:
-    """Returns the step with an embedding and a multimodal rope position for each of its tokens."""
+    """Returns the step with an embedding, and any multimodal rope position, for each token."""
     upload = decoder.selector.platform.upload
-    step = replace(step, rope=upload(torch.from_numpy(inputs.rope))[:, None])
+    step = replace(step)
+    if decoder.model.has_multimodal_rope:
+        step.rope = upload(torch.from_numpy(inputs.rope))[:, None]
     if len(inputs.embedded_rows) == len(step.tokens):
         step.embeddings = inputs.embeddings
     else:
