@@ -44,6 +44,16 @@ def message(text, role="user"):
     return {"type": "message", "role": role, "content": [part]}
 
 
+def call_item(call_id, arguments="{}"):
+    call = {"type": "function_call", "name": "f", "arguments": arguments}
+    return call | {"id": f"call {call_id}", "call_id": call_id}
+
+
+def output_item(call_id, output):
+    fields = {"id": f"output {call_id}", "call_id": call_id, "output": output}
+    return {"type": "function_call_output", **fields}
+
+
 def detection(**fields):
     return {"audio": {"input": {"turn_detection": {"type": "server_vad", **fields}}}}
 
@@ -158,6 +168,10 @@ class Line(Log):
     def commit(self, samples):
         self.append(b"\1\0" * samples)
         self.send("input_audio_buffer.commit")
+
+    def add(self, *items):
+        for item in items:
+            self.send("conversation.item.create", item=item)
 
     def ask(self, text, **response):
         self.send("conversation.item.create", item=message(text))

@@ -1,12 +1,13 @@
 """Stand-ins for live voice. None is a model: each does what its input's words or length say."""
 
 import json
+import secrets
 import time
 from pathlib import Path
 
 import numpy as np
 
-from omni_core.api import Audio, Chunk, Stage, Text
+from omni_core.api import Audio, Chunk, Stage, Text, ToolCall
 from omni_core.plugin.errors import ContextLengthError
 
 ENTRY_POINTS = """
@@ -64,17 +65,20 @@ class StandInEars(StandIn):
 
 
 class StandInWriter(StandIn):
-    """Repeats the last message. A token is a word. It fails at "fail", and "ramble" never ends."""
+    """Repeats the last message. A token is a word. It fails at "fail", and "ramble" never ends.
 
-    kind, options = "writer", ("messages", "max_tokens")
+    For the word "call", it calls the function `f`.
+    """
+
+    kind = "writer"
+    options = ("messages", "max_tokens", "tools", "tool_choice", "parallel_tool_calls")
 
     def effective(self):
         return {"max_model_len": self.extras.get("context", 10**6)}
 
     def count(self, request):
-        return sum(
-            len(message["content"].split()) for message in request.options.get("messages", ())
-        )
+        messages = request.options.get("messages", ())
+        return sum(len((message["content"] or "call").split()) for message in messages)
 
     def check(self, request):
         if self.count(request) >= self.effective()["max_model_len"]:
@@ -84,7 +88,11 @@ class StandInWriter(StandIn):
         self.note(messages := request.options.get("messages"))
         self.hold(emit)
         words = (messages[-1]["content"] if messages else request.prompt).split()
-        for word in (said := words[: request.options.get("max_tokens")]):
+        for index, word in enumerate(said := words[: request.options.get("max_tokens")]):
+            if word == "call":
+                call = ToolCall(index=index, id=secrets.token_hex(4), name="f", arguments="{}")
+                emit(Text(sample=0, text="", tokens=(0,), tool_calls=(call,)))
+                continue
             if word == "fail":
                 raise ZeroDivisionError("the writer broke")
             emit(Text(sample=0, text=f"{word} ", tokens=(0,)))

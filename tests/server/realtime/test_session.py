@@ -1,6 +1,7 @@
 """A live session's rules and races, in this process, on stand-in stages."""
 
 import asyncio
+import json
 import random
 from contextlib import ExitStack
 from functools import wraps
@@ -22,11 +23,13 @@ from omni_core.server.service import Service
 from support.live import (
     BY_HAND,
     b64,
+    call_item,
     connected,
     deploy,
     detection,
     message,
     notes,
+    output_item,
     pcm,
     quiet,
     soon,
@@ -35,6 +38,7 @@ from support.live import (
 from support.live_stages import BROKEN_SAMPLES, ENTRY_POINTS, WORDLESS_SAMPLES, StandInMouth
 
 TURNS = ("ears", "writer", "mouth")
+TOOLS = {"tools": [{"type": "function", "name": "f"}]}
 
 
 def in_a_loop(test):
@@ -79,10 +83,23 @@ async def test_what_is_wrong_or_lacking_is_refused_by_name_and_the_session_goes_
     def item(role, **part):
         return "conversation.item.create", {"item": message("", role) | {"content": [part]}}
 
-    semantic = {"turn_detection": {"type": "semantic_vad", "eagerness": "low"}}
+    def create(item):
+        return "conversation.item.create", {"item": item}
+
+    deep = json.loads('{"items":' * 400 + "{}" + "}" * 400)
     cases = {
-        "tools": update(tools=[{"type": "function", "name": "f"}]),
-        "semantic_vad": update(audio={"input": semantic}),
+        "'mcp'": update(tools=[{"type": "mcp", "server_label": "a", "server_url": "b"}]),
+        "session.tool_choice.type": update(tool_choice={"type": "mcp", "server_label": "a"}),
+        '"required"': update(tool_choice="any"),
+        "tools.0.parameters": (
+            "response.create",
+            {"response": {"tools": [{"name": "f", "parameters": deep}]}},
+        ),
+        "eagerness": update(**detection(type="semantic_vad", eagerness=["low"])),
+        "'mcp_call'": create({"type": "mcp_call"}),
+        "`item.output`": create(output_item("a", 1)),
+        "not in the conversation": create(output_item("a", "")),
+        "JSON object": create(call_item("a", "[" * 9000)),
         "idle_timeout_ms": update(**detection(idle_timeout_ms=5000)),
         "threshold": update(**detection(threshold=2)),
         "noise_reduction": update(audio={"input": {"noise_reduction": {"type": "far_field"}}}),
@@ -170,6 +187,138 @@ async def test_the_model_is_given_the_conversation_as_it_was_edited(start, tmp_p
         ("user", "100 samples\n6 samples"),
     ]
     assert notes(tmp_path, "ears")[1:] == [100, 6]  # It is given no silence.
+
+
+def outline(messages):
+    """Each message's role and text, and the ids of the calls that it makes or answers."""
+    return [
+        (
+            message["role"],
+            message["content"],
+            *(call["id"] for call in message.get("tool_calls", ())),
+            *filter(None, [message.get("tool_call_id")]),
+        )
+        for message in messages
+    ]
+
+
+@in_a_loop
+async def test_the_model_reads_each_call_beside_its_output_or_not_at_all(start, tmp_path):
+    async def history():
+        line.send("response.create")
+        line.send("conversation.item.delete", item_id=(await line.done())["output"][0]["id"])
+        return outline(notes(tmp_path, "writer")[-1])
+
+    async with connected(start("writer")) as line:
+        line.add(message("q"), message("wait", "assistant"), *map(call_item, ["a", "b", "slow"]))
+        line.add(output_item("b", "B"), output_item("a", ""), call_item("c"), output_item("c", "C"))
+        line.add(message("hurry"))
+        early = [
+            ("user", "q"),
+            *[("assistant", "wait", "b", "a"), ("tool", "B", "b"), ("tool", "", "a")],
+            *[("assistant", None, "c"), ("tool", "C", "c")],
+            ("user", "hurry"),
+        ]
+        assert await history() == early
+        line.add(output_item("slow", "S"))
+        assert await history() == [*early, ("assistant", None, "slow"), ("tool", "S", "slow")]
+        for item, complaint in [(output_item("a", "2"), "already has"), (call_item("a"), "taken")]:
+            line.add(item | {"id": "again"})
+            assert complaint in (await line.error())["message"]
+        for item_id in ("call a", "call b", "output b", "output c", "output slow"):
+            line.send("conversation.item.delete", item_id=item_id)
+        line.add(output_item("c", "new"))
+        assert await history() == [
+            *[("user", "q"), ("assistant", "wait"), ("user", "hurry")],
+            *[("assistant", None, "c"), ("tool", "new", "c")],
+        ]
+    deleted = [event["item_id"] for event in line.of("item.deleted")]
+    assert deleted[2:8] == ["call a", "output a", "call b", "output b", "output c", "output slow"]
+
+
+@in_a_loop
+async def test_old_calls_are_dropped_with_their_outputs_and_questions(start, tmp_path, monkeypatch):
+    async def use_tool(output):
+        line.ask("call")
+        line.add(output_item((await line.done())["output"][-1]["call_id"], output))
+        line.send("response.create")
+        return await line.done()
+
+    async with connected(start("writer", context=30)) as line:
+        await line.update(TOOLS)
+        for turn in range(12):
+            assert (await use_tool("word " * (1 + turn % 5 * 4)))["status"] == "completed"
+        failed = await use_tool("word " * 30)
+        assert failed["status_details"]["error"]["code"] == "context_length_exceeded"
+        assert {messages[0]["role"] for messages in notes(tmp_path, "writer")[1:]} == {"user"}
+        monkeypatch.setattr(conversation, "MAX_ITEMS", 3)
+        assert (await use_tool("fits"))["status"] == "completed"
+    for messages in notes(tmp_path, "writer")[1:]:
+        calls = [call["id"] for message in messages for call in message.get("tool_calls", ())]
+        assert calls == [each["tool_call_id"] for each in messages if each["role"] == "tool"]
+    kept = {event["item"]["id"]: event["item"] for event in line.of("conversation.item.added")}
+    for event in line.of("item.deleted"):
+        del kept[event["item_id"]]
+    kinds = [item["type"] for item in kept.values()]
+    assert kinds == ["function_call", "function_call_output", "message"]
+
+
+@in_a_loop
+async def test_a_cancelled_answer_completes_no_call_and_truncation_keeps_one(start, tmp_path):
+    async with connected(start(*TURNS)) as line:
+        await line.update(TOOLS)
+        line.ask("call ramble")
+        call_id = (await line.until("arguments.delta"))["call_id"]
+        line.add(output_item(call_id, "early"))
+        assert "still being written" in (await line.error())["message"]
+        await line.until("transcript.delta")
+        line.send("response.cancel")
+        assert [item["status"] for item in (await line.done())["output"]] == ["incomplete"] * 2
+        line.ask("aa bb call")
+        spoken, call = (await line.done())["output"]
+        cut = {"content_index": 0, "audio_end_ms": 100}
+        line.send("conversation.item.truncate", item_id=call["id"], **cut)
+        assert "Only an assistant's sound" in (await line.error())["message"]
+        line.send("conversation.item.truncate", item_id=spoken["id"], **cut)
+        line.add(output_item(call["call_id"], "done"))
+        line.commit(WORDLESS_SAMPLES)  # The output is still to be answered.
+        line.send("response.create")
+        await line.done()
+    assert outline(notes(tmp_path, "writer")[-1][-2:]) == [
+        ("assistant", "aa", call["call_id"]),
+        ("tool", "done", call["call_id"]),
+    ]
+
+
+@in_a_loop
+async def test_an_answer_that_may_call_is_placed_before_what_came_during_it(start, tmp_path):
+    async with connected(start("writer")) as line:
+        await line.update(TOOLS)
+        (hold := tmp_path / "hold-writer").touch()
+        line.ask("first")
+        line.add(message("second"))
+        await soon(lambda: len(line.of("conversation.item.added")) == 2)
+        hold.unlink()
+        await line.done()
+    first, _, answer = line.of("conversation.item.added")
+    assert answer["previous_item_id"] == first["item"]["id"]
+
+
+@in_a_loop
+async def test_semantic_vad_is_the_voice_detector_and_eagerness_is_its_silence(start):
+    async with connected(start("ears")) as line:
+        lengths = []
+        for eagerness, silence in [("high", 300), (None, 600), ("low", 1200)]:
+            session = await line.update(detection(type="semantic_vad", eagerness=eagerness))
+            vad = session["audio"]["input"]["turn_detection"]
+            assert (vad["type"], vad["silence_duration_ms"]) == ("server_vad", silence)
+            assert session["notices"][0]["code"] == "semantic_vad_substituted"
+            line.append(word() + quiet(1.6))
+            started, stopped = await line.until("started"), await line.until("stopped")
+            lengths.append(stopped["audio_end_ms"] - started["audio_start_ms"])
+        assert lengths == sorted(lengths)
+        assert lengths[2] - lengths[0] > 500
+        assert "notices" not in await line.update(session)
 
 
 @in_a_loop
@@ -357,10 +506,12 @@ async def test_each_response_ends_exactly_once_whatever_races(start, kinds, seed
     sessions = start(*kinds, limits={"idle_ttl_s": 0.1, "max_silence_s": 3}, words=2)
     async with connected(sessions, opens=False) as line:
         line.send("session.update", session=detection(silence_duration_ms=64))
+        if seed % 2:
+            line.send("session.update", session=TOOLS)
         line.ask("a " * 30)
         await soon(lambda: line.of("response.created"))
         moves = [
-            lambda: line.ask(chance.choice(["a b", "a fail", "a " * 30])),
+            lambda: line.ask(chance.choice(["a b", "a fail", "a " * 30, "call a call"])),
             lambda: line.send("response.create"),
             lambda: line.send("response.cancel"),
             lambda: line.append(clip),
@@ -405,6 +556,8 @@ async def test_silence_planned_before_an_answer_opens_goes_to_it(start, tmp_path
         assert "fixed by its first input" in (await line.error())["message"]
         line.send("conversation.item.create", item=message("hi"))
         assert "its own memory" in (await line.error())["message"]
+        line.send("session.update", session=TOOLS)
+        assert "takes no `tools`" in (await line.error())["message"]
 
 
 @in_a_loop

@@ -1,83 +1,15 @@
 """Keeps what has been said in a session: its text, up to a limit, and never its audio."""
 
-import asyncio
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections import deque
 
-from omni_core.options.model import MAX_TEXT_LENGTH
 from omni_core.server.errors import ApiError
 from omni_core.server.realtime.event_socket import EventSocket, new_id
-from omni_core.server.realtime.events import ItemMessage
+from omni_core.server.realtime.events import ItemCall, ItemCallOutput, ItemMessage
+from omni_core.server.realtime.history import count_characters, in_eviction_order
+from omni_core.server.realtime.items import CallItem, CallOutputItem, Item, is_output_of
 
 MAX_ITEMS = 512
 MAX_CHARACTERS = 1_000_000
-_CHARACTERS_PER_MS = 0.015  # Of speech at a usual pace.
-
-
-@dataclass(eq=False)
-class Item:
-    """An Item is one message of the conversation. For audio, `text` is the transcript."""
-
-    role: str
-    is_audio: bool
-    text: str = ""
-    id: str = field(default_factory=lambda: new_id("item"))
-    status: str = "completed"
-    audio_ms: float = 0
-    transcription_task: asyncio.Task[ApiError | None] | None = None
-    """The task that transcribes it. Its result is the error, if transcription failed."""
-
-    @classmethod
-    def of(cls, message: ItemMessage) -> "Item":
-        """Checks a client's message, and returns it as an item with its parts joined into one."""
-        parts = message.content
-        direction = _direction_of(message.role)
-        part_types = [part.type for part in parts]
-        is_audio = message.role != "system" and part_types == [f"{direction}_audio"]
-        text = "\n".join(part.text or part.transcript or "" for part in parts)
-        if not is_audio and any(part.type != f"{direction}_text" or part.audio for part in parts):
-            problem = (
-                f"Give this role `{direction}_text` parts, or one `{direction}_audio` if it can "
-                "speak."
-            )
-        elif direction == "output" and parts[0].audio:
-            problem = "An assistant's message takes no `audio`. Give its `transcript`."
-        elif len(text) > MAX_TEXT_LENGTH:
-            problem = f"The message has {len(text)} characters. Shorten it to {MAX_TEXT_LENGTH}."
-        else:
-            return cls(message.role, is_audio, text, message.id or new_id("item"))
-        raise ApiError(problem, param="item.content")
-
-    def to_json(self) -> dict[str, Any]:
-        """Returns the item as events show it."""
-        direction = _direction_of(self.role)
-        if self.is_audio:
-            part = {"type": f"{direction}_audio", "transcript": self.text}
-        else:
-            part = {"type": f"{direction}_text", "text": self.text}
-        return {
-            "id": self.id,
-            "object": "realtime.item",
-            "type": "message",
-            "role": self.role,
-            "status": self.status,
-            "content": [part],
-        }
-
-    def truncate(self, ms: int) -> None:
-        """Cuts the text to what the user heard in the first `ms` of its audio.
-
-        No stage says when each word is spoken, so the text that was heard is an estimate.
-        """
-        heard_length = len(self.text) * ms / max(self.audio_ms, 1)
-        if self.status != "completed":  # Its text had run ahead of its sound.
-            heard_length = min(heard_length, ms * _CHARACTERS_PER_MS)
-        if heard_length < len(self.text):
-            # One character more shows whether the last word is whole. If it is not, it is dropped.
-            heard = self.text[: int(heard_length) + 1] if ms else ""
-            self.text = heard.rpartition(" ")[0] if " " in self.text else heard
-        self.audio_ms = ms
 
 
 class LiveConversation:
@@ -87,6 +19,8 @@ class LiveConversation:
         self.id = new_id("conv")
         self.socket = socket
         self.items: list[Item] = []
+        self._deleted_with_call: deque[str] = deque(maxlen=MAX_ITEMS)
+        """The ids of the latest outputs that were deleted because their calls were."""
 
     def find(self, item_id: str, param: str = "item_id") -> Item:
         """Returns the item with this id. `param` names the client's field in the error."""
@@ -96,10 +30,29 @@ class LiveConversation:
         message = f"The conversation has no item {item_id!r}. It may have been deleted."
         raise ApiError(message, code="item_not_found", param=param)
 
+    def item_from(self, given: ItemMessage | ItemCall | ItemCallOutput) -> Item:
+        """Checks what a client wants to add, and returns it as an item."""
+        if isinstance(given, ItemMessage):
+            return Item.of(given)
+        item_id = given.id or new_id("item")
+        if isinstance(given, ItemCallOutput):
+            call = self._call_awaiting_output(given.call_id)
+            return CallOutputItem(id=item_id, call=call, text=given.output)
+        call_id = given.call_id or new_id("call")
+        call = CallItem(id=item_id, call_id=call_id, name=given.name, text=given.arguments)
+        if self._find_call(call_id):
+            problem = f"The `call_id` {call_id!r} is taken. Give another, or none."
+            raise ApiError(problem, param="item.call_id")
+        if not call.has_whole_arguments:
+            problem = 'The `arguments` must be a JSON object, as text. Give "{}" for none.'
+            raise ApiError(problem, param="item.arguments")
+        return call
+
     def index_for(self, item: Item, after: str | None) -> int:
         """Returns where a client's item goes: after that id, first for "root", or else last."""
         if any(other.id == item.id for other in self.items):
-            raise ApiError(f"The id {item.id!r} is taken. Give another, or none.", param="item.id")
+            message = f"The id {item.id!r} is taken. Give another, or none."
+            raise ApiError(message, code="item_create_duplicate_item_id", param="item.id")
         if after is None:
             return len(self.items)
         if after == "root":
@@ -111,9 +64,15 @@ class LiveConversation:
         self.items.insert(len(self.items) if index is None else index, item)
         self.announce("added", item)
         while len(self.items) > MAX_ITEMS or count_characters(self.items) > MAX_CHARACTERS:
-            others = (
-                other for other in self.items if other is not item and other.status != "in_progress"
-            )
+            others = [
+                other
+                for other in self.items
+                if other is not item
+                and other.status != "in_progress"
+                and not is_output_of(item, other)
+            ]
+            if not others:
+                break
             self.delete(in_eviction_order(others)[0])
 
     def announce(self, event: str, item: Item) -> None:
@@ -126,39 +85,39 @@ class LiveConversation:
             )
 
     def delete(self, item: Item) -> None:
-        """Removes an item if it is still there, and cancels its transcription."""
+        """Removes an item if it is still there, with its transcription task or its output."""
         if item in self.items:
             self.items.remove(item)
             if item.transcription_task:
                 item.transcription_task.cancel()
             self.socket.send("conversation.item.deleted", item_id=item.id)
+            if output := self._output_of(item):
+                self._deleted_with_call.append(output.id)
+                self.delete(output)
 
+    def was_deleted_with_call(self, item_id: str) -> bool:
+        """Returns whether this id is of an output that is gone because its call was deleted."""
+        return item_id in self._deleted_with_call and all(item.id != item_id for item in self.items)
 
-def count_characters(items: Iterable[Item]) -> int:
-    """Returns the total length of the items' text."""
-    return sum(len(item.text) for item in items)
+    def _find_call(self, call_id: str) -> CallItem | None:
+        calls = (item for item in reversed(self.items) if isinstance(item, CallItem))
+        return next((call for call in calls if call.call_id == call_id), None)
 
+    def _output_of(self, call: Item) -> Item | None:
+        return next((item for item in self.items if is_output_of(item, call)), None)
 
-def in_eviction_order(items: Iterable[Item]) -> list[Item]:
-    """Returns the items oldest first, but with system messages last."""
-    return sorted(items, key=lambda item: item.role == "system")
-
-
-def messages_of(instructions: str, items: Iterable[Item]) -> list[dict[str, str]]:
-    """Returns the instructions and the items as chat messages.
-
-    Many chat templates need the roles to alternate, so neighbours of one role are joined.
-    """
-    messages = [{"role": "system", "content": instructions}] if instructions else []
-    for item in items:
-        if not item.text.strip():
-            continue
-        if messages and messages[-1]["role"] == item.role:
-            messages[-1]["content"] = f"{messages[-1]['content']}\n{item.text}"
+    def _call_awaiting_output(self, call_id: str) -> CallItem:
+        call = self._find_call(call_id)
+        if call is None:
+            problem = "is not in the conversation. Add its `function_call` item first."
+        elif call.status == "in_progress":
+            problem = "is still being written. Wait for its `response.output_item.done`."
+        elif not call.has_whole_arguments:
+            problem = "was cut short, so it takes no output. Ask for another response."
+        elif output := self._output_of(call):
+            problem = f"already has an output. Delete {output.id!r} first."
         else:
-            messages.append({"role": item.role, "content": item.text})
-    return messages
-
-
-def _direction_of(role: str) -> str:
-    return "output" if role == "assistant" else "input"
+            return call
+        raise ApiError(
+            f"The call {call_id!r} {problem}", code="invalid_tool_call_id", param="item.call_id"
+        )

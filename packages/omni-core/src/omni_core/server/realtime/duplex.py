@@ -18,10 +18,13 @@ from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.runtime.executors.base import CancelledError
 from omni_core.runtime.pipe import Pipe
 from omni_core.runtime.pool import Pool
+from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError
-from omni_core.server.realtime.conversation import Item, LiveConversation, messages_of
+from omni_core.server.realtime.conversation import LiveConversation
 from omni_core.server.realtime.events import SessionSettings
 from omni_core.server.realtime.formats import FORMATS
+from omni_core.server.realtime.history import messages_of
+from omni_core.server.realtime.items import Item
 from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.realtime.speaker import Speaker, options_of
 from omni_core.server.service import Service
@@ -57,6 +60,10 @@ class DuplexSpeaker(Speaker):
         self._unconfirmed_cancels = 0
         """Until the stage has confirmed every cancellation, its output is of an old answer."""
 
+    @property
+    def warmed_stages(self) -> Route:
+        return (self._pool,)
+
     def defaults(self) -> SessionSettings:
         audio = {"input": {"turn_detection": {}}, "output": {"voice": default_voice((self._pool,))}}
         return SessionSettings().updated({"audio": audio, "output_modalities": ["audio"]})
@@ -78,6 +85,9 @@ class DuplexSpeaker(Speaker):
                 "(`create_response`). Leave them out.",
                 code="unsupported_parameter",
             )
+        if settings.tools or settings.tool_choice not in ("auto", "none"):
+            message = "A full-duplex model takes no `tools` or `tool_choice`. Leave them out."
+            raise ApiError(message, code="unsupported_parameter")
         if not self._has_started:
             await self._prepare(settings, self._feed)  # This checks the request, and runs nothing.
         elif self._options(settings) != self._options(self._settings):

@@ -7,17 +7,18 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from omni_core.options.model import MAX_TEXT_LENGTH
+from omni_core.options.text import MAX_TOOLS
 from omni_core.server.bodies import ClosedObject, Name
 from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.voices import Voice
 
 MAX_EVENT_ID = 512
 
-_NULLABLE = ("turn_detection", "transcription", "language", "prompt")
-_REPLACED_WHOLE = ("format", "voice")
+_NULLABLE = ("turn_detection", "transcription", "language", "prompt", "reasoning")
+_REPLACED_WHOLE = ("format", "voice", "tool_choice")
 _MAX_MERGE_DEPTH = 5
 
 
@@ -36,6 +37,8 @@ def _only(*values: object) -> BeforeValidator:
 PromptText = Annotated[str, Field(max_length=MAX_TEXT_LENGTH)]
 Milliseconds = Annotated[int, Field(ge=0, le=10_000)]
 Absent = Annotated[None, _only(None)]
+Ignored = Annotated[None, BeforeValidator(lambda _: None)]
+"""A hint that cannot change the result. The session shows it as null."""
 Empty = Annotated[list[Any] | None, _only([], None)]
 Modalities = Annotated[list[Literal["text", "audio"]], Field(min_length=1, max_length=2)]
 TokenLimit = Annotated[int, Field(ge=1, le=2**31)] | Literal["inf"]
@@ -74,6 +77,7 @@ class Transcription(ClosedObject):
     model: Name | None = None
     language: Name | None = None
     prompt: PromptText | None = None
+    delay: Ignored = None
 
 
 class InputSettings(ClosedObject):
@@ -100,13 +104,47 @@ class AudioSettings(ClosedObject):
     output: OutputSettings = OutputSettings()
 
 
+class LiveTool(ClosedObject):
+    """A LiveTool describes a function that the model may call."""
+
+    type: Annotated[str, _only("function")] = "function"
+    name: Name
+    description: PromptText | None = None
+    parameters: dict[str, JsonValue] | None = None
+
+
+class LiveToolChoice(ClosedObject):
+    """A LiveToolChoice names the one function that the model must call."""
+
+    type: Annotated[str, _only("function")] = "function"
+    name: Name
+
+
+class LiveReasoning(ClosedObject):
+    """LiveReasoning says how much the model reasons before it answers."""
+
+    effort: Name | None = None
+
+
 class _ResponseSettings(ClosedObject):
     instructions: PromptText = ""
     output_modalities: Modalities = Field(default=["text"])
     max_output_tokens: TokenLimit = "inf"
-    tools: Empty = Field(default=[])
-    tool_choice: Annotated[str, _only("auto", "none")] = "auto"
+    tools: list[LiveTool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | LiveToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: LiveReasoning | None = None
     prompt: Absent = None
+
+    @field_validator("tool_choice", mode="plain")
+    @classmethod
+    def _read_choice(cls, choice: object) -> object:
+        """Checks only the form that was given, so that an error names the client's own field."""
+        if isinstance(choice, dict):
+            return LiveToolChoice.model_validate(choice)
+        if choice not in ("auto", "none", "required"):
+            raise ValueError('Give "auto", "none", "required" or {"type": "function", "name": ...}')
+        return choice
 
 
 class SessionSettings(_ResponseSettings):
@@ -117,12 +155,17 @@ class SessionSettings(_ResponseSettings):
     audio: AudioSettings = AudioSettings()
     truncation: Annotated[str, _only("auto")] = "auto"
     include: Empty = None
-    tracing: Absent = None
+    tracing: Ignored = None
 
     @property
     def speaks(self) -> bool:
         """Says whether answers are spoken."""
         return "audio" in self.output_modalities
+
+    @property
+    def may_call(self) -> bool:
+        """Says whether an answer may call a function."""
+        return bool(self.tools) and self.tool_choice != "none"
 
     def updated(self, changes: Mapping[str, Any]) -> "SessionSettings":
         """Returns a validated copy with these changes merged in."""
@@ -160,15 +203,36 @@ class ItemContent(ClosedObject):
     audio: str | None = None
 
 
-class ItemMessage(ClosedObject):
-    """An ItemMessage is a message that a client adds to the conversation."""
-
-    type: Annotated[str, _only("message")]
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[ItemContent], Field(min_length=1, max_length=64)]
+class _ClientItem(ClosedObject):
     id: Name | None = None
     object: Literal["realtime.item"] | None = None
     status: Literal["completed", "incomplete", "in_progress"] | None = None
+
+
+class ItemMessage(_ClientItem):
+    """An ItemMessage is a message that a client adds to the conversation."""
+
+    type: Annotated[str, _only("message", "function_call", "function_call_output")]
+    """An item of an unknown type is checked as a message, so this error lists every type."""
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[ItemContent], Field(min_length=1, max_length=64)]
+
+
+class ItemCall(_ClientItem):
+    """An ItemCall is an earlier call of a function, which a client adds to restore a history."""
+
+    type: Literal["function_call"]
+    name: Annotated[Name, Field(min_length=1)]
+    arguments: PromptText
+    call_id: Name | None = None
+
+
+class ItemCallOutput(_ClientItem):
+    """An ItemCallOutput gives the model the result of one of its calls."""
+
+    type: Literal["function_call_output"]
+    call_id: Name
+    output: PromptText
 
 
 class ClientEvent(ClosedObject):
@@ -191,10 +255,21 @@ class AudioAppend(ClientEvent):
 
 
 class ItemCreate(ClientEvent):
-    """An ItemCreate inserts a message into the conversation."""
+    """An ItemCreate inserts an item into the conversation."""
 
-    item: ItemMessage
+    item: ItemMessage | ItemCall | ItemCallOutput
     previous_item_id: Name | None = None
+
+    @field_validator("item", mode="plain")
+    @classmethod
+    def _read_item(cls, item: object) -> object:
+        """Checks only the type that was given, so that an error names the client's own field."""
+        match item:
+            case {"type": "function_call"}:
+                return ItemCall.model_validate(item)
+            case {"type": "function_call_output"}:
+                return ItemCallOutput.model_validate(item)
+        return ItemMessage.model_validate(item)
 
 
 class ItemEvent(ClientEvent):

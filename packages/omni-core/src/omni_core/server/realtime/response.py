@@ -1,24 +1,28 @@
 """Sends the events of one response. It ends once, whoever ends it, and nothing follows its end."""
 
 import asyncio
-import base64
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from omni_core.api import Audio, Chunk, Notice, Text
-from omni_core.options.model import MAX_TEXT_LENGTH
+from omni_core.api import Audio, Chunk, Notice, Text, ToolCall
 from omni_core.server.errors import api_error
 from omni_core.server.notices import SPEECH_TRUNCATED, notices_field
-from omni_core.server.realtime.conversation import Item, LiveConversation
+from omni_core.server.realtime.conversation import LiveConversation
 from omni_core.server.realtime.event_socket import new_id
 from omni_core.server.realtime.events import SessionSettings
 from omni_core.server.realtime.formats import FORMATS, WireEncoder
+from omni_core.server.realtime.items import Item
+from omni_core.server.realtime.writers import CallWriter, ItemWriter, MessageWriter
 
 _DELTA_MS = 500  # The most audio in one event.
 
 
 class LiveResponse:
-    """A LiveResponse is one answer in a session. Creating it announces it to the client."""
+    """A LiveResponse is one answer in a session. Creating it announces it to the client.
+
+    All its items close together, at its end. So a client that answers a call at once never finds
+    the response still in progress.
+    """
 
     def __init__(
         self,
@@ -30,7 +34,8 @@ class LiveResponse:
         self.id = new_id("resp")
         self.settings = settings
         self.is_over = False
-        self.item = Item("assistant", settings.speaks, status="in_progress")
+        self.earlier_items = tuple(conversation.items)
+        """The conversation as it was at the start, which is what this response answers."""
         self.prompt_tokens = self.output_tokens = self._cached_tokens = 0
         self._conversation = conversation
         self._socket = conversation.socket
@@ -40,22 +45,29 @@ class LiveResponse:
         self._notices: list[Notice] = []
         self._format = FORMATS[settings.audio.output.format.type]
         self._encoder = WireEncoder(self._format)
-        self._text_event = "output_audio_transcript" if settings.speaks else "output_text"
+        self._writers: list[ItemWriter] = []
+        self._message: MessageWriter | None = None
+        self._calls: dict[int, CallWriter] = {}
         self._socket.send("response.created", response=self._to_json("in_progress"))
-        self._send("output_item.added", item=self.item.to_json() | {"content": []})
-        conversation.add(self.item)
-        self._send_part("content_part.added", part=self._part())
+        if not settings.may_call:  # Otherwise, the answer may turn out to be calls alone.
+            self._open_message()
+
+    @property
+    def items(self) -> list[Item]:
+        """Returns its output so far."""
+        return [writer.item for writer in self._writers]
 
     async def add(self, chunk: Chunk) -> None:
         """Sends a stage's chunk to the client, and waits if the client is behind."""
         if isinstance(chunk, Text) and not self.is_over:
-            self.item.text = (self.item.text + chunk.text)[:MAX_TEXT_LENGTH]
             self.output_tokens += len(chunk.tokens)
             self.prompt_tokens += chunk.prompt_tokens
             self._cached_tokens += chunk.cached_tokens
             self._is_truncated |= chunk.finish_reason == "length"
-            if chunk.text:
-                self._send_part(f"{self._text_event}.delta", delta=chunk.text)
+            if text := chunk.text if self._message else chunk.text.lstrip():
+                self._open_message().add_text(text)
+            for piece in chunk.tool_calls:
+                self._add_to_call(piece)
             await self._socket.wait_for_room()
         elif isinstance(chunk, Notice):
             self._notices.append(chunk)
@@ -81,22 +93,44 @@ class LiveResponse:
         """Sends the closing events with this status, unless it has ended."""
         if self.is_over:
             return
-        self.item.status = "completed" if status == "completed" else "incomplete"
-        if self.settings.speaks:
-            self._send_part("output_audio.done")
-        key = "transcript" if self.settings.speaks else "text"
-        self._send_part(f"{self._text_event}.done", **{key: self.item.text})
-        self._send_part("content_part.done", part=self._part())
-        self._send("output_item.done", item=self.item.to_json())
-        self._conversation.announce("done", self.item)
+        if status == "completed" and not self._writers:
+            self._open_message()
+        for writer in self._writers:
+            writer.close(status)
+            self._conversation.announce("done", writer.item)
         response = self._to_json(status)
-        response |= {"output": [self.item.to_json()], "usage": self._usage()}
+        response |= {"output": [item.to_json() for item in self.items], "usage": self._usage()}
         response |= notices_field(self._notices)
         if status != "completed":
             response["status_details"] = {"type": status, "reason": reason, "error": error}
         self._socket.send("response.done", response=response)
         self.is_over = True
         self._on_end()
+
+    def _open_message(self) -> MessageWriter:
+        """Returns the writer of the answer's message, which is opened on first use."""
+        if self._message is None:
+            index = len(self._writers)
+            self._message = MessageWriter(self._socket, self.id, index, self.settings.speaks)
+            self._open(self._message)
+            self._message.open_part()
+        return self._message
+
+    def _add_to_call(self, piece: ToolCall) -> None:
+        if piece.index not in self._calls:
+            writer = CallWriter(self._socket, self.id, len(self._writers), piece.id, piece.name)
+            self._calls[piece.index] = writer
+            self._open(writer)
+        if piece.arguments:
+            self._calls[piece.index].add_arguments(piece.arguments)
+
+    def _open(self, writer: ItemWriter) -> None:
+        """Adds an item after what it answers, and so before any turn that has come since."""
+        before = {*self.earlier_items, *self.items}
+        ends = [end for end, item in enumerate(self._conversation.items, 1) if item in before]
+        self._writers.append(writer)
+        writer.open()
+        self._conversation.add(writer.item, max(ends, default=0))
 
     def _usage(self) -> dict[str, Any]:
         return {
@@ -116,20 +150,8 @@ class LiveResponse:
             if self.is_over:
                 return
             piece = data[start : start + size]
-            self.item.audio_ms += len(piece) / self._format.bytes_per_ms
-            self._send_part("output_audio.delta", delta=base64.b64encode(piece).decode())
+            self._open_message().add_audio(piece, len(piece) / self._format.bytes_per_ms)
             await self._socket.wait_for_room()
-
-    def _send(self, event: str, **fields: object) -> None:
-        self._socket.send(f"response.{event}", response_id=self.id, output_index=0, **fields)
-
-    def _send_part(self, event: str, **fields: object) -> None:
-        self._send(event, item_id=self.item.id, content_index=0, **fields)
-
-    def _part(self) -> dict[str, str]:
-        if self.settings.speaks:
-            return {"type": "audio", "transcript": self.item.text}
-        return {"type": "text", "text": self.item.text}
 
     def _to_json(self, status: str) -> dict[str, Any]:
         output = self.settings.audio.output.model_dump(exclude={"speed"})

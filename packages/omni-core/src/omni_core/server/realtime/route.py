@@ -31,7 +31,7 @@ class LiveSessions:
         self._limits = service.pipeline.deployment.sessions
         self._count = 0
         self._warm_replicas: set[object] = set()
-        """The replicas that were live at the last open. One that has started since is cold."""
+        """The live replicas that some session's open has warmed. Any other is cold."""
 
     async def serve(self, websocket: WebSocket) -> None:
         """Runs one client's session, or refuses the handshake if there is no room."""
@@ -107,7 +107,7 @@ class LiveSessions:
 
     async def _open(self, session: LiveSession) -> None:
         """Warms the stages up. This follows the handshake, for which clients wait only briefly."""
-        pools = [pool for pool in self._service.pipeline.pools.values() if pool.gate.is_awake]
+        pools = [pool for pool in session.speaker.warmed_stages if pool.gate.is_awake]
         is_cold = not all(pool.live and self._warm_replicas.issuperset(pool.live) for pool in pools)
         setting = "cold_open_timeout_s" if is_cold else "open_timeout_s"
         seconds = getattr(self._limits, setting)
@@ -121,7 +121,9 @@ class LiveSessions:
                 503,
                 "session_open_timeout",
             ) from None
-        self._warm_replicas = {replica for pool in pools for replica in pool.live}
+        live = {replica for pool in self._service.pipeline.pools.values() for replica in pool.live}
+        self._warm_replicas &= live
+        self._warm_replicas |= {replica for pool in pools for replica in pool.live}
         session.announce("created")
 
 

@@ -3,18 +3,21 @@
 import asyncio
 import json
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from omni_core.api import Audio
+from omni_core.api import Audio, Notice
 from omni_core.server.errors import ApiError, shutting_down
 from omni_core.server.inputs import from_base64
+from omni_core.server.notices import notices_field
 from omni_core.server.realtime import events
-from omni_core.server.realtime.conversation import Item, LiveConversation
+from omni_core.server.realtime.conversation import LiveConversation
 from omni_core.server.realtime.duplex import DuplexSpeaker, duplex_pool
 from omni_core.server.realtime.event_socket import MAX_EVENT, EventSocket, new_id
 from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.realtime.input_buffer import InputBuffer, SpeechStarted, SpeechStopped
+from omni_core.server.realtime.items import Item
+from omni_core.server.realtime.semantic_vad import replace_semantic_vad
 from omni_core.server.realtime.turns import TurnSpeaker
 from omni_core.server.service import Service
 
@@ -59,10 +62,11 @@ class LiveSession:
             "response.cancel": (events.ResponseCancel, self._cancel),
         }
 
-    def announce(self, change: str) -> None:
+    def announce(self, change: str, notices: Sequence[Notice] = ()) -> None:
         """Sends `session.<change>`, with the settings in force."""
         identity = {"id": self._id, "object": "realtime.session", "model": self.speaker.model.name}
-        self._socket.send(f"session.{change}", session=self._settings.model_dump() | identity)
+        session = self._settings.model_dump() | identity | notices_field(notices)
+        self._socket.send(f"session.{change}", session=session)
 
     async def handle(self, message: str | bytes) -> None:
         """Carries out one event. A failure is sent as an `error` event, and the session goes on."""
@@ -83,8 +87,9 @@ class LiveSession:
             self._socket.send_error(error, event_id)
 
     async def _update(self, event: events.SessionUpdate) -> None:
-        read_only = ("id", "object")  # A client may send back the session that it was given.
+        read_only = ("id", "object", "notices")  # A client may send back what it was given.
         changes = {key: value for key, value in event.session.items() if key not in read_only}
+        changes, notices = replace_semantic_vad(changes)
         settings = self._settings.updated(changes)
         earlier_model = self.speaker.model
         model = self._service.model(settings.model) if settings.model else earlier_model
@@ -101,7 +106,7 @@ class LiveSession:
             raise
         if isinstance(self.speaker, DuplexSpeaker):
             self.speaker.apply_settings(self._settings)
-        self.announce("updated")
+        self.announce("updated", notices)
 
     async def _append(self, event: events.AudioAppend) -> None:
         await self.speaker.get_ready(self._settings, for_audio=True)
@@ -154,9 +159,9 @@ class LiveSession:
 
     async def _create_item(self, event: events.ItemCreate) -> None:
         self._check_editable(event)
-        item = Item.of(event.item)
+        item = self._conversation.item_from(event.item)
         audio = None
-        if encoded := event.item.content[0].audio:
+        if isinstance(event.item, events.ItemMessage) and (encoded := event.item.content[0].audio):
             audio = await self._decode_turn(encoded)
             item.text = ""  # Its transcription will fill this in.
         self._conversation.add(item, self._conversation.index_for(item, event.previous_item_id))
@@ -194,6 +199,8 @@ class LiveSession:
 
     async def _delete_item(self, event: events.ItemEvent) -> None:
         self._check_editable(event)
+        if self._conversation.was_deleted_with_call(event.item_id):
+            return  # The client deletes the pair one by one, and has been told of both already.
         item = self._conversation.find(event.item_id)
         self._cancel_response_of(item)
         self._conversation.delete(item)
@@ -211,11 +218,13 @@ class LiveSession:
     async def _cancel(self, event: events.ResponseCancel) -> None:
         response = self.speaker.response
         if not response or event.response_id not in (None, response.id):
-            raise ApiError("No such response is in progress.", code="response_cancel_not_active")
+            # LiveKit knows this harmless race by the first two words.
+            message = "Cancellation failed. No such response is in progress."
+            raise ApiError(message, code="response_cancel_not_active")
         self.speaker.cancel("client_cancelled")
 
     def _cancel_response_of(self, item: Item) -> None:
-        if self.speaker.response and self.speaker.response.item is item:
+        if self.speaker.response and item in self.speaker.response.items:
             self.speaker.cancel("client_cancelled")
 
     def _announce_speech(self, change: str, **fields: int) -> None:

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from omni_core.api import Audio
 from omni_core.server.abilities import Route
 from omni_core.server.errors import ApiError, shutting_down
-from omni_core.server.realtime.conversation import Item, LiveConversation
-from omni_core.server.realtime.events import SessionSettings
+from omni_core.server.realtime.conversation import LiveConversation
+from omni_core.server.realtime.events import LiveToolChoice, SessionSettings
+from omni_core.server.realtime.items import Item
 from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.service import Service
 from omni_core.server.voices import voice_options
@@ -37,6 +38,11 @@ class Speaker(ABC):
     def is_busy(self) -> bool:
         """Says whether it has work that a draining server should finish."""
         return self.response is not None
+
+    @property
+    @abstractmethod
+    def warmed_stages(self) -> Route:
+        """Returns the stages that `warm_up` runs."""
 
     @abstractmethod
     def defaults(self) -> SessionSettings:
@@ -131,4 +137,22 @@ def options_of(route: Route, settings: SessionSettings) -> dict[str, Any]:
         options |= voice_options(route, settings.audio.output.voice)
     if settings.speaks and settings.audio.output.speed != 1:
         options["speed"] = settings.audio.output.speed
+    if settings.reasoning and settings.reasoning.effort:
+        options["reasoning_effort"] = settings.reasoning.effort
+    return options | _tool_options(settings)
+
+
+def _tool_options(settings: SessionSettings) -> dict[str, Any]:
+    """Returns the session's tools and its choice among them, in the shapes of chat completions."""
+    choice = settings.tool_choice
+    if not settings.tools and choice in ("auto", "none"):
+        return {}
+    functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in settings.tools]
+    options: dict[str, Any] = {
+        "tools": [{"type": "function", "function": function} for function in functions],
+        "tool_choice": choice,
+        "parallel_tool_calls": settings.parallel_tool_calls,
+    }
+    if isinstance(choice, LiveToolChoice):
+        options["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
     return options

@@ -13,15 +13,17 @@ from omni_core.runtime.async_stream import AsyncRequestStream
 from omni_core.server.abilities import Ability, Route
 from omni_core.server.cache_salt import salt_option
 from omni_core.server.errors import ApiError, api_error
-from omni_core.server.realtime.conversation import (
-    Item,
-    LiveConversation,
-    count_characters,
-    in_eviction_order,
-    messages_of,
-)
+from omni_core.server.realtime.conversation import LiveConversation
 from omni_core.server.realtime.events import SessionSettings, Transcription
 from omni_core.server.realtime.formats import FORMATS
+from omni_core.server.realtime.history import (
+    count_characters,
+    essential_items,
+    in_eviction_order,
+    messages_of,
+    newest_input,
+)
+from omni_core.server.realtime.items import Item, is_output_of
 from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.realtime.speaker import Speaker, options_of
 from omni_core.server.service import Service, keeping_awake, require_room
@@ -61,6 +63,10 @@ class TurnSpeaker(Speaker):
     def is_busy(self) -> bool:
         return bool(self.response or self._untranscribed_bytes)
 
+    @property
+    def warmed_stages(self) -> Route:
+        return self._default_transcriber + (self._spoken_route or self._chat_route)
+
     def defaults(self) -> SessionSettings:
         audio_input: dict[str, object] = {}
         if self._default_transcriber:
@@ -98,7 +104,9 @@ class TurnSpeaker(Speaker):
                 audio_input.transcription.model = self._default_transcriber[0].config.model
         vad = audio_input.turn_detection
         if self._chat_route or settings.speaks or (vad and vad.create_response):
-            await self._prepare_answer(settings, [Item("user", is_audio=False, text="Hello")])
+            # A client may set `tool_choice` before it sets the tools to choose among.
+            trial = settings if settings.tools else settings.updated({"tool_choice": "auto"})
+            await self._prepare_answer(trial, [Item("user", is_audio=False, text="Hello")])
         return settings
 
     async def get_ready(self, settings: SessionSettings, for_audio: bool) -> None:
@@ -123,8 +131,7 @@ class TurnSpeaker(Speaker):
         task.add_done_callback(self._untranscribed_bytes.pop)
 
     def _start_answer(self, response: LiveResponse) -> None:
-        items = [item for item in self.conversation.items if item is not response.item]
-        self._answer_task = self._spawn(self._answer(response, items))
+        self._answer_task = self._spawn(self._answer(response, list(response.earlier_items)))
 
     def _stop_answer(self) -> None:
         if self._answer_task:
@@ -208,8 +215,8 @@ class TurnSpeaker(Speaker):
         if failure:
             raise failure
         # Audio with no words gets an empty answer, unless an earlier question is unanswered.
-        roles = [item.role for item in items if item.text.strip()]
-        has_open_question = roles[-1:] == ["user"]
+        roles = [item.role for item in items if not item.is_blank]
+        has_open_question = roles[-1:] in (["user"], ["tool"])
         if not last_task or has_open_question:
             with await self._prepare_within_context(response.settings, items) as stream:
                 async for chunk in stream:
@@ -224,13 +231,15 @@ class TurnSpeaker(Speaker):
         options = options_of(route, settings) | salt_option(route, self.conversation.id)
         if not messages:
             raise ApiError("There is nothing to answer. Add an item, or give `instructions`.")
-        if any(len(message["content"]) > MAX_TEXT_LENGTH for message in messages):
+        if any(len(message["content"] or "") > MAX_TEXT_LENGTH for message in messages):
             raise _TooLongError(f"A turn has over {MAX_TEXT_LENGTH} characters. Shorten it.")
         if reads_option(route, "messages"):
             prompt = None
             options["messages"] = messages
         elif any(message["role"] == "system" for message in messages):
             raise ApiError("This model takes no `instructions` or system message. Leave it out.")
+        elif any(message["role"] == "tool" for message in messages):
+            raise ApiError("This model takes no `function_call_output`. Delete that item.")
         else:
             prompt = messages[-1]["content"]
         try:
@@ -245,14 +254,14 @@ class TurnSpeaker(Speaker):
         try:
             return await self._prepare_answer(settings, items)
         except _TooLongError:
-            latest = [item for item in items if item.text.strip()][-1:]
+            essential = essential_items(items)
             try:
-                await self._prepare_answer(settings, latest)
+                await self._prepare_answer(settings, essential)
             except _TooLongError:  # It alone is at fault, and would fail every later turn too.
-                for item in latest:
+                for item in newest_input(items):
                     self.conversation.delete(item)
                 raise
-        self._evict(items, latest, count_characters(items) * _CONTEXT_SHARE)
+        self._evict(items, essential, count_characters(items) * _CONTEXT_SHARE)
         return await self._prepare_within_context(settings, items)
 
     def _make_room(self, response: LiveResponse, items: list[Item]) -> None:
@@ -262,18 +271,27 @@ class TurnSpeaker(Speaker):
         max_model_len = self._chat_route[-1].info.effective.get("max_model_len")
         used = response.prompt_tokens + response.output_tokens
         if max_model_len and used > max_model_len * _CONTEXT_SHARE:
-            total = count_characters([*items, response.item]) + len(response.settings.instructions)
+            settings = response.settings
+            total = count_characters([*items, *response.items]) + len(settings.instructions)
+            total += sum(len(tool.model_dump_json()) for tool in settings.tools)
             excess = total * (1 - max_model_len / 2 / used)  # The characters past half the context.
-            kept = [item for item in items if item.role == "system"] + items[-1:]
+            kept = [item for item in items if item.role == "system"] + essential_items(items)
             self._evict(items, kept, count_characters(items) - excess)
 
     def _evict(self, items: list[Item], kept: Sequence[Item], max_characters: float) -> None:
         """Deletes items down to `max_characters`, and leaves no answer without its question."""
-        for item in in_eviction_order(candidate for candidate in items if candidate not in kept):
-            if count_characters(items) <= max_characters and item.role != "assistant":
+        has_question = False  # Whether the question before this item is still there.
+        for item in in_eviction_order(items):
+            is_stranded = item.role in ("assistant", "tool") and not has_question
+            if count_characters(items) <= max_characters and not is_stranded:
                 break
-            items.remove(item)
-            self.conversation.delete(item)
+            if item.role == "user":
+                has_question = item in kept
+            if item not in kept:
+                items[:] = [
+                    other for other in items if other is not item and not is_output_of(other, item)
+                ]
+                self.conversation.delete(item)
 
 
 class _TooLongError(ApiError):
