@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from omni_core.api import OmniError, Platform
-from omni_core.stages.text.engine import Sampling
+from omni_core.stages.text.engine import Sampling, StepLogprobs
+from omni_core.stages.text.matcher import BIAS_OF_BYTE
 from omni_core.stages.text.sampler import NOT_FINITE, TokenDraw, sample_on_host
 
 NO_TOKEN = -1
@@ -24,6 +25,22 @@ _RANDOM_RANGE = 2**31
 _LARGEST_BELOW_ONE = 1 - 2**-24
 _MASS_OF_BEST = 2.0**40
 _LEAST_TEMPERATURE = 1e-30
+
+
+class BatchSampler:
+    """A BatchSampler draws an engine's tokens where its logits are: on the host, or on a device."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._device_sampler: DeviceSampler | None = None
+
+    def __call__(self, logits: Tensor, draws: Sequence[TokenDraw]) -> list[int | OmniError]:
+        """Returns each row's token, or why it has none. `logits` may be changed in place."""
+        if logits.is_cpu or not draws:
+            return sample_on_host(logits, draws)
+        if self._device_sampler is None:  # Only the logits tell the vocabulary's padded size.
+            self._device_sampler = DeviceSampler(self._platform, logits.shape[1])
+        return self._device_sampler(logits, draws)
 
 
 class DeviceSampler:
@@ -41,6 +58,7 @@ class DeviceSampler:
         """Two tables, end to end. A window of either has a random number for every token."""
         window = torch.arange(vocabulary, dtype=torch.int32)
         self._first_windows = torch.stack([window, window + table_size]).to(platform.device())
+        self._bias_of_byte = torch.from_numpy(BIAS_OF_BYTE).to(platform.device())
 
     def __call__(self, logits: Tensor, draws: Sequence[TokenDraw]) -> list[int | OmniError]:
         """Returns each row's token, or why it has none. `logits` may be changed in place.
@@ -50,9 +68,13 @@ class DeviceSampler:
         if any(draw.sampler.sampling.generation_config for draw in draws):
             return sample_on_host(logits, draws)
         logits = logits.float().contiguous()
+        samplings = [draw.sampler.sampling for draw in draws]
+        wants_logprobs = any(sampling.logprobs is not None for sampling in samplings)
+        logprobs = logits.log_softmax(1) if wants_logprobs else None
+        self._add_biases(logits.view(-1), draws)
         self._penalize(logits.view(-1), draws)
         self._ban(logits.view(-1), draws)
-        samplings = [draw.sampler.sampling for draw in draws]
+        failures = self._follow_grammars(logits, draws)
         if any(sampling.temperature for sampling in samplings):
             upload = self._platform.upload
             keys = torch.cat([self.keys(draw.sampler.generator) for draw in draws])
@@ -61,7 +83,13 @@ class DeviceSampler:
         else:
             best, likeliest = logits.max(1)
             tokens = likeliest.where(best.isfinite(), NO_TOKEN)
-        return [OmniError(NOT_FINITE) if token == NO_TOKEN else token for token in tokens.tolist()]
+        drawn = (
+            tokens.tolist() if logprobs is None else _read_with_logprobs(tokens, logprobs, draws)
+        )
+        return [
+            failures.get(row, OmniError(NOT_FINITE) if token == NO_TOKEN else token)
+            for row, token in enumerate(drawn)
+        ]
 
     def filters(self, samplings: Sequence[Sampling]) -> Tensor:
         """Returns each row's temperature, `top_k`, `top_p` and `min_p`, on the host."""
@@ -119,6 +147,18 @@ class DeviceSampler:
         uniform = ((bits + 0.5) / _RANDOM_RANGE).clamp(max=_LARGEST_BELOW_ONE)
         return -torch.log1p(-uniform)
 
+    def _add_biases(self, scores: Tensor, draws: Sequence[TokenDraw]) -> None:
+        """Adds `logit_bias` to the flattened logits."""
+        indices, amounts = [], []
+        for row, (sampler, _, _) in enumerate(draws):
+            if sampler.sampling.logit_bias:
+                biased, biases = sampler.biases(self._vocabulary)
+                indices.append(biased + row * self._vocabulary)
+                amounts.append(biases)
+        if indices:
+            index = self._platform.upload(torch.from_numpy(np.concatenate(indices)))
+            scores[index] += self._platform.upload(torch.from_numpy(np.concatenate(amounts)))
+
     def _penalize(self, scores: Tensor, draws: Sequence[TokenDraw]) -> None:
         """Applies the repetition, presence and frequency penalties to the flattened logits."""
         indices, amounts = [], []
@@ -144,6 +184,43 @@ class DeviceSampler:
         if indices:
             index = self._platform.upload(torch.from_numpy(np.concatenate(indices)))
             scores.index_fill_(0, index, -math.inf)
+
+    def _follow_grammars(self, logits: Tensor, draws: Sequence[TokenDraw]) -> dict[int, OmniError]:
+        """Bans what each row's grammar does, and returns the error of each row whose has failed.
+
+        The host works these masks out while the device is still running the model.
+        """
+        failures: dict[int, OmniError] = {}
+        if not any(draw.sampler.matcher for draw in draws):
+            return failures
+        bitmasks = np.full((len(draws), math.ceil(self._vocabulary / 8)), 0xFF, np.uint8)
+        for row, (sampler, tokens, generated) in enumerate(draws):
+            if sampler.matcher:
+                try:
+                    bitmasks[row] = sampler.matcher.bitmask(tokens, generated, self._vocabulary)
+                except OmniError as error:
+                    failures[row] = error
+        mask_bytes = self._platform.upload(torch.from_numpy(bitmasks)).int().flatten()
+        bias = self._bias_of_byte.index_select(0, mask_bytes).view(len(draws), -1)
+        logits += bias[:, : self._vocabulary]
+        return failures
+
+
+def _read_with_logprobs(tokens: Tensor, logprobs: Tensor, draws: Sequence[TokenDraw]) -> list[int]:
+    """Returns the tokens, and gives each sampler its log-probabilities, all in one read."""
+    most = min(max(draw.sampler.sampling.logprobs or 0 for draw in draws), logprobs.shape[1])
+    column = tokens[:, None]
+    values, likeliest = logprobs.topk(most)
+    # float32 holds the id of any token exactly.
+    columns = [column.float(), logprobs.gather(1, column.clamp(min=0)), likeliest.float(), values]
+    drawn = []
+    for row, (sampler, _, _) in zip(torch.cat(columns, 1).tolist(), draws, strict=True):
+        token, chosen, *alternatives = row
+        drawn.append(int(token))
+        if sampler.sampling.logprobs is not None:
+            top = tuple(zip(map(int, alternatives[:most]), alternatives[most:], strict=True))
+            sampler.logprobs = (StepLogprobs(chosen, top[: sampler.sampling.logprobs]),)
+    return drawn
 
 
 def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) -> Tensor:

@@ -14,12 +14,13 @@ from omni_core.api import Cores, OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.values import format_bytes
 from omni_core.integrations.decoding.backbone import Backbone
+from omni_core.integrations.decoding.decoder import Decoder
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder
 from omni_core.integrations.decoding.steps import slots_of
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.world import Mesh
 from omni_core.stages.text.cache_size import size_cache
-from omni_core.stages.text.device_sampler import DeviceSampler
+from omni_core.stages.text.device_sampler import BatchSampler
 from omni_core.stages.text.engine import (
     Deliver,
     Engine,
@@ -28,10 +29,11 @@ from omni_core.stages.text.engine import (
     SequenceHandle,
     TokenDelivery,
 )
+from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.inputs import inputs_of, mm_hashes_of
 from omni_core.stages.text.loading import decoder_of, load_decoder
 from omni_core.stages.text.lockstep import DecoderLockstep
-from omni_core.stages.text.sampler import Sampler, TokenDraw, sample_on_host
+from omni_core.stages.text.sampler import Sampler, TokenDraw, delivery_of
 from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence, StepBatch
 from omni_core.stages.text.sleep import sleep_on_host
 
@@ -45,13 +47,14 @@ class EmbeddedEngine(Engine):
     def __init__(
         self,
         config: StageConfig,
-        model: Path | Backbone,
+        model: Path | Backbone | Decoder,
         selector: Selector,
         cores: Cores,
         after_step: Callable[[], None] | None = None,
         ranks: Mesh | None = None,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
-        """Loads a model from its folder, or takes a backbone, and starts the engine's thread.
+        """Loads a model from its folder, or takes one that is loaded, and starts the thread.
 
         A backbone must already be on the device, in the stage's dtype. The engine's thread calls
         `after_step` once a step's tokens are all delivered, still in its turn on the cores. What
@@ -63,11 +66,13 @@ class EmbeddedEngine(Engine):
         keys = {name: value for name, value in config.values.items() if value is not None}
         self._ranks = ranks = ranks or Mesh()
         replays = not keys.get("enforce_eager", False)
-        self._takes_embeddings = isinstance(model, Backbone)
-        if isinstance(model, Backbone):
+        if isinstance(model, Decoder):
+            self.decoder = model
+        elif isinstance(model, Backbone):
             self.decoder = decoder_of(model, config.settings, selector, replays)
         else:
             self.decoder = load_decoder(model, config.settings, selector, replays, ranks)
+        self._takes_embeddings = isinstance(self.decoder.model, Backbone)
         sizes = selector.platform.decoding_sizes()
         scheduling = SchedulerConfig(
             max_num_seqs=keys.get("max_num_seqs", sizes.max_num_seqs),
@@ -81,7 +86,8 @@ class EmbeddedEngine(Engine):
         self._blocks, self._max_model_len = min(ranks.control.all_gather_values(cache_size))
         self.decoder.allocate(self._blocks)
         self.scheduler = Scheduler(scheduling, self._blocks, self.decoder.layout.block_tokens)
-        self._device_sampler: DeviceSampler | None = None
+        self._sample = BatchSampler(selector.platform)
+        self._grammars = grammars
         self._cores = cores
         self._after_step = after_step
         self._wake = threading.Event()
@@ -117,7 +123,7 @@ class EmbeddedEngine(Engine):
         if self.scheduler.config.enable_prefix_caching:
             mm_hashes = mm_hashes_of(prompt, self.scheduler.block_tokens)
         tokens = list(prompt.tokens)
-        sampler = sampler or Sampler(sampling)
+        sampler = sampler or Sampler(sampling, self._grammars)
         sequence = Sequence(tokens, len(tokens), sampler, deliver, prompt, mm_hashes)
 
         def abort() -> None:
@@ -143,6 +149,10 @@ class EmbeddedEngine(Engine):
     def cause_of_death(self) -> str | None:
         """Returns why its ranks can run no more steps, once that is so."""
         return self._lockstep.cause_of_death
+
+    @property
+    def components(self) -> dict[str, Any]:
+        return {"model": self.decoder.model}
 
     def effective(self) -> Mapping[str, Any]:
         return asdict(self.scheduler.config) | {
@@ -232,13 +242,6 @@ class EmbeddedEngine(Engine):
         if self._after_step is not None:
             self._after_step()
 
-    def _sample(self, logits: torch.Tensor, draws: list[TokenDraw]) -> list[int | OmniError]:
-        if logits.is_cpu or not draws:
-            return sample_on_host(logits, draws)
-        if self._device_sampler is None:  # Only the logits tell the vocabulary's padded size.
-            self._device_sampler = DeviceSampler(self.decoder.selector.platform, logits.shape[1])
-        return self._device_sampler(logits, draws)
-
     def _undelivered_hidden(self, ready: list[Sequence]) -> dict[Sequence, torch.Tensor]:
         """Returns the hidden states that each sequence's caller wants, and has not been sent."""
         slots = {}
@@ -260,13 +263,9 @@ def _append(
         sequence.ended = True
         return token
     sequence.tokens.append(token)
-    sampling = sequence.sampler.sampling
-    is_stop = token in sampling.stop_token_ids
-    is_full = sequence.generated >= sampling.max_tokens
-    if is_full and "forced_eos_token_id" in sampling.generation_config:
-        is_stop = False  # That token was forced on an answer that had not ended.
-    if not is_stop and not is_full:
+    delivery = delivery_of(token, sequence.sampler, sequence.generated, sequence.cached, hidden)
+    if delivery.finish_reason:
+        sequence.ended = True
+    else:
         sequence.awaits_input = sequence.prompt.is_fed
-        return TokenDelivery((token,), hidden=hidden)
-    sequence.ended = True
-    return TokenDelivery((token,), "stop" if is_stop else "length", sequence.cached, hidden)
+    return delivery

@@ -72,6 +72,8 @@ class Prompt:
     """Whether, after each token but the last, the sequence waits for `SequenceHandle.feed` to give
     its next input. Other sequences go on meanwhile. It cannot be replayed, whatever the stage's
     `replayable` says."""
+    model_inputs: Mapping[str, Any] | None = None
+    """A processor's whole output, which the engine on transformers' own cache gives the model."""
 
 
 class SequenceHandle(NamedTuple):
@@ -155,6 +157,27 @@ class Engine(Protocol):
         "enable_prefix_caching", "enable_chunked_prefill", "enforce_eager", "tensor_parallel_size",
         "kv_cache_memory_bytes" and "replayable".
         """
+
+    @property
+    def components(self) -> dict[str, Any]:
+        """Returns the torch models that it runs in this process, by name."""
+        return {}
+
+    @property
+    def cause_of_death(self) -> str | None:
+        """Returns why it can serve no more requests, if that is so and it knows why."""
+        return None
+
+    def explain(self) -> list[str]:
+        """Returns lines for `explain`, on how it runs the model."""
+        return []
+
+    def sleep(self, stage: object) -> Callable[[], None] | None:
+        """Frees what it and its `stage` hold on the device, and returns what wakes them.
+
+        An engine that cannot do so returns None.
+        """
+        return None
 
     def close(self) -> None:
         """Stops the engine, and waits until it has stopped."""

@@ -10,7 +10,7 @@ import torch
 from omni_core.api import InputError
 from omni_core.plugin.errors import summarize, unknown
 from omni_core.stages.text.engine import Sampling
-from omni_core.stages.text.processors import PROCESSED_FIELDS, build_processors
+from omni_core.stages.text.processors import PROCESSED_FIELDS, build_filters, build_processors
 from omni_core.stages.text.vllm_arguments import VLLM_FIELDS, check_banned_words
 
 _OPTION_NAMES = {
@@ -113,6 +113,7 @@ class GenerationDefaults:
         sampling = Sampling(seed=0, max_tokens=1, temperature=1, generation_config=self.active)
         try:
             processors = build_processors(sampling, [0], vocabulary)
+            processors += build_filters(sampling, vocabulary)
             processors(torch.tensor([[0]]), torch.zeros(1, vocabulary))
         except Exception as error:
             raise InputError(

@@ -23,7 +23,7 @@ PROCESSED_FIELDS = _FILTER_FIELDS | {
     "begin_suppress_tokens",
     "watermarking_config",
 }
-"""The fields of a generation config that `build_processors` honours."""
+"""The fields of a generation config that `build_processors` and `build_filters` honour."""
 
 
 def includes_filters(sampling: Sampling) -> bool:
@@ -45,7 +45,8 @@ def bad_words(sampling: Sampling) -> list[list[int]]:
 def build_processors(sampling: Sampling, prompt: Sequence[int], vocabulary: int) -> Any:
     """Returns one sequence's `LogitsProcessorList`, in the order that `generate` uses.
 
-    It includes the repetition penalty, which does not commute with a bias.
+    It includes the repetition penalty, which does not commute with a bias, and stops short of
+    `build_filters`.
     """
     import transformers as hf
 
@@ -69,9 +70,9 @@ def build_processors(sampling: Sampling, prompt: Sequence[int], vocabulary: int)
         chain.append(hf.EncoderNoRepeatNGramLogitsProcessor(size, prompt_ids))
     if words := bad_words(sampling):
         chain.append(hf.NoBadWordsLogitsProcessor(words))
-    if forced_first is not None:
+    if forced_first is not None and not sampling.grammar:
         chain.append(hf.ForcedBOSTokenLogitsProcessor(forced_first))
-    if forced_last is not None:
+    if forced_last is not None and not sampling.grammar:
         chain.append(hf.ForcedEOSTokenLogitsProcessor(max_length, forced_last))
     if fields.get("remove_invalid_values"):
         chain.append(hf.InfNanRemoveLogitsProcessor())
@@ -83,9 +84,15 @@ def build_processors(sampling: Sampling, prompt: Sequence[int], vocabulary: int)
         is_first_forced = forced_first is not None and len(prompt) == 1
         begin_index = len(prompt) + 1 if is_first_forced else len(prompt)
         chain.append(hf.SuppressTokensAtBeginLogitsProcessor(tokens, begin_index))
-    if includes_filters(sampling):
-        chain += _filters(sampling)
-    if watermark := fields.get("watermarking_config"):
+    return hf.LogitsProcessorList(chain)
+
+
+def build_filters(sampling: Sampling, vocabulary: int) -> Any:
+    """Returns the processors that come last, and so choose among what a grammar allows."""
+    import transformers as hf
+
+    chain = _filters(sampling) if includes_filters(sampling) else []
+    if watermark := sampling.generation_config.get("watermarking_config"):
         chain.append(watermark.construct_processor(vocabulary, "cpu"))
     return hf.LogitsProcessorList(chain)
 

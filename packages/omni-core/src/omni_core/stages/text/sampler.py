@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_core.api import OmniError
-from omni_core.stages.text.engine import Sampling
+from omni_core.stages.text.engine import Sampling, StepLogprobs, TokenDelivery
+from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.history import TokenHistory
-from omni_core.stages.text.processors import build_processors, includes_filters
+from omni_core.stages.text.matcher import GrammarMatcher
+from omni_core.stages.text.processors import build_filters, build_processors, includes_filters
 
 NOT_FINITE = "The model's output has NaNs or infinities. Try --dtype float32."
 
@@ -27,24 +29,48 @@ class Sampler:
     one seed gives the same tokens in both.
     """
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: Sampling, grammars: GrammarCompiler | None = None) -> None:
+        """Compiles the grammar if there is one, so an engine's own thread should not call this."""
         self.sampling = sampling
+        self.matcher: GrammarMatcher | None = None
+        if sampling.grammar is not None:
+            if grammars is None:
+                raise OmniError("This engine was started without a tokenizer for grammars.")
+            self.matcher = grammars.matcher(sampling.grammar)
+        self.logprobs: tuple[StepLogprobs, ...] = ()
+        """Those of the token that was drawn last, if they are wanted."""
         self.generator = torch.Generator("cpu").manual_seed(sampling.seed)
         penalties = sampling.presence_penalty, sampling.frequency_penalty
         self.has_penalties = sampling.repetition_penalty != 1 or any(penalties)
         self._history = TokenHistory()
         self._suppressed = np.array(sampling.suppressed, np.int64)
+        self._biased = np.fromiter(sampling.logit_bias.keys(), np.int64)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._processors: Any = None
+        self._filters: Any = None
 
     def __call__(self, logits: Tensor, tokens: Sequence[int], generated: int) -> int:
         """Returns the token that follows `tokens`, whose last `generated` are the answer so far.
 
         `logits` must be float32, and are changed in place.
         """
+        if self.sampling.logprobs is None:
+            return self._draw(logits, tokens, generated)
+        logprobs = logits.log_softmax(0)
+        token = self._draw(logits, tokens, generated)
+        values, likeliest = logprobs.topk(min(self.sampling.logprobs, len(logprobs)))
+        top = tuple(zip(likeliest.tolist(), values.tolist(), strict=True))
+        self.logprobs = (StepLogprobs(float(logprobs[token]), top),)
+        return token
+
+    def _draw(self, logits: Tensor, tokens: Sequence[int], generated: int) -> int:
         sampling = self.sampling
         self._apply_penalties(logits, tokens, generated)
         if sampling.generation_config:
-            logits = self._apply_processors(logits, tokens)
+            logits = self._apply_processors(logits, tokens, generated)
+        elif self.matcher:
+            scores = logits.numpy()
+            scores += self.matcher.bias(tokens, generated, len(scores))
         scores = logits.numpy()
         best = int(scores.argmax())  # A NaN wins, so that it is noticed below.
         if scores[best] == -math.inf and sampling.generation_config:
@@ -74,6 +100,11 @@ class Sampler:
         can_be_drawn = seen < vocabulary
         return seen[can_be_drawn], deductions[can_be_drawn].astype(np.float32)
 
+    def biases(self, vocabulary: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Returns the tokens of `logit_bias`, and what is added to each one's logit."""
+        can_be_drawn = self._biased < vocabulary
+        return self._biased[can_be_drawn], self._biases[can_be_drawn]
+
     def has_bans(self, generated: int) -> bool:
         """Returns whether `banned` may list any token."""
         return generated < self.sampling.min_tokens or bool(self.sampling.suppressed)
@@ -87,6 +118,9 @@ class Sampler:
 
     def _apply_penalties(self, logits: Tensor, tokens: Sequence[int], generated: int) -> None:
         sampling = self.sampling
+        if sampling.logit_bias:
+            biased, biases = self.biases(len(logits))
+            logits.numpy()[biased] += biases
         if self.has_penalties:
             seen, deductions = map(torch.from_numpy, self.penalties(tokens, generated, len(logits)))
             # With a generation config, the repetition penalty is one of transformers' processors.
@@ -96,10 +130,20 @@ class Sampler:
         if self.has_bans(generated):
             logits[torch.from_numpy(self.banned(generated, len(logits)))] = -math.inf
 
-    def _apply_processors(self, logits: Tensor, tokens: Sequence[int]) -> Tensor:
+    def _apply_processors(self, logits: Tensor, tokens: Sequence[int], generated: int) -> Tensor:
         if self._processors is None:  # At the first draw, the tokens are the prompt.
             self._processors = build_processors(self.sampling, tokens, len(logits))
-        processed: Tensor = self._processors(torch.tensor([tokens]), logits[None])
+            self._filters = build_filters(self.sampling, len(logits))
+        input_ids = torch.tensor([tokens])
+        processed: Tensor = self._processors(input_ids, logits[None])
+        if self.matcher:
+            bias = torch.from_numpy(self.matcher.bias(tokens, generated, len(logits)))
+            processed = processed + bias
+            # A config may ban all that a grammar needs, as `no_repeat_ngram_size` does JSON's
+            # punctuation. The request's grammar then wins.
+            if processed.max() <= torch.finfo(processed.dtype).min:
+                processed = (logits + bias)[None]
+        processed = self._filters(input_ids, processed)
         return processed[0]
 
     def _filtered_probabilities(self, logits: Tensor, best: int) -> Tensor:
@@ -135,6 +179,22 @@ def sample_on_host(logits: Tensor, draws: Sequence[TokenDraw]) -> list[int | Omn
         except Exception as error:
             outcomes.append(OmniError(f"Sampling failed: {error}"))
     return outcomes
+
+
+def delivery_of(
+    token: int, sampler: Sampler, generated: int, cached: int = 0, hidden: Tensor | None = None
+) -> TokenDelivery:
+    """Returns the delivery of the token that was just drawn, which `generated` counts."""
+    sampling = sampler.sampling
+    is_stop = token in sampling.stop_token_ids
+    is_full = generated >= sampling.max_tokens
+    if is_full and "forced_eos_token_id" in sampling.generation_config:
+        is_stop = False  # That token was forced on an answer that had not ended.
+    if not is_stop and not is_full:
+        return TokenDelivery((token,), hidden=hidden, logprobs=sampler.logprobs)
+    return TokenDelivery(
+        (token,), "stop" if is_stop else "length", cached, hidden, sampler.logprobs
+    )
 
 
 def _nucleus_floor(probabilities: Tensor, top_p: float) -> Tensor:

@@ -20,6 +20,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.channel import Channel, ClosedError
 from omni_core.stages.text.engine import Deliver, Engine, Sampling, TokenDelivery
+from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.vllm_arguments import engine_arguments
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
@@ -45,7 +46,14 @@ class VllmEngine(Engine):
     none of its recomputed tokens is delivered.
     """
 
-    def __init__(self, config: StageConfig, folder: Path, selector: Selector) -> None:
+    def __init__(
+        self,
+        config: StageConfig,
+        folder: Path,
+        selector: Selector,
+        grammars: GrammarCompiler | None = None,
+    ) -> None:
+        self._grammars = grammars
         arguments = engine_arguments(config.values, folder)
         if not find_spec("vllm"):
             raise OmniError(

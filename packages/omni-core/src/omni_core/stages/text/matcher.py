@@ -1,0 +1,62 @@
+"""Follows one answer through its grammar, and says which tokens may come next."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_core.api import InputError
+
+_BITS_OF_BYTE = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+BIAS_OF_BYTE = np.where(_BITS_OF_BYTE, 0, -np.inf).astype(np.float32)
+"""[256, 8]: for each byte of a bitmask, what is added to the logits of its eight tokens."""
+
+
+class GrammarMatcher:
+    """A GrammarMatcher is one answer's place in a grammar. It wraps llguidance's `LLMatcher`."""
+
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+        self._consumed = 0
+
+    def bitmask(self, tokens: Sequence[int], generated: int, vocabulary: int) -> NDArray[np.uint8]:
+        """Returns a bit for each token, which is set if that token may follow `tokens`.
+
+        The last `generated` of `tokens` are the answer so far. Each is read only once, so a
+        sequence that is preempted and computed again keeps its place.
+        """
+        self.consume(tokens[len(tokens) - generated + self._consumed :])
+        bits = self._matcher.compute_bitmask()
+        self._raise_if_failed()
+        size = -(-vocabulary // 8)
+        return np.frombuffer(bits[:size].ljust(size, b"\0"), np.uint8)
+
+    def bias(self, tokens: Sequence[int], generated: int, vocabulary: int) -> NDArray[np.float32]:
+        """Returns `bitmask` as what to add to the logits: 0, or minus infinity."""
+        bitmask = self.bitmask(tokens, generated, vocabulary)
+        return BIAS_OF_BYTE.take(bitmask, axis=0, mode="clip").ravel()[:vocabulary]
+
+    def consume(self, tokens: Sequence[int]) -> None:
+        """Moves past more of the answer."""
+        self._matcher.consume_tokens(tokens)
+        self._consumed += len(tokens)
+        self._raise_if_failed()
+
+    @property
+    def is_complete(self) -> bool:
+        """Returns whether the answer may end here."""
+        return bool(self._matcher.is_accepting())
+
+    def _raise_if_failed(self) -> None:
+        # A matcher that has failed allows only the end token, which would pass for a whole answer.
+        if self._matcher.is_error():
+            raise unfinished_answer(self._matcher.get_error().partition("\n")[0])
+
+
+def unfinished_answer(cause: str) -> InputError:
+    """Returns the error for an answer that its grammar could not be held to."""
+    return InputError(
+        f"The answer could not be held to its schema ({cause:.200}). Simplify the schema, above "
+        "all its `pattern`, `anyOf` and length bounds."
+    )
