@@ -13,6 +13,7 @@ from pydantic import (
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    model_validator,
 )
 
 from omni_core.options.http import MAX_SERVED_NAME, http_rule_of
@@ -23,6 +24,8 @@ from omni_core.server.errors import ApiError
 
 MAX_EXTRAS = 64
 """The most fields that a body may have beyond those that it declares."""
+MAX_NESTING = 128
+"""The most levels of lists and objects in a field. Copying one to a worker takes recursion."""
 ANY_VALUE = None
 """In `Body.harmless_values`, it marks a field that is only a hint, and so is always accepted."""
 NO_VALUE = ()
@@ -30,6 +33,9 @@ NO_VALUE = ()
 
 Name = Annotated[str, Field(max_length=MAX_SERVED_NAME)]
 HarmlessValues = Mapping[str, tuple[object, ...] | None]
+
+_UNSET_SPELLINGS = {"seed": (-1, "-1"), "language": ("",)}
+"""The values by which some clients say that they leave a field to the server."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +80,25 @@ class Body(ClosedObject):
     model_config = ConfigDict(extra="allow")
     harmless_values: ClassVar[HarmlessValues] = {}
     """OpenAI's fields that omni does not implement, each with the values that need no action."""
+    remedies: ClassVar[Mapping[str, str]] = {}
+    """What to do in place of some of those fields."""
 
     model: Name | None = None
     user: str | None = None
     seed: int | None = option_field(RequestOptions, "seed")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_clients_spellings(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        for name, value in fields.items():
+            _check_nesting(name, value)
+        fields = _with_extra_body(fields)
+        for name, spellings in _UNSET_SPELLINGS.items():
+            if fields.get(name) in spellings:
+                del fields[name]
+        return fields
 
     def options(self) -> dict[str, Any]:
         """Returns the stages' options that the request sets, whether or not they are fields."""
@@ -97,8 +118,9 @@ class Body(ClosedObject):
             value = extras.pop(name)
             harmless = self.harmless_values[name]
             if harmless is not ANY_VALUE and value not in harmless:
+                remedy = self.remedies.get(name, "Leave it out.")
                 raise ApiError(
-                    f"`{name}: {value!r:.80}` is not available on this server. Leave it out.",
+                    f"`{name}: {value!r:.80}` is not available on this server. {remedy}",
                     code="unsupported_parameter",
                     param=name,
                 )
@@ -109,6 +131,36 @@ class FormBody(Body):
     """A FormBody is a multipart body, where every value arrives as text."""
 
     model_config = ConfigDict(strict=False)
+
+
+def _check_nesting(name: str, value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        inner: list[object] = []
+        for item in level:
+            if isinstance(item, dict):
+                inner += item.values()
+            elif isinstance(item, list):
+                inner += item
+        if not inner:
+            return
+        level = inner
+    raise ApiError(f"`{name:.300}` is nested over {MAX_NESTING} deep. Simplify it.", param=name)
+
+
+def _with_extra_body(fields: dict[str, Any]) -> dict[str, Any]:
+    """Lifts the fields of an `extra_body`, as the SDK would have, for clients that send it as is."""
+    fields = dict(fields)
+    extra_body = fields.pop("extra_body", None)
+    if not isinstance(extra_body, dict | None):
+        raise ApiError("`extra_body` must be an object of more fields.", param="extra_body")
+    for name, value in (extra_body or {}).items():
+        if fields.get(name) is None:
+            fields[name] = value
+        elif value is not None and value != fields[name]:
+            message = f"`{name:.300}` has another value in `extra_body`. Give it once."
+            raise ApiError(message, param=name)
+    return fields
 
 
 @cache

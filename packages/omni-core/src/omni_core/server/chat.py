@@ -1,6 +1,7 @@
 """Serves chat completions: text, recordings and pictures in, and text, speech or pictures out."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -9,23 +10,23 @@ from omni_core.media.audio_writer import AudioFileFormat
 from omni_core.options.request import RequestOptions
 from omni_core.options.text import MAX_MESSAGES, TextOptions
 from omni_core.options.transcribe import TranscribeOptions
-from omni_core.server.abilities import Ability, writes_text
+from omni_core.server.abilities import Ability
 from omni_core.server.bodies import (
     ANY_VALUE,
     NO_VALUE,
-    Body,
     ClosedObject,
     HarmlessValues,
     option_field,
 )
-from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.chat_answer import ChatAnswer
-from omni_core.server.client_options import vet_options
 from omni_core.server.errors import ApiError
 from omni_core.server.messages import ChatMessage, read_chat
 from omni_core.server.provenance import ProvenanceField
 from omni_core.server.replies import EventStreamResponse, JsonResponse
+from omni_core.server.sampling_lists import options_of_stages
 from omni_core.server.service import Served, keep_awake_for_request, needs
+from omni_core.server.text_bodies import HINTS, TextBody, vet_text_options
+from omni_core.server.usage import StreamOptions
 from omni_core.server.voices import Voice, voice_options
 
 router = APIRouter(dependencies=[needs("chat", "spoken chat", "images")])
@@ -40,51 +41,46 @@ class AudioOutput(ClosedObject):
     format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] | None = None
 
 
-class StreamOptions(ClosedObject):
-    """StreamOptions say what a streamed answer includes."""
-
-    include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
-
-
-class ChatRequest(Body):
+class ChatRequest(TextBody):
     """A ChatRequest has a chat, and says how its next turn is sampled and sent."""
 
     harmless_values: ClassVar[HarmlessValues] = {
-        "metadata": ANY_VALUE,
-        "service_tier": ANY_VALUE,
-        "prediction": ANY_VALUE,
-        "prompt_cache_retention": ANY_VALUE,
-        "prompt_cache_options": ANY_VALUE,
-        "parallel_tool_calls": ANY_VALUE,
-        **dict.fromkeys(("tools", "functions"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        **dict.fromkeys(("store", "logprobs", "top_logprobs"), (False,)),
+        **HINTS,
+        **dict.fromkeys(("metadata", "prediction"), ANY_VALUE),
         **dict.fromkeys(("web_search_options", "moderation", "voice", "ref_audio"), NO_VALUE),
-        "logit_bias": ({},),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "store": (False,),
         "partial_images": (0,),
-        "response_format": ({"type": "text"},),
         "verbosity": ("medium",),
+    }
+    remedies: ClassVar[Mapping[str, str]] = {
+        "functions": "Give them as `tools`.",
+        "function_call": "Use `tool_choice`.",
     }
 
     messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     modalities: Annotated[list[Modality], Field(min_length=1)] | None = None
     audio: AudioOutput | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = option_field(RequestOptions, "n")
     max_tokens: int | None = option_field(TextOptions, "max_tokens")
     max_completion_tokens: int | None = option_field(TextOptions, "max_tokens")
-    temperature: float | None = option_field(TextOptions, "temperature")
-    top_p: float | None = option_field(TextOptions, "top_p")
     frequency_penalty: float | None = option_field(TextOptions, "frequency_penalty")
     presence_penalty: float | None = option_field(TextOptions, "presence_penalty")
     stop: str | list[str] | None = option_field(TextOptions, "stop")
     reasoning_effort: str | None = option_field(TextOptions, "reasoning_effort")
+    tools: list[dict[str, Any]] | None = option_field(TextOptions, "tools")
+    tool_choice: str | dict[str, Any] | None = option_field(TextOptions, "tool_choice")
+    parallel_tool_calls: bool | None = option_field(TextOptions, "parallel_tool_calls")
+    response_format: dict[str, Any] | None = option_field(TextOptions, "response_format")
+    logit_bias: dict[str, float] | None = option_field(TextOptions, "logit_bias")
+    logprobs: bool | None = option_field(TextOptions, "logprobs")
+    top_logprobs: int | None = option_field(TextOptions, "top_logprobs")
+    continue_final_message: bool | None = option_field(TextOptions, "continue_final_message")
+    add_generation_prompt: bool | None = option_field(TextOptions, "add_generation_prompt")
     language: str | None = option_field(TranscribeOptions, "language")
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    cache_salt: str | None = None
+    sampling_params_list: list[dict[str, Any]] | None = None
     provenance: ProvenanceField = None
 
 
@@ -99,23 +95,22 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
     keep_awake_for_request(route)
     n = body.n or 1
     service.check_limit("max_n", n, "n")
-    options = body.options()
+    options = body.options() | options_of_stages(route, body.sampling_params_list or ())
+    seed = options.pop("seed", body.seed)
     options.pop("language", None)  # It is for the recordings, which are transcribed first.
-    if body.reasoning_effort == "none" and not any(writes_text(pool) for pool in route):
-        del options["reasoning_effort"]  # A picture model does no reasoning.
-    options = await vet_options(service, route, options) | cache_salt_option(route, body)
+    options = await vet_text_options(service, route, body, options)
     if "audio" in modalities:
         options |= voice_options(route, body.audio.voice if body.audio else None)
     chat = await read_chat(service, route, body.messages, body.language)
-    if chat.history:
-        options["messages"] = chat.history
+    options |= chat.options()
     stream = await service.prepare(
-        route, chat.prompt, input=chat.picture, n=n, seed=body.seed, options=options
+        route, chat.prompt, input=chat.picture, n=n, seed=seed, options=options
     )
     answer = ChatAnswer(
         stream,
         model=model.name,
         n=n,
+        has_logprobs=bool(body.logprobs),
         has_text="text" in modalities,
         audio_format=_audio_format(body) if "audio" in modalities else None,
         notices=chat.notices,
@@ -123,8 +118,7 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
     )
     if not body.stream:
         return JsonResponse(await answer.completion())
-    include_usage = body.stream_options is not None and bool(body.stream_options.include_usage)
-    return EventStreamResponse(answer.events(include_usage))
+    return EventStreamResponse(answer.events(body.stream_options or StreamOptions()))
 
 
 def _ability_for(body: ChatRequest, modalities: set[Modality]) -> Ability:

@@ -1,15 +1,17 @@
 """Turns a chat's messages into a prompt, the turns before it, and decoded media."""
 
+import asyncio
 import secrets
 import time
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from cachetools import FIFOCache
 from PIL.Image import Image
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from omni_core.api import Notice, Picture
+from omni_core.media.images import shrink_image
 from omni_core.runtime.result import Result
 from omni_core.server import inputs
 from omni_core.server.abilities import Route, reads_media_in_messages
@@ -21,6 +23,8 @@ from omni_core.server.sounds import sound_seconds
 MAX_RECORDINGS = 16
 MAX_PICTURES = 16
 """The most pictures in a chat, for a model that reads them in its messages."""
+LOW_DETAIL_PIXELS = 512 * 512
+"""What a picture with `detail: "low"` is scaled down to."""
 MAX_KEPT_ANSWERS = 1024
 KEPT_SECONDS = 3600
 """How long a spoken answer may be named by its id."""
@@ -31,21 +35,37 @@ _EARLIER_MESSAGES = Notice(
 )
 
 
-class TextPart(ClosedObject):
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class MessagePart(ClosedObject):
+    """A MessagePart is a piece of a message's content."""
+
+    prompt_cache_breakpoint: dict[str, Any] | None = None  # Every prefix is cached.
+
+
+class TextPart(MessagePart):
     """A TextPart is text in a message."""
 
     type: Literal["text"]
     text: str
 
 
+class RefusalPart(MessagePart):
+    """A RefusalPart is what another server's model said when it would not answer."""
+
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ImageUrl(ClosedObject):
     """An ImageUrl locates a picture, as a data URI or a URL."""
 
     url: str
-    detail: Literal["auto", "low", "high"] | None = None
+    detail: Detail | None = None
 
 
-class ImagePart(ClosedObject):
+class ImagePart(MessagePart):
     """An ImagePart is a picture in a message."""
 
     type: Literal["image_url"]
@@ -59,11 +79,46 @@ class InputAudio(ClosedObject):
     format: Name | None = None  # The file's own header decides.
 
 
-class AudioPart(ClosedObject):
+class AudioPart(MessagePart):
     """An AudioPart is a recording in a message."""
 
     type: Literal["input_audio"]
     input_audio: InputAudio
+
+
+class AudioUrl(ClosedObject):
+    """An AudioUrl locates a recording, as a data URI or a URL."""
+
+    url: str
+
+
+class AudioUrlPart(MessagePart):
+    """An AudioUrlPart is a recording in a message, as vLLM's clients send it."""
+
+    type: Literal["audio_url"]
+    audio_url: AudioUrl
+
+
+class CalledFunction(ClosedObject):
+    """A CalledFunction is the name and the arguments of an earlier tool call."""
+
+    name: Name
+    arguments: str
+    parsed_arguments: Any = None  # The SDK adds its own reading of `arguments`.
+
+
+class EarlierToolCall(ClosedObject):
+    """An EarlierToolCall is a call that the assistant made in an earlier turn."""
+
+    id: Name
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = None  # A call that was joined from a stream still has it.
+
+    def for_stage(self) -> dict[str, Any]:
+        """Returns the call as a text stage reads it."""
+        function = {"name": self.function.name, "arguments": self.function.arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 class SpokenAnswer(ClosedObject):
@@ -75,29 +130,49 @@ class SpokenAnswer(ClosedObject):
     expires_at: int | None = None
 
 
-Content = Annotated[TextPart | ImagePart | AudioPart, Field(discriminator="type")]
-_PartT = TypeVar("_PartT", bound=ClosedObject)
+Content = TextPart | ImagePart | AudioPart
+_SentContent = Annotated[Content | AudioUrlPart | RefusalPart, Field(discriminator="type")]
+_PartT = TypeVar("_PartT", bound=MessagePart)
 
 
 class ChatMessage(ClosedObject):
     """A ChatMessage is one turn of a chat, as OpenAI's clients send it."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[Content] | str | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[_SentContent] | str | None = None
     name: Name | None = None
     audio: SpokenAnswer | None = None
+    tool_calls: list[EarlierToolCall] | None = None
+    tool_call_id: Name | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """Servers and clients are split between these two names, so an answer has both."""
+    refusal: str | None = None
+    prompt_cache_breakpoint: dict[str, Any] | None = None
     # The SDK's own messages, given back as they came, have these.
-    refusal: None = None
     function_call: None = None
-    parsed: None = None
-    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
-    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
+    parsed: Any = None
+    annotations: list[Any] | None = None
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError(
+                'A message needs a `tool_call_id` if its role is "tool", and only then'
+            )
+        for name in ("tool_calls", "reasoning_content", "reasoning"):
+            if self.role != "assistant" and getattr(self, name):
+                raise ValueError(f"Only the assistant's messages may have `{name}`")
+        if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
+            raise ValueError("`reasoning` and `reasoning_content` differ. Give only one of them")
+        return self
 
     def parts(self) -> list[Content]:
-        """Returns the content as a list, even if it came as one string."""
-        if isinstance(self.content, str):
-            return [TextPart(type="text", text=self.content)]
-        return self.content or []
+        """Returns the content as a list with one spelling for each medium, however it came."""
+        if isinstance(self.content, list):
+            return [_usual_spelling(part) for part in self.content]
+        text = self.refusal if self.content is None else self.content
+        return [] if text is None else [TextPart(type="text", text=text)]
 
     def as_turn(self, content: object) -> dict[str, Any]:
         """Returns the message as a text stage reads it, with this content in place of its own."""
@@ -106,7 +181,21 @@ class ChatMessage(ClosedObject):
         turn = {"role": "system" if self.role == "developer" else self.role, "content": content}
         if self.name:
             turn["name"] = self.name
+        if self.tool_calls:
+            turn["tool_calls"] = [call.for_stage() for call in self.tool_calls]
+        if self.tool_call_id is not None:
+            turn["tool_call_id"] = self.tool_call_id
+        if reasoning := self.reasoning_content or self.reasoning:
+            turn["reasoning_content"] = reasoning
         return turn
+
+
+def _usual_spelling(part: Content | AudioUrlPart | RefusalPart) -> Content:
+    if isinstance(part, AudioUrlPart):
+        return AudioPart(type="input_audio", input_audio=InputAudio(data=part.audio_url.url))
+    if isinstance(part, RefusalPart):
+        return TextPart(type="text", text=part.refusal)
+    return part
 
 
 class SpokenAnswers:
@@ -151,6 +240,10 @@ class ChatInput:
     picture: Image | None
     notices: list[Notice] = field(default_factory=list)
 
+    def options(self) -> dict[str, Any]:
+        """Returns the option that carries the history, or nothing if there is none."""
+        return {"messages": self.history} if self.history else {}
+
 
 async def read_chat(
     service: Service, route: Route, messages: list[ChatMessage], language: str | None
@@ -159,10 +252,8 @@ async def read_chat(
 
     Unless the model hears recordings itself, they are transcribed, in `language` if it is given.
     """
-    if reads_media_in_messages(route):
-        if language is not None:
-            raise ApiError("This model takes no `language`. Leave it out.", param="language")
-        return await _with_media_in_place(service, messages)
+    if reads_media_in_messages(route) or (_sees(route) and _parts_of(messages, ImagePart)):
+        return await _with_media_in_place(service, route, messages, language)
     notices = []
     reads_only_last_message = route[0].info.is_diffusion
     if reads_only_last_message:
@@ -183,6 +274,11 @@ async def read_chat(
     if last["role"] == "user" and "name" not in last:  # Any stage can read a prompt.
         return ChatInput(last["content"], turns[:-1], picture, notices)
     return ChatInput(None, turns, picture, notices)
+
+
+def _sees(route: Route) -> bool:
+    info = route[0].info
+    return Picture in info.takes and "messages" in (info.options or ())
 
 
 def _check_single_prompt(messages: list[ChatMessage]) -> None:
@@ -217,32 +313,52 @@ def _parts_of(messages: list[ChatMessage], part_class: type[_PartT]) -> list[_Pa
     return parts
 
 
-async def _with_media_in_place(service: Service, messages: list[ChatMessage]) -> ChatInput:
-    """Keeps each picture and recording in its place in the turns, as a PIL image or as bytes."""
-    pictures = _parts_of(messages, ImagePart)
-    if len(pictures) > MAX_PICTURES:
+async def _with_media_in_place(
+    service: Service, route: Route, messages: list[ChatMessage], language: str | None
+) -> ChatInput:
+    """Keeps each picture in its place in the turns as a PIL image, and so too each recording."""
+    if len(_parts_of(messages, ImagePart)) > MAX_PICTURES:
         raise ApiError(f"Give {MAX_PICTURES} pictures at most.", param="messages")
-    if any(part.image_url.detail == "low" for part in pictures):
-        raise ApiError('`detail` cannot be "low". Send a smaller picture.', param="messages")
     last = messages[-1]
     is_blank = all(isinstance(part, TextPart) and not part.text.strip() for part in last.parts())
     if last.role == "user" and is_blank:
         raise ApiError(_EMPTY_MESSAGE, param="messages")
-    recordings = iter(await _recordings(service, messages))
+    recordings, notices = await _recording_parts(service, route, messages, language)
 
     async def decode(part: Content) -> dict[str, Any]:
         if isinstance(part, ImagePart):
-            picture = await inputs.picture(service, part.image_url.url, "image_url")
+            picture = await _picture_in_detail(service, part.image_url)
             return {"type": "image_url", "image_url": {"url": picture}}
         if isinstance(part, AudioPart):
-            return {"type": "input_audio", "input_audio": {"data": next(recordings)}}
-        return part.model_dump()
+            return recordings.pop(0)
+        return {"type": "text", "text": part.text}
 
     turns = []
     for message in messages:
         content = [await decode(part) for part in message.parts()]
         turns.append(message.as_turn(content))
-    return ChatInput(None, turns, None)
+    return ChatInput(None, turns, None, notices)
+
+
+async def _recording_parts(
+    service: Service, route: Route, messages: list[ChatMessage], language: str | None
+) -> tuple[list[dict[str, Any]], list[Notice]]:
+    """Returns a part for each recording: its bytes if the model hears, and else its words."""
+    if reads_media_in_messages(route):
+        if language is not None:
+            raise ApiError("This model takes no `language`. Leave it out.", param="language")
+        recordings = await _recordings(service, messages)
+        return [{"type": "input_audio", "input_audio": {"data": data}} for data in recordings], []
+    transcripts = await _transcribe(service, route, messages, language)
+    notices = [notice for transcript in transcripts for notice in transcript.notices]
+    return [{"type": "text", "text": each.text or ""} for each in transcripts], notices
+
+
+async def _picture_in_detail(service: Service, source: ImageUrl) -> Image:
+    picture = await inputs.picture(service, source.url, "image_url")
+    if source.detail == "low" and picture.width * picture.height > LOW_DETAIL_PIXELS:
+        return await asyncio.to_thread(shrink_image, picture, LOW_DETAIL_PIXELS)
+    return picture
 
 
 async def _input_picture(

@@ -45,6 +45,9 @@ class TranscriptionRequest(FormBody):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt", "diarized_json"] = "json"
     temperature: float | None = option_field(TranscribeOptions, "transcript_temperature")
     stream: bool = False
+    stream_include_usage: bool = False
+    stream_continuous_usage_stats: bool = False
+    """vLLM's fields, which put the usage on the last event of a stream, and on each one."""
     beam_size: int | None = option_field(TranscribeOptions, "beam_size")
     vad: bool | None = option_field(TranscribeOptions, "vad")
     skip_damaged: bool | None = option_field(TranscribeOptions, "skip_damaged")
@@ -82,8 +85,9 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
     damage = Damage(is_allowed=bool(body.skip_damaged), remedy=_DAMAGE_REMEDY)
     seconds = round(await sound_seconds(service, data, "file", damage), 3)
     stream = await service.prepare(route, body.prompt, input=data, seed=body.seed, options=options)
+    usage = {"usage": {"type": "duration", "seconds": seconds}}
     if body.stream:
-        return EventStreamResponse(_events(stream))
+        return EventStreamResponse(_events(stream, body, usage))
     with stream:
         chunks = [chunk async for chunk in stream]
     text = "".join(chunk.text for chunk in chunks if isinstance(chunk, Text))
@@ -96,7 +100,7 @@ async def _answer(service: Service, body: TranscriptionRequest, task: str) -> Re
         # Cutting hours of speech into cues takes seconds, which the loop must not wait for.
         subtitles = await asyncio.to_thread(format_vtt if format == "vtt" else format_srt, segments)
         return Response(subtitles, media_type=media_type, headers=notices_header(notices))
-    answer: dict[str, Any] = {"text": text, "usage": {"type": "duration", "seconds": seconds}}
+    answer: dict[str, Any] = {"text": text, **usage}
     if format == "verbose_json":
         language = "english" if task == "translate" else main_language(segments)
         answer |= {"task": task, "language": language, "duration": seconds}
@@ -157,15 +161,19 @@ def _unsupported(param: str, why: str) -> ApiError:
     return ApiError(f"`{param}` {why}. Leave it out.", code="unsupported_parameter", param=param)
 
 
-async def _events(stream: AsyncRequestStream) -> AsyncGenerator[object, None]:
+async def _events(
+    stream: AsyncRequestStream, body: TranscriptionRequest, usage: dict[str, Any]
+) -> AsyncGenerator[object, None]:
+    each_usage = usage if body.stream_continuous_usage_stats else {}
+    last_usage = usage if body.stream_include_usage else each_usage
     text = ""
     notices = []
     with stream:
         async for chunk in stream:
             if isinstance(chunk, Text) and chunk.text:
                 text += chunk.text
-                yield {"type": "transcript.text.delta", "delta": chunk.text}
+                yield {"type": "transcript.text.delta", "delta": chunk.text, **each_usage}
             elif isinstance(chunk, Notice):
                 notices.append(chunk)
-    yield {"type": "transcript.text.done", "text": text, **notices_field(notices)}
+    yield {"type": "transcript.text.done", "text": text, **last_usage, **notices_field(notices)}
     yield "[DONE]"
