@@ -7,8 +7,7 @@ import transformers
 from omni_core import Omni
 from omni_core.api import InputError, Request
 from omni_core.stages.text.generation_config import GenerationDefaults
-from omni_core.stages.text.reasoning import Reasoning
-from omni_core.stages.text.template import ChatTemplate
+from omni_core.stages.text.prompts import PromptReader
 from support.text import SMOL, answer, pieces, save_model, text_stage, tokenizer
 
 PROMPT = "The keeper counted the ships, and the ships counted the keeper."
@@ -165,8 +164,7 @@ def prompt_of(stage, chatting, monkeypatch):
 
     def prompt_of(template, **options):
         monkeypatch.setattr(stage._model.tokenizer, "chat_template", template)
-        monkeypatch.setattr(stage, "_reasoning", Reasoning(stage._model.tokenizer))
-        monkeypatch.setattr(stage, "_template", ChatTemplate(stage._model.tokenizer))
+        monkeypatch.setattr(stage, "_prompts", PromptReader(stage._model, None))
         return chatting.decode(stage._encode(Request(seed=0, prompt="Hi", options=options)))
 
     return prompt_of
@@ -192,7 +190,7 @@ def test_an_effort_that_the_template_lacks_is_refused(prompt_of, template, effor
 def test_a_model_that_opens_its_own_thoughts_is_kept_from_it(stage, configure, monkeypatch):
     configure(**favouring(9))
     monkeypatch.setattr(stage._model.tokenizer, "get_added_vocab", lambda: {"<think>": 9})
-    monkeypatch.setattr(stage, "_reasoning", Reasoning(stage._model.tokenizer))
+    monkeypatch.setattr(stage, "_prompts", PromptReader(stage._model, None))
     assert 9 in answer(stage, PROMPT)[0]
     assert 9 not in answer(stage, PROMPT, reasoning_effort="none")[0]
 

@@ -9,7 +9,7 @@ import pytest
 from omni_core.api import Emitter, Text
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.engine import TokenDelivery
-from omni_core.stages.text.output import OutputThread, TextAnswer
+from omni_core.stages.text.output import OutputThread, SampleDecoder, TextAnswer
 from support.runtime import eventually
 
 
@@ -20,7 +20,7 @@ class Reader(Emitter):
         self.log, self.chunks, self.aborted, self.delivers = log, [], [], []
         self.has_room = threading.Event()
         self.has_room.set()
-        detokenizers = [Detokenizer(self.decode, stops) for _ in range(samples)]
+        detokenizers = [SampleDecoder(Detokenizer(self.decode, stops)) for _ in range(samples)]
         answer = TextAnswer(detokenizers, 7, self)
         self.ended = requests.submit(answer.run, self.submit, output_thread)
         eventually(lambda: len(self.delivers) == samples)

@@ -17,7 +17,8 @@ class ToolCall:
     """The `tool_call_id` for the message that gives the model its result."""
     name: str
     arguments: str
-    """A JSON object, as text. It is incomplete only if the answer ended with "length"."""
+    """A JSON object, as text. It is sure to parse only if the call was forced or the tool is
+    strict, and the answer did not end with "length"."""
 
 
 @dataclass(frozen=True, kw_only=True)

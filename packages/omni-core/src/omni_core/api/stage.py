@@ -89,8 +89,9 @@ class Text(Chunk):
     finish_reason: str | None = None
     """On the last piece: "stop", "length" or "tool_calls"."""
     prompt_tokens: int = 0
+    """It is on the last piece, and may be on the first too."""
     cached_tokens: int = 0
-    """How many of the prompt's tokens came from the prefix cache. Both are on the last piece."""
+    """On the last piece: how many of the prompt's tokens came from the prefix cache."""
 
 
 @dataclass(frozen=True, kw_only=True)

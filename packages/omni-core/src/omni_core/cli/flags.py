@@ -15,6 +15,7 @@ from omni_core.config.deploy.schema import stage_keys
 from omni_core.config.keys import family_key_models
 from omni_core.config.server import ServerSettings, flag_of, metavar_of
 from omni_core.config.settings import DTYPES
+from omni_core.config.values import read_mapping
 from omni_core.options.diffusion import DiffusionOptions
 from omni_core.options.http import members_of
 from omni_core.options.model import Options
@@ -23,6 +24,7 @@ from omni_core.options.speech import VoiceOptions
 from omni_core.options.text import TextOptions
 from omni_core.options.transcribe import TranscribeOptions
 from omni_core.options.wording import describe_default
+from omni_core.plugin import InputError
 
 
 class OptionFlag(NamedTuple):
@@ -48,6 +50,14 @@ OPTION_FLAGS = {
     "beam_size": OptionFlag("--beam-size", "N", TranscribeOptions, "beam_size"),
 }
 """By option, its flag."""
+
+
+def _processor_kwargs(text: str) -> Mapping[str, Any]:
+    try:
+        return read_mapping("mm_processor_kwargs", text, None, '{"do_image_splitting": false}')
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
 
 _DTYPE_HELP = "The type of the weights and activations (default: the platform's)"
 KEY_FLAGS: Mapping[str, Mapping[str, Any]] = {
@@ -88,6 +98,9 @@ KEY_FLAGS: Mapping[str, Mapping[str, Any]] = {
     "cache_config": {"metavar": "JSON", "action": "once"},
     "quantization": {"metavar": "METHOD", "action": "once"},
     "diffusion_quantization_config": {"metavar": "JSON", "action": "once"},
+    "chat_template": {"metavar": "FILE", "action": "once"},
+    "response_template": {"metavar": "FILE", "action": "once"},
+    "mm_processor_kwargs": {"metavar": "JSON", "action": "once", "type": _processor_kwargs},
     "revision": {"metavar": "NAME"},
     "variant": {"metavar": "NAME"},
     "dtype": {"metavar": None, "choices": DTYPES, "description": _DTYPE_HELP},

@@ -194,6 +194,16 @@ class TextKeys(DecodingKeys):
         "The text engine. The default is `vllm` on an accelerator, if it is installed"
     )
     system_prompt: str | None = key("Text that goes before each prompt")
+    chat_template: Name | None = key(
+        "A file with a Jinja chat template, or the template itself, in place of the model's"
+    )
+    response_template: Name | None = key(
+        "A JSON file that tells transformers how to read the model's reasoning and tool calls"
+    )
+    mm_processor_kwargs: AnyMapping | None = key(
+        "Arguments for the processor of a model that reads pictures, such as "
+        "`{do_image_splitting: false}`"
+    )
     override_generation_config: AnyMapping | None = key(
         "Replaces fields of the model's generation config, such as `{num_beams: 1}`"
     )

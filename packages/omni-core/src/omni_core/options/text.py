@@ -174,6 +174,11 @@ class TextOptions(Options):
         """Returns `stop` as a list."""
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
+    @property
+    def is_raw(self) -> bool:
+        """Is whether the prompt goes through no chat template, even if the model has one."""
+        return self.raw_prompt or self.prompt_token_ids is not None
+
     @field_validator("stop")
     @classmethod
     def _check_stop_lengths(cls, stop: str | list[str]) -> str | list[str]:

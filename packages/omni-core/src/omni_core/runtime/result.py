@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, get_args
@@ -17,6 +17,7 @@ from omni_core.api import (
     Actions,
     Audio,
     Chunk,
+    Embedding,
     InputError,
     Notice,
     Picture,
@@ -24,6 +25,8 @@ from omni_core.api import (
     Segment,
     Tensors,
     Text,
+    TokenLogprob,
+    ToolCall,
     Transcript,
     Video,
 )
@@ -49,7 +52,15 @@ class Result:
     """The first of `texts`."""
     texts: list[str] = field(default_factory=list)
     finish_reason: str | None = None
-    """Why the first text ended: "stop", or "length" if it was cut short."""
+    """Why the first text ended: "stop", "tool_calls", or "length" if it was cut short."""
+    reasoning: str | None = None
+    """What the model thought before it wrote the first text."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """The calls that came with the first text."""
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    """One for each token of the first sample, if the request asked for them."""
+    embeddings: Any = None
+    """A float32 array: [samples, dimensions]."""
     transcript: str | None = None
     """What was heard, in a pipeline that answers it."""
     segments: list[Segment] = field(default_factory=list)
@@ -228,6 +239,15 @@ def join_audio(pieces: Sequence[Audio]) -> Audio:
     return replace(pieces[0], waveform=np.concatenate([piece.waveform for piece in pieces], axis=1))
 
 
+def join_tool_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    """Returns the whole calls that one sample's pieces make."""
+    calls = []
+    for _, group in groupby(pieces, attrgetter("index")):
+        parts = list(group)
+        calls.append(replace(parts[0], arguments="".join(part.arguments for part in parts)))
+    return calls
+
+
 def result_of(chunks: Sequence[Chunk], seed: int) -> Result:
     """Puts the chunks of one request together."""
     text_pieces = _pieces_by_sample(chunks, Text)
@@ -237,12 +257,18 @@ def result_of(chunks: Sequence[Chunk], seed: int) -> Result:
         np.concatenate([piece.values for piece in pieces])
         for pieces in _pieces_by_sample(chunks, Actions)
     ]
+    first_text = text_pieces[0] if text_pieces else []
+    vectors = [chunk.vector for chunk in chain(*_pieces_by_sample(chunks, Embedding))]
     pictures = list(chain(*_pieces_by_sample(chunks, Picture)))
     return Result(
         seed=seed,
         text=texts[0] if texts else None,
         texts=texts,
-        finish_reason=text_pieces[0][-1].finish_reason if text_pieces else None,
+        finish_reason=first_text[-1].finish_reason if first_text else None,
+        reasoning="".join(piece.reasoning for piece in first_text) or None,
+        tool_calls=join_tool_calls(call for piece in first_text for call in piece.tool_calls),
+        logprobs=[logprob for piece in first_text for logprob in piece.logprobs],
+        embeddings=np.stack(vectors) if vectors else None,
         transcript="".join(transcript) if transcript else None,
         segments=[chunk for chunk in chunks if isinstance(chunk, Segment)],
         images=[picture.image for picture in pictures],

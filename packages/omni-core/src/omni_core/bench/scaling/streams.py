@@ -32,7 +32,7 @@ from omni_core.bench.suite import Result, SuiteRun
 from omni_core.runtime.async_omni import AsyncOmni
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.engine import Deliver, Sampling, TokenDelivery
-from omni_core.stages.text.output import OutputThread
+from omni_core.stages.text.output import OutputThread, SampleDecoder
 from omni_core.stages.text.stage import TextStage
 
 _WORKERS = 2
@@ -118,9 +118,10 @@ class LightText(TextStage):
 
     def _prepare(
         self, request: Request, prompt: list[int]
-    ) -> tuple[Sampling, Callable[[], Detokenizer]]:
+    ) -> tuple[Sampling, Callable[[], SampleDecoder]]:
         steps: Any = request.options["steps"]
-        return Sampling(seed=request.seed, max_tokens=steps), partial(Detokenizer, _decode, ())
+        sampling = Sampling(seed=request.seed, max_tokens=steps)
+        return sampling, lambda: SampleDecoder(Detokenizer(_decode, ()))
 
 
 class _Load(NamedTuple):

@@ -1,11 +1,14 @@
 """Turns a text request's options into what the engine and the chat template are given."""
 
+import re
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any
 
 from omni_core.api import InputError
 from omni_core.options.checks import text, whole_number
 from omni_core.options.text import TextOptions
+from omni_core.stages.text.answers.history import read_calls
 from omni_core.stages.text.engine import Sampling
 
 _GREEDY_BELOW = 1e-5
@@ -23,6 +26,8 @@ def sampling_of(
         end_tokens: The model's own end-of-text tokens.
         vocabulary: How many tokens the model has.
     """
+    if options.top_logprobs and not options.logprobs:
+        raise InputError("`top_logprobs` needs `logprobs`. Turn that on too.")
     max_tokens = min(options.max_tokens or room, room)
     stop_tokens = frozenset(
         whole_number("stop_token_ids", token, 0, vocabulary - 1)
@@ -40,7 +45,24 @@ def sampling_of(
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         stop_token_ids=stop_tokens if options.ignore_eos else stop_tokens | end_tokens,
+        logit_bias={
+            _biased_token(token, vocabulary): bias
+            for token, bias in (options.logit_bias or {}).items()
+        },
+        logprobs=min(options.top_logprobs, vocabulary) if options.logprobs else None,
     )
+
+
+def _biased_token(key: object, vocabulary: int) -> int:
+    """JSON's keys can only be text, so a token id may come as its digits."""
+    if isinstance(key, str) and re.fullmatch(r"[0-9]{1,10}", key):
+        key = int(key)
+    if isinstance(key, bool) or not isinstance(key, Integral) or not 0 <= int(key) < vocabulary:
+        raise InputError(
+            f"Each key of `logit_bias` must be a token id from 0 to {vocabulary - 1}, and "
+            f"{key!r:.50} is not. Use this model's own tokenizer."
+        )
+    return int(key)
 
 
 def messages_of(
@@ -55,7 +77,14 @@ def messages_of(
     for message in options.messages or ():
         if not isinstance(message.get("role"), str):
             raise InputError('Each of `messages` must be like {"role": "user", "content": "Hi"}.')
-        messages.append({**message, "content": _read_content(message.get("content"), read_part)})
+        turn = {name: value for name, value in message.items() if value is not None}
+        if calls := turn.pop("tool_calls", None):
+            turn["tool_calls"] = read_calls(calls)
+        if calls or turn.get("reasoning_content"):
+            turn.setdefault("content", "")
+        for name in turn.keys() & {"reasoning_content", "tool_call_id"}:
+            text(name, turn[name])
+        messages.append(turn | {"content": _read_content(turn.get("content"), read_part)})
     return messages
 
 

@@ -6,13 +6,14 @@ several times as much as the work itself. A request's own thread does only what 
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from omni_core.api import Chunk, Emitter, Text
+from omni_core.api import Chunk, Emitter, Text, TokenLogprob
+from omni_core.stages.text.answers.reader import AnswerReader
 from omni_core.stages.text.detokenizer import Detokenizer
-from omni_core.stages.text.engine import Deliver, TokenDelivery
+from omni_core.stages.text.engine import Deliver, StepLogprobs, TokenDelivery
 
 OnTokens = Callable[[TokenDelivery, Detokenizer, bool], None]
 """Is given each delivery after its text is emitted, and whether more are waiting."""
@@ -57,17 +58,65 @@ class OutputThread:
         return None not in arrivals
 
 
+@dataclass(frozen=True)
+class SampleDecoder:
+    """A SampleDecoder turns the deliveries of one sample into its chunks."""
+
+    detokenizer: Detokenizer
+    reader: AnswerReader | None = None
+    """It takes the text apart, if that may hold reasoning or tool calls."""
+    token_bytes: Callable[[int], bytes] | None = None
+    """It is given if the request wants log-probabilities."""
+
+    def chunk_of(self, sample: int, delivery: TokenDelivery) -> Text:
+        """Returns the chunk for one delivery, up to any stop string."""
+        detokenizer = self.detokenizer
+        text = ""
+        count = text_count = 0
+        for count, token in enumerate(delivery.ids, 1):
+            is_stop_token = delivery.finish_reason == "stop" and count == len(delivery.ids)
+            if not is_stop_token:
+                text += detokenizer.add(token)
+                text_count = count
+            if detokenizer.stopped:
+                break
+        if delivery.finish_reason:
+            text += detokenizer.finish()
+        chunk = Text(
+            sample=sample,
+            text=text,
+            tokens=delivery.ids[:count],
+            logprobs=self._logprobs(delivery, text_count) if self.token_bytes else (),
+            finish_reason="stop" if detokenizer.stopped else delivery.finish_reason,
+        )
+        if self.reader is None:
+            return chunk
+        return self.reader.read(chunk, is_cut=detokenizer.stopped or chunk.finish_reason != "stop")
+
+    def _logprobs(self, delivery: TokenDelivery, count: int) -> tuple[TokenLogprob, ...]:
+        return tuple(map(self._logprob, delivery.ids[:count], delivery.logprobs))
+
+    def _logprob(self, token: int, step: StepLogprobs) -> TokenLogprob:
+        assert self.token_bytes is not None
+        top = tuple(
+            TokenLogprob(token=other, utf8=self.token_bytes(other), logprob=logprob)
+            for other, logprob in step.top
+        )
+        return TokenLogprob(token=token, utf8=self.token_bytes(token), logprob=step.chosen, top=top)
+
+
 class TextAnswer:
     """A TextAnswer emits the text of one request's samples, as the engine delivers their tokens."""
 
     def __init__(
         self,
-        detokenizers: Sequence[Detokenizer],
+        decoders: Sequence[SampleDecoder],
         prompt_tokens: int,
         emit: Callable[[Chunk], None],
         on_tokens: OnTokens | None = None,
     ) -> None:
-        self._unfinished = dict(enumerate(detokenizers))
+        self._unfinished = dict(enumerate(decoders))
+        self._begun: set[int] = set()
         self._prompt_tokens = prompt_tokens
         self._emit = emit
         self._on_tokens = on_tokens
@@ -129,8 +178,8 @@ class TextAnswer:
         self._deferred.put(work)
 
     def _emit_delivery(self, sample: int, delivery: _Delivery) -> None:
-        detokenizer = self._unfinished.get(sample)
-        if detokenizer is None:
+        decoder = self._unfinished.get(sample)
+        if decoder is None:
             return
         if isinstance(delivery, BaseException):
             raise delivery
@@ -138,7 +187,7 @@ class TextAnswer:
         self._emit_text(chunk)
         if self._on_tokens:
             has_more = not chunk.finish_reason and not self._deferred.empty()
-            self._on_tokens(delivery, detokenizer, has_more)
+            self._on_tokens(delivery, decoder.detokenizer, has_more)
 
     def _emit_text(self, chunk: Text) -> None:
         if chunk.finish_reason:
@@ -149,7 +198,10 @@ class TextAnswer:
         self._aborts.pop(sample)()
 
     def _text_of(self, sample: int, delivery: TokenDelivery) -> Text:
-        chunk = _detokenize(sample, self._unfinished[sample], delivery)
+        chunk = self._unfinished[sample].chunk_of(sample, delivery)
+        if sample not in self._begun:
+            self._begun.add(sample)
+            chunk = replace(chunk, prompt_tokens=self._prompt_tokens)
         if not chunk.finish_reason:
             return chunk
         del self._unfinished[sample]
@@ -158,19 +210,3 @@ class TextAnswer:
 
 def _raise(error: BaseException) -> None:
     raise error
-
-
-def _detokenize(sample: int, detokenizer: Detokenizer, delivery: TokenDelivery) -> Text:
-    """Returns the text of one delivery, up to any stop string."""
-    text = ""
-    count = 0
-    for count, token in enumerate(delivery.ids, 1):
-        is_stop_token = delivery.finish_reason == "stop" and count == len(delivery.ids)
-        if not is_stop_token:
-            text += detokenizer.add(token)
-        if detokenizer.stopped:
-            break
-    if delivery.finish_reason:
-        text += detokenizer.finish()
-    finish_reason = "stop" if detokenizer.stopped else delivery.finish_reason
-    return Text(sample=sample, text=text, tokens=delivery.ids[:count], finish_reason=finish_reason)

@@ -8,6 +8,7 @@ from typing import Any
 
 from omni_core.api import (
     Chunk,
+    Cores,
     InputError,
     MemoryEstimate,
     Platform,
@@ -21,20 +22,22 @@ from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.kernels.selection import Selector, selector_of
-from omni_core.mesh.world import Mesh, join
+from omni_core.mesh.world import Mesh
 from omni_core.options.checks import clean_options
 from omni_core.options.text import TextOptions
-from omni_core.plugin.errors import ContextLengthError, summarize
+from omni_core.stages.text.answers.formats import ENDING_OPTIONS, AnswerFormats
 from omni_core.stages.text.detokenizer import Detokenizer
-from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Engine, Sampling
+from omni_core.stages.text.engines import start_engine
 from omni_core.stages.text.generation_config import GenerationDefaults, check_override_names
+from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.loading import check_for_engine, open_for_engine
 from omni_core.stages.text.memory import estimate_text_model
 from omni_core.stages.text.options import messages_of, sampling_of
-from omni_core.stages.text.output import OnTokens, OutputThread, TextAnswer
-from omni_core.stages.text.reasoning import Reasoning
-from omni_core.stages.text.template import ChatTemplate, check_room
+from omni_core.stages.text.output import OnTokens, OutputThread, SampleDecoder, TextAnswer
+from omni_core.stages.text.prompts import PromptReader
+from omni_core.stages.text.template import check_room
+from omni_core.stages.text.template_files import read_templates
 
 _PLACEHOLDER_PROMPT = "a"
 """Stands for a prompt that is not known yet, so that the rest of a request can be checked."""
@@ -48,30 +51,26 @@ class TextStage(Stage):
     options_model: type[TextOptions] = TextOptions
     builds_backbone = False
     """Whether `_load` builds the decoder itself, from a model that is no plain language model."""
+    reads_processor_kwargs = False
 
     def __init__(self, setup: StageSetup) -> None:
         self.check_settings(setup)
         config = StageConfig.from_spec(setup)
         selector = selector_of(setup)
+        self._check_processor_kwargs(config)
+        templates = read_templates(config)
         self._model = model = self._open(config)
+        for name, template in templates.items():
+            setattr(model.tokenizer, name, template)
         engine_name = config.values.get("engine") or "embedded"
         self._defaults = GenerationDefaults(model.generation_config, _generation_overrides(config))
         self._defaults.check(config.model or "", engine_name, model.vocab_size)
         self._system_prompt = config.values.get("system_prompt")
-        self._template = ChatTemplate(model.tokenizer)
-        self._reasoning = Reasoning(model.tokenizer)
-        self.engine: Engine
-        if engine_name == "vllm":
-            from omni_core.stages.text.vllm_engine import VllmEngine
-
-            self.engine = VllmEngine(config, model.plain_folder, selector)
-            self.components: dict[str, Any] = {}
-        else:
-            backend = selector.backend.collective_backend
-            ranks = join(config.parallel, config.rank_assignment, backend)
-            weights = self._load(config, selector, ranks)
-            self.engine = EmbeddedEngine(config, weights, selector, setup.cores, ranks=ranks)
-            self.components = {"model": self.engine.decoder.model}
+        self._prompts = PromptReader(model, self._system_prompt)
+        self._grammars = GrammarCompiler(model.tokenizer, model.vocab_size, model.eos_token_ids)
+        self._formats = AnswerFormats(model, self._prompts.template, self._grammars)
+        self.engine = self._start_engine(config, selector, setup.cores, self._grammars)
+        self.components: dict[str, Any] = dict(self.engine.components)
         effective = self.engine.effective()
         self._max_model_len = effective["max_model_len"]
         # A pipeline sends each sample as a request, so one client can fill the engine. Admitting
@@ -102,24 +101,38 @@ class TextStage(Stage):
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
         config = StageConfig.from_spec(spec)
+        cls._check_processor_kwargs(config)
+        read_templates(config)
         check_for_engine(config, builds_backbone=cls.builds_backbone)
+
+    @classmethod
+    def _check_processor_kwargs(cls, config: StageConfig) -> None:
+        is_for_vllm = config.values.get("engine") == "vllm"
+        if config.values.get("mm_processor_kwargs") and not (
+            cls.reads_processor_kwargs or is_for_vllm
+        ):
+            raise InputError(
+                f"{config.model!r} has no processor that takes `mm_processor_kwargs`. Remove it."
+            )
 
     def failure(self) -> str | None:
         if self.engine.alive:
             return None
-        cause = self.engine.cause_of_death if isinstance(self.engine, EmbeddedEngine) else None
-        return cause or "its engine has died"
+        return self.engine.cause_of_death or "its engine has died"
 
     def explain(self) -> Sequence[str]:
-        return self.engine.explain() if isinstance(self.engine, EmbeddedEngine) else ()
+        return self.engine.explain()
 
     def effective(self) -> Mapping[str, Any]:
-        return {**self.engine.effective(), "system_prompt": self._system_prompt}
+        own = {"system_prompt": self._system_prompt, "reads_tools": self._formats.reads_tools}
+        return {**self.engine.effective(), **own}
 
     def check(self, request: Request) -> None:
         if request.upstream is not None:
             request = replace(request, prompt=_PLACEHOLDER_PROMPT)
-        self._prepare(request, self._encode(request))
+        prompt = self._encode(request)
+        if not self._options(request).prompt_only:
+            self._prepare(request, prompt)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         self._refuse_empty_transcript(request)
@@ -129,7 +142,7 @@ class TextStage(Stage):
         self._answer(request, prompt, submit, emit)
 
     def sleep(self) -> Callable[[], None] | None:
-        return self.engine.sleep(self) if isinstance(self.engine, EmbeddedEngine) else None
+        return self.engine.sleep(self)
 
     def close(self) -> None:
         self.engine.close()
@@ -145,6 +158,12 @@ class TextStage(Stage):
 
     def _open(self, config: StageConfig) -> TextModel:
         return open_for_engine(config, builds_backbone=self.builds_backbone)
+
+    def _start_engine(
+        self, config: StageConfig, selector: Selector, cores: Cores, grammars: GrammarCompiler
+    ) -> Engine:
+        load = partial(self._load, config, selector)
+        return start_engine(config, self._model, selector, cores, grammars, load)
 
     def _load(self, config: StageConfig, selector: Selector, ranks: Mesh) -> Path | Backbone:
         """Returns what the embedded engine runs: a model's folder, or a model that is loaded."""
@@ -162,22 +181,36 @@ class TextStage(Stage):
 
         `submit` returns a function that aborts the sample.
         """
-        sampling, new_detokenizer = self._prepare(request, prompt)
+        if request.options.get("prompt_only"):
+            self._echo(request, prompt, emit)
+            return
+        sampling, new_decoder = self._prepare(request, prompt)
 
         def submit_sample(sample: int, deliver: Deliver) -> Callable[[], None]:
             return submit(replace(sampling, seed=request.seed + sample), deliver)
 
-        detokenizers = [new_detokenizer() for _ in range(request.n)]
-        answer = TextAnswer(detokenizers, len(prompt), emit, on_tokens)
+        decoders = [new_decoder() for _ in range(request.n)]
+        answer = TextAnswer(decoders, len(prompt), emit, on_tokens)
         answer.run(submit_sample, self._output_thread)
+
+    def _echo(self, request: Request, prompt: list[int], emit: Callable[[Chunk], None]) -> None:
+        text = self._model.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+        whole = partial(Text, text=text, tokens=tuple(prompt), prompt_tokens=len(prompt))
+        for sample in range(request.n):
+            emit(whole(sample=sample, finish_reason="stop"))
 
     def _prepare(
         self, request: Request, prompt: list[int]
-    ) -> tuple[Sampling, Callable[[], Detokenizer]]:
-        """Returns a request's sampling parameters, and a factory of its samples' detokenizers."""
+    ) -> tuple[Sampling, Callable[[], SampleDecoder]]:
+        """Returns a request's sampling parameters, and a factory of its samples' decoders."""
         model = self._model
         check_room(len(prompt), self._max_model_len)
+        grammar, new_reader = self._formats.structure_of(self._options(request), prompt)
         model_defaults = self._defaults.options(len(prompt))
+        if grammar:
+            model_defaults = {
+                name: value for name, value in model_defaults.items() if name not in ENDING_OPTIONS
+            }
         options = self.options_model.parse_known({**model_defaults, **request.options})
         sampling = sampling_of(
             options,
@@ -188,23 +221,33 @@ class TextStage(Stage):
         )
         sampling = replace(
             sampling,
-            suppressed=self._reasoning.effort(options.reasoning_effort).suppressed,
+            suppressed=self._prompts.reasoning.effort(options.reasoning_effort).suppressed,
+            grammar=grammar,
             generation_config=self._defaults.active,
         )
-        decode = partial(
-            model.tokenizer.decode,
-            skip_special_tokens=options.skip_special_tokens,
-            clean_up_tokenization_spaces=False,
+        skipped = self._prompts.template.controls if options.skip_special_tokens else {}
+        if new_reader:
+            markup = self._formats.markup_tokens
+            skipped = {name: token for name, token in skipped.items() if token not in markup}
+        decode = partial(_decode, model.tokenizer, frozenset(skipped.values()))
+        is_new_turn = model.tokenizer.chat_template and not (
+            options.is_raw or options.continue_final_message
         )
-        return sampling, partial(
-            Detokenizer,
-            decode,
-            options.stop_strings,
-            before=() if model.tokenizer.chat_template else prompt,
-            min_tokens=sampling.min_tokens,
-            keeps_stop=options.include_stop_str_in_output,
-            skipped=self._template.controls if options.skip_special_tokens else None,
-        )
+
+        def new_decoder() -> SampleDecoder:
+            detokenizer = Detokenizer(
+                decode,
+                options.stop_strings,
+                before=() if is_new_turn else prompt,
+                min_tokens=sampling.min_tokens,
+                keeps_stop=options.include_stop_str_in_output,
+                skipped=skipped,
+            )
+            reader = new_reader() if new_reader else None
+            token_bytes = self._grammars.token_bytes if options.logprobs else None
+            return SampleDecoder(detokenizer, reader, token_bytes)
+
+        return sampling, new_decoder
 
     def _encode(self, request: Request) -> list[int]:
         """Returns the tokens of a request's whole prompt."""
@@ -217,41 +260,13 @@ class TextStage(Stage):
         self, options: TextOptions, messages: list[dict[str, Any]], last_turn: Any
     ) -> list[int]:
         """`last_turn` is the content of the user's last turn, if that is not among the messages."""
-        tokenizer = self._model.tokenizer
-        if not last_turn and not messages:
-            raise InputError("This model needs a prompt. Give one with --prompt.")
-        if self._system_prompt and not any(message["role"] == "system" for message in messages):
-            messages.insert(0, {"role": "system", "content": self._system_prompt})
-        variables = self._template_variables(options)
-        if not tokenizer.chat_template and (messages or variables):
-            raise InputError(
-                "This model has no chat template, so no `messages` or `system_prompt`."
-            )
-        if last_turn:
-            messages.append({"role": "user", "content": last_turn})
-        try:
-            if tokenizer.chat_template:
-                tokens = self._template.tokens(messages, variables, self._max_model_len)
-            else:
-                tokens = tokenizer.encode(last_turn, verbose=False)
-        except ContextLengthError:
-            raise
-        except Exception as error:
-            raise InputError(f"The model's tokenizer refused this ({summarize(error)}).") from error
-        if not tokens or max(tokens) >= self._model.vocab_size:
-            raise InputError("The prompt has no tokens, or one that the model lacks. Reword it.")
-        return tokens
+        return self._prompts.tokens(options, messages, last_turn, self._max_model_len)
 
-    def _template_variables(self, options: TextOptions) -> dict[str, Any]:
-        variables = dict(options.chat_template_kwargs or {})
-        effort = self._reasoning.effort(options.reasoning_effort)
-        for name, value in effort.variables.items():
-            if variables.setdefault(name, value) != value:
-                raise InputError(
-                    f"`reasoning_effort` disagrees with `{name}` in `chat_template_kwargs`, which "
-                    "the request or the stage's defaults give. Make them agree."
-                )
-        return variables
+
+def _decode(tokenizer: Any, skipped: frozenset[int], tokens: list[int]) -> str:
+    shown = [token for token in tokens if token not in skipped]
+    text: str = tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+    return text
 
 
 def _generation_overrides(config: StageConfig) -> Mapping[str, Any]:

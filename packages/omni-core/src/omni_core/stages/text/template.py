@@ -28,7 +28,16 @@ class ChatTemplate:
         added = tokenizer.added_tokens_decoder.items()
         self.controls = {token.content: token_id for token_id, token in added if token.special}
         """The ids of the control tokens, by name."""
+        # Tags such as <tool_response> are often tokens of their own without being control tokens.
+        template = str(tokenizer.chat_template)
+        self._tags = {
+            token.content: token_id
+            for token_id, token in added
+            if not token.special and token.content.startswith("<") and token.content in template
+        }
         self._any_control = _pattern_for_any(self.controls)
+        self._markup = self.controls | self._tags
+        self._any_markup = _pattern_for_any(self._markup)
         # Text is split at these before anything else, so a cut in front of one changes no token.
         self._safe_cut = _pattern_for_any(
             token.content
@@ -42,25 +51,43 @@ class ChatTemplate:
     ) -> list[int]:
         """Returns a chat's tokens, or refuses a chat that leaves no room for an answer.
 
-        A control token's name in a message is spelt out, as any other text would be.
+        A control token's name in a message or a variable is spelt out, as any other text would be.
+        So is a tag of the template's, except in the text of the system and of the assistant.
         """
         messages = self._inline_what_template_drops(messages)
         # The limit is on the rendered text, since a template may leave out old reasoning.
         ids = self._encode_within(self._render(messages, variables), max_model_len)
         # A random mark inside the messages' control names tells them from the template's own.
         mark = secrets.token_hex(16)
-        marked = self._break_control_names(messages, mark)
-        if marked == messages:
+        marked = [self._mark_message(message, mark) for message in messages]
+        marked_variables = _break_names(variables, self._any_markup, mark)
+        if marked == messages and marked_variables == variables:
             return ids
-        return self._encode_marked(self._render(marked, variables), mark, max_model_len)
+        return self._encode_marked(self._render(marked, marked_variables), mark, max_model_len)
+
+    def try_render(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, Any]
+    ) -> str | None:
+        """Returns a chat as text, or None if there is no template or it refuses this chat."""
+        try:
+            return self._render(messages, variables)
+        except Exception:  # A template may raise anything.
+            return None
+
+    def _mark_message(self, message: dict[str, Any], mark: str) -> dict[str, Any]:
+        marked: dict[str, Any] = _break_names(message, self._any_markup, mark)
+        if message["role"] in ("system", "assistant"):
+            # These may teach the tags, or hold earlier reasoning that the template must find.
+            marked["content"] = _break_names(message["content"], self._any_control, mark)
+        return marked
 
     def _encode_marked(self, text: str, mark: str, max_model_len: int) -> list[int]:
         """Encodes intact names as control tokens, and those that the mark has broken as text."""
         ids = []
         # Splitting gives text at the even places, and control tokens' names at the odd ones.
-        for place, piece in enumerate(self._any_control.split(text)):
+        for place, piece in enumerate(self._any_markup.split(text)):
             if place % 2:
-                ids.append(self.controls[piece])
+                ids.append(self._markup[piece])
             else:
                 unmarked = piece.replace(mark, "")
                 ids += _encode(self._literal_tokenizer, unmarked, split_special_tokens=True)
@@ -107,18 +134,9 @@ class ChatTemplate:
     def _literal_tokenizer(self) -> Any:
         """Returns a copy that reads control names as text, which is a mode of a whole tokenizer."""
         tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.add_tokens(list(self._tags), special_tokens=True)
         _encode(tokenizer, "a", split_special_tokens=True)  # Sets the mode before threads share it.
         return tokenizer
-
-    def _break_control_names(self, value: Any, mark: str) -> Any:
-        """Returns the value with the mark after the first character of each control token."""
-        if isinstance(value, str):
-            return self._any_control.sub(lambda name: name[0][0] + mark + name[0][1:], value)
-        if isinstance(value, Mapping):
-            return {key: self._break_control_names(item, mark) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._break_control_names(item, mark) for item in value]
-        return value
 
     def _inline_what_template_drops(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Writes into the messages' text what the template would otherwise leave out."""
@@ -139,10 +157,8 @@ class ChatTemplate:
         return self._drops([system, {"role": "user", "content": "Hi"}])
 
     def _drops(self, messages: list[dict[str, Any]]) -> bool:
-        try:
-            return "PROBE" not in self._render(messages, {})
-        except Exception:  # It refuses them, and will tell the client so.
-            return False
+        text = self.try_render(messages, {})
+        return text is not None and "PROBE" not in text  # One that refuses will tell the client so.
 
 
 def check_room(count: int, max_model_len: int, is_whole: bool = True) -> None:
@@ -154,10 +170,24 @@ def check_room(count: int, max_model_len: int, is_whole: bool = True) -> None:
         )
 
 
+def _break_names(value: Any, names: re.Pattern[str], mark: str) -> Any:
+    """Returns the value with the mark after the first character of each of these names."""
+    if isinstance(value, str):
+        return names.sub(lambda name: name[0][0] + mark + name[0][1:], value)
+    if isinstance(value, Mapping):
+        return {
+            _break_names(key, names, mark): _break_names(item, names, mark)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_break_names(item, names, mark) for item in value]
+    return value
+
+
 def _roles_with_several_speakers(messages: list[dict[str, Any]]) -> set[str]:
     names_by_role = defaultdict(set)
     for message in messages:
-        if isinstance(message.get("name"), str):
+        if isinstance(message.get("name"), str) and message["role"] != "tool":
             names_by_role[message["role"]].add(message["name"])
     return {role for role, names in names_by_role.items() if len(names) > 1}
 
