@@ -11,17 +11,21 @@ from starlette.exceptions import HTTPException
 from omni_core.server import (
     actions,
     chat,
+    completions,
     images,
     operations,
     playground,
     sleep,
     speech,
+    tokenize,
     transcriptions,
     videos,
 )
 from omni_core.server.middleware import RequestMiddleware
 from omni_core.server.realtime import route as realtime
 from omni_core.server.replies import JsonResponse
+from omni_core.server.responses import route as responses
+from omni_core.server.responses.store import ResponseStore
 from omni_core.server.service import Service
 
 _ERROR_RESPONSE = {"description": 'An error, as {"error": {"message", "type", "param", "code"}}.'}
@@ -41,7 +45,9 @@ def build_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     app.state.jobs = videos.open_jobs(service)
-    model_routes = (chat, images, videos, speech, transcriptions, actions, realtime)
+    app.state.responses = ResponseStore()
+    text_routes = (chat, responses, completions, tokenize)
+    model_routes = (*text_routes, images, videos, speech, transcriptions, actions, realtime)
     for module in (*model_routes, operations, sleep, playground):
         app.include_router(module.router)
     app.add_middleware(RequestMiddleware, service=service)

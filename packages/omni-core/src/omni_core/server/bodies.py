@@ -149,7 +149,7 @@ def _check_nesting(name: str, value: object) -> None:
 
 
 def _with_extra_body(fields: dict[str, Any]) -> dict[str, Any]:
-    """Lifts the fields of an `extra_body`, as the SDK would have, for clients that send it as is."""
+    """Lifts the fields of an `extra_body`, as the SDK does, for clients that send it as is."""
     fields = dict(fields)
     extra_body = fields.pop("extra_body", None)
     if not isinstance(extra_body, dict | None):

@@ -25,7 +25,7 @@ from omni_core.server.provenance import ProvenanceField
 from omni_core.server.replies import EventStreamResponse, JsonResponse
 from omni_core.server.sampling_lists import options_of_stages
 from omni_core.server.service import Served, keep_awake_for_request, needs
-from omni_core.server.text_bodies import HINTS, TextBody, vet_text_options
+from omni_core.server.text_bodies import SHARED_FIELDS, TextBody, vet_text_options
 from omni_core.server.usage import StreamOptions
 from omni_core.server.voices import Voice, voice_options
 
@@ -45,7 +45,7 @@ class ChatRequest(TextBody):
     """A ChatRequest has a chat, and says how its next turn is sampled and sent."""
 
     harmless_values: ClassVar[HarmlessValues] = {
-        **HINTS,
+        **SHARED_FIELDS,
         **dict.fromkeys(("metadata", "prediction"), ANY_VALUE),
         **dict.fromkeys(("web_search_options", "moderation", "voice", "ref_audio"), NO_VALUE),
         "functions": ([],),
@@ -87,10 +87,10 @@ class ChatRequest(TextBody):
 @router.post("/v1/chat/completions")
 async def create_chat_completion(service: Served, body: ChatRequest) -> Response:
     """Answers a chat with text, speech or pictures."""
-    model = service.model(body.model)
-    usual_modality: Modality = "text" if "chat" in model.routes else "image"
+    usual_modality: Modality = "text" if "chat" in service.model(body.model).routes else "image"
     modalities = set(body.modalities or [usual_modality])
-    route = service.route(_ability_for(body, modalities), body.model)
+    ability = _ability_for(body, modalities)
+    route = service.route(ability, body.model)
     # Its recordings are transcribed first, and a sleep must not come between that and the answer.
     keep_awake_for_request(route)
     n = body.n or 1
@@ -108,7 +108,7 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
     )
     answer = ChatAnswer(
         stream,
-        model=model.name,
+        model=service.model(body.model, ability).name,
         n=n,
         has_logprobs=bool(body.logprobs),
         has_text="text" in modalities,

@@ -26,9 +26,11 @@ BODIES_AT_ONCE = 16
 MAX_JSON_MARKS = 250_000
 """The most commas and brackets in a body. Parsing takes time for each, and blocks the loop."""
 
-_PROBES = ("/health", "/metrics")
+_PROBES = ("/health", "/metrics", "/v1/omni/playground")
 _CLIENT_LEFT = 499
 _VALUE_MARKS = (b",", b"[", b"{", b"&")
+_RESPONSE_ID = re.compile(r"resp_\w+")
+"""Whoever has a stored response's id can read its conversation, so the log leaves it out."""
 _HEADERS = [(b"x-content-type-options", b"nosniff")]
 
 
@@ -72,7 +74,7 @@ class RequestMiddleware:
             if path not in _PROBES or exchange.status not in (200, 503):
                 method = scope.get("method", "WS")
                 outcome = f"{exchange.status} {seconds:.3f} s{exchange.refusal_note}"
-                log.info("%s %.200s %s", method, path, outcome)
+                log.info("%s %.200s %s", method, _RESPONSE_ID.sub("resp_...", path), outcome)
 
     def _admit(self, exchange: "_Exchange", cleanup: ExitStack) -> None:
         """Refuses a request, or counts it as open until `cleanup` runs."""

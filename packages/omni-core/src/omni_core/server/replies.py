@@ -10,6 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from omni_core.server.errors import ApiError, api_error
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=str)
+"""`json.dumps` would build one of these for each streamed token."""
+
 
 class JsonResponse(Response):
     """A JsonResponse sends its content as compact JSON, whatever text is in it."""
@@ -22,7 +25,7 @@ class JsonResponse(Response):
 
 def dumps(content: object) -> str:
     """Returns ASCII JSON, since a client's text may hold a lone surrogate, which UTF-8 cannot."""
-    return json.dumps(content, separators=(",", ":"), default=str)
+    return _ENCODER.encode(content)
 
 
 def error_response(error: ApiError) -> JsonResponse:
@@ -65,19 +68,30 @@ class EventStreamResponse(StreamedResponse):
     """
 
     def __init__(
-        self, events: AsyncGenerator[Any, None], headers: Mapping[str, str] | None = None
+        self,
+        events: AsyncGenerator[Any, None],
+        headers: Mapping[str, str] | None = None,
+        *,
+        are_named: bool = False,
     ) -> None:
-        """Each event is sent as JSON, apart from a string such as "[DONE]"."""
-        super().__init__(_frame_events(events), "text/event-stream", headers)
+        """Each event is sent as JSON, apart from a string such as "[DONE]".
+
+        With `are_named`, each also has an `event` line with its type.
+        """
+        super().__init__(_frame_events(events, are_named), "text/event-stream", headers)
 
 
-async def _frame_events(events: AsyncGenerator[Any, None]) -> AsyncGenerator[bytes, None]:
+async def _frame_events(
+    events: AsyncGenerator[Any, None], are_named: bool
+) -> AsyncGenerator[bytes, None]:
     has_begun = False
     async with aclosing(events):
         try:
             async for event in events:
                 has_begun = True
-                yield f"data: {event if isinstance(event, str) else dumps(event)}\n\n".encode()
+                name = f"event: {event['type']}\n" if are_named else ""
+                data = event if isinstance(event, str) else dumps(event)
+                yield f"{name}data: {data}\n\n".encode()
         except Exception as error:
             if not has_begun:
                 raise

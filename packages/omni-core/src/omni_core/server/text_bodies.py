@@ -1,19 +1,26 @@
 """What the requests of chat, completions and the Responses API share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from omni_core.options.text import TextOptions
+from pydantic import Field
+
+from omni_core.options.text import MAX_COUNT, TextOptions
 from omni_core.server.abilities import Route, writes_text
-from omni_core.server.bodies import ANY_VALUE, Body, HarmlessValues, option_field
+from omni_core.server.bodies import ANY_VALUE, NO_VALUE, Body, HarmlessValues, option_field
 from omni_core.server.cache_salt import cache_salt_option
 from omni_core.server.client_options import vet_options
 from omni_core.server.service import Service
 
-HINTS: HarmlessValues = dict.fromkeys(
-    ("service_tier", "prompt_cache_retention", "prompt_cache_options"), ANY_VALUE
-)
-"""Fields about OpenAI's billing and caches, which cannot change an answer."""
+TokenId = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+
+SHARED_FIELDS: HarmlessValues = {
+    # These are about OpenAI's billing and caches, and cannot change an answer.
+    **dict.fromkeys(("service_tier", "prompt_cache_retention", "prompt_cache_options"), ANY_VALUE),
+    # The route decides these options.
+    **dict.fromkeys(("prompt_only", "raw_prompt", "prompt_token_ids"), NO_VALUE),
+}
+"""The `harmless_values` that every `TextBody` has."""
 
 _IDLE_VALUES: Mapping[str, tuple[object, ...]] = {
     "tools": ([],),

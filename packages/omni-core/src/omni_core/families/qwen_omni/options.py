@@ -4,6 +4,7 @@ from typing import Any
 
 from omni_core.options.http import LocalOnly
 from omni_core.options.model import option
+from omni_core.options.speech import VoiceOptions
 from omni_core.options.text import TextOptions
 
 
@@ -16,4 +17,13 @@ class ThinkerOptions(TextOptions):
         "What the answer consists of, where `text` alone skips the stages that speak",
         values_text="a list of `text` and `audio`",
         default_text="all that the pipeline makes",
+    )
+
+
+class TalkerOptions(VoiceOptions):
+    """TalkerOptions add to the choice of a voice how its codec frames are drawn."""
+
+    sampling_params: dict[str, Any] | None = option(
+        "What replaces some of the talker stage's `default_sampling_params` for one request",
+        values_text='a mapping such as {"temperature": 0.9, "top_k": 50}',
     )

@@ -32,11 +32,11 @@ from omni_core.families.qwen_omni.code_predictor import CodePredictor
 from omni_core.families.qwen_omni.frames import FrameBatcher, TalkerOutput, Utterance
 from omni_core.families.qwen_omni.handoff import HIDDEN
 from omni_core.families.qwen_omni.memory import estimate_talker
+from omni_core.families.qwen_omni.options import TalkerOptions
 from omni_core.families.qwen_omni.parts import SpeechCheckpoint
 from omni_core.families.qwen_omni.scripts import Qwen3Script, Qwen25Script, Rows
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.kernels.selection import selector_of
-from omni_core.options.speech import VoiceOptions
 from omni_core.options.text import MAX_COUNT, TextOptions
 from omni_core.plugin.errors import unknown
 from omni_core.stages.text.embedded import EmbeddedEngine
@@ -47,10 +47,11 @@ from omni_core.stages.text.stage import TextStage
 
 CODES = "codes"
 _POLL_SECONDS = 0.05
-_DEFAULT_KEYS = {
+_SAMPLING_KEYS = {
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
-    *("max_tokens", "min_tokens", "stop_token_ids", "seed", "voice", "detokenize"),
+    *("max_tokens", "min_tokens", "stop_token_ids", "detokenize"),
 }
+_DEFAULT_KEYS = {*_SAMPLING_KEYS, "seed", "voice"}
 """What a talker's `default_sampling_params` may have."""
 _NO_THINKER = "A talker reads a Qwen Omni Thinker. Give it that `text` stage as its one input."
 _TRUNCATED = Notice(
@@ -78,7 +79,7 @@ class TalkerStage(Stage):
     takes = (Tensors,)
     makes = Tensors
     streams_input = True
-    options_model = VoiceOptions
+    options_model = TalkerOptions
     reads_own_defaults = True  # A request's sampling options are for the text.
 
     @torch.no_grad()
@@ -103,16 +104,9 @@ class TalkerStage(Stage):
         model_voice = script.voice if script.voice in script.voices else next(iter(script.voices))
         configured_voice = defaults.get("voice") or config.values.get("voice")
         self._default_voice = self._find_voice(configured_voice or model_voice)
-        vocabulary = talker.codec_head.out_features
-        sampling = sampling_of(
-            TextOptions.parse_known({**script.sampling, **defaults}),
-            seed=0,
-            room=MAX_COUNT,
-            end_tokens=script.ends,
-            vocabulary=vocabulary,
-        )
-        soundless = set(range(script.codes, vocabulary)) - script.ends
-        self._sampling = replace(sampling, suppressed=tuple(soundless))
+        self._vocabulary = talker.codec_head.out_features
+        self._defaults = {**script.sampling, **defaults}
+        self._sampling = self._sampling_with({})
         hidden_layer = -1 if parts.is_qwen3 else None
         backbone = _EmbeddingBackbone(talker.model, talker.codec_head, hidden_layer)
         self._batcher = FrameBatcher(script)
@@ -152,6 +146,7 @@ class TalkerStage(Stage):
 
     def check(self, request: Request) -> None:
         self._voice_for(request)
+        self._requested_sampling(request)
 
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         script = self._script
@@ -168,7 +163,7 @@ class TalkerStage(Stage):
             prompt = script.prompt(thinker_prompt, first_row, voice)
         timbre = script.timbre(voice)
         text_rows = chain(text_rows, [script.end], repeat(script.pad))
-        utterance = Utterance(Sampler(self._sampling_for(prompt, request.seed)))
+        utterance = Utterance(Sampler(self._sampling_for(prompt, request)))
         deliver = partial(self._batcher.deliver, utterance)
         running = self.engine.start(prompt, utterance.sampler.sampling, deliver, utterance.sampler)
         utterance.feed = running.feed
@@ -214,17 +209,36 @@ class TalkerStage(Stage):
                     projected.append(self._script.text(row)[0])
             yield from projected
 
-    def _sampling_for(self, prompt: Prompt, seed: int) -> Sampling:
+    def _sampling_with(self, overrides: Mapping[str, Any]) -> Sampling:
+        script = self._script
+        sampling = sampling_of(
+            TextOptions.parse_known({**self._defaults, **overrides}),
+            seed=0,
+            room=MAX_COUNT,
+            end_tokens=script.ends,
+            vocabulary=self._vocabulary,
+        )
+        soundless = set(range(script.codes, self._vocabulary)) - script.ends
+        return replace(sampling, suppressed=tuple(soundless))
+
+    def _requested_sampling(self, request: Request) -> Sampling:
+        overrides = TalkerOptions.parse_known(request.options).sampling_params or {}
+        for name in overrides.keys() - _SAMPLING_KEYS:
+            raise unknown("key in `sampling_params`:", name, _SAMPLING_KEYS)
+        return self._sampling_with(overrides) if overrides else self._sampling
+
+    def _sampling_for(self, prompt: Prompt, request: Request) -> Sampling:
         room = self._max_model_len - len(prompt.tokens)
         if room < 1:
             raise InputError(
                 f"The talker's prompt has {len(prompt.tokens)} tokens, and it must leave room for "
                 f"speech within {self._max_model_len} (its `max_model_len`). Shorten it."
             )
-        return replace(self._sampling, seed=seed, max_tokens=min(self._sampling.max_tokens, room))
+        sampling = self._requested_sampling(request)
+        return replace(sampling, seed=request.seed, max_tokens=min(sampling.max_tokens, room))
 
     def _voice_for(self, request: Request) -> str:
-        name = VoiceOptions.parse_known(request.options).voice
+        name = TalkerOptions.parse_known(request.options).voice
         return self._default_voice if name is None else self._find_voice(name)
 
     def _find_voice(self, name: object) -> str:

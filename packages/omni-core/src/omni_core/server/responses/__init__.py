@@ -1,0 +1,1 @@
+"""Serves the Responses API, on the same stages as chat."""
