@@ -125,7 +125,7 @@ def test_a_models_calls_and_reasoning_come_apart_from_its_answer(template):
     assert one[2:] == ([OSLO], "tool_calls")
 
 
-@pytest.mark.parametrize("template", [*ANSWERS, "smollm2"])
+@pytest.mark.parametrize("template", [*ANSWERS, "smollm2", "gemma"])
 def test_the_model_is_shown_its_tools_and_all_their_earlier_calls_and_results(template):
     calls = [
         {"id": f"call{i}", "function": {"name": name, "arguments": json.dumps(arguments)}}

@@ -169,8 +169,10 @@ def writers_of(
     has_media = result.videos or result.images or result.audios
     if texts and destination.asks_for("text"):
         return "text", [partial(_write_text, text) for text in texts]
+    if result.embeddings is not None:
+        return "embeddings", [partial(_write_array, result.embeddings)]
     if result.actions is not None:
-        return "actions", [partial(_write_actions, values) for values in result.actions]
+        return "actions", [partial(_write_array, values) for values in result.actions]
     if texts and destination.asks_for("transcript"):
         formatters = {".srt": result.to_srt, ".vtt": result.to_vtt, ".json": result.to_json}
         content = formatters[destination.suffix.lower()]().encode()
@@ -290,7 +292,7 @@ def _pieces_by_sample(chunks: Sequence[Any], chunk_class: type) -> list[list[Any
     return [pieces[key] for key in sorted(pieces)]
 
 
-def _write_actions(values: Any, path: Path) -> None:
+def _write_array(values: Any, path: Path) -> None:
     with path.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, values)

@@ -149,16 +149,14 @@ class ChatTemplate:
 
     @cached_property
     def _drops_names(self) -> bool:
-        return self._drops([{"role": "user", "name": "PROBE", "content": "Hi"}])
+        text = self.try_render([{"role": "user", "name": "PROBE", "content": "Hi"}], {})
+        return text is not None and "PROBE" not in text  # One that refuses will tell the client so.
 
     @cached_property
     def _drops_system(self) -> bool:
         system = {"role": "system", "content": "PROBE"}
-        return self._drops([system, {"role": "user", "content": "Hi"}])
-
-    def _drops(self, messages: list[dict[str, Any]]) -> bool:
-        text = self.try_render(messages, {})
-        return text is not None and "PROBE" not in text  # One that refuses will tell the client so.
+        text = self.try_render([system, {"role": "user", "content": "Hi"}], {})
+        return "PROBE" not in (text or "")  # Some templates refuse the role outright.
 
 
 def check_room(count: int, max_model_len: int, is_whole: bool = True) -> None:

@@ -52,7 +52,7 @@ _HARMONY_TEMPLATE = {
         },
     },
 }
-"""Models write harmony's headers in another order than its chat template, so it cannot be learnt."""
+"""Models order harmony's headers unlike their chat template, so it cannot be learnt from that."""
 
 
 class AnswerStructure(NamedTuple):

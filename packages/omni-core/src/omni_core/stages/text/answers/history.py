@@ -39,7 +39,7 @@ class ToolHistory:
     """A ToolHistory knows how much of a chat's tool use one template shows."""
 
     def __init__(self, render: Render, has_tools: bool) -> None:
-        """`has_tools` says whether tools are on offer, for which a model may have another template."""
+        """`has_tools` says whether tools are on offer. A model may then use another template."""
         self._render = render
         self._variables = {"tools": PROBE_TOOLS} if has_tools else {}
         calls = probe_calls()
