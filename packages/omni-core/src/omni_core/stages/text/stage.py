@@ -26,6 +26,7 @@ from omni_core.mesh.world import Mesh
 from omni_core.options.checks import clean_options
 from omni_core.options.text import TextOptions
 from omni_core.stages.text.answers.formats import ENDING_OPTIONS, AnswerFormats
+from omni_core.stages.text.content_parts import accept_plain_content
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.engine import Deliver, Engine, Sampling
 from omni_core.stages.text.engines import start_engine
@@ -62,6 +63,7 @@ class TextStage(Stage):
         self._model = model = self._open(config)
         for name, template in templates.items():
             setattr(model.tokenizer, name, template)
+        accept_plain_content(model.tokenizer)
         engine_name = config.values.get("engine") or "embedded"
         self._defaults = GenerationDefaults(model.generation_config, _generation_overrides(config))
         self._defaults.check(config.model or "", engine_name, model.vocab_size)
