@@ -100,8 +100,10 @@ def post_update_cpu(slots, computed, last, bins, sampled, counts, rejected, star
 
 @operator
 def apply_logit_bias_cpu(logits, slots, positions, *tables):
-    *_, min_lengths, stop_counts, _, stops, _ = tables  # Only min_tokens is used.
+    _, _, bias_counts, biased, biases, min_lengths, stop_counts, _, stops, _ = tables
     for row, slot in enumerate(slots.tolist()):
+        count = bias_counts[slot]
+        logits[row, biased[slot, :count].long()] += biases[slot, :count]
         if positions[row] + 1 < min_lengths[slot]:
             logits[row, stops[slot, : stop_counts[slot]].long()] = -torch.inf
 

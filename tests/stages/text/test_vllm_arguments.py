@@ -15,6 +15,7 @@ from omni_core.config.keys import VLLM_ARGUMENTS
 from omni_core.kernels.platforms import open_platform
 from omni_core.stages.text.engine import Sampling
 from omni_core.stages.text.vllm_arguments import (
+    check_sampling,
     effective_settings,
     engine_arguments,
     sampling_arguments,
@@ -142,11 +143,28 @@ class TestWithVllm:
         penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.4}
         given = {"seed": 5, "max_tokens": 9, "min_tokens": 2, "temperature": 0.7, **penalties}
         given |= {"top_k": 4, "top_p": 0.8, "min_p": 0.1, "stop_token_ids": [7]}
+        given |= {"logit_bias": {8: -1.5}, "logprobs": 3}
         bans = {"suppressed": (3,), "generation_config": {"bad_words_ids": [[4, 5], [7]]}}
-        assert {*given, *bans} == {field.name for field in fields(Sampling)}
+        assert {*given, *bans, "grammar"} == {field.name for field in fields(Sampling)}
         theirs = SamplingParams(**sampling_arguments(Sampling(**given, **bans)))
         assert {name: getattr(theirs, name) for name in given} == given
         assert theirs.bad_words_token_ids == [[4, 5], [3]]
+
+    @pytest.mark.parametrize(
+        ("engine_args", "options", "message"),
+        [
+            ({"logprobs_mode": "processed_logits"}, {"logprobs": 0}, "logprobs_mode"),
+            ({"structured_outputs_config": {"backend": "xgrammar"}}, {"grammar": "a"}, "xgrammar"),
+        ],
+    )
+    def test_a_setting_that_changes_an_answer_refuses_it(
+        self, folder, engine_args, options, message
+    ):
+        sampling = Sampling(seed=0, max_tokens=1, **options)
+        check_sampling(sampling, engine_config(engine_arguments({}, folder)))
+        config = engine_config(engine_arguments({"engine_args": engine_args}, folder))
+        with pytest.raises(InputError, match=message):
+            check_sampling(sampling, config)
 
     def test_a_long_prompt_leaves_room_in_each_step(self, folder):
         def threshold(**engine_args):

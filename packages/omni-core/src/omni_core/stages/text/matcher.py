@@ -26,9 +26,12 @@ class GrammarMatcher:
         The last `generated` of `tokens` are the answer so far. Each is read only once, so a
         sequence that is preempted and computed again keeps its place.
         """
-        self.consume(tokens[len(tokens) - generated + self._consumed :])
+        self._matcher.consume_tokens(tokens[len(tokens) - generated + self._consumed :])
+        self._consumed = generated
         bits = self._matcher.compute_bitmask()
-        self._raise_if_failed()
+        # A matcher that has failed allows only the end token, which would pass for a whole answer.
+        if self._matcher.is_error():
+            raise unfinished_answer(self._matcher.get_error().partition("\n")[0])
         size = -(-vocabulary // 8)
         return np.frombuffer(bits[:size].ljust(size, b"\0"), np.uint8)
 
@@ -37,21 +40,9 @@ class GrammarMatcher:
         bitmask = self.bitmask(tokens, generated, vocabulary)
         return BIAS_OF_BYTE.take(bitmask, axis=0, mode="clip").ravel()[:vocabulary]
 
-    def consume(self, tokens: Sequence[int]) -> None:
-        """Moves past more of the answer."""
-        self._matcher.consume_tokens(tokens)
-        self._consumed += len(tokens)
-        self._raise_if_failed()
-
-    @property
-    def is_complete(self) -> bool:
-        """Returns whether the answer may end here."""
-        return bool(self._matcher.is_accepting())
-
-    def _raise_if_failed(self) -> None:
-        # A matcher that has failed allows only the end token, which would pass for a whole answer.
-        if self._matcher.is_error():
-            raise unfinished_answer(self._matcher.get_error().partition("\n")[0])
+    def can_end_after(self, answer: Sequence[int]) -> bool:
+        """Returns whether these tokens are a whole answer. It uses up a matcher that was new."""
+        return bool(self._matcher.consume_tokens(answer) and self._matcher.is_accepting())
 
 
 def unfinished_answer(cause: str) -> InputError:

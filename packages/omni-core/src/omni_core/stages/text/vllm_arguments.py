@@ -10,7 +10,7 @@ from typing import Any
 from omni_core.api import InputError
 from omni_core.config.deploy.devices import devices_per_replica
 from omni_core.internals.vllm import banned_token_arguments
-from omni_core.stages.text.engine import Sampling
+from omni_core.stages.text.engine import Sampling, StepLogprobs
 from omni_core.stages.text.processors import bad_words
 
 VLLM_FIELDS = frozenset({"bad_words_ids", "suppress_tokens"})
@@ -20,6 +20,8 @@ cannot stand in for the rest, since its sampler for CPUs skips custom processors
 _MAX_BANNED_WORDS = 120
 _MAX_BANNED_TOKENS = 1000
 _LONG_PROMPT_SHARE = 7 / 8  # Of each step's tokens.
+GRAMMAR_BACKEND = "guidance"
+"""vLLM's name for llguidance, the only one of its backends that reads our grammars."""
 
 _CONFIG_SECTIONS = {
     "dtype": "model_config",
@@ -132,18 +134,53 @@ def _banned_words(sampling: Sampling) -> list[list[int]]:
     return bad_words(sampling) + [[token] for token in tokens]
 
 
+def check_sampling(sampling: Sampling, vllm_config: Any) -> None:
+    """Refuses a request that this vLLM would answer otherwise than the embedded engine does."""
+    backend = vllm_config.structured_outputs_config.backend
+    if sampling.grammar and backend != GRAMMAR_BACKEND:
+        raise InputError(
+            f"A response format or a forced tool call needs vLLM's {GRAMMAR_BACKEND!r} backend, "
+            f"and this stage has {backend!r}. Take `backend` out of `structured_outputs_config`."
+        )
+    if sampling.logprobs is None:
+        return
+    if sampling.grammar:
+        raise InputError(
+            "On vLLM, `logprobs` cannot go with a response format, or with a forced or strict tool "
+            "call: it would report the probabilities that the grammar leaves, not the model's. "
+            "Leave `logprobs` out, or set `engine: embedded`."
+        )
+    mode = vllm_config.model_config.logprobs_mode
+    if mode != "raw_logprobs":
+        raise InputError(
+            f"`logprobs` are the model's own, and this stage's vLLM reports {mode!r}. Take "
+            "`logprobs_mode` out of the stage's settings."
+        )
+
+
+def step_logprobs(token: int, reported: Mapping[int, Any], alternatives: int) -> StepLogprobs:
+    """Converts what vLLM reports for one token: its own entry, among the likeliest tokens'."""
+    ranked = sorted(reported.items(), key=lambda entry: -entry[1].logprob)[:alternatives]
+    top = tuple((other, entry.logprob) for other, entry in ranked)
+    return StepLogprobs(reported[token].logprob, top)
+
+
 def sampling_arguments(sampling: Sampling) -> dict[str, Any]:
-    """Returns the arguments of vLLM's `SamplingParams` that draw tokens in this way."""
+    """Returns the arguments of vLLM's `SamplingParams` that draw tokens in this way.
+
+    The grammar is left out, since its argument is one of vLLM's own classes.
+    """
     arguments = asdict(sampling)
-    del arguments["suppressed"], arguments["generation_config"]
+    del arguments["suppressed"], arguments["generation_config"], arguments["grammar"]
     words = _banned_words(sampling)
     if words:
         arguments |= banned_token_arguments(words)
     if not sampling.top_p:  # vLLM refuses 0, which keeps only the likeliest token.
-        arguments |= {"top_p": 1.0, "top_k": 1}
+        arguments |= {"top_p": 1.0, "temperature": 0.0}
     return arguments | {
         "seed": sampling.seed % 2**63,  # It keeps an int64, and reads -1 as no seed.
         "stop_token_ids": sorted(sampling.stop_token_ids),
+        "logit_bias": dict(sampling.logit_bias) or None,
         "ignore_eos": True,  # Otherwise it adds the model's own stop tokens.
         # Even with `ignore_eos`, vLLM would ban those tokens until `min_tokens` is reached.
         "min_tokens": sampling.min_tokens if sampling.stop_token_ids else 0,

@@ -21,6 +21,7 @@ from omni_core.kernels.selection import Selector
 from omni_core.mesh.channel import Channel, ClosedError
 from omni_core.stages.text.engine import Deliver, Engine, Sampling, TokenDelivery
 from omni_core.stages.text.grammar import GrammarCompiler
+from omni_core.stages.text.matcher import GrammarMatcher, unfinished_answer
 from omni_core.stages.text.vllm_arguments import engine_arguments
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
@@ -93,6 +94,8 @@ class VllmEngine(Engine):
 
         `media` is vLLM's `multi_modal_data`. The prompt has one placeholder for each item of it.
         """
+        if sampling.grammar and self._grammars:
+            deliver = _checking(self._grammars.matcher(sampling.grammar), deliver)
         sequence_id = next(self._sequence_ids)
         self._receivers[sequence_id] = deliver
         self._send(SubmitSequence(sequence_id, list(prompt), sampling, cache_salt, media))
@@ -169,6 +172,23 @@ class VllmEngine(Engine):
             time.sleep(_EXIT_POLL_SECONDS)
         self._host.wait()
         self._channel.close()
+
+
+def _checking(matcher: GrammarMatcher, deliver: Deliver) -> Deliver:
+    """Returns a `deliver` that fails an answer which stops without having followed its grammar.
+
+    vLLM's settings can hold a grammar back, and its matcher allows the end token once it fails.
+    """
+    answer: list[int] = []
+
+    def check_and_deliver(delivery: TokenDelivery | BaseException) -> None:
+        if isinstance(delivery, TokenDelivery):
+            answer.extend(delivery.ids)
+            if delivery.finish_reason == "stop" and not matcher.can_end_after(answer[:-1]):
+                delivery = unfinished_answer("vLLM ended it early")
+        deliver(delivery)
+
+    return check_and_deliver
 
 
 def _spawn_host(channel_descriptor: int) -> subprocess.Popen[bytes]:

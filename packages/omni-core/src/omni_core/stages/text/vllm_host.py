@@ -23,12 +23,15 @@ from omni_core.config import private_log
 from omni_core.mesh.channel import Channel, ClosedError
 from omni_core.plugin.errors import summarize
 from omni_core.stages.text.blocks import root_digest
-from omni_core.stages.text.engine import NotReplayableError, TokenDelivery
+from omni_core.stages.text.engine import NotReplayableError, Sampling, TokenDelivery
 from omni_core.stages.text.vllm_arguments import (
+    GRAMMAR_BACKEND,
+    check_sampling,
     effective_settings,
     leave_room_beside_long_prompts,
     refuse_unknown,
     sampling_arguments,
+    step_logprobs,
 )
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
@@ -55,6 +58,8 @@ def engine_config(arguments: dict[str, Any]) -> Any:
         raise InputError(f"vLLM refuses this stage's settings. {summarize(error)}") from None
     if "long_prefill_token_threshold" not in arguments:
         leave_room_beside_long_prompts(config)
+    if config.structured_outputs_config.backend == "auto":
+        config.structured_outputs_config.backend = GRAMMAR_BACKEND
     return config
 
 
@@ -140,12 +145,10 @@ class _Host:
             self._send(request, OmniError(f"vLLM failed this request ({cause})."))
 
     async def _stream_tokens(self, request: SubmitSequence) -> None:
-        from vllm import SamplingParams, TokensPrompt
-        from vllm.sampling_params import RequestOutputKind
+        from vllm import TokensPrompt
 
-        sampling_params = SamplingParams(
-            **sampling_arguments(request.sampling), output_kind=RequestOutputKind.DELTA
-        )
+        check_sampling(request.sampling, self._llm.vllm_config)
+        sampling_params = _sampling_params(request.sampling)
         prompt = TokensPrompt(prompt_token_ids=request.prompt)
         if request.cache_salt is not None:  # As a digest, since vLLM takes an empty salt for none.
             prompt["cache_salt"] = root_digest(request.cache_salt).hex()
@@ -159,7 +162,7 @@ class _Host:
                     # The count rises with the first output that follows the recomputation.
                     if not self._replayable and output.metrics.num_preemptions:
                         raise NotReplayableError
-                    self._send(request, _tokens_of(output))
+                    self._send(request, _tokens_of(output, request.sampling))
 
     def _send(self, request: SubmitSequence, delivery: TokenDelivery | OmniError) -> None:
         if self._ending or self._llm.errored:
@@ -188,12 +191,28 @@ def _start_vllm(arguments: dict[str, Any], device_type: str) -> Any:
     return AsyncLLM.from_vllm_config(config, **log_arguments)
 
 
-def _tokens_of(output: Any) -> TokenDelivery:
+def _sampling_params(sampling: Sampling) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    structure = StructuredOutputsParams(grammar=sampling.grammar) if sampling.grammar else None
+    return SamplingParams(
+        **sampling_arguments(sampling),
+        structured_outputs=structure,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _tokens_of(output: Any, sampling: Sampling) -> TokenDelivery:
     (sample,) = output.outputs
     if sample.finish_reason not in (None, "stop", "length"):
         raise OmniError(f"vLLM ended this request early ({sample.finish_reason}). See its log.")
     cached = output.num_cached_tokens if sample.finish_reason else 0
-    return TokenDelivery(tuple(sample.token_ids), sample.finish_reason, cached or 0)
+    tokens = tuple(sample.token_ids)
+    logprobs = []
+    if sampling.logprobs is not None:
+        for token, reported in zip(tokens, sample.logprobs, strict=True):
+            logprobs.append(step_logprobs(token, reported, sampling.logprobs))
+    return TokenDelivery(tokens, sample.finish_reason, cached or 0, logprobs=tuple(logprobs))
 
 
 async def _main() -> None:
