@@ -13,7 +13,12 @@ from omni_core.config.deploy.interfaces import Interface, mismatches
 from omni_core.config.deploy.resolved import Deployment, StageConfig
 from omni_core.config.sources import SourceKind
 from omni_core.plugin.errors import InputError, OmniError
-from omni_core.runtime.stage_providers import StageProvider, possible_providers, provider_of
+from omni_core.runtime.stage_providers import (
+    SIGHT_PROVIDER,
+    StageProvider,
+    possible_providers,
+    provider_of,
+)
 
 if TYPE_CHECKING:
     from omni_core.api import Stage
@@ -23,6 +28,7 @@ _MOONCAKE = "MooncakeTransferEngineConnector"
 INTERFACES_BY_KIND = {
     "transcribe": Interface(takes=("Audio",), makes=("Text",)),
     "text": Interface(takes=("Text",), makes=("Text",)),
+    "embed": Interface(takes=("Text",), makes=("Embedding",)),
     "speech": Interface(takes=("Text",), makes=("Audio",)),
     "diffusion": Interface(takes=("Text", "Picture", "Video", "Audio")),
 }
@@ -131,7 +137,7 @@ def _examine(stage: StageConfig, stages: Sequence[StageConfig]) -> Interface:
     may_get_media = stage.kind == "diffusion" and not sources <= {"text", "transcribe"}
     needs_model = has_readers or may_get_media
     needs_class = has_user_defaults or (stage.kind == "diffusion" and needs_model)
-    if is_built_in and not needs_class:
+    if is_built_in and not needs_class and providers[0] != SIGHT_PROVIDER:
         return INTERFACES_BY_KIND[stage.kind or ""]
 
     # The model may turn out to be any provider's, so it is refused only if they all refuse it.

@@ -1,21 +1,25 @@
 """Tells from a model's files which kinds of stage it needs, and which family it belongs to.
 
-Only configuration files are read, and torch is not imported.
+Only configuration files are read. torch is imported only if the name of its class does not tell.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from omni_core.checkpoints.errors import HubError, MissingFileError, NoAccessError
 from omni_core.checkpoints.file_names import is_diffusion_gguf, names_file
 from omni_core.checkpoints.find import is_model_id, local_folder, open_model
 from omni_core.checkpoints.quantized.find import names_gguf, refuse_unchosen_gguf
 from omni_core.checkpoints.repository import Repository
+from omni_core.checkpoints.sentence_model import has_modules, is_plain_encoder
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.plugin.errors import InputError
 from omni_core.plugin.families import InstalledFamily, installed_families
 from omni_core.stages.speech.voices import downloaded_voices, is_voice_model
 
 _PIPELINE_INDEX = "model_index.json"
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+_OTHER_HEAD_ENDINGS = ("Classification", "QuestionAnswering", "Retrieval")
 
 
 def kinds_of(model: str, revision: str | None = None) -> Sequence[str]:
@@ -57,6 +61,19 @@ def family_of(stage: StageConfig, candidates: Sequence[InstalledFamily]) -> Inst
         return None
 
     return open_model(model, revision, find)
+
+
+def reads_pictures(stage: StageConfig) -> bool:
+    """Returns whether a stage runs one of transformers' image-text-to-text models."""
+    if stage.kind != "text" or not stage.model or names_file(stage.model):
+        return False
+
+    def read(repository: Repository) -> bool:
+        if repository.has(_PIPELINE_INDEX):
+            return False
+        return _is_image_text_to_text(repository.read_json("config.json"))
+
+    return open_model(stage.model, stage.settings.revision, read)
 
 
 def is_piper_model(stage: StageConfig) -> bool:
@@ -105,6 +122,8 @@ def _generic_kind(repository: Repository) -> str:
         return "diffusion"
     if repository.has("modular_model_index.json") and not repository.has("config.json"):
         return "diffusion"
+    if has_modules(repository):
+        return "embed"
     if not repository.has("config.json"):
         refuse_unchosen_gguf(repository)
     config = repository.read_json("config.json")
@@ -113,10 +132,38 @@ def _generic_kind(repository: Repository) -> str:
     if config["model_type"] == "whisper":
         return "transcribe"
     architectures = config.get("architectures") or ["ForCausalLM"]
-    if str(architectures[0]).endswith(("ForCausalLM", "LMHeadModel")):
+    if _is_causal(str(architectures[0]), config) or _is_image_text_to_text(config):
         return "text"
+    if is_plain_encoder(config):
+        return "embed"
     raise InputError(
         f"{repository.name!r} is a {architectures[0]}. omni runs diffusers pipelines, causal "
-        "language models, Whisper, Piper voices and the families in `omni models`. State its "
-        "`kind` in a deploy file, or use optimize()."
+        "language models, image-text-to-text models, embedding models, Whisper, Piper voices and "
+        "the families in `omni models`. State its `kind` in a deploy file, or use optimize()."
     )
+
+
+def _is_causal(architecture: str, config: Mapping[str, Any]) -> bool:
+    if architecture.endswith(_CAUSAL_ENDINGS):  # This spares most models the import.
+        return True
+    its_own_class = str((config.get("auto_map") or {}).get("AutoModelForCausalLM"))
+    if its_own_class.endswith(f".{architecture}"):
+        return True
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+
+def _is_image_text_to_text(config: Mapping[str, Any]) -> bool:
+    if "AutoModelForImageTextToText" in (config.get("auto_map") or ()):
+        return True
+    architecture = str((config.get("architectures") or [""])[0])
+    is_causal = architecture.endswith(_CAUSAL_ENDINGS)
+    if (is_causal or not architecture) and not config.keys() & {"vision_config", "text_config"}:
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(str(config.get("model_type")))
+    if is_causal:  # The language model may have been saved alone.
+        return architecture == model_class
+    return model_class is not None and not architecture.endswith(_OTHER_HEAD_ENDINGS)

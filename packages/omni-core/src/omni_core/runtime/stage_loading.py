@@ -11,7 +11,12 @@ from omni_core.kernels.selection import Selector
 from omni_core.plugin.errors import OmniError, unknown
 from omni_core.plugin.families import load_reference, package_of
 from omni_core.runtime.device_dtype import fit_dtype
-from omni_core.runtime.stage_providers import StageProvider, plugin_provider, provider_of
+from omni_core.runtime.stage_providers import (
+    StageProvider,
+    plugin_provider,
+    provider_of,
+    stock_provider,
+)
 from omni_core.weights.offload.choice import check_name
 
 if TYPE_CHECKING:
@@ -50,7 +55,7 @@ def open_stage(
         return diffusion_class_of(config).of_loaded(setup, config.loaded_pipeline)
     stock = plugin_provider(setup.kind)
     if stock is not None and stock != provider:
-        setup = replace(setup, stock=partial(_create_stage, stock, setup))
+        setup = replace(setup, stock=partial(_create_stock_stage, config, setup))
     return _create_stage(provider, setup)
 
 
@@ -77,6 +82,12 @@ def open_connector(config: ConnectorConfig) -> Connector:
     if not isinstance(connector, Connector):
         raise OmniError(f"{config.name!r}, of the package {package}, did not return a Connector.")
     return connector
+
+
+def _create_stock_stage(config: StageConfig, setup: StageSetup) -> Stage:
+    provider = stock_provider(config)
+    assert provider is not None
+    return _create_stage(provider, setup)
 
 
 def _create_stage(provider: StageProvider, setup: StageSetup) -> Stage:

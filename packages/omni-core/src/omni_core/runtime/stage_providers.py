@@ -23,7 +23,7 @@ from omni_core.plugin.families import (
     load_reference,
     package_of,
 )
-from omni_core.runtime.recognition import family_of, is_piper_model
+from omni_core.runtime.recognition import family_of, is_piper_model, reads_pictures
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,14 @@ class StageProvider:
     def describe(self) -> str:
         """Returns the words with which `omni plan` and `explain` show it."""
         return f"{self.reference.rpartition(':')[2]}, from {self.name} of {self.package}"
+
+
+SIGHT_PROVIDER = StageProvider(
+    name="the stage 'text'",
+    package="omni-core",
+    reference="omni_core.stages.sight.stage:SightStage",
+)
+"""omni's own text stage for a model that also reads pictures."""
 
 
 def provider_of(stage: StageConfig) -> StageProvider:
@@ -85,6 +93,8 @@ def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[Sta
     if families and (may_read_model or is_piper_model(stage)):
         try:
             recognized = family_of(stage, families)
+            if recognized is None and general == plugin_provider(kind):
+                general = stock_provider(stage)
         except MissingFileError:
             pass
         except (HubError, NoAccessError):
@@ -101,6 +111,11 @@ def possible_providers(stage: StageConfig, may_read_model: bool) -> Sequence[Sta
         return [provider_for(named_by_keys[0])]
     providers = [provider_for(family) for family in families]
     return providers if general is None else [*providers, general]
+
+
+def stock_provider(stage: StageConfig) -> StageProvider | None:
+    """Returns the provider of a stage that no family or backend runs. It may read the model."""
+    return SIGHT_PROVIDER if reads_pictures(stage) else plugin_provider(stage.kind or "")
 
 
 def plugin_provider(kind: str) -> StageProvider | None:

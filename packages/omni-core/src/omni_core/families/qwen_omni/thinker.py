@@ -37,7 +37,9 @@ from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.world import Mesh
-from omni_core.plugin.errors import summarize
+from omni_core.stages.sight.pictures import sources_of, with_prompt
+from omni_core.stages.sight.processor import open_processor
+from omni_core.stages.text.answers.tools import tool_offer_of
 from omni_core.stages.text.detokenizer import Detokenizer
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Deliver, Prompt, Sampling, TokenDelivery
@@ -94,6 +96,15 @@ class ThinkerStage(TextStage):
             raise InputError("`modalities` is a request's. Take it out of the stage's defaults.")
         TextStage.check_settings(spec)
 
+    def check(self, request: Request) -> None:
+        options = ThinkerOptions.parse_known(request.options)
+        if "audio" in (options.modalities or ()) and tool_offer_of(options) is not None:
+            raise InputError(
+                "The Talker would speak the model's tool calls. Leave `tools` out, or set "
+                '`modalities` to ["text"].'
+            )
+        super().check(request)
+
     def run(self, request: Request, emit: Callable[[Chunk], None]) -> None:
         if request.input is None:
             self._refuse_empty_transcript(request)
@@ -107,7 +118,7 @@ class ThinkerStage(TextStage):
             )
             self._answer(request, list(prompt.tokens), submit, emit)
             return
-        if media.pictures or media.sounds:
+        if (media.pictures or media.sounds) and not options.prompt_only:
             emit(Chunk())
             with self._encoder_lock, self._cores.turn(), torch.no_grad():
                 prompt = encode_media(self._thinker, inputs)
@@ -126,23 +137,12 @@ class ThinkerStage(TextStage):
         self._answer(request, list(prompt.tokens), start, emit, relay)
 
     def _open(self, config: StageConfig) -> TextModel:
-        from transformers import AutoProcessor
-
         check_transformers()
         if not find_spec("torchvision"):
             raise InputError("Qwen Omni needs torchvision. Install `omni-core[vision]`.")
         check_thinker_division(config)
         model = super()._open(config)
-        processors: Any = AutoProcessor
-        try:
-            self._processor = processors.from_pretrained(
-                model.tokenizer.name_or_path, trust_remote_code=False
-            )
-        except Exception as error:
-            raise InputError(
-                f"Could not open the processor of {config.model!r} ({summarize(error)}). Check its "
-                "files."
-            ) from error
+        self._processor = open_processor(config.model or "", model.folder, trust_remote_code=False)
         model.tokenizer.chat_template = self._processor.chat_template
         return model
 
@@ -196,12 +196,7 @@ class ThinkerStage(TextStage):
         options = self._options(request)
         media = RequestMedia(self._processor, self._max_model_len)
         messages = messages_of(options, media.part)
-        last_turn: Any = request.prompt
-        sources = request.input if isinstance(request.input, list) else [request.input]
-        if request.input is not None and sources:
-            last_turn = [media.input(source) for source in sources]
-            if request.prompt:
-                last_turn.append({"type": "text", "text": request.prompt})
+        last_turn = with_prompt([media.input(each) for each in sources_of(request)], request.prompt)
         tokens = self._tokenize_chat(options, messages, last_turn)
         return tokens, media, media.processed(tokens)
 

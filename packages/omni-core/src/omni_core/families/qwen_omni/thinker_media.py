@@ -15,10 +15,10 @@ from omni_core.media.samples import Samples
 from omni_core.media.video import is_video
 from omni_core.options.checks import text
 from omni_core.plugin.errors import ContextLengthError, summarize
+from omni_core.stages.sight.pictures import MAX_PICTURES, MAX_PIXELS, refuse_string
 from omni_core.stages.text.engine import Prompt
 
-MAX_MEDIA = 64
-MAX_PIXELS = 2**28
+MAX_MEDIA = MAX_PICTURES
 MAX_SECONDS = 2400
 MIN_SECONDS = 0.1
 _MAX_PADDED_SECONDS = 4 * MAX_SECONDS  # The processor pads every sound to the longest.
@@ -44,9 +44,9 @@ class RequestMedia:
             case {"type": "text", "text": content}:
                 return {"type": "text", "text": text("content", content)}
             case {"type": "image_url", "image_url": {"url": source}}:
-                return self._add_picture(_refuse_string(source))
+                return self._add_picture(refuse_string(source))
             case {"type": "input_audio", "input_audio": {"data": source}}:
-                return self._add_sound(_refuse_string(source))
+                return self._add_sound(refuse_string(source))
         raise InputError(_BAD_PART)
 
     def input(self, source: object) -> dict[str, str]:
@@ -194,13 +194,3 @@ def encode_media(thinker: Any, inputs: Mapping[str, Any]) -> Prompt:
         deepstack=deepstack,
         positions=positions,
     )
-
-
-def _refuse_string(source: object) -> object:
-    """Returns the source unless it is a string, which may be a client's and is never opened."""
-    if isinstance(source, str):
-        raise InputError(
-            "In `messages`, give a picture or a sound as a Path, bytes, a PIL image or (samples, "
-            "rate). A string is not opened."
-        )
-    return source

@@ -1,0 +1,1 @@
+"""The stage for image-text-to-text models, which answer about pictures."""
