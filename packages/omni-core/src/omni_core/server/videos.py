@@ -126,7 +126,7 @@ async def create_video(service: Served, jobs: Jobs, request: Request) -> JsonRes
     sides = options if has_video or INPUT_UPLOAD in options else dimensions
     has_size = "width" in sides and "height" in sides
     video = {
-        "model": body.model or service.name,
+        "model": body.model or service.model(None, "videos").name,
         "created_at": int(time.time()),
         "prompt": body.prompt,
         "seed": stream.seed,

@@ -9,6 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
 from omni_core.server.errors import ApiError
+from omni_core.server.playground.offers import describe_offers
+from omni_core.server.replies import JsonResponse
+from omni_core.server.service import Served
 
 _PAGE = "index.html"
 # Only these files are served. The types are stated, since the system's table of them varies.
@@ -61,6 +64,12 @@ async def asset(name: str, request: Request) -> Response:
         with suppress(HTTPException):  # There is no such file.
             return await _send_file(name, request)
     raise ApiError("The playground has no such file. Its page is at /.", 404)
+
+
+@router.get("/v1/omni/playground")
+async def offers(service: Served) -> JsonResponse:
+    """Tells the page which panels and fields to offer. Unlike its files, this needs the API key."""
+    return JsonResponse(describe_offers(service))
 
 
 async def _send_file(name: str, request: Request) -> Response:

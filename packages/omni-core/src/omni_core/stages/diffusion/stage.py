@@ -61,6 +61,7 @@ from omni_core.stages.diffusion.opening import open_checkpoint, take_over
 from omni_core.stages.diffusion.planning import check_layers_to_quantize, make_planner
 from omni_core.stages.diffusion.previews import Previews, check_previews
 from omni_core.stages.diffusion.provenance import provenance_of
+from omni_core.stages.diffusion.request_fields import request_fields
 from omni_core.stages.diffusion.scheduler_choice import with_scheduler
 from omni_core.stages.diffusion.sharing import Sharing
 from omni_core.stages.diffusion.siblings import Siblings
@@ -225,6 +226,8 @@ class DiffusionStage(Stage):
             "parallel_config": self._model.ranks.degrees,
             "default_sampling_params": default_options(self.pipeline) | self._default_options,
             "frame_step": frame_step(self.pipeline),
+            # A subclass that names its options does not pass them to its pipeline's call.
+            "request_fields": request_fields(self.pipeline) if self.options is None else None,
         }
 
     def check(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""The playground in real headless Chromium, against real servers."""
+"""The playground in real headless Chromium, against servers of the built-in stages."""
 
 import base64
 import io
@@ -19,13 +19,23 @@ from playwright.sync_api import expect
 
 from omni_core.api import Audio
 from omni_core.server import playground
-from support.browser import check_layout, chromium, tab, until
+from support.browser import (
+    check_layout,
+    chromium,
+    fill,
+    offered_fields,
+    open_panel,
+    press,
+    until,
+    wait_until_idle,
+)
 from support.runtime import eventually
 from support.server import serving
 from support.speech import encoded, heard, spoken, words
 
 KEY = "a/key+with=signs"  # Which no WebSocket subprotocol may have.
 QUESTION = "What is the capital of France?"
+SEED = 12345678901234567  # A JavaScript number would end in 8.
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 # Keeps what the page plays, and stops the player's clock 250 ms into the first piece. The
@@ -80,12 +90,6 @@ def browser(question):
         yield browser
 
 
-@pytest.fixture
-def page(browser):
-    with tab(browser) as page:
-        yield page
-
-
 @pytest.fixture(scope="module")
 def voice():
     with serving("voice-chat", "--platform", "cpu", "--api-key", KEY) as server:
@@ -112,19 +116,6 @@ def unlock(page, server, panel):
     expect(page.get_by_label("API key")).to_be_hidden()  # Its going moves the page and the focus.
     page.get_by_role("tab", name=panel).click()
     return page.get_by_role("tabpanel")
-
-
-def fill(panel, **fields):
-    for label, value in fields.items():
-        panel.get_by_label(label, exact=True).fill(str(value))
-
-
-def press(panel, name):
-    panel.get_by_role("button", name=name).click()
-
-
-def wait_until_idle(panel):
-    expect(panel.locator("[aria-disabled=true]")).to_have_count(0)
 
 
 def short_and_seeded(route):
@@ -157,6 +148,10 @@ def test_it_asks_for_the_key_and_then_shows_what_the_model_can_do(page, voice):
     page.get_by_role("tab", name="Chat").press("ArrowLeft")
     expect(page.get_by_role("tabpanel")).to_have_id("transcribe")
     assert all(url.startswith(voice.url) and "signs" not in url for url in addresses)
+    assert "signs" not in json.dumps(page.context.storage_state(indexed_db=True))
+    assert "signs" not in page.evaluate("JSON.stringify(sessionStorage)")
+    page.reload()
+    expect(page.get_by_label("API key")).to_be_focused()
 
 
 def test_chat_keeps_its_history_and_markup_stays_text(page, voice):
@@ -235,6 +230,7 @@ def test_a_spoken_question_is_answered_aloud_and_can_be_talked_over(page, voice)
     press(panel, "Start talking")
     panel.locator(".user").first.wait_for(state="attached")  # The microphone was heard.
     hang_up()
+    press(panel, "Clear transcripts")
 
     page.evaluate(WATCH_SOUND)
     questions, answer = panel.locator(".user p:not(:empty)"), panel.locator(".assistant").first
@@ -269,7 +265,8 @@ def test_it_speaks_a_text_and_transcribes_a_file(page, voice, question):
     until(page, "document.querySelector('audio')?.currentTime > 0")
     check_layout(page, "speak")
     page.get_by_role("tab", name="Transcribe").click()
-    panel.get_by_label("Recording").set_input_files(question)
+    panel.get_by_label("Choose a recording").set_input_files(question)
+    expect(panel.locator(".attached")).to_contain_text("question.wav")
     press(panel, "Write it down")
     expect(panel.locator("figure p")).to_have_text(QUESTION)
     check_layout(page, "transcribe")
@@ -287,18 +284,19 @@ def test_it_makes_and_edits_the_picture_that_the_sdk_gets(page, painter):
         return np.array_equal(Image.open(path), theirs)
 
     page.goto(painter.url)
-    panel, options = page.get_by_role("tabpanel"), {"seed": 7, "num_inference_steps": 4}
-    fill(panel, Prompt=MARKUP, Size="32x32", Steps=4, Seed=7)
+    panel, options = page.get_by_role("tabpanel"), {"seed": SEED, "num_inference_steps": 4}
+    fill(panel, Prompt=MARKUP, Size="32x32", Steps=4, Seed=SEED)
     assert page.get_by_role("tab", include_hidden=True).all_text_contents() == ["Pictures"]
     press(panel, "Make picture")
     until(page, "document.querySelector('figure img')?.naturalWidth === 32")
-    expect(panel.locator("figcaption")).to_have_text(f"{MARKUP} · seed 7 · Save")
+    expect(panel.locator("figcaption > *")).to_contain_text([MARKUP, f"seed {SEED}", MARKUP])
     expect(page.locator("#model")).to_have_text(MARKUP)
     images, first = painter.client.images, saved(page, panel)
     assert same(first, images.generate(prompt=MARKUP, size="32x32", extra_body=options))
 
     panel.get_by_text("Edit a picture").click()
     panel.get_by_label("Picture to edit").set_input_files(first)
+    expect(panel.locator(".attached img")).to_be_visible()
     fill(panel, Prompt="a red cat", Strength=0.5, Size="")
     press(panel, "Make picture")
     expect(panel.locator("figure")).to_have_count(2)
@@ -338,21 +336,19 @@ def test_a_preview_shows_until_the_picture_takes_its_place(page, painter):
     expect(panel.locator("figure")).to_have_count(1)
 
 
-def test_it_shows_a_refusal_in_the_servers_words_and_a_server_that_is_gone(page, painter):
-    page.goto(painter.url)
-    panel = page.get_by_role("tabpanel")
-    fill(panel, Prompt="a cat", Steps=5000)
-    with page.expect_response("**/generations") as answer:
+def test_a_model_with_no_prompt_offers_only_what_it_takes(page, checkpoint):
+    with serving(checkpoint("ddpm"), "--platform", "reference") as server:
+        panel = open_panel(page, server, "Pictures")
+        assert offered_fields(panel) == ["Steps", "Count", "Previews", "Seed"]
+        expect(panel.get_by_text("Edit a picture")).to_be_hidden()
+        fill(panel, Steps=2, Count=2, Seed=SEED)
         press(panel, "Make picture")
-    body = answer.value.request.post_data_json
-    message = painter.http.post("/v1/images/generations", json=body).json()["error"]["message"]
-    expect(panel.get_by_role("alert")).to_have_text(message)
-    page.expected = "status of 400|ERR_INTERNET_DISCONNECTED"
-    expect(page.locator("#health")).to_have_text("Healthy")
-    page.context.set_offline(True)
-    expect(page.locator("#health")).to_have_text("No answer")
-    page.context.set_offline(False)
-    expect(page.locator("#health")).to_have_text("Healthy")
+        expect(panel.locator(".results img")).to_have_count(2)
+        links = panel.get_by_role("link", name="Save").all()
+        names = [link.get_attribute("download") for link in links]
+        assert names == [f"picture-{SEED + 1}.png", f"picture-{SEED}.png"]
+        check_layout(page, "no-prompt")
+        page.close()
 
 
 def test_it_shows_a_stage_that_is_down(page, painter):
@@ -374,11 +370,13 @@ def test_a_video_shows_progress_can_be_cancelled_and_plays(page, animator):
     page.goto(animator.url)
     panel = page.get_by_role("tabpanel")
     fill(panel, Prompt="a cat", Size="128x128", Frames=33, Steps=1000)
+    assert offered_fields(panel) == ["Prompt", "Size", "Frames", "Steps", "Guidance", "Seed"]
+    page.expected = "status of 404"  # A poll may be on its way when the job is deleted.
     with page.expect_response("**/v1/videos") as created:
         press(panel, "Make video")
-    until(page, "document.querySelector('#video progress').value > 0")
+    until(page, "document.querySelector('.job progress')?.value > 0")
     press(panel, "Cancel")
-    expect(panel.get_by_role("status")).to_have_text("Cancelled")
+    expect(panel.locator("figure")).to_have_count(0)
     assert animator.http.get(f"/v1/videos/{created.value.json()['id']}").status_code == 404
     fill(panel, Size="48x32", Frames=9, Steps=2)
     press(panel, "Make video")
@@ -394,7 +392,14 @@ def test_only_the_pages_own_files_are_served(painter):
     assert script.headers["content-type"] == "text/javascript; charset=utf-8"
     assert script.headers["cache-control"] == "no-cache"
     assert "default-src 'none'" in script.headers["content-security-policy"]
-    for name in ("__init__.py", "..%2faccess.py", "missing.js", "index.html", "%00.js"):
+    for name in (
+        "__init__.py",
+        "offers.py",
+        "..%2faccess.py",
+        "missing.js",
+        "index.html",
+        "%00.js",
+    ):
         assert painter.http.get(f"/playground/{name}").status_code == 404
 
 
