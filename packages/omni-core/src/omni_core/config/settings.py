@@ -126,7 +126,9 @@ class Settings:
         put("attention", attention_backend=self.attention)
         if "quantization" in stage_keys:
             put("quantization", quantization=self.quantization and self.quantization.compact())
-        if "offload" not in stage_keys:  # Then it has no tiling, LoRAs or step cache either.
+        if "lora" in stage_keys:
+            put("lora", lora=[asdict(lora) for lora in self.lora])
+        if "offload" not in stage_keys:  # Then it has no tiling or step cache either.
             return values
         put("offload", offload=self.offload.mode, diffusion_offload_config=self.offload.compact())
         if "vae" in self.offload.components:  # Only this switch can ask for that.
@@ -138,7 +140,6 @@ class Settings:
             vae_use_tiling=self.vae_tiling.tiles and self.was_argument("vae_tiling"),
             vae_use_slicing=self.vae_tiling.slices,
         )
-        put("lora", lora=[asdict(lora) for lora in self.lora])
         put("base_model", base_model=self.base_model)
         put("components", components=compact_components(self.components))
         put("ip_adapter", ip_adapter=[asdict(adapter) for adapter in self.ip_adapter])

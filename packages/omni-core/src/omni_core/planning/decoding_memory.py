@@ -1,7 +1,8 @@
 """Estimates a language model's KV cache and the memory of its steps, from its configuration."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from omni_core.kernels.reference_decoding import scratch_elements
@@ -10,7 +11,37 @@ _BYTES_PER_SCORE = 8  # A float32 score and its softmax.
 _SAMPLING_BYTES_PER_LOGIT = 40
 """Float32 logits, weights and noise, and for `top_p` a sort with int64 indices and sums."""
 _NOISE_TABLE_BYTES = 2**23  # The sampler keeps this much on the device.
-_DEFAULT_MAX_POSITIONS = 2048
+_LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+DEFAULT_CONTEXT_LENGTH = 2048
+"""The default `max_model_len` of a model that states no limit."""
+
+
+def context_length(config: Any) -> int | None:
+    """Returns the most tokens that a language model has positions for, if its config says."""
+    stated = max(_size(config, *_LENGTH_NAMES), 0)
+    for rope in rope_settings(config):
+        # Qwen2.5's users add YaRN to its config, and leave `max_position_embeddings` as it was.
+        if rope.get("rope_type") == "yarn":
+            original = rope.get("original_max_position_embeddings") or stated
+            stated = max(stated, int(original * (rope.get("factor") or 1)))
+    return stated or None
+
+
+def rope_settings(config: Any) -> list[Mapping[str, Any]]:
+    """Returns a config's `rope_parameters`, of which some models have one for each layer type."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [value for value in rope.values() if isinstance(value, Mapping)] or [rope]
+
+
+def _size(config: Any, *names: str) -> int:
+    """Returns the first of these sizes that a config has, in the layer where it is largest."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        values = [getattr(layer, name, None) or 0 for layer in layers]
+        if size := max(max(value) if isinstance(value, list) else value for value in values):
+            return int(size)
+    return 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,30 +62,25 @@ class DecoderShape:
     @classmethod
     def of(cls, config: Any) -> Self:
         """Reads a transformers configuration, of the language model itself."""
-
-        def size(*names: str) -> int:
-            values = (getattr(config, name, None) for name in names)
-            sizes = (max(value) if isinstance(value, list) else value for value in values if value)
-            return int(next(sizes, 0))
-
-        hidden_size, heads = config.hidden_size, config.num_attention_heads
+        size = partial(_size, config)
+        hidden_size, heads = size("hidden_size"), size("num_attention_heads")
         key_heads = 1 if size("multi_query") else size("num_key_value_heads") or heads
         layer_types = getattr(config, "layer_types", None) or ()
-        stateless = sum("attention" not in name or "linear" in name for name in layer_types)
+        stateless = sum(not _keeps_keys(name) for name in layer_types)
         experts = size("moe_intermediate_size", "intermediate_size") * size("num_experts_per_tok")
         return cls(
             hidden_size=hidden_size,
             feed_forward_size=experts or size("intermediate_size", "ffn_dim") or 4 * hidden_size,
             vocabulary=config.vocab_size,
-            attention_layers=config.num_hidden_layers - stateless,
+            attention_layers=max(size("num_hidden_layers") - stateless, 0) if heads else 0,
             heads=heads,
             # Latent attention keeps one compressed vector for all heads.
             key_heads=1 if size("kv_lora_rank") else key_heads,
             values_per_head=(
                 size("kv_lora_rank") + size("qk_rope_head_dim")
-                or 2 * (size("head_dim") or hidden_size // heads)
+                or 2 * (size("head_dim") or hidden_size // max(heads, 1))
             ),
-            max_positions=size("max_position_embeddings") or _DEFAULT_MAX_POSITIONS,
+            max_positions=context_length(config) or DEFAULT_CONTEXT_LENGTH,
         )
 
     def token_bytes(self, itemsize: int, ranks: int = 1) -> int:
@@ -96,6 +122,10 @@ class DecoderShape:
 
         rows = max(_captured_sizes(graph_batch_sizes, sequences), default=0)
         return scratch(tokens, sequences) + (scratch(rows, rows) if rows else 0)
+
+
+def _keeps_keys(layer_type: str) -> bool:
+    return "hybrid" in layer_type or ("attention" in layer_type and "linear" not in layer_type)
 
 
 def _captured_sizes(graph_batch_sizes: Sequence[int], sequences: int) -> Sequence[int]:

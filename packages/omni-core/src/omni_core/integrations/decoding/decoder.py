@@ -1,6 +1,7 @@
 """Runs a stock causal language model on several sequences at once, with a paged KV cache."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import cache, partial
 from itertools import chain
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from omni_core.api import CacheLayout, InputError, PagedAttention, Problem, RmsNormalization
+from omni_core.integrations.decoding.adapters import AdaptedRows
 from omni_core.integrations.decoding.division import Segments, division_of, run_segments
 from omni_core.integrations.decoding.graphs import DecodeGraphs
 from omni_core.integrations.decoding.steps import DecoderStep, SequenceChunk, StepTable, table_width
@@ -53,6 +55,8 @@ class Decoder:
         """The layer whose hidden states are kept, if the model is a `Backbone` that names one."""
         self.hidden: Any = None
         """That layer's states in the last step, as [tokens, width]."""
+        self.adapters: AdaptedRows | None = None
+        """The LoRAs of the step that is running, if it has any."""
         self.layout = CacheLayout()
         self.caches: list[tuple[Tensor, Tensor]] = []
         """Each layer's keys and values."""
@@ -124,6 +128,15 @@ class Decoder:
         if self._graphs is not None and step.is_decode and self._can_capture(step):
             return self._whole_logits(self._graphs(step, self.inputs_of(step)))
         return self.forward(step)
+
+    def forward_adapted(self, step: DecoderStep, adapters: AdaptedRows) -> Tensor:
+        """Runs a step in which some rows have LoRAs. No graph holds those."""
+        self._forget_retired_kernels()
+        self.adapters = adapters
+        try:
+            return self.forward(step)
+        finally:
+            self.adapters = None
 
     def forward(self, step: DecoderStep) -> Tensor:
         """Runs a step without any graph of its own, so that a caller may capture it in theirs."""
@@ -228,7 +241,8 @@ class Decoder:
         token = _ATTEND.set(attend)
         previous = swap_attention_implementation(self.model.config, _IMPLEMENTATION)
         try:
-            output = self.model(**inputs, use_cache=False, logits_to_keep=step.logit_indices)
+            with self.adapters.hooked() if self.adapters else nullcontext():
+                output = self.model(**inputs, use_cache=False, logits_to_keep=step.logit_indices)
         finally:
             swap_attention_implementation(self.model.config, previous)
             _ATTEND.reset(token)
@@ -275,12 +289,18 @@ class _KernelCounts(Patch):
     operator = "paged_attention"
 
 
-def unsupported_model_error(reason: str) -> InputError:
-    """Returns the error for a model that the embedded engine cannot run."""
-    return InputError(
-        f"The embedded engine cannot run this model: {reason}. Install `omni-core[vllm]` and set "
-        "`engine: vllm`, or call the model yourself, after optimize()."
-    )
+class NotPageableError(InputError):
+    """The paged engine cannot hold a model, for a `reason` such as "it has conv layers"."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"This stage needs the paged engine, which cannot run this model: {reason}. Leave out "
+            "any `tensor_parallel_size`, or install `omni-core[vllm]` and set `engine: vllm`."
+        )
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.reason,)
 
 
 @cache
@@ -310,9 +330,10 @@ def _paged_attention(
         if isinstance(argument, Tensor) and name not in _IGNORED_ARGUMENTS
     ]
     if extra_tensors:
-        raise unsupported_model_error(f"its attention has {extra_tensors}")
+        names = ", ".join("sinks" if name == "s_aux" else f"`{name}`" for name in extra_tensors)
+        raise NotPageableError(f"its attention has {names}")
     if attention_mask is not None or key.shape != value.shape:
-        raise unsupported_model_error("its attention has a mask, or values unlike its keys")
+        raise NotPageableError("its attention has a mask, or values unlike its keys")
     tokens_first = (x[0].transpose(0, 1) for x in (query, key.to(query), value.to(query)))
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     output = _ATTEND.get()(*tokens_first, scale=scale, window=sliding_window, softcap=softcap)

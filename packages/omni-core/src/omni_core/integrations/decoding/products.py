@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from omni_core.api import InputNorm, Linear, Projection, QuantizedWeight, SwiGlu
+from omni_core.integrations.decoding.adapters import AdaptedRows
 from omni_core.integrations.decoding.decoder import Decoder
 from omni_core.weights.quantized.layers import QuantizedLinear
 
@@ -22,6 +23,7 @@ class Product:
         activation: Literal["gelu", "swiglu"] | None = None,
     ) -> None:
         """With "swiglu", the layers are a gate and a value. `norm` is a LayerNorm or an RMSNorm."""
+        self._layers = layers
         self._joined = _join(layers)
         self._projections = [_projection(layer) for layer in layers]
         self._widths = [layer.out_features for layer in layers]
@@ -35,24 +37,39 @@ class Product:
 
     def __call__(self, decoder: Decoder, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Returns the output of a SwiGLU, or that of a single layer, plus any residual."""
+        if decoder.adapters and decoder.adapters.touch(self._layers):
+            return self._activated(decoder, self._adapted(decoder, decoder.adapters, x), residual)
         call = self._fused_call(x, residual)
         if self._is_taken_whole(decoder, call):
             return decoder.apply(call, self._fused_variant)
+        x = self._normalized(decoder, x)
         if self._activation is None:
             return self._unfused(decoder, x, residual)[0]
-        outputs = self._unfused(decoder, x, None)
-        if self._activation == "swiglu":
-            output = decoder.apply(SwiGlu(gate=outputs[0], input=outputs[1]))
-        else:
-            output = functional.gelu(outputs[0])
-        return output if residual is None else output + residual
+        return self._activated(decoder, self._unfused(decoder, x, None), residual)
 
     def each(self, decoder: Decoder, x: Tensor) -> Sequence[Tensor]:
         """Returns the output of each layer."""
+        if decoder.adapters and decoder.adapters.touch(self._layers):
+            return self._adapted(decoder, decoder.adapters, x)
         call = self._fused_call(x, None)
         if self._is_taken_whole(decoder, call):
             return decoder.apply(call, self._fused_variant).split_with_sizes(self._widths, dim=1)
-        return self._unfused(decoder, x, None)
+        return self._unfused(decoder, self._normalized(decoder, x), None)
+
+    def _adapted(self, decoder: Decoder, adapters: AdaptedRows, x: Tensor) -> list[Tensor]:
+        x = self._normalized(decoder, x)
+        outputs = zip(self._layers, self._unfused(decoder, x, None), strict=True)
+        return [adapters.adapted(layer, x, output) for layer, output in outputs]
+
+    def _activated(
+        self, decoder: Decoder, outputs: Sequence[Tensor], residual: Tensor | None
+    ) -> Tensor:
+        output = outputs[0]
+        if self._activation == "swiglu":
+            output = decoder.apply(SwiGlu(gate=outputs[0], input=outputs[1]))
+        elif self._activation == "gelu":
+            output = functional.gelu(output)
+        return output if residual is None else output + residual
 
     def _fused_call(self, x: Tensor, residual: Tensor | None) -> Linear:
         (weight, bias), *stacked = self._projections
@@ -74,11 +91,14 @@ class Product:
             self._fuses_by_rows[rows] = not choice.is_reference
         return self._fuses_by_rows[rows]
 
-    def _unfused(self, decoder: Decoder, x: Tensor, residual: Tensor | None) -> list[Tensor]:
+    def _normalized(self, decoder: Decoder, x: Tensor) -> Tensor:
         if isinstance(self._norm, torch.nn.LayerNorm):
-            x = self._norm(x)
-        elif self._norm is not None:
-            x = decoder.normalize(self._norm, x)
+            normalized: Tensor = self._norm(x)
+            return normalized
+        return x if self._norm is None else decoder.normalize(self._norm, x)
+
+    def _unfused(self, decoder: Decoder, x: Tensor, residual: Tensor | None) -> list[Tensor]:
+        """Returns each layer's product with an input that has passed the norm."""
         if self._joined is not None:
             weight, bias = self._joined
             output = decoder.apply(

@@ -5,7 +5,6 @@ from collections import abc
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from omni_core.api import Cores, OmniError
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.values import format_bytes
+from omni_core.integrations.decoding.adapters import AdaptedRows, Adapter
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.integrations.decoding.decoder import Decoder
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder
@@ -31,7 +31,7 @@ from omni_core.stages.text.engine import (
 )
 from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.inputs import inputs_of, mm_hashes_of
-from omni_core.stages.text.loading import decoder_of, load_decoder
+from omni_core.stages.text.loading import decoder_of
 from omni_core.stages.text.lockstep import DecoderLockstep
 from omni_core.stages.text.sampler import Sampler, TokenDraw, delivery_of
 from omni_core.stages.text.scheduler import Scheduler, SchedulerConfig, Sequence, StepBatch
@@ -47,14 +47,14 @@ class EmbeddedEngine(Engine):
     def __init__(
         self,
         config: StageConfig,
-        model: Path | Backbone | Decoder,
+        model: Backbone | Decoder,
         selector: Selector,
         cores: Cores,
         after_step: Callable[[], None] | None = None,
         ranks: Mesh | None = None,
         grammars: GrammarCompiler | None = None,
     ) -> None:
-        """Loads a model from its folder, or takes one that is loaded, and starts the thread.
+        """Takes a checked decoder, or makes one of a backbone, and starts the engine's thread.
 
         A backbone must already be on the device, in the stage's dtype. The engine's thread calls
         `after_step` once a step's tokens are all delivered, still in its turn on the cores. What
@@ -68,10 +68,8 @@ class EmbeddedEngine(Engine):
         replays = not keys.get("enforce_eager", False)
         if isinstance(model, Decoder):
             self.decoder = model
-        elif isinstance(model, Backbone):
-            self.decoder = decoder_of(model, config.settings, selector, replays)
         else:
-            self.decoder = load_decoder(model, config.settings, selector, replays, ranks)
+            self.decoder = decoder_of(model, config.settings, selector, replays)
         self._takes_embeddings = isinstance(self.decoder.model, Backbone)
         sizes = selector.platform.decoding_sizes()
         scheduling = SchedulerConfig(
@@ -122,6 +120,8 @@ class EmbeddedEngine(Engine):
         mm_hashes = {}
         if self.scheduler.config.enable_prefix_caching:
             mm_hashes = mm_hashes_of(prompt, self.scheduler.block_tokens)
+        if isinstance(sampling.lora, Adapter):  # Every later block's key depends on the first's.
+            mm_hashes[0] = sampling.lora.digest + mm_hashes.get(0, b"")
         tokens = list(prompt.tokens)
         sampler = sampler or Sampler(sampling, self._grammars)
         sequence = Sequence(tokens, len(tokens), sampler, deliver, prompt, mm_hashes)
@@ -165,12 +165,14 @@ class EmbeddedEngine(Engine):
         }
 
     def explain(self) -> list[str]:
-        """Returns lines on how the model is divided, if it is."""
+        """Returns a line on how the model runs, and more on how it is divided, if it is."""
         decoder, ranks = self.decoder, self._ranks.tensor
+        forward = "omni's operators" if isinstance(decoder, FusedDecoder) else "its stock forward"
+        lines = [f"text engine: paged, with continuous batching, running the model on {forward}"]
         if ranks.size == 1:
-            return []
+            return lines
         weight_bytes = sum(parameter.nbytes for parameter in decoder.model.parameters())
-        lines = [
+        lines += [
             f"tensor parallelism: rank {ranks.rank} of {ranks.size} holds "
             f"{format_bytes(weight_bytes)} of the language model's weights, and "
             f"{format_bytes(self._blocks * decoder.block_bytes)} of KV cache"
@@ -221,7 +223,7 @@ class EmbeddedEngine(Engine):
         ready = [sequence for sequence, piece in batch.items() if piece.is_last]
         try:
             inputs = inputs_of(batch, self.decoder) if self._takes_embeddings else None
-            logits = self._lockstep.run(list(batch.values()), inputs)
+            logits = self._lockstep.run(list(batch.values()), inputs, self._adapters_of(batch))
             hidden = self._undelivered_hidden(ready)
             draws = [TokenDraw(each.sampler, each.tokens, each.generated) for each in ready]
             outcomes = self._sample(logits, draws)
@@ -241,6 +243,13 @@ class EmbeddedEngine(Engine):
             sequence.deliver(delivery)
         if self._after_step is not None:
             self._after_step()
+
+    def _adapters_of(self, batch: StepBatch) -> AdaptedRows | None:
+        loras = [sequence.sampler.sampling.lora for sequence in batch]
+        if not any(loras):
+            return None
+        adapters = [lora if isinstance(lora, Adapter) else None for lora in loras]
+        return AdaptedRows.of(list(batch.values()), adapters, self.decoder.selector.platform)
 
     def _undelivered_hidden(self, ready: list[Sequence]) -> dict[Sequence, torch.Tensor]:
         """Returns the hidden states that each sequence's caller wants, and has not been sent."""

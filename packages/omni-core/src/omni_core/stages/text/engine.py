@@ -5,11 +5,15 @@ Templates, text and stop strings are the stage's work.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from omni_core.api import OmniError
+
+if TYPE_CHECKING:
+    from omni_core.integrations.decoding.adapters import Adapter
+    from omni_core.stages.text.vllm_loras import VllmAdapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,8 @@ class Sampling:
     """Unless it is None, each token comes with its `StepLogprobs`, with this many alternatives."""
     grammar: str | None = None
     """A grammar in llguidance's Lark syntax, which the whole answer must follow."""
+    lora: "Adapter | VllmAdapter | None" = None
+    """The LoRAs that the model has for this answer, in the form that the stage's engine takes."""
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     """The other fields of the model's generation config that affect which tokens are drawn."""
 

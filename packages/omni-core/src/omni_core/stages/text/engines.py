@@ -1,17 +1,27 @@
 """Chooses the engine that runs a text stage's model, and starts it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from omni_core.api import Cores
+from omni_core.api import Cores, InputError, OmniError
 from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.decoding.backbone import Backbone
+from omni_core.integrations.decoding.decoder import Decoder
+from omni_core.internals.generation import use_default_attention
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.world import Mesh, join
+from omni_core.planning.decoding_memory import context_length
+from omni_core.plugin.errors import summarize
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Engine
 from omni_core.stages.text.grammar import GrammarCompiler
+from omni_core.stages.text.handover import ExclusiveCores, HandoverEngine
+from omni_core.stages.text.loading import NAN_OUTPUT, UnpagedModel, load_model, longest_sequence
+from omni_core.stages.text.unpaged import UnpagedEngine
 
 
 def start_engine(
@@ -22,7 +32,7 @@ def start_engine(
     grammars: GrammarCompiler | None,
     load: Callable[[Mesh], Path | Backbone],
 ) -> Engine:
-    """Starts the engine that the stage asks for.
+    """Starts vLLM if the stage asks for it, and otherwise the fastest engine that holds the model.
 
     `load` returns what the embedded engine runs: a model's folder, or this rank's share of a model
     that is loaded.
@@ -32,4 +42,65 @@ def start_engine(
 
         return VllmEngine(config, model.plain_folder, selector, grammars=grammars)
     ranks = join(config.parallel, config.rank_assignment, selector.backend.collective_backend)
-    return EmbeddedEngine(config, load(ranks), selector, cores, ranks=ranks, grammars=grammars)
+    source = load(ranks)
+    if isinstance(source, Backbone):
+        return EmbeddedEngine(config, source, selector, cores, ranks=ranks, grammars=grammars)
+    replays = not config.values.get("enforce_eager")
+    loaded = load_model(source, config.settings, selector, replays, ranks)
+    if isinstance(loaded, UnpagedModel):
+        engine = UnpagedEngine(config, loaded.model, selector, cores, loaded.reason, grammars)
+        return _proven(engine, config)
+    if ranks.tensor.size == 1 and longest_sequence(loaded) < _wanted_length(config, loaded):
+        return _start_both(config, loaded, cores, grammars)
+    return EmbeddedEngine(config, loaded, selector, cores, ranks=ranks, grammars=grammars)
+
+
+def _wanted_length(config: StageConfig, decoder: Decoder) -> int:
+    """Returns the length that the stage asks for, as far as the model has positions for it."""
+    longest = context_length(decoder.model.config.get_text_config()) or 0
+    return min(config.values.get("max_model_len") or longest, longest)
+
+
+def _start_both(
+    config: StageConfig, decoder: Decoder, cores: Cores, grammars: GrammarCompiler | None
+) -> Engine:
+    """Starts the paged engine, and the unpaged one for the sequences that are too long for it."""
+    longest_paged = longest_sequence(decoder)
+    paged_config = config
+    if config.values.get("max_model_len"):
+        paged_config = _with_keys(config, max_model_len=longest_paged)
+    exclusive = ExclusiveCores(cores)
+    paged = EmbeddedEngine(paged_config, decoder, decoder.selector, exclusive, grammars=grammars)
+    reason = f"a sequence of over {longest_paged} tokens cannot be paged"
+    try:
+        use_default_attention(decoder.model)
+        unpaged = UnpagedEngine(
+            config, decoder.model, decoder.selector, exclusive, reason, grammars
+        )
+    except BaseException:
+        paged.close()
+        raise
+    return HandoverEngine(paged, unpaged, exclusive, grammars)
+
+
+def _with_keys(config: StageConfig, **keys: Any) -> StageConfig:
+    return replace(config, values={**config.values, **keys})
+
+
+def _proven(engine: UnpagedEngine, config: StageConfig) -> UnpagedEngine:
+    """Returns the engine once its model has run, so that no request is the first to find out."""
+    try:
+        if engine.try_model().isnan().any():
+            raise OmniError(NAN_OUTPUT)
+    except Exception as error:
+        engine.close()
+        if isinstance(error, OmniError) or is_out_of_memory(error):
+            raise
+        remedy = "Check that it is made for the installed transformers, and reads plain text"
+        if config.settings.quantization:
+            remedy = "If it reads a layer's weights itself, add that layer to `ignored_layers`"
+        raise InputError(
+            f"transformers cannot generate text with {config.model!r} ({summarize(error)}). "
+            f"{remedy}."
+        ) from error
+    return engine

@@ -1,7 +1,7 @@
-"""Loads a causal language model for the embedded engine, and proves that it can run it."""
+"""Loads a causal language model for the embedded engine, and proves whether paging holds it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.config.settings import Settings
 from omni_core.distributed.language_model import divide_language_model
 from omni_core.integrations.decoding.backbone import Backbone
-from omni_core.integrations.decoding.decoder import Decoder, unsupported_model_error
+from omni_core.integrations.decoding.decoder import Decoder, NotPageableError
 from omni_core.integrations.decoding.division import division_of
 from omni_core.integrations.decoding.fused_decoder import (
     FusedDecoder,
@@ -41,18 +41,33 @@ from omni_core.integrations.decoding.fused_decoder import (
 from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.integrations.patch import Routing, patch_of
 from omni_core.integrations.routing import route_linears
+from omni_core.internals.generation import use_default_attention
+from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.world import Mesh
+from omni_core.planning.decoding_memory import (
+    DEFAULT_CONTEXT_LENGTH,
+    context_length,
+    rope_settings,
+)
+from omni_core.plugin.errors import summarize
 from omni_core.stages.text.quantization import check_quantization, load_causal_model
 from omni_core.stages.text.ranks import check_division, turn_to_load
 from omni_core.weights.quantized.conversion import quantize_model
 from omni_core.weights.quantized.layers import QuantizedLinear, repack_layers
 
+NAN_OUTPUT = "The model's output has NaNs. Try --dtype float32, and check the weights."
+
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
-_NO_ATTENTION_INTERFACE = "it does not use transformers' attention interface"
-_DEFAULT_MAX_POSITIONS = 2048
 _PRODUCT_ERRORS_IN_A_MODEL = 4
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+
+class UnpagedModel(NamedTuple):
+    """An UnpagedModel is a loaded model that the paged engine cannot hold, and the reason."""
+
+    model: Any
+    reason: str
 
 
 def open_for_engine(config: StageConfig, builds_backbone: bool = False) -> TextModel:
@@ -81,8 +96,10 @@ def _engine_check(config: StageConfig, builds_backbone: bool) -> EngineCheck | N
             check_model_quantization(repository)
         check_quantization(model_config, config.settings, builds_backbone)
         if not builds_backbone:
-            _check_architecture(model_config, config.settings)
+            _check_is_causal(model_config, config.settings)
         if config.parallel.tensor > 1 and not builds_backbone:
+            if reason := reason_not_to_page(model_config, config.settings):
+                raise NotPageableError(reason)
             skeleton = causal_skeleton(model_config, config.settings)
             if skeleton is not None:
                 check_division(skeleton, config)
@@ -97,34 +114,54 @@ def _engine_check(config: StageConfig, builds_backbone: bool) -> EngineCheck | N
     return None
 
 
-def _check_architecture(config: Any, settings: Settings) -> None:
+def _check_is_causal(config: Any, settings: Settings) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
-    other_types = set(layer_types) - _LAYER_TYPES
-    if other_types:
-        raise unsupported_model_error(f"it has {min(other_types)} layers")
-    if getattr(config, "attn_temperature_tuning", False):
-        raise unsupported_model_error("it takes a token's place in the batch for its position")
-    if settings.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
-        return  # Its class is known only once its own code has run.
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise unsupported_model_error(
-            f"transformers has no causal language model for {config.model_type}"
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not _has_own_class(config, settings):
+        raise InputError(
+            f"transformers has no causal language model for {config.model_type}. Choose another "
+            "model, or call this one yourself, after optimize()."
         )
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not model_class.is_backend_compatible():
-        raise unsupported_model_error(_NO_ATTENTION_INTERFACE)
+
+
+def _has_own_class(config: Any, settings: Settings) -> bool:
+    return settings.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+
+
+def reason_not_to_page(config: Any, settings: Settings) -> str | None:
+    """Returns why the paged engine cannot hold a causal model, if its config and class show it."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    if reason := _reason_in_config(config):
+        return reason
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if _has_own_class(config, settings):
+        model_class = causal_skeleton(config, settings)
+    if model_class is not None and not model_class.is_backend_compatible():
+        return "it does not use transformers' attention interface"
+    return None
+
+
+def _reason_in_config(config: Any) -> str | None:
+    config = config.get_text_config()
+    other_types = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    if other_types:
+        return f"it has {min(other_types)} layers"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention depends on a token's place in the cache"
+    if getattr(config, "kv_lora_rank", None):
+        return "it has latent attention"
+    return None
 
 
 @torch.no_grad()
-def load_decoder(
+def load_model(
     folder: Path, settings: Settings, selector: Selector, replays: bool, ranks: Mesh
-) -> Decoder:
-    """Loads a causal language model, and returns a decoder that has been checked against it.
+) -> Decoder | UnpagedModel:
+    """Loads a causal language model, and returns a checked decoder if paging can hold it.
 
     `folder` may also be a GGUF file. With `replays`, the decoder may capture its steps and replay
-    them. Each of several `ranks` keeps only its share of the model.
+    them. Each of several `ranks` keeps only its share of the model, which then must be paged.
     """
     dtype = getattr(torch, settings.dtype)
     quantized = open_quantized(folder, settings)
@@ -132,10 +169,12 @@ def load_decoder(
         config = quantized.config
     else:
         config = read_config(str(folder), folder, settings.trust_remote_code)
-    may_fuse = is_fusable(config)
+    reason = reason_not_to_page(config, settings)
+    may_fuse = not reason and is_fusable(config)
     # Weights that are stored in bfloat16 lose nothing by staying so, and are quicker to read.
     keeps_bfloat16 = (
         may_fuse
+        and not _longrope_lengths(config)  # Its long sequences run on the stock forward.
         and dtype == torch.float32
         and reads_narrow_weights(selector, torch.bfloat16)
         and (quantized is not None or _is_stored_in_bfloat16(folder, settings))
@@ -145,19 +184,33 @@ def load_decoder(
             model = _load_quantized(quantized, settings, selector, keeps_bfloat16)
         else:
             weight_dtype = torch.bfloat16 if keeps_bfloat16 else dtype
-            model = load_causal_model(folder, config, settings, weight_dtype)
+            # A decoder is checked against eager attention, which ignores none of a layer's options.
+            attention = None if reason else "eager"
+            model = load_causal_model(folder, config, settings, weight_dtype, attention)
             if settings.quantization:
                 quantize_model(model, settings.quantization, selector.platform, dtype)
         divide_language_model(model, ranks.tensor)
         model.to(selector.platform.device())
     repack_layers(model, selector.platform)
-    if not model.is_backend_compatible():
-        raise unsupported_model_error(_NO_ATTENTION_INTERFACE)
     if keeps_bfloat16:
         for parameter in model.parameters():
             if parameter.ndim == 1 and parameter.is_floating_point():
                 parameter.data = parameter.data.float()
-    return _verified_decoder(model, selector, dtype, replays, may_fuse, keeps_bfloat16)
+    try:
+        if reason:
+            raise NotPageableError(reason)
+        return verified_decoder(model, selector, dtype, replays, may_fuse, keeps_bfloat16)
+    except NotPageableError as error:
+        if ranks.tensor.size > 1:
+            raise
+        use_default_attention(model)
+        return UnpagedModel(model, error.reason)
+
+
+def _longrope_lengths(config: Any) -> list[int]:
+    """Returns the lengths past which LongRoPE changes every position's angle."""
+    ropes = [rope for rope in rope_settings(config) if rope.get("rope_type") == "longrope"]
+    return list(filter(None, (rope.get("original_max_position_embeddings") for rope in ropes)))
 
 
 def _load_quantized(
@@ -180,12 +233,12 @@ def _load_quantized(
 def decoder_of(model: Backbone, settings: Settings, selector: Selector, replays: bool) -> Decoder:
     """Returns a decoder for a backbone that is already loaded, after checking it."""
     may_fuse = model.config.hidden_act == "silu"
-    return _verified_decoder(
+    return verified_decoder(
         model, selector, getattr(torch, settings.dtype), replays, may_fuse, keeps_bfloat16=False
     )
 
 
-def _verified_decoder(
+def verified_decoder(
     model: Any,
     selector: Selector,
     dtype: torch.dtype,
@@ -193,7 +246,13 @@ def _verified_decoder(
     may_fuse: bool,
     keeps_bfloat16: bool,
 ) -> Decoder:
-    """Returns the fastest decoder that gives the same logits as the model's own forward."""
+    """Returns the fastest decoder that gives the same logits as the model's own forward.
+
+    Raises:
+        NotPageableError: There is none.
+    """
+    if reason := _reason_in_config(model.config):
+        raise NotPageableError(reason)
     routing = Routing(selector.backend.name)
     if may_fuse:
         if _quantization_error(model):  # The stock forward would expand every matrix.
@@ -203,10 +262,16 @@ def _verified_decoder(
             return fused_decoder
     route_linears(model, routing)
     replays = replays and not division_of(model).is_divided  # No graph may hold its hooks' sums.
-    decoder = Decoder(model.float() if keeps_bfloat16 else model, selector, dtype, replays)
-    if _matches_stock(decoder):
-        return decoder
-    raise unsupported_model_error("in a batch, its logits differ from those that it gives alone")
+    reason = "in a batch, its logits differ from those that it gives alone"
+    try:
+        decoder = Decoder(model.float() if keeps_bfloat16 else model, selector, dtype, replays)
+        if _matches_stock(decoder):
+            return decoder
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, OmniError) or is_out_of_memory(error):
+            raise
+        reason = f"its forward fails on a packed batch ({summarize(error)})"
+    raise NotPageableError(reason)
 
 
 def longest_sequence(decoder: Decoder) -> int:
@@ -215,10 +280,7 @@ def longest_sequence(decoder: Decoder) -> int:
     Beyond it, the model has no positions, or a result would depend on the batch.
     """
     config = decoder.model.config.get_text_config()
-    limits = [getattr(config, "max_position_embeddings", None) or _DEFAULT_MAX_POSITIONS]
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # It changes every position's angle past this one.
-        limits.append(rope.get("original_max_position_embeddings") or limits[0])
+    limits = [context_length(config) or DEFAULT_CONTEXT_LENGTH, *_longrope_lengths(config)]
     layer_types = getattr(config, "layer_types", None)
     may_slide = not layer_types or "sliding_attention" in layer_types
     # The decoder applies only the windows that layers state, so it must stay within any other.
@@ -259,10 +321,20 @@ def _matches_stock(decoder: Decoder) -> bool:
         if (patch := patch_of(module)) is not None:
             patch.routes.clear()
     if not expected.isfinite().all():
-        raise OmniError("The model's output has NaNs. Try --dtype float32, and check the weights.")
-    tolerance = _TOLERANCE[decoder.dtype] + _quantization_error(decoder.model)
+        raise OmniError(NAN_OUTPUT)
+    tolerance = tolerance_of(decoder)
     matches = all((ours - stock).norm() <= tolerance * stock.norm() for ours, stock in pairs)
     return all(decoder.division.ranks.all_gather_values(matches))
+
+
+def tolerance_of(decoder: Decoder) -> float:
+    """Returns how far two right computations of a decoder's logits may differ, for their norm."""
+    return tolerance_of_model(decoder.model, decoder.dtype)
+
+
+def tolerance_of_model(model: Any, dtype: torch.dtype) -> float:
+    """Returns the same for any model that computes in this dtype."""
+    return _TOLERANCE[dtype] + _quantization_error(model)
 
 
 def _quantization_error(model: Any) -> float:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_core.config.private_log import describe_error
+from omni_core.integrations.decoding.adapters import AdaptedRows
 from omni_core.integrations.decoding.decoder import Decoder
 from omni_core.integrations.decoding.steps import SequenceChunk
 from omni_core.mesh.outcomes import OutOfStepError
@@ -42,10 +43,16 @@ class DecoderLockstep:
         self._decoder = decoder
         self._ranks = ranks
 
-    def run(self, pieces: Sequence[SequenceChunk], inputs: StepInputs | None) -> Tensor:
-        """Runs a step from the first rank, and returns its logits."""
+    def run(
+        self,
+        pieces: Sequence[SequenceChunk],
+        inputs: StepInputs | None,
+        adapters: AdaptedRows | None = None,
+    ) -> Tensor:
+        """Runs a step from the first rank, and returns its logits. Only one rank takes LoRAs."""
         if self._ranks.control.size == 1:
-            return self._compute(pieces, inputs)
+            return self._compute(pieces, inputs, adapters)
+        assert adapters is None
         if self.cause_of_death:
             raise OutOfStepError(self.cause_of_death)
         try:
@@ -72,12 +79,17 @@ class DecoderLockstep:
             with suppress(RuntimeError):
                 self._ranks.control.broadcast_value(0, None)
 
-    def _compute(self, pieces: Sequence[SequenceChunk], inputs: StepInputs | None) -> Tensor:
+    def _compute(
+        self,
+        pieces: Sequence[SequenceChunk],
+        inputs: StepInputs | None,
+        adapters: AdaptedRows | None = None,
+    ) -> Tensor:
         decoder = self._decoder
         step = decoder.step_of(pieces)
         if inputs is not None:
             step = with_inputs(step, decoder, inputs)
-        logits = decoder(step)
+        logits = decoder.forward_adapted(step, adapters) if adapters else decoder(step)
         if decoder.keeps_hidden:
             decoder.keep_hidden(step)
         return logits

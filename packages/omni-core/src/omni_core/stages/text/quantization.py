@@ -27,11 +27,13 @@ def check_quantization(config: Any, settings: Settings, builds_backbone: bool) -
         check_model(skeleton, settings.quantization_on_load)
 
 
-def load_causal_model(folder: Path, config: Any, settings: Settings, dtype: torch.dtype) -> Any:
+def load_causal_model(
+    folder: Path, config: Any, settings: Settings, dtype: torch.dtype, attention: str | None
+) -> Any:
     """Loads a causal language model. One that is to be quantized stays mapped from its files."""
     from transformers import AutoModelForCausalLM
 
     skeleton = causal_skeleton(config, settings) if settings.quantization else None
     if skeleton is None:
-        return load_weights(AutoModelForCausalLM, folder, config, settings, dtype)
-    return load_deferring_casts(type(skeleton), folder, config, settings, dtype)
+        return load_weights(AutoModelForCausalLM, folder, config, settings, dtype, attention)
+    return load_deferring_casts(type(skeleton), folder, config, settings, dtype, attention)
