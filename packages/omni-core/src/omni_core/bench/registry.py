@@ -33,6 +33,7 @@ _BUILT_IN = {
     "gguf/gguf-135m": "gguf.suites:REAL",
     "gguf/gguf-1.6b": "gguf.suites:SEEDED",
     "accuracy/accuracy": "accuracy:SUITE",
+    "embeddings/embeddings": "embeddings:SUITE",
     "host-time/host-time": "host_time:SUITE",
     "memory/offload": "offload:SUITE",
     "memory/tiling": "tiling:SMALL",

@@ -1,5 +1,6 @@
 """Shows a request as it runs: text and paths on stdout, and everything else on stderr."""
 
+import json
 import os
 import sys
 from collections import deque
@@ -8,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from omni_core.api import Chunk, Notice, Progress, Segment, Text, Transcript
+from omni_core.api import Chunk, Notice, Progress, Segment, Text, ToolCall, Transcript
 from omni_core.cli.progress import ProgressLine
 from omni_core.media.subtitles import clock
 from omni_core.runtime.files import is_stdout
@@ -55,6 +56,8 @@ class Display:
         self._progress = ProgressLine(len(runs), seed)
         self._is_line_open = False
         """Whether streamed text has left the cursor in mid-line, where a bar would overwrite it."""
+        self._is_reasoning = False
+        """Whether the model's reasoning is the last thing that was streamed."""
         self._is_line_cut = False
         """Whether such a line was ended early, and its text has yet to go on."""
 
@@ -74,13 +77,19 @@ class Display:
         elif isinstance(chunk, Transcript):
             self._print(f"Heard: {chunk.text.strip()}\n", sys.stderr)
         elif isinstance(chunk, Text) and self._streams_text:
+            self._stream_reasoning(chunk)
             self._stream_text(chunk.text + ("\n" if chunk.finish_reason else ""))
 
     def finish(self, position: int, sample: int, result: Result) -> None:
         """Takes a sample that is complete, and prints its text when its turn comes."""
         self._finished_runs.add(position)
-        if not self._streams_text:
-            self._waiting_texts[position, sample] = result.texts
+        calls = [_call_line(call) for call in result.tool_calls]
+        if self._streams_text:
+            for line in calls:
+                self._print(f"{line}\n", self._result_stream)
+        else:
+            texts = ["\n".join(filter(None, [result.text, *calls]))] if calls else result.texts
+            self._waiting_texts[position, sample] = texts
             while self._unshown and self._unshown[0] in self._waiting_texts:
                 self._print_texts(self._unshown.popleft())
         # --max-tokens does not apply to a transcriber, which sends a notice of its own.
@@ -106,6 +115,15 @@ class Display:
                 self._progress.close()
             for key in sorted(self._waiting_texts):
                 self._print_texts(key)
+
+    def _stream_reasoning(self, chunk: Text) -> None:
+        """Prints reasoning on stderr, and ends its line once the answer begins."""
+        if chunk.reasoning:
+            self._is_reasoning = True
+            self._print(chunk.reasoning, sys.stderr)
+        if self._is_reasoning and (chunk.text or chunk.finish_reason):
+            self._is_reasoning = False
+            self._print("\n", sys.stderr)
 
     def _stream_text(self, text: str) -> None:
         if self._is_line_cut and text:
@@ -152,6 +170,11 @@ class Display:
         if self._is_line_open:
             self._print("\n", sys.stderr)
             self._is_line_cut = True
+
+
+def _call_line(call: ToolCall) -> str:
+    """Returns a call as a line of JSON. Its `arguments` stay text, since they may be cut short."""
+    return json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
 
 
 def _is_seen_with_stderr(stream: TextIO) -> bool:

@@ -18,6 +18,7 @@ _KIND_OF_CHUNK = {
     "Audio": "audio",
     "Text": "text",
     "Actions": "actions",
+    "Embedding": "embeddings",
 }
 """By the name of a chunk's class, the kind of file that it is saved as."""
 _KINDS_OF_STAGE = {
@@ -26,6 +27,7 @@ _KINDS_OF_STAGE = {
     "speech": ("audio",),
     "diffusion": ("image", "video", "audio"),
     "action": ("actions",),
+    "embed": ("embeddings",),
 }
 """By each of omni's own kinds of stage, the kinds of file that it may make."""
 
@@ -69,7 +71,11 @@ def result_kind(
     last_kind = _kind_of(pools[-1])
     writers = [pool for pool in pools if _kind_of(pool) == "text"]
     is_timed = bool(writers) and _gives_times(writers[-1])
-    if is_timed and destination.asks_for("transcript") and last_kind != "actions":
+    if (
+        is_timed
+        and destination.asks_for("transcript")
+        and last_kind not in ("actions", "embeddings")
+    ):
         return "transcript"
     if writers and "modalities" not in options and destination.asks_for("text"):
         return "text"

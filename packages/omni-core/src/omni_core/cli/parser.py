@@ -49,7 +49,12 @@ class _Parser(argparse.ArgumentParser):
             _add_common_flags(self)
             self._add_flags(self)
             self._add_flags = None
-        return super().parse_known_args(args, namespace)
+        arguments, others = super().parse_known_args(args, namespace)
+        if self.get_default("takes_several_models"):
+            # argparse takes only one run of positionals, and a flag may stand between two models.
+            while others and not others[0].startswith("-"):
+                arguments.model = [*arguments.model, others.pop(0)]
+        return arguments, others
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"omni: error: {message}. See `{self.prog} --help`.\n")
@@ -86,12 +91,19 @@ def _add_common_flags(parser: argparse.ArgumentParser) -> None:
     add("--debug", default=unset, action="store_true", help="Show tracebacks and library warnings")
 
 
-def _add_deployment_flags(parser: argparse.ArgumentParser, *more_keys: str) -> None:
+def _add_deployment_flags(
+    parser: argparse.ArgumentParser, *more_keys: str, takes_several: bool = False
+) -> None:
     """Adds the flags that say what to load. Call it last, so that omni's flags win any clash."""
     from omni_core.cli import flags
 
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help=_MODEL)
+    if takes_several:
+        several = f"{_MODEL}. Several are served side by side, each under its own name"
+        add("model", nargs="*", metavar="MODEL", help=several)
+        parser.set_defaults(takes_several_models=True)
+    else:
+        add("model", nargs="?", metavar="MODEL", help=_MODEL)
     add("--deploy", "--deploy-config", action="once", metavar="FILE", help="A deploy file")
     add(
         "--stage-overrides",
@@ -154,7 +166,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     from omni_core.cli import flags
 
     flags.add_server_flags(parser)
-    _add_deployment_flags(parser, "max_queued_requests")
+    _add_deployment_flags(parser, "max_queued_requests", takes_several=True)
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:
@@ -166,7 +178,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
         "--device-memory", metavar="SIZE", help="Plan for devices of this size, such as 24GiB"
     )
     parser.add_argument("--json", action="store_true", help="Print JSON")
-    _add_deployment_flags(parser)
+    _add_deployment_flags(parser, takes_several=True)
 
 
 def _models(parser: argparse.ArgumentParser) -> None:
@@ -198,7 +210,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
         default="all",
         metavar="SUITE",
         help="all (default): unet, vae, attention and the families' own; accuracy; device; "
-        "blocks; sd-unet; host-time; "
+        "blocks; sd-unet; host-time; embeddings; "
         "memory: offload, tiling, tiling-large, plan; "
         "pipelines: text, voice, batching, joining, hand-off; serving: served, crowd, soak; "
         "scaling: replicas, routing, ulysses, allgather, ray; "

@@ -4,7 +4,7 @@ import json
 import textwrap
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from omni_core.config.deploy.devices import devices_per_replica
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import MEMORY_SHARE, Deployment, StageConfig, shown
 from omni_core.config.deploy.runnable import obstacles
+from omni_core.config.deploy.several import one_or_several
 from omni_core.config.settings import requested_platform
 from omni_core.config.sources import CORE, Source, SourceKind
 from omni_core.config.values import byte_count
@@ -58,6 +59,8 @@ def run(arguments: Namespace) -> int:
     if deployment.ray_address:
         top_level["ray_address"] = deployment.ray_address
     tables = [_table(f"{'platform':15}{backend.name}", top_level, deployment.sources)]
+    if deployment.models:
+        tables.append(_table_of_models(deployment))
     reports, stage_tables, devices = _plan_stages(
         deployment, candidates, options, arguments.n, device_memory
     )
@@ -67,6 +70,8 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         document = {"platform": backend.name, "stages": reports, **top_level}
         document |= {"sources": deployment.sources, "cannot_run": cannot_run}
+        if deployment.models:
+            document["models"] = [asdict(model) for model in deployment.models]
         document["devices"] = [device.report() for device in devices]
         print(json.dumps(document, indent=2))
     else:
@@ -138,7 +143,7 @@ def _resolve(
     assert backend.record is not None
     resolve = partial(
         resolve_deployment,
-        arguments.model,
+        one_or_several(arguments.model),
         arguments.deploy,
         settings,
         backend.record,
@@ -220,6 +225,14 @@ def _cluster_obstacles(deployment: Deployment, backend: Candidate) -> list[str]:
         raise
     except OmniError as error:
         return [str(error)]
+
+
+def _table_of_models(deployment: Deployment) -> str:
+    rows = ["models"]
+    for model in deployment.models:
+        noun = "stage" if len(model.stage_ids) == 1 else "stages"
+        rows.append(f"  {model.name}: {noun} {', '.join(map(str, model.stage_ids))}")
+    return "\n".join(rows)
 
 
 def _table(title: str, values: Mapping[str, Any], sources: Mapping[str, Source]) -> str:

@@ -118,6 +118,8 @@ def _lacks_prompt(stage: StageConfig, request: "Request", prompts: Sequence[str]
             return not all(prompt.strip() for prompt in prompts)
         case "action":
             return not prompts
+        case "embed":
+            return not prompts and "texts" not in options
         case "text":  # A model that sees or hears may be given only a picture or a recording.
             return not prompts and request.input is None and not options.get("messages")
         case "diffusion":  # An empty prompt is a real one here.

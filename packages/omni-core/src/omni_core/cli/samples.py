@@ -8,7 +8,17 @@ from functools import partial
 
 from PIL.Image import Image
 
-from omni_core.api import Chunk, InputError, Notice, Picture, Preview, Segment, Text, Video
+from omni_core.api import (
+    Chunk,
+    Embedding,
+    InputError,
+    Notice,
+    Picture,
+    Preview,
+    Segment,
+    Text,
+    Video,
+)
 from omni_core.cli.display import Display, SampleKey, is_question, timed_line
 from omni_core.media.images import contact_sheet, write_image
 from omni_core.media.metadata import ProvenanceLevel
@@ -102,6 +112,8 @@ class Samples:
         elif isinstance(chunk, Segment):
             if not is_question(chunk, run):
                 self._segments_of_run[run.position].append(chunk)
+        elif isinstance(chunk, Embedding):  # The vectors of `texts` are the rows of one file.
+            unsaved.setdefault(run.first_sample, []).append(chunk)
         elif hasattr(chunk, "sample") and not isinstance(chunk, Notice | Preview):
             unsaved.setdefault(chunk.sample, []).append(chunk)
             if run.sample_count > 1 and _completes_sample(chunk):

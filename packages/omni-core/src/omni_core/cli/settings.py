@@ -31,5 +31,6 @@ def settings_of(arguments: Namespace) -> dict[str, Any]:
 
 
 def runs_on_flags_alone(arguments: Namespace) -> bool:
-    """Returns whether a model runs on the flags alone, with no deploy file or recipe."""
-    return arguments.deploy is None and not names_deployment(arguments.model or "")
+    """Returns whether the models run on the flags alone, with no deploy file or recipe."""
+    models = arguments.model if isinstance(arguments.model, list) else [arguments.model or ""]
+    return arguments.deploy is None and not any(map(names_deployment, models))

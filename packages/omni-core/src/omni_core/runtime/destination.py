@@ -21,6 +21,7 @@ FORMATS = {
     "text": (".txt",),
     "transcript": (".srt", ".vtt", ".json"),
     "actions": (".json", ".npy"),
+    "embeddings": (".json", ".npy"),
 }
 """By kind of result, its extensions. The first is the default."""
 SUFFIXES = tuple(dict.fromkeys(suffix for suffixes in FORMATS.values() for suffix in suffixes))

@@ -15,6 +15,7 @@ from omni_core.checkpoints.loaded import is_pipeline, name_of
 from omni_core.config.deploy.resolve import resolve_deployment
 from omni_core.config.deploy.resolved import Deployment
 from omni_core.config.deploy.runnable import refuse_unrunnable
+from omni_core.config.deploy.several import SeveralModels, one_or_several
 from omni_core.config.settings import requested_platform
 from omni_core.integrations import routing
 from omni_core.integrations.explain import KernelReport, kernel_reports, routes
@@ -155,7 +156,7 @@ class CommandOmni(Omni):
 
     def __init__(
         self,
-        model: str | None,
+        model: str | SeveralModels | None,
         settings: dict[str, Any],
         expected: Request,
         deploy: Any = None,
@@ -177,6 +178,21 @@ def pipeline_of(omni: Omni) -> Pipeline:
 def sources_of(omni: Omni) -> tuple[str | None, str | None]:
     """Returns the model and the deploy file that an `Omni` was given by name."""
     return _sources[omni]
+
+
+def name_of_model(model: Any) -> str:
+    """Returns a model's id or path as text, or a name for a loaded pipeline."""
+    if (text := _text_of(model)) is not None:
+        return text
+    if is_pipeline(model):
+        return name_of(model)
+    remedy = f"For a {type(model).__name__}, use optimize()."
+    if isinstance(model, list | tuple):
+        remedy = "For several, create an Omni for each, or give the list to serve()."
+    raise InputError(
+        "Give a model: a Hugging Face id, a folder, a file or a loaded diffusers pipeline. "
+        f"{remedy}"
+    )
 
 
 def _text_of(value: object) -> str | None:
@@ -268,17 +284,16 @@ def _start_pipeline(
     served: bool = False,
     before_loading: Callable[[Deployment], None] | None = None,
 ) -> Pipeline:
-    loaded = None
-    if not isinstance(model, str | os.PathLike | None):
-        if not is_pipeline(model):
-            raise InputError(
-                "Give a model: a Hugging Face id, a folder, a file or a loaded diffusers pipeline. "
-                f"For a {type(model).__name__}, use optimize()."
-            )
-        loaded, model = model, name_of(model)
+    models: Sequence[Any] = () if model is None else (model,)
+    if isinstance(model, SeveralModels):
+        models = model
+    names = [name_of_model(each) for each in models]
+    loaded = {
+        name: each for name, each in zip(names, models, strict=True) if _text_of(each) is None
+    }
 
     def kinds_in(name: str, revision: str | None) -> Sequence[str]:
-        return ("diffusion",) if loaded is not None and name == model else kinds_of(name, revision)
+        return ("diffusion",) if name in loaded else kinds_of(name, revision)
 
     platform = requested_platform(settings.get("platform"))
     platform_error = None
@@ -293,7 +308,7 @@ def _start_pipeline(
         backend = record_of(platform)
         selector = open_platform(REFERENCE_NAME)
     deployment = resolve_deployment(
-        None if model is None else os.fspath(model),
+        one_or_several(names),
         deploy,
         settings,
         backend,
@@ -306,8 +321,8 @@ def _start_pipeline(
     if platform_error is not None and platform in platforms_here:
         raise platform_error
     refuse_unrunnable(deployment)
-    if loaded is not None:
-        deployment = with_loaded_pipeline(deployment, model, loaded)
+    for name, pipeline in loaded.items():
+        deployment = with_loaded_pipeline(deployment, name, pipeline)
     if before_loading is not None:
         before_loading(deployment)
     return Pipeline(deployment, backend, expected_request, served, selector)

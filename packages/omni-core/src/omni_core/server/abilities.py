@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from omni_core.api import Actions, Audio, Chunk, Picture, Text, Video
+from omni_core.api import Actions, Audio, Chunk, Embedding, Picture, Text, Video
 from omni_core.runtime.model_names import upstream_of
 from omni_core.runtime.pool import Pool
 
-Ability = Literal["chat", "spoken chat", "transcription", "speech", "images", "videos", "actions"]
+Ability = Literal[
+    "chat", "spoken chat", "transcription", "speech", "images", "videos", "actions", "embeddings"
+]
 Route = tuple[Pool, ...]
 """The stages that one kind of request goes through, in the pipeline's order."""
 
@@ -20,6 +22,7 @@ PATHS: Mapping[Ability, str] = {
     "images": "/v1/images/generations",
     "videos": "/v1/videos",
     "actions": "/v1/actions",
+    "embeddings": "/v1/embeddings",
 }
 
 
@@ -57,8 +60,21 @@ def routes_of(
         "images": routes_to(Picture, leave_out=_is_transcriber),
         "videos": routes_to(Video, leave_out=_is_transcriber),
         "actions": routes_to(Actions, leave_out=writes_text),
+        "embeddings": routes_to(Embedding, leave_out=writes_text),
     }
     return {ability: routes[-1] for ability, routes in candidates.items() if routes}
+
+
+def routes_of_listed(pools: Mapping[int, Pool], stage_ids: Collection[int]) -> dict[Ability, Route]:
+    """Returns the routes of one of several models. Another may be the voice of its answers."""
+    own = {stage_id: pool for stage_id, pool in pools.items() if stage_id in stage_ids}
+    readers = {
+        stage_id: pool for stage_id, pool in pools.items() if own.keys() & pool.config.inputs
+    }
+    routes = routes_of(own)
+    if spoken_chat := routes_of(own | readers).get("spoken chat"):
+        routes["spoken chat"] = spoken_chat
+    return routes
 
 
 def reads_media_in_messages(route: Route) -> bool:

@@ -43,7 +43,7 @@ async def create_actions(service: Served, body: ActionsRequest) -> Response:
     )
     result = await stream.result()
     plans = [{"index": i, "actions": plan.tolist()} for i, plan in enumerate(result.actions)]
-    model = service.model(body.model).name
+    model = service.model(body.model, "actions").name
     return JsonResponse(
         {"created": int(time.time()), "model": model, "seed": stream.seed, "data": plans}
     )

@@ -89,7 +89,8 @@ class _Server(uvicorn.Server):
         if self.started:
             gc.collect()
             gc.freeze()  # A full collection of the libraries' objects would stall every request.
-            log.info("Serving %s: %s.", self._service.name, ", ".join(self._service.routes))
+            for model in self._service.models.values():
+                log.info("Serving %s: %s.", model.name, ", ".join(model.routes))
             print(url_of(sockets[0]), flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -17,9 +17,17 @@ from omni_core.runtime.model_names import stages_by_name, upstream_of
 from omni_core.runtime.omni import Omni, pipeline_of
 from omni_core.runtime.pool import Pool
 from omni_core.runtime.sleep_gate import Hold
-from omni_core.server.abilities import PATHS, Ability, Route, ServedModel, routes_of
+from omni_core.server.abilities import (
+    PATHS,
+    Ability,
+    Route,
+    ServedModel,
+    routes_of,
+    routes_of_listed,
+)
 from omni_core.server.errors import ApiError
 from omni_core.server.metrics import Metrics
+from omni_core.server.model_names import served_names
 from omni_core.server.provenance import for_client
 
 PICTURES_AT_ONCE = 16
@@ -46,21 +54,51 @@ class Service:
         """How many requests and sockets are open."""
         self._open_pixels = 0
 
+        self.models: dict[str, ServedModel] = {}
+        """What /v1/models lists."""
+        self.routes: dict[Ability, Route] = {}
+        """A route for each ability that any model has."""
+        self._aliases: set[str | None] = set()
+        if self.pipeline.deployment.models:
+            self._name_listed_models()
+        else:
+            self._name_deployment(model, deploy)
+        self.name = next(iter(self.models))
+
+    def _name_deployment(self, model: str | None, deploy: str | None) -> None:
+        """Lists the whole deployment, and then each of its independent models."""
         pools = self.pipeline.pools
         stage_models = [pool.config.model for pool in pools.values() if pool.config.model]
         only_model = stage_models[0] if stage_models and len(pools) == 1 else None
         deploy_name = Path(deploy or "").stem
-        self.names = settings.served_model_name or (model or only_model or deploy_name,)
-        self.name = self.names[0]
+        names = self.settings.served_model_name or (model or only_model or deploy_name,)
         self._aliases = {*stage_models, model, deploy_name}
         self.routes = routes_of(pools)
-        self.models = {name: ServedModel(name, self.routes) for name in self.names}
-        """What /v1/models lists: the whole deployment, and then each of its independent models."""
+        self.models = {name: ServedModel(name, self.routes) for name in names}
         for name, stage_ids in stages_by_name(pools).items():
             routes = routes_of(pools, stage_ids)
-            if name in (*self.names, model, deploy_name):  # It names the whole deployment too.
+            if name in (*names, model, deploy_name):  # It names the whole deployment too.
                 routes = self.routes | routes
             self.models[name] = ServedModel(name, routes)
+
+    def _name_listed_models(self) -> None:
+        """Lists the models of `omni serve A B C`. No name stands for all of them."""
+        pools, listed = self.pipeline.pools, self.pipeline.deployment.models
+        names = served_names([model.name for model in listed], self.settings)
+        video_models = []
+        for name, model in zip(names, listed, strict=True):
+            routes = routes_of_listed(pools, model.stage_ids)
+            self.models[name] = ServedModel(name, routes)
+            for ability, route in routes.items():
+                self.routes.setdefault(ability, route)
+            if "videos" in routes:
+                video_models.append(model.name)
+        for model in listed:  # A deploy file among them may hold several models itself.
+            own = {stage_id: pools[stage_id] for stage_id in model.stage_ids}
+            for name, stage_ids in stages_by_name(own).items():
+                self.models.setdefault(name, ServedModel(name, routes_of(own, stage_ids)))
+        # These choose the job store, which must not change with the other models or their order.
+        self.arguments = tuple(sorted(video_models))
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -71,8 +109,12 @@ class Service:
         finally:
             self.open_requests -= 1
 
-    def model(self, name: str | None) -> ServedModel:
-        """Returns the model that a request names. With no name, it is the whole deployment."""
+    def model(self, name: str | None, ability: Ability | None = None) -> ServedModel:
+        """Returns the model that a request names. With no name, it is the whole deployment.
+
+        Where several models were listed, no name means the only one that has `ability`. With no
+        `ability` either, it is a model called "" that has the routes of them all.
+        """
         if name and name in self.models:
             return self.models[name]
         if name and name not in self._aliases:
@@ -84,7 +126,17 @@ class Service:
                 "model_not_found",
                 "model",
             )
+        if self.pipeline.deployment.models:
+            return self._only_model_with(ability)
         return self.models[self.name]
+
+    def _only_model_with(self, ability: Ability | None) -> ServedModel:
+        able = [model for model in self.models.values() if ability in model.routes]
+        if len(able) > 1:
+            names = " or ".join(repr(model.name) for model in able)
+            message = f"Several models here can do {ability}. Give `model`: {names}."
+            raise ApiError(message, code="model_required", param="model")
+        return able[0] if able else ServedModel("", self.routes)
 
     def require(self, *abilities: Ability, model: str | None = None) -> Ability:
         """Returns the first of these abilities that the model has, or says what it can do."""
@@ -94,7 +146,8 @@ class Service:
                 return ability
         wanted = abilities[0]
         able = "; ".join(f"{ability}, at {PATHS[ability]}" for ability in served.routes)
-        message = f"{served.name} cannot do {wanted}. It can do: {able or 'nothing over HTTP'}."
+        subject = served.name or "This server"
+        message = f"{subject} cannot do {wanted}. It can do: {able or 'nothing over HTTP'}."
         others = [name for name, other in self.models.items() if wanted in other.routes]
         if others:
             message += f" For {wanted}, ask for {' or '.join(map(repr, others))}."
@@ -105,15 +158,15 @@ class Service:
 
         It refuses a full queue or a stage that is down or asleep, so call it before decoding media.
         """
-        return require_room(self.model(model).routes[self.require(ability, model=model)])
+        self.require(ability, model=model)
+        return require_room(self.model(model, ability).routes[ability])
 
     def transcriber_for(self, route: Route) -> Route:
-        """Returns the transcriber for a chat's recordings: the one that feeds it, or any other."""
+        """Returns the transcriber for a chat's recordings: the one that feeds it, or the first."""
         pools = self.pipeline.pools
         feeders = upstream_of(pools, {pool.config.stage_id for pool in route})
-        if transcriber := routes_of(pools, feeders).get("transcription"):
-            return require_room(transcriber)
-        return self.route("transcription")
+        transcriber = routes_of(pools, feeders).get("transcription")
+        return require_room(transcriber or self.routes[self.require("transcription")])
 
     def check_limit(self, limit: str, value: float, param: str) -> None:
         """Refuses a value that is over a field of the settings, such as "max_steps"."""
@@ -165,9 +218,16 @@ class Service:
         seed, runs = await asyncio.to_thread(
             self.pipeline.prepare_prompts, prompt, input, n, seed, dict(options or {}), stage_ids
         )
-        name = self.name if self.settings.served_model_name else None
+        name = self._name_of(route) if self.settings.served_model_name else None
         edit = partial(for_client, served_name=name, sent={**(options or {}), "prompt": prompt})
         return AsyncRequestStream(self.pipeline, self.metrics, seed, runs, arrival_time, edit)
+
+    def _name_of(self, route: Route) -> str:
+        if self.pipeline.deployment.models:
+            for name, model in self.models.items():
+                if route in model.routes.values():
+                    return name
+        return self.name
 
 
 def require_room(route: Route) -> Route:

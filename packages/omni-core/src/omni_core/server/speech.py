@@ -75,7 +75,8 @@ async def create_speech(service: Served, body: SpeechRequest) -> Response:
     sound = None
     if body.input_reference is not None:
         if not (is_diffusion and Audio in route[0].info.takes):
-            message = f"{service.model(body.model).name} takes no input sound. Leave it out."
+            name = service.model(body.model, "speech").name
+            message = f"{name} takes no input sound. Leave it out."
             raise ApiError(message, code="unsupported_parameter", param="input_reference")
         sound = await sound_field(service, body.input_reference, "input_reference")
     stream = await service.prepare(route, body.input, input=sound, seed=body.seed, options=options)
@@ -100,7 +101,7 @@ async def create_speech(service: Served, body: SpeechRequest) -> Response:
 @router.get("/v1/audio/voices")
 async def list_voices(service: Served, model: str | None = None) -> Response:
     """Lists the voices that a request may name."""
-    route = service.model(model).routes[service.require("speech", model=model)]
+    route = service.model(model, "speech").routes[service.require("speech", model=model)]
     default = default_voice(route) or "default"
     names = sorted({default, *voices_of(route)})
     return JsonResponse({"voices": names, "uploaded_voices": [], "default": default})
@@ -118,7 +119,7 @@ async def _options(service: Service, route: Route, body: SpeechRequest) -> dict[
     if not any(pool.info.is_diffusion for pool in route):
         for name, reason in _WHY_UNSUPPORTED.items():
             if name in options and not reads_option(route, name):
-                model = service.model(body.model).name
+                model = service.model(body.model, "speech").name
                 message = f"{model} {reason}, so it takes no `{name}`. Leave it out."
                 raise ApiError(message, code="unsupported_parameter", param=name)
         if "language" in options and not reads_option(route, "language"):

@@ -1,13 +1,13 @@
 """Resolves a model, a deploy file and arguments into the `Deployment` that the runtime reads."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from omni_core.config import keys
-from omni_core.config.deploy import devices, documents, stage_layers, topology
+from omni_core.config.deploy import devices, documents, several, stage_layers, topology
 from omni_core.config.deploy.kinds import KindsOf, identify, implied_stages
 from omni_core.config.deploy.resolved import Deployment, StageConfig, connector_keys
 from omni_core.config.deploy.schema import DeployFile
@@ -19,6 +19,7 @@ from omni_core.config.table import Table, located, plain
 from omni_core.config.values import Frozen
 from omni_core.plugin import Backend
 from omni_core.plugin.choice import record_of
+from omni_core.plugin.errors import unknown
 
 _TOP_LEVEL_KEYS = ("pipeline", "async_chunk", "session_mode", "duplex_session")
 _ON_RAY = Layer(
@@ -40,8 +41,29 @@ class _StageOnPlatform:
     """What files, arguments and overrides say about it on that platform."""
 
 
+@dataclass
+class _Outline:
+    """A model's stages, by the ids that they have when it is alone, before their keys resolve."""
+
+    top: Table
+    placed: dict[int, _StageOnPlatform]
+    inputs: dict[int, Table]
+    """In running order."""
+    identities: dict[int, Table]
+    first_id: int
+    """It is added to each id, where other models come before this one."""
+
+    @property
+    def kinds(self) -> dict[int, str | None]:
+        return {stage_id: identity.get("kind") for stage_id, identity in self.identities.items()}
+
+    @property
+    def keys_in_use(self) -> frozenset[str]:
+        return frozenset().union(*map(keys.keys_of, self.kinds.values()))
+
+
 def resolve_deployment(
-    model: str | None,
+    model: str | several.SeveralModels | None,
     deploy: str | os.PathLike[str] | None,
     arguments: Mapping[str, Any],
     backend: Backend,
@@ -54,7 +76,7 @@ def resolve_deployment(
     """Returns every stage's settings, connections and devices. It loads no model.
 
     Args:
-        model: MODEL, which may also name a recipe or a deploy file.
+        model: MODEL, which may also name a recipe or a deploy file, or several of those.
         backend: The deployment's platform. A stage may name another.
         kinds_of: Tells the kinds of a model's stages. It may reach the network, so it is called
             last, and only for a model whose kind nothing states.
@@ -62,66 +84,125 @@ def resolve_deployment(
         command_line: Diffusion stages plan their memory, unless told otherwise.
         count_of: Gives `device_count` for a stage's own platform.
     """
-    chains, model = documents.load(model, deploy)
-    shared_arguments = stage_layers.shared_argument_layer(arguments)
-    override_entries = stage_layers.override_entries(arguments)
-    kinds_of = cache(kinds_of)
-    all_arguments = [shared_arguments.values, *(entry for _, entry in override_entries)]
-    chains = [*implied_stages(chains, model, all_arguments, kinds_of), *chains]
-    top = documents.top_level(chains)
+    resolver = _Resolver(arguments, backend, kinds_of, device_count, command_line, count_of)
+    if isinstance(model, several.SeveralModels):
+        return resolver.resolve_several(model, deploy)
+    outline = resolver.outline(model, deploy)
+    return resolver.finish(outline, outline.keys_in_use)
 
-    overrides = stage_layers.override_layers(override_entries, stage_layers.stage_ids(chains))
-    placed = {
-        stage_id: _find_platform(chains, stage_id, shared_arguments, its_overrides, backend)
-        for stage_id, its_overrides in overrides.items()
-    }
-    written = {stage_id: flattened(stage.layers) for stage_id, stage in placed.items()}
-    inputs = topology.connect(written, top)
-    # In a `pipeline` that we do not know, a stage's kind need not be the one its model suggests.
-    is_known = not top.get("pipeline") or documents.is_known_pipeline(top["pipeline"])
-    identities = identify(written, model, kinds_of if is_known else None)
-    kinds = {stage_id: identity.get("kind") for stage_id, identity in identities.items()}
-    keys_in_use = frozenset().union(*map(keys.keys_of, kinds.values()))
-    hidden_state_sources = topology.hidden_state_sources(kinds, inputs)
 
-    stages = []
-    for stage_id in inputs:
-        stage, identity = placed[stage_id], identities[stage_id]
-        identity.source = _declaration_of(chains, stage_id)
-        implied_layers = [_ON_RAY] if arguments.get("ray_address") else []
-        if stage_id in hidden_state_sources:
+class _Resolver:
+    """Resolves in two steps, since an argument is refused only if no model's stage has its key."""
+
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        backend: Backend,
+        kinds_of: KindsOf,
+        device_count: int | None,
+        command_line: bool,
+        count_of: Callable[[str], int | None],
+    ) -> None:
+        self._arguments = arguments
+        self._shared_arguments = stage_layers.shared_argument_layer(arguments)
+        self._overrides = stage_layers.override_entries(arguments)
+        self._backend = backend
+        self._kinds_of = cache(kinds_of)
+        self._device_count = device_count
+        self._command_line = command_line
+        self._count_of = count_of
+
+    def resolve_several(self, models: several.SeveralModels, deploy: object) -> Deployment:
+        """Resolves each model as if it were alone, but numbers its stages after the last one's."""
+        several.check_arguments(models, deploy, self._arguments, self._overrides)
+        outlines, stage_ids = [], [-1]
+        for model in models:
+            outline = self.outline(model, None, first_id=max(stage_ids) + 1)
+            outlines.append(outline)
+            stage_ids += [outline.first_id + stage_id for stage_id in outline.inputs]
+        stage_layers.override_layers(self._overrides, sorted(stage_ids[1:]))  # It checks their ids.
+        keys_in_use = frozenset().union(*(outline.keys_in_use for outline in outlines))
+        parts = [self.finish(outline, keys_in_use) for outline in outlines]
+        return several.joined(models, parts)
+
+    def outline(self, model: str | None, deploy: object, first_id: int | None = None) -> _Outline:
+        """Finds a model's stages. `first_id` is given for one of several models."""
+        chains, model = documents.load(model, deploy)
+        entries = self._overrides_of([0], first_id)
+        all_arguments = [self._shared_arguments.values, *(entry for _, entry in entries)]
+        chains = [*implied_stages(chains, model, all_arguments, self._kinds_of), *chains]
+        top = documents.top_level(chains)
+
+        stage_ids = stage_layers.stage_ids(chains)
+        overrides = stage_layers.override_layers(self._overrides_of(stage_ids, first_id), stage_ids)
+        placed = {
+            stage_id: _find_platform(chains, stage_id, self._shared_arguments, its, self._backend)
+            for stage_id, its in overrides.items()
+        }
+        written = {stage_id: flattened(stage.layers) for stage_id, stage in placed.items()}
+        inputs = topology.connect(written, top)
+        # In an unknown `pipeline`, a stage's kind need not be the one its model suggests.
+        is_known = not top.get("pipeline") or documents.is_known_pipeline(top["pipeline"])
+        if not is_known and first_id is not None:
+            raise top.sources["pipeline"].refusal(
+                unknown("pipeline", top["pipeline"], documents.recipes())
+            )
+        identities = identify(written, model, self._kinds_of if is_known else None)
+        for stage_id, identity in identities.items():
+            identity.source = _declaration_of(chains, stage_id)
+        return _Outline(top, placed, inputs, identities, first_id or 0)
+
+    def finish(self, outline: _Outline, keys_in_use: frozenset[str]) -> Deployment:
+        """Resolves the keys of a model's stages. `keys_in_use` are those of any model's stages."""
+        stages = [self._stage(outline, stage_id, keys_in_use) for stage_id in outline.inputs]
+        top_values = _top_level_values(outline.top, self._arguments.get("async_chunk"))
+        return Deployment(
+            platform=self._backend.name,
+            stages=tuple(stages),
+            ray_address=self._arguments.get("ray_address"),
+            async_chunk=top_values["async_chunk"],
+            values=Frozen(plain(top_values.without(["async_chunk"]))),
+            sources=Frozen(top_values.sources),
+        )
+
+    def _overrides_of(
+        self, stage_ids: Sequence[int], first_id: int | None
+    ) -> list[tuple[object, Table]]:
+        """Returns a model's overrides, by the ids that its stages have when it is alone."""
+        if first_id is None:
+            return self._overrides
+        own_ids = {str(first_id + stage_id): stage_id for stage_id in stage_ids}
+        return [
+            (own_ids[str(name)], keys) for name, keys in self._overrides if str(name) in own_ids
+        ]
+
+    def _stage(self, outline: _Outline, stage_id: int, keys_in_use: frozenset[str]) -> StageConfig:
+        stage, identity = outline.placed[stage_id], outline.identities[stage_id]
+        implied_layers = [_ON_RAY] if self._arguments.get("ray_address") else []
+        if stage_id in topology.hidden_state_sources(outline.kinds, outline.inputs):
             implied_layers.append(_GIVES_HIDDEN_STATES)
         resolved = StageValues(
             identity,
             [*implied_layers, *stage.layers],
             stage.backend,
             keys_in_use=keys_in_use,
-            command_line=command_line,
+            command_line=self._command_line,
         )
-        values = Table.of({"stage_id": stage_id}, identity.source)
+        values = Table.of({"stage_id": outline.first_id + stage_id}, identity.source)
         values.put("platform", stage.backend.name, stage.platform_source)
-        values = values.merged(resolved.values).merged(_input_keys(inputs[stage_id]))
+        input_keys = _input_keys(outline.inputs[stage_id], outline.first_id)
+        values = values.merged(resolved.values).merged(input_keys)
 
-        is_on_other_platform = stage.backend is not backend
+        is_on_other_platform = stage.backend is not self._backend
         if values[keys.EXECUTOR] == "ray":
             visible = None  # The devices are the cluster's, and are counted when it is joined.
+        elif is_on_other_platform:
+            visible = self._count_of(stage.backend.name)
         else:
-            visible = count_of(stage.backend.name) if is_on_other_platform else device_count
-        stages.append(
-            _with_devices(
-                values, resolved.not_applying, stage.backend, visible, is_on_other_platform
-            )
+            visible = self._device_count
+        return _with_devices(
+            values, resolved.not_applying, stage.backend, visible, is_on_other_platform
         )
-
-    top_values = _top_level_values(top, arguments.get("async_chunk"))
-    return Deployment(
-        platform=backend.name,
-        stages=tuple(stages),
-        ray_address=arguments.get("ray_address"),
-        async_chunk=top_values["async_chunk"],
-        values=Frozen(plain(top_values.without(["async_chunk"]))),
-        sources=Frozen(top_values.sources),
-    )
 
 
 def _find_platform(
@@ -193,11 +274,12 @@ def _declaration_of(chains: list[documents.Chain], stage_id: int) -> Source:
     return CORE
 
 
-def _input_keys(inputs: Table) -> Table:
+def _input_keys(inputs: Table, first_id: int) -> Table:
     """Returns a stage's edges as keys, whose source lists every place that states one."""
     stated = list(dict.fromkeys(source for source in inputs.sources.values() if source is not CORE))
     source = stated[0].reworded(", ".join(stated)) if stated else CORE
-    return Table.of({"inputs": list(inputs), "input_connectors": connector_keys(inputs)}, source)
+    edges = {first_id + producer: connector for producer, connector in inputs.items()}
+    return Table.of({"inputs": list(edges), "input_connectors": connector_keys(edges)}, source)
 
 
 def _top_level_values(top: Table, async_chunk: object) -> Table:

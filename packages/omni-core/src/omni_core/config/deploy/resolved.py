@@ -230,6 +230,15 @@ def _settings_of(values: Table) -> Settings:
     return Settings.from_keys(values.only(keys))
 
 
+@dataclass(frozen=True)
+class ListedModel:
+    """A ListedModel is one of several models that were named side by side, with its stages."""
+
+    name: str
+    """As it was typed."""
+    stage_ids: tuple[int, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
     """A Deployment is everything that was resolved: the stages, and the keys of the top level."""
@@ -244,6 +253,8 @@ class Deployment:
     """The other keys of the top level, such as `session_mode`."""
     sources: Mapping[str, Source] = field(default_factory=dict)
     """Where `async_chunk` and each of `values` came from."""
+    models: tuple[ListedModel, ...] = ()
+    """It is empty unless several models were named, as in `omni serve A B C`."""
 
     @property
     def sessions(self) -> SessionLimits:

@@ -100,7 +100,8 @@ class StageValues:
         is_shared_with_text = layer.is_for_all_stages and "engine" in keys_in_use
         method = values.get("quantization")
         is_vllms = isinstance(method, str) and "{" not in method and method not in METHODS
-        if self._kind == "transcribe" and is_shared_with_text and is_vllms and method != "none":
+        has_only_our_methods = self._kind in ("transcribe", "embed")
+        if has_only_our_methods and is_shared_with_text and is_vllms and method != "none":
             self.not_applying.append("quantization")  # The text stage takes it, or refuses it.
             return layer.only(values.keys() - {"quantization"})
         return layer

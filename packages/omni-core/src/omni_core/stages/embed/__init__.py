@@ -1,0 +1,1 @@
+"""Turns texts into vectors, with the models that sentence-transformers runs."""
