@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -79,8 +79,9 @@ def prompts(count):
 def generate(stage, prompts, sampling, first_seed=0):
     """Starts the prompts in one step, and returns their answers."""
     engine, deliveries = stage.engine, [[] for _ in prompts]
+    new_sampler = partial(Sampler, grammars=stage._grammars)
     sequences = [
-        Sequence(list(prompt), len(prompt), Sampler(replace(sampling, seed=seed)), sent.append)
+        Sequence(list(prompt), len(prompt), new_sampler(replace(sampling, seed=seed)), sent.append)
         for seed, (prompt, sent) in enumerate(zip(prompts, deliveries, strict=True), first_seed)
     ]
     engine.scheduler.waiting.extend(sequences)
@@ -145,6 +146,18 @@ def test_a_decode_step_waits_once_and_a_batch_adds_no_launches(
         assert four.launches.total() <= 1.2 * one.launches.total()
         assert four.replayed.total() <= 1.2 * one.replayed.total()
         assert many.downloaded_bytes == 13 * torch.int64.itemsize
+
+
+def test_a_grammar_a_bias_and_logprobs_add_no_wait(simulated, saved, open_stage):
+    stage = open_stage(saved("llama"))
+    held = replace(GREEDY, grammar="start: /[a-c]+/", logit_bias={7: 5.0}, logprobs=2)
+    held = replace(held, stop_token_ids=frozenset({2}))
+    for tokens in generate(stage, prompts(3), held):
+        assert set(tokenizer().decode(tokens, skip_special_tokens=True)) <= set("abc")
+    held = replace(held, grammar="start: /[a-c]{99}/")
+    one, four = (last_decode_step(simulated, stage, count, held) for count in (1, 4))
+    assert one.waits.total() == four.waits.total() == 1
+    assert four.launches.total() <= 1.2 * one.launches.total()
 
 
 def test_smollm2_answers_with_one_wait_for_each_token(simulated, open_stage):

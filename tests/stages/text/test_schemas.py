@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import os
 import random
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -17,7 +16,7 @@ from omni_core.stages.text.grammar import json_expression
 from support.grammars import grammar_of, random_answer, small_compiler, small_tokenizer
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
-SCHEMAS = int(os.environ.get("OMNI_TEST_SCHEMAS", "150"))
+SCHEMAS = 200
 
 
 @pytest.fixture
@@ -45,6 +44,10 @@ def nested(depth, wrap=lambda inner: {"items": inner}):
 
 def accepts(schema, text, strict=True):
     return small_compiler().accepts(grammar_of(schema, strict), text)
+
+
+def exact_number(text):
+    return float(text) if "e" in text.lower() else Decimal(text)  # No bounded number has an "e".
 
 
 def random_schema(choose, depth=0):
@@ -106,7 +109,7 @@ def test_random_answers_to_random_schemas_fit_them():
         for sample in range(4):
             if tokens := random_answer(grammar, 4 * seed + sample, max_tokens=60):
                 text = small_tokenizer().decode(tokens)
-                answer = json.loads(text, parse_float=Decimal)
+                answer = json.loads(text, parse_float=exact_number)
                 assert validator.is_valid(answer), (seed, schema, text)
                 json.dumps(answer, default=str, ensure_ascii=False).encode()  # No lone surrogate.
                 checked += 1
@@ -163,6 +166,8 @@ def test_pydantic_reads_answers_to_its_own_schema():
         (record(a=WHOLE, b={"$ref": "#/properties/a"}), '{"a":1,"b":2}', '{"a":1,"b":""}'),
         ({"$ref": "#/$defs/a~1%20", "$defs": {"a/ ": WHOLE}}, "1", "1.5"),
         (record(**{'"}\nstart: /.*/': WHOLE}), '{"\\"}\\nstart: /.*/":1}', "anything"),
+        ({"oneOf": [{"const": "a"}, {"enum": ["b", 1]}]}, '"b"', '"c"'),
+        ({"oneOf": [{"$ref": "#/$defs/a"}, WHOLE], "$defs": {"a": TEXT}}, '"a"', "null"),
         ({}, '[{"a": null}]', "[1"),
     ],
 )
@@ -177,6 +182,13 @@ UNENFORCEABLE = [
     (TEXT | {"format": "path"}, "format: path", '""'),
     (TEXT | {"pattern": "^(?!a)"}, "`pattern`", '"a"'),
     ({"oneOf": [WHOLE, {"type": "number"}]}, "`oneOf`", "1"),
+    (
+        {"oneOf": [{"properties": {"a": {"const": n}}, "required": ["a"]} for n in "bc"]},
+        "`oneOf`",
+        "1",
+    ),
+    ({"oneOf": [{"const": n} for n in range(501)]}, "500 choices", "1"),
+    (WHOLE | {"multipleOf": 2, "exclusiveMaximum": 0}, "`multipleOf`", "-1"),
     ({"type": "object", "minProperties": 2}, "`minProperties`", '{"a":1,"a":1}'),
 ]
 
@@ -236,10 +248,10 @@ def test_schemas_at_the_limits_are_served():
     [
         (linked(1000, lambda to: record(a=to)), "too long a chain"),
         (linked(40, lambda to: record(a=to | record(), b=to | record())), "512 MiB|1 s"),
-        (TEXT | {"pattern": "^((a{1000}){1000}){1000}$"}, "too many expressions"),
+        (WHOLE | {"multipleOf": 999999937, "minimum": 5}, "fuel exhausted"),
         (record(a=WHOLE | {"minimum": 3, "maximum": 2}), "'a' is unsatisfiable"),
     ],
-    ids=["stack", "memory", "pattern", "empty"],
+    ids=["stack", "memory", "lexer", "empty"],
 )
 def test_a_small_schema_that_explodes_is_refused_and_the_process_lives(schema, message):
     with pytest.raises(InputError, match=message):

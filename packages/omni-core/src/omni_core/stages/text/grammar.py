@@ -161,9 +161,4 @@ def _unsupported(message: str) -> InputError:
     # The lines that quote the grammar begin with their numbers.
     cause = re.split(r"\n *\d+ \|", _ERROR_PLACE.sub("", message))[0]
     cause = " ".join(cause.partition("while processing")[0].split())
-    if "coerce_one_of" in cause:
-        return InputError(
-            "The schema has a `oneOf` whose choices may overlap, which cannot be enforced. Use "
-            "`anyOf`, or give each choice a required key with a `const` of its own."
-        )
     return InputError(f"The schema is unsupported or too large ({cause:.300}). Simplify it.")

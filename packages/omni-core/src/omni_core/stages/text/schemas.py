@@ -13,11 +13,14 @@ from typing import Any
 from urllib.parse import unquote
 
 from omni_core.api import InputError
+from omni_core.stages.text.schema_choices import ChoiceProver
 from omni_core.stages.text.schema_values import FORMAT_PATTERNS, check_literal, number_bounds
 
 MAX_CHARACTERS = 200_000
 MAX_SUBSCHEMAS = 5_000
 MAX_DEPTH = 32
+MAX_CHOICES = 500
+"""Of all `oneOf`s together, since each choice is compared with each of its neighbours."""
 MAX_ITEMS = 10_000
 """llguidance writes a rule for each item up to `minItems` or `maxItems`."""
 MAX_OPTIONAL_KEYS = 400
@@ -54,8 +57,6 @@ class _Place:
     depth: int = 0
     is_merged: bool = False
     """Whether its value must also fit other subschemas, which may name other keys."""
-    is_exclusive: bool = False
-    """Whether it is inside a `oneOf`."""
     has_own_base: bool = False
     """Whether an `$id` below the root has changed what `#` refers to."""
 
@@ -97,7 +98,8 @@ class _SchemaRewriter:
         self._names: dict[_Place, str] = {}
         """The name in `$defs` of each place that is referred to."""
         self._unwritten: list[_Place] = []
-        self._inlining: list[str] = []
+        self._choices = 0
+        self._prover = ChoiceProver(lambda ref: self._look_up(_target_of(ref, _Place())))
 
     def rewrite(self) -> dict[str, Any]:
         root = self._subschema(self._root, _Place())
@@ -122,16 +124,19 @@ class _SchemaRewriter:
         rewritten: dict[str, Any] = {}
         for keyword, value in keywords.items():
             if keyword == "$ref":
-                rewritten["allOf"] = [*rewritten.get("allOf", ()), self._reference(value, place)]
+                _add_part(rewritten, self._reference(value, place))
             elif keyword == "allOf":
-                parts = self._subschemas_in(keyword, value, place)
-                rewritten["allOf"] = [*rewritten.get("allOf", ()), *parts]
+                _add_part(rewritten, {"allOf": self._subschemas_in(keyword, value, place)})
+            elif keyword == "oneOf":
+                _add_part(rewritten, {"anyOf": self._subschemas_in(keyword, value, place)})
+                self._check_choices(keywords, place)
             elif keyword not in _BOUNDS:
                 rewritten[keyword] = self._value(keyword, value, place)
         try:
             rewritten |= number_bounds(keywords)
         except ValueError as error:
             raise place.error(str(error)) from None
+        self._check_multiple(rewritten, place)
         _narrow_format(rewritten)
         self._narrow_keys(rewritten, place)
         return rewritten
@@ -170,7 +175,7 @@ class _SchemaRewriter:
     def _value(self, keyword: str, value: Any, place: _Place) -> Any:
         if keyword in _ONE_SCHEMA:
             return self._subschema(value, place.child(keyword))
-        if keyword in ("prefixItems", *_APPLICATORS):
+        if keyword in ("prefixItems", "anyOf"):
             return self._subschemas_in(keyword, value, place)
         if keyword in _SCHEMAS_BY_NAME:
             if not isinstance(value, dict):
@@ -188,32 +193,26 @@ class _SchemaRewriter:
     def _subschemas_in(self, keyword: str, value: Any, place: _Place) -> list[Any]:
         if not isinstance(value, list):
             raise place.error(f"needs a list for `{keyword}`. Correct it.")
-        if keyword == "oneOf" and self._strict:
-            place = replace(place, is_merged=True, is_exclusive=True)
         return [self._subschema(item, place.child(keyword, at)) for at, item in enumerate(value)]
 
-    def _reference(self, reference: Any, place: _Place) -> Any:
-        is_pointer = isinstance(reference, str) and (reference == "#" or reference[:2] == "#/")
-        if not is_pointer or place.has_own_base:
+    def _check_choices(self, keywords: dict[str, Any], place: _Place) -> None:
+        if not self._strict:
+            return
+        self._choices += len(keywords["oneOf"])
+        if self._choices > MAX_CHOICES:
+            raise place.error(f"has had over {MAX_CHOICES} choices of `oneOf`. Use `anyOf`.")
+        if not self._prover.are_exclusive(keywords["oneOf"], keywords.get("type")):
             raise place.error(
-                f"has the `$ref` {reference!r:.100}, which is not a pointer from its root. Put "
-                'that subschema in the root\'s `$defs`, and refer to it as "#/$defs/NAME".'
+                "has a `oneOf` whose choices may overlap, which cannot be enforced. Use `anyOf`, "
+                "or give each choice a required key with a `const` of its own."
             )
-        target = replace(place, pointer=unquote(reference), depth=0)
-        # llguidance does not look through a reference to see that a `oneOf`'s choices differ.
-        if self._is_choice(place) and target.pointer not in self._inlining:
-            self._inlining.append(target.pointer)
-            inlined = self._subschema(self._look_up(target), replace(target, depth=place.depth + 1))
-            self._inlining.pop()
-            return inlined
+
+    def _reference(self, reference: Any, place: _Place) -> Any:
+        target = _target_of(reference, place)
         if target not in self._names:
             self._names[target] = f"d{len(self._names)}"
             self._unwritten.append(target)
         return {"$ref": f"#/$defs/{self._names[target]}"}
-
-    @staticmethod
-    def _is_choice(place: _Place) -> bool:
-        return place.is_exclusive and place.pointer.split("/")[-2:-1] == ["oneOf"]
 
     def _look_up(self, place: _Place) -> Any:
         found = self._root
@@ -224,6 +223,14 @@ class _SchemaRewriter:
             except (LookupError, TypeError, ValueError):
                 raise place.error("has nothing, though a `$ref` points there. Add it.") from None
         return found
+
+    def _check_multiple(self, schema: dict[str, Any], place: _Place) -> None:
+        """llguidance writes no negative multiple, and finds that out only when it needs one."""
+        if "multipleOf" not in schema or schema.get("maximum", 0) >= 0:
+            return
+        if self._strict:
+            raise place.error("has a `multipleOf` for negative numbers. Use an `enum` of them.")
+        del schema["multipleOf"]
 
     def _narrow_keys(self, schema: dict[str, Any], place: _Place) -> None:
         """Settles which keys an object may have besides those that it names."""
@@ -243,14 +250,25 @@ class _SchemaRewriter:
             and required <= schema["properties"].keys()
             and not (place.is_merged or schema.keys() & {"additionalProperties", "minProperties"})
         )
-        if schema.get("patternProperties") and place.is_exclusive:
-            raise place.error(
-                "has `patternProperties` inside `oneOf`. Add `additionalProperties: false`."
-            )
         if lists_all_keys or schema.get("patternProperties"):
             schema["additionalProperties"] = False
         elif required or schema.get("properties"):
-            schema["allOf"] = [*schema.get("allOf", ()), _PLAINLY_SPELLED_KEYS]
+            _add_part(schema, _PLAINLY_SPELLED_KEYS)
+
+
+def _target_of(reference: Any, place: _Place) -> _Place:
+    """Returns the place that a `$ref` points to."""
+    is_pointer = isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
+    if not is_pointer or place.has_own_base:
+        raise place.error(
+            f"has the `$ref` {reference!r:.100}, which is not a pointer from its root. Put that "
+            'subschema in the root\'s `$defs`, and refer to it as "#/$defs/NAME".'
+        )
+    return replace(place, pointer=unquote(reference), depth=0)
+
+
+def _add_part(schema: dict[str, Any], part: Any) -> None:
+    schema.setdefault("allOf", []).append(part)
 
 
 def _merges_subschemas(keywords: Mapping[str, Any]) -> bool:
@@ -271,8 +289,7 @@ def _check_literal(keyword: str, value: Any, place: _Place) -> None:
 
 def _narrow_format(schema: dict[str, Any]) -> None:
     if isinstance(schema.get("format"), str) and schema["format"] in FORMAT_PATTERNS:
-        pattern = {"pattern": FORMAT_PATTERNS[schema.pop("format")]}
-        schema["allOf"] = [*schema.get("allOf", ()), pattern]
+        _add_part(schema, {"pattern": FORMAT_PATTERNS[schema.pop("format")]})
 
 
 def _is_list_of_text(value: Any) -> bool:
@@ -296,5 +313,5 @@ def _references_in_place(schema: Any) -> set[str]:
         return set()
     if "$ref" in schema:
         return {schema["$ref"].rpartition("/")[2]}
-    parts = [part for keyword in _APPLICATORS for part in schema.get(keyword, ())]
+    parts = [part for keyword in ("allOf", "anyOf") for part in schema.get(keyword, ())]
     return set().union(*map(_references_in_place, parts))
