@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import wave
 
 import numpy as np
 import openai
@@ -116,6 +118,45 @@ def test_a_spoken_question_gets_a_spoken_answer_that_the_next_turn_can_name(chat
     assert len({(text_of(reply), reply.usage.prompt_tokens) for reply in answers}) == 1
 
 
+def test_vllm_omnis_clients_are_answered_aloud(server):
+    url = f"data:audio/wav;base64,{base64.b64encode(encoded(spoken(QUESTION))).decode()}"
+    stages = [{"max_tokens": 9, "seed": 42}, {"temperature": 0.0, "detokenize": True, "seed": 42}]
+    body = said({"type": "audio_url", "audio_url": {"url": url}}) | {"modalities": ["audio"]}
+    answer = server.http.post(
+        "/v1/chat/completions", json=body | {"extra_body": {"sampling_params_list": stages}}
+    ).json()
+    assert (answer["seed"], answer["usage"]["completion_tokens"] <= 9) == (42, True)
+    assert "Paris" in answer["choices"][0]["message"]["audio"]["transcript"]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_call_is_not_spoken(chat, streams):
+    tool = {"type": "function", "function": {"name": "wave"}}
+    fields = SPEAKING | {"tools": [tool], "tool_choice": tool, "max_tokens": 60, "stream": streams}
+    answer = chat(**fields)
+    if streams:
+        deltas = [chunk.choices[0].delta for chunk in answer]
+        assert any(delta.tool_calls for delta in deltas)
+        assert not any(d.audio and (d.audio.data or d.audio.transcript) for d in deltas)
+    else:
+        message = answer.choices[0].message
+        assert (message.tool_calls[0].function.name, message.audio.transcript) == ("wave", "")
+        with wave.open(io.BytesIO(base64.b64decode(message.audio.data))) as sound:
+            assert sound.getnframes() == 0
+
+
+def test_a_transcription_takes_the_fields_of_vllms_clients(server):
+    fields = {"language": "", "seed": "-1", "stream": "true", "stream_include_usage": "true"}
+    fields |= {"stream_continuous_usage_stats": "true"}
+    files = {"file": ("question.wav", encoded(spoken(QUESTION)))}
+    lines = server.http.post("/v1/audio/transcriptions", data=fields, files=files).text.split(
+        "\n\n"
+    )
+    events = [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
+    assert "france" in words(events[-1]["text"])
+    assert all(event["usage"]["seconds"] > 1 for event in events)
+
+
 def test_streamed_speech_joins_up_in_the_sdks_own_accumulator(server, chat):
     audio = {"voice": "alloy", "format": "pcm16"}
     whole = chat(audio=audio, **SPEAKING).choices[0].message.audio
@@ -144,16 +185,12 @@ def said(*parts):
 @pytest.mark.parametrize(
     ("request_of", "message"),
     [
-        (lambda: {"tools": [{"type": "function", "function": {"name": "f"}}]}, "`tools"),
-        (lambda: {"response_format": {"type": "json_object"}}, "`response_format"),
-        (lambda: {"logprobs": True}, "`logprobs"),
         (lambda: {"reasoning_effort": "high"}, "cannot honour `reasoning_effort"),
         (lambda: {"extra_body": {"topk": 1}}, "Did you mean 'top_k'"),
         (lambda: {"temperature": 3, "stream": True}, "`temperature` must be"),
         (lambda: {"n": 17}, "--max-n"),
         (lambda: {"audio": {"voice": "alloy", "format": "wav"}}, "`modalities`"),
         (lambda: {"modalities": ["image"]}, "It can do: chat"),
-        (lambda: {"messages": [{"role": "tool", "content": "1"}]}, "messages.0.role"),
         (lambda: {"messages": [{"role": "user", "content": "a " * 9000}]}, "max_model_len"),
         (lambda: {"messages": [{"role": "assistant", "audio": {"id": "x"}}, *ASKED]}, "expired"),
         (lambda: said(picture()), "reads no pictures"),
@@ -252,7 +289,8 @@ def test_a_picture_model_answers_with_pictures(checkpoint):
         assert np.array_equal(decoded(chat(start).choices[0].message.content), edited)
         (parts,) = filter(None, (chunk.choices[0].delta.content for chunk in chat(stream=True)))
         assert abs(decoded(parts).astype(int) - np.array(expected[0])).max() <= 1
-        later = chat(messages=COLOUR, reasoning_effort="none", user="ada").to_dict()
+        idle = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False, "logprobs": False}
+        later = chat(messages=COLOUR, reasoning_effort="none", user="ada", **idle).to_dict()
         assert [notice["code"] for notice in later["notices"]] == ["earlier_messages_ignored"]
         with pytest.raises(openai.BadRequestError, match="system message"):
             chat(messages=[{"role": "system", "content": "Be bold."}, *ASKED])

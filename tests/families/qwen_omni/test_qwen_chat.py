@@ -113,13 +113,26 @@ def test_speech_that_was_cut_is_reported_though_its_text_ended_by_itself(server,
         assert [notice["code"] for notice in answer["notices"]] == ["speech_truncated"]
 
 
+def test_each_stage_takes_its_entry_of_a_sampling_params_list(server):
+    def speech(**talker):
+        vocoder = {"temperature": 0.0, "top_k": -1, "max_tokens": 65536, "detokenize": True}
+        stages = {"sampling_params_list": [{"seed": 5}, {"seed": 5, **talker}, vocoder]}
+        answer = chat(server, [], modalities=["text", "audio"], extra_body=stages)
+        return answer.choices[0].message.audio.data
+
+    usual = speech()
+    assert len(speech(max_tokens=3, detokenize=False)) < len(usual)
+    assert speech(temperature=2, top_k=0) != usual == speech()
+
+
 def test_chat_refuses_what_it_would_not_honour(server, tmp_path):
     picture(0).save(path := tmp_path / "picture.png")
+    misspelt = {"sampling_params_list": [{}, {"topp": 1}]}
     for message, (parts, options) in {
         "data URI": ([{"type": "image_url", "image_url": {"url": str(path)}}], {}),
         "--max-pixels": ([part(picture(0, (101, 100)))], {}),
         "16 pictures": ([part(picture(0, (8, 8)))] * 17, {}),
-        "`detail`": ([part(picture(0), detail="low")], {}),
+        "'top_p'": ([], {"modalities": ["audio"], "extra_body": misspelt}),
         "too short": ([part(sound(0, 0.01))], {}),
         "`language`": ([part(sound(0))], {"extra_body": {"language": "en"}}),
         "no words": ([], {"later": [{"role": "user", "content": " "}]}),
