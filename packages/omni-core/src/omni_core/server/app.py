@@ -12,6 +12,7 @@ from omni_core.server import (
     actions,
     chat,
     completions,
+    embeddings,
     images,
     operations,
     playground,
@@ -46,7 +47,7 @@ def build_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.jobs = videos.open_jobs(service)
     app.state.responses = ResponseStore()
-    text_routes = (chat, responses, completions, tokenize)
+    text_routes = (chat, responses, completions, tokenize, embeddings)
     model_routes = (*text_routes, images, videos, speech, transcriptions, actions, realtime)
     for module in (*model_routes, operations, sleep, playground):
         app.include_router(module.router)
