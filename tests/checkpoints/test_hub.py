@@ -371,8 +371,6 @@ UNKNOWN = {"quantization_config": {"quant_method": "tomorrows"}}
     [
         ("text", "config.json", {"architectures": ["BertModel"]}, "is a BertModel"),
         ("text", "config.json", {"model_type": "t5"}, "no causal language model for t5"),
-        ("text", "config.json", {"model_type": "bloom"}, "attention interface"),
-        ("text", "config.json", {"layer_types": ["linear_attention"] * 3}, "linear_attention"),
         ("text", "config.json", GPTQ, "quantized with gptq"),
         ("text", "config.json", UNKNOWN, "quantized with tomorrows"),
         ("text", "tokenizer.json", None, "lacks its tokenizer's vocabulary"),

@@ -19,7 +19,7 @@ _SIZES = {
     "feed_forward_size mlp_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size kv_lora_rank "
     "q_lora_rank moe_shared_expert_intermediate_size o_lora_rank hidden_size_per_layer_input "
-    "index_head_dim expert_intermediate_size",
+    "shared_experts_intermediate_size index_head_dim expert_intermediate_size",
     8: "head_dim v_head_dim qk_rope_head_dim qk_nope_head_dim d_head dim_head kv_channels "
     "linear_key_head_dim linear_value_head_dim linear_head_dim state_size mamba_d_state "
     "ssm_state_size chunk_size mamba_chunk_size rotary_dim attention_head_size global_head_dim "
@@ -31,18 +31,19 @@ _SIZES = {
     "num_decoder_attention_heads num_encoder_attention_heads index_n_heads zero_expert_num "
     "swa_num_attention_heads swa_num_key_value_heads num_hidden_layers num_layers n_layer "
     "n_layers decoder_layers encoder_layers num_decoder_layers num_encoder_layers num_blocks depth",
-    2: "num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts o_groups",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_k moe_top_k top_k_experts o_groups",
+    1: "n_group num_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     128: "max_position_embeddings n_positions max_seq_len max_target_positions",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
 """By a small size, the names under which configurations have a large one."""
 
 
 @cache
 def word_tokenizer():
-    """Its words are `w0`, `w1` and so on, each with that id."""
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    """Its words are `w1`, `w2` and so on, each with that id. Any other is `a`, with id 0."""
+    ids = {"a": 0} | {f"w{i}": i for i in range(1, VOCABULARY)}
+    words = Tokenizer(models.WordLevel(ids, unk_token="a"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
 
@@ -57,6 +58,9 @@ def tiny_settings(config_class):
         for name in names.split()
         if type(usual.get(name)) is int and usual[name] > 0
     }
+    for name, size in {"head_dim": 8, "num_key_value_heads": 4, "num_experts_per_tok": 2}.items():
+        if name in usual:  # Some have no default.
+            settings[name] = size
     kinds = list(dict.fromkeys(usual.get("layer_types") or ()))
     if kinds:
         settings["layer_types"] = (kinds * 4)[:4]
@@ -83,14 +87,18 @@ def merged(settings, changes):
 
 def save_tiny(folder, model_type, **changes):
     config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class(**merged(tiny_settings(config_class), changes))
+    # One that is given its language model may have no valid default.
+    usual = {} if "text_config" in changes else tiny_settings(config_class)
+    config = config_class(**merged(usual, changes))
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert size < 2e7, f"It has {size} parameters."
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(
-        folder
-    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.save_pretrained(folder)
+    if type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        config.architectures = model.config.architectures
+        config.save_pretrained(folder)  # The class is found only through the larger model's.
     word_tokenizer().save_pretrained(folder)
     return folder
 

@@ -26,7 +26,6 @@ MODELS = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gpt2": {},
 }
-HYBRID = {"layer_types": ["conv", "full_attention"]}
 PROMPT = "The lighthouse keeper counted the ships that passed, one by one, all through the night."
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4
 
@@ -146,9 +145,7 @@ def test_a_nan_fails_its_own_request_and_poisons_no_other(saved, open_stage):
     assert answer(stage, "Hi", max_tokens=20)[0] == stock(saved("llama"), "Hi")
 
 
-def test_what_it_cannot_run_is_refused_at_start_up(saved, tmp_path):
-    with pytest.raises(InputError, match=r"it has conv layers.*omni-core\[vllm\]"):
-        text_stage(save_model(tmp_path, "lfm2", **HYBRID))
+def test_what_it_cannot_run_is_refused_at_start_up(saved):
     with pytest.raises(InputError, match="Lower it to this model's 256"):
         text_stage(saved("llama"), max_model_len=257)
     with pytest.raises(InputError, match="Raise `kv_cache_memory_bytes`"):

@@ -1,5 +1,6 @@
 """The embedded engine's tensor parallelism, on two real gloo ranks."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from omni_core.stages.text.scheduler import Sequence
 from omni_core.weights.quantized.layers import QuantizedLinear
 from support.quantized_files import seeded_language_model, write_language_model
 from support.runtime import eventually, is_gone, replicas
-from support.text import SMOL, save_language_model, text_stage
+from support.text import SMOL, answer, save_language_model, text_stage
 
 GREEDY = Sampling(seed=0, max_tokens=10)
 RANDOM = replace(GREEDY, temperature=0.9, top_p=0.95)
@@ -60,7 +61,7 @@ def storage_bytes(tensors):
 
 
 def open_rank(ranks, model, values):
-    with mock.patch("omni_core.stages.text.stage.join", return_value=ranks):
+    with mock.patch("omni_core.stages.text.engines.join", return_value=ranks):
         return text_stage(model, **{"kv_cache_memory_bytes": "1MiB"} | values)
 
 
@@ -113,7 +114,7 @@ def test_fused_ranks_replay_their_shares_and_give_one_ranks_tokens(
         assert rank["kernels"]["cpu.paged_attention"] == alone["kernels"]["cpu.paged_attention"]
         assert rank["effective"]["tensor_parallel_size"] == 2
         assert not rank["effective"]["enforce_eager"]
-    assert "rank 1 of 2 holds" in second["explain"][0]
+    assert "rank 1 of 2 holds" in second["explain"][1]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_the_stock_forward_runs_on_shares_and_says_that_it_is_eager(
     assert first["answers"] == alone["answers"]
     assert max(first["weight_bytes"], second["weight_bytes"]) < 0.55 * alone["weight_bytes"]
     assert first["effective"]["enforce_eager"]
-    assert first["explain"][1].startswith("graph capture: off")
+    assert first["explain"][2].startswith("graph capture: off")
 
 
 def test_ranks_agree_on_their_blocks_and_follow_preemptions(two_ranks, tmp_path):
@@ -272,3 +273,20 @@ def test_smollm2_on_two_ranks_cancels_sleeps_idles_and_outlives_a_dead_rank():
 
 def is_asleep(thread_id):
     return psutil.Process(thread_id).status() == psutil.STATUS_SLEEPING
+
+
+def answer_in_json(ranks, model):
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 3}, "maxItems": 2}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema | {"minItems": 2}}}
+    options = {"response_format": form, "raw_prompt": True, "temperature": 1.0}
+    with closing(open_rank(ranks, model, {})) as stage:
+        text = answer(stage, "a", **options)[1] if ranks.control.rank == 0 else None
+    stage.engine._thread.join()
+    return text
+
+
+def test_ranks_follow_a_grammar_in_a_gguf_files_tokens(two_ranks, tmp_path):
+    model = save_language_model(tmp_path)
+    alone = answer_in_json(Mesh(), model)
+    assert len(json.loads(alone)) == 2
+    assert two_ranks.run(answer_in_json, model, tensor=2)[0] == alone

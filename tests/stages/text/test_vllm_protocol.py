@@ -68,7 +68,7 @@ class AsyncLLM:
     def shutdown(self):
         Path(__file__).with_name("shut down").touch()
 
-    async def generate(self, prompt, sampling, request_id):
+    async def generate(self, prompt, sampling, request_id, lora_request):
         action, token = prompt["prompt_token_ids"]
         if action == REFUSE:
             raise VLLMClientError("too long")

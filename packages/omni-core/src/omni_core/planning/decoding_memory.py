@@ -28,6 +28,13 @@ def context_length(config: Any) -> int | None:
     return stated or None
 
 
+def longrope_length(config: Any) -> int | None:
+    """Returns the length past which LongRoPE changes every position's angle, if it is in use."""
+    ropes = [rope for rope in rope_settings(config) if rope.get("rope_type") == "longrope"]
+    lengths = [rope.get("original_max_position_embeddings") for rope in ropes]
+    return min(filter(None, lengths), default=None)
+
+
 def rope_settings(config: Any) -> list[Mapping[str, Any]]:
     """Returns a config's `rope_parameters`, of which some models have one for each layer type."""
     rope = getattr(config, "rope_parameters", None) or {}
@@ -58,6 +65,7 @@ class DecoderShape:
     values_per_head: int
     """What the KV cache keeps for one token, in one head of one layer."""
     max_positions: int
+    longrope_length: int | None = None
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -81,6 +89,7 @@ class DecoderShape:
                 or 2 * (size("head_dim") or hidden_size // max(heads, 1))
             ),
             max_positions=context_length(config) or DEFAULT_CONTEXT_LENGTH,
+            longrope_length=longrope_length(config),
         )
 
     def token_bytes(self, itemsize: int, ranks: int = 1) -> int:

@@ -48,7 +48,7 @@ from omni_core.mesh.world import Mesh
 from omni_core.planning.decoding_memory import (
     DEFAULT_CONTEXT_LENGTH,
     context_length,
-    rope_settings,
+    longrope_length,
 )
 from omni_core.plugin.errors import summarize
 from omni_core.stages.text.quantization import check_quantization, load_causal_model
@@ -174,7 +174,7 @@ def load_model(
     # Weights that are stored in bfloat16 lose nothing by staying so, and are quicker to read.
     keeps_bfloat16 = (
         may_fuse
-        and not _longrope_lengths(config)  # Its long sequences run on the stock forward.
+        and not longrope_length(config)  # Its long sequences run on the stock forward.
         and dtype == torch.float32
         and reads_narrow_weights(selector, torch.bfloat16)
         and (quantized is not None or _is_stored_in_bfloat16(folder, settings))
@@ -205,12 +205,6 @@ def load_model(
             raise
         use_default_attention(model)
         return UnpagedModel(model, error.reason)
-
-
-def _longrope_lengths(config: Any) -> list[int]:
-    """Returns the lengths past which LongRoPE changes every position's angle."""
-    ropes = [rope for rope in rope_settings(config) if rope.get("rope_type") == "longrope"]
-    return list(filter(None, (rope.get("original_max_position_embeddings") for rope in ropes)))
 
 
 def _load_quantized(
@@ -280,7 +274,8 @@ def longest_sequence(decoder: Decoder) -> int:
     Beyond it, the model has no positions, or a result would depend on the batch.
     """
     config = decoder.model.config.get_text_config()
-    limits = [context_length(config) or DEFAULT_CONTEXT_LENGTH, *_longrope_lengths(config)]
+    limits = [context_length(config) or DEFAULT_CONTEXT_LENGTH]
+    limits.append(longrope_length(config) or limits[0])
     layer_types = getattr(config, "layer_types", None)
     may_slide = not layer_types or "sliding_attention" in layer_types
     # The decoder applies only the windows that layers state, so it must stay within any other.

@@ -22,7 +22,7 @@ from omni_core.config.quantization import MAIN, METHODS
 from omni_core.config.settings import Settings
 from omni_core.config.values import byte_count
 from omni_core.integrations.decoding.fused_decoder import is_fusable
-from omni_core.planning.decoding_memory import DecoderShape
+from omni_core.planning.decoding_memory import DecoderShape, longrope_length
 from omni_core.planning.head_shares import most_key_heads
 from omni_core.stages.text.ranks import weight_share
 from omni_core.weights.quantized.conversion import as_if_quantized
@@ -87,7 +87,8 @@ def estimate_decoding(
     longest = keys.get("max_model_len", shape.max_positions)
     sequence_bytes = (longest + -longest % CacheLayout.block_tokens) * token_bytes
     sequences = keys.get("max_num_seqs", platform.decoding_sizes().max_num_seqs)
-    full_batch = sequences * sequence_bytes
+    # A recurrent model keeps no keys, and its config does not tell the size of its states.
+    full_batch = sequences * sequence_bytes or _PREFERRED_CACHE_BYTES
     # Only the embedded engine shortens a length that nobody asked for.
     least = sequence_bytes
     if not is_vllm and "max_model_len" not in keys:
@@ -99,6 +100,8 @@ def estimate_decoding(
         least = preferred = useful = byte_count(
             "kv_cache_memory_bytes", keys["kv_cache_memory_bytes"]
         )
+    if not is_vllm and longest > (shape.longrope_length or longest):
+        preferred, useful = 2 * preferred, 2 * useful  # Each of its two engines has a cache.
 
     if is_vllm:
         working = shape.step_bytes(*_largest_step(shape, keys, platform, *_VLLM_STEP), itemsize)
@@ -211,4 +214,5 @@ def _has_our_methods(settings: Settings) -> bool:
 def _stays_bfloat16(model_config: Any, platform: Platform) -> bool:
     """Returns whether a float32 model will leave its matrices in bfloat16, as they are stored."""
     has_kernel = any("bfloat16_weight" in kernel.limits.features for kernel in platform.kernels())
-    return has_kernel and model_config.dtype == torch.bfloat16 and is_fusable(model_config)
+    is_fused = is_fusable(model_config) and not longrope_length(model_config)
+    return has_kernel and model_config.dtype == torch.bfloat16 and is_fused

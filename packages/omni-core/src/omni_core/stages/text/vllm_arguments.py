@@ -43,7 +43,7 @@ _CONFIG_SECTIONS = {
 
 def engine_arguments(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Returns the arguments of `AsyncEngineArgs` for a stage's keys. None leaves a key to vLLM."""
-    keys = (*_CONFIG_SECTIONS, "attention_backend")
+    keys = (*_CONFIG_SECTIONS, "attention_backend", "mm_processor_kwargs")
     from_keys = {key: values[key] for key in keys if values.get(key) is not None}
     from_keys["model"] = str(folder)
     if from_keys.get("distributed_executor_backend") == "ray":
@@ -61,7 +61,10 @@ def engine_arguments(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             "`replayable: false` needs vLLM's statistics, which tell when a request is preempted. "
             "Remove `disable_log_stats`."
         )
-    return {"generation_config": "vllm"} | from_keys | engine_args
+    defaults: dict[str, Any] = {"generation_config": "vllm"}
+    if values.get("lora") or (values.get("default_sampling_params") or {}).get("lora"):
+        defaults["enable_lora"] = True
+    return defaults | from_keys | engine_args
 
 
 def _refuse_other_revisions(engine_args: Mapping[str, Any], revision: str) -> None:
@@ -97,6 +100,7 @@ def effective_settings(vllm_config: Any) -> dict[str, Any]:
         "engine": "vllm",
         "dtype": str(settings["dtype"]).removeprefix("torch."),
         "attention_backend": attention.name if attention else None,
+        "max_lora_rank": vllm_config.lora_config and vllm_config.lora_config.max_lora_rank,
     }
 
 
@@ -168,10 +172,11 @@ def step_logprobs(token: int, reported: Mapping[int, Any], alternatives: int) ->
 def sampling_arguments(sampling: Sampling) -> dict[str, Any]:
     """Returns the arguments of vLLM's `SamplingParams` that draw tokens in this way.
 
-    The grammar is left out, since its argument is one of vLLM's own classes.
+    The grammar and the LoRA are left out, since vLLM takes them in classes of its own.
     """
     arguments = asdict(sampling)
-    del arguments["suppressed"], arguments["generation_config"], arguments["grammar"]
+    for name in ("suppressed", "generation_config", "grammar", "lora"):
+        del arguments[name]
     words = _banned_words(sampling)
     if words:
         arguments |= banned_token_arguments(words)

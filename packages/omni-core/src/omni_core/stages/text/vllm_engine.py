@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
@@ -23,6 +24,7 @@ from omni_core.stages.text.engine import Deliver, Engine, Sampling, TokenDeliver
 from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.matcher import GrammarMatcher, unfinished_answer
 from omni_core.stages.text.vllm_arguments import engine_arguments
+from omni_core.stages.text.vllm_loras import VllmAdapter
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
     SequenceUpdate,
@@ -98,7 +100,9 @@ class VllmEngine(Engine):
             deliver = _checking(self._grammars.matcher(sampling.grammar), deliver)
         sequence_id = next(self._sequence_ids)
         self._receivers[sequence_id] = deliver
-        self._send(SubmitSequence(sequence_id, list(prompt), sampling, cache_salt, media))
+        lora = sampling.lora.folder if isinstance(sampling.lora, VllmAdapter) else None
+        sampling = replace(sampling, lora=None)
+        self._send(SubmitSequence(sequence_id, list(prompt), sampling, cache_salt, media, lora))
         if self._stopped:  # The reader may have failed the others before this one was added.
             self._fail(sequence_id)
 

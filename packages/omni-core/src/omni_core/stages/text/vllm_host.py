@@ -35,6 +35,7 @@ from omni_core.stages.text.vllm_arguments import (
 )
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
+    LoraFolder,
     SequenceUpdate,
     StartVllm,
     SubmitSequence,
@@ -72,6 +73,7 @@ class _Host:
         self._llm: Any = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._unsent: list[SequenceUpdate] = []
+        self._proven_loras: set[int] = set()
         self._ending = False
 
     async def serve(self) -> None:
@@ -156,13 +158,26 @@ class _Host:
             prompt["multi_modal_data"] = request.media
         async with self._slots.hold(hash((request.cache_salt, *request.prompt))):
             (rendered,) = await self._llm.renderer.render_cmpl_async([prompt])
-            outputs = self._llm.generate(rendered, sampling_params, str(request.sequence_id))
+            lora = await self._lora_request(request.lora) if request.lora else None
+            outputs = self._llm.generate(
+                rendered, sampling_params, str(request.sequence_id), lora_request=lora
+            )
             async with aclosing(outputs):
                 async for output in outputs:
                     # The count rises with the first output that follows the recomputation.
                     if not self._replayable and output.metrics.num_preemptions:
                         raise NotReplayableError
                     self._send(request, _tokens_of(output, request.sampling))
+
+    async def _lora_request(self, folder: LoraFolder) -> Any:
+        """Has vLLM load a new LoRA first, since one that failed in a step would end the engine."""
+        from vllm.lora.request import LoRARequest
+
+        lora = LoRARequest(*folder)
+        if folder.number not in self._proven_loras:
+            await self._llm.add_lora(lora)
+            self._proven_loras.add(folder.number)
+        return lora
 
     def _send(self, request: SubmitSequence, delivery: TokenDelivery | OmniError) -> None:
         if self._ending or self._llm.errored:

@@ -12,26 +12,18 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from shutil import rmtree
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
 from omni_core.api import InputError
+from omni_core.stages.text.vllm_messages import LoraFolder
 from omni_core.weights.lora.dora import PendingEdit
 from omni_core.weights.lora.edit import LoraEdit
 
 _numbers = count(1)
-
-
-class LoraFolder(NamedTuple):
-    """A LoraFolder holds the arguments of vLLM's `LoRARequest`."""
-
-    name: str
-    """vLLM's prefix cache keeps LoRAs apart by it."""
-    number: int
-    path: str
 
 
 @dataclass(frozen=True, eq=False)

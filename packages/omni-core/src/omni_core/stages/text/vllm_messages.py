@@ -13,6 +13,15 @@ from omni_core.api import OmniError
 from omni_core.stages.text.engine import Sampling, TokenDelivery
 
 
+class LoraFolder(NamedTuple):
+    """A LoraFolder holds the arguments of vLLM's `LoRARequest`."""
+
+    name: str
+    """vLLM's prefix cache keeps LoRAs apart by it."""
+    number: int
+    path: str
+
+
 class StartVllm(NamedTuple):
     """Asks the host to start an engine, which must run on this type of device."""
 
@@ -29,6 +38,7 @@ class SubmitSequence(NamedTuple):
     sampling: Sampling
     cache_salt: str | None
     media: Mapping[str, Any] | None
+    lora: LoraFolder | None = None
 
 
 class AbortSequence(NamedTuple):

@@ -102,6 +102,7 @@ def _linear_layers(component: str, module: nn.Module) -> Iterator[_Layer]:
             or not layer.weight.is_floating_point()
             or uses[layer.weight] > 1
             or _reads_childrens_weights(parent)
+            or name.endswith(".dt_proj")  # A state-space mixer multiplies by its weight itself.
             or any(_has_run(name, kept) for kept in float32_names)
             or (bool(_ROUTER.search(name)) and layer.out_features < layer.in_features)
         )
