@@ -22,8 +22,9 @@ GROUPS = {
     "vsa": "vsa",
     "gguf": "gguf-135m gguf-1.6b",
     "accuracy": "accuracy",
+    "embeddings": "embeddings",
     "memory": "offload tiling tiling-large plan",
-    "pipelines": "text voice batching joining hand-off",
+    "pipelines": "text structured voice batching joining hand-off",
     "speech": "speech-short-base speech-short-small speech-long-base speech-long-small "
     "speech-accuracy-base speech-accuracy-small",
     "speech-long": "speech-long-base speech-long-small",

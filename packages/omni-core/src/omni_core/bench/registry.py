@@ -40,6 +40,7 @@ _BUILT_IN = {
     "memory/tiling-large": "tiling:LARGE",
     "memory/plan": "plan:SUITE",
     "pipelines/text": "pipelines:TEXT",
+    "pipelines/structured": "structured:SUITE",
     "pipelines/voice": "pipelines:VOICE",
     "pipelines/batching": "pipelines:BATCHING",
     "pipelines/joining": "joining:SUITE",

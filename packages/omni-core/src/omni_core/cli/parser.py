@@ -212,7 +212,8 @@ def _bench(parser: argparse.ArgumentParser) -> None:
         help="all (default): unet, vae, attention and the families' own; accuracy; device; "
         "blocks; sd-unet; host-time; embeddings; "
         "memory: offload, tiling, tiling-large, plan; "
-        "pipelines: text, voice, batching, joining, hand-off; serving: served, crowd, soak; "
+        "pipelines: text, structured, voice, batching, joining, hand-off; "
+        "serving: served, crowd, soak; "
         "scaling: replicas, routing, ulysses, allgather, ray; "
         "families: family-NAME for each",
     )

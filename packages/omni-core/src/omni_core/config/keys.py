@@ -215,6 +215,15 @@ class TranscribeKeys(QuantizationKeys):
     language: Name | None = key("The language of the recordings, as a code such as `en`")
 
 
+class EmbedKeys(QuantizationKeys):
+    """EmbedKeys are the keys of an embed stage."""
+
+    max_model_len: Count | None = key("The most tokens in one text, in place of the model's limit")
+    max_num_batched_tokens: Count | None = key(
+        "The most tokens in one step, unless one text alone has more"
+    )
+
+
 class SpeechKeys(Section):
     """SpeechKeys are the keys of a speech stage."""
 
@@ -372,6 +381,7 @@ KINDS = {
     ),
     "diffusion": StageKind(DiffusionKeys),
     "action": StageKind(),
+    "embed": StageKind(EmbedKeys),
 }
 
 

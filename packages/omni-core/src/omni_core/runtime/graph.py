@@ -195,6 +195,9 @@ def _distribute_options(
     options_by_pool: dict[Pool, dict[str, object]] = {pool: {} for pool in pools}
     for name, value in options.items():
         takers = [pool for pool in pools if _names_option(pool, name)]
+        if name == "lora" and any(pool.config.kind == "diffusion" for pool in pools):
+            # A LoRA fits only one model. A language model's is then a key of its stage.
+            takers = [pool for pool in takers if pool.config.kind != "text"]
         if not takers:
             takers = [pool for pool in pools if pool.info.options is None]
         if not takers:

@@ -10,6 +10,7 @@ from omni_core.config.family_spellings import with_family_spellings
 from omni_core.config.family_values import resolve_family_keys
 from omni_core.config.layers import (
     COMMAND_LINE_DEFAULTS,
+    COMPOUND_SETTINGS,
     Layer,
     Precedence,
     flattened,
@@ -58,6 +59,8 @@ class StageValues:
         self.not_applying: list[str] = []
         """The keys that the user gave, and that its engine has no use for. Some may repeat."""
         user_layers = [self._with_own_quantization(layer, keys_in_use) for layer in user_layers]
+        if self._kind == "text" and "offload" in keys_in_use:  # Then there is a diffusion stage.
+            user_layers = [_without_shared_lora(layer) for layer in user_layers]
         for layer in user_layers:
             self._note_foreign_keys(layer, keys_in_use)
 
@@ -255,6 +258,13 @@ class StageValues:
         for key, source in values.sources.items():
             if source.kind is not SourceKind.PLATFORM:
                 self.not_applying.append(f"{prefix}{key}")
+
+
+def _without_shared_lora(layer: Layer) -> Layer:
+    """Leaves a LoRA that is given for all stages to the diffusion stage, since it fits only one."""
+    if not layer.is_for_all_stages:
+        return layer
+    return layer.only(layer.values.keys() - set(COMPOUND_SETTINGS["lora"]))
 
 
 def _with_flat_options(layer: Layer) -> Layer:

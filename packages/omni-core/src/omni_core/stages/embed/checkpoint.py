@@ -61,6 +61,10 @@ class EmbeddingCheckpoint:
 
     def load_encoder(self) -> Any:
         """Loads the transformers model that makes each token's state."""
+        options = dict(self._class_options)
+        has_stored_pooler = any("pooler." in name for name in self._weights.tensor_names())
+        if "add_pooling_layer" in options:  # transformers would warn of weights that it left out.
+            options["add_pooling_layer"] = has_stored_pooler
         with explaining_failures(self.name):
             model = load_checked(
                 self._class.from_pretrained,
@@ -68,8 +72,10 @@ class EmbeddingCheckpoint:
                 self._weights,
                 config=self.config,
                 dtype=getattr(torch, self._settings.dtype),
-                **self._class_options,
+                **options,
             )
+        if options.get("add_pooling_layer"):
+            model.pooler = None
         model.config.use_cache = False
         return model.eval().requires_grad_(False)
 
