@@ -159,7 +159,7 @@ def test_chats_and_a_draft_outlast_a_reload_and_reasoning_stays_apart(page, serv
     history = [message["content"] for message in sent.value.post_data_json["messages"]]
     assert history == [f"{MARKUP}?", f"Heard: {MARKUP}?", "Go on"]
     press(panel, "Delete this chat")
-    expect(panel.locator("option")).to_have_text(["New chat", "An older chat"])
+    expect(panel.locator("option")).to_have_text(["Empty chat", "An older chat"])
     panel.get_by_label("Your chats").select_option(label="An older chat")
     expect(panel.locator(".assistant p")).to_have_text("Heard: An older chat")
 
@@ -258,6 +258,19 @@ def test_two_tabs_lose_nothing(page, server):
     reload(page)
     for each in (panel, new_panel):
         expect(each.locator(".assistant").last).to_contain_text("Heard: waitCut off")
+
+
+def test_the_draft_of_a_tab_that_crashed_comes_back(page, server):
+    """Its draft is a stand-in: one that is marked as open, beside an older one that was closed."""
+    ((key, closed),) = STORED["localStorage"].items()
+    crashed = {"id": "d2", "changed": closed["changed"] + 1, "isOpen": True}
+    crashed["values"] = {"chat.message": "Typed before the crash"}
+    drafts = {key: closed, key.replace("d1", "d2"): crashed}
+    page.expected = "status of 404"
+    page.goto(f"{server.url}/health")
+    page.evaluate(WRITE_STORE, STORED | {"records": [], "localStorage": drafts})
+    panel = open_panel(page, server, "Chat")
+    expect(panel.get_by_label("Message")).to_have_value("Typed before the crash")
 
 
 def test_results_stay_until_they_are_cleared(page, server):

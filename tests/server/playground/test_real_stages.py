@@ -135,7 +135,7 @@ def test_it_asks_for_the_key_and_then_shows_what_the_model_can_do(page, voice):
     expect(page.get_by_label("API key")).to_be_focused()
     assert "whisper" not in page.content()
     page.keyboard.type("wrong\n")
-    expect(page.get_by_role("alert")).to_contain_text("The API key is missing or wrong.")
+    expect(page.get_by_role("alert")).to_contain_text("This is not the server's key.")
     page.expected = "status of 401"
     check_layout(page, "key")
     page.get_by_label("API key").fill(KEY)

@@ -30,7 +30,7 @@ function fill(node, exchange, running) {
   const ending = exchange.ending ?? (isOwn || isElsewhere ? null : "cut off");
   fillTurn(question, exchange.question, "");
   showList(question.querySelector(".pictures"), picturesOf(exchange), picture);
-  fillTurn(answer, exchange.answer, notes(exchange, ending, isElsewhere).join(" "));
+  fillTurn(answer, exchange.answer.trimStart(), notes(exchange, ending, isElsewhere).join(" "));
   answer.classList.toggle("waiting", !ending);
   answer.classList.toggle("cut-off", ending === "cut off");
   const reasoning = answer.querySelector(".reasoning");

@@ -30,7 +30,8 @@ export function chat(panel) {
   function show() {
     const titles = chatTitles();
     deleteButton.hidden = !titles.has(chatId);
-    if (!titles.has(chatId)) titles.set(chatId, "New chat");
+    chats.parentNode.hidden = !titles.size;
+    if (!titles.has(chatId)) titles.set(chatId, "Empty chat");
     setOptions(chats, [...titles].reverse(), chatId);
     showExchanges(log, exchanges(), running);
   }

@@ -23,10 +23,18 @@ function storedDrafts() {
   return drafts.sort((one, other) => other.changed - one.changed);
 }
 
+/** Marks as closed the drafts of tabs that crashed, whose locks are free. Plain HTTP has no locks. */
+async function closeAbandoned(drafts) {
+  if (!navigator.locks) return;
+  const { held } = await navigator.locks.query();
+  for (const stored of drafts) stored.isOpen &&= held.some(({ name }) => name === PREFIX + stored.id);
+}
+
 /** Finds this tab's draft. The records must be open. */
-export function openDraft() {
+export async function openDraft() {
   try {
     const drafts = storedDrafts();
+    await closeAbandoned(drafts);
     const lastId = sessionStorage.getItem(PREFIX);
     const found = drafts.find(({ id }) => id === lastId) ?? drafts.find(({ isOpen }) => !isOpen) ?? drafts[0];
     if (found?.isOpen) {
@@ -36,6 +44,7 @@ export function openDraft() {
     }
     if (found) Object.assign(draft, found, { id: found.isOpen ? draft.id : found.id, isOpen: true });
     sessionStorage.setItem(PREFIX, draft.id);
+    navigator.locks?.request(PREFIX + draft.id, () => new Promise(() => {})); // It is held until the tab ends.
   } catch (error) {
     reportStorage("draft", error);
   }

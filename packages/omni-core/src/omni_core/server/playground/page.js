@@ -19,7 +19,7 @@ import { watchServer } from "./watch.js";
 const PANELS = { chat, talk, pictures, video, speak, transcribe }; // By the id of its section.
 
 await openRecords();
-openDraft();
+await openDraft();
 
 const panels = Object.keys(PANELS).map((id) => document.getElementById(id));
 for (const panel of panels) {

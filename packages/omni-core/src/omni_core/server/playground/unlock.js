@@ -22,7 +22,9 @@ export function askForKey() {
   });
   onSubmit(form, async () => {
     useKey(form.elements.key.value);
-    await fetchOffers(); // It throws if the key is wrong.
+    await fetchOffers().catch((error) => {
+      throw error.code === "invalid_api_key" ? new Error("This is not the server's key. Check it.") : error;
+    });
     await poll();
     const controls = document.querySelectorAll("section:not([hidden]) form :is(textarea, input, button)");
     [...controls].find((control) => control.offsetParent)?.focus();
