@@ -552,6 +552,7 @@ REFUSALS = [
     (CHAT, {"logit_bias": {"Paris": 1}}, "`logit_bias`"),
     (CHAT, {"max_tokens": 1, "extra_body": {"max_tokens": 2}}, "another value in `extra_body`"),
     (CHAT, {"sampling_params_list": [{"best_of": 2}]}, "no `best_of`"),
+    (CHAT, {"sampling_params_list": [{"messages": []}]}, "no `messages`"),
     (RESPONSES, {"tools": [{"type": "web_search"}]}, "'web_search'"),
     (RESPONSES, {"tool_choice": {"type": "file_search"}}, "'file_search'"),
     (RESPONSES, {"tools": [{"type": "function", **DEEP_TOOL}]}, "`tools` is nested"),

@@ -110,7 +110,7 @@ async def create_chat_completion(service: Served, body: ChatRequest) -> Response
         stream,
         model=service.model(body.model, ability).name,
         n=n,
-        has_logprobs=bool(body.logprobs),
+        has_logprobs=bool(options.get("logprobs")),
         has_text="text" in modalities,
         audio_format=_audio_format(body) if "audio" in modalities else None,
         notices=chat.notices,

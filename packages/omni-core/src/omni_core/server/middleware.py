@@ -71,7 +71,8 @@ class RequestMiddleware:
             seconds = time.perf_counter() - exchange.arrival
             route = getattr(scope.get("route"), "path", "other")
             self._service.metrics.observe_request(route, exchange.status, seconds)
-            if path not in _PROBES or exchange.status not in (200, 503):
+            is_routine = path in _PROBES or path.startswith("/playground/")
+            if not is_routine or exchange.status not in (200, 304, 503):
                 method = scope.get("method", "WS")
                 outcome = f"{exchange.status} {seconds:.3f} s{exchange.refusal_note}"
                 log.info("%s %.200s %s", method, _RESPONSE_ID.sub("resp_...", path), outcome)

@@ -10,6 +10,7 @@ from omni_core.server.bodies import MAX_EXTRAS
 from omni_core.server.errors import ApiError
 
 _PARAM = "sampling_params_list"
+_SET_BY_THE_ROUTE = ("messages", "cache_salt", "prompt_only", "raw_prompt", "prompt_token_ids")
 _OWN_SAMPLING = "sampling_params"
 """The option of a stage that draws tokens of its own, for which the text options are not meant."""
 
@@ -27,6 +28,8 @@ def options_of_stages(route: Route, entries: Sequence[Mapping[str, Any]]) -> dic
         for name, value in entry.items():
             if value is None or (name, value) == ("seed", -1):
                 continue
+            if name in _SET_BY_THE_ROUTE:
+                raise _not_taken(pool, name)
             if name == "seed":
                 if options.setdefault(name, value) != value:
                     raise _shared(name)
@@ -42,8 +45,7 @@ def options_of_stages(route: Route, entries: Sequence[Mapping[str, Any]]) -> dic
             elif pool.info.options is None and not any(_names(other, name) for other in route):
                 options[name] = value
             else:
-                message = f"{pool.title} takes no `{name:.300}` in `{_PARAM}`. Leave it out."
-                raise ApiError(message, code="unsupported_parameter", param=_PARAM)
+                raise _not_taken(pool, name)
     return options
 
 
@@ -53,6 +55,11 @@ def _names(pool: Pool, option: str) -> bool:
 
 def _may_draw_tokens(pool: Pool) -> bool:
     return writes_text(pool) or pool.info.reads_own_defaults
+
+
+def _not_taken(pool: Pool, name: str) -> ApiError:
+    message = f"{pool.title} takes no `{name:.300}` in `{_PARAM}`. Leave it out."
+    return ApiError(message, code="unsupported_parameter", param=_PARAM)
 
 
 def _shared(name: str) -> ApiError:
