@@ -186,7 +186,17 @@ class DecodingKeys(LargeModelKeys):
     )
 
 
-class TextKeys(DecodingKeys):
+class LoraKeys(Section):
+    """LoraKeys name the LoRAs that a stage applies, unless a request names others."""
+
+    lora: bool | str | AnyMapping | list[str | AnyMapping] | None = key(
+        "A LoRA's file or folder, or several to stack"
+    )
+    lora_path: str | list[str] | None = key("vLLM-Omni's name for `lora`")
+    lora_scale: float | list[float] | None = key("One scale for all the LoRAs, or one for each")
+
+
+class TextKeys(LoraKeys, DecodingKeys):
     """TextKeys are the keys of a text stage."""
 
     passed_on = VLLM_ARGUMENTS
@@ -240,7 +250,7 @@ class VocoderKeys(Section):
     enable_prefix_caching: bool | None = key("Always off, since a vocoder has no KV cache")
 
 
-class DiffusionKeys(LargeModelKeys):
+class DiffusionKeys(LoraKeys, LargeModelKeys):
     """DiffusionKeys are the keys of a diffusion stage. The resolver checks inside their values."""
 
     pipeline_parallel_size: Count | None = same_key(ParallelConfig, "pipeline_parallel_size")
@@ -269,11 +279,6 @@ class DiffusionKeys(LargeModelKeys):
     )
     vae_use_tiling: bool | None = key("The same as `vae_tiling: on`")
     vae_use_slicing: bool | None = key("Decode one sample at a time")
-    lora: bool | str | AnyMapping | list[str | AnyMapping] | None = key(
-        "A LoRA's file or folder, or several to stack"
-    )
-    lora_path: str | list[str] | None = key("vLLM-Omni's name for `lora`")
-    lora_scale: float | list[float] | None = key("One scale for all the LoRAs, or one for each")
     base_model: Name | None = key(
         "The pipeline, as a folder or an id, from which a single-file checkpoint takes its "
         "configurations and tokenizers"

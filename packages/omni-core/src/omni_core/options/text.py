@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from omni_core.options.http import MAX_SERVED_NAME, HttpRule, ServerLength
+from omni_core.options.http import MAX_SERVED_NAME, HttpRule, ServerLength, Upload
 from omni_core.options.model import MAX_TEXT_LENGTH, Options, option
 from omni_core.plugin import InputError
 
@@ -131,6 +131,11 @@ class TextOptions(Options):
     cache_salt: str | None = option(
         "A value that requests must agree on in order to share a cached prefix",
         max_length=MAX_TEXT_LENGTH,
+    )
+    lora: Any = option(
+        "The LoRAs to apply to this request alone, in place of the stage's",
+        Upload("lora"),
+        values_text="a path, a mapping with `path` and `scale`, or a list of them",
     )
     chat_template_kwargs: dict[str, Any] | None = option(
         'The variables of the chat template, such as {"enable_thinking": false}',

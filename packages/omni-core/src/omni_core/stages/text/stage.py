@@ -33,6 +33,7 @@ from omni_core.stages.text.engines import start_engine
 from omni_core.stages.text.generation_config import GenerationDefaults, check_override_names
 from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.loading import check_for_engine, open_for_engine
+from omni_core.stages.text.loras import TextLoras
 from omni_core.stages.text.memory import estimate_text_model
 from omni_core.stages.text.options import messages_of, sampling_of
 from omni_core.stages.text.output import OnTokens, OutputThread, SampleDecoder, TextAnswer
@@ -73,6 +74,7 @@ class TextStage(Stage):
         self._formats = AnswerFormats(model, self._prompts.template, self._grammars)
         self.engine = self._start_engine(config, selector, setup.cores, self._grammars)
         self.components: dict[str, Any] = dict(self.engine.components)
+        self._loras = self._open_loras(config)
         effective = self.engine.effective()
         self._max_model_len = effective["max_model_len"]
         # A pipeline sends each sample as a request, so one client can fill the engine. Admitting
@@ -167,6 +169,9 @@ class TextStage(Stage):
         load = partial(self._load, config, selector)
         return start_engine(config, self._model, selector, cores, grammars, load)
 
+    def _open_loras(self, config: StageConfig) -> TextLoras:
+        return TextLoras(config, self._model, self.engine)
+
     def _load(self, config: StageConfig, selector: Selector, ranks: Mesh) -> Path | Backbone:
         """Returns what the embedded engine runs: a model's folder, or a model that is loaded."""
         return self._model.folder
@@ -225,6 +230,7 @@ class TextStage(Stage):
             sampling,
             suppressed=self._prompts.reasoning.effort(options.reasoning_effort).suppressed,
             grammar=grammar,
+            lora=self._loras.adapter_for(options.lora),
             generation_config=self._defaults.active,
         )
         skipped = self._prompts.template.controls if options.skip_special_tokens else {}
