@@ -56,6 +56,7 @@ def repository(tmp_path):
         (f"{CORE}/server/chat.py", set()),
         ("packages/omni-cpu/csrc/simd.h", {"arm", "sanitize"}),
         ("ci/arm", {"arm"}),
+        (f"{CORE}/server/realtime/events.py", {"clients"}),
         (f"{CORE}/runtime/executors/cluster/new.py", {"ray"}),
         (f"{CORE}/internals/ray_settings.py", {"ray"}),
         (f"{CORE}/internals/vllm.py", {"vllm"}),

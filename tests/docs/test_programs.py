@@ -91,7 +91,8 @@ def pipe(checkpoint):
 
 
 def test_every_program_has_a_test():
-    assert set(docs.blocks("python")) - TESTED == set()
+    pages = {page for page, _ in set(docs.blocks("python")) - TESTED}
+    assert pages <= {"docs/guides/clients.md"}  # The `clients` lane runs all of that page's.
 
 
 @example("README.md", "optimize(pipe)")
@@ -182,6 +183,12 @@ def test_add_a_stage(source, tmp_path, monkeypatch):
 def test_chat(source, voice_chat, capsys):
     run(source, address_of(voice_chat))
     assert "Paris" in capsys.readouterr().out
+
+
+@example("docs/reference/tools.md", "tool_choice")
+def test_force_a_tool_call(source, capsys):
+    run(source)
+    assert capsys.readouterr().out.startswith("weather {'city': ")
 
 
 @example("docs/guides/speech.md", "audio.transcriptions")
@@ -398,6 +405,12 @@ def test_a_kernel_declares_its_cache(source):
     ]
     shapes = limits.cache_layout.shapes(10, 2, 32)
     assert [tuple(shape) for shape in shapes] == [(10, 64, 2, 32)] * 2
+
+
+@example("docs/reference/embeddings.md", "texts=")
+def test_embed_texts(source):
+    vectors = run(source)["vectors"]
+    assert vectors[0] @ vectors[1] > 0.3 > vectors[0] @ vectors[2]
 
 
 @example("docs/reference/python.md", "serve(pipe")

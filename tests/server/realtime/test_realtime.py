@@ -16,6 +16,7 @@ from support.live import (
     deploy,
     message,
     notes,
+    output_item,
     pcm,
     quiet,
     speech,
@@ -114,6 +115,22 @@ def test_the_stages_check_a_voice_and_a_language_and_the_sdk_parses_the_error(se
         audio = {"output": {"voice": "marin"}, "input": {"transcription": {"model": "whisper-1"}}}
         call.sdk.session.update(session={"type": "realtime", "audio": audio})
         assert call.sdk.recv().session.audio.input.transcription.model == "openai/whisper-tiny"
+
+
+def test_a_template_that_ignores_tools_allows_only_forced_calls(server):
+    city = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    city["additionalProperties"] = False
+    tools = [{"type": "function", "name": "weather", "parameters": city}]
+    with calling(server) as call:
+        call.sdk.session.update(session={"type": "realtime", "tools": tools})
+        assert "--chat-template" in call.until("error")["error"]["message"]
+        forced = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        [item] = call.answer("What is the weather in Paris?", **forced)["output"]
+        assert (item["name"], json.loads(item["arguments"])) == ("weather", {"city": "Paris"})
+        assert not call.sound()
+        call.sdk.conversation.item.create(item=output_item(item["call_id"], "It is snowing."))
+        call.sdk.response.create(response=TEXT)
+        assert "snow" in said(call.until("response.done")["response"])
 
 
 def test_the_handshake_checks_the_key_and_the_model_and_suits_a_browser(server):

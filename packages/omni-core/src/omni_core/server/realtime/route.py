@@ -55,8 +55,8 @@ class LiveSessions:
             route: Route = (pool,)
         else:
             ability = service.require("spoken chat", "chat", "transcription", model=model)
-            route = service.model(model).routes[ability]
-        service.model(model)  # It refuses a name that is not served.
+            route = service.model(model, "chat").routes[ability]
+        service.model(model, "chat")  # It refuses an unknown name, or none if it needs one.
         for stage in route:
             stage.gate.check()
         if self._count >= max_sessions:

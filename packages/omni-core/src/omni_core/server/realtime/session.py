@@ -41,7 +41,7 @@ class LiveSession:
             self.speaker = DuplexSpeaker(service, self._conversation, pool)
         else:
             self.speaker = TurnSpeaker(service, self._conversation)
-        self.speaker.model = service.model(model)
+        self.speaker.model = service.model(model, "chat")
         self._settings = self.speaker.defaults()
         max_turn_bytes = self._limits.max_pending_input_bytes_per_session // 2
         self._buffer = InputBuffer(
