@@ -83,7 +83,7 @@ def _describe_chat(route: Route, can_speak: bool) -> dict[str, Any]:
 
 def _diffusion_fields(route: Route) -> Fields:
     """Returns the first stage's inputs, and the options that every stage given them would take."""
-    fields = {}
+    fields: Fields = {}
     first = _fields_of(route[0])
     for name in ("prompt", "image"):
         if name in first:
