@@ -117,17 +117,20 @@ class AnswerReader:
         return self._parts.fill(chunk)
 
 
-class PlainReader:
+class PlainReader(PartReader):
     """A PlainReader takes everything for the answer's text."""
 
     def __init__(self, parts: AnswerParts) -> None:
-        self.feed = parts.add_text
+        self._parts = parts
+
+    def feed(self, text: str) -> None:
+        self._parts.add_text(text)
 
     def finish(self, is_cut: bool) -> None:
         pass
 
 
-class ThoughtReader:
+class ThoughtReader(PartReader):
     """A ThoughtReader takes the reasoning off the start of an answer, and passes the rest on."""
 
     def __init__(
@@ -163,7 +166,7 @@ class ThoughtReader:
                 self._rest.feed(event["text"])
 
 
-class TemplateReader:
+class TemplateReader(PartReader):
     """A TemplateReader reads all that a response template describes, with each call in one piece.
 
     A call that cannot be parsed, or that names no tool on offer, stays in the text.
@@ -237,7 +240,7 @@ class TemplateReader:
         self._unclaimed = ""
 
 
-class JsonCallReader:
+class JsonCallReader(PartReader):
     """A JsonCallReader reads calls whose arguments are JSON, and streams those as they come.
 
     The arguments end where their object does, so a string in them may hold any of the markup.
