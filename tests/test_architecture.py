@@ -162,13 +162,13 @@ def test_a_public_class_name_has_one_meaning():
     assert not {name: paths for name, paths in homes.items() if len(paths) > 1}
 
 
-def test_stages_has_only_its_four_folders():
+def test_stages_has_only_a_folder_for_each_stage():
     contents = {path.name for path in (CORE / "stages").iterdir()} - {"__init__.py", "__pycache__"}
-    assert contents == {"diffusion", "speech", "text", "transcribe"}
+    assert contents == {"diffusion", "embed", "sight", "speech", "text", "transcribe"}
 
 
 def test_the_tests_mirror_the_source():
-    not_of_the_core = {"ci", "docs", "examples", "sweep"}
+    not_of_the_core = {"architectures", "ci", "clients", "docs", "examples", "sweep"}
     folders = {path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/**/test_*.py")}
     strays = {str(folder) for folder in folders if not (CORE / folder).is_dir()}
     assert strays <= not_of_the_core
