@@ -185,6 +185,11 @@ def test_chat(source, voice_chat, capsys):
     assert "Paris" in capsys.readouterr().out
 
 
+@example("docs/reference/structured-output.md", "response_format")
+def test_answer_in_json(source):
+    assert run(source)["city"].name == "Paris"
+
+
 @example("docs/reference/tools.md", "tool_choice")
 def test_force_a_tool_call(source, capsys):
     run(source)

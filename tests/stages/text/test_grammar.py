@@ -9,7 +9,7 @@ from omni_core.api import InputError
 from omni_core.kernels.platforms import open_platform
 from omni_core.stages.text.device_sampler import DeviceSampler
 from omni_core.stages.text.engine import Sampling
-from omni_core.stages.text.grammar import GrammarCompiler
+from omni_core.stages.text.grammar import GrammarCompiler, json_expression
 from omni_core.stages.text.sampler import Sampler, TokenDraw, sample_on_host
 from support.grammars import ENDS, grammar_of, random_answer, small_compiler, small_tokenizer
 
@@ -53,6 +53,24 @@ def assert_is_a_pair(tokens, kind="bytes"):
 )
 def test_the_grammar_comes_before_every_other_setting(sample, options):
     assert_is_a_pair(random_answer(PAIR, 0, sample=sample, padding=PADDING, **options))
+
+
+def test_a_greedy_draw_that_skips_the_mask_takes_the_masks_token():
+    record = {"properties": {"99a": {"type": "number"}, "b": {"maxLength": 3}}, "required": ["99a"]}
+    array = json_expression({"type": "array", "items": record, "minItems": 1}, strict=True)
+    grammar = f'start: /[a-z]{{0,2}}/ <[2]> {array} ("!" | <[2]>)?'
+    on_device = DeviceSampler(open_platform("cpu").platform, VOCABULARY)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(30):
+        samplers = [new_draw(grammar=grammar).sampler for _ in range(2)]
+        tokens = []
+        while len(tokens) < 40 and ENDS.isdisjoint(tokens):
+            logits = torch.randn(1, VOCABULARY, generator=generator)
+            logits[0, [0, 2, *small_tokenizer().convert_tokens_to_ids([*'"]}{9', '{"'])]] += 2
+            first, second = ([TokenDraw(sampler, tokens, len(tokens))] for sampler in samplers)
+            drawn = sample_on_host(logits.clone(), first)
+            assert drawn == on_device(logits, second)
+            tokens += drawn
 
 
 def test_a_forced_end_token_does_not_break_the_grammar():

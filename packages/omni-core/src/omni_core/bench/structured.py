@@ -1,13 +1,13 @@
 """Measures what holding answers to a JSON Schema costs of SmolLM2's decode speed.
 
-One engine answers the same prompts freely and under the schema, in turns. Decoding is greedy, where
-sampling is cheapest and so a grammar's share is greatest.
+One engine answers the same prompts freely and under the schema, in turns.
 """
 
 import statistics
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from omni_core.api import OmniError, Text
@@ -16,9 +16,10 @@ from omni_core.bench.suite import Result, Suite, SuiteRun, interleave, summarize
 from omni_core.bench.tables import Columns, format_table
 from omni_core.runtime.omni import Omni
 
-_ROUNDS = 15
+_ROUNDS = 9
 _TOKENS = 96
 _BATCHES = (1, 8)
+_TEMPERATURES = {"greedy": 0.0, "sampled": 0.7}
 _PLACES = ("Paris", "Cairo", "Lima", "Oslo", "Delhi", "Quito", "Rome", "Seoul")
 _PERSON = {
     "type": "object",
@@ -55,7 +56,7 @@ def _time_answers(omni: Omni, batch: int, options: Mapping[str, Any]) -> _Timing
     counts = [0] * batch
     marks = []
     start = time.perf_counter()
-    for chunk in omni.stream(prompts, temperature=0, max_tokens=_TOKENS, **options):
+    for chunk in omni.stream(prompts, seed=0, max_tokens=_TOKENS, **options):
         if isinstance(chunk, Text):
             counts[chunk.request] += len(chunk.tokens)
             if all(counts):
@@ -66,9 +67,11 @@ def _time_answers(omni: Omni, batch: int, options: Mapping[str, Any]) -> _Timing
     return _Timing(first_time - start, (last_time - first_time) / (last_count - first_count))
 
 
-def _measure(omni: Omni, batch: int, rounds: int) -> Result:
+def _measure(omni: Omni, batch: int, drawing: str, rounds: int) -> Result:
+    temperature = {"temperature": _TEMPERATURES[drawing]}
     timers = {
-        name: partial(_time_answers, omni, batch, options) for name, options in _CONTENDERS.items()
+        name: partial(_time_answers, omni, batch, {**options, **temperature})
+        for name, options in _CONTENDERS.items()
     }
     interleave(timers, 1)
     timings = interleave(timers, rounds)
@@ -79,7 +82,7 @@ def _measure(omni: Omni, batch: int, rounds: int) -> Result:
     pairs = zip(rows["free"]["times_s"], rows["schema"]["times_s"], strict=True)
     ratio = summarize_times([free / held for free, held in pairs])
     return {
-        "title": f"SmolLM2, {_TOKENS} tokens, batch {batch}",
+        "title": f"SmolLM2, {_TOKENS} tokens, batch {batch}, {drawing}",
         "rows": rows,
         "ratio": ratio["median_s"],
         "ratio_spread": ratio["spread"],
@@ -88,8 +91,8 @@ def _measure(omni: Omni, batch: int, rounds: int) -> Result:
 
 def _run(run: SuiteRun) -> Iterator[Result]:
     with Omni(TEXT_MODEL, platform=run.platform) as omni:
-        for batch in _BATCHES:
-            yield _measure(omni, batch, run.rounds or _ROUNDS)
+        for batch, drawing in product(_BATCHES, _TEMPERATURES):
+            yield _measure(omni, batch, drawing, run.rounds or _ROUNDS)
 
 
 def _table(result: Result) -> str:

@@ -82,7 +82,7 @@ class GrammarCompiler:
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise _unsupported(matcher.get_error())
-        return GrammarMatcher(matcher)
+        return GrammarMatcher(matcher, vocabulary)
 
     def accepts(self, grammar: str, text: str) -> bool:
         """Returns whether the whole of a text follows the grammar."""

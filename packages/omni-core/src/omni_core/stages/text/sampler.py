@@ -68,11 +68,13 @@ class Sampler:
         self._apply_penalties(logits, tokens, generated)
         if sampling.generation_config:
             logits = self._apply_processors(logits, tokens, generated)
-        elif self.matcher:
-            scores = logits.numpy()
-            scores += self.matcher.bias(tokens, generated, len(scores))
         scores = logits.numpy()
         best = int(scores.argmax())  # A NaN wins, so that it is noticed below.
+        matcher = None if sampling.generation_config else self.matcher  # Processors include it.
+        # A greedy draw needs no mask if the grammar allows the best token, as it mostly does.
+        if matcher and (sampling.temperature or not matcher.surely_allows(best, tokens, generated)):
+            scores += matcher.bias(tokens, generated, len(scores))
+            best = int(scores.argmax())
         if scores[best] == -math.inf and sampling.generation_config:
             raise OmniError(
                 "The model's generation config bans every token here. Relax it with the stage's "
@@ -143,8 +145,8 @@ class Sampler:
             # punctuation. The request's grammar then wins.
             if processed.max() <= torch.finfo(processed.dtype).min:
                 processed = (logits + bias)[None]
-        processed = self._filters(input_ids, processed)
-        return processed[0]
+        filtered: Tensor = self._filters(input_ids, processed)
+        return filtered[0]
 
     def _filtered_probabilities(self, logits: Tensor, best: int) -> Tensor:
         """Applies the temperature, `top_k`, `top_p` and `min_p`. The result is not normalised."""
