@@ -184,7 +184,7 @@ RECIPES = {
     "qianfan_ocr": {"placeholder": "<image>", "images": _AT_448},
     "qwen3_5": _PATCHES_OF_14,
     "qwen3_5_moe": _PATCHES_OF_14,
-    "qwen2_5_vl": {"config": _THREE_AXES},
+    "qwen2_5_vl": {"config": _THREE_AXES, "placeholder": "<vision_start><image><vision_end>"},
     "qwen3_vl": {"config": _PATCHES_OF_14["config"] | _THREE_AXES},
     "qwen3_vl_moe": _PATCHES_OF_14,
     "step3p7": {"config": {"text_config.sliding_window": 64}},

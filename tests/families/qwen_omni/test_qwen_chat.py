@@ -127,12 +127,15 @@ def test_each_stage_takes_its_entry_of_a_sampling_params_list(server):
 
 def test_chat_refuses_what_it_would_not_honour(server, tmp_path):
     picture(0).save(path := tmp_path / "picture.png")
+    tool = {"type": "function", "function": {"name": "look"}}
+    forced_call = {"tools": [tool], "tool_choice": "required"}
     misspelt = {"sampling_params_list": [{}, {"topp": 1}]}
     for message, (parts, options) in {
         "data URI": ([{"type": "image_url", "image_url": {"url": str(path)}}], {}),
         "--max-pixels": ([part(picture(0, (101, 100)))], {}),
         "16 pictures": ([part(picture(0, (8, 8)))] * 17, {}),
         "'top_p'": ([], {"modalities": ["audio"], "extra_body": misspelt}),
+        "speak the model's tool calls": ([], {"modalities": ["audio"], **forced_call}),
         "too short": ([part(sound(0, 0.01))], {}),
         "`language`": ([part(sound(0))], {"extra_body": {"language": "en"}}),
         "no words": ([], {"later": [{"role": "user", "content": " "}]}),

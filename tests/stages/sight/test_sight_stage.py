@@ -6,16 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 
+import peft
 import pytest
 import torch
 from PIL import Image
 
 from omni_core import Omni
-from omni_core.api import InputError, Request
+from omni_core.api import InputError, Request, Text
 from omni_core.cli import main
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder
 from omni_core.plugin.errors import ContextLengthError
 from support.command import generate
+from support.models import ddpm_pipeline
 from support.sight_models import (
     LENGTH,
     StockModel,
@@ -242,6 +244,46 @@ def test_a_quantized_model_stays_close(saved, stock, name):
         _, logprobs = answer(running, QUESTION, [picture(0)])
     expected = stock(name).answer(QUESTION, [picture(0)])[1].expected
     assert logprobs[0] == pytest.approx(expected[0], abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["mistral3", "gemma3"])
+def test_a_lora_of_the_language_model_applies_to_one_request(saved, stage, stock, tmp_path, name):
+    adapted = StockModel(saved(name))
+
+    def save_adapter(folder, layers):
+        config = peft.LoraConfig(r=2, target_modules=layers, init_lora_weights=False)
+        model = peft.get_peft_model(adapted.model, config)
+        model.save_pretrained(folder)
+        model.merge_and_unload()
+        return str(folder)
+
+    lora = save_adapter(tmp_path / "words", r".*language_model.*\.(q|down)_proj")
+    for pictures in ([picture(0)], []):
+        ours = answer(stage(name), QUESTION, pictures, lora=lora)
+        assert ours == adapted.answer(QUESTION, pictures)
+        assert (
+            ours
+            != answer(stage(name), QUESTION, pictures)
+            == stock(name).answer(QUESTION, pictures)
+        )
+    with pytest.raises(InputError, match="outside the language model"):
+        answer(stage(name), QUESTION, lora=save_adapter(tmp_path / "sight", r".*vision.*q_proj"))
+
+
+def test_it_reads_the_picture_that_an_earlier_stage_makes(saved, stock, tmp_path):
+    ddpm_pipeline().save_pretrained(tmp_path / "painter")
+    painter = {
+        "model": str(tmp_path / "painter"),
+        "default_sampling_params": {"num_inference_steps": 1},
+    }
+    stages = [{"stage_id": 0, **painter}, {"stage_id": 1, "model": str(saved("blip"))}]
+    (tmp_path / "deploy.yaml").write_text(json.dumps({"stages": stages}))
+    with Omni(tmp_path / "painter") as omni:
+        painted = omni.generate(seed=0, num_inference_steps=1)[0].images[0]
+    with Omni(deploy=tmp_path / "deploy.yaml") as omni:
+        chunks = omni.stream(seed=0, max_tokens=LENGTH, temperature=0)
+        tokens = [token for chunk in chunks if isinstance(chunk, Text) for token in chunk.tokens]
+    assert tokens == stock("blip").answer("", [painted])[0]
 
 
 def test_the_command_plans_and_answers_by_the_folder_alone(saved, stock, tmp_path, capsys):

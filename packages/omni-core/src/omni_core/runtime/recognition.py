@@ -165,5 +165,5 @@ def _is_image_text_to_text(config: Mapping[str, Any]) -> bool:
 
     model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(str(config.get("model_type")))
     if is_causal:  # The language model may have been saved alone.
-        return architecture == model_class
+        return bool(architecture == model_class)
     return model_class is not None and not architecture.endswith(_OTHER_HEAD_ENDINGS)

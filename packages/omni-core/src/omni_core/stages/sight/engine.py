@@ -68,7 +68,8 @@ class SightEngine(Engine):
         except BaseException:
             self.close()
             raise
-        cache_features(model)
+        if model.get_decoder() is not model:  # Otherwise a LoRA cannot be kept out of the tower.
+            cache_features(model)
         self.needs_picture = self.paged is None and not self._answers_text()
         """Whether the model cannot answer text alone, as a captioning model cannot."""
 

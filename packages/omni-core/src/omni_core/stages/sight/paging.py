@@ -49,7 +49,7 @@ class _LanguageModel(Backbone):
         self.whole_forward: Any = None
         """The larger model's forward, if that does more to text than its two parts do."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, input_ids: Tensor | None = None, logits_to_keep: Any = slice(None), **inputs: Any
     ) -> Any:
         if self.whole_forward is not None:

@@ -45,6 +45,7 @@ from omni_core.stages.sight.processor import (
 from omni_core.stages.sight.questions import Question, QuestionReader, has_pictures
 from omni_core.stages.text.engine import Engine
 from omni_core.stages.text.grammar import GrammarCompiler
+from omni_core.stages.text.loras import TextLoras
 from omni_core.stages.text.stage import TextStage
 from omni_core.stages.text.template_files import read_templates
 
@@ -143,6 +144,18 @@ class SightStage(TextStage):
         model = load_whole_model(self._model.folder, config.settings, selector)
         probe = self._questions.processor.probe if self._questions else None
         return SightEngine(config, model, probe, selector, cores, grammars)
+
+    def _open_loras(self, config: StageConfig) -> TextLoras:
+        if not isinstance(self.engine, SightEngine):
+            return super()._open_loras(config)
+        # A LoRA may not change the vision tower, whose features are shared between requests.
+        whole = self.engine.model
+        adaptable = [
+            part
+            for part in (whole.get_decoder(), whole.get_output_embeddings())
+            if part is not None
+        ]
+        return TextLoras(config, self._model, self.engine, whole, adaptable)
 
     def _try_pictures(self, config: StageConfig) -> None:
         """Prepares the reading of pictures, or notes why the stage will answer only text."""
