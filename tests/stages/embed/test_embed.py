@@ -77,6 +77,8 @@ def test_real_weights(model):
         (cut,) = omni.generate(too_long[0], truncate=True)
         assert_close(cut.embeddings, stock.encode(too_long))
         assert [notice.code for notice in cut.notices] == ["input_truncated"]
+        for _ in range(3):  # The later ones run on the kernels that the first has chosen.
+            assert_close(ours(omni, TEXTS[:1]), stock.encode(TEXTS[:1]))
         assert "no padding" in explain(omni)
         assert "cpu.linear" in explain(omni)
 

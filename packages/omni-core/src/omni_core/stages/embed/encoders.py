@@ -14,7 +14,8 @@ from omni_core.integrations import routing
 from omni_core.integrations.class_names import table_name
 from omni_core.integrations.patch import Patch, Routing
 from omni_core.kernels.attention import AttentionRequest
-from omni_core.kernels.selection import Selector
+from omni_core.kernels.linear import linear_problem
+from omni_core.kernels.selection import Choice, Selector
 from omni_core.weights.quantized.layers import QuantizedLinear
 
 _BERT_CLASSES = (
@@ -23,6 +24,8 @@ _BERT_CLASSES = (
     "transformers.models.roberta.modeling_roberta.RobertaModel",
     "transformers.models.xlm_roberta.modeling_xlm_roberta.XLMRobertaModel",
 )
+_MOST_REMEMBERED_ROWS = 128
+"""With few rows, choosing a product's kernel takes a good part of the time that running it does."""
 
 
 class TextGroup(NamedTuple):
@@ -91,8 +94,14 @@ class PackedBert(TextEncoder):
         self._attention_kernel = attention
         self._counts = _PackedCounts(model, "", Routing(selector.backend.name))
         self._counts.attach()
+        self._choices: dict[tuple[Any, int], Choice] = {}
+        """By first layer and number of rows, a kernel that has passed its check on that product."""
+        self._retired = selector.retired()
 
     def __call__(self, groups: Sequence[TextGroup]) -> list[Tensor]:
+        if (retired := self._selector.retired()) != self._retired:
+            self._retired = retired
+            self._choices.clear()
         shapes = [group.ids.shape for group in groups]
         embed = self._model.embeddings
         rows = [embed(input_ids=group.ids, token_type_ids=group.type_ids) for group in groups]
@@ -110,7 +119,16 @@ class PackedBert(TextEncoder):
     def _product(self, x: Tensor, *layers: Any, **fused: Any) -> Tensor:
         (weight, bias), *stacked = map(_projection, layers)
         call = Linear(input=x, weight=weight, bias=bias, stacked=stacked, **fused)
-        return self._selector.run_linear(call, self._counts.count)
+        key = layers[0], len(x)
+        if (choice := self._choices.get(key)) is not None:
+            self._counts.count(choice.route)
+            return choice.function(call)
+        output = self._selector.run_linear(call, self._counts.count)
+        if len(x) <= _MOST_REMEMBERED_ROWS:
+            choice = self._selector.choose(linear_problem(call), None)
+            if not choice.is_reference and choice.check.has_passed:
+                self._choices[key] = choice
+        return output
 
     def _attend(self, projected: Tensor) -> Tensor:
         query, key, value = projected.unflatten(2, (3, self._heads, -1)).unbind(2)
