@@ -32,7 +32,8 @@ _SIZES = {
     "swa_num_attention_heads swa_num_key_value_heads num_hidden_layers num_layers n_layer "
     "n_layers decoder_layers encoder_layers num_decoder_layers num_encoder_layers num_blocks depth",
     2: "num_experts_per_tok num_experts_per_token moe_topk moe_k moe_top_k top_k_experts o_groups",
-    1: "n_group num_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    1: "n_group num_group num_expert_group topk_group n_groups mamba_n_groups "
+    "first_k_dense_replace",
     128: "max_position_embeddings n_positions max_seq_len max_target_positions",
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }

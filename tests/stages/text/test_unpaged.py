@@ -93,6 +93,8 @@ def test_phi3_is_paged_up_to_its_original_length_and_goes_on_past_it(saved, star
     for pending, prompt in zip(answers, prompts, strict=True):
         assert_same(pending.result(), stock_answer(stock, prompt, 10))
 
+    stage.sleep()()
+    Pending(stage.engine, prompt_of(20), 4).result()
     again = Pending(stage.engine, prompt_of(20), 4)
     again.result()
     assert again.last.cached == 16  # Only the paged engine caches prefixes.
@@ -161,6 +163,18 @@ def test_a_stage_that_may_not_replay_fails_the_preempted_request(start):
     first.result()
     with pytest.raises(NotReplayableError):
         second.result()
+
+
+def test_a_cache_that_training_left_off_is_used(tmp_path):
+    folder = save_tiny(tmp_path, "lfm2", use_cache=False, **CHANGES["lfm2"])
+    with closing(text_stage(folder)) as stage:
+        lengths = []
+        embedding = stage.components["model"].get_input_embeddings()
+        embedding.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].shape[1]))
+        assert_same(
+            Pending(stage.engine, SHORT, 3).result(), stock_answer(load_stock(folder), SHORT, 3)
+        )
+    assert lengths == [5, 1, 1]
 
 
 def test_a_model_that_states_no_length_takes_any(start):

@@ -145,7 +145,7 @@ class TestWithVllm:
         given |= {"top_k": 4, "top_p": 0.8, "min_p": 0.1, "stop_token_ids": [7]}
         given |= {"logit_bias": {8: -1.5}, "logprobs": 3}
         bans = {"suppressed": (3,), "generation_config": {"bad_words_ids": [[4, 5], [7]]}}
-        assert {*given, *bans, "grammar"} == {field.name for field in fields(Sampling)}
+        assert {*given, *bans, "grammar", "lora"} == {field.name for field in fields(Sampling)}
         theirs = SamplingParams(**sampling_arguments(Sampling(**given, **bans)))
         assert {name: getattr(theirs, name) for name in given} == given
         assert theirs.bad_words_token_ids == [[4, 5], [3]]

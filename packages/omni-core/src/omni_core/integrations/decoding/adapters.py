@@ -25,9 +25,9 @@ class LayerEdit(NamedTuple):
         result = output.float()
         if self.weight.row_gains is not None:
             bias = 0 if layer.bias is None else layer.bias
-            result = (result - bias) * self.weight.row_gains + bias
+            result = (result - bias) * self.weight.row_gains.to(result) + bias
         result = result + self.weight.added_output(x.float())
-        return (result if self.bias is None else result + self.bias).to(output.dtype)
+        return (result if self.bias is None else result + self.bias.to(result)).to(output.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,6 +70,7 @@ class HandoverEngine(Engine):
         answer: list[int] = []
         lock = threading.Lock()
         is_aborted = False
+        abort_in_engine: Callable[[], None]
 
         def watch(delivery: TokenDelivery | BaseException) -> None:
             nonlocal abort_in_engine

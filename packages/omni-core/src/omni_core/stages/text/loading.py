@@ -57,6 +57,10 @@ from omni_core.weights.quantized.conversion import quantize_model
 from omni_core.weights.quantized.layers import QuantizedLinear, repack_layers
 
 NAN_OUTPUT = "The model's output has NaNs. Try --dtype float32, and check the weights."
+NO_LORA_ON_RANKS = (
+    "The embedded engine takes no `lora` with `tensor_parallel_size`. Remove one of them, or set "
+    "`engine: vllm`."
+)
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _PRODUCT_ERRORS_IN_A_MODEL = 4
@@ -97,6 +101,8 @@ def _engine_check(config: StageConfig, builds_backbone: bool) -> EngineCheck | N
         check_quantization(model_config, config.settings, builds_backbone)
         if not builds_backbone:
             _check_is_causal(model_config, config.settings)
+        if config.parallel.tensor > 1 and config.settings.lora:
+            raise InputError(NO_LORA_ON_RANKS)
         if config.parallel.tensor > 1 and not builds_backbone:
             if reason := reason_not_to_page(model_config, config.settings):
                 raise NotPageableError(reason)

@@ -23,6 +23,7 @@ from omni_core.integrations.decoding.adapters import Adapter, LayerEdit
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.stages.text.engine import Engine
+from omni_core.stages.text.loading import NO_LORA_ON_RANKS
 from omni_core.stages.text.vllm_loras import VllmAdapter, export_for_vllm
 from omni_core.weights.lora import dora
 from omni_core.weights.lora.edit import LoraEdit
@@ -90,10 +91,7 @@ class TextLoras:
             config = read_config(str(self._folder), self._folder, settings.trust_remote_code)
             model = causal_skeleton(config, settings)
         elif self._config.parallel.tensor > 1:
-            raise InputError(
-                "The embedded engine takes no `lora` with `tensor_parallel_size`. Remove one of "
-                "them, or set `engine: vllm`."
-            )
+            raise InputError(NO_LORA_ON_RANKS)
         if model is None or isinstance(model, Backbone):
             raise InputError(f"This model takes no `lora`. {_REMEDY}")
         return model

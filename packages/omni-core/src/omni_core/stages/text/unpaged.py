@@ -114,7 +114,7 @@ class UnpagedEngine(Engine):
         No request may be running.
         """
         with torch.no_grad():
-            return self._probe([len(_PROBE) - 1, 1])
+            return self._probe([len(_PROBE) - 1, 1], self._cache_settings)
 
     @property
     def alive(self) -> bool:
@@ -201,12 +201,13 @@ class UnpagedEngine(Engine):
         """Computes the sequence's next tokens, and returns the logits that follow them."""
         start, stop = sequence.computed, self._end_of_step(sequence)
         sampling = sequence.sampler.sampling
+        settings = self._cache_settings  # Its trial must run without the LoRA.
         with _applying(sampling.lora):
             if sequence.generation is None:
                 sequence.generation = Generation(self.model, self._modules)
                 inputs = sequence.prompt.model_inputs or self._inputs_of(sequence.tokens[:stop])
                 room = sampling.max_tokens - sequence.generated
-                logits = sequence.generation.begin(inputs, room)
+                logits = sequence.generation.begin({**inputs, **settings}, room)
             else:
                 logits = sequence.generation.extend(sequence.tokens[start:stop])
         sequence.computed = stop
@@ -230,19 +231,31 @@ class UnpagedEngine(Engine):
         ropes = rope_settings(self.model.config.get_text_config())
         if any(rope.get("rope_type") in _LENGTH_DEPENDENT_ROPE for rope in ropes):
             return False
+        return self._agrees([len(_PROBE) - 5, 3, 2], self._cache_settings)
+
+    @cached_property
+    def _cache_settings(self) -> dict[str, bool]:
+        """Turns the cache on, if it works. Training often leaves it off in a model's config."""
+        cached = {"use_cache": True}
+        is_off = getattr(self.model.generation_config, "use_cache", None) is False
+        return cached if is_off and self._agrees([len(_PROBE) - 1, 1], cached) else {}
+
+    def _agrees(self, lengths: Sequence[int], settings: Mapping[str, bool]) -> bool:
+        """Returns whether a probe in these pieces gives the logits of a single pass."""
         try:
-            whole = self._probe([len(_PROBE)])
-            pieces = self._probe([len(_PROBE) - 5, 3, 2])
+            whole = self._probe([len(_PROBE)], {})
+            pieces = self._probe(lengths, settings)
         except Exception:
             return False
         tolerance = tolerance_of_model(self.model, self._dtype)
         return bool((pieces - whole).norm() <= tolerance * whole.norm())
 
-    def _probe(self, lengths: Sequence[int]) -> Tensor:
+    def _probe(self, lengths: Sequence[int], settings: Mapping[str, bool]) -> Tensor:
         """Returns the logits after a fixed prompt, which is computed in pieces of these lengths."""
         generation = Generation(self.model, self._modules)
         start = lengths[0]
-        logits = generation.begin(self._inputs_of(_PROBE[:start]), len(_PROBE) - start + 1)
+        inputs = {**self._inputs_of(_PROBE[:start]), **settings}
+        logits = generation.begin(inputs, len(_PROBE) - start + 1)
         for length in lengths[1:]:
             logits = generation.extend(_PROBE[start : start + length])
             start += length
