@@ -65,7 +65,7 @@ def repository(tmp_path):
         (f"{CORE}/kernels/new.py", {"compile"}),
         (f"{CORE}/stages/diffusion/outputs.py", {"sweep"}),
         (f"{CORE}/internals/pipeline_source.py", {"sweep"}),
-        ("ci/pins.txt", {"sweep"}),
+        ("ci/pins.txt", {"architectures", "sweep"}),
         (f"{CORE}/families/wan/benchmark.py", {"bench"}),
         (f"{CORE}/stages/text/vllm_host.py", {"vllm"}),
         ("packages/omni-npu/pyproject.toml", {"install"}),
