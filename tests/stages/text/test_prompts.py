@@ -97,6 +97,17 @@ def test_a_template_may_be_saved_in_any_usual_way(tmp_path):
         assert templates_of(chat_template=str(source))["chat_template"] == template
 
 
+def test_a_tokenizers_config_may_have_several_templates_but_not_none(tmp_path):
+    named = {"default": "{{ messages }}", "tool_use": "{{ tools }}{{ messages }}"}
+    file = tmp_path / "tokenizer_config.json"
+    listed = [{"name": name, "template": template} for name, template in named.items()]
+    file.write_text(json.dumps({"chat_template": listed}))
+    assert templates_of(chat_template=str(file))["chat_template"] == named
+    file.write_text(json.dumps({"eos_token": "</s>"}))
+    with pytest.raises(InputError, match=r"has no default.*chat_template\.jinja"):
+        templates_of(chat_template=str(file))
+
+
 @pytest.mark.parametrize(
     ("key", "content", "message"),
     [
@@ -106,6 +117,7 @@ def test_a_template_may_be_saved_in_any_usual_way(tmp_path):
         ("chat_template", "{{ messages }}".encode("utf-16"), "Save it as UTF-8"),
         ("response_template", b"{", "is not JSON"),
         ("response_template", b'{"fields": {}}', "not a response template"),
+        ("response_template", b'{"start_anchor_pattern": "(", "fields": {"a": {}}}', "not a resp"),
     ],
 )
 def test_a_bad_template_is_refused(tmp_path, key, content, message):

@@ -65,7 +65,8 @@ class Chat:
         return follows(self.grammars.matcher(grammar), tokens)
 
     def structure(self, options):
-        return self.formats.structure_of(TextOptions.parse(options), self.prompt(**options))
+        prompt = self.prompt(**options)
+        return self.formats.structure_of(TextOptions.parse_known(options), prompt)
 
     def chunks(self, text, ending="stop", **options):
         new_reader = self.structure(options).new_reader
@@ -263,3 +264,80 @@ def nested(depth):
 def test_a_bad_request_is_refused_by_name(options, message):
     with pytest.raises(InputError, match=message):
         chat("qwen3").structure(options)
+
+
+def test_a_tagged_argument_gets_the_type_that_its_schema_refers_to():
+    place = {"$ref": "#/$defs/Place"}
+    properties = {
+        "start": place,
+        "end": {"anyOf": [place, {"type": "null"}]},
+        "days": {"enum": [1, 2]},
+        "code": {"allOf": [{"$ref": "#/$defs/Code"}]},
+        "extra": {},
+        "odd": {"anyOf": 5, "$ref": "#/properties/odd"},
+    }
+    definitions = {"Place": {"type": "object"}, "Code": {"type": "string"}}
+    function = {"name": "trip", "parameters": {"properties": properties, "$defs": definitions}}
+    arguments = {"start": {"a": 1}, "end": {"b": 2}, "days": 2, "extra": [3], "odd": 4}
+    written = {name: json.dumps(value) for name, value in arguments.items()} | {"code": "[7]"}
+    answer = chat("qwen3_5_think").read(
+        "</think>" + tagged(("trip", written)), tools=[{"type": "function", "function": function}]
+    )
+    assert answer[2] == [("trip", arguments | {"code": "[7]", "odd": "4"})]
+
+
+@pytest.mark.parametrize(
+    ("template", "opening", "bad", "good"),
+    [
+        ("qwen3_5_think", "</think>", tagged(("launch", {"days": 1})), tagged(OSLO)),
+        ("gemma4", "", "<|tool_call>call:weather{city:}<tool_call|>", GEMMA_CALL.format(**OSLO[1])),
+    ],
+)
+def test_what_follows_a_call_that_cannot_be_made_is_read_once(template, opening, bad, good):
+    assert chat(template).read(f"{opening}{bad}Done.", tools=TOOLS)[1] == f"{bad}Done."
+    assert chat(template).read(opening + bad + good, tools=TOOLS)[1:3] == (bad, [OSLO])
+    assert chat(template).read(opening + good + bad, tools=TOOLS)[1:3] == (bad, [OSLO])
+
+
+def test_a_json_call_may_be_spaced_freely_or_say_its_type():
+    calls = [json.dumps({"name": name, "arguments": a}, indent=2) for name, a in BOTH]
+    written = "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    assert chat("qwen3").read(written, tools=TOOLS)[1:3] == ("", BOTH)
+    written = json.dumps({"type": "function", "name": "weather", "parameters": OSLO[1]})
+    assert chat("llama3_2").read(written, tools=TOOLS)[1:3] == ("", [OSLO])
+
+
+def test_a_stop_string_inside_a_call_does_not_pass_it_as_whole():
+    qwen = chat("qwen3")
+    reader = qwen.structure({"tools": STRICT, "stop": "days"}).new_reader()
+    decoder = SampleDecoder(Detokenizer(qwen.tokenizer.decode, ["days"]), reader)
+    chunk = decoder.chunk_of(0, TokenDelivery(tuple(qwen.tokenizer.encode(hermes(OSLO)))))
+    assert (chunk.tool_calls[0].arguments, chunk.finish_reason) == ('{"city": "Oslo", "', "length")
+
+
+@pytest.mark.parametrize("opening", ["", "a", "<think>a"])
+def test_a_long_run_of_spaces_is_not_held_back_to_be_read_again_and_again(opening):
+    chunks = chat("qwen3").chunks(opening + " " * 1000, tools=TOOLS)
+    assert sum(len(chunk.text + chunk.reasoning) for chunk in chunks[:-1]) > 800
+
+
+def test_a_long_answer_can_be_continued_in_the_part_that_it_has_reached():
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So " * 50}]
+    options = {"question": None, "messages": messages, "continue_final_message": True}
+    assert chat("gptoss").read("on.", **options)[:2] == (None, "on.")
+
+
+@pytest.mark.parametrize("template", ["gptoss", "llama3_2", "qwen3"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_words_that_came_with_calls_can_be_given_back(template, count):
+    calls = [{"id": str(i), "function": {"name": "clock", "arguments": ""}} for i in range(count)]
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": call["id"], "content": "Noon"} for call in calls),
+    ]
+    tokens = chat(template).prompt(None, messages=messages, tools=TOOLS)
+    prompt = chat(template).tokenizer.decode(tokens)
+    assert (prompt.count("Wait."), prompt.count("Noon")) == (1, count)
+    if template == "qwen3":
+        assert "Hm." in prompt

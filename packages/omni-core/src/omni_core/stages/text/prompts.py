@@ -8,7 +8,7 @@ from omni_core.checkpoints.text import TextModel
 from omni_core.options.text import MAX_PROMPT_TOKENS, TextOptions
 from omni_core.plugin.errors import ContextLengthError, summarize
 from omni_core.stages.text.answers.history import ToolHistory, describe_tools
-from omni_core.stages.text.answers.syntax import PROBE_TOOLS
+from omni_core.stages.text.answers.syntax import shows_tools
 from omni_core.stages.text.answers.tools import json_format_of, tool_offer_of
 from omni_core.stages.text.reasoning import Reasoning
 from omni_core.stages.text.template import ChatTemplate
@@ -29,8 +29,7 @@ class PromptReader:
         self.reasoning = Reasoning(model.tokenizer)
         render = self.template.try_render
         self._tool_history = cache(lambda has_tools: ToolHistory(render, has_tools))
-        with_tools = render([{"role": "user", "content": "Hi"}], {"tools": PROBE_TOOLS}) or ""
-        self._shows_tools = PROBE_TOOLS[0]["function"]["description"] in with_tools
+        self._shows_tools = shows_tools(render)
 
     def tokens(
         self,

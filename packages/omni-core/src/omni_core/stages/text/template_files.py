@@ -24,14 +24,36 @@ def read_templates(config: StageConfig) -> dict[str, Any]:
     return templates
 
 
-def _chat_template(source: str) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template
-
+def _chat_template(source: str) -> str | dict[str, str]:
     is_inline = "{%" in source or "{{" in source
     template = source if is_inline else _read("chat_template", source)
     if not is_inline and source.lower().endswith(".json"):
-        template = _parse_json("chat_template", source, template)
-    where = "`chat_template`" if is_inline else f"The chat template {source!r}"
+        return _templates_in_json(source, _parse_json("chat_template", source, template))
+    return _checked(template, "`chat_template`" if is_inline else f"The chat template {source!r}")
+
+
+def _templates_in_json(source: str, value: Any) -> str | dict[str, str]:
+    """Some models have several templates, of which transformers takes "tool_use" for tools."""
+    where = f"The chat template in {source!r}"
+    if isinstance(value, str):
+        return _checked(value, where)
+    named = {}
+    for entry in value if isinstance(value, list) else ():
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                named[name] = template
+    if "default" not in named:
+        raise InputError(
+            f"{source!r} has no default `chat_template`. If the model has a chat_template.jinja, "
+            "give that."
+        )
+    _checked(named["default"], where)
+    return named
+
+
+def _checked(template: str, where: str) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
     problem = "it does not write the user's message"
     for content in (_PROBE, [{"type": "text", "text": _PROBE}]):
         try:
@@ -54,7 +76,7 @@ def _response_template(source: str) -> Any:
     template = _parse_json("response_template", source, _read("response_template", source))
     try:
         new_parser(template)
-    except (ValueError, TypeError) as error:
+    except Exception as error:  # A bad pattern or a part of the wrong type has its own error.
         raise InputError(
             f"{source!r} is not a response template that transformers reads ({error})."
         ) from None

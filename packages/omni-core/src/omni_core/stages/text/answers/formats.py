@@ -18,7 +18,12 @@ from omni_core.stages.text.answers.reader import (
     TemplateReader,
     ThoughtReader,
 )
-from omni_core.stages.text.answers.syntax import PLAIN_SYNTAX, CallSamples, response_template
+from omni_core.stages.text.answers.syntax import (
+    PLAIN_SYNTAX,
+    CallSamples,
+    response_template,
+    shows_tools,
+)
 from omni_core.stages.text.answers.thoughts import HARMONY, thought_marks_of
 from omni_core.stages.text.answers.tools import (
     TOOL_NAME,
@@ -72,7 +77,7 @@ class AnswerFormats:
         self._marks = thought_marks_of(tokenizer) if tokenizer.chat_template else None
         end_tokens = [tokenizer.decode([token]) for token in model.eos_token_ids]
         samples = CallSamples(template.try_render, self._marks, list(filter(None, end_tokens)))
-        self._shows_tools = samples.shows_tools
+        self._shows_tools = shows_tools(template.try_render)
         self._json_syntax = samples.json_syntax()
         self._declared: Mapping[str, Any] | None = getattr(tokenizer, "response_template", None)
         """The response template for whole answers, if there is one."""
@@ -105,7 +110,9 @@ class AnswerFormats:
             return AnswerStructure()
         if offer and not offer.is_forced:
             self._require_free_calls()
-        prompt_end = self._tokenizer.decode(prompt[-_PROMPT_END_TOKENS:])
+        # An answer that goes on may have opened its present part any number of tokens ago.
+        start = 0 if options.continue_final_message else -_PROMPT_END_TOKENS
+        prompt_end = self._tokenizer.decode(prompt[start:])
         marks = self._marks if is_chat else None
         thought = marks.state_after(prompt_end) if marks else "closed"
 

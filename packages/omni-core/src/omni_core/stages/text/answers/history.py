@@ -1,7 +1,7 @@
 """Puts a chat's earlier tool calls and their results in a form that its template will show."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from omni_core.api import InputError
@@ -12,6 +12,7 @@ Message = dict[str, Any]
 
 MAX_CALLS_IN_A_MESSAGE = 256
 _RESULT = "probe result"
+_TEXT = "probe text"
 
 
 def read_calls(calls: object) -> list[dict[str, Any]]:
@@ -45,23 +46,26 @@ class ToolHistory:
         calls = probe_calls()
         self._shows_calls = self._shows(calls[:1])
         self._shows_several = self._shows(calls)
+        # Some templates drop the words that come with a call, and some refuse them.
+        self._needs_text_apart = not self._shows_text(list) and self._shows_text(_with_text_apart)
 
     def shown(self, messages: list[Message]) -> list[Message]:
         """Returns the messages, rewritten as far as is needed for the model to see all of them."""
         messages = _with_tool_names(messages)
         if not self._shows_calls:
             return _as_text(messages)
+        if self._needs_text_apart:
+            messages = _with_text_apart(messages)
         return messages if self._shows_several else _one_call_at_a_time(messages)
 
     def _shows(self, calls: list[dict[str, Any]]) -> bool:
-        chat: list[Message] = [
-            {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": "", "tool_calls": calls},
-            *({"role": "tool", "tool_call_id": call["id"], "content": _RESULT} for call in calls),
-        ]
-        text = self._render(_with_tool_names(chat), self._variables) or ""
+        text = self._render(_probe_chat(calls, content=""), self._variables) or ""
         argument = calls[0]["function"]["arguments"]["alpha"]
         return text.count(argument) == text.count(_RESULT) == len(calls)
+
+    def _shows_text(self, rewrite: Callable[[list[Message]], list[Message]]) -> bool:
+        chat = _probe_chat(probe_calls()[:1], content=_TEXT, reasoning_content="probe thought")
+        return _TEXT in (self._render(rewrite(chat), self._variables) or "")
 
 
 def describe_tools(tools: list[dict[str, Any]]) -> str:
@@ -69,6 +73,12 @@ def describe_tools(tools: list[dict[str, Any]]) -> str:
     lines = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
     example = _call_as_text({"name": "NAME", "arguments": {"PARAMETER": "VALUE"}})
     return "\n".join(["You can call these functions:", *lines, "Write a call like this:", example])
+
+
+def _probe_chat(calls: list[dict[str, Any]], **texts: str) -> list[Message]:
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": _RESULT} for call in calls]
+    calling = {"role": "assistant", "tool_calls": calls, **texts}
+    return _with_tool_names([{"role": "user", "content": "Hi"}, calling, *results])
 
 
 def _as_mapping(arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -94,30 +104,44 @@ def _with_tool_names(messages: list[Message]) -> list[Message]:
     return named
 
 
+def _with_text_apart(messages: list[Message]) -> list[Message]:
+    """Gives the words that came with calls a turn of their own, before the calls."""
+    rewritten: list[Message] = []
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            rewritten.append({"role": "assistant", "content": message["content"]})
+            message = {**message, "content": ""}
+        rewritten.append(message)
+    return rewritten
+
+
 def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
     """Turns calls that were made together into a run of calls, each followed by its result."""
     rewritten: list[Message] = []
     waiting: list[dict[str, Any]] = []
+    fields: Message = {}
+    """What came with the waiting calls, such as text and reasoning. The first turn takes it."""
+
+    def turn_for(call: dict[str, Any]) -> Message:
+        turn = {"role": "assistant", "content": "", **fields, "tool_calls": [call]}
+        fields.clear()
+        return turn
+
     for message in messages:
         if message["role"] == "tool" and waiting:
             answered = [call for call in waiting if call["id"] == message.get("tool_call_id")]
             call = (answered or waiting)[0]
             waiting.remove(call)
-            rewritten += [_calling(call), message]
+            rewritten += [turn_for(call), message]
             continue
-        rewritten += map(_calling, waiting)
+        rewritten += map(turn_for, waiting)
         waiting = []
         if len(message.get("tool_calls", ())) > 1:
             waiting = list(message["tool_calls"])
-            if message["content"]:
-                rewritten.append({"role": "assistant", "content": message["content"]})
+            fields.update(message)
         else:
             rewritten.append(message)
-    return [*rewritten, *map(_calling, waiting)]
-
-
-def _calling(call: dict[str, Any]) -> Message:
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+    return [*rewritten, *map(turn_for, waiting)]
 
 
 def _as_text(messages: list[Message]) -> list[Message]:

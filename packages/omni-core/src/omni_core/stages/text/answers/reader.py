@@ -13,7 +13,8 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from omni_core.api import Text, ToolCall
-from omni_core.stages.text.answers.syntax import JsonCallSyntax, loosely, response_template
+from omni_core.stages.text.answers.argument_types import with_plain_types
+from omni_core.stages.text.answers.syntax import GAP, JsonCallSyntax, loosely, response_template
 from omni_core.stages.text.answers.thoughts import ThoughtMarks
 from omni_core.stages.text.answers.tools import ToolOffer
 
@@ -22,6 +23,8 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 CheckCall = Callable[[str, str], None]
 """Is given a whole call's name and arguments, and raises if they break the tool's promise."""
 
+_PARSER_ERRORS = (ValueError, KeyError, RecursionError)
+"""What transformers raises for a call that is malformed, lacks a part, or is nested too deeply."""
 _ID_LENGTH = 9  # Some chat templates take back no other kind of id.
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
@@ -39,6 +42,7 @@ class AnswerParts:
         self._pieces: list[ToolCall] = []
         self._call: ToolCall | None = None
         """The latest call, with all of its arguments so far."""
+        self._is_in_call = False
         self._follows_markup = False
 
     def add_reasoning(self, text: str) -> None:
@@ -61,6 +65,7 @@ class AnswerParts:
             index = self._call.index + 1 if self._call else 0
             self._call = ToolCall(index=index, id=call_id, name=name, arguments="")
             self._pieces.append(self._call)
+            self._is_in_call = True
 
     def add_arguments(self, text: str) -> None:
         """Adds to the latest call's arguments."""
@@ -75,18 +80,23 @@ class AnswerParts:
         """Says that the latest call has all of its arguments."""
         if self._call and self._offer and not self.is_complete:
             self._check_call(self._call.name, self._call.arguments)
+            self._is_in_call = False
             self._follows_markup = True
             self.is_complete = not self._offer.allows_several
 
     def fill(self, chunk: Text) -> Text:
         """Returns a chunk with the parts that have been found, in place of its raw text."""
-        has_called = self.is_complete or (self._call and chunk.finish_reason == "stop")
+        finish_reason = chunk.finish_reason
+        if finish_reason and self._is_in_call:
+            finish_reason = "length"  # Whatever ended it, a client must not run half a call.
+        elif self.is_complete or (self._call and finish_reason == "stop"):
+            finish_reason = "tool_calls"
         chunk = replace(
             chunk,
             text=self._text,
             reasoning=self._reasoning,
             tool_calls=tuple(self._pieces),
-            finish_reason="tool_calls" if has_called else chunk.finish_reason,
+            finish_reason=finish_reason,
         )
         self._text, self._reasoning, self._pieces = "", "", []
         return chunk
@@ -141,8 +151,8 @@ class ThoughtReader(PartReader):
         opening, closing, answer_opening = map(re.escape, marks)
         fields: dict[str, Any] = {
             "reasoning": {
-                "open_pattern": rf"\A\s*{opening}\s*",
-                "close_pattern": rf"\s*{closing}",
+                "open_pattern": rf"\A{GAP}{opening}{GAP}",
+                "close_pattern": GAP + closing,
             }
         }
         if marks.answer_opening:  # A parser drops the match that closes the content.
@@ -179,11 +189,13 @@ class TemplateReader(PartReader):
         offer: ToolOffer | None,
         parts: AnswerParts,
     ) -> None:
-        self._template = template
-        self._tools = offer.for_template() if offer else []
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        self._template: Any = load_response_template(dict(template))
+        self._tools = [with_plain_types(tool) for tool in offer.callable] if offer else []
         self._names = {tool.name for tool in offer.callable} if offer else set()
         self._parts = parts
-        self._parser = new_parser(template, prompt_end, self._tools)
+        self._parser = new_parser(self._template, prompt_end, self._tools)
         self._unclaimed = ""
         """The text that has come since the last piece that was passed on."""
 
@@ -191,18 +203,20 @@ class TemplateReader(PartReader):
         self._unclaimed += text
         try:
             events = self._parser.feed(text)
-        except ValueError:
+        except _PARSER_ERRORS:
             self._give_up_call()
+            rest, self._unclaimed = self._unclaimed, ""
             self._parser = new_parser(self._template, "", self._tools)
+            self.feed(rest)
         else:
             self._pass_on(events, is_cut=False)
 
     def finish(self, is_cut: bool) -> None:
         try:
             events = self._parser.finalize()[1]
-        except ValueError:
+        except _PARSER_ERRORS:
             if not is_cut:
-                self._give_up_call()
+                self._parts.add_text(self._unclaimed)
         else:
             self._pass_on(events, is_cut)
 
@@ -227,7 +241,7 @@ class TemplateReader(PartReader):
             self._parts.begin_call(function["name"])
             self._parts.add_arguments(json.dumps(function["arguments"], ensure_ascii=False))
             self._parts.end_call()
-        self._unclaimed = ""
+        self._take_call_text()
 
     def _is_on_offer(self, function: object) -> bool:
         match function:
@@ -236,8 +250,18 @@ class TemplateReader(PartReader):
         return False
 
     def _give_up_call(self) -> None:
-        self._parts.add_text(self._unclaimed)
-        self._unclaimed = ""
+        self._parts.add_text(self._take_call_text())
+
+    def _take_call_text(self) -> str:
+        """Returns a call as it was written, without what the parser has seen beyond its end."""
+        field = self._template.fields.get("tool_calls")
+        opening = field and field.open_re and field.open_re.search(self._unclaimed)
+        closing = (
+            opening and field.close_re and field.close_re.search(self._unclaimed, opening.end())
+        )
+        end = closing.end() if closing else len(self._unclaimed)
+        text, self._unclaimed = self._unclaimed[:end], self._unclaimed[end:]
+        return text
 
 
 class JsonCallReader(PartReader):
@@ -252,17 +276,18 @@ class JsonCallReader(PartReader):
         """With `only_at_start`, an answer that does not begin with a call is all text."""
         self._parts = parts
         names = "|".join(re.escape(tool.name) for tool in offer.callable)
-        self._heading = re.compile(rf"({names})\s*{loosely(syntax.before_arguments)}\s*(?=\{{)")
-        ahead = rf"\s*(?=(?:{names})\s*{loosely(syntax.before_arguments)}\s*\{{)"
-        opening = rf"\s*{loosely(syntax.before_name)}{ahead}"
+        before_arguments = GAP + loosely(syntax.before_arguments) + GAP
+        self._heading = re.compile(rf"({names}){before_arguments}(?=\{{)")
+        ahead = rf"{GAP}(?=(?:{names}){before_arguments}\{{)"
+        opening = GAP + loosely(syntax.before_name) + ahead
         first_opening = rf"\A{opening}" if only_at_start else opening
         self._parser = new_parser(response_template({"call": {"open_pattern": first_opening}}))
 
         if syntax.between_calls is not None:
-            opening = rf"\A\s*{loosely(syntax.between_calls)}{ahead}|{opening}"
+            opening = rf"\A{GAP}{loosely(syntax.between_calls)}{ahead}|{opening}"
         fields = {"call": {"open_pattern": opening}}
         if syntax.after_calls:  # A parser drops the match that closes the content.
-            fields["content"] = {"close_pattern": rf"\A\s*{loosely(syntax.after_calls)}"}
+            fields["content"] = {"close_pattern": rf"\A{GAP}{loosely(syntax.after_calls)}"}
         self._after_a_call = response_template(fields)
         self._arguments: _JsonObject | None = None
         self._has_called = False

@@ -18,6 +18,9 @@ Render = Callable[[list[dict[str, Any]], Mapping[str, Any]], str | None]
 CallField = dict[str, Any]
 """The `tool_calls` field of a response template."""
 
+GAP = r"\s{0,32}"
+"""The space around markup. Without a bound, each token of a long run would read it all again."""
+
 _FIRST, _SECOND = "probe_first", "probe_second"
 _ID = "000000000"
 _ARGUMENTS = {"alpha": "probe one", "beta": "probe two", "count": 37}
@@ -31,8 +34,9 @@ _PARAMETERS = {
     },
     "required": list(_ARGUMENTS),
 }
+_DESCRIPTION = "probe description"
 PROBE_TOOLS = [
-    ToolFunction(name=name, description="probe description", parameters=_PARAMETERS).for_template()
+    ToolFunction(name=name, description=_DESCRIPTION, parameters=_PARAMETERS).for_template()
     for name in (_FIRST, _SECOND)
 ]
 _QUESTION = {"role": "user", "content": "Hi"}
@@ -76,8 +80,6 @@ class CallSamples:
         self._empty_thought = marks.empty_thought() if marks else ""
         self._end_tokens = end_tokens
         prompt = render([_QUESTION], {"tools": PROBE_TOOLS}) or ""
-        self.shows_tools = "probe description" in prompt
-        """Whether the template tells the model about its tools."""
         self._prompt = re.sub(rf"{self._empty_thought}\s*\Z", "", prompt, count=1)
         plain_answer = self._written({"content": _ANSWER})
         self._turn_closing = plain_answer.partition(_ANSWER)[2]
@@ -118,8 +120,8 @@ class CallSamples:
         )
         argument = rf"{loosely(key_opening)}(?P<key>[^<>\n]+?){before_value}"
         yield {
-            "open_pattern": rf"\s*{loosely(parts['before_name'])}(?P<name>{TOOL_NAME})"
-            rf"{loosely(after_name)}(?=\s*<)",
+            "open_pattern": rf"{GAP}{loosely(parts['before_name'])}(?P<name>{TOOL_NAME})"
+            rf"{loosely(after_name)}(?={GAP}<)",
             "close_pattern": loosely(parts["after"]),
             "content": "xml-inline",
             "content_args": {
@@ -134,7 +136,7 @@ class CallSamples:
         """Yields a field for calls that are written as a Python list."""
         if parts := re.fullmatch(rf"(?s)(.+)\[{_FIRST}\(.*\)\](.+)", self._one):
             yield {
-                "open_pattern": rf"\s*{loosely(parts[1])}",
+                "open_pattern": GAP + loosely(parts[1]),
                 "close_pattern": loosely(parts[2]),
                 "content": "python-call-list",
                 "transform_each": True,
@@ -172,6 +174,11 @@ class CallSamples:
         return re.sub(rf"\A{self._empty_thought}\n*", "", text.removeprefix(self._prompt))
 
 
+def shows_tools(render: Render) -> bool:
+    """Returns whether a template tells the model about its tools."""
+    return _DESCRIPTION in (render([_QUESTION], {"tools": PROBE_TOOLS}) or "")
+
+
 def probe_calls(*names: str) -> list[dict[str, Any]]:
     """Returns a call of each name, as a chat template reads them. By default, there are two."""
     return [
@@ -191,4 +198,7 @@ def response_template(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def loosely(text: str) -> str:
     """Returns a pattern for a template's text, as a model that is free to vary it may write it."""
-    return r"\s*".join(map(re.escape, text.split())).replace(_ID, r"\w+")
+    pattern = GAP.join(map(re.escape, re.findall(r"[{},:]|[^{},:\s]+", text)))
+    # Llama often copies this pair from the tool's definition, in front of the name.
+    type_pair = GAP.join(("(?:", '"type":', '"function",', ")?"))
+    return pattern.replace('"name"', f'{type_pair}"name"').replace(_ID, r"\w+")
