@@ -33,7 +33,7 @@ def test_it_equals_the_stock_block_with_its_norm_and_residual(has_shared_expert,
         return selector.apply(call)
 
     decoder = SimpleNamespace(selector=selector, apply=apply, normalize=lambda norm, x: norm(x))
-    decoder.division, decoder.problem_of = Division(), fused_problem
+    decoder.division, decoder.problem_of, decoder.adapters = Division(), fused_problem, None
     x = torch.randn(sum(pieces), 16)
     torch.testing.assert_close(Mixture(block, norm)(decoder, x), x + block(norm(x)[None])[0])
     assert [len(call.input) for call in calls if isinstance(call, Experts)] == pieces

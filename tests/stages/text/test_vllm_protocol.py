@@ -28,7 +28,7 @@ from unittest.mock import Mock
 
 ECHO, REFUSE, PREEMPT, HANG, CRASH, MEASURE_MEDIA = range(6)
 __version__, __path__ = "0", []
-SamplingParams = TokensPrompt = dict
+SamplingParams = StructuredOutputsParams = TokensPrompt = dict
 RequestOutputKind = SimpleNamespace(DELTA=1)
 for name in ("exceptions", "sampling_params", "v1", "v1.engine", "v1.engine.async_llm"):
     sys.modules[f"vllm.{name}"] = sys.modules[__name__]

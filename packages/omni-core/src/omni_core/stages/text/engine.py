@@ -13,7 +13,7 @@ from omni_core.api import OmniError
 
 if TYPE_CHECKING:
     from omni_core.integrations.decoding.adapters import Adapter
-    from omni_core.stages.text.vllm_loras import VllmAdapter
+    from omni_core.stages.text.vllm_adapter import VllmAdapter
 
 
 @dataclass(frozen=True, kw_only=True)

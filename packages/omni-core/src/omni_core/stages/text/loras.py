@@ -24,7 +24,8 @@ from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.mesh.rank_group import RankGroup
 from omni_core.stages.text.engine import Engine
 from omni_core.stages.text.loading import NO_LORA_ON_RANKS
-from omni_core.stages.text.vllm_loras import VllmAdapter, export_for_vllm
+from omni_core.stages.text.vllm_adapter import VllmAdapter
+from omni_core.stages.text.vllm_loras import export_for_vllm
 from omni_core.weights.lora import dora
 from omni_core.weights.lora.edit import LoraEdit
 from omni_core.weights.lora.library import MAX_ADAPTERS, MAX_BYTES, LoraLibrary, stack_identity

@@ -23,8 +23,8 @@ from omni_core.mesh.channel import Channel, ClosedError
 from omni_core.stages.text.engine import Deliver, Engine, Sampling, TokenDelivery
 from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.matcher import GrammarMatcher, unfinished_answer
+from omni_core.stages.text.vllm_adapter import VllmAdapter
 from omni_core.stages.text.vllm_arguments import engine_arguments
-from omni_core.stages.text.vllm_loras import VllmAdapter
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
     SequenceUpdate,

@@ -24,6 +24,7 @@ from omni_core.mesh.channel import Channel, ClosedError
 from omni_core.plugin.errors import summarize
 from omni_core.stages.text.blocks import root_digest
 from omni_core.stages.text.engine import NotReplayableError, Sampling, TokenDelivery
+from omni_core.stages.text.vllm_adapter import LoraFolder
 from omni_core.stages.text.vllm_arguments import (
     GRAMMAR_BACKEND,
     check_sampling,
@@ -35,7 +36,6 @@ from omni_core.stages.text.vllm_arguments import (
 )
 from omni_core.stages.text.vllm_messages import (
     AbortSequence,
-    LoraFolder,
     SequenceUpdate,
     StartVllm,
     SubmitSequence,

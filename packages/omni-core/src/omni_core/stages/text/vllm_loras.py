@@ -8,7 +8,6 @@ import json
 import tempfile
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from shutil import rmtree
@@ -19,19 +18,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from omni_core.api import InputError
-from omni_core.stages.text.vllm_messages import LoraFolder
+from omni_core.stages.text.vllm_adapter import LoraFolder, VllmAdapter
 from omni_core.weights.lora.dora import PendingEdit
 from omni_core.weights.lora.edit import LoraEdit
 
 _numbers = count(1)
-
-
-@dataclass(frozen=True, eq=False)
-class VllmAdapter:
-    """A VllmAdapter is a stack of LoRAs, ready for vLLM. Its folder lasts as long as it does."""
-
-    folder: LoraFolder
-    nbytes: int
 
 
 def export_for_vllm(

@@ -11,15 +11,7 @@ from typing import Any, NamedTuple
 
 from omni_core.api import OmniError
 from omni_core.stages.text.engine import Sampling, TokenDelivery
-
-
-class LoraFolder(NamedTuple):
-    """A LoraFolder holds the arguments of vLLM's `LoRARequest`."""
-
-    name: str
-    """vLLM's prefix cache keeps LoRAs apart by it."""
-    number: int
-    path: str
+from omni_core.stages.text.vllm_adapter import LoraFolder
 
 
 class StartVllm(NamedTuple):
