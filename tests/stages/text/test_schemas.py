@@ -3,7 +3,13 @@
 import datetime
 import json
 import random
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from enum import StrEnum
+from itertools import product
+from pathlib import Path
 from typing import Annotated, Literal
 
 import jsonschema
@@ -13,10 +19,12 @@ import pytest
 from omni_core.api import InputError
 from omni_core.stages.text import grammar as grammar_module
 from omni_core.stages.text.grammar import json_expression
+from omni_core.stages.text.schema_strings import WITHOUT_LOOKAHEAD
 from support.grammars import grammar_of, random_answer, small_compiler, small_tokenizer
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 SCHEMAS = 200
+ZOD_EMAIL, PYDANTIC_DECIMAL = WITHOUT_LOOKAHEAD
 
 
 @pytest.fixture
@@ -138,6 +146,32 @@ def test_pydantic_reads_answers_to_its_own_schema():
     assert {type(held) for box in boxes for held in box.holds} == {Cat, Box}
 
 
+class Side(StrEnum):
+    LEFT = "left"
+    RIGHT = "right"
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize(
+    "annotation",
+    [dict[Side, bool], pydantic.UUID4, pydantic.IPvAnyAddress, pydantic.SecretStr, Path, bytes],
+)
+def test_pydantic_reads_answers_of_its_special_types(annotation):
+    adapter = pydantic.TypeAdapter(annotation)
+    grammar = grammar_of(adapter.json_schema())
+    answers = filter(None, (random_answer(grammar, seed) for seed in range(8)))
+    assert any([adapter.validate_json(small_tokenizer().decode(tokens)) for tokens in answers])
+
+
+@pytest.mark.parametrize(("pattern", "ending"), [(ZOD_EMAIL, "@b.cd"), (PYDANTIC_DECIMAL, "")])
+def test_a_pattern_without_lookahead_matches_the_same_strings(pattern, ending):
+    regular = WITHOUT_LOOKAHEAD[pattern]
+    for length in range(6):
+        for letters in product("01.-'", repeat=length):
+            text = "".join(letters) + ending
+            assert bool(re.search(regular, text)) == bool(re.search(pattern, text)), text
+
+
 @pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
@@ -169,6 +203,13 @@ def test_pydantic_reads_answers_to_its_own_schema():
         ({"oneOf": [{"const": "a"}, {"enum": ["b", 1]}]}, '"b"', '"c"'),
         ({"oneOf": [{"$ref": "#/$defs/a"}, WHOLE], "$defs": {"a": TEXT}}, '"a"', "null"),
         ({}, '[{"a": null}]', "[1"),
+        ({"anyOf": [{"not": {}}, TEXT]}, '"a"', "1"),
+        ({"propertyNames": {"enum": ["a"]}, "additionalProperties": TEXT}, '{"a":""}', '{"b":""}'),
+        (TEXT | {"format": "starts_with", "pattern": "^ab.*"}, '"abc"', '"b"'),
+        (TEXT | {"format": "ipv4", "pattern": "^1"}, '"1.2.3.4"', '"1"'),
+        (TEXT | {"format": "url"}, '"http://127.0.0.1/a"', '"a b"'),
+        (TEXT | {"format": "base64"}, '"YWJjZA=="', '"YWJjZA"'),
+        (TEXT | {"format": "email", "pattern": ZOD_EMAIL}, '"a.b@c.de"', '"a..b@c.de"'),
     ],
 )
 def test_what_a_schema_allows(schema, good, bad):
@@ -179,7 +220,9 @@ UNENFORCEABLE = [
     ({"type": "array", "uniqueItems": True}, "`uniqueItems`", "[1,1]"),
     (record(a={"not": WHOLE}), "'#/properties/a'.*`not`", '{"a":1}'),
     ({"dependencies": {"a": ["b"]}, "x-guidance": {"lenient": True}}, "`dependencies`", '{"a":1}'),
-    (TEXT | {"format": "path"}, "format: path", '""'),
+    (TEXT | {"format": "file-path"}, "format: file-path", '""'),
+    (TEXT | {"format": "regex", "pattern": "^"}, "format: regex", '"("'),
+    ({"propertyNames": {"enum": ["a", "bb"], "maxLength": 1}}, "`propertyNames`", '{"bb":1}'),
     (TEXT | {"pattern": "^(?!a)"}, "`pattern`", '"a"'),
     ({"oneOf": [WHOLE, {"type": "number"}]}, "`oneOf`", "1"),
     (
@@ -247,7 +290,7 @@ def test_schemas_at_the_limits_are_served():
     ("schema", "message"),
     [
         (linked(1000, lambda to: record(a=to)), "too long a chain"),
-        (linked(40, lambda to: record(a=to | record(), b=to | record())), "512 MiB|1 s"),
+        (linked(40, lambda to: record(a=to | record(), b=to | record())), "512 MiB|2 s"),
         (WHOLE | {"multipleOf": 999999937, "minimum": 5}, "fuel exhausted"),
         (record(a=WHOLE | {"minimum": 3, "maximum": 2}), "'a' is unsatisfiable"),
     ],
@@ -256,3 +299,11 @@ def test_schemas_at_the_limits_are_served():
 def test_a_small_schema_that_explodes_is_refused_and_the_process_lives(schema, message):
     with pytest.raises(InputError, match=message):
         small_compiler().check(grammar_of(schema))
+
+
+def test_a_batch_that_shares_a_new_schema_does_not_try_it_for_each_request(monkeypatch):
+    trials, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda *a, **k: trials.append(a) or run(*a, **k))
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(small_compiler().check, [grammar_of({"const": "of a batch"})] * 16))
+    assert 1 <= len(trials) <= 4

@@ -135,15 +135,23 @@ def _digest(grammar: str) -> bytes:
     return hashlib.sha256(grammar.encode()).digest()
 
 
-@cached(LRUCache(_REMEMBERED_GRAMMARS), key=_digest, lock=threading.Lock())
+_remembering_trials = cached(LRUCache(_REMEMBERED_GRAMMARS), key=_digest, lock=threading.Lock())
+
+
+@_remembering_trials
 def _excess_in_trial(grammar: str) -> str | None:
     """Returns the limit that compiling a grammar passes, if there is one."""
+    with _TRIAL_SLOTS:
+        return _run_trial(grammar)
+
+
+@_remembering_trials  # A batch's requests share a grammar, which is tried while most of them wait.
+def _run_trial(grammar: str) -> str | None:
     import llguidance
 
     library_folder = Path(llguidance.__file__).parents[1]
     command = [sys.executable, "-I", "-S", grammar_trial.__file__, str(library_folder)]
-    with _TRIAL_SLOTS:
-        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, check=False)
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, check=False)
     excesses = {
         0: None,
         -signal.SIGPROF: f"takes over {grammar_trial.MAX_SECONDS} s",

@@ -9,8 +9,9 @@ import resource
 import signal
 import sys
 
-MAX_SECONDS = 1
-"""Of processor time, so that a busy machine refuses no more grammars than an idle one."""
+MAX_SECONDS = 2
+"""Of processor time, so that a busy machine refuses no more grammars than an idle one. 128 tools
+with a dozen arguments each take about a fifth of it."""
 MAX_BYTES = 512 * 2**20
 _STACK_BYTES = 1536 * 2**10
 """Less than the stack of any thread that will compile the grammar again."""

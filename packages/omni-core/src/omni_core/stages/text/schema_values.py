@@ -1,4 +1,4 @@
-"""Narrows a schema's numbers, dates and constants to those that llguidance writes correctly."""
+"""Narrows a schema's numbers and constants to those that llguidance writes correctly."""
 
 import math
 from collections.abc import Mapping
@@ -11,17 +11,6 @@ LARGEST_NUMBER = 2**53
 _LARGEST_BOUND = 9 * 10**18
 """It also holds a bound's whole part in 64 bits. This is near their end, and exact as a double."""
 _SMALLEST_STEP = 1e-15
-
-_YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURS = "(?:0[48]|[2468][048]|[13579][26])"
-_DAY = (
-    "(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
-)
-_DATE = f"(?:{_YEAR}-(?:{_DAY})|(?:[0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
-_HOURS_AND_MINUTES = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_HOURS_AND_MINUTES}:[0-5][0-9](?:\.[0-9]{{1,9}})?(?:Z|[+-]{_HOURS_AND_MINUTES})"
-FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
-"""llguidance's own formats allow the year 0, second 60, and February 29 in any year."""
 
 
 def number_bounds(schema: Mapping[str, Any]) -> dict[str, float]:

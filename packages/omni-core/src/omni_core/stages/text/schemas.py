@@ -14,7 +14,8 @@ from urllib.parse import unquote
 
 from omni_core.api import InputError
 from omni_core.stages.text.schema_choices import ChoiceProver
-from omni_core.stages.text.schema_values import FORMAT_PATTERNS, check_literal, number_bounds
+from omni_core.stages.text.schema_strings import WITHOUT_LOOKAHEAD, format_replacement
+from omni_core.stages.text.schema_values import check_literal, number_bounds
 
 MAX_CHARACTERS = 200_000
 MAX_SUBSCHEMAS = 5_000
@@ -116,9 +117,11 @@ class _SchemaRewriter:
             return schema
         if not isinstance(schema, dict):
             raise place.error(f"has {schema!r:.50} where it needs an object. Correct it.")
+        if schema.get("not") == {}:  # zod writes "undefined" so.
+            return False
         if place.pointer != "#" and not str(schema.get("$id", "#")).startswith("#"):
             place = replace(place, has_own_base=True)
-        keywords = self._enforced_keywords(schema, place)
+        keywords = self._enforced_keywords(self._with_names_as_keys(schema, place), place)
         is_merged = place.is_merged or _merges_subschemas(keywords)
         place = replace(place, is_merged=is_merged)
         rewritten: dict[str, Any] = {}
@@ -148,6 +151,24 @@ class _SchemaRewriter:
         if place.depth > MAX_DEPTH:
             raise place.error(f"nests more than {MAX_DEPTH} deep. Flatten it.")
 
+    def _with_names_as_keys(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
+        """Writes a mapping whose keys are an enum as an object with those `properties`."""
+        names = schema.get("propertyNames")
+        if isinstance(names, dict) and names.keys() == {"$ref"}:
+            names = self._look_up(_target_of(names["$ref"], place))
+        if not isinstance(names, dict) or schema.keys() & _SCHEMAS_BY_NAME:
+            return schema
+        is_enum = (
+            _is_list_of_text(names.get("enum"))
+            and names.get("type", "string") == "string"
+            and names.keys() & (_ENFORCED | _UNENFORCEABLE) <= {"enum", "type"}
+        )
+        if not is_enum:
+            return schema
+        properties = dict.fromkeys(names["enum"], schema.get("additionalProperties", True))
+        closed = {"propertyNames": True, "properties": properties, "additionalProperties": False}
+        return schema | closed
+
     def _enforced_keywords(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
         """Returns the keywords that constrain a value, in the spelling of draft 2020-12."""
         keywords = {}
@@ -160,6 +181,8 @@ class _SchemaRewriter:
             is_unreachable = keyword in _COUNTS and "max" in keyword and value >= _UNREACHABLE_COUNT
             if keyword in _ENFORCED and not is_unreachable:
                 keywords[keyword] = value
+        if regular := WITHOUT_LOOKAHEAD.get(str(keywords.get("pattern"))):
+            keywords["pattern"] = regular
         if irregular := _IRREGULAR.search(str(keywords.get("pattern", ""))):
             if self._strict:
                 raise place.error(
@@ -288,8 +311,9 @@ def _check_literal(keyword: str, value: Any, place: _Place) -> None:
 
 
 def _narrow_format(schema: dict[str, Any]) -> None:
-    if isinstance(schema.get("format"), str) and schema["format"] in FORMAT_PATTERNS:
-        _add_part(schema, {"pattern": FORMAT_PATTERNS[schema.pop("format")]})
+    if replacement := format_replacement(schema):
+        del schema["format"]
+        _add_part(schema, replacement)
 
 
 def _is_list_of_text(value: Any) -> bool:
