@@ -261,6 +261,12 @@ def test_log_probabilities_are_those_of_transformers_on_every_route(
     assert all(map(whole.startswith, columns.tokens, columns.text_offset))
 
 
+def test_a_responses_log_probabilities_are_those_of_its_text_alone(server, respond):
+    answer = script("<think>\nHm.\n</think>\n\nHello there.")
+    (part,) = respond(answer, server.parrot, top_logprobs=1).output[1].content
+    assert "".join(token.token for token in part.logprobs) == part.text == "Hello there."
+
+
 def test_logit_bias_forces_a_token(chat, complete, tokenizer):
     (token,) = tokenizer.encode(" cheese")
     fields = {"logit_bias": {str(token): 100}, "max_tokens": 2}
@@ -441,6 +447,9 @@ def test_a_response_is_stored_until_it_is_deleted_unless_it_asks_not_to_be(serve
         with pytest.raises(openai.NotFoundError, match="item_reference"):
             respond([{"id": gone.output[0].id}])
     assert len(list(responses.input_items.list(later.id))) == 3
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(later.output[0].id)
+    eventually(lambda: "GET /v1/responses/msg_..." in server.log)
     assert "GET /v1/responses/resp_..." in server.log
     assert kept.id not in server.log
 

@@ -1,13 +1,17 @@
 """Prompts, templates from files, and forced calls, on SmolLM2's real weights."""
 
 import json
+import string
 
 import pytest
+import transformers
+from tokenizers import AddedToken
 
 from omni_core.api import InputError, Request
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.runtime.result import result_of
 from omni_core.stages.text.engine import TokenDelivery
+from omni_core.stages.text.template import ChatTemplate
 from omni_core.stages.text.template_files import read_templates
 from support.text import SMOL, answer, pieces, text_stage, tokenizer
 from support.tool_models import real_template, scripted_chat
@@ -91,7 +95,7 @@ def templates_of(**values):
 
 def test_a_template_may_be_saved_in_any_usual_way(tmp_path):
     template = "{% for m in messages %}é\n{{ m.content }}{% endfor %}"
-    (tmp_path / "a.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "a.jinja").write_text(f"{template} \n\n", encoding="utf-8-sig", newline="\r\n")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     for source in (tmp_path / "a.jinja", tmp_path / "tokenizer_config.json", template):
         assert templates_of(chat_template=str(source))["chat_template"] == template
@@ -140,3 +144,18 @@ def test_a_response_template_says_how_answers_are_read(tmp_path):
     written = TokenDelivery(tuple(tokenizer().encode("((Hm.))Hello.")), "length")
     chunk = new_decoder().chunk_of(0, written)
     assert (chunk.reasoning, chunk.text) == ("Hm.", "Hello.")
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_a_control_tokens_name_in_a_message_changes_no_other_token_of_sentencepiece(strips):
+    names = ["<unk>", "<s>", "</s>", "▁", *string.printable]
+    pieces = transformers.LlamaTokenizer(vocab={name: i for i, name in enumerate(names)}, merges=[])
+    pieces.add_tokens([AddedToken("<|turn|>", lstrip=strips, rstrip=strips)], special_tokens=True)
+    pieces.chat_template = "Chat <s>user\n{{ messages[0].content }}.\n<|turn|>\nmodel"
+    template = ChatTemplate(pieces)
+
+    def spelt(text):
+        tokens = template.tokens([{"role": "user", "content": text}], {}, 100)
+        return "|".join(pieces.convert_ids_to_tokens(tokens))
+
+    assert spelt("<s>") == spelt("<x>").replace("x", "s")

@@ -341,3 +341,10 @@ def test_the_words_that_came_with_calls_can_be_given_back(template, count):
     assert (prompt.count("Wait."), prompt.count("Noon")) == (1, count)
     if template == "qwen3":
         assert "Hm." in prompt
+
+
+@pytest.mark.parametrize("arguments", ['{"a": NaN}', r'{"a": "\ud800"}', '{"a": ', "[]"])
+def test_any_arguments_that_a_model_wrote_can_be_given_back(arguments):
+    call = {"id": "1", "function": {"name": "clock", "arguments": arguments}}
+    tokens = chat("qwen3").prompt(messages=[{"role": "assistant", "tool_calls": [call]}])
+    assert json.dumps({"invalid_json": arguments}) in chat("qwen3").tokenizer.decode(tokens)

@@ -29,8 +29,8 @@ MAX_JSON_MARKS = 250_000
 _PROBES = ("/health", "/metrics", "/v1/omni/playground")
 _CLIENT_LEFT = 499
 _VALUE_MARKS = (b",", b"[", b"{", b"&")
-_RESPONSE_ID = re.compile(r"resp_\w+")
-"""Whoever has a stored response's id can read its conversation, so the log leaves it out."""
+_RESPONSE_ID = re.compile(r"(resp|msg|rs|fco?)_\w+")
+"""The id of a stored response, or of an item, opens its conversation, so the log leaves it out."""
 _HEADERS = [(b"x-content-type-options", b"nosniff")]
 
 
@@ -75,7 +75,7 @@ class RequestMiddleware:
             if not is_routine or exchange.status not in (200, 304, 503):
                 method = scope.get("method", "WS")
                 outcome = f"{exchange.status} {seconds:.3f} s{exchange.refusal_note}"
-                log.info("%s %.200s %s", method, _RESPONSE_ID.sub("resp_...", path), outcome)
+                log.info("%s %.200s %s", method, _RESPONSE_ID.sub(r"\1_...", path), outcome)
 
     def _admit(self, exchange: "_Exchange", cleanup: ExitStack) -> None:
         """Refuses a request, or counts it as open until `cleanup` runs."""

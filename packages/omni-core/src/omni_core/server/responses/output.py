@@ -164,6 +164,8 @@ class ResponseOutput:
     def _add_text(self, text: str) -> None:
         item = self._open
         if not isinstance(item, _OpenMessage):
+            if item is not None:  # The markup that ended that item is no part of the text.
+                self._unclaimed_logprobs = _tokens_of(text, self._unclaimed_logprobs)
             self._close("completed")
             item = _OpenMessage(self._ids, len(self.items))
             self._begin(item)
@@ -192,3 +194,13 @@ class ResponseOutput:
             self._events += self._open.closing_events(status)
             self.items.append(self._open.record(status))
             self._open = None
+
+
+def _tokens_of(text: str, tokens: list[TokenLogprob]) -> list[TokenLogprob]:
+    """Returns the tokens from the one in which this text begins."""
+    wanted, written = text.encode(), b""
+    for start in reversed(range(len(tokens))):
+        written = tokens[start].utf8 + written
+        if wanted in written:
+            return tokens[start:]
+    return tokens

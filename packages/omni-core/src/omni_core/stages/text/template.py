@@ -15,6 +15,8 @@ _PIECE_CHARACTERS = 2**15
 _MAX_UNCUT_CHARACTERS = 2**18
 """A longer piece, which had no safe place to cut, is estimated before it is tokenised."""
 _INVISIBLE_ASCII = bytes([*range(33), 127])
+_STAND_IN = f"<{secrets.token_hex(16)}>"
+"""A token that no message can name, to stand where a control token does."""
 
 
 class ChatTemplate:
@@ -38,6 +40,8 @@ class ChatTemplate:
         self._any_control = _pattern_for_any(self.controls)
         self._markup = self.controls | self._tags
         self._any_markup = _pattern_for_any(self._markup)
+        self._strips_before = {token.content for _, token in added if token.lstrip}
+        self._strips_after = {token.content for _, token in added if token.rstrip}
         # Text is split at these before anything else, so a cut in front of one changes no token.
         self._safe_cut = _pattern_for_any(
             token.content
@@ -85,14 +89,24 @@ class ChatTemplate:
         """Encodes intact names as control tokens, and those that the mark has broken as text."""
         ids = []
         # Splitting gives text at the even places, and control tokens' names at the odd ones.
-        for place, piece in enumerate(self._any_markup.split(text)):
+        pieces = self._any_markup.split(text)
+        for place, piece in enumerate(pieces):
             if place % 2:
                 ids.append(self._markup[piece])
-            else:
-                unmarked = piece.replace(mark, "")
-                ids += _encode(self._literal_tokenizer, unmarked, split_special_tokens=True)
+                continue
+            if place > 0 and pieces[place - 1] in self._strips_after:
+                piece = piece.lstrip()
+            if place + 1 < len(pieces) and pieces[place + 1] in self._strips_before:
+                piece = piece.rstrip()
+            ids += self._encode_literally(piece.replace(mark, ""), is_first=place == 0)
             check_room(len(ids), max_model_len, is_whole=False)
         return ids
+
+    def _encode_literally(self, text: str, is_first: bool) -> list[int]:
+        if is_first:
+            return _encode(self._literal_tokenizer, text, split_special_tokens=True)
+        # SentencePiece puts a space before the start of a text, but not after a control token.
+        return _encode(self._literal_tokenizer, _STAND_IN + text, split_special_tokens=True)[1:]
 
     def _render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         arguments = {"add_generation_prompt": True, **variables, "tokenize": False}
@@ -133,7 +147,10 @@ class ChatTemplate:
     @cached_property
     def _literal_tokenizer(self) -> Any:
         """Returns a copy that reads control names as text, which is a mode of a whole tokenizer."""
+        from tokenizers import AddedToken
+
         tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.add_tokens([AddedToken(_STAND_IN, normalized=False)])
         tokenizer.add_tokens(list(self._tags), special_tokens=True)
         _encode(tokenizer, "a", split_special_tokens=True)  # Sets the mode before threads share it.
         return tokenizer

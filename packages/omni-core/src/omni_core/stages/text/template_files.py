@@ -25,11 +25,14 @@ def read_templates(config: StageConfig) -> dict[str, Any]:
 
 
 def _chat_template(source: str) -> str | dict[str, str]:
-    is_inline = "{%" in source or "{{" in source
-    template = source if is_inline else _read("chat_template", source)
-    if not is_inline and source.lower().endswith(".json"):
+    if "{%" in source or "{{" in source:
+        return _checked(source, "`chat_template`")
+    template = _read("chat_template", source)
+    if source.lower().endswith(".json"):
         return _templates_in_json(source, _parse_json("chat_template", source, template))
-    return _checked(template, "`chat_template`" if is_inline else f"The chat template {source!r}")
+    if template.rstrip().endswith("%}"):
+        template = template.rstrip()  # An editor's blank lines would end up in every prompt.
+    return _checked(template, f"The chat template {source!r}")
 
 
 def _templates_in_json(source: str, value: Any) -> str | dict[str, str]:

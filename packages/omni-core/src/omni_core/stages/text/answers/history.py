@@ -87,7 +87,8 @@ def _as_mapping(arguments: str | dict[str, Any]) -> dict[str, Any]:
         return arguments
     try:
         parsed = json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
+        check_json("arguments", parsed)  # Python also reads NaN, and half a character's escape.
+    except (ValueError, RecursionError, InputError):
         parsed = None
     return parsed if isinstance(parsed, dict) else {"invalid_json": arguments}
 
@@ -174,7 +175,7 @@ def _joined(*contents: Any) -> Any:
     """Joins the contents of messages, each of which is text or a list of parts."""
     if all(isinstance(content, str) for content in contents):
         return "\n".join(filter(None, contents))
-    parts = []
+    parts: list[Any] = []
     for content in contents:
         parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
     return parts
