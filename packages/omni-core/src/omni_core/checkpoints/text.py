@@ -213,7 +213,10 @@ def _read_text_model(
     named_config.name_or_path = repository.name
     with explaining_failures(repository.name):
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, config=named_config, trust_remote_code=settings.trust_remote_code
+            folder,
+            config=named_config,
+            trust_remote_code=settings.trust_remote_code,
+            mistral_format=False,  # mistral-common's tokenizer has no template or added tokens.
         )
         if repository.has("generation_config.json"):
             generation = GenerationConfig.from_pretrained(folder)
