@@ -1,5 +1,7 @@
 """Every image-text-to-text architecture that can be built offline, against stock `generate`."""
 
+import json
+
 import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
@@ -48,3 +50,27 @@ def test_it_answers_about_a_picture_as_stock_generate_does(model_type, tmp_path)
         assert ours != expected[1], "the stand-in does not look at its picture"
         if stock.processor.chat_template:
             assert answer(stage, question) == stock.answer(question)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "window"),
+    [
+        ("mistral3", {}),
+        ("gemma3", {}),
+        (
+            "qwen2_5_vl",
+            {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]},
+        ),
+    ],
+)
+def test_a_prompt_of_several_steps_and_pictures_keeps_to_the_window(model_type, window, tmp_path):
+    file = save_sight_model(tmp_path, model_type) / "config.json"
+    config = json.loads(file.read_text())
+    config["text_config"] |= window | {"sliding_window": 40}
+    file.write_text(json.dumps(config))
+    stock = StockModel(tmp_path)
+    question = "Which of these is the brightest? " * 5
+    pictures = [picture(1, (160, 56)), picture(2, (56, 200)), picture(3)]
+    with sight_stage(tmp_path, max_num_batched_tokens=48, max_model_len=1024) as stage:
+        for shown in ([], pictures, pictures[::-1]):
+            assert answer(stage, question, shown) == stock.answer(question, shown)

@@ -10,9 +10,10 @@ import peft
 import pytest
 import torch
 from PIL import Image
+from transformers import Qwen3VLModel
 
 from omni_core import Omni
-from omni_core.api import InputError, Request, Text
+from omni_core.api import InputError, OmniError, Request, Text
 from omni_core.cli import main
 from omni_core.integrations.decoding.fused_decoder import FusedDecoder
 from omni_core.plugin.errors import ContextLengthError
@@ -88,6 +89,20 @@ def test_chats_that_run_at_once_each_get_stock_generates_answer(stage, stock, na
     with ThreadPoolExecutor(len(chats)) as threads:
         ours = threads.map(lambda c: answer(running, QUESTION, c[0], messages=c[1]), chats)
         assert list(ours) == [stock(name).answer(QUESTION, *chat) for chat in chats]
+
+
+def test_positions_that_the_start_up_trial_did_not_see_are_not_dropped(saved, monkeypatch):
+    stock_forward = Qwen3VLModel.forward
+
+    def forward(self, input_ids=None, pixel_values=None, position_ids=None, **inputs):
+        if pixel_values is None:
+            position_ids = torch.arange(input_ids.shape[1])[None]
+        inputs |= {"pixel_values": pixel_values, "position_ids": position_ids}
+        return stock_forward(self, input_ids, **inputs)
+
+    monkeypatch.setattr(Qwen3VLModel, "forward", forward)
+    with sight_stage(saved("qwen3_vl"), **SMALL) as running, pytest.raises(OmniError, match="rope"):
+        answer(running, QUESTION, [picture(0)])
 
 
 def test_explain_says_where_pictures_and_text_run(stage):

@@ -160,7 +160,8 @@ def test_pydantic_reads_answers_of_its_special_types(annotation):
     adapter = pydantic.TypeAdapter(annotation)
     grammar = grammar_of(adapter.json_schema())
     answers = filter(None, (random_answer(grammar, seed) for seed in range(8)))
-    assert any([adapter.validate_json(small_tokenizer().decode(tokens)) for tokens in answers])
+    values = [adapter.validate_json(small_tokenizer().decode(tokens)) for tokens in answers]
+    assert any(values)
 
 
 @pytest.mark.parametrize(("pattern", "ending"), [(ZOD_EMAIL, "@b.cd"), (PYDANTIC_DECIMAL, "")])

@@ -42,6 +42,8 @@ class PromptEmbedder:
         from transformers import GradientCheckpointingLayer
 
         self._model = model
+        self.takes_positions = True
+        """Whether the decoder reads a prompt's positions. If not, they must count the tokens."""
         self._parameter_names = list(inspect.signature(body.forward).parameters)
         body.register_forward_pre_hook(self._catch, with_kwargs=True)
         for layer in set(model.modules()) - set(body.modules()):
@@ -85,12 +87,15 @@ class PromptEmbedder:
             deepstack = embeddings.new_zeros(len(ids), len(additions), embeddings.shape[1])
             deepstack[is_visual] = torch.stack(list(additions), 1).to(embeddings)
             deepstack = deepstack[is_replaced]
+        positions = _multimodal_positions(arguments.get("position_ids"), len(ids))
+        if positions is not None and not self.takes_positions:
+            raise NotPageableError("it places pictures for rope only when it is given their pixels")
         return Prompt(
             tokens=ids.where(is_known, -1).tolist(),
             embeddings=embeddings[is_replaced] if is_replaced.any() else None,
             rows=is_replaced.nonzero()[:, 0].tolist(),
             deepstack=deepstack,
-            positions=_multimodal_positions(arguments.get("position_ids"), len(ids)),
+            positions=positions,
         )
 
 

@@ -1,6 +1,7 @@
 """Runs an image-text-to-text model on the paged engine, on transformers' own cache, or on both."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.decoding.decoder import NotPageableError
 from omni_core.integrations.routing import route
 from omni_core.kernels.selection import Selector
+from omni_core.stages.sight.caches import divide_caches
 from omni_core.stages.sight.features import cache_features
 from omni_core.stages.sight.loading import parts_beside
 from omni_core.stages.sight.paging import plan_paging, widen_weights
@@ -47,11 +49,15 @@ class SightEngine(Engine):
         self.paged: EmbeddedEngine | None = None
         self.unpaged: UnpagedEngine | None = None
         needs_unpaged = bool(paging.reason)
+        paged_config = unpaged_config = config
         if paging.decoder and needs_unpaged:
+            paged_config, unpaged_config = divide_caches(config, model, paging.decoder)
             cores = ExclusiveCores(cores)  # Each sets the model's attention function as it runs.
         self._engine_cores = cores
         if paging.decoder:
-            self.paged = EmbeddedEngine(config, paging.decoder, selector, cores, grammars=grammars)
+            self.paged = EmbeddedEngine(
+                paged_config, paging.decoder, selector, cores, grammars=grammars
+            )
             towers = dict(parts_beside(model, paging.decoder.model))
             self._components = {"model": paging.decoder.model, **towers}
         else:
@@ -61,7 +67,7 @@ class SightEngine(Engine):
             if needs_unpaged:
                 widen_weights(model, self._dtype)
                 self.unpaged = UnpagedEngine(
-                    config, model, selector, cores, paging.reason, grammars=grammars
+                    unpaged_config, model, selector, cores, paging.reason, grammars=grammars
                 )
             for tower in towers.values():
                 route(tower, config.settings)
@@ -70,6 +76,9 @@ class SightEngine(Engine):
             raise
         if model.get_decoder() is not model:  # Otherwise a LoRA cannot be kept out of the tower.
             cache_features(model)
+        lengths = [engine.effective()["max_model_len"] for engine in self._engines]
+        self.longest_with_pictures: int = min(lengths)
+        """The longest sequence that has pictures. It is shorter than text's if its cache is."""
         self.needs_picture = self.paged is None and not self._answers_text()
         """Whether the model cannot answer text alone, as a captioning model cannot."""
 
@@ -110,6 +119,8 @@ class SightEngine(Engine):
         """Starts an answer to a result of `prompt_of`, and returns the function that aborts it."""
         engine = self.paged if prompt.model_inputs is None else self.unpaged
         assert engine is not None
+        room = self.longest_with_pictures - len(prompt.tokens)
+        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         return engine.start(prompt, sampling, deliver).abort
 
     @property
@@ -125,14 +136,14 @@ class SightEngine(Engine):
         return next(filter(None, (engine.cause_of_death for engine in self._engines)), None)
 
     def effective(self) -> Mapping[str, Any]:
-        longest = min(engine.effective()["max_model_len"] for engine in self._engines)
-        return {**self._engines[0].effective(), "max_model_len": longest}
+        return self._engines[0].effective()
 
     def explain(self) -> list[str]:
         if self.paged and self.unpaged:
             return [
                 *(f"for text alone, {line}" for line in self.paged.explain()),
                 *(f"for pictures, {line}" for line in self.unpaged.explain()),
+                f"with pictures, a sequence has {self.longest_with_pictures} tokens at most",
             ]
         lines = self._engines[0].explain()
         if self._embedder is None:

@@ -138,7 +138,9 @@ def _embed_without_pixels(
     ids = probe["input_ids"]
     inputs = {**probe, "input_ids": ids * (ids < model.get_input_embeddings().num_embeddings)}
     embedder = PromptEmbedder(model, language_model.model)
-    return embedder, embedder(inputs, pause=lambda: None)
+    prompt = embedder(inputs, pause=lambda: None)
+    embedder.takes_positions = prompt.positions is not None
+    return embedder, prompt
 
 
 def _decoder_of(language_model: _LanguageModel, config: StageConfig, selector: Selector) -> Decoder:

@@ -26,6 +26,7 @@ from omni_core.checkpoints.text import TextModel
 from omni_core.config.deploy.resolved import StageConfig
 from omni_core.kernels.selection import Selector
 from omni_core.options.text import TextOptions
+from omni_core.plugin.errors import ContextLengthError
 from omni_core.stages.sight.engine import SightEngine
 from omni_core.stages.sight.features import sharing_features
 from omni_core.stages.sight.loading import (
@@ -201,6 +202,7 @@ class SightStage(TextStage):
                 return tokens, None
             self._prepare(request, tokens)  # It refuses before the vision tower runs.
             if isinstance(engine, SightEngine):
+                _check_room_with_pictures(len(tokens), engine.longest_with_pictures)
                 prompt = replace(engine.prompt_of(inputs, poll), cache_salt=options.cache_salt)
                 return tokens, partial(engine.start, prompt)
         unexpanded, media = self._opened(question.tokens), {"image": pictures}
@@ -228,6 +230,15 @@ class SightStage(TextStage):
     def _opened(self, tokens: list[int]) -> list[int]:
         """Returns a chat's tokens after whatever the processor would put before them."""
         return [*self._questions.processor.opening, *tokens] if self._questions else tokens
+
+
+def _check_room_with_pictures(count: int, longest: int) -> None:
+    if count >= longest:
+        raise ContextLengthError(
+            f"The prompt has {count} tokens, and with pictures it must leave room for an answer "
+            f"within {longest}. Shorten it, or lower the stage's `max_model_len`, which leaves "
+            "more of the cache to pictures."
+        )
 
 
 def _is_on_vllm(config: StageConfig) -> bool:

@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw
 from support.server import serving
 from support.sight_models import StockModel, parts
 
+pytestmark = pytest.mark.architectures
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What color is the circle?"
 
