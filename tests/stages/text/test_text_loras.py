@@ -1,5 +1,6 @@
 """A LoRA for each request of a text stage, against PEFT. The models are tiny and seeded."""
 
+import weakref
 from contextlib import ExitStack, closing
 from functools import cache
 
@@ -106,6 +107,20 @@ def test_the_prefix_cache_keeps_adapters_scales_and_versions_apart(saved, start,
     retrained = save_lora(saved("llama"), tmp_path, seed=1)
     assert_same(ask(stage, str(tmp_path)).result(), stock_answer(retrained, PROMPT, 6))
     assert_same(ask(stage, [half, half]).result(), stock_answer(retrained, PROMPT, 6))
+
+
+def test_large_adapters_are_shared_while_in_use_and_the_last_is_kept(
+    saved, start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("omni_core.stages.text.loras.MAX_BYTES", 64)
+    save_lora(saved("llama"), tmp_path)
+    adapter_for = start("llama")._loras.adapter_for
+    whole, half = str(tmp_path), {"path": str(tmp_path), "scale": 0.5}
+    in_use = adapter_for(whole)
+    last = weakref.ref(adapter_for(half))
+    assert last() is adapter_for(half)
+    assert adapter_for(whole) is in_use
+    assert last() is None
 
 
 def test_a_quantized_base_takes_a_lora(saved, start, tmp_path):

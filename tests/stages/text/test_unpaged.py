@@ -10,6 +10,7 @@ import torch
 import omni_core
 from omni_core.api import InputError
 from omni_core.config.deploy.resolved import StageConfig
+from omni_core.integrations.decoding.decoder import Decoder
 from omni_core.kernels.platforms import open_platform
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import NotReplayableError
@@ -103,6 +104,46 @@ def test_phi3_is_paged_up_to_its_original_length_and_goes_on_past_it(saved, star
     sampled = stock.generate(ids, max_new_tokens=12, do_sample=True, top_k=0, eos_token_id=None)
     crossing = Pending(stage.engine, prompt_of(20), 12, temperature=1.0, seed=3)
     assert crossing.result()[0] == sampled[0, 20:].tolist()
+
+
+def test_a_request_is_aborted_after_it_has_changed_engines(start):
+    engine, log = start("phi3").engine, []
+    crossing = Pending(engine, prompt_of(24), 100, log)
+    crossing.next()
+    crossing.next()
+    with engine._cores.turn():
+        crossing.abort()
+        delivered = len(log)
+    Pending(engine, prompt_of(30), 4).result()
+    assert len(log) == delivered
+
+
+def fill_the_host(*args, **options):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_a_failed_trial_of_paging_is_not_hidden(start, monkeypatch, caplog):
+    monkeypatch.setattr(Decoder, "attend", fill_the_host)
+    with pytest.raises(RuntimeError, match="allocate"):
+        start("gpt2")
+    monkeypatch.setattr(Decoder, "attend", lambda self, step, caches, query, *_, **__: query)
+    start("gpt2")
+    assert "unpaged engine, since in a batch" in caplog.text
+
+
+def test_a_lack_of_memory_does_not_turn_chunked_prefill_off(start):
+    stage, lengths = start("lfm2", max_num_batched_tokens=16), []
+    embedding = stage.components["model"].get_input_embeddings()
+    with embedding.register_forward_hook(fill_the_host), pytest.raises(RuntimeError):
+        Pending(stage.engine, LONG, 1).result()
+    embedding.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].shape[1]))
+    Pending(stage.engine, LONG, 1).result()
+    assert lengths[-3:] == [16, 16, 5]
+
+
+def test_vllms_processor_arguments_do_not_stop_a_model_that_has_no_processor(start, caplog):
+    start("lfm2", mm_processor_kwargs={"max_pixels": 1000})
+    assert "no use for mm_processor_kwargs" in caplog.text
 
 
 def test_yarn_lengthens_the_context_on_the_paged_engine(saved, start):

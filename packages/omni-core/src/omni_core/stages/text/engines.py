@@ -11,7 +11,6 @@ from omni_core.config.deploy.resolved import StageConfig
 from omni_core.integrations.decoding.backbone import Backbone
 from omni_core.integrations.decoding.decoder import Decoder
 from omni_core.internals.generation import use_default_attention
-from omni_core.internals.out_of_memory import is_out_of_memory
 from omni_core.kernels.selection import Selector
 from omni_core.mesh.world import Mesh, join
 from omni_core.planning.decoding_memory import context_length
@@ -20,7 +19,13 @@ from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Engine
 from omni_core.stages.text.grammar import GrammarCompiler
 from omni_core.stages.text.handover import ExclusiveCores, HandoverEngine
-from omni_core.stages.text.loading import NAN_OUTPUT, UnpagedModel, load_model, longest_sequence
+from omni_core.stages.text.loading import (
+    NAN_OUTPUT,
+    UnpagedModel,
+    is_machine_fault,
+    load_model,
+    longest_sequence,
+)
 from omni_core.stages.text.unpaged import UnpagedEngine
 
 
@@ -94,7 +99,7 @@ def _proven(engine: UnpagedEngine, config: StageConfig) -> UnpagedEngine:
             raise OmniError(NAN_OUTPUT)
     except Exception as error:
         engine.close()
-        if isinstance(error, OmniError) or is_out_of_memory(error):
+        if isinstance(error, OmniError) or is_machine_fault(error):
             raise
         remedy = "Check that it is made for the installed transformers, and reads plain text"
         if config.settings.quantization:

@@ -1,5 +1,6 @@
 """Loads a causal language model for the embedded engine, and proves whether paging holds it."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ from omni_core.stages.text.quantization import check_quantization, load_causal_m
 from omni_core.stages.text.ranks import check_division, turn_to_load
 from omni_core.weights.quantized.conversion import quantize_model
 from omni_core.weights.quantized.layers import QuantizedLinear, repack_layers
+
+log = logging.getLogger("omni_core")
 
 NAN_OUTPUT = "The model's output has NaNs. Try --dtype float32, and check the weights."
 NO_LORA_ON_RANKS = (
@@ -209,6 +212,8 @@ def load_model(
     except NotPageableError as error:
         if ranks.tensor.size > 1:
             raise
+        if not reason:  # Its configuration gave no cause, so the fault may be in a kernel.
+            log.warning("The model runs on the slower, unpaged engine, since %s.", error.reason)
         use_default_attention(model)
         return UnpagedModel(model, error.reason)
 
@@ -268,10 +273,17 @@ def verified_decoder(
         if _matches_stock(decoder):
             return decoder
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, OmniError) or is_out_of_memory(error):
+        if isinstance(error, OmniError) or is_machine_fault(error):
             raise
         reason = f"its forward fails on a packed batch ({summarize(error)})"
     raise NotPageableError(reason)
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Returns whether memory or the device failed, so that a trial says nothing about a model."""
+    device_error = getattr(torch, "AcceleratorError", MemoryError)
+    is_host_full = "DefaultCPUAllocator" in str(error)  # torch has no class for this.
+    return isinstance(error, MemoryError | device_error) or is_host_full or is_out_of_memory(error)
 
 
 def longest_sequence(decoder: Decoder) -> int:

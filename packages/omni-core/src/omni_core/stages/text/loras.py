@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from cachetools import LRUCache
@@ -59,9 +60,9 @@ class TextLoras:
         self._is_for_vllm = config.values.get("engine") == "vllm"
         self._whole = whole or engine.components.get("model")
         self._adaptable = adaptable
-        self._recent: LRUCache[bytes, Adapter | VllmAdapter] = LRUCache(
-            MAX_BYTES, getsizeof=lambda adapter: max(adapter.nbytes, MAX_BYTES // MAX_ADAPTERS)
-        )
+        self._recent: LRUCache[bytes, Adapter | VllmAdapter] = LRUCache(MAX_BYTES, _room_for)
+        self._alive: WeakValueDictionary[bytes, Adapter | VllmAdapter] = WeakValueDictionary()
+        """It has those that only requests still hold too, so that no request makes a copy."""
         self._recent_lock = threading.Lock()
         self._reading = threading.Lock()
 
@@ -71,18 +72,16 @@ class TextLoras:
         if not loras:
             return None
         digest = hashlib.sha256(repr(stack_identity(loras)).encode()).digest()
-        if adapter := self._remembered(digest):
-            return adapter
-        with self._reading:
-            adapter = self._remembered(digest) or self._read(loras, digest)
-            if adapter is not None and adapter.nbytes <= MAX_BYTES:
-                with self._recent_lock:
-                    self._recent[digest] = adapter
-        return adapter
-
-    def _remembered(self, digest: bytes) -> Adapter | VllmAdapter | None:
+        adapter = self._alive.get(digest)
+        if adapter is None:
+            with self._reading:
+                adapter = self._alive.get(digest) or self._read(loras, digest)
+                if adapter is None:
+                    return None
+                self._alive[digest] = adapter
         with self._recent_lock:
-            return self._recent.get(digest)
+            self._recent[digest] = adapter
+        return adapter
 
     @cached_property
     def _model(self) -> nn.Module:
@@ -152,6 +151,11 @@ class TextLoras:
                     edit.to(device), None if added is None else added.to(device)
                 )
         return by_layer
+
+
+def _room_for(adapter: Adapter | VllmAdapter) -> int:
+    """An adapter that is over the whole limit is kept alone, or every request would read it."""
+    return min(max(adapter.nbytes, MAX_BYTES // MAX_ADAPTERS), MAX_BYTES)
 
 
 def _is_transposed(layer: nn.Module) -> bool:

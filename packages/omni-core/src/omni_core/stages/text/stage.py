@@ -1,5 +1,6 @@
 """The text stage: a chat template in, text out as it is made, on either engine."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -41,6 +42,8 @@ from omni_core.stages.text.prompts import PromptReader
 from omni_core.stages.text.template import check_room
 from omni_core.stages.text.template_files import read_templates
 
+log = logging.getLogger("omni_core")
+
 _PLACEHOLDER_PROMPT = "a"
 """Stands for a prompt that is not known yet, so that the rest of a request can be checked."""
 
@@ -59,7 +62,7 @@ class TextStage(Stage):
         self.check_settings(setup)
         config = StageConfig.from_spec(setup)
         selector = selector_of(setup)
-        self._check_processor_kwargs(config)
+        self._warn_of_processor_kwargs(config)
         templates = read_templates(config)
         self._model = model = self._open(config)
         for name, template in templates.items():
@@ -105,19 +108,14 @@ class TextStage(Stage):
     @classmethod
     def check_model(cls, spec: StageSpec) -> None:
         config = StageConfig.from_spec(spec)
-        cls._check_processor_kwargs(config)
         read_templates(config)
         check_for_engine(config, builds_backbone=cls.builds_backbone)
 
-    @classmethod
-    def _check_processor_kwargs(cls, config: StageConfig) -> None:
-        is_for_vllm = config.values.get("engine") == "vllm"
-        if config.values.get("mm_processor_kwargs") and not (
-            cls.reads_processor_kwargs or is_for_vllm
-        ):
-            raise InputError(
-                f"{config.model!r} has no processor that takes `mm_processor_kwargs`. Remove it."
-            )
+    def _warn_of_processor_kwargs(self, config: StageConfig) -> None:
+        """It is one of vLLM's arguments, which a file may carry whichever engine runs it."""
+        is_read = self.reads_processor_kwargs or config.values.get("engine") == "vllm"
+        if config.values.get("mm_processor_kwargs") and not is_read:
+            log.warning("Stage %d: its engine has no use for mm_processor_kwargs.", config.stage_id)
 
     def failure(self) -> str | None:
         if self.engine.alive:

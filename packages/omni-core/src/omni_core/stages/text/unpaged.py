@@ -23,7 +23,7 @@ from omni_core.stages.text.cache_size import size_unpaged_cache
 from omni_core.stages.text.device_sampler import BatchSampler
 from omni_core.stages.text.engine import Deliver, Engine, Prompt, Sampling, SequenceHandle
 from omni_core.stages.text.grammar import GrammarCompiler
-from omni_core.stages.text.loading import tolerance_of_model
+from omni_core.stages.text.loading import is_machine_fault, tolerance_of_model
 from omni_core.stages.text.sampler import Sampler, TokenDraw, delivery_of
 from omni_core.stages.text.turns import Turns, UnpagedSequence
 
@@ -245,7 +245,9 @@ class UnpagedEngine(Engine):
         try:
             whole = self._probe([len(_PROBE)], {})
             pieces = self._probe(lengths, settings)
-        except Exception:
+        except Exception as error:
+            if is_machine_fault(error):  # The answer is kept for good, so it must not rest on this.
+                raise
             return False
         tolerance = tolerance_of_model(self.model, self._dtype)
         return bool((pieces - whole).norm() <= tolerance * whole.norm())
