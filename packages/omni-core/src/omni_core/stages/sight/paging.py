@@ -21,7 +21,7 @@ from omni_core.plugin.errors import OmniError, summarize
 from omni_core.stages.sight.embedding import PromptEmbedder
 from omni_core.stages.text.engine import Prompt
 from omni_core.stages.text.inputs import StepInputs, with_inputs
-from omni_core.stages.text.loading import tolerance_of, verified_decoder
+from omni_core.stages.text.loading import is_machine_fault, tolerance_of, verified_decoder
 
 _PROBE_TOKENS = [3, 1, 4, 1, 5]
 _FUSABLE_LAYER = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
@@ -82,8 +82,6 @@ def plan_paging(
     language_model.has_multimodal_rope = prompt is not None and prompt.positions is not None
     try:
         decoder = _decoder_of(language_model, config, selector)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
         return Paging(None, None, _reason_of(error))
     if prompt is None or _matches_on_pictures(decoder, prompt):
@@ -103,6 +101,9 @@ def widen_weights(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _reason_of(error: Exception) -> str:
+    """Returns why a trial failed, or raises its error again if the model is not the cause."""
+    if is_machine_fault(error):
+        raise error
     if isinstance(error, NotPageableError):
         return error.reason
     return f"it fails a trial without pixels ({summarize(error)})"
@@ -182,7 +183,9 @@ def _matches_on_pictures(decoder: Decoder, prompt: Prompt) -> bool:
     step = decoder.step_of([SequenceChunk([0] * len(rows), 0, [0], True)])
     try:
         logits = decoder(with_inputs(step, decoder, inputs))[0].float()
-    except (OmniError, RuntimeError, ValueError, IndexError):
+    except (OmniError, RuntimeError, ValueError, IndexError) as error:
+        if is_machine_fault(error):
+            raise
         return False
     with _WideningLinears():
         # With a mask, transformers does not take jumps in the positions for several sequences.
