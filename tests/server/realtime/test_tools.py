@@ -8,7 +8,7 @@ import json
 import pytest
 
 from support import tool_models
-from support.live import calling, output_item
+from support.live import call_item, calling, output_item
 from support.server import serving
 from support.tool_models import script
 
@@ -122,6 +122,17 @@ def test_the_stage_checks_tools_and_reasoning_and_a_refusal_changes_nothing(call
         assert complaint in call.until("error")["error"]["message"]
     session = update(call)
     assert (session["instructions"], len(session["tools"])) == ("", 2)
+
+
+def test_calls_past_the_stages_limits_do_not_fail_later_responses(call):
+    call.sdk.conversation.item.create(item=call_item("deep", '{"a":' * 98 + "1" + "}" * 98))
+    call.sdk.conversation.item.create(item=output_item("deep", "?"))
+    assert "levels" in call.until("error")["error"]["message"]
+    assert "not in the conversation" in call.until("error")["error"]["message"]
+    wide = json.dumps({"a": "😀" * 90_000}, ensure_ascii=False)  # Three have over a million bytes.
+    for item in [*(call_item(each, wide) for each in "abc"), *map(output_item, "abc", "ABC")]:
+        call.sdk.conversation.item.create(item=item)
+    assert summary(call.answer(script("Hello."))) == ["Hello."]
 
 
 def test_a_call_that_is_cut_short_is_incomplete_and_the_session_goes_on(call):

@@ -12,11 +12,11 @@ from omni_core.server.inputs import from_base64
 from omni_core.server.notices import notices_field
 from omni_core.server.realtime import events
 from omni_core.server.realtime.conversation import LiveConversation
-from omni_core.server.realtime.duplex import DuplexSpeaker, duplex_pool
+from omni_core.server.realtime.duplex import DuplexSpeaker
 from omni_core.server.realtime.event_socket import MAX_EVENT, EventSocket, new_id
 from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.realtime.input_buffer import InputBuffer, SpeechStarted, SpeechStopped
-from omni_core.server.realtime.items import Item
+from omni_core.server.realtime.items import CallItem, Item
 from omni_core.server.realtime.semantic_vad import replace_semantic_vad
 from omni_core.server.realtime.turns import TurnSpeaker
 from omni_core.server.service import Service
@@ -30,18 +30,18 @@ _Handler = Callable[[Any], Awaitable[None]]
 class LiveSession:
     """A LiveSession holds one client's settings, input buffer and conversation."""
 
-    def __init__(self, service: Service, socket: EventSocket, model: str | None) -> None:
+    def __init__(self, service: Service, socket: EventSocket, model: ServedModel) -> None:
         self._id = new_id("sess")
         self._service = service
         self._socket = socket
         self._limits = service.pipeline.deployment.sessions
         self._conversation = LiveConversation(socket)
         self.speaker: DuplexSpeaker | TurnSpeaker
-        if pool := duplex_pool(service):
+        if pool := model.duplex:
             self.speaker = DuplexSpeaker(service, self._conversation, pool)
         else:
             self.speaker = TurnSpeaker(service, self._conversation)
-        self.speaker.model = service.model(model, "chat")
+        self.speaker.model = model
         self._settings = self.speaker.defaults()
         max_turn_bytes = self._limits.max_pending_input_bytes_per_session // 2
         self._buffer = InputBuffer(
@@ -160,6 +160,8 @@ class LiveSession:
     async def _create_item(self, event: events.ItemCreate) -> None:
         self._check_editable(event)
         item = self._conversation.item_from(event.item)
+        if isinstance(item, CallItem) and isinstance(self.speaker, TurnSpeaker):
+            await self.speaker.validate_call(item, self._settings)
         audio = None
         if isinstance(event.item, events.ItemMessage) and (encoded := event.item.content[0].audio):
             audio = await self._decode_turn(encoded)

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +25,7 @@ from omni_core.server.realtime.history import (
     messages_of,
     newest_input,
 )
-from omni_core.server.realtime.items import Item, is_output_of
+from omni_core.server.realtime.items import CallItem, CallOutputItem, Item, is_output_of
 from omni_core.server.realtime.response import LiveResponse
 from omni_core.server.realtime.speaker import Speaker, options_of
 from omni_core.server.service import Service, keeping_awake, require_room
@@ -108,6 +110,13 @@ class TurnSpeaker(Speaker):
             trial = settings if settings.tools else settings.updated({"tool_choice": "auto"})
             await self._prepare_answer(trial, [Item("user", is_audio=False, text="Hello")])
         return settings
+
+    async def validate_call(self, call: CallItem, settings: SessionSettings) -> None:
+        """Raises for a client's call that the model cannot read. It would fail every answer."""
+        trial = settings.updated({"tools": [], "tool_choice": "auto"})
+        items = [Item("user", is_audio=False, text="Hello"), call, CallOutputItem(call=call)]
+        with suppress(_TooLongError):  # Then it is dropped like any item that leaves no room.
+            await self._prepare_answer(trial, items)
 
     async def get_ready(self, settings: SessionSettings, for_audio: bool) -> None:
         if for_audio:
@@ -231,7 +240,7 @@ class TurnSpeaker(Speaker):
         options = options_of(route, settings) | salt_option(route, self.conversation.id)
         if not messages:
             raise ApiError("There is nothing to answer. Add an item, or give `instructions`.")
-        if any(len(message["content"] or "") > MAX_TEXT_LENGTH for message in messages):
+        if any(_length_of(message) > MAX_TEXT_LENGTH for message in messages):
             raise _TooLongError(f"A turn has over {MAX_TEXT_LENGTH} characters. Shorten it.")
         if reads_option(route, "messages"):
             prompt = None
@@ -292,6 +301,12 @@ class TurnSpeaker(Speaker):
                     other for other in items if other is not item and not is_output_of(other, item)
                 ]
                 self.conversation.delete(item)
+
+
+def _length_of(message: dict[str, Any]) -> int:
+    """Returns the number of characters in a message's text and in its calls' arguments."""
+    arguments = (call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    return len(message["content"] or "") + sum(map(len, arguments))
 
 
 class _TooLongError(ApiError):
