@@ -12,7 +12,7 @@ from omni_core.server.inputs import from_base64
 from omni_core.server.notices import notices_field
 from omni_core.server.realtime import events
 from omni_core.server.realtime.conversation import LiveConversation
-from omni_core.server.realtime.duplex import DuplexSpeaker
+from omni_core.server.realtime.duplex import DuplexSpeaker, duplex_pool
 from omni_core.server.realtime.event_socket import MAX_EVENT, EventSocket, new_id
 from omni_core.server.realtime.formats import FORMATS
 from omni_core.server.realtime.input_buffer import InputBuffer, SpeechStarted, SpeechStopped
@@ -30,18 +30,18 @@ _Handler = Callable[[Any], Awaitable[None]]
 class LiveSession:
     """A LiveSession holds one client's settings, input buffer and conversation."""
 
-    def __init__(self, service: Service, socket: EventSocket, model: ServedModel) -> None:
+    def __init__(self, service: Service, socket: EventSocket, model: str | None) -> None:
         self._id = new_id("sess")
         self._service = service
         self._socket = socket
         self._limits = service.pipeline.deployment.sessions
         self._conversation = LiveConversation(socket)
         self.speaker: DuplexSpeaker | TurnSpeaker
-        if pool := model.duplex:
+        if pool := duplex_pool(service):
             self.speaker = DuplexSpeaker(service, self._conversation, pool)
         else:
             self.speaker = TurnSpeaker(service, self._conversation)
-        self.speaker.model = model
+        self.speaker.model = service.model(model, "chat")
         self._settings = self.speaker.defaults()
         max_turn_bytes = self._limits.max_pending_input_bytes_per_session // 2
         self._buffer = InputBuffer(
