@@ -1,5 +1,6 @@
 """Chooses the engine that runs a text stage's model, and starts it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from omni_core.kernels.selection import Selector
 from omni_core.mesh.world import Mesh, join
 from omni_core.planning.decoding_memory import context_length
 from omni_core.plugin.errors import summarize
+from omni_core.stages.text.cache_size import size_cache, size_unpaged_cache
 from omni_core.stages.text.embedded import EmbeddedEngine
 from omni_core.stages.text.engine import Engine
 from omni_core.stages.text.grammar import GrammarCompiler
@@ -74,6 +76,7 @@ def _start_both(
     paged_config = config
     if config.values.get("max_model_len"):
         paged_config = _with_keys(config, max_model_len=longest_paged)
+    paged_config, config = _divide_caches(paged_config, config, decoder)
     exclusive = ExclusiveCores(cores)
     paged = EmbeddedEngine(paged_config, decoder, decoder.selector, exclusive, grammars=grammars)
     reason = f"a sequence of over {longest_paged} tokens cannot be paged"
@@ -86,6 +89,32 @@ def _start_both(
         paged.close()
         raise
     return HandoverEngine(paged, unpaged, exclusive, grammars)
+
+
+def _divide_caches(
+    paged: StageConfig, unpaged: StageConfig, decoder: Decoder
+) -> tuple[StageConfig, StageConfig]:
+    """Shares an accelerator's room between two engines, each of which would take it all."""
+    platform = decoder.selector.platform
+    keys = _given_keys(unpaged)
+    if platform.device_type == "cpu" or "kv_cache_memory_bytes" in keys:
+        return paged, unpaged
+    sequences = keys.get("max_num_seqs", platform.decoding_sizes().max_num_seqs)
+    blocks, longest_paged = size_cache(decoder, _given_keys(paged), sequences)
+    one_paged = math.ceil(longest_paged / decoder.layout.block_tokens) * decoder.block_bytes
+    room, token_bytes, longest = size_unpaged_cache(decoder.model, platform, decoder.dtype, keys)
+    # A length that nobody asked for shrinks to fit the cache.
+    needed = longest * token_bytes if "max_model_len" in keys else decoder.block_bytes
+    reserved = max(needed, min(longest * token_bytes, room // 2))
+    for_paged = min(blocks * decoder.block_bytes, max(room - reserved, one_paged))
+    return (
+        _with_keys(paged, kv_cache_memory_bytes=for_paged),
+        _with_keys(unpaged, kv_cache_memory_bytes=max(room - for_paged, needed)),
+    )
+
+
+def _given_keys(config: StageConfig) -> dict[str, Any]:
+    return {name: value for name, value in config.values.items() if value is not None}
 
 
 def _with_keys(config: StageConfig, **keys: Any) -> StageConfig:
