@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from omni_core.api import Chunk, Notice, Progress, Segment, Text, ToolCall, Transcript
 from omni_core.cli.progress import ProgressLine
@@ -23,6 +23,11 @@ SampleKey = tuple[int, int]
 # A model's text must not drive the terminal.
 _CONTROL_CHARACTERS = {*range(32), *range(127, 160)} - {ord("\t"), ord("\n")}
 _REPLACEMENTS = dict.fromkeys(_CONTROL_CHARACTERS, "\ufffd")
+
+
+class _WholeAnswer(NamedTuple):
+    reasoning: str | None
+    texts: list[str]
 
 
 class Display:
@@ -47,7 +52,7 @@ class Display:
             for sample in range(run.sample_count):
                 self._unshown.append((run.position, run.first_sample + sample))
         self._streams_text = len(self._unshown) == 1
-        self._waiting_texts: dict[SampleKey, list[str]] = {}
+        self._waiting_texts: dict[SampleKey, _WholeAnswer] = {}
         self._separator = ""
         self._timed_stages: set[int] = set()
         self._notices_shown: set[str] = set()
@@ -56,10 +61,12 @@ class Display:
         self._progress = ProgressLine(len(runs), seed)
         self._is_line_open = False
         """Whether streamed text has left the cursor in mid-line, where a bar would overwrite it."""
-        self._is_reasoning = False
-        """Whether the model's reasoning is the last thing that was streamed."""
         self._is_line_cut = False
         """Whether such a line was ended early, and its text has yet to go on."""
+        self._is_reasoning = False
+        """Whether the model's reasoning is the last thing that was streamed."""
+        self._has_words = self._has_calls = False
+        """What the answer that is being streamed has had so far."""
 
     def show(self, chunk: Chunk) -> None:
         """Prints whatever of a chunk can be shown at once."""
@@ -77,19 +84,16 @@ class Display:
         elif isinstance(chunk, Transcript):
             self._print(f"Heard: {chunk.text.strip()}\n", sys.stderr)
         elif isinstance(chunk, Text) and self._streams_text:
-            self._stream_reasoning(chunk)
-            self._stream_text(chunk.text + ("\n" if chunk.finish_reason else ""))
+            self._stream_answer(chunk)
 
     def finish(self, position: int, sample: int, result: Result) -> None:
         """Takes a sample that is complete, and prints its text when its turn comes."""
         self._finished_runs.add(position)
-        calls = [_call_line(call) for call in result.tool_calls]
         if self._streams_text:
-            for line in calls:
-                self._print(f"{line}\n", self._result_stream)
+            for call in result.tool_calls:
+                self._print(f"{_call_line(call)}\n", self._result_stream)
         else:
-            texts = ["\n".join(filter(None, [result.text, *calls]))] if calls else result.texts
-            self._waiting_texts[position, sample] = texts
+            self._waiting_texts[position, sample] = _WholeAnswer(result.reasoning, _texts(result))
             while self._unshown and self._unshown[0] in self._waiting_texts:
                 self._print_texts(self._unshown.popleft())
         # --max-tokens does not apply to a transcriber, which sends a notice of its own.
@@ -115,6 +119,14 @@ class Display:
                 self._progress.close()
             for key in sorted(self._waiting_texts):
                 self._print_texts(key)
+
+    def _stream_answer(self, chunk: Text) -> None:
+        self._stream_reasoning(chunk)
+        self._has_words |= bool(chunk.text)
+        self._has_calls |= bool(chunk.tool_calls)
+        # An answer of calls alone gets no empty line, so that each line of its output is JSON.
+        ends_line = chunk.finish_reason and (self._has_words or not self._has_calls)
+        self._stream_text(chunk.text + ("\n" if ends_line else ""))
 
     def _stream_reasoning(self, chunk: Text) -> None:
         """Prints reasoning on stderr, and ends its line once the answer begins."""
@@ -151,10 +163,14 @@ class Display:
 
     def _print_texts(self, key: SampleKey) -> None:
         position, _ = key
-        for text in self._waiting_texts.pop(key):
+        reasoning, texts = self._waiting_texts.pop(key)
+        for text in texts:
             self._print(self._separator, self._result_stream)
             if self._has_several_inputs and position in self._input_paths:
                 self._print(f"{self._input_paths[position]}:\n", sys.stderr)
+            if reasoning:
+                self._print(f"{reasoning}\n", sys.stderr)
+                reasoning = None
             self._print(f"{text}\n", self._result_stream)
             self._separator = "\n"
 
@@ -170,6 +186,13 @@ class Display:
         if self._is_line_open:
             self._print("\n", sys.stderr)
             self._is_line_cut = True
+
+
+def _texts(result: Result) -> list[str]:
+    """Returns a sample's texts. Its calls follow its words, each on a line."""
+    if not result.tool_calls:
+        return result.texts
+    return ["\n".join(filter(None, [result.text, *map(_call_line, result.tool_calls)]))]
 
 
 def _call_line(call: ToolCall) -> str:
