@@ -41,6 +41,16 @@ def test_a_flag_goes_to_the_models_that_take_it_and_an_override_to_one_stage():
     assert [stage.values["max_num_seqs"] for stage in stages.stages] == [None, None, 3]
 
 
+def test_a_context_for_all_stages_is_the_chat_models():
+    def limits(*models, **arguments):
+        stages = several(*models, max_model_len=4096, **arguments).stages
+        return [stage.values.get("max_model_len") for stage in stages]
+
+    assert limits("text", "embed") == [4096, None]
+    assert limits("text", "embed", stage_overrides={"1": {"max_model_len": 64}}) == [4096, 64]
+    assert limits("transcribe", "embed")[1] == 4096
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -12,9 +12,12 @@ from sentence_transformers import SentenceTransformer
 from starlette.testclient import TestClient
 
 import omni_core
+from omni_core.config.deploy.several import SeveralModels
+from omni_core.config.server import ServerSettings
 from omni_core.server.app import build_app
-from omni_core.server.errors import shutting_down
-from support import jobs
+from omni_core.server.errors import ApiError, shutting_down
+from omni_core.server.service import Service
+from support import jobs, live
 from support.embedding_models import MINILM, tiny_encoder
 from support.server import serving
 from support.speech import VOICES, WHISPER
@@ -74,6 +77,20 @@ def test_the_chat_model_hears_and_speaks_through_the_others(server):
     assert len(base64.b64decode(audio.data)) > 20_000
 
 
+def test_a_live_session_hears_and_speaks_through_the_others(server):
+    with server.client.realtime.connect(model="chat") as sdk:
+        call = live.Call(sdk)
+        assert call.until("session.created")["session"]["model"] == "chat"
+        sdk.session.update(session={"type": "realtime", **live.BY_HAND})
+        call.append(live.pcm(live.speech(TEXTS[1])))
+        sdk.input_audio_buffer.commit()
+        sdk.response.create(response={"max_output_tokens": 2})
+        (item,) = call.until("response.done")["response"]["output"]
+    assert "France" in call.of("transcription.completed")[0]["transcript"]
+    assert item["content"][0]["transcript"].strip()
+    assert call.sound()
+
+
 def test_a_request_gets_the_model_that_it_names_or_the_only_one_that_can_answer(server):
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     assert server.http.post("/v1/chat/completions", json=body).json()["model"] == "chat"
@@ -82,6 +99,8 @@ def test_a_request_gets_the_model_that_it_names_or_the_only_one_that_can_answer(
     assert "'minilm' or 'tiny'" in error["message"]
     with pytest.raises(openai.BadRequestError, match="chat cannot do embeddings"):
         server.client.embeddings.create(model="chat", input="Hi")
+    with pytest.raises(openai.BadRequestError, match=r"tiny cannot do chat.*ask for 'chat'"):
+        server.client.chat.completions.create(model="tiny", **body)
     with pytest.raises(openai.NotFoundError):
         server.client.embeddings.create(model="text-embedding-3-small", input="Hi")
 
@@ -143,6 +162,20 @@ def test_refusals(server, fields, message):
     answer = server.http.post("/v1/embeddings", content=body, headers=headers)
     assert answer.status_code == 400
     assert message in answer.json()["error"]["message"]
+
+
+def test_a_request_needs_no_name_for_the_only_able_model_in_a_deploy_file(
+    tiny, checkpoint, tmp_path
+):
+    models = [tiny, str(checkpoint("ddpm"))]
+    stages = [{"stage_id": i, "model": model, "inputs": []} for i, model in enumerate(models)]
+    (file := tmp_path / "two.yaml").write_text(json.dumps({"stages": stages}))
+    with omni_core.Omni(SeveralModels([file, checkpoint("ddpm")])) as omni:
+        service = Service(omni, ServerSettings(), None, None)
+        assert tiny in service.models
+        assert service.model(None, "embeddings").name == str(file)
+        with pytest.raises(ApiError, match="Several models here can do images"):
+            service.model(None, "images")
 
 
 @pytest.mark.usefixtures("serve")

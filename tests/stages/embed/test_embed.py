@@ -66,7 +66,7 @@ def old_layout(encoder, tmp_path):
 @pytest.mark.parametrize("model", [MINILM, E5])
 def test_real_weights(model):
     stock = SentenceTransformer(model, device="cpu")
-    texts = [*mixed_texts(6), "  Grüße, 世界 👋\r\n", ""]
+    texts = [*mixed_texts(6), "\ufeff  Grüße, cafe\u0301\u00a0世界 👋\x00\r\n", ""]
     too_long = ["word " * 600]
     with Omni(model) as omni:
         assert_close(ours(omni, texts), stock.encode(texts))

@@ -87,7 +87,8 @@ class ChatRequest(TextBody):
 @router.post("/v1/chat/completions")
 async def create_chat_completion(service: Served, body: ChatRequest) -> Response:
     """Answers a chat with text, speech or pictures."""
-    usual_modality: Modality = "text" if "chat" in service.model(body.model).routes else "image"
+    routes = service.model(body.model).routes
+    usual_modality: Modality = "image" if "images" in routes and "chat" not in routes else "text"
     modalities = set(body.modalities or [usual_modality])
     ability = _ability_for(body, modalities)
     route = service.route(ability, body.model)

@@ -132,7 +132,8 @@ class Service:
 
     def _only_model_with(self, ability: Ability | None) -> ServedModel:
         able = [model for model in self.models.values() if ability in model.routes]
-        if len(able) > 1:
+        # A deploy file's name shares its routes with the names of the models in it.
+        if ability and len({model.routes[ability] for model in able}) > 1:
             names = " or ".join(repr(model.name) for model in able)
             message = f"Several models here can do {ability}. Give `model`: {names}."
             raise ApiError(message, code="model_required", param="model")

@@ -60,7 +60,11 @@ class StageValues:
         """The keys that the user gave, and that its engine has no use for. Some may repeat."""
         user_layers = [self._with_own_quantization(layer, keys_in_use) for layer in user_layers]
         if self._kind == "text" and "offload" in keys_in_use:  # Then there is a diffusion stage.
-            user_layers = [_without_shared_lora(layer) for layer in user_layers]
+            # A LoRA fits only one model.
+            user_layers = _without_shared(user_layers, COMPOUND_SETTINGS["lora"])
+        if self._kind == "embed" and "engine" in keys_in_use:  # Then there is a text stage.
+            # A chat's context is far past most encoders', and would change where a text is cut.
+            user_layers = _without_shared(user_layers, ["max_model_len"])
         for layer in user_layers:
             self._note_foreign_keys(layer, keys_in_use)
 
@@ -260,11 +264,12 @@ class StageValues:
                 self.not_applying.append(f"{prefix}{key}")
 
 
-def _without_shared_lora(layer: Layer) -> Layer:
-    """Leaves a LoRA that is given for all stages to the diffusion stage, since it fits only one."""
-    if not layer.is_for_all_stages:
-        return layer
-    return layer.only(layer.values.keys() - set(COMPOUND_SETTINGS["lora"]))
+def _without_shared(layers: list[Layer], names: Collection[str]) -> list[Layer]:
+    """Leaves these keys to the other stages, where they are given for all stages."""
+    return [
+        layer.only(layer.values.keys() - set(names)) if layer.is_for_all_stages else layer
+        for layer in layers
+    ]
 
 
 def _with_flat_options(layer: Layer) -> Layer:
