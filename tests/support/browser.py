@@ -24,6 +24,13 @@ _FLAGS = [
 _REPORT_VIOLATIONS = """
 addEventListener("securitypolicyviolation", (event) => console.error(event.violatedDirective));
 """
+# The page's polls and retries come sooner, so that a test does not sit through their waits.
+_HURRY_TIMERS = """
+for (const name of ["setTimeout", "setInterval"]) {
+    const start = window[name];
+    window[name] = (run, delay, ...rest) => start(run, Math.min(delay ?? 0, 200), ...rest);
+}
+"""
 
 
 @contextmanager
@@ -45,7 +52,7 @@ def tab(browser):
     """A page with a profile of its own. Each error that its tabs log must match `page.expected`."""
     with browser.new_context(permissions=["microphone"]) as context:
         context.set_default_timeout(PATIENCE_MS)
-        context.add_init_script(_REPORT_VIOLATIONS)
+        context.add_init_script(_REPORT_VIOLATIONS + _HURRY_TIMERS)
         page = context.new_page()
         errors, page.expected = [], "^$"
         context.on("console", lambda line: line.type == "error" and errors.append(line.text))

@@ -7,8 +7,10 @@ from support.page_stages import serving_stand_ins
 
 
 def test_the_page_follows_a_server_that_sleeps_dies_drains_and_changes(page, tmp_path):
-    page.expected = OUTAGE
-    health = page.locator("#health")
+    page.expected = f"{OUTAGE}|status of 401"
+    (hold := tmp_path / "hold-camera").touch()
+    health, job = page.locator("#health"), page.locator("#video .job p")
+    models = page.get_by_label("Model", exact=True)
     with serving_stand_ins(tmp_path, "reasoner", flags=["--enable-sleep-mode"]) as server:
         panel = open_panel(page, server, "Chat")
         alert, answer = panel.get_by_role("alert"), panel.locator(".assistant").last
@@ -32,12 +34,19 @@ def test_the_page_follows_a_server_that_sleeps_dies_drains_and_changes(page, tmp
     expect(alert).to_contain_text("The server does not answer.")
     check_layout(page, "no-answer")
 
-    with serving_stand_ins(tmp_path, "reasoner", port=server.port) as server:
+    with serving_stand_ins(tmp_path, "reasoner", "camera", port=server.port) as server:
         expect(health).to_have_text("Healthy")
         expect(alert).to_be_hidden()
         expect(panel.get_by_label("Message")).to_have_value("Are you there")
         page.reload()
         expect(answer).to_contain_text("Cut off")
+
+        models.select_option("camera-model")
+        fill(panel, Prompt="a dog")
+        press(panel, "Make video")
+        expect(job).to_have_text("49%")
+        models.select_option("reasoner-model")
+        show_panel(page, "Chat")
         fill(panel, Message="wait")
         press(panel, "Send")
         expect(panel.locator(".assistant p")).to_have_text(["Heard: wait"] * 2)
@@ -48,27 +57,17 @@ def test_the_page_follows_a_server_that_sleeps_dies_drains_and_changes(page, tmp
         expect(answer).to_contain_text("Cut off")
         server.process.wait()
 
-    with serving_stand_ins(tmp_path, "painter", port=server.port):
-        expect(page.locator("#model")).to_have_text("painter-model")
-        expect(page.locator("#model-notice")).to_contain_text("now serves painter-model")
-        fill(panel, Prompt="a cat")
-        press(panel, "Make picture")
-        expect(panel.locator("figure")).to_have_count(1)
-        check_layout(page, "another-model")
-        expect(show_panel(page, "Chat").locator(".user")).to_have_count(2)
-
-
-def test_a_video_job_outlasts_a_restart_that_brings_a_key(page, tmp_path):
-    page.expected = f"{OUTAGE}|status of 401"
-    (hold := tmp_path / "hold-camera").touch()
-    with serving_stand_ins(tmp_path, "camera") as server:
-        panel = open_panel(page, server, "Video")
-        fill(panel, Prompt="a cat")
-        press(panel, "Make video")
-        expect(panel.locator(".job p")).to_have_text("49%")
-    expect(panel.locator(".job p")).to_have_text("Waiting for the server")
+    expect(job).to_have_text("Waiting for the server")
     hold.unlink()
+
     with serving_stand_ins(tmp_path, "camera", port=server.port, flags=["--api-key", "new"]):
         page.get_by_label("API key").fill("new")
         press(page, "Connect")
+        expect(page.locator("#model")).to_have_text("camera-model")
+        expect(page.locator("#model-notice")).to_contain_text("now serves camera-model.")
         expect(panel.locator("video")).to_have_count(1)
+        fill(panel, Prompt="a cat")
+        press(panel, "Make video")
+        expect(panel.locator("video")).to_have_count(2)
+        check_layout(page, "another-model")
+        expect(show_panel(page, "Chat").locator(".user")).to_have_count(2)

@@ -22,7 +22,7 @@ from support.browser import (
 )
 from support.page_stages import noise, serving_stand_ins
 
-KINDS = ("reasoner", "looker", "painter", "camera", "reader", "ears", "embedder")
+KINDS = ("ears", "reasoner", "looker", "painter", "camera", "reader", "embedder")
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 SEED = 12345678901234567
 STORED = json.loads((Path(__file__).parent / "stored_work_v1.json").read_text())
@@ -257,6 +257,7 @@ def test_two_tabs_lose_nothing(page, server):
     page.expected = OUTAGE
     reload(page)
     for each in (panel, new_panel):
+        each.page.evaluate("{ const { now } = Date; Date.now = () => now() + 5000; null }")
         expect(each.locator(".assistant").last).to_contain_text("Heard: waitCut off")
 
 

@@ -24,13 +24,14 @@ from support.browser import (
     chromium,
     fill,
     offered_fields,
-    open_panel,
     press,
+    send,
     until,
     wait_until_idle,
 )
 from support.runtime import eventually
 from support.server import serving
+from support.sight_models import picture, save_sight_model
 from support.speech import encoded, heard, spoken, words
 
 KEY = "a/key+with=signs"  # Which no WebSocket subprotocol may have.
@@ -97,16 +98,20 @@ def voice():
 
 
 @pytest.fixture(scope="module")
-def painter(checkpoint):
-    name = ("--served-model-name", MARKUP)
-    with serving(checkpoint("stable_diffusion"), "--platform", "cpu", *name) as server:
+def studio(checkpoint, tmp_path_factory):
+    """Four tiny seeded models, side by side."""
+    models = {MARKUP: checkpoint("stable_diffusion"), "wan": checkpoint("wan")}
+    models["ddpm"] = checkpoint("ddpm")
+    models["llava"] = save_sight_model(tmp_path_factory.mktemp("llava"), "llava")
+    names = [f"--served-model-name={name}" for name in models]
+    with serving(*models.values(), *names, "--platform", "cpu") as server:
         yield server
 
 
-@pytest.fixture(scope="module")
-def animator(checkpoint):
-    with serving(checkpoint("wan"), "--platform", "cpu") as server:
-        yield server
+def choose(page, server, model):
+    page.goto(server.url)
+    page.get_by_label("Model", exact=True).select_option(model)
+    return page.get_by_role("tabpanel")
 
 
 def unlock(page, server, panel):
@@ -278,20 +283,20 @@ def saved(page, panel):
     return download.value.path()
 
 
-def test_it_makes_and_edits_the_picture_that_the_sdk_gets(page, painter):
+def test_it_makes_and_edits_the_picture_that_the_sdk_gets(page, studio):
     def same(path, answer):
         theirs = Image.open(io.BytesIO(base64.b64decode(answer.data[0].b64_json)))
         return np.array_equal(Image.open(path), theirs)
 
-    page.goto(painter.url)
-    panel, options = page.get_by_role("tabpanel"), {"seed": SEED, "num_inference_steps": 4}
+    panel = choose(page, studio, MARKUP)
+    options = {"model": MARKUP, "seed": SEED, "num_inference_steps": 4}
     fill(panel, Prompt=MARKUP, Size="32x32", Steps=4, Seed=SEED)
     assert page.get_by_role("tab", include_hidden=True).all_text_contents() == ["Pictures"]
     press(panel, "Make picture")
     until(page, "document.querySelector('figure img')?.naturalWidth === 32")
     expect(panel.locator("figcaption > *")).to_contain_text([MARKUP, f"seed {SEED}", MARKUP])
     expect(page.locator("#model")).to_have_text(MARKUP)
-    images, first = painter.client.images, saved(page, panel)
+    images, first = studio.client.images, saved(page, panel)
     assert same(first, images.generate(prompt=MARKUP, size="32x32", extra_body=options))
 
     panel.get_by_text("Edit a picture").click()
@@ -305,9 +310,8 @@ def test_it_makes_and_edits_the_picture_that_the_sdk_gets(page, painter):
     check_layout(page, "pictures")
 
 
-def test_a_picture_shows_its_steps_and_cancel_stops_the_stage(page, painter):
-    page.goto(painter.url)
-    panel = page.get_by_role("tabpanel")
+def test_a_picture_shows_its_steps_and_cancel_stops_the_stage(page, studio):
+    panel = choose(page, studio, MARKUP)
     fill(panel, Prompt="a cat", Size="256x256", Steps=999)  # Many minutes of work.
     press(panel, "Make picture")
     until(page, "document.querySelector('#pictures progress').value > 0")
@@ -319,9 +323,8 @@ def test_a_picture_shows_its_steps_and_cancel_stops_the_stage(page, painter):
     expect(page.locator("#stages")).to_contain_text("idle")
 
 
-def test_a_preview_shows_until_the_picture_takes_its_place(page, painter):
-    page.goto(painter.url)
-    panel = page.get_by_role("tabpanel")
+def test_a_preview_shows_until_the_picture_takes_its_place(page, studio):
+    panel = choose(page, studio, MARKUP)
     page.evaluate(
         """() => {
             window.loaded = [];
@@ -336,39 +339,54 @@ def test_a_preview_shows_until_the_picture_takes_its_place(page, painter):
     expect(panel.locator("figure")).to_have_count(1)
 
 
-def test_a_model_with_no_prompt_offers_only_what_it_takes(page, checkpoint):
-    with serving(checkpoint("ddpm"), "--platform", "reference") as server:
-        panel = open_panel(page, server, "Pictures")
-        assert offered_fields(panel) == ["Steps", "Count", "Previews", "Seed"]
-        expect(panel.get_by_text("Edit a picture")).to_be_hidden()
-        fill(panel, Steps=2, Count=2, Seed=SEED)
-        press(panel, "Make picture")
-        expect(panel.locator(".results img")).to_have_count(2)
-        links = panel.get_by_role("link", name="Save").all()
-        names = [link.get_attribute("download") for link in links]
-        assert names == [f"picture-{SEED + 1}.png", f"picture-{SEED}.png"]
-        check_layout(page, "no-prompt")
-        page.close()
+def test_a_model_with_no_prompt_offers_only_what_it_takes(page, studio):
+    panel = choose(page, studio, "ddpm")
+    assert offered_fields(panel) == ["Steps", "Count", "Previews", "Seed"]
+    expect(panel.get_by_text("Edit a picture")).to_be_hidden()
+    fill(panel, Steps=2, Count=2, Seed=SEED)
+    press(panel, "Make picture")
+    expect(panel.locator(".results img")).to_have_count(2)
+    links = panel.get_by_role("link", name="Save").all()
+    names = [link.get_attribute("download") for link in links]
+    assert names == [f"picture-{SEED + 1}.png", f"picture-{SEED}.png"]
+    check_layout(page, "no-prompt")
 
 
-def test_it_shows_a_stage_that_is_down(page, painter):
+def test_a_picture_in_a_chat_gets_the_answer_that_the_sdk_gets(page, studio, tmp_path):
+    def answer_to(*parts):
+        messages = [{"role": "user", "content": [*parts, {"type": "text", "text": QUESTION}]}]
+        create = studio.client.chat.completions.create
+        answer = create(model="llava", messages=messages, seed=0, max_tokens=16)
+        return answer.choices[0].message.content.lstrip()
+
+    picture(0).save(file := tmp_path / "picture.png")
+    panel = choose(page, studio, "llava")
+    page.route("**/completions", short_and_seeded)
+    panel.get_by_label("Add a picture").set_input_files(file)
+    expect(panel.locator(".attached img")).to_be_visible()
+    send(panel, QUESTION)
+    url = f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}"
+    seen = answer_to({"type": "image_url", "image_url": {"url": url}})
+    assert panel.locator(".assistant p").text_content() == seen != answer_to()
+
+
+def test_it_shows_a_stage_that_is_down(page, studio):
     """The report is a stand-in: the real one, changed."""
-    (stage,) = (report := painter.http.get("/health").json())["stages"]
+    stage = (report := studio.http.get("/health").json())["stages"][0]
     stage["healthy"] = False
     stage["replicas"][0] |= {"state": "down", "restarts": 5}
     page.expected = "status of 503"
     page.route(
         "**/health", lambda route: route.fulfill(status=503, json=report | {"status": "down"})
     )
-    page.goto(painter.url)
+    page.goto(studio.url)
     expect(page.locator("#health")).to_have_text("A stage is down")
-    expect(page.locator("#stages .state")).to_have_text("down")
+    expect(page.locator("#stages .state")).to_have_text(["down", "ready", "ready", "ready"])
     expect(page.locator("#stages")).to_contain_text("5 restarts")
 
 
-def test_a_video_shows_progress_can_be_cancelled_and_plays(page, animator):
-    page.goto(animator.url)
-    panel = page.get_by_role("tabpanel")
+def test_a_video_shows_progress_can_be_cancelled_and_plays(page, studio):
+    panel = choose(page, studio, "wan")
     fill(panel, Prompt="a cat", Size="128x128", Frames=33, Steps=1000)
     assert offered_fields(panel) == ["Prompt", "Size", "Frames", "Steps", "Guidance", "Seed"]
     page.expected = "status of 404"  # A poll may be on its way when the job is deleted.
@@ -377,7 +395,7 @@ def test_a_video_shows_progress_can_be_cancelled_and_plays(page, animator):
     until(page, "document.querySelector('.job progress')?.value > 0")
     press(panel, "Cancel")
     expect(panel.locator("figure")).to_have_count(0)
-    assert animator.http.get(f"/v1/videos/{created.value.json()['id']}").status_code == 404
+    assert studio.http.get(f"/v1/videos/{created.value.json()['id']}").status_code == 404
     fill(panel, Size="48x32", Frames=9, Steps=2)
     press(panel, "Make video")
     until(page, "document.querySelector('video')?.ended")
@@ -385,9 +403,9 @@ def test_a_video_shows_progress_can_be_cancelled_and_plays(page, animator):
     check_layout(page, "video")
 
 
-def test_only_the_pages_own_files_are_served(painter):
-    assert "default-src 'none'" in painter.http.get("/").headers["content-security-policy"]
-    script = painter.http.get("/playground/page.js", headers={"If-None-Match": "*"})
+def test_only_the_pages_own_files_are_served(studio):
+    assert "default-src 'none'" in studio.http.get("/").headers["content-security-policy"]
+    script = studio.http.get("/playground/page.js", headers={"If-None-Match": "*"})
     assert script.status_code == 200
     assert script.headers["content-type"] == "text/javascript; charset=utf-8"
     assert script.headers["cache-control"] == "no-cache"
@@ -400,7 +418,7 @@ def test_only_the_pages_own_files_are_served(painter):
         "index.html",
         "%00.js",
     ):
-        assert painter.http.get(f"/playground/{name}").status_code == 404
+        assert studio.http.get(f"/playground/{name}").status_code == 404
 
 
 def test_the_page_is_served_from_an_install_of_symlinks(tmp_path):
@@ -426,17 +444,17 @@ def other_port(tmp_path):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"], ids=["same site", "cross site"])
-def test_another_origins_page_cannot_drive_a_server_with_no_key(page, animator, other_port, host):
+def test_another_origins_page_cannot_drive_a_server_with_no_key(page, studio, other_port, host):
     def was_refused(request):
         """By the server: a browser that only hid the answer would have let the work start."""
-        lines = animator.log[start:].splitlines()
+        lines = studio.log[start:].splitlines()
         return sum(f"{request} 403" in line and "Another site" in line for line in lines)
 
-    jobs, start = animator.http.get("/v1/videos").json()["data"], len(animator.log)
+    jobs, start = studio.http.get("/v1/videos").json()["data"], len(studio.log)
     page.expected = "403|404|frame-ancestors"  # 404: the other site has no icon.
     page.goto(f"http://{host}:{other_port}")
     page.set_content(f"""<form method=post enctype=multipart/form-data
-        action={animator.url}/v1/videos><input name=prompt value=cat><button>Send</button>""")
+        action={studio.url}/v1/videos><input name=prompt value=cat><button>Send</button>""")
     page.evaluate("""() => {
         const [form] = document.forms;
         return fetch(form.action, { method: "POST", mode: "no-cors", body: new FormData(form) });
@@ -445,14 +463,14 @@ def test_another_origins_page_cannot_drive_a_server_with_no_key(page, animator, 
 
     opens = """(url) => new Promise((resolve) => Object.assign(new WebSocket(url), {
         onopen: () => resolve(true), onclose: () => resolve(false) }))"""
-    assert not page.evaluate(opens, f"{animator.url.replace('http', 'ws')}/v1/realtime")
+    assert not page.evaluate(opens, f"{studio.url.replace('http', 'ws')}/v1/realtime")
     eventually(lambda: was_refused("WS /v1/realtime"))
 
     frame = "(src) => document.body.append(Object.assign(document.createElement('iframe'), {src}))"
-    with page.expect_event("requestfailed", lambda sent: sent.url == f"{animator.url}/") as framed:
-        page.evaluate(frame, animator.url)
+    with page.expect_event("requestfailed", lambda sent: sent.url == f"{studio.url}/") as framed:
+        page.evaluate(frame, studio.url)
     assert framed.value.failure == "net::ERR_BLOCKED_BY_RESPONSE"
 
     press(page, "Send")
     expect(page.locator("body")).to_contain_text("origin_not_allowed")
-    assert animator.http.get("/v1/videos").json()["data"] == jobs
+    assert studio.http.get("/v1/videos").json()["data"] == jobs

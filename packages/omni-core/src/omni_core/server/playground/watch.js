@@ -50,11 +50,12 @@ export function watchServer() {
   document.addEventListener("visibilitychange", () => document.hidden || poll());
 }
 
-/** Returns the model that the user chose, or while that is not served, the first that has a panel. */
+/** Returns the model that the user chose, or while that is not served, the first that chats or else has a panel. */
 export function chosenModel() {
   const models = server.offers?.models ?? [];
   const hasPanel = ({ panels }) => Object.keys(panels).length > 0;
-  return models.find(({ id }) => id === draft.values.model) ?? models.find(hasPanel) ?? models[0];
+  const usual = models.find(({ panels }) => panels.chat) ?? models.find(hasPanel) ?? models[0];
+  return models.find(({ id }) => id === draft.values.model) ?? usual;
 }
 
 export function chooseModel(id) {
