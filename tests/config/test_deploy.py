@@ -215,6 +215,11 @@ def test_the_engine_and_what_it_has_no_use_for(monkeypatch, platform, version, e
     assert (stage.values["engine_args"], set(stage.not_applying)) == (passed, idle)
 
 
+def test_a_processors_arguments_among_the_extras_reach_vllm():
+    stage = one("engine: vllm\nengine_extras: {mm_processor_kwargs: {max_pixels: 9}}")
+    assert stage.values["engine_args"] == {"mm_processor_kwargs": {"max_pixels": 9}}
+
+
 def test_a_file_for_a_video_model():
     keys = "devices: '0'\nmax_num_seqs: 2\ntensor_parallel_size: 1\nenforce_eager: true\n"
     keys += "max_model_len: 64\ndefault_sampling_params: {size: 64x32, guidance_scale_2: 3}"

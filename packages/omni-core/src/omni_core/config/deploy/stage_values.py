@@ -196,7 +196,8 @@ class StageValues:
         arguments = self._resolved.only(keys.ONLY_FOR_VLLM)
         if self._kind in keys.KINDS:  # Another package's kind reads its `engine_extras` itself.
             extras = self._resolved.get("engine_extras", Table())
-            forwarded = extras.only(keys.ONLY_FOR_VLLM if engine == "vllm" else ())
+            for_vllm = keys.ONLY_FOR_VLLM | {"mm_processor_kwargs"}  # It is a stage's key too.
+            forwarded = extras.only(for_vllm if engine == "vllm" else ())
             self._note_unused(extras.without(forwarded), prefix="engine_extras.")
             arguments = forwarded.merged(arguments)
         if engine == "embedded":
