@@ -53,7 +53,7 @@ def decode(simulated, folder, **values):
     values = {"dtype": "float32", "kv_cache_memory_bytes": 2**20, **values}
     config = StageConfig(kind="text", model=str(folder), values=values)
     with (
-        mock.patch("omni_core.stages.text.stage.join", return_value=ranks),
+        mock.patch("omni_core.stages.text.engines.join", return_value=ranks),
         mock.patch("omni_core.stages.text.loading._matches_stock", return_value=True),
     ):
         stage = open_stage(config, simulated.selector, Cores(), None)
