@@ -1,10 +1,13 @@
 """Prepares the Python environments that lanes run in. Each is returned as a command for Python."""
 
+import io
+import lzma
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,7 +47,7 @@ def without_device(lane: Lane, folder: Path) -> list[str]:
 def over_vendor_python(python: str, lane: Lane, site: Path) -> list[str]:
     """Puts this checkout and the bundle on the path of a Python that has the vendor's torch."""
     version = _call(python, "-c", "import sys; print(*sys.version_info[:2], sep='.')").strip()
-    wheels = sorted(bundle(lane, version).glob("*.whl"))
+    wheels = _unpack(bundle(lane, version), site / "wheels")
     (pip,) = (f"{wheel}/pip" for wheel in wheels if wheel.name.startswith("pip-"))
     install = [python, pip, "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
     _call(*install, "--target", site, *wheels)
@@ -55,11 +58,11 @@ def over_vendor_python(python: str, lane: Lane, site: Path) -> list[str]:
 
 
 def bundle(lane: Lane, python_version: str) -> Path:
-    """Returns the folder of wheels for this kind of processor. They are downloaded once."""
+    """Returns the folder of packed wheels for this kind of processor. They are downloaded once."""
     folder = ROOT / ".bundle" / f"{lane.name}-{python_version}"
     usual = [name for name in _WHEELS.split() if name not in lane.provided]
     requirements = [*usual, *lane.requirements, *lane.wheels]
-    contents = folder / "requirements.txt"
+    contents = folder / "wheels.txt"
     if contents.exists() and contents.read_text().splitlines() == requirements:
         return folder
     machine = os.uname().machine
@@ -69,7 +72,9 @@ def bundle(lane: Lane, python_version: str) -> Path:
     with tempfile.TemporaryDirectory() as downloads:
         _call(*download, "-c", _PINS, "-d", downloads, *requirements)
         shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(downloads, folder)
+        folder.mkdir(parents=True)
+        for wheel in Path(downloads).iterdir():
+            _pack(wheel, folder / f"{wheel.name}.xz")
     contents.write_text("\n".join(requirements) + "\n")
     return folder
 
@@ -92,6 +97,23 @@ def prepend_to_python_path(folder: Path) -> None:
     """Lets child processes import from a folder. It keeps the inherited path, where CANN is."""
     inherited = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = f"{folder}{os.pathsep}{inherited}" if inherited else str(folder)
+
+
+def _pack(wheel: Path, packed: Path) -> None:
+    """Compresses a wheel as a whole, which is far smaller than a zip's file-by-file compression."""
+    stored = io.BytesIO()
+    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(stored, "w") as target:
+        for member in source.infolist():
+            target.writestr(member, source.read(member), zipfile.ZIP_STORED)
+    packed.write_bytes(lzma.compress(stored.getvalue()))
+
+
+def _unpack(bundle_folder: Path, folder: Path) -> list[Path]:
+    """Writes a bundle's wheels to a folder, and returns them."""
+    folder.mkdir(parents=True)
+    for packed in bundle_folder.glob("*.whl.xz"):
+        (folder / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
+    return sorted(folder.iterdir())
 
 
 def _locked_with_extra(lane: Lane, folder: Path) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import runpy
 import signal
 import sys
+import zipfile
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -211,6 +212,15 @@ def test_a_bundle_that_leaves_no_room_for_the_checkout_is_refused(tmp_path):
         wheel.truncate(63 * 2**20)
     with pytest.raises(SystemExit, match="over 64"):
         environments.check_size(tmp_path)
+
+
+def test_a_packed_wheel_comes_back_whole(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.whl", "w", zipfile.ZIP_DEFLATED) as wheel:
+        wheel.writestr("a/__init__.py", "value = 1")
+    environments._pack(tmp_path / "a.whl", tmp_path / "a.whl.xz")
+    (unpacked,) = environments._unpack(tmp_path, tmp_path / "wheels")
+    assert unpacked.name == "a.whl"
+    assert zipfile.Path(unpacked, "a/__init__.py").read_text() == "value = 1"
 
 
 def test_a_bundle_is_downloaded_again_only_when_its_wheels_change(tmp_path, monkeypatch):
